@@ -1,0 +1,18 @@
+//! The inside of the Lepus broker, shared by its binaries, tests and benchmarks.
+//!
+//! **This library is internal and may change in any release.** What Lepus offers is its protocols, flags, settings
+//! and data format. `docs/architecture.md` says how the modules fit together.
+
+pub mod amqp;
+pub mod catalog;
+pub mod cli;
+pub mod config;
+pub mod connection;
+pub mod management;
+pub mod message;
+pub mod node;
+pub mod queue;
+pub mod routing;
+pub mod runtime;
+pub mod shard;
+pub mod store;

@@ -1,0 +1,166 @@
+//! Counters that shards write and the management thread reads without asking them.
+//!
+//! Shards count in a plain [`Tally`] and add it to the shared [`Meters`] once a batch, never once a message.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+/// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// Messages that came in: from clients, or into an exchange or a queue.
+    Published,
+    PublishedForConfirm,
+    Confirmed,
+    /// Copies that were sent on to queues.
+    Routed,
+    UnroutableDropped,
+    UnroutableReturned,
+    Delivered,
+    DeliveredNoAck,
+    Got,
+    GotNoAck,
+    GetEmpty,
+    Redelivered,
+    Acked,
+    DeadRejected,
+    DeadExpired,
+    DeadMaxlen,
+    DeadDeliveryLimit,
+    /// Dead letters that came into a queue.
+    DeadLettersReceived,
+}
+
+const COUNTERS: usize = Counter::DeadLettersReceived as usize + 1;
+
+/// Counts that belong to one thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally([u64; COUNTERS]);
+
+impl Tally {
+    pub fn add(&mut self, counter: Counter, count: u64) {
+        self.0[counter as usize] += count;
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize]
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(mine, theirs)| *mine += theirs);
+    }
+}
+
+/// Counts that any thread may add to or read.
+#[derive(Debug, Default)]
+pub struct Meters([Count; COUNTERS]);
+
+impl Meters {
+    pub fn add(&self, counter: Counter, count: u64) {
+        self.0[counter as usize].add(count);
+    }
+
+    pub fn absorb(&self, tally: &Tally) {
+        self.0.iter().zip(tally.0).for_each(|(meter, count)| meter.add(count));
+    }
+
+    pub fn read(&self) -> Tally {
+        Tally(std::array::from_fn(|index| self.0[index].get()))
+    }
+}
+
+/// A number that only rises.
+#[derive(Debug, Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, count: u64) {
+        if count != 0 {
+            self.0.fetch_add(count, Relaxed);
+        }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A level that one thread sets.
+#[derive(Debug, Default)]
+pub struct Gauge(AtomicU64);
+
+impl Gauge {
+    pub fn set(&self, level: u64) {
+        self.0.store(level, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A queue's state as of its shard's last batch, which is before any client hears of that batch.
+#[derive(Debug, Default)]
+pub struct QueueMeters {
+    pub counters: Meters,
+    pub ready: Gauge,
+    pub ready_bytes: Gauge,
+    pub unacked: Gauge,
+    pub unacked_bytes: Gauge,
+    /// Messages that wait for a retry delay, or in a delayed exchange.
+    pub delayed: Gauge,
+    /// Dead letters that their targets have not yet taken.
+    pub dying: Gauge,
+    pub consumers: Gauge,
+    /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
+    pub oldest_enqueued_at: Gauge,
+}
+
+/// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.
+#[derive(Debug, Default)]
+pub struct UnroutableKeys(Mutex<VecDeque<String>>);
+
+impl UnroutableKeys {
+    pub const KEPT: usize = 5;
+
+    /// Skips the key if another thread is here, so that a shard never waits.
+    pub fn note(&self, key: &[u8]) {
+        if let Ok(mut keys) = self.0.try_lock() {
+            let key = String::from_utf8_lossy(key);
+            keys.retain(|known| *known != key);
+            keys.truncate(Self::KEPT - 1);
+            keys.push_front(key.into_owned());
+        }
+    }
+
+    pub fn newest_first(&self) -> Vec<String> {
+        self.0.lock().map(|keys| keys.iter().cloned().collect()).unwrap_or_default()
+    }
+}
+
+/// Counts what is open across all shards, such as a user's connections, and holds it to a limit.
+#[derive(Clone, Debug, Default)]
+pub struct Slots(Arc<AtomicU64>);
+
+/// One of some [`Slots`], until it is dropped.
+#[derive(Debug)]
+pub struct Slot(Arc<AtomicU64>);
+
+impl Slots {
+    pub fn take(&self, limit: Option<u64>) -> Option<Slot> {
+        let one_more = |taken| limit.is_none_or(|limit| taken < limit).then_some(taken + 1);
+        self.0.fetch_update(Ordering::AcqRel, Relaxed, one_more).ok().map(|_| Slot(self.0.clone()))
+    }
+
+    pub fn taken(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::AcqRel);
+    }
+}

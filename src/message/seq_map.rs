@@ -1,0 +1,160 @@
+//! An ordered map from sequence numbers that stores no keys: an entry costs its value and about one byte.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use super::Seq;
+use super::seq_set::{locate, members};
+
+/// Values in pages of 64 neighbouring sequence numbers. A few old entries do not keep the room of their neighbours.
+#[derive(Clone, Debug)]
+pub struct SeqMap<T> {
+    pages: BTreeMap<u64, Page<T>>,
+    len: usize,
+}
+
+/// A value's index is the number of `stored` bits below its own. Removal only clears a `live` bit.
+#[derive(Clone, Debug)]
+struct Page<T> {
+    stored: u64,
+    live: u64,
+    values: Vec<T>,
+}
+
+impl<T> Default for SeqMap<T> {
+    fn default() -> Self {
+        Self { pages: BTreeMap::new(), len: 0 }
+    }
+}
+
+impl<T: Copy> SeqMap<T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub fn get(&self, seq: Seq) -> Option<T> {
+        let (page, bit) = locate(seq);
+        self.pages.get(&page).filter(|page| page.live & bit != 0).map(|page| page.values[page.index(bit)])
+    }
+
+    /// Returns the value that `seq` had before.
+    pub fn insert(&mut self, seq: Seq, value: T) -> Option<T> {
+        let (number, bit) = locate(seq);
+        let page = match self.pages.last_entry() {
+            Some(last) if *last.key() == number => last.into_mut(),
+            last => {
+                // A page that follows a well-filled one will probably fill too.
+                let capacity = last.map_or(0, |last| if last.get().live.count_ones() > 32 { 64 } else { 0 });
+                let new = || Page { stored: 0, live: 0, values: Vec::with_capacity(capacity) };
+                self.pages.entry(number).or_insert_with(new)
+            }
+        };
+        let previous = page.insert(bit, value);
+        self.len += usize::from(previous.is_none());
+        previous
+    }
+
+    pub fn remove(&mut self, seq: Seq) -> Option<T> {
+        let (number, bit) = locate(seq);
+        let mut entry = match self.pages.first_entry() {
+            Some(first) if *first.key() == number => first,
+            _ => match self.pages.entry(number) {
+                Entry::Occupied(entry) => entry,
+                Entry::Vacant(_) => return None,
+            },
+        };
+        let value = entry.get_mut().remove(bit)?;
+        if entry.get().live == 0 {
+            entry.remove();
+        }
+        self.len -= 1;
+        Some(value)
+    }
+
+    pub fn first(&self) -> Option<(Seq, T)> {
+        let (&number, page) = self.pages.first_key_value()?;
+        page.entries(number, page.live).next()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Seq, T)> + '_ {
+        self.iter_from(Seq(0))
+    }
+
+    /// The entries at and after `start`, in order.
+    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
+        let (first, bit) = locate(start);
+        self.pages.range(first..).flat_map(move |(&number, page)| {
+            page.entries(number, if number == first { page.live & !(bit - 1) } else { page.live })
+        })
+    }
+}
+
+impl<T: Copy> Page<T> {
+    fn index(&self, bit: u64) -> usize {
+        (self.stored & (bit - 1)).count_ones() as usize
+    }
+
+    fn entries(&self, number: u64, bits: u64) -> impl Iterator<Item = (Seq, T)> + '_ {
+        members(number, bits).map(|seq| (seq, self.values[self.index(locate(seq).1)]))
+    }
+
+    fn insert(&mut self, bit: u64, value: T) -> Option<T> {
+        let mut previous = None;
+        if bit > self.stored {
+            self.values.push(value);
+        } else if self.stored & bit == 0 {
+            self.values.insert(self.index(bit), value);
+        } else {
+            let index = self.index(bit);
+            previous = Some(std::mem::replace(&mut self.values[index], value)).filter(|_| self.live & bit != 0);
+        }
+        self.stored |= bit;
+        self.live |= bit;
+        previous
+    }
+
+    fn remove(&mut self, bit: u64) -> Option<T> {
+        if self.live & bit == 0 {
+            return None;
+        }
+        let value = self.values[self.index(bit)];
+        self.live &= !bit;
+        // A page that drains from its front is about to go whole, so only one with stragglers is worth shrinking.
+        let has_stragglers = self.live & (bit - 1) != 0;
+        if has_stragglers && self.live.count_ones() as usize * 4 <= self.values.len() && self.values.len() > 4 {
+            self.values = self.entries(0, self.live).map(|(_, value)| value).collect();
+            self.stored = self.live;
+        }
+        Some(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..5u8, 0..150u64, any::<u16>()), 0..900)) {
+            let (mut map, mut plain) = (SeqMap::default(), BTreeMap::new());
+            let turn = steps.len() / 3;
+            for (index, (step, seq, value)) in steps.into_iter().enumerate() {
+                let seq = Seq(seq);
+                if (step == 0) == (index < turn) {
+                    prop_assert_eq!(map.remove(seq), plain.remove(&seq));
+                } else {
+                    prop_assert_eq!(map.insert(seq, value), plain.insert(seq, value));
+                }
+                prop_assert_eq!((map.len(), map.get(seq)), (plain.len(), plain.get(&seq).copied()));
+                prop_assert_eq!(map.first(), plain.first_key_value().map(|(&seq, &value)| (seq, value)));
+                prop_assert!(map.iter_from(seq).eq(plain.range(seq..).map(|(&seq, &value)| (seq, value))));
+            }
+        }
+    }
+}

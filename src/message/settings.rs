@@ -1,0 +1,73 @@
+//! How a queue behaves, parsed once from its arguments and policies. Nothing later looks in a field table.
+
+use std::time::Duration;
+
+use super::Name;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct QueueSettings {
+    pub kind: QueueKind,
+    /// Whether the queue, and the persistent messages in it, outlive a restart. An exclusive queue never does.
+    pub survives_restart: bool,
+    pub auto_delete: bool,
+    pub single_active_consumer: bool,
+    /// The highest level: 0 without priorities, 31 on a quorum queue.
+    pub max_priority: u8,
+    pub message_ttl: Option<Duration>,
+    /// How long the queue may go unused.
+    pub expires: Option<Duration>,
+    pub max_length: Option<u64>,
+    pub max_length_bytes: Option<u64>,
+    pub overflow: Overflow,
+    pub dead_letter: Option<DeadLetter>,
+    /// How many returns a message survives.
+    pub delivery_limit: Option<u32>,
+    pub delayed_retry: Option<DelayedRetry>,
+    pub consumer_timeout: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QueueKind {
+    #[default]
+    Classic,
+    Quorum,
+    /// Holds a delayed exchange's waiting messages. Clients never see it.
+    Delay,
+    /// Holds one channel's direct replies. It is in no listing.
+    Reply,
+}
+
+/// What a full queue does with one more message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Overflow {
+    #[default]
+    DropHead,
+    DropLowestPriority,
+    RejectPublish,
+    RejectPublishDlx,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeadLetter {
+    pub exchange: Name,
+    pub routing_key: Option<Name>,
+    /// Keep a dead letter, and try again, while its target is missing or refuses it.
+    pub at_least_once: bool,
+}
+
+/// A returned message waits `min` × its returns so far, and at most `max`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DelayedRetry {
+    pub on: RetryOn,
+    pub min: Duration,
+    pub max: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RetryOn {
+    All,
+    /// `basic.reject`, or a lost channel.
+    Failed,
+    /// `basic.nack`.
+    Returned,
+}
