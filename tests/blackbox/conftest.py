@@ -1,0 +1,39 @@
+"""Fixtures that give each test brokers of its own."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from harness.broker import Broker
+
+
+@pytest.fixture
+def new_broker():
+    """Makes brokers that are not yet started, from the arguments of `Broker`. A failed test shows their logs."""
+    with ExitStack() as cleanup:
+
+        def make(*arguments, **options):
+            broker = Broker(*arguments, **options)
+            cleanup.callback(broker.close)
+            cleanup.callback(lambda: print(broker.log[-6000:]))
+            return broker
+
+        yield make
+
+
+@pytest.fixture
+def broker(new_broker):
+    """A running broker with two shards and no configuration."""
+    return new_broker().start()
+
+
+@pytest.fixture
+def ch(broker):
+    """A channel to `broker`, in confirm mode."""
+    return broker.channel().confirm_select()
+
+
+@pytest.fixture(params=["restart", "crash"])
+def reboot(request):
+    """Runs the test twice: `reboot(broker)` stops it cleanly, or with kill -9, and starts it again."""
+    return getattr(Broker, request.param)

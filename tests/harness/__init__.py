@@ -1,0 +1,1 @@
+"""What the black-box tests and the conformance suites need to run the real binary."""
