@@ -7,12 +7,12 @@ import pytest
 
 from harness.broker import Broker
 
-SHARDS = {"amqp": (1, 4), "operations": (2,)}
+SHARDS = {"amqp": {"one_shard": 1, "four_shards": 4}, "operations": {"two_shards": 2}}
 
 
 def pytest_generate_tests(metafunc):
     counts = SHARDS[metafunc.definition.path.parent.name]
-    metafunc.parametrize("target", counts, indirect=True, ids="shards={}".format, scope="session")
+    metafunc.parametrize("target", list(counts.values()), indirect=True, ids=list(counts), scope="session")
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +27,7 @@ def target(request, broker_with):
     broker = broker_with(request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AMQP_URL", broker.amqp_url())
-        if request.param in SHARDS["operations"]:
+        if request.param in SHARDS["operations"].values():
             patch.setenv("MANAGEMENT_URL", broker.management_url)
             patch.setenv("PROMETHEUS_URL", broker.prometheus_url)
         yield
