@@ -1,1 +1,51 @@
+//! The command line. Each command is a module with its clap `Args` and a `run` that gives the exit status.
 
+mod check_config;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+const EXAMPLES: &str = "\
+Examples:
+  lepus serve                               Run a broker on port 5672
+  lepus serve --config rabbitmq.conf        Run it with RabbitMQ's settings
+  lepus check-config rabbitmq.conf          See what those settings come to
+  lepus ctl list_queues name messages       Ask the running broker
+  lepus doctor                              Check this host
+  source <(lepus completions bash)          Complete commands with Tab";
+
+/// An AMQP 0-9-1 message broker that RabbitMQ's clients and tools can use unchanged
+#[derive(Parser)]
+#[command(name = "lepus", version, after_help = EXAMPLES)]
+enum Command {
+    CheckConfig(check_config::Args),
+    /// Print a completion script for a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
+}
+
+pub fn main() -> ExitCode {
+    match Command::parse() {
+        Command::CheckConfig(args) => check_config::run(args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "lepus", &mut script);
+            print(&script)
+        }
+    }
+}
+
+/// Writes a command's result. A reader that has seen enough, such as `head`, is no failure.
+fn print(output: impl AsRef<[u8]>) -> ExitCode {
+    let mut stdout = io::stdout();
+    match stdout.write_all(output.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            eprintln!("error: cannot write the output: {error}");
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}

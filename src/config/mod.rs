@@ -1,1 +1,149 @@
+//! The broker's settings, read once at start from `rabbitmq.conf`, the environment and the flags, in rising precedence.
+//! A setting is honoured, reported as having no effect, or refused. None is dropped in silence.
 
+mod alarms;
+mod amqp;
+mod auth;
+mod certificates;
+mod environment;
+mod file;
+mod foreign;
+mod http;
+mod log;
+mod overrides;
+mod peer;
+mod problem;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod value;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub use alarms::{Alarms, DiskLimit, MemoryWatermark};
+pub use amqp::Amqp;
+pub use auth::{Auth, Mechanism, PasswordHashing, Seed};
+pub use certificates::{CertificateError, Certificates, Expiry, crypto_provider};
+pub use environment::Environment;
+pub use http::{Api, Http, Metrics};
+pub use log::{Log, LogFormat, LogOutput};
+pub use overrides::{ListenerFlag, Overrides};
+pub use peer::{CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name, protocol_name};
+pub use problem::{Error, Warning};
+pub use tls::{ClientCertificates, Tls};
+pub use value::{Secret, parse_size};
+
+use settings::Settings;
+use value::keywords;
+
+/// Every setting, checked and with its default filled in.
+///
+/// In any list of listeners, the address `[::]` stands for **every interface, IPv6 and IPv4**: bind it with
+/// `IPV6_V6ONLY` off, or bind `0.0.0.0` on a host without IPv6. Any other address means just itself.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    /// `None` asks for one shard for each CPU.
+    pub shards: Option<u16>,
+    pub node_name: String,
+    pub cluster_name: String,
+    pub node_tags: Vec<(String, String)>,
+    pub cluster_tags: Vec<(String, String)>,
+    pub default_queue_type: QueueType,
+    pub vhost_max: Option<u64>,
+    pub amqp: Amqp,
+    pub auth: Auth,
+    /// Present exactly when `amqp.tls_listeners` is not empty.
+    pub tls: Option<Tls>,
+    pub management: Http,
+    pub api: Api,
+    pub prometheus: Http,
+    pub metrics: Metrics,
+    pub alarms: Alarms,
+    pub seed: Seed,
+    pub definitions: Option<Definitions>,
+    pub log: Log,
+    /// All of the above as `rabbitmq.conf` spells it, with secrets hidden.
+    pub effective: BTreeMap<String, String>,
+}
+
+/// Definitions to import at each start. With these, the [`Seed`] is not used.
+#[derive(Clone, Debug)]
+pub struct Definitions {
+    /// A JSON file, or a directory of them.
+    pub path: PathBuf,
+    pub skip_if_unchanged: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueType {
+    Classic,
+    Quorum,
+}
+
+keywords!(QueueType { Classic = "classic" | "rabbit_classic_queue", Quorum = "quorum" | "rabbit_quorum_queue" });
+
+impl Config {
+    /// Reads the files that `overrides` and `env` name. The process's own `env` is `std::env::vars_os()`.
+    pub fn load(
+        overrides: Overrides,
+        env: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<(Config, Vec<Warning>), Error> {
+        let env = Environment::new(env);
+        let mut settings = Settings::default();
+        file::read_all(overrides.config_file.as_deref(), &env, &mut settings);
+        env.apply(&mut settings);
+
+        let mut config = Config::read(&mut settings, &overrides, &env);
+        foreign::judge_unread(&mut settings);
+        let (effective, warnings) = settings.finish()?;
+        config.effective = effective;
+        Ok((config, warnings))
+    }
+
+    fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Config {
+        let node_name = env.node_name();
+        let data_dir = env.data_dir(overrides.data_dir.as_deref());
+        let amqp = Amqp::read(settings, overrides.amqp);
+        Config {
+            shards: overrides.shards,
+            cluster_name: settings.get("cluster_name", node_name.clone()),
+            node_tags: settings.labelled("node_tags").unwrap_or_default(),
+            cluster_tags: settings.labelled("cluster_tags").unwrap_or_default(),
+            default_queue_type: settings.get("default_queue_type", QueueType::Classic),
+            vhost_max: settings.limit("vhost_max"),
+            auth: Auth::read(settings),
+            tls: Tls::read(settings, "ssl_options", !amqp.tls_listeners.is_empty()),
+            management: Http::read_management(settings, overrides.management),
+            api: Api::read(settings),
+            prometheus: Http::read_prometheus(settings, overrides.prometheus),
+            metrics: Metrics::read(settings),
+            alarms: Alarms::read(settings),
+            seed: Seed::read(settings),
+            definitions: Definitions::read(settings),
+            log: Log::read(settings, &data_dir),
+            effective: BTreeMap::new(),
+            amqp,
+            node_name,
+            data_dir,
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config::read(&mut Settings::default(), &Overrides::default(), &Environment::default())
+    }
+}
+
+impl Definitions {
+    fn read(settings: &mut Settings) -> Option<Definitions> {
+        settings.rename("load_definitions", "definitions.local.path");
+        settings.rename("management.load_definitions", "definitions.local.path");
+        let skip_if_unchanged = settings.get("definitions.skip_if_unchanged", false);
+        Some(Definitions { path: settings.optional("definitions.local.path")?, skip_if_unchanged })
+    }
+}

@@ -1,0 +1,95 @@
+//! Where AMQP clients connect, and what they are offered and held to.
+
+use std::collections::HashSet;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::overrides::ListenerFlag;
+use super::settings::Settings;
+use super::value::{ANY, Size};
+
+const MIN_FRAME_BYTES: u32 = 4096;
+const MAX_FRAME_BYTES: u32 = 128 << 20;
+const MAX_MESSAGE_BYTES: u64 = 512 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Amqp {
+    /// `[::]` stands for every interface, IPv6 and IPv4: see [`Config`](super::Config).
+    pub tcp_listeners: Vec<SocketAddr>,
+    pub tls_listeners: Vec<SocketAddr>,
+    pub backlog: u32,
+    pub nodelay: bool,
+    pub keepalive: bool,
+    /// In seconds; 0 offers none.
+    pub heartbeat: u16,
+    /// Never 0.
+    pub frame_max: u32,
+    /// Never 0.
+    pub channel_max: u16,
+    pub max_message_bytes: u64,
+    pub consumer_timeout: Duration,
+    pub handshake_timeout: Duration,
+    pub tls_handshake_timeout: Duration,
+    pub connection_max: Option<u64>,
+    pub channel_max_per_node: Option<u64>,
+    pub consumer_max_per_channel: Option<u64>,
+    /// These replace the broker's own of the same name in `connection.start`.
+    pub server_properties: Vec<(String, String)>,
+}
+
+impl Amqp {
+    pub(super) fn read(settings: &mut Settings, flag: Option<ListenerFlag>) -> Amqp {
+        let mut tcp_listeners = read_listeners(settings, "listeners.tcp", vec![SocketAddr::new(ANY, 5672)]);
+        if let Some(ListenerFlag(address)) = flag {
+            tcp_listeners = address.into_iter().collect();
+            settings.record_list("listeners.tcp", &tcp_listeners);
+        }
+
+        // To AMQP, a limit of 0 is no limit.
+        let frame_max = Some(settings.get("frame_max", 131_072)).filter(|&max| max != 0).unwrap_or(MAX_FRAME_BYTES);
+        let channel_max = Some(settings.get("channel_max", 2047)).filter(|&max| max != 0).unwrap_or(u16::MAX);
+        let max_message_bytes = settings.get("max_message_size", Size(16 << 20)).0;
+        settings.require_within("frame_max", frame_max.into(), MIN_FRAME_BYTES.into()..=MAX_FRAME_BYTES.into());
+        settings.require_within("max_message_size", max_message_bytes, 1..=MAX_MESSAGE_BYTES);
+
+        Amqp {
+            tcp_listeners,
+            tls_listeners: read_listeners(settings, "listeners.ssl", Vec::new()),
+            backlog: settings.get("tcp_listen_options.backlog", 4096).min(i32::MAX as u32),
+            nodelay: settings.get("tcp_listen_options.nodelay", true),
+            keepalive: settings.get("tcp_listen_options.keepalive", false),
+            heartbeat: settings.get("heartbeat", 60),
+            frame_max,
+            channel_max,
+            max_message_bytes,
+            consumer_timeout: settings.duration("consumer_timeout", 1_800_000),
+            handshake_timeout: settings.duration("handshake_timeout", 10_000),
+            tls_handshake_timeout: settings.duration("ssl_handshake_timeout", 5_000),
+            connection_max: settings.limit("connection_max"),
+            channel_max_per_node: settings.limit("channel_max_per_node"),
+            consumer_max_per_channel: settings.limit("consumer_max_per_channel"),
+            server_properties: [("product", "product.name"), ("version", "product.version")]
+                .into_iter()
+                .filter_map(|(property, key)| Some((property.to_owned(), settings.optional(key)?)))
+                .collect(),
+        }
+    }
+}
+
+impl Default for Amqp {
+    fn default() -> Amqp {
+        Amqp::read(&mut Settings::default(), None)
+    }
+}
+
+/// Leaves out an address that another in the list already covers, since binding both would fail.
+fn read_listeners(settings: &mut Settings, key: &str, default: Vec<SocketAddr>) -> Vec<SocketAddr> {
+    let mut listeners = settings.list(key, default);
+    let everywhere: HashSet<u16> = listeners.iter().filter(|each| each.ip() == ANY).map(SocketAddr::port).collect();
+    let mut seen = HashSet::new();
+    listeners.retain(|each| {
+        let covered = each.ip() != ANY && everywhere.contains(&each.port());
+        each.port() == 0 || (!covered && seen.insert(*each))
+    });
+    listeners
+}

@@ -1,0 +1,248 @@
+//! Loads a listener's certificates and key into a rustls configuration, and loads them again when they are renewed.
+//! A failed reload changes nothing.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, UnixTime};
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme};
+use x509_parser::certificate::X509Certificate;
+
+use super::tls::{ClientCertificates, Tls};
+
+/// The TLS identity of a listener. Clones share it, so a reload reaches every thread.
+#[derive(Clone)]
+pub struct Certificates {
+    tls: Arc<Tls>,
+    loaded: Arc<ArcSwap<Loaded>>,
+}
+
+struct Loaded {
+    server: Arc<ServerConfig>,
+    expiries: Vec<Expiry>,
+}
+
+/// When one certificate stops being valid.
+#[derive(Clone, Debug)]
+pub struct Expiry {
+    /// `certfile` or `cacertfile`.
+    pub setting: &'static str,
+    pub file: PathBuf,
+    pub expires_on: jiff::Timestamp,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {problem}", file.display())]
+pub struct CertificateError {
+    file: PathBuf,
+    problem: String,
+}
+
+impl Certificates {
+    pub fn load(tls: &Tls) -> Result<Certificates, CertificateError> {
+        Ok(Certificates { loaded: Arc::new(ArcSwap::from_pointee(load(tls)?)), tls: Arc::new(tls.clone()) })
+    }
+
+    /// The configuration for the next connection.
+    pub fn current(&self) -> Arc<ServerConfig> {
+        self.loaded.load().server.clone()
+    }
+
+    /// Reads the files again. Open connections keep what they have.
+    pub fn reload(&self) -> Result<(), CertificateError> {
+        self.loaded.store(Arc::new(load(&self.tls)?));
+        Ok(())
+    }
+
+    /// One for each certificate in use, the listener's own first.
+    pub fn expiries(&self) -> Vec<Expiry> {
+        self.loaded.load().expiries.clone()
+    }
+
+    pub fn settings(&self) -> &Tls {
+        &self.tls
+    }
+}
+
+/// The cryptography behind all of Lepus's TLS.
+#[expect(deprecated, reason = "rustls deprecates ring only because it has no post-quantum key exchange")]
+pub fn crypto_provider() -> CryptoProvider {
+    ring::default_provider()
+}
+
+fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
+    let provider = Arc::new(CryptoProvider { cipher_suites: tls.cipher_suites.clone(), ..crypto_provider() });
+    let own = read_certificates(&tls.certfile)?;
+    let authorities = tls.cacertfile.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
+
+    let key = provider.key_provider.load_private_key(read_key(tls)?);
+    let key =
+        key.map_err(|_| error(&tls.keyfile, "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"))?;
+    if key.public_key().is_some_and(|public| *public != *own[0].public_key) {
+        return Err(error(&tls.keyfile, format!("this is not the key of the certificate {}", tls.certfile.display())));
+    }
+
+    let verifier = match &tls.cacertfile {
+        Some(file) if tls.client_certificates != ClientCertificates::NotAsked => {
+            client_verifier(tls, &authorities, provider.clone()).map_err(|problem| error(file, problem))?
+        }
+        _ => WebPkiClientVerifier::no_client_auth(),
+    };
+    let identity = SingleCertAndKey::from(CertifiedKey::new(chain(&own, &authorities), key));
+    let mut server = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|problem| error(&tls.certfile, problem))?
+        .with_client_cert_verifier(verifier)
+        .with_cert_resolver(Arc::new(identity));
+    server.ignore_client_order = tls.honor_cipher_order;
+
+    let expiry = |setting, of: &Certificate| Expiry { setting, file: of.file.clone(), expires_on: of.expires_on };
+    let expiries = own.iter().map(|each| expiry("certfile", each));
+    let expiries = expiries.chain(authorities.iter().map(|each| expiry("cacertfile", each))).collect();
+    Ok(Loaded { server: Arc::new(server), expiries })
+}
+
+struct Certificate {
+    der: CertificateDer<'static>,
+    file: PathBuf,
+    subject: Vec<u8>,
+    issuer: Vec<u8>,
+    public_key: Vec<u8>,
+    expires_on: jiff::Timestamp,
+}
+
+/// At least one.
+fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> {
+    let describe = |parsed: X509Certificate, der: &CertificateDer<'static>| Certificate {
+        der: der.clone(),
+        file: file.to_owned(),
+        subject: parsed.subject().as_raw().to_vec(),
+        issuer: parsed.issuer().as_raw().to_vec(),
+        public_key: parsed.public_key().raw.to_vec(),
+        expires_on: super::peer::timestamp(parsed.validity().not_after),
+    };
+    let mut certificates = Vec::new();
+    for der in CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()) {
+        let der = der.map_err(|_| error(file, "a PEM section is damaged or cut short"))?;
+        let parsed = x509_parser::parse_x509_certificate(&der).map_err(|_| error(file, "a certificate is damaged"))?;
+        certificates.push(describe(parsed.1, &der));
+    }
+    if certificates.is_empty() {
+        return Err(error(file, "there is no PEM certificate here (it starts with -----BEGIN CERTIFICATE-----)"));
+    }
+    Ok(certificates)
+}
+
+/// RabbitMQ's files often keep the intermediate certificates in `cacertfile`, and clients must still be sent them.
+fn chain(own: &[Certificate], authorities: &[Certificate]) -> Vec<CertificateDer<'static>> {
+    let mut chain: Vec<&Certificate> = own.iter().collect();
+    let mut spare: Vec<&Certificate> = authorities.iter().filter(|each| each.subject != each.issuer).collect();
+    while let Some(next) = spare.iter().position(|each| chain.last().is_some_and(|last| last.issuer == each.subject)) {
+        chain.push(spare.remove(next));
+    }
+    chain.into_iter().map(|each| each.der.clone()).collect()
+}
+
+fn read_key(tls: &Tls) -> Result<PrivateKeyDer<'static>, CertificateError> {
+    const END: &str = "-----END ENCRYPTED PRIVATE KEY-----";
+    const CONVERT: &str = "`openssl pkcs8 -topk8 -v2 aes-256-cbc` converts a key to the encryption that Lepus reads";
+    let file = &tls.keyfile;
+    let text = read_pem(file)?;
+    if text.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err(error(file, format!("the key has OpenSSL's old encryption; {CONVERT}")));
+    }
+    let Some(start) = text.find("-----BEGIN ENCRYPTED PRIVATE KEY-----") else {
+        return PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| error(file, "there is no PEM key here"));
+    };
+    let password = tls.password.as_ref().ok_or_else(|| error(file, "the key is encrypted, and no password is set"))?;
+    let decrypt = || {
+        let section = text[start..].split_inclusive(END).next()?;
+        let (_, document) = pkcs8::SecretDocument::from_pem(section).ok()?;
+        document.decode_msg::<pkcs8::EncryptedPrivateKeyInfo>().ok()?.decrypt(password.expose()).ok()
+    };
+    let key = decrypt()
+        .ok_or_else(|| error(file, format!("the password does not open the key; if it is right, {CONVERT}")))?;
+    Ok(PrivatePkcs8KeyDer::from(key.as_bytes().to_vec()).into())
+}
+
+fn read_pem(file: &Path) -> Result<String, CertificateError> {
+    let bytes = fs::read(file).map_err(|problem| error(file, format!("cannot read the file: {problem}")))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+fn error(file: &Path, problem: impl Display) -> CertificateError {
+    CertificateError { file: file.to_owned(), problem: problem.to_string() }
+}
+
+fn client_verifier(
+    tls: &Tls,
+    authorities: &[Certificate],
+    provider: Arc<CryptoProvider>,
+) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    let mut roots = RootCertStore::empty();
+    for authority in authorities {
+        roots.add(authority.der.clone())?;
+    }
+    let mut builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
+    if tls.client_certificates == ClientCertificates::Optional {
+        builder = builder.allow_unauthenticated();
+    }
+    Ok(Arc::new(WithinDepth { inner: builder.build()?, depth: tls.depth.into() }))
+}
+
+/// Hides a client's intermediate certificates past the first `depth`, so that no longer path can be built.
+#[derive(Debug)]
+struct WithinDepth {
+    inner: Arc<dyn ClientCertVerifier>,
+    depth: usize,
+}
+
+impl ClientCertVerifier for WithinDepth {
+    fn verify_client_cert(
+        &self,
+        end_entity: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, rustls::Error> {
+        self.inner.verify_client_cert(end_entity, &intermediates[..intermediates.len().min(self.depth)], now)
+    }
+
+    fn client_auth_mandatory(&self) -> bool {
+        self.inner.client_auth_mandatory()
+    }
+
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.inner.root_hint_subjects()
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.inner.verify_tls12_signature(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        self.inner.verify_tls13_signature(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.inner.supported_verify_schemes()
+    }
+}

@@ -1,0 +1,102 @@
+//! The environment, and the `RABBITMQ_*` variables in it that RabbitMQ's Docker image made common.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use super::problem::Origin;
+use super::settings::Settings;
+
+/// Variables that are another way to write a key.
+const KEYS: &[(&str, &str)] = &[
+    ("RABBITMQ_DEFAULT_USER", "default_user"),
+    ("RABBITMQ_DEFAULT_PASS", "default_pass"),
+    ("RABBITMQ_DEFAULT_VHOST", "default_vhost"),
+    ("RABBITMQ_LOG_BASE", "log.dir"),
+];
+
+/// Beginnings of variables that the image has retired, each with what replaces it. To pass over one would leave a
+/// broker with a default password or without TLS.
+const RETIRED: &[(&str, &str)] = &[
+    ("RABBITMQ_DEFAULT_USER_FILE", "default_user"),
+    ("RABBITMQ_DEFAULT_PASS_FILE", "default_pass"),
+    ("RABBITMQ_SSL_", "ssl_options.*"),
+    ("RABBITMQ_MANAGEMENT_SSL_", "management.ssl.*"),
+    ("RABBITMQ_VM_MEMORY_HIGH_WATERMARK", "vm_memory_high_watermark.*"),
+];
+
+const WITHOUT_EFFECT: &[&str] = &[
+    "RABBITMQ_CTL_ERL_ARGS",
+    "RABBITMQ_DIST_PORT",
+    "RABBITMQ_ENABLED_PLUGINS_FILE",
+    "RABBITMQ_ERLANG_COOKIE",
+    "RABBITMQ_FEATURE_FLAGS",
+    "RABBITMQ_PID_FILE",
+    "RABBITMQ_PLUGINS_DIR",
+    "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS",
+    "RABBITMQ_SERVER_ERL_ARGS",
+    "RABBITMQ_SERVER_START_ARGS",
+    "RABBITMQ_USE_LONGNAME",
+];
+
+/// It holds passwords, so it has no `Debug`.
+#[derive(Default)]
+pub struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    /// An empty variable counts as unset, which is what a compose file leaves for one that it was not given.
+    pub fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Environment {
+        let text = |text: OsString| text.to_string_lossy().into_owned();
+        let set = variables.into_iter().filter(|(_, value)| !value.is_empty());
+        Environment(set.map(|(name, value)| (text(name), text(value))).collect())
+    }
+
+    /// The data directory. Under RabbitMQ's own it is a subdirectory, so that the two brokers' files never mix.
+    pub fn data_dir(&self, flag: Option<&Path>) -> PathBuf {
+        let rabbitmq = self.get("RABBITMQ_MNESIA_DIR").or(self.get("RABBITMQ_MNESIA_BASE")).map(PathBuf::from);
+        let parent = || rabbitmq.or_else(dirs::data_dir).unwrap_or_else(|| "/var/lib".into());
+        flag.map_or_else(|| parent().join("lepus"), Path::to_owned)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub(super) fn node_name(&self) -> String {
+        let name = self.get("RABBITMQ_NODENAME").unwrap_or("lepus");
+        if name.contains('@') {
+            return name.to_owned();
+        }
+        let system = rustix::system::uname();
+        let host = system.nodename().to_string_lossy();
+        format!("{name}@{}", host.split('.').next().unwrap_or_default())
+    }
+
+    /// Lays the variables over the files' settings.
+    pub(super) fn apply(&self, settings: &mut Settings) {
+        let origin = |name: &str| Origin::Variable(name.to_owned());
+        for (name, value) in &self.0 {
+            if let Some((_, key)) = KEYS.iter().find(|(known, _)| known == name) {
+                settings.insert(key, value, origin(name));
+            } else if let Some((_, key)) = RETIRED.iter().find(|(retired, _)| name.starts_with(retired)) {
+                settings.fail_at(origin(name), format!("this variable is retired: set {key} in the file instead"));
+            } else if WITHOUT_EFFECT.contains(&name.as_str()) {
+                settings.warn_at(origin(name), "this variable has no effect in Lepus".to_owned());
+            }
+        }
+
+        let (ip, port) = (self.get("RABBITMQ_NODE_IP_ADDRESS"), self.get("RABBITMQ_NODE_PORT"));
+        if ip.is_some() || port.is_some() {
+            let address = format!("{}:{}", ip.unwrap_or_default(), port.unwrap_or("5672"));
+            let name = if port.is_some() { "RABBITMQ_NODE_PORT" } else { "RABBITMQ_NODE_IP_ADDRESS" };
+            settings.discard("listeners.tcp");
+            settings.insert("listeners.tcp.1", &address, origin(name));
+        }
+
+        if let Some(target) = self.get("RABBITMQ_LOGS") {
+            let to_console = matches!(target, "-" | "-stderr");
+            settings.insert("log.file", if to_console { "false" } else { target }, origin("RABBITMQ_LOGS"));
+            settings.insert("log.console", &to_console.to_string(), origin("RABBITMQ_LOGS"));
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! Finds the configuration files and reads their lines. It knows the syntax of `rabbitmq.conf` and none of its keys.
+//! A line may hold a password, so no message quotes a value.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::environment::Environment;
+use super::problem::Origin;
+use super::settings::Settings;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_KEY_BYTES: usize = 512;
+
+/// Reads the main file and then `conf.d` in name order, so that later files win.
+pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Settings) {
+    let main = flag.map(Path::to_owned).or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension));
+    match &main {
+        // RabbitMQ's variable names the place for a file, and is often set where there is none.
+        Some(path) if flag.is_none() && !path.exists() => {
+            settings.warn_at(Origin::File(path.as_path().into()), "RABBITMQ_CONFIG_FILE names no file".to_owned());
+        }
+        Some(path) => read_one(path, env, settings),
+        None => {}
+    }
+
+    let beside_main = |name| main.as_ref().map(|path| path.with_file_name(name));
+    let extra = match env.get("RABBITMQ_CONFIG_FILES") {
+        Some(directory) if Path::new(directory).is_dir() => conf_files_in(Path::new(directory)),
+        Some(pattern) => files_matching(pattern),
+        None => beside_main("conf.d").map_or(Ok(Vec::new()), |directory| conf_files_in(&directory)),
+    };
+    match extra {
+        Ok(paths) => {
+            let others = paths.iter().filter(|path| Some(*path) != main.as_ref());
+            others.for_each(|path| read_one(path, env, settings));
+        }
+        Err(error) => settings.fail_at(Origin::Nowhere, format!("cannot list the extra configuration files: {error}")),
+    }
+
+    let advanced = env.get("RABBITMQ_ADVANCED_CONFIG_FILE").map(PathBuf::from);
+    if let Some(path) = advanced.or_else(|| beside_main("advanced.config")).filter(|path| path.exists()) {
+        judge_advanced(&path, settings);
+    }
+}
+
+fn with_optional_extension(name: &str) -> PathBuf {
+    let extended = PathBuf::from(format!("{name}.conf"));
+    if !Path::new(name).is_file() && extended.exists() { extended } else { name.into() }
+}
+
+fn conf_files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    files_matching(&format!("{}/*.conf", glob::Pattern::escape(&directory.to_string_lossy())))
+}
+
+fn files_matching(pattern: &str) -> io::Result<Vec<PathBuf>> {
+    // Editors and macOS leave hidden files that end in `.conf`.
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    glob::glob_with(pattern, options).map_err(io::Error::other)?.collect::<Result<_, _>>().map_err(io::Error::other)
+}
+
+fn read_text(path: &Path, settings: &mut Settings) -> Option<String> {
+    let mut bytes = Vec::new();
+    let problem = match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+        Err(error) => format!("cannot read the file: {error}"),
+        Ok(length) if length as u64 > MAX_FILE_BYTES => "a configuration file may be at most 1 MiB".to_owned(),
+        Ok(_) => return Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
+    };
+    settings.fail_at(Origin::File(path.into()), problem);
+    None
+}
+
+/// Erlang terms are never evaluated, so a file of them must not be what keeps the broker safe.
+fn judge_advanced(path: &Path, settings: &mut Settings) {
+    let Some(text) = read_text(path, settings) else { return };
+    let terms: String = text.lines().filter_map(|line| line.split('%').next()).collect();
+    let origin = Origin::File(path.into());
+    let guards = ["auth_backends", "auth_mechanisms", "loopback_users", "ssl_options", "ssl_config", "_listeners"];
+    match guards.iter().find(|guard| terms.contains(*guard)) {
+        Some(guard) => settings.fail_at(
+            origin,
+            format!(
+                "Lepus reads no Erlang terms, and these set {guard}: move that to rabbitmq.conf and remove it here"
+            ),
+        ),
+        None => settings.warn_at(origin, "this file has no effect, as Lepus reads no Erlang terms".to_owned()),
+    }
+}
+
+fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
+    let Some(text) = read_text(path, settings) else { return };
+    let path: Arc<Path> = path.into();
+    if text.contains('\0') {
+        return settings.fail_at(Origin::File(path), "this is not UTF-8 text: save the file as UTF-8".to_owned());
+    }
+    for (index, line) in text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')).enumerate() {
+        let origin = Origin::Line(path.clone(), index + 1);
+        // Joining files leaves their byte order marks in the middle, and copying from a page leaves zero-width spaces.
+        let line = line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        if line.starts_with(['[', '{', '%']) {
+            let text = "this looks like Erlang terms, JSON or an INI section, but Lepus reads only `key = value` lines";
+            return settings.fail_at(origin, text.to_owned());
+        }
+        match Line::parse(line).and_then(|line| Ok((substitute(&line, env)?, line))) {
+            Ok((value, Line { key, comment_touches_value, .. })) => {
+                if comment_touches_value {
+                    let text = format!("the value of {key} ends at the #; put it in single quotes to keep the rest");
+                    settings.warn_at(origin.clone(), text);
+                }
+                settings.insert(key, &value, origin);
+            }
+            Err(text) => settings.fail_at(origin, text),
+        }
+    }
+}
+
+struct Line<'a> {
+    key: &'a str,
+    value: &'a str,
+    comment_touches_value: bool,
+}
+
+impl<'a> Line<'a> {
+    fn parse(line: &'a str) -> Result<Line<'a>, String> {
+        if line.starts_with(';') || line.starts_with("//") {
+            return Err("a comment must start with #".to_owned());
+        }
+        let is_key = |key: &str| {
+            (1..=MAX_KEY_BYTES).contains(&key.len())
+                && !key.contains(|c: char| c.is_whitespace() || c.is_control() || matches!(c, '#' | ':'))
+        };
+        let (key, rest) = line
+            .split_once('=')
+            .map(|(key, rest)| (key.trim_end(), rest.trim_start()))
+            .filter(|(key, _)| is_key(key))
+            .ok_or("expected `key = value`")?;
+
+        let (value, comment_touches_value) = if let Some(quoted) = rest.strip_prefix('\'') {
+            (until_closing_quote(quoted).ok_or_else(|| format!("the quote around {key}'s value is not closed"))?, false)
+        } else {
+            let (value, comment) = rest.split_once('#').map_or((rest, false), |(value, _)| (value, true));
+            if value.is_empty() {
+                return Err(format!("{key} has no value"));
+            }
+            (value.trim_end(), comment && !value.ends_with(char::is_whitespace))
+        };
+        if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER) {
+            return Err("this line is not UTF-8: save the file as UTF-8".to_owned());
+        }
+        Ok(Line { key, value, comment_touches_value })
+    }
+}
+
+/// The text up to the first quote that only a comment follows.
+fn until_closing_quote(text: &str) -> Option<&str> {
+    let closes = |at: &usize| matches!(text[at + 1..].trim_start().chars().next(), None | Some('#'));
+    text.match_indices('\'').map(|(at, _)| at).find(closes).map(|at| &text[..at])
+}
+
+/// Replaces each `$(NAME)`. What a variable holds is not searched again.
+fn substitute(line: &Line, env: &Environment) -> Result<String, String> {
+    let mut value = String::new();
+    let mut rest = line.value;
+    while let Some((before, (name, after))) = rest.split_once("$(").and_then(|(a, b)| Some((a, b.split_once(')')?))) {
+        let name = name.trim();
+        let unset = || format!("{} uses the environment variable {name}, which is unset or empty", line.key);
+        value.extend([before, env.get(name).ok_or_else(unset)?]);
+        if value.len() as u64 > MAX_FILE_BYTES {
+            return Err(format!("the value of {} is over 1 MiB", line.key));
+        }
+        rest = after;
+    }
+    Ok(value + rest)
+}

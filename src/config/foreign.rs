@@ -1,0 +1,195 @@
+//! Judges the keys that no section took. One of RabbitMQ's that means nothing here is a warning; one that would have
+//! kept somebody out, or that nobody knows, stops the start.
+
+use super::settings::{Entry, Settings, bare};
+
+/// In a family's patterns, `*` stands for one or more parts of a key, and `{a,b}` for either word.
+struct Family {
+    patterns: &'static [&'static str],
+    verdict: Verdict,
+}
+
+enum Verdict {
+    /// Has no effect, for this reason.
+    Idle(&'static str),
+    /// Asks for what Lepus lacks, unless its value is one of those that describe what Lepus does anyway.
+    Refused { lacks: &'static str, unless: &'static [&'static str] },
+}
+
+const TLS: &str = "{ssl_options,management.ssl,prometheus.ssl}";
+
+/// The first match decides.
+const FAMILIES: &[Family] = &[
+    refused(
+        &["auth_backends.*", "http_dispatch.auth_backends.*"],
+        "has only the internal backend for users and permissions",
+        &["internal", "rabbit_auth_backend_internal"],
+    ),
+    refused(&["proxy_protocol"], "does not speak the PROXY protocol, and would take clients for the proxy", &["false"]),
+    refused(&["TLS.crl_check", "TLS.crl_sources.*"], "does not check revocation lists", &["false"]),
+    refused(&["TLS.{cert,psk_identity}", "TLS.key.*"], "takes certificates and keys only from PEM files", &[]),
+    refused(&["trust_store.*"], "trusts only the authorities in cacertfile", &[]),
+    refused(
+        &["credential_validator.{validation_backend,min_length,regexp}"],
+        "does not hold passwords to rules",
+        &["rabbit_credential_validator_accept_everything"],
+    ),
+    refused(&["management.{oauth_enabled,disable_basic_auth}"], "has no OAuth 2 login", &["false"]),
+    refused(&["prometheus.authentication.enabled"], "asks for no password on the metrics port", &["false"]),
+    refused(
+        &["management.restrictions.operator_policy_changes.disabled"],
+        "lets administrators change operator policies",
+        &["false"],
+    ),
+    refused(
+        &["definitions.import_backend"],
+        "imports definitions only from local files",
+        &["local_filesystem", "local", "rabbit_definitions_import_local_filesystem"],
+    ),
+    idle(
+        &["{auth_ldap,auth_http,auth_oauth2,auth_cache}.*", "management.oauth_*"],
+        "only the internal backend is in use",
+    ),
+    idle(
+        &[
+            "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,event_exchange,tracing,aws}.*",
+            "{session_max_per_connection,link_max_per_session}",
+            "{message_interceptors,exchange_types,queue_types}.*",
+        ],
+        "Lepus lacks that protocol or plugin",
+    ),
+    idle(
+        &[
+            "{cluster_formation,cluster_partition_handling,distribution,raft,metadata_store,quorum_queue}.*",
+            "{cluster_partition_handling,cluster_keepalive_interval,net_ticktime,delegate_count}",
+            "{queue_leader_locator,queue_master_locator,mirroring_sync_batch_size,mirroring_sync_max_throughput}",
+            "{mnesia_table_loading_retry_timeout,mnesia_table_loading_retry_limit,prevent_startup_if_node_was_reset}",
+            "management.restrictions.quorum_queue_replica_operations.disabled",
+        ],
+        "it is about RabbitMQ's clustering",
+    ),
+    idle(
+        &[
+            "{collect_statistics,collect_statistics_interval}",
+            "management.{rates_mode,disable_stats,enable_queue_totals,db_cache_multiplier,delegate_count}",
+            "{management.sample_retention_policies,management_agent}.*",
+            "prometheus.filter_aggregated_queue_metrics_pattern",
+        ],
+        "counts are always kept, and current",
+    ),
+    idle(
+        &[
+            "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold,ranch_connection_max,initial_frame_max}",
+            "{erlang,sysmon_handler,credentials_obfuscation}.*",
+            "{hipe_compile,background_gc_enabled,background_gc_target_interval,default_worker_pool_size}",
+            "{vm_memory_high_watermark_paging_ratio,vm_memory_calculation_strategy,memory_monitor_interval}",
+            "{queue_index_embed_msgs_below,message_store_shutdown_timeout,classic_queue.default_version}",
+            "{lazy_queue_explicit_gc_run_operation_threshold,queue_explicit_gc_run_operation_threshold}",
+            "{vhost_restart_strategy,tcp_listen_options,ssl_options}",
+            "tcp_listen_options.{buffer,recbuf,sndbuf,delay_send,dontroute,exit_on_close,fd,port,priority,tos}",
+            "tcp_listen_options.{high_watermark,low_watermark,high_msgq_watermark,low_msgq_watermark}",
+            "tcp_listen_options.{send_timeout,send_timeout_close,linger.on,linger.timeout}",
+            "{management.tcp,management.ssl,management.listener.server,prometheus.tcp,prometheus.ssl}.\
+             {compress,backlog,idle_timeout,inactivity_timeout,request_timeout,shutdown_timeout,max_keepalive}",
+        ],
+        "it tunes RabbitMQ's runtime",
+    ),
+    idle(
+        &[
+            "TLS.{honor_ecc_order,client_renegotiation,secure_renegotiate,reuse_sessions,bypass_pem_cache}",
+            "TLS.{dh,dhfile,log_level,log_alert}",
+            "ssl_allow_poodle_attack",
+        ],
+        "it tunes Erlang's TLS",
+    ),
+    idle(&["management.listener.{ssl_opts,ssl_opts.*}"], "management.listener.ssl is not true"),
+    idle(
+        &["management.csp.policy", "management.headers.{content_type_options,xss_protection,frame_options}"],
+        "the console always sends strict headers of its own",
+    ),
+    idle(
+        &[
+            "log.{exchange,journald,syslog,summarize_process_state,error_logger_format_depth}",
+            "log.{exchange,journald,syslog,channel,queue,mirroring,federation,upgrade,ra}.*",
+            "log.{file,connection,default}.rotation.{date,size,count,compress}",
+            "log.{console.formatter,file.formatter,console.color_esc_seqs}.*",
+            "{log.connection.file,management.http_log_dir}",
+        ],
+        "Lepus writes one log, to the console or a file, and does not rotate it",
+    ),
+    idle(
+        &["{default_users,default_policies.operator,default_limits.vhosts}.*"],
+        "a new vhost starts empty; a definitions file can give it users, policies and limits",
+    ),
+    idle(
+        &[
+            "{deprecated_features.permit,runtime_parameters.limits,definitions.tls}.*",
+            "{definitions.hashing.algorithm,definitions.https.url,management.require_auth_for_api_reference}",
+            "{reverse_dns_lookups,motd_file,cluster_queue_limit,cluster_exchange_limit}",
+        ],
+        "Lepus lacks that feature",
+    ),
+];
+
+const fn idle(patterns: &'static [&'static str], reason: &'static str) -> Family {
+    Family { patterns, verdict: Verdict::Idle(reason) }
+}
+
+const fn refused(patterns: &'static [&'static str], lacks: &'static str, unless: &'static [&'static str]) -> Family {
+    Family { patterns, verdict: Verdict::Refused { lacks, unless } }
+}
+
+pub(super) fn judge_unread(settings: &mut Settings) {
+    let mut patterns: Vec<(String, &Verdict)> = Vec::new();
+    for family in FAMILIES {
+        let spelt = family.patterns.iter().flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
+        patterns.extend(spelt.map(|pattern| (pattern, &family.verdict)));
+    }
+
+    for (key, Entry { text, origin }) in settings.take_unread() {
+        match patterns.iter().find(|(pattern, _)| matches(pattern, &key)).map(|(_, verdict)| verdict) {
+            Some(Verdict::Idle(reason)) => settings.warn_at(origin, format!("{key} has no effect: {reason}")),
+            Some(Verdict::Refused { unless, .. }) if unless.iter().any(|ok| ok.eq_ignore_ascii_case(bare(&text))) => {}
+            Some(Verdict::Refused { lacks, .. }) => {
+                settings
+                    .fail_at(origin, format!("{key} cannot be honoured: Lepus {lacks}. Remove it to start without"));
+            }
+            None if settings.has_failed_enough() => return,
+            None => {
+                let candidates = settings.known_keys().chain(patterns.iter().map(|(pattern, _)| pattern.as_str()));
+                let hint = nearest(&key, candidates).map(|near| format!("; did you mean {near}?")).unwrap_or_default();
+                settings.fail_at(origin, format!("unknown key {key}{hint}"));
+            }
+        }
+    }
+}
+
+fn expand(pattern: &str) -> Vec<String> {
+    let Some((before, (words, after))) = pattern.split_once('{').and_then(|(a, b)| Some((a, b.split_once('}')?)))
+    else {
+        return vec![pattern.to_owned()];
+    };
+    words.split(',').flat_map(|word| expand(&format!("{before}{word}{after}"))).collect()
+}
+
+fn matches(pattern: &str, key: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == key, |family| key.len() > family.len() && key.starts_with(family))
+}
+
+/// The candidate that takes the least retyping, with a list's label carried over from `key`.
+fn nearest<'a>(key: &str, candidates: impl Iterator<Item = &'a str>) -> Option<String> {
+    let lowercase = key.to_lowercase();
+    let spell = |candidate: &str| match candidate.strip_suffix('*') {
+        Some(family) => {
+            let parts = family.matches('.').count();
+            format!("{family}{}", key.splitn(parts + 1, '.').nth(parts).filter(|rest| !rest.is_empty()).unwrap_or("1"))
+        }
+        None => candidate.to_owned(),
+    };
+    let distance = |candidate: &String| {
+        // Half of a key, such as `disk_free_limit`, is nearest to the whole.
+        let is_start = candidate.strip_prefix(&lowercase).is_some_and(|rest| rest.starts_with('.'));
+        if is_start { 1 } else { strsim::osa_distance(&lowercase, candidate) }
+    };
+    candidates.map(spell).filter(|candidate| candidate != key).min_by_key(distance)
+}

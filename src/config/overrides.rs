@@ -1,0 +1,52 @@
+//! The flags of `lepus serve`, which beat the files and the `RABBITMQ_*` variables.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::value::Value;
+
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Overrides {
+    /// A file in the format of rabbitmq.conf; conf.d/*.conf beside it is read too
+    #[arg(long = "config", env = "LEPUS_CONFIG", value_name = "FILE")]
+    pub config_file: Option<PathBuf>,
+
+    /// Where messages and definitions are kept [default: ~/.local/share/lepus]
+    #[arg(long, env = "LEPUS_DATA_DIR", value_name = "DIR")]
+    pub data_dir: Option<PathBuf>,
+
+    /// Where to listen for AMQP: PORT, IP:PORT, HOST:PORT or none [default: 5672]
+    #[arg(long, env = "LEPUS_AMQP", value_name = "ADDR")]
+    pub amqp: Option<ListenerFlag>,
+
+    /// Where to serve the HTTP API and the console [default: 15672]
+    #[arg(long, env = "LEPUS_MANAGEMENT", value_name = "ADDR")]
+    pub management: Option<ListenerFlag>,
+
+    /// Where to serve Prometheus metrics [default: 15692]
+    #[arg(long, env = "LEPUS_PROMETHEUS", value_name = "ADDR")]
+    pub prometheus: Option<ListenerFlag>,
+
+    /// How many shards to run [default: one for each CPU that this process may use]
+    #[arg(long, env = "LEPUS_SHARDS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub shards: Option<u16>,
+}
+
+/// What replaces a protocol's plain listeners: one address, or none at all.
+#[derive(Clone, Copy, Debug)]
+pub struct ListenerFlag(pub Option<SocketAddr>);
+
+impl FromStr for ListenerFlag {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<ListenerFlag, String> {
+        match text.trim() {
+            "none" => Ok(ListenerFlag(None)),
+            text => match <SocketAddr as Value>::parse(text) {
+                Ok(address) => Ok(ListenerFlag(Some(address))),
+                Err(expected) => Err(format!("expected {expected}")),
+            },
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! What a TLS handshake tells about a client, in the words that RabbitMQ uses for it.
+
+use std::fmt::Write;
+use std::net::IpAddr;
+
+use rustls::{ProtocolVersion, SupportedCipherSuite};
+use x509_parser::asn1_rs::{Any, FromDer, Tag};
+use x509_parser::extensions::GeneralName;
+use x509_parser::time::ASN1Time;
+use x509_parser::x509::{AttributeTypeAndValue, RelativeDistinguishedName, X509Name};
+
+use super::value::keywords;
+
+/// The part of a certificate that names the user in an `EXTERNAL` login.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CertificateLogin {
+    #[default]
+    DistinguishedName,
+    CommonName,
+    /// The `index`th alternative name of that kind, from 0.
+    SubjectAlternativeName {
+        kind: SanType,
+        index: usize,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SanType {
+    Dns,
+    Ip,
+    Email,
+    Uri,
+    OtherName,
+}
+
+keywords!(SanType { Dns = "dns", Ip = "ip", Email = "email", Uri = "uri", OtherName = "other_name" });
+
+/// A client's certificate, which the handshake has already verified.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerCertificate {
+    /// As RFC 4514 writes it: `CN=shop-orders,O=Shop`.
+    pub subject: String,
+    pub issuer: String,
+    /// `2026-01-01T00:00:00Z - 2027-01-01T00:00:00Z`
+    pub validity: String,
+    common_names: Vec<String>,
+    alternative_names: Vec<(SanType, String)>,
+}
+
+impl PeerCertificate {
+    pub fn parse(der: &[u8]) -> Option<PeerCertificate> {
+        let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
+        let validity = certificate.validity();
+        let extension = certificate.subject_alternative_name().ok().flatten();
+        let alternative_names = extension.iter().flat_map(|extension| &extension.value.general_names);
+        Some(PeerCertificate {
+            subject: distinguished_name(certificate.subject()),
+            issuer: distinguished_name(certificate.issuer()),
+            validity: format!("{} - {}", timestamp(validity.not_before), timestamp(validity.not_after)),
+            common_names: certificate.subject().iter_common_name().filter_map(|name| text(name.attr_value())).collect(),
+            alternative_names: alternative_names.filter_map(alternative_name).collect(),
+        })
+    }
+
+    /// `None` if the certificate lacks that part.
+    pub fn login_name(&self, from: CertificateLogin) -> Option<String> {
+        let name = match from {
+            CertificateLogin::DistinguishedName => self.subject.clone(),
+            CertificateLogin::CommonName => self.common_names.join(","),
+            CertificateLogin::SubjectAlternativeName { kind, index } => {
+                self.alternative_names.iter().filter(|(each, _)| *each == kind).nth(index)?.1.clone()
+            }
+        };
+        Some(name).filter(|name| !name.is_empty())
+    }
+}
+
+/// `tlsv1.3`
+pub fn protocol_name(version: ProtocolVersion) -> &'static str {
+    if version == ProtocolVersion::TLSv1_3 { "tlsv1.3" } else { "tlsv1.2" }
+}
+
+/// `aes_256_gcm`
+pub fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
+    pick(suite, &[("AES_128", "aes_128_gcm"), ("AES_256", "aes_256_gcm")], "chacha20_poly1305")
+}
+
+/// `sha384`
+pub fn hash_name(suite: SupportedCipherSuite) -> &'static str {
+    pick(suite, &[("SHA384", "sha384")], "sha256")
+}
+
+/// `ecdhe_rsa`, or `any` in TLS 1.3, whose suites leave it open.
+pub fn key_exchange_name(suite: SupportedCipherSuite) -> &'static str {
+    pick(suite, &[("ECDHE_RSA", "ecdhe_rsa"), ("ECDHE_ECDSA", "ecdhe_ecdsa")], "any")
+}
+
+fn pick(suite: SupportedCipherSuite, names: &[(&str, &'static str)], otherwise: &'static str) -> &'static str {
+    let iana = suite.suite().as_str().unwrap_or_default();
+    names.iter().find(|(part, _)| iana.contains(part)).map_or(otherwise, |(_, name)| name)
+}
+
+/// A certificate that never ends says the last second of 9999, which is just past jiff's range.
+pub(super) fn timestamp(time: ASN1Time) -> jiff::Timestamp {
+    jiff::Timestamp::from_second(time.timestamp()).unwrap_or(jiff::Timestamp::MAX)
+}
+
+const ATTRIBUTE_NAMES: &[(&str, &str)] = &[
+    ("2.5.4.3", "CN"),
+    ("2.5.4.4", "SN"),
+    ("2.5.4.6", "C"),
+    ("2.5.4.7", "L"),
+    ("2.5.4.8", "ST"),
+    ("2.5.4.9", "STREET"),
+    ("2.5.4.10", "O"),
+    ("2.5.4.11", "OU"),
+    ("2.5.4.12", "TITLE"),
+    ("2.5.4.42", "GIVENNAME"),
+    ("2.5.4.43", "INITIALS"),
+    ("2.5.4.44", "GENERATIONQUALIFIER"),
+    ("2.5.4.46", "DNQUALIFIER"),
+    ("2.5.4.65", "PSEUDONYM"),
+    ("0.9.2342.19200300.100.1.1", "UID"),
+    ("0.9.2342.19200300.100.1.25", "DC"),
+    ("1.2.840.113549.1.9.1", "EMAILADDRESS"),
+];
+
+fn distinguished_name(name: &X509Name) -> String {
+    let part = |part: &RelativeDistinguishedName| part.iter().map(attribute).collect::<Vec<_>>().join("+");
+    let mut parts: Vec<String> = name.iter().map(part).collect();
+    parts.reverse();
+    parts.join(",")
+}
+
+/// Escaping keeps a name with a comma in it from passing for another user's.
+fn attribute(attribute: &AttributeTypeAndValue) -> String {
+    let oid = attribute.attr_type().to_id_string();
+    let name = ATTRIBUTE_NAMES.iter().find(|(known, _)| *known == oid).map_or(oid.as_str(), |(_, name)| name);
+    let mut written = format!("{name}=");
+    let Some(value) = text(attribute.attr_value()) else {
+        return attribute.as_slice().iter().fold(written + "#", |hex, byte| hex + &format!("{byte:02X}"));
+    };
+    for (at, c) in value.char_indices() {
+        let at_edge = (at == 0 && matches!(c, ' ' | '#')) || (at + 1 == value.len() && c == ' ');
+        if c.is_ascii_control() {
+            let _ = write!(written, "\\{:02X}", c as u8);
+        } else if at_edge || matches!(c, ',' | '+' | '"' | '\\' | '<' | '>' | ';') {
+            written.extend(['\\', c]);
+        } else {
+            written.push(c);
+        }
+    }
+    written
+}
+
+fn text(value: &Any) -> Option<String> {
+    let encoding = if value.tag() == Tag::BmpString { encoding_rs::UTF_16BE } else { encoding_rs::UTF_8 };
+    Some(encoding.decode_without_bom_handling_and_without_replacement(value.data)?.into_owned())
+}
+
+fn alternative_name(name: &GeneralName) -> Option<(SanType, String)> {
+    Some(match *name {
+        GeneralName::DNSName(name) => (SanType::Dns, name.to_owned()),
+        GeneralName::RFC822Name(address) => (SanType::Email, address.to_owned()),
+        GeneralName::URI(uri) => (SanType::Uri, uri.to_owned()),
+        GeneralName::IPAddress(bytes) => {
+            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+            (SanType::Ip, v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+        }
+        GeneralName::OtherName(_, tagged) => {
+            let (_, wrapper) = Any::from_der(tagged).ok()?;
+            (SanType::OtherName, text(&Any::from_der(wrapper.data).ok()?.1)?)
+        }
+        _ => return None,
+    })
+}

@@ -1,0 +1,222 @@
+//! The keys and values as written, from which each section takes its own. A bad value is noted and its default used,
+//! so that one pass finds every problem. What is never taken is for `foreign` to judge.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::problem::{Error, Origin, Warning};
+use super::value::{Limit, Millis, Value};
+
+/// A file that is not a configuration at all would otherwise give an error for each of its lines.
+const MAX_ERRORS: usize = 20;
+
+pub(super) struct Entry {
+    pub text: String,
+    pub origin: Origin,
+}
+
+#[derive(Default)]
+pub(super) struct Settings {
+    unread: BTreeMap<String, Entry>,
+    origins: BTreeMap<String, Origin>,
+    /// Every key asked for, written or not. A list appears as `key.*`.
+    known: BTreeSet<String>,
+    effective: BTreeMap<String, String>,
+    errors: Vec<Warning>,
+    warnings: Vec<Warning>,
+}
+
+impl Settings {
+    pub fn insert(&mut self, key: &str, text: &str, origin: Origin) {
+        self.origins.insert(key.to_owned(), origin.clone());
+        self.unread.insert(key.to_owned(), Entry { text: text.to_owned(), origin });
+    }
+
+    /// Makes `old`, and each key under it, a second spelling of `new`. Where both are written, `new` wins.
+    pub fn rename(&mut self, old: &str, new: &str) {
+        self.known.insert(old.to_owned());
+        for key in self.keys_under(old).into_iter().chain([old.to_owned()]) {
+            let Some(entry) = self.unread.remove(&key) else { continue };
+            let renamed = format!("{new}{}", &key[old.len()..]);
+            if self.unread.contains_key(&renamed) {
+                self.warn_at(entry.origin, format!("{key} has no effect, as {renamed} is also set"));
+            } else {
+                self.insert(&renamed, &entry.text, entry.origin);
+            }
+        }
+    }
+
+    /// Whether `key`, or any key under it, is written and not yet taken.
+    pub fn has(&self, key: &str) -> bool {
+        self.unread.contains_key(key) || !self.keys_under(key).is_empty()
+    }
+
+    /// Takes `key` if its value is the word `word`, which stands in for a value of the key's usual kind.
+    pub fn take_word(&mut self, key: &str, word: &str) -> bool {
+        let matches = self.unread.get(key).is_some_and(|entry| bare(&entry.text).eq_ignore_ascii_case(word));
+        if matches {
+            self.unread.remove(key);
+            self.record(key, word.to_owned());
+        }
+        matches
+    }
+
+    pub fn optional<T: Value>(&mut self, key: &str) -> Option<T> {
+        self.known.insert(key.to_owned());
+        self.take(key)
+    }
+
+    pub fn get<T: Value>(&mut self, key: &str, default: T) -> T {
+        self.optional(key).unwrap_or_else(|| {
+            self.record(key, default.show());
+            default
+        })
+    }
+
+    pub fn duration(&mut self, key: &str, default_millis: u64) -> Duration {
+        Duration::from_millis(self.get(key, Millis(default_millis)).0)
+    }
+
+    pub fn limit(&mut self, key: &str) -> Option<u64> {
+        self.get(key, Limit(None)).0
+    }
+
+    /// The items `key.LABEL`, numbered ones in order. It is empty for `key = none`, and `None` if nothing is written.
+    pub fn labelled<T: Value>(&mut self, key: &str) -> Option<Vec<(String, T)>> {
+        self.known.insert(format!("{key}.*"));
+        let mut keys = self.keys_under(key);
+        if self.take_word(key, "none") {
+            for item in keys {
+                self.unread.remove(&item);
+                self.warn(&item, format!("{item} has no effect, as {key} is none"));
+            }
+            return Some(Vec::new());
+        }
+        if self.unread.remove(key).is_some() {
+            self.fail(key, format!("{key} is a list: give each item a key of its own, such as {key}.1, or write none"));
+        }
+        let label = |item: &str| item[key.len() + 1..].replace("\\.", ".");
+        keys.sort_by_cached_key(|item| label(item).parse::<u64>().unwrap_or(u64::MAX));
+        let items = keys.iter().filter_map(|item| Some((label(item), self.take(item)?))).collect();
+        (!keys.is_empty()).then_some(items)
+    }
+
+    pub fn list<T: Value>(&mut self, key: &str, default: Vec<T>) -> Vec<T> {
+        if let Some(items) = self.labelled(key) {
+            return items.into_iter().map(|(_, item)| item).collect();
+        }
+        if !default.is_empty() {
+            self.record_list(key, &default);
+        }
+        default
+    }
+
+    /// Notes an error unless `value`, which was read from `key`, is in `range`.
+    pub fn require_within(&mut self, key: &str, value: u64, range: RangeInclusive<u64>) {
+        if !range.contains(&value) {
+            self.fail(key, format!("{key} is {value}, but must be from {} to {}", range.start(), range.end()));
+        }
+    }
+
+    /// Says what `key` came to in the end.
+    pub fn record(&mut self, key: &str, shown: String) {
+        self.effective.insert(key.to_owned(), shown);
+    }
+
+    pub fn record_list<T: Value>(&mut self, key: &str, items: &[T]) {
+        self.unrecord(key);
+        if items.is_empty() {
+            self.record(key, "none".to_owned());
+        }
+        for (index, item) in items.iter().enumerate() {
+            self.record(&format!("{key}.{}", index + 1), item.show());
+        }
+    }
+
+    /// Says that `key`, and all under it, came to nothing.
+    pub fn unrecord(&mut self, key: &str) {
+        self.effective.retain(|recorded, _| !is_within(recorded, key));
+    }
+
+    /// Drops `key`, and all under it, in favour of a setting of higher precedence.
+    pub fn discard(&mut self, key: &str) {
+        self.unread.retain(|written, _| !is_within(written, key));
+    }
+
+    pub fn fail(&mut self, key: &str, text: String) {
+        self.fail_at(self.origin(key), text);
+    }
+
+    pub fn fail_at(&mut self, origin: Origin, text: String) {
+        if !self.has_failed_enough() {
+            self.errors.push(Warning { origin, text });
+        }
+    }
+
+    pub fn has_failed_enough(&self) -> bool {
+        self.errors.len() == MAX_ERRORS
+    }
+
+    pub fn warn(&mut self, key: &str, text: String) {
+        self.warn_at(self.origin(key), text);
+    }
+
+    pub fn warn_at(&mut self, origin: Origin, text: String) {
+        self.warnings.push(Warning { origin, text });
+    }
+
+    pub fn take_unread(&mut self) -> BTreeMap<String, Entry> {
+        mem::take(&mut self.unread)
+    }
+
+    pub fn known_keys(&self) -> impl Iterator<Item = &str> {
+        self.known.iter().map(String::as_str)
+    }
+
+    pub fn finish(mut self) -> Result<(BTreeMap<String, String>, Vec<Warning>), Error> {
+        self.errors.sort();
+        self.warnings.sort();
+        if self.errors.is_empty() { Ok((self.effective, self.warnings)) } else { Err(Error(self.errors)) }
+    }
+
+    fn take<T: Value>(&mut self, key: &str) -> Option<T> {
+        let Entry { text, origin } = self.unread.remove(key)?;
+        if T::VERBATIM && matches!(origin, Origin::Line(..)) && text.starts_with('"') && text.ends_with('"') {
+            self.warn(key, format!("the double quotes are part of the value of {key}; only single quotes are dropped"));
+        }
+        match T::parse(if T::VERBATIM { &text } else { bare(&text) }) {
+            Ok(value) => {
+                self.record(key, value.show());
+                Some(value)
+            }
+            Err(expected) => {
+                let excerpt: String = text.chars().take(80).collect();
+                self.fail_at(origin, format!("{key} is {excerpt:?}, but must be {expected}"));
+                None
+            }
+        }
+    }
+
+    fn keys_under(&self, key: &str) -> Vec<String> {
+        // A slash is the character after a dot.
+        self.unread.range(format!("{key}.")..format!("{key}/")).map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Where `key`, or else the first key under it, was written.
+    fn origin(&self, key: &str) -> Origin {
+        let first_under = || self.origins.range(format!("{key}.")..format!("{key}/")).next().map(|(_, origin)| origin);
+        self.origins.get(key).or_else(first_under).cloned().unwrap_or(Origin::Nowhere)
+    }
+}
+
+fn is_within(key: &str, family: &str) -> bool {
+    key.strip_prefix(family).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+/// `text` without the spaces and double quotes that people put around a value.
+pub(super) fn bare(text: &str) -> &str {
+    let text = text.trim();
+    text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(text)
+}
