@@ -1,0 +1,88 @@
+//! Blocking access to the files of one directory, behind traits so that a simulation can cut the power.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// A directory. Changes to its names last only once [`sync`](Self::sync) has returned.
+pub trait Folder: Send {
+    fn path(&self, name: &str) -> PathBuf;
+    fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>>;
+    /// Makes an empty file, in place of any of that name.
+    fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>>;
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    fn remove(&self, name: &str) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// An open file. Changes to its bytes and its length last only once [`sync`](Self::sync) has returned.
+pub trait FolderFile: Send {
+    fn read_all(&self) -> io::Result<Vec<u8>>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Grows the file and claims the disk space for it.
+    fn allocate(&self, file_bytes: u64) -> io::Result<()>;
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// A real directory. It stays open, so a sync needs no new file descriptor.
+pub struct LocalFolder {
+    path: PathBuf,
+    directory: File,
+}
+
+impl LocalFolder {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.to_owned(), directory: File::open(path)? })
+    }
+}
+
+impl Folder for LocalFolder {
+    fn path(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
+    fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+        Ok(Box::new(File::options().read(true).write(true).open(self.path(name))?))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+        let mut options = File::options();
+        Ok(Box::new(options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.path(name))?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path(from), self.path(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path(name))
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.directory.sync_all()
+    }
+}
+
+impl FolderFile for File {
+    fn read_all(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.metadata()?.len() as usize];
+        self.read_exact_at(&mut bytes, 0)?;
+        Ok(bytes)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn allocate(&self, file_bytes: u64) -> io::Result<()> {
+        match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, file_bytes) {
+            Err(rustix::io::Errno::OPNOTSUPP) => self.set_len(file_bytes),
+            result => Ok(result?),
+        }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}
