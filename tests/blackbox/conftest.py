@@ -1,10 +1,12 @@
 """Fixtures that give each test brokers of its own."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
 from harness.broker import Broker
+from harness.certificates import Authority
+from harness.disk import SmallDisk
 
 
 @pytest.fixture
@@ -37,3 +39,15 @@ def ch(broker):
 def reboot(request):
     """Runs the test twice: `reboot(broker)` stops it cleanly, or with kill -9, and starts it again."""
     return getattr(Broker, request.param)
+
+
+@pytest.fixture
+def authority(tmp_path):
+    return Authority(tmp_path / "tls")
+
+
+@pytest.fixture
+def disk():
+    """A file system of 256 MiB. Ask for it before `new_broker`, so that it outlasts the broker."""
+    with closing(SmallDisk(256 << 20)) as small:
+        yield small

@@ -1,0 +1,89 @@
+"""A small file system that a test can fill, or cut the power of.
+
+It is mounted in a namespace of its own, so it is gone when the test is, however that ends. Where loop devices may be
+mounted it is ext4. Elsewhere it is a tmpfs in a user namespace, which runs out of room just as truly, but has no
+unsynced writes to lose.
+"""
+
+import fcntl
+import os
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+from harness.broker import DIE_WITH_PARENT, Broker, new_home
+from harness.patience import wait_for
+
+EXT4_IOC_SHUTDOWN = 0x8004587D
+EXT4_GOING_FLAGS_NOLOGFLUSH = 2
+
+
+class SmallDisk:
+    def __init__(self, size_bytes: int) -> None:
+        self._home = new_home()
+        self._image, self._mount_point = self._home / "image", self._home / "mount"
+        self._mount_point.mkdir()
+        with self._image.open("wb") as image:
+            image.truncate(size_bytes)
+        mkfs = shutil.which("mkfs.ext4") or "/usr/sbin/mkfs.ext4"
+        subprocess.run([mkfs, "-q", "-m", "0", "-b", "4096", self._image], check=True)
+
+        self._ext4 = ["mount", "-o", "loop", str(self._image), str(self._mount_point)]
+        tmpfs = ["mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "tmpfs", str(self._mount_point)]
+        self._is_ext4 = self._mount(self._ext4, as_guest=False)
+        if not self._is_ext4:
+            assert self._mount(tmpfs, as_guest=True), "this test needs root, or unprivileged user namespaces"
+
+    def _mount(self, command: list[str], as_guest: bool) -> bool:
+        """Starts the process that keeps the namespace, and tells whether the mount succeeded."""
+        unshare = ["unshare", "--mount", *(["--map-root-user"] if as_guest else [])]
+        script = ["sh", "-c", '"$@" && echo mounted && exec cat', "sh", *command]
+        self._keeper = subprocess.Popen(
+            [*unshare, *script], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        user = ["--user", "--preserve-credentials"] if as_guest else []
+        self._enter = ["nsenter", f"--target={self._keeper.pid}", "--mount", *user]
+        assert self._keeper.stdout
+        if self._keeper.stdout.readline():
+            return True
+        self._keeper.communicate()
+        return False
+
+    def host(self, broker: Broker) -> Broker:
+        """Puts the data directory of a broker that has not yet started on this disk."""
+        broker.wrapper = [*self._enter, *DIE_WITH_PARENT]
+        broker.data_dir = self._mount_point / "data"
+        return broker
+
+    @property
+    def root(self) -> Path:
+        """The file system as this process can reach it."""
+        return Path(f"/proc/{self._keeper.pid}/root{self._mount_point}")
+
+    @property
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.root).free
+
+    def leave_free(self, free_bytes: int) -> Path:
+        """Takes the rest of the room with a file, as another program would, and returns that file."""
+        ballast = self.root / "ballast"
+        with ballast.open("wb") as file:
+            os.posix_fallocate(file.fileno(), 0, self.free_bytes - free_bytes)
+        return ballast
+
+    def cut_power(self, broker: Broker) -> None:
+        """Kills the broker, and forgets what the kernel had not yet written to the device."""
+        broker.kill()
+        if self._is_ext4:
+            folder = os.open(self.root, os.O_RDONLY)
+            fcntl.ioctl(folder, EXT4_IOC_SHUTDOWN, struct.pack("I", EXT4_GOING_FLAGS_NOLOGFLUSH))
+            os.close(folder)
+            # The kernel closes the files of a dead process's io_uring a moment after the process is gone.
+            unmount = [*self._enter, "umount", str(self._mount_point)]
+            wait_for(lambda: subprocess.run(unmount, capture_output=True).returncode == 0, "the disk to unmount")
+            subprocess.run([*self._enter, *self._ext4], check=True)
+
+    def close(self) -> None:
+        self._keeper.communicate()
+        shutil.rmtree(self._home)
