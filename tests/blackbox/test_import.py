@@ -1,0 +1,127 @@
+"""An import is all or nothing, and all that an operator sets up outlives a kill -9."""
+
+import copy
+import json
+
+import pytest
+
+from harness.broker import REPOSITORY
+from support import connection_error, letters
+from wire import ChannelClosed, Closed
+
+SHOP = json.loads((REPOSITORY / "tests/conformance/operations/samples/definitions.json").read_text())
+VHOST = SHOP["queues"][0]["vhost"]
+QUEUE = {"vhost": VHOST, "durable": True, "auto_delete": False, "arguments": {}}
+BINDING = {"vhost": VHOST, "source": "amq.direct", "destination_type": "queue", "routing_key": "", "arguments": {}}
+POLICY = {"vhost": VHOST, "pattern": "", "apply-to": "all", "priority": 0, "definition": {"max-length": 1}}
+
+# Each names something `culprit`.
+FAULTS = {
+    "argument": ("queues", QUEUE | {"name": "culprit", "arguments": {"x-max-length": -1}}),
+    "vhost": ("queues", QUEUE | {"name": "q", "vhost": "culprit"}),
+    "exchange type": ("exchanges", QUEUE | {"name": "culprit", "type": "unheard-of"}),
+    "binding": ("bindings", BINDING | {"destination": "culprit"}),
+    "pattern": ("policies", POLICY | {"name": "culprit", "pattern": "("}),
+    "user": ("permissions", {"user": "culprit", "vhost": VHOST, "configure": "", "write": "", "read": ""}),
+}
+
+
+def shop_with(section, entry):
+    definitions = copy.deepcopy(SHOP)
+    definitions[section].append(entry)
+    return definitions
+
+
+def test_failed_import_names_the_entry_and_changes_nothing(broker, subtests):
+    before = broker.api.get("definitions")
+    for name, fault in FAULTS.items():
+        with subtests.test(name):
+            reply = broker.api.send("POST", "definitions", shop_with(*fault))
+            assert reply.status_code == 400 and "culprit" in reply.json()["reason"]
+            assert broker.api.get("definitions") == before
+    assert broker.crash().api.get("definitions") == before
+
+
+def test_dry_run_lists_what_would_change_and_changes_nothing(broker):
+    def dry_run(definitions):
+        return broker.api.send("POST", "definitions", definitions, params={"dry_run": "true"})
+
+    before = broker.api.get("definitions")
+    listed = dry_run(SHOP).text
+    assert [entry["name"] for entry in SHOP["queues"] + SHOP["policies"] if entry["name"] not in listed] == []
+    assert dry_run(shop_with(*FAULTS["binding"])).status_code == 400
+    assert broker.api.get("definitions") == before
+
+    broker.api.post("definitions", SHOP)
+    listed = dry_run(shop_with("queues", QUEUE | {"name": "newcomer"})).text
+    assert "newcomer" in listed
+    assert [entry["name"] for entry in SHOP["queues"] if entry["name"] in listed] == []
+
+
+def test_retired_mirroring_keys_are_dropped_with_a_warning(broker):
+    mirrored = POLICY | {"name": "old", "vhost": "/", "definition": {"ha-mode": "all", "max-length": 5}}
+    broker.api.post("definitions", {"policies": [mirrored]})
+    assert broker.api.get("policies/%2F/old")["definition"] == {"max-length": 5}
+    broker.await_log("ha-mode")
+
+
+def test_faulty_file_at_boot_stops_the_start_and_leaves_nothing(new_broker):
+    broker = new_broker()
+    (file := broker.home / "definitions.json").write_text(json.dumps(shop_with(*FAULTS["binding"])))
+    broker.config = f"load_definitions = {file}"
+    assert "culprit" in broker.refuses_to_start()
+    broker.config = ""
+    assert [vhost["name"] for vhost in broker.start().api.get("vhosts")] == ["/"]
+
+
+def test_export_loads_into_an_empty_broker_and_outlives_a_crash(broker, new_broker):
+    broker.api.post("definitions", SHOP)
+    exported = broker.api.get("definitions")
+    assert broker.crash().api.get("definitions") == exported
+    other = new_broker(shards=3).start()
+    other.api.post("definitions", exported)
+    assert other.api.get("definitions") == exported
+
+
+def test_access_rules_limits_and_policies_still_bite_after_a_restart(broker, reboot):
+    api = broker.api
+    api.put("vhosts/shop")
+    api.add_user("app", "management", "shop", configure="^app")
+    api.put("topic-permissions/shop/app", {"exchange": "amq.topic", "write": "^eu", "read": ".*"})
+    api.put("vhost-limits/shop/max-queues", {"value": 1})
+    api.put("user-limits/app/max-connections", {"value": 1})
+    api.put("policies/shop/p", {"pattern": "", "definition": {"max-length": 3}})
+    api.put("operator-policies/shop/p", {"pattern": "", "definition": {"max-length": 2}})
+    api.put("global-parameters/note", {"value": {"owner": "ops"}})
+    api.put("users/app", {"password": "changed", "tags": "monitoring"})
+
+    api = reboot(broker).api
+    assert (api.get("users/app")["tags"], api.get("global-parameters/note")["value"]) == (
+        ["monitoring"],
+        {"owner": "ops"},
+    )
+    with connection_error(403, None):
+        broker.connect("app", "app-pw", "shop")
+    ch = broker.channel("app", "changed", "shop")
+    with pytest.raises(Closed, match="530"):
+        broker.connect("app", "changed", "shop")
+    with pytest.raises(ChannelClosed, match="403"):
+        ch.connection.channel().declare_queue("other")
+    ch.declare_queue("app-1")
+    ch.put("app-1", "abc")
+    assert letters(ch.drain("app-1")) == "bc"
+    with pytest.raises(ChannelClosed, match="406.*limit"):
+        ch.connection.channel().declare_queue("app-2")
+    with pytest.raises(ChannelClosed, match="403"):
+        ch.publish("amq.topic", "us")
+        ch.await_close()
+
+
+def test_deleted_defaults_are_not_seeded_again(broker):
+    broker.api.put("vhosts/shop")
+    broker.api.add_user("root", "administrator", "shop")
+    broker.api.delete("vhosts/%2F")
+    broker.api.delete("users/guest")
+    api = broker.crash().api
+    api.user, api.password = "root", "root-pw"
+    assert [entry["name"] for entry in api.get("users") + api.get("vhosts")] == ["root", "shop"]

@@ -1,0 +1,87 @@
+"""Policies change queues that already hold messages, in ways that RabbitMQ's cannot."""
+
+from support import deaths, letters
+from traffic import Stopwatch, declare_with_dead_letters, read_all, store
+
+
+def set_policy(broker, definition, kind="policies"):
+    broker.api.put(f"{kind}/%2F/p", {"pattern": "^work$", "definition": definition, "apply-to": "queues"})
+
+
+def store_mixed_priorities(channel):
+    for body, priority in zip("abcdef", (1, 9, None, 5, 9, 7), strict=True):
+        store(channel, "work", body, priority=priority)
+
+
+def order(channel):
+    """The order of delivery. The messages are put back afterwards."""
+    looker = channel.connection.channel()
+    seen = letters(iter(lambda: looker.get("work"), None))
+    looker.close()
+    return seen
+
+
+def test_max_priority_reorders_waiting_messages_each_time_it_changes(broker, ch):
+    ch.declare_queue("work")
+    store_mixed_priorities(ch)
+    set_policy(broker, {"max-priority": 9})
+    assert order(ch) == "befdac"
+    set_policy(broker, {"max-priority": 5})
+    assert order(ch) == "bdefac"
+    broker.api.delete("policies/%2F/p")
+    assert order(ch) == "abcdef"
+
+
+def test_message_held_during_the_change_returns_to_its_new_place(broker, ch):
+    ch.declare_queue("work")
+    store_mixed_priorities(ch)
+    held = ch.get("work")
+    set_policy(broker, {"max-priority": 9})
+    ch.reject(held.tag)
+    assert letters(ch.drain("work")) == "befdac"
+
+
+def test_max_priority_applies_to_messages_from_before_a_restart_and_outlives_one(broker, ch, reboot):
+    ch.declare_queue("work")
+    store_mixed_priorities(ch)
+    set_policy(reboot(broker), {"max-priority": 9})
+    assert order(broker.channel()) == "befdac"
+    assert letters(read_all(reboot(broker).channel(), "work")) == "befdac"
+
+
+def test_new_length_limit_drops_the_lowest_priorities(broker, ch):
+    declare_with_dead_letters(ch)
+    store_mixed_priorities(ch)
+    set_policy(broker, {"max-priority": 9, "max-length": 3, "overflow": "drop-lowest-priority"})
+    assert letters(ch.collect("dead", 3)) == "cad"
+    assert letters(ch.drain("work")) == "bef"
+
+
+def test_delivery_limit_and_delayed_retry_come_by_policy(broker, ch):
+    declare_with_dead_letters(ch)
+    store(ch, "work", "a")
+    set_policy(broker, {"delivery-limit": 1, "delayed-retry-type": "all", "delayed-retry-min": 200})
+    watch = Stopwatch()
+    ch.nack(ch.get("work").tag)
+    ch.nack(ch.await_get("work").tag)
+    assert watch.ms >= 200
+    assert deaths(ch.await_get("dead")) == [("work", "delivery_limit", 1)]
+
+
+def test_consumer_timeout_reaches_a_running_consumer(broker, ch):
+    ch.declare_queue("work")
+    ch.consume("work")
+    set_policy(broker, {"consumer-timeout": 300})
+    store(ch, "work", "a")
+    ch.delivery()
+    ch.await_ready("work", 1)
+    assert ch.consumers("work") == 0
+
+
+def test_operator_policy_caps_the_delivery_limit(broker, ch):
+    declare_with_dead_letters(ch, {"x-delivery-limit": 100})
+    store(ch, "work", "a")
+    set_policy(broker, {"delivery-limit": 1}, "operator-policies")
+    for _ in range(2):
+        ch.reject(ch.await_get("work").tag)
+    assert deaths(ch.await_get("dead")) == [("work", "delivery_limit", 1)]

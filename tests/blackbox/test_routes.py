@@ -1,0 +1,224 @@
+"""Every route of the HTTP API refuses a caller without the right tag, or without access to the vhost."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import pytest
+
+from harness.api import segment
+from harness.broker import Broker
+
+# The tags that are not enough, for each tag that a route can need.
+TOO_LOW = {
+    "management": ["untagged"],
+    "policymaker": ["untagged", "management", "monitoring"],
+    "monitoring": ["untagged", "management", "policymaker"],
+    "administrator": ["untagged", "management", "policymaker", "monitoring"],
+}
+
+# Methods and a path. The objects exist, in the vhost `shop`; the connection belongs to the user `owner`.
+ROUTES = {
+    "management": """
+        GET overview
+        GET whoami
+        GET cluster-name
+        GET extensions
+        GET vhosts
+        GET connections
+        GET channels
+        GET consumers
+        GET exchanges
+        GET queues
+        GET queues/detailed
+        GET bindings
+        GET policies
+        GET operator-policies
+        GET vhost-limits
+        GET findings
+        GET feature-flags
+        GET deprecated-features
+        GET deprecated-features/used
+        GET health/checks/alarms
+        GET health/checks/local-alarms
+        GET health/checks/virtual-hosts
+        GET health/checks/node-is-quorum-critical
+        GET health/checks/is-in-service
+        GET health/checks/below-node-connection-limit
+        GET health/checks/ready-to-serve-clients
+        GET health/checks/port-listener/1
+        GET health/checks/protocol-listener/amqp
+        GET health/checks/certificate-expiration/1/days
+        GET aliveness-test/shop
+        GET vhosts/shop/connections
+        GET vhosts/shop/channels
+        GET consumers/shop
+        GET exchanges/shop
+        GET,PUT,DELETE exchanges/shop/x
+        POST exchanges/shop/x/publish
+        POST exchanges/shop/x/explain
+        GET exchanges/shop/x/bindings/source
+        GET exchanges/shop/x/bindings/destination
+        GET queues/shop
+        GET,PUT,DELETE queues/shop/q
+        GET queues/shop/q/bindings
+        DELETE queues/shop/q/contents
+        POST queues/shop/q/get
+        GET queues/shop/q/peek
+        POST queues/shop/q/replay
+        GET bindings/shop
+        GET,POST bindings/shop/e/x/q/q
+        GET,DELETE bindings/shop/e/x/q/q/key
+        GET,POST bindings/shop/e/x/e/amq.direct
+        GET,DELETE bindings/shop/e/x/e/amq.direct/key
+        GET policies/shop
+        GET operator-policies/shop
+        GET vhost-limits/shop
+    """,
+    "policymaker": """
+        GET,PUT,DELETE policies/shop/p
+        GET parameters
+        GET parameters/vhost-limits
+        GET parameters/vhost-limits/shop
+        GET,PUT,DELETE parameters/vhost-limits/shop/limits
+        GET global-parameters
+        GET,PUT,DELETE global-parameters/note
+    """,
+    "monitoring": """
+        GET nodes
+        GET nodes/{node}
+        GET nodes/{node}/memory
+        GET connections/{connection}
+        GET connections/{connection}/channels
+        GET connections/username/owner
+        GET channels/{channel}
+    """,
+    "administrator": """
+        PUT cluster-name
+        GET,POST definitions
+        GET,POST definitions/shop
+        DELETE connections/{connection}
+        DELETE connections/username/owner
+        PUT,DELETE vhosts/shop
+        GET vhosts/shop/permissions
+        GET vhosts/shop/topic-permissions
+        POST,DELETE vhosts/shop/deletion/protection
+        PUT,DELETE vhost-limits/shop/max-queues
+        GET,PUT,DELETE operator-policies/shop/p
+        GET users
+        GET users/without-permissions
+        POST users/bulk-delete
+        GET,PUT,DELETE users/owner
+        GET users/owner/permissions
+        GET users/owner/topic-permissions
+        GET user-limits/owner
+        PUT,DELETE user-limits/owner/max-channels
+        GET permissions
+        GET,PUT,DELETE permissions/shop/owner
+        GET topic-permissions
+        GET,PUT,DELETE topic-permissions/shop/owner
+    """,
+}
+
+# Good enough for any route, so that a refusal is never about the body.
+BODY = {
+    **{"durable": True, "type": "direct", "pattern": "^$", "definition": {"max-length": 9}, "value": 9},
+    **{"routing_key": "key", "payload": "", "payload_encoding": "string", "properties": {}},
+    **{"count": 1, "ackmode": "ack_requeue_false", "encoding": "auto", "password": "p", "tags": "administrator"},
+    **{"configure": ".*", "write": ".*", "read": ".*", "exchange": "amq.topic", "users": ["owner"], "name": "shop"},
+}
+
+
+def routes(*tags):
+    lines = [line.split() for tag in tags for line in ROUTES[tag].strip().splitlines()]
+    return [(method, path) for methods, path in lines for method in methods.split(",")]
+
+
+def furnish(broker):
+    api = broker.api
+    api.put("vhosts/shop")
+    users = {tag: api.add_user(tag, tag, "shop") for tag in TOO_LOW}
+    users["untagged"] = api.add_user("untagged", "", "shop")
+    users["outsider"] = api.add_user("outsider", "policymaker", "/")
+    users["powerless"] = api.add_user("powerless", "administrator", "shop", configure="^$", write="^$", read="^$")
+    api.add_user("owner", "", "shop")
+    api.put("topic-permissions/shop/owner", BODY)
+    api.put("vhost-limits/shop/max-queues", {"value": 99})
+    api.put("global-parameters/note", {"value": "kept"})
+    for kind in ("policies", "operator-policies"):
+        api.put(f"{kind}/shop/p", {"pattern": "^$", "definition": {"max-length": 1}})
+
+    ch = broker.channel("owner", "owner-pw", "shop")
+    ch.declare_exchange("x", durable=True)
+    ch.declare_queue("q")
+    ch.bind("q", "x", "key")
+    ch.bind_exchange("amq.direct", "x", "key")
+    ch.put("q", "a")
+    ch.declare_queue("consumed")
+    ch.consume("consumed")
+    name = "{}:{} -> {}:{}".format(*ch.connection.sock.getsockname(), *ch.connection.sock.getpeername())
+    names = {"node": api.get("overview")["node"], "connection": name, "channel": f"{name} (1)"}
+    names = {key: segment(value) for key, value in names.items()}
+    return SimpleNamespace(api=api, users=users, ch=ch, names=names, definitions=api.get("definitions"))
+
+
+@pytest.fixture(scope="module")
+def furnished():
+    with closing(Broker()) as broker:
+        yield furnish(broker.start())
+
+
+@pytest.fixture
+def shop(furnished):
+    """The same broker for every test, which must leave it as it was."""
+    yield furnished
+    assert furnished.api.get("definitions") == furnished.definitions
+    assert furnished.ch.ready("q") == 1
+
+
+def statuses(shop, user, requests, **options):
+    def status(method, path):
+        body = BODY if method in ("PUT", "POST") else None
+        return user.send(method, path.format(**shop.names), body, **options).status_code
+
+    return {f"{method} {path}": status(method, path) for method, path in requests}
+
+
+def admitted(*arguments, **options):
+    return {route: status for route, status in statuses(*arguments, **options).items() if status != 401}
+
+
+@pytest.mark.parametrize("credentials", [(), ("guest", "wrong"), ("absent", "")], ids=["none", "wrong", "unknown"])
+def test_every_route_needs_a_login(shop, credentials):
+    assert admitted(shop, shop.api, routes(*ROUTES), auth=credentials) == {}
+
+
+@pytest.mark.parametrize(("needed", "held"), [(needed, held) for needed in TOO_LOW for held in TOO_LOW[needed]])
+def test_every_route_needs_its_tag(shop, needed, held):
+    assert admitted(shop, shop.users[held], routes(needed)) == {}
+
+
+@pytest.mark.parametrize("tag", ROUTES)
+def test_that_tag_is_enough_to_read(shop, tag):
+    reads = [(method, path) for method, path in routes(tag) if method == "GET" and "aliveness" not in path]
+    seen = statuses(shop, shop.users[tag], reads)
+    assert {route: status for route, status in seen.items() if status not in (200, 503)} == {}
+
+
+def test_every_route_into_a_vhost_needs_access_to_it(shop):
+    inside = [(method, path) for method, path in routes(*ROUTES) if "/shop" in path]
+    assert admitted(shop, shop.users["outsider"], inside) == {}
+
+
+def test_no_listing_shows_another_vhost(shop):
+    listings = [path for _, path in routes("management", "policymaker") if "/shop" not in path and "note" not in path]
+    assert [path for path in listings if '"shop"' in shop.users["outsider"].send("GET", path).text] == []
+
+
+def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
+    guarded = [
+        (method, path)
+        for method, path in routes("management")
+        if (method != "GET" and not path.endswith("explain")) or path.endswith("peek")
+    ]
+    # As in RabbitMQ, a refused publish is a 400.
+    assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}
