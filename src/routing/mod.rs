@@ -1,1 +1,134 @@
+//! Matches a message against the bindings of one exchange. A router is persistent: a clone is O(1) and shares its
+//! structure, and a change costs O(log n). Following a match to the next exchange is the catalog's job.
 
+mod arguments;
+mod consistent_hash;
+mod headers;
+mod seen;
+mod small_map;
+mod target;
+#[cfg(test)]
+mod tests;
+mod topic;
+
+use std::sync::Arc;
+
+pub use arguments::{BindingArguments, same_value};
+pub use consistent_hash::HashOn;
+pub use seen::Seen;
+pub use small_map::SmallMap;
+pub use target::Target;
+
+use crate::amqp::Properties;
+use consistent_hash::Members;
+use headers::Condition;
+use target::Targets;
+use topic::Trie;
+
+/// A persistent hash map with a fast hasher that is seeded at random.
+pub type HashMap<K, V> = imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
+
+/// How an exchange chooses among its bindings.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Matching {
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+    ConsistentHash(HashOn),
+}
+
+/// One binding, as a router needs it.
+#[derive(Clone, Copy, Debug)]
+pub struct Rule<'a> {
+    pub key: &'a [u8],
+    pub arguments: &'a BindingArguments,
+    pub target: &'a Target,
+    /// The name of the queue or exchange. Unlike a queue's id, it is the same wherever the topology is declared.
+    pub target_name: &'a str,
+}
+
+/// Why an exchange cannot take a binding.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum InvalidRule {
+    #[error("invalid x-match: expected the string all, any, all-with-x or any-with-x")]
+    MatchMode,
+    #[error(
+        "the binding key of a consistent hash exchange is its weight, an integer from 1 to {}",
+        consistent_hash::MAX_WEIGHT
+    )]
+    Weight,
+}
+
+#[derive(Clone, Debug)]
+pub struct Router(Index);
+
+#[derive(Clone, Debug)]
+enum Index {
+    Direct(SmallMap<Arc<[u8]>, Targets>),
+    Fanout(Targets),
+    Topic(Trie),
+    Headers(SmallMap<BindingArguments, (Arc<Condition>, Targets)>),
+    ConsistentHash(HashOn, Members),
+}
+
+impl Router {
+    pub fn new(matching: &Matching) -> Self {
+        Self(match matching {
+            Matching::Direct => Index::Direct(SmallMap::default()),
+            Matching::Fanout => Index::Fanout(Targets::default()),
+            Matching::Topic => Index::Topic(Trie::default()),
+            Matching::Headers => Index::Headers(SmallMap::default()),
+            Matching::ConsistentHash(on) => Index::ConsistentHash(on.clone(), Members::default()),
+        })
+    }
+
+    /// Adds a rule, or changes nothing. A rule that is added twice must be removed twice.
+    pub fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
+        match &mut self.0 {
+            Index::Direct(keys) => keys.get_or_insert(rule.key.into(), Targets::default).add(rule.target),
+            Index::Fanout(targets) => targets.add(rule.target),
+            Index::Topic(trie) => trie.add(rule.key, rule.target),
+            Index::Headers(conditions) => {
+                let condition = Arc::new(Condition::parse(&rule.arguments.to_table())?);
+                conditions.get_or_insert(rule.arguments.clone(), || (condition, Targets::default())).1.add(rule.target);
+            }
+            Index::ConsistentHash(_, members) => members.add(rule)?,
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, rule: Rule) {
+        match &mut self.0 {
+            Index::Direct(keys) => keys.retain_if(rule.key, |targets| targets.remove(rule.target)),
+            Index::Fanout(targets) => drop(targets.remove(rule.target)),
+            Index::Topic(trie) => trie.remove(rule.key, rule.target),
+            Index::Headers(conditions) => {
+                conditions.retain_if(rule.arguments, |(_, targets)| targets.remove(rule.target));
+            }
+            Index::ConsistentHash(_, members) => members.remove(rule),
+        }
+    }
+
+    /// Calls `found` with the target of each matching rule, so perhaps more than once with the same one.
+    /// `keys` holds the routing key, then those of the CC and BCC headers.
+    #[inline]
+    pub fn route<'a>(&'a self, keys: &[&[u8]], properties: &Properties, found: &mut impl FnMut(&'a Target)) {
+        match &self.0 {
+            Index::Direct(bound) => {
+                keys.iter().filter_map(|&key| bound.get(key)).for_each(|targets| targets.for_each(found));
+            }
+            Index::Fanout(targets) => targets.for_each(found),
+            Index::Topic(trie) => keys.iter().for_each(|key| trie.route(key, found)),
+            Index::Headers(conditions) => conditions.for_each(|_, (condition, targets)| {
+                if condition.holds(properties.headers) {
+                    targets.for_each(found);
+                }
+            }),
+            Index::ConsistentHash(on, members) => {
+                let key = keys.first().copied().unwrap_or_default();
+                members.choose(on.hash(key, properties)).into_iter().for_each(found);
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! Decides whether one user may do something in one vhost. AMQP and HTTP both ask here, so they cannot disagree.
+
+use std::fmt;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+
+use super::{Command, Destination, Exchange, Permissions, TopicPermissions, User, Vhost, access_refused};
+use crate::amqp::{Error, Table, Value};
+use crate::message::Name;
+use crate::routing::Matching;
+
+/// Holds as of one [`access_version`](super::Catalog::access_version).
+#[derive(Clone, Debug)]
+pub struct Access {
+    user: Name,
+    vhost: Name,
+    /// `None` allows everything.
+    permissions: Option<Arc<Permissions>>,
+    topics: OrdMap<Name, Arc<TopicPermissions>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Configure,
+    Write,
+    Read,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Resource<'a> {
+    Queue(&'a str),
+    Exchange(&'a str),
+}
+
+impl Access {
+    pub(super) fn of(user: &User, vhost: &Name) -> Option<Self> {
+        Some(Self {
+            permissions: Some(user.permissions.get(vhost)?.clone()),
+            topics: user.topic_permissions.get(vhost).cloned().unwrap_or_default(),
+            user: user.name.clone(),
+            vhost: vhost.clone(),
+        })
+    }
+
+    /// For whoever owns the data directory, and needs no user.
+    pub fn unrestricted(user: Name, vhost: Name) -> Self {
+        Self { user, vhost, permissions: None, topics: OrdMap::new() }
+    }
+
+    pub fn user(&self) -> &Name {
+        &self.user
+    }
+
+    pub fn vhost(&self) -> &Name {
+        &self.vhost
+    }
+
+    pub fn check(&self, permission: Permission, resource: Resource) -> Result<(), Error> {
+        let Some(permissions) = &self.permissions else { return Ok(()) };
+        let (kind, name) = match resource {
+            Resource::Queue(name) => ("queue", name),
+            Resource::Exchange("") => ("exchange", "amq.default"),
+            Resource::Exchange(name) => ("exchange", name),
+        };
+        let pattern = match permission {
+            Permission::Configure => &permissions.configure,
+            Permission::Write => &permissions.write,
+            Permission::Read => &permissions.read,
+        };
+        if pattern.matches(name.as_bytes()) { Ok(()) } else { Err(self.refusal(permission, kind, name)) }
+    }
+
+    /// Whether [`check_topic`](Self::check_topic) could refuse any key.
+    pub fn restricts_topics(&self, exchange: &Exchange) -> bool {
+        self.topic_permissions(exchange).is_some()
+    }
+
+    pub fn check_topic(&self, permission: Permission, exchange: &Exchange, routing_key: &[u8]) -> Result<(), Error> {
+        let Some(topics) = self.topic_permissions(exchange) else { return Ok(()) };
+        let pattern = if permission == Permission::Read { &topics.read } else { &topics.write };
+        if pattern.matches(routing_key) {
+            return Ok(());
+        }
+        let topic = format!("topic '{}' in exchange", String::from_utf8_lossy(routing_key));
+        Err(self.refusal(permission, &topic, &exchange.name))
+    }
+
+    /// Checks all that a declare, delete, bind or unbind needs. No permission in a vhost allows administration.
+    pub fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
+        match command {
+            Command::DeclareExchange { name, arguments, .. } => {
+                self.check_declare(Resource::Exchange(name), arguments, "alternate-exchange")
+            }
+            Command::DeclareQueue { name, arguments, .. } => {
+                self.check_declare(Resource::Queue(name), arguments, "x-dead-letter-exchange")
+            }
+            Command::DeleteExchange { name, .. } => self.check(Permission::Configure, Resource::Exchange(name)),
+            Command::DeleteQueue { name, .. } => self.check(Permission::Configure, Resource::Queue(name)),
+            Command::Bind(binding) | Command::Unbind(binding) => {
+                let destination = match &binding.destination {
+                    Destination::Queue(name) => Resource::Queue(name),
+                    Destination::Exchange(name) => Resource::Exchange(name),
+                };
+                self.check(Permission::Write, destination)?;
+                self.check(Permission::Read, Resource::Exchange(&binding.source))?;
+                let source = vhost.exchange(&binding.source);
+                source.map_or(Ok(()), |source| self.check_topic(Permission::Read, source, &binding.routing_key))
+            }
+            Command::DeclareReplyQueue { .. } | Command::ReleaseOwner(_) => Ok(()),
+            _ => Err(access_refused(format!("user '{}' may not administer the broker", self.user))),
+        }
+    }
+
+    /// An argument that passes messages on to an exchange needs what a binding to it would.
+    fn check_declare(&self, declared: Resource, arguments: &Table, passes_on: &str) -> Result<(), Error> {
+        self.check(Permission::Configure, declared)?;
+        if let Some(exchange) = arguments.get(passes_on).and_then(Value::as_str) {
+            self.check(Permission::Read, declared)?;
+            self.check(Permission::Write, Resource::Exchange(exchange))?;
+        }
+        Ok(())
+    }
+
+    fn topic_permissions(&self, exchange: &Exchange) -> Option<&Arc<TopicPermissions>> {
+        self.topics.get(&exchange.name).filter(|_| exchange.matching == Matching::Topic)
+    }
+
+    fn refusal(&self, permission: Permission, kind: &str, name: &str) -> Error {
+        let Self { user, vhost, .. } = self;
+        access_refused(format!("{permission} access to {kind} '{name}' in vhost '{vhost}' refused for user '{user}'"))
+    }
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Configure => "configure",
+            Self::Write => "write",
+            Self::Read => "read",
+        })
+    }
+}

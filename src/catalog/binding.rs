@@ -1,0 +1,74 @@
+//! Bindings, as a client asks for them and as a vhost keeps them.
+
+use std::sync::Arc;
+
+use crate::amqp::Table;
+use crate::message::Name;
+use crate::routing::{BindingArguments, Rule, Target};
+
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub vhost: Name,
+    pub source: Name,
+    pub destination: Destination,
+    pub routing_key: Vec<u8>,
+    pub arguments: Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Destination {
+    Exchange(Name),
+    Queue(Name),
+}
+
+/// Two of these are equal if they are the same binding of a vhost.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BindingDef {
+    pub source: Name,
+    pub destination: Destination,
+    pub routing_key: Arc<[u8]>,
+    pub arguments: BindingArguments,
+}
+
+impl Destination {
+    pub fn name(&self) -> &Name {
+        match self {
+            Self::Queue(name) | Self::Exchange(name) => name,
+        }
+    }
+
+    /// `queue` or `exchange`.
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Queue(_) => "queue",
+            Self::Exchange(_) => "exchange",
+        }
+    }
+}
+
+impl BindingDef {
+    pub fn to_binding(&self, vhost: &Name) -> Binding {
+        Binding {
+            vhost: vhost.clone(),
+            source: self.source.clone(),
+            destination: self.destination.clone(),
+            routing_key: self.routing_key.to_vec(),
+            arguments: self.arguments.to_table(),
+        }
+    }
+
+    pub(super) fn rule<'a>(&'a self, target: &'a Target) -> Rule<'a> {
+        Rule { key: &self.routing_key, arguments: &self.arguments, target, target_name: self.destination.name() }
+    }
+}
+
+impl From<&Binding> for BindingDef {
+    fn from(binding: &Binding) -> Self {
+        Self {
+            source: binding.source.clone(),
+            destination: binding.destination.clone(),
+            routing_key: binding.routing_key.as_slice().into(),
+            arguments: BindingArguments::new(&binding.arguments),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! How other threads reach the catalog's writer: they read its latest snapshot without a lock, and send it commands
+//! without waiting.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::{self, Receiver, SendError, Sender};
+
+use arc_swap::ArcSwap;
+
+use super::{Catalog, Command, Outcome};
+use crate::amqp::{Error, ReplyCode};
+
+/// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
+pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
+
+pub enum Mail {
+    Command(Command, Reply),
+    Stop,
+}
+
+#[derive(Clone)]
+pub struct Handle {
+    latest: Arc<Latest>,
+    writer: Sender<Mail>,
+}
+
+/// The writer's end of the handles.
+pub struct Publisher {
+    latest: Arc<Latest>,
+    pub inbox: Receiver<Mail>,
+}
+
+struct Latest {
+    snapshot: ArcSwap<Catalog>,
+    version: AtomicU64,
+}
+
+impl Handle {
+    pub fn new(catalog: Catalog) -> (Self, Publisher) {
+        let (writer, inbox) = mpsc::channel();
+        let latest = Arc::new(Latest { version: catalog.version().into(), snapshot: ArcSwap::from_pointee(catalog) });
+        (Self { latest: latest.clone(), writer }, Publisher { latest, inbox })
+    }
+
+    pub fn snapshot(&self) -> Arc<Catalog> {
+        self.latest.snapshot.load_full()
+    }
+
+    /// One atomic load. A snapshot taken after it is at least this new.
+    pub fn version(&self) -> u64 {
+        self.latest.version.load(Ordering::Acquire)
+    }
+
+    pub fn submit(&self, command: Command, reply: Reply) {
+        if let Err(SendError(Mail::Command(_, reply))) = self.writer.send(Mail::Command(command, reply)) {
+            reply(Err(Error::new(ReplyCode::ConnectionForced, "the broker is shutting down")));
+        }
+    }
+
+    /// Tells the writer to end once it has answered what was submitted before.
+    pub fn stop(&self) {
+        // An error means that it has ended.
+        let _ = self.writer.send(Mail::Stop);
+    }
+}
+
+impl Publisher {
+    pub fn publish(&self, catalog: &Catalog) {
+        self.latest.snapshot.store(Arc::new(catalog.clone()));
+        self.latest.version.store(catalog.version(), Ordering::Release);
+    }
+}

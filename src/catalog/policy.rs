@@ -1,0 +1,167 @@
+//! Policies, which set arguments on all the queues and exchanges whose names they match. One ordinary policy and one
+//! operator policy apply to each: those with the highest priority.
+
+use std::sync::Arc;
+
+use imbl::OrdMap;
+
+use super::setting::{Setting, check_retry_delays, named_fields};
+use super::{Pattern, check_name, precondition_failed};
+use crate::amqp::{Error, Table, Value};
+use crate::message::{Name, QueueKind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PolicyKind {
+    Ordinary,
+    /// Caps what ordinary policies and arguments ask for.
+    Operator,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PolicySpec {
+    pub name: Name,
+    pub pattern: String,
+    pub apply_to: ApplyTo,
+    pub priority: i64,
+    pub definition: Table,
+}
+
+#[derive(Debug)]
+pub struct Policy {
+    pub spec: PolicySpec,
+    pattern: Pattern,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApplyTo {
+    All,
+    Exchanges,
+    Queues,
+    ClassicQueues,
+    QuorumQueues,
+    /// Matches nothing, since there are none.
+    Streams,
+}
+
+impl ApplyTo {
+    pub const ALL: [Self; 6] =
+        [Self::All, Self::Exchanges, Self::Queues, Self::ClassicQueues, Self::QuorumQueues, Self::Streams];
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|apply_to| apply_to.name() == name)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Exchanges => "exchanges",
+            Self::Queues => "queues",
+            Self::ClassicQueues => "classic_queues",
+            Self::QuorumQueues => "quorum_queues",
+            Self::Streams => "streams",
+        }
+    }
+}
+
+impl PolicySpec {
+    pub(super) fn check(&self, kind: PolicyKind) -> Result<(), Error> {
+        check_name("a policy's name", &self.name)?;
+        if self.definition.is_empty() {
+            return Err(precondition_failed("a policy's definition needs at least one key"));
+        }
+        let invalid = |key: &str, why: String| precondition_failed(format!("invalid policy key '{key}': {why}"));
+        for (key, value) in named_fields(&self.definition) {
+            let setting = match kind {
+                PolicyKind::Ordinary => Setting::of_policy(key),
+                PolicyKind::Operator => Setting::of_operator_policy(key),
+            };
+            let setting = setting.ok_or_else(|| invalid(key, why_unknown(key).into()))?;
+            setting.check(value).map_err(|why| invalid(key, why))?;
+        }
+        check_retry_delays(&self.definition, "").map_err(|(key, why)| invalid(&key, why))
+    }
+
+    /// Whether a key is about the mirroring of classic queues, which RabbitMQ 4 removed.
+    pub fn is_retired_key(key: &str) -> bool {
+        key.starts_with("ha-")
+    }
+}
+
+fn why_unknown(key: &str) -> &'static str {
+    if PolicySpec::is_retired_key(key) {
+        "classic queues are not mirrored; use a quorum queue"
+    } else if Setting::of_policy(key).is_some() {
+        "an operator policy sets only limits"
+    } else if key.strip_prefix("x-").and_then(Setting::of_policy).is_some() {
+        "a policy's keys have no 'x-' in front"
+    } else if key.starts_with("federation-") || key.starts_with("stream-") || key == "max-age" {
+        "Lepus has no federation and no streams"
+    } else {
+        "no such setting"
+    }
+}
+
+impl Policy {
+    pub(super) fn new(spec: PolicySpec) -> Result<Self, Error> {
+        Ok(Self { pattern: Pattern::new(&spec.pattern)?, spec })
+    }
+}
+
+/// The policies of one vhost, by name.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Policies([OrdMap<Name, Arc<Policy>>; 2]);
+
+impl Policies {
+    pub fn of(&self, kind: PolicyKind) -> &OrdMap<Name, Arc<Policy>> {
+        &self.0[kind as usize]
+    }
+
+    pub fn of_mut(&mut self, kind: PolicyKind) -> &mut OrdMap<Name, Arc<Policy>> {
+        &mut self.0[kind as usize]
+    }
+
+    pub fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
+        // The default exchange takes no policy.
+        self.best(PolicyKind::Ordinary, name, &[ApplyTo::All, ApplyTo::Exchanges]).filter(|_| !name.is_empty())
+    }
+
+    pub fn for_queue(&self, kind: PolicyKind, name: &str, queue: QueueKind) -> Option<Arc<Policy>> {
+        let of_its_type = match queue {
+            QueueKind::Classic => ApplyTo::ClassicQueues,
+            QueueKind::Quorum => ApplyTo::QuorumQueues,
+            QueueKind::Delay | QueueKind::Reply => return None,
+        };
+        self.best(kind, name, &[ApplyTo::All, ApplyTo::Queues, of_its_type])
+    }
+
+    /// Of equal priorities the first name wins.
+    fn best(&self, kind: PolicyKind, name: &str, scopes: &[ApplyTo]) -> Option<Arc<Policy>> {
+        let mut best: Option<&Arc<Policy>> = None;
+        for policy in self.of(kind).values() {
+            if best.is_none_or(|best| policy.spec.priority > best.spec.priority)
+                && scopes.contains(&policy.spec.apply_to)
+                && policy.pattern.matches(name.as_bytes())
+            {
+                best = Some(policy);
+            }
+        }
+        best.cloned()
+    }
+}
+
+/// What an ordinary policy and an operator policy say together.
+pub(super) fn merge(ordinary: Option<&Policy>, operator: Option<&Policy>) -> Table {
+    let mut merged = ordinary.map(|policy| policy.spec.definition.clone()).unwrap_or_default();
+    for (key, cap) in operator.iter().flat_map(|policy| named_fields(&policy.spec.definition)) {
+        let value: Value = match (Setting::of_policy(key), merged.get(key)) {
+            (Some(setting), Some(asked)) => setting.resolve(cap, asked).clone(),
+            _ => cap.clone(),
+        };
+        merged.insert(key, value);
+    }
+    merged
+}
+
+pub(super) fn is_same(a: Option<&Arc<Policy>>, b: Option<&Arc<Policy>>) -> bool {
+    a.map(Arc::as_ptr) == b.map(Arc::as_ptr)
+}

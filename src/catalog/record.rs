@@ -1,0 +1,248 @@
+//! The stored form of the catalog. A record states a fact, such as "this queue exists and has this id", and never
+//! repeats a request, so what an old journal means does not depend on today's rules.
+//!
+//! This is a released format (see `docs/storage.md`). Never reorder, remove or change a variant or a field: add a
+//! variant at the end.
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    BindingDef, Destination, Exchange, Permissions, PolicyKind, PolicySpec, QueueDef, TopicPermissions, User, Vhost,
+    queue_type_name,
+};
+use crate::amqp::Table;
+use crate::message::Name;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    Vhost(VhostRecord),
+    /// Takes all that is in it, and the permissions for it.
+    VhostDeleted {
+        name: Name,
+    },
+    User(UserRecord),
+    /// Takes its permissions.
+    UserDeleted {
+        name: Name,
+    },
+    Permissions {
+        vhost: Name,
+        user: Name,
+        configure: String,
+        write: String,
+        read: String,
+    },
+    PermissionsCleared {
+        vhost: Name,
+        user: Name,
+    },
+    TopicPermissions {
+        vhost: Name,
+        user: Name,
+        exchange: Name,
+        write: String,
+        read: String,
+    },
+    TopicPermissionsCleared {
+        vhost: Name,
+        user: Name,
+        exchange: Option<Name>,
+    },
+    Policy(PolicyRecord),
+    PolicyDeleted {
+        vhost: Name,
+        operator: bool,
+        name: Name,
+    },
+    Parameter {
+        name: Name,
+        json: Name,
+    },
+    ParameterCleared {
+        name: Name,
+    },
+    Exchange(ExchangeRecord),
+    /// Takes the bindings from it and to it.
+    ExchangeDeleted {
+        vhost: Name,
+        name: Name,
+    },
+    Queue(QueueRecord),
+    /// Takes the bindings to it.
+    QueueDeleted {
+        vhost: Name,
+        name: Name,
+    },
+    Bound(BindingRecord),
+    Unbound(BindingRecord),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VhostRecord {
+    pub name: Name,
+    pub description: String,
+    pub tags: Vec<String>,
+    /// `classic` or `quorum`; without it, the node's default.
+    pub default_queue_type: Option<String>,
+    pub protected: bool,
+    pub max_connections: Option<u64>,
+    pub max_queues: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UserRecord {
+    pub name: Name,
+    /// RabbitMQ's name for it.
+    pub hashing: String,
+    pub password_hash: Vec<u8>,
+    pub tags: Vec<String>,
+    pub max_connections: Option<u64>,
+    pub max_channels: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PolicyRecord {
+    pub vhost: Name,
+    pub operator: bool,
+    pub name: Name,
+    pub pattern: String,
+    pub apply_to: String,
+    pub priority: i64,
+    pub definition: Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ExchangeRecord {
+    pub vhost: Name,
+    pub name: Name,
+    pub kind: Name,
+    pub auto_delete: bool,
+    pub internal: bool,
+    pub arguments: Table,
+    /// The log and id of the queue that holds its delayed messages.
+    pub delay_queue: Option<(u16, u64)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueueRecord {
+    pub vhost: Name,
+    pub name: Name,
+    pub log: u16,
+    pub id: u64,
+    pub auto_delete: bool,
+    /// Always with `x-queue-type`.
+    pub arguments: Table,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BindingRecord {
+    pub vhost: Name,
+    pub source: Name,
+    pub to_exchange: bool,
+    pub destination: Name,
+    pub routing_key: Vec<u8>,
+    pub arguments: Table,
+}
+
+impl Record {
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("records have known lengths")
+    }
+
+    pub(super) fn decode(entry: &[u8]) -> postcard::Result<Self> {
+        postcard::from_bytes(entry)
+    }
+
+    pub(super) fn permissions(vhost: &Name, user: &Name, permissions: &Permissions) -> Self {
+        Self::Permissions {
+            vhost: vhost.clone(),
+            user: user.clone(),
+            configure: permissions.configure.as_str().into(),
+            write: permissions.write.as_str().into(),
+            read: permissions.read.as_str().into(),
+        }
+    }
+
+    pub(super) fn topic_permissions(vhost: &Name, user: &Name, exchange: &Name, topics: &TopicPermissions) -> Self {
+        Self::TopicPermissions {
+            vhost: vhost.clone(),
+            user: user.clone(),
+            exchange: exchange.clone(),
+            write: topics.write.as_str().into(),
+            read: topics.read.as_str().into(),
+        }
+    }
+
+    pub(super) fn policy(vhost: &Name, kind: PolicyKind, policy: &PolicySpec) -> Self {
+        Self::Policy(PolicyRecord {
+            vhost: vhost.clone(),
+            operator: kind == PolicyKind::Operator,
+            name: policy.name.clone(),
+            pattern: policy.pattern.clone(),
+            apply_to: policy.apply_to.name().into(),
+            priority: policy.priority,
+            definition: policy.definition.sorted(),
+        })
+    }
+
+    pub(super) fn exchange(vhost: &Name, exchange: &Exchange) -> Self {
+        Self::Exchange(ExchangeRecord {
+            vhost: vhost.clone(),
+            name: exchange.name.clone(),
+            kind: exchange.kind.clone(),
+            auto_delete: exchange.auto_delete,
+            internal: exchange.internal,
+            arguments: Table::clone(&exchange.arguments),
+            delay_queue: exchange.delay_queue.as_ref().map(|def| (def.queue.log.0, def.queue.id.0)),
+        })
+    }
+
+    pub(super) fn queue(def: &QueueDef) -> Self {
+        Self::Queue(QueueRecord {
+            vhost: def.vhost.clone(),
+            name: def.name.clone(),
+            log: def.queue.log.0,
+            id: def.queue.id.0,
+            auto_delete: def.settings.auto_delete,
+            arguments: def.arguments.clone(),
+        })
+    }
+
+    pub(super) fn binding(vhost: &Name, binding: &BindingDef) -> BindingRecord {
+        BindingRecord {
+            vhost: vhost.clone(),
+            source: binding.source.clone(),
+            to_exchange: matches!(binding.destination, Destination::Exchange(_)),
+            destination: binding.destination.name().clone(),
+            routing_key: binding.routing_key.to_vec(),
+            arguments: binding.arguments.to_table(),
+        }
+    }
+}
+
+impl From<&Vhost> for VhostRecord {
+    fn from(vhost: &Vhost) -> Self {
+        Self {
+            name: vhost.name.clone(),
+            description: vhost.description.to_string(),
+            tags: vhost.tags.to_vec(),
+            default_queue_type: vhost.chose_queue_type.then(|| queue_type_name(vhost.default_queue_type).into()),
+            protected: vhost.protected,
+            max_connections: vhost.max_connections,
+            max_queues: vhost.max_queues,
+        }
+    }
+}
+
+impl From<&User> for UserRecord {
+    fn from(user: &User) -> Self {
+        Self {
+            name: user.name.clone(),
+            hashing: user.password.hashing.name().into(),
+            password_hash: user.password.hash.clone(),
+            tags: user.tags.clone(),
+            max_connections: user.max_connections,
+            max_channels: user.max_channels,
+        }
+    }
+}

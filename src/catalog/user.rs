@@ -1,0 +1,88 @@
+//! A user, with what it may do in each vhost.
+
+use std::sync::Arc;
+
+use imbl::OrdMap;
+
+use super::{Password, Pattern};
+use crate::amqp::Error;
+use crate::message::{Name, Slots};
+
+#[derive(Clone, Debug)]
+pub struct User {
+    pub name: Name,
+    pub password: Password,
+    pub tags: Vec<String>,
+    pub max_connections: Option<u64>,
+    pub max_channels: Option<u64>,
+    pub connections: Slots,
+    pub channels: Slots,
+    /// By vhost. A user may open only these.
+    pub permissions: OrdMap<Name, Arc<Permissions>>,
+    /// By vhost, then by exchange. An exchange that is not here takes any key.
+    pub topic_permissions: OrdMap<Name, OrdMap<Name, Arc<TopicPermissions>>>,
+}
+
+/// Patterns for the names of queues and exchanges.
+#[derive(Debug, PartialEq)]
+pub struct Permissions {
+    pub configure: Pattern,
+    pub write: Pattern,
+    pub read: Pattern,
+}
+
+/// Patterns for the keys that may be published to a topic exchange, and bound to it.
+#[derive(Debug, PartialEq)]
+pub struct TopicPermissions {
+    pub write: Pattern,
+    pub read: Pattern,
+}
+
+impl User {
+    pub(super) fn new(name: Name, password: Password) -> Self {
+        Self {
+            name,
+            password,
+            tags: Vec::new(),
+            max_connections: None,
+            max_channels: None,
+            connections: Slots::default(),
+            channels: Slots::default(),
+            permissions: OrdMap::new(),
+            topic_permissions: OrdMap::new(),
+        }
+    }
+
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags.iter().any(|held| held == tag)
+    }
+
+    /// Clears the topic permissions for one exchange or for all, and tells whether there were any.
+    pub(super) fn clear_topic_permissions(&mut self, vhost: &str, exchange: Option<&str>) -> bool {
+        let Some(exchanges) = self.topic_permissions.get_mut(vhost) else { return false };
+        let found = exchange.is_none_or(|exchange| exchanges.remove(exchange).is_some());
+        if exchange.is_none() || exchanges.is_empty() {
+            self.topic_permissions.remove(vhost);
+        }
+        found
+    }
+}
+
+impl Permissions {
+    pub(super) fn new(configure: &str, write: &str, read: &str) -> Result<Self, Error> {
+        Ok(Self {
+            configure: Pattern::permission(configure)?,
+            write: Pattern::permission(write)?,
+            read: Pattern::permission(read)?,
+        })
+    }
+}
+
+impl TopicPermissions {
+    pub(super) fn new(user: &str, vhost: &str, write: &str, read: &str) -> Result<Self, Error> {
+        Ok(Self {
+            write: Pattern::topic_permission(write, user, vhost)?,
+            read: Pattern::topic_permission(read, user, vhost)?,
+        })
+    }
+}

@@ -1,0 +1,38 @@
+//! Where bindings lead.
+
+use super::SmallMap;
+use crate::message::{Name, QueueRef};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Target {
+    Queue(QueueRef),
+    Exchange(Name),
+}
+
+/// Targets, each with the number of bindings that lead to it.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Targets(SmallMap<Target, u32>);
+
+impl Targets {
+    pub fn add(&mut self, target: &Target) {
+        *self.0.get_or_insert(target.clone(), || 0) += 1;
+    }
+
+    /// Takes one binding away, and tells whether any target is left.
+    pub fn remove(&mut self, target: &Target) -> bool {
+        self.0.retain_if(target, |bindings| {
+            *bindings -= 1;
+            *bindings > 0
+        });
+        !self.is_empty()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn for_each<'a>(&'a self, found: &mut impl FnMut(&'a Target)) {
+        self.0.for_each(|target, _| found(target));
+    }
+}

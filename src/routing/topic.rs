@@ -1,0 +1,102 @@
+//! Topic patterns in a persistent trie. A match visits each node at most once for each word of the key, however many
+//! `#` the patterns hold.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::target::Targets;
+use super::{Seen, SmallMap, Target};
+
+type Words<'a> = SmallVec<[&'a [u8]; 8]>;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Trie(Arc<Node>);
+
+#[derive(Clone, Debug, Default)]
+struct Node {
+    /// Of the patterns that end here.
+    targets: Targets,
+    literals: SmallMap<Arc<[u8]>, Arc<Node>>,
+    /// What follows `*`.
+    one_word: Option<Arc<Node>>,
+    /// What follows `#`.
+    any_words: Option<Arc<Node>>,
+}
+
+impl Trie {
+    pub fn add(&mut self, pattern: &[u8], target: &Target) {
+        let end = words(pattern).into_iter().fold(Arc::make_mut(&mut self.0), |node, word| {
+            Arc::make_mut(match word {
+                b"*" => node.one_word.get_or_insert_default(),
+                b"#" => node.any_words.get_or_insert_default(),
+                literal => node.literals.get_or_insert(literal.into(), Arc::default),
+            })
+        });
+        end.targets.add(target);
+    }
+
+    pub fn remove(&mut self, pattern: &[u8], target: &Target) {
+        remove(&mut self.0, &words(pattern), target);
+    }
+
+    pub fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a Target)) {
+        Search { found, entered: Seen::default() }.descend(&self.0, &words(key));
+    }
+}
+
+impl Node {
+    fn is_leaf(&self) -> bool {
+        self.literals.is_empty() && self.one_word.is_none() && self.any_words.is_none()
+    }
+}
+
+/// Removes a pattern below `node`, and tells whether the node is still needed.
+fn remove(node: &mut Arc<Node>, pattern: &[&[u8]], target: &Target) -> bool {
+    let node = Arc::make_mut(node);
+    match pattern {
+        [] => drop(node.targets.remove(target)),
+        [b"*", rest @ ..] => drop(node.one_word.take_if(|child| !remove(child, rest, target))),
+        [b"#", rest @ ..] => drop(node.any_words.take_if(|child| !remove(child, rest, target))),
+        [literal, rest @ ..] => node.literals.retain_if(*literal, |child| remove(child, rest, target)),
+    }
+    !(node.is_leaf() && node.targets.is_empty())
+}
+
+struct Search<'f, F> {
+    found: &'f mut F,
+    /// The `#` nodes that have been searched. Suffixes are tried longest first, so the first visit to such a node
+    /// tries all that a later one could.
+    entered: Seen<*const Node>,
+}
+
+impl<'a, F: FnMut(&'a Target)> Search<'_, F> {
+    /// Recurses no deeper than a pattern has words, and a pattern has at most 255 bytes.
+    fn descend(&mut self, node: &'a Node, key: &[&[u8]]) {
+        if let Some(child) = &node.any_words
+            && self.entered.insert(&Arc::as_ptr(child))
+        {
+            let first = if child.is_leaf() { key.len() } else { 0 };
+            (first..=key.len()).for_each(|skipped| self.descend(child, &key[skipped..]));
+        }
+        let Some((&word, rest)) = key.split_first() else {
+            return node.targets.for_each(self.found);
+        };
+        if let Some(child) = node.literals.get(word) {
+            self.descend(child, rest);
+        }
+        if let Some(child) = &node.one_word {
+            self.descend(child, rest);
+        }
+    }
+}
+
+/// An empty key has no words, but `.` has two empty ones.
+#[inline]
+fn words(key: &[u8]) -> Words<'_> {
+    let mut words = Words::new();
+    if !key.is_empty() {
+        key.split(|&byte| byte == b'.').for_each(|word| words.push(word));
+    }
+    words
+}
