@@ -1,1 +1,1 @@
-
+pub mod catalog_writer;

@@ -131,7 +131,10 @@ fn keys_move_only_to_a_new_member_and_return_when_it_leaves() {
 
 #[test]
 fn keys_stay_where_earlier_releases_put_them() {
-    assert_eq!(owners(&hashed(HashOn::RoutingKey, &["1", "1", "2", "3"]), 16), [2, 3, 1, 0, 3, 3, 2, 2, 3, 0, 3, 3, 1, 0, 3, 2]);
+    assert_eq!(
+        owners(&hashed(HashOn::RoutingKey, &["1", "1", "2", "3"]), 16),
+        [2, 3, 1, 0, 3, 3, 2, 2, 3, 0, 3, 3, 1, 0, 3, 2]
+    );
 }
 
 #[test]
