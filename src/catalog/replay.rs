@@ -9,7 +9,7 @@ use super::{
     ApplyTo, BindingDef, Catalog, Destination, Effects, Hashing, Password, Permissions, Policy, PolicyKind, PolicySpec,
     Record, TopicPermissions, User, Vhost, precondition_failed,
 };
-use crate::amqp::Error;
+use crate::amqp::{Error, ReplyCode};
 use crate::message::{LogId, Name, QueueId, QueueKind, QueueRef};
 use crate::routing::BindingArguments;
 
@@ -22,12 +22,18 @@ pub struct Unreadable {
 }
 
 impl Catalog {
-    /// Fills an empty catalog from the entries of a journal.
+    /// Fills an empty catalog from the entries of a journal. A repaired one has gaps, so a record about something
+    /// absent is skipped, and a queue or exchange replaces one whose deletion was lost.
     pub fn load(mut self, entries: &[impl AsRef<[u8]>]) -> Result<Self, Unreadable> {
         let mut effects = Effects::default();
         for (entry, bytes) in entries.iter().enumerate() {
             let record = Record::decode(bytes.as_ref()).map_err(|why| Unreadable { entry, why: why.to_string() })?;
-            self.replay(&record, &mut effects).map_err(|error| Unreadable { entry, why: error.text })?;
+            match self.replay(&record, &mut effects) {
+                Err(Error { code: ReplyCode::NotFound, text }) => {
+                    tracing::warn!(entry, why = text, "skipped a record of the catalog")
+                }
+                replayed => replayed.map_err(|error| Unreadable { entry, why: error.text })?,
+            }
         }
         self.finish(&mut effects);
         let mut placement = self.placement.clone();
@@ -170,6 +176,7 @@ fn restore_policy(vhost: &mut Vhost, record: &PolicyRecord) -> Result<(), Error>
 }
 
 fn restore_exchange(vhost: &mut Vhost, record: &ExchangeRecord) -> Result<(), Error> {
+    vhost.take_exchange(&record.name, &mut Vec::new());
     let &ExchangeRecord { ref name, ref kind, auto_delete, internal, ref arguments, delay_queue, .. } = record;
     let declare = ExchangeDeclare { vhost: &vhost.name, name, kind, durable: true, auto_delete, internal, arguments };
     let place = || delay_queue.map(|(log, id)| QueueRef { log: LogId(log), id: QueueId(id) });
@@ -178,6 +185,9 @@ fn restore_exchange(vhost: &mut Vhost, record: &ExchangeRecord) -> Result<(), Er
 }
 
 fn restore_queue(vhost: &mut Vhost, record: &QueueRecord) -> Result<(), Error> {
+    if vhost.queue(&record.name).is_some() {
+        vhost.take_queue(&record.name, &mut Vec::new());
+    }
     let &QueueRecord { ref name, log, id, auto_delete, ref arguments, .. } = record;
     let declare = QueueDeclare {
         vhost: &vhost.name,

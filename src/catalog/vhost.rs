@@ -91,8 +91,8 @@ impl Vhost {
     }
 
     /// In no particular order.
-    pub fn exchanges(&self) -> impl ExactSizeIterator<Item = &Exchange> {
-        self.exchanges.values().map(Arc::as_ref)
+    pub fn exchanges(&self) -> impl ExactSizeIterator<Item = &Arc<Exchange>> {
+        self.exchanges.values()
     }
 
     /// The queues that clients declared, in the order of their names.
@@ -163,8 +163,10 @@ impl Vhost {
         self.queues.remove(name)
     }
 
-    /// The binding must be new.
     pub(super) fn bind(&mut self, mut binding: BindingDef) -> Result<(), Error> {
+        if self.has_binding(&binding) {
+            return Ok(());
+        }
         binding.source = self.find_exchange(&binding.source)?.name.clone();
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {

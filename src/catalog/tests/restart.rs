@@ -92,3 +92,17 @@ fn records_keep_their_released_encoding() {
 fn an_unknown_record_stops_the_load() {
     assert!(empty(1).load(&[[99]]).unwrap_err().to_string().contains("newer release"));
 }
+
+#[test]
+fn a_journal_that_lost_any_one_record_still_loads_and_routes() {
+    let mut rig = Rig::new();
+    rig.all([queue("q", NONE), bind("amq.fanout", "q", "")]);
+    rig.delete_queue("q");
+    rig.all([queue("q", NONE), bind("amq.fanout", "q", "")]);
+    for lost in 0..rig.journal.len() {
+        let mut repaired = rig.restarted();
+        repaired.journal.remove(lost);
+        let repaired = repaired.restarted();
+        assert!(repaired.catalog.vhost("/").is_none() || repaired.route("amq.fanout", "", NONE).len() <= 1);
+    }
+}

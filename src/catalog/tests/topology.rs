@@ -34,7 +34,7 @@ fn a_long_chain_of_auto_delete_exchanges_routes_and_goes_with_its_queue() {
     rig.all([queue("q", NONE), bind("x2000", "q", "")]);
     assert_eq!(rig.route("x0", "", NONE), ["q"]);
     rig.delete_queue("q");
-    assert!(rig.vhost().exchanges().all(Exchange::is_predeclared));
+    assert!(rig.vhost().exchanges().all(|exchange| exchange.is_predeclared()));
 }
 
 #[test]
