@@ -1,6 +1,8 @@
 //! The command line. Each command is a module with its clap `Args` and a `run` that gives the exit status.
 
 mod check_config;
+mod ctl;
+mod doctor;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -21,6 +23,8 @@ Examples:
 #[command(name = "lepus", version, after_help = EXAMPLES)]
 enum Command {
     CheckConfig(check_config::Args),
+    Ctl(Box<ctl::Args>),
+    Doctor(doctor::Args),
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -28,8 +32,19 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match Command::parse() {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if let Some(status) = ctl::run_if_linked(&arguments) {
+        return status;
+    }
+    let command = match Command::try_parse_from(&arguments) {
+        Ok(command) => command,
+        Err(error) if arguments.get(1).is_some_and(|command| command == "ctl") => return ctl::usage(error),
+        Err(error) => error.exit(),
+    };
+    match command {
         Command::CheckConfig(args) => check_config::run(args),
+        Command::Ctl(args) => ctl::run(*args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "lepus", &mut script);
@@ -47,5 +62,15 @@ fn print(output: impl AsRef<[u8]>) -> ExitCode {
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_flags_or_verbs_clash() {
+        Command::command().debug_assert();
     }
 }

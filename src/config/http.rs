@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::overrides::ListenerFlag;
 use super::settings::Settings;
 use super::tls::Tls;
-use super::value::{ANY, Size, Value};
+use super::value::{ANY, Size, Value, keywords};
 
 /// Where one HTTP service listens. `[::]` stands for every interface: see [`Config`](super::Config).
 #[derive(Clone, Debug)]
@@ -55,7 +55,12 @@ fn read_tcp_listener(
     is_wanted: bool,
     flag: Option<ListenerFlag>,
 ) -> Option<SocketAddr> {
-    let is_off = settings.take_word(&format!("{family}.listener"), "none");
+    enum Switch {
+        Off,
+    }
+    keywords!(Switch { Off = "none" });
+
+    let is_off = settings.optional::<Switch>(&format!("{family}.listener")).is_some();
     let written = Some(read_address(settings, family, default_port)).filter(|_| is_wanted && !is_off);
     let listener = flag.map_or(written, |ListenerFlag(address)| address);
     settings.unrecord(family);

@@ -1,0 +1,49 @@
+//! Why a verb failed, and the exit status that scripts written for RabbitMQ expect of that.
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+/// From `sysexits.h`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Usage = 64,
+    BadData = 65,
+    NoUser = 67,
+    /// The broker is down or a check failed. RabbitMQ also says this of most things that the broker refuses.
+    Unavailable = 69,
+    Other = 70,
+    NotAllowed = 77,
+}
+
+impl Status {
+    pub fn because(self, text: impl Into<String>) -> Failure {
+        Failure { status: self, text: text.into(), is_not_found: false }
+    }
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub status: Status,
+    pub text: String,
+    pub is_not_found: bool,
+}
+
+/// What to make of the API's 404, which does not say what is missing.
+pub trait NotFound<T> {
+    fn optional(self) -> Result<Option<T>>;
+
+    fn or_missing(self, status: Status, what: impl AsRef<str>) -> Result<T>
+    where
+        Self: Sized,
+    {
+        self.optional()?.ok_or_else(|| status.because(format!("{} does not exist", what.as_ref())))
+    }
+}
+
+impl<T> NotFound<T> for Result<T> {
+    fn optional(self) -> Result<Option<T>> {
+        match self {
+            Err(failure) if failure.is_not_found => Ok(None),
+            other => other.map(Some),
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! The `list_` verbs whose columns the caller chooses.
+
+use clap::builder::PossibleValuesParser;
+use hyper::Method;
+
+use super::client::Request;
+use super::failure::Result;
+use super::output::{Column, Output, Style, column};
+use super::session::Session;
+
+#[derive(clap::Subcommand)]
+#[command(rename_all = "snake_case")]
+#[expect(clippy::enum_variant_names, reason = "the variants' names are the verbs")]
+pub enum Verb {
+    /// List a vhost's queues
+    #[command(after_help = "Example:\n  lepus ctl list_queues -p shop name messages_ready messages_unacknowledged")]
+    ListQueues {
+        #[arg(value_parser = QUEUES.names(), value_delimiter = ',', default_values = ["name", "messages"])]
+        columns: Vec<String>,
+        // On one node, every queue is local and online.
+        #[arg(long, alias = "local", hide = true)]
+        online: bool,
+    },
+    /// List a vhost's exchanges
+    ListExchanges {
+        #[arg(value_parser = EXCHANGES.names(), value_delimiter = ',', default_values = ["name", "type"])]
+        columns: Vec<String>,
+    },
+    /// List a vhost's bindings
+    ListBindings {
+        #[arg(value_parser = BINDINGS.names(), value_delimiter = ',', default_values = BINDINGS.first(6))]
+        columns: Vec<String>,
+    },
+    /// List a vhost's consumers
+    ListConsumers {
+        #[arg(value_parser = CONSUMERS.names(), value_delimiter = ',', default_values = CONSUMERS.first(7))]
+        columns: Vec<String>,
+    },
+    /// List the connections to all vhosts
+    ListConnections {
+        #[arg(value_parser = CONNECTIONS.names(), value_delimiter = ',', default_values = CONNECTIONS.first(4))]
+        columns: Vec<String>,
+    },
+    /// List the channels in all vhosts
+    ListChannels {
+        #[arg(value_parser = CHANNELS.names(), value_delimiter = ',', default_values = CHANNELS.first(4))]
+        columns: Vec<String>,
+    },
+    /// List virtual hosts
+    ListVhosts {
+        #[arg(value_parser = VHOSTS.names(), value_delimiter = ',', default_values = ["name"])]
+        columns: Vec<String>,
+    },
+    /// List the feature flags, which tools read to learn what the broker can do
+    ListFeatureFlags {
+        #[arg(value_parser = FEATURE_FLAGS.names(), value_delimiter = ',', default_values = ["name", "state"])]
+        columns: Vec<String>,
+    },
+}
+
+impl Verb {
+    pub fn run(self, ctl: &Session) -> Result<Output> {
+        match self {
+            Verb::ListQueues { columns, .. } => QUEUES.list(ctl, &columns),
+            Verb::ListExchanges { columns } => EXCHANGES.list(ctl, &columns),
+            Verb::ListBindings { columns } => BINDINGS.list(ctl, &columns),
+            Verb::ListConsumers { columns } => CONSUMERS.list(ctl, &columns),
+            Verb::ListConnections { columns } => CONNECTIONS.list(ctl, &columns),
+            Verb::ListChannels { columns } => CHANNELS.list(ctl, &columns),
+            Verb::ListVhosts { columns } => VHOSTS.list(ctl, &columns),
+            Verb::ListFeatureFlags { columns } => FEATURE_FLAGS.list(ctl, &columns),
+        }
+    }
+}
+
+/// Where RabbitMQ has an Erlang `pid`, the column holds the object's name, which is what `close_connection` takes.
+struct Listing {
+    route: &'static str,
+    is_per_vhost: bool,
+    columns: &'static [Column],
+    /// More columns, which the API has under the same name and which need no styling.
+    plain: &'static str,
+}
+
+const ARGUMENTS: Column = column("arguments").styled(Style::Arguments);
+
+const QUEUES: Listing = Listing {
+    route: "queues",
+    is_per_vhost: true,
+    columns: &[
+        ARGUMENTS,
+        column("effective_policy_definition").styled(Style::Arguments),
+        column("pid").from("name"),
+        column("owner_pid").from("owner_pid_details.name"),
+        column("members").styled(Style::Words),
+        column("online").styled(Style::Words),
+    ],
+    plain: "name type state durable auto_delete exclusive policy operator_policy messages messages_ready \
+            messages_unacknowledged messages_persistent messages_ram messages_ready_ram messages_unacknowledged_ram \
+            message_bytes message_bytes_ready message_bytes_unacknowledged message_bytes_persistent message_bytes_ram \
+            head_message_timestamp consumers consumer_capacity consumer_utilisation exclusive_consumer_tag \
+            single_active_consumer_tag memory leader",
+};
+
+const EXCHANGES: Listing = Listing {
+    route: "exchanges",
+    is_per_vhost: true,
+    columns: &[ARGUMENTS],
+    plain: "name type durable auto_delete internal policy",
+};
+
+const BINDINGS: Listing = Listing {
+    route: "bindings",
+    is_per_vhost: true,
+    columns: &[
+        column("source_name").from("source"),
+        column("source_kind").styled(Style::Always("exchange")),
+        column("destination_name").from("destination"),
+        column("destination_kind").from("destination_type"),
+        column("routing_key"),
+        ARGUMENTS,
+    ],
+    plain: "",
+};
+
+const CONSUMERS: Listing = Listing {
+    route: "consumers",
+    is_per_vhost: true,
+    columns: &[
+        column("queue_name").from("queue.name"),
+        column("channel_pid").from("channel_details.name"),
+        column("consumer_tag"),
+        column("ack_required"),
+        column("prefetch_count"),
+        column("active"),
+        ARGUMENTS,
+    ],
+    plain: "activity_status exclusive",
+};
+
+const CONNECTIONS: Listing = Listing {
+    route: "connections",
+    is_per_vhost: false,
+    columns: &[
+        column("user"),
+        column("peer_host"),
+        column("peer_port"),
+        column("state"),
+        column("pid").from("name"),
+        column("client_properties").styled(Style::Arguments),
+    ],
+    plain: "name vhost host port channels protocol auth_mechanism timeout frame_max channel_max connected_at recv_oct \
+            recv_cnt send_oct send_cnt send_pend ssl ssl_protocol ssl_key_exchange ssl_cipher ssl_hash \
+            peer_cert_subject peer_cert_issuer peer_cert_validity",
+};
+
+const CHANNELS: Listing = Listing {
+    route: "channels",
+    is_per_vhost: false,
+    columns: &[
+        column("pid").from("name"),
+        column("user"),
+        column("consumer_count"),
+        column("messages_unacknowledged"),
+        column("connection").from("connection_details.name"),
+    ],
+    plain: "name number vhost state transactional confirm messages_unconfirmed messages_uncommitted acks_uncommitted \
+            prefetch_count global_prefetch_count",
+};
+
+const VHOSTS: Listing = Listing {
+    route: "vhosts",
+    is_per_vhost: false,
+    columns: &[column("tags").styled(Style::Words), column("cluster_state").styled(Style::Arguments)],
+    plain: "name tracing description default_queue_type protected_from_deletion",
+};
+
+const FEATURE_FLAGS: Listing = Listing {
+    route: "feature-flags",
+    is_per_vhost: false,
+    columns: &[],
+    plain: "name state stability provided_by desc doc_url",
+};
+
+impl Listing {
+    fn all(&self) -> impl Iterator<Item = Column> {
+        self.plain.split_whitespace().map(column).chain(self.columns.iter().copied())
+    }
+
+    fn names(&self) -> PossibleValuesParser {
+        PossibleValuesParser::new(self.all().map(|column| column.name))
+    }
+
+    fn first(&self, count: usize) -> Vec<&'static str> {
+        self.columns[..count].iter().map(|column| column.name).collect()
+    }
+
+    fn list(&self, ctl: &Session, names: &[String]) -> Result<Output> {
+        let columns: Vec<Column> = names.iter().filter_map(|name| self.all().find(|each| each.name == name)).collect();
+        let fields: Vec<&str> = columns.iter().map(Column::top_field).collect();
+        let get = |path: &[&str]| ctl.send(Request::new(Method::GET, path).query("columns", fields.join(",")));
+        let list = if self.is_per_vhost {
+            ctl.banner(format!("Listing {} for vhost {}", self.route, ctl.vhost()));
+            ctl.in_vhost(get(&[self.route, ctl.vhost()]))?
+        } else {
+            ctl.banner(format!("Listing {}", self.route.replace('-', " ")));
+            get(&[self.route])?
+        };
+        Ok(Output::table(&list, &columns))
+    }
+}

@@ -1,0 +1,176 @@
+//! `lepus ctl`: the verbs, output and exit statuses of RabbitMQ's command-line tools. It is only a client of the
+//! management API, and never opens the broker's data.
+
+mod client;
+mod definitions;
+mod failure;
+mod health;
+mod insight;
+mod lists;
+mod node;
+mod output;
+mod plugins;
+mod policies;
+mod queues;
+mod session;
+mod users;
+mod vhosts;
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use failure::{Result, Status};
+use output::{Formatter, Output};
+use session::Session;
+
+const EXAMPLES: &str = "\
+Examples:
+  lepus ctl status
+  lepus ctl list_queues -p shop name messages consumers
+  lepus ctl add_user billing s3cret
+  lepus ctl set_permissions -p shop billing '^billing\\.' '.*' '.*'
+  lepus ctl set_policy retry '^orders$' '{\"dead-letter-exchange\": \"dlx\"}'
+  lepus ctl peek orders.dead --count 5
+  lepus ctl import_definitions --dry-run definitions.json
+  lepus ctl --url https://admin:s3cret@mq.example:15671 findings
+
+Exit status: 64 usage, 65 bad data, 67 no such user, 69 broker down or check failed, 70 other, 77 not allowed.";
+
+/// Inspect and manage a running broker, with the verbs of rabbitmqctl and rabbitmq-diagnostics
+#[derive(Parser)]
+#[command(after_help = EXAMPLES, subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of every verb")]
+struct Flags {
+    /// The virtual host
+    #[arg(short = 'p', long, global = true, default_value = "/")]
+    vhost: String,
+
+    /// Print no banner
+    #[arg(short, long, global = true)]
+    quiet: bool,
+
+    /// Print no banner and no header row
+    #[arg(short, long, global = true)]
+    silent: bool,
+
+    /// Print no header row
+    #[arg(long, global = true)]
+    no_table_headers: bool,
+
+    /// How to print the result
+    #[arg(long, global = true, value_enum, ignore_case = true, default_value_t)]
+    formatter: Formatter,
+
+    /// Reach the local broker through the socket in this directory [default: as for serve]
+    #[arg(long, global = true, env = "LEPUS_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+
+    /// Reach a broker through its management port instead: http[s]://USER:PASSWORD@HOST:PORT
+    #[arg(long, global = true, env = "LEPUS_URL", hide_env_values = true)]
+    url: Option<String>,
+
+    /// Trust the authorities in this PEM file for an https URL, in place of the system's
+    #[arg(long, global = true, env = "LEPUS_CACERT", value_name = "FILE")]
+    cacert: Option<PathBuf>,
+
+    /// The node that is meant; a NAME@HOST on another host than the broker's is refused
+    #[arg(short, long, global = true)]
+    node: Option<String>,
+
+    /// Give up after this many seconds, or `infinity` [default: 60]
+    #[arg(short, long, global = true, value_name = "SECONDS")]
+    timeout: Option<session::Timeout>,
+
+    // Scripts pass these for the sake of Erlang's distribution.
+    #[arg(short, long, global = true, hide = true)]
+    longnames: bool,
+    #[arg(long, global = true, hide = true)]
+    erlang_cookie: Option<String>,
+}
+
+#[derive(clap::Subcommand)]
+#[command(rename_all = "snake_case")]
+enum Verb {
+    #[command(flatten)]
+    Node(node::Verb),
+    #[command(flatten)]
+    Health(health::Verb),
+    #[command(flatten)]
+    Lists(lists::Verb),
+    #[command(flatten)]
+    Queues(queues::Verb),
+    #[command(flatten)]
+    Insight(insight::Verb),
+    #[command(flatten)]
+    Users(users::Verb),
+    #[command(flatten)]
+    Vhosts(vhosts::Verb),
+    #[command(flatten)]
+    Policies(policies::Verb),
+    #[command(flatten)]
+    Definitions(definitions::Verb),
+    #[command(flatten)]
+    Plugins(plugins::Verb),
+}
+
+pub fn run(Args { verb, flags }: Args) -> ExitCode {
+    let session = Session::new(flags);
+    let result = session.check_node_flag().and_then(|()| match verb {
+        Verb::Node(verb) => verb.run(&session),
+        Verb::Health(verb) => verb.run(&session),
+        Verb::Lists(verb) => verb.run(&session),
+        Verb::Queues(verb) => verb.run(&session),
+        Verb::Insight(verb) => verb.run(&session),
+        Verb::Users(verb) => verb.run(&session),
+        Verb::Vhosts(verb) => verb.run(&session),
+        Verb::Policies(verb) => verb.run(&session),
+        Verb::Definitions(verb) => verb.run(&session),
+        Verb::Plugins(verb) => verb.run(&session),
+    });
+    match result {
+        Ok(output) => super::print(session.render(output)),
+        Err(failure) => {
+            eprintln!("Error: {}", output::one_line(&failure.text));
+            ExitCode::from(failure.status as u8)
+        }
+    }
+}
+
+/// Acts as one of RabbitMQ's tools, if that is the name this program was started under.
+pub fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
+    let (program, rest) = arguments.split_first()?;
+    let implied = match Path::new(program).file_name()?.to_str()? {
+        "rabbitmqctl" | "rabbitmq-diagnostics" | "rabbitmq-queues" | "rabbitmq-upgrade" => None,
+        "rabbitmq-plugins" => Some(OsStr::new("plugins")),
+        _ => return None,
+    };
+    let arguments = [program.as_os_str()].into_iter().chain(implied).chain(rest.iter().map(OsString::as_os_str));
+    Some(Args::try_parse_from(arguments).map_or_else(usage, run))
+}
+
+/// Reports a bad command line, or prints the help that was asked for, with rabbitmqctl's exit status.
+pub fn usage(error: clap::Error) -> ExitCode {
+    let _ = error.print();
+    if error.use_stderr() { ExitCode::from(Status::Usage as u8) } else { ExitCode::SUCCESS }
+}
+
+/// Reads an argument that is JSON.
+fn json_argument(text: &str) -> Result<serde_json::Value> {
+    serde_json::from_str(text).map_err(|error| Status::Unavailable.because(format!("{text} is not JSON: {error}")))
+}
+
+/// What a verb that only changes something has to say.
+fn done<T>(_: T) -> Output {
+    Output::Nothing
+}

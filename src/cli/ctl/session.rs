@@ -1,0 +1,139 @@
+//! One run of `lepus ctl`: the broker it talks to, and the flags that every verb obeys.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use hyper::Method;
+use serde_json::Value;
+
+use super::Flags;
+use super::client::{Client, Request, Response};
+use super::failure::{NotFound, Result, Status};
+use super::output::{Formatter, Output, items, one_line, text};
+use crate::config::Environment;
+
+/// Long enough to be for ever, and short enough to add to a clock.
+const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone, Copy)]
+pub struct Timeout(Duration);
+
+impl FromStr for Timeout {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> std::result::Result<Timeout, Self::Err> {
+        match text {
+            "infinity" => Ok(Timeout(FOR_EVER)),
+            _ => text
+                .parse()
+                .map(|seconds| Timeout(FOR_EVER.min(Duration::from_secs(seconds))))
+                .or(Err("expected seconds")),
+        }
+    }
+}
+
+pub struct Session {
+    pub client: Client,
+    flags: Flags,
+}
+
+impl Session {
+    pub(super) fn new(mut flags: Flags) -> Session {
+        let client = match flags.url.take().filter(|url| !url.is_empty()) {
+            Some(url) => Client::Remote { url, cacert: flags.cacert.take() },
+            None => {
+                Client::Local { data_dir: Environment::new(std::env::vars_os()).data_dir(flags.data_dir.as_deref()) }
+            }
+        };
+        Session { client, flags }
+    }
+
+    pub fn vhost(&self) -> &str {
+        &self.flags.vhost
+    }
+
+    pub fn timeout_or(&self, default: Duration) -> Duration {
+        self.flags.timeout.map_or(default, |Timeout(timeout)| timeout)
+    }
+
+    /// Says what is about to be done, unless a script is reading.
+    pub fn banner(&self, what: impl AsRef<str>) {
+        if !self.flags.quiet && !self.flags.silent && self.flags.formatter.is_for_people() {
+            crate::cli::print(format!("{} ...\n", one_line(what.as_ref())));
+        }
+    }
+
+    pub fn render(&self, output: Output) -> Vec<u8> {
+        output.render(self.flags.formatter, !self.flags.silent && !self.flags.no_table_headers)
+    }
+
+    pub fn wants_json(&self) -> bool {
+        self.flags.formatter == Formatter::Json
+    }
+
+    /// `rabbitmqctl -n rabbit@elsewhere stop` must not stop the broker here.
+    pub fn check_node_flag(&self) -> Result<()> {
+        let short_host = |node: &str| Some(node.split_once('@')?.1.split('.').next()?.to_ascii_lowercase());
+        let Some((meant, host)) = self.flags.node.as_ref().and_then(|node| Some((node, short_host(node)?))) else {
+            return Ok(());
+        };
+        let this_host = format!("@{}", rustix::system::uname().nodename().to_string_lossy());
+        let is_local = matches!(self.client, Client::Local { .. });
+        if is_local && (host == "localhost" || short_host(&this_host).as_ref() == Some(&host)) {
+            return Ok(());
+        }
+        match self.node_name()? {
+            name if short_host(&name) == Some(host) => Ok(()),
+            name => Err(Status::Unavailable.because(format!("this broker is {name}; use --url to reach {meant}"))),
+        }
+    }
+
+    pub fn send_raw(&self, request: Request) -> Result<Response> {
+        self.client.send(request, self.timeout_or(Duration::from_secs(60)))
+    }
+
+    pub fn send(&self, request: Request) -> Result<Value> {
+        self.send_raw(request)?.json()
+    }
+
+    pub fn get(&self, path: &[&str]) -> Result<Value> {
+        self.send(Request::new(Method::GET, path))
+    }
+
+    pub fn put(&self, path: &[&str], body: Value) -> Result<Value> {
+        self.send(Request::new(Method::PUT, path).body(body.to_string()))
+    }
+
+    pub fn post(&self, path: &[&str], body: Value) -> Result<Value> {
+        self.send(Request::new(Method::POST, path).body(body.to_string()))
+    }
+
+    pub fn delete(&self, path: &[&str]) -> Result<Value> {
+        self.send(Request::new(Method::DELETE, path))
+    }
+
+    /// The node that answers.
+    pub fn node(&self) -> Result<Value> {
+        match items(&self.get(&["nodes"])?) {
+            [only] => Ok(only.clone()),
+            _ => self.get(&["nodes", text(&self.get(&["overview"])?["node"])]),
+        }
+    }
+
+    pub fn node_name(&self) -> Result<String> {
+        Ok(text(&self.node()?["name"]).to_owned())
+    }
+
+    /// For a request whose 404 can only mean that the vhost is missing.
+    pub fn in_vhost(&self, result: Result<Value>) -> Result<Value> {
+        result.or_missing(Status::BadData, format!("Virtual host '{}'", self.vhost()))
+    }
+
+    pub fn require_vhost(&self, otherwise: Status) -> Result<Value> {
+        self.get(&["vhosts", self.vhost()]).or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))
+    }
+
+    pub fn require_user(&self, name: &str, otherwise: Status) -> Result<Value> {
+        self.get(&["users", name]).or_missing(otherwise, format!("User \"{name}\""))
+    }
+}
