@@ -7,6 +7,8 @@ mod field;
 mod frame;
 mod method;
 mod table;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use content::{ContentHeader, Properties, write_content, write_content_header};
