@@ -1,1 +1,137 @@
-fn main() {}
+//! `lepus-loadgen` puts any AMQP 0-9-1 broker under load, measures throughput and latency, and accounts for every
+//! message. `docs/loadgen.md` is its manual.
+
+mod client;
+mod compare;
+mod engine;
+mod knobs;
+mod report;
+mod scenario;
+mod session;
+mod sweep;
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, anyhow};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Parser, value_parser};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::report::HdrLog;
+use crate::scenario::{STANDARD_COUNT, Scenario};
+use crate::session::{Options, Session, Status, Usage};
+
+/// Puts an AMQP 0-9-1 broker under load, measures throughput and latency, and checks every message
+#[derive(Parser)]
+#[command(name = "lepus-loadgen", version, args_conflicts_with_subcommands = true, max_term_width = 120)]
+#[command(after_help = "Exit status: 0 success, 1 the run failed, 2 invalid options, 3 messages were lost, \
+                        duplicated or out of order, 130 interrupted.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    run: Run,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Run one scenario against one broker (the default)
+    Run(Run),
+    /// Run scenarios against several brokers in turn, and print each one's ratio to the first
+    Compare {
+        /// The scenarios [default: tiny to latency]
+        #[arg(long = "scenario", value_name = "NAME", value_delimiter = ',', value_parser = scenario())]
+        #[arg(hide_possible_values = true)]
+        scenarios: Vec<Scenario>,
+        /// Runs of each scenario on each broker, to take the median of
+        #[arg(long, value_name = "N", default_value = "3", value_parser = value_parser!(u16).range(1..))]
+        rounds: u16,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Raise the rate step by step, and plot p99 latency against throughput
+    Sweep {
+        /// The scenario
+        #[arg(long, value_name = "NAME", default_value = "latency", value_parser = scenario())]
+        #[arg(hide_possible_values = true)]
+        scenario: Scenario,
+        #[command(flatten)]
+        steps: sweep::Steps,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// List the named scenarios
+    Scenarios,
+}
+
+#[derive(clap::Args)]
+struct Run {
+    /// Start from one of the loads that `lepus-loadgen scenarios` lists
+    #[arg(long, value_name = "NAME", value_parser = scenario(), hide_possible_values = true)]
+    scenario: Option<Scenario>,
+    /// Write each interval's latencies as an HdrHistogram log
+    #[arg(long, value_name = "FILE")]
+    hdr_log: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    // A connection takes a descriptor, and the usual soft limit is 1,024. If this fails, connecting says so.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+
+    let status = execute(cli.command.unwrap_or(Command::Run(cli.run))).unwrap_or_else(|error| {
+        writeln!(io::stderr(), "error: {error:#}").ok();
+        if error.is::<Usage>() { Status::Usage } else { Status::Failure }
+    });
+    status.code().into()
+}
+
+fn execute(command: Command) -> Result<Status> {
+    match command {
+        Command::Run(Run { scenario, hdr_log, options }) => {
+            run(&Session::new(options)?, &scenario.unwrap_or_else(Scenario::custom), hdr_log.as_deref())
+        }
+        Command::Compare { mut scenarios, rounds, options } => {
+            if scenarios.is_empty() {
+                scenarios.extend(Scenario::all().into_iter().take(STANDARD_COUNT));
+            }
+            compare::compare(&Session::new(options)?, &scenarios, rounds)
+        }
+        Command::Sweep { scenario, steps, options } => sweep::sweep(&Session::new(options)?, &scenario, &steps),
+        Command::Scenarios => {
+            let line = |scenario: &Scenario| format!("{:<18}{}\n", scenario.name, scenario.summary);
+            session::write(Path::new("-"), &Scenario::all().iter().map(line).collect::<String>())?;
+            Ok(Status::Success)
+        }
+    }
+}
+
+fn run(session: &Session, scenario: &Scenario, hdr_log: Option<&Path>) -> Result<Status> {
+    let [broker] = &session.brokers[..] else {
+        return Err(anyhow!("a run takes one --uri; use `compare` for several").context(Usage));
+    };
+    let plan = session.plan(scenario)?;
+    let mut progress = session.progress(scenario.name.into());
+    let create = |path| HdrLog::create(path).with_context(|| format!("cannot write {}", path.display()));
+    progress.hdr_log = hdr_log.map(create).transpose()?;
+    let result = engine::run(broker, &plan, &mut progress);
+    let hdr_log_error = progress.hdr_log_error.take();
+    drop(progress);
+    if result.is_err() && session.is_interrupted() {
+        return Ok(Status::Interrupted);
+    }
+    let outcome = result?;
+    session.publish(&report::summarise(&outcome), &outcome)?;
+    hdr_log_error.map_or(Ok(Status::of(&outcome)), |error| Err(error.context("cannot write the HdrHistogram log")))
+}
+
+fn scenario() -> impl TypedValueParser<Value = Scenario> {
+    let known = || Scenario::all().into_iter().chain([Scenario::custom()]);
+    PossibleValuesParser::new(known().map(|scenario| PossibleValue::new(scenario.name)))
+        .try_map(move |name| known().find(|scenario| scenario.name == name).ok_or("no such scenario"))
+}

@@ -1,0 +1,10 @@
+//! Just enough of an AMQP client: where a broker is, and a connection to it with one channel.
+
+mod broker;
+mod link;
+mod tls;
+mod transport;
+
+pub use broker::{Address, Broker};
+pub use link::{CHANNEL, Link, Refusal};
+pub use tls::TlsOptions;

@@ -1,0 +1,159 @@
+//! A consumer. It follows each delivery's frames, enters its stamp in the queue's ledger, times it and acks it.
+
+use std::mem;
+
+use anyhow::{Result, ensure};
+use lepus::amqp::{ContentHeader, Method, TableView};
+
+use super::board::LoadBoard;
+use super::recorder::Counts;
+use super::stamp::Stamp;
+use super::topology::Topology;
+use super::worker::Turn;
+use crate::client::CHANNEL;
+use crate::scenario::Load;
+
+/// Where a consumer sits.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub load: usize,
+    pub queue: usize,
+    /// The queue's ledger among those of the worker.
+    pub ledger: usize,
+    /// Its place among the queue's consumers.
+    pub place: usize,
+}
+
+pub struct Consumer<'a> {
+    load: &'a Load,
+    board: &'a LoadBoard,
+    seat: Seat,
+    delivery: Delivery,
+    /// How many more messages it takes. Any beyond that stay unacked, and go back to the queue.
+    wanted: u64,
+    last_tag: u64,
+    unacked: u16,
+    may_ack: bool,
+    received_in_read: u64,
+    own_in_read: u64,
+}
+
+/// The delivery whose frames are arriving.
+#[derive(Default)]
+struct Delivery {
+    tag: u64,
+    redelivered: bool,
+    body_bytes: u64,
+    arrived_bytes: u64,
+    stamp: Option<Stamp>,
+}
+
+impl<'a> Consumer<'a> {
+    /// Appends its `basic.consume` to `out`.
+    pub fn new(topology: &'a Topology, seat: Seat, board: &'a LoadBoard, out: &mut Vec<u8>) -> Self {
+        let load = &topology.load;
+        Method::BasicConsume {
+            queue: &topology.queues[seat.queue].name,
+            consumer_tag: b"loadgen",
+            no_local: false,
+            no_ack: load.ack_every.is_none(),
+            exclusive: false,
+            nowait: false,
+            arguments: TableView::EMPTY,
+        }
+        .write(CHANNEL, out);
+        Self {
+            load,
+            board,
+            seat,
+            delivery: Delivery::default(),
+            wanted: load.consume_count.unwrap_or(u64::MAX),
+            last_tag: 0,
+            unacked: 0,
+            may_ack: load.ack_every.is_some(),
+            received_in_read: 0,
+            own_in_read: 0,
+        }
+    }
+
+    pub fn has_had_enough(&self) -> bool {
+        self.wanted == 0
+    }
+
+    #[inline]
+    pub fn on_deliver(&mut self, tag: u64, redelivered: bool) {
+        self.delivery = Delivery { tag, redelivered, ..Delivery::default() };
+    }
+
+    #[inline]
+    pub fn on_header(&mut self, payload: &[u8], out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
+        self.delivery.body_bytes = ContentHeader::parse(payload)?.body_bytes;
+        if self.delivery.body_bytes == 0 { self.accept(out, turn) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub fn on_body(&mut self, payload: &[u8], out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
+        if self.delivery.arrived_bytes == 0 {
+            self.delivery.stamp = Stamp::read(payload);
+        }
+        self.delivery.arrived_bytes += payload.len() as u64;
+        if self.delivery.arrived_bytes >= self.delivery.body_bytes { self.accept(out, turn) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn accept(&mut self, out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
+        if self.wanted == 0 {
+            return Ok(());
+        }
+        self.wanted -= 1;
+        self.received_in_read += 1;
+        let Delivery { tag, redelivered, arrived_bytes, stamp, .. } = self.delivery;
+        if let Some(stamp) = stamp
+            && turn.ledgers[self.seat.ledger].enter(stamp, self.seat.place, redelivered)
+            && stamp.lane.run() == turn.board.run_id
+        {
+            let sent_bytes = self.load.body_bytes as u64;
+            ensure!(arrived_bytes == sent_bytes, "a body of {sent_bytes} bytes came back with {arrived_bytes}");
+            self.own_in_read += 1;
+            if stamp.due >= turn.recorder.measure_from {
+                let latencies = &mut turn.recorder.samples[self.seat.load].end_to_end;
+                latencies.record(stamp.lane.priority(), turn.now.saturating_sub(stamp.due), 1);
+            }
+        }
+        if self.may_ack {
+            self.last_tag = tag;
+            self.unacked += 1;
+            if Some(self.unacked) == self.load.ack_every {
+                self.ack(out);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn ack(&mut self, out: &mut Vec<u8>) {
+        Method::BasicAck { delivery_tag: self.last_tag, multiple: self.unacked > 1 }.write(CHANNEL, out);
+        self.unacked = 0;
+    }
+
+    pub fn after_read(&mut self, turn: &mut Turn) {
+        let received = mem::take(&mut self.received_in_read);
+        if received > 0 {
+            turn.recorder.count(self.seat.load, turn.now, Counts { received, ..Counts::default() });
+            turn.has_made_room = true;
+            self.board.queues[self.seat.queue].left.add(mem::take(&mut self.own_in_read));
+            self.board.received.add(received);
+            self.board.consumers_done.add(self.has_had_enough().into());
+        }
+    }
+
+    /// Acks what it has taken, before its channel closes.
+    pub fn finish(&mut self, out: &mut Vec<u8>) {
+        if self.unacked > 0 {
+            self.ack(out);
+        }
+        if mem::take(&mut self.may_ack) {
+            self.wanted = 0;
+        }
+    }
+}

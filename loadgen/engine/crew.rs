@@ -1,0 +1,129 @@
+//! Opens a run's connections, deals them to its workers, and runs those on their threads.
+
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+
+use anyhow::{Context, Result};
+use lepus::amqp::{Method, MethodId};
+use mio::Waker;
+
+use super::board::Board;
+use super::client::Role;
+use super::consumer::{Consumer, Seat};
+use super::ledger::Ledger;
+use super::process::Process;
+use super::publisher::Publisher;
+use super::supervisor::{Ending, Supervisor};
+use super::topology::Topology;
+use super::worker::{Effort, Report, Worker};
+use super::{Observer, Plan};
+use crate::client::{Broker, Link};
+use crate::scenario::Load;
+
+/// The open connections of one load.
+pub struct Links {
+    publishers: Vec<Link>,
+    /// By queue.
+    consumers: Vec<Vec<Link>>,
+}
+
+impl Links {
+    pub fn open(broker: &Broker, load: &Load, go_on: impl Fn() -> Result<()>) -> Result<Self> {
+        let publisher = |index: usize| {
+            go_on()?;
+            let mut link = Link::open(broker, &format!("publisher {}", index + 1))?;
+            if load.confirm_window.is_some() {
+                link.call(Method::ConfirmSelect { nowait: false }, MethodId::CONFIRM_SELECT_OK)?;
+            }
+            Ok(link)
+        };
+        let consumer = |index: usize| {
+            go_on()?;
+            let mut link = Link::open(broker, &format!("consumer {}", index + 1))?;
+            if load.prefetch > 0 {
+                let qos = Method::BasicQos { prefetch_size: 0, prefetch_count: load.prefetch, global: false };
+                link.call(qos, MethodId::BASIC_QOS_OK)?;
+            }
+            Ok(link)
+        };
+        let consumers_of = |queue| load.consumers_of(queue).map(consumer).collect::<Result<_>>();
+        Ok(Self {
+            publishers: (0..load.publishers).map(publisher).collect::<Result<_>>()?,
+            consumers: (0..load.queues).map(consumers_of).collect::<Result<_>>()?,
+        })
+    }
+}
+
+pub struct Crew<'a> {
+    plan: &'a Plan,
+    board: &'a Board,
+    workers: Vec<Worker<'a>>,
+    wakers: Vec<Waker>,
+    has_publishers: Vec<bool>,
+    /// For each worker, the load and queue of each of its ledgers.
+    ledger_owners: Vec<Vec<(usize, usize)>>,
+    reports: mpsc::Receiver<Report>,
+}
+
+/// What the workers leave behind.
+pub struct Remains {
+    pub ending: Ending,
+    pub efforts: Vec<Effort>,
+    /// Each with its load and queue.
+    pub ledgers: Vec<((usize, usize), Ledger)>,
+}
+
+impl<'a> Crew<'a> {
+    pub fn new(plan: &'a Plan, board: &'a Board) -> Result<Self> {
+        let (sender, reports) = mpsc::channel();
+        let units: usize = plan.scenario.loads().map(|load| load.publishers + load.consumers.min(load.queues)).sum();
+        let count = plan.threads.min(units);
+        let worker = |sender: Sender<Report>| Worker::new(board, plan, sender);
+        let (workers, wakers) = vec![sender; count].into_iter().map(worker).collect::<Result<_, _>>()?;
+        let (has_publishers, ledger_owners) = (vec![false; count], vec![Vec::new(); count]);
+        Ok(Self { plan, board, workers, wakers, has_publishers, ledger_owners, reports })
+    }
+
+    pub fn deal(&mut self, load: usize, topology: &'a Topology, links: Links) -> Result<()> {
+        let board = &self.board.loads[load];
+        for (queue, links) in links.consumers.into_iter().enumerate().filter(|(_, links)| !links.is_empty()) {
+            let worker = self.least_loaded();
+            let ledger = self.workers[worker].add_ledger();
+            self.ledger_owners[worker].push((load, queue));
+            for (place, mut link) in links.into_iter().enumerate() {
+                let consumer = Consumer::new(topology, Seat { load, queue, ledger, place }, board, &mut link.out);
+                self.workers[worker].add(link, Role::Consumer(consumer))?;
+            }
+        }
+        for (id, link) in links.publishers.into_iter().enumerate() {
+            let worker = self.least_loaded();
+            self.has_publishers[worker] = true;
+            let publisher = Publisher::new(topology, load, id, board, link.frame_max);
+            self.workers[worker].add(link, Role::Publisher(publisher))?;
+        }
+        Ok(())
+    }
+
+    fn least_loaded(&self) -> usize {
+        (0..self.workers.len()).min_by_key(|&index| self.workers[index].client_count()).unwrap_or(0)
+    }
+
+    pub fn run(self, broker: &Broker, process: Option<Process>, observer: &mut dyn Observer) -> Result<Remains> {
+        let Self { plan, board, workers, wakers, has_publishers, ledger_owners, reports } = self;
+        board.start_clock();
+        thread::scope(|scope| {
+            let spawn = |(index, worker): (usize, Worker<'a>)| {
+                let peers = (0..wakers.len()).filter(|&peer| peer != index && has_publishers[peer]);
+                let peers: Vec<_> = peers.map(|peer| &wakers[peer]).collect();
+                thread::Builder::new().name(format!("worker-{index}")).spawn_scoped(scope, move || worker.run(&peers))
+            };
+            let threads = workers.into_iter().enumerate().map(spawn).collect::<Result<Vec<_>, _>>();
+            let threads = threads.inspect_err(|_| board.abort()).context("cannot start a worker thread")?;
+            let ending = Supervisor::new(plan, board, &wakers, reports, observer, process).supervise(broker.timeout);
+            let (efforts, ledgers): (_, Vec<_>) =
+                threads.into_iter().map(|thread| thread.join().expect("a worker panicked")).unzip();
+            let ledgers = ledger_owners.into_iter().flatten().zip(ledgers.into_iter().flatten()).collect();
+            Ok(Remains { ending, efforts, ledgers })
+        })
+    }
+}

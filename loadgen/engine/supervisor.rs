@@ -1,0 +1,258 @@
+//! Watches a run from the calling thread: gathers the workers' samples, and decides when it is over and how it ended.
+
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use mio::Waker;
+
+use super::board::{Board, Flow, LoadBoard, Nanos, nanos, seconds};
+use super::outcome::{BrokerUse, Measurements};
+use super::process::Process;
+use super::worker::Report;
+use super::{Observer, Plan};
+
+/// Rare, because this thread may share a core with a worker that is timing messages.
+const TICK: Duration = Duration::from_millis(25);
+
+/// How long an interrupted run waits for the messages in flight, and then for its connections to close.
+const INTERRUPT_GRACE: Nanos = 2_000_000_000;
+
+/// The state of a run, for a progress line.
+#[derive(Clone, Copy, Default)]
+pub struct Pulse {
+    pub seconds: f64,
+    pub stage: &'static str,
+    pub published: u64,
+    pub settled: u64,
+    pub received: u64,
+}
+
+/// How a run ended, and what was measured.
+#[derive(Default)]
+pub struct Ending {
+    pub measurements: Vec<Measurements>,
+    pub failure: Option<String>,
+    /// The broker went quiet with messages undelivered. They may be lost.
+    pub has_stalled: bool,
+    pub is_interrupted: bool,
+    /// Whether it ran out of messages before it ran out of time.
+    pub has_completed_count: bool,
+    pub blocked_for: Option<String>,
+    /// Whether publishers and consumers finished and closed, so that every message can be accounted for.
+    pub is_orderly: bool,
+    pub broker_use: Option<BrokerUse>,
+}
+
+pub struct Supervisor<'a> {
+    plan: &'a Plan,
+    board: &'a Board,
+    wakers: &'a [Waker],
+    reports: Receiver<Report>,
+    observer: &'a mut dyn Observer,
+    gauge: Option<BrokerGauge>,
+    blocked_connections: usize,
+    ending: Ending,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        plan: &'a Plan,
+        board: &'a Board,
+        wakers: &'a [Waker],
+        reports: Receiver<Report>,
+        observer: &'a mut dyn Observer,
+        broker: Option<Process>,
+    ) -> Self {
+        let measurements = plan.scenario.loads().map(|load| Measurements::new(load.priorities)).collect();
+        let gauge = broker.map(|process| BrokerGauge { process, first: None, last: (0, 0), resident_bytes: 0 });
+        let ending = Ending { measurements, ..Ending::default() };
+        Self { plan, board, wakers, reports, observer, gauge, blocked_connections: 0, ending }
+    }
+
+    /// Returns once every worker has ended.
+    pub fn supervise(mut self, timeout: Duration) -> Ending {
+        self.board.wait_for_start();
+        let has_drained = self.watch(nanos(timeout));
+        self.board.stop_now();
+        let has_closed = self.ending.failure.is_none() && self.blocked_connections == 0 && self.close(nanos(timeout));
+        self.board.abort();
+        self.wake_workers();
+        while self.take_report() {}
+        self.ending.is_orderly =
+            self.ending.failure.is_none() && has_closed && (has_drained || self.ending.has_stalled);
+        self.ending.broker_use = self.gauge.and_then(BrokerGauge::finish);
+        self.ending
+    }
+
+    /// Follows the run until it has nothing left in flight, which is `true`, or cannot go on.
+    fn watch(&mut self, timeout: Nanos) -> bool {
+        let (mut last_total, mut last_progress) = (0, 0);
+        let mut give_up_at = Nanos::MAX;
+        loop {
+            let (now, pulse) = (self.board.now(), self.pulse());
+            if let Some(gauge) = self.gauge.as_mut().filter(|_| now >= self.board.measure_from) {
+                gauge.sample(now, self.board.stop_at());
+            }
+            self.observer.on_pulse(pulse);
+            if self.observer.is_interrupted() && !self.ending.is_interrupted {
+                self.ending.is_interrupted = true;
+                give_up_at = now + INTERRUPT_GRACE;
+                self.stop();
+            }
+            if now < self.board.stop_at() && self.has_completed_count() {
+                self.ending.has_completed_count = true;
+                self.stop();
+            }
+            if self.board.now() >= self.board.stop_at() && (0..self.board.loads.len()).all(|load| self.is_drained(load))
+            {
+                return true;
+            }
+
+            let total = pulse.published + pulse.settled + pulse.received;
+            let is_waiting = pulse.settled < pulse.published || self.board.loads.iter().any(|load| backlog(load) > 0);
+            if total != last_total || !is_waiting {
+                (last_total, last_progress) = (total, now);
+            } else if now - last_progress > timeout {
+                self.explain_stall(pulse, timeout);
+                return false;
+            }
+            if self.ending.failure.is_some() || now >= give_up_at {
+                return false;
+            }
+            if !self.take_report() {
+                // Only consumers that have had their count end a worker early.
+                self.ending.has_completed_count = self.ending.failure.is_none();
+                return true;
+            }
+        }
+    }
+
+    fn has_completed_count(&self) -> bool {
+        let (load, board) = (&self.plan.scenario.load, &self.board.loads[0]);
+        let has_consumed = load.consume_count.is_some() && board.consumers_done.get() == load.consumers as u64;
+        (has_consumed && load.consumers > 0) || (load.publishers > 0 && self.is_drained(0))
+    }
+
+    fn is_drained(&self, index: usize) -> bool {
+        let board = &self.board.loads[index];
+        self.plan.scenario.loads().nth(index).is_some_and(|load| {
+            board.publishers_done.get() == load.publishers as u64
+                && (backlog(board) == 0 || board.consumers_done.get() == load.consumers as u64)
+        })
+    }
+
+    fn explain_stall(&mut self, pulse: Pulse, timeout: Nanos) {
+        let (timeout, unsettled) = (seconds(timeout), pulse.published - pulse.settled);
+        match &self.ending.blocked_for {
+            Some(reason) if self.blocked_connections > 0 => {
+                self.fail(format!("the broker has blocked publishing for {timeout} s: {reason}"));
+            }
+            _ if unsettled > 0 => {
+                self.fail(format!(
+                    "the broker has been silent for {timeout} s with {unsettled} messages unconfirmed or unread"
+                ));
+            }
+            _ => self.ending.has_stalled = true,
+        }
+    }
+
+    /// Has the workers close their connections, and returns whether they all did.
+    fn close(&mut self, timeout: Nanos) -> bool {
+        // Without confirms, the sockets may still hold many seconds of publishes that the broker has yet to read.
+        let is_unbounded = self.plan.scenario.loads().any(|load| load.consumers == 0 && load.confirm_window.is_none());
+        let timeout = if is_unbounded { 10 * timeout } else { timeout };
+        self.board.close();
+        self.wake_workers();
+        let start = self.board.now();
+        while self.take_report() {
+            self.ending.is_interrupted |= self.observer.is_interrupted();
+            let waited = self.board.now() - start;
+            if self.ending.failure.is_some() || (self.ending.is_interrupted && waited > INTERRUPT_GRACE) {
+                return false;
+            }
+            if waited > timeout {
+                self.fail(format!("the broker has stopped answering: no close-ok in {} s", seconds(timeout)));
+            }
+        }
+        true
+    }
+
+    /// Waits a tick at most for one report. Returns `false` once every worker has ended.
+    fn take_report(&mut self) -> bool {
+        match self.reports.recv_timeout(TICK) {
+            Ok(Report::Sample(sample)) => {
+                self.observer.on_sample(&sample);
+                self.ending.measurements[sample.load].add(&sample);
+            }
+            Ok(Report::Blocked(reason)) => {
+                if self.blocked_connections == 0 {
+                    self.observer.on_notice(&format!("the broker has blocked publishing: {reason}"));
+                }
+                self.blocked_connections += 1;
+                self.ending.blocked_for = Some(reason);
+            }
+            Ok(Report::Unblocked) => self.blocked_connections = self.blocked_connections.saturating_sub(1),
+            Ok(Report::Failed(error)) => self.fail(format!("{error:#}")),
+            Err(error) => return error == RecvTimeoutError::Timeout,
+        }
+        true
+    }
+
+    fn fail(&mut self, reason: String) {
+        self.ending.failure.get_or_insert(reason);
+    }
+
+    fn stop(&self) {
+        self.board.stop_now();
+        self.wake_workers();
+    }
+
+    fn wake_workers(&self) {
+        for waker in self.wakers {
+            // A worker that misses this still wakes at the end of its interval.
+            waker.wake().ok();
+        }
+    }
+
+    fn pulse(&self) -> Pulse {
+        let now = self.board.now();
+        let stage = match now {
+            _ if self.blocked_connections > 0 => "blocked",
+            now if now >= self.board.stop_at() => "draining",
+            now if now < self.board.measure_from => "warm-up",
+            _ => "running",
+        };
+        let sum = |count: fn(&LoadBoard) -> u64| self.board.loads.iter().map(count).sum();
+        let (settled, received) = (sum(|load| load.settled.get()), sum(|load| load.received.get()));
+        Pulse { seconds: seconds(now), stage, published: sum(|load| load.published.get()), settled, received }
+    }
+}
+
+fn backlog(load: &LoadBoard) -> u64 {
+    load.queues.iter().map(Flow::backlog).sum()
+}
+
+/// Follows a local broker's CPU time and memory through the measured part of a run.
+struct BrokerGauge {
+    process: Process,
+    /// The time, and the CPU time used by then.
+    first: Option<(Nanos, Nanos)>,
+    last: (Nanos, Nanos),
+    resident_bytes: u64,
+}
+
+impl BrokerGauge {
+    fn sample(&mut self, now: Nanos, stop_at: Nanos) {
+        if let Some(cpu) = self.process.cpu().filter(|_| now <= stop_at) {
+            self.last = (now, cpu);
+            self.first.get_or_insert(self.last);
+            self.resident_bytes = self.resident_bytes.max(self.process.resident_bytes().unwrap_or(0));
+        }
+    }
+
+    fn finish(self) -> Option<BrokerUse> {
+        let first = self.first.filter(|first| first.0 < self.last.0)?;
+        let cpu_percent = 100.0 * (self.last.1 - first.1) as f64 / (self.last.0 - first.0) as f64;
+        Some(BrokerUse { cpu_percent, cpu_us_per_message: None, peak_resident_bytes: self.resident_bytes })
+    }
+}

@@ -1,0 +1,210 @@
+//! A thread that drives many connections. It gives each a turn, over and over, and sleeps only when none has anything
+//! to do and no paced message is nearly due.
+
+use std::io::{self, ErrorKind};
+use std::num::NonZeroU64;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use anyhow::Result;
+use mio::{Events, Poll, Token, Waker};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::Plan;
+use super::board::{Board, NEVER, Nanos, nanos};
+use super::client::{Client, Role};
+use super::ledger::Ledger;
+use super::process::thread_cpu;
+use super::recorder::{Recorder, Sample};
+use crate::client::Link;
+
+const WAKE: Token = Token(usize::MAX);
+
+/// What a worker tells the supervisor while it runs.
+pub enum Report {
+    Sample(Box<Sample>),
+    Blocked(String),
+    Unblocked,
+    Failed(anyhow::Error),
+}
+
+/// What a connection may use and change during its turn.
+pub struct Turn<'a> {
+    pub board: &'a Board,
+    /// As of the last read or batch.
+    pub now: Nanos,
+    pub is_closing: bool,
+    pub recorder: Recorder,
+    /// One for each queue that this worker consumes. All of a queue's consumers are on one worker.
+    pub ledgers: Vec<Ledger>,
+    /// When the next paced message can go.
+    pub next_due: Nanos,
+    /// Whether messages were consumed, which a publisher on another worker may be waiting for.
+    pub has_made_room: bool,
+    reports: Sender<Report>,
+}
+
+impl Turn<'_> {
+    #[inline]
+    pub fn read_clock(&mut self) -> Nanos {
+        self.now = self.board.now();
+        self.now
+    }
+
+    pub fn report(&self, report: Report) {
+        // The supervisor is gone only if the run failed to start.
+        self.reports.send(report).ok();
+    }
+
+    fn report_samples(&mut self) {
+        for sample in self.recorder.cut(self.now).collect::<Vec<_>>() {
+            self.report(Report::Sample(Box::new(sample)));
+        }
+    }
+}
+
+/// How a thread has spent its time up to some moment, or between two.
+#[derive(Clone, Copy, Default)]
+pub struct Effort {
+    pub wall: Nanos,
+    pub cpu: Nanos,
+    /// Asleep, or spinning with nothing to do.
+    pub idle: Nanos,
+}
+
+pub struct Worker<'a> {
+    poll: Poll,
+    events: Events,
+    clients: Vec<Client<'a>>,
+    turn: Turn<'a>,
+    spin: Nanos,
+    idle: Nanos,
+    effort_at_start: Option<Effort>,
+    effort_at_stop: Option<Effort>,
+}
+
+impl<'a> Worker<'a> {
+    pub fn new(board: &'a Board, plan: &Plan, reports: Sender<Report>) -> io::Result<(Self, Waker)> {
+        let poll = Poll::new()?;
+        let waker = Waker::new(poll.registry(), WAKE)?;
+        let priorities = plan.scenario.loads().map(|load| load.priorities);
+        let turn = Turn {
+            board,
+            now: 0,
+            is_closing: false,
+            recorder: Recorder::new(priorities, board.measure_from, board.stop_at(), nanos(plan.interval)),
+            ledgers: Vec::new(),
+            next_due: NEVER,
+            has_made_room: false,
+            reports,
+        };
+        let (events, clients, spin) = (Events::with_capacity(1024), Vec::new(), nanos(plan.spin));
+        Ok((Self { poll, events, clients, turn, spin, idle: 0, effort_at_start: None, effort_at_stop: None }, waker))
+    }
+
+    pub fn client_count(&self) -> usize {
+        self.clients.len()
+    }
+
+    pub fn add_ledger(&mut self) -> usize {
+        self.turn.ledgers.push(Ledger::default());
+        self.turn.ledgers.len() - 1
+    }
+
+    pub fn add(&mut self, mut link: Link, role: Role<'a>) -> io::Result<()> {
+        link.register(self.poll.registry(), Token(self.clients.len()))?;
+        self.clients.push(Client::new(link, role));
+        Ok(())
+    }
+
+    /// Runs until the board ends the run. `peers` wake the other workers that have publishers.
+    pub fn run(mut self, peers: &[&Waker]) -> (Effort, Vec<Ledger>) {
+        if let Err(error) = self.drive(peers) {
+            self.turn.report(Report::Failed(error));
+        }
+        self.turn.read_clock();
+        self.turn.report_samples();
+        let stop = self.effort_at_stop.unwrap_or_else(|| self.effort());
+        let start = self.effort_at_start.unwrap_or(stop);
+        let effort = Effort { wall: stop.wall - start.wall, cpu: stop.cpu - start.cpu, idle: stop.idle - start.idle };
+        (effort, self.turn.ledgers)
+    }
+
+    fn drive(&mut self, peers: &[&Waker]) -> Result<()> {
+        // By default the kernel may let a sleep run 50 µs over, which would show as latency.
+        rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN))?;
+        let board = self.turn.board;
+        board.wait_for_start();
+        let mut first = 0;
+        let mut idle_since = None;
+        while !board.is_aborted() && !self.clients.iter().all(Client::is_closed) {
+            let now = self.turn.read_clock();
+            self.idle += idle_since.map_or(0, |since| now - since);
+            self.follow_schedule();
+
+            let mut has_worked = false;
+            let (behind, ahead) = self.clients.split_at_mut(first);
+            for client in ahead.iter_mut().chain(behind) {
+                has_worked |= client.take_turn(&mut self.turn)?;
+            }
+            first = (first + 1) % self.clients.len();
+            if std::mem::take(&mut self.turn.has_made_room) {
+                peers.iter().try_for_each(|peer| peer.wake())?;
+            }
+
+            idle_since = (!has_worked).then_some(now);
+            self.wait(if has_worked { 0 } else { self.wake_at().saturating_sub(now) })?;
+        }
+        Ok(())
+    }
+
+    fn follow_schedule(&mut self) {
+        let Turn { board, now, .. } = self.turn;
+        self.turn.is_closing = board.is_closing();
+        self.turn.recorder.stop_at = board.stop_at();
+        self.turn.next_due = NEVER;
+        if self.effort_at_start.is_none() && now >= board.measure_from {
+            self.effort_at_start = Some(self.effort());
+        }
+        if self.effort_at_stop.is_none() && now >= self.turn.recorder.stop_at {
+            self.effort_at_stop = Some(self.effort());
+        }
+        if now >= self.turn.recorder.interval_end() {
+            self.turn.report_samples();
+        }
+    }
+
+    fn effort(&self) -> Effort {
+        Effort { wall: self.turn.now, cpu: thread_cpu(), idle: self.idle }
+    }
+
+    fn wake_at(&self) -> Nanos {
+        let recorder = &self.turn.recorder;
+        let start = if self.effort_at_start.is_none() { recorder.measure_from } else { NEVER };
+        let stop = if self.effort_at_stop.is_none() { recorder.stop_at } else { NEVER };
+        start.min(stop).min(recorder.interval_end()).min(self.turn.next_due.saturating_sub(self.spin))
+    }
+
+    /// Collects readiness, after sleeping up to `timeout` for some.
+    fn wait(&mut self, timeout: Nanos) -> io::Result<()> {
+        const MILLISECOND: Nanos = 1_000_000;
+        // epoll's timeout is in milliseconds. ppoll's is exact, but it costs a second call, so it takes only the rest.
+        let whole_milliseconds = Duration::from_millis(timeout / MILLISECOND);
+        if (1..MILLISECOND).contains(&timeout) {
+            let timeout = Timespec { tv_sec: 0, tv_nsec: timeout as _ };
+            let mut epoll = [PollFd::new(self.poll.registry(), PollFlags::IN)];
+            ignore_signal(rustix::event::poll(&mut epoll, Some(&timeout)).map(drop).map_err(Into::into))?;
+        }
+        ignore_signal(self.poll.poll(&mut self.events, Some(whole_milliseconds)))?;
+        for event in &self.events {
+            if let Some(client) = self.clients.get_mut(event.token().0) {
+                client.link.note(event);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn ignore_signal(result: io::Result<()>) -> io::Result<()> {
+    result.or_else(|error| if error.kind() == ErrorKind::Interrupted { Ok(()) } else { Err(error) })
+}

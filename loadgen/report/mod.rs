@@ -1,0 +1,15 @@
+//! Results for people and for other programs. Each command makes one `Document`, which renders as text, Markdown, SVG
+//! or a web page.
+
+mod chart;
+mod document;
+mod hdr_log;
+mod progress;
+mod summary;
+pub mod units;
+
+pub use chart::{Axis, BarChart, Chart, LineChart, Series};
+pub use document::{Document, Table};
+pub use hdr_log::HdrLog;
+pub use progress::Progress;
+pub use summary::summarise;

@@ -1,0 +1,138 @@
+//! The report of a single run.
+
+use super::units::{bytes, compact, count, digits, microseconds};
+use super::{Axis, Chart, Document, LineChart, Series, Table};
+use crate::engine::{Latency, LoadOutcome, Outcome};
+use crate::scenario::{Load, Routing};
+
+const LOAD_PREFIXES: [&str; 2] = ["", "background "];
+
+pub fn summarise(outcome: &Outcome) -> Document {
+    let mut rates = Table::new(["throughput", "messages/s", "payload/s"]);
+    let mut latencies = Table::new(["latency", "min", "p50", "p90", "p99", "p99.9", "max"]);
+    let (mut preface, mut notes) = (Vec::new(), Vec::new());
+    let (mut timelines, mut curves) = (Vec::new(), Vec::new());
+    for (load, prefix) in outcome.loads().zip(LOAD_PREFIXES) {
+        preface.push(format!("{prefix}load: {}", describe(&load.settings)));
+        for (name, rate, points) in stages(load) {
+            let name = format!("{prefix}{name}");
+            // The size of what another run published is not known.
+            let payload =
+                (load.settings.publishers > 0).then(|| bytes((rate * load.settings.body_bytes as f64).round()));
+            rates.rows.push(vec![name.clone(), count(rate), payload.unwrap_or_else(|| "-".into())]);
+            timelines.push(Series { name, points });
+        }
+        for (name, latency) in named_latencies(load) {
+            let Latency { min_us, p50_us, p90_us, p99_us, p99_9_us, max_us, .. } = *latency;
+            let cells = [min_us, p50_us, p90_us, p99_us, p99_9_us, max_us].map(microseconds);
+            latencies.rows.push([format!("{prefix}{name}")].into_iter().chain(cells).collect());
+            let points = latency.curve.iter().map(|&(quantile, value)| (1.0 / (1.0 - quantile), value)).collect();
+            curves.push(Series { name: format!("{prefix}{name}"), points });
+        }
+        notes.push(format!("{prefix}messages: {}", account(load)));
+    }
+    notes.extend(resources(outcome));
+    let ending = if outcome.interrupted { ", interrupted" } else { "" };
+    preface.push(format!("measured for {} s{ending}", digits(outcome.seconds)));
+
+    let mut charts = vec![throughput_chart(timelines)];
+    charts.extend((!curves.is_empty()).then(|| latency_chart(curves)));
+    Document {
+        title: format!("{} on {} ({})", outcome.scenario, outcome.broker, outcome.server),
+        preface,
+        tables: [rates, latencies].into_iter().filter(|table| !table.rows.is_empty()).collect(),
+        notes,
+        problems: outcome.problems().collect(),
+        charts,
+    }
+}
+
+fn describe(load: &Load) -> String {
+    let plural = |number: usize, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
+    let (publishes, consumes) = (load.publishers > 0, load.consumers > 0);
+    let persistence = if load.persistent { "persistent" } else { "transient" };
+    let parts = [
+        Some(plural(load.publishers, "publisher")),
+        Some(plural(load.consumers, "consumer")),
+        Some(plural(load.queues, if load.quorum { "quorum queue" } else { "queue" })),
+        match load.routing {
+            Routing::Direct => None,
+            Routing::Fanout => Some("fanout".into()),
+            Routing::Topic { bindings, .. } => Some(plural(bindings, "topic binding")),
+        },
+        publishes.then(|| format!("{} {persistence}", bytes(load.body_bytes as f64))),
+        (load.priorities > 1).then(|| format!("{} priorities", load.priorities)),
+        load.rate.map(|rate| format!("{}/s each", count(rate))),
+        load.confirm_window.map(|window| format!("{window} unconfirmed")),
+        load.in_flight.filter(|_| publishes && consumes).map(|limit| format!("{limit} in flight")),
+        (consumes && load.prefetch > 0).then(|| format!("prefetch {}", load.prefetch)),
+        consumes.then(|| load.ack_every.map_or("automatic acks".into(), |every| format!("an ack per {every}"))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+type Points = Vec<(f64, f64)>;
+
+/// The rate, overall and over time, at each point of a message's way that the load has.
+fn stages(load: &LoadOutcome) -> impl Iterator<Item = (&'static str, f64, Points)> {
+    let settings = &load.settings;
+    let publishes = settings.publishers > 0;
+    let present = [publishes, publishes && settings.confirm_window.is_some(), settings.consumers > 0];
+    (0..3).filter(move |&stage| present[stage]).map(|stage| {
+        let points = load.timeline.iter().map(|moment| (moment.seconds, moment.per_second.named()[stage].1));
+        let (name, rate) = load.per_second.named()[stage];
+        (name, rate, points.collect())
+    })
+}
+
+fn named_latencies(load: &LoadOutcome) -> Vec<(String, &Latency)> {
+    let mut named = Vec::new();
+    for (kind, latency) in [("end-to-end", &load.latency), ("confirm", &load.confirm_latency)] {
+        let Some(latency) = latency else { continue };
+        named.push((kind.to_owned(), latency));
+        for (priority, level) in latency.by_priority.iter().enumerate().rev() {
+            named.extend(level.as_ref().map(|level| (format!("{kind}, priority {priority}"), level)));
+        }
+    }
+    named
+}
+
+fn account(load: &LoadOutcome) -> String {
+    let (totals, faults) = (&load.totals, &load.faults);
+    let [published, received, duplicated, out_of_order] =
+        [totals.published, totals.received, faults.duplicated, faults.out_of_order].map(|number| count(number as f64));
+    let lost = faults.lost.map_or("loss not checked".into(), |lost| format!("{} lost", count(lost as f64)));
+    format!("{published} published, {received} received; {lost}, {duplicated} duplicated, {out_of_order} out of order")
+}
+
+fn resources(outcome: &Outcome) -> impl Iterator<Item = String> {
+    let own = &outcome.loadgen;
+    let (cpu, busy) = (own.cpu_percent, own.busy_percent);
+    let broker = outcome.broker_process.map(|used| {
+        let each = used.cpu_us_per_message.map_or("-".into(), microseconds);
+        let resident = bytes(used.peak_resident_bytes as f64);
+        format!("broker: {:.0}% of a core, {each} a message, {resident} resident at most", used.cpu_percent)
+    });
+    [format!("load generator: {cpu:.0}% of a core; its busiest thread had work {busy:.0}% of the time")]
+        .into_iter()
+        .chain(broker)
+}
+
+fn throughput_chart(series: Vec<Series>) -> Chart {
+    Chart::Line(LineChart {
+        title: "Throughput over time".into(),
+        x: Axis { title: "seconds after the warm-up", is_logarithmic: false, label: digits },
+        y: Axis { title: "messages a second", is_logarithmic: false, label: compact },
+        series,
+    })
+}
+
+fn latency_chart(series: Vec<Series>) -> Chart {
+    let percentile = |one_in: f64| format!("{}%", ((100.0 - 100.0 / one_in) * 1e4).round() / 1e4);
+    Chart::Line(LineChart {
+        title: "Latency by percentile".into(),
+        x: Axis { title: "percentile", is_logarithmic: true, label: percentile },
+        y: Axis { title: "latency", is_logarithmic: true, label: microseconds },
+        series,
+    })
+}

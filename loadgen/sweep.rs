@@ -1,0 +1,103 @@
+//! `sweep`: one scenario at a rising rate, to show how latency grows with throughput and where a broker gives out.
+
+use anyhow::{Context, Result, ensure};
+
+use crate::engine::{self, Outcome};
+use crate::report::units::{compact, count, microseconds};
+use crate::report::{Axis, Chart, Document, LineChart, Series, Table};
+use crate::scenario::{Load, Scenario};
+use crate::session::{Session, Status, Usage};
+
+/// A broker has given out once this share of the messages could not be sent.
+const GIVEN_OUT: f64 = 0.05;
+
+const MAX_RATE: f64 = 1e9;
+
+#[derive(clap::Args)]
+pub struct Steps {
+    /// The first rate, in messages a second from all publishers together
+    #[arg(long, value_name = "RATE", default_value = "1000")]
+    from: f64,
+    /// The last rate [default: when the broker falls behind]
+    #[arg(long, value_name = "RATE")]
+    to: Option<f64>,
+    /// What each step multiplies the rate by
+    #[arg(long, value_name = "N", default_value = "2")]
+    factor: f64,
+    /// Exactly these rates
+    #[arg(long, value_name = "RATE", value_delimiter = ',', conflicts_with_all = ["from", "to", "factor"])]
+    rates: Vec<f64>,
+}
+
+impl Steps {
+    fn rates(&self) -> Result<Vec<f64>> {
+        let to = self.to.unwrap_or(MAX_RATE);
+        let mut given = self.rates.iter().chain([&self.from, &to]);
+        ensure!(given.all(|rate| (1.0..=MAX_RATE).contains(rate)), "a rate is from 1 to {}", count(MAX_RATE));
+        ensure!(self.from <= to, "--from is above --to");
+        ensure!(self.factor >= 1.01, "--factor must be at least 1.01");
+        let rising = std::iter::successors(Some(self.from), |&rate| (rate < to).then(|| to.min(rate * self.factor)));
+        Ok(if self.rates.is_empty() { rising.collect() } else { self.rates.clone() })
+    }
+}
+
+pub fn sweep(session: &Session, scenario: &Scenario, steps: &Steps) -> Result<Status> {
+    let rates = steps.rates().context(Usage)?;
+    let mut plan = session.plan(scenario)?;
+    check_measurable(&plan.scenario.load).context(Usage)?;
+    let (mut status, mut problems, mut runs_by_broker) = (Status::Success, Vec::new(), Vec::new());
+    for broker in &session.brokers {
+        let mut runs = Vec::new();
+        for &rate in rates.iter().take_while(|_| !session.is_interrupted()) {
+            plan.scenario.load.rate = Some(rate / plan.scenario.load.publishers as f64);
+            let label = format!("{} on {} at {}/s", scenario.name, broker.address.label, count(rate));
+            let result = engine::run(broker, &plan, &mut session.progress(label.clone()));
+            let (run_status, run_problems) = session.judge(&result);
+            problems.extend(run_problems.iter().map(|problem| format!("{label}: {problem}")));
+            status = status.max(run_status);
+            let has_given_out = result.as_ref().is_ok_and(|run| run.main.shortfall(run.seconds) > GIVEN_OUT);
+            runs.extend(result);
+            if run_status != Status::Success || (has_given_out && steps.rates.is_empty()) {
+                break;
+            }
+        }
+        runs_by_broker.push(runs);
+    }
+    let runs: Vec<_> = runs_by_broker.iter().flatten().collect();
+    session.publish(&Document { problems, ..document(scenario, &runs_by_broker) }, &runs)?;
+    Ok(status.max(if session.is_interrupted() { Status::Interrupted } else { Status::Success }))
+}
+
+fn check_measurable(load: &Load) -> Result<()> {
+    ensure!(load.publishers > 0, "a sweep needs a publisher");
+    ensure!(load.consumers > 0 || load.confirm_window.is_some(), "a sweep needs consumers or confirms to time");
+    Ok(())
+}
+
+fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
+    let mut table = Table::new(["broker", "offered/s", "throughput/s", "p50", "p99", "p99.9", "max"]);
+    let (mut preface, mut series) = (Vec::new(), Vec::new());
+    for runs in runs_by_broker {
+        let Some(first) = runs.first() else { continue };
+        preface.push(format!("{} is {}", first.broker, first.server));
+        let mut points = Vec::new();
+        for Outcome { broker, main, .. } in runs {
+            let Some(latency) = main.furthest_latency() else { continue };
+            let offered = main.settings.rate.unwrap_or(0.0) * main.settings.publishers as f64;
+            let latencies = [latency.p50_us, latency.p99_us, latency.p99_9_us, latency.max_us].map(microseconds);
+            table
+                .rows
+                .push([broker.clone(), count(offered), count(main.throughput)].into_iter().chain(latencies).collect());
+            points.push((main.throughput, latency.p99_us));
+        }
+        series.push(Series { name: first.broker.clone(), points });
+    }
+    let chart = Chart::Line(LineChart {
+        title: "p99 latency against throughput".into(),
+        x: Axis { title: "messages a second", is_logarithmic: true, label: compact },
+        y: Axis { title: "p99 latency", is_logarithmic: true, label: microseconds },
+        series,
+    });
+    let title = format!("{} at a rising rate", scenario.name);
+    Document { title, preface, tables: vec![table], charts: vec![chart], ..Document::default() }
+}
