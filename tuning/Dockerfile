@@ -1,0 +1,28 @@
+# From the repository's root: docker build -f tuning/Dockerfile -t lepus .
+
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN cargo install --locked --path . --root /usr/local
+
+FROM debian:bookworm-slim
+COPY --from=build /usr/local/bin/lepus /usr/local/bin/lepus-loadgen /usr/local/bin/
+
+# The user id, the paths and the tools' names are those of RabbitMQ's image, so its mounts and probes still fit.
+# Through a published port no client is on loopback, so guest is admitted from anywhere, as it is there.
+RUN groupadd --system --gid 999 lepus \
+ && useradd --system --uid 999 --gid lepus --home-dir /var/lib/rabbitmq lepus \
+ && install -d -o lepus -g lepus /var/lib/rabbitmq \
+ && install -d /etc/rabbitmq/conf.d \
+ && touch /etc/rabbitmq/rabbitmq.conf \
+ && echo 'loopback_users.guest = false' >/etc/rabbitmq/conf.d/10-defaults.conf \
+ && for tool in rabbitmqctl rabbitmq-diagnostics rabbitmq-plugins rabbitmq-queues rabbitmq-upgrade; do \
+      ln -s lepus "/usr/local/bin/$tool"; \
+    done
+
+ENV RABBITMQ_CONFIG_FILE=/etc/rabbitmq/rabbitmq.conf RABBITMQ_MNESIA_BASE=/var/lib/rabbitmq
+USER 999:999
+VOLUME /var/lib/rabbitmq
+EXPOSE 5671 5672 15671 15672 15691 15692
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s CMD ["lepus", "ctl", "ping"]
+CMD ["lepus", "serve"]
