@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 
 use super::folder::LocalFolder;
-use super::frame::{BLOCK_BYTES, Frame, Header, Kind};
+use super::format::frame::{BLOCK_BYTES, Frame, Header, Kind};
 use super::{Error, Folder, Journal, journal};
 use crate::message::{BootEpoch, LogId, Seq};
 

@@ -28,6 +28,9 @@ pub enum Error {
     /// Data that had been synced is gone or fails its checksum.
     #[error("{path} is damaged at offset {offset}: {what}. With the broker stopped, run `lepus repair`")]
     Damaged { path: PathBuf, offset: u64, what: &'static str },
+    /// The disk refuses to give back what it holds.
+    #[error("cannot read {path} at offset {offset}: {cause}. Check the disk; `lepus repair` salvages what can be read")]
+    Unreadable { path: PathBuf, offset: u64, cause: io::Error },
     /// There is no room. Nothing was changed, and a later attempt may work.
     #[error("no space is left on the disk for {path}. Free some")]
     Full { path: PathBuf },

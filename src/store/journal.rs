@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use bytes::{Buf, BufMut};
 
 use super::error::lacks_space;
-use super::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
+use super::format::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
 use super::{DataDir, Error, Folder, FolderFile};
 
 pub(super) const NAME: &str = "catalog.journal";

@@ -5,10 +5,13 @@
 mod data_dir;
 mod error;
 mod folder;
-pub mod frame;
+pub mod format;
 mod journal;
+mod log;
 
 pub use data_dir::DataDir;
 pub use error::Error;
 pub use folder::{Folder, FolderFile};
+pub use format::notes::Target;
 pub use journal::Journal;
+pub use log::{LogMeters, Options, Recovered, Store, Ticket};

@@ -7,6 +7,8 @@ use bytes::{Buf, BufMut};
 
 pub const BLOCK_BYTES: usize = 4096;
 pub const HEADER_BYTES: usize = 44;
+/// The checksum that follows each body.
+pub const CHECK_BYTES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -104,6 +106,26 @@ impl Frame {
         Self::new(salt, offset).finish(kind, Notes { entries: &[], changes })
     }
 
+    pub fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes);
+    }
+
+    pub fn bodies_bytes(&self) -> usize {
+        self.bytes.len() - HEADER_BYTES
+    }
+
+    /// Where in the file the next body goes.
+    pub fn body_offset(&self) -> u64 {
+        self.offset + self.bytes.len() as u64
+    }
+
+    pub fn push_body(&mut self, body: &[u8]) {
+        let check = body_check(self.salt, self.body_offset(), body);
+        self.bytes.extend_from_slice(body);
+        self.bytes.extend_from_slice(&check);
+        self.bodies_check.update(&check);
+    }
+
     pub fn finish(mut self, kind: Kind, notes: Notes) -> Vec<u8> {
         let bodies_end = self.bytes.len();
         let frame_bytes = padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());
@@ -126,6 +148,18 @@ impl Frame {
         self.bytes[HEADER_BYTES - 4..HEADER_BYTES].copy_from_slice(&check.to_le_bytes());
         self.bytes
     }
+}
+
+/// The body of `record`, which is a body and its checksum as read from `offset`, if it is whole.
+pub fn verify_body(salt: u64, offset: u64, record: &[u8]) -> Option<&[u8]> {
+    let (body, check) = record.split_last_chunk()?;
+    (body_check(salt, offset, body) == *check).then_some(body)
+}
+
+fn body_check(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECK_BYTES] {
+    let mut hasher = crc32fast::Hasher::new_with_initial((salt ^ offset) as u32);
+    hasher.update(body);
+    hasher.finalize().to_le_bytes()
 }
 
 /// The size of a frame whose sections come to `section_bytes`.

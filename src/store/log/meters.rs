@@ -1,0 +1,39 @@
+//! What a log tells the management thread about itself.
+
+use std::time::Duration;
+
+use crate::message::{Count, Gauge};
+
+#[derive(Debug, Default)]
+pub struct LogMeters {
+    /// The size of all files, spare ones included.
+    pub disk_bytes: Gauge,
+    /// The part of that which is still needed.
+    pub live_bytes: Gauge,
+    pub cache_bytes: Gauge,
+    pub written_bytes: Count,
+    pub read_bytes: Count,
+    /// Bodies that compaction has copied forward.
+    pub compacted_bytes: Count,
+    pub syncs: Count,
+    /// The time that all syncs together took.
+    pub sync_micros: Count,
+    /// Syncs by duration, each in the first bucket of [`SYNC_BUCKETS`](Self::SYNC_BUCKETS) that holds it, or in none.
+    pub syncs_by_duration: [Count; Self::SYNC_BUCKETS.len()],
+}
+
+impl LogMeters {
+    /// Upper bounds in microseconds.
+    pub const SYNC_BUCKETS: [u64; 12] =
+        [100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000];
+
+    pub(super) fn count_sync(&self, bytes: usize, duration: Duration) {
+        let micros = duration.as_micros() as u64;
+        self.written_bytes.add(bytes as u64);
+        self.syncs.add(1);
+        self.sync_micros.add(micros);
+        if let Some(bucket) = Self::SYNC_BUCKETS.iter().position(|&bound| micros <= bound) {
+            self.syncs_by_duration[bucket].add(1);
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! One log: the bodies of its queues' messages, in memory while they are young and in segment files after that.
+//!
+//! A [`Store`]'s methods only change plain [`State`](state::State), and never wait. The loops of its driver watch that
+//! state and do the I/O: the writer commits, the reader loads, the compactor and the keeper reclaim space.
+
+mod cache;
+mod commit;
+mod compactor;
+mod files;
+mod keeper;
+mod ledger;
+mod loads;
+mod location;
+mod meters;
+mod reader;
+mod recovery;
+mod segments;
+mod staging;
+mod state;
+mod writer;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_lite::future::{self, poll_fn};
+
+use self::files::Files;
+pub use self::meters::LogMeters;
+use self::state::State;
+use self::writer::Head;
+use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
+use super::{Error, Target};
+use crate::message::{Meta, QueueId, Returns, Seq, SeqMap};
+use crate::runtime::disk::Disk;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The memory for bodies, written or not. It is allocated only as it is used.
+    pub cache_bytes: usize,
+    /// A commit takes no more messages once it is this large.
+    pub commit_bytes: usize,
+    /// A file starts at this size and doubles as it fills.
+    pub min_file_bytes: usize,
+    /// A segment is sealed at about this size, which is at most 8 MiB.
+    pub segment_bytes: usize,
+    pub meters: Arc<LogMeters>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            cache_bytes: 32 << 20,
+            commit_bytes: 512 << 10,
+            min_file_bytes: 256 << 10,
+            segment_bytes: MAX_BODY_OFFSET,
+            meters: Arc::default(),
+        }
+    }
+}
+
+/// A point in the order of a store's durable changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
+
+/// The durable messages that a queue had when its log was last open.
+#[derive(Debug, Default)]
+pub struct Recovered {
+    pub messages: SeqMap<Meta>,
+    pub returns: SeqMap<Returns>,
+}
+
+/// A handle to a log. Nothing reaches the disk unless [`run`](Self::run) is being polled.
+///
+/// Changes that no synced ticket covers may reach the disk in any order. So a message that moves between queues must
+/// not be removed from the first until the ticket of its append to the second is synced.
+pub struct Store<D: Disk>(Rc<Log<D>>);
+
+/// What a store's handles and its driver's loops share.
+struct Log<D: Disk> {
+    state: RefCell<State>,
+    files: Files<D>,
+    options: Options,
+    /// Waits here for the writer.
+    head: RefCell<Option<Head>>,
+}
+
+impl<D: Disk> Clone for Store<D> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<D: Disk> Store<D> {
+    /// Recovers the log, or begins one. The messages of queues that are not live are discarded.
+    pub async fn open(
+        disk: D,
+        options: Options,
+        is_live: impl Fn(QueueId) -> bool,
+    ) -> Result<(Self, HashMap<QueueId, Recovered>), Error> {
+        assert!(options.segment_bytes <= MAX_BODY_OFFSET, "the format has no room for larger offsets");
+        let files = Files::new(disk, options.meters.clone());
+        let (mut state, head, recovered) = recovery::recover(&files, &options, is_live).await?;
+        state.publish();
+        let log = Log { state: RefCell::new(state), files, options, head: RefCell::new(Some(head)) };
+        Ok((Self(Rc::new(log)), recovered))
+    }
+
+    /// Drives the log until it has been closed and flushed. After an error no further ticket is ever synced.
+    pub async fn run(&self) -> Result<(), Error> {
+        let log = &*self.0;
+        let head = log.head.take().expect("a store has one driver");
+        let finite = async { future::try_zip(writer::run(log, head), keeper::run(log)).await.map(drop) };
+        let endless = future::or(reader::run(log), future::or(compactor::run(log), compactor::sweep(log)));
+        let mut loops = pin!(future::or(finite, endless));
+        poll_fn(|cx| {
+            log.state.borrow_mut().set_driver(cx.waker());
+            let poll = loops.as_mut().poll(cx);
+            log.state.borrow_mut().publish();
+            poll
+        })
+        .await
+    }
+
+    /// Stores `message` once for all of `targets`. A queue must never use a sequence number twice.
+    pub fn append(&self, message: &[u8], meta: Meta, targets: &[Target]) {
+        let mut state = self.0.state.borrow_mut();
+        targets.chunks(MAX_TARGETS).for_each(|targets| state.append(message, meta, targets));
+    }
+
+    /// Shows a message to `look`, which must not use the store.
+    ///
+    /// `None` means that it is not in memory. It is then loaded and kept until it is read or removed, and
+    /// [`take_loaded`](Self::take_loaded) names its queue.
+    pub fn read<R>(&self, queue: QueueId, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.0.state.borrow_mut().read(queue, seq, look)
+    }
+
+    /// Loads the first few of the messages that `queue` will read next.
+    pub fn prefetch(&self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
+        self.0.state.borrow_mut().prefetch(queue, upcoming);
+    }
+
+    /// Adds the queues whose failed [`read`](Self::read) is worth another try.
+    pub fn take_loaded(&self, queues: &mut Vec<QueueId>) {
+        self.0.state.borrow_mut().take_loaded(queues);
+    }
+
+    pub fn remove(&self, queue: QueueId, seq: Seq) {
+        self.0.state.borrow_mut().remove(queue, seq);
+    }
+
+    pub fn set_returns(&self, queue: QueueId, seq: Seq, returns: Returns) {
+        self.0.state.borrow_mut().set_returns(queue, seq, returns);
+    }
+
+    /// Discards a queue's messages in the background. Its deletion must already be synced in the catalog.
+    pub fn drop_queue(&self, queue: QueueId) {
+        self.0.state.borrow_mut().drop_queue(queue);
+    }
+
+    /// Covers every durable append, remove and `set_returns` so far, and asks for a prompt commit.
+    pub fn ticket(&self) -> Ticket {
+        self.0.state.borrow_mut().ticket()
+    }
+
+    /// This ticket and all before it will survive a power cut.
+    pub fn synced(&self) -> Ticket {
+        self.0.state.borrow().synced
+    }
+
+    /// Whether publishers should wait: too much is unwritten, compaction lags or the disk is full.
+    pub fn is_congested(&self) -> bool {
+        self.0.state.borrow_mut().observe().is_congested
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.0.state.borrow_mut().observe().is_full
+    }
+
+    /// Ready once after any change to what `synced`, `take_loaded`, `is_congested` or `is_full` would say.
+    pub fn poll_progress(&self, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.state.borrow_mut().poll_progress(cx)
+    }
+
+    /// Frees what can be read again from the disk, and spills transient messages.
+    pub fn shrink_cache(&self) {
+        self.0.state.borrow_mut().shrink_cache();
+    }
+
+    /// Has [`run`](Self::run) flush and end.
+    pub fn close(&self) {
+        let mut state = self.0.state.borrow_mut();
+        state.is_closing = true;
+        state.wake_driver();
+    }
+}
+
+impl<D: Disk> Log<D> {
+    /// Waits until `found` finds something. Whoever makes that so must wake the driver.
+    async fn until<T>(&self, mut found: impl FnMut(&mut State) -> Option<T>) -> T {
+        poll_fn(|_| found(&mut self.state.borrow_mut()).map_or(Poll::Pending, Poll::Ready)).await
+    }
+
+    /// Changes the state in a way that another loop may be waiting for.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.borrow_mut();
+        state.wake_driver();
+        change(&mut state)
+    }
+}

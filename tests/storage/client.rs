@@ -1,0 +1,52 @@
+//! What a shard does with a store, for tests that run beside its driver.
+
+use std::task::Poll;
+
+use futures_lite::future::poll_fn;
+use lepus::message::{Meta, QueueId, Seq};
+use lepus::runtime::disk::Disk;
+use lepus::store::{Store, Target};
+
+/// Bytes that no other message has, and that can be made again to check them.
+pub fn body(id: u64, bytes: usize) -> Vec<u8> {
+    let mut body = id.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes().repeat(bytes.div_ceil(8));
+    body.truncate(bytes);
+    body
+}
+
+pub async fn until<D: Disk>(store: &Store<D>, mut holds: impl FnMut() -> bool) {
+    poll_fn(|cx| {
+        while !holds() {
+            std::task::ready!(store.poll_progress(cx));
+        }
+        Poll::Ready(())
+    })
+    .await;
+}
+
+pub async fn sync<D: Disk>(store: &Store<D>) {
+    let ticket = store.ticket();
+    until(store, || store.synced() >= ticket).await;
+}
+
+/// Appends `body(seq, bytes)`, as soon as the store is not congested.
+pub async fn publish<D: Disk>(store: &Store<D>, queue: u64, seq: u64, bytes: usize, durable: bool) {
+    until(store, || !store.is_congested()).await;
+    store.append(&body(seq, bytes), Meta::new(bytes, 0), &[Target { queue: QueueId(queue), seq: Seq(seq), durable }]);
+}
+
+/// Relies on one announcement of the load, after which the message must be there.
+pub async fn read<D: Disk>(store: &Store<D>, queue: u64, seq: u64) -> Vec<u8> {
+    let (queue, mut loaded) = (QueueId(queue), Vec::new());
+    store.take_loaded(&mut Vec::new());
+    if let Some(body) = store.read(queue, Seq(seq), <[u8]>::to_vec) {
+        return body;
+    }
+    store.prefetch(queue, (seq..seq + 300).map(Seq));
+    until(store, || {
+        store.take_loaded(&mut loaded);
+        loaded.contains(&queue)
+    })
+    .await;
+    store.read(queue, Seq(seq), <[u8]>::to_vec).expect("a loaded message is kept until it is read")
+}

@@ -1,0 +1,149 @@
+//! The store with direct I/O on a real file system.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use futures_lite::future;
+use lepus::message::{QueueId, Seq};
+use lepus::runtime::disk::{DirectDisk, block_on};
+use lepus::store::{Error, Options, Recovered, Store};
+
+use crate::client::{body, publish, read, sync};
+
+pub fn directory() -> tempfile::TempDir {
+    tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+pub fn small() -> Options {
+    let (min_file_bytes, segment_bytes) = (64 << 10, 256 << 10);
+    Options { cache_bytes: 512 << 10, commit_bytes: 64 << 10, min_file_bytes, segment_bytes, ..Options::default() }
+}
+
+/// Opens a log, does `work` beside its driver, and closes it.
+pub fn session(
+    path: &Path,
+    options: Options,
+    work: impl AsyncFnOnce(&Store<DirectDisk>, HashMap<QueueId, Recovered>),
+) -> Result<(), Error> {
+    let session = async {
+        let (store, recovered) = Store::open(DirectDisk::open(path).unwrap(), options, |_| true).await?;
+        let client = async {
+            work(&store, recovered).await;
+            store.close();
+            future::pending().await
+        };
+        future::or(store.run(), client).await
+    };
+    block_on(session).unwrap()
+}
+
+/// Flips a bit in the middle of a body, and returns the file and offset of that body.
+pub fn damage_body(log: &Path, body: &[u8]) -> (PathBuf, u64) {
+    let mut paths = log.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let find = |path: PathBuf| Some((memchr::memmem::find(&std::fs::read(&path).unwrap(), body)? as u64, path));
+    let (offset, path) = paths.find_map(find).unwrap();
+    let middle = body.len() / 2;
+    File::options().write(true).open(&path).unwrap().write_all_at(&[body[middle] ^ 1], offset + middle as u64).unwrap();
+    (path, offset)
+}
+
+/// Fills several segments with messages 0 to 999 of queue 1.
+pub fn fill(path: &Path) {
+    session(path, small(), async |store, _| {
+        for seq in 0..1000 {
+            publish(store, 1, seq, 1000, true).await;
+        }
+    })
+    .unwrap();
+}
+
+#[test]
+fn durable_messages_of_any_size_return_and_nothing_else_does() {
+    let (temp, sizes) = (directory(), [0, 1, 4096, 300_000, 20 << 20, 7]);
+    session(temp.path(), Options::default(), async |store, _| {
+        for (seq, bytes) in (0..).zip(sizes) {
+            publish(store, 1, seq, bytes, true).await;
+            publish(store, 2, seq, bytes, false).await;
+        }
+        publish(store, 1, 9, 10, true).await;
+        sync(store).await;
+        store.remove(QueueId(1), Seq(9));
+    })
+    .unwrap();
+    session(temp.path(), Options::default(), async |store, recovered| {
+        assert_eq!((recovered.len(), recovered[&QueueId(1)].messages.len()), (1, sizes.len()));
+        for (seq, bytes) in (0..).zip(sizes) {
+            assert!(read(store, 1, seq).await == body(seq, bytes));
+        }
+    })
+    .unwrap();
+}
+
+#[test]
+fn transient_messages_touch_the_disk_only_when_memory_is_short() {
+    let (temp, options) = (directory(), small());
+    let meters = options.meters.clone();
+    session(temp.path(), options, async |store, _| {
+        let written_at_start = meters.written_bytes.get();
+        for seq in 0..3000 {
+            publish(store, 1, seq, 1000, false).await;
+            store.remove(QueueId(1), Seq(seq));
+            future::yield_now().await;
+        }
+        assert_eq!(meters.written_bytes.get(), written_at_start);
+        for seq in 3000..6000 {
+            publish(store, 1, seq, 1000, false).await;
+        }
+        for seq in 3000..6000 {
+            assert_eq!(read(store, 1, seq).await, body(seq, 1000));
+            assert!(meters.cache_bytes.get() < 600 << 10);
+        }
+    })
+    .unwrap();
+}
+
+#[test]
+fn damage_that_a_read_finds_stops_the_store_and_names_the_place() {
+    let temp = directory();
+    fill(temp.path());
+    let place = damage_body(temp.path(), &body(17, 1000));
+    let outcome = session(temp.path(), small(), async |store, _| {
+        for seq in 0..=17 {
+            assert_eq!(read(store, 1, seq).await, body(seq, 1000));
+        }
+    });
+    assert!(matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1)));
+}
+
+#[test]
+fn damage_to_the_last_commit_is_not_taken_for_a_torn_tail() {
+    let temp = directory();
+    session(temp.path(), small(), async |store, _| publish(store, 1, 5, 1000, true).await).unwrap();
+    let place = damage_body(temp.path(), &body(5, 1000));
+    let outcome = session(temp.path(), small(), async |_, _| {});
+    assert!(matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1)));
+}
+
+#[test]
+fn loss_of_any_file_with_messages_is_noticed() {
+    let temp = directory();
+    fill(temp.path());
+    let mut noticed = 0;
+    for path in temp.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>() {
+        let bytes = std::fs::read(&path).unwrap();
+        if bytes.iter().any(|&byte| byte != 0) {
+            for remains in [&bytes[..8192], &[]] {
+                std::fs::write(&path, remains).unwrap();
+                assert!(matches!(session(temp.path(), small(), async |_, _| {}), Err(Error::Damaged { .. })));
+            }
+            std::fs::remove_file(&path).unwrap();
+            assert!(matches!(session(temp.path(), small(), async |_, _| {}), Err(Error::Damaged { .. })));
+            std::fs::write(&path, bytes).unwrap();
+            noticed += 1;
+        }
+    }
+    assert!(noticed >= 4);
+    session(temp.path(), small(), async |_, found| assert_eq!(found[&QueueId(1)].messages.len(), 1000)).unwrap();
+}
