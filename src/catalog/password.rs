@@ -27,6 +27,13 @@ impl Hashing {
         }
     }
 
+    /// The one whose salted hashes are as long as this.
+    pub fn of_hash(hash: &[u8]) -> Option<Self> {
+        [Self::Sha256, Self::Sha512, Self::Md5]
+            .into_iter()
+            .find(|hashing| SALT_BYTES + hashing.digest(b"", b"").len() == hash.len())
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Sha256 => "rabbit_password_hashing_sha256",

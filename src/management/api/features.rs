@@ -1,0 +1,50 @@
+//! What tools ask about the cluster as a whole: its name, and RabbitMQ's feature flags.
+
+use serde_json::{Value, json};
+
+use crate::management::call::{self, Call, Reply};
+use crate::management::{Error, parameters};
+
+/// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
+const FLAGS: [(&str, &str); 8] = [
+    ("detailed_queues_endpoint", "The route /api/queues/detailed"),
+    ("drop_unroutable_metric", "A count of unroutable messages that were dropped"),
+    ("empty_basic_get_metric", "A count of basic.get on an empty queue"),
+    ("implicit_default_bindings", "Each queue is bound to the default exchange"),
+    ("maintenance_mode_status", "A node can be drained"),
+    ("quorum_queue", "Quorum queues"),
+    ("user_limits", "Limits on a user's connections and channels"),
+    ("virtual_host_metadata", "Descriptions and tags of vhosts"),
+];
+
+pub async fn cluster_name(call: Call) -> Reply {
+    call::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
+}
+
+pub async fn rename_cluster(call: Call) -> Reply {
+    call.run(parameters::set(parameters::CLUSTER_NAME, &call.fields()?.required_text("name")?.into())).await?;
+    call::no_content()
+}
+
+pub async fn flags(call: Call) -> Reply {
+    call.list(FLAGS.map(|(name, desc)| {
+        json!({ "name": name, "desc": desc, "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "lepus" })
+    }))
+}
+
+pub async fn enable(call: Call) -> Reply {
+    match call.part("name") {
+        name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => call::no_content(),
+        name => Err(Error::bad_request(format!("Lepus has no feature flag '{name}'"))),
+    }
+}
+
+/// Lepus has no plugins, and deprecates nothing.
+pub async fn none(call: Call) -> Reply {
+    call.list::<Value>([])
+}
+
+/// A single node leads all its queues, so they are balanced.
+pub async fn rebalance(_: Call) -> Reply {
+    call::no_content()
+}

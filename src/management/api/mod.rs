@@ -1,0 +1,175 @@
+//! RabbitMQ's management API. This table is the only way in, and names the tag that each route needs; whether the
+//! caller may enter the vhost or touch the resource is decided by its [`Actor`](super::Actor).
+
+mod bindings;
+mod definitions;
+mod exchanges;
+mod features;
+mod policies;
+mod queues;
+mod users;
+mod vhosts;
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodFilter, on};
+
+pub use bindings::properties_key;
+pub use exchanges::ExchangeIn;
+
+use super::call::{Call, Reply};
+use super::{Context, Error, Rank};
+use crate::catalog::PolicyKind::{Operator, Ordinary};
+
+const GET: MethodFilter = MethodFilter::GET;
+const PUT: MethodFilter = MethodFilter::PUT;
+const POST: MethodFilter = MethodFilter::POST;
+const DELETE: MethodFilter = MethodFilter::DELETE;
+
+pub fn router(context: &Arc<Context>) -> Router {
+    let table = Table { context: context.clone(), rank: Rank::Management, router: Router::new() };
+    let table = for_administrators(for_monitors(for_policymakers(for_all(table))));
+    table.router.method_not_allowed_fallback(async || {
+        Error::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this path does not take that method")
+    })
+}
+
+fn for_all(table: Table) -> Table {
+    table
+        .needing(Rank::Management)
+        .add(GET, &["whoami"], users::whoami)
+        .add(GET, &["cluster-name"], features::cluster_name)
+        .add(GET, &["feature-flags"], features::flags)
+        .add(GET, &["extensions", "deprecated-features", "deprecated-features/used"], features::none)
+        .add(GET, &["vhosts"], vhosts::list)
+        .add(GET, &["vhosts/{name}"], vhosts::show)
+        .add(GET, &["vhost-limits", "vhost-limits/{vhost}"], vhosts::limits)
+        .add(GET, &["exchanges", "exchanges/{vhost}"], exchanges::list)
+        .add(GET, &["exchanges/{vhost}/{name}"], exchanges::show)
+        .add(PUT, &["exchanges/{vhost}/{name}"], exchanges::declare)
+        .add(DELETE, &["exchanges/{vhost}/{name}"], exchanges::delete)
+        .add(GET, &["exchanges/{vhost}/{name}/bindings/source"], bindings::from_exchange)
+        .add(GET, &["exchanges/{vhost}/{name}/bindings/destination"], bindings::to_exchange)
+        .add(GET, &["queues", "queues/detailed", "queues/{vhost}"], queues::list)
+        .add(GET, &["queues/{vhost}/{name}"], queues::show)
+        .add(PUT, &["queues/{vhost}/{name}"], queues::declare)
+        .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
+        .add(GET, &["bindings", "bindings/{vhost}"], bindings::list)
+        .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::list_between)
+        .add(POST, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::bind)
+        .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"], bindings::show)
+        .add(DELETE, &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"], bindings::unbind)
+        .add(GET, &["policies", "policies/{vhost}"], |call| policies::list(call, Ordinary))
+        .add(GET, &["operator-policies", "operator-policies/{vhost}"], |call| policies::list(call, Operator))
+}
+
+fn for_policymakers(table: Table) -> Table {
+    table
+        .needing(Rank::Policymaker)
+        .add(GET, &["policies/{vhost}/{name}"], |call| policies::show(call, Ordinary))
+        .add(PUT, &["policies/{vhost}/{name}"], |call| policies::put(call, Ordinary))
+        .add(DELETE, &["policies/{vhost}/{name}"], |call| policies::delete(call, Ordinary))
+        .add(GET, &["parameters", "parameters/{component}", "parameters/{component}/{vhost}"], policies::parameters)
+        .add(GET, &["parameters/{component}/{vhost}/{name}"], policies::parameter)
+        .add(PUT, &["parameters/{component}/{vhost}/{name}"], policies::put_parameter)
+        .add(DELETE, &["parameters/{component}/{vhost}/{name}"], policies::delete_parameter)
+        .add(GET, &["global-parameters"], policies::globals)
+        .add(GET, &["global-parameters/{name}"], policies::global)
+        .add(PUT, &["global-parameters/{name}"], policies::put_global)
+        .add(DELETE, &["global-parameters/{name}"], policies::delete_global)
+}
+
+fn for_monitors(table: Table) -> Table {
+    table.needing(Rank::Monitoring)
+}
+
+fn for_administrators(table: Table) -> Table {
+    table
+        .needing(Rank::Administrator)
+        .add(PUT, &["cluster-name"], features::rename_cluster)
+        .add(PUT, &["feature-flags/{name}/enable"], features::enable)
+        .add(POST, &["rebalance/queues"], features::rebalance)
+        .add(GET, &["definitions", "definitions/{vhost}"], definitions::export)
+        .add(POST, &["definitions", "definitions/{vhost}"], definitions::import)
+        .add(PUT, &["vhosts/{name}"], vhosts::put)
+        .add(DELETE, &["vhosts/{name}"], vhosts::delete)
+        .add(POST, &["vhosts/{name}/deletion/protection"], |call| vhosts::protect(call, true))
+        .add(DELETE, &["vhosts/{name}/deletion/protection"], |call| vhosts::protect(call, false))
+        .add(PUT, &["vhost-limits/{vhost}/{limit}"], vhosts::set_limit)
+        .add(DELETE, &["vhost-limits/{vhost}/{limit}"], vhosts::lift_limit)
+        .add(GET, &["operator-policies/{vhost}/{name}"], |call| policies::show(call, Operator))
+        .add(PUT, &["operator-policies/{vhost}/{name}"], |call| policies::put(call, Operator))
+        .add(DELETE, &["operator-policies/{vhost}/{name}"], |call| policies::delete(call, Operator))
+        .add(GET, &["users"], users::list)
+        .add(GET, &["users/without-permissions"], users::without_permissions)
+        .add(POST, &["users/bulk-delete"], users::delete_many)
+        .add(GET, &["users/{user}"], users::show)
+        .add(PUT, &["users/{user}"], users::put)
+        .add(DELETE, &["users/{user}"], users::delete)
+        .add(GET, &["user-limits", "user-limits/{user}"], users::limits)
+        .add(PUT, &["user-limits/{user}/{limit}"], users::set_limit)
+        .add(DELETE, &["user-limits/{user}/{limit}"], users::lift_limit)
+        .add(GET, &["permissions", "users/{user}/permissions", "vhosts/{vhost}/permissions"], users::permissions)
+        .add(GET, &["permissions/{vhost}/{user}"], users::permission)
+        .add(PUT, &["permissions/{vhost}/{user}"], users::permit)
+        .add(DELETE, &["permissions/{vhost}/{user}"], users::revoke)
+        .add(GET, &["topic-permissions", "users/{user}/topic-permissions"], users::topic_permissions)
+        .add(GET, &["vhosts/{vhost}/topic-permissions", "topic-permissions/{vhost}/{user}"], users::topic_permissions)
+        .add(PUT, &["topic-permissions/{vhost}/{user}"], users::permit_topics)
+        .add(
+            DELETE,
+            &["topic-permissions/{vhost}/{user}", "topic-permissions/{vhost}/{user}/{exchange}"],
+            users::revoke_topics,
+        )
+}
+
+struct Table {
+    context: Arc<Context>,
+    rank: Rank,
+    router: Router,
+}
+
+impl Table {
+    /// For the routes that follow.
+    fn needing(self, rank: Rank) -> Self {
+        Self { rank, ..self }
+    }
+
+    fn add<F>(self, method: MethodFilter, paths: &[&str], handler: fn(Call) -> F) -> Self
+    where
+        F: Future<Output = Reply> + Send + 'static,
+    {
+        // Behind one type, axum's machinery is compiled once and not once for each route.
+        self.add_boxed(method, paths, Arc::new(move |call| Box::pin(handler(call))))
+    }
+
+    fn add_boxed(mut self, method: MethodFilter, paths: &[&str], handler: Handler) -> Self {
+        let (context, rank) = (self.context.clone(), self.rank);
+        let endpoint = move |request: Request| async move {
+            match Call::admit(context, rank, request).await {
+                Ok(call) => handler(call).await.into_response(),
+                Err(error) => challenge(error),
+            }
+        };
+        for path in paths {
+            self.router = self.router.route(&format!("/api/{path}"), on(method, endpoint.clone()));
+        }
+        self
+    }
+}
+
+type Handler = Arc<dyn Fn(Call) -> futures_lite::future::Boxed<Reply> + Send + Sync>;
+
+/// Some clients send their password only once they have been asked for it.
+fn challenge(error: Error) -> Response {
+    let mut response = error.into_response();
+    if response.status() == StatusCode::UNAUTHORIZED {
+        let scheme = HeaderValue::from_static(r#"Basic realm="RabbitMQ Management""#);
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, scheme);
+    }
+    response
+}

@@ -1,0 +1,83 @@
+//! Vhosts and their limits.
+
+use axum::http::StatusCode;
+use serde_json::json;
+
+use crate::catalog::{Command, Vhost, queue_type_name};
+use crate::management::call::{Call, Reply, no_content};
+use crate::management::commands::{self, VHOST_LIMITS};
+use crate::management::document::{Document, Fields};
+use crate::management::json::missing;
+use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
+use crate::management::{Actor, Error, entries};
+
+impl Document for Vhost {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+        fields.put("name", &*self.name);
+        fields.put("description", &*self.description);
+        fields.put("tags", &*self.tags);
+        fields.put("default_queue_type", queue_type_name(self.default_queue_type));
+        fields.put("protected_from_deletion", self.protected);
+        fields.put("tracing", false);
+        fields.put_with("metadata", || entries::vhost_metadata(self));
+        fields.put_with("cluster_state", || json!({ &actor.context.config().node_name: "running" }));
+        let trend = actor.context.rates.of_vhosts([self]);
+        trend.describe_depths(fields);
+        trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
+    }
+}
+
+pub async fn list(call: Call) -> Reply {
+    call.list(call.monitored_vhosts().cloned())
+}
+
+pub async fn show(call: Call) -> Reply {
+    match call.catalog.vhost(call.part("name")) {
+        Some(vhost) if !call.caller.may_monitor(&vhost.name) => Err(call.caller.shut_out_of(&vhost.name)),
+        vhost => call.show(vhost.cloned()),
+    }
+}
+
+pub async fn put(call: Call) -> Reply {
+    let creator = call.caller.user().map(|user| user.name.clone());
+    call.answer(commands::vhost(call.part("name"), &call.fields()?, creator)?).await
+}
+
+pub async fn delete(call: Call) -> Reply {
+    call.answer(Command::DeleteVhost { name: call.part("name").into() }).await.map_err(|error| match error.status {
+        StatusCode::BAD_REQUEST => Error::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", error.reason),
+        _ => error,
+    })
+}
+
+pub async fn protect(call: Call, protected: bool) -> Reply {
+    let (name, protected) = (call.vhost(call.part("name"))?.name.clone(), Some(protected));
+    call.answer(Command::PutVhost {
+        name,
+        description: None,
+        tags: None,
+        default_queue_type: None,
+        protected,
+        creator: None,
+    })
+    .await
+}
+
+pub async fn limits(call: Call) -> Reply {
+    let limits = |vhost: &Vhost| Some(json!({ "vhost": vhost.name, "value": entries::vhost_limits(vhost)? }));
+    call.list(call.scope()?.into_iter().filter_map(limits))
+}
+
+pub async fn set_limit(call: Call) -> Reply {
+    let value = call.fields()?.integer("value")?.ok_or_else(|| missing("value"))?;
+    call.run(commands::limit(VHOST_LIMITS, &call.own_vhost()?.name, call.part("limit"), Some(value))?).await?;
+    no_content()
+}
+
+pub async fn lift_limit(call: Call) -> Reply {
+    call.answer(commands::limit(VHOST_LIMITS, &call.own_vhost()?.name, call.part("limit"), None)?).await
+}

@@ -1,0 +1,76 @@
+//! Why a request failed: a status, and JSON with RabbitMQ's word for the kind of failure and a reason in plain words.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::amqp::{self, ReplyCode};
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct Error {
+    pub status: StatusCode,
+    pub kind: &'static str,
+    pub reason: String,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn new(status: StatusCode, kind: &'static str, reason: impl Into<String>) -> Self {
+        Self { status, kind, reason: reason.into() }
+    }
+
+    pub fn bad_request(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "bad_request", reason)
+    }
+
+    pub fn not_authorized(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "not_authorized", reason)
+    }
+
+    pub fn forbidden(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", reason)
+    }
+
+    /// Tools compare this body word for word.
+    pub fn not_found() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
+    }
+
+    pub fn unavailable(reason: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "service_unavailable", reason)
+    }
+
+    /// For when what is missing was named in the body, and is not what the path stands for.
+    #[must_use]
+    pub fn blaming_body(self) -> Self {
+        if self.status == StatusCode::NOT_FOUND { Self::bad_request(self.reason) } else { self }
+    }
+
+    /// Says in what the fault lies.
+    #[must_use]
+    pub fn within(self, what: &str) -> Self {
+        Self { reason: format!("{what}: {}", self.reason), ..self }
+    }
+}
+
+impl From<amqp::Error> for Error {
+    fn from(amqp::Error { code, text }: amqp::Error) -> Self {
+        match code {
+            ReplyCode::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
+            ReplyCode::AccessRefused => Self::not_authorized(text),
+            ReplyCode::ResourceError | ReplyCode::ConnectionForced | ReplyCode::InternalError => {
+                Self::unavailable(text)
+            }
+            _ => Self::bad_request(text),
+        }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        (self.status, Json(json!({ "error": self.kind, "reason": self.reason }))).into_response()
+    }
+}

@@ -1,0 +1,121 @@
+//! Filters, sorts and pages a list before any of it becomes JSON.
+
+use std::cmp::Ordering;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use serde_json::Value;
+
+use super::document::{Columns, Document};
+use super::{Actor, Error, Result};
+use crate::catalog::Pattern;
+
+const MAX_PAGE_SIZE: usize = 500;
+/// One name bounds a pattern's backtracking, and this bounds it over all names.
+const FILTER_BUDGET: Duration = Duration::from_secs(2);
+
+/// Which part of a list is wanted, and in what order.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Selection<'a> {
+    /// Part of a name, in any case.
+    pub name: &'a str,
+    pub use_regex: bool,
+    /// The path of a field, such as `message_stats.publish`. Without one the list keeps its order.
+    pub sort: &'a str,
+    pub sort_reverse: bool,
+    /// The page's number, from 1, and its size.
+    pub page: Option<(usize, usize)>,
+}
+
+pub struct Page<T> {
+    pub items: Vec<T>,
+    pub total_count: usize,
+    pub filtered_count: usize,
+    pub page_count: usize,
+}
+
+impl Selection<'_> {
+    pub fn select<T: Document>(&self, actor: &Actor, items: Vec<T>) -> Result<Page<T>> {
+        let total_count = items.len();
+        let mut items = self.filter(items)?;
+        let filtered_count = items.len();
+        let (number, size) = self.page.unwrap_or((1, filtered_count.max(1)));
+        if self.page.is_some() && (number == 0 || !(1..=MAX_PAGE_SIZE).contains(&size)) {
+            return Err(invalid_paging());
+        }
+        let page_count = filtered_count.div_ceil(size);
+        if number > page_count.max(1) {
+            let reason = format!("there is no page {number}, only {page_count} of size {size}");
+            return Err(Error::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
+        }
+        if !self.sort.is_empty() {
+            let column = Columns::parse(self.sort);
+            items.sort_by_cached_key(|item| SortKey::at(self.sort, item.to_json(actor, &column, true)));
+        }
+        if self.sort_reverse {
+            items.reverse();
+        }
+        let items = items.into_iter().skip((number - 1) * size).take(size).collect();
+        Ok(Page { items, total_count, filtered_count, page_count })
+    }
+
+    fn filter<T: Document>(&self, mut items: Vec<T>) -> Result<Vec<T>> {
+        if self.name.is_empty() {
+            return Ok(items);
+        }
+        if !self.use_regex {
+            let part = self.name.to_lowercase();
+            items.retain(|item| item.name().to_lowercase().contains(&part));
+            return Ok(items);
+        }
+        let (pattern, deadline) = (Pattern::new(&format!("(?i){}", self.name))?, Instant::now() + FILTER_BUDGET);
+        let mut in_time = true;
+        items.retain(|item| {
+            in_time = in_time && Instant::now() < deadline;
+            in_time && pattern.matches(item.name().as_bytes())
+        });
+        if in_time { Ok(items) } else { Err(Error::bad_request("the pattern in 'name' takes too long to search with")) }
+    }
+}
+
+pub(super) fn invalid_paging() -> Error {
+    let reason = format!("'page' counts from 1, and 'page_size' goes from 1 to {MAX_PAGE_SIZE}");
+    Error::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason)
+}
+
+/// What is absent comes first, then numbers, then text.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum SortKey {
+    Absent,
+    Number(Total),
+    Text(String),
+}
+
+impl SortKey {
+    fn at(path: &str, mut document: Value) -> Self {
+        match path.split('.').try_fold(&mut document, |value, name| value.get_mut(name)).map(Value::take) {
+            None | Some(Value::Null) => Self::Absent,
+            Some(Value::Number(number)) => Self::Number(Total(number.as_f64().unwrap_or_default())),
+            Some(Value::String(text)) => Self::Text(text),
+            Some(other) => Self::Text(other.to_string()),
+        }
+    }
+}
+
+/// JSON has no NaN, so its numbers are totally ordered.
+#[derive(PartialEq)]
+struct Total(f64);
+
+impl Eq for Total {}
+
+impl PartialOrd for Total {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Total {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.total_cmp(&other.0)
+    }
+}

@@ -1,0 +1,195 @@
+//! Rates, from counters that only rise. A rate runs from an earlier sample until the moment it is asked for, so it is
+//! as current as the counts beside it. Things that have never counted anything take no room in a sample.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+
+use super::document::{Fields, rated};
+use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
+use crate::message::{Counter, Meters, QueueId, Tally};
+
+/// A rate covers between one and two of these.
+pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(2500);
+
+/// The counters and depths of something at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Reading {
+    pub tally: Tally,
+    pub ready: u64,
+    pub unacked: u64,
+    /// Waiting for a retry.
+    pub delayed: u64,
+}
+
+impl Reading {
+    pub fn of_queue(queue: &QueueDef) -> Self {
+        let meters = &queue.meters;
+        Self {
+            tally: meters.counters.read(),
+            ready: meters.ready.get(),
+            unacked: meters.unacked.get(),
+            delayed: meters.delayed.get(),
+        }
+    }
+
+    pub fn of_vhost(vhost: &Vhost) -> Self {
+        vhost.queues().fold(Self::of_meters(&vhost.meters), |mut sum, queue| {
+            sum.ready += queue.meters.ready.get();
+            sum.unacked += queue.meters.unacked.get();
+            sum.delayed += queue.meters.delayed.get();
+            sum
+        })
+    }
+
+    fn of_meters(meters: &Meters) -> Self {
+        Self { tally: meters.read(), ..Self::default() }
+    }
+
+    pub fn messages(&self) -> u64 {
+        self.ready + self.unacked + self.delayed
+    }
+
+    pub fn sum(&self, counters: &[Counter]) -> u64 {
+        counters.iter().map(|&counter| self.tally.get(counter)).sum()
+    }
+
+    fn absorb(&mut self, other: &Self) {
+        self.tally.absorb(&other.tally);
+        self.ready += other.ready;
+        self.unacked += other.unacked;
+        self.delayed += other.delayed;
+    }
+}
+
+/// Two readings of one thing.
+#[derive(Clone, Copy, Debug)]
+pub struct Trend {
+    pub now: Reading,
+    pub before: Reading,
+    pub elapsed: Duration,
+}
+
+impl Trend {
+    /// The change a second in what `measure` reads, to one decimal place.
+    pub fn rate(&self, measure: impl Fn(&Reading) -> u64) -> f64 {
+        per_second(measure(&self.before), measure(&self.now), self.elapsed)
+    }
+
+    pub fn describe_depths(&self, fields: &mut Fields) {
+        fields.put_rated(rated!("messages"), self.now.messages(), || self.rate(Reading::messages));
+        fields.put_rated(rated!("messages_ready"), self.now.ready, || self.rate(|reading| reading.ready));
+        fields.put_rated(rated!("messages_unacknowledged"), self.now.unacked, || self.rate(|reading| reading.unacked));
+    }
+
+    pub fn describe_stats(&self, stats: &[&[Stat]], fields: &mut Fields) {
+        if fields.with_stats {
+            fields.nest("message_stats", |fields| {
+                for &(names, counters) in stats.iter().copied().flatten() {
+                    fields.put_rated(names, self.now.sum(counters), || self.rate(|reading| reading.sum(counters)));
+                }
+            });
+        }
+    }
+}
+
+pub fn per_second(before: u64, now: u64, elapsed: Duration) -> f64 {
+    // Just after a start, a moment's worth would be blown up into a rate that never was.
+    let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(1.0);
+    (rate * 10.0).round() / 10.0
+}
+
+/// A field of `message_stats`, and the counters that add up to it.
+pub type Stat = ([&'static str; 2], &'static [Counter]);
+
+pub const QUEUE_STATS: &[Stat] = &[
+    (rated!("publish"), &[Counter::Published]),
+    (rated!("deliver"), &[Counter::Delivered]),
+    (rated!("deliver_no_ack"), &[Counter::DeliveredNoAck]),
+    (rated!("get"), &[Counter::Got]),
+    (rated!("get_no_ack"), &[Counter::GotNoAck]),
+    (rated!("get_empty"), &[Counter::GetEmpty]),
+    (rated!("deliver_get"), &[Counter::Delivered, Counter::DeliveredNoAck, Counter::Got, Counter::GotNoAck]),
+    (rated!("redeliver"), &[Counter::Redelivered]),
+    (rated!("ack"), &[Counter::Acked]),
+];
+
+pub const PUBLISHER_STATS: &[Stat] = &[
+    (rated!("confirm"), &[Counter::Confirmed]),
+    (rated!("drop_unroutable"), &[Counter::UnroutableDropped]),
+    (rated!("return_unroutable"), &[Counter::UnroutableReturned]),
+];
+
+pub const EXCHANGE_STATS: &[Stat] = &[
+    (rated!("publish_in"), &[Counter::Published]),
+    (rated!("publish_out"), &[Counter::Routed]),
+    (rated!("drop_unroutable"), &[Counter::UnroutableDropped]),
+    (rated!("return_unroutable"), &[Counter::UnroutableReturned]),
+];
+
+/// The last two samples, the older first.
+pub struct Rates(ArcSwap<[Arc<Sample>; 2]>);
+
+struct Sample {
+    taken_at: Instant,
+    queues: foldhash::HashMap<QueueId, Reading>,
+    /// Of vhosts and exchanges, by the address of their meters. Holding those keeps the address from being reused.
+    others: foldhash::HashMap<usize, (Arc<Meters>, Reading)>,
+}
+
+impl Rates {
+    pub fn new(catalog: &Catalog) -> Self {
+        let first = Arc::new(Sample::of(catalog));
+        Self(ArcSwap::from_pointee([first.clone(), first]))
+    }
+
+    pub fn sample(&self, catalog: &Catalog) {
+        let older = self.0.load()[1].clone();
+        self.0.store(Arc::new([older, Arc::new(Sample::of(catalog))]));
+    }
+
+    pub fn of_queue(&self, queue: &QueueDef) -> Trend {
+        self.trend(Reading::of_queue(queue), |sample| sample.queues.get(&queue.queue.id).copied())
+    }
+
+    pub fn of_exchange(&self, exchange: &Exchange) -> Trend {
+        self.trend(Reading::of_meters(&exchange.meters), |sample| sample.other(&exchange.meters))
+    }
+
+    /// Their sum. It reads every queue in them.
+    pub fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
+        let mut sum = self.trend(Reading::default(), |_| None);
+        for vhost in vhosts {
+            let trend = self.trend(Reading::of_vhost(vhost), |sample| sample.other(&vhost.meters));
+            sum.now.absorb(&trend.now);
+            sum.before.absorb(&trend.before);
+        }
+        sum
+    }
+
+    fn trend(&self, now: Reading, find: impl FnOnce(&Sample) -> Option<Reading>) -> Trend {
+        let older = &self.0.load()[0];
+        Trend { now, before: find(older).unwrap_or_default(), elapsed: older.taken_at.elapsed() }
+    }
+}
+
+impl Sample {
+    fn of(catalog: &Catalog) -> Self {
+        let mut sample = Self { taken_at: Instant::now(), queues: Default::default(), others: Default::default() };
+        let is_used = |reading: &Reading| *reading != Reading::default();
+        for vhost in catalog.vhosts() {
+            let queues = vhost.queues().map(|queue| (queue.queue.id, Reading::of_queue(queue)));
+            sample.queues.extend(queues.filter(|(_, reading)| is_used(reading)));
+            let exchanges = vhost.exchanges().map(|exchange| (&exchange.meters, Reading::of_meters(&exchange.meters)));
+            let used =
+                exchanges.chain([(&vhost.meters, Reading::of_vhost(vhost))]).filter(|(_, reading)| is_used(reading));
+            sample.others.extend(used.map(|(meters, reading)| (Arc::as_ptr(meters).addr(), (meters.clone(), reading))));
+        }
+        sample
+    }
+
+    fn other(&self, meters: &Arc<Meters>) -> Option<Reading> {
+        self.others.get(&Arc::as_ptr(meters).addr()).map(|&(_, reading)| reading)
+    }
+}

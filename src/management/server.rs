@@ -1,0 +1,153 @@
+//! Serves an axum router over TCP, TLS or the control socket. Connections are bounded in number, and one that says
+//! nothing is closed.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use axum::Router;
+use axum::http::Request;
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::{Domain, Socket, Type};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream, UnixListener};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+
+use crate::config::Certificates;
+
+pub const CONTROL_SOCKET: &str = "control.sock";
+
+const MAX_CONNECTIONS: usize = 1024;
+const MAX_HEAD_BYTES: usize = 64 * 1024;
+/// For a TLS handshake, and for the next request's headers.
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Accepting fails while the process has no file descriptor to spare.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// Where a request came from. Every request carries one among its extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peer {
+    Network {
+        address: IpAddr,
+        tls: bool,
+    },
+    /// Through the control socket.
+    Owner,
+}
+
+impl Peer {
+    pub fn is_local(self) -> bool {
+        match self {
+            Self::Network { address, .. } => address.is_loopback(),
+            Self::Owner => true,
+        }
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Network { address, .. } => address.fmt(formatter),
+            Self::Owner => formatter.write_str(CONTROL_SOCKET),
+        }
+    }
+}
+
+/// `[::]` stands for every interface, also on a host without IPv6.
+pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let is_everywhere = address.is_ipv6() && address.ip().is_unspecified();
+    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
+        Err(_) if is_everywhere => return bind((Ipv4Addr::UNSPECIFIED, address.port()).into()),
+        socket => socket?,
+    };
+    if is_everywhere {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_reuse_address(true)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(128)?;
+    Ok(socket.into())
+}
+
+/// The caller holds the directory's lock, so a socket that is there was left by a crash.
+pub fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListener> {
+    let path = data_dir.join(CONTROL_SOCKET);
+    let _ = fs::remove_file(&path);
+    // A socket's address holds only 107 bytes, which a data directory's path may exceed.
+    let directory = fs::File::open(data_dir)?;
+    let listener =
+        std::os::unix::net::UnixListener::bind(format!("/proc/self/fd/{}/{CONTROL_SOCKET}", directory.as_raw_fd()))?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub async fn serve(listener: TcpListener, certificates: Option<Certificates>, app: Router) {
+    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = room.clone().acquire_owned().await {
+        let Ok((stream, address)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let (certificates, app) = (certificates.clone(), app.clone());
+        tokio::spawn(async move {
+            if let Err(error) = greet(stream, address, certificates, app).await {
+                tracing::debug!(%address, %error, "an HTTP connection failed");
+            }
+            drop(place);
+        });
+    }
+}
+
+pub async fn serve_control(listener: UnixListener, app: Router) {
+    let owner = rustix::process::geteuid().as_raw();
+    loop {
+        match listener.accept().await {
+            // The socket had wider permissions for a moment after it was bound.
+            Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| [owner, 0].contains(&peer.uid())) => {
+                tokio::spawn(converse(stream, Peer::Owner, app.clone()));
+            }
+            Ok(_) => {}
+            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn greet(
+    stream: TcpStream,
+    address: SocketAddr,
+    certificates: Option<Certificates>,
+    app: Router,
+) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let peer = Peer::Network { address: address.ip().to_canonical(), tls: certificates.is_some() };
+    let Some(certificates) = certificates else { return converse(stream, peer, app).await };
+    let handshake = TlsAcceptor::from(certificates.current()).accept(stream);
+    converse(tokio::time::timeout(SILENCE_TIMEOUT, handshake).await??, peer, app).await
+}
+
+async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, app: Router) -> io::Result<()> {
+    let app = TowerToHyperService::new(app);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        request.extensions_mut().insert(peer);
+        app.call(request)
+    });
+    hyper::server::conn::http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(SILENCE_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES)
+        .title_case_headers(true)
+        .half_close(true)
+        .serve_connection(TokioIo::new(stream), service)
+        .await
+        .map_err(io::Error::other)
+}
