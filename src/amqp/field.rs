@@ -4,12 +4,12 @@
 use std::fmt::Display;
 
 use bytes::BufMut;
-use nom::bytes::complete::take;
-use nom::error::{ErrorKind, ParseError};
+use nom::bytes::take;
 use nom::number::complete::{be_u8, be_u16, be_u32, be_u64};
 use nom::{IResult, Parser};
 
 use super::error::{Error, ReplyCode};
+use super::input::Input;
 use super::view::{MAX_TABLE_DEPTH, TableView};
 
 /// The most that a name, a routing key or a string property can hold.
@@ -39,19 +39,6 @@ impl Fault {
     }
 }
 
-/// The parsers of numbers and slices can fail in one way only.
-impl ParseError<&[u8]> for Fault {
-    #[inline]
-    fn from_error_kind(_: &[u8], _: ErrorKind) -> Self {
-        Self::Truncated
-    }
-
-    #[inline]
-    fn append(_: &[u8], _: ErrorKind, other: Self) -> Self {
-        other
-    }
-}
-
 /// Takes fields off the front of a payload that has arrived whole.
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
@@ -66,11 +53,17 @@ impl<'a> Reader<'a> {
         Self { rest: input, bits: None }
     }
 
+    /// The parsers of numbers and slices fail in one way only.
     #[inline(always)]
-    fn run<T>(&mut self, parser: impl FnOnce(&'a [u8]) -> IResult<&'a [u8], T, Fault>) -> Result<T, Fault> {
-        let (rest, value) = parser(self.rest).map_err(|_| Fault::Truncated)?;
+    fn run<T>(&mut self, parser: impl FnOnce(Input<'a>) -> IResult<Input<'a>, T, ()>) -> Result<T, Fault> {
+        let (Input(rest), value) = parser(Input(self.rest)).map_err(|_| Fault::Truncated)?;
         self.rest = rest;
         Ok(value)
+    }
+
+    #[inline(always)]
+    fn slice(&mut self, count: usize) -> Result<&'a [u8], Fault> {
+        self.run(|input| take(count).parse_complete(input)).map(|Input(taken)| taken)
     }
 
     #[inline]
@@ -106,21 +99,21 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn shortstr(&mut self) -> Result<&'a [u8], Fault> {
         let length = self.octet()?;
-        self.run(|input| take(length).parse(input))
+        self.slice(length as usize)
     }
 
     #[inline]
     pub fn longstr(&mut self) -> Result<&'a [u8], Fault> {
         let length = self.long()?;
-        self.run(|input| take(length).parse(input))
+        self.slice(length as usize)
     }
 
     /// A short string that must be UTF-8.
     #[inline]
     pub fn name(&mut self) -> Result<&'a str, Fault> {
         match self.shortstr()? {
-            // The default exchange is common enough to be spared the call.
-            [] => Ok(""),
+            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and this check inlines where the full one does not.
+            bytes if bytes.is_ascii() => Ok(unsafe { str::from_utf8_unchecked(bytes) }),
             bytes => str::from_utf8(bytes).map_err(|_| Fault::NotUtf8),
         }
     }

@@ -1,10 +1,9 @@
 //! Frames: a type, a channel and a length, then the payload and an end marker.
 
 use bytes::BufMut;
-use nom::Parser;
-use nom::number::streaming::{be_u8, be_u16, be_u32};
 
 use super::error::{Error, ReplyCode};
+use super::field::Reader;
 
 /// What a client sends first, and what the broker answers to any other greeting.
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
@@ -37,7 +36,8 @@ impl<'a> Frame<'a> {
     /// clients leave the overhead out when they split a body, so, as in RabbitMQ, the limit applies to the payload.
     #[inline(always)]
     pub fn parse(input: &'a [u8], frame_max: u32) -> Result<Option<(Self, usize)>, Error> {
-        let Ok((rest, (kind, channel, payload_bytes))) = (be_u8::<_, ()>, be_u16, be_u32).parse(input) else {
+        let mut reader = Reader::new(input);
+        let (Ok(kind), Ok(channel), Ok(payload_bytes)) = (reader.octet(), reader.short(), reader.long()) else {
             return Ok(None);
         };
         let kind = match kind {
@@ -50,7 +50,7 @@ impl<'a> Frame<'a> {
         if payload_bytes > frame_max && frame_max != 0 {
             return Err(too_large(payload_bytes, frame_max));
         }
-        match rest.split_at_checked(payload_bytes as usize) {
+        match reader.rest.split_at_checked(payload_bytes as usize) {
             Some((payload, [FRAME_END, ..])) => {
                 Ok(Some((Self { kind, channel, payload }, payload.len() + FRAME_OVERHEAD_BYTES)))
             }

@@ -58,7 +58,9 @@ impl<'a> Method<'a> {
         {
             return Ok(method);
         }
-        Self::parse_any(payload)
+        // Taken apart and put together, so that the result above need not share a place in memory with this one.
+        let method = Self::parse_any(payload)?;
+        Ok(method)
     }
 
     #[inline(never)]

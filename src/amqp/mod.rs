@@ -5,6 +5,7 @@ mod content;
 mod error;
 mod field;
 mod frame;
+mod input;
 mod method;
 mod table;
 #[cfg(test)]

@@ -96,7 +96,7 @@ pub enum ValueView<'a> {
 
 impl<'a> ValueView<'a> {
     /// Reads one value, without looking inside a table or an array.
-    #[inline]
+    #[inline(always)]
     fn read(reader: &mut Reader<'a>) -> Result<Self, Fault> {
         Ok(match reader.octet()? {
             b't' => Self::Bool(reader.octet()? != 0),
