@@ -60,8 +60,8 @@ pub struct Crew<'a> {
     workers: Vec<Worker<'a>>,
     wakers: Vec<Waker>,
     has_publishers: Vec<bool>,
-    /// For each worker, the load and queue of each of its ledgers.
-    ledger_owners: Vec<Vec<(usize, usize)>>,
+    /// For each worker, the load of each of its ledgers.
+    ledger_owners: Vec<Vec<usize>>,
     reports: mpsc::Receiver<Report>,
 }
 
@@ -69,8 +69,8 @@ pub struct Crew<'a> {
 pub struct Remains {
     pub ending: Ending,
     pub efforts: Vec<Effort>,
-    /// Each with its load and queue.
-    pub ledgers: Vec<((usize, usize), Ledger)>,
+    /// Each with its load.
+    pub ledgers: Vec<(usize, Ledger)>,
 }
 
 impl<'a> Crew<'a> {
@@ -89,7 +89,7 @@ impl<'a> Crew<'a> {
         for (queue, links) in links.consumers.into_iter().enumerate().filter(|(_, links)| !links.is_empty()) {
             let worker = self.least_loaded();
             let ledger = self.workers[worker].add_ledger();
-            self.ledger_owners[worker].push((load, queue));
+            self.ledger_owners[worker].push(load);
             for (place, mut link) in links.into_iter().enumerate() {
                 let consumer = Consumer::new(topology, Seat { load, queue, ledger, place }, board, &mut link.out);
                 self.workers[worker].add(link, Role::Consumer(consumer))?;

@@ -63,6 +63,8 @@ pub struct Totals {
     pub published: u64,
     pub received: u64,
     pub nacked: u64,
+    /// Messages of other runs that are missing between those received.
+    pub gaps: u64,
     pub unsent: u64,
 }
 

@@ -117,16 +117,14 @@ fn conclude(
     let length = end.saturating_sub(board.measure_from);
     let mut loads = plan.scenario.loads().zip(&board.loads).enumerate().map(|(index, (load, counts))| {
         let mut faults = Faults { lost: audits.map(|audits| audits[index].lost), ..Faults::default() };
-        for ((_, queue), ledger) in ledgers.iter().filter(|((owner, _), _)| *owner == index) {
+        let mut gaps = 0;
+        for (_, ledger) in ledgers.iter().filter(|(owner, _)| *owner == index) {
             faults.duplicated += ledger.duplicated;
             faults.out_of_order += ledger.out_of_order;
-            // Where consumers share a queue, a gap may be a message that one of them left unacked at the end.
-            if counts.queues[*queue].is_watched && load.consumers_of(*queue).len() == 1 {
-                faults.lost = faults.lost.map(|lost| lost + ledger.gaps_outside(board.run_id));
-            }
+            gaps += ledger.gaps_outside(board.run_id);
         }
         let (published, received, nacked) = (counts.published.get(), counts.received.get(), counts.nacked.get());
-        let totals = Totals { published, received, nacked, unsent: 0 };
+        let totals = Totals { published, received, nacked, gaps, unsent: 0 };
         ending.measurements[index].conclude(load, length, nanos(plan.interval), totals, faults)
     });
     let (main, background) = (loads.next().expect("a scenario has a load"), loads.next());
@@ -171,6 +169,10 @@ fn warnings(outcome: &Outcome, blocked_for: Option<String>, audits: Option<&[Aud
     }
     if main.totals.nacked > 0 {
         warnings.push(format!("the broker refused {} messages with basic.nack", main.totals.nacked));
+    }
+    if main.totals.gaps > 0 {
+        let gaps = main.totals.gaps;
+        warnings.push(format!("{gaps} messages of an earlier run were skipped: lost, or left to another consumer"));
     }
     if audits.is_some_and(|audits| audits.iter().any(|audit| audit.is_partial)) {
         warnings.push("a queue has other consumers, so it was not checked for loss".into());
