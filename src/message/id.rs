@@ -70,3 +70,26 @@ pub struct ConsumerId {
     pub channel: ChannelId,
     pub serial: u32,
 }
+
+/// The sender of a request and the addressee of an event. What concerns a whole channel has the serial 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Client {
+    pub connection: ConnectionId,
+    pub consumer: ConsumerId,
+}
+
+impl From<ConnectionId> for Client {
+    fn from(connection: ConnectionId) -> Self {
+        Self { connection, consumer: ConsumerId::default() }
+    }
+}
+
+/// A queue looks a client up for each message, so its five fields are folded into one write.
+impl std::hash::Hash for Client {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let connection = self.connection.serial ^ u64::from(self.connection.shard.0) << 48;
+        let consumer = u64::from(self.consumer.channel.opening) << 32 | u64::from(self.consumer.serial);
+        state.write_u128(u128::from(connection) << 64 | u128::from(consumer));
+    }
+}

@@ -1,17 +1,27 @@
 //! The vocabulary that connections, queues, the store and the catalog share. It holds plain data and no behaviour of
 //! any one of them.
 
+mod envelope;
+mod event;
 mod id;
 mod meta;
 mod meter;
+mod outbox;
+mod receipts;
+mod request;
 mod seq_map;
 mod seq_set;
 mod settings;
 mod time;
 
-pub use id::{BootEpoch, ChannelId, ConnectionId, ConsumerId, LogId, QueueId, QueueRef, Seq, ShardId};
+pub use envelope::{Message, RoutingKeys, header_keys};
+pub use event::{Delivery, Event, Events, Refusal, Reply};
+pub use id::{BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, QueueId, QueueRef, Seq, ShardId};
 pub use meta::{Meta, Returns};
 pub use meter::{Count, Counter, Gauge, Meters, QueueMeters, Slot, Slots, Tally, UnroutableKeys};
+pub use outbox::{Outbox, Sent};
+pub use receipts::{Receipts, Verdict};
+pub use request::{Cargo, Op, Outcome, Publish, Request, Requests, Subscription, WINDOW_BYTES};
 pub use seq_map::SeqMap;
 pub use seq_set::SeqSet;
 pub use settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};

@@ -37,6 +37,13 @@ pub enum QueueKind {
     Reply,
 }
 
+impl QueueKind {
+    /// Whether a message is kept across a restart whatever its delivery mode.
+    pub fn persists_everything(self) -> bool {
+        self == Self::Quorum
+    }
+}
+
 /// What a full queue does with one more message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Overflow {

@@ -12,6 +12,18 @@ impl Timestamp {
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
+
+    /// This, or `other` if there is one and it is sooner.
+    #[must_use]
+    pub fn or_sooner(self, other: Option<Self>) -> Self {
+        other.map_or(self, |other| self.min(other))
+    }
+
+    /// The first time at which `delay` has surely passed, given that this one was rounded down.
+    #[must_use]
+    pub fn at_least(self, delay: Duration) -> Self {
+        if delay.is_zero() { self } else { self + delay + Duration::from_millis(1) }
+    }
 }
 
 impl Add<Duration> for Timestamp {

@@ -1,0 +1,102 @@
+//! What queues tell connections. Events from one queue arrive in the order they happened.
+
+use std::time::Duration;
+
+use super::{Client, Seq};
+use crate::amqp::{Error, ReplyCode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A message for a consumer. Its bytes travel beside it, in the batch.
+    Deliver(Delivery),
+    /// A message that was asked for, and how many stay ready.
+    Got(Delivery, u32),
+    Reply(Reply),
+    /// One log's verdict on `count` publishes with consecutive receipts.
+    Confirmed {
+        first: u64,
+        count: u32,
+        accepted: bool,
+    },
+    /// Gives back what publishes cost.
+    Credit {
+        bytes: u64,
+    },
+    /// The consumer's queue has been deleted.
+    Ended,
+    /// Whether it is this consumer's turn, on a queue with a single active consumer.
+    Active(bool),
+    /// A policy has changed the queue's consumer timeout.
+    ConsumerTimeout(Option<Duration>),
+    /// The consumer has messages waiting, and none of its channel's prefetch.
+    Hungry,
+    /// All that the consumer was lent has been used, or is hereby given back.
+    Repaid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Delivery {
+    pub seq: Seq,
+    pub message_bytes: u32,
+    /// What it took from the consumer's window.
+    pub weight_bytes: u32,
+    pub redelivered: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Done,
+    Released,
+    Counts {
+        ready: u32,
+        consumers: u32,
+    },
+    Empty,
+    /// How many ready messages a purge or a delete took.
+    Removed(u32),
+    Refused(Refusal),
+    /// The queue has been deleted, and the catalog's current snapshot shows that.
+    Gone,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    InExclusiveUse,
+    InUse,
+    NotEmpty,
+}
+
+impl Reply {
+    /// The reply, or the error that it amounts to for the queue that it came from.
+    pub fn into_result(self, queue: &str, vhost: &str) -> Result<Self, Error> {
+        let refusal = |code, state| Err(Error::new(code, format!("queue '{queue}' in vhost '{vhost}' {state}")));
+        match self {
+            Self::Refused(Refusal::InExclusiveUse) => refusal(ReplyCode::AccessRefused, "in exclusive use"),
+            Self::Refused(Refusal::InUse) => refusal(ReplyCode::PreconditionFailed, "in use"),
+            Self::Refused(Refusal::NotEmpty) => refusal(ReplyCode::PreconditionFailed, "not empty"),
+            Self::Gone => Err(Error::new(ReplyCode::NotFound, format!("no queue '{queue}' in vhost '{vhost}'"))),
+            _ => Ok(self),
+        }
+    }
+}
+
+/// Events for the connections of one shard.
+#[derive(Debug, Default)]
+pub struct Events {
+    pub(super) items: Vec<(Client, Event)>,
+    pub(super) bytes: Vec<u8>,
+}
+
+impl Events {
+    /// Each event with its addressee and its message's bytes, if it has a message.
+    pub fn iter(&self) -> impl Iterator<Item = (Client, Event, &[u8])> {
+        let mut rest = &self.bytes[..];
+        self.items.iter().map(move |&(to, event)| {
+            let mut message = &[][..];
+            if let Event::Deliver(delivery) | Event::Got(delivery, _) = event {
+                (message, rest) = rest.split_at(delivery.message_bytes as usize);
+            }
+            (to, event, message)
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! A publisher's account of its unconfirmed messages. Logs answer in any order; verdicts come out in publishing order.
+
+use std::collections::VecDeque;
+
+#[derive(Debug, Default)]
+pub struct Receipts {
+    /// How many have come out. The first one in `open` has the next number.
+    closed: u64,
+    open: VecDeque<Receipt>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Receipt {
+    awaited_logs: u16,
+    accepted: bool,
+}
+
+/// The verdict on `count` publishes, up to and including the one numbered `last`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub last: u64,
+    pub count: u64,
+    pub accepted: bool,
+}
+
+impl Receipts {
+    /// The number that the next publish will have. The first is 1.
+    pub fn next_number(&self) -> u64 {
+        self.closed + self.open.len() as u64 + 1
+    }
+
+    pub fn open_count(&self) -> usize {
+        self.open.len()
+    }
+
+    pub fn are_all_answered(&self) -> bool {
+        self.open.iter().rev().all(|receipt| receipt.awaited_logs == 0)
+    }
+
+    /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
+    pub fn issue(&mut self, log_count: u16) {
+        self.open.push_back(Receipt { awaited_logs: log_count, accepted: true });
+    }
+
+    /// Takes one log's answer. One refusal is enough to refuse a publish.
+    pub fn answer(&mut self, first: u64, count: u32, accepted: bool) {
+        let start = (first - self.closed - 1) as usize;
+        for receipt in self.open.range_mut(start..start + count as usize) {
+            receipt.awaited_logs -= 1;
+            receipt.accepted &= accepted;
+        }
+    }
+
+    pub fn has_verdict(&self) -> bool {
+        self.open.front().is_some_and(|receipt| receipt.awaited_logs == 0)
+    }
+
+    pub fn pop_verdict(&mut self) -> Option<Verdict> {
+        let accepted = self.open.front()?.accepted;
+        let count = self.open.iter().take_while(|next| next.awaited_logs == 0 && next.accepted == accepted).count();
+        self.open.drain(..count);
+        self.closed += count as u64;
+        (count > 0).then_some(Verdict { last: self.closed, count: count as u64, accepted })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_verdict_waits_for_every_log_and_every_earlier_publish() {
+        let mut receipts = Receipts::default();
+        [2, 1, 0, 1].into_iter().for_each(|log_count| receipts.issue(log_count));
+        receipts.answer(1, 2, true);
+        receipts.answer(4, 1, true);
+        assert_eq!(receipts.pop_verdict(), None);
+
+        receipts.answer(1, 1, false);
+        assert_eq!(receipts.pop_verdict(), Some(Verdict { last: 1, count: 1, accepted: false }));
+        assert_eq!(receipts.pop_verdict(), Some(Verdict { last: 4, count: 3, accepted: true }));
+        assert_eq!((receipts.pop_verdict(), receipts.next_number()), (None, 5));
+    }
+}

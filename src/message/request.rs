@@ -1,0 +1,136 @@
+//! What connections ask of queues. It is plain data, the same whichever shard the queue is on.
+
+use std::num::NonZeroU64;
+
+use super::{Client, Event, Meta, QueueId, Reply, Seq};
+
+/// The bytes of deliveries that a consumer may have on their way to its socket.
+pub const WINDOW_BYTES: u32 = 512 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// A message for some of one log's queues. Its bytes and targets travel beside it, in the batch.
+    Publish(Publish),
+    Queue(QueueId, Op),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Publish {
+    pub meta: Meta,
+    pub message_bytes: u32,
+    pub target_count: u32,
+    /// The number to confirm it by, if the publisher wants to know.
+    pub receipt: Option<NonZeroU64>,
+}
+
+impl Publish {
+    /// What it takes from the publisher's credit. Each further queue costs a little, which bounds the work of a batch.
+    pub fn cost_bytes(&self) -> u64 {
+        u64::from(self.meta.weight_bytes()) + u64::from(self.target_count - 1) * Self::TARGET_COST_BYTES
+    }
+
+    pub(super) const TARGET_COST_BYTES: u64 = 64;
+}
+
+/// Something that a [`Client`] asks of one queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    /// Counts as a use of the queue. The reply is `Counts`.
+    Describe,
+    /// The reply is `Done` or `Refused`.
+    Consume(Subscription),
+    /// Stops deliveries, and leaves what the client holds with it. `Done` follows the last delivery.
+    Cancel,
+    /// Cancels, and takes back all that the client holds. The reply is `Released`.
+    Release(Outcome),
+    /// Answered by `Event::Got`, or the reply `Empty`.
+    Get { no_ack: bool },
+    /// Shows ready messages in delivery order, as `Event::Got`, and changes nothing. `Done` follows the last.
+    Peek { offset: u64, count: u32 },
+    /// Settles `count` messages with consecutive sequence numbers.
+    Settle { first: Seq, count: u32, outcome: Outcome },
+    /// The reply is `Removed`.
+    Purge,
+    /// The reply is `Removed` or `Refused`.
+    Delete { if_unused: bool, if_empty: bool },
+    /// `Done` follows the sync of everything earlier.
+    Sync,
+    /// These bytes of deliveries have left for the consumer, so as many more may follow.
+    Refill { bytes: u32 },
+    /// Lends some of the channel's prefetch.
+    Lend { count: u32 },
+    /// Takes the loan back: the consumer gets nothing until the next one. Answered by `Event::Repaid`.
+    Recall,
+    /// The channel no longer has a prefetch of its own.
+    Unlimit,
+}
+
+impl Op {
+    /// What the client is told if the queue no longer exists.
+    pub fn answer_if_gone(self) -> Option<Event> {
+        match self {
+            Self::Describe | Self::Consume(_) | Self::Get { .. } | Self::Peek { .. } | Self::Purge => {
+                Some(Event::Reply(Reply::Gone))
+            }
+            Self::Cancel | Self::Sync => Some(Event::Reply(Reply::Done)),
+            Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),
+            Self::Release(_) => Some(Event::Reply(Reply::Released)),
+            Self::Recall => Some(Event::Repaid),
+            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Subscription {
+    pub no_ack: bool,
+    pub exclusive: bool,
+    pub priority: i32,
+    /// How many messages it may hold, or 0 for any number.
+    pub prefetch_count: u16,
+    /// Whether it also needs a loan of its channel's prefetch.
+    pub borrows: bool,
+}
+
+/// How a delivery ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Acked,
+    /// Rejected or nacked without requeue.
+    Rejected,
+    /// Requeued by `basic.nack` or `basic.recover`.
+    Returned,
+    /// Requeued by `basic.reject`, a lost channel or a consumer timeout.
+    Failed,
+    /// Put back as if it had never left.
+    Untouched,
+}
+
+/// Requests for the queues of one log, in the order they were made.
+#[derive(Debug, Default)]
+pub struct Requests {
+    pub(super) items: Vec<(Client, Request)>,
+    pub(super) targets: Vec<QueueId>,
+    pub(super) bytes: Vec<u8>,
+}
+
+/// The part of a publish that lies beside it in the batch. It is empty for other requests.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cargo<'a> {
+    pub targets: &'a [QueueId],
+    pub message: &'a [u8],
+}
+
+impl Requests {
+    pub fn iter(&self) -> impl Iterator<Item = (Client, Request, Cargo<'_>)> {
+        let mut rest = Cargo { targets: &self.targets, message: &self.bytes };
+        self.items.iter().map(move |&(from, request)| {
+            let mut cargo = Cargo::default();
+            if let Request::Publish(publish) = request {
+                (cargo.targets, rest.targets) = rest.targets.split_at(publish.target_count as usize);
+                (cargo.message, rest.message) = rest.message.split_at(publish.message_bytes as usize);
+            }
+            (from, request, cargo)
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! The consumers of one queue, in the order they will next be offered a message, and the messages that clients hold.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+use foldhash::HashMap;
+
+use super::{Effect, Effects};
+use crate::message::{Client, Event, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription, WINDOW_BYTES};
+
+/// A place in a line: higher priorities first, and then in order of arrival.
+type Place = (Reverse<i32>, u64);
+
+#[derive(Debug, Default)]
+pub struct Consumers {
+    /// Every client that is subscribed or holds a message.
+    clients: HashMap<Client, Account>,
+    /// The subscribed, in the order in which they would become the single active consumer.
+    subscribed: BTreeMap<Place, Client>,
+    /// Those that can take a message now.
+    line: BTreeMap<Place, Client>,
+    /// Those that have used up their loan of the channel's prefetch, and have not asked for another.
+    starved: BTreeSet<Client>,
+    next_ticket: u64,
+    has_exclusive: bool,
+    single_active: Option<SingleActive>,
+}
+
+#[derive(Debug, Default)]
+struct Account {
+    held: SeqSet,
+    consumer: Option<Consumer>,
+}
+
+#[derive(Debug)]
+struct Consumer {
+    terms: Subscription,
+    window_bytes: i64,
+    loan: Option<u32>,
+    rank: Place,
+    place_in_line: Option<Place>,
+}
+
+#[derive(Debug)]
+struct SingleActive {
+    active: Option<Client>,
+    /// On a quorum queue, a consumer of higher priority takes over once the active one has settled all it holds.
+    by_priority: bool,
+}
+
+/// The consumer that gets a message.
+#[derive(Clone, Copy, Debug)]
+pub struct Taker {
+    pub client: Client,
+    pub no_ack: bool,
+}
+
+impl Consumers {
+    pub fn new(settings: &QueueSettings) -> Self {
+        let by_priority = settings.kind == QueueKind::Quorum;
+        let single_active = settings.single_active_consumer.then_some(SingleActive { active: None, by_priority });
+        Self { single_active, ..Self::default() }
+    }
+
+    pub fn count(&self) -> usize {
+        self.subscribed.len()
+    }
+
+    pub fn subscribed(&self) -> impl Iterator<Item = Client> {
+        self.subscribed.values().copied()
+    }
+
+    pub fn can_take(&self) -> bool {
+        !self.line.is_empty()
+    }
+
+    pub fn subscribe(&mut self, client: Client, terms: Subscription, effects: &mut Effects) -> Result<(), Refusal> {
+        if self.has_exclusive || (terms.exclusive && (self.count() > 0 || self.single_active.is_some())) {
+            return Err(Refusal::InExclusiveUse);
+        }
+        self.has_exclusive = terms.exclusive;
+        let by_priority = self.single_active.as_ref().is_some_and(|single| single.by_priority);
+        self.next_ticket += 1;
+        let rank = (Reverse(if by_priority { terms.priority } else { 0 }), self.next_ticket);
+        self.subscribed.insert(rank, client);
+        let loan = terms.borrows.then_some(0);
+        let consumer = Consumer { terms, window_bytes: WINDOW_BYTES.into(), loan, rank, place_in_line: None };
+        self.clients.entry(client).or_default().consumer = Some(consumer);
+        if terms.borrows {
+            self.starved.insert(client);
+        }
+        if self.single_active.is_some() {
+            effects.push_back(Effect::Tell(client, Event::Active(false)));
+        }
+        self.reconsider(client, effects);
+        Ok(())
+    }
+
+    /// Returns whether the client was subscribed. It keeps what it holds.
+    pub fn cancel(&mut self, client: Client, effects: &mut Effects) -> bool {
+        let Some(consumer) = self.clients.get_mut(&client).and_then(|account| account.consumer.take()) else {
+            return false;
+        };
+        self.subscribed.remove(&consumer.rank);
+        self.starved.remove(&client);
+        if let Some(place) = consumer.place_in_line {
+            self.line.remove(&place);
+        }
+        self.has_exclusive = false;
+        self.reconsider(client, effects);
+        true
+    }
+
+    /// Takes back all that a client holds, once it has cancelled.
+    pub fn release(&mut self, client: Client) -> SeqSet {
+        self.clients.remove(&client).map(|account| account.held).unwrap_or_default()
+    }
+
+    /// Picks who gets the next message and charges it, or `None` if all are full.
+    #[inline]
+    pub fn take_turn(&mut self, seq: Seq, weight_bytes: u32) -> Option<Taker> {
+        let (&place, &client) = self.line.first_key_value()?;
+        let account = self.clients.get_mut(&client).expect("whoever is in line has an account");
+        let consumer = account.consumer.as_mut().expect("whoever is in line is subscribed");
+        let no_ack = consumer.terms.no_ack;
+        if !no_ack {
+            account.held.insert(seq);
+        }
+        consumer.window_bytes -= i64::from(weight_bytes);
+        if let Some(loan) = &mut consumer.loan {
+            *loan -= 1;
+            if *loan == 0 {
+                self.starved.insert(client);
+            }
+        }
+        if !consumer.has_room(account.held.len()) {
+            self.line.pop_first();
+            consumer.place_in_line = None;
+        } else if self.line.len() > 1 {
+            self.line.pop_first();
+            self.next_ticket += 1;
+            self.line.insert(*consumer.place_in_line.insert((place.0, self.next_ticket)), client);
+        }
+        Some(Taker { client, no_ack })
+    }
+
+    /// Notes that a client holds a message from a get.
+    pub fn hold(&mut self, client: Client, seq: Seq) {
+        self.clients.entry(client).or_default().held.insert(seq);
+    }
+
+    /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
+    pub fn held_by(&mut self, client: Client) -> Option<&mut SeqSet> {
+        self.clients.get_mut(&client).map(|account| &mut account.held)
+    }
+
+    pub fn refill(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
+        if let Some(consumer) = self.consumer(client) {
+            consumer.window_bytes += i64::from(bytes);
+            self.reconsider(client, effects);
+        }
+    }
+
+    /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
+    pub fn set_loan(&mut self, client: Client, change: impl FnOnce(u32) -> Option<u32>, effects: &mut Effects) {
+        let Some(consumer) = self.consumer(client) else { return };
+        consumer.loan = change(consumer.loan.unwrap_or(0));
+        if consumer.loan == Some(0) {
+            self.starved.insert(client);
+        } else {
+            self.starved.remove(&client);
+        }
+        self.reconsider(client, effects);
+    }
+
+    /// Has each starved consumer ask its channel for a loan. Call it when messages are waiting.
+    pub fn beg(&mut self, effects: &mut Effects) {
+        effects.extend(mem::take(&mut self.starved).into_iter().map(|client| Effect::Tell(client, Event::Hungry)));
+    }
+
+    /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
+    pub fn reconsider(&mut self, client: Client, effects: &mut Effects) {
+        self.update_line(client);
+        let Some(SingleActive { active, .. }) = self.single_active else { return };
+        let first = self.subscribed().next();
+        let current = active.and_then(|active| self.clients.get(&active)).filter(|account| account.consumer.is_some());
+        if active != first && current.is_none_or(|account| account.held.is_empty()) {
+            effects.extend(active.filter(|_| current.is_some()).map(|old| Effect::Tell(old, Event::Active(false))));
+            effects.extend(first.map(|new| Effect::Tell(new, Event::Active(true))));
+            self.single_active.iter_mut().for_each(|single| single.active = first);
+        }
+        active.into_iter().chain(first).for_each(|client| self.update_line(client));
+    }
+
+    fn update_line(&mut self, client: Client) {
+        let has_the_floor = self
+            .single_active
+            .as_ref()
+            .is_none_or(|single| single.active == Some(client) && self.subscribed().next() == Some(client));
+        let Some(account) = self.clients.get_mut(&client) else { return };
+        let Some(consumer) = &mut account.consumer else {
+            if account.held.is_empty() {
+                self.clients.remove(&client);
+            }
+            return;
+        };
+        match (has_the_floor && consumer.has_room(account.held.len()), consumer.place_in_line) {
+            (true, None) => {
+                self.next_ticket += 1;
+                let place = (Reverse(consumer.terms.priority), self.next_ticket);
+                self.line.insert(*consumer.place_in_line.insert(place), client);
+            }
+            (false, Some(place)) => {
+                self.line.remove(&place);
+                consumer.place_in_line = None;
+            }
+            _ => {}
+        }
+    }
+
+    fn consumer(&mut self, client: Client) -> Option<&mut Consumer> {
+        self.clients.get_mut(&client)?.consumer.as_mut()
+    }
+}
+
+impl Consumer {
+    fn has_room(&self, held_count: usize) -> bool {
+        let prefetch_count = usize::from(self.terms.prefetch_count);
+        self.window_bytes > 0 && self.loan != Some(0) && (prefetch_count == 0 || held_count < prefetch_count)
+    }
+}

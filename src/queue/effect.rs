@@ -1,0 +1,39 @@
+//! What a queue needs done outside itself. Its shard carries the effects out in order.
+
+use std::collections::VecDeque;
+
+use super::Reason;
+use crate::message::{Client, Event, Returns, Seq};
+
+pub type Effects = VecDeque<Effect>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// Send a client a copy of a message.
+    Hand(Handover),
+    /// Publish a message to the dead-letter exchange, and call `handle_forwarded` with the result.
+    Forward(Seq, Reason),
+    /// The message is done with: forget its body.
+    Remove(Seq),
+    /// Remember this across a restart.
+    Record(Seq, Returns),
+    Tell(Client, Event),
+    /// Tell the client once all earlier effects are on disk.
+    TellWhenSynced(Client, Event),
+    /// Have the catalog delete this queue, and then call `close`.
+    Delete,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Handover {
+    pub to: Client,
+    pub seq: Seq,
+    pub weight_bytes: u32,
+    pub redelivered: bool,
+    /// The value of `x-delivery-count`, or 0 to leave it out.
+    pub delivery_count: u32,
+    /// For a get or a peek, how many messages stay ready.
+    pub remaining: Option<u32>,
+    /// No ack will come, so the body can be forgotten once it is sent.
+    pub settled: bool,
+}
