@@ -6,7 +6,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 
 use super::{Command, Destination, Exchange, Permissions, TopicPermissions, User, Vhost, access_refused};
-use crate::amqp::{Error, Table, Value};
+use crate::amqp::{Error, Properties, ReplyCode, Table, Value};
 use crate::message::Name;
 use crate::routing::Matching;
 
@@ -18,6 +18,7 @@ pub struct Access {
     /// `None` allows everything.
     permissions: Option<Arc<Permissions>>,
     topics: OrdMap<Name, Arc<TopicPermissions>>,
+    may_impersonate: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +39,7 @@ impl Access {
         Some(Self {
             permissions: Some(user.permissions.get(vhost)?.clone()),
             topics: user.topic_permissions.get(vhost).cloned().unwrap_or_default(),
+            may_impersonate: user.has_tag("impersonator"),
             user: user.name.clone(),
             vhost: vhost.clone(),
         })
@@ -45,7 +47,7 @@ impl Access {
 
     /// For whoever owns the data directory, and needs no user.
     pub fn unrestricted(user: Name, vhost: Name) -> Self {
-        Self { user, vhost, permissions: None, topics: OrdMap::new() }
+        Self { user, vhost, permissions: None, topics: OrdMap::new(), may_impersonate: true }
     }
 
     pub fn user(&self) -> &Name {
@@ -69,6 +71,27 @@ impl Access {
             Permission::Read => &permissions.read,
         };
         if pattern.matches(name.as_bytes()) { Ok(()) } else { Err(self.refusal(permission, kind, name)) }
+    }
+
+    /// Checks that the user may publish to `exchange` at all.
+    pub fn check_publish(&self, exchange: &Exchange) -> Result<(), Error> {
+        self.check(Permission::Write, Resource::Exchange(&exchange.name))?;
+        if exchange.internal {
+            let text = format!("cannot publish to internal exchange '{}' in vhost '{}'", exchange.name, self.vhost);
+            return Err(Error::new(ReplyCode::AccessRefused, text));
+        }
+        Ok(())
+    }
+
+    /// Checks that a message claims to come from this user, if it names one and the user is no impersonator.
+    #[inline]
+    pub fn check_user_id(&self, properties: &Properties) -> Result<(), Error> {
+        let is_forged = |claimed: &&[u8]| !self.may_impersonate && *claimed != self.user.as_bytes();
+        properties.user_id.filter(is_forged).map_or(Ok(()), |claimed| {
+            let (claimed, user) = (String::from_utf8_lossy(claimed), &self.user);
+            let text = format!("user_id property set to '{claimed}' but authenticated user was '{user}'");
+            Err(Error::new(ReplyCode::PreconditionFailed, text))
+        })
     }
 
     /// Whether [`check_topic`](Self::check_topic) could refuse any key.

@@ -1,1 +1,380 @@
+//! The state machine of one AMQP connection. Bytes, events and the time go in; bytes, requests and commands come out.
+//! It does no I/O and reads no clock, and nothing that a client sends can make it panic.
 
+mod call;
+mod channel;
+mod channels;
+mod context;
+mod deliveries;
+mod failure;
+mod handshake;
+mod heartbeat;
+mod incoming;
+mod loans;
+mod output;
+mod peer;
+mod publisher;
+mod report;
+mod scope;
+mod session;
+mod topology;
+mod traffic;
+mod transaction;
+
+use std::mem;
+use std::time::Duration;
+
+pub use context::{Alarm, Churn, Context, Frontage, RABBITMQ_VERSION};
+use failure::{Failure, take_frame};
+use handshake::{Handshake, Rebuff};
+use heartbeat::Heartbeat;
+use output::Output;
+pub use peer::{Login, Peer, TlsFacts, Tuning};
+pub use report::{Activity, ChannelReport, ConnectionReport, ConsumerReport};
+use session::Session;
+
+use crate::amqp::{Error, FRAME_OVERHEAD_BYTES, FrameKind, Method, MethodId, ReplyCode, Value};
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Timestamp};
+
+/// How long a closing connection may take to answer, or to read what is left for it.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// After any of the `handle_*` calls, or a run of them, call [`advance`](Self::advance) and write the output.
+#[derive(Debug)]
+pub struct Connection {
+    id: ConnectionId,
+    peer: Peer,
+    phase: Phase,
+    /// The start of a frame, or all that came after the session paused.
+    unread: Vec<u8>,
+    /// Whether `unread` may hold whole frames.
+    is_behind: bool,
+    out: Output,
+    heartbeat: Heartbeat,
+    received_bytes: u64,
+    sent_bytes: u64,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Handshake {
+        handshake: Handshake,
+        deadline: Timestamp,
+    },
+    Open(Box<Session>),
+    /// The broker has sent `connection.close`, and discards frames until `close-ok`.
+    Closing {
+        deadline: Timestamp,
+    },
+    /// Only the output is left.
+    Closed {
+        deadline: Timestamp,
+    },
+}
+
+impl Connection {
+    pub fn new(id: ConnectionId, peer: Peer, context: &Context) -> Self {
+        let deadline = context.now + context.frontage.amqp.handshake_timeout;
+        Self {
+            id,
+            peer,
+            phase: Phase::Handshake { handshake: Handshake::Header, deadline },
+            unread: Vec::new(),
+            is_behind: false,
+            out: Output::default(),
+            heartbeat: Heartbeat::new(context.now),
+            received_bytes: 0,
+            sent_bytes: 0,
+        }
+    }
+
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// Says what the TLS handshake agreed on. It must come before the first input.
+    pub fn set_tls(&mut self, facts: TlsFacts) {
+        self.peer.tls = Some(facts.into());
+    }
+
+    pub fn output(&self) -> &[u8] {
+        self.out.pending()
+    }
+
+    /// Whether to read from the socket. Not reading is how a client is slowed down.
+    pub fn wants_input(&self) -> bool {
+        !self.is_behind && !self.is_paused()
+    }
+
+    /// Whether [`advance`](Self::advance) has frames to go on with.
+    pub fn can_catch_up(&self) -> bool {
+        self.is_behind && !self.is_paused()
+    }
+
+    /// Whether the socket can be closed.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Closed { .. }) && self.output().is_empty()
+    }
+
+    /// The bytes of half-received messages and open transactions.
+    pub fn staged_bytes(&self) -> usize {
+        self.session().map_or(0, |session| session.link().staged_bytes)
+    }
+
+    pub fn heard_at(&self) -> Timestamp {
+        self.heartbeat.heard_at
+    }
+
+    pub fn handle_input(&mut self, mut input: &[u8], context: &mut Context) {
+        self.heartbeat.heard_at = context.now;
+        self.received_bytes += input.len() as u64;
+        // Only the frame that straddles two reads is copied. The rest is parsed where it lies.
+        while !self.unread.is_empty() && !self.is_behind && !input.is_empty() {
+            let (missing, rest) = input.split_at(self.missing_bytes().min(input.len()));
+            self.unread.extend_from_slice(missing);
+            input = rest;
+            self.catch_up(context);
+        }
+        if self.unread.is_empty() {
+            self.parse(&mut input, context);
+        }
+        self.unread.extend_from_slice(input);
+    }
+
+    #[inline]
+    pub fn handle_event(&mut self, to: ConsumerId, event: Event, message: &[u8], context: &mut Context) {
+        self.with_session(context, |session, out, context| session.handle_event(to, event, message, out, context));
+    }
+
+    /// Takes the catalog's answer to one of [`Context::commands`].
+    pub fn handle_outcome(&mut self, to: ChannelId, outcome: Result<(), Error>, context: &mut Context) {
+        self.with_session(context, |session, out, context| session.handle_outcome(to, outcome, out, context));
+    }
+
+    /// The socket has taken the first `bytes` of the output.
+    pub fn handle_written(&mut self, bytes: usize, context: &mut Context) {
+        if self.out.is_backed_up() {
+            self.heartbeat.heard_at = context.now;
+        }
+        self.heartbeat.spoke_at = context.now;
+        self.sent_bytes += bytes as u64;
+        self.out.advance(bytes);
+        if let Phase::Open(session) = &mut self.phase
+            && self.out.pending().is_empty()
+        {
+            session.handle_drained(&mut self.out, context);
+        }
+    }
+
+    /// The socket has closed or failed. Whatever is written from now on can be thrown away.
+    pub fn handle_eof(&mut self, context: &Context) {
+        (self.unread, self.is_behind) = (Vec::new(), false);
+        match &mut self.phase {
+            Phase::Open(session) => session.handle_eof(),
+            phase => *phase = Phase::Closed { deadline: context.now },
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        match &self.phase {
+            Phase::Open(session) => {
+                let heartbeat = [self.heartbeat.speak_at(session.is_blocked()), self.heartbeat.give_up_at()];
+                heartbeat.into_iter().chain([session.next_timeout()]).flatten().min()
+            }
+            Phase::Handshake { deadline, .. } | Phase::Closing { deadline } | Phase::Closed { deadline } => {
+                Some(*deadline)
+            }
+        }
+    }
+
+    pub fn handle_timeout(&mut self, context: &mut Context) {
+        let is_due = |time: Option<Timestamp>| time.is_some_and(|time| time <= context.now);
+        match &self.phase {
+            Phase::Open(session) => {
+                if session.is_paused() {
+                    self.heartbeat.heard_at = context.now;
+                }
+                if is_due(self.heartbeat.give_up_at()) {
+                    tracing::warn!(target: "connection", connection = %self.peer, "dropping a connection that has missed its heartbeats");
+                    self.end_session(Phase::Closed { deadline: context.now }, context);
+                    self.out = Output::default();
+                    return;
+                }
+                if is_due(self.heartbeat.speak_at(session.is_blocked())) {
+                    self.heartbeat.spoke_at = context.now;
+                    if self.out.pending().is_empty() {
+                        self.out.heartbeat();
+                    }
+                }
+                self.with_session(context, Session::handle_timeout);
+            }
+            _ if !is_due(self.next_timeout()) => {}
+            Phase::Handshake { .. } => {
+                let timeout_ms = context.frontage.amqp.handshake_timeout.as_millis();
+                self.close(format!("the handshake was not finished within {timeout_ms} ms"), context);
+                self.phase = Phase::Closed { deadline: context.now + CLOSE_TIMEOUT };
+            }
+            Phase::Closing { .. } | Phase::Closed { .. } => {
+                (self.phase, self.out) = (Phase::Closed { deadline: context.now }, Output::default());
+            }
+        }
+    }
+
+    /// Goes on with whatever has become possible, and finishes the batch.
+    pub fn advance(&mut self, context: &mut Context) {
+        if let Phase::Open(session) = &mut self.phase {
+            session.review_alarm(&mut self.out, context);
+        }
+        if self.can_catch_up() {
+            self.catch_up(context);
+        }
+        self.with_session(context, Session::flush);
+        if self.session().is_some_and(Session::is_over) {
+            tracing::info!(target: "connection", connection = %self.peer, "connection closed");
+            self.end_session(Phase::Closed { deadline: context.now + CLOSE_TIMEOUT }, context);
+        }
+    }
+
+    /// Closes the connection with 320, as an operator or a shutdown does.
+    pub fn close(&mut self, reason: String, context: &mut Context) {
+        self.fail(Error::new(ReplyCode::ConnectionForced, reason).into(), context);
+    }
+
+    /// Closes the connection with 506, because it holds memory that others need.
+    pub fn evict(&mut self, reason: String, context: &mut Context) {
+        self.fail(Error::new(ReplyCode::ResourceError, reason).into(), context);
+    }
+
+    pub fn report(&self, context: &Context) -> Option<ConnectionReport> {
+        let session = self.session()?;
+        let (state, channels) = session.report(context);
+        Some(ConnectionReport {
+            id: self.id,
+            peer: self.peer.clone(),
+            login: session.link().login.clone(),
+            connected_at: session.link().opened_at,
+            state,
+            received_bytes: self.received_bytes,
+            sent_bytes: self.sent_bytes,
+            unsent_bytes: self.output().len(),
+            channels,
+        })
+    }
+
+    fn session(&self) -> Option<&Session> {
+        if let Phase::Open(session) = &self.phase { Some(session) } else { None }
+    }
+
+    fn is_paused(&self) -> bool {
+        match &self.phase {
+            Phase::Open(session) => session.is_paused() || self.out.is_backed_up(),
+            Phase::Handshake { .. } | Phase::Closing { .. } => false,
+            Phase::Closed { .. } => true,
+        }
+    }
+
+    /// How many more bytes are sure to belong to the frame, or the protocol header, that `unread` starts with.
+    fn missing_bytes(&self) -> usize {
+        let payload_bytes = self.unread.get(3..7).and_then(|size| size.try_into().ok()).map_or(0, u32::from_be_bytes);
+        (FRAME_OVERHEAD_BYTES + payload_bytes as usize).saturating_sub(self.unread.len()).max(1)
+    }
+
+    fn catch_up(&mut self, context: &mut Context) {
+        let mut unread = mem::take(&mut self.unread);
+        let mut rest = &unread[..];
+        self.parse(&mut rest, context);
+        if !rest.is_empty() {
+            unread.drain(..unread.len() - rest.len());
+            self.unread = unread;
+        }
+    }
+
+    /// Takes all that can be handled now off `input`.
+    fn parse(&mut self, input: &mut &[u8], context: &mut Context) {
+        if let Phase::Handshake { handshake, .. } = &mut self.phase {
+            match handshake.handle(input, &self.peer, &mut self.out, context) {
+                Ok(None) => {}
+                Ok(Some(login)) => self.open(login, context),
+                Err(Rebuff::Told(failure)) => self.fail(failure, context),
+                Err(Rebuff::Silent(error)) => {
+                    tracing::info!(target: "connection", connection = %self.peer, "connection refused: {}", error.text);
+                    self.phase = Phase::Closed { deadline: context.now + CLOSE_TIMEOUT };
+                }
+            }
+        }
+        self.with_session(context, |session, out, context| session.handle_frames(input, out, context));
+        if let Phase::Closing { deadline } = self.phase {
+            self.await_close_ok(input, deadline, context.frontage.amqp.frame_max);
+        }
+        self.is_behind = !input.is_empty() && self.is_paused();
+    }
+
+    fn await_close_ok(&mut self, input: &mut &[u8], deadline: Timestamp, frame_max: u32) {
+        // After a framing error there is no telling where frames start, but a fresh read may well begin with one.
+        while let Some(frame) = take_frame(input, frame_max).unwrap_or_else(|_| discard(input)) {
+            match MethodId::peek(frame.payload).filter(|_| frame.kind == FrameKind::Method && frame.channel == 0) {
+                Some(MethodId::CONNECTION_CLOSE) => self.out.method(0, Method::ConnectionCloseOk),
+                Some(MethodId::CONNECTION_CLOSE_OK) => {}
+                _ => continue,
+            }
+            self.phase = Phase::Closed { deadline };
+            *input = &[];
+        }
+    }
+
+    fn open(&mut self, login: Login, context: &mut Context) {
+        let session = match Session::open(self.id, login, context) {
+            Ok(session) => session,
+            Err(error) => return self.fail(Failure { error, method: MethodId::CONNECTION_OPEN }, context),
+        };
+        let Login { user, vhost, client_properties, tuning, .. } = &session.link().login;
+        let name = client_properties.get("connection_name").and_then(Value::as_str);
+        tracing::info!(target: "connection", connection = %self.peer, user = &**user, vhost = &**vhost, name, "connection opened");
+        context.frontage.churn.connections_opened.add(1);
+        let timeout = Duration::from_secs(tuning.heartbeat_seconds.into());
+        self.heartbeat.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
+        self.out.method(0, Method::ConnectionOpenOk);
+        self.phase = Phase::Open(session.into());
+    }
+
+    #[inline]
+    fn with_session(
+        &mut self,
+        context: &mut Context,
+        act: impl FnOnce(&mut Session, &mut Output, &mut Context) -> Result<(), Failure>,
+    ) {
+        if let Phase::Open(session) = &mut self.phase
+            && let Err(failure) = act(session, &mut self.out, context)
+        {
+            self.fail(failure, context);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, failure: Failure, context: &mut Context) {
+        let deadline = context.now + CLOSE_TIMEOUT;
+        match &self.phase {
+            Phase::Closing { .. } | Phase::Closed { .. } => return,
+            Phase::Handshake { handshake: Handshake::Header, .. } if self.received_bytes < 8 => {
+                self.phase = Phase::Closed { deadline };
+            }
+            _ => {
+                self.end_session(Phase::Closing { deadline }, context);
+                failure.report(0, &mut self.out);
+            }
+        }
+        tracing::warn!(target: "connection", connection = %self.peer, "closing a connection: {}", failure.error);
+    }
+
+    fn end_session(&mut self, next: Phase, context: &mut Context) {
+        if let Phase::Open(mut session) = mem::replace(&mut self.phase, next) {
+            session.abort(&mut self.out, context);
+            context.frontage.churn.connections_closed.add(1);
+        }
+    }
+}
+
+fn discard<T>(input: &mut &[u8]) -> Option<T> {
+    *input = &[];
+    None
+}

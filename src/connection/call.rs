@@ -1,0 +1,311 @@
+//! The methods that a channel cannot answer alone. Each is a short exchange with the catalog or a queue, and the channel
+//! holds its later frames until that is over.
+
+use std::time::Duration;
+
+use super::deliveries::{Application, Deliveries};
+use super::publisher::{Publisher, REPLY_TO};
+use super::scope::Scope;
+use super::topology::{Change, Topology, authorise, clean};
+use crate::amqp::{Error, Method, ReplyCode, TableView};
+use crate::catalog::{Command, Permission, QueueDef, Resource};
+use crate::message::{ChannelId, Counter, Name, Op, QueueKind, QueueRef, Reply, Subscription};
+
+/// What a channel is waiting for.
+#[derive(Debug)]
+pub enum Call {
+    /// The catalog's outcome, and then this reply.
+    Command(Method<'static>),
+    /// The catalog's outcome, and then the queue's counts. A passive declare has no command.
+    Declare {
+        name: Name,
+        command: Option<Box<Command>>,
+    },
+    DeclareReplyQueue {
+        name: Name,
+        application: Box<Application>,
+    },
+    Consume {
+        serial: u32,
+        tag: Box<[u8]>,
+    },
+    Cancel {
+        serial: u32,
+        tag: Box<[u8]>,
+    },
+    Get {
+        serial: u32,
+        no_ack: bool,
+    },
+    Purge(Name),
+    Delete(Name),
+    Commit {
+        awaited_syncs: usize,
+    },
+}
+
+/// The parts of a channel that calls work on.
+pub struct Caller<'a, 'b> {
+    pub id: ChannelId,
+    /// Whether the client asked for no reply.
+    pub nowait: bool,
+    pub topology: &'a mut Topology,
+    pub publisher: &'a mut Publisher,
+    pub deliveries: &'a mut Deliveries,
+    pub scope: &'a mut Scope<'b>,
+}
+
+/// What is still to be waited for, if anything.
+pub type Step = Result<Option<Call>, Error>;
+
+impl Caller<'_, '_> {
+    pub fn start(&mut self, method: Method, prefetch_count: u16) -> Step {
+        match method {
+            Method::ExchangeDeclare { exchange, passive: true, nowait, .. } => {
+                self.nowait = nowait;
+                self.scope.vhost()?.find_exchange(&clean(exchange))?;
+                self.reply(Method::ExchangeDeclareOk)
+            }
+            Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, nowait, arguments } => {
+                self.nowait = nowait;
+                self.scope.frontage.churn.queues_declared.add(1);
+                if queue == REPLY_TO {
+                    return self.reply(Method::QueueDeclareOk { queue, message_count: 0, consumer_count: 1 });
+                }
+                if passive || queue.strip_prefix(REPLY_TO).is_some_and(|rest| rest.starts_with('.')) {
+                    return self.declare(self.topology.queue_name(queue)?, None);
+                }
+                let (vhost, server_named) = (self.scope.link.login.vhost.clone(), queue.is_empty());
+                let name = if server_named { self.scope.invent_name("amq.gen-").into() } else { clean(queue) };
+                let (owner, arguments) = (exclusive.then_some(self.scope.link.id), arguments.to_table());
+                self.scope.link.owns_queues |= exclusive;
+                let command = Command::DeclareQueue {
+                    vhost,
+                    name: name.clone(),
+                    durable,
+                    auto_delete,
+                    owner,
+                    server_named,
+                    arguments,
+                };
+                self.declare(name, Some(command.into()))
+            }
+            Method::QueuePurge { queue, nowait } => {
+                self.nowait = nowait;
+                let queue = self.topology.readable_queue(queue, self.scope)?;
+                self.ask(queue.queue, Op::Purge, Call::Purge(queue.name.clone()))
+            }
+            Method::QueueDelete { queue, if_unused, if_empty, nowait } => {
+                self.nowait = nowait;
+                self.delete(self.topology.queue_name(queue)?, Op::Delete { if_unused, if_empty })
+            }
+            Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, nowait, arguments, .. } => {
+                self.nowait = nowait;
+                let borrows = !no_ack && self.deliveries.shared_prefetch() != 0;
+                let terms = Subscription { no_ack, exclusive, priority: 0, prefetch_count, borrows };
+                let application = self.check_application(consumer_tag, terms, arguments)?;
+                if queue == REPLY_TO {
+                    return self.consume_replies(application);
+                }
+                let queue = self.topology.readable_queue(queue, self.scope)?;
+                self.consume(queue, application)
+            }
+            Method::BasicCancel { consumer_tag, nowait } => {
+                self.nowait = nowait;
+                let Some(serial) = self.deliveries.serial_of(consumer_tag) else {
+                    return self.reply(Method::BasicCancelOk { consumer_tag });
+                };
+                self.deliveries.ask(serial, Op::Cancel, self.scope);
+                Ok(Some(Call::Cancel { serial, tag: consumer_tag.into() }))
+            }
+            Method::BasicGet { queue, no_ack } => {
+                let queue = self.topology.readable_queue(queue, self.scope)?;
+                Ok(Some(Call::Get { serial: self.deliveries.get(queue, no_ack, self.scope), no_ack }))
+            }
+            Method::TxCommit => self.commit(),
+            _ => self.change(method),
+        }
+    }
+
+    /// Goes on once the catalog has carried out the call's command.
+    pub fn handle_applied(&mut self, call: Call) -> Step {
+        match call {
+            Call::Command(reply) => self.reply(reply),
+            Call::Declare { name, command } => match self.scope.vhost()?.queue(&name) {
+                Some(queue) => self.ask(queue.queue, Op::Describe, Call::Declare { name, command }),
+                None => self.declared(name, 0, 0),
+            },
+            Call::DeclareReplyQueue { name, application } => {
+                let queue = self.scope.vhost()?.find_queue(&name)?;
+                self.publisher.reply_address = Some(name);
+                self.consume(queue, *application)
+            }
+            call => Ok(Some(call)),
+        }
+    }
+
+    pub fn handle_reply(&mut self, call: Call, reply: Reply) -> Step {
+        match (call, reply) {
+            (Call::Declare { name, .. }, Reply::Counts { ready, consumers }) => self.declared(name, ready, consumers),
+            (Call::Declare { name, command }, _) => self.declare(name, command),
+            (Call::Consume { tag, .. }, Reply::Done) => self.reply(Method::BasicConsumeOk { consumer_tag: &tag }),
+            (Call::Cancel { serial, tag }, _) => {
+                if self.deliveries.queue_name(serial) == self.publisher.reply_address.as_ref() {
+                    self.publisher.reply_address = None;
+                }
+                self.deliveries.unsubscribe(serial);
+                self.reply(Method::BasicCancelOk { consumer_tag: &tag })
+            }
+            (Call::Get { serial, .. }, Reply::Empty) => {
+                self.deliveries.tally.add(Counter::GetEmpty, 1);
+                self.deliveries.drop_if_idle(serial);
+                self.reply(Method::BasicGetEmpty)
+            }
+            (Call::Purge(_), Reply::Removed(message_count)) => self.reply(Method::QueuePurgeOk { message_count }),
+            (Call::Delete(_), Reply::Removed(message_count)) => self.reply(Method::QueueDeleteOk { message_count }),
+            (Call::Commit { awaited_syncs }, _) => self.finish_commit(awaited_syncs - 1),
+            (Call::Consume { serial, .. } | Call::Get { serial, .. }, _) => {
+                self.refuse(self.deliveries.queue_name(serial).map_or("", |name| name), reply)
+            }
+            (Call::Purge(name) | Call::Delete(name), _) => self.refuse(&name, reply),
+            (call @ (Call::Command(_) | Call::DeclareReplyQueue { .. }), _) => Ok(Some(call)),
+        }
+    }
+
+    /// Ends a commit if its messages are confirmed and its acknowledgements are synced.
+    pub fn finish_commit(&mut self, awaited_syncs: usize) -> Step {
+        match (awaited_syncs == 0).then(|| self.publisher.commit_verdict()).flatten() {
+            None => Ok(Some(Call::Commit { awaited_syncs })),
+            Some(true) => self.reply(Method::TxCommitOk),
+            Some(false) => Err(Error::new(ReplyCode::PreconditionFailed, "partial tx completion: a queue is full")),
+        }
+    }
+
+    fn change(&mut self, method: Method) -> Step {
+        let unexpected = || Error::new(ReplyCode::CommandInvalid, format!("unexpected method {}", method.id()));
+        let Change { command, reply, nowait } =
+            self.topology.change(method, &self.scope.link.login.vhost)?.ok_or_else(unexpected)?;
+        self.nowait = nowait;
+        if authorise(&command, self.scope)? {
+            return self.reply(reply);
+        }
+        self.scope.submit(self.id, command);
+        Ok(Some(Call::Command(reply)))
+    }
+
+    fn declare(&mut self, name: Name, command: Option<Box<Command>>) -> Step {
+        if let Some(needed) = &command
+            && !authorise(needed, self.scope)?
+        {
+            self.scope.submit(self.id, Command::clone(needed));
+            return Ok(Some(Call::Declare { name, command }));
+        }
+        let queue = self.scope.vhost()?.find_queue(&name)?;
+        if queue.settings.kind != QueueKind::Reply {
+            self.scope.vhost()?.usable_queue(&name, Some(self.scope.link.id))?;
+        }
+        self.ask(queue.queue, Op::Describe, Call::Declare { name, command })
+    }
+
+    fn declared(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Step {
+        self.topology.last_declared = Some(name.clone());
+        self.reply(Method::QueueDeclareOk { queue: &name, message_count, consumer_count })
+    }
+
+    fn delete(&mut self, name: Name, op: Op) -> Step {
+        self.scope.link.access.check(Permission::Configure, Resource::Queue(&name))?;
+        let vhost = self.scope.vhost()?;
+        if vhost.queue(&name).is_none() {
+            return self.reply(Method::QueueDeleteOk { message_count: 0 });
+        }
+        self.ask(vhost.usable_queue(&name, Some(self.scope.link.id))?.queue, op, Call::Delete(name))
+    }
+
+    fn check_application(
+        &mut self,
+        tag: &[u8],
+        terms: Subscription,
+        arguments: TableView,
+    ) -> Result<Application, Error> {
+        if self.deliveries.serial_of(tag).is_some() {
+            let text = format!("attempt to reuse consumer tag '{}'", String::from_utf8_lossy(tag));
+            return Err(Error::new(ReplyCode::NotAllowed, text));
+        }
+        let limit = self.scope.frontage.amqp.consumer_max_per_channel;
+        if let Some(limit) = limit.filter(|&limit| self.deliveries.consumer_count() as u64 >= limit) {
+            return Err(Error::new(
+                ReplyCode::NotAllowed,
+                format!("reached maximum ({limit}) of consumers per channel"),
+            ));
+        }
+        let integer = |name: &str, least: i64, allowed: &str| {
+            let invalid = || Error::new(ReplyCode::PreconditionFailed, format!("invalid arg '{name}': {allowed}"));
+            arguments.get(name).map(|value| value.as_i64().filter(|&n| n >= least).ok_or_else(invalid)).transpose()
+        };
+        let priority = integer("x-priority", i64::MIN, "it must be an integer")?.unwrap_or(0);
+        let timeout = integer("x-consumer-timeout", 1, "it must be a positive number of milliseconds")?;
+        if arguments.get("x-stream-offset").is_some() {
+            return Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "invalid arg 'x-stream-offset': there are no streams",
+            ));
+        }
+        Ok(Application {
+            tag: if tag.is_empty() { self.scope.invent_name("amq.ctag-").into_bytes().into() } else { tag.into() },
+            terms: Subscription { priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32, ..terms },
+            arguments: arguments.to_table(),
+            timeout: timeout.map(|ms| Duration::from_millis(ms as u64)),
+        })
+    }
+
+    fn consume(&mut self, queue: &QueueDef, application: Application) -> Step {
+        if queue.settings.kind == QueueKind::Quorum && self.deliveries.shared_prefetch() != 0 {
+            let text = format!("queue '{}' in vhost '{}' does not support global qos", queue.name, queue.vhost);
+            return Err(Error::new(ReplyCode::NotImplemented, text));
+        }
+        let tag = application.tag.clone();
+        Ok(Some(Call::Consume { serial: self.deliveries.subscribe(queue, application, self.scope), tag }))
+    }
+
+    fn consume_replies(&mut self, application: Application) -> Step {
+        if self.publisher.reply_address.is_some() {
+            return Err(Error::new(ReplyCode::PreconditionFailed, "reply consumer already set"));
+        }
+        if !application.terms.no_ack {
+            return Err(Error::new(ReplyCode::PreconditionFailed, "reply consumer cannot acknowledge"));
+        }
+        let name: Name = self.scope.invent_name(&format!("{REPLY_TO}.")).into();
+        let (vhost, owner) = (self.scope.link.login.vhost.clone(), self.scope.link.id);
+        self.scope.link.owns_queues = true;
+        self.scope.submit(self.id, Command::DeclareReplyQueue { vhost, name: name.clone(), owner });
+        Ok(Some(Call::DeclareReplyQueue { name, application: application.into() }))
+    }
+
+    fn commit(&mut self) -> Step {
+        let transaction = self.publisher.take_transaction(self.scope)?;
+        self.publisher.commit(&transaction, self.scope);
+        let settle = |settlement| self.deliveries.settle(settlement, self.scope);
+        let mut queues: Vec<QueueRef> = transaction.settlements.into_iter().filter_map(settle).collect();
+        queues.sort_unstable();
+        queues.dedup();
+        queues.iter().for_each(|&queue| self.scope.ask(self.id, 0, queue, Op::Sync));
+        self.finish_commit(queues.len())
+    }
+
+    fn ask(&mut self, queue: QueueRef, op: Op, call: Call) -> Step {
+        self.scope.ask(self.id, 0, queue, op);
+        Ok(Some(call))
+    }
+
+    fn reply(&mut self, method: Method) -> Step {
+        if !self.nowait {
+            self.scope.out.method(self.id.number, method);
+        }
+        Ok(None)
+    }
+
+    /// Ends a call that its queue has turned down.
+    fn refuse(&self, queue: &str, reply: Reply) -> Step {
+        reply.into_result(queue, &self.scope.link.login.vhost).map(|_| None)
+    }
+}

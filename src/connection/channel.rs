@@ -1,0 +1,385 @@
+//! One channel: the order of its frames, the methods that it answers at once, and the ways in which it ends.
+
+use std::mem;
+
+use super::call::{Call, Caller, Step};
+use super::deliveries::{Deliveries, Settlement};
+use super::failure::{Failure, parse_method};
+use super::incoming::{Incoming, take_content};
+use super::publisher::Publisher;
+use super::report::{Activity, ChannelReport};
+use super::scope::Scope;
+use super::topology::Topology;
+use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
+use crate::catalog::{Permission, Resource};
+use crate::message::{ChannelId, Counter, Event, Message, Outcome, Reply, Slot, Tally, Timestamp};
+
+#[derive(Debug)]
+pub struct Channel {
+    id: ChannelId,
+    state: State,
+    topology: Topology,
+    publisher: Publisher,
+    deliveries: Deliveries,
+    /// The prefetch of consumers that start from now on.
+    prefetch_count: u16,
+    tally: Tally,
+    _slots: [Slot; 2],
+}
+
+#[derive(Debug)]
+enum State {
+    Idle,
+    Receiving(Box<Incoming>),
+    Calling {
+        call: Call,
+        method: MethodId,
+        nowait: bool,
+    },
+    /// Waits for its queues to take back what it held. `answer` is whether the client waits for `close-ok`.
+    Closing {
+        answer: bool,
+    },
+    /// The broker has sent `channel.close`, and discards frames until `close-ok`.
+    Failed,
+    Closed,
+}
+
+impl Channel {
+    pub fn new(id: ChannelId, slots: [Slot; 2]) -> Self {
+        Self {
+            id,
+            state: State::Idle,
+            topology: Topology::default(),
+            publisher: Publisher::new(id),
+            deliveries: Deliveries::new(id),
+            prefetch_count: 0,
+            tally: Tally::default(),
+            _slots: slots,
+        }
+    }
+
+    pub fn id(&self) -> ChannelId {
+        self.id
+    }
+
+    /// Whether its next frame must wait.
+    pub fn is_busy(&self) -> bool {
+        matches!(self.state, State::Calling { .. } | State::Closing { .. })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed)
+    }
+
+    pub fn is_thirsty(&self) -> bool {
+        self.deliveries.is_thirsty()
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.deliveries.next_timeout().filter(|_| !matches!(self.state, State::Calling { call: Call::Get { .. }, .. }))
+    }
+
+    /// Handles a frame, and those that follow it in `input` if they complete a message. It must not be busy.
+    /// An error that is returned ends the connection.
+    #[inline]
+    pub fn handle_frame(&mut self, frame: Frame, input: &mut &[u8], scope: &mut Scope) -> Result<(), Failure> {
+        let result = match (&self.state, frame.kind) {
+            (State::Idle, FrameKind::Method) => {
+                let method = parse_method(frame.payload)?;
+                self.handle_method(method, input, scope).map_err(Failure::of(method.id()))
+            }
+            (State::Idle, _) => Err(Error::new(ReplyCode::UnexpectedFrame, "expected a method frame").into()),
+            (State::Receiving(_), _) => self.receive(frame, scope).map_err(Failure::of(MethodId::BASIC_PUBLISH)),
+            (_, kind) => {
+                match MethodId::peek(frame.payload).filter(|_| kind == FrameKind::Method) {
+                    Some(MethodId::CHANNEL_CLOSE) => scope.out.method(self.id.number, Method::ChannelCloseOk),
+                    Some(MethodId::CHANNEL_CLOSE_OK) => self.state = State::Closed,
+                    _ => {}
+                }
+                Ok(())
+            }
+        };
+        result.or_else(|failure| self.fail(failure, scope))
+    }
+
+    #[inline]
+    pub fn handle_event(
+        &mut self,
+        serial: u32,
+        event: Event,
+        message: &[u8],
+        scope: &mut Scope,
+    ) -> Result<(), Failure> {
+        match event {
+            Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, &Message::read(message), scope),
+            Event::Got(delivery, remaining) => {
+                if let State::Calling { call: Call::Get { no_ack, .. }, .. } = self.state {
+                    let holder = (!no_ack).then_some(serial);
+                    self.deliveries.hand_over(holder, (delivery, remaining), &Message::read(message), scope);
+                    self.deliveries.drop_if_idle(serial);
+                    self.state = State::Idle;
+                }
+            }
+            Event::Confirmed { first, count, accepted } => {
+                self.publisher.handle_confirmed(first, count, accepted);
+                if let State::Calling { call: Call::Commit { awaited_syncs }, .. } = self.state {
+                    return self.resume(scope, |caller, _| caller.finish_commit(awaited_syncs));
+                }
+            }
+            Event::Reply(Reply::Released) => {
+                self.deliveries.handle_released();
+                self.finish_closing(scope);
+            }
+            Event::Reply(reply) => return self.resume(scope, |caller, call| caller.handle_reply(call, reply)),
+            Event::Ended => {
+                let tag = self.deliveries.unsubscribe(serial);
+                self.announce_cancel(serial, tag, scope);
+            }
+            news => self.deliveries.handle_news(serial, news, scope),
+        }
+        Ok(())
+    }
+
+    /// Takes the catalog's answer to the channel's command.
+    pub fn handle_outcome(&mut self, outcome: Result<(), Error>, scope: &mut Scope) -> Result<(), Failure> {
+        self.resume(scope, |caller, call| outcome.and_then(|()| caller.handle_applied(call)))
+    }
+
+    /// Takes back the messages of consumers that have sat on one for too long.
+    pub fn handle_timeout(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        if self.next_timeout().is_none() {
+            return Ok(());
+        }
+        for overdue in self.deliveries.take_overdue(scope) {
+            let (number, timeout_ms) = (self.id.number, overdue.timeout.as_millis());
+            let text = format!("delivery acknowledgement on channel {number} timed out after {timeout_ms} ms");
+            if overdue.is_getter || !scope.link.hears_cancels {
+                return self.fail(Error::new(ReplyCode::PreconditionFailed, text).into(), scope);
+            }
+            let queue = self.deliveries.queue_name(overdue.serial).map(|name| &**name);
+            tracing::warn!(user = &*scope.link.login.user, queue, "cancelling a consumer: {text}");
+            let tag = self.deliveries.release(overdue.serial, scope);
+            self.announce_cancel(overdue.serial, tag, scope);
+        }
+        Ok(())
+    }
+
+    /// Closes the channel if the client may no longer read a queue that it consumes.
+    pub fn review_access(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        let mut queues =
+            self.deliveries.consumed_queues().filter(|&name| Some(name) != self.publisher.reply_address.as_ref());
+        let verdict = queues.try_for_each(|name| scope.link.access.check(Permission::Read, Resource::Queue(name)));
+        drop(queues);
+        verdict.or_else(|error| self.fail(Failure { error, method: MethodId::BASIC_CONSUME }, scope))
+    }
+
+    /// Does what is best done once a batch: confirms, loans and counts.
+    pub fn flush(&mut self, scope: &mut Scope) {
+        if !matches!(self.state, State::Failed | State::Closed) {
+            self.publisher.write_confirms(scope);
+            self.deliveries.rebalance(scope);
+        }
+        let mut fresh = mem::take(&mut self.publisher.tally);
+        fresh.absorb(&mem::take(&mut self.deliveries.tally));
+        self.tally.absorb(&fresh);
+        scope.frontage.meters.absorb(&fresh);
+        if let Ok(vhost) = scope.vhost() {
+            vhost.meters.absorb(&fresh);
+        }
+    }
+
+    pub fn refill(&mut self, scope: &mut Scope) {
+        self.deliveries.refill(scope);
+    }
+
+    /// Gives back all that the channel holds, and ends it once its queues have that.
+    pub fn close(&mut self, answer: bool, scope: &mut Scope) {
+        self.enter(State::Closing { answer }, scope);
+        self.finish_closing(scope);
+    }
+
+    pub fn report(&self, connection: Activity) -> Option<ChannelReport> {
+        let transaction = self.publisher.transaction();
+        let is_held_back = connection == Activity::Flow && self.tally.get(Counter::Published) > 0;
+        (!matches!(self.state, State::Closing { .. } | State::Failed | State::Closed)).then(|| ChannelReport {
+            number: self.id.number,
+            state: if is_held_back { Activity::Flow } else { Activity::Running },
+            confirming: self.publisher.is_confirming(),
+            transactional: transaction.is_some(),
+            prefetch_count: self.prefetch_count,
+            shared_prefetch_count: self.deliveries.shared_prefetch(),
+            unacked_count: self.deliveries.unacked_count(),
+            unconfirmed_count: self.publisher.unconfirmed_count(),
+            uncommitted_message_count: transaction.map_or(0, |transaction| transaction.message_count()),
+            uncommitted_ack_count: transaction.map_or(0, |transaction| transaction.settlements.len()),
+            tally: self.tally,
+            consumers: self.deliveries.report(),
+        })
+    }
+
+    #[inline(always)]
+    fn handle_method(&mut self, method: Method, input: &mut &[u8], scope: &mut Scope) -> Result<(), Error> {
+        match method {
+            Method::BasicPublish { exchange, routing_key, mandatory, immediate: false } => {
+                let (frame_max, max_bytes) = (scope.link.login.tuning.frame_max, scope.frontage.amqp.max_message_bytes);
+                if let Some((properties, body)) = take_content(input, self.id.number, frame_max, max_bytes) {
+                    let message = Message { exchange, routing_key, properties, body, ..Message::default() };
+                    return self.publisher.publish(message, mandatory, scope);
+                }
+                self.state = State::Receiving(Incoming::new(exchange, routing_key, mandatory).into());
+                Ok(())
+            }
+            Method::BasicAck { delivery_tag, multiple } => self.settle(delivery_tag, multiple, Outcome::Acked, scope),
+            _ => self.handle_rare_method(method, scope),
+        }
+    }
+
+    fn handle_rare_method(&mut self, method: Method, scope: &mut Scope) -> Result<(), Error> {
+        let not_implemented = |what: &str| Err(Error::new(ReplyCode::NotImplemented, what));
+        let requeue_as = |requeue, outcome| if requeue { outcome } else { Outcome::Rejected };
+        let reply = match method {
+            Method::BasicPublish { .. } => return not_implemented("immediate=true"),
+            Method::BasicNack { delivery_tag, multiple, requeue } => {
+                return self.settle(delivery_tag, multiple, requeue_as(requeue, Outcome::Returned), scope);
+            }
+            Method::BasicReject { delivery_tag, requeue } => {
+                return self.settle(delivery_tag, false, requeue_as(requeue, Outcome::Failed), scope);
+            }
+            Method::BasicRecover { requeue: false } | Method::BasicRecoverAsync { requeue: false } => {
+                return not_implemented("requeue=false");
+            }
+            Method::BasicRecover { .. } | Method::BasicRecoverAsync { .. } => {
+                self.deliveries
+                    .resolve(0, true, Outcome::Returned, |deliveries, one| _ = deliveries.settle(one, scope))?;
+                matches!(method, Method::BasicRecover { .. }).then_some(Method::BasicRecoverOk)
+            }
+            Method::BasicQos { prefetch_size: 0, prefetch_count, global } => {
+                self.deliveries.set_shared_prefetch(if global { prefetch_count } else { 0 }, scope);
+                self.prefetch_count = if global { self.prefetch_count } else { prefetch_count };
+                Some(Method::BasicQosOk)
+            }
+            Method::BasicQos { .. } => return not_implemented("prefetch_size other than 0"),
+            Method::BasicCancelOk { .. } => None,
+            Method::ConfirmSelect { nowait } => {
+                self.publisher.select_confirms()?;
+                (!nowait).then_some(Method::ConfirmSelectOk)
+            }
+            Method::TxSelect => self.publisher.select_transactions().map(|()| Some(Method::TxSelectOk))?,
+            Method::TxRollback => {
+                let settlements = self.publisher.take_transaction(scope)?.settlements;
+                settlements.into_iter().for_each(|settlement| self.deliveries.reinstate(settlement, scope.now));
+                Some(Method::TxRollbackOk)
+            }
+            Method::ChannelFlow { active: true } => Some(Method::ChannelFlowOk { active: true }),
+            Method::ChannelFlow { active: false } => return not_implemented("active=false"),
+            Method::ChannelOpen => return Err(Error::new(ReplyCode::ChannelError, "second 'channel.open' seen")),
+            Method::ChannelClose { .. } => {
+                self.close(true, scope);
+                None
+            }
+            Method::AccessRequest { .. } => Some(Method::AccessRequestOk { ticket: 1 }),
+            _ => {
+                let prefetch_count = self.prefetch_count;
+                return self.call(method.id(), false, scope, |caller| caller.start(method, prefetch_count));
+            }
+        };
+        reply.into_iter().for_each(|reply| scope.out.method(self.id.number, reply));
+        Ok(())
+    }
+
+    #[inline]
+    fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome, scope: &mut Scope) -> Result<(), Error> {
+        let mut transaction = self.publisher.transaction_mut();
+        self.deliveries.resolve(tag, multiple, outcome, |deliveries, settlement: Settlement| match &mut transaction {
+            Some(transaction) => transaction.settlements.push(settlement),
+            None => _ = deliveries.settle(settlement, scope),
+        })
+    }
+
+    fn receive(&mut self, frame: Frame, scope: &mut Scope) -> Result<(), Error> {
+        let State::Receiving(mut incoming) = mem::replace(&mut self.state, State::Idle) else { return Ok(()) };
+        scope.link.staged_bytes -= incoming.staged_bytes();
+        incoming.add(frame, scope.frontage.amqp.max_message_bytes)?;
+        if let Some(message) = incoming.message() {
+            return self.publisher.publish(message, incoming.mandatory, scope);
+        }
+        scope.link.staged_bytes += incoming.staged_bytes();
+        self.state = State::Receiving(incoming);
+        Ok(())
+    }
+
+    /// Takes a step of a call, and waits if it is not the last.
+    fn call(
+        &mut self,
+        method: MethodId,
+        nowait: bool,
+        scope: &mut Scope,
+        step: impl FnOnce(&mut Caller) -> Step,
+    ) -> Result<(), Error> {
+        let Self { id, topology, publisher, deliveries, .. } = self;
+        let mut caller = Caller { id: *id, nowait, topology, publisher, deliveries, scope };
+        if let Some(call) = step(&mut caller)? {
+            self.state = State::Calling { call, method, nowait: caller.nowait };
+        }
+        Ok(())
+    }
+
+    /// Takes the next step of the call that is under way. An answer that comes after the channel failed is dropped.
+    fn resume(&mut self, scope: &mut Scope, step: impl FnOnce(&mut Caller, Call) -> Step) -> Result<(), Failure> {
+        match mem::replace(&mut self.state, State::Idle) {
+            State::Calling { call, method, nowait } => self
+                .call(method, nowait, scope, |caller| step(caller, call))
+                .or_else(|error| self.fail(Failure { error, method }, scope)),
+            other => {
+                self.state = other;
+                Ok(())
+            }
+        }
+    }
+
+    /// Tells the client that the broker has cancelled a consumer, unless the client is doing so itself.
+    fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, scope: &mut Scope) {
+        let is_cancelling =
+            matches!(self.state, State::Calling { call: Call::Cancel { serial: other, .. }, .. } if other == serial);
+        if let Some(tag) = tag.filter(|_| scope.link.hears_cancels && !is_cancelling) {
+            scope.out.method(self.id.number, Method::BasicCancel { consumer_tag: &tag, nowait: true });
+        }
+    }
+
+    /// Closes the channel for an error, or hands the error on if it must close the connection.
+    #[cold]
+    fn fail(&mut self, failure: Failure, scope: &mut Scope) -> Result<(), Failure> {
+        if failure.error.code.closes_connection() {
+            return Err(failure);
+        }
+        let (user, vhost) = (&*scope.link.login.user, &*scope.link.login.vhost);
+        tracing::info!(user, vhost, channel = self.id.number, "closing a channel: {}", failure.error);
+        self.publisher.write_confirms(scope);
+        failure.report(self.id.number, scope.out);
+        self.enter(State::Failed, scope);
+        Ok(())
+    }
+
+    /// Lets go of everything, on the way to an end.
+    fn enter(&mut self, end: State, scope: &mut Scope) {
+        if let State::Receiving(incoming) = mem::replace(&mut self.state, end) {
+            scope.link.staged_bytes -= incoming.staged_bytes();
+        }
+        // Without a transaction there is none to drop.
+        _ = self.publisher.take_transaction(scope);
+        self.deliveries.release_all(scope);
+    }
+
+    fn finish_closing(&mut self, scope: &mut Scope) {
+        if let State::Closing { answer } = self.state
+            && !self.deliveries.awaits_releases()
+        {
+            if answer {
+                self.publisher.write_confirms(scope);
+                scope.out.method(self.id.number, Method::ChannelCloseOk);
+            }
+            self.state = State::Closed;
+        }
+    }
+}

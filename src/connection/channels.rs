@@ -1,0 +1,201 @@
+//! The channels of one connection. Frames for a busy channel wait here, so that it holds up no other.
+
+use std::mem;
+
+use foldhash::HashMap;
+
+use super::channel::Channel;
+use super::failure::{Failure, parse_method, take_frame};
+use super::report::{Activity, ChannelReport};
+use super::scope::Scope;
+use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
+use crate::message::{ChannelId, Timestamp};
+
+#[derive(Debug, Default)]
+pub struct Channels {
+    open: HashMap<u16, Box<Seat>>,
+    opening_count: u32,
+    /// The channels that something has happened to since the last flush.
+    touched: Vec<u16>,
+    /// The channels that have consumers to refill.
+    thirsty: Vec<u16>,
+    held_bytes: usize,
+    check_at: Option<Timestamp>,
+}
+
+#[derive(Debug)]
+struct Seat {
+    channel: Channel,
+    /// Whole frames that came while the channel was busy.
+    held: Vec<u8>,
+    is_touched: bool,
+    is_thirsty: bool,
+}
+
+impl Channels {
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.check_at
+    }
+
+    /// Handles a frame, and those that follow it in `input` if they complete a message.
+    #[inline]
+    pub fn handle_frame(&mut self, frame: Frame, input: &mut &[u8], scope: &mut Scope) -> Result<(), Failure> {
+        let Some(seat) = self.open.get_mut(&frame.channel) else { return self.open(frame, scope) };
+        if seat.channel.is_busy() || !seat.held.is_empty() {
+            let before = seat.held.len();
+            frame.write(&mut seat.held);
+            self.held_bytes += seat.held.len() - before;
+            return Ok(());
+        }
+        if seat.channel.is_closed() {
+            self.remove(frame.channel, scope);
+            return self.open(frame, scope);
+        }
+        seat.touch(&mut self.touched).handle_frame(frame, input, scope)
+    }
+
+    /// The channel that an event is for, unless it has gone since.
+    #[inline]
+    pub fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
+        self.open.get_mut(&id.number).filter(|seat| seat.channel.id() == id).map(|seat| seat.touch(&mut self.touched))
+    }
+
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
+        self.open.values_mut().map(|seat| seat.touch(&mut self.touched))
+    }
+
+    pub fn handle_timeout(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        if self.check_at.take_if(|check_at| *check_at <= scope.now).is_some() {
+            self.all().try_for_each(|channel| channel.handle_timeout(scope))?;
+        }
+        Ok(())
+    }
+
+    /// Closes the channels that have nothing more to do, without a word to the client.
+    pub fn close_finished(&mut self, scope: &mut Scope) {
+        for seat in self.open.values_mut().filter(|seat| !seat.channel.is_busy() && seat.held.is_empty()) {
+            seat.touch(&mut self.touched).close(false, scope);
+        }
+    }
+
+    /// Closes every channel at once, and waits for nothing.
+    pub fn abort(&mut self, scope: &mut Scope) {
+        self.all().for_each(|channel| channel.close(false, scope));
+        for number in self.open.keys().copied().collect::<Vec<_>>() {
+            self.remove(number, scope);
+        }
+    }
+
+    /// Lets the channels that were touched go on with their held frames, and finish their batch.
+    pub fn flush(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        while let Some(number) = self.touched.pop() {
+            self.replay(number, scope)?;
+            let Some(seat) = self.open.get_mut(&number) else { continue };
+            seat.is_touched = false;
+            if seat.channel.is_closed() {
+                self.remove(number, scope);
+                continue;
+            }
+            seat.channel.flush(scope);
+            self.check_at = seat.channel.next_timeout().map(|time| time.or_sooner(self.check_at)).or(self.check_at);
+            if seat.channel.is_thirsty() && !mem::replace(&mut seat.is_thirsty, true) {
+                self.thirsty.push(number);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn refill(&mut self, scope: &mut Scope) {
+        for number in self.thirsty.drain(..) {
+            if let Some(seat) = self.open.get_mut(&number) {
+                seat.is_thirsty = false;
+                seat.channel.refill(scope);
+            }
+        }
+    }
+
+    pub fn report(&self, connection: Activity) -> Vec<ChannelReport> {
+        let mut reports: Vec<_> = self.open.values().filter_map(|seat| seat.channel.report(connection)).collect();
+        reports.sort_by_key(|report| report.number);
+        reports
+    }
+
+    fn replay(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
+        let is_free = |seat: &Seat| !seat.channel.is_busy();
+        let Some(seat) = self.open.get_mut(&number).filter(|seat| is_free(seat) && !seat.held.is_empty()) else {
+            return Ok(());
+        };
+        let mut held = mem::take(&mut seat.held);
+        let mut rest = &held[..];
+        while self.open.get(&number).is_none_or(|seat| is_free(seat))
+            && let Some(frame) = take_frame(&mut rest, 0)?
+        {
+            self.handle_frame(frame, &mut rest, scope)?;
+        }
+        let used = held.len() - rest.len();
+        self.held_bytes -= used;
+        if let Some(seat) = self.open.get_mut(&number).filter(|_| used < held.len()) {
+            held.drain(..used);
+            seat.held = held;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn open(&mut self, frame: Frame, scope: &mut Scope) -> Result<(), Failure> {
+        let (number, channel_max) = (frame.channel, scope.link.login.tuning.channel_max);
+        let not_allowed = |method, text: String| Failure::new(ReplyCode::NotAllowed, method, text);
+        if number > channel_max {
+            return Err(not_allowed(
+                MethodId::NONE,
+                format!("channel {number} is over the channel_max of {channel_max}"),
+            ));
+        }
+        let not_open = format!("expected 'channel.open' on channel {number}");
+        match (frame.kind == FrameKind::Method).then(|| parse_method(frame.payload)).transpose()? {
+            Some(Method::ChannelOpen) => {}
+            // Both sides closed the channel at once.
+            Some(Method::ChannelCloseOk) => return Ok(()),
+            Some(method) => return Err(Failure::new(ReplyCode::ChannelError, method.id(), not_open)),
+            None => return Err(Failure::new(ReplyCode::UnexpectedFrame, MethodId::NONE, not_open)),
+        }
+        let name = &scope.link.login.user;
+        let of_user = scope.catalog.user(name).and_then(|user| user.channels.take(user.max_channels));
+        let of_node = scope.frontage.channels.take(scope.frontage.amqp.channel_max_per_node);
+        let full = |whose| not_allowed(MethodId::CHANNEL_OPEN, format!("the channel limit of {whose} is reached"));
+        let slots =
+            [of_user.ok_or_else(|| full(format!("user '{name}'")))?, of_node.ok_or_else(|| full("the node".into()))?];
+
+        self.opening_count = self.opening_count.wrapping_add(1);
+        let channel = Channel::new(ChannelId { number, opening: self.opening_count }, slots);
+        self.open.insert(number, Seat { channel, held: Vec::new(), is_touched: false, is_thirsty: false }.into());
+        scope.frontage.churn.channels_opened.add(1);
+        scope.out.method(number, Method::ChannelOpenOk);
+        Ok(())
+    }
+
+    fn remove(&mut self, number: u16, scope: &mut Scope) {
+        if let Some(mut seat) = self.open.remove(&number) {
+            seat.channel.flush(scope);
+            scope.frontage.churn.channels_closed.add(1);
+        }
+    }
+}
+
+impl Seat {
+    #[inline]
+    fn touch(&mut self, touched: &mut Vec<u16>) -> &mut Channel {
+        if !mem::replace(&mut self.is_touched, true) {
+            touched.push(self.channel.id().number);
+        }
+        &mut self.channel
+    }
+}

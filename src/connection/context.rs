@@ -1,0 +1,100 @@
+//! What a connection is given with each call: the time, the catalog, and places to put what it wants done.
+
+use std::sync::Arc;
+
+use crate::amqp::{EncodedTable, Table, Value};
+use crate::catalog::{Catalog, Command, Routes};
+use crate::config::{Amqp, Auth, Config};
+use crate::message::{Client, Count, Meters, Outbox, Slots, Timestamp};
+
+/// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
+pub const RABBITMQ_VERSION: &str = "4.2.5";
+
+const CAPABILITIES: [&str; 9] = [
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+];
+
+/// One shard's side of all its connections.
+pub struct Context {
+    pub now: Timestamp,
+    pub catalog: Arc<Catalog>,
+    pub alarm: Option<Alarm>,
+    pub outbox: Outbox,
+    /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
+    pub commands: Vec<(Option<Client>, Command)>,
+    pub routes: Routes,
+    pub(super) frontage: Arc<Frontage>,
+    pub(super) random: fastrand::Rng,
+}
+
+impl Context {
+    /// `seed` makes the names that the broker invents.
+    pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Timestamp, seed: u64) -> Self {
+        let (outbox, routes, random) = (Outbox::default(), Routes::default(), fastrand::Rng::with_seed(seed));
+        Self { now, catalog, alarm: None, outbox, commands: Vec::new(), routes, frontage, random }
+    }
+}
+
+/// A resource that the node is short of. Publishers are not read until it clears.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    Memory,
+    Disk,
+}
+
+/// What all of a node's connections have in common: the terms they are offered, and the counts they add to.
+#[derive(Debug)]
+pub struct Frontage {
+    pub(super) amqp: Amqp,
+    pub(super) auth: Auth,
+    pub(super) server_properties: EncodedTable,
+    pub connections: Slots,
+    pub channels: Slots,
+    pub churn: Churn,
+    pub meters: Meters,
+}
+
+#[derive(Debug, Default)]
+pub struct Churn {
+    pub connections_opened: Count,
+    pub connections_closed: Count,
+    pub channels_opened: Count,
+    pub channels_closed: Count,
+    pub queues_declared: Count,
+    pub logins_accepted: Count,
+    pub logins_refused: Count,
+}
+
+impl Frontage {
+    pub fn new(config: &Config) -> Self {
+        let lepus = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
+        let mut properties = Table::from([
+            ("capabilities", Value::Table(CAPABILITIES.into_iter().map(|name| (name, Value::Bool(true))).collect())),
+            ("cluster_name", config.cluster_name.as_str().into()),
+            ("information", format!("{lepus}, compatible with RabbitMQ {RABBITMQ_VERSION}").as_str().into()),
+            ("platform", lepus.into()),
+            ("product", "RabbitMQ".into()),
+            ("version", RABBITMQ_VERSION.into()),
+        ]);
+        for (name, value) in &config.amqp.server_properties {
+            properties.insert(name, value.as_str().into());
+        }
+        Self {
+            amqp: config.amqp.clone(),
+            auth: config.auth.clone(),
+            server_properties: properties.encoded(),
+            connections: Slots::default(),
+            channels: Slots::default(),
+            churn: Churn::default(),
+            meters: Meters::default(),
+        }
+    }
+}

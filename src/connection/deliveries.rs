@@ -1,0 +1,427 @@
+//! The consuming half of a channel: its consumers, the deliveries that are not yet acknowledged, and their deadlines.
+
+use std::collections::hash_map::Entry;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+
+use super::loans::Loans;
+use super::report::ConsumerReport;
+use super::scope::Scope;
+use crate::amqp::{Error, Method, ReplyCode, Table};
+use crate::catalog::QueueDef;
+use crate::message::{
+    ChannelId, Counter, Delivery, Event, Message, Name, Op, Outcome, QueueId, QueueRef, Seq, SeqMap, Subscription,
+    Tally, Timestamp, WINDOW_BYTES,
+};
+
+/// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub struct Deliveries {
+    channel: ChannelId,
+    holders: HashMap<u32, Holder>,
+    by_tag: HashMap<Box<[u8]>, u32>,
+    getters: HashMap<QueueId, u32>,
+    /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
+    unacked: SeqMap<Unacked>,
+    /// How many of them count against the channel-wide prefetch.
+    consumed_count: u64,
+    loans: Loans,
+    /// The consumers whose windows should be refilled when the socket has caught up.
+    thirsty: Vec<u32>,
+    last_tag: Seq,
+    last_serial: u32,
+    /// No holder times out before this.
+    check_at: Option<Timestamp>,
+    awaited_releases: usize,
+    pub tally: Tally,
+}
+
+/// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed or holds a message.
+#[derive(Debug)]
+struct Holder {
+    queue: QueueRef,
+    queue_name: Name,
+    unacked_count: u64,
+    timeout: Duration,
+    is_getter: bool,
+    consumer: Option<Consumer>,
+}
+
+#[derive(Debug)]
+struct Consumer {
+    tag: Box<[u8]>,
+    terms: Subscription,
+    arguments: Table,
+    has_own_timeout: bool,
+    spent_bytes: u32,
+    active: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Unacked {
+    seq: Seq,
+    holder: u32,
+    /// Ticks since the connection opened.
+    delivered_at: u32,
+}
+
+/// The end of one delivery.
+#[derive(Clone, Copy, Debug)]
+pub struct Settlement {
+    tag: Seq,
+    unacked: Unacked,
+    outcome: Outcome,
+}
+
+/// A `basic.consume` that has been checked.
+#[derive(Debug)]
+pub struct Application {
+    pub tag: Box<[u8]>,
+    pub terms: Subscription,
+    pub arguments: Table,
+    pub timeout: Option<Duration>,
+}
+
+/// A holder that has sat on a message for too long.
+#[derive(Clone, Copy, Debug)]
+pub struct Overdue {
+    pub serial: u32,
+    pub timeout: Duration,
+    pub is_getter: bool,
+}
+
+impl Deliveries {
+    pub fn new(channel: ChannelId) -> Self {
+        Self {
+            channel,
+            holders: HashMap::default(),
+            by_tag: HashMap::default(),
+            getters: HashMap::default(),
+            unacked: SeqMap::default(),
+            consumed_count: 0,
+            loans: Loans::default(),
+            thirsty: Vec::new(),
+            last_tag: Seq(0),
+            last_serial: 0,
+            check_at: None,
+            awaited_releases: 0,
+            tally: Tally::default(),
+        }
+    }
+
+    pub fn consumer_count(&self) -> usize {
+        self.by_tag.len()
+    }
+
+    pub fn unacked_count(&self) -> u64 {
+        self.holders.values().map(|holder| holder.unacked_count).sum()
+    }
+
+    pub fn serial_of(&self, tag: &[u8]) -> Option<u32> {
+        self.by_tag.get(tag).copied()
+    }
+
+    pub fn queue_name(&self, serial: u32) -> Option<&Name> {
+        self.holders.get(&serial).map(|holder| &holder.queue_name)
+    }
+
+    pub fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
+        self.by_tag.values().filter_map(|&serial| self.queue_name(serial))
+    }
+
+    pub fn shared_prefetch(&self) -> u16 {
+        self.loans.limit()
+    }
+
+    pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut Scope) {
+        self.loans.set_limit(limit, |serial, op| scope.ask(self.channel, serial, self.holders[&serial].queue, op));
+    }
+
+    /// Asks a queue for deliveries. Returns the new consumer's serial.
+    pub fn subscribe(&mut self, queue: &QueueDef, application: Application, scope: &mut Scope) -> u32 {
+        let Application { tag, terms, arguments, timeout } = application;
+        let has_own_timeout = timeout.is_some();
+        let consumer = Consumer { tag: tag.clone(), terms, arguments, has_own_timeout, spent_bytes: 0, active: true };
+        let serial = self.add_holder(queue, timeout, Some(consumer), scope);
+        self.by_tag.insert(tag, serial);
+        if !terms.no_ack {
+            self.loans.add(serial);
+        }
+        scope.ask(self.channel, serial, queue.queue, Op::Consume(terms));
+        serial
+    }
+
+    pub fn ask(&self, serial: u32, op: Op, scope: &mut Scope) {
+        scope.ask(self.channel, serial, self.holders[&serial].queue, op);
+    }
+
+    /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
+    pub fn unsubscribe(&mut self, serial: u32) -> Option<Box<[u8]>> {
+        let consumer = self.holders.get_mut(&serial)?.consumer.take();
+        self.loans.remove(serial);
+        self.drop_if_idle(serial);
+        consumer.map(|consumer| consumer.tag).inspect(|tag| _ = self.by_tag.remove(tag))
+    }
+
+    /// Asks a queue for one message. Returns the serial that will hold it.
+    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, scope: &mut Scope) -> u32 {
+        let known = self.getters.get(&queue.queue.id).copied();
+        let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, scope));
+        self.getters.insert(queue.queue.id, serial);
+        scope.ask(self.channel, serial, queue.queue, Op::Get { no_ack });
+        serial
+    }
+
+    pub fn drop_if_idle(&mut self, serial: u32) {
+        if let Entry::Occupied(holder) = self.holders.entry(serial)
+            && holder.get().unacked_count == 0
+            && holder.get().consumer.is_none()
+        {
+            let holder = holder.remove();
+            if holder.is_getter {
+                self.getters.remove(&holder.queue.id);
+            }
+        }
+    }
+
+    /// Writes a delivery. One for a consumer that is gone is dropped: its queue has been told to take it back.
+    #[inline]
+    pub fn deliver(&mut self, serial: u32, delivery: Delivery, message: &Message, scope: &mut Scope) {
+        let Some(Holder { consumer: Some(consumer), .. }) = self.holders.get_mut(&serial) else { return };
+        self.last_tag = self.last_tag.next();
+        let method = Method::BasicDeliver {
+            consumer_tag: &consumer.tag,
+            delivery_tag: self.last_tag.0,
+            redelivered: delivery.redelivered,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
+        };
+        scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+        let was_thirsty = consumer.is_thirsty();
+        consumer.spent_bytes += delivery.weight_bytes;
+        if consumer.is_thirsty() && !was_thirsty {
+            self.thirsty.push(serial);
+        }
+        self.tally.add(Counter::Redelivered, delivery.redelivered.into());
+        if consumer.terms.no_ack {
+            self.tally.add(Counter::DeliveredNoAck, 1);
+        } else {
+            self.tally.add(Counter::Delivered, 1);
+            self.consumed_count += 1;
+            self.loans.handle_delivery(serial);
+            self.await_ack(serial, delivery.seq, scope);
+        }
+    }
+
+    /// Writes the answer to a get. `holder` is who must acknowledge it, if anyone.
+    pub fn hand_over(&mut self, holder: Option<u32>, got: (Delivery, u32), message: &Message, scope: &mut Scope) {
+        let (Delivery { seq, redelivered, .. }, message_count) = got;
+        self.last_tag = self.last_tag.next();
+        let Message { exchange, routing_key, .. } = *message;
+        let method =
+            Method::BasicGetOk { delivery_tag: self.last_tag.0, redelivered, exchange, routing_key, message_count };
+        scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+        self.tally.add(Counter::Redelivered, redelivered.into());
+        self.tally.add(if holder.is_some() { Counter::Got } else { Counter::GotNoAck }, 1);
+        if let Some(serial) = holder {
+            self.await_ack(serial, seq, scope);
+        }
+    }
+
+    /// Takes what a queue says about a consumer's standing.
+    pub fn handle_news(&mut self, serial: u32, news: Event, scope: &Scope) {
+        let Some(Holder { consumer: Some(consumer), timeout, .. }) = self.holders.get_mut(&serial) else { return };
+        match news {
+            Event::Hungry => self.loans.handle_hungry(serial),
+            Event::Repaid => self.loans.handle_repaid(serial),
+            Event::Active(active) => consumer.active = active,
+            Event::ConsumerTimeout(by_queue) if !consumer.has_own_timeout => {
+                *timeout = by_queue.unwrap_or(scope.frontage.amqp.consumer_timeout);
+                self.check_at = Some(scope.now);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
+    #[inline]
+    pub fn resolve(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        outcome: Outcome,
+        mut then: impl FnMut(&mut Self, Settlement),
+    ) -> Result<(), Error> {
+        let unknown = || Error::new(ReplyCode::PreconditionFailed, format!("unknown delivery tag {tag}"));
+        if !multiple {
+            let unacked = self.unacked.remove(Seq(tag)).ok_or_else(unknown)?;
+            then(self, Settlement { tag: Seq(tag), unacked, outcome });
+            return Ok(());
+        }
+        let last =
+            if tag == 0 { self.last_tag } else { self.unacked.get(Seq(tag)).map(|_| Seq(tag)).ok_or_else(unknown)? };
+        while let Some((tag, unacked)) = self.unacked.first().filter(|&(tag, _)| tag <= last) {
+            self.unacked.remove(tag);
+            then(self, Settlement { tag, unacked, outcome });
+        }
+        Ok(())
+    }
+
+    /// Tells the queue how a delivery ended. Returns that queue, unless the delivery had timed out.
+    #[inline]
+    pub fn settle(&mut self, settlement: Settlement, scope: &mut Scope) -> Option<QueueRef> {
+        let Settlement { unacked: Unacked { seq, holder: serial, .. }, outcome, .. } = settlement;
+        let holder = self.holders.get_mut(&serial)?;
+        let queue = holder.queue;
+        scope.ask(self.channel, serial, queue, Op::Settle { first: seq, count: 1, outcome });
+        self.tally.add(Counter::Acked, (outcome == Outcome::Acked).into());
+        self.consumed_count -= u64::from(!holder.is_getter);
+        holder.unacked_count -= 1;
+        if holder.consumer.is_none() {
+            self.drop_if_idle(serial);
+        }
+        Some(queue)
+    }
+
+    /// Undoes [`resolve`](Self::resolve), for a transaction that is rolled back.
+    pub fn reinstate(&mut self, settlement: Settlement, now: Timestamp) {
+        self.unacked.insert(settlement.tag, settlement.unacked);
+        self.check_at = Some(now);
+    }
+
+    /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
+    pub fn release(&mut self, serial: u32, scope: &mut Scope) -> Option<Box<[u8]>> {
+        self.ask(serial, Op::Release(Outcome::Failed), scope);
+        self.awaited_releases += 1;
+        let holder = self.holders.get_mut(&serial)?;
+        self.consumed_count -= if holder.is_getter { 0 } else { holder.unacked_count };
+        holder.unacked_count = 0;
+        self.unsubscribe(serial)
+    }
+
+    pub fn release_all(&mut self, scope: &mut Scope) {
+        let mut serials: Vec<u32> = self.holders.keys().copied().collect();
+        serials.sort_unstable();
+        serials.into_iter().for_each(|serial| _ = self.release(serial, scope));
+        (self.unacked, self.check_at) = (SeqMap::default(), None);
+    }
+
+    pub fn handle_released(&mut self) {
+        self.awaited_releases -= 1;
+    }
+
+    pub fn awaits_releases(&self) -> bool {
+        self.awaited_releases > 0
+    }
+
+    pub fn rebalance(&mut self, scope: &mut Scope) {
+        let ask = |serial, op| scope.ask(self.channel, serial, self.holders[&serial].queue, op);
+        self.loans.rebalance(self.consumed_count, ask);
+    }
+
+    pub fn is_thirsty(&self) -> bool {
+        !self.thirsty.is_empty()
+    }
+
+    /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
+    pub fn refill(&mut self, scope: &mut Scope) {
+        for serial in self.thirsty.drain(..) {
+            if let Some(Holder { consumer: Some(consumer), queue, .. }) = self.holders.get_mut(&serial) {
+                scope.ask(
+                    self.channel,
+                    serial,
+                    *queue,
+                    Op::Refill { bytes: std::mem::take(&mut consumer.spent_bytes) },
+                );
+            }
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.check_at
+    }
+
+    /// The holders whose oldest delivery is past its timeout.
+    pub fn take_overdue(&mut self, scope: &Scope) -> Vec<Overdue> {
+        let mut overdue = Vec::new();
+        if self.check_at.take_if(|check_at| *check_at <= scope.now).is_none() {
+            return overdue;
+        }
+        let mut unseen: HashSet<u32> =
+            self.holders.iter().filter(|(_, holder)| holder.unacked_count > 0).map(|(&serial, _)| serial).collect();
+        let mut oldest_first = self.unacked.iter();
+        while !unseen.is_empty()
+            && let Some((_, Unacked { holder: serial, delivered_at, .. })) = oldest_first.next()
+        {
+            if unseen.remove(&serial) {
+                let Holder { timeout, is_getter, .. } = self.holders[&serial];
+                match scope.link.opened_at + TICK * delivered_at + TICK + timeout {
+                    deadline if deadline <= scope.now => overdue.push(Overdue { serial, timeout, is_getter }),
+                    deadline => self.check_at = Some(deadline.or_sooner(self.check_at)),
+                }
+            }
+        }
+        // Those that are left hold only what an open transaction has acknowledged.
+        for serial in unseen {
+            let deadline = scope.now + self.holders[&serial].timeout;
+            self.check_at = Some(deadline.or_sooner(self.check_at));
+        }
+        overdue
+    }
+
+    pub fn report(&self) -> Vec<ConsumerReport> {
+        let report = |holder: &Holder| {
+            let Consumer { tag, terms, arguments, active, .. } = holder.consumer.as_ref()?;
+            Some(ConsumerReport {
+                tag: String::from_utf8_lossy(tag).into_owned(),
+                queue: holder.queue_name.clone(),
+                terms: *terms,
+                arguments: arguments.clone(),
+                timeout: holder.timeout,
+                active: *active,
+                unacked_count: holder.unacked_count,
+            })
+        };
+        self.holders.values().filter_map(report).collect()
+    }
+
+    fn add_holder(
+        &mut self,
+        queue: &QueueDef,
+        timeout: Option<Duration>,
+        consumer: Option<Consumer>,
+        scope: &Scope,
+    ) -> u32 {
+        let timeout = timeout.or(queue.settings.consumer_timeout).unwrap_or(scope.frontage.amqp.consumer_timeout);
+        let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
+        // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
+        loop {
+            self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
+            if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
+                place.insert(Holder { queue: queue.queue, queue_name, unacked_count: 0, timeout, is_getter, consumer });
+                return self.last_serial;
+            }
+        }
+    }
+
+    #[inline]
+    fn await_ack(&mut self, serial: u32, seq: Seq, scope: &Scope) {
+        let Some(holder) = self.holders.get_mut(&serial) else { return };
+        let ticks = scope.now.0.saturating_sub(scope.link.opened_at.0) / TICK.as_millis() as u64;
+        self.unacked.insert(self.last_tag, Unacked { seq, holder: serial, delivered_at: ticks as u32 });
+        holder.unacked_count += 1;
+        if holder.unacked_count == 1 {
+            let deadline = scope.now + TICK + holder.timeout;
+            self.check_at = Some(deadline.or_sooner(self.check_at));
+        }
+    }
+}
+
+impl Consumer {
+    fn is_thirsty(&self) -> bool {
+        self.spent_bytes >= WINDOW_BYTES / 4
+    }
+}

@@ -1,0 +1,137 @@
+//! Channel-wide prefetch. The channel lends it to its consumers' queues, so that they deliver without a round trip, and
+//! recalls what lies unused when another consumer goes hungry. What is held and lent never exceeds the limit.
+
+use std::collections::BTreeMap;
+
+use crate::message::Op;
+
+#[derive(Debug, Default)]
+pub struct Loans {
+    /// 0 is no limit.
+    limit: u16,
+    /// The consumers that acknowledge, by serial.
+    borrowers: BTreeMap<u32, Borrower>,
+    next_turn: u64,
+}
+
+#[derive(Debug, Default)]
+struct Borrower {
+    /// Lent, and not yet seen again as deliveries.
+    lent: u32,
+    /// Recalls that are not yet answered. Nothing is lent meanwhile, so that the answer settles the account.
+    recalls: u32,
+    hungry: bool,
+    last_turn: u64,
+}
+
+impl Loans {
+    pub fn limit(&self) -> u16 {
+        self.limit
+    }
+
+    pub fn set_limit(&mut self, limit: u16, mut ask: impl FnMut(u32, Op)) {
+        let was_limited = std::mem::replace(&mut self.limit, limit) != 0;
+        for (&serial, borrower) in &mut self.borrowers {
+            match (was_limited, limit != 0) {
+                (false, true) => ask(serial, borrower.recall()),
+                (true, false) => ask(serial, Op::Unlimit),
+                _ => {}
+            }
+        }
+    }
+
+    pub fn add(&mut self, serial: u32) {
+        self.borrowers.insert(serial, Borrower::default());
+    }
+
+    pub fn remove(&mut self, serial: u32) {
+        self.borrowers.remove(&serial);
+    }
+
+    #[inline]
+    pub fn handle_delivery(&mut self, serial: u32) {
+        if self.limit != 0
+            && let Some(borrower) = self.borrowers.get_mut(&serial)
+        {
+            borrower.lent = borrower.lent.saturating_sub(1);
+        }
+    }
+
+    pub fn handle_hungry(&mut self, serial: u32) {
+        if let Some(borrower) = self.borrowers.get_mut(&serial) {
+            borrower.hungry = true;
+        }
+    }
+
+    pub fn handle_repaid(&mut self, serial: u32) {
+        if let Some(borrower) = self.borrowers.get_mut(&serial) {
+            (borrower.lent, borrower.recalls) = (0, borrower.recalls - 1);
+        }
+    }
+
+    /// Lends what is free, given that the consumers hold `held_count` messages, and recalls what is needed elsewhere.
+    pub fn rebalance(&mut self, held_count: u64, mut ask: impl FnMut(u32, Op)) {
+        if self.limit == 0 {
+            return;
+        }
+        let lent: i64 = self.borrowers.values().map(|borrower| i64::from(borrower.lent)).sum();
+        let free = i64::from(self.limit) - held_count as i64 - lent;
+        if free > 0 {
+            self.lend(free as u32, &mut ask);
+        }
+        if free < 0 || self.borrowers.values().any(|borrower| borrower.hungry) {
+            let debtors = self.borrowers.iter_mut().filter(|(_, borrower)| borrower.lent > 0 && borrower.recalls == 0);
+            debtors.for_each(|(&serial, borrower)| ask(serial, borrower.recall()));
+        }
+    }
+
+    /// Shares `free` among the hungry, or among all if none is.
+    fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, Op)) {
+        let any_hungry = self.borrowers.values().any(|borrower| borrower.hungry);
+        let is_eligible = |borrower: &Borrower| borrower.recalls == 0 && borrower.hungry == any_hungry;
+        let mut takers: Vec<_> = self.borrowers.iter_mut().filter(|(_, borrower)| is_eligible(borrower)).collect();
+        takers.sort_by_key(|(_, borrower)| (borrower.lent, borrower.last_turn));
+        takers.truncate(free as usize);
+        for (takers_left, (&serial, borrower)) in (1..=takers.len() as u32).rev().zip(takers) {
+            let count = free.div_ceil(takers_left);
+            free -= count;
+            self.next_turn += 1;
+            (borrower.lent, borrower.hungry, borrower.last_turn) = (borrower.lent + count, false, self.next_turn);
+            ask(serial, Op::Lend { count });
+        }
+    }
+}
+
+impl Borrower {
+    fn recall(&mut self) -> Op {
+        self.recalls += 1;
+        Op::Recall
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rebalance(loans: &mut Loans, held_count: u64) -> Vec<(u32, Op)> {
+        let mut asked = Vec::new();
+        loans.rebalance(held_count, |serial, op| asked.push((serial, op)));
+        asked
+    }
+
+    #[test]
+    fn an_unused_loan_moves_to_the_consumer_that_needs_it() {
+        let mut loans = Loans::default();
+        loans.set_limit(3, |_, _| unreachable!("there are no consumers yet"));
+        loans.add(1);
+        assert_eq!(rebalance(&mut loans, 0), [(1, Op::Lend { count: 3 })]);
+
+        loans.add(2);
+        loans.handle_hungry(2);
+        assert_eq!(rebalance(&mut loans, 0), [(1, Op::Recall)]);
+        loans.handle_delivery(1);
+        assert_eq!(rebalance(&mut loans, 1), []);
+        loans.handle_repaid(1);
+        assert_eq!(rebalance(&mut loans, 1), [(2, Op::Lend { count: 2 })]);
+    }
+}

@@ -1,0 +1,178 @@
+//! The publishing half of a channel: checks and routes each message, and confirms it or holds it for a commit.
+
+use super::scope::Scope;
+use super::transaction::Transaction;
+use crate::amqp::{Error, Method, Properties, ReplyCode};
+use crate::catalog::Permission;
+use crate::message::{ChannelId, Counter, Message, Meta, Name, QueueRef, Receipts, Tally};
+
+/// The name that stands for a channel's own address in direct reply-to.
+pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+
+#[derive(Debug)]
+pub struct Publisher {
+    channel: ChannelId,
+    mode: Mode,
+    receipts: Receipts,
+    /// The queue that the channel's direct replies go to, while it consumes them.
+    pub reply_address: Option<Name>,
+    pub tally: Tally,
+}
+
+#[derive(Debug)]
+enum Mode {
+    Plain,
+    Confirming,
+    Transactional(Box<Transaction>),
+}
+
+impl Publisher {
+    pub fn new(channel: ChannelId) -> Self {
+        Self { channel, mode: Mode::Plain, receipts: Receipts::default(), reply_address: None, tally: Tally::default() }
+    }
+
+    pub fn is_confirming(&self) -> bool {
+        matches!(self.mode, Mode::Confirming)
+    }
+
+    pub fn unconfirmed_count(&self) -> usize {
+        self.receipts.open_count()
+    }
+
+    pub fn transaction(&self) -> Option<&Transaction> {
+        if let Mode::Transactional(transaction) = &self.mode { Some(transaction) } else { None }
+    }
+
+    pub fn transaction_mut(&mut self) -> Option<&mut Transaction> {
+        if let Mode::Transactional(transaction) = &mut self.mode { Some(transaction) } else { None }
+    }
+
+    pub fn select_confirms(&mut self) -> Result<(), Error> {
+        if self.transaction().is_some() {
+            return Err(Error::new(ReplyCode::PreconditionFailed, "cannot switch from tx to confirm mode"));
+        }
+        self.mode = Mode::Confirming;
+        Ok(())
+    }
+
+    pub fn select_transactions(&mut self) -> Result<(), Error> {
+        match self.mode {
+            Mode::Plain => self.mode = Mode::Transactional(Box::default()),
+            Mode::Confirming => {
+                return Err(Error::new(ReplyCode::PreconditionFailed, "cannot switch from confirm to tx mode"));
+            }
+            Mode::Transactional(_) => {}
+        }
+        Ok(())
+    }
+
+    /// Ends the open transaction and starts the next.
+    pub fn take_transaction(&mut self, scope: &mut Scope) -> Result<Transaction, Error> {
+        let not_selected = || Error::new(ReplyCode::PreconditionFailed, "channel is not transactional");
+        let transaction = std::mem::take(self.transaction_mut().ok_or_else(not_selected)?);
+        scope.link.staged_bytes -= transaction.staged_bytes();
+        Ok(transaction)
+    }
+
+    #[inline]
+    pub fn publish(&mut self, message: Message, mandatory: bool, scope: &mut Scope) -> Result<(), Error> {
+        let vhost = scope.vhost()?;
+        let exchange = vhost.find_exchange(message.exchange)?;
+        let link = &mut *scope.link;
+        let visit = link.traffic.visit(exchange, &link.access)?;
+
+        let (mut readdressed, mut without_bcc) = (Vec::new(), Vec::new());
+        let mut message = message;
+        let properties = Properties::parse(message.properties)?;
+        link.access.check_user_id(&properties)?;
+        if properties.reply_to == Some(REPLY_TO.as_bytes()) {
+            let no_consumer = || Error::new(ReplyCode::PreconditionFailed, "fast reply consumer does not exist");
+            let address = self.reply_address.as_ref().ok_or_else(no_consumer)?;
+            Properties { reply_to: Some(address.as_bytes()), ..properties }.encode(&mut readdressed);
+            message.properties = &readdressed;
+        }
+        if properties.headers.is_some_and(|headers| headers.get("BCC").is_some()) {
+            message.hide_bcc(&mut without_bcc)?;
+        }
+        let meta = message.meta(&properties)?;
+        let keys = message.routing_keys(&properties)?;
+        if visit.restricts_topics {
+            keys.iter().try_for_each(|key| link.access.check_topic(Permission::Write, exchange, key))?;
+        }
+
+        vhost.route(exchange, &keys, &properties, scope.routes);
+        visit.count(exchange, message.routing_key, scope.routes.queues().len(), mandatory);
+        if let Mode::Transactional(transaction) = &mut self.mode {
+            let max_message_bytes = scope.frontage.amqp.max_message_bytes;
+            link.staged_bytes +=
+                transaction.stage(&message, meta, scope.routes.queues(), mandatory, max_message_bytes)?;
+        } else {
+            self.send(&message, meta, None, mandatory, scope);
+        }
+        Ok(())
+    }
+
+    /// Sends the messages of a transaction. [`commit_verdict`](Self::commit_verdict) says when they are safe.
+    pub fn commit(&mut self, transaction: &Transaction, scope: &mut Scope) {
+        for (message, meta, queues, mandatory) in transaction.messages() {
+            self.send(&message, meta, Some(queues), mandatory, scope);
+        }
+    }
+
+    /// Whether every queue took the messages of the last commit, once all have answered.
+    pub fn commit_verdict(&mut self) -> Option<bool> {
+        self.receipts.are_all_answered().then(|| {
+            std::iter::from_fn(|| self.receipts.pop_verdict()).filter(|verdict| !verdict.accepted).count() == 0
+        })
+    }
+
+    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
+        self.receipts.answer(first, count, accepted);
+    }
+
+    /// Writes the confirms that are due, one frame for each run of the same verdict.
+    pub fn write_confirms(&mut self, scope: &mut Scope) {
+        while self.is_confirming()
+            && let Some(verdict) = self.receipts.pop_verdict()
+        {
+            let (delivery_tag, multiple) = (verdict.last, verdict.count > 1);
+            let confirm = if verdict.accepted {
+                self.tally.add(Counter::Confirmed, verdict.count);
+                Method::BasicAck { delivery_tag, multiple }
+            } else {
+                Method::BasicNack { delivery_tag, multiple, requeue: false }
+            };
+            scope.out.method(self.channel.number, confirm);
+        }
+    }
+
+    /// Sends a message to `queues`, or else to those that it has just been routed to.
+    #[inline]
+    fn send(&mut self, message: &Message, meta: Meta, queues: Option<&[QueueRef]>, mandatory: bool, scope: &mut Scope) {
+        let from = scope.client(self.channel, 0);
+        let queues = queues.unwrap_or(scope.routes.queues());
+        let wants_receipt = !matches!(self.mode, Mode::Plain);
+        let receipt = if wants_receipt { self.receipts.next_number() } else { 0 };
+        let sent = scope.outbox.publish(from, message, meta, queues, receipt);
+        scope.link.in_flight_bytes += sent.cost_bytes;
+        if wants_receipt {
+            self.receipts.issue(sent.log_count);
+            self.tally.add(Counter::PublishedForConfirm, self.is_confirming().into());
+        }
+        self.tally.add(Counter::Published, 1);
+        self.tally.add(Counter::Routed, queues.len() as u64);
+        if queues.is_empty() {
+            self.bounce(message, mandatory, scope);
+        }
+    }
+
+    fn bounce(&mut self, message: &Message, mandatory: bool, scope: &mut Scope) {
+        self.tally.add(if mandatory { Counter::UnroutableReturned } else { Counter::UnroutableDropped }, 1);
+        if mandatory {
+            let (reply_code, reply_text) = (ReplyCode::NoRoute.number(), ReplyCode::NoRoute.name());
+            let Message { exchange, routing_key, .. } = *message;
+            let method = Method::BasicReturn { reply_code, reply_text, exchange, routing_key };
+            scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+        }
+    }
+}

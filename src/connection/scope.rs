@@ -1,0 +1,78 @@
+//! What a channel may touch while it handles a frame or an event: its connection's shared state, and its shard's.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+
+use super::context::{Context, Frontage};
+use super::output::Output;
+use super::peer::Login;
+use super::traffic::Traffic;
+use crate::amqp::{Error, ReplyCode};
+use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
+use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp};
+
+/// The state that the channels of one connection share.
+#[derive(Debug)]
+pub struct Link {
+    pub id: ConnectionId,
+    pub login: Login,
+    pub access: Access,
+    pub hears_cancels: bool,
+    pub opened_at: Timestamp,
+    /// The cost of the publishes that queues have not yet given back.
+    pub in_flight_bytes: u64,
+    /// The bytes of half-received messages and open transactions.
+    pub staged_bytes: usize,
+    /// Whether it has ever asked for a queue that must go when it does.
+    pub owns_queues: bool,
+    pub traffic: Traffic,
+}
+
+pub struct Scope<'a> {
+    pub now: Timestamp,
+    pub link: &'a mut Link,
+    pub out: &'a mut Output,
+    pub frontage: &'a Frontage,
+    pub catalog: &'a Catalog,
+    pub outbox: &'a mut Outbox,
+    pub routes: &'a mut Routes,
+    commands: &'a mut Vec<(Option<Client>, Command)>,
+    random: &'a mut fastrand::Rng,
+    vhost: Option<&'a Vhost>,
+}
+
+impl<'a> Scope<'a> {
+    #[inline]
+    pub fn new(link: &'a mut Link, out: &'a mut Output, context: &'a mut Context) -> Self {
+        let Context { now, catalog, outbox, commands, routes, frontage, random, .. } = context;
+        Self { now: *now, link, out, frontage, catalog, outbox, routes, commands, random, vhost: None }
+    }
+
+    #[inline]
+    pub fn vhost(&mut self) -> Result<&'a Vhost, Error> {
+        if self.vhost.is_none() {
+            self.vhost = self.catalog.vhost(&self.link.login.vhost);
+        }
+        let deleted = || format!("vhost '{}' is deleted", self.link.login.vhost);
+        self.vhost.ok_or_else(|| Error::new(ReplyCode::ConnectionForced, deleted()))
+    }
+
+    #[inline]
+    pub fn client(&self, channel: ChannelId, serial: u32) -> Client {
+        Client { connection: self.link.id, consumer: ConsumerId { channel, serial } }
+    }
+
+    #[inline]
+    pub fn ask(&mut self, channel: ChannelId, serial: u32, queue: QueueRef, op: Op) {
+        self.outbox.ask(self.client(channel, serial), queue, op);
+    }
+
+    pub fn submit(&mut self, channel: ChannelId, command: Command) {
+        self.commands.push((Some(self.client(channel, 0)), command));
+    }
+
+    /// A name that nobody else has.
+    pub fn invent_name(&mut self, prefix: &str) -> String {
+        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes()))
+    }
+}

@@ -1,0 +1,296 @@
+//! A connection from `connection.open-ok` until it starts to close: when its frames may be read, what channel 0 carries,
+//! and an orderly leaving.
+
+use std::time::Duration;
+
+use super::channels::Channels;
+use super::context::{Alarm, Context};
+use super::failure::{Failure, parse_method, take_frame};
+use super::output::Output;
+use super::peer::{Login, has_capability};
+use super::report::{Activity, ChannelReport};
+use super::scope::{Link, Scope};
+use super::traffic::Traffic;
+use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
+use crate::catalog::Command;
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Slot, Timestamp};
+
+/// What a connection's publishes may cost before its queues have taken them.
+const CREDIT_BYTES: u64 = 512 << 10;
+/// How much may wait behind busy channels.
+const MAX_HELD_BYTES: usize = 256 << 10;
+/// For how long after running out of credit a connection is shown as in `flow`.
+const FLOW_AFTERGLOW: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct Session {
+    link: Link,
+    channels: Channels,
+    stage: Stage,
+    access_version: u64,
+    /// Whether it has tried to publish during an alarm.
+    is_blocked: bool,
+    out_of_credit_at: Option<Timestamp>,
+    _slots: [Slot; 3],
+}
+
+/// `answer` is whether the client waits for `close-ok`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Open,
+    ClosingChannels { answer: bool },
+    DeletingQueues { answer: bool },
+    Over,
+}
+
+impl Session {
+    pub fn open(id: ConnectionId, login: Login, context: &Context) -> Result<Self, Error> {
+        let (Context { catalog, frontage, .. }, user, vhost) = (context, &login.user, &login.vhost);
+        let refused = |why: String| {
+            Error::new(ReplyCode::NotAllowed, format!("access to vhost '{vhost}' refused for user '{user}'{why}"))
+        };
+        let not_found = || Error::new(ReplyCode::NotAllowed, format!("vhost {vhost} not found"));
+        let place = catalog.vhost(vhost).ok_or_else(not_found)?;
+        let (account, access) =
+            catalog.user(user).zip(catalog.access(user, vhost)).ok_or_else(|| refused("".into()))?;
+        let full = |whose| refused(format!(": the connection limit of {whose} is reached"));
+        let slots = [
+            place.connections.take(place.max_connections).ok_or_else(|| full("the vhost"))?,
+            account.connections.take(account.max_connections).ok_or_else(|| full("the user"))?,
+            frontage.connections.take(frontage.amqp.connection_max).ok_or_else(|| full("the node"))?,
+        ];
+        let link = Link {
+            id,
+            access,
+            hears_cancels: has_capability(&login.client_properties, "consumer_cancel_notify"),
+            login,
+            opened_at: context.now,
+            in_flight_bytes: 0,
+            staged_bytes: 0,
+            owns_queues: false,
+            traffic: Traffic::default(),
+        };
+        Ok(Self {
+            link,
+            channels: Channels::default(),
+            stage: Stage::Open,
+            access_version: catalog.access_version(),
+            is_blocked: false,
+            out_of_credit_at: None,
+            _slots: slots,
+        })
+    }
+
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.stage == Stage::Over
+    }
+
+    /// Whether the broker is not ready for more frames, through no fault of the client.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        is_spent(&self.link, &self.channels) || self.is_blocked || self.stage != Stage::Open
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.channels.next_timeout()
+    }
+
+    /// Handles frames until `input` has no whole one left, or the session pauses.
+    pub fn handle_frames(&mut self, input: &mut &[u8], out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+        self.review_access(out, context)?;
+        let (alarm, frame_max) = (context.alarm, self.link.login.tuning.frame_max);
+        let scope = &mut Scope::new(&mut self.link, out, context);
+        while self.stage == Stage::Open && !is_spent(scope.link, &self.channels) && !scope.out.is_backed_up() {
+            let before = *input;
+            let Some(frame) = take_frame(input, frame_max)? else { break };
+            if frame.channel == 0 || frame.kind == FrameKind::Heartbeat {
+                self.stage = handle_control(frame, scope)?;
+            } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
+                *input = before;
+                self.is_blocked = true;
+                let reason = if alarm == Alarm::Memory { "low on memory" } else { "low on disk" };
+                notify_flow(Method::ConnectionBlocked { reason }, scope.link, scope.out);
+                break;
+            } else {
+                self.channels.handle_frame(frame, input, scope)?;
+            }
+        }
+        if self.link.in_flight_bytes >= CREDIT_BYTES {
+            self.out_of_credit_at = Some(context.now);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn handle_event(
+        &mut self,
+        to: ConsumerId,
+        event: Event,
+        message: &[u8],
+        out: &mut Output,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        if let Event::Credit { bytes } = event {
+            self.link.in_flight_bytes -= bytes;
+        } else if let Some(channel) = self.channels.find(to.channel) {
+            channel.handle_event(to.serial, event, message, &mut Scope::new(&mut self.link, out, context))?;
+        }
+        Ok(())
+    }
+
+    pub fn handle_outcome(
+        &mut self,
+        to: ChannelId,
+        outcome: Result<(), Error>,
+        out: &mut Output,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        if let (0, Stage::DeletingQueues { answer }) = (to.number, self.stage) {
+            self.finish(answer, out);
+        } else if let Some(channel) = self.channels.find(to) {
+            channel.handle_outcome(outcome, &mut Scope::new(&mut self.link, out, context))?;
+        }
+        Ok(())
+    }
+
+    pub fn handle_timeout(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+        self.channels.handle_timeout(&mut Scope::new(&mut self.link, out, context))
+    }
+
+    /// The socket has taken all the output.
+    pub fn handle_drained(&mut self, out: &mut Output, context: &mut Context) {
+        self.channels.refill(&mut Scope::new(&mut self.link, out, context));
+    }
+
+    /// The client has gone. What it sent in full is still carried out.
+    pub fn handle_eof(&mut self) {
+        if self.stage == Stage::Open {
+            self.stage = Stage::ClosingChannels { answer: false };
+        }
+    }
+
+    /// Lets a blocked session go on if the alarm has cleared.
+    pub fn review_alarm(&mut self, out: &mut Output, context: &Context) {
+        if self.is_blocked && context.alarm.is_none() {
+            self.is_blocked = false;
+            notify_flow(Method::ConnectionUnblocked, &self.link, out);
+        }
+    }
+
+    /// Finishes a batch of frames and events.
+    pub fn flush(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+        self.review_access(out, context)?;
+        let scope = &mut Scope::new(&mut self.link, out, context);
+        self.channels.flush(scope)?;
+        scope.link.traffic.flush();
+        if let Stage::ClosingChannels { answer } = self.stage {
+            self.channels.close_finished(scope);
+            self.channels.flush(scope)?;
+            if self.channels.is_empty() {
+                self.stage = Stage::DeletingQueues { answer };
+                if !delete_owned_queues(scope) {
+                    self.finish(answer, out);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of everything at once, because the broker is closing the connection.
+    pub fn abort(&mut self, out: &mut Output, context: &mut Context) {
+        let scope = &mut Scope::new(&mut self.link, out, context);
+        self.channels.abort(scope);
+        scope.link.traffic.flush();
+        delete_owned_queues(scope);
+    }
+
+    pub fn report(&self, context: &Context) -> (Activity, Vec<ChannelReport>) {
+        let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
+            || self.out_of_credit_at.is_some_and(|time| context.now.since(time) < FLOW_AFTERGLOW);
+        let activity = match self.stage {
+            Stage::Open if self.is_blocked => Activity::Blocked,
+            Stage::Open if context.alarm.is_some() => Activity::Blocking,
+            Stage::Open if lacks_credit => Activity::Flow,
+            Stage::Open => Activity::Running,
+            _ => Activity::Closing,
+        };
+        (activity, self.channels.report(activity))
+    }
+
+    fn finish(&mut self, answer: bool, out: &mut Output) {
+        if answer {
+            out.method(0, Method::ConnectionCloseOk);
+        }
+        self.stage = Stage::Over;
+    }
+
+    /// Applies a change of users or permissions, to running consumers too.
+    fn review_access(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+        let catalog = &context.catalog;
+        if std::mem::replace(&mut self.access_version, catalog.access_version()) == catalog.access_version() {
+            return Ok(());
+        }
+        let Login { user, vhost, .. } = &self.link.login;
+        let forced = |text: String| Error::new(ReplyCode::ConnectionForced, text);
+        catalog.user(user).ok_or_else(|| forced(format!("user '{user}' is deleted")))?;
+        catalog.vhost(vhost).ok_or_else(|| forced(format!("vhost '{vhost}' is deleted")))?;
+        let revoked = || forced(format!("user '{user}' no longer has access to vhost '{vhost}'"));
+        self.link.access = catalog.access(user, vhost).ok_or_else(revoked)?;
+        self.link.traffic.flush();
+        let scope = &mut Scope::new(&mut self.link, out, context);
+        self.channels.all().try_for_each(|channel| channel.review_access(scope))
+    }
+}
+
+#[inline]
+fn is_spent(link: &Link, channels: &Channels) -> bool {
+    link.in_flight_bytes >= CREDIT_BYTES || channels.held_bytes() >= MAX_HELD_BYTES
+}
+
+fn starts_a_publish(frame: Frame) -> bool {
+    frame.kind == FrameKind::Method && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
+}
+
+fn notify_flow(method: Method, link: &Link, out: &mut Output) {
+    if has_capability(&link.login.client_properties, "connection.blocked") {
+        out.method(0, method);
+    }
+}
+
+/// Returns whether there is anything to wait for.
+fn delete_owned_queues(scope: &mut Scope) -> bool {
+    let owns_queues = std::mem::take(&mut scope.link.owns_queues);
+    if owns_queues {
+        scope.submit(ChannelId::default(), Command::ReleaseOwner(scope.link.id));
+    }
+    owns_queues
+}
+
+/// Handles a heartbeat or a frame on channel 0, and returns the stage that follows.
+fn handle_control(frame: Frame, scope: &mut Scope) -> Result<Stage, Failure> {
+    let unexpected = |text: &str| Err(Error::new(ReplyCode::UnexpectedFrame, text).into());
+    match (frame.kind, frame.channel) {
+        (FrameKind::Heartbeat, 0) => Ok(Stage::Open),
+        (FrameKind::Heartbeat, _) => unexpected("a heartbeat belongs on channel 0"),
+        (FrameKind::Header | FrameKind::Body, _) => unexpected("channel 0 carries no messages"),
+        (FrameKind::Method, _) => match parse_method(frame.payload)? {
+            Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels { answer: true }),
+            Method::ConnectionUpdateSecret { .. } => {
+                scope.out.method(0, Method::ConnectionUpdateSecretOk);
+                Ok(Stage::Open)
+            }
+            method => {
+                let text = format!("unexpected method {} on channel 0", method.id());
+                Err(Failure::new(ReplyCode::ChannelError, method.id(), text))
+            }
+        },
+    }
+}

@@ -1,0 +1,62 @@
+//! The exchanges that a connection has published to in this batch. Each has its permission checked once a batch, and
+//! its shared counters written once a batch.
+
+use std::sync::Arc;
+
+use crate::amqp::Error;
+use crate::catalog::{Access, Exchange};
+use crate::message::{Counter, Meters, Tally, UnroutableKeys};
+
+/// More exchanges than this in one batch are flushed early, which keeps the search short.
+const MAX_EXCHANGES: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Traffic(Vec<Visit>);
+
+#[derive(Debug)]
+pub struct Visit {
+    meters: Arc<Meters>,
+    tally: Tally,
+    pub restricts_topics: bool,
+}
+
+impl Traffic {
+    /// Checks that the client may publish to `exchange`.
+    #[inline]
+    pub fn visit(&mut self, exchange: &Exchange, access: &Access) -> Result<&mut Visit, Error> {
+        match self.0.iter().position(|visit| Arc::ptr_eq(&visit.meters, &exchange.meters)) {
+            Some(index) => Ok(&mut self.0[index]),
+            None => self.first_visit(exchange, access),
+        }
+    }
+
+    pub fn flush(&mut self) {
+        for visit in std::mem::take(&mut self.0) {
+            visit.meters.absorb(&visit.tally);
+        }
+    }
+
+    fn first_visit(&mut self, exchange: &Exchange, access: &Access) -> Result<&mut Visit, Error> {
+        access.check_publish(exchange)?;
+        if self.0.len() == MAX_EXCHANGES {
+            self.flush();
+        }
+        let restricts_topics = access.restricts_topics(exchange);
+        Ok(self.0.push_mut(Visit { meters: exchange.meters.clone(), tally: Tally::default(), restricts_topics }))
+    }
+}
+
+impl Visit {
+    #[inline]
+    pub fn count(&mut self, exchange: &Exchange, routing_key: &[u8], queue_count: usize, mandatory: bool) {
+        self.tally.add(Counter::Published, 1);
+        self.tally.add(Counter::Routed, queue_count as u64);
+        if queue_count == 0 {
+            let counter = if mandatory { Counter::UnroutableReturned } else { Counter::UnroutableDropped };
+            self.tally.add(counter, 1);
+            if self.tally.get(counter) <= UnroutableKeys::KEPT as u64 {
+                exchange.unroutable_keys.note(routing_key);
+            }
+        }
+    }
+}
