@@ -3,6 +3,7 @@
 mod check_config;
 mod ctl;
 mod doctor;
+mod serve;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -22,6 +23,7 @@ Examples:
 #[derive(Parser)]
 #[command(name = "lepus", version, after_help = EXAMPLES)]
 enum Command {
+    Serve(serve::Args),
     CheckConfig(check_config::Args),
     Ctl(Box<ctl::Args>),
     Doctor(doctor::Args),
@@ -42,6 +44,7 @@ pub fn main() -> ExitCode {
         Err(error) => error.exit(),
     };
     match command {
+        Command::Serve(args) => serve::run(args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::Ctl(args) => ctl::run(*args),
         Command::Doctor(args) => doctor::run(args),

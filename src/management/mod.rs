@@ -10,6 +10,7 @@ pub mod definitions;
 pub mod document;
 pub mod entries;
 mod error;
+pub mod gateway;
 pub mod json;
 pub mod listing;
 pub mod messages;

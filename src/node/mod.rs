@@ -1,1 +1,135 @@
+//! One broker process: opens the data directory, wires the threads together, answers signals, and stops cleanly.
+
+mod acceptor;
 pub mod catalog_writer;
+mod shards;
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{process, thread};
+
+use acceptor::Acceptor;
+use anyhow::Context;
+use catalog_writer::CatalogWriter;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use shards::Shards;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use crate::catalog::{Defaults, Hashing};
+use crate::config::{Certificates, Config, PasswordHashing, QueueType};
+use crate::message::QueueKind;
+use crate::shard::{Broker, Resources};
+use crate::store::DataDir;
+use crate::{management, runtime};
+
+/// How often memory and disk are measured.
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Runs a broker until SIGTERM or SIGINT.
+pub fn serve(config: Config) -> anyhow::Result<()> {
+    abort_on_panic();
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).context("cannot raise the file limit")?;
+
+    let cpus = runtime::usable_cpus().context("cannot tell which CPUs to use")?;
+    let shard_count = config.shards.unwrap_or(cpus.len() as u16);
+    let (version, path) = (env!("CARGO_PKG_VERSION"), config.data_dir.display());
+    tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
+    let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
+    let acceptors = bind(&config)?;
+
+    let (mut writer, catalog) = CatalogWriter::open(&data_dir, shard_count, defaults(&config))?;
+    writer.apply_now(management::boot_command(&config, &catalog.snapshot(), data_dir.is_new())?)?;
+    let resources = Resources::new(&config.alarms, data_dir.path());
+    let broker = Arc::new(Broker::new(config, catalog, resources, shard_count, data_dir.log_count()));
+    let shards = Shards::start(&broker, &data_dir, &cpus)?;
+    let writer = writer.spawn({
+        let broker = broker.clone();
+        move |change| broker.announce(change)
+    })?;
+    watch_resources(broker.clone())?;
+
+    let listeners = broker.listeners.get_or_init(|| acceptors.iter().map(|each| each.listener.clone()).collect());
+    for listener in listeners {
+        tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
+    }
+    acceptors.into_iter().try_for_each(|acceptor| acceptor.spawn(broker.clone()))?;
+    tracing::info!("ready");
+    notify(NotifyState::Ready);
+
+    for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
+        reload_certificates(&broker);
+    }
+
+    tracing::info!("stopping");
+    notify(NotifyState::Stopping);
+    shards.quiesce();
+    writer.stop();
+    shards.stop();
+    data_dir.mark_clean_stop()?;
+    tracing::info!("stopped");
+    Ok(())
+}
+
+/// A broken invariant on one thread must not leave the others serving.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort();
+    }));
+}
+
+fn bind(config: &Config) -> anyhow::Result<Vec<Acceptor>> {
+    let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
+    let plain = config.amqp.tcp_listeners.iter().map(|&address| (address, None));
+    let secure = config.amqp.tls_listeners.iter().map(|&address| (address, certificates.clone()));
+    plain.chain(secure).map(|(address, tls)| Acceptor::bind(address, tls, config.amqp.backlog)).collect()
+}
+
+fn defaults(config: &Config) -> Defaults {
+    Defaults {
+        default_queue_type: match config.default_queue_type {
+            QueueType::Classic => QueueKind::Classic,
+            QueueType::Quorum => QueueKind::Quorum,
+        },
+        vhost_max: config.vhost_max,
+        hashing: match config.auth.password_hashing {
+            PasswordHashing::Sha256 => Hashing::Sha256,
+            PasswordHashing::Sha512 => Hashing::Sha512,
+            PasswordHashing::Md5 => Hashing::Md5,
+        },
+    }
+}
+
+fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
+    broker.check_resources();
+    let watch = move || {
+        loop {
+            thread::sleep(WATCH_INTERVAL);
+            broker.check_resources();
+        }
+    };
+    thread::Builder::new().name("resources".into()).spawn(watch).map(drop)
+}
+
+fn reload_certificates(broker: &Broker) {
+    for listener in broker.listeners.get().into_iter().flatten() {
+        let (protocol, address) = (listener.protocol, listener.address);
+        match listener.certificates.as_ref().map(Certificates::reload) {
+            Some(Ok(())) => tracing::info!(%protocol, %address, "reloaded the certificates"),
+            Some(Err(error)) => tracing::error!(%protocol, %address, "keeping the old certificates: {error}"),
+            None => {}
+        }
+    }
+}
+
+/// Tells systemd, if that is what started the broker.
+fn notify(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot notify the service manager: {error}");
+    }
+}

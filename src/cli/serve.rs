@@ -1,0 +1,30 @@
+//! `lepus serve`: runs the broker.
+
+use std::process::ExitCode;
+
+use crate::config::{Config, Overrides};
+use crate::node;
+
+/// Run the broker
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    overrides: Overrides,
+}
+
+pub fn run(args: Args) -> ExitCode {
+    match serve(args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn serve(args: Args) -> anyhow::Result<()> {
+    let (config, warnings) = Config::load(args.overrides, std::env::vars_os())?;
+    config.log.install()?;
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    node::serve(config)
+}

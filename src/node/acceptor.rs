@@ -1,0 +1,79 @@
+//! Listens for AMQP connections, and deals them to the shards in turn.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use anyhow::anyhow;
+use rustix::process::{Resource, getrlimit};
+use socket2::SockRef;
+
+use crate::config::Certificates;
+use crate::runtime;
+use crate::shard::{Broker, Listener, Mail};
+
+/// The descriptors that connections must leave free, so that each log can still open its segments.
+const RESERVED_PER_LOG: u64 = 32;
+/// The same for the catalog, the management API and the rest.
+const RESERVED_BESIDES: u64 = 32;
+/// How long to wait after `accept` fails, since trying again at once would fail the same way.
+const BACKOFF: Duration = Duration::from_millis(50);
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A bound socket that is not yet served.
+pub struct Acceptor {
+    socket: TcpListener,
+    pub listener: Listener,
+}
+
+impl Acceptor {
+    pub fn bind(address: SocketAddr, certificates: Option<Certificates>, backlog: u32) -> anyhow::Result<Self> {
+        let (protocol, setting) = match certificates {
+            Some(_) => ("amqp/ssl", "listeners.ssl.*"),
+            None => ("amqp", "--amqp or listeners.tcp.*"),
+        };
+        let socket = runtime::listen(address, backlog).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => anyhow!("{address} is in use: stop what listens there, or change {setting}"),
+            _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
+        })?;
+        Ok(Self { listener: Listener { protocol, address: socket.local_addr()?, certificates }, socket })
+    }
+
+    /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
+    pub fn spawn(self, broker: Arc<Broker>) -> io::Result<()> {
+        thread::Builder::new().name("acceptor".into()).spawn(move || self.run(&broker)).map(drop)
+    }
+
+    fn run(self, broker: &Broker) {
+        let mut warned_at: Option<Instant> = None;
+        for shard in broker.post.shards().cycle() {
+            match self.accept(broker) {
+                Ok(stream) => {
+                    let tls = self.listener.certificates.as_ref().map(Certificates::current);
+                    broker.post.inbox(shard).send(Mail::Accepted(stream, tls));
+                }
+                Err(error) if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) => {
+                    warned_at = Some(Instant::now());
+                    tracing::warn!(address = %self.listener.address, "refusing connections: {error}");
+                }
+                Err(_) => {}
+            }
+        }
+    }
+
+    fn accept(&self, broker: &Broker) -> io::Result<TcpStream> {
+        let (stream, _) = self.socket.accept().inspect_err(|_| thread::sleep(BACKOFF))?;
+        // The kernel hands out the lowest free number, so refusing the highest ones keeps those for files.
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * broker.log_meters.len() as u64;
+        if stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2) {
+            return Err(io::Error::other(format!("nearly all {limit} file descriptors are in use; raise `ulimit -n`")));
+        }
+        stream.set_nodelay(broker.config.amqp.nodelay)?;
+        SockRef::from(&stream).set_keepalive(broker.config.amqp.keepalive)?;
+        Ok(stream)
+    }
+}

@@ -1,0 +1,59 @@
+//! The shards' threads: starts them together, and stops them in two steps so that none leaves another waiting.
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::runtime;
+use crate::shard::{Broker, Mail, Shard};
+use crate::store::DataDir;
+
+/// How long clients get to answer `connection.close` at a stop.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub struct Shards {
+    broker: Arc<Broker>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Shards {
+    /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
+    pub fn start(broker: &Arc<Broker>, data_dir: &Arc<DataDir>, cpus: &[usize]) -> anyhow::Result<Self> {
+        let (report, reports) = mpsc::channel();
+        let mut threads = Vec::new();
+        for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle()) {
+            let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
+            let serve = move || {
+                let name = format!("shard-{}", id.0);
+                let result = runtime::run_pinned(&name, cpu, async {
+                    let shard = Shard::open(id, broker, &data_dir).await?;
+                    _ = report.send(Ok(()));
+                    shard.run().await;
+                    Ok(())
+                });
+                if let Err(error) = result.map_err(anyhow::Error::from).flatten() {
+                    _ = report.send(Err(error));
+                }
+            };
+            threads.push(thread::Builder::new().name("io-helper".into()).spawn(serve)?);
+        }
+        reports.iter().take(threads.len()).collect::<anyhow::Result<()>>()?;
+        Ok(Self { broker: broker.clone(), threads })
+    }
+
+    /// Closes every connection, and waits until the dead letters in transit have arrived.
+    pub fn quiesce(&self) {
+        let (waiter, answers) = mpsc::channel();
+        self.broker.post.broadcast(|| Mail::Quiesce(waiter.clone()));
+        let deadline = Instant::now() + GRACE;
+        for _ in &self.threads {
+            _ = answers.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
+    }
+
+    /// Returns once every log is flushed.
+    pub fn stop(self) {
+        self.broker.post.broadcast(|| Mail::Stop);
+        self.threads.into_iter().for_each(|thread| thread.join().expect("a panic ends the process"));
+    }
+}

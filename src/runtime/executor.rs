@@ -1,0 +1,73 @@
+//! Runs a shard's tasks on one CPU, on io_uring.
+
+use std::ffi::CString;
+use std::io;
+use std::time::Duration;
+
+use glommio::{GlommioError, LocalExecutorBuilder, Placement, ReactorErrorKind};
+
+/// How long a busy task may keep the ring's completions waiting. glommio's own 100 ms would be every client's latency.
+const PREEMPT_INTERVAL: Duration = Duration::from_micros(200);
+/// How long a shard looks for more work before it sleeps. Waking takes longer than most of what it would wait for.
+const SPIN_BEFORE_PARK: Duration = Duration::from_micros(50);
+/// The buffers that are registered with the ring. They count as locked memory.
+const IO_MEMORY_BYTES: usize = 64 << 10;
+const RING_DEPTH: usize = 256;
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(
+        "too little locked memory for io_uring: raise the limit with `ulimit -l 8192`, \
+         LimitMEMLOCK=8M in systemd, or --ulimit memlock=8388608 in Docker"
+    )]
+    LockedMemory,
+    #[error(
+        "io_uring is blocked ({0}). In Docker, pass --security-opt seccomp=tuning/seccomp.json; \
+         on a host, use Linux 5.8 or later with the sysctl kernel.io_uring_disabled=0"
+    )]
+    Blocked(String),
+    #[error("cannot start a shard: {0}")]
+    Other(String),
+}
+
+/// The CPUs to run on: those of the affinity mask, and no more of them than the cgroup's quota pays for.
+pub fn usable_cpus() -> io::Result<Vec<usize>> {
+    let allowed = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
+    Ok(allowed.into_iter().map(|core| core.id).take(std::thread::available_parallelism()?.get()).collect())
+}
+
+/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends.
+///
+/// The thread takes `name` only after glommio has started its helper thread, which keeps the earlier one.
+pub fn run_pinned<T>(name: &str, cpu: usize, main: impl Future<Output = T>) -> Result<T, StartError> {
+    let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
+        .preempt_timer(PREEMPT_INTERVAL)
+        .spin_before_park(SPIN_BEFORE_PARK)
+        .io_memory(IO_MEMORY_BYTES)
+        .ring_depth(RING_DEPTH)
+        .make()
+        .map_err(explain)?;
+    _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
+    Ok(executor.run(main))
+}
+
+/// Starts a task that ends by itself. glommio leaks a task that is cancelled.
+pub fn spawn(task: impl Future<Output = ()> + 'static) {
+    glommio::spawn_local(task).detach();
+}
+
+/// Lets the other tasks run, and the ring be served if it has waited long enough.
+pub async fn yield_now() {
+    glommio::executor().yield_now().await;
+}
+
+fn explain(error: GlommioError<()>) -> StartError {
+    if matches!(error, GlommioError::ReactorError(ReactorErrorKind::MemLockLimit(..))) {
+        return StartError::LockedMemory;
+    }
+    match error.raw_os_error() {
+        Some(libc::ENOMEM) => StartError::LockedMemory,
+        Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Blocked(error.to_string()),
+        _ => StartError::Other(error.to_string()),
+    }
+}

@@ -1,0 +1,110 @@
+//! All that a node's threads share. A shard reads it without a lock.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::{Mail, Post, Resources};
+use crate::catalog::{Change, Handle};
+use crate::config::{Certificates, Config};
+use crate::connection::Frontage;
+use crate::message::{Count, Gauge, QueueKind, Timestamp};
+use crate::runtime::Clock;
+use crate::store::LogMeters;
+
+pub struct Broker {
+    pub config: Config,
+    pub clock: Clock,
+    pub catalog: Handle,
+    pub post: Post,
+    pub frontage: Arc<Frontage>,
+    pub resources: Resources,
+    /// By shard.
+    pub shard_meters: Vec<ShardMeters>,
+    /// By log.
+    pub log_meters: Vec<Arc<LogMeters>>,
+    pub queues_created: Count,
+    pub queues_deleted: Count,
+    /// Set once, before any client is served.
+    pub listeners: OnceLock<Vec<Listener>>,
+    is_drained: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct ShardMeters {
+    /// The time spent working. Its rate is the shard's load.
+    pub busy_nanos: Count,
+    pub connections: Gauge,
+    pub queues: Gauge,
+    /// 1 while a log of the shard cannot write for lack of room.
+    pub disk_full: Gauge,
+}
+
+#[derive(Clone)]
+pub struct Listener {
+    /// As RabbitMQ names it: `amqp`, `amqp/ssl`, `http`, `https`, `http/prometheus` or `https/prometheus`.
+    pub protocol: &'static str,
+    pub address: SocketAddr,
+    pub certificates: Option<Certificates>,
+}
+
+impl Broker {
+    pub fn new(config: Config, catalog: Handle, resources: Resources, shard_count: u16, log_count: u16) -> Self {
+        Self {
+            frontage: Frontage::new(&config).into(),
+            config,
+            clock: Clock::start(),
+            catalog,
+            post: Post::new(shard_count),
+            resources,
+            shard_meters: (0..shard_count).map(|_| ShardMeters::default()).collect(),
+            log_meters: (0..log_count).map(|_| Arc::default()).collect(),
+            queues_created: Count::default(),
+            queues_deleted: Count::default(),
+            listeners: OnceLock::new(),
+            is_drained: AtomicBool::new(false),
+        }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        Timestamp(self.clock.since_epoch().as_millis() as u64)
+    }
+
+    /// Passes a change of the catalog to the shards that it concerns.
+    pub fn announce(&self, change: Change) {
+        let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) = &change else {
+            return self.post.broadcast(|| Mail::Change(Change::AccessChanged));
+        };
+        let is_listed = u64::from(matches!(def.settings.kind, QueueKind::Classic | QueueKind::Quorum));
+        match change {
+            Change::QueueCreated(_) => self.queues_created.add(is_listed),
+            Change::QueueDeleted(_) => self.queues_deleted.add(is_listed),
+            _ => {}
+        }
+        self.post.inbox(def.queue.log.shard(self.post.shard_count())).send(Mail::Change(change));
+    }
+
+    /// Measures memory and disk, and raises or clears the alarms.
+    pub fn check_resources(&self) {
+        let is_disk_full = self.shard_meters.iter().any(|meters| meters.disk_full.get() != 0);
+        self.resources.check(is_disk_full, &self.post);
+    }
+
+    /// Whether the node is under maintenance, and refuses AMQP connections.
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Ordering::Acquire)
+    }
+
+    pub fn set_drained(&self, is_drained: bool) {
+        self.is_drained.store(is_drained, Ordering::Release);
+        if is_drained {
+            self.post.broadcast(|| Mail::Close(None, "Node was put into maintenance mode".into()));
+        }
+    }
+
+    /// Starts a clean stop, just as a service manager would.
+    pub fn request_stop(&self) -> std::io::Result<()> {
+        signal_hook::low_level::raise(signal_hook::consts::SIGTERM)
+    }
+}

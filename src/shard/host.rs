@@ -1,0 +1,168 @@
+//! One log and the queues that belong to it. It joins each queue's index to the bodies in the store.
+
+use std::mem;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::answers::Answers;
+use super::deadlines::Deadlines;
+use super::forwarder::{Forwarder, Letter};
+use super::resident::{Resident, Services};
+use crate::catalog::{QueueDef, delay_of};
+use crate::connection::Context;
+use crate::message::{
+    Cargo, Client, Counter, Message, Outbox, Publish, QueueId, QueueKind, Request, Requests, Seq, Timestamp,
+};
+use crate::queue::{Queue, Stored};
+use crate::runtime::disk::Disk;
+use crate::store::{Store, Target};
+
+/// How many queues' deadlines one turn attends to.
+const TIMEOUTS_PER_TURN: usize = 64;
+
+pub struct Host<D: Disk> {
+    pub store: Store<D>,
+    residents: Residents,
+    answers: Answers,
+    deadlines: Deadlines<QueueId>,
+    /// Where the sequence numbers of this boot start.
+    first_seq: Seq,
+    targets: Vec<Target>,
+}
+
+#[derive(Default)]
+struct Residents {
+    all: HashMap<QueueId, Box<Resident>>,
+    /// Those that have been asked something since the last flush.
+    touched: Vec<QueueId>,
+}
+
+impl Residents {
+    #[inline]
+    fn touch(&mut self, id: QueueId) -> Option<&mut Resident> {
+        let resident = self.all.get_mut(&id)?;
+        if !mem::replace(&mut resident.is_touched, true) {
+            self.touched.push(id);
+        }
+        Some(resident)
+    }
+}
+
+impl<D: Disk> Host<D> {
+    pub fn new(store: Store<D>, first_seq: Seq) -> Self {
+        let (residents, answers, deadlines) = (Residents::default(), Answers::default(), Deadlines::default());
+        Self { store, residents, answers, deadlines, first_seq, targets: Vec::new() }
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.residents.all.len()
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.deadlines.next()
+    }
+
+    pub fn add_queue(&mut self, def: Arc<QueueDef>, stored: Stored, now: Timestamp) {
+        let (id, queue) = (def.queue.id, Queue::new(def.settings.clone(), stored, self.first_seq, now));
+        self.residents.all.insert(id, Resident::new(queue, def).into());
+        self.residents.touch(id);
+    }
+
+    pub fn change_queue(&mut self, def: Arc<QueueDef>) {
+        if let Some(resident) = self.residents.touch(def.queue.id) {
+            resident.queue.reconfigure(def.settings.clone(), &mut resident.effects);
+            resident.def = def;
+        }
+    }
+
+    pub fn remove_queue(&mut self, id: QueueId, outbox: &mut Outbox) {
+        if let Some(mut resident) = self.residents.all.remove(&id) {
+            self.deadlines.cancel(id, &mut resident.booking);
+            resident.close(outbox);
+            self.store.drop_queue(id);
+        }
+    }
+
+    pub fn handle_requests(&mut self, requests: &Requests, now: Timestamp, outbox: &mut Outbox) {
+        for (from, request, cargo) in requests.iter() {
+            match request {
+                Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
+                Request::Queue(id, op) => match self.residents.touch(id) {
+                    Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
+                    None => op.answer_if_gone().into_iter().for_each(|answer| outbox.tell(from, answer)),
+                },
+            }
+        }
+    }
+
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+        if let Some(Resident { queue, effects, .. }) = self.residents.touch(letter.source.id) {
+            queue.handle_forwarded(letter.seq, letter.reason, letter.taken, now, effects);
+        }
+    }
+
+    /// Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
+    pub fn wake(&mut self, now: Timestamp) {
+        for _ in 0..TIMEOUTS_PER_TURN {
+            let Some(id) = self.deadlines.due(now) else { break };
+            let resident = self.residents.touch(id).expect("a deleted queue has no deadline");
+            self.deadlines.cancel(id, &mut resident.booking);
+        }
+        let mut loaded = Vec::new();
+        self.store.take_loaded(&mut loaded);
+        loaded.into_iter().for_each(|id| _ = self.residents.touch(id));
+    }
+
+    /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
+    pub fn flush(&mut self, forwarder: Option<&mut Forwarder>, context: &mut Context) {
+        let now = context.now;
+        let mut services = Services { store: &self.store, answers: &mut self.answers, forwarder, context };
+        for id in self.residents.touched.drain(..) {
+            let Some(resident) = self.residents.all.get_mut(&id) else { continue };
+            resident.is_touched = false;
+            resident.queue.advance(now, &mut resident.effects);
+            resident.carry_out(&mut services);
+            resident.queue.report(&resident.def.meters);
+            self.deadlines.book(id, &mut resident.booking, resident.queue.next_timeout());
+        }
+        self.answers.send(&self.store, &mut context.outbox);
+    }
+
+    /// Records all that has been settled, and has the store flush and end.
+    pub fn close(&mut self, context: &mut Context) {
+        let mut services = Services { store: &self.store, answers: &mut self.answers, forwarder: None, context };
+        self.residents.all.values_mut().for_each(|resident| resident.wind_down(&mut services));
+        self.store.close();
+    }
+
+    #[inline]
+    fn publish(&mut self, from: Client, publish: Publish, cargo: Cargo, now: Timestamp, outbox: &mut Outbox) {
+        let (mut accepted, mut needs_sync) = (true, false);
+        let meta = publish.meta.with_enqueued_at(now);
+        for &id in cargo.targets {
+            let Some(resident) = self.residents.touch(id) else { continue };
+            if from.connection.serial == Forwarder::SERIAL && Message::read(cargo.message).has_died {
+                resident.def.meters.counters.add(Counter::DeadLettersReceived, 1);
+            }
+            // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
+            let delayed = (resident.def.settings.kind == QueueKind::Delay)
+                .then(|| meta.with_ttl(delay_of(&Message::read(cargo.message).decoded_properties())));
+            let (is_accepted, target) = resident.enqueue(cargo.message, delayed.unwrap_or(meta), now, outbox);
+            accepted &= is_accepted;
+            needs_sync |= target.is_some_and(|target| target.durable);
+            match (target, delayed) {
+                (Some(target), Some(delayed)) => self.store.append(cargo.message, delayed, &[target]),
+                _ => self.targets.extend(target),
+            }
+        }
+        if !self.targets.is_empty() {
+            self.store.append(cargo.message, meta, &self.targets);
+            self.targets.clear();
+        }
+        if let Some(receipt) = publish.receipt {
+            self.answers.confirm(from, receipt.get(), accepted, needs_sync);
+        }
+        self.answers.owe(from.connection, publish.cost_bytes());
+    }
+}

@@ -1,0 +1,73 @@
+//! What shards are sent, and the inboxes that it goes to. Local requests take the same way as those of other shards.
+
+use std::net::TcpStream;
+use std::sync::{Arc, mpsc};
+
+use rustls::ServerConfig;
+
+use crate::amqp::Error;
+use crate::catalog::Change;
+use crate::connection::ConnectionReport;
+use crate::message::{Client, ConnectionId, Events, LogId, Outbox, Requests, ShardId};
+use crate::runtime::Inbox;
+
+pub enum Mail {
+    Requests(LogId, Requests),
+    Events(Events),
+    /// A new connection, and the TLS that it must speak, if any.
+    Accepted(TcpStream, Option<Arc<ServerConfig>>),
+    Change(Change),
+    /// The catalog's answer to a connection's command.
+    Outcome(Client, Result<(), Error>),
+    AlarmChanged,
+    ShrinkCaches,
+    Inspect(Box<dyn FnOnce(Vec<ConnectionReport>) + Send>),
+    /// Closes one connection, or all, with 320 and this reason.
+    Close(Option<ConnectionId>, String),
+    /// The first step of a stop: close the connections, and start nothing new. The shard answers once it is quiet.
+    Quiesce(mpsc::Sender<()>),
+    /// The second, once all shards are quiet: flush the logs and end.
+    Stop,
+    LogClosed,
+}
+
+/// An inbox for each shard, and one more for the management thread, which queues take for one more shard.
+pub struct Post {
+    inboxes: Vec<Inbox<Mail>>,
+}
+
+impl Post {
+    pub fn new(shard_count: u16) -> Self {
+        Self { inboxes: (0..=shard_count).map(|_| Inbox::default()).collect() }
+    }
+
+    pub fn shard_count(&self) -> u16 {
+        self.inboxes.len() as u16 - 1
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
+        (0..self.shard_count()).map(ShardId)
+    }
+
+    pub fn management(&self) -> ShardId {
+        ShardId(self.shard_count())
+    }
+
+    pub fn inbox(&self, shard: ShardId) -> &Inbox<Mail> {
+        &self.inboxes[usize::from(shard.0)]
+    }
+
+    pub fn broadcast(&self, mut mail: impl FnMut() -> Mail) {
+        self.shards().for_each(|shard| self.inbox(shard).send(mail()));
+    }
+
+    /// Sends each of the outbox's batches as one item.
+    pub fn dispatch(&self, outbox: &mut Outbox) {
+        for (log, requests) in outbox.take_requests() {
+            self.inbox(log.shard(self.shard_count())).send(Mail::Requests(log, requests));
+        }
+        for (shard, events) in outbox.take_events() {
+            self.inbox(shard).send(Mail::Events(events));
+        }
+    }
+}

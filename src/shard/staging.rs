@@ -1,0 +1,84 @@
+//! Bounds the memory of half-received messages and open transactions on one shard.
+//!
+//! Within the budget everyone is read. Over it, only those below a fair share are, and the one that holds the most, so
+//! that it can finish. Those that hold more than a share and have gone silent are closed.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+const MIN_BUDGET_BYTES: usize = 64 << 20;
+const MIN_SHARE_BYTES: usize = 128 << 10;
+
+#[derive(Debug)]
+pub struct Staging {
+    budget_bytes: usize,
+    total_bytes: usize,
+    by_serial: HashMap<u64, usize>,
+    by_size: BTreeSet<(usize, u64)>,
+}
+
+impl Staging {
+    /// How long a connection may be silent while it holds memory that others wait for.
+    pub const PATIENCE: Duration = Duration::from_secs(1);
+
+    pub fn new(max_message_bytes: u64) -> Self {
+        let budget_bytes = MIN_BUDGET_BYTES.max(2 * max_message_bytes as usize);
+        Self { budget_bytes, total_bytes: 0, by_serial: HashMap::default(), by_size: BTreeSet::new() }
+    }
+
+    pub fn is_over_budget(&self) -> bool {
+        self.total_bytes > self.budget_bytes
+    }
+
+    /// The most that one connection may hold, over all its channels.
+    pub fn limit_bytes(&self) -> usize {
+        2 * self.budget_bytes
+    }
+
+    pub fn set(&mut self, serial: u64, bytes: usize) {
+        let before = if bytes == 0 { self.by_serial.remove(&serial) } else { self.by_serial.insert(serial, bytes) };
+        if let Some(before) = before {
+            self.by_size.remove(&(before, serial));
+        }
+        if bytes != 0 {
+            self.by_size.insert((bytes, serial));
+        }
+        self.total_bytes = self.total_bytes + bytes - before.unwrap_or(0);
+    }
+
+    pub fn admits(&self, serial: u64) -> bool {
+        !self.is_over_budget()
+            || self.by_serial.get(&serial).is_none_or(|&bytes| bytes < self.share_bytes())
+            || self.by_size.last().is_some_and(|&(_, leader)| leader == serial)
+    }
+
+    /// The connections that hold more than a fair share.
+    pub fn hoarders(&self) -> Vec<u64> {
+        self.by_size.range((self.share_bytes(), 0)..).map(|&(_, serial)| serial).collect()
+    }
+
+    fn share_bytes(&self) -> usize {
+        MIN_SHARE_BYTES.max(self.budget_bytes / self.by_serial.len().max(1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn over_budget_only_the_leader_and_the_small_are_read() {
+        let mut staging = Staging::new(0);
+        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize));
+        assert!((1..=9).all(|serial| staging.admits(serial)));
+
+        staging.set(9, 1 << 20);
+        assert_eq!((1..=10).filter(|&serial| staging.admits(serial)).collect::<Vec<_>>(), [1, 9, 10]);
+        assert_eq!(staging.hoarders(), [8, 7, 6, 5, 4, 3, 2, 1]);
+
+        staging.set(1, 0);
+        assert!(staging.admits(2) && staging.admits(8));
+    }
+}
