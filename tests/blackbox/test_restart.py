@@ -194,7 +194,8 @@ def test_confirmed_messages_and_declares_outlive_a_power_cut(disk, new_broker):
         ch = broker.channel().confirm_select()
         ch.declare_queue(f"q{life}")
         store(ch, f"q{life}", [numbered(number, 20 * KIB) for number in range(200)])
-        disk.cut_power(broker)
+        broker.kill()
+        disk.power_cycle()
         broker.start()
     ch = broker.channel()
     for queue in ("q0", "q1"):

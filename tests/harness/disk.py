@@ -1,4 +1,4 @@
-"""A small file system that a test can fill, or cut the power of.
+"""A small file system that a test can fill, break, or cut the power of.
 
 It is mounted in a namespace of its own, so it is gone when the test is, however that ends. Where loop devices may be
 mounted it is ext4. Elsewhere it is a tmpfs in a user namespace, which runs out of room just as truly, but has no
@@ -72,17 +72,29 @@ class SmallDisk:
             os.posix_fallocate(file.fileno(), 0, self.free_bytes - free_bytes)
         return ballast
 
-    def cut_power(self, broker: Broker) -> None:
-        """Kills the broker, and forgets what the kernel had not yet written to the device."""
-        broker.kill()
+    def fail_under(self, broker: Broker) -> None:
+        """From now on, the broker gets EIO."""
         if self._is_ext4:
-            folder = os.open(self.root, os.O_RDONLY)
-            fcntl.ioctl(folder, EXT4_IOC_SHUTDOWN, struct.pack("I", EXT4_GOING_FLAGS_NOLOGFLUSH))
-            os.close(folder)
+            self._shut_down()
+            return
+        inject = ["-e", "trace=fsync,fdatasync", "-e", "inject=fsync,fdatasync:error=EIO"]
+        command = [*self._enter, "strace", "--follow-forks", "--output=/dev/null", *inject, f"--attach={broker.pid}"]
+        tracer = subprocess.Popen(command, stderr=subprocess.PIPE)
+        assert tracer.stderr and b"attached" in tracer.stderr.readline()
+
+    def power_cycle(self) -> None:
+        """Forgets what the kernel had not yet written to the device. The broker must be dead."""
+        if self._is_ext4:
+            self._shut_down()
             # The kernel closes the files of a dead process's io_uring a moment after the process is gone.
             unmount = [*self._enter, "umount", str(self._mount_point)]
             wait_for(lambda: subprocess.run(unmount, capture_output=True).returncode == 0, "the disk to unmount")
             subprocess.run([*self._enter, *self._ext4], check=True)
+
+    def _shut_down(self) -> None:
+        folder = os.open(self.root, os.O_RDONLY)
+        fcntl.ioctl(folder, EXT4_IOC_SHUTDOWN, struct.pack("I", EXT4_GOING_FLAGS_NOLOGFLUSH))
+        os.close(folder)
 
     def close(self) -> None:
         self._keeper.communicate()
