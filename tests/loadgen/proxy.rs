@@ -1,0 +1,59 @@
+//! A proxy that makes a sound broker misbehave in a known way.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::thread;
+
+use lepus::amqp::{ContentHeader, Frame, FrameKind, MethodId};
+
+/// A method from the broker, with its content if it has any.
+pub struct Command {
+    pub id: MethodId,
+    /// How many with this id the connection has had, this one included.
+    pub ordinal: usize,
+    pub bytes: Vec<u8>,
+}
+
+/// Listens, and passes on whatever `tamper` makes of each command from the broker. Each connection gets its own clone.
+pub fn start(broker: SocketAddr, tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        for client in listener.incoming().map(Result::unwrap) {
+            let upstream = TcpStream::connect(broker).unwrap();
+            for socket in [&client, &upstream] {
+                socket.set_nodelay(true).unwrap();
+            }
+            let (mut from, mut to, tamper) =
+                (client.try_clone().unwrap(), upstream.try_clone().unwrap(), tamper.clone());
+            thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
+            thread::spawn(move || (relay(&upstream, &client, tamper), client.shutdown(Shutdown::Both)));
+        }
+    });
+    address
+}
+
+fn relay(mut from: &TcpStream, mut to: &TcpStream, mut tamper: impl FnMut(Command) -> Vec<u8>) -> io::Result<()> {
+    let (mut input, mut chunk) = (Vec::new(), [0; 16 * 1024]);
+    let (mut ids, mut bytes, mut body_left) = (Vec::new(), Vec::new(), 0);
+    while let count @ 1.. = from.read(&mut chunk)? {
+        input.extend_from_slice(&chunk[..count]);
+        while let Some((frame, used)) = Frame::parse(&input, 0).unwrap() {
+            match frame.kind {
+                FrameKind::Method => {
+                    ids.push(MethodId::peek(frame.payload).unwrap());
+                    body_left = ids[ids.len() - 1].has_content().into();
+                }
+                FrameKind::Header => body_left = ContentHeader::parse(frame.payload).unwrap().body_bytes,
+                FrameKind::Body | FrameKind::Heartbeat => body_left -= frame.payload.len() as u64,
+            }
+            bytes.extend(input.drain(..used));
+            if body_left == 0 {
+                let id = ids[ids.len() - 1];
+                let ordinal = ids.iter().filter(|&&earlier| earlier == id).count();
+                to.write_all(&tamper(Command { id, ordinal, bytes: std::mem::take(&mut bytes) }))?;
+            }
+        }
+    }
+    Ok(())
+}
