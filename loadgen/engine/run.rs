@@ -158,7 +158,7 @@ fn warnings(outcome: &Outcome, blocked_for: Option<String>, audits: Option<&[Aud
     let mut warnings = Vec::from_iter(blocked_for.map(|reason| format!("the broker blocked publishing: {reason}")));
     if busy >= BUSY_PERCENT {
         warnings.push(format!(
-            "the load generator was busy {busy:.0}% of the time and may be the bottleneck; give it more cores and --threads"
+            "the load generator was busy {busy:.0}% of the time and may be the bottleneck; try more --threads"
         ));
     }
     if main.shortfall(outcome.seconds) > 0.01 {

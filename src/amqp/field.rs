@@ -112,7 +112,7 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn name(&mut self) -> Result<&'a str, Fault> {
         match self.shortstr()? {
-            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and this check inlines where the full one does not.
+            // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and only this check is inlined.
             bytes if bytes.is_ascii() => Ok(unsafe { str::from_utf8_unchecked(bytes) }),
             bytes => str::from_utf8(bytes).map_err(|_| Fault::NotUtf8),
         }
