@@ -2,10 +2,14 @@
 
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
-
+use super::gateway::Fetched;
+use super::messages::Outgoing;
 use super::{Caller, Context, Error, Rank, Result};
-use crate::catalog::{Access, Binding, Catalog, Command, Destination, Outcome, PolicyKind, Vhost};
+use crate::amqp::ReplyCode;
+use crate::catalog::{
+    Access, Binding, Catalog, Command, Destination, Outcome, Permission, PolicyKind, QueueDef, Resource, Vhost,
+};
+use crate::message::{self, Message, Op};
 
 /// A caller, with the catalog as it was when the request came.
 #[derive(Clone)]
@@ -39,12 +43,58 @@ impl Actor {
     /// Carries out a command if the caller may give it. It is synced by the time this returns.
     pub async fn run(&self, command: Command) -> Result<Outcome> {
         self.authorize(&command)?;
-        let (reply, outcome) = oneshot::channel();
-        self.context.catalog().submit(command, Box::new(|outcome| drop(reply.send(outcome))));
-        Ok(outcome.await.map_err(|_| Error::unavailable("the broker is shutting down"))??)
+        Ok(self.context.gateway.apply(command).await?)
     }
 
-    pub(super) fn authorize(&self, command: &Command) -> Result<()> {
+    /// Whether the message reached a queue. It is as safe there as a confirm would say.
+    pub async fn publish(&self, vhost: &str, exchange: &str, outgoing: &Outgoing) -> Result<bool> {
+        let Outgoing { routing_key, properties, body } = outgoing;
+        let max_bytes = self.context.config().amqp.max_message_bytes;
+        if body.len() as u64 > max_bytes {
+            return Err(Error::bad_request(format!(
+                "the payload is larger than {max_bytes} bytes, which is max_message_size"
+            )));
+        }
+        let message = Message {
+            exchange,
+            routing_key: routing_key.as_bytes(),
+            properties,
+            blind_keys: &[],
+            body,
+            has_died: false,
+        };
+        // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
+        self.context.gateway.publish(&self.access(vhost)?, message).await.map_err(|error| match error.code {
+            ReplyCode::AccessRefused => Error::bad_request(error.text),
+            _ => error.into(),
+        })
+    }
+
+    /// The queue, if the caller has that permission on it and no connection has it to itself.
+    pub fn queue(&self, vhost: &str, name: &str, permission: Permission) -> Result<&Arc<QueueDef>> {
+        let (access, vhost) = (self.access(vhost)?, self.vhost(vhost)?);
+        vhost.queue(name).ok_or_else(Error::not_found)?;
+        access.check(permission, Resource::Queue(name))?;
+        Ok(vhost.usable_queue(name, None)?)
+    }
+
+    /// Takes up to `count` messages, and settles them all in one way.
+    pub async fn get(&self, vhost: &str, name: &str, count: u64, outcome: message::Outcome) -> Result<Vec<Fetched>> {
+        Ok(self.context.gateway.get(self.queue(vhost, name, Permission::Read)?, count, outcome).await?)
+    }
+
+    /// How many ready messages went.
+    pub async fn purge(&self, vhost: &str, name: &str) -> Result<u32> {
+        Ok(self.context.gateway.remove(self.queue(vhost, name, Permission::Read)?, Op::Purge).await?)
+    }
+
+    /// How many ready messages went with it.
+    pub async fn delete_queue(&self, vhost: &str, name: &str, if_unused: bool, if_empty: bool) -> Result<u32> {
+        let queue = self.queue(vhost, name, Permission::Configure)?;
+        Ok(self.context.gateway.remove(queue, Op::Delete { if_unused, if_empty }).await?)
+    }
+
+    fn authorize(&self, command: &Command) -> Result<()> {
         match command {
             Command::DeclareExchange { vhost, .. }
             | Command::DeleteExchange { vhost, .. }

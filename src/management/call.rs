@@ -47,7 +47,7 @@ impl Call {
     /// A layer may have put a [`Caller`] among the request's extensions. The body is read only for a known caller.
     pub(super) async fn admit(context: Arc<Context>, rank: Rank, request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
-        let catalog = context.catalog().snapshot();
+        let catalog = context.broker.catalog.snapshot();
         let caller = match (head.extensions.get::<Caller>(), head.extensions.get::<Peer>()) {
             (Some(caller), _) => caller.clone(),
             (None, Some(&peer)) => Caller::of_request(&catalog, &context.config().auth, peer, &head.headers)?,

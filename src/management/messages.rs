@@ -4,10 +4,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::commands::one_of;
+use super::gateway::Fetched;
 use super::json::{Object, from_table};
 use super::{Error, Result};
 use crate::amqp::Properties;
 use crate::catalog::MAX_NAME_BYTES;
+use crate::message::Message;
 
 /// What the body of a publish asks for.
 pub struct Outgoing {
@@ -88,15 +90,22 @@ impl Presentation {
         Ok(Self { always_base64, truncate_bytes: fields.integer("truncate")? })
     }
 
-    /// The fields `properties`, `payload`, `payload_bytes` and `payload_encoding`.
-    pub fn content(self, properties: &Properties, body: &[u8]) -> Value {
+    pub fn show(self, fetched: &Fetched) -> Value {
+        let message @ Message { body, .. } = fetched.message();
         let shown = &body[..body.len().min(self.truncate_bytes.unwrap_or(usize::MAX))];
         let (payload, encoding) = match str::from_utf8(shown) {
             Ok(text) if !self.always_base64 => (text.into(), "string"),
             _ => (BASE64_STANDARD.encode(shown), "base64"),
         };
-        let mut content = json!({ "payload_bytes": body.len(), "payload_encoding": encoding });
-        (content["payload"], content["properties"]) = (payload.into(), show_properties(properties));
+        let mut content = json!({
+            "exchange": message.exchange,
+            "routing_key": String::from_utf8_lossy(message.routing_key),
+            "redelivered": fetched.redelivered,
+            "message_count": fetched.remaining,
+            "payload_bytes": body.len(),
+            "payload_encoding": encoding,
+        });
+        (content["payload"], content["properties"]) = (payload.into(), show_properties(&message.decoded_properties()));
         content
     }
 }

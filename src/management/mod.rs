@@ -1,10 +1,11 @@
-//! The HTTP side of the broker: RabbitMQ's management API, on a thread of its own. It reads counts from shared meters
-//! and definitions from the catalog's snapshot, so however much is asked of it, no shard is held up.
+//! The HTTP side of the broker, on a thread of its own. It reads counts from shared meters and definitions from the
+//! catalog's snapshot, and asks the shards only about connections and messages.
 
 mod actor;
 pub mod api;
 pub mod call;
 mod caller;
+pub mod clients;
 pub mod commands;
 pub mod definitions;
 pub mod document;
@@ -17,6 +18,7 @@ pub mod messages;
 pub mod parameters;
 pub mod rates;
 pub mod server;
+mod service;
 pub mod site;
 
 use std::sync::Arc;
@@ -25,26 +27,28 @@ pub use actor::Actor;
 pub use caller::{Caller, Rank};
 pub use definitions::boot_command;
 pub use error::{Error, Result};
+pub use service::{Running, Sockets};
 
-use crate::catalog::Handle;
 use crate::config::Config;
+use crate::shard::{Broker, Listener};
+use clients::Listings;
+use gateway::Gateway;
 use rates::Rates;
-
-const RABBITMQ_VERSION: &str = "4.2.5";
 
 /// What all requests share.
 pub struct Context {
-    config: Arc<Config>,
-    catalog: Handle,
+    pub broker: Arc<Broker>,
+    pub gateway: Arc<Gateway>,
     pub rates: Rates,
+    listings: Listings,
 }
 
 impl Context {
     pub fn config(&self) -> &Config {
-        &self.config
+        &self.broker.config
     }
 
-    pub fn catalog(&self) -> &Handle {
-        &self.catalog
+    pub fn listeners(&self) -> &[Listener] {
+        self.broker.listeners.get().map_or(&[], Vec::as_slice)
     }
 }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwap;
 
 use super::document::{Fields, rated};
-use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
+use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::message::{Counter, Meters, QueueId, Tally};
+use crate::shard::Broker;
 
 /// A rate covers between one and two of these.
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(2500);
@@ -133,20 +134,21 @@ pub struct Rates(ArcSwap<[Arc<Sample>; 2]>);
 
 struct Sample {
     taken_at: Instant,
+    churn: [u64; 7],
     queues: foldhash::HashMap<QueueId, Reading>,
     /// Of vhosts and exchanges, by the address of their meters. Holding those keeps the address from being reused.
     others: foldhash::HashMap<usize, (Arc<Meters>, Reading)>,
 }
 
 impl Rates {
-    pub fn new(catalog: &Catalog) -> Self {
-        let first = Arc::new(Sample::of(catalog));
+    pub fn new(broker: &Broker) -> Self {
+        let first = Arc::new(Sample::of(broker));
         Self(ArcSwap::from_pointee([first.clone(), first]))
     }
 
-    pub fn sample(&self, catalog: &Catalog) {
+    pub fn sample(&self, broker: &Broker) {
         let older = self.0.load()[1].clone();
-        self.0.store(Arc::new([older, Arc::new(Sample::of(catalog))]));
+        self.0.store(Arc::new([older, Arc::new(Sample::of(broker))]));
     }
 
     pub fn of_queue(&self, queue: &QueueDef) -> Trend {
@@ -168,6 +170,13 @@ impl Rates {
         sum
     }
 
+    pub fn describe_churn(&self, broker: &Broker, fields: &mut Fields) {
+        let older = &self.0.load()[0];
+        for ((names, now), before) in churn(broker).into_iter().zip(older.churn) {
+            fields.put_rated(names, now, || per_second(before, now, older.taken_at.elapsed()));
+        }
+    }
+
     fn trend(&self, now: Reading, find: impl FnOnce(&Sample) -> Option<Reading>) -> Trend {
         let older = &self.0.load()[0];
         Trend { now, before: find(older).unwrap_or_default(), elapsed: older.taken_at.elapsed() }
@@ -175,8 +184,14 @@ impl Rates {
 }
 
 impl Sample {
-    fn of(catalog: &Catalog) -> Self {
-        let mut sample = Self { taken_at: Instant::now(), queues: Default::default(), others: Default::default() };
+    fn of(broker: &Broker) -> Self {
+        let catalog = broker.catalog.snapshot();
+        let mut sample = Self {
+            taken_at: Instant::now(),
+            churn: churn(broker).map(|(_, count)| count),
+            queues: Default::default(),
+            others: Default::default(),
+        };
         let is_used = |reading: &Reading| *reading != Reading::default();
         for vhost in catalog.vhosts() {
             let queues = vhost.queues().map(|queue| (queue.queue.id, Reading::of_queue(queue)));
@@ -192,4 +207,17 @@ impl Sample {
     fn other(&self, meters: &Arc<Meters>) -> Option<Reading> {
         self.others.get(&Arc::as_ptr(meters).addr()).map(|&(_, reading)| reading)
     }
+}
+
+fn churn(broker: &Broker) -> [([&'static str; 2], u64); 7] {
+    let churn = &broker.frontage.churn;
+    [
+        (rated!("connection_created"), churn.connections_opened.get()),
+        (rated!("connection_closed"), churn.connections_closed.get()),
+        (rated!("channel_created"), churn.channels_opened.get()),
+        (rated!("channel_closed"), churn.channels_closed.get()),
+        (rated!("queue_declared"), churn.queues_declared.get()),
+        (rated!("queue_created"), broker.queues_created.get()),
+        (rated!("queue_deleted"), broker.queues_deleted.get()),
+    ]
 }

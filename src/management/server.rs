@@ -1,7 +1,7 @@
 //! Serves an axum router over TCP, TLS or the control socket. Connections are bounded in number, and one that says
 //! nothing is closed.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -15,7 +15,6 @@ use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use socket2::{Domain, Socket, Type};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::Semaphore;
@@ -59,23 +58,6 @@ impl fmt::Display for Peer {
             Self::Owner => formatter.write_str(CONTROL_SOCKET),
         }
     }
-}
-
-/// `[::]` stands for every interface, also on a host without IPv6.
-pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-    let is_everywhere = address.is_ipv6() && address.ip().is_unspecified();
-    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
-        Err(_) if is_everywhere => return bind((Ipv4Addr::UNSPECIFIED, address.port()).into()),
-        socket => socket?,
-    };
-    if is_everywhere {
-        socket.set_only_v6(false)?;
-    }
-    socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
-    socket.bind(&address.into())?;
-    socket.listen(128)?;
-    Ok(socket.into())
 }
 
 /// The caller holds the directory's lock, so a socket that is there was left by a crash.

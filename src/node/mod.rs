@@ -9,7 +9,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use acceptor::Acceptor;
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use catalog_writer::CatalogWriter;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -39,10 +39,11 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let (version, path) = (env!("CARGO_PKG_VERSION"), config.data_dir.display());
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
-    let acceptors = bind(&config)?;
+    let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
 
     let (mut writer, catalog) = CatalogWriter::open(&data_dir, shard_count, defaults(&config))?;
-    writer.apply_now(management::boot_command(&config, &catalog.snapshot(), data_dir.is_new())?)?;
+    let setup = management::boot_command(&config, &catalog.snapshot(), data_dir.is_new())?;
+    writer.apply_now(setup).map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;
     let resources = Resources::new(&config.alarms, data_dir.path());
     let broker = Arc::new(Broker::new(config, catalog, resources, shard_count, data_dir.log_count()));
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
@@ -52,11 +53,12 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     })?;
     watch_resources(broker.clone())?;
 
-    let listeners = broker.listeners.get_or_init(|| acceptors.iter().map(|each| each.listener.clone()).collect());
-    for listener in listeners {
+    let listeners = acceptors.iter().map(|each| each.listener.clone()).chain(http.listeners());
+    for listener in broker.listeners.get_or_init(|| listeners.collect()) {
         tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
     }
     acceptors.into_iter().try_for_each(|acceptor| acceptor.spawn(broker.clone()))?;
+    let management = http.serve(broker.clone())?;
     tracing::info!("ready");
     notify(NotifyState::Ready);
 
@@ -66,6 +68,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
 
     tracing::info!("stopping");
     notify(NotifyState::Stopping);
+    management.stop();
     shards.quiesce();
     writer.stop();
     shards.stop();

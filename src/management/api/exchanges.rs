@@ -2,10 +2,13 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
+
 use crate::catalog::{Command, Exchange, Vhost};
-use crate::management::call::{Call, Reply};
+use crate::management::call::{self, Call, Reply};
 use crate::management::document::{Document, Fields};
 use crate::management::json::from_table;
+use crate::management::messages::Outgoing;
 use crate::management::rates::{EXCHANGE_STATS, Reading};
 use crate::management::{Actor, Error, commands};
 use crate::message::Name;
@@ -68,4 +71,10 @@ pub async fn delete(call: Call) -> Reply {
     let name = vhost.exchange(call.exchange_part("name")).ok_or_else(Error::not_found)?.name.clone();
     call.answer(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.query_flag("if-unused")? })
         .await
+}
+
+pub async fn publish(call: Call) -> Reply {
+    let routed =
+        call.publish(&call.own_vhost()?.name, call.exchange_part("name"), &Outgoing::parse(&call.fields()?)?).await?;
+    call::json(json!({ "routed": routed }))
 }

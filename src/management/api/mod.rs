@@ -2,9 +2,12 @@
 //! caller may enter the vhost or touch the resource is decided by its [`Actor`](super::Actor).
 
 mod bindings;
+mod connections;
 mod definitions;
 mod exchanges;
 mod features;
+mod health;
+mod node;
 mod policies;
 mod queues;
 mod users;
@@ -41,6 +44,7 @@ pub fn router(context: &Arc<Context>) -> Router {
 fn for_all(table: Table) -> Table {
     table
         .needing(Rank::Management)
+        .add(GET, &["overview"], node::overview)
         .add(GET, &["whoami"], users::whoami)
         .add(GET, &["cluster-name"], features::cluster_name)
         .add(GET, &["feature-flags"], features::flags)
@@ -52,11 +56,15 @@ fn for_all(table: Table) -> Table {
         .add(GET, &["exchanges/{vhost}/{name}"], exchanges::show)
         .add(PUT, &["exchanges/{vhost}/{name}"], exchanges::declare)
         .add(DELETE, &["exchanges/{vhost}/{name}"], exchanges::delete)
+        .add(POST, &["exchanges/{vhost}/{name}/publish"], exchanges::publish)
         .add(GET, &["exchanges/{vhost}/{name}/bindings/source"], bindings::from_exchange)
         .add(GET, &["exchanges/{vhost}/{name}/bindings/destination"], bindings::to_exchange)
         .add(GET, &["queues", "queues/detailed", "queues/{vhost}"], queues::list)
         .add(GET, &["queues/{vhost}/{name}"], queues::show)
         .add(PUT, &["queues/{vhost}/{name}"], queues::declare)
+        .add(DELETE, &["queues/{vhost}/{name}"], queues::delete)
+        .add(DELETE, &["queues/{vhost}/{name}/contents"], queues::purge)
+        .add(POST, &["queues/{vhost}/{name}/get"], queues::get)
         .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
         .add(GET, &["bindings", "bindings/{vhost}"], bindings::list)
         .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::list_between)
@@ -65,6 +73,24 @@ fn for_all(table: Table) -> Table {
         .add(DELETE, &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"], bindings::unbind)
         .add(GET, &["policies", "policies/{vhost}"], |call| policies::list(call, Ordinary))
         .add(GET, &["operator-policies", "operator-policies/{vhost}"], |call| policies::list(call, Operator))
+        .add(GET, &["connections", "vhosts/{vhost}/connections", "connections/username/{user}"], connections::list)
+        .add(GET, &["connections/{name}"], connections::show)
+        .add(DELETE, &["connections/{name}"], connections::close)
+        .add(DELETE, &["connections/username/{user}"], connections::close_all_of_user)
+        .add(GET, &["connections/{name}/channels"], connections::channels_of_connection)
+        .add(GET, &["channels", "vhosts/{vhost}/channels"], connections::channels)
+        .add(GET, &["channels/{name}"], connections::channel)
+        .add(GET, &["consumers", "consumers/{vhost}"], connections::consumers)
+        .add(GET, &["health/checks/alarms", "health/checks/local-alarms"], health::alarms)
+        .add(GET, &["health/checks/is-in-service"], health::in_service)
+        .add(GET, &["health/checks/ready-to-serve-clients"], health::ready)
+        .add(GET, &["health/checks/below-node-connection-limit"], health::below_connection_limit)
+        .add(GET, &["health/checks/port-listener/{port}"], health::port_listener)
+        .add(GET, &["health/checks/protocol-listener/{protocols}"], health::protocol_listener)
+        .add(GET, &["health/checks/certificate-expiration/{count}/{unit}"], health::certificate_expiration)
+        .add(GET, &["health/checks/virtual-hosts", "health/checks/node-is-quorum-critical"], health::passes)
+        .add(GET, &["health/checks/metadata-store/initialized", "healthchecks/node"], health::passes)
+        .add(GET, &["aliveness-test/{vhost}"], health::passes)
 }
 
 fn for_policymakers(table: Table) -> Table {
@@ -84,12 +110,22 @@ fn for_policymakers(table: Table) -> Table {
 }
 
 fn for_monitors(table: Table) -> Table {
-    table.needing(Rank::Monitoring)
+    table
+        .needing(Rank::Monitoring)
+        .add(GET, &["nodes"], node::list)
+        .add(GET, &["nodes/{name}"], node::show)
+        .add(GET, &["nodes/{name}/memory"], node::memory)
+        .add(GET, &["auth/attempts/{name}"], node::logins)
 }
 
 fn for_administrators(table: Table) -> Table {
     table
         .needing(Rank::Administrator)
+        .add(PUT, &["node/memory-watermark"], node::set_memory_watermark)
+        .add(PUT, &["node/disk-limit"], node::set_disk_limit)
+        .add(PUT, &["node/maintenance"], |call| node::drain(call, true))
+        .add(DELETE, &["node/maintenance"], |call| node::drain(call, false))
+        .add(POST, &["node/stop"], node::stop)
         .add(PUT, &["cluster-name"], features::rename_cluster)
         .add(PUT, &["feature-flags/{name}/enable"], features::enable)
         .add(POST, &["rebalance/queues"], features::rebalance)

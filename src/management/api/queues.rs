@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 
+use super::connections::with_consumers;
 use crate::catalog::{QueueDef, queue_type_name};
-use crate::management::call::{Call, Reply};
+use crate::connection::ConsumerReport;
+use crate::management::call::{self, Call, Reply};
+use crate::management::clients::Consumer;
 use crate::management::document::{Document, Fields};
-use crate::management::json::from_table;
+use crate::management::json::{from_table, missing};
+use crate::management::messages::Presentation;
 use crate::management::rates::QUEUE_STATS;
-use crate::management::{Actor, commands};
-use crate::message::{Meta, QueueKind, QueueMeters};
+use crate::management::{Actor, Error, commands};
+use crate::message::{Meta, Outcome, QueueKind, QueueMeters};
 
 impl Document for Arc<QueueDef> {
     fn name(&self) -> &str {
@@ -66,9 +70,56 @@ pub async fn list(call: Call) -> Reply {
 }
 
 pub async fn show(call: Call) -> Reply {
-    call.show(call.own_vhost()?.queue(call.part("name")).cloned())
+    let queue = call.own_vhost()?.queue(call.part("name")).ok_or_else(Error::not_found)?;
+    let mut consumers = Vec::new();
+    if queue.meters.consumers.get() > 0 {
+        consumers = call.consumers().await;
+        consumers.retain(|consumer| *consumer.vhost() == *queue.vhost && consumer.report().queue == queue.name);
+    }
+    let tag_of = |wanted: fn(&ConsumerReport) -> bool| {
+        consumers.iter().map(Consumer::report).find(|report| wanted(report)).map(|report| report.tag.as_str())
+    };
+    let mut document = with_consumers(&call, queue, &consumers)?;
+    document["exclusive_consumer_tag"] = tag_of(|report| report.terms.exclusive).into();
+    document["single_active_consumer_tag"] =
+        tag_of(|report| report.active).filter(|_| queue.settings.single_active_consumer).into();
+    call.show(Some(document))
 }
 
 pub async fn declare(call: Call) -> Reply {
+    call.context.broker.frontage.churn.queues_declared.add(1);
     call.answer(commands::queue(&call.own_vhost()?.name, call.part("name"), &call.fields()?)?).await
+}
+
+pub async fn delete(call: Call) -> Reply {
+    let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
+    call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty).await?;
+    call::no_content()
+}
+
+pub async fn purge(call: Call) -> Reply {
+    call.purge(call.part("vhost"), call.part("name")).await?;
+    call::no_content()
+}
+
+pub async fn get(call: Call) -> Reply {
+    let (vhost, fields) = (&call.own_vhost()?.name, call.fields()?);
+    let outcome = match fields.word("ackmode")?.ok_or_else(|| missing("ackmode"))?.as_str() {
+        "ack_requeue_false" => Outcome::Acked,
+        "ack_requeue_true" => Outcome::Returned,
+        "reject_requeue_false" => Outcome::Rejected,
+        "reject_requeue_true" => Outcome::Failed,
+        other => {
+            return Err(commands::one_of(
+                "ackmode",
+                "ack_requeue_true, ack_requeue_false, reject_requeue_true or reject_requeue_false",
+                other,
+            ));
+        }
+    };
+    let (count, presentation) =
+        (fields.integer("count")?.ok_or_else(|| missing("count"))?, Presentation::parse(&fields)?);
+    let fetched = call.get(vhost, call.part("name"), count, outcome).await?;
+    let shown = call::joined(fetched.into_iter().map(move |fetched| presentation.show(&fetched)));
+    Ok(call::streamed([b"[".into()].into_iter().chain(shown).chain([b"]".into()])))
 }

@@ -4,9 +4,10 @@
 use serde_json::{Value, json};
 
 use crate::catalog::{BindingDef, Destination, Exchange, PolicyKind, Vhost};
+use crate::connection::RABBITMQ_VERSION;
 use crate::management::call::joined;
 use crate::management::json::from_table;
-use crate::management::{Actor, RABBITMQ_VERSION, Rank, Result, entries, parameters};
+use crate::management::{Actor, Rank, Result, entries, parameters};
 
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 

@@ -1,0 +1,122 @@
+//! Health checks. One that passes answers 200, and one that fails answers 503 with a reason.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::IntoResponse;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+
+use crate::connection::Alarm;
+use crate::management::call::{self, Call, Reply};
+use crate::management::commands::one_of;
+
+/// For what cannot be wrong with a single node that answers, such as a stopped vhost or a quorum at risk.
+pub async fn passes(call: Call) -> Reply {
+    call.scope()?;
+    verdict(None, json!({}))
+}
+
+pub async fn alarms(call: Call) -> Reply {
+    let raised: Vec<_> = [(Alarm::Memory, "memory"), (Alarm::Disk, "disk space")]
+        .into_iter()
+        .filter(|&(alarm, _)| call.context.broker.resources.is_raised(alarm))
+        .map(|(_, resource)| json!({ "node": call.context.config().node_name, "resource": resource }))
+        .collect();
+    match raised.is_empty() {
+        true => verdict(None, json!({})),
+        false => verdict(Some("a resource alarm is blocking publishers"), json!({ "alarms": raised })),
+    }
+}
+
+pub async fn in_service(call: Call) -> Reply {
+    verdict(drained(&call), json!({}))
+}
+
+pub async fn below_connection_limit(call: Call) -> Reply {
+    verdict(at_limit(&call), json!({}))
+}
+
+pub async fn ready(call: Call) -> Reply {
+    let is_deaf = !call.context.listeners().iter().any(|listener| listener.protocol.starts_with("amqp"));
+    verdict(drained(&call).or(at_limit(&call)).or(is_deaf.then_some("the node has no AMQP listener")), json!({}))
+}
+
+pub async fn port_listener(call: Call) -> Reply {
+    let port: u16 = call.part("port").parse().map_err(|_| one_of("port", "a number up to 65535", call.part("port")))?;
+    let ports: Vec<_> = call.context.listeners().iter().map(|listener| listener.address.port()).collect();
+    match ports.contains(&port) {
+        true => verdict(None, json!({ "port": port })),
+        false => verdict(Some("No active listener"), json!({ "missing": port, "ports": ports })),
+    }
+}
+
+pub async fn protocol_listener(call: Call) -> Reply {
+    let active: Vec<_> = call.context.listeners().iter().map(|listener| listener.protocol).collect();
+    let asked = call.part("protocols").to_ascii_lowercase();
+    let missing: Vec<_> = asked.split(',').map(protocol_name).filter(|protocol| !active.contains(protocol)).collect();
+    match missing.is_empty() {
+        true => verdict(None, json!({ "protocols": active })),
+        false => verdict(Some("No active listener"), json!({ "missing": missing, "protocols": active })),
+    }
+}
+
+pub async fn certificate_expiration(call: Call) -> Reply {
+    let count: u32 = call.part("count").parse().map_err(|_| one_of("within", "a whole number", call.part("count")))?;
+    let unit_days = match call.part("unit").to_ascii_lowercase().as_str() {
+        "days" => 1,
+        "weeks" => 7,
+        "months" => 30,
+        "years" => 365,
+        other => return Err(one_of("unit", "days, weeks, months or years", other)),
+    };
+    let within = SignedDuration::from_hours(i64::from(count) * unit_days * 24);
+    let mut expiring = Vec::new();
+    for listener in call.context.listeners() {
+        let expiries = listener.certificates.iter().flat_map(|certificates| certificates.expiries());
+        for expiry in expiries.filter(|expiry| Timestamp::now().duration_until(expiry.expires_on) < within) {
+            expiring.push(json!({
+                "node": call.context.config().node_name,
+                "protocol": listener.protocol,
+                "interface": listener.address.ip(),
+                "port": listener.address.port(),
+                expiry.setting: expiry.file.to_string_lossy(),
+                format!("{}_expires_on", expiry.setting): [expiry.expires_on.to_string()],
+            }));
+        }
+    }
+    match expiring.is_empty() {
+        true => verdict(None, json!({})),
+        false => verdict(Some("a certificate expires within that time"), json!({ "expired": expiring })),
+    }
+}
+
+fn drained(call: &Call) -> Option<&'static str> {
+    call.context.broker.is_drained().then_some("the node is under maintenance")
+}
+
+fn at_limit(call: &Call) -> Option<&'static str> {
+    let open = call.context.broker.frontage.connections.taken();
+    call.context
+        .config()
+        .amqp
+        .connection_max
+        .filter(|&limit| open >= limit)
+        .map(|_| "the node has reached connection_max")
+}
+
+fn protocol_name(alias: &str) -> &str {
+    match alias.trim() {
+        "amqp091" | "amqp0-9-1" | "amqp0.9.1" | "amqp0_9_1" => "amqp",
+        "amqps" => "amqp/ssl",
+        "management" | "management_ui" | "ui" | "http_api" => "http",
+        "prometheus" => "http/prometheus",
+        name => name,
+    }
+}
+
+fn verdict(fault: Option<&str>, mut details: Value) -> Reply {
+    details["status"] = if fault.is_some() { "failed" } else { "ok" }.into();
+    let Some(reason) = fault else { return call::json(details) };
+    details["reason"] = reason.into();
+    Ok((StatusCode::SERVICE_UNAVAILABLE, Json(details)).into_response())
+}

@@ -1,0 +1,195 @@
+//! The overview, and the node: what it uses, and the few settings that can change while it runs.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::catalog::{Exchange, queue_type_name};
+use crate::config::{DiskLimit, MemoryWatermark};
+use crate::connection::{Alarm, RABBITMQ_VERSION};
+use crate::management::call::{self, Call, Reply};
+use crate::management::document::{Document, Fields};
+use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
+use crate::management::{Actor, Caller, Error, Rank, Result, parameters};
+use crate::message::Meta;
+
+/// Tools insist on a version of Erlang, and some parse it. This is no real one.
+const NO_ERLANG: &str = "0.0.0";
+const LEPUS: &str = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
+
+/// The parts of an Erlang node's memory. Clients need them all, and a Lepus node has nothing in these.
+const ERLANG_MEMORY: &str = "allocated_unused atom code connection_channels connection_other connection_readers \
+    connection_writers metadata_store metadata_store_ets metrics mgmt_db mnesia other_ets other_proc plugins \
+    queue_procs quorum_ets quorum_queue_dlx_procs quorum_queue_procs reserved_unallocated stream_queue_coordinator_procs \
+    stream_queue_procs stream_queue_replica_reader_procs";
+
+/// With the numbers of connections and channels that the caller may see.
+struct Overview(u64, u64);
+
+struct Node;
+
+impl Document for Overview {
+    fn name(&self) -> &str {
+        "overview"
+    }
+
+    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+        let (context, config) = (&actor.context, actor.context.config());
+        describe_versions(fields);
+        fields.put("product_name", "RabbitMQ");
+        fields.put("product_version", RABBITMQ_VERSION);
+        fields.put("management_version", RABBITMQ_VERSION);
+        fields.put("node", config.node_name.as_str());
+        fields.put("node_tags", parameters::tags(&config.node_tags));
+        fields.put("cluster_name", parameters::cluster_name(&actor.catalog, config));
+        fields.put("cluster_tags", parameters::cluster_tags(&actor.catalog));
+        fields.put("default_queue_type", queue_type_name(actor.catalog.defaults().default_queue_type));
+        fields.put(
+            "exchange_types",
+            Exchange::TYPES.map(|name| json!({ "name": name, "description": "", "enabled": true })),
+        );
+        fields.put("statistics_db_event_queue", 0);
+
+        let trend = context.rates.of_vhosts(actor.monitored_vhosts());
+        trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
+        fields.nest("queue_totals", |fields| trend.describe_depths(fields));
+        fields.nest("churn_rates", |fields| context.rates.describe_churn(&context.broker, fields));
+        fields.nest("object_totals", |fields| {
+            let queues = actor.monitored_vhosts().flat_map(|vhost| vhost.queues());
+            fields.put("connections", self.0);
+            fields.put("channels", self.1);
+            fields.put("consumers", queues.map(|queue| queue.meters.consumers.get()).sum::<u64>());
+            fields.put("queues", actor.monitored_vhosts().map(|vhost| vhost.queues().len()).sum::<usize>());
+            fields.put("exchanges", actor.monitored_vhosts().map(|vhost| vhost.exchanges().len()).sum::<usize>());
+        });
+        let listeners = context.listeners().iter().filter(|_| actor.caller.is(Rank::Monitoring)).map(|listener| {
+            let (ip, port, tls) = (listener.address.ip(), listener.address.port(), listener.certificates.is_some());
+            json!({ "node": config.node_name, "protocol": listener.protocol, "ip_address": ip, "port": port, "tls": tls })
+        });
+        fields.put("listeners", Value::from_iter(listeners));
+    }
+}
+
+impl Document for Node {
+    fn name(&self) -> &str {
+        "node"
+    }
+
+    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+        let (broker, config) = (&actor.context.broker, actor.context.config());
+        let resources = &broker.resources;
+        describe_versions(fields);
+        fields.put("name", config.node_name.as_str());
+        fields.put("type", "disc");
+        fields.put("running", true);
+        fields.put("being_drained", broker.is_drained());
+        fields.put("partitions", json!([]));
+        fields.put("enabled_plugins", json!([]));
+        fields.put("os_pid", std::process::id().to_string());
+        fields.put("uptime", broker.clock.uptime().as_millis() as u64);
+        fields.put("processors", broker.shard_meters.len());
+        fields.put("db_dir", config.data_dir.to_string_lossy());
+        fields.put("mem_used", resources.memory_used_bytes.get());
+        fields.put("mem_limit", resources.memory_limit_bytes.get());
+        fields.put("mem_alarm", resources.is_raised(Alarm::Memory));
+        fields.put("disk_free", resources.disk_free_bytes.get());
+        fields.put("disk_free_limit", resources.disk_limit_bytes.get());
+        fields.put("disk_free_alarm", resources.is_raised(Alarm::Disk));
+        let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        fields.put("fd_total", most_files.unwrap_or(u64::MAX).min(u32::MAX.into()));
+        fields.put_with("fd_used", || fs::read_dir("/proc/self/fd").map(Iterator::count).ok());
+        fields.put("sockets_used", broker.frontage.connections.taken());
+        actor.context.rates.describe_churn(broker, fields);
+    }
+}
+
+fn describe_versions(fields: &mut Fields) {
+    fields.put("lepus_version", env!("CARGO_PKG_VERSION"));
+    fields.put("rabbitmq_version", RABBITMQ_VERSION);
+    fields.put("erlang_version", NO_ERLANG);
+    fields.put("erlang_full_version", format!("none: this is {LEPUS}"));
+    fields.put("rates_mode", "basic");
+}
+
+pub async fn overview(call: Call) -> Reply {
+    let frontage = &call.context.broker.frontage;
+    let (connections, channels) = match call.caller.user().filter(|_| !call.caller.is(Rank::Monitoring)) {
+        Some(user) => (&user.connections, &user.channels),
+        None => (&frontage.connections, &frontage.channels),
+    };
+    call.show(Some(Overview(connections.taken(), channels.taken())))
+}
+
+pub async fn list(call: Call) -> Reply {
+    call.list([Node])
+}
+
+pub async fn show(call: Call) -> Reply {
+    call.show(Some(named(&call)?))
+}
+
+pub async fn memory(call: Call) -> Reply {
+    named(&call)?;
+    let broker = &call.context.broker;
+    let resident = broker.resources.memory_used_bytes.get();
+    let bodies: u64 = broker.log_meters.iter().map(|log| log.cache_bytes.get()).sum();
+    let index = call.context.rates.of_vhosts(call.catalog.vhosts()).now.messages() * size_of::<Meta>() as u64;
+    let mut memory = Value::from_iter(ERLANG_MEMORY.split(' ').map(|part| (part, 0)));
+    memory["binary"] = bodies.into();
+    memory["msg_index"] = index.into();
+    memory["other_system"] = resident.saturating_sub(bodies + index).into();
+    memory["strategy"] = "rss".into();
+    memory["total"] = json!({ "rss": resident, "allocated": resident, "erlang": resident });
+    call::json(json!({ "memory": memory }))
+}
+
+pub async fn logins(call: Call) -> Reply {
+    named(&call)?;
+    let churn = &call.context.broker.frontage.churn;
+    let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
+    call.list([json!({
+        "protocol": "amqp091",
+        "auth_attempts": accepted + refused,
+        "auth_attempts_succeeded": accepted,
+        "auth_attempts_failed": refused,
+    })])
+}
+
+pub async fn set_memory_watermark(call: Call) -> Reply {
+    let watermark = limit(&call, 1.0, MemoryWatermark::Absolute, MemoryWatermark::Relative)?;
+    call.context.broker.resources.set_memory_watermark(watermark);
+    call.context.broker.check_resources();
+    call::no_content()
+}
+
+pub async fn set_disk_limit(call: Call) -> Reply {
+    call.context.broker.resources.set_disk_limit(limit(&call, f64::MAX, DiskLimit::Absolute, DiskLimit::Relative)?);
+    call.context.broker.check_resources();
+    call::no_content()
+}
+
+pub async fn drain(call: Call, is_drained: bool) -> Reply {
+    call.context.broker.set_drained(is_drained);
+    call::no_content()
+}
+
+pub async fn stop(call: Call) -> Reply {
+    if !matches!(call.caller, Caller::Owner) {
+        return Err(Error::forbidden("only the control socket can stop the broker: run lepus ctl on its host"));
+    }
+    call.context.broker.request_stop().map_err(|error| Error::unavailable(error.to_string()))?;
+    call::no_content()
+}
+
+fn named(call: &Call) -> Result<Node> {
+    (call.part("name") == call.context.config().node_name).then_some(Node).ok_or_else(Error::not_found)
+}
+
+fn limit<T>(call: &Call, max_share: f64, absolute: fn(u64) -> T, relative: fn(f64) -> T) -> Result<T> {
+    let fields = call.fields()?;
+    match (fields.integer("absolute")?, fields.get("relative").map(Value::as_f64)) {
+        (Some(bytes), None) => Ok(absolute(bytes)),
+        (None, Some(Some(share))) if (0.0..=max_share).contains(&share) => Ok(relative(share)),
+        _ => Err(Error::bad_request("give either 'absolute', in bytes, or 'relative', as a share of the total memory")),
+    }
+}
