@@ -149,7 +149,7 @@ impl Record {
         postcard::to_stdvec(self).expect("records have known lengths")
     }
 
-    pub(super) fn decode(entry: &[u8]) -> postcard::Result<Self> {
+    pub fn decode(entry: &[u8]) -> postcard::Result<Self> {
         postcard::from_bytes(entry)
     }
 
