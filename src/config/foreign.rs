@@ -70,7 +70,7 @@ const FAMILIES: &[Family] = &[
     ),
     idle(
         &[
-            "{collect_statistics,collect_statistics_interval}",
+            "collect_statistics",
             "management.{rates_mode,disable_stats,enable_queue_totals,db_cache_multiplier,delegate_count}",
             "{management.sample_retention_policies,management_agent}.*",
             "prometheus.filter_aggregated_queue_metrics_pattern",

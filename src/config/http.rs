@@ -100,6 +100,8 @@ pub struct Api {
     pub session_timeout: Duration,
     /// The value of `Strict-Transport-Security`. It is fit for a header.
     pub hsts_policy: Option<String>,
+    /// How often counts are sampled for rates, charts and findings. At least 100 ms.
+    pub sample_interval: Duration,
 }
 
 impl Api {
@@ -112,6 +114,7 @@ impl Api {
             max_body_bytes: settings.get("management.http.max_body_size", Size(20_000_000)).0,
             session_timeout: Duration::from_secs(60) * settings.get("management.login_session_timeout", 480_u32),
             hsts_policy: settings.optional("management.hsts.policy").map(|HeaderText(policy)| policy),
+            sample_interval: settings.duration("collect_statistics_interval", 5000).max(Duration::from_millis(100)),
         }
     }
 }
