@@ -6,6 +6,7 @@
 pub mod amqp;
 pub mod catalog;
 pub mod cli;
+pub mod cluster;
 pub mod config;
 pub mod connection;
 pub mod management;

@@ -11,6 +11,7 @@ mod exchange;
 mod handle;
 mod password;
 mod pattern;
+mod placement;
 mod policy;
 mod queue;
 mod record;
@@ -35,6 +36,7 @@ pub use exchange::{Exchange, delay_of};
 pub use handle::{Handle, Mail, Publisher, Reply};
 pub use password::{Hashing, Password};
 pub use pattern::Pattern;
+pub use placement::Placement;
 pub use policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
 pub use queue::{QueueDef, queue_type_name};
 pub use record::Record;
@@ -61,7 +63,7 @@ pub struct Catalog {
     parameters: OrdMap<Name, Arc<str>>,
     /// The owner, vhost and name of each exclusive queue.
     owned: OrdSet<(ConnectionId, Name, Name)>,
-    placement: Placement,
+    allotter: Allotter,
 }
 
 /// What the configuration says about things that are yet to be made.
@@ -83,7 +85,7 @@ impl Catalog {
             users: OrdMap::new(),
             parameters: OrdMap::new(),
             owned: OrdSet::new(),
-            placement: Placement { next_id: epoch.first_id(), queue_counts: vec![0; shard_count.into()].into() },
+            allotter: Allotter { next_id: epoch.first_id(), queue_counts: vec![0; shard_count.into()].into() },
         }
     }
 
@@ -194,13 +196,13 @@ impl Catalog {
 
 /// Gives each new queue its id and its log.
 #[derive(Clone, Debug)]
-struct Placement {
+struct Allotter {
     next_id: u64,
     /// For each shard.
     queue_counts: Arc<[u64]>,
 }
 
-impl Placement {
+impl Allotter {
     fn place(&mut self, owner: Option<ConnectionId>) -> QueueRef {
         let least_loaded = || (0..).zip(self.queue_counts.iter()).min_by_key(|&(_, count)| count).map(|(log, _)| log);
         let log = LogId(owner.map(|owner| owner.shard.0).or_else(least_loaded).unwrap_or_default());

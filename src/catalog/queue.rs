@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::policy::{self, Policies};
 use super::setting::{Setting, check_retry_delays, named_fields};
 use super::subject::{Shown, Subject};
-use super::{Policy, PolicyKind, precondition_failed};
+use super::{Placement, Policy, PolicyKind, precondition_failed};
 use crate::amqp::{Error, Table, Value};
 use crate::message::{
     ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMeters, QueueRef, QueueSettings, RetryOn,
@@ -22,6 +22,7 @@ pub struct QueueDef {
     pub vhost: Name,
     pub name: Name,
     pub queue: QueueRef,
+    pub placement: Placement,
     pub owner: Option<ConnectionId>,
     /// As declared. An exclusive queue may say so and still not survive a restart.
     pub durable: bool,
@@ -150,6 +151,7 @@ impl QueueDef {
             vhost: vhost.clone(),
             name: name.clone(),
             queue,
+            placement: Placement::Local,
             owner,
             durable: settings.survives_restart,
             arguments: Table::default(),

@@ -36,9 +36,9 @@ impl Catalog {
             }
         }
         self.finish(&mut effects);
-        let mut placement = self.placement.clone();
-        self.all_queues().for_each(|def| *placement.count_mut(def.queue.log) += 1);
-        Ok(Self { placement, ..self })
+        let mut allotter = self.allotter.clone();
+        self.all_queues().for_each(|def| *allotter.count_mut(def.queue.log) += 1);
+        Ok(Self { allotter, ..self })
     }
 
     /// All that is durable, each thing after those it depends on.

@@ -87,7 +87,7 @@ impl Topology<'_> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
         let policies = self.catalog.find_vhost(declare.vhost)?.policies.clone();
-        let exchange = declare.define(&policies, || Some(self.catalog.placement.place(None)))?;
+        let exchange = declare.define(&policies, || Some(self.catalog.allotter.place(None)))?;
         if exchange.durable {
             self.effects.records.push(Record::exchange(declare.vhost, &exchange));
         }
@@ -144,7 +144,7 @@ impl Topology<'_> {
             let text = format!("cannot declare queue '{name}': queue limit in vhost '{vhost}' ({limit}) is reached");
             return Err(precondition_failed(text));
         }
-        let queue = self.catalog.placement.place(declare.owner);
+        let queue = self.catalog.allotter.place(declare.owner);
         let vhost = self.catalog.find_vhost(declare.vhost)?;
         self.add_queue(QueueDeclare { vhost: &vhost.name, ..declare }.define(kind, queue, &vhost.policies))
     }
@@ -155,7 +155,7 @@ impl Topology<'_> {
             return host.usable_queue(name, Some(owner)).map(|_| Outcome::Unchanged);
         }
         let settings = QueueSettings { kind: QueueKind::Reply, auto_delete: true, ..QueueSettings::default() };
-        let queue = self.catalog.placement.place(Some(owner));
+        let queue = self.catalog.allotter.place(Some(owner));
         self.add_queue(QueueDef::new(vhost, name, queue, Some(owner), settings))
     }
 
@@ -188,7 +188,7 @@ impl Topology<'_> {
 
     /// Accounts for a queue that has left its vhost.
     fn retire(&mut self, queue: &Arc<QueueDef>) {
-        *self.catalog.placement.count_mut(queue.queue.log) -= 1;
+        *self.catalog.allotter.count_mut(queue.queue.log) -= 1;
         if let Some(owner) = queue.owner {
             self.catalog.owned.remove(&(owner, queue.vhost.clone(), queue.name.clone()));
         }

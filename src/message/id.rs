@@ -13,8 +13,12 @@ impl BootEpoch {
     }
 }
 
+/// A member of a cluster, and its id in every Raft group. It is never 0, and a node that lost its data gets a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
 /// One core's loop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u16);
 
 /// One log of the data directory. A queue belongs to one for life, however many shards there are.
@@ -51,7 +55,7 @@ impl Seq {
 }
 
 /// Whoever sends requests to queues and gets their events. It names the inbox that those go to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId {
     pub shard: ShardId,
     pub serial: u64,

@@ -16,7 +16,7 @@ mod time;
 
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Refusal, Reply};
-pub use id::{BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, QueueId, QueueRef, Seq, ShardId};
+pub use id::{BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq, ShardId};
 pub use meta::{Meta, Returns};
 pub use meter::{Count, Counter, Gauge, Meters, QueueMeters, Slot, Slots, Tally, UnroutableKeys};
 pub use outbox::{Outbox, Sent};

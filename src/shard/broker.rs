@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Mail, Post, Resources};
 use crate::catalog::{Change, Handle};
+use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
 use crate::connection::Frontage;
 use crate::message::{Count, Gauge, QueueKind, Timestamp};
@@ -16,6 +17,8 @@ pub struct Broker {
     pub config: Config,
     pub clock: Clock,
     pub catalog: Handle,
+    /// `None` on a lone node.
+    pub cluster: Option<Arc<Cluster>>,
     pub post: Post,
     pub frontage: Arc<Frontage>,
     pub resources: Resources,
@@ -56,6 +59,7 @@ impl Broker {
             config,
             clock: Clock::start(),
             catalog,
+            cluster: None,
             post: Post::new(shard_count),
             resources,
             shard_meters: (0..shard_count).map(|_| ShardMeters::default()).collect(),

@@ -7,8 +7,9 @@ use rustls::ServerConfig;
 
 use crate::amqp::Error;
 use crate::catalog::Change;
+use crate::cluster::Parcel;
 use crate::connection::ConnectionReport;
-use crate::message::{Client, ConnectionId, Events, LogId, Outbox, Requests, ShardId};
+use crate::message::{Client, ConnectionId, Events, LogId, NodeId, Outbox, Requests, ShardId};
 use crate::runtime::Inbox;
 
 pub enum Mail {
@@ -19,6 +20,17 @@ pub enum Mail {
     Change(Change),
     /// The catalog's answer to a connection's command.
     Outcome(Client, Result<(), Error>),
+    /// What the queue's counterpart on another node sent.
+    Parcel {
+        from: NodeId,
+        log: LogId,
+        parcel: Parcel,
+    },
+    /// A link came up or went down. Parcels may have been lost at a `down`, and nowhere else.
+    Peer {
+        node: NodeId,
+        is_up: bool,
+    },
     AlarmChanged,
     ShrinkCaches,
     Inspect(Box<dyn FnOnce(Vec<ConnectionReport>) + Send>),

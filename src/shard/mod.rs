@@ -210,6 +210,7 @@ impl Shard {
                     connection.handle_outcome(to.consumer.channel, outcome, context);
                 }
             }
+            Mail::Parcel { .. } | Mail::Peer { .. } => {}
             Mail::AlarmChanged => self.lines.touch_all(),
             Mail::ShrinkCaches => {
                 self.hosts.all.iter().for_each(|host| host.store.shrink_cache());
