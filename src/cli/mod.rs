@@ -3,6 +3,7 @@
 mod check_config;
 mod ctl;
 mod doctor;
+mod repair;
 mod serve;
 
 use std::io::{self, Write};
@@ -27,6 +28,7 @@ enum Command {
     CheckConfig(check_config::Args),
     Ctl(Box<ctl::Args>),
     Doctor(doctor::Args),
+    Repair(repair::Args),
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -48,6 +50,7 @@ pub fn main() -> ExitCode {
         Command::CheckConfig(args) => check_config::run(args),
         Command::Ctl(args) => ctl::run(*args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Repair(args) => repair::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "lepus", &mut script);

@@ -17,7 +17,7 @@ use crate::message::{BootEpoch, LogId, Seq};
 const FORMAT: u32 = 1;
 const FORMAT_NAME: &str = "format";
 const FORMAT_PREFIX: &str = "lepus data format ";
-const BOOT_NAME: &str = "boot";
+pub(super) const BOOT_NAME: &str = "boot";
 
 /// A data directory, locked for as long as this lives.
 #[derive(Debug)]

@@ -40,7 +40,11 @@ impl Journal {
 
     /// Puts an empty journal in `folder`, in place of any that is there.
     pub fn create_in(folder: &dyn Folder) -> Result<(), Error> {
-        JournalFile::replace(folder, std::iter::empty::<&[u8]>()).map(drop)
+        Self::replace_in(folder, &[])
+    }
+
+    pub(super) fn replace_in(folder: &dyn Folder, records: &[Vec<u8>]) -> Result<(), Error> {
+        JournalFile::replace(folder, records).map(drop)
     }
 
     pub fn open_in(folder: Box<dyn Folder>) -> Result<(Self, Vec<Vec<u8>>), Error> {
@@ -79,8 +83,7 @@ impl Journal {
             journal.make_room(frame.len() + BLOCK_BYTES)?;
             let written = journal.file.handle.write(journal.file.end as u64, &frame);
             if written.is_err() {
-                // Enough of the frame may have been written to be read back, so it must be covered before it is refused.
-                journal.write_mark().map_err(|cause| Error::Sync { path: journal.path(), cause })?;
+                journal.revoke()?;
             }
             journal.sync()?;
             written.map_err(|cause| Error::io("write", journal.path(), cause))?;
@@ -124,6 +127,18 @@ impl Journal {
             Ok(()) => self.sync().map(|()| self.file.file_bytes = wanted),
             Err(cause) if lacks_space(&cause) && needed <= self.file.file_bytes => Ok(()),
             Err(cause) => Err(Error::io("grow", self.path(), cause)),
+        }
+    }
+
+    /// Enough of a failed commit may have been written to be read back, so it must be covered before it is refused.
+    fn revoke(&self) -> Result<(), Error> {
+        let end = self.file.end;
+        let is_gone = |file: Vec<u8>| Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::Mark);
+        match self.write_mark() {
+            Err(cause) if !self.file.handle.read_all().is_ok_and(is_gone) => {
+                Err(Error::Sync { path: self.path(), cause })
+            }
+            _ => Ok(()),
         }
     }
 
@@ -206,6 +221,10 @@ pub(super) struct Contents {
 }
 
 impl Contents {
+    pub fn missing() -> Self {
+        Self { damage: vec![(0, "the file is missing")], ..Self::default() }
+    }
+
     pub fn read(file: &[u8]) -> Self {
         let mut contents = Self { end: BLOCK_BYTES, ..Self::default() };
         let mut headers = (0..file.len()).step_by(BLOCK_BYTES).filter_map(|at| Header::parse(&file[at..], at as u64));

@@ -8,6 +8,7 @@ mod folder;
 pub mod format;
 mod journal;
 mod log;
+pub mod repair;
 
 pub use data_dir::DataDir;
 pub use error::Error;

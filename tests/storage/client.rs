@@ -42,7 +42,7 @@ pub async fn read<D: Disk>(store: &Store<D>, queue: u64, seq: u64) -> Vec<u8> {
     if let Some(body) = store.read(queue, Seq(seq), <[u8]>::to_vec) {
         return body;
     }
-    store.prefetch(queue, (seq..seq + 300).map(Seq));
+    store.prefetch(queue, (seq..seq + 60).map(Seq));
     until(store, || {
         store.take_loaded(&mut loaded);
         loaded.contains(&queue)

@@ -121,6 +121,8 @@ impl Frame {
 
     pub fn push_body(&mut self, body: &[u8]) {
         let check = body_check(self.salt, self.body_offset(), body);
+        // With room for what follows it, a huge body is not copied a second time.
+        self.bytes.reserve(body.len() + 2 * BLOCK_BYTES);
         self.bytes.extend_from_slice(body);
         self.bytes.extend_from_slice(&check);
         self.bodies_check.update(&check);

@@ -54,7 +54,7 @@ pub struct EntryWriter {
 
 impl EntryWriter {
     pub fn max_bytes(target_count: usize) -> usize {
-        44 + 20 * target_count
+        48 + 20 * target_count
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -62,11 +62,13 @@ impl EntryWriter {
     }
 
     /// Notes the body that follows the last one. Durable targets must come first.
-    pub fn push(&mut self, offset: u64, body_bytes: usize, meta: Meta, targets: &[Target]) {
+    pub fn push(&mut self, message: &Message) {
+        let &Message { offset, body_bytes, meta, first_entry, targets } = message;
         let (out, previous) = (&mut self.bytes, &mut self.previous);
         if out.is_empty() {
             out.push(BASE);
-            put_varint(out, offset);
+            put_varint(out, offset as u64);
+            put_varint(out, first_entry.into());
         }
         let (meta, durable_count) = (meta.to_words(), targets.partition_point(|target| target.durable));
         out.push(MESSAGE);
@@ -121,7 +123,11 @@ impl<'a> EntryReader<'a> {
         loop {
             match input.try_get_u8() {
                 Err(_) => return Ok(None),
-                Ok(BASE) => (self.offset, self.previous) = (get_below(input, MAX_BODY_OFFSET)?, Previous::default()),
+                Ok(BASE) => {
+                    self.offset = get_below(input, MAX_BODY_OFFSET)?;
+                    self.entry_count = get_below(input, MAX_ENTRIES as usize)? as u32;
+                    self.previous = Previous::default();
+                }
                 Ok(MESSAGE) => break,
                 Ok(_) => return Err(Malformed),
             }
@@ -267,7 +273,7 @@ mod tests {
                 let mut targets: Vec<_> = targets.into_iter().map(target).collect();
                 targets.sort_by_key(|target| !target.durable);
                 let before = writer.bytes().len();
-                writer.push(offset as u64, body_bytes, Meta::from_words(meta), &targets);
+                writer.push(&Message { offset, body_bytes, meta: Meta::from_words(meta), first_entry: 0, targets: &targets });
                 prop_assert!(writer.bytes().len() - before <= EntryWriter::max_bytes(targets.len()));
                 written.push((offset, body_bytes, meta, targets));
                 offset += body_bytes + CHECK_BYTES;

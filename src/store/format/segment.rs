@@ -93,12 +93,12 @@ impl Index {
     }
 
     /// The index and seal of a segment whose commits stop at `end`, and the offset at which they go.
-    pub fn to_frames(&self, salt: u64, end: usize, file_bytes: usize) -> (usize, Vec<u8>) {
+    pub fn to_frames(&self, salt: u64, number: u64, end: usize, file_bytes: usize) -> (usize, Vec<u8>) {
         let seal_offset = file_bytes - BLOCK_BYTES;
         let offset = seal_offset - frame::padded(self.bytes());
         let notes = Notes { entries: &self.entries, changes: &self.changes };
         let mut frames = Frame::new(salt, offset as u64).finish(Kind::Index, notes);
-        let fields = [(end as u32).to_le_bytes(), (offset as u32).to_le_bytes()].concat();
+        let fields = [&number.to_le_bytes()[..], &(end as u32).to_le_bytes(), &(offset as u32).to_le_bytes()].concat();
         frames.extend(Frame::plain(Kind::Seal, salt, seal_offset as u64, &fields));
         (offset, frames)
     }
@@ -112,6 +112,7 @@ impl Index {
 /// A sealed segment's last block.
 #[derive(Clone, Copy, Debug)]
 pub struct Seal {
+    pub number: u64,
     pub commits_end: usize,
     pub index_offset: usize,
 }
@@ -120,10 +121,14 @@ impl Seal {
     pub fn parse(block: &[u8], offset: usize, salt: u64) -> Option<Self> {
         let header = Header::parse(block, offset as u64).filter(|it| it.salt == salt && it.kind == Kind::Seal)?;
         let mut fields = header.notes(block)?.changes;
+        let number = fields.try_get_u64_le().ok()?;
         let commits_end = fields.try_get_u32_le().ok()? as usize;
         let index_offset = fields.try_get_u32_le().ok()? as usize;
-        (index_offset < offset && index_offset.is_multiple_of(BLOCK_BYTES))
-            .then_some(Self { commits_end, index_offset })
+        (index_offset < offset && index_offset.is_multiple_of(BLOCK_BYTES)).then_some(Self {
+            number,
+            commits_end,
+            index_offset,
+        })
     }
 
     pub fn of(file: &[u8], salt: u64) -> Option<Self> {
@@ -135,12 +140,12 @@ impl Seal {
 /// What a walk through a segment's commits finds.
 #[derive(Default)]
 pub struct Scan<'a> {
-    /// The offset and notes of each commit whose notes are whole.
-    pub commits: Vec<(usize, Notes<'a>)>,
+    /// The notes of each commit, if they are whole.
+    commits: Vec<Notes<'a>>,
     /// The offset and nature of each fault in what had been synced.
     pub damage: Vec<(usize, &'static str)>,
-    /// The offset of the first commit whose notes are lost.
-    pub first_gap: Option<usize>,
+    /// Whether the notes of some commits are lost.
+    pub has_gap: bool,
     pub end: usize,
     pub is_torn: bool,
     pub is_marked: bool,
@@ -156,7 +161,7 @@ impl<'a> Scan<'a> {
 
     pub fn index(&self) -> Index {
         let mut index = Index::default();
-        self.commits.iter().for_each(|&(_, notes)| index.extend(notes));
+        self.commits.iter().for_each(|&notes| index.extend(notes));
         index
     }
 
@@ -165,7 +170,7 @@ impl<'a> Scan<'a> {
         let header = Header::at(file, self.end, salt);
         if self.end + header.map_or(BLOCK_BYTES, |header| header.frame_bytes()) > file.len() {
             self.damage.push((file.len(), "the file is cut short"));
-            self.first_gap.get_or_insert(self.end);
+            self.has_gap = true;
             return false;
         }
         let commit = header.filter(|header| header.kind == Kind::Commit);
@@ -182,11 +187,11 @@ impl<'a> Scan<'a> {
         }
         self.damage.extend(fault);
         if let Some((header, notes)) = commit.zip(notes) {
-            self.commits.push((self.end, notes));
+            self.commits.push(notes);
             self.end += header.frame_bytes();
             return true;
         }
-        self.first_gap.get_or_insert(self.end);
+        self.has_gap = true;
         next.filter(|next| next.kind == Kind::Commit).inspect(|next| self.end = next.offset as usize).is_some()
     }
 }

@@ -13,7 +13,7 @@ use super::state::State;
 use crate::message::{Meta, Returns};
 use crate::store::Target;
 use crate::store::format::frame::{BLOCK_BYTES, CHECK_BYTES, Frame, Kind, Notes};
-use crate::store::format::notes::{Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS};
+use crate::store::format::notes::{Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, Message};
 use crate::store::format::segment::{Index, Slot};
 
 /// Bounds the time that a commit takes to build, for messages and for changes.
@@ -62,7 +62,7 @@ impl Builder {
         let mut frame = Frame::new(state.segments.head().salt, offset as u64);
         let spill_bytes = if state.must_spill() { state.staging.bytes(Lane::Transient) } else { 0 };
         let waiting_bytes = state.staging.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
-        frame.reserve(waiting_bytes.min(state.options.commit_bytes / 8 * 9) + BLOCK_BYTES);
+        frame.reserve(waiting_bytes.min(state.options.commit_bytes / 8 * 9) + 2 * BLOCK_BYTES);
         Self {
             slot,
             offset,
@@ -181,9 +181,9 @@ impl Builder {
 
     fn add_message(&mut self, body: &[u8], meta: Meta, queues: &mut Queues, segments: &mut Segments) {
         let (slot, offset, body_bytes) = (self.slot, self.frame.body_offset() as usize, body.len());
-        self.entries.push(offset as u64, body_bytes, meta, &self.targets);
-        self.frame.push_body(body);
         let first_entry = segments.add_message(slot, body_bytes, self.targets.len());
+        self.entries.push(&Message { offset, body_bytes, meta, first_entry, targets: &self.targets });
+        self.frame.push_body(body);
         for (entry, target) in (first_entry..).zip(&self.targets) {
             let location = Location { is_staged: false, is_durable: target.durable, slot, entry, offset, body_bytes };
             queues.get_mut(&target.queue).expect("the target was selected").places.insert(target.seq, location.pack());

@@ -111,6 +111,12 @@ pub fn wanted_spare_bytes(state: &State) -> usize {
     (state.segments.sealed().file_bytes / 4 / min_bytes * min_bytes).clamp(min_bytes, max_bytes)
 }
 
+/// The largest that a file with little in it stays while the log is idle or the disk is full.
+pub fn max_idle_bytes(state: &State) -> usize {
+    let leeway = if state.spares.is_starved() { 1 } else { 2 };
+    state.options.segment_bytes.min(leeway * wanted_spare_bytes(state))
+}
+
 pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
         match log.until(next_chore).await {
@@ -143,16 +149,16 @@ fn next_chore(state: &mut State) -> Option<Chore> {
         return Some(Chore::Stop);
     }
     let (wanted_bytes, segment_bytes) = (wanted_spare_bytes(state), state.options.segment_bytes);
-    let is_thrifty = state.is_idle || state.lacks_space;
+    let is_thrifty = state.is_idle || state.is_full();
+    let (max_bytes, trimmed_bytes) =
+        if is_thrifty { (max_idle_bytes(state), wanted_bytes) } else { (segment_bytes, segment_bytes) };
     let spares = &mut state.spares;
     let max_count = if is_thrifty { WANTED_SPARES } else { MAX_SPARES };
     if spares.count() > max_count || std::mem::take(&mut spares.owes_one) && spares.count() > 0 {
         return spares.take_smallest().map(Chore::Remove);
     }
     // Growing comes last and shrinking first, as the one may need the space that the other frees.
-    let (max_bytes, trimmed_bytes) =
-        if is_thrifty { (2 * wanted_bytes, wanted_bytes) } else { (segment_bytes, segment_bytes) };
-    let chore = if let Some(spare) = spares.take_largest(max_bytes.min(segment_bytes) + 1) {
+    let chore = if let Some(spare) = spares.take_largest(max_bytes + 1) {
         (spare, trimmed_bytes)
     } else if spares.count() < WANTED_SPARES {
         return Some(Chore::Create { slot: spares.vacant_slot(), file_bytes: wanted_bytes });

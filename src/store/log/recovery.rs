@@ -179,7 +179,7 @@ impl<'a, D: Disk> Survey<'a, D> {
         let start =
             Start::parse(&file).ok_or_else(|| self.files.damaged(slot, 0, "the first block fails its checksum"))?;
         let index = self.whole_index(slot, &Scan::new(&file, start.salt, start.frame_bytes(), Some(end)))?;
-        let (offset, frames) = index.to_frames(start.salt, end, file.len());
+        let (offset, frames) = index.to_frames(start.salt, start.number, end, file.len());
         self.mending.push((slot, offset, frames));
         Ok(index)
     }
@@ -262,11 +262,11 @@ impl Replay {
         let (slot, mut reader) = (segment.slot, EntryReader::new(&segment.index.entries));
         while let Some(message) = reader.next_message()? {
             let (offset, body_bytes) = (message.offset, message.body_bytes);
-            if message.record().end > segment.file_bytes {
+            let first_entry = self.segments.get_mut(slot).ledger.add_entries(message.targets.len() as u32);
+            if message.first_entry != first_entry || message.record().end > segment.file_bytes {
                 return Err(Malformed);
             }
             let mut is_needed = false;
-            self.segments.get_mut(slot).ledger.add_entries(message.targets.len() as u32);
             for (entry, target) in message.entries() {
                 let segment = self.segments.get_mut(slot);
                 let queue = (target.durable && !segment.ledger.is_dead(entry)).then(|| {
@@ -277,7 +277,7 @@ impl Replay {
                     continue;
                 };
                 let location = Location { is_staged: false, is_durable: true, slot, entry, offset, body_bytes };
-                if index.places.insert(target.seq, location.pack()).is_some() {
+                if target.seq.0 == u64::MAX || index.places.insert(target.seq, location.pack()).is_some() {
                     return Err(Malformed);
                 }
                 recovered.messages.insert(target.seq, message.meta);

@@ -32,6 +32,8 @@ pub struct State {
     pub spills_all: bool,
     /// Messages wait for disk space.
     pub lacks_space: bool,
+    /// The disk refuses the write that is under way.
+    pub is_write_refused: bool,
     /// No message has been written for a while.
     pub is_idle: bool,
     pub is_closing: bool,
@@ -72,6 +74,7 @@ impl State {
             synced: Ticket::default(),
             spills_all: false,
             lacks_space: false,
+            is_write_refused: false,
             is_idle: false,
             is_closing: false,
             is_closed: false,
@@ -182,7 +185,7 @@ impl State {
     }
 
     pub fn is_full(&self) -> bool {
-        self.lacks_space || self.spares.is_starved()
+        self.lacks_space || self.is_write_refused || self.spares.is_starved()
     }
 
     pub fn shrink_cache(&mut self) {

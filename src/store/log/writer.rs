@@ -114,6 +114,9 @@ impl<D: Disk> Writer<'_, D> {
         if self.linger.has_rung(cx) {
             return Poll::Ready(Event::Commit);
         }
+        if state.spares.is_starved() {
+            self.quiet.start(disk, QUIET_PERIOD);
+        }
         while self.quiet.has_rung(cx) {
             if !std::mem::take(&mut self.has_just_committed) {
                 return Poll::Ready(Event::Quiet);
@@ -210,10 +213,13 @@ impl<D: Disk> Writer<'_, D> {
         loop {
             match self.log.files.write(slot, offset, bytes).await {
                 Err(Error::Full { .. }) if !self.log.state.borrow().is_closing => {}
-                result => return result,
+                result => {
+                    self.log.state.borrow_mut().is_write_refused = false;
+                    return result;
+                }
             }
             self.log.change(|state| {
-                state.lacks_space = true;
+                state.is_write_refused = true;
                 state.spares.sacrifice();
             });
             self.log.files.disk.sleep(RETRY_DELAY).await;
@@ -227,8 +233,9 @@ impl<D: Disk> Writer<'_, D> {
         let frees_a_file = state.segments.retiring_bytes() > 0;
         match (cargo, state.spares.count()) {
             (Cargo::Messages, count) if count < kept_spares(cargo) => 0,
-            (Cargo::Changes, _) if frees_a_file || state.is_closing => room,
+            (Cargo::Changes, _) if frees_a_file => room,
             // With no spare left, the end of the head is kept for the commit that retires a segment.
+            (Cargo::Changes, 0) if state.is_closing => room.saturating_sub(file_bytes / 8),
             (_, 0) => room.saturating_sub(file_bytes / 4),
             _ => room,
         }
@@ -255,7 +262,7 @@ impl<D: Disk> Writer<'_, D> {
         if !takes_item || self.used_bytes() + OVERHEAD_BYTES >= segment_bytes / 8 * 7 {
             return self.roll(cargo, 0).await;
         }
-        if self.grow(item_bytes - room).await? || self.roll(cargo, item_bytes + 2 * OVERHEAD_BYTES).await? {
+        if self.grow(item_bytes - room).await? || self.roll(cargo, BLOCK_BYTES + item_bytes + OVERHEAD_BYTES).await? {
             return Ok(true);
         }
         self.log.state.borrow_mut().lacks_space |= cargo == Cargo::Messages;
@@ -301,7 +308,7 @@ impl<D: Disk> Writer<'_, D> {
         let (start, (seal_offset, seal)) = self.log.change(|state| {
             let (old, in_use) = (state.segments.head(), state.segments.iter().map(|(slot, _)| slot));
             let start = Start::new(old.number + 1, self.head.end, in_use);
-            (start, self.head.index.to_frames(old.salt, self.head.end, old.usage.file_bytes))
+            (start, self.head.index.to_frames(old.salt, old.number, self.head.end, old.usage.file_bytes))
         });
         self.write(spare.slot, 0, &start.to_frame()).await?;
         self.write(self.head.slot, seal_offset, &seal).await?;
@@ -322,10 +329,11 @@ impl<D: Disk> Writer<'_, D> {
         let small_spare = self.log.change(|state| {
             state.is_idle = true;
             state.staging.free_kept_chunks();
-            let (head, wanted_bytes) = (state.segments.head().usage, keeper::wanted_spare_bytes(state));
-            let is_wasteful = head.file_bytes > 2 * wanted_bytes && head.live_bytes < head.file_bytes / 8;
-            (is_wasteful && state.spares.count() > kept_spares(Cargo::Messages))
-                .then(|| state.spares.take_smallest().map(|spare| (spare, wanted_bytes)))
+            let (head, usage) = (state.segments.head(), state.segments.head().usage);
+            let is_wasteful =
+                usage.file_bytes > keeper::max_idle_bytes(state) && usage.live_bytes < usage.file_bytes / 8;
+            (is_wasteful && (head.live_entries == 0 || state.spares.count() > kept_spares(Cargo::Messages)))
+                .then(|| state.spares.take_smallest().map(|spare| (spare, keeper::wanted_spare_bytes(state))))
                 .flatten()
         });
         let Some((spare, wanted_bytes)) = small_spare else { return Ok(()) };

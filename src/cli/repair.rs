@@ -1,0 +1,140 @@
+//! `lepus repair`: checks a stopped broker's directory, says queue by queue what is lost, and salvages the rest.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use crate::amqp::Table;
+use crate::catalog::{Catalog, Command, Defaults, Effects, Record};
+use crate::config::Environment;
+use crate::message::{BootEpoch, Name, QueueRef};
+use crate::store::repair::{Repair, Tally};
+
+const EXAMPLES: &str = "\
+The exit status is 0 if the directory is whole or has been repaired, and 1 if it is damaged or cannot be checked.
+
+Examples:
+  lepus repair --data-dir /var/lib/lepus            See what is lost; this changes nothing
+  lepus repair --data-dir /var/lib/lepus --apply    Salvage the rest, and set the damaged files aside";
+
+/// Where the messages go whose queue's declaration is lost.
+const SALVAGE_VHOST: &str = "/";
+
+/// Check a stopped broker's data directory, and salvage a damaged one
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The directory to check [default: as for serve]
+    #[arg(long, env = "LEPUS_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+
+    /// Keep what is whole and give up what is not, so that the broker starts again
+    #[arg(long)]
+    apply: bool,
+}
+
+pub fn run(args: Args) -> ExitCode {
+    let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
+    repair(&data_dir, args.apply).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
+    anyhow::ensure!(data_dir.is_dir(), "there is no data directory at {}. Check --data-dir", data_dir.display());
+    let repair = Repair::check(data_dir, &progress_bar("checking"))?;
+    let tallies = repair.tallies();
+    let records =
+        if repair.is_journal_damaged() { mend(repair.records(), &tallies)? } else { repair.records().to_vec() };
+    let catalog = blank_catalog().load(&records)?;
+    super::print(report(&repair, &catalog, &tallies)?);
+
+    if repair.faults().is_empty() {
+        Ok(super::print("No damage was found.\n"))
+    } else if apply {
+        let last_id = catalog.all_queues().map(|def| def.queue.id.0).max().unwrap_or_default();
+        let kept = repair.apply(&records, last_id, &progress_bar("salvaging"))?;
+        Ok(super::print(format!("Repaired. The damaged files are kept in {}.\n", kept.display())))
+    } else {
+        super::print("Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n");
+        Ok(ExitCode::FAILURE)
+    }
+}
+
+fn report(repair: &Repair, catalog: &Catalog, tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Result<String> {
+    let mut text = String::new();
+    for fault in repair.faults() {
+        writeln!(text, "{} is damaged at offset {}: {}", fault.path.display(), fault.offset, fault.what)?;
+    }
+    writeln!(text, "{:>10} {:>10}  queue", "whole", "lost")?;
+    for def in catalog.all_queues() {
+        let tally = tallies.get(&def.queue).copied().unwrap_or_default();
+        let lost = format!("{}{}", tally.lost, if repair.has_gap(def.queue.log) { "+" } else { "" });
+        writeln!(text, "{:>10} {lost:>10}  {:?} in vhost {:?}", tally.whole, def.name, def.vhost)?;
+    }
+    if catalog.all_queues().any(|def| repair.has_gap(def.queue.log)) {
+        text +=
+            "+ Part of this queue's log is gone without a trace: more may be lost, and acked messages may return.\n";
+    }
+    if repair.is_journal_damaged() {
+        text += "Some definitions may be lost: check users, permissions, exchanges and bindings after the next start.\n\
+                 The messages of a queue whose declaration is lost are in a queue named salvaged-ID.\n";
+    }
+    Ok(text)
+}
+
+/// Adds records for the vhosts and queues whose own are lost, or the next start would discard their messages.
+fn mend(whole: &[Vec<u8>], tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Result<Vec<Vec<u8>>> {
+    let vhosts: BTreeSet<Name> = whole
+        .iter()
+        .filter_map(|bytes| match Record::decode(bytes) {
+            Ok(Record::Queue(queue)) => Some(queue.vhost),
+            Ok(Record::Exchange(exchange)) => Some(exchange.vhost),
+            _ => None,
+        })
+        .collect();
+    let (mut scratch, mut effects) = (blank_catalog(), Effects::default());
+    for name in vhosts {
+        scratch.apply(&put_vhost(name), &mut effects)?;
+    }
+    let mut records: Vec<_> = effects.records.drain(..).map(|record| record.encode()).chain(whole.to_vec()).collect();
+
+    let mut catalog = blank_catalog().load(&records)?;
+    let known: BTreeSet<_> = catalog.all_queues().map(|def| def.queue).collect();
+    for queue in tallies.keys().filter(|queue| !known.contains(queue)) {
+        let (vhost, name) = (Name::from(SALVAGE_VHOST), format!("salvaged-{}", queue.id.0).into());
+        catalog.apply(&put_vhost(vhost.clone()), &mut effects)?;
+        let (durable, auto_delete, server_named, arguments) = (true, false, false, Table::new());
+        let declare = Command::DeclareQueue { vhost, name, durable, auto_delete, owner: None, server_named, arguments };
+        catalog.apply(&declare, &mut effects)?;
+        for mut record in effects.records.drain(..) {
+            if let Record::Queue(record) = &mut record {
+                (record.log, record.id) = (queue.log.0, queue.id.0);
+            }
+            records.push(record.encode());
+        }
+    }
+    Ok(records)
+}
+
+fn put_vhost(name: Name) -> Command {
+    Command::PutVhost { name, description: None, tags: None, default_queue_type: None, protected: None, creator: None }
+}
+
+fn blank_catalog() -> Catalog {
+    Catalog::new(BootEpoch::default(), 1, Defaults::default())
+}
+
+/// Draws on standard error, if that is a terminal, until it is dropped.
+fn progress_bar(activity: &'static str) -> impl Fn(u64, u64) {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").expect("it is valid");
+    let bar = ProgressBar::new(0).with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear);
+    move |done_bytes, total_bytes| {
+        bar.set_length(total_bytes);
+        bar.set_position(done_bytes);
+    }
+}

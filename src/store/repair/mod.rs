@@ -1,0 +1,187 @@
+//! Checking a stopped broker's directory to the last byte, and salvaging a damaged one.
+//!
+//! A check writes nothing. A salvage never changes or deletes a damaged file: it sets it aside and puts a new one there.
+
+mod remains;
+mod salvage;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, RenameFlags};
+
+pub use self::remains::Remains;
+use self::salvage::Salvage;
+use super::data_dir::{self, BOOT_NAME, Boot};
+use super::folder::LocalFolder;
+use super::format::frame::BLOCK_BYTES;
+use super::format::segment;
+use super::journal::{self, Contents};
+use super::{Error, Journal};
+use crate::message::{BootEpoch, LogId, QueueRef, Seq};
+use crate::runtime::disk::block_on;
+
+/// A data directory that is locked for a check.
+pub struct Repair {
+    path: PathBuf,
+    _lock: File,
+    boot: Option<Boot>,
+    journal: Contents,
+    logs: Vec<Salvage>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Fault {
+    pub path: PathBuf,
+    pub offset: u64,
+    pub what: &'static str,
+}
+
+/// The messages of one queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub whole: u64,
+    pub lost: u64,
+    last_seq: Seq,
+}
+
+/// Is told how many bytes are done, and of how many.
+pub type Progress<'a> = &'a dyn Fn(u64, u64);
+
+impl Repair {
+    /// Reads all that is in the directory.
+    pub fn check(path: &Path, progress: Progress) -> Result<Self, Error> {
+        let lock = data_dir::lock(path)?;
+        data_dir::check_format(path)?;
+        let boot = Boot::read(path);
+        let journal_path = path.join(journal::NAME);
+        let journal = match journal_path.exists() {
+            true => Contents::read(&read_what_can_be(&journal_path)?),
+            false => Contents::missing(),
+        };
+        let log_path = |log| data_dir::log_path(path, LogId(log));
+        let log_count = boot.map_or_else(
+            || (0..u16::MAX).take_while(|&log| log_path(log).exists()).count() as u16,
+            |boot| boot.log_count,
+        );
+        let size = |log, slot| fs::metadata(log_path(log).join(segment::file_name(slot))).map_or(0, |it| it.len());
+        let log_size = |log| salvage::slots(&log_path(log)).into_iter().flatten().map(move |slot| size(log, slot));
+        let advance = counter((0..log_count).flat_map(log_size).sum(), progress);
+        let logs = (0..log_count).map(|log| Salvage::survey(&log_path(log), &advance)).collect::<Result<_, _>>()?;
+        Ok(Self { path: path.to_owned(), _lock: lock, boot, journal, logs })
+    }
+
+    pub fn faults(&self) -> Vec<Fault> {
+        let fault = |name, (offset, what)| Fault { path: self.path.join(name), offset, what };
+        let boot = self.boot.is_none().then(|| fault(BOOT_NAME, (0, "neither copy can be read")));
+        let journal = self.journal.damage.iter().map(|&damage| fault(journal::NAME, damage));
+        boot.into_iter().chain(journal).chain(self.logs.iter().flat_map(|log| log.faults.clone())).collect()
+    }
+
+    /// The catalog's records that are whole.
+    pub fn records(&self) -> &[Vec<u8>] {
+        &self.journal.records
+    }
+
+    pub fn is_journal_damaged(&self) -> bool {
+        !self.journal.damage.is_empty()
+    }
+
+    /// Every queue that has messages, whether or not the catalog knows it.
+    pub fn tallies(&self) -> BTreeMap<QueueRef, Tally> {
+        let logs = (0..).map(LogId).zip(&self.logs);
+        logs.flat_map(|(log, it)| it.tallies().into_iter().map(move |(id, tally)| (QueueRef { log, id }, tally)))
+            .collect()
+    }
+
+    /// Whether a log has lost notes: messages that no tally counts, or acks.
+    pub fn has_gap(&self, log: LogId) -> bool {
+        self.logs.get(usize::from(log.0)).is_some_and(|log| log.has_gap)
+    }
+
+    /// Replaces what is damaged, and returns the directory where that is kept. If it is interrupted, run it again.
+    ///
+    /// `records` replace a damaged journal's, and `last_id` is the highest id of a queue in them.
+    pub fn apply(&self, records: &[Vec<u8>], last_id: u64, progress: Progress) -> Result<PathBuf, Error> {
+        let mut names = (1..).map(|number| self.path.join(format!("damaged-{number}")));
+        let kept = names.find(|path| !path.exists()).expect("the numbers do not run out");
+        data_dir::create_directories(&kept).map_err(|cause| Error::io("create", &kept, cause))?;
+        let folder = LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
+        if self.boot.is_none() {
+            self.keep_copy(BOOT_NAME, &kept)?;
+            let last_id =
+                self.tallies().iter().flat_map(|(queue, it)| [queue.id.0, it.last_seq.0]).fold(last_id, u64::max);
+            // Starts that left nothing live behind have used epochs too.
+            let epoch = BootEpoch((last_id / BootEpoch(1).first_id()) as u32 + 10_000);
+            Boot { epoch, running: true, log_count: self.logs.len() as u16, ..Boot::default() }.create(&folder)?;
+        }
+        let damaged_logs = || (0..).map(LogId).zip(&self.logs).filter(|(_, log)| !log.faults.is_empty());
+        if let Some(boot) = self.boot.filter(|_| damaged_logs().any(|(_, log)| log.has_gap)) {
+            // Acked messages may come back, and as after a crash they must be flagged redelivered.
+            Boot { running: true, ..boot }.create(&folder)?;
+        }
+        if self.is_journal_damaged() {
+            self.keep_copy(journal::NAME, &kept)?;
+            Journal::replace_in(&folder, records)?;
+        }
+        let advance = counter(damaged_logs().map(|(_, log)| log.needed_bytes()).sum(), progress);
+        for (id, log) in damaged_logs() {
+            replace_log(log, &data_dir::log_path(&self.path, id), &data_dir::log_path(&kept, id), &advance)?;
+        }
+        Ok(kept)
+    }
+
+    fn keep_copy(&self, name: &str, kept: &Path) -> Result<(), Error> {
+        let (from, to) = (self.path.join(name), kept.join(name));
+        if from.exists() {
+            let bytes = read_what_can_be(&from)?;
+            let copy = fs::write(&to, bytes).and_then(|()| sync(&to)).and_then(|()| sync(kept));
+            copy.map_err(|cause| Error::io("write", to, cause))?;
+        }
+        Ok(())
+    }
+}
+
+/// The new log is written where the old is to be kept, and then the two change places at once.
+fn replace_log(log: &Salvage, path: &Path, kept: &Path, advance: &dyn Fn(u64)) -> Result<(), Error> {
+    for path in [path, kept] {
+        data_dir::create_directories(path).map_err(|cause| Error::io("create", path, cause))?;
+    }
+    let copied =
+        block_on(log.copy(kept, advance)).unwrap_or_else(|cause| Err(Error::io("use io_uring for", kept, cause)));
+    if copied.is_err() {
+        let _ = fs::remove_dir_all(kept);
+        return copied;
+    }
+    let swap = || {
+        rustix::fs::renameat_with(CWD, path, CWD, kept, RenameFlags::EXCHANGE)?;
+        [path, kept].into_iter().filter_map(Path::parent).try_for_each(sync)
+    };
+    swap().map_err(|cause| Error::io("replace", path, cause))
+}
+
+/// A block that the disk refuses reads as zeros, which fail their checksum.
+fn read_what_can_be(path: &Path) -> Result<Vec<u8>, Error> {
+    let file = File::open(path).map_err(|cause| Error::io("open", path, cause))?;
+    let mut bytes = vec![0; file.metadata().map_err(|cause| Error::io("read", path, cause))?.len() as usize];
+    if file.read_exact_at(&mut bytes, 0).is_err() {
+        for (offset, block) in (0..).step_by(BLOCK_BYTES).zip(bytes.chunks_mut(BLOCK_BYTES)) {
+            file.read_exact_at(block, offset).unwrap_or_else(|_| block.fill(0));
+        }
+    }
+    Ok(bytes)
+}
+
+fn sync(path: &Path) -> std::io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+fn counter(total_bytes: u64, progress: Progress) -> impl Fn(u64) {
+    let done_bytes = std::cell::Cell::new(0);
+    move |bytes| {
+        done_bytes.set(done_bytes.get() + bytes);
+        progress(done_bytes.get(), total_bytes);
+    }
+}
