@@ -11,7 +11,7 @@ INVALID = [
     ({"x-expires": 0}, "x-expires", "1"),
     ({"x-max-length": "ten"}, "x-max-length", "0"),
     ({"x-overflow": "drop-tail"}, "x-overflow", "drop-lowest-priority"),
-    ({"x-delivery-limit": "many"}, "x-delivery-limit", "0"),
+    ({"x-delivery-limit": "many"}, "x-delivery-limit", "integer"),
     ({"x-dead-letter-strategy": "exactly-once"}, "x-dead-letter-strategy", "at-least-once"),
     ({"x-dead-letter-routing-key": "k"}, "x-dead-letter-routing-key", "x-dead-letter-exchange"),
     ({"x-delayed-retry-type": "some", "x-delayed-retry-min": 1}, "x-delayed-retry-type", "returned"),

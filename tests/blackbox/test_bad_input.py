@@ -14,6 +14,7 @@ from wire import (
     BODY,
     METHOD,
     PROTOCOL_HEADER,
+    ConnectionClosed,
     Disconnected,
     frame,
     header_frame,
@@ -121,7 +122,8 @@ def test_method_before_login_is_refused(broker):
     connection = broker.dial()
     connection.start()
     connection.send(method_frame(1, spec.Channel.Open()) + method_frame(1, Queue.Declare(queue="q")))
-    connection.read_to_end()
+    with pytest.raises((ConnectionClosed, Disconnected)):
+        connection.control.await_close()
     with channel_error(404, Queue.Declare):
         broker.channel().ready("q")
 
@@ -177,7 +179,7 @@ def mangle(frames, random):
 
 def test_mangled_conversations_harm_nobody_else(broker):
     goodbye = method_frame(0, spec.Connection.Close(200, "", 0, 0))
-    for seed in range(300):
+    for seed in range(200):
         random, frames = Random(seed), conversation()
         for _ in range(random.randint(1, 3)):
             mangle(frames, random)

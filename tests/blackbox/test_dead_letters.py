@@ -30,7 +30,11 @@ def test_crash_loses_no_dead_letter_in_transit(broker, ch, moved_before_the_kill
         pass
 
     ch = broker.crash().channel()
-    assert {number_of(message) for queue in ("work", "dead") for message in read_all(ch, queue)} == set(range(count))
+    ch.consume("work", no_ack=True)
+    ch.consume("dead", no_ack=True)
+    missing = set(range(count))
+    while missing:
+        missing.discard(number_of(ch.delivery()))
 
 
 def test_clean_stop_neither_loses_nor_duplicates_dead_letters(broker, ch):

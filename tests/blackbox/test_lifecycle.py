@@ -64,7 +64,8 @@ def test_signal_closes_connections_with_320_flushes_and_exits_0(broker, number):
     channels[0].await_ready("q", 3)
     broker.dial().start()  # Neither this client, nor those that never answer the close, may hold up the stop.
 
-    broker.stop(number)
+    broker.signal(number)
+    assert broker.await_exit() == 0
     for channel in channels:
         close = await_connection_close(channel.connection)
         assert (close.reply_code, close.reply_text.split()[0]) == (320, "CONNECTION_FORCED")

@@ -8,9 +8,11 @@ import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -96,9 +98,20 @@ class Broker:
         assert self.await_exit() > 0, self.log
         return self.log
 
-    def stop(self, number: int = signal.SIGTERM) -> None:
-        """Stops the process cleanly."""
-        self.signal(number)
+    def stop(self) -> None:
+        """Stops the process cleanly. Its clients hang up once they are told, so that it need not wait for them."""
+        self.signal(signal.SIGTERM)
+        process = self._running()
+
+        def has_ended() -> bool:
+            for connection in self._connections:
+                with suppress(wire.Disconnected, OSError, ValueError):
+                    connection.pump(0)
+                    if connection.failure:
+                        connection.sock.shutdown(socket.SHUT_WR)
+            return process.poll() is not None
+
+        wait_for(has_ended, "the broker to stop")
         assert self.await_exit() == 0, self.log
 
     def kill(self) -> None:
