@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::amqp::Table;
 use crate::message::Name;
 use crate::routing::{BindingArguments, Rule, Target};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub vhost: Name,
     pub source: Name,
@@ -15,7 +17,7 @@ pub struct Binding {
     pub arguments: Table,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Destination {
     Exchange(Name),
     Queue(Name),

@@ -1,16 +1,20 @@
 //! What the catalog can be told to do, and what comes of it. The same commands in the same order give the same
 //! catalog: whatever is random, such as a salt or a generated name, is chosen by the caller.
+//!
+//! A cluster stores and sends commands, so never reorder or change a variant: add one at the end.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::administration::Administration;
 use super::topology::Topology;
-use super::{Binding, Catalog, Password, PolicyKind, PolicySpec, QueueDef, Record};
+use super::{Binding, Catalog, Membership, Password, PolicyKind, PolicySpec, QueueDef, Record};
 use crate::amqp::{Error, Table};
 use crate::message::{ConnectionId, Name, QueueId, QueueKind};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     DeclareExchange {
         vhost: Name,
@@ -121,9 +125,10 @@ pub enum Command {
     },
     /// Carries out all the entries or none.
     Import(Vec<Entry>),
+    Membership(Membership),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Limit {
     VhostConnections,
     VhostQueues,
@@ -132,7 +137,7 @@ pub enum Limit {
 }
 
 /// One step of an import.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     /// What an error calls it.
     pub label: String,
@@ -154,7 +159,7 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub enum Change {
     QueueCreated(Arc<QueueDef>),
-    /// A policy changed its settings.
+    /// A policy changed its settings, or it gained or lost a replica.
     QueueChanged(Arc<QueueDef>),
     QueueDeleted(Arc<QueueDef>),
     /// Connections must look their user, vhost and permissions up again.
@@ -184,6 +189,7 @@ impl Command {
                 let changed = Entry::run_all(entries, catalog, effects)?.into_iter().any(Outcome::is_change);
                 Ok(if changed { Outcome::Updated } else { Outcome::Unchanged })
             }
+            Self::Membership(command) => command.run(catalog, effects),
             Self::DeclareExchange { .. }
             | Self::DeleteExchange { .. }
             | Self::DeclareQueue { .. }

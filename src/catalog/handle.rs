@@ -15,6 +15,8 @@ pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
 
 pub enum Mail {
     Command(Command, Reply),
+    /// There is something for the writer elsewhere.
+    Wake,
     Stop,
 }
 
@@ -55,6 +57,10 @@ impl Handle {
         if let Err(SendError(Mail::Command(_, reply))) = self.writer.send(Mail::Command(command, reply)) {
             reply(Err(Error::new(ReplyCode::ConnectionForced, "the broker is shutting down")));
         }
+    }
+
+    pub fn wake(&self) {
+        let _ = self.writer.send(Mail::Wake);
     }
 
     /// Tells the writer to end once it has answered what was submitted before.

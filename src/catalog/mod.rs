@@ -9,6 +9,8 @@ mod binding;
 mod command;
 mod exchange;
 mod handle;
+mod image;
+mod membership;
 mod password;
 mod pattern;
 mod placement;
@@ -16,6 +18,7 @@ mod policy;
 mod queue;
 mod record;
 mod replay;
+mod roster;
 mod route;
 mod setting;
 mod subject;
@@ -27,6 +30,7 @@ mod vhost;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use imbl::{OrdMap, OrdSet};
 
 pub use access::{Access, Permission, Resource};
@@ -34,6 +38,8 @@ pub use binding::{Binding, BindingDef, Destination};
 pub use command::{Change, Command, Effects, Entry, Limit, Outcome};
 pub use exchange::{Exchange, delay_of};
 pub use handle::{Handle, Mail, Publisher, Reply};
+pub use image::Image;
+pub use membership::Membership;
 pub use password::{Hashing, Password};
 pub use pattern::Pattern;
 pub use placement::Placement;
@@ -41,6 +47,7 @@ pub use policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
 pub use queue::{QueueDef, queue_type_name};
 pub use record::Record;
 pub use replay::Unreadable;
+pub use roster::{Origin, Roster};
 pub use route::{Explanation, Hop, Routes};
 pub use user::{Permissions, TopicPermissions, User};
 pub use vhost::Vhost;
@@ -64,10 +71,11 @@ pub struct Catalog {
     /// The owner, vhost and name of each exclusive queue.
     owned: OrdSet<(ConnectionId, Name, Name)>,
     allotter: Allotter,
+    site: Option<Arc<roster::Site>>,
 }
 
 /// What the configuration says about things that are yet to be made.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Defaults {
     pub default_queue_type: QueueKind,
     pub vhost_max: Option<u64>,
@@ -85,6 +93,7 @@ impl Catalog {
             users: OrdMap::new(),
             parameters: OrdMap::new(),
             owned: OrdSet::new(),
+            site: None,
             allotter: Allotter { next_id: epoch.first_id(), queue_counts: vec![0; shard_count.into()].into() },
         }
     }
@@ -203,9 +212,9 @@ struct Allotter {
 }
 
 impl Allotter {
-    fn place(&mut self, owner: Option<ConnectionId>) -> QueueRef {
+    fn place(&mut self, log: Option<LogId>) -> QueueRef {
         let least_loaded = || (0..).zip(self.queue_counts.iter()).min_by_key(|&(_, count)| count).map(|(log, _)| log);
-        let log = LogId(owner.map(|owner| owner.shard.0).or_else(least_loaded).unwrap_or_default());
+        let log = LogId(log.map(|log| log.0).or_else(least_loaded).unwrap_or_default());
         self.next_id += 1;
         *self.count_mut(log) += 1;
         QueueRef { log, id: QueueId(self.next_id - 1) }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use imbl::OrdMap;
 
 use super::setting::{Setting, check_retry_delays, named_fields};
@@ -10,14 +11,14 @@ use super::{Pattern, check_name, precondition_failed};
 use crate::amqp::{Error, Table, Value};
 use crate::message::{Name, QueueKind};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PolicyKind {
     Ordinary,
     /// Caps what ordinary policies and arguments ask for.
     Operator,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PolicySpec {
     pub name: Name,
     pub pattern: String,
@@ -32,7 +33,7 @@ pub struct Policy {
     pattern: Pattern,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ApplyTo {
     All,
     Exchanges,

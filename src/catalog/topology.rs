@@ -8,7 +8,7 @@ use super::{
     Binding, BindingDef, Catalog, Change, Command, Destination, Effects, MAX_NAME_BYTES, Outcome, QueueDef, Record,
     Vhost, access_refused, check_name, precondition_failed,
 };
-use crate::amqp::Error;
+use crate::amqp::{Error, Table};
 use crate::message::{ConnectionId, Name, QueueId, QueueKind, QueueSettings};
 
 impl Vhost {
@@ -87,7 +87,10 @@ impl Topology<'_> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
         let policies = self.catalog.find_vhost(declare.vhost)?.policies.clone();
-        let exchange = declare.define(&policies, || Some(self.catalog.allotter.place(None)))?;
+        let mut exchange = declare.define(&policies, || Some(self.catalog.allotter.place(None)))?;
+        if let Some(queue) = &mut exchange.delay_queue {
+            Arc::make_mut(queue).placement = self.catalog.home();
+        }
         if exchange.durable {
             self.effects.records.push(Record::exchange(declare.vhost, &exchange));
         }
@@ -144,9 +147,10 @@ impl Topology<'_> {
             let text = format!("cannot declare queue '{name}': queue limit in vhost '{vhost}' ({limit}) is reached");
             return Err(precondition_failed(text));
         }
-        let queue = self.catalog.allotter.place(declare.owner);
+        let (queue, placement) = self.catalog.place(kind, declare.owner, declare.arguments);
         let vhost = self.catalog.find_vhost(declare.vhost)?;
-        self.add_queue(QueueDeclare { vhost: &vhost.name, ..declare }.define(kind, queue, &vhost.policies))
+        let def = QueueDeclare { vhost: &vhost.name, ..declare }.define(kind, queue, &vhost.policies);
+        self.add_queue(QueueDef { placement, ..def })
     }
 
     fn declare_reply_queue(&mut self, vhost: &Name, name: &Name, owner: ConnectionId) -> Result<Outcome, Error> {
@@ -155,8 +159,8 @@ impl Topology<'_> {
             return host.usable_queue(name, Some(owner)).map(|_| Outcome::Unchanged);
         }
         let settings = QueueSettings { kind: QueueKind::Reply, auto_delete: true, ..QueueSettings::default() };
-        let queue = self.catalog.allotter.place(Some(owner));
-        self.add_queue(QueueDef::new(vhost, name, queue, Some(owner), settings))
+        let (queue, placement) = self.catalog.place(settings.kind, Some(owner), &Table::default());
+        self.add_queue(QueueDef { placement, ..QueueDef::new(vhost, name, queue, Some(owner), settings) })
     }
 
     fn add_queue(&mut self, queue: QueueDef) -> Result<Outcome, Error> {
@@ -172,7 +176,7 @@ impl Topology<'_> {
         Ok(Outcome::Created)
     }
 
-    fn delete_queue(&mut self, vhost: &Name, name: &Name, id: Option<QueueId>) -> Result<Outcome, Error> {
+    pub fn delete_queue(&mut self, vhost: &Name, name: &Name, id: Option<QueueId>) -> Result<Outcome, Error> {
         let current = self.catalog.vhost(vhost).and_then(|vhost| vhost.queue(name));
         let Some(queue) = current.filter(|queue| id.is_none_or(|id| queue.queue.id == id)).cloned() else {
             return Ok(Outcome::Absent);
@@ -187,7 +191,7 @@ impl Topology<'_> {
     }
 
     /// Accounts for a queue that has left its vhost.
-    fn retire(&mut self, queue: &Arc<QueueDef>) {
+    pub fn retire(&mut self, queue: &Arc<QueueDef>) {
         *self.catalog.allotter.count_mut(queue.queue.log) -= 1;
         if let Some(owner) = queue.owner {
             self.catalog.owned.remove(&(owner, queue.vhost.clone(), queue.name.clone()));

@@ -12,6 +12,7 @@ const KEYS: &[(&str, &str)] = &[
     ("RABBITMQ_DEFAULT_USER", "default_user"),
     ("RABBITMQ_DEFAULT_PASS", "default_pass"),
     ("RABBITMQ_DEFAULT_VHOST", "default_vhost"),
+    ("RABBITMQ_DIST_PORT", "distribution.listener.port_range.min"),
     ("RABBITMQ_LOG_BASE", "log.dir"),
 ];
 
@@ -27,9 +28,7 @@ const RETIRED: &[(&str, &str)] = &[
 
 const WITHOUT_EFFECT: &[&str] = &[
     "RABBITMQ_CTL_ERL_ARGS",
-    "RABBITMQ_DIST_PORT",
     "RABBITMQ_ENABLED_PLUGINS_FILE",
-    "RABBITMQ_ERLANG_COOKIE",
     "RABBITMQ_FEATURE_FLAGS",
     "RABBITMQ_PID_FILE",
     "RABBITMQ_PLUGINS_DIR",
@@ -60,16 +59,6 @@ impl Environment {
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
-    }
-
-    pub(super) fn node_name(&self) -> String {
-        let name = self.get("RABBITMQ_NODENAME").unwrap_or("lepus");
-        if name.contains('@') {
-            return name.to_owned();
-        }
-        let system = rustix::system::uname();
-        let host = system.nodename().to_string_lossy();
-        format!("{name}@{}", host.split('.').next().unwrap_or_default())
     }
 
     /// Lays the variables over the files' settings.

@@ -5,6 +5,7 @@ mod alarms;
 mod amqp;
 mod auth;
 mod certificates;
+mod cluster;
 mod environment;
 mod file;
 mod foreign;
@@ -27,6 +28,7 @@ pub use alarms::{Alarms, DiskLimit, MemoryWatermark};
 pub use amqp::Amqp;
 pub use auth::{Auth, Mechanism, PasswordHashing, Seed};
 pub use certificates::{CertificateError, Certificates, Expiry, crypto_provider};
+pub use cluster::{Clustering, NodeName};
 pub use environment::Environment;
 pub use http::{Api, Http, Metrics};
 pub use log::{Log, LogFormat, LogOutput};
@@ -50,6 +52,7 @@ pub struct Config {
     pub shards: Option<u16>,
     pub node_name: String,
     pub cluster_name: String,
+    pub clustering: Clustering,
     pub node_tags: Vec<(String, String)>,
     pub cluster_tags: Vec<(String, String)>,
     pub default_queue_type: QueueType,
@@ -105,7 +108,8 @@ impl Config {
     }
 
     fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Config {
-        let node_name = env.node_name();
+        let clustering = Clustering::read(settings, overrides, env);
+        let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
         Config {
@@ -128,6 +132,7 @@ impl Config {
             effective: BTreeMap::new(),
             amqp,
             node_name,
+            clustering,
             data_dir,
         }
     }

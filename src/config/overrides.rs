@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use super::NodeName;
 use super::value::Value;
 
 #[derive(Clone, Debug, Default, clap::Args)]
@@ -31,6 +32,14 @@ pub struct Overrides {
     /// How many shards to run [default: one for each CPU that this process may use]
     #[arg(long, env = "LEPUS_SHARDS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub shards: Option<u16>,
+
+    /// This node's name, and where the other nodes of a cluster reach it [default: lepus@HOSTNAME:25672]
+    #[arg(long, env = "LEPUS_NODE_NAME", value_name = "NAME@HOST:PORT")]
+    pub node_name: Option<NodeName>,
+
+    /// A file with the secret that the nodes of a cluster share; with it, this node opens its cluster port
+    #[arg(long, env = "LEPUS_CLUSTER_SECRET_FILE", value_name = "FILE")]
+    pub cluster_secret_file: Option<PathBuf>,
 }
 
 /// What replaces a protocol's plain listeners: one address, or none at all.

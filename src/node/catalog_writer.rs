@@ -71,6 +71,7 @@ impl CatalogWriter {
             for mail in first.into_iter().chain(inbox.try_iter()).take(BATCH_COMMANDS) {
                 match mail {
                     Mail::Command(command, reply) => batch.push((command, reply)),
+                    Mail::Wake => {}
                     Mail::Stop => stopping = true,
                 }
             }

@@ -1,0 +1,109 @@
+//! The members of a cluster, which are part of its catalog, and how a command of one is applied on all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::placement::translate;
+use super::{Catalog, Command, Effects, Outcome};
+use crate::amqp::{Error, ReplyCode};
+use crate::message::{Name, NodeId};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roster {
+    pub(super) members: BTreeMap<NodeId, Name>,
+    /// Those that were forgotten or replaced. They must never come back.
+    pub(super) retired: BTreeSet<NodeId>,
+    /// How many quorum queues were ever placed.
+    turn: u64,
+}
+
+/// The node that proposed a command, and how it saw the others. It travels with the command, so that all nodes place a
+/// queue alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub node: NodeId,
+    /// Itself among them.
+    pub up: Vec<NodeId>,
+    pub drained: Vec<NodeId>,
+}
+
+/// What a catalog has only in a cluster.
+#[derive(Clone, Debug)]
+pub(super) struct Site {
+    pub me: NodeId,
+    pub roster: Roster,
+    /// Of the command being applied.
+    pub origin: Origin,
+}
+
+impl Roster {
+    pub fn new(members: impl IntoIterator<Item = (NodeId, Name)>) -> Self {
+        Self { members: members.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn members(&self) -> impl ExactSizeIterator<Item = (NodeId, &Name)> {
+        self.members.iter().map(|(id, name)| (*id, name))
+    }
+
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> {
+        self.members.keys().copied()
+    }
+
+    pub fn name(&self, node: NodeId) -> Option<&Name> {
+        self.members.get(&node)
+    }
+
+    pub fn id(&self, name: &str) -> Option<NodeId> {
+        self.members().find(|(_, known)| ***known == *name).map(|(id, _)| id)
+    }
+
+    pub fn find(&self, name: &str) -> Result<NodeId, Error> {
+        self.id(name).ok_or_else(|| {
+            let members = self.members.values().map(Name::as_ref).collect::<Vec<_>>().join(", ");
+            Error::new(ReplyCode::NotFound, format!("no node '{name}' in this cluster, whose members are {members}"))
+        })
+    }
+
+    pub fn retired(&self) -> &BTreeSet<NodeId> {
+        &self.retired
+    }
+
+    pub(super) fn next_turn(&mut self) -> u64 {
+        self.turn += 1;
+        self.turn - 1
+    }
+}
+
+impl Origin {
+    pub(super) fn can_lead(&self, node: NodeId) -> bool {
+        self.up.contains(&node) && !self.drained.contains(&node)
+    }
+}
+
+impl Site {
+    pub fn new(me: NodeId, roster: Roster) -> Arc<Self> {
+        Arc::new(Self { me, roster, origin: Origin { node: me, up: vec![me], drained: Vec::new() } })
+    }
+}
+
+impl Catalog {
+    /// `None` on a lone node.
+    pub fn roster(&self) -> Option<&Roster> {
+        self.site.as_ref().map(|site| &site.roster)
+    }
+
+    /// Like [`apply`](Self::apply), for a command that the cluster has agreed on.
+    pub fn apply_from(&mut self, origin: &Origin, mut command: Command, effects: &mut Effects) -> Result<Outcome, Error> {
+        let site = Arc::make_mut(self.site.as_mut().expect("only a cluster agrees on commands"));
+        site.origin = origin.clone();
+        if let Command::DeclareQueue { owner: Some(owner), .. }
+        | Command::DeclareReplyQueue { owner, .. }
+        | Command::ReleaseOwner(owner) = &mut command
+        {
+            *owner = translate(*owner, origin.node, site.me);
+        }
+        self.apply(&command, effects)
+    }
+}

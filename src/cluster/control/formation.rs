@@ -1,0 +1,35 @@
+//! What a node that belongs to no cluster should do, given whom it can see.
+//!
+//! A blank node founds a cluster only once it has seen that every listed node is blank too. Less would let two wiped
+//! nodes begin afresh while the one with all the data is down.
+
+use crate::cluster::link::{ClusterId, Status};
+use crate::message::Name;
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// For these nodes to be reached, or else for another to found the cluster.
+    Wait(Vec<Name>),
+    Found,
+    Join(ClusterId),
+    /// This node has data, and so has the other or its cluster.
+    Conflict(Name),
+}
+
+/// `has_looked` says that the nodes which are running have had time to answer.
+pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
+    if let Some(rival) = peers.iter().find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some())) {
+        return Step::Conflict(rival.name.clone());
+    }
+    if let Some(cluster) = peers.iter().find_map(|peer| peer.cluster) {
+        return Step::Join(cluster);
+    }
+    let is_missing = |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
+    let missing: Vec<_> = listed.iter().filter(is_missing).cloned().collect();
+    let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
+    let is_founder = match own.has_data {
+        true => missing.is_empty() || has_looked,
+        false => missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data),
+    };
+    if is_founder { Step::Found } else { Step::Wait(missing) }
+}

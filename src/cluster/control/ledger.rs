@@ -1,0 +1,235 @@
+//! A member's copy of the catalog's Raft log, in memory and in the journal that a lone node keeps its records in.
+//!
+//! The commit index is synced before an entry is applied. A restart drops the messages of any queue that the catalog
+//! does not know, so the catalog must never come back older than it was.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use anyhow::Context;
+use protobuf::Message;
+use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
+use raft::{GetEntriesContext, RaftState, Storage, StorageError};
+use serde::{Deserialize, Serialize};
+
+use super::machine::{self, Machine};
+use crate::catalog::{Catalog, Defaults, Roster};
+use crate::cluster::link::{Banishment, ClusterId};
+use crate::message::{BootEpoch, Name, NodeId};
+use crate::store::{self, Journal};
+
+/// Opens each of a member's records. No record of a lone node starts with it.
+const TAG: u8 = 0x7f;
+/// Applied entries that are kept in memory, so that a follower a little behind needs no snapshot.
+const SPARE_ENTRIES: u64 = 256;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: NodeId,
+    pub cluster: Option<ClusterId>,
+    /// The entries were applied with this many, and must be again for each queue to get the same log.
+    pub shard_count: u16,
+    /// The member that an operator told it to join.
+    pub sponsor: Option<Name>,
+    pub banishment: Option<Banishment>,
+}
+
+/// This is a released format: add a variant at the end, and change none. Raft's own types are in its protobuf.
+#[derive(Serialize, Deserialize)]
+enum Record {
+    Identity(Identity),
+    Snapshot(Vec<u8>),
+    /// Replaces the entries from its index on.
+    Entry(Vec<u8>),
+    HardState { term: u64, vote: u64, commit: u64 },
+}
+
+pub struct Ledger {
+    journal: Journal,
+    identity: Identity,
+    pub machine: Machine,
+    hard_state: HardState,
+    /// The index and term of the entry before `entries`.
+    base: (u64, u64),
+    entries: VecDeque<Entry>,
+    unsaved: Vec<Vec<u8>>,
+    needs_rewrite: bool,
+}
+
+/// Whether these records of a journal are those of a cluster's member.
+pub fn is_member(records: &[Vec<u8>]) -> bool {
+    records.first().is_some_and(|record| record.first() == Some(&TAG))
+}
+
+impl Ledger {
+    /// One with nothing in it, which replaces all that is in `journal` when it is saved.
+    pub fn blank(journal: Journal, identity: Identity) -> Self {
+        let catalog = Catalog::new(BootEpoch::default(), identity.shard_count, Defaults::default());
+        let machine = Machine::new(identity.id, catalog);
+        let (hard_state, base, entries, unsaved) = Default::default();
+        Self { journal, identity, machine, hard_state, base, entries, unsaved, needs_rewrite: true }
+    }
+
+    pub fn load(journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<Self> {
+        let mut records = records.iter().map(|bytes| postcard::from_bytes::<(u8, Record)>(bytes).map(|(_, it)| it));
+        let Some(Record::Identity(identity)) = records.next().transpose()? else { anyhow::bail!("it names no node") };
+        let mut ledger = Self::blank(journal, identity);
+        for record in records {
+            match record? {
+                Record::Identity(identity) => ledger.identity = identity,
+                Record::Snapshot(bytes) => ledger.install(&Snapshot::parse_from_bytes(&bytes)?)?,
+                Record::Entry(bytes) => ledger.put(Entry::parse_from_bytes(&bytes)?).context("it lacks an entry")?,
+                Record::HardState { term, vote, commit } => {
+                    ledger.hard_state = HardState { term, vote, commit, ..HardState::default() };
+                }
+            }
+        }
+        Ok(Self { needs_rewrite: false, ..ledger })
+    }
+
+    /// Begins a cluster of `roster`, with what this node has as a lone one.
+    pub fn found(&mut self, cluster: ClusterId, catalog: &Catalog, roster: Roster) -> anyhow::Result<()> {
+        let voters = ConfState::from((roster.ids().map(|id| id.0).collect::<Vec<_>>(), []));
+        self.identity.cluster = Some(cluster);
+        self.install(&machine::snapshot(&catalog.image_by(self.identity.id, roster), &BTreeMap::new(), voters, 1, 1))
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    pub fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
+        edit(&mut self.identity);
+        self.unsaved.push(Record::Identity(self.identity.clone()).encode());
+    }
+
+    /// To be called only when all that is known to be committed has been applied.
+    pub fn set_shard_count(&mut self, shard_count: u16) {
+        self.needs_rewrite |= shard_count != self.identity.shard_count;
+        self.identity.shard_count = shard_count;
+        self.machine.catalog.set_shard_count(shard_count);
+    }
+
+    pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        self.machine.install(snapshot)?;
+        self.base = (self.machine.applied_index, self.machine.applied_term);
+        self.entries.clear();
+        self.hard_state.commit = self.base.0;
+        self.hard_state.term = self.hard_state.term.max(self.base.1);
+        self.needs_rewrite = true;
+        Ok(())
+    }
+
+    pub fn append(&mut self, entries: &[Entry]) {
+        for entry in entries {
+            self.unsaved.push(Record::Entry(encode(entry)).encode());
+            self.put(entry.clone()).expect("Raft leaves no gap");
+        }
+    }
+
+    pub fn set_hard_state(&mut self, hard_state: HardState) {
+        self.hard_state = hard_state;
+        self.unsaved.push(self.hard_state_record().encode());
+    }
+
+    pub fn saved_term(&self) -> u64 {
+        self.hard_state.term
+    }
+
+    /// Syncs all changes. After an error that is not fatal, they are still there to be saved.
+    pub fn save(&mut self) -> Result<(), store::Error> {
+        if self.needs_rewrite {
+            self.rewrite()?;
+        } else if let Err(error) = self.journal.commit(&self.unsaved) {
+            // On a full disk, the shorter journal may still fit.
+            if error.is_fatal() || self.rewrite().is_err() {
+                return Err(error);
+            }
+        }
+        self.unsaved.clear();
+        Ok(())
+    }
+
+    /// Drops what is no longer needed. To be called when all is saved.
+    pub fn compact(&mut self) -> Result<(), store::Error> {
+        let needed_from = self.machine.applied_index.saturating_sub(SPARE_ENTRIES);
+        while let Some(entry) = self.entries.pop_front_if(|entry| entry.index < needed_from) {
+            self.base = (entry.index, entry.term);
+        }
+        if self.journal.wants_rewrite() { self.rewrite() } else { Ok(()) }
+    }
+
+    fn rewrite(&mut self) -> Result<(), store::Error> {
+        let applied_index = self.machine.applied_index;
+        let mut records = vec![Record::Identity(self.identity.clone())];
+        records.extend((applied_index > 0).then(|| Record::Snapshot(encode(&self.machine.snapshot()))));
+        let unapplied = self.entries.iter().filter(|entry| entry.index > applied_index);
+        records.extend(unapplied.map(|entry| Record::Entry(encode(entry))).chain([self.hard_state_record()]));
+        self.journal.rewrite(records.iter().map(Record::encode))?;
+        self.needs_rewrite = false;
+        Ok(())
+    }
+
+    fn put(&mut self, entry: Entry) -> Option<()> {
+        self.entries.truncate(self.position(entry.index).filter(|&position| position <= self.entries.len())?);
+        self.entries.push_back(entry);
+        Some(())
+    }
+
+    fn position(&self, index: u64) -> Option<usize> {
+        index.checked_sub(self.base.0 + 1).map(|position| position as usize)
+    }
+
+    fn hard_state_record(&self) -> Record {
+        let HardState { term, vote, commit, .. } = self.hard_state;
+        Record::HardState { term, vote, commit }
+    }
+}
+
+impl Storage for Ledger {
+    fn initial_state(&self) -> raft::Result<RaftState> {
+        Ok(RaftState::new(self.hard_state.clone(), self.machine.voters.clone()))
+    }
+
+    fn entries(
+        &self,
+        low: u64,
+        high: u64,
+        max_bytes: impl Into<Option<u64>>,
+        _: GetEntriesContext,
+    ) -> raft::Result<Vec<Entry>> {
+        let start = self.position(low).ok_or(StorageError::Compacted)?;
+        let mut entries = self.entries.range(start..).take((high - low) as usize).cloned().collect();
+        raft::util::limit_size(&mut entries, max_bytes.into());
+        Ok(entries)
+    }
+
+    fn term(&self, index: u64) -> raft::Result<u64> {
+        if index == self.base.0 {
+            return Ok(self.base.1);
+        }
+        let entry = self.entries.get(self.position(index).ok_or(StorageError::Compacted)?);
+        Ok(entry.ok_or(StorageError::Unavailable)?.term)
+    }
+
+    fn first_index(&self) -> raft::Result<u64> {
+        Ok(self.base.0 + 1)
+    }
+
+    fn last_index(&self) -> raft::Result<u64> {
+        Ok(self.base.0 + self.entries.len() as u64)
+    }
+
+    fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
+        Ok(self.machine.snapshot())
+    }
+}
+
+impl Record {
+    fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(&(TAG, self)).expect("records have known lengths")
+    }
+}
+
+pub fn encode(message: &impl Message) -> Vec<u8> {
+    message.write_to_bytes().expect("Raft's messages have no required field")
+}

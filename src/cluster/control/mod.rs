@@ -1,0 +1,12 @@
+//! The catalog as a Raft group. Every command, transient ones too, is agreed on by a majority and applied in the same
+//! order on all nodes. Nothing here opens a socket or reads a clock.
+
+pub mod formation;
+mod group;
+mod ledger;
+mod machine;
+mod proposer;
+mod steward;
+
+pub use group::{Group, Note, TICK, World};
+pub use ledger::{Identity, Ledger, is_member};

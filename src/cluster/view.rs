@@ -1,0 +1,73 @@
+//! The cluster as the rest of a node sees it: who the members are, and which of them are up.
+
+use std::sync::OnceLock;
+
+use super::link::{Links, Vitals};
+use crate::catalog::Handle;
+use crate::config::NodeName;
+use crate::message::{Name, NodeId};
+
+pub struct Cluster {
+    me: NodeId,
+    pub links: Links,
+    catalog: Handle,
+    sponsor: OnceLock<Name>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub id: NodeId,
+    pub name: Name,
+    /// Whether it serves clients, and this node has a link to it.
+    pub is_up: bool,
+    /// Blank for a node that is down, and for this one, which has them at first hand.
+    pub vitals: Vitals,
+}
+
+impl Cluster {
+    pub fn new(me: NodeId, links: Links, catalog: Handle) -> Self {
+        Self { me, links, catalog, sponsor: OnceLock::new() }
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.me
+    }
+
+    /// In the order of their names, this node among them.
+    pub fn members(&self) -> Vec<Member> {
+        let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
+        let describe = |(id, name): (NodeId, &Name)| {
+            let vitals = peers.iter().find(|peer| peer.id == id).and_then(|peer| peer.vitals.clone());
+            Member { id, name: name.clone(), is_up: id == self.me || vitals.is_some(), vitals: vitals.unwrap_or_default() }
+        };
+        let mut members: Vec<_> = catalog.roster().iter().flat_map(|roster| roster.members()).map(describe).collect();
+        members.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        members
+    }
+
+    /// Checks that this node can join the cluster of `sponsor`, and arranges for it to do so when it next stops. Returns
+    /// false if it is a member of that cluster as it is.
+    pub async fn prepare_to_join(&self, sponsor: NodeName) -> Result<bool, String> {
+        let (name, catalog) = (Name::from(sponsor.to_string()), self.catalog.snapshot());
+        let members = self.members();
+        match members.iter().find(|member| member.name == name) {
+            Some(member) if member.id == self.me => return Err("a node cannot join itself".into()),
+            Some(_) => return Ok(false),
+            None if members.len() > 1 => return Err("this node is in a cluster with others, which must forget it first".into()),
+            None if catalog.all_queues().next().is_some() => {
+                return Err("joining would erase this node's queues: delete them, or have the others join this node".into());
+            }
+            None => {}
+        }
+        match self.links.probe(sponsor).await.map_err(|why| format!("cannot join {name}: {why}"))? {
+            peer if peer.name != name => Err(format!("cannot join {name}: the node there calls itself {}", peer.name)),
+            peer if peer.vitals.is_none() => Err(format!("cannot join {name}: it is still starting")),
+            _ => self.sponsor.set(name).map(|()| true).map_err(|_| "this node is already joining a cluster".into()),
+        }
+    }
+
+    /// Whom this node is to join, after a stop.
+    pub fn sponsor(&self) -> Option<&Name> {
+        self.sponsor.get()
+    }
+}
