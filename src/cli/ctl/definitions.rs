@@ -90,8 +90,8 @@ fn import(ctl: &Session, file: &Path, dry_run: bool) -> Result<Output> {
     let mut request = Request::new(Method::POST, &["definitions"]).body(bytes);
     if dry_run {
         // RabbitMQ would pass over the parameter, and import for real.
-        if ctl.get(&["overview"])?["product_name"] == "RabbitMQ" {
-            return Err(Status::Usage.because("this broker is RabbitMQ, which has no dry run"));
+        if ctl.get(&["overview"])?["lepus_version"].is_null() {
+            return Err(Status::Usage.because("this broker is not Lepus, and has no dry run"));
         }
         request = request.query("dry_run", true);
     }

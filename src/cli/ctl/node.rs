@@ -13,9 +13,7 @@ use super::output::{Output, Style, items, text};
 use super::session::Session;
 use super::{done, health};
 use crate::config::parse_size;
-
-/// The release whose tools these verbs follow. Scripts choose their parsers by it.
-const RABBITMQ_VERSION: &str = "4.2.5";
+use crate::connection::RABBITMQ_VERSION;
 
 const WATERMARK_EXAMPLES: &str = "\
 Examples:
@@ -177,8 +175,7 @@ fn status(ctl: &Session) -> Result<Output> {
         "os": "Linux",
         "uptime": node["uptime"].as_u64().unwrap_or(0) / 1000,
         "is_under_maintenance": node["being_drained"] == true,
-        "product_name": overview["product_name"],
-        "product_version": overview["product_version"],
+        "lepus_version": overview["lepus_version"],
         "rabbitmq_version": overview["rabbitmq_version"],
         "data_directory": node["db_dir"],
         "alarms": alarms,
@@ -201,8 +198,7 @@ fn status(ctl: &Session) -> Result<Output> {
         fact("OS PID", &json["pid"]),
         fact("Uptime (seconds)", &json["uptime"]),
         fact("Is under maintenance?", &json["is_under_maintenance"]),
-        fact("Product name", &json["product_name"]),
-        fact("Product version", &json["product_version"]),
+        fact("Lepus version", &json["lepus_version"]),
         fact("RabbitMQ version", &json["rabbitmq_version"]),
         fact("Node name", &node["name"]),
         fact("Node data directory", &json["data_directory"]),

@@ -30,9 +30,9 @@ pub enum Verb {
     /// Let a virtual host be deleted again
     #[command(alias = "disable_vhost_protection_from_deletion")]
     UnprotectVhost { name: String },
-    /// Set a virtual host's tracing flag
+    /// Refused, as Lepus has no message tracing
     TraceOn,
-    /// Clear a virtual host's tracing flag
+    /// Confirm that message tracing is off
     TraceOff,
     /// Show a virtual host's limits
     ListVhostLimits {
