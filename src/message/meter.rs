@@ -114,6 +114,8 @@ pub struct QueueMeters {
     /// Dead letters that their targets have not yet taken.
     pub dying: Gauge,
     pub consumers: Gauge,
+    /// 1 once the queue has been given messages of different priority levels.
+    pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
 }

@@ -17,6 +17,8 @@ pub struct Backlog {
     metas: SeqMap<Meta>,
     ready: Levels,
     ready_bytes: u64,
+    /// The lowest and the highest level that a message has come in at.
+    levels_seen: (u8, u8),
     /// When each ready message with a TTL of its own expires. The queue's TTL needs no index: it takes the oldest first.
     deadlines: BTreeSet<(Timestamp, Seq)>,
     /// The returned messages that sit out a retry delay: when each wakes, and when its delay ends. It wakes sooner if
@@ -35,8 +37,15 @@ struct Rules {
 impl Backlog {
     /// A backlog in which all of `metas` are out.
     pub fn new(settings: &QueueSettings, metas: SeqMap<Meta>) -> Self {
-        let (deadlines, resting) = (BTreeSet::new(), BTreeMap::new());
-        Self { rules: Rules::of(settings), metas, ready: Levels::default(), ready_bytes: 0, deadlines, resting }
+        Self {
+            rules: Rules::of(settings),
+            metas,
+            ready: Levels::default(),
+            ready_bytes: 0,
+            levels_seen: (u8::MAX, 0),
+            deadlines: BTreeSet::new(),
+            resting: BTreeMap::new(),
+        }
     }
 
     pub fn ready_count(&self) -> u64 {
@@ -49,6 +58,10 @@ impl Backlog {
 
     pub fn resting_count(&self) -> u64 {
         self.resting.len() as u64
+    }
+
+    pub fn mixes_priorities(&self) -> bool {
+        self.levels_seen.0 < self.levels_seen.1
     }
 
     pub fn meta(&self, seq: Seq) -> Meta {
@@ -65,6 +78,8 @@ impl Backlog {
 
     /// Adds a message that is out.
     pub fn add(&mut self, seq: Seq, meta: Meta) {
+        let ((lowest, highest), level) = (self.levels_seen, self.rules.level(meta));
+        self.levels_seen = (lowest.min(level), highest.max(level));
         self.metas.insert(seq, meta);
     }
 

@@ -186,6 +186,7 @@ impl Ledger {
         meters.unacked.set(self.unacked_count);
         meters.unacked_bytes.set(self.unacked_bytes);
         meters.delayed.set(delayed);
+        meters.mixes_priorities.set(self.backlog.mixes_priorities().into());
         meters.dying.set(self.dead.count());
         meters.oldest_enqueued_at.set(self.backlog.oldest_enqueued_at().unwrap_or_default().0);
     }

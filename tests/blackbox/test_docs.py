@@ -1,0 +1,18 @@
+"""The examples in the manual run, and print what their comments say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/queues.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=["priorities", "retries"])
+def test_example_prints_what_it_promises(broker, example):
+    promised = ", ".join(re.findall(r"print\(.*  # (.*)", example)).split(", ")
+    program = example.replace("BlockingConnection()", f"BlockingConnection(pika.URLParameters({broker.amqp_url()!r}))")
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60, check=True)
+    assert run.stdout.split() == promised
