@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use glommio::{GlommioError, LocalExecutorBuilder, Placement, ReactorErrorKind};
 
-/// How long a busy task may keep the ring's completions waiting. glommio's own 100 ms would be every client's latency.
-const PREEMPT_INTERVAL: Duration = Duration::from_micros(200);
+use super::task;
+
+/// In effect never: tasks give way by themselves, for the reason that [`task`] gives.
+const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
 /// How long a shard looks for more work before it sleeps. Waking takes longer than most of what it would wait for.
 const SPIN_BEFORE_PARK: Duration = Duration::from_micros(50);
 /// The buffers that are registered with the ring. They count as locked memory.
 const IO_MEMORY_BYTES: usize = 64 << 10;
-const RING_DEPTH: usize = 256;
+const RING_DEPTH: usize = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -48,17 +50,7 @@ pub fn run_pinned<T>(name: &str, cpu: usize, main: impl Future<Output = T>) -> R
         .make()
         .map_err(explain)?;
     _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
-    Ok(executor.run(main))
-}
-
-/// Starts a task that ends by itself. glommio leaks a task that is cancelled.
-pub fn spawn(task: impl Future<Output = ()> + 'static) {
-    glommio::spawn_local(task).detach();
-}
-
-/// Lets the other tasks run, and the ring be served if it has waited long enough.
-pub async fn yield_now() {
-    glommio::executor().yield_now().await;
+    executor.run(task::run_main(main)).map_err(|error| StartError::Other(error.to_string()))
 }
 
 fn explain(error: GlommioError<()>) -> StartError {

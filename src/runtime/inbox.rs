@@ -35,9 +35,4 @@ impl<T> Inbox<T> {
         }
         if self.items.is_empty() { Poll::Pending } else { Poll::Ready(()) }
     }
-
-    /// Drops the reader's waker. A shard does so before it ends, since no other thread may be the one to drop it.
-    pub fn forget_reader(&self) {
-        self.reader.take();
-    }
 }

@@ -6,11 +6,13 @@ mod executor;
 mod inbox;
 mod listener;
 mod socket;
+mod task;
 mod timer;
 
 pub use clock::Clock;
-pub use executor::{StartError, run_pinned, spawn, usable_cpus, yield_now};
+pub use executor::{StartError, run_pinned, usable_cpus};
 pub use inbox::Inbox;
 pub use listener::listen;
 pub use socket::Socket;
+pub use task::spawn;
 pub use timer::Timer;

@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Listener, ShardMeters};
 use forwarder::Forwarder;
+use futures_lite::future::yield_now;
 use host::Host;
 use lines::Lines;
 pub use mail::{Mail, Post};
@@ -31,8 +32,8 @@ use crate::catalog::Change;
 use crate::connection::Context;
 use crate::message::{Events, LogId, ShardId};
 use crate::queue::Stored;
+use crate::runtime::Timer;
 use crate::runtime::disk::DirectDisk;
-use crate::runtime::{self, Timer};
 use crate::store::DataDir;
 
 /// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
@@ -99,7 +100,7 @@ impl Shard {
             meters.queues.set(self.hosts.all.iter().map(Host::queue_count).sum::<usize>() as u64);
             meters.disk_full.set(self.hosts.all.iter().any(|host| host.store.is_full()).into());
             meters.busy_nanos.add(started.elapsed().as_nanos() as u64);
-            runtime::yield_now().await;
+            yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
         }
         self.hosts.all.iter_mut().for_each(|host| host.close(&mut self.context));
@@ -108,7 +109,6 @@ impl Shard {
             poll_fn(|task| inbox.poll_ready(task)).await;
             open_count -= inbox.take().filter(|mail| matches!(mail, Mail::LogClosed)).count();
         }
-        inbox.forget_reader();
     }
 
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {

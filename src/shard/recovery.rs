@@ -37,6 +37,6 @@ pub async fn restore(log: LogId, broker: &Arc<Broker>, data_dir: &DataDir) -> an
             std::process::exit(1);
         }
         broker.post.inbox(log.shard(broker.post.shard_count())).send(Mail::LogClosed);
-    });
+    })?;
     Ok(host)
 }
