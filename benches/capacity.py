@@ -1,0 +1,195 @@
+"""Measures a real broker at size, and prints a Markdown table. `benches/capacity` builds and runs it.
+
+The broker has one shard on the first CPU, and the load runs on the last.
+"""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from pika.spec import Queue
+
+from harness.broker import BINARY, Broker
+
+MIB = 1 << 20
+CPUS = sorted(os.sched_getaffinity(0))
+MESSAGES, QUEUES, CONNECTIONS, EXPIRIES = 5_000_000, 100_000, 10_000, 1_000_000
+PERSISTENT = "-s 256 -f persistent -c 2000"
+ACKS = "-q 1000 -A 100"
+PIPELINE = 100
+
+Figures = Iterator[tuple[str, str]]
+
+
+def new_broker(shards: int = 1) -> "closing[Broker]":
+    cpus = ",".join(map(str, CPUS[:1] if shards == 1 else CPUS))
+    return closing(Broker(shards=shards, wrapper=["taskset", "-c", cpus]).start())
+
+
+def start_load(broker: Broker, options: str) -> "subprocess.Popen[bytes]":
+    program = [str(BINARY.with_name("lepus-loadgen")), "--uri", broker.amqp_url(), "--quiet", "--json", "-"]
+    return subprocess.Popen([*program, *options.split()], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+
+def finish_load(process: "subprocess.Popen[bytes]") -> Any:
+    report = json.loads(process.communicate()[0])
+    assert process.returncode == 0, report
+    return report
+
+
+def rate(broker: Broker, options: str) -> float:
+    return float(finish_load(start_load(broker, options))["throughput"])
+
+
+def disk_bytes(broker: Broker) -> int:
+    assert broker.data_dir
+    return int(subprocess.run(["du", "-sB1", broker.data_dir], capture_output=True).stdout.split()[0])
+
+
+def seconds_until(done: Callable[[], bool]) -> float:
+    started = time.monotonic()
+    while not done():
+        assert time.monotonic() - started < 120, "gave up after two minutes"
+        time.sleep(0.02)
+    return time.monotonic() - started
+
+
+def restart_seconds(broker: Broker, queue: str) -> float:
+    """From the start of a process after `kill -9` until it has answered about `queue`."""
+    broker.kill()
+    started = time.monotonic()
+    broker.start().channel().ready(queue)
+    return time.monotonic() - started
+
+
+def idle(_: float) -> Figures:
+    with new_broker(shards=2) as broker:
+
+        def cpu_nanos() -> int:
+            return sum(
+                int(path.read_text().split()[0]) for path in Path(f"/proc/{broker.pid}/task").glob("*/schedstat")
+            )
+
+        time.sleep(1)
+        before = cpu_nanos()
+        time.sleep(5)
+        yield "Idle with two shards: share of a core", f"{(cpu_nanos() - before) / 5e9:.2%}"
+        yield "Idle with two shards: resident memory", f"{broker.rss_bytes / MIB:.0f} MiB"
+
+
+def backlog(scale: float) -> Figures:
+    count = int(MESSAGES * scale)
+    with new_broker() as broker:
+        rate(broker, f"-u deep -y 0 -C {count} -s 256 -c 2000 --keep-queues")
+        yield "Transient backlog: peak resident memory", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+    with new_broker() as broker:
+        live = rate(broker, f"{PERSISTENT} {ACKS} -z 2 --warmup 0.5")
+        rate(broker, f"-u deep -y 0 -C {count} {PERSISTENT} --keep-queues")
+        yield "Persistent backlog: peak resident memory", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Serving again after `kill -9`", f"{restart_seconds(broker, 'deep'):.2f} s"
+        cold = rate(broker, f"-u deep -x 0 -D {count} {ACKS}")
+        yield "Cold drain, and its share of the live rate", f"{cold:,.0f}/s, {cold / live:.0%}"
+        yield "Peak resident memory from restart to empty", f"{broker.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Disk under 128 MiB after the drain", f"{seconds_until(lambda: disk_bytes(broker) < 128 * MIB):.1f} s"
+
+
+def interleaved(scale: float) -> Figures:
+    each = int(MESSAGES * scale) // 100
+    shape = "--queues 100 -s 256 -f persistent -c 20"
+    fill = f"-u mixed {shape} -x 100 -y 0 -C {each} --keep-queues"
+    with new_broker() as broker:
+        live = rate(broker, f"{shape} -x 100 -y 100 {ACKS} -z 2 --warmup 0.5")
+        rate(broker, fill)
+        together = rate(broker.restart(), f"-u mixed --queues 100 -x 0 -y 100 -D {each} {ACKS}")
+        yield "100 interleaved queues drained together", f"{together:,.0f}/s, {together / live:.0%}"
+        rate(broker, fill)
+        yield "One of them drained alone", f"{rate(broker.restart(), f'-u mixed-1 -x 0 -D {each} {ACKS}'):,.0f}/s"
+
+        channel = broker.channel()
+        for number in range(3, 101):
+            channel.delete_queue(f"mixed-{number}")
+        bound = 2 * each * 256 + 128 * MIB
+        waited = seconds_until(lambda: disk_bytes(broker) < bound)
+        yield "Disk within its bound after all but one are deleted", f"{waited:.1f} s"
+
+
+def microseconds_each(channels: list[Any], methods: Iterable[Any], reply: Any) -> float:
+    """Calls the methods, one on each channel at a time."""
+    waiting, started = list(methods), time.monotonic()
+    for first in range(0, len(waiting), len(channels)):
+        busy = list(zip(channels, waiting[first : first + len(channels)], strict=False))
+        for channel, method in busy:
+            channel.send(method)
+        for channel, _ in busy:
+            channel.take(reply)
+    return (time.monotonic() - started) / len(waiting) * 1e6
+
+
+def queues(scale: float) -> Figures:
+    names = [f"queue-{number}" for number in range(int(QUEUES * scale))]
+    with new_broker() as broker:
+        connection, before = broker.connect(), broker.rss_bytes
+        channels = [connection.channel() for _ in range(PIPELINE)]
+        microseconds_each(channels, (Queue.Declare(queue=name, durable=True) for name in names), Queue.DeclareOk)
+        yield "Memory for each idle durable queue", f"{(broker.rss_bytes - before) / len(names) / 1024:.1f} KiB"
+
+        def binds(some: list[str]) -> Iterator[Any]:
+            return (Queue.Bind(queue=name, exchange="amq.topic", routing_key=f"a.{name}.#") for name in some)
+
+        microseconds_each(channels, binds(names), Queue.BindOk)
+        more = [f"more-{number}" for number in range(1000)]
+        declare = microseconds_each(channels[:1], (Queue.Declare(queue=n, durable=True) for n in more), Queue.DeclareOk)
+        bind = microseconds_each(channels[:1], binds(more), Queue.BindOk)
+        yield "One more declare; one more bind", f"{declare:.0f} µs; {bind:.0f} µs"
+        started = time.monotonic()
+        broker.api.get("queues", page=50, page_size=100)
+        yield "One page of them from the API", f"{(time.monotonic() - started) * 1e3:.0f} ms"
+        yield "Serving again with them and their bindings", f"{restart_seconds(broker, names[-1]):.2f} s"
+
+
+def connections(scale: float) -> Figures:
+    count = int(CONNECTIONS * scale)
+    with new_broker() as broker:
+        before = broker.rss_bytes
+        for _ in range(count):
+            broker.channel()
+        yield "Memory for each idle connection with a channel", f"{(broker.rss_bytes - before) / count / 1024:.1f} KiB"
+
+
+def expiries(scale: float) -> Figures:
+    count = int(EXPIRIES * scale)
+    with new_broker() as broker:
+        channel = broker.channel()
+        channel.declare_queue("dead")
+        rate(broker, f"-u doomed -y 0 -C {count} {PERSISTENT} --keep-queues")
+        neighbour = start_load(broker, f"-r 500 -a --warmup 0 -z {5 * scale + 0.5}")
+        definition = {"message-ttl": 0, "dead-letter-exchange": "", "dead-letter-routing-key": "dead"}
+        broker.api.put("policies/%2F/expire", {"pattern": "^doomed$", "definition": definition})
+        took = seconds_until(lambda: channel.ready("dead") == count)
+        p99 = finish_load(neighbour)["latency"]["p99_us"] / 1e3
+        yield "All falling due at once: time to dead-letter; a neighbour's p99", f"{took:.1f} s; {p99:.1f} ms"
+
+
+def main(wanted: list[str]) -> None:
+    parts = {part.__name__: part for part in (idle, backlog, interleaved, queues, connections, expiries)}
+    if unknown := set(wanted) - set(parts):
+        sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.sched_setaffinity(0, CPUS[-1:])
+    print("| | A tenth | Full size |\n|---|---|---|")
+    for name in wanted or parts:
+        tenth, full = (dict(parts[name](scale)) for scale in (0.1, 1.0))
+        for figure in full:
+            print(f"| {figure} | {tenth[figure]} | {full[figure]} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,212 @@
+//! Feeds any bytes to a connection that has a real catalog and real queues behind it, all in memory.
+//!
+//! Nothing may panic, the output must be whole frames, and once the client has gone no queue may still count on it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use lepus::amqp::{Frame, Method, PROTOCOL_HEADER, Table, TableView, Value};
+use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
+use lepus::config::Config;
+use lepus::connection::{Connection, Context, Frontage, Peer};
+use lepus::message::{BootEpoch, ConnectionId, Delivery, Event, QueueId, Request, Seq, ShardId, Timestamp};
+use lepus::queue::{Effect, Effects, Queue, Stored};
+
+/// A catalog with the default user and vhost.
+static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
+    let (config, mut catalog) = (Config::default(), Catalog::new(BootEpoch(1), 1, Defaults::default()));
+    let seed = lepus::management::boot_command(&config, &catalog, true).unwrap();
+    catalog.apply(&seed, &mut catalog::Effects::default()).unwrap();
+    (config, catalog)
+});
+
+struct Hosted {
+    queue: Queue,
+    def: Arc<QueueDef>,
+    effects: Effects,
+    bodies: HashMap<Seq, Vec<u8>>,
+}
+
+struct World {
+    connection: Connection,
+    context: Context,
+    queues: BTreeMap<QueueId, Hosted>,
+    output: Vec<u8>,
+}
+
+/// The first byte of `input` says whether a good handshake comes first, and the second how it is cut into reads.
+/// Returns all that the broker wrote.
+pub fn converse(input: &[u8]) -> Vec<u8> {
+    let [mode, cut, bytes @ ..] = input else { return Vec::new() };
+    let mut world = World::new();
+    if mode % 8 != 0 {
+        world.feed(&handshake(mode & 8 != 0));
+    }
+    for chunk in bytes.chunks(if *cut == 0 { usize::MAX } else { (*cut).into() }) {
+        world.feed(chunk);
+        world.wait(Duration::from_millis(u64::from(mode >> 4) * 10));
+    }
+    world.connection.handle_eof(&world.context);
+    world.settle();
+    world.wait(Duration::from_secs(60));
+
+    assert!(world.connection.is_finished());
+    for Hosted { def, .. } in world.queues.values() {
+        assert_eq!((def.owner, def.meters.consumers.get(), def.meters.unacked.get()), (None, 0, 0));
+    }
+    let mut frames = world.output.strip_prefix(PROTOCOL_HEADER).unwrap_or(&world.output);
+    while !frames.is_empty() {
+        frames = &frames[Frame::parse(frames, 0).unwrap().expect("a whole frame").1..];
+    }
+    world.output
+}
+
+fn handshake(hears_cancels: bool) -> Vec<u8> {
+    let capabilities = Table::from([("consumer_cancel_notify", Value::Bool(hears_cancels))]);
+    let properties = Table::from([("capabilities", Value::Table(capabilities))]).encoded();
+    let client_properties: TableView = properties.view();
+    let mut bytes = PROTOCOL_HEADER.to_vec();
+    for method in [
+        Method::ConnectionStartOk { client_properties, mechanism: "PLAIN", response: b"\0guest\0guest", locale: "" },
+        Method::ConnectionTuneOk { channel_max: 8, frame_max: 4096, heartbeat: 1 },
+        Method::ConnectionOpen { virtual_host: "/" },
+    ] {
+        method.write(0, &mut bytes);
+    }
+    bytes
+}
+
+impl World {
+    fn new() -> Self {
+        let (config, catalog) = &*SEEDED;
+        let context = Context::new(Frontage::new(config).into(), catalog.clone().into(), Timestamp(1 << 40), 1);
+        let address = ([127, 0, 0, 1], 5672).into();
+        let peer = Peer { remote: address, local: address, tls: None };
+        let connection = Connection::new(ConnectionId { shard: ShardId(0), serial: 1 }, peer, &context);
+        Self { connection, context, queues: BTreeMap::new(), output: Vec::new() }
+    }
+
+    fn feed(&mut self, bytes: &[u8]) {
+        if self.connection.wants_input() {
+            self.connection.handle_input(bytes, &mut self.context);
+            self.settle();
+        }
+    }
+
+    fn wait(&mut self, time: Duration) {
+        self.context.now = self.context.now + time;
+        if self.connection.next_timeout().is_some_and(|timeout| timeout <= self.context.now) {
+            self.connection.handle_timeout(&mut self.context);
+        }
+        self.settle();
+    }
+
+    /// Does a shard's and the catalog's work until none is left.
+    fn settle(&mut self) {
+        loop {
+            self.serve_requests();
+            self.queues.values_mut().for_each(|hosted| hosted.flush(&mut self.context));
+            self.serve_commands();
+            for (_, events) in self.context.outbox.take_events().collect::<Vec<_>>() {
+                for (to, event, message) in events.iter() {
+                    self.connection.handle_event(to.consumer, event, message, &mut self.context);
+                }
+            }
+            self.connection.advance(&mut self.context);
+            let written = self.connection.output().len();
+            self.output.extend(self.connection.output());
+            if written > 0 {
+                self.connection.handle_written(written, &mut self.context);
+            }
+            if self.context.outbox.is_empty() && self.context.commands.is_empty() && !self.connection.can_catch_up() {
+                return;
+            }
+        }
+    }
+
+    fn serve_requests(&mut self) {
+        let Context { now, outbox, .. } = &mut self.context;
+        for (_, requests) in outbox.take_requests().collect::<Vec<_>>() {
+            for (from, request, cargo) in requests.iter() {
+                match request {
+                    Request::Queue(id, op) => match self.queues.get_mut(&id) {
+                        Some(hosted) => hosted.queue.handle(from, op, *now, &mut hosted.effects),
+                        None => op.answer_if_gone().into_iter().for_each(|answer| outbox.tell(from, answer)),
+                    },
+                    Request::Publish(publish) => {
+                        let mut accepted = true;
+                        for (_, hosted) in self.queues.iter_mut().filter(|(id, _)| cargo.targets.contains(id)) {
+                            let admission = hosted.queue.enqueue(publish.meta, *now, &mut hosted.effects);
+                            hosted.bodies.extend(admission.seq.map(|seq| (seq, cargo.message.to_vec())));
+                            accepted &= admission.accepted;
+                        }
+                        if let Some(receipt) = publish.receipt {
+                            outbox.tell(from, Event::Confirmed { first: receipt.get(), count: 1, accepted });
+                        }
+                        outbox.tell(from, Event::Credit { bytes: publish.cost_bytes() });
+                    }
+                }
+            }
+        }
+    }
+
+    fn serve_commands(&mut self) {
+        for (asker, command) in std::mem::take(&mut self.context.commands) {
+            let mut effects = catalog::Effects::default();
+            let outcome = Arc::make_mut(&mut self.context.catalog).apply(&command, &mut effects);
+            for change in effects.changes {
+                match change {
+                    Change::QueueCreated(def) => {
+                        let queue = Queue::new(def.settings.clone(), Stored::default(), Seq(0), self.context.now);
+                        self.queues.insert(
+                            def.queue.id,
+                            Hosted { queue, def, effects: Effects::new(), bodies: HashMap::new() },
+                        );
+                    }
+                    Change::QueueDeleted(def) => {
+                        let Hosted { queue, mut effects, .. } = self.queues.remove(&def.queue.id).unwrap();
+                        queue.close(&mut effects);
+                        for effect in effects {
+                            if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) = effect {
+                                self.context.outbox.tell(to, event);
+                            }
+                        }
+                    }
+                    _ => {}
+                }
+            }
+            if let Some(to) = asker {
+                self.connection.handle_outcome(to.consumer.channel, outcome.map(drop), &mut self.context);
+            }
+        }
+    }
+}
+
+impl Hosted {
+    fn flush(&mut self, context: &mut Context) {
+        self.queue.advance(context.now, &mut self.effects);
+        while let Some(effect) = self.effects.pop_front() {
+            match effect {
+                Effect::Hand(handover) => context.outbox.deliver(handover.to, |bytes| {
+                    let (seq, weight_bytes, redelivered) = (handover.seq, handover.weight_bytes, handover.redelivered);
+                    bytes.extend(&self.bodies[&seq]);
+                    let delivery =
+                        Delivery { seq, message_bytes: self.bodies[&seq].len() as u32, weight_bytes, redelivered };
+                    handover.remaining.map_or(Event::Deliver(delivery), |remaining| Event::Got(delivery, remaining))
+                }),
+                Effect::Forward(seq, reason) => {
+                    self.queue.handle_forwarded(seq, reason, true, context.now, &mut self.effects)
+                }
+                Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
+                Effect::Record(..) => {}
+                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => context.outbox.tell(to, event),
+                Effect::Delete => {
+                    let (vhost, name) = (self.def.vhost.clone(), self.def.name.clone());
+                    context.commands.push((None, Command::DeleteQueue { vhost, name, id: self.def.queue.id }));
+                }
+            }
+        }
+        self.queue.report(&self.def.meters);
+    }
+}
