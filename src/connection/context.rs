@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::amqp::{EncodedTable, Table, Value};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
-use crate::message::{Client, Count, Meters, Outbox, Slots, Timestamp};
+use crate::message::{Client, Count, Meters, Outbox, Slots, Timestamp, Totals};
 
 /// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
 pub const RABBITMQ_VERSION: &str = "4.2.5";
@@ -31,6 +31,7 @@ pub struct Context {
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
     pub commands: Vec<(Option<Client>, Command)>,
     pub routes: Routes,
+    pub totals: Arc<Totals>,
     pub(super) frontage: Arc<Frontage>,
     pub(super) random: fastrand::Rng,
 }
@@ -39,7 +40,17 @@ impl Context {
     /// `seed` makes the names that the broker invents.
     pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Timestamp, seed: u64) -> Self {
         let (outbox, routes, random) = (Outbox::default(), Routes::default(), fastrand::Rng::with_seed(seed));
-        Self { now, catalog, alarm: None, outbox, commands: Vec::new(), routes, frontage, random }
+        Self {
+            now,
+            catalog,
+            alarm: None,
+            outbox,
+            commands: Vec::new(),
+            routes,
+            totals: Arc::default(),
+            frontage,
+            random,
+        }
     }
 }
 

@@ -159,6 +159,7 @@ impl Publisher {
             self.receipts.issue(sent.log_count);
             self.tally.add(Counter::PublishedForConfirm, self.is_confirming().into());
         }
+        scope.totals.count_body(message.body.len() as u64);
         self.tally.add(Counter::Published, 1);
         self.tally.add(Counter::Routed, queues.len() as u64);
         if queues.is_empty() {

@@ -9,7 +9,7 @@ use super::peer::Login;
 use super::traffic::Traffic;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
-use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp};
+use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp, Totals};
 
 /// The state that the channels of one connection share.
 #[derive(Debug)]
@@ -36,6 +36,7 @@ pub struct Scope<'a> {
     pub catalog: &'a Catalog,
     pub outbox: &'a mut Outbox,
     pub routes: &'a mut Routes,
+    pub totals: &'a Totals,
     commands: &'a mut Vec<(Option<Client>, Command)>,
     random: &'a mut fastrand::Rng,
     vhost: Option<&'a Vhost>,
@@ -44,8 +45,8 @@ pub struct Scope<'a> {
 impl<'a> Scope<'a> {
     #[inline]
     pub fn new(link: &'a mut Link, out: &'a mut Output, context: &'a mut Context) -> Self {
-        let Context { now, catalog, outbox, commands, routes, frontage, random, .. } = context;
-        Self { now: *now, link, out, frontage, catalog, outbox, routes, commands, random, vhost: None }
+        let Context { now, catalog, outbox, commands, routes, totals, frontage, random, .. } = context;
+        Self { now: *now, link, out, frontage, catalog, outbox, routes, totals, commands, random, vhost: None }
     }
 
     #[inline]

@@ -13,6 +13,7 @@ mod seq_map;
 mod seq_set;
 mod settings;
 mod time;
+mod totals;
 
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Refusal, Reply};
@@ -26,6 +27,7 @@ pub use seq_map::SeqMap;
 pub use seq_set::SeqSet;
 pub use settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
 pub use time::Timestamp;
+pub use totals::{DeadLetterStrategy, Totals};
 
 /// A name of a vhost, user, exchange or queue. Cloning it copies no text.
 pub type Name = std::sync::Arc<str>;

@@ -7,7 +7,7 @@ use super::dead_letters::{DeadLetters, Reason};
 use super::{Effect, Effects, Handover};
 use crate::message::{
     Client, Counter, Meta, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings, RetryOn, Returns, Seq, SeqMap,
-    Tally, Timestamp,
+    Tally, Timestamp, Totals,
 };
 
 /// What a queue finds on disk at start-up. The default is nothing.
@@ -175,11 +175,12 @@ impl Ledger {
         self.backlog.next_timeout().into_iter().chain(self.dead.retry_at()).min()
     }
 
-    pub fn report(&mut self, meters: &QueueMeters) {
+    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
         let (mut ready, mut delayed) = (self.backlog.ready_count(), self.backlog.resting_count());
         if self.settings.kind == QueueKind::Delay {
             (ready, delayed) = (0, ready);
         }
+        totals.count_queue(&self.settings, &self.tally);
         meters.counters.absorb(&std::mem::take(&mut self.tally));
         meters.ready.set(ready);
         meters.ready_bytes.set(self.backlog.ready_bytes());

@@ -23,7 +23,7 @@ pub use ledger::Stored;
 
 use crate::message::{
     Client, Counter, Event, Meta, Op, Outcome, Overflow, QueueMeters, QueueSettings, Refusal, Reply, Seq, SeqSet,
-    Timestamp,
+    Timestamp, Totals,
 };
 
 /// How many messages one call may expire, drop, purge or requeue, so that a million of them hold nobody up.
@@ -208,8 +208,8 @@ impl Queue {
     }
 
     /// Brings the shared counts up to date.
-    pub fn report(&mut self, meters: &QueueMeters) {
-        self.ledger.report(meters);
+    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
+        self.ledger.report(meters, totals);
         meters.consumers.set(self.consumers.count() as u64);
     }
 

@@ -8,7 +8,7 @@ use super::{Mail, Post, Resources};
 use crate::catalog::{Change, Handle};
 use crate::config::{Certificates, Config};
 use crate::connection::Frontage;
-use crate::message::{Count, Gauge, QueueKind, Timestamp};
+use crate::message::{Count, Gauge, QueueKind, Timestamp, Totals};
 use crate::runtime::Clock;
 use crate::store::LogMeters;
 
@@ -39,6 +39,7 @@ pub struct ShardMeters {
     pub queues: Gauge,
     /// 1 while a log of the shard cannot write for lack of room.
     pub disk_full: Gauge,
+    pub totals: Arc<Totals>,
 }
 
 #[derive(Clone)]

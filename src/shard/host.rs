@@ -123,7 +123,7 @@ impl<D: Disk> Host<D> {
             resident.is_touched = false;
             resident.queue.advance(now, &mut resident.effects);
             resident.carry_out(&mut services);
-            resident.queue.report(&resident.def.meters);
+            resident.queue.report(&resident.def.meters, &services.context.totals);
             self.deadlines.book(id, &mut resident.booking, resident.queue.next_timeout());
         }
         self.answers.send(&self.store, &mut context.outbox);

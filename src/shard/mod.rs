@@ -82,6 +82,7 @@ impl Shard {
         }
         let mut context =
             Context::new(broker.frontage.clone(), broker.catalog.snapshot(), broker.now(), getrandom::u64()?);
+        context.totals = broker.shard_meters[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
         let mut forwarder = Forwarder::new(id);
         hosts.all.iter_mut().for_each(|host| host.flush(Some(&mut forwarder), &mut context));
