@@ -72,6 +72,10 @@ impl Channel {
         matches!(self.state, State::Closed)
     }
 
+    pub fn awaits_confirms(&self) -> bool {
+        !matches!(self.state, State::Failed) && self.publisher.unconfirmed_count() > 0
+    }
+
     pub fn is_thirsty(&self) -> bool {
         self.deliveries.is_thirsty()
     }

@@ -41,6 +41,10 @@ impl Channels {
         self.held_bytes
     }
 
+    pub fn await_confirms(&self) -> bool {
+        self.open.values().any(|seat| seat.channel.awaits_confirms())
+    }
+
     pub fn next_timeout(&self) -> Option<Timestamp> {
         self.check_at
     }

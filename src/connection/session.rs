@@ -116,8 +116,7 @@ impl Session {
             } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
                 *input = before;
                 self.is_blocked = true;
-                let reason = if alarm == Alarm::Memory { "low on memory" } else { "low on disk" };
-                notify_flow(Method::ConnectionBlocked { reason }, scope.link, scope.out);
+                notify_blocked(alarm, scope.link, scope.out);
                 break;
             } else {
                 self.channels.handle_frame(frame, input, scope)?;
@@ -177,11 +176,21 @@ impl Session {
         }
     }
 
-    /// Lets a blocked session go on if the alarm has cleared.
+    /// Lets a blocked session go on if the alarm has cleared. On a full disk, a publisher that waits for its confirms
+    /// would never publish again, and so never learn why: it is blocked at once.
     pub fn review_alarm(&mut self, out: &mut Output, context: &Context) {
-        if self.is_blocked && context.alarm.is_none() {
-            self.is_blocked = false;
-            notify_flow(Method::ConnectionUnblocked, &self.link, out);
+        match context.alarm {
+            None if self.is_blocked => {
+                self.is_blocked = false;
+                notify_flow(Method::ConnectionUnblocked, &self.link, out);
+            }
+            Some(Alarm::Disk)
+                if !self.is_blocked && (self.link.in_flight_bytes > 0 || self.channels.await_confirms()) =>
+            {
+                self.is_blocked = true;
+                notify_blocked(Alarm::Disk, &self.link, out);
+            }
+            _ => {}
         }
     }
 
@@ -257,6 +266,11 @@ fn is_spent(link: &Link, channels: &Channels) -> bool {
 
 fn starts_a_publish(frame: Frame) -> bool {
     frame.kind == FrameKind::Method && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
+}
+
+fn notify_blocked(alarm: Alarm, link: &Link, out: &mut Output) {
+    let reason = if alarm == Alarm::Memory { "low on memory" } else { "low on disk" };
+    notify_flow(Method::ConnectionBlocked { reason }, link, out);
 }
 
 fn notify_flow(method: Method, link: &Link, out: &mut Output) {

@@ -4,7 +4,8 @@ use std::ffi::CString;
 use std::io;
 use std::time::Duration;
 
-use glommio::{GlommioError, LocalExecutorBuilder, Placement, ReactorErrorKind};
+use glommio::{GlommioError, LocalExecutorBuilder, Placement};
+use rustix::process::{Resource, getrlimit};
 
 use super::task;
 
@@ -14,6 +15,8 @@ const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
 const SPIN_BEFORE_PARK: Duration = Duration::from_micros(50);
 /// The buffers that are registered with the ring. They count as locked memory.
 const IO_MEMORY_BYTES: usize = 64 << 10;
+/// glommio refuses to start with less.
+const MIN_LOCKED_BYTES: u64 = 512 << 10;
 const RING_DEPTH: usize = 512;
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +57,7 @@ pub fn run_pinned<T>(name: &str, cpu: usize, main: impl Future<Output = T>) -> R
 }
 
 fn explain(error: GlommioError<()>) -> StartError {
-    if matches!(error, GlommioError::ReactorError(ReactorErrorKind::MemLockLimit(..))) {
+    if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < MIN_LOCKED_BYTES) {
         return StartError::LockedMemory;
     }
     match error.raw_os_error() {
