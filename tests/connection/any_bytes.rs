@@ -207,6 +207,6 @@ impl Hosted {
                 }
             }
         }
-        self.queue.report(&self.def.meters);
+        self.queue.report(&self.def.meters, &context.totals);
     }
 }
