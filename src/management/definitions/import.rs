@@ -66,14 +66,11 @@ impl Actor {
 
 fn changes(catalog: &Catalog, entries: &[Entry]) -> Result<Vec<String>> {
     let outcomes = catalog.preview(entries).map_err(|error| refusal(error.into()))?;
-    let described = entries.iter().zip(outcomes).filter_map(|(Entry { label, .. }, outcome)| match outcome {
-        Outcome::Created => Some(format!("create {label}")),
-        Outcome::Updated => Some(format!("update {label}")),
-        _ => None,
-    });
-    let mut changes: Vec<_> = described.collect();
-    changes.dedup();
-    Ok(changes)
+    let mut changed: Vec<_> = entries.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_change()).collect();
+    // One entry of the file may have become several commands.
+    changed.dedup_by_key(|(entry, _)| &entry.label);
+    let verb = |outcome| if outcome == Outcome::Created { "create" } else { "update" };
+    Ok(changed.into_iter().map(|(entry, outcome)| format!("{} {}", verb(outcome), entry.label)).collect())
 }
 
 /// Whatever an entry is refused for, it is the file that is at fault.
