@@ -104,7 +104,7 @@ pub fn policy(vhost: &str, kind: PolicyKind, name: &str, fields: &Object) -> Res
         pattern: fields.required_text("pattern")?.into(),
         apply_to: ApplyTo::from_name(&scope).ok_or_else(|| one_of("apply-to", &scopes(), &scope))?,
         priority: fields.integer("priority")?.unwrap_or(0),
-        definition: fields.table("definition")?,
+        definition: fields.settings("definition")?,
     };
     Ok(Command::PutPolicy { vhost: vhost.into(), kind, policy })
 }
@@ -122,7 +122,7 @@ pub fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
 }
 
 pub fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
-    let mut arguments = fields.table("arguments")?;
+    let mut arguments = fields.settings("arguments")?;
     if let Some(kind) = fields.word("type")?.filter(|_| arguments.get("x-queue-type").is_none()) {
         arguments.insert("x-queue-type", kind.as_str().into());
     }

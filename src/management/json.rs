@@ -67,7 +67,7 @@ impl Object {
 
     pub fn integer<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
         let number =
-            self.read(name, "an integer", |value| value.as_i64().or_else(|| value.as_str()?.trim().parse().ok()))?;
+            self.read(name, "an integer", |value| whole(value).or_else(|| value.as_str()?.trim().parse().ok()))?;
         let fit =
             |number: i64| number.try_into().map_err(|_| Error::bad_request(format!("'{name}' cannot be {number}")));
         number.map(fit).transpose()
@@ -95,6 +95,17 @@ impl Object {
         Ok(table)
     }
 
+    /// A table of queue arguments or policy keys, in which `60000.0` can only mean the integer.
+    pub fn settings(&self, name: &str) -> Result<Table> {
+        let mut table = self.table(name)?;
+        for (key, value) in self.object(name)?.0.iter().filter(|(_, value)| value.is_f64()) {
+            if let Some((field, number)) = table.get_mut(key).zip(whole(value)) {
+                *field = amqp::Value::I64(number);
+            }
+        }
+        Ok(table)
+    }
+
     fn read<'a, T>(&'a self, name: &str, expected: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let Some(value) = self.get(name) else { return Ok(None) };
         let found = || if name.contains("password") { "another type".into() } else { shown(value) };
@@ -108,6 +119,12 @@ pub fn missing(name: &str) -> Error {
 
 pub fn parse_flag(text: &str) -> Option<bool> {
     text.trim().to_ascii_lowercase().parse().ok()
+}
+
+fn whole(value: &Value) -> Option<i64> {
+    value
+        .as_i64()
+        .or_else(|| value.as_f64().filter(|&number| number as i64 as f64 == number).map(|number| number as i64))
 }
 
 fn shown(value: &Value) -> String {

@@ -114,8 +114,9 @@ def test_long_list_arrives_whole_and_sorts_by_a_live_count(broker, ch):
         SAMPLE.replace("\n", " \r\n").encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
         SAMPLE.replace(": true", ": TRUE").replace(": false", ': "False"').encode(),
+        json.dumps(json.loads(SAMPLE, parse_int=float)).encode(),
     ],
-    ids=["notepad", "powershell", "capitals"],
+    ids=["notepad", "powershell", "capitals", "decimal_points"],
 )
 def test_definitions_read_the_same_however_they_were_saved(broker, saved):
     broker.api.call("POST", "definitions", data=saved)
