@@ -9,7 +9,7 @@ use crate::catalog::{Change, Handle};
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
 use crate::connection::Frontage;
-use crate::message::{Count, Gauge, QueueKind, Timestamp};
+use crate::message::{Count, Gauge, QueueKind, Timestamp, Totals};
 use crate::runtime::Clock;
 use crate::store::LogMeters;
 
@@ -42,6 +42,7 @@ pub struct ShardMeters {
     pub queues: Gauge,
     /// 1 while a log of the shard cannot write for lack of room.
     pub disk_full: Gauge,
+    pub totals: Arc<Totals>,
 }
 
 #[derive(Clone)]
