@@ -154,19 +154,22 @@ struct Installer {
 
 impl Installer {
     fn add_exchange(&mut self, record: &ExchangeRecord, durable: bool, home: Option<Placement>) -> Result<(), Error> {
-        let &ExchangeRecord { ref vhost, ref name, ref kind, auto_delete, internal, ref arguments, delay_queue } = record;
+        let &ExchangeRecord { ref vhost, ref name, ref kind, auto_delete, internal, ref arguments, delay_queue } =
+            record;
         let declare = ExchangeDeclare { vhost, name, kind, durable, auto_delete, internal, arguments };
         let place = || delay_queue.map(|(log, id)| QueueRef { log: LogId(log), id: QueueId(id) });
         let mut exchange = declare.define(&self.next.find_vhost(vhost)?.policies, place)?;
-        exchange.delay_queue = exchange.delay_queue.zip(home).map(|(def, placement)| {
-            self.localise(QueueDef { placement, ..Arc::unwrap_or_clone(def) })
-        });
+        exchange.delay_queue = exchange
+            .delay_queue
+            .zip(home)
+            .map(|(def, placement)| self.localise(QueueDef { placement, ..Arc::unwrap_or_clone(def) }));
         self.next.vhost_mut(vhost)?.put_exchange(exchange);
         Ok(())
     }
 
     fn add_queue(&mut self, image: QueueImage) -> Result<(), Error> {
-        let QueueImage { ref vhost, ref name, queue, placement, kind, owner, durable, auto_delete, ref arguments } = image;
+        let QueueImage { ref vhost, ref name, queue, placement, kind, owner, durable, auto_delete, ref arguments } =
+            image;
         let owner = owner.zip(placement.nodes().first());
         let owner = owner.map(|(owner, &home)| translate(translate(owner, home, self.author), home, self.me));
         let def = if kind == QueueKind::Reply {

@@ -15,15 +15,31 @@ use crate::message::{Name, NodeId, QueueKind};
 pub enum Membership {
     /// The proposer has just started, so what it held in memory is gone. Its defaults become the cluster's, since all
     /// nodes must judge a command alike.
-    Started { name: Name, defaults: Defaults },
+    Started {
+        name: Name,
+        defaults: Defaults,
+    },
     /// Adds a node. It succeeds a member of the same name, which has evidently lost its data.
-    Admit { node: NodeId, name: Name },
+    Admit {
+        node: NodeId,
+        name: Name,
+    },
     /// Removes a member that is down, and the queues that it alone held.
-    Forget { name: Name },
+    Forget {
+        name: Name,
+    },
     /// Deletes the queues that cannot outlive a node which has been down for a while.
     Evict(NodeId),
-    AddReplica { vhost: Name, queue: Name, node: Name },
-    DeleteReplica { vhost: Name, queue: Name, node: Name },
+    AddReplica {
+        vhost: Name,
+        queue: Name,
+        node: Name,
+    },
+    DeleteReplica {
+        vhost: Name,
+        queue: Name,
+        node: Name,
+    },
 }
 
 impl Membership {

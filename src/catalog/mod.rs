@@ -30,8 +30,8 @@ mod vhost;
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
 
 pub use access::{Access, Permission, Resource};
 pub use binding::{Binding, BindingDef, Destination};

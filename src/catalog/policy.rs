@@ -3,8 +3,8 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
 
 use super::setting::{Setting, check_retry_delays, named_fields};
 use super::{Pattern, check_name, precondition_failed};

@@ -95,7 +95,12 @@ impl Catalog {
     }
 
     /// Like [`apply`](Self::apply), for a command that the cluster has agreed on.
-    pub fn apply_from(&mut self, origin: &Origin, mut command: Command, effects: &mut Effects) -> Result<Outcome, Error> {
+    pub fn apply_from(
+        &mut self,
+        origin: &Origin,
+        mut command: Command,
+        effects: &mut Effects,
+    ) -> Result<Outcome, Error> {
         let site = Arc::make_mut(self.site.as_mut().expect("only a cluster agrees on commands"));
         site.origin = origin.clone();
         if let Command::DeclareQueue { owner: Some(owner), .. }

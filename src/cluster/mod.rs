@@ -4,20 +4,7 @@ pub mod link;
 
 pub use link::{Links, Parcel};
 
-use crate::message::NodeId;
+pub mod control;
+mod view;
 
-/// What a node's threads know of their cluster.
-pub struct Cluster {
-    me: NodeId,
-    pub links: Links,
-}
-
-impl Cluster {
-    pub fn new(me: NodeId, links: Links) -> Self {
-        Self { me, links }
-    }
-
-    pub fn me(&self) -> NodeId {
-        self.me
-    }
-}
+pub use view::{Cluster, Member};

@@ -38,7 +38,12 @@ impl Cluster {
         let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
         let describe = |(id, name): (NodeId, &Name)| {
             let vitals = peers.iter().find(|peer| peer.id == id).and_then(|peer| peer.vitals.clone());
-            Member { id, name: name.clone(), is_up: id == self.me || vitals.is_some(), vitals: vitals.unwrap_or_default() }
+            Member {
+                id,
+                name: name.clone(),
+                is_up: id == self.me || vitals.is_some(),
+                vitals: vitals.unwrap_or_default(),
+            }
         };
         let mut members: Vec<_> = catalog.roster().iter().flat_map(|roster| roster.members()).map(describe).collect();
         members.sort_unstable_by(|one, other| one.name.cmp(&other.name));
@@ -53,9 +58,13 @@ impl Cluster {
         match members.iter().find(|member| member.name == name) {
             Some(member) if member.id == self.me => return Err("a node cannot join itself".into()),
             Some(_) => return Ok(false),
-            None if members.len() > 1 => return Err("this node is in a cluster with others, which must forget it first".into()),
+            None if members.len() > 1 => {
+                return Err("this node is in a cluster with others, which must forget it first".into());
+            }
             None if catalog.all_queues().next().is_some() => {
-                return Err("joining would erase this node's queues: delete them, or have the others join this node".into());
+                return Err(
+                    "joining would erase this node's queues: delete them, or have the others join this node".into()
+                );
             }
             None => {}
         }

@@ -52,7 +52,9 @@ impl Clustering {
         let node_name = overrides.node_name.clone().or_else(from_env).unwrap_or_else(|| NodeName::here("lepus"));
         let members = settings.list(MEMBERS, Vec::new());
         let secret = match &overrides.cluster_secret_file {
-            Some(path) => read_secret(path).map_err(|why| settings.fail_at(Origin::File(path.as_path().into()), why)).ok(),
+            Some(path) => {
+                read_secret(path).map_err(|why| settings.fail_at(Origin::File(path.as_path().into()), why)).ok()
+            }
             None => env.get(COOKIE).map(|cookie| Secret::new(cookie.trim())),
         };
         let is_named = overrides.node_name.is_some() || env.get(NODE_NAME).is_some_and(|name| name.contains(':'));
@@ -61,11 +63,13 @@ impl Clustering {
             settings.fail(MEMBERS, format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}"));
         }
         if is_wanted && secret.as_ref().is_some_and(|secret| secret.expose().len() < SOUND_SECRET_BYTES) {
-            let text = format!("the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more");
+            let text =
+                format!("the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more");
             settings.warn_at(Origin::Nowhere, text);
         }
         if let Some(backend) = settings.optional::<String>(BACKEND).filter(|name| !name.ends_with("classic_config")) {
-            settings.warn(BACKEND, format!("{BACKEND} has no effect: Lepus lacks {backend}. List the nodes in {MEMBERS}"));
+            settings
+                .warn(BACKEND, format!("{BACKEND} has no effect: Lepus lacks {backend}. List the nodes in {MEMBERS}"));
         }
         let interface = settings.optional("distribution.listener.interface").unwrap_or(ANY);
         let port = settings.optional("distribution.listener.port_range.min").unwrap_or(node_name.port);

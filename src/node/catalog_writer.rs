@@ -36,7 +36,7 @@ impl CatalogWriter {
         Ok(Self::new(Catalog::new(data_dir.epoch(), shard_count, defaults).load(&entries)?, journal))
     }
 
-    fn new(catalog: Catalog, journal: Journal) -> (Self, Handle) {
+    pub fn new(catalog: Catalog, journal: Journal) -> (Self, Handle) {
         let (handle, publisher) = Handle::new(catalog.clone());
         (Self { catalog, journal, publisher, handle: handle.clone(), unreleased: Vec::new() }, handle)
     }

@@ -1,9 +1,11 @@
 //! How a node takes its place in a cluster at start-up: it founds or finds one if it has none, and then catches up with
 //! the catalog. It serves no client until a majority knows that it has started.
 
-use std::sync::mpsc::{self, Receiver};
+use std::os::unix::process::CommandExt;
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
+use std::{env, fs, process};
 
 use anyhow::{Context, anyhow, bail};
 
@@ -38,7 +40,12 @@ pub struct Joining<'a> {
 }
 
 impl<'a> Joining<'a> {
-    pub fn new(config: &'a Config, data_dir: &'a DataDir, shard_count: u16, is_interrupted: &'a mut dyn FnMut() -> bool) -> Self {
+    pub fn new(
+        config: &'a Config,
+        data_dir: &'a DataDir,
+        shard_count: u16,
+        is_interrupted: &'a mut dyn FnMut() -> bool,
+    ) -> Self {
         Self { config, data_dir, shard_count, is_interrupted, started: Instant::now(), remind_at: 2 * LOOK_AROUND }
     }
 
@@ -51,7 +58,8 @@ impl<'a> Joining<'a> {
         let mut lone = Catalog::new(epoch, self.shard_count, defaults);
         let has_data = !records.is_empty() && !control::is_member(records);
         let mut ledger = if control::is_member(records) {
-            Ledger::load(journal, records).context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
+            Ledger::load(journal, records)
+                .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
         } else {
             lone = lone.load(records)?;
             Ledger::blank(journal, new_identity(self.shard_count, None)?)
@@ -114,7 +122,9 @@ impl<'a> Joining<'a> {
         let mut peers: Arc<Vec<Status>> = Arc::default();
         loop {
             match formation::next_step(own, listed, &peers, self.started.elapsed() > LOOK_AROUND) {
-                Step::Wait(missing) if missing.is_empty() => self.wait("for the first listed node to found the cluster")?,
+                Step::Wait(missing) if missing.is_empty() => {
+                    self.wait("for the first listed node to found the cluster")?
+                }
                 Step::Wait(missing) => self.wait(&format!("to reach {} to form a cluster", missing.join(", ")))?,
                 Step::Conflict(rival) => bail!(
                     "this node has data, and so has {rival}. Only the first member of a cluster keeps its data: \
@@ -166,15 +176,17 @@ impl<'a> Joining<'a> {
     }
 }
 
-/// Makes a stopped node blank, to join the cluster of `sponsor` at its next start.
-pub fn reset(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
+/// Makes a stopped node blank, and runs it again in this process, to join the cluster of `sponsor`.
+pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
     // The logs still have traces of deleted queues, whose ids the other cluster may give to new ones.
     for path in (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log))) {
-        std::fs::read_dir(&path)?.try_for_each(|file| std::fs::remove_file(file?.path()))?;
-        std::fs::File::open(path)?.sync_all()?;
+        fs::read_dir(&path)?.try_for_each(|file| fs::remove_file(file?.path()))?;
+        fs::File::open(path)?.sync_all()?;
     }
     let identity = new_identity(data_dir.log_count(), Some(sponsor.clone()))?;
-    Ok(Ledger::blank(Journal::open(data_dir)?.0, identity).save()?)
+    Ledger::blank(Journal::open(data_dir)?.0, identity).save()?;
+    tracing::info!(node = %sponsor, "starting again, to join another node's cluster");
+    Err(process::Command::new(env::current_exe()?).args(env::args_os().skip(1)).exec()).context("cannot start again")
 }
 
 /// Adds the remedy to an error that has one.

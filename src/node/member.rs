@@ -138,8 +138,8 @@ impl Wiring {
         let (latest, changes) = (latest.take(), std::mem::take(changes));
         self.audience = Audience::Serving(broker.clone());
         if let Some(catalog) = latest {
- self.publish(&catalog, changes);
-}
+            self.publish(&catalog, changes);
+        }
         self.links.open(broker.clone(), broker.catalog.snapshot());
     }
 }
@@ -154,9 +154,9 @@ impl World for Wiring {
         let broker = match &mut self.audience {
             Audience::Nobody => return self.publisher.publish(catalog),
             Audience::Starting(_, latest, held) => {
-*latest = Some(Box::new(catalog.clone()));
-return held.append(&mut changes);
-}
+                *latest = Some(Box::new(catalog.clone()));
+                return held.append(&mut changes);
+            }
             Audience::Serving(broker) => broker,
         };
         let mut routes = Routes { created: Vec::new(), deleted: Vec::new(), horizon: catalog.next_queue_id() };

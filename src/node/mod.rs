@@ -2,6 +2,9 @@
 
 mod acceptor;
 pub mod catalog_writer;
+mod joining;
+mod keeper;
+mod member;
 mod shards;
 
 use std::sync::Arc;
@@ -9,8 +12,8 @@ use std::time::Duration;
 use std::{process, thread};
 
 use acceptor::Acceptor;
-use anyhow::{Context, anyhow};
-use catalog_writer::CatalogWriter;
+use anyhow::Context;
+use keeper::Keeper;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use shards::Shards;
@@ -39,18 +42,19 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let (version, path) = (env!("CARGO_PKG_VERSION"), config.data_dir.display());
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
+    let mut is_interrupted = || signals.pending().any(|signal| signal != SIGHUP);
+    let (keeper, catalog) = match Keeper::open(&config, &data_dir, shard_count, &mut is_interrupted) {
+        Err(error) if error.is::<joining::Interrupted>() => return Ok(data_dir.mark_clean_stop()?),
+        opened => opened?,
+    };
     let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
 
-    let (mut writer, catalog) = CatalogWriter::open(&data_dir, shard_count, defaults(&config))?;
-    let setup = management::boot_command(&config, &catalog.snapshot(), data_dir.is_new())?;
-    writer.apply_now(setup).map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;
     let resources = Resources::new(&config.alarms, data_dir.path());
-    let broker = Arc::new(Broker::new(config, catalog, resources, shard_count, data_dir.log_count()));
+    let mut broker = Broker::new(config, catalog, resources, shard_count, data_dir.log_count());
+    broker.cluster = keeper.cluster();
+    let broker = Arc::new(broker);
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
-    let writer = writer.spawn({
-        let broker = broker.clone();
-        move |change| broker.announce(change)
-    })?;
+    let writer = keeper.serve(broker.clone())?;
     watch_resources(broker.clone())?;
 
     let listeners = acceptors.iter().map(|each| each.listener.clone()).chain(http.listeners());
@@ -67,14 +71,19 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     }
 
     tracing::info!("stopping");
-    notify(NotifyState::Stopping);
+    if broker.cluster.as_ref().is_none_or(|cluster| cluster.sponsor().is_none()) {
+        notify(NotifyState::Stopping);
+    }
     management.stop();
     shards.quiesce();
     writer.stop();
     shards.stop();
     data_dir.mark_clean_stop()?;
     tracing::info!("stopped");
-    Ok(())
+    match broker.cluster.as_ref().and_then(|cluster| cluster.sponsor()) {
+        Some(sponsor) => joining::start_over(&data_dir, sponsor),
+        None => Ok(()),
+    }
 }
 
 /// A broken invariant on one thread must not leave the others serving.

@@ -8,7 +8,7 @@ use super::{Mail, Post, Resources};
 use crate::catalog::{Change, Handle};
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
-use crate::connection::Frontage;
+use crate::connection::{Alarm, Frontage};
 use crate::message::{Count, Gauge, QueueKind, Timestamp, Totals};
 use crate::runtime::Clock;
 use crate::store::LogMeters;
@@ -96,6 +96,11 @@ impl Broker {
         self.resources.check(is_disk_full, &self.post);
     }
 
+    /// What blocks publishers: an alarm on this node, or on any other that is up.
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.resources.alarm().or_else(|| self.cluster.as_ref()?.links.alarm())
+    }
+
     /// Whether the node is under maintenance, and refuses AMQP connections.
     pub fn is_drained(&self) -> bool {
         self.is_drained.load(Ordering::Acquire)
@@ -103,6 +108,7 @@ impl Broker {
 
     pub fn set_drained(&self, is_drained: bool) {
         self.is_drained.store(is_drained, Ordering::Release);
+        self.cluster.iter().for_each(|cluster| cluster.links.announce());
         if is_drained {
             self.post.broadcast(|| Mail::Close(None, "Node was put into maintenance mode".into()));
         }

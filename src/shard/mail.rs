@@ -8,6 +8,7 @@ use rustls::ServerConfig;
 use crate::amqp::Error;
 use crate::catalog::Change;
 use crate::cluster::Parcel;
+use crate::cluster::link::Fence;
 use crate::connection::ConnectionReport;
 use crate::message::{Client, ConnectionId, Events, LogId, NodeId, Outbox, Requests, ShardId};
 use crate::runtime::Inbox;
@@ -33,6 +34,8 @@ pub enum Mail {
     },
     AlarmChanged,
     ShrinkCaches,
+    /// Follows a `down`. There is no new link to that node until every shard has dropped it.
+    Fence(Fence),
     Inspect(Box<dyn FnOnce(Vec<ConnectionReport>) + Send>),
     /// Closes one connection, or all, with 320 and this reason.
     Close(Option<ConnectionId>, String),

@@ -13,6 +13,7 @@ mod recovery;
 mod resident;
 mod resources;
 mod staging;
+mod tenant;
 mod transport;
 
 use std::future::poll_fn;
@@ -213,6 +214,7 @@ impl Shard {
             }
             Mail::Parcel { .. } | Mail::Peer { .. } => {}
             Mail::AlarmChanged => self.lines.touch_all(),
+            Mail::Fence(fence) => drop(fence),
             Mail::ShrinkCaches => {
                 self.hosts.all.iter().for_each(|host| host.store.shrink_cache());
                 mimalloc::collect(true);
@@ -265,7 +267,7 @@ impl Shard {
 /// Brings the time, the catalog and the alarm up to date.
 fn refresh(context: &mut Context, broker: &Broker) {
     context.now = broker.now();
-    context.alarm = broker.resources.alarm();
+    context.alarm = broker.alarm();
     if context.catalog.version() != broker.catalog.version() {
         context.catalog = broker.catalog.snapshot();
     }

@@ -74,7 +74,8 @@ impl Group {
         };
         let node = RawNode::new(&config, ledger, &slog::Logger::root(slog::Discard, slog::o!()))?;
         let (steward, peers, unsaved, published_index, join_at) = Default::default();
-        let mut group = Self { node, run, proposer: Proposer::new(run), steward, peers, unsaved, published_index, join_at };
+        let mut group =
+            Self { node, run, proposer: Proposer::new(run), steward, peers, unsaved, published_index, join_at };
         group.advance(Duration::ZERO, world)?;
         group.node.mut_store().set_shard_count(shard_count);
         group.node.mut_store().save()?;
@@ -196,13 +197,19 @@ impl Group {
     fn can_commit(&self) -> bool {
         let voters = &self.node.store().machine.voters.voters;
         let up_count = voters.iter().filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id))).count();
-        if self.is_leader() { up_count > voters.len() / 2 } else { self.peers.contains_key(&NodeId(self.node.raft.leader_id)) }
+        if self.is_leader() {
+            up_count > voters.len() / 2
+        } else {
+            self.peers.contains_key(&NodeId(self.node.raft.leader_id))
+        }
     }
 
     fn propose(&mut self, now: Duration) {
         let (me, term) = (self.me(), self.node.raft.term);
         if self.is_leader() {
-            if let Some(change) = self.catalog().roster().and_then(|roster| steward::next_change(&self.node.raft, roster)) {
+            if let Some(change) =
+                self.catalog().roster().and_then(|roster| steward::next_change(&self.node.raft, roster))
+            {
                 _ = self.node.propose_conf_change(Vec::new(), change);
             }
             while let Some(node) = self.steward.next_eviction(term, now) {

@@ -40,7 +40,11 @@ enum Record {
     Snapshot(Vec<u8>),
     /// Replaces the entries from its index on.
     Entry(Vec<u8>),
-    HardState { term: u64, vote: u64, commit: u64 },
+    HardState {
+        term: u64,
+        vote: u64,
+        commit: u64,
+    },
 }
 
 pub struct Ledger {

@@ -56,7 +56,8 @@ impl Machine {
         }
         self.marks.insert(origin.node, mark);
         let mut effects = Effects::default();
-        let outcomes = commands.into_iter().map(|command| self.catalog.apply_from(&origin, command, &mut effects)).collect();
+        let outcomes =
+            commands.into_iter().map(|command| self.catalog.apply_from(&origin, command, &mut effects)).collect();
         self.changes.append(&mut effects.changes);
         Ok((origin.node == self.me).then_some((mark, outcomes)))
     }

@@ -28,7 +28,8 @@ struct Outage {
 impl Steward {
     pub fn watch(&mut self, down: Vec<NodeId>, now: Duration) {
         self.outages.retain(|node, _| down.contains(node));
-        down.into_iter().for_each(|node| _ = self.outages.entry(node).or_insert(Outage { since: now, evicted_in: None }));
+        down.into_iter()
+            .for_each(|node| _ = self.outages.entry(node).or_insert(Outage { since: now, evicted_in: None }));
     }
 
     /// A node to evict. Each is named once in a term.

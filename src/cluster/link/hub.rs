@@ -75,7 +75,8 @@ impl Hub {
 
     /// Those of `seeds` and the members that there is no link to.
     pub fn missing<'a>(&'a self, seeds: &'a [Name]) -> impl Iterator<Item = &'a Name> {
-        let is_missing = |name: &&Name| **name != self.own.name && self.links.values().all(|link| link.peer.name != **name);
+        let is_missing =
+            |name: &&Name| **name != self.own.name && self.links.values().all(|link| link.peer.name != **name);
         seeds.iter().chain(&self.standing.members).filter(is_missing)
     }
 
@@ -170,8 +171,8 @@ impl Hub {
                 let links = self.handle.clone();
                 let reply = move |answer| links.send(from, wire::encode(&Signal::Answer(number, answer)));
                 if let Some(answerer) = self.handle.shared.answerer.get() {
- answerer(question, Box::new(reply));
-}
+                    answerer(question, Box::new(reply));
+                }
             }
             Signal::Answer(number, answer) => _ = link.questions.remove(&number).map(|asker| asker.send(answer)),
         }

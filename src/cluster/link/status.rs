@@ -82,7 +82,8 @@ pub enum Refusal {
 impl Standing {
     pub fn banishment(&self, node: NodeId, run: Run) -> Option<Banishment> {
         let is_superseded = self.runs.get(&node).is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
-        (self.retired.contains(&node).then_some(Banishment::Retired)).or(is_superseded.then_some(Banishment::RolledBack))
+        (self.retired.contains(&node).then_some(Banishment::Retired))
+            .or(is_superseded.then_some(Banishment::RolledBack))
     }
 
     /// A stranger is welcome, because this node may be the one that is behind.

@@ -111,7 +111,8 @@ impl Switchboard {
     }
 
     async fn probe(&self, name: &NodeName) -> Result<Status, Failure> {
-        let greet = async { handshake::greet(&mut handshake::dial(&self.keys, name, self.interface).await?, None).await };
+        let greet =
+            async { handshake::greet(&mut handshake::dial(&self.keys, name, self.interface).await?, None).await };
         let status = timeout(HANDSHAKE_TIMEOUT, greet).await.map_err(io::Error::from)??;
         Ok(status.ok_or_else(|| io::Error::other("it does not say who it is"))?)
     }
