@@ -9,6 +9,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::amqp::Table;
 use crate::catalog::{Catalog, Command, Defaults, Effects, Record};
+use crate::cluster::control;
 use crate::config::Environment;
 use crate::message::{BootEpoch, Name, QueueRef};
 use crate::store::repair::{Repair, Tally};
@@ -48,6 +49,9 @@ fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(data_dir.is_dir(), "there is no data directory at {}. Check --data-dir", data_dir.display());
     let repair = Repair::check(data_dir, &progress_bar("checking"))?;
     let tallies = repair.tallies();
+    if control::is_member(repair.records()) {
+        return Ok(judge_member(&repair));
+    }
     let records =
         if repair.is_journal_damaged() { mend(repair.records(), &tallies)? } else { repair.records().to_vec() };
     let catalog = blank_catalog().load(&records)?;
@@ -63,6 +67,22 @@ fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
         super::print("Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n");
         Ok(ExitCode::FAILURE)
     }
+}
+
+/// A member with a part of its data could outvote the nodes that have all of it, so it is never salvaged.
+fn judge_member(repair: &Repair) -> ExitCode {
+    let faults = repair.faults();
+    if faults.is_empty() {
+        return super::print("No damage was found.\n");
+    }
+    for fault in faults {
+        super::print(format!("{}, at byte {}: {}\n", fault.path.display(), fault.offset, fault.what));
+    }
+    super::print(
+        "This node is a member of a cluster, and must not come back with a part of its data. Move the directory \
+         aside and start the node with an empty one: it is rebuilt from the others, but for its classic queues.\n",
+    );
+    ExitCode::FAILURE
 }
 
 fn report(repair: &Repair, catalog: &Catalog, tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Result<String> {

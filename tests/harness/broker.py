@@ -83,7 +83,15 @@ class Broker:
 
     def start(self) -> "Broker":
         """Starts the process, and waits until it serves."""
-        process = self._spawn()
+        return self.launch().await_start()
+
+    def launch(self) -> "Broker":
+        """Starts the process without waiting, as a node must be that needs others before it serves."""
+        self._spawn()
+        return self
+
+    def await_start(self) -> "Broker":
+        process = self._running()
         wait_for(lambda: process.poll() is not None or READY.search(self.log), "the broker to start")
         if process.poll() is not None:
             raise AssertionError(f"the broker exited with {self.await_exit()}:\n{self.log}")
