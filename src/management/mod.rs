@@ -7,11 +7,14 @@ pub mod call;
 mod caller;
 pub mod clients;
 pub mod commands;
+mod console;
 pub mod definitions;
 pub mod document;
 pub mod entries;
 mod error;
+mod figures;
 pub mod gateway;
+mod insight;
 pub mod json;
 pub mod listing;
 pub mod messages;
@@ -33,6 +36,7 @@ use crate::config::Config;
 use crate::shard::{Broker, Listener};
 use clients::Listings;
 use gateway::Gateway;
+use insight::Insight;
 use rates::Rates;
 
 /// What all requests share.
@@ -41,6 +45,7 @@ pub struct Context {
     pub gateway: Arc<Gateway>,
     pub rates: Rates,
     listings: Listings,
+    insight: Insight,
 }
 
 impl Context {

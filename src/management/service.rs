@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::gateway::Gateway;
 use super::rates::{Rates, SAMPLE_INTERVAL};
 use super::server::{self, CONTROL_SOCKET};
-use super::{Context, api, site};
+use super::{Context, api, console, insight, site};
 use crate::config::{Certificates, Config, Http};
 use crate::runtime;
 use crate::shard::{Broker, Listener};
@@ -63,9 +63,10 @@ impl Sockets {
 
     fn spawn_tasks(self, broker: Arc<Broker>) -> io::Result<()> {
         let (gateway, rates) = (Gateway::start(broker.clone()), Rates::new(&broker));
-        let context = Arc::new(Context { broker, gateway, rates, listings: Default::default() });
+        let context =
+            Arc::new(Context { broker, gateway, rates, listings: Default::default(), insight: Default::default() });
         let api = api::router(&context);
-        let management = site::public(api.clone(), &context.config().api);
+        let management = site::public(api.clone().merge(console::router(&context, api.clone())), &context.config().api);
         let prometheus = site::forgiving(Router::new());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
             for (socket, listener) in sockets {
@@ -73,6 +74,7 @@ impl Sockets {
             }
         }
         tokio::spawn(server::serve_control(self.control.try_into()?, site::forgiving(api)));
+        tokio::spawn(insight::keep_sampling(context.clone()));
         tokio::spawn(sample(context));
         Ok(())
     }

@@ -10,7 +10,7 @@ use crate::management::document::{Document, Fields};
 use crate::management::json::from_table;
 use crate::management::messages::Outgoing;
 use crate::management::rates::{EXCHANGE_STATS, Reading};
-use crate::management::{Actor, Error, commands};
+use crate::management::{Actor, Error, commands, insight};
 use crate::message::Name;
 
 /// An exchange, with the name of its vhost.
@@ -47,6 +47,7 @@ impl Document for ExchangeIn {
         }
         actor.context.rates.of_exchange(exchange).describe_stats(&[EXCHANGE_STATS], fields);
         if fields.with_stats {
+            fields.put_with("unroutable", || insight::unroutable_count(exchange));
             fields.put_with("unroutable_keys", || exchange.unroutable_keys.newest_first());
         }
     }

@@ -7,6 +7,7 @@ mod definitions;
 mod exchanges;
 mod features;
 mod health;
+mod insight;
 mod node;
 mod policies;
 mod queues;
@@ -66,6 +67,12 @@ fn for_all(table: Table) -> Table {
         .add(DELETE, &["queues/{vhost}/{name}/contents"], queues::purge)
         .add(POST, &["queues/{vhost}/{name}/get"], queues::get)
         .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
+        .add(GET, &["queues/{vhost}/{name}/peek"], insight::peek)
+        .add(GET, &["queues/{vhost}/{name}/replay"], insight::replay_progress)
+        .add(POST, &["queues/{vhost}/{name}/replay"], insight::replay)
+        .add(POST, &["exchanges/{vhost}/{name}/explain"], insight::explain)
+        .add(GET, &["topology/{vhost}"], insight::topology)
+        .add(GET, &["findings"], insight::findings)
         .add(GET, &["bindings", "bindings/{vhost}"], bindings::list)
         .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::list_between)
         .add(POST, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::bind)

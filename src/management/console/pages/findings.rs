@@ -1,0 +1,78 @@
+//! Findings, each with a link to where its next step is taken.
+
+use maud::{Markup, html};
+use serde_json::Value;
+
+use super::Page;
+use crate::management::Result;
+use crate::management::console::link::Link;
+use crate::management::console::table::{Column, Table};
+use crate::management::console::visit::Visit;
+use crate::management::console::widgets::text;
+
+const COLUMNS: [Column; 3] = [
+    Column::text("Finding", "kind", |_, row| {
+        let advice = Advice::on(row);
+        html! { b.(advice.tone) { (advice.title) } span.prose { (text(&row["message"])) } }
+    }),
+    Column::VHOST,
+    Column::number("", "", |_, row| Advice::on(row).button()),
+];
+
+struct Advice {
+    title: &'static str,
+    tone: &'static str,
+    step: &'static str,
+    link: Link,
+}
+
+pub async fn list(visit: &Visit) -> Result<Page> {
+    let table = Table { noun: "findings", source: Link::to("findings"), columns: &COLUMNS };
+    Ok(Page::new("Findings", table.searchable(visit, None).await?))
+}
+
+pub fn cards(visit: &Visit, findings: &[Value]) -> Markup {
+    html! {
+        ul.findings aria-label="Findings" hidden[findings.is_empty()] {
+            @for finding in findings {
+                @let (advice, vhost) = (Advice::on(finding), text(&finding["vhost"]));
+                li.(advice.tone) {
+                    b { (advice.title) }
+                    p {
+                        (text(&finding["message"]))
+                        @if !["", "/", visit.query("vhost")].contains(&vhost) { " " small { "In vhost " (vhost) } }
+                    }
+                    @if advice.link.path() != visit.route.path { (advice.button()) }
+                }
+            }
+        }
+    }
+}
+
+pub fn all_clear() -> Markup {
+    html! { p.notice { "Nothing looks wrong." } }
+}
+
+impl Advice {
+    fn on(finding: &Value) -> Self {
+        let at = |path| Link::within(path, text(&finding["vhost"]), text(&finding["name"]));
+        let (title, tone, step, link) = match text(&finding["kind"]) {
+            "publishers_blocked" => {
+                ("Publishers blocked", "bad", "See queues", Link::to("queues").with("sort", "-messages_ready"))
+            }
+            "redelivery_loop" => ("Redelivery loop", "bad", "Open queue", at("queue")),
+            "unacked_stuck" => ("Unacked and stuck", "bad", "Open queue", at("queue")),
+            "backlog_growing" => ("Backlog growing", "warn", "Open queue", at("queue")),
+            "no_consumers" => ("No consumers", "warn", "Open queue", at("queue")),
+            "unroutable_messages" => ("Unroutable", "warn", "Explain", at("explain")),
+            "dead_letters_waiting" => ("Dead letters", "warn", "Peek", at("messages")),
+            "priority_defeated_by_prefetch" => ("Prefetch too large", "warn", "Open queue", at("queue")),
+            _ => ("Connection churn", "warn", "See connections", Link::to("connections").with("sort", "-connected_at")),
+        };
+        Self { title, tone, step, link }
+    }
+
+    fn button(&self) -> Markup {
+        html! { a.button href=(self.link) { (self.step) } }
+    }
+}

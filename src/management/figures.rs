@@ -1,0 +1,45 @@
+//! Numbers as people read them.
+
+use std::time::Duration;
+
+use indicatif::HumanCount;
+
+/// `1,234,567`.
+pub fn amount(count: u64) -> String {
+    HumanCount(count).to_string()
+}
+
+/// `1 queue`, `2 queues`.
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", amount(count), if count == 1 { "" } else { "s" })
+}
+
+/// `0.4`, `12`, `1,234`.
+pub fn rounded(number: f64) -> String {
+    if number < 9.95 { ((number * 10.0).round() / 10.0).to_string() } else { amount(number.round() as u64) }
+}
+
+/// `950`, `1.5k`, `20M`.
+pub fn brief(number: f64) -> String {
+    let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let (size, unit) = units.into_iter().find(|&(size, _)| number >= size).unwrap_or((1.0, ""));
+    format!("{}{unit}", rounded(number / size))
+}
+
+/// `512 B`, `1.5 MiB`.
+pub fn size(bytes: u64) -> String {
+    let power = (bytes.max(1).ilog2() / 10).min(4);
+    format!(
+        "{} {}",
+        rounded(bytes as f64 / 1024_f64.powi(power as i32)),
+        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
+    )
+}
+
+/// In the largest unit of which there are two: `90 seconds`, `3 hours`.
+pub fn span(duration: Duration) -> String {
+    let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
+    let seconds = duration.as_secs_f64().round() as u64;
+    let (length, unit) = units.into_iter().find(|&(length, _)| seconds >= 2 * length).unwrap_or((1, "second"));
+    counted(seconds / length, unit)
+}

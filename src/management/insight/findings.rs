@@ -1,0 +1,152 @@
+//! Lists what is wrong in the vhosts that a caller may enter. Each finding is judged when it is asked for, on the
+//! present counts and the last few samples, so it goes as soon as its cause does.
+
+use std::cell::LazyCell;
+
+use foldhash::HashSet;
+
+use super::lock;
+use super::symptom::{Evidence, Role, Symptom};
+use super::watch::Watch;
+use crate::catalog::{Destination, QueueDef, Vhost};
+use crate::connection::Alarm;
+use crate::management::Actor;
+use crate::management::document::{Document, Fields};
+use crate::message::{Counter, Name, QueueKind};
+
+pub struct Finding {
+    /// None if it concerns the node.
+    vhost: Option<Name>,
+    name: Name,
+    symptom: Symptom,
+}
+
+/// What to look at.
+#[derive(Clone, Copy)]
+pub enum Subject<'a> {
+    Everything,
+    Queue(&'a Vhost, &'a QueueDef),
+}
+
+impl Document for Finding {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn describe(&self, _: &Actor, fields: &mut Fields) {
+        fields.put("kind", self.symptom.kind().1);
+        fields.put("vhost", self.vhost.as_deref());
+        fields.put("name", &*self.name);
+        fields.put_with("message", || self.symptom.describe(&self.name));
+    }
+}
+
+impl Actor {
+    /// The most pressing first.
+    pub fn findings(&self, subject: Subject) -> Vec<Finding> {
+        let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
+        match subject {
+            Subject::Queue(vhost, queue) => self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings),
+            Subject::Everything => {
+                self.examine_node(&watch, &mut findings);
+                for vhost in self.vhosts() {
+                    self.examine_queues(&watch, vhost, vhost.queues().map(|queue| &**queue), &mut findings);
+                    examine_exchanges(&watch, vhost, &mut findings);
+                }
+            }
+        }
+        findings.sort_by_key(|finding| finding.symptom.kind().0);
+        findings
+    }
+
+    fn examine_node(&self, watch: &Watch, findings: &mut Vec<Finding>) {
+        let (broker, config) = (&self.context.broker, self.context.config());
+        let alarms = [Alarm::Memory, Alarm::Disk].into_iter().filter(|&alarm| broker.resources.is_raised(alarm));
+        let open = broker.frontage.connections.taken();
+        let churn = Symptom::of_churn(watch.closed_connections(broker), open, config.api.sample_interval);
+        let symptoms = alarms.map(Symptom::PublishersBlocked).chain(churn);
+        findings.extend(symptoms.map(|symptom| Finding {
+            vhost: None,
+            name: config.node_name.as_str().into(),
+            symptom,
+        }));
+    }
+
+    fn examine_queues<'a>(
+        &self,
+        watch: &Watch,
+        vhost: &Vhost,
+        queues: impl Iterator<Item = &'a QueueDef>,
+        findings: &mut Vec<Finding>,
+    ) {
+        let now = self.context.broker.now();
+        let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
+        for queue in queues {
+            let (meters, settings) = (&queue.meters, &queue.settings);
+            if meters.ready.get() + meters.unacked.get() + meters.delayed.get() == 0 {
+                continue;
+            }
+            let (window, held_since) = watch.window_of(queue);
+            let evidence = Evidence {
+                window,
+                interval: self.context.config().api.sample_interval,
+                role: role(queue, || dead_letter_targets.contains(&queue.name)),
+                consumers: meters.consumers.get(),
+                delayed: meters.delayed.get(),
+                held_for: now.since(held_since.unwrap_or(now)),
+                // Every quorum queue has priorities, whether or not anybody wants them.
+                uses_priorities: match settings.kind {
+                    QueueKind::Quorum => meters.mixes_priorities.get() != 0,
+                    _ => settings.max_priority > 0,
+                },
+            };
+            let finding = |symptom| Finding { vhost: Some(vhost.name.clone()), name: queue.name.clone(), symptom };
+            findings.extend(evidence.symptoms().map(finding));
+        }
+    }
+}
+
+fn examine_exchanges(watch: &Watch, vhost: &Vhost, findings: &mut Vec<Finding>) {
+    for exchange in vhost.exchanges() {
+        let Some(count) = watch.lately_unroutable(exchange) else { continue };
+        findings.push(Finding {
+            vhost: Some(vhost.name.clone()),
+            name: if exchange.name.is_empty() { "amq.default".into() } else { exchange.name.clone() },
+            symptom: Symptom::UnroutableMessages {
+                count,
+                last_key: exchange.unroutable_keys.newest_first().into_iter().next(),
+            },
+        });
+    }
+}
+
+/// Counters start from zero at a restart, so until something comes into a queue, only its bindings can tell.
+fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role {
+    let tally = queue.meters.counters.read();
+    let (published, dead_letters) = (tally.get(Counter::Published), tally.get(Counter::DeadLettersReceived));
+    let expires_messages = queue.settings.message_ttl.is_some() || tally.get(Counter::DeadExpired) > 0;
+    match &queue.settings.dead_letter {
+        Some(_) if expires_messages && queue.meters.consumers.get() == 0 => Role::Retry,
+        None if 2 * dead_letters > published || published == 0 && is_dead_letter_target() => Role::DeadLetters,
+        _ => Role::Work,
+    }
+}
+
+/// The queues that are one step from a dead-letter route, leaving out the routes by which retries come back.
+fn dead_letter_targets(vhost: &Vhost) -> HashSet<&Name> {
+    let sources = vhost.queues().filter(|queue| queue.settings.message_ttl.is_none());
+    let (mut targets, mut seen) = (HashSet::default(), HashSet::default());
+    let routes: HashSet<_> = sources
+        .filter_map(|queue| queue.settings.dead_letter.as_ref())
+        .map(|route| (&route.exchange, route.routing_key.as_ref()))
+        .collect();
+    for (exchange, key) in routes {
+        if exchange.is_empty() {
+            targets.extend(key);
+        } else if let Some(exchange) = vhost.exchange(exchange).filter(|_| seen.insert(exchange)) {
+            let destinations = exchange.bindings().map(|binding| &binding.destination);
+            targets.extend(destinations.filter(|to| matches!(to, Destination::Queue(_))).map(Destination::name));
+        }
+    }
+    targets
+}
