@@ -20,12 +20,12 @@ impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
     pub fn start(broker: &Arc<Broker>, data_dir: &Arc<DataDir>, cpus: &[usize]) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
-        let mut threads = Vec::new();
+        let (mut threads, is_shared) = (Vec::new(), usize::from(broker.post.shard_count()) > cpus.len());
         for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle()) {
             let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
             let serve = move || {
                 let name = format!("shard-{}", id.0);
-                let result = runtime::run_pinned(&name, cpu, async {
+                let result = runtime::run_pinned(&name, cpu, is_shared, async {
                     let shard = Shard::open(id, broker, &data_dir).await?;
                     _ = report.send(Ok(()));
                     shard.run().await;

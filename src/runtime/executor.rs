@@ -41,13 +41,14 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
     Ok(allowed.into_iter().map(|core| core.id).take(std::thread::available_parallelism()?.get()).collect())
 }
 
-/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends.
+/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. `is_shared` says
+/// that another shard has the same CPU, so that spinning would only keep it from its work.
 ///
 /// The thread takes `name` only after glommio has started its helper thread, which keeps the earlier one.
-pub fn run_pinned<T>(name: &str, cpu: usize, main: impl Future<Output = T>) -> Result<T, StartError> {
+pub fn run_pinned<T>(name: &str, cpu: usize, is_shared: bool, main: impl Future<Output = T>) -> Result<T, StartError> {
     let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
         .preempt_timer(PREEMPT_INTERVAL)
-        .spin_before_park(SPIN_BEFORE_PARK)
+        .spin_before_park(if is_shared { Duration::ZERO } else { SPIN_BEFORE_PARK })
         .io_memory(IO_MEMORY_BYTES)
         .ring_depth(RING_DEPTH)
         .make()
