@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::document::{Document, Fields, rated};
 use super::json::from_table;
-use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, SAMPLE_INTERVAL, Trend, per_second};
+use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, Trend, per_second, sample_period};
 use super::{Actor, Rank, Result};
 use crate::connection::{ChannelReport, ConnectionReport, ConsumerReport};
 use crate::message::ConnectionId;
@@ -48,9 +48,9 @@ struct Listing {
 
 impl Listings {
     /// Notes a listing if one is due, and returns the one to compare it with.
-    fn advance(&self, reports: &[Arc<ConnectionReport>]) -> Option<Arc<Listing>> {
+    fn advance(&self, reports: &[Arc<ConnectionReport>], period: Duration) -> Option<Arc<Listing>> {
         let [older, newer] = &mut *self.0.lock().ok()?;
-        if newer.as_ref().is_none_or(|newer| newer.taken_at.elapsed() >= SAMPLE_INTERVAL) {
+        if newer.as_ref().is_none_or(|newer| newer.taken_at.elapsed() >= period) {
             let reports = reports.iter().map(|report| (report.id, report.clone())).collect();
             *older = newer.replace(Arc::new(Listing { taken_at: Instant::now(), reports }));
         }
@@ -69,7 +69,8 @@ impl Actor {
     pub(super) async fn all_connections(&self) -> Vec<Connection> {
         let mut reports: Vec<_> = self.context.gateway.connections().await.into_iter().map(Arc::new).collect();
         reports.sort_unstable_by_key(|report| (report.connected_at, report.id));
-        let (listing, now) = (self.context.listings.advance(&reports), SystemTime::now());
+        let listing = self.context.listings.advance(&reports, sample_period(self.context.config()));
+        let now = SystemTime::now();
         let connection = |report: Arc<ConnectionReport>| {
             let earlier = listing
                 .as_ref()

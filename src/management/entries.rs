@@ -75,7 +75,10 @@ fn policy_value(Policy { spec, .. }: &Policy) -> Value {
 
 /// RabbitMQ keeps a vhost's limits and its operator policies as runtime parameters.
 pub fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
-    let entry = |component, name: &str, value: Value| json!({ "vhost": vhost.name, "component": component, "name": name, "value": value });
+    let entry = |component, name: &str, value: Value| {
+        let vhost = &vhost.name;
+        json!({ "vhost": vhost, "component": component, "name": name, "value": value })
+    };
     let policies = vhost.policies(PolicyKind::Operator);
     let policies = policies.map(move |policy| entry("operator_policy", &policy.spec.name, policy_value(policy)));
     policies.chain(vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits)))

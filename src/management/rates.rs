@@ -8,11 +8,14 @@ use arc_swap::ArcSwap;
 
 use super::document::{Fields, rated};
 use crate::catalog::{Exchange, QueueDef, Vhost};
+use crate::config::Config;
 use crate::message::{Counter, Meters, QueueId, Tally};
 use crate::shard::Broker;
 
-/// A rate covers between one and two of these.
-pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(2500);
+/// The time between samples. A rate covers between one and two of these, so never more than the configured interval.
+pub fn sample_period(config: &Config) -> Duration {
+    config.api.sample_interval / 2
+}
 
 /// The counters and depths of something at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -97,7 +100,7 @@ impl Trend {
 
 pub fn per_second(before: u64, now: u64, elapsed: Duration) -> f64 {
     // Just after a start, a moment's worth would be blown up into a rate that never was.
-    let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(1.0);
+    let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(0.05);
     (rate * 10.0).round() / 10.0
 }
 

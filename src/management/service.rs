@@ -13,7 +13,7 @@ use axum::Router;
 use tokio::sync::oneshot;
 
 use super::gateway::Gateway;
-use super::rates::{Rates, SAMPLE_INTERVAL};
+use super::rates::{Rates, sample_period};
 use super::server::{self, CONTROL_SOCKET};
 use super::{Context, api, console, insight, site};
 use crate::config::{Certificates, Config, Http};
@@ -90,7 +90,7 @@ impl Running {
 
 async fn sample(context: Arc<Context>) {
     loop {
-        tokio::time::sleep(SAMPLE_INTERVAL).await;
+        tokio::time::sleep(sample_period(context.config())).await;
         context.rates.sample(&context.broker);
         context.listings.forget_old();
     }

@@ -69,11 +69,14 @@ proptest! {
             let mut router = Router::new(&matching);
             bindings.iter().for_each(|(pattern, queue, _)| bind(&mut router, pattern, *queue));
             let snapshot = router.clone();
-            bindings.iter().filter(|(.., stays)| !stays).for_each(|(pattern, queue, _)| unbind(&mut router, pattern, *queue));
+            for (pattern, queue, _) in bindings.iter().filter(|(.., stays)| !stays) {
+                unbind(&mut router, pattern, *queue);
+            }
             for key in &keys {
                 for (router, has_all) in [(&router, false), (&snapshot, true)] {
-                    let held = bindings.iter().filter(|(pattern, _, stays)| (has_all || *stays) && matches(pattern, key));
-                    prop_assert_eq!(BTreeSet::from_iter(route(router, key)), held.map(|(_, queue, _)| *queue).collect());
+                    let held = bindings.iter().filter(|(.., stays)| has_all || *stays);
+                    let reached = held.filter(|(pattern, ..)| matches(pattern, key)).map(|(_, queue, _)| *queue);
+                    prop_assert_eq!(BTreeSet::from_iter(route(router, key)), reached.collect());
                 }
             }
         }

@@ -44,7 +44,8 @@ proptest! {
         let mut rig = Rig::new();
         steps.into_iter().for_each(|each| step(&mut rig, each));
         let durable = rig.catalog.records();
-        for loaded in [rig.restarted().catalog, empty(2).load(&Vec::from_iter(durable.iter().map(Record::encode))).unwrap()] {
+        let rewritten: Vec<_> = durable.iter().map(Record::encode).collect();
+        for loaded in [rig.restarted().catalog, empty(2).load(&rewritten).unwrap()] {
             prop_assert_eq!(&loaded.records(), &durable);
             let queues = |catalog: &Catalog, all: bool| -> OrdMap<QueueRef, QueueSettings> {
                 let kept = catalog.all_queues().filter(|def| all || def.settings.survives_restart);

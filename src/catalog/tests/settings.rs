@@ -58,7 +58,9 @@ fn the_lowest_limit_holds_and_otherwise_the_argument() {
     let mut rig = Rig::new();
     let arguments =
         table! {"x-max-length": 5, "x-message-ttl": 1, "x-overflow": "reject-publish", "x-delayed-retry-min": 7};
-    let high = table! {"max-length": 4, "message-ttl": 9, "overflow": "drop-head", "max-priority": 9, "delayed-retry-type": "failed"};
+    let high = table! {
+        "max-length": 4, "message-ttl": 9, "overflow": "drop-head", "max-priority": 9, "delayed-retry-type": "failed"
+    };
     rig.all([queue("q", arguments), policy(Ordinary, "low", "q", 1, table! {"expires": 1})]);
     rig.all([
         policy(Ordinary, "high", "q", 2, high),

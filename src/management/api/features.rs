@@ -28,7 +28,14 @@ pub async fn rename_cluster(call: Call) -> Reply {
 
 pub async fn flags(call: Call) -> Reply {
     call.list(FLAGS.map(|(name, desc)| {
-        json!({ "name": name, "desc": desc, "doc_url": "", "state": "enabled", "stability": "required", "provided_by": "lepus" })
+        json!({
+            "name": name,
+            "desc": desc,
+            "doc_url": "",
+            "state": "enabled",
+            "stability": "required",
+            "provided_by": "lepus",
+        })
     }))
 }
 

@@ -20,8 +20,8 @@ const LEPUS: &str = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
 /// The parts of an Erlang node's memory. Clients need them all, and a Lepus node has nothing in these.
 const ERLANG_MEMORY: &str = "allocated_unused atom code connection_channels connection_other connection_readers \
     connection_writers metadata_store metadata_store_ets metrics mgmt_db mnesia other_ets other_proc plugins \
-    queue_procs quorum_ets quorum_queue_dlx_procs quorum_queue_procs reserved_unallocated stream_queue_coordinator_procs \
-    stream_queue_procs stream_queue_replica_reader_procs";
+    queue_procs quorum_ets quorum_queue_dlx_procs quorum_queue_procs reserved_unallocated \
+    stream_queue_coordinator_procs stream_queue_procs stream_queue_replica_reader_procs";
 
 /// With the numbers of connections and channels that the caller may see.
 struct Overview(u64, u64);
@@ -64,7 +64,8 @@ impl Document for Overview {
         });
         let listeners = context.listeners().iter().filter(|_| actor.caller.is(Rank::Monitoring)).map(|listener| {
             let (ip, port, tls) = (listener.address.ip(), listener.address.port(), listener.certificates.is_some());
-            json!({ "node": config.node_name, "protocol": listener.protocol, "ip_address": ip, "port": port, "tls": tls })
+            let (node, protocol) = (&config.node_name, listener.protocol);
+            json!({ "node": node, "protocol": protocol, "ip_address": ip, "port": port, "tls": tls })
         });
         fields.put("listeners", Value::from_iter(listeners));
     }
