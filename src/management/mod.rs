@@ -19,6 +19,7 @@ pub mod json;
 pub mod listing;
 pub mod messages;
 pub mod parameters;
+pub mod prometheus;
 pub mod rates;
 pub mod server;
 mod service;

@@ -9,13 +9,12 @@ use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
 use anyhow::{Context as _, anyhow};
-use axum::Router;
 use tokio::sync::oneshot;
 
 use super::gateway::Gateway;
 use super::rates::{Rates, sample_period};
 use super::server::{self, CONTROL_SOCKET};
-use super::{Context, api, console, insight, site};
+use super::{Context, api, console, insight, prometheus, site};
 use crate::config::{Certificates, Config, Http};
 use crate::runtime;
 use crate::shard::{Broker, Listener};
@@ -67,7 +66,7 @@ impl Sockets {
             Arc::new(Context { broker, gateway, rates, listings: Default::default(), insight: Default::default() });
         let api = api::router(&context);
         let management = site::public(api.clone().merge(console::router(&context, api.clone())), &context.config().api);
-        let prometheus = site::forgiving(Router::new());
+        let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
             for (socket, listener) in sockets {
                 tokio::spawn(server::serve(socket.try_into()?, listener.certificates, app.clone()));

@@ -1,0 +1,248 @@
+//! Prometheus's text format. The series of single objects are written only as the client reads them, so a page for any
+//! number of queues is never whole in memory, and other requests are served between its chunks.
+
+use std::fmt::{Display, Write};
+use std::sync::Arc;
+use std::{iter, mem};
+
+use crate::message::{Counter, Tally};
+
+const OBJECTS_PER_CHUNK: usize = 256;
+
+/// These keep their names on the detailed endpoint.
+const NEVER_DETAILED: [&str; 3] = ["rabbitmq_build_info", "rabbitmq_identity_info", "rabbitmq_cluster_"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endpoint {
+    Aggregated,
+    PerObject,
+    /// Per object too, but under other names, so that it can be scraped beside the aggregated one.
+    Detailed,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Metric {
+    kind: &'static str,
+    name: &'static str,
+    help: &'static str,
+}
+
+pub const fn gauge(name: &'static str, help: &'static str) -> Metric {
+    Metric { kind: "gauge", name, help }
+}
+
+pub const fn counter(name: &'static str, help: &'static str) -> Metric {
+    Metric { kind: "counter", name, help }
+}
+
+pub const fn histogram(name: &'static str, help: &'static str) -> Metric {
+    Metric { kind: "histogram", name, help }
+}
+
+/// A gauge, and how to read it from one object.
+pub type Level<T> = (Metric, fn(&T) -> u64);
+
+pub type Labels<'a> = [(&'static str, &'a str)];
+
+/// Something that has series of its own, such as a queue.
+pub trait Object: Send + Sync + 'static {
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)>;
+}
+
+pub struct Page {
+    pub endpoint: Endpoint,
+    sections: Vec<Box<dyn Iterator<Item = String> + Send>>,
+    /// What follows the sections.
+    text: String,
+    declared: Vec<&'static str>,
+}
+
+impl Page {
+    pub fn new(endpoint: Endpoint) -> Self {
+        Self { endpoint, sections: Vec::new(), text: String::new(), declared: Vec::new() }
+    }
+
+    pub fn is_aggregated(&self) -> bool {
+        self.endpoint == Endpoint::Aggregated
+    }
+
+    /// Starts a metric, whose series must follow before the next.
+    pub fn metric(&mut self, metric: Metric) -> Series<'_> {
+        let name = self.declare(metric);
+        Series { name, text: &mut self.text }
+    }
+
+    /// A metric with one series and no labels.
+    pub fn single(&mut self, metric: Metric, value: impl Display) {
+        self.metric(metric).add(&[], value);
+    }
+
+    /// A series for each object that has a value. An aggregated page has none.
+    pub fn each<T: Object, V: Display>(
+        &mut self,
+        metric: Metric,
+        objects: &Arc<[T]>,
+        read: impl Fn(&T) -> Option<V> + Send + 'static,
+    ) {
+        // RabbitMQ's families overlap, and Prometheus refuses a metric that comes twice.
+        if self.is_aggregated() || self.declared.contains(&metric.name) {
+            return;
+        }
+        let (name, objects) = (self.declare(metric), objects.clone());
+        let chunks = (0..objects.len()).step_by(OBJECTS_PER_CHUNK).map(move |start| {
+            let mut text = String::new();
+            for object in objects[start..].iter().take(OBJECTS_PER_CHUNK) {
+                if let Some(value) = read(object) {
+                    write_series(&mut text, &name, object.labels(), value);
+                }
+            }
+            text
+        });
+        self.sections.push(Box::new(iter::once(mem::take(&mut self.text)).chain(chunks)));
+    }
+
+    /// Gauges for each object, or on an aggregated page their sums.
+    pub fn levels<T: Object>(&mut self, objects: &Arc<[T]>, levels: &[Level<T>]) {
+        for &(metric, read) in levels {
+            if !self.is_aggregated() {
+                self.each(metric, objects, move |object| Some(read(object)));
+            } else if !self.declared.contains(&metric.name) {
+                self.single(metric, objects.iter().map(read).sum::<u64>());
+            }
+        }
+    }
+
+    /// Counters for each object, or on an aggregated page those of `total`. A sum would fall when an object went.
+    pub fn counts<T: Object>(
+        &mut self,
+        objects: &Arc<[T]>,
+        tally: fn(&T) -> Tally,
+        total: &Tally,
+        counts: &[(Metric, Counter)],
+    ) {
+        for &(metric, counter) in counts {
+            if self.is_aggregated() {
+                self.single(metric, total.get(counter));
+            } else {
+                self.each(metric, objects, move |object| Some(tally(object).get(counter)));
+            }
+        }
+    }
+
+    pub fn into_chunks(self) -> impl Iterator<Item = String> + Send {
+        self.sections.into_iter().flatten().chain([self.text])
+    }
+
+    /// Returns the metric's name on this page.
+    fn declare(&mut self, Metric { kind, name, help }: Metric) -> String {
+        self.declared.push(name);
+        let is_renamed = self.endpoint == Endpoint::Detailed && !NEVER_DETAILED.iter().any(|it| name.starts_with(it));
+        let name = if is_renamed { name.replacen('_', "_detailed_", 1) } else { name.to_owned() };
+        _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        name
+    }
+}
+
+/// The series of one metric.
+pub struct Series<'a> {
+    name: String,
+    text: &'a mut String,
+}
+
+impl Series<'_> {
+    pub fn add(&mut self, labels: &Labels, value: impl Display) {
+        write_series(self.text, &self.name, labels.iter().copied(), value);
+    }
+
+    /// `counts` has the observations of each bucket alone: one for each bound, then those above all of them.
+    pub fn add_histogram(&mut self, labels: &Labels, bounds: &[impl Display], counts: &[u64], sum: impl Display) {
+        let bounds = bounds.iter().map(ToString::to_string).chain(["+Inf".to_owned()]);
+        let (bucket, mut count) = (format!("{}_bucket", self.name), 0);
+        for (bound, more) in bounds.zip(counts) {
+            count += more;
+            write_series(self.text, &bucket, labels.iter().copied().chain([("le", &*bound)]), count);
+        }
+        write_series(self.text, &format!("{}_sum", self.name), labels.iter().copied(), sum);
+        write_series(self.text, &format!("{}_count", self.name), labels.iter().copied(), count);
+    }
+}
+
+fn write_series<'a>(
+    text: &mut String,
+    name: &str,
+    labels: impl IntoIterator<Item = (&'static str, &'a str)>,
+    value: impl Display,
+) {
+    text.push_str(name);
+    let mut separator = '{';
+    for (label, value) in labels {
+        text.push(mem::replace(&mut separator, ','));
+        text.push_str(label);
+        text.push_str("=\"");
+        write_escaped(text, value);
+        text.push('"');
+    }
+    text.push_str(if separator == ',' { "} " } else { " " });
+    _ = writeln!(text, "{value}");
+}
+
+fn write_escaped(text: &mut String, mut value: &str) {
+    while let Some(at) = memchr::memchr3(b'\\', b'"', b'\n', value.as_bytes()) {
+        let special = &value[at..=at];
+        text.extend([&value[..at], "\\", if special == "\n" { "n" } else { special }]);
+        value = &value[at + 1..];
+    }
+    text.push_str(value);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use super::*;
+
+    const LENGTH: Level<String> = (gauge("rabbitmq_length", "Bytes"), |name| name.len() as u64);
+
+    impl Object for String {
+        fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+            [("name", self.as_str())]
+        }
+    }
+
+    fn series(page: Page) -> Vec<String> {
+        page.into_chunks().collect::<String>().lines().filter(|line| !line.starts_with('#')).map(Into::into).collect()
+    }
+
+    #[test]
+    fn level_is_summed_labelled_or_renamed_and_comes_once() {
+        let names = ["a".to_owned(), "é\"\\\n".to_owned()].into();
+        let of = |endpoint| {
+            let mut page = Page::new(endpoint);
+            page.levels(&names, &[LENGTH, LENGTH]);
+            series(page)
+        };
+        assert_eq!(of(Endpoint::Aggregated), ["rabbitmq_length 6"]);
+        assert_eq!(of(Endpoint::PerObject), [r#"rabbitmq_length{name="a"} 1"#, r#"rabbitmq_length{name="é\"\\\n"} 5"#]);
+        assert_eq!(of(Endpoint::Detailed)[0], r#"rabbitmq_detailed_length{name="a"} 1"#);
+    }
+
+    #[test]
+    fn histogram_is_cumulative() {
+        let mut page = Page::new(Endpoint::Aggregated);
+        page.metric(histogram("h", "Sizes")).add_histogram(&[], &[0.5, 1.0], &[1, 0, 2], 9);
+        let buckets = [r#"h_bucket{le="0.5"} 1"#, r#"h_bucket{le="1"} 1"#, r#"h_bucket{le="+Inf"} 3"#];
+        assert_eq!(series(page), [&buckets[..], &["h_sum 9", "h_count 3"]].concat());
+    }
+
+    #[test]
+    fn objects_are_read_only_as_their_chunks_are_taken() {
+        static READS: AtomicUsize = AtomicUsize::new(0);
+        let names: Arc<[String]> = (0..1000).map(|number| number.to_string()).collect();
+        let mut page = Page::new(Endpoint::PerObject);
+        page.each(LENGTH.0, &names, |_| Some(READS.fetch_add(1, Ordering::Relaxed)));
+        let mut chunks = page.into_chunks();
+        chunks.nth(1);
+        assert_eq!(READS.load(Ordering::Relaxed), OBJECTS_PER_CHUNK);
+        assert_eq!(chunks.collect::<String>().lines().count(), names.len() - OBJECTS_PER_CHUNK);
+    }
+}

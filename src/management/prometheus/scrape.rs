@@ -1,0 +1,127 @@
+//! The objects that one scrape describes. Which they are is fixed at its start; their meters are read as it goes.
+
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::page::Object;
+use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
+use crate::connection::{ChannelReport, ConnectionReport};
+use crate::message::{DeadLetterStrategy, Name, QueueKind, Tally};
+use crate::shard::Broker;
+
+pub type Queue = Arc<QueueDef>;
+
+pub struct Scrape<'a> {
+    pub broker: &'a Broker,
+    pub catalog: Arc<Catalog>,
+    /// `None` if the shards were not asked, or did not answer in time.
+    pub clients: Option<Clients>,
+    /// Empty for all.
+    vhosts: &'a BTreeSet<String>,
+    queues: OnceCell<Arc<[Queue]>>,
+}
+
+pub struct Clients {
+    pub connections: Arc<[Connection]>,
+    pub channels: Arc<[Channel]>,
+}
+
+pub struct Connection {
+    name: String,
+    vhost: Name,
+    pub received_bytes: u64,
+    pub sent_bytes: u64,
+    pub channel_count: u64,
+}
+
+pub struct Channel {
+    name: String,
+    vhost: Name,
+    pub report: ChannelReport,
+}
+
+pub struct PlacedExchange {
+    pub vhost: Name,
+    pub def: Arc<Exchange>,
+}
+
+impl<'a> Scrape<'a> {
+    pub fn new(broker: &'a Broker, connections: Option<Vec<ConnectionReport>>, vhosts: &'a BTreeSet<String>) -> Self {
+        let catalog = broker.catalog.snapshot();
+        let mut scrape = Self { broker, catalog, clients: None, vhosts, queues: OnceCell::new() };
+        scrape.clients =
+            connections.map(|all| Clients::new(all.into_iter().filter(|each| scrape.covers(&each.login.vhost))));
+        scrape
+    }
+
+    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+        self.catalog.vhosts().filter(|vhost| self.covers(&vhost.name))
+    }
+
+    pub fn queues(&self) -> &Arc<[Queue]> {
+        self.queues.get_or_init(|| self.vhosts().flat_map(Vhost::queues).cloned().collect())
+    }
+
+    pub fn exchanges(&self) -> impl Iterator<Item = PlacedExchange> {
+        self.vhosts().flat_map(|vhost| {
+            vhost.exchanges().map(|def| PlacedExchange { vhost: vhost.name.clone(), def: def.clone() })
+        })
+    }
+
+    /// What all such queues have counted since the start, deleted ones included.
+    pub fn queue_totals(&self, kinds: &[QueueKind], strategies: &[DeadLetterStrategy]) -> Tally {
+        let mut sum = Tally::default();
+        for shard in &self.broker.shard_meters {
+            for &kind in kinds {
+                strategies.iter().for_each(|&strategy| sum.absorb(&shard.totals.of_queues(kind, strategy).read()));
+            }
+        }
+        sum
+    }
+
+    fn covers(&self, vhost: &str) -> bool {
+        self.vhosts.is_empty() || self.vhosts.contains(vhost)
+    }
+}
+
+impl Clients {
+    fn new(reports: impl Iterator<Item = ConnectionReport>) -> Self {
+        let (mut connections, mut channels) = (Vec::new(), Vec::new());
+        for ConnectionReport { peer, login, received_bytes, sent_bytes, channels: reports, .. } in reports {
+            let (name, vhost, channel_count) = (peer.to_string(), login.vhost, reports.len() as u64);
+            channels.extend(reports.into_iter().map(|report| Channel {
+                name: format!("{name} ({})", report.number),
+                vhost: vhost.clone(),
+                report,
+            }));
+            connections.push(Connection { name, vhost, received_bytes, sent_bytes, channel_count });
+        }
+        Self { connections: connections.into(), channels: channels.into() }
+    }
+}
+
+impl Object for Queue {
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+        [("vhost", &*self.vhost), ("queue", &*self.name)]
+    }
+}
+
+impl Object for PlacedExchange {
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+        [("vhost", &*self.vhost), ("exchange", &*self.def.name)]
+    }
+}
+
+impl Object for Connection {
+    /// RabbitMQ does call a connection's label `channel`.
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+        [("channel", &*self.name), ("vhost", &*self.vhost)]
+    }
+}
+
+impl Object for Channel {
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+        [("channel", &*self.name), ("vhost", &*self.vhost)]
+    }
+}
