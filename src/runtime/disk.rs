@@ -160,7 +160,9 @@ impl Disk for DirectDisk {
 
 /// Runs work on a [`DirectDisk`] to its end, on a thread that is not a shard.
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    Ok(glommio::LocalExecutorBuilder::default().io_memory(0).make().map_err(with_errno)?.run(work))
+    // glommio can park with its task still runnable if this timer fires at a bad moment, and one task needs none.
+    let builder = glommio::LocalExecutorBuilder::default().preempt_timer(Duration::from_secs(3600));
+    Ok(builder.io_memory(0).make().map_err(with_errno)?.run(work))
 }
 
 /// glommio's own conversion loses the errno.
