@@ -26,6 +26,7 @@ from wire import Closed, Disconnected
 
 NO_FREE_SPACE_LIMIT = "disk_free_limit.absolute = 0"
 BODY_BYTES = 100 * KIB
+SEGMENT_BYTES = 8 * MIB
 
 
 def fill_the_disk(broker, disk):
@@ -147,36 +148,44 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.fixture
-def damaged(new_broker):
+def damaged(new_broker, later_bytes):
     """A stopped broker with 100 messages in each of two queues, and the place where message 40 of `hurt` is damaged."""
     broker = new_broker(shards=1).start()
     ch = broker.channel().confirm_select()
     for first, queue in ((0, "hurt"), (100, "whole")):
         ch.declare_queue(queue)
-        for number in range(first, first + 100):
-            store(ch, queue, [numbered(number, KIB)])
+        store(ch, queue, [numbered(number, KIB) for number in range(first, first + 100)])
+    ch.declare_queue("later")
+    store(ch, "later", [bytes(MIB)] * (later_bytes // MIB))
     broker.stop()
     return broker, *damage(broker, numbered(40, 64))
 
 
-def test_damage_is_named_by_file_and_offset_and_never_delivered(damaged):
-    broker, file, offset = damaged
-    # Start-up reads indexes and not bodies, so the damage comes to light when the message is due.
+def assert_names_the_place(message, file, offset):
+    assert str(file) in message and "lepus repair" in message
+    assert offset - KIB < int(re.search(r"offset (\d+)", message)[1]) <= offset
+
+
+def test_damage_in_the_newest_segment_stops_the_start(new_broker):
+    broker, *place = damaged(new_broker, later_bytes=0)
+    assert_names_the_place(broker.refuses_to_start(), *place)
+
+
+def test_damage_in_a_sealed_segment_is_found_when_it_is_read_and_never_delivered(new_broker):
+    broker, *place = damaged(new_broker, later_bytes=2 * SEGMENT_BYTES)
     ch = broker.start().channel()
     with pytest.raises((Closed, Disconnected)):
         ch.consume("hurt")
         ch.await_close()
     delivered = [number_of(message) for message in ch.pending(Basic.Deliver)]
     assert delivered == list(range(len(delivered))) and len(delivered) <= 40
-
     assert broker.await_exit() > 0
-    assert str(file) in broker.log and "lepus repair" in broker.log
-    assert offset - 8 * KIB < int(re.search(r"offset (\d+)", broker.log)[1]) <= offset
+    assert_names_the_place(broker.log, *place)
 
 
-def test_repair_reports_the_loss_and_changes_nothing_until_told_to(damaged):
-    broker, file, _ = damaged
+@pytest.mark.parametrize("later_bytes", [0, 2 * SEGMENT_BYTES], ids=["newest", "sealed"])
+def test_repair_reports_the_loss_and_changes_nothing_until_told_to(new_broker, later_bytes):
+    broker, file, _ = damaged(new_broker, later_bytes)
     before = snapshot(broker.data_dir)
     report = lepus("repair", "--data-dir", broker.data_dir)
     assert report.returncode != 0

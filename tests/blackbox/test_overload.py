@@ -1,5 +1,6 @@
 """Clients that ask for too much. Memory stays far below what they send, and a bystander is still served."""
 
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -137,4 +138,5 @@ def test_running_out_of_descriptors_refuses_new_connections_and_harms_nothing_el
         ch.declare_queue("q")
         store(ch, "q", [numbered(number, MIB) for number in range(100)])
         assert [number_of(message) for message in read_all(ch, "q")] == list(range(100))
+    wait_for(lambda: len(os.listdir(f"/proc/{broker.pid}/fd")) < limit / 2, "the broker to close the crowd's sockets")
     assert_served(broker)

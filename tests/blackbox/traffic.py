@@ -45,11 +45,11 @@ def read_all(channel, queue):
 
 def numbered(number, size_bytes):
     """A body that every byte of can be checked from its number."""
-    return (b"%08d" % number * (size_bytes // 8 + 1))[: max(size_bytes, 8)]
+    return (b"%07d;" % number * (size_bytes // 8 + 1))[: max(size_bytes, 8)]
 
 
 def number_of(message):
-    number = int(message.body[:8])
+    number = int(message.body[:7])
     assert message.body == numbered(number, len(message.body)), f"message {number} is damaged"
     return number
 

@@ -43,6 +43,7 @@ class Authority:
             "ssl_options.certfile": server.certificate,
             "ssl_options.keyfile": server.key,
             "ssl_options.verify": "verify_peer",
+            "ssl_options.fail_if_no_peer_cert": "false",
             "auth_mechanisms.1": "PLAIN",
             "auth_mechanisms.2": "EXTERNAL",
         }
