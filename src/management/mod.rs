@@ -7,15 +7,19 @@ pub mod call;
 mod caller;
 pub mod clients;
 pub mod commands;
+mod console;
 pub mod definitions;
 pub mod document;
 pub mod entries;
 mod error;
+mod figures;
 pub mod gateway;
+mod insight;
 pub mod json;
 pub mod listing;
 pub mod messages;
 pub mod parameters;
+pub mod prometheus;
 pub mod rates;
 pub mod server;
 mod service;
@@ -33,6 +37,7 @@ use crate::config::Config;
 use crate::shard::{Broker, Listener};
 use clients::Listings;
 use gateway::Gateway;
+use insight::Insight;
 use rates::Rates;
 
 /// What all requests share.
@@ -41,6 +46,7 @@ pub struct Context {
     pub gateway: Arc<Gateway>,
     pub rates: Rates,
     listings: Listings,
+    insight: Insight,
 }
 
 impl Context {

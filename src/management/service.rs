@@ -9,13 +9,12 @@ use std::thread::{self, JoinHandle};
 use std::{fs, io};
 
 use anyhow::{Context as _, anyhow};
-use axum::Router;
 use tokio::sync::oneshot;
 
 use super::gateway::Gateway;
-use super::rates::{Rates, SAMPLE_INTERVAL};
+use super::rates::{Rates, sample_period};
 use super::server::{self, CONTROL_SOCKET};
-use super::{Context, api, site};
+use super::{Context, api, console, insight, prometheus, site};
 use crate::config::{Certificates, Config, Http};
 use crate::runtime;
 use crate::shard::{Broker, Listener};
@@ -63,16 +62,18 @@ impl Sockets {
 
     fn spawn_tasks(self, broker: Arc<Broker>) -> io::Result<()> {
         let (gateway, rates) = (Gateway::start(broker.clone()), Rates::new(&broker));
-        let context = Arc::new(Context { broker, gateway, rates, listings: Default::default() });
+        let context =
+            Arc::new(Context { broker, gateway, rates, listings: Default::default(), insight: Default::default() });
         let api = api::router(&context);
-        let management = site::public(api.clone(), &context.config().api);
-        let prometheus = site::forgiving(Router::new());
+        let management = site::public(api.clone().merge(console::router(&context, api.clone())), &context.config().api);
+        let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
             for (socket, listener) in sockets {
                 tokio::spawn(server::serve(socket.try_into()?, listener.certificates, app.clone()));
             }
         }
         tokio::spawn(server::serve_control(self.control.try_into()?, site::forgiving(api)));
+        tokio::spawn(insight::keep_sampling(context.clone()));
         tokio::spawn(sample(context));
         Ok(())
     }
@@ -88,7 +89,7 @@ impl Running {
 
 async fn sample(context: Arc<Context>) {
     loop {
-        tokio::time::sleep(SAMPLE_INTERVAL).await;
+        tokio::time::sleep(sample_period(context.config())).await;
         context.rates.sample(&context.broker);
         context.listings.forget_old();
     }
