@@ -3,6 +3,7 @@
 mod check_config;
 mod ctl;
 mod doctor;
+mod local_cluster;
 mod repair;
 mod serve;
 
@@ -17,6 +18,7 @@ Examples:
   lepus serve --config rabbitmq.conf        Run it with RabbitMQ's settings
   lepus check-config rabbitmq.conf          See what those settings come to
   lepus ctl list_queues name messages       Ask the running broker
+  lepus local-cluster                       Try out three nodes on this machine
   lepus doctor                              Check this host
   source <(lepus completions bash)          Complete commands with Tab";
 
@@ -25,6 +27,7 @@ Examples:
 #[command(name = "lepus", version, after_help = EXAMPLES)]
 enum Command {
     Serve(serve::Args),
+    LocalCluster(local_cluster::Args),
     CheckConfig(check_config::Args),
     Ctl(Box<ctl::Args>),
     Doctor(doctor::Args),
@@ -47,6 +50,7 @@ pub fn main() -> ExitCode {
     };
     match command {
         Command::Serve(args) => serve::run(args),
+        Command::LocalCluster(args) => local_cluster::run(args),
         Command::CheckConfig(args) => check_config::run(args),
         Command::Ctl(args) => ctl::run(*args),
         Command::Doctor(args) => doctor::run(args),

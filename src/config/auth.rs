@@ -1,5 +1,7 @@
 //! How clients log in, and the user and vhost that a new data directory starts with.
 
+use serde::{Deserialize, Serialize};
+
 use super::peer::{CertificateLogin, SanType};
 use super::settings::Settings;
 use super::value::{Secret, keywords};
@@ -16,7 +18,7 @@ pub struct Auth {
     pub password_hashing: PasswordHashing,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mechanism {
     Plain,
     AmqPlain,

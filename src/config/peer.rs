@@ -9,6 +9,8 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::time::ASN1Time;
 use x509_parser::x509::{AttributeTypeAndValue, RelativeDistinguishedName, X509Name};
 
+use serde::{Deserialize, Serialize};
+
 use super::value::keywords;
 
 /// The part of a certificate that names the user in an `EXTERNAL` login.
@@ -36,7 +38,7 @@ pub enum SanType {
 keywords!(SanType { Dns = "dns", Ip = "ip", Email = "email", Uri = "uri", OtherName = "other_name" });
 
 /// A client's certificate, which the handshake has already verified.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerCertificate {
     /// As RFC 4514 writes it: `CN=shop-orders,O=Shop`.
     pub subject: String,
@@ -44,6 +46,7 @@ pub struct PeerCertificate {
     /// `2026-01-01T00:00:00Z - 2027-01-01T00:00:00Z`
     pub validity: String,
     common_names: Vec<String>,
+    #[serde(skip)]
     alternative_names: Vec<(SanType, String)>,
 }
 

@@ -1,13 +1,16 @@
 //! Who is at the other end of a connection: what the socket says, and what the handshake established.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
 
 use crate::amqp::{Table, Value};
 use crate::config::{Mechanism, PeerCertificate};
 use crate::message::Name;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
     pub remote: SocketAddr,
     pub local: SocketAddr,
@@ -15,12 +18,12 @@ pub struct Peer {
 }
 
 /// What a TLS handshake agreed on, in RabbitMQ's words.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TlsFacts {
-    pub protocol: &'static str,
-    pub cipher: &'static str,
-    pub hash: &'static str,
-    pub key_exchange: &'static str,
+    pub protocol: Cow<'static, str>,
+    pub cipher: Cow<'static, str>,
+    pub hash: Cow<'static, str>,
+    pub key_exchange: Cow<'static, str>,
     pub certificate: Option<PeerCertificate>,
 }
 
@@ -31,7 +34,7 @@ impl fmt::Display for Peer {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Login {
     pub user: Name,
     pub vhost: Name,
@@ -40,7 +43,7 @@ pub struct Login {
     pub tuning: Tuning,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Tuning {
     pub channel_max: u16,
     pub frame_max: u32,

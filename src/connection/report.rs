@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::peer::{Login, Peer};
 use crate::amqp::Table;
 use crate::message::{ConnectionId, Name, Subscription, Tally, Timestamp};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConnectionReport {
     pub id: ConnectionId,
     pub peer: Peer,
@@ -19,7 +21,7 @@ pub struct ConnectionReport {
     pub channels: Vec<ChannelReport>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ChannelReport {
     pub number: u16,
     pub state: Activity,
@@ -35,7 +37,7 @@ pub struct ChannelReport {
     pub consumers: Vec<ConsumerReport>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConsumerReport {
     pub tag: String,
     pub queue: Name,
@@ -47,7 +49,7 @@ pub struct ConsumerReport {
     pub unacked_count: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Activity {
     Running,
     /// It has lately run out of credit: it publishes faster than its queues or the disk take.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::gateway::Fetched;
 use super::messages::Outgoing;
+use super::nodes::Nodes;
 use super::{Caller, Context, Error, Rank, Result};
 use crate::amqp::ReplyCode;
 use crate::catalog::{
@@ -11,15 +12,20 @@ use crate::catalog::{
 };
 use crate::message::{self, Message, Op};
 
-/// A caller, with the catalog as it was when the request came.
+/// A caller, with the catalog and the nodes as they were when the request came.
 #[derive(Clone)]
 pub struct Actor {
     pub context: Arc<Context>,
     pub catalog: Arc<Catalog>,
     pub caller: Caller,
+    pub(super) nodes: Arc<Nodes>,
 }
 
 impl Actor {
+    pub fn new(context: Arc<Context>, catalog: Arc<Catalog>, caller: Caller) -> Self {
+        Self { nodes: Nodes::of(&context.broker).into(), context, catalog, caller }
+    }
+
     /// The vhost, if the caller may look inside it.
     pub fn vhost(&self, name: &str) -> Result<&Vhost> {
         let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;

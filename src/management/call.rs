@@ -61,7 +61,7 @@ impl Call {
             Path::from_request_parts(&mut head, &()).await.map_err(|why| Error::bad_request(why.body_text()))?;
         let Query(query) = Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
         let body = read_body(body, context.config().api.max_body_bytes).await?;
-        Ok(Self { actor: Actor { context, catalog, caller }, headers: head.headers, body, path, query })
+        Ok(Self { actor: Actor::new(context, catalog, caller), headers: head.headers, body, path, query })
     }
 
     /// A part of the path, by its name in the route. Empty if the route has none of that name.

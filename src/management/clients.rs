@@ -1,4 +1,4 @@
-//! Connections, channels and consumers, from the reports that the shards give when asked.
+//! Connections, channels and consumers, from the reports that the shards of all nodes give when asked.
 //!
 //! Nothing samples them in the background, which would wake every shard of an idle broker. Their rates run from an
 //! earlier listing, or else from when the connection opened.
@@ -10,10 +10,12 @@ use serde_json::{Value, json};
 
 use super::document::{Document, Fields, rated};
 use super::json::from_table;
+use super::peers::{Answer, Question};
 use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, Trend, per_second, sample_period};
-use super::{Actor, Rank, Result};
+use super::{Actor, Error, Rank, Result};
+use crate::cluster::Member;
 use crate::connection::{ChannelReport, ConnectionReport, ConsumerReport};
-use crate::message::ConnectionId;
+use crate::message::{ConnectionId, Name, NodeId};
 
 const LISTING_KEPT: Duration = Duration::from_secs(120);
 
@@ -21,6 +23,8 @@ const LISTING_KEPT: Duration = Duration::from_secs(120);
 pub struct Connection {
     pub name: Arc<str>,
     pub report: Arc<ConnectionReport>,
+    node: NodeId,
+    node_name: Name,
     earlier: Option<Arc<ConnectionReport>>,
     elapsed: Duration,
 }
@@ -43,15 +47,15 @@ pub struct Listings(Mutex<[Option<Arc<Listing>>; 2]>);
 
 struct Listing {
     taken_at: Instant,
-    reports: foldhash::HashMap<ConnectionId, Arc<ConnectionReport>>,
+    reports: foldhash::HashMap<(NodeId, ConnectionId), Arc<ConnectionReport>>,
 }
 
 impl Listings {
     /// Notes a listing if one is due, and returns the one to compare it with.
-    fn advance(&self, reports: &[Arc<ConnectionReport>], period: Duration) -> Option<Arc<Listing>> {
+    fn advance(&self, reports: &[(&Member, Arc<ConnectionReport>)], period: Duration) -> Option<Arc<Listing>> {
         let [older, newer] = &mut *self.0.lock().ok()?;
         if newer.as_ref().is_none_or(|newer| newer.taken_at.elapsed() >= period) {
-            let reports = reports.iter().map(|report| (report.id, report.clone())).collect();
+            let reports = reports.iter().map(|(node, report)| ((node.id, report.id), report.clone())).collect();
             *older = newer.replace(Arc::new(Listing { taken_at: Instant::now(), reports }));
         }
         older.clone()
@@ -67,19 +71,26 @@ impl Listings {
 impl Actor {
     /// Everybody's, oldest first. Whoever shows them must ask the caller's `may_watch` or `may_enter`.
     pub(super) async fn all_connections(&self) -> Vec<Connection> {
-        let mut reports: Vec<_> = self.context.gateway.connections().await.into_iter().map(Arc::new).collect();
-        reports.sort_unstable_by_key(|report| (report.connected_at, report.id));
+        let mut reports = Vec::new();
+        for (node, answer) in self.ask_all(Question::Connections).await {
+            if let Answer::Connections(open) = answer {
+                reports.extend(open.into_iter().map(|report| (node, Arc::new(report))));
+            }
+        }
+        reports.sort_unstable_by_key(|(_, report)| (report.connected_at, report.id));
         let listing = self.context.listings.advance(&reports, sample_period(self.context.config()));
         let now = SystemTime::now();
-        let connection = |report: Arc<ConnectionReport>| {
-            let earlier = listing
-                .as_ref()
-                .and_then(|listing| Some((listing.reports.get(&report.id)?.clone(), listing.taken_at.elapsed())));
+        let connection = |(node, report): (&Member, Arc<ConnectionReport>)| {
+            let earlier = listing.as_ref().and_then(|listing| {
+                Some((listing.reports.get(&(node.id, report.id))?.clone(), listing.taken_at.elapsed()))
+            });
             let age = now.duration_since(SystemTime::UNIX_EPOCH + Duration::from_millis(report.connected_at.0));
             let (earlier, elapsed) = earlier.unzip();
             Connection {
                 name: report.peer.to_string().into(),
                 report,
+                node: node.id,
+                node_name: node.name.clone(),
                 earlier,
                 elapsed: elapsed.or(age.ok()).unwrap_or_default(),
             }
@@ -102,12 +113,13 @@ impl Actor {
     }
 
     /// Anybody may close its own connections, and an administrator any.
-    pub fn close_connection(&self, connection: &Connection, reason: &str) -> Result<()> {
+    pub async fn close_connection(&self, connection: &Connection, reason: &str) -> Result<()> {
         if self.caller.name() != connection.report.login.user {
             self.caller.require(Rank::Administrator)?;
         }
-        self.context.gateway.close_connection(connection.report.id, reason);
-        Ok(())
+        let close = Question::Close { connection: connection.report.id, reason: reason.into() };
+        let silent = || Error::unavailable(format!("node '{}' does not answer", connection.node_name));
+        self.ask(connection.node, close).await.map(drop).ok_or_else(silent)
     }
 }
 
@@ -125,10 +137,10 @@ impl Connection {
         let tls = self.report.peer.tls.as_deref();
         let certificate = tls.and_then(|tls| tls.certificate.as_ref());
         fields.put("ssl", tls.is_some());
-        fields.put("ssl_protocol", tls.map(|tls| tls.protocol));
-        fields.put("ssl_cipher", tls.map(|tls| tls.cipher));
-        fields.put("ssl_hash", tls.map(|tls| tls.hash));
-        fields.put("ssl_key_exchange", tls.map(|tls| tls.key_exchange));
+        fields.put("ssl_protocol", tls.map(|tls| &*tls.protocol));
+        fields.put("ssl_cipher", tls.map(|tls| &*tls.cipher));
+        fields.put("ssl_hash", tls.map(|tls| &*tls.hash));
+        fields.put("ssl_key_exchange", tls.map(|tls| &*tls.key_exchange));
         fields.put("peer_cert_subject", certificate.map(|certificate| certificate.subject.as_str()));
         fields.put("peer_cert_issuer", certificate.map(|certificate| certificate.issuer.as_str()));
         fields.put("peer_cert_validity", certificate.map(|certificate| certificate.validity.as_str()));
@@ -140,10 +152,10 @@ impl Document for Connection {
         &self.name
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &Actor, fields: &mut Fields) {
         let report @ ConnectionReport { peer, login, .. } = &*self.report;
         fields.put("name", &*self.name);
-        fields.put("node", actor.context.config().node_name.as_str());
+        fields.put("node", &*self.node_name);
         fields.put("type", "network");
         fields.put("protocol", "AMQP 0-9-1");
         fields.put("state", report.state.name());
@@ -193,13 +205,13 @@ impl Channel {
         Trend { now, before: before.filter(rose).unwrap_or_default(), elapsed: self.connection.elapsed }
     }
 
-    fn details(&self, actor: &Actor) -> Value {
+    fn details(&self) -> Value {
         let ConnectionReport { peer, login, .. } = &*self.connection.report;
         json!({
             "name": self.name,
             "number": self.report().number,
             "connection_name": self.connection.name,
-            "node": actor.context.config().node_name,
+            "node": self.connection.node_name,
             "user": login.user,
             "peer_host": peer.remote.ip(),
             "peer_port": peer.remote.port(),
@@ -212,11 +224,11 @@ impl Document for Channel {
         &self.name
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &Actor, fields: &mut Fields) {
         let (report, ConnectionReport { peer, login, .. }) = (self.report(), &*self.connection.report);
         fields.put("name", &*self.name);
         fields.put("number", report.number);
-        fields.put("node", actor.context.config().node_name.as_str());
+        fields.put("node", &*self.connection.node_name);
         fields.put("user", &*login.user);
         fields.put("vhost", &*login.vhost);
         fields.put("state", report.state.name());
@@ -272,6 +284,6 @@ impl Document for Consumer {
         fields.put("messages_unacknowledged", report.unacked_count);
         fields.put("consumer_timeout", u64::try_from(report.timeout.as_millis()).unwrap_or(u64::MAX));
         fields.put_with("arguments", || from_table(&report.arguments));
-        fields.put_with("channel_details", || self.channel.details(actor));
+        fields.put_with("channel_details", || self.channel.details());
     }
 }

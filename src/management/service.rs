@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use super::gateway::Gateway;
 use super::rates::{Rates, sample_period};
 use super::server::{self, CONTROL_SOCKET};
-use super::{Context, api, console, insight, prometheus, site};
+use super::{Context, api, console, insight, peers, prometheus, site};
 use crate::config::{Certificates, Config, Http};
 use crate::runtime;
 use crate::shard::{Broker, Listener};
@@ -64,6 +64,7 @@ impl Sockets {
         let (gateway, rates) = (Gateway::start(broker.clone()), Rates::new(&broker));
         let context =
             Arc::new(Context { broker, gateway, rates, listings: Default::default(), insight: Default::default() });
+        peers::serve(&context);
         let api = api::router(&context);
         let management = site::public(api.clone().merge(console::router(&context, api.clone())), &context.config().api);
         let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());

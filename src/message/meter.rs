@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Counter {
@@ -36,7 +38,7 @@ pub enum Counter {
 const COUNTERS: usize = Counter::DeadLettersReceived as usize + 1;
 
 /// Counts that belong to one thread.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally([u64; COUNTERS]);
 
 impl Tally {

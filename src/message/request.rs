@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Client, Event, Meta, QueueId, Reply, Seq};
 
 /// The bytes of deliveries that a consumer may have on their way to its socket.
@@ -81,7 +83,7 @@ impl Op {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     pub no_ack: bool,
     pub exclusive: bool,

@@ -54,10 +54,10 @@ impl Transport {
         let tls = self.tls.as_ref()?;
         let suite = tls.negotiated_cipher_suite()?;
         Some(TlsFacts {
-            protocol: protocol_name(tls.protocol_version()?),
-            cipher: cipher_name(suite),
-            hash: hash_name(suite),
-            key_exchange: key_exchange_name(suite),
+            protocol: protocol_name(tls.protocol_version()?).into(),
+            cipher: cipher_name(suite).into(),
+            hash: hash_name(suite).into(),
+            key_exchange: key_exchange_name(suite).into(),
             certificate: tls.peer_certificates().and_then(|chain| PeerCertificate::parse(chain.first()?)),
         })
     }

@@ -6,6 +6,7 @@ import pytest
 
 from harness.broker import Broker
 from harness.certificates import Authority
+from harness.cluster import Cluster
 from harness.disk import SmallDisk
 
 
@@ -21,6 +22,25 @@ def new_broker():
             return broker
 
         yield make
+
+
+@pytest.fixture
+def new_cluster():
+    """Makes clusters that are not yet started, from the arguments of `Cluster`. A failed test shows their logs."""
+    with ExitStack() as cleanup:
+
+        def make(*arguments, **options):
+            cluster = cleanup.enter_context(closing(Cluster(*arguments, **options)))
+            cleanup.callback(lambda: print(*(f"{node.name}\n{node.log[-3000:]}" for node in cluster.nodes), sep="\n"))
+            return cluster
+
+        yield make
+
+
+@pytest.fixture
+def cluster(new_cluster):
+    """Three running nodes."""
+    return new_cluster().start()
 
 
 @pytest.fixture

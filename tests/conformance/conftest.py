@@ -6,28 +6,35 @@ from functools import cache
 import pytest
 
 from harness.broker import Broker
+from harness.cluster import Cluster
 
-SHARDS = {"amqp": {"one_shard": 1, "four_shards": 4}, "operations": {"two_shards": 2}}
+SHARDS = {"one_shard": 1, "two_shards": 2, "four_shards": 4}
+TARGETS = {"amqp": ["one_shard", "four_shards", "amqp_cluster"], "operations": ["two_shards", "operations_cluster"]}
 
 
 def pytest_generate_tests(metafunc):
-    counts = SHARDS[metafunc.definition.path.parent.name]
-    metafunc.parametrize("target", list(counts.values()), indirect=True, ids=list(counts), scope="session")
+    metafunc.parametrize("target", TARGETS[metafunc.definition.path.parent.name], indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")
-def broker_with():
-    """Gives the broker with so many shards, which is started when first asked for."""
+def broker_for():
+    """Gives a target's broker, which is started when first asked for. In a cluster it is the second of three nodes."""
     with ExitStack() as cleanup:
-        yield cache(lambda shards: cleanup.enter_context(closing(Broker(shards=shards))).start())
+
+        def start(target):
+            if target in SHARDS:
+                return cleanup.enter_context(closing(Broker(shards=SHARDS[target]))).start()
+            return cleanup.enter_context(closing(Cluster())).start().nodes[1]
+
+        yield cache(start)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def target(request, broker_with):
-    broker = broker_with(request.param)
+def target(request, broker_for):
+    broker = broker_for(request.param)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AMQP_URL", broker.amqp_url())
-        if request.param in SHARDS["operations"].values():
+        if request.param in TARGETS["operations"]:
             patch.setenv("MANAGEMENT_URL", broker.management_url)
             patch.setenv("PROMETHEUS_URL", broker.prometheus_url)
         yield

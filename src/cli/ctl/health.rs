@@ -12,6 +12,8 @@ use super::failure::{Result, Status};
 use super::output::{Output, Style, items, text};
 use super::session::Session;
 
+const QUEUES_NAMED: usize = 10;
+
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
 pub enum Verb {
@@ -20,8 +22,9 @@ pub enum Verb {
     /// Check that the broker has finished starting
     #[command(aliases = ["is_running", "node_health_check"])]
     CheckRunning,
-    /// Check that no memory or disk alarm is in effect
-    #[command(alias = "check_alarms")]
+    /// Check that no node has a memory or disk alarm
+    CheckAlarms,
+    /// Check that this node has no memory or disk alarm
     CheckLocalAlarms,
     /// Check that every listener accepts a connection
     CheckPortConnectivity {
@@ -44,8 +47,9 @@ pub enum Verb {
         unit: String,
     },
     /// Check that stopping this node would cost no quorum queue its majority
-    #[command(alias = "await_online_quorum_plus_one")]
     CheckIfNodeIsQuorumCritical,
+    /// Wait until that is so, by default for 120 seconds
+    AwaitOnlineQuorumPlusOne,
     /// List the alarms in effect
     Alarms,
     /// List the listeners
@@ -59,14 +63,14 @@ impl Verb {
             // The cheapest request there is, since a probe may ask every second.
             Verb::Ping => ctl.get(&["whoami"]).map(|_| Output::sentence("Ping succeeded")),
             Verb::CheckRunning => passed(format!("Node {} is fully booted and running", ctl.node_name()?)),
+            Verb::CheckAlarms => {
+                refuse_alarms(&all_alarms(ctl)?)?;
+                passed(format!("Node {} reported no alarms, local or clusterwide", ctl.node_name()?))
+            }
             Verb::CheckLocalAlarms => {
                 let node = ctl.node()?;
-                match alarms(&node).iter().map(alarm_line).collect::<Vec<_>>() {
-                    lines if lines.is_empty() => {
-                        passed(format!("Node {} reported no local alarms", text(&node["name"])))
-                    }
-                    lines => Err(Status::Unavailable.because(lines.join("; "))),
-                }
+                refuse_alarms(&alarms(&node))?;
+                passed(format!("Node {} reported no local alarms", text(&node["name"])))
             }
             Verb::CheckPortConnectivity { address } => {
                 let ports = connect_to_all(&listeners(&ctl.get(&["overview"])?), address.or(ctl.client.remote_host()))?;
@@ -79,13 +83,10 @@ impl Verb {
                 passed(format!("Node {} reported all vhosts as running", ctl.node_name()?))
             }
             Verb::CheckCertificateExpiration { within, unit } => passed(check_certificates(ctl, within, &unit)?),
-            Verb::CheckIfNodeIsQuorumCritical => {
-                ctl.get(&["health", "checks", "node-is-quorum-critical"])?;
-                passed(format!("Node {} reported no queues with minimum quorum", ctl.node_name()?))
-            }
+            Verb::CheckIfNodeIsQuorumCritical => passed(check_quorums(ctl)?),
+            Verb::AwaitOnlineQuorumPlusOne => passed(ctl.persist(Duration::from_secs(120), || check_quorums(ctl))?),
             Verb::Alarms => {
-                let node = ctl.node()?;
-                let (name, alarms) = (text(&node["name"]), alarms(&node));
+                let (name, alarms) = (ctl.node_name()?, all_alarms(ctl)?);
                 let none = format!("Node {name} reported no alarms, local or clusterwide");
                 let lines = if alarms.is_empty() { vec![none] } else { alarms.iter().map(alarm_line).collect() };
                 Ok(Output::Report { lines, json: json!({ "result": "ok", "node": name, "alarms": alarms }) })
@@ -106,6 +107,15 @@ pub fn alarms(node: &Value) -> Vec<Value> {
     raised
         .map(|(_, resource)| json!({ "type": "resource_limit", "resource": resource, "node": node["name"] }))
         .collect()
+}
+
+fn all_alarms(ctl: &Session) -> Result<Vec<Value>> {
+    Ok(items(&ctl.get(&["nodes"])?).iter().flat_map(alarms).collect())
+}
+
+fn refuse_alarms(alarms: &[Value]) -> Result<()> {
+    let lines: Vec<_> = alarms.iter().map(alarm_line).collect();
+    if lines.is_empty() { Ok(()) } else { Err(Status::Unavailable.because(lines.join("; "))) }
 }
 
 pub fn alarm_line(alarm: &Value) -> String {
@@ -182,6 +192,17 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
         outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, Duration::from_secs(5)));
     }
     outcome
+}
+
+fn check_quorums(ctl: &Session) -> Result<String> {
+    let response = ctl.send_raw(Request::new(Method::GET, &["health", "checks", "node-is-quorum-critical"]))?;
+    let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+    let named = items(&answer["queues"]).iter().take(QUEUES_NAMED).map(|queue| text(&queue["readable_name"]));
+    match (response.json(), named.collect::<Vec<_>>()) {
+        (Ok(_), _) => Ok(format!("Node {} reported no queues with minimum quorum", ctl.node_name()?)),
+        (Err(failure), named) if named.is_empty() => Err(failure),
+        (Err(failure), named) => Err(failure.status.because(format!("{}, such as {}", failure.text, named.join(", ")))),
+    }
 }
 
 fn check_certificates(ctl: &Session, within: u32, unit: &str) -> Result<String> {

@@ -2,6 +2,7 @@
 
 use clap::builder::PossibleValuesParser;
 use hyper::Method;
+use serde_json::Value;
 
 use super::client::Request;
 use super::failure::Result;
@@ -17,9 +18,15 @@ pub enum Verb {
     ListQueues {
         #[arg(value_parser = QUEUES.names(), value_delimiter = ',', default_values = ["name", "messages"])]
         columns: Vec<String>,
-        // On one node, every queue is local and online.
-        #[arg(long, alias = "local", hide = true)]
+        /// Only those that can be used
+        #[arg(long, group = "which")]
         online: bool,
+        /// Only those that lack their node or their majority
+        #[arg(long, group = "which")]
+        offline: bool,
+        /// Only those that this node runs
+        #[arg(long, group = "which")]
+        local: bool,
     },
     /// List a vhost's exchanges
     ListExchanges {
@@ -61,6 +68,13 @@ pub enum Verb {
 impl Verb {
     pub fn run(self, ctl: &Session) -> Result<Output> {
         match self {
+            Verb::ListQueues { columns, local: true, .. } => {
+                let node = ctl.node_name()?;
+                QUEUES.list_some(ctl, &columns, Some("node"), |queue| queue["node"] == node)
+            }
+            Verb::ListQueues { columns, online, offline, .. } if online || offline => {
+                QUEUES.list_some(ctl, &columns, Some("state"), |queue| (queue["state"] == "running") == online)
+            }
             Verb::ListQueues { columns, .. } => QUEUES.list(ctl, &columns),
             Verb::ListExchanges { columns } => EXCHANGES.list(ctl, &columns),
             Verb::ListBindings { columns } => BINDINGS.list(ctl, &columns),
@@ -99,7 +113,7 @@ const QUEUES: Listing = Listing {
             messages_unacknowledged messages_persistent messages_ram messages_ready_ram messages_unacknowledged_ram \
             message_bytes message_bytes_ready message_bytes_unacknowledged message_bytes_persistent message_bytes_ram \
             head_message_timestamp consumers consumer_capacity consumer_utilisation exclusive_consumer_tag \
-            single_active_consumer_tag memory leader",
+            single_active_consumer_tag memory leader node",
 };
 
 const EXCHANGES: Listing = Listing {
@@ -151,7 +165,7 @@ const CONNECTIONS: Listing = Listing {
     ],
     plain: "name vhost host port channels protocol auth_mechanism timeout frame_max channel_max connected_at recv_oct \
             recv_cnt send_oct send_cnt send_pend ssl ssl_protocol ssl_key_exchange ssl_cipher ssl_hash \
-            peer_cert_subject peer_cert_issuer peer_cert_validity",
+            peer_cert_subject peer_cert_issuer peer_cert_validity node",
 };
 
 const CHANNELS: Listing = Listing {
@@ -165,7 +179,7 @@ const CHANNELS: Listing = Listing {
         column("connection").from("connection_details.name"),
     ],
     plain: "name number vhost state transactional confirm messages_unconfirmed messages_uncommitted acks_uncommitted \
-            prefetch_count global_prefetch_count",
+            prefetch_count global_prefetch_count node",
 };
 
 const VHOSTS: Listing = Listing {
@@ -196,16 +210,28 @@ impl Listing {
     }
 
     fn list(&self, ctl: &Session, names: &[String]) -> Result<Output> {
+        self.list_some(ctl, names, None, |_| true)
+    }
+
+    /// `is_kept` may look at the field `judged`.
+    fn list_some(
+        &self,
+        ctl: &Session,
+        names: &[String],
+        judged: Option<&str>,
+        is_kept: impl Fn(&Value) -> bool,
+    ) -> Result<Output> {
         let columns: Vec<Column> = names.iter().filter_map(|name| self.all().find(|each| each.name == name)).collect();
-        let fields: Vec<&str> = columns.iter().map(Column::top_field).collect();
+        let fields: Vec<&str> = judged.into_iter().chain(columns.iter().map(|column| column.top_field())).collect();
         let get = |path: &[&str]| ctl.send(Request::new(Method::GET, path).query("columns", fields.join(",")));
-        let list = if self.is_per_vhost {
+        let mut list = if self.is_per_vhost {
             ctl.banner(format!("Listing {} for vhost {}", self.route, ctl.vhost()));
             ctl.in_vhost(get(&[self.route, ctl.vhost()]))?
         } else {
             ctl.banner(format!("Listing {}", self.route.replace('-', " ")));
             get(&[self.route])?
         };
+        list.as_array_mut().into_iter().for_each(|list| list.retain(&is_kept));
         Ok(Output::table(&list, &columns))
     }
 }

@@ -2,6 +2,7 @@
 //! management API, and never opens the broker's data.
 
 mod client;
+mod cluster;
 mod definitions;
 mod failure;
 mod health;
@@ -84,7 +85,7 @@ struct Flags {
     #[arg(long, global = true, env = "LEPUS_CACERT", value_name = "FILE")]
     cacert: Option<PathBuf>,
 
-    /// The node that is meant; a NAME@HOST on another host than the broker's is refused
+    /// The node that is meant; another node of the cluster, or one on another host, is refused
     #[arg(short, long, global = true)]
     node: Option<String>,
 
@@ -104,6 +105,8 @@ struct Flags {
 enum Verb {
     #[command(flatten)]
     Node(node::Verb),
+    #[command(flatten)]
+    Cluster(cluster::Verb),
     #[command(flatten)]
     Health(health::Verb),
     #[command(flatten)]
@@ -128,6 +131,7 @@ pub fn run(Args { verb, flags }: Args) -> ExitCode {
     let session = Session::new(flags);
     let result = session.check_node_flag().and_then(|()| match verb {
         Verb::Node(verb) => verb.run(&session),
+        Verb::Cluster(verb) => verb.run(&session),
         Verb::Health(verb) => verb.run(&session),
         Verb::Lists(verb) => verb.run(&session),
         Verb::Queues(verb) => verb.run(&session),

@@ -1,7 +1,7 @@
 //! Verbs about the broker's process: its status, its start and stop, its limits and its maintenance.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::PidfdFlags;
@@ -50,7 +50,7 @@ pub enum Verb {
         #[arg(hide = true)]
         pid_file: Option<PathBuf>,
     },
-    /// Close all AMQP connections and refuse new ones, for maintenance
+    /// Close all AMQP connections, refuse new ones and pass on the lead of quorum queues, for maintenance
     Drain,
     /// Take connections again after a drain
     Revive,
@@ -81,7 +81,7 @@ impl Verb {
             Verb::ClusterStatus => cluster_status(ctl),
             Verb::Version => Ok(Output::sentence(RABBITMQ_VERSION)),
             Verb::ServerVersion => Ok(Output::sentence(text(&ctl.get(&["overview"])?["rabbitmq_version"]))),
-            Verb::AwaitStartup { .. } => await_startup(ctl),
+            Verb::AwaitStartup { .. } => ctl.persist(Duration::from_secs(10), || ctl.get(&["whoami"])).map(done),
             Verb::Stop { .. } => stop(ctl),
             Verb::Drain => {
                 ctl.put(&["node", "maintenance"], json!({}))?;
@@ -133,18 +133,6 @@ fn relative(number: &str, most: f64) -> Result<Value> {
     let factor = number.parse().ok().filter(|factor| (0.0..=most).contains(factor));
     let factor: f64 = factor.ok_or_else(|| Status::BadData.because(format!("{number} is not from 0 to {most}")))?;
     Ok(json!({ "relative": factor }))
-}
-
-fn await_startup(ctl: &Session) -> Result<Output> {
-    let deadline = Instant::now() + ctl.timeout_or(Duration::from_secs(10));
-    loop {
-        match ctl.get(&["whoami"]) {
-            Err(failure) if failure.status == Status::Unavailable && Instant::now() < deadline => {
-                std::thread::sleep(Duration::from_millis(50));
-            }
-            answer => return answer.map(done),
-        }
-    }
 }
 
 /// Returns once the data directory is free, so that a script can copy it or start another broker on it.
@@ -231,17 +219,22 @@ fn cluster_status(ctl: &Session) -> Result<Output> {
     let all: Vec<String> = items(&nodes).iter().map(name).collect();
     let running: Vec<String> = items(&nodes).iter().filter(|node| node["running"] == true).map(name).collect();
     let alarms: Vec<Value> = items(&nodes).iter().flat_map(health::alarms).collect();
+    let drained: Vec<String> = items(&nodes).iter().filter(|node| node["being_drained"] == true).map(name).collect();
+    let down: Vec<String> = all.iter().filter(|node| !running.contains(node)).cloned().collect();
     let json = json!({
         "cluster_name": overview["cluster_name"],
         "disk_nodes": all,
         "running_nodes": running,
         "alarms": alarms,
         "partitions": {},
+        "drained_nodes": drained,
     });
     let lines = sections([
         ("Basics", vec![format!("Cluster name: {}", text(&overview["cluster_name"]))]),
         ("Disk Nodes", all),
         ("Running Nodes", running),
+        ("Nodes Out of Reach", down),
+        ("Nodes Under Maintenance", drained),
         ("Alarms", alarms.iter().map(health::alarm_line).collect()),
     ]);
     Ok(Output::Report { lines, json })

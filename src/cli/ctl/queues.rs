@@ -26,11 +26,6 @@ pub enum Verb {
     },
     /// Show a quorum queue's members
     QuorumStatus { queue: String },
-    /// Spread the leaders of queues over the nodes
-    Rebalance {
-        #[arg(value_parser = ["all", "classic", "quorum", "stream"], default_value = "all")]
-        kind: String,
-    },
     /// Close a connection, by the name that `list_connections name` gives
     CloseConnection { name: String, reason: String },
     /// Close the connections to a vhost
@@ -57,10 +52,6 @@ impl Verb {
             }
             Verb::DeleteQueue { queue, if_empty, if_unused } => delete(ctl, &queue, if_empty, if_unused),
             Verb::QuorumStatus { queue } => quorum_status(ctl, &queue),
-            Verb::Rebalance { .. } => {
-                ctl.banner("Re-balancing leaders of queues");
-                Ok(Output::sentence(format!("Nothing to move: {} is the only node", ctl.node_name()?)))
-            }
             Verb::CloseConnection { name, reason } => {
                 ctl.banner(format!("Closing connection {name}, reason: {reason}"));
                 close(ctl, &name, &reason).or_missing(Status::Unavailable, format!("connection '{name}'")).map(done)

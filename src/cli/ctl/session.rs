@@ -1,7 +1,7 @@
 //! One run of `lepus ctl`: the broker it talks to, and the flags that every verb obeys.
 
 use std::str::FromStr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hyper::Method;
 use serde_json::Value;
@@ -10,7 +10,7 @@ use super::Flags;
 use super::client::{Client, Request, Response};
 use super::failure::{NotFound, Result, Status};
 use super::output::{Formatter, Output, items, one_line, text};
-use crate::config::Environment;
+use crate::config::{Environment, NodeName};
 
 /// Long enough to be for ever, and short enough to add to a clock.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -56,6 +56,19 @@ impl Session {
         self.flags.timeout.map_or(default, |Timeout(timeout)| timeout)
     }
 
+    /// Tries again for as long as the broker is unavailable, until the timeout.
+    pub fn persist<T>(&self, default_timeout: Duration, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        let deadline = Instant::now() + self.timeout_or(default_timeout);
+        loop {
+            match attempt() {
+                Err(failure) if failure.status == Status::Unavailable && Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(50));
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Says what is about to be done, unless a script is reading.
     pub fn banner(&self, what: impl AsRef<str>) {
         if !self.flags.quiet && !self.flags.silent && self.flags.formatter.is_for_people() {
@@ -73,7 +86,8 @@ impl Session {
 
     /// `rabbitmqctl -n rabbit@elsewhere stop` must not stop the broker here.
     pub fn check_node_flag(&self) -> Result<()> {
-        let short_host = |node: &str| Some(node.split_once('@')?.1.split('.').next()?.to_ascii_lowercase());
+        self.flags.node.iter().try_for_each(|meant| self.refuse_other_member(meant))?;
+        let short_host = |node: &str| Some(node.split_once('@')?.1.split(['.', ':']).next()?.to_ascii_lowercase());
         let Some((meant, host)) = self.flags.node.as_ref().and_then(|node| Some((node, short_host(node)?))) else {
             return Ok(());
         };
@@ -85,6 +99,21 @@ impl Session {
         match self.node_name()? {
             name if short_host(&name) == Some(host) => Ok(()),
             name => Err(Status::Unavailable.because(format!("this broker is {name}; use --url to reach {meant}"))),
+        }
+    }
+
+    /// The nodes of a cluster may share a host.
+    fn refuse_other_member(&self, meant: &str) -> Result<()> {
+        let Ok(nodes) = self.get(&["nodes"]) else { return Ok(()) };
+        let exact = meant.parse::<NodeName>().map(|name| name.to_string()).unwrap_or_default();
+        let names = items(&nodes).iter().map(|node| text(&node["name"]));
+        let fitting: Vec<_> = names.filter(|name| *name == exact || name.split('@').next() == Some(meant)).collect();
+        match self.node_name()? {
+            name if fitting.is_empty() || fitting.contains(&name.as_str()) => Ok(()),
+            name => {
+                Err(Status::Unavailable
+                    .because(format!("this broker is {name}; use --data-dir or --url to reach {meant}")))
+            }
         }
     }
 

@@ -16,7 +16,7 @@ pub async fn show(call: Call) -> Reply {
 }
 
 pub async fn close(call: Call) -> Reply {
-    call.close_connection(&named(&call, call.part("name")).await?, &reason(&call))?;
+    call.close_connection(&named(&call, call.part("name")).await?, &reason(&call)).await?;
     call::no_content()
 }
 
@@ -25,7 +25,7 @@ pub async fn close_all_of_user(call: Call) -> Reply {
         call.caller.require(Rank::Administrator)?;
     }
     for connection in scope(&call).await? {
-        call.close_connection(&connection, &reason(&call))?;
+        call.close_connection(&connection, &reason(&call)).await?;
     }
     call::no_content()
 }

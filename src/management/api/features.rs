@@ -50,8 +50,3 @@ pub async fn enable(call: Call) -> Reply {
 pub async fn none(call: Call) -> Reply {
     call.list::<Value>([])
 }
-
-/// A single node leads all its queues, so they are balanced.
-pub async fn rebalance(_: Call) -> Reply {
-    call::no_content()
-}

@@ -6,22 +6,54 @@ use axum::response::IntoResponse;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::connection::Alarm;
+use crate::cluster::Member;
 use crate::management::call::{self, Call, Reply};
 use crate::management::commands::one_of;
+use crate::management::figures::counted;
+use crate::management::nodes::majority_of;
 
-/// For what cannot be wrong with a single node that answers, such as a stopped vhost or a quorum at risk.
+/// For what cannot be wrong with a node that answers, such as a stopped vhost.
 pub async fn passes(call: Call) -> Reply {
     call.scope()?;
     verdict(None, json!({}))
 }
 
-pub async fn alarms(call: Call) -> Reply {
-    let raised: Vec<_> = [(Alarm::Memory, "memory"), (Alarm::Disk, "disk space")]
-        .into_iter()
-        .filter(|&(alarm, _)| call.context.broker.resources.is_raised(alarm))
-        .map(|(_, resource)| json!({ "node": call.context.config().node_name, "resource": resource }))
-        .collect();
+pub async fn cluster_alarms(call: Call) -> Reply {
+    alarms(call.nodes.running())
+}
+
+pub async fn local_alarms(call: Call) -> Reply {
+    alarms([call.nodes.me()].into_iter())
+}
+
+/// Whether stopping this node would take the majority from a quorum queue, or from the cluster's definitions.
+pub async fn quorum_critical(call: Call) -> Reply {
+    let nodes = &call.nodes;
+    if nodes.is_lone() {
+        return verdict(None, json!({}));
+    }
+    let critical = call.queues_at_minimum_quorum().await;
+    let is_needed = nodes.running().count() <= majority_of(nodes.all().len());
+    let visible = critical.iter().filter(|queue| call.caller.may_enter(&queue.vhost)).map(|queue| {
+        let readable = format!("queue '{}' in vhost '{}'", queue.name, queue.vhost);
+        json!({ "name": queue.name, "virtual_host": queue.vhost, "readable_name": readable, "type": "quorum" })
+    });
+    let reason = match (critical.len() as u64, is_needed) {
+        (0, false) => return verdict(None, json!({})),
+        (0, true) => "without this node, the cluster would have no majority".into(),
+        (count, _) => format!("without this node, {} would have no majority", counted(count, "quorum queue")),
+    };
+    verdict(Some(&reason), json!({ "queues": Value::from_iter(visible) }))
+}
+
+fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
+    let of_node = |Member { name, vitals, .. }: &'a Member| {
+        let alarms = [(vitals.memory_alarm, "memory"), (vitals.disk_alarm, "disk space")].into_iter();
+        alarms
+            .filter(|&(is_raised, _)| is_raised)
+            .map(move |(_, resource)| json!({ "node": name, "resource": resource }))
+    };
+    let raised: Vec<_> = nodes.flat_map(of_node).collect();
     match raised.is_empty() {
         true => verdict(None, json!({})),
         false => verdict(Some("a resource alarm is blocking publishers"), json!({ "alarms": raised })),

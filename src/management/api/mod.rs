@@ -2,6 +2,7 @@
 //! caller may enter the vhost or touch the resource is decided by its [`Actor`](super::Actor).
 
 mod bindings;
+mod cluster;
 mod connections;
 mod definitions;
 mod exchanges;
@@ -88,14 +89,16 @@ fn for_all(table: Table) -> Table {
         .add(GET, &["channels", "vhosts/{vhost}/channels"], connections::channels)
         .add(GET, &["channels/{name}"], connections::channel)
         .add(GET, &["consumers", "consumers/{vhost}"], connections::consumers)
-        .add(GET, &["health/checks/alarms", "health/checks/local-alarms"], health::alarms)
+        .add(GET, &["health/checks/alarms"], health::cluster_alarms)
+        .add(GET, &["health/checks/local-alarms"], health::local_alarms)
+        .add(GET, &["health/checks/node-is-quorum-critical"], health::quorum_critical)
         .add(GET, &["health/checks/is-in-service"], health::in_service)
         .add(GET, &["health/checks/ready-to-serve-clients"], health::ready)
         .add(GET, &["health/checks/below-node-connection-limit"], health::below_connection_limit)
         .add(GET, &["health/checks/port-listener/{port}"], health::port_listener)
         .add(GET, &["health/checks/protocol-listener/{protocols}"], health::protocol_listener)
         .add(GET, &["health/checks/certificate-expiration/{count}/{unit}"], health::certificate_expiration)
-        .add(GET, &["health/checks/virtual-hosts", "health/checks/node-is-quorum-critical"], health::passes)
+        .add(GET, &["health/checks/virtual-hosts"], health::passes)
         .add(GET, &["health/checks/metadata-store/initialized", "healthchecks/node"], health::passes)
         .add(GET, &["aliveness-test/{vhost}"], health::passes)
 }
@@ -135,7 +138,13 @@ fn for_administrators(table: Table) -> Table {
         .add(POST, &["node/stop"], node::stop)
         .add(PUT, &["cluster-name"], features::rename_cluster)
         .add(PUT, &["feature-flags/{name}/enable"], features::enable)
-        .add(POST, &["rebalance/queues"], features::rebalance)
+        .add(POST, &["rebalance/queues"], cluster::rebalance)
+        .add(POST, &["node/join"], cluster::join)
+        .add(DELETE, &["nodes/{name}"], cluster::forget)
+        .add(POST, &["queues/quorum/{vhost}/{name}/replicas/add"], |call| cluster::set_replica(call, true))
+        .add(DELETE, &["queues/quorum/{vhost}/{name}/replicas/delete"], |call| cluster::set_replica(call, false))
+        .add(POST, &["queues/quorum/replicas/on/{node}/grow"], cluster::grow)
+        .add(DELETE, &["queues/quorum/replicas/on/{node}/shrink"], cluster::shrink)
         .add(GET, &["definitions", "definitions/{vhost}"], definitions::export)
         .add(POST, &["definitions", "definitions/{vhost}"], definitions::import)
         .add(PUT, &["vhosts/{name}"], vhosts::put)

@@ -1,12 +1,13 @@
-//! The overview, and the node: what it uses, and the few settings that can change while it runs.
+//! The overview, and the nodes: what each uses, and the few settings of this one that can change while it runs.
 
 use std::fs;
 
 use serde_json::{Value, json};
 
 use crate::catalog::{Exchange, queue_type_name};
+use crate::cluster::Member;
 use crate::config::{DiskLimit, MemoryWatermark};
-use crate::connection::{Alarm, RABBITMQ_VERSION};
+use crate::connection::RABBITMQ_VERSION;
 use crate::management::call::{self, Call, Reply};
 use crate::management::document::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
@@ -15,7 +16,6 @@ use crate::message::Meta;
 
 /// Tools insist on a version of Erlang, and some parse it. This is no real one.
 const NO_ERLANG: &str = "0.0.0";
-const LEPUS: &str = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
 
 /// The parts of an Erlang node's memory. Clients need them all, and a Lepus node has nothing in these.
 const ERLANG_MEMORY: &str = "allocated_unused atom code connection_channels connection_other connection_readers \
@@ -26,8 +26,6 @@ const ERLANG_MEMORY: &str = "allocated_unused atom code connection_channels conn
 /// With the numbers of connections and channels that the caller may see.
 struct Overview(u64, u64);
 
-struct Node;
-
 impl Document for Overview {
     fn name(&self) -> &str {
         "overview"
@@ -35,7 +33,7 @@ impl Document for Overview {
 
     fn describe(&self, actor: &Actor, fields: &mut Fields) {
         let (context, config) = (&actor.context, actor.context.config());
-        describe_versions(fields);
+        describe_versions(env!("CARGO_PKG_VERSION"), fields);
         fields.put("product_name", "RabbitMQ");
         fields.put("product_version", RABBITMQ_VERSION);
         fields.put("management_version", RABBITMQ_VERSION);
@@ -71,66 +69,75 @@ impl Document for Overview {
     }
 }
 
-impl Document for Node {
+impl Document for Member {
     fn name(&self) -> &str {
-        "node"
+        &self.name
     }
 
     fn describe(&self, actor: &Actor, fields: &mut Fields) {
-        let (broker, config) = (&actor.context.broker, actor.context.config());
-        let resources = &broker.resources;
-        describe_versions(fields);
-        fields.put("name", config.node_name.as_str());
+        fields.put("name", &*self.name);
         fields.put("type", "disc");
-        fields.put("running", true);
-        fields.put("being_drained", broker.is_drained());
+        fields.put("running", self.is_up);
+        if !self.is_up {
+            return;
+        }
+        let vitals = &self.vitals;
+        describe_versions(&vitals.version, fields);
+        fields.put("being_drained", vitals.is_drained);
         fields.put("partitions", json!([]));
         fields.put("enabled_plugins", json!([]));
-        fields.put("os_pid", std::process::id().to_string());
-        fields.put("uptime", broker.clock.uptime().as_millis() as u64);
-        fields.put("processors", broker.shard_meters.len());
-        fields.put("db_dir", config.data_dir.to_string_lossy());
-        fields.put("mem_used", resources.memory_used_bytes.get());
-        fields.put("mem_limit", resources.memory_limit_bytes.get());
-        fields.put("mem_alarm", resources.is_raised(Alarm::Memory));
-        fields.put("disk_free", resources.disk_free_bytes.get());
-        fields.put("disk_free_limit", resources.disk_limit_bytes.get());
-        fields.put("disk_free_alarm", resources.is_raised(Alarm::Disk));
-        let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        fields.put("fd_total", most_files.unwrap_or(u64::MAX).min(u32::MAX.into()));
-        fields.put_with("fd_used", || fs::read_dir("/proc/self/fd").map(Iterator::count).ok());
-        fields.put("sockets_used", broker.frontage.connections.taken());
-        actor.context.rates.describe_churn(broker, fields);
+        fields.put("os_pid", vitals.os_pid.to_string());
+        fields.put("uptime", vitals.uptime_millis);
+        fields.put("processors", vitals.shard_count);
+        fields.put("mem_used", vitals.memory_used_bytes);
+        fields.put("mem_limit", vitals.memory_limit_bytes);
+        fields.put("mem_alarm", vitals.memory_alarm);
+        fields.put("disk_free", vitals.disk_free_bytes);
+        fields.put("disk_free_limit", vitals.disk_limit_bytes);
+        fields.put("disk_free_alarm", vitals.disk_alarm);
+        fields.put("sockets_used", vitals.connection_count);
+        if self.id == actor.nodes.me().id {
+            let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+            fields.put("db_dir", actor.context.config().data_dir.to_string_lossy());
+            fields.put("fd_total", most_files.unwrap_or(u64::MAX).min(u32::MAX.into()));
+            fields.put_with("fd_used", || fs::read_dir("/proc/self/fd").map(Iterator::count).ok());
+            actor.context.rates.describe_churn(&actor.context.broker, fields);
+        }
     }
 }
 
-fn describe_versions(fields: &mut Fields) {
-    fields.put("lepus_version", env!("CARGO_PKG_VERSION"));
+fn describe_versions(version: &str, fields: &mut Fields) {
+    fields.put("lepus_version", version);
     fields.put("rabbitmq_version", RABBITMQ_VERSION);
     fields.put("erlang_version", NO_ERLANG);
-    fields.put("erlang_full_version", format!("none: this is {LEPUS}"));
+    fields.put("erlang_full_version", format!("none: this is Lepus {version}"));
     fields.put("rates_mode", "basic");
 }
 
 pub async fn overview(call: Call) -> Reply {
-    let frontage = &call.context.broker.frontage;
-    let (connections, channels) = match call.caller.user().filter(|_| !call.caller.is(Rank::Monitoring)) {
-        Some(user) => (&user.connections, &user.channels),
-        None => (&frontage.connections, &frontage.channels),
+    let overview = match call.caller.user().filter(|_| !call.caller.is(Rank::Monitoring)) {
+        Some(user) if call.nodes.is_lone() => Overview(user.connections.taken(), user.channels.taken()),
+        Some(_) => {
+            let own = call.connections().await;
+            Overview(own.len() as u64, own.iter().map(|connection| connection.report.channels.len() as u64).sum())
+        }
+        None => call.nodes.running().fold(Overview(0, 0), |Overview(connections, channels), node| {
+            Overview(connections + node.vitals.connection_count, channels + node.vitals.channel_count)
+        }),
     };
-    call.show(Some(Overview(connections.taken(), channels.taken())))
+    call.show(Some(overview))
 }
 
 pub async fn list(call: Call) -> Reply {
-    call.list([Node])
+    call.list(call.nodes.all().to_vec())
 }
 
 pub async fn show(call: Call) -> Reply {
-    call.show(Some(named(&call)?))
+    call.show(Some(named(&call)?.clone()))
 }
 
 pub async fn memory(call: Call) -> Reply {
-    named(&call)?;
+    require_this_node(&call)?;
     let broker = &call.context.broker;
     let resident = broker.resources.memory_used_bytes.get();
     let bodies: u64 = broker.log_meters.iter().map(|log| log.cache_bytes.get()).sum();
@@ -145,7 +152,7 @@ pub async fn memory(call: Call) -> Reply {
 }
 
 pub async fn logins(call: Call) -> Reply {
-    named(&call)?;
+    require_this_node(&call)?;
     let churn = &call.context.broker.frontage.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     call.list([json!({
@@ -171,6 +178,9 @@ pub async fn set_disk_limit(call: Call) -> Reply {
 
 pub async fn drain(call: Call, is_drained: bool) -> Reply {
     call.context.broker.set_drained(is_drained);
+    if is_drained {
+        call.give_up_leads().await;
+    }
     call::no_content()
 }
 
@@ -182,8 +192,15 @@ pub async fn stop(call: Call) -> Reply {
     call::no_content()
 }
 
-fn named(call: &Call) -> Result<Node> {
-    (call.part("name") == call.context.config().node_name).then_some(Node).ok_or_else(Error::not_found)
+fn named(call: &Call) -> Result<&Member> {
+    call.nodes.all().iter().find(|node| *node.name == *call.part("name")).ok_or_else(Error::not_found)
+}
+
+fn require_this_node(call: &Call) -> Result<()> {
+    match named(call)? {
+        node if node.id == call.nodes.me().id => Ok(()),
+        node => Err(Error::bad_request(format!("only node '{}' itself knows that: ask its own API", node.name))),
+    }
 }
 
 fn limit<T>(call: &Call, max_share: f64, absolute: fn(u64) -> T, relative: fn(f64) -> T) -> Result<T> {

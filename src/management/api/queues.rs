@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use serde_json::Value;
+
 use super::connections::with_consumers;
 use crate::catalog::{QueueDef, queue_type_name};
+use crate::cluster::Member;
 use crate::connection::ConsumerReport;
 use crate::management::call::{self, Call, Reply};
 use crate::management::clients::Consumer;
@@ -20,7 +23,8 @@ impl Document for Arc<QueueDef> {
     }
 
     fn describe(&self, actor: &Actor, fields: &mut Fields) {
-        let node = actor.context.config().node_name.as_str();
+        let nodes = &actor.nodes;
+        let (server, name) = (nodes.server(self), |node: &Member| Value::from(&*node.name));
         fields.put("name", &*self.name);
         fields.put("vhost", &*self.vhost);
         fields.put("type", queue_type_name(self.settings.kind));
@@ -28,15 +32,15 @@ impl Document for Arc<QueueDef> {
         fields.put("auto_delete", self.settings.auto_delete);
         fields.put("exclusive", self.owner.is_some());
         fields.put_with("arguments", || from_table(&self.arguments));
-        fields.put("node", node);
-        fields.put("state", "running");
+        fields.put_with("node", || server.or_else(|| nodes.holders(self).next()).map(name));
+        fields.put("state", nodes.availability(self).name());
         fields.put("policy", self.policy.as_ref().map(|policy| &*policy.spec.name));
         fields.put("operator_policy", self.operator_policy.as_ref().map(|policy| &*policy.spec.name));
         fields.put_with("effective_policy_definition", || from_table(&self.effective_policy()));
         if self.settings.kind == QueueKind::Quorum {
-            fields.put("leader", node);
-            fields.put("members", [node]);
-            fields.put("online", [node]);
+            fields.put_with("leader", || server.map(name));
+            fields.put_with("members", || Value::from_iter(nodes.holders(self).map(name)));
+            fields.put_with("online", || Value::from_iter(nodes.online_holders(self).map(name)));
         }
         if let Some(limit) = self.settings.delivery_limit {
             fields.put("delivery_limit", limit);

@@ -24,7 +24,9 @@ impl Document for Vhost {
         fields.put("protected_from_deletion", self.protected);
         fields.put("tracing", false);
         fields.put_with("metadata", || entries::vhost_metadata(self));
-        fields.put_with("cluster_state", || json!({ &actor.context.config().node_name: "running" }));
+        let states =
+            actor.nodes.all().iter().map(|node| (&*node.name, if node.is_up { "running" } else { "nodedown" }));
+        fields.put_with("cluster_state", || serde_json::Value::from_iter(states));
         let trend = actor.context.rates.of_vhosts([self]);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);

@@ -68,7 +68,7 @@ impl Console {
         let catalog = self.context.broker.catalog.snapshot();
         let mut response = match self.sessions.resume(&head.headers, &catalog, &self.context.config().auth, peer) {
             Some((session, caller)) => {
-                let actor = Actor { context: self.context.clone(), catalog, caller };
+                let actor = Actor::new(self.context.clone(), catalog, caller);
                 let visit = Visit::new(actor, self.api.clone(), route, &head.uri, session.form_token.clone());
                 self.attend(visit, &session, &head, body).await
             }

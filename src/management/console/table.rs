@@ -37,6 +37,10 @@ impl Column {
     /// It is shown only where there is more than one.
     pub const VHOST: Self = Self::text("Vhost", "vhost", |_, row| html! { (text(&row["vhost"])) }).minor();
 
+    /// It is shown only in a cluster.
+    pub const NODE: Self =
+        Self::text("Node", "node", |visit, row| html! { @if !visit.nodes.is_lone() { (text(&row["node"])) } }).minor();
+
     pub const fn text(title: &'static str, field: &'static str, cell: Cell) -> Self {
         Self { title, field, cell, is_number: false, is_minor: false }
     }

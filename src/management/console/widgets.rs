@@ -71,7 +71,7 @@ pub fn badges(labels: &[(bool, &str)]) -> Markup {
 pub fn state(value: &Value) -> Markup {
     let tone = match text(value) {
         "running" | "up" | "single_active" => "good",
-        "blocked" | "closing" => "bad",
+        "blocked" | "closing" | "down" | "minority" => "bad",
         _ => "warn",
     };
     html! { span.badge.(tone) { (text(value).replace('_', " ")) } }

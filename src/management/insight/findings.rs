@@ -12,6 +12,7 @@ use crate::catalog::{Destination, QueueDef, Vhost};
 use crate::connection::Alarm;
 use crate::management::Actor;
 use crate::management::document::{Document, Fields};
+use crate::management::nodes::Availability;
 use crate::message::{Counter, Name, QueueKind};
 
 pub struct Finding {
@@ -61,15 +62,30 @@ impl Actor {
 
     fn examine_node(&self, watch: &Watch, findings: &mut Vec<Finding>) {
         let (broker, config) = (&self.context.broker, self.context.config());
-        let alarms = [Alarm::Memory, Alarm::Disk].into_iter().filter(|&alarm| broker.resources.is_raised(alarm));
+        for node in self.nodes.all() {
+            let symptoms = [
+                (!node.is_up).then_some(Symptom::NodeDown),
+                node.vitals.memory_alarm.then_some(Symptom::PublishersBlocked(Alarm::Memory)),
+                node.vitals.disk_alarm.then_some(Symptom::PublishersBlocked(Alarm::Disk)),
+            ];
+            let finding = |symptom| Finding { vhost: None, name: node.name.clone(), symptom };
+            findings.extend(symptoms.into_iter().flatten().map(finding));
+        }
         let open = broker.frontage.connections.taken();
         let churn = Symptom::of_churn(watch.closed_connections(broker), open, config.api.sample_interval);
-        let symptoms = alarms.map(Symptom::PublishersBlocked).chain(churn);
-        findings.extend(symptoms.map(|symptom| Finding {
-            vhost: None,
-            name: config.node_name.as_str().into(),
-            symptom,
-        }));
+        findings.extend(churn.map(|symptom| Finding { vhost: None, name: self.nodes.me().name.clone(), symptom }));
+    }
+
+    fn outage(&self, queue: &QueueDef) -> Option<Symptom> {
+        let nodes = &self.nodes;
+        match nodes.availability(queue) {
+            Availability::Running => None,
+            Availability::Down => Some(Symptom::QueueDown { node: nodes.server(queue)?.name.clone() }),
+            Availability::Minority => Some(Symptom::NoMajority {
+                online: nodes.online_holders(queue).count(),
+                replicas: nodes.holders(queue).count(),
+            }),
+        }
     }
 
     fn examine_queues<'a>(
@@ -82,6 +98,11 @@ impl Actor {
         let now = self.context.broker.now();
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
+            let finding = |symptom| Finding { vhost: Some(vhost.name.clone()), name: queue.name.clone(), symptom };
+            if let Some(outage) = self.outage(queue) {
+                findings.push(finding(outage));
+                continue;
+            }
             let (meters, settings) = (&queue.meters, &queue.settings);
             if meters.ready.get() + meters.unacked.get() + meters.delayed.get() == 0 {
                 continue;
@@ -100,7 +121,6 @@ impl Actor {
                     _ => settings.max_priority > 0,
                 },
             };
-            let finding = |symptom| Finding { vhost: Some(vhost.name.clone()), name: queue.name.clone(), symptom };
             findings.extend(evidence.symptoms().map(finding));
         }
     }

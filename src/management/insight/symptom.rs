@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::watch::{Counts, LONG_STEPS, STEPS, Window};
 use crate::connection::Alarm;
 use crate::management::figures::{amount, counted, span};
+use crate::message::Name;
 
 /// Fewer messages than this make no trend.
 const LEAST_COUNT: u64 = 10;
@@ -12,6 +13,9 @@ const LEAST_CLOSED_CONNECTIONS: u64 = 30;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Symptom {
+    NodeDown,
+    NoMajority { online: usize, replicas: usize },
+    QueueDown { node: Name },
     PublishersBlocked(Alarm),
     RedeliveryLoop { redelivered: u64, within: Duration },
     UnackedStuck { unacked: u64, held_for: Duration },
@@ -126,21 +130,36 @@ impl Symptom {
     /// Its place in a list, the most pressing first, and its name in the API.
     pub fn kind(&self) -> (u8, &'static str) {
         match self {
-            Self::PublishersBlocked(_) => (0, "publishers_blocked"),
-            Self::RedeliveryLoop { .. } => (1, "redelivery_loop"),
-            Self::UnackedStuck { .. } => (2, "unacked_stuck"),
-            Self::BacklogGrowing { .. } => (3, "backlog_growing"),
-            Self::NoConsumers { .. } => (4, "no_consumers"),
-            Self::UnroutableMessages { .. } => (5, "unroutable_messages"),
-            Self::DeadLettersWaiting { .. } => (6, "dead_letters_waiting"),
-            Self::PriorityDefeatedByPrefetch { .. } => (7, "priority_defeated_by_prefetch"),
-            Self::ConnectionChurn { .. } => (8, "connection_churn"),
+            Self::NodeDown => (0, "node_down"),
+            Self::NoMajority { .. } => (1, "no_majority"),
+            Self::QueueDown { .. } => (2, "queue_down"),
+            Self::PublishersBlocked(_) => (3, "publishers_blocked"),
+            Self::RedeliveryLoop { .. } => (4, "redelivery_loop"),
+            Self::UnackedStuck { .. } => (5, "unacked_stuck"),
+            Self::BacklogGrowing { .. } => (6, "backlog_growing"),
+            Self::NoConsumers { .. } => (7, "no_consumers"),
+            Self::UnroutableMessages { .. } => (8, "unroutable_messages"),
+            Self::DeadLettersWaiting { .. } => (9, "dead_letters_waiting"),
+            Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
+            Self::ConnectionChurn { .. } => (11, "connection_churn"),
         }
     }
 
     /// What is wrong with the queue, exchange or node called `name`, and the next step.
     pub fn describe(&self, name: &str) -> String {
         match *self {
+            Self::NodeDown => format!(
+                "Node '{name}' is stopped or out of reach. Start it, or mend the network. If it is gone for good, \
+                 start an empty node under its name, or remove it with forget_cluster_node."
+            ),
+            Self::NoMajority { online, replicas } => format!(
+                "Queue '{name}' has {online} of its {replicas} replicas within reach, so it confirms and delivers \
+                 nothing. Bring its nodes back, and it goes on by itself."
+            ),
+            Self::QueueDown { ref node } => format!(
+                "Queue '{name}' is on node '{node}', which is down, so publishes to it are nacked. Bring the node \
+                 back. Only a quorum queue can do without one."
+            ),
             Self::PublishersBlocked(Alarm::Memory) => "Publishers are blocked because memory use is above the \
                 watermark. Drain or purge the deepest queues, or raise vm_memory_high_watermark."
                 .into(),

@@ -23,7 +23,10 @@ pub fn publishes(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn delayed(scrape: &Scrape, page: &mut Page) {
-    page.levels(&scrape.exchanges().filter(|exchange| exchange.def.delay_queue.is_some()).collect(), &[DELAYED]);
+    let is_here = |exchange: &PlacedExchange| {
+        exchange.def.delay_queue.as_ref().is_some_and(|queue| scrape.nodes.runs_here(queue))
+    };
+    page.levels(&scrape.exchanges().filter(is_here).collect(), &[DELAYED]);
 }
 
 pub fn bindings(scrape: &Scrape, page: &mut Page) {

@@ -2,6 +2,7 @@
 //! show a message or a secret.
 
 mod clients;
+mod cluster;
 mod exchanges;
 mod node;
 mod page;
@@ -48,6 +49,7 @@ const FROM_METERS: &[Family] = &[
     ("exchange_metrics", exchanges::publishes),
     ("lepus_queue_metrics", queues::waits_and_deaths),
     ("lepus_exchange_metrics", exchanges::delayed),
+    ("lepus_cluster_metrics", cluster::all),
     ("lepus_shard_metrics", shards::load),
     ("lepus_log_metrics", shards::logs),
 ];

@@ -85,7 +85,7 @@ pub fn health(scrape: &Scrape, page: &mut Page) {
     for (name, help, level) in [
         ("rabbitmq_alarms_memory_used_watermark", "1 during a memory alarm", is_raised(Alarm::Memory)),
         ("rabbitmq_alarms_free_disk_space_watermark", "1 during a disk alarm", is_raised(Alarm::Disk)),
-        ("rabbitmq_unreachable_cluster_peers_count", "Peers out of reach, of which a single node has none", 0),
+        ("rabbitmq_unreachable_cluster_peers_count", "Nodes out of reach", scrape.nodes.down().count() as u64),
         ("rabbitmq_connections", "Open connections", broker.frontage.connections.taken()),
         ("rabbitmq_channels", "Open channels", broker.frontage.channels.taken()),
         ("rabbitmq_queues", "Queues", scrape.queues().len() as u64),

@@ -106,16 +106,19 @@ fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
 }
 
 fn info(scrape: &Scrape, page: &mut Page) {
-    struct Typed(Queue);
+    struct Typed(Queue, &'static str);
 
     impl Object for Typed {
         fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
-            self.0.labels().into_iter().chain([type_label(self.0.settings.kind), ("membership", "leader")])
+            self.0.labels().into_iter().chain([type_label(self.0.settings.kind), ("membership", self.1)])
         }
     }
 
     if !page.is_aggregated() {
-        let queues: Arc<[_]> = scrape.queues().iter().cloned().map(Typed).collect();
+        let typed =
+            |queue: &Queue| Typed(queue.clone(), if scrape.nodes.runs_here(queue) { "leader" } else { "follower" });
+        let queues: Arc<[_]> =
+            scrape.all_queues().filter(|queue| scrape.nodes.is_held_here(queue)).map(typed).collect();
         page.each(gauge("rabbitmq_queue_info", "A queue's type"), &queues, |_| Some(1));
     }
 }

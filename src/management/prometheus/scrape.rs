@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::page::Object;
 use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
 use crate::connection::{ChannelReport, ConnectionReport};
+use crate::management::nodes::Nodes;
 use crate::message::{DeadLetterStrategy, Name, QueueKind, Tally};
 use crate::shard::Broker;
 
@@ -15,6 +16,7 @@ pub type Queue = Arc<QueueDef>;
 pub struct Scrape<'a> {
     pub broker: &'a Broker,
     pub catalog: Arc<Catalog>,
+    pub nodes: Arc<Nodes>,
     /// `None` if the shards were not asked, or did not answer in time.
     pub clients: Option<Clients>,
     /// Empty for all.
@@ -48,8 +50,8 @@ pub struct PlacedExchange {
 
 impl<'a> Scrape<'a> {
     pub fn new(broker: &'a Broker, connections: Option<Vec<ConnectionReport>>, vhosts: &'a BTreeSet<String>) -> Self {
-        let catalog = broker.catalog.snapshot();
-        let mut scrape = Self { broker, catalog, clients: None, vhosts, queues: OnceCell::new() };
+        let (catalog, nodes) = (broker.catalog.snapshot(), Nodes::of(broker).into());
+        let mut scrape = Self { broker, catalog, nodes, clients: None, vhosts, queues: OnceCell::new() };
         scrape.clients =
             connections.map(|all| Clients::new(all.into_iter().filter(|each| scrape.covers(&each.login.vhost))));
         scrape
@@ -59,8 +61,13 @@ impl<'a> Scrape<'a> {
         self.catalog.vhosts().filter(|vhost| self.covers(&vhost.name))
     }
 
+    /// Those that run on this node, so that a sum over the nodes counts each once.
     pub fn queues(&self) -> &Arc<[Queue]> {
-        self.queues.get_or_init(|| self.vhosts().flat_map(Vhost::queues).cloned().collect())
+        self.queues.get_or_init(|| self.all_queues().filter(|queue| self.nodes.runs_here(queue)).cloned().collect())
+    }
+
+    pub fn all_queues(&self) -> impl Iterator<Item = &Queue> {
+        self.vhosts().flat_map(Vhost::queues)
     }
 
     pub fn exchanges(&self) -> impl Iterator<Item = PlacedExchange> {

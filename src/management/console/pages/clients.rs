@@ -21,11 +21,12 @@ const STATE: Column = Column::text("State", "state", |_, row| state(&row["state"
 const UNACKED: Column =
     Column::number("Unacked", "messages_unacknowledged", |_, row| count(&row["messages_unacknowledged"]));
 
-const CONNECTIONS: [Column; 8] = [
+const CONNECTIONS: [Column; 9] = [
     Column::text("Client", "name", |_, row| {
         html! { (client_link("connection", &row["name"])) small { (text(&row["user_provided_name"])) } }
     }),
     Column::VHOST,
+    Column::NODE,
     USER,
     STATE,
     Column::number("Channels", "channels", |_, row| count(&row["channels"])),
@@ -34,9 +35,10 @@ const CONNECTIONS: [Column; 8] = [
     Column::number("Connected", "connected_at", |_, row| moment(whole(&row["connected_at"]))).minor(),
 ];
 
-const CHANNELS: [Column; 9] = [
+const CHANNELS: [Column; 10] = [
     Column::text("Channel", "name", |_, row| html! { (client_link("channel", &row["name"])) " " (modes(row)) }),
     Column::VHOST,
+    Column::NODE,
     USER,
     STATE,
     Column::number("Consumers", "consumer_count", |_, row| count(&row["consumer_count"])).minor(),

@@ -57,6 +57,9 @@ impl Advice {
     fn on(finding: &Value) -> Self {
         let at = |path| Link::within(path, text(&finding["vhost"]), text(&finding["name"]));
         let (title, tone, step, link) = match text(&finding["kind"]) {
+            "node_down" => ("Node down", "bad", "See queues", Link::to("queues").with("sort", "state")),
+            "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
+            "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
             "publishers_blocked" => {
                 ("Publishers blocked", "bad", "See queues", Link::to("queues").with("sort", "-messages_ready"))
             }

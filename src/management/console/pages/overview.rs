@@ -1,19 +1,33 @@
 //! The first page: what is wrong, then how much is going on, then what the node has left.
 
+use std::time::Duration;
+
 use maud::{Markup, html};
+use serde_json::Value;
 
 use super::{Page, findings};
 use crate::catalog::Vhost;
 use crate::connection::Alarm;
 use crate::management::console::chart::{RATES, charts};
 use crate::management::console::link::Link;
+use crate::management::console::table::{Column, rows};
 use crate::management::console::visit::Visit;
-use crate::management::console::widgets::{card, count, facts, gauge, items, live, tiles, whole};
+use crate::management::console::widgets::{card, count, facts, gauge, items, live, plain, tiles, whole};
 use crate::management::figures::{amount, counted, size, span};
 use crate::management::{Rank, Result};
 use crate::message::Timestamp;
 
 const FINDINGS_SHOWN: u64 = 5;
+
+const NODES: [Column; 7] = [
+    Column::text("Name", "", |_, row| plain(&row["name"])),
+    Column::text("State", "", |_, row| condition(row)),
+    Column::text("Version", "", |_, row| plain(&row["lepus_version"])).minor(),
+    Column::number("Connections", "", |_, row| figure(&row["sockets_used"], amount)).minor(),
+    Column::number("Memory", "", |_, row| figure(&row["mem_used"], size)).minor(),
+    Column::number("Free disk", "", |_, row| figure(&row["disk_free"], size)).minor(),
+    Column::number("Up for", "", |_, row| figure(&row["uptime"], |millis| span(Duration::from_millis(millis)))).minor(),
+];
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let overview = visit.api.get(&Link::to("overview")).await?;
@@ -34,6 +48,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
             ("Connections", linked(Link::to("connections"), &totals["connections"])),
             ("Channels", linked(Link::to("channels"), &totals["channels"])),
         ]))
+        @if visit.caller.is(Rank::Monitoring) && !visit.nodes.is_lone() { (cluster(visit).await?) }
         (history(visit, visit.monitored_vhosts()))
         @if visit.caller.is(Rank::Monitoring) { .columns { (node(visit)) (shards(visit)) } }
     };
@@ -45,6 +60,24 @@ pub fn history<'a>(visit: &Visit, vhosts: impl Iterator<Item = &'a Vhost>) -> Ma
     let now = broker.now();
     let started_at = Timestamp(now.0.saturating_sub(broker.clock.uptime().as_millis() as u64));
     charts(visit, &visit.context.insight.traces_of_vhosts(vhosts, now), &RATES, started_at, now)
+}
+
+async fn cluster(visit: &Visit) -> Result<Markup> {
+    Ok(card("Nodes", rows(visit, &NODES, items(&visit.api.get(&Link::to("nodes")).await?))))
+}
+
+fn condition(node: &Value) -> Markup {
+    html! {
+        @if node["running"] == true { span.badge.good { "running" } " " } @else { span.badge.bad { "down" } }
+        @if node["mem_alarm"] == true { span.badge.bad { "memory alarm" } " " }
+        @if node["disk_free_alarm"] == true { span.badge.bad { "disk alarm" } " " }
+        @if node["being_drained"] == true { span.badge.warn { "under maintenance" } }
+    }
+}
+
+/// A node that is down has none.
+fn figure(value: &Value, show: fn(u64) -> String) -> Markup {
+    html! { @if let Some(value) = value.as_u64() { (show(value)) } }
 }
 
 /// Each bar is full when its alarm goes off.

@@ -12,18 +12,20 @@ use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table, rows};
 use crate::management::console::visit::Visit;
 use crate::management::console::widgets::{
-    badges, card, count, facts, items, live, moment, pairs, plain, rate, tabs, text, tiles, whole,
+    badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles, whole,
 };
 use crate::management::document::{Columns, Document};
 use crate::management::figures::size;
 use crate::management::insight::Subject;
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 11] = [
     Column::text("Name", "name", |_, row| {
         Link::queue(text(&row["vhost"]), text(&row["name"])).labelled(text(&row["name"]))
     }),
     Column::VHOST,
     Column::text("Type", "type", |_, row| html! { (text(&row["type"])) " " (features(row)) }).minor(),
+    Column::NODE,
+    Column::text("State", "state", |visit, row| html! { @if !visit.nodes.is_lone() { (availability(row)) } }).minor(),
     Column::number("Ready", "messages_ready", |_, row| count(&row["messages_ready"])),
     Column::number("Unacked", "messages_unacknowledged", |_, row| count(&row["messages_unacknowledged"])),
     Column::number("Consumers", "consumers", |_, row| count(&row["consumers"])).minor(),
@@ -85,7 +87,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
         ]))
         (charts(visit, &[trace], &RATES[..3], since, now))
         (card("Consumers", rows(visit, &clients::CONSUMERS, consumers)))
-        .columns { (card("Settings", settings(&queue))) (card("Bindings", inbound)) }
+        .columns { (card("Settings", settings(visit, &queue))) (card("Bindings", inbound)) }
     };
     let ends = [
         Field::text("source", "From exchange").required(),
@@ -126,10 +128,31 @@ fn features(queue: &Value) -> Markup {
     ])
 }
 
-fn settings(queue: &Value) -> Markup {
+fn availability(queue: &Value) -> Markup {
+    let (online, replicas) = (items(&queue["online"]).len(), items(&queue["members"]).len());
+    html! { (state(&queue["state"])) @if replicas > 0 { " " span.badge.warn[online < replicas] { (online) " of " (replicas) } } }
+}
+
+fn replicas(queue: &Value) -> Markup {
+    html! {
+        @for node in items(&queue["members"]) {
+            div {
+                (text(node)) " "
+                @if *node == queue["leader"] { span.badge.good { "leader" } }
+                @if !items(&queue["online"]).contains(node) { span.badge.bad { "down" } }
+            }
+        }
+    }
+}
+
+fn settings(visit: &Visit, queue: &Value) -> Markup {
+    let in_cluster = |shown: Markup| if visit.nodes.is_lone() { Markup::default() } else { shown };
     let oldest = queue["head_message_timestamp"].as_u64().map(|seconds| moment(seconds.saturating_mul(1000)));
     facts(&[
         ("Type", html! { (text(&queue["type"])) " " (features(queue)) }),
+        ("State", in_cluster(availability(queue))),
+        ("Node", in_cluster(plain(&queue["node"]))),
+        ("Replicas", in_cluster(replicas(queue))),
         ("Durable", plain(&queue["durable"])),
         ("Arguments", pairs(&queue["arguments"])),
         ("Policy", plain(&queue["policy"])),

@@ -1,0 +1,159 @@
+//! Verbs that change a cluster: its members, and the replicas and leaders of its quorum queues.
+
+use std::time::Duration;
+
+use hyper::{Method, StatusCode};
+use serde_json::{Value, json};
+
+use super::client::Request;
+use super::done;
+use super::failure::{Result, Status};
+use super::output::{Output, Table, column, items, text};
+use super::queues::describe;
+use super::session::Session;
+
+const JOIN_EXAMPLE: &str = "\
+This node must have no queues. It loses its own users, vhosts and exchanges, and takes the cluster's.
+
+Example:
+  lepus ctl join_cluster lepus@mq1";
+
+#[derive(clap::Subcommand)]
+#[command(rename_all = "snake_case")]
+pub enum Verb {
+    /// Make this node a member of another node's cluster
+    #[command(after_help = JOIN_EXAMPLE)]
+    JoinCluster {
+        #[arg(value_name = "NODE")]
+        member: String,
+    },
+    /// Remove a stopped node for good, and delete the queues that it alone held
+    ForgetClusterNode {
+        #[arg(value_name = "NODE")]
+        member: String,
+    },
+    /// Give a quorum queue a replica on a node
+    AddMember {
+        queue: String,
+        #[arg(value_name = "NODE")]
+        member: String,
+    },
+    /// Remove a quorum queue's replica from a node
+    DeleteMember {
+        queue: String,
+        #[arg(value_name = "NODE")]
+        member: String,
+    },
+    /// Give quorum queues a replica on a node: all, or those that have an even number
+    Grow {
+        #[arg(value_name = "NODE")]
+        member: String,
+        #[arg(value_parser = ["all", "even"])]
+        strategy: String,
+        #[command(flatten)]
+        choice: Choice,
+    },
+    /// Remove the replicas of all quorum queues from a node
+    Shrink {
+        #[arg(value_name = "NODE")]
+        member: String,
+    },
+    /// Spread the leaders of quorum queues over the nodes
+    Rebalance {
+        #[arg(value_parser = ["all", "classic", "quorum", "stream"], default_value = "all")]
+        kind: String,
+        #[command(flatten)]
+        choice: Choice,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Only in the vhosts that match this regular expression
+    #[arg(long, default_value = ".*")]
+    vhost_pattern: String,
+    /// Only the queues that match this regular expression
+    #[arg(long, default_value = ".*")]
+    queue_pattern: String,
+}
+
+impl Verb {
+    pub fn run(self, ctl: &Session) -> Result<Output> {
+        match self {
+            Verb::JoinCluster { member } => join(ctl, &member),
+            Verb::ForgetClusterNode { member } => {
+                ctl.banner(format!("Removing node {member} from the cluster"));
+                ctl.delete(&["nodes", &member]).map(done)
+            }
+            Verb::AddMember { queue, member } => {
+                ctl.banner(format!("Adding a replica of {} on node {member}", describe(ctl, &queue)));
+                let path = ["queues", "quorum", ctl.vhost(), &queue, "replicas", "add"];
+                ctl.post(&path, json!({ "node": member })).map(done)
+            }
+            Verb::DeleteMember { queue, member } => {
+                ctl.banner(format!("Deleting the replica of {} on node {member}", describe(ctl, &queue)));
+                let path = ["queues", "quorum", ctl.vhost(), &queue, "replicas", "delete"];
+                ctl.send(Request::new(Method::DELETE, &path).body(json!({ "node": member }).to_string())).map(done)
+            }
+            Verb::Grow { member, strategy, choice } => {
+                ctl.banner(format!("Growing {strategy} quorum queues on {member}"));
+                let mut body = choice.into_json();
+                body["strategy"] = strategy.into();
+                resized(&ctl.post(&["queues", "quorum", "replicas", "on", &member, "grow"], body)?)
+            }
+            Verb::Shrink { member } => {
+                ctl.banner(format!("Shrinking quorum queues on {member}"));
+                resized(&ctl.delete(&["queues", "quorum", "replicas", "on", &member, "shrink"])?)
+            }
+            Verb::Rebalance { kind, choice } => {
+                ctl.banner("Re-balancing leaders of queues");
+                if matches!(kind.as_str(), "all" | "quorum") {
+                    ctl.post(&["rebalance", "queues"], choice.into_json())?;
+                }
+                leaders(ctl)
+            }
+        }
+    }
+}
+
+impl Choice {
+    fn into_json(self) -> Value {
+        json!({ "vhost_pattern": self.vhost_pattern, "queue_pattern": self.queue_pattern })
+    }
+}
+
+/// Returns once the node serves again, as a member.
+fn join(ctl: &Session, member: &str) -> Result<Output> {
+    ctl.banner(format!("Clustering node {} with {member}", ctl.node_name()?));
+    let request = Request::new(Method::POST, &["node", "join"]).body(json!({ "node": member }).to_string());
+    let response = ctl.send_raw(request)?;
+    if response.status != StatusCode::ACCEPTED {
+        return response.json().map(|_| Output::sentence("The node is already a member of this cluster"));
+    }
+    ctl.persist(Duration::from_secs(60), || match ctl.get(&["nodes"]) {
+        Ok(nodes) if items(&nodes).len() > 1 => Ok(Output::Nothing),
+        _ => Err(Status::Unavailable.because("the node has not joined yet, and keeps trying: see its log")),
+    })
+}
+
+/// A script that goes on to remove the node must not miss that a queue was left behind.
+fn resized(results: &Value) -> Result<Output> {
+    let mut failures = items(results).iter().filter(|queue| queue["result"] != "ok");
+    let Some(first) = failures.next() else {
+        return Ok(Output::table(results, &["vhost", "name", "size", "result"].map(column)));
+    };
+    let (failed, all, why) = (failures.count() + 1, items(results).len(), text(&first["result"]));
+    Err(Status::Unavailable.because(format!("{failed} of {all} queues were not changed; the first because {why}")))
+}
+
+fn leaders(ctl: &Session) -> Result<Output> {
+    let queues = ctl.send(Request::new(Method::GET, &["queues"]).query("columns", "leader"))?;
+    let row = |node: &Value| {
+        let count = items(&queues).iter().filter(|queue| queue["leader"] == node["name"]).count();
+        json!({ "Node name": node["name"], "Number of quorum queues": count })
+    };
+    let rows = items(&ctl.get(&["nodes"])?).iter().map(row).collect();
+    let mut table = Table::new(&rows, &["Node name", "Number of quorum queues"].map(column));
+    table.is_drawn = true;
+    Ok(Output::Table(table))
+}

@@ -1,0 +1,96 @@
+//! Moves the lead of quorum queues between nodes, and tells which queues could not do without this one.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::Actor;
+use super::nodes::{Nodes, majority_of};
+use super::peers::{Answer, Question};
+use crate::catalog::{Placement, QueueDef};
+use crate::cluster::Member;
+use crate::message::NodeId;
+
+/// A replica that is further behind than this stays a follower.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
+const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+struct Handover<'a> {
+    queue: &'a QueueDef,
+    from: NodeId,
+    to: NodeId,
+}
+
+impl Actor {
+    /// Passes on the lead of each queue that has a replica on a node which is up and not drained.
+    pub async fn give_up_leads(&self) {
+        let nodes = Nodes::of(&self.context.broker);
+        self.hand_over(plan(&nodes, self.replicated_queues(), |queue| nodes.runs_here(queue))).await;
+    }
+
+    /// Evens out how many queues each node leads, moving only those that are chosen.
+    pub async fn rebalance(&self, is_chosen: impl Fn(&QueueDef) -> bool) {
+        let handovers = plan(&self.nodes, self.replicated_queues(), is_chosen);
+        self.hand_over(handovers).await;
+    }
+
+    /// The queues with a replica here that have no replica to spare. One that is still catching up does not count.
+    pub async fn queues_at_minimum_quorum(&self) -> Vec<&Arc<QueueDef>> {
+        let mut in_sync = HashMap::default();
+        for (_, answer) in self.ask_all(Question::ReplicasInSync).await {
+            if let Answer::ReplicasInSync(counts) = answer {
+                in_sync.extend(counts);
+            }
+        }
+        let has_none_to_spare = |queue: &&Arc<QueueDef>| {
+            let sound =
+                self.nodes.online_holders(queue).count().min(*in_sync.get(&queue.queue.id).unwrap_or(&0) as usize);
+            self.nodes.is_held_here(queue) && sound <= majority_of(queue.placement.nodes().len())
+        };
+        self.replicated_queues().into_iter().filter(has_none_to_spare).collect()
+    }
+
+    pub fn replicated_queues(&self) -> Vec<&Arc<QueueDef>> {
+        self.catalog.all_queues().filter(|queue| matches!(queue.placement, Placement::Replicas { .. })).collect()
+    }
+
+    /// Returns once this node knows the new leaders, or has waited long enough.
+    async fn hand_over(&self, mut handovers: Vec<Handover<'_>>) {
+        let (started, mut ask_at) = (Instant::now(), Instant::now());
+        while !handovers.is_empty() && started.elapsed() < HANDOVER_TIMEOUT {
+            if Instant::now() >= ask_at {
+                for &Handover { queue, from, to } in
+                    handovers.iter().take_while(|_| started.elapsed() < HANDOVER_TIMEOUT)
+                {
+                    let (vhost, queue) = (queue.vhost.clone(), queue.name.clone());
+                    self.ask(from, Question::PassLead { vhost, queue, heir: to }).await;
+                }
+                ask_at = Instant::now() + ASK_AGAIN_AFTER;
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+            handovers.retain(|handover| [0, handover.from.0].contains(&handover.queue.meters.leader.get()));
+        }
+    }
+}
+
+/// Gives each chosen queue to its replica that leads the fewest, if that narrows a gap or its leader is drained.
+fn plan<'a>(nodes: &Nodes, queues: Vec<&'a Arc<QueueDef>>, is_chosen: impl Fn(&QueueDef) -> bool) -> Vec<Handover<'a>> {
+    let led: Vec<_> = queues.into_iter().filter_map(|queue| Some((queue, nodes.server(queue)?))).collect();
+    let mut counts: HashMap<NodeId, usize> = nodes.all().iter().map(|node| (node.id, 0)).collect();
+    led.iter().for_each(|(_, leader)| *counts.entry(leader.id).or_default() += 1);
+    let mut handovers = Vec::new();
+    for (queue, leader) in led.into_iter().filter(|(queue, _)| is_chosen(queue)) {
+        let can_lead = |node: &&Member| !node.vitals.is_drained;
+        let Some(heir) = nodes.online_holders(queue).filter(can_lead).min_by_key(|node| counts[&node.id]) else {
+            continue;
+        };
+        if leader.vitals.is_drained || counts[&heir.id] + 1 < counts[&leader.id] {
+            *counts.entry(leader.id).or_default() -= 1;
+            *counts.entry(heir.id).or_default() += 1;
+            handovers.push(Handover { queue, from: leader.id, to: heir.id });
+        }
+    }
+    handovers
+}

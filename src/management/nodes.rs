@@ -1,0 +1,113 @@
+//! The nodes as this one sees them at one moment, and where among them a queue is. A lone node is a cluster of one, so
+//! that what is built on this has no second case.
+
+use crate::catalog::{Placement, QueueDef};
+use crate::cluster::Member;
+use crate::cluster::link::Tenant;
+use crate::message::NodeId;
+use crate::shard::Broker;
+
+const LONE_ID: NodeId = NodeId(1);
+
+pub struct Nodes {
+    /// In the order of their names.
+    members: Vec<Member>,
+    own_index: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Availability {
+    Running,
+    /// Too few of a quorum queue's replicas are up.
+    Minority,
+    /// A classic queue's node is down.
+    Down,
+}
+
+impl Nodes {
+    pub fn of(broker: &Broker) -> Self {
+        let id = broker.cluster.as_ref().map_or(LONE_ID, |cluster| cluster.me());
+        let name = broker.config.node_name.as_str().into();
+        let mut members = broker.cluster.as_ref().map(|cluster| cluster.members()).unwrap_or_default();
+        members.retain(|member| member.id != id);
+        let own_index = members.partition_point(|member| member.name < name);
+        members.insert(own_index, Member { id, name, is_up: true, vitals: broker.vitals() });
+        Self { members, own_index }
+    }
+
+    pub fn me(&self) -> &Member {
+        &self.members[self.own_index]
+    }
+
+    pub fn all(&self) -> &[Member] {
+        &self.members
+    }
+
+    pub fn is_lone(&self) -> bool {
+        self.members.len() == 1
+    }
+
+    pub fn running(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.is_up)
+    }
+
+    pub fn running_others(&self) -> impl Iterator<Item = &Member> {
+        self.running().filter(|member| member.id != self.me().id)
+    }
+
+    pub fn down(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| !member.is_up)
+    }
+
+    /// Those that keep the queue's messages: its home, or its replicas.
+    pub fn holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+        let is_local = queue.placement == Placement::Local;
+        self.members.iter().filter(move |member| is_local || queue.placement.nodes().contains(&member.id))
+    }
+
+    pub fn online_holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+        self.holders(queue).filter(|member| member.is_up)
+    }
+
+    /// The node that runs the queue: its home, up or not, or its leader if it has one.
+    pub fn server<'a>(&'a self, queue: &'a QueueDef) -> Option<&'a Member> {
+        match queue.placement {
+            Placement::Local | Placement::Home(_) => self.holders(queue).next(),
+            Placement::Replicas { .. } if self.availability(queue) != Availability::Running => None,
+            Placement::Replicas { .. } => self.running().find(|member| member.id.0 == queue.meters.leader.get()),
+        }
+    }
+
+    pub fn runs_here(&self, queue: &QueueDef) -> bool {
+        self.server(queue).is_some_and(|server| server.id == self.me().id)
+    }
+
+    pub fn is_held_here(&self, queue: &QueueDef) -> bool {
+        self.holders(queue).any(|holder| holder.id == self.me().id)
+    }
+
+    pub fn availability(&self, queue: &QueueDef) -> Availability {
+        match queue.placement {
+            _ if self.online_holders(queue).count() >= majority_of(self.holders(queue).count()) => {
+                Availability::Running
+            }
+            Placement::Replicas { .. } => Availability::Minority,
+            Placement::Local | Placement::Home(_) => Availability::Down,
+        }
+    }
+}
+
+impl Availability {
+    /// RabbitMQ's word for it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Minority => "minority",
+            Self::Down => "down",
+        }
+    }
+}
+
+pub fn majority_of(count: usize) -> usize {
+    count / 2 + 1
+}
