@@ -5,6 +5,7 @@ pub mod link;
 pub use link::{Links, Parcel};
 
 pub mod control;
+pub mod queues;
 mod view;
 
 pub use view::{Cluster, Member};

@@ -147,6 +147,7 @@ impl Caller<'_, '_> {
     pub fn handle_reply(&mut self, call: Call, reply: Reply) -> Step {
         match (call, reply) {
             (Call::Declare { name, .. }, Reply::Counts { ready, consumers }) => self.declared(name, ready, consumers),
+            (Call::Declare { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
             (Call::Declare { name, command }, _) => self.declare(name, command),
             (Call::Consume { tag, .. }, Reply::Done) => self.reply(Method::BasicConsumeOk { consumer_tag: &tag }),
             (Call::Cancel { serial, tag }, _) => {

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Client, Seq};
 use crate::amqp::{Error, ReplyCode};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
     /// A message for a consumer. Its bytes travel beside it, in the batch.
     Deliver(Delivery),
@@ -34,7 +36,7 @@ pub enum Event {
     Repaid,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delivery {
     pub seq: Seq,
     pub message_bytes: u32,
@@ -43,7 +45,7 @@ pub struct Delivery {
     pub redelivered: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reply {
     Done,
     Released,
@@ -59,11 +61,13 @@ pub enum Reply {
     Gone,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Refusal {
     InExclusiveUse,
     InUse,
     NotEmpty,
+    /// The node that the queue lives on is down.
+    Unreachable,
 }
 
 impl Reply {
@@ -74,6 +78,7 @@ impl Reply {
             Self::Refused(Refusal::InExclusiveUse) => refusal(ReplyCode::AccessRefused, "in exclusive use"),
             Self::Refused(Refusal::InUse) => refusal(ReplyCode::PreconditionFailed, "in use"),
             Self::Refused(Refusal::NotEmpty) => refusal(ReplyCode::PreconditionFailed, "not empty"),
+            Self::Refused(Refusal::Unreachable) => refusal(ReplyCode::NotFound, "is on a node that is down"),
             Self::Gone => Err(Error::new(ReplyCode::NotFound, format!("no queue '{queue}' in vhost '{vhost}'"))),
             _ => Ok(self),
         }

@@ -44,7 +44,7 @@ pub struct QueueRef {
 }
 
 /// A place in a rising sequence: of a message in its queue, or of a delivery on its channel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Seq(pub u64);
 
 impl Seq {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Timestamp;
 
 /// A message's index entry, packed into 16 bytes because a deep queue keeps one for each message.
@@ -10,7 +12,7 @@ use super::Timestamp;
 /// |---|---|
 /// | 0 | enqueue time (43), priority (8), has priority (1), persistent (1), envelope size class (5), TTL's top (6) |
 /// | 1 | body bytes (30), rest of the TTL (34) |
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Meta([u64; 2]);
 
 const TIME_MASK: u64 = (1 << 43) - 1;
@@ -97,7 +99,7 @@ impl Meta {
 }
 
 /// How often a message has come back to its queue, and when it may next go out.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Returns {
     pub count: u32,
     pub not_before: Timestamp,

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use serde::{Deserialize, Serialize};
+
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Counter {
@@ -36,7 +38,7 @@ pub enum Counter {
 const COUNTERS: usize = Counter::DeadLettersReceived as usize + 1;
 
 /// Counts that belong to one thread.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally([u64; COUNTERS]);
 
 impl Tally {
@@ -46,6 +48,11 @@ impl Tally {
 
     pub fn get(&self, counter: Counter) -> u64 {
         self.0[counter as usize]
+    }
+
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].saturating_sub(earlier.0[index])))
     }
 
     pub fn absorb(&mut self, other: &Self) {
@@ -118,6 +125,10 @@ pub struct QueueMeters {
     pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
+    /// In a cluster, the [`NodeId`](super::NodeId) of the node that serves the queue. Zero if this one knows of none.
+    pub leader: Gauge,
+    /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
+    pub online: Gauge,
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

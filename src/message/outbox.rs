@@ -99,6 +99,11 @@ impl Outbox {
         filled.map(|(shard, batch)| (ShardId(shard), mem::replace(batch, self.spare_events.take().unwrap_or_default())))
     }
 
+    pub fn take_events_for(&mut self, shard: ShardId) -> Option<Events> {
+        let batch = self.events.get_mut(usize::from(shard.0)).filter(|batch| !batch.items.is_empty())?;
+        Some(mem::replace(batch, self.spare_events.take().unwrap_or_default()))
+    }
+
     /// Keeps the buffers of a batch that has been dealt with, for a later one.
     pub fn recycle_requests(&mut self, mut batch: Requests) {
         if batch.bytes.capacity() <= MAX_SPARE_BYTES && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES {

@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Client, Event, Meta, QueueId, Reply, Seq};
 
 /// The bytes of deliveries that a consumer may have on their way to its socket.
@@ -33,7 +35,7 @@ impl Publish {
 }
 
 /// Something that a [`Client`] asks of one queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     /// Counts as a use of the queue. The reply is `Counts`.
     Describe,
@@ -43,6 +45,8 @@ pub enum Op {
     Cancel,
     /// Cancels, and takes back all that the client holds. The reply is `Released`.
     Release(Outcome),
+    /// Releases every client of the channel, whose node can no longer be reached.
+    Leave,
     /// Answered by `Event::Got`, or the reply `Empty`.
     Get { no_ack: bool },
     /// Shows ready messages in delivery order, as `Event::Got`, and changes nothing. `Done` follows the last.
@@ -76,12 +80,12 @@ impl Op {
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),
             Self::Release(_) => Some(Event::Reply(Reply::Released)),
             Self::Recall => Some(Event::Repaid),
-            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit => None,
+            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit | Self::Leave => None,
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     pub no_ack: bool,
     pub exclusive: bool,
@@ -93,7 +97,7 @@ pub struct Subscription {
 }
 
 /// How a delivery ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Acked,
     /// Rejected or nacked without requeue.

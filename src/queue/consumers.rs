@@ -71,6 +71,11 @@ impl Consumers {
         self.subscribed.values().copied()
     }
 
+    pub fn on_channel_of(&self, one: Client) -> BTreeSet<Client> {
+        let channel = |client: &Client| (client.connection, client.consumer.channel);
+        self.clients.keys().copied().filter(|client| channel(client) == channel(&one)).collect()
+    }
+
     pub fn can_take(&self) -> bool {
         !self.line.is_empty()
     }

@@ -115,14 +115,14 @@ impl Ledger {
         }
     }
 
-    /// Whether the queue refuses publishes when full, and would be over its limit with this one.
+    /// Whether the queue refuses publishes when full, and would be over its limit with this one and the `incoming`.
     #[inline]
-    pub fn refuses(&self, meta: Meta) -> bool {
+    pub fn refuses(&self, meta: Meta, (incoming_count, incoming_bytes): (u64, u64)) -> bool {
         if !matches!(self.settings.overflow, Overflow::RejectPublish | Overflow::RejectPublishDlx) {
             return false;
         }
-        let mut count = self.backlog.ready_count() + self.backlog.resting_count() + 1;
-        let mut bytes = self.backlog.ready_bytes() + meta.body_bytes();
+        let mut count = self.backlog.ready_count() + self.backlog.resting_count() + incoming_count + 1;
+        let mut bytes = self.backlog.ready_bytes() + incoming_bytes + meta.body_bytes();
         if self.keeps_dead_letters() {
             count += self.dead.count();
             bytes += self.dead.body_bytes();

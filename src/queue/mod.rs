@@ -95,14 +95,26 @@ impl Queue {
     /// Takes in a message. Its body must be stored before `effects` are carried out.
     #[inline]
     pub fn enqueue(&mut self, meta: Meta, now: Timestamp, effects: &mut Effects) -> Admission {
-        if self.ledger.backlog.ready_count() > 0 {
-            self.dispatch(now, effects);
-        }
-        let accepted = !self.ledger.refuses(meta);
+        let accepted = self.has_room(meta, (0, 0), now, effects);
         if !accepted && self.ledger.settings.overflow == Overflow::RejectPublish {
             return Admission { accepted, seq: None };
         }
-        let (seq, meta) = (self.next_seq, meta.with_enqueued_at(now));
+        Admission { accepted, seq: Some(self.admit(meta.with_enqueued_at(now), accepted, now, effects)) }
+    }
+
+    /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
+    #[inline]
+    pub fn has_room(&mut self, meta: Meta, incoming: (u64, u64), now: Timestamp, effects: &mut Effects) -> bool {
+        if self.ledger.backlog.ready_count() > 0 {
+            self.dispatch(now, effects);
+        }
+        !self.ledger.refuses(meta, incoming)
+    }
+
+    /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
+    #[inline]
+    pub fn admit(&mut self, meta: Meta, accepted: bool, now: Timestamp, effects: &mut Effects) -> Seq {
+        let seq = self.next_seq;
         self.next_seq = seq.next();
         self.ledger.tally.add(Counter::Published, 1);
         self.ledger.backlog.add(seq, meta);
@@ -116,7 +128,7 @@ impl Queue {
             self.ledger.backlog.make_ready(seq, meta);
             (0..SLICE).find(|_| !self.ledger.shed_one(effects));
         }
-        Admission { accepted, seq: Some(seq) }
+        seq
     }
 
     /// Applies one request. Call [`advance`](Self::advance) after a batch of them.
@@ -147,6 +159,7 @@ impl Queue {
                 self.do_chores(now, effects);
                 self.reply(from, Reply::Released, effects);
             }
+            Op::Leave => self.leave(from, now, effects),
             Op::Get { no_ack } => self.get(from, no_ack, now, effects),
             Op::Peek { offset, count } => self.peek(from, offset, count, effects),
             Op::Settle { first, count, outcome } => self.settle(from, first, count, outcome, now, effects),
@@ -316,6 +329,14 @@ impl Queue {
                 self.ask_for_deletion(now, effects);
             }
         }
+    }
+
+    fn leave(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
+        for client in self.consumers.on_channel_of(from) {
+            self.cancel(client, now, effects);
+            self.chores.push_back(Chore::Settle(self.consumers.release(client), Outcome::Failed));
+        }
+        self.do_chores(now, effects);
     }
 
     fn purge(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {

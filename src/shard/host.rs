@@ -9,20 +9,24 @@ use super::answers::Answers;
 use super::deadlines::Deadlines;
 use super::forwarder::{Forwarder, Letter};
 use super::resident::{Resident, Services};
+use super::sites::Sites;
 use crate::catalog::{QueueDef, delay_of};
+use crate::cluster::queues::Join;
 use crate::connection::Context;
 use crate::message::{
     Cargo, Client, Counter, Message, Outbox, Publish, QueueId, QueueKind, Request, Requests, Seq, Timestamp,
 };
 use crate::queue::{Queue, Stored};
 use crate::runtime::disk::Disk;
-use crate::store::{Store, Target};
+use crate::store::{Recovered, Store, Target};
 
 /// How many queues' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 64;
 
 pub struct Host<D: Disk> {
     pub store: Store<D>,
+    /// `None` on a lone node.
+    pub sites: Option<Box<Sites<D>>>,
     residents: Residents,
     answers: Answers,
     deadlines: Deadlines<QueueId>,
@@ -52,7 +56,7 @@ impl Residents {
 impl<D: Disk> Host<D> {
     pub fn new(store: Store<D>, first_seq: Seq) -> Self {
         let (residents, answers, deadlines) = (Residents::default(), Answers::default(), Deadlines::default());
-        Self { store, residents, answers, deadlines, first_seq, targets: Vec::new() }
+        Self { store, sites: None, residents, answers, deadlines, first_seq, targets: Vec::new() }
     }
 
     pub fn queue_count(&self) -> usize {
@@ -60,23 +64,37 @@ impl<D: Disk> Host<D> {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines.next()
+        self.deadlines.next().into_iter().chain(self.sites.as_ref().and_then(|sites| sites.next_timeout())).min()
     }
 
-    pub fn add_queue(&mut self, def: Arc<QueueDef>, stored: Stored, now: Timestamp) {
+    /// Takes on a queue. `found` gives what the store has under an id.
+    pub fn add_queue(
+        &mut self,
+        def: Arc<QueueDef>,
+        mut found: impl FnMut(QueueId) -> Recovered,
+        maybe_delivered_below: Seq,
+        now: Timestamp,
+    ) {
+        if self.sites.as_mut().is_some_and(|sites| !sites.add(def.clone(), &mut found, now)) {
+            return;
+        }
+        let Recovered { messages, returns } = found(def.queue.id);
+        let stored = Stored { messages, returns, maybe_delivered_below };
         let (id, queue) = (def.queue.id, Queue::new(def.settings.clone(), stored, self.first_seq, now));
         self.residents.all.insert(id, Resident::new(queue, def).into());
         self.residents.touch(id);
     }
 
-    pub fn change_queue(&mut self, def: Arc<QueueDef>) {
+    pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Timestamp) {
+        self.sites.iter_mut().for_each(|sites| sites.change(&def, now));
         if let Some(resident) = self.residents.touch(def.queue.id) {
             resident.queue.reconfigure(def.settings.clone(), &mut resident.effects);
             resident.def = def;
         }
     }
 
-    pub fn remove_queue(&mut self, id: QueueId, outbox: &mut Outbox) {
+    pub fn remove_queue(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
+        self.sites.iter_mut().for_each(|sites| sites.remove(id, now, outbox));
         if let Some(mut resident) = self.residents.all.remove(&id) {
             self.deadlines.cancel(id, &mut resident.booking);
             resident.close(outbox);
@@ -90,6 +108,7 @@ impl<D: Disk> Host<D> {
                 Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
                 Request::Queue(id, op) => match self.residents.touch(id) {
                     Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
+                    None if self.sites.as_mut().is_some_and(|sites| sites.ask(from, id, op)) => {}
                     None => op.answer_if_gone().into_iter().for_each(|answer| outbox.tell(from, answer)),
                 },
             }
@@ -99,6 +118,8 @@ impl<D: Disk> Host<D> {
     pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
         if let Some(Resident { queue, effects, .. }) = self.residents.touch(letter.source.id) {
             queue.handle_forwarded(letter.seq, letter.reason, letter.taken, now, effects);
+        } else if let Some(sites) = &mut self.sites {
+            sites.handle_forwarded(letter, now);
         }
     }
 
@@ -111,6 +132,7 @@ impl<D: Disk> Host<D> {
         }
         let mut loaded = Vec::new();
         self.store.take_loaded(&mut loaded);
+        self.sites.iter_mut().for_each(|sites| sites.wake(&loaded, now));
         loaded.into_iter().for_each(|id| _ = self.residents.touch(id));
     }
 
@@ -125,8 +147,11 @@ impl<D: Disk> Host<D> {
             resident.carry_out(&mut services);
             resident.queue.report(&resident.def.meters, &services.context.totals);
             self.deadlines.book(id, &mut resident.booking, resident.queue.next_timeout());
+            self.sites.iter_mut().for_each(|sites| _ = sites.touch(id));
         }
+        self.sites.iter_mut().for_each(|sites| sites.advance(&mut services));
         self.answers.send(&self.store, &mut context.outbox);
+        self.sites.iter_mut().for_each(|sites| sites.flush(now, &mut context.outbox));
     }
 
     /// Records all that has been settled, and has the store flush and end.
@@ -141,7 +166,10 @@ impl<D: Disk> Host<D> {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now);
         for &id in cargo.targets {
-            let Some(resident) = self.residents.touch(id) else { continue };
+            let Some(resident) = self.residents.touch(id) else {
+                self.sites.iter_mut().for_each(|sites| sites.add_target(id));
+                continue;
+            };
             if from.connection.serial == Forwarder::SERIAL && Message::read(cargo.message).has_died {
                 resident.def.meters.counters.add(Counter::DeadLettersReceived, 1);
             }
@@ -159,6 +187,12 @@ impl<D: Disk> Host<D> {
         if !self.targets.is_empty() {
             self.store.append(cargo.message, meta, &self.targets);
             self.targets.clear();
+        }
+        if let Some(sites) = &mut self.sites {
+            let join = Join { from, receipt: publish.receipt, cost_bytes: publish.cost_bytes(), accepted, needs_sync };
+            if sites.publish(join, meta, cargo.message) {
+                return;
+            }
         }
         if let Some(receipt) = publish.receipt {
             self.answers.confirm(from, receipt.get(), accepted, needs_sync);

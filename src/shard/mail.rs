@@ -10,7 +10,7 @@ use crate::catalog::Change;
 use crate::cluster::Parcel;
 use crate::cluster::link::Fence;
 use crate::connection::ConnectionReport;
-use crate::message::{Client, ConnectionId, Events, LogId, NodeId, Outbox, Requests, ShardId};
+use crate::message::{Client, ConnectionId, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId};
 use crate::runtime::Inbox;
 
 pub enum Mail {
@@ -31,6 +31,11 @@ pub enum Mail {
     Peer {
         node: NodeId,
         is_up: bool,
+    },
+    /// Passes the lead of a quorum queue to a member, or with `None`, to any other if this node has it.
+    Lead {
+        queue: QueueRef,
+        to: Option<NodeId>,
     },
     AlarmChanged,
     ShrinkCaches,

@@ -5,13 +5,17 @@ mod answers;
 mod broker;
 mod deadlines;
 mod forwarder;
+mod group;
 mod host;
+mod leader;
 mod line;
 mod lines;
 mod mail;
 mod recovery;
 mod resident;
 mod resources;
+mod site;
+mod sites;
 mod staging;
 mod tenant;
 mod transport;
@@ -22,20 +26,20 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 pub use broker::{Broker, Listener, ShardMeters};
-use forwarder::Forwarder;
+pub use forwarder::Forwarder;
 use futures_lite::future::yield_now;
-use host::Host;
+pub use host::Host;
 use lines::Lines;
 pub use mail::{Mail, Post};
 pub use resources::Resources;
+pub use sites::Sites;
 
 use crate::catalog::Change;
 use crate::connection::Context;
-use crate::message::{Events, LogId, ShardId};
-use crate::queue::Stored;
+use crate::message::{Events, LogId, Seq, ShardId};
 use crate::runtime::Timer;
 use crate::runtime::disk::DirectDisk;
-use crate::store::DataDir;
+use crate::store::{DataDir, Recovered};
 
 /// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
 const BATCH_BYTES: usize = 128 << 10;
@@ -63,6 +67,29 @@ struct Hosts {
 impl Hosts {
     fn of(&mut self, log: LogId) -> &mut Host<DirectDisk> {
         &mut self.all[usize::from(log.0 / self.shard_count)]
+    }
+
+    /// None on a lone node.
+    fn sites(&mut self) -> impl Iterator<Item = &mut Sites<DirectDisk>> {
+        self.all.iter_mut().filter_map(|host| host.sites.as_deref_mut())
+    }
+
+    fn send_parcels(&mut self, broker: &Broker) {
+        let Some(cluster) = &broker.cluster else { return };
+        for sites in self.sites() {
+            let log = sites.log();
+            for (to, parcel) in sites.take_parcels() {
+                if to == cluster.me() {
+                    broker.post.inbox(log.shard(broker.post.shard_count())).send(Mail::Parcel {
+                        from: to,
+                        log,
+                        parcel,
+                    });
+                } else {
+                    cluster.links.send(to, parcel);
+                }
+            }
+        }
     }
 }
 
@@ -176,6 +203,7 @@ impl Shard {
 
     fn dispatch(&mut self, broker: &Broker) {
         broker.post.dispatch(&mut self.context.outbox);
+        self.hosts.send_parcels(broker);
         for (asker, command) in self.context.commands.drain(..) {
             let sender = self.broker.clone();
             let reply = move |outcome: Result<_, _>| {
@@ -212,7 +240,15 @@ impl Shard {
                     connection.handle_outcome(to.consumer.channel, outcome, context);
                 }
             }
-            Mail::Parcel { .. } | Mail::Peer { .. } => {}
+            Mail::Parcel { from, log, parcel } => {
+                if let Some(sites) = &mut self.hosts.of(log).sites {
+                    sites.handle_parcel(from, parcel, context.now, &mut context.outbox);
+                }
+            }
+            Mail::Peer { node, is_up } => {
+                self.hosts.sites().for_each(|sites| sites.handle_peer(node, is_up, context.now, &mut context.outbox));
+            }
+            Mail::Lead { queue, to } => self.hosts.sites().for_each(|sites| sites.hand_over(queue.id, to, context.now)),
             Mail::AlarmChanged => self.lines.touch_all(),
             Mail::Fence(fence) => drop(fence),
             Mail::ShrinkCaches => {
@@ -226,6 +262,7 @@ impl Shard {
             Mail::Close(None, reason) => self.lines.connections().for_each(|each| each.close(reason.clone(), context)),
             Mail::Quiesce(waiter) => {
                 self.lines.connections().for_each(|each| each.close(SHUTDOWN.into(), context));
+                self.hosts.sites().for_each(|sites| sites.hand_over_all(context.now));
                 self.stage = Stage::Quiescing(Some(waiter));
             }
             Mail::Stop => self.stage = Stage::Stopped,
@@ -253,10 +290,12 @@ impl Shard {
     fn handle_change(&mut self, change: Change) {
         let now = self.context.now;
         match change {
-            Change::QueueCreated(def) => self.hosts.of(def.queue.log).add_queue(def, Stored::default(), now),
-            Change::QueueChanged(def) => self.hosts.of(def.queue.log).change_queue(def),
+            Change::QueueCreated(def) => {
+                self.hosts.of(def.queue.log).add_queue(def, |_| Recovered::default(), Seq(0), now)
+            }
+            Change::QueueChanged(def) => self.hosts.of(def.queue.log).change_queue(def, now),
             Change::QueueDeleted(def) => {
-                self.hosts.of(def.queue.log).remove_queue(def.queue.id, &mut self.context.outbox);
+                self.hosts.of(def.queue.log).remove_queue(def.queue.id, now, &mut self.context.outbox);
                 self.forwarder.forget_queue(def.queue.id);
             }
             Change::AccessChanged => self.lines.touch_all(),

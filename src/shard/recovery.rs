@@ -6,11 +6,11 @@ use anyhow::Context;
 use foldhash::HashMap;
 
 use super::host::Host;
-use super::{Broker, Mail};
-use crate::message::{LogId, Seq};
-use crate::queue::Stored;
+use super::{Broker, Mail, Sites};
+use crate::cluster::queues::{Guests, Limits, owner_of};
+use crate::message::{LogId, Seq, ShardId};
 use crate::runtime::{self, disk::DirectDisk};
-use crate::store::{DataDir, Options, Recovered, Store};
+use crate::store::{DataDir, Options, Store};
 
 pub async fn restore(log: LogId, broker: &Arc<Broker>, data_dir: &DataDir) -> anyhow::Result<Host<DirectDisk>> {
     let catalog = broker.catalog.snapshot();
@@ -20,13 +20,25 @@ pub async fn restore(log: LogId, broker: &Arc<Broker>, data_dir: &DataDir) -> an
     let path = data_dir.log_path(log);
     let disk = DirectDisk::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
     let options = Options { meters: broker.log_meters[usize::from(log.0)].clone(), ..Options::default() };
-    let (store, mut recovered) = Store::open(disk, options, |id| defs.contains_key(&id)).await?;
+    let (store, mut recovered) = Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
 
-    let mut host = Host::new(store.clone(), Seq(data_dir.epoch().first_id()));
+    let first_seq = Seq(data_dir.epoch().first_id());
+    let mut host = Host::new(store.clone(), first_seq);
+    if let Some(cluster) = &broker.cluster {
+        let guests = Guests(ShardId(broker.post.management().0 + 1 + log.0));
+        host.sites = Some(
+            Sites::new(cluster.me(), (log, guests), store.clone(), first_seq, Limits::default(), getrandom::u64()?)
+                .into(),
+        );
+    }
     let maybe_delivered_below = data_dir.maybe_delivered_below();
-    for (id, def) in defs {
-        let Recovered { messages, returns } = recovered.remove(&id).unwrap_or_default();
-        host.add_queue(def.clone(), Stored { messages, returns, maybe_delivered_below }, broker.now());
+    for def in defs.into_values() {
+        host.add_queue(
+            def.clone(),
+            |id| recovered.remove(&id).unwrap_or_default(),
+            maybe_delivered_below,
+            broker.now(),
+        );
     }
 
     let broker = broker.clone();

@@ -128,7 +128,7 @@ impl Resident {
     }
 }
 
-fn needed_body(effect: &Effect) -> Option<Seq> {
+pub fn needed_body(effect: &Effect) -> Option<Seq> {
     match *effect {
         Effect::Hand(Handover { seq, .. }) | Effect::Forward(seq, _) => Some(seq),
         _ => None,
@@ -136,7 +136,7 @@ fn needed_body(effect: &Effect) -> Option<Seq> {
 }
 
 #[inline]
-fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
+pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
     let Handover { to, seq, weight_bytes, redelivered, delivery_count, remaining, .. } = handover;
     outbox.deliver(to, |bytes| {
         let message_bytes = if delivery_count == 0 {

@@ -75,7 +75,8 @@ pub struct Recovered {
 
 /// A handle to a log. Nothing reaches the disk unless [`run`](Self::run) is being polled.
 ///
-/// Changes that no synced ticket covers may reach the disk in any order. So a message that moves between queues must
+/// Changes that no synced ticket covers may reach the disk in any order, except that durable appends keep theirs.
+/// So a message that moves between queues must
 /// not be removed from the first until the ticket of its append to the second is synced.
 pub struct Store<D: Disk>(Rc<Log<D>>);
 

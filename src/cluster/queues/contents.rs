@@ -1,0 +1,234 @@
+//! What a quorum queue's committed entries add up to on one replica: the live messages, and what each node has published.
+//!
+//! A young message lies only in its entry. It becomes a record of the store at the next checkpoint, if it lives that
+//! long. The store may therefore be ahead of the checkpoint after a crash, and applying an entry again must do no harm.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::wire;
+use crate::message::{Meta, NodeId, QueueId, Returns, Seq, SeqMap};
+use crate::queue::Stored;
+use crate::runtime::disk::Disk;
+use crate::store::{Recovered, Store, Target};
+
+/// One frame of an entry. This is part of the data format.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Change {
+    /// The leader's verdict on a relay's publish. The payload is the message, or empty if the queue does not keep it.
+    Publish {
+        node: NodeId,
+        number: u64,
+        open_count: u32,
+        meta: Meta,
+        accepted: bool,
+    },
+    Remove {
+        first: Seq,
+        count: u32,
+    },
+    Record {
+        seq: Seq,
+        returns: Returns,
+    },
+}
+
+/// What the leader is told of its entries as they are applied.
+#[derive(Clone, Copy, Debug)]
+pub enum Arrival {
+    Publish { node: NodeId, number: u64, kept: Option<Meta>, accepted: bool },
+    EndOfEntry,
+}
+
+/// A replica's state as of one entry, without its messages. This is part of the data format.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// 0 for a replica that has nothing yet.
+    pub index: u64,
+    pub term: u64,
+    pub voters: Vec<u64>,
+    pub learners: Vec<u64>,
+    pub next_seq: Seq,
+    publishers: BTreeMap<NodeId, Publisher>,
+}
+
+/// Enough to give a resent publish the verdict that it had the first time.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Publisher {
+    next_number: u64,
+    refused: VecDeque<Range<u64>>,
+}
+
+/// All of a snapshot but its bodies.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inventory {
+    pub summary: Summary,
+    live: Vec<Range<u64>>,
+    returns: Vec<(Seq, Returns)>,
+}
+
+pub struct Contents {
+    queue: QueueId,
+    pub(super) summary: Summary,
+    messages: SeqMap<Meta>,
+    returns: SeqMap<Returns>,
+    /// One place for each of the last sequence numbers.
+    young: VecDeque<Option<Bytes>>,
+}
+
+impl Summary {
+    /// The state that a new queue's first members agree on without a word.
+    pub fn founding(members: &[NodeId], next_seq: Seq) -> Self {
+        Self { index: 1, term: 1, voters: members.iter().map(|node| node.0).collect(), next_seq, ..Self::default() }
+    }
+}
+
+impl Contents {
+    pub(super) fn new(queue: QueueId, summary: Summary, Recovered { messages, returns }: Recovered) -> Self {
+        Self { queue, summary, messages, returns, young: VecDeque::new() }
+    }
+
+    pub fn messages(&self) -> &SeqMap<Meta> {
+        &self.messages
+    }
+
+    /// What a new leader starts from, and its first sequence number.
+    pub fn to_stored(&self) -> (Stored, Seq) {
+        let (messages, returns, next_seq) = (self.messages.clone(), self.returns.clone(), self.summary.next_seq);
+        (Stored { messages, returns, maybe_delivered_below: next_seq }, next_seq)
+    }
+
+    /// Whether a publish was accepted, if it has been applied.
+    pub fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
+        let publisher = self.summary.publishers.get(&node).filter(|publisher| number < publisher.next_number)?;
+        let run = publisher.refused.partition_point(|run| run.end <= number);
+        Some(publisher.refused.get(run).is_none_or(|run| number < run.start))
+    }
+
+    /// As `Store::read`.
+    #[inline]
+    pub fn read<D: Disk, R>(&self, store: &Store<D>, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        match self.young_index(seq).and_then(|index| self.young[index].as_ref()) {
+            Some(message) => Some(look(message)),
+            None => store.read(self.queue, seq, look),
+        }
+    }
+
+    pub(super) fn apply<D: Disk>(&mut self, entry: &Bytes, store: &Store<D>, mut tell: impl FnMut(Arrival)) {
+        for (change, payload) in wire::frames(entry) {
+            match change {
+                Change::Publish { node, number, open_count, meta, accepted } => {
+                    self.summary.publishers.entry(node).or_default().note(number, open_count, accepted);
+                    let kept = (!payload.is_empty()).then_some(meta);
+                    if kept.is_some() {
+                        let is_new = self.messages.insert(self.summary.next_seq, meta).is_none();
+                        self.young.push_back(is_new.then(|| entry.slice_ref(payload)));
+                        self.summary.next_seq = self.summary.next_seq.next();
+                    }
+                    tell(Arrival::Publish { node, number, kept, accepted });
+                }
+                Change::Remove { first, count } => {
+                    (first.0..first.0 + u64::from(count)).for_each(|seq| self.remove(Seq(seq), store));
+                }
+                Change::Record { seq, returns } => self.set_returns(seq, returns, store),
+            }
+        }
+        tell(Arrival::EndOfEntry);
+    }
+
+    /// Hands the young messages to the store.
+    pub(super) fn save<D: Disk>(&mut self, store: &Store<D>) {
+        let first = self.summary.next_seq.0 - self.young.len() as u64;
+        for (seq, message) in (first..).map(Seq).zip(std::mem::take(&mut self.young)) {
+            let (Some(message), Some(meta)) = (message, self.messages.get(seq)) else { continue };
+            store.append(&message, meta, &[Target { queue: self.queue, seq, durable: true }]);
+            self.returns.get(seq).into_iter().for_each(|returns| store.set_returns(self.queue, seq, returns));
+        }
+    }
+
+    pub(super) fn add_copy<D: Disk>(&mut self, seq: Seq, meta: Meta, message: &[u8], store: &Store<D>) {
+        if self.messages.insert(seq, meta).is_none() {
+            store.append(message, meta, &[Target { queue: self.queue, seq, durable: true }]);
+        }
+    }
+
+    /// The live messages at and after `from`, without any that the store has from entries still to be applied.
+    pub(super) fn applied_from(&self, from: Seq) -> impl Iterator<Item = (Seq, Meta)> {
+        self.messages.iter_from(from).take_while(|&(seq, _)| seq < self.summary.next_seq)
+    }
+
+    pub(super) fn inventory(&self) -> Inventory {
+        let mut live: Vec<Range<u64>> = Vec::new();
+        for (Seq(seq), _) in self.applied_from(Seq(0)) {
+            match live.last_mut() {
+                Some(run) if run.end == seq => run.end += 1,
+                _ => live.push(seq..seq + 1),
+            }
+        }
+        Inventory { summary: self.summary.clone(), live, returns: self.returns.iter().collect() }
+    }
+
+    pub(super) fn first_missing(&self, inventory: &Inventory) -> Option<Seq> {
+        inventory.live.iter().cloned().flatten().map(Seq).find(|&seq| self.messages.get(seq).is_none())
+    }
+
+    /// Makes the store hold just what the inventory lists. None of that may be missing.
+    pub(super) fn conform<D: Disk>(&mut self, inventory: &Inventory, store: &Store<D>) {
+        let mut from = Seq(0);
+        for run in inventory.live.iter().chain([&(u64::MAX..u64::MAX)]) {
+            self.remove_all(from..Seq(run.start), store);
+            from = Seq(run.end);
+        }
+        inventory.returns.iter().for_each(|&(seq, returns)| self.set_returns(seq, returns, store));
+        self.save(store);
+    }
+
+    pub(super) fn remove_all<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
+        loop {
+            let Some((seq, _)) = self.messages.iter_from(seqs.start).next().filter(|&(seq, _)| seq < seqs.end) else {
+                return;
+            };
+            self.remove(seq, store);
+        }
+    }
+
+    #[inline]
+    fn remove<D: Disk>(&mut self, seq: Seq, store: &Store<D>) {
+        self.messages.remove(seq);
+        if !self.returns.is_empty() {
+            self.returns.remove(seq);
+        }
+        if self.young_index(seq).and_then(|index| self.young[index].take()).is_none() {
+            store.remove(self.queue, seq);
+        }
+    }
+
+    fn set_returns<D: Disk>(&mut self, seq: Seq, returns: Returns, store: &Store<D>) {
+        if self.messages.get(seq).is_some() && self.returns.insert(seq, returns) != Some(returns) {
+            store.set_returns(self.queue, seq, returns);
+        }
+    }
+
+    #[inline]
+    fn young_index(&self, seq: Seq) -> Option<usize> {
+        let age = self.summary.next_seq.0.checked_sub(seq.0).filter(|&age| age > 0)?;
+        self.young.len().checked_sub(age as usize)
+    }
+}
+
+impl Publisher {
+    #[inline]
+    fn note(&mut self, number: u64, open_count: u32, accepted: bool) {
+        self.next_number = number + 1;
+        let oldest_open = self.next_number - u64::from(open_count);
+        while self.refused.pop_front_if(|run| run.end <= oldest_open).is_some() {}
+        match self.refused.back_mut() {
+            _ if accepted => {}
+            Some(run) if run.end == number => run.end += 1,
+            _ => self.refused.push_back(number..number + 1),
+        }
+    }
+}

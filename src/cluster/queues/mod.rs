@@ -1,0 +1,23 @@
+//! Queues across nodes. A client's node has a [`Relay`] for each queue that is not simply its own, the queue's node has
+//! [`Sessions`] with those relays, and each member of a quorum queue has a [`Replica`].
+//!
+//! Nothing here does I/O or reads a clock, and the disk is reached only through a `Store`.
+
+mod contents;
+mod joins;
+mod membership;
+mod network;
+mod raft_log;
+mod relay;
+mod replica;
+mod sessions;
+mod transfer;
+pub mod wire;
+
+pub use contents::{Arrival, Change, Contents};
+pub use joins::{Join, Joins};
+pub use network::Network;
+pub use raft_log::{Loader, log_id, owner_of};
+pub use relay::{Outlets, Relay};
+pub use replica::{Limits, Replica, Surroundings};
+pub use sessions::{Guests, Sessions};

@@ -1,0 +1,73 @@
+//! One log's view of the other nodes: which can be reached, and the parcels that wait to go to them.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use super::wire::{self, Note};
+use crate::cluster::Parcel;
+use crate::message::{NodeId, QueueId};
+
+/// A parcel takes no more notes once it is this large.
+const PARCEL_BYTES: usize = 512 << 10;
+
+pub struct Network {
+    me: NodeId,
+    /// It includes this node, whose parcels to itself take the same way as any others.
+    reachable: BTreeSet<NodeId>,
+    parcels: Vec<(NodeId, Parcel)>,
+    /// Where in `parcels` the last one for each addressee is.
+    latest: HashMap<(NodeId, QueueId), usize>,
+}
+
+impl Network {
+    pub fn new(me: NodeId) -> Self {
+        Self { me, reachable: [me].into(), parcels: Vec::new(), latest: HashMap::default() }
+    }
+
+    pub fn me(&self) -> NodeId {
+        self.me
+    }
+
+    pub fn reaches(&self, node: NodeId) -> bool {
+        self.reachable.contains(&node)
+    }
+
+    pub fn set_reachable(&mut self, node: NodeId, is_up: bool) {
+        if is_up {
+            self.reachable.insert(node);
+        } else {
+            self.reachable.remove(&node);
+            self.parcels.retain(|(to, _)| *to != node);
+            self.latest.clear();
+        }
+    }
+
+    #[inline]
+    pub fn send(&mut self, to: NodeId, queue: QueueId, note: Note, payload: &[u8]) {
+        self.send_with(to, queue, note, |out| out.extend_from_slice(payload));
+    }
+
+    /// Sends a note whose payload `write` appends, if the addressee can be reached.
+    #[inline]
+    pub fn send_with(&mut self, to: NodeId, queue: QueueId, note: Note, write: impl FnOnce(&mut Vec<u8>)) {
+        if !self.reaches(to) {
+            return;
+        }
+        let index = self.latest.entry((to, queue)).or_insert(usize::MAX);
+        if self.parcels.get(*index).is_none_or(|(_, parcel)| parcel.bytes.len() >= PARCEL_BYTES) {
+            *index = self.parcels.len();
+            self.parcels.push((to, Parcel { queue, bytes: Vec::with_capacity(128) }));
+        }
+        wire::put_with(&mut self.parcels[*index].1.bytes, &note, write);
+    }
+
+    pub fn broadcast(&mut self, queue: QueueId, note: Note) {
+        self.reachable.clone().into_iter().for_each(|to| self.send(to, queue, note, &[]));
+    }
+
+    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, Parcel)> {
+        self.latest.clear();
+        self.parcels.drain(..)
+    }
+}

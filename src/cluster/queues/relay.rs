@@ -1,0 +1,351 @@
+//! Stands in for a queue that is served elsewhere. It remembers all that its clients still wait for, so that it can ask
+//! a quorum queue's next leader again, or tell them that a classic queue's node is down.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use super::wire::{self, Answer, Ask, Note, Status};
+use super::{Joins, Network};
+use crate::message::{
+    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq, Subscription, Timestamp,
+};
+
+/// How often a relay without a session asks for one. A node remembers who asked, so this only covers a restart.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a quorum queue may lack a leader before it is deleted without being asked.
+const DELETE_PATIENCE: Duration = Duration::from_secs(5);
+const FORCED_DELETE: Op = Op::Delete { if_unused: false, if_empty: false };
+
+pub struct Relay {
+    queue: QueueId,
+    /// A classic queue's node. A quorum queue's leader must be sought.
+    home: Option<NodeId>,
+    session: u32,
+    /// The node that has opened the session.
+    server: Option<NodeId>,
+    lost_at: Timestamp,
+    retry_at: Timestamp,
+    /// The publishes from the oldest that has no verdict. Their numbers rise across restarts.
+    publishes: VecDeque<Option<Unconfirmed>>,
+    first_number: u64,
+    /// By handle, which is how the queue's node knows a client.
+    accounts: BTreeMap<u32, Account>,
+    handles: HashMap<Client, u32>,
+    last_handle: u32,
+    status: Option<Box<Status>>,
+}
+
+/// Where a relay's output goes.
+pub struct Outlets<'a> {
+    pub network: &'a mut Network,
+    pub outbox: &'a mut Outbox,
+    pub joins: &'a mut Joins,
+    pub now: Timestamp,
+}
+
+struct Unconfirmed {
+    join: Seq,
+    meta: Meta,
+    message: Bytes,
+}
+
+/// A client that is subscribed, holds messages or waits for an answer.
+struct Account {
+    client: Client,
+    terms: Option<Subscription>,
+    /// Whether the next reply is to a resubscription, of which the client knows nothing.
+    is_resuming: bool,
+    calls: VecDeque<Op>,
+    held_count: u64,
+    /// What this session has taken from the consumer's window.
+    spent_bytes: u32,
+}
+
+impl Relay {
+    pub fn new(queue: QueueId, home: Option<NodeId>, first_number: u64, now: Timestamp) -> Self {
+        Self {
+            queue,
+            home,
+            session: 0,
+            server: None,
+            lost_at: now,
+            retry_at: now,
+            publishes: VecDeque::new(),
+            first_number,
+            accounts: BTreeMap::new(),
+            handles: HashMap::default(),
+            last_handle: 0,
+            status: None,
+        }
+    }
+
+    pub fn server(&self) -> Option<NodeId> {
+        self.server
+    }
+
+    pub fn publish(&mut self, join: Seq, meta: Meta, message: &Bytes, network: &mut Network) {
+        self.publishes.push_back(Some(Unconfirmed { join, meta, message: message.clone() }));
+        self.send_publish(self.publishes.len() - 1, network);
+    }
+
+    pub fn handle_op(&mut self, from: Client, mut op: Op, network: &mut Network) {
+        let handle = self.handle_of(from);
+        let account = self.accounts.get_mut(&handle).expect("a handle has an account");
+        match (&mut op, &mut account.terms) {
+            (Op::Settle { count, .. }, _) => account.held_count = account.held_count.saturating_sub((*count).into()),
+            (Op::Refill { bytes }, _) => {
+                *bytes = account.spent_bytes.min(*bytes);
+                account.spent_bytes -= *bytes;
+            }
+            (Op::Recall, Some(terms)) => terms.borrows = true,
+            (Op::Unlimit, Some(terms)) => terms.borrows = false,
+            _ => {}
+        }
+        account.calls.extend(op.answer_if_gone().map(|_| op));
+        self.send(Ask::Op { handle, op }, &[], network);
+        self.forget_if_idle(handle);
+    }
+
+    pub fn handle_answer(
+        &mut self,
+        (from, session): (NodeId, u32),
+        answer: Answer,
+        payload: &[u8],
+        meters: &QueueMeters,
+        out: &mut Outlets,
+    ) {
+        match answer {
+            _ if session != self.session => {}
+            Answer::Opened if self.server.is_none() => self.attach(from, out),
+            _ if self.server != Some(from) => {}
+            Answer::Opened => {}
+            Answer::Closed => self.detach(out),
+            Answer::Event { event: Event::Confirmed { first, count, accepted }, .. } => {
+                self.confirm(first, count, accepted, out.joins);
+            }
+            Answer::Event { handle, event } => self.pass_on(handle, event, payload, out.outbox),
+            Answer::Status => {
+                let status: Status = wire::decode(payload);
+                status.show(self.status.as_deref(), meters);
+                **self.status.get_or_insert_default() = status;
+            }
+        }
+    }
+
+    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, out: &mut Outlets) {
+        match self.server {
+            Some(server) if server == node && !is_up => self.detach(out),
+            Some(_) => {}
+            None => self.retry_at = out.now,
+        }
+    }
+
+    /// Seeks a session if there is none, and answers what need not wait for one. Returns whether to have the catalog
+    /// delete the queue, because a client wants that and the queue cannot be asked.
+    pub fn advance(&mut self, out: &mut Outlets) -> bool {
+        if self.server.is_some() {
+            return false;
+        }
+        let is_home_down = self.home.is_some_and(|home| !out.network.reaches(home));
+        if is_home_down {
+            self.give_up(false, out, |op| (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten());
+        }
+        self.let_leavers_go(out.outbox);
+        if out.now < self.retry_at {
+            return false;
+        }
+        self.retry_at = out.now + RETRY_INTERVAL;
+        let open = Note::Ask(self.session, Ask::Open);
+        match self.home {
+            Some(home) => out.network.send(home, self.queue, open, &[]),
+            None => out.network.broadcast(self.queue, open),
+        }
+        (is_home_down || self.lost_at + DELETE_PATIENCE <= out.now) && self.awaits_deletion()
+    }
+
+    pub fn next_timeout(&self, network: &Network) -> Option<Timestamp> {
+        let has_hope = || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
+        (self.server.is_none() && has_hope()).then_some(self.retry_at)
+    }
+
+    /// Answers everyone who waits for the queue, which the catalog has deleted.
+    pub fn close(mut self, meters: &QueueMeters, out: &mut Outlets) {
+        let removed = Event::Reply(Reply::Removed((meters.ready.get() + meters.delayed.get()) as u32));
+        self.give_up(true, out, |op| if matches!(op, Op::Delete { .. }) { Some(removed) } else { op.answer_if_gone() });
+    }
+
+    fn attach(&mut self, server: NodeId, out: &mut Outlets) {
+        self.let_leavers_go(out.outbox);
+        self.server = Some(server);
+        let (mut subscriptions, mut calls) = (Vec::new(), Vec::new());
+        for (&handle, account) in &mut self.accounts {
+            (account.is_resuming, account.spent_bytes) = (account.terms.is_some(), 0);
+            subscriptions.extend(account.terms.map(|terms| Ask::Op { handle, op: Op::Consume(terms) }));
+            calls.extend(account.calls.iter().map(|&op| Ask::Op { handle, op }));
+        }
+        subscriptions.into_iter().for_each(|ask| self.send(ask, &[], out.network));
+        (0..self.publishes.len()).for_each(|index| self.send_publish(index, out.network));
+        calls.into_iter().for_each(|ask| self.send(ask, &[], out.network));
+    }
+
+    fn detach(&mut self, out: &mut Outlets) {
+        (self.server, self.status, self.session) = (None, None, self.session.wrapping_add(1));
+        (self.lost_at, self.retry_at) = (out.now, out.now);
+        // A classic queue cannot tell a resend from a new message.
+        if self.home.is_some() {
+            self.give_up(false, out, answer_if_down);
+        }
+    }
+
+    /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
+    fn give_up(&mut self, accepted: bool, out: &mut Outlets, answer: impl Fn(Op) -> Option<Event>) {
+        self.confirm(self.first_number, self.publishes.len() as u32, accepted, out.joins);
+        for account in self.accounts.values_mut() {
+            let is_leaving = account.is_leaving();
+            account.calls.retain(|&op| answer(op).map(|event| out.outbox.tell(account.client, event)).is_none());
+            if account.terms.take().is_some() && !is_leaving {
+                out.outbox.tell(account.client, Event::Ended);
+            }
+            account.held_count = 0;
+        }
+        self.forget_idle();
+    }
+
+    /// Without a session nobody is subscribed and nothing is held, so whoever is leaving has left.
+    fn let_leavers_go(&mut self, outbox: &mut Outbox) {
+        for account in self.accounts.values_mut().filter(|account| account.is_leaving()) {
+            if account.calls.iter().any(|op| matches!(op, Op::Release(_))) {
+                account.held_count = 0;
+            }
+            account.terms = None;
+            account.calls.drain(..).filter_map(answer_if_down).for_each(|event| outbox.tell(account.client, event));
+        }
+        self.forget_idle();
+    }
+
+    fn confirm(&mut self, first: u64, count: u32, accepted: bool, joins: &mut Joins) {
+        for number in first.max(self.first_number)..first + u64::from(count) {
+            if let Some(publish) = self.publishes.get_mut((number - self.first_number) as usize).and_then(Option::take)
+            {
+                joins.answer(publish.join, accepted);
+            }
+        }
+        while self.publishes.pop_front_if(|publish| publish.is_none()).is_some() {
+            self.first_number += 1;
+        }
+    }
+
+    #[inline]
+    fn pass_on(&mut self, handle: u32, event: Event, message: &[u8], outbox: &mut Outbox) {
+        let Some(account) = self.accounts.get_mut(&handle) else { return };
+        if let Some(event) = account.note(event) {
+            outbox.deliver(account.client, |bytes| {
+                bytes.extend_from_slice(message);
+                event
+            });
+        }
+        if account.terms.is_none() {
+            self.forget_if_idle(handle);
+        }
+    }
+
+    fn send_publish(&self, index: usize, network: &mut Network) {
+        if let Some(Unconfirmed { meta, message, .. }) = &self.publishes[index] {
+            let (number, open_count) = (self.first_number + index as u64, index as u32 + 1);
+            self.send(Ask::Publish { number, open_count, meta: *meta }, message, network);
+        }
+    }
+
+    fn send(&self, ask: Ask, payload: &[u8], network: &mut Network) {
+        if let Some(server) = self.server {
+            network.send(server, self.queue, Note::Ask(self.session, ask), payload);
+        }
+    }
+
+    fn awaits_deletion(&self) -> bool {
+        self.accounts.values().any(|account| account.calls.contains(&FORCED_DELETE))
+    }
+
+    fn handle_of(&mut self, client: Client) -> u32 {
+        *self.handles.entry(client).or_insert_with(|| {
+            self.last_handle = self.last_handle.wrapping_add(1);
+            while self.accounts.contains_key(&self.last_handle) {
+                self.last_handle = self.last_handle.wrapping_add(1);
+            }
+            let calls = VecDeque::new();
+            let account = Account { client, terms: None, is_resuming: false, calls, held_count: 0, spent_bytes: 0 };
+            self.accounts.insert(self.last_handle, account);
+            self.last_handle
+        })
+    }
+
+    fn forget_if_idle(&mut self, handle: u32) {
+        if let Some(account) = self.accounts.get(&handle).filter(|account| account.is_idle()) {
+            self.handles.remove(&account.client);
+            self.accounts.remove(&handle);
+        }
+    }
+
+    fn forget_idle(&mut self) {
+        for (_, account) in self.accounts.extract_if(.., |_, account| account.is_idle()) {
+            self.handles.remove(&account.client);
+        }
+    }
+}
+
+impl Account {
+    fn is_idle(&self) -> bool {
+        self.terms.is_none() && self.calls.is_empty() && self.held_count == 0
+    }
+
+    fn is_leaving(&self) -> bool {
+        self.calls.iter().any(|op| matches!(op, Op::Cancel | Op::Release(_)))
+    }
+
+    /// Takes account of an event, and returns what the client is to see of it.
+    #[inline]
+    fn note(&mut self, event: Event) -> Option<Event> {
+        match event {
+            Event::Deliver(delivery) => {
+                self.held_count += u64::from(self.terms.is_some_and(|terms| !terms.no_ack));
+                self.spent_bytes = self.spent_bytes.saturating_add(delivery.weight_bytes);
+            }
+            Event::Got(..) => match self.calls.iter_mut().find(|op| matches!(op, Op::Get { .. } | Op::Peek { .. })) {
+                Some(Op::Peek { offset, count }) => (*offset, *count) = (*offset + 1, count.saturating_sub(1)),
+                _ => {
+                    let get = self.end_call(|op| matches!(op, Op::Get { .. }));
+                    self.held_count += u64::from(get == Some(Op::Get { no_ack: false }));
+                }
+            },
+            Event::Repaid => _ = self.end_call(|op| *op == Op::Recall),
+            Event::Reply(reply) if std::mem::take(&mut self.is_resuming) => {
+                return self.terms.take_if(|_| reply != Reply::Done).map(|_| Event::Ended);
+            }
+            Event::Reply(Reply::Released) => {
+                self.end_call(|op| matches!(op, Op::Release(_)));
+                (self.terms, self.held_count) = (None, 0);
+            }
+            Event::Reply(reply) => match self.end_call(|op| !matches!(op, Op::Release(_) | Op::Recall)) {
+                Some(Op::Consume(terms)) if reply == Reply::Done => self.terms = Some(terms),
+                Some(Op::Cancel) => self.terms = None,
+                _ => {}
+            },
+            _ => {}
+        }
+        Some(event)
+    }
+
+    fn end_call(&mut self, is_answered: impl Fn(&Op) -> bool) -> Option<Op> {
+        self.calls.remove(self.calls.iter().position(is_answered)?)
+    }
+}
+
+fn answer_if_down(op: Op) -> Option<Event> {
+    match op.answer_if_gone()? {
+        Event::Reply(Reply::Gone | Reply::Removed(_)) => Some(Event::Reply(Reply::Refused(Refusal::Unreachable))),
+        answer => Some(answer),
+    }
+}

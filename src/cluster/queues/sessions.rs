@@ -1,0 +1,152 @@
+//! The serving end of a queue's relays. Their clients appear to the queue as guests: all of one session's are on one
+//! channel, of a connection that has the queue's id for its serial, on a shard that does not exist.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Network;
+use super::wire::{self, Answer, Note, Status};
+use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters};
+use crate::message::{ShardId, Timestamp};
+
+/// A relay that is told nothing else is told the counts at most this often.
+const STATUS_INTERVAL: Duration = Duration::from_millis(100);
+/// How long after asking for a deletion a relay is told each change at once. It answers with the last counts it had.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// The shard number that one log's guests go by, and under which their events gather in the outbox.
+#[derive(Clone, Copy, Debug)]
+pub struct Guests(pub ShardId);
+
+pub struct Sessions {
+    queue: QueueId,
+    guests: Guests,
+    open: BTreeMap<NodeId, Session>,
+    /// The relays that have asked for a session, with its number.
+    knocks: BTreeMap<NodeId, u32>,
+    last_opening: u32,
+    status_due: Option<Timestamp>,
+}
+
+struct Session {
+    number: u32,
+    opening: u32,
+    /// They stand for credit too, so they wait while the disk is behind.
+    verdicts: Vec<Event>,
+    told: Option<Status>,
+    quiet_until: Timestamp,
+    eager_until: Timestamp,
+}
+
+impl Sessions {
+    pub fn new(queue: QueueId, guests: Guests) -> Self {
+        Self { queue, guests, open: BTreeMap::new(), knocks: BTreeMap::new(), last_opening: 0, status_due: None }
+    }
+
+    /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
+    pub fn knock(&mut self, from: NodeId, number: u32) -> Option<Client> {
+        if self.guest(from, number, 0).is_some() {
+            return None;
+        }
+        let previous = self.end(from);
+        self.knocks.insert(from, number);
+        previous
+    }
+
+    /// Returns a guest of the node's session, which must now leave.
+    pub fn end(&mut self, node: NodeId) -> Option<Client> {
+        self.knocks.remove(&node);
+        self.open.remove(&node).map(|session| self.client(&session, 0))
+    }
+
+    /// Sends every relay to look for the queue elsewhere.
+    pub fn close_all(&mut self, network: &mut Network) {
+        for (node, session) in std::mem::take(&mut self.open) {
+            network.send(node, self.queue, Note::Answer(session.number, Answer::Closed), &[]);
+        }
+        self.status_due = None;
+    }
+
+    /// Who a relay's client is to the queue, if the session is open.
+    #[inline]
+    pub fn guest(&self, from: NodeId, number: u32, handle: u32) -> Option<Client> {
+        self.open.get(&from).filter(|session| session.number == number).map(|session| self.client(session, handle))
+    }
+
+    pub fn expect_deletion(&mut self, node: NodeId, now: Timestamp) {
+        self.open.entry(node).and_modify(|session| session.eager_until = now + FAREWELL);
+    }
+
+    #[inline]
+    pub fn confirm(&mut self, node: NodeId, number: u64, is_accepted: bool) {
+        let Some(Session { verdicts, .. }) = self.open.get_mut(&node) else { return };
+        match verdicts.last_mut() {
+            Some(Event::Confirmed { first, count, accepted })
+                if (*first + u64::from(*count), *accepted) == (number, is_accepted) =>
+            {
+                *count += 1;
+            }
+            _ => verdicts.push(Event::Confirmed { first: number, count: 1, accepted: is_accepted }),
+        }
+    }
+
+    /// Passes on what the queue tells a guest.
+    #[inline]
+    pub fn tell(&mut self, to: Client, event: Event, message: &[u8], network: &mut Network) {
+        let is_host = |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
+        let Some((&node, session)) = self.open.iter_mut().find(is_host) else { return };
+        session.quiet_until = Timestamp(0);
+        match event {
+            Event::Confirmed { .. } => session.verdicts.push(event),
+            // A relay tells its clients of a deletion itself, once its own catalog shows that.
+            Event::Credit { .. } | Event::Ended => {}
+            _ => {
+                let answer = Answer::Event { handle: to.consumer.serial, event };
+                network.send(node, self.queue, Note::Answer(session.number, answer), message);
+            }
+        }
+    }
+
+    /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
+    pub fn flush(&mut self, meters: &QueueMeters, is_congested: bool, now: Timestamp, network: &mut Network) {
+        while let Some((node, number)) = self.knocks.pop_first() {
+            self.last_opening = self.last_opening.wrapping_add(1);
+            let (opening, verdicts) = (self.last_opening, Vec::new());
+            self.open
+                .insert(node, Session { number, opening, verdicts, told: None, quiet_until: now, eager_until: now });
+            network.send(node, self.queue, Note::Answer(number, Answer::Opened), &[]);
+        }
+        let status = Status::of(meters);
+        self.status_due = None;
+        for (&node, session) in &mut self.open {
+            let note = |answer| Note::Answer(session.number, answer);
+            if node != network.me() && session.told != Some(status) {
+                if session.quiet_until <= now || now < session.eager_until || !session.verdicts.is_empty() {
+                    network.send_with(node, self.queue, note(Answer::Status), |out| wire::encode(out, &status));
+                    (session.told, session.quiet_until) = (Some(status), now + STATUS_INTERVAL);
+                } else {
+                    self.status_due = Some(session.quiet_until.or_sooner(self.status_due));
+                }
+            }
+            if !is_congested {
+                for event in session.verdicts.drain(..) {
+                    network.send(node, self.queue, note(Answer::Event { handle: 0, event }), &[]);
+                }
+            }
+        }
+    }
+
+    pub fn withholds_verdicts(&self) -> bool {
+        self.open.values().any(|session| !session.verdicts.is_empty())
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.status_due
+    }
+
+    fn client(&self, session: &Session, handle: u32) -> Client {
+        let channel = ChannelId { number: 0, opening: session.opening };
+        let connection = ConnectionId { shard: self.guests.0, serial: self.queue.0 };
+        Client { connection, consumer: ConsumerId { channel, serial: handle } }
+    }
+}

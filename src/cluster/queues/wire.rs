@@ -1,0 +1,126 @@
+//! What the nodes say to each other about one queue, and the framing that parcels and Raft's entries share.
+//!
+//! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's encoding.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Event, Gauge, Meta, Op, QueueMeters, Seq, Tally};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Note {
+    /// From a relay, in its session of this number.
+    Ask(u32, Ask),
+    /// To a relay, in its session of this number.
+    Answer(u32, Answer),
+    Replica(ReplicaNote),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Ask {
+    Open,
+    /// The payload is the message. The relay has had the verdicts on all but the last `open_count` up to this one.
+    Publish {
+        number: u64,
+        open_count: u32,
+        meta: Meta,
+    },
+    Op {
+        handle: u32,
+        op: Op,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Opened,
+    /// The session's clients have been released.
+    Closed,
+    /// The payload is the event's message, if it has one.
+    Event {
+        handle: u32,
+        event: Event,
+    },
+    /// The payload is a [`Status`].
+    Status,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum ReplicaNote {
+    /// The payload is one of Raft's own messages.
+    Raft,
+    /// The leader sends no more heartbeats. The link vouches for it instead.
+    Rest { term: u64, commit: u64 },
+    /// The sender has a replica that the catalog does not want.
+    Unwanted,
+    /// The addressee is no member as of this entry.
+    Retire { term: u64, index: u64 },
+    /// The leader has more of a snapshot to send.
+    Offer { number: u64 },
+    /// Takes up an offer, for the messages at and after `from`.
+    Want { number: u64, from: Seq },
+    /// The payload is a message that was live when the entry `applied` had been applied.
+    Copy { applied: u64, seq: Seq, meta: Meta },
+    /// The payload is a snapshot's inventory.
+    Finish { term: u64 },
+}
+
+/// A queue's counts, as its node tells them to the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    levels: [u64; 8],
+    totals: Tally,
+}
+
+impl Status {
+    pub fn of(meters: &QueueMeters) -> Self {
+        Self { levels: gauges(meters).map(Gauge::get), totals: meters.counters.read() }
+    }
+
+    /// Sets the levels, and counts what has happened since `earlier`.
+    pub fn show(&self, earlier: Option<&Self>, meters: &QueueMeters) {
+        gauges(meters).into_iter().zip(self.levels).for_each(|(gauge, level)| gauge.set(level));
+        meters.counters.absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
+    }
+}
+
+fn gauges(meters: &QueueMeters) -> [&Gauge; 8] {
+    let QueueMeters { ready, ready_bytes, unacked, unacked_bytes, delayed, dying, consumers, .. } = meters;
+    [ready, ready_bytes, unacked, unacked_bytes, delayed, dying, consumers, &meters.oldest_enqueued_at]
+}
+
+#[inline]
+pub fn put(out: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
+    put_with(out, head, |out| out.extend_from_slice(payload));
+}
+
+/// Appends a frame whose payload `write` appends.
+#[inline]
+pub fn put_with(out: &mut Vec<u8>, head: &impl Serialize, write: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    out.extend_from_slice(&[0; 4]);
+    write(out);
+    let payload_bytes = (out.len() - start - 4) as u32;
+    out[start..start + 4].copy_from_slice(&payload_bytes.to_le_bytes());
+    encode(out, head);
+}
+
+#[inline]
+pub fn encode(out: &mut Vec<u8>, value: &impl Serialize) {
+    postcard::to_io(value, out).expect("plain data can be written to memory");
+}
+
+/// Each frame's head and payload. Checksums and the links' encryption vouch for the bytes.
+pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
+    std::iter::from_fn(move || {
+        let (length, after) = rest.split_first_chunk()?;
+        let (payload, after) = after.split_at(u32::from_le_bytes(*length) as usize);
+        let head;
+        (head, rest) = postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
+        Some((head, payload))
+    })
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
+    postcard::from_bytes(bytes).expect("all nodes of a cluster write one format")
+}

@@ -1,0 +1,110 @@
+//! A node's share of one quorum queue: its replica, if it has one, and the queue itself while that replica leads.
+
+use std::mem;
+
+use bytes::Bytes;
+
+use super::forwarder::Letter;
+use super::leader::Leader;
+use super::resident::Services;
+use crate::catalog::QueueDef;
+use crate::cluster::queues::wire::ReplicaNote;
+use crate::cluster::queues::{Loader, Replica, Sessions, Surroundings};
+use crate::message::{NodeId, Timestamp};
+use crate::runtime::disk::Disk;
+use crate::store::Recovered;
+
+pub struct Group {
+    initial: Vec<NodeId>,
+    /// What is on the disk, until it has been read and this node is a member.
+    unopened: Option<(Loader, Recovered)>,
+    pub replica: Option<Box<Replica>>,
+    pub leader: Option<Box<Leader>>,
+    /// The dead letters under way: of earlier terms, whose results mean nothing now, and of this one.
+    letter_counts: (usize, usize),
+}
+
+impl Group {
+    pub fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
+        Self { initial, unopened: Some((loader, found)), replica: None, leader: None, letter_counts: (0, 0) }
+    }
+
+    /// Starts the replica, if there is to be one and its log has been read.
+    pub fn open<D: Disk>(&mut self, def: &QueueDef, around: &mut Surroundings<D>) {
+        let me = around.network.me();
+        let is_ready = |(loader, _): &mut (Loader, _)| {
+            (!loader.is_empty() || self.initial.contains(&me) || around.wanted.contains(&me))
+                && loader.advance(around.store)
+        };
+        if let Some(found) = self.unopened.take_if(is_ready) {
+            self.replica = Some(Replica::new(def.queue.id, found, &self.initial, around).into());
+        }
+    }
+
+    pub fn handle_note<D: Disk>(
+        &mut self,
+        from: NodeId,
+        note: ReplicaNote,
+        payload: Bytes,
+        around: &mut Surroundings<D>,
+    ) {
+        if let Some(replica) = &mut self.replica {
+            replica.handle_note(from, note, payload, around);
+        }
+    }
+
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+        match (&mut self.letter_counts, self.leader.as_deref_mut()) {
+            ((0, current), Some(Leader { queue, effects, .. })) => {
+                *current -= 1;
+                queue.handle_forwarded(letter.seq, letter.reason, letter.taken, now, effects);
+            }
+            ((earlier, _), _) => *earlier -= 1,
+        }
+    }
+
+    /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
+    pub fn hand_over<D: Disk>(&mut self, heir: Option<NodeId>, around: &mut Surroundings<D>) {
+        let Some(replica) = &mut self.replica else { return };
+        match &mut self.leader {
+            Some(leader) if replica.serving_term() == Some(leader.term) => leader.propose(true, replica, around),
+            _ if heir.is_none() => return,
+            _ => {}
+        }
+        replica.hand_over(heir, around);
+    }
+
+    pub fn advance<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        sessions: &mut Sessions,
+        around: &mut Surroundings<D>,
+        services: &mut Services<D>,
+    ) {
+        self.open(def, around);
+        let Some(replica) = &mut self.replica else { return };
+        let mut arrivals = Vec::new();
+        loop {
+            replica.advance(&mut arrivals, around);
+            let term = replica.serving_term();
+            if self.leader.as_ref().map(|leader| leader.term) != term {
+                self.leader = term.map(|term| Leader::new(term, def, replica.contents(), around.now).into());
+                self.letter_counts.0 += mem::take(&mut self.letter_counts.1);
+                sessions.close_all(around.network);
+                arrivals.clear();
+            }
+            let Some(leader) = &mut self.leader else { return };
+            arrivals.drain(..).for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
+            self.letter_counts.1 += leader.advance(def, replica.contents(), services);
+            leader.propose(false, replica, around);
+            if !replica.has_work() {
+                return;
+            }
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        let of_queue = self.leader.as_ref().and_then(|leader| leader.queue.next_timeout());
+        self.replica.as_ref().and_then(|replica| replica.next_timeout()).into_iter().chain(of_queue).min()
+    }
+}

@@ -1,0 +1,215 @@
+//! A quorum queue where it is served. Only here does the queue's state machine run. A publish enters it when its entry
+//! is committed, and what it decides about messages goes into later entries.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::resident::{Services, hand_over, needed_body};
+use crate::catalog::{Command, QueueDef};
+use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
+use crate::message::{Client, Event, Meta, NodeId, Op, Overflow, Reply, Seq, Timestamp};
+use crate::queue::{Effect, Effects, Queue};
+use crate::runtime::disk::Disk;
+
+/// An entry takes no more changes once it is this large.
+const ENTRY_BYTES: usize = 256 << 10;
+/// With this many entries under way the next one waits, and so grows.
+const PIPELINE_ENTRIES: u64 = 3;
+
+pub struct Leader {
+    pub term: u64,
+    pub queue: Queue,
+    pub effects: Effects,
+    drafts: Drafts,
+    /// For each node, the number after that of its last publish in this term.
+    next_numbers: BTreeMap<NodeId, u64>,
+    /// The count and the body bytes of the accepted publishes that are not yet in the queue.
+    incoming: (u64, u64),
+    /// How many of this term's entries have been applied.
+    applied_count: u64,
+    /// The entry with the last publish. A request must see the publishes that came before it.
+    last_publish: u64,
+    /// Each after the entry that it waits for.
+    deferred: VecDeque<(u64, Client, Op)>,
+    promised: VecDeque<(u64, Client, Event)>,
+}
+
+/// A relay's publish.
+pub struct Offered<'a> {
+    pub node: NodeId,
+    pub number: u64,
+    pub open_count: u32,
+    pub meta: Meta,
+    pub message: &'a [u8],
+}
+
+/// The entries that are still to be proposed.
+#[derive(Default)]
+struct Drafts {
+    entries: VecDeque<Vec<u8>>,
+    /// How many this term has begun.
+    count: u64,
+    /// The run of removals that is to go into the last one.
+    removals: Option<(Seq, u32)>,
+}
+
+impl Leader {
+    pub fn new(term: u64, def: &QueueDef, contents: &Contents, now: Timestamp) -> Self {
+        let (stored, first_seq) = contents.to_stored();
+        Self {
+            term,
+            queue: Queue::new(def.settings.clone(), stored, first_seq, now),
+            effects: Effects::new(),
+            drafts: Drafts::default(),
+            next_numbers: BTreeMap::new(),
+            incoming: (0, 0),
+            applied_count: 0,
+            last_publish: 0,
+            deferred: VecDeque::new(),
+            promised: VecDeque::new(),
+        }
+    }
+
+    /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
+    #[inline]
+    pub fn publish(&mut self, offered: Offered, def: &QueueDef, now: Timestamp) {
+        let Offered { node, number, open_count, meta, message } = offered;
+        let next_number = self.next_numbers.entry(node).or_default();
+        if number < *next_number {
+            return;
+        }
+        *next_number = number + 1;
+        let accepted = self.queue.has_room(meta, self.incoming, now, &mut self.effects);
+        if accepted {
+            self.incoming = (self.incoming.0 + 1, self.incoming.1 + meta.body_bytes());
+        }
+        let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
+        let change = Change::Publish { node, number, open_count, meta: meta.with_enqueued_at(now), accepted };
+        self.drafts.add(change, if is_kept { message } else { &[] });
+        self.last_publish = self.drafts.count;
+    }
+
+    #[inline]
+    pub fn handle_op(&mut self, from: Client, op: Op, now: Timestamp) {
+        let is_about_deliveries = matches!(op, Op::Settle { .. } | Op::Refill { .. });
+        if self.deferred.is_empty() && (is_about_deliveries || self.last_publish <= self.applied_count) {
+            self.queue.handle(from, op, now, &mut self.effects);
+        } else {
+            self.deferred.push_back((self.last_publish, from, op));
+        }
+    }
+
+    pub fn handle_arrival(&mut self, arrival: Arrival, sessions: &mut Sessions, now: Timestamp) {
+        match arrival {
+            Arrival::Publish { node, number, kept, accepted } => {
+                sessions.confirm(node, number, accepted);
+                let Some(meta) = kept else { return };
+                if accepted {
+                    self.incoming = (self.incoming.0 - 1, self.incoming.1 - meta.body_bytes());
+                }
+                self.queue.admit(meta, accepted, now, &mut self.effects);
+            }
+            Arrival::EndOfEntry => {
+                self.applied_count += 1;
+                while let Some((_, from, op)) = self.deferred.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
+                    self.queue.handle(from, op, now, &mut self.effects);
+                }
+            }
+        }
+    }
+
+    /// Advances the queue, and carries out its effects up to one whose body must first come from the disk. Returns how
+    /// many dead letters it sent.
+    pub fn advance<D: Disk>(&mut self, def: &QueueDef, contents: &Contents, services: &mut Services<D>) -> usize {
+        self.queue.advance(services.context.now, &mut self.effects);
+        let mut letter_count = 0;
+        while let Some(&effect) = self.effects.front() {
+            if self.try_effect(effect, def, contents, services).is_none() {
+                let wanted = self.effects.iter().filter_map(needed_body).chain(self.queue.upcoming());
+                services.store.prefetch(def.queue.id, wanted);
+                break;
+            }
+            letter_count += usize::from(matches!(effect, Effect::Forward(..)) && services.forwarder.is_some());
+            self.effects.pop_front();
+        }
+        while let Some((_, to, event)) = self.promised.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
+            services.context.outbox.tell(to, event);
+        }
+        self.queue.report(&def.meters, &services.context.totals);
+        letter_count
+    }
+
+    /// Proposes the entries that are due, or with `all`, every one.
+    pub fn propose<D: Disk>(&mut self, all: bool, replica: &mut Replica, around: &mut Surroundings<D>) {
+        self.drafts.end_removals();
+        while let Some(under_way) = replica.proposals_under_way()
+            && let Some(entry) =
+                self.drafts.entries.pop_front_if(|it| all || under_way < PIPELINE_ENTRIES || it.len() >= ENTRY_BYTES)
+        {
+            replica.propose(entry, around);
+        }
+    }
+
+    #[inline]
+    fn try_effect<D: Disk>(
+        &mut self,
+        effect: Effect,
+        def: &QueueDef,
+        contents: &Contents,
+        Services { store, forwarder, context, .. }: &mut Services<D>,
+    ) -> Option<()> {
+        match effect {
+            Effect::Hand(handover) => {
+                contents.read(store, handover.seq, |stored| hand_over(handover, stored, &mut context.outbox))?;
+                if handover.settled {
+                    self.drafts.remove(handover.seq);
+                }
+            }
+            Effect::Forward(seq, reason) => {
+                if let Some(forwarder) = forwarder {
+                    contents.read(store, seq, |stored| forwarder.forward(def, seq, reason, stored, context))?;
+                }
+            }
+            Effect::Remove(seq) => self.drafts.remove(seq),
+            Effect::Record(seq, returns) => self.drafts.add(Change::Record { seq, returns }, &[]),
+            // A channel that has closed in good order is not sent again what it acknowledged.
+            Effect::TellWhenSynced(to, event) | Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
+                self.drafts.end_removals();
+                self.promised.push_back((self.drafts.count, to, event));
+            }
+            Effect::Tell(to, event) => context.outbox.tell(to, event),
+            Effect::Delete => {
+                let (vhost, name) = (def.vhost.clone(), def.name.clone());
+                context.commands.push((None, Command::DeleteQueue { vhost, name, id: def.queue.id }));
+            }
+        }
+        Some(())
+    }
+}
+
+impl Drafts {
+    #[inline]
+    fn add(&mut self, change: Change, payload: &[u8]) {
+        if self.entries.back().is_none_or(|entry| entry.len() >= ENTRY_BYTES) {
+            self.entries.push_back(Vec::new());
+            self.count += 1;
+        }
+        wire::put(self.entries.back_mut().expect("there is a draft"), &change, payload);
+    }
+
+    #[inline]
+    fn remove(&mut self, seq: Seq) {
+        match &mut self.removals {
+            Some((first, count)) if first.0 + u64::from(*count) == seq.0 => *count += 1,
+            _ => {
+                self.end_removals();
+                self.removals = Some((seq, 1));
+            }
+        }
+    }
+
+    fn end_removals(&mut self) {
+        if let Some((first, count)) = self.removals.take() {
+            self.add(Change::Remove { first, count }, &[]);
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! What a cluster adds to one log: a site for each of its queues, and the parcels that those trade with other nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::deadlines::{Booking, Deadlines};
+use super::forwarder::Letter;
+use super::group::Group;
+use super::resident::Services;
+use super::site::Site;
+use crate::catalog::{Placement, QueueDef};
+use crate::cluster::Parcel;
+use crate::cluster::queues::{
+    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings, log_id, owner_of,
+};
+use crate::message::{Client, LogId, Meta, NodeId, Op, Outbox, QueueId, Seq, Timestamp};
+use crate::runtime::disk::Disk;
+use crate::store::{Recovered, Store, Ticket};
+
+/// How many sites' deadlines one turn attends to.
+const TIMEOUTS_PER_TURN: usize = 256;
+/// How many portions all snapshots together may send in each period.
+const ALLOWANCE_PORTIONS: usize = 8;
+const ALLOWANCE_PERIOD: Duration = Duration::from_millis(100);
+
+pub struct Sites<D: Disk> {
+    log: LogId,
+    all: BTreeMap<QueueId, Box<Site>>,
+    touched: Vec<QueueId>,
+    /// Those that wait for a sync or for the disk to catch up, and how the store stood when they were last woken.
+    disk_waiters: (BTreeSet<QueueId>, (Ticket, bool)),
+    deadlines: Deadlines<QueueId>,
+    joins: Joins,
+    guests: Guests,
+    /// Where the numbers of this boot start.
+    first_seq: Seq,
+    common: Common<D>,
+    /// The relayed targets of the publish at hand.
+    targets: Vec<QueueId>,
+}
+
+/// What the replicas of one log share.
+struct Common<D: Disk> {
+    store: Store<D>,
+    network: Network,
+    random: fastrand::Rng,
+    limits: Limits,
+    held_bytes: usize,
+    allowance_bytes: usize,
+    allowance_until: Timestamp,
+}
+
+impl<D: Disk> Sites<D> {
+    /// `seed` spreads the elections.
+    pub fn new(
+        me: NodeId,
+        (log, guests): (LogId, Guests),
+        store: Store<D>,
+        first_seq: Seq,
+        limits: Limits,
+        seed: u64,
+    ) -> Self {
+        let (network, random) = (Network::new(me), fastrand::Rng::with_seed(seed));
+        Self {
+            log,
+            all: BTreeMap::new(),
+            touched: Vec::new(),
+            disk_waiters: Default::default(),
+            deadlines: Deadlines::default(),
+            joins: Joins::default(),
+            guests,
+            first_seq,
+            common: Common {
+                store,
+                network,
+                random,
+                limits,
+                held_bytes: 0,
+                allowance_bytes: 0,
+                allowance_until: Timestamp(0),
+            },
+            targets: Vec::new(),
+        }
+    }
+
+    pub fn log(&self) -> LogId {
+        self.log
+    }
+
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        self.deadlines.next()
+    }
+
+    /// What this node's replica of a queue holds.
+    pub fn contents(&self, id: QueueId) -> Option<&Contents> {
+        Some(self.all.get(&id)?.group.as_ref()?.replica.as_ref()?.contents())
+    }
+
+    /// Returns whether the queue lives here as on a lone node. If not, `found` gives what the store has under an id.
+    pub fn add(&mut self, def: Arc<QueueDef>, mut found: impl FnMut(QueueId) -> Recovered, now: Timestamp) -> bool {
+        let id = def.queue.id;
+        let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now));
+        let (relay, group) = match &def.placement {
+            Placement::Local => return true,
+            Placement::Home(home) if *home == self.common.network.me() => (None, None),
+            Placement::Home(home) => (relay(Some(*home)), None),
+            Placement::Replicas { initial, .. } => {
+                let loader = Loader::new(id, &found(log_id(id)), self.first_seq);
+                (relay(None), Some(Group::new(initial.clone(), loader, found(id))))
+            }
+        };
+        let (is_resident, sessions, booking) = (relay.is_none(), Sessions::new(id, self.guests), Booking::default());
+        self.all.insert(id, Site { def, relay, sessions, group, is_touched: false, booking, held_bytes: 0 }.into());
+        self.touch(id);
+        is_resident
+    }
+
+    pub fn change(&mut self, def: &Arc<QueueDef>, now: Timestamp) {
+        let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else { return };
+        site.def = def.clone();
+        let Some(Group { replica: Some(replica), leader, .. }) = &mut site.group else { return };
+        replica.wake(&mut self.common.around(def, now));
+        if let Some(leader) = leader {
+            leader.queue.reconfigure(def.settings.clone(), &mut leader.effects);
+        }
+    }
+
+    pub fn remove(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
+        let Some(mut site) = self.all.remove(&id) else { return };
+        self.deadlines.cancel(id, &mut site.booking);
+        self.common.held_bytes -= site.held_bytes;
+        if let Some(relay) = site.relay {
+            let network = &mut self.common.network;
+            relay.close(&site.def.meters, &mut Outlets { network, outbox, joins: &mut self.joins, now });
+        }
+        if site.group.is_some() {
+            [id, log_id(id)].into_iter().for_each(|id| self.common.store.drop_queue(id));
+        }
+    }
+
+    /// Notes a target of the publish at hand that is not a resident of the log.
+    #[inline]
+    pub fn add_target(&mut self, id: QueueId) {
+        self.targets.extend(self.all.contains_key(&id).then_some(id));
+    }
+
+    /// Relays a message to the noted targets. Returns whether there were any, and so whether the verdict must wait.
+    #[inline]
+    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8]) -> bool {
+        if self.targets.is_empty() {
+            return false;
+        }
+        let (join, message) = (self.joins.open(join, self.targets.len() as u32), Bytes::copy_from_slice(message));
+        for id in self.targets.drain(..) {
+            let relay = touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
+            relay.expect("a queue that is no resident is relayed").publish(
+                join,
+                meta,
+                &message,
+                &mut self.common.network,
+            );
+        }
+        true
+    }
+
+    /// Returns whether the queue has a relay to take the request.
+    #[inline]
+    pub fn ask(&mut self, from: Client, id: QueueId, op: Op) -> bool {
+        let relay = touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
+        relay.map(|relay| relay.handle_op(from, op, &mut self.common.network)).is_some()
+    }
+
+    pub fn handle_parcel(&mut self, from: NodeId, parcel: Parcel, now: Timestamp, outbox: &mut Outbox) {
+        if let Some(site) = touch(&mut self.all, &mut self.touched, parcel.queue) {
+            let def = site.def.clone();
+            site.handle_parcel(
+                from,
+                &parcel.bytes.into(),
+                &mut self.common.around(&def, now),
+                (outbox, &mut self.joins),
+            );
+        }
+    }
+
+    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Timestamp, outbox: &mut Outbox) {
+        self.common.network.set_reachable(node, is_up);
+        for (&id, site) in &mut self.all {
+            let def = site.def.clone();
+            site.handle_peer((node, is_up), &mut self.common.around(&def, now), (outbox, &mut self.joins));
+            self.touched.extend((!mem::replace(&mut site.is_touched, true)).then_some(id));
+        }
+    }
+
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+        if let Some(group) = self.touch(letter.source.id).and_then(|site| site.group.as_mut()) {
+            group.handle_forwarded(letter, now);
+        }
+    }
+
+    /// Passes the lead of a queue to `heir`, or without one, away from this node.
+    pub fn hand_over(&mut self, id: QueueId, heir: Option<NodeId>, now: Timestamp) {
+        if let Some(Site { def, group: Some(group), .. }) = touch(&mut self.all, &mut self.touched, id) {
+            group.hand_over(heir, &mut self.common.around(def, now));
+        }
+    }
+
+    pub fn hand_over_all(&mut self, now: Timestamp) {
+        let led: Vec<_> = self.all.iter().filter(|(_, site)| site.is_serving()).map(|(&id, _)| id).collect();
+        led.into_iter().for_each(|id| self.hand_over(id, None, now));
+    }
+
+    /// Notes the sites whose deadlines have come, or whose bodies have been `loaded`, for the next flush.
+    pub fn wake(&mut self, loaded: &[QueueId], now: Timestamp) {
+        for _ in 0..TIMEOUTS_PER_TURN {
+            let Some(id) = self.deadlines.due(now) else { break };
+            let site = touch(&mut self.all, &mut self.touched, id).expect("a deleted queue has no deadline");
+            self.deadlines.cancel(id, &mut site.booking);
+        }
+        loaded.iter().for_each(|&id| _ = self.touch(owner_of(id)));
+    }
+
+    /// Has the next flush look at a site, if the queue has one.
+    #[inline]
+    pub fn touch(&mut self, id: QueueId) -> Option<&mut Site> {
+        touch(&mut self.all, &mut self.touched, id)
+    }
+
+    /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
+    pub fn advance(&mut self, services: &mut Services<D>) {
+        let (store, now) = (services.store, services.context.now);
+        let state = (store.synced(), store.is_congested());
+        if mem::replace(&mut self.disk_waiters.1, state) != state {
+            mem::take(&mut self.disk_waiters.0).into_iter().for_each(|id| _ = self.touch(id));
+        }
+        if self.common.allowance_until <= now {
+            (self.common.allowance_bytes, self.common.allowance_until) =
+                (ALLOWANCE_PORTIONS * self.common.limits.portion_bytes, now + ALLOWANCE_PERIOD);
+        }
+        for id in &self.touched {
+            let Some(site) = self.all.get_mut(id) else { continue };
+            let def = site.def.clone();
+            site.advance(&mut self.common.around(&def, now), &mut self.joins, services);
+        }
+        for Join { from, receipt, cost_bytes, accepted, needs_sync } in self.joins.take_finished() {
+            receipt.into_iter().for_each(|receipt| services.answers.confirm(from, receipt.get(), accepted, needs_sync));
+            services.answers.owe(from.connection, cost_bytes);
+        }
+    }
+
+    /// The second half: all that the log's queues have told guests goes to their relays.
+    pub fn flush(&mut self, now: Timestamp, outbox: &mut Outbox) {
+        let network = &mut self.common.network;
+        if let Some(events) = outbox.take_events_for(self.guests.0) {
+            for (to, event, message) in events.iter() {
+                if let Some(site) = touch(&mut self.all, &mut self.touched, QueueId(to.connection.serial)) {
+                    site.sessions.tell(to, event, message, network);
+                }
+            }
+            outbox.recycle_events(events);
+        }
+        let is_congested = self.disk_waiters.1.1;
+        for id in self.touched.drain(..) {
+            let Some(site) = self.all.get_mut(&id) else { continue };
+            site.is_touched = false;
+            if site.is_serving() {
+                site.sessions.flush(&site.def.meters, is_congested, now, network);
+            }
+            let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
+            if site.sessions.withholds_verdicts() || replica.is_some_and(|replica| replica.awaits_disk()) {
+                self.disk_waiters.0.insert(id);
+            }
+            let held_bytes = replica.map_or(0, |replica| replica.held_bytes());
+            self.common.held_bytes =
+                self.common.held_bytes + held_bytes - mem::replace(&mut site.held_bytes, held_bytes);
+            let timeout = site.next_timeout(network);
+            self.deadlines.book(id, &mut site.booking, timeout);
+        }
+    }
+
+    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, Parcel)> {
+        self.common.network.take_parcels()
+    }
+}
+
+impl<D: Disk> Common<D> {
+    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Timestamp) -> Surroundings<'a, D> {
+        let wanted = match &def.placement {
+            Placement::Local => &[],
+            Placement::Home(home) => std::slice::from_ref(home),
+            Placement::Replicas { members, .. } => &members[..],
+        };
+        let Self { store, network, random, allowance_bytes, held_bytes, limits, .. } = self;
+        Surroundings {
+            store,
+            network,
+            wanted,
+            now,
+            random,
+            allowance_bytes,
+            is_cramped: *held_bytes > limits.held_bytes,
+            limits: *limits,
+        }
+    }
+}
+
+#[inline]
+fn touch<'a>(
+    all: &'a mut BTreeMap<QueueId, Box<Site>>,
+    touched: &mut Vec<QueueId>,
+    id: QueueId,
+) -> Option<&'a mut Site> {
+    let site = all.get_mut(&id)?;
+    if !mem::replace(&mut site.is_touched, true) {
+        touched.push(id);
+    }
+    Some(site)
+}
