@@ -129,6 +129,8 @@ pub struct QueueMeters {
     pub leader: Gauge,
     /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
     pub online: Gauge,
+    /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
+    pub in_sync: Gauge,
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

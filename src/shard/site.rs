@@ -79,6 +79,7 @@ impl Site {
         }
         if let Some(group) = &mut self.group {
             group.advance(&self.def, &mut self.sessions, around, services);
+            meters.in_sync.set(group.replica.as_ref().map_or(0, |replica| replica.in_sync_count(around)) as u64);
         }
         let server =
             if self.is_serving() { Some(around.network.me()) } else { self.relay.as_ref().and_then(Relay::server) };

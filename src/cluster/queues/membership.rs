@@ -47,7 +47,7 @@ pub fn heir(raft: &Raft<RaftLog>, applied: &Summary, wanted: &[NodeId], network:
     fit.max_by_key(|&id| (wanted.contains(&NodeId(id)), raft.prs().get(id).map(|progress| progress.matched)))
 }
 
-fn is_caught_up(raft: &Raft<RaftLog>, id: u64, network: &Network) -> bool {
+pub fn is_caught_up(raft: &Raft<RaftLog>, id: u64, network: &Network) -> bool {
     network.reaches(NodeId(id))
         && raft.prs().get(id).is_some_and(|progress| {
             progress.state == ProgressState::Replicate && progress.matched + NEAR_ENTRIES > raft.raft_log.committed

@@ -152,6 +152,13 @@ impl Replica {
         }
     }
 
+    /// At the leader, how many of the wanted members vote and have caught up.
+    pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
+        let wanted =
+            self.contents.summary.voters.iter().filter(|&&id| self.leads() && around.wanted.contains(&NodeId(id)));
+        wanted.filter(|&&id| membership::is_caught_up(&self.node.raft, id, around.network)).count()
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.node.store().held_bytes()
     }
