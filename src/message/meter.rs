@@ -50,6 +50,11 @@ impl Tally {
         self.0[counter as usize]
     }
 
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|index| self.0[index].saturating_sub(earlier.0[index])))
+    }
+
     pub fn absorb(&mut self, other: &Self) {
         self.0.iter_mut().zip(other.0).for_each(|(mine, theirs)| *mine += theirs);
     }
@@ -120,6 +125,12 @@ pub struct QueueMeters {
     pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
+    /// In a cluster, the [`NodeId`](super::NodeId) of the node that serves the queue. Zero if this one knows of none.
+    pub leader: Gauge,
+    /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
+    pub online: Gauge,
+    /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
+    pub in_sync: Gauge,
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

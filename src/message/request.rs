@@ -35,7 +35,7 @@ impl Publish {
 }
 
 /// Something that a [`Client`] asks of one queue.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Op {
     /// Counts as a use of the queue. The reply is `Counts`.
     Describe,
@@ -45,6 +45,8 @@ pub enum Op {
     Cancel,
     /// Cancels, and takes back all that the client holds. The reply is `Released`.
     Release(Outcome),
+    /// Releases every client of the channel, whose node can no longer be reached.
+    Leave,
     /// Answered by `Event::Got`, or the reply `Empty`.
     Get { no_ack: bool },
     /// Shows ready messages in delivery order, as `Event::Got`, and changes nothing. `Done` follows the last.
@@ -78,7 +80,7 @@ impl Op {
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),
             Self::Release(_) => Some(Event::Reply(Reply::Released)),
             Self::Recall => Some(Event::Repaid),
-            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit => None,
+            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit | Self::Leave => None,
         }
     }
 }
@@ -95,7 +97,7 @@ pub struct Subscription {
 }
 
 /// How a delivery ends.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
     Acked,
     /// Rejected or nacked without requeue.
