@@ -200,6 +200,24 @@ tests:
           - exp_labels: {vhost: shop, queue: piling, severity: warning}
             exp_annotations: {summary: Dead letters pile up in piling in shop}
 
+  - name: a quick restart is no outage
+    interval: 1m
+    input_series:
+      - {series: 'rabbitmq_unreachable_cluster_peers_count{instance="mq1"}', values: 0 1 0 2 2 2}
+      - {series: 'lepus_queues_without_majority{instance="mq1"}', values: 0 0 0 7 7 7}
+    alert_rule_test:
+      - {alertname: LepusPeerUnreachable, eval_time: 2m, exp_alerts: []}
+      - alertname: LepusPeerUnreachable
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: mq1, severity: warning}
+            exp_annotations: {summary: mq1 cannot reach another node of its cluster}
+      - alertname: LepusQueuesWithoutMajority
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {instance: mq1, severity: critical}
+            exp_annotations: {summary: mq1 has quorum queues without a majority}
+
   - name: age counts where there are consumers
     interval: 1m
     input_series:

@@ -9,6 +9,20 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer scrapes"
 
+      - alert: LepusPeerUnreachable
+        expr: rabbitmq_unreachable_cluster_peers_count > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach another node of its cluster"
+
+      - alert: LepusQueuesWithoutMajority
+        expr: lepus_queues_without_majority > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has quorum queues without a majority"
+
       - alert: LepusMemoryAlarm
         expr: rabbitmq_alarms_memory_used_watermark == 1
         labels: {severity: critical}
