@@ -330,3 +330,19 @@ def test_pages_fit_a_phone_and_work_without_the_script(broker, ch, new_console):
     for path in ["", "queues", "queue", "messages", "topology", "connections"]:
         console.open(path, vhost="/", name=name)
         assert console.page.evaluate("document.documentElement.scrollWidth") == 360, path
+
+
+def test_cluster_shows_its_nodes_and_each_queues_replicas(cluster, new_console):
+    a, b, c = cluster.nodes
+    a.channel().declare_queue("q", {"x-queue-type": "quorum"})
+    c.channel().declare_queue("far")
+    c.kill()
+    console = new_console(a.management_url).log_in()
+    expect(console.main.get_by_role("row").filter(has_text=b.name)).to_contain_text("running")
+    expect(console.main.get_by_role("row").filter(has_text=c.name)).to_contain_text("down")
+    console.open("queues")
+    expect(console.main.get_by_role("row").filter(has_text="far")).to_contain_text(re.compile(f"{c.name}.*down"))
+    console.follow("q")
+    expect(console.main).to_contain_text(re.compile(f"running 2 of 3.*leader.*{c.name} down"))
+    b.kill()
+    expect(console.main).to_contain_text("No majority")
