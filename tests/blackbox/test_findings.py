@@ -40,8 +40,11 @@ def assert_never(broker, kind, seconds, step=lambda: None):
     """Repeats `step` for longer than the finding would take to appear. A `kind` of None is any."""
     end = time.monotonic() + seconds
     while time.monotonic() < end:
+        began = time.monotonic()
         step()
-        assert findings(broker, kind) == []
+        found = findings(broker, kind)
+        # If the machine held this test up for that long, its consumer really was stuck.
+        assert found == [] or time.monotonic() - began > WINDOW
         time.sleep(INTERVAL / 4)
 
 

@@ -13,7 +13,7 @@ use crate::message::Timestamp;
 
 /// Each with its value in a URL. The first is the default.
 const RANGES: [(&str, &str, Duration); 3] = [
-    ("2 min", "", Duration::from_mins(2)),
+    ("1 min", "", Duration::from_mins(1)),
     ("10 min", "10m", Duration::from_mins(10)),
     ("1 hour", "1h", Duration::from_hours(1)),
 ];
