@@ -6,17 +6,19 @@ The broker has one shard on the first CPU, and the load runs on the last.
 import json
 import os
 import resource
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from pika.spec import Queue
+from pika.spec import Channel, Connection, Queue
 
-from harness.broker import BINARY, Broker
+import wire
+from harness.broker import BINARY, HOST, Broker
 
 MIB = 1 << 20
 CPUS = sorted(os.sched_getaffinity(0))
@@ -156,10 +158,14 @@ def queues(scale: float) -> Figures:
 
 def connections(scale: float) -> Figures:
     count = int(CONNECTIONS * scale)
-    with new_broker() as broker:
+    login = Connection.StartOk({}, "PLAIN", "\0guest\0guest", "en_US")
+    opening = [(0, login), (0, Connection.TuneOk(0, 0, 60)), (0, Connection.Open("/")), (1, Channel.Open())]
+    handshake = wire.PROTOCOL_HEADER + b"".join(wire.method_frame(*each) for each in opening)
+    with new_broker() as broker, ExitStack() as sockets:
         before = broker.rss_bytes
         for _ in range(count):
-            broker.channel()
+            sockets.enter_context(socket.create_connection((HOST, broker.ports["amqp"]))).sendall(handshake)
+        seconds_until(lambda: broker.log.count("connection opened") == count)
         yield "Memory for each idle connection with a channel", f"{(broker.rss_bytes - before) / count / 1024:.1f} KiB"
 
 
