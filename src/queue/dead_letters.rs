@@ -10,7 +10,7 @@ use crate::message::{Counter, Meta, Seq, Timestamp, WINDOW_BYTES};
 /// How long a refused dead letter waits before it is offered again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How many may be on their way at once. Each has its headers rewritten, so this bounds the work of a batch.
-const WINDOW_COUNT: u64 = 512;
+const WINDOW_COUNT: u64 = 128;
 
 /// Why a message died. The numbers are part of the data format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
