@@ -49,6 +49,7 @@ pub struct Connection {
     unread: Vec<u8>,
     /// Whether `unread` may hold whole frames.
     is_behind: bool,
+    has_hung_up: bool,
     out: Output,
     heartbeat: Heartbeat,
     received_bytes: u64,
@@ -62,7 +63,7 @@ enum Phase {
         deadline: Timestamp,
     },
     Open(Box<Session>),
-    /// The broker has sent `connection.close`, and discards frames until `close-ok`.
+    /// The broker has sent `connection.close` or answered one, and discards frames until `close-ok` or the hang-up.
     Closing {
         deadline: Timestamp,
     },
@@ -81,6 +82,7 @@ impl Connection {
             phase: Phase::Handshake { handshake: Handshake::Header, deadline },
             unread: Vec::new(),
             is_behind: false,
+            has_hung_up: false,
             out: Output::default(),
             heartbeat: Heartbeat::new(context.now),
             received_bytes: 0,
@@ -168,7 +170,7 @@ impl Connection {
 
     /// The socket has closed or failed. Whatever is written from now on can be thrown away.
     pub fn handle_eof(&mut self, context: &Context) {
-        (self.unread, self.is_behind) = (Vec::new(), false);
+        (self.unread, self.is_behind, self.has_hung_up) = (Vec::new(), false, true);
         match &mut self.phase {
             Phase::Open(session) => session.handle_eof(),
             phase => *phase = Phase::Closed { deadline: context.now },
@@ -225,13 +227,16 @@ impl Connection {
         if let Phase::Open(session) = &mut self.phase {
             session.review_alarm(&mut self.out, context);
         }
-        if self.can_catch_up() {
+        if self.can_parse() {
             self.catch_up(context);
         }
         self.with_session(context, Session::flush);
         if self.session().is_some_and(Session::is_over) {
             tracing::info!(target: "connection", connection = %self.peer, "connection closed");
-            self.end_session(Phase::Closed { deadline: context.now + CLOSE_TIMEOUT }, context);
+            // Hanging up is left to the client: lapin takes an end of file right behind `close-ok` for a failure.
+            let deadline = context.now + CLOSE_TIMEOUT;
+            let next = if self.has_hung_up { Phase::Closed { deadline } } else { Phase::Closing { deadline } };
+            self.end_session(next, context);
         }
     }
 
