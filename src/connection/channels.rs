@@ -20,6 +20,8 @@ pub struct Channels {
     /// The channels that have consumers to refill.
     thirsty: Vec<u16>,
     held_bytes: usize,
+    /// Whether held frames wait for the client to read the replies that it already has.
+    is_stalled: bool,
     check_at: Option<Timestamp>,
 }
 
@@ -39,6 +41,10 @@ impl Channels {
 
     pub fn held_bytes(&self) -> usize {
         self.held_bytes
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled
     }
 
     pub fn await_confirms(&self) -> bool {
@@ -100,6 +106,9 @@ impl Channels {
 
     /// Lets the channels that were touched go on with their held frames, and finish their batch.
     pub fn flush(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        if !scope.out.is_backed_up() && mem::take(&mut self.is_stalled) {
+            self.all().for_each(drop);
+        }
         while let Some(number) = self.touched.pop() {
             self.replay(number, scope)?;
             let Some(seat) = self.open.get_mut(&number) else { continue };
@@ -137,6 +146,10 @@ impl Channels {
         let Some(seat) = self.open.get_mut(&number).filter(|seat| is_free(seat) && !seat.held.is_empty()) else {
             return Ok(());
         };
+        if scope.out.is_backed_up() && !seat.channel.is_closed() {
+            self.is_stalled = true;
+            return Ok(());
+        }
         let mut held = mem::take(&mut seat.held);
         let mut rest = &held[..];
         while self.open.get(&number).is_none_or(|seat| is_free(seat))

@@ -110,7 +110,7 @@ impl Connection {
 
     /// Whether [`advance`](Self::advance) has frames to go on with.
     pub fn can_catch_up(&self) -> bool {
-        self.is_behind && !self.is_paused()
+        self.can_parse() || self.session().is_some_and(Session::is_stalled) && !self.out.is_backed_up()
     }
 
     /// Whether the socket can be closed.
@@ -121,6 +121,11 @@ impl Connection {
     /// The bytes of half-received messages and open transactions.
     pub fn staged_bytes(&self) -> usize {
         self.session().map_or(0, |session| session.link().staged_bytes)
+    }
+
+    /// The bytes of whole messages, beyond its credit, that its queues have yet to take.
+    pub fn overdraft_bytes(&self) -> usize {
+        self.session().map_or(0, Session::overdraft_bytes)
     }
 
     pub fn heard_at(&self) -> Timestamp {
@@ -268,6 +273,10 @@ impl Connection {
 
     fn session(&self) -> Option<&Session> {
         if let Phase::Open(session) = &self.phase { Some(session) } else { None }
+    }
+
+    fn can_parse(&self) -> bool {
+        self.is_behind && !self.is_paused()
     }
 
     fn is_paused(&self) -> bool {

@@ -89,6 +89,15 @@ impl Session {
         self.is_blocked
     }
 
+    pub fn is_stalled(&self) -> bool {
+        self.channels.is_stalled()
+    }
+
+    /// By how much a large message has overdrawn the connection's credit.
+    pub fn overdraft_bytes(&self) -> usize {
+        self.link.in_flight_bytes.saturating_sub(CREDIT_BYTES) as usize
+    }
+
     pub fn is_over(&self) -> bool {
         self.stage == Stage::Over
     }

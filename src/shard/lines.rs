@@ -160,7 +160,8 @@ impl Lines {
                 let reason = format!("over {limit_bytes} bytes of half-sent messages and open transactions");
                 line.connection.evict(reason, context);
             }
-            self.staging.set(serial, line.connection.staged_bytes());
+            // A large message counts until it is written, or each of many connections could leave one in memory.
+            self.staging.set(serial, line.connection.staged_bytes() + line.connection.overdraft_bytes());
             enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
         }
         if self.staging.is_over_budget() {

@@ -17,6 +17,8 @@ BODY_BYTES = 128 * KIB
 FLOOD_BYTES = 400 * MIB
 FLOOD_COUNT = FLOOD_BYTES // BODY_BYTES
 MEMORY_BOUND_BYTES = 200 * MIB
+# Messages of the largest size also have 64 MiB to be received in, and are copied on their way to the log.
+LARGE_MESSAGES_BOUND_BYTES = 400 * MIB
 
 
 @pytest.fixture
@@ -25,9 +27,9 @@ def broker(new_broker):
     return new_broker(shards=1).start()
 
 
-def assert_unharmed(broker):
+def assert_unharmed(broker, bound_bytes=MEMORY_BOUND_BYTES):
     assert_served(broker, MIB)
-    assert broker.peak_rss_bytes < MEMORY_BOUND_BYTES
+    assert broker.peak_rss_bytes < bound_bytes
 
 
 def one_publish(channel, queue, size_bytes=BODY_BYTES, **options):
@@ -41,8 +43,8 @@ def fill(channel, queue):
     assert channel.ready(queue) == FLOOD_COUNT
 
 
-def test_publisher_faster_than_the_disk_is_slowed_and_shown_in_flow(broker):
-    ch, api = broker.channel(), broker.api
+def test_publisher_faster_than_the_disk_is_slowed(broker):
+    ch = broker.channel()
     ch.declare_queue("q")
     publish = one_publish(ch, "q", delivery_mode=PERSISTENT)
     with ThreadPoolExecutor() as pool:
@@ -52,7 +54,21 @@ def test_publisher_faster_than_the_disk_is_slowed_and_shown_in_flow(broker):
         flood.result()
     assert ch.ready("q") == FLOOD_COUNT
     assert_unharmed(broker)
-    eventually(lambda: [connection["state"] for connection in api.get("connections")], ["running"])
+
+
+def test_connection_and_channel_that_are_out_of_credit_show_flow(broker):
+    def states():
+        return [entry["state"] for kind in ("connections", "channels") for entry in broker.api.get(kind)]
+
+    def states_under_load():
+        ch.put("q", [bytes(MIB)], delivery_mode=PERSISTENT)
+        return states()
+
+    ch = broker.channel()
+    ch.declare_queue("q", {"x-max-length": 1})
+    assert states() == ["running", "running"]
+    eventually(states_under_load, ["flow", "flow"])
+    eventually(states, ["running", "running"])
 
 
 def test_no_ack_consumer_that_never_reads_leaves_the_backlog_in_the_queue(broker):
@@ -85,10 +101,13 @@ def test_client_that_never_reads_its_confirms_and_returns_is_not_read_either(bro
 def test_client_that_never_reads_its_gets_is_not_read_either(broker):
     ch = broker.channel()
     fill(ch, "q")
-    push(broker.channel().connection, method_frame(1, Basic.Get(queue="q")), FLOOD_COUNT)
+    greedy = broker.channel()
+    push(greedy.connection, method_frame(1, Basic.Get(queue="q")) * FLOOD_COUNT)
     wait_for(lambda: ch.ready("q") < FLOOD_COUNT, "the first get")
     for _ in range(10):
         assert_unharmed(broker)
+    assert ch.ready("q") > FLOOD_COUNT * 0.8
+    assert [number_of(greedy.take(Basic.GetOk)) for _ in range(500)] == list(range(500))
 
 
 def test_endless_transaction_is_refused_and_publishes_nothing(broker):
@@ -105,21 +124,23 @@ def test_endless_transaction_is_refused_and_publishes_nothing(broker):
 @pytest.mark.parametrize("shared", [False, True], ids=["connections", "channels"])
 def test_many_half_sent_large_messages(broker, shared):
     connection = broker.connect()
-    channels = [connection.channel() if shared else broker.channel() for _ in range(40)]
+    channels = [connection.channel() if shared else broker.channel() for _ in range(60)]
     for channel in channels:
         most = one_publish(channel, "absent", 16 * MIB)[: 80 * channel.connection.frame_max]
         whole_frames = most[: most.rindex(b"\xce") + 1]
         push(channel.connection, whole_frames, stall_seconds=0.05)
-    assert_unharmed(broker)
+    assert_unharmed(broker, LARGE_MESSAGES_BOUND_BYTES)
 
 
 def test_many_large_messages_sent_at_once_all_arrive(broker):
-    channels = [broker.channel().confirm_select() for _ in range(20)]
+    channels = [broker.channel().confirm_select() for _ in range(36)]
     channels[0].declare_queue("q")
+    for channel in channels:
+        channel.patience = 90  # Each may have to wait for all the others.
     with ThreadPoolExecutor(len(channels)) as pool:
         list(pool.map(lambda channel: store(channel, "q", [bytes(15 * MIB)]), channels))
     assert channels[0].ready("q") == len(channels)
-    assert_unharmed(broker)
+    assert_unharmed(broker, LARGE_MESSAGES_BOUND_BYTES)
 
 
 def test_running_out_of_descriptors_refuses_new_connections_and_harms_nothing_else(new_broker):
