@@ -8,7 +8,7 @@ from pika.spec import Basic
 
 from support import channel_error, connection_error, letters
 from traffic import await_connection_close, store
-from wire import ChannelClosed, Closed
+from wire import ChannelClosed, Closed, eventually
 
 
 @pytest.fixture
@@ -34,8 +34,10 @@ def test_revoking_read_stops_a_running_consumer_and_spares_the_others(broker, ch
     with pytest.raises(ChannelClosed, match="403 ACCESS_REFUSED.*orders"):
         app.delivery()
     assert allowed.delivery().text == "c"
-    expected = "b" if no_ack else "ab"
-    assert letters(ch.collect("orders", len(expected))) == expected
+    assert ch.consumers("news") == 1
+    eventually(lambda: ch.consumers("orders"), 0)
+    if not no_ack:  # Without acks, a message that is on its way to a closing channel may be lost.
+        assert letters(ch.collect("orders", 2)) == "ab"
 
 
 def test_revoking_write_stops_a_channel_that_has_been_publishing(broker, ch, app):
@@ -58,7 +60,7 @@ def test_revoking_a_topic_stops_a_channel_that_has_been_using_it(broker, ch, app
 
 
 def test_clearing_all_permissions_stops_a_running_consumer(broker, ch, app):
-    app.consume("orders", no_ack=True)
+    app.consume("orders")
     broker.api.delete("permissions/%2F/app")
     store(ch, "orders", "a")
     with pytest.raises(Closed):

@@ -1,12 +1,13 @@
 """Every route of the HTTP API refuses a caller without the right tag, or without access to the vhost."""
 
+import re
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from harness.api import segment
-from harness.broker import Broker
+from harness.broker import REPOSITORY, Broker
 
 # The tags that are not enough, for each tag that a route can need.
 TOO_LOW = {
@@ -24,6 +25,7 @@ ROUTES = {
         GET cluster-name
         GET extensions
         GET vhosts
+        GET vhosts/shop
         GET connections
         GET channels
         GET consumers
@@ -46,12 +48,15 @@ ROUTES = {
         GET health/checks/below-node-connection-limit
         GET health/checks/ready-to-serve-clients
         GET health/checks/port-listener/1
+        GET health/checks/metadata-store/initialized
+        GET healthchecks/node
         GET health/checks/protocol-listener/amqp
         GET health/checks/certificate-expiration/1/days
         GET aliveness-test/shop
         GET vhosts/shop/connections
         GET vhosts/shop/channels
         GET consumers/shop
+        GET topology/shop
         GET exchanges/shop
         GET,PUT,DELETE exchanges/shop/x
         POST exchanges/shop/x/publish
@@ -64,7 +69,7 @@ ROUTES = {
         DELETE queues/shop/q/contents
         POST queues/shop/q/get
         GET queues/shop/q/peek
-        POST queues/shop/q/replay
+        GET,POST queues/shop/q/replay
         GET bindings/shop
         GET,POST bindings/shop/e/x/q/q
         GET,DELETE bindings/shop/e/x/q/q/key
@@ -87,6 +92,7 @@ ROUTES = {
         GET nodes
         GET nodes/{node}
         GET nodes/{node}/memory
+        GET auth/attempts/{node}
         GET connections/{connection}
         GET connections/{connection}/channels
         GET connections/username/owner
@@ -94,6 +100,12 @@ ROUTES = {
     """,
     "administrator": """
         PUT cluster-name
+        PUT node/memory-watermark
+        PUT node/disk-limit
+        PUT,DELETE node/maintenance
+        POST node/stop
+        PUT feature-flags/quorum_queue/enable
+        POST rebalance/queues
         GET,POST definitions
         GET,POST definitions/shop
         DELETE connections/{connection}
@@ -111,11 +123,13 @@ ROUTES = {
         GET users/owner/permissions
         GET users/owner/topic-permissions
         GET user-limits/owner
+        GET user-limits
         PUT,DELETE user-limits/owner/max-channels
         GET permissions
         GET,PUT,DELETE permissions/shop/owner
         GET topic-permissions
         GET,PUT,DELETE topic-permissions/shop/owner
+        DELETE topic-permissions/shop/owner/amq.topic
     """,
 }
 
@@ -222,3 +236,16 @@ def test_no_tag_stands_in_for_permissions_on_a_resource(shop):
     ]
     # As in RabbitMQ, a refused publish is a 400.
     assert set(statuses(shop, shop.users["powerless"], guarded).values()) <= {400, 401}
+
+
+def test_these_tests_know_every_route_that_the_broker_has():
+    table = (REPOSITORY / "src/management/api/mod.rs").read_text()
+    entries = re.findall(r"\.add\(\s*([A-Z]+),\s*&\[(.*?)\]", table, re.DOTALL)
+    served = [(method, path) for method, paths in entries for path in re.findall(r'"(.*?)"', paths)]
+    assert len(served) > 100
+
+    def is_tested(method, path):
+        pattern = re.sub(r"\{.*?\}", "[^/]+", path)
+        return any(method == known and re.fullmatch(pattern, example) for known, example in routes(*ROUTES))
+
+    assert [route for route in served if not is_tested(*route)] == []

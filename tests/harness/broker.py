@@ -104,8 +104,8 @@ class Broker:
         process = self._running()
 
         def has_ended() -> bool:
-            for connection in self._connections:
-                with suppress(wire.Disconnected, OSError, ValueError):
+            for connection in (each for each in self._connections if each.sock.fileno() >= 0):
+                with suppress(wire.Disconnected, OSError):
                     connection.pump(0)
                     if connection.failure:
                         connection.sock.shutdown(socket.SHUT_WR)
