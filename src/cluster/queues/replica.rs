@@ -22,8 +22,8 @@ use crate::store::{Recovered, Store, Ticket};
 const TICK_MS: u64 = 100;
 const ELECTION_TICKS: usize = 10;
 const MAX_ELECTION_TICKS: usize = 15;
-/// A pre-vote disturbs nobody, so a failed one is repeated this soon.
-const PRE_VOTE_TICKS: usize = 2;
+/// A pre-vote disturbs nobody and a split vote leads nowhere, so either is repeated within this.
+const RETRY_TICKS: usize = 3;
 /// A leader that is still one after two election timeouts has heard from a majority since the last thing happened.
 const REST_TICKS: usize = 2 * ELECTION_TICKS + 1;
 const CHECKPOINT_BYTES: usize = 4 << 20;
@@ -261,6 +261,8 @@ impl Replica {
                 self.node.on_persist_ready(number);
                 self.send(messages, around);
             }
+            // A snapshot counts as applied only once it is synced.
+            self.node.advance_apply_to(self.contents.summary.index.min(self.node.raft.raft_log.persisted));
             if !self.node.has_ready() {
                 break;
             }
@@ -300,7 +302,7 @@ impl Replica {
     }
 
     fn tick<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        self.tick_at = Some(around.now + Duration::from_millis(TICK_MS));
+        self.tick_at = Some(around.now + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)));
         self.idle_ticks += 1;
         let is_wanted = around.wanted.contains(&around.network.me());
         if self.leads() {
@@ -319,8 +321,12 @@ impl Replica {
             around.network.broadcast(self.queue, Note::Replica(ReplicaNote::Unwanted));
         }
         let raft = &mut self.node.raft;
-        if raft.state == StateRole::PreCandidate && raft.election_elapsed < self.timeout_ticks - PRE_VOTE_TICKS {
-            raft.election_elapsed = self.timeout_ticks - PRE_VOTE_TICKS;
+        let (granted, refused, _) = raft.prs().tally_votes();
+        let reachable = self.contents.summary.voters.iter().filter(|&&id| around.network.reaches(NodeId(id))).count();
+        let is_split = raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;
+        if is_split || raft.state == StateRole::PreCandidate {
+            let soon = self.timeout_ticks - around.random.usize(1..=RETRY_TICKS);
+            raft.election_elapsed = raft.election_elapsed.max(soon);
         }
         raft.set_randomized_election_timeout(self.timeout_ticks);
         // The crate lets nobody lead with entries that are not yet on its disk.
@@ -395,7 +401,6 @@ impl Replica {
         self.node.advance_append_async(ready);
         self.send(now, around);
         committed.iter().for_each(|entry| self.apply(entry, arrivals, store));
-        self.node.advance_apply();
     }
 
     fn apply<D: Disk>(&mut self, entry: &Entry, arrivals: &mut Vec<Arrival>, store: &Store<D>) {
