@@ -18,6 +18,7 @@ mod vhosts;
 use std::sync::Arc;
 
 use axum::Router;
+use axum::body::HttpBody;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -202,8 +203,11 @@ impl Table {
     fn add_boxed(mut self, method: MethodFilter, paths: &[&str], handler: Handler) -> Self {
         let (context, rank) = (self.context.clone(), self.rank);
         let endpoint = move |request: Request| async move {
+            let has_body = !request.body().is_end_stream();
             match Call::admit(context, rank, request).await {
                 Ok(call) => handler(call).await.into_response(),
+                // The unread body may make hyper hang up, and a client must know not to send its next request here.
+                Err(error) if has_body => ([(header::CONNECTION, "close")], challenge(error)).into_response(),
                 Err(error) => challenge(error),
             }
         };
