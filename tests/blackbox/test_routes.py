@@ -106,6 +106,12 @@ ROUTES = {
         POST node/stop
         PUT feature-flags/quorum_queue/enable
         POST rebalance/queues
+        POST node/join
+        DELETE nodes/{node}
+        POST queues/quorum/shop/q/replicas/add
+        DELETE queues/quorum/shop/q/replicas/delete
+        POST queues/quorum/replicas/on/{node}/grow
+        DELETE queues/quorum/replicas/on/{node}/shrink
         GET,POST definitions
         GET,POST definitions/shop
         DELETE connections/{connection}
