@@ -32,9 +32,9 @@ impl Group {
     /// Starts the replica, if there is to be one and its log has been read.
     pub fn open<D: Disk>(&mut self, def: &QueueDef, around: &mut Surroundings<D>) {
         let me = around.network.me();
-        let is_ready = |(loader, _): &mut (Loader, _)| {
-            (!loader.is_empty() || self.initial.contains(&me) || around.wanted.contains(&me))
-                && loader.advance(around.store)
+        let is_ready = |(loader, found): &mut (Loader, Recovered)| {
+            let has_data = !loader.is_empty() || !found.messages.is_empty();
+            (has_data || self.initial.contains(&me) || around.wanted.contains(&me)) && loader.advance(around.store)
         };
         if let Some(found) = self.unopened.take_if(is_ready) {
             self.replica = Some(Replica::new(def.queue.id, found, &self.initial, around).into());

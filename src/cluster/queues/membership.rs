@@ -50,6 +50,7 @@ pub fn heir(raft: &Raft<RaftLog>, applied: &Summary, wanted: &[NodeId], network:
 pub fn is_caught_up(raft: &Raft<RaftLog>, id: u64, network: &Network) -> bool {
     network.reaches(NodeId(id))
         && raft.prs().get(id).is_some_and(|progress| {
-            progress.state == ProgressState::Replicate && progress.matched + NEAR_ENTRIES > raft.raft_log.committed
+            progress.state != ProgressState::Snapshot
+                && progress.matched > raft.raft_log.committed.saturating_sub(NEAR_ENTRIES)
         })
 }

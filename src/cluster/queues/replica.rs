@@ -233,6 +233,7 @@ impl Replica {
             ReplicaNote::Copy { applied: index, seq, meta } if is_from_leader && index > applied.index => {
                 self.contents.add_copy(seq, meta, &payload, around.store);
                 self.wanted_from = Some(seq.next());
+                self.wake(around);
             }
             ReplicaNote::Finish { term } if is_from_leader && term == raft.term => {
                 self.finish_snapshot(wire::decode(&payload), around.store);
@@ -408,6 +409,11 @@ impl Replica {
             let change = ConfChange::parse_from_carllerche_bytes(&entry.data).expect("a leader wrote the change");
             let members = self.node.apply_conf_change(&change).expect("a change leaves the group a voter");
             (self.contents.summary.voters, self.contents.summary.learners) = (members.voters, members.learners);
+            // A member can be elected between the proposal to remove it and its taking effect.
+            let raft = &mut self.node.raft;
+            if raft.state == StateRole::Leader && !raft.promotable() {
+                raft.become_follower(raft.term, raft::INVALID_ID);
+            }
         } else if !entry.data.is_empty() {
             let is_serving = self.serving_term().is_some();
             self.contents.apply(&entry.data, store, |arrival| arrivals.extend(is_serving.then_some(arrival)));

@@ -1,0 +1,61 @@
+//! A quorum queue on three and five simulated nodes: the code that shards run, on fake disks and a fake network.
+//!
+//! `LEPUS_SEED=123 cargo test --test cluster` replays one run, and `LEPUS_SEEDS=1000` makes that many.
+
+mod clients;
+#[allow(dead_code, reason = "the store's own simulation uses the rest")]
+#[path = "../storage/fake_disk.rs"]
+mod fake_disk;
+mod network;
+mod node;
+mod world;
+
+use std::panic::catch_unwind;
+
+use world::World;
+
+fn each_seed(default_count: u64, run: fn(u64)) {
+    let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().expect("a whole number"));
+    let seeds = number("LEPUS_SEED").map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| seed..seed + 1);
+    for seed in seeds {
+        assert!(catch_unwind(|| run(seed)).is_ok(), "LEPUS_SEED={seed} replays this failure");
+    }
+}
+
+fn survive(seed: u64, node_count: usize) {
+    let mut world = World::new(seed, node_count);
+    for _ in 0..30 {
+        world.do_harm();
+    }
+    world.heal_and_audit();
+}
+
+#[test]
+fn three_nodes_lose_nothing_and_recover() {
+    each_seed(12, |seed| survive(seed, 3));
+}
+
+#[test]
+fn five_nodes_lose_nothing_and_recover() {
+    each_seed(6, |seed| survive(seed, 5));
+}
+
+#[test]
+fn a_resting_queue_serves_again_within_three_seconds_of_its_leader_falling_silent() {
+    each_seed(10, |seed| {
+        let outage_ms = World::new(seed, 3).time_failover();
+        assert!(outage_ms < 3000, "it took {outage_ms} ms");
+    });
+}
+
+#[test]
+fn a_leader_that_is_cut_off_and_destroyed_has_confirmed_nothing_alone() {
+    World::new(1, 3).destroy_isolated_leader(false);
+}
+
+/// The network answers for the followers, so the leader confirms what only it has.
+#[test]
+#[should_panic(expected = "was confirmed and is lost")]
+fn the_audit_catches_a_confirm_before_the_majority() {
+    World::new(1, 3).destroy_isolated_leader(true);
+}
