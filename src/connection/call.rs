@@ -61,7 +61,7 @@ pub type Step = Result<Option<Call>, Error>;
 impl Caller<'_, '_> {
     pub fn start(&mut self, method: Method, prefetch_count: u16) -> Step {
         match method {
-            Method::ExchangeDeclare { exchange, passive: true, nowait, .. } => {
+            Method::ExchangeDeclare { exchange, passive: true, nowait, .. } if !exchange.is_empty() => {
                 self.nowait = nowait;
                 self.scope.vhost()?.find_exchange(&clean(exchange))?;
                 self.reply(Method::ExchangeDeclareOk)
@@ -75,7 +75,7 @@ impl Caller<'_, '_> {
                 if passive || queue.strip_prefix(REPLY_TO).is_some_and(|rest| rest.starts_with('.')) {
                     return self.declare(self.topology.queue_name(queue)?, None);
                 }
-                let (vhost, server_named) = (self.scope.link.login.vhost.clone(), queue.is_empty());
+                let (vhost, server_named) = (self.scope.link.login.vhost.clone(), clean(queue).is_empty());
                 let name = if server_named { self.scope.invent_name("amq.gen-").into() } else { clean(queue) };
                 let (owner, arguments) = (exclusive.then_some(self.scope.link.id), arguments.to_table());
                 self.scope.link.owns_queues |= exclusive;

@@ -158,7 +158,8 @@ impl Channel {
         for overdue in self.deliveries.take_overdue(scope) {
             let (number, timeout_ms) = (self.id.number, overdue.timeout.as_millis());
             let text = format!("delivery acknowledgement on channel {number} timed out after {timeout_ms} ms");
-            if overdue.is_getter || !scope.link.hears_cancels {
+            // Where a cancel cannot tell the client, or would let half of a transaction commit, the channel must go.
+            if !overdue.is_subscribed || !scope.link.hears_cancels || self.publisher.transaction().is_some() {
                 return self.fail(Error::new(ReplyCode::PreconditionFailed, text).into(), scope);
             }
             let queue = self.deliveries.queue_name(overdue.serial).map(|name| &**name);

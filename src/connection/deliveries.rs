@@ -90,7 +90,7 @@ pub struct Application {
 pub struct Overdue {
     pub serial: u32,
     pub timeout: Duration,
-    pub is_getter: bool,
+    pub is_subscribed: bool,
 }
 
 impl Deliveries {
@@ -357,9 +357,10 @@ impl Deliveries {
             && let Some((_, Unacked { holder: serial, delivered_at, .. })) = oldest_first.next()
         {
             if unseen.remove(&serial) {
-                let Holder { timeout, is_getter, .. } = self.holders[&serial];
+                let (timeout, is_subscribed) =
+                    (self.holders[&serial].timeout, self.holders[&serial].consumer.is_some());
                 match scope.link.opened_at + TICK * delivered_at + TICK + timeout {
-                    deadline if deadline <= scope.now => overdue.push(Overdue { serial, timeout, is_getter }),
+                    deadline if deadline <= scope.now => overdue.push(Overdue { serial, timeout, is_subscribed }),
                     deadline => self.check_at = Some(deadline.or_sooner(self.check_at)),
                 }
             }

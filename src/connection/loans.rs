@@ -40,8 +40,9 @@ impl Loans {
         }
     }
 
+    /// A newcomer counts as hungry, so that it has its share before its first message comes.
     pub fn add(&mut self, serial: u32) {
-        self.borrowers.insert(serial, Borrower::default());
+        self.borrowers.insert(serial, Borrower { hungry: true, ..Borrower::default() });
     }
 
     pub fn remove(&mut self, serial: u32) {
@@ -85,12 +86,13 @@ impl Loans {
         }
     }
 
-    /// Shares `free` among the hungry, or among all if none is.
+    /// Shares `free` among the hungry and those who have nothing, or among all if none is hungry.
     fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, Op)) {
         let any_hungry = self.borrowers.values().any(|borrower| borrower.hungry);
-        let is_eligible = |borrower: &Borrower| borrower.recalls == 0 && borrower.hungry == any_hungry;
+        let is_eligible =
+            |borrower: &Borrower| borrower.recalls == 0 && (borrower.hungry || borrower.lent == 0 || !any_hungry);
         let mut takers: Vec<_> = self.borrowers.iter_mut().filter(|(_, borrower)| is_eligible(borrower)).collect();
-        takers.sort_by_key(|(_, borrower)| (borrower.lent, borrower.last_turn));
+        takers.sort_by_key(|(_, borrower)| (!borrower.hungry, borrower.lent, borrower.last_turn));
         takers.truncate(free as usize);
         for (takers_left, (&serial, borrower)) in (1..=takers.len() as u32).rev().zip(takers) {
             let count = free.div_ceil(takers_left);
@@ -120,18 +122,17 @@ mod tests {
     }
 
     #[test]
-    fn an_unused_loan_moves_to_the_consumer_that_needs_it() {
+    fn an_unused_loan_is_shared_with_a_newcomer() {
         let mut loans = Loans::default();
         loans.set_limit(3, |_, _| unreachable!("there are no consumers yet"));
         loans.add(1);
         assert_eq!(rebalance(&mut loans, 0), [(1, Op::Lend { count: 3 })]);
 
         loans.add(2);
-        loans.handle_hungry(2);
         assert_eq!(rebalance(&mut loans, 0), [(1, Op::Recall)]);
         loans.handle_delivery(1);
         assert_eq!(rebalance(&mut loans, 1), []);
         loans.handle_repaid(1);
-        assert_eq!(rebalance(&mut loans, 1), [(2, Op::Lend { count: 2 })]);
+        assert_eq!(rebalance(&mut loans, 1), [(2, Op::Lend { count: 1 }), (1, Op::Lend { count: 1 })]);
     }
 }

@@ -128,8 +128,9 @@ impl Connection {
         self.session().map_or(0, Session::overdraft_bytes)
     }
 
-    pub fn heard_at(&self) -> Timestamp {
-        self.heartbeat.heard_at
+    /// The client has sent something that the shard has not yet read, so it is alive.
+    pub fn handle_unread_input(&mut self, context: &Context) {
+        self.heartbeat.heard_at = context.now;
     }
 
     pub fn handle_input(&mut self, mut input: &[u8], context: &mut Context) {

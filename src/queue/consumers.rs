@@ -174,9 +174,15 @@ impl Consumers {
         self.reconsider(client, effects);
     }
 
-    /// Has each starved consumer ask its channel for a loan. Call it when messages are waiting.
+    /// Has each starved consumer that lacks nothing else ask its channel for a loan. Call it when messages are waiting.
     pub fn beg(&mut self, effects: &mut Effects) {
-        effects.extend(mem::take(&mut self.starved).into_iter().map(|client| Effect::Tell(client, Event::Hungry)));
+        let mut starved = mem::take(&mut self.starved);
+        let could_take = |client: &Client| {
+            let Account { held, consumer } = &self.clients[client];
+            self.has_the_floor(*client) && consumer.as_ref().is_some_and(|consumer| consumer.has_own_room(held.len()))
+        };
+        effects.extend(starved.extract_if(.., could_take).map(|client| Effect::Tell(client, Event::Hungry)));
+        self.starved = starved;
     }
 
     /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
@@ -193,11 +199,13 @@ impl Consumers {
         active.into_iter().chain(first).for_each(|client| self.update_line(client));
     }
 
+    fn has_the_floor(&self, client: Client) -> bool {
+        let is_next = |single: &SingleActive| single.active == Some(client) && self.subscribed().next() == Some(client);
+        self.single_active.as_ref().is_none_or(is_next)
+    }
+
     fn update_line(&mut self, client: Client) {
-        let has_the_floor = self
-            .single_active
-            .as_ref()
-            .is_none_or(|single| single.active == Some(client) && self.subscribed().next() == Some(client));
+        let has_the_floor = self.has_the_floor(client);
         let Some(account) = self.clients.get_mut(&client) else { return };
         let Some(consumer) = &mut account.consumer else {
             if account.held.is_empty() {
@@ -226,7 +234,11 @@ impl Consumers {
 
 impl Consumer {
     fn has_room(&self, held_count: usize) -> bool {
+        self.loan != Some(0) && self.has_own_room(held_count)
+    }
+
+    fn has_own_room(&self, held_count: usize) -> bool {
         let prefetch_count = usize::from(self.terms.prefetch_count);
-        self.window_bytes > 0 && self.loan != Some(0) && (prefetch_count == 0 || held_count < prefetch_count)
+        self.window_bytes > 0 && (prefetch_count == 0 || held_count < prefetch_count)
     }
 }

@@ -10,7 +10,7 @@ use crate::message::{Counter, Meta, Seq, Timestamp, WINDOW_BYTES};
 /// How long a refused dead letter waits before it is offered again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How many may be on their way at once. Each has its headers rewritten, so this bounds the work of a batch.
-const WINDOW_COUNT: u64 = 128;
+const WINDOW_COUNT: usize = 128;
 
 /// Why a message died. The numbers are part of the data format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,9 +54,9 @@ impl Reason {
 #[derive(Debug, Default)]
 pub struct DeadLetters {
     waiting: VecDeque<(Seq, Reason)>,
-    /// These stay in the window, so a target that refuses everything is offered only a window's worth each time.
-    refused: Vec<(Seq, Reason)>,
+    refused: VecDeque<(Seq, Reason)>,
     retry_at: Option<Timestamp>,
+    in_flight_count: usize,
     in_flight_bytes: u64,
     count: u64,
     body_bytes: u64,
@@ -87,33 +87,51 @@ impl DeadLetters {
 
     /// The next one to forward, if the window has room.
     pub fn pop(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<(Seq, Reason)> {
-        if self.in_flight_bytes >= WINDOW_BYTES.into() || self.count - self.waiting.len() as u64 >= WINDOW_COUNT {
+        if self.in_flight_bytes >= WINDOW_BYTES.into() || self.in_flight_count >= WINDOW_COUNT {
             return None;
         }
         let (seq, reason) = self.waiting.pop_front()?;
+        self.in_flight_count += 1;
         self.in_flight_bytes += u64::from(meta_of(seq).weight_bytes());
         Some((seq, reason))
     }
 
-    /// Those that were refused, once it is time to offer them again.
-    pub fn take_retries(&mut self, now: Timestamp) -> Vec<(Seq, Reason)> {
-        self.retry_at
-            .take_if(|retry_at| *retry_at <= now)
-            .map(|_| std::mem::take(&mut self.refused))
-            .unwrap_or_default()
+    /// Offers a window's worth of the refused again, once it is time to. So a target that refuses all costs little.
+    pub fn retry_if_due(&mut self, now: Timestamp) {
+        if self.retry_at.is_some_and(|retry_at| retry_at <= now) {
+            self.retry(WINDOW_COUNT);
+            self.retry_at = (!self.refused.is_empty()).then(|| now + RETRY_INTERVAL);
+        }
     }
 
-    pub fn retry_later(&mut self, seq: Seq, reason: Reason, now: Timestamp) {
-        self.refused.push((seq, reason));
+    pub fn handle_refused(&mut self, seq: Seq, meta: Meta, reason: Reason, now: Timestamp) {
+        self.land(meta);
+        self.refused.push_back((seq, reason));
         self.retry_at.get_or_insert(now + RETRY_INTERVAL);
     }
 
-    pub fn finish(&mut self, meta: Meta) {
-        self.in_flight_bytes -= u64::from(meta.weight_bytes());
+    /// A letter that gets through suggests that the refused will too, so each lets two of them follow.
+    pub fn handle_finished(&mut self, meta: Meta) {
+        self.land(meta);
+        self.retry(2);
         self.body_bytes -= meta.body_bytes();
         self.count -= 1;
         if self.count == 0 {
             *self = Self::default();
         }
+    }
+
+    /// Whether any has not yet been offered, or not yet been answered.
+    pub fn has_unanswered(&self) -> bool {
+        self.count > self.refused.len() as u64
+    }
+
+    fn land(&mut self, meta: Meta) {
+        self.in_flight_count -= 1;
+        self.in_flight_bytes -= u64::from(meta.weight_bytes());
+    }
+
+    fn retry(&mut self, count: usize) {
+        self.waiting.extend(self.refused.drain(..count.min(self.refused.len())));
     }
 }

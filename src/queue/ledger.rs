@@ -151,7 +151,7 @@ impl Ledger {
 
     /// Sends on as many dead letters as their window allows.
     pub fn forward(&mut self, now: Timestamp, effects: &mut Effects) {
-        effects.extend(self.dead.take_retries(now).into_iter().map(|(seq, reason)| Effect::Forward(seq, reason)));
+        self.dead.retry_if_due(now);
         while let Some((seq, reason)) = self.dead.pop(|seq| self.backlog.meta(seq)) {
             effects.push_back(Effect::Forward(seq, reason));
         }
@@ -160,10 +160,19 @@ impl Ledger {
     pub fn finish_forward(&mut self, seq: Seq, reason: Reason, taken: bool, now: Timestamp, effects: &mut Effects) {
         if taken || !self.keeps_dead_letters() {
             let meta = self.discard(seq, effects);
-            self.dead.finish(meta);
+            self.dead.handle_finished(meta);
         } else {
-            self.dead.retry_later(seq, reason, now);
+            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
         }
+    }
+
+    /// Lets each dead letter that is left be offered just once more, because the queue has been deleted.
+    pub fn stop_keeping_dead_letters(&mut self) {
+        self.settings.dead_letter.iter_mut().for_each(|route| route.at_least_once = false);
+    }
+
+    pub fn has_unanswered_dead_letters(&self) -> bool {
+        self.dead.has_unanswered()
     }
 
     /// The messages whose bodies will be wanted next.

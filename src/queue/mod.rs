@@ -38,11 +38,15 @@ pub struct Queue {
     ledger: Ledger,
     consumers: Consumers,
     chores: VecDeque<Chore>,
+    /// Requests that must see the result of the chores.
+    deferred: VecDeque<(Client, Op)>,
     next_seq: Seq,
     last_used: Timestamp,
     /// Whether the last slice of work left some undone.
     is_behind: bool,
     doom: Option<Doom>,
+    /// Whether it has been deleted, and stays only to send on its dead letters.
+    is_closed: bool,
 }
 
 /// Work on so many messages that it is done in slices. Nothing is delivered meanwhile, so that order holds.
@@ -76,10 +80,12 @@ impl Queue {
             consumers: Consumers::new(&settings),
             ledger: Ledger::new(settings, stored),
             chores: VecDeque::new(),
+            deferred: VecDeque::new(),
             next_seq: first_seq,
             last_used: now,
             is_behind: false,
             doom: None,
+            is_closed: false,
         }
     }
 
@@ -95,6 +101,9 @@ impl Queue {
     /// Takes in a message. Its body must be stored before `effects` are carried out.
     #[inline]
     pub fn enqueue(&mut self, meta: Meta, now: Timestamp, effects: &mut Effects) -> Admission {
+        if self.is_closed {
+            return Admission { accepted: true, seq: None };
+        }
         if self.ledger.backlog.ready_count() > 0 {
             self.dispatch(now, effects);
         }
@@ -121,6 +130,89 @@ impl Queue {
 
     /// Applies one request. Call [`advance`](Self::advance) after a batch of them.
     pub fn handle(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {
+        use Op::{Delete, Describe, Get, Peek, Purge, Release};
+        if self.is_closed {
+            effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
+        } else if self.has_chores()
+            && matches!(op, Delete { .. } | Describe | Get { .. } | Peek { .. } | Purge | Release(_))
+        {
+            self.deferred.push_back((from, op));
+        } else {
+            self.apply(from, op, now, effects);
+        }
+    }
+
+    /// Takes the result of an [`Effect::Forward`]: whether the dead letter had targets, and all of them took it.
+    pub fn handle_forwarded(&mut self, seq: Seq, reason: Reason, taken: bool, now: Timestamp, effects: &mut Effects) {
+        self.ledger.finish_forward(seq, reason, taken, now, effects);
+    }
+
+    /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.
+    pub fn advance(&mut self, now: Timestamp, effects: &mut Effects) {
+        self.is_behind = false;
+        self.do_chores(now, effects);
+        if self.is_closed {
+            return self.ledger.forward(now, effects);
+        }
+        while let Some((from, op)) = self.deferred.pop_front_if(|_| self.chores.is_empty()) {
+            self.apply(from, op, now, effects);
+        }
+        self.catch_up(now, effects);
+        self.ledger.forward(now, effects);
+        if self.ledger.backlog.ready_count() > 0 {
+            self.consumers.beg(effects);
+        }
+        if self.deletion_due().is_some_and(|due| due <= now) {
+            self.ask_for_deletion(now, effects);
+        }
+    }
+
+    /// When [`advance`](Self::advance) must next be called, if no request comes first.
+    pub fn next_timeout(&self) -> Option<Timestamp> {
+        if self.is_behind || self.has_chores() {
+            return Some(Timestamp(0));
+        }
+        self.ledger.next_timeout().into_iter().chain(self.deletion_due()).min().filter(|_| !self.is_closed)
+    }
+
+    /// Whether requeues or a purge are still under way. A clean stop waits for them.
+    pub fn has_chores(&self) -> bool {
+        !self.chores.is_empty() || !self.deferred.is_empty()
+    }
+
+    /// The messages whose bodies will be wanted next, for read-ahead.
+    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
+        self.ledger.upcoming()
+    }
+
+    /// Brings the shared counts up to date.
+    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
+        self.ledger.report(meters, totals);
+        meters.consumers.set(self.consumers.count() as u64);
+    }
+
+    /// Tells all who wait for the queue that the catalog has deleted it. Advance it further until it is spent.
+    pub fn close(&mut self, effects: &mut Effects) {
+        self.is_closed = true;
+        self.ledger.stop_keeping_dead_letters();
+        for chore in std::mem::take(&mut self.chores) {
+            match chore {
+                Chore::Then(effect) => effects.push_back(effect),
+                Chore::Settle(_, Outcome::Rejected) => self.chores.push_back(chore),
+                Chore::Settle(..) | Chore::Discard(_) => {}
+            }
+        }
+        effects.extend(self.doom.take().into_iter().flat_map(|doom| doom.farewells));
+        effects.extend(self.deferred.drain(..).filter_map(|(to, op)| Some(Effect::Tell(to, op.answer_if_gone()?))));
+        effects.extend(self.consumers.subscribed().map(|client| Effect::Tell(client, Event::Ended)));
+    }
+
+    /// Whether it is closed, and has sent on the messages that died in it.
+    pub fn is_spent(&self) -> bool {
+        self.is_closed && !self.has_chores() && !self.ledger.has_unanswered_dead_letters()
+    }
+
+    fn apply(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {
         if let Some(doom) = &mut self.doom
             && let Some(answer) = op.answer_if_gone()
         {
@@ -129,7 +221,7 @@ impl Queue {
         match op {
             Op::Describe => {
                 self.last_used = now;
-                self.advance(now, effects);
+                self.catch_up(now, effects);
                 let counts = Reply::Counts { ready: self.ready_count(), consumers: self.consumers.count() as u32 };
                 self.reply(from, counts, effects);
             }
@@ -166,61 +258,13 @@ impl Queue {
         }
     }
 
-    /// Takes the result of an [`Effect::Forward`]: whether the dead letter had targets, and all of them took it.
-    pub fn handle_forwarded(&mut self, seq: Seq, reason: Reason, taken: bool, now: Timestamp, effects: &mut Effects) {
-        self.ledger.finish_forward(seq, reason, taken, now, effects);
-    }
-
-    /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.
-    pub fn advance(&mut self, now: Timestamp, effects: &mut Effects) {
-        self.is_behind = false;
-        self.do_chores(now, effects);
+    /// Brings the messages that wait up to date: ends rests, expires, delivers, and drops what is over a limit.
+    fn catch_up(&mut self, now: Timestamp, effects: &mut Effects) {
         let mut slice = 0..SLICE;
         slice.find(|_| !self.ledger.backlog.wake_one(now));
         slice.find(|_| !self.ledger.expire_one(now, effects));
         self.dispatch(now, effects);
         self.is_behind |= slice.find(|_| !self.ledger.shed_one(effects)).is_none();
-        self.ledger.forward(now, effects);
-        if self.ledger.backlog.ready_count() > 0 {
-            self.consumers.beg(effects);
-        }
-        if self.deletion_due().is_some_and(|due| due <= now) {
-            self.ask_for_deletion(now, effects);
-        }
-    }
-
-    /// When [`advance`](Self::advance) must next be called, if no request comes first.
-    pub fn next_timeout(&self) -> Option<Timestamp> {
-        if self.is_behind || self.has_chores() {
-            return Some(Timestamp(0));
-        }
-        self.ledger.next_timeout().into_iter().chain(self.deletion_due()).min()
-    }
-
-    /// Whether requeues or a purge are still under way. A clean stop waits for them.
-    pub fn has_chores(&self) -> bool {
-        !self.chores.is_empty()
-    }
-
-    /// The messages whose bodies will be wanted next, for read-ahead.
-    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
-        self.ledger.upcoming()
-    }
-
-    /// Brings the shared counts up to date.
-    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
-        self.ledger.report(meters, totals);
-        meters.consumers.set(self.consumers.count() as u64);
-    }
-
-    /// Ends the queue, once the catalog has deleted it, and tells all who wait for it.
-    pub fn close(self, effects: &mut Effects) {
-        effects.extend(self.chores.into_iter().filter_map(|chore| match chore {
-            Chore::Then(effect) => Some(effect),
-            Chore::Settle(..) | Chore::Discard(_) => None,
-        }));
-        effects.extend(self.doom.into_iter().flat_map(|doom| doom.farewells));
-        effects.extend(self.consumers.subscribed().map(|client| Effect::Tell(client, Event::Ended)));
     }
 
     fn ready_count(&self) -> u32 {
@@ -229,7 +273,7 @@ impl Queue {
 
     #[inline]
     fn can_deliver(&self) -> bool {
-        self.consumers.can_take() && self.chores.is_empty() && self.doom.is_none()
+        self.consumers.can_take() && !self.has_chores() && self.doom.is_none()
     }
 
     /// Delivers while a consumer has room. Their windows bound how much that is.
@@ -361,7 +405,7 @@ impl Queue {
     }
 
     fn after_chores(&mut self, effect: Effect, effects: &mut Effects) {
-        if self.has_chores() { self.chores.push_back(Chore::Then(effect)) } else { effects.push_back(effect) }
+        if self.chores.is_empty() { effects.push_back(effect) } else { self.chores.push_back(Chore::Then(effect)) }
     }
 
     fn do_chores(&mut self, now: Timestamp, effects: &mut Effects) {

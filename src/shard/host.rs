@@ -77,11 +77,7 @@ impl<D: Disk> Host<D> {
     }
 
     pub fn remove_queue(&mut self, id: QueueId, outbox: &mut Outbox) {
-        if let Some(mut resident) = self.residents.all.remove(&id) {
-            self.deadlines.cancel(id, &mut resident.booking);
-            resident.close(outbox);
-            self.store.drop_queue(id);
-        }
+        self.residents.touch(id).into_iter().for_each(|resident| resident.close(outbox));
     }
 
     pub fn handle_requests(&mut self, requests: &Requests, now: Timestamp, outbox: &mut Outbox) {
@@ -125,6 +121,11 @@ impl<D: Disk> Host<D> {
             resident.carry_out(&mut services);
             resident.queue.report(&resident.def.meters, &services.context.totals);
             self.deadlines.book(id, &mut resident.booking, resident.queue.next_timeout());
+            if resident.queue.is_spent() && resident.effects.is_empty() {
+                self.deadlines.cancel(id, &mut resident.booking);
+                self.residents.all.remove(&id);
+                self.store.drop_queue(id);
+            }
         }
         self.answers.send(&self.store, &mut context.outbox);
     }
@@ -140,16 +141,18 @@ impl<D: Disk> Host<D> {
     fn publish(&mut self, from: Client, publish: Publish, cargo: Cargo, now: Timestamp, outbox: &mut Outbox) {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now);
+        let is_forwarded = from.connection.serial == Forwarder::SERIAL;
         for &id in cargo.targets {
             let Some(resident) = self.residents.touch(id) else { continue };
-            if from.connection.serial == Forwarder::SERIAL && Message::read(cargo.message).has_died {
+            if is_forwarded && Message::read(cargo.message).has_died {
                 resident.def.meters.counters.add(Counter::DeadLettersReceived, 1);
             }
             // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
             let delayed = (resident.def.settings.kind == QueueKind::Delay)
                 .then(|| meta.with_ttl(delay_of(&Message::read(cargo.message).decoded_properties())));
             let (is_accepted, target) = resident.enqueue(cargo.message, delayed.unwrap_or(meta), now, outbox);
-            accepted &= is_accepted;
+            // A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
+            accepted &= is_accepted || is_forwarded && target.is_some();
             needs_sync |= target.is_some_and(|target| target.durable);
             match (target, delayed) {
                 (Some(target), Some(delayed)) => self.store.append(cargo.message, delayed, &[target]),

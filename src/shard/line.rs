@@ -77,6 +77,9 @@ impl Line {
         if self.tls_deadline.is_some_and(|deadline| deadline <= context.now) {
             self.hang_up(&io::Error::new(ErrorKind::TimedOut, "the TLS handshake timed out"), context);
         }
+        if self.connection.wants_input() && self.has_input() {
+            self.connection.handle_unread_input(context);
+        }
         self.connection.handle_timeout(context);
         if self.connection.is_finished() {
             self.transport = None;

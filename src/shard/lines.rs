@@ -161,7 +161,7 @@ impl Lines {
                 line.connection.evict(reason, context);
             }
             // A large message counts until it is written, or each of many connections could leave one in memory.
-            self.staging.set(serial, line.connection.staged_bytes() + line.connection.overdraft_bytes());
+            self.staging.set(serial, line.connection.staged_bytes() + line.connection.overdraft_bytes(), context.now);
             enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
         }
         if self.staging.is_over_budget() {
@@ -200,10 +200,9 @@ impl Lines {
     }
 
     fn review_staging(&mut self, context: &mut Context) {
-        for serial in if self.staging.is_over_budget() { self.staging.hoarders() } else { Vec::new() } {
+        for serial in self.staging.hoarders(context.now) {
             let Some(line) = self.touch(serial) else { continue };
-            let is_silent = context.now.since(line.connection.heard_at()) >= Staging::PATIENCE;
-            if is_silent && line.connection.wants_input() && !line.has_input() {
+            if line.connection.wants_input() && !line.has_input() {
                 let reason = "a half-sent message or an open transaction has stalled, and others need its memory";
                 line.connection.evict(reason.into(), context);
             }

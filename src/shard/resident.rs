@@ -87,16 +87,17 @@ impl Resident {
         }
     }
 
-    /// Answers everyone who waits for the queue, which the catalog has deleted.
-    pub fn close(mut self, outbox: &mut Outbox) {
+    /// Answers everyone who waits for the queue, which the catalog has deleted. Only its dead letters are left to send.
+    pub fn close(&mut self, outbox: &mut Outbox) {
         self.queue.close(&mut self.effects);
-        for effect in self.effects {
+        self.effects.retain(|&effect| {
             match effect {
                 Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => outbox.tell(to, event),
                 Effect::Hand(Handover { to, remaining: Some(_), .. }) => outbox.tell(to, Event::Reply(Reply::Gone)),
                 _ => {}
             }
-        }
+            matches!(effect, Effect::Forward(..))
+        });
     }
 
     /// Returns `None` if the effect must wait for a body.

@@ -1,28 +1,37 @@
 //! Bounds the memory of half-received messages and open transactions on one shard.
 //!
 //! Within the budget everyone is read. Over it, only those below a fair share are, and the one that holds the most, so
-//! that it can finish. Those that hold more than a share and have gone silent are closed.
+//! that it can finish. Those that hold more than a share and have stalled are closed.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use crate::message::Timestamp;
+
 const MIN_BUDGET_BYTES: usize = 64 << 20;
 const MIN_SHARE_BYTES: usize = 128 << 10;
+/// A connection has stalled if what it holds has changed by less than this within [`PATIENCE`].
+const PROGRESS_BYTES: usize = 64 << 10;
+const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Staging {
     budget_bytes: usize,
     total_bytes: usize,
-    by_serial: HashMap<u64, usize>,
+    by_serial: HashMap<u64, Holding>,
     by_size: BTreeSet<(usize, u64)>,
 }
 
-impl Staging {
-    /// How long a connection may be silent while it holds memory that others wait for.
-    pub const PATIENCE: Duration = Duration::from_secs(1);
+#[derive(Clone, Copy, Debug)]
+struct Holding {
+    bytes: usize,
+    /// When it last made progress, and what it held then.
+    milestone: (Timestamp, usize),
+}
 
+impl Staging {
     pub fn new(max_message_bytes: u64) -> Self {
         let budget_bytes = MIN_BUDGET_BYTES.max(2 * max_message_bytes as usize);
         Self { budget_bytes, total_bytes: 0, by_serial: HashMap::default(), by_size: BTreeSet::new() }
@@ -37,26 +46,32 @@ impl Staging {
         2 * self.budget_bytes
     }
 
-    pub fn set(&mut self, serial: u64, bytes: usize) {
-        let before = if bytes == 0 { self.by_serial.remove(&serial) } else { self.by_serial.insert(serial, bytes) };
+    pub fn set(&mut self, serial: u64, bytes: usize, now: Timestamp) {
+        let before = self.by_serial.remove(&serial);
         if let Some(before) = before {
-            self.by_size.remove(&(before, serial));
+            self.by_size.remove(&(before.bytes, serial));
+            self.total_bytes -= before.bytes;
         }
         if bytes != 0 {
+            let last = before.map(|before| before.milestone).filter(|(_, then)| bytes.abs_diff(*then) < PROGRESS_BYTES);
+            self.by_serial.insert(serial, Holding { bytes, milestone: last.unwrap_or((now, bytes)) });
             self.by_size.insert((bytes, serial));
+            self.total_bytes += bytes;
         }
-        self.total_bytes = self.total_bytes + bytes - before.unwrap_or(0);
     }
 
     pub fn admits(&self, serial: u64) -> bool {
         !self.is_over_budget()
-            || self.by_serial.get(&serial).is_none_or(|&bytes| bytes < self.share_bytes())
+            || self.by_serial.get(&serial).is_none_or(|holding| holding.bytes < self.share_bytes())
             || self.by_size.last().is_some_and(|&(_, leader)| leader == serial)
     }
 
-    /// The connections that hold more than a fair share.
-    pub fn hoarders(&self) -> Vec<u64> {
-        self.by_size.range((self.share_bytes(), 0)..).map(|&(_, serial)| serial).collect()
+    /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
+    pub fn hoarders(&self, now: Timestamp) -> Vec<u64> {
+        let large = self.by_size.range((self.share_bytes(), 0)..).map(|&(_, serial)| serial);
+        large
+            .filter(|serial| self.is_over_budget() && now.since(self.by_serial[serial].milestone.0) >= PATIENCE)
+            .collect()
     }
 
     fn share_bytes(&self) -> usize {
@@ -71,14 +86,16 @@ mod tests {
     #[test]
     fn over_budget_only_the_leader_and_the_small_are_read() {
         let mut staging = Staging::new(0);
-        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize));
+        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize, Timestamp(0)));
         assert!((1..=9).all(|serial| staging.admits(serial)));
 
-        staging.set(9, 1 << 20);
+        staging.set(9, 1 << 20, Timestamp(0));
         assert_eq!((1..=10).filter(|&serial| staging.admits(serial)).collect::<Vec<_>>(), [1, 9, 10]);
-        assert_eq!(staging.hoarders(), [8, 7, 6, 5, 4, 3, 2, 1]);
+        staging.set(7, (8 << 20) - 100, Timestamp(900));
+        staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, Timestamp(900));
+        assert_eq!(staging.hoarders(Timestamp(1000)), [7, 6, 5, 4, 3, 2, 1]);
 
-        staging.set(1, 0);
+        staging.set(1, 0, Timestamp(1000));
         assert!(staging.admits(2) && staging.admits(8));
     }
 }

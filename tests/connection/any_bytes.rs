@@ -165,7 +165,7 @@ impl World {
                         );
                     }
                     Change::QueueDeleted(def) => {
-                        let Hosted { queue, mut effects, .. } = self.queues.remove(&def.queue.id).unwrap();
+                        let Hosted { mut queue, mut effects, .. } = self.queues.remove(&def.queue.id).unwrap();
                         queue.close(&mut effects);
                         for effect in effects {
                             if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) = effect {

@@ -187,3 +187,52 @@ fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() 
     bench.queue.close(&mut bench.effects);
     assert_eq!(bench.effects, [reply(client(1), Reply::Done), reply(client(2), Reply::Gone)]);
 }
+
+#[test]
+fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
+    let mut bench = Bench::new(QueueSettings { dead_letter: dead_letter(false), ..<_>::default() });
+    bench.ask(1, Op::Consume(Subscription::default()));
+    bench.fill(2 * SLICE, small());
+    bench.ask(1, Op::Settle { first: Seq(0), count: 2 * SLICE as u32, outcome: Outcome::Rejected });
+    bench.queue.close(&mut bench.effects);
+    assert!(!bench.queue.is_spent());
+    (0..SLICE).for_each(|_| bench.advance());
+    assert_eq!((bench.take().dead.len(), bench.queue.is_spent()), (2 * SLICE, true));
+}
+
+#[test]
+fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
+    let mut bench = Bench::new(QueueSettings::default());
+    bench.fill(2 * SLICE, small());
+    (0..2 * SLICE).for_each(|_| bench.ask(1, Op::Get { no_ack: false }));
+    let requeue = Op::Settle { first: Seq(0), count: 2 * SLICE as u32, outcome: Outcome::Returned };
+    for op in [requeue, Op::Delete { if_unused: false, if_empty: true }, Op::Purge] {
+        bench.queue.handle(client(1), op, bench.now, &mut bench.effects);
+    }
+    bench.wait(0);
+    let replies = [Reply::Refused(Refusal::NotEmpty), Reply::Removed(2 * SLICE as u32)];
+    assert_eq!(bench.take().told, replies.map(|reply| (client(1), Event::Reply(reply))));
+}
+
+#[test]
+fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
+    let mut bench = Bench::new(QueueSettings::default());
+    bench.ask(1, Op::Consume(Subscription { borrows: true, prefetch_count: 1, ..Subscription::default() }));
+    bench.fill(3, small());
+    bench.take();
+    bench.ask(1, Op::Lend { count: 1 });
+    assert_eq!(bench.take().told, []);
+    bench.ask(1, Op::Settle { first: Seq(0), count: 1, outcome: Outcome::Acked });
+    assert_eq!(bench.take().told, [(client(1), Event::Hungry)]);
+}
+
+#[test]
+fn a_refused_dead_letter_does_not_hold_up_the_others() {
+    let settings = QueueSettings { max_length: Some(0), dead_letter: dead_letter(true), ..<_>::default() };
+    let mut bench = Bench::new(settings);
+    bench.has_target = false;
+    bench.publish(Meta::new(1 << 20, 16));
+    bench.has_target = true;
+    bench.publish(small());
+    assert_eq!(bench.take().removed, [Seq(1)]);
+}
