@@ -18,6 +18,8 @@ const ROW_HEIGHT: f64 = 72.0;
 const MARGIN: f64 = 8.0;
 /// A link that runs back keeps this far below one that runs forward between the same nodes.
 const RETURN_DROP: f64 = 16.0;
+/// How far from the middle of a gap an arrow bends.
+const LEAN_WIDTH: f64 = 44.0;
 const NAME_CHARS: usize = 19;
 const LABEL_CHARS: usize = 13;
 
@@ -94,12 +96,15 @@ fn node(vhost: &Vhost, node: &Node, place: Place, is_focus: bool) -> Markup {
 /// One arrow stands for all the links between two nodes.
 fn arrow(route: &[Place], runs_back: bool, vias: &[&Via]) -> Markup {
     let labels: Vec<_> = vias.iter().map(|via| label(via)).collect();
+    // Bindings fan out, and dead-letter routes fan in. Each bends by its crowded end, and has its label by the other.
+    let is_binding = matches!(vias[0], Via::Binding(_));
+    let (lean, labelled_end) = if is_binding == runs_back { (LEAN_WIDTH, 0) } else { (-LEAN_WIDTH, route.len() - 1) };
     let drop = if runs_back { RETURN_DROP } else { 0.0 };
-    let (start, end) = (route[0], route[route.len() - 1]);
+    let start = route[0];
     let mut path = format!("M{} {}", left_of(start) + NODE_WIDTH, middle_of(start) + drop);
     for (index, pair) in route.windows(2).enumerate() {
         let (x, from, to) = (left_of(pair[1]), middle_of(pair[0]) + drop, middle_of(pair[1]) + drop);
-        _ = write!(path, "C{bend} {from} {bend} {to} {x} {to}", bend = x - GAP_WIDTH / 2.0);
+        _ = write!(path, "C{bend} {from} {bend} {to} {x} {to}", bend = x - GAP_WIDTH / 2.0 + lean);
         if index + 2 < route.len() {
             _ = write!(path, "h{NODE_WIDTH}");
         }
@@ -107,18 +112,17 @@ fn arrow(route: &[Place], runs_back: bool, vias: &[&Via]) -> Markup {
     if route.len() == 1 {
         path.push_str("c10 -20 0 -46 -24 -27");
     }
-    let (x, y) = match route {
-        [.., before, _] => (left_of(end) - GAP_WIDTH / 2.0, (middle_of(*before) + middle_of(end)) / 2.0 - 5.0),
-        _ => (left_of(start) + NODE_WIDTH / 2.0, middle_of(start) - NODE_HEIGHT / 2.0 - 4.0),
-    };
-    let y = y + 2.0 * drop;
+    let place = route[labelled_end];
+    let (x, anchor) =
+        if labelled_end == 0 { (left_of(place) + NODE_WIDTH + 6.0, "start") } else { (left_of(place) - 10.0, "end") };
+    let y = middle_of(place) + if runs_back { drop + 15.0 } else { -7.0 };
     let more = if labels.len() > 1 { format!(" +{}", labels.len() - 1) } else { String::new() };
     let head = Some("url(#head)");
     html! {
-        g.arrow.fallback[!matches!(vias[0], Via::Binding(_))] {
+        g.arrow.fallback[!is_binding] {
             title { (labels.join("\n")) }
             path d=(path) marker-start=[head.filter(|_| runs_back)] marker-end=[head.filter(|_| !runs_back)] {}
-            text x=(x) y=(y) { (shortened(&labels[0], LABEL_CHARS - more.len())) (more) }
+            text x=(x) y=(y) text-anchor=(anchor) { (shortened(&labels[0], LABEL_CHARS - more.len())) (more) }
         }
     }
 }
