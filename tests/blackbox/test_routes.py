@@ -213,7 +213,8 @@ def test_every_route_needs_its_tag(shop, needed, held):
 
 @pytest.mark.parametrize("tag", ROUTES)
 def test_that_tag_is_enough_to_read(shop, tag):
-    reads = [(method, path) for method, path in routes(tag) if method == "GET" and "aliveness" not in path]
+    reads = [(method, path) for method, path in routes(tag) if method == "GET"]
+    reads = [read for read in reads if read[1] != "queues/shop/q/replay"]  # There is no replay to report on.
     seen = statuses(shop, shop.users[tag], reads)
     assert {route: status for route, status in seen.items() if status not in (200, 503)} == {}
 
