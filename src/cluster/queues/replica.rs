@@ -14,7 +14,7 @@ use super::membership::{self, Step};
 use super::raft_log::{Checkpoint, RaftLog, snapshot_of};
 use super::transfer::Transfers;
 use super::wire::{self, Note, ReplicaNote};
-use super::{Arrival, Contents, Loader, Network};
+use super::{Arrival, Contents, Loader, Surroundings};
 use crate::message::{NodeId, QueueId, Seq, Timestamp};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
@@ -27,36 +27,6 @@ const RETRY_TICKS: usize = 3;
 /// A leader that is still one after two election timeouts has heard from a majority since the last thing happened.
 const REST_TICKS: usize = 2 * ELECTION_TICKS + 1;
 const CHECKPOINT_BYTES: usize = 4 << 20;
-
-/// Bounds on the memory of one log's replicas.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Once they hold this much of their Raft logs, each takes a checkpoint as soon as it can.
-    pub held_bytes: usize,
-    /// How much of a snapshot is sent before the follower must ask again.
-    pub portion_bytes: usize,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { held_bytes: 32 << 20, portion_bytes: 2 << 20 }
-    }
-}
-
-/// What a replica is given with each call.
-pub struct Surroundings<'a, D: Disk> {
-    pub store: &'a Store<D>,
-    pub network: &'a mut Network,
-    /// The members that the catalog wants.
-    pub wanted: &'a [NodeId],
-    pub now: Timestamp,
-    pub random: &'a mut fastrand::Rng,
-    /// How much more the log's snapshots may send for now.
-    pub allowance_bytes: &'a mut usize,
-    /// Whether the log's replicas together hold too many entries in memory.
-    pub is_cramped: bool,
-    pub limits: Limits,
-}
 
 pub struct Replica {
     queue: QueueId,
