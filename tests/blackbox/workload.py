@@ -4,6 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 from pika.spec import Basic
 
@@ -106,7 +107,8 @@ class Workload:
         node = self.node
         while not self.ended.is_set():
             try:
-                return job(node.channel())
+                with closing((connection := node.connect()).sock):
+                    return job(connection.channel())
             except (ConnectionClosed, Disconnected, ConnectionError):
                 if not self.roam:
                     raise

@@ -71,6 +71,14 @@ class Node(Broker):
     name: str
     host: str
 
+    def close(self) -> None:
+        """A clean stop would wait a while for the nodes that have already gone."""
+        try:
+            if self._process:
+                self.kill()
+        finally:
+            super().close()
+
 
 class Cluster:
     """The nodes a, b and c, which are not yet started."""
