@@ -147,12 +147,16 @@ fn resized(results: &Value) -> Result<Output> {
 }
 
 fn leaders(ctl: &Session) -> Result<Output> {
+    let nodes = ctl.get(&["nodes"])?;
+    if let [only] = items(&nodes) {
+        return Ok(Output::sentence(format!("Nothing to move: {} is the only node", text(&only["name"]))));
+    }
     let queues = ctl.send(Request::new(Method::GET, &["queues"]).query("columns", "leader"))?;
     let row = |node: &Value| {
         let count = items(&queues).iter().filter(|queue| queue["leader"] == node["name"]).count();
         json!({ "Node name": node["name"], "Number of quorum queues": count })
     };
-    let rows = items(&ctl.get(&["nodes"])?).iter().map(row).collect();
+    let rows = items(&nodes).iter().map(row).collect();
     let mut table = Table::new(&rows, &["Node name", "Number of quorum queues"].map(column));
     table.is_drawn = true;
     Ok(Output::Table(table))

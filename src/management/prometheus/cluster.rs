@@ -8,9 +8,6 @@ use crate::catalog::Placement;
 use crate::management::nodes::Availability;
 
 pub fn all(scrape: &Scrape, page: &mut Page) {
-    if scrape.broker.cluster.is_none() {
-        return;
-    }
     let nodes = &scrape.nodes;
     let mut series = page.metric(gauge("lepus_cluster_node_up", "1 for each member that this node reaches"));
     for node in nodes.all() {
