@@ -7,9 +7,11 @@ use serde::{Deserialize, Serialize};
 
 use super::roster::Site;
 use super::topology::Topology;
-use super::{Catalog, Change, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed};
+use super::{
+    Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed,
+};
 use crate::amqp::Error;
-use crate::message::{Name, NodeId, QueueKind};
+use crate::message::{Name, NodeId, QueueId, QueueKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {
@@ -40,6 +42,25 @@ pub enum Membership {
         queue: Name,
         node: Name,
     },
+    /// Changes nothing, and so only shows that there is a majority.
+    Probe,
+    /// Deletes a queue if too few of its nodes are up for it to do that itself.
+    DeleteIfStranded {
+        vhost: Name,
+        queue: Name,
+        id: QueueId,
+    },
+}
+
+impl QueueDef {
+    /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
+    /// is gone, so there had better be a majority.
+    pub fn prelude_to_deletion(&self, is_conditional: bool) -> Option<Command> {
+        let (vhost, queue, id) = (self.vhost.clone(), self.name.clone(), self.queue.id);
+        let prelude =
+            if is_conditional { Membership::Probe } else { Membership::DeleteIfStranded { vhost, queue, id } };
+        (self.placement != Placement::Local).then_some(Command::Membership(prelude))
+    }
 }
 
 impl Membership {
@@ -53,6 +74,8 @@ impl Membership {
             Self::Evict(node) => members.evict(*node),
             Self::AddReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, true),
             Self::DeleteReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, false),
+            Self::Probe => Ok(Outcome::Unchanged),
+            Self::DeleteIfStranded { vhost, queue, id } => members.delete_if_stranded(vhost, queue, *id),
         }
     }
 }
@@ -136,6 +159,14 @@ impl Members<'_> {
             }
             (true, false) => self.set_members(&def, others.collect()).map(|()| Outcome::Deleted),
         }
+    }
+
+    fn delete_if_stranded(&mut self, vhost: &Name, queue: &Name, id: QueueId) -> Result<Outcome, Error> {
+        let nodes = self.catalog.find_vhost(vhost)?.queue(queue).map_or(&[][..], |def| def.placement.nodes());
+        if nodes.iter().filter(|node| self.before.origin.up.contains(node)).count() > nodes.len() / 2 {
+            return Ok(Outcome::Unchanged);
+        }
+        self.topology().delete_queue(vhost, queue, Some(id))
     }
 
     fn set_members(&mut self, def: &QueueDef, wanted: Vec<NodeId>) -> Result<(), Error> {

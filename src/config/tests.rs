@@ -266,3 +266,23 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn node_name_has_one_spelling() {
+    let spell = |text: &str| text.parse::<NodeName>().ok().map(|name| name.to_string());
+    assert_eq!(spell(" a@db-1.example:25672 ").unwrap(), "a@db-1.example");
+    assert_eq!(spell("a@[0::1]:7").unwrap(), "a@[::1]:7");
+    assert_eq!(spell("a@[::1]").unwrap(), "a@[::1]");
+    for text in ["", "@h", "a@", "a@h:0", "a@h:99999", "a@::1", "a b@h", "a@h\n@i"] {
+        assert_eq!(spell(text), None, "{text:?}");
+    }
+}
+
+#[test]
+fn cookie_alone_does_not_make_a_cluster_and_a_list_needs_a_secret() {
+    let (cookie, list) =
+        (("RABBITMQ_ERLANG_COOKIE", "0123456789abcdef"), "cluster_formation.classic_config.nodes.1 = a@h");
+    let is_wanted = |text, name| load(text, &[cookie, ("RABBITMQ_NODENAME", name)]).unwrap().0.clustering.is_wanted;
+    assert_eq!([is_wanted("", "a@h"), is_wanted("", "a@h:25672"), is_wanted(list, "a@h")], [false, true, true]);
+    assert!(refusal(list).contains("line 1: a cluster needs a secret"));
+}

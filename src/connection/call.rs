@@ -38,6 +38,8 @@ pub enum Call {
         no_ack: bool,
     },
     Purge(Name),
+    /// In a cluster: the catalog's outcome, and then the deletion.
+    PrepareDelete(Name, Op),
     Delete(Name),
     Commit {
         awaited_syncs: usize,
@@ -97,7 +99,13 @@ impl Caller<'_, '_> {
             }
             Method::QueueDelete { queue, if_unused, if_empty, nowait } => {
                 self.nowait = nowait;
-                self.delete(self.topology.queue_name(queue)?, Op::Delete { if_unused, if_empty })
+                let (name, op) = (self.topology.queue_name(queue)?, Op::Delete { if_unused, if_empty });
+                let def = self.deletable_queue(&name)?;
+                let Some(prelude) = def.and_then(|def| def.prelude_to_deletion(if_unused || if_empty)) else {
+                    return self.delete(name, op);
+                };
+                self.scope.submit(self.id, prelude);
+                Ok(Some(Call::PrepareDelete(name, op)))
             }
             Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, nowait, arguments, .. } => {
                 self.nowait = nowait;
@@ -140,6 +148,7 @@ impl Caller<'_, '_> {
                 self.publisher.reply_address = Some(name);
                 self.consume(queue, *application)
             }
+            Call::PrepareDelete(name, op) => self.delete(name, op),
             call => Ok(Some(call)),
         }
     }
@@ -168,7 +177,7 @@ impl Caller<'_, '_> {
                 self.refuse(self.deliveries.queue_name(serial).map_or("", |name| name), reply)
             }
             (Call::Purge(name) | Call::Delete(name), _) => self.refuse(&name, reply),
-            (call @ (Call::Command(_) | Call::DeclareReplyQueue { .. }), _) => Ok(Some(call)),
+            (call @ (Call::Command(_) | Call::DeclareReplyQueue { .. } | Call::PrepareDelete(..)), _) => Ok(Some(call)),
         }
     }
 
@@ -213,12 +222,16 @@ impl Caller<'_, '_> {
     }
 
     fn delete(&mut self, name: Name, op: Op) -> Step {
-        self.scope.link.access.check(Permission::Configure, Resource::Queue(&name))?;
-        let vhost = self.scope.vhost()?;
-        if vhost.queue(&name).is_none() {
-            return self.reply(Method::QueueDeleteOk { message_count: 0 });
+        match self.deletable_queue(&name)?.map(|def| def.queue) {
+            Some(queue) => self.ask(queue, op, Call::Delete(name)),
+            None => self.reply(Method::QueueDeleteOk { message_count: 0 }),
         }
-        self.ask(vhost.usable_queue(&name, Some(self.scope.link.id))?.queue, op, Call::Delete(name))
+    }
+
+    fn deletable_queue(&mut self, name: &str) -> Result<Option<&QueueDef>, Error> {
+        self.scope.link.access.check(Permission::Configure, Resource::Queue(name))?;
+        let vhost = self.scope.vhost()?;
+        vhost.queue(name).map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.link.id))?)).transpose()
     }
 
     fn check_application(

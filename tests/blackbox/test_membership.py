@@ -6,6 +6,7 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+from pika import spec
 
 from harness.broker import FREE_PORTS, HOST, READY, lepus
 from harness.patience import wait_for
@@ -75,13 +76,19 @@ def test_blank_nodes_wait_for_all_and_then_have_one_catalog(names, new_broker):
 
 def test_change_needs_a_majority_and_the_cluster_heals(trio):
     a, b, c = trio
+    a.channel().declare_queue("stranded")
+    c.channel().declare_queue("spared")
     a.kill()
     b.channel().declare_exchange("with-two", durable=True)
+    b.channel().delete_queue("stranded")
     b.kill()
     wait_for(lambda: c.log.count("node is down") >= 2, "the last node to notice")
+    (deleter := c.channel()).send(spec.Queue.Delete(queue="spared"))
     with pytest.raises(ConnectionClosed, match="not made.*majority"):
         c.channel().declare_exchange("with-one", durable=True)
-    a.start()
+    with pytest.raises(ConnectionClosed, match="not made.*majority"):
+        deleter.take(spec.Queue.DeleteOk)
+    assert queues(a.start()) == ["spared"]
     assert [exchange["name"] for exchange in definitions(a)["exchanges"]] == ["with-two"]
 
 

@@ -1,6 +1,7 @@
 //! A catalog with a journal in memory, and short ways to write commands.
 
 mod access;
+mod cluster;
 mod restart;
 mod settings;
 mod topology;

@@ -33,3 +33,40 @@ pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bo
     };
     if is_founder { Step::Found } else { Step::Wait(missing) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::link::Run;
+    use crate::message::{BootEpoch, NodeId};
+
+    fn blank(name: &str) -> Status {
+        let run = Run { epoch: BootEpoch(1), nonce: 0 };
+        Status { id: NodeId(1), name: name.into(), run, cluster: None, has_data: false, vitals: None }
+    }
+
+    fn with_data(name: &str) -> Status {
+        Status { has_data: true, ..blank(name) }
+    }
+
+    fn step(own: Status, peers: &[Status]) -> Step {
+        next_step(&own, &["c".into(), "a".into(), "b".into()], peers, true)
+    }
+
+    #[test]
+    fn only_the_first_blank_node_founds_and_only_once_it_has_seen_all() {
+        assert_eq!(step(blank("a"), &[blank("b")]), Step::Wait(vec!["c".into()]));
+        assert_eq!(step(blank("a"), &[blank("b"), blank("c")]), Step::Found);
+        assert_eq!(step(blank("b"), &[blank("a"), blank("c")]), Step::Wait(vec![]));
+        assert_eq!(step(blank("0"), &[blank("a"), blank("b"), blank("c")]), Step::Wait(vec![]));
+    }
+
+    #[test]
+    fn data_makes_a_founder_and_never_a_joiner() {
+        let member = || Status { cluster: Some(ClusterId(7)), ..blank("b") };
+        assert_eq!(step(with_data("c"), &[]), Step::Found);
+        assert_eq!(step(blank("a"), &[blank("b"), with_data("c")]), Step::Wait(vec![]));
+        assert_eq!(step(blank("a"), &[member()]), Step::Join(ClusterId(7)));
+        assert_eq!(step(with_data("a"), &[member()]), Step::Conflict("b".into()));
+    }
+}

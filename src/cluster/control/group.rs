@@ -170,7 +170,9 @@ impl Group {
         }
         let (me, members) = (self.me(), self.catalog().roster().into_iter().flat_map(|roster| roster.ids()));
         let (here, others): (Vec<_>, Vec<_>) = members.partition(|&node| node == me);
-        self.steward.watch(others.into_iter().filter(|node| !self.peers.contains_key(node)).collect(), now);
+        // From a minority, it is the others who look dead.
+        let is_down = |node: &NodeId| !self.peers.contains_key(node) && self.sees_majority();
+        self.steward.watch(others.into_iter().filter(is_down).collect(), now);
         if here.is_empty() && now >= self.join_at && !self.peers.is_empty() {
             self.join_at = now + JOIN_INTERVAL;
             self.peers.keys().for_each(|&peer| world.send(peer, &Note::Join));
@@ -195,13 +197,13 @@ impl Group {
 
     /// As far as this node can tell. What is not proposed can be refused for certain.
     fn can_commit(&self) -> bool {
+        if self.is_leader() { self.sees_majority() } else { self.peers.contains_key(&NodeId(self.node.raft.leader_id)) }
+    }
+
+    fn sees_majority(&self) -> bool {
         let voters = &self.node.store().machine.voters.voters;
-        let up_count = voters.iter().filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id))).count();
-        if self.is_leader() {
-            up_count > voters.len() / 2
-        } else {
-            self.peers.contains_key(&NodeId(self.node.raft.leader_id))
-        }
+        voters.iter().filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id))).count()
+            > voters.len() / 2
     }
 
     fn propose(&mut self, now: Duration) {
@@ -304,6 +306,12 @@ impl Group {
                 self.node.report_snapshot(message.to, SnapshotStatus::Finish);
             }
         }
+    }
+
+    /// In place of Raft's own random choice, so that a simulation can be repeated.
+    #[cfg(test)]
+    pub fn set_election_delay(&mut self, ticks: usize) {
+        self.node.raft.set_randomized_election_timeout(ELECTION_TICKS + ticks % ELECTION_TICKS);
     }
 
     fn me(&self) -> NodeId {

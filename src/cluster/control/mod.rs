@@ -6,6 +6,8 @@ mod group;
 mod ledger;
 mod machine;
 mod proposer;
+#[cfg(test)]
+mod simulation;
 mod steward;
 
 pub use group::{Group, Note, TICK, World};

@@ -6,6 +6,8 @@ mod hub;
 mod sorter;
 mod status;
 mod switchboard;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod wire;
 
