@@ -11,7 +11,7 @@ use super::{
     Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed,
 };
 use crate::amqp::Error;
-use crate::message::{Name, NodeId, QueueId, QueueKind};
+use crate::message::{Name, NodeId, QueueKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {
@@ -44,22 +44,13 @@ pub enum Membership {
     },
     /// Changes nothing, and so only shows that there is a majority.
     Probe,
-    /// Deletes a queue if too few of its nodes are up for it to do that itself.
-    DeleteIfStranded {
-        vhost: Name,
-        queue: Name,
-        id: QueueId,
-    },
 }
 
 impl QueueDef {
     /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
     /// is gone, so there had better be a majority.
-    pub fn prelude_to_deletion(&self, is_conditional: bool) -> Option<Command> {
-        let (vhost, queue, id) = (self.vhost.clone(), self.name.clone(), self.queue.id);
-        let prelude =
-            if is_conditional { Membership::Probe } else { Membership::DeleteIfStranded { vhost, queue, id } };
-        (self.placement != Placement::Local).then_some(Command::Membership(prelude))
+    pub fn prelude_to_deletion(&self) -> Option<Command> {
+        (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
     }
 }
 
@@ -75,7 +66,6 @@ impl Membership {
             Self::AddReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, true),
             Self::DeleteReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, false),
             Self::Probe => Ok(Outcome::Unchanged),
-            Self::DeleteIfStranded { vhost, queue, id } => members.delete_if_stranded(vhost, queue, *id),
         }
     }
 }
@@ -159,14 +149,6 @@ impl Members<'_> {
             }
             (true, false) => self.set_members(&def, others.collect()).map(|()| Outcome::Deleted),
         }
-    }
-
-    fn delete_if_stranded(&mut self, vhost: &Name, queue: &Name, id: QueueId) -> Result<Outcome, Error> {
-        let nodes = self.catalog.find_vhost(vhost)?.queue(queue).map_or(&[][..], |def| def.placement.nodes());
-        if nodes.iter().filter(|node| self.before.origin.up.contains(node)).count() > nodes.len() / 2 {
-            return Ok(Outcome::Unchanged);
-        }
-        self.topology().delete_queue(vhost, queue, Some(id))
     }
 
     fn set_members(&mut self, def: &QueueDef, wanted: Vec<NodeId>) -> Result<(), Error> {

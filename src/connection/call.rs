@@ -101,7 +101,7 @@ impl Caller<'_, '_> {
                 self.nowait = nowait;
                 let (name, op) = (self.topology.queue_name(queue)?, Op::Delete { if_unused, if_empty });
                 let def = self.deletable_queue(&name)?;
-                let Some(prelude) = def.and_then(|def| def.prelude_to_deletion(if_unused || if_empty)) else {
+                let Some(prelude) = def.and_then(QueueDef::prelude_to_deletion) else {
                     return self.delete(name, op);
                 };
                 self.scope.submit(self.id, prelude);

@@ -91,10 +91,8 @@ impl Actor {
     /// How many ready messages went with it.
     pub async fn delete_queue(&self, vhost: &str, name: &str, if_unused: bool, if_empty: bool) -> Result<u32> {
         let queue = self.queue(vhost, name, Permission::Configure)?;
-        if let Some(prelude) = queue.prelude_to_deletion(if_unused || if_empty)
-            && self.context.gateway.apply(prelude).await? == Outcome::Deleted
-        {
-            return Ok(0);
+        if let Some(prelude) = queue.prelude_to_deletion() {
+            self.context.gateway.apply(prelude).await?;
         }
         Ok(self.context.gateway.remove(queue, Op::Delete { if_unused, if_empty }).await?)
     }

@@ -73,7 +73,9 @@ impl Group {
             ..raft::Config::default()
         };
         let node = RawNode::new(&config, ledger, &slog::Logger::root(slog::Discard, slog::o!()))?;
-        let (steward, peers, unsaved, published_index, join_at) = Default::default();
+        // The catalog is first shown when it is as new as it ever was.
+        let published_index = node.raft.raft_log.committed.saturating_sub(1);
+        let (steward, peers, unsaved, join_at) = Default::default();
         let mut group =
             Self { node, run, proposer: Proposer::new(run), steward, peers, unsaved, published_index, join_at };
         group.advance(Duration::ZERO, world)?;
