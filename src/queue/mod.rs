@@ -142,11 +142,11 @@ impl Queue {
 
     /// Applies one request. Call [`advance`](Self::advance) after a batch of them.
     pub fn handle(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {
-        use Op::{Delete, Describe, Get, Peek, Purge, Release};
+        use Op::{Delete, Describe, Get, Leave, Peek, Purge, Release};
         if self.is_closed {
             effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
         } else if self.has_chores()
-            && matches!(op, Delete { .. } | Describe | Get { .. } | Peek { .. } | Purge | Release(_))
+            && matches!(op, Delete { .. } | Describe | Get { .. } | Leave | Peek { .. } | Purge | Release(_))
         {
             self.deferred.push_back((from, op));
         } else {
