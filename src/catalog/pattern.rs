@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
-use fancy_regex::{BytesMode, Regex, RegexBuilder};
+use fancy_regex::{BytesMode, Expr, Regex, RegexBuilder};
 
 use super::precondition_failed;
 use crate::amqp::Error;
 
 const MAX_SOURCE_BYTES: usize = 16 * 1024;
 const MAX_COMPILED_BYTES: usize = 2 * 1024 * 1024;
+const MAX_UNROLLED_ITEMS: usize = 100_000;
 const MAX_BACKTRACKS: usize = 100_000;
 
 #[derive(Clone, Debug)]
@@ -61,11 +62,7 @@ impl Pattern {
         let test = match expression {
             "" | ".*" | "^.*" => Test::Always,
             "^$" => Test::IsEmpty,
-            _ => RegexBuilder::new(expression)
-                .bytes_mode(BytesMode::Ascii)
-                .backtrack_limit(MAX_BACKTRACKS)
-                .delegate_size_limit(MAX_COMPILED_BYTES)
-                .build()
+            _ => bounded_regex(expression)
                 .map(|regex| Test::Regex(Arc::new(regex)))
                 .map_err(|why| precondition_failed(format!("'{source}' is not a valid regular expression: {why}")))?,
         };
@@ -77,6 +74,36 @@ impl PartialEq for Pattern {
     fn eq(&self, other: &Self) -> bool {
         self.source == other.source
     }
+}
+
+/// The engine limits backtracking, but neither the copies that it makes of a group that is called, nor the steps
+/// forward through repeats of something that consumes no text. A few bytes of either could take all memory or time.
+fn bounded_regex(expression: &str) -> Result<Regex, String> {
+    const NO_FLAGS: u32 = 0;
+    let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS).map_err(|why| why.to_string())?.expr;
+    if tree.has_descendant_or_self(|part| matches!(part, Expr::SubroutineCall(_))) {
+        return Err("it calls a group, which is not supported".into());
+    }
+    if unrolled_items(&tree) > MAX_UNROLLED_ITEMS {
+        return Err(format!("its repeats multiply to more than {MAX_UNROLLED_ITEMS} items"));
+    }
+    RegexBuilder::new(expression)
+        .bytes_mode(BytesMode::Ascii)
+        .backtrack_limit(MAX_BACKTRACKS)
+        .delegate_size_limit(MAX_COMPILED_BYTES)
+        .build()
+        .map_err(|why| why.to_string())
+}
+
+/// Its length with every counted repeat spelt out.
+fn unrolled_items(expression: &Expr) -> usize {
+    let copies = match *expression {
+        Expr::Repeat { lo, hi: usize::MAX, .. } => lo,
+        Expr::Repeat { lo, hi, .. } => lo.max(hi),
+        _ => 1,
+    };
+    let once = expression.children_iter().map(unrolled_items).fold(0, usize::saturating_add);
+    once.max(1).saturating_mul(copies.max(1))
 }
 
 fn check_length(source: &str) -> Result<(), Error> {
