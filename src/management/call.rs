@@ -1,7 +1,8 @@
 //! One request to the API, from a caller who has logged in and has the route's tag, and the ways to answer it.
 
+use std::borrow::Borrow;
 use std::collections::HashMap;
-use std::convert::Infallible;
+use std::convert::{Infallible, identity};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
@@ -122,8 +123,14 @@ impl Call {
 
     /// A list, or a page of it. It is written as the socket takes it, so a long one is never in memory whole.
     pub fn list<T: Document>(&self, items: impl IntoIterator<Item = T>) -> Reply {
+        self.list_borrowed::<T, T>(Vec::from_iter(items), identity)
+    }
+
+    /// The same, where only the items that are shown are worth the cost of `own`.
+    pub fn list_borrowed<T: Document, Item: Borrow<T>>(&self, items: Vec<Item>, own: fn(Item) -> T) -> Reply {
         let selection = self.selection()?;
-        let Page { items, total_count, filtered_count, page_count } = selection.select(self, Vec::from_iter(items))?;
+        let Page { items, total_count, filtered_count, page_count } = selection.select::<T, _>(self, items)?;
+        let items: Vec<T> = items.into_iter().map(own).collect();
         let (opening, closing) = match selection.page {
             None => ("[".into(), "]"),
             Some((page, size)) => {

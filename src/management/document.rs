@@ -1,9 +1,11 @@
-//! Builds the JSON for one object, and only the columns that were asked for. Sorting asks for just one, which is what
-//! makes it cheap to order 100,000 queues by any field.
+//! Builds the JSON for one object, and only the columns that were asked for. Sorting asks for just one, or
+//! takes a shortcut past the JSON.
 
 use serde_json::{Map, Value, json};
 
 use super::Actor;
+use super::rates::Trend;
+use crate::message::Counter;
 
 /// Something that the API lists.
 pub trait Document: Send + 'static {
@@ -12,11 +14,25 @@ pub trait Document: Send + 'static {
 
     fn describe(&self, actor: &Actor, fields: &mut Fields);
 
+    /// How to sort by the field at `path` without describing each item. It must order them as that field would.
+    fn shortcut(_path: &str) -> Option<Shortcut<Self>>
+    where
+        Self: Sized,
+    {
+        None
+    }
+
     fn to_json(&self, actor: &Actor, columns: &Columns, with_stats: bool) -> Value {
         let mut fields = Fields { columns, with_stats, values: Map::new() };
         self.describe(actor, &mut fields);
         Value::Object(fields.values)
     }
+}
+
+pub enum Shortcut<T> {
+    Name,
+    Level(fn(&T) -> u64),
+    Rate(fn(&T, &Actor) -> Trend, &'static [Counter]),
 }
 
 impl Document for Value {

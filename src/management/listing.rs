@@ -1,12 +1,13 @@
 //! Filters, sorts and pages a list before any of it becomes JSON.
 
+use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use serde_json::Value;
 
-use super::document::{Columns, Document};
+use super::document::{Columns, Document, Shortcut};
 use super::{Actor, Error, Result};
 use crate::catalog::Pattern;
 
@@ -35,9 +36,9 @@ pub struct Page<T> {
 }
 
 impl Selection<'_> {
-    pub fn select<T: Document>(&self, actor: &Actor, items: Vec<T>) -> Result<Page<T>> {
+    pub fn select<T: Document, Item: Borrow<T>>(&self, actor: &Actor, items: Vec<Item>) -> Result<Page<Item>> {
         let total_count = items.len();
-        let mut items = self.filter(items)?;
+        let mut items = self.filter::<T, _>(items)?;
         let filtered_count = items.len();
         let (number, size) = self.page.unwrap_or((1, filtered_count.max(1)));
         if self.page.is_some() && (number == 0 || !(1..=MAX_PAGE_SIZE).contains(&size)) {
@@ -49,8 +50,7 @@ impl Selection<'_> {
             return Err(Error::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
         }
         if !self.sort.is_empty() {
-            let column = Columns::parse(self.sort);
-            items.sort_by_cached_key(|item| SortKey::at(self.sort, item.to_json(actor, &column, true)));
+            self.order::<T, _>(actor, &mut items);
         }
         if self.sort_reverse {
             items.reverse();
@@ -59,20 +59,35 @@ impl Selection<'_> {
         Ok(Page { items, total_count, filtered_count, page_count })
     }
 
-    fn filter<T: Document>(&self, mut items: Vec<T>) -> Result<Vec<T>> {
+    fn order<T: Document, Item: Borrow<T>>(&self, actor: &Actor, items: &mut [Item]) {
+        match T::shortcut(self.sort) {
+            Some(Shortcut::Name) => items.sort_by(|a, b| a.borrow().name().cmp(b.borrow().name())),
+            Some(Shortcut::Level(level)) => items.sort_by_cached_key(|item| level(item.borrow())),
+            Some(Shortcut::Rate(trend, counters)) => items
+                .sort_by_cached_key(|item| Total(trend(item.borrow(), actor).rate(|reading| reading.sum(counters)))),
+            // It sorts by one field, so a list of them names none.
+            None if self.sort.contains(',') => {}
+            None => {
+                let column = Columns::parse(self.sort);
+                items.sort_by_cached_key(|item| SortKey::at(self.sort, item.borrow().to_json(actor, &column, true)));
+            }
+        }
+    }
+
+    fn filter<T: Document, Item: Borrow<T>>(&self, mut items: Vec<Item>) -> Result<Vec<Item>> {
         if self.name.is_empty() {
             return Ok(items);
         }
         if !self.use_regex {
             let part = self.name.to_lowercase();
-            items.retain(|item| item.name().to_lowercase().contains(&part));
+            items.retain(|item| item.borrow().name().to_lowercase().contains(&part));
             return Ok(items);
         }
         let (pattern, deadline) = (Pattern::new(&format!("(?i){}", self.name))?, Instant::now() + FILTER_BUDGET);
         let mut in_time = true;
         items.retain(|item| {
             in_time = in_time && Instant::now() < deadline;
-            in_time && pattern.matches(item.name().as_bytes())
+            in_time && pattern.matches(item.borrow().name().as_bytes())
         });
         if in_time { Ok(items) } else { Err(Error::bad_request("the pattern in 'name' takes too long to search with")) }
     }

@@ -3,20 +3,35 @@
 use std::sync::Arc;
 
 use super::connections::with_consumers;
-use crate::catalog::{QueueDef, queue_type_name};
+use crate::catalog::{QueueDef, Vhost, queue_type_name};
 use crate::connection::ConsumerReport;
 use crate::management::call::{self, Call, Reply};
 use crate::management::clients::Consumer;
-use crate::management::document::{Document, Fields};
+use crate::management::document::{Document, Fields, Shortcut};
 use crate::management::json::{from_table, missing};
 use crate::management::messages::Presentation;
-use crate::management::rates::QUEUE_STATS;
+use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::management::{Actor, Error, commands};
 use crate::message::{Meta, Outcome, QueueKind, QueueMeters};
 
 impl Document for Arc<QueueDef> {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn shortcut(path: &str) -> Option<Shortcut<Self>> {
+        Some(match path {
+            "name" => Shortcut::Name,
+            "messages" => Shortcut::Level(|queue| Reading::of_queue(queue).messages()),
+            "messages_ready" => Shortcut::Level(|queue| queue.meters.ready.get()),
+            "messages_unacknowledged" => Shortcut::Level(|queue| queue.meters.unacked.get()),
+            "consumers" => Shortcut::Level(|queue| queue.meters.consumers.get()),
+            _ => {
+                let wanted = path.strip_prefix("message_stats.")?.strip_suffix(".rate")?;
+                let &(_, counters) = QUEUE_STATS.iter().find(|([_, details], _)| *details == wanted)?;
+                Shortcut::Rate(|queue, actor| actor.context.rates.of_queue(queue), counters)
+            }
+        })
     }
 
     fn describe(&self, actor: &Actor, fields: &mut Fields) {
@@ -66,7 +81,7 @@ fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
 }
 
 pub async fn list(call: Call) -> Reply {
-    call.list(call.scope()?.into_iter().flat_map(|vhost| vhost.queues().cloned()))
+    call.list_borrowed(call.scope()?.into_iter().flat_map(Vhost::queues).collect(), Arc::clone)
 }
 
 pub async fn show(call: Call) -> Reply {
