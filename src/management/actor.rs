@@ -11,6 +11,9 @@ use crate::catalog::{
 };
 use crate::message::{self, Message, Op};
 
+/// A frame's header and end, and the class, weight and body size that come before the properties.
+const CONTENT_HEADER_OVERHEAD_BYTES: usize = 8 + 12;
+
 /// A caller, with the catalog as it was when the request came.
 #[derive(Clone)]
 pub struct Actor {
@@ -53,6 +56,13 @@ impl Actor {
         if body.len() as u64 > max_bytes {
             return Err(Error::bad_request(format!(
                 "the payload is larger than {max_bytes} bytes, which is max_message_size"
+            )));
+        }
+        // No consumer could be sent it, and it would break the connection of each one that tried.
+        let frame_max = self.context.config().amqp.frame_max;
+        if CONTENT_HEADER_OVERHEAD_BYTES + properties.len() > frame_max as usize {
+            return Err(Error::bad_request(format!(
+                "the properties and headers do not fit a frame of {frame_max} bytes, which is frame_max"
             )));
         }
         let message = Message {

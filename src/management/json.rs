@@ -90,19 +90,23 @@ impl Object {
 
     /// Empty if it is absent.
     pub fn table(&self, name: &str) -> Result<Table> {
-        let table = to_table(&self.object(name)?.0);
-        table.check_limits().map_err(|error| Error::bad_request(error.text).within(name))?;
-        Ok(table)
+        self.object(name)?.to_checked_table(name)
     }
 
     /// A table of queue arguments or policy keys, in which `60000.0` can only mean the integer.
     pub fn settings(&self, name: &str) -> Result<Table> {
-        let mut table = self.table(name)?;
-        for (key, value) in self.object(name)?.0.iter().filter(|(_, value)| value.is_f64()) {
-            if let Some((field, number)) = table.get_mut(key).zip(whole(value)) {
-                *field = amqp::Value::I64(number);
+        let mut fields = self.object(name)?;
+        for value in fields.0.values_mut() {
+            if let Some(number) = whole(value).filter(|_| value.is_f64()) {
+                *value = number.into();
             }
         }
+        fields.to_checked_table(name)
+    }
+
+    fn to_checked_table(&self, name: &str) -> Result<Table> {
+        let table = to_table(&self.0);
+        table.check_limits().map_err(|error| Error::bad_request(error.text).within(name))?;
         Ok(table)
     }
 

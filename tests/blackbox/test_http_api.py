@@ -83,11 +83,14 @@ def test_bad_input_gets_a_reason_that_names_it(broker, subtests):
         ("PUT", "queues/%2F/%FF", {}, "UTF-8"),
         ("PUT", "vhosts/v", {"default_queue_type": "stream"}, "stream"),
         ("PUT", "policies/%2F/p", {"pattern": "a" * 20_000, "definition": {"expires": 1}}, "pattern"),
+        ("PUT", "policies/%2F/p", {"pattern": r"(a\g<1>?)", "definition": {"expires": 1}}, "calls a group"),
+        ("GET", "queues?use_regex=true&name=((a?(?=a)){9999}){9999}", None, "repeats"),
         ("PUT", "parameters/shovel/%2F/s", {"value": {}}, "shovel"),
         ("POST", publish, message | {"routing_key": "k" * 256}, "routing_key"),
         ("POST", publish, message | {"properties": {"priority": 256}}, "priority"),
         ("POST", publish, message | {"properties": {"type": "t" * 256}}, "type"),
         ("POST", publish, message | {"properties": {"expiration": "soon"}}, "expiration"),
+        ("POST", publish, message | {"properties": {"headers": {"h": "x" * 131_072}}}, "frame_max"),
         ("POST", "definitions?dry_run=1", {"queues": [{"name": "q", "vhost": "/"}]}, "dry_run"),
         ("GET", "queues?page=99999999999999999999", None, "page"),
     ):
@@ -106,6 +109,9 @@ def test_long_list_arrives_whole_and_sorts_by_a_live_count(broker, ch):
     assert all(ch.outcomes())
     page = broker.api.get("queues", page=1, page_size=2, sort="messages", sort_reverse="true", columns="name,messages")
     assert page["items"] == [{"name": "q0700", "messages": 2}, {"name": "q0100", "messages": 1}]
+    for field in ("messages_ready", "message_bytes", "message_stats.publish"):
+        page = broker.api.get("queues", page=1, page_size=2, sort=field, sort_reverse="true")
+        assert [queue["name"] for queue in page["items"]] == ["q0700", "q0100"], field
 
 
 @pytest.mark.parametrize(
