@@ -92,7 +92,7 @@ def test_control_socket_is_the_owners_alone_and_works_at_any_depth(new_broker):
 
 
 def test_users_and_passwords(broker, ctl):
-    assert ctl("add_user", "ann/é", input="first\n") == ""
+    assert ctl("add_user", "ann/é", input="\ufefffirst\r\n") == ""
     assert "already exists" in ctl.fails(70, "add_user", "ann/é", "other")
     ctl("set_user_tags", "ann/é", "monitoring", "policymaker")
     assert ctl("authenticate_user", "ann/é", "first") == "Success\n"

@@ -125,8 +125,13 @@ fn given_or_read(password: Option<String>) -> Result<String> {
     if io::stdin().is_terminal() {
         eprint!("Password (it will be shown): ");
     }
-    let line = io::stdin().lines().next().and_then(io::Result::ok).filter(|line| !line.is_empty());
-    line.ok_or_else(|| Status::Usage.because("give the password as an argument or on standard input"))
+    let line = io::stdin().lines().next().transpose();
+    let line = line.map_err(|error| Status::BadData.because(format!("cannot read the password: {error}")))?;
+    // Notepad starts a file with a byte order mark, which nobody could type at a login.
+    match line.unwrap_or_default().trim_start_matches('\u{feff}') {
+        "" => Err(Status::Usage.because("give the password as an argument or on standard input")),
+        password => Ok(password.into()),
+    }
 }
 
 fn credentials(password: String, is_hash: bool, tags: &Value) -> Value {
