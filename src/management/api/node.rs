@@ -89,6 +89,10 @@ impl Document for Node {
         fields.put("os_pid", std::process::id().to_string());
         fields.put("uptime", broker.clock.uptime().as_millis() as u64);
         fields.put("processors", broker.shard_meters.len());
+        // Erlang's again. Earlier releases of rabbitmqadmin need them, and a check may divide by the total.
+        fields.put("run_queue", 0);
+        fields.put("proc_used", 0);
+        fields.put("proc_total", 1);
         fields.put("db_dir", config.data_dir.to_string_lossy());
         fields.put("mem_used", resources.memory_used_bytes.get());
         fields.put("mem_limit", resources.memory_limit_bytes.get());
