@@ -6,8 +6,7 @@ use serde_json::Value;
 
 use super::form::Form;
 use super::visit::Visit;
-use crate::catalog::Catalog;
-use crate::management::{Error, Result};
+use crate::management::{Actor, Error, Result};
 
 /// How long a page waits for an action that reports its own progress.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -27,7 +26,7 @@ pub struct Action {
     pub next: Next,
 }
 
-type Body = fn(&Form, &Catalog) -> Result<Vec<u8>>;
+type Body = fn(&Form, &Actor) -> Result<Vec<u8>>;
 
 /// Where a success leads. A failure always stays with its form.
 #[derive(Clone, Copy)]
@@ -77,7 +76,7 @@ impl Action {
 
     pub async fn perform(&self, visit: &Visit, form: &Form) -> Result<Value> {
         let (method, template) = self.route.split_once(' ').expect("a route has a method and a path");
-        let (api, path, body) = (visit.api.clone(), form.fill_link(template)?, (self.body)(form, &visit.catalog)?);
+        let (api, path, body) = (visit.api.clone(), form.fill_link(template)?, (self.body)(form, visit)?);
         let call = async move { api.call(method, &path, body).await };
         if !self.runs_long {
             return call.await;

@@ -8,7 +8,7 @@ use super::action::Next::{Go, Show};
 use super::form::Form;
 use crate::catalog::Catalog;
 use crate::management::json::Object;
-use crate::management::{Error, Result, entries};
+use crate::management::{Actor, Error, Rank, Result, entries};
 
 #[rustfmt::skip]
 const ALL: [&Action; 31] = [
@@ -90,7 +90,7 @@ pub static CLOSE: Action = Action::new("Close connection", "DELETE connections/{
     .then(Go("connections"));
 
 pub static ADD_USER: Action = Action::new("Add user", "PUT users/{name}", "Added user '{name}'.")
-    .sending(|form, catalog| match catalog.user(form.get("name")) {
+    .sending(|form, actor| match administered(actor)?.user(form.get("name")) {
         Some(user) => Err(Error::bad_request(format!("There already is a user '{}'", user.name))),
         None => body(form.pick(&["password", "tags"])),
     })
@@ -127,9 +127,9 @@ pub static REVOKE_TOPICS: Action = Action::new(
 );
 
 pub static ADD_VHOST: Action = Action::new("Add vhost", "PUT vhosts/{name}", "Added vhost '{name}'.")
-    .sending(|form, catalog| match catalog.vhost(form.get("name")) {
+    .sending(|form, actor| match administered(actor)?.vhost(form.get("name")) {
         Some(vhost) => Err(Error::bad_request(format!("There already is a vhost '{}'", vhost.name))),
-        None => vhost(form, catalog),
+        None => vhost(form, actor),
     })
     .then(Go("vhost?name={name}"));
 
@@ -185,7 +185,7 @@ pub static IMPORT: Action =
         BASE64_STANDARD.decode(form.get("previewed")).map_err(|why| Error::bad_request(why.to_string()))
     });
 
-fn queue(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
+fn queue(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
     arguments.extend(form.pick_given(&["x-queue-type", "x-dead-letter-exchange", "x-dead-letter-routing-key"]));
     if arguments.get("x-dead-letter-exchange").is_some_and(|name| name == super::link::DEFAULT_EXCHANGE) {
@@ -198,7 +198,7 @@ fn queue(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
     body(json!({ "durable": form.has("durable"), "auto_delete": form.has("auto_delete"), "arguments": arguments }))
 }
 
-fn exchange(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
+fn exchange(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
     arguments.extend(form.pick_given(&["alternate-exchange"]));
     let mut fields: Map<_, _> =
@@ -207,7 +207,7 @@ fn exchange(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
     body(fields)
 }
 
-fn message(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
+fn message(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut properties = form.table("properties")?;
     properties.entry("delivery_mode").or_insert((1 + u8::from(form.has("persistent"))).into());
     properties
@@ -218,8 +218,8 @@ fn message(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
 }
 
 /// The API takes a user without a password to have none, and here a blank one means that it stays.
-fn user(form: &Form, catalog: &Catalog) -> Result<Vec<u8>> {
-    match catalog.user(form.get("name")).filter(|_| !form.has("password")) {
+fn user(form: &Form, actor: &Actor) -> Result<Vec<u8>> {
+    match administered(actor)?.user(form.get("name")).filter(|_| !form.has("password")) {
         Some(user) => {
             let mut fields = entries::user(user);
             fields["tags"] = form.get("tags").into();
@@ -229,17 +229,22 @@ fn user(form: &Form, catalog: &Catalog) -> Result<Vec<u8>> {
     }
 }
 
-fn vhost(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
+fn vhost(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut fields = form.pick(&["description", "tags", "default_queue_type"]);
     fields.insert("protected_from_deletion".into(), form.has("protected").into());
     body(fields)
 }
 
-fn policy(form: &Form, _: &Catalog) -> Result<Vec<u8>> {
+fn policy(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut fields = form.pick(&["pattern", "apply-to"]);
     fields.extend(form.pick_given(&["priority"]));
     fields.insert("definition".into(), form.table("definition")?.into());
     body(fields)
+}
+
+/// What is read here does not pass through the API, so it needs the same check.
+fn administered(actor: &Actor) -> Result<&Catalog> {
+    actor.caller.require(Rank::Administrator).map(|()| &*actor.catalog)
 }
 
 fn body(fields: impl Into<Value>) -> Result<Vec<u8>> {
