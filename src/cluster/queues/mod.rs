@@ -11,6 +11,7 @@ mod raft_log;
 mod relay;
 mod replica;
 mod sessions;
+mod surroundings;
 mod transfer;
 pub mod wire;
 
@@ -19,5 +20,6 @@ pub use joins::{Join, Joins};
 pub use network::Network;
 pub use raft_log::{Loader, log_id, owner_of};
 pub use relay::{Outlets, Relay};
-pub use replica::{Limits, Replica, Surroundings};
+pub use replica::Replica;
 pub use sessions::{Guests, Sessions};
+pub use surroundings::{Limits, Surroundings};
