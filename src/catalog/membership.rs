@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::roster::Site;
 use super::topology::Topology;
-use super::{Catalog, Change, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed};
+use super::{
+    Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed,
+};
 use crate::amqp::Error;
 use crate::message::{Name, NodeId, QueueKind};
 
@@ -40,6 +42,16 @@ pub enum Membership {
         queue: Name,
         node: Name,
     },
+    /// Changes nothing, and so only shows that there is a majority.
+    Probe,
+}
+
+impl QueueDef {
+    /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
+    /// is gone, so there had better be a majority.
+    pub fn prelude_to_deletion(&self) -> Option<Command> {
+        (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
+    }
 }
 
 impl Membership {
@@ -53,6 +65,7 @@ impl Membership {
             Self::Evict(node) => members.evict(*node),
             Self::AddReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, true),
             Self::DeleteReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, false),
+            Self::Probe => Ok(Outcome::Unchanged),
         }
     }
 }

@@ -12,6 +12,9 @@ use crate::catalog::{
 };
 use crate::message::{self, Message, Op};
 
+/// A frame's header and end, and the class, weight and body size that come before the properties.
+const CONTENT_HEADER_OVERHEAD_BYTES: usize = 8 + 12;
+
 /// A caller, with the catalog and the nodes as they were when the request came.
 #[derive(Clone)]
 pub struct Actor {
@@ -61,6 +64,13 @@ impl Actor {
                 "the payload is larger than {max_bytes} bytes, which is max_message_size"
             )));
         }
+        // No consumer could be sent it, and it would break the connection of each one that tried.
+        let frame_max = self.context.config().amqp.frame_max;
+        if CONTENT_HEADER_OVERHEAD_BYTES + properties.len() > frame_max as usize {
+            return Err(Error::bad_request(format!(
+                "the properties and headers do not fit a frame of {frame_max} bytes, which is frame_max"
+            )));
+        }
         let message = Message {
             exchange,
             routing_key: routing_key.as_bytes(),
@@ -97,6 +107,9 @@ impl Actor {
     /// How many ready messages went with it.
     pub async fn delete_queue(&self, vhost: &str, name: &str, if_unused: bool, if_empty: bool) -> Result<u32> {
         let queue = self.queue(vhost, name, Permission::Configure)?;
+        if let Some(prelude) = queue.prelude_to_deletion() {
+            self.context.gateway.apply(prelude).await?;
+        }
         Ok(self.context.gateway.remove(queue, Op::Delete { if_unused, if_empty }).await?)
     }
 

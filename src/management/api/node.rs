@@ -89,6 +89,10 @@ impl Document for Member {
         fields.put("os_pid", vitals.os_pid.to_string());
         fields.put("uptime", vitals.uptime_millis);
         fields.put("processors", vitals.shard_count);
+        // Erlang's again. Earlier releases of rabbitmqadmin need them, and a check may divide by the total.
+        fields.put("run_queue", 0);
+        fields.put("proc_used", 0);
+        fields.put("proc_total", 1);
         fields.put("mem_used", vitals.memory_used_bytes);
         fields.put("mem_limit", vitals.memory_limit_bytes);
         fields.put("mem_alarm", vitals.memory_alarm);
