@@ -65,11 +65,16 @@ impl Acceptor {
     }
 
     fn accept(&self, broker: &Broker) -> io::Result<TcpStream> {
-        let (stream, _) = self.socket.accept().inspect_err(|_| thread::sleep(BACKOFF))?;
+        let (mut stream, _) = self.socket.accept().inspect_err(|_| thread::sleep(BACKOFF))?;
         // The kernel hands out the lowest free number, so refusing the highest ones keeps those for files.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * broker.log_meters.len() as u64;
-        if stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2) {
+        let is_reserved = |stream: &TcpStream| stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2);
+        // `accept` took its number before it began to wait, and lower ones may have come free since.
+        if is_reserved(&stream) {
+            stream = stream.try_clone()?;
+        }
+        if is_reserved(&stream) {
             return Err(io::Error::other(format!("nearly all {limit} file descriptors are in use; raise `ulimit -n`")));
         }
         stream.set_nodelay(broker.config.amqp.nodelay)?;
