@@ -11,7 +11,8 @@ use std::{fmt, fs, io};
 
 use axum::Router;
 use axum::http::Request;
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -121,7 +122,17 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, app: 
     let app = TowerToHyperService::new(app);
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer);
-        app.call(request)
+        let has_body = !request.body().is_end_stream();
+        let reply = app.call(request);
+        async move {
+            reply.await.map(|mut reply| {
+                // hyper hangs up on a body that a refusal left unread. A client that is not told would send more.
+                if has_body && reply.status().is_client_error() {
+                    reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                reply
+            })
+        }
     });
     hyper::server::conn::http1::Builder::new()
         .timer(TokioTimer::new())

@@ -250,3 +250,8 @@ def test_these_tests_know_every_route_that_the_broker_has():
         return any(method == known and re.fullmatch(pattern, example) for known, example in routes(*ROUTES))
 
     assert [route for route in served if not is_tested(*route)] == []
+
+
+def test_refusal_that_leaves_a_body_unread_says_that_the_connection_ends(shop):
+    reply = shop.users["untagged"].send("PUT", "queues/shop/new", BODY)
+    assert (reply.status_code, reply.headers["Connection"]) == (401, "close")
