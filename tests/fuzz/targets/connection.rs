@@ -7,4 +7,4 @@
 #[path = "../../connection/any_bytes.rs"]
 mod any_bytes;
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = any_bytes::converse(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| drop(any_bytes::converse(input)));
