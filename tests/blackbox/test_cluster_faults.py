@@ -1,12 +1,13 @@
 """Nodes die, freeze, are cut off and lose their disks, and no confirmed message goes missing."""
 
+import shutil
 import signal
 
 from pika.spec import Basic
 
 from harness.patience import wait_for
 from support import QUORUM, dead_letter_to
-from traffic import PERSISTENT, read_all, store
+from traffic import KIB, PERSISTENT, number_of, numbered, read_all, store
 from workload import Workload, declare_led_by_each, leader
 
 
@@ -90,6 +91,20 @@ def test_all_nodes_die_at_once_under_load(cluster):
             node.await_start()
         load.advance()
         load.audit()
+
+
+def test_wiped_node_is_rebuilt_until_it_can_be_the_one_that_remembers(cluster):
+    a, b, c = cluster.nodes
+    queues, channel = declare_led_by_each(cluster, "q"), a.channel().confirm_select()
+    for queue in queues:
+        store(channel, queue, [numbered(number, 4 * KIB) for number in range(300)])
+    for node in (c, b, a):
+        await_safe_to_stop(node)
+        node.kill()
+        shutil.rmtree(node.data_dir)
+        node.start()
+    for queue in queues:
+        assert [number_of(message) for message in read_all(c.channel(), queue)] == list(range(300))
 
 
 def test_queue_is_declared_and_used_while_a_node_is_down(cluster):

@@ -122,11 +122,14 @@ impl Replica {
         }
     }
 
-    /// At the leader, how many of the wanted members vote and have caught up.
+    /// At the leader, how many of the wanted members vote and have caught up. A voter that has yet to be removed counts
+    /// against them, since it still raises the majority.
     pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
-        let wanted =
-            self.contents.summary.voters.iter().filter(|&&id| self.leads() && around.wanted.contains(&NodeId(id)));
-        wanted.filter(|&&id| membership::is_caught_up(&self.node.raft, id, around.network)).count()
+        let voters = || self.contents.summary.voters.iter().copied().filter(|_| self.leads());
+        let is_wanted = |id| around.wanted.contains(&NodeId(id));
+        let sound =
+            voters().filter(|&id| is_wanted(id) && membership::is_caught_up(&self.node.raft, id, around.network));
+        sound.count().saturating_sub(voters().filter(|&id| !is_wanted(id)).count())
     }
 
     pub fn held_bytes(&self) -> usize {
