@@ -332,7 +332,7 @@ impl<D: Disk> Writer<'_, D> {
             let (head, usage) = (state.segments.head(), state.segments.head().usage);
             let is_wasteful =
                 usage.file_bytes > keeper::max_idle_bytes(state) && usage.live_bytes < usage.file_bytes / 8;
-            (is_wasteful && (head.live_entries == 0 || state.spares.count() > kept_spares(Cargo::Messages)))
+            (is_wasteful && (head.live_entries == 0 || state.spares.count() >= kept_spares(Cargo::Messages)))
                 .then(|| state.spares.take_smallest().map(|spare| (spare, keeper::wanted_spare_bytes(state))))
                 .flatten()
         });
