@@ -13,7 +13,10 @@ TARGETS = {"amqp": ["one_shard", "four_shards", "amqp_cluster"], "operations": [
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("target", TARGETS[metafunc.definition.path.parent.name], indirect=True, scope="session")
+    targets = TARGETS[metafunc.definition.path.parent.name]
+    # `api` remembers its URL, so it must be made anew for each target, and with it all that was built on it.
+    names = [name for name in ("target", "api") if name in metafunc.fixturenames]
+    metafunc.parametrize(names, [[each] * len(names) for each in targets], indirect=True, ids=targets, scope="session")
 
 
 @pytest.fixture(scope="session")
