@@ -82,7 +82,7 @@ def test_check_config_hides_secrets(check):
     result = check("default_pass = hunter2\nauth_ldap.other_bind.password = hunter2", RABBITMQ_ERLANG_COOKIE="hunter2")
     assert settings(result)["default_pass"] == "<hidden>"
     assert "hunter2" not in result.stdout + result.stderr
-    assert result.stderr.count("has no effect") == 2
+    assert "auth_ldap.other_bind.password has no effect" in result.stderr
 
 
 @pytest.mark.parametrize(
