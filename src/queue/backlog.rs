@@ -1,10 +1,11 @@
 //! A queue's messages, and the order and deadlines of those that wait. A message that is neither ready nor resting is
 //! *out*: with a client, or on its way to a dead-letter exchange. It keeps its place for when it comes back.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::mem;
 use std::time::Duration;
 
+use super::deadlines::Deadlines;
 use super::levels::Levels;
 use crate::message::{Meta, QueueKind, QueueSettings, Seq, SeqMap, SeqSet, Timestamp};
 
@@ -20,7 +21,7 @@ pub struct Backlog {
     /// The lowest and the highest level that a message has come in at.
     levels_seen: (u8, u8),
     /// When each ready message with a TTL of its own expires. The queue's TTL needs no index: it takes the oldest first.
-    deadlines: BTreeSet<(Timestamp, Seq)>,
+    deadlines: Deadlines,
     /// The returned messages that sit out a retry delay: when each wakes, and when its delay ends. It wakes sooner if
     /// it expires sooner.
     resting: BTreeMap<(Timestamp, Seq), Timestamp>,
@@ -43,7 +44,7 @@ impl Backlog {
             ready: Levels::default(),
             ready_bytes: 0,
             levels_seen: (u8::MAX, 0),
-            deadlines: BTreeSet::new(),
+            deadlines: Deadlines::default(),
             resting: BTreeMap::new(),
         }
     }
@@ -92,9 +93,7 @@ impl Backlog {
     pub fn make_ready(&mut self, seq: Seq, meta: Meta) {
         self.ready.insert(self.rules.level(meta), seq);
         self.ready_bytes += meta.body_bytes();
-        if let Some(ttl) = meta.ttl() {
-            self.deadlines.insert((deadline(meta, ttl), seq));
-        }
+        self.deadlines.insert(seq, meta);
     }
 
     /// Makes every message ready for which `is_ready` holds. All must be out.
@@ -131,7 +130,8 @@ impl Backlog {
 
     /// Takes out a message that has expired, wherever it stands.
     pub fn take_expired(&mut self, now: Timestamp) -> Option<(Seq, Meta)> {
-        let (_, seq) = self.next_expiry().filter(|&(expiry, _)| expiry <= now)?;
+        let by_queue = self.next_by_queue_ttl().filter(|&(expiry, _)| expiry <= now);
+        let (_, seq) = by_queue.into_iter().chain(self.deadlines.first_expired(now, &self.metas)).min()?;
         self.take(seq)
     }
 
@@ -144,7 +144,7 @@ impl Backlog {
     /// Takes out all that waits.
     pub fn take_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
         self.ready_bytes = 0;
-        self.deadlines.clear();
+        self.deadlines = Deadlines::default();
         let resting = mem::take(&mut self.resting).into_keys().map(|(_, seq)| seq).collect();
         mem::take(&mut self.ready).into_sets().chain([resting])
     }
@@ -153,9 +153,10 @@ impl Backlog {
         self.rules.expiry(meta).is_some_and(|expiry| expiry <= now)
     }
 
-    /// When a message next expires or ends its rest.
+    /// When a message may next expire or end its rest.
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.next_expiry().into_iter().chain(self.resting.keys().next().copied()).map(|(time, _)| time).min()
+        let known = self.next_by_queue_ttl().into_iter().chain(self.resting.keys().next().copied());
+        known.map(|(time, _)| time).chain(self.deadlines.next_check()).min()
     }
 
     /// Applies a change of policy to the messages that already wait.
@@ -171,20 +172,15 @@ impl Backlog {
         }
     }
 
-    fn next_expiry(&self) -> Option<(Timestamp, Seq)> {
-        let by_queue = self.rules.message_ttl.and_then(|ttl| {
-            let oldest = self.ready.oldest()?;
-            Some((deadline(self.meta(oldest), ttl), oldest))
-        });
-        by_queue.into_iter().chain(self.deadlines.first().copied()).min()
+    fn next_by_queue_ttl(&self) -> Option<(Timestamp, Seq)> {
+        let (ttl, oldest) = (self.rules.message_ttl?, self.ready.oldest()?);
+        Some((deadline(self.meta(oldest), ttl), oldest))
     }
 
     fn unlist(&mut self, seq: Seq) -> (Seq, Meta) {
         let meta = self.meta(seq);
         self.ready_bytes -= meta.body_bytes();
-        if let Some(ttl) = meta.ttl() {
-            self.deadlines.remove(&(deadline(meta, ttl), seq));
-        }
+        self.deadlines.remove(seq);
         (seq, meta)
     }
 }

@@ -4,6 +4,7 @@
 mod backlog;
 mod consumers;
 mod dead_letters;
+mod deadlines;
 mod effect;
 mod history;
 mod ledger;
