@@ -38,7 +38,7 @@ impl<'a> ContentHeader<'a> {
 }
 
 /// Appends a header frame and as many body frames as `frame_max` (0 for no limit) calls for.
-#[inline]
+#[inline(always)]
 pub fn write_content(channel: u16, properties: &[u8], body: &[u8], frame_max: u32, out: &mut Vec<u8>) {
     write_content_header(channel, properties, body.len() as u64, out);
     let frame_bytes = if frame_max == 0 { u32::MAX } else { frame_max } as usize;
@@ -48,7 +48,7 @@ pub fn write_content(channel: u16, properties: &[u8], body: &[u8], frame_max: u3
 }
 
 /// Appends only the header frame, for a caller that frames the body itself.
-#[inline]
+#[inline(always)]
 pub fn write_content_header(channel: u16, properties: &[u8], body_bytes: u64, out: &mut Vec<u8>) {
     // Assembled on the stack, so that the buffer's capacity is checked once.
     let mut head = [0; 7 + HEADER_PREFIX_BYTES];

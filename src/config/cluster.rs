@@ -92,6 +92,11 @@ fn read_secret(path: &Path) -> Result<Secret, String> {
 }
 
 impl NodeName {
+    /// How far its port is from the default, which is what tells the nodes of one machine apart.
+    pub fn port_offset(&self) -> usize {
+        self.port.abs_diff(DEFAULT_PORT).into()
+    }
+
     fn here(name: &str) -> Self {
         let system = rustix::system::uname();
         let host = system.nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned();

@@ -23,6 +23,7 @@ mod value;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use alarms::{Alarms, DiskLimit, MemoryWatermark};
 pub use amqp::Amqp;
@@ -41,6 +42,8 @@ pub use value::{Secret, parse_size};
 use settings::Settings;
 use value::keywords;
 
+const BUSY_POLL: &str = "busy_poll_us";
+
 /// Every setting, checked and with its default filled in.
 ///
 /// In any list of listeners, the address `[::]` stands for **every interface, IPv6 and IPv4**: bind it with
@@ -50,6 +53,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// `None` asks for one shard for each CPU.
     pub shards: Option<u16>,
+    /// The longest that a shard looks for work before it sleeps.
+    pub busy_poll: Duration,
     pub node_name: String,
     pub cluster_name: String,
     pub clustering: Clustering,
@@ -112,8 +117,11 @@ impl Config {
         let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
+        let busy_poll_us = settings.get(BUSY_POLL, 400_u32).into();
+        settings.require_within(BUSY_POLL, busy_poll_us, 0..=100_000);
         Config {
             shards: overrides.shards,
+            busy_poll: Duration::from_micros(busy_poll_us),
             cluster_name: settings.get("cluster_name", node_name.clone()),
             node_tags: settings.labelled("node_tags").unwrap_or_default(),
             cluster_tags: settings.labelled("cluster_tags").unwrap_or_default(),

@@ -2,18 +2,16 @@
 
 use std::mem;
 
-use foldhash::HashMap;
-
 use super::channel::Channel;
 use super::failure::{Failure, parse_method, take_frame};
 use super::report::{Activity, ChannelReport};
 use super::scope::Scope;
 use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
-use crate::message::{ChannelId, Timestamp};
+use crate::message::{ChannelId, HintMap, Timestamp};
 
 #[derive(Debug, Default)]
 pub struct Channels {
-    open: HashMap<u16, Box<Seat>>,
+    open: HintMap<u16, Box<Seat>>,
     opening_count: u32,
     /// The channels that something has happened to since the last flush.
     touched: Vec<u16>,

@@ -1,9 +1,9 @@
 //! The consuming half of a channel: its consumers, the deliveries that are not yet acknowledged, and their deadlines.
 
-use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
+use indexmap::map::Entry;
 
 use super::loans::Loans;
 use super::report::ConsumerReport;
@@ -11,8 +11,8 @@ use super::scope::Scope;
 use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
-    ChannelId, Counter, Delivery, Event, Message, Name, Op, Outcome, QueueId, QueueRef, Seq, SeqMap, Subscription,
-    Tally, Timestamp, WINDOW_BYTES,
+    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, QueueId, QueueRef, Seq, SeqMap,
+    Subscription, Tally, Timestamp, WINDOW_BYTES,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -21,7 +21,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Deliveries {
     channel: ChannelId,
-    holders: HashMap<u32, Holder>,
+    holders: HintMap<u32, Holder>,
     by_tag: HashMap<Box<[u8]>, u32>,
     getters: HashMap<QueueId, u32>,
     /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
@@ -97,7 +97,7 @@ impl Deliveries {
     pub fn new(channel: ChannelId) -> Self {
         Self {
             channel,
-            holders: HashMap::default(),
+            holders: HintMap::default(),
             by_tag: HashMap::default(),
             getters: HashMap::default(),
             unacked: SeqMap::default(),
@@ -180,7 +180,7 @@ impl Deliveries {
             && holder.get().unacked_count == 0
             && holder.get().consumer.is_none()
         {
-            let holder = holder.remove();
+            let holder = holder.swap_remove();
             if holder.is_getter {
                 self.getters.remove(&holder.queue.id);
             }

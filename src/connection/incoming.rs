@@ -71,14 +71,16 @@ pub fn take_content<'a>(
     max_message_bytes: u64,
 ) -> Option<(&'a [u8], &'a [u8])> {
     let mut rest = *input;
-    let mut next = |kind| {
-        let frame = take_frame(&mut rest, frame_max).ok()??;
-        (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
-    };
-    let header = ContentHeader::parse(next(FrameKind::Header)?).ok()?;
-    let body = if header.body_bytes == 0 { &[] } else { next(FrameKind::Body)? };
+    let header = ContentHeader::parse(take_payload(&mut rest, FrameKind::Header, channel, frame_max)?).ok()?;
+    let body = if header.body_bytes == 0 { &[] } else { take_payload(&mut rest, FrameKind::Body, channel, frame_max)? };
     (body.len() as u64 == header.body_bytes && header.body_bytes <= max_message_bytes).then(|| {
         *input = rest;
         (header.properties, body)
     })
+}
+
+#[inline(always)]
+fn take_payload<'a>(input: &mut &'a [u8], kind: FrameKind, channel: u16, frame_max: u32) -> Option<&'a [u8]> {
+    let frame = take_frame(input, frame_max).ok()??;
+    (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
 }

@@ -13,8 +13,8 @@ pub struct Output {
     written: usize,
     /// How many of `bytes` are deliveries. Consumers' windows bound those.
     delivery_bytes: usize,
-    /// The size of the last burst, as a guess at the next.
-    last_burst_bytes: usize,
+    /// Room for the next burst, going by the last few. A buffer that has to grow is copied.
+    guess_bytes: usize,
 }
 
 impl Output {
@@ -29,7 +29,8 @@ impl Output {
     pub fn advance(&mut self, written: usize) {
         self.written += written;
         if self.written == self.bytes.len() {
-            *self = Self { last_burst_bytes: self.written.min(MAX_FIRST_ALLOCATION_BYTES), ..Self::default() };
+            let guess_bytes = (2 * self.written).max(self.guess_bytes / 4 * 3).min(MAX_FIRST_ALLOCATION_BYTES);
+            *self = Self { guess_bytes, ..Self::default() };
         }
     }
 
@@ -59,7 +60,7 @@ impl Output {
     #[inline]
     fn buffer(&mut self) -> &mut Vec<u8> {
         if self.bytes.capacity() == 0 {
-            self.bytes.reserve(self.last_burst_bytes);
+            self.bytes.reserve(self.guess_bytes);
         }
         &mut self.bytes
     }

@@ -37,7 +37,7 @@ pub type RoutingKeys<'a> = smallvec::SmallVec<[&'a [u8]; 2]>;
 
 impl<'a> Message<'a> {
     /// Reads what [`write`](Self::write) wrote. The log's checksums vouch for bytes that come from disk.
-    #[inline]
+    #[inline(always)]
     pub fn read(bytes: &'a [u8]) -> Self {
         let (mut fixed, rest) = bytes.split_at(FIXED_BYTES);
         let has_died = fixed.get_u8() & HAS_DIED != 0;
@@ -50,7 +50,7 @@ impl<'a> Message<'a> {
     }
 
     /// Appends the stored form, and returns its size.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, out: &mut Vec<u8>) -> u32 {
         let size = self.envelope_bytes() + self.body.len();
         out.reserve(size);

@@ -88,20 +88,20 @@ impl Reply {
 /// Events for the connections of one shard.
 #[derive(Debug, Default)]
 pub struct Events {
-    pub(super) items: Vec<(Client, Event)>,
+    /// Each with where its message starts in `bytes`. The deliveries of a fan-out share one copy.
+    pub(super) items: Vec<(Client, Event, usize)>,
     pub(super) bytes: Vec<u8>,
 }
 
 impl Events {
     /// Each event with its addressee and its message's bytes, if it has a message.
+    #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Client, Event, &[u8])> {
-        let mut rest = &self.bytes[..];
-        self.items.iter().map(move |&(to, event)| {
-            let mut message = &[][..];
-            if let Event::Deliver(delivery) | Event::Got(delivery, _) = event {
-                (message, rest) = rest.split_at(delivery.message_bytes as usize);
+        self.items.iter().map(|&(to, event, start)| match event {
+            Event::Deliver(delivery) | Event::Got(delivery, _) => {
+                (to, event, &self.bytes[start..][..delivery.message_bytes as usize])
             }
-            (to, event, message)
+            _ => (to, event, &[][..]),
         })
     }
 }

@@ -78,6 +78,11 @@ impl Meta {
         stored.checked_sub(1).map(Duration::from_millis)
     }
 
+    /// When its own TTL runs out.
+    pub fn expires_at(self) -> Option<Timestamp> {
+        self.ttl().map(|ttl| self.enqueued_at().at_least(ttl))
+    }
+
     pub fn body_bytes(self) -> u64 {
         self.0[1] & ((1 << BODY_BITS) - 1)
     }

@@ -3,10 +3,12 @@
 
 mod envelope;
 mod event;
+mod hint_map;
 mod id;
 mod meta;
 mod meter;
 mod outbox;
+pub mod pages;
 mod receipts;
 mod request;
 mod seq_map;
@@ -17,6 +19,7 @@ mod totals;
 
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Refusal, Reply};
+pub use hint_map::HintMap;
 pub use id::{BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq, ShardId};
 pub use meta::{Meta, Returns};
 pub use meter::{Count, Counter, Gauge, Meters, QueueMeters, Slot, Slots, Tally, UnroutableKeys};

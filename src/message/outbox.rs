@@ -12,11 +12,19 @@ const MAX_SPARE_BYTES: usize = 2 << 20;
 pub struct Outbox {
     /// By log, each with the number of the last publish that it got.
     requests: Vec<(Requests, u64)>,
-    /// By shard.
-    events: Vec<Events>,
+    /// By shard, each with the last fan-out that it got.
+    events: Vec<(Events, FanOut)>,
     publish_count: u64,
+    fan_out_count: u64,
     spare_requests: Option<Requests>,
     spare_events: Option<Events>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct FanOut {
+    number: u64,
+    /// Where its message is among the batch's bytes.
+    start: usize,
 }
 
 /// What a publish has set in motion.
@@ -53,7 +61,7 @@ impl Outbox {
         sent
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn ask(&mut self, from: Client, queue: QueueRef, op: Op) {
         let items = &mut grown_to(&mut self.requests, queue.log.0).0.items;
         if let Op::Settle { first: next, count: more, outcome: same } = op
@@ -68,14 +76,32 @@ impl Outbox {
 
     #[inline]
     pub fn tell(&mut self, to: Client, event: Event) {
-        grown_to(&mut self.events, to.connection.shard.0).items.push((to, event));
+        grown_to(&mut self.events, to.connection.shard.0).0.items.push((to, event, 0));
     }
 
     /// Sends an event with a message. `write` appends the message's bytes, and returns the event that describes them.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, to: Client, write: impl FnOnce(&mut Vec<u8>) -> Event) {
-        let batch = grown_to(&mut self.events, to.connection.shard.0);
-        batch.items.push((to, write(&mut batch.bytes)));
+        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        let start = batch.bytes.len();
+        batch.items.push((to, write(&mut batch.bytes), start));
+    }
+
+    /// Starts a run of [`fan_out`](Self::fan_out) calls for one message. No batch may be taken during the run.
+    #[inline]
+    pub fn begin_fan_out(&mut self) {
+        self.fan_out_count += 1;
+    }
+
+    /// Sends an event with the message of the current run, which is copied once for each shard.
+    #[inline(always)]
+    pub fn fan_out(&mut self, to: Client, event: Event, message: &[u8]) {
+        let (batch, last) = grown_to(&mut self.events, to.connection.shard.0);
+        if last.number != self.fan_out_count {
+            *last = FanOut { number: self.fan_out_count, start: batch.bytes.len() };
+            batch.bytes.extend_from_slice(message);
+        }
+        batch.items.push((to, event, last.start));
     }
 
     /// The bytes of the messages that wait to be published.
@@ -85,7 +111,7 @@ impl Outbox {
 
     pub fn is_empty(&self) -> bool {
         self.requests.iter().all(|(batch, _)| batch.items.is_empty())
-            && self.events.iter().all(|batch| batch.items.is_empty())
+            && self.events.iter().all(|(batch, _)| batch.items.is_empty())
     }
 
     pub fn take_requests(&mut self) -> impl Iterator<Item = (LogId, Requests)> {
@@ -95,12 +121,14 @@ impl Outbox {
     }
 
     pub fn take_events(&mut self) -> impl Iterator<Item = (ShardId, Events)> {
-        let filled = (0..).zip(&mut self.events).filter(|(_, batch)| !batch.items.is_empty());
-        filled.map(|(shard, batch)| (ShardId(shard), mem::replace(batch, self.spare_events.take().unwrap_or_default())))
+        let filled = (0..).zip(&mut self.events).filter(|(_, (batch, _))| !batch.items.is_empty());
+        filled.map(|(shard, (batch, _))| {
+            (ShardId(shard), mem::replace(batch, self.spare_events.take().unwrap_or_default()))
+        })
     }
 
     pub fn take_events_for(&mut self, shard: ShardId) -> Option<Events> {
-        let batch = self.events.get_mut(usize::from(shard.0)).filter(|batch| !batch.items.is_empty())?;
+        let (batch, _) = self.events.get_mut(usize::from(shard.0)).filter(|(batch, _)| !batch.items.is_empty())?;
         Some(mem::replace(batch, self.spare_events.take().unwrap_or_default()))
     }
 
@@ -135,7 +163,7 @@ fn grown_to<T: Default>(batches: &mut Vec<T>, index: u16) -> &mut T {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::{ConnectionId, Outcome, QueueId, Seq};
+    use crate::message::{ConnectionId, Delivery, Outcome, QueueId, Seq};
 
     fn client() -> Client {
         ConnectionId { shard: ShardId(0), serial: 1 }.into()
@@ -163,6 +191,19 @@ mod tests {
         }
         assert_eq!(seen, [(0, vec![QueueId(1), QueueId(3)]), (2, vec![QueueId(2)])]);
         assert_eq!((sent.log_count, sent.cost_bytes), (2, cost_bytes));
+    }
+
+    #[test]
+    fn deliveries_of_a_fan_out_share_their_bytes() {
+        let mut outbox = Outbox::default();
+        let event = Event::Deliver(Delivery { seq: Seq(0), message_bytes: 3, weight_bytes: 0, redelivered: false });
+        for message in [b"one", b"two"] {
+            outbox.begin_fan_out();
+            (0..2).for_each(|_| outbox.fan_out(client(), event, message));
+        }
+        let (_, batch) = outbox.take_events().next().unwrap();
+        assert!(batch.iter().map(|(.., message)| message).eq([b"one", b"one", b"two", b"two"]));
+        assert_eq!(batch.bytes, b"onetwo");
     }
 
     #[test]

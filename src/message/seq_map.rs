@@ -1,15 +1,12 @@
 //! An ordered map from sequence numbers that stores no keys: an entry costs its value and about one byte.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-
 use super::Seq;
-use super::seq_set::{locate, members};
+use super::pages::{self, Pages, locate, members};
 
 /// Values in pages of 64 neighbouring sequence numbers. A few old entries do not keep the room of their neighbours.
 #[derive(Clone, Debug)]
 pub struct SeqMap<T> {
-    pages: BTreeMap<u64, Page<T>>,
+    pages: Pages<Page<T>>,
     len: usize,
 }
 
@@ -23,7 +20,19 @@ struct Page<T> {
 
 impl<T> Default for SeqMap<T> {
     fn default() -> Self {
-        Self { pages: BTreeMap::new(), len: 0 }
+        Self { pages: Pages::default(), len: 0 }
+    }
+}
+
+impl<T> Default for Page<T> {
+    fn default() -> Self {
+        Self { stored: 0, live: 0, values: Vec::new() }
+    }
+}
+
+impl<T> pages::Page for Page<T> {
+    fn is_blank(&self) -> bool {
+        self.live == 0
     }
 }
 
@@ -36,47 +45,42 @@ impl<T: Copy> SeqMap<T> {
         self.len == 0
     }
 
+    #[inline]
     pub fn get(&self, seq: Seq) -> Option<T> {
-        let (page, bit) = locate(seq);
-        self.pages.get(&page).filter(|page| page.live & bit != 0).map(|page| page.values[page.index(bit)])
+        let (number, bit) = locate(seq);
+        self.pages.get(number).filter(|page| page.live & bit != 0).map(|page| page.values[page.index(bit)])
     }
 
     /// Returns the value that `seq` had before.
+    #[inline]
     pub fn insert(&mut self, seq: Seq, value: T) -> Option<T> {
         let (number, bit) = locate(seq);
-        let page = match self.pages.last_entry() {
-            Some(last) if *last.key() == number => last.into_mut(),
-            last => {
-                // A page that follows a well-filled one will probably fill too.
-                let capacity = last.map_or(0, |last| if last.get().live.count_ones() > 32 { 64 } else { 0 });
-                let new = || Page { stored: 0, live: 0, values: Vec::with_capacity(capacity) };
-                self.pages.entry(number).or_insert_with(new)
-            }
-        };
+        // A page that follows a well-filled one will probably fill too.
+        let will_fill = bit == 1 && self.pages.get(number.wrapping_sub(1)).is_some_and(|page| page.values.len() > 32);
+        let page = self.pages.get_or_insert(number);
+        if will_fill && page.values.is_empty() {
+            page.values.reserve_exact(64);
+        }
         let previous = page.insert(bit, value);
         self.len += usize::from(previous.is_none());
         previous
     }
 
+    #[inline]
     pub fn remove(&mut self, seq: Seq) -> Option<T> {
         let (number, bit) = locate(seq);
-        let mut entry = match self.pages.first_entry() {
-            Some(first) if *first.key() == number => first,
-            _ => match self.pages.entry(number) {
-                Entry::Occupied(entry) => entry,
-                Entry::Vacant(_) => return None,
-            },
-        };
-        let value = entry.get_mut().remove(bit)?;
-        if entry.get().live == 0 {
-            entry.remove();
+        let page = self.pages.get_mut(number)?;
+        let value = page.remove(bit)?;
+        if page.live == 0 {
+            self.pages.remove(number);
         }
         self.len -= 1;
         Some(value)
     }
 
+    #[inline]
     pub fn first(&self) -> Option<(Seq, T)> {
-        let (&number, page) = self.pages.first_key_value()?;
+        let (number, page) = self.pages.first()?;
         page.entries(number, page.live).next()
     }
 
@@ -87,21 +91,25 @@ impl<T: Copy> SeqMap<T> {
     /// The entries at and after `start`, in order.
     pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
         let (first, bit) = locate(start);
-        self.pages.range(first..).flat_map(move |(&number, page)| {
+        self.pages.iter_from(first).flat_map(move |(number, page)| {
             page.entries(number, if number == first { page.live & !(bit - 1) } else { page.live })
         })
     }
 }
 
 impl<T: Copy> Page<T> {
+    /// Most pages have no gaps, which spares a count of bits. The oldest x86-64 has no instruction for that.
+    #[inline(always)]
     fn index(&self, bit: u64) -> usize {
-        (self.stored & (bit - 1)).count_ones() as usize
+        let below = self.stored & (bit - 1);
+        (if below == bit - 1 { bit.trailing_zeros() } else { below.count_ones() }) as usize
     }
 
     fn entries(&self, number: u64, bits: u64) -> impl Iterator<Item = (Seq, T)> + '_ {
         members(number, bits).map(|seq| (seq, self.values[self.index(locate(seq).1)]))
     }
 
+    #[inline(always)]
     fn insert(&mut self, bit: u64, value: T) -> Option<T> {
         let mut previous = None;
         if bit > self.stored {
@@ -117,6 +125,7 @@ impl<T: Copy> Page<T> {
         previous
     }
 
+    #[inline(always)]
     fn remove(&mut self, bit: u64) -> Option<T> {
         if self.live & bit == 0 {
             return None;
@@ -126,22 +135,30 @@ impl<T: Copy> Page<T> {
         // A page that drains from its front is about to go whole, so only one with stragglers is worth shrinking.
         let has_stragglers = self.live & (bit - 1) != 0;
         if has_stragglers && self.live.count_ones() as usize * 4 <= self.values.len() && self.values.len() > 4 {
-            self.values = self.entries(0, self.live).map(|(_, value)| value).collect();
-            self.stored = self.live;
+            self.shrink();
         }
         Some(value)
+    }
+
+    #[inline(never)]
+    fn shrink(&mut self) {
+        let mut kept = Vec::with_capacity(self.live.count_ones() as usize);
+        kept.extend(self.entries(0, self.live).map(|(_, value)| value));
+        (self.values, self.stored) = (kept, self.live);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::prelude::*;
 
     use super::*;
 
     proptest! {
         #[test]
-        fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..5u8, 0..150u64, any::<u16>()), 0..900)) {
+        fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..5u8, prop_oneof![0..150u64, (0..12u64).prop_map(|page| page * 64)], any::<u16>()), 0..900)) {
             let (mut map, mut plain) = (SeqMap::default(), BTreeMap::new());
             let turn = steps.len() / 3;
             for (index, (step, seq, value)) in steps.into_iter().enumerate() {

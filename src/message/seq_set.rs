@@ -1,15 +1,19 @@
 //! An ordered set of sequence numbers that costs a few bits for each while they lie close together.
 
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-
 use super::Seq;
+use super::pages::{Page, Pages, locate, members};
 
 /// Sequence numbers as bitmaps of 64 neighbours.
 #[derive(Clone, Debug, Default)]
 pub struct SeqSet {
-    pages: BTreeMap<u64, u64>,
+    pages: Pages<u64>,
     len: usize,
+}
+
+impl Page for u64 {
+    fn is_blank(&self) -> bool {
+        *self == 0
+    }
 }
 
 impl SeqSet {
@@ -23,16 +27,14 @@ impl SeqSet {
 
     pub fn contains(&self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
-        self.pages.get(&page).is_some_and(|bits| bits & bit != 0)
+        self.pages.get(page).is_some_and(|bits| bits & bit != 0)
     }
 
     /// Returns whether `seq` is new to the set.
+    #[inline]
     pub fn insert(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
-        let bits = match self.pages.last_entry() {
-            Some(last) if *last.key() == page => last.into_mut(),
-            _ => self.pages.entry(page).or_default(),
-        };
+        let bits = self.pages.get_or_insert(page);
         let new = *bits & bit == 0;
         *bits |= bit;
         self.len += usize::from(new);
@@ -40,38 +42,30 @@ impl SeqSet {
     }
 
     /// Returns whether `seq` was in the set.
+    #[inline]
     pub fn remove(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
-        let Entry::Occupied(mut bits) = self.pages.entry(page) else { return false };
-        if bits.get() & bit == 0 {
-            return false;
-        }
-        *bits.get_mut() &= !bit;
-        if *bits.get() == 0 {
-            bits.remove();
+        let Some(bits) = self.pages.get_mut(page).filter(|bits| **bits & bit != 0) else { return false };
+        *bits &= !bit;
+        if *bits == 0 {
+            self.pages.remove(page);
         }
         self.len -= 1;
         true
     }
 
+    #[inline]
     pub fn first(&self) -> Option<Seq> {
-        self.pages.first_key_value().map(|(page, bits)| Seq(page << 6 | u64::from(bits.trailing_zeros())))
+        self.pages.first().and_then(|(page, &bits)| members(page, bits).next())
     }
 
+    #[inline]
     pub fn pop_first(&mut self) -> Option<Seq> {
-        let mut first = self.pages.first_entry()?;
-        let bits = *first.get();
-        let seq = Seq(first.key() << 6 | u64::from(bits.trailing_zeros()));
-        match bits & (bits - 1) {
-            0 => drop(first.remove()),
-            rest => *first.get_mut() = rest,
-        }
-        self.len -= 1;
-        Some(seq)
+        self.first().inspect(|&seq| _ = self.remove(seq))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Seq> + '_ {
-        self.pages.iter().flat_map(|(&page, &bits)| members(page, bits))
+        self.pages.iter_from(0).flat_map(|(page, &bits)| members(page, bits))
     }
 }
 
@@ -85,22 +79,6 @@ impl FromIterator<Seq> for SeqSet {
     }
 }
 
-/// The page that holds `seq`, and its bit there.
-pub(super) fn locate(seq: Seq) -> (u64, u64) {
-    (seq.0 >> 6, 1 << (seq.0 & 63))
-}
-
-/// The sequence numbers that a page's bitmap stands for, in order.
-pub(super) fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
-    std::iter::from_fn(move || {
-        (bits != 0).then(|| {
-            let seq = Seq(page << 6 | u64::from(bits.trailing_zeros()));
-            bits &= bits - 1;
-            seq
-        })
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
@@ -111,7 +89,7 @@ mod tests {
 
     proptest! {
         #[test]
-        fn agrees_with_a_plain_set(steps in proptest::collection::vec((0..4u8, 0..300u64), 0..600)) {
+        fn agrees_with_a_plain_set(steps in proptest::collection::vec((0..4u8, prop_oneof![0..500u64, (0..12u64).prop_map(|page| page * 64)]), 0..600)) {
             let (mut set, mut plain) = (SeqSet::default(), BTreeSet::new());
             for (step, seq) in steps {
                 match step {

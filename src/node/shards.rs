@@ -21,11 +21,14 @@ impl Shards {
     pub fn start(broker: &Arc<Broker>, data_dir: &Arc<DataDir>, cpus: &[usize]) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
         let (mut threads, is_shared) = (Vec::new(), usize::from(broker.post.shard_count()) > cpus.len());
-        for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle()) {
+        let busy_poll = if is_shared { Duration::ZERO } else { broker.config.busy_poll };
+        // A queue is on the same shard of every node, so nodes that share a machine must not pin their shards alike.
+        let first_cpu = broker.config.clustering.node_name.port_offset() % cpus.len();
+        for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle().skip(first_cpu)) {
             let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
             let serve = move || {
                 let name = format!("shard-{}", id.0);
-                let result = runtime::run_pinned(&name, cpu, is_shared, async {
+                let result = runtime::run_pinned(&name, cpu, busy_poll, async {
                     let shard = Shard::open(id, broker, &data_dir).await?;
                     _ = report.send(Ok(()));
                     shard.run().await;

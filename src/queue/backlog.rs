@@ -78,10 +78,16 @@ impl Backlog {
     }
 
     /// Adds a message that is out.
+    #[inline]
     pub fn add(&mut self, seq: Seq, meta: Meta) {
+        self.note_level(meta);
+        self.metas.insert(seq, meta);
+    }
+
+    #[inline]
+    pub fn note_level(&mut self, meta: Meta) {
         let ((lowest, highest), level) = (self.levels_seen, self.rules.level(meta));
         self.levels_seen = (lowest.min(level), highest.max(level));
-        self.metas.insert(seq, meta);
     }
 
     /// Drops a message that is out.
@@ -118,6 +124,7 @@ impl Backlog {
     }
 
     /// Takes out the message that is next to be delivered.
+    #[inline]
     pub fn take_head(&mut self) -> Option<(Seq, Meta)> {
         let seq = self.ready.pop_head()?;
         Some(self.unlist(seq))
@@ -174,13 +181,16 @@ impl Backlog {
 
     fn next_by_queue_ttl(&self) -> Option<(Timestamp, Seq)> {
         let (ttl, oldest) = (self.rules.message_ttl?, self.ready.oldest()?);
-        Some((deadline(self.meta(oldest), ttl), oldest))
+        Some((self.meta(oldest).enqueued_at().at_least(ttl), oldest))
     }
 
+    #[inline]
     fn unlist(&mut self, seq: Seq) -> (Seq, Meta) {
         let meta = self.meta(seq);
         self.ready_bytes -= meta.body_bytes();
-        self.deadlines.remove(seq);
+        if meta.ttl().is_some() {
+            self.deadlines.remove(seq);
+        }
         (seq, meta)
     }
 }
@@ -196,10 +206,6 @@ impl Rules {
     }
 
     fn expiry(self, meta: Meta) -> Option<Timestamp> {
-        meta.ttl().into_iter().chain(self.message_ttl).min().map(|ttl| deadline(meta, ttl))
+        meta.ttl().into_iter().chain(self.message_ttl).min().map(|ttl| meta.enqueued_at().at_least(ttl))
     }
-}
-
-fn deadline(meta: Meta, ttl: Duration) -> Timestamp {
-    meta.enqueued_at().at_least(ttl)
 }

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use foldhash::HashMap;
-
 use super::{Effect, Effects};
-use crate::message::{Client, Event, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription, WINDOW_BYTES};
+use crate::message::{
+    Client, Event, HintMap, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription, WINDOW_BYTES,
+};
 
 /// A place in a line: higher priorities first, and then in order of arrival.
 type Place = (Reverse<i32>, u64);
@@ -15,7 +15,7 @@ type Place = (Reverse<i32>, u64);
 #[derive(Debug, Default)]
 pub struct Consumers {
     /// Every client that is subscribed or holds a message.
-    clients: HashMap<Client, Account>,
+    clients: HintMap<Client, Account>,
     /// The subscribed, in the order in which they would become the single active consumer.
     subscribed: BTreeMap<Place, Client>,
     /// Those that can take a message now.
@@ -123,7 +123,7 @@ impl Consumers {
     }
 
     /// Picks who gets the next message and charges it, or `None` if all are full.
-    #[inline]
+    #[inline(always)]
     pub fn take_turn(&mut self, seq: Seq, weight_bytes: u32) -> Option<Taker> {
         let (&place, &client) = self.line.first_key_value()?;
         let account = self.clients.get_mut(&client).expect("whoever is in line has an account");

@@ -72,10 +72,22 @@ impl Ledger {
         if no_ack {
             self.forget(seq);
         } else {
-            self.unacked_count += 1;
-            self.unacked_bytes += meta.body_bytes();
+            self.count_unacked(meta);
         }
         handover
+    }
+
+    /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
+    #[inline]
+    pub fn pass_on(&mut self, to: Client, seq: Seq, meta: Meta, no_ack: bool) -> Handover {
+        if no_ack {
+            self.backlog.note_level(meta);
+        } else {
+            self.backlog.add(seq, meta);
+            self.count_unacked(meta);
+        }
+        let weight_bytes = meta.weight_bytes();
+        Handover { to, seq, weight_bytes, redelivered: false, delivery_count: 0, remaining: None, settled: no_ack }
     }
 
     /// Ends the delivery of a message that a client held.
@@ -236,6 +248,12 @@ impl Ledger {
     fn exceeds_limits(&self, count: u64, bytes: u64) -> bool {
         self.settings.max_length.is_some_and(|max| count > max)
             || self.settings.max_length_bytes.is_some_and(|max| bytes > max)
+    }
+
+    #[inline]
+    fn count_unacked(&mut self, meta: Meta) {
+        self.unacked_count += 1;
+        self.unacked_bytes += meta.body_bytes();
     }
 
     #[inline]

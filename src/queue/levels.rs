@@ -1,13 +1,13 @@
-//! The ready messages, in delivery order: by priority level, then by age. A level without messages costs nothing.
-
-use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
+//! The ready messages, in delivery order: by priority level, then by age. A level that was never used costs nothing.
 
 use crate::message::{Seq, SeqSet};
 
 #[derive(Debug, Default)]
 pub struct Levels {
-    levels: BTreeMap<u8, SeqSet>,
+    /// Lowest first. One that has emptied stays, since a busy queue empties its highest levels all the time.
+    levels: Vec<(u8, SeqSet)>,
+    /// The levels from this index on are empty.
+    end: usize,
     len: u64,
 }
 
@@ -16,45 +16,59 @@ impl Levels {
         self.len
     }
 
+    #[inline]
     pub fn insert(&mut self, level: u8, seq: Seq) {
-        self.len += u64::from(self.levels.entry(level).or_default().insert(seq));
+        let index = self.find(level).unwrap_or_else(|index| {
+            self.levels.reserve_exact(1);
+            self.levels.insert(index, (level, SeqSet::default()));
+            self.end = self.levels.len();
+            index
+        });
+        self.len += u64::from(self.levels[index].1.insert(seq));
+        self.end = self.end.max(index + 1);
     }
 
     pub fn remove(&mut self, level: u8, seq: Seq) -> bool {
-        let Entry::Occupied(mut members) = self.levels.entry(level) else { return false };
-        let removed = members.get_mut().remove(seq);
-        if members.get().is_empty() {
-            members.remove();
-        }
+        let removed = self.find(level).is_ok_and(|index| self.levels[index].1.remove(seq));
         self.len -= u64::from(removed);
         removed
     }
 
     /// Takes the oldest message of the highest level.
+    #[inline]
     pub fn pop_head(&mut self) -> Option<Seq> {
-        let mut members = self.levels.last_entry()?;
-        let seq = members.get_mut().pop_first();
-        if members.get().is_empty() {
-            members.remove();
+        loop {
+            if let Some(seq) = self.levels[..self.end].last_mut()?.1.pop_first() {
+                self.len -= 1;
+                return Some(seq);
+            }
+            self.end -= 1;
         }
-        self.len -= 1;
-        seq
     }
 
     /// The oldest message of the lowest level.
     pub fn lowest(&self) -> Option<Seq> {
-        self.levels.first_key_value().and_then(|(_, members)| members.first())
+        self.sets().find_map(SeqSet::first)
     }
 
     pub fn oldest(&self) -> Option<Seq> {
-        self.levels.values().filter_map(SeqSet::first).min()
+        self.sets().filter_map(SeqSet::first).min()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Seq> {
-        self.levels.values().rev().flat_map(SeqSet::iter)
+        self.sets().rev().flat_map(SeqSet::iter)
     }
 
     pub fn into_sets(self) -> impl Iterator<Item = SeqSet> {
-        self.levels.into_values()
+        self.levels.into_iter().map(|(_, members)| members)
+    }
+
+    fn sets(&self) -> impl DoubleEndedIterator<Item = &SeqSet> {
+        self.levels[..self.end].iter().map(|(_, members)| members)
+    }
+
+    #[inline]
+    fn find(&self, level: u8) -> Result<usize, usize> {
+        self.levels.binary_search_by_key(&level, |&(level, _)| level)
     }
 }

@@ -15,7 +15,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use consumers::Consumers;
+use consumers::{Consumers, Taker};
 pub use dead_letters::Reason;
 pub use effect::{Effect, Effects, Handover};
 pub use history::{Death, History};
@@ -115,23 +115,26 @@ impl Queue {
     /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
     #[inline]
     pub fn has_room(&mut self, meta: Meta, incoming: (u64, u64), now: Timestamp, effects: &mut Effects) -> bool {
-        if self.ledger.backlog.ready_count() > 0 {
+        if self.ledger.backlog.ready_count() > 0 && self.can_deliver() {
             self.dispatch(now, effects);
         }
         !self.ledger.refuses(meta, incoming)
     }
 
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, meta: Meta, accepted: bool, now: Timestamp, effects: &mut Effects) -> Seq {
         let seq = self.next_seq;
         self.next_seq = seq.next();
         self.ledger.tally.add(Counter::Published, 1);
+        if accepted && self.ledger.backlog.ready_count() == 0 && self.can_deliver() {
+            let Taker { client, no_ack } = self.take_turn(seq, meta);
+            effects.push_back(Effect::Hand(self.ledger.pass_on(client, seq, meta, no_ack)));
+            return seq;
+        }
         self.ledger.backlog.add(seq, meta);
         if !accepted {
             self.ledger.kill(seq, meta, Reason::Maxlen, effects);
-        } else if self.ledger.backlog.ready_count() == 0 && self.can_deliver() {
-            self.deliver(seq, meta, effects);
         } else if self.ledger.backlog.has_expired(meta, now) {
             self.ledger.kill(seq, meta, Reason::Expired, effects);
         } else {
@@ -297,7 +300,8 @@ impl Queue {
             && let Some((seq, meta)) = self.ledger.backlog.take_head()
         {
             if !self.ledger.backlog.has_expired(meta, now) {
-                self.deliver(seq, meta, effects);
+                let Taker { client, no_ack } = self.take_turn(seq, meta);
+                effects.push_back(Effect::Hand(self.ledger.hand_out(client, seq, meta, no_ack)));
                 continue;
             }
             self.ledger.kill(seq, meta, Reason::Expired, effects);
@@ -308,11 +312,11 @@ impl Queue {
         }
     }
 
-    #[inline]
-    fn deliver(&mut self, seq: Seq, meta: Meta, effects: &mut Effects) {
+    #[inline(always)]
+    fn take_turn(&mut self, seq: Seq, meta: Meta) -> Taker {
         let taker = self.consumers.take_turn(seq, meta.weight_bytes()).expect("a consumer has room");
         self.ledger.tally.add(if taker.no_ack { Counter::DeliveredNoAck } else { Counter::Delivered }, 1);
-        effects.push_back(Effect::Hand(self.ledger.hand_out(taker.client, seq, meta, taker.no_ack)));
+        taker
     }
 
     fn get(&mut self, from: Client, no_ack: bool, now: Timestamp, effects: &mut Effects) {

@@ -8,11 +8,10 @@ use glommio::{GlommioError, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
 use super::task;
+use super::vigil::Vigil;
 
 /// In effect never: tasks give way by themselves, for the reason that [`task`] gives.
 const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
-/// How long a shard looks for more work before it sleeps. Waking takes longer than most of what it would wait for.
-const SPIN_BEFORE_PARK: Duration = Duration::from_micros(50);
 /// The buffers that are registered with the ring. They count as locked memory.
 const IO_MEMORY_BYTES: usize = 64 << 10;
 /// glommio refuses to start with less.
@@ -41,20 +40,24 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
     Ok(allowed.into_iter().map(|core| core.id).take(std::thread::available_parallelism()?.get()).collect())
 }
 
-/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. `is_shared` says
-/// that another shard has the same CPU, so that spinning would only keep it from its work.
+/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. With nothing to
+/// do, the thread looks for work for at most `busy_poll` before it sleeps.
 ///
 /// The thread takes `name` only after glommio has started its helper thread, which keeps the earlier one.
-pub fn run_pinned<T>(name: &str, cpu: usize, is_shared: bool, main: impl Future<Output = T>) -> Result<T, StartError> {
+pub fn run_pinned<T>(
+    name: &str,
+    cpu: usize,
+    busy_poll: Duration,
+    main: impl Future<Output = T>,
+) -> Result<T, StartError> {
     let executor = LocalExecutorBuilder::new(Placement::Fixed(cpu))
         .preempt_timer(PREEMPT_INTERVAL)
-        .spin_before_park(if is_shared { Duration::ZERO } else { SPIN_BEFORE_PARK })
         .io_memory(IO_MEMORY_BYTES)
         .ring_depth(RING_DEPTH)
         .make()
         .map_err(explain)?;
     _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
-    executor.run(task::run_main(main)).map_err(|error| StartError::Other(error.to_string()))
+    executor.run(task::run_main(main, Vigil::new(busy_poll))).map_err(|error| StartError::Other(error.to_string()))
 }
 
 fn explain(error: GlommioError<()>) -> StartError {

@@ -8,6 +8,7 @@ mod listener;
 mod socket;
 mod task;
 mod timer;
+mod vigil;
 
 pub use clock::Clock;
 pub use executor::{StartError, run_pinned, usable_cpus};

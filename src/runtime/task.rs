@@ -4,7 +4,7 @@
 //! completes just as it is about to run the tasks, it concludes that there are none. So Lepus uses neither. A task gives
 //! way by waiting for a poll that is always ready, and other threads ring an eventfd that the ring polls like a socket.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use glommio::io::{PollState, PollableFd};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::vigil::Vigil;
 use super::{Clock, Timer};
 
 /// How long a busy task may keep the ring's submissions and completions waiting.
@@ -26,6 +27,8 @@ const BACKSTOP: Duration = Duration::from_millis(250);
 thread_local! {
     /// The doorbell of this thread's main task, and the task's own waker, which must not leave the thread.
     static MAIN_TASK: RefCell<Option<(RawFd, Waker)>> = const { RefCell::new(None) };
+    /// Whether the main task's doorbell has rung since it last ran.
+    static HAS_RUNG: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Doorbell(OwnedFd);
@@ -37,26 +40,47 @@ impl Wake for Doorbell {
 
     fn wake_by_ref(self: &Arc<Self>) {
         MAIN_TASK.with_borrow(|main| match main {
-            Some((doorbell, task)) if *doorbell == self.0.as_raw_fd() => task.wake_by_ref(),
+            Some((doorbell, task)) if *doorbell == self.0.as_raw_fd() => {
+                HAS_RUNG.set(true);
+                task.wake_by_ref();
+            }
             // It fails only if the count is about to overflow, and then the bell is ringing already.
             _ => _ = rustix::io::write(&self.0, &1u64.to_ne_bytes()),
         });
     }
 }
 
-/// Runs an executor's main task. The waker that it is polled with may be used on any thread.
-pub(super) async fn run_main<T>(main: impl Future<Output = T>) -> io::Result<T> {
+/// Runs an executor's main task. The waker that it is polled with may be used on any thread. While the task waits, the
+/// ring is polled for as long as `vigil` sees fit.
+pub(super) async fn run_main<T>(main: impl Future<Output = T>, mut vigil: Vigil) -> io::Result<T> {
     let doorbell = Arc::new(Doorbell(new_eventfd()?));
-    let (bell, mut ringing) = (PollableFd::new(doorbell.0.as_raw_fd())?, PollState::new());
+    let (bell, mut ringing, mut look) = (PollableFd::new(doorbell.0.as_raw_fd())?, PollState::new(), PollState::new());
     let (waker, clock, mut backstop) = (Waker::from(doorbell.clone()), Clock::start(), Timer::default());
-    let mut main = pin!(main);
+    let (mut main, mut is_looking) = (pin!(main), false);
     let main = poll_fn(|task| {
         MAIN_TASK.with_borrow_mut(|main| _ = main.get_or_insert_with(|| (bell.as_raw_fd(), task.waker().clone())));
         while bell.poll_readable(task, &mut ringing).is_ready() {
             _ = rustix::io::read(&doorbell.0, &mut [0; 8]);
+            HAS_RUNG.set(true);
         }
         _ = backstop.poll_until(clock.since_epoch() + BACKSTOP, &clock, task);
-        main.as_mut().poll(&mut Context::from_waker(&waker))
+        let has_work = HAS_RUNG.take();
+        if has_work {
+            vigil.handle_work(Instant::now());
+        }
+        if (has_work || !is_looking)
+            && let Poll::Ready(result) = main.as_mut().poll(&mut Context::from_waker(&waker))
+        {
+            return Poll::Ready(result);
+        }
+        let now = Instant::now();
+        is_looking = !HAS_RUNG.get() && vigil.keeps_looking(now);
+        if is_looking && !has_work {
+            std::thread::yield_now();
+            vigil.handle_yield(now, Instant::now());
+        }
+        while is_looking && bell.poll_writable(task, &mut look).is_ready() {}
+        Poll::Pending
     });
     let result = in_slices(main)?.await;
     MAIN_TASK.take();

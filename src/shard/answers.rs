@@ -38,6 +38,7 @@ impl Answers {
     pub fn owe(&mut self, to: ConnectionId, bytes: u64) {
         match self.credit.last_mut() {
             Some((connection, owed_bytes)) if *connection == to => *owed_bytes += bytes,
+            _ if bytes == 0 => {}
             _ => self.credit.push((to, bytes)),
         }
     }

@@ -3,8 +3,6 @@
 use std::mem;
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::answers::Answers;
 use super::deadlines::Deadlines;
 use super::forwarder::{Forwarder, Letter};
@@ -14,7 +12,7 @@ use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::Join;
 use crate::connection::Context;
 use crate::message::{
-    Cargo, Client, Counter, Message, Outbox, Publish, QueueId, QueueKind, Request, Requests, Seq, Timestamp,
+    Cargo, Client, Counter, HintMap, Message, Outbox, Publish, QueueId, QueueKind, Request, Requests, Seq, Timestamp,
 };
 use crate::queue::{Queue, Stored};
 use crate::runtime::disk::Disk;
@@ -37,7 +35,7 @@ pub struct Host<D: Disk> {
 
 #[derive(Default)]
 struct Residents {
-    all: HashMap<QueueId, Box<Resident>>,
+    all: HintMap<QueueId, Box<Resident>>,
     /// Those that have been asked something since the last flush.
     touched: Vec<QueueId>,
 }
@@ -167,6 +165,7 @@ impl<D: Disk> Host<D> {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now);
         let is_forwarded = from.connection.serial == Forwarder::SERIAL;
+        outbox.begin_fan_out();
         for &id in cargo.targets {
             let Some(resident) = self.residents.touch(id) else {
                 self.sites.iter_mut().for_each(|sites| sites.add_target(id));
@@ -193,8 +192,8 @@ impl<D: Disk> Host<D> {
         }
         if let Some(sites) = &mut self.sites {
             let join = Join { from, receipt: publish.receipt, cost_bytes: publish.cost_bytes(), accepted, needs_sync };
-            if sites.publish(join, meta, cargo.message) {
-                return;
+            if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message) {
+                return self.answers.owe(from.connection, advanced_bytes);
             }
         }
         if let Some(receipt) = publish.receipt {

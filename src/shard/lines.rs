@@ -7,7 +7,6 @@ use std::task::Poll;
 use std::time::Duration;
 use std::{io, mem};
 
-use foldhash::HashMap;
 use rustls::ServerConfig;
 
 use super::deadlines::Deadlines;
@@ -16,7 +15,7 @@ use super::staging::Staging;
 use super::transport::{ReadBuffer, Transport};
 use crate::config::Amqp;
 use crate::connection::{Connection, ConnectionReport, Context, Peer};
-use crate::message::{ConnectionId, ShardId, Timestamp};
+use crate::message::{ConnectionId, HintMap, ShardId, Timestamp};
 use crate::runtime::{Inbox, Socket};
 
 /// How often hoarders are looked at while staging is over its budget.
@@ -24,7 +23,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Lines {
     shard: ShardId,
-    all: HashMap<u64, Box<Line>>,
+    all: HintMap<u64, Box<Line>>,
     last_serial: u64,
     tls_handshake_timeout: Duration,
     buffer: ReadBuffer,
@@ -44,7 +43,7 @@ impl Lines {
     pub fn new(shard: ShardId, settings: &Amqp) -> Self {
         Self {
             shard,
-            all: HashMap::default(),
+            all: HintMap::default(),
             last_serial: 0,
             tls_handshake_timeout: settings.tls_handshake_timeout,
             buffer: ReadBuffer::default(),
@@ -89,6 +88,7 @@ impl Lines {
     }
 
     /// A connection that is about to be told something, unless it has gone.
+    #[inline]
     pub fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
         self.touch(serial).map(|line| &mut line.connection)
     }
@@ -193,6 +193,7 @@ impl Lines {
         }
     }
 
+    #[inline]
     fn touch(&mut self, serial: u64) -> Option<&mut Line> {
         let line = self.all.get_mut(&serial)?;
         enlist(&mut line.is_touched, &mut self.touched, serial);

@@ -270,19 +270,13 @@ impl Shard {
         }
     }
 
+    #[inline(never)]
     fn handle_events(&mut self, events: &Events) {
-        let mut events = events.iter().peekable();
-        while let Some(&(first, ..)) = events.peek() {
-            let serial = first.connection.serial;
-            let run = std::iter::from_fn(|| events.next_if(|(to, ..)| to.connection.serial == serial));
-            match self.lines.connection(serial) {
-                Some(connection) => {
-                    run.for_each(|(to, event, message)| {
-                        connection.handle_event(to.consumer, event, message, &mut self.context)
-                    });
-                }
-                None if serial == Forwarder::SERIAL => run.for_each(|(_, event, _)| self.forwarder.handle_event(event)),
-                None => run.for_each(drop),
+        for (to, event, message) in events.iter() {
+            if to.connection.serial == Forwarder::SERIAL {
+                self.forwarder.handle_event(event);
+            } else if let Some(connection) = self.lines.connection(to.connection.serial) {
+                connection.handle_event(to.consumer, event, message, &mut self.context);
             }
         }
     }

@@ -37,7 +37,7 @@ impl Resident {
         Self { queue, def, effects: Effects::new(), is_touched: false, booking: Booking::default() }
     }
 
-    /// Returns whether the queue accepted the message, and where to store it, if it must be.
+    /// Returns whether the queue accepted the message, and where to store it, if it must be. A fan-out must have begun.
     #[inline]
     pub fn enqueue(
         &mut self,
@@ -50,14 +50,16 @@ impl Resident {
         let durable = settings.survives_restart && (meta.is_persistent() || settings.kind.persists_everything());
         let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
         // A message that goes straight to a consumer is sent from the bytes at hand.
-        if let Some(&Effect::Hand(handover)) = self.effects.front()
-            && Some(handover.seq) == seq
+        if let Some(&Effect::Hand(Handover { to, seq: handed, weight_bytes, settled, .. })) = self.effects.front()
+            && Some(handed) == seq
         {
-            hand_over(handover, message, outbox);
+            let delivery =
+                Delivery { seq: handed, message_bytes: message.len() as u32, weight_bytes, redelivered: false };
+            outbox.fan_out(to, Event::Deliver(delivery), message);
             self.effects.pop_front();
-            match (handover.settled, durable) {
+            match (settled, durable) {
                 (true, false) => return (accepted, None),
-                (true, true) => self.effects.push_back(Effect::Remove(handover.seq)),
+                (true, true) => self.effects.push_back(Effect::Remove(handed)),
                 (false, _) => {}
             }
         }
@@ -136,7 +138,7 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
     let Handover { to, seq, weight_bytes, redelivered, delivery_count, remaining, .. } = handover;
     outbox.deliver(to, |bytes| {

@@ -148,23 +148,20 @@ impl<D: Disk> Sites<D> {
         self.targets.extend(self.all.contains_key(&id).then_some(id));
     }
 
-    /// Relays a message to the noted targets. Returns whether there were any, and so whether the verdict must wait.
+    /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
+    /// need not.
     #[inline]
-    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8]) -> bool {
+    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8]) -> Option<u64> {
         if self.targets.is_empty() {
-            return false;
+            return None;
         }
-        let (join, message) = (self.joins.open(join, self.targets.len() as u32), Bytes::copy_from_slice(message));
+        let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
+        let (message, network) = (Bytes::copy_from_slice(message), &mut self.common.network);
         for id in self.targets.drain(..) {
             let relay = touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
-            relay.expect("a queue that is no resident is relayed").publish(
-                join,
-                meta,
-                &message,
-                &mut self.common.network,
-            );
+            relay.expect("a queue that is no resident is relayed").publish(join, meta, &message, network);
         }
-        true
+        Some(advanced_bytes)
     }
 
     /// Returns whether the queue has a relay to take the request.

@@ -4,6 +4,10 @@ use std::num::NonZeroU64;
 
 use crate::message::{Client, Seq, SeqMap};
 
+/// How much credit a log gives back ahead of the verdicts. A connection's own covers a hop between cores, and would leave
+/// a round of replication mostly empty.
+const MAX_ADVANCE_BYTES: u64 = 4 << 20;
+
 /// What is owed to a publisher once its message's last relay has answered.
 #[derive(Clone, Copy, Debug)]
 pub struct Join {
@@ -17,25 +21,40 @@ pub struct Join {
 
 #[derive(Debug, Default)]
 pub struct Joins {
-    open: SeqMap<(Join, u32)>,
+    open: SeqMap<Open>,
     next: Seq,
+    advanced_bytes: u64,
     finished: Vec<Join>,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Open {
+    join: Join,
+    awaited_relays: u32,
+    advanced_bytes: u32,
+}
+
 impl Joins {
-    /// Returns the number that each of the relays is to answer.
-    pub fn open(&mut self, join: Join, relay_count: u32) -> Seq {
+    /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
+    pub fn open(&mut self, mut join: Join, relay_count: u32) -> (Seq, u64) {
+        let advanced_bytes =
+            if self.advanced_bytes + join.cost_bytes <= MAX_ADVANCE_BYTES { join.cost_bytes } else { 0 };
+        join.cost_bytes -= advanced_bytes;
+        self.advanced_bytes += advanced_bytes;
         self.next = self.next.next();
-        self.open.insert(self.next, (join, relay_count));
-        self.next
+        self.open.insert(self.next, Open { join, awaited_relays: relay_count, advanced_bytes: advanced_bytes as u32 });
+        (self.next, advanced_bytes)
     }
 
     pub fn answer(&mut self, number: Seq, accepted: bool) {
-        let (mut join, awaited) = self.open.remove(number).expect("a relay answers each publish once");
-        join.accepted &= accepted;
-        match awaited {
-            1 => self.finished.push(join),
-            _ => _ = self.open.insert(number, (join, awaited - 1)),
+        let mut open = self.open.remove(number).expect("a relay answers each publish once");
+        open.join.accepted &= accepted;
+        open.awaited_relays -= 1;
+        if open.awaited_relays > 0 {
+            self.open.insert(number, open);
+        } else {
+            self.advanced_bytes -= u64::from(open.advanced_bytes);
+            self.finished.push(open.join);
         }
     }
 

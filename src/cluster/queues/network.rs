@@ -45,7 +45,7 @@ impl Network {
 
     #[inline]
     pub fn send(&mut self, to: NodeId, queue: QueueId, note: Note, payload: &[u8]) {
-        self.send_with(to, queue, note, |out| out.extend_from_slice(payload));
+        self.send_with(to, queue, note, |out| wire::extend(out, payload));
     }
 
     /// Sends a note whose payload `write` appends, if the addressee can be reached.

@@ -223,10 +223,11 @@ impl RaftLog {
     }
 
     fn write<D: Disk>(&mut self, record: &Record, payload: &[u8], store: &Store<D>) -> Seq {
-        let (mut bytes, seq) = (Vec::with_capacity(payload.len() + 64), self.next_record);
-        wire::put(&mut bytes, record, payload);
-        let meta = Meta::new(bytes.len(), 0).with_persistent(true);
-        store.append(&bytes, meta, &[Target { queue: self.id, seq, durable: true }]);
+        let seq = self.next_record;
+        wire::in_parts(record, payload, |parts| {
+            let meta = Meta::new(parts.iter().map(|part| part.len()).sum(), 0).with_persistent(true);
+            store.append_parts(parts, meta, &[Target { queue: self.id, seq, durable: true }]);
+        });
         self.records.insert(seq);
         self.next_record = seq.next();
         seq

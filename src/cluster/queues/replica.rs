@@ -108,7 +108,9 @@ impl Replica {
         (self.leads() && raft.lead_transferee.is_none()).then(|| raft.raft_log.last_index() - raft.raft_log.applied)
     }
 
-    pub fn propose<D: Disk>(&mut self, entry: Vec<u8>, around: &mut Surroundings<D>) {
+    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, around: &mut Surroundings<D>) {
+        // It is held until the next checkpoint, and accounted for by its length.
+        entry.shrink_to(2 * entry.len());
         self.node.propose(Vec::new(), entry).expect("a leader that is not handing over takes proposals");
         self.wake(around);
     }
@@ -402,7 +404,7 @@ impl Replica {
                 continue;
             }
             around.network.send_with(NodeId(message.to), self.queue, Note::Replica(ReplicaNote::Raft), |out| {
-                out.reserve(message.compute_size() as usize + 8);
+                out.reserve(message.compute_size() as usize + 256);
                 message.write_to_writer(out).expect("a message can be written to memory");
             });
         }

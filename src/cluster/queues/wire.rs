@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::message::{Event, Gauge, Meta, Op, QueueMeters, Seq, Tally};
 
+const USUAL_HEAD_BYTES: usize = 64;
+const MAX_STRIDE_BYTES: usize = 256 << 10;
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Note {
     /// From a relay, in its session of this number.
@@ -91,7 +94,24 @@ fn gauges(meters: &QueueMeters) -> [&Gauge; 8] {
 
 #[inline]
 pub fn put(out: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
-    put_with(out, head, |out| out.extend_from_slice(payload));
+    put_with(out, head, |out| extend(out, payload));
+}
+
+/// Shows `take` the pieces of a frame, without copying its payload.
+pub fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
+    let mut encoded = Vec::new();
+    encode(&mut encoded, head);
+    take(&[&(payload.len() as u32).to_le_bytes(), payload, &encoded]);
+}
+
+/// Appends a payload. A buffer that has to grow is copied, so it grows in long strides.
+#[inline]
+pub fn extend(out: &mut Vec<u8>, payload: &[u8]) {
+    let needed_bytes = payload.len() + USUAL_HEAD_BYTES;
+    if out.capacity() - out.len() < needed_bytes {
+        out.reserve(needed_bytes + MAX_STRIDE_BYTES.min(7 * out.len()));
+    }
+    out.extend_from_slice(payload);
 }
 
 /// Appends a frame whose payload `write` appends.

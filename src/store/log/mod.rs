@@ -128,6 +128,12 @@ impl<D: Disk> Store<D> {
 
     /// Stores `message` once for all of `targets`. A queue must never use a sequence number twice.
     pub fn append(&self, message: &[u8], meta: Meta, targets: &[Target]) {
+        self.append_parts(&[message], meta, targets);
+    }
+
+    /// As [`append`](Self::append), for a message that is not in one piece.
+    #[inline]
+    pub fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let mut state = self.0.state.borrow_mut();
         targets.chunks(MAX_TARGETS).for_each(|targets| state.append(message, meta, targets));
     }

@@ -74,21 +74,23 @@ impl Staging {
     }
 
     /// Returns a location that is right for every target but for its `is_durable`.
-    pub fn push(&mut self, lane: Lane, ticket: Ticket, body: &[u8], meta: Meta, targets: &[Target]) -> Location {
-        let bytes = body.len() + size_of::<Record>() + size_of_val(targets);
+    #[inline(always)]
+    pub fn push(&mut self, lane: Lane, ticket: Ticket, parts: &[&[u8]], meta: Meta, targets: &[Target]) -> Location {
+        let body_bytes = parts.iter().map(|part| part.len()).sum();
+        let bytes = body_bytes + size_of::<Record>() + size_of_val(targets);
         let slot = match self.lanes[lane as usize].oldest_first.back() {
             Some(&slot) if self.chunks[slot as usize].bytes() + bytes <= self.chunk_bytes => slot,
-            _ => self.begin_chunk(lane, body.len()),
+            _ => self.begin_chunk(lane, body_bytes),
         };
         self.lanes[lane as usize].bytes += bytes;
         let chunk = &mut self.chunks[slot as usize];
         let offset = chunk.bodies.len();
-        chunk.bodies.extend_from_slice(body);
-        chunk.targets.extend_from_slice(targets);
+        chunk.targets.extend(targets.iter().copied());
+        parts.iter().for_each(|part| chunk.bodies.extend_from_slice(part));
         let (bodies_end, targets_end) = (chunk.bodies.len() as u32, chunk.targets.len() as u32);
         chunk.records.push(Record { ticket, meta, bodies_end, targets_end });
         chunk.live += targets.len();
-        Location { is_staged: true, is_durable: false, slot, entry: 0, offset, body_bytes: body.len() }
+        Location { is_staged: true, is_durable: false, slot, entry: 0, offset, body_bytes }
     }
 
     pub fn body(&self, location: Location) -> &[u8] {

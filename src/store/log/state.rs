@@ -1,6 +1,5 @@
 //! All that a log knows, as plain data. It does no I/O: it notes what is wanted and wakes the driver.
 
-use std::collections::hash_map::Entry;
 use std::task::{Context, Poll, Waker};
 
 use foldhash::HashMap;
@@ -83,7 +82,8 @@ impl State {
         }
     }
 
-    pub fn append(&mut self, message: &[u8], meta: Meta, targets: &[Target]) {
+    #[inline]
+    pub fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let (lane, ticket) = match targets.iter().any(|target| target.durable) {
             true => (Lane::Durable, self.segments.new_ticket()),
             false => (Lane::Transient, Ticket::default()),
@@ -91,7 +91,10 @@ impl State {
         let location = self.staging.push(lane, ticket, message, meta, targets);
         for target in targets {
             let place = Location { is_durable: target.durable, ..location }.pack();
-            let earlier = self.queues.entry(target.queue).or_default().places.insert(target.seq, place);
+            let earlier = match self.queues.get_mut(&target.queue) {
+                Some(index) => index.places.insert(target.seq, place),
+                None => self.queues.entry(target.queue).or_default().places.insert(target.seq, place),
+            };
             assert!(earlier.is_none(), "a queue never uses a sequence number twice");
         }
         if lane == Lane::Durable || self.must_spill() {
@@ -125,10 +128,10 @@ impl State {
     }
 
     pub fn remove(&mut self, queue: QueueId, seq: Seq) {
-        let Entry::Occupied(mut index) = self.queues.entry(queue) else { return };
-        let Some(place) = index.get_mut().places.remove(seq) else { return };
-        if index.get().places.is_empty() {
-            index.remove();
+        let Some(index) = self.queues.get_mut(&queue) else { return };
+        let Some(place) = index.places.remove(seq) else { return };
+        if index.places.is_empty() {
+            self.queues.remove(&queue);
         }
         self.release(queue, seq, place.unpack());
     }

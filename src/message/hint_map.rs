@@ -1,0 +1,71 @@
+//! A hash map that tries the place of the last key first. A batch names the same channel, consumer or queue many times
+//! in a row, and comparing a key costs a fraction of hashing it.
+
+use std::hash::Hash;
+use std::ops::{Deref, DerefMut};
+
+type Entries<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
+
+#[derive(Debug)]
+pub struct HintMap<K, V> {
+    entries: Entries<K, V>,
+    /// Only a guess, so nothing that changes `entries` needs to keep it right.
+    hint: usize,
+}
+
+impl<K, V> Default for HintMap<K, V> {
+    fn default() -> Self {
+        Self { entries: Entries::default(), hint: 0 }
+    }
+}
+
+impl<K: Hash + Eq, V> HintMap<K, V> {
+    #[inline(always)]
+    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+        if self.entries.get_index(self.hint).is_none_or(|(hinted, _)| hinted != key) {
+            self.hint = self.entries.get_index_of(key)?;
+        }
+        self.entries.get_index_mut(self.hint).map(|(_, value)| value)
+    }
+
+    pub fn remove(&mut self, key: &K) -> Option<V> {
+        self.entries.swap_remove(key)
+    }
+}
+
+impl<K: Hash + Eq, V> Extend<(K, V)> for HintMap<K, V> {
+    fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, entries: I) {
+        self.entries.extend(entries);
+    }
+}
+
+impl<K, V> Deref for HintMap<K, V> {
+    type Target = Entries<K, V>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.entries
+    }
+}
+
+impl<K, V> DerefMut for HintMap<K, V> {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hint_that_a_removal_has_outdated_finds_no_wrong_value() {
+        let mut map = HintMap::default();
+        map.extend([(1, 'a'), (2, 'b'), (3, 'c')]);
+        assert_eq!(map.get_mut(&1), Some(&mut 'a'));
+        map.remove(&1);
+        assert_eq!(map.get_mut(&1), None);
+        assert_eq!(map.get_mut(&2), Some(&mut 'b'));
+        map.remove(&3);
+        assert_eq!(map.get_mut(&2), Some(&mut 'b'));
+    }
+}
