@@ -193,6 +193,7 @@ impl Installer {
             None => def.queue.log = LogId(def.queue.log.0 % self.next.allotter.queue_counts.len() as u16),
         }
         *self.next.allotter.count_mut(def.queue.log) += 1;
+        self.next.count_lead(&def.placement, 1);
         let def = Arc::new(def);
         match former {
             Some(former) if former.settings == def.settings && former.placement == def.placement => {}

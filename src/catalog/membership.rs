@@ -168,6 +168,7 @@ impl Members<'_> {
             Placement::Replicas { .. } => Placement::replicas(vec![node]),
             _ => Placement::Home(node),
         };
+        self.catalog.count_lead(&placement, 1);
         let queue = self.catalog.allotter.place(None);
         let new = Arc::new(QueueDef { queue, placement, meters: Arc::default(), ..QueueDef::clone(old) });
         let vhost = self.catalog.vhost_mut(&old.vhost)?;

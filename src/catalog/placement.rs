@@ -48,20 +48,34 @@ impl Catalog {
     }
 
     pub(super) fn place(&mut self, kind: QueueKind, owner: Option<ConnectionId>, arguments: &Table) -> Place {
-        let Some(site) = self.site.as_mut().filter(|_| kind == QueueKind::Quorum).map(Arc::make_mut) else {
+        let Some(site) = self.site.as_ref().filter(|_| kind == QueueKind::Quorum) else {
             let log = owner.filter(|owner| owner.shard.0 < FOREIGN_SHARD).map(|owner| LogId(owner.shard.0));
             return (self.allotter.place(log), self.home());
         };
-        // The lead goes round the nodes that can take it, and round each one's shards.
-        let turn = site.roster.next_turn() as usize;
+        // The lead goes to the node that was given the fewest. Among equals the client's own saves each message a hop.
+        let is_local = arguments.get("x-queue-leader-locator").and_then(Value::as_str) == Some("client-local");
+        let lead_count = |node: NodeId| site.lead_counts.get(&node).copied().unwrap_or(0);
         let (mut nodes, resting): (Vec<_>, Vec<_>) = site.roster.ids().partition(|node| site.origin.can_lead(*node));
-        let count = nodes.len().max(1);
-        nodes.rotate_left(turn % count);
+        let rank = |node: NodeId| (if is_local { 0 } else { lead_count(node) }, node != site.origin.node);
+        let first = (0..nodes.len()).min_by_key(|&index| rank(nodes[index])).unwrap_or(0);
+        nodes.rotate_left(first);
         nodes.extend(resting);
         let size = arguments.get("x-quorum-initial-group-size").and_then(Value::as_i64);
         nodes.truncate(size.and_then(|size| size.try_into().ok()).unwrap_or(DEFAULT_GROUP_SIZE));
-        let log = LogId(((turn / count + turn % count) % self.allotter.queue_counts.len()) as u16);
-        (self.allotter.place(Some(log)), Placement::replicas(nodes))
+        // A node's leaders go round its shards, and each node starts at another.
+        let turn = first + nodes.first().map_or(0, |&leader| lead_count(leader) as usize);
+        let (log, placement) = (LogId((turn % self.allotter.queue_counts.len()) as u16), Placement::replicas(nodes));
+        self.count_lead(&placement, 1);
+        (self.allotter.place(Some(log)), placement)
+    }
+
+    /// Notes that a queue has come or gone.
+    pub(super) fn count_lead(&mut self, placement: &Placement, change: i64) {
+        if let (Some(site), Placement::Replicas { initial, .. }) = (&mut self.site, placement)
+            && let Some(&leader) = initial.first()
+        {
+            *Arc::make_mut(site).lead_counts.entry(leader).or_default() += change;
+        }
     }
 }
 

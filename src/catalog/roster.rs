@@ -15,8 +15,6 @@ pub struct Roster {
     pub(super) members: BTreeMap<NodeId, Name>,
     /// Those that were forgotten or replaced. They must never come back.
     pub(super) retired: BTreeSet<NodeId>,
-    /// How many quorum queues were ever placed.
-    turn: u64,
 }
 
 /// The node that proposed a command, and how it saw the others. It travels with the command, so that all nodes place a
@@ -34,6 +32,8 @@ pub struct Origin {
 pub(super) struct Site {
     pub me: NodeId,
     pub roster: Roster,
+    /// How many of the quorum queues each node was to lead at first.
+    pub lead_counts: BTreeMap<NodeId, i64>,
     /// Of the command being applied.
     pub origin: Origin,
 }
@@ -69,11 +69,6 @@ impl Roster {
     pub fn retired(&self) -> &BTreeSet<NodeId> {
         &self.retired
     }
-
-    pub(super) fn next_turn(&mut self) -> u64 {
-        self.turn += 1;
-        self.turn - 1
-    }
 }
 
 impl Origin {
@@ -84,7 +79,8 @@ impl Origin {
 
 impl Site {
     pub fn new(me: NodeId, roster: Roster) -> Arc<Self> {
-        Arc::new(Self { me, roster, origin: Origin { node: me, up: vec![me], drained: Vec::new() } })
+        let origin = Origin { node: me, up: vec![me], drained: Vec::new() };
+        Arc::new(Self { me, roster, lead_counts: BTreeMap::new(), origin })
     }
 }
 

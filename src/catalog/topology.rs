@@ -193,6 +193,7 @@ impl Topology<'_> {
     /// Accounts for a queue that has left its vhost.
     pub fn retire(&mut self, queue: &Arc<QueueDef>) {
         *self.catalog.allotter.count_mut(queue.queue.log) -= 1;
+        self.catalog.count_lead(&queue.placement, -1);
         if let Some(owner) = queue.owner {
             self.catalog.owned.remove(&(owner, queue.vhost.clone(), queue.name.clone()));
         }

@@ -133,7 +133,9 @@ impl Node {
     }
 
     fn arguments(&self) -> Vec<String> {
+        let cpu_count = thread::available_parallelism().map_or(1, usize::from);
         let flags = [
+            ("--shards", (cpu_count / NAMES.len()).max(1).to_string()),
             ("--node-name", self.full_name()),
             ("--cluster-secret-file", self.path("secret")),
             ("--config", self.path("rabbitmq.conf")),

@@ -187,7 +187,9 @@ impl Caller<'_, '_> {
         match (awaited_syncs == 0).then(|| self.publisher.commit_verdict()).flatten() {
             None => Ok(Some(Call::Commit { awaited_syncs })),
             Some(true) => self.reply(Method::TxCommitOk),
-            Some(false) => Err(Error::new(ReplyCode::PreconditionFailed, "partial tx completion: a queue is full")),
+            Some(false) => {
+                Err(Error::new(ReplyCode::PreconditionFailed, "partial tx completion: a queue is full or down"))
+            }
         }
     }
 
@@ -297,6 +299,10 @@ impl Caller<'_, '_> {
 
     fn commit(&mut self) -> Step {
         let transaction = self.publisher.take_transaction(self.scope)?;
+        if transaction.settlements.iter().any(|settlement| self.deliveries.has_lapsed(settlement)) {
+            let text = "the transaction was not committed: a failover has requeued a message that it acknowledges";
+            return Err(Error::new(ReplyCode::PreconditionFailed, text));
+        }
         self.publisher.commit(&transaction, self.scope);
         let settle = |settlement| self.deliveries.settle(settlement, self.scope);
         let mut queues: Vec<QueueRef> = transaction.settlements.into_iter().filter_map(settle).collect();

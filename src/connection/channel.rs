@@ -136,6 +136,11 @@ impl Channel {
                 self.finish_closing(scope);
             }
             Event::Reply(reply) => return self.resume(scope, |caller, call| caller.handle_reply(call, reply)),
+            Event::Lapsed if matches!(self.state, State::Calling { call: Call::Commit { awaited_syncs: 1.. }, .. }) => {
+                let text = "partial tx completion: a failover may have lost its acknowledgements";
+                return self.resume(scope, |_, _| Err(Error::new(ReplyCode::PreconditionFailed, text)));
+            }
+            Event::Lapsed => self.deliveries.handle_lapsed(serial),
             Event::Ended => {
                 let tag = self.deliveries.unsubscribe(serial);
                 self.announce_cancel(serial, tag, scope);

@@ -47,6 +47,8 @@ struct Holder {
     unacked_count: u64,
     timeout: Duration,
     is_getter: bool,
+    /// The deliveries up to this tag were taken back by a failover.
+    lapsed_through: Seq,
     consumer: Option<Consumer>,
 }
 
@@ -246,6 +248,15 @@ impl Deliveries {
         }
     }
 
+    pub fn handle_lapsed(&mut self, serial: u32) {
+        self.holders.get_mut(&serial).into_iter().for_each(|holder| holder.lapsed_through = self.last_tag);
+    }
+
+    /// Whether a settlement comes too late to keep its message from being delivered again.
+    pub fn has_lapsed(&self, settlement: &Settlement) -> bool {
+        self.holders.get(&settlement.unacked.holder).is_some_and(|holder| settlement.tag <= holder.lapsed_through)
+    }
+
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
     #[inline]
     pub fn resolve(
@@ -402,7 +413,16 @@ impl Deliveries {
         loop {
             self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
             if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
-                place.insert(Holder { queue: queue.queue, queue_name, unacked_count: 0, timeout, is_getter, consumer });
+                let (queue, lapsed_through) = (queue.queue, Seq(0));
+                place.insert(Holder {
+                    queue,
+                    queue_name,
+                    unacked_count: 0,
+                    timeout,
+                    is_getter,
+                    lapsed_through,
+                    consumer,
+                });
                 return self.last_serial;
             }
         }

@@ -14,6 +14,7 @@ use crate::message::NodeId;
 
 /// A replica that is further behind than this stays a follower.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
+const DEPARTURE_TIMEOUT: Duration = Duration::from_secs(15);
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -47,9 +48,39 @@ impl Actor {
         let has_none_to_spare = |queue: &&Arc<QueueDef>| {
             let sound =
                 self.nodes.online_holders(queue).count().min(*in_sync.get(&queue.queue.id).unwrap_or(&0) as usize);
-            self.nodes.is_held_here(queue) && sound <= majority_of(queue.placement.nodes().len())
+            match self.nodes.is_held_here(queue) {
+                true => sound <= majority_of(queue.placement.nodes().len()),
+                false => self.nodes.is_voter(self.nodes.me().id, queue),
+            }
         };
         self.replicated_queues().into_iter().filter(has_none_to_spare).collect()
+    }
+
+    /// Waits a while for queues to do without a node that is no longer to hold them. Returns those that still cannot.
+    pub async fn await_departure<'a>(&self, node: NodeId, mut queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
+        let started = Instant::now();
+        loop {
+            queues.retain(|queue| queue.meters.voters.load().as_ref().is_none_or(|voters| voters.contains(&node)));
+            if queues.is_empty() || started.elapsed() >= DEPARTURE_TIMEOUT {
+                return queues;
+            }
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// A queue that has replicas elsewhere, and could never have a majority again without `node`.
+    pub fn queue_that_depends_on(&self, node: NodeId) -> Option<&Arc<QueueDef>> {
+        let depends = |queue: &&Arc<QueueDef>| {
+            let others = self.nodes.voters(queue).filter(|voter| voter.id != node).count();
+            match queue.meters.voters.load().as_ref().map(|voters| voters.len()) {
+                _ if queue.placement.nodes() == [node] => false,
+                // Of two voters, one can go on alone.
+                Some(2) => others == 0,
+                Some(count) => self.nodes.is_voter(node, queue) && others < majority_of(count),
+                None => true,
+            }
+        };
+        self.replicated_queues().into_iter().find(depends)
     }
 
     pub fn replicated_queues(&self) -> Vec<&Arc<QueueDef>> {

@@ -18,7 +18,7 @@ pub struct Nodes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Availability {
     Running,
-    /// Too few of a quorum queue's replicas are up.
+    /// Too few of a quorum queue's voters are up.
     Minority,
     /// A classic queue's node is down.
     Down,
@@ -86,11 +86,25 @@ impl Nodes {
         self.holders(queue).any(|holder| holder.id == self.me().id)
     }
 
+    /// Those whose word counts, which for a while after a change are not the [`holders`](Self::holders).
+    pub fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+        let known = queue.meters.voters.load_full();
+        let is_local = queue.placement == Placement::Local;
+        let votes = move |node: &NodeId| known.as_ref().map_or(queue.placement.nodes(), |voters| voters).contains(node);
+        self.members.iter().filter(move |member| is_local || votes(&member.id))
+    }
+
+    pub fn is_voter(&self, node: NodeId, queue: &QueueDef) -> bool {
+        self.voters(queue).any(|voter| voter.id == node)
+    }
+
     pub fn availability(&self, queue: &QueueDef) -> Availability {
+        let (up_count, count) = match &*queue.meters.voters.load() {
+            Some(voters) => (self.running().filter(|member| voters.contains(&member.id)).count(), voters.len()),
+            None => (self.online_holders(queue).count(), self.holders(queue).count()),
+        };
         match queue.placement {
-            _ if self.online_holders(queue).count() >= majority_of(self.holders(queue).count()) => {
-                Availability::Running
-            }
+            _ if up_count >= majority_of(count) => Availability::Running,
             Placement::Replicas { .. } => Availability::Minority,
             Placement::Local | Placement::Home(_) => Availability::Down,
         }

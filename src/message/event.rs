@@ -34,6 +34,13 @@ pub enum Event {
     Hungry,
     /// All that the consumer was lent has been used, or is hereby given back.
     Repaid,
+    /// The queue's node or leader was lost. What the client holds will be delivered again, whatever it makes of it, and
+    /// what it has lately settled may be.
+    Lapsed,
+    /// The refusal of this publish, which follows, is only because a queue's node is down.
+    Stranded {
+        receipt: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,7 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use arc_swap::ArcSwapOption;
 use serde::{Deserialize, Serialize};
+
+use super::NodeId;
 
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,12 +128,14 @@ pub struct QueueMeters {
     pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
-    /// In a cluster, the [`NodeId`](super::NodeId) of the node that serves the queue. Zero if this one knows of none.
+    /// In a cluster, the [`NodeId`] of the node that serves the queue. Zero if this one knows of none.
     pub leader: Gauge,
     /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
     pub online: Gauge,
     /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
     pub in_sync: Gauge,
+    /// The nodes that vote on a quorum queue, as last heard. They follow those that are to hold it, a step at a time.
+    pub voters: ArcSwapOption<Vec<NodeId>>,
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

@@ -66,6 +66,13 @@ impl<'a> Joining<'a> {
         };
         let Identity { id, cluster, sponsor, banishment, .. } = ledger.identity().clone();
         banishment.map_or(Ok(()), Err)?;
+        if let Some(log) = self.data_dir.emptied_log() {
+            bail!(
+                "{} has lost its files, so this node could break its promises. Mount it again, or start the node with an \
+                 empty data directory, and it is rebuilt from the others",
+                log.display()
+            );
+        }
         // Others may count on its id from the first greeting on. A lone node's records stay until it founds a cluster.
         if !has_data {
             ledger.save()?;
@@ -178,6 +185,7 @@ impl<'a> Joining<'a> {
 
 /// Makes a stopped node blank, and runs it again in this process, to join the cluster of `sponsor`.
 pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
+    data_dir.mark_logs_begun(false)?;
     // The logs still have traces of deleted queues, whose ids the other cluster may give to new ones.
     for path in (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log))) {
         fs::read_dir(&path)?.try_for_each(|file| fs::remove_file(file?.path()))?;

@@ -54,6 +54,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     broker.cluster = keeper.cluster();
     let broker = Arc::new(broker);
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
+    data_dir.mark_logs_begun(broker.cluster.is_some())?;
     let writer = keeper.serve(broker.clone())?;
     watch_resources(broker.clone())?;
 

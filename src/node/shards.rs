@@ -20,10 +20,11 @@ impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
     pub fn start(broker: &Arc<Broker>, data_dir: &Arc<DataDir>, cpus: &[usize]) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
-        let (mut threads, is_shared) = (Vec::new(), usize::from(broker.post.shard_count()) > cpus.len());
-        let busy_poll = if is_shared { Duration::ZERO } else { broker.config.busy_poll };
+        let (mut threads, shard_count) = (Vec::new(), usize::from(broker.post.shard_count()));
+        let busy_poll = if shard_count > cpus.len() { Duration::ZERO } else { broker.config.busy_poll };
         // A queue is on the same shard of every node, so nodes that share a machine must not pin their shards alike.
-        let first_cpu = broker.config.clustering.node_name.port_offset() % cpus.len();
+        let stride = if shard_count < cpus.len() { shard_count } else { 1 };
+        let first_cpu = broker.config.clustering.node_name.port_offset() * stride % cpus.len();
         for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle().skip(first_cpu)) {
             let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
             let serve = move || {

@@ -174,8 +174,12 @@ impl Ledger {
             let meta = self.discard(seq, effects);
             self.dead.handle_finished(meta);
         } else {
-            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
+            self.postpone_forward(seq, reason, now);
         }
+    }
+
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp) {
+        self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
     }
 
     /// Lets each dead letter that is left be offered just once more, because the queue has been deleted.

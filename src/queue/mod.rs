@@ -163,6 +163,11 @@ impl Queue {
         self.ledger.finish_forward(seq, reason, taken, now, effects);
     }
 
+    /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again whatever the strategy.
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp) {
+        self.ledger.postpone_forward(seq, reason, now);
+    }
+
     /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.
     pub fn advance(&mut self, now: Timestamp, effects: &mut Effects) {
         self.is_behind = false;
@@ -225,7 +230,11 @@ impl Queue {
 
     /// Whether it is closed, and has sent on the messages that died in it.
     pub fn is_spent(&self) -> bool {
-        self.is_closed && !self.has_chores() && !self.ledger.has_unanswered_dead_letters()
+        self.is_closed && !self.may_have_letters_to_send()
+    }
+
+    pub fn may_have_letters_to_send(&self) -> bool {
+        self.has_chores() || self.ledger.has_unanswered_dead_letters()
     }
 
     fn apply(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {

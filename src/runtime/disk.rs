@@ -15,6 +15,8 @@ use glommio::io::{DmaFile, OpenOptions};
 use glommio::timer::Timer;
 use rustix::fs::{FlockOperation, flock};
 
+use super::Blocks;
+
 /// A directory of files. Offsets and sizes are multiples of 4096, and reads and writes may be short.
 #[expect(async_fn_in_trait, reason = "a disk never leaves its shard, so its futures need not be Send")]
 pub trait Disk: 'static {
@@ -37,6 +39,10 @@ pub trait Disk: 'static {
     async fn read(&self, file: &Self::File, offset: u64, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize>;
     /// Returns how much is written and synced. A power cut before then may leave any part of it.
     async fn write_synced(&self, file: &Self::File, offset: u64, bytes: &[u8]) -> io::Result<usize>;
+    /// The same, from memory that a real disk can use as it is.
+    async fn write_blocks(&self, file: &Self::File, offset: u64, blocks: &Blocks) -> io::Result<usize> {
+        self.write_synced(file, offset, blocks).await
+    }
     /// May be polled any number of times, but by one task only.
     async fn sleep(&self, duration: Duration);
 }
@@ -138,6 +144,13 @@ impl Disk for DirectDisk {
         let mut buffer = file.0.alloc_dma_buffer(bytes.len());
         buffer.as_bytes_mut().copy_from_slice(bytes);
         file.0.write_at(buffer, offset).await.map_err(with_errno)
+    }
+
+    async fn write_blocks(&self, file: &DirectFile, offset: u64, blocks: &Blocks) -> io::Result<usize> {
+        match blocks.closed().filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES) {
+            Some(buffer) => file.0.write_rc_at(buffer, offset).await.map_err(with_errno),
+            None => self.write_synced(file, offset, blocks).await,
+        }
     }
 
     async fn sleep(&self, duration: Duration) {

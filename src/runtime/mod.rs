@@ -1,5 +1,6 @@
 //! The executor, sockets, timers and files of a shard. No other module may name glommio.
 
+mod blocks;
 mod clock;
 pub mod disk;
 mod executor;
@@ -10,6 +11,7 @@ mod task;
 mod timer;
 mod vigil;
 
+pub use blocks::Blocks;
 pub use clock::Clock;
 pub use executor::{StartError, run_pinned, usable_cpus};
 pub use inbox::Inbox;

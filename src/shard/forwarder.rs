@@ -9,40 +9,74 @@ use crate::amqp::Value;
 use crate::catalog::{QueueDef, delay_of};
 use crate::connection::Context;
 use crate::message::{
-    Client, ConnectionId, Counter, Event, Message, QueueId, QueueKind, QueueRef, Receipts, Seq, ShardId,
+    Client, ConnectionId, ConsumerId, Counter, Event, Message, QueueId, QueueKind, QueueRef, Receipts, Sent, Seq,
+    ShardId, Timestamp,
 };
-use crate::queue::{Death, History, Reason};
+use crate::queue::{Death, Effects, History, Queue, Reason};
 
 /// While its publishes cost more than this, the forwarder reports no results, and so the queues send it no more.
 const CREDIT_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct Forwarder {
-    client: Client,
-    receipts: Receipts,
-    /// One for each receipt.
-    flights: VecDeque<Flight>,
+    connection: ConnectionId,
+    /// By the consumer serial that each goes by. There is one for each queue that has letters under way.
+    lanes: HashMap<u32, Lane>,
+    serials: HashMap<QueueId, u32>,
+    last_serial: u32,
+    /// The lanes that may have results.
+    answered: Vec<u32>,
     in_flight_bytes: u64,
     /// The targets that have taken a dead letter which others refused. They are not sent it again.
     reached: HashMap<QueueId, HashMap<Seq, Vec<QueueId>>>,
-    /// Whether a target has refused the letter that is part-way through its results.
-    was_refused: bool,
+}
+
+/// One queue's letters. Their results come in order, so a target that does not answer holds up this queue and no other.
+#[derive(Debug, Default)]
+struct Lane {
+    receipts: Receipts,
+    /// One for each receipt.
+    flights: VecDeque<Flight>,
+    /// The worst that has befallen the letter which is part-way through its results.
+    fate: Fate,
 }
 
 /// One dead letter, or delayed message, and what has become of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Letter {
     pub source: QueueRef,
-    pub seq: Seq,
-    pub reason: Reason,
-    pub taken: bool,
+    seq: Seq,
+    reason: Reason,
+    fate: Fate,
 }
 
-/// One publish of a letter. With at-least-once there is one for each target, and a last one to none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Fate {
+    #[default]
+    Taken,
+    /// It has no target, or one refused it.
+    Refused,
+    /// A target's node is down.
+    Stranded,
+}
+
+/// One publish of a letter. Where it may be sent again there is one for each target, and a last one to none.
 #[derive(Debug)]
-enum Flight {
-    To(Letter, QueueId),
-    Last(Letter),
+struct Flight {
+    letter: Letter,
+    /// `None` for the letter's last.
+    target: Option<QueueId>,
+    is_at_least_once: bool,
+}
+
+impl Letter {
+    /// Tells the queue that it came from.
+    pub fn report(self, queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
+        match self.fate {
+            Fate::Stranded => queue.postpone_forward(self.seq, self.reason, now),
+            fate => queue.handle_forwarded(self.seq, self.reason, fate == Fate::Taken, now, effects),
+        }
+    }
 }
 
 impl Forwarder {
@@ -50,26 +84,21 @@ impl Forwarder {
     pub const SERIAL: u64 = 0;
 
     pub fn new(shard: ShardId) -> Self {
-        Self {
-            client: ConnectionId { shard, serial: Self::SERIAL }.into(),
-            receipts: Receipts::default(),
-            flights: VecDeque::new(),
-            in_flight_bytes: 0,
-            reached: HashMap::default(),
-            was_refused: false,
-        }
+        let (lanes, serials, answered, reached) = Default::default();
+        let connection = ConnectionId { shard, serial: Self::SERIAL };
+        Self { connection, lanes, serials, last_serial: 0, answered, in_flight_bytes: 0, reached }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.flights.is_empty()
+        self.lanes.is_empty()
     }
 
     pub fn has_results(&self) -> bool {
-        self.in_flight_bytes <= CREDIT_BYTES && self.receipts.has_verdict()
+        self.in_flight_bytes <= CREDIT_BYTES && !self.answered.is_empty()
     }
 
     pub fn forward(&mut self, source: &QueueDef, seq: Seq, reason: Reason, stored: &[u8], context: &mut Context) {
-        let mut letter = Letter { source: source.queue, seq, reason, taken: false };
+        let mut letter = Letter { source: source.queue, seq, reason, fate: Fate::Taken };
         let mut scratch = Vec::new();
         let Some(route) = &source.settings.dead_letter else { return self.finish(letter) };
         let (message, history) = match source.settings.kind {
@@ -89,8 +118,8 @@ impl Forwarder {
         vhost.route(exchange, &keys, &properties, &mut context.routes);
         let cycle: Vec<_> = history.cycle_queues().filter_map(|name| Some(vhost.queue(name)?.queue)).collect();
         let mut targets: Vec<_> = context.routes.queues().iter().copied().filter(|to| !cycle.contains(to)).collect();
-        letter.taken = !targets.is_empty();
-        if !letter.taken {
+        if targets.is_empty() {
+            letter.fate = Fate::Refused;
             exchange.meters.add(Counter::UnroutableDropped, 1);
             exchange.unroutable_keys.note(message.routing_key);
         }
@@ -98,22 +127,31 @@ impl Forwarder {
             targets.retain(|to| !reached.contains(&to.id));
         }
 
-        let mut send = |queues: &[QueueRef], flight| {
-            let sent = context.outbox.publish(self.client, &message, meta, queues, self.receipts.next_number());
-            self.in_flight_bytes += sent.cost_bytes;
-            self.receipts.issue(sent.log_count);
-            self.flights.push_back(flight);
+        let is_at_least_once = route.at_least_once;
+        let may_be_resent = is_at_least_once || context.catalog.roster().is_some();
+        let mut send = |queues: &[QueueRef], target| {
+            self.launch(Flight { letter, target, is_at_least_once }, |from, receipt| {
+                context.outbox.publish(from, &message, meta, queues, receipt)
+            });
         };
-        if route.at_least_once && targets.len() > 1 {
-            targets.drain(..).for_each(|to| send(&[to], Flight::To(letter, to.id)));
+        if may_be_resent && targets.len() > 1 {
+            targets.drain(..).for_each(|to| send(&[to], Some(to.id)));
         }
-        send(&targets, Flight::Last(letter));
+        send(&targets, None);
     }
 
-    pub fn handle_event(&mut self, event: Event) {
-        match event {
-            Event::Confirmed { first, count, accepted } => self.receipts.answer(first, count, accepted),
-            Event::Credit { bytes } => self.in_flight_bytes -= bytes,
+    /// `serial` is that of the consumer that the event is for.
+    pub fn handle_event(&mut self, serial: u32, event: Event) {
+        match (event, self.lanes.get_mut(&serial)) {
+            (Event::Credit { bytes }, _) => self.in_flight_bytes -= bytes,
+            (Event::Confirmed { first, count, accepted }, Some(lane)) => {
+                lane.receipts.answer(first, count, accepted);
+                self.answered.push(serial);
+            }
+            (Event::Stranded { receipt }, Some(lane)) => {
+                let place = lane.flights.len() - (lane.receipts.next_number() - receipt) as usize;
+                lane.flights[place].letter.fate = Fate::Stranded;
+            }
             _ => {}
         }
     }
@@ -122,24 +160,9 @@ impl Forwarder {
     pub fn take_results(&mut self) -> Vec<Letter> {
         let mut results = Vec::new();
         while self.has_results()
-            && let Some(verdict) = self.receipts.pop_verdict()
+            && let Some(serial) = self.answered.pop()
         {
-            for flight in self.flights.drain(..verdict.count as usize) {
-                self.was_refused |= !verdict.accepted;
-                match flight {
-                    Flight::To(Letter { source, seq, .. }, target) if verdict.accepted => {
-                        self.reached.entry(source.id).or_default().entry(seq).or_default().push(target);
-                    }
-                    Flight::To(..) => {}
-                    Flight::Last(mut letter) => {
-                        letter.taken &= !std::mem::take(&mut self.was_refused);
-                        if let Some(letters) = self.reached.get_mut(&letter.source.id).filter(|_| letter.taken) {
-                            letters.remove(&letter.seq);
-                        }
-                        results.push(letter);
-                    }
-                }
-            }
+            self.land(serial, &mut results);
         }
         results
     }
@@ -150,8 +173,51 @@ impl Forwarder {
 
     /// Ends a letter that has nowhere to go. Its result comes in turn with the others.
     fn finish(&mut self, letter: Letter) {
-        self.receipts.issue(0);
-        self.flights.push_back(Flight::Last(letter));
+        let letter = Letter { fate: Fate::Refused, ..letter };
+        self.launch(Flight { letter, target: None, is_at_least_once: true }, |_, _| Sent::default());
+    }
+
+    /// `publish` is given the sender and the receipt.
+    fn launch(&mut self, flight: Flight, publish: impl FnOnce(Client, u64) -> Sent) {
+        let serial = *self.serials.entry(flight.letter.source.id).or_insert_with(|| {
+            self.last_serial = self.last_serial.wrapping_add(1);
+            while self.lanes.contains_key(&self.last_serial) {
+                self.last_serial = self.last_serial.wrapping_add(1);
+            }
+            self.last_serial
+        });
+        let lane = self.lanes.entry(serial).or_default();
+        let from = Client { connection: self.connection, consumer: ConsumerId { serial, ..ConsumerId::default() } };
+        let sent = publish(from, lane.receipts.next_number());
+        self.in_flight_bytes += sent.cost_bytes;
+        self.answered.extend((sent.log_count == 0).then_some(serial));
+        lane.receipts.issue(sent.log_count);
+        lane.flights.push_back(flight);
+    }
+
+    fn land(&mut self, serial: u32, results: &mut Vec<Letter>) {
+        let Some(lane) = self.lanes.get_mut(&serial) else { return };
+        let source = lane.flights[0].letter.source.id;
+        while let Some(verdict) = lane.receipts.pop_verdict() {
+            for Flight { letter, target, is_at_least_once } in lane.flights.drain(..verdict.count as usize) {
+                lane.fate = lane.fate.max(letter.fate).max(if verdict.accepted { Fate::Taken } else { Fate::Refused });
+                if let Some(target) = target {
+                    let reached = self.reached.entry(source).or_default().entry(letter.seq).or_default();
+                    reached.extend(verdict.accepted.then_some(target));
+                    continue;
+                }
+                let fate = std::mem::take(&mut lane.fate);
+                let is_over = fate == Fate::Taken || fate == Fate::Refused && !is_at_least_once;
+                if let Some(letters) = self.reached.get_mut(&source).filter(|_| is_over) {
+                    letters.remove(&letter.seq);
+                }
+                results.push(Letter { fate, ..letter });
+            }
+        }
+        if lane.flights.is_empty() {
+            self.lanes.remove(&serial);
+            self.serials.remove(&source);
+        }
     }
 }
 

@@ -57,7 +57,7 @@ impl Group {
         match (&mut self.letter_counts, self.leader.as_deref_mut()) {
             ((0, current), Some(Leader { queue, effects, .. })) => {
                 *current -= 1;
-                queue.handle_forwarded(letter.seq, letter.reason, letter.taken, now, effects);
+                letter.report(queue, now, effects);
             }
             ((earlier, _), _) => *earlier -= 1,
         }

@@ -111,7 +111,7 @@ impl<D: Disk> Host<D> {
 
     pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
         if let Some(Resident { queue, effects, .. }) = self.residents.touch(letter.source.id) {
-            queue.handle_forwarded(letter.seq, letter.reason, letter.taken, now, effects);
+            letter.report(queue, now, effects);
         } else if let Some(sites) = &mut self.sites {
             sites.handle_forwarded(letter, now);
         }
@@ -191,7 +191,8 @@ impl<D: Disk> Host<D> {
             self.targets.clear();
         }
         if let Some(sites) = &mut self.sites {
-            let join = Join { from, receipt: publish.receipt, cost_bytes: publish.cost_bytes(), accepted, needs_sync };
+            let (receipt, cost_bytes) = (publish.receipt, publish.cost_bytes());
+            let join = Join { from, receipt, cost_bytes, accepted, needs_sync, is_stranded: false };
             if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message) {
                 return self.answers.owe(from.connection, advanced_bytes);
             }

@@ -2,6 +2,7 @@
 //! is committed, and what it decides about messages goes into later entries.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use super::resident::{Services, hand_over, needed_body};
 use crate::catalog::{Command, QueueDef};
@@ -14,6 +15,8 @@ use crate::runtime::disk::Disk;
 const ENTRY_BYTES: usize = 256 << 10;
 /// With this many entries under way the next one waits, and so grows.
 const PIPELINE_ENTRIES: u64 = 3;
+/// How long a deletion waits for the queue's dead letters to be taken.
+const LETTER_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Leader {
     pub term: u64,
@@ -31,6 +34,9 @@ pub struct Leader {
     /// Each after the entry that it waits for.
     deferred: VecDeque<(u64, Client, Op)>,
     promised: VecDeque<(u64, Client, Event)>,
+    /// When the queue first asked to be deleted, and whether the catalog has yet to hear of its last asking.
+    doomed_at: Option<Timestamp>,
+    wants_deletion: bool,
 }
 
 /// A relay's publish.
@@ -66,6 +72,8 @@ impl Leader {
             last_publish: 0,
             deferred: VecDeque::new(),
             promised: VecDeque::new(),
+            doomed_at: None,
+            wants_deletion: false,
         }
     }
 
@@ -134,6 +142,13 @@ impl Leader {
         while let Some((_, to, event)) = self.promised.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
             services.context.outbox.tell(to, event);
         }
+        // The replicas go with the queue, so its dead letters leave first. It asks again each second until it is gone.
+        let has_waited = self.doomed_at.is_some_and(|at| at + LETTER_PATIENCE <= services.context.now);
+        if self.wants_deletion && (has_waited || !self.queue.may_have_letters_to_send()) {
+            self.wants_deletion = false;
+            let (vhost, name) = (def.vhost.clone(), def.name.clone());
+            services.context.commands.push((None, Command::DeleteQueue { vhost, name, id: def.queue.id }));
+        }
         self.queue.report(&def.meters, &services.context.totals);
         letter_count
     }
@@ -178,8 +193,8 @@ impl Leader {
             }
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::Delete => {
-                let (vhost, name) = (def.vhost.clone(), def.name.clone());
-                context.commands.push((None, Command::DeleteQueue { vhost, name, id: def.queue.id }));
+                self.doomed_at.get_or_insert(context.now);
+                self.wants_deletion = true;
             }
         }
         Some(())

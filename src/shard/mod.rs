@@ -274,7 +274,7 @@ impl Shard {
     fn handle_events(&mut self, events: &Events) {
         for (to, event, message) in events.iter() {
             if to.connection.serial == Forwarder::SERIAL {
-                self.forwarder.handle_event(event);
+                self.forwarder.handle_event(to.consumer.serial, event);
             } else if let Some(connection) = self.lines.connection(to.connection.serial) {
                 connection.handle_event(to.consumer, event, message, &mut self.context);
             }

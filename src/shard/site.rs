@@ -83,6 +83,16 @@ impl Site {
         }
         let server =
             if self.is_serving() { Some(around.network.me()) } else { self.relay.as_ref().and_then(Relay::server) };
+        // While a leader is in touch, its word counts. This node's own replica may be behind.
+        if let Some(replica) = self.group.as_ref().and_then(|group| group.replica.as_ref())
+            && server.is_none_or(|node| node == around.network.me())
+            && !replica.voters().is_empty()
+        {
+            let voters = replica.voters().iter().copied().map(NodeId);
+            if meters.voters.load().as_ref().is_none_or(|known| !known.iter().copied().eq(voters.clone())) {
+                meters.voters.store(Some(Arc::new(voters.collect())));
+            }
+        }
         meters.leader.set(server.map_or(0, |node| node.0));
         meters.online.set(around.wanted.iter().filter(|&&node| around.network.reaches(node)).count() as u64);
     }

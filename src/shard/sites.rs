@@ -8,16 +8,17 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::deadlines::{Booking, Deadlines};
-use super::forwarder::Letter;
+use super::forwarder::{Forwarder, Letter};
 use super::group::Group;
 use super::resident::Services;
 use super::site::Site;
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Parcel;
 use crate::cluster::queues::{
-    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings, log_id, owner_of,
+    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings, Unconfirmed,
+    log_id, owner_of,
 };
-use crate::message::{Client, LogId, Meta, NodeId, Op, Outbox, QueueId, Seq, Timestamp};
+use crate::message::{Client, Event, LogId, Meta, NodeId, Op, Outbox, Overflow, QueueId, Seq, Timestamp};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
 
@@ -151,17 +152,24 @@ impl<D: Disk> Sites<D> {
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
     /// need not.
     #[inline]
-    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8]) -> Option<u64> {
+    pub fn publish(&mut self, mut join: Join, meta: Meta, message: &[u8]) -> Option<u64> {
         if self.targets.is_empty() {
             return None;
         }
+        // A queue's own window bounds its dead letters. The forwarder's credit is for all queues, and must not wait for one.
+        let is_forwarded = join.from.connection.serial == Forwarder::SERIAL;
+        let waived_bytes = if is_forwarded { mem::take(&mut join.cost_bytes) } else { 0 };
         let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
-        let (message, network) = (Bytes::copy_from_slice(message), &mut self.common.network);
+        let message = Bytes::copy_from_slice(message);
         for id in self.targets.drain(..) {
-            let relay = touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
-            relay.expect("a queue that is no resident is relayed").publish(join, meta, &message, network);
+            let Some(Site { def, relay: Some(relay), .. }) = touch(&mut self.all, &mut self.touched, id) else {
+                unreachable!("a queue that is no resident is relayed");
+            };
+            let takes_refusal = is_forwarded && def.settings.overflow == Overflow::RejectPublishDlx;
+            let publish = Unconfirmed { join, meta, message: message.clone(), takes_refusal };
+            relay.publish(publish, meta.enqueued_at(), &mut self.common.network, &mut self.joins);
         }
-        Some(advanced_bytes)
+        Some(waived_bytes + advanced_bytes)
     }
 
     /// Returns whether the queue has a relay to take the request.
@@ -190,6 +198,10 @@ impl<D: Disk> Sites<D> {
             site.handle_peer((node, is_up), &mut self.common.around(&def, now), (outbox, &mut self.joins));
             self.touched.extend((!mem::replace(&mut site.is_touched, true)).then_some(id));
         }
+    }
+
+    pub fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
+        self.common.network.set_retired(retired);
     }
 
     pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
@@ -229,6 +241,7 @@ impl<D: Disk> Sites<D> {
     /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
     pub fn advance(&mut self, services: &mut Services<D>) {
         let (store, now) = (services.store, services.context.now);
+        services.context.catalog.roster().into_iter().for_each(|roster| self.set_retired(roster.retired()));
         let state = (store.synced(), store.is_congested());
         if mem::replace(&mut self.disk_waiters.1, state) != state {
             mem::take(&mut self.disk_waiters.0).into_iter().for_each(|id| _ = self.touch(id));
@@ -242,7 +255,10 @@ impl<D: Disk> Sites<D> {
             let def = site.def.clone();
             site.advance(&mut self.common.around(&def, now), &mut self.joins, services);
         }
-        for Join { from, receipt, cost_bytes, accepted, needs_sync } in self.joins.take_finished() {
+        for Join { from, receipt, cost_bytes, accepted, needs_sync, is_stranded } in self.joins.take_finished() {
+            if let Some(receipt) = receipt.filter(|_| is_stranded && from.connection.serial == Forwarder::SERIAL) {
+                services.context.outbox.tell(from, Event::Stranded { receipt: receipt.get() });
+            }
             receipt.into_iter().for_each(|receipt| services.answers.confirm(from, receipt.get(), accepted, needs_sync));
             services.answers.owe(from.connection, cost_bytes);
         }
@@ -291,16 +307,7 @@ impl<D: Disk> Common<D> {
             Placement::Replicas { members, .. } => &members[..],
         };
         let Self { store, network, random, allowance_bytes, held_bytes, limits, .. } = self;
-        Surroundings {
-            store,
-            network,
-            wanted,
-            now,
-            random,
-            allowance_bytes,
-            is_cramped: *held_bytes > limits.held_bytes,
-            limits: *limits,
-        }
+        Surroundings { store, network, wanted, now, random, allowance_bytes, held_bytes: *held_bytes, limits: *limits }
     }
 }
 

@@ -6,11 +6,13 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut};
 
 use super::folder::LocalFolder;
 use super::format::frame::{BLOCK_BYTES, Frame, Header, Kind};
+use super::format::segment;
 use super::{Error, Folder, Journal, journal};
 use crate::message::{BootEpoch, LogId, Seq};
 
@@ -26,6 +28,7 @@ pub struct DataDir {
     _lock: File,
     boot_file: File,
     boot: Boot,
+    begun_count: AtomicU16,
     is_new: bool,
 }
 
@@ -59,7 +62,8 @@ impl DataDir {
         }
         let boot = last.next(shard_count);
         boot.write(&boot_file).map_err(|cause| Error::Sync { path: boot_path.clone(), cause })?;
-        Ok(Self { path: path.to_owned(), _lock: lock, boot_file, boot, is_new: has_blank_journal(path) })
+        let (begun_count, is_new) = (boot.begun_count.into(), has_blank_journal(path));
+        Ok(Self { path: path.to_owned(), _lock: lock, boot_file, boot, begun_count, is_new })
     }
 
     pub fn path(&self) -> &Path {
@@ -91,8 +95,25 @@ impl DataDir {
 
     /// To be called once every log has been closed.
     pub fn mark_clean_stop(&self) -> Result<(), Error> {
-        let stopped = Boot { running: false, ..self.boot };
-        stopped.write(&self.boot_file).map_err(|cause| Error::Sync { path: self.path.join(BOOT_NAME), cause })
+        self.write_boot(false)
+    }
+
+    /// Records that all the logs have files, or that none need have.
+    pub fn mark_logs_begun(&self, are_begun: bool) -> Result<(), Error> {
+        let count = if are_begun { self.log_count() } else { 0 };
+        if self.begun_count.swap(count, Relaxed) == count { Ok(()) } else { self.write_boot(true) }
+    }
+
+    /// A log that had files and has none, as when its volume is not mounted. It would pass for a new one.
+    pub fn emptied_log(&self) -> Option<PathBuf> {
+        let is_segment = |file: fs::DirEntry| file.file_name().to_str().and_then(segment::slot_of).is_some();
+        let has_segments = |path: &PathBuf| path.read_dir().is_ok_and(|files| files.flatten().any(is_segment));
+        (0..self.boot.begun_count).map(|log| self.log_path(LogId(log))).find(|path| !has_segments(path))
+    }
+
+    fn write_boot(&self, running: bool) -> Result<(), Error> {
+        let boot = Boot { running, begun_count: self.begun_count.load(Relaxed), ..self.boot };
+        boot.write(&self.boot_file).map_err(|cause| Error::Sync { path: self.path.join(BOOT_NAME), cause })
     }
 
     pub(super) fn folder(&self) -> Result<LocalFolder, Error> {
@@ -107,13 +128,15 @@ pub(super) struct Boot {
     pub after_last_crash: BootEpoch,
     pub log_count: u16,
     pub running: bool,
+    /// How many of the logs are known to have files. Only the members of a cluster keep count.
+    pub begun_count: u16,
 }
 
 impl Boot {
     fn next(self, shard_count: u16) -> Self {
         let epoch = BootEpoch(self.epoch.0 + 1);
         let after_last_crash = if self.running { epoch } else { self.after_last_crash };
-        Self { epoch, after_last_crash, log_count: self.log_count.max(shard_count), running: true }
+        Self { epoch, after_last_crash, log_count: self.log_count.max(shard_count), running: true, ..self }
     }
 
     /// The first copy is written first, so it is the newer if it is whole.
@@ -126,6 +149,7 @@ impl Boot {
                 after_last_crash: BootEpoch(fields.try_get_u32_le().ok()?),
                 log_count: fields.try_get_u16_le().ok()?,
                 running: fields.try_get_u8().ok()? != 0,
+                begun_count: fields.try_get_u16_le().unwrap_or(0),
             })
         })
     }
@@ -142,6 +166,7 @@ impl Boot {
         fields.put_u32_le(self.after_last_crash.0);
         fields.put_u16_le(self.log_count);
         fields.put_u8(self.running.into());
+        fields.put_u16_le(self.begun_count);
         [0, BLOCK_BYTES as u64].into_iter().try_for_each(|offset| {
             file.write(offset, &Frame::plain(Kind::Start, 0, offset, &fields))?;
             file.sync()

@@ -80,6 +80,19 @@ def test_any_node_shows_all_nodes_queues_and_clients(cluster):
     ctl(a, "check_local_alarms")
 
 
+def test_lead_goes_to_the_node_with_the_fewest_and_among_equals_to_the_clients(cluster):
+    a, b, c = cluster.nodes
+    channel = b.channel()
+
+    def led_by(queue, arguments=None):
+        return leader(b, channel.declare_queue(queue, QUORUM | (arguments or {})).queue)
+
+    assert led_by("one") == b.name
+    assert {led_by("two"), led_by("three")} == {a.name, c.name}
+    channel.delete_queue("one")
+    assert led_by("four") == led_by("five") == led_by("six", {"x-queue-leader-locator": "client-local"}) == b.name
+
+
 def test_lost_nodes_and_majorities_are_shown(cluster):
     a, b, c = cluster.nodes
     declare_led_by_each(cluster, "q")

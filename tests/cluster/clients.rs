@@ -100,6 +100,7 @@ impl Clients {
             }
             Event::Reply(Reply::Done | Reply::Released) => self.awaited_replies -= 1,
             Event::Reply(Reply::Refused(_)) if to != self.consumer => self.awaited_replies -= 1,
+            Event::Lapsed => {}
             _ => panic!("no client expects {event:?}"),
         }
     }

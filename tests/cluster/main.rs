@@ -49,6 +49,26 @@ fn a_resting_queue_serves_again_within_three_seconds_of_its_leader_falling_silen
 }
 
 #[test]
+fn one_of_two_voters_carries_on_when_the_other_is_wiped() {
+    each_seed(4, |seed| World::new(seed, 3).wipe_both_of_a_pair());
+}
+
+#[test]
+fn the_last_voter_remembers_that_it_is_alone() {
+    each_seed(4, |seed| World::new(seed, 3).shrink_to_one_and_crash());
+}
+
+#[test]
+fn a_leader_whose_disk_hangs_gives_way() {
+    each_seed(4, |seed| World::new(seed, 3).hang_the_leaders_disk());
+}
+
+#[test]
+fn a_follower_that_cannot_write_frees_what_is_consumed() {
+    each_seed(4, |seed| World::new(seed, 3).drain_past_a_stuck_follower());
+}
+
+#[test]
 fn a_leader_that_is_cut_off_and_destroyed_has_confirmed_nothing_alone() {
     World::new(1, 3).destroy_isolated_leader(false);
 }

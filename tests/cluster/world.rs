@@ -1,5 +1,6 @@
 //! The nodes, their network and one clock; the harm that is done to them; and what must hold once that stops.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,8 +25,9 @@ pub struct World {
     def: QueueDef,
     pace: Pace,
     audit: Audit,
-    /// A wipe leaves a majority only while the first members are all there.
-    may_wipe: bool,
+    /// Whether the voters are known to be the members. Otherwise a wipe could take the only copy.
+    are_members_settled: bool,
+    retired: BTreeSet<NodeId>,
 }
 
 impl World {
@@ -41,8 +43,9 @@ impl World {
             ..QueueSettings::default()
         };
         let def = define(settings, Placement::Replicas { members: initial.clone(), initial });
-        let (network, audit) = (Network::default(), Audit::default());
-        let mut world = Self { random, now: 1_000_000, nodes, network, def, pace: IDLE, audit, may_wipe: true };
+        let (network, audit, retired) = Default::default();
+        let mut world =
+            Self { random, now: 1_000_000, nodes, network, def, pace: IDLE, audit, are_members_settled: true, retired };
         world.heal();
         world
     }
@@ -60,7 +63,12 @@ impl World {
             7 => self.network.reset((place, other), self.now, &mut self.random),
             8 | 9 => self.network.mischief = self.random.f64() * 0.3,
             10 | 11 => self.nodes[place].disk_step = Duration::from_micros(self.random.u64(10..200)),
-            12 | 13 if self.may_wipe => self.wipe(place),
+            12 | 13 if self.are_members_settled => self.wipe(place),
+            12 if self.members().len() > 1 => {
+                self.heal();
+                self.come_to_rest();
+                self.wipe(place);
+            }
             12..15 => self.change_members(),
             15 => {
                 let (heir, now) = (Some(self.nodes[other].id).filter(|_| self.random.bool()), Timestamp(self.now));
@@ -123,6 +131,55 @@ impl World {
         self.heal_and_audit();
     }
 
+    /// Two members, of which one is wiped, and then the other once it has passed on what it had.
+    pub fn wipe_both_of_a_pair(&mut self) {
+        self.set_members(vec![self.nodes[0].id, self.nodes[1].id]);
+        for place in [0, 1] {
+            self.pace = Pace { publishing: 0.2, settling: 0.05 };
+            self.run_for(1000);
+            self.come_to_rest();
+            self.pace = Pace { publishing: 0.2, settling: 0.05 };
+            self.run_for(300);
+            self.wipe(place);
+            self.heal();
+        }
+        self.heal_and_audit();
+    }
+
+    /// The last voter crashes as soon as the other has erased its replica.
+    pub fn shrink_to_one_and_crash(&mut self) {
+        self.set_members(vec![self.nodes[0].id, self.nodes[1].id]);
+        self.pace = Pace { publishing: 0.2, settling: 0.0 };
+        self.run_until("a publish is confirmed", |world| world.audit.confirmed_count > 0);
+        self.come_to_rest();
+        self.set_members(vec![self.nodes[0].id]);
+        self.run_until("the other replica is erased", |world| world.backlogs()[1].is_empty());
+        self.stop(0);
+        self.heal_and_audit();
+    }
+
+    /// While the leader's disk hangs, the others must confirm without it.
+    pub fn hang_the_leaders_disk(&mut self) {
+        self.come_to_rest();
+        let leader = self.leader().unwrap();
+        self.nodes[leader].disk_step = Duration::ZERO;
+        self.pace = Pace { publishing: 0.2, settling: 0.5 };
+        self.run_until("publishes are confirmed", |world| world.audit.confirmed_count > 100);
+        self.heal_and_audit();
+    }
+
+    /// A follower that can store nothing more still lets go of what the others have consumed.
+    pub fn drain_past_a_stuck_follower(&mut self) {
+        self.pace = Pace { publishing: 0.2, settling: 0.0 };
+        self.run_until("there is a backlog", |world| world.audit.confirmed_count > 30);
+        self.come_to_rest();
+        let follower = (self.leader().unwrap() + 1) % self.nodes.len();
+        self.nodes[follower].disk_step = Duration::ZERO;
+        self.pace = Pace { publishing: 0.0, settling: 1.0 };
+        self.run_until("every replica is empty", |world| world.backlogs().iter().all(Vec::is_empty));
+        self.heal_and_audit();
+    }
+
     fn heal(&mut self) {
         self.network.mend(self.now, &mut self.random);
         self.network.mischief = 0.0;
@@ -154,6 +211,7 @@ impl World {
         self.stop(place);
         self.run_for(250);
         let (old, new) = (self.nodes[place].id, NodeId(self.nodes[place].id.0 + 100));
+        self.retired.insert(old);
         self.nodes[place] = Node::new(new, self.random.u64(..));
         self.set_members(self.members().iter().map(|&id| if id == old { new } else { id }).collect());
     }
@@ -172,7 +230,7 @@ impl World {
 
     fn set_members(&mut self, wanted: Vec<NodeId>) {
         let Placement::Replicas { members, .. } = &mut self.def.placement else { unreachable!() };
-        (*members, self.may_wipe) = (wanted, false);
+        (*members, self.are_members_settled) = (wanted, false);
     }
 
     fn leader(&self) -> Option<usize> {
@@ -241,6 +299,9 @@ impl World {
         if process.def.placement != self.def.placement && self.random.u8(..20) == 0 {
             process.def = Arc::new(QueueDef { meters: process.def.meters.clone(), ..self.def.clone() });
             process.host.change_queue(process.def.clone(), now);
+        }
+        if process.def.placement == self.def.placement {
+            process.sites().set_retired(&self.retired);
         }
         process.turn(self.pace, &mut self.audit, &mut self.random);
         let sites = process.host.sites.as_mut().unwrap();

@@ -29,9 +29,14 @@ pub fn read(input: &[u8]) {
     (0..8).for_each(|_| frame.push_body(b"body"));
     let (index_offset, seal) = index.to_frames(old.salt, old.number, new.previous_end, FILE_BYTES);
     let mut files = [
-        [old.to_frame(), frame.finish(Kind::Commit, Notes::default()), vec![0; index_offset - new.previous_end], seal]
-            .concat(),
-        [new.to_frame(), Frame::new(new.salt, BLOCK_BYTES as u64).finish(Kind::Commit, notes)].concat(),
+        [
+            old.to_frame(),
+            frame.finish(Kind::Commit, Notes::default()).to_vec(),
+            vec![0; index_offset - new.previous_end],
+            seal,
+        ]
+        .concat(),
+        [new.to_frame(), Frame::new(new.salt, BLOCK_BYTES as u64).finish(Kind::Commit, notes).to_vec()].concat(),
     ];
     files[1].extend(vec![0; FILE_BYTES - files[1].len()]);
     if place % 3 == 2 {

@@ -86,8 +86,10 @@ fn quorum_status(ctl: &Session, name: &str) -> Result<Output> {
     if queue["type"] != "quorum" {
         return Err(Status::BadData.because(format!("{} is not a quorum queue", describe(ctl, name))));
     }
+    let nodes = ctl.get(&["nodes"])?;
     let member = |node: &Value| {
-        let is_online = items(&queue["online"]).contains(node);
+        let is_online = items(&nodes).iter().any(|each| each["name"] == *node && each["running"] == true);
+        let membership = if items(&queue["voters"]).contains(node) { "voter" } else { "promotable" };
         let state = if *node == queue["leader"] {
             "leader"
         } else if is_online {
@@ -95,9 +97,10 @@ fn quorum_status(ctl: &Session, name: &str) -> Result<Output> {
         } else {
             "noproc"
         };
-        json!({ "Node Name": node, "Raft State": state, "Membership": "voter" })
+        json!({ "Node Name": node, "Raft State": state, "Membership": membership })
     };
-    let members = items(&queue["members"]).iter().map(member).collect();
+    let leavers = items(&queue["voters"]).iter().filter(|voter| !items(&queue["members"]).contains(voter));
+    let members = items(&queue["members"]).iter().chain(leavers).map(member).collect();
     let mut table = Table::new(&members, &[column("Node Name"), column("Raft State"), column("Membership")]);
     table.is_drawn = true;
     Ok(Output::Table(table))

@@ -18,7 +18,7 @@ use super::wire::{self, PROTOCOL, Signal};
 use super::{Refusal, Status};
 use crate::config::NodeName;
 
-const READ_BUFFER_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
 
 pub type Stream = TlsStream<BufReader<TcpStream>>;
 
@@ -59,7 +59,7 @@ pub async fn dial(keys: &Keys, to: &NodeName, interface: IpAddr) -> io::Result<S
         match socket.connect(address).await {
             Ok(socket) => {
                 let server = ServerName::from(address.ip());
-                return Ok(keys.connector.connect(server, buffered(socket)?).await?.into());
+                return Ok(keys.connector.connect_with(server, buffered(socket)?, widen).await?.into());
             }
             Err(error) => failure = error,
         }
@@ -68,12 +68,17 @@ pub async fn dial(keys: &Keys, to: &NodeName, interface: IpAddr) -> io::Result<S
 }
 
 pub async fn accept(keys: &Keys, socket: TcpStream) -> io::Result<Stream> {
-    Ok(keys.acceptor.accept(buffered(socket)?).await?.into())
+    Ok(keys.acceptor.accept_with(buffered(socket)?, widen).await?.into())
+}
+
+/// By default rustls makes a system call for every 64 KiB that it sends.
+fn widen<Side>(connection: &mut impl std::ops::DerefMut<Target = rustls::ConnectionCommon<Side>>) {
+    connection.set_buffer_limit(Some(BUFFER_BYTES));
 }
 
 fn buffered(socket: TcpStream) -> io::Result<BufReader<TcpStream>> {
     socket.set_nodelay(true)?;
-    Ok(BufReader::with_capacity(READ_BUFFER_BYTES, socket))
+    Ok(BufReader::with_capacity(BUFFER_BYTES, socket))
 }
 
 /// Finds out who is at the other end. Whoever gives no `status` of its own only wants to know that.

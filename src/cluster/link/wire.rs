@@ -11,7 +11,7 @@ use super::{Parcel, Status};
 use crate::message::QueueId;
 
 /// Nodes link only if they speak the same one. It rises with any change to frames, notes, commands or parcels.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 /// No queue has it, since ids start above the first boot epoch.
 pub const NO_QUEUE: QueueId = QueueId(0);
 const MAX_FRAME_BYTES: usize = 1 << 30;

@@ -1,7 +1,7 @@
 //! What a quorum queue's committed entries add up to on one replica: the live messages, and what each node has published.
 //!
 //! A young message lies only in its entry. It becomes a record of the store at the next checkpoint, if it lives that
-//! long. The store may therefore be ahead of the checkpoint after a crash, and applying an entry again must do no harm.
+//! long. After a crash the store may be ahead of the checkpoint, so applying an entry again must do no harm.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
@@ -77,6 +77,7 @@ pub struct Contents {
     returns: SeqMap<Returns>,
     /// One place for each of the last sequence numbers.
     young: VecDeque<Option<Bytes>>,
+    told_floor: Seq,
 }
 
 impl Summary {
@@ -88,7 +89,7 @@ impl Summary {
 
 impl Contents {
     pub(super) fn new(queue: QueueId, summary: Summary, Recovered { messages, returns }: Recovered) -> Self {
-        Self { queue, summary, messages, returns, young: VecDeque::new() }
+        Self { queue, summary, messages, returns, young: VecDeque::new(), told_floor: Seq(0) }
     }
 
     pub fn messages(&self) -> &SeqMap<Meta> {
@@ -124,9 +125,10 @@ impl Contents {
                     self.summary.publishers.entry(node).or_default().note(number, open_count, accepted);
                     let kept = (!payload.is_empty()).then_some(meta);
                     if kept.is_some() {
-                        let is_new = self.messages.insert(self.summary.next_seq, meta).is_none();
+                        let seq = self.summary.next_seq;
+                        let is_new = seq >= self.told_floor && self.messages.insert(seq, meta).is_none();
                         self.young.push_back(is_new.then(|| entry.slice_ref(payload)));
-                        self.summary.next_seq = self.summary.next_seq.next();
+                        self.summary.next_seq = seq.next();
                     }
                     tell(Arrival::Publish { node, number, kept, accepted });
                 }
@@ -139,18 +141,31 @@ impl Contents {
         tell(Arrival::EndOfEntry);
     }
 
-    /// Hands the young messages to the store.
-    pub(super) fn save<D: Disk>(&mut self, store: &Store<D>) {
+    /// Hands the young messages before `end` to the store.
+    pub(super) fn save<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
         let first = self.summary.next_seq.0 - self.young.len() as u64;
-        for (seq, message) in (first..).map(Seq).zip(std::mem::take(&mut self.young)) {
+        let count = end.0.min(self.summary.next_seq.0).saturating_sub(first) as usize;
+        for (seq, message) in (first..).map(Seq).zip(self.young.drain(..count)) {
             let (Some(message), Some(meta)) = (message, self.messages.get(seq)) else { continue };
             store.append(&message, meta, &[Target { queue: self.queue, seq, durable: true }]);
             self.returns.get(seq).into_iter().for_each(|returns| store.set_returns(self.queue, seq, returns));
         }
+        self.young.shrink_to(4 * self.young.len());
+    }
+
+    /// No message before this is live.
+    pub(super) fn floor(&self) -> Seq {
+        self.applied_from(Seq(0)).next().map_or(self.summary.next_seq, |(seq, _)| seq)
+    }
+
+    /// Drops the messages before a leader's floor, ahead of the entries that say so. They are never taken in again.
+    pub(super) fn raise_floor<D: Disk>(&mut self, floor: Seq, store: &Store<D>) {
+        self.remove_all(Seq(0)..floor, store);
+        self.told_floor = self.told_floor.max(floor);
     }
 
     pub(super) fn add_copy<D: Disk>(&mut self, seq: Seq, meta: Meta, message: &[u8], store: &Store<D>) {
-        if self.messages.insert(seq, meta).is_none() {
+        if seq >= self.told_floor && self.messages.insert(seq, meta).is_none() {
             store.append(message, meta, &[Target { queue: self.queue, seq, durable: true }]);
         }
     }
@@ -172,7 +187,13 @@ impl Contents {
     }
 
     pub(super) fn first_missing(&self, inventory: &Inventory) -> Option<Seq> {
-        inventory.live.iter().cloned().flatten().map(Seq).find(|&seq| self.messages.get(seq).is_none())
+        inventory
+            .live
+            .iter()
+            .cloned()
+            .flatten()
+            .map(Seq)
+            .find(|&seq| seq >= self.told_floor && self.messages.get(seq).is_none())
     }
 
     /// Makes the store hold just what the inventory lists. None of that may be missing.
@@ -183,7 +204,7 @@ impl Contents {
             from = Seq(run.end);
         }
         inventory.returns.iter().for_each(|&(seq, returns)| self.set_returns(seq, returns, store));
-        self.save(store);
+        self.save(Seq(u64::MAX), store);
     }
 
     pub(super) fn remove_all<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {

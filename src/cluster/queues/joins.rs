@@ -17,6 +17,16 @@ pub struct Join {
     pub accepted: bool,
     /// Whether the message also went to a durable queue of this log.
     pub needs_sync: bool,
+    /// Whether it was refused because a queue could not be reached.
+    pub is_stranded: bool,
+}
+
+/// What one relay made of a publish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reception {
+    Accepted,
+    Refused,
+    Unreachable,
 }
 
 #[derive(Debug, Default)]
@@ -46,9 +56,10 @@ impl Joins {
         (self.next, advanced_bytes)
     }
 
-    pub fn answer(&mut self, number: Seq, accepted: bool) {
+    pub fn answer(&mut self, number: Seq, reception: Reception) {
         let mut open = self.open.remove(number).expect("a relay answers each publish once");
-        open.join.accepted &= accepted;
+        open.join.accepted &= reception == Reception::Accepted;
+        open.join.is_stranded |= reception == Reception::Unreachable;
         open.awaited_relays -= 1;
         if open.awaited_relays > 0 {
             self.open.insert(number, open);

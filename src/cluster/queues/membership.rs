@@ -22,7 +22,9 @@ pub enum Step {
 pub fn next_step(raft: &Raft<RaftLog>, applied: &Summary, wanted: &[NodeId], network: &Network) -> Option<Step> {
     let Summary { voters, learners, .. } = applied;
     let is_wanted = |id: u64| wanted.contains(&NodeId(id));
-    if let Some(&id) = learners.iter().find(|&&id| !is_wanted(id)) {
+    // Nothing else can be agreed while the other of two voters is gone for good.
+    let ghost = voters.iter().find(|&&id| voters.len() == 2 && network.is_retired(NodeId(id)));
+    if let Some(&id) = ghost.or_else(|| learners.iter().find(|&&id| !is_wanted(id))) {
         return Some(Step::Change(ConfChangeType::RemoveNode, id));
     }
     if let Some(node) = wanted.iter().find(|node| !voters.contains(&node.0) && !learners.contains(&node.0)) {

@@ -3,10 +3,13 @@
 //!
 //! Nothing here does I/O or reads a clock, and the disk is reached only through a `Store`.
 
+mod checkpoints;
 mod contents;
+mod ghost;
 mod joins;
 mod membership;
 mod network;
+mod pulse;
 mod raft_log;
 mod relay;
 mod replica;
@@ -16,10 +19,10 @@ mod transfer;
 pub mod wire;
 
 pub use contents::{Arrival, Change, Contents};
-pub use joins::{Join, Joins};
+pub use joins::{Join, Joins, Reception};
 pub use network::Network;
 pub use raft_log::{Loader, log_id, owner_of};
-pub use relay::{Outlets, Relay};
+pub use relay::{Outlets, Relay, Unconfirmed};
 pub use replica::Replica;
 pub use sessions::{Guests, Sessions};
 pub use surroundings::{Limits, Surroundings};

@@ -15,6 +15,8 @@ pub struct Network {
     me: NodeId,
     /// It includes this node, whose parcels to itself take the same way as any others.
     reachable: BTreeSet<NodeId>,
+    /// Those that were forgotten or replaced, and can never be reached again.
+    retired: BTreeSet<NodeId>,
     parcels: Vec<(NodeId, Parcel)>,
     /// Where in `parcels` the last one for each addressee is.
     latest: HashMap<(NodeId, QueueId), usize>,
@@ -22,7 +24,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(me: NodeId) -> Self {
-        Self { me, reachable: [me].into(), parcels: Vec::new(), latest: HashMap::default() }
+        Self { me, reachable: [me].into(), retired: BTreeSet::new(), parcels: Vec::new(), latest: HashMap::default() }
     }
 
     pub fn me(&self) -> NodeId {
@@ -31,6 +33,17 @@ impl Network {
 
     pub fn reaches(&self, node: NodeId) -> bool {
         self.reachable.contains(&node)
+    }
+
+    pub fn is_retired(&self, node: NodeId) -> bool {
+        self.retired.contains(&node)
+    }
+
+    /// The set only grows.
+    pub fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
+        if retired.len() != self.retired.len() {
+            self.retired.clone_from(retired);
+        }
     }
 
     pub fn set_reachable(&mut self, node: NodeId, is_up: bool) {

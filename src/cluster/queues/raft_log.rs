@@ -138,6 +138,10 @@ impl RaftLog {
         self.held_bytes
     }
 
+    pub fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().map(|(entry, _)| entry).skip_while(move |entry| entry.index <= index)
+    }
+
     pub fn weight_bytes(entry: &Entry) -> usize {
         entry.data.len() + ENTRY_OVERHEAD_BYTES
     }

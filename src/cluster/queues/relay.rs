@@ -8,7 +8,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::wire::{self, Answer, Ask, Note, Status};
-use super::{Joins, Network};
+use super::{Joins, Network, Reception};
 use crate::message::{
     Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq, Subscription, Timestamp,
 };
@@ -17,6 +17,10 @@ use crate::message::{
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a quorum queue may lack a leader before it is deleted without being asked.
 const DELETE_PATIENCE: Duration = Duration::from_secs(5);
+/// Credit bounds what one connection leaves waiting, but connections come and go. A relay that has lacked a session for
+/// this long takes no more publishes once it has this much.
+const PUBLISH_PATIENCE: Duration = Duration::from_secs(10);
+const MAX_WAITING_BYTES: u64 = 64 << 20;
 const FORCED_DELETE: Op = Op::Delete { if_unused: false, if_empty: false };
 
 pub struct Relay {
@@ -30,6 +34,7 @@ pub struct Relay {
     retry_at: Timestamp,
     /// The publishes from the oldest that has no verdict. Their numbers rise across restarts.
     publishes: VecDeque<Option<Unconfirmed>>,
+    waiting_bytes: u64,
     first_number: u64,
     /// By handle, which is how the queue's node knows a client.
     accounts: BTreeMap<u32, Account>,
@@ -46,10 +51,13 @@ pub struct Outlets<'a> {
     pub now: Timestamp,
 }
 
-struct Unconfirmed {
-    join: Seq,
-    meta: Meta,
-    message: Bytes,
+/// A publish that waits for its verdict.
+pub struct Unconfirmed {
+    pub join: Seq,
+    pub meta: Meta,
+    pub message: Bytes,
+    /// A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
+    pub takes_refusal: bool,
 }
 
 /// A client that is subscribed, holds messages or waits for an answer.
@@ -74,6 +82,7 @@ impl Relay {
             lost_at: now,
             retry_at: now,
             publishes: VecDeque::new(),
+            waiting_bytes: 0,
             first_number,
             accounts: BTreeMap::new(),
             handles: HashMap::default(),
@@ -86,8 +95,12 @@ impl Relay {
         self.server
     }
 
-    pub fn publish(&mut self, join: Seq, meta: Meta, message: &Bytes, network: &mut Network) {
-        self.publishes.push_back(Some(Unconfirmed { join, meta, message: message.clone() }));
+    pub fn publish(&mut self, publish: Unconfirmed, now: Timestamp, network: &mut Network, joins: &mut Joins) {
+        if self.server.is_none() && self.waiting_bytes > MAX_WAITING_BYTES && self.lost_at + PUBLISH_PATIENCE <= now {
+            return joins.answer(publish.join, Reception::Unreachable);
+        }
+        self.waiting_bytes += u64::from(publish.meta.weight_bytes());
+        self.publishes.push_back(Some(publish));
         self.send_publish(self.publishes.len() - 1, network);
     }
 
@@ -124,7 +137,7 @@ impl Relay {
             Answer::Opened => {}
             Answer::Closed => self.detach(out),
             Answer::Event { event: Event::Confirmed { first, count, accepted }, .. } => {
-                self.confirm(first, count, accepted, out.joins);
+                self.confirm(first, count, if accepted { Reception::Accepted } else { Reception::Refused }, out.joins);
             }
             Answer::Event { handle, event } => self.pass_on(handle, event, payload, out.outbox),
             Answer::Status => {
@@ -151,7 +164,7 @@ impl Relay {
         }
         let is_home_down = self.home.is_some_and(|home| !out.network.reaches(home));
         if is_home_down {
-            self.give_up(false, out, |op| (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten());
+            self.give_up(Reception::Unreachable, out, |op| (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten());
         }
         self.let_leavers_go(out.outbox);
         if out.now < self.retry_at {
@@ -174,7 +187,13 @@ impl Relay {
     /// Answers everyone who waits for the queue, which the catalog has deleted.
     pub fn close(mut self, meters: &QueueMeters, out: &mut Outlets) {
         let removed = Event::Reply(Reply::Removed((meters.ready.get() + meters.delayed.get()) as u32));
-        self.give_up(true, out, |op| if matches!(op, Op::Delete { .. }) { Some(removed) } else { op.answer_if_gone() });
+        // What never reached a queue that is replaced by an empty one must not pass for stored.
+        let reception = if self.server.is_some() { Reception::Accepted } else { Reception::Refused };
+        self.give_up(
+            reception,
+            out,
+            |op| if matches!(op, Op::Delete { .. }) { Some(removed) } else { op.answer_if_gone() },
+        );
     }
 
     fn attach(&mut self, server: NodeId, out: &mut Outlets) {
@@ -194,15 +213,18 @@ impl Relay {
     fn detach(&mut self, out: &mut Outlets) {
         (self.server, self.status, self.session) = (None, None, self.session.wrapping_add(1));
         (self.lost_at, self.retry_at) = (out.now, out.now);
+        for account in self.accounts.values().filter(|it| it.held_count > 0 || it.calls.contains(&Op::Sync)) {
+            out.outbox.tell(account.client, Event::Lapsed);
+        }
         // A classic queue cannot tell a resend from a new message.
         if self.home.is_some() {
-            self.give_up(false, out, answer_if_down);
+            self.give_up(Reception::Unreachable, out, answer_if_down);
         }
     }
 
     /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
-    fn give_up(&mut self, accepted: bool, out: &mut Outlets, answer: impl Fn(Op) -> Option<Event>) {
-        self.confirm(self.first_number, self.publishes.len() as u32, accepted, out.joins);
+    fn give_up(&mut self, reception: Reception, out: &mut Outlets, answer: impl Fn(Op) -> Option<Event>) {
+        self.confirm(self.first_number, self.publishes.len() as u32, reception, out.joins);
         for account in self.accounts.values_mut() {
             let is_leaving = account.is_leaving();
             account.calls.retain(|&op| answer(op).map(|event| out.outbox.tell(account.client, event)).is_none());
@@ -226,11 +248,13 @@ impl Relay {
         self.forget_idle();
     }
 
-    fn confirm(&mut self, first: u64, count: u32, accepted: bool, joins: &mut Joins) {
+    fn confirm(&mut self, first: u64, count: u32, reception: Reception, joins: &mut Joins) {
         for number in first.max(self.first_number)..first + u64::from(count) {
             if let Some(publish) = self.publishes.get_mut((number - self.first_number) as usize).and_then(Option::take)
             {
-                joins.answer(publish.join, accepted);
+                self.waiting_bytes -= u64::from(publish.meta.weight_bytes());
+                let is_taken = reception == Reception::Refused && publish.takes_refusal;
+                joins.answer(publish.join, if is_taken { Reception::Accepted } else { reception });
             }
         }
         while self.publishes.pop_front_if(|publish| publish.is_none()).is_some() {

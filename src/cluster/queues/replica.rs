@@ -2,31 +2,23 @@
 //! that promises more than is synced, and applies what is committed. An idle group stops ticking.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use bytes::Bytes;
 use protobuf::Message as _;
 use raft::eraftpb::{ConfChange, Entry, EntryType, Message, MessageType};
 use raft::{ProgressState, RawNode, StateRole};
 
+use super::checkpoints::Checkpoints;
 use super::contents::{Inventory, Summary};
 use super::membership::{self, Step};
-use super::raft_log::{Checkpoint, RaftLog, snapshot_of};
+use super::pulse::{ELECTION_TICKS, MAX_ELECTION_TICKS, Pulse};
+use super::raft_log::{RaftLog, snapshot_of};
 use super::transfer::Transfers;
 use super::wire::{self, Note, ReplicaNote};
-use super::{Arrival, Contents, Loader, Surroundings};
+use super::{Arrival, Contents, Loader, Surroundings, ghost};
 use crate::message::{NodeId, QueueId, Seq, Timestamp};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
-
-const TICK_MS: u64 = 100;
-const ELECTION_TICKS: usize = 10;
-const MAX_ELECTION_TICKS: usize = 15;
-/// A pre-vote disturbs nobody and a split vote leads nowhere, so either is repeated within this.
-const RETRY_TICKS: usize = 3;
-/// A leader that is still one after two election timeouts has heard from a majority since the last thing happened.
-const REST_TICKS: usize = 2 * ELECTION_TICKS + 1;
-const CHECKPOINT_BYTES: usize = 4 << 20;
 
 pub struct Replica {
     queue: QueueId,
@@ -36,18 +28,13 @@ pub struct Replica {
     unsynced: VecDeque<(Ticket, u64, Vec<Message>)>,
     /// Covers the current term and vote.
     vote_ticket: Ticket,
-    unsaved_bytes: usize,
-    checkpoint: Option<(Ticket, Checkpoint)>,
-    has_void_records: bool,
+    checkpoints: Checkpoints,
     /// Nothing happens until this is synced. A message that was removed must be gone from the disk before it can return.
     pause: Option<(Ticket, Option<Install>)>,
     transfers: Transfers,
     /// Where the snapshot that is coming in has got to.
     wanted_from: Option<Seq>,
-    /// `None` at rest.
-    tick_at: Option<Timestamp>,
-    idle_ticks: usize,
-    timeout_ticks: usize,
+    pulse: Pulse,
 }
 
 /// A snapshot whose messages are in the store.
@@ -76,15 +63,11 @@ impl Replica {
             node: raft_node(me, log),
             unsynced: VecDeque::new(),
             vote_ticket: Ticket::default(),
-            unsaved_bytes: 0,
-            checkpoint: None,
-            has_void_records: true,
+            checkpoints: Checkpoints::default(),
             pause: None,
             transfers: Transfers::default(),
             wanted_from: None,
-            tick_at: None,
-            idle_ticks: 0,
-            timeout_ticks: around.random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS),
+            pulse: Pulse::new(around.random),
         };
         replica.wake(around);
         if is_founder || replica.contents.summary.voters == [me.0] {
@@ -95,6 +78,11 @@ impl Replica {
 
     pub fn contents(&self) -> &Contents {
         &self.contents
+    }
+
+    /// The voters as this replica has applied them. One that has nothing yet knows of none.
+    pub fn voters(&self) -> &[u64] {
+        &self.contents.summary.voters
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders committed.
@@ -139,11 +127,11 @@ impl Replica {
     }
 
     pub fn awaits_disk(&self) -> bool {
-        !self.unsynced.is_empty() || self.checkpoint.is_some() || self.pause.is_some() || self.has_void_records
+        !self.unsynced.is_empty() || self.checkpoints.await_disk() || self.pause.is_some()
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.tick_at.filter(|_| self.pause.is_none())
+        self.pulse.next_tick().filter(|_| self.pause.is_none())
     }
 
     pub fn has_work(&self) -> bool {
@@ -151,9 +139,7 @@ impl Replica {
     }
 
     pub fn wake<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        // Replicas that one event wakes must not tick in step, or they would split the vote.
-        self.tick_at.get_or_insert_with(|| around.now + Duration::from_millis(around.random.u64(1..=TICK_MS)));
-        self.idle_ticks = 0;
+        self.pulse.wake(around);
     }
 
     pub fn handle_peer<D: Disk>(&mut self, node: NodeId, is_up: bool, around: &mut Surroundings<D>) {
@@ -186,9 +172,14 @@ impl Replica {
             ReplicaNote::Rest { term, commit }
                 if is_from_leader && is_wanted && (raft.term, raft.raft_log.committed) == (term, commit) =>
             {
-                self.tick_at = None;
+                self.pulse.rest();
             }
-            ReplicaNote::Unwanted if self.serving_term().is_some() && raft.prs().get(from.0).is_none() => {
+            // Until a restart would remember the removal, this replica may need the other's vote again.
+            ReplicaNote::Unwanted
+                if self.serving_term().is_some()
+                    && raft.prs().get(from.0).is_none()
+                    && self.checkpoints.have_the_members(self.node.store()) =>
+            {
                 answer(ReplicaNote::Retire { term: applied.term, index: applied.index });
             }
             ReplicaNote::Retire { term, index }
@@ -210,6 +201,7 @@ impl Replica {
                 self.wanted_from = Some(seq.next());
                 self.wake(around);
             }
+            ReplicaNote::Floor(floor) if is_from_leader => self.contents.raise_floor(floor, around.store),
             ReplicaNote::Finish { term } if is_from_leader && term == raft.term => {
                 self.finish_snapshot(wire::decode(&payload), around.store);
             }
@@ -229,7 +221,7 @@ impl Replica {
             None if self.pause.is_some() => return,
             _ => {}
         }
-        if self.tick_at.is_some_and(|at| at <= around.now) && installed.is_none() {
+        if self.pulse.next_tick().is_some_and(|at| at <= around.now) && installed.is_none() {
             self.tick(around);
         }
         loop {
@@ -256,11 +248,12 @@ impl Replica {
 
     fn step<D: Disk>(&mut self, mut message: Message, around: &mut Surroundings<D>) {
         let (kind, raft) = (message.msg_type, &mut self.node.raft);
+        let is_behind_disk = raft.raft_log.persisted < raft.raft_log.last_index();
         match kind {
             // A replica that has nothing may once have had entries that the candidate lacks.
             MessageType::MsgRequestVote | MessageType::MsgRequestPreVote if self.contents.summary.index == 0 => return,
-            MessageType::MsgTimeoutNow if raft.raft_log.persisted < raft.raft_log.last_index() => return,
-            MessageType::MsgAppend if around.store.is_full() => return,
+            MessageType::MsgTimeoutNow if is_behind_disk => return,
+            MessageType::MsgAppend if around.store.is_full() || around.is_overrun() && is_behind_disk => return,
             // These two are for a replica that retired and was taken on again, while its answers were under way.
             MessageType::MsgHeartbeat if message.commit > raft.raft_log.last_index() => message.commit = 0,
             MessageType::MsgAppendResponse if message.reject && message.reject_hint == 0 => {
@@ -278,15 +271,14 @@ impl Replica {
     }
 
     fn tick<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        self.tick_at = Some(around.now + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)));
-        self.idle_ticks += 1;
+        self.pulse.beat(&self.node.raft, around);
         let is_wanted = around.wanted.contains(&around.network.me());
         if self.leads() {
             self.node.tick();
             return self.lead(around);
         }
         if self.contents.summary.index == 0 {
-            self.tick_at = None;
+            self.pulse.rest();
             if !is_wanted && !self.contents.messages().is_empty() {
                 self.contents.remove_all(Seq(0)..Seq(u64::MAX), around.store);
                 (self.pause, self.wanted_from) = (Some((around.store.ticket(), None)), None);
@@ -296,29 +288,24 @@ impl Replica {
         if !is_wanted && around.random.usize(..ELECTION_TICKS / 2) == 0 {
             around.network.broadcast(self.queue, Note::Replica(ReplicaNote::Unwanted));
         }
-        let raft = &mut self.node.raft;
-        let (granted, refused, _) = raft.prs().tally_votes();
-        let reachable = self.contents.summary.voters.iter().filter(|&&id| around.network.reaches(NodeId(id))).count();
-        let is_split = raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;
-        if is_split || raft.state == StateRole::PreCandidate {
-            let soon = self.timeout_ticks - around.random.usize(1..=RETRY_TICKS);
-            raft.election_elapsed = raft.election_elapsed.max(soon);
-        }
-        raft.set_randomized_election_timeout(self.timeout_ticks);
-        // The crate lets nobody lead with entries that are not yet on its disk.
-        if raft.raft_log.persisted == raft.raft_log.last_index() && raft.tick() {
-            self.timeout_ticks = around.random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
-        }
+        self.pulse.count_down(&mut self.node.raft, &self.contents.summary.voters, around);
     }
 
     /// What a leader does at each tick: snapshots, changes of membership, and going to rest.
     fn lead<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         self.offer_snapshots(around);
-        let raft = &self.node.raft;
+        self.tell_floor(around);
+        let (raft, applied) = (&self.node.raft, &self.contents.summary);
+        if self.pulse.has_disk_stalled()
+            && let Some(heir) = membership::heir(raft, applied, around.wanted, around.network)
+            && raft.prs().get(heir).is_some_and(|progress| progress.matched > raft.raft_log.persisted)
+        {
+            return self.hand_over(Some(NodeId(heir)), around);
+        }
         if self.serving_term().is_none() || raft.has_pending_conf() || raft.lead_transferee.is_some() {
             return self.wake(around);
         }
-        match membership::next_step(raft, &self.contents.summary, around.wanted, around.network) {
+        match membership::next_step(raft, applied, around.wanted, around.network) {
             Some(Step::Change(change_type, node_id)) => {
                 _ = self.node.propose_conf_change(vec![], ConfChange { change_type, node_id, ..ConfChange::default() });
                 return self.wake(around);
@@ -329,14 +316,23 @@ impl Replica {
         let (term, commit) = (raft.term, raft.raft_log.last_index());
         let reachable = || raft.prs().iter().filter(|&(&id, _)| around.network.reaches(NodeId(id)));
         if raft.raft_log.applied < commit || reachable().any(|(_, progress)| progress.matched < commit) {
-            self.idle_ticks = 0;
-        } else if self.idle_ticks >= REST_TICKS {
+            self.pulse.wake(around);
+        } else if self.pulse.has_been_idle() {
             let rest = Note::Replica(ReplicaNote::Rest { term, commit });
             let followers: Vec<_> = reachable().map(|(&id, _)| NodeId(id)).filter(|id| id.0 != raft.id).collect();
             // A heartbeat that followed the note would wake them again.
             self.node.raft.msgs.clear();
             followers.into_iter().for_each(|node| around.network.send(node, self.queue, rest, &[]));
-            self.tick_at = None;
+            self.pulse.rest();
+        }
+    }
+
+    /// A follower that cannot take entries, for lack of room or because it is far behind, must still be able to free space.
+    fn tell_floor<D: Disk>(&self, around: &mut Surroundings<D>) {
+        let raft = &self.node.raft;
+        let floor = Note::Replica(ReplicaNote::Floor(self.contents.floor()));
+        for (&id, _) in raft.prs().iter().filter(|(_, progress)| progress.matched < self.contents.summary.index) {
+            around.network.send(NodeId(id), self.queue, floor, &[]);
         }
     }
 
@@ -361,7 +357,7 @@ impl Replica {
         if is_restored {
             self.contents.summary = installed.take().expect("Raft is shown no snapshot but one that is installed");
             log.reset(self.contents.summary.clone(), store);
-            (self.checkpoint, self.unsaved_bytes) = (None, 0);
+            self.checkpoints = Checkpoints::default();
         }
         ready.take_entries().into_iter().for_each(|entry| log.append(entry, store));
 
@@ -384,6 +380,7 @@ impl Replica {
             let change = ConfChange::parse_from_carllerche_bytes(&entry.data).expect("a leader wrote the change");
             let members = self.node.apply_conf_change(&change).expect("a change leaves the group a voter");
             (self.contents.summary.voters, self.contents.summary.learners) = (members.voters, members.learners);
+            self.checkpoints.note_change_of_members(entry.index);
             // A member can be elected between the proposal to remove it and its taking effect.
             let raft = &mut self.node.raft;
             if raft.state == StateRole::Leader && !raft.promotable() {
@@ -394,11 +391,15 @@ impl Replica {
             self.contents.apply(&entry.data, store, |arrival| arrivals.extend(is_serving.then_some(arrival)));
         }
         (self.contents.summary.index, self.contents.summary.term) = (entry.index, entry.term);
-        self.unsaved_bytes += RaftLog::weight_bytes(entry);
+        self.checkpoints.count_entry(RaftLog::weight_bytes(entry));
     }
 
     fn send<D: Disk>(&mut self, messages: Vec<Message>, around: &mut Surroundings<D>) {
         for message in messages {
+            if let Some(answer) = ghost::answer(&message, &self.node.raft, &self.contents.summary, around.network) {
+                _ = self.node.step(answer);
+                continue;
+            }
             if message.msg_type == MessageType::MsgSnapshot {
                 self.offer_snapshots(around);
                 continue;
@@ -432,33 +433,23 @@ impl Replica {
         log.set_hard_state(hard_state, around.store);
         log.reset(Summary::default(), around.store);
         self.node = raft_node(around.network.me(), log);
-        self.contents.save(around.store);
+        self.contents.save(Seq(u64::MAX), around.store);
         self.contents.summary = Summary::default();
-        (self.unsynced, self.checkpoint, self.unsaved_bytes) = (VecDeque::new(), None, 0);
+        (self.unsynced, self.checkpoints) = Default::default();
         (self.pause, self.wanted_from) = (Some((around.store.ticket(), None)), None);
         self.wake(around);
     }
 
     /// Takes checkpoints, and frees the entries that they cover.
     fn reclaim<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        let (store, is_resting) = (around.store, self.tick_at.is_none());
-        if let Some((_, checkpoint)) = self.checkpoint.take_if(|(ticket, _)| *ticket <= store.synced()) {
-            self.node.mut_store().save(checkpoint, store);
-        }
-        let due_bytes = if is_resting || around.is_cramped { 1 } else { CHECKPOINT_BYTES };
-        if self.checkpoint.is_none() && self.unsaved_bytes >= due_bytes {
-            self.contents.save(store);
-            self.checkpoint = Some((store.ticket(), self.node.store().plan_checkpoint(self.contents.summary.clone())));
-            self.unsaved_bytes = 0;
-            return self.reclaim(around);
-        }
-        let can_wait = self.leads() && self.held_bytes() <= around.limits.held_bytes / 2;
+        let is_resting = self.pulse.next_tick().is_none();
+        self.checkpoints.advance(self.node.mut_store(), &mut self.contents, is_resting, around);
+        let can_wait = self.leads() && self.held_bytes() <= around.limits.held_bytes / 2 && !around.is_overrun();
         let awaited = self.node.raft.prs().iter().filter(|&(&id, progress)| {
             can_wait && progress.state == ProgressState::Replicate && around.network.reaches(NodeId(id))
         });
         let index = awaited.map(|(_, progress)| progress.matched).min().unwrap_or(u64::MAX);
         self.node.mut_store().trim(index);
-        self.has_void_records = self.node.mut_store().sweep(store);
     }
 }
 

@@ -120,10 +120,10 @@ impl Sessions {
         self.status_due = None;
         for (&node, session) in &mut self.open {
             let note = |answer| Note::Answer(session.number, answer);
-            if node != network.me() && session.told != Some(status) {
+            if node != network.me() && session.told.as_ref() != Some(&status) {
                 if session.quiet_until <= now || now < session.eager_until || !session.verdicts.is_empty() {
                     network.send_with(node, self.queue, note(Answer::Status), |out| wire::encode(out, &status));
-                    (session.told, session.quiet_until) = (Some(status), now + STATUS_INTERVAL);
+                    (session.told, session.quiet_until) = (Some(status.clone()), now + STATUS_INTERVAL);
                 } else {
                     self.status_due = Some(session.quiet_until.or_sooner(self.status_due));
                 }

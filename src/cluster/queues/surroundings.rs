@@ -30,7 +30,18 @@ pub struct Surroundings<'a, D: Disk> {
     pub random: &'a mut fastrand::Rng,
     /// How much more the log's snapshots may send for now.
     pub allowance_bytes: &'a mut usize,
-    /// Whether the log's replicas together hold too many entries in memory.
-    pub is_cramped: bool,
+    /// What the log's replicas together hold of their entries in memory.
+    pub held_bytes: usize,
     pub limits: Limits,
+}
+
+impl<D: Disk> Surroundings<'_, D> {
+    pub fn is_cramped(&self) -> bool {
+        self.held_bytes > self.limits.held_bytes
+    }
+
+    /// Whether checkpoints alone do not keep the entries within bounds, because a disk or a follower is behind.
+    pub fn is_overrun(&self) -> bool {
+        self.held_bytes > 2 * self.limits.held_bytes
+    }
 }

@@ -2,10 +2,12 @@
 //!
 //! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's encoding.
 
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::message::{Event, Gauge, Meta, Op, QueueMeters, Seq, Tally};
+use crate::message::{Event, Gauge, Meta, NodeId, Op, QueueMeters, Seq, Tally};
 
 const USUAL_HEAD_BYTES: usize = 64;
 const MAX_STRIDE_BYTES: usize = 256 << 10;
@@ -66,24 +68,34 @@ pub enum ReplicaNote {
     Copy { applied: u64, seq: Seq, meta: Meta },
     /// The payload is a snapshot's inventory.
     Finish { term: u64 },
+    /// The removal of every message before this is committed.
+    Floor(Seq),
 }
 
 /// A queue's counts, as its node tells them to the others.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
     levels: [u64; 8],
     totals: Tally,
+    voters: Option<Arc<Vec<NodeId>>>,
 }
 
 impl Status {
     pub fn of(meters: &QueueMeters) -> Self {
-        Self { levels: gauges(meters).map(Gauge::get), totals: meters.counters.read() }
+        Self {
+            levels: gauges(meters).map(Gauge::get),
+            totals: meters.counters.read(),
+            voters: meters.voters.load_full(),
+        }
     }
 
     /// Sets the levels, and counts what has happened since `earlier`.
     pub fn show(&self, earlier: Option<&Self>, meters: &QueueMeters) {
         gauges(meters).into_iter().zip(self.levels).for_each(|(gauge, level)| gauge.set(level));
         meters.counters.absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
+        if earlier.is_none_or(|earlier| earlier.voters != self.voters) {
+            meters.voters.store(self.voters.clone());
+        }
     }
 }
 

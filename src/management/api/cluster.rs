@@ -1,5 +1,6 @@
 //! Changes to a cluster: its members, and the replicas and leaders of its quorum queues.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -16,6 +17,8 @@ use crate::message::Name;
 
 /// A stop drops the requests that are under way, so the answer gets a head start.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
+const STILL_NEEDED: &str =
+    "the replica is to go, but is needed until the others have caught up: keep its node running, and ask again";
 
 /// Answers 202 if the node is about to erase itself and start again, and 204 if it is a member as it is.
 pub async fn join(call: Call) -> Reply {
@@ -38,15 +41,31 @@ pub async fn join(call: Call) -> Reply {
 }
 
 pub async fn forget(call: Call) -> Reply {
-    call.answer(Command::Membership(Membership::Forget { name: node_name(call.part("name"))? })).await
+    let name = node_name(call.part("name"))?;
+    let stopped = call.nodes.down().find(|node| node.name == name);
+    if let Some(queue) = stopped.and_then(|node| call.queue_that_depends_on(node.id)) {
+        return Err(Error::bad_request(format!(
+            "queue '{}' in vhost '{}' may never have a majority without node '{name}': \
+             start the node and let the other replicas catch up, or delete the queue",
+            queue.name, queue.vhost
+        )));
+    }
+    call.answer(Command::Membership(Membership::Forget { name })).await
 }
 
 pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
-    let node = node_name(call.fields()?.required_text("node")?)?;
-    match call.run(replica_command(queue, &node, is_wanted)).await.map_err(Error::blaming_body)? {
-        Outcome::Absent => Err(Error::bad_request(format!("node '{node}' has no replica of queue '{}'", queue.name))),
-        _ => call::no_content(),
+    let name = node_name(call.fields()?.required_text("node")?)?;
+    let outcome = call.run(replica_command(queue, &name, is_wanted)).await.map_err(Error::blaming_body)?;
+    let Some(node) = call.catalog.roster().and_then(|roster| roster.id(&name)).filter(|_| !is_wanted) else {
+        return call::no_content();
+    };
+    if matches!(outcome, Outcome::Absent) && !call.nodes.is_voter(node, queue) {
+        return Err(Error::bad_request(format!("node '{name}' has no replica of queue '{}'", queue.name)));
+    }
+    match call.await_departure(node, vec![queue]).await[..] {
+        [] => call::no_content(),
+        _ => Err(Error::bad_request(STILL_NEEDED)),
     }
 }
 
@@ -75,21 +94,28 @@ pub async fn rebalance(call: Call) -> Reply {
 async fn resize(call: &Call, is_wanted: bool, is_chosen: impl Fn(&QueueDef) -> bool) -> Reply {
     let roster = call.catalog.roster().ok_or_else(|| Error::bad_request("this node is not part of a cluster"))?;
     let name = node_name(call.part("node"))?;
-    let (node, mut results) = (roster.find(&name)?, Vec::<Value>::new());
-    for queue in call.replicated_queues() {
+    let (node, mut results) = (roster.find(&name)?, Vec::new());
+    for queue in call.replicated_queues().into_iter().filter(|queue| is_chosen(queue)) {
         let replicas = queue.placement.nodes();
-        if replicas.contains(&node) == is_wanted || !is_chosen(queue) {
+        if replicas.contains(&node) == is_wanted {
+            let is_leaving = !is_wanted && call.nodes.is_voter(node, queue);
+            results.extend(is_leaving.then_some((&**queue, replicas.len(), None)));
             continue;
         }
-        let (size, result) = match call.run(replica_command(queue, &name, is_wanted)).await {
-            Ok(_) => (if is_wanted { replicas.len() + 1 } else { replicas.len() - 1 }, "ok".into()),
+        results.push(match call.run(replica_command(queue, &name, is_wanted)).await {
+            Ok(_) => (queue, if is_wanted { replicas.len() + 1 } else { replicas.len() - 1 }, None),
             // Without a majority, each of the rest would take as long to fail.
             Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => return Err(error),
-            Err(error) => (replicas.len(), error.reason),
-        };
-        results.push(json!({ "vhost": queue.vhost, "name": queue.name, "size": size, "result": result }));
+            Err(error) => (queue, replicas.len(), Some(error.reason)),
+        });
     }
-    call::json(results.into())
+    let leaving = results.iter().filter(|(.., failure)| !is_wanted && failure.is_none()).map(|&(queue, ..)| queue);
+    let stuck: HashSet<_> = call.await_departure(node, leaving.collect()).await.iter().map(|it| it.queue).collect();
+    let describe = |(queue, size, failure): (&QueueDef, usize, Option<String>)| {
+        let result = failure.unwrap_or_else(|| if stuck.contains(&queue.queue) { STILL_NEEDED } else { "ok" }.into());
+        json!({ "vhost": queue.vhost, "name": queue.name, "size": size, "result": result })
+    };
+    call::json(Value::from_iter(results.into_iter().map(describe)))
 }
 
 fn chooser(fields: &Object) -> Result<impl Fn(&QueueDef) -> bool + use<>> {

@@ -55,6 +55,7 @@ impl Document for Arc<QueueDef> {
         if self.settings.kind == QueueKind::Quorum {
             fields.put_with("leader", || server.map(name));
             fields.put_with("members", || Value::from_iter(nodes.holders(self).map(name)));
+            fields.put_with("voters", || Value::from_iter(nodes.voters(self).map(name)));
             fields.put_with("online", || Value::from_iter(nodes.online_holders(self).map(name)));
         }
         if let Some(limit) = self.settings.delivery_limit {

@@ -5,6 +5,8 @@
 
 use bytes::{Buf, BufMut};
 
+use crate::runtime::Blocks;
+
 pub const BLOCK_BYTES: usize = 4096;
 pub const HEADER_BYTES: usize = 44;
 /// The checksum that follows each body.
@@ -90,7 +92,7 @@ impl Header {
 
 /// A frame under construction.
 pub struct Frame {
-    bytes: Vec<u8>,
+    bytes: Blocks,
     salt: u64,
     offset: u64,
     bodies_check: crc32fast::Hasher,
@@ -98,16 +100,18 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(salt: u64, offset: u64) -> Self {
-        Self { bytes: vec![0; HEADER_BYTES], salt, offset, bodies_check: crc32fast::Hasher::new() }
+        let mut bytes = Blocks::with_capacity(BLOCK_BYTES);
+        bytes.extend(&[0; HEADER_BYTES]);
+        Self { bytes, salt, offset, bodies_check: crc32fast::Hasher::new() }
     }
 
     /// A whole frame that has nothing but a changes section.
     pub fn plain(kind: Kind, salt: u64, offset: u64, changes: &[u8]) -> Vec<u8> {
-        Self::new(salt, offset).finish(kind, Notes { entries: &[], changes })
+        Self::new(salt, offset).finish(kind, Notes { entries: &[], changes }).to_vec()
     }
 
     pub fn reserve(&mut self, bytes: usize) {
-        self.bytes.reserve(bytes);
+        self.bytes.reserve(bytes, 0);
     }
 
     pub fn bodies_bytes(&self) -> usize {
@@ -122,20 +126,21 @@ impl Frame {
     pub fn push_body(&mut self, body: &[u8]) {
         let check = body_check(self.salt, self.body_offset(), body);
         // With room for what follows it, a huge body is not copied a second time.
-        self.bytes.reserve(body.len() + 2 * BLOCK_BYTES);
-        self.bytes.extend_from_slice(body);
-        self.bytes.extend_from_slice(&check);
+        self.bytes.reserve(body.len() + CHECK_BYTES, self.bytes.len() + 2 * BLOCK_BYTES);
+        self.bytes.extend(body);
+        self.bytes.extend(&check);
         self.bodies_check.update(&check);
     }
 
-    pub fn finish(mut self, kind: Kind, notes: Notes) -> Vec<u8> {
+    pub fn finish(mut self, kind: Kind, notes: Notes) -> Blocks {
         let bodies_end = self.bytes.len();
         let frame_bytes = padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());
-        self.bytes.reserve_exact(frame_bytes - bodies_end);
-        self.bytes.extend_from_slice(notes.entries);
-        self.bytes.extend_from_slice(notes.changes);
+        self.bytes.reserve(frame_bytes - bodies_end, 0);
+        self.bytes.extend(notes.entries);
+        self.bytes.extend(notes.changes);
         let notes_check = crc32fast::hash(&self.bytes[bodies_end..]);
-        self.bytes.extend_from_slice(&[0; BLOCK_BYTES][..frame_bytes - self.bytes.len()]);
+        self.bytes.extend(&[0; BLOCK_BYTES][..frame_bytes - self.bytes.len()]);
+        self.bytes.close();
 
         let mut fields = &mut self.bytes[..HEADER_BYTES];
         fields.put_u64_le(self.salt);

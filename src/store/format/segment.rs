@@ -97,7 +97,7 @@ impl Index {
         let seal_offset = file_bytes - BLOCK_BYTES;
         let offset = seal_offset - frame::padded(self.bytes());
         let notes = Notes { entries: &self.entries, changes: &self.changes };
-        let mut frames = Frame::new(salt, offset as u64).finish(Kind::Index, notes);
+        let mut frames = Frame::new(salt, offset as u64).finish(Kind::Index, notes).to_vec();
         let fields = [&number.to_le_bytes()[..], &(end as u32).to_le_bytes(), &(offset as u32).to_le_bytes()].concat();
         frames.extend(Frame::plain(Kind::Seal, salt, seal_offset as u64, &fields));
         (offset, frames)

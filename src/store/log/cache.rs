@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-use std::rc::Rc;
+use std::ops::{Deref, Range};
+
+use crate::runtime::Blocks;
 
 /// A segment's number and an offset in it.
 pub type Address = (u64, usize);
@@ -19,7 +20,8 @@ pub struct Cache {
 struct Extent {
     end: usize,
     /// `None` while it is being read.
-    bytes: Option<Rc<Vec<u8>>>,
+    bytes: Option<Box<dyn Deref<Target = [u8]>>>,
+    allocated_bytes: usize,
     is_from_disk: bool,
 }
 
@@ -64,7 +66,8 @@ impl Cache {
         }
         let next = self.extents.range((segment, range.start)..(segment, range.end)).next();
         let end = next.map_or(range.end, |(&(_, start), _)| start).min(range.start + max_bytes);
-        self.extents.insert((segment, range.start), Extent { end, bytes: None, is_from_disk: true });
+        self.extents
+            .insert((segment, range.start), Extent { end, bytes: None, allocated_bytes: 0, is_from_disk: true });
         Some(range.start..end)
     }
 
@@ -72,15 +75,18 @@ impl Cache {
     pub fn fill(&mut self, address: Address, bytes: Vec<u8>) {
         if let Some(extent) = self.extents.get_mut(&address) {
             self.bytes += bytes.capacity();
-            extent.bytes = Some(Rc::new(bytes));
+            extent.allocated_bytes = bytes.capacity();
+            extent.bytes = Some(Box::new(bytes));
             self.oldest_first.push_back(address);
         }
     }
 
     /// Adds a commit that is about to be written. It stays at least until [`unpin`](Self::unpin).
-    pub fn pin(&mut self, address: Address, frame: Rc<Vec<u8>>) {
-        self.bytes += frame.capacity();
-        self.extents.insert(address, Extent { end: address.1 + frame.len(), bytes: Some(frame), is_from_disk: false });
+    pub fn pin(&mut self, address: Address, frame: Blocks) {
+        let (end, allocated_bytes) = (address.1 + frame.len(), frame.allocated_bytes());
+        self.bytes += allocated_bytes;
+        self.extents
+            .insert(address, Extent { end, bytes: Some(Box::new(frame)), allocated_bytes, is_from_disk: false });
     }
 
     pub fn unpin(&mut self, address: Address) {
@@ -103,7 +109,7 @@ impl Cache {
     }
 
     pub fn drop_extent(&mut self, address: Address) {
-        self.bytes -= self.extents.remove(&address).and_then(|extent| extent.bytes).map_or(0, |bytes| bytes.capacity());
+        self.bytes -= self.extents.remove(&address).map_or(0, |extent| extent.allocated_bytes);
     }
 
     fn covering(&self, segment: u64, offset: usize) -> Option<(usize, &Extent)> {

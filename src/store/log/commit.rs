@@ -2,8 +2,6 @@
 //!
 //! The state is brought up to date as if the commit were written, and the cache serves its bodies until it is.
 
-use std::rc::Rc;
-
 use super::Ticket;
 use super::ledger::Topic;
 use super::location::{Location, Queues, locate};
@@ -11,6 +9,7 @@ use super::segments::Segments;
 use super::staging::Lane;
 use super::state::State;
 use crate::message::{Meta, Returns};
+use crate::runtime::Blocks;
 use crate::store::Target;
 use crate::store::format::frame::{BLOCK_BYTES, CHECK_BYTES, Frame, Kind, Notes};
 use crate::store::format::notes::{Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, Message};
@@ -31,7 +30,7 @@ pub const CARGOES: [Cargo; 3] = [Cargo::Messages, Cargo::Moves, Cargo::Changes];
 
 pub struct Commit {
     /// `None` if nothing that waited still needed writing, or had room.
-    pub frame: Option<Rc<Vec<u8>>>,
+    pub frame: Option<Blocks>,
     pub ticket: Ticket,
     pub retired: Vec<Slot>,
     pub has_messages: bool,
@@ -62,7 +61,8 @@ impl Builder {
         let mut frame = Frame::new(state.segments.head().salt, offset as u64);
         let spill_bytes = if state.must_spill() { state.staging.bytes(Lane::Transient) } else { 0 };
         let waiting_bytes = state.staging.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
-        frame.reserve(waiting_bytes.min(state.options.commit_bytes / 8 * 9) + 2 * BLOCK_BYTES);
+        let most_bytes = state.options.commit_bytes + state.staging.largest_bytes().max(state.options.commit_bytes / 8);
+        frame.reserve(waiting_bytes.min(most_bytes) + 2 * BLOCK_BYTES);
         Self {
             slot,
             offset,
@@ -104,7 +104,7 @@ impl Builder {
         let notes = Notes { entries: self.entries.bytes(), changes: &self.changes };
         if !notes.entries.is_empty() || !notes.changes.is_empty() {
             index.extend(notes);
-            let frame = Rc::new(self.frame.finish(Kind::Commit, notes));
+            let frame = self.frame.finish(Kind::Commit, notes);
             state.loads.cache.pin((state.segments.head().number, self.offset), frame.clone());
             self.commit.frame = Some(frame);
         }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::LogMeters;
+use crate::runtime::Blocks;
 use crate::runtime::disk::Disk;
 use crate::store::Error;
 use crate::store::error::{lacks_descriptors, lacks_space};
@@ -129,11 +130,19 @@ impl<D: Disk> Files<D> {
 
     /// Writes and syncs. After [`Error::Full`] the same bytes may be written again; after any other error, nothing.
     pub async fn write(&self, slot: Slot, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.write_blocks(slot, offset, &Blocks::from(bytes)).await
+    }
+
+    pub async fn write_blocks(&self, slot: Slot, offset: usize, blocks: &Blocks) -> Result<(), Error> {
         let file = self.open(slot).await?;
         let mut done = 0;
-        while done < bytes.len() {
+        while done < blocks.len() {
             let started = Instant::now();
-            let written_bytes = match self.disk.write_synced(&file, (offset + done) as u64, &bytes[done..]).await {
+            let written = match done {
+                0 => self.disk.write_blocks(&file, offset as u64, blocks).await,
+                _ => self.disk.write_synced(&file, (offset + done) as u64, &blocks[done..]).await,
+            };
+            let written_bytes = match written {
                 Ok(written_bytes) if written_bytes >= BLOCK_BYTES => written_bytes / BLOCK_BYTES * BLOCK_BYTES,
                 Err(cause) if !lacks_space(&cause) => return Err(Error::Sync { path: self.path(slot), cause }),
                 _ => return Err(Error::Full { path: self.path(slot) }),

@@ -73,6 +73,13 @@ impl Staging {
         self.lanes[lane as usize].bytes
     }
 
+    /// About the size of the largest of the next few durable messages, by which a commit may overshoot.
+    pub fn largest_bytes(&self) -> usize {
+        let next = self.lanes[Lane::Durable as usize].oldest_first.iter().take(KEPT_CHUNKS);
+        let chunks = next.map(|&slot| &self.chunks[slot as usize]);
+        chunks.map(|chunk| chunk.bodies.len() / chunk.records.len()).max().unwrap_or(0).min(2 * self.chunk_bytes)
+    }
+
     /// Returns a location that is right for every target but for its `is_durable`.
     #[inline(always)]
     pub fn push(&mut self, lane: Lane, ticket: Ticket, parts: &[&[u8]], meta: Meta, targets: &[Target]) -> Location {

@@ -14,6 +14,7 @@ use super::files::RETRY_DELAY;
 use super::keeper::{self, Spare};
 use super::staging::Lane;
 use super::state::State;
+use crate::runtime::Blocks;
 use crate::runtime::disk::Disk;
 use crate::store::Error;
 use crate::store::format::frame::{BLOCK_BYTES, Frame, HEADER_BYTES, Kind};
@@ -181,7 +182,7 @@ impl<D: Disk> Writer<'_, D> {
         Ok(())
     }
 
-    async fn write_commit(&mut self, frame: &[u8]) -> Result<(), Error> {
+    async fn write_commit(&mut self, frame: &Blocks) -> Result<(), Error> {
         let (offset, end) = (self.head.end, self.head.end + frame.len());
         self.small_commits = if frame.len() <= SMALL_COMMIT_BYTES { self.small_commits.saturating_add(1) } else { 0 };
         let (number, warm_bytes, file_bytes) = {
@@ -192,9 +193,9 @@ impl<D: Disk> Writer<'_, D> {
         let mut warm_end = end;
         if end > warm_bytes && self.small_commits > SMALL_COMMIT_RUN {
             warm_end = file_bytes.min(end + WARMING_BYTES);
-            self.write(self.head.slot, offset, &[frame, &vec![0; warm_end - end]].concat()).await?;
+            self.write(self.head.slot, offset, &[frame, &vec![0; warm_end - end][..]].concat()).await?;
         } else {
-            self.write(self.head.slot, offset, frame).await?;
+            self.write_blocks(self.head.slot, offset, frame).await?;
         }
         (self.head.end, self.is_marked, self.has_just_committed) = (end, false, true);
         self.quiet.start(&self.log.files.disk, QUIET_PERIOD);
@@ -208,10 +209,14 @@ impl<D: Disk> Writer<'_, D> {
         Ok(())
     }
 
-    /// Space that has been claimed can still be refused, by a file system that copies on write.
     async fn write(&self, slot: Slot, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.write_blocks(slot, offset, &bytes.into()).await
+    }
+
+    /// Space that has been claimed can still be refused, by a file system that copies on write.
+    async fn write_blocks(&self, slot: Slot, offset: usize, blocks: &Blocks) -> Result<(), Error> {
         loop {
-            match self.log.files.write(slot, offset, bytes).await {
+            match self.log.files.write_blocks(slot, offset, blocks).await {
                 Err(Error::Full { .. }) if !self.log.state.borrow().is_closing => {}
                 result => {
                     self.log.state.borrow_mut().is_write_refused = false;

@@ -1,0 +1,84 @@
+//! When a replica moves its young messages into the store, and so may forget the entries that they came in.
+//!
+//! A checkpoint is marked first and taken a while later. Most messages that were live at the mark are gone by then, and
+//! are never written a second time.
+
+use super::Surroundings;
+use super::contents::{Contents, Summary};
+use super::raft_log::{Checkpoint, RaftLog};
+use crate::runtime::disk::Disk;
+use crate::store::Ticket;
+
+/// How much is applied between two marks.
+const INTERVAL_BYTES: usize = 3 << 20;
+
+pub struct Checkpoints {
+    /// What has been applied since the last mark.
+    applied_bytes: usize,
+    mark: Option<Summary>,
+    /// Waits for the store to have synced its messages.
+    taken: Option<(Ticket, Checkpoint)>,
+    /// The last applied change of members.
+    change_index: u64,
+    /// Whether the last checkpoint that was saved is not yet synced.
+    has_void_records: bool,
+}
+
+impl Default for Checkpoints {
+    fn default() -> Self {
+        Self { applied_bytes: 0, mark: None, taken: None, change_index: 0, has_void_records: true }
+    }
+}
+
+impl Checkpoints {
+    pub fn count_entry(&mut self, bytes: usize) {
+        self.applied_bytes += bytes;
+    }
+
+    pub fn note_change_of_members(&mut self, index: u64) {
+        self.change_index = index;
+    }
+
+    pub fn await_disk(&self) -> bool {
+        self.taken.is_some() || self.has_void_records
+    }
+
+    /// Whether a restart would find the members as they now are.
+    pub fn have_the_members(&self, log: &RaftLog) -> bool {
+        !self.has_void_records && log.summary().index >= self.change_index
+    }
+
+    /// `is_resting` says that no more entries are to be expected.
+    pub fn advance<D: Disk>(
+        &mut self,
+        log: &mut RaftLog,
+        contents: &mut Contents,
+        is_resting: bool,
+        around: &Surroundings<D>,
+    ) {
+        let store = around.store;
+        loop {
+            if let Some((_, checkpoint)) = self.taken.take_if(|(ticket, _)| *ticket <= store.synced()) {
+                log.save(checkpoint, store);
+            }
+            let is_urgent = is_resting || around.is_cramped() || log.summary().index < self.change_index;
+            let due = match self.taken {
+                Some(_) => break,
+                None if is_urgent && (self.applied_bytes > 0 || self.mark.is_some()) => {
+                    self.mark = None;
+                    Some(contents.summary.clone())
+                }
+                None if self.applied_bytes >= INTERVAL_BYTES.min(around.limits.held_bytes / 4) => {
+                    self.mark.replace(contents.summary.clone())
+                }
+                None => break,
+            };
+            self.applied_bytes = 0;
+            if let Some(summary) = due {
+                contents.save(summary.next_seq, store);
+                self.taken = Some((store.ticket(), log.plan_checkpoint(summary)));
+            }
+        }
+        self.has_void_records = log.sweep(store);
+    }
+}
