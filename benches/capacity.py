@@ -1,6 +1,6 @@
 """Measures a real broker at size, and prints a Markdown table. `benches/capacity` builds and runs it.
 
-The broker has one shard on the first CPU, and the load runs on the last.
+The broker has one shard on the first CPU, and the load runs on the last. A cluster's nodes share all the CPUs.
 """
 
 import json
@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,12 @@ from pika.spec import Channel, Connection, Queue
 
 import wire
 from harness.broker import BINARY, HOST, Broker
+from harness.cluster import Cluster
 
 MIB = 1 << 20
 CPUS = sorted(os.sched_getaffinity(0))
 MESSAGES, QUEUES, CONNECTIONS, EXPIRIES = 5_000_000, 100_000, 10_000, 1_000_000
+QUORUM_QUEUES, QUORUM = 1000, {"x-queue-type": "quorum"}
 PERSISTENT = "-s 256 -f persistent -c 2000"
 ACKS = "-q 1000 -A 100"
 PIPELINE = 100
@@ -71,18 +73,21 @@ def restart_seconds(broker: Broker, queue: str) -> float:
     return time.monotonic() - started
 
 
+def busiest_share(brokers: Sequence[Broker], seconds: float = 5) -> float:
+    """The largest share of a core that one of them takes."""
+
+    def cpu_nanos(broker: Broker) -> int:
+        return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{broker.pid}/task").glob("*/schedstat"))
+
+    before = {broker: cpu_nanos(broker) for broker in brokers}
+    time.sleep(seconds)
+    return max(cpu_nanos(broker) - nanos for broker, nanos in before.items()) / seconds / 1e9
+
+
 def idle(_: float) -> Figures:
     with new_broker(shards=2) as broker:
-
-        def cpu_nanos() -> int:
-            return sum(
-                int(path.read_text().split()[0]) for path in Path(f"/proc/{broker.pid}/task").glob("*/schedstat")
-            )
-
         time.sleep(1)
-        before = cpu_nanos()
-        time.sleep(5)
-        yield "Idle with two shards: share of a core", f"{(cpu_nanos() - before) / 5e9:.2%}"
+        yield "Idle with two shards: share of a core", f"{busiest_share([broker]):.2%}"
         yield "Idle with two shards: resident memory", f"{broker.rss_bytes / MIB:.0f} MiB"
 
 
@@ -183,8 +188,45 @@ def expiries(scale: float) -> Figures:
         yield "All falling due at once: time to dead-letter; a neighbour's p99", f"{took:.1f} s; {p99:.1f} ms"
 
 
+def new_cluster() -> "closing[Cluster]":
+    cluster = Cluster(shards=(1, 1, 1))
+    for node in cluster.nodes:
+        node.wrapper = ["taskset", "-c", ",".join(map(str, CPUS)), *node.wrapper]
+    return closing(cluster.start())
+
+
+def replicas(scale: float) -> Figures:
+    count = int(MESSAGES * scale)
+    with new_cluster() as cluster:
+        a, b, c = cluster.nodes
+        a.channel().declare_queue("deep", QUORUM)
+        c.kill()
+        rate(a, f"-u deep --quorum-queue -y 0 -C {count} {PERSISTENT} --keep-queues")
+        peaks = f"{a.peak_rss_bytes / MIB:.0f} MiB; {b.peak_rss_bytes / MIB:.0f} MiB"
+        yield "Quorum backlog with a replica down: peak memory of the leader; of the follower", peaks
+        yield "Their disk for each byte of the bodies", f"{max(map(disk_bytes, (a, b))) / count / 256:.2f}"
+        c.start()
+        took = seconds_until(lambda: a.api.send("GET", "health/checks/node-is-quorum-critical").status_code == 200)
+        yield "The replica catches up: time; its peak memory", f"{took:.1f} s; {c.peak_rss_bytes / MIB:.0f} MiB"
+        c.kill()
+        rate(a, f"-u deep --quorum-queue -x 0 -D {count} {ACKS} --keep-queues")
+        yield "The leader's peak memory up to the end of a drain", f"{a.peak_rss_bytes / MIB:.0f} MiB"
+        busy, most_bytes = start_load(a, f"-u deep --quorum-queue -s 1048576 -c 20 -z {10 * scale + 2}"), 0
+        while busy.poll() is None:
+            time.sleep(0.2)
+            most_bytes = max(most_bytes, *map(disk_bytes, (a, b)))
+        finish_load(busy)
+        yield "Most disk while 1 MiB messages pass through, with a replica down", f"{most_bytes / MIB:.0f} MiB"
+    with new_cluster() as cluster:
+        channel = cluster.nodes[0].channel()
+        for number in range(int(QUORUM_QUEUES * scale)):
+            channel.declare_queue(f"idle-{number}", QUORUM)
+        time.sleep(5)
+        yield "Idle quorum queues: the busiest node's share of a core", f"{busiest_share(cluster.nodes):.2%}"
+
+
 def main(wanted: list[str]) -> None:
-    parts = {part.__name__: part for part in (idle, backlog, interleaved, queues, connections, expiries)}
+    parts = {part.__name__: part for part in (idle, backlog, interleaved, queues, connections, expiries, replicas)}
     if unknown := set(wanted) - set(parts):
         sys.exit(f"unknown part {unknown.pop()!r}: choose from {', '.join(parts)}")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

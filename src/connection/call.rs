@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::deliveries::{Application, Deliveries};
+use super::deliveries::{Application, Deliveries, Settlement};
 use super::publisher::{Publisher, REPLY_TO};
 use super::scope::Scope;
 use super::topology::{Change, Topology, authorise, clean};
@@ -43,6 +43,8 @@ pub enum Call {
     Delete(Name),
     Commit {
         awaited_syncs: usize,
+        /// Those whose deliveries it settles.
+        holders: Vec<u32>,
     },
 }
 
@@ -173,7 +175,7 @@ impl Caller<'_, '_> {
             }
             (Call::Purge(_), Reply::Removed(message_count)) => self.reply(Method::QueuePurgeOk { message_count }),
             (Call::Delete(_), Reply::Removed(message_count)) => self.reply(Method::QueueDeleteOk { message_count }),
-            (Call::Commit { awaited_syncs }, _) => self.finish_commit(awaited_syncs - 1),
+            (Call::Commit { awaited_syncs, holders }, _) => self.finish_commit(awaited_syncs - 1, holders),
             (Call::Consume { serial, .. } | Call::Get { serial, .. }, _) => {
                 self.refuse(self.deliveries.queue_name(serial).map_or("", |name| name), reply)
             }
@@ -182,10 +184,29 @@ impl Caller<'_, '_> {
         }
     }
 
+    /// Goes on once some of the channel's publishes have their verdicts.
+    pub fn handle_confirmed(&mut self, call: Call) -> Step {
+        match call {
+            Call::Commit { awaited_syncs, holders } => self.finish_commit(awaited_syncs, holders),
+            call => Ok(Some(call)),
+        }
+    }
+
+    /// A queue has lost what the holder `serial` had of it. With the serial 0, it has lost a sync that was under way.
+    pub fn handle_lapsed(&mut self, call: Call, serial: u32) -> Step {
+        match &call {
+            Call::Commit { awaited_syncs: 1.., holders } if serial == 0 || holders.contains(&serial) => {
+                let text = "partial tx completion: a failover may have lost its acknowledgements";
+                Err(Error::new(ReplyCode::PreconditionFailed, text))
+            }
+            _ => Ok(Some(call)),
+        }
+    }
+
     /// Ends a commit if its messages are confirmed and its acknowledgements are synced.
-    pub fn finish_commit(&mut self, awaited_syncs: usize) -> Step {
+    fn finish_commit(&mut self, awaited_syncs: usize, holders: Vec<u32>) -> Step {
         match (awaited_syncs == 0).then(|| self.publisher.commit_verdict()).flatten() {
-            None => Ok(Some(Call::Commit { awaited_syncs })),
+            None => Ok(Some(Call::Commit { awaited_syncs, holders })),
             Some(true) => self.reply(Method::TxCommitOk),
             Some(false) => {
                 Err(Error::new(ReplyCode::PreconditionFailed, "partial tx completion: a queue is full or down"))
@@ -304,12 +325,14 @@ impl Caller<'_, '_> {
             return Err(Error::new(ReplyCode::PreconditionFailed, text));
         }
         self.publisher.commit(&transaction, self.scope);
+        let mut holders: Vec<u32> = transaction.settlements.iter().map(Settlement::holder).collect();
+        holders.dedup();
         let settle = |settlement| self.deliveries.settle(settlement, self.scope);
         let mut queues: Vec<QueueRef> = transaction.settlements.into_iter().filter_map(settle).collect();
         queues.sort_unstable();
         queues.dedup();
         queues.iter().for_each(|&queue| self.scope.ask(self.id, 0, queue, Op::Sync));
-        self.finish_commit(queues.len())
+        self.finish_commit(queues.len(), holders)
     }
 
     fn ask(&mut self, queue: QueueRef, op: Op, call: Call) -> Step {

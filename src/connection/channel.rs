@@ -127,20 +127,17 @@ impl Channel {
             }
             Event::Confirmed { first, count, accepted } => {
                 self.publisher.handle_confirmed(first, count, accepted);
-                if let State::Calling { call: Call::Commit { awaited_syncs }, .. } = self.state {
-                    return self.resume(scope, |caller, _| caller.finish_commit(awaited_syncs));
-                }
+                return self.resume(scope, |caller, call| caller.handle_confirmed(call));
             }
             Event::Reply(Reply::Released) => {
                 self.deliveries.handle_released();
                 self.finish_closing(scope);
             }
             Event::Reply(reply) => return self.resume(scope, |caller, call| caller.handle_reply(call, reply)),
-            Event::Lapsed if matches!(self.state, State::Calling { call: Call::Commit { awaited_syncs: 1.. }, .. }) => {
-                let text = "partial tx completion: a failover may have lost its acknowledgements";
-                return self.resume(scope, |_, _| Err(Error::new(ReplyCode::PreconditionFailed, text)));
+            Event::Lapsed => {
+                self.deliveries.handle_lapsed(serial);
+                return self.resume(scope, |caller, call| caller.handle_lapsed(call, serial));
             }
-            Event::Lapsed => self.deliveries.handle_lapsed(serial),
             Event::Ended => {
                 let tag = self.deliveries.unsubscribe(serial);
                 self.announce_cancel(serial, tag, scope);

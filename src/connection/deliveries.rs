@@ -254,7 +254,7 @@ impl Deliveries {
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
     pub fn has_lapsed(&self, settlement: &Settlement) -> bool {
-        self.holders.get(&settlement.unacked.holder).is_some_and(|holder| settlement.tag <= holder.lapsed_through)
+        self.holders.get(&settlement.holder()).is_some_and(|holder| settlement.tag <= holder.lapsed_through)
     }
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
@@ -438,6 +438,12 @@ impl Deliveries {
             let deadline = scope.now + TICK + holder.timeout;
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
+    }
+}
+
+impl Settlement {
+    pub fn holder(&self) -> u32 {
+        self.unacked.holder
     }
 }
 

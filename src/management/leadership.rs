@@ -14,7 +14,7 @@ use crate::message::NodeId;
 
 /// A replica that is further behind than this stays a follower.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
-const DEPARTURE_TIMEOUT: Duration = Duration::from_secs(15);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -56,16 +56,17 @@ impl Actor {
         self.replicated_queues().into_iter().filter(has_none_to_spare).collect()
     }
 
+    /// Waits a while for each queue to have a voter, other than `node`, that is to stay. Returns those that still have none.
+    pub async fn await_successors<'a>(&self, node: NodeId, queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
+        let is_ready = |queue: &QueueDef, voters: &[NodeId]| {
+            queue.placement.nodes().iter().any(|member| *member != node && voters.contains(member))
+        };
+        await_voters(queues, is_ready).await
+    }
+
     /// Waits a while for queues to do without a node that is no longer to hold them. Returns those that still cannot.
-    pub async fn await_departure<'a>(&self, node: NodeId, mut queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
-        let started = Instant::now();
-        loop {
-            queues.retain(|queue| queue.meters.voters.load().as_ref().is_none_or(|voters| voters.contains(&node)));
-            if queues.is_empty() || started.elapsed() >= DEPARTURE_TIMEOUT {
-                return queues;
-            }
-            tokio::time::sleep(POLL_INTERVAL).await;
-        }
+    pub async fn await_departure<'a>(&self, node: NodeId, queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
+        await_voters(queues, |_, voters| !voters.contains(&node)).await
     }
 
     /// A queue that has replicas elsewhere, and could never have a majority again without `node`.
@@ -73,7 +74,7 @@ impl Actor {
         let depends = |queue: &&Arc<QueueDef>| {
             let others = self.nodes.voters(queue).filter(|voter| voter.id != node).count();
             match queue.meters.voters.load().as_ref().map(|voters| voters.len()) {
-                _ if queue.placement.nodes() == [node] => false,
+                _ if queue.placement.nodes() == [node] => others > 0,
                 // Of two voters, one can go on alone.
                 Some(2) => others == 0,
                 Some(count) => self.nodes.is_voter(node, queue) && others < majority_of(count),
@@ -103,6 +104,17 @@ impl Actor {
             tokio::time::sleep(POLL_INTERVAL).await;
             handovers.retain(|handover| [0, handover.from.0].contains(&handover.queue.meters.leader.get()));
         }
+    }
+}
+
+async fn await_voters(mut queues: Vec<&QueueDef>, is_ready: impl Fn(&QueueDef, &[NodeId]) -> bool) -> Vec<&QueueDef> {
+    let started = Instant::now();
+    loop {
+        queues.retain(|queue| queue.meters.voters.load().as_ref().is_none_or(|voters| !is_ready(queue, voters)));
+        if queues.is_empty() || started.elapsed() >= CHANGE_TIMEOUT {
+            return queues;
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 

@@ -71,6 +71,10 @@ impl DeadLetters {
         self.body_bytes
     }
 
+    pub fn refused_count(&self) -> usize {
+        self.refused.len()
+    }
+
     pub fn retry_at(&self) -> Option<Timestamp> {
         self.retry_at
     }

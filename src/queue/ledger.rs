@@ -10,6 +10,9 @@ use crate::message::{
     Tally, Timestamp, Totals,
 };
 
+/// How many dead letters that may be dropped are kept for a target that is out of reach. No length limit counts them.
+const MAX_POSTPONED: usize = 10_000;
+
 /// What a queue finds on disk at start-up. The default is nothing.
 #[derive(Debug, Default)]
 pub struct Stored {
@@ -174,12 +177,16 @@ impl Ledger {
             let meta = self.discard(seq, effects);
             self.dead.handle_finished(meta);
         } else {
-            self.postpone_forward(seq, reason, now);
+            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
         }
     }
 
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp) {
-        self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp, effects: &mut Effects) {
+        if self.settings.kind == QueueKind::Delay || self.dead.refused_count() < MAX_POSTPONED {
+            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
+        } else {
+            self.finish_forward(seq, reason, false, now, effects);
+        }
     }
 
     /// Lets each dead letter that is left be offered just once more, because the queue has been deleted.

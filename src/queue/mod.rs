@@ -163,9 +163,9 @@ impl Queue {
         self.ledger.finish_forward(seq, reason, taken, now, effects);
     }
 
-    /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again whatever the strategy.
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp) {
-        self.ledger.postpone_forward(seq, reason, now);
+    /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again, unless very many are.
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp, effects: &mut Effects) {
+        self.ledger.postpone_forward(seq, reason, now, effects);
     }
 
     /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.

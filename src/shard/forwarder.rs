@@ -73,7 +73,7 @@ impl Letter {
     /// Tells the queue that it came from.
     pub fn report(self, queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
         match self.fate {
-            Fate::Stranded => queue.postpone_forward(self.seq, self.reason, now),
+            Fate::Stranded => queue.postpone_forward(self.seq, self.reason, now, effects),
             fate => queue.handle_forwarded(self.seq, self.reason, fate == Fate::Taken, now, effects),
         }
     }
@@ -210,6 +210,9 @@ impl Forwarder {
                 let is_over = fate == Fate::Taken || fate == Fate::Refused && !is_at_least_once;
                 if let Some(letters) = self.reached.get_mut(&source).filter(|_| is_over) {
                     letters.remove(&letter.seq);
+                    if letters.is_empty() {
+                        self.reached.remove(&source);
+                    }
                 }
                 results.push(Letter { fate, ..letter });
             }

@@ -15,8 +15,9 @@ use crate::runtime::disk::Disk;
 const ENTRY_BYTES: usize = 256 << 10;
 /// With this many entries under way the next one waits, and so grows.
 const PIPELINE_ENTRIES: u64 = 3;
-/// How long a deletion waits for the queue's dead letters to be taken.
-const LETTER_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a deletion waits for dead letters that are not being taken, and for those that are.
+const STALL_PATIENCE: Duration = Duration::from_secs(5);
+const FLOW_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Leader {
     pub term: u64,
@@ -34,9 +35,16 @@ pub struct Leader {
     /// Each after the entry that it waits for.
     deferred: VecDeque<(u64, Client, Op)>,
     promised: VecDeque<(u64, Client, Event)>,
-    /// When the queue first asked to be deleted, and whether the catalog has yet to hear of its last asking.
-    doomed_at: Option<Timestamp>,
-    wants_deletion: bool,
+    deletion: Option<Deletion>,
+}
+
+/// The replicas go with the queue, so its dead letters leave first. The queue asks again each second until it is gone.
+struct Deletion {
+    asked_at: Timestamp,
+    /// When a dead letter last left.
+    flowed_at: Timestamp,
+    /// Whether the catalog has yet to hear of the last asking.
+    is_asked: bool,
 }
 
 /// A relay's publish.
@@ -72,8 +80,7 @@ impl Leader {
             last_publish: 0,
             deferred: VecDeque::new(),
             promised: VecDeque::new(),
-            doomed_at: None,
-            wants_deletion: false,
+            deletion: None,
         }
     }
 
@@ -142,10 +149,8 @@ impl Leader {
         while let Some((_, to, event)) = self.promised.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
             services.context.outbox.tell(to, event);
         }
-        // The replicas go with the queue, so its dead letters leave first. It asks again each second until it is gone.
-        let has_waited = self.doomed_at.is_some_and(|at| at + LETTER_PATIENCE <= services.context.now);
-        if self.wants_deletion && (has_waited || !self.queue.may_have_letters_to_send()) {
-            self.wants_deletion = false;
+        let (now, has_letters) = (services.context.now, self.queue.may_have_letters_to_send());
+        if self.deletion.as_mut().is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now)) {
             let (vhost, name) = (def.vhost.clone(), def.name.clone());
             services.context.commands.push((None, Command::DeleteQueue { vhost, name, id: def.queue.id }));
         }
@@ -193,11 +198,21 @@ impl Leader {
             }
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::Delete => {
-                self.doomed_at.get_or_insert(context.now);
-                self.wants_deletion = true;
+                let first = Deletion { asked_at: context.now, flowed_at: context.now, is_asked: true };
+                self.deletion.get_or_insert(first).is_asked = true;
             }
         }
         Some(())
+    }
+}
+
+impl Deletion {
+    fn is_due(&mut self, has_letters: bool, has_sent: bool, now: Timestamp) -> bool {
+        if has_sent {
+            self.flowed_at = now;
+        }
+        let has_waited = (self.flowed_at + STALL_PATIENCE).min(self.asked_at + FLOW_PATIENCE) <= now;
+        (has_waited || !has_letters) && std::mem::take(&mut self.is_asked)
     }
 }
 

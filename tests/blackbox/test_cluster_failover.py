@@ -173,6 +173,17 @@ def test_node_that_holds_the_only_whole_replica_is_not_forgotten(cluster):
     assert texts(read_all(c.channel(), "q")) == list("0123456789")
 
 
+def test_only_whole_replica_is_not_given_up(cluster):
+    a, b, c = cluster.nodes
+    channel = a.channel().confirm_select()
+    channel.declare_queue("q", ALONE)
+    store(channel, "q", range(10))
+    kill(cluster, a)
+    assert c.ctl("add_member", "q", b.name).returncode == 0
+    assert "no other replica has caught up" in c.ctl("delete_member", "q", a.name).stderr
+    assert shown(c, "q", "members") == [a.name, b.name]
+
+
 def test_queue_of_two_replicas_outlives_the_wiping_of_one(cluster):
     a, b, _ = cluster.nodes
     channel = a.channel().confirm_select()

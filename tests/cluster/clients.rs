@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
+use lepus::cluster::queues::Manifest;
 use lepus::message::{
-    Client, ConnectionId, Delivery, Event, Message, Meta, Op, Outbox, Outcome, Reply, Seq, SeqMap, ShardId,
-    Subscription,
+    Client, ConnectionId, Delivery, Event, Message, Meta, Op, Outbox, Outcome, Reply, Seq, ShardId, Subscription,
 };
 
 use crate::node::QUEUE;
@@ -139,9 +139,9 @@ impl Audit {
     }
 
     /// Checks that a replica has every message that was delivered and never acknowledged.
-    pub fn check_backlog(&self, messages: &SeqMap<Meta>) {
+    pub fn check_backlog(&self, messages: &Manifest) {
         let owed = self.seqs.iter().filter(|(id, _)| !self.acked.contains(id));
-        owed.for_each(|(id, &seq)| assert!(messages.get(seq).is_some(), "{id:?} is gone, and nobody acknowledged it"));
+        owed.for_each(|(id, &seq)| assert!(messages.contains(seq), "{id:?} is gone, and nobody acknowledged it"));
     }
 
     /// Call it once the queue is empty.

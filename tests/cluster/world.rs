@@ -240,8 +240,9 @@ impl World {
     }
 
     fn backlogs(&mut self) -> Vec<Vec<(Seq, Meta)>> {
-        let backlog =
-            |node: &mut Node| Some(node.process.as_mut()?.sites().contents(QUEUE.id)?.messages().iter().collect());
+        let backlog = |node: &mut Node| {
+            Some(node.process.as_mut()?.sites().contents(QUEUE.id)?.messages().iter_from(Seq(0)).collect())
+        };
         self.nodes.iter_mut().map(|node| backlog(node).unwrap_or_default()).collect()
     }
 

@@ -57,6 +57,8 @@ impl Checkpoints {
         around: &Surroundings<D>,
     ) {
         let store = around.store;
+        // First, or checkpoints that follow each other without a pause would each put it off again.
+        log.sweep(store);
         loop {
             if let Some((_, checkpoint)) = self.taken.take_if(|(ticket, _)| *ticket <= store.synced()) {
                 log.save(checkpoint, store);

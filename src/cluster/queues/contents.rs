@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::wire;
+use super::{Manifest, wire};
 use crate::message::{Meta, NodeId, QueueId, Returns, Seq, SeqMap};
 use crate::queue::Stored;
 use crate::runtime::disk::Disk;
@@ -73,10 +73,10 @@ pub struct Inventory {
 pub struct Contents {
     queue: QueueId,
     pub(super) summary: Summary,
-    messages: SeqMap<Meta>,
+    messages: Manifest,
     returns: SeqMap<Returns>,
     /// One place for each of the last sequence numbers.
-    young: VecDeque<Option<Bytes>>,
+    young: VecDeque<Option<(Bytes, Meta)>>,
     told_floor: Seq,
 }
 
@@ -89,16 +89,24 @@ impl Summary {
 
 impl Contents {
     pub(super) fn new(queue: QueueId, summary: Summary, Recovered { messages, returns }: Recovered) -> Self {
-        Self { queue, summary, messages, returns, young: VecDeque::new(), told_floor: Seq(0) }
+        Self {
+            queue,
+            summary,
+            messages: messages.iter().collect(),
+            returns,
+            young: VecDeque::new(),
+            told_floor: Seq(0),
+        }
     }
 
-    pub fn messages(&self) -> &SeqMap<Meta> {
+    pub fn messages(&self) -> &Manifest {
         &self.messages
     }
 
     /// What a new leader starts from, and its first sequence number.
     pub fn to_stored(&self) -> (Stored, Seq) {
-        let (messages, returns, next_seq) = (self.messages.clone(), self.returns.clone(), self.summary.next_seq);
+        let (mut messages, returns, next_seq) = (SeqMap::default(), self.returns.clone(), self.summary.next_seq);
+        self.messages.iter_from(Seq(0)).for_each(|(seq, meta)| _ = messages.insert(seq, meta));
         (Stored { messages, returns, maybe_delivered_below: next_seq }, next_seq)
     }
 
@@ -113,7 +121,7 @@ impl Contents {
     #[inline]
     pub fn read<D: Disk, R>(&self, store: &Store<D>, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
         match self.young_index(seq).and_then(|index| self.young[index].as_ref()) {
-            Some(message) => Some(look(message)),
+            Some((message, _)) => Some(look(message)),
             None => store.read(self.queue, seq, look),
         }
     }
@@ -126,8 +134,8 @@ impl Contents {
                     let kept = (!payload.is_empty()).then_some(meta);
                     if kept.is_some() {
                         let seq = self.summary.next_seq;
-                        let is_new = seq >= self.told_floor && self.messages.insert(seq, meta).is_none();
-                        self.young.push_back(is_new.then(|| entry.slice_ref(payload)));
+                        let is_new = seq >= self.told_floor && self.messages.insert(seq, meta);
+                        self.young.push_back(is_new.then(|| (entry.slice_ref(payload), meta)));
                         self.summary.next_seq = seq.next();
                     }
                     tell(Arrival::Publish { node, number, kept, accepted });
@@ -146,7 +154,7 @@ impl Contents {
         let first = self.summary.next_seq.0 - self.young.len() as u64;
         let count = end.0.min(self.summary.next_seq.0).saturating_sub(first) as usize;
         for (seq, message) in (first..).map(Seq).zip(self.young.drain(..count)) {
-            let (Some(message), Some(meta)) = (message, self.messages.get(seq)) else { continue };
+            let Some((message, meta)) = message else { continue };
             store.append(&message, meta, &[Target { queue: self.queue, seq, durable: true }]);
             self.returns.get(seq).into_iter().for_each(|returns| store.set_returns(self.queue, seq, returns));
         }
@@ -155,7 +163,7 @@ impl Contents {
 
     /// No message before this is live.
     pub(super) fn floor(&self) -> Seq {
-        self.applied_from(Seq(0)).next().map_or(self.summary.next_seq, |(seq, _)| seq)
+        self.messages.next_from(Seq(0)).map_or(self.summary.next_seq, |seq| seq.min(self.summary.next_seq))
     }
 
     /// Drops the messages before a leader's floor, ahead of the entries that say so. They are never taken in again.
@@ -165,7 +173,7 @@ impl Contents {
     }
 
     pub(super) fn add_copy<D: Disk>(&mut self, seq: Seq, meta: Meta, message: &[u8], store: &Store<D>) {
-        if seq >= self.told_floor && self.messages.insert(seq, meta).is_none() {
+        if seq >= self.told_floor && self.messages.insert(seq, meta) {
             store.append(message, meta, &[Target { queue: self.queue, seq, durable: true }]);
         }
     }
@@ -193,7 +201,7 @@ impl Contents {
             .cloned()
             .flatten()
             .map(Seq)
-            .find(|&seq| seq >= self.told_floor && self.messages.get(seq).is_none())
+            .find(|&seq| seq >= self.told_floor && !self.messages.contains(seq))
     }
 
     /// Makes the store hold just what the inventory lists. None of that may be missing.
@@ -208,10 +216,7 @@ impl Contents {
     }
 
     pub(super) fn remove_all<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
-        loop {
-            let Some((seq, _)) = self.messages.iter_from(seqs.start).next().filter(|&(seq, _)| seq < seqs.end) else {
-                return;
-            };
+        while let Some(seq) = self.messages.next_from(seqs.start).filter(|&seq| seq < seqs.end) {
             self.remove(seq, store);
         }
     }
@@ -228,7 +233,7 @@ impl Contents {
     }
 
     fn set_returns<D: Disk>(&mut self, seq: Seq, returns: Returns, store: &Store<D>) {
-        if self.messages.get(seq).is_some() && self.returns.insert(seq, returns) != Some(returns) {
+        if self.messages.contains(seq) && self.returns.insert(seq, returns) != Some(returns) {
             store.set_returns(self.queue, seq, returns);
         }
     }

@@ -30,7 +30,9 @@ pub fn next_step(raft: &Raft<RaftLog>, applied: &Summary, wanted: &[NodeId], net
     if let Some(node) = wanted.iter().find(|node| !voters.contains(&node.0) && !learners.contains(&node.0)) {
         return Some(Step::Change(ConfChangeType::AddLearnerNode, node.0));
     }
-    if let Some(&id) = learners.iter().find(|&&id| is_caught_up(raft, id, network)) {
+    // A promotion that cannot be committed would keep the survivor of two voters from ever going on alone.
+    let has_majority = voters.iter().filter(|&&id| network.reaches(NodeId(id))).count() > voters.len() / 2;
+    if let Some(&id) = learners.iter().find(|&&id| has_majority && is_caught_up(raft, id, network)) {
         return Some(Step::Change(ConfChangeType::AddNode, id));
     }
     // A voter that works stays until its successors can take over, and none goes if the rest could not carry on.

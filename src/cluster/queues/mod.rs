@@ -7,6 +7,7 @@ mod checkpoints;
 mod contents;
 mod ghost;
 mod joins;
+mod manifest;
 mod membership;
 mod network;
 mod pulse;
@@ -20,6 +21,7 @@ pub mod wire;
 
 pub use contents::{Arrival, Change, Contents};
 pub use joins::{Join, Joins, Reception};
+pub use manifest::Manifest;
 pub use network::Network;
 pub use raft_log::{Loader, log_id, owner_of};
 pub use relay::{Outlets, Relay, Unconfirmed};

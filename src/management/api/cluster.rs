@@ -1,24 +1,33 @@
 //! Changes to a cluster: its members, and the replicas and leaders of its quorum queues.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use crate::catalog::{Command, Membership, Outcome, Pattern, QueueDef};
+use crate::catalog::{Command, Membership, Outcome, Pattern, Placement, QueueDef};
 use crate::config::NodeName;
 use crate::management::call::{self, Call, Reply};
 use crate::management::commands::one_of;
 use crate::management::json::Object;
 use crate::management::{Caller, Error, Result};
-use crate::message::Name;
+use crate::message::{Name, NodeId};
 
 /// A stop drops the requests that are under way, so the answer gets a head start.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
+const NO_SUCCESSOR: &str = "no other replica has caught up yet: keep this one's node running, and ask again";
 const STILL_NEEDED: &str =
     "the replica is to go, but is needed until the others have caught up: keep its node running, and ask again";
+
+/// What became of the request to add or remove one queue's replica.
+struct Change<'a> {
+    queue: &'a QueueDef,
+    size: usize,
+    failure: Option<String>,
+}
 
 /// Answers 202 if the node is about to erase itself and start again, and 204 if it is a member as it is.
 pub async fn join(call: Call) -> Reply {
@@ -56,16 +65,17 @@ pub async fn forget(call: Call) -> Reply {
 pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
     let name = node_name(call.fields()?.required_text("node")?)?;
-    let outcome = call.run(replica_command(queue, &name, is_wanted)).await.map_err(Error::blaming_body)?;
-    let Some(node) = call.catalog.roster().and_then(|roster| roster.id(&name)).filter(|_| !is_wanted) else {
+    if is_wanted {
+        call.run(replica_command(queue, &name, true)).await.map_err(Error::blaming_body)?;
         return call::no_content();
-    };
-    if matches!(outcome, Outcome::Absent) && !call.nodes.is_voter(node, queue) {
+    }
+    let node = find_node(&call, &name).map_err(Error::blaming_body)?;
+    if matches!(queue.placement, Placement::Replicas { .. }) && !is_on(&call, node, queue) {
         return Err(Error::bad_request(format!("node '{name}' has no replica of queue '{}'", queue.name)));
     }
-    match call.await_departure(node, vec![queue]).await[..] {
-        [] => call::no_content(),
-        _ => Err(Error::bad_request(STILL_NEEDED)),
+    match remove_replicas(&call, (node, &name), vec![queue]).await?.pop().and_then(|change| change.failure) {
+        Some(why) => Err(Error::bad_request(why)),
+        None => call::no_content(),
     }
 }
 
@@ -77,11 +87,22 @@ pub async fn grow(call: Call) -> Reply {
         other => return Err(one_of("strategy", "all or even", other)),
     };
     let matches = chooser(&fields)?;
-    resize(&call, true, |queue| matches(queue) && (!only_even || queue.placement.nodes().len().is_multiple_of(2))).await
+    let name = node_name(call.part("node"))?;
+    let (node, mut changes) = (find_node(&call, &name)?, Vec::new());
+    for queue in call.replicated_queues() {
+        let replicas = queue.placement.nodes();
+        if matches(queue) && !replicas.contains(&node) && (!only_even || replicas.len().is_multiple_of(2)) {
+            changes.push(change_replica(&call, queue, &name, true).await?);
+        }
+    }
+    list(changes)
 }
 
 pub async fn shrink(call: Call) -> Reply {
-    resize(&call, false, |_| true).await
+    let name = node_name(call.part("node"))?;
+    let node = find_node(&call, &name)?;
+    let queues = call.replicated_queues().into_iter().map(Arc::as_ref).filter(|queue| is_on(&call, node, queue));
+    list(remove_replicas(&call, (node, &name), queues.collect()).await?)
 }
 
 pub async fn rebalance(call: Call) -> Reply {
@@ -90,32 +111,57 @@ pub async fn rebalance(call: Call) -> Reply {
     call::no_content()
 }
 
-/// Adds or removes the replicas on the node in the path, and lists what became of each queue.
-async fn resize(call: &Call, is_wanted: bool, is_chosen: impl Fn(&QueueDef) -> bool) -> Reply {
-    let roster = call.catalog.roster().ok_or_else(|| Error::bad_request("this node is not part of a cluster"))?;
-    let name = node_name(call.part("node"))?;
-    let (node, mut results) = (roster.find(&name)?, Vec::new());
-    for queue in call.replicated_queues().into_iter().filter(|queue| is_chosen(queue)) {
-        let replicas = queue.placement.nodes();
-        if replicas.contains(&node) == is_wanted {
-            let is_leaving = !is_wanted && call.nodes.is_voter(node, queue);
-            results.extend(is_leaving.then_some((&**queue, replicas.len(), None)));
-            continue;
-        }
-        results.push(match call.run(replica_command(queue, &name, is_wanted)).await {
-            Ok(_) => (queue, if is_wanted { replicas.len() + 1 } else { replicas.len() - 1 }, None),
-            // Without a majority, each of the rest would take as long to fail.
-            Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => return Err(error),
-            Err(error) => (queue, replicas.len(), Some(error.reason)),
+/// The catalog must always name a replica that has the messages, since a queue is deleted with the last that it names.
+async fn remove_replicas<'a>(
+    call: &Call,
+    (node, name): (NodeId, &Name),
+    queues: Vec<&'a QueueDef>,
+) -> Result<Vec<Change<'a>>> {
+    let ids = |queues: Vec<&QueueDef>| queues.iter().map(|queue| queue.queue.id).collect::<HashSet<_>>();
+    let shared = queues.iter().copied().filter(|queue| queue.placement.nodes().len() > 1);
+    let (unready, mut changes) = (ids(call.await_successors(node, shared.collect()).await), Vec::new());
+    for queue in queues {
+        changes.push(match unready.contains(&queue.queue.id) {
+            true => Change { queue, size: queue.placement.nodes().len(), failure: Some(NO_SUCCESSOR.into()) },
+            false => change_replica(call, queue, name, false).await?,
         });
     }
-    let leaving = results.iter().filter(|(.., failure)| !is_wanted && failure.is_none()).map(|&(queue, ..)| queue);
-    let stuck: HashSet<_> = call.await_departure(node, leaving.collect()).await.iter().map(|it| it.queue).collect();
-    let describe = |(queue, size, failure): (&QueueDef, usize, Option<String>)| {
-        let result = failure.unwrap_or_else(|| if stuck.contains(&queue.queue) { STILL_NEEDED } else { "ok" }.into());
+    let leaving = changes.iter().filter(|change| change.failure.is_none()).map(|change| change.queue);
+    let stuck = ids(call.await_departure(node, leaving.collect()).await);
+    for change in changes.iter_mut().filter(|change| stuck.contains(&change.queue.queue.id)) {
+        change.failure = Some(STILL_NEEDED.into());
+    }
+    Ok(changes)
+}
+
+async fn change_replica<'a>(call: &Call, queue: &'a QueueDef, node: &Name, is_wanted: bool) -> Result<Change<'a>> {
+    let size = queue.placement.nodes().len();
+    match call.run(replica_command(queue, node, is_wanted)).await {
+        Ok(Outcome::Created) => Ok(Change { queue, size: size + 1, failure: None }),
+        Ok(Outcome::Deleted) => Ok(Change { queue, size: size.saturating_sub(1), failure: None }),
+        Ok(_) => Ok(Change { queue, size, failure: None }),
+        // Without a majority, each of the rest would take as long to fail.
+        Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(error),
+        Err(error) => Ok(Change { queue, size, failure: Some(error.reason) }),
+    }
+}
+
+fn list(changes: Vec<Change>) -> Reply {
+    let describe = |Change { queue, size, failure }| {
+        let result = failure.unwrap_or_else(|| "ok".into());
         json!({ "vhost": queue.vhost, "name": queue.name, "size": size, "result": result })
     };
-    call::json(Value::from_iter(results.into_iter().map(describe)))
+    call::json(Value::from_iter(changes.into_iter().map(describe)))
+}
+
+/// Whether a node has a replica, or one that is on its way in or out.
+fn is_on(call: &Call, node: NodeId, queue: &QueueDef) -> bool {
+    queue.placement.nodes().contains(&node) || call.nodes.is_voter(node, queue)
+}
+
+fn find_node(call: &Call, name: &str) -> Result<NodeId> {
+    let roster = call.catalog.roster().ok_or_else(|| Error::bad_request("this node is not part of a cluster"))?;
+    Ok(roster.find(name)?)
 }
 
 fn chooser(fields: &Object) -> Result<impl Fn(&QueueDef) -> bool + use<>> {

@@ -30,7 +30,7 @@ const OVERHEAD_BYTES: usize = 4 * BLOCK_BYTES + 2 * HEADER_BYTES;
 /// for the blocks of those to come.
 const SMALL_COMMIT_BYTES: usize = 16 << 10;
 const SMALL_COMMIT_RUN: u32 = 16;
-const WARMING_BYTES: usize = 256 << 10;
+const WARMING_BYTES: usize = (1 << 20) - SMALL_COMMIT_BYTES;
 
 /// The segment that commits go to.
 pub struct Head {
