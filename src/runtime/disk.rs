@@ -147,6 +147,7 @@ impl Disk for DirectDisk {
     }
 
     async fn write_blocks(&self, file: &DirectFile, offset: u64, blocks: &Blocks) -> io::Result<usize> {
+        super::task::hurry();
         match blocks.closed().filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES) {
             Some(buffer) => file.0.write_rc_at(buffer, offset).await.map_err(with_errno),
             None => self.write_synced(file, offset, blocks).await,

@@ -29,6 +29,7 @@ thread_local! {
     static MAIN_TASK: RefCell<Option<(RawFd, Waker)>> = const { RefCell::new(None) };
     /// Whether the main task's doorbell has rung since it last ran.
     static HAS_RUNG: Cell<bool> = const { Cell::new(false) };
+    static IS_HURRIED: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Doorbell(OwnedFd);
@@ -93,6 +94,11 @@ pub fn spawn(task: impl Future<Output = ()> + 'static) -> io::Result<()> {
     Ok(())
 }
 
+/// Has the next task give way before it does anything. The ring submits nothing until all have, and the disk would idle.
+pub(super) fn hurry() {
+    IS_HURRIED.set(true);
+}
+
 /// Lets the ring be served whenever `task` has worked for a [`SLICE`].
 fn in_slices<T>(task: impl Future<Output = T>) -> io::Result<impl Future<Output = T>> {
     let always_writable = new_eventfd()?;
@@ -100,6 +106,9 @@ fn in_slices<T>(task: impl Future<Output = T>) -> io::Result<impl Future<Output 
         let ring = PollableFd::new(always_writable).expect("a task runs on an executor");
         let (mut task, mut round_trip, mut worked) = (pin!(task), PollState::new(), Duration::ZERO);
         poll_fn(|context| {
+            if IS_HURRIED.take() {
+                worked = SLICE;
+            }
             if worked >= SLICE {
                 _ = ready!(ring.poll_writable(context, &mut round_trip));
                 worked = Duration::ZERO;
