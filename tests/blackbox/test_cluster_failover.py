@@ -1,4 +1,4 @@
-"""What a queue was in the middle of when a node went away: timers, dead letters, transactions and changes of members."""
+"""What a queue was doing when a node went away: timers, dead letters, transactions and changes of members."""
 
 import shutil
 
