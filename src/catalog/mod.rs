@@ -55,6 +55,8 @@ pub use vhost::Vhost;
 use crate::amqp::{Error, ReplyCode};
 use crate::message::{BootEpoch, ConnectionId, LogId, Name, QueueId, QueueKind, QueueRef};
 
+/// The global parameter that names the cluster.
+pub const CLUSTER_NAME: &str = "cluster_name";
 /// The longest name or binding key: what a short string of AMQP holds.
 pub const MAX_NAME_BYTES: usize = 255;
 
@@ -168,6 +170,10 @@ impl Catalog {
     /// A global parameter, as JSON text.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name).map(Arc::as_ref)
+    }
+
+    pub fn cluster_name(&self) -> Option<String> {
+        serde_json::from_str(self.parameter(CLUSTER_NAME)?).ok()
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = (&Name, &str)> {

@@ -21,10 +21,14 @@ pub struct Args {
     /// The main file; conf.d/*.conf beside it and the RABBITMQ_* variables apply too
     #[arg(env = "LEPUS_CONFIG")]
     file: PathBuf,
+
+    /// As for serve; a file that lists the members of a cluster needs it
+    #[arg(long, env = "LEPUS_CLUSTER_SECRET_FILE", value_name = "FILE")]
+    cluster_secret_file: Option<PathBuf>,
 }
 
-pub fn run(args: Args) -> ExitCode {
-    let overrides = Overrides { config_file: Some(args.file), ..Overrides::default() };
+pub fn run(Args { file, cluster_secret_file }: Args) -> ExitCode {
+    let overrides = Overrides { config_file: Some(file), cluster_secret_file, ..Overrides::default() };
     let (config, warnings) = match Config::load(overrides, std::env::vars_os()) {
         Ok(loaded) => loaded,
         Err(error) => {

@@ -50,7 +50,7 @@ impl Handshake {
         if let Self::Header = self {
             let Some((header, rest)) = input.split_first_chunk() else { return Ok(None) };
             *input = rest;
-            greet(header, peer, out, &context.frontage)?;
+            greet(header, peer, out, context)?;
             *self = Self::StartOk;
         }
         while let Some(frame) = take_frame(input, HANDSHAKE_FRAME_MAX)? {
@@ -117,7 +117,12 @@ impl Handshake {
     }
 }
 
-fn greet(header: &[u8; 8], peer: &Peer, out: &mut Output, frontage: &Frontage) -> Result<(), Rebuff> {
+fn greet(
+    header: &[u8; 8],
+    peer: &Peer,
+    out: &mut Output,
+    Context { frontage, catalog, .. }: &Context,
+) -> Result<(), Rebuff> {
     // Older py-amqp and Qpid clients name 0-9-1 by its predecessor's header.
     if header != PROTOCOL_HEADER && header != b"AMQP\x01\x01\x00\x09" {
         out.raw(PROTOCOL_HEADER);
@@ -125,10 +130,15 @@ fn greet(header: &[u8; 8], peer: &Peer, out: &mut Output, frontage: &Frontage) -
         return Err(Rebuff::Silent(Error::new(ReplyCode::FrameError, text)));
     }
     let mechanisms = offered(&frontage.auth, peer).map(Mechanism::name).collect::<Vec<_>>().join(" ");
+    let renamed = catalog.cluster_name().map(|name| {
+        let mut properties = frontage.server_properties.view().to_table();
+        properties.insert("cluster_name", name.as_str().into());
+        properties.encoded()
+    });
     let start = Method::ConnectionStart {
         version_major: 0,
         version_minor: 9,
-        server_properties: frontage.server_properties.view(),
+        server_properties: renamed.as_ref().unwrap_or(&frontage.server_properties).view(),
         mechanisms: mechanisms.as_bytes(),
         locales: b"en_US",
     };

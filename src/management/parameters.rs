@@ -2,10 +2,10 @@
 
 use serde_json::{Map, Value, json};
 
+pub use crate::catalog::CLUSTER_NAME;
 use crate::catalog::{Catalog, Command};
 use crate::config::Config;
 
-pub const CLUSTER_NAME: &str = "cluster_name";
 pub const CLUSTER_TAGS: &str = "cluster_tags";
 /// A digest of the definitions that were last imported at a start.
 pub const IMPORTED_DIGEST: &str = "imported_definition_hash_value";
@@ -29,10 +29,7 @@ pub fn set(name: &str, value: &Value) -> Command {
 }
 
 pub fn cluster_name(catalog: &Catalog, config: &Config) -> String {
-    match get(catalog, CLUSTER_NAME) {
-        Some(Value::String(name)) => name,
-        _ => config.cluster_name.clone(),
-    }
+    catalog.cluster_name().unwrap_or_else(|| config.cluster_name.clone())
 }
 
 pub fn cluster_tags(catalog: &Catalog) -> Value {

@@ -93,6 +93,20 @@ def test_lead_goes_to_the_node_with_the_fewest_and_among_equals_to_the_clients(c
     assert led_by("four") == led_by("five") == led_by("six", {"x-queue-leader-locator": "client-local"}) == b.name
 
 
+def test_all_nodes_call_the_cluster_by_one_name_and_tell_clients(cluster):
+    a, b, _ = cluster.nodes
+    eventually(lambda: len({node.api.get("cluster-name")["name"] for node in cluster.nodes}), 1)
+    ctl(a, "set_cluster_name", "shop")
+    eventually(lambda: b.dial().start().server_properties["cluster_name"], "shop")
+
+
+def test_configuration_of_a_cluster_is_checked_with_its_secret(tmp_path):
+    (file := tmp_path / "rabbitmq.conf").write_text("cluster_formation.classic_config.nodes.1 = a@localhost\n")
+    (secret := tmp_path / "secret").write_text("a secret of some length\n")
+    assert "--cluster-secret-file" in lepus("check-config", file).stderr
+    assert lepus("check-config", file, "--cluster-secret-file", secret).returncode == 0
+
+
 def test_lost_nodes_and_majorities_are_shown(cluster):
     a, b, c = cluster.nodes
     declare_led_by_each(cluster, "q")

@@ -151,8 +151,10 @@ async fn send_local(data_dir: &Path, request: Request) -> Result<Response> {
         io::ErrorKind::PermissionDenied => {
             Status::NotAllowed.because(format!("only the broker's own user may open {socket}; run as it, or use --url"))
         }
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Status::Unavailable
-            .because(format!("no broker answers at {socket}. Start one, or say where it is with --data-dir or --url")),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Status::Unavailable.because(format!(
+            "no broker answers at {socket}. Start one, or say where it is with --data-dir or --url. \
+                 One that is still starting, or waits for its cluster, says so in its log"
+        )),
         _ => Status::Unavailable.because(format!("cannot open {socket}: {error}")),
     })?;
     exchange(stream, request).await

@@ -41,8 +41,10 @@ pub enum Verb {
     Plugins(PluginVerb),
     #[command(hide = true, aliases = ERLANG_VERBS)]
     Eval(Unread),
-    #[command(hide = true, aliases = ["start_app", "reset", "force_reset", "force_boot"])]
+    #[command(hide = true, aliases = ["start_app", "reset", "force_reset"])]
     StopApp(Unread),
+    #[command(hide = true)]
+    ForceBoot(Unread),
 }
 
 #[derive(clap::Args)]
@@ -94,6 +96,8 @@ impl Verb {
                 "Lepus has no Erlang runtime that outlives the broker. \
                  Use stop and `lepus serve`; to reset it, remove its data directory in between",
             )),
+            Verb::ForceBoot(_) => Err(Status::Usage
+                .because("a member serves only with a majority, and that cannot be forced: start the other nodes")),
             Verb::Plugins(PluginVerb::List { pattern, minimal, .. }) => {
                 ctl.banner("Listing plugins: Lepus has none, but has the work of these built in");
                 let matches = |name: &&str| pattern.as_ref().is_none_or(|regex| regex.is_match(*name).unwrap_or(false));

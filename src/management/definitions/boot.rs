@@ -9,9 +9,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 use super::Import;
-use crate::catalog::{Catalog, Command, Entry, Password};
+use crate::catalog::{CLUSTER_NAME, Catalog, Command, Entry, Password};
 use crate::config::{Config, Definitions, Seed};
-use crate::management::parameters::{self, CLUSTER_NAME, CLUSTER_TAGS, IMPORTED_DIGEST};
+use crate::management::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
 
 /// One command, so that a crash or a faulty entry leaves nothing half done.
 pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow::Result<Command> {
@@ -22,7 +22,9 @@ pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow:
     };
     let mut set =
         |name: &str, value| entries.push(Entry { label: name.into(), command: parameters::set(name, &value) });
-    if config.cluster_name != config.node_name {
+    // Otherwise each member would call the cluster by its own name.
+    let is_nameless_cluster = catalog.roster().is_some() && catalog.cluster_name().is_none();
+    if config.cluster_name != config.node_name || is_nameless_cluster {
         set(CLUSTER_NAME, config.cluster_name.as_str().into());
     }
     if !config.cluster_tags.is_empty() {
