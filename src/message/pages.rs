@@ -1,12 +1,14 @@
-//! Numbered pages in order, each for 64 neighbouring sequence numbers. The newest are found by a subtraction, since
-//! nearly all that happens in a queue happens there. The rest are in a tree, so a straggler costs only itself.
+//! Numbered pages in order, each for 64 neighbouring sequence numbers. The newest, and as many before them as lie close
+//! together, are found by a subtraction. The rest are in a tree, so a straggler costs only itself.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Seq;
 
-/// The most pages that the window spans, blank ones included. A test's few numbers must reach past it too.
-const WINDOW_PAGES: u64 = if cfg!(test) { 3 } else { 128 };
+/// The window may always span this many pages. A test's few numbers must reach past it too.
+const MIN_SPAN: u64 = if cfg!(test) { 3 } else { 128 };
+/// It may span more while one in this many is not blank.
+const SPARSENESS: u64 = if cfg!(test) { 2 } else { 4 };
 /// A window that has emptied keeps no more room than this.
 const IDLE_PAGES: usize = 4;
 
@@ -22,6 +24,8 @@ pub(super) struct Pages<P> {
     /// The pages from `start` on. The first is never blank.
     window: VecDeque<P>,
     start: u64,
+    /// How many pages of the window are not blank.
+    filled_count: u64,
 }
 
 impl<P: Page> Pages<P> {
@@ -41,17 +45,21 @@ impl<P: Page> Pages<P> {
     #[inline(always)]
     pub fn get_or_insert(&mut self, number: u64) -> &mut P {
         let place = self.place(number);
-        if place < self.window.len() { &mut self.window[place] } else { self.insert(number) }
+        if self.window.get(place).is_some_and(|page| !page.is_blank()) {
+            &mut self.window[place]
+        } else {
+            self.insert(number)
+        }
     }
 
     pub fn remove(&mut self, number: u64) {
         match self.window.get_mut(self.place(number)) {
-            Some(page) => *page = P::default(),
+            Some(page) => (*page, self.filled_count) = (P::default(), self.filled_count - 1),
             None => drop(self.older.remove(&number)),
         }
-        self.trim();
-        if self.window.is_empty() {
-            self.window.shrink_to(IDLE_PAGES);
+        self.narrow_to(self.end());
+        if self.window.capacity() > 4 * self.window.len() {
+            self.window.shrink_to(IDLE_PAGES.max(2 * self.window.len()));
         }
     }
 
@@ -78,15 +86,11 @@ impl<P: Page> Pages<P> {
 
     #[inline(never)]
     fn insert(&mut self, number: u64) -> &mut P {
-        let is_far_behind = !self.window.is_empty() && number + WINDOW_PAGES < self.start + self.window.len() as u64;
+        let is_far_behind = !self.window.is_empty() && number + MIN_SPAN < self.start;
         if is_far_behind || self.older.last_key_value().is_some_and(|(&last, _)| number <= last) {
             return self.older.entry(number).or_default();
         }
-        while let Some(page) = self.window.pop_front_if(|_| self.start + WINDOW_PAGES <= number) {
-            self.older.insert(self.start, page);
-            self.start += 1;
-            self.trim();
-        }
+        self.narrow_to(number + 1);
         if self.window.is_empty() {
             self.start = number;
         }
@@ -94,13 +98,27 @@ impl<P: Page> Pages<P> {
         self.start = self.start.min(number);
         let place = self.place(number);
         self.window.resize_with(self.window.len().max(place + 1), P::default);
+        self.filled_count += 1;
         &mut self.window[place]
     }
 
-    fn trim(&mut self) {
-        while self.window.pop_front_if(|page| page.is_blank()).is_some() {
+    /// Takes pages off the front until the first is not blank, and the window may reach as far as `end`.
+    fn narrow_to(&mut self, end: u64) {
+        while self.window.front().is_some_and(|page| page.is_blank() || self.start + self.max_span() < end) {
+            if let Some(page) = self.window.pop_front().filter(|page| !page.is_blank()) {
+                self.older.insert(self.start, page);
+                self.filled_count -= 1;
+            }
             self.start += 1;
         }
+    }
+
+    fn end(&self) -> u64 {
+        self.start + self.window.len() as u64
+    }
+
+    fn max_span(&self) -> u64 {
+        MIN_SPAN.max(SPARSENESS * self.filled_count)
     }
 }
 
