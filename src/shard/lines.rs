@@ -167,7 +167,7 @@ impl Lines {
         if self.staging.is_over_budget() {
             self.review_at.get_or_insert(context.now + REVIEW_INTERVAL);
         }
-        self.readable.extend(self.postponed.extract_if(.., |&mut serial| self.staging.admits(serial)));
+        self.readable.extend(self.postponed.extract_if(.., |&mut serial| self.staging.readmit(serial, context.now)));
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.

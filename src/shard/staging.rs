@@ -66,6 +66,15 @@ impl Staging {
             || self.by_size.last().is_some_and(|&(_, leader)| leader == serial)
     }
 
+    /// Admits a connection that was kept waiting, if it can. That wait was no stall of its own, so its time starts again.
+    pub fn readmit(&mut self, serial: u64, now: Timestamp) -> bool {
+        let is_admitted = self.admits(serial);
+        if let Some(holding) = self.by_serial.get_mut(&serial).filter(|_| is_admitted) {
+            holding.milestone.0 = now;
+        }
+        is_admitted
+    }
+
     /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
     pub fn hoarders(&self, now: Timestamp) -> Vec<u64> {
         let large = self.by_size.range((self.share_bytes(), 0)..).map(|&(_, serial)| serial);
@@ -82,6 +91,17 @@ impl Staging {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn time_spent_waiting_for_room_is_no_stall() {
+        let mut staging = Staging::new(0);
+        staging.set(1, 40 << 20, Timestamp(0));
+        staging.set(2, 41 << 20, Timestamp(0));
+        assert!(!staging.readmit(1, Timestamp(5000)));
+        assert!(staging.readmit(2, Timestamp(5000)));
+        assert_eq!(staging.hoarders(Timestamp(5999)), [1]);
+        assert_eq!(staging.hoarders(Timestamp(6000)), [1, 2]);
+    }
 
     #[test]
     fn over_budget_only_the_leader_and_the_small_are_read() {

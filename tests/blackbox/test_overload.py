@@ -137,8 +137,12 @@ def test_many_large_messages_sent_at_once_all_arrive(broker):
     channels[0].declare_queue("q")
     for channel in channels:
         channel.patience = 90  # Each may have to wait for all the others.
+    # Built beforehand: a sender that waits a second for the others to build theirs is rightly taken for stalled.
+    body = bytes(15 * MIB)
+    frames = [b"".join(channel.publish_frames("", "q", body, delivery_mode=PERSISTENT)) for channel in channels]
     with ThreadPoolExecutor(len(channels)) as pool:
-        list(pool.map(lambda channel: store(channel, "q", [bytes(15 * MIB)]), channels))
+        list(pool.map(lambda channel, data: channel.connection.send(data), channels, frames))
+    assert all(channel.outcomes() == [True] for channel in channels)
     assert channels[0].ready("q") == len(channels)
     assert_unharmed(broker, LARGE_MESSAGES_BOUND_BYTES)
 
