@@ -47,6 +47,11 @@ pub enum Membership {
 }
 
 impl QueueDef {
+    /// Deletes this queue, and not a later one of its name.
+    pub fn deletion(&self) -> Command {
+        Command::DeleteQueue { vhost: self.vhost.clone(), name: self.name.clone(), id: self.queue.id }
+    }
+
     /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
     /// is gone, so there had better be a majority.
     pub fn prelude_to_deletion(&self) -> Option<Command> {

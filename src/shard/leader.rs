@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::resident::{Services, hand_over, needed_body};
-use crate::catalog::{Command, QueueDef};
+use crate::catalog::QueueDef;
 use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
 use crate::message::{Client, Event, Meta, NodeId, Op, Overflow, Reply, Seq, Timestamp};
 use crate::queue::{Effect, Effects, Queue};
@@ -151,8 +151,7 @@ impl Leader {
         }
         let (now, has_letters) = (services.context.now, self.queue.may_have_letters_to_send());
         if self.deletion.as_mut().is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now)) {
-            let (vhost, name) = (def.vhost.clone(), def.name.clone());
-            services.context.commands.push((None, Command::DeleteQueue { vhost, name, id: def.queue.id }));
+            services.context.commands.push((None, def.deletion()));
         }
         self.queue.report(&def.meters, &services.context.totals);
         letter_count

@@ -7,7 +7,7 @@ use super::answers::Answers;
 use super::deadlines::Booking;
 use super::forwarder::Forwarder;
 use crate::amqp::Value;
-use crate::catalog::{Command, QueueDef};
+use crate::catalog::QueueDef;
 use crate::connection::Context;
 use crate::message::{Delivery, Event, Message, Meta, Outbox, Reply, Seq, Timestamp};
 use crate::queue::{Admission, Effect, Effects, Handover, Queue};
@@ -122,10 +122,7 @@ impl Resident {
             Effect::Record(seq, returns) => store.set_returns(id, seq, returns),
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::TellWhenSynced(to, event) => answers.tell_when_synced(to, event),
-            Effect::Delete => {
-                let (vhost, name) = (self.def.vhost.clone(), self.def.name.clone());
-                context.commands.push((None, Command::DeleteQueue { vhost, name, id }));
-            }
+            Effect::Delete => context.commands.push((None, self.def.deletion())),
         }
         Some(())
     }

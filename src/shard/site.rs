@@ -8,7 +8,7 @@ use super::deadlines::Booking;
 use super::group::Group;
 use super::leader::Offered;
 use super::resident::Services;
-use crate::catalog::{Command, QueueDef};
+use crate::catalog::QueueDef;
 use crate::cluster::queues::wire::{self, Ask, Note};
 use crate::cluster::queues::{Joins, Network, Outlets, Relay, Sessions, Surroundings};
 use crate::message::{Client, Message, NodeId, Op, Outbox, Timestamp};
@@ -69,13 +69,12 @@ impl Site {
     }
 
     pub fn advance<D: Disk>(&mut self, around: &mut Surroundings<D>, joins: &mut Joins, services: &mut Services<D>) {
-        let QueueDef { vhost, name, queue, meters, .. } = &*self.def;
+        let meters = &self.def.meters;
         let (outbox, now) = (&mut services.context.outbox, around.now);
         if let Some(relay) = &mut self.relay
             && relay.advance(&mut Outlets { network: around.network, outbox, joins, now })
         {
-            let delete = Command::DeleteQueue { vhost: vhost.clone(), name: name.clone(), id: queue.id };
-            services.context.commands.push((None, delete));
+            services.context.commands.push((None, self.def.deletion()));
         }
         if let Some(group) = &mut self.group {
             group.advance(&self.def, &mut self.sessions, around, services);
