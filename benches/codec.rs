@@ -41,13 +41,24 @@ fn read_all(mut input: &[u8]) {
     while let Some((frame, used)) = Frame::parse(input, FRAME_MAX).unwrap() {
         match frame.kind {
             FrameKind::Method => match Method::parse(frame.payload).unwrap() {
-                Method::BasicPublish { exchange, routing_key, .. } => _ = black_box((exchange, routing_key)),
+                Method::BasicPublish {
+                    exchange,
+                    routing_key,
+                    ..
+                } => _ = black_box((exchange, routing_key)),
                 Method::BasicAck { delivery_tag, .. } => _ = black_box(delivery_tag),
                 other => panic!("unexpected {other:?}"),
             },
             FrameKind::Header => {
-                let properties = Properties::parse(ContentHeader::parse(frame.payload).unwrap().properties).unwrap();
-                black_box((properties.delivery_mode, properties.priority, properties.expiration, properties.headers));
+                let properties =
+                    Properties::parse(ContentHeader::parse(frame.payload).unwrap().properties)
+                        .unwrap();
+                black_box((
+                    properties.delivery_mode,
+                    properties.priority,
+                    properties.expiration,
+                    properties.headers,
+                ));
             }
             FrameKind::Body | FrameKind::Heartbeat => _ = black_box(frame.payload),
         }
@@ -60,25 +71,40 @@ fn codec(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(BATCH));
     let (exchange, routing_key) = ("orders", &b"eu.created"[..]);
 
-    for (name, properties, body) in
-        [("tiny", bare_properties(), vec![0; 24]), ("task", full_properties(), vec![0; 1024])]
-    {
+    for (name, properties, body) in [
+        ("tiny", bare_properties(), vec![0; 24]),
+        ("task", full_properties(), vec![0; 1024]),
+    ] {
         let mut publishes = Vec::new();
         for _ in 0..BATCH {
-            Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false }.write(1, &mut publishes);
+            Method::BasicPublish {
+                exchange,
+                routing_key,
+                mandatory: false,
+                immediate: false,
+            }
+            .write(1, &mut publishes);
             write_content(1, &properties, &body, FRAME_MAX, &mut publishes);
         }
-        group
-            .bench_function(format!("read publish/{name}"), |bencher| bencher.iter(|| read_all(black_box(&publishes))));
+        group.bench_function(format!("read publish/{name}"), |bencher| {
+            bencher.iter(|| read_all(black_box(&publishes)))
+        });
 
         let mut out = Vec::new();
         group.bench_function(format!("write delivery/{name}"), |bencher| {
             bencher.iter(|| {
-                let (consumer_tag, exchange, routing_key) = black_box((&b"worker-1"[..], exchange, routing_key));
+                let (consumer_tag, exchange, routing_key) =
+                    black_box((&b"worker-1"[..], exchange, routing_key));
                 out.clear();
                 for delivery_tag in 1..=BATCH {
-                    Method::BasicDeliver { consumer_tag, delivery_tag, redelivered: false, exchange, routing_key }
-                        .write(1, &mut out);
+                    Method::BasicDeliver {
+                        consumer_tag,
+                        delivery_tag,
+                        redelivered: false,
+                        exchange,
+                        routing_key,
+                    }
+                    .write(1, &mut out);
                     write_content(1, &properties, &body, FRAME_MAX, &mut out);
                 }
                 black_box(&out);
@@ -87,8 +113,16 @@ fn codec(criterion: &mut Criterion) {
     }
 
     let mut acks = Vec::new();
-    (1..=BATCH).for_each(|delivery_tag| Method::BasicAck { delivery_tag, multiple: false }.write(1, &mut acks));
-    group.bench_function("read ack", |bencher| bencher.iter(|| read_all(black_box(&acks))));
+    (1..=BATCH).for_each(|delivery_tag| {
+        Method::BasicAck {
+            delivery_tag,
+            multiple: false,
+        }
+        .write(1, &mut acks)
+    });
+    group.bench_function("read ack", |bencher| {
+        bencher.iter(|| read_all(black_box(&acks)))
+    });
     group.finish();
 }
 

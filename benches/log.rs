@@ -27,7 +27,11 @@ fn directory() -> tempfile::TempDir {
 fn session(path: &Path, work: impl AsyncFnOnce(&Log)) -> (Duration, Duration) {
     let session = async {
         let started = Instant::now();
-        let (store, _) = Store::open(DirectDisk::open(path).unwrap(), Options::default(), |_| true).await.unwrap();
+        let (store, _) = Store::open(DirectDisk::open(path).unwrap(), Options::default(), |_| {
+            true
+        })
+        .await
+        .unwrap();
         let opened = Instant::now();
         let client = async {
             work(&store).await;
@@ -51,7 +55,15 @@ async fn until(store: &Log, mut holds: impl FnMut() -> bool) {
 }
 
 fn append(store: &Log, queue: u64, seq: u64, body: &[u8], durable: bool) {
-    store.append(body, Meta::new(body.len(), 0), &[Target { queue: QueueId(queue), seq: Seq(seq), durable }]);
+    store.append(
+        body,
+        Meta::new(body.len(), 0),
+        &[Target {
+            queue: QueueId(queue),
+            seq: Seq(seq),
+            durable,
+        }],
+    );
 }
 
 fn cached(criterion: &mut Criterion) {
@@ -80,9 +92,13 @@ async fn publish(store: &Log, count: u64, batch: u64, window: usize, acks: bool)
         (first..first + batch).for_each(|seq| append(store, 1, seq, &[7; 1024], true));
         unconfirmed.push_back((store.ticket(), first));
         while unconfirmed.len() >= window || first + batch >= count {
-            let Some((ticket, first)) = unconfirmed.pop_front() else { break };
+            let Some((ticket, first)) = unconfirmed.pop_front() else {
+                break;
+            };
             until(store, || store.synced() >= ticket).await;
-            (first..first + batch).filter(|_| acks).for_each(|seq| store.remove(QueueId(1), Seq(seq)));
+            (first..first + batch)
+                .filter(|_| acks)
+                .for_each(|seq| store.remove(QueueId(1), Seq(seq)));
         }
     }
 }
@@ -95,15 +111,25 @@ fn commits(criterion: &mut Criterion) {
         ("1,000 unconfirmed, kept", 100_000, BATCH, 10, false),
         ("one by one", 2000, 1, 1, false),
     ] {
-        let once = || session(directory().path(), async |store| publish(store, count, batch, window, acks).await).1;
+        let once = || {
+            session(directory().path(), async |store| {
+                publish(store, count, batch, window, acks).await
+            })
+            .1
+        };
         group.throughput(Throughput::Elements(count));
-        group.bench_function(name, |bencher| bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum()));
+        group.bench_function(name, |bencher| {
+            bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum())
+        });
     }
 }
 
 /// Reads the first `queue_count` queues to their ends, each as far as it can before the next has its turn.
 async fn read_cold(store: &Log, queue_count: u64, depth: u64) {
-    let (mut next, mut ready) = (vec![0; queue_count as usize], Vec::from_iter((0..queue_count).map(QueueId)));
+    let (mut next, mut ready) = (
+        vec![0; queue_count as usize],
+        Vec::from_iter((0..queue_count).map(QueueId)),
+    );
     while next.iter().any(|&seq| seq < depth) {
         until(store, || {
             store.take_loaded(&mut ready);
@@ -112,7 +138,11 @@ async fn read_cold(store: &Log, queue_count: u64, depth: u64) {
         .await;
         for queue in ready.drain(..) {
             let seq = &mut next[queue.0 as usize];
-            while *seq < depth && store.read(queue, Seq(*seq), |body| black_box(body[0])).is_some() {
+            while *seq < depth
+                && store
+                    .read(queue, Seq(*seq), |body| black_box(body[0]))
+                    .is_some()
+            {
                 *seq += 1;
             }
             store.prefetch(queue, (*seq..depth).map(Seq));
@@ -131,21 +161,39 @@ fn backlog(criterion: &mut Criterion) {
             session(temp.path(), async |store| {
                 for number in 0..depth * queue_count {
                     until(store, || !store.is_congested()).await;
-                    append(store, number % queue_count, number / queue_count, &[7; 256], true);
+                    append(
+                        store,
+                        number % queue_count,
+                        number / queue_count,
+                        &[7; 256],
+                        true,
+                    );
                 }
             });
             temp
         });
         group.throughput(Throughput::Elements(count));
         group.bench_function(format!("recover {queue_count} queues"), |bencher| {
-            bencher.iter_custom(|rounds| (0..rounds).map(|_| session(filled.path(), async |_| {}).0).sum());
+            bencher.iter_custom(|rounds| {
+                (0..rounds)
+                    .map(|_| session(filled.path(), async |_| {}).0)
+                    .sum()
+            });
         });
         for &read_count in read_counts {
-            let once = || session(filled.path(), async |store| read_cold(store, read_count, depth).await).1;
+            let once = || {
+                session(filled.path(), async |store| {
+                    read_cold(store, read_count, depth).await
+                })
+                .1
+            };
             group.throughput(Throughput::Elements(read_count * depth));
-            group.bench_function(format!("read {read_count} of {queue_count} queues"), |bencher| {
-                bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum());
-            });
+            group.bench_function(
+                format!("read {read_count} of {queue_count} queues"),
+                |bencher| {
+                    bencher.iter_custom(|rounds| (0..rounds).map(|_| once()).sum());
+                },
+            );
         }
     }
 }

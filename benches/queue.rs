@@ -3,10 +3,12 @@
 use std::hint::black_box;
 use std::time::{Duration, Instant};
 
-use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
+use criterion::{
+    BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
+};
 use lepus::message::{
-    Client, ConnectionId, DeadLetter, Meta, Op, Outcome, QueueKind, QueueSettings, Seq, ShardId, Subscription,
-    Timestamp,
+    Client, ConnectionId, DeadLetter, Meta, Op, Outcome, QueueKind, QueueSettings, Seq, ShardId,
+    Subscription, Timestamp,
 };
 use lepus::queue::{Effect, Effects, Queue, Stored};
 
@@ -16,7 +18,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const DEPTHS: [u64; 2] = [100_000, 1_000_000];
 const MAX_TTL_MS: u64 = 600_000;
 const START: Timestamp = Timestamp(1 << 40);
-const CLIENT: ConnectionId = ConnectionId { shard: ShardId(0), serial: 1 };
+const CLIENT: ConnectionId = ConnectionId {
+    shard: ShardId(0),
+    serial: 1,
+};
 
 /// Does what a shard would, with no store: acknowledges each delivery and confirms each dead letter.
 fn settle_all(queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
@@ -24,11 +29,24 @@ fn settle_all(queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
         while let Some(effect) = effects.pop_front() {
             match black_box(effect) {
                 Effect::Hand(handover) => {
-                    let ack = Op::Settle { first: handover.seq, count: 1, outcome: Outcome::Acked };
+                    let ack = Op::Settle {
+                        first: handover.seq,
+                        count: 1,
+                        outcome: Outcome::Acked,
+                    };
                     queue.handle(handover.to, ack, now, effects);
-                    queue.handle(handover.to, Op::Refill { bytes: handover.weight_bytes }, now, effects);
+                    queue.handle(
+                        handover.to,
+                        Op::Refill {
+                            bytes: handover.weight_bytes,
+                        },
+                        now,
+                        effects,
+                    );
                 }
-                Effect::Forward(seq, reason) => queue.handle_forwarded(seq, reason, true, now, effects),
+                Effect::Forward(seq, reason) => {
+                    queue.handle_forwarded(seq, reason, true, now, effects)
+                }
                 _ => {}
             }
         }
@@ -37,10 +55,19 @@ fn settle_all(queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
 }
 
 fn filled(settings: QueueSettings, depth: u64, effects: &mut Effects) -> Queue {
-    let (mut queue, mut random) = (Queue::new(settings, Stored::default(), Seq(0), START), fastrand::Rng::with_seed(1));
+    let (mut queue, mut random) = (
+        Queue::new(settings, Stored::default(), Seq(0), START),
+        fastrand::Rng::with_seed(1),
+    );
     for _ in 0..depth {
         let ttl = Duration::from_millis(random.u64(1..MAX_TTL_MS));
-        queue.enqueue(Meta::new(256, 32).with_priority(Some(random.u8(..10))).with_ttl(Some(ttl)), START, effects);
+        queue.enqueue(
+            Meta::new(256, 32)
+                .with_priority(Some(random.u8(..10)))
+                .with_ttl(Some(ttl)),
+            START,
+            effects,
+        );
     }
     queue
 }
@@ -48,16 +75,40 @@ fn filled(settings: QueueSettings, depth: u64, effects: &mut Effects) -> Queue {
 /// Fills a queue with random priorities and TTLs, and delivers it all.
 fn prioritised(depth: u64) {
     let effects = &mut Effects::new();
-    let mut queue = filled(QueueSettings { max_priority: 9, ..QueueSettings::default() }, depth, effects);
-    queue.handle(CLIENT.into(), Op::Consume(Subscription::default()), START, effects);
+    let mut queue = filled(
+        QueueSettings {
+            max_priority: 9,
+            ..QueueSettings::default()
+        },
+        depth,
+        effects,
+    );
+    queue.handle(
+        CLIENT.into(),
+        Op::Consume(Subscription::default()),
+        START,
+        effects,
+    );
     settle_all(&mut queue, START, effects);
 }
 
 /// Fills a delayed exchange's queue with random delays, and releases each message when it is due.
 fn delayed(depth: u64) {
     let effects = &mut Effects::new();
-    let dead_letter = Some(DeadLetter { exchange: "delayed".into(), routing_key: None, at_least_once: false });
-    let mut queue = filled(QueueSettings { kind: QueueKind::Delay, dead_letter, ..<_>::default() }, depth, effects);
+    let dead_letter = Some(DeadLetter {
+        exchange: "delayed".into(),
+        routing_key: None,
+        at_least_once: false,
+    });
+    let mut queue = filled(
+        QueueSettings {
+            kind: QueueKind::Delay,
+            dead_letter,
+            ..<_>::default()
+        },
+        depth,
+        effects,
+    );
     let mut now = START;
     while queue.next_timeout().is_some() {
         now = now + Duration::from_millis(MAX_TTL_MS * 100 / depth);
@@ -69,10 +120,15 @@ fn delayed(depth: u64) {
 fn deep(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("queue");
     group.sampling_mode(SamplingMode::Flat).sample_size(10);
-    for (name, run) in [("priorities and TTLs", prioritised as fn(u64)), ("delayed", delayed)] {
+    for (name, run) in [
+        ("priorities and TTLs", prioritised as fn(u64)),
+        ("delayed", delayed),
+    ] {
         for depth in DEPTHS {
             group.throughput(Throughput::Elements(depth));
-            group.bench_function(BenchmarkId::new(name, depth), |bencher| bencher.iter(|| run(depth)));
+            group.bench_function(BenchmarkId::new(name, depth), |bencher| {
+                bencher.iter(|| run(depth))
+            });
         }
     }
 }
@@ -83,7 +139,12 @@ fn flowing(criterion: &mut Criterion) {
         bencher.iter_custom(|count| {
             let effects = &mut Effects::new();
             let mut queue = Queue::new(QueueSettings::default(), Stored::default(), Seq(0), START);
-            queue.handle(Client::from(CLIENT), Op::Consume(Subscription::default()), START, effects);
+            queue.handle(
+                Client::from(CLIENT),
+                Op::Consume(Subscription::default()),
+                START,
+                effects,
+            );
             let started = Instant::now();
             for number in 0..count {
                 queue.enqueue(Meta::new(256, 32), START, effects);

@@ -4,7 +4,9 @@ use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use lepus::amqp::{Properties, Table, Value};
-use lepus::catalog::{Binding, Catalog, Command, Defaults, Destination, Effects, Entry, Record, Routes};
+use lepus::catalog::{
+    Binding, Catalog, Command, Defaults, Destination, Effects, Entry, Record, Routes,
+};
 use lepus::message::BootEpoch;
 
 fn empty() -> Catalog {
@@ -13,7 +15,13 @@ fn empty() -> Catalog {
 
 fn binding(queue: usize, key: &str, arguments: Table) -> Binding {
     let destination = Destination::Queue(format!("queue-{queue}").into());
-    Binding { vhost: "/".into(), source: "x".into(), destination, routing_key: key.into(), arguments }
+    Binding {
+        vhost: "/".into(),
+        source: "x".into(),
+        destination,
+        routing_key: key.into(),
+        arguments,
+    }
 }
 
 /// A catalog with the exchange `x`, and queues that are each bound to it with `key` if that gives one.
@@ -49,18 +57,27 @@ fn catalog(kind: &str, queues: usize, key: impl Fn(usize) -> Option<String>) -> 
             server_named: false,
             arguments,
         });
-        let arguments = Table::from_iter((kind == "headers").then_some(("tenant", Value::I64(queue as i64))));
+        let arguments =
+            Table::from_iter((kind == "headers").then_some(("tenant", Value::I64(queue as i64))));
         commands.extend(key(queue).map(|key| Command::Bind(binding(queue, &key, arguments))));
     }
-    let entries = commands.into_iter().map(|command| Entry { label: String::new(), command });
+    let entries = commands.into_iter().map(|command| Entry {
+        label: String::new(),
+        command,
+    });
     let mut catalog = empty();
-    catalog.apply(&Command::Import(entries.collect()), &mut Effects::default()).unwrap();
+    catalog
+        .apply(&Command::Import(entries.collect()), &mut Effects::default())
+        .unwrap();
     catalog
 }
 
 fn route(criterion: &mut Criterion) {
     let headers = Table::from([("tenant", Value::I32(7))]).encoded();
-    let properties = Properties { headers: Some(headers.view()), ..Properties::default() };
+    let properties = Properties {
+        headers: Some(headers.view()),
+        ..Properties::default()
+    };
     let mut measure = |name: &str, catalog: Catalog, exchange: &str, key: fn(usize) -> String| {
         let vhost = catalog.vhost("/").unwrap();
         let (exchange, mut routes) = (vhost.exchange(exchange).unwrap(), Routes::default());
@@ -68,25 +85,60 @@ fn route(criterion: &mut Criterion) {
         let mut keys = keys.iter().cycle();
         criterion.bench_function(&format!("route/{name}"), |bencher| {
             bencher.iter(|| {
-                vhost.route(exchange, &[keys.next().unwrap().as_bytes()], black_box(&properties), &mut routes);
+                vhost.route(
+                    exchange,
+                    &[keys.next().unwrap().as_bytes()],
+                    black_box(&properties),
+                    &mut routes,
+                );
                 assert!(!routes.queues().is_empty());
             });
         });
     };
-    let wildcard = |n| Some(if n % 2 == 0 { format!("order.region{n}.*.created") } else { format!("*.region{n}.#") });
-    measure("default, 200 queues", catalog("direct", 200, |_| None), "", |n| format!("queue-{}", n % 200));
-    measure("direct, 200 keys", catalog("direct", 200, |n| Some(format!("k{n}"))), "x", |n| format!("k{}", n % 200));
-    measure("topic, 200 wildcards", catalog("topic", 200, wildcard), "x", |n| {
-        format!("order.region{}.{n}.created", n % 200)
-    });
-    measure("headers, 20 bindings", catalog("headers", 20, |_| Some(String::new())), "x", |_| String::new());
-    measure("consistent hash, 16 queues", catalog("x-consistent-hash", 16, |_| Some("1".into())), "x", |n| {
-        format!("k{n}")
-    });
+    let wildcard = |n| {
+        Some(if n % 2 == 0 {
+            format!("order.region{n}.*.created")
+        } else {
+            format!("*.region{n}.#")
+        })
+    };
+    measure(
+        "default, 200 queues",
+        catalog("direct", 200, |_| None),
+        "",
+        |n| format!("queue-{}", n % 200),
+    );
+    measure(
+        "direct, 200 keys",
+        catalog("direct", 200, |n| Some(format!("k{n}"))),
+        "x",
+        |n| format!("k{}", n % 200),
+    );
+    measure(
+        "topic, 200 wildcards",
+        catalog("topic", 200, wildcard),
+        "x",
+        |n| format!("order.region{}.{n}.created", n % 200),
+    );
+    measure(
+        "headers, 20 bindings",
+        catalog("headers", 20, |_| Some(String::new())),
+        "x",
+        |_| String::new(),
+    );
+    measure(
+        "consistent hash, 16 queues",
+        catalog("x-consistent-hash", 16, |_| Some("1".into())),
+        "x",
+        |n| format!("k{n}"),
+    );
     for queues in [10, 1000, 100_000] {
-        measure(&format!("fanout, {queues} queues"), catalog("fanout", queues, |_| Some(String::new())), "x", |_| {
-            String::new()
-        });
+        measure(
+            &format!("fanout, {queues} queues"),
+            catalog("fanout", queues, |_| Some(String::new())),
+            "x",
+            |_| String::new(),
+        );
     }
 }
 
@@ -95,16 +147,28 @@ fn change(criterion: &mut Criterion) {
         let catalog = catalog("topic", queues, |n| (n > 0).then(|| "same.key".into()));
         let bind = Command::Bind(binding(0, "same.key", Table::new()));
         criterion.bench_function(&format!("bind/beside {queues} others"), |bencher| {
-            bencher.iter(|| catalog.clone().apply(&bind, &mut Effects::default()).unwrap());
+            bencher.iter(|| {
+                catalog
+                    .clone()
+                    .apply(&bind, &mut Effects::default())
+                    .unwrap()
+            });
         });
     }
 }
 
 fn load(criterion: &mut Criterion) {
-    let journal: Vec<_> = catalog("direct", 100_000, |_| None).records().iter().map(Record::encode).collect();
-    criterion.benchmark_group("load").sample_size(10).bench_function("100000 queues", |bencher| {
-        bencher.iter_with_large_drop(|| empty().load(&journal).unwrap());
-    });
+    let journal: Vec<_> = catalog("direct", 100_000, |_| None)
+        .records()
+        .iter()
+        .map(Record::encode)
+        .collect();
+    criterion
+        .benchmark_group("load")
+        .sample_size(10)
+        .bench_function("100000 queues", |bencher| {
+            bencher.iter_with_large_drop(|| empty().load(&journal).unwrap());
+        });
 }
 
 criterion_group!(benches, route, change, load);

@@ -96,40 +96,69 @@ impl Knobs {
         self.shape_queues(&mut load)?;
         self.shape_publishers(&mut load)?;
         self.shape_consumers(&mut load)?;
-        ensure!(load.publishers + load.consumers > 0, "there is nothing to do with no publishers and no consumers");
+        ensure!(
+            load.publishers + load.consumers > 0,
+            "there is nothing to do with no publishers and no consumers"
+        );
         ensure!(
             load.publishers > 0 || load.queue_name.is_some(),
             "with no publishers, name a queue to consume with -u"
         );
-        Ok(Scenario { load, ..scenario.clone() })
+        Ok(Scenario {
+            load,
+            ..scenario.clone()
+        })
     }
 
     fn shape_queues(&self, load: &mut Load) -> Result<()> {
         if let Some(name) = &self.queue {
             let fits = (1..=MAX_QUEUE_NAME_BYTES).contains(&name.len());
-            ensure!(fits, "a queue's name must have 1 to {MAX_QUEUE_NAME_BYTES} bytes");
+            ensure!(
+                fits,
+                "a queue's name must have 1 to {MAX_QUEUE_NAME_BYTES} bytes"
+            );
             load.queue_name = Some(name.clone());
         }
         load.quorum |= self.quorum_queue;
         load.queue_arguments.clone_from(&self.queue_args);
         load.priorities = self.priorities.unwrap_or(load.priorities);
         load.routing = match (self.exchange_type, load.routing) {
-            (None, routing) | (Some(ExchangeType::Topic), routing @ Routing::Topic { .. }) => routing,
+            (None, routing) | (Some(ExchangeType::Topic), routing @ Routing::Topic { .. }) => {
+                routing
+            }
             (Some(ExchangeType::Direct), _) => Routing::Direct,
             (Some(ExchangeType::Fanout), _) => Routing::Fanout,
-            (Some(ExchangeType::Topic), _) => Routing::Topic { bindings: 200, distinct_keys: None },
+            (Some(ExchangeType::Topic), _) => Routing::Topic {
+                bindings: 200,
+                distinct_keys: None,
+            },
         };
         if let Some(queues) = self.queues.map(usize::from) {
             load.queues = queues;
-            load.publishers = if load.routing == Routing::Fanout { 1 } else { queues };
+            load.publishers = if load.routing == Routing::Fanout {
+                1
+            } else {
+                queues
+            };
             load.consumers = if load.consumers == 0 { 0 } else { queues };
         }
-        if let Routing::Topic { bindings, distinct_keys } = &mut load.routing {
+        if let Routing::Topic {
+            bindings,
+            distinct_keys,
+        } = &mut load.routing
+        {
             *bindings = self.bindings.map_or(*bindings, |count| count as usize);
-            ensure!(*bindings >= load.queues, "{} queues need at least as many --bindings", load.queues);
+            ensure!(
+                *bindings >= load.queues,
+                "{} queues need at least as many --bindings",
+                load.queues
+            );
             override_limit(distinct_keys, self.distinct_keys);
         } else {
-            ensure!(self.bindings.is_none() && self.distinct_keys.is_none(), "bindings and keys need --type topic");
+            ensure!(
+                self.bindings.is_none() && self.distinct_keys.is_none(),
+                "bindings and keys need --type topic"
+            );
         }
         Ok(())
     }
@@ -137,8 +166,14 @@ impl Knobs {
     fn shape_publishers(&self, load: &mut Load) -> Result<()> {
         load.publishers = self.publishers.map_or(load.publishers, usize::from);
         if let Some(size) = self.size {
-            ensure!(size >= STAMP_BYTES as u64, "a body needs {STAMP_BYTES} bytes for its sender, number and time");
-            ensure!(size <= MAX_BODY_BYTES, "a body is at most {MAX_BODY_BYTES} bytes");
+            ensure!(
+                size >= STAMP_BYTES as u64,
+                "a body needs {STAMP_BYTES} bytes for its sender, number and time"
+            );
+            ensure!(
+                size <= MAX_BODY_BYTES,
+                "a body is at most {MAX_BODY_BYTES} bytes"
+            );
             load.body_bytes = size as usize;
         }
         for flag in &self.flags {
@@ -148,7 +183,10 @@ impl Knobs {
                 Flag::Mandatory => load.mandatory = true,
             }
         }
-        ensure!(self.rate.is_none_or(|rate| (0.0..=1e9).contains(&rate)), "a rate is from 0 to 1,000,000,000");
+        ensure!(
+            self.rate.is_none_or(|rate| (0.0..=1e9).contains(&rate)),
+            "a rate is from 0 to 1,000,000,000"
+        );
         override_limit(&mut load.rate, self.rate);
         override_limit(&mut load.confirm_window, self.confirm);
         override_limit(&mut load.in_flight, self.in_flight);
@@ -172,7 +210,11 @@ impl Knobs {
             (None, every) => every,
         };
         let stalls = load.prefetch > 0 && load.ack_every.is_some_and(|every| every > load.prefetch);
-        ensure!(!stalls, "-A is over the prefetch of {}, so a consumer would never ack", load.prefetch);
+        ensure!(
+            !stalls,
+            "-A is over the prefetch of {}, so a consumer would never ack",
+            load.prefetch
+        );
         Ok(())
     }
 }

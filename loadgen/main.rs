@@ -25,9 +25,16 @@ use crate::session::{Options, Session, Status, Usage};
 
 /// Puts an AMQP 0-9-1 broker under load, measures throughput and latency, and checks every message
 #[derive(Parser)]
-#[command(name = "lepus-loadgen", version, args_conflicts_with_subcommands = true, max_term_width = 120)]
-#[command(after_help = "Exit status: 0 success, 1 the run failed, 2 invalid options, 3 messages were lost, \
-                        duplicated or out of order, 130 interrupted.")]
+#[command(
+    name = "lepus-loadgen",
+    version,
+    args_conflicts_with_subcommands = true,
+    max_term_width = 120
+)]
+#[command(
+    after_help = "Exit status: 0 success, 1 the run failed, 2 invalid options, 3 messages were lost, \
+                        duplicated or out of order, 130 interrupted."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
@@ -82,30 +89,58 @@ fn main() -> ExitCode {
     let cli = Cli::parse();
     // A connection takes a descriptor, and the usual soft limit is 1,024. If this fails, connecting says so.
     let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: limit.maximum,
+            ..limit
+        },
+    )
+    .ok();
 
     let status = execute(cli.command.unwrap_or(Command::Run(cli.run))).unwrap_or_else(|error| {
         writeln!(io::stderr(), "error: {error:#}").ok();
-        if error.is::<Usage>() { Status::Usage } else { Status::Failure }
+        if error.is::<Usage>() {
+            Status::Usage
+        } else {
+            Status::Failure
+        }
     });
     status.code().into()
 }
 
 fn execute(command: Command) -> Result<Status> {
     match command {
-        Command::Run(Run { scenario, hdr_log, options }) => {
-            run(&Session::new(options)?, &scenario.unwrap_or_else(Scenario::custom), hdr_log.as_deref())
-        }
-        Command::Compare { mut scenarios, rounds, options } => {
+        Command::Run(Run {
+            scenario,
+            hdr_log,
+            options,
+        }) => run(
+            &Session::new(options)?,
+            &scenario.unwrap_or_else(Scenario::custom),
+            hdr_log.as_deref(),
+        ),
+        Command::Compare {
+            mut scenarios,
+            rounds,
+            options,
+        } => {
             if scenarios.is_empty() {
                 scenarios.extend(Scenario::all().into_iter().take(STANDARD_COUNT));
             }
             compare::compare(&Session::new(options)?, &scenarios, rounds)
         }
-        Command::Sweep { scenario, steps, options } => sweep::sweep(&Session::new(options)?, &scenario, &steps),
+        Command::Sweep {
+            scenario,
+            steps,
+            options,
+        } => sweep::sweep(&Session::new(options)?, &scenario, &steps),
         Command::Scenarios => {
             let line = |scenario: &Scenario| format!("{:<18}{}\n", scenario.name, scenario.summary);
-            session::write(Path::new("-"), &Scenario::all().iter().map(line).collect::<String>())?;
+            session::write(
+                Path::new("-"),
+                &Scenario::all().iter().map(line).collect::<String>(),
+            )?;
             Ok(Status::Success)
         }
     }
@@ -117,7 +152,8 @@ fn run(session: &Session, scenario: &Scenario, hdr_log: Option<&Path>) -> Result
     };
     let plan = session.plan(scenario)?;
     let mut progress = session.progress(scenario.name.into());
-    let create = |path| HdrLog::create(path).with_context(|| format!("cannot write {}", path.display()));
+    let create =
+        |path| HdrLog::create(path).with_context(|| format!("cannot write {}", path.display()));
     progress.hdr_log = hdr_log.map(create).transpose()?;
     let result = engine::run(broker, &plan, &mut progress);
     let hdr_log_error = progress.hdr_log_error.take();
@@ -127,11 +163,18 @@ fn run(session: &Session, scenario: &Scenario, hdr_log: Option<&Path>) -> Result
     }
     let outcome = result?;
     session.publish(&report::summarise(&outcome), &outcome)?;
-    hdr_log_error.map_or(Ok(Status::of(&outcome)), |error| Err(error.context("cannot write the HdrHistogram log")))
+    hdr_log_error.map_or(Ok(Status::of(&outcome)), |error| {
+        Err(error.context("cannot write the HdrHistogram log"))
+    })
 }
 
 fn scenario() -> impl TypedValueParser<Value = Scenario> {
     let known = || Scenario::all().into_iter().chain([Scenario::custom()]);
-    PossibleValuesParser::new(known().map(|scenario| PossibleValue::new(scenario.name)))
-        .try_map(move |name| known().find(|scenario| scenario.name == name).ok_or("no such scenario"))
+    PossibleValuesParser::new(known().map(|scenario| PossibleValue::new(scenario.name))).try_map(
+        move |name| {
+            known()
+                .find(|scenario| scenario.name == name)
+                .ok_or("no such scenario")
+        },
+    )
 }

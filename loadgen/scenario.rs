@@ -41,7 +41,10 @@ pub enum Routing {
     /// To every queue.
     Fanout,
     /// To the publisher's own queue, by each of that queue's share of the bindings in turn.
-    Topic { bindings: usize, distinct_keys: Option<u64> },
+    Topic {
+        bindings: usize,
+        distinct_keys: Option<u64>,
+    },
 }
 
 impl Load {
@@ -49,7 +52,9 @@ impl Load {
     pub fn queues_of(&self, publisher: usize) -> Range<usize> {
         match self.routing {
             Routing::Fanout => 0..self.queues,
-            Routing::Direct | Routing::Topic { .. } => publisher % self.queues..publisher % self.queues + 1,
+            Routing::Direct | Routing::Topic { .. } => {
+                publisher % self.queues..publisher % self.queues + 1
+            }
         }
     }
 
@@ -83,15 +88,28 @@ impl Load {
     }
 
     fn on_queues(self, queues: usize) -> Self {
-        Self { queues, publishers: queues, consumers: queues, ..self }
+        Self {
+            queues,
+            publishers: queues,
+            consumers: queues,
+            ..self
+        }
     }
 
     fn confirmed(self, window: u64) -> Self {
-        Self { persistent: true, confirm_window: Some(window), ..self }
+        Self {
+            persistent: true,
+            confirm_window: Some(window),
+            ..self
+        }
     }
 
     pub fn with_acks(self) -> Self {
-        Self { prefetch: 1000, ack_every: Some(100), ..self }
+        Self {
+            prefetch: 1000,
+            ack_every: Some(100),
+            ..self
+        }
     }
 }
 
@@ -110,41 +128,139 @@ pub const STANDARD_COUNT: usize = 12;
 
 impl Scenario {
     pub fn all() -> Vec<Self> {
-        let new = |name, summary, load| Self { name, summary, load, background: None };
+        let new = |name, summary, load| Self {
+            name,
+            summary,
+            load,
+            background: None,
+        };
         let (small, kib) = (|| Load::of(256), || Load::of(1024));
-        let tiny = || Load { in_flight: Some(20_000), ..Load::of(24) };
+        let tiny = || Load {
+            in_flight: Some(20_000),
+            ..Load::of(24)
+        };
         let durable = |window| kib().confirmed(window).with_acks();
-        let ingest = |window| Load { consumers: 0, ..kib().confirmed(window) };
-        let topic =
-            |distinct_keys| Load { routing: Routing::Topic { bindings: 200, distinct_keys }, ..small().on_queues(4) };
-        let connections = |count: usize| Load { in_flight: Some(100), ..small().on_queues(count / 2) };
-        let acked = Load { prefetch: 1000, ack_every: Some(1), ..kib() };
-        let fanout = Load { routing: Routing::Fanout, publishers: 1, ..small().on_queues(8) };
-        let paced = |rate| Load { rate: Some(rate), ..kib() };
+        let ingest = |window| Load {
+            consumers: 0,
+            ..kib().confirmed(window)
+        };
+        let topic = |distinct_keys| Load {
+            routing: Routing::Topic {
+                bindings: 200,
+                distinct_keys,
+            },
+            ..small().on_queues(4)
+        };
+        let connections = |count: usize| Load {
+            in_flight: Some(100),
+            ..small().on_queues(count / 2)
+        };
+        let acked = Load {
+            prefetch: 1000,
+            ack_every: Some(1),
+            ..kib()
+        };
+        let fanout = Load {
+            routing: Routing::Fanout,
+            publishers: 1,
+            ..small().on_queues(8)
+        };
+        let paced = |rate| Load {
+            rate: Some(rate),
+            ..kib()
+        };
         vec![
             new("tiny", "24 B", tiny()),
             new("acked", "1 KiB, prefetch 1,000, each acked singly", acked),
-            new("durable", "1 KiB persistent, 1,000 unconfirmed, acks", durable(1000)),
-            new("durable-16q", "1 KiB persistent, 16 queues, 100 unconfirmed each, acks", durable(100).on_queues(16)),
-            new("ingest", "1 KiB persistent, 1,000 unconfirmed, no consumer", ingest(1000)),
-            new("one-by-one", "1 KiB persistent, waiting for each confirm, no consumer", ingest(1)),
-            new("fanout", "256 B, one publisher to 8 queues; counts deliveries", fanout),
-            new("topic", "256 B, 4 queues, 200 wildcard bindings, no key twice", topic(None)),
-            new("priority", "256 B, 10 levels, acks", Load { priorities: 10, ..small().with_acks() }),
-            new("large", "64 KiB", Load { in_flight: Some(200), ..Load::of(64 * 1024) }),
-            new("quorum", "as durable, on a quorum queue", Load { quorum: true, ..durable(1000) }),
+            new(
+                "durable",
+                "1 KiB persistent, 1,000 unconfirmed, acks",
+                durable(1000),
+            ),
+            new(
+                "durable-16q",
+                "1 KiB persistent, 16 queues, 100 unconfirmed each, acks",
+                durable(100).on_queues(16),
+            ),
+            new(
+                "ingest",
+                "1 KiB persistent, 1,000 unconfirmed, no consumer",
+                ingest(1000),
+            ),
+            new(
+                "one-by-one",
+                "1 KiB persistent, waiting for each confirm, no consumer",
+                ingest(1),
+            ),
+            new(
+                "fanout",
+                "256 B, one publisher to 8 queues; counts deliveries",
+                fanout,
+            ),
+            new(
+                "topic",
+                "256 B, 4 queues, 200 wildcard bindings, no key twice",
+                topic(None),
+            ),
+            new(
+                "priority",
+                "256 B, 10 levels, acks",
+                Load {
+                    priorities: 10,
+                    ..small().with_acks()
+                },
+            ),
+            new(
+                "large",
+                "64 KiB",
+                Load {
+                    in_flight: Some(200),
+                    ..Load::of(64 * 1024)
+                },
+            ),
+            new(
+                "quorum",
+                "as durable, on a quorum queue",
+                Load {
+                    quorum: true,
+                    ..durable(1000)
+                },
+            ),
             new("latency", "1 KiB at 5,000/s", paced(5000.0)),
-            Self { background: Some(tiny()), ..new("neighbour", "1 KiB at 500/s, beside tiny", paced(500.0)) },
-            new("topic-one-key", "as topic, but each publisher repeats one key", topic(Some(1))),
-            new("connections-10", "256 B, 5 queues, 10 connections", connections(10)),
-            new("connections-1000", "256 B, 500 queues, 1,000 connections", connections(1000)),
+            Self {
+                background: Some(tiny()),
+                ..new("neighbour", "1 KiB at 500/s, beside tiny", paced(500.0))
+            },
+            new(
+                "topic-one-key",
+                "as topic, but each publisher repeats one key",
+                topic(Some(1)),
+            ),
+            new(
+                "connections-10",
+                "256 B, 5 queues, 10 connections",
+                connections(10),
+            ),
+            new(
+                "connections-1000",
+                "256 B, 500 queues, 1,000 connections",
+                connections(1000),
+            ),
         ]
     }
 
     /// What flags start from when no scenario is named. As in PerfTest, each message is acked.
     pub fn custom() -> Self {
-        let load = Load { ack_every: Some(1), ..Load::of(1024) };
-        Self { name: "custom", summary: "set by flags", load, background: None }
+        let load = Load {
+            ack_every: Some(1),
+            ..Load::of(1024)
+        };
+        Self {
+            name: "custom",
+            summary: "set by flags",
+            load,
+            background: None,
+        }
     }
 
     pub fn loads(&self) -> impl Iterator<Item = &Load> {

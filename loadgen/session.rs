@@ -21,7 +21,12 @@ use crate::scenario::Scenario;
 #[derive(clap::Args)]
 pub struct Options {
     /// The broker, as [LABEL=]amqp[s]://USER:PASSWORD@HOST:PORT/VHOST; compare and sweep take several
-    #[arg(long = "uri", value_name = "URI", default_value = "amqp://localhost", env = "LEPUS_LOADGEN_URI")]
+    #[arg(
+        long = "uri",
+        value_name = "URI",
+        default_value = "amqp://localhost",
+        env = "LEPUS_LOADGEN_URI"
+    )]
     #[arg(hide_env_values = true)]
     uris: Vec<String>,
     /// The process of a broker on this host, to report its CPU and memory; one for each URI
@@ -90,8 +95,12 @@ impl Status {
     pub fn of(outcome: &Outcome) -> Self {
         match outcome {
             _ if outcome.faults().is_some() => Self::Faults,
-            Outcome { failure: Some(_), .. } => Self::Failure,
-            Outcome { interrupted: true, .. } => Self::Interrupted,
+            Outcome {
+                failure: Some(_), ..
+            } => Self::Failure,
+            Outcome {
+                interrupted: true, ..
+            } => Self::Interrupted,
             _ => Self::Success,
         }
     }
@@ -121,7 +130,11 @@ pub struct Session {
 impl Session {
     pub fn new(options: Options) -> Result<Self> {
         let brokers = options.brokers().context(Usage)?;
-        options.outputs.paths().filter(|path| !is_stdout(path)).try_for_each(|path| check_writable(path))?;
+        options
+            .outputs
+            .paths()
+            .filter(|path| !is_stdout(path))
+            .try_for_each(|path| check_writable(path))?;
         let interrupted = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM] {
             // In this order, the first signal ends the run and a second ends the process.
@@ -129,7 +142,11 @@ impl Session {
             signal_hook::flag::register_conditional_shutdown(signal, code, interrupted.clone())?;
             signal_hook::flag::register(signal, interrupted.clone())?;
         }
-        Ok(Self { brokers, options, interrupted })
+        Ok(Self {
+            brokers,
+            options,
+            interrupted,
+        })
     }
 
     pub fn plan(&self, scenario: &Scenario) -> Result<Plan> {
@@ -138,8 +155,14 @@ impl Session {
         let load = &scenario.load;
         let is_counted = (load.publishers > 0 && load.publish_count.is_some())
             || (load.consumers > 0 && load.consume_count.is_some());
-        let warm_up = if is_counted || load.publishers == 0 { Duration::ZERO } else { Duration::from_secs(2) };
-        let duration = options.time.or((!is_counted).then_some(Duration::from_secs(10)));
+        let warm_up = if is_counted || load.publishers == 0 {
+            Duration::ZERO
+        } else {
+            Duration::from_secs(2)
+        };
+        let duration = options
+            .time
+            .or((!is_counted).then_some(Duration::from_secs(10)));
         Ok(Plan {
             scenario,
             warm_up: options.warmup.unwrap_or(warm_up),
@@ -181,11 +204,23 @@ impl Session {
             writeln!(io::stderr(), "{problem}").ok();
         }
         let json = serde_json::to_string_pretty(figures)? + "\n";
-        let svg = || document.charts.first().map(|chart| chart.to_svg().into_string()).unwrap_or_default();
+        let svg = || {
+            document
+                .charts
+                .first()
+                .map(|chart| chart.to_svg().into_string())
+                .unwrap_or_default()
+        };
         let written = [
             outputs.json.as_ref().map(|path| write(path, &json)),
-            outputs.html.as_ref().map(|path| write(path, &document.to_html())),
-            outputs.markdown.as_ref().map(|path| write(path, &document.to_markdown())),
+            outputs
+                .html
+                .as_ref()
+                .map(|path| write(path, &document.to_html())),
+            outputs
+                .markdown
+                .as_ref()
+                .map(|path| write(path, &document.to_markdown())),
             outputs.svg.as_ref().map(|path| write(path, &svg())),
         ];
         written.into_iter().flatten().chain([printed]).collect()
@@ -194,11 +229,22 @@ impl Session {
 
 impl Options {
     fn brokers(&self) -> Result<Vec<Broker>> {
-        ensure!(self.pids.is_empty() || self.pids.len() == self.uris.len(), "give one --broker-pid for each --uri");
+        ensure!(
+            self.pids.is_empty() || self.pids.len() == self.uris.len(),
+            "give one --broker-pid for each --uri"
+        );
         let broker = |(index, uri): (usize, &String)| {
             let address = Address::parse(uri)?;
-            let tls = address.is_tls.then(|| self.tls.client_config()).transpose()?;
-            Ok(Broker { address, tls, pid: self.pids.get(index).copied(), timeout: self.timeout })
+            let tls = address
+                .is_tls
+                .then(|| self.tls.client_config())
+                .transpose()?;
+            Ok(Broker {
+                address,
+                tls,
+                pid: self.pids.get(index).copied(),
+                timeout: self.timeout,
+            })
         };
         self.uris.iter().enumerate().map(broker).collect()
     }
@@ -206,7 +252,9 @@ impl Options {
 
 impl Outputs {
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.json, &self.html, &self.markdown, &self.svg].into_iter().flatten()
+        [&self.json, &self.html, &self.markdown, &self.svg]
+            .into_iter()
+            .flatten()
     }
 }
 
@@ -218,12 +266,22 @@ fn is_stdout(path: &Path) -> bool {
 fn check_writable(path: &Path) -> Result<()> {
     let existed = path.symlink_metadata().is_ok();
     let file = OpenOptions::new().append(true).create(true).open(path);
-    file.and_then(|_| if existed { Ok(()) } else { fs::remove_file(path) })
-        .with_context(|| format!("cannot write {}", path.display()))
+    file.and_then(|_| {
+        if existed {
+            Ok(())
+        } else {
+            fs::remove_file(path)
+        }
+    })
+    .with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn write(path: &Path, content: &str) -> Result<()> {
-    let result = if is_stdout(path) { io::stdout().write_all(content.as_bytes()) } else { fs::write(path, content) };
+    let result = if is_stdout(path) {
+        io::stdout().write_all(content.as_bytes())
+    } else {
+        fs::write(path, content)
+    };
     match result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.with_context(|| format!("cannot write {}", path.display())),
@@ -232,10 +290,18 @@ pub fn write(path: &Path, content: &str) -> Result<()> {
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     const YEAR: f64 = 365.0 * 86_400.0;
-    let number = text.trim_end_matches('s').parse().ok().filter(|number| (0.0..=YEAR).contains(number));
-    number.map(Duration::from_secs_f64).ok_or("expected a number of seconds, up to a year")
+    let number = text
+        .trim_end_matches('s')
+        .parse()
+        .ok()
+        .filter(|number| (0.0..=YEAR).contains(number));
+    number
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a number of seconds, up to a year")
 }
 
 fn some_seconds(text: &str) -> Result<Duration, &'static str> {
-    Some(seconds(text)?).filter(|time| time.as_millis() >= 10).ok_or("expected at least 0.01 seconds")
+    Some(seconds(text)?)
+        .filter(|time| time.as_millis() >= 10)
+        .ok_or("expected at least 0.01 seconds")
 }

@@ -33,11 +33,21 @@ impl Steps {
     fn rates(&self) -> Result<Vec<f64>> {
         let to = self.to.unwrap_or(MAX_RATE);
         let mut given = self.rates.iter().chain([&self.from, &to]);
-        ensure!(given.all(|rate| (1.0..=MAX_RATE).contains(rate)), "a rate is from 1 to {}", count(MAX_RATE));
+        ensure!(
+            given.all(|rate| (1.0..=MAX_RATE).contains(rate)),
+            "a rate is from 1 to {}",
+            count(MAX_RATE)
+        );
         ensure!(self.from <= to, "--from is above --to");
         ensure!(self.factor >= 1.01, "--factor must be at least 1.01");
-        let rising = std::iter::successors(Some(self.from), |&rate| (rate < to).then(|| to.min(rate * self.factor)));
-        Ok(if self.rates.is_empty() { rising.collect() } else { self.rates.clone() })
+        let rising = std::iter::successors(Some(self.from), |&rate| {
+            (rate < to).then(|| to.min(rate * self.factor))
+        });
+        Ok(if self.rates.is_empty() {
+            rising.collect()
+        } else {
+            self.rates.clone()
+        })
     }
 }
 
@@ -50,12 +60,23 @@ pub fn sweep(session: &Session, scenario: &Scenario, steps: &Steps) -> Result<St
         let mut runs = Vec::new();
         for &rate in rates.iter().take_while(|_| !session.is_interrupted()) {
             plan.scenario.load.rate = Some(rate / plan.scenario.load.publishers as f64);
-            let label = format!("{} on {} at {}/s", scenario.name, broker.address.label, count(rate));
+            let label = format!(
+                "{} on {} at {}/s",
+                scenario.name,
+                broker.address.label,
+                count(rate)
+            );
             let result = engine::run(broker, &plan, &mut session.progress(label.clone()));
             let (run_status, run_problems) = session.judge(&result);
-            problems.extend(run_problems.iter().map(|problem| format!("{label}: {problem}")));
+            problems.extend(
+                run_problems
+                    .iter()
+                    .map(|problem| format!("{label}: {problem}")),
+            );
             status = status.max(run_status);
-            let has_given_out = result.as_ref().is_ok_and(|run| run.main.shortfall(run.seconds) > GIVEN_OUT);
+            let has_given_out = result
+                .as_ref()
+                .is_ok_and(|run| run.main.shortfall(run.seconds) > GIVEN_OUT);
             runs.extend(result);
             if run_status != Status::Success || (has_given_out && steps.rates.is_empty()) {
                 break;
@@ -64,40 +85,89 @@ pub fn sweep(session: &Session, scenario: &Scenario, steps: &Steps) -> Result<St
         runs_by_broker.push(runs);
     }
     let runs: Vec<_> = runs_by_broker.iter().flatten().collect();
-    session.publish(&Document { problems, ..document(scenario, &runs_by_broker) }, &runs)?;
-    Ok(status.max(if session.is_interrupted() { Status::Interrupted } else { Status::Success }))
+    session.publish(
+        &Document {
+            problems,
+            ..document(scenario, &runs_by_broker)
+        },
+        &runs,
+    )?;
+    Ok(status.max(if session.is_interrupted() {
+        Status::Interrupted
+    } else {
+        Status::Success
+    }))
 }
 
 fn check_measurable(load: &Load) -> Result<()> {
     ensure!(load.publishers > 0, "a sweep needs a publisher");
-    ensure!(load.consumers > 0 || load.confirm_window.is_some(), "a sweep needs consumers or confirms to time");
+    ensure!(
+        load.consumers > 0 || load.confirm_window.is_some(),
+        "a sweep needs consumers or confirms to time"
+    );
     Ok(())
 }
 
 fn document(scenario: &Scenario, runs_by_broker: &[Vec<Outcome>]) -> Document {
-    let mut table = Table::new(["broker", "offered/s", "throughput/s", "p50", "p99", "p99.9", "max"]);
+    let mut table = Table::new([
+        "broker",
+        "offered/s",
+        "throughput/s",
+        "p50",
+        "p99",
+        "p99.9",
+        "max",
+    ]);
     let (mut preface, mut series) = (Vec::new(), Vec::new());
     for runs in runs_by_broker {
         let Some(first) = runs.first() else { continue };
         preface.push(format!("{} is {}", first.broker, first.server));
         let mut points = Vec::new();
         for Outcome { broker, main, .. } in runs {
-            let Some(latency) = main.furthest_latency() else { continue };
+            let Some(latency) = main.furthest_latency() else {
+                continue;
+            };
             let offered = main.settings.rate.unwrap_or(0.0) * main.settings.publishers as f64;
-            let latencies = [latency.p50_us, latency.p99_us, latency.p99_9_us, latency.max_us].map(microseconds);
-            table
-                .rows
-                .push([broker.clone(), count(offered), count(main.throughput)].into_iter().chain(latencies).collect());
+            let latencies = [
+                latency.p50_us,
+                latency.p99_us,
+                latency.p99_9_us,
+                latency.max_us,
+            ]
+            .map(microseconds);
+            table.rows.push(
+                [broker.clone(), count(offered), count(main.throughput)]
+                    .into_iter()
+                    .chain(latencies)
+                    .collect(),
+            );
             points.push((main.throughput, latency.p99_us));
         }
-        series.push(Series { name: first.broker.clone(), points });
+        series.push(Series {
+            name: first.broker.clone(),
+            points,
+        });
     }
     let chart = Chart::Line(LineChart {
         title: "p99 latency against throughput".into(),
-        x: Axis { title: "messages a second", is_logarithmic: true, label: compact },
-        y: Axis { title: "p99 latency", is_logarithmic: true, label: microseconds },
+        x: Axis {
+            title: "messages a second",
+            is_logarithmic: true,
+            label: compact,
+        },
+        y: Axis {
+            title: "p99 latency",
+            is_logarithmic: true,
+            label: microseconds,
+        },
         series,
     });
     let title = format!("{} at a rising rate", scenario.name);
-    Document { title, preface, tables: vec![table], charts: vec![chart], ..Document::default() }
+    Document {
+        title,
+        preface,
+        tables: vec![table],
+        charts: vec![chart],
+        ..Document::default()
+    }
 }

@@ -37,14 +37,21 @@ impl Address {
             Some((label, uri)) if !label.contains("://") => (Some(label.trim()), uri),
             _ => (None, text),
         };
-        let url = Url::parse(uri).context("expected a URI such as amqp://guest:guest@localhost:5672/%2F")?;
+        let url = Url::parse(uri)
+            .context("expected a URI such as amqp://guest:guest@localhost:5672/%2F")?;
         let (is_tls, default_port) = match url.scheme() {
             "amqp" => (false, 5672),
             "amqps" => (true, 5671),
             _ => bail!("the URI must start with amqp:// or amqps://"),
         };
-        ensure!(url.fragment().is_none(), "a '#' in the URI must be written %23");
-        ensure!(url.query().is_none(), "the URI takes no query: see --help for the TLS flags, and write a '?' as %3F");
+        ensure!(
+            url.fragment().is_none(),
+            "a '#' in the URI must be written %23"
+        );
+        ensure!(
+            url.query().is_none(),
+            "the URI takes no query: see --help for the TLS flags, and write a '?' as %3F"
+        );
         let host = match url.host() {
             Some(Host::Ipv6(address)) => address.to_string(),
             Some(host) => host.to_string(),
@@ -53,12 +60,21 @@ impl Address {
         let port = url.port().unwrap_or(default_port);
         let or_default = |part: &str, default: &str| -> Result<String> {
             let part = if part.is_empty() { default } else { part };
-            Ok(percent_decode_str(part).decode_utf8().context("the URI is not UTF-8 once decoded")?.into_owned())
+            Ok(percent_decode_str(part)
+                .decode_utf8()
+                .context("the URI is not UTF-8 once decoded")?
+                .into_owned())
         };
         let vhost = or_default(url.path().strip_prefix('/').unwrap_or_default(), "/")?;
-        ensure!(vhost.len() <= MAX_SHORT_STRING_BYTES, "a vhost's name is at most {MAX_SHORT_STRING_BYTES} bytes");
+        ensure!(
+            vhost.len() <= MAX_SHORT_STRING_BYTES,
+            "a vhost's name is at most {MAX_SHORT_STRING_BYTES} bytes"
+        );
         Ok(Self {
-            label: label.map_or_else(|| format!("{}:{port}", url.host_str().unwrap_or(&host)), str::to_owned),
+            label: label.map_or_else(
+                || format!("{}:{port}", url.host_str().unwrap_or(&host)),
+                str::to_owned,
+            ),
             user: or_default(url.username(), "guest")?,
             password: or_default(url.password().unwrap_or_default(), "guest")?,
             host,
@@ -74,20 +90,41 @@ mod tests {
     use super::*;
 
     fn parts(uri: &str) -> String {
-        let Address { label, host, port, is_tls, user, password, vhost } = Address::parse(uri).unwrap();
+        let Address {
+            label,
+            host,
+            port,
+            is_tls,
+            user,
+            password,
+            vhost,
+        } = Address::parse(uri).unwrap();
         format!("{label} {host} {port} {is_tls} {user} {password} {vhost}")
     }
 
     #[test]
     fn uri_parts_are_decoded_and_missing_ones_have_defaults() {
-        assert_eq!(parts("amqp://localhost"), "localhost:5672 localhost 5672 false guest guest /");
-        assert_eq!(parts("amqps://a%40b:p=%2F@[::1]/x%2Fy"), "[::1]:5671 ::1 5671 true a@b p=/ x/y");
-        assert_eq!(parts("Lepus=amqp://127.0.0.1:1/"), "Lepus 127.0.0.1 1 false guest guest /");
+        assert_eq!(
+            parts("amqp://localhost"),
+            "localhost:5672 localhost 5672 false guest guest /"
+        );
+        assert_eq!(
+            parts("amqps://a%40b:p=%2F@[::1]/x%2Fy"),
+            "[::1]:5671 ::1 5671 true a@b p=/ x/y"
+        );
+        assert_eq!(
+            parts("Lepus=amqp://127.0.0.1:1/"),
+            "Lepus 127.0.0.1 1 false guest guest /"
+        );
     }
 
     #[test]
     fn a_bad_uri_is_refused_without_showing_its_password() {
-        for uri in ["http://u:secret@localhost", "amqp://u:secret@localhost:99999", "u:secret@localhost"] {
+        for uri in [
+            "http://u:secret@localhost",
+            "amqp://u:secret@localhost:99999",
+            "u:secret@localhost",
+        ] {
             assert!(!format!("{:#}", Address::parse(uri).err().unwrap()).contains("secret"));
         }
     }

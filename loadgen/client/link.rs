@@ -6,7 +6,9 @@ use std::mem;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lepus::amqp::{Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode, Table, TableView, Value};
+use lepus::amqp::{
+    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode, Table, TableView, Value,
+};
 use mio::event::Event;
 use mio::{Interest, Registry, Token};
 
@@ -34,21 +36,35 @@ impl Refusal {
     /// Answers a close from the broker and turns it into an error. Any other method passes.
     pub fn check(method: &Method, out: &mut Vec<u8>) -> Result<(), Self> {
         let (scope, code, text) = match *method {
-            Method::ChannelClose { reply_code, reply_text, .. } => {
+            Method::ChannelClose {
+                reply_code,
+                reply_text,
+                ..
+            } => {
                 Method::ChannelCloseOk.write(CHANNEL, out);
                 ("channel", reply_code, reply_text)
             }
-            Method::ConnectionClose { reply_code, reply_text, .. } => {
+            Method::ConnectionClose {
+                reply_code,
+                reply_text,
+                ..
+            } => {
                 Method::ConnectionCloseOk.write(0, out);
                 ("connection", reply_code, reply_text)
             }
             _ => return Ok(()),
         };
-        Err(Self { scope, code, text: text.replace(char::is_control, " ") })
+        Err(Self {
+            scope,
+            code,
+            text: text.replace(char::is_control, " "),
+        })
     }
 
     pub fn is(error: &anyhow::Error, code: ReplyCode) -> bool {
-        error.downcast_ref::<Self>().is_some_and(|refusal| refusal.code == code.number())
+        error
+            .downcast_ref::<Self>()
+            .is_some_and(|refusal| refusal.code == code.number())
     }
 }
 
@@ -68,16 +84,25 @@ pub struct Link {
 }
 
 impl Link {
-    pub const CLOSE_CHANNEL: Method<'static> =
-        Method::ChannelClose { reply_code: 200, reply_text: "done", class_id: 0, method_id: 0 };
-    pub const CLOSE_CONNECTION: Method<'static> =
-        Method::ConnectionClose { reply_code: 200, reply_text: "done", class_id: 0, method_id: 0 };
+    pub const CLOSE_CHANNEL: Method<'static> = Method::ChannelClose {
+        reply_code: 200,
+        reply_text: "done",
+        class_id: 0,
+        method_id: 0,
+    };
+    pub const CLOSE_CONNECTION: Method<'static> = Method::ConnectionClose {
+        reply_code: 200,
+        reply_text: "done",
+        class_id: 0,
+        method_id: 0,
+    };
 
     /// Connects, logs in and opens the channel. `name` shows in the broker's list of connections.
     pub fn open(broker: &Broker, name: &str) -> Result<Self> {
         let address = &broker.address;
         let mut link = Self {
-            transport: Transport::connect(broker).with_context(|| format!("cannot connect to {}", address.label))?,
+            transport: Transport::connect(broker)
+                .with_context(|| format!("cannot connect to {}", address.label))?,
             input: vec![0; INPUT_BYTES.start],
             input_bytes: 0,
             out: PROTOCOL_HEADER.to_vec(),
@@ -89,29 +114,54 @@ impl Link {
         };
         link.server = link
             .wait_for(|reply| match reply {
-                Method::ConnectionStart { server_properties, .. } => Some(describe(server_properties)),
+                Method::ConnectionStart {
+                    server_properties, ..
+                } => Some(describe(server_properties)),
                 _ => None,
             })
             .with_context(|| {
-                format!("{} did not greet in AMQP 0-9-1 (is it the right port and scheme?)", address.label)
+                format!(
+                    "{} did not greet in AMQP 0-9-1 (is it the right port and scheme?)",
+                    address.label
+                )
             })?;
-        link.log_in(broker, name)
-            .with_context(|| format!("{} refused the login of '{}'", address.label, address.user))?;
-        Method::ConnectionOpen { virtual_host: &address.vhost }.write(0, &mut link.out);
-        link.expect(MethodId::CONNECTION_OPEN_OK)
-            .with_context(|| format!("{} refused to open the vhost '{}'", address.label, address.vhost))?;
+        link.log_in(broker, name).with_context(|| {
+            format!("{} refused the login of '{}'", address.label, address.user)
+        })?;
+        Method::ConnectionOpen {
+            virtual_host: &address.vhost,
+        }
+        .write(0, &mut link.out);
+        link.expect(MethodId::CONNECTION_OPEN_OK).with_context(|| {
+            format!(
+                "{} refused to open the vhost '{}'",
+                address.label, address.vhost
+            )
+        })?;
         link.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)?;
         Ok(link)
     }
 
     fn log_in(&mut self, broker: &Broker, name: &str) -> Result<()> {
-        let capabilities =
-            ["authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify"];
+        let capabilities = [
+            "authentication_failure_close",
+            "basic.nack",
+            "connection.blocked",
+            "consumer_cancel_notify",
+        ];
         let properties = Table::from([
             ("product", "lepus-loadgen".into()),
             ("version", env!("CARGO_PKG_VERSION").into()),
             ("connection_name", format!("lepus-loadgen {name}").into()),
-            ("capabilities", Value::Table(capabilities.into_iter().map(|name| (name, true.into())).collect())),
+            (
+                "capabilities",
+                Value::Table(
+                    capabilities
+                        .into_iter()
+                        .map(|name| (name, true.into()))
+                        .collect(),
+                ),
+            ),
         ]);
         Method::ConnectionStartOk {
             client_properties: properties.encoded().view(),
@@ -124,9 +174,18 @@ impl Link {
             Method::ConnectionTune { frame_max, .. } => Some(frame_max),
             _ => None,
         })?;
-        self.frame_max = if offered == 0 { FRAME_MAX } else { offered.min(FRAME_MAX) };
+        self.frame_max = if offered == 0 {
+            FRAME_MAX
+        } else {
+            offered.min(FRAME_MAX)
+        };
         // No heartbeats: a run notices a silent broker by its own timeout.
-        Method::ConnectionTuneOk { channel_max: 1, frame_max: self.frame_max, heartbeat: 0 }.write(0, &mut self.out);
+        Method::ConnectionTuneOk {
+            channel_max: 1,
+            frame_max: self.frame_max,
+            heartbeat: 0,
+        }
+        .write(0, &mut self.out);
         Ok(())
     }
 
@@ -172,7 +231,11 @@ impl Link {
 
     /// From here on no call blocks.
     pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
-        registry.register(self.transport.make_nonblocking()?, token, Interest::READABLE | Interest::WRITABLE)
+        registry.register(
+            self.transport.make_nonblocking()?,
+            token,
+            Interest::READABLE | Interest::WRITABLE,
+        )
     }
 
     pub fn note(&mut self, event: &Event) {
@@ -204,7 +267,8 @@ impl Link {
                 Ok(count) => {
                     self.input_bytes += count;
                     if self.input_bytes == self.input.len() {
-                        self.input.resize((2 * self.input_bytes).min(INPUT_BYTES.end), 0);
+                        self.input
+                            .resize((2 * self.input_bytes).min(INPUT_BYTES.end), 0);
                     } else if self.transport.short_read_drains() {
                         self.readable = self.hung_up;
                     }
@@ -218,13 +282,16 @@ impl Link {
 
     /// Hands each whole frame that has been read to `handle`, with the buffer for replies.
     #[inline]
-    pub fn take_frames(&mut self, mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>) -> Result<()> {
+    pub fn take_frames(
+        &mut self,
+        mut handle: impl FnMut(Frame, &mut Vec<u8>) -> Result<()>,
+    ) -> Result<()> {
         let input = &self.input[..self.input_bytes];
         let mut used = 0;
         let mut result = Ok(());
         while result.is_ok()
-            && let Some((frame, frame_bytes)) =
-                Frame::parse(&input[used..], FRAME_MAX).context("the broker sent something that is not a frame")?
+            && let Some((frame, frame_bytes)) = Frame::parse(&input[used..], FRAME_MAX)
+                .context("the broker sent something that is not a frame")?
         {
             used += frame_bytes;
             result = handle(frame, &mut self.out);
@@ -275,6 +342,17 @@ fn may_retry(error: io::Error) -> Result<bool> {
 
 /// The platform is included because a compatible broker may give RabbitMQ as its product.
 fn describe(properties: TableView) -> String {
-    let text = |name| properties.get(name).and_then(|value| value.as_str()).unwrap_or("?");
-    format!("{} {} on {}", text("product"), text("version"), text("platform")).replace(char::is_control, " ")
+    let text = |name| {
+        properties
+            .get(name)
+            .and_then(|value| value.as_str())
+            .unwrap_or("?")
+    };
+    format!(
+        "{} {} on {}",
+        text("product"),
+        text("version"),
+        text("platform")
+    )
+    .replace(char::is_control, " ")
 }

@@ -31,9 +31,12 @@ impl TlsOptions {
     pub fn client_config(&self) -> Result<Arc<ClientConfig>> {
         let provider = Arc::new(lepus::config::crypto_provider());
         let algorithms = provider.signature_verification_algorithms;
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
         let builder = if self.insecure {
-            builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
+            builder
+                .dangerous()
+                .with_custom_certificate_verifier(Arc::new(AnyCertificate(algorithms)))
         } else {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(match &self.ca_file {
@@ -44,9 +47,12 @@ impl TlsOptions {
         };
         Ok(Arc::new(match (&self.cert_file, &self.key_file) {
             (Some(chain), Some(key)) => {
-                let key = PrivateKeyDer::from_pem_file(key)
-                    .with_context(|| format!("cannot read an unencrypted PEM key from {}", key.display()))?;
-                builder.with_client_auth_cert(certificates(chain)?, key).context("cannot use the client certificate")?
+                let key = PrivateKeyDer::from_pem_file(key).with_context(|| {
+                    format!("cannot read an unencrypted PEM key from {}", key.display())
+                })?;
+                builder
+                    .with_client_auth_cert(certificates(chain)?, key)
+                    .context("cannot use the client certificate")?
             }
             _ => builder.with_no_client_auth(),
         }))
@@ -57,7 +63,11 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_file_iter(path)
         .and_then(Iterator::collect::<Result<Vec<_>, _>>)
         .with_context(|| format!("cannot read certificates from {}", path.display()))?;
-    ensure!(!certificates.is_empty(), "{} holds no PEM certificate", path.display());
+    ensure!(
+        !certificates.is_empty(),
+        "{} holds no PEM certificate",
+        path.display()
+    );
     Ok(certificates)
 }
 

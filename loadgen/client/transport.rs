@@ -27,7 +27,8 @@ impl Transport {
         socket.set_write_timeout(Some(broker.timeout))?;
         let mut tls = None;
         if let Some(config) = &broker.tls {
-            let mut session = ClientConnection::new(config.clone(), broker.address.host.clone().try_into()?)?;
+            let mut session =
+                ClientConnection::new(config.clone(), broker.address.host.clone().try_into()?)?;
             session.set_buffer_limit(None);
             while session.is_handshaking() {
                 session.complete_io(&mut socket).context(
@@ -37,7 +38,10 @@ impl Transport {
             tls = Some(Box::new(session));
         }
         let buffer_bytes = if tls.is_some() { TLS_READ_BYTES } else { 0 };
-        Ok(Self { socket: BufReader::with_capacity(buffer_bytes, TcpStream::from_std(socket)), tls })
+        Ok(Self {
+            socket: BufReader::with_capacity(buffer_bytes, TcpStream::from_std(socket)),
+            tls,
+        })
     }
 
     pub fn set_read_timeout(&self, timeout: Duration) -> io::Result<()> {
@@ -55,7 +59,9 @@ impl Transport {
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(tls) = &mut self.tls else { return self.socket.get_mut().read(buffer) };
+        let Some(tls) = &mut self.tls else {
+            return self.socket.get_mut().read(buffer);
+        };
         let mut filled = 0;
         while filled < buffer.len() {
             match tls.reader().read(&mut buffer[filled..]) {

@@ -49,7 +49,11 @@ impl Audit {
                 audit.is_partial = true;
                 continue;
             }
-            let held = depth.messages.saturating_sub(if flow.is_watched { 0 } else { queue.initial_messages });
+            let held = depth.messages.saturating_sub(if flow.is_watched {
+                0
+            } else {
+                queue.initial_messages
+            });
             audit.lost += missing.saturating_sub(held);
             if flow.is_watched && topology.load.consume_count.is_none() {
                 audit.undelivered += held.min(missing);

@@ -68,7 +68,11 @@ impl Flow {
 
     /// How many messages the consumers still have to get.
     pub fn backlog(&self) -> u64 {
-        if self.is_watched { self.accepted().saturating_sub(self.left.get()) } else { 0 }
+        if self.is_watched {
+            self.accepted().saturating_sub(self.left.get())
+        } else {
+            0
+        }
     }
 }
 
@@ -91,16 +95,23 @@ impl Board {
     pub fn new(run_id: u32, plan: &Plan, topologies: &[Topology]) -> Self {
         let load_board = |topology: &Topology| {
             let flow = |(index, queue): (usize, &Queue)| Flow {
-                is_watched: topology.load.consumers_of(index).len() > 0 && !queue.has_other_consumers,
+                is_watched: topology.load.consumers_of(index).len() > 0
+                    && !queue.has_other_consumers,
                 ..Flow::default()
             };
-            LoadBoard { queues: topology.queues.iter().enumerate().map(flow).collect(), ..LoadBoard::default() }
+            LoadBoard {
+                queues: topology.queues.iter().enumerate().map(flow).collect(),
+                ..LoadBoard::default()
+            }
         };
         Self {
             run_id,
             start: OnceLock::new(),
             measure_from: nanos(plan.warm_up),
-            stop_at: plan.duration.map_or(NEVER, |duration| nanos(plan.warm_up + duration)).into(),
+            stop_at: plan
+                .duration
+                .map_or(NEVER, |duration| nanos(plan.warm_up + duration))
+                .into(),
             closing: false.into(),
             aborted: false.into(),
             loads: topologies.iter().map(load_board).collect(),

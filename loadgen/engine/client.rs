@@ -28,7 +28,11 @@ enum State {
 
 impl<'a> Client<'a> {
     pub fn new(link: Link, role: Role<'a>) -> Self {
-        Self { link, role, state: State::Open }
+        Self {
+            link,
+            role,
+            state: State::Open,
+        }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -65,7 +69,11 @@ impl<'a> Client<'a> {
             Role::Consumer(consumer) => {
                 let result = self.link.take_frames(|frame, out| match frame.kind {
                     FrameKind::Method => match Method::parse(frame.payload)? {
-                        Method::BasicDeliver { delivery_tag, redelivered, .. } => {
+                        Method::BasicDeliver {
+                            delivery_tag,
+                            redelivered,
+                            ..
+                        } => {
                             consumer.on_deliver(delivery_tag, redelivered);
                             Ok(())
                         }
@@ -81,8 +89,15 @@ impl<'a> Client<'a> {
             Role::Publisher(publisher) => {
                 let result = self.link.take_frames(|frame, out| match frame.kind {
                     FrameKind::Method => match Method::parse(frame.payload)? {
-                        Method::BasicAck { delivery_tag, multiple } => publisher.on_ack(delivery_tag, multiple, turn),
-                        Method::BasicNack { delivery_tag, multiple, .. } => publisher.on_nack(delivery_tag, multiple),
+                        Method::BasicAck {
+                            delivery_tag,
+                            multiple,
+                        } => publisher.on_ack(delivery_tag, multiple, turn),
+                        Method::BasicNack {
+                            delivery_tag,
+                            multiple,
+                            ..
+                        } => publisher.on_nack(delivery_tag, multiple),
                         _ => state.on_other(frame, out, turn),
                     },
                     _ => state.on_other(frame, out, turn),
@@ -129,8 +144,12 @@ impl State {
                     turn.report(Report::Blocked(reason.replace(char::is_control, " ")));
                 }
                 Method::ConnectionUnblocked => turn.report(Report::Unblocked),
-                Method::BasicCancel { .. } => bail!("the broker cancelled a consumer; its queue may have been deleted"),
-                Method::BasicReturn { .. } => bail!("the broker returned a message; its queue may have been deleted"),
+                Method::BasicCancel { .. } => {
+                    bail!("the broker cancelled a consumer; its queue may have been deleted")
+                }
+                Method::BasicReturn { .. } => {
+                    bail!("the broker returned a message; its queue may have been deleted")
+                }
                 method => Refusal::check(&method, out)?,
             },
         }

@@ -28,10 +28,18 @@ impl Confirms {
 
     /// Applies an ack or a nack. Calls `settled` with each message's index from 0 and due time, and returns how many.
     #[inline]
-    pub fn settle(&mut self, tag: u64, multiple: bool, mut settled: impl FnMut(u64, Nanos)) -> Result<u64> {
+    pub fn settle(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        mut settled: impl FnMut(u64, Nanos),
+    ) -> Result<u64> {
         let sent = self.base + self.dues.len() as u64;
         let tag = if tag == 0 && multiple { sent } else { tag };
-        ensure!(tag <= sent, "the broker confirmed message {tag}, but only {sent} were published");
+        ensure!(
+            tag <= sent,
+            "the broker confirmed message {tag}, but only {sent} were published"
+        );
         let end = tag.saturating_sub(self.base) as usize;
         let start = if multiple { 0 } else { end.saturating_sub(1) };
         let mut count = 0;
@@ -41,7 +49,10 @@ impl Confirms {
                 count += 1;
             }
         }
-        ensure!(count > 0 || multiple, "the broker confirmed message {tag} twice");
+        ensure!(
+            count > 0 || multiple,
+            "the broker confirmed message {tag} twice"
+        );
         let done = self.dues.iter().take_while(|&&due| due == NEVER).count();
         self.dues.drain(..done);
         self.base += done as u64;
@@ -60,7 +71,9 @@ mod tests {
         (0..5).for_each(|index| confirms.expect(100 + index));
         let mut settled = Vec::new();
         for (tag, multiple) in [(2, false), (3, true), (5, false)] {
-            confirms.settle(tag, multiple, |index, due| settled.push((index, due))).unwrap();
+            confirms
+                .settle(tag, multiple, |index, due| settled.push((index, due)))
+                .unwrap();
         }
         assert_eq!(settled, [(1, 101), (0, 100), (2, 102), (4, 104)]);
         assert_eq!(confirms.outstanding(), 1);

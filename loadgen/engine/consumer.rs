@@ -50,7 +50,12 @@ struct Delivery {
 
 impl<'a> Consumer<'a> {
     /// Appends its `basic.consume` to `out`.
-    pub fn new(topology: &'a Topology, seat: Seat, board: &'a LoadBoard, out: &mut Vec<u8>) -> Self {
+    pub fn new(
+        topology: &'a Topology,
+        seat: Seat,
+        board: &'a LoadBoard,
+        out: &mut Vec<u8>,
+    ) -> Self {
         let load = &topology.load;
         Method::BasicConsume {
             queue: &topology.queues[seat.queue].name,
@@ -82,13 +87,21 @@ impl<'a> Consumer<'a> {
 
     #[inline]
     pub fn on_deliver(&mut self, tag: u64, redelivered: bool) {
-        self.delivery = Delivery { tag, redelivered, ..Delivery::default() };
+        self.delivery = Delivery {
+            tag,
+            redelivered,
+            ..Delivery::default()
+        };
     }
 
     #[inline]
     pub fn on_header(&mut self, payload: &[u8], out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
         self.delivery.body_bytes = ContentHeader::parse(payload)?.body_bytes;
-        if self.delivery.body_bytes == 0 { self.accept(out, turn) } else { Ok(()) }
+        if self.delivery.body_bytes == 0 {
+            self.accept(out, turn)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -97,7 +110,11 @@ impl<'a> Consumer<'a> {
             self.delivery.stamp = Stamp::read(payload);
         }
         self.delivery.arrived_bytes += payload.len() as u64;
-        if self.delivery.arrived_bytes >= self.delivery.body_bytes { self.accept(out, turn) } else { Ok(()) }
+        if self.delivery.arrived_bytes >= self.delivery.body_bytes {
+            self.accept(out, turn)
+        } else {
+            Ok(())
+        }
     }
 
     #[inline]
@@ -107,13 +124,22 @@ impl<'a> Consumer<'a> {
         }
         self.wanted -= 1;
         self.received_in_read += 1;
-        let Delivery { tag, redelivered, arrived_bytes, stamp, .. } = self.delivery;
+        let Delivery {
+            tag,
+            redelivered,
+            arrived_bytes,
+            stamp,
+            ..
+        } = self.delivery;
         if let Some(stamp) = stamp
             && turn.ledgers[self.seat.ledger].enter(stamp, self.seat.place, redelivered)
             && stamp.lane.run() == turn.board.run_id
         {
             let sent_bytes = self.load.body_bytes as u64;
-            ensure!(arrived_bytes == sent_bytes, "a body of {sent_bytes} bytes came back with {arrived_bytes}");
+            ensure!(
+                arrived_bytes == sent_bytes,
+                "a body of {sent_bytes} bytes came back with {arrived_bytes}"
+            );
             self.own_in_read += 1;
             if stamp.due >= turn.recorder.measure_from {
                 let latencies = &mut turn.recorder.samples[self.seat.load].end_to_end;
@@ -132,16 +158,29 @@ impl<'a> Consumer<'a> {
 
     #[inline]
     fn ack(&mut self, out: &mut Vec<u8>) {
-        Method::BasicAck { delivery_tag: self.last_tag, multiple: self.unacked > 1 }.write(CHANNEL, out);
+        Method::BasicAck {
+            delivery_tag: self.last_tag,
+            multiple: self.unacked > 1,
+        }
+        .write(CHANNEL, out);
         self.unacked = 0;
     }
 
     pub fn after_read(&mut self, turn: &mut Turn) {
         let received = mem::take(&mut self.received_in_read);
         if received > 0 {
-            turn.recorder.count(self.seat.load, turn.now, Counts { received, ..Counts::default() });
+            turn.recorder.count(
+                self.seat.load,
+                turn.now,
+                Counts {
+                    received,
+                    ..Counts::default()
+                },
+            );
             turn.has_made_room = true;
-            self.board.queues[self.seat.queue].left.add(mem::take(&mut self.own_in_read));
+            self.board.queues[self.seat.queue]
+                .left
+                .add(mem::take(&mut self.own_in_read));
             self.board.received.add(received);
             self.board.consumers_done.add(self.has_had_enough().into());
         }

@@ -33,7 +33,10 @@ impl Links {
             go_on()?;
             let mut link = Link::open(broker, &format!("publisher {}", index + 1))?;
             if load.confirm_window.is_some() {
-                link.call(Method::ConfirmSelect { nowait: false }, MethodId::CONFIRM_SELECT_OK)?;
+                link.call(
+                    Method::ConfirmSelect { nowait: false },
+                    MethodId::CONFIRM_SELECT_OK,
+                )?;
             }
             Ok(link)
         };
@@ -41,12 +44,20 @@ impl Links {
             go_on()?;
             let mut link = Link::open(broker, &format!("consumer {}", index + 1))?;
             if load.prefetch > 0 {
-                let qos = Method::BasicQos { prefetch_size: 0, prefetch_count: load.prefetch, global: false };
+                let qos = Method::BasicQos {
+                    prefetch_size: 0,
+                    prefetch_count: load.prefetch,
+                    global: false,
+                };
                 link.call(qos, MethodId::BASIC_QOS_OK)?;
             }
             Ok(link)
         };
-        let consumers_of = |queue| load.consumers_of(queue).map(consumer).collect::<Result<_>>();
+        let consumers_of = |queue| {
+            load.consumers_of(queue)
+                .map(consumer)
+                .collect::<Result<_>>()
+        };
         Ok(Self {
             publishers: (0..load.publishers).map(publisher).collect::<Result<_>>()?,
             consumers: (0..load.queues).map(consumers_of).collect::<Result<_>>()?,
@@ -76,22 +87,52 @@ pub struct Remains {
 impl<'a> Crew<'a> {
     pub fn new(plan: &'a Plan, board: &'a Board) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
-        let units: usize = plan.scenario.loads().map(|load| load.publishers + load.consumers.min(load.queues)).sum();
+        let units: usize = plan
+            .scenario
+            .loads()
+            .map(|load| load.publishers + load.consumers.min(load.queues))
+            .sum();
         let count = plan.threads.min(units);
         let worker = |sender: Sender<Report>| Worker::new(board, plan, sender);
-        let (workers, wakers) = vec![sender; count].into_iter().map(worker).collect::<Result<_, _>>()?;
+        let (workers, wakers) = vec![sender; count]
+            .into_iter()
+            .map(worker)
+            .collect::<Result<_, _>>()?;
         let (has_publishers, ledger_owners) = (vec![false; count], vec![Vec::new(); count]);
-        Ok(Self { plan, board, workers, wakers, has_publishers, ledger_owners, reports })
+        Ok(Self {
+            plan,
+            board,
+            workers,
+            wakers,
+            has_publishers,
+            ledger_owners,
+            reports,
+        })
     }
 
     pub fn deal(&mut self, load: usize, topology: &'a Topology, links: Links) -> Result<()> {
         let board = &self.board.loads[load];
-        for (queue, links) in links.consumers.into_iter().enumerate().filter(|(_, links)| !links.is_empty()) {
+        for (queue, links) in links
+            .consumers
+            .into_iter()
+            .enumerate()
+            .filter(|(_, links)| !links.is_empty())
+        {
             let worker = self.least_loaded();
             let ledger = self.workers[worker].add_ledger();
             self.ledger_owners[worker].push(load);
             for (place, mut link) in links.into_iter().enumerate() {
-                let consumer = Consumer::new(topology, Seat { load, queue, ledger, place }, board, &mut link.out);
+                let consumer = Consumer::new(
+                    topology,
+                    Seat {
+                        load,
+                        queue,
+                        ledger,
+                        place,
+                    },
+                    board,
+                    &mut link.out,
+                );
                 self.workers[worker].add(link, Role::Consumer(consumer))?;
             }
         }
@@ -105,25 +146,59 @@ impl<'a> Crew<'a> {
     }
 
     fn least_loaded(&self) -> usize {
-        (0..self.workers.len()).min_by_key(|&index| self.workers[index].client_count()).unwrap_or(0)
+        (0..self.workers.len())
+            .min_by_key(|&index| self.workers[index].client_count())
+            .unwrap_or(0)
     }
 
-    pub fn run(self, broker: &Broker, process: Option<Process>, observer: &mut dyn Observer) -> Result<Remains> {
-        let Self { plan, board, workers, wakers, has_publishers, ledger_owners, reports } = self;
+    pub fn run(
+        self,
+        broker: &Broker,
+        process: Option<Process>,
+        observer: &mut dyn Observer,
+    ) -> Result<Remains> {
+        let Self {
+            plan,
+            board,
+            workers,
+            wakers,
+            has_publishers,
+            ledger_owners,
+            reports,
+        } = self;
         board.start_clock();
         thread::scope(|scope| {
             let spawn = |(index, worker): (usize, Worker<'a>)| {
                 let peers = (0..wakers.len()).filter(|&peer| peer != index && has_publishers[peer]);
                 let peers: Vec<_> = peers.map(|peer| &wakers[peer]).collect();
-                thread::Builder::new().name(format!("worker-{index}")).spawn_scoped(scope, move || worker.run(&peers))
+                thread::Builder::new()
+                    .name(format!("worker-{index}"))
+                    .spawn_scoped(scope, move || worker.run(&peers))
             };
-            let threads = workers.into_iter().enumerate().map(spawn).collect::<Result<Vec<_>, _>>();
-            let threads = threads.inspect_err(|_| board.abort()).context("cannot start a worker thread")?;
-            let ending = Supervisor::new(plan, board, &wakers, reports, observer, process).supervise(broker.timeout);
-            let (efforts, ledgers): (_, Vec<_>) =
-                threads.into_iter().map(|thread| thread.join().expect("a worker panicked")).unzip();
-            let ledgers = ledger_owners.into_iter().flatten().zip(ledgers.into_iter().flatten()).collect();
-            Ok(Remains { ending, efforts, ledgers })
+            let threads = workers
+                .into_iter()
+                .enumerate()
+                .map(spawn)
+                .collect::<Result<Vec<_>, _>>();
+            let threads = threads
+                .inspect_err(|_| board.abort())
+                .context("cannot start a worker thread")?;
+            let ending = Supervisor::new(plan, board, &wakers, reports, observer, process)
+                .supervise(broker.timeout);
+            let (efforts, ledgers): (_, Vec<_>) = threads
+                .into_iter()
+                .map(|thread| thread.join().expect("a worker panicked"))
+                .unzip();
+            let ledgers = ledger_owners
+                .into_iter()
+                .flatten()
+                .zip(ledgers.into_iter().flatten())
+                .collect();
+            Ok(Remains {
+                ending,
+                efforts,
+                ledgers,
+            })
         })
     }
 }

@@ -45,7 +45,11 @@ impl Ledger {
     /// How many messages of other runs are missing between the first and the last that came. Nothing more can be
     /// known of those.
     pub fn gaps_outside(&self, run: u32) -> u64 {
-        self.lanes.iter().filter(|(lane, _)| lane.run() != run).map(|(_, lane)| lane.seen.missing()).sum()
+        self.lanes
+            .iter()
+            .filter(|(lane, _)| lane.run() != run)
+            .map(|(_, lane)| lane.seen.missing())
+            .sum()
     }
 }
 
@@ -92,7 +96,11 @@ impl Numbers {
 
     fn missing(&self) -> u64 {
         let next_starts = self.lower.keys().skip(1).chain([&self.highest.start]);
-        self.lower.values().zip(next_starts).map(|(end, next_start)| next_start - end).sum()
+        self.lower
+            .values()
+            .zip(next_starts)
+            .map(|(end, next_start)| next_start - end)
+            .sum()
     }
 }
 
@@ -103,7 +111,11 @@ mod tests {
     use super::*;
 
     fn stamp(priority: u8, number: u64) -> Stamp {
-        Stamp { lane: Lane::new(1, 0, priority), number, due: 0 }
+        Stamp {
+            lane: Lane::new(1, 0, priority),
+            number,
+            due: 0,
+        }
     }
 
     #[test]
@@ -128,6 +140,13 @@ mod tests {
         assert_eq!((ledger.out_of_order, ledger.gaps_outside(2)), (0, 1));
         assert!(ledger.enter(stamp(0, 2), 1, false));
         assert!(!ledger.enter(stamp(0, 2), 0, false));
-        assert_eq!((ledger.out_of_order, ledger.duplicated, ledger.gaps_outside(2)), (1, 1, 0));
+        assert_eq!(
+            (
+                ledger.out_of_order,
+                ledger.duplicated,
+                ledger.gaps_outside(2)
+            ),
+            (1, 1, 0)
+        );
     }
 }

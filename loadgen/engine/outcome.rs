@@ -117,17 +117,31 @@ impl Outcome {
 
     /// What went wrong with the messages, in words, if anything did.
     pub fn faults(&self) -> Option<String> {
-        let sum = |count: fn(&Faults) -> u64| self.loads().map(|load| count(&load.faults)).sum::<u64>();
-        let counts = [sum(|f| f.lost.unwrap_or(0)), sum(|f| f.duplicated), sum(|f| f.out_of_order)];
+        let sum =
+            |count: fn(&Faults) -> u64| self.loads().map(|load| count(&load.faults)).sum::<u64>();
+        let counts = [
+            sum(|f| f.lost.unwrap_or(0)),
+            sum(|f| f.duplicated),
+            sum(|f| f.out_of_order),
+        ];
         let [lost, duplicated, out_of_order] = counts;
-        (counts != [0; 3])
-            .then(|| format!("messages: {lost} lost, {duplicated} duplicated, {out_of_order} out of order"))
+        (counts != [0; 3]).then(|| {
+            format!("messages: {lost} lost, {duplicated} duplicated, {out_of_order} out of order")
+        })
     }
 
     /// Each warning and error, as a line.
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        let errors = self.failure.clone().into_iter().chain(self.faults()).map(|error| format!("error: {error}"));
-        self.warnings.iter().map(|warning| format!("warning: {warning}")).chain(errors)
+        let errors = self
+            .failure
+            .clone()
+            .into_iter()
+            .chain(self.faults())
+            .map(|error| format!("error: {error}"));
+        self.warnings
+            .iter()
+            .map(|warning| format!("warning: {warning}"))
+            .chain(errors)
     }
 }
 
@@ -146,28 +160,50 @@ impl LoadOutcome {
 
 impl Rates {
     pub fn named(self) -> [(&'static str, f64); 3] {
-        [("published", self.published), ("confirmed", self.confirmed), ("received", self.received)]
+        [
+            ("published", self.published),
+            ("confirmed", self.confirmed),
+            ("received", self.received),
+        ]
     }
 
     fn of(counts: Counts, length: Nanos) -> Self {
-        let rate = |count| if length == 0 { 0.0 } else { count as f64 / seconds(length) };
-        Self { published: rate(counts.published), confirmed: rate(counts.confirmed), received: rate(counts.received) }
+        let rate = |count| {
+            if length == 0 {
+                0.0
+            } else {
+                count as f64 / seconds(length)
+            }
+        };
+        Self {
+            published: rate(counts.published),
+            confirmed: rate(counts.confirmed),
+            received: rate(counts.received),
+        }
     }
 }
 
 impl Latency {
     fn of(latencies: &Latencies) -> Option<Self> {
         let levels = latencies.by_priority();
-        let by_priority = if levels.len() > 1 { levels.iter().map(Self::of_histogram).collect() } else { Vec::new() };
-        Some(Self { by_priority, ..Self::of_histogram(&latencies.overall())? })
+        let by_priority = if levels.len() > 1 {
+            levels.iter().map(Self::of_histogram).collect()
+        } else {
+            Vec::new()
+        };
+        Some(Self {
+            by_priority,
+            ..Self::of_histogram(&latencies.overall())?
+        })
     }
 
     fn of_histogram(histogram: &Histogram<u64>) -> Option<Self> {
         let count = histogram.len();
         let at = |quantile| histogram.value_at_quantile(quantile) as f64 / 1e3;
         // Ten points for each further nine, as far as there are messages to tell them apart.
-        let tails =
-            (0..=60).map(|step| 10f64.powf(f64::from(step) / -10.0)).take_while(|tail| tail * count as f64 >= 1.0);
+        let tails = (0..=60)
+            .map(|step| 10f64.powf(f64::from(step) / -10.0))
+            .take_while(|tail| tail * count as f64 >= 1.0);
         (count > 0).then(|| Self {
             count,
             min_us: histogram.min() as f64 / 1e3,
@@ -185,10 +221,20 @@ impl Latency {
 
 impl OwnUse {
     pub fn of(efforts: &[Effort]) -> Self {
-        let percent = |part: Nanos, effort: &Effort| 100.0 * part as f64 / effort.wall.max(1) as f64;
-        let busy = efforts.iter().map(|effort| percent(effort.wall.saturating_sub(effort.idle), effort));
-        let cpu_percent = efforts.iter().map(|effort| percent(effort.cpu, effort)).sum();
-        Self { threads: efforts.len(), cpu_percent, busy_percent: busy.fold(0.0, f64::max) }
+        let percent =
+            |part: Nanos, effort: &Effort| 100.0 * part as f64 / effort.wall.max(1) as f64;
+        let busy = efforts
+            .iter()
+            .map(|effort| percent(effort.wall.saturating_sub(effort.idle), effort));
+        let cpu_percent = efforts
+            .iter()
+            .map(|effort| percent(effort.cpu, effort))
+            .sum();
+        Self {
+            threads: efforts.len(),
+            cpu_percent,
+            busy_percent: busy.fold(0.0, f64::max),
+        }
     }
 }
 
@@ -201,7 +247,10 @@ pub struct Measurements {
 
 impl Measurements {
     pub fn new(priorities: u8) -> Self {
-        Self { sum: Sample::new(0, priorities), timeline: BTreeMap::new() }
+        Self {
+            sum: Sample::new(0, priorities),
+            timeline: BTreeMap::new(),
+        }
     }
 
     pub fn add(&mut self, sample: &Sample) {
@@ -217,28 +266,46 @@ impl Measurements {
         self.sum.last_counted
     }
 
-    pub fn conclude(&self, load: &Load, length: Nanos, interval: Nanos, totals: Totals, faults: Faults) -> LoadOutcome {
+    pub fn conclude(
+        &self,
+        load: &Load,
+        length: Nanos,
+        interval: Nanos,
+        totals: Totals,
+        faults: Faults,
+    ) -> LoadOutcome {
         let per_second = Rates::of(self.sum.counts, length);
         let moment = |start: Nanos| {
             let end = length.min(start + interval);
             let counts = self.timeline.get(&start).copied().unwrap_or_default();
             // A sliver at the end would show as a spike or a dip that never was.
-            (start == 0 || end - start >= interval / 4)
-                .then(|| Moment { seconds: seconds(end), per_second: Rates::of(counts, end - start) })
+            (start == 0 || end - start >= interval / 4).then(|| Moment {
+                seconds: seconds(end),
+                per_second: Rates::of(counts, end - start),
+            })
         };
         LoadOutcome {
             settings: load.clone(),
             throughput: match load {
                 Load { consumers: 1.., .. } => per_second.received,
-                Load { confirm_window: Some(_), .. } => per_second.confirmed,
+                Load {
+                    confirm_window: Some(_),
+                    ..
+                } => per_second.confirmed,
                 _ => per_second.published,
             },
             per_second,
             latency: Latency::of(&self.sum.end_to_end),
             confirm_latency: Latency::of(&self.sum.confirm),
-            totals: Totals { unsent: self.sum.unsent, ..totals },
+            totals: Totals {
+                unsent: self.sum.unsent,
+                ..totals
+            },
             faults,
-            timeline: (0..length).step_by(interval as usize).filter_map(moment).collect(),
+            timeline: (0..length)
+                .step_by(interval as usize)
+                .filter_map(moment)
+                .collect(),
         }
     }
 }

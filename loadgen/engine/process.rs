@@ -24,7 +24,8 @@ impl Process {
         // SAFETY: the pointer is to a live `clockid_t`, which is all that the call writes.
         match unsafe { libc::clock_getcpuclockid(pid, &mut clock) } {
             0 => Ok(Self { pid, clock }),
-            errno => Err(io::Error::from_raw_os_error(errno)).with_context(|| format!("cannot measure process {pid}")),
+            errno => Err(io::Error::from_raw_os_error(errno))
+                .with_context(|| format!("cannot measure process {pid}")),
         }
     }
 
@@ -41,7 +42,10 @@ impl Process {
 }
 
 fn read_clock(clock: libc::clockid_t) -> Option<Nanos> {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: the pointer is to a live `timespec`, which is all that the call writes.
     let status = unsafe { libc::clock_gettime(clock, &mut time) };
     (status == 0).then(|| time.tv_sec as Nanos * 1_000_000_000 + time.tv_nsec as Nanos)

@@ -55,7 +55,13 @@ impl Pace {
 }
 
 impl<'a> Publisher<'a> {
-    pub fn new(topology: &'a Topology, load_index: usize, id: usize, board: &'a LoadBoard, frame_max: u32) -> Self {
+    pub fn new(
+        topology: &'a Topology,
+        load_index: usize,
+        id: usize,
+        board: &'a LoadBoard,
+        frame_max: u32,
+    ) -> Self {
         let load = &topology.load;
         let template = Template::new(topology, id, frame_max);
         let queues = load.queues_of(id);
@@ -67,10 +73,15 @@ impl<'a> Publisher<'a> {
             id: id as u16,
             board,
             flows: &board.queues[queues],
-            batch_limit: template.capacity().min(load.in_flight.unwrap_or(u64::MAX).div_ceil(sharing)),
+            batch_limit: template
+                .capacity()
+                .min(load.in_flight.unwrap_or(u64::MAX).div_ceil(sharing)),
             template,
             unwritten: 0..0,
-            pace: load.rate.map(|rate| Pace { period: 1e9 / rate, phase: id as f64 / load.publishers as f64 }),
+            pace: load.rate.map(|rate| Pace {
+                period: 1e9 / rate,
+                phase: id as f64 / load.publishers as f64,
+            }),
             confirms: Confirms::default(),
             sent: 0,
             total: load.publish_count.unwrap_or(u64::MAX),
@@ -124,13 +135,17 @@ impl<'a> Publisher<'a> {
             count = count.min(window - self.confirms.outstanding());
         }
         if let Some(limit) = self.load.in_flight {
-            count = count.min(limit.saturating_sub(self.flows.iter().map(Flow::backlog).max().unwrap_or(0)));
+            count = count
+                .min(limit.saturating_sub(self.flows.iter().map(Flow::backlog).max().unwrap_or(0)));
         }
         match self.pace {
             _ if count == 0 => 0,
             Some(pace) => {
                 turn.next_due = turn.next_due.min(pace.due(self.sent));
-                count.min(pace.due_before(turn.now.min(turn.recorder.stop_at)).saturating_sub(self.sent))
+                count.min(
+                    pace.due_before(turn.now.min(turn.recorder.stop_at))
+                        .saturating_sub(self.sent),
+                )
             }
             None if turn.now >= turn.recorder.stop_at => 0,
             None => count,
@@ -143,7 +158,11 @@ impl<'a> Publisher<'a> {
         let (mut number, mut priority) = (self.sent / levels, (self.sent % levels) as u8);
         let batch_bytes = self.template.fill(count as usize, || {
             let due = self.pace.map_or(now, |pace| pace.due(self.sent));
-            let stamp = Stamp { lane: Lane::new(turn.board.run_id, self.id, priority), number, due };
+            let stamp = Stamp {
+                lane: Lane::new(turn.board.run_id, self.id, priority),
+                number,
+                due,
+            };
             if self.load.confirm_window.is_some() {
                 self.confirms.expect(due);
             }
@@ -157,7 +176,14 @@ impl<'a> Publisher<'a> {
         self.unwritten = 0..batch_bytes;
         self.flows.iter().for_each(|flow| flow.entered.add(count));
         self.board.published.add(count);
-        turn.recorder.count(self.load_index, now, Counts { published: count, ..Counts::default() });
+        turn.recorder.count(
+            self.load_index,
+            now,
+            Counts {
+                published: count,
+                ..Counts::default()
+            },
+        );
     }
 
     /// Ends publishing. Messages that were due and never went are recorded with the time they had waited, which is
@@ -166,7 +192,10 @@ impl<'a> Publisher<'a> {
         const STEPS: u64 = 10_000;
         if let Some(pace) = self.pace {
             let first = self.sent.max(pace.due_before(turn.recorder.measure_from));
-            let end = self.total.min(pace.due_before(turn.recorder.stop_at)).max(first);
+            let end = self
+                .total
+                .min(pace.due_before(turn.recorder.stop_at))
+                .max(first);
             let step = (end - first).div_ceil(STEPS).max(1);
             let sample = &mut turn.recorder.samples[self.load_index];
             sample.unsent += end - first;
@@ -187,11 +216,19 @@ impl<'a> Publisher<'a> {
 
     #[inline]
     pub fn on_ack(&mut self, tag: u64, multiple: bool, turn: &mut Turn) -> Result<()> {
-        let (now, measure_from, levels) = (turn.now, turn.recorder.measure_from, u64::from(self.load.priorities));
+        let (now, measure_from, levels) = (
+            turn.now,
+            turn.recorder.measure_from,
+            u64::from(self.load.priorities),
+        );
         let latencies = &mut turn.recorder.samples[self.load_index].confirm;
         self.confirmed_in_read += self.confirms.settle(tag, multiple, |index, due| {
             if due >= measure_from {
-                let priority = if levels == 1 { 0 } else { (index % levels) as u8 };
+                let priority = if levels == 1 {
+                    0
+                } else {
+                    (index % levels) as u8
+                };
                 latencies.record(priority, now.saturating_sub(due), 1);
             }
         })?;
@@ -209,7 +246,14 @@ impl<'a> Publisher<'a> {
         if self.load.confirm_window.is_some() {
             self.report_settled();
             let confirmed = std::mem::take(&mut self.confirmed_in_read);
-            turn.recorder.count(self.load_index, turn.now, Counts { confirmed, ..Counts::default() });
+            turn.recorder.count(
+                self.load_index,
+                turn.now,
+                Counts {
+                    confirmed,
+                    ..Counts::default()
+                },
+            );
         }
     }
 

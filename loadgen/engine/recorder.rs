@@ -22,7 +22,9 @@ impl Latencies {
     #[inline]
     pub fn record(&mut self, priority: u8, latency: Nanos, count: u64) {
         if let Some(histogram) = self.0.get_mut(usize::from(priority)) {
-            histogram.record_n(latency, count).expect("the histogram grows as needed");
+            histogram
+                .record_n(latency, count)
+                .expect("the histogram grows as needed");
         }
     }
 
@@ -37,7 +39,9 @@ impl Latencies {
     }
 
     pub fn overall(&self) -> Histogram<u64> {
-        self.0[1..].iter().fold(self.0[0].clone(), |sum, histogram| sum + histogram)
+        self.0[1..]
+            .iter()
+            .fold(self.0[0].clone(), |sum, histogram| sum + histogram)
     }
 }
 
@@ -75,7 +79,16 @@ impl Sample {
     pub fn new(load: usize, priorities: u8) -> Self {
         let latencies = Latencies::new(priorities);
         let (end_to_end, confirm) = (latencies.clone(), latencies);
-        Self { load, start: 0, length: 0, counts: Counts::default(), last_counted: 0, end_to_end, confirm, unsent: 0 }
+        Self {
+            load,
+            start: 0,
+            length: 0,
+            counts: Counts::default(),
+            last_counted: 0,
+            end_to_end,
+            confirm,
+            unsent: 0,
+        }
     }
 }
 
@@ -90,9 +103,23 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(priorities: impl Iterator<Item = u8>, measure_from: Nanos, stop_at: Nanos, interval: Nanos) -> Self {
-        let samples = priorities.enumerate().map(|(load, priorities)| Sample::new(load, priorities)).collect();
-        Self { samples, measure_from, stop_at, interval, start: 0 }
+    pub fn new(
+        priorities: impl Iterator<Item = u8>,
+        measure_from: Nanos,
+        stop_at: Nanos,
+        interval: Nanos,
+    ) -> Self {
+        let samples = priorities
+            .enumerate()
+            .map(|(load, priorities)| Sample::new(load, priorities))
+            .collect();
+        Self {
+            samples,
+            measure_from,
+            stop_at,
+            interval,
+            start: 0,
+        }
     }
 
     pub fn count(&mut self, load: usize, now: Nanos, counts: Counts) {
@@ -113,7 +140,11 @@ impl Recorder {
         let length = (elapsed - start).min(self.interval);
         self.samples.iter_mut().map(move |sample| {
             let fresh = Sample::new(sample.load, sample.end_to_end.0.len() as u8);
-            Sample { start, length, ..mem::replace(sample, fresh) }
+            Sample {
+                start,
+                length,
+                ..mem::replace(sample, fresh)
+            }
         })
     }
 }

@@ -49,7 +49,12 @@ pub fn run(broker: &Broker, plan: &Plan, observer: &mut dyn Observer) -> Result<
         .collect();
     let result = apply_load(broker, plan, run_id, &mut topologies, observer);
     if let Err(error) = remove(broker, &topologies, plan.keep_queues) {
-        let name = plan.scenario.load.queue_name.clone().unwrap_or_else(|| format!("loadgen-{run_id:08x}-*"));
+        let name = plan
+            .scenario
+            .load
+            .queue_name
+            .clone()
+            .unwrap_or_else(|| format!("loadgen-{run_id:08x}-*"));
         observer.on_notice(&format!("'{name}' may be left on the broker: {error:#}"));
     }
     result
@@ -63,12 +68,17 @@ fn apply_load(
     observer: &mut dyn Observer,
 ) -> Result<Outcome> {
     let go_on = || {
-        ensure!(!observer.is_interrupted(), "interrupted before the run began");
+        ensure!(
+            !observer.is_interrupted(),
+            "interrupted before the run began"
+        );
         Ok(())
     };
     let process = broker.pid.map(Process::find).transpose()?;
     let mut control = Link::open(broker, "set-up")?;
-    topologies.iter_mut().try_for_each(|topology| topology.declare(&mut control, go_on))?;
+    topologies
+        .iter_mut()
+        .try_for_each(|topology| topology.declare(&mut control, go_on))?;
     let server = control.server.clone();
     control.close()?;
 
@@ -79,18 +89,34 @@ fn apply_load(
     }
     let mut remains = crew.run(broker, process, observer)?;
 
-    let audits = remains.ending.is_orderly.then(|| audit(broker, topologies, &board)).transpose();
+    let audits = remains
+        .ending
+        .is_orderly
+        .then(|| audit(broker, topologies, &board))
+        .transpose();
     let audits = audits.unwrap_or_else(|error| {
         remains.ending.failure = Some(format!("{error:#}"));
         None
     });
-    Ok(conclude(broker, plan, server, &board, remains, audits.as_deref()))
+    Ok(conclude(
+        broker,
+        plan,
+        server,
+        &board,
+        remains,
+        audits.as_deref(),
+    ))
 }
 
 fn audit(broker: &Broker, topologies: &[Topology], board: &Board) -> Result<Vec<Audit>> {
     let mut link = Link::open(broker, "audit")?;
-    let audits = topologies.iter().zip(&board.loads).map(|(topology, board)| Audit::of(topology, board, &mut link));
-    let audits = audits.collect::<Result<_>>().context("cannot count the messages left in the queues")?;
+    let audits = topologies
+        .iter()
+        .zip(&board.loads)
+        .map(|(topology, board)| Audit::of(topology, board, &mut link));
+    let audits = audits
+        .collect::<Result<_>>()
+        .context("cannot count the messages left in the queues")?;
     link.close()?;
     Ok(audits)
 }
@@ -101,7 +127,9 @@ fn remove(broker: &Broker, topologies: &[Topology], keep_queues: bool) -> Result
     }
     let mut link = Link::open(broker, "clean-up")?;
     link.set_timeout(DELETE_TIMEOUT.max(broker.timeout))?;
-    topologies.iter().try_for_each(|topology| topology.remove(&mut link, keep_queues))?;
+    topologies
+        .iter()
+        .try_for_each(|topology| topology.remove(&mut link, keep_queues))?;
     link.close()
 }
 
@@ -110,31 +138,68 @@ fn conclude(
     plan: &Plan,
     server: String,
     board: &Board,
-    Remains { ending, efforts, ledgers }: Remains,
+    Remains {
+        ending,
+        efforts,
+        ledgers,
+    }: Remains,
     audits: Option<&[Audit]>,
 ) -> Outcome {
-    let end = if ending.has_completed_count { ending.measurements[0].last_counted() } else { board.stop_at() };
+    let end = if ending.has_completed_count {
+        ending.measurements[0].last_counted()
+    } else {
+        board.stop_at()
+    };
     let length = end.saturating_sub(board.measure_from);
-    let mut loads = plan.scenario.loads().zip(&board.loads).enumerate().map(|(index, (load, counts))| {
-        let mut faults = Faults { lost: audits.map(|audits| audits[index].lost), ..Faults::default() };
-        let mut gaps = 0;
-        for (_, ledger) in ledgers.iter().filter(|(owner, _)| *owner == index) {
-            faults.duplicated += ledger.duplicated;
-            faults.out_of_order += ledger.out_of_order;
-            gaps += ledger.gaps_outside(board.run_id);
-        }
-        let (published, received, nacked) = (counts.published.get(), counts.received.get(), counts.nacked.get());
-        let totals = Totals { published, received, nacked, gaps, unsent: 0 };
-        ending.measurements[index].conclude(load, length, nanos(plan.interval), totals, faults)
-    });
+    let mut loads =
+        plan.scenario
+            .loads()
+            .zip(&board.loads)
+            .enumerate()
+            .map(|(index, (load, counts))| {
+                let mut faults = Faults {
+                    lost: audits.map(|audits| audits[index].lost),
+                    ..Faults::default()
+                };
+                let mut gaps = 0;
+                for (_, ledger) in ledgers.iter().filter(|(owner, _)| *owner == index) {
+                    faults.duplicated += ledger.duplicated;
+                    faults.out_of_order += ledger.out_of_order;
+                    gaps += ledger.gaps_outside(board.run_id);
+                }
+                let (published, received, nacked) = (
+                    counts.published.get(),
+                    counts.received.get(),
+                    counts.nacked.get(),
+                );
+                let totals = Totals {
+                    published,
+                    received,
+                    nacked,
+                    gaps,
+                    unsent: 0,
+                };
+                ending.measurements[index].conclude(
+                    load,
+                    length,
+                    nanos(plan.interval),
+                    totals,
+                    faults,
+                )
+            });
     let (main, background) = (loads.next().expect("a scenario has a load"), loads.next());
     let throughput = main.throughput + background.as_ref().map_or(0.0, |load| load.throughput);
     let per_message = |used: BrokerUse| BrokerUse {
         cpu_us_per_message: (throughput > 0.0).then(|| used.cpu_percent * 1e4 / throughput),
         ..used
     };
-    let undelivered: u64 = audits.into_iter().flatten().map(|audit| audit.undelivered).sum();
-    let stall = (undelivered > 0).then(|| format!("the broker stopped delivering with {undelivered} messages queued"));
+    let undelivered: u64 = audits
+        .into_iter()
+        .flatten()
+        .map(|audit| audit.undelivered)
+        .sum();
+    let stall = (undelivered > 0)
+        .then(|| format!("the broker stopped delivering with {undelivered} messages queued"));
     let mut outcome = Outcome {
         scenario: plan.scenario.name,
         broker: broker.address.label.clone(),
@@ -153,9 +218,15 @@ fn conclude(
 }
 
 /// Whatever makes the figures mean less than they seem to.
-fn warnings(outcome: &Outcome, blocked_for: Option<String>, audits: Option<&[Audit]>) -> Vec<String> {
+fn warnings(
+    outcome: &Outcome,
+    blocked_for: Option<String>,
+    audits: Option<&[Audit]>,
+) -> Vec<String> {
     let (main, busy) = (&outcome.main, outcome.loadgen.busy_percent);
-    let mut warnings = Vec::from_iter(blocked_for.map(|reason| format!("the broker blocked publishing: {reason}")));
+    let mut warnings = Vec::from_iter(
+        blocked_for.map(|reason| format!("the broker blocked publishing: {reason}")),
+    );
     if busy >= BUSY_PERCENT {
         warnings.push(format!(
             "the load generator was busy {busy:.0}% of the time and may be the bottleneck; try more --threads"
@@ -168,11 +239,16 @@ fn warnings(outcome: &Outcome, blocked_for: Option<String>, audits: Option<&[Aud
         ));
     }
     if main.totals.nacked > 0 {
-        warnings.push(format!("the broker refused {} messages with basic.nack", main.totals.nacked));
+        warnings.push(format!(
+            "the broker refused {} messages with basic.nack",
+            main.totals.nacked
+        ));
     }
     if main.totals.gaps > 0 {
         let gaps = main.totals.gaps;
-        warnings.push(format!("{gaps} messages of an earlier run were skipped: lost, or left to another consumer"));
+        warnings.push(format!(
+            "{gaps} messages of an earlier run were skipped: lost, or left to another consumer"
+        ));
     }
     if audits.is_some_and(|audits| audits.iter().any(|audit| audit.is_partial)) {
         warnings.push("a queue has other consumers, so it was not checked for loss".into());

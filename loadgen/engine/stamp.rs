@@ -15,7 +15,12 @@ pub struct Lane(u64);
 
 impl Lane {
     pub fn new(run: u32, publisher: u16, priority: u8) -> Self {
-        Self(u64::from(run) << 32 | u64::from(publisher) << 16 | u64::from(priority) << 8 | u64::from(MARK))
+        Self(
+            u64::from(run) << 32
+                | u64::from(publisher) << 16
+                | u64::from(priority) << 8
+                | u64::from(MARK),
+        )
     }
 
     pub fn run(self) -> u32 {
@@ -40,13 +45,21 @@ impl Stamp {
     #[inline]
     pub fn to_bytes(self) -> [u8; STAMP_BYTES] {
         let mut bytes = [0; STAMP_BYTES];
-        bytes.copy_from_slice([self.lane.0, self.number, self.due].map(u64::to_le_bytes).as_flattened());
+        bytes.copy_from_slice(
+            [self.lane.0, self.number, self.due]
+                .map(u64::to_le_bytes)
+                .as_flattened(),
+        );
         bytes
     }
 
     #[inline]
     pub fn read(body: &[u8]) -> Option<Self> {
         let [lane, number, due] = body.as_chunks().0.first_chunk()?.map(u64::from_le_bytes);
-        (lane as u8 == MARK && number < NUMBER_LIMIT).then_some(Self { lane: Lane(lane), number, due })
+        (lane as u8 == MARK && number < NUMBER_LIMIT).then_some(Self {
+            lane: Lane(lane),
+            number,
+            due,
+        })
     }
 }

@@ -63,10 +63,31 @@ impl<'a> Supervisor<'a> {
         observer: &'a mut dyn Observer,
         broker: Option<Process>,
     ) -> Self {
-        let measurements = plan.scenario.loads().map(|load| Measurements::new(load.priorities)).collect();
-        let gauge = broker.map(|process| BrokerGauge { process, first: None, last: (0, 0), resident_bytes: 0 });
-        let ending = Ending { measurements, ..Ending::default() };
-        Self { plan, board, wakers, reports, observer, gauge, blocked_connections: 0, ending }
+        let measurements = plan
+            .scenario
+            .loads()
+            .map(|load| Measurements::new(load.priorities))
+            .collect();
+        let gauge = broker.map(|process| BrokerGauge {
+            process,
+            first: None,
+            last: (0, 0),
+            resident_bytes: 0,
+        });
+        let ending = Ending {
+            measurements,
+            ..Ending::default()
+        };
+        Self {
+            plan,
+            board,
+            wakers,
+            reports,
+            observer,
+            gauge,
+            blocked_connections: 0,
+            ending,
+        }
     }
 
     /// Returns once every worker has ended.
@@ -74,7 +95,9 @@ impl<'a> Supervisor<'a> {
         self.board.wait_for_start();
         let has_drained = self.watch(nanos(timeout));
         self.board.stop_now();
-        let has_closed = self.ending.failure.is_none() && self.blocked_connections == 0 && self.close(nanos(timeout));
+        let has_closed = self.ending.failure.is_none()
+            && self.blocked_connections == 0
+            && self.close(nanos(timeout));
         self.board.abort();
         self.wake_workers();
         while self.take_report() {}
@@ -90,7 +113,11 @@ impl<'a> Supervisor<'a> {
         let mut give_up_at = Nanos::MAX;
         loop {
             let (now, pulse) = (self.board.now(), self.pulse());
-            if let Some(gauge) = self.gauge.as_mut().filter(|_| now >= self.board.measure_from) {
+            if let Some(gauge) = self
+                .gauge
+                .as_mut()
+                .filter(|_| now >= self.board.measure_from)
+            {
                 gauge.sample(now, self.board.stop_at());
             }
             self.observer.on_pulse(pulse);
@@ -103,13 +130,15 @@ impl<'a> Supervisor<'a> {
                 self.ending.has_completed_count = true;
                 self.stop();
             }
-            if self.board.now() >= self.board.stop_at() && (0..self.board.loads.len()).all(|load| self.is_drained(load))
+            if self.board.now() >= self.board.stop_at()
+                && (0..self.board.loads.len()).all(|load| self.is_drained(load))
             {
                 return true;
             }
 
             let total = pulse.published + pulse.settled + pulse.received;
-            let is_waiting = pulse.settled < pulse.published || self.board.loads.iter().any(|load| backlog(load) > 0);
+            let is_waiting = pulse.settled < pulse.published
+                || self.board.loads.iter().any(|load| backlog(load) > 0);
             if total != last_total || !is_waiting {
                 (last_total, last_progress) = (total, now);
             } else if now - last_progress > timeout {
@@ -129,7 +158,8 @@ impl<'a> Supervisor<'a> {
 
     fn has_completed_count(&self) -> bool {
         let (load, board) = (&self.plan.scenario.load, &self.board.loads[0]);
-        let has_consumed = load.consume_count.is_some() && board.consumers_done.get() == load.consumers as u64;
+        let has_consumed =
+            load.consume_count.is_some() && board.consumers_done.get() == load.consumers as u64;
         (has_consumed && load.consumers > 0) || (load.publishers > 0 && self.is_drained(0))
     }
 
@@ -145,7 +175,9 @@ impl<'a> Supervisor<'a> {
         let (timeout, unsettled) = (seconds(timeout), pulse.published - pulse.settled);
         match &self.ending.blocked_for {
             Some(reason) if self.blocked_connections > 0 => {
-                self.fail(format!("the broker has blocked publishing for {timeout} s: {reason}"));
+                self.fail(format!(
+                    "the broker has blocked publishing for {timeout} s: {reason}"
+                ));
             }
             _ if unsettled > 0 => {
                 self.fail(format!(
@@ -159,7 +191,11 @@ impl<'a> Supervisor<'a> {
     /// Has the workers close their connections, and returns whether they all did.
     fn close(&mut self, timeout: Nanos) -> bool {
         // Without confirms, the sockets may still hold many seconds of publishes that the broker has yet to read.
-        let is_unbounded = self.plan.scenario.loads().any(|load| load.consumers == 0 && load.confirm_window.is_none());
+        let is_unbounded = self
+            .plan
+            .scenario
+            .loads()
+            .any(|load| load.consumers == 0 && load.confirm_window.is_none());
         let timeout = if is_unbounded { 10 * timeout } else { timeout };
         self.board.close();
         self.wake_workers();
@@ -167,11 +203,16 @@ impl<'a> Supervisor<'a> {
         while self.take_report() {
             self.ending.is_interrupted |= self.observer.is_interrupted();
             let waited = self.board.now() - start;
-            if self.ending.failure.is_some() || (self.ending.is_interrupted && waited > INTERRUPT_GRACE) {
+            if self.ending.failure.is_some()
+                || (self.ending.is_interrupted && waited > INTERRUPT_GRACE)
+            {
                 return false;
             }
             if waited > timeout {
-                self.fail(format!("the broker has stopped answering: no close-ok in {} s", seconds(timeout)));
+                self.fail(format!(
+                    "the broker has stopped answering: no close-ok in {} s",
+                    seconds(timeout)
+                ));
             }
         }
         true
@@ -186,12 +227,15 @@ impl<'a> Supervisor<'a> {
             }
             Ok(Report::Blocked(reason)) => {
                 if self.blocked_connections == 0 {
-                    self.observer.on_notice(&format!("the broker has blocked publishing: {reason}"));
+                    self.observer
+                        .on_notice(&format!("the broker has blocked publishing: {reason}"));
                 }
                 self.blocked_connections += 1;
                 self.ending.blocked_for = Some(reason);
             }
-            Ok(Report::Unblocked) => self.blocked_connections = self.blocked_connections.saturating_sub(1),
+            Ok(Report::Unblocked) => {
+                self.blocked_connections = self.blocked_connections.saturating_sub(1)
+            }
             Ok(Report::Failed(error)) => self.fail(format!("{error:#}")),
             Err(error) => return error == RecvTimeoutError::Timeout,
         }
@@ -223,8 +267,17 @@ impl<'a> Supervisor<'a> {
             _ => "running",
         };
         let sum = |count: fn(&LoadBoard) -> u64| self.board.loads.iter().map(count).sum();
-        let (settled, received) = (sum(|load| load.settled.get()), sum(|load| load.received.get()));
-        Pulse { seconds: seconds(now), stage, published: sum(|load| load.published.get()), settled, received }
+        let (settled, received) = (
+            sum(|load| load.settled.get()),
+            sum(|load| load.received.get()),
+        );
+        Pulse {
+            seconds: seconds(now),
+            stage,
+            published: sum(|load| load.published.get()),
+            settled,
+            received,
+        }
     }
 }
 
@@ -246,13 +299,19 @@ impl BrokerGauge {
         if let Some(cpu) = self.process.cpu().filter(|_| now <= stop_at) {
             self.last = (now, cpu);
             self.first.get_or_insert(self.last);
-            self.resident_bytes = self.resident_bytes.max(self.process.resident_bytes().unwrap_or(0));
+            self.resident_bytes = self
+                .resident_bytes
+                .max(self.process.resident_bytes().unwrap_or(0));
         }
     }
 
     fn finish(self) -> Option<BrokerUse> {
         let first = self.first.filter(|first| first.0 < self.last.0)?;
         let cpu_percent = 100.0 * (self.last.1 - first.1) as f64 / (self.last.0 - first.0) as f64;
-        Some(BrokerUse { cpu_percent, cpu_us_per_message: None, peak_resident_bytes: self.resident_bytes })
+        Some(BrokerUse {
+            cpu_percent,
+            cpu_us_per_message: None,
+            peak_resident_bytes: self.resident_bytes,
+        })
     }
 }

@@ -25,14 +25,27 @@ impl Template {
         let load = &topology.load;
         let (exchange, routing_key, keys) = topology.route(publisher);
         let mut bytes = Vec::new();
-        Method::BasicPublish { exchange, routing_key, mandatory: load.mandatory, immediate: false }
-            .write(CHANNEL, &mut bytes);
+        Method::BasicPublish {
+            exchange,
+            routing_key,
+            mandatory: load.mandatory,
+            immediate: false,
+        }
+        .write(CHANNEL, &mut bytes);
         // After the key come the octet of flags and the frame's end.
         let key_at = bytes.len() - 2 - routing_key.len();
 
-        let (delivery_mode, priority) = (load.persistent.then_some(2), (load.priorities > 1).then_some(0));
+        let (delivery_mode, priority) = (
+            load.persistent.then_some(2),
+            (load.priorities > 1).then_some(0),
+        );
         let mut properties = Vec::new();
-        Properties { delivery_mode, priority, ..Properties::default() }.encode(&mut properties);
+        Properties {
+            delivery_mode,
+            priority,
+            ..Properties::default()
+        }
+        .encode(&mut properties);
         let mut header = Vec::new();
         write_content(CHANNEL, &properties, &[], frame_max, &mut header);
         let header_end = bytes.len() + header.len();

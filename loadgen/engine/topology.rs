@@ -31,7 +31,12 @@ pub struct Depth {
 
 impl Topology {
     pub fn new(load: Load, name: String) -> Self {
-        Self { load, queues: Vec::new(), name, made_exchange: false }
+        Self {
+            load,
+            queues: Vec::new(),
+            name,
+            made_exchange: false,
+        }
     }
 
     /// After an error or a call of `go_on` that fails, `remove` still knows what was made.
@@ -42,8 +47,9 @@ impl Topology {
                 Some(name) if self.load.queues == 1 => name.clone(),
                 stem => format!("{}-{}", stem.as_ref().unwrap_or(&self.name), index + 1),
             };
-            let queue =
-                self.declare_queue(link, &name).with_context(|| format!("cannot declare the queue '{name}'"))?;
+            let queue = self
+                .declare_queue(link, &name)
+                .with_context(|| format!("cannot declare the queue '{name}'"))?;
             self.queues.push(queue);
         }
         let (kind, binding_count) = match self.load.routing {
@@ -53,15 +59,33 @@ impl Topology {
         };
         let (exchange, nowait, arguments) = (self.name.as_str(), false, TableView::EMPTY);
         let (passive, durable, auto_delete, internal) = (false, true, false, false);
-        let declare =
-            Method::ExchangeDeclare { exchange, kind, passive, durable, auto_delete, internal, nowait, arguments };
-        link.call(declare, MethodId::EXCHANGE_DECLARE_OK).context("cannot declare an exchange")?;
+        let declare = Method::ExchangeDeclare {
+            exchange,
+            kind,
+            passive,
+            durable,
+            auto_delete,
+            internal,
+            nowait,
+            arguments,
+        };
+        link.call(declare, MethodId::EXCHANGE_DECLARE_OK)
+            .context("cannot declare an exchange")?;
         self.made_exchange = true;
         for (index, queue) in self.queues.iter().cycle().take(binding_count).enumerate() {
             go_on()?;
-            let pattern = if kind == "topic" { TopicKeys::pattern(index) } else { String::new() };
-            let bind =
-                Method::QueueBind { queue: &queue.name, exchange, routing_key: pattern.as_bytes(), nowait, arguments };
+            let pattern = if kind == "topic" {
+                TopicKeys::pattern(index)
+            } else {
+                String::new()
+            };
+            let bind = Method::QueueBind {
+                queue: &queue.name,
+                exchange,
+                routing_key: pattern.as_bytes(),
+                nowait,
+                arguments,
+            };
             link.call(bind, MethodId::QUEUE_BIND_OK)
                 .with_context(|| format!("cannot bind the queue '{}'", queue.name))?;
         }
@@ -69,13 +93,25 @@ impl Topology {
     }
 
     fn declare_queue(&self, link: &mut Link, name: &str) -> Result<Queue> {
-        let existing = if self.load.queue_name.is_some() { depth(link, name)? } else { None };
+        let existing = if self.load.queue_name.is_some() {
+            depth(link, name)?
+        } else {
+            None
+        };
         if existing.is_none() {
             declare(link, name, Some(&self.queue_arguments()))?;
         }
-        let Depth { messages, consumers } = existing.unwrap_or_default();
+        let Depth {
+            messages,
+            consumers,
+        } = existing.unwrap_or_default();
         let (has_other_consumers, is_ours) = (consumers > 0, existing.is_none());
-        Ok(Queue { name: name.into(), initial_messages: messages, has_other_consumers, is_ours })
+        Ok(Queue {
+            name: name.into(),
+            initial_messages: messages,
+            has_other_consumers,
+            is_ours,
+        })
     }
 
     fn queue_arguments(&self) -> Table {
@@ -83,10 +119,16 @@ impl Topology {
         if self.load.quorum {
             arguments.insert("x-queue-type", "quorum".into());
         } else if self.load.priorities > 1 {
-            arguments.insert("x-max-priority", Value::I32(i32::from(self.load.priorities) - 1));
+            arguments.insert(
+                "x-max-priority",
+                Value::I32(i32::from(self.load.priorities) - 1),
+            );
         }
         for (key, text) in &self.load.queue_arguments {
-            let value = text.parse().map(Value::I64).or_else(|_| text.parse().map(Value::Bool));
+            let value = text
+                .parse()
+                .map(Value::I64)
+                .or_else(|_| text.parse().map(Value::Bool));
             arguments.insert(key, value.unwrap_or_else(|_| text.as_str().into()));
         }
         arguments
@@ -98,9 +140,16 @@ impl Topology {
         match self.load.routing {
             Routing::Direct => ("", self.queues[queue].name.as_bytes(), None),
             Routing::Fanout => (&self.name, b"", None),
-            Routing::Topic { bindings, distinct_keys } => {
+            Routing::Topic {
+                bindings,
+                distinct_keys,
+            } => {
                 let own_bindings = (queue..bindings).step_by(self.load.queues);
-                (&self.name, TopicKeys::BLANK, Some(TopicKeys::new(own_bindings, publisher, distinct_keys)))
+                (
+                    &self.name,
+                    TopicKeys::BLANK,
+                    Some(TopicKeys::new(own_bindings, publisher, distinct_keys)),
+                )
             }
         }
     }
@@ -111,11 +160,24 @@ impl Topology {
 
     pub fn remove(&self, link: &mut Link, keep_queues: bool) -> Result<()> {
         if self.made_exchange {
-            let delete = Method::ExchangeDelete { exchange: &self.name, if_unused: false, nowait: false };
+            let delete = Method::ExchangeDelete {
+                exchange: &self.name,
+                if_unused: false,
+                nowait: false,
+            };
             link.call(delete, MethodId::EXCHANGE_DELETE_OK)?;
         }
-        for queue in self.queues.iter().filter(|queue| queue.is_ours && !keep_queues) {
-            let delete = Method::QueueDelete { queue: &queue.name, if_unused: false, if_empty: false, nowait: false };
+        for queue in self
+            .queues
+            .iter()
+            .filter(|queue| queue.is_ours && !keep_queues)
+        {
+            let delete = Method::QueueDelete {
+                queue: &queue.name,
+                if_unused: false,
+                if_empty: false,
+                nowait: false,
+            };
             link.call(delete, MethodId::QUEUE_DELETE_OK)?;
         }
         Ok(())
@@ -125,9 +187,9 @@ impl Topology {
 /// How full a queue is, or `None` if it does not exist.
 pub fn depth(link: &mut Link, queue: &str) -> Result<Option<Depth>> {
     match declare(link, queue, None) {
-        Err(error) if Refusal::is(&error, ReplyCode::NotFound) => {
-            link.call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK).map(|()| None)
-        }
+        Err(error) if Refusal::is(&error, ReplyCode::NotFound) => link
+            .call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)
+            .map(|()| None),
         result => result.map(Some),
     }
 }
@@ -145,9 +207,14 @@ fn declare(link: &mut Link, queue: &str, arguments: Option<&Table>) -> Result<De
     }
     .write(CHANNEL, &mut link.out);
     link.wait_for(|reply| match reply {
-        Method::QueueDeclareOk { message_count, consumer_count, .. } => {
-            Some(Depth { messages: message_count.into(), consumers: consumer_count })
-        }
+        Method::QueueDeclareOk {
+            message_count,
+            consumer_count,
+            ..
+        } => Some(Depth {
+            messages: message_count.into(),
+            consumers: consumer_count,
+        }),
         _ => None,
     })
 }
@@ -165,15 +232,28 @@ impl TopicKeys {
     const BLANK: &[u8] = b"app.s00000.000000000000.done";
 
     fn pattern(binding: usize) -> String {
-        let (before, after) =
-            [("app", "*.done"), ("*", "#"), ("app", "#"), ("*", "*.*"), ("app", "#.done")][binding % 5];
+        let (before, after) = [
+            ("app", "*.done"),
+            ("*", "#"),
+            ("app", "#"),
+            ("*", "*.*"),
+            ("app", "#.done"),
+        ][binding % 5];
         format!("{before}.s{binding:05}.{after}")
     }
 
     fn new(bindings: impl Iterator<Item = usize>, publisher: usize, distinct: Option<u64>) -> Self {
-        let digits = |binding: usize| [10_000, 1000, 100, 10, 1].map(|unit| b'0' + (binding / unit % 10) as u8);
+        let digits = |binding: usize| {
+            [10_000, 1000, 100, 10, 1].map(|unit| b'0' + (binding / unit % 10) as u8)
+        };
         let (first_id, distinct) = ((publisher as u64) << 32, distinct.unwrap_or(u64::MAX));
-        Self { bindings: bindings.map(digits).collect(), next_binding: 0, first_id, count: 0, distinct }
+        Self {
+            bindings: bindings.map(digits).collect(),
+            next_binding: 0,
+            first_id,
+            count: 0,
+            distinct,
+        }
     }
 
     /// Turns the key at the start of `key` into the next one.
@@ -200,7 +280,10 @@ mod tests {
     use super::*;
 
     fn first_keys(distinct: Option<u64>) -> [String; 3] {
-        let (mut keys, mut key) = (TopicKeys::new([3, 107].into_iter(), 1, distinct), TopicKeys::BLANK.to_vec());
+        let (mut keys, mut key) = (
+            TopicKeys::new([3, 107].into_iter(), 1, distinct),
+            TopicKeys::BLANK.to_vec(),
+        );
         std::array::from_fn(|_| {
             keys.write_next(&mut key);
             String::from_utf8(key.clone()).unwrap()
@@ -209,7 +292,11 @@ mod tests {
 
     #[test]
     fn topic_keys_take_the_bindings_in_turn_and_repeat_only_if_asked() {
-        let expected = ["app.s00003.000100000000.done", "app.s00107.000100000001.done", "app.s00003.000100000002.done"];
+        let expected = [
+            "app.s00003.000100000000.done",
+            "app.s00107.000100000001.done",
+            "app.s00003.000100000002.done",
+        ];
         assert_eq!(first_keys(None), expected);
         assert_eq!(first_keys(Some(1)), [expected[0]; 3]);
     }

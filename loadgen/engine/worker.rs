@@ -84,7 +84,11 @@ pub struct Worker<'a> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(board: &'a Board, plan: &Plan, reports: Sender<Report>) -> io::Result<(Self, Waker)> {
+    pub fn new(
+        board: &'a Board,
+        plan: &Plan,
+        reports: Sender<Report>,
+    ) -> io::Result<(Self, Waker)> {
         let poll = Poll::new()?;
         let waker = Waker::new(poll.registry(), WAKE)?;
         let priorities = plan.scenario.loads().map(|load| load.priorities);
@@ -92,14 +96,31 @@ impl<'a> Worker<'a> {
             board,
             now: 0,
             is_closing: false,
-            recorder: Recorder::new(priorities, board.measure_from, board.stop_at(), nanos(plan.interval)),
+            recorder: Recorder::new(
+                priorities,
+                board.measure_from,
+                board.stop_at(),
+                nanos(plan.interval),
+            ),
             ledgers: Vec::new(),
             next_due: NEVER,
             has_made_room: false,
             reports,
         };
         let (events, clients, spin) = (Events::with_capacity(1024), Vec::new(), nanos(plan.spin));
-        Ok((Self { poll, events, clients, turn, spin, idle: 0, effort_at_start: None, effort_at_stop: None }, waker))
+        Ok((
+            Self {
+                poll,
+                events,
+                clients,
+                turn,
+                spin,
+                idle: 0,
+                effort_at_start: None,
+                effort_at_stop: None,
+            },
+            waker,
+        ))
     }
 
     pub fn client_count(&self) -> usize {
@@ -126,7 +147,11 @@ impl<'a> Worker<'a> {
         self.turn.report_samples();
         let stop = self.effort_at_stop.unwrap_or_else(|| self.effort());
         let start = self.effort_at_start.unwrap_or(stop);
-        let effort = Effort { wall: stop.wall - start.wall, cpu: stop.cpu - start.cpu, idle: stop.idle - start.idle };
+        let effort = Effort {
+            wall: stop.wall - start.wall,
+            cpu: stop.cpu - start.cpu,
+            idle: stop.idle - start.idle,
+        };
         (effort, self.turn.ledgers)
     }
 
@@ -153,7 +178,11 @@ impl<'a> Worker<'a> {
             }
 
             idle_since = (!has_worked).then_some(now);
-            self.wait(if has_worked { 0 } else { self.wake_at().saturating_sub(now) })?;
+            self.wait(if has_worked {
+                0
+            } else {
+                self.wake_at().saturating_sub(now)
+            })?;
         }
         Ok(())
     }
@@ -175,14 +204,29 @@ impl<'a> Worker<'a> {
     }
 
     fn effort(&self) -> Effort {
-        Effort { wall: self.turn.now, cpu: thread_cpu(), idle: self.idle }
+        Effort {
+            wall: self.turn.now,
+            cpu: thread_cpu(),
+            idle: self.idle,
+        }
     }
 
     fn wake_at(&self) -> Nanos {
         let recorder = &self.turn.recorder;
-        let start = if self.effort_at_start.is_none() { recorder.measure_from } else { NEVER };
-        let stop = if self.effort_at_stop.is_none() { recorder.stop_at } else { NEVER };
-        start.min(stop).min(recorder.interval_end()).min(self.turn.next_due.saturating_sub(self.spin))
+        let start = if self.effort_at_start.is_none() {
+            recorder.measure_from
+        } else {
+            NEVER
+        };
+        let stop = if self.effort_at_stop.is_none() {
+            recorder.stop_at
+        } else {
+            NEVER
+        };
+        start
+            .min(stop)
+            .min(recorder.interval_end())
+            .min(self.turn.next_due.saturating_sub(self.spin))
     }
 
     /// Collects readiness, after sleeping up to `timeout` for some.
@@ -191,9 +235,16 @@ impl<'a> Worker<'a> {
         // epoll's timeout is in milliseconds. ppoll's is exact, but it costs a second call, so it takes only the rest.
         let whole_milliseconds = Duration::from_millis(timeout / MILLISECOND);
         if (1..MILLISECOND).contains(&timeout) {
-            let timeout = Timespec { tv_sec: 0, tv_nsec: timeout as _ };
+            let timeout = Timespec {
+                tv_sec: 0,
+                tv_nsec: timeout as _,
+            };
             let mut epoll = [PollFd::new(self.poll.registry(), PollFlags::IN)];
-            ignore_signal(rustix::event::poll(&mut epoll, Some(&timeout)).map(drop).map_err(Into::into))?;
+            ignore_signal(
+                rustix::event::poll(&mut epoll, Some(&timeout))
+                    .map(drop)
+                    .map_err(Into::into),
+            )?;
         }
         ignore_signal(self.poll.poll(&mut self.events, Some(whole_milliseconds)))?;
         for event in &self.events {
@@ -206,5 +257,11 @@ impl<'a> Worker<'a> {
 }
 
 fn ignore_signal(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == ErrorKind::Interrupted { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == ErrorKind::Interrupted {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

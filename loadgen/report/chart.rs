@@ -6,8 +6,10 @@ const WIDTH: f64 = 860.0;
 const RIGHT: f64 = WIDTH - 40.0;
 const LEGEND_COLUMNS: usize = 4;
 const GRID: &str = "#d8dee4";
-const COLOURS: [&str; 10] =
-    ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b", "#7f7f7f", "#111111"];
+const COLOURS: [&str; 10] = [
+    "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b",
+    "#7f7f7f", "#111111",
+];
 
 pub enum Chart {
     Line(LineChart),
@@ -53,12 +55,26 @@ impl Chart {
 
 impl LineChart {
     fn to_svg(&self) -> Markup {
-        let names: Vec<_> = self.series.iter().map(|series| series.name.as_str()).collect();
+        let names: Vec<_> = self
+            .series
+            .iter()
+            .map(|series| series.name.as_str())
+            .collect();
         let (left, top) = (90.0, plot_top(names.len()));
         let bottom = top + 280.0;
         let points = || self.series.iter().flat_map(|series| &series.points);
-        let x = Scale::fit(self.x.is_logarithmic, points().map(|point| point.0), left, RIGHT);
-        let y = Scale::fit(self.y.is_logarithmic, points().map(|point| point.1), bottom, top);
+        let x = Scale::fit(
+            self.x.is_logarithmic,
+            points().map(|point| point.0),
+            left,
+            RIGHT,
+        );
+        let y = Scale::fit(
+            self.y.is_logarithmic,
+            points().map(|point| point.1),
+            bottom,
+            top,
+        );
         let plot = html! {
             @for &tick in &x.ticks {
                 line x1=(x.place(tick)) x2=(x.place(tick)) y1=(top) y2=(bottom) stroke=(GRID) {}
@@ -90,8 +106,17 @@ impl BarChart {
     fn to_svg(&self) -> Markup {
         const BAR: f64 = 15.0;
         let names: Vec<_> = self.names.iter().map(String::as_str).collect();
-        let (left, top, group_height) = (140.0, plot_top(names.len()), BAR * names.len() as f64 + 10.0);
-        let longest = self.groups.iter().flat_map(|(_, bars)| bars).map(|bar| bar.0).fold(f64::MIN_POSITIVE, f64::max);
+        let (left, top, group_height) = (
+            140.0,
+            plot_top(names.len()),
+            BAR * names.len() as f64 + 10.0,
+        );
+        let longest = self
+            .groups
+            .iter()
+            .flat_map(|(_, bars)| bars)
+            .map(|bar| bar.0)
+            .fold(f64::MIN_POSITIVE, f64::max);
         let plot = html! {
             @for (row, (name, bars)) in self.groups.iter().enumerate() {
                 @let y = top + row as f64 * group_height;
@@ -103,7 +128,12 @@ impl BarChart {
                 }
             }
         };
-        frame(&self.title, &names, top + self.groups.len() as f64 * group_height + 6.0, plot)
+        frame(
+            &self.title,
+            &names,
+            top + self.groups.len() as f64 * group_height + 6.0,
+            plot,
+        )
     }
 }
 
@@ -138,23 +168,42 @@ struct Scale {
 
 impl Scale {
     fn fit(is_logarithmic: bool, values: impl Iterator<Item = f64>, from: f64, to: f64) -> Self {
-        let range = values.filter(|&value| value > 0.0).map(|value| (value, value));
-        let (least, most) = range.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((1.0, 1.0));
+        let range = values
+            .filter(|&value| value > 0.0)
+            .map(|value| (value, value));
+        let (least, most) = range
+            .reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
+            .unwrap_or((1.0, 1.0));
         let ticks = if is_logarithmic {
             let first = least.log10().floor() as i32;
             let last = ((most.log10() - 1e-6).ceil() as i32).max(first + 1);
             (first..=last).map(|power| 10f64.powi(power)).collect()
         } else {
             let unit = 10f64.powf((most / 6.0).log10().floor());
-            let step = [1.0, 2.0, 5.0].into_iter().find(|step| most / (step * unit) <= 6.0).unwrap_or(10.0) * unit;
-            (0..=(most / step).ceil() as u32).map(|index| f64::from(index) * step).collect()
+            let step = [1.0, 2.0, 5.0]
+                .into_iter()
+                .find(|step| most / (step * unit) <= 6.0)
+                .unwrap_or(10.0)
+                * unit;
+            (0..=(most / step).ceil() as u32)
+                .map(|index| f64::from(index) * step)
+                .collect()
         };
-        Self { is_logarithmic, ticks, from, to }
+        Self {
+            is_logarithmic,
+            ticks,
+            from,
+            to,
+        }
     }
 
     fn place(&self, value: f64) -> f64 {
         let (first, last) = (self.ticks[0], self.ticks[self.ticks.len() - 1]);
-        let share = if self.is_logarithmic { (value.max(first) / first).log(last / first) } else { value / last };
+        let share = if self.is_logarithmic {
+            (value.max(first) / first).log(last / first)
+        } else {
+            value / last
+        };
         ((self.from + share * (self.to - self.from)) * 10.0).round() / 10.0
     }
 }

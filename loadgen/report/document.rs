@@ -38,19 +38,36 @@ pub struct Table {
 impl Document {
     /// Without the problems, which belong on standard error.
     pub fn to_text(&self) -> String {
-        let head = [std::slice::from_ref(&self.title), &self.preface].concat().join("\n");
-        let tables = self.tables.iter().map(|table| table.lines(str::to_owned, "  ").join("\n"));
-        paragraphs([head].into_iter().chain(tables).chain([self.notes.join("\n")]))
+        let head = [std::slice::from_ref(&self.title), &self.preface]
+            .concat()
+            .join("\n");
+        let tables = self
+            .tables
+            .iter()
+            .map(|table| table.lines(str::to_owned, "  ").join("\n"));
+        paragraphs(
+            [head]
+                .into_iter()
+                .chain(tables)
+                .chain([self.notes.join("\n")]),
+        )
     }
 
     pub fn to_markdown(&self) -> String {
         let tables = self.tables.iter().map(|table| {
             let mut lines = table.lines(escape_markdown, " | ");
             lines.insert(1, format!("---{}", " | --:".repeat(table.header.len() - 1)));
-            lines.iter().map(|line| format!("| {line} |")).collect::<Vec<_>>().join("\n")
+            lines
+                .iter()
+                .map(|line| format!("| {line} |"))
+                .collect::<Vec<_>>()
+                .join("\n")
         });
         let remarks = self.preface.iter().chain(&self.notes).chain(&self.problems);
-        let list = remarks.map(|line| format!("- {}", escape_markdown(line))).collect::<Vec<_>>().join("\n");
+        let list = remarks
+            .map(|line| format!("- {}", escape_markdown(line)))
+            .collect::<Vec<_>>()
+            .join("\n");
         paragraphs(tables.chain([list]))
     }
 
@@ -85,27 +102,51 @@ impl Document {
 
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new() }
+        Self {
+            header: header.into_iter().map(Into::into).collect(),
+            rows: Vec::new(),
+        }
     }
 
     fn lines(&self, escape: fn(&str) -> String, separator: &str) -> Vec<String> {
         let rows = std::iter::once(&self.header).chain(&self.rows);
-        let rows: Vec<Vec<_>> = rows.map(|row| row.iter().map(|cell| escape(cell)).collect()).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let rows: Vec<Vec<_>> = rows
+            .map(|row| row.iter().map(|cell| escape(cell)).collect())
+            .collect();
+        let width = |column: usize| {
+            rows.iter()
+                .map(|row| row[column].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
         let widths: Vec<_> = (0..self.header.len()).map(width).collect();
         let pad = |(column, cell): (usize, &String)| match (column, widths[column]) {
             (0, width) => format!("{cell:<width$}"),
             (_, width) => format!("{cell:>width$}"),
         };
-        rows.iter().map(|row| row.iter().enumerate().map(pad).collect::<Vec<_>>().join(separator)).collect()
+        rows.iter()
+            .map(|row| {
+                row.iter()
+                    .enumerate()
+                    .map(pad)
+                    .collect::<Vec<_>>()
+                    .join(separator)
+            })
+            .collect()
     }
 }
 
 fn paragraphs(parts: impl Iterator<Item = String>) -> String {
-    parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n") + "\n"
+    parts
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
+        + "\n"
 }
 
 fn escape_markdown(text: &str) -> String {
     let backslash = |character| "\\|*_`<>[]&~".contains(character).then_some('\\');
-    text.chars().flat_map(|character| backslash(character).into_iter().chain([character])).collect()
+    text.chars()
+        .flat_map(|character| backslash(character).into_iter().chain([character]))
+        .collect()
 }

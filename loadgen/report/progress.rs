@@ -25,17 +25,30 @@ impl Progress {
     pub fn new(label: String, is_quiet: bool, interrupted: Arc<AtomicBool>) -> Self {
         let live_line = (!is_quiet && io::stderr().is_terminal()).then(|| {
             let style = ProgressStyle::with_template("{wide_msg}").expect("the template is valid");
-            ProgressBar::no_length().with_style(style).with_message(format!("{label}: connecting"))
+            ProgressBar::no_length()
+                .with_style(style)
+                .with_message(format!("{label}: connecting"))
         });
         live_line.iter().for_each(ProgressBar::tick);
         let shown = Pulse::default();
-        Self { label, is_quiet, live_line, shown, p99_us: None, interrupted, hdr_log: None, hdr_log_error: None }
+        Self {
+            label,
+            is_quiet,
+            live_line,
+            shown,
+            p99_us: None,
+            interrupted,
+            hdr_log: None,
+            hdr_log_error: None,
+        }
     }
 
     fn print(&self, line: &str) {
         // A closed standard error is no reason to give up the run.
         let print = || writeln!(io::stderr(), "{line}").ok();
-        self.live_line.as_ref().map_or_else(print, |live_line| live_line.suspend(print));
+        self.live_line
+            .as_ref()
+            .map_or_else(print, |live_line| live_line.suspend(print));
     }
 }
 
@@ -46,10 +59,19 @@ impl Observer for Progress {
             return;
         }
         let rate = |now: u64, before: u64| units::compact((now - before) as f64 / elapsed);
-        let (sent, received) = (rate(pulse.published, self.shown.published), rate(pulse.received, self.shown.received));
-        let p99 = self.p99_us.map(|p99| format!(", p99 {}", units::microseconds(p99))).unwrap_or_default();
+        let (sent, received) = (
+            rate(pulse.published, self.shown.published),
+            rate(pulse.received, self.shown.received),
+        );
+        let p99 = self
+            .p99_us
+            .map(|p99| format!(", p99 {}", units::microseconds(p99)))
+            .unwrap_or_default();
         let Pulse { seconds, stage, .. } = pulse;
-        let line = format!("{}: {seconds:.0} s {stage}, sent {sent}/s, received {received}/s{p99}", self.label);
+        let line = format!(
+            "{}: {seconds:.0} s {stage}, sent {sent}/s, received {received}/s{p99}",
+            self.label
+        );
         match &self.live_line {
             Some(live_line) => live_line.set_message(line),
             None => self.print(&line),
@@ -59,8 +81,12 @@ impl Observer for Progress {
 
     fn on_sample(&mut self, sample: &Sample) {
         if sample.load == 0 && !self.is_quiet {
-            let mut histograms = [&sample.end_to_end, &sample.confirm].into_iter().map(|latencies| latencies.overall());
-            let p99 = histograms.find(|histogram| !histogram.is_empty()).map(|found| found.value_at_quantile(0.99));
+            let mut histograms = [&sample.end_to_end, &sample.confirm]
+                .into_iter()
+                .map(|latencies| latencies.overall());
+            let p99 = histograms
+                .find(|histogram| !histogram.is_empty())
+                .map(|found| found.value_at_quantile(0.99));
             self.p99_us = p99.map(|nanos| nanos as f64 / 1e3).or(self.p99_us);
         }
         if let Some(Err(error)) = self.hdr_log.as_mut().map(|log| log.write(sample)) {
@@ -79,6 +105,8 @@ impl Observer for Progress {
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.live_line.iter().for_each(ProgressBar::finish_and_clear);
+        self.live_line
+            .iter()
+            .for_each(ProgressBar::finish_and_clear);
     }
 }

@@ -17,30 +17,67 @@ pub fn summarise(outcome: &Outcome) -> Document {
         for (name, rate, points) in stages(load) {
             let name = format!("{prefix}{name}");
             // The size of what another run published is not known.
-            let payload =
-                (load.settings.publishers > 0).then(|| bytes((rate * load.settings.body_bytes as f64).round()));
-            rates.rows.push(vec![name.clone(), count(rate), payload.unwrap_or_else(|| "-".into())]);
+            let payload = (load.settings.publishers > 0)
+                .then(|| bytes((rate * load.settings.body_bytes as f64).round()));
+            rates.rows.push(vec![
+                name.clone(),
+                count(rate),
+                payload.unwrap_or_else(|| "-".into()),
+            ]);
             timelines.push(Series { name, points });
         }
         for (name, latency) in named_latencies(load) {
-            let Latency { min_us, p50_us, p90_us, p99_us, p99_9_us, max_us, .. } = *latency;
+            let Latency {
+                min_us,
+                p50_us,
+                p90_us,
+                p99_us,
+                p99_9_us,
+                max_us,
+                ..
+            } = *latency;
             let cells = [min_us, p50_us, p90_us, p99_us, p99_9_us, max_us].map(microseconds);
-            latencies.rows.push([format!("{prefix}{name}")].into_iter().chain(cells).collect());
-            let points = latency.curve.iter().map(|&(quantile, value)| (1.0 / (1.0 - quantile), value)).collect();
-            curves.push(Series { name: format!("{prefix}{name}"), points });
+            latencies.rows.push(
+                [format!("{prefix}{name}")]
+                    .into_iter()
+                    .chain(cells)
+                    .collect(),
+            );
+            let points = latency
+                .curve
+                .iter()
+                .map(|&(quantile, value)| (1.0 / (1.0 - quantile), value))
+                .collect();
+            curves.push(Series {
+                name: format!("{prefix}{name}"),
+                points,
+            });
         }
         notes.push(format!("{prefix}messages: {}", account(load)));
     }
     notes.extend(resources(outcome));
-    let ending = if outcome.interrupted { ", interrupted" } else { "" };
-    preface.push(format!("measured for {} s{ending}", digits(outcome.seconds)));
+    let ending = if outcome.interrupted {
+        ", interrupted"
+    } else {
+        ""
+    };
+    preface.push(format!(
+        "measured for {} s{ending}",
+        digits(outcome.seconds)
+    ));
 
     let mut charts = vec![throughput_chart(timelines)];
     charts.extend((!curves.is_empty()).then(|| latency_chart(curves)));
     Document {
-        title: format!("{} on {} ({})", outcome.scenario, outcome.broker, outcome.server),
+        title: format!(
+            "{} on {} ({})",
+            outcome.scenario, outcome.broker, outcome.server
+        ),
         preface,
-        tables: [rates, latencies].into_iter().filter(|table| !table.rows.is_empty()).collect(),
+        tables: [rates, latencies]
+            .into_iter()
+            .filter(|table| !table.rows.is_empty())
+            .collect(),
         notes,
         problems: outcome.problems().collect(),
         charts,
@@ -48,13 +85,22 @@ pub fn summarise(outcome: &Outcome) -> Document {
 }
 
 fn describe(load: &Load) -> String {
-    let plural = |number: usize, noun: &str| format!("{number} {noun}{}", if number == 1 { "" } else { "s" });
+    let plural = |number: usize, noun: &str| {
+        format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+    };
     let (publishes, consumes) = (load.publishers > 0, load.consumers > 0);
-    let persistence = if load.persistent { "persistent" } else { "transient" };
+    let persistence = if load.persistent {
+        "persistent"
+    } else {
+        "transient"
+    };
     let parts = [
         Some(plural(load.publishers, "publisher")),
         Some(plural(load.consumers, "consumer")),
-        Some(plural(load.queues, if load.quorum { "quorum queue" } else { "queue" })),
+        Some(plural(
+            load.queues,
+            if load.quorum { "quorum queue" } else { "queue" },
+        )),
         match load.routing {
             Routing::Direct => None,
             Routing::Fanout => Some("fanout".into()),
@@ -63,10 +109,17 @@ fn describe(load: &Load) -> String {
         publishes.then(|| format!("{} {persistence}", bytes(load.body_bytes as f64))),
         (load.priorities > 1).then(|| format!("{} priorities", load.priorities)),
         load.rate.map(|rate| format!("{}/s each", count(rate))),
-        load.confirm_window.map(|window| format!("{window} unconfirmed")),
-        load.in_flight.filter(|_| publishes && consumes).map(|limit| format!("{limit} in flight")),
+        load.confirm_window
+            .map(|window| format!("{window} unconfirmed")),
+        load.in_flight
+            .filter(|_| publishes && consumes)
+            .map(|limit| format!("{limit} in flight")),
         (consumes && load.prefetch > 0).then(|| format!("prefetch {}", load.prefetch)),
-        consumes.then(|| load.ack_every.map_or("automatic acks".into(), |every| format!("an ack per {every}"))),
+        consumes.then(|| {
+            load.ack_every.map_or("automatic acks".into(), |every| {
+                format!("an ack per {every}")
+            })
+        }),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
@@ -77,9 +130,16 @@ type Points = Vec<(f64, f64)>;
 fn stages(load: &LoadOutcome) -> impl Iterator<Item = (&'static str, f64, Points)> {
     let settings = &load.settings;
     let publishes = settings.publishers > 0;
-    let present = [publishes, publishes && settings.confirm_window.is_some(), settings.consumers > 0];
+    let present = [
+        publishes,
+        publishes && settings.confirm_window.is_some(),
+        settings.consumers > 0,
+    ];
     (0..3).filter(move |&stage| present[stage]).map(|stage| {
-        let points = load.timeline.iter().map(|moment| (moment.seconds, moment.per_second.named()[stage].1));
+        let points = load
+            .timeline
+            .iter()
+            .map(|moment| (moment.seconds, moment.per_second.named()[stage].1));
         let (name, rate) = load.per_second.named()[stage];
         (name, rate, points.collect())
     })
@@ -87,11 +147,18 @@ fn stages(load: &LoadOutcome) -> impl Iterator<Item = (&'static str, f64, Points
 
 fn named_latencies(load: &LoadOutcome) -> Vec<(String, &Latency)> {
     let mut named = Vec::new();
-    for (kind, latency) in [("end-to-end", &load.latency), ("confirm", &load.confirm_latency)] {
+    for (kind, latency) in [
+        ("end-to-end", &load.latency),
+        ("confirm", &load.confirm_latency),
+    ] {
         let Some(latency) = latency else { continue };
         named.push((kind.to_owned(), latency));
         for (priority, level) in latency.by_priority.iter().enumerate().rev() {
-            named.extend(level.as_ref().map(|level| (format!("{kind}, priority {priority}"), level)));
+            named.extend(
+                level
+                    .as_ref()
+                    .map(|level| (format!("{kind}, priority {priority}"), level)),
+            );
         }
     }
     named
@@ -99,10 +166,19 @@ fn named_latencies(load: &LoadOutcome) -> Vec<(String, &Latency)> {
 
 fn account(load: &LoadOutcome) -> String {
     let (totals, faults) = (&load.totals, &load.faults);
-    let [published, received, duplicated, out_of_order] =
-        [totals.published, totals.received, faults.duplicated, faults.out_of_order].map(|number| count(number as f64));
-    let lost = faults.lost.map_or("loss not checked".into(), |lost| format!("{} lost", count(lost as f64)));
-    format!("{published} published, {received} received; {lost}, {duplicated} duplicated, {out_of_order} out of order")
+    let [published, received, duplicated, out_of_order] = [
+        totals.published,
+        totals.received,
+        faults.duplicated,
+        faults.out_of_order,
+    ]
+    .map(|number| count(number as f64));
+    let lost = faults.lost.map_or("loss not checked".into(), |lost| {
+        format!("{} lost", count(lost as f64))
+    });
+    format!(
+        "{published} published, {received} received; {lost}, {duplicated} duplicated, {out_of_order} out of order"
+    )
 }
 
 fn resources(outcome: &Outcome) -> impl Iterator<Item = String> {
@@ -111,18 +187,31 @@ fn resources(outcome: &Outcome) -> impl Iterator<Item = String> {
     let broker = outcome.broker_process.map(|used| {
         let each = used.cpu_us_per_message.map_or("-".into(), microseconds);
         let resident = bytes(used.peak_resident_bytes as f64);
-        format!("broker: {:.0}% of a core, {each} a message, {resident} resident at most", used.cpu_percent)
+        format!(
+            "broker: {:.0}% of a core, {each} a message, {resident} resident at most",
+            used.cpu_percent
+        )
     });
-    [format!("load generator: {cpu:.0}% of a core; its busiest thread had work {busy:.0}% of the time")]
-        .into_iter()
-        .chain(broker)
+    [format!(
+        "load generator: {cpu:.0}% of a core; its busiest thread had work {busy:.0}% of the time"
+    )]
+    .into_iter()
+    .chain(broker)
 }
 
 fn throughput_chart(series: Vec<Series>) -> Chart {
     Chart::Line(LineChart {
         title: "Throughput over time".into(),
-        x: Axis { title: "seconds after the warm-up", is_logarithmic: false, label: digits },
-        y: Axis { title: "messages a second", is_logarithmic: false, label: compact },
+        x: Axis {
+            title: "seconds after the warm-up",
+            is_logarithmic: false,
+            label: digits,
+        },
+        y: Axis {
+            title: "messages a second",
+            is_logarithmic: false,
+            label: compact,
+        },
         series,
     })
 }
@@ -131,8 +220,16 @@ fn latency_chart(series: Vec<Series>) -> Chart {
     let percentile = |one_in: f64| format!("{}%", ((100.0 - 100.0 / one_in) * 1e4).round() / 1e4);
     Chart::Line(LineChart {
         title: "Latency by percentile".into(),
-        x: Axis { title: "percentile", is_logarithmic: true, label: percentile },
-        y: Axis { title: "latency", is_logarithmic: true, label: microseconds },
+        x: Axis {
+            title: "percentile",
+            is_logarithmic: true,
+            label: percentile,
+        },
+        y: Axis {
+            title: "latency",
+            is_logarithmic: true,
+            label: microseconds,
+        },
         series,
     })
 }

@@ -27,23 +27,39 @@ impl<'a> ContentHeader<'a> {
     #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Self, Error> {
         let mut reader = Reader::new(payload);
-        let (Ok(class), Ok(_weight), Ok(body_bytes)) = (reader.short(), reader.short(), reader.longlong()) else {
+        let (Ok(class), Ok(_weight), Ok(body_bytes)) =
+            (reader.short(), reader.short(), reader.longlong())
+        else {
             return Err(Fault::Truncated.in_a("content header"));
         };
         if class != BASIC_CLASS {
             return Err(wrong_class(class));
         }
-        Ok(Self { body_bytes, properties: reader.rest })
+        Ok(Self {
+            body_bytes,
+            properties: reader.rest,
+        })
     }
 }
 
 /// Appends a header frame and as many body frames as `frame_max` (0 for no limit) calls for.
 #[inline(always)]
-pub fn write_content(channel: u16, properties: &[u8], body: &[u8], frame_max: u32, out: &mut Vec<u8>) {
+pub fn write_content(
+    channel: u16,
+    properties: &[u8],
+    body: &[u8],
+    frame_max: u32,
+    out: &mut Vec<u8>,
+) {
     write_content_header(channel, properties, body.len() as u64, out);
     let frame_bytes = if frame_max == 0 { u32::MAX } else { frame_max } as usize;
     for payload in body.chunks(frame_bytes.saturating_sub(FRAME_OVERHEAD_BYTES).max(1)) {
-        Frame { kind: FrameKind::Body, channel, payload }.write(out);
+        Frame {
+            kind: FrameKind::Body,
+            channel,
+            payload,
+        }
+        .write(out);
     }
 }
 
@@ -130,12 +146,18 @@ impl<'a> Properties<'a> {
     /// Like [`encode`](Self::encode), with `headers` in place of its own.
     pub fn encode_with_headers(&self, headers: Option<&Table>, out: &mut Vec<u8>) {
         let headers = headers.map(Table::encoded);
-        Properties { headers: headers.as_ref().map(|headers| headers.view()), ..*self }.encode(out);
+        Properties {
+            headers: headers.as_ref().map(|headers| headers.view()),
+            ..*self
+        }
+        .encode(out);
     }
 }
 
 #[cold]
 fn wrong_class(class: u16) -> Error {
-    let text = format!("expected content header for class {BASIC_CLASS}, got one for class {class} instead");
+    let text = format!(
+        "expected content header for class {BASIC_CLASS}, got one for class {class} instead"
+    );
     Error::new(ReplyCode::UnexpectedFrame, text)
 }

@@ -13,7 +13,10 @@ pub struct Error {
 impl Error {
     #[cold]
     pub fn new(code: ReplyCode, text: impl Into<String>) -> Self {
-        Self { code, text: text.into() }
+        Self {
+            code,
+            text: text.into(),
+        }
     }
 
     /// The code's name and the text, cut at a character boundary to fit a short string.

@@ -35,7 +35,10 @@ pub(super) enum Fault {
 impl Fault {
     #[cold]
     pub fn in_a(self, subject: impl Display) -> Error {
-        Error::new(ReplyCode::FrameError, format!("malformed {subject}: {self}"))
+        Error::new(
+            ReplyCode::FrameError,
+            format!("malformed {subject}: {self}"),
+        )
     }
 }
 
@@ -50,12 +53,18 @@ pub(super) struct Reader<'a> {
 impl<'a> Reader<'a> {
     #[inline]
     pub fn new(input: &'a [u8]) -> Self {
-        Self { rest: input, bits: None }
+        Self {
+            rest: input,
+            bits: None,
+        }
     }
 
     /// The parsers of numbers and slices fail in one way only.
     #[inline(always)]
-    fn run<T>(&mut self, parser: impl FnOnce(Input<'a>) -> IResult<Input<'a>, T, ()>) -> Result<T, Fault> {
+    fn run<T>(
+        &mut self,
+        parser: impl FnOnce(Input<'a>) -> IResult<Input<'a>, T, ()>,
+    ) -> Result<T, Fault> {
         let (Input(rest), value) = parser(Input(self.rest)).map_err(|_| Fault::Truncated)?;
         self.rest = rest;
         Ok(value)
@@ -63,7 +72,8 @@ impl<'a> Reader<'a> {
 
     #[inline(always)]
     fn slice(&mut self, count: usize) -> Result<&'a [u8], Fault> {
-        self.run(|input| take(count).parse_complete(input)).map(|Input(taken)| taken)
+        self.run(|input| take(count).parse_complete(input))
+            .map(|Input(taken)| taken)
     }
 
     #[inline]
@@ -120,7 +130,11 @@ impl<'a> Reader<'a> {
 
     /// A short string that is only for people to read. A peer that cut it inside a character still gets to close.
     pub fn prose(&mut self) -> Result<&'a str, Fault> {
-        Ok(self.shortstr()?.utf8_chunks().next().map_or("", |chunk| chunk.valid()))
+        Ok(self
+            .shortstr()?
+            .utf8_chunks()
+            .next()
+            .map_or("", |chunk| chunk.valid()))
     }
 
     #[inline]
@@ -130,7 +144,11 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn end(self) -> Result<(), Fault> {
-        if self.rest.is_empty() { Ok(()) } else { Err(Fault::TrailingBytes) }
+        if self.rest.is_empty() {
+            Ok(())
+        } else {
+            Err(Fault::TrailingBytes)
+        }
     }
 }
 
@@ -178,7 +196,11 @@ impl<'a> Writer<'a> {
     /// Cuts a value that is too long, since its length would otherwise wrap and corrupt the frame.
     #[inline]
     pub fn shortstr(&mut self, value: &[u8]) {
-        let value = if value.len() > MAX_SHORT_STRING_BYTES { cut_short(value) } else { value };
+        let value = if value.len() > MAX_SHORT_STRING_BYTES {
+            cut_short(value)
+        } else {
+            value
+        };
         self.out.put_u8(value.len() as u8);
         if !value.is_empty() {
             self.out.put_slice(value);
@@ -216,6 +238,7 @@ impl<'a> Writer<'a> {
 /// The longest prefix that fits a short string. Text stays text.
 #[cold]
 fn cut_short(value: &[u8]) -> &[u8] {
-    &value[..str::from_utf8(value)
-        .map_or(MAX_SHORT_STRING_BYTES, |text| text.floor_char_boundary(MAX_SHORT_STRING_BYTES))]
+    &value[..str::from_utf8(value).map_or(MAX_SHORT_STRING_BYTES, |text| {
+        text.floor_char_boundary(MAX_SHORT_STRING_BYTES)
+    })]
 }

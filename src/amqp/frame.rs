@@ -37,7 +37,9 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn parse(input: &'a [u8], frame_max: u32) -> Result<Option<(Self, usize)>, Error> {
         let mut reader = Reader::new(input);
-        let (Ok(kind), Ok(channel), Ok(payload_bytes)) = (reader.octet(), reader.short(), reader.long()) else {
+        let (Ok(kind), Ok(channel), Ok(payload_bytes)) =
+            (reader.octet(), reader.short(), reader.long())
+        else {
             return Ok(None);
         };
         let kind = match kind {
@@ -51,9 +53,14 @@ impl<'a> Frame<'a> {
             return Err(too_large(payload_bytes, frame_max));
         }
         match reader.rest.split_at_checked(payload_bytes as usize) {
-            Some((payload, [FRAME_END, ..])) => {
-                Ok(Some((Self { kind, channel, payload }, payload.len() + FRAME_OVERHEAD_BYTES)))
-            }
+            Some((payload, [FRAME_END, ..])) => Ok(Some((
+                Self {
+                    kind,
+                    channel,
+                    payload,
+                },
+                payload.len() + FRAME_OVERHEAD_BYTES,
+            ))),
             Some((_, &[end, ..])) => Err(bad_end(end)),
             _ => Ok(None),
         }
@@ -70,7 +77,12 @@ impl<'a> Frame<'a> {
 }
 
 pub fn write_heartbeat(out: &mut Vec<u8>) {
-    Frame { kind: FrameKind::Heartbeat, channel: 0, payload: &[] }.write(out);
+    Frame {
+        kind: FrameKind::Heartbeat,
+        channel: 0,
+        payload: &[],
+    }
+    .write(out);
 }
 
 #[cold]
@@ -80,11 +92,16 @@ fn unknown_kind(kind: u8) -> Error {
 
 #[cold]
 fn too_large(payload_bytes: u32, frame_max: u32) -> Error {
-    let text = format!("frame too large: a payload of {payload_bytes} bytes exceeds the frame_max of {frame_max}");
+    let text = format!(
+        "frame too large: a payload of {payload_bytes} bytes exceeds the frame_max of {frame_max}"
+    );
     Error::new(ReplyCode::FrameError, text)
 }
 
 #[cold]
 fn bad_end(end: u8) -> Error {
-    Error::new(ReplyCode::FrameError, format!("invalid frame end marker {end:#04x}, expected {FRAME_END:#04x}"))
+    Error::new(
+        ReplyCode::FrameError,
+        format!("invalid frame end marker {end:#04x}, expected {FRAME_END:#04x}"),
+    )
 }

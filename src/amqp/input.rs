@@ -51,6 +51,10 @@ impl<'a> nom::Input for Input<'a> {
 
     #[inline(always)]
     fn slice_index(&self, count: usize) -> Result<usize, Needed> {
-        if count <= self.0.len() { Ok(count) } else { Err(Needed::Unknown) }
+        if count <= self.0.len() {
+            Ok(count)
+        } else {
+            Err(Needed::Unknown)
+        }
     }
 }

@@ -19,24 +19,36 @@ pub struct MethodId {
 
 impl MethodId {
     /// For a close that no method caused.
-    pub const NONE: Self = Self { class: 0, method: 0 };
+    pub const NONE: Self = Self {
+        class: 0,
+        method: 0,
+    };
 
     /// The id that a method frame's payload starts with, even if the rest does not decode.
     #[inline(always)]
     pub fn peek(payload: &[u8]) -> Option<Self> {
         let id = Reader::new(payload).long().ok()?;
-        Some(Self { class: (id >> 16) as u16, method: id as u16 })
+        Some(Self {
+            class: (id >> 16) as u16,
+            method: id as u16,
+        })
     }
 
     /// Whether a header frame and a body follow the method.
     pub const fn has_content(self) -> bool {
-        matches!(self, Self::BASIC_PUBLISH | Self::BASIC_RETURN | Self::BASIC_DELIVER | Self::BASIC_GET_OK)
+        matches!(
+            self,
+            Self::BASIC_PUBLISH | Self::BASIC_RETURN | Self::BASIC_DELIVER | Self::BASIC_GET_OK
+        )
     }
 
     /// The methods that come once a message. Their code is inlined into the caller, and that of the rest is not.
     #[inline(always)]
     const fn is_hot(self) -> bool {
-        matches!(self, Self::BASIC_PUBLISH | Self::BASIC_DELIVER | Self::BASIC_ACK)
+        matches!(
+            self,
+            Self::BASIC_PUBLISH | Self::BASIC_DELIVER | Self::BASIC_ACK
+        )
     }
 }
 
@@ -74,7 +86,11 @@ impl<'a> Method<'a> {
     /// Appends the method as a whole frame. A short string that is too long is cut.
     #[inline(always)]
     pub fn write(&self, channel: u16, out: &mut Vec<u8>) {
-        if self.id().is_hot() { self.write_frame::<true>(channel, out) } else { self.write_any(channel, out) }
+        if self.id().is_hot() {
+            self.write_frame::<true>(channel, out)
+        } else {
+            self.write_any(channel, out)
+        }
     }
 
     #[inline(never)]
@@ -85,7 +101,11 @@ impl<'a> Method<'a> {
     #[inline(always)]
     fn write_frame<const HOT_ONLY: bool>(&self, channel: u16, out: &mut Vec<u8>) {
         let MethodId { class, method } = self.id();
-        let ([h0, h1], [c0, c1], [m0, m1]) = (channel.to_be_bytes(), class.to_be_bytes(), method.to_be_bytes());
+        let ([h0, h1], [c0, c1], [m0, m1]) = (
+            channel.to_be_bytes(),
+            class.to_be_bytes(),
+            method.to_be_bytes(),
+        );
         let start = out.len();
         out.put_slice(&[FrameKind::Method as u8, h0, h1, 0, 0, 0, 0, c0, c1, m0, m1]);
         self.write_fields::<HOT_ONLY>(&mut Writer::new(out));

@@ -33,7 +33,8 @@ impl Table {
     }
 
     pub fn get_mut(&mut self, name: impl AsRef<[u8]>) -> Option<&mut Value> {
-        self.position(name.as_ref()).map(|index| &mut self.0[index].1)
+        self.position(name.as_ref())
+            .map(|index| &mut self.0[index].1)
     }
 
     /// Makes `value` the only one of that name, in the old one's place or else last. This searches the table, so
@@ -48,7 +49,8 @@ impl Table {
     /// Removes every value of that name, and returns the first.
     pub fn remove(&mut self, name: impl AsRef<[u8]>) -> Option<Value> {
         let first = mem::replace(self.get_mut(&name)?, Value::Void);
-        self.0.retain(|(candidate, _)| **candidate != *name.as_ref());
+        self.0
+            .retain(|(candidate, _)| **candidate != *name.as_ref());
         Some(first)
     }
 
@@ -72,12 +74,19 @@ impl Table {
 
     /// Refuses a table that did not come off the wire, such as one made from JSON, if it could not have.
     pub fn check_limits(&self) -> Result<(), Error> {
-        self.fits(MAX_TABLE_DEPTH).map_err(|text| Error::new(ReplyCode::PreconditionFailed, text))
+        self.fits(MAX_TABLE_DEPTH)
+            .map_err(|text| Error::new(ReplyCode::PreconditionFailed, text))
     }
 
     fn fits(&self, depth_left: usize) -> Result<(), String> {
-        if let Some((name, _)) = self.iter().find(|(name, _)| name.len() > MAX_SHORT_STRING_BYTES) {
-            return Err(format!("a field name of {} bytes is over the limit of {MAX_SHORT_STRING_BYTES}", name.len()));
+        if let Some((name, _)) = self
+            .iter()
+            .find(|(name, _)| name.len() > MAX_SHORT_STRING_BYTES)
+        {
+            return Err(format!(
+                "a field name of {} bytes is over the limit of {MAX_SHORT_STRING_BYTES}",
+                name.len()
+            ));
         }
         Value::all_fit(self.iter().map(|(_, value)| value), depth_left)
     }
@@ -96,7 +105,12 @@ impl Table {
 
 impl<N: AsRef<[u8]>> FromIterator<(N, Value)> for Table {
     fn from_iter<I: IntoIterator<Item = (N, Value)>>(entries: I) -> Self {
-        Self(entries.into_iter().map(|(name, value)| (name.as_ref().into(), value)).collect())
+        Self(
+            entries
+                .into_iter()
+                .map(|(name, value)| (name.as_ref().into(), value))
+                .collect(),
+        )
     }
 }
 
@@ -108,7 +122,13 @@ impl<N: AsRef<[u8]>, const COUNT: usize> From<[(N, Value); COUNT]> for Table {
 
 impl fmt::Debug for Table {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.debug_map().entries(self.iter().map(|(name, value)| (String::from_utf8_lossy(name), value))).finish()
+        formatter
+            .debug_map()
+            .entries(
+                self.iter()
+                    .map(|(name, value)| (String::from_utf8_lossy(name), value)),
+            )
+            .finish()
     }
 }
 
@@ -123,7 +143,9 @@ impl<'de> Deserialize<'de> for Table {
         // What was stored must load again, even if it was built in memory past the limit that peers are held to.
         const STORED_DEPTH: usize = 4 * MAX_TABLE_DEPTH;
         let entries = Vec::<u8>::deserialize(deserializer)?;
-        TableView::validate(&entries, STORED_DEPTH).map(TableView::to_table).map_err(de::Error::custom)
+        TableView::validate(&entries, STORED_DEPTH)
+            .map(TableView::to_table)
+            .map_err(de::Error::custom)
     }
 }
 
@@ -191,25 +213,45 @@ impl Value {
     }
 
     pub fn as_bool(&self) -> Option<bool> {
-        if let Self::Bool(value) = self { Some(*value) } else { None }
+        if let Self::Bool(value) = self {
+            Some(*value)
+        } else {
+            None
+        }
     }
 
     /// A string or a byte array.
     pub fn as_bytes(&self) -> Option<&[u8]> {
-        if let Self::String(bytes) | Self::Bytes(bytes) = self { Some(bytes) } else { None }
+        if let Self::String(bytes) | Self::Bytes(bytes) = self {
+            Some(bytes)
+        } else {
+            None
+        }
     }
 
     /// A string that is valid UTF-8.
     pub fn as_str(&self) -> Option<&str> {
-        if let Self::String(bytes) = self { str::from_utf8(bytes).ok() } else { None }
+        if let Self::String(bytes) = self {
+            str::from_utf8(bytes).ok()
+        } else {
+            None
+        }
     }
 
     pub fn as_array(&self) -> Option<&[Value]> {
-        if let Self::Array(values) = self { Some(values) } else { None }
+        if let Self::Array(values) = self {
+            Some(values)
+        } else {
+            None
+        }
     }
 
     pub fn as_table(&self) -> Option<&Table> {
-        if let Self::Table(table) = self { Some(table) } else { None }
+        if let Self::Table(table) = self {
+            Some(table)
+        } else {
+            None
+        }
     }
 
     /// RabbitMQ's name for the type, as its error texts give it.
@@ -258,13 +300,18 @@ impl Value {
             }
             Self::String(bytes) | Self::Bytes(bytes) => writer.longstr(bytes),
             Self::Timestamp(seconds) => writer.longlong(*seconds),
-            Self::Array(values) => writer.sized(|writer| values.iter().for_each(|value| value.write(writer))),
+            Self::Array(values) => {
+                writer.sized(|writer| values.iter().for_each(|value| value.write(writer)))
+            }
             Self::Table(table) => writer.sized(|writer| table.write_entries(writer)),
             Self::Void => {}
         }
     }
 
-    fn all_fit<'a>(mut values: impl Iterator<Item = &'a Self>, depth_left: usize) -> Result<(), String> {
+    fn all_fit<'a>(
+        mut values: impl Iterator<Item = &'a Self>,
+        depth_left: usize,
+    ) -> Result<(), String> {
         let too_deep = || format!("tables and arrays are nested more than {MAX_TABLE_DEPTH} deep");
         let depth_left = depth_left.checked_sub(1).ok_or_else(too_deep)?;
         values.try_for_each(|value| match value {
@@ -279,12 +326,16 @@ impl Value {
             Self::Bool(value) => Identity::Bits((*value).into()),
             Self::F32(number) => Identity::Bits(number.to_bits().into()),
             Self::F64(number) => Identity::Bits(number.to_bits()),
-            Self::Decimal { scale, value } => Identity::Bits(u64::from(*scale) << 32 | u64::from(*value)),
+            Self::Decimal { scale, value } => {
+                Identity::Bits(u64::from(*scale) << 32 | u64::from(*value))
+            }
             Self::Timestamp(seconds) => Identity::Bits(*seconds),
             Self::String(bytes) | Self::Bytes(bytes) => Identity::Bytes(bytes),
             Self::Array(values) => Identity::Array(values),
             Self::Table(table) => Identity::Table(table),
-            integer_or_void => Identity::Bits(integer_or_void.as_i64().unwrap_or(0).cast_unsigned()),
+            integer_or_void => {
+                Identity::Bits(integer_or_void.as_i64().unwrap_or(0).cast_unsigned())
+            }
         };
         (self.wire_type().0, identity)
     }

@@ -27,7 +27,10 @@ fn table() -> impl Strategy<Value = Table> {
             Value::I64(bits as i64),
             Value::F32(f32::from_bits(bits as u32)),
             Value::F64(f64::from_bits(bits)),
-            Value::Decimal { scale: (bits >> 32) as u8, value: bits as u32 },
+            Value::Decimal {
+                scale: (bits >> 32) as u8,
+                value: bits as u32,
+            },
             Value::String(bytes.clone()),
             Value::Bytes(bytes),
             Value::Timestamp(bits),
@@ -36,7 +39,10 @@ fn table() -> impl Strategy<Value = Table> {
         values[kind].clone()
     });
     table_of(leaf.prop_recursive(3, 20, 4, |inner| {
-        prop_oneof![vec(inner.clone(), 0..4).prop_map(Value::Array), table_of(inner).prop_map(Value::Table)]
+        prop_oneof![
+            vec(inner.clone(), 0..4).prop_map(Value::Array),
+            table_of(inner).prop_map(Value::Table)
+        ]
     }))
 }
 
@@ -54,14 +60,22 @@ fn written(method: Method) -> Vec<u8> {
     let mut out = Vec::new();
     method.write(7, &mut out);
     let (frame, used) = Frame::parse(&out, 0).unwrap().unwrap();
-    assert_eq!((frame.kind, frame.channel, used), (FrameKind::Method, 7, out.len()));
+    assert_eq!(
+        (frame.kind, frame.channel, used),
+        (FrameKind::Method, 7, out.len())
+    );
     frame.payload.to_vec()
 }
 
 /// Tables and arrays in turn, `depth` in all.
 fn nested(depth: usize) -> Table {
-    let wrap =
-        |value, level| if level % 2 == 0 { Value::Array(vec![value]) } else { Table::from([("k", value)]).into() };
+    let wrap = |value, level| {
+        if level % 2 == 0 {
+            Value::Array(vec![value])
+        } else {
+            Table::from([("k", value)]).into()
+        }
+    };
     Table::from([("k", (1..depth).fold(Value::Void, wrap))])
 }
 
@@ -145,10 +159,16 @@ fn every_method_that_parses_survives_being_written() {
     for id in all_ids() {
         let mut parsed = 0;
         for _ in 0..100 {
-            let fields = [(); 32].map(|()| [random.u8(..4), random.u8(..), 0, 0, 0, 0, 0, 0][random.usize(..8)]);
+            let fields = [(); 32]
+                .map(|()| [random.u8(..4), random.u8(..), 0, 0, 0, 0, 0, 0][random.usize(..8)]);
             let payload = payload(id, &fields);
-            for method in (0..payload.len()).filter_map(|length| Method::parse(&payload[..length]).ok()) {
-                assert_eq!((method.id(), Method::parse(&written(method))), (id, Ok(method)));
+            for method in
+                (0..payload.len()).filter_map(|length| Method::parse(&payload[..length]).ok())
+            {
+                assert_eq!(
+                    (method.id(), Method::parse(&written(method))),
+                    (id, Ok(method))
+                );
                 parsed += 1;
             }
         }
@@ -175,12 +195,24 @@ fn methods_have_the_layout_of_the_specification() {
         routing_key: b"\xff",
     };
     for (method, bytes) in [
-        (declare, &b"\0\x32\0\x0a\0\0\x01q\x1a\0\0\0\x04\x01nb\x05"[..]),
-        (deliver, b"\0\x3c\0\x3c\x01c\0\0\0\0\0\0\0\x02\x01\0\x01\xff"),
-        (Method::ConnectionOpen { virtual_host: "/" }, b"\0\x0a\0\x28\x01/\0\0"),
+        (
+            declare,
+            &b"\0\x32\0\x0a\0\0\x01q\x1a\0\0\0\x04\x01nb\x05"[..],
+        ),
+        (
+            deliver,
+            b"\0\x3c\0\x3c\x01c\0\0\0\0\0\0\0\x02\x01\0\x01\xff",
+        ),
+        (
+            Method::ConnectionOpen { virtual_host: "/" },
+            b"\0\x0a\0\x28\x01/\0\0",
+        ),
         (Method::ExchangeUnbindOk, b"\0\x28\0\x33"),
     ] {
-        assert_eq!((written(method).as_slice(), Method::parse(bytes)), (bytes, Ok(method)));
+        assert_eq!(
+            (written(method).as_slice(), Method::parse(bytes)),
+            (bytes, Ok(method))
+        );
     }
 }
 
@@ -198,19 +230,45 @@ fn nesting_is_accepted_up_to_the_limit() {
 fn errors_name_their_cause() {
     let publish = |fields| Method::parse(&payload(MethodId::BASIC_PUBLISH, fields)).err();
     for (error, text) in [
-        (Frame::parse(b"\x09\0\0\0\0\0\0", 0).err(), "FRAME_ERROR - unknown frame type 9"),
-        (Frame::parse(b"\x03\0\0\xff\xff\xff\xff", 4096).err(), "4294967295 bytes exceeds the frame_max of 4096"),
-        (Frame::parse(b"\x08\0\0\0\0\0\0\0", 0).err(), "invalid frame end marker 0x00"),
-        (Method::parse(b"\0\x3c\x03\xe7").err(), "unknown method 999 of class 60"),
-        (publish(b"\0\0\x05ab"), "malformed basic.publish: it ends in the middle of a field"),
+        (
+            Frame::parse(b"\x09\0\0\0\0\0\0", 0).err(),
+            "FRAME_ERROR - unknown frame type 9",
+        ),
+        (
+            Frame::parse(b"\x03\0\0\xff\xff\xff\xff", 4096).err(),
+            "4294967295 bytes exceeds the frame_max of 4096",
+        ),
+        (
+            Frame::parse(b"\x08\0\0\0\0\0\0\0", 0).err(),
+            "invalid frame end marker 0x00",
+        ),
+        (
+            Method::parse(b"\0\x3c\x03\xe7").err(),
+            "unknown method 999 of class 60",
+        ),
+        (
+            publish(b"\0\0\x05ab"),
+            "malformed basic.publish: it ends in the middle of a field",
+        ),
         (publish(b"\0\0\x01\xff\0\0"), "not valid UTF-8"),
         (publish(b"\0\0\0\0\0\0"), "left over"),
-        (ContentHeader::parse(&[0, 50, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]).err(), "UNEXPECTED_FRAME"),
+        (
+            ContentHeader::parse(&[0, 50, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]).err(),
+            "UNEXPECTED_FRAME",
+        ),
         (Properties::parse(b"\0\x01").err(), "14 properties"),
         (TableView::parse(b"\x01kZ").err(), "unknown type 'Z'"),
-        (TableView::parse(b"\x01kS\xff\xff\xff\xff").err(), "ends in the middle"),
+        (
+            TableView::parse(b"\x01kS\xff\xff\xff\xff").err(),
+            "ends in the middle",
+        ),
     ] {
-        assert!(error.as_ref().is_some_and(|error| error.to_string().contains(text)), "{error:?} lacks {text}");
+        assert!(
+            error
+                .as_ref()
+                .is_some_and(|error| error.to_string().contains(text)),
+            "{error:?} lacks {text}"
+        );
     }
 }
 
@@ -221,10 +279,18 @@ fn long_text_is_cut_between_characters() {
         Error::new(ReplyCode::NotFound, format!("x{long}")).reply_text(),
         format!("NOT_FOUND - x{}...", &long[..238])
     );
-    let cut = written(Method::QueueDeclareOk { queue: &long, message_count: 1, consumer_count: 2 });
+    let cut = written(Method::QueueDeclareOk {
+        queue: &long,
+        message_count: 1,
+        consumer_count: 2,
+    });
     assert_eq!(
         Method::parse(&cut),
-        Ok(Method::QueueDeclareOk { queue: &long[..254], message_count: 1, consumer_count: 2 })
+        Ok(Method::QueueDeclareOk {
+            queue: &long[..254],
+            message_count: 1,
+            consumer_count: 2
+        })
     );
 }
 
@@ -232,8 +298,10 @@ fn long_text_is_cut_between_characters() {
 fn integers_read_alike_in_every_width() {
     let entries =
         b"\0b\x07\0B\x07\0s\0\x07\0u\0\x07\0I\0\0\0\x07\0i\0\0\0\x07\0l\0\0\0\0\0\0\0\x07\0L\0\0\0\0\0\0\0\x07";
-    let values =
-        TableView::parse(entries).unwrap().iter().map(|(_, value)| (value.as_i64(), value.to_value().as_i64()));
+    let values = TableView::parse(entries)
+        .unwrap()
+        .iter()
+        .map(|(_, value)| (value.as_i64(), value.to_value().as_i64()));
     assert_eq!(values.collect::<Vec<_>>(), [(Some(7), Some(7)); 8]);
 }
 
@@ -243,5 +311,8 @@ fn insert_and_remove_leave_no_repeated_name_behind() {
     let (mut replaced, mut removed) = (repeated.clone(), repeated);
     replaced.insert("a", 4.into());
     assert_eq!(replaced, Table::from([("a", 4.into()), ("b", 2.into())]));
-    assert_eq!((removed.remove("a"), removed), (Some(1.into()), Table::from([("b", 2.into())])));
+    assert_eq!(
+        (removed.remove("a"), removed),
+        (Some(1.into()), Table::from([("b", 2.into())]))
+    );
 }

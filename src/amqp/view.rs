@@ -37,7 +37,8 @@ impl<'a> TableView<'a> {
     /// The first value of that name.
     #[inline]
     pub fn get(self, name: impl AsRef<[u8]>) -> Option<ValueView<'a>> {
-        self.iter().find_map(|(candidate, value)| (candidate == name.as_ref()).then_some(value))
+        self.iter()
+            .find_map(|(candidate, value)| (candidate == name.as_ref()).then_some(value))
     }
 
     #[inline]
@@ -47,7 +48,9 @@ impl<'a> TableView<'a> {
     }
 
     pub fn to_table(self) -> Table {
-        self.iter().map(|(name, value)| (name, value.to_value())).collect()
+        self.iter()
+            .map(|(name, value)| (name, value.to_value()))
+            .collect()
     }
 }
 
@@ -110,7 +113,10 @@ impl<'a> ValueView<'a> {
             b'l' | b'L' => Self::I64(reader.longlong()?.cast_signed()),
             b'f' => Self::F32(f32::from_bits(reader.long()?)),
             b'd' => Self::F64(f64::from_bits(reader.longlong()?)),
-            b'D' => Self::Decimal { scale: reader.octet()?, value: reader.long()? },
+            b'D' => Self::Decimal {
+                scale: reader.octet()?,
+                value: reader.long()?,
+            },
             b'S' => Self::String(reader.longstr()?),
             b'x' => Self::Bytes(reader.longstr()?),
             b'T' => Self::Timestamp(reader.longlong()?),
@@ -136,25 +142,45 @@ impl<'a> ValueView<'a> {
     }
 
     pub fn as_bool(self) -> Option<bool> {
-        if let Self::Bool(value) = self { Some(value) } else { None }
+        if let Self::Bool(value) = self {
+            Some(value)
+        } else {
+            None
+        }
     }
 
     /// A string or a byte array.
     pub fn as_bytes(self) -> Option<&'a [u8]> {
-        if let Self::String(bytes) | Self::Bytes(bytes) = self { Some(bytes) } else { None }
+        if let Self::String(bytes) | Self::Bytes(bytes) = self {
+            Some(bytes)
+        } else {
+            None
+        }
     }
 
     /// A string that is valid UTF-8.
     pub fn as_str(self) -> Option<&'a str> {
-        if let Self::String(bytes) = self { str::from_utf8(bytes).ok() } else { None }
+        if let Self::String(bytes) = self {
+            str::from_utf8(bytes).ok()
+        } else {
+            None
+        }
     }
 
     pub fn as_array(self) -> Option<ArrayView<'a>> {
-        if let Self::Array(array) = self { Some(array) } else { None }
+        if let Self::Array(array) = self {
+            Some(array)
+        } else {
+            None
+        }
     }
 
     pub fn as_table(self) -> Option<TableView<'a>> {
-        if let Self::Table(table) = self { Some(table) } else { None }
+        if let Self::Table(table) = self {
+            Some(table)
+        } else {
+            None
+        }
     }
 
     pub fn to_value(self) -> Value {

@@ -60,7 +60,12 @@ impl BindingDef {
     }
 
     pub(super) fn rule<'a>(&'a self, target: &'a Target) -> Rule<'a> {
-        Rule { key: &self.routing_key, arguments: &self.arguments, target, target_name: self.destination.name() }
+        Rule {
+            key: &self.routing_key,
+            arguments: &self.arguments,
+            target,
+            target_name: self.destination.name(),
+        }
     }
 }
 

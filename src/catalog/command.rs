@@ -183,11 +183,21 @@ impl Outcome {
 
 impl Command {
     /// May leave half of its work behind on an error.
-    pub(super) fn run(&self, catalog: &mut Catalog, effects: &mut Effects) -> Result<Outcome, Error> {
+    pub(super) fn run(
+        &self,
+        catalog: &mut Catalog,
+        effects: &mut Effects,
+    ) -> Result<Outcome, Error> {
         match self {
             Self::Import(entries) => {
-                let changed = Entry::run_all(entries, catalog, effects)?.into_iter().any(Outcome::is_change);
-                Ok(if changed { Outcome::Updated } else { Outcome::Unchanged })
+                let changed = Entry::run_all(entries, catalog, effects)?
+                    .into_iter()
+                    .any(Outcome::is_change);
+                Ok(if changed {
+                    Outcome::Updated
+                } else {
+                    Outcome::Unchanged
+                })
             }
             Self::Membership(command) => command.run(catalog, effects),
             Self::DeclareExchange { .. }
@@ -205,7 +215,11 @@ impl Command {
 }
 
 impl Entry {
-    pub(super) fn run_all(all: &[Self], catalog: &mut Catalog, effects: &mut Effects) -> Result<Vec<Outcome>, Error> {
+    pub(super) fn run_all(
+        all: &[Self],
+        catalog: &mut Catalog,
+        effects: &mut Effects,
+    ) -> Result<Vec<Outcome>, Error> {
         all.iter()
             .map(|Self { label, command }| {
                 command

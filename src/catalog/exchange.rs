@@ -9,7 +9,9 @@ use super::policy::Policies;
 use super::subject::{Shown, Subject};
 use super::{BindingDef, MAX_NAME_BYTES, Policy, QueueDef, precondition_failed};
 use crate::amqp::{Error, Properties, Table, Value};
-use crate::message::{DeadLetter, Meters, Name, QueueKind, QueueRef, QueueSettings, UnroutableKeys};
+use crate::message::{
+    DeadLetter, Meters, Name, QueueKind, QueueRef, QueueSettings, UnroutableKeys,
+};
 use crate::routing::{HashOn, Matching, Router};
 
 const DELAYED: &str = "x-delayed-message";
@@ -61,7 +63,14 @@ pub(super) struct ExchangeDeclare<'a> {
 
 impl Exchange {
     /// The values of `type` that a declare may give.
-    pub const TYPES: [&str; 6] = ["direct", "fanout", "headers", "topic", "x-consistent-hash", DELAYED];
+    pub const TYPES: [&str; 6] = [
+        "direct",
+        "fanout",
+        "headers",
+        "topic",
+        "x-consistent-hash",
+        DELAYED,
+    ];
 
     /// The bindings whose source this is, by destination and key.
     pub fn bindings(&self) -> impl ExactSizeIterator<Item = &Arc<BindingDef>> {
@@ -75,7 +84,12 @@ impl Exchange {
     pub(super) fn settle(&mut self, policies: &Policies) {
         self.policy = policies.for_exchange(&self.name);
         let by_policy = || self.policy.as_ref()?.spec.definition.get(ALTERNATE);
-        self.alternate = self.arguments.get(ALTERNATE).or_else(by_policy).and_then(Value::as_str).map(Name::from);
+        self.alternate = self
+            .arguments
+            .get(ALTERNATE)
+            .or_else(by_policy)
+            .and_then(Value::as_str)
+            .map(Name::from);
     }
 }
 
@@ -86,8 +100,13 @@ impl ExchangeDeclare<'_> {
         subject.expect_same("durable", self.durable, current.durable)?;
         subject.expect_same("auto_delete", self.auto_delete, current.auto_delete)?;
         subject.expect_same("internal", self.internal, current.internal)?;
-        let compare =
-            |argument| subject.expect(argument, self.arguments.get(argument), current.arguments.get(argument));
+        let compare = |argument| {
+            subject.expect(
+                argument,
+                self.arguments.get(argument),
+                current.arguments.get(argument),
+            )
+        };
         compare(ALTERNATE)?;
         if self.kind == DELAYED {
             compare("x-delayed-type")?;
@@ -100,7 +119,11 @@ impl ExchangeDeclare<'_> {
     }
 
     /// Checks the declare and makes the exchange. `place` is called if it needs a queue for delayed messages.
-    pub fn define(&self, policies: &Policies, place: impl FnOnce() -> Option<QueueRef>) -> Result<Exchange, Error> {
+    pub fn define(
+        &self,
+        policies: &Policies,
+        place: impl FnOnce() -> Option<QueueRef>,
+    ) -> Result<Exchange, Error> {
         self.text(ALTERNATE)?;
         let matching = self.matching()?;
         let delay_queue = if self.kind == DELAYED { place() } else { None };
@@ -125,16 +148,20 @@ impl ExchangeDeclare<'_> {
     }
 
     fn matching(&self) -> Result<Matching, Error> {
-        let kind = if self.kind == DELAYED { self.text("x-delayed-type")? } else { Some(self.kind) };
+        let kind = if self.kind == DELAYED {
+            self.text("x-delayed-type")?
+        } else {
+            Some(self.kind)
+        };
         match kind {
             Some("direct") => Ok(Matching::Direct),
             Some("fanout") => Ok(Matching::Fanout),
             Some("topic") => Ok(Matching::Topic),
             Some("headers") => Ok(Matching::Headers),
             Some("x-consistent-hash") => self.hash_on().map(Matching::ConsistentHash),
-            _ if self.kind == DELAYED => {
-                Err(self.subject().invalid("x-delayed-type", format!("expected {ROUTING_TYPES}")))
-            }
+            _ if self.kind == DELAYED => Err(self
+                .subject()
+                .invalid("x-delayed-type", format!("expected {ROUTING_TYPES}"))),
             _ => Err(precondition_failed(format!(
                 "unknown exchange type '{}': expected {DELAYED}, {ROUTING_TYPES}",
                 self.kind
@@ -160,21 +187,37 @@ impl ExchangeDeclare<'_> {
         let settings = QueueSettings {
             kind: QueueKind::Delay,
             survives_restart: self.durable,
-            dead_letter: Some(DeadLetter { exchange: self.name.clone(), routing_key: None, at_least_once: false }),
+            dead_letter: Some(DeadLetter {
+                exchange: self.name.clone(),
+                routing_key: None,
+                at_least_once: false,
+            }),
             ..QueueSettings::default()
         };
         QueueDef::new(self.vhost, self.name, queue, None, settings)
     }
 
     fn text(&self, argument: &str) -> Result<Option<&str>, Error> {
-        let Some(value) = self.arguments.get(argument) else { return Ok(None) };
-        let why = || format!("expected a string of at most {MAX_NAME_BYTES} bytes, not {}", Shown(Some(value)));
+        let Some(value) = self.arguments.get(argument) else {
+            return Ok(None);
+        };
+        let why = || {
+            format!(
+                "expected a string of at most {MAX_NAME_BYTES} bytes, not {}",
+                Shown(Some(value))
+            )
+        };
         let text = value.as_str().filter(|text| text.len() <= MAX_NAME_BYTES);
-        text.map(Some).ok_or_else(|| self.subject().invalid(argument, why()))
+        text.map(Some)
+            .ok_or_else(|| self.subject().invalid(argument, why()))
     }
 
     fn subject(&self) -> Subject<'_> {
-        Subject { kind: "exchange", name: self.name, vhost: self.vhost }
+        Subject {
+            kind: "exchange",
+            name: self.name,
+            vhost: self.vhost,
+        }
     }
 }
 

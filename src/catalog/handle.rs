@@ -40,8 +40,17 @@ struct Latest {
 impl Handle {
     pub fn new(catalog: Catalog) -> (Self, Publisher) {
         let (writer, inbox) = mpsc::channel();
-        let latest = Arc::new(Latest { version: catalog.version().into(), snapshot: ArcSwap::from_pointee(catalog) });
-        (Self { latest: latest.clone(), writer }, Publisher { latest, inbox })
+        let latest = Arc::new(Latest {
+            version: catalog.version().into(),
+            snapshot: ArcSwap::from_pointee(catalog),
+        });
+        (
+            Self {
+                latest: latest.clone(),
+                writer,
+            },
+            Publisher { latest, inbox },
+        )
     }
 
     pub fn snapshot(&self) -> Arc<Catalog> {
@@ -54,8 +63,13 @@ impl Handle {
     }
 
     pub fn submit(&self, command: Command, reply: Reply) {
-        if let Err(SendError(Mail::Command(_, reply))) = self.writer.send(Mail::Command(command, reply)) {
-            reply(Err(Error::new(ReplyCode::ConnectionForced, "the broker is shutting down")));
+        if let Err(SendError(Mail::Command(_, reply))) =
+            self.writer.send(Mail::Command(command, reply))
+        {
+            reply(Err(Error::new(
+                ReplyCode::ConnectionForced,
+                "the broker is shutting down",
+            )));
         }
     }
 
@@ -73,6 +87,8 @@ impl Handle {
 impl Publisher {
     pub fn publish(&self, catalog: &Catalog) {
         self.latest.snapshot.store(Arc::new(catalog.clone()));
-        self.latest.version.store(catalog.version(), Ordering::Release);
+        self.latest
+            .version
+            .store(catalog.version(), Ordering::Release);
     }
 }

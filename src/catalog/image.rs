@@ -13,7 +13,9 @@ use super::record::{BindingRecord, ExchangeRecord};
 use super::roster::Site;
 use super::{Allotter, Catalog, Change, Defaults, Effects, Placement, QueueDef, Record, Roster};
 use crate::amqp::{Error, Table};
-use crate::message::{ConnectionId, LogId, Name, NodeId, QueueId, QueueKind, QueueRef, QueueSettings};
+use crate::message::{
+    ConnectionId, LogId, Name, NodeId, QueueId, QueueKind, QueueRef, QueueSettings,
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Image {
@@ -58,53 +60,110 @@ impl Catalog {
             (placement, _) => placement.clone(),
         };
         let mut administration = self.records();
-        administration.retain(|record| !matches!(record, Record::Exchange(_) | Record::Queue(_) | Record::Bound(_)));
+        administration.retain(|record| {
+            !matches!(
+                record,
+                Record::Exchange(_) | Record::Queue(_) | Record::Bound(_)
+            )
+        });
         let (mut exchanges, mut bindings) = (Vec::new(), Vec::new());
         for vhost in self.vhosts() {
             for exchange in vhost.exchanges() {
-                if let (Record::Exchange(record), false) =
-                    (Record::exchange(&vhost.name, exchange), exchange.is_predeclared())
-                {
-                    exchanges.push((record, exchange.durable, exchange.delay_queue.as_deref().map(placed)));
+                if let (Record::Exchange(record), false) = (
+                    Record::exchange(&vhost.name, exchange),
+                    exchange.is_predeclared(),
+                ) {
+                    exchanges.push((
+                        record,
+                        exchange.durable,
+                        exchange.delay_queue.as_deref().map(placed),
+                    ));
                 }
-                bindings.extend(exchange.bindings().map(|binding| Record::binding(&vhost.name, binding)));
+                bindings.extend(
+                    exchange
+                        .bindings()
+                        .map(|binding| Record::binding(&vhost.name, binding)),
+                );
             }
         }
-        let queues = self.all_queues().filter(|def| def.settings.kind != QueueKind::Delay).map(|def| QueueImage {
-            vhost: def.vhost.clone(),
-            name: def.name.clone(),
-            queue: def.queue,
-            placement: placed(def),
-            kind: def.settings.kind,
-            owner: def.owner,
-            durable: def.durable,
-            auto_delete: def.settings.auto_delete,
-            arguments: def.arguments.clone(),
-        });
+        let queues = self
+            .all_queues()
+            .filter(|def| def.settings.kind != QueueKind::Delay)
+            .map(|def| QueueImage {
+                vhost: def.vhost.clone(),
+                name: def.name.clone(),
+                queue: def.queue,
+                placement: placed(def),
+                kind: def.settings.kind,
+                owner: def.owner,
+                durable: def.durable,
+                auto_delete: def.settings.auto_delete,
+                arguments: def.arguments.clone(),
+            });
         let (defaults, next_id) = (self.defaults, self.allotter.next_id);
-        Image { author, roster, defaults, next_id, administration, exchanges, queues: queues.collect(), bindings }
+        Image {
+            author,
+            roster,
+            defaults,
+            next_id,
+            administration,
+            exchanges,
+            queues: queues.collect(),
+            bindings,
+        }
     }
 
     /// Becomes what `image` shows, as node `me`. What was here before keeps its log and its counts.
-    pub fn install(&mut self, image: Image, me: NodeId, changes: &mut Vec<Change>) -> Result<(), Error> {
+    pub fn install(
+        &mut self,
+        image: Image,
+        me: NodeId,
+        changes: &mut Vec<Change>,
+    ) -> Result<(), Error> {
         let queue_counts = vec![0; self.allotter.queue_counts.len()].into();
         let next = Self {
             version: self.version + 1,
             access_version: self.access_version + 1,
-            allotter: Allotter { next_id: image.next_id, queue_counts },
+            allotter: Allotter {
+                next_id: image.next_id,
+                queue_counts,
+            },
             site: Some(Site::new(me, image.roster)),
             ..Self::new(Default::default(), 1, image.defaults)
         };
-        let former = self.all_queues().map(|def| (def.queue.id, def.clone())).collect();
-        let mut installer = Installer { next, former, author: image.author, me, changes: Vec::new() };
+        let former = self
+            .all_queues()
+            .map(|def| (def.queue.id, def.clone()))
+            .collect();
+        let mut installer = Installer {
+            next,
+            former,
+            author: image.author,
+            me,
+            changes: Vec::new(),
+        };
         let mut effects = Effects::default();
-        image.administration.into_iter().try_for_each(|record| installer.next.commit(record, &mut effects))?;
+        image
+            .administration
+            .into_iter()
+            .try_for_each(|record| installer.next.commit(record, &mut effects))?;
         for (record, durable, placement) in image.exchanges {
             installer.add_exchange(&record, durable, placement)?;
         }
-        image.queues.into_iter().try_for_each(|queue| installer.add_queue(queue))?;
-        let Installer { mut next, former, changes: mut caused, .. } = installer;
-        image.bindings.iter().try_for_each(|binding| next.vhost_mut(&binding.vhost)?.bind(binding.into()))?;
+        image
+            .queues
+            .into_iter()
+            .try_for_each(|queue| installer.add_queue(queue))?;
+        let Installer {
+            mut next,
+            former,
+            changes: mut caused,
+            ..
+        } = installer;
+        image
+            .bindings
+            .iter()
+            .try_for_each(|binding| next.vhost_mut(&binding.vhost)?.bind(binding.into()))?;
         next.inherit_counts(self);
         caused.extend(former.into_values().map(Change::QueueDeleted));
         changes.extend(caused.into_iter().chain([Change::AccessChanged]));
@@ -114,8 +173,12 @@ impl Catalog {
 
     /// Spreads the queues to come over this many logs.
     pub fn set_shard_count(&mut self, shard_count: u16) {
-        let mut allotter = Allotter { queue_counts: vec![0; shard_count.into()].into(), ..self.allotter };
-        self.all_queues().for_each(|def| *allotter.count_mut(def.queue.log) += 1);
+        let mut allotter = Allotter {
+            queue_counts: vec![0; shard_count.into()].into(),
+            ..self.allotter
+        };
+        self.all_queues()
+            .for_each(|def| *allotter.count_mut(def.queue.log) += 1);
         self.allotter = allotter;
     }
 
@@ -131,11 +194,14 @@ impl Catalog {
             }
         }
         for old in before.vhosts() {
-            let Ok(vhost) = self.vhost_mut(&old.name) else { continue };
+            let Ok(vhost) = self.vhost_mut(&old.name) else {
+                continue;
+            };
             (vhost.connections, vhost.meters) = (old.connections.clone(), old.meters.clone());
             for old in old.exchanges() {
                 if let Some(mut exchange) = vhost.exchange(&old.name).cloned() {
-                    (exchange.meters, exchange.unroutable_keys) = (old.meters.clone(), old.unroutable_keys.clone());
+                    (exchange.meters, exchange.unroutable_keys) =
+                        (old.meters.clone(), old.unroutable_keys.clone());
                     vhost.put_exchange(exchange);
                 }
             }
@@ -153,33 +219,90 @@ struct Installer {
 }
 
 impl Installer {
-    fn add_exchange(&mut self, record: &ExchangeRecord, durable: bool, home: Option<Placement>) -> Result<(), Error> {
-        let &ExchangeRecord { ref vhost, ref name, ref kind, auto_delete, internal, ref arguments, delay_queue } =
-            record;
-        let declare = ExchangeDeclare { vhost, name, kind, durable, auto_delete, internal, arguments };
-        let place = || delay_queue.map(|(log, id)| QueueRef { log: LogId(log), id: QueueId(id) });
+    fn add_exchange(
+        &mut self,
+        record: &ExchangeRecord,
+        durable: bool,
+        home: Option<Placement>,
+    ) -> Result<(), Error> {
+        let &ExchangeRecord {
+            ref vhost,
+            ref name,
+            ref kind,
+            auto_delete,
+            internal,
+            ref arguments,
+            delay_queue,
+        } = record;
+        let declare = ExchangeDeclare {
+            vhost,
+            name,
+            kind,
+            durable,
+            auto_delete,
+            internal,
+            arguments,
+        };
+        let place = || {
+            delay_queue.map(|(log, id)| QueueRef {
+                log: LogId(log),
+                id: QueueId(id),
+            })
+        };
         let mut exchange = declare.define(&self.next.find_vhost(vhost)?.policies, place)?;
-        exchange.delay_queue = exchange
-            .delay_queue
-            .zip(home)
-            .map(|(def, placement)| self.localise(QueueDef { placement, ..Arc::unwrap_or_clone(def) }));
+        exchange.delay_queue = exchange.delay_queue.zip(home).map(|(def, placement)| {
+            self.localise(QueueDef {
+                placement,
+                ..Arc::unwrap_or_clone(def)
+            })
+        });
         self.next.vhost_mut(vhost)?.put_exchange(exchange);
         Ok(())
     }
 
     fn add_queue(&mut self, image: QueueImage) -> Result<(), Error> {
-        let QueueImage { ref vhost, ref name, queue, placement, kind, owner, durable, auto_delete, ref arguments } =
-            image;
+        let QueueImage {
+            ref vhost,
+            ref name,
+            queue,
+            placement,
+            kind,
+            owner,
+            durable,
+            auto_delete,
+            ref arguments,
+        } = image;
         let owner = owner.zip(placement.nodes().first());
-        let owner = owner.map(|(owner, &home)| translate(translate(owner, home, self.author), home, self.me));
+        let owner = owner
+            .map(|(owner, &home)| translate(translate(owner, home, self.author), home, self.me));
         let def = if kind == QueueKind::Reply {
-            QueueDef::new(vhost, name, queue, owner, QueueSettings { kind, auto_delete, ..QueueSettings::default() })
+            QueueDef::new(
+                vhost,
+                name,
+                queue,
+                owner,
+                QueueSettings {
+                    kind,
+                    auto_delete,
+                    ..QueueSettings::default()
+                },
+            )
         } else {
-            let declare = QueueDeclare { vhost, name, durable, auto_delete, owner, server_named: false, arguments };
+            let declare = QueueDeclare {
+                vhost,
+                name,
+                durable,
+                auto_delete,
+                owner,
+                server_named: false,
+                arguments,
+            };
             declare.define(kind, queue, &self.next.find_vhost(vhost)?.policies)
         };
         let def = self.localise(QueueDef { placement, ..def });
-        self.next.owned.extend(owner.map(|owner| (owner, vhost.clone(), name.clone())));
+        self.next
+            .owned
+            .extend(owner.map(|owner| (owner, vhost.clone(), name.clone())));
         self.next.vhost_mut(vhost)?.put_queue(def);
         Ok(())
     }
@@ -190,13 +313,17 @@ impl Installer {
         match &former {
             Some(former) => (def.queue, def.meters) = (former.queue, former.meters.clone()),
             None if self.author == self.me => {}
-            None => def.queue.log = LogId(def.queue.log.0 % self.next.allotter.queue_counts.len() as u16),
+            None => {
+                def.queue.log =
+                    LogId(def.queue.log.0 % self.next.allotter.queue_counts.len() as u16)
+            }
         }
         *self.next.allotter.count_mut(def.queue.log) += 1;
         self.next.count_lead(&def.placement, 1);
         let def = Arc::new(def);
         match former {
-            Some(former) if former.settings == def.settings && former.placement == def.placement => {}
+            Some(former)
+                if former.settings == def.settings && former.placement == def.placement => {}
             Some(_) => self.changes.push(Change::QueueChanged(def.clone())),
             None => self.changes.push(Change::QueueCreated(def.clone())),
         }

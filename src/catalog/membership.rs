@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::roster::Site;
 use super::topology::Topology;
 use super::{
-    Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef, precondition_failed,
+    Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef,
+    precondition_failed,
 };
 use crate::amqp::Error;
 use crate::message::{Name, NodeId, QueueKind};
@@ -17,19 +18,11 @@ use crate::message::{Name, NodeId, QueueKind};
 pub enum Membership {
     /// The proposer has just started, so what it held in memory is gone. Its defaults become the cluster's, since all
     /// nodes must judge a command alike.
-    Started {
-        name: Name,
-        defaults: Defaults,
-    },
+    Started { name: Name, defaults: Defaults },
     /// Adds a node. It succeeds a member of the same name, which has evidently lost its data.
-    Admit {
-        node: NodeId,
-        name: Name,
-    },
+    Admit { node: NodeId, name: Name },
     /// Removes a member that is down, and the queues that it alone held.
-    Forget {
-        name: Name,
-    },
+    Forget { name: Name },
     /// Deletes the queues that cannot outlive a node which has been down for a while.
     Evict(NodeId),
     AddReplica {
@@ -49,7 +42,11 @@ pub enum Membership {
 impl QueueDef {
     /// Deletes this queue, and not a later one of its name.
     pub fn deletion(&self) -> Command {
-        Command::DeleteQueue { vhost: self.vhost.clone(), name: self.name.clone(), id: self.queue.id }
+        Command::DeleteQueue {
+            vhost: self.vhost.clone(),
+            name: self.name.clone(),
+            id: self.queue.id,
+        }
     }
 
     /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
@@ -60,16 +57,33 @@ impl QueueDef {
 }
 
 impl Membership {
-    pub(super) fn run(&self, catalog: &mut Catalog, effects: &mut Effects) -> Result<Outcome, Error> {
-        let site = catalog.site.clone().ok_or_else(|| precondition_failed("this node is not part of a cluster"))?;
-        let mut members = Members { catalog, effects, before: &site };
+    pub(super) fn run(
+        &self,
+        catalog: &mut Catalog,
+        effects: &mut Effects,
+    ) -> Result<Outcome, Error> {
+        let site = catalog
+            .site
+            .clone()
+            .ok_or_else(|| precondition_failed("this node is not part of a cluster"))?;
+        let mut members = Members {
+            catalog,
+            effects,
+            before: &site,
+        };
         match self {
             Self::Started { name, defaults } => members.start(name, *defaults),
             Self::Admit { node, name } => members.admit(*node, name),
-            Self::Forget { name } => members.retire(site.roster.find(name)?, name, None).map(|()| Outcome::Deleted),
+            Self::Forget { name } => members
+                .retire(site.roster.find(name)?, name, None)
+                .map(|()| Outcome::Deleted),
             Self::Evict(node) => members.evict(*node),
-            Self::AddReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, true),
-            Self::DeleteReplica { vhost, queue, node } => members.set_replica(vhost, queue, node, false),
+            Self::AddReplica { vhost, queue, node } => {
+                members.set_replica(vhost, queue, node, true)
+            }
+            Self::DeleteReplica { vhost, queue, node } => {
+                members.set_replica(vhost, queue, node, false)
+            }
             Self::Probe => Ok(Outcome::Unchanged),
         }
     }
@@ -84,14 +98,22 @@ struct Members<'a> {
 impl Members<'_> {
     fn start(&mut self, name: &Name, defaults: Defaults) -> Result<Outcome, Error> {
         let node = self.before.origin.node;
-        if self.before.roster.id(name).is_some_and(|holder| holder != node) {
-            return Err(precondition_failed(format!("another member of the cluster has the name '{name}'")));
+        if self
+            .before
+            .roster
+            .id(name)
+            .is_some_and(|holder| holder != node)
+        {
+            return Err(precondition_failed(format!(
+                "another member of the cluster has the name '{name}'"
+            )));
         }
         self.site().roster.members.insert(node, name.clone());
         self.catalog.defaults = defaults;
         for vhost in self.catalog.vhosts.clone().values() {
             if !vhost.chose_queue_type && vhost.default_queue_type != defaults.default_queue_type {
-                self.catalog.vhost_mut(&vhost.name)?.default_queue_type = defaults.default_queue_type;
+                self.catalog.vhost_mut(&vhost.name)?.default_queue_type =
+                    defaults.default_queue_type;
             }
         }
         self.evict(node).map(|_| Outcome::Updated)
@@ -111,21 +133,38 @@ impl Members<'_> {
 
     fn evict(&mut self, node: NodeId) -> Result<Outcome, Error> {
         let queues = self.queues_on(node);
-        let mut doomed = queues.iter().filter(|def| !def.settings.survives_restart && !is_delay(def));
+        let mut doomed = queues
+            .iter()
+            .filter(|def| !def.settings.survives_restart && !is_delay(def));
         doomed.try_fold(Outcome::Absent, |_, def| self.delete(def))
     }
 
-    fn retire(&mut self, node: NodeId, name: &Name, successor: Option<NodeId>) -> Result<(), Error> {
+    fn retire(
+        &mut self,
+        node: NodeId,
+        name: &Name,
+        successor: Option<NodeId>,
+    ) -> Result<(), Error> {
         if self.before.origin.up.contains(&node) {
-            return Err(precondition_failed(format!("node '{name}' is running: stop it first")));
+            return Err(precondition_failed(format!(
+                "node '{name}' is running: stop it first"
+            )));
         }
         self.site().roster.members.remove(&node);
         self.site().roster.retired.insert(node);
         self.evict(node)?;
         for def in self.queues_on(node) {
-            let others: Vec<_> = def.placement.nodes().iter().copied().filter(|&other| other != node).collect();
+            let others: Vec<_> = def
+                .placement
+                .nodes()
+                .iter()
+                .copied()
+                .filter(|&other| other != node)
+                .collect();
             match successor {
-                _ if !others.is_empty() => self.set_members(&def, others.into_iter().chain(successor).collect())?,
+                _ if !others.is_empty() => {
+                    self.set_members(&def, others.into_iter().chain(successor).collect())?
+                }
                 Some(successor) => self.remake(&def, successor)?,
                 // An exchange belongs to no node, and must have somewhere to keep its waiting messages.
                 None if is_delay(&def) => self.remake(&def, self.before.origin.node)?,
@@ -135,24 +174,39 @@ impl Members<'_> {
         Ok(())
     }
 
-    fn set_replica(&mut self, vhost: &str, queue: &str, name: &str, is_wanted: bool) -> Result<Outcome, Error> {
-        let (def, node) = (self.catalog.find_vhost(vhost)?.find_queue(queue)?.clone(), self.before.roster.find(name)?);
+    fn set_replica(
+        &mut self,
+        vhost: &str,
+        queue: &str,
+        name: &str,
+        is_wanted: bool,
+    ) -> Result<Outcome, Error> {
+        let (def, node) = (
+            self.catalog.find_vhost(vhost)?.find_queue(queue)?.clone(),
+            self.before.roster.find(name)?,
+        );
         let subject = format!("queue '{queue}' in vhost '{vhost}'");
         let Placement::Replicas { members, .. } = &def.placement else {
-            return Err(precondition_failed(format!("{subject} is not a quorum queue")));
+            return Err(precondition_failed(format!(
+                "{subject} is not a quorum queue"
+            )));
         };
         let others = members.iter().copied().filter(|&other| other != node);
         match (members.contains(&node), is_wanted) {
             (true, true) => Ok(Outcome::Unchanged),
             (false, false) => Ok(Outcome::Absent),
-            (false, true) if !self.before.origin.up.contains(&node) => {
-                Err(precondition_failed(format!("node '{name}' is down, and cannot take a replica of {subject}")))
-            }
-            (false, true) => self.set_members(&def, others.chain([node]).collect()).map(|()| Outcome::Created),
-            (true, false) if members.len() == 1 => {
-                Err(precondition_failed(format!("node '{name}' has the only replica of {subject}")))
-            }
-            (true, false) => self.set_members(&def, others.collect()).map(|()| Outcome::Deleted),
+            (false, true) if !self.before.origin.up.contains(&node) => Err(precondition_failed(
+                format!("node '{name}' is down, and cannot take a replica of {subject}"),
+            )),
+            (false, true) => self
+                .set_members(&def, others.chain([node]).collect())
+                .map(|()| Outcome::Created),
+            (true, false) if members.len() == 1 => Err(precondition_failed(format!(
+                "node '{name}' has the only replica of {subject}"
+            ))),
+            (true, false) => self
+                .set_members(&def, others.collect())
+                .map(|()| Outcome::Deleted),
         }
     }
 
@@ -162,7 +216,9 @@ impl Members<'_> {
             *members = wanted;
         }
         let changed = Arc::new(changed);
-        self.catalog.vhost_mut(&def.vhost)?.put_queue(changed.clone());
+        self.catalog
+            .vhost_mut(&def.vhost)?
+            .put_queue(changed.clone());
         self.effects.changes.push(Change::QueueChanged(changed));
         Ok(())
     }
@@ -175,7 +231,12 @@ impl Members<'_> {
         };
         self.catalog.count_lead(&placement, 1);
         let queue = self.catalog.allotter.place(None);
-        let new = Arc::new(QueueDef { queue, placement, meters: Arc::default(), ..QueueDef::clone(old) });
+        let new = Arc::new(QueueDef {
+            queue,
+            placement,
+            meters: Arc::default(),
+            ..QueueDef::clone(old)
+        });
         let vhost = self.catalog.vhost_mut(&old.vhost)?;
         if is_delay(old) {
             let mut exchange = vhost.find_exchange(&old.name)?.clone();
@@ -183,10 +244,15 @@ impl Members<'_> {
             vhost.put_exchange(exchange);
         } else {
             let bindings = vhost.bindings_to(&Destination::Queue(old.name.clone()));
-            let bindings: Vec<_> = bindings.into_iter().map(|binding| binding.as_ref().clone()).collect();
+            let bindings: Vec<_> = bindings
+                .into_iter()
+                .map(|binding| binding.as_ref().clone())
+                .collect();
             vhost.take_queue(&old.name, &mut Vec::new());
             vhost.put_queue(new.clone());
-            bindings.into_iter().try_for_each(|binding| vhost.bind(binding))?;
+            bindings
+                .into_iter()
+                .try_for_each(|binding| vhost.bind(binding))?;
         }
         self.topology().retire(old);
         self.effects.changes.push(Change::QueueCreated(new));
@@ -194,19 +260,26 @@ impl Members<'_> {
     }
 
     fn delete(&mut self, def: &QueueDef) -> Result<Outcome, Error> {
-        self.topology().delete_queue(&def.vhost, &def.name, Some(def.queue.id))
+        self.topology()
+            .delete_queue(&def.vhost, &def.name, Some(def.queue.id))
     }
 
     /// In an order that all nodes agree on.
     fn queues_on(&self, node: NodeId) -> Vec<Arc<QueueDef>> {
-        let held = self.catalog.all_queues().filter(|def| def.placement.nodes().contains(&node));
+        let held = self
+            .catalog
+            .all_queues()
+            .filter(|def| def.placement.nodes().contains(&node));
         let mut queues: Vec<_> = held.cloned().collect();
         queues.sort_unstable_by_key(|def| def.queue.id);
         queues
     }
 
     fn topology(&mut self) -> Topology<'_> {
-        Topology { catalog: self.catalog, effects: self.effects }
+        Topology {
+            catalog: self.catalog,
+            effects: self.effects,
+        }
     }
 
     fn site(&mut self) -> &mut Site {

@@ -96,7 +96,10 @@ impl Catalog {
             parameters: OrdMap::new(),
             owned: OrdSet::new(),
             site: None,
-            allotter: Allotter { next_id: epoch.first_id(), queue_counts: vec![0; shard_count.into()].into() },
+            allotter: Allotter {
+                next_id: epoch.first_id(),
+                queue_counts: vec![0; shard_count.into()].into(),
+            },
         }
     }
 
@@ -177,7 +180,9 @@ impl Catalog {
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = (&Name, &str)> {
-        self.parameters.iter().map(|(name, json)| (name, json.as_ref()))
+        self.parameters
+            .iter()
+            .map(|(name, json)| (name, json.as_ref()))
     }
 
     /// Every queue that a shard must hold, hidden ones included.
@@ -186,12 +191,18 @@ impl Catalog {
     }
 
     fn vhost_mut(&mut self, name: &str) -> Result<&mut Vhost, Error> {
-        self.vhosts.get_mut(name).map(Arc::make_mut).ok_or_else(|| no_vhost(name))
+        self.vhosts
+            .get_mut(name)
+            .map(Arc::make_mut)
+            .ok_or_else(|| no_vhost(name))
     }
 
     fn user_mut(&mut self, name: &str) -> Result<&mut User, Error> {
         let no_user = || Error::new(ReplyCode::NotFound, format!("no user '{name}'"));
-        self.users.get_mut(name).map(Arc::make_mut).ok_or_else(no_user)
+        self.users
+            .get_mut(name)
+            .map(Arc::make_mut)
+            .ok_or_else(no_user)
     }
 
     /// Does once for a whole command what would be wasteful to do for each of its steps.
@@ -219,11 +230,23 @@ struct Allotter {
 
 impl Allotter {
     fn place(&mut self, log: Option<LogId>) -> QueueRef {
-        let least_loaded = || (0..).zip(self.queue_counts.iter()).min_by_key(|&(_, count)| count).map(|(log, _)| log);
-        let log = LogId(log.map(|log| log.0).or_else(least_loaded).unwrap_or_default());
+        let least_loaded = || {
+            (0..)
+                .zip(self.queue_counts.iter())
+                .min_by_key(|&(_, count)| count)
+                .map(|(log, _)| log)
+        };
+        let log = LogId(
+            log.map(|log| log.0)
+                .or_else(least_loaded)
+                .unwrap_or_default(),
+        );
         self.next_id += 1;
         *self.count_mut(log) += 1;
-        QueueRef { log, id: QueueId(self.next_id - 1) }
+        QueueRef {
+            log,
+            id: QueueId(self.next_id - 1),
+        }
     }
 
     fn count_mut(&mut self, log: LogId) -> &mut u64 {
@@ -248,6 +271,8 @@ fn access_refused(text: impl Into<String>) -> Error {
 fn check_name(what: &str, name: &str) -> Result<(), Error> {
     match name.len() {
         1..=MAX_NAME_BYTES => Ok(()),
-        length => Err(precondition_failed(format!("{what} must have 1 to {MAX_NAME_BYTES} bytes, not {length}"))),
+        length => Err(precondition_failed(format!(
+            "{what} must have 1 to {MAX_NAME_BYTES} bytes, not {length}"
+        ))),
     }
 }

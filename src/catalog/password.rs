@@ -20,7 +20,10 @@ pub enum Hashing {
 impl Hashing {
     /// Takes the name of RabbitMQ's module, or just its end, in any case.
     pub fn from_name(name: &str) -> Option<Self> {
-        match name.to_ascii_lowercase().trim_start_matches("rabbit_password_hashing_") {
+        match name
+            .to_ascii_lowercase()
+            .trim_start_matches("rabbit_password_hashing_")
+        {
             "sha256" | "sha-256" => Some(Self::Sha256),
             "sha512" | "sha-512" => Some(Self::Sha512),
             "md5" => Some(Self::Md5),
@@ -45,7 +48,11 @@ impl Hashing {
 
     fn digest(self, salt: &[u8], password: &[u8]) -> Vec<u8> {
         fn digest<D: Digest>(salt: &[u8], password: &[u8]) -> Vec<u8> {
-            D::new().chain_update(salt).chain_update(password).finalize().to_vec()
+            D::new()
+                .chain_update(salt)
+                .chain_update(password)
+                .finalize()
+                .to_vec()
         }
         match self {
             Self::Sha256 => digest::<sha2::Sha256>(salt, password),
@@ -65,12 +72,20 @@ pub struct Password {
 impl Password {
     /// Hashes a password with a fresh salt.
     pub fn new(hashing: Hashing, password: &[u8]) -> Self {
-        let salt: [u8; SALT_BYTES] = getrandom::u32().expect("the kernel gives random bytes").to_le_bytes();
-        Self { hashing, hash: [&salt[..], &hashing.digest(&salt, password)].concat() }
+        let salt: [u8; SALT_BYTES] = getrandom::u32()
+            .expect("the kernel gives random bytes")
+            .to_le_bytes();
+        Self {
+            hashing,
+            hash: [&salt[..], &hashing.digest(&salt, password)].concat(),
+        }
     }
 
     pub fn none(hashing: Hashing) -> Self {
-        Self { hashing, hash: Vec::new() }
+        Self {
+            hashing,
+            hash: Vec::new(),
+        }
     }
 
     /// Compares in constant time. As in RabbitMQ, an empty password is never right.
@@ -82,6 +97,9 @@ impl Password {
 
 impl fmt::Debug for Password {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Password").field("hashing", &self.hashing).finish_non_exhaustive()
+        formatter
+            .debug_struct("Password")
+            .field("hashing", &self.hashing)
+            .finish_non_exhaustive()
     }
 }

@@ -41,7 +41,10 @@ impl Pattern {
         check_length(source)?;
         let expand_vhost = |part: &str| part.replace("{vhost}", &fancy_regex::escape(vhost));
         let parts: Vec<_> = source.split("{username}").map(expand_vhost).collect();
-        Ok(Self { source: source.into(), ..Self::permission(&parts.join(&fancy_regex::escape(user)))? })
+        Ok(Self {
+            source: source.into(),
+            ..Self::permission(&parts.join(&fancy_regex::escape(user)))?
+        })
     }
 
     pub fn as_str(&self) -> &str {
@@ -64,9 +67,16 @@ impl Pattern {
             "^$" => Test::IsEmpty,
             _ => bounded_regex(expression)
                 .map(|regex| Test::Regex(Arc::new(regex)))
-                .map_err(|why| precondition_failed(format!("'{source}' is not a valid regular expression: {why}")))?,
+                .map_err(|why| {
+                    precondition_failed(format!(
+                        "'{source}' is not a valid regular expression: {why}"
+                    ))
+                })?,
         };
-        Ok(Self { source: source.into(), test })
+        Ok(Self {
+            source: source.into(),
+            test,
+        })
     }
 }
 
@@ -80,12 +90,16 @@ impl PartialEq for Pattern {
 /// forward through repeats of something that consumes no text. A few bytes of either could take all memory or time.
 fn bounded_regex(expression: &str) -> Result<Regex, String> {
     const NO_FLAGS: u32 = 0;
-    let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS).map_err(|why| why.to_string())?.expr;
+    let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS)
+        .map_err(|why| why.to_string())?
+        .expr;
     if tree.has_descendant_or_self(|part| matches!(part, Expr::SubroutineCall(_))) {
         return Err("it calls a group, which is not supported".into());
     }
     if unrolled_items(&tree) > MAX_UNROLLED_ITEMS {
-        return Err(format!("its repeats multiply to more than {MAX_UNROLLED_ITEMS} items"));
+        return Err(format!(
+            "its repeats multiply to more than {MAX_UNROLLED_ITEMS} items"
+        ));
     }
     RegexBuilder::new(expression)
         .bytes_mode(BytesMode::Ascii)
@@ -98,17 +112,24 @@ fn bounded_regex(expression: &str) -> Result<Regex, String> {
 /// Its length with every counted repeat spelt out.
 fn unrolled_items(expression: &Expr) -> usize {
     let copies = match *expression {
-        Expr::Repeat { lo, hi: usize::MAX, .. } => lo,
+        Expr::Repeat {
+            lo, hi: usize::MAX, ..
+        } => lo,
         Expr::Repeat { lo, hi, .. } => lo.max(hi),
         _ => 1,
     };
-    let once = expression.children_iter().map(unrolled_items).fold(0, usize::saturating_add);
+    let once = expression
+        .children_iter()
+        .map(unrolled_items)
+        .fold(0, usize::saturating_add);
     once.max(1).saturating_mul(copies.max(1))
 }
 
 fn check_length(source: &str) -> Result<(), Error> {
     if source.len() > MAX_SOURCE_BYTES {
-        return Err(precondition_failed(format!("a pattern may have at most {MAX_SOURCE_BYTES} bytes")));
+        return Err(precondition_failed(format!(
+            "a pattern may have at most {MAX_SOURCE_BYTES} bytes"
+        )));
     }
     Ok(())
 }

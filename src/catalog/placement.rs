@@ -28,7 +28,10 @@ pub enum Placement {
 
 impl Placement {
     pub(super) fn replicas(nodes: Vec<NodeId>) -> Self {
-        Self::Replicas { initial: nodes.clone(), members: nodes }
+        Self::Replicas {
+            initial: nodes.clone(),
+            members: nodes,
+        }
     }
 
     /// The nodes that hold the queue's messages. There are none to name on a lone node.
@@ -44,27 +47,60 @@ impl Placement {
 impl Catalog {
     /// The node that asked for the command being applied.
     pub(super) fn home(&self) -> Placement {
-        self.site.as_ref().map_or(Placement::Local, |site| Placement::Home(site.origin.node))
+        self.site
+            .as_ref()
+            .map_or(Placement::Local, |site| Placement::Home(site.origin.node))
     }
 
-    pub(super) fn place(&mut self, kind: QueueKind, owner: Option<ConnectionId>, arguments: &Table) -> Place {
+    pub(super) fn place(
+        &mut self,
+        kind: QueueKind,
+        owner: Option<ConnectionId>,
+        arguments: &Table,
+    ) -> Place {
         let Some(site) = self.site.as_ref().filter(|_| kind == QueueKind::Quorum) else {
-            let log = owner.filter(|owner| owner.shard.0 < FOREIGN_SHARD).map(|owner| LogId(owner.shard.0));
+            let log = owner
+                .filter(|owner| owner.shard.0 < FOREIGN_SHARD)
+                .map(|owner| LogId(owner.shard.0));
             return (self.allotter.place(log), self.home());
         };
         // The lead goes to the node that was given the fewest. Among equals the client's own saves each message a hop.
-        let is_local = arguments.get("x-queue-leader-locator").and_then(Value::as_str) == Some("client-local");
+        let is_local = arguments
+            .get("x-queue-leader-locator")
+            .and_then(Value::as_str)
+            == Some("client-local");
         let lead_count = |node: NodeId| site.lead_counts.get(&node).copied().unwrap_or(0);
-        let (mut nodes, resting): (Vec<_>, Vec<_>) = site.roster.ids().partition(|node| site.origin.can_lead(*node));
-        let rank = |node: NodeId| (if is_local { 0 } else { lead_count(node) }, node != site.origin.node);
-        let first = (0..nodes.len()).min_by_key(|&index| rank(nodes[index])).unwrap_or(0);
+        let (mut nodes, resting): (Vec<_>, Vec<_>) = site
+            .roster
+            .ids()
+            .partition(|node| site.origin.can_lead(*node));
+        let rank = |node: NodeId| {
+            (
+                if is_local { 0 } else { lead_count(node) },
+                node != site.origin.node,
+            )
+        };
+        let first = (0..nodes.len())
+            .min_by_key(|&index| rank(nodes[index]))
+            .unwrap_or(0);
         nodes.rotate_left(first);
         nodes.extend(resting);
-        let size = arguments.get("x-quorum-initial-group-size").and_then(Value::as_i64);
-        nodes.truncate(size.and_then(|size| size.try_into().ok()).unwrap_or(DEFAULT_GROUP_SIZE));
+        let size = arguments
+            .get("x-quorum-initial-group-size")
+            .and_then(Value::as_i64);
+        nodes.truncate(
+            size.and_then(|size| size.try_into().ok())
+                .unwrap_or(DEFAULT_GROUP_SIZE),
+        );
         // A node's leaders go round its shards, and each node starts at another.
-        let turn = first + nodes.first().map_or(0, |&leader| lead_count(leader) as usize);
-        let (log, placement) = (LogId((turn % self.allotter.queue_counts.len()) as u16), Placement::replicas(nodes));
+        let turn = first
+            + nodes
+                .first()
+                .map_or(0, |&leader| lead_count(leader) as usize);
+        let (log, placement) = (
+            LogId((turn % self.allotter.queue_counts.len()) as u16),
+            Placement::replicas(nodes),
+        );
         self.count_lead(&placement, 1);
         (self.allotter.place(Some(log)), placement)
     }
@@ -87,5 +123,8 @@ pub(super) fn translate(owner: ConnectionId, node: NodeId, viewer: NodeId) -> Co
     if node == viewer {
         return owner;
     }
-    ConnectionId { shard: ShardId(owner.shard.0 ^ FOREIGN_SHARD), serial: owner.serial ^ node.0 }
+    ConnectionId {
+        shard: ShardId(owner.shard.0 ^ FOREIGN_SHARD),
+        serial: owner.serial ^ node.0,
+    }
 }

@@ -45,11 +45,19 @@ pub enum ApplyTo {
 }
 
 impl ApplyTo {
-    pub const ALL: [Self; 6] =
-        [Self::All, Self::Exchanges, Self::Queues, Self::ClassicQueues, Self::QuorumQueues, Self::Streams];
+    pub const ALL: [Self; 6] = [
+        Self::All,
+        Self::Exchanges,
+        Self::Queues,
+        Self::ClassicQueues,
+        Self::QuorumQueues,
+        Self::Streams,
+    ];
 
     pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|apply_to| apply_to.name() == name)
+        Self::ALL
+            .into_iter()
+            .find(|apply_to| apply_to.name() == name)
     }
 
     pub fn name(self) -> &'static str {
@@ -68,9 +76,13 @@ impl PolicySpec {
     pub(super) fn check(&self, kind: PolicyKind) -> Result<(), Error> {
         check_name("a policy's name", &self.name)?;
         if self.definition.is_empty() {
-            return Err(precondition_failed("a policy's definition needs at least one key"));
+            return Err(precondition_failed(
+                "a policy's definition needs at least one key",
+            ));
         }
-        let invalid = |key: &str, why: String| precondition_failed(format!("invalid policy key '{key}': {why}"));
+        let invalid = |key: &str, why: String| {
+            precondition_failed(format!("invalid policy key '{key}': {why}"))
+        };
         for (key, value) in named_fields(&self.definition) {
             let setting = match kind {
                 PolicyKind::Ordinary => Setting::of_policy(key),
@@ -93,7 +105,11 @@ fn why_unknown(key: &str) -> &'static str {
         "classic queues are not mirrored; use a quorum queue"
     } else if Setting::of_policy(key).is_some() {
         "an operator policy sets only limits"
-    } else if key.strip_prefix("x-").and_then(Setting::of_policy).is_some() {
+    } else if key
+        .strip_prefix("x-")
+        .and_then(Setting::of_policy)
+        .is_some()
+    {
         "a policy's keys have no 'x-' in front"
     } else if key.starts_with("federation-") || key.starts_with("stream-") || key == "max-age" {
         "Lepus has no federation and no streams"
@@ -104,7 +120,10 @@ fn why_unknown(key: &str) -> &'static str {
 
 impl Policy {
     pub(super) fn new(spec: PolicySpec) -> Result<Self, Error> {
-        Ok(Self { pattern: Pattern::new(&spec.pattern)?, spec })
+        Ok(Self {
+            pattern: Pattern::new(&spec.pattern)?,
+            spec,
+        })
     }
 }
 
@@ -123,7 +142,12 @@ impl Policies {
 
     pub fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
         // The default exchange takes no policy.
-        self.best(PolicyKind::Ordinary, name, &[ApplyTo::All, ApplyTo::Exchanges]).filter(|_| !name.is_empty())
+        self.best(
+            PolicyKind::Ordinary,
+            name,
+            &[ApplyTo::All, ApplyTo::Exchanges],
+        )
+        .filter(|_| !name.is_empty())
     }
 
     pub fn for_queue(&self, kind: PolicyKind, name: &str, queue: QueueKind) -> Option<Arc<Policy>> {
@@ -152,8 +176,13 @@ impl Policies {
 
 /// What an ordinary policy and an operator policy say together.
 pub(super) fn merge(ordinary: Option<&Policy>, operator: Option<&Policy>) -> Table {
-    let mut merged = ordinary.map(|policy| policy.spec.definition.clone()).unwrap_or_default();
-    for (key, cap) in operator.iter().flat_map(|policy| named_fields(&policy.spec.definition)) {
+    let mut merged = ordinary
+        .map(|policy| policy.spec.definition.clone())
+        .unwrap_or_default();
+    for (key, cap) in operator
+        .iter()
+        .flat_map(|policy| named_fields(&policy.spec.definition))
+    {
         let value: Value = match (Setting::of_policy(key), merged.get(key)) {
             (Some(setting), Some(asked)) => setting.resolve(cap, asked).clone(),
             _ => cap.clone(),

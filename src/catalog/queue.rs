@@ -9,7 +9,8 @@ use super::subject::{Shown, Subject};
 use super::{Placement, Policy, PolicyKind, precondition_failed};
 use crate::amqp::{Error, Table, Value};
 use crate::message::{
-    ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMeters, QueueRef, QueueSettings, RetryOn,
+    ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMeters, QueueRef,
+    QueueSettings, RetryOn,
 };
 use crate::routing::Seen;
 
@@ -47,28 +48,42 @@ pub(super) struct QueueDeclare<'a> {
 
 /// The value of `x-queue-type`.
 pub fn queue_type_name(kind: QueueKind) -> &'static str {
-    if kind == QueueKind::Quorum { "quorum" } else { "classic" }
+    if kind == QueueKind::Quorum {
+        "quorum"
+    } else {
+        "classic"
+    }
 }
 
 impl QueueDeclare<'_> {
     /// A default of quorum holds only for a queue that could be one.
     pub fn kind(&self, default: QueueKind) -> Result<QueueKind, Error> {
         let Some(asked) = self.arguments.get(QUEUE_TYPE) else {
-            return Ok(if self.unfit_for_quorum().is_none() { default } else { QueueKind::Classic });
+            return Ok(if self.unfit_for_quorum().is_none() {
+                default
+            } else {
+                QueueKind::Classic
+            });
         };
         match asked.as_str() {
             Some("classic" | "rabbit_classic_queue") => Ok(QueueKind::Classic),
             Some("quorum" | "rabbit_quorum_queue") => Ok(QueueKind::Quorum),
-            _ => Err(self
-                .subject()
-                .invalid(QUEUE_TYPE, format!("expected classic or quorum, not {}", Shown(Some(asked))))),
+            _ => Err(self.subject().invalid(
+                QUEUE_TYPE,
+                format!("expected classic or quorum, not {}", Shown(Some(asked))),
+            )),
         }
     }
 
     pub fn check(&self, kind: QueueKind) -> Result<(), Error> {
         let subject = self.subject();
-        if let Some(property) = self.unfit_for_quorum().filter(|_| kind == QueueKind::Quorum) {
-            return Err(precondition_failed(format!("invalid property '{property}' for quorum {subject}")));
+        if let Some(property) = self
+            .unfit_for_quorum()
+            .filter(|_| kind == QueueKind::Quorum)
+        {
+            return Err(precondition_failed(format!(
+                "invalid property '{property}' for quorum {subject}"
+            )));
         }
         for (argument, value) in named_fields(self.arguments) {
             if Setting::is_unimplemented_argument(argument) {
@@ -78,32 +93,56 @@ impl QueueDeclare<'_> {
                 return Err(subject.invalid(argument, "only classic queues take it"));
             }
             if let Some(setting) = Setting::of_argument(argument) {
-                setting.check(value).map_err(|why| subject.invalid(argument, why))?;
+                setting
+                    .check(value)
+                    .map_err(|why| subject.invalid(argument, why))?;
             }
         }
-        let needs = |argument: &str, other: &str| match (self.arguments.get(argument), self.arguments.get(other)) {
+        let needs = |argument: &str, other: &str| match (
+            self.arguments.get(argument),
+            self.arguments.get(other),
+        ) {
             (Some(_), None) => Err(subject.invalid(argument, format!("it needs {other} too"))),
             _ => Ok(()),
         };
         needs("x-dead-letter-routing-key", "x-dead-letter-exchange")?;
-        if self.arguments.get("x-delayed-retry-type").and_then(Value::as_str) != Some("disabled") {
+        if self
+            .arguments
+            .get("x-delayed-retry-type")
+            .and_then(Value::as_str)
+            != Some("disabled")
+        {
             needs("x-delayed-retry-type", "x-delayed-retry-min")?;
         }
-        check_retry_delays(self.arguments, "x-").map_err(|(argument, why)| subject.invalid(&argument, why))
+        check_retry_delays(self.arguments, "x-")
+            .map_err(|(argument, why)| subject.invalid(&argument, why))
     }
 
     /// Compares flags and the arguments that have a meaning.
     pub fn check_equivalent(&self, kind: QueueKind, current: &QueueDef) -> Result<(), Error> {
         let subject = self.subject();
         subject.expect_same("durable", self.durable, current.durable)?;
-        subject.expect_same("auto_delete", self.auto_delete, current.settings.auto_delete)?;
-        subject.expect_same(QUEUE_TYPE, queue_type_name(kind), queue_type_name(current.settings.kind))?;
+        subject.expect_same(
+            "auto_delete",
+            self.auto_delete,
+            current.settings.auto_delete,
+        )?;
+        subject.expect_same(
+            QUEUE_TYPE,
+            queue_type_name(kind),
+            queue_type_name(current.settings.kind),
+        )?;
         let is_ignored = |argument: &str| kind == QueueKind::Quorum && argument == "x-max-priority";
         let mut compared = Seen::default();
         for (argument, _) in named_fields(self.arguments).chain(named_fields(&current.arguments)) {
-            let is_known = Setting::of_argument(argument).is_some() || Setting::is_unimplemented_argument(argument);
+            let is_known = Setting::of_argument(argument).is_some()
+                || Setting::is_unimplemented_argument(argument);
             if is_known && !is_ignored(argument) && compared.insert(&argument) {
-                subject.expect(argument, self.arguments.get(argument), current.arguments.get(argument))?;
+                subject.expect(
+                    argument,
+                    self.arguments.get(argument),
+                    current.arguments.get(argument),
+                )?;
             }
         }
         Ok(())
@@ -131,11 +170,17 @@ impl QueueDeclare<'_> {
             (self.auto_delete, "auto-delete"),
             (self.server_named, "server-named"),
         ];
-        faults.into_iter().find_map(|(is_so, fault)| is_so.then_some(fault))
+        faults
+            .into_iter()
+            .find_map(|(is_so, fault)| is_so.then_some(fault))
     }
 
     fn subject(&self) -> Subject<'_> {
-        Subject { kind: "queue", name: self.name, vhost: self.vhost }
+        Subject {
+            kind: "queue",
+            name: self.name,
+            vhost: self.vhost,
+        }
     }
 }
 
@@ -170,9 +215,16 @@ impl QueueDef {
     /// The definition under these policies, unless that is this one.
     pub(super) fn under(&self, policies: &Policies) -> Option<Self> {
         let holds = |kind, held: &Option<Arc<Policy>>| {
-            policy::is_same(policies.for_queue(kind, &self.name, self.settings.kind).as_ref(), held.as_ref())
+            policy::is_same(
+                policies
+                    .for_queue(kind, &self.name, self.settings.kind)
+                    .as_ref(),
+                held.as_ref(),
+            )
         };
-        if holds(PolicyKind::Ordinary, &self.policy) && holds(PolicyKind::Operator, &self.operator_policy) {
+        if holds(PolicyKind::Ordinary, &self.policy)
+            && holds(PolicyKind::Operator, &self.operator_policy)
+        {
             return None;
         }
         let mut changed = self.clone();
@@ -182,9 +234,10 @@ impl QueueDef {
 
     fn settle(&mut self, policies: &Policies) {
         self.policy = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
-        self.operator_policy = policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
-        self.settings =
-            Resolved::new(&self.arguments, self.effective_policy(), self.settings.kind).over(&self.settings);
+        self.operator_policy =
+            policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
+        self.settings = Resolved::new(&self.arguments, self.effective_policy(), self.settings.kind)
+            .over(&self.settings);
     }
 }
 
@@ -194,7 +247,9 @@ struct Resolved(Table);
 impl Resolved {
     fn new(arguments: &Table, mut policy: Table, kind: QueueKind) -> Self {
         for (argument, asked) in named_fields(arguments) {
-            let Some(setting) = Setting::of_argument(argument) else { continue };
+            let Some(setting) = Setting::of_argument(argument) else {
+                continue;
+            };
             let value = match policy.get(setting.name) {
                 // RabbitMQ's one exception to the rule that an argument beats a policy.
                 Some(_) if kind == QueueKind::Quorum && setting.name == "overflow" => continue,
@@ -209,10 +264,17 @@ impl Resolved {
     /// Keeps the kind and flags of `declared`.
     fn over(&self, declared: &QueueSettings) -> QueueSettings {
         let is_quorum = declared.kind == QueueKind::Quorum;
-        let delivery_limit = self.integer("delivery-limit").or(is_quorum.then_some(QUORUM_DELIVERY_LIMIT));
+        let delivery_limit = self
+            .integer("delivery-limit")
+            .or(is_quorum.then_some(QUORUM_DELIVERY_LIMIT));
         QueueSettings {
-            single_active_consumer: self.0.get("single-active-consumer") == Some(&Value::Bool(true)),
-            max_priority: if is_quorum { QUORUM_MAX_PRIORITY } else { self.integer("max-priority").unwrap_or(0) },
+            single_active_consumer: self.0.get("single-active-consumer")
+                == Some(&Value::Bool(true)),
+            max_priority: if is_quorum {
+                QUORUM_MAX_PRIORITY
+            } else {
+                self.integer("max-priority").unwrap_or(0)
+            },
             message_ttl: self.duration("message-ttl"),
             expires: self.duration("expires"),
             max_length: self.integer("max-length"),
@@ -223,11 +285,13 @@ impl Resolved {
                 Some("reject-publish-dlx") => Overflow::RejectPublishDlx,
                 _ => Overflow::DropHead,
             },
-            dead_letter: self.text("dead-letter-exchange").map(|exchange| DeadLetter {
-                exchange: exchange.into(),
-                routing_key: self.text("dead-letter-routing-key").map(Name::from),
-                at_least_once: self.text("dead-letter-strategy") == Some("at-least-once"),
-            }),
+            dead_letter: self
+                .text("dead-letter-exchange")
+                .map(|exchange| DeadLetter {
+                    exchange: exchange.into(),
+                    routing_key: self.text("dead-letter-routing-key").map(Name::from),
+                    at_least_once: self.text("dead-letter-strategy") == Some("at-least-once"),
+                }),
             delivery_limit: delivery_limit.and_then(|limit| limit.try_into().ok()),
             delayed_retry: self.delayed_retry(),
             consumer_timeout: self.duration("consumer-timeout"),
@@ -243,7 +307,11 @@ impl Resolved {
             _ => return None,
         };
         let min = self.duration("delayed-retry-min")?;
-        Some(DelayedRetry { on, min, max: self.duration("delayed-retry-max").unwrap_or(min) })
+        Some(DelayedRetry {
+            on,
+            min,
+            max: self.duration("delayed-retry-max").unwrap_or(min),
+        })
     }
 
     fn integer<T: TryFrom<i64>>(&self, name: &str) -> Option<T> {

@@ -7,8 +7,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindingDef, Destination, Exchange, Permissions, PolicyKind, PolicySpec, QueueDef, TopicPermissions, User, Vhost,
-    queue_type_name,
+    BindingDef, Destination, Exchange, Permissions, PolicyKind, PolicySpec, QueueDef,
+    TopicPermissions, User, Vhost, queue_type_name,
 };
 use crate::amqp::Table;
 use crate::message::Name;
@@ -163,7 +163,12 @@ impl Record {
         }
     }
 
-    pub(super) fn topic_permissions(vhost: &Name, user: &Name, exchange: &Name, topics: &TopicPermissions) -> Self {
+    pub(super) fn topic_permissions(
+        vhost: &Name,
+        user: &Name,
+        exchange: &Name,
+        topics: &TopicPermissions,
+    ) -> Self {
         Self::TopicPermissions {
             vhost: vhost.clone(),
             user: user.clone(),
@@ -193,7 +198,10 @@ impl Record {
             auto_delete: exchange.auto_delete,
             internal: exchange.internal,
             arguments: Table::clone(&exchange.arguments),
-            delay_queue: exchange.delay_queue.as_ref().map(|def| (def.queue.log.0, def.queue.id.0)),
+            delay_queue: exchange
+                .delay_queue
+                .as_ref()
+                .map(|def| (def.queue.log.0, def.queue.id.0)),
         })
     }
 
@@ -226,7 +234,9 @@ impl From<&Vhost> for VhostRecord {
             name: vhost.name.clone(),
             description: vhost.description.to_string(),
             tags: vhost.tags.to_vec(),
-            default_queue_type: vhost.chose_queue_type.then(|| queue_type_name(vhost.default_queue_type).into()),
+            default_queue_type: vhost
+                .chose_queue_type
+                .then(|| queue_type_name(vhost.default_queue_type).into()),
             protected: vhost.protected,
             max_connections: vhost.max_connections,
             max_queues: vhost.max_queues,

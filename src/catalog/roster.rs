@@ -40,7 +40,10 @@ pub(super) struct Site {
 
 impl Roster {
     pub fn new(members: impl IntoIterator<Item = (NodeId, Name)>) -> Self {
-        Self { members: members.into_iter().collect(), ..Self::default() }
+        Self {
+            members: members.into_iter().collect(),
+            ..Self::default()
+        }
     }
 
     pub fn members(&self) -> impl ExactSizeIterator<Item = (NodeId, &Name)> {
@@ -56,13 +59,23 @@ impl Roster {
     }
 
     pub fn id(&self, name: &str) -> Option<NodeId> {
-        self.members().find(|(_, known)| ***known == *name).map(|(id, _)| id)
+        self.members()
+            .find(|(_, known)| ***known == *name)
+            .map(|(id, _)| id)
     }
 
     pub fn find(&self, name: &str) -> Result<NodeId, Error> {
         self.id(name).ok_or_else(|| {
-            let members = self.members.values().map(Name::as_ref).collect::<Vec<_>>().join(", ");
-            Error::new(ReplyCode::NotFound, format!("no node '{name}' in this cluster, whose members are {members}"))
+            let members = self
+                .members
+                .values()
+                .map(Name::as_ref)
+                .collect::<Vec<_>>()
+                .join(", ");
+            Error::new(
+                ReplyCode::NotFound,
+                format!("no node '{name}' in this cluster, whose members are {members}"),
+            )
         })
     }
 
@@ -79,8 +92,17 @@ impl Origin {
 
 impl Site {
     pub fn new(me: NodeId, roster: Roster) -> Arc<Self> {
-        let origin = Origin { node: me, up: vec![me], drained: Vec::new() };
-        Arc::new(Self { me, roster, lead_counts: BTreeMap::new(), origin })
+        let origin = Origin {
+            node: me,
+            up: vec![me],
+            drained: Vec::new(),
+        };
+        Arc::new(Self {
+            me,
+            roster,
+            lead_counts: BTreeMap::new(),
+            origin,
+        })
     }
 }
 
@@ -97,9 +119,15 @@ impl Catalog {
         mut command: Command,
         effects: &mut Effects,
     ) -> Result<Outcome, Error> {
-        let site = Arc::make_mut(self.site.as_mut().expect("only a cluster agrees on commands"));
+        let site = Arc::make_mut(
+            self.site
+                .as_mut()
+                .expect("only a cluster agrees on commands"),
+        );
         site.origin = origin.clone();
-        if let Command::DeclareQueue { owner: Some(owner), .. }
+        if let Command::DeclareQueue {
+            owner: Some(owner), ..
+        }
         | Command::DeclareReplyQueue { owner, .. }
         | Command::ReleaseOwner(owner) = &mut command
         {

@@ -55,26 +55,56 @@ enum Step<'a> {
 
 impl Vhost {
     /// Replaces `routes` with the queues of a message. `keys` holds its routing key, then those of CC and BCC.
-    pub fn route(&self, exchange: &Exchange, keys: &[&[u8]], properties: &Properties, routes: &mut Routes) {
+    pub fn route(
+        &self,
+        exchange: &Exchange,
+        keys: &[&[u8]],
+        properties: &Properties,
+        routes: &mut Routes,
+    ) {
         self.walk(exchange, keys, properties, routes, &mut |_| ());
     }
 
-    pub fn explain(&self, exchange: &Exchange, keys: &[&[u8]], properties: &Properties) -> Explanation {
-        let (mut queues, mut visits) = (Vec::new(), Vec::<(&Exchange, foldhash::HashSet<&Target>, Hop)>::new());
-        self.walk(exchange, keys, properties, &mut Routes::default(), &mut |step| match (step, visits.last_mut()) {
-            (Step::Entered(exchange), _) => visits.push((exchange, Default::default(), Hop::through(exchange))),
-            (Step::Named(queue), _) => queues.push(queue.clone()),
-            (Step::Matched(target), Some((_, reached, _))) => drop(reached.insert(target)),
-            (Step::Alternate(name), Some((.., hop))) => hop.alternate = Some(name.clone()),
-            (Step::Delayed, Some((.., hop))) => hop.delayed = true,
-            (_, None) => {}
-        });
+    pub fn explain(
+        &self,
+        exchange: &Exchange,
+        keys: &[&[u8]],
+        properties: &Properties,
+    ) -> Explanation {
+        let (mut queues, mut visits) = (
+            Vec::new(),
+            Vec::<(&Exchange, foldhash::HashSet<&Target>, Hop)>::new(),
+        );
+        self.walk(
+            exchange,
+            keys,
+            properties,
+            &mut Routes::default(),
+            &mut |step| match (step, visits.last_mut()) {
+                (Step::Entered(exchange), _) => {
+                    visits.push((exchange, Default::default(), Hop::through(exchange)))
+                }
+                (Step::Named(queue), _) => queues.push(queue.clone()),
+                (Step::Matched(target), Some((_, reached, _))) => drop(reached.insert(target)),
+                (Step::Alternate(name), Some((.., hop))) => hop.alternate = Some(name.clone()),
+                (Step::Delayed, Some((.., hop))) => hop.delayed = true,
+                (_, None) => {}
+            },
+        );
         for (exchange, reached, hop) in visits.iter_mut().filter(|(.., hop)| !hop.delayed) {
             for binding in exchange.bindings() {
-                let target = self.target(&binding.destination).ok().filter(|target| reached.contains(target));
-                match target.filter(|target| matches_alone(exchange, binding, target, keys, properties)) {
+                let target = self
+                    .target(&binding.destination)
+                    .ok()
+                    .filter(|target| reached.contains(target));
+                match target
+                    .filter(|target| matches_alone(exchange, binding, target, keys, properties))
+                {
                     Some(target) => {
-                        queues.extend(matches!(target, Target::Queue(_)).then(|| binding.destination.name().clone()));
+                        queues.extend(
+                            matches!(target, Target::Queue(_))
+                                .then(|| binding.destination.name().clone()),
+                        );
                         hop.matched.push(binding.clone());
                     }
                     None => hop.unmatched.push(binding.clone()),
@@ -83,7 +113,10 @@ impl Vhost {
         }
         queues.sort_unstable();
         queues.dedup();
-        Explanation { queues, hops: visits.into_iter().map(|(.., hop)| hop).collect() }
+        Explanation {
+            queues,
+            hops: visits.into_iter().map(|(.., hop)| hop).collect(),
+        }
     }
 
     #[inline]
@@ -101,7 +134,10 @@ impl Vhost {
         let mut visited = 0;
         while let Some(name) = routes.exchanges.as_slice().get(visited) {
             visited += 1;
-            if let Some(exchange) = self.exchange(name).filter(|exchange| exchange.name != first.name) {
+            if let Some(exchange) = self
+                .exchange(name)
+                .filter(|exchange| exchange.name != first.name)
+            {
                 self.visit(exchange, keys, properties, routes, observe);
             }
         }
@@ -118,13 +154,20 @@ impl Vhost {
     ) {
         observe(Step::Entered(exchange));
         if exchange.name.is_empty() {
-            for queue in keys.iter().filter_map(|key| self.queue(str::from_utf8(key).ok()?)) {
+            for queue in keys
+                .iter()
+                .filter_map(|key| self.queue(str::from_utf8(key).ok()?))
+            {
                 observe(Step::Named(&queue.name));
                 routes.queues.insert(&queue.queue);
             }
             return;
         }
-        if let Some(waiting) = exchange.delay_queue.as_ref().filter(|_| delay_of(properties).is_some()) {
+        if let Some(waiting) = exchange
+            .delay_queue
+            .as_ref()
+            .filter(|_| delay_of(properties).is_some())
+        {
             observe(Step::Delayed);
             routes.queues.insert(&waiting.queue);
             return;
@@ -148,7 +191,13 @@ impl Vhost {
 impl Hop {
     fn through(exchange: &Exchange) -> Self {
         let exchange = exchange.name.clone();
-        Self { exchange, matched: Vec::new(), unmatched: Vec::new(), alternate: None, delayed: false }
+        Self {
+            exchange,
+            matched: Vec::new(),
+            unmatched: Vec::new(),
+            alternate: None,
+            delayed: false,
+        }
     }
 }
 

@@ -12,8 +12,19 @@ const MAX_MILLIS: i64 = 315_360_000_000;
 
 const MILLIS: Values = Values::Integer(0, MAX_MILLIS);
 const COUNT: Values = Values::Integer(0, i64::MAX);
-const OVERFLOW: Values = Values::OneOf(&["drop-head", "drop-lowest-priority", "reject-publish", "reject-publish-dlx"]);
-const LOCATOR: Values = Values::OneOf(&["client-local", "balanced", "random", "least-leaders", "min-masters"]);
+const OVERFLOW: Values = Values::OneOf(&[
+    "drop-head",
+    "drop-lowest-priority",
+    "reject-publish",
+    "reject-publish-dlx",
+]);
+const LOCATOR: Values = Values::OneOf(&[
+    "client-local",
+    "balanced",
+    "random",
+    "least-leaders",
+    "min-masters",
+]);
 
 const ARGUMENT: u8 = 1;
 const POLICY: u8 = 2;
@@ -32,19 +43,39 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("overflow", OVERFLOW, ANYONE),
     Setting::choice("dead-letter-exchange", Values::Name, ARGUMENT | POLICY),
     Setting::choice("dead-letter-routing-key", Values::Name, ARGUMENT | POLICY),
-    Setting::choice("dead-letter-strategy", Values::OneOf(&["at-most-once", "at-least-once"]), ARGUMENT | POLICY),
-    Setting::choice("delayed-retry-type", Values::OneOf(&["disabled", "all", "failed", "returned"]), ANYONE),
+    Setting::choice(
+        "dead-letter-strategy",
+        Values::OneOf(&["at-most-once", "at-least-once"]),
+        ARGUMENT | POLICY,
+    ),
+    Setting::choice(
+        "delayed-retry-type",
+        Values::OneOf(&["disabled", "all", "failed", "returned"]),
+        ANYONE,
+    ),
     Setting::choice("delayed-retry-min", MILLIS, ANYONE),
     Setting::choice("delayed-retry-max", MILLIS, ANYONE),
     Setting::choice("single-active-consumer", Values::Boolean, ARGUMENT),
     Setting::choice("alternate-exchange", Values::Name, POLICY),
     // These tune RabbitMQ's storage or its placement of replicas. They are accepted and have no effect.
-    Setting::choice("queue-mode", Values::OneOf(&["default", "lazy"]), ARGUMENT | POLICY),
+    Setting::choice(
+        "queue-mode",
+        Values::OneOf(&["default", "lazy"]),
+        ARGUMENT | POLICY,
+    ),
     Setting::choice("queue-version", Values::Integer(1, 2), ANYONE),
     Setting::choice("queue-leader-locator", LOCATOR, ARGUMENT | POLICY),
     Setting::choice("queue-master-locator", LOCATOR, ARGUMENT | POLICY),
-    Setting::choice("quorum-initial-group-size", Values::Integer(1, i64::MAX), ARGUMENT),
-    Setting::choice("target-group-size", Values::Integer(1, i64::MAX), POLICY | OPERATOR),
+    Setting::choice(
+        "quorum-initial-group-size",
+        Values::Integer(1, i64::MAX),
+        ARGUMENT,
+    ),
+    Setting::choice(
+        "target-group-size",
+        Values::Integer(1, i64::MAX),
+        POLICY | OPERATOR,
+    ),
     Setting::choice("max-in-memory-length", COUNT, POLICY | OPERATOR),
     Setting::choice("max-in-memory-bytes", COUNT, POLICY | OPERATOR),
 ];
@@ -78,11 +109,21 @@ enum Values {
 
 impl Setting {
     const fn limit(name: &'static str, values: Values) -> Self {
-        Self { name, values, set_by: ANYONE, is_limit: true }
+        Self {
+            name,
+            values,
+            set_by: ANYONE,
+            is_limit: true,
+        }
     }
 
     const fn choice(name: &'static str, values: Values, set_by: u8) -> Self {
-        Self { name, values, set_by, is_limit: false }
+        Self {
+            name,
+            values,
+            set_by,
+            is_limit: false,
+        }
     }
 
     pub fn of_argument(argument: &str) -> Option<&'static Self> {
@@ -102,37 +143,67 @@ impl Setting {
     }
 
     fn named(name: &str, set_by: u8) -> Option<&'static Self> {
-        SETTINGS.iter().find(|setting| setting.name == name && setting.set_by & set_by != 0)
+        SETTINGS
+            .iter()
+            .find(|setting| setting.name == name && setting.set_by & set_by != 0)
     }
 
     /// The error says what is allowed.
     pub fn check(&self, value: &Value) -> Result<(), String> {
         let allowed = match self.values {
-            Values::Integer(min, max) => value.as_i64().is_some_and(|number| (min..=max).contains(&number)),
+            Values::Integer(min, max) => value
+                .as_i64()
+                .is_some_and(|number| (min..=max).contains(&number)),
             Values::OneOf(words) => value.as_str().is_some_and(|word| words.contains(&word)),
-            Values::Name => value.as_str().is_some_and(|name| name.len() <= MAX_NAME_BYTES),
+            Values::Name => value
+                .as_str()
+                .is_some_and(|name| name.len() <= MAX_NAME_BYTES),
             Values::Boolean => matches!(value, Value::Bool(_)),
         };
-        if allowed { Ok(()) } else { Err(format!("expected {}, not {}", self.values, Shown(Some(value)))) }
+        if allowed {
+            Ok(())
+        } else {
+            Err(format!(
+                "expected {}, not {}",
+                self.values,
+                Shown(Some(value))
+            ))
+        }
     }
 
     /// The value that holds when two sources set this: the lower of two limits, or else the preferred one.
     pub fn resolve<'a>(&self, preferred: &'a Value, other: &'a Value) -> &'a Value {
-        let bound = |value: &Value| value.as_i64().and_then(|number| u64::try_from(number).ok()).unwrap_or(u64::MAX);
-        if self.is_limit && bound(other) < bound(preferred) { other } else { preferred }
+        let bound = |value: &Value| {
+            value
+                .as_i64()
+                .and_then(|number| u64::try_from(number).ok())
+                .unwrap_or(u64::MAX)
+        };
+        if self.is_limit && bound(other) < bound(preferred) {
+            other
+        } else {
+            preferred
+        }
     }
 }
 
 /// The fields whose names are text, as those of all settings are.
 pub(super) fn named_fields(table: &Table) -> impl Iterator<Item = (&str, &Value)> {
-    table.iter().filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
+    table
+        .iter()
+        .filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
 }
 
 /// A retry's delays make sense only together. The error gives the name at fault and what is wrong.
 pub(super) fn check_retry_delays(table: &Table, prefix: &str) -> Result<(), (String, String)> {
     let [min, max] = ["min", "max"].map(|end| format!("{prefix}delayed-retry-{end}"));
-    match (table.get(&min).and_then(Value::as_i64), table.get(&max).and_then(Value::as_i64)) {
-        (Some(low), Some(high)) if high < low => Err((max, format!("expected at least {min}, which is {low}"))),
+    match (
+        table.get(&min).and_then(Value::as_i64),
+        table.get(&max).and_then(Value::as_i64),
+    ) {
+        (Some(low), Some(high)) if high < low => {
+            Err((max, format!("expected at least {min}, which is {low}")))
+        }
         _ => Ok(()),
     }
 }

@@ -19,7 +19,12 @@ impl Subject<'_> {
     }
 
     /// Compares one field of a redeclare with what exists.
-    pub fn expect(&self, field: &str, received: Option<&Value>, current: Option<&Value>) -> Result<(), Error> {
+    pub fn expect(
+        &self,
+        field: &str,
+        received: Option<&Value>,
+        current: Option<&Value>,
+    ) -> Result<(), Error> {
         let same = match (received, current) {
             (Some(received), Some(current)) => same_value(received, current),
             _ => received.is_none() && current.is_none(),
@@ -33,7 +38,12 @@ impl Subject<'_> {
         )))
     }
 
-    pub fn expect_same<T: PartialEq + Into<Value>>(&self, field: &str, received: T, current: T) -> Result<(), Error> {
+    pub fn expect_same<T: PartialEq + Into<Value>>(
+        &self,
+        field: &str,
+        received: T,
+        current: T,
+    ) -> Result<(), Error> {
         if received == current {
             return Ok(());
         }
@@ -43,7 +53,11 @@ impl Subject<'_> {
 
 impl fmt::Display for Subject<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} '{}' in vhost '{}'", self.kind, self.name, self.vhost)
+        write!(
+            formatter,
+            "{} '{}' in vhost '{}'",
+            self.kind, self.name, self.vhost
+        )
     }
 }
 
@@ -54,9 +68,13 @@ impl fmt::Display for Shown<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             None | Some(Value::Void) => write!(formatter, "none"),
-            Some(Value::String(text)) => write!(formatter, "'{:.80}'", String::from_utf8_lossy(text)),
+            Some(Value::String(text)) => {
+                write!(formatter, "'{:.80}'", String::from_utf8_lossy(text))
+            }
             Some(Value::Bool(truth)) => write!(formatter, "'{truth}'"),
-            Some(Value::F32(_) | Value::F64(_) | Value::Decimal { .. }) => write!(formatter, "a fraction"),
+            Some(Value::F32(_) | Value::F64(_) | Value::Decimal { .. }) => {
+                write!(formatter, "a fraction")
+            }
             Some(Value::Array(_)) => write!(formatter, "an array"),
             Some(Value::Table(_)) => write!(formatter, "a table"),
             Some(value) => match value.as_i64() {

@@ -59,7 +59,9 @@ impl User {
 
     /// Clears the topic permissions for one exchange or for all, and tells whether there were any.
     pub(super) fn clear_topic_permissions(&mut self, vhost: &str, exchange: Option<&str>) -> bool {
-        let Some(exchanges) = self.topic_permissions.get_mut(vhost) else { return false };
+        let Some(exchanges) = self.topic_permissions.get_mut(vhost) else {
+            return false;
+        };
         let found = exchange.is_none_or(|exchange| exchanges.remove(exchange).is_some());
         if exchange.is_none() || exchanges.is_empty() {
             self.topic_permissions.remove(vhost);

@@ -7,7 +7,9 @@ use imbl::OrdMap;
 
 use super::exchange::{ExchangeDeclare, PREDECLARED};
 use super::policy::{self, Policies};
-use super::{BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed};
+use super::{
+    BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
+};
 use crate::amqp::{Error, ReplyCode, Table};
 use crate::message::{ConnectionId, Meters, Name, QueueKind, Slots};
 use crate::routing::{HashMap, SmallMap, Target};
@@ -47,7 +49,10 @@ impl Vhost {
                 internal: exchange.starts_with("amq.rabbitmq."),
                 arguments: &Table::default(),
             };
-            Some((declare.name.clone(), Arc::new(declare.define(&policies, || None).ok()?)))
+            Some((
+                declare.name.clone(),
+                Arc::new(declare.define(&policies, || None).ok()?),
+            ))
         });
         Self {
             exchanges: exchanges.collect(),
@@ -77,17 +82,27 @@ impl Vhost {
     }
 
     pub fn find_exchange(&self, name: &str) -> Result<&Exchange, Error> {
-        self.exchange(name).ok_or_else(|| self.not_found("exchange", name))
+        self.exchange(name)
+            .ok_or_else(|| self.not_found("exchange", name))
     }
 
     pub fn find_queue(&self, name: &str) -> Result<&Arc<QueueDef>, Error> {
-        self.queue(name).ok_or_else(|| self.not_found("queue", name))
+        self.queue(name)
+            .ok_or_else(|| self.not_found("queue", name))
     }
 
     /// The queue, unless it is exclusive to a connection other than `by`.
-    pub fn usable_queue(&self, name: &str, by: Option<ConnectionId>) -> Result<&Arc<QueueDef>, Error> {
+    pub fn usable_queue(
+        &self,
+        name: &str,
+        by: Option<ConnectionId>,
+    ) -> Result<&Arc<QueueDef>, Error> {
         let queue = self.find_queue(name)?;
-        if queue.owner.is_none() || queue.owner == by { Ok(queue) } else { Err(self.locked(name)) }
+        if queue.owner.is_none() || queue.owner == by {
+            Ok(queue)
+        } else {
+            Err(self.locked(name))
+        }
     }
 
     /// In no particular order.
@@ -101,7 +116,10 @@ impl Vhost {
     }
 
     pub(super) fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
-        self.queues.values().chain(self.exchanges().filter_map(|exchange| exchange.delay_queue.as_ref()))
+        self.queues.values().chain(
+            self.exchanges()
+                .filter_map(|exchange| exchange.delay_queue.as_ref()),
+        )
     }
 
     /// The bindings that lead to a queue or exchange, by source and key.
@@ -115,7 +133,9 @@ impl Vhost {
     }
 
     pub fn has_binding(&self, binding: &BindingDef) -> bool {
-        self.inbound.get(&binding.destination).is_some_and(|inbound| inbound.get(binding).is_some())
+        self.inbound
+            .get(&binding.destination)
+            .is_some_and(|inbound| inbound.get(binding).is_some())
     }
 
     /// Whether both ends outlive a restart.
@@ -123,7 +143,9 @@ impl Vhost {
         let is_durable = |name| self.exchange(name).is_some_and(|exchange| exchange.durable);
         is_durable(&binding.source)
             && match &binding.destination {
-                Destination::Queue(name) => self.queue(name).is_some_and(|queue| queue.settings.survives_restart),
+                Destination::Queue(name) => self
+                    .queue(name)
+                    .is_some_and(|queue| queue.settings.survives_restart),
                 Destination::Exchange(name) => is_durable(name),
             }
     }
@@ -138,7 +160,8 @@ impl Vhost {
     }
 
     pub(super) fn put_exchange(&mut self, exchange: Exchange) {
-        self.exchanges.insert(exchange.name.clone(), Arc::new(exchange));
+        self.exchanges
+            .insert(exchange.name.clone(), Arc::new(exchange));
     }
 
     pub(super) fn put_queue(&mut self, queue: Arc<QueueDef>) {
@@ -149,15 +172,25 @@ impl Vhost {
     }
 
     /// Removes an exchange and its bindings, and adds the exchanges that were bound to it to `sources`.
-    pub(super) fn take_exchange(&mut self, name: &Name, sources: &mut Vec<Name>) -> Option<Arc<Exchange>> {
+    pub(super) fn take_exchange(
+        &mut self,
+        name: &Name,
+        sources: &mut Vec<Name>,
+    ) -> Option<Arc<Exchange>> {
         self.unbind_all(&Destination::Exchange(name.clone()), sources);
         let exchange = self.exchanges.remove(name)?;
-        exchange.bindings().for_each(|binding| self.forget_inbound(binding));
+        exchange
+            .bindings()
+            .for_each(|binding| self.forget_inbound(binding));
         Some(exchange)
     }
 
     /// Removes a queue and its bindings, and adds the exchanges that were bound to it to `sources`.
-    pub(super) fn take_queue(&mut self, name: &Name, sources: &mut Vec<Name>) -> Option<Arc<QueueDef>> {
+    pub(super) fn take_queue(
+        &mut self,
+        name: &Name,
+        sources: &mut Vec<Name>,
+    ) -> Option<Arc<QueueDef>> {
         self.unbind_all(&Destination::Queue(name.clone()), sources);
         self.listed_queues.remove(name);
         self.queues.remove(name)
@@ -170,10 +203,16 @@ impl Vhost {
         binding.source = self.find_exchange(&binding.source)?.name.clone();
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
-            source.router.add(binding.rule(&target)).map_err(|why| precondition_failed(why.to_string()))?;
+            source
+                .router
+                .add(binding.rule(&target))
+                .map_err(|why| precondition_failed(why.to_string()))?;
             let binding = Arc::new(binding);
             source.bindings.insert(binding.clone());
-            self.inbound.entry(binding.destination.clone()).or_default().get_or_insert(binding, || ());
+            self.inbound
+                .entry(binding.destination.clone())
+                .or_default()
+                .get_or_insert(binding, || ());
         }
         Ok(())
     }
@@ -199,7 +238,10 @@ impl Vhost {
             }
         }
         for exchange in self.exchanges.clone().values() {
-            if !policy::is_same(self.policies.for_exchange(&exchange.name).as_ref(), exchange.policy.as_ref()) {
+            if !policy::is_same(
+                self.policies.for_exchange(&exchange.name).as_ref(),
+                exchange.policy.as_ref(),
+            ) {
                 let mut changed = Exchange::clone(exchange);
                 changed.settle(&self.policies);
                 self.put_exchange(changed);
@@ -210,10 +252,16 @@ impl Vhost {
     pub(super) fn target(&self, destination: &Destination) -> Result<Target, Error> {
         match destination {
             Destination::Queue(name) => {
-                let queue = self.queue(name).filter(|queue| queue.settings.kind != QueueKind::Reply);
-                queue.map(|queue| Target::Queue(queue.queue)).ok_or_else(|| self.not_found("queue", name))
+                let queue = self
+                    .queue(name)
+                    .filter(|queue| queue.settings.kind != QueueKind::Reply);
+                queue
+                    .map(|queue| Target::Queue(queue.queue))
+                    .ok_or_else(|| self.not_found("queue", name))
             }
-            Destination::Exchange(name) => Ok(Target::Exchange(self.find_exchange(name)?.name.clone())),
+            Destination::Exchange(name) => {
+                Ok(Target::Exchange(self.find_exchange(name)?.name.clone()))
+            }
         }
     }
 
@@ -235,7 +283,9 @@ impl Vhost {
     }
 
     fn forget_inbound(&mut self, binding: &BindingDef) {
-        let Some(inbound) = self.inbound.get_mut(&binding.destination) else { return };
+        let Some(inbound) = self.inbound.get_mut(&binding.destination) else {
+            return;
+        };
         inbound.retain_if(binding, |()| false);
         if inbound.is_empty() {
             self.inbound.remove(&binding.destination);
@@ -243,6 +293,9 @@ impl Vhost {
     }
 
     fn not_found(&self, kind: &str, name: &str) -> Error {
-        Error::new(ReplyCode::NotFound, format!("no {kind} '{name}' in vhost '{}'", self.name))
+        Error::new(
+            ReplyCode::NotFound,
+            format!("no {kind} '{name}' in vhost '{}'", self.name),
+        )
     }
 }

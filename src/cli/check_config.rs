@@ -27,38 +27,78 @@ pub struct Args {
     cluster_secret_file: Option<PathBuf>,
 }
 
-pub fn run(Args { file, cluster_secret_file }: Args) -> ExitCode {
-    let overrides = Overrides { config_file: Some(file), cluster_secret_file, ..Overrides::default() };
+pub fn run(
+    Args {
+        file,
+        cluster_secret_file,
+    }: Args,
+) -> ExitCode {
+    let overrides = Overrides {
+        config_file: Some(file),
+        cluster_secret_file,
+        ..Overrides::default()
+    };
     let (config, warnings) = match Config::load(overrides, std::env::vars_os()) {
         Ok(loaded) => loaded,
         Err(error) => {
-            error.to_string().lines().for_each(|line| eprintln!("error: {line}"));
+            error
+                .to_string()
+                .lines()
+                .for_each(|line| eprintln!("error: {line}"));
             return ExitCode::FAILURE;
         }
     };
-    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| eprintln!("warning: {warning}"));
 
-    let lines: String = config.effective.iter().map(|(key, value)| format!("{key} = {}\n", quoted(value))).collect();
+    let lines: String = config
+        .effective
+        .iter()
+        .map(|(key, value)| format!("{key} = {}\n", quoted(value)))
+        .collect();
     let printed = super::print(lines);
     let problems = unusable_files(&config);
-    problems.iter().for_each(|problem| eprintln!("error: {problem}"));
-    if problems.is_empty() { printed } else { ExitCode::FAILURE }
+    problems
+        .iter()
+        .for_each(|problem| eprintln!("error: {problem}"));
+    if problems.is_empty() {
+        printed
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Quotes a value that would otherwise read back as something else.
 fn quoted(value: &str) -> String {
-    let needs_quotes = value.is_empty() || value.contains('#') || value.starts_with('\'') || value != value.trim();
-    if needs_quotes { format!("'{value}'") } else { value.to_owned() }
+    let needs_quotes =
+        value.is_empty() || value.contains('#') || value.starts_with('\'') || value != value.trim();
+    if needs_quotes {
+        format!("'{value}'")
+    } else {
+        value.to_owned()
+    }
 }
 
 /// What is wrong with the files that the settings name.
 fn unusable_files(config: &Config) -> Vec<String> {
-    let http = [&config.management, &config.prometheus].into_iter().flat_map(|http| &http.tls_listener);
-    let certificates =
-        config.tls.iter().chain(http.map(|(_, tls)| tls)).filter_map(|tls| Certificates::load(tls).err());
+    let http = [&config.management, &config.prometheus]
+        .into_iter()
+        .flat_map(|http| &http.tls_listener);
+    let certificates = config
+        .tls
+        .iter()
+        .chain(http.map(|(_, tls)| tls))
+        .filter_map(|tls| Certificates::load(tls).err());
     let definitions = config.definitions.iter().filter_map(|definitions| {
         let error = File::open(&definitions.path).err()?;
-        Some(format!("{}: cannot read the definitions: {error}", definitions.path.display()))
+        Some(format!(
+            "{}: cannot read the definitions: {error}",
+            definitions.path.display()
+        ))
     });
-    certificates.map(|error| error.to_string()).chain(definitions).collect()
+    certificates
+        .map(|error| error.to_string())
+        .chain(definitions)
+        .collect()
 }

@@ -48,13 +48,20 @@ pub fn run(args: Args) -> ExitCode {
     let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
     let data_dir = std::path::absolute(&data_dir).unwrap_or(data_dir);
     let mut findings = vec![
-        ("kernel", kernel(&rustix::system::uname().release().to_string_lossy())),
+        (
+            "kernel",
+            kernel(&rustix::system::uname().release().to_string_lossy()),
+        ),
         ("io_uring", io_uring()),
         ("locked memory", locked_memory()),
         ("open files", open_files()),
     ];
     findings.extend(disk(&data_dir));
-    findings.extend([("CPU governor", governor()), ("clock source", clock_source()), ("accept backlog", backlog())]);
+    findings.extend([
+        ("CPU governor", governor()),
+        ("clock source", clock_source()),
+        ("accept backlog", backlog()),
+    ]);
 
     let line = |(name, finding): &(&str, Finding)| match finding {
         Good(seen) => format!("ok    {name:15} {seen}\n"),
@@ -62,11 +69,20 @@ pub fn run(args: Args) -> ExitCode {
         Failure(seen, remedy) => format!("FAIL  {name:15} {seen}\n{:22}{remedy}\n", ""),
     };
     let printed = super::print(findings.iter().map(line).collect::<String>());
-    if findings.iter().any(|(_, finding)| matches!(finding, Failure(..))) { ExitCode::FAILURE } else { printed }
+    if findings
+        .iter()
+        .any(|(_, finding)| matches!(finding, Failure(..)))
+    {
+        ExitCode::FAILURE
+    } else {
+        printed
+    }
 }
 
 fn kernel(release: &str) -> Finding {
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
     let seen = format!("Linux {release}");
     match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= MIN_KERNEL {
         true => Good(seen),
@@ -84,7 +100,9 @@ fn io_uring() -> Finding {
         return Good("available".to_owned());
     }
     let error = io::Error::last_os_error();
-    let remedy = if kernel_setting("/proc/sys/kernel/io_uring_disabled").is_some_and(|setting| setting != "0") {
+    let remedy = if kernel_setting("/proc/sys/kernel/io_uring_disabled")
+        .is_some_and(|setting| setting != "0")
+    {
         "Allow it with `sysctl kernel.io_uring_disabled=0`."
     } else if error.raw_os_error() == Some(libc::ENOMEM) {
         "Raise the limit on locked memory: `ulimit -l`, or LimitMEMLOCK= under systemd."
@@ -99,14 +117,20 @@ fn locked_memory() -> Finding {
     match getrlimit(Resource::Memlock).current {
         None => Good("unlimited".to_owned()),
         Some(bytes) if bytes >= MIN_LOCKED_BYTES => Good(format!("{} KiB", bytes >> 10)),
-        Some(bytes) => Failure(format!("{} KiB, and {} are needed", bytes >> 10, MIN_LOCKED_BYTES >> 10), REMEDY),
+        Some(bytes) => Failure(
+            format!(
+                "{} KiB, and {} are needed",
+                bytes >> 10,
+                MIN_LOCKED_BYTES >> 10
+            ),
+            REMEDY,
+        ),
     }
 }
 
 /// The broker raises its own soft limit, so the hard one is what counts.
 fn open_files() -> Finding {
-    const REMEDY: &str =
-        "Each connection and log segment takes one. Raise it: `ulimit -n`, or LimitNOFILE= under systemd.";
+    const REMEDY: &str = "Each connection and log segment takes one. Raise it: `ulimit -n`, or LimitNOFILE= under systemd.";
     match getrlimit(Resource::Nofile).maximum {
         None => Good("unlimited".to_owned()),
         Some(count) if count >= 16_384 => Good(format!("up to {count}")),
@@ -116,32 +140,61 @@ fn open_files() -> Finding {
 
 fn disk(data_dir: &Path) -> Vec<(&'static str, Finding)> {
     // A directory that is yet to be made will be on its nearest ancestor's disk.
-    let existing = data_dir.ancestors().find(|path| path.exists()).unwrap_or(data_dir);
+    let existing = data_dir
+        .ancestors()
+        .find(|path| path.exists())
+        .unwrap_or(data_dir);
     let unusable = |error: io::Error| {
         let remedy = "Give this user a directory there, or choose another with --data-dir.";
-        vec![("data directory", Failure(format!("cannot write in {}: {error}", existing.display()), remedy))]
+        vec![(
+            "data directory",
+            Failure(
+                format!("cannot write in {}: {error}", existing.display()),
+                remedy,
+            ),
+        )]
     };
-    let (file, system) = match scratch_file(existing).and_then(|file| Ok((rustix::fs::fstatfs(&file)?, file))) {
-        Ok((system, file)) => (file, system),
-        Err(error) => return unusable(error),
-    };
+    let (file, system) =
+        match scratch_file(existing).and_then(|file| Ok((rustix::fs::fstatfs(&file)?, file))) {
+            Ok((system, file)) => (file, system),
+            Err(error) => return unusable(error),
+        };
 
     let free_bytes = system.f_bavail.saturating_mul(system.f_frsize as u64);
-    let seen = format!("{}, with {:.1} GB free", data_dir.display(), free_bytes as f64 / 1e9);
+    let seen = format!(
+        "{}, with {:.1} GB free",
+        data_dir.display(),
+        free_bytes as f64 / 1e9
+    );
     let space = match free_bytes >= 1_000_000_000 {
         true => Good(seen),
-        false => Advice(seen, "Publishers are blocked when the disk is nearly full. Free some space."),
+        false => Advice(
+            seen,
+            "Publishers are blocked when the disk is nearly full. Free some space.",
+        ),
     };
     let mut findings = vec![("data directory", space)];
 
     const REAL_DISK: &str = "Put the data directory on a local disk with ext4 or XFS.";
     if system.f_type == libc::TMPFS_MAGIC {
-        findings.push(("direct I/O", Advice("this is a tmpfs, so a reboot loses every message".to_owned(), REAL_DISK)));
+        findings.push((
+            "direct I/O",
+            Advice(
+                "this is a tmpfs, so a reboot loses every message".to_owned(),
+                REAL_DISK,
+            ),
+        ));
         return findings;
     }
     match time_syncs(&file) {
-        Ok(times) => findings.extend([("direct I/O", Good("works".to_owned())), ("sync latency", sync_latency(times))]),
-        Err(error) => findings.push(("direct I/O", Failure(format!("a direct write fails: {error}"), REAL_DISK))),
+        Ok(times) => findings.extend([
+            ("direct I/O", Good("works".to_owned())),
+            ("sync latency", sync_latency(times)),
+        ]),
+        Err(error) => findings.push((
+            "direct I/O",
+            Failure(format!("a direct write fails: {error}"), REAL_DISK),
+        )),
     }
     findings
 }
@@ -149,7 +202,11 @@ fn disk(data_dir: &Path) -> Vec<(&'static str, Finding)> {
 /// A file that has already lost its name.
 fn scratch_file(directory: &Path) -> io::Result<File> {
     let path = directory.join(format!(".lepus-doctor-{}", std::process::id()));
-    let file = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
+    let file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&path)?;
     fs::remove_file(path)?;
     Ok(file)
 }
@@ -175,39 +232,53 @@ fn time_syncs(file: &File) -> io::Result<Vec<Duration>> {
 fn sync_latency(mut times: Vec<Duration>) -> Finding {
     times.sort();
     let (median, slowest) = (times[times.len() / 2], times[times.len() - 1]);
-    let seen = format!("median {median:.1?}, slowest {slowest:.1?}, over {} appends of 4 KiB", times.len());
+    let seen = format!(
+        "median {median:.1?}, slowest {slowest:.1?}, over {} appends of 4 KiB",
+        times.len()
+    );
     match median < SLOW_SYNC {
         true => Good(seen),
-        false => Advice(seen, "Every confirm waits for a sync. Use a local SSD, or keep many messages unconfirmed."),
+        false => Advice(
+            seen,
+            "Every confirm waits for a sync. Use a local SSD, or keep many messages unconfirmed.",
+        ),
     }
 }
 
 fn governor() -> Finding {
-    let paths = glob::glob("/sys/devices/system/cpu/cpufreq/policy*/scaling_governor").into_iter().flatten().flatten();
+    let paths = glob::glob("/sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
+        .into_iter()
+        .flatten()
+        .flatten();
     let governors: Vec<String> = paths.filter_map(kernel_setting).collect();
     match governors.iter().find(|governor| *governor != "performance") {
-        Some(other) => {
-            Advice(other.clone(), "A core that has slowed is late to answer: `cpupower frequency-set -g performance`.")
+        Some(other) => Advice(
+            other.clone(),
+            "A core that has slowed is late to answer: `cpupower frequency-set -g performance`.",
+        ),
+        None if governors.is_empty() => {
+            Good("none here; a hypervisor or the firmware sets the speed".to_owned())
         }
-        None if governors.is_empty() => Good("none here; a hypervisor or the firmware sets the speed".to_owned()),
         None => Good("performance".to_owned()),
     }
 }
 
 fn clock_source() -> Finding {
     match kernel_setting("/sys/devices/system/clocksource/clocksource0/current_clocksource") {
-        Some(source) if matches!(source.as_str(), "hpet" | "acpi_pm" | "jiffies") => {
-            Advice(source, "Reading this clock is slow or coarse. Boot with clocksource=tsc if the CPU allows.")
-        }
+        Some(source) if matches!(source.as_str(), "hpet" | "acpi_pm" | "jiffies") => Advice(
+            source,
+            "Reading this clock is slow or coarse. Boot with clocksource=tsc if the CPU allows.",
+        ),
         source => Good(source.unwrap_or_else(|| "not shown here".to_owned())),
     }
 }
 
 fn backlog() -> Finding {
     match kernel_setting("/proc/sys/net/core/somaxconn") {
-        Some(length) if length.parse().is_ok_and(|length: u32| length < 4096) => {
-            Advice(length, "Clients that reconnect together will be kept waiting: `sysctl net.core.somaxconn=4096`.")
-        }
+        Some(length) if length.parse().is_ok_and(|length: u32| length < 4096) => Advice(
+            length,
+            "Clients that reconnect together will be kept waiting: `sysctl net.core.somaxconn=4096`.",
+        ),
         length => Good(length.unwrap_or_else(|| "not shown here".to_owned())),
     }
 }

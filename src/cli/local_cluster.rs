@@ -52,7 +52,9 @@ pub fn run(args: Args) -> ExitCode {
     let mut processes = Vec::new();
     let outcome = supervise(args, &mut processes);
     let mut running: Vec<_> = processes.into_iter().flatten().collect();
-    running.iter().for_each(|process| _ = rustix::process::kill_process(Pid::from_child(process), Signal::TERM));
+    running.iter().for_each(|process| {
+        _ = rustix::process::kill_process(Pid::from_child(process), Signal::TERM)
+    });
     running.iter_mut().for_each(|process| _ = process.wait());
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
@@ -65,22 +67,45 @@ pub fn run(args: Args) -> ExitCode {
 
 /// Leaves in `processes` those that still run.
 fn supervise(args: Args, processes: &mut Vec<Option<Child>>) -> anyhow::Result<()> {
-    let beside_lone_node = || Environment::new(env::vars_os()).data_dir(None).with_file_name("lepus-cluster");
+    let beside_lone_node = || {
+        Environment::new(env::vars_os())
+            .data_dir(None)
+            .with_file_name("lepus-cluster")
+    };
     let home = std::path::absolute(args.data_dir.unwrap_or_else(beside_lone_node))?;
-    let nodes: Vec<_> =
-        NAMES.into_iter().zip(args.port..).map(|(name, port)| Node { name, port, home: home.clone() }).collect();
-    prepare(&home, &nodes).with_context(|| format!("cannot write to {}. Change --data-dir", home.display()))?;
+    let nodes: Vec<_> = NAMES
+        .into_iter()
+        .zip(args.port..)
+        .map(|(name, port)| Node {
+            name,
+            port,
+            home: home.clone(),
+        })
+        .collect();
+    prepare(&home, &nodes)
+        .with_context(|| format!("cannot write to {}. Change --data-dir", home.display()))?;
 
     let (sender, events) = mpsc::channel();
     let (mut signals, interrupt) = (Signals::new([SIGTERM, SIGINT, SIGHUP])?, sender.clone());
-    thread::spawn(move || signals.forever().try_for_each(|_| interrupt.send(Event::Interrupted).ok()));
+    thread::spawn(move || {
+        signals
+            .forever()
+            .try_for_each(|_| interrupt.send(Event::Interrupted).ok())
+    });
     for (index, node) in nodes.iter().enumerate() {
-        processes.push(Some(node.spawn(index, sender.clone()).context("cannot start a node")?));
+        processes.push(Some(
+            node.spawn(index, sender.clone())
+                .context("cannot start a node")?,
+        ));
     }
     watch(&nodes, processes, &events)
 }
 
-fn watch(nodes: &[Node], processes: &mut [Option<Child>], events: &Receiver<Event>) -> anyhow::Result<()> {
+fn watch(
+    nodes: &[Node],
+    processes: &mut [Option<Child>],
+    events: &Receiver<Event>,
+) -> anyhow::Result<()> {
     let mut ready_count = 0;
     while processes.iter().any(Option::is_some) {
         match events.recv()? {
@@ -93,12 +118,26 @@ fn watch(nodes: &[Node], processes: &mut [Option<Child>], events: &Receiver<Even
             }
             Event::Ended(index) => {
                 let node = &nodes[index];
-                processes[index].take().map(|mut process| process.wait()).transpose()?;
+                processes[index]
+                    .take()
+                    .map(|mut process| process.wait())
+                    .transpose()?;
                 if ready_count < nodes.len() {
-                    bail!("node {} did not start, for the reason above. If a port is in use, change --port", node.name);
+                    bail!(
+                        "node {} did not start, for the reason above. If a port is in use, change --port",
+                        node.name
+                    );
                 }
-                let command = node.arguments().iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
-                super::print(format!("\nNode {} has ended. To start it again:\n  lepus {command}\n\n", node.name));
+                let command = node
+                    .arguments()
+                    .iter()
+                    .map(|word| quoted(word))
+                    .collect::<Vec<_>>()
+                    .join(" ");
+                super::print(format!(
+                    "\nNode {} has ended. To start it again:\n  lepus {command}\n\n",
+                    node.name
+                ));
             }
         }
     }
@@ -108,14 +147,32 @@ fn watch(nodes: &[Node], processes: &mut [Option<Child>], events: &Receiver<Even
 /// Writes the list of members, and a secret unless an earlier run has.
 fn prepare(home: &Path, nodes: &[Node]) -> anyhow::Result<()> {
     fs::create_dir_all(home)?;
-    let member = |node: &Node| format!("cluster_formation.classic_config.nodes.{} = {}\n", node.name, node.full_name());
+    let member = |node: &Node| {
+        format!(
+            "cluster_formation.classic_config.nodes.{} = {}\n",
+            node.name,
+            node.full_name()
+        )
+    };
     let members: String = nodes.iter().map(member).collect();
-    fs::write(home.join("rabbitmq.conf"), format!("distribution.listener.interface = {HOST}\n{members}"))?;
+    fs::write(
+        home.join("rabbitmq.conf"),
+        format!("distribution.listener.interface = {HOST}\n{members}"),
+    )?;
     let mut secret = [0; 32];
     getrandom::fill(&mut secret)?;
-    match fs::OpenOptions::new().write(true).create_new(true).mode(0o600).open(home.join("secret")) {
+    match fs::OpenOptions::new()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(home.join("secret"))
+    {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        file => Ok(writeln!(file?, "{}", base64::engine::general_purpose::STANDARD.encode(secret))?),
+        file => Ok(writeln!(
+            file?,
+            "{}",
+            base64::engine::general_purpose::STANDARD.encode(secret)
+        )?),
     }
 }
 
@@ -144,22 +201,41 @@ impl Node {
             ("--management", self.address(MANAGEMENT_OFFSET)),
             ("--prometheus", self.address(PROMETHEUS_OFFSET)),
         ];
-        ["serve".into()].into_iter().chain(flags.into_iter().flat_map(|(flag, value)| [flag.into(), value])).collect()
+        ["serve".into()]
+            .into_iter()
+            .chain(
+                flags
+                    .into_iter()
+                    .flat_map(|(flag, value)| [flag.into(), value]),
+            )
+            .collect()
     }
 
     /// Starts the process, and a thread that passes on its log.
     fn spawn(&self, index: usize, events: Sender<Event>) -> io::Result<Child> {
         let (log, writer) = io::pipe()?;
         let mut command = Command::new(env::current_exe()?);
-        command.args(self.arguments()).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
+        command
+            .args(self.arguments())
+            .stdin(Stdio::null())
+            .stdout(writer.try_clone()?)
+            .stderr(writer);
         // These describe one node, and would set the three against each other.
-        for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RABBITMQ_")) {
+        for (name, _) in
+            env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RABBITMQ_"))
+        {
             command.env_remove(name);
         }
         // Ctrl-C then reaches this process alone, which can tell it from a node's death.
         command.process_group(0);
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        unsafe {
+            command.pre_exec(|| {
+                Ok(rustix::process::set_parent_process_death_signal(Some(
+                    Signal::TERM,
+                ))?)
+            })
+        };
         let (process, name) = (command.spawn()?, self.name);
         thread::spawn(move || {
             for line in BufReader::new(log).lines().map_while(Result::ok) {
@@ -177,9 +253,17 @@ impl Node {
 fn welcome(nodes: &[Node], processes: &[Option<Child>]) -> String {
     let row = |(node, process): (&Node, &Child)| {
         let (amqp, console) = (node.address(0), node.address(MANAGEMENT_OFFSET));
-        format!("  {}  amqp://{amqp}  http://{console}  pid {}\n", node.name, process.id())
+        format!(
+            "  {}  amqp://{amqp}  http://{console}  pid {}\n",
+            node.name,
+            process.id()
+        )
     };
-    let rows: String = nodes.iter().zip(processes.iter().flatten()).map(row).collect();
+    let rows: String = nodes
+        .iter()
+        .zip(processes.iter().flatten())
+        .map(row)
+        .collect();
     let data_dir = quoted(&nodes[0].path(nodes[0].name));
     format!(
         "\nThe cluster is ready. Log in as guest, password guest. Ctrl-C stops it.\n\n{rows}\n  \
@@ -189,6 +273,12 @@ fn welcome(nodes: &[Node], processes: &[Option<Child>]) -> String {
 
 /// As a shell must be given it.
 fn quoted(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_alphanumeric() || "/.-_@:".contains(c));
-    if is_plain { word.into() } else { format!("'{}'", word.replace('\'', r"'\''")) }
+    let is_plain = word
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/.-_@:".contains(c));
+    if is_plain {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }

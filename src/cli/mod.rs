@@ -45,7 +45,9 @@ pub fn main() -> ExitCode {
     }
     let command = match Command::try_parse_from(&arguments) {
         Ok(command) => command,
-        Err(error) if arguments.get(1).is_some_and(|command| command == "ctl") => return ctl::usage(error),
+        Err(error) if arguments.get(1).is_some_and(|command| command == "ctl") => {
+            return ctl::usage(error);
+        }
         Err(error) => error.exit(),
     };
     match command {
@@ -66,7 +68,10 @@ pub fn main() -> ExitCode {
 /// Writes a command's result. A reader that has seen enough, such as `head`, is no failure.
 fn print(output: impl AsRef<[u8]>) -> ExitCode {
     let mut stdout = io::stdout();
-    match stdout.write_all(output.as_ref()).and_then(|()| stdout.flush()) {
+    match stdout
+        .write_all(output.as_ref())
+        .and_then(|()| stdout.flush())
+    {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             eprintln!("error: cannot write the output: {error}");
             ExitCode::FAILURE

@@ -46,25 +46,41 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
-    anyhow::ensure!(data_dir.is_dir(), "there is no data directory at {}. Check --data-dir", data_dir.display());
+    anyhow::ensure!(
+        data_dir.is_dir(),
+        "there is no data directory at {}. Check --data-dir",
+        data_dir.display()
+    );
     let repair = Repair::check(data_dir, &progress_bar("checking"))?;
     let tallies = repair.tallies();
     if control::is_member(repair.records()) {
         return Ok(judge_member(&repair));
     }
-    let records =
-        if repair.is_journal_damaged() { mend(repair.records(), &tallies)? } else { repair.records().to_vec() };
+    let records = if repair.is_journal_damaged() {
+        mend(repair.records(), &tallies)?
+    } else {
+        repair.records().to_vec()
+    };
     let catalog = blank_catalog().load(&records)?;
     super::print(report(&repair, &catalog, &tallies)?);
 
     if repair.faults().is_empty() {
         Ok(super::print("No damage was found.\n"))
     } else if apply {
-        let last_id = catalog.all_queues().map(|def| def.queue.id.0).max().unwrap_or_default();
+        let last_id = catalog
+            .all_queues()
+            .map(|def| def.queue.id.0)
+            .max()
+            .unwrap_or_default();
         let kept = repair.apply(&records, last_id, &progress_bar("salvaging"))?;
-        Ok(super::print(format!("Repaired. The damaged files are kept in {}.\n", kept.display())))
+        Ok(super::print(format!(
+            "Repaired. The damaged files are kept in {}.\n",
+            kept.display()
+        )))
     } else {
-        super::print("Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n");
+        super::print(
+            "Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n",
+        );
         Ok(ExitCode::FAILURE)
     }
 }
@@ -76,7 +92,12 @@ fn judge_member(repair: &Repair) -> ExitCode {
         return super::print("No damage was found.\n");
     }
     for fault in faults {
-        super::print(format!("{}, at byte {}: {}\n", fault.path.display(), fault.offset, fault.what));
+        super::print(format!(
+            "{}, at byte {}: {}\n",
+            fault.path.display(),
+            fault.offset,
+            fault.what
+        ));
     }
     super::print(
         "This node is a member of a cluster, and must not come back with a part of its data. Move the directory \
@@ -85,20 +106,44 @@ fn judge_member(repair: &Repair) -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn report(repair: &Repair, catalog: &Catalog, tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Result<String> {
+fn report(
+    repair: &Repair,
+    catalog: &Catalog,
+    tallies: &BTreeMap<QueueRef, Tally>,
+) -> anyhow::Result<String> {
     let mut text = String::new();
     for fault in repair.faults() {
-        writeln!(text, "{} is damaged at offset {}: {}", fault.path.display(), fault.offset, fault.what)?;
+        writeln!(
+            text,
+            "{} is damaged at offset {}: {}",
+            fault.path.display(),
+            fault.offset,
+            fault.what
+        )?;
     }
     writeln!(text, "{:>10} {:>10}  queue", "whole", "lost")?;
     for def in catalog.all_queues() {
         let tally = tallies.get(&def.queue).copied().unwrap_or_default();
-        let lost = format!("{}{}", tally.lost, if repair.has_gap(def.queue.log) { "+" } else { "" });
-        writeln!(text, "{:>10} {lost:>10}  {:?} in vhost {:?}", tally.whole, def.name, def.vhost)?;
+        let lost = format!(
+            "{}{}",
+            tally.lost,
+            if repair.has_gap(def.queue.log) {
+                "+"
+            } else {
+                ""
+            }
+        );
+        writeln!(
+            text,
+            "{:>10} {lost:>10}  {:?} in vhost {:?}",
+            tally.whole, def.name, def.vhost
+        )?;
     }
-    if catalog.all_queues().any(|def| repair.has_gap(def.queue.log)) {
-        text +=
-            "+ Part of this queue's log is gone without a trace: more may be lost, and acked messages may return.\n";
+    if catalog
+        .all_queues()
+        .any(|def| repair.has_gap(def.queue.log))
+    {
+        text += "+ Part of this queue's log is gone without a trace: more may be lost, and acked messages may return.\n";
     }
     if repair.is_journal_damaged() {
         text += "Some definitions may be lost: check users, permissions, exchanges and bindings after the next start.\n\
@@ -121,15 +166,31 @@ fn mend(whole: &[Vec<u8>], tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Resul
     for name in vhosts {
         scratch.apply(&put_vhost(name), &mut effects)?;
     }
-    let mut records: Vec<_> = effects.records.drain(..).map(|record| record.encode()).chain(whole.to_vec()).collect();
+    let mut records: Vec<_> = effects
+        .records
+        .drain(..)
+        .map(|record| record.encode())
+        .chain(whole.to_vec())
+        .collect();
 
     let mut catalog = blank_catalog().load(&records)?;
     let known: BTreeSet<_> = catalog.all_queues().map(|def| def.queue).collect();
     for queue in tallies.keys().filter(|queue| !known.contains(queue)) {
-        let (vhost, name) = (Name::from(SALVAGE_VHOST), format!("salvaged-{}", queue.id.0).into());
+        let (vhost, name) = (
+            Name::from(SALVAGE_VHOST),
+            format!("salvaged-{}", queue.id.0).into(),
+        );
         catalog.apply(&put_vhost(vhost.clone()), &mut effects)?;
         let (durable, auto_delete, server_named, arguments) = (true, false, false, Table::new());
-        let declare = Command::DeclareQueue { vhost, name, durable, auto_delete, owner: None, server_named, arguments };
+        let declare = Command::DeclareQueue {
+            vhost,
+            name,
+            durable,
+            auto_delete,
+            owner: None,
+            server_named,
+            arguments,
+        };
         catalog.apply(&declare, &mut effects)?;
         for mut record in effects.records.drain(..) {
             if let Record::Queue(record) = &mut record {
@@ -142,7 +203,14 @@ fn mend(whole: &[Vec<u8>], tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Resul
 }
 
 fn put_vhost(name: Name) -> Command {
-    Command::PutVhost { name, description: None, tags: None, default_queue_type: None, protected: None, creator: None }
+    Command::PutVhost {
+        name,
+        description: None,
+        tags: None,
+        default_queue_type: None,
+        protected: None,
+        creator: None,
+    }
 }
 
 fn blank_catalog() -> Catalog {
@@ -151,8 +219,12 @@ fn blank_catalog() -> Catalog {
 
 /// Draws on standard error, if that is a terminal, until it is dropped.
 fn progress_bar(activity: &'static str) -> impl Fn(u64, u64) {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}").expect("it is valid");
-    let bar = ProgressBar::new(0).with_style(style).with_message(activity).with_finish(ProgressFinish::AndClear);
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
+        .expect("it is valid");
+    let bar = ProgressBar::new(0)
+        .with_style(style)
+        .with_message(activity)
+        .with_finish(ProgressFinish::AndClear);
     move |done_bytes, total_bytes| {
         bar.set_length(total_bytes);
         bar.set_position(done_bytes);

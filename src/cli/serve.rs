@@ -25,6 +25,8 @@ pub fn run(args: Args) -> ExitCode {
 fn serve(args: Args) -> anyhow::Result<()> {
     let (config, warnings) = Config::load(args.overrides, std::env::vars_os())?;
     config.log.install()?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     node::serve(config)
 }

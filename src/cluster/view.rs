@@ -26,7 +26,12 @@ pub struct Member {
 
 impl Cluster {
     pub fn new(me: NodeId, links: Links, catalog: Handle) -> Self {
-        Self { me, links, catalog, sponsor: OnceLock::new() }
+        Self {
+            me,
+            links,
+            catalog,
+            sponsor: OnceLock::new(),
+        }
     }
 
     pub fn me(&self) -> NodeId {
@@ -37,7 +42,10 @@ impl Cluster {
     pub fn members(&self) -> Vec<Member> {
         let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
         let describe = |(id, name): (NodeId, &Name)| {
-            let vitals = peers.iter().find(|peer| peer.id == id).and_then(|peer| peer.vitals.clone());
+            let vitals = peers
+                .iter()
+                .find(|peer| peer.id == id)
+                .and_then(|peer| peer.vitals.clone());
             Member {
                 id,
                 name: name.clone(),
@@ -45,7 +53,12 @@ impl Cluster {
                 vitals: vitals.unwrap_or_default(),
             }
         };
-        let mut members: Vec<_> = catalog.roster().iter().flat_map(|roster| roster.members()).map(describe).collect();
+        let mut members: Vec<_> = catalog
+            .roster()
+            .iter()
+            .flat_map(|roster| roster.members())
+            .map(describe)
+            .collect();
         members.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         members
     }
@@ -59,7 +72,9 @@ impl Cluster {
             Some(member) if member.id == self.me => return Err("a node cannot join itself".into()),
             Some(_) => return Ok(false),
             None if members.len() > 1 => {
-                return Err("this node is in a cluster with others, which must forget it first".into());
+                return Err(
+                    "this node is in a cluster with others, which must forget it first".into(),
+                );
             }
             None if catalog.all_queues().next().is_some() => {
                 return Err(
@@ -68,10 +83,24 @@ impl Cluster {
             }
             None => {}
         }
-        match self.links.probe(sponsor).await.map_err(|why| format!("cannot join {name}: {why}"))? {
-            peer if peer.name != name => Err(format!("cannot join {name}: the node there calls itself {}", peer.name)),
-            peer if peer.vitals.is_none() => Err(format!("cannot join {name}: it is still starting")),
-            _ => self.sponsor.set(name).map(|()| true).map_err(|_| "this node is already joining a cluster".into()),
+        match self
+            .links
+            .probe(sponsor)
+            .await
+            .map_err(|why| format!("cannot join {name}: {why}"))?
+        {
+            peer if peer.name != name => Err(format!(
+                "cannot join {name}: the node there calls itself {}",
+                peer.name
+            )),
+            peer if peer.vitals.is_none() => {
+                Err(format!("cannot join {name}: it is still starting"))
+            }
+            _ => self
+                .sponsor
+                .set(name)
+                .map(|()| true)
+                .map_err(|_| "this node is already joining a cluster".into()),
         }
     }
 

@@ -52,7 +52,10 @@ impl Alarms {
         const SHARE: &str = "vm_memory_high_watermark.relative";
         let share = settings.get(SHARE, 0.6);
         if share > 1.0 {
-            settings.fail(SHARE, format!("{SHARE} is {share}, but must be from 0 to 1, such as 0.6 for 60%"));
+            settings.fail(
+                SHARE,
+                format!("{SHARE} is {share}, but must be from 0 to 1, such as 0.6 for 60%"),
+            );
         }
         let memory_watermark = match settings.optional("vm_memory_high_watermark.absolute") {
             Some(Size(bytes)) => {
@@ -63,15 +66,23 @@ impl Alarms {
         };
 
         let disk_limit = match settings.optional("disk_free_limit.relative") {
-            Some(multiple) if !settings.has("disk_free_limit.absolute") => DiskLimit::Relative(multiple),
+            Some(multiple) if !settings.has("disk_free_limit.absolute") => {
+                DiskLimit::Relative(multiple)
+            }
             _ => {
                 settings.unrecord("disk_free_limit.relative");
                 DiskLimit::Absolute(settings.get("disk_free_limit.absolute", Size(50_000_000)).0)
             }
         };
 
-        let total_memory_bytes = settings.optional("total_memory_available_override_value").map(|Size(bytes)| bytes);
-        Alarms { memory_watermark, disk_limit, total_memory_bytes }
+        let total_memory_bytes = settings
+            .optional("total_memory_available_override_value")
+            .map(|Size(bytes)| bytes);
+        Alarms {
+            memory_watermark,
+            disk_limit,
+            total_memory_bytes,
+        }
     }
 }
 

@@ -39,23 +39,34 @@ pub struct Amqp {
 
 impl Amqp {
     pub(super) fn read(settings: &mut Settings, flag: Option<ListenerFlag>) -> Amqp {
-        let mut tcp_listeners = read_listeners(settings, "listeners.tcp", vec![SocketAddr::new(ANY, 5672)]);
+        let mut tcp_listeners =
+            read_listeners(settings, "listeners.tcp", vec![SocketAddr::new(ANY, 5672)]);
         if let Some(ListenerFlag(address)) = flag {
             tcp_listeners = address.into_iter().collect();
             settings.record_list("listeners.tcp", &tcp_listeners);
         }
 
         // To AMQP, a limit of 0 is no limit.
-        let frame_max = Some(settings.get("frame_max", 131_072)).filter(|&max| max != 0).unwrap_or(MAX_FRAME_BYTES);
-        let channel_max = Some(settings.get("channel_max", 2047)).filter(|&max| max != 0).unwrap_or(u16::MAX);
+        let frame_max = Some(settings.get("frame_max", 131_072))
+            .filter(|&max| max != 0)
+            .unwrap_or(MAX_FRAME_BYTES);
+        let channel_max = Some(settings.get("channel_max", 2047))
+            .filter(|&max| max != 0)
+            .unwrap_or(u16::MAX);
         let max_message_bytes = settings.get("max_message_size", Size(16 << 20)).0;
-        settings.require_within("frame_max", frame_max.into(), MIN_FRAME_BYTES.into()..=MAX_FRAME_BYTES.into());
+        settings.require_within(
+            "frame_max",
+            frame_max.into(),
+            MIN_FRAME_BYTES.into()..=MAX_FRAME_BYTES.into(),
+        );
         settings.require_within("max_message_size", max_message_bytes, 1..=MAX_MESSAGE_BYTES);
 
         Amqp {
             tcp_listeners,
             tls_listeners: read_listeners(settings, "listeners.ssl", Vec::new()),
-            backlog: settings.get("tcp_listen_options.backlog", 4096).min(i32::MAX as u32),
+            backlog: settings
+                .get("tcp_listen_options.backlog", 4096)
+                .min(i32::MAX as u32),
             nodelay: settings.get("tcp_listen_options.nodelay", true),
             keepalive: settings.get("tcp_listen_options.keepalive", false),
             heartbeat: settings.get("heartbeat", 60),
@@ -85,7 +96,11 @@ impl Default for Amqp {
 /// Leaves out an address that another in the list already covers, since binding both would fail.
 fn read_listeners(settings: &mut Settings, key: &str, default: Vec<SocketAddr>) -> Vec<SocketAddr> {
     let mut listeners = settings.list(key, default);
-    let everywhere: HashSet<u16> = listeners.iter().filter(|each| each.ip() == ANY).map(SocketAddr::port).collect();
+    let everywhere: HashSet<u16> = listeners
+        .iter()
+        .filter(|each| each.ip() == ANY)
+        .map(SocketAddr::port)
+        .collect();
     let mut seen = HashSet::new();
     listeners.retain(|each| {
         let covered = each.ip() != ANY && everywhere.contains(&each.port());

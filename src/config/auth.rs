@@ -57,8 +57,12 @@ keywords!(PasswordHashing {
 impl Auth {
     pub(super) fn read(settings: &mut Settings) -> Auth {
         let password = settings.get("anonymous_login_pass", Secret::new("guest"));
-        let anonymous = (!settings.take_word("anonymous_login_user", "none"))
-            .then(|| (settings.get("anonymous_login_user", "guest".to_owned()), password));
+        let anonymous = (!settings.take_word("anonymous_login_user", "none")).then(|| {
+            (
+                settings.get("anonymous_login_user", "guest".to_owned()),
+                password,
+            )
+        });
 
         let default = vec![Mechanism::Plain, Mechanism::AmqPlain, Mechanism::Anonymous];
         let mut mechanisms = settings.list("auth_mechanisms", default);
@@ -87,13 +91,19 @@ fn read_loopback_users(settings: &mut Settings) -> Vec<String> {
     let is_none = written.as_ref().is_some_and(Vec::is_empty);
     let mut users = written.unwrap_or_default();
     if !is_none && users.iter().all(|(name, _)| name != "guest") {
-        users.push(("guest".to_owned(), settings.get("loopback_users.guest", true)));
+        users.push((
+            "guest".to_owned(),
+            settings.get("loopback_users.guest", true),
+        ));
     }
     labels_set_true(users)
 }
 
 fn labels_set_true(items: Vec<(String, bool)>) -> Vec<String> {
-    items.into_iter().filter_map(|(label, set)| set.then_some(label)).collect()
+    items
+        .into_iter()
+        .filter_map(|(label, set)| set.then_some(label))
+        .collect()
 }
 
 fn read_certificate_login(settings: &mut Settings) -> CertificateLogin {
@@ -108,8 +118,13 @@ fn read_certificate_login(settings: &mut Settings) -> CertificateLogin {
         AlternativeName = "subject_alternative_name" | "subject_alt_name",
     });
 
-    let kind = settings.optional("ssl_cert_login_san_type").unwrap_or(SanType::Dns);
-    let index = settings.optional::<u16>("ssl_cert_login_san_index").unwrap_or(0).into();
+    let kind = settings
+        .optional("ssl_cert_login_san_type")
+        .unwrap_or(SanType::Dns);
+    let index = settings
+        .optional::<u16>("ssl_cert_login_san_index")
+        .unwrap_or(0)
+        .into();
     match settings.get("ssl_cert_login_from", Source::Subject) {
         Source::Subject => CertificateLogin::DistinguishedName,
         Source::CommonName => CertificateLogin::CommonName,
@@ -132,7 +147,10 @@ pub struct Seed {
 impl Seed {
     pub(super) fn read(settings: &mut Settings) -> Seed {
         let tags = settings.labelled("default_user_tags").unwrap_or_else(|| {
-            vec![("administrator".to_owned(), settings.get("default_user_tags.administrator", true))]
+            vec![(
+                "administrator".to_owned(),
+                settings.get("default_user_tags.administrator", true),
+            )]
         });
         Seed {
             user: read_name(settings, "default_user", "guest"),

@@ -14,7 +14,9 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, UnixT
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme};
+use rustls::{
+    DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
+};
 use x509_parser::certificate::X509Certificate;
 
 use super::tls::{ClientCertificates, Tls};
@@ -49,7 +51,10 @@ pub struct CertificateError {
 
 impl Certificates {
     pub fn load(tls: &Tls) -> Result<Certificates, CertificateError> {
-        Ok(Certificates { loaded: Arc::new(ArcSwap::from_pointee(load(tls)?)), tls: Arc::new(tls.clone()) })
+        Ok(Certificates {
+            loaded: Arc::new(ArcSwap::from_pointee(load(tls)?)),
+            tls: Arc::new(tls.clone()),
+        })
     }
 
     /// The configuration for the next connection.
@@ -74,26 +79,51 @@ impl Certificates {
 }
 
 /// The cryptography behind all of Lepus's TLS.
-#[expect(deprecated, reason = "rustls deprecates ring only because it has no post-quantum key exchange")]
+#[expect(
+    deprecated,
+    reason = "rustls deprecates ring only because it has no post-quantum key exchange"
+)]
 pub fn crypto_provider() -> CryptoProvider {
     ring::default_provider()
 }
 
 fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
-    let provider = Arc::new(CryptoProvider { cipher_suites: tls.cipher_suites.clone(), ..crypto_provider() });
+    let provider = Arc::new(CryptoProvider {
+        cipher_suites: tls.cipher_suites.clone(),
+        ..crypto_provider()
+    });
     let own = read_certificates(&tls.certfile)?;
-    let authorities = tls.cacertfile.as_deref().map(read_certificates).transpose()?.unwrap_or_default();
+    let authorities = tls
+        .cacertfile
+        .as_deref()
+        .map(read_certificates)
+        .transpose()?
+        .unwrap_or_default();
 
     let key = provider.key_provider.load_private_key(read_key(tls)?);
-    let key =
-        key.map_err(|_| error(&tls.keyfile, "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"))?;
-    if key.public_key().is_some_and(|public| *public != *own[0].public_key) {
-        return Err(error(&tls.keyfile, format!("this is not the key of the certificate {}", tls.certfile.display())));
+    let key = key.map_err(|_| {
+        error(
+            &tls.keyfile,
+            "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
+        )
+    })?;
+    if key
+        .public_key()
+        .is_some_and(|public| *public != *own[0].public_key)
+    {
+        return Err(error(
+            &tls.keyfile,
+            format!(
+                "this is not the key of the certificate {}",
+                tls.certfile.display()
+            ),
+        ));
     }
 
     let verifier = match &tls.cacertfile {
         Some(file) if tls.client_certificates != ClientCertificates::NotAsked => {
-            client_verifier(tls, &authorities, provider.clone()).map_err(|problem| error(file, problem))?
+            client_verifier(tls, &authorities, provider.clone())
+                .map_err(|problem| error(file, problem))?
         }
         _ => WebPkiClientVerifier::no_client_auth(),
     };
@@ -105,10 +135,19 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
         .with_cert_resolver(Arc::new(identity));
     server.ignore_client_order = tls.honor_cipher_order;
 
-    let expiry = |setting, of: &Certificate| Expiry { setting, file: of.file.clone(), expires_on: of.expires_on };
+    let expiry = |setting, of: &Certificate| Expiry {
+        setting,
+        file: of.file.clone(),
+        expires_on: of.expires_on,
+    };
     let expiries = own.iter().map(|each| expiry("certfile", each));
-    let expiries = expiries.chain(authorities.iter().map(|each| expiry("cacertfile", each))).collect();
-    Ok(Loaded { server: Arc::new(server), expiries })
+    let expiries = expiries
+        .chain(authorities.iter().map(|each| expiry("cacertfile", each)))
+        .collect();
+    Ok(Loaded {
+        server: Arc::new(server),
+        expiries,
+    })
 }
 
 struct Certificate {
@@ -133,11 +172,15 @@ fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> 
     let mut certificates = Vec::new();
     for der in CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()) {
         let der = der.map_err(|_| error(file, "a PEM section is damaged or cut short"))?;
-        let parsed = x509_parser::parse_x509_certificate(&der).map_err(|_| error(file, "a certificate is damaged"))?;
+        let parsed = x509_parser::parse_x509_certificate(&der)
+            .map_err(|_| error(file, "a certificate is damaged"))?;
         certificates.push(describe(parsed.1, &der));
     }
     if certificates.is_empty() {
-        return Err(error(file, "there is no PEM certificate here (it starts with -----BEGIN CERTIFICATE-----)"));
+        return Err(error(
+            file,
+            "there is no PEM certificate here (it starts with -----BEGIN CERTIFICATE-----)",
+        ));
     }
     Ok(certificates)
 }
@@ -145,8 +188,14 @@ fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> 
 /// RabbitMQ's files often keep the intermediate certificates in `cacertfile`, and clients must still be sent them.
 fn chain(own: &[Certificate], authorities: &[Certificate]) -> Vec<CertificateDer<'static>> {
     let mut chain: Vec<&Certificate> = own.iter().collect();
-    let mut spare: Vec<&Certificate> = authorities.iter().filter(|each| each.subject != each.issuer).collect();
-    while let Some(next) = spare.iter().position(|each| chain.last().is_some_and(|last| last.issuer == each.subject)) {
+    let mut spare: Vec<&Certificate> = authorities
+        .iter()
+        .filter(|each| each.subject != each.issuer)
+        .collect();
+    while let Some(next) = spare
+        .iter()
+        .position(|each| chain.last().is_some_and(|last| last.issuer == each.subject))
+    {
         chain.push(spare.remove(next));
     }
     chain.into_iter().map(|each| each.der.clone()).collect()
@@ -154,33 +203,53 @@ fn chain(own: &[Certificate], authorities: &[Certificate]) -> Vec<CertificateDer
 
 fn read_key(tls: &Tls) -> Result<PrivateKeyDer<'static>, CertificateError> {
     const END: &str = "-----END ENCRYPTED PRIVATE KEY-----";
-    const CONVERT: &str = "`openssl pkcs8 -topk8 -v2 aes-256-cbc` converts a key to the encryption that Lepus reads";
+    const CONVERT: &str =
+        "`openssl pkcs8 -topk8 -v2 aes-256-cbc` converts a key to the encryption that Lepus reads";
     let file = &tls.keyfile;
     let text = read_pem(file)?;
     if text.contains("Proc-Type: 4,ENCRYPTED") {
-        return Err(error(file, format!("the key has OpenSSL's old encryption; {CONVERT}")));
+        return Err(error(
+            file,
+            format!("the key has OpenSSL's old encryption; {CONVERT}"),
+        ));
     }
     let Some(start) = text.find("-----BEGIN ENCRYPTED PRIVATE KEY-----") else {
-        return PrivateKeyDer::from_pem_slice(text.as_bytes()).map_err(|_| error(file, "there is no PEM key here"));
+        return PrivateKeyDer::from_pem_slice(text.as_bytes())
+            .map_err(|_| error(file, "there is no PEM key here"));
     };
-    let password = tls.password.as_ref().ok_or_else(|| error(file, "the key is encrypted, and no password is set"))?;
+    let password = tls
+        .password
+        .as_ref()
+        .ok_or_else(|| error(file, "the key is encrypted, and no password is set"))?;
     let decrypt = || {
         let section = text[start..].split_inclusive(END).next()?;
         let (_, document) = pkcs8::SecretDocument::from_pem(section).ok()?;
-        document.decode_msg::<pkcs8::EncryptedPrivateKeyInfo>().ok()?.decrypt(password.expose()).ok()
+        document
+            .decode_msg::<pkcs8::EncryptedPrivateKeyInfo>()
+            .ok()?
+            .decrypt(password.expose())
+            .ok()
     };
-    let key = decrypt()
-        .ok_or_else(|| error(file, format!("the password does not open the key; if it is right, {CONVERT}")))?;
+    let key = decrypt().ok_or_else(|| {
+        error(
+            file,
+            format!("the password does not open the key; if it is right, {CONVERT}"),
+        )
+    })?;
     Ok(PrivatePkcs8KeyDer::from(key.as_bytes().to_vec()).into())
 }
 
 fn read_pem(file: &Path) -> Result<String, CertificateError> {
-    let bytes = fs::read(file).map_err(|problem| error(file, format!("cannot read the file: {problem}")))?;
+    let bytes = fs::read(file)
+        .map_err(|problem| error(file, format!("cannot read the file: {problem}")))?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }
 
 fn error(file: &Path, problem: impl Display) -> CertificateError {
-    CertificateError { file: file.to_owned(), problem: problem.to_string() }
+    CertificateError {
+        file: file.to_owned(),
+        problem: problem.to_string(),
+    }
 }
 
 fn client_verifier(
@@ -196,7 +265,10 @@ fn client_verifier(
     if tls.client_certificates == ClientCertificates::Optional {
         builder = builder.allow_unauthenticated();
     }
-    Ok(Arc::new(WithinDepth { inner: builder.build()?, depth: tls.depth.into() }))
+    Ok(Arc::new(WithinDepth {
+        inner: builder.build()?,
+        depth: tls.depth.into(),
+    }))
 }
 
 /// Hides a client's intermediate certificates past the first `depth`, so that no longer path can be built.
@@ -213,7 +285,11 @@ impl ClientCertVerifier for WithinDepth {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
-        self.inner.verify_client_cert(end_entity, &intermediates[..intermediates.len().min(self.depth)], now)
+        self.inner.verify_client_cert(
+            end_entity,
+            &intermediates[..intermediates.len().min(self.depth)],
+            now,
+        )
     }
 
     fn client_auth_mandatory(&self) -> bool {
@@ -230,7 +306,8 @@ impl ClientCertVerifier for WithinDepth {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.inner.verify_tls12_signature(message, certificate, signed)
+        self.inner
+            .verify_tls12_signature(message, certificate, signed)
     }
 
     fn verify_tls13_signature(
@@ -239,7 +316,8 @@ impl ClientCertVerifier for WithinDepth {
         certificate: &CertificateDer<'_>,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.inner.verify_tls13_signature(message, certificate, signed)
+        self.inner
+            .verify_tls13_signature(message, certificate, signed)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -49,31 +49,63 @@ impl Clustering {
                 None
             }
         };
-        let node_name = overrides.node_name.clone().or_else(from_env).unwrap_or_else(|| NodeName::here("lepus"));
+        let node_name = overrides
+            .node_name
+            .clone()
+            .or_else(from_env)
+            .unwrap_or_else(|| NodeName::here("lepus"));
         let members = settings.list(MEMBERS, Vec::new());
         let secret = match &overrides.cluster_secret_file {
-            Some(path) => {
-                read_secret(path).map_err(|why| settings.fail_at(Origin::File(path.as_path().into()), why)).ok()
-            }
+            Some(path) => read_secret(path)
+                .map_err(|why| settings.fail_at(Origin::File(path.as_path().into()), why))
+                .ok(),
             None => env.get(COOKIE).map(|cookie| Secret::new(cookie.trim())),
         };
-        let is_named = overrides.node_name.is_some() || env.get(NODE_NAME).is_some_and(|name| name.contains(':'));
-        let is_wanted = overrides.cluster_secret_file.is_some() || !members.is_empty() || is_named && secret.is_some();
+        let is_named = overrides.node_name.is_some()
+            || env.get(NODE_NAME).is_some_and(|name| name.contains(':'));
+        let is_wanted = overrides.cluster_secret_file.is_some()
+            || !members.is_empty()
+            || is_named && secret.is_some();
         if !members.is_empty() && secret.is_none() && overrides.cluster_secret_file.is_none() {
-            settings.fail(MEMBERS, format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}"));
+            settings.fail(
+                MEMBERS,
+                format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}"),
+            );
         }
-        if is_wanted && secret.as_ref().is_some_and(|secret| secret.expose().len() < SOUND_SECRET_BYTES) {
-            let text =
-                format!("the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more");
+        if is_wanted
+            && secret
+                .as_ref()
+                .is_some_and(|secret| secret.expose().len() < SOUND_SECRET_BYTES)
+        {
+            let text = format!(
+                "the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more"
+            );
             settings.warn_at(Origin::Nowhere, text);
         }
-        if let Some(backend) = settings.optional::<String>(BACKEND).filter(|name| !name.ends_with("classic_config")) {
-            settings
-                .warn(BACKEND, format!("{BACKEND} has no effect: Lepus lacks {backend}. List the nodes in {MEMBERS}"));
+        if let Some(backend) = settings
+            .optional::<String>(BACKEND)
+            .filter(|name| !name.ends_with("classic_config"))
+        {
+            settings.warn(
+                BACKEND,
+                format!(
+                    "{BACKEND} has no effect: Lepus lacks {backend}. List the nodes in {MEMBERS}"
+                ),
+            );
         }
-        let interface = settings.optional("distribution.listener.interface").unwrap_or(ANY);
-        let port = settings.optional("distribution.listener.port_range.min").unwrap_or(node_name.port);
-        Self { node_name, secret, is_wanted, members, listener: SocketAddr::new(interface, port) }
+        let interface = settings
+            .optional("distribution.listener.interface")
+            .unwrap_or(ANY);
+        let port = settings
+            .optional("distribution.listener.port_range.min")
+            .unwrap_or(node_name.port);
+        Self {
+            node_name,
+            secret,
+            is_wanted,
+            members,
+            listener: SocketAddr::new(interface, port),
+        }
     }
 }
 
@@ -81,12 +113,16 @@ fn read_secret(path: &Path) -> Result<Secret, String> {
     let cannot_read = |error| format!("cannot read the cluster's secret: {error}");
     let mut text = String::new();
     let file = fs::File::open(path).map_err(cannot_read)?;
-    file.take(MAX_SECRET_FILE_BYTES + 1).read_to_string(&mut text).map_err(cannot_read)?;
+    file.take(MAX_SECRET_FILE_BYTES + 1)
+        .read_to_string(&mut text)
+        .map_err(cannot_read)?;
     match text.trim_start_matches('\u{feff}').trim() {
-        _ if text.len() as u64 > MAX_SECRET_FILE_BYTES => {
-            Err(format!("the cluster's secret may have at most {MAX_SECRET_FILE_BYTES} bytes"))
+        _ if text.len() as u64 > MAX_SECRET_FILE_BYTES => Err(format!(
+            "the cluster's secret may have at most {MAX_SECRET_FILE_BYTES} bytes"
+        )),
+        "" => {
+            Err("the cluster's secret is empty; `openssl rand -base64 32` prints a good one".into())
         }
-        "" => Err("the cluster's secret is empty; `openssl rand -base64 32` prints a good one".into()),
         secret => Ok(Secret::new(secret)),
     }
 }
@@ -99,8 +135,18 @@ impl NodeName {
 
     fn here(name: &str) -> Self {
         let system = rustix::system::uname();
-        let host = system.nodename().to_string_lossy().split('.').next().unwrap_or_default().to_owned();
-        Self { name: name.into(), host, port: DEFAULT_PORT }
+        let host = system
+            .nodename()
+            .to_string_lossy()
+            .split('.')
+            .next()
+            .unwrap_or_default()
+            .to_owned();
+        Self {
+            name: name.into(),
+            host,
+            port: DEFAULT_PORT,
+        }
     }
 }
 
@@ -115,19 +161,31 @@ impl FromStr for NodeName {
 impl Value for NodeName {
     fn parse(text: &str) -> Result<Self, String> {
         let is_word = |word: &str| {
-            (1..=255).contains(&word.len()) && word.chars().all(|c| c.is_alphanumeric() || "-_.".contains(c))
+            (1..=255).contains(&word.len())
+                && word
+                    .chars()
+                    .all(|c| c.is_alphanumeric() || "-_.".contains(c))
         };
         let parse = || {
-            let Some((name, address)) = text.split_once('@') else { return is_word(text).then(|| Self::here(text)) };
+            let Some((name, address)) = text.split_once('@') else {
+                return is_word(text).then(|| Self::here(text));
+            };
             let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
                 Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)?),
                 None => (address, DEFAULT_PORT),
             };
-            let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+            let host = match host
+                .strip_prefix('[')
+                .and_then(|host| host.strip_suffix(']'))
+            {
                 Some(address) => address.parse::<Ipv6Addr>().ok()?.to_string(),
                 None => is_word(host).then(|| host.to_owned())?,
             };
-            is_word(name).then(|| Self { name: name.into(), host, port })
+            is_word(name).then(|| Self {
+                name: name.into(),
+                host,
+                port,
+            })
         };
         parse().ok_or_else(|| "NAME@HOST or NAME@HOST:PORT, with a port from 1 to 65535".to_owned())
     }
@@ -140,7 +198,15 @@ impl Value for NodeName {
 impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, host, port } = self;
-        if host.contains(':') { write!(f, "{name}@[{host}]") } else { write!(f, "{name}@{host}") }?;
-        if *port == DEFAULT_PORT { Ok(()) } else { write!(f, ":{port}") }
+        if host.contains(':') {
+            write!(f, "{name}@[{host}]")
+        } else {
+            write!(f, "{name}@{host}")
+        }?;
+        if *port == DEFAULT_PORT {
+            Ok(())
+        } else {
+            write!(f, ":{port}")
+        }
     }
 }

@@ -23,7 +23,10 @@ const RETIRED: &[(&str, &str)] = &[
     ("RABBITMQ_DEFAULT_PASS_FILE", "default_pass"),
     ("RABBITMQ_SSL_", "ssl_options.*"),
     ("RABBITMQ_MANAGEMENT_SSL_", "management.ssl.*"),
-    ("RABBITMQ_VM_MEMORY_HIGH_WATERMARK", "vm_memory_high_watermark.*"),
+    (
+        "RABBITMQ_VM_MEMORY_HIGH_WATERMARK",
+        "vm_memory_high_watermark.*",
+    ),
 ];
 
 const WITHOUT_EFFECT: &[&str] = &[
@@ -52,8 +55,15 @@ impl Environment {
 
     /// The data directory. Under RabbitMQ's own it is a subdirectory, so that the two brokers' files never mix.
     pub fn data_dir(&self, flag: Option<&Path>) -> PathBuf {
-        let rabbitmq = self.get("RABBITMQ_MNESIA_DIR").or(self.get("RABBITMQ_MNESIA_BASE")).map(PathBuf::from);
-        let parent = || rabbitmq.or_else(dirs::data_dir).unwrap_or_else(|| "/var/lib".into());
+        let rabbitmq = self
+            .get("RABBITMQ_MNESIA_DIR")
+            .or(self.get("RABBITMQ_MNESIA_BASE"))
+            .map(PathBuf::from);
+        let parent = || {
+            rabbitmq
+                .or_else(dirs::data_dir)
+                .unwrap_or_else(|| "/var/lib".into())
+        };
         flag.map_or_else(|| parent().join("lepus"), Path::to_owned)
     }
 
@@ -67,25 +77,49 @@ impl Environment {
         for (name, value) in &self.0 {
             if let Some((_, key)) = KEYS.iter().find(|(known, _)| known == name) {
                 settings.insert(key, value, origin(name));
-            } else if let Some((_, key)) = RETIRED.iter().find(|(retired, _)| name.starts_with(retired)) {
-                settings.fail_at(origin(name), format!("this variable is retired: set {key} in the file instead"));
+            } else if let Some((_, key)) = RETIRED
+                .iter()
+                .find(|(retired, _)| name.starts_with(retired))
+            {
+                settings.fail_at(
+                    origin(name),
+                    format!("this variable is retired: set {key} in the file instead"),
+                );
             } else if WITHOUT_EFFECT.contains(&name.as_str()) {
-                settings.warn_at(origin(name), "this variable has no effect in Lepus".to_owned());
+                settings.warn_at(
+                    origin(name),
+                    "this variable has no effect in Lepus".to_owned(),
+                );
             }
         }
 
-        let (ip, port) = (self.get("RABBITMQ_NODE_IP_ADDRESS"), self.get("RABBITMQ_NODE_PORT"));
+        let (ip, port) = (
+            self.get("RABBITMQ_NODE_IP_ADDRESS"),
+            self.get("RABBITMQ_NODE_PORT"),
+        );
         if ip.is_some() || port.is_some() {
             let address = format!("{}:{}", ip.unwrap_or_default(), port.unwrap_or("5672"));
-            let name = if port.is_some() { "RABBITMQ_NODE_PORT" } else { "RABBITMQ_NODE_IP_ADDRESS" };
+            let name = if port.is_some() {
+                "RABBITMQ_NODE_PORT"
+            } else {
+                "RABBITMQ_NODE_IP_ADDRESS"
+            };
             settings.discard("listeners.tcp");
             settings.insert("listeners.tcp.1", &address, origin(name));
         }
 
         if let Some(target) = self.get("RABBITMQ_LOGS") {
             let to_console = matches!(target, "-" | "-stderr");
-            settings.insert("log.file", if to_console { "false" } else { target }, origin("RABBITMQ_LOGS"));
-            settings.insert("log.console", &to_console.to_string(), origin("RABBITMQ_LOGS"));
+            settings.insert(
+                "log.file",
+                if to_console { "false" } else { target },
+                origin("RABBITMQ_LOGS"),
+            );
+            settings.insert(
+                "log.console",
+                &to_console.to_string(),
+                origin("RABBITMQ_LOGS"),
+            );
         }
     }
 }

@@ -15,11 +15,16 @@ const MAX_KEY_BYTES: usize = 512;
 
 /// Reads the main file and then `conf.d` in name order, so that later files win.
 pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Settings) {
-    let main = flag.map(Path::to_owned).or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension));
+    let main = flag
+        .map(Path::to_owned)
+        .or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension));
     match &main {
         // RabbitMQ's variable names the place for a file, and is often set where there is none.
         Some(path) if flag.is_none() && !path.exists() => {
-            settings.warn_at(Origin::File(path.as_path().into()), "RABBITMQ_CONFIG_FILE names no file".to_owned());
+            settings.warn_at(
+                Origin::File(path.as_path().into()),
+                "RABBITMQ_CONFIG_FILE names no file".to_owned(),
+            );
         }
         Some(path) => read_one(path, env, settings),
         None => {}
@@ -36,35 +41,58 @@ pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Se
             let others = paths.iter().filter(|path| Some(*path) != main.as_ref());
             others.for_each(|path| read_one(path, env, settings));
         }
-        Err(error) => settings.fail_at(Origin::Nowhere, format!("cannot list the extra configuration files: {error}")),
+        Err(error) => settings.fail_at(
+            Origin::Nowhere,
+            format!("cannot list the extra configuration files: {error}"),
+        ),
     }
 
     let advanced = env.get("RABBITMQ_ADVANCED_CONFIG_FILE").map(PathBuf::from);
-    if let Some(path) = advanced.or_else(|| beside_main("advanced.config")).filter(|path| path.exists()) {
+    if let Some(path) = advanced
+        .or_else(|| beside_main("advanced.config"))
+        .filter(|path| path.exists())
+    {
         judge_advanced(&path, settings);
     }
 }
 
 fn with_optional_extension(name: &str) -> PathBuf {
     let extended = PathBuf::from(format!("{name}.conf"));
-    if !Path::new(name).is_file() && extended.exists() { extended } else { name.into() }
+    if !Path::new(name).is_file() && extended.exists() {
+        extended
+    } else {
+        name.into()
+    }
 }
 
 fn conf_files_in(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    files_matching(&format!("{}/*.conf", glob::Pattern::escape(&directory.to_string_lossy())))
+    files_matching(&format!(
+        "{}/*.conf",
+        glob::Pattern::escape(&directory.to_string_lossy())
+    ))
 }
 
 fn files_matching(pattern: &str) -> io::Result<Vec<PathBuf>> {
     // Editors and macOS leave hidden files that end in `.conf`.
-    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
-    glob::glob_with(pattern, options).map_err(io::Error::other)?.collect::<Result<_, _>>().map_err(io::Error::other)
+    let options = glob::MatchOptions {
+        require_literal_leading_dot: true,
+        ..glob::MatchOptions::new()
+    };
+    glob::glob_with(pattern, options)
+        .map_err(io::Error::other)?
+        .collect::<Result<_, _>>()
+        .map_err(io::Error::other)
 }
 
 fn read_text(path: &Path, settings: &mut Settings) -> Option<String> {
     let mut bytes = Vec::new();
-    let problem = match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+    let problem = match File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+    {
         Err(error) => format!("cannot read the file: {error}"),
-        Ok(length) if length as u64 > MAX_FILE_BYTES => "a configuration file may be at most 1 MiB".to_owned(),
+        Ok(length) if length as u64 > MAX_FILE_BYTES => {
+            "a configuration file may be at most 1 MiB".to_owned()
+        }
         Ok(_) => return Some(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
     };
     settings.fail_at(Origin::File(path.into()), problem);
@@ -73,10 +101,22 @@ fn read_text(path: &Path, settings: &mut Settings) -> Option<String> {
 
 /// Erlang terms are never evaluated, so a file of them must not be what keeps the broker safe.
 fn judge_advanced(path: &Path, settings: &mut Settings) {
-    let Some(text) = read_text(path, settings) else { return };
-    let terms: String = text.lines().filter_map(|line| line.split('%').next()).collect();
+    let Some(text) = read_text(path, settings) else {
+        return;
+    };
+    let terms: String = text
+        .lines()
+        .filter_map(|line| line.split('%').next())
+        .collect();
     let origin = Origin::File(path.into());
-    let guards = ["auth_backends", "auth_mechanisms", "loopback_users", "ssl_options", "ssl_config", "_listeners"];
+    let guards = [
+        "auth_backends",
+        "auth_mechanisms",
+        "loopback_users",
+        "ssl_options",
+        "ssl_config",
+        "_listeners",
+    ];
     match guards.iter().find(|guard| terms.contains(*guard)) {
         Some(guard) => settings.fail_at(
             origin,
@@ -89,15 +129,25 @@ fn judge_advanced(path: &Path, settings: &mut Settings) {
 }
 
 fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
-    let Some(text) = read_text(path, settings) else { return };
+    let Some(text) = read_text(path, settings) else {
+        return;
+    };
     let path: Arc<Path> = path.into();
     if text.contains('\0') {
-        return settings.fail_at(Origin::File(path), "this is not UTF-8 text: save the file as UTF-8".to_owned());
+        return settings.fail_at(
+            Origin::File(path),
+            "this is not UTF-8 text: save the file as UTF-8".to_owned(),
+        );
     }
-    for (index, line) in text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r')).enumerate() {
+    for (index, line) in text
+        .lines()
+        .flat_map(|line| line.trim_end_matches('\r').split('\r'))
+        .enumerate()
+    {
         let origin = Origin::Line(path.clone(), index + 1);
         // Joining files leaves their byte order marks in the middle, and copying from a page leaves zero-width spaces.
-        let line = line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
+        let line =
+            line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -106,9 +156,18 @@ fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
             return settings.fail_at(origin, text.to_owned());
         }
         match Line::parse(line).and_then(|line| Ok((substitute(&line, env)?, line))) {
-            Ok((value, Line { key, comment_touches_value, .. })) => {
+            Ok((
+                value,
+                Line {
+                    key,
+                    comment_touches_value,
+                    ..
+                },
+            )) => {
                 if comment_touches_value {
-                    let text = format!("the value of {key} ends at the #; put it in single quotes to keep the rest");
+                    let text = format!(
+                        "the value of {key} ends at the #; put it in single quotes to keep the rest"
+                    );
                     settings.warn_at(origin.clone(), text);
                 }
                 settings.insert(key, &value, origin);
@@ -131,7 +190,9 @@ impl<'a> Line<'a> {
         }
         let is_key = |key: &str| {
             (1..=MAX_KEY_BYTES).contains(&key.len())
-                && !key.contains(|c: char| c.is_whitespace() || c.is_control() || matches!(c, '#' | ':'))
+                && !key.contains(|c: char| {
+                    c.is_whitespace() || c.is_control() || matches!(c, '#' | ':')
+                })
         };
         let (key, rest) = line
             .split_once('=')
@@ -140,34 +201,60 @@ impl<'a> Line<'a> {
             .ok_or("expected `key = value`")?;
 
         let (value, comment_touches_value) = if let Some(quoted) = rest.strip_prefix('\'') {
-            (until_closing_quote(quoted).ok_or_else(|| format!("the quote around {key}'s value is not closed"))?, false)
+            (
+                until_closing_quote(quoted)
+                    .ok_or_else(|| format!("the quote around {key}'s value is not closed"))?,
+                false,
+            )
         } else {
-            let (value, comment) = rest.split_once('#').map_or((rest, false), |(value, _)| (value, true));
+            let (value, comment) = rest
+                .split_once('#')
+                .map_or((rest, false), |(value, _)| (value, true));
             if value.is_empty() {
                 return Err(format!("{key} has no value"));
             }
-            (value.trim_end(), comment && !value.ends_with(char::is_whitespace))
+            (
+                value.trim_end(),
+                comment && !value.ends_with(char::is_whitespace),
+            )
         };
-        if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER) {
+        if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER)
+        {
             return Err("this line is not UTF-8: save the file as UTF-8".to_owned());
         }
-        Ok(Line { key, value, comment_touches_value })
+        Ok(Line {
+            key,
+            value,
+            comment_touches_value,
+        })
     }
 }
 
 /// The text up to the first quote that only a comment follows.
 fn until_closing_quote(text: &str) -> Option<&str> {
-    let closes = |at: &usize| matches!(text[at + 1..].trim_start().chars().next(), None | Some('#'));
-    text.match_indices('\'').map(|(at, _)| at).find(closes).map(|at| &text[..at])
+    let closes =
+        |at: &usize| matches!(text[at + 1..].trim_start().chars().next(), None | Some('#'));
+    text.match_indices('\'')
+        .map(|(at, _)| at)
+        .find(closes)
+        .map(|at| &text[..at])
 }
 
 /// Replaces each `$(NAME)`. What a variable holds is not searched again.
 fn substitute(line: &Line, env: &Environment) -> Result<String, String> {
     let mut value = String::new();
     let mut rest = line.value;
-    while let Some((before, (name, after))) = rest.split_once("$(").and_then(|(a, b)| Some((a, b.split_once(')')?))) {
+    while let Some((before, (name, after))) = rest
+        .split_once("$(")
+        .and_then(|(a, b)| Some((a, b.split_once(')')?)))
+    {
         let name = name.trim();
-        let unset = || format!("{} uses the environment variable {name}, which is unset or empty", line.key);
+        let unset = || {
+            format!(
+                "{} uses the environment variable {name}, which is unset or empty",
+                line.key
+            )
+        };
         value.extend([before, env.get(name).ok_or_else(unset)?]);
         if value.len() as u64 > MAX_FILE_BYTES {
             return Err(format!("the value of {} is over 1 MiB", line.key));

@@ -13,7 +13,10 @@ enum Verdict {
     /// Has no effect, for this reason.
     Idle(&'static str),
     /// Asks for what Lepus lacks, unless its value is one of those that describe what Lepus does anyway.
-    Refused { lacks: &'static str, unless: &'static [&'static str] },
+    Refused {
+        lacks: &'static str,
+        unless: &'static [&'static str],
+    },
 }
 
 const TLS: &str = "{ssl_options,management.ssl,prometheus.ssl}";
@@ -25,17 +28,41 @@ const FAMILIES: &[Family] = &[
         "has only the internal backend for users and permissions",
         &["internal", "rabbit_auth_backend_internal"],
     ),
-    refused(&["proxy_protocol"], "does not speak the PROXY protocol, and would take clients for the proxy", &["false"]),
-    refused(&["TLS.crl_check", "TLS.crl_sources.*"], "does not check revocation lists", &["false"]),
-    refused(&["TLS.{cert,psk_identity}", "TLS.key.*"], "takes certificates and keys only from PEM files", &[]),
-    refused(&["trust_store.*"], "trusts only the authorities in cacertfile", &[]),
+    refused(
+        &["proxy_protocol"],
+        "does not speak the PROXY protocol, and would take clients for the proxy",
+        &["false"],
+    ),
+    refused(
+        &["TLS.crl_check", "TLS.crl_sources.*"],
+        "does not check revocation lists",
+        &["false"],
+    ),
+    refused(
+        &["TLS.{cert,psk_identity}", "TLS.key.*"],
+        "takes certificates and keys only from PEM files",
+        &[],
+    ),
+    refused(
+        &["trust_store.*"],
+        "trusts only the authorities in cacertfile",
+        &[],
+    ),
     refused(
         &["credential_validator.{validation_backend,min_length,regexp}"],
         "does not hold passwords to rules",
         &["rabbit_credential_validator_accept_everything"],
     ),
-    refused(&["management.{oauth_enabled,disable_basic_auth}"], "has no OAuth 2 login", &["false"]),
-    refused(&["prometheus.authentication.enabled"], "asks for no password on the metrics port", &["false"]),
+    refused(
+        &["management.{oauth_enabled,disable_basic_auth}"],
+        "has no OAuth 2 login",
+        &["false"],
+    ),
+    refused(
+        &["prometheus.authentication.enabled"],
+        "asks for no password on the metrics port",
+        &["false"],
+    ),
     refused(
         &["management.restrictions.operator_policy_changes.disabled"],
         "lets administrators change operator policies",
@@ -44,10 +71,17 @@ const FAMILIES: &[Family] = &[
     refused(
         &["definitions.import_backend"],
         "imports definitions only from local files",
-        &["local_filesystem", "local", "rabbit_definitions_import_local_filesystem"],
+        &[
+            "local_filesystem",
+            "local",
+            "rabbit_definitions_import_local_filesystem",
+        ],
     ),
     idle(
-        &["{auth_ldap,auth_http,auth_oauth2,auth_cache}.*", "management.oauth_*"],
+        &[
+            "{auth_ldap,auth_http,auth_oauth2,auth_cache}.*",
+            "management.oauth_*",
+        ],
         "only the internal backend is in use",
     ),
     idle(
@@ -102,9 +136,15 @@ const FAMILIES: &[Family] = &[
         ],
         "it tunes Erlang's TLS",
     ),
-    idle(&["management.listener.{ssl_opts,ssl_opts.*}"], "management.listener.ssl is not true"),
     idle(
-        &["management.csp.policy", "management.headers.{content_type_options,xss_protection,frame_options}"],
+        &["management.listener.{ssl_opts,ssl_opts.*}"],
+        "management.listener.ssl is not true",
+    ),
+    idle(
+        &[
+            "management.csp.policy",
+            "management.headers.{content_type_options,xss_protection,frame_options}",
+        ],
         "the console always sends strict headers of its own",
     ),
     idle(
@@ -132,32 +172,58 @@ const FAMILIES: &[Family] = &[
 ];
 
 const fn idle(patterns: &'static [&'static str], reason: &'static str) -> Family {
-    Family { patterns, verdict: Verdict::Idle(reason) }
+    Family {
+        patterns,
+        verdict: Verdict::Idle(reason),
+    }
 }
 
-const fn refused(patterns: &'static [&'static str], lacks: &'static str, unless: &'static [&'static str]) -> Family {
-    Family { patterns, verdict: Verdict::Refused { lacks, unless } }
+const fn refused(
+    patterns: &'static [&'static str],
+    lacks: &'static str,
+    unless: &'static [&'static str],
+) -> Family {
+    Family {
+        patterns,
+        verdict: Verdict::Refused { lacks, unless },
+    }
 }
 
 pub(super) fn judge_unread(settings: &mut Settings) {
     let mut patterns: Vec<(String, &Verdict)> = Vec::new();
     for family in FAMILIES {
-        let spelt = family.patterns.iter().flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
+        let spelt = family
+            .patterns
+            .iter()
+            .flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
         patterns.extend(spelt.map(|pattern| (pattern, &family.verdict)));
     }
 
     for (key, Entry { text, origin }) in settings.take_unread() {
-        match patterns.iter().find(|(pattern, _)| matches(pattern, &key)).map(|(_, verdict)| verdict) {
-            Some(Verdict::Idle(reason)) => settings.warn_at(origin, format!("{key} has no effect: {reason}")),
-            Some(Verdict::Refused { unless, .. }) if unless.iter().any(|ok| ok.eq_ignore_ascii_case(bare(&text))) => {}
+        match patterns
+            .iter()
+            .find(|(pattern, _)| matches(pattern, &key))
+            .map(|(_, verdict)| verdict)
+        {
+            Some(Verdict::Idle(reason)) => {
+                settings.warn_at(origin, format!("{key} has no effect: {reason}"))
+            }
+            Some(Verdict::Refused { unless, .. })
+                if unless.iter().any(|ok| ok.eq_ignore_ascii_case(bare(&text))) => {}
             Some(Verdict::Refused { lacks, .. }) => {
-                settings
-                    .fail_at(origin, format!("{key} cannot be honoured: Lepus {lacks}. Remove it to start without"));
+                settings.fail_at(
+                    origin,
+                    format!("{key} cannot be honoured: Lepus {lacks}. Remove it to start without"),
+                );
             }
             None if settings.has_failed_enough() => return,
             None => {
-                let candidates = settings.known_keys().chain(patterns.iter().map(|(pattern, _)| pattern.as_str()));
-                let hint = nearest(&key, candidates).map(|near| format!("; did you mean {near}?")).unwrap_or_default();
+                let candidates = settings
+                    .known_keys()
+                    .chain(patterns.iter().map(|(pattern, _)| pattern.as_str()));
+                let hint = nearest(&key, candidates)
+                    .map(|near| format!("; did you mean {near}?"))
+                    .unwrap_or_default();
                 settings.fail_at(origin, format!("unknown key {key}{hint}"));
             }
         }
@@ -165,15 +231,22 @@ pub(super) fn judge_unread(settings: &mut Settings) {
 }
 
 fn expand(pattern: &str) -> Vec<String> {
-    let Some((before, (words, after))) = pattern.split_once('{').and_then(|(a, b)| Some((a, b.split_once('}')?)))
+    let Some((before, (words, after))) = pattern
+        .split_once('{')
+        .and_then(|(a, b)| Some((a, b.split_once('}')?)))
     else {
         return vec![pattern.to_owned()];
     };
-    words.split(',').flat_map(|word| expand(&format!("{before}{word}{after}"))).collect()
+    words
+        .split(',')
+        .flat_map(|word| expand(&format!("{before}{word}{after}")))
+        .collect()
 }
 
 fn matches(pattern: &str, key: &str) -> bool {
-    pattern.strip_suffix('*').map_or(pattern == key, |family| key.len() > family.len() && key.starts_with(family))
+    pattern.strip_suffix('*').map_or(pattern == key, |family| {
+        key.len() > family.len() && key.starts_with(family)
+    })
 }
 
 /// The candidate that takes the least retyping, with a list's label carried over from `key`.
@@ -182,14 +255,29 @@ fn nearest<'a>(key: &str, candidates: impl Iterator<Item = &'a str>) -> Option<S
     let spell = |candidate: &str| match candidate.strip_suffix('*') {
         Some(family) => {
             let parts = family.matches('.').count();
-            format!("{family}{}", key.splitn(parts + 1, '.').nth(parts).filter(|rest| !rest.is_empty()).unwrap_or("1"))
+            format!(
+                "{family}{}",
+                key.splitn(parts + 1, '.')
+                    .nth(parts)
+                    .filter(|rest| !rest.is_empty())
+                    .unwrap_or("1")
+            )
         }
         None => candidate.to_owned(),
     };
     let distance = |candidate: &String| {
         // Half of a key, such as `disk_free_limit`, is nearest to the whole.
-        let is_start = candidate.strip_prefix(&lowercase).is_some_and(|rest| rest.starts_with('.'));
-        if is_start { 1 } else { strsim::osa_distance(&lowercase, candidate) }
+        let is_start = candidate
+            .strip_prefix(&lowercase)
+            .is_some_and(|rest| rest.starts_with('.'));
+        if is_start {
+            1
+        } else {
+            strsim::osa_distance(&lowercase, candidate)
+        }
     };
-    candidates.map(spell).filter(|candidate| candidate != key).min_by_key(distance)
+    candidates
+        .map(spell)
+        .filter(|candidate| candidate != key)
+        .min_by_key(distance)
 }

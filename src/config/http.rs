@@ -18,9 +18,16 @@ pub struct Http {
 impl Http {
     pub(super) fn read_management(settings: &mut Settings, flag: Option<ListenerFlag>) -> Http {
         // RabbitMQ's older spelling has a single listener, with a switch for TLS.
-        let older = if settings.optional("management.listener.ssl") == Some(true) { "ssl" } else { "tcp" };
+        let older = if settings.optional("management.listener.ssl") == Some(true) {
+            "ssl"
+        } else {
+            "tcp"
+        };
         settings.unrecord("management.listener.ssl");
-        settings.rename("management.listener.port", &format!("management.{older}.port"));
+        settings.rename(
+            "management.listener.port",
+            &format!("management.{older}.port"),
+        );
         settings.rename("management.listener.ip", &format!("management.{older}.ip"));
         if older == "ssl" {
             settings.rename("management.listener.ssl_opts", "management.ssl");
@@ -45,7 +52,9 @@ impl Http {
 }
 
 fn is_written(settings: &Settings, listener: &str) -> bool {
-    ["port", "ip", "certfile", "keyfile"].iter().any(|key| settings.has(&format!("{listener}.{key}")))
+    ["port", "ip", "certfile", "keyfile"]
+        .iter()
+        .any(|key| settings.has(&format!("{listener}.{key}")))
 }
 
 fn read_tcp_listener(
@@ -60,8 +69,11 @@ fn read_tcp_listener(
     }
     keywords!(Switch { Off = "none" });
 
-    let is_off = settings.optional::<Switch>(&format!("{family}.listener")).is_some();
-    let written = Some(read_address(settings, family, default_port)).filter(|_| is_wanted && !is_off);
+    let is_off = settings
+        .optional::<Switch>(&format!("{family}.listener"))
+        .is_some();
+    let written =
+        Some(read_address(settings, family, default_port)).filter(|_| is_wanted && !is_off);
     let listener = flag.map_or(written, |ListenerFlag(address)| address);
     settings.unrecord(family);
     match listener {
@@ -84,7 +96,10 @@ fn read_tls_listener(
 }
 
 fn read_address(settings: &mut Settings, family: &str, default_port: u16) -> SocketAddr {
-    SocketAddr::new(settings.get(&format!("{family}.ip"), ANY), settings.get(&format!("{family}.port"), default_port))
+    SocketAddr::new(
+        settings.get(&format!("{family}.ip"), ANY),
+        settings.get(&format!("{family}.port"), default_port),
+    )
 }
 
 /// The management API and the console.
@@ -108,13 +123,28 @@ impl Api {
     pub(super) fn read(settings: &mut Settings) -> Api {
         let origins = settings.list::<HeaderText>("management.cors.allow_origins", Vec::new());
         Api {
-            path_prefix: settings.optional("management.path_prefix").map(|UrlPath(path)| path).unwrap_or_default(),
-            cors_origins: origins.into_iter().map(|HeaderText(origin)| origin).collect(),
-            cors_max_age: Duration::from_secs(settings.get("management.cors.max_age", 1800_u32).into()),
-            max_body_bytes: settings.get("management.http.max_body_size", Size(20_000_000)).0,
-            session_timeout: Duration::from_secs(60) * settings.get("management.login_session_timeout", 480_u32),
-            hsts_policy: settings.optional("management.hsts.policy").map(|HeaderText(policy)| policy),
-            sample_interval: settings.duration("collect_statistics_interval", 5000).max(Duration::from_millis(100)),
+            path_prefix: settings
+                .optional("management.path_prefix")
+                .map(|UrlPath(path)| path)
+                .unwrap_or_default(),
+            cors_origins: origins
+                .into_iter()
+                .map(|HeaderText(origin)| origin)
+                .collect(),
+            cors_max_age: Duration::from_secs(
+                settings.get("management.cors.max_age", 1800_u32).into(),
+            ),
+            max_body_bytes: settings
+                .get("management.http.max_body_size", Size(20_000_000))
+                .0,
+            session_timeout: Duration::from_secs(60)
+                * settings.get("management.login_session_timeout", 480_u32),
+            hsts_policy: settings
+                .optional("management.hsts.policy")
+                .map(|HeaderText(policy)| policy),
+            sample_interval: settings
+                .duration("collect_statistics_interval", 5000)
+                .max(Duration::from_millis(100)),
         }
     }
 }
@@ -131,9 +161,15 @@ impl Metrics {
     pub(super) fn read(settings: &mut Settings) -> Metrics {
         let UrlPath(path) = settings.get("prometheus.path", UrlPath("/metrics".to_owned()));
         if path.is_empty() {
-            settings.fail("prometheus.path", "prometheus.path must have a name, such as /metrics".to_owned());
+            settings.fail(
+                "prometheus.path",
+                "prometheus.path must have a name, such as /metrics".to_owned(),
+            );
         }
-        Metrics { path, per_object: settings.get("prometheus.return_per_object_metrics", false) }
+        Metrics {
+            path,
+            per_object: settings.get("prometheus.return_per_object_metrics", false),
+        }
     }
 }
 
@@ -141,14 +177,26 @@ struct UrlPath(String);
 
 impl Value for UrlPath {
     fn parse(text: &str) -> Result<Self, String> {
-        if !text.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.~".contains(c)) {
+        if !text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "/-_.~".contains(c))
+        {
             return Err("a path of letters, digits and / - _ . ~".to_owned());
         }
-        Ok(UrlPath(text.split('/').filter(|segment| !segment.is_empty()).flat_map(|segment| ["/", segment]).collect()))
+        Ok(UrlPath(
+            text.split('/')
+                .filter(|segment| !segment.is_empty())
+                .flat_map(|segment| ["/", segment])
+                .collect(),
+        ))
     }
 
     fn show(&self) -> String {
-        if self.0.is_empty() { "/".to_owned() } else { self.0.clone() }
+        if self.0.is_empty() {
+            "/".to_owned()
+        } else {
+            self.0.clone()
+        }
     }
 }
 
@@ -157,7 +205,11 @@ struct HeaderText(String);
 impl Value for HeaderText {
     fn parse(text: &str) -> Result<Self, String> {
         let fits = text.chars().all(|c| c == ' ' || c.is_ascii_graphic());
-        if fits { Ok(HeaderText(text.to_owned())) } else { Err("printable ASCII".to_owned()) }
+        if fits {
+            Ok(HeaderText(text.to_owned()))
+        } else {
+            Err("printable ASCII".to_owned())
+        }
     }
 
     fn show(&self) -> String {

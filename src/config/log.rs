@@ -51,7 +51,9 @@ keywords!(Stream { Out = "stdout", Error = "stderr" });
 
 impl Log {
     pub(super) fn read(settings: &mut Settings, data_dir: &Path) -> Log {
-        let level = settings.optional("log.default.level").unwrap_or(LevelFilter::INFO);
+        let level = settings
+            .optional("log.default.level")
+            .unwrap_or(LevelFilter::INFO);
         let mut output = |name: &str| LogOutput {
             level: settings.get(&format!("{name}.level"), level),
             format: settings.get(&format!("{name}.formatter"), LogFormat::Plain),
@@ -64,20 +66,27 @@ impl Log {
         } else if settings.take_word("log.file", "true") {
             Some("lepus.log".into())
         } else {
-            settings.optional::<PathBuf>("log.file").or(directory.as_ref().map(|_| "lepus.log".into()))
+            settings
+                .optional::<PathBuf>("log.file")
+                .or(directory.as_ref().map(|_| "lepus.log".into()))
         };
         let path = name.map(|name| directory.as_deref().unwrap_or(data_dir).join(name));
         if path.is_none() {
             settings.unrecord("log.file");
         }
-        settings.record("log.file", path.as_ref().map_or("false".to_owned(), Value::show));
+        settings.record(
+            "log.file",
+            path.as_ref().map_or("false".to_owned(), Value::show),
+        );
 
         Log {
             console: settings.get("log.console", true).then_some(console),
             console_is_stdout: settings.get("log.console.stdio", Stream::Error) == Stream::Out,
             colours: settings.get("log.console.use_colors", true),
             file: path.map(|path| (path, file)),
-            connection_level: settings.optional("log.connection.level").unwrap_or(LevelFilter::TRACE),
+            connection_level: settings
+                .optional("log.connection.level")
+                .unwrap_or(LevelFilter::TRACE),
         }
     }
 
@@ -96,26 +105,50 @@ impl Log {
             None => None,
         };
         let layers: Vec<_> = console.into_iter().chain(file).collect();
-        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layers)).map_err(io::Error::other)
+        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(layers))
+            .map_err(io::Error::other)
     }
 
-    fn layer(&self, sink: Sink, output: LogOutput, colours: bool) -> impl Layer<tracing_subscriber::Registry> + use<> {
+    fn layer(
+        &self,
+        sink: Sink,
+        output: LogOutput,
+        colours: bool,
+    ) -> impl Layer<tracing_subscriber::Registry> + use<> {
         let targets = Targets::new()
             .with_default(output.level.min(LevelFilter::WARN))
             .with_target("lepus", output.level)
             .with_target("connection", output.level.min(self.connection_level));
-        Lines { sink, format: output.format, colours }.with_filter(targets)
+        Lines {
+            sink,
+            format: output.format,
+            colours,
+        }
+        .with_filter(targets)
     }
 }
 
 fn open(path: &Path) -> io::Result<File> {
     let create = || {
-        DirBuilder::new().recursive(true).mode(0o700).create(path.parent().unwrap_or(path))?;
-        File::options().create(true).append(true).mode(0o640).open(path)
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(path.parent().unwrap_or(path))?;
+        File::options()
+            .create(true)
+            .append(true)
+            .mode(0o640)
+            .open(path)
     };
     create().map_err(|error| {
         let remedy = "set log.file to a path that this user can write, or to false";
-        io::Error::new(error.kind(), format!("cannot open the log file {}: {error}; {remedy}", path.display()))
+        io::Error::new(
+            error.kind(),
+            format!(
+                "cannot open the log file {}: {error}; {remedy}",
+                path.display()
+            ),
+        )
     })
 }
 
@@ -193,13 +226,19 @@ impl Text {
             _ => 34,
         };
         match colours {
-            true => format!("\x1b[2m{time}\x1b[0m \x1b[{colour}m[{name}]\x1b[0m {}\n", self.sentence()),
+            true => format!(
+                "\x1b[2m{time}\x1b[0m \x1b[{colour}m[{name}]\x1b[0m {}\n",
+                self.sentence()
+            ),
             false => format!("{time} [{name}] {}\n", self.sentence()),
         }
     }
 
     pub fn json(&self, time: &str, level: Level) -> String {
-        let fields = self.fields.iter().map(|(name, value)| (name.to_string(), value.as_str().into()));
+        let fields = self
+            .fields
+            .iter()
+            .map(|(name, value)| (name.to_string(), value.as_str().into()));
         let mut object: serde_json::Map<_, _> = fields.collect();
         object.insert("time".into(), time.into());
         object.insert("level".into(), level_name(level).into());
@@ -209,14 +248,25 @@ impl Text {
 
     /// The message, then `name=value` for each field. A value that could pass for more than one field is quoted.
     fn sentence(&self) -> String {
-        let breaks_line = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        let breaks_line = |c: char| {
+            c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        };
         let mut sentence = String::new();
         for c in self.message.chars() {
-            if breaks_line(c) { sentence.extend(c.escape_default()) } else { sentence.push(c) }
+            if breaks_line(c) {
+                sentence.extend(c.escape_default())
+            } else {
+                sentence.push(c)
+            }
         }
         for (name, value) in &self.fields {
-            let is_plain = !value.is_empty() && !value.contains(|c| breaks_line(c) || matches!(c, ' ' | '"' | '='));
-            let _ = if is_plain { write!(sentence, " {name}={value}") } else { write!(sentence, " {name}={value:?}") };
+            let is_plain = !value.is_empty()
+                && !value.contains(|c| breaks_line(c) || matches!(c, ' ' | '"' | '='));
+            let _ = if is_plain {
+                write!(sentence, " {name}={value}")
+            } else {
+                write!(sentence, " {name}={value:?}")
+            };
         }
         sentence
     }

@@ -34,7 +34,10 @@ pub use environment::Environment;
 pub use http::{Api, Http, Metrics};
 pub use log::{Log, LogFormat, LogOutput};
 pub use overrides::{ListenerFlag, Overrides};
-pub use peer::{CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name, protocol_name};
+pub use peer::{
+    CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name,
+    protocol_name,
+};
 pub use problem::{Error, Warning};
 pub use tls::{ClientCertificates, Tls};
 pub use value::{Secret, parse_size};
@@ -148,7 +151,11 @@ impl Config {
 
 impl Default for Config {
     fn default() -> Config {
-        Config::read(&mut Settings::default(), &Overrides::default(), &Environment::default())
+        Config::read(
+            &mut Settings::default(),
+            &Overrides::default(),
+            &Environment::default(),
+        )
     }
 }
 
@@ -157,6 +164,9 @@ impl Definitions {
         settings.rename("load_definitions", "definitions.local.path");
         settings.rename("management.load_definitions", "definitions.local.path");
         let skip_if_unchanged = settings.get("definitions.skip_if_unchanged", false);
-        Some(Definitions { path: settings.optional("definitions.local.path")?, skip_if_unchanged })
+        Some(Definitions {
+            path: settings.optional("definitions.local.path")?,
+            skip_if_unchanged,
+        })
     }
 }

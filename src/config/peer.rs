@@ -55,12 +55,22 @@ impl PeerCertificate {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let validity = certificate.validity();
         let extension = certificate.subject_alternative_name().ok().flatten();
-        let alternative_names = extension.iter().flat_map(|extension| &extension.value.general_names);
+        let alternative_names = extension
+            .iter()
+            .flat_map(|extension| &extension.value.general_names);
         Some(PeerCertificate {
             subject: distinguished_name(certificate.subject()),
             issuer: distinguished_name(certificate.issuer()),
-            validity: format!("{} - {}", timestamp(validity.not_before), timestamp(validity.not_after)),
-            common_names: certificate.subject().iter_common_name().filter_map(|name| text(name.attr_value())).collect(),
+            validity: format!(
+                "{} - {}",
+                timestamp(validity.not_before),
+                timestamp(validity.not_after)
+            ),
+            common_names: certificate
+                .subject()
+                .iter_common_name()
+                .filter_map(|name| text(name.attr_value()))
+                .collect(),
             alternative_names: alternative_names.filter_map(alternative_name).collect(),
         })
     }
@@ -70,9 +80,13 @@ impl PeerCertificate {
         let name = match from {
             CertificateLogin::DistinguishedName => self.subject.clone(),
             CertificateLogin::CommonName => self.common_names.join(","),
-            CertificateLogin::SubjectAlternativeName { kind, index } => {
-                self.alternative_names.iter().filter(|(each, _)| *each == kind).nth(index)?.1.clone()
-            }
+            CertificateLogin::SubjectAlternativeName { kind, index } => self
+                .alternative_names
+                .iter()
+                .filter(|(each, _)| *each == kind)
+                .nth(index)?
+                .1
+                .clone(),
         };
         Some(name).filter(|name| !name.is_empty())
     }
@@ -80,12 +94,20 @@ impl PeerCertificate {
 
 /// `tlsv1.3`
 pub fn protocol_name(version: ProtocolVersion) -> &'static str {
-    if version == ProtocolVersion::TLSv1_3 { "tlsv1.3" } else { "tlsv1.2" }
+    if version == ProtocolVersion::TLSv1_3 {
+        "tlsv1.3"
+    } else {
+        "tlsv1.2"
+    }
 }
 
 /// `aes_256_gcm`
 pub fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
-    pick(suite, &[("AES_128", "aes_128_gcm"), ("AES_256", "aes_256_gcm")], "chacha20_poly1305")
+    pick(
+        suite,
+        &[("AES_128", "aes_128_gcm"), ("AES_256", "aes_256_gcm")],
+        "chacha20_poly1305",
+    )
 }
 
 /// `sha384`
@@ -95,12 +117,23 @@ pub fn hash_name(suite: SupportedCipherSuite) -> &'static str {
 
 /// `ecdhe_rsa`, or `any` in TLS 1.3, whose suites leave it open.
 pub fn key_exchange_name(suite: SupportedCipherSuite) -> &'static str {
-    pick(suite, &[("ECDHE_RSA", "ecdhe_rsa"), ("ECDHE_ECDSA", "ecdhe_ecdsa")], "any")
+    pick(
+        suite,
+        &[("ECDHE_RSA", "ecdhe_rsa"), ("ECDHE_ECDSA", "ecdhe_ecdsa")],
+        "any",
+    )
 }
 
-fn pick(suite: SupportedCipherSuite, names: &[(&str, &'static str)], otherwise: &'static str) -> &'static str {
+fn pick(
+    suite: SupportedCipherSuite,
+    names: &[(&str, &'static str)],
+    otherwise: &'static str,
+) -> &'static str {
     let iana = suite.suite().as_str().unwrap_or_default();
-    names.iter().find(|(part, _)| iana.contains(part)).map_or(otherwise, |(_, name)| name)
+    names
+        .iter()
+        .find(|(part, _)| iana.contains(part))
+        .map_or(otherwise, |(_, name)| name)
 }
 
 /// A certificate that never ends says the last second of 9999, which is just past jiff's range.
@@ -129,7 +162,8 @@ const ATTRIBUTE_NAMES: &[(&str, &str)] = &[
 ];
 
 fn distinguished_name(name: &X509Name) -> String {
-    let part = |part: &RelativeDistinguishedName| part.iter().map(attribute).collect::<Vec<_>>().join("+");
+    let part =
+        |part: &RelativeDistinguishedName| part.iter().map(attribute).collect::<Vec<_>>().join("+");
     let mut parts: Vec<String> = name.iter().map(part).collect();
     parts.reverse();
     parts.join(",")
@@ -138,10 +172,16 @@ fn distinguished_name(name: &X509Name) -> String {
 /// Escaping keeps a name with a comma in it from passing for another user's.
 fn attribute(attribute: &AttributeTypeAndValue) -> String {
     let oid = attribute.attr_type().to_id_string();
-    let name = ATTRIBUTE_NAMES.iter().find(|(known, _)| *known == oid).map_or(oid.as_str(), |(_, name)| name);
+    let name = ATTRIBUTE_NAMES
+        .iter()
+        .find(|(known, _)| *known == oid)
+        .map_or(oid.as_str(), |(_, name)| name);
     let mut written = format!("{name}=");
     let Some(value) = text(attribute.attr_value()) else {
-        return attribute.as_slice().iter().fold(written + "#", |hex, byte| hex + &format!("{byte:02X}"));
+        return attribute
+            .as_slice()
+            .iter()
+            .fold(written + "#", |hex, byte| hex + &format!("{byte:02X}"));
     };
     for (at, c) in value.char_indices() {
         let at_edge = (at == 0 && matches!(c, ' ' | '#')) || (at + 1 == value.len() && c == ' ');
@@ -157,8 +197,16 @@ fn attribute(attribute: &AttributeTypeAndValue) -> String {
 }
 
 fn text(value: &Any) -> Option<String> {
-    let encoding = if value.tag() == Tag::BmpString { encoding_rs::UTF_16BE } else { encoding_rs::UTF_8 };
-    Some(encoding.decode_without_bom_handling_and_without_replacement(value.data)?.into_owned())
+    let encoding = if value.tag() == Tag::BmpString {
+        encoding_rs::UTF_16BE
+    } else {
+        encoding_rs::UTF_8
+    };
+    Some(
+        encoding
+            .decode_without_bom_handling_and_without_replacement(value.data)?
+            .into_owned(),
+    )
 }
 
 fn alternative_name(name: &GeneralName) -> Option<(SanType, String)> {
@@ -168,11 +216,19 @@ fn alternative_name(name: &GeneralName) -> Option<(SanType, String)> {
         GeneralName::URI(uri) => (SanType::Uri, uri.to_owned()),
         GeneralName::IPAddress(bytes) => {
             let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            (SanType::Ip, v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from)).ok()?.to_string())
+            (
+                SanType::Ip,
+                v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+                    .ok()?
+                    .to_string(),
+            )
         }
         GeneralName::OtherName(_, tagged) => {
             let (_, wrapper) = Any::from_der(tagged).ok()?;
-            (SanType::OtherName, text(&Any::from_der(wrapper.data).ok()?.1)?)
+            (
+                SanType::OtherName,
+                text(&Any::from_der(wrapper.data).ok()?.1)?,
+            )
         }
         _ => return None,
     })

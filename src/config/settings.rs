@@ -31,17 +31,28 @@ pub(super) struct Settings {
 impl Settings {
     pub fn insert(&mut self, key: &str, text: &str, origin: Origin) {
         self.origins.insert(key.to_owned(), origin.clone());
-        self.unread.insert(key.to_owned(), Entry { text: text.to_owned(), origin });
+        self.unread.insert(
+            key.to_owned(),
+            Entry {
+                text: text.to_owned(),
+                origin,
+            },
+        );
     }
 
     /// Makes `old`, and each key under it, a second spelling of `new`. Where both are written, `new` wins.
     pub fn rename(&mut self, old: &str, new: &str) {
         self.known.insert(old.to_owned());
         for key in self.keys_under(old).into_iter().chain([old.to_owned()]) {
-            let Some(entry) = self.unread.remove(&key) else { continue };
+            let Some(entry) = self.unread.remove(&key) else {
+                continue;
+            };
             let renamed = format!("{new}{}", &key[old.len()..]);
             if self.unread.contains_key(&renamed) {
-                self.warn_at(entry.origin, format!("{key} has no effect, as {renamed} is also set"));
+                self.warn_at(
+                    entry.origin,
+                    format!("{key} has no effect, as {renamed} is also set"),
+                );
             } else {
                 self.insert(&renamed, &entry.text, entry.origin);
             }
@@ -55,7 +66,10 @@ impl Settings {
 
     /// Takes `key` if its value is the word `word`, which stands in for a value of the key's usual kind.
     pub fn take_word(&mut self, key: &str, word: &str) -> bool {
-        let matches = self.unread.get(key).is_some_and(|entry| bare(&entry.text).eq_ignore_ascii_case(word));
+        let matches = self
+            .unread
+            .get(key)
+            .is_some_and(|entry| bare(&entry.text).eq_ignore_ascii_case(word));
         if matches {
             self.unread.remove(key);
             self.record(key, word.to_owned());
@@ -99,7 +113,10 @@ impl Settings {
         }
         let label = |item: &str| item[key.len() + 1..].replace("\\.", ".");
         keys.sort_by_cached_key(|item| label(item).parse::<u64>().unwrap_or(u64::MAX));
-        let items = keys.iter().filter_map(|item| Some((label(item), self.take(item)?))).collect();
+        let items = keys
+            .iter()
+            .filter_map(|item| Some((label(item), self.take(item)?)))
+            .collect();
         (!keys.is_empty()).then_some(items)
     }
 
@@ -116,7 +133,14 @@ impl Settings {
     /// Notes an error unless `value`, which was read from `key`, is in `range`.
     pub fn require_within(&mut self, key: &str, value: u64, range: RangeInclusive<u64>) {
         if !range.contains(&value) {
-            self.fail(key, format!("{key} is {value}, but must be from {} to {}", range.start(), range.end()));
+            self.fail(
+                key,
+                format!(
+                    "{key} is {value}, but must be from {} to {}",
+                    range.start(),
+                    range.end()
+                ),
+            );
         }
     }
 
@@ -137,7 +161,8 @@ impl Settings {
 
     /// Says that `key`, and all under it, came to nothing.
     pub fn unrecord(&mut self, key: &str) {
-        self.effective.retain(|recorded, _| !is_within(recorded, key));
+        self.effective
+            .retain(|recorded, _| !is_within(recorded, key));
     }
 
     /// Drops `key`, and all under it, in favour of a setting of higher precedence.
@@ -178,12 +203,20 @@ impl Settings {
     pub fn finish(mut self) -> Result<(BTreeMap<String, String>, Vec<Warning>), Error> {
         self.errors.sort();
         self.warnings.sort();
-        if self.errors.is_empty() { Ok((self.effective, self.warnings)) } else { Err(Error(self.errors)) }
+        if self.errors.is_empty() {
+            Ok((self.effective, self.warnings))
+        } else {
+            Err(Error(self.errors))
+        }
     }
 
     fn take<T: Value>(&mut self, key: &str) -> Option<T> {
         let Entry { text, origin } = self.unread.remove(key)?;
-        if T::VERBATIM && matches!(origin, Origin::Line(..)) && text.starts_with('"') && text.ends_with('"') {
+        if T::VERBATIM
+            && matches!(origin, Origin::Line(..))
+            && text.starts_with('"')
+            && text.ends_with('"')
+        {
             self.warn(key, format!("the double quotes are part of the value of {key}; only single quotes are dropped"));
         }
         match T::parse(if T::VERBATIM { &text } else { bare(&text) }) {
@@ -193,7 +226,10 @@ impl Settings {
             }
             Err(expected) => {
                 let excerpt: String = text.chars().take(80).collect();
-                self.fail_at(origin, format!("{key} is {excerpt:?}, but must be {expected}"));
+                self.fail_at(
+                    origin,
+                    format!("{key} is {excerpt:?}, but must be {expected}"),
+                );
                 None
             }
         }
@@ -201,22 +237,37 @@ impl Settings {
 
     fn keys_under(&self, key: &str) -> Vec<String> {
         // A slash is the character after a dot.
-        self.unread.range(format!("{key}.")..format!("{key}/")).map(|(key, _)| key.clone()).collect()
+        self.unread
+            .range(format!("{key}.")..format!("{key}/"))
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
     /// Where `key`, or else the first key under it, was written.
     fn origin(&self, key: &str) -> Origin {
-        let first_under = || self.origins.range(format!("{key}.")..format!("{key}/")).next().map(|(_, origin)| origin);
-        self.origins.get(key).or_else(first_under).cloned().unwrap_or(Origin::Nowhere)
+        let first_under = || {
+            self.origins
+                .range(format!("{key}.")..format!("{key}/"))
+                .next()
+                .map(|(_, origin)| origin)
+        };
+        self.origins
+            .get(key)
+            .or_else(first_under)
+            .cloned()
+            .unwrap_or(Origin::Nowhere)
     }
 }
 
 fn is_within(key: &str, family: &str) -> bool {
-    key.strip_prefix(family).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    key.strip_prefix(family)
+        .is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 /// `text` without the spaces and double quotes that people put around a value.
 pub(super) fn bare(text: &str) -> &str {
     let text = text.trim();
-    text.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(text)
+    text.strip_prefix('"')
+        .and_then(|rest| rest.strip_suffix('"'))
+        .unwrap_or(text)
 }

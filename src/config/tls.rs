@@ -66,20 +66,30 @@ impl Tls {
 
         if !is_wanted {
             if certfile.is_some() {
-                settings.warn(&key("certfile"), format!("{family}.* has no effect, as there is no TLS listener"));
+                settings.warn(
+                    &key("certfile"),
+                    format!("{family}.* has no effect, as there is no TLS listener"),
+                );
             }
             settings.unrecord(family);
             return None;
         }
         if requires && !verifies {
-            let text = format!("{family}.fail_if_no_peer_cert = true needs {family}.verify = verify_peer");
+            let text =
+                format!("{family}.fail_if_no_peer_cert = true needs {family}.verify = verify_peer");
             settings.fail(&key("fail_if_no_peer_cert"), text);
         }
         if verifies && cacertfile.is_none() {
-            settings.fail(&key("verify"), format!("verify_peer needs {family}.cacertfile, to say whom to trust"));
+            settings.fail(
+                &key("verify"),
+                format!("verify_peer needs {family}.cacertfile, to say whom to trust"),
+            );
         }
         let Some(certfile) = certfile else {
-            settings.fail(family, format!("a TLS listener needs {family}.certfile and {family}.keyfile"));
+            settings.fail(
+                family,
+                format!("a TLS listener needs {family}.certfile and {family}.keyfile"),
+            );
             return None;
         };
         let client_certificates = match (verifies, requires) {
@@ -102,14 +112,25 @@ impl Tls {
 }
 
 /// Both lists say what is allowed, so to offer only the part of them that rustls has is safe.
-fn read_cipher_suites(settings: &mut Settings, versions_key: &str, ciphers_key: &str) -> Vec<SupportedCipherSuite> {
+fn read_cipher_suites(
+    settings: &mut Settings,
+    versions_key: &str,
+    ciphers_key: &str,
+) -> Vec<SupportedCipherSuite> {
     let versions = settings.list(versions_key, vec![Version::V13, Version::V12]);
     let names = settings.list::<String>(ciphers_key, Vec::new());
 
-    let mut suites = if names.is_empty() { ALL_CIPHER_SUITES.to_vec() } else { Vec::new() };
+    let mut suites = if names.is_empty() {
+        ALL_CIPHER_SUITES.to_vec()
+    } else {
+        Vec::new()
+    };
     let mut missing = Vec::new();
     for name in &names {
-        match ALL_CIPHER_SUITES.iter().find(|suite| is_named(suite.suite(), bare(name))) {
+        match ALL_CIPHER_SUITES
+            .iter()
+            .find(|suite| is_named(suite.suite(), bare(name)))
+        {
             Some(suite) => suites.push(*suite),
             None => missing.push(name.as_str()),
         }
@@ -121,15 +142,28 @@ fn read_cipher_suites(settings: &mut Settings, versions_key: &str, ciphers_key: 
 
     if suites.is_empty() {
         let text = "Lepus speaks TLS 1.3, and TLS 1.2 with ECDHE and AES-GCM or ChaCha20";
-        let key = if names.is_empty() { versions_key } else { ciphers_key };
+        let key = if names.is_empty() {
+            versions_key
+        } else {
+            ciphers_key
+        };
         settings.fail(key, format!("{key} leaves nothing to offer: {text}"));
         return suites;
     }
     if versions.contains(&Version::V11) || versions.contains(&Version::V10) {
-        settings.warn(versions_key, format!("{versions_key}: versions before TLS 1.2 are not offered"));
+        settings.warn(
+            versions_key,
+            format!("{versions_key}: versions before TLS 1.2 are not offered"),
+        );
     }
     if !missing.is_empty() {
-        settings.warn(ciphers_key, format!("{ciphers_key}: these are not offered: {}", missing.join(", ")));
+        settings.warn(
+            ciphers_key,
+            format!(
+                "{ciphers_key}: these are not offered: {}",
+                missing.join(", ")
+            ),
+        );
     }
     suites
 }
@@ -137,8 +171,11 @@ fn read_cipher_suites(settings: &mut Settings, versions_key: &str, ciphers_key: 
 /// Whether `name` is IANA's or OpenSSL's name for `suite`.
 fn is_named(suite: CipherSuite, name: &str) -> bool {
     let iana = suite.as_str().unwrap_or_default().replace("TLS13_", "TLS_");
-    let openssl = (iana.replace("TLS_", "").replace("WITH_", "").replace("AES_", "AES"))
-        .replace("POLY1305_SHA256", "POLY1305")
-        .replace('_', "-");
+    let openssl = (iana
+        .replace("TLS_", "")
+        .replace("WITH_", "")
+        .replace("AES_", "AES"))
+    .replace("POLY1305_SHA256", "POLY1305")
+    .replace('_', "-");
     name.eq_ignore_ascii_case(&iana) || name.eq_ignore_ascii_case(&openssl)
 }

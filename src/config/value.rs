@@ -78,7 +78,11 @@ impl Value for String {
 
 impl Value for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
-        if text.is_empty() { Err("a path".to_owned()) } else { Ok(text.into()) }
+        if text.is_empty() {
+            Err("a path".to_owned())
+        } else {
+            Ok(text.into())
+        }
     }
 
     fn show(&self) -> String {
@@ -117,7 +121,10 @@ whole_numbers!(u8, u16, u32);
 
 impl Value for f64 {
     fn parse(text: &str) -> Result<Self, String> {
-        let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+        let number = text
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite() && *number >= 0.0);
         number.ok_or_else(|| "a number such as 0.6, with a decimal point".to_owned())
     }
 
@@ -131,8 +138,13 @@ pub(super) struct Millis(pub u64);
 impl Value for Millis {
     fn parse(text: &str) -> Result<Self, String> {
         // Twelve digits are thirty years, and keep every deadline far from overflow.
-        let millis = text.parse().ok().filter(|millis| (1..1_000_000_000_000).contains(millis));
-        millis.map(Millis).ok_or_else(|| "a whole number of milliseconds above 0, such as 30000".to_owned())
+        let millis = text
+            .parse()
+            .ok()
+            .filter(|millis| (1..1_000_000_000_000).contains(millis));
+        millis
+            .map(Millis)
+            .ok_or_else(|| "a whole number of milliseconds above 0, such as 30000".to_owned())
     }
 
     fn show(&self) -> String {
@@ -147,11 +159,14 @@ impl Value for Limit {
         if text.eq_ignore_ascii_case("infinity") {
             return Ok(Limit(None));
         }
-        text.parse().map(|most| Limit(Some(most))).map_err(|_| "a whole number, or infinity".to_owned())
+        text.parse()
+            .map(|most| Limit(Some(most)))
+            .map_err(|_| "a whole number, or infinity".to_owned())
     }
 
     fn show(&self) -> String {
-        self.0.map_or_else(|| "infinity".to_owned(), |most| most.to_string())
+        self.0
+            .map_or_else(|| "infinity".to_owned(), |most| most.to_string())
     }
 }
 
@@ -159,7 +174,9 @@ pub(super) struct Size(pub u64);
 
 impl Value for Size {
     fn parse(text: &str) -> Result<Self, String> {
-        parse_size(text).map(Size).ok_or_else(|| "a size such as 50000000, 50MB or 2GiB".to_owned())
+        parse_size(text)
+            .map(Size)
+            .ok_or_else(|| "a size such as 50000000, 50MB or 2GiB".to_owned())
     }
 
     fn show(&self) -> String {
@@ -170,14 +187,19 @@ impl Value for Size {
 /// Reads bytes from a size with an optional unit, in any case: `MB` or `M` is a power of 1000, `MiB` or `Mi` of 1024.
 pub fn parse_size(text: &str) -> Option<u64> {
     let text = text.trim();
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (number, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     let unit = unit.trim_start().to_ascii_lowercase();
     let unit = unit.strip_suffix('b').unwrap_or(&unit);
     let (prefix, base) = match unit.strip_suffix('i') {
         Some(prefix) if !prefix.is_empty() => (prefix, 1024_u64),
         _ => (unit, 1000),
     };
-    let power = ["", "k", "m", "g", "t", "p"].iter().position(|known| *known == prefix)?;
+    let power = ["", "k", "m", "g", "t", "p"]
+        .iter()
+        .position(|known| *known == prefix)?;
     let unit_bytes = base.pow(power as u32);
 
     match number.split_once('.') {
@@ -196,11 +218,23 @@ pub(super) const ANY: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
 
 impl Value for IpAddr {
     fn parse(text: &str) -> Result<Self, String> {
-        let host = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+        let host = text
+            .strip_prefix('[')
+            .and_then(|rest| rest.strip_suffix(']'))
+            .unwrap_or(text);
         // The resolver would take `127.1` or `5672` for an address, where a person has made a slip.
         let is_name = host.contains(|c: char| c.is_ascii_alphabetic());
-        let resolve = || (host, 0).to_socket_addrs().ok()?.map(|address| address.ip()).min_by_key(IpAddr::is_ipv6);
-        let address = host.parse().ok().or_else(|| is_name.then(resolve).flatten());
+        let resolve = || {
+            (host, 0)
+                .to_socket_addrs()
+                .ok()?
+                .map(|address| address.ip())
+                .min_by_key(IpAddr::is_ipv6)
+        };
+        let address = host
+            .parse()
+            .ok()
+            .or_else(|| is_name.then(resolve).flatten());
         address.ok_or_else(|| "an IP address, or a host name that resolves".to_owned())
     }
 
@@ -212,12 +246,22 @@ impl Value for IpAddr {
 impl Value for SocketAddr {
     fn parse(text: &str) -> Result<Self, String> {
         let (host, port) = text.rsplit_once(':').unwrap_or(("", text));
-        let port = port.parse().map_err(|_| "PORT, IP:PORT or HOST:PORT, with a port up to 65535".to_owned())?;
-        let ip = if host.is_empty() { ANY } else { <IpAddr as Value>::parse(host)? };
+        let port = port
+            .parse()
+            .map_err(|_| "PORT, IP:PORT or HOST:PORT, with a port up to 65535".to_owned())?;
+        let ip = if host.is_empty() {
+            ANY
+        } else {
+            <IpAddr as Value>::parse(host)?
+        };
         Ok(SocketAddr::new(ip, port))
     }
 
     fn show(&self) -> String {
-        if self.ip() == ANY { self.port().to_string() } else { format!("{}:{}", self.ip(), self.port()) }
+        if self.ip() == ANY {
+            self.port().to_string()
+        } else {
+            format!("{}:{}", self.ip(), self.port())
+        }
     }
 }

@@ -65,23 +65,52 @@ pub type Step = Result<Option<Call>, Error>;
 impl Caller<'_, '_> {
     pub fn start(&mut self, method: Method, prefetch_count: u16) -> Step {
         match method {
-            Method::ExchangeDeclare { exchange, passive: true, nowait, .. } if !exchange.is_empty() => {
+            Method::ExchangeDeclare {
+                exchange,
+                passive: true,
+                nowait,
+                ..
+            } if !exchange.is_empty() => {
                 self.nowait = nowait;
                 self.scope.vhost()?.find_exchange(&clean(exchange))?;
                 self.reply(Method::ExchangeDeclareOk)
             }
-            Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, nowait, arguments } => {
+            Method::QueueDeclare {
+                queue,
+                passive,
+                durable,
+                exclusive,
+                auto_delete,
+                nowait,
+                arguments,
+            } => {
                 self.nowait = nowait;
                 self.scope.frontage.churn.queues_declared.add(1);
                 if queue == REPLY_TO {
-                    return self.reply(Method::QueueDeclareOk { queue, message_count: 0, consumer_count: 1 });
+                    return self.reply(Method::QueueDeclareOk {
+                        queue,
+                        message_count: 0,
+                        consumer_count: 1,
+                    });
                 }
-                if passive || queue.strip_prefix(REPLY_TO).is_some_and(|rest| rest.starts_with('.')) {
+                if passive
+                    || queue
+                        .strip_prefix(REPLY_TO)
+                        .is_some_and(|rest| rest.starts_with('.'))
+                {
                     return self.declare(self.topology.queue_name(queue)?, None);
                 }
-                let (vhost, server_named) = (self.scope.link.login.vhost.clone(), clean(queue).is_empty());
-                let name = if server_named { self.scope.invent_name("amq.gen-").into() } else { clean(queue) };
-                let (owner, arguments) = (exclusive.then_some(self.scope.link.id), arguments.to_table());
+                let (vhost, server_named) =
+                    (self.scope.link.login.vhost.clone(), clean(queue).is_empty());
+                let name = if server_named {
+                    self.scope.invent_name("amq.gen-").into()
+                } else {
+                    clean(queue)
+                };
+                let (owner, arguments) = (
+                    exclusive.then_some(self.scope.link.id),
+                    arguments.to_table(),
+                );
                 self.scope.link.owns_queues |= exclusive;
                 let command = Command::DeclareQueue {
                     vhost,
@@ -99,9 +128,20 @@ impl Caller<'_, '_> {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
                 self.ask(queue.queue, Op::Purge, Call::Purge(queue.name.clone()))
             }
-            Method::QueueDelete { queue, if_unused, if_empty, nowait } => {
+            Method::QueueDelete {
+                queue,
+                if_unused,
+                if_empty,
+                nowait,
+            } => {
                 self.nowait = nowait;
-                let (name, op) = (self.topology.queue_name(queue)?, Op::Delete { if_unused, if_empty });
+                let (name, op) = (
+                    self.topology.queue_name(queue)?,
+                    Op::Delete {
+                        if_unused,
+                        if_empty,
+                    },
+                );
                 let def = self.deletable_queue(&name)?;
                 let Some(prelude) = def.and_then(QueueDef::prelude_to_deletion) else {
                     return self.delete(name, op);
@@ -109,10 +149,24 @@ impl Caller<'_, '_> {
                 self.scope.submit(self.id, prelude);
                 Ok(Some(Call::PrepareDelete(name, op)))
             }
-            Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, nowait, arguments, .. } => {
+            Method::BasicConsume {
+                queue,
+                consumer_tag,
+                no_ack,
+                exclusive,
+                nowait,
+                arguments,
+                ..
+            } => {
                 self.nowait = nowait;
                 let borrows = !no_ack && self.deliveries.shared_prefetch() != 0;
-                let terms = Subscription { no_ack, exclusive, priority: 0, prefetch_count, borrows };
+                let terms = Subscription {
+                    no_ack,
+                    exclusive,
+                    priority: 0,
+                    prefetch_count,
+                    borrows,
+                };
                 let application = self.check_application(consumer_tag, terms, arguments)?;
                 if queue == REPLY_TO {
                     return self.consume_replies(application);
@@ -120,17 +174,26 @@ impl Caller<'_, '_> {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
                 self.consume(queue, application)
             }
-            Method::BasicCancel { consumer_tag, nowait } => {
+            Method::BasicCancel {
+                consumer_tag,
+                nowait,
+            } => {
                 self.nowait = nowait;
                 let Some(serial) = self.deliveries.serial_of(consumer_tag) else {
                     return self.reply(Method::BasicCancelOk { consumer_tag });
                 };
                 self.deliveries.ask(serial, Op::Cancel, self.scope);
-                Ok(Some(Call::Cancel { serial, tag: consumer_tag.into() }))
+                Ok(Some(Call::Cancel {
+                    serial,
+                    tag: consumer_tag.into(),
+                }))
             }
             Method::BasicGet { queue, no_ack } => {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
-                Ok(Some(Call::Get { serial: self.deliveries.get(queue, no_ack, self.scope), no_ack }))
+                Ok(Some(Call::Get {
+                    serial: self.deliveries.get(queue, no_ack, self.scope),
+                    no_ack,
+                }))
             }
             Method::TxCommit => self.commit(),
             _ => self.change(method),
@@ -157,10 +220,14 @@ impl Caller<'_, '_> {
 
     pub fn handle_reply(&mut self, call: Call, reply: Reply) -> Step {
         match (call, reply) {
-            (Call::Declare { name, .. }, Reply::Counts { ready, consumers }) => self.declared(name, ready, consumers),
+            (Call::Declare { name, .. }, Reply::Counts { ready, consumers }) => {
+                self.declared(name, ready, consumers)
+            }
             (Call::Declare { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
             (Call::Declare { name, command }, _) => self.declare(name, command),
-            (Call::Consume { tag, .. }, Reply::Done) => self.reply(Method::BasicConsumeOk { consumer_tag: &tag }),
+            (Call::Consume { tag, .. }, Reply::Done) => {
+                self.reply(Method::BasicConsumeOk { consumer_tag: &tag })
+            }
             (Call::Cancel { serial, tag }, _) => {
                 if self.deliveries.queue_name(serial) == self.publisher.reply_address.as_ref() {
                     self.publisher.reply_address = None;
@@ -173,21 +240,39 @@ impl Caller<'_, '_> {
                 self.deliveries.drop_if_idle(serial);
                 self.reply(Method::BasicGetEmpty)
             }
-            (Call::Purge(_), Reply::Removed(message_count)) => self.reply(Method::QueuePurgeOk { message_count }),
-            (Call::Delete(_), Reply::Removed(message_count)) => self.reply(Method::QueueDeleteOk { message_count }),
-            (Call::Commit { awaited_syncs, holders }, _) => self.finish_commit(awaited_syncs - 1, holders),
-            (Call::Consume { serial, .. } | Call::Get { serial, .. }, _) => {
-                self.refuse(self.deliveries.queue_name(serial).map_or("", |name| name), reply)
+            (Call::Purge(_), Reply::Removed(message_count)) => {
+                self.reply(Method::QueuePurgeOk { message_count })
             }
+            (Call::Delete(_), Reply::Removed(message_count)) => {
+                self.reply(Method::QueueDeleteOk { message_count })
+            }
+            (
+                Call::Commit {
+                    awaited_syncs,
+                    holders,
+                },
+                _,
+            ) => self.finish_commit(awaited_syncs - 1, holders),
+            (Call::Consume { serial, .. } | Call::Get { serial, .. }, _) => self.refuse(
+                self.deliveries.queue_name(serial).map_or("", |name| name),
+                reply,
+            ),
             (Call::Purge(name) | Call::Delete(name), _) => self.refuse(&name, reply),
-            (call @ (Call::Command(_) | Call::DeclareReplyQueue { .. } | Call::PrepareDelete(..)), _) => Ok(Some(call)),
+            (
+                call
+                @ (Call::Command(_) | Call::DeclareReplyQueue { .. } | Call::PrepareDelete(..)),
+                _,
+            ) => Ok(Some(call)),
         }
     }
 
     /// Goes on once some of the channel's publishes have their verdicts.
     pub fn handle_confirmed(&mut self, call: Call) -> Step {
         match call {
-            Call::Commit { awaited_syncs, holders } => self.finish_commit(awaited_syncs, holders),
+            Call::Commit {
+                awaited_syncs,
+                holders,
+            } => self.finish_commit(awaited_syncs, holders),
             call => Ok(Some(call)),
         }
     }
@@ -195,7 +280,10 @@ impl Caller<'_, '_> {
     /// A queue has lost what the holder `serial` had of it. With the serial 0, it has lost a sync that was under way.
     pub fn handle_lapsed(&mut self, call: Call, serial: u32) -> Step {
         match &call {
-            Call::Commit { awaited_syncs: 1.., holders } if serial == 0 || holders.contains(&serial) => {
+            Call::Commit {
+                awaited_syncs: 1..,
+                holders,
+            } if serial == 0 || holders.contains(&serial) => {
                 let text = "partial tx completion: a failover may have lost its acknowledgements";
                 Err(Error::new(ReplyCode::PreconditionFailed, text))
             }
@@ -205,19 +293,37 @@ impl Caller<'_, '_> {
 
     /// Ends a commit if its messages are confirmed and its acknowledgements are synced.
     fn finish_commit(&mut self, awaited_syncs: usize, holders: Vec<u32>) -> Step {
-        match (awaited_syncs == 0).then(|| self.publisher.commit_verdict()).flatten() {
-            None => Ok(Some(Call::Commit { awaited_syncs, holders })),
+        match (awaited_syncs == 0)
+            .then(|| self.publisher.commit_verdict())
+            .flatten()
+        {
+            None => Ok(Some(Call::Commit {
+                awaited_syncs,
+                holders,
+            })),
             Some(true) => self.reply(Method::TxCommitOk),
-            Some(false) => {
-                Err(Error::new(ReplyCode::PreconditionFailed, "partial tx completion: a queue is full or down"))
-            }
+            Some(false) => Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "partial tx completion: a queue is full or down",
+            )),
         }
     }
 
     fn change(&mut self, method: Method) -> Step {
-        let unexpected = || Error::new(ReplyCode::CommandInvalid, format!("unexpected method {}", method.id()));
-        let Change { command, reply, nowait } =
-            self.topology.change(method, &self.scope.link.login.vhost)?.ok_or_else(unexpected)?;
+        let unexpected = || {
+            Error::new(
+                ReplyCode::CommandInvalid,
+                format!("unexpected method {}", method.id()),
+            )
+        };
+        let Change {
+            command,
+            reply,
+            nowait,
+        } = self
+            .topology
+            .change(method, &self.scope.link.login.vhost)?
+            .ok_or_else(unexpected)?;
         self.nowait = nowait;
         if authorise(&command, self.scope)? {
             return self.reply(reply);
@@ -235,14 +341,20 @@ impl Caller<'_, '_> {
         }
         let queue = self.scope.vhost()?.find_queue(&name)?;
         if queue.settings.kind != QueueKind::Reply {
-            self.scope.vhost()?.usable_queue(&name, Some(self.scope.link.id))?;
+            self.scope
+                .vhost()?
+                .usable_queue(&name, Some(self.scope.link.id))?;
         }
         self.ask(queue.queue, Op::Describe, Call::Declare { name, command })
     }
 
     fn declared(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Step {
         self.topology.last_declared = Some(name.clone());
-        self.reply(Method::QueueDeclareOk { queue: &name, message_count, consumer_count })
+        self.reply(Method::QueueDeclareOk {
+            queue: &name,
+            message_count,
+            consumer_count,
+        })
     }
 
     fn delete(&mut self, name: Name, op: Op) -> Step {
@@ -253,9 +365,15 @@ impl Caller<'_, '_> {
     }
 
     fn deletable_queue(&mut self, name: &str) -> Result<Option<&QueueDef>, Error> {
-        self.scope.link.access.check(Permission::Configure, Resource::Queue(name))?;
+        self.scope
+            .link
+            .access
+            .check(Permission::Configure, Resource::Queue(name))?;
         let vhost = self.scope.vhost()?;
-        vhost.queue(name).map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.link.id))?)).transpose()
+        vhost
+            .queue(name)
+            .map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.link.id))?))
+            .transpose()
     }
 
     fn check_application(
@@ -265,22 +383,38 @@ impl Caller<'_, '_> {
         arguments: TableView,
     ) -> Result<Application, Error> {
         if self.deliveries.serial_of(tag).is_some() {
-            let text = format!("attempt to reuse consumer tag '{}'", String::from_utf8_lossy(tag));
+            let text = format!(
+                "attempt to reuse consumer tag '{}'",
+                String::from_utf8_lossy(tag)
+            );
             return Err(Error::new(ReplyCode::NotAllowed, text));
         }
         let limit = self.scope.frontage.amqp.consumer_max_per_channel;
-        if let Some(limit) = limit.filter(|&limit| self.deliveries.consumer_count() as u64 >= limit) {
+        if let Some(limit) = limit.filter(|&limit| self.deliveries.consumer_count() as u64 >= limit)
+        {
             return Err(Error::new(
                 ReplyCode::NotAllowed,
                 format!("reached maximum ({limit}) of consumers per channel"),
             ));
         }
         let integer = |name: &str, least: i64, allowed: &str| {
-            let invalid = || Error::new(ReplyCode::PreconditionFailed, format!("invalid arg '{name}': {allowed}"));
-            arguments.get(name).map(|value| value.as_i64().filter(|&n| n >= least).ok_or_else(invalid)).transpose()
+            let invalid = || {
+                Error::new(
+                    ReplyCode::PreconditionFailed,
+                    format!("invalid arg '{name}': {allowed}"),
+                )
+            };
+            arguments
+                .get(name)
+                .map(|value| value.as_i64().filter(|&n| n >= least).ok_or_else(invalid))
+                .transpose()
         };
         let priority = integer("x-priority", i64::MIN, "it must be an integer")?.unwrap_or(0);
-        let timeout = integer("x-consumer-timeout", 1, "it must be a positive number of milliseconds")?;
+        let timeout = integer(
+            "x-consumer-timeout",
+            1,
+            "it must be a positive number of milliseconds",
+        )?;
         if arguments.get("x-stream-offset").is_some() {
             return Err(Error::new(
                 ReplyCode::PreconditionFailed,
@@ -288,8 +422,15 @@ impl Caller<'_, '_> {
             ));
         }
         Ok(Application {
-            tag: if tag.is_empty() { self.scope.invent_name("amq.ctag-").into_bytes().into() } else { tag.into() },
-            terms: Subscription { priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32, ..terms },
+            tag: if tag.is_empty() {
+                self.scope.invent_name("amq.ctag-").into_bytes().into()
+            } else {
+                tag.into()
+            },
+            terms: Subscription {
+                priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
+                ..terms
+            },
             arguments: arguments.to_table(),
             timeout: timeout.map(|ms| Duration::from_millis(ms as u64)),
         })
@@ -297,41 +438,77 @@ impl Caller<'_, '_> {
 
     fn consume(&mut self, queue: &QueueDef, application: Application) -> Step {
         if queue.settings.kind == QueueKind::Quorum && self.deliveries.shared_prefetch() != 0 {
-            let text = format!("queue '{}' in vhost '{}' does not support global qos", queue.name, queue.vhost);
+            let text = format!(
+                "queue '{}' in vhost '{}' does not support global qos",
+                queue.name, queue.vhost
+            );
             return Err(Error::new(ReplyCode::NotImplemented, text));
         }
         let tag = application.tag.clone();
-        Ok(Some(Call::Consume { serial: self.deliveries.subscribe(queue, application, self.scope), tag }))
+        Ok(Some(Call::Consume {
+            serial: self.deliveries.subscribe(queue, application, self.scope),
+            tag,
+        }))
     }
 
     fn consume_replies(&mut self, application: Application) -> Step {
         if self.publisher.reply_address.is_some() {
-            return Err(Error::new(ReplyCode::PreconditionFailed, "reply consumer already set"));
+            return Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "reply consumer already set",
+            ));
         }
         if !application.terms.no_ack {
-            return Err(Error::new(ReplyCode::PreconditionFailed, "reply consumer cannot acknowledge"));
+            return Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "reply consumer cannot acknowledge",
+            ));
         }
         let name: Name = self.scope.invent_name(&format!("{REPLY_TO}.")).into();
         let (vhost, owner) = (self.scope.link.login.vhost.clone(), self.scope.link.id);
         self.scope.link.owns_queues = true;
-        self.scope.submit(self.id, Command::DeclareReplyQueue { vhost, name: name.clone(), owner });
-        Ok(Some(Call::DeclareReplyQueue { name, application: application.into() }))
+        self.scope.submit(
+            self.id,
+            Command::DeclareReplyQueue {
+                vhost,
+                name: name.clone(),
+                owner,
+            },
+        );
+        Ok(Some(Call::DeclareReplyQueue {
+            name,
+            application: application.into(),
+        }))
     }
 
     fn commit(&mut self) -> Step {
         let transaction = self.publisher.take_transaction(self.scope)?;
-        if transaction.settlements.iter().any(|settlement| self.deliveries.has_lapsed(settlement)) {
+        if transaction
+            .settlements
+            .iter()
+            .any(|settlement| self.deliveries.has_lapsed(settlement))
+        {
             let text = "the transaction was not committed: a failover has requeued a message that it acknowledges";
             return Err(Error::new(ReplyCode::PreconditionFailed, text));
         }
         self.publisher.commit(&transaction, self.scope);
-        let mut holders: Vec<u32> = transaction.settlements.iter().map(Settlement::holder).collect();
+        let mut holders: Vec<u32> = transaction
+            .settlements
+            .iter()
+            .map(Settlement::holder)
+            .collect();
         holders.dedup();
         let settle = |settlement| self.deliveries.settle(settlement, self.scope);
-        let mut queues: Vec<QueueRef> = transaction.settlements.into_iter().filter_map(settle).collect();
+        let mut queues: Vec<QueueRef> = transaction
+            .settlements
+            .into_iter()
+            .filter_map(settle)
+            .collect();
         queues.sort_unstable();
         queues.dedup();
-        queues.iter().for_each(|&queue| self.scope.ask(self.id, 0, queue, Op::Sync));
+        queues
+            .iter()
+            .for_each(|&queue| self.scope.ask(self.id, 0, queue, Op::Sync));
         self.finish_commit(queues.len(), holders)
     }
 
@@ -349,6 +526,8 @@ impl Caller<'_, '_> {
 
     /// Ends a call that its queue has turned down.
     fn refuse(&self, queue: &str, reply: Reply) -> Step {
-        reply.into_result(queue, &self.scope.link.login.vhost).map(|_| None)
+        reply
+            .into_result(queue, &self.scope.link.login.vhost)
+            .map(|_| None)
     }
 }

@@ -81,23 +81,43 @@ impl Channel {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deliveries.next_timeout().filter(|_| !matches!(self.state, State::Calling { call: Call::Get { .. }, .. }))
+        self.deliveries.next_timeout().filter(|_| {
+            !matches!(
+                self.state,
+                State::Calling {
+                    call: Call::Get { .. },
+                    ..
+                }
+            )
+        })
     }
 
     /// Handles a frame, and those that follow it in `input` if they complete a message. It must not be busy.
     /// An error that is returned ends the connection.
     #[inline]
-    pub fn handle_frame(&mut self, frame: Frame, input: &mut &[u8], scope: &mut Scope) -> Result<(), Failure> {
+    pub fn handle_frame(
+        &mut self,
+        frame: Frame,
+        input: &mut &[u8],
+        scope: &mut Scope,
+    ) -> Result<(), Failure> {
         let result = match (&self.state, frame.kind) {
             (State::Idle, FrameKind::Method) => {
                 let method = parse_method(frame.payload)?;
-                self.handle_method(method, input, scope).map_err(Failure::of(method.id()))
+                self.handle_method(method, input, scope)
+                    .map_err(Failure::of(method.id()))
             }
-            (State::Idle, _) => Err(Error::new(ReplyCode::UnexpectedFrame, "expected a method frame").into()),
-            (State::Receiving(_), _) => self.receive(frame, scope).map_err(Failure::of(MethodId::BASIC_PUBLISH)),
+            (State::Idle, _) => {
+                Err(Error::new(ReplyCode::UnexpectedFrame, "expected a method frame").into())
+            }
+            (State::Receiving(_), _) => self
+                .receive(frame, scope)
+                .map_err(Failure::of(MethodId::BASIC_PUBLISH)),
             (_, kind) => {
                 match MethodId::peek(frame.payload).filter(|_| kind == FrameKind::Method) {
-                    Some(MethodId::CHANNEL_CLOSE) => scope.out.method(self.id.number, Method::ChannelCloseOk),
+                    Some(MethodId::CHANNEL_CLOSE) => {
+                        scope.out.method(self.id.number, Method::ChannelCloseOk)
+                    }
                     Some(MethodId::CHANNEL_CLOSE_OK) => self.state = State::Closed,
                     _ => {}
                 }
@@ -116,16 +136,32 @@ impl Channel {
         scope: &mut Scope,
     ) -> Result<(), Failure> {
         match event {
-            Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, &Message::read(message), scope),
+            Event::Deliver(delivery) => {
+                self.deliveries
+                    .deliver(serial, delivery, &Message::read(message), scope)
+            }
             Event::Got(delivery, remaining) => {
-                if let State::Calling { call: Call::Get { no_ack, .. }, .. } = self.state {
+                if let State::Calling {
+                    call: Call::Get { no_ack, .. },
+                    ..
+                } = self.state
+                {
                     let holder = (!no_ack).then_some(serial);
-                    self.deliveries.hand_over(holder, (delivery, remaining), &Message::read(message), scope);
+                    self.deliveries.hand_over(
+                        holder,
+                        (delivery, remaining),
+                        &Message::read(message),
+                        scope,
+                    );
                     self.deliveries.drop_if_idle(serial);
                     self.state = State::Idle;
                 }
             }
-            Event::Confirmed { first, count, accepted } => {
+            Event::Confirmed {
+                first,
+                count,
+                accepted,
+            } => {
                 self.publisher.handle_confirmed(first, count, accepted);
                 return self.resume(scope, |caller, call| caller.handle_confirmed(call));
             }
@@ -133,7 +169,9 @@ impl Channel {
                 self.deliveries.handle_released();
                 self.finish_closing(scope);
             }
-            Event::Reply(reply) => return self.resume(scope, |caller, call| caller.handle_reply(call, reply)),
+            Event::Reply(reply) => {
+                return self.resume(scope, |caller, call| caller.handle_reply(call, reply));
+            }
             Event::Lapsed => {
                 self.deliveries.handle_lapsed(serial);
                 return self.resume(scope, |caller, call| caller.handle_lapsed(call, serial));
@@ -148,8 +186,14 @@ impl Channel {
     }
 
     /// Takes the catalog's answer to the channel's command.
-    pub fn handle_outcome(&mut self, outcome: Result<(), Error>, scope: &mut Scope) -> Result<(), Failure> {
-        self.resume(scope, |caller, call| outcome.and_then(|()| caller.handle_applied(call)))
+    pub fn handle_outcome(
+        &mut self,
+        outcome: Result<(), Error>,
+        scope: &mut Scope,
+    ) -> Result<(), Failure> {
+        self.resume(scope, |caller, call| {
+            outcome.and_then(|()| caller.handle_applied(call))
+        })
     }
 
     /// Takes back the messages of consumers that have sat on one for too long.
@@ -159,13 +203,28 @@ impl Channel {
         }
         for overdue in self.deliveries.take_overdue(scope) {
             let (number, timeout_ms) = (self.id.number, overdue.timeout.as_millis());
-            let text = format!("delivery acknowledgement on channel {number} timed out after {timeout_ms} ms");
+            let text = format!(
+                "delivery acknowledgement on channel {number} timed out after {timeout_ms} ms"
+            );
             // Where a cancel cannot tell the client, or would let half of a transaction commit, the channel must go.
-            if !overdue.is_subscribed || !scope.link.hears_cancels || self.publisher.transaction().is_some() {
-                return self.fail(Error::new(ReplyCode::PreconditionFailed, text).into(), scope);
+            if !overdue.is_subscribed
+                || !scope.link.hears_cancels
+                || self.publisher.transaction().is_some()
+            {
+                return self.fail(
+                    Error::new(ReplyCode::PreconditionFailed, text).into(),
+                    scope,
+                );
             }
-            let queue = self.deliveries.queue_name(overdue.serial).map(|name| &**name);
-            tracing::warn!(user = &*scope.link.login.user, queue, "cancelling a consumer: {text}");
+            let queue = self
+                .deliveries
+                .queue_name(overdue.serial)
+                .map(|name| &**name);
+            tracing::warn!(
+                user = &*scope.link.login.user,
+                queue,
+                "cancelling a consumer: {text}"
+            );
             let tag = self.deliveries.release(overdue.serial, scope);
             self.announce_cancel(overdue.serial, tag, scope);
         }
@@ -174,11 +233,26 @@ impl Channel {
 
     /// Closes the channel if the client may no longer read a queue that it consumes.
     pub fn review_access(&mut self, scope: &mut Scope) -> Result<(), Failure> {
-        let mut queues =
-            self.deliveries.consumed_queues().filter(|&name| Some(name) != self.publisher.reply_address.as_ref());
-        let verdict = queues.try_for_each(|name| scope.link.access.check(Permission::Read, Resource::Queue(name)));
+        let mut queues = self
+            .deliveries
+            .consumed_queues()
+            .filter(|&name| Some(name) != self.publisher.reply_address.as_ref());
+        let verdict = queues.try_for_each(|name| {
+            scope
+                .link
+                .access
+                .check(Permission::Read, Resource::Queue(name))
+        });
         drop(queues);
-        verdict.or_else(|error| self.fail(Failure { error, method: MethodId::BASIC_CONSUME }, scope))
+        verdict.or_else(|error| {
+            self.fail(
+                Failure {
+                    error,
+                    method: MethodId::BASIC_CONSUME,
+                },
+                scope,
+            )
+        })
     }
 
     /// Does what is best done once a batch: confirms, loans and counts.
@@ -209,35 +283,70 @@ impl Channel {
     pub fn report(&self, connection: Activity) -> Option<ChannelReport> {
         let transaction = self.publisher.transaction();
         let is_held_back = connection == Activity::Flow && self.tally.get(Counter::Published) > 0;
-        (!matches!(self.state, State::Closing { .. } | State::Failed | State::Closed)).then(|| ChannelReport {
+        (!matches!(
+            self.state,
+            State::Closing { .. } | State::Failed | State::Closed
+        ))
+        .then(|| ChannelReport {
             number: self.id.number,
-            state: if is_held_back { Activity::Flow } else { Activity::Running },
+            state: if is_held_back {
+                Activity::Flow
+            } else {
+                Activity::Running
+            },
             confirming: self.publisher.is_confirming(),
             transactional: transaction.is_some(),
             prefetch_count: self.prefetch_count,
             shared_prefetch_count: self.deliveries.shared_prefetch(),
             unacked_count: self.deliveries.unacked_count(),
             unconfirmed_count: self.publisher.unconfirmed_count(),
-            uncommitted_message_count: transaction.map_or(0, |transaction| transaction.message_count()),
-            uncommitted_ack_count: transaction.map_or(0, |transaction| transaction.settlements.len()),
+            uncommitted_message_count: transaction
+                .map_or(0, |transaction| transaction.message_count()),
+            uncommitted_ack_count: transaction
+                .map_or(0, |transaction| transaction.settlements.len()),
             tally: self.tally,
             consumers: self.deliveries.report(),
         })
     }
 
     #[inline(always)]
-    fn handle_method(&mut self, method: Method, input: &mut &[u8], scope: &mut Scope) -> Result<(), Error> {
+    fn handle_method(
+        &mut self,
+        method: Method,
+        input: &mut &[u8],
+        scope: &mut Scope,
+    ) -> Result<(), Error> {
         match method {
-            Method::BasicPublish { exchange, routing_key, mandatory, immediate: false } => {
-                let (frame_max, max_bytes) = (scope.link.login.tuning.frame_max, scope.frontage.amqp.max_message_bytes);
-                if let Some((properties, body)) = take_content(input, self.id.number, frame_max, max_bytes) {
-                    let message = Message { exchange, routing_key, properties, body, ..Message::default() };
+            Method::BasicPublish {
+                exchange,
+                routing_key,
+                mandatory,
+                immediate: false,
+            } => {
+                let (frame_max, max_bytes) = (
+                    scope.link.login.tuning.frame_max,
+                    scope.frontage.amqp.max_message_bytes,
+                );
+                if let Some((properties, body)) =
+                    take_content(input, self.id.number, frame_max, max_bytes)
+                {
+                    let message = Message {
+                        exchange,
+                        routing_key,
+                        properties,
+                        body,
+                        ..Message::default()
+                    };
                     return self.publisher.publish(message, mandatory, scope);
                 }
-                self.state = State::Receiving(Incoming::new(exchange, routing_key, mandatory).into());
+                self.state =
+                    State::Receiving(Incoming::new(exchange, routing_key, mandatory).into());
                 Ok(())
             }
-            Method::BasicAck { delivery_tag, multiple } => self.settle(delivery_tag, multiple, Outcome::Acked, scope),
+            Method::BasicAck {
+                delivery_tag,
+                multiple,
+            } => self.settle(delivery_tag, multiple, Outcome::Acked, scope),
             _ => self.handle_rare_method(method, scope),
         }
     }
@@ -247,23 +356,52 @@ impl Channel {
         let requeue_as = |requeue, outcome| if requeue { outcome } else { Outcome::Rejected };
         let reply = match method {
             Method::BasicPublish { .. } => return not_implemented("immediate=true"),
-            Method::BasicNack { delivery_tag, multiple, requeue } => {
-                return self.settle(delivery_tag, multiple, requeue_as(requeue, Outcome::Returned), scope);
+            Method::BasicNack {
+                delivery_tag,
+                multiple,
+                requeue,
+            } => {
+                return self.settle(
+                    delivery_tag,
+                    multiple,
+                    requeue_as(requeue, Outcome::Returned),
+                    scope,
+                );
             }
-            Method::BasicReject { delivery_tag, requeue } => {
-                return self.settle(delivery_tag, false, requeue_as(requeue, Outcome::Failed), scope);
+            Method::BasicReject {
+                delivery_tag,
+                requeue,
+            } => {
+                return self.settle(
+                    delivery_tag,
+                    false,
+                    requeue_as(requeue, Outcome::Failed),
+                    scope,
+                );
             }
-            Method::BasicRecover { requeue: false } | Method::BasicRecoverAsync { requeue: false } => {
+            Method::BasicRecover { requeue: false }
+            | Method::BasicRecoverAsync { requeue: false } => {
                 return not_implemented("requeue=false");
             }
             Method::BasicRecover { .. } | Method::BasicRecoverAsync { .. } => {
                 self.deliveries
-                    .resolve(0, true, Outcome::Returned, |deliveries, one| _ = deliveries.settle(one, scope))?;
+                    .resolve(0, true, Outcome::Returned, |deliveries, one| {
+                        _ = deliveries.settle(one, scope)
+                    })?;
                 matches!(method, Method::BasicRecover { .. }).then_some(Method::BasicRecoverOk)
             }
-            Method::BasicQos { prefetch_size: 0, prefetch_count, global } => {
-                self.deliveries.set_shared_prefetch(if global { prefetch_count } else { 0 }, scope);
-                self.prefetch_count = if global { self.prefetch_count } else { prefetch_count };
+            Method::BasicQos {
+                prefetch_size: 0,
+                prefetch_count,
+                global,
+            } => {
+                self.deliveries
+                    .set_shared_prefetch(if global { prefetch_count } else { 0 }, scope);
+                self.prefetch_count = if global {
+                    self.prefetch_count
+                } else {
+                    prefetch_count
+                };
                 Some(Method::BasicQosOk)
             }
             Method::BasicQos { .. } => return not_implemented("prefetch_size other than 0"),
@@ -272,15 +410,25 @@ impl Channel {
                 self.publisher.select_confirms()?;
                 (!nowait).then_some(Method::ConfirmSelectOk)
             }
-            Method::TxSelect => self.publisher.select_transactions().map(|()| Some(Method::TxSelectOk))?,
+            Method::TxSelect => self
+                .publisher
+                .select_transactions()
+                .map(|()| Some(Method::TxSelectOk))?,
             Method::TxRollback => {
                 let settlements = self.publisher.take_transaction(scope)?.settlements;
-                settlements.into_iter().for_each(|settlement| self.deliveries.reinstate(settlement, scope.now));
+                settlements
+                    .into_iter()
+                    .for_each(|settlement| self.deliveries.reinstate(settlement, scope.now));
                 Some(Method::TxRollbackOk)
             }
             Method::ChannelFlow { active: true } => Some(Method::ChannelFlowOk { active: true }),
             Method::ChannelFlow { active: false } => return not_implemented("active=false"),
-            Method::ChannelOpen => return Err(Error::new(ReplyCode::ChannelError, "second 'channel.open' seen")),
+            Method::ChannelOpen => {
+                return Err(Error::new(
+                    ReplyCode::ChannelError,
+                    "second 'channel.open' seen",
+                ));
+            }
             Method::ChannelClose { .. } => {
                 self.close(true, scope);
                 None
@@ -288,24 +436,41 @@ impl Channel {
             Method::AccessRequest { .. } => Some(Method::AccessRequestOk { ticket: 1 }),
             _ => {
                 let prefetch_count = self.prefetch_count;
-                return self.call(method.id(), false, scope, |caller| caller.start(method, prefetch_count));
+                return self.call(method.id(), false, scope, |caller| {
+                    caller.start(method, prefetch_count)
+                });
             }
         };
-        reply.into_iter().for_each(|reply| scope.out.method(self.id.number, reply));
+        reply
+            .into_iter()
+            .for_each(|reply| scope.out.method(self.id.number, reply));
         Ok(())
     }
 
     #[inline]
-    fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome, scope: &mut Scope) -> Result<(), Error> {
+    fn settle(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        outcome: Outcome,
+        scope: &mut Scope,
+    ) -> Result<(), Error> {
         let mut transaction = self.publisher.transaction_mut();
-        self.deliveries.resolve(tag, multiple, outcome, |deliveries, settlement: Settlement| match &mut transaction {
-            Some(transaction) => transaction.settlements.push(settlement),
-            None => _ = deliveries.settle(settlement, scope),
-        })
+        self.deliveries.resolve(
+            tag,
+            multiple,
+            outcome,
+            |deliveries, settlement: Settlement| match &mut transaction {
+                Some(transaction) => transaction.settlements.push(settlement),
+                None => _ = deliveries.settle(settlement, scope),
+            },
+        )
     }
 
     fn receive(&mut self, frame: Frame, scope: &mut Scope) -> Result<(), Error> {
-        let State::Receiving(mut incoming) = mem::replace(&mut self.state, State::Idle) else { return Ok(()) };
+        let State::Receiving(mut incoming) = mem::replace(&mut self.state, State::Idle) else {
+            return Ok(());
+        };
         scope.link.staged_bytes -= incoming.staged_bytes();
         incoming.add(frame, scope.frontage.amqp.max_message_bytes)?;
         if let Some(message) = incoming.message() {
@@ -324,18 +489,43 @@ impl Channel {
         scope: &mut Scope,
         step: impl FnOnce(&mut Caller) -> Step,
     ) -> Result<(), Error> {
-        let Self { id, topology, publisher, deliveries, .. } = self;
-        let mut caller = Caller { id: *id, nowait, topology, publisher, deliveries, scope };
+        let Self {
+            id,
+            topology,
+            publisher,
+            deliveries,
+            ..
+        } = self;
+        let mut caller = Caller {
+            id: *id,
+            nowait,
+            topology,
+            publisher,
+            deliveries,
+            scope,
+        };
         if let Some(call) = step(&mut caller)? {
-            self.state = State::Calling { call, method, nowait: caller.nowait };
+            self.state = State::Calling {
+                call,
+                method,
+                nowait: caller.nowait,
+            };
         }
         Ok(())
     }
 
     /// Takes the next step of the call that is under way. An answer that comes after the channel failed is dropped.
-    fn resume(&mut self, scope: &mut Scope, step: impl FnOnce(&mut Caller, Call) -> Step) -> Result<(), Failure> {
+    fn resume(
+        &mut self,
+        scope: &mut Scope,
+        step: impl FnOnce(&mut Caller, Call) -> Step,
+    ) -> Result<(), Failure> {
         match mem::replace(&mut self.state, State::Idle) {
-            State::Calling { call, method, nowait } => self
+            State::Calling {
+                call,
+                method,
+                nowait,
+            } => self
                 .call(method, nowait, scope, |caller| step(caller, call))
                 .or_else(|error| self.fail(Failure { error, method }, scope)),
             other => {
@@ -347,10 +537,15 @@ impl Channel {
 
     /// Tells the client that the broker has cancelled a consumer, unless the client is doing so itself.
     fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, scope: &mut Scope) {
-        let is_cancelling =
-            matches!(self.state, State::Calling { call: Call::Cancel { serial: other, .. }, .. } if other == serial);
+        let is_cancelling = matches!(self.state, State::Calling { call: Call::Cancel { serial: other, .. }, .. } if other == serial);
         if let Some(tag) = tag.filter(|_| scope.link.hears_cancels && !is_cancelling) {
-            scope.out.method(self.id.number, Method::BasicCancel { consumer_tag: &tag, nowait: true });
+            scope.out.method(
+                self.id.number,
+                Method::BasicCancel {
+                    consumer_tag: &tag,
+                    nowait: true,
+                },
+            );
         }
     }
 
@@ -361,7 +556,13 @@ impl Channel {
             return Err(failure);
         }
         let (user, vhost) = (&*scope.link.login.user, &*scope.link.login.vhost);
-        tracing::info!(user, vhost, channel = self.id.number, "closing a channel: {}", failure.error);
+        tracing::info!(
+            user,
+            vhost,
+            channel = self.id.number,
+            "closing a channel: {}",
+            failure.error
+        );
         self.publisher.write_confirms(scope);
         failure.report(self.id.number, scope.out);
         self.enter(State::Failed, scope);

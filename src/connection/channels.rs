@@ -46,7 +46,9 @@ impl Channels {
     }
 
     pub fn await_confirms(&self) -> bool {
-        self.open.values().any(|seat| seat.channel.awaits_confirms())
+        self.open
+            .values()
+            .any(|seat| seat.channel.awaits_confirms())
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
@@ -55,8 +57,15 @@ impl Channels {
 
     /// Handles a frame, and those that follow it in `input` if they complete a message.
     #[inline]
-    pub fn handle_frame(&mut self, frame: Frame, input: &mut &[u8], scope: &mut Scope) -> Result<(), Failure> {
-        let Some(seat) = self.open.get_mut(&frame.channel) else { return self.open(frame, scope) };
+    pub fn handle_frame(
+        &mut self,
+        frame: Frame,
+        input: &mut &[u8],
+        scope: &mut Scope,
+    ) -> Result<(), Failure> {
+        let Some(seat) = self.open.get_mut(&frame.channel) else {
+            return self.open(frame, scope);
+        };
         if seat.channel.is_busy() || !seat.held.is_empty() {
             let before = seat.held.len();
             frame.write(&mut seat.held);
@@ -67,29 +76,44 @@ impl Channels {
             self.remove(frame.channel, scope);
             return self.open(frame, scope);
         }
-        seat.touch(&mut self.touched).handle_frame(frame, input, scope)
+        seat.touch(&mut self.touched)
+            .handle_frame(frame, input, scope)
     }
 
     /// The channel that an event is for, unless it has gone since.
     #[inline]
     pub fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
-        self.open.get_mut(&id.number).filter(|seat| seat.channel.id() == id).map(|seat| seat.touch(&mut self.touched))
+        self.open
+            .get_mut(&id.number)
+            .filter(|seat| seat.channel.id() == id)
+            .map(|seat| seat.touch(&mut self.touched))
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
-        self.open.values_mut().map(|seat| seat.touch(&mut self.touched))
+        self.open
+            .values_mut()
+            .map(|seat| seat.touch(&mut self.touched))
     }
 
     pub fn handle_timeout(&mut self, scope: &mut Scope) -> Result<(), Failure> {
-        if self.check_at.take_if(|check_at| *check_at <= scope.now).is_some() {
-            self.all().try_for_each(|channel| channel.handle_timeout(scope))?;
+        if self
+            .check_at
+            .take_if(|check_at| *check_at <= scope.now)
+            .is_some()
+        {
+            self.all()
+                .try_for_each(|channel| channel.handle_timeout(scope))?;
         }
         Ok(())
     }
 
     /// Closes the channels that have nothing more to do, without a word to the client.
     pub fn close_finished(&mut self, scope: &mut Scope) {
-        for seat in self.open.values_mut().filter(|seat| !seat.channel.is_busy() && seat.held.is_empty()) {
+        for seat in self
+            .open
+            .values_mut()
+            .filter(|seat| !seat.channel.is_busy() && seat.held.is_empty())
+        {
             seat.touch(&mut self.touched).close(false, scope);
         }
     }
@@ -109,14 +133,20 @@ impl Channels {
         }
         while let Some(number) = self.touched.pop() {
             self.replay(number, scope)?;
-            let Some(seat) = self.open.get_mut(&number) else { continue };
+            let Some(seat) = self.open.get_mut(&number) else {
+                continue;
+            };
             seat.is_touched = false;
             if seat.channel.is_closed() {
                 self.remove(number, scope);
                 continue;
             }
             seat.channel.flush(scope);
-            self.check_at = seat.channel.next_timeout().map(|time| time.or_sooner(self.check_at)).or(self.check_at);
+            self.check_at = seat
+                .channel
+                .next_timeout()
+                .map(|time| time.or_sooner(self.check_at))
+                .or(self.check_at);
             if seat.channel.is_thirsty() && !mem::replace(&mut seat.is_thirsty, true) {
                 self.thirsty.push(number);
             }
@@ -134,14 +164,22 @@ impl Channels {
     }
 
     pub fn report(&self, connection: Activity) -> Vec<ChannelReport> {
-        let mut reports: Vec<_> = self.open.values().filter_map(|seat| seat.channel.report(connection)).collect();
+        let mut reports: Vec<_> = self
+            .open
+            .values()
+            .filter_map(|seat| seat.channel.report(connection))
+            .collect();
         reports.sort_by_key(|report| report.number);
         reports
     }
 
     fn replay(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
         let is_free = |seat: &Seat| !seat.channel.is_busy();
-        let Some(seat) = self.open.get_mut(&number).filter(|seat| is_free(seat) && !seat.held.is_empty()) else {
+        let Some(seat) = self
+            .open
+            .get_mut(&number)
+            .filter(|seat| is_free(seat) && !seat.held.is_empty())
+        else {
             return Ok(());
         };
         if scope.out.is_backed_up() && !seat.channel.is_closed() {
@@ -175,23 +213,62 @@ impl Channels {
             ));
         }
         let not_open = format!("expected 'channel.open' on channel {number}");
-        match (frame.kind == FrameKind::Method).then(|| parse_method(frame.payload)).transpose()? {
+        match (frame.kind == FrameKind::Method)
+            .then(|| parse_method(frame.payload))
+            .transpose()?
+        {
             Some(Method::ChannelOpen) => {}
             // Both sides closed the channel at once.
             Some(Method::ChannelCloseOk) => return Ok(()),
-            Some(method) => return Err(Failure::new(ReplyCode::ChannelError, method.id(), not_open)),
-            None => return Err(Failure::new(ReplyCode::UnexpectedFrame, MethodId::NONE, not_open)),
+            Some(method) => {
+                return Err(Failure::new(ReplyCode::ChannelError, method.id(), not_open));
+            }
+            None => {
+                return Err(Failure::new(
+                    ReplyCode::UnexpectedFrame,
+                    MethodId::NONE,
+                    not_open,
+                ));
+            }
         }
         let name = &scope.link.login.user;
-        let of_user = scope.catalog.user(name).and_then(|user| user.channels.take(user.max_channels));
-        let of_node = scope.frontage.channels.take(scope.frontage.amqp.channel_max_per_node);
-        let full = |whose| not_allowed(MethodId::CHANNEL_OPEN, format!("the channel limit of {whose} is reached"));
-        let slots =
-            [of_user.ok_or_else(|| full(format!("user '{name}'")))?, of_node.ok_or_else(|| full("the node".into()))?];
+        let of_user = scope
+            .catalog
+            .user(name)
+            .and_then(|user| user.channels.take(user.max_channels));
+        let of_node = scope
+            .frontage
+            .channels
+            .take(scope.frontage.amqp.channel_max_per_node);
+        let full = |whose| {
+            not_allowed(
+                MethodId::CHANNEL_OPEN,
+                format!("the channel limit of {whose} is reached"),
+            )
+        };
+        let slots = [
+            of_user.ok_or_else(|| full(format!("user '{name}'")))?,
+            of_node.ok_or_else(|| full("the node".into()))?,
+        ];
 
         self.opening_count = self.opening_count.wrapping_add(1);
-        let channel = Channel::new(ChannelId { number, opening: self.opening_count }, slots);
-        self.open.insert(number, Seat { channel, held: Vec::new(), is_touched: false, is_thirsty: false }.into());
+        let channel = Channel::new(
+            ChannelId {
+                number,
+                opening: self.opening_count,
+            },
+            slots,
+        );
+        self.open.insert(
+            number,
+            Seat {
+                channel,
+                held: Vec::new(),
+                is_touched: false,
+                is_thirsty: false,
+            }
+            .into(),
+        );
         scope.frontage.churn.channels_opened.add(1);
         scope.out.method(number, Method::ChannelOpenOk);
         Ok(())

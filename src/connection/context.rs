@@ -39,7 +39,11 @@ pub struct Context {
 impl Context {
     /// `seed` makes the names that the broker invents.
     pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Timestamp, seed: u64) -> Self {
-        let (outbox, routes, random) = (Outbox::default(), Routes::default(), fastrand::Rng::with_seed(seed));
+        let (outbox, routes, random) = (
+            Outbox::default(),
+            Routes::default(),
+            fastrand::Rng::with_seed(seed),
+        );
         Self {
             now,
             catalog,
@@ -88,9 +92,22 @@ impl Frontage {
     pub fn new(config: &Config) -> Self {
         let lepus = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
         let mut properties = Table::from([
-            ("capabilities", Value::Table(CAPABILITIES.into_iter().map(|name| (name, Value::Bool(true))).collect())),
+            (
+                "capabilities",
+                Value::Table(
+                    CAPABILITIES
+                        .into_iter()
+                        .map(|name| (name, Value::Bool(true)))
+                        .collect(),
+                ),
+            ),
             ("cluster_name", config.cluster_name.as_str().into()),
-            ("information", format!("{lepus}, compatible with RabbitMQ {RABBITMQ_VERSION}").as_str().into()),
+            (
+                "information",
+                format!("{lepus}, compatible with RabbitMQ {RABBITMQ_VERSION}")
+                    .as_str()
+                    .into(),
+            ),
             ("platform", lepus.into()),
             ("product", "RabbitMQ".into()),
             ("version", RABBITMQ_VERSION.into()),

@@ -11,8 +11,8 @@ use super::scope::Scope;
 use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
-    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, QueueId, QueueRef, Seq, SeqMap,
-    Subscription, Tally, Timestamp, WINDOW_BYTES,
+    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, QueueId, QueueRef,
+    Seq, SeqMap, Subscription, Tally, Timestamp, WINDOW_BYTES,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -119,7 +119,10 @@ impl Deliveries {
     }
 
     pub fn unacked_count(&self) -> u64 {
-        self.holders.values().map(|holder| holder.unacked_count).sum()
+        self.holders
+            .values()
+            .map(|holder| holder.unacked_count)
+            .sum()
     }
 
     pub fn serial_of(&self, tag: &[u8]) -> Option<u32> {
@@ -131,7 +134,9 @@ impl Deliveries {
     }
 
     pub fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
-        self.by_tag.values().filter_map(|&serial| self.queue_name(serial))
+        self.by_tag
+            .values()
+            .filter_map(|&serial| self.queue_name(serial))
     }
 
     pub fn shared_prefetch(&self) -> u16 {
@@ -139,14 +144,33 @@ impl Deliveries {
     }
 
     pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut Scope) {
-        self.loans.set_limit(limit, |serial, op| scope.ask(self.channel, serial, self.holders[&serial].queue, op));
+        self.loans.set_limit(limit, |serial, op| {
+            scope.ask(self.channel, serial, self.holders[&serial].queue, op)
+        });
     }
 
     /// Asks a queue for deliveries. Returns the new consumer's serial.
-    pub fn subscribe(&mut self, queue: &QueueDef, application: Application, scope: &mut Scope) -> u32 {
-        let Application { tag, terms, arguments, timeout } = application;
+    pub fn subscribe(
+        &mut self,
+        queue: &QueueDef,
+        application: Application,
+        scope: &mut Scope,
+    ) -> u32 {
+        let Application {
+            tag,
+            terms,
+            arguments,
+            timeout,
+        } = application;
         let has_own_timeout = timeout.is_some();
-        let consumer = Consumer { tag: tag.clone(), terms, arguments, has_own_timeout, spent_bytes: 0, active: true };
+        let consumer = Consumer {
+            tag: tag.clone(),
+            terms,
+            arguments,
+            has_own_timeout,
+            spent_bytes: 0,
+            active: true,
+        };
         let serial = self.add_holder(queue, timeout, Some(consumer), scope);
         self.by_tag.insert(tag, serial);
         if !terms.no_ack {
@@ -165,7 +189,9 @@ impl Deliveries {
         let consumer = self.holders.get_mut(&serial)?.consumer.take();
         self.loans.remove(serial);
         self.drop_if_idle(serial);
-        consumer.map(|consumer| consumer.tag).inspect(|tag| _ = self.by_tag.remove(tag))
+        consumer
+            .map(|consumer| consumer.tag)
+            .inspect(|tag| _ = self.by_tag.remove(tag))
     }
 
     /// Asks a queue for one message. Returns the serial that will hold it.
@@ -191,8 +217,20 @@ impl Deliveries {
 
     /// Writes a delivery. One for a consumer that is gone is dropped: its queue has been told to take it back.
     #[inline]
-    pub fn deliver(&mut self, serial: u32, delivery: Delivery, message: &Message, scope: &mut Scope) {
-        let Some(Holder { consumer: Some(consumer), .. }) = self.holders.get_mut(&serial) else { return };
+    pub fn deliver(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        message: &Message,
+        scope: &mut Scope,
+    ) {
+        let Some(Holder {
+            consumer: Some(consumer),
+            ..
+        }) = self.holders.get_mut(&serial)
+        else {
+            return;
+        };
         self.last_tag = self.last_tag.next();
         let method = Method::BasicDeliver {
             consumer_tag: &consumer.tag,
@@ -201,13 +239,19 @@ impl Deliveries {
             exchange: message.exchange,
             routing_key: message.routing_key,
         };
-        scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+        scope.out.message(
+            self.channel.number,
+            method,
+            message,
+            scope.link.login.tuning.frame_max,
+        );
         let was_thirsty = consumer.is_thirsty();
         consumer.spent_bytes += delivery.weight_bytes;
         if consumer.is_thirsty() && !was_thirsty {
             self.thirsty.push(serial);
         }
-        self.tally.add(Counter::Redelivered, delivery.redelivered.into());
+        self.tally
+            .add(Counter::Redelivered, delivery.redelivered.into());
         if consumer.terms.no_ack {
             self.tally.add(Counter::DeliveredNoAck, 1);
         } else {
@@ -219,15 +263,47 @@ impl Deliveries {
     }
 
     /// Writes the answer to a get. `holder` is who must acknowledge it, if anyone.
-    pub fn hand_over(&mut self, holder: Option<u32>, got: (Delivery, u32), message: &Message, scope: &mut Scope) {
-        let (Delivery { seq, redelivered, .. }, message_count) = got;
+    pub fn hand_over(
+        &mut self,
+        holder: Option<u32>,
+        got: (Delivery, u32),
+        message: &Message,
+        scope: &mut Scope,
+    ) {
+        let (
+            Delivery {
+                seq, redelivered, ..
+            },
+            message_count,
+        ) = got;
         self.last_tag = self.last_tag.next();
-        let Message { exchange, routing_key, .. } = *message;
-        let method =
-            Method::BasicGetOk { delivery_tag: self.last_tag.0, redelivered, exchange, routing_key, message_count };
-        scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+        let Message {
+            exchange,
+            routing_key,
+            ..
+        } = *message;
+        let method = Method::BasicGetOk {
+            delivery_tag: self.last_tag.0,
+            redelivered,
+            exchange,
+            routing_key,
+            message_count,
+        };
+        scope.out.message(
+            self.channel.number,
+            method,
+            message,
+            scope.link.login.tuning.frame_max,
+        );
         self.tally.add(Counter::Redelivered, redelivered.into());
-        self.tally.add(if holder.is_some() { Counter::Got } else { Counter::GotNoAck }, 1);
+        self.tally.add(
+            if holder.is_some() {
+                Counter::Got
+            } else {
+                Counter::GotNoAck
+            },
+            1,
+        );
         if let Some(serial) = holder {
             self.await_ack(serial, seq, scope);
         }
@@ -235,7 +311,14 @@ impl Deliveries {
 
     /// Takes what a queue says about a consumer's standing.
     pub fn handle_news(&mut self, serial: u32, news: Event, scope: &Scope) {
-        let Some(Holder { consumer: Some(consumer), timeout, .. }) = self.holders.get_mut(&serial) else { return };
+        let Some(Holder {
+            consumer: Some(consumer),
+            timeout,
+            ..
+        }) = self.holders.get_mut(&serial)
+        else {
+            return;
+        };
         match news {
             Event::Hungry => self.loans.handle_hungry(serial),
             Event::Repaid => self.loans.handle_repaid(serial),
@@ -249,12 +332,17 @@ impl Deliveries {
     }
 
     pub fn handle_lapsed(&mut self, serial: u32) {
-        self.holders.get_mut(&serial).into_iter().for_each(|holder| holder.lapsed_through = self.last_tag);
+        self.holders
+            .get_mut(&serial)
+            .into_iter()
+            .for_each(|holder| holder.lapsed_through = self.last_tag);
     }
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
     pub fn has_lapsed(&self, settlement: &Settlement) -> bool {
-        self.holders.get(&settlement.holder()).is_some_and(|holder| settlement.tag <= holder.lapsed_through)
+        self.holders
+            .get(&settlement.holder())
+            .is_some_and(|holder| settlement.tag <= holder.lapsed_through)
     }
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
@@ -266,17 +354,42 @@ impl Deliveries {
         outcome: Outcome,
         mut then: impl FnMut(&mut Self, Settlement),
     ) -> Result<(), Error> {
-        let unknown = || Error::new(ReplyCode::PreconditionFailed, format!("unknown delivery tag {tag}"));
+        let unknown = || {
+            Error::new(
+                ReplyCode::PreconditionFailed,
+                format!("unknown delivery tag {tag}"),
+            )
+        };
         if !multiple {
             let unacked = self.unacked.remove(Seq(tag)).ok_or_else(unknown)?;
-            then(self, Settlement { tag: Seq(tag), unacked, outcome });
+            then(
+                self,
+                Settlement {
+                    tag: Seq(tag),
+                    unacked,
+                    outcome,
+                },
+            );
             return Ok(());
         }
-        let last =
-            if tag == 0 { self.last_tag } else { self.unacked.get(Seq(tag)).map(|_| Seq(tag)).ok_or_else(unknown)? };
+        let last = if tag == 0 {
+            self.last_tag
+        } else {
+            self.unacked
+                .get(Seq(tag))
+                .map(|_| Seq(tag))
+                .ok_or_else(unknown)?
+        };
         while let Some((tag, unacked)) = self.unacked.first().filter(|&(tag, _)| tag <= last) {
             self.unacked.remove(tag);
-            then(self, Settlement { tag, unacked, outcome });
+            then(
+                self,
+                Settlement {
+                    tag,
+                    unacked,
+                    outcome,
+                },
+            );
         }
         Ok(())
     }
@@ -284,11 +397,30 @@ impl Deliveries {
     /// Tells the queue how a delivery ended. Returns that queue, unless the delivery had timed out.
     #[inline]
     pub fn settle(&mut self, settlement: Settlement, scope: &mut Scope) -> Option<QueueRef> {
-        let Settlement { unacked: Unacked { seq, holder: serial, .. }, outcome, .. } = settlement;
+        let Settlement {
+            unacked:
+                Unacked {
+                    seq,
+                    holder: serial,
+                    ..
+                },
+            outcome,
+            ..
+        } = settlement;
         let holder = self.holders.get_mut(&serial)?;
         let queue = holder.queue;
-        scope.ask(self.channel, serial, queue, Op::Settle { first: seq, count: 1, outcome });
-        self.tally.add(Counter::Acked, (outcome == Outcome::Acked).into());
+        scope.ask(
+            self.channel,
+            serial,
+            queue,
+            Op::Settle {
+                first: seq,
+                count: 1,
+                outcome,
+            },
+        );
+        self.tally
+            .add(Counter::Acked, (outcome == Outcome::Acked).into());
         self.consumed_count -= u64::from(!holder.is_getter);
         holder.unacked_count -= 1;
         if holder.consumer.is_none() {
@@ -308,7 +440,11 @@ impl Deliveries {
         self.ask(serial, Op::Release(Outcome::Failed), scope);
         self.awaited_releases += 1;
         let holder = self.holders.get_mut(&serial)?;
-        self.consumed_count -= if holder.is_getter { 0 } else { holder.unacked_count };
+        self.consumed_count -= if holder.is_getter {
+            0
+        } else {
+            holder.unacked_count
+        };
         holder.unacked_count = 0;
         self.unsubscribe(serial)
     }
@@ -316,7 +452,9 @@ impl Deliveries {
     pub fn release_all(&mut self, scope: &mut Scope) {
         let mut serials: Vec<u32> = self.holders.keys().copied().collect();
         serials.sort_unstable();
-        serials.into_iter().for_each(|serial| _ = self.release(serial, scope));
+        serials
+            .into_iter()
+            .for_each(|serial| _ = self.release(serial, scope));
         (self.unacked, self.check_at) = (SeqMap::default(), None);
     }
 
@@ -340,12 +478,19 @@ impl Deliveries {
     /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
     pub fn refill(&mut self, scope: &mut Scope) {
         for serial in self.thirsty.drain(..) {
-            if let Some(Holder { consumer: Some(consumer), queue, .. }) = self.holders.get_mut(&serial) {
+            if let Some(Holder {
+                consumer: Some(consumer),
+                queue,
+                ..
+            }) = self.holders.get_mut(&serial)
+            {
                 scope.ask(
                     self.channel,
                     serial,
                     *queue,
-                    Op::Refill { bytes: std::mem::take(&mut consumer.spent_bytes) },
+                    Op::Refill {
+                        bytes: std::mem::take(&mut consumer.spent_bytes),
+                    },
                 );
             }
         }
@@ -358,20 +503,41 @@ impl Deliveries {
     /// The holders whose oldest delivery is past its timeout.
     pub fn take_overdue(&mut self, scope: &Scope) -> Vec<Overdue> {
         let mut overdue = Vec::new();
-        if self.check_at.take_if(|check_at| *check_at <= scope.now).is_none() {
+        if self
+            .check_at
+            .take_if(|check_at| *check_at <= scope.now)
+            .is_none()
+        {
             return overdue;
         }
-        let mut unseen: HashSet<u32> =
-            self.holders.iter().filter(|(_, holder)| holder.unacked_count > 0).map(|(&serial, _)| serial).collect();
+        let mut unseen: HashSet<u32> = self
+            .holders
+            .iter()
+            .filter(|(_, holder)| holder.unacked_count > 0)
+            .map(|(&serial, _)| serial)
+            .collect();
         let mut oldest_first = self.unacked.iter();
         while !unseen.is_empty()
-            && let Some((_, Unacked { holder: serial, delivered_at, .. })) = oldest_first.next()
+            && let Some((
+                _,
+                Unacked {
+                    holder: serial,
+                    delivered_at,
+                    ..
+                },
+            )) = oldest_first.next()
         {
             if unseen.remove(&serial) {
-                let (timeout, is_subscribed) =
-                    (self.holders[&serial].timeout, self.holders[&serial].consumer.is_some());
+                let (timeout, is_subscribed) = (
+                    self.holders[&serial].timeout,
+                    self.holders[&serial].consumer.is_some(),
+                );
                 match scope.link.opened_at + TICK * delivered_at + TICK + timeout {
-                    deadline if deadline <= scope.now => overdue.push(Overdue { serial, timeout, is_subscribed }),
+                    deadline if deadline <= scope.now => overdue.push(Overdue {
+                        serial,
+                        timeout,
+                        is_subscribed,
+                    }),
                     deadline => self.check_at = Some(deadline.or_sooner(self.check_at)),
                 }
             }
@@ -386,7 +552,13 @@ impl Deliveries {
 
     pub fn report(&self) -> Vec<ConsumerReport> {
         let report = |holder: &Holder| {
-            let Consumer { tag, terms, arguments, active, .. } = holder.consumer.as_ref()?;
+            let Consumer {
+                tag,
+                terms,
+                arguments,
+                active,
+                ..
+            } = holder.consumer.as_ref()?;
             Some(ConsumerReport {
                 tag: String::from_utf8_lossy(tag).into_owned(),
                 queue: holder.queue_name.clone(),
@@ -407,7 +579,9 @@ impl Deliveries {
         consumer: Option<Consumer>,
         scope: &Scope,
     ) -> u32 {
-        let timeout = timeout.or(queue.settings.consumer_timeout).unwrap_or(scope.frontage.amqp.consumer_timeout);
+        let timeout = timeout
+            .or(queue.settings.consumer_timeout)
+            .unwrap_or(scope.frontage.amqp.consumer_timeout);
         let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
         // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
         loop {
@@ -430,9 +604,18 @@ impl Deliveries {
 
     #[inline]
     fn await_ack(&mut self, serial: u32, seq: Seq, scope: &Scope) {
-        let Some(holder) = self.holders.get_mut(&serial) else { return };
+        let Some(holder) = self.holders.get_mut(&serial) else {
+            return;
+        };
         let ticks = scope.now.0.saturating_sub(scope.link.opened_at.0) / TICK.as_millis() as u64;
-        self.unacked.insert(self.last_tag, Unacked { seq, holder: serial, delivered_at: ticks as u32 });
+        self.unacked.insert(
+            self.last_tag,
+            Unacked {
+                seq,
+                holder: serial,
+                delivered_at: ticks as u32,
+            },
+        );
         holder.unacked_count += 1;
         if holder.unacked_count == 1 {
             let deadline = scope.now + TICK + holder.timeout;

@@ -11,7 +11,10 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(code: ReplyCode, method: MethodId, text: impl Into<String>) -> Self {
-        Self { error: Error::new(code, text), method }
+        Self {
+            error: Error::new(code, text),
+            method,
+        }
     }
 
     pub fn of(method: MethodId) -> impl FnOnce(Error) -> Self {
@@ -21,12 +24,25 @@ impl Failure {
     /// Writes the close of `channel`, or of the connection if that is 0.
     pub fn report(&self, channel: u16, out: &mut Output) {
         let (reply_code, reply_text) = (self.error.code.number(), &self.error.reply_text());
-        let MethodId { class: class_id, method: method_id } = self.method;
+        let MethodId {
+            class: class_id,
+            method: method_id,
+        } = self.method;
         out.method(
             channel,
             match channel {
-                0 => Method::ConnectionClose { reply_code, reply_text, class_id, method_id },
-                _ => Method::ChannelClose { reply_code, reply_text, class_id, method_id },
+                0 => Method::ConnectionClose {
+                    reply_code,
+                    reply_text,
+                    class_id,
+                    method_id,
+                },
+                _ => Method::ChannelClose {
+                    reply_code,
+                    reply_text,
+                    class_id,
+                    method_id,
+                },
             },
         );
     }
@@ -34,7 +50,10 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, method: MethodId::NONE }
+        Self {
+            error,
+            method: MethodId::NONE,
+        }
     }
 }
 
@@ -50,5 +69,8 @@ pub fn take_frame<'a>(input: &mut &'a [u8], frame_max: u32) -> Result<Option<Fra
 /// Decodes a method frame, and blames the method that it claims to be if that fails.
 #[inline(always)]
 pub fn parse_method(payload: &[u8]) -> Result<Method<'_>, Failure> {
-    Method::parse(payload).map_err(|error| Failure { error, method: MethodId::peek(payload).unwrap_or_default() })
+    Method::parse(payload).map_err(|error| Failure {
+        error,
+        method: MethodId::peek(payload).unwrap_or_default(),
+    })
 }

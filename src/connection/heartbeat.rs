@@ -17,12 +17,19 @@ pub struct Heartbeat {
 
 impl Heartbeat {
     pub fn new(now: Timestamp) -> Self {
-        Self { timeout: None, heard_at: now, spoke_at: now }
+        Self {
+            timeout: None,
+            heard_at: now,
+            spoke_at: now,
+        }
     }
 
     pub fn speak_at(&self, is_blocked: bool) -> Option<Timestamp> {
         let intervals = self.timeout.map(|timeout| timeout / 2).into_iter();
-        intervals.chain(is_blocked.then_some(BLOCKED_PROBE_INTERVAL)).min().map(|interval| self.spoke_at + interval)
+        intervals
+            .chain(is_blocked.then_some(BLOCKED_PROBE_INTERVAL))
+            .min()
+            .map(|interval| self.spoke_at + interval)
     }
 
     /// A client may wait a whole timeout between beats and be late besides. RabbitMQ too allows it up to three.

@@ -17,21 +17,37 @@ pub struct Incoming {
 
 impl Incoming {
     pub fn new(exchange: &str, routing_key: &[u8], mandatory: bool) -> Self {
-        Self { exchange: exchange.into(), routing_key: routing_key.into(), mandatory, header: None, body: Vec::new() }
+        Self {
+            exchange: exchange.into(),
+            routing_key: routing_key.into(),
+            mandatory,
+            header: None,
+            body: Vec::new(),
+        }
     }
 
     pub fn staged_bytes(&self) -> usize {
-        self.header.as_ref().map_or(0, |(properties, _)| properties.len()) + self.body.len()
+        self.header
+            .as_ref()
+            .map_or(0, |(properties, _)| properties.len())
+            + self.body.len()
     }
 
     pub fn add(&mut self, frame: Frame, max_message_bytes: u64) -> Result<(), Error> {
-        let unexpected = |expected| Error::new(ReplyCode::UnexpectedFrame, format!("expected {expected} of a message"));
+        let unexpected = |expected| {
+            Error::new(
+                ReplyCode::UnexpectedFrame,
+                format!("expected {expected} of a message"),
+            )
+        };
         match (&self.header, frame.kind) {
             (None, FrameKind::Header) => {
                 let header = ContentHeader::parse(frame.payload)?;
                 if header.body_bytes > max_message_bytes {
                     let size = header.body_bytes;
-                    let text = format!("message size {size} is larger than configured max size {max_message_bytes}");
+                    let text = format!(
+                        "message size {size} is larger than configured max size {max_message_bytes}"
+                    );
                     return Err(Error::new(ReplyCode::PreconditionFailed, text));
                 }
                 self.header = Some((header.properties.to_vec(), header.body_bytes as usize));
@@ -39,11 +55,15 @@ impl Incoming {
             (&Some((_, body_bytes)), FrameKind::Body) => {
                 let needed = self.body.len() + frame.payload.len();
                 if needed > body_bytes {
-                    let text = format!("the body is longer than the {body_bytes} bytes that its header declared");
+                    let text = format!(
+                        "the body is longer than the {body_bytes} bytes that its header declared"
+                    );
                     return Err(Error::new(ReplyCode::FrameError, text));
                 }
                 if needed > self.body.capacity() {
-                    self.body.reserve_exact(needed.max(self.body.len() * 2).min(body_bytes) - self.body.len());
+                    self.body.reserve_exact(
+                        needed.max(self.body.len() * 2).min(body_bytes) - self.body.len(),
+                    );
                 }
                 self.body.extend_from_slice(frame.payload);
             }
@@ -55,9 +75,18 @@ impl Incoming {
 
     /// The message, once all of it is here.
     pub fn message(&self) -> Option<Message<'_>> {
-        let (properties, _) = self.header.as_ref().filter(|(_, body_bytes)| self.body.len() == *body_bytes)?;
+        let (properties, _) = self
+            .header
+            .as_ref()
+            .filter(|(_, body_bytes)| self.body.len() == *body_bytes)?;
         let (exchange, routing_key, body) = (&self.exchange, &self.routing_key, &self.body);
-        Some(Message { exchange, routing_key, properties, body, ..Message::default() })
+        Some(Message {
+            exchange,
+            routing_key,
+            properties,
+            body,
+            ..Message::default()
+        })
     }
 }
 
@@ -71,8 +100,18 @@ pub fn take_content<'a>(
     max_message_bytes: u64,
 ) -> Option<(&'a [u8], &'a [u8])> {
     let mut rest = *input;
-    let header = ContentHeader::parse(take_payload(&mut rest, FrameKind::Header, channel, frame_max)?).ok()?;
-    let body = if header.body_bytes == 0 { &[] } else { take_payload(&mut rest, FrameKind::Body, channel, frame_max)? };
+    let header = ContentHeader::parse(take_payload(
+        &mut rest,
+        FrameKind::Header,
+        channel,
+        frame_max,
+    )?)
+    .ok()?;
+    let body = if header.body_bytes == 0 {
+        &[]
+    } else {
+        take_payload(&mut rest, FrameKind::Body, channel, frame_max)?
+    };
     (body.len() as u64 == header.body_bytes && header.body_bytes <= max_message_bytes).then(|| {
         *input = rest;
         (header.properties, body)
@@ -80,7 +119,12 @@ pub fn take_content<'a>(
 }
 
 #[inline(always)]
-fn take_payload<'a>(input: &mut &'a [u8], kind: FrameKind, channel: u16, frame_max: u32) -> Option<&'a [u8]> {
+fn take_payload<'a>(
+    input: &mut &'a [u8],
+    kind: FrameKind,
+    channel: u16,
+    frame_max: u32,
+) -> Option<&'a [u8]> {
     let frame = take_frame(input, frame_max).ok()??;
     (frame.kind == kind && frame.channel == channel).then_some(frame.payload)
 }

@@ -42,7 +42,13 @@ impl Loans {
 
     /// A newcomer counts as hungry, so that it has its share before its first message comes.
     pub fn add(&mut self, serial: u32) {
-        self.borrowers.insert(serial, Borrower { hungry: true, ..Borrower::default() });
+        self.borrowers.insert(
+            serial,
+            Borrower {
+                hungry: true,
+                ..Borrower::default()
+            },
+        );
     }
 
     pub fn remove(&mut self, serial: u32) {
@@ -75,13 +81,20 @@ impl Loans {
         if self.limit == 0 {
             return;
         }
-        let lent: i64 = self.borrowers.values().map(|borrower| i64::from(borrower.lent)).sum();
+        let lent: i64 = self
+            .borrowers
+            .values()
+            .map(|borrower| i64::from(borrower.lent))
+            .sum();
         let free = i64::from(self.limit) - held_count as i64 - lent;
         if free > 0 {
             self.lend(free as u32, &mut ask);
         }
         if free < 0 || self.borrowers.values().any(|borrower| borrower.hungry) {
-            let debtors = self.borrowers.iter_mut().filter(|(_, borrower)| borrower.lent > 0 && borrower.recalls == 0);
+            let debtors = self
+                .borrowers
+                .iter_mut()
+                .filter(|(_, borrower)| borrower.lent > 0 && borrower.recalls == 0);
             debtors.for_each(|(&serial, borrower)| ask(serial, borrower.recall()));
         }
     }
@@ -89,16 +102,22 @@ impl Loans {
     /// Shares `free` among the hungry and those who have nothing, or among all if none is hungry.
     fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, Op)) {
         let any_hungry = self.borrowers.values().any(|borrower| borrower.hungry);
-        let is_eligible =
-            |borrower: &Borrower| borrower.recalls == 0 && (borrower.hungry || borrower.lent == 0 || !any_hungry);
-        let mut takers: Vec<_> = self.borrowers.iter_mut().filter(|(_, borrower)| is_eligible(borrower)).collect();
+        let is_eligible = |borrower: &Borrower| {
+            borrower.recalls == 0 && (borrower.hungry || borrower.lent == 0 || !any_hungry)
+        };
+        let mut takers: Vec<_> = self
+            .borrowers
+            .iter_mut()
+            .filter(|(_, borrower)| is_eligible(borrower))
+            .collect();
         takers.sort_by_key(|(_, borrower)| (!borrower.hungry, borrower.lent, borrower.last_turn));
         takers.truncate(free as usize);
         for (takers_left, (&serial, borrower)) in (1..=takers.len() as u32).rev().zip(takers) {
             let count = free.div_ceil(takers_left);
             free -= count;
             self.next_turn += 1;
-            (borrower.lent, borrower.hungry, borrower.last_turn) = (borrower.lent + count, false, self.next_turn);
+            (borrower.lent, borrower.hungry, borrower.last_turn) =
+                (borrower.lent + count, false, self.next_turn);
             ask(serial, Op::Lend { count });
         }
     }
@@ -133,6 +152,9 @@ mod tests {
         loans.handle_delivery(1);
         assert_eq!(rebalance(&mut loans, 1), []);
         loans.handle_repaid(1);
-        assert_eq!(rebalance(&mut loans, 1), [(2, Op::Lend { count: 1 }), (1, Op::Lend { count: 1 })]);
+        assert_eq!(
+            rebalance(&mut loans, 1),
+            [(2, Op::Lend { count: 1 }), (1, Op::Lend { count: 1 })]
+        );
     }
 }

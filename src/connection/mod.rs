@@ -79,7 +79,10 @@ impl Connection {
         Self {
             id,
             peer,
-            phase: Phase::Handshake { handshake: Handshake::Header, deadline },
+            phase: Phase::Handshake {
+                handshake: Handshake::Header,
+                deadline,
+            },
             unread: Vec::new(),
             is_behind: false,
             has_hung_up: false,
@@ -110,7 +113,8 @@ impl Connection {
 
     /// Whether [`advance`](Self::advance) has frames to go on with.
     pub fn can_catch_up(&self) -> bool {
-        self.can_parse() || self.session().is_some_and(Session::is_stalled) && !self.out.is_backed_up()
+        self.can_parse()
+            || self.session().is_some_and(Session::is_stalled) && !self.out.is_backed_up()
     }
 
     /// Whether the socket can be closed.
@@ -120,7 +124,8 @@ impl Connection {
 
     /// The bytes of half-received messages and open transactions.
     pub fn staged_bytes(&self) -> usize {
-        self.session().map_or(0, |session| session.link().staged_bytes)
+        self.session()
+            .map_or(0, |session| session.link().staged_bytes)
     }
 
     /// The bytes of whole messages, beyond its credit, that its queues have yet to take.
@@ -150,13 +155,28 @@ impl Connection {
     }
 
     #[inline]
-    pub fn handle_event(&mut self, to: ConsumerId, event: Event, message: &[u8], context: &mut Context) {
-        self.with_session(context, |session, out, context| session.handle_event(to, event, message, out, context));
+    pub fn handle_event(
+        &mut self,
+        to: ConsumerId,
+        event: Event,
+        message: &[u8],
+        context: &mut Context,
+    ) {
+        self.with_session(context, |session, out, context| {
+            session.handle_event(to, event, message, out, context)
+        });
     }
 
     /// Takes the catalog's answer to one of [`Context::commands`].
-    pub fn handle_outcome(&mut self, to: ChannelId, outcome: Result<(), Error>, context: &mut Context) {
-        self.with_session(context, |session, out, context| session.handle_outcome(to, outcome, out, context));
+    pub fn handle_outcome(
+        &mut self,
+        to: ChannelId,
+        outcome: Result<(), Error>,
+        context: &mut Context,
+    ) {
+        self.with_session(context, |session, out, context| {
+            session.handle_outcome(to, outcome, out, context)
+        });
     }
 
     /// The socket has taken the first `bytes` of the output.
@@ -179,19 +199,30 @@ impl Connection {
         (self.unread, self.is_behind, self.has_hung_up) = (Vec::new(), false, true);
         match &mut self.phase {
             Phase::Open(session) => session.handle_eof(),
-            phase => *phase = Phase::Closed { deadline: context.now },
+            phase => {
+                *phase = Phase::Closed {
+                    deadline: context.now,
+                }
+            }
         }
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
         match &self.phase {
             Phase::Open(session) => {
-                let heartbeat = [self.heartbeat.speak_at(session.is_blocked()), self.heartbeat.give_up_at()];
-                heartbeat.into_iter().chain([session.next_timeout()]).flatten().min()
+                let heartbeat = [
+                    self.heartbeat.speak_at(session.is_blocked()),
+                    self.heartbeat.give_up_at(),
+                ];
+                heartbeat
+                    .into_iter()
+                    .chain([session.next_timeout()])
+                    .flatten()
+                    .min()
             }
-            Phase::Handshake { deadline, .. } | Phase::Closing { deadline } | Phase::Closed { deadline } => {
-                Some(*deadline)
-            }
+            Phase::Handshake { deadline, .. }
+            | Phase::Closing { deadline }
+            | Phase::Closed { deadline } => Some(*deadline),
         }
     }
 
@@ -204,7 +235,12 @@ impl Connection {
                 }
                 if is_due(self.heartbeat.give_up_at()) {
                     tracing::warn!(target: "connection", connection = %self.peer, "dropping a connection that has missed its heartbeats");
-                    self.end_session(Phase::Closed { deadline: context.now }, context);
+                    self.end_session(
+                        Phase::Closed {
+                            deadline: context.now,
+                        },
+                        context,
+                    );
                     self.out = Output::default();
                     return;
                 }
@@ -219,11 +255,21 @@ impl Connection {
             _ if !is_due(self.next_timeout()) => {}
             Phase::Handshake { .. } => {
                 let timeout_ms = context.frontage.amqp.handshake_timeout.as_millis();
-                self.close(format!("the handshake was not finished within {timeout_ms} ms"), context);
-                self.phase = Phase::Closed { deadline: context.now + CLOSE_TIMEOUT };
+                self.close(
+                    format!("the handshake was not finished within {timeout_ms} ms"),
+                    context,
+                );
+                self.phase = Phase::Closed {
+                    deadline: context.now + CLOSE_TIMEOUT,
+                };
             }
             Phase::Closing { .. } | Phase::Closed { .. } => {
-                (self.phase, self.out) = (Phase::Closed { deadline: context.now }, Output::default());
+                (self.phase, self.out) = (
+                    Phase::Closed {
+                        deadline: context.now,
+                    },
+                    Output::default(),
+                );
             }
         }
     }
@@ -241,14 +287,21 @@ impl Connection {
             tracing::info!(target: "connection", connection = %self.peer, "connection closed");
             // Hanging up is left to the client: lapin takes an end of file right behind `close-ok` for a failure.
             let deadline = context.now + CLOSE_TIMEOUT;
-            let next = if self.has_hung_up { Phase::Closed { deadline } } else { Phase::Closing { deadline } };
+            let next = if self.has_hung_up {
+                Phase::Closed { deadline }
+            } else {
+                Phase::Closing { deadline }
+            };
             self.end_session(next, context);
         }
     }
 
     /// Closes the connection with 320, as an operator or a shutdown does.
     pub fn close(&mut self, reason: String, context: &mut Context) {
-        self.fail(Error::new(ReplyCode::ConnectionForced, reason).into(), context);
+        self.fail(
+            Error::new(ReplyCode::ConnectionForced, reason).into(),
+            context,
+        );
     }
 
     /// Closes the connection with 506, because it holds memory that others need.
@@ -273,7 +326,11 @@ impl Connection {
     }
 
     fn session(&self) -> Option<&Session> {
-        if let Phase::Open(session) = &self.phase { Some(session) } else { None }
+        if let Phase::Open(session) = &self.phase {
+            Some(session)
+        } else {
+            None
+        }
     }
 
     fn can_parse(&self) -> bool {
@@ -290,8 +347,14 @@ impl Connection {
 
     /// How many more bytes are sure to belong to the frame, or the protocol header, that `unread` starts with.
     fn missing_bytes(&self) -> usize {
-        let payload_bytes = self.unread.get(3..7).and_then(|size| size.try_into().ok()).map_or(0, u32::from_be_bytes);
-        (FRAME_OVERHEAD_BYTES + payload_bytes as usize).saturating_sub(self.unread.len()).max(1)
+        let payload_bytes = self
+            .unread
+            .get(3..7)
+            .and_then(|size| size.try_into().ok())
+            .map_or(0, u32::from_be_bytes);
+        (FRAME_OVERHEAD_BYTES + payload_bytes as usize)
+            .saturating_sub(self.unread.len())
+            .max(1)
     }
 
     fn catch_up(&mut self, context: &mut Context) {
@@ -313,11 +376,15 @@ impl Connection {
                 Err(Rebuff::Told(failure)) => self.fail(failure, context),
                 Err(Rebuff::Silent(error)) => {
                     tracing::info!(target: "connection", connection = %self.peer, "connection refused: {}", error.text);
-                    self.phase = Phase::Closed { deadline: context.now + CLOSE_TIMEOUT };
+                    self.phase = Phase::Closed {
+                        deadline: context.now + CLOSE_TIMEOUT,
+                    };
                 }
             }
         }
-        self.with_session(context, |session, out, context| session.handle_frames(input, out, context));
+        self.with_session(context, |session, out, context| {
+            session.handle_frames(input, out, context)
+        });
         if let Phase::Closing { deadline } = self.phase {
             self.await_close_ok(input, deadline, context.frontage.amqp.frame_max);
         }
@@ -327,7 +394,9 @@ impl Connection {
     fn await_close_ok(&mut self, input: &mut &[u8], deadline: Timestamp, frame_max: u32) {
         // After a framing error there is no telling where frames start, but a fresh read may well begin with one.
         while let Some(frame) = take_frame(input, frame_max).unwrap_or_else(|_| discard(input)) {
-            match MethodId::peek(frame.payload).filter(|_| frame.kind == FrameKind::Method && frame.channel == 0) {
+            match MethodId::peek(frame.payload)
+                .filter(|_| frame.kind == FrameKind::Method && frame.channel == 0)
+            {
                 Some(MethodId::CONNECTION_CLOSE) => self.out.method(0, Method::ConnectionCloseOk),
                 Some(MethodId::CONNECTION_CLOSE_OK) => {}
                 _ => continue,
@@ -340,10 +409,26 @@ impl Connection {
     fn open(&mut self, login: Login, context: &mut Context) {
         let session = match Session::open(self.id, login, context) {
             Ok(session) => session,
-            Err(error) => return self.fail(Failure { error, method: MethodId::CONNECTION_OPEN }, context),
+            Err(error) => {
+                return self.fail(
+                    Failure {
+                        error,
+                        method: MethodId::CONNECTION_OPEN,
+                    },
+                    context,
+                );
+            }
         };
-        let Login { user, vhost, client_properties, tuning, .. } = &session.link().login;
-        let name = client_properties.get("connection_name").and_then(Value::as_str);
+        let Login {
+            user,
+            vhost,
+            client_properties,
+            tuning,
+            ..
+        } = &session.link().login;
+        let name = client_properties
+            .get("connection_name")
+            .and_then(Value::as_str);
         tracing::info!(target: "connection", connection = %self.peer, user = &**user, vhost = &**vhost, name, "connection opened");
         context.frontage.churn.connections_opened.add(1);
         let timeout = Duration::from_secs(tuning.heartbeat_seconds.into());
@@ -370,7 +455,10 @@ impl Connection {
         let deadline = context.now + CLOSE_TIMEOUT;
         match &self.phase {
             Phase::Closing { .. } | Phase::Closed { .. } => return,
-            Phase::Handshake { handshake: Handshake::Header, .. } if self.received_bytes < 8 => {
+            Phase::Handshake {
+                handshake: Handshake::Header,
+                ..
+            } if self.received_bytes < 8 => {
                 self.phase = Phase::Closed { deadline };
             }
             _ => {

@@ -29,8 +29,13 @@ impl Output {
     pub fn advance(&mut self, written: usize) {
         self.written += written;
         if self.written == self.bytes.len() {
-            let guess_bytes = (2 * self.written).max(self.guess_bytes / 4 * 3).min(MAX_FIRST_ALLOCATION_BYTES);
-            *self = Self { guess_bytes, ..Self::default() };
+            let guess_bytes = (2 * self.written)
+                .max(self.guess_bytes / 4 * 3)
+                .min(MAX_FIRST_ALLOCATION_BYTES);
+            *self = Self {
+                guess_bytes,
+                ..Self::default()
+            };
         }
     }
 

@@ -52,6 +52,8 @@ pub struct Tuning {
 
 /// Whether a client says that it understands something that not all do.
 pub fn has_capability(client_properties: &Table, name: &str) -> bool {
-    let capabilities = client_properties.get("capabilities").and_then(Value::as_table);
+    let capabilities = client_properties
+        .get("capabilities")
+        .and_then(Value::as_table);
     capabilities.and_then(|capabilities| capabilities.get(name)?.as_bool()) == Some(true)
 }

@@ -28,7 +28,13 @@ enum Mode {
 
 impl Publisher {
     pub fn new(channel: ChannelId) -> Self {
-        Self { channel, mode: Mode::Plain, receipts: Receipts::default(), reply_address: None, tally: Tally::default() }
+        Self {
+            channel,
+            mode: Mode::Plain,
+            receipts: Receipts::default(),
+            reply_address: None,
+            tally: Tally::default(),
+        }
     }
 
     pub fn is_confirming(&self) -> bool {
@@ -40,16 +46,27 @@ impl Publisher {
     }
 
     pub fn transaction(&self) -> Option<&Transaction> {
-        if let Mode::Transactional(transaction) = &self.mode { Some(transaction) } else { None }
+        if let Mode::Transactional(transaction) = &self.mode {
+            Some(transaction)
+        } else {
+            None
+        }
     }
 
     pub fn transaction_mut(&mut self) -> Option<&mut Transaction> {
-        if let Mode::Transactional(transaction) = &mut self.mode { Some(transaction) } else { None }
+        if let Mode::Transactional(transaction) = &mut self.mode {
+            Some(transaction)
+        } else {
+            None
+        }
     }
 
     pub fn select_confirms(&mut self) -> Result<(), Error> {
         if self.transaction().is_some() {
-            return Err(Error::new(ReplyCode::PreconditionFailed, "cannot switch from tx to confirm mode"));
+            return Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "cannot switch from tx to confirm mode",
+            ));
         }
         self.mode = Mode::Confirming;
         Ok(())
@@ -59,7 +76,10 @@ impl Publisher {
         match self.mode {
             Mode::Plain => self.mode = Mode::Transactional(Box::default()),
             Mode::Confirming => {
-                return Err(Error::new(ReplyCode::PreconditionFailed, "cannot switch from confirm to tx mode"));
+                return Err(Error::new(
+                    ReplyCode::PreconditionFailed,
+                    "cannot switch from confirm to tx mode",
+                ));
             }
             Mode::Transactional(_) => {}
         }
@@ -68,14 +88,24 @@ impl Publisher {
 
     /// Ends the open transaction and starts the next.
     pub fn take_transaction(&mut self, scope: &mut Scope) -> Result<Transaction, Error> {
-        let not_selected = || Error::new(ReplyCode::PreconditionFailed, "channel is not transactional");
+        let not_selected = || {
+            Error::new(
+                ReplyCode::PreconditionFailed,
+                "channel is not transactional",
+            )
+        };
         let transaction = std::mem::take(self.transaction_mut().ok_or_else(not_selected)?);
         scope.link.staged_bytes -= transaction.staged_bytes();
         Ok(transaction)
     }
 
     #[inline]
-    pub fn publish(&mut self, message: Message, mandatory: bool, scope: &mut Scope) -> Result<(), Error> {
+    pub fn publish(
+        &mut self,
+        message: Message,
+        mandatory: bool,
+        scope: &mut Scope,
+    ) -> Result<(), Error> {
         let vhost = scope.vhost()?;
         let exchange = vhost.find_exchange(message.exchange)?;
         let link = &mut *scope.link;
@@ -86,26 +116,49 @@ impl Publisher {
         let properties = Properties::parse(message.properties)?;
         link.access.check_user_id(&properties)?;
         if properties.reply_to == Some(REPLY_TO.as_bytes()) {
-            let no_consumer = || Error::new(ReplyCode::PreconditionFailed, "fast reply consumer does not exist");
+            let no_consumer = || {
+                Error::new(
+                    ReplyCode::PreconditionFailed,
+                    "fast reply consumer does not exist",
+                )
+            };
             let address = self.reply_address.as_ref().ok_or_else(no_consumer)?;
-            Properties { reply_to: Some(address.as_bytes()), ..properties }.encode(&mut readdressed);
+            Properties {
+                reply_to: Some(address.as_bytes()),
+                ..properties
+            }
+            .encode(&mut readdressed);
             message.properties = &readdressed;
         }
-        if properties.headers.is_some_and(|headers| headers.get("BCC").is_some()) {
+        if properties
+            .headers
+            .is_some_and(|headers| headers.get("BCC").is_some())
+        {
             message.hide_bcc(&mut without_bcc)?;
         }
         let meta = message.meta(&properties)?;
         let keys = message.routing_keys(&properties)?;
         if visit.restricts_topics {
-            keys.iter().try_for_each(|key| link.access.check_topic(Permission::Write, exchange, key))?;
+            keys.iter()
+                .try_for_each(|key| link.access.check_topic(Permission::Write, exchange, key))?;
         }
 
         vhost.route(exchange, &keys, &properties, scope.routes);
-        visit.count(exchange, message.routing_key, scope.routes.queues().len(), mandatory);
+        visit.count(
+            exchange,
+            message.routing_key,
+            scope.routes.queues().len(),
+            mandatory,
+        );
         if let Mode::Transactional(transaction) = &mut self.mode {
             let max_message_bytes = scope.frontage.amqp.max_message_bytes;
-            link.staged_bytes +=
-                transaction.stage(&message, meta, scope.routes.queues(), mandatory, max_message_bytes)?;
+            link.staged_bytes += transaction.stage(
+                &message,
+                meta,
+                scope.routes.queues(),
+                mandatory,
+                max_message_bytes,
+            )?;
         } else {
             self.send(&message, meta, None, mandatory, scope);
         }
@@ -122,7 +175,10 @@ impl Publisher {
     /// Whether every queue took the messages of the last commit, once all have answered.
     pub fn commit_verdict(&mut self) -> Option<bool> {
         self.receipts.are_all_answered().then(|| {
-            std::iter::from_fn(|| self.receipts.pop_verdict()).filter(|verdict| !verdict.accepted).count() == 0
+            std::iter::from_fn(|| self.receipts.pop_verdict())
+                .filter(|verdict| !verdict.accepted)
+                .count()
+                == 0
         })
     }
 
@@ -138,9 +194,16 @@ impl Publisher {
             let (delivery_tag, multiple) = (verdict.last, verdict.count > 1);
             let confirm = if verdict.accepted {
                 self.tally.add(Counter::Confirmed, verdict.count);
-                Method::BasicAck { delivery_tag, multiple }
+                Method::BasicAck {
+                    delivery_tag,
+                    multiple,
+                }
             } else {
-                Method::BasicNack { delivery_tag, multiple, requeue: false }
+                Method::BasicNack {
+                    delivery_tag,
+                    multiple,
+                    requeue: false,
+                }
             };
             scope.out.method(self.channel.number, confirm);
         }
@@ -148,16 +211,28 @@ impl Publisher {
 
     /// Sends a message to `queues`, or else to those that it has just been routed to.
     #[inline]
-    fn send(&mut self, message: &Message, meta: Meta, queues: Option<&[QueueRef]>, mandatory: bool, scope: &mut Scope) {
+    fn send(
+        &mut self,
+        message: &Message,
+        meta: Meta,
+        queues: Option<&[QueueRef]>,
+        mandatory: bool,
+        scope: &mut Scope,
+    ) {
         let from = scope.client(self.channel, 0);
         let queues = queues.unwrap_or(scope.routes.queues());
         let wants_receipt = !matches!(self.mode, Mode::Plain);
-        let receipt = if wants_receipt { self.receipts.next_number() } else { 0 };
+        let receipt = if wants_receipt {
+            self.receipts.next_number()
+        } else {
+            0
+        };
         let sent = scope.outbox.publish(from, message, meta, queues, receipt);
         scope.link.in_flight_bytes += sent.cost_bytes;
         if wants_receipt {
             self.receipts.issue(sent.log_count);
-            self.tally.add(Counter::PublishedForConfirm, self.is_confirming().into());
+            self.tally
+                .add(Counter::PublishedForConfirm, self.is_confirming().into());
         }
         scope.totals.count_body(message.body.len() as u64);
         self.tally.add(Counter::Published, 1);
@@ -168,12 +243,33 @@ impl Publisher {
     }
 
     fn bounce(&mut self, message: &Message, mandatory: bool, scope: &mut Scope) {
-        self.tally.add(if mandatory { Counter::UnroutableReturned } else { Counter::UnroutableDropped }, 1);
+        self.tally.add(
+            if mandatory {
+                Counter::UnroutableReturned
+            } else {
+                Counter::UnroutableDropped
+            },
+            1,
+        );
         if mandatory {
             let (reply_code, reply_text) = (ReplyCode::NoRoute.number(), ReplyCode::NoRoute.name());
-            let Message { exchange, routing_key, .. } = *message;
-            let method = Method::BasicReturn { reply_code, reply_text, exchange, routing_key };
-            scope.out.message(self.channel.number, method, message, scope.link.login.tuning.frame_max);
+            let Message {
+                exchange,
+                routing_key,
+                ..
+            } = *message;
+            let method = Method::BasicReturn {
+                reply_code,
+                reply_text,
+                exchange,
+                routing_key,
+            };
+            scope.out.message(
+                self.channel.number,
+                method,
+                message,
+                scope.link.login.tuning.frame_max,
+            );
         }
     }
 }

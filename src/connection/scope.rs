@@ -9,7 +9,9 @@ use super::peer::Login;
 use super::traffic::Traffic;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
-use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp, Totals};
+use crate::message::{
+    ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp, Totals,
+};
 
 /// The state that the channels of one connection share.
 #[derive(Debug)]
@@ -45,8 +47,30 @@ pub struct Scope<'a> {
 impl<'a> Scope<'a> {
     #[inline]
     pub fn new(link: &'a mut Link, out: &'a mut Output, context: &'a mut Context) -> Self {
-        let Context { now, catalog, outbox, commands, routes, totals, frontage, random, .. } = context;
-        Self { now: *now, link, out, frontage, catalog, outbox, routes, totals, commands, random, vhost: None }
+        let Context {
+            now,
+            catalog,
+            outbox,
+            commands,
+            routes,
+            totals,
+            frontage,
+            random,
+            ..
+        } = context;
+        Self {
+            now: *now,
+            link,
+            out,
+            frontage,
+            catalog,
+            outbox,
+            routes,
+            totals,
+            commands,
+            random,
+            vhost: None,
+        }
     }
 
     #[inline]
@@ -55,12 +79,16 @@ impl<'a> Scope<'a> {
             self.vhost = self.catalog.vhost(&self.link.login.vhost);
         }
         let deleted = || format!("vhost '{}' is deleted", self.link.login.vhost);
-        self.vhost.ok_or_else(|| Error::new(ReplyCode::ConnectionForced, deleted()))
+        self.vhost
+            .ok_or_else(|| Error::new(ReplyCode::ConnectionForced, deleted()))
     }
 
     #[inline]
     pub fn client(&self, channel: ChannelId, serial: u32) -> Client {
-        Client { connection: self.link.id, consumer: ConsumerId { channel, serial } }
+        Client {
+            connection: self.link.id,
+            consumer: ConsumerId { channel, serial },
+        }
     }
 
     #[inline]
@@ -74,6 +102,9 @@ impl<'a> Scope<'a> {
 
     /// A name that nobody else has.
     pub fn invent_name(&mut self, prefix: &str) -> String {
-        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes()))
+        format!(
+            "{prefix}{}",
+            BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes())
+        )
     }
 }

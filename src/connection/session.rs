@@ -45,19 +45,39 @@ enum Stage {
 
 impl Session {
     pub fn open(id: ConnectionId, login: Login, context: &Context) -> Result<Self, Error> {
-        let (Context { catalog, frontage, .. }, user, vhost) = (context, &login.user, &login.vhost);
+        let (
+            Context {
+                catalog, frontage, ..
+            },
+            user,
+            vhost,
+        ) = (context, &login.user, &login.vhost);
         let refused = |why: String| {
-            Error::new(ReplyCode::NotAllowed, format!("access to vhost '{vhost}' refused for user '{user}'{why}"))
+            Error::new(
+                ReplyCode::NotAllowed,
+                format!("access to vhost '{vhost}' refused for user '{user}'{why}"),
+            )
         };
         let not_found = || Error::new(ReplyCode::NotAllowed, format!("vhost {vhost} not found"));
         let place = catalog.vhost(vhost).ok_or_else(not_found)?;
-        let (account, access) =
-            catalog.user(user).zip(catalog.access(user, vhost)).ok_or_else(|| refused("".into()))?;
+        let (account, access) = catalog
+            .user(user)
+            .zip(catalog.access(user, vhost))
+            .ok_or_else(|| refused("".into()))?;
         let full = |whose| refused(format!(": the connection limit of {whose} is reached"));
         let slots = [
-            place.connections.take(place.max_connections).ok_or_else(|| full("the vhost"))?,
-            account.connections.take(account.max_connections).ok_or_else(|| full("the user"))?,
-            frontage.connections.take(frontage.amqp.connection_max).ok_or_else(|| full("the node"))?,
+            place
+                .connections
+                .take(place.max_connections)
+                .ok_or_else(|| full("the vhost"))?,
+            account
+                .connections
+                .take(account.max_connections)
+                .ok_or_else(|| full("the user"))?,
+            frontage
+                .connections
+                .take(frontage.amqp.connection_max)
+                .ok_or_else(|| full("the node"))?,
         ];
         let link = Link {
             id,
@@ -113,13 +133,23 @@ impl Session {
     }
 
     /// Handles frames until `input` has no whole one left, or the session pauses.
-    pub fn handle_frames(&mut self, input: &mut &[u8], out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+    pub fn handle_frames(
+        &mut self,
+        input: &mut &[u8],
+        out: &mut Output,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
         self.review_access(out, context)?;
         let (alarm, frame_max) = (context.alarm, self.link.login.tuning.frame_max);
         let scope = &mut Scope::new(&mut self.link, out, context);
-        while self.stage == Stage::Open && !is_spent(scope.link, &self.channels) && !scope.out.is_backed_up() {
+        while self.stage == Stage::Open
+            && !is_spent(scope.link, &self.channels)
+            && !scope.out.is_backed_up()
+        {
             let before = *input;
-            let Some(frame) = take_frame(input, frame_max)? else { break };
+            let Some(frame) = take_frame(input, frame_max)? else {
+                break;
+            };
             if frame.channel == 0 || frame.kind == FrameKind::Heartbeat {
                 self.stage = handle_control(frame, scope)?;
             } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
@@ -149,7 +179,12 @@ impl Session {
         if let Event::Credit { bytes } = event {
             self.link.in_flight_bytes -= bytes;
         } else if let Some(channel) = self.channels.find(to.channel) {
-            channel.handle_event(to.serial, event, message, &mut Scope::new(&mut self.link, out, context))?;
+            channel.handle_event(
+                to.serial,
+                event,
+                message,
+                &mut Scope::new(&mut self.link, out, context),
+            )?;
         }
         Ok(())
     }
@@ -169,13 +204,19 @@ impl Session {
         Ok(())
     }
 
-    pub fn handle_timeout(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
-        self.channels.handle_timeout(&mut Scope::new(&mut self.link, out, context))
+    pub fn handle_timeout(
+        &mut self,
+        out: &mut Output,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        self.channels
+            .handle_timeout(&mut Scope::new(&mut self.link, out, context))
     }
 
     /// The socket has taken all the output.
     pub fn handle_drained(&mut self, out: &mut Output, context: &mut Context) {
-        self.channels.refill(&mut Scope::new(&mut self.link, out, context));
+        self.channels
+            .refill(&mut Scope::new(&mut self.link, out, context));
     }
 
     /// The client has gone. What it sent in full is still carried out.
@@ -194,7 +235,8 @@ impl Session {
                 notify_flow(Method::ConnectionUnblocked, &self.link, out);
             }
             Some(Alarm::Disk)
-                if !self.is_blocked && (self.link.in_flight_bytes > 0 || self.channels.await_confirms()) =>
+                if !self.is_blocked
+                    && (self.link.in_flight_bytes > 0 || self.channels.await_confirms()) =>
             {
                 self.is_blocked = true;
                 notify_blocked(Alarm::Disk, &self.link, out);
@@ -232,7 +274,9 @@ impl Session {
 
     pub fn report(&self, context: &Context) -> (Activity, Vec<ChannelReport>) {
         let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
-            || self.out_of_credit_at.is_some_and(|time| context.now.since(time) < FLOW_AFTERGLOW);
+            || self
+                .out_of_credit_at
+                .is_some_and(|time| context.now.since(time) < FLOW_AFTERGLOW);
         let activity = match self.stage {
             Stage::Open if self.is_blocked => Activity::Blocked,
             Stage::Open if context.alarm.is_some() => Activity::Blocking,
@@ -253,18 +297,30 @@ impl Session {
     /// Applies a change of users or permissions, to running consumers too.
     fn review_access(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
         let catalog = &context.catalog;
-        if std::mem::replace(&mut self.access_version, catalog.access_version()) == catalog.access_version() {
+        if std::mem::replace(&mut self.access_version, catalog.access_version())
+            == catalog.access_version()
+        {
             return Ok(());
         }
         let Login { user, vhost, .. } = &self.link.login;
         let forced = |text: String| Error::new(ReplyCode::ConnectionForced, text);
-        catalog.user(user).ok_or_else(|| forced(format!("user '{user}' is deleted")))?;
-        catalog.vhost(vhost).ok_or_else(|| forced(format!("vhost '{vhost}' is deleted")))?;
-        let revoked = || forced(format!("user '{user}' no longer has access to vhost '{vhost}'"));
+        catalog
+            .user(user)
+            .ok_or_else(|| forced(format!("user '{user}' is deleted")))?;
+        catalog
+            .vhost(vhost)
+            .ok_or_else(|| forced(format!("vhost '{vhost}' is deleted")))?;
+        let revoked = || {
+            forced(format!(
+                "user '{user}' no longer has access to vhost '{vhost}'"
+            ))
+        };
         self.link.access = catalog.access(user, vhost).ok_or_else(revoked)?;
         self.link.traffic.flush();
         let scope = &mut Scope::new(&mut self.link, out, context);
-        self.channels.all().try_for_each(|channel| channel.review_access(scope))
+        self.channels
+            .all()
+            .try_for_each(|channel| channel.review_access(scope))
     }
 }
 
@@ -274,11 +330,16 @@ fn is_spent(link: &Link, channels: &Channels) -> bool {
 }
 
 fn starts_a_publish(frame: Frame) -> bool {
-    frame.kind == FrameKind::Method && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
+    frame.kind == FrameKind::Method
+        && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
 }
 
 fn notify_blocked(alarm: Alarm, link: &Link, out: &mut Output) {
-    let reason = if alarm == Alarm::Memory { "low on memory" } else { "low on disk" };
+    let reason = if alarm == Alarm::Memory {
+        "low on memory"
+    } else {
+        "low on disk"
+    };
     notify_flow(Method::ConnectionBlocked { reason }, link, out);
 }
 

@@ -23,58 +23,147 @@ pub struct Change {
 impl Topology {
     pub fn queue_name(&self, given: &str) -> Result<Name, Error> {
         let none = || Error::new(ReplyCode::NotFound, "no previously declared queue");
-        if given.is_empty() { self.last_declared.clone().ok_or_else(none) } else { Ok(clean(given)) }
+        if given.is_empty() {
+            self.last_declared.clone().ok_or_else(none)
+        } else {
+            Ok(clean(given))
+        }
     }
 
     /// The queue that a get, consume or purge names, if the client may read it.
-    pub fn readable_queue<'a>(&self, given: &str, scope: &mut Scope<'a>) -> Result<&'a Arc<QueueDef>, Error> {
+    pub fn readable_queue<'a>(
+        &self,
+        given: &str,
+        scope: &mut Scope<'a>,
+    ) -> Result<&'a Arc<QueueDef>, Error> {
         let name = self.queue_name(given)?;
-        scope.link.access.check(Permission::Read, Resource::Queue(&name))?;
+        scope
+            .link
+            .access
+            .check(Permission::Read, Resource::Queue(&name))?;
         scope.vhost()?.usable_queue(&name, Some(scope.link.id))
     }
 
     /// The change that `method` asks for, or `None` if it is another kind of method.
     pub fn change(&self, method: Method, vhost: &Name) -> Result<Option<Change>, Error> {
         let vhost = vhost.clone();
-        let binding = |source: &str, destination, routing_key: &[u8], arguments: TableView| Binding {
-            vhost: vhost.clone(),
-            source: clean(source),
-            destination,
-            routing_key: routing_key.to_vec(),
-            arguments: arguments.to_table(),
-        };
+        let binding =
+            |source: &str, destination, routing_key: &[u8], arguments: TableView| Binding {
+                vhost: vhost.clone(),
+                source: clean(source),
+                destination,
+                routing_key: routing_key.to_vec(),
+                arguments: arguments.to_table(),
+            };
         let queue_binding = |given: &str, source, routing_key: &[u8], arguments| {
             let name = self.queue_name(given)?;
             // When the queue's name is left out, an empty key stands for it too.
-            let routing_key = if given.is_empty() && routing_key.is_empty() { name.as_bytes() } else { routing_key };
-            Ok::<_, Error>(binding(source, Destination::Queue(name.clone()), routing_key, arguments))
+            let routing_key = if given.is_empty() && routing_key.is_empty() {
+                name.as_bytes()
+            } else {
+                routing_key
+            };
+            Ok::<_, Error>(binding(
+                source,
+                Destination::Queue(name.clone()),
+                routing_key,
+                arguments,
+            ))
         };
         let (command, reply, nowait) = match method {
-            Method::ExchangeDeclare { exchange, kind, durable, auto_delete, internal, nowait, arguments, .. } => {
+            Method::ExchangeDeclare {
+                exchange,
+                kind,
+                durable,
+                auto_delete,
+                internal,
+                nowait,
+                arguments,
+                ..
+            } => {
                 let (name, kind, arguments) = (clean(exchange), kind.into(), arguments.to_table());
-                let command = Command::DeclareExchange { vhost, name, kind, durable, auto_delete, internal, arguments };
+                let command = Command::DeclareExchange {
+                    vhost,
+                    name,
+                    kind,
+                    durable,
+                    auto_delete,
+                    internal,
+                    arguments,
+                };
                 (command, Method::ExchangeDeclareOk, nowait)
             }
-            Method::ExchangeDelete { exchange, if_unused, nowait } => {
-                (Command::DeleteExchange { vhost, name: clean(exchange), if_unused }, Method::ExchangeDeleteOk, nowait)
-            }
-            Method::ExchangeBind { destination, source, routing_key, nowait, arguments } => {
-                let binding = binding(source, Destination::Exchange(clean(destination)), routing_key, arguments);
+            Method::ExchangeDelete {
+                exchange,
+                if_unused,
+                nowait,
+            } => (
+                Command::DeleteExchange {
+                    vhost,
+                    name: clean(exchange),
+                    if_unused,
+                },
+                Method::ExchangeDeleteOk,
+                nowait,
+            ),
+            Method::ExchangeBind {
+                destination,
+                source,
+                routing_key,
+                nowait,
+                arguments,
+            } => {
+                let binding = binding(
+                    source,
+                    Destination::Exchange(clean(destination)),
+                    routing_key,
+                    arguments,
+                );
                 (Command::Bind(binding), Method::ExchangeBindOk, nowait)
             }
-            Method::ExchangeUnbind { destination, source, routing_key, nowait, arguments } => {
-                let binding = binding(source, Destination::Exchange(clean(destination)), routing_key, arguments);
+            Method::ExchangeUnbind {
+                destination,
+                source,
+                routing_key,
+                nowait,
+                arguments,
+            } => {
+                let binding = binding(
+                    source,
+                    Destination::Exchange(clean(destination)),
+                    routing_key,
+                    arguments,
+                );
                 (Command::Unbind(binding), Method::ExchangeUnbindOk, nowait)
             }
-            Method::QueueBind { queue, exchange, routing_key, nowait, arguments } => {
-                (Command::Bind(queue_binding(queue, exchange, routing_key, arguments)?), Method::QueueBindOk, nowait)
-            }
-            Method::QueueUnbind { queue, exchange, routing_key, arguments } => {
-                (Command::Unbind(queue_binding(queue, exchange, routing_key, arguments)?), Method::QueueUnbindOk, false)
-            }
+            Method::QueueBind {
+                queue,
+                exchange,
+                routing_key,
+                nowait,
+                arguments,
+            } => (
+                Command::Bind(queue_binding(queue, exchange, routing_key, arguments)?),
+                Method::QueueBindOk,
+                nowait,
+            ),
+            Method::QueueUnbind {
+                queue,
+                exchange,
+                routing_key,
+                arguments,
+            } => (
+                Command::Unbind(queue_binding(queue, exchange, routing_key, arguments)?),
+                Method::QueueUnbindOk,
+                false,
+            ),
             _ => return Ok(None),
         };
-        Ok(Some(Change { command, reply, nowait }))
+        Ok(Some(Change {
+            command,
+            reply,
+            nowait,
+        }))
     }
 }
 

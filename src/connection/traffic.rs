@@ -24,7 +24,11 @@ impl Traffic {
     /// Checks that the client may publish to `exchange`.
     #[inline]
     pub fn visit(&mut self, exchange: &Exchange, access: &Access) -> Result<&mut Visit, Error> {
-        match self.0.iter().position(|visit| Arc::ptr_eq(&visit.meters, &exchange.meters)) {
+        match self
+            .0
+            .iter()
+            .position(|visit| Arc::ptr_eq(&visit.meters, &exchange.meters))
+        {
             Some(index) => Ok(&mut self.0[index]),
             None => self.first_visit(exchange, access),
         }
@@ -42,17 +46,31 @@ impl Traffic {
             self.flush();
         }
         let restricts_topics = access.restricts_topics(exchange);
-        Ok(self.0.push_mut(Visit { meters: exchange.meters.clone(), tally: Tally::default(), restricts_topics }))
+        Ok(self.0.push_mut(Visit {
+            meters: exchange.meters.clone(),
+            tally: Tally::default(),
+            restricts_topics,
+        }))
     }
 }
 
 impl Visit {
     #[inline]
-    pub fn count(&mut self, exchange: &Exchange, routing_key: &[u8], queue_count: usize, mandatory: bool) {
+    pub fn count(
+        &mut self,
+        exchange: &Exchange,
+        routing_key: &[u8],
+        queue_count: usize,
+        mandatory: bool,
+    ) {
         self.tally.add(Counter::Published, 1);
         self.tally.add(Counter::Routed, queue_count as u64);
         if queue_count == 0 {
-            let counter = if mandatory { Counter::UnroutableReturned } else { Counter::UnroutableDropped };
+            let counter = if mandatory {
+                Counter::UnroutableReturned
+            } else {
+                Counter::UnroutableDropped
+            };
             self.tally.add(counter, 1);
             if self.tally.get(counter) <= UnroutableKeys::KEPT as u64 {
                 exchange.unroutable_keys.note(routing_key);

@@ -41,14 +41,22 @@ impl Transaction {
         mandatory: bool,
         max_message_bytes: u64,
     ) -> Result<usize, Error> {
-        let (before, limit) = (self.staged_bytes(), MAX_TRANSACTION_BYTES.max(2 * max_message_bytes));
+        let (before, limit) = (
+            self.staged_bytes(),
+            MAX_TRANSACTION_BYTES.max(2 * max_message_bytes),
+        );
         if before as u64 + u64::from(meta.weight_bytes()) > limit {
             let text = format!("the transaction is larger than {limit} bytes: commit more often");
             return Err(Error::new(ReplyCode::PreconditionFailed, text));
         }
         let message_bytes = message.write(&mut self.bytes);
         self.queues.extend(queues);
-        self.entries.push(Entry { meta, message_bytes, queue_count: queues.len() as u32, mandatory });
+        self.entries.push(Entry {
+            meta,
+            message_bytes,
+            queue_count: queues.len() as u32,
+            mandatory,
+        });
         Ok(self.staged_bytes() - before)
     }
 

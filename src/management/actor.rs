@@ -8,7 +8,8 @@ use super::nodes::Nodes;
 use super::{Caller, Context, Error, Rank, Result};
 use crate::amqp::ReplyCode;
 use crate::catalog::{
-    Access, Binding, Catalog, Command, Destination, Outcome, Permission, PolicyKind, QueueDef, Resource, Vhost,
+    Access, Binding, Catalog, Command, Destination, Outcome, Permission, PolicyKind, QueueDef,
+    Resource, Vhost,
 };
 use crate::message::{self, Message, Op};
 
@@ -26,23 +27,36 @@ pub struct Actor {
 
 impl Actor {
     pub fn new(context: Arc<Context>, catalog: Arc<Catalog>, caller: Caller) -> Self {
-        Self { nodes: Nodes::of(&context.broker).into(), context, catalog, caller }
+        Self {
+            nodes: Nodes::of(&context.broker).into(),
+            context,
+            catalog,
+            caller,
+        }
     }
 
     /// The vhost, if the caller may look inside it.
     pub fn vhost(&self, name: &str) -> Result<&Vhost> {
         let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
-        if self.caller.may_enter(name) { Ok(vhost) } else { Err(self.caller.shut_out_of(name)) }
+        if self.caller.may_enter(name) {
+            Ok(vhost)
+        } else {
+            Err(self.caller.shut_out_of(name))
+        }
     }
 
     /// Those that the caller may look inside.
     pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
-        self.catalog.vhosts().filter(|vhost| self.caller.may_enter(&vhost.name))
+        self.catalog
+            .vhosts()
+            .filter(|vhost| self.caller.may_enter(&vhost.name))
     }
 
     /// Those whose totals the caller may see.
     pub fn monitored_vhosts(&self) -> impl Iterator<Item = &Vhost> {
-        self.catalog.vhosts().filter(|vhost| self.caller.may_monitor(&vhost.name))
+        self.catalog
+            .vhosts()
+            .filter(|vhost| self.caller.may_monitor(&vhost.name))
     }
 
     pub fn access(&self, vhost: &str) -> Result<Access> {
@@ -57,7 +71,11 @@ impl Actor {
 
     /// Whether the message reached a queue. It is as safe there as a confirm would say.
     pub async fn publish(&self, vhost: &str, exchange: &str, outgoing: &Outgoing) -> Result<bool> {
-        let Outgoing { routing_key, properties, body } = outgoing;
+        let Outgoing {
+            routing_key,
+            properties,
+            body,
+        } = outgoing;
         let max_bytes = self.context.config().amqp.max_message_bytes;
         if body.len() as u64 > max_bytes {
             return Err(Error::bad_request(format!(
@@ -80,10 +98,14 @@ impl Actor {
             has_died: false,
         };
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
-        self.context.gateway.publish(&self.access(vhost)?, message).await.map_err(|error| match error.code {
-            ReplyCode::AccessRefused => Error::bad_request(error.text),
-            _ => error.into(),
-        })
+        self.context
+            .gateway
+            .publish(&self.access(vhost)?, message)
+            .await
+            .map_err(|error| match error.code {
+                ReplyCode::AccessRefused => Error::bad_request(error.text),
+                _ => error.into(),
+            })
     }
 
     /// The queue, if the caller has that permission on it and no connection has it to itself.
@@ -95,22 +117,52 @@ impl Actor {
     }
 
     /// Takes up to `count` messages, and settles them all in one way.
-    pub async fn get(&self, vhost: &str, name: &str, count: u64, outcome: message::Outcome) -> Result<Vec<Fetched>> {
-        Ok(self.context.gateway.get(self.queue(vhost, name, Permission::Read)?, count, outcome).await?)
+    pub async fn get(
+        &self,
+        vhost: &str,
+        name: &str,
+        count: u64,
+        outcome: message::Outcome,
+    ) -> Result<Vec<Fetched>> {
+        Ok(self
+            .context
+            .gateway
+            .get(self.queue(vhost, name, Permission::Read)?, count, outcome)
+            .await?)
     }
 
     /// How many ready messages went.
     pub async fn purge(&self, vhost: &str, name: &str) -> Result<u32> {
-        Ok(self.context.gateway.remove(self.queue(vhost, name, Permission::Read)?, Op::Purge).await?)
+        Ok(self
+            .context
+            .gateway
+            .remove(self.queue(vhost, name, Permission::Read)?, Op::Purge)
+            .await?)
     }
 
     /// How many ready messages went with it.
-    pub async fn delete_queue(&self, vhost: &str, name: &str, if_unused: bool, if_empty: bool) -> Result<u32> {
+    pub async fn delete_queue(
+        &self,
+        vhost: &str,
+        name: &str,
+        if_unused: bool,
+        if_empty: bool,
+    ) -> Result<u32> {
         let queue = self.queue(vhost, name, Permission::Configure)?;
         if let Some(prelude) = queue.prelude_to_deletion() {
             self.context.gateway.apply(prelude).await?;
         }
-        Ok(self.context.gateway.remove(queue, Op::Delete { if_unused, if_empty }).await?)
+        Ok(self
+            .context
+            .gateway
+            .remove(
+                queue,
+                Op::Delete {
+                    if_unused,
+                    if_empty,
+                },
+            )
+            .await?)
     }
 
     fn authorize(&self, command: &Command) -> Result<()> {
@@ -118,18 +170,32 @@ impl Actor {
             Command::DeclareExchange { vhost, .. }
             | Command::DeleteExchange { vhost, .. }
             | Command::DeclareQueue { vhost, .. }
-            | Command::DeleteQueue { vhost, .. } => {
-                Ok(self.access(vhost)?.check_command(command, self.vhost(vhost)?)?)
-            }
-            Command::Bind(Binding { vhost, destination, .. }) | Command::Unbind(Binding { vhost, destination, .. }) => {
-                self.access(vhost)?.check_command(command, self.vhost(vhost)?)?;
+            | Command::DeleteQueue { vhost, .. } => Ok(self
+                .access(vhost)?
+                .check_command(command, self.vhost(vhost)?)?),
+            Command::Bind(Binding {
+                vhost, destination, ..
+            })
+            | Command::Unbind(Binding {
+                vhost, destination, ..
+            }) => {
+                self.access(vhost)?
+                    .check_command(command, self.vhost(vhost)?)?;
                 if let Destination::Queue(queue) = destination {
                     self.vhost(vhost)?.usable_queue(queue, None)?;
                 }
                 Ok(())
             }
-            Command::PutPolicy { vhost, kind: PolicyKind::Ordinary, .. }
-            | Command::DeletePolicy { vhost, kind: PolicyKind::Ordinary, .. } => {
+            Command::PutPolicy {
+                vhost,
+                kind: PolicyKind::Ordinary,
+                ..
+            }
+            | Command::DeletePolicy {
+                vhost,
+                kind: PolicyKind::Ordinary,
+                ..
+            } => {
                 self.vhost(vhost)?;
                 self.caller.require(Rank::Policymaker)
             }

@@ -49,20 +49,39 @@ impl Call {
     pub(super) async fn admit(context: Arc<Context>, rank: Rank, request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
         let catalog = context.broker.catalog.snapshot();
-        let caller = match (head.extensions.get::<Caller>(), head.extensions.get::<Peer>()) {
+        let caller = match (
+            head.extensions.get::<Caller>(),
+            head.extensions.get::<Peer>(),
+        ) {
             (Some(caller), _) => caller.clone(),
-            (None, Some(&peer)) => Caller::of_request(&catalog, &context.config().auth, peer, &head.headers)?,
+            (None, Some(&peer)) => {
+                Caller::of_request(&catalog, &context.config().auth, peer, &head.headers)?
+            }
             (None, None) => unreachable!("the server names the peer of every request"),
         };
         caller.require(rank)?;
-        if head.uri.query().is_some_and(|query| query.len() > MAX_QUERY_BYTES) {
-            return Err(Error::bad_request(format!("a query may have at most {MAX_QUERY_BYTES} bytes")));
+        if head
+            .uri
+            .query()
+            .is_some_and(|query| query.len() > MAX_QUERY_BYTES)
+        {
+            return Err(Error::bad_request(format!(
+                "a query may have at most {MAX_QUERY_BYTES} bytes"
+            )));
         }
-        let Path(path) =
-            Path::from_request_parts(&mut head, &()).await.map_err(|why| Error::bad_request(why.body_text()))?;
-        let Query(query) = Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
+        let Path(path) = Path::from_request_parts(&mut head, &())
+            .await
+            .map_err(|why| Error::bad_request(why.body_text()))?;
+        let Query(query) =
+            Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
         let body = read_body(body, context.config().api.max_body_bytes).await?;
-        Ok(Self { actor: Actor::new(context, catalog, caller), headers: head.headers, body, path, query })
+        Ok(Self {
+            actor: Actor::new(context, catalog, caller),
+            headers: head.headers,
+            body,
+            path,
+            query,
+        })
     }
 
     /// A part of the path, by its name in the route. Empty if the route has none of that name.
@@ -76,7 +95,9 @@ impl Call {
 
     /// A part of the path that names an exchange. The default one goes by `amq.default`.
     pub fn exchange_part(&self, name: &str) -> &str {
-        Some(self.part(name)).filter(|name| *name != "amq.default").unwrap_or_default()
+        Some(self.part(name))
+            .filter(|name| *name != "amq.default")
+            .unwrap_or_default()
     }
 
     /// The vhost in the path, if the caller may look inside it.
@@ -98,7 +119,9 @@ impl Call {
 
     /// False if it is absent. A value that is neither true nor false is refused: `dry_run=1` must not import.
     pub fn query_flag(&self, name: &str) -> Result<bool> {
-        let parse = |text| parse_flag(text).ok_or_else(|| super::commands::one_of(name, "true or false", text));
+        let parse = |text| {
+            parse_flag(text).ok_or_else(|| super::commands::one_of(name, "true or false", text))
+        };
         self.query(name).map_or(Ok(false), parse)
     }
 
@@ -127,9 +150,18 @@ impl Call {
     }
 
     /// The same, where only the items that are shown are worth the cost of `own`.
-    pub fn list_borrowed<T: Document, Item: Borrow<T>>(&self, items: Vec<Item>, own: fn(Item) -> T) -> Reply {
+    pub fn list_borrowed<T: Document, Item: Borrow<T>>(
+        &self,
+        items: Vec<Item>,
+        own: fn(Item) -> T,
+    ) -> Reply {
         let selection = self.selection()?;
-        let Page { items, total_count, filtered_count, page_count } = selection.select::<T, _>(self, items)?;
+        let Page {
+            items,
+            total_count,
+            filtered_count,
+            page_count,
+        } = selection.select::<T, _>(self, items)?;
         let items: Vec<T> = items.into_iter().map(own).collect();
         let (opening, closing) = match selection.page {
             None => ("[".into(), "]"),
@@ -138,12 +170,28 @@ impl Call {
                     r#""total_count":{total_count},"filtered_count":{filtered_count},"item_count":{}"#,
                     items.len()
                 );
-                (format!(r#"{{"page":{page},"page_size":{size},"page_count":{page_count},{counts},"items":["#), "]}")
+                (
+                    format!(
+                        r#"{{"page":{page},"page_size":{size},"page_count":{page_count},{counts},"items":["#
+                    ),
+                    "]}",
+                )
             }
         };
-        let (actor, columns, with_stats) = (self.actor.clone(), self.columns(), !self.query_flag("disable_stats")?);
-        let documents = items.into_iter().map(move |item| item.to_json(&actor, &columns, with_stats));
-        Ok(streamed([opening.into_bytes()].into_iter().chain(joined(documents)).chain([closing.into()])))
+        let (actor, columns, with_stats) = (
+            self.actor.clone(),
+            self.columns(),
+            !self.query_flag("disable_stats")?,
+        );
+        let documents = items
+            .into_iter()
+            .map(move |item| item.to_json(&actor, &columns, with_stats));
+        Ok(streamed(
+            [opening.into_bytes()]
+                .into_iter()
+                .chain(joined(documents))
+                .chain([closing.into()]),
+        ))
     }
 
     fn columns(&self) -> Columns {
@@ -151,7 +199,11 @@ impl Call {
     }
 
     fn selection(&self) -> Result<Selection<'_>> {
-        let number = |name| self.query(name).map(|text| text.parse().map_err(|_| invalid_paging())).transpose();
+        let number = |name| {
+            self.query(name)
+                .map(|text| text.parse().map_err(|_| invalid_paging()))
+                .transpose()
+        };
         Ok(Selection {
             name: self.query("name").unwrap_or_default(),
             use_regex: self.query_flag("use_regex")?,
@@ -206,16 +258,29 @@ pub fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8
 /// Refuses a body that is too long by its declared length, or else as soon as it has become so.
 pub async fn read_body(body: Body, max_bytes: u64) -> Result<Bytes> {
     let too_large = || {
-        let reason = format!("the body is larger than {max_bytes} bytes, which is management.http.max_body_size");
+        let reason = format!(
+            "the body is larger than {max_bytes} bytes, which is management.http.max_body_size"
+        );
         Error::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", reason)
     };
     if hyper::body::Body::size_hint(&body).lower() > max_bytes {
         return Err(too_large());
     }
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, max_bytes as usize).collect()).await {
+    match tokio::time::timeout(
+        BODY_TIMEOUT,
+        Limited::new(body, max_bytes as usize).collect(),
+    )
+    .await
+    {
         Ok(Ok(collected)) => Ok(collected.to_bytes()),
         Ok(Err(why)) if why.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(why)) => Err(Error::bad_request(format!("the body cannot be read: {why}"))),
-        Err(_) => Err(Error::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", "the body took too long to arrive")),
+        Ok(Err(why)) => Err(Error::bad_request(format!(
+            "the body cannot be read: {why}"
+        ))),
+        Err(_) => Err(Error::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "request_timeout",
+            "the body took too long to arrive",
+        )),
     }
 }

@@ -40,15 +40,27 @@ impl Rank {
 
 impl Caller {
     /// By the socket that a request came through, or else by its Basic credentials.
-    pub fn of_request(catalog: &Catalog, auth: &Auth, peer: Peer, headers: &HeaderMap) -> Result<Self> {
+    pub fn of_request(
+        catalog: &Catalog,
+        auth: &Auth,
+        peer: Peer,
+        headers: &HeaderMap,
+    ) -> Result<Self> {
         if peer == Peer::Owner {
             return Ok(Self::Owner);
         }
-        let (name, password) = basic_credentials(headers).ok_or_else(|| Error::not_authorized("Login required"))?;
+        let (name, password) =
+            basic_credentials(headers).ok_or_else(|| Error::not_authorized("Login required"))?;
         Self::log_in(catalog, auth, peer, &name, &password)
     }
 
-    pub fn log_in(catalog: &Catalog, auth: &Auth, peer: Peer, name: &str, password: &[u8]) -> Result<Self> {
+    pub fn log_in(
+        catalog: &Catalog,
+        auth: &Auth,
+        peer: Peer,
+        name: &str,
+        password: &[u8],
+    ) -> Result<Self> {
         let Some(user) = catalog.authenticate(name, password) else {
             // A name that is nobody's may be a password typed into the wrong field.
             let user = catalog.user(name).map(|user| &*user.name);
@@ -75,7 +87,8 @@ impl Caller {
     }
 
     pub fn name(&self) -> Name {
-        self.user().map_or_else(|| "(control socket)".into(), |user| user.name.clone())
+        self.user()
+            .map_or_else(|| "(control socket)".into(), |user| user.name.clone())
     }
 
     pub fn is(&self, rank: Rank) -> bool {
@@ -90,12 +103,19 @@ impl Caller {
         if self.is(rank) {
             return Ok(());
         }
-        Err(Error::not_authorized(format!("user '{}' needs the tag '{}' for this", self.name(), rank.tag())))
+        Err(Error::not_authorized(format!(
+            "user '{}' needs the tag '{}' for this",
+            self.name(),
+            rank.tag()
+        )))
     }
 
     /// Whether it may look inside a vhost. Changing anything there also takes [`access`](Self::access).
     pub fn may_enter(&self, vhost: &str) -> bool {
-        self.is(Rank::Administrator) || self.user().is_some_and(|user| user.permissions.contains_key(vhost))
+        self.is(Rank::Administrator)
+            || self
+                .user()
+                .is_some_and(|user| user.permissions.contains_key(vhost))
     }
 
     /// Whether it may know of a vhost and its totals.
@@ -111,19 +131,34 @@ impl Caller {
     /// Its permissions in a vhost. No tag stands in for them.
     pub fn access(&self, catalog: &Catalog, vhost: &Name) -> Result<Access> {
         match self {
-            Self::User(user) => catalog.access(&user.name, vhost).ok_or_else(|| self.shut_out_of(vhost)),
+            Self::User(user) => catalog
+                .access(&user.name, vhost)
+                .ok_or_else(|| self.shut_out_of(vhost)),
             Self::Owner => Ok(Access::unrestricted(self.name(), vhost.clone())),
         }
     }
 
     pub(super) fn shut_out_of(&self, vhost: &str) -> Error {
-        Error::not_authorized(format!("user '{}' has no permissions in vhost '{vhost}'", self.name()))
+        Error::not_authorized(format!(
+            "user '{}' has no permissions in vhost '{vhost}'",
+            self.name()
+        ))
     }
 }
 
 fn basic_credentials(headers: &HeaderMap) -> Option<(String, Vec<u8>)> {
-    let (scheme, encoded) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    let (scheme, encoded) = headers
+        .get(header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
+    let decoded = BASE64_STANDARD
+        .decode(encoded.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
     let colon = decoded.iter().position(|&byte| byte == b':')?;
-    Some((str::from_utf8(&decoded[..colon]).ok()?.into(), decoded[colon + 1..].into()))
+    Some((
+        str::from_utf8(&decoded[..colon]).ok()?.into(),
+        decoded[colon + 1..].into(),
+    ))
 }

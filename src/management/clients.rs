@@ -52,17 +52,35 @@ struct Listing {
 
 impl Listings {
     /// Notes a listing if one is due, and returns the one to compare it with.
-    fn advance(&self, reports: &[(&Member, Arc<ConnectionReport>)], period: Duration) -> Option<Arc<Listing>> {
+    fn advance(
+        &self,
+        reports: &[(&Member, Arc<ConnectionReport>)],
+        period: Duration,
+    ) -> Option<Arc<Listing>> {
         let [older, newer] = &mut *self.0.lock().ok()?;
-        if newer.as_ref().is_none_or(|newer| newer.taken_at.elapsed() >= period) {
-            let reports = reports.iter().map(|(node, report)| ((node.id, report.id), report.clone())).collect();
-            *older = newer.replace(Arc::new(Listing { taken_at: Instant::now(), reports }));
+        if newer
+            .as_ref()
+            .is_none_or(|newer| newer.taken_at.elapsed() >= period)
+        {
+            let reports = reports
+                .iter()
+                .map(|(node, report)| ((node.id, report.id), report.clone()))
+                .collect();
+            *older = newer.replace(Arc::new(Listing {
+                taken_at: Instant::now(),
+                reports,
+            }));
         }
         older.clone()
     }
 
     pub(super) fn forget_old(&self) {
-        for listing in self.0.lock().iter_mut().flat_map(|listings| listings.iter_mut()) {
+        for listing in self
+            .0
+            .lock()
+            .iter_mut()
+            .flat_map(|listings| listings.iter_mut())
+        {
             listing.take_if(|listing| listing.taken_at.elapsed() > LISTING_KEPT);
         }
     }
@@ -78,13 +96,21 @@ impl Actor {
             }
         }
         reports.sort_unstable_by_key(|(_, report)| (report.connected_at, report.id));
-        let listing = self.context.listings.advance(&reports, sample_period(self.context.config()));
+        let listing = self
+            .context
+            .listings
+            .advance(&reports, sample_period(self.context.config()));
         let now = SystemTime::now();
         let connection = |(node, report): (&Member, Arc<ConnectionReport>)| {
             let earlier = listing.as_ref().and_then(|listing| {
-                Some((listing.reports.get(&(node.id, report.id))?.clone(), listing.taken_at.elapsed()))
+                Some((
+                    listing.reports.get(&(node.id, report.id))?.clone(),
+                    listing.taken_at.elapsed(),
+                ))
             });
-            let age = now.duration_since(SystemTime::UNIX_EPOCH + Duration::from_millis(report.connected_at.0));
+            let age = now.duration_since(
+                SystemTime::UNIX_EPOCH + Duration::from_millis(report.connected_at.0),
+            );
             let (earlier, elapsed) = earlier.unzip();
             Connection {
                 name: report.peer.to_string().into(),
@@ -108,8 +134,13 @@ impl Actor {
     /// Those in the vhosts that the caller may enter.
     pub async fn consumers(&self) -> Vec<Consumer> {
         let connections = self.all_connections().await;
-        let visible = connections.iter().filter(|connection| self.caller.may_enter(&connection.report.login.vhost));
-        visible.flat_map(Connection::channels).flat_map(|channel| channel.consumers()).collect()
+        let visible = connections
+            .iter()
+            .filter(|connection| self.caller.may_enter(&connection.report.login.vhost));
+        visible
+            .flat_map(Connection::channels)
+            .flat_map(|channel| channel.consumers())
+            .collect()
     }
 
     /// Anybody may close its own connections, and an administrator any.
@@ -117,9 +148,16 @@ impl Actor {
         if self.caller.name() != connection.report.login.user {
             self.caller.require(Rank::Administrator)?;
         }
-        let close = Question::Close { connection: connection.report.id, reason: reason.into() };
-        let silent = || Error::unavailable(format!("node '{}' does not answer", connection.node_name));
-        self.ask(connection.node, close).await.map(drop).ok_or_else(silent)
+        let close = Question::Close {
+            connection: connection.report.id,
+            reason: reason.into(),
+        };
+        let silent =
+            || Error::unavailable(format!("node '{}' does not answer", connection.node_name));
+        self.ask(connection.node, close)
+            .await
+            .map(drop)
+            .ok_or_else(silent)
     }
 }
 
@@ -130,7 +168,12 @@ impl Connection {
             connection: self.clone(),
             index,
         };
-        self.report.channels.iter().enumerate().map(channel).collect()
+        self.report
+            .channels
+            .iter()
+            .enumerate()
+            .map(channel)
+            .collect()
     }
 
     fn describe_tls(&self, fields: &mut Fields) {
@@ -141,9 +184,18 @@ impl Connection {
         fields.put("ssl_cipher", tls.map(|tls| &*tls.cipher));
         fields.put("ssl_hash", tls.map(|tls| &*tls.hash));
         fields.put("ssl_key_exchange", tls.map(|tls| &*tls.key_exchange));
-        fields.put("peer_cert_subject", certificate.map(|certificate| certificate.subject.as_str()));
-        fields.put("peer_cert_issuer", certificate.map(|certificate| certificate.issuer.as_str()));
-        fields.put("peer_cert_validity", certificate.map(|certificate| certificate.validity.as_str()));
+        fields.put(
+            "peer_cert_subject",
+            certificate.map(|certificate| certificate.subject.as_str()),
+        );
+        fields.put(
+            "peer_cert_issuer",
+            certificate.map(|certificate| certificate.issuer.as_str()),
+        );
+        fields.put(
+            "peer_cert_validity",
+            certificate.map(|certificate| certificate.validity.as_str()),
+        );
     }
 }
 
@@ -173,15 +225,22 @@ impl Document for Connection {
         fields.put("channels", report.channels.len());
         fields.put("send_pend", report.unsent_bytes);
         fields.put_with("client_properties", || from_table(&login.client_properties));
-        if let Some(name) = login.client_properties.get("connection_name").and_then(|name| name.as_str()) {
+        if let Some(name) = login
+            .client_properties
+            .get("connection_name")
+            .and_then(|name| name.as_str())
+        {
             fields.put("user_provided_name", name);
         }
-        let (received, sent) =
-            self.earlier.as_ref().map_or((0, 0), |earlier| (earlier.received_bytes, earlier.sent_bytes));
+        let (received, sent) = self.earlier.as_ref().map_or((0, 0), |earlier| {
+            (earlier.received_bytes, earlier.sent_bytes)
+        });
         fields.put_rated(rated!("recv_oct"), report.received_bytes, || {
             per_second(received, report.received_bytes, self.elapsed)
         });
-        fields.put_rated(rated!("send_oct"), report.sent_bytes, || per_second(sent, report.sent_bytes, self.elapsed));
+        fields.put_rated(rated!("send_oct"), report.sent_bytes, || {
+            per_second(sent, report.sent_bytes, self.elapsed)
+        });
         self.describe_tls(fields);
     }
 }
@@ -192,17 +251,39 @@ impl Channel {
     }
 
     pub fn consumers(&self) -> Vec<Consumer> {
-        (0..self.report().consumers.len()).map(|index| Consumer { channel: self.clone(), index }).collect()
+        (0..self.report().consumers.len())
+            .map(|index| Consumer {
+                channel: self.clone(),
+                index,
+            })
+            .collect()
     }
 
     pub fn trend(&self) -> Trend {
-        let reading = |report: &ChannelReport| Reading { tally: report.tally, ..Reading::default() };
+        let reading = |report: &ChannelReport| Reading {
+            tally: report.tally,
+            ..Reading::default()
+        };
         let now = reading(self.report());
-        let mut earlier = self.connection.earlier.iter().flat_map(|earlier| &earlier.channels);
-        let before = earlier.find(|earlier| earlier.number == self.report().number).map(reading);
+        let mut earlier = self
+            .connection
+            .earlier
+            .iter()
+            .flat_map(|earlier| &earlier.channels);
+        let before = earlier
+            .find(|earlier| earlier.number == self.report().number)
+            .map(reading);
         // Counts that fell belong to another channel that had this number.
-        let rose = |before: &Reading| QUEUE_STATS.iter().all(|(_, counters)| before.sum(counters) <= now.sum(counters));
-        Trend { now, before: before.filter(rose).unwrap_or_default(), elapsed: self.connection.elapsed }
+        let rose = |before: &Reading| {
+            QUEUE_STATS
+                .iter()
+                .all(|(_, counters)| before.sum(counters) <= now.sum(counters))
+        };
+        Trend {
+            now,
+            before: before.filter(rose).unwrap_or_default(),
+            elapsed: self.connection.elapsed,
+        }
     }
 
     fn details(&self) -> Value {
@@ -225,7 +306,8 @@ impl Document for Channel {
     }
 
     fn describe(&self, _: &Actor, fields: &mut Fields) {
-        let (report, ConnectionReport { peer, login, .. }) = (self.report(), &*self.connection.report);
+        let (report, ConnectionReport { peer, login, .. }) =
+            (self.report(), &*self.connection.report);
         fields.put("name", &*self.name);
         fields.put("number", report.number);
         fields.put("node", &*self.connection.node_name);
@@ -246,7 +328,8 @@ impl Document for Channel {
             || json!({ "name": self.connection.name, "peer_host": peer.remote.ip(), "peer_port": peer.remote.port() }),
         );
         if fields.wants("message_stats") {
-            self.trend().describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
+            self.trend()
+                .describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
         }
     }
 }
@@ -268,21 +351,33 @@ impl Document for Consumer {
 
     fn describe(&self, actor: &Actor, fields: &mut Fields) {
         let report = self.report();
-        let queue = actor.catalog.vhost(self.vhost()).and_then(|vhost| vhost.queue(&report.queue));
-        let status = match (queue.is_some_and(|queue| queue.settings.single_active_consumer), report.active) {
+        let queue = actor
+            .catalog
+            .vhost(self.vhost())
+            .and_then(|vhost| vhost.queue(&report.queue));
+        let status = match (
+            queue.is_some_and(|queue| queue.settings.single_active_consumer),
+            report.active,
+        ) {
             (false, _) => "up",
             (true, true) => "single_active",
             (true, false) => "waiting",
         };
         fields.put("consumer_tag", report.tag.as_str());
-        fields.put_with("queue", || json!({ "name": report.queue, "vhost": self.vhost() }));
+        fields.put_with(
+            "queue",
+            || json!({ "name": report.queue, "vhost": self.vhost() }),
+        );
         fields.put("ack_required", !report.terms.no_ack);
         fields.put("exclusive", report.terms.exclusive);
         fields.put("active", report.active);
         fields.put("activity_status", status);
         fields.put("prefetch_count", report.terms.prefetch_count);
         fields.put("messages_unacknowledged", report.unacked_count);
-        fields.put("consumer_timeout", u64::try_from(report.timeout.as_millis()).unwrap_or(u64::MAX));
+        fields.put(
+            "consumer_timeout",
+            u64::try_from(report.timeout.as_millis()).unwrap_or(u64::MAX),
+        );
         fields.put_with("arguments", || from_table(&report.arguments));
         fields.put_with("channel_details", || self.channel.details());
     }

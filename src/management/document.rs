@@ -23,7 +23,11 @@ pub trait Document: Send + 'static {
     }
 
     fn to_json(&self, actor: &Actor, columns: &Columns, with_stats: bool) -> Value {
-        let mut fields = Fields { columns, with_stats, values: Map::new() };
+        let mut fields = Fields {
+            columns,
+            with_stats,
+            values: Map::new(),
+        };
         self.describe(actor, &mut fields);
         Value::Object(fields.values)
     }
@@ -41,7 +45,10 @@ impl Document for Value {
     }
 
     fn describe(&self, _: &Actor, fields: &mut Fields) {
-        self.as_object().into_iter().flatten().for_each(|(name, value)| fields.put_with(name, || value.clone()));
+        self.as_object()
+            .into_iter()
+            .flatten()
+            .for_each(|(name, value)| fields.put_with(name, || value.clone()));
     }
 }
 
@@ -56,14 +63,23 @@ impl Columns {
     /// From paths such as `name,message_stats.publish`.
     pub fn parse(paths: &str) -> Self {
         let mut root = Self::default();
-        for path in paths.split(',').map(str::trim).filter(|path| !path.is_empty()) {
-            path.splitn(Self::MAX_DEPTH, '.').fold(&mut root, |columns, name| {
-                let index = columns.0.iter().position(|(known, _)| known == name).unwrap_or_else(|| {
-                    columns.0.push((name.into(), Self::default()));
-                    columns.0.len() - 1
+        for path in paths
+            .split(',')
+            .map(str::trim)
+            .filter(|path| !path.is_empty())
+        {
+            path.splitn(Self::MAX_DEPTH, '.')
+                .fold(&mut root, |columns, name| {
+                    let index = columns
+                        .0
+                        .iter()
+                        .position(|(known, _)| known == name)
+                        .unwrap_or_else(|| {
+                            columns.0.push((name.into(), Self::default()));
+                            columns.0.len() - 1
+                        });
+                    &mut columns.0[index].1
                 });
-                &mut columns.0[index].1
-            });
         }
         root
     }
@@ -72,16 +88,18 @@ impl Columns {
         if self.0.is_empty() {
             Some(self)
         } else {
-            self.0.iter().find(|(known, _)| known == name).map(|(_, below)| below)
+            self.0
+                .iter()
+                .find(|(known, _)| known == name)
+                .map(|(_, below)| below)
         }
     }
 
     fn prune(&self, value: &mut Value) {
         match value {
             _ if self.0.is_empty() => {}
-            Value::Object(fields) => {
-                fields.retain(|name, value| self.below(name).map(|below| below.prune(value)).is_some())
-            }
+            Value::Object(fields) => fields
+                .retain(|name, value| self.below(name).map(|below| below.prune(value)).is_some()),
             Value::Array(items) => items.iter_mut().for_each(|item| self.prune(item)),
             _ => {}
         }
@@ -113,7 +131,12 @@ impl Fields<'_> {
     }
 
     /// A number, and its change a second under `details`.
-    pub fn put_rated(&mut self, [name, details]: [&str; 2], value: u64, rate: impl FnOnce() -> f64) {
+    pub fn put_rated(
+        &mut self,
+        [name, details]: [&str; 2],
+        value: u64,
+        rate: impl FnOnce() -> f64,
+    ) {
         self.put(name, value);
         if self.with_stats {
             self.put_with(details, || json!({ "rate": rate() }));
@@ -122,9 +145,14 @@ impl Fields<'_> {
 
     pub fn nest(&mut self, name: &str, describe: impl FnOnce(&mut Fields)) {
         if let Some(columns) = self.columns.below(name) {
-            let mut nested = Fields { columns, with_stats: self.with_stats, values: Map::new() };
+            let mut nested = Fields {
+                columns,
+                with_stats: self.with_stats,
+                values: Map::new(),
+            };
             describe(&mut nested);
-            self.values.insert(name.into(), Value::Object(nested.values));
+            self.values
+                .insert(name.into(), Value::Object(nested.values));
         }
     }
 }

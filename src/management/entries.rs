@@ -17,22 +17,30 @@ pub fn user(user: &User) -> Value {
 }
 
 pub fn user_limits(user: &User) -> Option<Value> {
-    limits([("max-connections", user.max_connections), ("max-channels", user.max_channels)])
+    limits([
+        ("max-connections", user.max_connections),
+        ("max-channels", user.max_channels),
+    ])
 }
 
 pub fn vhost_limits(vhost: &Vhost) -> Option<Value> {
-    limits([("max-connections", vhost.max_connections), ("max-queues", vhost.max_queues)])
+    limits([
+        ("max-connections", vhost.max_connections),
+        ("max-queues", vhost.max_queues),
+    ])
 }
 
 fn limits(limits: [(&str, Option<u64>); 2]) -> Option<Value> {
-    let set: Vec<_> = limits.into_iter().filter_map(|(name, limit)| Some((name, limit?))).collect();
+    let set: Vec<_> = limits
+        .into_iter()
+        .filter_map(|(name, limit)| Some((name, limit?)))
+        .collect();
     (!set.is_empty()).then(|| Value::from_iter(set))
 }
 
 pub fn vhost_metadata(vhost: &Vhost) -> Value {
     let queue_type = queue_type_name(vhost.default_queue_type);
-    let mut metadata =
-        json!({ "description": vhost.description, "tags": vhost.tags, "default_queue_type": queue_type });
+    let mut metadata = json!({ "description": vhost.description, "tags": vhost.tags, "default_queue_type": queue_type });
     if vhost.protected {
         metadata["protected_from_deletion"] = true.into();
     }
@@ -41,7 +49,10 @@ pub fn vhost_metadata(vhost: &Vhost) -> Value {
 
 /// All of a user's, or those in one vhost.
 pub fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
-    let held = user.permissions.iter().filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
+    let held = user
+        .permissions
+        .iter()
+        .filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
     held.map(|(vhost, held)| {
         let (configure, write, read) = (held.configure.as_str(), held.write.as_str(), held.read.as_str());
         json!({ "user": user.name, "vhost": vhost, "configure": configure, "write": write, "read": read })
@@ -51,7 +62,10 @@ pub fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
 
 /// All of a user's, or those in one vhost.
 pub fn topic_permissions(user: &User, only: Option<&str>) -> Vec<Value> {
-    let held = user.topic_permissions.iter().filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
+    let held = user
+        .topic_permissions
+        .iter()
+        .filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
     held.flat_map(|(vhost, exchanges)| {
         exchanges.iter().map(move |(exchange, held)| {
             let (write, read) = (held.write.as_str(), held.read.as_str());
@@ -80,12 +94,15 @@ pub fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
         json!({ "vhost": vhost, "component": component, "name": name, "value": value })
     };
     let policies = vhost.policies(PolicyKind::Operator);
-    let policies = policies.map(move |policy| entry("operator_policy", &policy.spec.name, policy_value(policy)));
+    let policies = policies
+        .map(move |policy| entry("operator_policy", &policy.spec.name, policy_value(policy)));
     policies.chain(vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits)))
 }
 
 pub fn global_parameters(catalog: &Catalog) -> impl Iterator<Item = Value> {
-    let public = catalog.parameters().filter(|(name, _)| !super::parameters::is_private(name));
+    let public = catalog
+        .parameters()
+        .filter(|(name, _)| !super::parameters::is_private(name));
     public.map(|(name, _)| json!({ "name": name, "value": super::parameters::get(catalog, name) }))
 }
 

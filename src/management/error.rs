@@ -19,7 +19,11 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn new(status: StatusCode, kind: &'static str, reason: impl Into<String>) -> Self {
-        Self { status, kind, reason: reason.into() }
+        Self {
+            status,
+            kind,
+            reason: reason.into(),
+        }
     }
 
     pub fn bad_request(reason: impl Into<String>) -> Self {
@@ -40,19 +44,30 @@ impl Error {
     }
 
     pub fn unavailable(reason: impl Into<String>) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "service_unavailable", reason)
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "service_unavailable",
+            reason,
+        )
     }
 
     /// For when what is missing was named in the body, and is not what the path stands for.
     #[must_use]
     pub fn blaming_body(self) -> Self {
-        if self.status == StatusCode::NOT_FOUND { Self::bad_request(self.reason) } else { self }
+        if self.status == StatusCode::NOT_FOUND {
+            Self::bad_request(self.reason)
+        } else {
+            self
+        }
     }
 
     /// Says in what the fault lies.
     #[must_use]
     pub fn within(self, what: &str) -> Self {
-        Self { reason: format!("{what}: {}", self.reason), ..self }
+        Self {
+            reason: format!("{what}: {}", self.reason),
+            ..self
+        }
     }
 }
 
@@ -71,6 +86,10 @@ impl From<amqp::Error> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (self.status, Json(json!({ "error": self.kind, "reason": self.reason }))).into_response()
+        (
+            self.status,
+            Json(json!({ "error": self.kind, "reason": self.reason })),
+        )
+            .into_response()
     }
 }

@@ -11,18 +11,29 @@ pub fn amount(count: u64) -> String {
 
 /// `1 queue`, `2 queues`.
 pub fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", amount(count), if count == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        amount(count),
+        if count == 1 { "" } else { "s" }
+    )
 }
 
 /// `0.4`, `12`, `1,234`.
 pub fn rounded(number: f64) -> String {
-    if number < 9.95 { ((number * 10.0).round() / 10.0).to_string() } else { amount(number.round() as u64) }
+    if number < 9.95 {
+        ((number * 10.0).round() / 10.0).to_string()
+    } else {
+        amount(number.round() as u64)
+    }
 }
 
 /// `950`, `1.5k`, `20M`.
 pub fn brief(number: f64) -> String {
     let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
-    let (size, unit) = units.into_iter().find(|&(size, _)| number >= size).unwrap_or((1.0, ""));
+    let (size, unit) = units
+        .into_iter()
+        .find(|&(size, _)| number >= size)
+        .unwrap_or((1.0, ""));
     format!("{}{unit}", rounded(number / size))
 }
 
@@ -40,6 +51,9 @@ pub fn size(bytes: u64) -> String {
 pub fn span(duration: Duration) -> String {
     let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
     let seconds = duration.as_secs_f64().round() as u64;
-    let (length, unit) = units.into_iter().find(|&(length, _)| seconds >= 2 * length).unwrap_or((1, "second"));
+    let (length, unit) = units
+        .into_iter()
+        .find(|&(length, _)| seconds >= 2 * length)
+        .unwrap_or((1, "second"));
     counted(seconds / length, unit)
 }

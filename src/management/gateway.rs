@@ -11,7 +11,8 @@ use crate::amqp::{Error, Properties, ReplyCode};
 use crate::catalog::{self, Access, Command, Permission, QueueDef, Resource, Routes};
 use crate::connection::ConnectionReport;
 use crate::message::{
-    Client, ConnectionId, Counter, Event, Message, Op, Outbox, Outcome, QueueRef, Receipts, Reply, Seq, Tally,
+    Client, ConnectionId, Counter, Event, Message, Op, Outbox, Outcome, QueueRef, Receipts, Reply,
+    Seq, Tally,
 };
 use crate::queue::History;
 use crate::shard::{Broker, Mail};
@@ -58,7 +59,11 @@ pub struct Replayed {
 impl Gateway {
     /// Starts the task that takes the queues' events. Call it once, inside the runtime.
     pub fn start(broker: Arc<Broker>) -> Arc<Self> {
-        let gateway = Arc::new(Self { broker, mailboxes: Mutex::default(), last_serial: AtomicU64::new(0) });
+        let gateway = Arc::new(Self {
+            broker,
+            mailboxes: Mutex::default(),
+            last_serial: AtomicU64::new(0),
+        });
         tokio::spawn(gateway.clone().sort_mail());
         gateway
     }
@@ -66,8 +71,15 @@ impl Gateway {
     /// Changes the catalog. The current snapshot shows the change by the time this returns.
     pub async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
         let (reply, outcome) = oneshot::channel();
-        self.broker.catalog.submit(command, Box::new(|outcome| _ = reply.send(outcome)));
-        outcome.await.unwrap_or_else(|_| Err(Error::new(ReplyCode::ConnectionForced, "the broker is shutting down")))
+        self.broker
+            .catalog
+            .submit(command, Box::new(|outcome| _ = reply.send(outcome)));
+        outcome.await.unwrap_or_else(|_| {
+            Err(Error::new(
+                ReplyCode::ConnectionForced,
+                "the broker is shutting down",
+            ))
+        })
     }
 
     /// The open connections of every shard, as they are now.
@@ -85,7 +97,10 @@ impl Gateway {
     }
 
     pub fn close_connection(&self, id: ConnectionId, reason: &str) {
-        self.broker.post.inbox(id.shard).send(Mail::Close(Some(id), reason.into()));
+        self.broker
+            .post
+            .inbox(id.shard)
+            .send(Mail::Close(Some(id), reason.into()));
     }
 
     /// Publishes as a confirming client would. Returns whether the message reached a queue, once it is safe there.
@@ -99,8 +114,12 @@ impl Gateway {
         let properties = Properties::parse(message.properties)?;
         access.check_user_id(&properties)?;
         message.hide_bcc(&mut without_bcc)?;
-        let (meta, keys) = (message.meta(&properties)?, message.routing_keys(&properties)?);
-        keys.iter().try_for_each(|key| access.check_topic(Permission::Write, exchange, key))?;
+        let (meta, keys) = (
+            message.meta(&properties)?,
+            message.routing_keys(&properties)?,
+        );
+        keys.iter()
+            .try_for_each(|key| access.check_topic(Permission::Write, exchange, key))?;
 
         let mut routes = Routes::default();
         vhost.route(exchange, &keys, &properties, &mut routes);
@@ -111,19 +130,39 @@ impl Gateway {
             tally.add(Counter::UnroutableReturned, 1);
             exchange.unroutable_keys.note(message.routing_key);
         }
-        [&*exchange.meters, &*vhost.meters, &self.broker.frontage.meters].iter().for_each(|each| each.absorb(&tally));
+        [
+            &*exchange.meters,
+            &*vhost.meters,
+            &self.broker.frontage.meters,
+        ]
+        .iter()
+        .for_each(|each| each.absorb(&tally));
 
         let mut visit = self.visit(None);
-        let sent = visit.outbox.publish(visit.client, &message, meta, routes.queues(), visit.receipts.next_number());
+        let sent = visit.outbox.publish(
+            visit.client,
+            &message,
+            meta,
+            routes.queues(),
+            visit.receipts.next_number(),
+        );
         visit.receipts.issue(sent.log_count);
         match visit.verdicts().await[..] {
             [true] => Ok(sent.log_count > 0),
-            _ => Err(Error::new(ReplyCode::PreconditionFailed, "the message was refused by a queue that is full")),
+            _ => Err(Error::new(
+                ReplyCode::PreconditionFailed,
+                "the message was refused by a queue that is full",
+            )),
         }
     }
 
     /// Takes up to `count` messages, and then settles them all with `outcome`.
-    pub async fn get(&self, queue: &QueueDef, count: u64, outcome: Outcome) -> Result<Vec<Fetched>, Error> {
+    pub async fn get(
+        &self,
+        queue: &QueueDef,
+        count: u64,
+        outcome: Outcome,
+    ) -> Result<Vec<Fetched>, Error> {
         let mut visit = self.visit(Some(queue.queue));
         let (mut all, mut total_bytes) = (Vec::new(), 0);
         while (all.len() as u64) < count
@@ -138,14 +177,26 @@ impl Gateway {
     }
 
     /// Lists ready messages in delivery order, and changes nothing.
-    pub async fn peek(&self, queue: &QueueDef, offset: u64, count: u32) -> Result<Vec<Fetched>, Error> {
-        self.visit(None).call(queue, Op::Peek { offset, count }).await.map(|(fetched, _)| fetched)
+    pub async fn peek(
+        &self,
+        queue: &QueueDef,
+        offset: u64,
+        count: u32,
+    ) -> Result<Vec<Fetched>, Error> {
+        self.visit(None)
+            .call(queue, Op::Peek { offset, count })
+            .await
+            .map(|(fetched, _)| fetched)
     }
 
     /// Carries out `Op::Purge` or `Op::Delete`, and returns how many ready messages went.
     pub async fn remove(&self, queue: &QueueDef, op: Op) -> Result<u32, Error> {
         let (_, reply) = self.visit(None).call(queue, op).await?;
-        Ok(if let Reply::Removed(count) = reply { count } else { 0 })
+        Ok(if let Reply::Removed(count) = reply {
+            count
+        } else {
+            0
+        })
     }
 
     /// Returns dead letters to the queues that they last died in. Each leaves `queue` only once it is safe in the other,
@@ -160,20 +211,41 @@ impl Gateway {
         access.check(Permission::Read, Resource::Queue(&queue.name))?;
         access.check(Permission::Write, Resource::Exchange(""))?;
         let mut visit = self.visit(Some(queue.queue));
-        let mut done =
-            Replayed { total: queue.meters.ready.get().min(count.unwrap_or(u64::MAX)), ..Replayed::default() };
+        let mut done = Replayed {
+            total: queue.meters.ready.get().min(count.unwrap_or(u64::MAX)),
+            ..Replayed::default()
+        };
         let mut batch_count = 1;
         loop {
             on_progress(done);
-            let letters = visit.get(queue, batch_count.min(done.total - done.replayed - done.skipped)).await?;
-            let Some(largest_bytes) = letters.iter().map(|letter| letter.stored.len()).max() else { break };
-            batch_count =
-                (2 * batch_count).min((REPLAY_BATCH_BYTES / largest_bytes) as u64).clamp(1, REPLAY_BATCH_COUNT);
+            let letters = visit
+                .get(
+                    queue,
+                    batch_count.min(done.total - done.replayed - done.skipped),
+                )
+                .await?;
+            let Some(largest_bytes) = letters.iter().map(|letter| letter.stored.len()).max() else {
+                break;
+            };
+            batch_count = (2 * batch_count)
+                .min((REPLAY_BATCH_BYTES / largest_bytes) as u64)
+                .clamp(1, REPLAY_BATCH_COUNT);
 
-            let sent: Vec<_> = letters.iter().filter(|letter| visit.send_back(letter, queue).is_some()).collect();
+            let sent: Vec<_> = letters
+                .iter()
+                .filter(|letter| visit.send_back(letter, queue).is_some())
+                .collect();
             done.skipped += letters.len() as u64;
-            for (letter, _) in sent.into_iter().zip(visit.verdicts().await).filter(|&(_, accepted)| accepted) {
-                let ack = Op::Settle { first: letter.seq, count: 1, outcome: Outcome::Acked };
+            for (letter, _) in sent
+                .into_iter()
+                .zip(visit.verdicts().await)
+                .filter(|&(_, accepted)| accepted)
+            {
+                let ack = Op::Settle {
+                    first: letter.seq,
+                    count: 1,
+                    outcome: Outcome::Acked,
+                };
                 visit.outbox.ask(visit.client, queue.queue, ack);
                 (done.replayed, done.skipped) = (done.replayed + 1, done.skipped - 1);
             }
@@ -187,8 +259,19 @@ impl Gateway {
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
         let (mailbox, events) = mpsc::unbounded_channel();
         self.mailboxes().insert(serial, mailbox);
-        let client = ConnectionId { shard: self.broker.post.management(), serial }.into();
-        Visit { gateway: self, client, holds_from, events, outbox: Outbox::default(), receipts: Receipts::default() }
+        let client = ConnectionId {
+            shard: self.broker.post.management(),
+            serial,
+        }
+        .into();
+        Visit {
+            gateway: self,
+            client,
+            holds_from,
+            events,
+            outbox: Outbox::default(),
+            receipts: Receipts::default(),
+        }
     }
 
     fn mailboxes(&self) -> std::sync::MutexGuard<'_, HashMap<u64, Mailbox>> {
@@ -237,7 +320,10 @@ impl Visit<'_> {
 
     /// Takes up to `count` messages, to be settled later.
     async fn get(&mut self, queue: &QueueDef, count: u64) -> Result<Vec<Fetched>, Error> {
-        (0..count).for_each(|_| self.outbox.ask(self.client, queue.queue, Op::Get { no_ack: false }));
+        (0..count).for_each(|_| {
+            self.outbox
+                .ask(self.client, queue.queue, Op::Get { no_ack: false })
+        });
         let mut fetched = Vec::new();
         for _ in 0..count {
             fetched.extend(self.next_answer(queue).await?);
@@ -249,12 +335,25 @@ impl Visit<'_> {
     fn send_back(&mut self, letter: &Fetched, source: &QueueDef) -> Option<()> {
         let mut message = letter.message();
         let properties = message.decoded_properties();
-        let (history, catalog) = (History::of(&properties), self.gateway.broker.catalog.snapshot());
-        let target = catalog.vhost(&source.vhost)?.queue(history.last_queue()?)?.queue;
-        (message.exchange, message.routing_key) =
-            history.last_address().unwrap_or((message.exchange, message.routing_key));
+        let (history, catalog) = (
+            History::of(&properties),
+            self.gateway.broker.catalog.snapshot(),
+        );
+        let target = catalog
+            .vhost(&source.vhost)?
+            .queue(history.last_queue()?)?
+            .queue;
+        (message.exchange, message.routing_key) = history
+            .last_address()
+            .unwrap_or((message.exchange, message.routing_key));
         let meta = message.meta(&properties).ok()?;
-        let sent = self.outbox.publish(self.client, &message, meta, &[target], self.receipts.next_number());
+        let sent = self.outbox.publish(
+            self.client,
+            &message,
+            meta,
+            &[target],
+            self.receipts.next_number(),
+        );
         self.receipts.issue(sent.log_count);
         Some(())
     }
@@ -262,12 +361,22 @@ impl Visit<'_> {
     /// Whether each publish since the last call was accepted.
     async fn verdicts(&mut self) -> Vec<bool> {
         while !self.receipts.are_all_answered() {
-            if let (Event::Confirmed { first, count, accepted }, _) = self.next_event().await {
+            if let (
+                Event::Confirmed {
+                    first,
+                    count,
+                    accepted,
+                },
+                _,
+            ) = self.next_event().await
+            {
                 self.receipts.answer(first, count, accepted);
             }
         }
         let verdicts = std::iter::from_fn(|| self.receipts.pop_verdict());
-        verdicts.flat_map(|verdict| std::iter::repeat_n(verdict.accepted, verdict.count as usize)).collect()
+        verdicts
+            .flat_map(|verdict| std::iter::repeat_n(verdict.accepted, verdict.count as usize))
+            .collect()
     }
 
     /// The next message, or else the next reply.
@@ -275,9 +384,16 @@ impl Visit<'_> {
         loop {
             match self.next_event().await {
                 (Event::Got(delivery, remaining), stored) => {
-                    return Ok(Ok(Fetched { stored, seq: delivery.seq, redelivered: delivery.redelivered, remaining }));
+                    return Ok(Ok(Fetched {
+                        stored,
+                        seq: delivery.seq,
+                        redelivered: delivery.redelivered,
+                        remaining,
+                    }));
                 }
-                (Event::Reply(reply), _) => return reply.into_result(&queue.name, &queue.vhost).map(Err),
+                (Event::Reply(reply), _) => {
+                    return reply.into_result(&queue.name, &queue.vhost).map(Err);
+                }
                 _ => {}
             }
         }
@@ -285,15 +401,21 @@ impl Visit<'_> {
 
     async fn next_event(&mut self) -> (Event, Vec<u8>) {
         self.gateway.broker.post.dispatch(&mut self.outbox);
-        self.events.recv().await.expect("a visit's mailbox lasts as long as it does")
+        self.events
+            .recv()
+            .await
+            .expect("a visit's mailbox lasts as long as it does")
     }
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        self.gateway.mailboxes().remove(&self.client.connection.serial);
+        self.gateway
+            .mailboxes()
+            .remove(&self.client.connection.serial);
         if let Some(queue) = self.holds_from {
-            self.outbox.ask(self.client, queue, Op::Release(Outcome::Untouched));
+            self.outbox
+                .ask(self.client, queue, Op::Release(Outcome::Untouched));
             self.gateway.broker.post.dispatch(&mut self.outbox);
         }
     }

@@ -12,8 +12,14 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text),
         (text, ..) => {
-            let line = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)).unwrap_or(0) + 1;
-            Err(Error::bad_request(format!("line {line} is not valid UTF-8; save the text as UTF-8")))
+            let line = text
+                .lines()
+                .position(|line| line.contains(char::REPLACEMENT_CHARACTER))
+                .unwrap_or(0)
+                + 1;
+            Err(Error::bad_request(format!(
+                "line {line} is not valid UTF-8; save the text as UTF-8"
+            )))
         }
     }
 }
@@ -40,7 +46,10 @@ impl Object {
         match value {
             Value::Object(fields) => Ok(Self(fields)),
             Value::Array(items) if items.is_empty() => Ok(Self::default()),
-            other => Err(Error::bad_request(format!("expected a JSON object, not {}", shown(&other)))),
+            other => Err(Error::bad_request(format!(
+                "expected a JSON object, not {}",
+                shown(&other)
+            ))),
         }
     }
 
@@ -58,23 +67,34 @@ impl Object {
 
     /// A string that is one of a few words, in lower case and without the spaces around it. A blank one is absent.
     pub fn word(&self, name: &str) -> Result<Option<String>> {
-        Ok(self.text(name)?.map(|word| word.trim().to_ascii_lowercase()).filter(|word| !word.is_empty()))
+        Ok(self
+            .text(name)?
+            .map(|word| word.trim().to_ascii_lowercase())
+            .filter(|word| !word.is_empty()))
     }
 
     pub fn flag(&self, name: &str) -> Result<Option<bool>> {
-        self.read(name, "true or false", |value| value.as_bool().or_else(|| parse_flag(value.as_str()?)))
+        self.read(name, "true or false", |value| {
+            value.as_bool().or_else(|| parse_flag(value.as_str()?))
+        })
     }
 
     pub fn integer<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
-        let number =
-            self.read(name, "an integer", |value| whole(value).or_else(|| value.as_str()?.trim().parse().ok()))?;
-        let fit =
-            |number: i64| number.try_into().map_err(|_| Error::bad_request(format!("'{name}' cannot be {number}")));
+        let number = self.read(name, "an integer", |value| {
+            whole(value).or_else(|| value.as_str()?.trim().parse().ok())
+        })?;
+        let fit = |number: i64| {
+            number
+                .try_into()
+                .map_err(|_| Error::bad_request(format!("'{name}' cannot be {number}")))
+        };
         number.map(fit).transpose()
     }
 
     pub fn object(&self, name: &str) -> Result<Self> {
-        self.get(name).map_or(Ok(Self::default()), |value| Self::new(value.clone()).map_err(|error| error.within(name)))
+        self.get(name).map_or(Ok(Self::default()), |value| {
+            Self::new(value.clone()).map_err(|error| error.within(name))
+        })
     }
 
     /// A list of strings, or one string with commas.
@@ -82,9 +102,20 @@ impl Object {
         self.read(name, "a list of strings", |value| {
             let items: Vec<_> = match value {
                 Value::String(text) => text.split(',').collect(),
-                _ => value.as_array()?.iter().map(Value::as_str).collect::<Option<_>>()?,
+                _ => value
+                    .as_array()?
+                    .iter()
+                    .map(Value::as_str)
+                    .collect::<Option<_>>()?,
             };
-            Some(items.into_iter().map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect())
+            Some(
+                items
+                    .into_iter()
+                    .map(str::trim)
+                    .filter(|item| !item.is_empty())
+                    .map(String::from)
+                    .collect(),
+            )
         })
     }
 
@@ -106,14 +137,31 @@ impl Object {
 
     fn to_checked_table(&self, name: &str) -> Result<Table> {
         let table = to_table(&self.0);
-        table.check_limits().map_err(|error| Error::bad_request(error.text).within(name))?;
+        table
+            .check_limits()
+            .map_err(|error| Error::bad_request(error.text).within(name))?;
         Ok(table)
     }
 
-    fn read<'a, T>(&'a self, name: &str, expected: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
-        let Some(value) = self.get(name) else { return Ok(None) };
-        let found = || if name.contains("password") { "another type".into() } else { shown(value) };
-        read(value).map(Some).ok_or_else(|| Error::bad_request(format!("'{name}' must be {expected}, not {}", found())))
+    fn read<'a, T>(
+        &'a self,
+        name: &str,
+        expected: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.get(name) else {
+            return Ok(None);
+        };
+        let found = || {
+            if name.contains("password") {
+                "another type".into()
+            } else {
+                shown(value)
+            }
+        };
+        read(value).map(Some).ok_or_else(|| {
+            Error::bad_request(format!("'{name}' must be {expected}, not {}", found()))
+        })
     }
 }
 
@@ -126,9 +174,12 @@ pub fn parse_flag(text: &str) -> Option<bool> {
 }
 
 fn whole(value: &Value) -> Option<i64> {
-    value
-        .as_i64()
-        .or_else(|| value.as_f64().filter(|&number| number as i64 as f64 == number).map(|number| number as i64))
+    value.as_i64().or_else(|| {
+        value
+            .as_f64()
+            .filter(|&number| number as i64 as f64 == number)
+            .map(|number| number as i64)
+    })
 }
 
 fn shown(value: &Value) -> String {
@@ -141,16 +192,20 @@ fn shown(value: &Value) -> String {
 }
 
 fn to_table(fields: &Map<String, Value>) -> Table {
-    fields.iter().map(|(name, value)| (name, to_field(value))).collect()
+    fields
+        .iter()
+        .map(|(name, value)| (name, to_field(value)))
+        .collect()
 }
 
 fn to_field(value: &Value) -> amqp::Value {
     match value {
         Value::Null => amqp::Value::Void,
         Value::Bool(truth) => amqp::Value::Bool(*truth),
-        Value::Number(number) => {
-            number.as_i64().map_or_else(|| amqp::Value::F64(number.as_f64().unwrap_or_default()), amqp::Value::I64)
-        }
+        Value::Number(number) => number.as_i64().map_or_else(
+            || amqp::Value::F64(number.as_f64().unwrap_or_default()),
+            amqp::Value::I64,
+        ),
         Value::String(text) => text.as_str().into(),
         Value::Array(items) => amqp::Value::Array(items.iter().map(to_field).collect()),
         Value::Object(fields) => amqp::Value::Table(to_table(fields)),
@@ -158,7 +213,12 @@ fn to_field(value: &Value) -> amqp::Value {
 }
 
 pub fn from_table(table: &Table) -> Value {
-    Value::Object(table.iter().map(|(name, value)| (String::from_utf8_lossy(name).into(), from_field(value))).collect())
+    Value::Object(
+        table
+            .iter()
+            .map(|(name, value)| (String::from_utf8_lossy(name).into(), from_field(value)))
+            .collect(),
+    )
 }
 
 pub fn from_field(value: &amqp::Value) -> Value {
@@ -166,8 +226,12 @@ pub fn from_field(value: &amqp::Value) -> Value {
         amqp::Value::Bool(truth) => (*truth).into(),
         amqp::Value::F32(number) => (*number).into(),
         amqp::Value::F64(number) => (*number).into(),
-        amqp::Value::Decimal { scale, value } => (f64::from(*value) / 10f64.powi((*scale).into())).into(),
-        amqp::Value::String(bytes) | amqp::Value::Bytes(bytes) => String::from_utf8_lossy(bytes).into(),
+        amqp::Value::Decimal { scale, value } => {
+            (f64::from(*value) / 10f64.powi((*scale).into())).into()
+        }
+        amqp::Value::String(bytes) | amqp::Value::Bytes(bytes) => {
+            String::from_utf8_lossy(bytes).into()
+        }
         amqp::Value::Timestamp(seconds) => (*seconds).into(),
         amqp::Value::Array(items) => items.iter().map(from_field).collect(),
         amqp::Value::Table(table) => from_table(table),

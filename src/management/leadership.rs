@@ -28,7 +28,10 @@ impl Actor {
     /// Passes on the lead of each queue that has a replica on a node which is up and not drained.
     pub async fn give_up_leads(&self) {
         let nodes = Nodes::of(&self.context.broker);
-        self.hand_over(plan(&nodes, self.replicated_queues(), |queue| nodes.runs_here(queue))).await;
+        self.hand_over(plan(&nodes, self.replicated_queues(), |queue| {
+            nodes.runs_here(queue)
+        }))
+        .await;
     }
 
     /// Evens out how many queues each node leads, moving only those that are chosen.
@@ -46,34 +49,62 @@ impl Actor {
             }
         }
         let has_none_to_spare = |queue: &&Arc<QueueDef>| {
-            let sound =
-                self.nodes.online_holders(queue).count().min(*in_sync.get(&queue.queue.id).unwrap_or(&0) as usize);
+            let sound = self
+                .nodes
+                .online_holders(queue)
+                .count()
+                .min(*in_sync.get(&queue.queue.id).unwrap_or(&0) as usize);
             match self.nodes.is_held_here(queue) {
                 true => sound <= majority_of(queue.placement.nodes().len()),
                 false => self.nodes.is_voter(self.nodes.me().id, queue),
             }
         };
-        self.replicated_queues().into_iter().filter(has_none_to_spare).collect()
+        self.replicated_queues()
+            .into_iter()
+            .filter(has_none_to_spare)
+            .collect()
     }
 
     /// Waits a while for each queue to have a voter, other than `node`, that is to stay. Returns those that still have none.
-    pub async fn await_successors<'a>(&self, node: NodeId, queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
+    pub async fn await_successors<'a>(
+        &self,
+        node: NodeId,
+        queues: Vec<&'a QueueDef>,
+    ) -> Vec<&'a QueueDef> {
         let is_ready = |queue: &QueueDef, voters: &[NodeId]| {
-            queue.placement.nodes().iter().any(|member| *member != node && voters.contains(member))
+            queue
+                .placement
+                .nodes()
+                .iter()
+                .any(|member| *member != node && voters.contains(member))
         };
         await_voters(queues, is_ready).await
     }
 
     /// Waits a while for queues to do without a node that is no longer to hold them. Returns those that still cannot.
-    pub async fn await_departure<'a>(&self, node: NodeId, queues: Vec<&'a QueueDef>) -> Vec<&'a QueueDef> {
+    pub async fn await_departure<'a>(
+        &self,
+        node: NodeId,
+        queues: Vec<&'a QueueDef>,
+    ) -> Vec<&'a QueueDef> {
         await_voters(queues, |_, voters| !voters.contains(&node)).await
     }
 
     /// A queue that has replicas elsewhere, and could never have a majority again without `node`.
     pub fn queue_that_depends_on(&self, node: NodeId) -> Option<&Arc<QueueDef>> {
         let depends = |queue: &&Arc<QueueDef>| {
-            let others = self.nodes.voters(queue).filter(|voter| voter.id != node).count();
-            match queue.meters.voters.load().as_ref().map(|voters| voters.len()) {
+            let others = self
+                .nodes
+                .voters(queue)
+                .filter(|voter| voter.id != node)
+                .count();
+            match queue
+                .meters
+                .voters
+                .load()
+                .as_ref()
+                .map(|voters| voters.len())
+            {
                 _ if queue.placement.nodes() == [node] => others > 0,
                 // Of two voters, one can go on alone.
                 Some(2) => others == 0,
@@ -85,7 +116,10 @@ impl Actor {
     }
 
     pub fn replicated_queues(&self) -> Vec<&Arc<QueueDef>> {
-        self.catalog.all_queues().filter(|queue| matches!(queue.placement, Placement::Replicas { .. })).collect()
+        self.catalog
+            .all_queues()
+            .filter(|queue| matches!(queue.placement, Placement::Replicas { .. }))
+            .collect()
     }
 
     /// Returns once this node knows the new leaders, or has waited long enough.
@@ -93,24 +127,45 @@ impl Actor {
         let (started, mut ask_at) = (Instant::now(), Instant::now());
         while !handovers.is_empty() && started.elapsed() < HANDOVER_TIMEOUT {
             if Instant::now() >= ask_at {
-                for &Handover { queue, from, to } in
-                    handovers.iter().take_while(|_| started.elapsed() < HANDOVER_TIMEOUT)
+                for &Handover { queue, from, to } in handovers
+                    .iter()
+                    .take_while(|_| started.elapsed() < HANDOVER_TIMEOUT)
                 {
                     let (vhost, queue) = (queue.vhost.clone(), queue.name.clone());
-                    self.ask(from, Question::PassLead { vhost, queue, heir: to }).await;
+                    self.ask(
+                        from,
+                        Question::PassLead {
+                            vhost,
+                            queue,
+                            heir: to,
+                        },
+                    )
+                    .await;
                 }
                 ask_at = Instant::now() + ASK_AGAIN_AFTER;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
-            handovers.retain(|handover| [0, handover.from.0].contains(&handover.queue.meters.leader.get()));
+            handovers.retain(|handover| {
+                [0, handover.from.0].contains(&handover.queue.meters.leader.get())
+            });
         }
     }
 }
 
-async fn await_voters(mut queues: Vec<&QueueDef>, is_ready: impl Fn(&QueueDef, &[NodeId]) -> bool) -> Vec<&QueueDef> {
+async fn await_voters(
+    mut queues: Vec<&QueueDef>,
+    is_ready: impl Fn(&QueueDef, &[NodeId]) -> bool,
+) -> Vec<&QueueDef> {
     let started = Instant::now();
     loop {
-        queues.retain(|queue| queue.meters.voters.load().as_ref().is_none_or(|voters| !is_ready(queue, voters)));
+        queues.retain(|queue| {
+            queue
+                .meters
+                .voters
+                .load()
+                .as_ref()
+                .is_none_or(|voters| !is_ready(queue, voters))
+        });
         if queues.is_empty() || started.elapsed() >= CHANGE_TIMEOUT {
             return queues;
         }
@@ -119,20 +174,36 @@ async fn await_voters(mut queues: Vec<&QueueDef>, is_ready: impl Fn(&QueueDef, &
 }
 
 /// Gives each chosen queue to its replica that leads the fewest, if that narrows a gap or its leader is drained.
-fn plan<'a>(nodes: &Nodes, queues: Vec<&'a Arc<QueueDef>>, is_chosen: impl Fn(&QueueDef) -> bool) -> Vec<Handover<'a>> {
-    let led: Vec<_> = queues.into_iter().filter_map(|queue| Some((queue, nodes.server(queue)?))).collect();
+fn plan<'a>(
+    nodes: &Nodes,
+    queues: Vec<&'a Arc<QueueDef>>,
+    is_chosen: impl Fn(&QueueDef) -> bool,
+) -> Vec<Handover<'a>> {
+    let led: Vec<_> = queues
+        .into_iter()
+        .filter_map(|queue| Some((queue, nodes.server(queue)?)))
+        .collect();
     let mut counts: HashMap<NodeId, usize> = nodes.all().iter().map(|node| (node.id, 0)).collect();
-    led.iter().for_each(|(_, leader)| *counts.entry(leader.id).or_default() += 1);
+    led.iter()
+        .for_each(|(_, leader)| *counts.entry(leader.id).or_default() += 1);
     let mut handovers = Vec::new();
     for (queue, leader) in led.into_iter().filter(|(queue, _)| is_chosen(queue)) {
         let can_lead = |node: &&Member| !node.vitals.is_drained;
-        let Some(heir) = nodes.online_holders(queue).filter(can_lead).min_by_key(|node| counts[&node.id]) else {
+        let Some(heir) = nodes
+            .online_holders(queue)
+            .filter(can_lead)
+            .min_by_key(|node| counts[&node.id])
+        else {
             continue;
         };
         if leader.vitals.is_drained || counts[&heir.id] + 1 < counts[&leader.id] {
             *counts.entry(leader.id).or_default() -= 1;
             *counts.entry(heir.id).or_default() += 1;
-            handovers.push(Handover { queue, from: leader.id, to: heir.id });
+            handovers.push(Handover {
+                queue,
+                from: leader.id,
+                to: heir.id,
+            });
         }
     }
     handovers

@@ -36,7 +36,11 @@ pub struct Page<T> {
 }
 
 impl Selection<'_> {
-    pub fn select<T: Document, Item: Borrow<T>>(&self, actor: &Actor, items: Vec<Item>) -> Result<Page<Item>> {
+    pub fn select<T: Document, Item: Borrow<T>>(
+        &self,
+        actor: &Actor,
+        items: Vec<Item>,
+    ) -> Result<Page<Item>> {
         let total_count = items.len();
         let mut items = self.filter::<T, _>(items)?;
         let filtered_count = items.len();
@@ -47,7 +51,11 @@ impl Selection<'_> {
         let page_count = filtered_count.div_ceil(size);
         if number > page_count.max(1) {
             let reason = format!("there is no page {number}, only {page_count} of size {size}");
-            return Err(Error::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
+            return Err(Error::new(
+                StatusCode::BAD_REQUEST,
+                "page_out_of_range",
+                reason,
+            ));
         }
         if !self.sort.is_empty() {
             self.order::<T, _>(actor, &mut items);
@@ -55,21 +63,33 @@ impl Selection<'_> {
         if self.sort_reverse {
             items.reverse();
         }
-        let items = items.into_iter().skip((number - 1) * size).take(size).collect();
-        Ok(Page { items, total_count, filtered_count, page_count })
+        let items = items
+            .into_iter()
+            .skip((number - 1) * size)
+            .take(size)
+            .collect();
+        Ok(Page {
+            items,
+            total_count,
+            filtered_count,
+            page_count,
+        })
     }
 
     fn order<T: Document, Item: Borrow<T>>(&self, actor: &Actor, items: &mut [Item]) {
         match T::shortcut(self.sort) {
             Some(Shortcut::Name) => items.sort_by(|a, b| a.borrow().name().cmp(b.borrow().name())),
             Some(Shortcut::Level(level)) => items.sort_by_cached_key(|item| level(item.borrow())),
-            Some(Shortcut::Rate(trend, counters)) => items
-                .sort_by_cached_key(|item| Total(trend(item.borrow(), actor).rate(|reading| reading.sum(counters)))),
+            Some(Shortcut::Rate(trend, counters)) => items.sort_by_cached_key(|item| {
+                Total(trend(item.borrow(), actor).rate(|reading| reading.sum(counters)))
+            }),
             // It sorts by one field, so a list of them names none.
             None if self.sort.contains(',') => {}
             None => {
                 let column = Columns::parse(self.sort);
-                items.sort_by_cached_key(|item| SortKey::at(self.sort, item.borrow().to_json(actor, &column, true)));
+                items.sort_by_cached_key(|item| {
+                    SortKey::at(self.sort, item.borrow().to_json(actor, &column, true))
+                });
             }
         }
     }
@@ -83,19 +103,32 @@ impl Selection<'_> {
             items.retain(|item| item.borrow().name().to_lowercase().contains(&part));
             return Ok(items);
         }
-        let (pattern, deadline) = (Pattern::new(&format!("(?i){}", self.name))?, Instant::now() + FILTER_BUDGET);
+        let (pattern, deadline) = (
+            Pattern::new(&format!("(?i){}", self.name))?,
+            Instant::now() + FILTER_BUDGET,
+        );
         let mut in_time = true;
         items.retain(|item| {
             in_time = in_time && Instant::now() < deadline;
             in_time && pattern.matches(item.borrow().name().as_bytes())
         });
-        if in_time { Ok(items) } else { Err(Error::bad_request("the pattern in 'name' takes too long to search with")) }
+        if in_time {
+            Ok(items)
+        } else {
+            Err(Error::bad_request(
+                "the pattern in 'name' takes too long to search with",
+            ))
+        }
     }
 }
 
 pub(super) fn invalid_paging() -> Error {
     let reason = format!("'page' counts from 1, and 'page_size' goes from 1 to {MAX_PAGE_SIZE}");
-    Error::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason)
+    Error::new(
+        StatusCode::BAD_REQUEST,
+        "invalid_pagination_parameters",
+        reason,
+    )
 }
 
 /// What is absent comes first, then numbers, then text.
@@ -108,7 +141,11 @@ enum SortKey {
 
 impl SortKey {
     fn at(path: &str, mut document: Value) -> Self {
-        match path.split('.').try_fold(&mut document, |value, name| value.get_mut(name)).map(Value::take) {
+        match path
+            .split('.')
+            .try_fold(&mut document, |value, name| value.get_mut(name))
+            .map(Value::take)
+        {
             None | Some(Value::Null) => Self::Absent,
             Some(Value::Number(number)) => Self::Number(Total(number.as_f64().unwrap_or_default())),
             Some(Value::String(text)) => Self::Text(text),

@@ -27,11 +27,17 @@ impl Outgoing {
             None | Some("string") => payload.into(),
             Some("base64") => {
                 let unwrapped: String = payload.split_ascii_whitespace().collect();
-                BASE64_STANDARD.decode(unwrapped).map_err(|_| Error::bad_request("'payload' is not base64"))?
+                BASE64_STANDARD
+                    .decode(unwrapped)
+                    .map_err(|_| Error::bad_request("'payload' is not base64"))?
             }
             Some(other) => return Err(one_of("payload_encoding", "string or base64", other)),
         };
-        Ok(Self { routing_key, properties: encode_properties(&fields.object("properties")?)?, body })
+        Ok(Self {
+            routing_key,
+            properties: encode_properties(&fields.object("properties")?)?,
+            body,
+        })
     }
 }
 
@@ -39,10 +45,22 @@ impl Outgoing {
 pub fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
     // Tools give `expiration` and the ids as numbers too.
     let spelt = |(name, value): (&String, &Value)| {
-        (name.clone(), if value.is_number() { value.to_string().into() } else { value.clone() })
+        (
+            name.clone(),
+            if value.is_number() {
+                value.to_string().into()
+            } else {
+                value.clone()
+            },
+        )
     };
     let spelt = Object(fields.0.iter().map(spelt).collect());
-    let text = |name| spelt.text(name)?.map(|text| short(name, text).map(str::as_bytes)).transpose();
+    let text = |name| {
+        spelt
+            .text(name)?
+            .map(|text| short(name, text).map(str::as_bytes))
+            .transpose()
+    };
     let headers = fields.table("headers")?.encoded();
     let properties = Properties {
         content_type: text("content_type")?,
@@ -67,7 +85,9 @@ pub fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
 
 fn short<'a>(name: &str, text: &'a str) -> Result<&'a str> {
     if text.len() > MAX_NAME_BYTES {
-        return Err(Error::bad_request(format!("'{name}' may have at most {MAX_NAME_BYTES} bytes")));
+        return Err(Error::bad_request(format!(
+            "'{name}' may have at most {MAX_NAME_BYTES} bytes"
+        )));
     }
     Ok(text)
 }
@@ -87,7 +107,10 @@ impl Presentation {
             Some("base64") => true,
             Some(other) => return Err(one_of("encoding", "auto or base64", other)),
         };
-        Ok(Self { always_base64, truncate_bytes: fields.integer("truncate")? })
+        Ok(Self {
+            always_base64,
+            truncate_bytes: fields.integer("truncate")?,
+        })
     }
 
     pub fn show(self, fetched: &Fetched) -> Value {
@@ -105,7 +128,10 @@ impl Presentation {
             "payload_bytes": body.len(),
             "payload_encoding": encoding,
         });
-        (content["payload"], content["properties"]) = (payload.into(), show_properties(&message.decoded_properties()));
+        (content["payload"], content["properties"]) = (
+            payload.into(),
+            show_properties(&message.decoded_properties()),
+        );
         content
     }
 }
@@ -115,7 +141,13 @@ fn show_properties(properties: &Properties) -> Value {
     let fields = [
         ("content_type", text(properties.content_type)),
         ("content_encoding", text(properties.content_encoding)),
-        ("headers", properties.headers.map(|headers| from_table(&headers.to_table())).into()),
+        (
+            "headers",
+            properties
+                .headers
+                .map(|headers| from_table(&headers.to_table()))
+                .into(),
+        ),
         ("delivery_mode", properties.delivery_mode.into()),
         ("priority", properties.priority.into()),
         ("correlation_id", text(properties.correlation_id)),
@@ -129,5 +161,8 @@ fn show_properties(properties: &Properties) -> Value {
         ("cluster_id", text(properties.cluster_id)),
     ];
     let present = fields.into_iter().filter(|(_, value)| !value.is_null());
-    present.map(|(name, value)| (name.into(), value)).collect::<Map<_, _>>().into()
+    present
+        .map(|(name, value)| (name.into(), value))
+        .collect::<Map<_, _>>()
+        .into()
 }

@@ -26,12 +26,27 @@ pub enum Availability {
 
 impl Nodes {
     pub fn of(broker: &Broker) -> Self {
-        let id = broker.cluster.as_ref().map_or(LONE_ID, |cluster| cluster.me());
+        let id = broker
+            .cluster
+            .as_ref()
+            .map_or(LONE_ID, |cluster| cluster.me());
         let name = broker.config.node_name.as_str().into();
-        let mut members = broker.cluster.as_ref().map(|cluster| cluster.members()).unwrap_or_default();
+        let mut members = broker
+            .cluster
+            .as_ref()
+            .map(|cluster| cluster.members())
+            .unwrap_or_default();
         members.retain(|member| member.id != id);
         let own_index = members.partition_point(|member| member.name < name);
-        members.insert(own_index, Member { id, name, is_up: true, vitals: broker.vitals() });
+        members.insert(
+            own_index,
+            Member {
+                id,
+                name,
+                is_up: true,
+                vitals: broker.vitals(),
+            },
+        );
         Self { members, own_index }
     }
 
@@ -62,7 +77,9 @@ impl Nodes {
     /// Those that keep the queue's messages: its home, or its replicas.
     pub fn holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
         let is_local = queue.placement == Placement::Local;
-        self.members.iter().filter(move |member| is_local || queue.placement.nodes().contains(&member.id))
+        self.members
+            .iter()
+            .filter(move |member| is_local || queue.placement.nodes().contains(&member.id))
     }
 
     pub fn online_holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
@@ -74,12 +91,15 @@ impl Nodes {
         match queue.placement {
             Placement::Local | Placement::Home(_) => self.holders(queue).next(),
             Placement::Replicas { .. } if self.availability(queue) != Availability::Running => None,
-            Placement::Replicas { .. } => self.running().find(|member| member.id.0 == queue.meters.leader.get()),
+            Placement::Replicas { .. } => self
+                .running()
+                .find(|member| member.id.0 == queue.meters.leader.get()),
         }
     }
 
     pub fn runs_here(&self, queue: &QueueDef) -> bool {
-        self.server(queue).is_some_and(|server| server.id == self.me().id)
+        self.server(queue)
+            .is_some_and(|server| server.id == self.me().id)
     }
 
     pub fn is_held_here(&self, queue: &QueueDef) -> bool {
@@ -90,8 +110,15 @@ impl Nodes {
     pub fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
         let known = queue.meters.voters.load_full();
         let is_local = queue.placement == Placement::Local;
-        let votes = move |node: &NodeId| known.as_ref().map_or(queue.placement.nodes(), |voters| voters).contains(node);
-        self.members.iter().filter(move |member| is_local || votes(&member.id))
+        let votes = move |node: &NodeId| {
+            known
+                .as_ref()
+                .map_or(queue.placement.nodes(), |voters| voters)
+                .contains(node)
+        };
+        self.members
+            .iter()
+            .filter(move |member| is_local || votes(&member.id))
     }
 
     pub fn is_voter(&self, node: NodeId, queue: &QueueDef) -> bool {
@@ -100,8 +127,16 @@ impl Nodes {
 
     pub fn availability(&self, queue: &QueueDef) -> Availability {
         let (up_count, count) = match &*queue.meters.voters.load() {
-            Some(voters) => (self.running().filter(|member| voters.contains(&member.id)).count(), voters.len()),
-            None => (self.online_holders(queue).count(), self.holders(queue).count()),
+            Some(voters) => (
+                self.running()
+                    .filter(|member| voters.contains(&member.id))
+                    .count(),
+                voters.len(),
+            ),
+            None => (
+                self.online_holders(queue).count(),
+                self.holders(queue).count(),
+            ),
         };
         match queue.placement {
             _ if up_count >= majority_of(count) => Availability::Running,

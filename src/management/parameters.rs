@@ -25,17 +25,28 @@ pub fn get(catalog: &Catalog, name: &str) -> Option<Value> {
 }
 
 pub fn set(name: &str, value: &Value) -> Command {
-    Command::SetParameter { name: name.into(), json: Some(value.to_string().into()) }
+    Command::SetParameter {
+        name: name.into(),
+        json: Some(value.to_string().into()),
+    }
 }
 
 pub fn cluster_name(catalog: &Catalog, config: &Config) -> String {
-    catalog.cluster_name().unwrap_or_else(|| config.cluster_name.clone())
+    catalog
+        .cluster_name()
+        .unwrap_or_else(|| config.cluster_name.clone())
 }
 
 pub fn cluster_tags(catalog: &Catalog) -> Value {
-    get(catalog, CLUSTER_TAGS).filter(Value::is_object).unwrap_or(json!({}))
+    get(catalog, CLUSTER_TAGS)
+        .filter(Value::is_object)
+        .unwrap_or(json!({}))
 }
 
 pub fn tags(pairs: &[(String, String)]) -> Value {
-    pairs.iter().map(|(name, value)| (name.clone(), value.as_str().into())).collect::<Map<_, _>>().into()
+    pairs
+        .iter()
+        .map(|(name, value)| (name.clone(), value.as_str().into()))
+        .collect::<Map<_, _>>()
+        .into()
 }

@@ -18,9 +18,16 @@ const PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Question {
     Connections,
-    Close { connection: ConnectionId, reason: String },
+    Close {
+        connection: ConnectionId,
+        reason: String,
+    },
     ReplicasInSync,
-    PassLead { vhost: Name, queue: Name, heir: NodeId },
+    PassLead {
+        vhost: Name,
+        queue: Name,
+        heir: NodeId,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -33,11 +40,14 @@ pub enum Answer {
 
 /// Answers the other nodes from now on. It must be called within the management thread's runtime.
 pub fn serve(context: &Arc<Context>) {
-    let Some(cluster) = &context.broker.cluster else { return };
+    let Some(cluster) = &context.broker.cluster else {
+        return;
+    };
     let (context, runtime) = (Arc::downgrade(context), tokio::runtime::Handle::current());
     cluster.links.answer_with(Box::new(move |question, reply| {
         // An empty reply is no answer, which is what a newer release gets for a question that this one lacks.
-        let (Some(context), Ok(question)) = (context.upgrade(), postcard::from_bytes(&question)) else {
+        let (Some(context), Ok(question)) = (context.upgrade(), postcard::from_bytes(&question))
+        else {
             return reply(Vec::new());
         };
         runtime.spawn(async move { reply(encode(&answer(&context, question).await)) });
@@ -49,7 +59,11 @@ impl Actor {
     pub(super) async fn ask(&self, node: NodeId, question: Question) -> Option<Answer> {
         match &self.context.broker.cluster {
             Some(cluster) if node != cluster.me() => {
-                receive(cluster.links.ask(node, encode(&question)), Instant::now() + PATIENCE).await
+                receive(
+                    cluster.links.ask(node, encode(&question)),
+                    Instant::now() + PATIENCE,
+                )
+                .await
             }
             _ => Some(answer(&self.context, question).await),
         }
@@ -57,7 +71,12 @@ impl Actor {
 
     /// Puts a question to all the running nodes at once.
     pub(super) async fn ask_all(&self, question: Question) -> Vec<(&Member, Answer)> {
-        let links = self.context.broker.cluster.as_ref().map(|cluster| &cluster.links);
+        let links = self
+            .context
+            .broker
+            .cluster
+            .as_ref()
+            .map(|cluster| &cluster.links);
         let pending: Vec<_> = self
             .nodes
             .running_others()
@@ -84,20 +103,32 @@ async fn answer(context: &Context, question: Question) -> Answer {
             Answer::Done
         }
         Question::ReplicasInSync => {
-            let counts = catalog.all_queues().map(|queue| (queue.queue.id, queue.meters.in_sync.get()));
+            let counts = catalog
+                .all_queues()
+                .map(|queue| (queue.queue.id, queue.meters.in_sync.get()));
             Answer::ReplicasInSync(counts.filter(|&(_, count)| count > 0).collect())
         }
         Question::PassLead { vhost, queue, heir } => {
-            if let Some(queue) = catalog.vhost(&vhost).and_then(|vhost| vhost.queue(&queue)).map(|def| def.queue) {
+            if let Some(queue) = catalog
+                .vhost(&vhost)
+                .and_then(|vhost| vhost.queue(&queue))
+                .map(|def| def.queue)
+            {
                 let shard = queue.log.shard(broker.post.shard_count());
-                broker.post.inbox(shard).send(Mail::Lead { queue, to: Some(heir) });
+                broker.post.inbox(shard).send(Mail::Lead {
+                    queue,
+                    to: Some(heir),
+                });
             }
             Answer::Done
         }
     }
 }
 
-async fn receive(reply: tokio::sync::oneshot::Receiver<Vec<u8>>, deadline: Instant) -> Option<Answer> {
+async fn receive(
+    reply: tokio::sync::oneshot::Receiver<Vec<u8>>,
+    deadline: Instant,
+) -> Option<Answer> {
     postcard::from_bytes(&timeout_at(deadline, reply).await.ok()?.ok()?).ok()
 }
 

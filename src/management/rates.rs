@@ -39,16 +39,21 @@ impl Reading {
     }
 
     pub fn of_vhost(vhost: &Vhost) -> Self {
-        vhost.queues().fold(Self::of_meters(&vhost.meters), |mut sum, queue| {
-            sum.ready += queue.meters.ready.get();
-            sum.unacked += queue.meters.unacked.get();
-            sum.delayed += queue.meters.delayed.get();
-            sum
-        })
+        vhost
+            .queues()
+            .fold(Self::of_meters(&vhost.meters), |mut sum, queue| {
+                sum.ready += queue.meters.ready.get();
+                sum.unacked += queue.meters.unacked.get();
+                sum.delayed += queue.meters.delayed.get();
+                sum
+            })
     }
 
     fn of_meters(meters: &Meters) -> Self {
-        Self { tally: meters.read(), ..Self::default() }
+        Self {
+            tally: meters.read(),
+            ..Self::default()
+        }
     }
 
     pub fn messages(&self) -> u64 {
@@ -56,7 +61,10 @@ impl Reading {
     }
 
     pub fn sum(&self, counters: &[Counter]) -> u64 {
-        counters.iter().map(|&counter| self.tally.get(counter)).sum()
+        counters
+            .iter()
+            .map(|&counter| self.tally.get(counter))
+            .sum()
     }
 
     fn absorb(&mut self, other: &Self) {
@@ -82,16 +90,24 @@ impl Trend {
     }
 
     pub fn describe_depths(&self, fields: &mut Fields) {
-        fields.put_rated(rated!("messages"), self.now.messages(), || self.rate(Reading::messages));
-        fields.put_rated(rated!("messages_ready"), self.now.ready, || self.rate(|reading| reading.ready));
-        fields.put_rated(rated!("messages_unacknowledged"), self.now.unacked, || self.rate(|reading| reading.unacked));
+        fields.put_rated(rated!("messages"), self.now.messages(), || {
+            self.rate(Reading::messages)
+        });
+        fields.put_rated(rated!("messages_ready"), self.now.ready, || {
+            self.rate(|reading| reading.ready)
+        });
+        fields.put_rated(rated!("messages_unacknowledged"), self.now.unacked, || {
+            self.rate(|reading| reading.unacked)
+        });
     }
 
     pub fn describe_stats(&self, stats: &[&[Stat]], fields: &mut Fields) {
         if fields.with_stats {
             fields.nest("message_stats", |fields| {
                 for &(names, counters) in stats.iter().copied().flatten() {
-                    fields.put_rated(names, self.now.sum(counters), || self.rate(|reading| reading.sum(counters)));
+                    fields.put_rated(names, self.now.sum(counters), || {
+                        self.rate(|reading| reading.sum(counters))
+                    });
                 }
             });
         }
@@ -114,7 +130,15 @@ pub const QUEUE_STATS: &[Stat] = &[
     (rated!("get"), &[Counter::Got]),
     (rated!("get_no_ack"), &[Counter::GotNoAck]),
     (rated!("get_empty"), &[Counter::GetEmpty]),
-    (rated!("deliver_get"), &[Counter::Delivered, Counter::DeliveredNoAck, Counter::Got, Counter::GotNoAck]),
+    (
+        rated!("deliver_get"),
+        &[
+            Counter::Delivered,
+            Counter::DeliveredNoAck,
+            Counter::Got,
+            Counter::GotNoAck,
+        ],
+    ),
     (rated!("redeliver"), &[Counter::Redelivered]),
     (rated!("ack"), &[Counter::Acked]),
 ];
@@ -151,22 +175,29 @@ impl Rates {
 
     pub fn sample(&self, broker: &Broker) {
         let older = self.0.load()[1].clone();
-        self.0.store(Arc::new([older, Arc::new(Sample::of(broker))]));
+        self.0
+            .store(Arc::new([older, Arc::new(Sample::of(broker))]));
     }
 
     pub fn of_queue(&self, queue: &QueueDef) -> Trend {
-        self.trend(Reading::of_queue(queue), |sample| sample.queues.get(&queue.queue.id).copied())
+        self.trend(Reading::of_queue(queue), |sample| {
+            sample.queues.get(&queue.queue.id).copied()
+        })
     }
 
     pub fn of_exchange(&self, exchange: &Exchange) -> Trend {
-        self.trend(Reading::of_meters(&exchange.meters), |sample| sample.other(&exchange.meters))
+        self.trend(Reading::of_meters(&exchange.meters), |sample| {
+            sample.other(&exchange.meters)
+        })
     }
 
     /// Their sum. It reads every queue in them.
     pub fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
         let mut sum = self.trend(Reading::default(), |_| None);
         for vhost in vhosts {
-            let trend = self.trend(Reading::of_vhost(vhost), |sample| sample.other(&vhost.meters));
+            let trend = self.trend(Reading::of_vhost(vhost), |sample| {
+                sample.other(&vhost.meters)
+            });
             sum.now.absorb(&trend.now);
             sum.before.absorb(&trend.before);
         }
@@ -176,13 +207,19 @@ impl Rates {
     pub fn describe_churn(&self, broker: &Broker, fields: &mut Fields) {
         let older = &self.0.load()[0];
         for ((names, now), before) in churn(broker).into_iter().zip(older.churn) {
-            fields.put_rated(names, now, || per_second(before, now, older.taken_at.elapsed()));
+            fields.put_rated(names, now, || {
+                per_second(before, now, older.taken_at.elapsed())
+            });
         }
     }
 
     fn trend(&self, now: Reading, find: impl FnOnce(&Sample) -> Option<Reading>) -> Trend {
         let older = &self.0.load()[0];
-        Trend { now, before: find(older).unwrap_or_default(), elapsed: older.taken_at.elapsed() }
+        Trend {
+            now,
+            before: find(older).unwrap_or_default(),
+            elapsed: older.taken_at.elapsed(),
+        }
     }
 }
 
@@ -197,18 +234,31 @@ impl Sample {
         };
         let is_used = |reading: &Reading| *reading != Reading::default();
         for vhost in catalog.vhosts() {
-            let queues = vhost.queues().map(|queue| (queue.queue.id, Reading::of_queue(queue)));
-            sample.queues.extend(queues.filter(|(_, reading)| is_used(reading)));
-            let exchanges = vhost.exchanges().map(|exchange| (&exchange.meters, Reading::of_meters(&exchange.meters)));
-            let used =
-                exchanges.chain([(&vhost.meters, Reading::of_vhost(vhost))]).filter(|(_, reading)| is_used(reading));
-            sample.others.extend(used.map(|(meters, reading)| (Arc::as_ptr(meters).addr(), (meters.clone(), reading))));
+            let queues = vhost
+                .queues()
+                .map(|queue| (queue.queue.id, Reading::of_queue(queue)));
+            sample
+                .queues
+                .extend(queues.filter(|(_, reading)| is_used(reading)));
+            let exchanges = vhost
+                .exchanges()
+                .map(|exchange| (&exchange.meters, Reading::of_meters(&exchange.meters)));
+            let used = exchanges
+                .chain([(&vhost.meters, Reading::of_vhost(vhost))])
+                .filter(|(_, reading)| is_used(reading));
+            sample.others.extend(
+                used.map(|(meters, reading)| {
+                    (Arc::as_ptr(meters).addr(), (meters.clone(), reading))
+                }),
+            );
         }
         sample
     }
 
     fn other(&self, meters: &Arc<Meters>) -> Option<Reading> {
-        self.others.get(&Arc::as_ptr(meters).addr()).map(|&(_, reading)| reading)
+        self.others
+            .get(&Arc::as_ptr(meters).addr())
+            .map(|&(_, reading)| reading)
     }
 }
 

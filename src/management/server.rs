@@ -67,8 +67,10 @@ pub fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListe
     let _ = fs::remove_file(&path);
     // A socket's address holds only 107 bytes, which a data directory's path may exceed.
     let directory = fs::File::open(data_dir)?;
-    let listener =
-        std::os::unix::net::UnixListener::bind(format!("/proc/self/fd/{}/{CONTROL_SOCKET}", directory.as_raw_fd()))?;
+    let listener = std::os::unix::net::UnixListener::bind(format!(
+        "/proc/self/fd/{}/{CONTROL_SOCKET}",
+        directory.as_raw_fd()
+    ))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
@@ -96,7 +98,11 @@ pub async fn serve_control(listener: UnixListener, app: Router) {
     loop {
         match listener.accept().await {
             // The socket had wider permissions for a moment after it was bound.
-            Ok((stream, _)) if stream.peer_cred().is_ok_and(|peer| [owner, 0].contains(&peer.uid())) => {
+            Ok((stream, _))
+                if stream
+                    .peer_cred()
+                    .is_ok_and(|peer| [owner, 0].contains(&peer.uid())) =>
+            {
                 tokio::spawn(converse(stream, Peer::Owner, app.clone()));
             }
             Ok(_) => {}
@@ -112,13 +118,27 @@ async fn greet(
     app: Router,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let peer = Peer::Network { address: address.ip().to_canonical(), tls: certificates.is_some() };
-    let Some(certificates) = certificates else { return converse(stream, peer, app).await };
+    let peer = Peer::Network {
+        address: address.ip().to_canonical(),
+        tls: certificates.is_some(),
+    };
+    let Some(certificates) = certificates else {
+        return converse(stream, peer, app).await;
+    };
     let handshake = TlsAcceptor::from(certificates.current()).accept(stream);
-    converse(tokio::time::timeout(SILENCE_TIMEOUT, handshake).await??, peer, app).await
+    converse(
+        tokio::time::timeout(SILENCE_TIMEOUT, handshake).await??,
+        peer,
+        app,
+    )
+    .await
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, app: Router) -> io::Result<()> {
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
+    app: Router,
+) -> io::Result<()> {
     let app = TowerToHyperService::new(app);
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer);
@@ -128,7 +148,9 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Peer, app: 
             reply.await.map(|mut reply| {
                 // hyper hangs up on a body that a refusal left unread. A client that is not told would send more.
                 if has_body && reply.status().is_client_error() {
-                    reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                    reply
+                        .headers_mut()
+                        .insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 reply
             })

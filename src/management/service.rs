@@ -36,44 +36,75 @@ pub struct Running {
 impl Sockets {
     /// The data directory must be locked.
     pub fn bind(config: &Config) -> anyhow::Result<Self> {
-        let cannot_listen = || format!("cannot listen on {}", config.data_dir.join(CONTROL_SOCKET).display());
+        let cannot_listen = || {
+            format!(
+                "cannot listen on {}",
+                config.data_dir.join(CONTROL_SOCKET).display()
+            )
+        };
         Ok(Self {
             management: bind_service(&config.management, "management", ["http", "https"])?,
-            prometheus: bind_service(&config.prometheus, "prometheus", ["http/prometheus", "https/prometheus"])?,
+            prometheus: bind_service(
+                &config.prometheus,
+                "prometheus",
+                ["http/prometheus", "https/prometheus"],
+            )?,
             control: server::bind_control(&config.data_dir).with_context(cannot_listen)?,
         })
     }
 
     pub fn listeners(&self) -> impl Iterator<Item = Listener> {
-        self.management.iter().chain(&self.prometheus).map(|(_, listener)| listener.clone())
+        self.management
+            .iter()
+            .chain(&self.prometheus)
+            .map(|(_, listener)| listener.clone())
     }
 
     pub fn serve(self, broker: Arc<Broker>) -> io::Result<Running> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let control_path = broker.config.data_dir.join(CONTROL_SOCKET);
         runtime.block_on(async { self.spawn_tasks(broker) })?;
         let (stop, stopped) = oneshot::channel();
-        let thread = thread::Builder::new().name("management".into()).spawn(move || {
-            _ = runtime.block_on(stopped);
-            _ = fs::remove_file(control_path);
-        })?;
+        let thread = thread::Builder::new()
+            .name("management".into())
+            .spawn(move || {
+                _ = runtime.block_on(stopped);
+                _ = fs::remove_file(control_path);
+            })?;
         Ok(Running { stop, thread })
     }
 
     fn spawn_tasks(self, broker: Arc<Broker>) -> io::Result<()> {
         let (gateway, rates) = (Gateway::start(broker.clone()), Rates::new(&broker));
-        let context =
-            Arc::new(Context { broker, gateway, rates, listings: Default::default(), insight: Default::default() });
+        let context = Arc::new(Context {
+            broker,
+            gateway,
+            rates,
+            listings: Default::default(),
+            insight: Default::default(),
+        });
         peers::serve(&context);
         let api = api::router(&context);
-        let management = site::public(api.clone().merge(console::router(&context, api.clone())), &context.config().api);
+        let management = site::public(
+            api.clone().merge(console::router(&context, api.clone())),
+            &context.config().api,
+        );
         let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
             for (socket, listener) in sockets {
-                tokio::spawn(server::serve(socket.try_into()?, listener.certificates, app.clone()));
+                tokio::spawn(server::serve(
+                    socket.try_into()?,
+                    listener.certificates,
+                    app.clone(),
+                ));
             }
         }
-        tokio::spawn(server::serve_control(self.control.try_into()?, site::forgiving(api)));
+        tokio::spawn(server::serve_control(
+            self.control.try_into()?,
+            site::forgiving(api),
+        ));
         tokio::spawn(insight::keep_sampling(context.clone()));
         tokio::spawn(sample(context));
         Ok(())
@@ -103,10 +134,20 @@ fn bind_service(
 ) -> anyhow::Result<Vec<(TcpListener, Listener)>> {
     let mut sockets = Vec::new();
     if let Some(address) = http.tcp_listener {
-        sockets.push(bind(address, plain, None, &format!("--{name} or {name}.tcp.port"))?);
+        sockets.push(bind(
+            address,
+            plain,
+            None,
+            &format!("--{name} or {name}.tcp.port"),
+        )?);
     }
     if let Some((address, tls)) = &http.tls_listener {
-        sockets.push(bind(*address, secure, Some(Certificates::load(tls)?), &format!("{name}.ssl.port"))?);
+        sockets.push(bind(
+            *address,
+            secure,
+            Some(Certificates::load(tls)?),
+            &format!("{name}.ssl.port"),
+        )?);
     }
     Ok(sockets)
 }
@@ -118,10 +159,16 @@ fn bind(
     setting: &str,
 ) -> anyhow::Result<(TcpListener, Listener)> {
     let socket = runtime::listen(address, BACKLOG).map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => anyhow!("{address} is in use: stop what listens there, or change {setting}"),
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use: stop what listens there, or change {setting}")
+        }
         _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
     })?;
     socket.set_nonblocking(true)?;
-    let listener = Listener { protocol, address: socket.local_addr()?, certificates };
+    let listener = Listener {
+        protocol,
+        address: socket.local_addr()?,
+        certificates,
+    };
     Ok((socket, listener))
 }

@@ -46,7 +46,14 @@ impl<'a> Message<'a> {
         let (properties, rest) = rest.split_at(fixed.get_u32_le() as usize);
         let (blind_keys, body) = rest.split_at(fixed.get_u32_le() as usize);
         let exchange = str::from_utf8(exchange).expect("an exchange's name is text");
-        Self { exchange, routing_key, properties, blind_keys, body, has_died }
+        Self {
+            exchange,
+            routing_key,
+            properties,
+            blind_keys,
+            body,
+            has_died,
+        }
     }
 
     /// Appends the stored form, and returns its size.
@@ -57,12 +64,28 @@ impl<'a> Message<'a> {
         let mut fixed = [0; FIXED_BYTES];
         let mut fields = &mut fixed[..];
         fields.put_u8(if self.has_died { HAS_DIED } else { 0 });
-        fields.put_u8(self.exchange.len().try_into().expect("an exchange's name is a short string"));
-        fields.put_u8(self.routing_key.len().try_into().expect("a routing key is a short string"));
+        fields.put_u8(
+            self.exchange
+                .len()
+                .try_into()
+                .expect("an exchange's name is a short string"),
+        );
+        fields.put_u8(
+            self.routing_key
+                .len()
+                .try_into()
+                .expect("a routing key is a short string"),
+        );
         fields.put_u32_le(self.properties.len() as u32);
         fields.put_u32_le(self.blind_keys.len() as u32);
         out.extend_from_slice(&fixed);
-        for part in [self.exchange.as_bytes(), self.routing_key, self.properties, self.blind_keys, self.body] {
+        for part in [
+            self.exchange.as_bytes(),
+            self.routing_key,
+            self.properties,
+            self.blind_keys,
+            self.body,
+        ] {
             if !part.is_empty() {
                 out.extend_from_slice(part);
             }
@@ -104,7 +127,12 @@ impl<'a> Message<'a> {
     /// Moves a `BCC` header out of sight. The message then borrows its properties from `scratch`.
     pub fn hide_bcc(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
         let properties = &self.decoded_properties();
-        let Some(headers) = properties.headers.filter(|headers| headers.get("BCC").is_some()) else { return Ok(()) };
+        let Some(headers) = properties
+            .headers
+            .filter(|headers| headers.get("BCC").is_some())
+        else {
+            return Ok(());
+        };
         // A key too long for a binding or a queue's name can match neither.
         for key in header_keys(properties, "BCC")?.filter(|key| key.len() <= u8::MAX.into()) {
             scratch.put_u8(key.len() as u8);
@@ -128,7 +156,11 @@ impl<'a> Message<'a> {
     }
 
     fn envelope_bytes(&self) -> usize {
-        FIXED_BYTES + self.exchange.len() + self.routing_key.len() + self.properties.len() + self.blind_keys.len()
+        FIXED_BYTES
+            + self.exchange.len()
+            + self.routing_key.len()
+            + self.properties.len()
+            + self.blind_keys.len()
     }
 }
 
@@ -138,19 +170,34 @@ pub fn header_keys<'a>(
     header: &str,
 ) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, Error> {
     let not_an_array = || {
-        Error::new(ReplyCode::PreconditionFailed, format!("invalid message: the header '{header}' must be an array"))
+        Error::new(
+            ReplyCode::PreconditionFailed,
+            format!("invalid message: the header '{header}' must be an array"),
+        )
     };
     let value = properties.headers.and_then(|headers| headers.get(header));
-    let array = value.map(|value| value.as_array().ok_or_else(not_an_array)).transpose()?;
-    Ok(array.into_iter().flat_map(|array| array.iter()).filter_map(|item: ValueView<'a>| item.as_bytes()))
+    let array = value
+        .map(|value| value.as_array().ok_or_else(not_an_array))
+        .transpose()?;
+    Ok(array
+        .into_iter()
+        .flat_map(|array| array.iter())
+        .filter_map(|item: ValueView<'a>| item.as_bytes()))
 }
 
 fn parse_expiration(text: &[u8]) -> Result<Duration, Error> {
     let text = String::from_utf8_lossy(text);
-    text.parse().ok().filter(|&ms| ms <= MAX_EXPIRATION_MS).map(Duration::from_millis).ok_or_else(|| {
-        let allowed = format!("a whole number of milliseconds from 0 to {MAX_EXPIRATION_MS}");
-        Error::new(ReplyCode::PreconditionFailed, format!("invalid expiration '{text}': it must be {allowed}"))
-    })
+    text.parse()
+        .ok()
+        .filter(|&ms| ms <= MAX_EXPIRATION_MS)
+        .map(Duration::from_millis)
+        .ok_or_else(|| {
+            let allowed = format!("a whole number of milliseconds from 0 to {MAX_EXPIRATION_MS}");
+            Error::new(
+                ReplyCode::PreconditionFailed,
+                format!("invalid expiration '{text}': it must be {allowed}"),
+            )
+        })
 }
 
 #[cfg(test)]
@@ -180,11 +227,18 @@ mod tests {
         headers.insert("CC", Value::Array(vec!["seen".into()]));
         headers.insert("BCC", Value::Array(vec!["unseen".into(), Value::Void]));
         Properties::default().encode_with_headers(Some(&headers), &mut encoded);
-        let mut message = Message { routing_key: b"to", properties: &encoded, ..Message::default() };
+        let mut message = Message {
+            routing_key: b"to",
+            properties: &encoded,
+            ..Message::default()
+        };
         message.hide_bcc(&mut scratch).unwrap();
 
         let properties = message.decoded_properties();
-        assert_eq!(message.routing_keys(&properties).unwrap()[..], [&b"to"[..], b"seen", b"unseen"]);
+        assert_eq!(
+            message.routing_keys(&properties).unwrap()[..],
+            [&b"to"[..], b"seen", b"unseen"]
+        );
         assert!(properties.headers.unwrap().get("BCC").is_none());
     }
 }

@@ -80,13 +80,25 @@ pub enum Refusal {
 impl Reply {
     /// The reply, or the error that it amounts to for the queue that it came from.
     pub fn into_result(self, queue: &str, vhost: &str) -> Result<Self, Error> {
-        let refusal = |code, state| Err(Error::new(code, format!("queue '{queue}' in vhost '{vhost}' {state}")));
+        let refusal = |code, state| {
+            Err(Error::new(
+                code,
+                format!("queue '{queue}' in vhost '{vhost}' {state}"),
+            ))
+        };
         match self {
-            Self::Refused(Refusal::InExclusiveUse) => refusal(ReplyCode::AccessRefused, "in exclusive use"),
+            Self::Refused(Refusal::InExclusiveUse) => {
+                refusal(ReplyCode::AccessRefused, "in exclusive use")
+            }
             Self::Refused(Refusal::InUse) => refusal(ReplyCode::PreconditionFailed, "in use"),
             Self::Refused(Refusal::NotEmpty) => refusal(ReplyCode::PreconditionFailed, "not empty"),
-            Self::Refused(Refusal::Unreachable) => refusal(ReplyCode::NotFound, "is on a node that is down"),
-            Self::Gone => Err(Error::new(ReplyCode::NotFound, format!("no queue '{queue}' in vhost '{vhost}'"))),
+            Self::Refused(Refusal::Unreachable) => {
+                refusal(ReplyCode::NotFound, "is on a node that is down")
+            }
+            Self::Gone => Err(Error::new(
+                ReplyCode::NotFound,
+                format!("no queue '{queue}' in vhost '{vhost}'"),
+            )),
             _ => Ok(self),
         }
     }
@@ -105,9 +117,11 @@ impl Events {
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Client, Event, &[u8])> {
         self.items.iter().map(|&(to, event, start)| match event {
-            Event::Deliver(delivery) | Event::Got(delivery, _) => {
-                (to, event, &self.bytes[start..][..delivery.message_bytes as usize])
-            }
+            Event::Deliver(delivery) | Event::Got(delivery, _) => (
+                to,
+                event,
+                &self.bytes[start..][..delivery.message_bytes as usize],
+            ),
             _ => (to, event, &[][..]),
         })
     }

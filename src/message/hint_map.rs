@@ -15,17 +15,26 @@ pub struct HintMap<K, V> {
 
 impl<K, V> Default for HintMap<K, V> {
     fn default() -> Self {
-        Self { entries: Entries::default(), hint: 0 }
+        Self {
+            entries: Entries::default(),
+            hint: 0,
+        }
     }
 }
 
 impl<K: Hash + Eq, V> HintMap<K, V> {
     #[inline(always)]
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        if self.entries.get_index(self.hint).is_none_or(|(hinted, _)| hinted != key) {
+        if self
+            .entries
+            .get_index(self.hint)
+            .is_none_or(|(hinted, _)| hinted != key)
+        {
             self.hint = self.entries.get_index_of(key)?;
         }
-        self.entries.get_index_mut(self.hint).map(|(_, value)| value)
+        self.entries
+            .get_index_mut(self.hint)
+            .map(|(_, value)| value)
     }
 
     pub fn remove(&mut self, key: &K) -> Option<V> {

@@ -44,7 +44,9 @@ pub struct QueueRef {
 }
 
 /// A place in a rising sequence: of a message in its queue, or of a delivery on its channel.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Seq(pub u64);
 
 impl Seq {
@@ -84,7 +86,10 @@ pub struct Client {
 
 impl From<ConnectionId> for Client {
     fn from(connection: ConnectionId) -> Self {
-        Self { connection, consumer: ConsumerId::default() }
+        Self {
+            connection,
+            consumer: ConsumerId::default(),
+        }
     }
 }
 
@@ -93,7 +98,8 @@ impl std::hash::Hash for Client {
     #[inline]
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         let connection = self.connection.serial ^ u64::from(self.connection.shard.0) << 48;
-        let consumer = u64::from(self.consumer.channel.opening) << 32 | u64::from(self.consumer.serial);
+        let consumer =
+            u64::from(self.consumer.channel.opening) << 32 | u64::from(self.consumer.serial);
         state.write_u128(u128::from(connection) << 64 | u128::from(consumer));
     }
 }

@@ -28,7 +28,10 @@ const MAX_TTL_MS: u64 = (1 << 40) - 2;
 impl Meta {
     /// Describes a transient message with no priority and no TTL. `envelope_bytes` is its size without the body.
     pub fn new(body_bytes: usize, envelope_bytes: usize) -> Self {
-        assert!(body_bytes < 1 << BODY_BITS, "max_message_size keeps bodies below 1 GiB");
+        assert!(
+            body_bytes < 1 << BODY_BITS,
+            "max_message_size keeps bodies below 1 GiB"
+        );
         let size_class = u64::from(envelope_bytes.next_power_of_two().ilog2().min(31));
         Self([size_class << ENVELOPE_SHIFT, body_bytes as u64])
     }
@@ -42,7 +45,9 @@ impl Meta {
     #[must_use]
     pub fn with_priority(mut self, priority: Option<u8>) -> Self {
         self.0[0] &= !(0xff << PRIORITY_SHIFT | HAS_PRIORITY);
-        self.0[0] |= priority.map_or(0, |priority| u64::from(priority) << PRIORITY_SHIFT | HAS_PRIORITY);
+        self.0[0] |= priority.map_or(0, |priority| {
+            u64::from(priority) << PRIORITY_SHIFT | HAS_PRIORITY
+        });
         self
     }
 
@@ -55,7 +60,8 @@ impl Meta {
     #[must_use]
     pub fn with_ttl(mut self, ttl: Option<Duration>) -> Self {
         let stored = ttl.map_or(0, |ttl| ttl.as_millis().min(MAX_TTL_MS.into()) as u64 + 1);
-        self.0[0] = self.0[0] & ((1 << TTL_TOP_SHIFT) - 1) | (stored >> TTL_LOW_BITS) << TTL_TOP_SHIFT;
+        self.0[0] =
+            self.0[0] & ((1 << TTL_TOP_SHIFT) - 1) | (stored >> TTL_LOW_BITS) << TTL_TOP_SHIFT;
         self.0[1] = self.body_bytes() | stored << BODY_BITS;
         self
     }

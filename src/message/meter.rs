@@ -55,11 +55,16 @@ impl Tally {
 
     #[must_use]
     pub fn since(&self, earlier: &Self) -> Self {
-        Self(std::array::from_fn(|index| self.0[index].saturating_sub(earlier.0[index])))
+        Self(std::array::from_fn(|index| {
+            self.0[index].saturating_sub(earlier.0[index])
+        }))
     }
 
     pub fn absorb(&mut self, other: &Self) {
-        self.0.iter_mut().zip(other.0).for_each(|(mine, theirs)| *mine += theirs);
+        self.0
+            .iter_mut()
+            .zip(other.0)
+            .for_each(|(mine, theirs)| *mine += theirs);
     }
 }
 
@@ -73,7 +78,10 @@ impl Meters {
     }
 
     pub fn absorb(&self, tally: &Tally) {
-        self.0.iter().zip(tally.0).for_each(|(meter, count)| meter.add(count));
+        self.0
+            .iter()
+            .zip(tally.0)
+            .for_each(|(meter, count)| meter.add(count));
     }
 
     pub fn read(&self) -> Tally {
@@ -156,7 +164,10 @@ impl UnroutableKeys {
     }
 
     pub fn newest_first(&self) -> Vec<String> {
-        self.0.lock().map(|keys| keys.iter().cloned().collect()).unwrap_or_default()
+        self.0
+            .lock()
+            .map(|keys| keys.iter().cloned().collect())
+            .unwrap_or_default()
     }
 }
 
@@ -171,7 +182,10 @@ pub struct Slot(Arc<AtomicU64>);
 impl Slots {
     pub fn take(&self, limit: Option<u64>) -> Option<Slot> {
         let one_more = |taken| limit.is_none_or(|limit| taken < limit).then_some(taken + 1);
-        self.0.fetch_update(Ordering::AcqRel, Relaxed, one_more).ok().map(|_| Slot(self.0.clone()))
+        self.0
+            .fetch_update(Ordering::AcqRel, Relaxed, one_more)
+            .ok()
+            .map(|_| Slot(self.0.clone()))
     }
 
     pub fn taken(&self) -> u64 {

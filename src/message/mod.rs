@@ -20,7 +20,10 @@ mod totals;
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Refusal, Reply};
 pub use hint_map::HintMap;
-pub use id::{BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq, ShardId};
+pub use id::{
+    BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq,
+    ShardId,
+};
 pub use meta::{Meta, Returns};
 pub use meter::{Count, Counter, Gauge, Meters, QueueMeters, Slot, Slots, Tally, UnroutableKeys};
 pub use outbox::{Outbox, Sent};

@@ -3,7 +3,9 @@
 use std::mem;
 use std::num::NonZeroU64;
 
-use super::{Client, Event, Events, LogId, Message, Meta, Op, Publish, QueueRef, Request, Requests, ShardId};
+use super::{
+    Client, Event, Events, LogId, Message, Meta, Op, Publish, QueueRef, Request, Requests, ShardId,
+};
 
 /// A batch whose buffer grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
@@ -39,7 +41,14 @@ pub struct Sent {
 impl Outbox {
     /// Sends a message to `queues`, as one copy for each log.
     #[inline]
-    pub fn publish(&mut self, from: Client, message: &Message, meta: Meta, queues: &[QueueRef], receipt: u64) -> Sent {
+    pub fn publish(
+        &mut self,
+        from: Client,
+        message: &Message,
+        meta: Meta,
+        queues: &[QueueRef],
+        receipt: u64,
+    ) -> Sent {
         self.publish_count += 1;
         let mut sent = Sent::default();
         for queue in queues {
@@ -53,7 +62,12 @@ impl Outbox {
                 continue;
             }
             let message_bytes = message.write(&mut batch.bytes);
-            let publish = Publish { meta, message_bytes, target_count: 1, receipt: NonZeroU64::new(receipt) };
+            let publish = Publish {
+                meta,
+                message_bytes,
+                target_count: 1,
+                receipt: NonZeroU64::new(receipt),
+            };
             batch.items.push((from, Request::Publish(publish)));
             sent.log_count += 1;
             sent.cost_bytes += publish.cost_bytes();
@@ -64,9 +78,24 @@ impl Outbox {
     #[inline(always)]
     pub fn ask(&mut self, from: Client, queue: QueueRef, op: Op) {
         let items = &mut grown_to(&mut self.requests, queue.log.0).0.items;
-        if let Op::Settle { first: next, count: more, outcome: same } = op
-            && let Some((client, Request::Queue(id, Op::Settle { first, count, outcome }))) = items.last_mut()
-            && (*client, *id, *outcome, first.0 + u64::from(*count)) == (from, queue.id, same, next.0)
+        if let Op::Settle {
+            first: next,
+            count: more,
+            outcome: same,
+        } = op
+            && let Some((
+                client,
+                Request::Queue(
+                    id,
+                    Op::Settle {
+                        first,
+                        count,
+                        outcome,
+                    },
+                ),
+            )) = items.last_mut()
+            && (*client, *id, *outcome, first.0 + u64::from(*count))
+                == (from, queue.id, same, next.0)
         {
             *count += more;
         } else {
@@ -76,7 +105,10 @@ impl Outbox {
 
     #[inline]
     pub fn tell(&mut self, to: Client, event: Event) {
-        grown_to(&mut self.events, to.connection.shard.0).0.items.push((to, event, 0));
+        grown_to(&mut self.events, to.connection.shard.0)
+            .0
+            .items
+            .push((to, event, 0));
     }
 
     /// Sends an event with a message. `write` appends the message's bytes, and returns the event that describes them.
@@ -98,7 +130,10 @@ impl Outbox {
     pub fn fan_out(&mut self, to: Client, event: Event, message: &[u8]) {
         let (batch, last) = grown_to(&mut self.events, to.connection.shard.0);
         if last.number != self.fan_out_count {
-            *last = FanOut { number: self.fan_out_count, start: batch.bytes.len() };
+            *last = FanOut {
+                number: self.fan_out_count,
+                start: batch.bytes.len(),
+            };
             batch.bytes.extend_from_slice(message);
         }
         batch.items.push((to, event, last.start));
@@ -106,35 +141,59 @@ impl Outbox {
 
     /// The bytes of the messages that wait to be published.
     pub fn publish_bytes(&self) -> usize {
-        self.requests.iter().map(|(batch, _)| batch.bytes.len()).sum()
+        self.requests
+            .iter()
+            .map(|(batch, _)| batch.bytes.len())
+            .sum()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.requests.iter().all(|(batch, _)| batch.items.is_empty())
+        self.requests
+            .iter()
+            .all(|(batch, _)| batch.items.is_empty())
             && self.events.iter().all(|(batch, _)| batch.items.is_empty())
     }
 
     pub fn take_requests(&mut self) -> impl Iterator<Item = (LogId, Requests)> {
-        let filled = (0..).zip(&mut self.requests).filter(|(_, (batch, _))| !batch.items.is_empty());
-        filled
-            .map(|(log, (batch, _))| (LogId(log), mem::replace(batch, self.spare_requests.take().unwrap_or_default())))
+        let filled = (0..)
+            .zip(&mut self.requests)
+            .filter(|(_, (batch, _))| !batch.items.is_empty());
+        filled.map(|(log, (batch, _))| {
+            (
+                LogId(log),
+                mem::replace(batch, self.spare_requests.take().unwrap_or_default()),
+            )
+        })
     }
 
     pub fn take_events(&mut self) -> impl Iterator<Item = (ShardId, Events)> {
-        let filled = (0..).zip(&mut self.events).filter(|(_, (batch, _))| !batch.items.is_empty());
+        let filled = (0..)
+            .zip(&mut self.events)
+            .filter(|(_, (batch, _))| !batch.items.is_empty());
         filled.map(|(shard, (batch, _))| {
-            (ShardId(shard), mem::replace(batch, self.spare_events.take().unwrap_or_default()))
+            (
+                ShardId(shard),
+                mem::replace(batch, self.spare_events.take().unwrap_or_default()),
+            )
         })
     }
 
     pub fn take_events_for(&mut self, shard: ShardId) -> Option<Events> {
-        let (batch, _) = self.events.get_mut(usize::from(shard.0)).filter(|(batch, _)| !batch.items.is_empty())?;
-        Some(mem::replace(batch, self.spare_events.take().unwrap_or_default()))
+        let (batch, _) = self
+            .events
+            .get_mut(usize::from(shard.0))
+            .filter(|(batch, _)| !batch.items.is_empty())?;
+        Some(mem::replace(
+            batch,
+            self.spare_events.take().unwrap_or_default(),
+        ))
     }
 
     /// Keeps the buffers of a batch that has been dealt with, for a later one.
     pub fn recycle_requests(&mut self, mut batch: Requests) {
-        if batch.bytes.capacity() <= MAX_SPARE_BYTES && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES {
+        if batch.bytes.capacity() <= MAX_SPARE_BYTES
+            && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES
+        {
             batch.items.clear();
             batch.targets.clear();
             batch.bytes.clear();
@@ -143,7 +202,9 @@ impl Outbox {
     }
 
     pub fn recycle_events(&mut self, mut batch: Events) {
-        if batch.bytes.capacity() <= MAX_SPARE_BYTES && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES {
+        if batch.bytes.capacity() <= MAX_SPARE_BYTES
+            && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES
+        {
             batch.items.clear();
             batch.bytes.clear();
             self.spare_events = Some(batch);
@@ -166,55 +227,98 @@ mod tests {
     use crate::message::{ConnectionId, Delivery, Outcome, QueueId, Seq};
 
     fn client() -> Client {
-        ConnectionId { shard: ShardId(0), serial: 1 }.into()
+        ConnectionId {
+            shard: ShardId(0),
+            serial: 1,
+        }
+        .into()
     }
 
     fn queue(log: u16, id: u64) -> QueueRef {
-        QueueRef { log: LogId(log), id: QueueId(id) }
+        QueueRef {
+            log: LogId(log),
+            id: QueueId(id),
+        }
     }
 
     #[test]
     fn a_fan_out_is_copied_once_for_each_log_and_its_cost_adds_up() {
         let mut outbox = Outbox::default();
-        let message = Message { body: b"body", ..Message::default() };
+        let message = Message {
+            body: b"body",
+            ..Message::default()
+        };
         let queues = [queue(0, 1), queue(2, 2), queue(0, 3)];
         let sent = outbox.publish(client(), &message, Meta::new(4, 11), &queues, 7);
 
         let (mut seen, mut cost_bytes) = (Vec::new(), 0);
         for (log, batch) in outbox.take_requests() {
             for (_, request, cargo) in batch.iter() {
-                let Request::Publish(publish) = request else { panic!("{request:?}") };
+                let Request::Publish(publish) = request else {
+                    panic!("{request:?}")
+                };
                 assert_eq!(Message::read(cargo.message), message);
                 seen.push((log.0, cargo.targets.to_vec()));
                 cost_bytes += publish.cost_bytes();
             }
         }
-        assert_eq!(seen, [(0, vec![QueueId(1), QueueId(3)]), (2, vec![QueueId(2)])]);
+        assert_eq!(
+            seen,
+            [(0, vec![QueueId(1), QueueId(3)]), (2, vec![QueueId(2)])]
+        );
         assert_eq!((sent.log_count, sent.cost_bytes), (2, cost_bytes));
     }
 
     #[test]
     fn deliveries_of_a_fan_out_share_their_bytes() {
         let mut outbox = Outbox::default();
-        let event = Event::Deliver(Delivery { seq: Seq(0), message_bytes: 3, weight_bytes: 0, redelivered: false });
+        let event = Event::Deliver(Delivery {
+            seq: Seq(0),
+            message_bytes: 3,
+            weight_bytes: 0,
+            redelivered: false,
+        });
         for message in [b"one", b"two"] {
             outbox.begin_fan_out();
             (0..2).for_each(|_| outbox.fan_out(client(), event, message));
         }
         let (_, batch) = outbox.take_events().next().unwrap();
-        assert!(batch.iter().map(|(.., message)| message).eq([b"one", b"one", b"two", b"two"]));
+        assert!(
+            batch
+                .iter()
+                .map(|(.., message)| message)
+                .eq([b"one", b"one", b"two", b"two"])
+        );
         assert_eq!(batch.bytes, b"onetwo");
     }
 
     #[test]
     fn only_neighbouring_settlements_with_one_outcome_merge() {
-        let settle = |first, count, outcome| Op::Settle { first: Seq(first), count, outcome };
+        let settle = |first, count, outcome| Op::Settle {
+            first: Seq(first),
+            count,
+            outcome,
+        };
         let mut outbox = Outbox::default();
-        for (seq, outcome) in [(1, Outcome::Acked), (2, Outcome::Acked), (3, Outcome::Failed), (5, Outcome::Failed)] {
+        for (seq, outcome) in [
+            (1, Outcome::Acked),
+            (2, Outcome::Acked),
+            (3, Outcome::Failed),
+            (5, Outcome::Failed),
+        ] {
             outbox.ask(client(), queue(0, 1), settle(seq, 1, outcome));
         }
         let (_, batch) = outbox.take_requests().next().unwrap();
-        let expected = [settle(1, 2, Outcome::Acked), settle(3, 1, Outcome::Failed), settle(5, 1, Outcome::Failed)];
-        assert!(batch.iter().map(|(_, request, _)| request).eq(expected.map(|op| Request::Queue(QueueId(1), op))));
+        let expected = [
+            settle(1, 2, Outcome::Acked),
+            settle(3, 1, Outcome::Failed),
+            settle(5, 1, Outcome::Failed),
+        ];
+        assert!(
+            batch
+                .iter()
+                .map(|(_, request, _)| request)
+                .eq(expected.map(|op| Request::Queue(QueueId(1), op)))
+        );
     }
 }

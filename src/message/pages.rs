@@ -32,13 +32,17 @@ impl<P: Page> Pages<P> {
     /// The page may be blank.
     #[inline(always)]
     pub fn get(&self, number: u64) -> Option<&P> {
-        self.window.get(self.place(number)).or_else(|| self.older.get(&number))
+        self.window
+            .get(self.place(number))
+            .or_else(|| self.older.get(&number))
     }
 
     /// The page may be blank, and must then stay so. Whoever makes it blank must [`remove`](Self::remove) it.
     #[inline(always)]
     pub fn get_mut(&mut self, number: u64) -> Option<&mut P> {
-        self.window.get_mut(self.place(number)).or_else(|| self.older.get_mut(&number))
+        self.window
+            .get_mut(self.place(number))
+            .or_else(|| self.older.get_mut(&number))
     }
 
     /// The caller must not leave the page blank.
@@ -73,9 +77,14 @@ impl<P: Page> Pages<P> {
 
     /// The pages at and after `first`, some of which may be blank.
     pub fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &P)> {
-        let skipped = first.saturating_sub(self.start).min(self.window.len() as u64);
+        let skipped = first
+            .saturating_sub(self.start)
+            .min(self.window.len() as u64);
         let window = (self.start + skipped..).zip(self.window.range(skipped as usize..));
-        self.older.range(first..).map(|(&number, page)| (number, page)).chain(window)
+        self.older
+            .range(first..)
+            .map(|(&number, page)| (number, page))
+            .chain(window)
     }
 
     /// Past the window's end if the page is on either side of it.
@@ -87,7 +96,12 @@ impl<P: Page> Pages<P> {
     #[inline(never)]
     fn insert(&mut self, number: u64) -> &mut P {
         let is_far_behind = !self.window.is_empty() && number + MIN_SPAN < self.start;
-        if is_far_behind || self.older.last_key_value().is_some_and(|(&last, _)| number <= last) {
+        if is_far_behind
+            || self
+                .older
+                .last_key_value()
+                .is_some_and(|(&last, _)| number <= last)
+        {
             return self.older.entry(number).or_default();
         }
         self.narrow_to(number + 1);
@@ -97,14 +111,19 @@ impl<P: Page> Pages<P> {
         (number..self.start).for_each(|_| self.window.push_front(P::default()));
         self.start = self.start.min(number);
         let place = self.place(number);
-        self.window.resize_with(self.window.len().max(place + 1), P::default);
+        self.window
+            .resize_with(self.window.len().max(place + 1), P::default);
         self.filled_count += 1;
         &mut self.window[place]
     }
 
     /// Takes pages off the front until the first is not blank, and the window may reach as far as `end`.
     fn narrow_to(&mut self, end: u64) {
-        while self.window.front().is_some_and(|page| page.is_blank() || self.start + self.max_span() < end) {
+        while self
+            .window
+            .front()
+            .is_some_and(|page| page.is_blank() || self.start + self.max_span() < end)
+        {
             if let Some(page) = self.window.pop_front().filter(|page| !page.is_blank()) {
                 self.older.insert(self.start, page);
                 self.filled_count -= 1;

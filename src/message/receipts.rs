@@ -34,12 +34,18 @@ impl Receipts {
     }
 
     pub fn are_all_answered(&self) -> bool {
-        self.open.iter().rev().all(|receipt| receipt.awaited_logs == 0)
+        self.open
+            .iter()
+            .rev()
+            .all(|receipt| receipt.awaited_logs == 0)
     }
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
     pub fn issue(&mut self, log_count: u16) {
-        self.open.push_back(Receipt { awaited_logs: log_count, accepted: true });
+        self.open.push_back(Receipt {
+            awaited_logs: log_count,
+            accepted: true,
+        });
     }
 
     /// Takes one log's answer. One refusal is enough to refuse a publish.
@@ -52,15 +58,25 @@ impl Receipts {
     }
 
     pub fn has_verdict(&self) -> bool {
-        self.open.front().is_some_and(|receipt| receipt.awaited_logs == 0)
+        self.open
+            .front()
+            .is_some_and(|receipt| receipt.awaited_logs == 0)
     }
 
     pub fn pop_verdict(&mut self) -> Option<Verdict> {
         let accepted = self.open.front()?.accepted;
-        let count = self.open.iter().take_while(|next| next.awaited_logs == 0 && next.accepted == accepted).count();
+        let count = self
+            .open
+            .iter()
+            .take_while(|next| next.awaited_logs == 0 && next.accepted == accepted)
+            .count();
         self.open.drain(..count);
         self.closed += count as u64;
-        (count > 0).then_some(Verdict { last: self.closed, count: count as u64, accepted })
+        (count > 0).then_some(Verdict {
+            last: self.closed,
+            count: count as u64,
+            accepted,
+        })
     }
 }
 
@@ -71,14 +87,30 @@ mod tests {
     #[test]
     fn a_verdict_waits_for_every_log_and_every_earlier_publish() {
         let mut receipts = Receipts::default();
-        [2, 1, 0, 1].into_iter().for_each(|log_count| receipts.issue(log_count));
+        [2, 1, 0, 1]
+            .into_iter()
+            .for_each(|log_count| receipts.issue(log_count));
         receipts.answer(1, 2, true);
         receipts.answer(4, 1, true);
         assert_eq!(receipts.pop_verdict(), None);
 
         receipts.answer(1, 1, false);
-        assert_eq!(receipts.pop_verdict(), Some(Verdict { last: 1, count: 1, accepted: false }));
-        assert_eq!(receipts.pop_verdict(), Some(Verdict { last: 4, count: 3, accepted: true }));
+        assert_eq!(
+            receipts.pop_verdict(),
+            Some(Verdict {
+                last: 1,
+                count: 1,
+                accepted: false
+            })
+        );
+        assert_eq!(
+            receipts.pop_verdict(),
+            Some(Verdict {
+                last: 4,
+                count: 3,
+                accepted: true
+            })
+        );
         assert_eq!((receipts.pop_verdict(), receipts.next_number()), (None, 5));
     }
 }

@@ -28,7 +28,8 @@ pub struct Publish {
 impl Publish {
     /// What it takes from the publisher's credit. Each further queue costs a little, which bounds the work of a batch.
     pub fn cost_bytes(&self) -> u64 {
-        u64::from(self.meta.weight_bytes()) + u64::from(self.target_count - 1) * Self::TARGET_COST_BYTES
+        u64::from(self.meta.weight_bytes())
+            + u64::from(self.target_count - 1) * Self::TARGET_COST_BYTES
     }
 
     pub(super) const TARGET_COST_BYTES: u64 = 64;
@@ -52,7 +53,11 @@ pub enum Op {
     /// Shows ready messages in delivery order, as `Event::Got`, and changes nothing. `Done` follows the last.
     Peek { offset: u64, count: u32 },
     /// Settles `count` messages with consecutive sequence numbers.
-    Settle { first: Seq, count: u32, outcome: Outcome },
+    Settle {
+        first: Seq,
+        count: u32,
+        outcome: Outcome,
+    },
     /// The reply is `Removed`.
     Purge,
     /// The reply is `Removed` or `Refused`.
@@ -73,14 +78,20 @@ impl Op {
     /// What the client is told if the queue no longer exists.
     pub fn answer_if_gone(self) -> Option<Event> {
         match self {
-            Self::Describe | Self::Consume(_) | Self::Get { .. } | Self::Peek { .. } | Self::Purge => {
-                Some(Event::Reply(Reply::Gone))
-            }
+            Self::Describe
+            | Self::Consume(_)
+            | Self::Get { .. }
+            | Self::Peek { .. }
+            | Self::Purge => Some(Event::Reply(Reply::Gone)),
             Self::Cancel | Self::Sync => Some(Event::Reply(Reply::Done)),
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),
             Self::Release(_) => Some(Event::Reply(Reply::Released)),
             Self::Recall => Some(Event::Repaid),
-            Self::Settle { .. } | Self::Refill { .. } | Self::Lend { .. } | Self::Unlimit | Self::Leave => None,
+            Self::Settle { .. }
+            | Self::Refill { .. }
+            | Self::Lend { .. }
+            | Self::Unlimit
+            | Self::Leave => None,
         }
     }
 }
@@ -127,12 +138,17 @@ pub struct Cargo<'a> {
 
 impl Requests {
     pub fn iter(&self) -> impl Iterator<Item = (Client, Request, Cargo<'_>)> {
-        let mut rest = Cargo { targets: &self.targets, message: &self.bytes };
+        let mut rest = Cargo {
+            targets: &self.targets,
+            message: &self.bytes,
+        };
         self.items.iter().map(move |&(from, request)| {
             let mut cargo = Cargo::default();
             if let Request::Publish(publish) = request {
-                (cargo.targets, rest.targets) = rest.targets.split_at(publish.target_count as usize);
-                (cargo.message, rest.message) = rest.message.split_at(publish.message_bytes as usize);
+                (cargo.targets, rest.targets) =
+                    rest.targets.split_at(publish.target_count as usize);
+                (cargo.message, rest.message) =
+                    rest.message.split_at(publish.message_bytes as usize);
             }
             (from, request, cargo)
         })

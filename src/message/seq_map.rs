@@ -20,13 +20,20 @@ struct Page<T> {
 
 impl<T> Default for SeqMap<T> {
     fn default() -> Self {
-        Self { pages: Pages::default(), len: 0 }
+        Self {
+            pages: Pages::default(),
+            len: 0,
+        }
     }
 }
 
 impl<T> Default for Page<T> {
     fn default() -> Self {
-        Self { stored: 0, live: 0, values: Vec::new() }
+        Self {
+            stored: 0,
+            live: 0,
+            values: Vec::new(),
+        }
     }
 }
 
@@ -48,7 +55,10 @@ impl<T: Copy> SeqMap<T> {
     #[inline]
     pub fn get(&self, seq: Seq) -> Option<T> {
         let (number, bit) = locate(seq);
-        self.pages.get(number).filter(|page| page.live & bit != 0).map(|page| page.values[page.index(bit)])
+        self.pages
+            .get(number)
+            .filter(|page| page.live & bit != 0)
+            .map(|page| page.values[page.index(bit)])
     }
 
     /// Returns the value that `seq` had before.
@@ -56,7 +66,11 @@ impl<T: Copy> SeqMap<T> {
     pub fn insert(&mut self, seq: Seq, value: T) -> Option<T> {
         let (number, bit) = locate(seq);
         // A page that follows a well-filled one will probably fill too.
-        let will_fill = bit == 1 && self.pages.get(number.wrapping_sub(1)).is_some_and(|page| page.values.len() > 32);
+        let will_fill = bit == 1
+            && self
+                .pages
+                .get(number.wrapping_sub(1))
+                .is_some_and(|page| page.values.len() > 32);
         let page = self.pages.get_or_insert(number);
         if will_fill && page.values.is_empty() {
             page.values.reserve_exact(64);
@@ -92,7 +106,14 @@ impl<T: Copy> SeqMap<T> {
     pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
         let (first, bit) = locate(start);
         self.pages.iter_from(first).flat_map(move |(number, page)| {
-            page.entries(number, if number == first { page.live & !(bit - 1) } else { page.live })
+            page.entries(
+                number,
+                if number == first {
+                    page.live & !(bit - 1)
+                } else {
+                    page.live
+                },
+            )
         })
     }
 }
@@ -102,7 +123,11 @@ impl<T: Copy> Page<T> {
     #[inline(always)]
     fn index(&self, bit: u64) -> usize {
         let below = self.stored & (bit - 1);
-        (if below == bit - 1 { bit.trailing_zeros() } else { below.count_ones() }) as usize
+        (if below == bit - 1 {
+            bit.trailing_zeros()
+        } else {
+            below.count_ones()
+        }) as usize
     }
 
     fn entries(&self, number: u64, bits: u64) -> impl Iterator<Item = (Seq, T)> + '_ {
@@ -118,7 +143,8 @@ impl<T: Copy> Page<T> {
             self.values.insert(self.index(bit), value);
         } else {
             let index = self.index(bit);
-            previous = Some(std::mem::replace(&mut self.values[index], value)).filter(|_| self.live & bit != 0);
+            previous = Some(std::mem::replace(&mut self.values[index], value))
+                .filter(|_| self.live & bit != 0);
         }
         self.stored |= bit;
         self.live |= bit;
@@ -134,7 +160,10 @@ impl<T: Copy> Page<T> {
         self.live &= !bit;
         // A page that drains from its front is about to go whole, so only one with stragglers is worth shrinking.
         let has_stragglers = self.live & (bit - 1) != 0;
-        if has_stragglers && self.live.count_ones() as usize * 4 <= self.values.len() && self.values.len() > 4 {
+        if has_stragglers
+            && self.live.count_ones() as usize * 4 <= self.values.len()
+            && self.values.len() > 4
+        {
             self.shrink();
         }
         Some(value)

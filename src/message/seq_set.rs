@@ -45,7 +45,9 @@ impl SeqSet {
     #[inline]
     pub fn remove(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
-        let Some(bits) = self.pages.get_mut(page).filter(|bits| **bits & bit != 0) else { return false };
+        let Some(bits) = self.pages.get_mut(page).filter(|bits| **bits & bit != 0) else {
+            return false;
+        };
         *bits &= !bit;
         if *bits == 0 {
             self.pages.remove(page);
@@ -56,7 +58,9 @@ impl SeqSet {
 
     #[inline]
     pub fn first(&self) -> Option<Seq> {
-        self.pages.first().and_then(|(page, &bits)| members(page, bits).next())
+        self.pages
+            .first()
+            .and_then(|(page, &bits)| members(page, bits).next())
     }
 
     #[inline]
@@ -65,7 +69,9 @@ impl SeqSet {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Seq> + '_ {
-        self.pages.iter_from(0).flat_map(|(page, &bits)| members(page, bits))
+        self.pages
+            .iter_from(0)
+            .flat_map(|(page, &bits)| members(page, bits))
     }
 }
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// Milliseconds since the Unix epoch. Deadlines use it so that they hold across a restart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
@@ -24,7 +26,11 @@ impl Timestamp {
     /// The first time at which `delay` has surely passed, given that this one was rounded down.
     #[must_use]
     pub fn at_least(self, delay: Duration) -> Self {
-        if delay.is_zero() { self } else { self + delay + Duration::from_millis(1) }
+        if delay.is_zero() {
+            self
+        } else {
+            self + delay + Duration::from_millis(1)
+        }
     }
 }
 
@@ -32,6 +38,9 @@ impl Add<Duration> for Timestamp {
     type Output = Self;
 
     fn add(self, duration: Duration) -> Self {
-        Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(u64::MAX)))
+        Self(
+            self.0
+                .saturating_add(duration.as_millis().try_into().unwrap_or(u64::MAX)),
+        )
     }
 }

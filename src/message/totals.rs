@@ -27,12 +27,24 @@ impl DeadLetterStrategy {
 
 impl Totals {
     /// Upper bounds in bytes.
-    pub const BODY_BUCKETS: [u64; 8] = [100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 50_000_000, 100_000_000];
+    pub const BODY_BUCKETS: [u64; 8] = [
+        100,
+        1_000,
+        10_000,
+        100_000,
+        1_000_000,
+        10_000_000,
+        50_000_000,
+        100_000_000,
+    ];
 
     #[inline]
     pub fn count_body(&self, bytes: u64) {
         // With one writer a load and a store do, which spares each message two locked instructions.
-        let bucket = &self.bodies_by_size[Self::BODY_BUCKETS.iter().take_while(|&&bound| bound < bytes).count()];
+        let bucket = &self.bodies_by_size[Self::BODY_BUCKETS
+            .iter()
+            .take_while(|&&bound| bound < bytes)
+            .count()];
         bucket.set(bucket.get() + 1);
         self.body_bytes.set(self.body_bytes.get() + bytes);
     }

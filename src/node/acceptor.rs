@@ -30,21 +30,37 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn bind(address: SocketAddr, certificates: Option<Certificates>, backlog: u32) -> anyhow::Result<Self> {
+    pub fn bind(
+        address: SocketAddr,
+        certificates: Option<Certificates>,
+        backlog: u32,
+    ) -> anyhow::Result<Self> {
         let (protocol, setting) = match certificates {
             Some(_) => ("amqp/ssl", "listeners.ssl.*"),
             None => ("amqp", "--amqp or listeners.tcp.*"),
         };
         let socket = runtime::listen(address, backlog).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => anyhow!("{address} is in use: stop what listens there, or change {setting}"),
+            ErrorKind::AddrInUse => {
+                anyhow!("{address} is in use: stop what listens there, or change {setting}")
+            }
             _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
         })?;
-        Ok(Self { listener: Listener { protocol, address: socket.local_addr()?, certificates }, socket })
+        Ok(Self {
+            listener: Listener {
+                protocol,
+                address: socket.local_addr()?,
+                certificates,
+            },
+            socket,
+        })
     }
 
     /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
     pub fn spawn(self, broker: Arc<Broker>) -> io::Result<()> {
-        thread::Builder::new().name("acceptor".into()).spawn(move || self.run(&broker)).map(drop)
+        thread::Builder::new()
+            .name("acceptor".into())
+            .spawn(move || self.run(&broker))
+            .map(drop)
     }
 
     fn run(self, broker: &Broker) {
@@ -52,7 +68,11 @@ impl Acceptor {
         for shard in broker.post.shards().cycle() {
             match self.accept(broker) {
                 Ok(stream) => {
-                    let tls = self.listener.certificates.as_ref().map(Certificates::current);
+                    let tls = self
+                        .listener
+                        .certificates
+                        .as_ref()
+                        .map(Certificates::current);
                     broker.post.inbox(shard).send(Mail::Accepted(stream, tls));
                 }
                 Err(error) if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) => {
@@ -65,17 +85,23 @@ impl Acceptor {
     }
 
     fn accept(&self, broker: &Broker) -> io::Result<TcpStream> {
-        let (mut stream, _) = self.socket.accept().inspect_err(|_| thread::sleep(BACKOFF))?;
+        let (mut stream, _) = self
+            .socket
+            .accept()
+            .inspect_err(|_| thread::sleep(BACKOFF))?;
         // The kernel hands out the lowest free number, so refusing the highest ones keeps those for files.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * broker.log_meters.len() as u64;
-        let is_reserved = |stream: &TcpStream| stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2);
+        let is_reserved =
+            |stream: &TcpStream| stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2);
         // `accept` took its number before it began to wait, and lower ones may have come free since.
         if is_reserved(&stream) {
             stream = stream.try_clone()?;
         }
         if is_reserved(&stream) {
-            return Err(io::Error::other(format!("nearly all {limit} file descriptors are in use; raise `ulimit -n`")));
+            return Err(io::Error::other(format!(
+                "nearly all {limit} file descriptors are in use; raise `ulimit -n`"
+            )));
         }
         stream.set_nodelay(broker.config.amqp.nodelay)?;
         SockRef::from(&stream).set_keepalive(broker.config.amqp.keepalive)?;

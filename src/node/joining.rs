@@ -46,14 +46,29 @@ impl<'a> Joining<'a> {
         shard_count: u16,
         is_interrupted: &'a mut dyn FnMut() -> bool,
     ) -> Self {
-        Self { config, data_dir, shard_count, is_interrupted, started: Instant::now(), remind_at: 2 * LOOK_AROUND }
+        Self {
+            config,
+            data_dir,
+            shard_count,
+            is_interrupted,
+            started: Instant::now(),
+            remind_at: 2 * LOOK_AROUND,
+        }
     }
 
-    pub fn run(self, journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<(RunningMember, Handle, Arc<Cluster>)> {
+    pub fn run(
+        self,
+        journal: Journal,
+        records: &[Vec<u8>],
+    ) -> anyhow::Result<(RunningMember, Handle, Arc<Cluster>)> {
         self.join(journal, records).map_err(explain)
     }
 
-    fn join(mut self, journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<(RunningMember, Handle, Arc<Cluster>)> {
+    fn join(
+        mut self,
+        journal: Journal,
+        records: &[Vec<u8>],
+    ) -> anyhow::Result<(RunningMember, Handle, Arc<Cluster>)> {
         let (epoch, defaults) = (self.data_dir.epoch(), super::defaults(self.config));
         let mut lone = Catalog::new(epoch, self.shard_count, defaults);
         let has_data = !records.is_empty() && !control::is_member(records);
@@ -64,7 +79,13 @@ impl<'a> Joining<'a> {
             lone = lone.load(records)?;
             Ledger::blank(journal, new_identity(self.shard_count, None)?)
         };
-        let Identity { id, cluster, sponsor, banishment, .. } = ledger.identity().clone();
+        let Identity {
+            id,
+            cluster,
+            sponsor,
+            banishment,
+            ..
+        } = ledger.identity().clone();
         banishment.map_or(Ok(()), Err)?;
         if let Some(log) = self.data_dir.emptied_log() {
             bail!(
@@ -78,29 +99,71 @@ impl<'a> Joining<'a> {
             ledger.save()?;
         }
 
-        let (name, run) = (Name::from(self.config.node_name.as_str()), Run { epoch, nonce: getrandom::u64()? });
-        let own = Status { id, name: name.clone(), run, cluster, has_data, vitals: None };
-        let listed = self.config.clustering.members.iter().map(|name| name.to_string().into());
+        let (name, run) = (
+            Name::from(self.config.node_name.as_str()),
+            Run {
+                epoch,
+                nonce: getrandom::u64()?,
+            },
+        );
+        let own = Status {
+            id,
+            name: name.clone(),
+            run,
+            cluster,
+            has_data,
+            vitals: None,
+        };
+        let listed = self
+            .config
+            .clustering
+            .members
+            .iter()
+            .map(|name| name.to_string().into());
         let seeds: Vec<Name> = listed.chain(sponsor.clone()).collect();
         let (handle, publisher) = Handle::new(Catalog::new(epoch, 1, Defaults::default()));
         let (links, events) = self.start_links(&own, &seeds, &handle)?;
         let mut peers = Arc::default();
         if cluster.is_none() {
-            peers = self.form(&mut ledger, lone, &own, &sponsor.map_or(seeds, |sponsor| vec![sponsor]), &events)?;
+            peers = self.form(
+                &mut ledger,
+                lone,
+                &own,
+                &sponsor.map_or(seeds, |sponsor| vec![sponsor]),
+                &events,
+            )?;
         }
 
         let mut wiring = Wiring::new(links.clone(), publisher);
-        let mut member = Member::new(Group::new(ledger, run, self.shard_count, &mut wiring)?, wiring, events);
+        let mut member = Member::new(
+            Group::new(ledger, run, self.shard_count, &mut wiring)?,
+            wiring,
+            events,
+        );
         member.share_standing();
         member.group.set_peers(&peers);
         member.group.campaign_if_alone();
-        self.carry_out(&mut member, &handle, Command::Membership(Membership::Started { name, defaults }))?;
+        self.carry_out(
+            &mut member,
+            &handle,
+            Command::Membership(Membership::Started { name, defaults }),
+        )?;
         let setup = management::boot_command(self.config, &handle.snapshot(), false)?;
-        self.carry_out(&mut member, &handle, setup).context("cannot apply the configured definitions")?;
-        Ok((member.spawn(handle.clone())?, handle.clone(), Arc::new(Cluster::new(id, links, handle))))
+        self.carry_out(&mut member, &handle, setup)
+            .context("cannot apply the configured definitions")?;
+        Ok((
+            member.spawn(handle.clone())?,
+            handle.clone(),
+            Arc::new(Cluster::new(id, links, handle)),
+        ))
     }
 
-    fn start_links(&self, own: &Status, seeds: &[Name], handle: &Handle) -> anyhow::Result<(Links, Receiver<Event>)> {
+    fn start_links(
+        &self,
+        own: &Status,
+        seeds: &[Name],
+        handle: &Handle,
+    ) -> anyhow::Result<(Links, Receiver<Event>)> {
         let clustering = &self.config.clustering;
         let secret = clustering.secret.clone().context(
             "this data directory belongs to a cluster: pass --cluster-secret-file, or set RABBITMQ_ERLANG_COOKIE",
@@ -112,8 +175,18 @@ impl<'a> Joining<'a> {
         tracing::info!(protocol = %"clustering", address = %listener.local_addr()?, "listening");
         let ((sender, events), handle) = (mpsc::channel(), handle.clone());
         let on_event = Box::new(move |event| _ = sender.send(event).map(|()| handle.wake()));
-        let standing = Standing { cluster: own.cluster, ..Standing::default() };
-        let options = link::Options { listener, secret, own: own.clone(), standing, seeds: seeds.to_vec(), on_event };
+        let standing = Standing {
+            cluster: own.cluster,
+            ..Standing::default()
+        };
+        let options = link::Options {
+            listener,
+            secret,
+            own: own.clone(),
+            standing,
+            seeds: seeds.to_vec(),
+            on_event,
+        };
         Ok((Links::start(options)?, events))
     }
 
@@ -132,19 +205,34 @@ impl<'a> Joining<'a> {
                 Step::Wait(missing) if missing.is_empty() => {
                     self.wait("for the first listed node to found the cluster")?
                 }
-                Step::Wait(missing) => self.wait(&format!("to reach {} to form a cluster", missing.join(", ")))?,
+                Step::Wait(missing) => self.wait(&format!(
+                    "to reach {} to form a cluster",
+                    missing.join(", ")
+                ))?,
                 Step::Conflict(rival) => bail!(
                     "this node has data, and so has {rival}. Only the first member of a cluster keeps its data: \
                      start this node with an empty data directory, or without the list of nodes"
                 ),
-                Step::Join(cluster) => break ledger.edit_identity(|identity| identity.cluster = Some(cluster)),
+                Step::Join(cluster) => {
+                    break ledger.edit_identity(|identity| identity.cluster = Some(cluster));
+                }
                 Step::Found => {
                     if !own.has_data && self.config.definitions.is_none() {
-                        lone.apply(&management::boot_command(self.config, &lone, true)?, &mut Effects::default())?;
+                        lone.apply(
+                            &management::boot_command(self.config, &lone, true)?,
+                            &mut Effects::default(),
+                        )?;
                     }
-                    let members = peers.iter().chain([own]).map(|node| (node.id, node.name.clone()));
+                    let members = peers
+                        .iter()
+                        .chain([own])
+                        .map(|node| (node.id, node.name.clone()));
                     tracing::info!("founding a cluster");
-                    break ledger.found(ClusterId(getrandom::u64()?), &lone, Roster::new(members))?;
+                    break ledger.found(
+                        ClusterId(getrandom::u64()?),
+                        &lone,
+                        Roster::new(members),
+                    )?;
                 }
             }
             if let Ok(Event::Peers(now)) = events.recv_timeout(TICK) {
@@ -156,13 +244,21 @@ impl<'a> Joining<'a> {
     }
 
     /// Submits a command until a majority has judged it.
-    fn carry_out(&mut self, member: &mut Member, handle: &Handle, command: Command) -> anyhow::Result<()> {
+    fn carry_out(
+        &mut self,
+        member: &mut Member,
+        handle: &Handle,
+        command: Command,
+    ) -> anyhow::Result<()> {
         let (sender, outcomes) = mpsc::channel();
         let mut is_submitted = false;
         loop {
             if !is_submitted && member.group.is_voter() {
                 let sender = sender.clone();
-                handle.submit(command.clone(), Box::new(move |outcome| _ = sender.send(outcome)));
+                handle.submit(
+                    command.clone(),
+                    Box::new(move |outcome| _ = sender.send(outcome)),
+                );
                 is_submitted = true;
             }
             member.turn()?;
@@ -179,7 +275,11 @@ impl<'a> Joining<'a> {
             self.remind_at = self.started.elapsed() + REMINDER_INTERVAL;
             tracing::info!("waiting {what}");
         }
-        if (self.is_interrupted)() { Err(Interrupted) } else { Ok(()) }
+        if (self.is_interrupted)() {
+            Err(Interrupted)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -194,7 +294,10 @@ pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
     let identity = new_identity(data_dir.log_count(), Some(sponsor.clone()))?;
     Ledger::blank(Journal::open(data_dir)?.0, identity).save()?;
     tracing::info!(node = %sponsor, "starting again, to join another node's cluster");
-    Err(process::Command::new(env::current_exe()?).args(env::args_os().skip(1)).exec()).context("cannot start again")
+    Err(process::Command::new(env::current_exe()?)
+        .args(env::args_os().skip(1))
+        .exec())
+    .context("cannot start again")
 }
 
 /// Adds the remedy to an error that has one.
@@ -210,5 +313,11 @@ pub fn explain(error: anyhow::Error) -> anyhow::Error {
 fn new_identity(shard_count: u16, sponsor: Option<Name>) -> anyhow::Result<Identity> {
     // Raft takes 0 for nobody, and JSON's readers keep 53 bits of a number.
     let id = NodeId((getrandom::u64()? >> 11).max(1));
-    Ok(Identity { id, cluster: None, shard_count, sponsor, banishment: None })
+    Ok(Identity {
+        id,
+        cluster: None,
+        shard_count,
+        sponsor,
+        banishment: None,
+    })
 }

@@ -42,7 +42,9 @@ impl Keeper {
         let empty = Catalog::new(data_dir.epoch(), shard_count, super::defaults(config));
         let (mut writer, catalog) = CatalogWriter::new(empty.load(&records)?, journal);
         let setup = management::boot_command(config, &catalog.snapshot(), data_dir.is_new())?;
-        writer.apply_now(setup).map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;
+        writer
+            .apply_now(setup)
+            .map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;
         Ok((Self::Lone(writer.into()), catalog))
     }
 
@@ -56,7 +58,9 @@ impl Keeper {
     /// To be called once the shards have restored their queues.
     pub fn serve(self, broker: Arc<Broker>) -> std::io::Result<RunningKeeper> {
         match self {
-            Self::Lone(writer) => writer.spawn(move |change| broker.announce(change)).map(RunningKeeper::Lone),
+            Self::Lone(writer) => writer
+                .spawn(move |change| broker.announce(change))
+                .map(RunningKeeper::Lone),
             Self::Member(member, _) => {
                 member.serve(broker);
                 Ok(RunningKeeper::Member(member))

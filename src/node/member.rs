@@ -48,7 +48,14 @@ enum Audience {
 
 impl Member {
     pub fn new(group: Group, wiring: Wiring, events: Receiver<Event>) -> Self {
-        Self { group, wiring, events, standing: Standing::default(), started: Instant::now(), tick_at: Duration::ZERO }
+        Self {
+            group,
+            wiring,
+            events,
+            standing: Standing::default(),
+            started: Instant::now(),
+            tick_at: Duration::ZERO,
+        }
     }
 
     /// Waits up to a tick for input, and acts on it. Returns whether it was told to stop.
@@ -66,7 +73,10 @@ impl Member {
         for event in self.events.try_iter() {
             match event {
                 Event::Peers(peers) => self.group.set_peers(&peers),
-                Event::Note(from, note) => self.group.handle_note(from, postcard::from_bytes(&note)?, now)?,
+                Event::Note(from, note) => {
+                    self.group
+                        .handle_note(from, postcard::from_bytes(&note)?, now)?
+                }
                 Event::Banished(banishment) => return Err(self.group.banish(banishment)),
             }
         }
@@ -101,7 +111,11 @@ impl Member {
                 std::process::exit(1);
             }
         };
-        Ok(RunningMember { handle, broker, thread: thread::Builder::new().name("catalog".into()).spawn(run)? })
+        Ok(RunningMember {
+            handle,
+            broker,
+            thread: thread::Builder::new().name("catalog".into()).spawn(run)?,
+        })
     }
 
     fn run(mut self) -> anyhow::Result<()> {
@@ -129,12 +143,20 @@ impl RunningMember {
 
 impl Wiring {
     pub fn new(links: Links, publisher: Publisher) -> Self {
-        Self { links, publisher, audience: Audience::Nobody }
+        Self {
+            links,
+            publisher,
+            audience: Audience::Nobody,
+        }
     }
 
     fn admit_broker(&mut self) {
-        let Audience::Starting(arrival, latest, changes) = &mut self.audience else { return };
-        let Ok(broker) = arrival.try_recv() else { return };
+        let Audience::Starting(arrival, latest, changes) = &mut self.audience else {
+            return;
+        };
+        let Ok(broker) = arrival.try_recv() else {
+            return;
+        };
         let (latest, changes) = (latest.take(), std::mem::take(changes));
         self.audience = Audience::Serving(broker.clone());
         if let Some(catalog) = latest {
@@ -146,7 +168,10 @@ impl Wiring {
 
 impl World for Wiring {
     fn send(&mut self, to: NodeId, note: &Note) {
-        self.links.send_note(to, postcard::to_stdvec(note).expect("notes have known lengths"));
+        self.links.send_note(
+            to,
+            postcard::to_stdvec(note).expect("notes have known lengths"),
+        );
     }
 
     /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.
@@ -159,7 +184,11 @@ impl World for Wiring {
             }
             Audience::Serving(broker) => broker,
         };
-        let mut routes = Routes { created: Vec::new(), deleted: Vec::new(), horizon: catalog.next_queue_id() };
+        let mut routes = Routes {
+            created: Vec::new(),
+            deleted: Vec::new(),
+            horizon: catalog.next_queue_id(),
+        };
         for change in &changes {
             match change {
                 Change::QueueCreated(def) => routes.created.push(def.queue),
@@ -167,9 +196,12 @@ impl World for Wiring {
                 _ => {}
             }
         }
-        let comes_first = |change: &Change| matches!(change, Change::QueueCreated(_) | Change::QueueChanged(_));
+        let comes_first =
+            |change: &Change| matches!(change, Change::QueueCreated(_) | Change::QueueChanged(_));
         let (before, after): (Vec<_>, Vec<_>) = changes.into_iter().partition(comes_first);
-        before.into_iter().for_each(|change| broker.announce(change));
+        before
+            .into_iter()
+            .for_each(|change| broker.announce(change));
         self.publisher.publish(catalog);
         after.into_iter().for_each(|change| broker.announce(change));
         self.links.reroute(routes);

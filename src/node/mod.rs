@@ -35,7 +35,14 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).context("cannot raise the file limit")?;
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )
+    .context("cannot raise the file limit")?;
 
     let cpus = runtime::usable_cpus().context("cannot tell which CPUs to use")?;
     let shard_count = config.shards.unwrap_or(cpus.len() as u16);
@@ -43,14 +50,21 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
     let mut is_interrupted = || signals.pending().any(|signal| signal != SIGHUP);
-    let (keeper, catalog) = match Keeper::open(&config, &data_dir, shard_count, &mut is_interrupted) {
+    let (keeper, catalog) = match Keeper::open(&config, &data_dir, shard_count, &mut is_interrupted)
+    {
         Err(error) if error.is::<joining::Interrupted>() => return Ok(data_dir.mark_clean_stop()?),
         opened => opened?,
     };
     let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
 
     let resources = Resources::new(&config.alarms, data_dir.path());
-    let mut broker = Broker::new(config, catalog, resources, shard_count, data_dir.log_count());
+    let mut broker = Broker::new(
+        config,
+        catalog,
+        resources,
+        shard_count,
+        data_dir.log_count(),
+    );
     broker.cluster = keeper.cluster();
     let broker = Arc::new(broker);
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
@@ -58,11 +72,16 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let writer = keeper.serve(broker.clone())?;
     watch_resources(broker.clone())?;
 
-    let listeners = acceptors.iter().map(|each| each.listener.clone()).chain(http.listeners());
+    let listeners = acceptors
+        .iter()
+        .map(|each| each.listener.clone())
+        .chain(http.listeners());
     for listener in broker.listeners.get_or_init(|| listeners.collect()) {
         tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
     }
-    acceptors.into_iter().try_for_each(|acceptor| acceptor.spawn(broker.clone()))?;
+    acceptors
+        .into_iter()
+        .try_for_each(|acceptor| acceptor.spawn(broker.clone()))?;
     let management = http.serve(broker.clone())?;
     tracing::info!("ready");
     notify(NotifyState::Ready);
@@ -72,7 +91,11 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     }
 
     tracing::info!("stopping");
-    if broker.cluster.as_ref().is_none_or(|cluster| cluster.sponsor().is_none()) {
+    if broker
+        .cluster
+        .as_ref()
+        .is_none_or(|cluster| cluster.sponsor().is_none())
+    {
         notify(NotifyState::Stopping);
     }
     management.stop();
@@ -81,7 +104,11 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     shards.stop();
     data_dir.mark_clean_stop()?;
     tracing::info!("stopped");
-    match broker.cluster.as_ref().and_then(|cluster| cluster.sponsor()) {
+    match broker
+        .cluster
+        .as_ref()
+        .and_then(|cluster| cluster.sponsor())
+    {
         Some(sponsor) => joining::start_over(&data_dir, sponsor),
         None => Ok(()),
     }
@@ -98,9 +125,20 @@ fn abort_on_panic() {
 
 fn bind(config: &Config) -> anyhow::Result<Vec<Acceptor>> {
     let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
-    let plain = config.amqp.tcp_listeners.iter().map(|&address| (address, None));
-    let secure = config.amqp.tls_listeners.iter().map(|&address| (address, certificates.clone()));
-    plain.chain(secure).map(|(address, tls)| Acceptor::bind(address, tls, config.amqp.backlog)).collect()
+    let plain = config
+        .amqp
+        .tcp_listeners
+        .iter()
+        .map(|&address| (address, None));
+    let secure = config
+        .amqp
+        .tls_listeners
+        .iter()
+        .map(|&address| (address, certificates.clone()));
+    plain
+        .chain(secure)
+        .map(|(address, tls)| Acceptor::bind(address, tls, config.amqp.backlog))
+        .collect()
 }
 
 fn defaults(config: &Config) -> Defaults {
@@ -126,7 +164,10 @@ fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
             broker.check_resources();
         }
     };
-    thread::Builder::new().name("resources".into()).spawn(watch).map(drop)
+    thread::Builder::new()
+        .name("resources".into())
+        .spawn(watch)
+        .map(drop)
 }
 
 fn reload_certificates(broker: &Broker) {
@@ -134,7 +175,9 @@ fn reload_certificates(broker: &Broker) {
         let (protocol, address) = (listener.protocol, listener.address);
         match listener.certificates.as_ref().map(Certificates::reload) {
             Some(Ok(())) => tracing::info!(%protocol, %address, "reloaded the certificates"),
-            Some(Err(error)) => tracing::error!(%protocol, %address, "keeping the old certificates: {error}"),
+            Some(Err(error)) => {
+                tracing::error!(%protocol, %address, "keeping the old certificates: {error}")
+            }
             None => {}
         }
     }

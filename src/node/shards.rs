@@ -18,14 +18,30 @@ pub struct Shards {
 
 impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
-    pub fn start(broker: &Arc<Broker>, data_dir: &Arc<DataDir>, cpus: &[usize]) -> anyhow::Result<Self> {
+    pub fn start(
+        broker: &Arc<Broker>,
+        data_dir: &Arc<DataDir>,
+        cpus: &[usize],
+    ) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
         let (mut threads, shard_count) = (Vec::new(), usize::from(broker.post.shard_count()));
-        let busy_poll = if shard_count > cpus.len() { Duration::ZERO } else { broker.config.busy_poll };
+        let busy_poll = if shard_count > cpus.len() {
+            Duration::ZERO
+        } else {
+            broker.config.busy_poll
+        };
         // A queue is on the same shard of every node, so nodes that share a machine must not pin their shards alike.
-        let stride = if shard_count < cpus.len() { shard_count } else { 1 };
+        let stride = if shard_count < cpus.len() {
+            shard_count
+        } else {
+            1
+        };
         let first_cpu = broker.config.clustering.node_name.port_offset() * stride % cpus.len();
-        for (id, &cpu) in broker.post.shards().zip(cpus.iter().cycle().skip(first_cpu)) {
+        for (id, &cpu) in broker
+            .post
+            .shards()
+            .zip(cpus.iter().cycle().skip(first_cpu))
+        {
             let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
             let serve = move || {
                 let name = format!("shard-{}", id.0);
@@ -39,10 +55,20 @@ impl Shards {
                     _ = report.send(Err(error));
                 }
             };
-            threads.push(thread::Builder::new().name("io-helper".into()).spawn(serve)?);
+            threads.push(
+                thread::Builder::new()
+                    .name("io-helper".into())
+                    .spawn(serve)?,
+            );
         }
-        reports.iter().take(threads.len()).collect::<anyhow::Result<()>>()?;
-        Ok(Self { broker: broker.clone(), threads })
+        reports
+            .iter()
+            .take(threads.len())
+            .collect::<anyhow::Result<()>>()?;
+        Ok(Self {
+            broker: broker.clone(),
+            threads,
+        })
     }
 
     /// Closes every connection, and waits until the dead letters in transit have arrived.
@@ -58,6 +84,8 @@ impl Shards {
     /// Returns once every log is flushed.
     pub fn stop(self) {
         self.broker.post.broadcast(|| Mail::Stop);
-        self.threads.into_iter().for_each(|thread| thread.join().expect("a panic ends the process"));
+        self.threads
+            .into_iter()
+            .for_each(|thread| thread.join().expect("a panic ends the process"));
     }
 }

@@ -66,7 +66,9 @@ impl Backlog {
     }
 
     pub fn meta(&self, seq: Seq) -> Meta {
-        self.metas.get(seq).expect("a message keeps its entry until it is forgotten")
+        self.metas
+            .get(seq)
+            .expect("a message keeps its entry until it is forgotten")
     }
 
     pub fn in_delivery_order(&self) -> impl Iterator<Item = Seq> {
@@ -105,7 +107,10 @@ impl Backlog {
     /// Makes every message ready for which `is_ready` holds. All must be out.
     pub fn make_ready_where(&mut self, is_ready: impl Fn(Seq) -> bool) {
         let metas = mem::take(&mut self.metas);
-        metas.iter().filter(|&(seq, _)| is_ready(seq)).for_each(|(seq, meta)| self.make_ready(seq, meta));
+        metas
+            .iter()
+            .filter(|&(seq, _)| is_ready(seq))
+            .for_each(|(seq, meta)| self.make_ready(seq, meta));
         self.metas = metas;
     }
 
@@ -117,7 +122,14 @@ impl Backlog {
 
     /// Makes one message ready whose rest is over. Returns whether there was one.
     pub fn wake_one(&mut self, now: Timestamp) -> bool {
-        let Some(&(_, seq)) = self.resting.keys().next().filter(|(wakes_at, _)| *wakes_at <= now) else { return false };
+        let Some(&(_, seq)) = self
+            .resting
+            .keys()
+            .next()
+            .filter(|(wakes_at, _)| *wakes_at <= now)
+        else {
+            return false;
+        };
         self.resting.pop_first();
         self.make_ready(seq, self.meta(seq));
         true
@@ -137,8 +149,13 @@ impl Backlog {
 
     /// Takes out a message that has expired, wherever it stands.
     pub fn take_expired(&mut self, now: Timestamp) -> Option<(Seq, Meta)> {
-        let by_queue = self.next_by_queue_ttl().filter(|&(expiry, _)| expiry <= now);
-        let (_, seq) = by_queue.into_iter().chain(self.deadlines.first_expired(now, &self.metas)).min()?;
+        let by_queue = self
+            .next_by_queue_ttl()
+            .filter(|&(expiry, _)| expiry <= now);
+        let (_, seq) = by_queue
+            .into_iter()
+            .chain(self.deadlines.first_expired(now, &self.metas))
+            .min()?;
         self.take(seq)
     }
 
@@ -152,7 +169,10 @@ impl Backlog {
     pub fn take_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
         self.ready_bytes = 0;
         self.deadlines = Deadlines::default();
-        let resting = mem::take(&mut self.resting).into_keys().map(|(_, seq)| seq).collect();
+        let resting = mem::take(&mut self.resting)
+            .into_keys()
+            .map(|(_, seq)| seq)
+            .collect();
         mem::take(&mut self.ready).into_sets().chain([resting])
     }
 
@@ -162,8 +182,14 @@ impl Backlog {
 
     /// When a message may next expire or end its rest.
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        let known = self.next_by_queue_ttl().into_iter().chain(self.resting.keys().next().copied());
-        known.map(|(time, _)| time).chain(self.deadlines.next_check()).min()
+        let known = self
+            .next_by_queue_ttl()
+            .into_iter()
+            .chain(self.resting.keys().next().copied());
+        known
+            .map(|(time, _)| time)
+            .chain(self.deadlines.next_check())
+            .min()
     }
 
     /// Applies a change of policy to the messages that already wait.
@@ -171,11 +197,15 @@ impl Backlog {
         let old = mem::replace(&mut self.rules, Rules::of(settings));
         if old.max_priority != self.rules.max_priority {
             for members in mem::take(&mut self.ready).into_sets() {
-                members.iter().for_each(|seq| self.ready.insert(self.rules.level(self.meta(seq)), seq));
+                members
+                    .iter()
+                    .for_each(|seq| self.ready.insert(self.rules.level(self.meta(seq)), seq));
             }
         }
         if old.message_ttl != self.rules.message_ttl {
-            mem::take(&mut self.resting).into_iter().for_each(|((_, seq), until)| self.rest(seq, until));
+            mem::take(&mut self.resting)
+                .into_iter()
+                .for_each(|((_, seq), until)| self.rest(seq, until));
         }
     }
 
@@ -197,15 +227,29 @@ impl Backlog {
 
 impl Rules {
     fn of(settings: &QueueSettings) -> Self {
-        let default_priority = if settings.kind == QueueKind::Quorum { DEFAULT_QUORUM_PRIORITY } else { 0 };
-        Self { max_priority: settings.max_priority, default_priority, message_ttl: settings.message_ttl }
+        let default_priority = if settings.kind == QueueKind::Quorum {
+            DEFAULT_QUORUM_PRIORITY
+        } else {
+            0
+        };
+        Self {
+            max_priority: settings.max_priority,
+            default_priority,
+            message_ttl: settings.message_ttl,
+        }
     }
 
     fn level(self, meta: Meta) -> u8 {
-        meta.priority().unwrap_or(self.default_priority).min(self.max_priority)
+        meta.priority()
+            .unwrap_or(self.default_priority)
+            .min(self.max_priority)
     }
 
     fn expiry(self, meta: Meta) -> Option<Timestamp> {
-        meta.ttl().into_iter().chain(self.message_ttl).min().map(|ttl| meta.enqueued_at().at_least(ttl))
+        meta.ttl()
+            .into_iter()
+            .chain(self.message_ttl)
+            .min()
+            .map(|ttl| meta.enqueued_at().at_least(ttl))
     }
 }

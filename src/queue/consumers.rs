@@ -6,7 +6,8 @@ use std::mem;
 
 use super::{Effect, Effects};
 use crate::message::{
-    Client, Event, HintMap, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription, WINDOW_BYTES,
+    Client, Event, HintMap, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription,
+    WINDOW_BYTES,
 };
 
 /// A place in a line: higher priorities first, and then in order of arrival.
@@ -59,8 +60,14 @@ pub struct Taker {
 impl Consumers {
     pub fn new(settings: &QueueSettings) -> Self {
         let by_priority = settings.kind == QueueKind::Quorum;
-        let single_active = settings.single_active_consumer.then_some(SingleActive { active: None, by_priority });
-        Self { single_active, ..Self::default() }
+        let single_active = settings.single_active_consumer.then_some(SingleActive {
+            active: None,
+            by_priority,
+        });
+        Self {
+            single_active,
+            ..Self::default()
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -73,24 +80,47 @@ impl Consumers {
 
     pub fn on_channel_of(&self, one: Client) -> BTreeSet<Client> {
         let channel = |client: &Client| (client.connection, client.consumer.channel);
-        self.clients.keys().copied().filter(|client| channel(client) == channel(&one)).collect()
+        self.clients
+            .keys()
+            .copied()
+            .filter(|client| channel(client) == channel(&one))
+            .collect()
     }
 
     pub fn can_take(&self) -> bool {
         !self.line.is_empty()
     }
 
-    pub fn subscribe(&mut self, client: Client, terms: Subscription, effects: &mut Effects) -> Result<(), Refusal> {
-        if self.has_exclusive || (terms.exclusive && (self.count() > 0 || self.single_active.is_some())) {
+    pub fn subscribe(
+        &mut self,
+        client: Client,
+        terms: Subscription,
+        effects: &mut Effects,
+    ) -> Result<(), Refusal> {
+        if self.has_exclusive
+            || (terms.exclusive && (self.count() > 0 || self.single_active.is_some()))
+        {
             return Err(Refusal::InExclusiveUse);
         }
         self.has_exclusive = terms.exclusive;
-        let by_priority = self.single_active.as_ref().is_some_and(|single| single.by_priority);
+        let by_priority = self
+            .single_active
+            .as_ref()
+            .is_some_and(|single| single.by_priority);
         self.next_ticket += 1;
-        let rank = (Reverse(if by_priority { terms.priority } else { 0 }), self.next_ticket);
+        let rank = (
+            Reverse(if by_priority { terms.priority } else { 0 }),
+            self.next_ticket,
+        );
         self.subscribed.insert(rank, client);
         let loan = terms.borrows.then_some(0);
-        let consumer = Consumer { terms, window_bytes: WINDOW_BYTES.into(), loan, rank, place_in_line: None };
+        let consumer = Consumer {
+            terms,
+            window_bytes: WINDOW_BYTES.into(),
+            loan,
+            rank,
+            place_in_line: None,
+        };
         self.clients.entry(client).or_default().consumer = Some(consumer);
         if terms.borrows {
             self.starved.insert(client);
@@ -104,7 +134,11 @@ impl Consumers {
 
     /// Returns whether the client was subscribed. It keeps what it holds.
     pub fn cancel(&mut self, client: Client, effects: &mut Effects) -> bool {
-        let Some(consumer) = self.clients.get_mut(&client).and_then(|account| account.consumer.take()) else {
+        let Some(consumer) = self
+            .clients
+            .get_mut(&client)
+            .and_then(|account| account.consumer.take())
+        else {
             return false;
         };
         self.subscribed.remove(&consumer.rank);
@@ -119,15 +153,24 @@ impl Consumers {
 
     /// Takes back all that a client holds, once it has cancelled.
     pub fn release(&mut self, client: Client) -> SeqSet {
-        self.clients.remove(&client).map(|account| account.held).unwrap_or_default()
+        self.clients
+            .remove(&client)
+            .map(|account| account.held)
+            .unwrap_or_default()
     }
 
     /// Picks who gets the next message and charges it, or `None` if all are full.
     #[inline(always)]
     pub fn take_turn(&mut self, seq: Seq, weight_bytes: u32) -> Option<Taker> {
         let (&place, &client) = self.line.first_key_value()?;
-        let account = self.clients.get_mut(&client).expect("whoever is in line has an account");
-        let consumer = account.consumer.as_mut().expect("whoever is in line is subscribed");
+        let account = self
+            .clients
+            .get_mut(&client)
+            .expect("whoever is in line has an account");
+        let consumer = account
+            .consumer
+            .as_mut()
+            .expect("whoever is in line is subscribed");
         let no_ack = consumer.terms.no_ack;
         if !no_ack {
             account.held.insert(seq);
@@ -145,7 +188,10 @@ impl Consumers {
         } else if self.line.len() > 1 {
             self.line.pop_first();
             self.next_ticket += 1;
-            self.line.insert(*consumer.place_in_line.insert((place.0, self.next_ticket)), client);
+            self.line.insert(
+                *consumer.place_in_line.insert((place.0, self.next_ticket)),
+                client,
+            );
         }
         Some(Taker { client, no_ack })
     }
@@ -157,7 +203,9 @@ impl Consumers {
 
     /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
     pub fn held_by(&mut self, client: Client) -> Option<&mut SeqSet> {
-        self.clients.get_mut(&client).map(|account| &mut account.held)
+        self.clients
+            .get_mut(&client)
+            .map(|account| &mut account.held)
     }
 
     pub fn refill(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
@@ -168,8 +216,15 @@ impl Consumers {
     }
 
     /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
-    pub fn set_loan(&mut self, client: Client, change: impl FnOnce(u32) -> Option<u32>, effects: &mut Effects) {
-        let Some(consumer) = self.consumer(client) else { return };
+    pub fn set_loan(
+        &mut self,
+        client: Client,
+        change: impl FnOnce(u32) -> Option<u32>,
+        effects: &mut Effects,
+    ) {
+        let Some(consumer) = self.consumer(client) else {
+            return;
+        };
         consumer.loan = change(consumer.loan.unwrap_or(0));
         if consumer.loan == Some(0) {
             self.starved.insert(client);
@@ -184,45 +239,73 @@ impl Consumers {
         let mut starved = mem::take(&mut self.starved);
         let could_take = |client: &Client| {
             let Account { held, consumer } = &self.clients[client];
-            self.has_the_floor(*client) && consumer.as_ref().is_some_and(|consumer| consumer.has_own_room(held.len()))
+            self.has_the_floor(*client)
+                && consumer
+                    .as_ref()
+                    .is_some_and(|consumer| consumer.has_own_room(held.len()))
         };
-        effects.extend(starved.extract_if(.., could_take).map(|client| Effect::Tell(client, Event::Hungry)));
+        effects.extend(
+            starved
+                .extract_if(.., could_take)
+                .map(|client| Effect::Tell(client, Event::Hungry)),
+        );
         self.starved = starved;
     }
 
     /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
     pub fn reconsider(&mut self, client: Client, effects: &mut Effects) {
         self.update_line(client);
-        let Some(SingleActive { active, .. }) = self.single_active else { return };
+        let Some(SingleActive { active, .. }) = self.single_active else {
+            return;
+        };
         let first = self.subscribed().next();
-        let current = active.and_then(|active| self.clients.get(&active)).filter(|account| account.consumer.is_some());
+        let current = active
+            .and_then(|active| self.clients.get(&active))
+            .filter(|account| account.consumer.is_some());
         if active != first && current.is_none_or(|account| account.held.is_empty()) {
-            effects.extend(active.filter(|_| current.is_some()).map(|old| Effect::Tell(old, Event::Active(false))));
+            effects.extend(
+                active
+                    .filter(|_| current.is_some())
+                    .map(|old| Effect::Tell(old, Event::Active(false))),
+            );
             effects.extend(first.map(|new| Effect::Tell(new, Event::Active(true))));
-            self.single_active.iter_mut().for_each(|single| single.active = first);
+            self.single_active
+                .iter_mut()
+                .for_each(|single| single.active = first);
         }
-        active.into_iter().chain(first).for_each(|client| self.update_line(client));
+        active
+            .into_iter()
+            .chain(first)
+            .for_each(|client| self.update_line(client));
     }
 
     fn has_the_floor(&self, client: Client) -> bool {
-        let is_next = |single: &SingleActive| single.active == Some(client) && self.subscribed().next() == Some(client);
+        let is_next = |single: &SingleActive| {
+            single.active == Some(client) && self.subscribed().next() == Some(client)
+        };
         self.single_active.as_ref().is_none_or(is_next)
     }
 
     fn update_line(&mut self, client: Client) {
         let has_the_floor = self.has_the_floor(client);
-        let Some(account) = self.clients.get_mut(&client) else { return };
+        let Some(account) = self.clients.get_mut(&client) else {
+            return;
+        };
         let Some(consumer) = &mut account.consumer else {
             if account.held.is_empty() {
                 self.clients.remove(&client);
             }
             return;
         };
-        match (has_the_floor && consumer.has_room(account.held.len()), consumer.place_in_line) {
+        match (
+            has_the_floor && consumer.has_room(account.held.len()),
+            consumer.place_in_line,
+        ) {
             (true, None) => {
                 self.next_ticket += 1;
                 let place = (Reverse(consumer.terms.priority), self.next_ticket);
-                self.line.insert(*consumer.place_in_line.insert(place), client);
+                self.line
+                    .insert(*consumer.place_in_line.insert(place), client);
             }
             (false, Some(place)) => {
                 self.line.remove(&place);

@@ -47,7 +47,10 @@ impl Reason {
 
     pub(super) fn from_stored(number: NonZeroU8) -> Self {
         let known = [Self::Expired, Self::Maxlen, Self::DeliveryLimit];
-        known.into_iter().find(|&reason| reason as u8 == number.get()).unwrap_or(Self::Rejected)
+        known
+            .into_iter()
+            .find(|&reason| reason as u8 == number.get())
+            .unwrap_or(Self::Rejected)
     }
 }
 
@@ -136,6 +139,7 @@ impl DeadLetters {
     }
 
     fn retry(&mut self, count: usize) {
-        self.waiting.extend(self.refused.drain(..count.min(self.refused.len())));
+        self.waiting
+            .extend(self.refused.drain(..count.min(self.refused.len())));
     }
 }

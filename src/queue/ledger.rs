@@ -6,8 +6,8 @@ use super::backlog::Backlog;
 use super::dead_letters::{DeadLetters, Reason};
 use super::{Effect, Effects, Handover};
 use crate::message::{
-    Client, Counter, Meta, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings, RetryOn, Returns, Seq, SeqMap,
-    Tally, Timestamp, Totals,
+    Client, Counter, Meta, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings, RetryOn,
+    Returns, Seq, SeqMap, Tally, Timestamp, Totals,
 };
 
 /// How many dead letters that may be dropped are kept for a target that is out of reach. No length limit counts them.
@@ -36,7 +36,11 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(settings: QueueSettings, stored: Stored) -> Self {
-        let Stored { messages, returns, maybe_delivered_below } = stored;
+        let Stored {
+            messages,
+            returns,
+            maybe_delivered_below,
+        } = stored;
         let mut backlog = Backlog::new(&settings, messages);
         let mut dead = DeadLetters::default();
         backlog.make_ready_where(|seq| returns.get(seq).is_none());
@@ -48,14 +52,24 @@ impl Ledger {
             }
         }
         let tally = Tally::default();
-        Self { settings, backlog, tally, returns, dead, maybe_delivered_below, unacked_count: 0, unacked_bytes: 0 }
+        Self {
+            settings,
+            backlog,
+            tally,
+            returns,
+            dead,
+            maybe_delivered_below,
+            unacked_count: 0,
+            unacked_bytes: 0,
+        }
     }
 
     /// Describes a message as a client is to see it.
     #[inline]
     pub fn handover(&self, to: Client, seq: Seq, meta: Meta) -> Handover {
         let returns = self.returns.get(seq).map_or(0, |returns| returns.count);
-        let shows_count = self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
+        let shows_count =
+            self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
         Handover {
             to,
             seq,
@@ -70,8 +84,12 @@ impl Ledger {
     /// Gives a client a message that is out. With `no_ack` that is the end of it.
     #[inline]
     pub fn hand_out(&mut self, to: Client, seq: Seq, meta: Meta, no_ack: bool) -> Handover {
-        let handover = Handover { settled: no_ack, ..self.handover(to, seq, meta) };
-        self.tally.add(Counter::Redelivered, handover.redelivered.into());
+        let handover = Handover {
+            settled: no_ack,
+            ..self.handover(to, seq, meta)
+        };
+        self.tally
+            .add(Counter::Redelivered, handover.redelivered.into());
         if no_ack {
             self.forget(seq);
         } else {
@@ -90,13 +108,25 @@ impl Ledger {
             self.count_unacked(meta);
         }
         let weight_bytes = meta.weight_bytes();
-        Handover { to, seq, weight_bytes, redelivered: false, delivery_count: 0, remaining: None, settled: no_ack }
+        Handover {
+            to,
+            seq,
+            weight_bytes,
+            redelivered: false,
+            delivery_count: 0,
+            remaining: None,
+            settled: no_ack,
+        }
     }
 
     /// Ends the delivery of a message that a client held.
     #[inline]
     pub fn settle(&mut self, seq: Seq, outcome: Outcome, now: Timestamp, effects: &mut Effects) {
-        let meta = if outcome == Outcome::Acked { self.discard(seq, effects) } else { self.backlog.meta(seq) };
+        let meta = if outcome == Outcome::Acked {
+            self.discard(seq, effects)
+        } else {
+            self.backlog.meta(seq)
+        };
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
         match outcome {
@@ -126,17 +156,27 @@ impl Ledger {
         self.dead.push(seq, meta, reason);
         // After a restart an expired message expires again. The other deaths must be remembered.
         if reason != Reason::Expired {
-            effects.push_back(Effect::Record(seq, Returns { death: reason.to_stored(), ..Returns::default() }));
+            effects.push_back(Effect::Record(
+                seq,
+                Returns {
+                    death: reason.to_stored(),
+                    ..Returns::default()
+                },
+            ));
         }
     }
 
     /// Whether the queue refuses publishes when full, and would be over its limit with this one and the `incoming`.
     #[inline]
     pub fn refuses(&self, meta: Meta, (incoming_count, incoming_bytes): (u64, u64)) -> bool {
-        if !matches!(self.settings.overflow, Overflow::RejectPublish | Overflow::RejectPublishDlx) {
+        if !matches!(
+            self.settings.overflow,
+            Overflow::RejectPublish | Overflow::RejectPublishDlx
+        ) {
             return false;
         }
-        let mut count = self.backlog.ready_count() + self.backlog.resting_count() + incoming_count + 1;
+        let mut count =
+            self.backlog.ready_count() + self.backlog.resting_count() + incoming_count + 1;
         let mut bytes = self.backlog.ready_bytes() + incoming_bytes + meta.body_bytes();
         if self.keeps_dead_letters() {
             count += self.dead.count();
@@ -156,12 +196,17 @@ impl Ledger {
             Overflow::DropLowestPriority => self.backlog.take_lowest(),
             Overflow::RejectPublish | Overflow::RejectPublishDlx => None,
         };
-        victim.map(|(seq, meta)| self.kill(seq, meta, Reason::Maxlen, effects)).is_some()
+        victim
+            .map(|(seq, meta)| self.kill(seq, meta, Reason::Maxlen, effects))
+            .is_some()
     }
 
     /// Ends one message that is past its deadline. Returns whether there was one.
     pub fn expire_one(&mut self, now: Timestamp, effects: &mut Effects) -> bool {
-        self.backlog.take_expired(now).map(|(seq, meta)| self.kill(seq, meta, Reason::Expired, effects)).is_some()
+        self.backlog
+            .take_expired(now)
+            .map(|(seq, meta)| self.kill(seq, meta, Reason::Expired, effects))
+            .is_some()
     }
 
     /// Sends on as many dead letters as their window allows.
@@ -172,18 +217,33 @@ impl Ledger {
         }
     }
 
-    pub fn finish_forward(&mut self, seq: Seq, reason: Reason, taken: bool, now: Timestamp, effects: &mut Effects) {
+    pub fn finish_forward(
+        &mut self,
+        seq: Seq,
+        reason: Reason,
+        taken: bool,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
         if taken || !self.keeps_dead_letters() {
             let meta = self.discard(seq, effects);
             self.dead.handle_finished(meta);
         } else {
-            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
+            self.dead
+                .handle_refused(seq, self.backlog.meta(seq), reason, now);
         }
     }
 
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp, effects: &mut Effects) {
+    pub fn postpone_forward(
+        &mut self,
+        seq: Seq,
+        reason: Reason,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
         if self.settings.kind == QueueKind::Delay || self.dead.refused_count() < MAX_POSTPONED {
-            self.dead.handle_refused(seq, self.backlog.meta(seq), reason, now);
+            self.dead
+                .handle_refused(seq, self.backlog.meta(seq), reason, now);
         } else {
             self.finish_forward(seq, reason, false, now, effects);
         }
@@ -191,7 +251,10 @@ impl Ledger {
 
     /// Lets each dead letter that is left be offered just once more, because the queue has been deleted.
     pub fn stop_keeping_dead_letters(&mut self) {
-        self.settings.dead_letter.iter_mut().for_each(|route| route.at_least_once = false);
+        self.settings
+            .dead_letter
+            .iter_mut()
+            .for_each(|route| route.at_least_once = false);
     }
 
     pub fn has_unanswered_dead_letters(&self) -> bool {
@@ -204,7 +267,11 @@ impl Ledger {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.backlog.next_timeout().into_iter().chain(self.dead.retry_at()).min()
+        self.backlog
+            .next_timeout()
+            .into_iter()
+            .chain(self.dead.retry_at())
+            .min()
     }
 
     pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
@@ -219,17 +286,39 @@ impl Ledger {
         meters.unacked.set(self.unacked_count);
         meters.unacked_bytes.set(self.unacked_bytes);
         meters.delayed.set(delayed);
-        meters.mixes_priorities.set(self.backlog.mixes_priorities().into());
+        meters
+            .mixes_priorities
+            .set(self.backlog.mixes_priorities().into());
         meters.dying.set(self.dead.count());
-        meters.oldest_enqueued_at.set(self.backlog.oldest_enqueued_at().unwrap_or_default().0);
+        meters
+            .oldest_enqueued_at
+            .set(self.backlog.oldest_enqueued_at().unwrap_or_default().0);
     }
 
-    fn requeue(&mut self, seq: Seq, meta: Meta, outcome: Outcome, now: Timestamp, effects: &mut Effects) {
-        let count = self.returns.get(seq).map_or(0, |returns| returns.count).saturating_add(1);
-        if self.settings.delivery_limit.is_some_and(|limit| count > limit) {
+    fn requeue(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        outcome: Outcome,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
+        let count = self
+            .returns
+            .get(seq)
+            .map_or(0, |returns| returns.count)
+            .saturating_add(1);
+        if self
+            .settings
+            .delivery_limit
+            .is_some_and(|limit| count > limit)
+        {
             return self.kill(seq, meta, Reason::DeliveryLimit, effects);
         }
-        let mut returns = Returns { count, ..Returns::default() };
+        let mut returns = Returns {
+            count,
+            ..Returns::default()
+        };
         match self.retry_delay(outcome, count) {
             Duration::ZERO => self.backlog.make_ready(seq, meta),
             delay => {
@@ -247,18 +336,29 @@ impl Ledger {
             RetryOn::Failed => outcome == Outcome::Failed,
             RetryOn::Returned => outcome == Outcome::Returned,
         };
-        let retry = self.settings.delayed_retry.filter(|retry| applies(retry.on));
-        retry.map_or(Duration::ZERO, |retry| retry.min.saturating_mul(returns).min(retry.max))
+        let retry = self
+            .settings
+            .delayed_retry
+            .filter(|retry| applies(retry.on));
+        retry.map_or(Duration::ZERO, |retry| {
+            retry.min.saturating_mul(returns).min(retry.max)
+        })
     }
 
     fn keeps_dead_letters(&self) -> bool {
-        self.settings.dead_letter.as_ref().is_some_and(|dead_letter| dead_letter.at_least_once)
+        self.settings
+            .dead_letter
+            .as_ref()
+            .is_some_and(|dead_letter| dead_letter.at_least_once)
     }
 
     #[inline]
     fn exceeds_limits(&self, count: u64, bytes: u64) -> bool {
         self.settings.max_length.is_some_and(|max| count > max)
-            || self.settings.max_length_bytes.is_some_and(|max| bytes > max)
+            || self
+                .settings
+                .max_length_bytes
+                .is_some_and(|max| bytes > max)
     }
 
     #[inline]

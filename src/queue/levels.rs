@@ -29,7 +29,9 @@ impl Levels {
     }
 
     pub fn remove(&mut self, level: u8, seq: Seq) -> bool {
-        let removed = self.find(level).is_ok_and(|index| self.levels[index].1.remove(seq));
+        let removed = self
+            .find(level)
+            .is_ok_and(|index| self.levels[index].1.remove(seq));
         self.len -= u64::from(removed);
         removed
     }
@@ -69,6 +71,7 @@ impl Levels {
 
     #[inline]
     fn find(&self, level: u8) -> Result<usize, usize> {
-        self.levels.binary_search_by_key(&level, |&(level, _)| level)
+        self.levels
+            .binary_search_by_key(&level, |&(level, _)| level)
     }
 }

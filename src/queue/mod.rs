@@ -23,8 +23,8 @@ use ledger::Ledger;
 pub use ledger::Stored;
 
 use crate::message::{
-    Client, Counter, Event, Meta, Op, Outcome, Overflow, QueueMeters, QueueSettings, Refusal, Reply, Seq, SeqSet,
-    Timestamp, Totals,
+    Client, Counter, Event, Meta, Op, Outcome, Overflow, QueueMeters, QueueSettings, Refusal,
+    Reply, Seq, SeqSet, Timestamp, Totals,
 };
 
 /// How many messages one call may expire, drop, purge or requeue, so that a million of them hold nobody up.
@@ -93,7 +93,11 @@ impl Queue {
     pub fn reconfigure(&mut self, settings: QueueSettings, effects: &mut Effects) {
         if settings.consumer_timeout != self.ledger.settings.consumer_timeout {
             let news = Event::ConsumerTimeout(settings.consumer_timeout);
-            effects.extend(self.consumers.subscribed().map(|client| Effect::Tell(client, news)));
+            effects.extend(
+                self.consumers
+                    .subscribed()
+                    .map(|client| Effect::Tell(client, news)),
+            );
         }
         self.ledger.backlog.reconfigure(&settings);
         self.ledger.settings = settings;
@@ -103,18 +107,33 @@ impl Queue {
     #[inline]
     pub fn enqueue(&mut self, meta: Meta, now: Timestamp, effects: &mut Effects) -> Admission {
         if self.is_closed {
-            return Admission { accepted: true, seq: None };
+            return Admission {
+                accepted: true,
+                seq: None,
+            };
         }
         let accepted = self.has_room(meta, (0, 0), now, effects);
         if !accepted && self.ledger.settings.overflow == Overflow::RejectPublish {
-            return Admission { accepted, seq: None };
+            return Admission {
+                accepted,
+                seq: None,
+            };
         }
-        Admission { accepted, seq: Some(self.admit(meta.with_enqueued_at(now), accepted, now, effects)) }
+        Admission {
+            accepted,
+            seq: Some(self.admit(meta.with_enqueued_at(now), accepted, now, effects)),
+        }
     }
 
     /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
     #[inline]
-    pub fn has_room(&mut self, meta: Meta, incoming: (u64, u64), now: Timestamp, effects: &mut Effects) -> bool {
+    pub fn has_room(
+        &mut self,
+        meta: Meta,
+        incoming: (u64, u64),
+        now: Timestamp,
+        effects: &mut Effects,
+    ) -> bool {
         if self.ledger.backlog.ready_count() > 0 && self.can_deliver() {
             self.dispatch(now, effects);
         }
@@ -123,7 +142,13 @@ impl Queue {
 
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
     #[inline(always)]
-    pub fn admit(&mut self, meta: Meta, accepted: bool, now: Timestamp, effects: &mut Effects) -> Seq {
+    pub fn admit(
+        &mut self,
+        meta: Meta,
+        accepted: bool,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) -> Seq {
         let seq = self.next_seq;
         self.next_seq = seq.next();
         self.ledger.tally.add(Counter::Published, 1);
@@ -150,7 +175,10 @@ impl Queue {
         if self.is_closed {
             effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
         } else if self.has_chores()
-            && matches!(op, Delete { .. } | Describe | Get { .. } | Leave | Peek { .. } | Purge | Release(_))
+            && matches!(
+                op,
+                Delete { .. } | Describe | Get { .. } | Leave | Peek { .. } | Purge | Release(_)
+            )
         {
             self.deferred.push_back((from, op));
         } else {
@@ -159,12 +187,25 @@ impl Queue {
     }
 
     /// Takes the result of an [`Effect::Forward`]: whether the dead letter had targets, and all of them took it.
-    pub fn handle_forwarded(&mut self, seq: Seq, reason: Reason, taken: bool, now: Timestamp, effects: &mut Effects) {
+    pub fn handle_forwarded(
+        &mut self,
+        seq: Seq,
+        reason: Reason,
+        taken: bool,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
         self.ledger.finish_forward(seq, reason, taken, now, effects);
     }
 
     /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again, unless very many are.
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Timestamp, effects: &mut Effects) {
+    pub fn postpone_forward(
+        &mut self,
+        seq: Seq,
+        reason: Reason,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
         self.ledger.postpone_forward(seq, reason, now, effects);
     }
 
@@ -193,7 +234,12 @@ impl Queue {
         if self.is_behind || self.has_chores() {
             return Some(Timestamp(0));
         }
-        self.ledger.next_timeout().into_iter().chain(self.deletion_due()).min().filter(|_| !self.is_closed)
+        self.ledger
+            .next_timeout()
+            .into_iter()
+            .chain(self.deletion_due())
+            .min()
+            .filter(|_| !self.is_closed)
     }
 
     /// Whether requeues or a purge are still under way. A clean stop waits for them.
@@ -224,8 +270,16 @@ impl Queue {
             }
         }
         effects.extend(self.doom.take().into_iter().flat_map(|doom| doom.farewells));
-        effects.extend(self.deferred.drain(..).filter_map(|(to, op)| Some(Effect::Tell(to, op.answer_if_gone()?))));
-        effects.extend(self.consumers.subscribed().map(|client| Effect::Tell(client, Event::Ended)));
+        effects.extend(
+            self.deferred
+                .drain(..)
+                .filter_map(|(to, op)| Some(Effect::Tell(to, op.answer_if_gone()?))),
+        );
+        effects.extend(
+            self.consumers
+                .subscribed()
+                .map(|client| Effect::Tell(client, Event::Ended)),
+        );
     }
 
     /// Whether it is closed, and has sent on the messages that died in it.
@@ -247,12 +301,18 @@ impl Queue {
             Op::Describe => {
                 self.last_used = now;
                 self.catch_up(now, effects);
-                let counts = Reply::Counts { ready: self.ready_count(), consumers: self.consumers.count() as u32 };
+                let counts = Reply::Counts {
+                    ready: self.ready_count(),
+                    consumers: self.consumers.count() as u32,
+                };
                 self.reply(from, counts, effects);
             }
             Op::Consume(terms) => {
                 let result = self.consumers.subscribe(from, terms, effects);
-                effects.push_back(reply(from, result.map_or_else(Reply::Refused, |()| Reply::Done)));
+                effects.push_back(reply(
+                    from,
+                    result.map_or_else(Reply::Refused, |()| Reply::Done),
+                ));
             }
             Op::Cancel => {
                 self.cancel(from, now, effects);
@@ -260,20 +320,32 @@ impl Queue {
             }
             Op::Release(outcome) => {
                 self.cancel(from, now, effects);
-                self.chores.push_back(Chore::Settle(self.consumers.release(from), outcome));
+                self.chores
+                    .push_back(Chore::Settle(self.consumers.release(from), outcome));
                 self.do_chores(now, effects);
                 self.reply(from, Reply::Released, effects);
             }
             Op::Leave => self.leave(from, now, effects),
             Op::Get { no_ack } => self.get(from, no_ack, now, effects),
             Op::Peek { offset, count } => self.peek(from, offset, count, effects),
-            Op::Settle { first, count, outcome } => self.settle(from, first, count, outcome, now, effects),
+            Op::Settle {
+                first,
+                count,
+                outcome,
+            } => self.settle(from, first, count, outcome, now, effects),
             Op::Purge => self.purge(from, now, effects),
-            Op::Delete { if_unused, if_empty } => self.delete(from, if_unused, if_empty, now, effects),
-            Op::Sync => self.after_chores(Effect::TellWhenSynced(from, Event::Reply(Reply::Done)), effects),
+            Op::Delete {
+                if_unused,
+                if_empty,
+            } => self.delete(from, if_unused, if_empty, now, effects),
+            Op::Sync => self.after_chores(
+                Effect::TellWhenSynced(from, Event::Reply(Reply::Done)),
+                effects,
+            ),
             Op::Refill { bytes } => self.consumers.refill(from, bytes, effects),
             Op::Lend { count } => {
-                self.consumers.set_loan(from, |loan| Some(loan + count), effects);
+                self.consumers
+                    .set_loan(from, |loan| Some(loan + count), effects);
                 self.dispatch(now, effects);
             }
             Op::Recall => {
@@ -294,7 +366,11 @@ impl Queue {
     }
 
     fn ready_count(&self) -> u32 {
-        self.ledger.backlog.ready_count().try_into().unwrap_or(u32::MAX)
+        self.ledger
+            .backlog
+            .ready_count()
+            .try_into()
+            .unwrap_or(u32::MAX)
     }
 
     #[inline]
@@ -310,7 +386,9 @@ impl Queue {
         {
             if !self.ledger.backlog.has_expired(meta, now) {
                 let Taker { client, no_ack } = self.take_turn(seq, meta);
-                effects.push_back(Effect::Hand(self.ledger.hand_out(client, seq, meta, no_ack)));
+                effects.push_back(Effect::Hand(
+                    self.ledger.hand_out(client, seq, meta, no_ack),
+                ));
                 continue;
             }
             self.ledger.kill(seq, meta, Reason::Expired, effects);
@@ -323,8 +401,18 @@ impl Queue {
 
     #[inline(always)]
     fn take_turn(&mut self, seq: Seq, meta: Meta) -> Taker {
-        let taker = self.consumers.take_turn(seq, meta.weight_bytes()).expect("a consumer has room");
-        self.ledger.tally.add(if taker.no_ack { Counter::DeliveredNoAck } else { Counter::Delivered }, 1);
+        let taker = self
+            .consumers
+            .take_turn(seq, meta.weight_bytes())
+            .expect("a consumer has room");
+        self.ledger.tally.add(
+            if taker.no_ack {
+                Counter::DeliveredNoAck
+            } else {
+                Counter::Delivered
+            },
+            1,
+        );
         taker
     }
 
@@ -338,21 +426,43 @@ impl Queue {
             if !no_ack {
                 self.consumers.hold(from, seq);
             }
-            self.ledger.tally.add(if no_ack { Counter::GotNoAck } else { Counter::Got }, 1);
+            self.ledger.tally.add(
+                if no_ack {
+                    Counter::GotNoAck
+                } else {
+                    Counter::Got
+                },
+                1,
+            );
             let handover = self.ledger.hand_out(from, seq, meta, no_ack);
-            return effects.push_back(Effect::Hand(Handover { remaining: Some(self.ready_count()), ..handover }));
+            return effects.push_back(Effect::Hand(Handover {
+                remaining: Some(self.ready_count()),
+                ..handover
+            }));
         }
         self.ledger.tally.add(Counter::GetEmpty, 1);
         effects.push_back(reply(from, Reply::Empty));
     }
 
     fn peek(&self, from: Client, offset: u64, count: u32, effects: &mut Effects) {
-        let (mut remaining, mut shown_bytes) = (u64::from(self.ready_count()).saturating_sub(offset), 0);
+        let (mut remaining, mut shown_bytes) =
+            (u64::from(self.ready_count()).saturating_sub(offset), 0);
         let offset = offset.try_into().unwrap_or(usize::MAX);
-        for seq in self.ledger.backlog.in_delivery_order().skip(offset).take(count as usize) {
-            let handover = self.ledger.handover(from, seq, self.ledger.backlog.meta(seq));
+        for seq in self
+            .ledger
+            .backlog
+            .in_delivery_order()
+            .skip(offset)
+            .take(count as usize)
+        {
+            let handover = self
+                .ledger
+                .handover(from, seq, self.ledger.backlog.meta(seq));
             remaining = remaining.saturating_sub(1);
-            effects.push_back(Effect::Hand(Handover { remaining: Some(remaining as u32), ..handover }));
+            effects.push_back(Effect::Hand(Handover {
+                remaining: Some(remaining as u32),
+                ..handover
+            }));
             shown_bytes += u64::from(handover.weight_bytes);
             if shown_bytes > MAX_PEEK_BYTES {
                 break;
@@ -370,10 +480,15 @@ impl Queue {
         now: Timestamp,
         effects: &mut Effects,
     ) {
-        let Some(held) = self.consumers.held_by(from) else { return };
-        let seqs = (first.0..first.0 + u64::from(count)).map(Seq).filter(|&seq| held.remove(seq));
+        let Some(held) = self.consumers.held_by(from) else {
+            return;
+        };
+        let seqs = (first.0..first.0 + u64::from(count))
+            .map(Seq)
+            .filter(|&seq| held.remove(seq));
         if count as usize > SLICE {
-            self.chores.push_back(Chore::Settle(seqs.collect(), outcome));
+            self.chores
+                .push_back(Chore::Settle(seqs.collect(), outcome));
         } else {
             seqs.for_each(|seq| self.ledger.settle(seq, outcome, now, effects));
         }
@@ -392,19 +507,33 @@ impl Queue {
     fn leave(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
         for client in self.consumers.on_channel_of(from) {
             self.cancel(client, now, effects);
-            self.chores.push_back(Chore::Settle(self.consumers.release(client), Outcome::Failed));
+            self.chores.push_back(Chore::Settle(
+                self.consumers.release(client),
+                Outcome::Failed,
+            ));
         }
         self.do_chores(now, effects);
     }
 
     fn purge(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
         let count = self.waiting_count();
-        self.chores.extend(self.ledger.backlog.take_all().map(Chore::Discard));
-        self.after_chores(Effect::TellWhenSynced(from, Event::Reply(Reply::Removed(count))), effects);
+        self.chores
+            .extend(self.ledger.backlog.take_all().map(Chore::Discard));
+        self.after_chores(
+            Effect::TellWhenSynced(from, Event::Reply(Reply::Removed(count))),
+            effects,
+        );
         self.do_chores(now, effects);
     }
 
-    fn delete(&mut self, from: Client, if_unused: bool, if_empty: bool, now: Timestamp, effects: &mut Effects) {
+    fn delete(
+        &mut self,
+        from: Client,
+        if_unused: bool,
+        if_empty: bool,
+        now: Timestamp,
+        effects: &mut Effects,
+    ) {
         let answer = if if_unused && self.consumers.count() > 0 {
             Reply::Refused(Refusal::InUse)
         } else if if_empty && self.waiting_count() > 0 {
@@ -417,17 +546,32 @@ impl Queue {
     }
 
     fn waiting_count(&self) -> u32 {
-        self.ready_count().saturating_add(self.ledger.backlog.resting_count() as u32)
+        self.ready_count()
+            .saturating_add(self.ledger.backlog.resting_count() as u32)
     }
 
     fn deletion_due(&self) -> Option<Timestamp> {
-        let unused = self.ledger.settings.expires.filter(|_| self.consumers.count() == 0);
-        self.doom.as_ref().map(|doom| doom.ask_at).or(unused.map(|expires| self.last_used.at_least(expires)))
+        let unused = self
+            .ledger
+            .settings
+            .expires
+            .filter(|_| self.consumers.count() == 0);
+        self.doom
+            .as_ref()
+            .map(|doom| doom.ask_at)
+            .or(unused.map(|expires| self.last_used.at_least(expires)))
     }
 
     fn ask_for_deletion(&mut self, now: Timestamp, effects: &mut Effects) {
-        let farewells = self.doom.take().map(|doom| doom.farewells).unwrap_or_default();
-        self.doom = Some(Doom { ask_at: now + DELETE_RETRY_INTERVAL, farewells });
+        let farewells = self
+            .doom
+            .take()
+            .map(|doom| doom.farewells)
+            .unwrap_or_default();
+        self.doom = Some(Doom {
+            ask_at: now + DELETE_RETRY_INTERVAL,
+            farewells,
+        });
         effects.push_back(Effect::Delete);
     }
 
@@ -440,17 +584,25 @@ impl Queue {
     }
 
     fn after_chores(&mut self, effect: Effect, effects: &mut Effects) {
-        if self.chores.is_empty() { effects.push_back(effect) } else { self.chores.push_back(Chore::Then(effect)) }
+        if self.chores.is_empty() {
+            effects.push_back(effect)
+        } else {
+            self.chores.push_back(Chore::Then(effect))
+        }
     }
 
     fn do_chores(&mut self, now: Timestamp, effects: &mut Effects) {
         for _ in 0..SLICE {
-            let Some(chore) = self.chores.front_mut() else { return };
+            let Some(chore) = self.chores.front_mut() else {
+                return;
+            };
             let next = match chore {
-                Chore::Settle(seqs, outcome) => {
-                    seqs.pop_first().map(|seq| self.ledger.settle(seq, *outcome, now, effects))
-                }
-                Chore::Discard(seqs) => seqs.pop_first().map(|seq| _ = self.ledger.discard(seq, effects)),
+                Chore::Settle(seqs, outcome) => seqs
+                    .pop_first()
+                    .map(|seq| self.ledger.settle(seq, *outcome, now, effects)),
+                Chore::Discard(seqs) => seqs
+                    .pop_first()
+                    .map(|seq| _ = self.ledger.discard(seq, effects)),
                 Chore::Then(effect) => {
                     effects.push_back(*effect);
                     None

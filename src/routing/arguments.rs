@@ -41,5 +41,9 @@ fn canonical(value: &Value) -> Value {
 }
 
 fn canonical_table(table: &Table) -> Table {
-    table.sorted().iter().map(|(name, value)| (name, canonical(value))).collect()
+    table
+        .sorted()
+        .iter()
+        .map(|(name, value)| (name, canonical(value)))
+        .collect()
 }

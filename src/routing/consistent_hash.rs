@@ -29,7 +29,11 @@ impl HashOn {
             Self::Header(name) => properties
                 .headers
                 .and_then(|headers| headers.get(name.as_bytes()))
-                .map_or(0, |value| value.as_bytes().map_or_else(|| hash_value(&value.to_value()), hash_bytes)),
+                .map_or(0, |value| {
+                    value
+                        .as_bytes()
+                        .map_or_else(|| hash_value(&value.to_value()), hash_bytes)
+                }),
         }
     }
 }
@@ -46,15 +50,23 @@ struct Member {
 
 impl Members {
     pub fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
-        let peers = self.0.get_or_insert(weight(rule.key).ok_or(InvalidRule::Weight)?, SmallMap::default);
+        let peers = self.0.get_or_insert(
+            weight(rule.key).ok_or(InvalidRule::Weight)?,
+            SmallMap::default,
+        );
         // A queue and an exchange may share a name.
-        let seed = mix(hash_bytes(rule.target_name.as_bytes()) ^ u64::from(matches!(rule.target, Target::Queue(_))));
-        peers.get_or_insert(rule.target.clone(), || Member { seed, bindings: 0 }).bindings += 1;
+        let seed = mix(hash_bytes(rule.target_name.as_bytes())
+            ^ u64::from(matches!(rule.target, Target::Queue(_))));
+        peers
+            .get_or_insert(rule.target.clone(), || Member { seed, bindings: 0 })
+            .bindings += 1;
         Ok(())
     }
 
     pub fn remove(&mut self, rule: Rule) {
-        let Some(weight) = weight(rule.key) else { return };
+        let Some(weight) = weight(rule.key) else {
+            return;
+        };
         self.0.retain_if(&weight, |peers| {
             peers.retain_if(rule.target, |member| {
                 member.bindings -= 1;
@@ -86,7 +98,11 @@ impl Members {
 }
 
 fn weight(key: &[u8]) -> Option<u32> {
-    str::from_utf8(key).ok()?.parse().ok().filter(|weight| (1..=MAX_WEIGHT).contains(weight))
+    str::from_utf8(key)
+        .ok()?
+        .parse()
+        .ok()
+        .filter(|weight| (1..=MAX_WEIGHT).contains(weight))
 }
 
 fn hash_value(value: &Value) -> u64 {
@@ -99,14 +115,18 @@ fn hash_value(value: &Value) -> u64 {
         Value::F64(number) => mix(number.to_bits()),
         Value::Decimal { value, .. } => mix(*value as u64),
         Value::Array(values) => values.iter().fold(0, chain),
-        Value::Table(table) => table.iter().fold(0, |hash, (_, value)| hash.wrapping_add(hash_value(value))),
+        Value::Table(table) => table
+            .iter()
+            .fold(0, |hash, (_, value)| hash.wrapping_add(hash_value(value))),
         _ => value.as_i64().map_or(0, |number| mix(number as u64)),
     }
 }
 
 /// FNV-1a.
 fn hash_bytes(bytes: &[u8]) -> u64 {
-    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    bytes.iter().fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 /// The finalizer of SplitMix64.

@@ -22,18 +22,27 @@ impl Condition {
             .iter()
             .filter(|&(name, _)| name != b"x-match" && (with_x || !name.starts_with(b"x-")))
             .map(|(name, value)| (name, value.clone()));
-        Ok(Self { needs_all, fields: fields.collect() })
+        Ok(Self {
+            needs_all,
+            fields: fields.collect(),
+        })
     }
 
     pub fn holds(&self, headers: Option<TableView>) -> bool {
         let matches = |(name, wanted): (&[u8], &Value)| {
-            headers.and_then(|headers| headers.get(name)).is_some_and(|found| match wanted {
-                // A field without a value asks only that the header be there.
-                Value::Void => true,
-                Value::String(text) => found.as_bytes() == Some(text),
-                _ => same_value(wanted, &found.to_value()),
-            })
+            headers
+                .and_then(|headers| headers.get(name))
+                .is_some_and(|found| match wanted {
+                    // A field without a value asks only that the header be there.
+                    Value::Void => true,
+                    Value::String(text) => found.as_bytes() == Some(text),
+                    _ => same_value(wanted, &found.to_value()),
+                })
         };
-        if self.needs_all { self.fields.iter().all(matches) } else { self.fields.iter().any(matches) }
+        if self.needs_all {
+            self.fields.iter().all(matches)
+        } else {
+            self.fields.iter().any(matches)
+        }
     }
 }

@@ -26,7 +26,8 @@ use target::Targets;
 use topic::Trie;
 
 /// A persistent hash map with a fast hasher that is seeded at random.
-pub type HashMap<K, V> = imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
+pub type HashMap<K, V> =
+    imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
 
 /// How an exchange chooses among its bindings.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,12 +87,17 @@ impl Router {
     /// Adds a rule, or changes nothing. A rule that is added twice must be removed twice.
     pub fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
         match &mut self.0 {
-            Index::Direct(keys) => keys.get_or_insert(rule.key.into(), Targets::default).add(rule.target),
+            Index::Direct(keys) => keys
+                .get_or_insert(rule.key.into(), Targets::default)
+                .add(rule.target),
             Index::Fanout(targets) => targets.add(rule.target),
             Index::Topic(trie) => trie.add(rule.key, rule.target),
             Index::Headers(conditions) => {
                 let condition = Arc::new(Condition::parse(&rule.arguments.to_table())?);
-                conditions.get_or_insert(rule.arguments.clone(), || (condition, Targets::default())).1.add(rule.target);
+                conditions
+                    .get_or_insert(rule.arguments.clone(), || (condition, Targets::default()))
+                    .1
+                    .add(rule.target);
             }
             Index::ConsistentHash(_, members) => members.add(rule)?,
         }
@@ -113,10 +119,17 @@ impl Router {
     /// Calls `found` with the target of each matching rule, so perhaps more than once with the same one.
     /// `keys` holds the routing key, then those of the CC and BCC headers.
     #[inline]
-    pub fn route<'a>(&'a self, keys: &[&[u8]], properties: &Properties, found: &mut impl FnMut(&'a Target)) {
+    pub fn route<'a>(
+        &'a self,
+        keys: &[&[u8]],
+        properties: &Properties,
+        found: &mut impl FnMut(&'a Target),
+    ) {
         match &self.0 {
             Index::Direct(bound) => {
-                keys.iter().filter_map(|&key| bound.get(key)).for_each(|targets| targets.for_each(found));
+                keys.iter()
+                    .filter_map(|&key| bound.get(key))
+                    .for_each(|targets| targets.for_each(found));
             }
             Index::Fanout(targets) => targets.for_each(found),
             Index::Topic(trie) => keys.iter().for_each(|key| trie.route(key, found)),
@@ -127,7 +140,10 @@ impl Router {
             }),
             Index::ConsistentHash(on, members) => {
                 let key = keys.first().copied().unwrap_or_default();
-                members.choose(on.hash(key, properties)).into_iter().for_each(found);
+                members
+                    .choose(on.hash(key, properties))
+                    .into_iter()
+                    .for_each(found);
             }
         }
     }

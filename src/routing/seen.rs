@@ -15,7 +15,10 @@ pub struct Seen<T> {
 
 impl<T> Default for Seen<T> {
     fn default() -> Self {
-        Self { items: SmallVec::new(), index: None }
+        Self {
+            items: SmallVec::new(),
+            index: None,
+        }
     }
 }
 
@@ -24,7 +27,8 @@ impl<T: Clone + Eq + Hash> Seen<T> {
     #[inline]
     pub fn insert(&mut self, item: &T) -> bool {
         let is_new = !self.items.iter().take(SCANNED).any(|known| known == item)
-            && (self.items.len() < SCANNED || self.index.get_or_insert_default().insert(item.clone()));
+            && (self.items.len() < SCANNED
+                || self.index.get_or_insert_default().insert(item.clone()));
         if is_new {
             self.items.push(item.clone());
         }

@@ -39,7 +39,10 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
         K: Borrow<Q>,
     {
         match &self.0 {
-            Entries::Few(few) => few.iter().find(|(known, _)| known.borrow() == key).map(|(_, value)| value),
+            Entries::Few(few) => few
+                .iter()
+                .find(|(known, _)| known.borrow() == key)
+                .map(|(_, value)| value),
             Entries::Many(many) => many.get(key),
         }
     }
@@ -53,10 +56,13 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
         }
         match &mut self.0 {
             Entries::Few(few) => {
-                let index = few.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
-                    *few = few.iter().cloned().chain([(key, new())]).collect();
-                    few.len() - 1
-                });
+                let index = few
+                    .iter()
+                    .position(|(known, _)| *known == key)
+                    .unwrap_or_else(|| {
+                        *few = few.iter().cloned().chain([(key, new())]).collect();
+                        few.len() - 1
+                    });
                 &mut Arc::make_mut(few)[index].1
             }
             Entries::Many(many) => many.entry(key).or_insert_with(new),
@@ -73,7 +79,11 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
                 if let Some(index) = few.iter().position(|(known, _)| known.borrow() == key)
                     && !keep(&mut Arc::make_mut(few)[index].1)
                 {
-                    *few = few[..index].iter().chain(&few[index + 1..]).cloned().collect();
+                    *few = few[..index]
+                        .iter()
+                        .chain(&few[index + 1..])
+                        .cloned()
+                        .collect();
                 }
             }
             Entries::Many(many) => {
@@ -81,7 +91,11 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
                     many.remove(key);
                 }
                 if many.len() < FEW {
-                    self.0 = Entries::Few(many.iter().map(|(key, value)| (key.clone(), value.clone())).collect());
+                    self.0 = Entries::Few(
+                        many.iter()
+                            .map(|(key, value)| (key.clone(), value.clone()))
+                            .collect(),
+                    );
                 }
             }
         }

@@ -7,9 +7,17 @@ use crate::amqp::{Table, Value};
 use crate::message::{LogId, QueueId, QueueRef};
 
 fn with_rule<R>(key: &str, arguments: &Table, queue: u64, act: impl FnOnce(Rule) -> R) -> R {
-    let target = &Target::Queue(QueueRef { log: LogId(0), id: QueueId(queue) });
+    let target = &Target::Queue(QueueRef {
+        log: LogId(0),
+        id: QueueId(queue),
+    });
     let arguments = &BindingArguments::new(arguments);
-    act(Rule { key: key.as_bytes(), arguments, target, target_name: &format!("q{queue}") })
+    act(Rule {
+        key: key.as_bytes(),
+        arguments,
+        target,
+        target_name: &format!("q{queue}"),
+    })
 }
 
 fn bind(router: &mut Router, key: &str, queue: u64) {
@@ -42,7 +50,9 @@ fn naively_matches(pattern: &str, key: &str) -> bool {
         match (pattern, key) {
             ([], _) => key.is_empty(),
             (["#", rest @ ..], _) => (0..=key.len()).any(|skipped| matches(rest, &key[skipped..])),
-            ([first, rest @ ..], [word, others @ ..]) => (*first == "*" || first == word) && matches(rest, others),
+            ([first, rest @ ..], [word, others @ ..]) => {
+                (*first == "*" || first == word) && matches(rest, others)
+            }
             (_, []) => false,
         }
     }
@@ -50,7 +60,8 @@ fn naively_matches(pattern: &str, key: &str) -> bool {
 }
 
 fn dotted() -> impl Strategy<Value = String> {
-    let word = prop::sample::select(&["a", "a", "b", "c", "d", "e", "", "*", "*", "#", "#", "a#"][..]);
+    let word =
+        prop::sample::select(&["a", "a", "b", "c", "d", "e", "", "*", "*", "#", "#", "a#"][..]);
     prop::collection::vec(word, 0..6).prop_map(|words| words.join("."))
 }
 
@@ -95,21 +106,38 @@ fn a_pattern_full_of_hashes_is_searched_once() {
 fn headers_compare_integers_of_any_width_and_void_asks_for_presence() {
     let mut router = Router::new(&Matching::Headers);
     for (queue, value) in (0..).zip([Value::I64(7), Value::from("7"), Value::Void]) {
-        with_rule("", &Table::from([("n", value)]), queue, |rule| router.add(rule)).unwrap();
+        with_rule("", &Table::from([("n", value)]), queue, |rule| {
+            router.add(rule)
+        })
+        .unwrap();
     }
     let headers = Table::from([("n", Value::U8(7))]).encoded();
-    assert_eq!(route_with(&router, "", &Properties { headers: Some(headers.view()), ..Properties::default() }), [0, 2]);
+    assert_eq!(
+        route_with(
+            &router,
+            "",
+            &Properties {
+                headers: Some(headers.view()),
+                ..Properties::default()
+            }
+        ),
+        [0, 2]
+    );
     assert!(route(&router, "").is_empty());
 }
 
 fn hashed(on: HashOn, weights: &[&str]) -> Router {
     let mut router = Router::new(&Matching::ConsistentHash(on));
-    (0..).zip(weights).for_each(|(queue, weight)| bind(&mut router, weight, queue));
+    (0..)
+        .zip(weights)
+        .for_each(|(queue, weight)| bind(&mut router, weight, queue));
     router
 }
 
 fn owners(router: &Router, keys: usize) -> Vec<u64> {
-    (0..keys).flat_map(|key| route(router, &format!("order-{key}"))).collect()
+    (0..keys)
+        .flat_map(|key| route(router, &format!("order-{key}")))
+        .collect()
 }
 
 #[test]
@@ -127,7 +155,13 @@ fn keys_move_only_to_a_new_member_and_return_when_it_leaves() {
     let before = owners(&router, 1000);
     bind(&mut router, "2", 9);
     let after = owners(&router, 1000);
-    assert!(after.contains(&9) && before.iter().zip(after).all(|(&old, new)| new == old || new == 9));
+    assert!(
+        after.contains(&9)
+            && before
+                .iter()
+                .zip(after)
+                .all(|(&old, new)| new == old || new == 9)
+    );
     unbind(&mut router, "2", 9);
     assert_eq!(owners(&router, 1000), before);
 }
@@ -142,7 +176,12 @@ fn keys_stay_where_earlier_releases_put_them() {
 
 #[test]
 fn a_hashed_header_or_property_replaces_the_key() {
-    for on in [HashOn::Header("tenant".into()), HashOn::MessageId, HashOn::CorrelationId, HashOn::Timestamp] {
+    for on in [
+        HashOn::Header("tenant".into()),
+        HashOn::MessageId,
+        HashOn::CorrelationId,
+        HashOn::Timestamp,
+    ] {
         let router = hashed(on, &["1"; 4]);
         let reached = (0..40u64).flat_map(|number| {
             let text = number.to_string();
@@ -155,7 +194,10 @@ fn a_hashed_header_or_property_replaces_the_key() {
                 timestamp: Some(number),
                 ..Properties::default()
             };
-            assert_eq!(route_with(&router, "one", &properties), route_with(&router, "other", &properties));
+            assert_eq!(
+                route_with(&router, "one", &properties),
+                route_with(&router, "other", &properties)
+            );
             route_with(&router, "", &properties)
         });
         assert_eq!(BTreeSet::from_iter(reached).len(), 4);
@@ -165,8 +207,19 @@ fn a_hashed_header_or_property_replaces_the_key() {
 #[test]
 fn a_weight_is_a_bounded_positive_integer() {
     let mut router = hashed(HashOn::RoutingKey, &[]);
-    for weight in ["", "0", "-1", "1.5", "many", "1000001", "99999999999999999999"] {
-        assert_eq!(with_rule(weight, &Table::new(), 1, |rule| router.add(rule)), Err(InvalidRule::Weight));
+    for weight in [
+        "",
+        "0",
+        "-1",
+        "1.5",
+        "many",
+        "1000001",
+        "99999999999999999999",
+    ] {
+        assert_eq!(
+            with_rule(weight, &Table::new(), 1, |rule| router.add(rule)),
+            Err(InvalidRule::Weight)
+        );
     }
     assert!(route(&router, "key").is_empty());
 }
@@ -175,7 +228,13 @@ fn a_weight_is_a_bounded_positive_integer() {
 fn seen_keeps_one_of_each_in_order_however_many() {
     let mut seen = Seen::default();
     for _ in 0..2 {
-        assert_eq!((0..100).chain(0..100).filter(|item| seen.insert(item)).count(), 100);
+        assert_eq!(
+            (0..100)
+                .chain(0..100)
+                .filter(|item| seen.insert(item))
+                .count(),
+            100
+        );
         assert_eq!(seen.as_slice(), Vec::from_iter(0..100));
         seen.clear();
     }

@@ -26,13 +26,15 @@ struct Node {
 
 impl Trie {
     pub fn add(&mut self, pattern: &[u8], target: &Target) {
-        let end = words(pattern).into_iter().fold(Arc::make_mut(&mut self.0), |node, word| {
-            Arc::make_mut(match word {
-                b"*" => node.one_word.get_or_insert_default(),
-                b"#" => node.any_words.get_or_insert_default(),
-                literal => node.literals.get_or_insert(literal.into(), Arc::default),
-            })
-        });
+        let end = words(pattern)
+            .into_iter()
+            .fold(Arc::make_mut(&mut self.0), |node, word| {
+                Arc::make_mut(match word {
+                    b"*" => node.one_word.get_or_insert_default(),
+                    b"#" => node.any_words.get_or_insert_default(),
+                    literal => node.literals.get_or_insert(literal.into(), Arc::default),
+                })
+            });
         end.targets.add(target);
     }
 
@@ -41,7 +43,11 @@ impl Trie {
     }
 
     pub fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a Target)) {
-        Search { found, entered: Seen::default() }.descend(&self.0, &words(key));
+        Search {
+            found,
+            entered: Seen::default(),
+        }
+        .descend(&self.0, &words(key));
     }
 }
 
@@ -58,7 +64,9 @@ fn remove(node: &mut Arc<Node>, pattern: &[&[u8]], target: &Target) -> bool {
         [] => drop(node.targets.remove(target)),
         [b"*", rest @ ..] => drop(node.one_word.take_if(|child| !remove(child, rest, target))),
         [b"#", rest @ ..] => drop(node.any_words.take_if(|child| !remove(child, rest, target))),
-        [literal, rest @ ..] => node.literals.retain_if(*literal, |child| remove(child, rest, target)),
+        [literal, rest @ ..] => node
+            .literals
+            .retain_if(*literal, |child| remove(child, rest, target)),
     }
     !(node.is_leaf() && node.targets.is_empty())
 }
@@ -96,7 +104,8 @@ impl<'a, F: FnMut(&'a Target)> Search<'_, F> {
 fn words(key: &[u8]) -> Words<'_> {
     let mut words = Words::new();
     if !key.is_empty() {
-        key.split(|&byte| byte == b'.').for_each(|word| words.push(word));
+        key.split(|&byte| byte == b'.')
+            .for_each(|word| words.push(word));
     }
     words
 }

@@ -15,7 +15,11 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn with_capacity(bytes: usize) -> Self {
-        Self { buffer: glommio::allocate_dma_buffer_global(bytes.max(1)).into(), len: 0, allocated_bytes: bytes }
+        Self {
+            buffer: glommio::allocate_dma_buffer_global(bytes.max(1)).into(),
+            len: 0,
+            allocated_bytes: bytes,
+        }
     }
 
     pub fn allocated_bytes(&self) -> usize {

@@ -10,7 +10,10 @@ pub struct Clock {
 
 impl Clock {
     pub fn start() -> Self {
-        Self { started: Instant::now(), started_since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() }
+        Self {
+            started: Instant::now(),
+            started_since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        }
     }
 
     pub fn uptime(&self) -> Duration {

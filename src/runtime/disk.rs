@@ -18,7 +18,10 @@ use rustix::fs::{FlockOperation, flock};
 use super::Blocks;
 
 /// A directory of files. Offsets and sizes are multiples of 4096, and reads and writes may be short.
-#[expect(async_fn_in_trait, reason = "a disk never leaves its shard, so its futures need not be Send")]
+#[expect(
+    async_fn_in_trait,
+    reason = "a disk never leaves its shard, so its futures need not be Send"
+)]
 pub trait Disk: 'static {
     type File: 'static;
 
@@ -36,11 +39,23 @@ pub trait Disk: 'static {
     /// Makes a file's length last, and whatever an earlier process was writing to it.
     async fn sync(&self, file: &Self::File) -> io::Result<()>;
     /// Appends to `out`, and returns how much.
-    async fn read(&self, file: &Self::File, offset: u64, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize>;
+    async fn read(
+        &self,
+        file: &Self::File,
+        offset: u64,
+        bytes: usize,
+        out: &mut Vec<u8>,
+    ) -> io::Result<usize>;
     /// Returns how much is written and synced. A power cut before then may leave any part of it.
-    async fn write_synced(&self, file: &Self::File, offset: u64, bytes: &[u8]) -> io::Result<usize>;
+    async fn write_synced(&self, file: &Self::File, offset: u64, bytes: &[u8])
+    -> io::Result<usize>;
     /// The same, from memory that a real disk can use as it is.
-    async fn write_blocks(&self, file: &Self::File, offset: u64, blocks: &Blocks) -> io::Result<usize> {
+    async fn write_blocks(
+        &self,
+        file: &Self::File,
+        offset: u64,
+        blocks: &Blocks,
+    ) -> io::Result<usize> {
         self.write_synced(file, offset, blocks).await
     }
     /// May be polled any number of times, but by one task only.
@@ -60,13 +75,25 @@ pub struct DirectFile(DmaFile);
 
 impl DirectDisk {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
-        Ok(Self { directory: Arc::new(File::open(&path)?), path: std::path::absolute(path)? })
+        Ok(Self {
+            directory: Arc::new(File::open(&path)?),
+            path: std::path::absolute(path)?,
+        })
     }
 
     async fn open_file(&self, name: &str, create: bool) -> io::Result<DirectFile> {
         let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).truncate(create).mode(0o600).custom_flags(libc::O_DSYNC);
-        let file = options.dma_open(self.path(name)).await.map_err(with_errno)?;
+        options
+            .read(true)
+            .write(true)
+            .create(create)
+            .truncate(create)
+            .mode(0o600)
+            .custom_flags(libc::O_DSYNC);
+        let file = options
+            .dma_open(self.path(name))
+            .await
+            .map_err(with_errno)?;
         // A write can outlive a killed process. The kernel keeps this lock until it is done, and `list` waits for that.
         flock(file.as_fd(), FlockOperation::NonBlockingLockShared)?;
         Ok(DirectFile(file))
@@ -110,17 +137,28 @@ impl Disk for DirectDisk {
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
-        glommio::io::remove(self.path(name)).await.map_err(with_errno)
+        glommio::io::remove(self.path(name))
+            .await
+            .map_err(with_errno)
     }
 
     async fn sync_names(&self) -> io::Result<()> {
         let directory = self.directory.clone();
-        glommio::executor().spawn_blocking(move || directory.sync_all()).await
+        glommio::executor()
+            .spawn_blocking(move || directory.sync_all())
+            .await
     }
 
     async fn allocate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        match file.0.pre_allocate(file_bytes, false).await.map_err(with_errno) {
-            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => self.truncate(file, file_bytes).await,
+        match file
+            .0
+            .pre_allocate(file_bytes, false)
+            .await
+            .map_err(with_errno)
+        {
+            Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                self.truncate(file, file_bytes).await
+            }
             result => result,
         }
     }
@@ -133,22 +171,45 @@ impl Disk for DirectDisk {
         file.0.fdatasync().await.map_err(with_errno)
     }
 
-    async fn read(&self, file: &DirectFile, offset: u64, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize> {
-        let read = file.0.read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES)).await.map_err(with_errno)?;
+    async fn read(
+        &self,
+        file: &DirectFile,
+        offset: u64,
+        bytes: usize,
+        out: &mut Vec<u8>,
+    ) -> io::Result<usize> {
+        let read = file
+            .0
+            .read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES))
+            .await
+            .map_err(with_errno)?;
         out.extend_from_slice(&read);
         Ok(read.len())
     }
 
-    async fn write_synced(&self, file: &DirectFile, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+    async fn write_synced(
+        &self,
+        file: &DirectFile,
+        offset: u64,
+        bytes: &[u8],
+    ) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES)];
         let mut buffer = file.0.alloc_dma_buffer(bytes.len());
         buffer.as_bytes_mut().copy_from_slice(bytes);
         file.0.write_at(buffer, offset).await.map_err(with_errno)
     }
 
-    async fn write_blocks(&self, file: &DirectFile, offset: u64, blocks: &Blocks) -> io::Result<usize> {
+    async fn write_blocks(
+        &self,
+        file: &DirectFile,
+        offset: u64,
+        blocks: &Blocks,
+    ) -> io::Result<usize> {
         super::task::hurry();
-        match blocks.closed().filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES) {
+        match blocks
+            .closed()
+            .filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES)
+        {
             Some(buffer) => file.0.write_rc_at(buffer, offset).await.map_err(with_errno),
             None => self.write_synced(file, offset, blocks).await,
         }
@@ -181,5 +242,7 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
 
 /// glommio's own conversion loses the errno.
 fn with_errno(error: GlommioError<()>) -> io::Error {
-    error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
+    error
+        .raw_os_error()
+        .map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }

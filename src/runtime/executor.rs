@@ -37,7 +37,11 @@ pub enum StartError {
 /// The CPUs to run on: those of the affinity mask, and no more of them than the cgroup's quota pays for.
 pub fn usable_cpus() -> io::Result<Vec<usize>> {
     let allowed = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
-    Ok(allowed.into_iter().map(|core| core.id).take(std::thread::available_parallelism()?.get()).collect())
+    Ok(allowed
+        .into_iter()
+        .map(|core| core.id)
+        .take(std::thread::available_parallelism()?.get())
+        .collect())
 }
 
 /// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. With nothing to
@@ -57,11 +61,16 @@ pub fn run_pinned<T>(
         .make()
         .map_err(explain)?;
     _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
-    executor.run(task::run_main(main, Vigil::new(busy_poll))).map_err(|error| StartError::Other(error.to_string()))
+    executor
+        .run(task::run_main(main, Vigil::new(busy_poll)))
+        .map_err(|error| StartError::Other(error.to_string()))
 }
 
 fn explain(error: GlommioError<()>) -> StartError {
-    if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit < MIN_LOCKED_BYTES) {
+    if getrlimit(Resource::Memlock)
+        .current
+        .is_some_and(|limit| limit < MIN_LOCKED_BYTES)
+    {
         return StartError::LockedMemory;
     }
     match error.raw_os_error() {

@@ -14,7 +14,10 @@ pub struct Inbox<T> {
 
 impl<T> Default for Inbox<T> {
     fn default() -> Self {
-        Self { items: SegQueue::new(), reader: AtomicWaker::new() }
+        Self {
+            items: SegQueue::new(),
+            reader: AtomicWaker::new(),
+        }
     }
 }
 
@@ -33,6 +36,10 @@ impl<T> Inbox<T> {
         if self.items.is_empty() {
             self.reader.register(context.waker());
         }
-        if self.items.is_empty() { Poll::Pending } else { Poll::Ready(()) }
+        if self.items.is_empty() {
+            Poll::Pending
+        } else {
+            Poll::Ready(())
+        }
     }
 }

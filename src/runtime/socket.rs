@@ -40,23 +40,34 @@ impl Socket {
     pub fn new(stream: TcpStream, token: u64, ready: Arc<Inbox<u64>>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         let (reading, writing) = (Direction::default(), Direction::default());
-        Ok(Self { reading, writing, stream: PollableFd::new(stream)?, waker: Arc::new(Bell { token, ready }).into() })
+        Ok(Self {
+            reading,
+            writing,
+            stream: PollableFd::new(stream)?,
+            waker: Arc::new(Bell { token, ready }).into(),
+        })
     }
 
     /// Whether a read may find something. It makes no system call.
     pub fn is_readable(&mut self) -> bool {
-        let (Direction { is_stalled, poll }, context) = (&mut self.reading, &mut Context::from_waker(&self.waker));
+        let (Direction { is_stalled, poll }, context) =
+            (&mut self.reading, &mut Context::from_waker(&self.waker));
         *is_stalled = *is_stalled && self.stream.poll_readable(context, poll).is_pending();
         !*is_stalled
     }
 
     fn is_writable(&mut self) -> bool {
-        let (Direction { is_stalled, poll }, context) = (&mut self.writing, &mut Context::from_waker(&self.waker));
+        let (Direction { is_stalled, poll }, context) =
+            (&mut self.writing, &mut Context::from_waker(&self.waker));
         *is_stalled = *is_stalled && self.stream.poll_writable(context, poll).is_pending();
         !*is_stalled
     }
 
-    fn send(&mut self, total: usize, send: impl FnOnce(&TcpStream) -> io::Result<usize>) -> io::Result<usize> {
+    fn send(
+        &mut self,
+        total: usize,
+        send: impl FnOnce(&TcpStream) -> io::Result<usize>,
+    ) -> io::Result<usize> {
         if !self.is_writable() {
             return Err(ErrorKind::WouldBlock.into());
         }
@@ -89,7 +100,9 @@ impl Write for Socket {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice]) -> io::Result<usize> {
-        self.send(parts.iter().map(|part| part.len()).sum(), |mut stream| stream.write_vectored(parts))
+        self.send(parts.iter().map(|part| part.len()).sum(), |mut stream| {
+            stream.write_vectored(parts)
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -106,5 +119,8 @@ impl Drop for Socket {
 
 /// A short read or write has exhausted the socket just as `WouldBlock` has, which saves the call that would say so.
 fn falls_short(result: &io::Result<usize>, total: usize) -> bool {
-    result.as_ref().map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |&done| done < total)
+    result.as_ref().map_or_else(
+        |error| error.kind() == ErrorKind::WouldBlock,
+        |&done| done < total,
+    )
 }

@@ -55,11 +55,21 @@ impl Wake for Doorbell {
 /// ring is polled for as long as `vigil` sees fit.
 pub(super) async fn run_main<T>(main: impl Future<Output = T>, mut vigil: Vigil) -> io::Result<T> {
     let doorbell = Arc::new(Doorbell(new_eventfd()?));
-    let (bell, mut ringing, mut look) = (PollableFd::new(doorbell.0.as_raw_fd())?, PollState::new(), PollState::new());
-    let (waker, clock, mut backstop) = (Waker::from(doorbell.clone()), Clock::start(), Timer::default());
+    let (bell, mut ringing, mut look) = (
+        PollableFd::new(doorbell.0.as_raw_fd())?,
+        PollState::new(),
+        PollState::new(),
+    );
+    let (waker, clock, mut backstop) = (
+        Waker::from(doorbell.clone()),
+        Clock::start(),
+        Timer::default(),
+    );
     let (mut main, mut is_looking) = (pin!(main), false);
     let main = poll_fn(|task| {
-        MAIN_TASK.with_borrow_mut(|main| _ = main.get_or_insert_with(|| (bell.as_raw_fd(), task.waker().clone())));
+        MAIN_TASK.with_borrow_mut(|main| {
+            _ = main.get_or_insert_with(|| (bell.as_raw_fd(), task.waker().clone()))
+        });
         while bell.poll_readable(task, &mut ringing).is_ready() {
             _ = rustix::io::read(&doorbell.0, &mut [0; 8]);
             HAS_RUNG.set(true);

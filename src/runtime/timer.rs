@@ -16,15 +16,26 @@ pub struct Timer {
 
 impl Timer {
     /// Ready once `deadline`, which counts from the Unix epoch, has come. The task may also be woken before that.
-    pub fn poll_until(&mut self, deadline: Duration, clock: &Clock, context: &mut Context) -> Poll<()> {
+    pub fn poll_until(
+        &mut self,
+        deadline: Duration,
+        clock: &Clock,
+        context: &mut Context,
+    ) -> Poll<()> {
         let now = clock.since_epoch();
         if deadline <= now {
             return Poll::Ready(());
         }
         // glommio leaks a little each time a timer is polled, so each is polled once, and replaced only by a sooner one.
-        if self.armed.as_ref().is_none_or(|&(armed, _)| armed <= now || deadline < armed) {
+        if self
+            .armed
+            .as_ref()
+            .is_none_or(|&(armed, _)| armed <= now || deadline < armed)
+        {
             let sleep = MAX_SLEEP.min(deadline - now);
-            let (_, timer) = self.armed.insert((now + sleep, glommio::timer::Timer::new(sleep)));
+            let (_, timer) = self
+                .armed
+                .insert((now + sleep, glommio::timer::Timer::new(sleep)));
             return Pin::new(timer).poll(context).map(drop);
         }
         Poll::Pending

@@ -23,12 +23,19 @@ pub struct Vigil {
 impl Vigil {
     /// It never looks for longer than `limit` at a stretch.
     pub fn new(limit: Duration) -> Self {
-        Self { limit, faith: 0, idle_since: None, paused_until: None }
+        Self {
+            limit,
+            faith: 0,
+            idle_since: None,
+            paused_until: None,
+        }
     }
 
     pub fn handle_work(&mut self, now: Instant) {
         match self.idle_since.take() {
-            Some(since) if now - since < self.limit => self.faith = (self.faith + 1).min(2 * ENOUGH_FAITH),
+            Some(since) if now - since < self.limit => {
+                self.faith = (self.faith + 1).min(2 * ENOUGH_FAITH)
+            }
             Some(_) => self.faith = self.faith.saturating_sub(LONG_WAIT_PENALTY),
             None => {}
         }
@@ -37,7 +44,9 @@ impl Vigil {
     /// Whether to look once more. Ask each time that there is no work.
     pub fn keeps_looking(&mut self, now: Instant) -> bool {
         let since = *self.idle_since.get_or_insert(now);
-        self.faith >= ENOUGH_FAITH && now - since < self.limit && self.paused_until.is_none_or(|until| until <= now)
+        self.faith >= ENOUGH_FAITH
+            && now - since < self.limit
+            && self.paused_until.is_none_or(|until| until <= now)
     }
 
     /// The core was offered to other threads from `from` until `now`.
@@ -71,7 +80,10 @@ mod tests {
         let (mut vigil, mut now) = (Vigil::new(LIMIT), Instant::now());
         assert_eq!(looks(&mut vigil, &mut now, &[2000, 150, 50]), 0);
         assert!(looks(&mut vigil, &mut now, &[200]) >= 84);
-        assert_eq!(looks(&mut vigil, &mut now, &[200, 200, 200, 200, 3000]), 500);
+        assert_eq!(
+            looks(&mut vigil, &mut now, &[200, 200, 200, 200, 3000]),
+            500
+        );
         assert!(looks(&mut vigil, &mut now, &[3000]) <= 5);
     }
 

@@ -20,13 +20,31 @@ pub struct Answers {
 impl Answers {
     #[inline]
     pub fn confirm(&mut self, to: Client, receipt: u64, is_accepted: bool, needs_sync: bool) {
-        let batch = if needs_sync { &mut self.unsynced } else { &mut self.ready };
-        if let Some((client, Event::Confirmed { first, count, accepted })) = batch.last_mut()
+        let batch = if needs_sync {
+            &mut self.unsynced
+        } else {
+            &mut self.ready
+        };
+        if let Some((
+            client,
+            Event::Confirmed {
+                first,
+                count,
+                accepted,
+            },
+        )) = batch.last_mut()
             && (*client, *first + u64::from(*count), *accepted) == (to, receipt, is_accepted)
         {
             *count += 1;
         } else {
-            batch.push((to, Event::Confirmed { first: receipt, count: 1, accepted: is_accepted }));
+            batch.push((
+                to,
+                Event::Confirmed {
+                    first: receipt,
+                    count: 1,
+                    accepted: is_accepted,
+                },
+            ));
         }
     }
 
@@ -46,14 +64,22 @@ impl Answers {
     /// Asks for the sync that the latest answers need, and sends all that need wait no longer.
     pub fn send<D: Disk>(&mut self, store: &Store<D>, outbox: &mut Outbox) {
         if !self.unsynced.is_empty() {
-            self.syncing.push_back((store.ticket(), mem::take(&mut self.unsynced)));
+            self.syncing
+                .push_back((store.ticket(), mem::take(&mut self.unsynced)));
         }
-        while let Some((_, batch)) = self.syncing.pop_front_if(|(ticket, _)| *ticket <= store.synced()) {
+        while let Some((_, batch)) = self
+            .syncing
+            .pop_front_if(|(ticket, _)| *ticket <= store.synced())
+        {
             self.ready.extend(batch);
         }
-        self.ready.drain(..).for_each(|(to, event)| outbox.tell(to, event));
+        self.ready
+            .drain(..)
+            .for_each(|(to, event)| outbox.tell(to, event));
         if !self.credit.is_empty() && !store.is_congested() {
-            self.credit.drain(..).for_each(|(to, bytes)| outbox.tell(to.into(), Event::Credit { bytes }));
+            self.credit
+                .drain(..)
+                .for_each(|(to, bytes)| outbox.tell(to.into(), Event::Credit { bytes }));
         }
     }
 }

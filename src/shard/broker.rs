@@ -54,7 +54,13 @@ pub struct Listener {
 }
 
 impl Broker {
-    pub fn new(config: Config, catalog: Handle, resources: Resources, shard_count: u16, log_count: u16) -> Self {
+    pub fn new(
+        config: Config,
+        catalog: Handle,
+        resources: Resources,
+        shard_count: u16,
+        log_count: u16,
+    ) -> Self {
         Self {
             frontage: Frontage::new(&config).into(),
             config,
@@ -78,27 +84,39 @@ impl Broker {
 
     /// Passes a change of the catalog to the shards that it concerns.
     pub fn announce(&self, change: Change) {
-        let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) = &change else {
+        let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
+            &change
+        else {
             return self.post.broadcast(|| Mail::Change(Change::AccessChanged));
         };
-        let is_listed = u64::from(matches!(def.settings.kind, QueueKind::Classic | QueueKind::Quorum));
+        let is_listed = u64::from(matches!(
+            def.settings.kind,
+            QueueKind::Classic | QueueKind::Quorum
+        ));
         match change {
             Change::QueueCreated(_) => self.queues_created.add(is_listed),
             Change::QueueDeleted(_) => self.queues_deleted.add(is_listed),
             _ => {}
         }
-        self.post.inbox(def.queue.log.shard(self.post.shard_count())).send(Mail::Change(change));
+        self.post
+            .inbox(def.queue.log.shard(self.post.shard_count()))
+            .send(Mail::Change(change));
     }
 
     /// Measures memory and disk, and raises or clears the alarms.
     pub fn check_resources(&self) {
-        let is_disk_full = self.shard_meters.iter().any(|meters| meters.disk_full.get() != 0);
+        let is_disk_full = self
+            .shard_meters
+            .iter()
+            .any(|meters| meters.disk_full.get() != 0);
         self.resources.check(is_disk_full, &self.post);
     }
 
     /// What blocks publishers: an alarm on this node, or on any other that is up.
     pub fn alarm(&self) -> Option<Alarm> {
-        self.resources.alarm().or_else(|| self.cluster.as_ref()?.links.alarm())
+        self.resources
+            .alarm()
+            .or_else(|| self.cluster.as_ref()?.links.alarm())
     }
 
     /// Whether the node is under maintenance, and refuses AMQP connections.
@@ -108,9 +126,12 @@ impl Broker {
 
     pub fn set_drained(&self, is_drained: bool) {
         self.is_drained.store(is_drained, Ordering::Release);
-        self.cluster.iter().for_each(|cluster| cluster.links.announce());
+        self.cluster
+            .iter()
+            .for_each(|cluster| cluster.links.announce());
         if is_drained {
-            self.post.broadcast(|| Mail::Close(None, "Node was put into maintenance mode".into()));
+            self.post
+                .broadcast(|| Mail::Close(None, "Node was put into maintenance mode".into()));
         }
     }
 

@@ -24,7 +24,9 @@ impl<K: Copy + Ord> Deadlines<K> {
     }
 
     pub fn book(&mut self, key: K, booking: &mut Booking, deadline: Option<Timestamp>) {
-        if let Some(deadline) = deadline.filter(|&deadline| booking.0.is_none_or(|booked| deadline < booked)) {
+        if let Some(deadline) =
+            deadline.filter(|&deadline| booking.0.is_none_or(|booked| deadline < booked))
+        {
             self.cancel(key, booking);
             self.0.insert((*booking.0.insert(deadline), key));
         }
@@ -38,6 +40,9 @@ impl<K: Copy + Ord> Deadlines<K> {
 
     /// An owner whose time has come. It stays until its booking is cancelled.
     pub fn due(&self, now: Timestamp) -> Option<K> {
-        self.0.first().filter(|&&(time, _)| time <= now).map(|&(_, key)| key)
+        self.0
+            .first()
+            .filter(|&&(time, _)| time <= now)
+            .map(|&(_, key)| key)
     }
 }

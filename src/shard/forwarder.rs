@@ -9,8 +9,8 @@ use crate::amqp::Value;
 use crate::catalog::{QueueDef, delay_of};
 use crate::connection::Context;
 use crate::message::{
-    Client, ConnectionId, ConsumerId, Counter, Event, Message, QueueId, QueueKind, QueueRef, Receipts, Sent, Seq,
-    ShardId, Timestamp,
+    Client, ConnectionId, ConsumerId, Counter, Event, Message, QueueId, QueueKind, QueueRef,
+    Receipts, Sent, Seq, ShardId, Timestamp,
 };
 use crate::queue::{Death, Effects, History, Queue, Reason};
 
@@ -74,7 +74,9 @@ impl Letter {
     pub fn report(self, queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
         match self.fate {
             Fate::Stranded => queue.postpone_forward(self.seq, self.reason, now, effects),
-            fate => queue.handle_forwarded(self.seq, self.reason, fate == Fate::Taken, now, effects),
+            fate => {
+                queue.handle_forwarded(self.seq, self.reason, fate == Fate::Taken, now, effects)
+            }
         }
     }
 }
@@ -85,8 +87,19 @@ impl Forwarder {
 
     pub fn new(shard: ShardId) -> Self {
         let (lanes, serials, answered, reached) = Default::default();
-        let connection = ConnectionId { shard, serial: Self::SERIAL };
-        Self { connection, lanes, serials, last_serial: 0, answered, in_flight_bytes: 0, reached }
+        let connection = ConnectionId {
+            shard,
+            serial: Self::SERIAL,
+        };
+        Self {
+            connection,
+            lanes,
+            serials,
+            last_serial: 0,
+            answered,
+            in_flight_bytes: 0,
+            reached,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -97,42 +110,89 @@ impl Forwarder {
         self.in_flight_bytes <= CREDIT_BYTES && !self.answered.is_empty()
     }
 
-    pub fn forward(&mut self, source: &QueueDef, seq: Seq, reason: Reason, stored: &[u8], context: &mut Context) {
-        let mut letter = Letter { source: source.queue, seq, reason, fate: Fate::Taken };
+    pub fn forward(
+        &mut self,
+        source: &QueueDef,
+        seq: Seq,
+        reason: Reason,
+        stored: &[u8],
+        context: &mut Context,
+    ) {
+        let mut letter = Letter {
+            source: source.queue,
+            seq,
+            reason,
+            fate: Fate::Taken,
+        };
         let mut scratch = Vec::new();
-        let Some(route) = &source.settings.dead_letter else { return self.finish(letter) };
+        let Some(route) = &source.settings.dead_letter else {
+            return self.finish(letter);
+        };
         let (message, history) = match source.settings.kind {
-            QueueKind::Delay => (release(Message::read(stored), &mut scratch), History::default()),
-            _ => Death { queue: &source.name, reason, time: context.now, route }
-                .apply(Message::read(stored), &mut scratch),
+            QueueKind::Delay => (
+                release(Message::read(stored), &mut scratch),
+                History::default(),
+            ),
+            _ => Death {
+                queue: &source.name,
+                reason,
+                time: context.now,
+                route,
+            }
+            .apply(Message::read(stored), &mut scratch),
         };
         let properties = message.decoded_properties();
         let vhost = context.catalog.vhost(&source.vhost);
         let exchange = vhost.and_then(|vhost| vhost.exchange(&route.exchange));
-        let (Some(vhost), Some(exchange), Ok(keys), Ok(meta)) =
-            (vhost, exchange, message.routing_keys(&properties), message.meta(&properties))
-        else {
+        let (Some(vhost), Some(exchange), Ok(keys), Ok(meta)) = (
+            vhost,
+            exchange,
+            message.routing_keys(&properties),
+            message.meta(&properties),
+        ) else {
             return self.finish(letter);
         };
 
         vhost.route(exchange, &keys, &properties, &mut context.routes);
-        let cycle: Vec<_> = history.cycle_queues().filter_map(|name| Some(vhost.queue(name)?.queue)).collect();
-        let mut targets: Vec<_> = context.routes.queues().iter().copied().filter(|to| !cycle.contains(to)).collect();
+        let cycle: Vec<_> = history
+            .cycle_queues()
+            .filter_map(|name| Some(vhost.queue(name)?.queue))
+            .collect();
+        let mut targets: Vec<_> = context
+            .routes
+            .queues()
+            .iter()
+            .copied()
+            .filter(|to| !cycle.contains(to))
+            .collect();
         if targets.is_empty() {
             letter.fate = Fate::Refused;
             exchange.meters.add(Counter::UnroutableDropped, 1);
             exchange.unroutable_keys.note(message.routing_key);
         }
-        if let Some(reached) = self.reached.get(&source.queue.id).and_then(|letters| letters.get(&seq)) {
+        if let Some(reached) = self
+            .reached
+            .get(&source.queue.id)
+            .and_then(|letters| letters.get(&seq))
+        {
             targets.retain(|to| !reached.contains(&to.id));
         }
 
         let is_at_least_once = route.at_least_once;
         let may_be_resent = is_at_least_once || context.catalog.roster().is_some();
         let mut send = |queues: &[QueueRef], target| {
-            self.launch(Flight { letter, target, is_at_least_once }, |from, receipt| {
-                context.outbox.publish(from, &message, meta, queues, receipt)
-            });
+            self.launch(
+                Flight {
+                    letter,
+                    target,
+                    is_at_least_once,
+                },
+                |from, receipt| {
+                    context
+                        .outbox
+                        .publish(from, &message, meta, queues, receipt)
+                },
+            );
         };
         if may_be_resent && targets.len() > 1 {
             targets.drain(..).for_each(|to| send(&[to], Some(to.id)));
@@ -144,7 +204,14 @@ impl Forwarder {
     pub fn handle_event(&mut self, serial: u32, event: Event) {
         match (event, self.lanes.get_mut(&serial)) {
             (Event::Credit { bytes }, _) => self.in_flight_bytes -= bytes,
-            (Event::Confirmed { first, count, accepted }, Some(lane)) => {
+            (
+                Event::Confirmed {
+                    first,
+                    count,
+                    accepted,
+                },
+                Some(lane),
+            ) => {
                 lane.receipts.answer(first, count, accepted);
                 self.answered.push(serial);
             }
@@ -173,36 +240,72 @@ impl Forwarder {
 
     /// Ends a letter that has nowhere to go. Its result comes in turn with the others.
     fn finish(&mut self, letter: Letter) {
-        let letter = Letter { fate: Fate::Refused, ..letter };
-        self.launch(Flight { letter, target: None, is_at_least_once: true }, |_, _| Sent::default());
+        let letter = Letter {
+            fate: Fate::Refused,
+            ..letter
+        };
+        self.launch(
+            Flight {
+                letter,
+                target: None,
+                is_at_least_once: true,
+            },
+            |_, _| Sent::default(),
+        );
     }
 
     /// `publish` is given the sender and the receipt.
     fn launch(&mut self, flight: Flight, publish: impl FnOnce(Client, u64) -> Sent) {
-        let serial = *self.serials.entry(flight.letter.source.id).or_insert_with(|| {
-            self.last_serial = self.last_serial.wrapping_add(1);
-            while self.lanes.contains_key(&self.last_serial) {
+        let serial = *self
+            .serials
+            .entry(flight.letter.source.id)
+            .or_insert_with(|| {
                 self.last_serial = self.last_serial.wrapping_add(1);
-            }
-            self.last_serial
-        });
+                while self.lanes.contains_key(&self.last_serial) {
+                    self.last_serial = self.last_serial.wrapping_add(1);
+                }
+                self.last_serial
+            });
         let lane = self.lanes.entry(serial).or_default();
-        let from = Client { connection: self.connection, consumer: ConsumerId { serial, ..ConsumerId::default() } };
+        let from = Client {
+            connection: self.connection,
+            consumer: ConsumerId {
+                serial,
+                ..ConsumerId::default()
+            },
+        };
         let sent = publish(from, lane.receipts.next_number());
         self.in_flight_bytes += sent.cost_bytes;
-        self.answered.extend((sent.log_count == 0).then_some(serial));
+        self.answered
+            .extend((sent.log_count == 0).then_some(serial));
         lane.receipts.issue(sent.log_count);
         lane.flights.push_back(flight);
     }
 
     fn land(&mut self, serial: u32, results: &mut Vec<Letter>) {
-        let Some(lane) = self.lanes.get_mut(&serial) else { return };
+        let Some(lane) = self.lanes.get_mut(&serial) else {
+            return;
+        };
         let source = lane.flights[0].letter.source.id;
         while let Some(verdict) = lane.receipts.pop_verdict() {
-            for Flight { letter, target, is_at_least_once } in lane.flights.drain(..verdict.count as usize) {
-                lane.fate = lane.fate.max(letter.fate).max(if verdict.accepted { Fate::Taken } else { Fate::Refused });
+            for Flight {
+                letter,
+                target,
+                is_at_least_once,
+            } in lane.flights.drain(..verdict.count as usize)
+            {
+                lane.fate = lane.fate.max(letter.fate).max(if verdict.accepted {
+                    Fate::Taken
+                } else {
+                    Fate::Refused
+                });
                 if let Some(target) = target {
-                    let reached = self.reached.entry(source).or_default().entry(letter.seq).or_default();
+                    let reached = self
+                        .reached
+                        .entry(source)
+                        .or_default()
+                        .entry(letter.seq)
+                        .or_default();
                     reached.extend(verdict.accepted.then_some(target));
                     continue;
                 }
@@ -226,7 +329,13 @@ impl Forwarder {
 
 /// A delayed message as it leaves. A negative `x-delay` says that it has waited, as with RabbitMQ's plugin.
 fn release<'a>(mut message: Message<'a>, scratch: &'a mut Vec<u8>) -> Message<'a> {
-    let delay_ms = delay_of(&message.decoded_properties()).unwrap_or_default().as_millis() as i64;
-    message.set_header("x-delay", i32::try_from(-delay_ms).map_or(Value::I64(-delay_ms), Value::I32), scratch);
+    let delay_ms = delay_of(&message.decoded_properties())
+        .unwrap_or_default()
+        .as_millis() as i64;
+    message.set_header(
+        "x-delay",
+        i32::try_from(-delay_ms).map_or(Value::I64(-delay_ms), Value::I32),
+        scratch,
+    );
     message
 }

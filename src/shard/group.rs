@@ -26,7 +26,13 @@ pub struct Group {
 
 impl Group {
     pub fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
-        Self { initial, unopened: Some((loader, found)), replica: None, leader: None, letter_counts: (0, 0) }
+        Self {
+            initial,
+            unopened: Some((loader, found)),
+            replica: None,
+            leader: None,
+            letter_counts: (0, 0),
+        }
     }
 
     /// Starts the replica, if there is to be one and its log has been read.
@@ -34,7 +40,8 @@ impl Group {
         let me = around.network.me();
         let is_ready = |(loader, found): &mut (Loader, Recovered)| {
             let has_data = !loader.is_empty() || !found.messages.is_empty();
-            (has_data || self.initial.contains(&me) || around.wanted.contains(&me)) && loader.advance(around.store)
+            (has_data || self.initial.contains(&me) || around.wanted.contains(&me))
+                && loader.advance(around.store)
         };
         if let Some(found) = self.unopened.take_if(is_ready) {
             self.replica = Some(Replica::new(def.queue.id, found, &self.initial, around).into());
@@ -65,9 +72,13 @@ impl Group {
 
     /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
     pub fn hand_over<D: Disk>(&mut self, heir: Option<NodeId>, around: &mut Surroundings<D>) {
-        let Some(replica) = &mut self.replica else { return };
+        let Some(replica) = &mut self.replica else {
+            return;
+        };
         match &mut self.leader {
-            Some(leader) if replica.serving_term() == Some(leader.term) => leader.propose(true, replica, around),
+            Some(leader) if replica.serving_term() == Some(leader.term) => {
+                leader.propose(true, replica, around)
+            }
             _ if heir.is_none() => return,
             _ => {}
         }
@@ -82,19 +93,26 @@ impl Group {
         services: &mut Services<D>,
     ) {
         self.open(def, around);
-        let Some(replica) = &mut self.replica else { return };
+        let Some(replica) = &mut self.replica else {
+            return;
+        };
         let mut arrivals = Vec::new();
         loop {
             replica.advance(&mut arrivals, around);
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {
-                self.leader = term.map(|term| Leader::new(term, def, replica.contents(), around.now).into());
+                self.leader =
+                    term.map(|term| Leader::new(term, def, replica.contents(), around.now).into());
                 self.letter_counts.0 += mem::take(&mut self.letter_counts.1);
                 sessions.close_all(around.network);
                 arrivals.clear();
             }
-            let Some(leader) = &mut self.leader else { return };
-            arrivals.drain(..).for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
+            let Some(leader) = &mut self.leader else {
+                return;
+            };
+            arrivals
+                .drain(..)
+                .for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
             self.letter_counts.1 += leader.advance(def, replica.contents(), services);
             leader.propose(false, replica, around);
             if !replica.has_work() {
@@ -104,7 +122,15 @@ impl Group {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        let of_queue = self.leader.as_ref().and_then(|leader| leader.queue.next_timeout());
-        self.replica.as_ref().and_then(|replica| replica.next_timeout()).into_iter().chain(of_queue).min()
+        let of_queue = self
+            .leader
+            .as_ref()
+            .and_then(|leader| leader.queue.next_timeout());
+        self.replica
+            .as_ref()
+            .and_then(|replica| replica.next_timeout())
+            .into_iter()
+            .chain(of_queue)
+            .min()
     }
 }

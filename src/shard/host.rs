@@ -12,7 +12,8 @@ use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::Join;
 use crate::connection::Context;
 use crate::message::{
-    Cargo, Client, Counter, HintMap, Message, Outbox, Publish, QueueId, QueueKind, Request, Requests, Seq, Timestamp,
+    Cargo, Client, Counter, HintMap, Message, Outbox, Publish, QueueId, QueueKind, Request,
+    Requests, Seq, Timestamp,
 };
 use crate::queue::{Queue, Stored};
 use crate::runtime::disk::Disk;
@@ -53,8 +54,20 @@ impl Residents {
 
 impl<D: Disk> Host<D> {
     pub fn new(store: Store<D>, first_seq: Seq) -> Self {
-        let (residents, answers, deadlines) = (Residents::default(), Answers::default(), Deadlines::default());
-        Self { store, sites: None, residents, answers, deadlines, first_seq, targets: Vec::new() }
+        let (residents, answers, deadlines) = (
+            Residents::default(),
+            Answers::default(),
+            Deadlines::default(),
+        );
+        Self {
+            store,
+            sites: None,
+            residents,
+            answers,
+            deadlines,
+            first_seq,
+            targets: Vec::new(),
+        }
     }
 
     pub fn queue_count(&self) -> usize {
@@ -62,7 +75,11 @@ impl<D: Disk> Host<D> {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines.next().into_iter().chain(self.sites.as_ref().and_then(|sites| sites.next_timeout())).min()
+        self.deadlines
+            .next()
+            .into_iter()
+            .chain(self.sites.as_ref().and_then(|sites| sites.next_timeout()))
+            .min()
     }
 
     /// Takes on a queue. `found` gives what the store has under an id.
@@ -73,27 +90,49 @@ impl<D: Disk> Host<D> {
         maybe_delivered_below: Seq,
         now: Timestamp,
     ) {
-        if self.sites.as_mut().is_some_and(|sites| !sites.add(def.clone(), &mut found, now)) {
+        if self
+            .sites
+            .as_mut()
+            .is_some_and(|sites| !sites.add(def.clone(), &mut found, now))
+        {
             return;
         }
         let Recovered { messages, returns } = found(def.queue.id);
-        let stored = Stored { messages, returns, maybe_delivered_below };
-        let (id, queue) = (def.queue.id, Queue::new(def.settings.clone(), stored, self.first_seq, now));
-        self.residents.all.insert(id, Resident::new(queue, def).into());
+        let stored = Stored {
+            messages,
+            returns,
+            maybe_delivered_below,
+        };
+        let (id, queue) = (
+            def.queue.id,
+            Queue::new(def.settings.clone(), stored, self.first_seq, now),
+        );
+        self.residents
+            .all
+            .insert(id, Resident::new(queue, def).into());
         self.residents.touch(id);
     }
 
     pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Timestamp) {
-        self.sites.iter_mut().for_each(|sites| sites.change(&def, now));
+        self.sites
+            .iter_mut()
+            .for_each(|sites| sites.change(&def, now));
         if let Some(resident) = self.residents.touch(def.queue.id) {
-            resident.queue.reconfigure(def.settings.clone(), &mut resident.effects);
+            resident
+                .queue
+                .reconfigure(def.settings.clone(), &mut resident.effects);
             resident.def = def;
         }
     }
 
     pub fn remove_queue(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
-        self.sites.iter_mut().for_each(|sites| sites.remove(id, now, outbox));
-        self.residents.touch(id).into_iter().for_each(|resident| resident.close(outbox));
+        self.sites
+            .iter_mut()
+            .for_each(|sites| sites.remove(id, now, outbox));
+        self.residents
+            .touch(id)
+            .into_iter()
+            .for_each(|resident| resident.close(outbox));
     }
 
     pub fn handle_requests(&mut self, requests: &Requests, now: Timestamp, outbox: &mut Outbox) {
@@ -102,8 +141,14 @@ impl<D: Disk> Host<D> {
                 Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
                 Request::Queue(id, op) => match self.residents.touch(id) {
                     Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
-                    None if self.sites.as_mut().is_some_and(|sites| sites.ask(from, id, op)) => {}
-                    None => op.answer_if_gone().into_iter().for_each(|answer| outbox.tell(from, answer)),
+                    None if self
+                        .sites
+                        .as_mut()
+                        .is_some_and(|sites| sites.ask(from, id, op)) => {}
+                    None => op
+                        .answer_if_gone()
+                        .into_iter()
+                        .for_each(|answer| outbox.tell(from, answer)),
                 },
             }
         }
@@ -120,27 +165,46 @@ impl<D: Disk> Host<D> {
     /// Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
     pub fn wake(&mut self, now: Timestamp) {
         for _ in 0..TIMEOUTS_PER_TURN {
-            let Some(id) = self.deadlines.due(now) else { break };
-            let resident = self.residents.touch(id).expect("a deleted queue has no deadline");
+            let Some(id) = self.deadlines.due(now) else {
+                break;
+            };
+            let resident = self
+                .residents
+                .touch(id)
+                .expect("a deleted queue has no deadline");
             self.deadlines.cancel(id, &mut resident.booking);
         }
         let mut loaded = Vec::new();
         self.store.take_loaded(&mut loaded);
-        self.sites.iter_mut().for_each(|sites| sites.wake(&loaded, now));
-        loaded.into_iter().for_each(|id| _ = self.residents.touch(id));
+        self.sites
+            .iter_mut()
+            .for_each(|sites| sites.wake(&loaded, now));
+        loaded
+            .into_iter()
+            .for_each(|id| _ = self.residents.touch(id));
     }
 
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
     pub fn flush(&mut self, forwarder: Option<&mut Forwarder>, context: &mut Context) {
         let now = context.now;
-        let mut services = Services { store: &self.store, answers: &mut self.answers, forwarder, context };
+        let mut services = Services {
+            store: &self.store,
+            answers: &mut self.answers,
+            forwarder,
+            context,
+        };
         for id in self.residents.touched.drain(..) {
-            let Some(resident) = self.residents.all.get_mut(&id) else { continue };
+            let Some(resident) = self.residents.all.get_mut(&id) else {
+                continue;
+            };
             resident.is_touched = false;
             resident.queue.advance(now, &mut resident.effects);
             resident.carry_out(&mut services);
-            resident.queue.report(&resident.def.meters, &services.context.totals);
-            self.deadlines.book(id, &mut resident.booking, resident.queue.next_timeout());
+            resident
+                .queue
+                .report(&resident.def.meters, &services.context.totals);
+            self.deadlines
+                .book(id, &mut resident.booking, resident.queue.next_timeout());
             self.sites.iter_mut().for_each(|sites| _ = sites.touch(id));
             if resident.queue.is_spent() && resident.effects.is_empty() {
                 self.deadlines.cancel(id, &mut resident.booking);
@@ -148,20 +212,39 @@ impl<D: Disk> Host<D> {
                 self.store.drop_queue(id);
             }
         }
-        self.sites.iter_mut().for_each(|sites| sites.advance(&mut services));
+        self.sites
+            .iter_mut()
+            .for_each(|sites| sites.advance(&mut services));
         self.answers.send(&self.store, &mut context.outbox);
-        self.sites.iter_mut().for_each(|sites| sites.flush(now, &mut context.outbox));
+        self.sites
+            .iter_mut()
+            .for_each(|sites| sites.flush(now, &mut context.outbox));
     }
 
     /// Records all that has been settled, and has the store flush and end.
     pub fn close(&mut self, context: &mut Context) {
-        let mut services = Services { store: &self.store, answers: &mut self.answers, forwarder: None, context };
-        self.residents.all.values_mut().for_each(|resident| resident.wind_down(&mut services));
+        let mut services = Services {
+            store: &self.store,
+            answers: &mut self.answers,
+            forwarder: None,
+            context,
+        };
+        self.residents
+            .all
+            .values_mut()
+            .for_each(|resident| resident.wind_down(&mut services));
         self.store.close();
     }
 
     #[inline]
-    fn publish(&mut self, from: Client, publish: Publish, cargo: Cargo, now: Timestamp, outbox: &mut Outbox) {
+    fn publish(
+        &mut self,
+        from: Client,
+        publish: Publish,
+        cargo: Cargo,
+        now: Timestamp,
+        outbox: &mut Outbox,
+    ) {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now);
         let is_forwarded = from.connection.serial == Forwarder::SERIAL;
@@ -172,17 +255,25 @@ impl<D: Disk> Host<D> {
                 continue;
             };
             if is_forwarded && Message::read(cargo.message).has_died {
-                resident.def.meters.counters.add(Counter::DeadLettersReceived, 1);
+                resident
+                    .def
+                    .meters
+                    .counters
+                    .add(Counter::DeadLettersReceived, 1);
             }
             // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
-            let delayed = (resident.def.settings.kind == QueueKind::Delay)
-                .then(|| meta.with_ttl(delay_of(&Message::read(cargo.message).decoded_properties())));
-            let (is_accepted, target) = resident.enqueue(cargo.message, delayed.unwrap_or(meta), now, outbox);
+            let delayed = (resident.def.settings.kind == QueueKind::Delay).then(|| {
+                meta.with_ttl(delay_of(&Message::read(cargo.message).decoded_properties()))
+            });
+            let (is_accepted, target) =
+                resident.enqueue(cargo.message, delayed.unwrap_or(meta), now, outbox);
             // A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
             accepted &= is_accepted || is_forwarded && target.is_some();
             needs_sync |= target.is_some_and(|target| target.durable);
             match (target, delayed) {
-                (Some(target), Some(delayed)) => self.store.append(cargo.message, delayed, &[target]),
+                (Some(target), Some(delayed)) => {
+                    self.store.append(cargo.message, delayed, &[target])
+                }
                 _ => self.targets.extend(target),
             }
         }
@@ -192,13 +283,21 @@ impl<D: Disk> Host<D> {
         }
         if let Some(sites) = &mut self.sites {
             let (receipt, cost_bytes) = (publish.receipt, publish.cost_bytes());
-            let join = Join { from, receipt, cost_bytes, accepted, needs_sync, is_stranded: false };
+            let join = Join {
+                from,
+                receipt,
+                cost_bytes,
+                accepted,
+                needs_sync,
+                is_stranded: false,
+            };
             if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message) {
                 return self.answers.owe(from.connection, advanced_bytes);
             }
         }
         if let Some(receipt) = publish.receipt {
-            self.answers.confirm(from, receipt.get(), accepted, needs_sync);
+            self.answers
+                .confirm(from, receipt.get(), accepted, needs_sync);
         }
         self.answers.owe(from.connection, publish.cost_bytes());
     }

@@ -87,18 +87,32 @@ impl Leader {
     /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
     #[inline]
     pub fn publish(&mut self, offered: Offered, def: &QueueDef, now: Timestamp) {
-        let Offered { node, number, open_count, meta, message } = offered;
+        let Offered {
+            node,
+            number,
+            open_count,
+            meta,
+            message,
+        } = offered;
         let next_number = self.next_numbers.entry(node).or_default();
         if number < *next_number {
             return;
         }
         *next_number = number + 1;
-        let accepted = self.queue.has_room(meta, self.incoming, now, &mut self.effects);
+        let accepted = self
+            .queue
+            .has_room(meta, self.incoming, now, &mut self.effects);
         if accepted {
             self.incoming = (self.incoming.0 + 1, self.incoming.1 + meta.body_bytes());
         }
         let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
-        let change = Change::Publish { node, number, open_count, meta: meta.with_enqueued_at(now), accepted };
+        let change = Change::Publish {
+            node,
+            number,
+            open_count,
+            meta: meta.with_enqueued_at(now),
+            accepted,
+        };
         self.drafts.add(change, if is_kept { message } else { &[] });
         self.last_publish = self.drafts.count;
     }
@@ -106,7 +120,9 @@ impl Leader {
     #[inline]
     pub fn handle_op(&mut self, from: Client, op: Op, now: Timestamp) {
         let is_about_deliveries = matches!(op, Op::Settle { .. } | Op::Refill { .. });
-        if self.deferred.is_empty() && (is_about_deliveries || self.last_publish <= self.applied_count) {
+        if self.deferred.is_empty()
+            && (is_about_deliveries || self.last_publish <= self.applied_count)
+        {
             self.queue.handle(from, op, now, &mut self.effects);
         } else {
             self.deferred.push_back((self.last_publish, from, op));
@@ -115,7 +131,12 @@ impl Leader {
 
     pub fn handle_arrival(&mut self, arrival: Arrival, sessions: &mut Sessions, now: Timestamp) {
         match arrival {
-            Arrival::Publish { node, number, kept, accepted } => {
+            Arrival::Publish {
+                node,
+                number,
+                kept,
+                accepted,
+            } => {
                 sessions.confirm(node, number, accepted);
                 let Some(meta) = kept else { return };
                 if accepted {
@@ -125,7 +146,10 @@ impl Leader {
             }
             Arrival::EndOfEntry => {
                 self.applied_count += 1;
-                while let Some((_, from, op)) = self.deferred.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
+                while let Some((_, from, op)) = self
+                    .deferred
+                    .pop_front_if(|(entry, ..)| *entry <= self.applied_count)
+                {
                     self.queue.handle(from, op, now, &mut self.effects);
                 }
             }
@@ -134,23 +158,40 @@ impl Leader {
 
     /// Advances the queue, and carries out its effects up to one whose body must first come from the disk. Returns how
     /// many dead letters it sent.
-    pub fn advance<D: Disk>(&mut self, def: &QueueDef, contents: &Contents, services: &mut Services<D>) -> usize {
+    pub fn advance<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        contents: &Contents,
+        services: &mut Services<D>,
+    ) -> usize {
         self.queue.advance(services.context.now, &mut self.effects);
         let mut letter_count = 0;
         while let Some(&effect) = self.effects.front() {
             if self.try_effect(effect, def, contents, services).is_none() {
-                let wanted = self.effects.iter().filter_map(needed_body).chain(self.queue.upcoming());
+                let wanted = self
+                    .effects
+                    .iter()
+                    .filter_map(needed_body)
+                    .chain(self.queue.upcoming());
                 services.store.prefetch(def.queue.id, wanted);
                 break;
             }
-            letter_count += usize::from(matches!(effect, Effect::Forward(..)) && services.forwarder.is_some());
+            letter_count +=
+                usize::from(matches!(effect, Effect::Forward(..)) && services.forwarder.is_some());
             self.effects.pop_front();
         }
-        while let Some((_, to, event)) = self.promised.pop_front_if(|(entry, ..)| *entry <= self.applied_count) {
+        while let Some((_, to, event)) = self
+            .promised
+            .pop_front_if(|(entry, ..)| *entry <= self.applied_count)
+        {
             services.context.outbox.tell(to, event);
         }
         let (now, has_letters) = (services.context.now, self.queue.may_have_letters_to_send());
-        if self.deletion.as_mut().is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now)) {
+        if self
+            .deletion
+            .as_mut()
+            .is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now))
+        {
             services.context.commands.push((None, def.deletion()));
         }
         self.queue.report(&def.meters, &services.context.totals);
@@ -158,11 +199,18 @@ impl Leader {
     }
 
     /// Proposes the entries that are due, or with `all`, every one.
-    pub fn propose<D: Disk>(&mut self, all: bool, replica: &mut Replica, around: &mut Surroundings<D>) {
+    pub fn propose<D: Disk>(
+        &mut self,
+        all: bool,
+        replica: &mut Replica,
+        around: &mut Surroundings<D>,
+    ) {
         self.drafts.end_removals();
         while let Some(under_way) = replica.proposals_under_way()
-            && let Some(entry) =
-                self.drafts.entries.pop_front_if(|it| all || under_way < PIPELINE_ENTRIES || it.len() >= ENTRY_BYTES)
+            && let Some(entry) = self
+                .drafts
+                .entries
+                .pop_front_if(|it| all || under_way < PIPELINE_ENTRIES || it.len() >= ENTRY_BYTES)
         {
             replica.propose(entry, around);
         }
@@ -174,30 +222,44 @@ impl Leader {
         effect: Effect,
         def: &QueueDef,
         contents: &Contents,
-        Services { store, forwarder, context, .. }: &mut Services<D>,
+        Services {
+            store,
+            forwarder,
+            context,
+            ..
+        }: &mut Services<D>,
     ) -> Option<()> {
         match effect {
             Effect::Hand(handover) => {
-                contents.read(store, handover.seq, |stored| hand_over(handover, stored, &mut context.outbox))?;
+                contents.read(store, handover.seq, |stored| {
+                    hand_over(handover, stored, &mut context.outbox)
+                })?;
                 if handover.settled {
                     self.drafts.remove(handover.seq);
                 }
             }
             Effect::Forward(seq, reason) => {
                 if let Some(forwarder) = forwarder {
-                    contents.read(store, seq, |stored| forwarder.forward(def, seq, reason, stored, context))?;
+                    contents.read(store, seq, |stored| {
+                        forwarder.forward(def, seq, reason, stored, context)
+                    })?;
                 }
             }
             Effect::Remove(seq) => self.drafts.remove(seq),
             Effect::Record(seq, returns) => self.drafts.add(Change::Record { seq, returns }, &[]),
             // A channel that has closed in good order is not sent again what it acknowledged.
-            Effect::TellWhenSynced(to, event) | Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
+            Effect::TellWhenSynced(to, event)
+            | Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
                 self.drafts.end_removals();
                 self.promised.push_back((self.drafts.count, to, event));
             }
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::Delete => {
-                let first = Deletion { asked_at: context.now, flowed_at: context.now, is_asked: true };
+                let first = Deletion {
+                    asked_at: context.now,
+                    flowed_at: context.now,
+                    is_asked: true,
+                };
                 self.deletion.get_or_insert(first).is_asked = true;
             }
         }
@@ -210,7 +272,8 @@ impl Deletion {
         if has_sent {
             self.flowed_at = now;
         }
-        let has_waited = (self.flowed_at + STALL_PATIENCE).min(self.asked_at + FLOW_PATIENCE) <= now;
+        let has_waited =
+            (self.flowed_at + STALL_PATIENCE).min(self.asked_at + FLOW_PATIENCE) <= now;
         (has_waited || !has_letters) && std::mem::take(&mut self.is_asked)
     }
 }
@@ -218,11 +281,19 @@ impl Deletion {
 impl Drafts {
     #[inline]
     fn add(&mut self, change: Change, payload: &[u8]) {
-        if self.entries.back().is_none_or(|entry| entry.len() >= ENTRY_BYTES) {
+        if self
+            .entries
+            .back()
+            .is_none_or(|entry| entry.len() >= ENTRY_BYTES)
+        {
             self.entries.push_back(Vec::new());
             self.count += 1;
         }
-        wire::put(self.entries.back_mut().expect("there is a draft"), &change, payload);
+        wire::put(
+            self.entries.back_mut().expect("there is a draft"),
+            &change,
+            payload,
+        );
     }
 
     #[inline]

@@ -47,23 +47,37 @@ impl Line {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.tls_deadline.into_iter().chain(self.connection.next_timeout()).min()
+        self.tls_deadline
+            .into_iter()
+            .chain(self.connection.next_timeout())
+            .min()
     }
 
     pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer, context: &Context) -> &'a [u8] {
-        let Some(transport) = &mut self.transport else { return &[] };
+        let Some(transport) = &mut self.transport else {
+            return &[];
+        };
         let result = transport.read(buffer);
-        if self.tls_deadline.take_if(|_| !transport.is_handshaking()).is_some()
+        if self
+            .tls_deadline
+            .take_if(|_| !transport.is_handshaking())
+            .is_some()
             && let Some(facts) = transport.tls_facts()
         {
             self.connection.set_tls(facts);
         }
-        result.map_err(|error| self.hang_up(&error, context)).unwrap_or_default()
+        result
+            .map_err(|error| self.hang_up(&error, context))
+            .unwrap_or_default()
     }
 
     pub fn write(&mut self, context: &mut Context) {
         let output = self.connection.output();
-        match self.transport.as_mut().map_or(Ok(output.len()), |transport| transport.write(output)) {
+        match self
+            .transport
+            .as_mut()
+            .map_or(Ok(output.len()), |transport| transport.write(output))
+        {
             Ok(0) => {}
             Ok(written) => self.connection.handle_written(written, context),
             Err(error) => {
@@ -74,8 +88,14 @@ impl Line {
     }
 
     pub fn handle_timeout(&mut self, context: &mut Context) {
-        if self.tls_deadline.is_some_and(|deadline| deadline <= context.now) {
-            self.hang_up(&io::Error::new(ErrorKind::TimedOut, "the TLS handshake timed out"), context);
+        if self
+            .tls_deadline
+            .is_some_and(|deadline| deadline <= context.now)
+        {
+            self.hang_up(
+                &io::Error::new(ErrorKind::TimedOut, "the TLS handshake timed out"),
+                context,
+            );
         }
         if self.connection.wants_input() && self.has_input() {
             self.connection.handle_unread_input(context);

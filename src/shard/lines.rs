@@ -67,21 +67,46 @@ impl Lines {
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines.next().into_iter().chain(self.review_at).min()
+        self.deadlines
+            .next()
+            .into_iter()
+            .chain(self.review_at)
+            .min()
     }
 
     pub fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
-        if self.readable.is_empty() && self.touched.is_empty() { self.rung.poll_ready(task) } else { Poll::Ready(()) }
+        if self.readable.is_empty() && self.touched.is_empty() {
+            self.rung.poll_ready(task)
+        } else {
+            Poll::Ready(())
+        }
     }
 
-    pub fn add(&mut self, stream: TcpStream, tls: Option<Arc<ServerConfig>>, context: &Context) -> io::Result<()> {
+    pub fn add(
+        &mut self,
+        stream: TcpStream,
+        tls: Option<Arc<ServerConfig>>,
+        context: &Context,
+    ) -> io::Result<()> {
         // A socket for both families shows an IPv4 client as `::ffff:a.b.c.d`.
-        let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
-        let peer = Peer { remote: canonical(stream.peer_addr()?), local: canonical(stream.local_addr()?), tls: None };
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let peer = Peer {
+            remote: canonical(stream.peer_addr()?),
+            local: canonical(stream.local_addr()?),
+            tls: None,
+        };
         self.last_serial += 1;
-        let id = ConnectionId { shard: self.shard, serial: self.last_serial };
+        let id = ConnectionId {
+            shard: self.shard,
+            serial: self.last_serial,
+        };
         let transport = Transport::new(Socket::new(stream, id.serial, self.rung.clone())?, tls)?;
-        let line = Line::new(Connection::new(id, peer, context), transport, context.now + self.tls_handshake_timeout);
+        let line = Line::new(
+            Connection::new(id, peer, context),
+            transport,
+            context.now + self.tls_handshake_timeout,
+        );
         self.all.insert(id.serial, line.into());
         self.touch(id.serial);
         Ok(())
@@ -106,25 +131,37 @@ impl Lines {
     }
 
     pub fn report(&self, context: &Context) -> Vec<ConnectionReport> {
-        self.all.values().filter_map(|line| line.connection.report(context)).collect()
+        self.all
+            .values()
+            .filter_map(|line| line.connection.report(context))
+            .collect()
     }
 
     /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
     pub fn wake(&mut self, context: &mut Context) {
         for serial in self.rung.take() {
-            let Some(line) = self.all.get_mut(&serial) else { continue };
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
             enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
             if line.has_input() && !mem::replace(&mut line.is_readable, true) {
                 self.readable.push_back(serial);
             }
         }
         while let Some(serial) = self.deadlines.due(context.now) {
-            let line = self.all.get_mut(&serial).expect("a closed line has no deadline");
+            let line = self
+                .all
+                .get_mut(&serial)
+                .expect("a closed line has no deadline");
             self.deadlines.cancel(serial, &mut line.booking);
             enlist(&mut line.is_touched, &mut self.touched, serial);
             line.handle_timeout(context);
         }
-        if self.review_at.take_if(|review_at| *review_at <= context.now).is_some() {
+        if self
+            .review_at
+            .take_if(|review_at| *review_at <= context.now)
+            .is_some()
+        {
             self.review_staging(context);
         }
     }
@@ -132,8 +169,12 @@ impl Lines {
     /// Reads once from the next connection in line. `refresh` is called between the read and its handling, so that
     /// what a client sends meets a catalog no older than anything that the client can know of.
     pub fn read_next(&mut self, context: &mut Context, refresh: impl FnOnce(&mut Context)) {
-        let Some(serial) = self.readable.pop_front() else { return };
-        let Some(line) = self.all.get_mut(&serial) else { return };
+        let Some(serial) = self.readable.pop_front() else {
+            return;
+        };
+        let Some(line) = self.all.get_mut(&serial) else {
+            return;
+        };
         if !self.staging.admits(serial) {
             return self.postponed.push(serial);
         }
@@ -152,28 +193,40 @@ impl Lines {
     /// Lets the connections that have been told something finish their batch.
     pub fn advance(&mut self, context: &mut Context) {
         for serial in self.touched.drain(..) {
-            let Some(line) = self.all.get_mut(&serial) else { continue };
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
             line.is_touched = false;
             line.connection.advance(context);
             let limit_bytes = self.staging.limit_bytes();
             if line.connection.staged_bytes() > limit_bytes {
-                let reason = format!("over {limit_bytes} bytes of half-sent messages and open transactions");
+                let reason =
+                    format!("over {limit_bytes} bytes of half-sent messages and open transactions");
                 line.connection.evict(reason, context);
             }
             // A large message counts until it is written, or each of many connections could leave one in memory.
-            self.staging.set(serial, line.connection.staged_bytes() + line.connection.overdraft_bytes(), context.now);
+            self.staging.set(
+                serial,
+                line.connection.staged_bytes() + line.connection.overdraft_bytes(),
+                context.now,
+            );
             enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
         }
         if self.staging.is_over_budget() {
             self.review_at.get_or_insert(context.now + REVIEW_INTERVAL);
         }
-        self.readable.extend(self.postponed.extract_if(.., |&mut serial| self.staging.readmit(serial, context.now)));
+        self.readable.extend(
+            self.postponed
+                .extract_if(.., |&mut serial| self.staging.readmit(serial, context.now)),
+        );
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.
     pub fn write(&mut self, context: &mut Context) {
         for serial in self.unwritten.drain(..) {
-            let Some(line) = self.all.get_mut(&serial) else { continue };
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
             line.is_unwritten = false;
             let was_connected = line.is_connected();
             line.write(context);
@@ -185,7 +238,10 @@ impl Lines {
             if line.connection.can_catch_up() || was_connected != line.is_connected() {
                 enlist(&mut line.is_touched, &mut self.touched, serial);
             }
-            if line.connection.wants_input() && line.has_input() && !mem::replace(&mut line.is_readable, true) {
+            if line.connection.wants_input()
+                && line.has_input()
+                && !mem::replace(&mut line.is_readable, true)
+            {
                 self.readable.push_back(serial);
             }
             let deadline = line.next_timeout();
@@ -202,7 +258,9 @@ impl Lines {
 
     fn review_staging(&mut self, context: &mut Context) {
         for serial in self.staging.hoarders(context.now) {
-            let Some(line) = self.touch(serial) else { continue };
+            let Some(line) = self.touch(serial) else {
+                continue;
+            };
             if line.connection.wants_input() && !line.has_input() {
                 let reason = "a half-sent message or an open transaction has stalled, and others need its memory";
                 line.connection.evict(reason.into(), context);

@@ -10,7 +10,9 @@ use crate::catalog::Change;
 use crate::cluster::Parcel;
 use crate::cluster::link::Fence;
 use crate::connection::ConnectionReport;
-use crate::message::{Client, ConnectionId, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId};
+use crate::message::{
+    Client, ConnectionId, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId,
+};
 use crate::runtime::Inbox;
 
 pub enum Mail {
@@ -58,7 +60,9 @@ pub struct Post {
 
 impl Post {
     pub fn new(shard_count: u16) -> Self {
-        Self { inboxes: (0..=shard_count).map(|_| Inbox::default()).collect() }
+        Self {
+            inboxes: (0..=shard_count).map(|_| Inbox::default()).collect(),
+        }
     }
 
     pub fn shard_count(&self) -> u16 {
@@ -78,13 +82,15 @@ impl Post {
     }
 
     pub fn broadcast(&self, mut mail: impl FnMut() -> Mail) {
-        self.shards().for_each(|shard| self.inbox(shard).send(mail()));
+        self.shards()
+            .for_each(|shard| self.inbox(shard).send(mail()));
     }
 
     /// Sends each of the outbox's batches as one item.
     pub fn dispatch(&self, outbox: &mut Outbox) {
         for (log, requests) in outbox.take_requests() {
-            self.inbox(log.shard(self.shard_count())).send(Mail::Requests(log, requests));
+            self.inbox(log.shard(self.shard_count()))
+                .send(Mail::Requests(log, requests));
         }
         for (shard, events) in outbox.take_events() {
             self.inbox(shard).send(Mail::Events(events));

@@ -71,20 +71,27 @@ impl Hosts {
 
     /// None on a lone node.
     fn sites(&mut self) -> impl Iterator<Item = &mut Sites<DirectDisk>> {
-        self.all.iter_mut().filter_map(|host| host.sites.as_deref_mut())
+        self.all
+            .iter_mut()
+            .filter_map(|host| host.sites.as_deref_mut())
     }
 
     fn send_parcels(&mut self, broker: &Broker) {
-        let Some(cluster) = &broker.cluster else { return };
+        let Some(cluster) = &broker.cluster else {
+            return;
+        };
         for sites in self.sites() {
             let log = sites.log();
             for (to, parcel) in sites.take_parcels() {
                 if to == cluster.me() {
-                    broker.post.inbox(log.shard(broker.post.shard_count())).send(Mail::Parcel {
-                        from: to,
-                        log,
-                        parcel,
-                    });
+                    broker
+                        .post
+                        .inbox(log.shard(broker.post.shard_count()))
+                        .send(Mail::Parcel {
+                            from: to,
+                            log,
+                            parcel,
+                        });
                 } else {
                     cluster.links.send(to, parcel);
                 }
@@ -102,41 +109,83 @@ enum Stage {
 
 impl Shard {
     /// Opens the shard's logs, and restores their queues.
-    pub async fn open(id: ShardId, broker: Arc<Broker>, data_dir: &DataDir) -> anyhow::Result<Self> {
+    pub async fn open(
+        id: ShardId,
+        broker: Arc<Broker>,
+        data_dir: &DataDir,
+    ) -> anyhow::Result<Self> {
         let shard_count = broker.post.shard_count();
-        let mut hosts = Hosts { all: Vec::new(), shard_count };
+        let mut hosts = Hosts {
+            all: Vec::new(),
+            shard_count,
+        };
         for log in (id.0..data_dir.log_count()).step_by(shard_count.into()) {
-            hosts.all.push(recovery::restore(LogId(log), &broker, data_dir).await?);
+            hosts
+                .all
+                .push(recovery::restore(LogId(log), &broker, data_dir).await?);
         }
-        let mut context =
-            Context::new(broker.frontage.clone(), broker.catalog.snapshot(), broker.now(), getrandom::u64()?);
+        let mut context = Context::new(
+            broker.frontage.clone(),
+            broker.catalog.snapshot(),
+            broker.now(),
+            getrandom::u64()?,
+        );
         context.totals = broker.shard_meters[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
         let mut forwarder = Forwarder::new(id);
-        hosts.all.iter_mut().for_each(|host| host.flush(Some(&mut forwarder), &mut context));
+        hosts
+            .all
+            .iter_mut()
+            .for_each(|host| host.flush(Some(&mut forwarder), &mut context));
         let lines = Lines::new(id, &broker.config.amqp);
-        Ok(Self { id, broker, context, lines, hosts, forwarder, timer: Timer::default(), stage: Stage::Serving })
+        Ok(Self {
+            id,
+            broker,
+            context,
+            lines,
+            hosts,
+            forwarder,
+            timer: Timer::default(),
+            stage: Stage::Serving,
+        })
     }
 
     /// Serves until told to stop, and returns once its logs are flushed.
     pub async fn run(mut self) {
         let broker = self.broker.clone();
-        let (inbox, meters) = (broker.post.inbox(self.id), &broker.shard_meters[usize::from(self.id.0)]);
+        let (inbox, meters) = (
+            broker.post.inbox(self.id),
+            &broker.shard_meters[usize::from(self.id.0)],
+        );
         while !matches!(self.stage, Stage::Stopped) {
             let started = Instant::now();
             self.turn(&broker);
             meters.connections.set(self.lines.count() as u64);
-            meters.queues.set(self.hosts.all.iter().map(Host::queue_count).sum::<usize>() as u64);
-            meters.disk_full.set(self.hosts.all.iter().any(|host| host.store.is_full()).into());
+            meters
+                .queues
+                .set(self.hosts.all.iter().map(Host::queue_count).sum::<usize>() as u64);
+            meters.disk_full.set(
+                self.hosts
+                    .all
+                    .iter()
+                    .any(|host| host.store.is_full())
+                    .into(),
+            );
             meters.busy_nanos.add(started.elapsed().as_nanos() as u64);
             yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
         }
-        self.hosts.all.iter_mut().for_each(|host| host.close(&mut self.context));
+        self.hosts
+            .all
+            .iter_mut()
+            .for_each(|host| host.close(&mut self.context));
         let mut open_count = self.hosts.all.len();
         while open_count > 0 {
             poll_fn(|task| inbox.poll_ready(task)).await;
-            open_count -= inbox.take().filter(|mail| matches!(mail, Mail::LogClosed)).count();
+            open_count -= inbox
+                .take()
+                .filter(|mail| matches!(mail, Mail::LogClosed))
+                .count();
         }
     }
 
@@ -145,12 +194,26 @@ impl Shard {
             || self.broker.post.inbox(self.id).poll_ready(task).is_ready()
             || self.forwarder.has_results()
             || self.lines.poll_ready(task).is_ready()
-            || self.hosts.all.iter().any(|host| host.store.poll_progress(task).is_ready());
+            || self
+                .hosts
+                .all
+                .iter()
+                .any(|host| host.store.poll_progress(task).is_ready());
         if has_work {
             return Poll::Ready(());
         }
-        match self.hosts.all.iter().filter_map(Host::next_timeout).chain(self.lines.next_timeout()).min() {
-            Some(deadline) => self.timer.poll_until(Duration::from_millis(deadline.0), &self.broker.clock, task),
+        match self
+            .hosts
+            .all
+            .iter()
+            .filter_map(Host::next_timeout)
+            .chain(self.lines.next_timeout())
+            .min()
+        {
+            Some(deadline) => {
+                self.timer
+                    .poll_until(Duration::from_millis(deadline.0), &self.broker.clock, task)
+            }
             None => Poll::Pending,
         }
     }
@@ -159,9 +222,13 @@ impl Shard {
     fn turn(&mut self, broker: &Broker) {
         refresh(&mut self.context, broker);
         self.lines.wake(&mut self.context);
-        self.hosts.all.iter_mut().for_each(|host| host.wake(self.context.now));
+        self.hosts
+            .all
+            .iter_mut()
+            .for_each(|host| host.wake(self.context.now));
         for _ in 0..self.lines.readable_count() {
-            self.lines.read_next(&mut self.context, |context| refresh(context, broker));
+            self.lines
+                .read_next(&mut self.context, |context| refresh(context, broker));
             if self.context.outbox.publish_bytes() >= BATCH_BYTES {
                 self.settle(broker);
             }
@@ -171,7 +238,10 @@ impl Shard {
             && self.lines.count() == 0
             && self.forwarder.is_idle()
         {
-            waiter.take().into_iter().for_each(|waiter| _ = waiter.send(()));
+            waiter
+                .take()
+                .into_iter()
+                .for_each(|waiter| _ = waiter.send(()));
         }
     }
 
@@ -185,7 +255,9 @@ impl Shard {
                 self.handle(mail, broker);
             }
             for letter in self.forwarder.take_results() {
-                self.hosts.of(letter.source.log).handle_forwarded(letter, self.context.now);
+                self.hosts
+                    .of(letter.source.log)
+                    .handle_forwarded(letter, self.context.now);
             }
             let is_serving = matches!(self.stage, Stage::Serving);
             for host in &mut self.hosts.all {
@@ -208,7 +280,10 @@ impl Shard {
             let sender = self.broker.clone();
             let reply = move |outcome: Result<_, _>| {
                 if let Some(to) = asker {
-                    sender.post.inbox(to.connection.shard).send(Mail::Outcome(to, outcome.map(drop)));
+                    sender
+                        .post
+                        .inbox(to.connection.shard)
+                        .send(Mail::Outcome(to, outcome.map(drop)));
                 }
             };
             broker.catalog.submit(command, Box::new(reply));
@@ -219,7 +294,9 @@ impl Shard {
         let context = &mut self.context;
         match mail {
             Mail::Requests(log, requests) => {
-                self.hosts.of(log).handle_requests(&requests, context.now, &mut context.outbox);
+                self.hosts
+                    .of(log)
+                    .handle_requests(&requests, context.now, &mut context.outbox);
                 context.outbox.recycle_requests(requests);
             }
             Mail::Events(events) => {
@@ -246,23 +323,41 @@ impl Shard {
                 }
             }
             Mail::Peer { node, is_up } => {
-                self.hosts.sites().for_each(|sites| sites.handle_peer(node, is_up, context.now, &mut context.outbox));
+                self.hosts.sites().for_each(|sites| {
+                    sites.handle_peer(node, is_up, context.now, &mut context.outbox)
+                });
             }
-            Mail::Lead { queue, to } => self.hosts.sites().for_each(|sites| sites.hand_over(queue.id, to, context.now)),
+            Mail::Lead { queue, to } => self
+                .hosts
+                .sites()
+                .for_each(|sites| sites.hand_over(queue.id, to, context.now)),
             Mail::AlarmChanged => self.lines.touch_all(),
             Mail::Fence(fence) => drop(fence),
             Mail::ShrinkCaches => {
-                self.hosts.all.iter().for_each(|host| host.store.shrink_cache());
+                self.hosts
+                    .all
+                    .iter()
+                    .for_each(|host| host.store.shrink_cache());
                 mimalloc::collect(true);
             }
             Mail::Inspect(reply) => reply(self.lines.report(context)),
             Mail::Close(Some(id), reason) => {
-                self.lines.connection(id.serial).into_iter().for_each(|one| one.close(reason.clone(), context));
+                self.lines
+                    .connection(id.serial)
+                    .into_iter()
+                    .for_each(|one| one.close(reason.clone(), context));
             }
-            Mail::Close(None, reason) => self.lines.connections().for_each(|each| each.close(reason.clone(), context)),
+            Mail::Close(None, reason) => self
+                .lines
+                .connections()
+                .for_each(|each| each.close(reason.clone(), context)),
             Mail::Quiesce(waiter) => {
-                self.lines.connections().for_each(|each| each.close(SHUTDOWN.into(), context));
-                self.hosts.sites().for_each(|sites| sites.hand_over_all(context.now));
+                self.lines
+                    .connections()
+                    .for_each(|each| each.close(SHUTDOWN.into(), context));
+                self.hosts
+                    .sites()
+                    .for_each(|sites| sites.hand_over_all(context.now));
                 self.stage = Stage::Quiescing(Some(waiter));
             }
             Mail::Stop => self.stage = Stage::Stopped,
@@ -285,11 +380,17 @@ impl Shard {
         let now = self.context.now;
         match change {
             Change::QueueCreated(def) => {
-                self.hosts.of(def.queue.log).add_queue(def, |_| Recovered::default(), Seq(0), now)
+                self.hosts
+                    .of(def.queue.log)
+                    .add_queue(def, |_| Recovered::default(), Seq(0), now)
             }
             Change::QueueChanged(def) => self.hosts.of(def.queue.log).change_queue(def, now),
             Change::QueueDeleted(def) => {
-                self.hosts.of(def.queue.log).remove_queue(def.queue.id, now, &mut self.context.outbox);
+                self.hosts.of(def.queue.log).remove_queue(
+                    def.queue.id,
+                    now,
+                    &mut self.context.outbox,
+                );
                 self.forwarder.forget_queue(def.queue.id);
             }
             Change::AccessChanged => self.lines.touch_all(),

@@ -12,23 +12,42 @@ use crate::message::{LogId, Seq, ShardId};
 use crate::runtime::{self, disk::DirectDisk};
 use crate::store::{DataDir, Options, Store};
 
-pub async fn restore(log: LogId, broker: &Arc<Broker>, data_dir: &DataDir) -> anyhow::Result<Host<DirectDisk>> {
+pub async fn restore(
+    log: LogId,
+    broker: &Arc<Broker>,
+    data_dir: &DataDir,
+) -> anyhow::Result<Host<DirectDisk>> {
     let catalog = broker.catalog.snapshot();
-    let defs: HashMap<_, _> =
-        catalog.all_queues().filter(|def| def.queue.log == log).map(|def| (def.queue.id, def)).collect();
+    let defs: HashMap<_, _> = catalog
+        .all_queues()
+        .filter(|def| def.queue.log == log)
+        .map(|def| (def.queue.id, def))
+        .collect();
 
     let path = data_dir.log_path(log);
-    let disk = DirectDisk::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-    let options = Options { meters: broker.log_meters[usize::from(log.0)].clone(), ..Options::default() };
-    let (store, mut recovered) = Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
+    let disk =
+        DirectDisk::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+    let options = Options {
+        meters: broker.log_meters[usize::from(log.0)].clone(),
+        ..Options::default()
+    };
+    let (store, mut recovered) =
+        Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
 
     let first_seq = Seq(data_dir.epoch().first_id());
     let mut host = Host::new(store.clone(), first_seq);
     if let Some(cluster) = &broker.cluster {
         let guests = Guests(ShardId(broker.post.management().0 + 1 + log.0));
         host.sites = Some(
-            Sites::new(cluster.me(), (log, guests), store.clone(), first_seq, Limits::default(), getrandom::u64()?)
-                .into(),
+            Sites::new(
+                cluster.me(),
+                (log, guests),
+                store.clone(),
+                first_seq,
+                Limits::default(),
+                getrandom::u64()?,
+            )
+            .into(),
         );
     }
     let maybe_delivered_below = data_dir.maybe_delivered_below();
@@ -48,7 +67,10 @@ pub async fn restore(log: LogId, broker: &Arc<Broker>, data_dir: &DataDir) -> an
             tracing::error!("stopping, because the log cannot go on: {error}");
             std::process::exit(1);
         }
-        broker.post.inbox(log.shard(broker.post.shard_count())).send(Mail::LogClosed);
+        broker
+            .post
+            .inbox(log.shard(broker.post.shard_count()))
+            .send(Mail::LogClosed);
     })?;
     Ok(host)
 }

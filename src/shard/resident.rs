@@ -34,7 +34,13 @@ pub struct Services<'a, D: Disk> {
 
 impl Resident {
     pub fn new(queue: Queue, def: Arc<QueueDef>) -> Self {
-        Self { queue, def, effects: Effects::new(), is_touched: false, booking: Booking::default() }
+        Self {
+            queue,
+            def,
+            effects: Effects::new(),
+            is_touched: false,
+            booking: Booking::default(),
+        }
     }
 
     /// Returns whether the queue accepted the message, and where to store it, if it must be. A fan-out must have begun.
@@ -47,14 +53,25 @@ impl Resident {
         outbox: &mut Outbox,
     ) -> (bool, Option<Target>) {
         let settings = &self.def.settings;
-        let durable = settings.survives_restart && (meta.is_persistent() || settings.kind.persists_everything());
+        let durable = settings.survives_restart
+            && (meta.is_persistent() || settings.kind.persists_everything());
         let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
         // A message that goes straight to a consumer is sent from the bytes at hand.
-        if let Some(&Effect::Hand(Handover { to, seq: handed, weight_bytes, settled, .. })) = self.effects.front()
+        if let Some(&Effect::Hand(Handover {
+            to,
+            seq: handed,
+            weight_bytes,
+            settled,
+            ..
+        })) = self.effects.front()
             && Some(handed) == seq
         {
-            let delivery =
-                Delivery { seq: handed, message_bytes: message.len() as u32, weight_bytes, redelivered: false };
+            let delivery = Delivery {
+                seq: handed,
+                message_bytes: message.len() as u32,
+                weight_bytes,
+                redelivered: false,
+            };
             outbox.fan_out(to, Event::Deliver(delivery), message);
             self.effects.pop_front();
             match (settled, durable) {
@@ -63,13 +80,24 @@ impl Resident {
                 (false, _) => {}
             }
         }
-        (accepted, seq.map(|seq| Target { queue: self.def.queue.id, seq, durable }))
+        (
+            accepted,
+            seq.map(|seq| Target {
+                queue: self.def.queue.id,
+                seq,
+                durable,
+            }),
+        )
     }
 
     pub fn carry_out<D: Disk>(&mut self, services: &mut Services<D>) {
         while let Some(&effect) = self.effects.front() {
             if self.try_effect(effect, services).is_none() {
-                let wanted = self.effects.iter().filter_map(needed_body).chain(self.queue.upcoming());
+                let wanted = self
+                    .effects
+                    .iter()
+                    .filter_map(needed_body)
+                    .chain(self.queue.upcoming());
                 return services.store.prefetch(self.def.queue.id, wanted);
             }
             self.effects.pop_front();
@@ -94,8 +122,14 @@ impl Resident {
         self.queue.close(&mut self.effects);
         self.effects.retain(|&effect| {
             match effect {
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => outbox.tell(to, event),
-                Effect::Hand(Handover { to, remaining: Some(_), .. }) => outbox.tell(to, Event::Reply(Reply::Gone)),
+                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
+                    outbox.tell(to, event)
+                }
+                Effect::Hand(Handover {
+                    to,
+                    remaining: Some(_),
+                    ..
+                }) => outbox.tell(to, Event::Reply(Reply::Gone)),
                 _ => {}
             }
             matches!(effect, Effect::Forward(..))
@@ -105,17 +139,29 @@ impl Resident {
     /// Returns `None` if the effect must wait for a body.
     #[inline]
     fn try_effect<D: Disk>(&self, effect: Effect, services: &mut Services<D>) -> Option<()> {
-        let (Services { store, answers, forwarder, context }, id) = (services, self.def.queue.id);
+        let (
+            Services {
+                store,
+                answers,
+                forwarder,
+                context,
+            },
+            id,
+        ) = (services, self.def.queue.id);
         match effect {
             Effect::Hand(handover) => {
-                store.read(id, handover.seq, |stored| hand_over(handover, stored, &mut context.outbox))?;
+                store.read(id, handover.seq, |stored| {
+                    hand_over(handover, stored, &mut context.outbox)
+                })?;
                 if handover.settled {
                     store.remove(id, handover.seq);
                 }
             }
             Effect::Forward(seq, reason) => {
                 if let Some(forwarder) = forwarder {
-                    store.read(id, seq, |stored| forwarder.forward(&self.def, seq, reason, stored, context))?;
+                    store.read(id, seq, |stored| {
+                        forwarder.forward(&self.def, seq, reason, stored, context)
+                    })?;
                 }
             }
             Effect::Remove(seq) => store.remove(id, seq),
@@ -137,7 +183,15 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
 
 #[inline(always)]
 pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
-    let Handover { to, seq, weight_bytes, redelivered, delivery_count, remaining, .. } = handover;
+    let Handover {
+        to,
+        seq,
+        weight_bytes,
+        redelivered,
+        delivery_count,
+        remaining,
+        ..
+    } = handover;
     outbox.deliver(to, |bytes| {
         let message_bytes = if delivery_count == 0 {
             bytes.extend_from_slice(stored);
@@ -145,10 +199,21 @@ pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
         } else {
             let mut scratch = Vec::new();
             let mut message = Message::read(stored);
-            message.set_header("x-delivery-count", Value::I64(delivery_count.into()), &mut scratch);
+            message.set_header(
+                "x-delivery-count",
+                Value::I64(delivery_count.into()),
+                &mut scratch,
+            );
             message.write(bytes)
         };
-        let delivery = Delivery { seq, message_bytes, weight_bytes, redelivered };
-        remaining.map_or(Event::Deliver(delivery), |remaining| Event::Got(delivery, remaining))
+        let delivery = Delivery {
+            seq,
+            message_bytes,
+            weight_bytes,
+            redelivered,
+        };
+        remaining.map_or(Event::Deliver(delivery), |remaining| {
+            Event::Got(delivery, remaining)
+        })
     });
 }

@@ -48,11 +48,13 @@ impl Resources {
 
     /// It takes effect at the next [`Broker::check_resources`](super::Broker::check_resources).
     pub fn set_memory_watermark(&self, watermark: MemoryWatermark) {
-        self.memory_limit_bytes.set(watermark.bytes(self.total_memory_bytes));
+        self.memory_limit_bytes
+            .set(watermark.bytes(self.total_memory_bytes));
     }
 
     pub fn set_disk_limit(&self, limit: DiskLimit) {
-        self.disk_limit_bytes.set(limit.bytes(self.total_memory_bytes));
+        self.disk_limit_bytes
+            .set(limit.bytes(self.total_memory_bytes));
     }
 
     pub fn is_raised(&self, alarm: Alarm) -> bool {
@@ -60,7 +62,9 @@ impl Resources {
     }
 
     pub fn alarm(&self) -> Option<Alarm> {
-        [Alarm::Memory, Alarm::Disk].into_iter().find(|&alarm| self.is_raised(alarm))
+        [Alarm::Memory, Alarm::Disk]
+            .into_iter()
+            .find(|&alarm| self.is_raised(alarm))
     }
 
     pub(super) fn check(&self, is_disk_full: bool, post: &Post) {
@@ -72,21 +76,36 @@ impl Resources {
         if let Ok(disk) = rustix::fs::statvfs(&self.data_dir) {
             self.disk_free_bytes.set(disk.f_bavail * disk.f_frsize);
         }
-        let (used_bytes, limit_bytes) = (self.memory_used_bytes.get(), self.memory_limit_bytes.get());
+        let (used_bytes, limit_bytes) =
+            (self.memory_used_bytes.get(), self.memory_limit_bytes.get());
         if used_bytes > limit_bytes / 10 * SHRINK_AT_TENTHS {
             post.broadcast(|| Mail::ShrinkCaches);
         }
-        self.set(Alarm::Memory, used_bytes > limit_bytes, format_args!("{used_bytes} used of {limit_bytes}"), post);
+        self.set(
+            Alarm::Memory,
+            used_bytes > limit_bytes,
+            format_args!("{used_bytes} used of {limit_bytes}"),
+            post,
+        );
         let (free_bytes, least_bytes) = (self.disk_free_bytes.get(), self.disk_limit_bytes.get());
         let is_low = is_disk_full || free_bytes < least_bytes;
-        self.set(Alarm::Disk, is_low, format_args!("{free_bytes} free, {least_bytes} needed"), post);
+        self.set(
+            Alarm::Disk,
+            is_low,
+            format_args!("{free_bytes} free, {least_bytes} needed"),
+            post,
+        );
     }
 
     fn set(&self, alarm: Alarm, is_raised: bool, bytes: std::fmt::Arguments, post: &Post) {
         if self.flag(alarm).swap(is_raised, Ordering::AcqRel) == is_raised {
             return;
         }
-        let resource = if alarm == Alarm::Memory { "memory" } else { "disk" };
+        let resource = if alarm == Alarm::Memory {
+            "memory"
+        } else {
+            "disk"
+        };
         if is_raised {
             tracing::warn!(%bytes, "{resource} alarm raised: publishers are blocked until it clears");
         } else {
@@ -96,32 +115,50 @@ impl Resources {
     }
 
     fn flag(&self, alarm: Alarm) -> &AtomicBool {
-        if alarm == Alarm::Memory { &self.memory_alarm } else { &self.disk_alarm }
+        if alarm == Alarm::Memory {
+            &self.memory_alarm
+        } else {
+            &self.disk_alarm
+        }
     }
 }
 
 fn resident_bytes() -> io::Result<u64> {
     let statm = fs::read_to_string("/proc/self/statm")?;
-    let pages: u64 = statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).ok_or(io::ErrorKind::InvalidData)?;
+    let pages: u64 = statm
+        .split(' ')
+        .nth(1)
+        .and_then(|pages| pages.parse().ok())
+        .ok_or(io::ErrorKind::InvalidData)?;
     Ok(pages * rustix::param::page_size() as u64)
 }
 
 fn total_memory_bytes() -> u64 {
     let host = rustix::system::sysinfo();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    cgroup_limits(&groups, Path::new("/sys/fs/cgroup")).fold(host.totalram * u64::from(host.mem_unit), u64::min)
+    cgroup_limits(&groups, Path::new("/sys/fs/cgroup"))
+        .fold(host.totalram * u64::from(host.mem_unit), u64::min)
 }
 
 /// The memory limits of the process's cgroup and of those above it. `groups` has a line for each hierarchy.
 fn cgroup_limits(groups: &str, root: &Path) -> impl Iterator<Item = u64> {
-    let hierarchies = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-        [_, "", group] => Some((root.to_owned(), group, "memory.max")),
-        [_, "memory", group] => Some((root.join("memory"), group, "memory.limit_in_bytes")),
-        _ => None,
-    });
+    let hierarchies =
+        groups
+            .lines()
+            .filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+                [_, "", group] => Some((root.to_owned(), group, "memory.max")),
+                [_, "memory", group] => Some((root.join("memory"), group, "memory.limit_in_bytes")),
+                _ => None,
+            });
     hierarchies.flat_map(|(mount, group, file)| {
         let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        groups.filter_map(move |group| fs::read_to_string(mount.join(group).join(file)).ok()?.trim().parse().ok())
+        groups.filter_map(move |group| {
+            fs::read_to_string(mount.join(group).join(file))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        })
     })
 }
 
@@ -132,8 +169,11 @@ mod tests {
     #[test]
     fn limits_of_parent_cgroups_count_in_both_versions() {
         let root = tempfile::tempdir().unwrap();
-        for (file, limit) in [("a/b/memory.max", "max"), ("a/memory.max", "300"), ("memory/memory.limit_in_bytes", "7")]
-        {
+        for (file, limit) in [
+            ("a/b/memory.max", "max"),
+            ("a/memory.max", "300"),
+            ("memory/memory.limit_in_bytes", "7"),
+        ] {
             let path = root.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, format!("{limit}\n")).unwrap();

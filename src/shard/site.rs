@@ -35,13 +35,28 @@ impl Site {
         around: &mut Surroundings<D>,
         (outbox, joins): (&mut Outbox, &mut Joins),
     ) {
-        self.group.iter_mut().for_each(|group| group.open(&self.def, around));
+        self.group
+            .iter_mut()
+            .for_each(|group| group.open(&self.def, around));
         for (note, payload) in wire::frames(parcel) {
             match (note, &mut self.relay, &mut self.group) {
-                (Note::Ask(session, ask), ..) => self.handle_ask((from, session), ask, payload, around.now, outbox),
+                (Note::Ask(session, ask), ..) => {
+                    self.handle_ask((from, session), ask, payload, around.now, outbox)
+                }
                 (Note::Answer(session, answer), Some(relay), _) => {
-                    let mut out = Outlets { network: around.network, outbox, joins, now: around.now };
-                    relay.handle_answer((from, session), answer, payload, &self.def.meters, &mut out);
+                    let mut out = Outlets {
+                        network: around.network,
+                        outbox,
+                        joins,
+                        now: around.now,
+                    };
+                    relay.handle_answer(
+                        (from, session),
+                        answer,
+                        payload,
+                        &self.def.meters,
+                        &mut out,
+                    );
                 }
                 (Note::Replica(note), _, Some(group)) => {
                     group.handle_note(from, note, parcel.slice_ref(payload), around);
@@ -61,49 +76,95 @@ impl Site {
             self.serve(guest, Op::Leave, around.now, outbox);
         }
         if let Some(relay) = &mut self.relay {
-            relay.handle_peer(node, is_up, &mut Outlets { network: around.network, outbox, joins, now: around.now });
+            relay.handle_peer(
+                node,
+                is_up,
+                &mut Outlets {
+                    network: around.network,
+                    outbox,
+                    joins,
+                    now: around.now,
+                },
+            );
         }
         if let Some(replica) = self.group.as_mut().and_then(|group| group.replica.as_mut()) {
             replica.handle_peer(node, is_up, around);
         }
     }
 
-    pub fn advance<D: Disk>(&mut self, around: &mut Surroundings<D>, joins: &mut Joins, services: &mut Services<D>) {
+    pub fn advance<D: Disk>(
+        &mut self,
+        around: &mut Surroundings<D>,
+        joins: &mut Joins,
+        services: &mut Services<D>,
+    ) {
         let meters = &self.def.meters;
         let (outbox, now) = (&mut services.context.outbox, around.now);
         if let Some(relay) = &mut self.relay
-            && relay.advance(&mut Outlets { network: around.network, outbox, joins, now })
+            && relay.advance(&mut Outlets {
+                network: around.network,
+                outbox,
+                joins,
+                now,
+            })
         {
             services.context.commands.push((None, self.def.deletion()));
         }
         if let Some(group) = &mut self.group {
             group.advance(&self.def, &mut self.sessions, around, services);
-            meters.in_sync.set(group.replica.as_ref().map_or(0, |replica| replica.in_sync_count(around)) as u64);
+            meters.in_sync.set(
+                group
+                    .replica
+                    .as_ref()
+                    .map_or(0, |replica| replica.in_sync_count(around)) as u64,
+            );
         }
-        let server =
-            if self.is_serving() { Some(around.network.me()) } else { self.relay.as_ref().and_then(Relay::server) };
+        let server = if self.is_serving() {
+            Some(around.network.me())
+        } else {
+            self.relay.as_ref().and_then(Relay::server)
+        };
         // While a leader is in touch, its word counts. This node's own replica may be behind.
         if let Some(replica) = self.group.as_ref().and_then(|group| group.replica.as_ref())
             && server.is_none_or(|node| node == around.network.me())
             && !replica.voters().is_empty()
         {
             let voters = replica.voters().iter().copied().map(NodeId);
-            if meters.voters.load().as_ref().is_none_or(|known| !known.iter().copied().eq(voters.clone())) {
+            if meters
+                .voters
+                .load()
+                .as_ref()
+                .is_none_or(|known| !known.iter().copied().eq(voters.clone()))
+            {
                 meters.voters.store(Some(Arc::new(voters.collect())));
             }
         }
         meters.leader.set(server.map_or(0, |node| node.0));
-        meters.online.set(around.wanted.iter().filter(|&&node| around.network.reaches(node)).count() as u64);
+        meters.online.set(
+            around
+                .wanted
+                .iter()
+                .filter(|&&node| around.network.reaches(node))
+                .count() as u64,
+        );
     }
 
     pub fn is_serving(&self) -> bool {
-        self.group.as_ref().map_or(self.relay.is_none(), |group| group.leader.is_some())
+        self.group
+            .as_ref()
+            .map_or(self.relay.is_none(), |group| group.leader.is_some())
     }
 
     pub fn next_timeout(&self, network: &Network) -> Option<Timestamp> {
-        let of_relay = self.relay.as_ref().and_then(|relay| relay.next_timeout(network));
+        let of_relay = self
+            .relay
+            .as_ref()
+            .and_then(|relay| relay.next_timeout(network));
         let of_group = self.group.as_ref().and_then(Group::next_timeout);
-        [of_relay, of_group, self.sessions.next_timeout()].into_iter().flatten().min()
+        [of_relay, of_group, self.sessions.next_timeout()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     #[inline]
@@ -122,23 +183,51 @@ impl Site {
                 }
             }
             Ask::Op { handle, op } => {
-                let Some(guest) = self.sessions.guest(node, session, handle) else { return };
+                let Some(guest) = self.sessions.guest(node, session, handle) else {
+                    return;
+                };
                 if matches!(op, Op::Delete { .. }) {
                     self.sessions.expect_deletion(node, now);
                 }
                 self.serve(guest, op, now, outbox);
             }
-            Ask::Publish { number, open_count, meta } => {
-                let Some(guest) = self.sessions.guest(node, session, 0) else { return };
+            Ask::Publish {
+                number,
+                open_count,
+                meta,
+            } => {
+                let Some(guest) = self.sessions.guest(node, session, 0) else {
+                    return;
+                };
                 match &mut self.group {
-                    Some(Group { replica: Some(replica), leader: Some(leader), .. }) => {
-                        match replica.contents().verdict(node, number) {
-                            Some(accepted) => self.sessions.confirm(node, number, accepted),
-                            None => leader.publish(Offered { node, number, open_count, meta, message }, &self.def, now),
-                        }
-                    }
+                    Some(Group {
+                        replica: Some(replica),
+                        leader: Some(leader),
+                        ..
+                    }) => match replica.contents().verdict(node, number) {
+                        Some(accepted) => self.sessions.confirm(node, number, accepted),
+                        None => leader.publish(
+                            Offered {
+                                node,
+                                number,
+                                open_count,
+                                meta,
+                                message,
+                            },
+                            &self.def,
+                            now,
+                        ),
+                    },
                     Some(_) => {}
-                    None => _ = outbox.publish(guest, &Message::read(message), meta, &[self.def.queue], number),
+                    None => {
+                        _ = outbox.publish(
+                            guest,
+                            &Message::read(message),
+                            meta,
+                            &[self.def.queue],
+                            number,
+                        )
+                    }
                 }
             }
         }
@@ -147,7 +236,10 @@ impl Site {
     #[inline]
     fn serve(&mut self, guest: Client, op: Op, now: Timestamp, outbox: &mut Outbox) {
         match &mut self.group {
-            Some(group) => group.leader.iter_mut().for_each(|leader| leader.handle_op(guest, op, now)),
+            Some(group) => group
+                .leader
+                .iter_mut()
+                .for_each(|leader| leader.handle_op(guest, op, now)),
             None => outbox.ask(guest, self.def.queue, op),
         }
     }

@@ -15,10 +15,12 @@ use super::site::Site;
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Parcel;
 use crate::cluster::queues::{
-    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings, Unconfirmed,
-    log_id, owner_of,
+    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings,
+    Unconfirmed, log_id, owner_of,
 };
-use crate::message::{Client, Event, LogId, Meta, NodeId, Op, Outbox, Overflow, QueueId, Seq, Timestamp};
+use crate::message::{
+    Client, Event, LogId, Meta, NodeId, Op, Outbox, Overflow, QueueId, Seq, Timestamp,
+};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
 
@@ -98,11 +100,24 @@ impl<D: Disk> Sites<D> {
 
     /// What this node's replica of a queue holds.
     pub fn contents(&self, id: QueueId) -> Option<&Contents> {
-        Some(self.all.get(&id)?.group.as_ref()?.replica.as_ref()?.contents())
+        Some(
+            self.all
+                .get(&id)?
+                .group
+                .as_ref()?
+                .replica
+                .as_ref()?
+                .contents(),
+        )
     }
 
     /// Returns whether the queue lives here as on a lone node. If not, `found` gives what the store has under an id.
-    pub fn add(&mut self, def: Arc<QueueDef>, mut found: impl FnMut(QueueId) -> Recovered, now: Timestamp) -> bool {
+    pub fn add(
+        &mut self,
+        def: Arc<QueueDef>,
+        mut found: impl FnMut(QueueId) -> Recovered,
+        now: Timestamp,
+    ) -> bool {
         let id = def.queue.id;
         let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now));
         let (relay, group) = match &def.placement {
@@ -111,42 +126,85 @@ impl<D: Disk> Sites<D> {
             Placement::Home(home) => (relay(Some(*home)), None),
             Placement::Replicas { initial, .. } => {
                 let loader = Loader::new(id, &found(log_id(id)), self.first_seq);
-                (relay(None), Some(Group::new(initial.clone(), loader, found(id))))
+                (
+                    relay(None),
+                    Some(Group::new(initial.clone(), loader, found(id))),
+                )
             }
         };
-        let (is_resident, sessions, booking) = (relay.is_none(), Sessions::new(id, self.guests), Booking::default());
-        self.all.insert(id, Site { def, relay, sessions, group, is_touched: false, booking, held_bytes: 0 }.into());
+        let (is_resident, sessions, booking) = (
+            relay.is_none(),
+            Sessions::new(id, self.guests),
+            Booking::default(),
+        );
+        self.all.insert(
+            id,
+            Site {
+                def,
+                relay,
+                sessions,
+                group,
+                is_touched: false,
+                booking,
+                held_bytes: 0,
+            }
+            .into(),
+        );
         self.touch(id);
         is_resident
     }
 
     pub fn change(&mut self, def: &Arc<QueueDef>, now: Timestamp) {
-        let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else { return };
+        let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else {
+            return;
+        };
         site.def = def.clone();
-        let Some(Group { replica: Some(replica), leader, .. }) = &mut site.group else { return };
+        let Some(Group {
+            replica: Some(replica),
+            leader,
+            ..
+        }) = &mut site.group
+        else {
+            return;
+        };
         replica.wake(&mut self.common.around(def, now));
         if let Some(leader) = leader {
-            leader.queue.reconfigure(def.settings.clone(), &mut leader.effects);
+            leader
+                .queue
+                .reconfigure(def.settings.clone(), &mut leader.effects);
         }
     }
 
     pub fn remove(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
-        let Some(mut site) = self.all.remove(&id) else { return };
+        let Some(mut site) = self.all.remove(&id) else {
+            return;
+        };
         self.deadlines.cancel(id, &mut site.booking);
         self.common.held_bytes -= site.held_bytes;
         if let Some(relay) = site.relay {
             let network = &mut self.common.network;
-            relay.close(&site.def.meters, &mut Outlets { network, outbox, joins: &mut self.joins, now });
+            relay.close(
+                &site.def.meters,
+                &mut Outlets {
+                    network,
+                    outbox,
+                    joins: &mut self.joins,
+                    now,
+                },
+            );
         }
         if site.group.is_some() {
-            [id, log_id(id)].into_iter().for_each(|id| self.common.store.drop_queue(id));
+            [id, log_id(id)]
+                .into_iter()
+                .for_each(|id| self.common.store.drop_queue(id));
         }
     }
 
     /// Notes a target of the publish at hand that is not a resident of the log.
     #[inline]
     pub fn add_target(&mut self, id: QueueId) {
-        self.targets.extend(self.all.contains_key(&id).then_some(id));
+        self.targets
+            .extend(self.all.contains_key(&id).then_some(id));
     }
 
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
@@ -158,16 +216,35 @@ impl<D: Disk> Sites<D> {
         }
         // A queue's own window bounds its dead letters. The forwarder's credit is for all queues, and must not wait for one.
         let is_forwarded = join.from.connection.serial == Forwarder::SERIAL;
-        let waived_bytes = if is_forwarded { mem::take(&mut join.cost_bytes) } else { 0 };
+        let waived_bytes = if is_forwarded {
+            mem::take(&mut join.cost_bytes)
+        } else {
+            0
+        };
         let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
         let message = Bytes::copy_from_slice(message);
         for id in self.targets.drain(..) {
-            let Some(Site { def, relay: Some(relay), .. }) = touch(&mut self.all, &mut self.touched, id) else {
+            let Some(Site {
+                def,
+                relay: Some(relay),
+                ..
+            }) = touch(&mut self.all, &mut self.touched, id)
+            else {
                 unreachable!("a queue that is no resident is relayed");
             };
             let takes_refusal = is_forwarded && def.settings.overflow == Overflow::RejectPublishDlx;
-            let publish = Unconfirmed { join, meta, message: message.clone(), takes_refusal };
-            relay.publish(publish, meta.enqueued_at(), &mut self.common.network, &mut self.joins);
+            let publish = Unconfirmed {
+                join,
+                meta,
+                message: message.clone(),
+                takes_refusal,
+            };
+            relay.publish(
+                publish,
+                meta.enqueued_at(),
+                &mut self.common.network,
+                &mut self.joins,
+            );
         }
         Some(waived_bytes + advanced_bytes)
     }
@@ -175,11 +252,20 @@ impl<D: Disk> Sites<D> {
     /// Returns whether the queue has a relay to take the request.
     #[inline]
     pub fn ask(&mut self, from: Client, id: QueueId, op: Op) -> bool {
-        let relay = touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
-        relay.map(|relay| relay.handle_op(from, op, &mut self.common.network)).is_some()
+        let relay =
+            touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
+        relay
+            .map(|relay| relay.handle_op(from, op, &mut self.common.network))
+            .is_some()
     }
 
-    pub fn handle_parcel(&mut self, from: NodeId, parcel: Parcel, now: Timestamp, outbox: &mut Outbox) {
+    pub fn handle_parcel(
+        &mut self,
+        from: NodeId,
+        parcel: Parcel,
+        now: Timestamp,
+        outbox: &mut Outbox,
+    ) {
         if let Some(site) = touch(&mut self.all, &mut self.touched, parcel.queue) {
             let def = site.def.clone();
             site.handle_parcel(
@@ -195,8 +281,13 @@ impl<D: Disk> Sites<D> {
         self.common.network.set_reachable(node, is_up);
         for (&id, site) in &mut self.all {
             let def = site.def.clone();
-            site.handle_peer((node, is_up), &mut self.common.around(&def, now), (outbox, &mut self.joins));
-            self.touched.extend((!mem::replace(&mut site.is_touched, true)).then_some(id));
+            site.handle_peer(
+                (node, is_up),
+                &mut self.common.around(&def, now),
+                (outbox, &mut self.joins),
+            );
+            self.touched
+                .extend((!mem::replace(&mut site.is_touched, true)).then_some(id));
         }
     }
 
@@ -205,28 +296,44 @@ impl<D: Disk> Sites<D> {
     }
 
     pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
-        if let Some(group) = self.touch(letter.source.id).and_then(|site| site.group.as_mut()) {
+        if let Some(group) = self
+            .touch(letter.source.id)
+            .and_then(|site| site.group.as_mut())
+        {
             group.handle_forwarded(letter, now);
         }
     }
 
     /// Passes the lead of a queue to `heir`, or without one, away from this node.
     pub fn hand_over(&mut self, id: QueueId, heir: Option<NodeId>, now: Timestamp) {
-        if let Some(Site { def, group: Some(group), .. }) = touch(&mut self.all, &mut self.touched, id) {
+        if let Some(Site {
+            def,
+            group: Some(group),
+            ..
+        }) = touch(&mut self.all, &mut self.touched, id)
+        {
             group.hand_over(heir, &mut self.common.around(def, now));
         }
     }
 
     pub fn hand_over_all(&mut self, now: Timestamp) {
-        let led: Vec<_> = self.all.iter().filter(|(_, site)| site.is_serving()).map(|(&id, _)| id).collect();
+        let led: Vec<_> = self
+            .all
+            .iter()
+            .filter(|(_, site)| site.is_serving())
+            .map(|(&id, _)| id)
+            .collect();
         led.into_iter().for_each(|id| self.hand_over(id, None, now));
     }
 
     /// Notes the sites whose deadlines have come, or whose bodies have been `loaded`, for the next flush.
     pub fn wake(&mut self, loaded: &[QueueId], now: Timestamp) {
         for _ in 0..TIMEOUTS_PER_TURN {
-            let Some(id) = self.deadlines.due(now) else { break };
-            let site = touch(&mut self.all, &mut self.touched, id).expect("a deleted queue has no deadline");
+            let Some(id) = self.deadlines.due(now) else {
+                break;
+            };
+            let site = touch(&mut self.all, &mut self.touched, id)
+                .expect("a deleted queue has no deadline");
             self.deadlines.cancel(id, &mut site.booking);
         }
         loaded.iter().for_each(|&id| _ = self.touch(owner_of(id)));
@@ -241,25 +348,59 @@ impl<D: Disk> Sites<D> {
     /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
     pub fn advance(&mut self, services: &mut Services<D>) {
         let (store, now) = (services.store, services.context.now);
-        services.context.catalog.roster().into_iter().for_each(|roster| self.set_retired(roster.retired()));
+        services
+            .context
+            .catalog
+            .roster()
+            .into_iter()
+            .for_each(|roster| self.set_retired(roster.retired()));
         let state = (store.synced(), store.is_congested());
         if mem::replace(&mut self.disk_waiters.1, state) != state {
-            mem::take(&mut self.disk_waiters.0).into_iter().for_each(|id| _ = self.touch(id));
+            mem::take(&mut self.disk_waiters.0)
+                .into_iter()
+                .for_each(|id| _ = self.touch(id));
         }
         if self.common.allowance_until <= now {
-            (self.common.allowance_bytes, self.common.allowance_until) =
-                (ALLOWANCE_PORTIONS * self.common.limits.portion_bytes, now + ALLOWANCE_PERIOD);
+            (self.common.allowance_bytes, self.common.allowance_until) = (
+                ALLOWANCE_PORTIONS * self.common.limits.portion_bytes,
+                now + ALLOWANCE_PERIOD,
+            );
         }
         for id in &self.touched {
-            let Some(site) = self.all.get_mut(id) else { continue };
+            let Some(site) = self.all.get_mut(id) else {
+                continue;
+            };
             let def = site.def.clone();
-            site.advance(&mut self.common.around(&def, now), &mut self.joins, services);
+            site.advance(
+                &mut self.common.around(&def, now),
+                &mut self.joins,
+                services,
+            );
         }
-        for Join { from, receipt, cost_bytes, accepted, needs_sync, is_stranded } in self.joins.take_finished() {
-            if let Some(receipt) = receipt.filter(|_| is_stranded && from.connection.serial == Forwarder::SERIAL) {
-                services.context.outbox.tell(from, Event::Stranded { receipt: receipt.get() });
+        for Join {
+            from,
+            receipt,
+            cost_bytes,
+            accepted,
+            needs_sync,
+            is_stranded,
+        } in self.joins.take_finished()
+        {
+            if let Some(receipt) =
+                receipt.filter(|_| is_stranded && from.connection.serial == Forwarder::SERIAL)
+            {
+                services.context.outbox.tell(
+                    from,
+                    Event::Stranded {
+                        receipt: receipt.get(),
+                    },
+                );
             }
-            receipt.into_iter().for_each(|receipt| services.answers.confirm(from, receipt.get(), accepted, needs_sync));
+            receipt.into_iter().for_each(|receipt| {
+                services
+                    .answers
+                    .confirm(from, receipt.get(), accepted, needs_sync)
+            });
             services.answers.owe(from.connection, cost_bytes);
         }
     }
@@ -269,7 +410,11 @@ impl<D: Disk> Sites<D> {
         let network = &mut self.common.network;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
             for (to, event, message) in events.iter() {
-                if let Some(site) = touch(&mut self.all, &mut self.touched, QueueId(to.connection.serial)) {
+                if let Some(site) = touch(
+                    &mut self.all,
+                    &mut self.touched,
+                    QueueId(to.connection.serial),
+                ) {
                     site.sessions.tell(to, event, message, network);
                 }
             }
@@ -277,18 +422,23 @@ impl<D: Disk> Sites<D> {
         }
         let is_congested = self.disk_waiters.1.1;
         for id in self.touched.drain(..) {
-            let Some(site) = self.all.get_mut(&id) else { continue };
+            let Some(site) = self.all.get_mut(&id) else {
+                continue;
+            };
             site.is_touched = false;
             if site.is_serving() {
-                site.sessions.flush(&site.def.meters, is_congested, now, network);
+                site.sessions
+                    .flush(&site.def.meters, is_congested, now, network);
             }
             let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
-            if site.sessions.withholds_verdicts() || replica.is_some_and(|replica| replica.awaits_disk()) {
+            if site.sessions.withholds_verdicts()
+                || replica.is_some_and(|replica| replica.awaits_disk())
+            {
                 self.disk_waiters.0.insert(id);
             }
             let held_bytes = replica.map_or(0, |replica| replica.held_bytes());
-            self.common.held_bytes =
-                self.common.held_bytes + held_bytes - mem::replace(&mut site.held_bytes, held_bytes);
+            self.common.held_bytes = self.common.held_bytes + held_bytes
+                - mem::replace(&mut site.held_bytes, held_bytes);
             let timeout = site.next_timeout(network);
             self.deadlines.book(id, &mut site.booking, timeout);
         }
@@ -306,8 +456,25 @@ impl<D: Disk> Common<D> {
             Placement::Home(home) => std::slice::from_ref(home),
             Placement::Replicas { members, .. } => &members[..],
         };
-        let Self { store, network, random, allowance_bytes, held_bytes, limits, .. } = self;
-        Surroundings { store, network, wanted, now, random, allowance_bytes, held_bytes: *held_bytes, limits: *limits }
+        let Self {
+            store,
+            network,
+            random,
+            allowance_bytes,
+            held_bytes,
+            limits,
+            ..
+        } = self;
+        Surroundings {
+            store,
+            network,
+            wanted,
+            now,
+            random,
+            allowance_bytes,
+            held_bytes: *held_bytes,
+            limits: *limits,
+        }
     }
 }
 

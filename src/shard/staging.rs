@@ -34,7 +34,12 @@ struct Holding {
 impl Staging {
     pub fn new(max_message_bytes: u64) -> Self {
         let budget_bytes = MIN_BUDGET_BYTES.max(2 * max_message_bytes as usize);
-        Self { budget_bytes, total_bytes: 0, by_serial: HashMap::default(), by_size: BTreeSet::new() }
+        Self {
+            budget_bytes,
+            total_bytes: 0,
+            by_serial: HashMap::default(),
+            by_size: BTreeSet::new(),
+        }
     }
 
     pub fn is_over_budget(&self) -> bool {
@@ -53,8 +58,16 @@ impl Staging {
             self.total_bytes -= before.bytes;
         }
         if bytes != 0 {
-            let last = before.map(|before| before.milestone).filter(|(_, then)| bytes.abs_diff(*then) < PROGRESS_BYTES);
-            self.by_serial.insert(serial, Holding { bytes, milestone: last.unwrap_or((now, bytes)) });
+            let last = before
+                .map(|before| before.milestone)
+                .filter(|(_, then)| bytes.abs_diff(*then) < PROGRESS_BYTES);
+            self.by_serial.insert(
+                serial,
+                Holding {
+                    bytes,
+                    milestone: last.unwrap_or((now, bytes)),
+                },
+            );
             self.by_size.insert((bytes, serial));
             self.total_bytes += bytes;
         }
@@ -62,8 +75,14 @@ impl Staging {
 
     pub fn admits(&self, serial: u64) -> bool {
         !self.is_over_budget()
-            || self.by_serial.get(&serial).is_none_or(|holding| holding.bytes < self.share_bytes())
-            || self.by_size.last().is_some_and(|&(_, leader)| leader == serial)
+            || self
+                .by_serial
+                .get(&serial)
+                .is_none_or(|holding| holding.bytes < self.share_bytes())
+            || self
+                .by_size
+                .last()
+                .is_some_and(|&(_, leader)| leader == serial)
     }
 
     /// Admits a connection that was kept waiting, if it can. That wait was no stall of its own, so its time starts again.
@@ -77,9 +96,14 @@ impl Staging {
 
     /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
     pub fn hoarders(&self, now: Timestamp) -> Vec<u64> {
-        let large = self.by_size.range((self.share_bytes(), 0)..).map(|&(_, serial)| serial);
+        let large = self
+            .by_size
+            .range((self.share_bytes(), 0)..)
+            .map(|&(_, serial)| serial);
         large
-            .filter(|serial| self.is_over_budget() && now.since(self.by_serial[serial].milestone.0) >= PATIENCE)
+            .filter(|serial| {
+                self.is_over_budget() && now.since(self.by_serial[serial].milestone.0) >= PATIENCE
+            })
             .collect()
     }
 
@@ -110,7 +134,12 @@ mod tests {
         assert!((1..=9).all(|serial| staging.admits(serial)));
 
         staging.set(9, 1 << 20, Timestamp(0));
-        assert_eq!((1..=10).filter(|&serial| staging.admits(serial)).collect::<Vec<_>>(), [1, 9, 10]);
+        assert_eq!(
+            (1..=10)
+                .filter(|&serial| staging.admits(serial))
+                .collect::<Vec<_>>(),
+            [1, 9, 10]
+        );
         staging.set(7, (8 << 20) - 100, Timestamp(900));
         staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, Timestamp(900));
         assert_eq!(staging.hoarders(Timestamp(1000)), [7, 6, 5, 4, 3, 2, 1]);

@@ -7,7 +7,9 @@ use crate::message::{LogId, NodeId};
 
 impl Tenant for Broker {
     fn deliver(&self, from: NodeId, log: LogId, parcel: Parcel) {
-        self.post.inbox(log.shard(self.post.shard_count())).send(Mail::Parcel { from, log, parcel });
+        self.post
+            .inbox(log.shard(self.post.shard_count()))
+            .send(Mail::Parcel { from, log, parcel });
     }
 
     fn peer_up(&self, node: NodeId) {

@@ -26,14 +26,22 @@ pub struct ReadBuffer {
 
 impl Default for ReadBuffer {
     fn default() -> Self {
-        Self { raw: vec![0; READ_BYTES], decrypted: Vec::new() }
+        Self {
+            raw: vec![0; READ_BYTES],
+            decrypted: Vec::new(),
+        }
     }
 }
 
 impl Transport {
     pub fn new(socket: Socket, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
-        let mut tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?.map(Box::new);
-        tls.iter_mut().for_each(|tls| tls.set_buffer_limit(Some(READ_BYTES)));
+        let mut tls = tls
+            .map(ServerConnection::new)
+            .transpose()
+            .map_err(io::Error::other)?
+            .map(Box::new);
+        tls.iter_mut()
+            .for_each(|tls| tls.set_buffer_limit(Some(READ_BYTES)));
         Ok(Self { socket, tls })
     }
 
@@ -58,7 +66,9 @@ impl Transport {
             cipher: cipher_name(suite).into(),
             hash: hash_name(suite).into(),
             key_exchange: key_exchange_name(suite).into(),
-            certificate: tls.peer_certificates().and_then(|chain| PeerCertificate::parse(chain.first()?)),
+            certificate: tls
+                .peer_certificates()
+                .and_then(|chain| PeerCertificate::parse(chain.first()?)),
         })
     }
 
@@ -68,7 +78,9 @@ impl Transport {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             count => &buffer.raw[..count.unwrap_or(0)],
         };
-        let Some(tls) = &mut self.tls else { return Ok(raw) };
+        let Some(tls) = &mut self.tls else {
+            return Ok(raw);
+        };
         buffer.decrypted.clear();
         while !raw.is_empty() && tls.read_tls(&mut raw)? > 0 {
             if let Err(error) = tls.process_new_packets() {
@@ -89,7 +101,11 @@ impl Transport {
     /// Takes as much of `bytes` as it can, and returns how much that was.
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else {
-            return if bytes.is_empty() { Ok(0) } else { Ok(unless_blocked(self.socket.write(bytes))?.unwrap_or(0)) };
+            return if bytes.is_empty() {
+                Ok(0)
+            } else {
+                Ok(unless_blocked(self.socket.write(bytes))?.unwrap_or(0))
+            };
         };
         let mut taken = 0;
         loop {

@@ -11,14 +11,20 @@ pub enum Error {
     )]
     Locked { path: PathBuf },
     /// The directory cannot be created, opened or written.
-    #[error("cannot use the data directory {path}: {cause}. Make it a writable directory, or pass another --data-dir")]
+    #[error(
+        "cannot use the data directory {path}: {cause}. Make it a writable directory, or pass another --data-dir"
+    )]
     Unusable { path: PathBuf, cause: io::Error },
     /// A later release wrote the directory.
     #[error(
         "the data directory {path} has format {found}, which is newer than the format {known} of this release. \
          Nothing was changed. Upgrade lepus, or pass another --data-dir"
     )]
-    NewerFormat { path: PathBuf, found: u32, known: u32 },
+    NewerFormat {
+        path: PathBuf,
+        found: u32,
+        known: u32,
+    },
     /// The format file is missing or says something else.
     #[error(
         "{path} is missing or does not name a lepus data format. Nothing was changed. \
@@ -26,20 +32,38 @@ pub enum Error {
     )]
     NoFormat { path: PathBuf },
     /// Data that had been synced is gone or fails its checksum.
-    #[error("{path} is damaged at offset {offset}: {what}. With the broker stopped, run `lepus repair`")]
-    Damaged { path: PathBuf, offset: u64, what: &'static str },
+    #[error(
+        "{path} is damaged at offset {offset}: {what}. With the broker stopped, run `lepus repair`"
+    )]
+    Damaged {
+        path: PathBuf,
+        offset: u64,
+        what: &'static str,
+    },
     /// The disk refuses to give back what it holds.
-    #[error("cannot read {path} at offset {offset}: {cause}. Check the disk; `lepus repair` salvages what can be read")]
-    Unreadable { path: PathBuf, offset: u64, cause: io::Error },
+    #[error(
+        "cannot read {path} at offset {offset}: {cause}. Check the disk; `lepus repair` salvages what can be read"
+    )]
+    Unreadable {
+        path: PathBuf,
+        offset: u64,
+        cause: io::Error,
+    },
     /// There is no room. Nothing was changed, and a later attempt may work.
     #[error("no space is left on the disk for {path}. Free some")]
     Full { path: PathBuf },
     /// The disk may have dropped what it was given, so nothing more may be confirmed.
-    #[error("cannot sync {path}: {cause}. Nothing further was confirmed. Check the disk, then start again")]
+    #[error(
+        "cannot sync {path}: {cause}. Nothing further was confirmed. Check the disk, then start again"
+    )]
     Sync { path: PathBuf, cause: io::Error },
     /// Any other refusal by the operating system.
     #[error("cannot {action} {path}: {cause}")]
-    Io { action: &'static str, path: PathBuf, cause: io::Error },
+    Io {
+        action: &'static str,
+        path: PathBuf,
+        cause: io::Error,
+    },
 }
 
 impl Error {
@@ -54,7 +78,15 @@ impl Error {
 
     pub(super) fn io(action: &'static str, path: impl AsRef<Path>, cause: io::Error) -> Self {
         let path = path.as_ref().to_owned();
-        if lacks_space(&cause) { Self::Full { path } } else { Self::Io { action, path, cause } }
+        if lacks_space(&cause) {
+            Self::Full { path }
+        } else {
+            Self::Io {
+                action,
+                path,
+                cause,
+            }
+        }
     }
 }
 

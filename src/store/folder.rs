@@ -33,7 +33,10 @@ pub struct LocalFolder {
 
 impl LocalFolder {
     pub fn new(path: &Path) -> io::Result<Self> {
-        Ok(Self { path: path.to_owned(), directory: File::open(path)? })
+        Ok(Self {
+            path: path.to_owned(),
+            directory: File::open(path)?,
+        })
     }
 }
 
@@ -43,12 +46,25 @@ impl Folder for LocalFolder {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
-        Ok(Box::new(File::options().read(true).write(true).open(self.path(name))?))
+        Ok(Box::new(
+            File::options()
+                .read(true)
+                .write(true)
+                .open(self.path(name))?,
+        ))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
         let mut options = File::options();
-        Ok(Box::new(options.read(true).write(true).create(true).truncate(true).mode(0o600).open(self.path(name))?))
+        Ok(Box::new(
+            options
+                .read(true)
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(self.path(name))?,
+        ))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

@@ -50,10 +50,16 @@ impl Journal {
     pub fn open_in(folder: Box<dyn Folder>) -> Result<(Self, Vec<Vec<u8>>), Error> {
         let path = folder.path(NAME);
         let handle = folder.open(NAME).map_err(|cause| match cause.kind() {
-            io::ErrorKind::NotFound => Error::Damaged { path: path.clone(), offset: 0, what: "the file is missing" },
+            io::ErrorKind::NotFound => Error::Damaged {
+                path: path.clone(),
+                offset: 0,
+                what: "the file is missing",
+            },
             _ => Error::io("open", &path, cause),
         })?;
-        let bytes = handle.read_all().map_err(|cause| Error::io("read", &path, cause))?;
+        let bytes = handle
+            .read_all()
+            .map_err(|cause| Error::io("read", &path, cause))?;
         let contents = Contents::read(&bytes);
         if let Some(&(offset, what)) = contents.damage.first() {
             return Err(Error::Damaged { path, offset, what });
@@ -62,24 +68,47 @@ impl Journal {
             tracing::warn!(file = %path.display(), offset = contents.end, "dropped a commit that was never synced");
         }
         // What a killed process wrote can be read before it is on the disk.
-        handle.sync().and_then(|()| folder.sync()).map_err(|cause| Error::Sync { path, cause })?;
+        handle
+            .sync()
+            .and_then(|()| folder.sync())
+            .map_err(|cause| Error::Sync { path, cause })?;
         // An unfinished rewrite only wastes space, and the next one replaces it.
         let _ = folder.remove(NEXT_NAME);
-        let file = JournalFile { handle, salt: contents.salt, end: contents.end, file_bytes: bytes.len() };
-        let journal = Self { folder, file, rewrite_at: 2 * contents.rewritten_bytes, failed: false };
+        let file = JournalFile {
+            handle,
+            salt: contents.salt,
+            end: contents.end,
+            file_bytes: bytes.len(),
+        };
+        let journal = Self {
+            folder,
+            file,
+            rewrite_at: 2 * contents.rewritten_bytes,
+            failed: false,
+        };
         journal.mark();
         Ok((journal, contents.records))
     }
 
     /// Appends `records` and syncs them. Unless the error [is fatal](Error::is_fatal), the journal stays usable.
-    pub fn commit(&mut self, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<(), Error> {
+    pub fn commit(
+        &mut self,
+        records: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<(), Error> {
         let mut changes = Vec::new();
-        records.into_iter().for_each(|record| put_record(&mut changes, record.as_ref()));
+        records
+            .into_iter()
+            .for_each(|record| put_record(&mut changes, record.as_ref()));
         if changes.is_empty() {
             return Ok(());
         }
         self.unless_failed(|journal| {
-            let frame = Frame::plain(Kind::Commit, journal.file.salt, journal.file.end as u64, &changes);
+            let frame = Frame::plain(
+                Kind::Commit,
+                journal.file.salt,
+                journal.file.end as u64,
+                &changes,
+            );
             journal.make_room(frame.len() + BLOCK_BYTES)?;
             let written = journal.file.handle.write(journal.file.end as u64, &frame);
             if written.is_err() {
@@ -99,19 +128,31 @@ impl Journal {
     }
 
     /// Replaces all records at once. Unless the error [is fatal](Error::is_fatal), the old ones stay in use.
-    pub fn rewrite(&mut self, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<(), Error> {
+    pub fn rewrite(
+        &mut self,
+        records: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<(), Error> {
         self.unless_failed(|journal| {
             // After a failure, the next attempt comes while some of the reserve is left.
-            journal.rewrite_at = journal.file.end.saturating_sub(REWRITE_SLACK_BYTES - RESERVE_BYTES / 8);
+            journal.rewrite_at = journal
+                .file
+                .end
+                .saturating_sub(REWRITE_SLACK_BYTES - RESERVE_BYTES / 8);
             journal.file = JournalFile::replace(&*journal.folder, records)?;
             journal.rewrite_at = 2 * journal.file.end;
             Ok(())
         })
     }
 
-    fn unless_failed(&mut self, change: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
+    fn unless_failed(
+        &mut self,
+        change: impl FnOnce(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if self.failed {
-            return Err(Error::Sync { path: self.path(), cause: io::Error::other("an earlier write failed") });
+            return Err(Error::Sync {
+                path: self.path(),
+                cause: io::Error::other("an earlier write failed"),
+            });
         }
         change(self).inspect_err(|error| self.failed = error.is_fatal())
     }
@@ -133,11 +174,14 @@ impl Journal {
     /// Enough of a failed commit may have been written to be read back, so it must be covered before it is refused.
     fn revoke(&self) -> Result<(), Error> {
         let end = self.file.end;
-        let is_gone = |file: Vec<u8>| Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::Mark);
+        let is_gone = |file: Vec<u8>| {
+            Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::Mark)
+        };
         match self.write_mark() {
-            Err(cause) if !self.file.handle.read_all().is_ok_and(is_gone) => {
-                Err(Error::Sync { path: self.path(), cause })
-            }
+            Err(cause) if !self.file.handle.read_all().is_ok_and(is_gone) => Err(Error::Sync {
+                path: self.path(),
+                cause,
+            }),
             _ => Ok(()),
         }
     }
@@ -151,11 +195,16 @@ impl Journal {
 
     fn write_mark(&self) -> io::Result<()> {
         let end = self.file.end as u64;
-        self.file.handle.write(end, &Frame::plain(Kind::Mark, self.file.salt, end, &[]))
+        self.file
+            .handle
+            .write(end, &Frame::plain(Kind::Mark, self.file.salt, end, &[]))
     }
 
     fn sync(&self) -> Result<(), Error> {
-        self.file.handle.sync().map_err(|cause| Error::Sync { path: self.path(), cause })
+        self.file.handle.sync().map_err(|cause| Error::Sync {
+            path: self.path(),
+            cause,
+        })
     }
 
     fn path(&self) -> PathBuf {
@@ -164,7 +213,10 @@ impl Journal {
 }
 
 impl JournalFile {
-    fn replace(folder: &dyn Folder, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<Self, Error> {
+    fn replace(
+        folder: &dyn Folder,
+        records: impl IntoIterator<Item = impl AsRef<[u8]>>,
+    ) -> Result<Self, Error> {
         let salt = frame::new_salt();
         let (bytes, end) = lay_out(salt, records);
         let file_bytes = bytes.len() + RESERVE_BYTES + GROWTH_BYTES;
@@ -179,10 +231,23 @@ impl JournalFile {
             Error::io(action, &path, cause)
         };
         let handle = write().map_err(|cause| abandon("write", cause))?;
-        handle.sync().map_err(|cause| Error::Sync { path: path.clone(), cause })?;
-        folder.rename(NEXT_NAME, NAME).map_err(|cause| abandon("rename", cause))?;
-        folder.sync().map_err(|cause| Error::Sync { path: folder.path(NAME), cause })?;
-        Ok(Self { handle, salt, end, file_bytes })
+        handle.sync().map_err(|cause| Error::Sync {
+            path: path.clone(),
+            cause,
+        })?;
+        folder
+            .rename(NEXT_NAME, NAME)
+            .map_err(|cause| abandon("rename", cause))?;
+        folder.sync().map_err(|cause| Error::Sync {
+            path: folder.path(NAME),
+            cause,
+        })?;
+        Ok(Self {
+            handle,
+            salt,
+            end,
+            file_bytes,
+        })
     }
 }
 
@@ -192,14 +257,26 @@ fn lay_out(salt: u64, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> (V
     let mut records = records.into_iter().peekable();
     while let Some(record) = records.next() {
         put_record(&mut changes, record.as_ref());
-        if records.peek().is_none_or(|next| frame::padded(changes.len() + 4 + next.as_ref().len()) > 4 * BLOCK_BYTES) {
-            bytes.extend(Frame::plain(Kind::Commit, salt, bytes.len() as u64, &changes));
+        if records.peek().is_none_or(|next| {
+            frame::padded(changes.len() + 4 + next.as_ref().len()) > 4 * BLOCK_BYTES
+        }) {
+            bytes.extend(Frame::plain(
+                Kind::Commit,
+                salt,
+                bytes.len() as u64,
+                &changes,
+            ));
             changes.clear();
         }
     }
     let end = bytes.len();
     bytes.extend(Frame::plain(Kind::Mark, salt, end as u64, &[]));
-    bytes[..BLOCK_BYTES].copy_from_slice(&Frame::plain(Kind::Start, salt, 0, &(end as u64).to_le_bytes()));
+    bytes[..BLOCK_BYTES].copy_from_slice(&Frame::plain(
+        Kind::Start,
+        salt,
+        0,
+        &(end as u64).to_le_bytes(),
+    ));
     (bytes, end)
 }
 
@@ -222,18 +299,30 @@ pub(super) struct Contents {
 
 impl Contents {
     pub fn missing() -> Self {
-        Self { damage: vec![(0, "the file is missing")], ..Self::default() }
+        Self {
+            damage: vec![(0, "the file is missing")],
+            ..Self::default()
+        }
     }
 
     pub fn read(file: &[u8]) -> Self {
-        let mut contents = Self { end: BLOCK_BYTES, ..Self::default() };
-        let mut headers = (0..file.len()).step_by(BLOCK_BYTES).filter_map(|at| Header::parse(&file[at..], at as u64));
+        let mut contents = Self {
+            end: BLOCK_BYTES,
+            ..Self::default()
+        };
+        let mut headers = (0..file.len())
+            .step_by(BLOCK_BYTES)
+            .filter_map(|at| Header::parse(&file[at..], at as u64));
         let first = headers.next();
         contents.salt = first.map_or(0, |header| header.salt);
-        let start = first.filter(|header| header.kind == Kind::Start).and_then(|header| header.notes(file));
+        let start = first
+            .filter(|header| header.kind == Kind::Start)
+            .and_then(|header| header.notes(file));
         match start.and_then(|mut notes| notes.changes.try_get_u64_le().ok()) {
             Some(end) => contents.rewritten_bytes = file.len().min(end as usize),
-            None => contents.damage.push((0, "the first block fails its checksum")),
+            None => contents
+                .damage
+                .push((0, "the first block fails its checksum")),
         }
         while contents.read_frame(file) {}
         contents
@@ -243,14 +332,17 @@ impl Contents {
     fn read_frame(&mut self, file: &[u8]) -> bool {
         let header = Header::at(file, self.end, self.salt);
         if self.end + header.map_or(BLOCK_BYTES, |header| header.frame_bytes()) > file.len() {
-            self.damage.push((file.len() as u64, "the file is cut short"));
+            self.damage
+                .push((file.len() as u64, "the file is cut short"));
             return false;
         }
         if header.is_some_and(|header| header.kind == Kind::Mark) {
             return false;
         }
         if let Some(header) = header
-            && let Some(records) = header.notes(&file[self.end..]).and_then(|notes| split_records(notes.changes))
+            && let Some(records) = header
+                .notes(&file[self.end..])
+                .and_then(|notes| split_records(notes.changes))
         {
             self.records.extend(records);
             self.end += header.frame_bytes();
@@ -258,10 +350,12 @@ impl Contents {
         }
         let next = Header::after(file, self.end, self.salt);
         if next.is_some() || self.end < self.rewritten_bytes {
-            self.damage.push((self.end as u64, "a synced commit fails its checksum"));
+            self.damage
+                .push((self.end as u64, "a synced commit fails its checksum"));
         }
         self.torn = next.is_none() && file[self.end..].iter().any(|&byte| byte != 0);
-        next.inspect(|next| self.end = next.offset as usize).is_some()
+        next.inspect(|next| self.end = next.offset as usize)
+            .is_some()
     }
 }
 
@@ -284,8 +378,13 @@ mod tests {
         let temp = tempfile::tempdir().unwrap();
         let data_dir = DataDir::open(temp.path(), 1).unwrap();
         let (mut journal, _) = Journal::open(&data_dir).unwrap();
-        commits.iter().for_each(|record| journal.commit([record]).unwrap());
-        let file = File::options().write(true).open(temp.path().join(NAME)).unwrap();
+        commits
+            .iter()
+            .for_each(|record| journal.commit([record]).unwrap());
+        let file = File::options()
+            .write(true)
+            .open(temp.path().join(NAME))
+            .unwrap();
         (temp, data_dir, file)
     }
 
@@ -305,7 +404,10 @@ mod tests {
             let (_temp, data_dir, file) = with_commits(&[b"first", b"last"]);
             file.write(block * 4096 + 46, b"!").unwrap();
             let error = Journal::open(&data_dir).err().unwrap();
-            assert!(matches!(error, Error::Damaged { offset, .. } if offset == block * 4096), "{error}");
+            assert!(
+                matches!(error, Error::Damaged { offset, .. } if offset == block * 4096),
+                "{error}"
+            );
         }
     }
 
@@ -313,7 +415,10 @@ mod tests {
     fn file_cut_short_is_damage() {
         let (_temp, data_dir, file) = with_commits(&[b"first", b"last"]);
         file.set_len(2 * 4096).unwrap();
-        assert!(matches!(Journal::open(&data_dir), Err(Error::Damaged { offset: 8192, .. })));
+        assert!(matches!(
+            Journal::open(&data_dir),
+            Err(Error::Damaged { offset: 8192, .. })
+        ));
     }
 
     #[test]
@@ -321,7 +426,9 @@ mod tests {
         let (_temp, data_dir, _) = with_commits(&[&vec![1; 2 << 20]]);
         let (mut journal, _) = Journal::open(&data_dir).unwrap();
         assert!(journal.wants_rewrite());
-        let mut records: Vec<_> = (0..3000).map(|number| format!("record {number}").into_bytes()).collect();
+        let mut records: Vec<_> = (0..3000)
+            .map(|number| format!("record {number}").into_bytes())
+            .collect();
         journal.rewrite(&records).unwrap();
         assert!(!journal.wants_rewrite());
         journal.commit([b"later"]).unwrap();

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use lepus::cluster::queues::Manifest;
 use lepus::message::{
-    Client, ConnectionId, Delivery, Event, Message, Meta, Op, Outbox, Outcome, Reply, Seq, ShardId, Subscription,
+    Client, ConnectionId, Delivery, Event, Message, Meta, Op, Outbox, Outcome, Reply, Seq, ShardId,
+    Subscription,
 };
 
 use crate::node::QUEUE;
@@ -63,7 +64,13 @@ impl Clients {
         self.unconfirmed.is_empty() && self.credit_bytes == 0 && self.awaited_replies == 0
     }
 
-    pub fn act(&mut self, pace: Pace, outbox: &mut Outbox, audit: &mut Audit, random: &mut fastrand::Rng) {
+    pub fn act(
+        &mut self,
+        pace: Pace,
+        outbox: &mut Outbox,
+        audit: &mut Audit,
+        random: &mut fastrand::Rng,
+    ) {
         if self.unconfirmed.len() < MAX_UNCONFIRMED && random.f64() < pace.publishing {
             (0..random.u8(1..4)).for_each(|_| self.publish(outbox, audit));
         }
@@ -74,18 +81,45 @@ impl Clients {
             self.resubscribe(outbox);
         }
         for (delivery, id) in self.held.drain(..) {
-            let outcome = if random.u8(..10) == 0 { Outcome::Returned } else { Outcome::Acked };
-            audit.acked.extend((outcome == Outcome::Acked).then_some(id));
-            outbox.ask(self.consumer, QUEUE, Op::Settle { first: delivery.seq, count: 1, outcome });
-            outbox.ask(self.consumer, QUEUE, Op::Refill { bytes: delivery.weight_bytes });
+            let outcome = if random.u8(..10) == 0 {
+                Outcome::Returned
+            } else {
+                Outcome::Acked
+            };
+            audit
+                .acked
+                .extend((outcome == Outcome::Acked).then_some(id));
+            outbox.ask(
+                self.consumer,
+                QUEUE,
+                Op::Settle {
+                    first: delivery.seq,
+                    count: 1,
+                    outcome,
+                },
+            );
+            outbox.ask(
+                self.consumer,
+                QUEUE,
+                Op::Refill {
+                    bytes: delivery.weight_bytes,
+                },
+            );
         }
     }
 
     pub fn handle_event(&mut self, to: Client, event: Event, message: &[u8], audit: &mut Audit) {
         match event {
-            Event::Confirmed { first, count, accepted } => {
+            Event::Confirmed {
+                first,
+                count,
+                accepted,
+            } => {
                 for number in first..first + u64::from(count) {
-                    assert!(self.unconfirmed.remove(&number), "a publish has one verdict");
+                    assert!(
+                        self.unconfirmed.remove(&number),
+                        "a publish has one verdict"
+                    );
                     audit.verdicts.insert((self.name, number), Some(accepted));
                     audit.confirmed_count += u64::from(accepted);
                 }
@@ -94,9 +128,13 @@ impl Clients {
             Event::Deliver(delivery) => {
                 let id = audit.note_delivery(delivery.seq, Message::read(message).body);
                 if !delivery.redelivered {
-                    assert!(self.last_fresh.insert(id.0, id.1) < Some(id.1), "{id:?} is out of order or not flagged");
+                    assert!(
+                        self.last_fresh.insert(id.0, id.1) < Some(id.1),
+                        "{id:?} is out of order or not flagged"
+                    );
                 }
-                self.held.extend((to == self.consumer).then_some((delivery, id)));
+                self.held
+                    .extend((to == self.consumer).then_some((delivery, id)));
             }
             Event::Reply(Reply::Done | Reply::Released) => self.awaited_replies -= 1,
             Event::Reply(Reply::Refused(_)) if to != self.consumer => self.awaited_replies -= 1,
@@ -109,9 +147,20 @@ impl Clients {
         self.published_count += 1;
         let id = (self.name, self.published_count);
         let body = body_of(id);
-        let message = Message { properties: &[0, 0], body: &body, ..Message::default() };
-        self.credit_bytes +=
-            outbox.publish(connection(1), &message, Meta::new(body.len(), 13), &[QUEUE], id.1).cost_bytes;
+        let message = Message {
+            properties: &[0, 0],
+            body: &body,
+            ..Message::default()
+        };
+        self.credit_bytes += outbox
+            .publish(
+                connection(1),
+                &message,
+                Meta::new(body.len(), 13),
+                &[QUEUE],
+                id.1,
+            )
+            .cost_bytes;
         self.unconfirmed.insert(id.1);
         audit.verdicts.insert(id, None);
     }
@@ -123,7 +172,14 @@ impl Clients {
         }
         self.held.clear();
         self.consumer.connection.serial += 1;
-        outbox.ask(self.consumer, QUEUE, Op::Consume(Subscription { prefetch_count: 16, ..Subscription::default() }));
+        outbox.ask(
+            self.consumer,
+            QUEUE,
+            Op::Consume(Subscription {
+                prefetch_count: 16,
+                ..Subscription::default()
+            }),
+        );
         self.awaited_replies += 1;
     }
 }
@@ -132,34 +188,65 @@ impl Audit {
     fn note_delivery(&mut self, seq: Seq, body: &[u8]) -> MessageId {
         let word = |at: usize| u64::from_le_bytes(body[at..at + 8].try_into().unwrap());
         let id = (word(0), word(8));
-        assert!(self.verdicts.contains_key(&id) && body == body_of(id), "{id:?} was never published");
-        assert_eq!(*self.seqs.entry(id).or_insert(seq), seq, "{id:?} was enqueued twice");
-        assert_eq!(*self.ids.entry(seq).or_insert(id), id, "{seq:?} was delivered before it was committed");
+        assert!(
+            self.verdicts.contains_key(&id) && body == body_of(id),
+            "{id:?} was never published"
+        );
+        assert_eq!(
+            *self.seqs.entry(id).or_insert(seq),
+            seq,
+            "{id:?} was enqueued twice"
+        );
+        assert_eq!(
+            *self.ids.entry(seq).or_insert(id),
+            id,
+            "{seq:?} was delivered before it was committed"
+        );
         id
     }
 
     /// Checks that a replica has every message that was delivered and never acknowledged.
     pub fn check_backlog(&self, messages: &Manifest) {
         let owed = self.seqs.iter().filter(|(id, _)| !self.acked.contains(id));
-        owed.for_each(|(id, &seq)| assert!(messages.contains(seq), "{id:?} is gone, and nobody acknowledged it"));
+        owed.for_each(|(id, &seq)| {
+            assert!(
+                messages.contains(seq),
+                "{id:?} is gone, and nobody acknowledged it"
+            )
+        });
     }
 
     /// Call it once the queue is empty.
     pub fn close(&self) {
         for (id, verdict) in &self.verdicts {
-            assert!(*verdict != Some(true) || self.acked.contains(id), "{id:?} was confirmed and is lost");
-            assert!(*verdict != Some(false) || !self.seqs.contains_key(id), "{id:?} was refused and delivered");
+            assert!(
+                *verdict != Some(true) || self.acked.contains(id),
+                "{id:?} was confirmed and is lost"
+            );
+            assert!(
+                *verdict != Some(false) || !self.seqs.contains_key(id),
+                "{id:?} was refused and delivered"
+            );
         }
         for ((earlier, its_seq), (later, seq)) in self.seqs.iter().zip(self.seqs.iter().skip(1)) {
-            assert!(earlier.0 != later.0 || its_seq < seq, "{later:?} overtook {earlier:?}");
+            assert!(
+                earlier.0 != later.0 || its_seq < seq,
+                "{later:?} overtook {earlier:?}"
+            );
         }
     }
 }
 
 fn connection(serial: u64) -> Client {
-    ConnectionId { shard: ShardId(0), serial }.into()
+    ConnectionId {
+        shard: ShardId(0),
+        serial,
+    }
+    .into()
 }
 
 fn body_of((publisher, number): MessageId) -> Vec<u8> {
-    [publisher.to_le_bytes(), number.to_le_bytes()].concat().repeat(1 + (number * 7 % 23) as usize)
+    [publisher.to_le_bytes(), number.to_le_bytes()]
+        .concat()
+        .repeat(1 + (number * 7 % 23) as usize)
 }

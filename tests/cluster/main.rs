@@ -15,10 +15,20 @@ use std::panic::catch_unwind;
 use world::World;
 
 fn each_seed(default_count: u64, run: fn(u64)) {
-    let number = |name| std::env::var(name).ok().map(|text: String| text.parse::<u64>().expect("a whole number"));
-    let seeds = number("LEPUS_SEED").map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| seed..seed + 1);
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text: String| text.parse::<u64>().expect("a whole number"))
+    };
+    let seeds = number("LEPUS_SEED")
+        .map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| {
+            seed..seed + 1
+        });
     for seed in seeds {
-        assert!(catch_unwind(|| run(seed)).is_ok(), "LEPUS_SEED={seed} replays this failure");
+        assert!(
+            catch_unwind(|| run(seed)).is_ok(),
+            "LEPUS_SEED={seed} replays this failure"
+        );
     }
 }
 

@@ -42,14 +42,17 @@ impl Network {
 
     pub fn mend(&mut self, now: u64, random: &mut fastrand::Rng) {
         // What a cut swallowed is lost, so its link cannot go on.
-        std::mem::take(&mut self.cuts).into_keys().for_each(|way| self.reset(way, now, random));
+        std::mem::take(&mut self.cuts)
+            .into_keys()
+            .for_each(|way| self.reset(way, now, random));
     }
 
     /// Ends a link. Each end learns of that in its own time.
     pub fn reset(&mut self, (a, b): Way, now: u64, random: &mut fastrand::Rng) {
         for way in [(a, b), (b, a)] {
             if self.up.remove(&way).is_some() {
-                self.mail.retain(|_, (other, mail)| *other != way || matches!(mail, Mail::Peer { .. }));
+                self.mail
+                    .retain(|_, (other, mail)| *other != way || matches!(mail, Mail::Peer { .. }));
                 self.post(now + random.u64(1..200), way, Mail::Peer { is_up: false });
             }
         }
@@ -57,11 +60,17 @@ impl Network {
 
     /// Drops the links that have been silent for too long, and makes those that can be made.
     pub fn maintain(&mut self, running: &[usize], now: u64, random: &mut fastrand::Rng) {
-        for (a, b) in running.iter().flat_map(|&a| running.iter().map(move |&b| (a, b))).filter(|(a, b)| a < b) {
+        for (a, b) in running
+            .iter()
+            .flat_map(|&a| running.iter().map(move |&b| (a, b)))
+            .filter(|(a, b)| a < b)
+        {
             let ways = [(a, b), (b, a)];
             match ways.iter().filter_map(|way| self.cuts.get(way)).min() {
                 Some(since) if since + SILENCE_MS <= now => self.reset((a, b), now, random),
-                None if !self.up.contains_key(&(a, b)) && self.mail.values().all(|(way, _)| !ways.contains(way)) => {
+                None if !self.up.contains_key(&(a, b))
+                    && self.mail.values().all(|(way, _)| !ways.contains(way)) =>
+                {
                     for way in ways {
                         self.up.insert(way, now);
                         self.post(now, way, Mail::Peer { is_up: true });
@@ -76,7 +85,9 @@ impl Network {
         self.parcel_count += 1;
         self.recent.drain(..self.recent.len().saturating_sub(24));
         self.recent.push_back((way, parcel.to_vec()));
-        let Some(&last_arrival) = self.up.get(&way) else { return };
+        let Some(&last_arrival) = self.up.get(&way) else {
+            return;
+        };
         let (is_cut, mut in_order) = (self.cuts.contains_key(&way), Vec::new());
         let arrival = last_arrival.max(now + random.u64(..15));
         self.up.insert(way, arrival);
@@ -104,17 +115,26 @@ impl Network {
     }
 
     pub fn receive(&mut self, now: u64) -> Option<(Way, Mail)> {
-        self.mail.first_entry().filter(|first| first.key().0 <= now).map(|first| first.remove())
+        self.mail
+            .first_entry()
+            .filter(|first| first.key().0 <= now)
+            .map(|first| first.remove())
     }
 
     /// What was said last, to explain a failure.
     pub fn transcript(&self) -> String {
-        let notes = self.recent.iter().flat_map(|(way, parcel)| wire::frames(parcel).map(move |frame| (way, frame)));
+        let notes = self
+            .recent
+            .iter()
+            .flat_map(|(way, parcel)| wire::frames(parcel).map(move |frame| (way, frame)));
         let line = |(way, (note, payload))| match note {
             Note::Replica(ReplicaNote::Raft) => {
                 format!(
                     "{way:?} {:?}\n",
-                    Message { entries: Default::default(), ..Message::parse_from_bytes(payload).unwrap() }
+                    Message {
+                        entries: Default::default(),
+                        ..Message::parse_from_bytes(payload).unwrap()
+                    }
                 )
             }
             _ => format!("{way:?} {note:?}\n"),
@@ -123,11 +143,23 @@ impl Network {
     }
 
     fn forge_ack(&mut self, (from, to): Way, append: Message, now: u64) {
-        let Some(last) = append.entries.last() else { return };
+        let Some(last) = append.entries.last() else {
+            return;
+        };
         let msg_type = MessageType::MsgAppendResponse;
-        let ack = Message { msg_type, from: append.to, term: append.term, index: last.index, ..Message::default() };
+        let ack = Message {
+            msg_type,
+            from: append.to,
+            term: append.term,
+            index: last.index,
+            ..Message::default()
+        };
         let mut parcel = Vec::new();
-        wire::put(&mut parcel, &Note::Replica(ReplicaNote::Raft), &ack.write_to_bytes().unwrap());
+        wire::put(
+            &mut parcel,
+            &Note::Replica(ReplicaNote::Raft),
+            &ack.write_to_bytes().unwrap(),
+        );
         self.post(now, (to, from), Mail::Parcel(parcel));
     }
 

@@ -10,7 +10,9 @@ use lepus::catalog::{Catalog, Defaults, Placement, QueueDef};
 use lepus::cluster::queues::{Guests, Limits};
 use lepus::config::Config;
 use lepus::connection::{Context, Frontage};
-use lepus::message::{BootEpoch, LogId, NodeId, QueueId, QueueRef, QueueSettings, Seq, ShardId, Timestamp};
+use lepus::message::{
+    BootEpoch, LogId, NodeId, QueueId, QueueRef, QueueSettings, Seq, ShardId, Timestamp,
+};
 use lepus::runtime::disk::Disk;
 use lepus::shard::{Host, Sites};
 use lepus::store::{Error, Options, Store};
@@ -18,7 +20,10 @@ use lepus::store::{Error, Options, Store};
 use crate::clients::{Audit, Clients, Pace};
 use crate::fake_disk::FakeDisk;
 
-pub const QUEUE: QueueRef = QueueRef { log: LogId(0), id: QueueId(7) };
+pub const QUEUE: QueueRef = QueueRef {
+    log: LogId(0),
+    id: QueueId(7),
+};
 
 pub struct Node {
     pub id: NodeId,
@@ -66,7 +71,13 @@ impl Node {
     pub const FAST_DISK: Duration = Duration::from_millis(10);
 
     pub fn new(id: NodeId, seed: u64) -> Self {
-        Self { id, disk: FakeDisk::new(seed), disk_step: Self::FAST_DISK, process: None, epoch: BootEpoch(0) }
+        Self {
+            id,
+            disk: FakeDisk::new(seed),
+            disk_step: Self::FAST_DISK,
+            process: None,
+            epoch: BootEpoch(0),
+        }
     }
 
     pub fn start(&mut self, def: &QueueDef, now: Timestamp, random: &mut fastrand::Rng) {
@@ -80,24 +91,49 @@ impl Node {
         };
         let mut opening = pin!(Store::open(self.disk.clone(), options, |_| true));
         let (store, mut found) = loop {
-            match opening.as_mut().poll(&mut task::Context::from_waker(Waker::noop())) {
+            match opening
+                .as_mut()
+                .poll(&mut task::Context::from_waker(Waker::noop()))
+            {
                 Poll::Ready(opened) => break opened.expect("the log opens"),
                 Poll::Pending => _ = self.disk.device().next_timer(),
             }
         };
         let first_seq = Seq(self.epoch.first_id());
-        let limits = Limits { held_bytes: 1 << random.u32(10..18), portion_bytes: 1 << random.u32(11..16) };
+        let limits = Limits {
+            held_bytes: 1 << random.u32(10..18),
+            portion_bytes: 1 << random.u32(11..16),
+        };
         let mut host = Host::new(store.clone(), first_seq);
-        let sites =
-            Sites::new(self.id, (QUEUE.log, Guests(ShardId(1))), store.clone(), first_seq, limits, random.u64(..));
+        let sites = Sites::new(
+            self.id,
+            (QUEUE.log, Guests(ShardId(1))),
+            store.clone(),
+            first_seq,
+            limits,
+            random.u64(..),
+        );
         host.sites = Some(sites.into());
-        let def = Arc::new(QueueDef { meters: Arc::default(), ..def.clone() });
-        host.add_queue(def.clone(), |id| found.remove(&id).unwrap_or_default(), Seq(0), now);
+        let def = Arc::new(QueueDef {
+            meters: Arc::default(),
+            ..def.clone()
+        });
+        host.add_queue(
+            def.clone(),
+            |id| found.remove(&id).unwrap_or_default(),
+            Seq(0),
+            now,
+        );
 
         let catalog = Catalog::new(self.epoch, 1, Defaults::default());
         self.process = Some(Process {
             host,
-            context: Context::new(Frontage::new(&Config::default()).into(), catalog.into(), now, 0),
+            context: Context::new(
+                Frontage::new(&Config::default()).into(),
+                catalog.into(),
+                now,
+                0,
+            ),
             def,
             clients: Clients::new(self.id.0 << 16 | u64::from(self.epoch.0)),
             driver: Box::pin(async move { store.run().await }),
@@ -107,17 +143,33 @@ impl Node {
 
     pub fn stop(&mut self, cuts_power: bool) {
         self.process = None;
-        if cuts_power { self.disk.device().cut_power() } else { self.disk.device().kill() }
+        if cuts_power {
+            self.disk.device().cut_power()
+        } else {
+            self.disk.device().kill()
+        }
     }
 
     pub fn run_disk(&mut self) {
-        let Some(Process { driver, is_woken, .. }) = &mut self.process else { return };
+        let Some(Process {
+            driver, is_woken, ..
+        }) = &mut self.process
+        else {
+            return;
+        };
         let waker = Waker::from(is_woken.clone());
         let mut step = pin!(self.disk.sleep(self.disk_step));
-        while step.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending() {
+        while step
+            .as_mut()
+            .poll(&mut task::Context::from_waker(Waker::noop()))
+            .is_pending()
+        {
             while is_woken.0.swap(false, Relaxed) {
                 assert!(
-                    driver.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending(),
+                    driver
+                        .as_mut()
+                        .poll(&mut task::Context::from_waker(&waker))
+                        .is_pending(),
                     "the log has failed"
                 );
             }
@@ -133,14 +185,23 @@ impl Process {
     }
 
     pub fn turn(&mut self, pace: Pace, audit: &mut Audit, random: &mut fastrand::Rng) {
-        let Self { host, context, clients, .. } = self;
+        let Self {
+            host,
+            context,
+            clients,
+            ..
+        } = self;
         host.wake(context.now);
         clients.act(pace, &mut context.outbox, audit, random);
         let batches: Vec<_> = context.outbox.take_requests().collect();
-        batches.iter().for_each(|(_, requests)| host.handle_requests(requests, context.now, &mut context.outbox));
+        batches.iter().for_each(|(_, requests)| {
+            host.handle_requests(requests, context.now, &mut context.outbox)
+        });
         host.flush(None, context);
         for (_, events) in context.outbox.take_events() {
-            events.iter().for_each(|(to, event, message)| clients.handle_event(to, event, message, audit));
+            events
+                .iter()
+                .for_each(|(to, event, message)| clients.handle_event(to, event, message, audit));
         }
     }
 }

@@ -10,14 +10,21 @@ use lepus::amqp::{Frame, Method, PROTOCOL_HEADER, Table, TableView, Value};
 use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
 use lepus::config::Config;
 use lepus::connection::{Connection, Context, Frontage, Peer};
-use lepus::message::{BootEpoch, ConnectionId, Delivery, Event, QueueId, Request, Seq, ShardId, Timestamp};
+use lepus::message::{
+    BootEpoch, ConnectionId, Delivery, Event, QueueId, Request, Seq, ShardId, Timestamp,
+};
 use lepus::queue::{Effect, Effects, Queue, Stored};
 
 /// A catalog with the default user and vhost.
 static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
-    let (config, mut catalog) = (Config::default(), Catalog::new(BootEpoch(1), 1, Defaults::default()));
+    let (config, mut catalog) = (
+        Config::default(),
+        Catalog::new(BootEpoch(1), 1, Defaults::default()),
+    );
     let seed = lepus::management::boot_command(&config, &catalog, true).unwrap();
-    catalog.apply(&seed, &mut catalog::Effects::default()).unwrap();
+    catalog
+        .apply(&seed, &mut catalog::Effects::default())
+        .unwrap();
     (config, catalog)
 });
 
@@ -38,7 +45,9 @@ struct World {
 /// The first byte of `input` says whether a good handshake comes first, and the second how it is cut into reads.
 /// Returns all that the broker wrote.
 pub fn converse(input: &[u8]) -> Vec<u8> {
-    let [mode, cut, bytes @ ..] = input else { return Vec::new() };
+    let [mode, cut, bytes @ ..] = input else {
+        return Vec::new();
+    };
     let mut world = World::new();
     if mode % 8 != 0 {
         world.feed(&handshake(mode & 8 != 0));
@@ -53,9 +62,19 @@ pub fn converse(input: &[u8]) -> Vec<u8> {
 
     assert!(world.connection.is_finished());
     for Hosted { def, .. } in world.queues.values() {
-        assert_eq!((def.owner, def.meters.consumers.get(), def.meters.unacked.get()), (None, 0, 0));
+        assert_eq!(
+            (
+                def.owner,
+                def.meters.consumers.get(),
+                def.meters.unacked.get()
+            ),
+            (None, 0, 0)
+        );
     }
-    let mut frames = world.output.strip_prefix(PROTOCOL_HEADER).unwrap_or(&world.output);
+    let mut frames = world
+        .output
+        .strip_prefix(PROTOCOL_HEADER)
+        .unwrap_or(&world.output);
     while !frames.is_empty() {
         frames = &frames[Frame::parse(frames, 0).unwrap().expect("a whole frame").1..];
     }
@@ -68,8 +87,17 @@ fn handshake(hears_cancels: bool) -> Vec<u8> {
     let client_properties: TableView = properties.view();
     let mut bytes = PROTOCOL_HEADER.to_vec();
     for method in [
-        Method::ConnectionStartOk { client_properties, mechanism: "PLAIN", response: b"\0guest\0guest", locale: "" },
-        Method::ConnectionTuneOk { channel_max: 8, frame_max: 4096, heartbeat: 1 },
+        Method::ConnectionStartOk {
+            client_properties,
+            mechanism: "PLAIN",
+            response: b"\0guest\0guest",
+            locale: "",
+        },
+        Method::ConnectionTuneOk {
+            channel_max: 8,
+            frame_max: 4096,
+            heartbeat: 1,
+        },
         Method::ConnectionOpen { virtual_host: "/" },
     ] {
         method.write(0, &mut bytes);
@@ -80,11 +108,32 @@ fn handshake(hears_cancels: bool) -> Vec<u8> {
 impl World {
     fn new() -> Self {
         let (config, catalog) = &*SEEDED;
-        let context = Context::new(Frontage::new(config).into(), catalog.clone().into(), Timestamp(1 << 40), 1);
+        let context = Context::new(
+            Frontage::new(config).into(),
+            catalog.clone().into(),
+            Timestamp(1 << 40),
+            1,
+        );
         let address = ([127, 0, 0, 1], 5672).into();
-        let peer = Peer { remote: address, local: address, tls: None };
-        let connection = Connection::new(ConnectionId { shard: ShardId(0), serial: 1 }, peer, &context);
-        Self { connection, context, queues: BTreeMap::new(), output: Vec::new() }
+        let peer = Peer {
+            remote: address,
+            local: address,
+            tls: None,
+        };
+        let connection = Connection::new(
+            ConnectionId {
+                shard: ShardId(0),
+                serial: 1,
+            },
+            peer,
+            &context,
+        );
+        Self {
+            connection,
+            context,
+            queues: BTreeMap::new(),
+            output: Vec::new(),
+        }
     }
 
     fn feed(&mut self, bytes: &[u8]) {
@@ -96,7 +145,11 @@ impl World {
 
     fn wait(&mut self, time: Duration) {
         self.context.now = self.context.now + time;
-        if self.connection.next_timeout().is_some_and(|timeout| timeout <= self.context.now) {
+        if self
+            .connection
+            .next_timeout()
+            .is_some_and(|timeout| timeout <= self.context.now)
+        {
             self.connection.handle_timeout(&mut self.context);
         }
         self.settle();
@@ -106,11 +159,14 @@ impl World {
     fn settle(&mut self) {
         loop {
             self.serve_requests();
-            self.queues.values_mut().for_each(|hosted| hosted.flush(&mut self.context));
+            self.queues
+                .values_mut()
+                .for_each(|hosted| hosted.flush(&mut self.context));
             self.serve_commands();
             for (_, events) in self.context.outbox.take_events().collect::<Vec<_>>() {
                 for (to, event, message) in events.iter() {
-                    self.connection.handle_event(to.consumer, event, message, &mut self.context);
+                    self.connection
+                        .handle_event(to.consumer, event, message, &mut self.context);
                 }
             }
             self.connection.advance(&mut self.context);
@@ -119,7 +175,10 @@ impl World {
             if written > 0 {
                 self.connection.handle_written(written, &mut self.context);
             }
-            if self.context.outbox.is_empty() && self.context.commands.is_empty() && !self.connection.can_catch_up() {
+            if self.context.outbox.is_empty()
+                && self.context.commands.is_empty()
+                && !self.connection.can_catch_up()
+            {
                 return;
             }
         }
@@ -132,19 +191,43 @@ impl World {
                 match request {
                     Request::Queue(id, op) => match self.queues.get_mut(&id) {
                         Some(hosted) => hosted.queue.handle(from, op, *now, &mut hosted.effects),
-                        None => op.answer_if_gone().into_iter().for_each(|answer| outbox.tell(from, answer)),
+                        None => op
+                            .answer_if_gone()
+                            .into_iter()
+                            .for_each(|answer| outbox.tell(from, answer)),
                     },
                     Request::Publish(publish) => {
                         let mut accepted = true;
-                        for (_, hosted) in self.queues.iter_mut().filter(|(id, _)| cargo.targets.contains(id)) {
-                            let admission = hosted.queue.enqueue(publish.meta, *now, &mut hosted.effects);
-                            hosted.bodies.extend(admission.seq.map(|seq| (seq, cargo.message.to_vec())));
+                        for (_, hosted) in self
+                            .queues
+                            .iter_mut()
+                            .filter(|(id, _)| cargo.targets.contains(id))
+                        {
+                            let admission =
+                                hosted
+                                    .queue
+                                    .enqueue(publish.meta, *now, &mut hosted.effects);
+                            hosted
+                                .bodies
+                                .extend(admission.seq.map(|seq| (seq, cargo.message.to_vec())));
                             accepted &= admission.accepted;
                         }
                         if let Some(receipt) = publish.receipt {
-                            outbox.tell(from, Event::Confirmed { first: receipt.get(), count: 1, accepted });
+                            outbox.tell(
+                                from,
+                                Event::Confirmed {
+                                    first: receipt.get(),
+                                    count: 1,
+                                    accepted,
+                                },
+                            );
                         }
-                        outbox.tell(from, Event::Credit { bytes: publish.cost_bytes() });
+                        outbox.tell(
+                            from,
+                            Event::Credit {
+                                bytes: publish.cost_bytes(),
+                            },
+                        );
                     }
                 }
             }
@@ -158,17 +241,33 @@ impl World {
             for change in effects.changes {
                 match change {
                     Change::QueueCreated(def) => {
-                        let queue = Queue::new(def.settings.clone(), Stored::default(), Seq(0), self.context.now);
+                        let queue = Queue::new(
+                            def.settings.clone(),
+                            Stored::default(),
+                            Seq(0),
+                            self.context.now,
+                        );
                         self.queues.insert(
                             def.queue.id,
-                            Hosted { queue, def, effects: Effects::new(), bodies: HashMap::new() },
+                            Hosted {
+                                queue,
+                                def,
+                                effects: Effects::new(),
+                                bodies: HashMap::new(),
+                            },
                         );
                     }
                     Change::QueueDeleted(def) => {
-                        let Hosted { mut queue, mut effects, .. } = self.queues.remove(&def.queue.id).unwrap();
+                        let Hosted {
+                            mut queue,
+                            mut effects,
+                            ..
+                        } = self.queues.remove(&def.queue.id).unwrap();
                         queue.close(&mut effects);
                         for effect in effects {
-                            if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) = effect {
+                            if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) =
+                                effect
+                            {
                                 self.context.outbox.tell(to, event);
                             }
                         }
@@ -177,7 +276,11 @@ impl World {
                 }
             }
             if let Some(to) = asker {
-                self.connection.handle_outcome(to.consumer.channel, outcome.map(drop), &mut self.context);
+                self.connection.handle_outcome(
+                    to.consumer.channel,
+                    outcome.map(drop),
+                    &mut self.context,
+                );
             }
         }
     }
@@ -189,21 +292,40 @@ impl Hosted {
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Hand(handover) => context.outbox.deliver(handover.to, |bytes| {
-                    let (seq, weight_bytes, redelivered) = (handover.seq, handover.weight_bytes, handover.redelivered);
+                    let (seq, weight_bytes, redelivered) =
+                        (handover.seq, handover.weight_bytes, handover.redelivered);
                     bytes.extend(&self.bodies[&seq]);
-                    let delivery =
-                        Delivery { seq, message_bytes: self.bodies[&seq].len() as u32, weight_bytes, redelivered };
-                    handover.remaining.map_or(Event::Deliver(delivery), |remaining| Event::Got(delivery, remaining))
+                    let delivery = Delivery {
+                        seq,
+                        message_bytes: self.bodies[&seq].len() as u32,
+                        weight_bytes,
+                        redelivered,
+                    };
+                    handover
+                        .remaining
+                        .map_or(Event::Deliver(delivery), |remaining| {
+                            Event::Got(delivery, remaining)
+                        })
                 }),
                 Effect::Forward(seq, reason) => {
-                    self.queue.handle_forwarded(seq, reason, true, context.now, &mut self.effects)
+                    self.queue
+                        .handle_forwarded(seq, reason, true, context.now, &mut self.effects)
                 }
                 Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
                 Effect::Record(..) => {}
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => context.outbox.tell(to, event),
+                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
+                    context.outbox.tell(to, event)
+                }
                 Effect::Delete => {
                     let (vhost, name) = (self.def.vhost.clone(), self.def.name.clone());
-                    context.commands.push((None, Command::DeleteQueue { vhost, name, id: self.def.queue.id }));
+                    context.commands.push((
+                        None,
+                        Command::DeleteQueue {
+                            vhost,
+                            name,
+                            id: self.def.queue.id,
+                        },
+                    ));
                 }
             }
         }

@@ -27,16 +27,39 @@ fn arguments(random: &mut Rng) -> Table {
 
 fn say_something(random: &mut Rng, out: &mut Vec<u8>) {
     let (channel, table) = (random.u16(1..=CHANNELS), arguments(random).encoded());
-    let (queue, arguments) = (random.choice(["a", "a", "b", "b", "c", "amq.rabbitmq.reply-to"]).unwrap(), table.view());
-    let (exchange, routing_key) = (random.choice(["", "", "amq.fanout", "x"]).unwrap(), queue.as_bytes());
+    let (queue, arguments) = (
+        random
+            .choice(["a", "a", "b", "b", "c", "amq.rabbitmq.reply-to"])
+            .unwrap(),
+        table.view(),
+    );
+    let (exchange, routing_key) = (
+        random.choice(["", "", "amq.fanout", "x"]).unwrap(),
+        queue.as_bytes(),
+    );
     let (consumer_tag, delivery_tag) = (&[random.u8(..20)][..], random.u64(..3));
-    let [one, two, nowait, rare] = [random.bool(), random.bool(), random.bool(), random.u8(..10) == 0];
+    let [one, two, nowait, rare] = [
+        random.bool(),
+        random.bool(),
+        random.bool(),
+        random.u8(..10) == 0,
+    ];
     let method = match random.u8(..40) {
         0..12 => {
-            Method::BasicPublish { exchange, routing_key, mandatory: one, immediate: false }.write(channel, out);
+            Method::BasicPublish {
+                exchange,
+                routing_key,
+                mandatory: one,
+                immediate: false,
+            }
+            .write(channel, out);
             let mut properties = Vec::new();
-            Properties { headers: Some(arguments), priority: Some(random.u8(..)), ..<_>::default() }
-                .encode(&mut properties);
+            Properties {
+                headers: Some(arguments),
+                priority: Some(random.u8(..)),
+                ..<_>::default()
+            }
+            .encode(&mut properties);
             return write_content(
                 channel,
                 &properties,
@@ -54,11 +77,25 @@ fn say_something(random: &mut Rng, out: &mut Vec<u8>) {
             nowait,
             arguments,
         },
-        16..18 => Method::BasicCancel { consumer_tag, nowait },
+        16..18 => Method::BasicCancel {
+            consumer_tag,
+            nowait,
+        },
         18..21 => Method::BasicGet { queue, no_ack: one },
-        21..23 => Method::BasicAck { delivery_tag, multiple: one || delivery_tag == 0 },
-        23..25 => Method::BasicNack { delivery_tag: 0, multiple: true, requeue: one },
-        25..28 => Method::BasicQos { prefetch_size: 0, prefetch_count: random.u16(..3), global: one },
+        21..23 => Method::BasicAck {
+            delivery_tag,
+            multiple: one || delivery_tag == 0,
+        },
+        23..25 => Method::BasicNack {
+            delivery_tag: 0,
+            multiple: true,
+            requeue: one,
+        },
+        25..28 => Method::BasicQos {
+            prefetch_size: 0,
+            prefetch_count: random.u16(..3),
+            global: one,
+        },
         28 => Method::QueueDeclare {
             queue,
             passive: rare,
@@ -68,9 +105,20 @@ fn say_something(random: &mut Rng, out: &mut Vec<u8>) {
             nowait,
             arguments,
         },
-        29 => Method::QueueBind { queue, exchange, routing_key, nowait, arguments },
+        29 => Method::QueueBind {
+            queue,
+            exchange,
+            routing_key,
+            nowait,
+            arguments,
+        },
         30 => Method::QueuePurge { queue, nowait },
-        31 => Method::QueueDelete { queue, if_unused: one, if_empty: two, nowait },
+        31 => Method::QueueDelete {
+            queue,
+            if_unused: one,
+            if_empty: two,
+            nowait,
+        },
         32 => Method::ConfirmSelect { nowait },
         33 => Method::TxSelect,
         34 => {
@@ -83,7 +131,13 @@ fn say_something(random: &mut Rng, out: &mut Vec<u8>) {
         35 => Method::BasicRecover { requeue: true },
         _ => {
             // Whether the channel was open or had failed, it ends up open.
-            Method::ChannelClose { reply_code: 200, reply_text: "", class_id: 0, method_id: 0 }.write(channel, out);
+            Method::ChannelClose {
+                reply_code: 200,
+                reply_text: "",
+                class_id: 0,
+                method_id: 0,
+            }
+            .write(channel, out);
             Method::ChannelCloseOk.write(channel, out);
             Method::ChannelOpen
         }
@@ -96,8 +150,17 @@ fn conversation(random: &mut Rng) -> Vec<u8> {
     (1..=CHANNELS).for_each(|channel| Method::ChannelOpen.write(channel, &mut bytes));
     for queue in ["a", "b"] {
         let (table, auto_delete) = (arguments(random).encoded(), random.u8(..4) == 0);
-        let (passive, durable, exclusive, nowait, arguments) = (false, true, random.bool(), true, table.view());
-        let declare = Method::QueueDeclare { queue, passive, durable, exclusive, auto_delete, nowait, arguments };
+        let (passive, durable, exclusive, nowait, arguments) =
+            (false, true, random.bool(), true, table.view());
+        let declare = Method::QueueDeclare {
+            queue,
+            passive,
+            durable,
+            exclusive,
+            auto_delete,
+            nowait,
+            arguments,
+        };
         (1..=CHANNELS).for_each(|channel| declare.write(channel, &mut bytes));
     }
     (0..random.u8(..80)).for_each(|_| say_something(random, &mut bytes));
@@ -129,5 +192,8 @@ fn no_conversation_panics_or_leaves_anything_held() {
         }
         any_bytes::converse(&bytes);
     }
-    assert!(deliveries > 500, "the conversations have become too senseless to test much: {deliveries} deliveries");
+    assert!(
+        deliveries > 500,
+        "the conversations have become too senseless to test much: {deliveries} deliveries"
+    );
 }

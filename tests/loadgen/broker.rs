@@ -24,7 +24,11 @@ impl Broker {
         let directory = directory();
         let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out cert.pem \
                        -subj /CN=broker -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
-        let made = Command::new("openssl").args(request.split(' ')).current_dir(&directory).output().unwrap();
+        let made = Command::new("openssl")
+            .args(request.split(' '))
+            .current_dir(&directory)
+            .output()
+            .unwrap();
         assert!(made.status.success(), "{made:?}");
         let config = "listeners.ssl.1 = 127.0.0.1:0\nssl_options.certfile = cert.pem\nssl_options.keyfile = key.pem\n";
         Self::start_in(directory, config)
@@ -33,21 +37,48 @@ impl Broker {
     fn start_in(directory: TempDir, config: &str) -> Self {
         fs::write(directory.path().join("lepus.conf"), config).unwrap();
         let mut process = Command::new(env!("CARGO_BIN_EXE_lepus"))
-            .args(["serve", "--config", "lepus.conf", "--data-dir", "data", "--shards", "1"])
-            .args(["--amqp", "127.0.0.1:0", "--management", "127.0.0.1:0", "--prometheus", "127.0.0.1:0"])
+            .args([
+                "serve",
+                "--config",
+                "lepus.conf",
+                "--data-dir",
+                "data",
+                "--shards",
+                "1",
+            ])
+            .args([
+                "--amqp",
+                "127.0.0.1:0",
+                "--management",
+                "127.0.0.1:0",
+                "--prometheus",
+                "127.0.0.1:0",
+            ])
             .current_dir(&directory)
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines().map_while(Result::ok);
-        let log: Vec<_> = lines.by_ref().take_while(|line| !line.split(' ').any(|word| word == "ready")).collect();
+        let mut lines = BufReader::new(process.stderr.take().unwrap())
+            .lines()
+            .map_while(Result::ok);
+        let log: Vec<_> = lines
+            .by_ref()
+            .take_while(|line| !line.split(' ').any(|word| word == "ready"))
+            .collect();
         thread::spawn(move || lines.for_each(drop));
         let listener = |protocol: &str| {
             let marker = format!("protocol={protocol} address=");
-            log.iter().find_map(|line| line.split_once(&marker)?.1.split(' ').next()?.parse().ok())
+            log.iter()
+                .find_map(|line| line.split_once(&marker)?.1.split(' ').next()?.parse().ok())
         };
-        let address = listener("amqp").unwrap_or_else(|| panic!("the broker did not start: {log:#?}"));
-        Self { process, address, tls_address: listener("amqp/ssl"), directory }
+        let address =
+            listener("amqp").unwrap_or_else(|| panic!("the broker did not start: {log:#?}"));
+        Self {
+            process,
+            address,
+            tls_address: listener("amqp/ssl"),
+            directory,
+        }
     }
 }
 
@@ -60,5 +91,9 @@ impl Drop for Broker {
 
 /// Not under /tmp, which is often a tmpfs and so has no direct I/O.
 fn directory() -> TempDir {
-    TempDir::with_prefix_in("lepus-", env::var_os("LEPUS_TEST_DIR").unwrap_or("/var/tmp".into())).unwrap()
+    TempDir::with_prefix_in(
+        "lepus-",
+        env::var_os("LEPUS_TEST_DIR").unwrap_or("/var/tmp".into()),
+    )
+    .unwrap()
 }

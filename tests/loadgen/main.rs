@@ -29,14 +29,24 @@ struct Finished {
 
 fn spawn(arguments: &str) -> Child {
     let mut command = Command::new(env!("CARGO_BIN_EXE_lepus-loadgen"));
-    command.args(arguments.split_whitespace()).args(["--json", "-", "--quiet", "--spin", "0"]);
-    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    command
+        .args(arguments.split_whitespace())
+        .args(["--json", "-", "--quiet", "--spin", "0"]);
+    command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap()
 }
 
 fn finish(child: Child) -> Finished {
     let output = child.wait_with_output().unwrap();
     let json = serde_json::from_slice(&output.stdout).unwrap_or_default();
-    Finished { code: output.status.code().unwrap(), json, text: String::from_utf8(output.stderr).unwrap() }
+    Finished {
+        code: output.status.code().unwrap(),
+        json,
+        text: String::from_utf8(output.stderr).unwrap(),
+    }
 }
 
 fn run(address: SocketAddr, arguments: &str) -> Finished {
@@ -46,7 +56,12 @@ fn run(address: SocketAddr, arguments: &str) -> Finished {
 impl Finished {
     #[track_caller]
     fn expect(self, code: i32, text: &str) -> Value {
-        assert!(self.code == code && self.text.contains(text), "exit {}:\n{}", self.code, self.text);
+        assert!(
+            self.code == code && self.text.contains(text),
+            "exit {}:\n{}",
+            self.code,
+            self.text
+        );
         self.json
     }
 }
@@ -56,9 +71,18 @@ fn number(value: &Value) -> f64 {
 }
 
 /// A proxy that changes the `ordinal`th command of that id on each connection.
-fn altering(broker: &Broker, id: MethodId, ordinal: usize, alter: fn(Vec<u8>) -> Vec<u8>) -> SocketAddr {
+fn altering(
+    broker: &Broker,
+    id: MethodId,
+    ordinal: usize,
+    alter: fn(Vec<u8>) -> Vec<u8>,
+) -> SocketAddr {
     proxy::start(broker.address, move |command| {
-        if (command.id, command.ordinal) == (id, ordinal) { alter(command.bytes) } else { command.bytes }
+        if (command.id, command.ordinal) == (id, ordinal) {
+            alter(command.bytes)
+        } else {
+            command.bytes
+        }
     })
 }
 
@@ -90,10 +114,17 @@ fn a_stall_shows_in_the_latency_of_every_message_it_held_back() {
         (MethodId::BASIC_DELIVER, "-a --in-flight 10", "latency"),
         (MethodId::BASIC_ACK, "-y 0 -c 10", "confirm_latency"),
     ] {
-        let json = run(altering(&broker, id, 20, stall), &format!("-r 1000 -C 1000 {arguments}")).expect(0, "0 lost");
+        let json = run(
+            altering(&broker, id, 20, stall),
+            &format!("-r 1000 -C 1000 {arguments}"),
+        )
+        .expect(0, "0 lost");
         let latency = &json[kind];
         assert_eq!(latency["count"], 1000);
-        assert!(number(&latency["max_us"]) >= 599e3 && number(&latency["p90_us"]) >= 490e3, "{latency}");
+        assert!(
+            number(&latency["max_us"]) >= 599e3 && number(&latency["p90_us"]) >= 490e3,
+            "{latency}"
+        );
     }
 }
 
@@ -101,18 +132,34 @@ fn a_stall_shows_in_the_latency_of_every_message_it_held_back() {
 fn a_stall_that_outlasts_the_run_cannot_hide() {
     let broker = Broker::start();
     let stalling = altering(&broker, MethodId::BASIC_DELIVER, 1, stall);
-    let json = run(stalling, "-r 1000 -z 0.4 --warmup 0 -a --in-flight 10").expect(0, "the rate was not reached");
-    assert!(number(&json["totals"]["unsent"]) >= 380.0 && json["latency"]["count"] == 400, "{json}");
-    assert!(number(&json["latency"]["p50_us"]) >= 190e3, "{}", json["latency"]);
+    let json = run(stalling, "-r 1000 -z 0.4 --warmup 0 -a --in-flight 10")
+        .expect(0, "the rate was not reached");
+    assert!(
+        number(&json["totals"]["unsent"]) >= 380.0 && json["latency"]["count"] == 400,
+        "{json}"
+    );
+    assert!(
+        number(&json["latency"]["p50_us"]) >= 190e3,
+        "{}",
+        json["latency"]
+    );
 }
 
 #[test]
 fn warm_up_is_left_out_and_latencies_are_kept_by_kind_and_priority() {
     let broker = Broker::start();
-    let json = run(broker.address, "-r 1000 -C 500 --warmup 0.2 -c 50 --priorities 3").expect(0, "priority 2");
+    let json = run(
+        broker.address,
+        "-r 1000 -C 500 --warmup 0.2 -c 50 --priorities 3",
+    )
+    .expect(0, "priority 2");
     assert_eq!(json["totals"]["received"], 500);
     for kind in ["latency", "confirm_latency"] {
-        let counts = json[kind]["by_priority"].as_array().unwrap().iter().map(|level| number(&level["count"]));
+        let counts = json[kind]["by_priority"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|level| number(&level["count"]));
         assert_eq!(counts.collect::<Vec<_>>(), [100.0; 3]);
     }
 }
@@ -121,27 +168,38 @@ fn warm_up_is_left_out_and_latencies_are_kept_by_kind_and_priority() {
 fn loss_duplicates_and_disorder_each_fail_the_run() {
     let broker = Broker::start();
     let mut held = Vec::new();
-    let swapping = proxy::start(broker.address, move |command| match (command.id, command.ordinal) {
-        (MethodId::BASIC_DELIVER, 5) => std::mem::replace(&mut held, command.bytes),
-        _ => [command.bytes, std::mem::take(&mut held)].concat(),
+    let swapping = proxy::start(broker.address, move |command| {
+        match (command.id, command.ordinal) {
+            (MethodId::BASIC_DELIVER, 5) => std::mem::replace(&mut held, command.bytes),
+            _ => [command.bytes, std::mem::take(&mut held)].concat(),
+        }
     });
     let dropping = altering(&broker, MethodId::BASIC_DELIVER, 5, |_| Vec::new());
     let doubling = altering(&broker, MethodId::BASIC_DELIVER, 5, |bytes| bytes.repeat(2));
-    for (proxy, [lost, duplicated, out_of_order]) in
-        [(dropping, [1, 0, 0]), (doubling, [0, 1, 0]), (swapping, [0, 0, 1])]
-    {
+    for (proxy, [lost, duplicated, out_of_order]) in [
+        (dropping, [1, 0, 0]),
+        (doubling, [0, 1, 0]),
+        (swapping, [0, 0, 1]),
+    ] {
         let json = run(proxy, "-a -C 20 --timeout 3").expect(3, "error: messages:");
-        assert_eq!(json["faults"], json!({"lost": lost, "duplicated": duplicated, "out_of_order": out_of_order}));
+        assert_eq!(
+            json["faults"],
+            json!({"lost": lost, "duplicated": duplicated, "out_of_order": out_of_order})
+        );
     }
 }
 
 #[test]
 fn a_refused_login_or_vhost_is_said_plainly() {
     let broker = Broker::start();
-    let login = finish(spawn(&format!("--uri amqp://guest:hunter2@{}", broker.address)));
+    let login = finish(spawn(&format!(
+        "--uri amqp://guest:hunter2@{}",
+        broker.address
+    )));
     assert!(!login.text.contains("hunter2"));
     login.expect(1, "refused the login of 'guest'");
-    finish(spawn(&format!("--uri amqp://{}/nowhere", broker.address))).expect(1, "refused to open the vhost 'nowhere'");
+    finish(spawn(&format!("--uri amqp://{}/nowhere", broker.address)))
+        .expect(1, "refused to open the vhost 'nowhere'");
 }
 
 #[test]
@@ -149,10 +207,14 @@ fn a_blocked_connection_is_said_plainly() {
     let broker = Broker::start();
     let blocking = altering(&broker, MethodId::BASIC_ACK, 3, |_| {
         let mut bytes = Vec::new();
-        Method::ConnectionBlocked { reason: "low on memory" }.write(0, &mut bytes);
+        Method::ConnectionBlocked {
+            reason: "low on memory",
+        }
+        .write(0, &mut bytes);
         bytes
     });
-    let json = run(blocking, "-y 0 -c 1 -C 10 --timeout 3").expect(1, "blocked publishing for 3 s: low on memory");
+    let json = run(blocking, "-y 0 -c 1 -C 10 --timeout 3")
+        .expect(1, "blocked publishing for 3 s: low on memory");
     assert_eq!(json["faults"]["lost"], Value::Null);
 }
 
@@ -174,7 +236,10 @@ fn an_interrupt_prints_the_summary_and_removes_the_queue() {
     let loadgen = spawn(&format!("--uri amqp://{proxy} -r 100 -z 0 --warmup 0"));
     wait_for(&seen, MethodId::BASIC_DELIVER);
     kill_process(Pid::from_child(&loadgen), Signal::INT).unwrap();
-    assert_eq!(finish(loadgen).expect(130, "end-to-end")["interrupted"], true);
+    assert_eq!(
+        finish(loadgen).expect(130, "end-to-end")["interrupted"],
+        true
+    );
     wait_for(&seen, MethodId::QUEUE_DELETE_OK);
 }
 
@@ -182,7 +247,10 @@ fn an_interrupt_prints_the_summary_and_removes_the_queue() {
 fn one_run_fills_a_queue_and_later_ones_take_exactly_their_count_from_it() {
     let broker = Broker::start();
     let totals = |arguments| run(broker.address, arguments).expect(0, "0 lost")["totals"].clone();
-    assert_eq!(totals("-u kept -x 2 -y 0 -C 250 -f persistent -c 100 --keep-queues")["published"], 500);
+    assert_eq!(
+        totals("-u kept -x 2 -y 0 -C 250 -f persistent -c 100 --keep-queues")["published"],
+        500
+    );
     assert_eq!(totals("-u kept -x 0 -D 130")["received"], 130);
     assert_eq!(totals("-u kept -x 0 -D 370 -z 60")["received"], 370);
     assert_eq!(totals("-u kept -x 0 -z 0.2")["received"], 0);
@@ -191,20 +259,35 @@ fn one_run_fills_a_queue_and_later_ones_take_exactly_their_count_from_it() {
 #[test]
 fn every_message_is_accounted_for_across_threads_queues_and_consumers() {
     let broker = Broker::start();
-    for (routing, received) in [("-t direct", 1000), ("-t fanout", 3000), ("-t topic --bindings 20", 1000)] {
-        let arguments = format!("{routing} --queues 3 -x 5 -y 7 -C 200 -c 30 -q 20 -A 5 --in-flight 50 --threads 3");
-        assert_eq!(run(broker.address, &arguments).expect(0, "0 lost")["totals"]["received"], received);
+    for (routing, received) in [
+        ("-t direct", 1000),
+        ("-t fanout", 3000),
+        ("-t topic --bindings 20", 1000),
+    ] {
+        let arguments = format!(
+            "{routing} --queues 3 -x 5 -y 7 -C 200 -c 30 -q 20 -A 5 --in-flight 50 --threads 3"
+        );
+        assert_eq!(
+            run(broker.address, &arguments).expect(0, "0 lost")["totals"]["received"],
+            received
+        );
     }
 }
 
 #[test]
 fn compare_runs_the_standard_scenarios_on_each_broker() {
     let broker = Broker::start();
-    let arguments = format!("compare --uri first=amqp://{} --rounds 1 -C 20", broker.address);
+    let arguments = format!(
+        "compare --uri first=amqp://{} --rounds 1 -C 20",
+        broker.address
+    );
     let json = run(broker.address, &arguments).expect(0, "vs first");
     assert_eq!(json.as_array().unwrap().len(), 12);
     for row in json.as_array().unwrap() {
-        assert!(row["brokers"][0]["ratio"] == 1.0 && number(&row["brokers"][1]["ratio"]) > 0.0, "{row}");
+        assert!(
+            row["brokers"][0]["ratio"] == 1.0 && number(&row["brokers"][1]["ratio"]) > 0.0,
+            "{row}"
+        );
     }
 }
 
@@ -214,35 +297,63 @@ fn sweep_raises_the_rate_and_plots_it() {
     let plot = broker.directory.path().join("sweep.svg");
     let arguments = format!("sweep --from 100 --to 300 -C 10 --svg {}", plot.display());
     let json = run(broker.address, &arguments).expect(0, "offered/s");
-    let rates = json.as_array().unwrap().iter().map(|step| number(&step["settings"]["rate"]));
+    let rates = json
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|step| number(&step["settings"]["rate"]));
     assert_eq!(rates.collect::<Vec<_>>(), [100.0, 200.0, 300.0]);
-    assert_eq!(fs::read_to_string(plot).unwrap().matches("<circle").count(), 3);
+    assert_eq!(
+        fs::read_to_string(plot).unwrap().matches("<circle").count(),
+        3
+    );
 }
 
 #[test]
 fn reports_stand_alone_and_keep_a_label_as_text() {
     let broker = Broker::start();
     let (directory, pid) = (broker.directory.path(), broker.process.id());
-    let files = format!("--html {0}/report.html --hdr-log {0}/latency.hlog", directory.display());
-    let arguments = format!("--uri <script>=amqp://{} --scenario neighbour -C 200 --broker-pid {pid}", broker.address);
+    let files = format!(
+        "--html {0}/report.html --hdr-log {0}/latency.hlog",
+        directory.display()
+    );
+    let arguments = format!(
+        "--uri <script>=amqp://{} --scenario neighbour -C 200 --broker-pid {pid}",
+        broker.address
+    );
     let json = finish(spawn(&format!("{arguments} {files}"))).expect(0, "background load");
     assert!(number(&json["broker_process"]["peak_resident_bytes"]) > 1e6);
 
     let page = fs::read_to_string(directory.join("report.html")).unwrap();
     assert!(page.contains("&lt;script&gt;") && page.matches("<svg").count() == 2);
-    assert!(!["<script", "src=", "href="].iter().any(|markup| page.contains(markup)));
+    assert!(
+        !["<script", "src=", "href="]
+            .iter()
+            .any(|markup| page.contains(markup))
+    );
 
     let log = fs::read(directory.join("latency.hlog")).unwrap();
-    let is_end_to_end = |entry| matches!(entry, LogEntry::Interval(i) if i.tag().unwrap().as_str() == "end-to-end");
-    assert!(IntervalLogIterator::new(&log).map(Result::unwrap).any(is_end_to_end));
+    let is_end_to_end =
+        |entry| matches!(entry, LogEntry::Interval(i) if i.tag().unwrap().as_str() == "end-to-end");
+    assert!(
+        IntervalLogIterator::new(&log)
+            .map(Result::unwrap)
+            .any(is_end_to_end)
+    );
 }
 
 #[test]
 fn tls_carries_large_messages_and_checks_the_certificate() {
     let broker = Broker::start_with_tls();
-    let arguments = format!("--uri amqps://{} -s 300000 -C 20", broker.tls_address.unwrap());
+    let arguments = format!(
+        "--uri amqps://{} -s 300000 -C 20",
+        broker.tls_address.unwrap()
+    );
     finish(spawn(&arguments)).expect(1, "the TLS handshake failed");
-    for trust in ["--insecure".into(), format!("--ca-file {}/cert.pem", broker.directory.path().display())] {
+    for trust in [
+        "--insecure".into(),
+        format!("--ca-file {}/cert.pem", broker.directory.path().display()),
+    ] {
         finish(spawn(&format!("{arguments} {trust}"))).expect(0, "20 received; 0 lost");
     }
 }
@@ -250,8 +361,12 @@ fn tls_carries_large_messages_and_checks_the_certificate() {
 #[test]
 fn options_that_cannot_work_are_refused_before_anything_is_declared() {
     let broker = Broker::start();
-    for (arguments, text) in [("-s 8", "24 bytes"), ("-q 10 -A 20", "never ack"), ("-x 0", "-u"), ("-r nan", "a rate")]
-    {
+    for (arguments, text) in [
+        ("-s 8", "24 bytes"),
+        ("-q 10 -A 20", "never ack"),
+        ("-x 0", "-u"),
+        ("-r nan", "a rate"),
+    ] {
         run(broker.address, arguments).expect(2, text);
     }
 }

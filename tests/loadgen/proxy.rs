@@ -15,7 +15,10 @@ pub struct Command {
 }
 
 /// Listens, and passes on whatever `tamper` makes of each command from the broker. Each connection gets its own clone.
-pub fn start(broker: SocketAddr, tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static) -> SocketAddr {
+pub fn start(
+    broker: SocketAddr,
+    tamper: impl FnMut(Command) -> Vec<u8> + Clone + Send + 'static,
+) -> SocketAddr {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = listener.local_addr().unwrap();
     thread::spawn(move || {
@@ -24,16 +27,28 @@ pub fn start(broker: SocketAddr, tamper: impl FnMut(Command) -> Vec<u8> + Clone 
             for socket in [&client, &upstream] {
                 socket.set_nodelay(true).unwrap();
             }
-            let (mut from, mut to, tamper) =
-                (client.try_clone().unwrap(), upstream.try_clone().unwrap(), tamper.clone());
+            let (mut from, mut to, tamper) = (
+                client.try_clone().unwrap(),
+                upstream.try_clone().unwrap(),
+                tamper.clone(),
+            );
             thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
-            thread::spawn(move || (relay(&upstream, &client, tamper), client.shutdown(Shutdown::Both)));
+            thread::spawn(move || {
+                (
+                    relay(&upstream, &client, tamper),
+                    client.shutdown(Shutdown::Both),
+                )
+            });
         }
     });
     address
 }
 
-fn relay(mut from: &TcpStream, mut to: &TcpStream, mut tamper: impl FnMut(Command) -> Vec<u8>) -> io::Result<()> {
+fn relay(
+    mut from: &TcpStream,
+    mut to: &TcpStream,
+    mut tamper: impl FnMut(Command) -> Vec<u8>,
+) -> io::Result<()> {
     let (mut input, mut chunk) = (Vec::new(), [0; 16 * 1024]);
     let (mut ids, mut bytes, mut body_left) = (Vec::new(), Vec::new(), 0);
     while let count @ 1.. = from.read(&mut chunk)? {
@@ -44,14 +59,20 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream, mut tamper: impl FnMut(Comman
                     ids.push(MethodId::peek(frame.payload).unwrap());
                     body_left = ids[ids.len() - 1].has_content().into();
                 }
-                FrameKind::Header => body_left = ContentHeader::parse(frame.payload).unwrap().body_bytes,
+                FrameKind::Header => {
+                    body_left = ContentHeader::parse(frame.payload).unwrap().body_bytes
+                }
                 FrameKind::Body | FrameKind::Heartbeat => body_left -= frame.payload.len() as u64,
             }
             bytes.extend(input.drain(..used));
             if body_left == 0 {
                 let id = ids[ids.len() - 1];
                 let ordinal = ids.iter().filter(|&&earlier| earlier == id).count();
-                to.write_all(&tamper(Command { id, ordinal, bytes: std::mem::take(&mut bytes) }))?;
+                to.write_all(&tamper(Command {
+                    id,
+                    ordinal,
+                    bytes: std::mem::take(&mut bytes),
+                }))?;
             }
         }
     }

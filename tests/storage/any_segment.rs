@@ -16,9 +16,14 @@ const FILE_BYTES: usize = 64 << 10;
 ///
 /// The first byte says where it goes, and the second where entries end and changes begin.
 pub fn read(input: &[u8]) {
-    let [place, split, rest @ ..] = &input[..input.len().min(2 * BLOCK_BYTES)] else { return };
+    let [place, split, rest @ ..] = &input[..input.len().min(2 * BLOCK_BYTES)] else {
+        return;
+    };
     let (entries, changes) = rest.split_at(rest.len().min(usize::from(*split)));
-    let (old, new) = (Start::new(1, 0, [].into_iter()), Start::new(2, 2 * BLOCK_BYTES, [0].into_iter()));
+    let (old, new) = (
+        Start::new(1, 0, [].into_iter()),
+        Start::new(2, 2 * BLOCK_BYTES, [0].into_iter()),
+    );
     let (mut index, mut notes) = (Index::default(), Notes::default());
     match place % 3 {
         0 => index.extend(Notes { entries, changes }),
@@ -36,11 +41,19 @@ pub fn read(input: &[u8]) {
             seal,
         ]
         .concat(),
-        [new.to_frame(), Frame::new(new.salt, BLOCK_BYTES as u64).finish(Kind::Commit, notes).to_vec()].concat(),
+        [
+            new.to_frame(),
+            Frame::new(new.salt, BLOCK_BYTES as u64)
+                .finish(Kind::Commit, notes)
+                .to_vec(),
+        ]
+        .concat(),
     ];
     files[1].extend(vec![0; FILE_BYTES - files[1].len()]);
     if place % 3 == 2 {
-        let raw = files[usize::from(split & 1)].iter_mut().skip(usize::from(place / 3 % 16) * BLOCK_BYTES);
+        let raw = files[usize::from(split & 1)]
+            .iter_mut()
+            .skip(usize::from(place / 3 % 16) * BLOCK_BYTES);
         raw.zip(rest).for_each(|(byte, noise)| *byte ^= noise);
     }
     files.iter().for_each(|file| drop(Remains::of(file)));
@@ -49,7 +62,11 @@ pub fn read(input: &[u8]) {
 
 fn open_and_drain(files: [Vec<u8>; 2]) {
     let disk = FakeDisk::new(0);
-    let options = Options { min_file_bytes: FILE_BYTES, segment_bytes: 2 * FILE_BYTES, ..Options::default() };
+    let options = Options {
+        min_file_bytes: FILE_BYTES,
+        segment_bytes: 2 * FILE_BYTES,
+        ..Options::default()
+    };
     let open = async {
         for (slot, bytes) in (0..).zip(files) {
             let file = disk.create(&file_name(slot)).await.unwrap();
@@ -59,10 +76,15 @@ fn open_and_drain(files: [Vec<u8>; 2]) {
         }
         Store::open(disk.clone(), options, |_| true).await
     };
-    let Some(Ok((store, recovered))) = scheduler::run(&disk, open, pending()) else { return };
+    let Some(Ok((store, recovered))) = scheduler::run(&disk, open, pending()) else {
+        return;
+    };
     let drain = async {
-        let messages =
-            || recovered.iter().flat_map(|(&queue, it)| it.messages.iter().map(move |(seq, _)| (queue, seq)));
+        let messages = || {
+            recovered
+                .iter()
+                .flat_map(|(&queue, it)| it.messages.iter().map(move |(seq, _)| (queue, seq)))
+        };
         for (queue, seq) in messages() {
             store.read(queue, seq, |body| assert_eq!(body, b"body"));
             store.prefetch(queue, [seq].into_iter());

@@ -9,7 +9,10 @@ use lepus::store::{Store, Target};
 
 /// Bytes that no other message has, and that can be made again to check them.
 pub fn body(id: u64, bytes: usize) -> Vec<u8> {
-    let mut body = id.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes().repeat(bytes.div_ceil(8));
+    let mut body = id
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .to_le_bytes()
+        .repeat(bytes.div_ceil(8));
     body.truncate(bytes);
     body
 }
@@ -32,7 +35,15 @@ pub async fn sync<D: Disk>(store: &Store<D>) {
 /// Appends `body(seq, bytes)`, as soon as the store is not congested.
 pub async fn publish<D: Disk>(store: &Store<D>, queue: u64, seq: u64, bytes: usize, durable: bool) {
     until(store, || !store.is_congested()).await;
-    store.append(&body(seq, bytes), Meta::new(bytes, 0), &[Target { queue: QueueId(queue), seq: Seq(seq), durable }]);
+    store.append(
+        &body(seq, bytes),
+        Meta::new(bytes, 0),
+        &[Target {
+            queue: QueueId(queue),
+            seq: Seq(seq),
+            durable,
+        }],
+    );
 }
 
 /// Relies on one announcement of the load, after which the message must be there.
@@ -48,5 +59,7 @@ pub async fn read<D: Disk>(store: &Store<D>, queue: u64, seq: u64) -> Vec<u8> {
         loaded.contains(&queue)
     })
     .await;
-    store.read(queue, Seq(seq), <[u8]>::to_vec).expect("a loaded message is kept until it is read")
+    store
+        .read(queue, Seq(seq), <[u8]>::to_vec)
+        .expect("a loaded message is kept until it is read")
 }

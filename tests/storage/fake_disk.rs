@@ -84,11 +84,16 @@ impl FakeDisk {
     }
 
     pub fn device(&self) -> MutexGuard<'_, Device> {
-        self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+        self.0
+            .lock()
+            .unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 
     /// Does an operation in the middle of a random wait. Once the machine has stopped, it never returns.
-    async fn operate<T>(&self, operation: impl FnOnce(&mut Device) -> io::Result<T>) -> io::Result<T> {
+    async fn operate<T>(
+        &self,
+        operation: impl FnOnce(&mut Device) -> io::Result<T>,
+    ) -> io::Result<T> {
         self.delay().await;
         let result = operation(&mut self.device());
         self.delay().await;
@@ -98,7 +103,11 @@ impl FakeDisk {
     async fn delay(&self) {
         let micros = {
             let random = &mut self.device().random;
-            if random.u8(..20) == 0 { random.u64(..20_000) } else { random.u64(1..200) }
+            if random.u8(..20) == 0 {
+                random.u64(..20_000)
+            } else {
+                random.u64(1..200)
+            }
         };
         self.sleep(Duration::from_micros(micros)).await;
         if self.device().count_operation().is_err() {
@@ -109,11 +118,17 @@ impl FakeDisk {
 
 impl Device {
     pub fn used_bytes(&self) -> usize {
-        self.names.values().map(|&inode| self.inodes[inode].bytes.len()).sum()
+        self.names
+            .values()
+            .map(|&inode| self.inodes[inode].bytes.len())
+            .sum()
     }
 
     pub fn files(&self) -> Vec<(String, u64)> {
-        self.names.iter().map(|(name, &inode)| (name.clone(), self.inodes[inode].bytes.len() as u64)).collect()
+        self.names
+            .iter()
+            .map(|(name, &inode)| (name.clone(), self.inodes[inode].bytes.len() as u64))
+            .collect()
     }
 
     pub fn now(&self) -> Duration {
@@ -165,34 +180,55 @@ impl Device {
 
     fn count_operation(&mut self) -> io::Result<()> {
         self.operations_left = self.operations_left.saturating_sub(1);
-        if self.operations_left == 0 { Err(io::Error::other("the machine has stopped")) } else { Ok(()) }
+        if self.operations_left == 0 {
+            Err(io::Error::other("the machine has stopped"))
+        } else {
+            Ok(())
+        }
     }
 
     fn may_fail(&mut self) -> io::Result<()> {
         let fails = self.random.f64() < self.faults.failure_chance;
         self.has_failed |= fails;
-        if fails { Err(io::Error::from_raw_os_error(libc::EIO)) } else { Ok(()) }
+        if fails {
+            Err(io::Error::from_raw_os_error(libc::EIO))
+        } else {
+            Ok(())
+        }
     }
 
     fn may_refuse(&mut self, errno: i32) -> io::Result<()> {
-        if self.random.f64() < self.faults.refusal_chance { Err(io::Error::from_raw_os_error(errno)) } else { Ok(()) }
+        if self.random.f64() < self.faults.refusal_chance {
+            Err(io::Error::from_raw_os_error(errno))
+        } else {
+            Ok(())
+        }
     }
 
     fn may_shorten(&mut self, bytes: usize) -> usize {
         let is_short = bytes > BLOCK_BYTES && self.random.f64() < self.faults.short_chance;
-        if is_short { self.random.usize(1..bytes / BLOCK_BYTES) * BLOCK_BYTES } else { bytes }
+        if is_short {
+            self.random.usize(1..bytes / BLOCK_BYTES) * BLOCK_BYTES
+        } else {
+            bytes
+        }
     }
 
     /// A write that fails may still land, in any part.
     fn may_fail_writing(&mut self, inode: usize, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        self.may_refuse(libc::ENOSPC).and_then(|()| self.may_fail()).inspect_err(|_| {
-            let landed = self.random.usize(..=bytes.len() / SECTOR_BYTES) * SECTOR_BYTES;
-            self.inodes[inode].write(offset, &bytes[..landed]);
-        })
+        self.may_refuse(libc::ENOSPC)
+            .and_then(|()| self.may_fail())
+            .inspect_err(|_| {
+                let landed = self.random.usize(..=bytes.len() / SECTOR_BYTES) * SECTOR_BYTES;
+                self.inodes[inode].write(offset, &bytes[..landed]);
+            })
     }
 
     fn find(&self, name: &str) -> io::Result<usize> {
-        self.names.get(name).copied().ok_or(io::ErrorKind::NotFound.into())
+        self.names
+            .get(name)
+            .copied()
+            .ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn create(&mut self, name: &str) -> io::Result<usize> {
@@ -203,7 +239,8 @@ impl Device {
     }
 
     fn remove(&mut self, name: &str) -> io::Result<()> {
-        self.find(name).map(|_| self.change_names(vec![(name.to_owned(), None)]))
+        self.find(name)
+            .map(|_| self.change_names(vec![(name.to_owned(), None)]))
     }
 
     fn change_names(&mut self, change: Vec<(String, Option<usize>)>) {
@@ -222,11 +259,18 @@ impl Device {
     }
 
     fn allocate(&mut self, inode: usize, file_bytes: usize) -> io::Result<()> {
-        let free_bytes = self.faults.capacity_bytes.map_or(file_bytes, |all| all.saturating_sub(self.used_bytes()));
+        let free_bytes = self
+            .faults
+            .capacity_bytes
+            .map_or(file_bytes, |all| all.saturating_sub(self.used_bytes()));
         let bytes = &mut self.inodes[inode].bytes;
         let grown = file_bytes.min(bytes.len() + free_bytes / BLOCK_BYTES * BLOCK_BYTES);
         bytes.extend_from_slice(&vec![0; grown.saturating_sub(bytes.len())]);
-        if grown < file_bytes { Err(io::Error::from_raw_os_error(libc::ENOSPC)) } else { Ok(()) }
+        if grown < file_bytes {
+            Err(io::Error::from_raw_os_error(libc::ENOSPC))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -240,9 +284,13 @@ impl Inode {
     }
 
     fn write_synced(&mut self, offset: usize, bytes: &[u8]) {
-        assert!(offset + bytes.len() <= self.synced_len, "the store writes only into space that is surely there");
+        assert!(
+            offset + bytes.len() <= self.synced_len,
+            "the store writes only into space that is surely there"
+        );
         self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
-        self.older.retain(|sector, _| !(offset..offset + bytes.len()).contains(&(sector * SECTOR_BYTES)));
+        self.older
+            .retain(|sector, _| !(offset..offset + bytes.len()).contains(&(sector * SECTOR_BYTES)));
     }
 
     fn sync(&mut self) {
@@ -263,7 +311,12 @@ impl Disk for FakeDisk {
     }
 
     async fn open(&self, name: &str) -> io::Result<usize> {
-        self.operate(|device| device.may_refuse(libc::EMFILE).and_then(|()| device.find(name))).await
+        self.operate(|device| {
+            device
+                .may_refuse(libc::EMFILE)
+                .and_then(|()| device.find(name))
+        })
+        .await
     }
 
     async fn create(&self, name: &str) -> io::Result<usize> {
@@ -275,11 +328,13 @@ impl Disk for FakeDisk {
     }
 
     async fn sync_names(&self) -> io::Result<()> {
-        self.operate(|device| device.may_fail().map(|()| device.sync_names())).await
+        self.operate(|device| device.may_fail().map(|()| device.sync_names()))
+            .await
     }
 
     async fn allocate(&self, &inode: &usize, file_bytes: u64) -> io::Result<()> {
-        self.operate(|device| device.allocate(inode, file_bytes as usize)).await
+        self.operate(|device| device.allocate(inode, file_bytes as usize))
+            .await
     }
 
     async fn truncate(&self, &inode: &usize, file_bytes: u64) -> io::Result<()> {
@@ -291,15 +346,25 @@ impl Disk for FakeDisk {
     }
 
     async fn sync(&self, &inode: &usize) -> io::Result<()> {
-        self.operate(|device| device.may_fail().map(|()| device.inodes[inode].sync())).await
+        self.operate(|device| device.may_fail().map(|()| device.inodes[inode].sync()))
+            .await
     }
 
-    async fn read(&self, &inode: &usize, offset: u64, bytes: usize, out: &mut Vec<u8>) -> io::Result<usize> {
+    async fn read(
+        &self,
+        &inode: &usize,
+        offset: u64,
+        bytes: usize,
+        out: &mut Vec<u8>,
+    ) -> io::Result<usize> {
         assert!((offset as usize | bytes).is_multiple_of(BLOCK_BYTES));
         let read = |device: &mut Device| {
             device.may_fail()?;
             let bytes = device.may_shorten(bytes);
-            let rest = device.inodes[inode].bytes.get(offset as usize..).unwrap_or_default();
+            let rest = device.inodes[inode]
+                .bytes
+                .get(offset as usize..)
+                .unwrap_or_default();
             out.extend_from_slice(&rest[..bytes.min(rest.len())]);
             Ok(bytes.min(rest.len()))
         };
@@ -312,13 +377,19 @@ impl Disk for FakeDisk {
             let device = &mut *self.device();
             let bytes = &bytes[..device.may_shorten(bytes.len())];
             device.last_id += 1;
-            device.in_flight.insert(device.last_id, (inode, offset as usize, bytes.to_vec()));
+            device
+                .in_flight
+                .insert(device.last_id, (inode, offset as usize, bytes.to_vec()));
             device.last_id
         };
         let land = |device: &mut Device| {
             let (inode, offset, bytes) = device.in_flight.remove(&id).unwrap();
             device.may_fail_writing(inode, offset, &bytes)?;
-            let write = if device.random.f64() < device.faults.lie_chance { Inode::write } else { Inode::write_synced };
+            let write = if device.random.f64() < device.faults.lie_chance {
+                Inode::write
+            } else {
+                Inode::write_synced
+            };
             write(&mut device.inodes[inode], offset, &bytes);
             Ok(bytes.len())
         };
@@ -336,7 +407,10 @@ impl Disk for FakeDisk {
             if device.now >= key.0 {
                 return Poll::Ready(());
             }
-            device.timers.entry(key).or_insert_with(|| cx.waker().clone());
+            device
+                .timers
+                .entry(key)
+                .or_insert_with(|| cx.waker().clone());
             Poll::Pending
         })
         .await;
@@ -359,15 +433,24 @@ impl Folder for FakeDisk {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
-        Ok(Box::new(FakeFile(self.clone(), self.block(|device| device.find(name))?)))
+        Ok(Box::new(FakeFile(
+            self.clone(),
+            self.block(|device| device.find(name))?,
+        )))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
-        Ok(Box::new(FakeFile(self.clone(), self.block(|device| device.create(name))?)))
+        Ok(Box::new(FakeFile(
+            self.clone(),
+            self.block(|device| device.create(name))?,
+        )))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.block(|it| it.find(from).map(|inode| it.change_names(vec![(from.into(), None), (to.into(), Some(inode))])))
+        self.block(|it| {
+            it.find(from)
+                .map(|inode| it.change_names(vec![(from.into(), None), (to.into(), Some(inode))]))
+        })
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
@@ -381,7 +464,11 @@ impl Folder for FakeDisk {
 
 impl FolderFile for FakeFile {
     fn read_all(&self) -> io::Result<Vec<u8>> {
-        self.0.block(|device| device.may_fail().map(|()| device.inodes[self.1].bytes.clone()))
+        self.0.block(|device| {
+            device
+                .may_fail()
+                .map(|()| device.inodes[self.1].bytes.clone())
+        })
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -393,10 +480,12 @@ impl FolderFile for FakeFile {
     }
 
     fn allocate(&self, file_bytes: u64) -> io::Result<()> {
-        self.0.block(|device| device.allocate(self.1, file_bytes as usize))
+        self.0
+            .block(|device| device.allocate(self.1, file_bytes as usize))
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.0.block(|device| device.may_fail().map(|()| device.inodes[self.1].sync()))
+        self.0
+            .block(|device| device.may_fail().map(|()| device.inodes[self.1].sync()))
     }
 }

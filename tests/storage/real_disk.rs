@@ -18,7 +18,13 @@ pub fn directory() -> tempfile::TempDir {
 
 pub fn small() -> Options {
     let (min_file_bytes, segment_bytes) = (64 << 10, 256 << 10);
-    Options { cache_bytes: 512 << 10, commit_bytes: 64 << 10, min_file_bytes, segment_bytes, ..Options::default() }
+    Options {
+        cache_bytes: 512 << 10,
+        commit_bytes: 64 << 10,
+        min_file_bytes,
+        segment_bytes,
+        ..Options::default()
+    }
 }
 
 /// Opens a log, does `work` beside its driver, and closes it.
@@ -28,7 +34,8 @@ pub fn session(
     work: impl AsyncFnOnce(&Store<DirectDisk>, HashMap<QueueId, Recovered>),
 ) -> Result<(), Error> {
     let session = async {
-        let (store, recovered) = Store::open(DirectDisk::open(path).unwrap(), options, |_| true).await?;
+        let (store, recovered) =
+            Store::open(DirectDisk::open(path).unwrap(), options, |_| true).await?;
         let client = async {
             work(&store, recovered).await;
             store.close();
@@ -42,10 +49,20 @@ pub fn session(
 /// Flips a bit in the middle of a body, and returns the file and offset of that body.
 pub fn damage_body(log: &Path, body: &[u8]) -> (PathBuf, u64) {
     let mut paths = log.read_dir().unwrap().map(|entry| entry.unwrap().path());
-    let find = |path: PathBuf| Some((memchr::memmem::find(&std::fs::read(&path).unwrap(), body)? as u64, path));
+    let find = |path: PathBuf| {
+        Some((
+            memchr::memmem::find(&std::fs::read(&path).unwrap(), body)? as u64,
+            path,
+        ))
+    };
     let (offset, path) = paths.find_map(find).unwrap();
     let middle = body.len() / 2;
-    File::options().write(true).open(&path).unwrap().write_all_at(&[body[middle] ^ 1], offset + middle as u64).unwrap();
+    File::options()
+        .write(true)
+        .open(&path)
+        .unwrap()
+        .write_all_at(&[body[middle] ^ 1], offset + middle as u64)
+        .unwrap();
     (path, offset)
 }
 
@@ -73,7 +90,10 @@ fn durable_messages_of_any_size_return_and_nothing_else_does() {
     })
     .unwrap();
     session(temp.path(), Options::default(), async |store, recovered| {
-        assert_eq!((recovered.len(), recovered[&QueueId(1)].messages.len()), (1, sizes.len()));
+        assert_eq!(
+            (recovered.len(), recovered[&QueueId(1)].messages.len()),
+            (1, sizes.len())
+        );
         for (seq, bytes) in (0..).zip(sizes) {
             assert!(read(store, 1, seq).await == body(seq, bytes));
         }
@@ -114,16 +134,23 @@ fn damage_that_a_read_finds_stops_the_store_and_names_the_place() {
             assert_eq!(read(store, 1, seq).await, body(seq, 1000));
         }
     });
-    assert!(matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1)));
+    assert!(
+        matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1))
+    );
 }
 
 #[test]
 fn damage_to_the_last_commit_is_not_taken_for_a_torn_tail() {
     let temp = directory();
-    session(temp.path(), small(), async |store, _| publish(store, 1, 5, 1000, true).await).unwrap();
+    session(temp.path(), small(), async |store, _| {
+        publish(store, 1, 5, 1000, true).await
+    })
+    .unwrap();
     let place = damage_body(temp.path(), &body(5, 1000));
     let outcome = session(temp.path(), small(), async |_, _| {});
-    assert!(matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1)));
+    assert!(
+        matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1))
+    );
 }
 
 #[test]
@@ -131,19 +158,34 @@ fn loss_of_any_file_with_messages_is_noticed() {
     let temp = directory();
     fill(temp.path());
     let mut noticed = 0;
-    for path in temp.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>() {
+    for path in temp
+        .path()
+        .read_dir()
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect::<Vec<_>>()
+    {
         let bytes = std::fs::read(&path).unwrap();
         if bytes.iter().any(|&byte| byte != 0) {
             for remains in [&bytes[..8192], &[]] {
                 std::fs::write(&path, remains).unwrap();
-                assert!(matches!(session(temp.path(), small(), async |_, _| {}), Err(Error::Damaged { .. })));
+                assert!(matches!(
+                    session(temp.path(), small(), async |_, _| {}),
+                    Err(Error::Damaged { .. })
+                ));
             }
             std::fs::remove_file(&path).unwrap();
-            assert!(matches!(session(temp.path(), small(), async |_, _| {}), Err(Error::Damaged { .. })));
+            assert!(matches!(
+                session(temp.path(), small(), async |_, _| {}),
+                Err(Error::Damaged { .. })
+            ));
             std::fs::write(&path, bytes).unwrap();
             noticed += 1;
         }
     }
     assert!(noticed >= 4);
-    session(temp.path(), small(), async |_, found| assert_eq!(found[&QueueId(1)].messages.len(), 1000)).unwrap();
+    session(temp.path(), small(), async |_, found| {
+        assert_eq!(found[&QueueId(1)].messages.len(), 1000)
+    })
+    .unwrap();
 }

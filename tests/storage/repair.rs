@@ -27,8 +27,17 @@ fn filled() -> (tempfile::TempDir, PathBuf) {
             publish(store, 1, seq, BYTES, true).await;
         }
         sync(store).await;
-        (0..COUNT).filter(|&seq| is_acked(seq)).for_each(|seq| store.remove(QueueId(1), Seq(seq)));
-        store.set_returns(QueueId(1), Seq(COUNT - 1), Returns { count: 7, ..Returns::default() });
+        (0..COUNT)
+            .filter(|&seq| is_acked(seq))
+            .for_each(|seq| store.remove(QueueId(1), Seq(seq)));
+        store.set_returns(
+            QueueId(1),
+            Seq(COUNT - 1),
+            Returns {
+                count: 7,
+                ..Returns::default()
+            },
+        );
     })
     .unwrap();
     (temp, log)
@@ -58,14 +67,37 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
     let damaged = fs::read(&path).unwrap();
 
     let repair = check(temp.path());
-    assert!(repair.faults().iter().map(|fault| (&fault.path, fault.offset)).eq([(&path, offset)]));
-    assert!(repair.tallies().values().map(|tally| (tally.whole, tally.lost)).eq([(179, 1)]));
+    assert!(
+        repair
+            .faults()
+            .iter()
+            .map(|fault| (&fault.path, fault.offset))
+            .eq([(&path, offset)])
+    );
+    assert!(
+        repair
+            .tallies()
+            .values()
+            .map(|tally| (tally.whole, tally.lost))
+            .eq([(179, 1)])
+    );
     assert!(!repair.has_gap(LogId(0)));
     let kept = repair.apply(&[], 0, &|_, _| {}).unwrap();
     assert!(fs::read(kept.join("log-0").join(path.file_name().unwrap())).unwrap() == damaged);
-    assert!(survivors(&log).into_iter().eq((0..COUNT).filter(|&seq| seq != 17 && !is_acked(seq))));
+    assert!(
+        survivors(&log)
+            .into_iter()
+            .eq((0..COUNT).filter(|&seq| seq != 17 && !is_acked(seq)))
+    );
     let returns = async |_: &_, found: std::collections::HashMap<_, lepus::store::Recovered>| {
-        assert_eq!(found[&QueueId(1)].returns.get(Seq(COUNT - 1)).unwrap().count, 7);
+        assert_eq!(
+            found[&QueueId(1)]
+                .returns
+                .get(Seq(COUNT - 1))
+                .unwrap()
+                .count,
+            7
+        );
     };
     session(&log, small(), returns).unwrap();
 }
@@ -76,16 +108,35 @@ fn no_loss_of_a_block_or_a_file_goes_untold() {
     let paths = log.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let files: Vec<_> = paths.map(|path| (fs::read(&path).unwrap(), path)).collect();
     let expected: BTreeSet<_> = (0..COUNT).filter(|&seq| !is_acked(seq)).collect();
-    for (bytes, path) in files.iter().filter(|(bytes, _)| bytes.iter().any(|&byte| byte != 0)) {
+    for (bytes, path) in files
+        .iter()
+        .filter(|(bytes, _)| bytes.iter().any(|&byte| byte != 0))
+    {
         let is_used = |block: &usize| bytes[block * 4096..][..4096].iter().any(|&byte| byte != 0);
         let used: Vec<_> = (0..bytes.len() / 4096).filter(is_used).collect();
-        for block in used.iter().take(3).chain(used.iter().rev().take(4)).map(Some).chain([None]) {
-            fs::remove_dir_all(&log).and_then(|()| fs::create_dir(&log)).unwrap();
-            files.iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+        for block in used
+            .iter()
+            .take(3)
+            .chain(used.iter().rev().take(4))
+            .map(Some)
+            .chain([None])
+        {
+            fs::remove_dir_all(&log)
+                .and_then(|()| fs::create_dir(&log))
+                .unwrap();
+            files
+                .iter()
+                .for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
             match block {
-                Some(block) => {
-                    fs::write(path, [&bytes[..block * 4096], &[7; 4096], &bytes[(block + 1) * 4096..]].concat())
-                }
+                Some(block) => fs::write(
+                    path,
+                    [
+                        &bytes[..block * 4096],
+                        &[7; 4096],
+                        &bytes[(block + 1) * 4096..],
+                    ]
+                    .concat(),
+                ),
                 None => fs::remove_file(path),
             }
             .unwrap();
@@ -95,9 +146,13 @@ fn no_loss_of_a_block_or_a_file_goes_untold() {
             repair.apply(&[], 0, &|_, _| {}).unwrap();
             let found = survivors(&log);
             assert_eq!(found.len() as u64, tally.whole, "{path:?} {block:?}");
-            let is_exact = found.is_subset(&expected) && tally.whole + tally.lost == expected.len() as u64;
+            let is_exact =
+                found.is_subset(&expected) && tally.whole + tally.lost == expected.len() as u64;
             assert!(is_exact || repair.has_gap(LogId(0)), "{path:?} {block:?}");
-            assert!(block.is_none() || expected.difference(&found).count() <= 25, "a block costs at most its commit");
+            assert!(
+                block.is_none() || expected.difference(&found).count() <= 25,
+                "a block costs at most its commit"
+            );
             drop(repair);
             assert!(check(temp.path()).faults().is_empty());
         }

@@ -28,7 +28,11 @@ impl Wake for Flag {
 }
 
 /// Runs both until one ends, or returns `None` if the machine stops first.
-pub fn run<T>(disk: &FakeDisk, driver: impl Future<Output = T>, client: impl Future<Output = T>) -> Option<T> {
+pub fn run<T>(
+    disk: &FakeDisk,
+    driver: impl Future<Output = T>,
+    client: impl Future<Output = T>,
+) -> Option<T> {
     let tasks: [Pin<&mut dyn Future<Output = T>>; 2] = [pin!(driver), pin!(client)];
     let mut tasks = tasks.map(|task| (task, Arc::new(Flag(AtomicBool::new(true)))));
     let deadline = disk.device().now() + MAX_TIME;
@@ -36,7 +40,9 @@ pub fn run<T>(disk: &FakeDisk, driver: impl Future<Output = T>, client: impl Fut
     for _ in 0..MAX_POLLS {
         for (task, flag) in &mut tasks {
             if flag.0.swap(false, Relaxed)
-                && let Poll::Ready(outcome) = task.as_mut().poll(&mut Context::from_waker(&flag.clone().into()))
+                && let Poll::Ready(outcome) = task
+                    .as_mut()
+                    .poll(&mut Context::from_waker(&flag.clone().into()))
             {
                 return Some(outcome);
             }
@@ -47,7 +53,11 @@ pub fn run<T>(disk: &FakeDisk, driver: impl Future<Output = T>, client: impl Fut
         if tasks.iter().all(|(_, flag)| !flag.0.load(Relaxed)) {
             let next = disk.device().next_timer().or_else(|| WATCHER.take());
             next.expect("the store hangs").wake();
-            assert!(disk.device().now() < deadline, "the store makes no progress with {:?}", disk.device().files());
+            assert!(
+                disk.device().now() < deadline,
+                "the store makes no progress with {:?}",
+                disk.device().files()
+            );
         }
     }
     panic!("the store spins");

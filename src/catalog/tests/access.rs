@@ -4,11 +4,20 @@ use super::*;
 fn only_the_right_password_of_a_known_user_is_admitted() {
     let mut rig = Rig::new();
     for hashing in [Hashing::Sha256, Hashing::Sha512, Hashing::Md5] {
-        rig.all([Command::PutUser { name: "bob".into(), password: Some(Password::new(hashing, b"pw")), tags: None }]);
+        rig.all([Command::PutUser {
+            name: "bob".into(),
+            password: Some(Password::new(hashing, b"pw")),
+            tags: None,
+        }]);
         let catalog = rig.restarted().catalog;
         let admits = |name, password: &[u8]| catalog.authenticate(name, password).is_some();
         assert_eq!(
-            [admits("bob", b"pw"), admits("bob", b"pW"), admits("bob", b""), admits("eve", b"pw")],
+            [
+                admits("bob", b"pw"),
+                admits("bob", b"pW"),
+                admits("bob", b""),
+                admits("eve", b"pw")
+            ],
             [true, false, false, false]
         );
     }
@@ -18,13 +27,21 @@ fn only_the_right_password_of_a_known_user_is_admitted() {
 #[test]
 fn patterns_are_unanchored_may_look_ahead_and_fail_closed() {
     let mut rig = Rig::new();
-    rig.all([permit("ann", [r"^(?!amq\.)é?\w{1,200}$", "orders", r"^(a|aa)+\1(?=b)"])]);
+    rig.all([permit(
+        "ann",
+        [r"^(?!amq\.)é?\w{1,200}$", "orders", r"^(a|aa)+\1(?=b)"],
+    )]);
     let access = rig.catalog.access("ann", "/").unwrap();
     let may = |permission, name: &str| access.check(permission, Resource::Queue(name)).is_ok();
     assert!(may(Permission::Configure, "émail") && !may(Permission::Configure, "amq.x"));
     assert!(may(Permission::Write, "eu.orders.new") && !may(Permission::Write, "ORDERS"));
     assert!(may(Permission::Read, "aab") && !may(Permission::Read, &"a".repeat(255)));
-    for pattern in ["(".into(), "a".repeat(20_000), "((a{1000}){1000}){1000}".into(), "(".repeat(5000)] {
+    for pattern in [
+        "(".into(),
+        "a".repeat(20_000),
+        "((a{1000}){1000}){1000}".into(),
+        "(".repeat(5000),
+    ] {
         rig.refuses(permit("ann", [&pattern, "", ""]), 406);
     }
 }
@@ -32,26 +49,58 @@ fn patterns_are_unanchored_may_look_ahead_and_fail_closed() {
 #[test]
 fn a_name_in_a_topic_permission_is_text_and_not_a_pattern() {
     let mut rig = Rig::new();
-    rig.all([user("a.b"), permit("a.b", [".*"; 3]), permit_topics("a.b", "^{username}-{vhost}$")]);
+    rig.all([
+        user("a.b"),
+        permit("a.b", [".*"; 3]),
+        permit_topics("a.b", "^{username}-{vhost}$"),
+    ]);
     let access = rig.catalog.access("a.b", "/").unwrap();
     let may = |exchange, key: &[u8]| {
-        access.check_topic(Permission::Write, rig.vhost().exchange(exchange).unwrap(), key).is_ok()
+        access
+            .check_topic(
+                Permission::Write,
+                rig.vhost().exchange(exchange).unwrap(),
+                key,
+            )
+            .is_ok()
     };
     assert_eq!(
-        [may("amq.topic", b"a.b-/"), may("amq.topic", b"axb-/"), may("amq.direct", b"any")],
+        [
+            may("amq.topic", b"a.b-/"),
+            may("amq.topic", b"axb-/"),
+            may("amq.direct", b"any")
+        ],
         [true, false, true]
     );
-    assert!(access.check_command(&bind("amq.topic", "q", "#"), rig.vhost()).is_err());
+    assert!(
+        access
+            .check_command(&bind("amq.topic", "q", "#"), rig.vhost())
+            .is_err()
+    );
 }
 
 #[test]
 fn a_deleted_vhost_takes_its_queues_and_permissions() {
     let mut rig = Rig::new();
-    rig.all([queue("q", NONE), user("bob"), permit("bob", [".*"; 3]), permit_topics("bob", "")]);
+    rig.all([
+        queue("q", NONE),
+        user("bob"),
+        permit("bob", [".*"; 3]),
+        permit_topics("bob", ""),
+    ]);
     let before = rig.catalog.access_version();
     rig.all([Command::DeleteVhost { name: "/".into() }]);
-    assert!(matches!(&rig.changes[..], [Change::QueueDeleted(_), Change::AccessChanged]));
+    assert!(matches!(
+        &rig.changes[..],
+        [Change::QueueDeleted(_), Change::AccessChanged]
+    ));
     rig.all([vhost("/")]);
     assert!(rig.catalog.access_version() > before && rig.catalog.access("bob", "/").is_none());
-    assert!(rig.catalog.user("bob").unwrap().topic_permissions.is_empty());
+    assert!(
+        rig.catalog
+            .user("bob")
+            .unwrap()
+            .topic_permissions
+            .is_empty()
+    );
 }

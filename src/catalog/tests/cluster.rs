@@ -20,12 +20,19 @@ impl Pair {
     fn new() -> Self {
         let roster = Roster::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
         let lone = Rig::new().catalog;
-        Self { catalogs: [A, B].map(|me| installed(lone.image_by(A, roster.clone()), me)), up: vec![A, B, C] }
+        Self {
+            catalogs: [A, B].map(|me| installed(lone.image_by(A, roster.clone()), me)),
+            up: vec![A, B, C],
+        }
     }
 
     #[track_caller]
     fn apply(&mut self, node: NodeId, command: Command) -> Result<Outcome, Error> {
-        let origin = Origin { node, up: self.up.clone(), drained: Vec::new() };
+        let origin = Origin {
+            node,
+            up: self.up.clone(),
+            drained: Vec::new(),
+        };
         let [one, other] = self
             .catalogs
             .each_mut()
@@ -35,11 +42,16 @@ impl Pair {
     }
 
     fn all(&mut self, node: NodeId, commands: impl IntoIterator<Item = Command>) {
-        commands.into_iter().for_each(|command| _ = self.apply(node, command).unwrap());
+        commands
+            .into_iter()
+            .for_each(|command| _ = self.apply(node, command).unwrap());
     }
 
     fn nodes(&self, queue: &str) -> Option<Vec<NodeId>> {
-        self.catalogs[0].all_queues().find(|def| *def.name == *queue).map(|def| def.placement.nodes().to_vec())
+        self.catalogs[0]
+            .all_queues()
+            .find(|def| *def.name == *queue)
+            .map(|def| def.placement.nodes().to_vec())
     }
 }
 
@@ -56,9 +68,24 @@ fn quorum(name: &str) -> Command {
 /// One of each kind, all of which C holds.
 fn furnished() -> Pair {
     let mut pair = Pair::new();
-    let delayed = exchange("xd", "x-delayed-message", table! { "x-delayed-type": "direct" });
-    let transient = [queue_with("transient", false, None, NONE), queue_with("own", true, Some(connection(1)), NONE)];
-    pair.all(C, [queue("classic", NONE), quorum("quorum"), delayed, bind("amq.direct", "classic", "k")]);
+    let delayed = exchange(
+        "xd",
+        "x-delayed-message",
+        table! { "x-delayed-type": "direct" },
+    );
+    let transient = [
+        queue_with("transient", false, None, NONE),
+        queue_with("own", true, Some(connection(1)), NONE),
+    ];
+    pair.all(
+        C,
+        [
+            queue("classic", NONE),
+            quorum("quorum"),
+            delayed,
+            bind("amq.direct", "classic", "k"),
+        ],
+    );
     pair.all(C, transient);
     pair.up = vec![A, B];
     pair
@@ -71,29 +98,55 @@ fn same_connection_id_on_two_nodes_is_two_owners_even_through_an_image() {
     pair.all(B, [queue_with("of-b", false, Some(connection(1)), NONE)]);
     pair.catalogs[1] = installed(pair.catalogs[0].image(), B);
     let may_use = |catalog: &Catalog| {
-        ["of-a", "of-b"].map(|name| catalog.vhost("/").unwrap().usable_queue(name, Some(connection(1))).is_ok())
+        ["of-a", "of-b"].map(|name| {
+            catalog
+                .vhost("/")
+                .unwrap()
+                .usable_queue(name, Some(connection(1)))
+                .is_ok()
+        })
     };
-    assert_eq!(pair.catalogs.each_ref().map(may_use), [[true, false], [false, true]]);
+    assert_eq!(
+        pair.catalogs.each_ref().map(may_use),
+        [[true, false], [false, true]]
+    );
     pair.all(B, [Command::ReleaseOwner(connection(1))]);
-    assert_eq!((pair.nodes("of-a"), pair.nodes("of-b")), (Some(vec![A]), None));
+    assert_eq!(
+        (pair.nodes("of-a"), pair.nodes("of-b")),
+        (Some(vec![A]), None)
+    );
 }
 
 #[test]
 fn leaders_are_spread_over_nodes_and_logs_and_avoid_a_node_that_is_down() {
     let mut pair = Pair::new();
     pair.all(A, (0..6).map(|number| quorum(&format!("q{number}"))));
-    let places = pair.catalogs[0].all_queues().map(|def| (def.placement.nodes()[0], def.queue.log));
+    let places = pair.catalogs[0]
+        .all_queues()
+        .map(|def| (def.placement.nodes()[0], def.queue.log));
     assert_eq!(places.collect::<BTreeSet<_>>().len(), 6);
     pair.up = vec![A, B];
     pair.all(A, ["r", "s"].map(quorum));
-    assert_eq!([pair.nodes("r").unwrap(), pair.nodes("s").unwrap()], [[A, B, C], [B, A, C]]);
+    assert_eq!(
+        [pair.nodes("r").unwrap(), pair.nodes("s").unwrap()],
+        [[A, B, C], [B, A, C]]
+    );
 }
 
 #[test]
 fn forgotten_node_takes_only_what_it_alone_held() {
     let mut pair = furnished();
-    assert!(pair.apply(A, Command::Membership(Membership::Forget { name: "b".into() })).is_err());
-    pair.all(A, [Command::Membership(Membership::Forget { name: "c".into() })]);
+    assert!(
+        pair.apply(
+            A,
+            Command::Membership(Membership::Forget { name: "b".into() })
+        )
+        .is_err()
+    );
+    pair.all(
+        A,
+        [Command::Membership(Membership::Forget { name: "c".into() })],
+    );
     let left = ["classic", "quorum", "xd", "transient", "own"].map(|name| pair.nodes(name));
     assert_eq!(left, [None, Some(vec![A, B]), Some(vec![A]), None, None]);
 }
@@ -101,11 +154,30 @@ fn forgotten_node_takes_only_what_it_alone_held() {
 #[test]
 fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
     let mut pair = furnished();
-    let old = pair.catalogs[0].vhost("/").unwrap().queue("classic").unwrap().queue.id;
-    pair.all(A, [Command::Membership(Membership::Admit { node: D, name: "c".into() })]);
+    let old = pair.catalogs[0]
+        .vhost("/")
+        .unwrap()
+        .queue("classic")
+        .unwrap()
+        .queue
+        .id;
+    pair.all(
+        A,
+        [Command::Membership(Membership::Admit {
+            node: D,
+            name: "c".into(),
+        })],
+    );
     let left = ["classic", "quorum", "xd", "transient"].map(|name| pair.nodes(name));
-    assert_eq!(left, [Some(vec![D]), Some(vec![A, B, D]), Some(vec![D]), None]);
-    let rig = Rig { catalog: pair.catalogs[1].clone(), journal: Vec::new(), changes: Vec::new() };
+    assert_eq!(
+        left,
+        [Some(vec![D]), Some(vec![A, B, D]), Some(vec![D]), None]
+    );
+    let rig = Rig {
+        catalog: pair.catalogs[1].clone(),
+        journal: Vec::new(),
+        changes: Vec::new(),
+    };
     assert_ne!(rig.vhost().queue("classic").unwrap().queue.id, old);
     assert_eq!(rig.route("amq.direct", "k", NONE), ["classic"]);
 }
@@ -114,17 +186,30 @@ fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
 fn image_tells_the_shards_only_what_differs() {
     let mut pair = furnished();
     let mut behind = pair.catalogs[1].clone();
-    let drop_replica = Membership::DeleteReplica { vhost: "/".into(), queue: "quorum".into(), node: "c".into() };
-    pair.all(A, [Membership::Evict(C), drop_replica].map(Command::Membership));
+    let drop_replica = Membership::DeleteReplica {
+        vhost: "/".into(),
+        queue: "quorum".into(),
+        node: "c".into(),
+    };
+    pair.all(
+        A,
+        [Membership::Evict(C), drop_replica].map(Command::Membership),
+    );
     pair.all(A, [queue("new", NONE)]);
     let mut changes = Vec::new();
-    behind.install(pair.catalogs[0].image(), B, &mut changes).unwrap();
+    behind
+        .install(pair.catalogs[0].image(), B, &mut changes)
+        .unwrap();
     let told = changes.iter().filter_map(|change| match change {
         Change::QueueCreated(def) => Some(format!("+{}", def.name)),
         Change::QueueChanged(def) => Some(format!("~{}", def.name)),
         Change::QueueDeleted(def) => Some(format!("-{}", def.name)),
         Change::AccessChanged => None,
     });
-    assert!(told.collect::<BTreeSet<_>>().iter().eq(["+new", "-own", "-transient", "~quorum"]));
+    assert!(
+        told.collect::<BTreeSet<_>>()
+            .iter()
+            .eq(["+new", "-own", "-transient", "~quorum"])
+    );
     assert_eq!(behind.records().len(), pair.catalogs[1].records().len());
 }

@@ -19,7 +19,11 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let mut rig = Self { catalog: empty(1), journal: Vec::new(), changes: Vec::new() };
+        let mut rig = Self {
+            catalog: empty(1),
+            journal: Vec::new(),
+            changes: Vec::new(),
+        };
         rig.all([user("ann"), vhost("/")]);
         rig
     }
@@ -27,7 +31,8 @@ impl Rig {
     fn apply(&mut self, command: Command) -> Result<Outcome, Error> {
         let mut effects = Effects::default();
         let outcome = self.catalog.apply(&command, &mut effects);
-        self.journal.extend(effects.records.iter().map(Record::encode));
+        self.journal
+            .extend(effects.records.iter().map(Record::encode));
         self.changes = effects.changes;
         outcome
     }
@@ -44,12 +49,20 @@ impl Rig {
     fn refuses(&mut self, command: Command, code: u16) -> String {
         let version = self.catalog.version();
         let error = self.apply(command).unwrap_err();
-        assert_eq!((error.code.number(), self.catalog.version()), (code, version), "{error}");
+        assert_eq!(
+            (error.code.number(), self.catalog.version()),
+            (code, version),
+            "{error}"
+        );
         error.text
     }
 
     fn restarted(&self) -> Self {
-        Self { catalog: empty(2).load(&self.journal).unwrap(), journal: self.journal.clone(), changes: Vec::new() }
+        Self {
+            catalog: empty(2).load(&self.journal).unwrap(),
+            journal: self.journal.clone(),
+            changes: Vec::new(),
+        }
     }
 
     fn vhost(&self) -> &Vhost {
@@ -61,16 +74,39 @@ impl Rig {
     }
 
     fn delete_queue(&mut self, name: &str) {
-        let id = self.catalog.vhost("/").and_then(|vhost| vhost.queue(name)).map_or(QueueId(0), |def| def.queue.id);
-        self.all([Command::DeleteQueue { vhost: "/".into(), name: name.into(), id }]);
+        let id = self
+            .catalog
+            .vhost("/")
+            .and_then(|vhost| vhost.queue(name))
+            .map_or(QueueId(0), |def| def.queue.id);
+        self.all([Command::DeleteQueue {
+            vhost: "/".into(),
+            name: name.into(),
+            id,
+        }]);
     }
 
     /// The names of the queues that a message reaches, sorted.
     fn route(&self, exchange: &str, key: &str, headers: Table) -> Vec<String> {
         let (mut routes, headers) = (Routes::default(), headers.encoded());
-        let properties = Properties { headers: Some(headers.view()), ..Properties::default() };
-        self.vhost().route(self.vhost().exchange(exchange).unwrap(), &[key.as_bytes()], &properties, &mut routes);
-        let name = |queue| self.catalog.all_queues().find(|def| def.queue == queue).unwrap().name.to_string();
+        let properties = Properties {
+            headers: Some(headers.view()),
+            ..Properties::default()
+        };
+        self.vhost().route(
+            self.vhost().exchange(exchange).unwrap(),
+            &[key.as_bytes()],
+            &properties,
+            &mut routes,
+        );
+        let name = |queue| {
+            self.catalog
+                .all_queues()
+                .find(|def| def.queue == queue)
+                .unwrap()
+                .name
+                .to_string()
+        };
         let mut names: Vec<_> = routes.queues().iter().copied().map(name).collect();
         names.sort();
         names
@@ -89,30 +125,66 @@ fn empty(epoch: u32) -> Catalog {
 }
 
 fn connection(serial: u64) -> ConnectionId {
-    ConnectionId { shard: ShardId(1), serial }
+    ConnectionId {
+        shard: ShardId(1),
+        serial,
+    }
 }
 
 fn vhost(name: &str) -> Command {
     let (name, creator) = (name.into(), Some("ann".into()));
-    Command::PutVhost { name, description: None, tags: None, default_queue_type: None, protected: None, creator }
+    Command::PutVhost {
+        name,
+        description: None,
+        tags: None,
+        default_queue_type: None,
+        protected: None,
+        creator,
+    }
 }
 
 fn user(name: &str) -> Command {
-    Command::PutUser { name: name.into(), password: Some(Password::new(Hashing::Sha256, b"secret")), tags: None }
+    Command::PutUser {
+        name: name.into(),
+        password: Some(Password::new(Hashing::Sha256, b"secret")),
+        tags: None,
+    }
 }
 
 fn queue_with(name: &str, durable: bool, owner: Option<ConnectionId>, arguments: Table) -> Command {
     let (vhost, name) = ("/".into(), name.into());
-    Command::DeclareQueue { vhost, name, durable, auto_delete: false, owner, server_named: false, arguments }
+    Command::DeclareQueue {
+        vhost,
+        name,
+        durable,
+        auto_delete: false,
+        owner,
+        server_named: false,
+        arguments,
+    }
 }
 
 fn queue(name: &str, arguments: Table) -> Command {
     queue_with(name, true, None, arguments)
 }
 
-fn exchange_with(name: &str, kind: &str, durable: bool, auto_delete: bool, arguments: Table) -> Command {
+fn exchange_with(
+    name: &str,
+    kind: &str,
+    durable: bool,
+    auto_delete: bool,
+    arguments: Table,
+) -> Command {
     let (vhost, name, kind) = ("/".into(), name.into(), kind.into());
-    Command::DeclareExchange { vhost, name, kind, durable, auto_delete, internal: false, arguments }
+    Command::DeclareExchange {
+        vhost,
+        name,
+        kind,
+        durable,
+        auto_delete,
+        internal: false,
+        arguments,
+    }
 }
 
 fn exchange(name: &str, kind: &str, arguments: Table) -> Command {
@@ -121,27 +193,64 @@ fn exchange(name: &str, kind: &str, arguments: Table) -> Command {
 
 /// A destination whose name starts with `x` is an exchange.
 fn binding(source: &str, destination: &str, key: &str) -> Binding {
-    let kind = if destination.starts_with('x') { Destination::Exchange } else { Destination::Queue };
+    let kind = if destination.starts_with('x') {
+        Destination::Exchange
+    } else {
+        Destination::Queue
+    };
     let (source, destination) = (source.into(), kind(destination.into()));
-    Binding { vhost: "/".into(), source, destination, routing_key: key.into(), arguments: NONE }
+    Binding {
+        vhost: "/".into(),
+        source,
+        destination,
+        routing_key: key.into(),
+        arguments: NONE,
+    }
 }
 
 fn bind(source: &str, destination: &str, key: &str) -> Command {
     Command::Bind(binding(source, destination, key))
 }
 
-fn policy(kind: PolicyKind, name: &str, pattern: &str, priority: i64, definition: Table) -> Command {
-    let policy =
-        PolicySpec { name: name.into(), pattern: pattern.into(), apply_to: ApplyTo::All, priority, definition };
-    Command::PutPolicy { vhost: "/".into(), kind, policy }
+fn policy(
+    kind: PolicyKind,
+    name: &str,
+    pattern: &str,
+    priority: i64,
+    definition: Table,
+) -> Command {
+    let policy = PolicySpec {
+        name: name.into(),
+        pattern: pattern.into(),
+        apply_to: ApplyTo::All,
+        priority,
+        definition,
+    };
+    Command::PutPolicy {
+        vhost: "/".into(),
+        kind,
+        policy,
+    }
 }
 
 fn permit(user: &str, [configure, write, read]: [&str; 3]) -> Command {
     let (configure, write, read) = (configure.into(), write.into(), read.into());
-    Command::SetPermissions { vhost: "/".into(), user: user.into(), configure, write, read }
+    Command::SetPermissions {
+        vhost: "/".into(),
+        user: user.into(),
+        configure,
+        write,
+        read,
+    }
 }
 
 fn permit_topics(user: &str, write: &str) -> Command {
     let (vhost, user, exchange) = ("/".into(), user.into(), "amq.topic".into());
-    Command::SetTopicPermissions { vhost, user, exchange, write: write.into(), read: String::new() }
+    Command::SetTopicPermissions {
+        vhost,
+        user,
+        exchange,
+        write: write.into(),
+        read: String::new(),
+    }
 }

@@ -6,27 +6,61 @@ use super::*;
 fn transient_things_touch_no_disk() {
     let mut rig = Rig::new();
     let entries = rig.journal.len();
-    rig.all([queue_with("q", false, None, NONE), queue_with("mine", true, Some(connection(1)), NONE)]);
-    rig.all([exchange_with("x", "fanout", false, true, NONE), bind("x", "q", ""), bind("amq.topic", "mine", "#")]);
-    rig.all([bind("amq.topic", "x", "#"), Command::ReleaseOwner(connection(1))]);
+    rig.all([
+        queue_with("q", false, None, NONE),
+        queue_with("mine", true, Some(connection(1)), NONE),
+    ]);
+    rig.all([
+        exchange_with("x", "fanout", false, true, NONE),
+        bind("x", "q", ""),
+        bind("amq.topic", "mine", "#"),
+    ]);
+    rig.all([
+        bind("amq.topic", "x", "#"),
+        Command::ReleaseOwner(connection(1)),
+    ]);
     rig.delete_queue("q");
     assert_eq!(rig.journal.len(), entries);
 }
 
 fn step(rig: &mut Rig, (action, first, second, flag): (u8, u8, u8, bool)) {
-    let (q, x, y) = (&format!("q{first}"), &format!("x{second}"), &format!("x{first}"));
+    let (q, x, y) = (
+        &format!("q{first}"),
+        &format!("x{second}"),
+        &format!("x{first}"),
+    );
     let command = match action {
         0 | 1 => queue_with(q, flag, (second == 0).then(|| connection(1)), NONE),
         2 => exchange_with(x, "topic", flag, first == 0, NONE),
-        3 => exchange_with(x, "x-delayed-message", flag, first == 0, table! {"x-delayed-type": "direct"}),
+        3 => exchange_with(
+            x,
+            "x-delayed-message",
+            flag,
+            first == 0,
+            table! {"x-delayed-type": "direct"},
+        ),
         4..=6 => bind(x, q, if flag { "#" } else { "k" }),
         7 => bind(x, y, "k"),
         8 => Command::Unbind(binding(x, if flag { q } else { y }, "k")),
-        9 => Command::DeleteExchange { vhost: "/".into(), name: x.as_str().into(), if_unused: flag },
+        9 => Command::DeleteExchange {
+            vhost: "/".into(),
+            name: x.as_str().into(),
+            if_unused: flag,
+        },
         10 => return rig.delete_queue(q),
         11 => Command::ReleaseOwner(connection(1)),
-        12 => policy(PolicyKind::Ordinary, x, q, second.into(), table! {"max-length": i64::from(second)}),
-        13 => Command::SetLimit { limit: Limit::VhostQueues, of: "/".into(), value: flag.then_some(2) },
+        12 => policy(
+            PolicyKind::Ordinary,
+            x,
+            q,
+            second.into(),
+            table! {"max-length": i64::from(second)},
+        ),
+        13 => Command::SetLimit {
+            limit: Limit::VhostQueues,
+            of: "/".into(),
+            value: flag.then_some(2),
+        },
         14 if first + second == 0 => Command::DeleteVhost { name: "/".into() },
         _ => vhost("/"),
     };
@@ -59,39 +93,99 @@ proptest! {
 /// A failure here means that existing data directories would be misread.
 #[test]
 fn records_keep_their_released_encoding() {
-    let mut rig = Rig { catalog: empty(1), journal: Vec::new(), changes: Vec::new() };
-    let password = Some(Password { hashing: Hashing::Md5, hash: vec![1, 2] });
+    let mut rig = Rig {
+        catalog: empty(1),
+        journal: Vec::new(),
+        changes: Vec::new(),
+    };
+    let password = Some(Password {
+        hashing: Hashing::Md5,
+        hash: vec![1, 2],
+    });
     let (vhost_name, ann) = (Name::from("/"), Name::from("ann"));
     rig.all([
-        Command::PutUser { name: ann.clone(), password, tags: Some(vec!["t".into()]) },
+        Command::PutUser {
+            name: ann.clone(),
+            password,
+            tags: Some(vec!["t".into()]),
+        },
         vhost("/"),
-        Command::SetLimit { limit: Limit::VhostQueues, of: vhost_name.clone(), value: Some(9) },
-        Command::SetLimit { limit: Limit::UserChannels, of: ann.clone(), value: Some(8) },
+        Command::SetLimit {
+            limit: Limit::VhostQueues,
+            of: vhost_name.clone(),
+            value: Some(9),
+        },
+        Command::SetLimit {
+            limit: Limit::UserChannels,
+            of: ann.clone(),
+            value: Some(8),
+        },
         permit("ann", ["c", "w", "r"]),
         permit_topics("ann", "w"),
-        policy(PolicyKind::Operator, "p", "^q", -1, table! {"expires": 5i64}),
-        Command::SetParameter { name: "n".into(), json: Some("1".into()) },
+        policy(
+            PolicyKind::Operator,
+            "p",
+            "^q",
+            -1,
+            table! {"expires": 5i64},
+        ),
+        Command::SetParameter {
+            name: "n".into(),
+            json: Some("1".into()),
+        },
         exchange("x", "x-delayed-message", table! {"x-delayed-type": "topic"}),
         queue("q", NONE),
         bind("x", "q", "k"),
         Command::Unbind(binding("x", "q", "k")),
-        Command::DeleteQueue { vhost: vhost_name.clone(), name: "q".into(), id: QueueId((1 << 40) + 1) },
-        Command::DeleteExchange { vhost: vhost_name.clone(), name: "x".into(), if_unused: false },
-        Command::SetParameter { name: "n".into(), json: None },
-        Command::DeletePolicy { vhost: vhost_name.clone(), kind: PolicyKind::Operator, name: "p".into() },
-        Command::ClearTopicPermissions { vhost: vhost_name.clone(), user: ann.clone(), exchange: None },
-        Command::ClearPermissions { vhost: vhost_name.clone(), user: ann.clone() },
+        Command::DeleteQueue {
+            vhost: vhost_name.clone(),
+            name: "q".into(),
+            id: QueueId((1 << 40) + 1),
+        },
+        Command::DeleteExchange {
+            vhost: vhost_name.clone(),
+            name: "x".into(),
+            if_unused: false,
+        },
+        Command::SetParameter {
+            name: "n".into(),
+            json: None,
+        },
+        Command::DeletePolicy {
+            vhost: vhost_name.clone(),
+            kind: PolicyKind::Operator,
+            name: "p".into(),
+        },
+        Command::ClearTopicPermissions {
+            vhost: vhost_name.clone(),
+            user: ann.clone(),
+            exchange: None,
+        },
+        Command::ClearPermissions {
+            vhost: vhost_name.clone(),
+            user: ann.clone(),
+        },
         Command::DeleteUser { name: ann },
         Command::DeleteVhost { name: vhost_name },
     ]);
-    let written: String = rig.journal.iter().map(|entry| format!("[{}]\n", entry.escape_ascii())).collect();
+    let written: String = rig
+        .journal
+        .iter()
+        .map(|entry| format!("[{}]\n", entry.escape_ascii()))
+        .collect();
     assert_eq!(written, include_str!("records.txt"));
     assert!(rig.restarted().catalog.records().is_empty());
 }
 
 #[test]
 fn an_unknown_record_stops_the_load() {
-    assert!(empty(1).load(&[[99]]).unwrap_err().to_string().contains("newer release"));
+    assert!(
+        empty(1)
+            .load(&[[99]])
+            .unwrap_err()
+            .to_string()
+            .contains("newer release")
+    );
 }
 
 #[test]
@@ -104,6 +198,9 @@ fn a_journal_that_lost_any_one_record_still_loads_and_routes() {
         let mut repaired = rig.restarted();
         repaired.journal.remove(lost);
         let repaired = repaired.restarted();
-        assert!(repaired.catalog.vhost("/").is_none() || repaired.route("amq.fanout", "", NONE).len() <= 1);
+        assert!(
+            repaired.catalog.vhost("/").is_none()
+                || repaired.route("amq.fanout", "", NONE).len() <= 1
+        );
     }
 }

@@ -22,18 +22,45 @@ fn an_invalid_argument_is_named_and_makes_nothing() {
         table! {"x-queue-mode": "lazy", "x-queue-type": "quorum"},
     ] {
         let name = String::from_utf8_lossy(arguments.iter().next().unwrap().0).into_owned();
-        assert!(rig.refuses(queue("q", arguments), 406).starts_with(&format!("invalid arg '{name}'")), "{name}");
+        assert!(
+            rig.refuses(queue("q", arguments), 406)
+                .starts_with(&format!("invalid arg '{name}'")),
+            "{name}"
+        );
     }
 }
 
 #[test]
 fn a_quorum_queue_has_its_own_priorities_and_delivery_limit() {
     let mut rig = Rig::new();
-    rig.all([queue("plain", table! {"x-queue-type": "quorum", "x-max-priority": 3}), queue("classic", NONE)]);
-    rig.all([queue("endless", table! {"x-queue-type": "quorum", "x-delivery-limit": -1})]);
-    let of = |name| (rig.settings(name).max_priority, rig.settings(name).delivery_limit);
-    assert_eq!([of("plain"), of("endless"), of("classic")], [(31, Some(20)), (31, None), (0, None)]);
-    rig.all([policy(Operator, "cap", "", 0, table! {"delivery-limit": 50})]);
+    rig.all([
+        queue(
+            "plain",
+            table! {"x-queue-type": "quorum", "x-max-priority": 3},
+        ),
+        queue("classic", NONE),
+    ]);
+    rig.all([queue(
+        "endless",
+        table! {"x-queue-type": "quorum", "x-delivery-limit": -1},
+    )]);
+    let of = |name| {
+        (
+            rig.settings(name).max_priority,
+            rig.settings(name).delivery_limit,
+        )
+    };
+    assert_eq!(
+        [of("plain"), of("endless"), of("classic")],
+        [(31, Some(20)), (31, None), (0, None)]
+    );
+    rig.all([policy(
+        Operator,
+        "cap",
+        "",
+        0,
+        table! {"delivery-limit": 50},
+    )]);
     assert_eq!(rig.settings("endless").delivery_limit, Some(50));
 }
 
@@ -49,22 +76,36 @@ fn a_default_of_quorum_spares_queues_that_cannot_be_one() {
         protected: None,
         creator: None,
     }]);
-    rig.all([queue("durable", NONE), queue_with("transient", false, None, NONE)]);
-    assert_eq!((rig.settings("durable").kind, rig.settings("transient").kind), (QueueKind::Quorum, QueueKind::Classic));
+    rig.all([
+        queue("durable", NONE),
+        queue_with("transient", false, None, NONE),
+    ]);
+    assert_eq!(
+        (rig.settings("durable").kind, rig.settings("transient").kind),
+        (QueueKind::Quorum, QueueKind::Classic)
+    );
 }
 
 #[test]
 fn the_lowest_limit_holds_and_otherwise_the_argument() {
     let mut rig = Rig::new();
-    let arguments =
-        table! {"x-max-length": 5, "x-message-ttl": 1, "x-overflow": "reject-publish", "x-delayed-retry-min": 7};
+    let arguments = table! {"x-max-length": 5, "x-message-ttl": 1, "x-overflow": "reject-publish", "x-delayed-retry-min": 7};
     let high = table! {
         "max-length": 4, "message-ttl": 9, "overflow": "drop-head", "max-priority": 9, "delayed-retry-type": "failed"
     };
-    rig.all([queue("q", arguments), policy(Ordinary, "low", "q", 1, table! {"expires": 1})]);
+    rig.all([
+        queue("q", arguments),
+        policy(Ordinary, "low", "q", 1, table! {"expires": 1}),
+    ]);
     rig.all([
         policy(Ordinary, "high", "q", 2, high),
-        policy(Operator, "cap", "q", 0, table! {"max-length": 3, "max-priority": 20}),
+        policy(
+            Operator,
+            "cap",
+            "q",
+            0,
+            table! {"max-length": 3, "max-priority": 20},
+        ),
     ]);
     let delay = Duration::from_millis(7);
     let expected = QueueSettings {
@@ -73,19 +114,49 @@ fn the_lowest_limit_holds_and_otherwise_the_argument() {
         message_ttl: Some(Duration::from_millis(1)),
         overflow: Overflow::RejectPublish,
         max_priority: 9,
-        delayed_retry: Some(DelayedRetry { on: RetryOn::Failed, min: delay, max: delay }),
+        delayed_retry: Some(DelayedRetry {
+            on: RetryOn::Failed,
+            min: delay,
+            max: delay,
+        }),
         ..QueueSettings::default()
     };
-    assert_eq!((rig.settings("q"), rig.restarted().settings("q")), (&expected, &expected));
+    assert_eq!(
+        (rig.settings("q"), rig.restarted().settings("q")),
+        (&expected, &expected)
+    );
 }
 
 #[test]
 fn shards_hear_only_of_the_queues_that_a_policy_changes() {
     let mut rig = Rig::new();
-    rig.all([queue("tight", table! {"x-max-length": 1}), queue("loose", NONE), exchange("x", "direct", NONE)]);
-    rig.all([policy(Ordinary, "p", ".*", 0, table! {"max-length": 2, "alternate-exchange": "amq.fanout"})]);
+    rig.all([
+        queue("tight", table! {"x-max-length": 1}),
+        queue("loose", NONE),
+        exchange("x", "direct", NONE),
+    ]);
+    rig.all([policy(
+        Ordinary,
+        "p",
+        ".*",
+        0,
+        table! {"max-length": 2, "alternate-exchange": "amq.fanout"},
+    )]);
     assert!(matches!(&rig.changes[..], [Change::QueueChanged(def)] if &*def.name == "loose"));
-    assert_eq!(rig.vhost().exchange("x").unwrap().alternate.as_deref(), Some("amq.fanout"));
-    rig.all([Command::DeletePolicy { vhost: "/".into(), kind: Ordinary, name: "p".into() }]);
-    assert_eq!((rig.settings("loose").max_length, &rig.vhost().exchange("x").unwrap().alternate), (None, &None));
+    assert_eq!(
+        rig.vhost().exchange("x").unwrap().alternate.as_deref(),
+        Some("amq.fanout")
+    );
+    rig.all([Command::DeletePolicy {
+        vhost: "/".into(),
+        kind: Ordinary,
+        name: "p".into(),
+    }]);
+    assert_eq!(
+        (
+            rig.settings("loose").max_length,
+            &rig.vhost().exchange("x").unwrap().alternate
+        ),
+        (None, &None)
+    );
 }

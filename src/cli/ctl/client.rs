@@ -27,8 +27,13 @@ const SOCKET_NAME: &str = "control.sock";
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub enum Client {
-    Local { data_dir: PathBuf },
-    Remote { url: String, cacert: Option<PathBuf> },
+    Local {
+        data_dir: PathBuf,
+    },
+    Remote {
+        url: String,
+        cacert: Option<PathBuf>,
+    },
 }
 
 pub struct Request {
@@ -42,40 +47,70 @@ pub struct Request {
 impl Request {
     /// `path` is what follows `/api/`, a name to a segment.
     pub fn new(method: Method, path: &[&str]) -> Request {
-        let path = path.iter().map(|segment| utf8_percent_encode(segment, RESERVED).to_string()).collect();
-        Request { method, path, query: Vec::new(), reason: None, body: Bytes::new() }
+        let path = path
+            .iter()
+            .map(|segment| utf8_percent_encode(segment, RESERVED).to_string())
+            .collect();
+        Request {
+            method,
+            path,
+            query: Vec::new(),
+            reason: None,
+            body: Bytes::new(),
+        }
     }
 
     pub fn query(mut self, name: &str, value: impl ToString) -> Request {
-        self.query.push(format!("{name}={}", utf8_percent_encode(&value.to_string(), RESERVED)));
+        self.query.push(format!(
+            "{name}={}",
+            utf8_percent_encode(&value.to_string(), RESERVED)
+        ));
         self
     }
 
     pub fn body(self, body: impl Into<Bytes>) -> Request {
-        Request { body: body.into(), ..self }
+        Request {
+            body: body.into(),
+            ..self
+        }
     }
 
     /// What a client whose connection is closed will be told.
     pub fn reason(self, reason: &str) -> Request {
-        Request { reason: Some(reason.replace(char::is_control, " ")), ..self }
+        Request {
+            reason: Some(reason.replace(char::is_control, " ")),
+            ..self
+        }
     }
 
-    fn build(self, prefix: &str, headers: &[(hyper::header::HeaderName, &str)]) -> Result<hyper::Request<Full<Bytes>>> {
+    fn build(
+        self,
+        prefix: &str,
+        headers: &[(hyper::header::HeaderName, &str)],
+    ) -> Result<hyper::Request<Full<Bytes>>> {
         // Without its last segment, a path names a whole collection.
         if self.path.iter().any(String::is_empty) {
             return Err(Status::Usage.because("a name is empty"));
         }
-        let query = if self.query.is_empty() { String::new() } else { format!("?{}", self.query.join("&")) };
+        let query = if self.query.is_empty() {
+            String::new()
+        } else {
+            format!("?{}", self.query.join("&"))
+        };
         let uri = format!("{prefix}/api/{}{query}", self.path.join("/"));
-        let mut request =
-            hyper::Request::builder().method(self.method).uri(uri).header(CONTENT_TYPE, "application/json");
+        let mut request = hyper::Request::builder()
+            .method(self.method)
+            .uri(uri)
+            .header(CONTENT_TYPE, "application/json");
         for (name, value) in headers {
             request = request.header(name, *value);
         }
         if let Some(reason) = self.reason {
             request = request.header("x-reason", reason);
         }
-        request.body(Full::new(self.body)).map_err(|error| Status::Usage.because(error.to_string()))
+        request
+            .body(Full::new(self.body))
+            .map_err(|error| Status::Usage.because(error.to_string()))
     }
 }
 
@@ -88,30 +123,51 @@ impl Response {
     /// The body of a success, which is `null` if it is empty.
     pub fn json(self) -> Result<Value> {
         let code = self.status;
-        let body = if self.body.is_empty() { Ok(Value::Null) } else { serde_json::from_slice(&self.body) };
+        let body = if self.body.is_empty() {
+            Ok(Value::Null)
+        } else {
+            serde_json::from_slice(&self.body)
+        };
         let status = match code.as_u16() {
-            200..300 => return body.map_err(|_| Status::Other.because("the answer is not the management API's")),
+            200..300 => {
+                return body
+                    .map_err(|_| Status::Other.because("the answer is not the management API's"));
+            }
             401 | 403 => Status::NotAllowed,
             400..500 | 503 => Status::Unavailable,
             _ => Status::Other,
         };
-        let reason = body.ok().and_then(|body| Some(body["reason"].as_str()?.trim().to_owned()));
+        let reason = body
+            .ok()
+            .and_then(|body| Some(body["reason"].as_str()?.trim().to_owned()));
         let text = reason.unwrap_or_else(|| format!("the broker answered {code}"));
-        Err(Failure { status, text, is_not_found: code == StatusCode::NOT_FOUND })
+        Err(Failure {
+            status,
+            text,
+            is_not_found: code == StatusCode::NOT_FOUND,
+        })
     }
 }
 
 impl Client {
     pub fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build();
         let runtime = runtime.map_err(|error| Status::Other.because(error.to_string()))?;
         let exchange = async {
             match self {
                 Client::Local { data_dir } => send_local(data_dir, request).await,
-                Client::Remote { url, cacert } => send_remote(&parse_url(url)?, cacert.as_deref(), request).await,
+                Client::Remote { url, cacert } => {
+                    send_remote(&parse_url(url)?, cacert.as_deref(), request).await
+                }
             }
         };
-        let late = |_| Status::Unavailable.because(format!("no answer within {timeout:?}; --timeout allows longer"));
+        let late = |_| {
+            Status::Unavailable.because(format!(
+                "no answer within {timeout:?}; --timeout allows longer"
+            ))
+        };
         let response = runtime.block_on(async { tokio::time::timeout(timeout, exchange).await });
         // Dropping the runtime would wait for a name lookup that has already taken too long.
         runtime.shutdown_background();
@@ -120,15 +176,29 @@ impl Client {
 
     /// The host in the URL, if there is one.
     pub fn remote_host(&self) -> Option<String> {
-        let Client::Remote { url, .. } = self else { return None };
+        let Client::Remote { url, .. } = self else {
+            return None;
+        };
         parse_url(url).ok().map(|url| host_of(&url).to_owned())
     }
 
     /// The process behind the control socket, if this one can see it.
     pub fn local_process(&self) -> Option<rustix::process::Pid> {
-        let Client::Local { data_dir } = self else { return None };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().ok()?;
-        rustix::process::Pid::from_raw(runtime.block_on(connect_local(data_dir)).ok()?.peer_cred().ok()?.pid()?)
+        let Client::Local { data_dir } = self else {
+            return None;
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_io()
+            .build()
+            .ok()?;
+        rustix::process::Pid::from_raw(
+            runtime
+                .block_on(connect_local(data_dir))
+                .ok()?
+                .peer_cred()
+                .ok()?
+                .pid()?,
+        )
     }
 }
 
@@ -136,8 +206,13 @@ async fn connect_local(data_dir: &Path) -> io::Result<UnixStream> {
     match UnixStream::connect(data_dir.join(SOCKET_NAME)).await {
         // A socket's address holds only 107 bytes of path.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-            let directory = rustix::fs::open(data_dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET_NAME}", directory.as_raw_fd())).await
+            let directory =
+                rustix::fs::open(data_dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            UnixStream::connect(format!(
+                "/proc/self/fd/{}/{SOCKET_NAME}",
+                directory.as_raw_fd()
+            ))
+            .await
         }
         connected => connected,
     }
@@ -161,10 +236,15 @@ async fn send_local(data_dir: &Path, request: Request) -> Result<Response> {
 }
 
 fn parse_url(text: &str) -> Result<Url> {
-    let text = if text.contains("://") { text.to_owned() } else { format!("http://{text}") };
+    let text = if text.contains("://") {
+        text.to_owned()
+    } else {
+        format!("http://{text}")
+    };
     // A raw # or ? in a password would make the user's name pass for the host's.
-    let is_sound =
-        |url: &Url| matches!(url.scheme(), "http" | "https") && !url[url::Position::BeforePath..].contains('@');
+    let is_sound = |url: &Url| {
+        matches!(url.scheme(), "http" | "https") && !url[url::Position::BeforePath..].contains('@')
+    };
     Url::parse(&text).ok().filter(is_sound).ok_or_else(|| {
         Status::Usage
             .because("--url must be http[s]://USER:PASSWORD@HOST:PORT, with / ? # in a password as %2F %3F %23")
@@ -180,31 +260,55 @@ async fn send_remote(url: &Url, cacert: Option<&Path>, request: Request) -> Resu
         "" => "guest:guest".to_owned(),
         user => format!("{user}:{}", url.password().unwrap_or_default()),
     };
-    let login = base64::engine::general_purpose::STANDARD.encode(percent_decode_str(&login).collect::<Vec<_>>());
+    let login = base64::engine::general_purpose::STANDARD
+        .encode(percent_decode_str(&login).collect::<Vec<_>>());
     let authority = &url[url::Position::BeforeHost..url::Position::AfterPort];
     let prefix = url.path().trim_end_matches('/');
     let prefix = prefix.strip_suffix("/api").unwrap_or(prefix);
-    let request = request.build(prefix, &[(HOST, authority), (AUTHORIZATION, &format!("Basic {login}"))])?;
+    let request = request.build(
+        prefix,
+        &[
+            (HOST, authority),
+            (AUTHORIZATION, &format!("Basic {login}")),
+        ],
+    )?;
 
-    let unreachable = |error: io::Error| Status::Unavailable.because(format!("cannot reach {authority}: {error}"));
-    let address = (host_of(url), url.port_or_known_default().unwrap_or_default());
+    let unreachable = |error: io::Error| {
+        Status::Unavailable.because(format!("cannot reach {authority}: {error}"))
+    };
+    let address = (
+        host_of(url),
+        url.port_or_known_default().unwrap_or_default(),
+    );
     let stream = TcpStream::connect(address).await.map_err(unreachable)?;
     if url.scheme() == "http" {
         return exchange(stream, request).await;
     }
-    let name = ServerName::try_from(host_of(url).to_owned()).map_err(|error| unreachable(io::Error::other(error)))?;
-    let connector = tls_connector(cacert).map_err(|error| Status::Usage.because(format!("--cacert: {error}")))?;
-    exchange(connector.connect(name, stream).await.map_err(unreachable)?, request).await
+    let name = ServerName::try_from(host_of(url).to_owned())
+        .map_err(|error| unreachable(io::Error::other(error)))?;
+    let connector = tls_connector(cacert)
+        .map_err(|error| Status::Usage.because(format!("--cacert: {error}")))?;
+    exchange(
+        connector.connect(name, stream).await.map_err(unreachable)?,
+        request,
+    )
+    .await
 }
 
 fn tls_connector(cacert: Option<&Path>) -> anyhow::Result<tokio_rustls::TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(match cacert {
-        Some(file) => CertificateDer::pem_file_iter(file)?.collect::<std::result::Result<_, _>>()?,
+        Some(file) => {
+            CertificateDer::pem_file_iter(file)?.collect::<std::result::Result<_, _>>()?
+        }
         None => rustls_native_certs::load_native_certs().certs,
     });
-    let builder = rustls::ClientConfig::builder_with_provider(Arc::new(crate::config::crypto_provider()));
-    let config = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+    let builder =
+        rustls::ClientConfig::builder_with_provider(Arc::new(crate::config::crypto_provider()));
+    let config = builder
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     Ok(Arc::new(config).into())
 }
 
@@ -213,10 +317,16 @@ async fn exchange(
     request: hyper::Request<Full<Bytes>>,
 ) -> Result<Response> {
     let response = async {
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
         let (head, body) = sender.send_request(request).await?.into_parts();
-        Ok(Response { status: head.status, body: body.collect().await?.to_bytes() })
+        Ok(Response {
+            status: head.status,
+            body: body.collect().await?.to_bytes(),
+        })
     };
-    response.await.map_err(|error: hyper::Error| Status::Unavailable.because(format!("no HTTP answer came: {error}")))
+    response.await.map_err(|error: hyper::Error| {
+        Status::Unavailable.because(format!("no HTTP answer came: {error}"))
+    })
 }

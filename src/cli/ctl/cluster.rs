@@ -86,20 +86,43 @@ impl Verb {
                 ctl.delete(&["nodes", &member]).map(done)
             }
             Verb::AddMember { queue, member } => {
-                ctl.banner(format!("Adding a replica of {} on node {member}", describe(ctl, &queue)));
+                ctl.banner(format!(
+                    "Adding a replica of {} on node {member}",
+                    describe(ctl, &queue)
+                ));
                 let path = ["queues", "quorum", ctl.vhost(), &queue, "replicas", "add"];
                 ctl.post(&path, json!({ "node": member })).map(done)
             }
             Verb::DeleteMember { queue, member } => {
-                ctl.banner(format!("Deleting the replica of {} on node {member}", describe(ctl, &queue)));
-                let path = ["queues", "quorum", ctl.vhost(), &queue, "replicas", "delete"];
-                ctl.send(Request::new(Method::DELETE, &path).body(json!({ "node": member }).to_string())).map(done)
+                ctl.banner(format!(
+                    "Deleting the replica of {} on node {member}",
+                    describe(ctl, &queue)
+                ));
+                let path = [
+                    "queues",
+                    "quorum",
+                    ctl.vhost(),
+                    &queue,
+                    "replicas",
+                    "delete",
+                ];
+                ctl.send(
+                    Request::new(Method::DELETE, &path).body(json!({ "node": member }).to_string()),
+                )
+                .map(done)
             }
-            Verb::Grow { member, strategy, choice } => {
+            Verb::Grow {
+                member,
+                strategy,
+                choice,
+            } => {
                 ctl.banner(format!("Growing {strategy} quorum queues on {member}"));
                 let mut body = choice.into_json();
                 body["strategy"] = strategy.into();
-                resized(&ctl.post(&["queues", "quorum", "replicas", "on", &member, "grow"], body)?)
+                resized(&ctl.post(
+                    &["queues", "quorum", "replicas", "on", &member, "grow"],
+                    body,
+                )?)
             }
             Verb::Shrink { member } => {
                 ctl.banner(format!("Shrinking quorum queues on {member}"));
@@ -124,36 +147,60 @@ impl Choice {
 
 /// Returns once the node serves again, as a member.
 fn join(ctl: &Session, member: &str) -> Result<Output> {
-    ctl.banner(format!("Clustering node {} with {member}", ctl.node_name()?));
-    let request = Request::new(Method::POST, &["node", "join"]).body(json!({ "node": member }).to_string());
+    ctl.banner(format!(
+        "Clustering node {} with {member}",
+        ctl.node_name()?
+    ));
+    let request =
+        Request::new(Method::POST, &["node", "join"]).body(json!({ "node": member }).to_string());
     let response = ctl.send_raw(request)?;
     if response.status != StatusCode::ACCEPTED {
-        return response.json().map(|_| Output::sentence("The node is already a member of this cluster"));
+        return response
+            .json()
+            .map(|_| Output::sentence("The node is already a member of this cluster"));
     }
     ctl.persist(Duration::from_secs(60), || match ctl.get(&["nodes"]) {
         Ok(nodes) if items(&nodes).len() > 1 => Ok(Output::Nothing),
-        _ => Err(Status::Unavailable.because("the node has not joined yet, and keeps trying: see its log")),
+        _ => Err(Status::Unavailable
+            .because("the node has not joined yet, and keeps trying: see its log")),
     })
 }
 
 /// A script that goes on to remove the node must not miss that a queue was left behind.
 fn resized(results: &Value) -> Result<Output> {
-    let mut failures = items(results).iter().filter(|queue| queue["result"] != "ok");
+    let mut failures = items(results)
+        .iter()
+        .filter(|queue| queue["result"] != "ok");
     let Some(first) = failures.next() else {
-        return Ok(Output::table(results, &["vhost", "name", "size", "result"].map(column)));
+        return Ok(Output::table(
+            results,
+            &["vhost", "name", "size", "result"].map(column),
+        ));
     };
-    let (failed, all, why) = (failures.count() + 1, items(results).len(), text(&first["result"]));
-    Err(Status::Unavailable.because(format!("{failed} of {all} queues were not changed; the first because {why}")))
+    let (failed, all, why) = (
+        failures.count() + 1,
+        items(results).len(),
+        text(&first["result"]),
+    );
+    Err(Status::Unavailable.because(format!(
+        "{failed} of {all} queues were not changed; the first because {why}"
+    )))
 }
 
 fn leaders(ctl: &Session) -> Result<Output> {
     let nodes = ctl.get(&["nodes"])?;
     if let [only] = items(&nodes) {
-        return Ok(Output::sentence(format!("Nothing to move: {} is the only node", text(&only["name"]))));
+        return Ok(Output::sentence(format!(
+            "Nothing to move: {} is the only node",
+            text(&only["name"])
+        )));
     }
     let queues = ctl.send(Request::new(Method::GET, &["queues"]).query("columns", "leader"))?;
     let row = |node: &Value| {
-        let count = items(&queues).iter().filter(|queue| queue["leader"] == node["name"]).count();
+        let count = items(&queues)
+            .iter()
+            .filter(|queue| queue["leader"] == node["name"])
+            .count();
         json!({ "Node name": node["name"], "Number of quorum queues": count })
     };
     let rows = items(&nodes).iter().map(row).collect();

@@ -56,21 +56,35 @@ fn export(ctl: &Session, file: &Path) -> Result<Output> {
     if file == "-" {
         return Ok(Output::Verbatim(json));
     }
-    ctl.banner(format!("Exporting definitions in JSON to a file at \"{}\"", file.display()));
-    save(file, &json).map_err(|error| Status::BadData.because(format!("cannot write {}: {error}", file.display())))?;
+    ctl.banner(format!(
+        "Exporting definitions in JSON to a file at \"{}\"",
+        file.display()
+    ));
+    save(file, &json).map_err(|error| {
+        Status::BadData.because(format!("cannot write {}: {error}", file.display()))
+    })?;
     Ok(Output::Nothing)
 }
 
 /// A new file is for its owner alone, as it holds password hashes. An earlier backup survives a write that fails.
 fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
     let existing = file.symlink_metadata().ok();
-    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+    if existing
+        .as_ref()
+        .is_some_and(|metadata| !metadata.is_file())
+    {
         return fs::write(file, bytes);
     }
     let partial = file.with_added_extension(format!("{}.partial", std::process::id()));
-    let mut output = File::options().write(true).create_new(true).mode(0o600).open(&partial)?;
+    let mut output = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&partial)?;
     let finish = || {
-        existing.map_or(Ok(()), |metadata| output.set_permissions(metadata.permissions()))?;
+        existing.map_or(Ok(()), |metadata| {
+            output.set_permissions(metadata.permissions())
+        })?;
         output.write_all(bytes)?;
         output.sync_all()?;
         fs::rename(&partial, file)
@@ -79,13 +93,19 @@ fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 fn import(ctl: &Session, file: &Path, dry_run: bool) -> Result<Output> {
-    ctl.banner(format!("{} definitions from \"{}\"", if dry_run { "Checking" } else { "Importing" }, file.display()));
+    ctl.banner(format!(
+        "{} definitions from \"{}\"",
+        if dry_run { "Checking" } else { "Importing" },
+        file.display()
+    ));
     let mut bytes = Vec::new();
     let read = match file == "-" {
         true => io::stdin().read_to_end(&mut bytes),
         false => File::open(file).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
-    read.map_err(|error| Status::BadData.because(format!("cannot read {}: {error}", file.display())))?;
+    read.map_err(|error| {
+        Status::BadData.because(format!("cannot read {}: {error}", file.display()))
+    })?;
 
     let mut request = Request::new(Method::POST, &["definitions"]).body(bytes);
     if dry_run {
@@ -96,17 +116,33 @@ fn import(ctl: &Session, file: &Path, dry_run: bool) -> Result<Output> {
         request = request.query("dry_run", true);
     }
     let response = ctl.send_raw(request)?;
-    let is_refused = matches!(response.status, StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE);
-    let json =
-        response.json().map_err(|why| if is_refused { Failure { status: Status::BadData, ..why } } else { why })?;
+    let is_refused = matches!(
+        response.status,
+        StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE
+    );
+    let json = response.json().map_err(|why| {
+        if is_refused {
+            Failure {
+                status: Status::BadData,
+                ..why
+            }
+        } else {
+            why
+        }
+    })?;
 
-    items(&json["warnings"]).iter().for_each(|warning| eprintln!("Warning: {}", one_line(text(warning))));
+    items(&json["warnings"])
+        .iter()
+        .for_each(|warning| eprintln!("Warning: {}", one_line(text(warning))));
     if !dry_run {
         return Ok(Output::Nothing);
     }
     let lines = match items(&json["changes"]) {
         [] => vec!["Nothing would change".to_owned()],
-        changes => changes.iter().map(|change| text(change).to_owned()).collect(),
+        changes => changes
+            .iter()
+            .map(|change| text(change).to_owned())
+            .collect(),
     };
     Ok(Output::Report { lines, json })
 }

@@ -16,7 +16,11 @@ pub enum Status {
 
 impl Status {
     pub fn because(self, text: impl Into<String>) -> Failure {
-        Failure { status: self, text: text.into(), is_not_found: false }
+        Failure {
+            status: self,
+            text: text.into(),
+            is_not_found: false,
+        }
     }
 }
 
@@ -35,7 +39,8 @@ pub trait NotFound<T> {
     where
         Self: Sized,
     {
-        self.optional()?.ok_or_else(|| status.because(format!("{} does not exist", what.as_ref())))
+        self.optional()?
+            .ok_or_else(|| status.because(format!("{} does not exist", what.as_ref())))
     }
 }
 

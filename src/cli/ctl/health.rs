@@ -39,7 +39,9 @@ pub enum Verb {
     /// Check that every virtual host is running
     CheckVirtualHosts,
     /// Check that no listener's certificate is about to expire
-    #[command(after_help = "Example:\n  lepus ctl check_certificate_expiration --within 1 --unit months")]
+    #[command(
+        after_help = "Example:\n  lepus ctl check_certificate_expiration --within 1 --unit months"
+    )]
     CheckCertificateExpiration {
         #[arg(long, default_value_t = 4)]
         within: u32,
@@ -61,65 +63,111 @@ impl Verb {
         let passed = |sentence: String| Ok(Output::sentence(sentence));
         match self {
             // The cheapest request there is, since a probe may ask every second.
-            Verb::Ping => ctl.get(&["whoami"]).map(|_| Output::sentence("Ping succeeded")),
-            Verb::CheckRunning => passed(format!("Node {} is fully booted and running", ctl.node_name()?)),
+            Verb::Ping => ctl
+                .get(&["whoami"])
+                .map(|_| Output::sentence("Ping succeeded")),
+            Verb::CheckRunning => passed(format!(
+                "Node {} is fully booted and running",
+                ctl.node_name()?
+            )),
             Verb::CheckAlarms => {
                 refuse_alarms(&all_alarms(ctl)?)?;
-                passed(format!("Node {} reported no alarms, local or clusterwide", ctl.node_name()?))
+                passed(format!(
+                    "Node {} reported no alarms, local or clusterwide",
+                    ctl.node_name()?
+                ))
             }
             Verb::CheckLocalAlarms => {
                 let node = ctl.node()?;
                 refuse_alarms(&alarms(&node))?;
-                passed(format!("Node {} reported no local alarms", text(&node["name"])))
+                passed(format!(
+                    "Node {} reported no local alarms",
+                    text(&node["name"])
+                ))
             }
             Verb::CheckPortConnectivity { address } => {
-                let ports = connect_to_all(&listeners(&ctl.get(&["overview"])?), address.or(ctl.client.remote_host()))?;
+                let ports = connect_to_all(
+                    &listeners(&ctl.get(&["overview"])?),
+                    address.or(ctl.client.remote_host()),
+                )?;
                 passed(format!("Successfully connected to ports {ports}"))
             }
             Verb::CheckPortListener { port } => find_listener(ctl, "port", port.into()),
-            Verb::CheckProtocolListener { protocol } => find_listener(ctl, "protocol", protocol_name(&protocol).into()),
+            Verb::CheckProtocolListener { protocol } => {
+                find_listener(ctl, "protocol", protocol_name(&protocol).into())
+            }
             Verb::CheckVirtualHosts => {
                 ctl.get(&["health", "checks", "virtual-hosts"])?;
-                passed(format!("Node {} reported all vhosts as running", ctl.node_name()?))
+                passed(format!(
+                    "Node {} reported all vhosts as running",
+                    ctl.node_name()?
+                ))
             }
-            Verb::CheckCertificateExpiration { within, unit } => passed(check_certificates(ctl, within, &unit)?),
+            Verb::CheckCertificateExpiration { within, unit } => {
+                passed(check_certificates(ctl, within, &unit)?)
+            }
             Verb::CheckIfNodeIsQuorumCritical => passed(check_quorums(ctl)?),
-            Verb::AwaitOnlineQuorumPlusOne => passed(ctl.persist(Duration::from_secs(120), || check_quorums(ctl))?),
+            Verb::AwaitOnlineQuorumPlusOne => {
+                passed(ctl.persist(Duration::from_secs(120), || check_quorums(ctl))?)
+            }
             Verb::Alarms => {
                 let (name, alarms) = (ctl.node_name()?, all_alarms(ctl)?);
                 let none = format!("Node {name} reported no alarms, local or clusterwide");
-                let lines = if alarms.is_empty() { vec![none] } else { alarms.iter().map(alarm_line).collect() };
-                Ok(Output::Report { lines, json: json!({ "result": "ok", "node": name, "alarms": alarms }) })
+                let lines = if alarms.is_empty() {
+                    vec![none]
+                } else {
+                    alarms.iter().map(alarm_line).collect()
+                };
+                Ok(Output::Report {
+                    lines,
+                    json: json!({ "result": "ok", "node": name, "alarms": alarms }),
+                })
             }
             Verb::Listeners => {
                 let overview = ctl.get(&["overview"])?;
                 let listeners = listeners(&overview);
-                let json = json!({ "result": "ok", "node": overview["node"], "listeners": listeners });
-                Ok(Output::Report { lines: listeners.iter().map(listener_line).collect(), json })
+                let json =
+                    json!({ "result": "ok", "node": overview["node"], "listeners": listeners });
+                Ok(Output::Report {
+                    lines: listeners.iter().map(listener_line).collect(),
+                    json,
+                })
             }
         }
     }
 }
 
 pub fn alarms(node: &Value) -> Vec<Value> {
-    let raised =
-        [("mem_alarm", "memory"), ("disk_free_alarm", "disk")].into_iter().filter(|(flag, _)| node[flag] == true);
+    let raised = [("mem_alarm", "memory"), ("disk_free_alarm", "disk")]
+        .into_iter()
+        .filter(|(flag, _)| node[flag] == true);
     raised
         .map(|(_, resource)| json!({ "type": "resource_limit", "resource": resource, "node": node["name"] }))
         .collect()
 }
 
 fn all_alarms(ctl: &Session) -> Result<Vec<Value>> {
-    Ok(items(&ctl.get(&["nodes"])?).iter().flat_map(alarms).collect())
+    Ok(items(&ctl.get(&["nodes"])?)
+        .iter()
+        .flat_map(alarms)
+        .collect())
 }
 
 fn refuse_alarms(alarms: &[Value]) -> Result<()> {
     let lines: Vec<_> = alarms.iter().map(alarm_line).collect();
-    if lines.is_empty() { Ok(()) } else { Err(Status::Unavailable.because(lines.join("; "))) }
+    if lines.is_empty() {
+        Ok(())
+    } else {
+        Err(Status::Unavailable.because(lines.join("; ")))
+    }
 }
 
 pub fn alarm_line(alarm: &Value) -> String {
-    let resource = if alarm["resource"] == "memory" { "Memory" } else { "Free disk space" };
+    let resource = if alarm["resource"] == "memory" {
+        "Memory"
+    } else {
+        "Free disk space"
+    };
     format!("{resource} alarm on node {}", text(&alarm["node"]))
 }
 
@@ -136,16 +184,24 @@ pub fn listeners(overview: &Value) -> Vec<Value> {
             "https/prometheus" => "Prometheus exporter API over TLS (HTTPS)",
             other => other,
         };
-        let interface = if address.contains(':') { format!("[{address}]") } else { address.to_owned() };
+        let interface = if address.contains(':') {
+            format!("[{address}]")
+        } else {
+            address.to_owned()
+        };
         let (node, port) = (&listener["node"], &listener["port"]);
         json!({ "node": node, "interface": interface, "port": port, "protocol": protocol, "purpose": purpose })
     };
-    items(&overview["listeners"]).iter().filter(|listener| listener["node"] == overview["node"]).map(describe).collect()
+    items(&overview["listeners"])
+        .iter()
+        .filter(|listener| listener["node"] == overview["node"])
+        .map(describe)
+        .collect()
 }
 
 pub fn listener_line(listener: &Value) -> String {
-    let [interface, port, protocol, purpose] =
-        ["interface", "port", "protocol", "purpose"].map(|field| Style::Plain.text(&listener[field]));
+    let [interface, port, protocol, purpose] = ["interface", "port", "protocol", "purpose"]
+        .map(|field| Style::Plain.text(&listener[field]));
     format!("Interface: {interface}, port: {port}, protocol: {protocol}, purpose: {purpose}")
 }
 
@@ -165,10 +221,18 @@ fn find_listener(ctl: &Session, field: &str, wanted: Value) -> Result<Output> {
     let listeners = listeners(&overview);
     if listeners.iter().any(|listener| listener[field] == wanted) {
         let (wanted, node) = (Style::Plain.text(&wanted), text(&overview["node"]));
-        return Ok(Output::sentence(format!("A listener for {field} {wanted} is running on node {node}.")));
+        return Ok(Output::sentence(format!(
+            "A listener for {field} {wanted} is running on node {node}."
+        )));
     }
-    let present: Vec<String> = listeners.iter().map(|listener| listener[field].to_string()).collect();
-    Err(Status::Unavailable.because(format!("no listener for {field} {wanted}; there are {}", present.join(", "))))
+    let present: Vec<String> = listeners
+        .iter()
+        .map(|listener| listener[field].to_string())
+        .collect();
+    Err(Status::Unavailable.because(format!(
+        "no listener for {field} {wanted}; there are {}",
+        present.join(", ")
+    )))
 }
 
 /// Returns the ports, as a list for a sentence.
@@ -176,8 +240,15 @@ fn connect_to_all(listeners: &[Value], host: Option<String>) -> Result<String> {
     let mut ports = Vec::new();
     for listener in listeners {
         let own = text(&listener["interface"]).trim_matches(['[', ']']);
-        let own = if own.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) { "localhost" } else { own };
-        let (host, port) = (host.as_deref().unwrap_or(own), listener["port"].as_u64().unwrap_or(0) as u16);
+        let own = if own.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {
+            "localhost"
+        } else {
+            own
+        };
+        let (host, port) = (
+            host.as_deref().unwrap_or(own),
+            listener["port"].as_u64().unwrap_or(0) as u16,
+        );
         connect(host, port).map_err(|error| {
             Status::Unavailable.because(format!("cannot connect to port {port} of {host}: {error}"))
         })?;
@@ -195,21 +266,42 @@ fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
 }
 
 fn check_quorums(ctl: &Session) -> Result<String> {
-    let response = ctl.send_raw(Request::new(Method::GET, &["health", "checks", "node-is-quorum-critical"]))?;
+    let response = ctl.send_raw(Request::new(
+        Method::GET,
+        &["health", "checks", "node-is-quorum-critical"],
+    ))?;
     let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-    let named = items(&answer["queues"]).iter().take(QUEUES_NAMED).map(|queue| text(&queue["readable_name"]));
+    let named = items(&answer["queues"])
+        .iter()
+        .take(QUEUES_NAMED)
+        .map(|queue| text(&queue["readable_name"]));
     match (response.json(), named.collect::<Vec<_>>()) {
-        (Ok(_), _) => Ok(format!("Node {} reported no queues with minimum quorum", ctl.node_name()?)),
+        (Ok(_), _) => Ok(format!(
+            "Node {} reported no queues with minimum quorum",
+            ctl.node_name()?
+        )),
         (Err(failure), named) if named.is_empty() => Err(failure),
-        (Err(failure), named) => Err(failure.status.because(format!("{}, such as {}", failure.text, named.join(", ")))),
+        (Err(failure), named) => {
+            Err(failure
+                .status
+                .because(format!("{}, such as {}", failure.text, named.join(", "))))
+        }
     }
 }
 
 fn check_certificates(ctl: &Session, within: u32, unit: &str) -> Result<String> {
-    let path = ["health", "checks", "certificate-expiration", &within.to_string(), unit];
+    let path = [
+        "health",
+        "checks",
+        "certificate-expiration",
+        &within.to_string(),
+        unit,
+    ];
     let response = ctl.send_raw(Request::new(Method::GET, &path))?;
     if response.status != StatusCode::SERVICE_UNAVAILABLE {
-        return response.json().map(|_| format!("No certificates are expiring within {within} {unit}."));
+        return response
+            .json()
+            .map(|_| format!("No certificates are expiring within {within} {unit}."));
     }
     let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
     let mut expiring = Vec::new();
@@ -217,9 +309,17 @@ fn check_certificates(ctl: &Session, within: u32, unit: &str) -> Result<String> 
         for setting in ["certfile", "cacertfile"] {
             let dates = &listener[format!("{setting}_expires_on")];
             let date = items(dates).first().unwrap_or(dates).as_str();
-            expiring
-                .extend(date.map(|date| format!("{} (port {}) on {date}", text(&listener[setting]), listener["port"])));
+            expiring.extend(date.map(|date| {
+                format!(
+                    "{} (port {}) on {date}",
+                    text(&listener[setting]),
+                    listener["port"]
+                )
+            }));
         }
     }
-    Err(Status::Unavailable.because(format!("certificates expire within {within} {unit}: {}", expiring.join("; "))))
+    Err(Status::Unavailable.because(format!(
+        "certificates expire within {within} {unit}: {}",
+        expiring.join("; ")
+    )))
 }

@@ -11,10 +11,15 @@ use super::session::Session;
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-#[expect(clippy::enum_variant_names, reason = "the variants' names are the verbs")]
+#[expect(
+    clippy::enum_variant_names,
+    reason = "the variants' names are the verbs"
+)]
 pub enum Verb {
     /// List a vhost's queues
-    #[command(after_help = "Example:\n  lepus ctl list_queues -p shop name messages_ready messages_unacknowledged")]
+    #[command(
+        after_help = "Example:\n  lepus ctl list_queues -p shop name messages_ready messages_unacknowledged"
+    )]
     ListQueues {
         #[arg(value_parser = QUEUES.names(), value_delimiter = ',', default_values = ["name", "messages"])]
         columns: Vec<String>,
@@ -68,13 +73,22 @@ pub enum Verb {
 impl Verb {
     pub fn run(self, ctl: &Session) -> Result<Output> {
         match self {
-            Verb::ListQueues { columns, local: true, .. } => {
+            Verb::ListQueues {
+                columns,
+                local: true,
+                ..
+            } => {
                 let node = ctl.node_name()?;
                 QUEUES.list_some(ctl, &columns, Some("node"), |queue| queue["node"] == node)
             }
-            Verb::ListQueues { columns, online, offline, .. } if online || offline => {
-                QUEUES.list_some(ctl, &columns, Some("state"), |queue| (queue["state"] == "running") == online)
-            }
+            Verb::ListQueues {
+                columns,
+                online,
+                offline,
+                ..
+            } if online || offline => QUEUES.list_some(ctl, &columns, Some("state"), |queue| {
+                (queue["state"] == "running") == online
+            }),
             Verb::ListQueues { columns, .. } => QUEUES.list(ctl, &columns),
             Verb::ListExchanges { columns } => EXCHANGES.list(ctl, &columns),
             Verb::ListBindings { columns } => BINDINGS.list(ctl, &columns),
@@ -185,7 +199,10 @@ const CHANNELS: Listing = Listing {
 const VHOSTS: Listing = Listing {
     route: "vhosts",
     is_per_vhost: false,
-    columns: &[column("tags").styled(Style::Words), column("cluster_state").styled(Style::Arguments)],
+    columns: &[
+        column("tags").styled(Style::Words),
+        column("cluster_state").styled(Style::Arguments),
+    ],
     plain: "name tracing description default_queue_type protected_from_deletion",
 };
 
@@ -198,7 +215,10 @@ const FEATURE_FLAGS: Listing = Listing {
 
 impl Listing {
     fn all(&self) -> impl Iterator<Item = Column> {
-        self.plain.split_whitespace().map(column).chain(self.columns.iter().copied())
+        self.plain
+            .split_whitespace()
+            .map(column)
+            .chain(self.columns.iter().copied())
     }
 
     fn names(&self) -> PossibleValuesParser {
@@ -206,7 +226,10 @@ impl Listing {
     }
 
     fn first(&self, count: usize) -> Vec<&'static str> {
-        self.columns[..count].iter().map(|column| column.name).collect()
+        self.columns[..count]
+            .iter()
+            .map(|column| column.name)
+            .collect()
     }
 
     fn list(&self, ctl: &Session, names: &[String]) -> Result<Output> {
@@ -221,9 +244,17 @@ impl Listing {
         judged: Option<&str>,
         is_kept: impl Fn(&Value) -> bool,
     ) -> Result<Output> {
-        let columns: Vec<Column> = names.iter().filter_map(|name| self.all().find(|each| each.name == name)).collect();
-        let fields: Vec<&str> = judged.into_iter().chain(columns.iter().map(|column| column.top_field())).collect();
-        let get = |path: &[&str]| ctl.send(Request::new(Method::GET, path).query("columns", fields.join(",")));
+        let columns: Vec<Column> = names
+            .iter()
+            .filter_map(|name| self.all().find(|each| each.name == name))
+            .collect();
+        let fields: Vec<&str> = judged
+            .into_iter()
+            .chain(columns.iter().map(|column| column.top_field()))
+            .collect();
+        let get = |path: &[&str]| {
+            ctl.send(Request::new(Method::GET, path).query("columns", fields.join(",")))
+        };
         let mut list = if self.is_per_vhost {
             ctl.banner(format!("Listing {} for vhost {}", self.route, ctl.vhost()));
             ctl.in_vhost(get(&[self.route, ctl.vhost()]))?
@@ -231,7 +262,9 @@ impl Listing {
             ctl.banner(format!("Listing {}", self.route.replace('-', " ")));
             get(&[self.route])?
         };
-        list.as_array_mut().into_iter().for_each(|list| list.retain(&is_kept));
+        list.as_array_mut()
+            .into_iter()
+            .for_each(|list| list.retain(&is_kept));
         Ok(Output::table(&list, &columns))
     }
 }

@@ -159,19 +159,27 @@ pub fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
         "rabbitmq-plugins" => Some(OsStr::new("plugins")),
         _ => return None,
     };
-    let arguments = [program.as_os_str()].into_iter().chain(implied).chain(rest.iter().map(OsString::as_os_str));
+    let arguments = [program.as_os_str()]
+        .into_iter()
+        .chain(implied)
+        .chain(rest.iter().map(OsString::as_os_str));
     Some(Args::try_parse_from(arguments).map_or_else(usage, run))
 }
 
 /// Reports a bad command line, or prints the help that was asked for, with rabbitmqctl's exit status.
 pub fn usage(error: clap::Error) -> ExitCode {
     let _ = error.print();
-    if error.use_stderr() { ExitCode::from(Status::Usage as u8) } else { ExitCode::SUCCESS }
+    if error.use_stderr() {
+        ExitCode::from(Status::Usage as u8)
+    } else {
+        ExitCode::SUCCESS
+    }
 }
 
 /// Reads an argument that is JSON.
 fn json_argument(text: &str) -> Result<serde_json::Value> {
-    serde_json::from_str(text).map_err(|error| Status::Unavailable.because(format!("{text} is not JSON: {error}")))
+    serde_json::from_str(text)
+        .map_err(|error| Status::Unavailable.because(format!("{text} is not JSON: {error}")))
 }
 
 /// What a verb that only changes something has to say.

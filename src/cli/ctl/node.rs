@@ -80,20 +80,31 @@ impl Verb {
             Verb::Status => status(ctl),
             Verb::ClusterStatus => cluster_status(ctl),
             Verb::Version => Ok(Output::sentence(RABBITMQ_VERSION)),
-            Verb::ServerVersion => Ok(Output::sentence(text(&ctl.get(&["overview"])?["rabbitmq_version"]))),
-            Verb::AwaitStartup { .. } => ctl.persist(Duration::from_secs(10), || ctl.get(&["whoami"])).map(done),
+            Verb::ServerVersion => Ok(Output::sentence(text(
+                &ctl.get(&["overview"])?["rabbitmq_version"],
+            ))),
+            Verb::AwaitStartup { .. } => ctl
+                .persist(Duration::from_secs(10), || ctl.get(&["whoami"]))
+                .map(done),
             Verb::Stop { .. } => stop(ctl),
             Verb::Drain => {
                 ctl.put(&["node", "maintenance"], json!({}))?;
-                Ok(Output::sentence(format!("Node {} is in maintenance mode, and takes no clients", ctl.node_name()?)))
+                Ok(Output::sentence(format!(
+                    "Node {} is in maintenance mode, and takes no clients",
+                    ctl.node_name()?
+                )))
             }
             Verb::Revive => {
                 ctl.delete(&["node", "maintenance"])?;
-                Ok(Output::sentence(format!("Node {} is back in regular operating mode", ctl.node_name()?)))
+                Ok(Output::sentence(format!(
+                    "Node {} is back in regular operating mode",
+                    ctl.node_name()?
+                )))
             }
             Verb::SetClusterName { name } => {
                 ctl.banner(format!("Setting cluster name to {name}"));
-                ctl.put(&["cluster-name"], json!({ "name": name })).map(done)
+                ctl.put(&["cluster-name"], json!({ "name": name }))
+                    .map(done)
             }
             Verb::SetVmMemoryHighWatermark { limit } => {
                 let body = match limit.as_slice() {
@@ -115,39 +126,58 @@ impl Verb {
             }
             Verb::EnableFeatureFlag { name } => {
                 let flags = ctl.get(&["feature-flags"])?;
-                let is_on = items(&flags).iter().any(|flag| flag["name"] == name && flag["state"] == "enabled");
-                let lacking = || Status::Usage.because(format!("this broker lacks the feature flag {name}"));
-                (is_on || name == "all").then_some(Output::Nothing).ok_or_else(lacking)
+                let is_on = items(&flags)
+                    .iter()
+                    .any(|flag| flag["name"] == name && flag["state"] == "enabled");
+                let lacking =
+                    || Status::Usage.because(format!("this broker lacks the feature flag {name}"));
+                (is_on || name == "all")
+                    .then_some(Output::Nothing)
+                    .ok_or_else(lacking)
             }
         }
     }
 }
 
 fn absolute(size: &str) -> Result<Value> {
-    let bytes =
-        parse_size(size).ok_or_else(|| Status::BadData.because(format!("{size} is not a size, such as 2GB")))?;
+    let bytes = parse_size(size)
+        .ok_or_else(|| Status::BadData.because(format!("{size} is not a size, such as 2GB")))?;
     Ok(json!({ "absolute": bytes }))
 }
 
 fn relative(number: &str, most: f64) -> Result<Value> {
-    let factor = number.parse().ok().filter(|factor| (0.0..=most).contains(factor));
-    let factor: f64 = factor.ok_or_else(|| Status::BadData.because(format!("{number} is not from 0 to {most}")))?;
+    let factor = number
+        .parse()
+        .ok()
+        .filter(|factor| (0.0..=most).contains(factor));
+    let factor: f64 = factor
+        .ok_or_else(|| Status::BadData.because(format!("{number} is not from 0 to {most}")))?;
     Ok(json!({ "relative": factor }))
 }
 
 /// Returns once the data directory is free, so that a script can copy it or start another broker on it.
 fn stop(ctl: &Session) -> Result<Output> {
     if !matches!(ctl.client, Client::Local { .. }) {
-        return Err(Status::Usage.because("stop works only on the broker's own host, without --url"));
+        return Err(
+            Status::Usage.because("stop works only on the broker's own host, without --url")
+        );
     }
     ctl.banner(format!("Stopping and halting node {}", ctl.node_name()?));
-    let process = ctl.client.local_process().and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
+    let process = ctl
+        .client
+        .local_process()
+        .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
     ctl.post(&["node", "stop"], json!({}))?;
 
     // A broker in another container's PID namespace cannot be watched.
-    let Some(process) = process else { return Ok(Output::Nothing) };
+    let Some(process) = process else {
+        return Ok(Output::Nothing);
+    };
     let timeout = Timespec::try_from(ctl.timeout_or(Duration::from_secs(60))).ok();
-    match rustix::event::poll(&mut [PollFd::new(&process, PollFlags::IN)], timeout.as_ref()) {
+    match rustix::event::poll(
+        &mut [PollFd::new(&process, PollFlags::IN)],
+        timeout.as_ref(),
+    ) {
         Ok(1) => Ok(Output::Nothing),
         _ => Err(Status::Unavailable.because("the broker is stopping, but has not yet exited")),
     }
@@ -181,7 +211,9 @@ fn status(ctl: &Session) -> Result<Output> {
     });
 
     let fact = |label: &str, value: &Value| format!("{label}: {}", Style::Plain.text(value));
-    let size = |label: &str, bytes: &Value| format!("{label}: {:.4} gb", bytes.as_f64().unwrap_or(0.0) / 1e9);
+    let size = |label: &str, bytes: &Value| {
+        format!("{label}: {:.4} gb", bytes.as_f64().unwrap_or(0.0) / 1e9)
+    };
     let runtime = vec![
         fact("OS PID", &json["pid"]),
         fact("Uptime (seconds)", &json["uptime"]),
@@ -191,7 +223,10 @@ fn status(ctl: &Session) -> Result<Output> {
         fact("Node name", &node["name"]),
         fact("Node data directory", &json["data_directory"]),
     ];
-    let memory = vec![size("Total memory used", &node["mem_used"]), size("Memory high watermark", &node["mem_limit"])];
+    let memory = vec![
+        size("Total memory used", &node["mem_used"]),
+        size("Memory high watermark", &node["mem_limit"]),
+    ];
     let disk = vec![
         size("Low free disk space watermark", &node["disk_free_limit"]),
         size("Free disk space", &node["disk_free"]),
@@ -207,20 +242,38 @@ fn status(ctl: &Session) -> Result<Output> {
         ("Memory", memory),
         ("Free Disk Space", disk),
         ("Totals", totals),
-        ("Listeners", listeners.iter().map(health::listener_line).collect()),
+        (
+            "Listeners",
+            listeners.iter().map(health::listener_line).collect(),
+        ),
     ]);
     Ok(Output::Report { lines, json })
 }
 
 fn cluster_status(ctl: &Session) -> Result<Output> {
     let (nodes, overview) = (ctl.get(&["nodes"])?, ctl.get(&["overview"])?);
-    ctl.banner(format!("Cluster status of node {}", text(&overview["node"])));
+    ctl.banner(format!(
+        "Cluster status of node {}",
+        text(&overview["node"])
+    ));
     let name = |node: &Value| text(&node["name"]).to_owned();
     let all: Vec<String> = items(&nodes).iter().map(name).collect();
-    let running: Vec<String> = items(&nodes).iter().filter(|node| node["running"] == true).map(name).collect();
+    let running: Vec<String> = items(&nodes)
+        .iter()
+        .filter(|node| node["running"] == true)
+        .map(name)
+        .collect();
     let alarms: Vec<Value> = items(&nodes).iter().flat_map(health::alarms).collect();
-    let drained: Vec<String> = items(&nodes).iter().filter(|node| node["being_drained"] == true).map(name).collect();
-    let down: Vec<String> = all.iter().filter(|node| !running.contains(node)).cloned().collect();
+    let drained: Vec<String> = items(&nodes)
+        .iter()
+        .filter(|node| node["being_drained"] == true)
+        .map(name)
+        .collect();
+    let down: Vec<String> = all
+        .iter()
+        .filter(|node| !running.contains(node))
+        .cloned()
+        .collect();
     let json = json!({
         "cluster_name": overview["cluster_name"],
         "disk_nodes": all,
@@ -230,7 +283,10 @@ fn cluster_status(ctl: &Session) -> Result<Output> {
         "drained_nodes": drained,
     });
     let lines = sections([
-        ("Basics", vec![format!("Cluster name: {}", text(&overview["cluster_name"]))]),
+        (
+            "Basics",
+            vec![format!("Cluster name: {}", text(&overview["cluster_name"]))],
+        ),
         ("Disk Nodes", all),
         ("Running Nodes", running),
         ("Nodes Out of Reach", down),
@@ -242,8 +298,14 @@ fn cluster_status(ctl: &Session) -> Result<Output> {
 
 fn sections<const N: usize>(sections: [(&str, Vec<String>); N]) -> Vec<String> {
     let section = |(title, lines): (&str, Vec<String>)| {
-        let lines = if lines.is_empty() { vec!["(none)".to_owned()] } else { lines };
-        [String::new(), title.to_owned(), String::new()].into_iter().chain(lines)
+        let lines = if lines.is_empty() {
+            vec!["(none)".to_owned()]
+        } else {
+            lines
+        };
+        [String::new(), title.to_owned(), String::new()]
+            .into_iter()
+            .chain(lines)
     };
     sections.into_iter().flat_map(section).skip(1).collect()
 }

@@ -35,7 +35,10 @@ pub enum Output {
 impl Output {
     pub fn sentence(sentence: impl Into<String>) -> Output {
         let sentence = sentence.into();
-        Output::Report { json: json!({ "result": "ok", "message": sentence }), lines: vec![sentence] }
+        Output::Report {
+            json: json!({ "result": "ok", "message": sentence }),
+            lines: vec![sentence],
+        }
     }
 
     /// A row for each object of `list`.
@@ -49,7 +52,10 @@ impl Output {
             (Output::Nothing, Formatter::Json) => vec![json!({ "result": "ok" }).to_string()],
             (Output::Nothing, _) => Vec::new(),
             (Output::Report { json, .. }, Formatter::Json) => vec![json.to_string()],
-            (Output::Report { lines, .. }, _) => lines.iter().map(|line| one_line(line).into_owned()).collect(),
+            (Output::Report { lines, .. }, _) => lines
+                .iter()
+                .map(|line| one_line(line).into_owned())
+                .collect(),
             (Output::Table(table), Formatter::Json) => table.json(),
             (Output::Table(table), _) if table.rows.is_empty() => Vec::new(),
             (Output::Table(table), Formatter::Csv) => return table.csv(with_header),
@@ -57,7 +63,11 @@ impl Output {
             (Output::Table(table), Formatter::Table) if table.is_drawn => table.drawn(),
             (Output::Table(table), Formatter::Table) => table.tabbed(with_header),
         };
-        lines.iter().flat_map(|line| [line.as_bytes(), b"\n"]).collect::<Vec<_>>().concat()
+        lines
+            .iter()
+            .flat_map(|line| [line.as_bytes(), b"\n"])
+            .collect::<Vec<_>>()
+            .concat()
     }
 }
 
@@ -84,7 +94,11 @@ pub enum Style {
 }
 
 pub const fn column(name: &'static str) -> Column {
-    Column { name, field: name, style: Style::Plain }
+    Column {
+        name,
+        field: name,
+        style: Style::Plain,
+    }
 }
 
 impl Column {
@@ -98,7 +112,9 @@ impl Column {
 
     /// The field of the API's object that it is in.
     pub fn top_field(&self) -> &'static str {
-        self.field.split_once('.').map_or(self.field, |(top, _)| top)
+        self.field
+            .split_once('.')
+            .map_or(self.field, |(top, _)| top)
     }
 }
 
@@ -110,43 +126,84 @@ pub struct Table {
 
 impl Table {
     pub fn new(list: &Value, columns: &[Column]) -> Table {
-        let cell = |item: &Value, column: &Column| column.field.split('.').fold(item, |value, key| &value[key]).clone();
-        let rows = items(list).iter().map(|item| columns.iter().map(|column| cell(item, column)).collect()).collect();
-        Table { columns: columns.to_vec(), rows, is_drawn: false }
+        let cell = |item: &Value, column: &Column| {
+            column
+                .field
+                .split('.')
+                .fold(item, |value, key| &value[key])
+                .clone()
+        };
+        let rows = items(list)
+            .iter()
+            .map(|item| columns.iter().map(|column| cell(item, column)).collect())
+            .collect();
+        Table {
+            columns: columns.to_vec(),
+            rows,
+            is_drawn: false,
+        }
     }
 
     fn texts(&self, with_header: bool) -> impl Iterator<Item = Vec<String>> {
-        let header = with_header.then(|| self.columns.iter().map(|column| column.name.to_owned()).collect());
-        let row =
-            |row: &Vec<Value>| self.columns.iter().zip(row).map(|(column, cell)| column.style.text(cell)).collect();
+        let header = with_header.then(|| {
+            self.columns
+                .iter()
+                .map(|column| column.name.to_owned())
+                .collect()
+        });
+        let row = |row: &Vec<Value>| {
+            self.columns
+                .iter()
+                .zip(row)
+                .map(|(column, cell)| column.style.text(cell))
+                .collect()
+        };
         header.into_iter().chain(self.rows.iter().map(row))
     }
 
     fn escaped(&self, with_header: bool) -> impl Iterator<Item = Vec<String>> {
-        self.texts(with_header).map(|row| row.iter().map(|cell| one_line(cell).into_owned()).collect())
+        self.texts(with_header)
+            .map(|row| row.iter().map(|cell| one_line(cell).into_owned()).collect())
     }
 
     fn tabbed(&self, with_header: bool) -> Vec<String> {
-        self.escaped(with_header).map(|row| row.join("\t")).collect()
+        self.escaped(with_header)
+            .map(|row| row.join("\t"))
+            .collect()
     }
 
     fn drawn(&self) -> Vec<String> {
         let rows: Vec<Vec<String>> = self.escaped(true).collect();
-        let width = |index: usize| rows.iter().map(|row| row[index].chars().count()).max().unwrap_or(0);
+        let width = |index: usize| {
+            rows.iter()
+                .map(|row| row[index].chars().count())
+                .max()
+                .unwrap_or(0)
+        };
         let widths: Vec<usize> = (0..self.columns.len()).map(width).collect();
         let rule = |left: &str, middle: &str, right: &str| {
             let bars: Vec<String> = widths.iter().map(|width| "─".repeat(width + 2)).collect();
             format!("{left}{}{right}", bars.join(middle))
         };
-        let pad = |(cell, width): (&String, &usize)| format!(" {cell}{} │", " ".repeat(width - cell.chars().count()));
-        let line = |row: &Vec<String>| format!("│{}", row.iter().zip(&widths).map(pad).collect::<String>());
+        let pad = |(cell, width): (&String, &usize)| {
+            format!(" {cell}{} │", " ".repeat(width - cell.chars().count()))
+        };
+        let line = |row: &Vec<String>| {
+            format!("│{}", row.iter().zip(&widths).map(pad).collect::<String>())
+        };
         let head = [rule("┌", "┬", "┐"), line(&rows[0]), rule("├", "┼", "┤")];
-        head.into_iter().chain(rows[1..].iter().map(line)).chain([rule("└", "┴", "┘")]).collect()
+        head.into_iter()
+            .chain(rows[1..].iter().map(line))
+            .chain([rule("└", "┴", "┘")])
+            .collect()
     }
 
     fn csv(&self, with_header: bool) -> Vec<u8> {
-        let mut writer = csv::WriterBuilder::new().quote_style(csv::QuoteStyle::Always).from_writer(Vec::new());
-        self.texts(with_header).for_each(|row| writer.write_record(row).expect("rows are of one length"));
+        let mut writer = csv::WriterBuilder::new()
+            .quote_style(csv::QuoteStyle::Always)
+            .from_writer(Vec::new());
+        self.texts(with_header)
+            .for_each(|row| writer.write_record(row).expect("rows are of one length"));
         writer.into_inner().expect("a vector takes every write")
     }
 
@@ -155,12 +212,22 @@ impl Table {
         if self.rows.is_empty() {
             return vec!["[]".to_owned()];
         }
-        let member = |(column, cell): (&Column, &Value)| format!("\"{}\":{}", column.name, column.style.json(cell));
+        let member = |(column, cell): (&Column, &Value)| {
+            format!("\"{}\":{}", column.name, column.style.json(cell))
+        };
         let rows = self.rows.iter().enumerate().map(|(index, row)| {
             let members: Vec<String> = self.columns.iter().zip(row).map(member).collect();
-            format!("{}{{{}}}", if index == 0 { "" } else { "," }, members.join(","))
+            format!(
+                "{}{{{}}}",
+                if index == 0 { "" } else { "," },
+                members.join(",")
+            )
         });
-        ["[".to_owned()].into_iter().chain(rows).chain(["]".to_owned()]).collect()
+        ["[".to_owned()]
+            .into_iter()
+            .chain(rows)
+            .chain(["]".to_owned()])
+            .collect()
     }
 }
 
@@ -169,7 +236,10 @@ impl Style {
         match (self, value) {
             (Style::Always(text), _) => text.to_owned(),
             (Style::Encoded, _) => value.to_string(),
-            (Style::Words, _) => format!("[{}]", items(value).iter().map(text).collect::<Vec<_>>().join(", ")),
+            (Style::Words, _) => format!(
+                "[{}]",
+                items(value).iter().map(text).collect::<Vec<_>>().join(", ")
+            ),
             (Style::Arguments, Value::Object(_)) => erlang_term(value),
             (Style::Arguments, _) => "[]".to_owned(),
             (Style::Plain, Value::Null) => String::new(),
@@ -180,10 +250,14 @@ impl Style {
 
     fn json(self, value: &Value) -> Value {
         match (self, value) {
-            (Style::Encoded | Style::Always(_), _) | (Style::Plain, Value::Null) => self.text(value).into(),
+            (Style::Encoded | Style::Always(_), _) | (Style::Plain, Value::Null) => {
+                self.text(value).into()
+            }
             (Style::Arguments, _) => {
                 let fields = value.as_object().into_iter().flatten();
-                fields.map(|(name, value)| json!([name, amqp_type(value), value])).collect()
+                fields
+                    .map(|(name, value)| json!([name, amqp_type(value), value]))
+                    .collect()
             }
             _ => value.clone(),
         }
@@ -192,9 +266,10 @@ impl Style {
 
 fn erlang_term(value: &Value) -> String {
     let parts: Vec<String> = match value {
-        Value::Object(fields) => {
-            fields.iter().map(|(name, value)| format!("{{{},{}}}", json!(name), erlang_term(value))).collect()
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(name, value)| format!("{{{},{}}}", json!(name), erlang_term(value)))
+            .collect(),
         Value::Array(values) => values.iter().map(erlang_term).collect(),
         _ => return value.to_string(),
     };
@@ -218,7 +293,15 @@ pub fn one_line(text: &str) -> Cow<'_, str> {
     if !text.contains(char::is_control) {
         return text.into();
     }
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    text.chars()
+        .map(|c| {
+            if c.is_control() {
+                c.escape_default().to_string()
+            } else {
+                c.to_string()
+            }
+        })
+        .collect()
 }
 
 /// A string of the API's, or nothing.

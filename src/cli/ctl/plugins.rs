@@ -83,7 +83,11 @@ pub struct Names {
 
 impl Names {
     fn those(&self, built_in: bool) -> Option<String> {
-        let names = self.plugins.iter().map(String::as_str).filter(|name| BUILT_IN.contains(name) == built_in);
+        let names = self
+            .plugins
+            .iter()
+            .map(String::as_str)
+            .filter(|name| BUILT_IN.contains(name) == built_in);
         Some(names.collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
     }
 }

@@ -32,7 +32,11 @@ pub enum Verb {
     /// List a vhost's runtime parameters
     ListParameters,
     /// Set a runtime parameter to a JSON value
-    SetParameter { component: String, name: String, json: String },
+    SetParameter {
+        component: String,
+        name: String,
+        json: String,
+    },
     /// Remove a runtime parameter
     ClearParameter { component: String, name: String },
     /// List the global parameters
@@ -66,63 +70,117 @@ impl Verb {
             Verb::ListOperatorPolicies => list(ctl, "operator-policies"),
             Verb::SetPolicy(policy) => policy.set(ctl, "policies", "all"),
             Verb::SetOperatorPolicy(policy) => policy.set(ctl, "operator-policies", "queues"),
-            Verb::ClearPolicy { name } => clear(ctl, &["policies", vhost, &name], format!("policy \"{name}\"")),
-            Verb::ClearOperatorPolicy { name } => {
-                clear(ctl, &["operator-policies", vhost, &name], format!("operator policy \"{name}\""))
-            }
+            Verb::ClearPolicy { name } => clear(
+                ctl,
+                &["policies", vhost, &name],
+                format!("policy \"{name}\""),
+            ),
+            Verb::ClearOperatorPolicy { name } => clear(
+                ctl,
+                &["operator-policies", vhost, &name],
+                format!("operator policy \"{name}\""),
+            ),
             Verb::ListParameters => {
                 ctl.banner(format!("Listing runtime parameters for vhost \"{vhost}\""));
                 ctl.require_vhost(Status::BadData)?;
                 let mut list = ctl.get(&["parameters"])?;
-                list.as_array_mut().into_iter().for_each(|list| list.retain(|each| each["vhost"] == vhost));
-                Ok(Output::table(&list, &[column("component"), column("name"), VALUE]))
+                list.as_array_mut()
+                    .into_iter()
+                    .for_each(|list| list.retain(|each| each["vhost"] == vhost));
+                Ok(Output::table(
+                    &list,
+                    &[column("component"), column("name"), VALUE],
+                ))
             }
-            Verb::SetParameter { component, name, json } => {
-                ctl.banner(format!("Setting parameter \"{name}\" of component \"{component}\" in vhost \"{vhost}\""));
+            Verb::SetParameter {
+                component,
+                name,
+                json,
+            } => {
+                ctl.banner(format!(
+                    "Setting parameter \"{name}\" of component \"{component}\" in vhost \"{vhost}\""
+                ));
                 let body = json!({ "value": json_argument(&json)? });
-                ctl.in_vhost(ctl.put(&["parameters", &component, vhost, &name], body)).map(done)
+                ctl.in_vhost(ctl.put(&["parameters", &component, vhost, &name], body))
+                    .map(done)
             }
-            Verb::ClearParameter { component, name } => {
-                clear(ctl, &["parameters", &component, vhost, &name], format!("parameter \"{name}\""))
-            }
+            Verb::ClearParameter { component, name } => clear(
+                ctl,
+                &["parameters", &component, vhost, &name],
+                format!("parameter \"{name}\""),
+            ),
             Verb::ListGlobalParameters => {
                 ctl.banner("Listing global runtime parameters");
-                Ok(Output::table(&ctl.get(&["global-parameters"])?, &[column("name"), VALUE]))
+                Ok(Output::table(
+                    &ctl.get(&["global-parameters"])?,
+                    &[column("name"), VALUE],
+                ))
             }
             Verb::SetGlobalParameter { name, json } => {
                 ctl.banner(format!("Setting global runtime parameter \"{name}\""));
-                ctl.put(&["global-parameters", &name], json!({ "value": json_argument(&json)? })).map(done)
+                ctl.put(
+                    &["global-parameters", &name],
+                    json!({ "value": json_argument(&json)? }),
+                )
+                .map(done)
             }
-            Verb::ClearGlobalParameter { name } => {
-                clear(ctl, &["global-parameters", &name], format!("global parameter \"{name}\""))
-            }
+            Verb::ClearGlobalParameter { name } => clear(
+                ctl,
+                &["global-parameters", &name],
+                format!("global parameter \"{name}\""),
+            ),
         }
     }
 }
 
 impl Policy {
     fn set(self, ctl: &Session, route: &str, default_kind: &str) -> Result<Output> {
-        let Policy { name, pattern, definition, priority, apply_to } = self;
-        ctl.banner(format!("Setting policy \"{name}\" for pattern \"{pattern}\" in vhost \"{}\"", ctl.vhost()));
+        let Policy {
+            name,
+            pattern,
+            definition,
+            priority,
+            apply_to,
+        } = self;
+        ctl.banner(format!(
+            "Setting policy \"{name}\" for pattern \"{pattern}\" in vhost \"{}\"",
+            ctl.vhost()
+        ));
         let body = json!({
             "pattern": pattern,
             "definition": json_argument(&definition)?,
             "priority": priority,
             "apply-to": apply_to.as_deref().unwrap_or(default_kind),
         });
-        ctl.in_vhost(ctl.put(&[route, ctl.vhost(), &name], body)).map(done)
+        ctl.in_vhost(ctl.put(&[route, ctl.vhost(), &name], body))
+            .map(done)
     }
 }
 
 fn list(ctl: &Session, route: &str) -> Result<Output> {
-    ctl.banner(format!("Listing {} for vhost \"{}\"", route.replace('-', " "), ctl.vhost()));
+    ctl.banner(format!(
+        "Listing {} for vhost \"{}\"",
+        route.replace('-', " "),
+        ctl.vhost()
+    ));
     let definition = column("definition").styled(Style::Encoded);
-    let columns =
-        [column("vhost"), column("name"), column("pattern"), column("apply-to"), definition, column("priority")];
-    Ok(Output::table(&ctl.in_vhost(ctl.get(&[route, ctl.vhost()]))?, &columns))
+    let columns = [
+        column("vhost"),
+        column("name"),
+        column("pattern"),
+        column("apply-to"),
+        definition,
+        column("priority"),
+    ];
+    Ok(Output::table(
+        &ctl.in_vhost(ctl.get(&[route, ctl.vhost()]))?,
+        &columns,
+    ))
 }
 
 fn clear(ctl: &Session, path: &[&str], what: String) -> Result<Output> {
     ctl.banner(format!("Clearing {what}"));
-    ctl.delete(path).or_missing(Status::Unavailable, what).map(done)
+    ctl.delete(path)
+        .or_missing(Status::Unavailable, what)
+        .map(done)
 }

@@ -40,10 +40,13 @@ pub struct Session {
 impl Session {
     pub(super) fn new(mut flags: Flags) -> Session {
         let client = match flags.url.take().filter(|url| !url.is_empty()) {
-            Some(url) => Client::Remote { url, cacert: flags.cacert.take() },
-            None => {
-                Client::Local { data_dir: Environment::new(std::env::vars_os()).data_dir(flags.data_dir.as_deref()) }
-            }
+            Some(url) => Client::Remote {
+                url,
+                cacert: flags.cacert.take(),
+            },
+            None => Client::Local {
+                data_dir: Environment::new(std::env::vars_os()).data_dir(flags.data_dir.as_deref()),
+            },
         };
         Session { client, flags }
     }
@@ -53,15 +56,23 @@ impl Session {
     }
 
     pub fn timeout_or(&self, default: Duration) -> Duration {
-        self.flags.timeout.map_or(default, |Timeout(timeout)| timeout)
+        self.flags
+            .timeout
+            .map_or(default, |Timeout(timeout)| timeout)
     }
 
     /// Tries again for as long as the broker is unavailable, until the timeout.
-    pub fn persist<T>(&self, default_timeout: Duration, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    pub fn persist<T>(
+        &self,
+        default_timeout: Duration,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
         let deadline = Instant::now() + self.timeout_or(default_timeout);
         loop {
             match attempt() {
-                Err(failure) if failure.status == Status::Unavailable && Instant::now() < deadline => {
+                Err(failure)
+                    if failure.status == Status::Unavailable && Instant::now() < deadline =>
+                {
                     std::thread::sleep(Duration::from_millis(50));
                 }
                 outcome => return outcome,
@@ -77,7 +88,10 @@ impl Session {
     }
 
     pub fn render(&self, output: Output) -> Vec<u8> {
-        output.render(self.flags.formatter, !self.flags.silent && !self.flags.no_table_headers)
+        output.render(
+            self.flags.formatter,
+            !self.flags.silent && !self.flags.no_table_headers,
+        )
     }
 
     pub fn wants_json(&self) -> bool {
@@ -86,9 +100,25 @@ impl Session {
 
     /// `rabbitmqctl -n rabbit@elsewhere stop` must not stop the broker here.
     pub fn check_node_flag(&self) -> Result<()> {
-        self.flags.node.iter().try_for_each(|meant| self.refuse_other_member(meant))?;
-        let short_host = |node: &str| Some(node.split_once('@')?.1.split(['.', ':']).next()?.to_ascii_lowercase());
-        let Some((meant, host)) = self.flags.node.as_ref().and_then(|node| Some((node, short_host(node)?))) else {
+        self.flags
+            .node
+            .iter()
+            .try_for_each(|meant| self.refuse_other_member(meant))?;
+        let short_host = |node: &str| {
+            Some(
+                node.split_once('@')?
+                    .1
+                    .split(['.', ':'])
+                    .next()?
+                    .to_ascii_lowercase(),
+            )
+        };
+        let Some((meant, host)) = self
+            .flags
+            .node
+            .as_ref()
+            .and_then(|node| Some((node, short_host(node)?)))
+        else {
             return Ok(());
         };
         let this_host = format!("@{}", rustix::system::uname().nodename().to_string_lossy());
@@ -98,27 +128,35 @@ impl Session {
         }
         match self.node_name()? {
             name if short_host(&name) == Some(host) => Ok(()),
-            name => Err(Status::Unavailable.because(format!("this broker is {name}; use --url to reach {meant}"))),
+            name => Err(Status::Unavailable
+                .because(format!("this broker is {name}; use --url to reach {meant}"))),
         }
     }
 
     /// The nodes of a cluster may share a host.
     fn refuse_other_member(&self, meant: &str) -> Result<()> {
-        let Ok(nodes) = self.get(&["nodes"]) else { return Ok(()) };
-        let exact = meant.parse::<NodeName>().map(|name| name.to_string()).unwrap_or_default();
+        let Ok(nodes) = self.get(&["nodes"]) else {
+            return Ok(());
+        };
+        let exact = meant
+            .parse::<NodeName>()
+            .map(|name| name.to_string())
+            .unwrap_or_default();
         let names = items(&nodes).iter().map(|node| text(&node["name"]));
-        let fitting: Vec<_> = names.filter(|name| *name == exact || name.split('@').next() == Some(meant)).collect();
+        let fitting: Vec<_> = names
+            .filter(|name| *name == exact || name.split('@').next() == Some(meant))
+            .collect();
         match self.node_name()? {
             name if fitting.is_empty() || fitting.contains(&name.as_str()) => Ok(()),
-            name => {
-                Err(Status::Unavailable
-                    .because(format!("this broker is {name}; use --data-dir or --url to reach {meant}")))
-            }
+            name => Err(Status::Unavailable.because(format!(
+                "this broker is {name}; use --data-dir or --url to reach {meant}"
+            ))),
         }
     }
 
     pub fn send_raw(&self, request: Request) -> Result<Response> {
-        self.client.send(request, self.timeout_or(Duration::from_secs(60)))
+        self.client
+            .send(request, self.timeout_or(Duration::from_secs(60)))
     }
 
     pub fn send(&self, request: Request) -> Result<Value> {
@@ -159,10 +197,12 @@ impl Session {
     }
 
     pub fn require_vhost(&self, otherwise: Status) -> Result<Value> {
-        self.get(&["vhosts", self.vhost()]).or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))
+        self.get(&["vhosts", self.vhost()])
+            .or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))
     }
 
     pub fn require_user(&self, name: &str, otherwise: Status) -> Result<Value> {
-        self.get(&["users", name]).or_missing(otherwise, format!("User \"{name}\""))
+        self.get(&["users", name])
+            .or_missing(otherwise, format!("User \"{name}\""))
     }
 }

@@ -41,7 +41,9 @@ pub enum Verb {
         global: bool,
     },
     /// Replace a virtual host's limits: max-connections, max-queues
-    #[command(after_help = "Example:\n  lepus ctl set_vhost_limits -p shop '{\"max-queues\": 100}'")]
+    #[command(
+        after_help = "Example:\n  lepus ctl set_vhost_limits -p shop '{\"max-queues\": 100}'"
+    )]
     SetVhostLimits { json: String },
     /// Remove a virtual host's limits
     ClearVhostLimits,
@@ -54,7 +56,9 @@ pub enum Verb {
         global: bool,
     },
     /// Set limits on a user: max-connections, max-channels
-    #[command(after_help = "Example:\n  lepus ctl set_user_limits billing '{\"max-connections\": 10}'")]
+    #[command(
+        after_help = "Example:\n  lepus ctl set_user_limits billing '{\"max-connections\": 10}'"
+    )]
     SetUserLimits { user: String, json: String },
     /// Remove one of a user's limits, or all
     ClearUserLimits {
@@ -78,9 +82,14 @@ pub struct Metadata {
 
 impl Metadata {
     fn fields(self) -> Map<String, Value> {
-        let all =
-            [("description", self.description), ("tags", self.tags), ("default_queue_type", self.default_queue_type)];
-        all.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?.into()))).collect()
+        let all = [
+            ("description", self.description),
+            ("tags", self.tags),
+            ("default_queue_type", self.default_queue_type),
+        ];
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name.to_owned(), value?.into())))
+            .collect()
     }
 }
 
@@ -89,38 +98,60 @@ impl Verb {
         match self {
             Verb::AddVhost { name, metadata } => {
                 ctl.banner(format!("Adding vhost \"{name}\""));
-                put(ctl, &name, ctl.get(&["vhosts", &name]).optional()?.unwrap_or_default(), metadata.fields())
+                put(
+                    ctl,
+                    &name,
+                    ctl.get(&["vhosts", &name]).optional()?.unwrap_or_default(),
+                    metadata.fields(),
+                )
             }
             Verb::UpdateVhostMetadata { name, metadata } => {
                 ctl.banner(format!("Updating metadata of vhost \"{name}\""));
-                put(ctl, &name, named(ctl.get(&["vhosts", &name]), &name)?, metadata.fields())
+                put(
+                    ctl,
+                    &name,
+                    named(ctl.get(&["vhosts", &name]), &name)?,
+                    metadata.fields(),
+                )
             }
             Verb::DeleteVhost { name } => {
                 ctl.banner(format!("Deleting vhost \"{name}\""));
                 named(ctl.delete(&["vhosts", &name]), &name).map(done)
             }
-            Verb::ProtectVhost { name } => {
-                named(ctl.post(&["vhosts", &name, "deletion", "protection"], json!({})), &name).map(done)
-            }
-            Verb::UnprotectVhost { name } => {
-                named(ctl.delete(&["vhosts", &name, "deletion", "protection"]), &name).map(done)
-            }
+            Verb::ProtectVhost { name } => named(
+                ctl.post(&["vhosts", &name, "deletion", "protection"], json!({})),
+                &name,
+            )
+            .map(done),
+            Verb::UnprotectVhost { name } => named(
+                ctl.delete(&["vhosts", &name, "deletion", "protection"]),
+                &name,
+            )
+            .map(done),
             Verb::TraceOn => trace(ctl, true),
             Verb::TraceOff => trace(ctl, false),
-            Verb::ListVhostLimits { global: true } => Limits::list_all(ctl, "vhost-limits", "vhost"),
-            Verb::ListUserLimits { global: true, .. } => Limits::list_all(ctl, "user-limits", "user"),
+            Verb::ListVhostLimits { global: true } => {
+                Limits::list_all(ctl, "vhost-limits", "vhost")
+            }
+            Verb::ListUserLimits { global: true, .. } => {
+                Limits::list_all(ctl, "user-limits", "user")
+            }
             Verb::ListVhostLimits { global: false } => Limits::of_vhost(ctl, "Listing")?.list(),
-            Verb::ListUserLimits { user, global: false } => Limits::of_user(ctl, "Listing", &user)?.list(),
+            Verb::ListUserLimits {
+                user,
+                global: false,
+            } => Limits::of_user(ctl, "Listing", &user)?.list(),
             Verb::SetVhostLimits { json } => {
                 let limits = Limits::of_vhost(ctl, "Setting")?;
                 let given = limits.set(&json)?;
                 limits.clear(|name| !given.contains_key(name))
             }
-            Verb::SetUserLimits { user, json } => Limits::of_user(ctl, "Setting", &user)?.set(&json).map(done),
-            Verb::ClearVhostLimits => Limits::of_vhost(ctl, "Clearing")?.clear(|_| true),
-            Verb::ClearUserLimits { user, limit } => {
-                Limits::of_user(ctl, "Clearing", &user)?.clear(|name| limit == "all" || name == limit)
+            Verb::SetUserLimits { user, json } => {
+                Limits::of_user(ctl, "Setting", &user)?.set(&json).map(done)
             }
+            Verb::ClearVhostLimits => Limits::of_vhost(ctl, "Clearing")?.clear(|_| true),
+            Verb::ClearUserLimits { user, limit } => Limits::of_user(ctl, "Clearing", &user)?
+                .clear(|name| limit == "all" || name == limit),
         }
     }
 }
@@ -130,7 +161,12 @@ fn named(result: Result<Value>, name: &str) -> Result<Value> {
 }
 
 /// A PUT replaces what it leaves out, so the fields that are not to change are sent again.
-fn put(ctl: &Session, name: &str, existing: Value, mut changes: Map<String, Value>) -> Result<Output> {
+fn put(
+    ctl: &Session,
+    name: &str,
+    existing: Value,
+    mut changes: Map<String, Value>,
+) -> Result<Output> {
     for field in ["description", "tags", "default_queue_type", "tracing"] {
         if let Some(value) = existing.get(field) {
             changes.entry(field).or_insert_with(|| value.clone());
@@ -140,8 +176,17 @@ fn put(ctl: &Session, name: &str, existing: Value, mut changes: Map<String, Valu
 }
 
 fn trace(ctl: &Session, on: bool) -> Result<Output> {
-    ctl.banner(format!("{} tracing for vhost \"{}\"", if on { "Starting" } else { "Stopping" }, ctl.vhost()));
-    put(ctl, ctl.vhost(), ctl.require_vhost(Status::BadData)?, Map::from_iter([("tracing".to_owned(), on.into())]))
+    ctl.banner(format!(
+        "{} tracing for vhost \"{}\"",
+        if on { "Starting" } else { "Stopping" },
+        ctl.vhost()
+    ));
+    put(
+        ctl,
+        ctl.vhost(),
+        ctl.require_vhost(Status::BadData)?,
+        Map::from_iter([("tracing".to_owned(), on.into())]),
+    )
 }
 
 /// The limits of one vhost or user.
@@ -156,40 +201,71 @@ impl<'a> Limits<'a> {
     fn of_vhost(ctl: &'a Session, doing: &str) -> Result<Limits<'a>> {
         ctl.banner(format!("{doing} limits for vhost \"{}\"", ctl.vhost()));
         ctl.require_vhost(Status::BadData)?;
-        Ok(Limits { ctl, route: "vhost-limits", owner: ctl.vhost(), names: ["max-connections", "max-queues"] })
+        Ok(Limits {
+            ctl,
+            route: "vhost-limits",
+            owner: ctl.vhost(),
+            names: ["max-connections", "max-queues"],
+        })
     }
 
     fn of_user(ctl: &'a Session, doing: &str, user: &'a str) -> Result<Limits<'a>> {
         ctl.banner(format!("{doing} limits for user \"{user}\""));
         ctl.require_user(user, Status::NoUser)?;
-        Ok(Limits { ctl, route: "user-limits", owner: user, names: ["max-connections", "max-channels"] })
+        Ok(Limits {
+            ctl,
+            route: "user-limits",
+            owner: user,
+            names: ["max-connections", "max-channels"],
+        })
     }
 
     fn list_all(ctl: &Session, route: &str, owner: &'static str) -> Result<Output> {
         ctl.banner(format!("Listing limits for all {owner}s"));
-        Ok(Output::table(&ctl.get(&[route])?, &[column(owner), column("limits").from("value").styled(Style::Encoded)]))
+        Ok(Output::table(
+            &ctl.get(&[route])?,
+            &[
+                column(owner),
+                column("limits").from("value").styled(Style::Encoded),
+            ],
+        ))
     }
 
     fn current(&self) -> Result<Map<String, Value>> {
         let list = self.ctl.get(&[self.route, self.owner])?;
-        Ok(items(&list).first().and_then(|entry| entry["value"].as_object()).cloned().unwrap_or_default())
+        Ok(items(&list)
+            .first()
+            .and_then(|entry| entry["value"].as_object())
+            .cloned()
+            .unwrap_or_default())
     }
 
     fn list(&self) -> Result<Output> {
         let json = Value::from(self.current()?);
-        Ok(Output::Report { lines: vec![json.to_string()], json })
+        Ok(Output::Report {
+            lines: vec![json.to_string()],
+            json,
+        })
     }
 
     /// Each limit is a request of its own, so all are checked before the first is sent.
     fn set(&self, json: &str) -> Result<Map<String, Value>> {
-        let is_limit = |(name, value): (&String, &Value)| self.names.contains(&name.as_str()) && value.is_i64();
-        let given = json_argument(json)?.as_object().filter(|given| given.iter().all(is_limit)).cloned();
+        let is_limit = |(name, value): (&String, &Value)| {
+            self.names.contains(&name.as_str()) && value.is_i64()
+        };
+        let given = json_argument(json)?
+            .as_object()
+            .filter(|given| given.iter().all(is_limit))
+            .cloned();
         let given = given.ok_or_else(|| {
-            Status::Unavailable
-                .because(format!("limits are an object of {} with whole numbers", self.names.join(" or ")))
+            Status::Unavailable.because(format!(
+                "limits are an object of {} with whole numbers",
+                self.names.join(" or ")
+            ))
         })?;
         for (name, value) in &given {
-            self.ctl.put(&[self.route, self.owner, name], json!({ "value": value }))?;
+            self.ctl
+                .put(&[self.route, self.owner, name], json!({ "value": value }))?;
         }
         Ok(given)
     }

@@ -18,20 +18,28 @@ pub enum Step {
 
 /// `has_looked` says that the nodes which are running have had time to answer.
 pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
-    if let Some(rival) = peers.iter().find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some())) {
+    if let Some(rival) = peers
+        .iter()
+        .find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some()))
+    {
         return Step::Conflict(rival.name.clone());
     }
     if let Some(cluster) = peers.iter().find_map(|peer| peer.cluster) {
         return Step::Join(cluster);
     }
-    let is_missing = |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
+    let is_missing =
+        |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
     let missing: Vec<_> = listed.iter().filter(is_missing).cloned().collect();
     let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
     let is_founder = match own.has_data {
         true => missing.is_empty() || has_looked,
         false => missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data),
     };
-    if is_founder { Step::Found } else { Step::Wait(missing) }
+    if is_founder {
+        Step::Found
+    } else {
+        Step::Wait(missing)
+    }
 }
 
 #[cfg(test)]
@@ -41,12 +49,25 @@ mod tests {
     use crate::message::{BootEpoch, NodeId};
 
     fn blank(name: &str) -> Status {
-        let run = Run { epoch: BootEpoch(1), nonce: 0 };
-        Status { id: NodeId(1), name: name.into(), run, cluster: None, has_data: false, vitals: None }
+        let run = Run {
+            epoch: BootEpoch(1),
+            nonce: 0,
+        };
+        Status {
+            id: NodeId(1),
+            name: name.into(),
+            run,
+            cluster: None,
+            has_data: false,
+            vitals: None,
+        }
     }
 
     fn with_data(name: &str) -> Status {
-        Status { has_data: true, ..blank(name) }
+        Status {
+            has_data: true,
+            ..blank(name)
+        }
     }
 
     fn step(own: Status, peers: &[Status]) -> Step {
@@ -55,18 +76,36 @@ mod tests {
 
     #[test]
     fn only_the_first_blank_node_founds_and_only_once_it_has_seen_all() {
-        assert_eq!(step(blank("a"), &[blank("b")]), Step::Wait(vec!["c".into()]));
+        assert_eq!(
+            step(blank("a"), &[blank("b")]),
+            Step::Wait(vec!["c".into()])
+        );
         assert_eq!(step(blank("a"), &[blank("b"), blank("c")]), Step::Found);
-        assert_eq!(step(blank("b"), &[blank("a"), blank("c")]), Step::Wait(vec![]));
-        assert_eq!(step(blank("0"), &[blank("a"), blank("b"), blank("c")]), Step::Wait(vec![]));
+        assert_eq!(
+            step(blank("b"), &[blank("a"), blank("c")]),
+            Step::Wait(vec![])
+        );
+        assert_eq!(
+            step(blank("0"), &[blank("a"), blank("b"), blank("c")]),
+            Step::Wait(vec![])
+        );
     }
 
     #[test]
     fn data_makes_a_founder_and_never_a_joiner() {
-        let member = || Status { cluster: Some(ClusterId(7)), ..blank("b") };
+        let member = || Status {
+            cluster: Some(ClusterId(7)),
+            ..blank("b")
+        };
         assert_eq!(step(with_data("c"), &[]), Step::Found);
-        assert_eq!(step(blank("a"), &[blank("b"), with_data("c")]), Step::Wait(vec![]));
+        assert_eq!(
+            step(blank("a"), &[blank("b"), with_data("c")]),
+            Step::Wait(vec![])
+        );
         assert_eq!(step(blank("a"), &[member()]), Step::Join(ClusterId(7)));
-        assert_eq!(step(with_data("a"), &[member()]), Step::Conflict("b".into()));
+        assert_eq!(
+            step(with_data("a"), &[member()]),
+            Step::Conflict("b".into())
+        );
     }
 }

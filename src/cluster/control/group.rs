@@ -61,7 +61,12 @@ struct Unsaved {
 
 impl Group {
     /// Applies all that the ledger knows to be committed.
-    pub fn new(ledger: Ledger, run: Run, shard_count: u16, world: &mut impl World) -> anyhow::Result<Self> {
+    pub fn new(
+        ledger: Ledger,
+        run: Run,
+        shard_count: u16,
+        world: &mut impl World,
+    ) -> anyhow::Result<Self> {
         let config = raft::Config {
             id: ledger.identity().id.0,
             applied: ledger.machine.applied_index,
@@ -72,12 +77,24 @@ impl Group {
             pre_vote: true,
             ..raft::Config::default()
         };
-        let node = RawNode::new(&config, ledger, &slog::Logger::root(slog::Discard, slog::o!()))?;
+        let node = RawNode::new(
+            &config,
+            ledger,
+            &slog::Logger::root(slog::Discard, slog::o!()),
+        )?;
         // The catalog is first shown when it is as new as it ever was.
         let published_index = node.raft.raft_log.committed.saturating_sub(1);
         let (steward, peers, unsaved, join_at) = Default::default();
-        let mut group =
-            Self { node, run, proposer: Proposer::new(run), steward, peers, unsaved, published_index, join_at };
+        let mut group = Self {
+            node,
+            run,
+            proposer: Proposer::new(run),
+            steward,
+            peers,
+            unsaved,
+            published_index,
+            join_at,
+        };
         group.advance(Duration::ZERO, world)?;
         group.node.mut_store().set_shard_count(shard_count);
         group.node.mut_store().save()?;
@@ -89,17 +106,30 @@ impl Group {
     }
 
     pub fn standing(&self) -> Standing {
-        let (ledger, roster) = (self.node.store(), self.catalog().roster().cloned().unwrap_or_default());
+        let (ledger, roster) = (
+            self.node.store(),
+            self.catalog().roster().cloned().unwrap_or_default(),
+        );
         Standing {
             cluster: ledger.identity().cluster,
             members: roster.members().map(|(_, name)| name.clone()).collect(),
             retired: roster.retired().clone(),
-            runs: ledger.machine.marks.iter().map(|(node, mark)| (*node, mark.run)).collect(),
+            runs: ledger
+                .machine
+                .marks
+                .iter()
+                .map(|(node, mark)| (*node, mark.run))
+                .collect(),
         }
     }
 
     pub fn is_voter(&self) -> bool {
-        self.node.store().machine.voters.voters.contains(&self.node.raft.id)
+        self.node
+            .store()
+            .machine
+            .voters
+            .voters
+            .contains(&self.node.raft.id)
     }
 
     pub fn is_leader(&self) -> bool {
@@ -125,38 +155,58 @@ impl Group {
     /// Hands the lead to another node, before a stop. Returns whether there is one to hand it to.
     pub fn resign(&mut self) -> bool {
         let progress = self.node.raft.prs();
-        let heirs = self.peers.keys().filter(|node| self.is_leader() && progress.conf().voters().contains(node.0));
-        let heir = heirs.max_by_key(|node| progress.get(node.0).map(|peer| peer.matched)).copied();
+        let heirs = self
+            .peers
+            .keys()
+            .filter(|node| self.is_leader() && progress.conf().voters().contains(node.0));
+        let heir = heirs
+            .max_by_key(|node| progress.get(node.0).map(|peer| peer.matched))
+            .copied();
         heir.map(|heir| self.node.transfer_leader(heir.0)).is_some()
     }
 
     /// Remembers that this node must never take part again, and returns the error to stop with.
     pub fn banish(&mut self, banishment: Banishment) -> anyhow::Error {
-        self.node.mut_store().edit_identity(|identity| identity.banishment = Some(banishment));
-        self.node.mut_store().save().map_or_else(anyhow::Error::from, |()| banishment.into())
+        self.node
+            .mut_store()
+            .edit_identity(|identity| identity.banishment = Some(banishment));
+        self.node
+            .mut_store()
+            .save()
+            .map_or_else(anyhow::Error::from, |()| banishment.into())
     }
 
     pub fn set_peers(&mut self, peers: &Arc<Vec<Status>>) {
         let former = std::mem::take(&mut self.peers);
-        for peer in peers.iter().filter(|peer| peer.cluster == self.node.store().identity().cluster) {
+        for peer in peers
+            .iter()
+            .filter(|peer| peer.cluster == self.node.store().identity().cluster)
+        {
             let applied_index = former.get(&peer.id).map_or(0, |(_, index)| *index);
             self.peers.insert(peer.id, (peer.clone(), applied_index));
         }
     }
 
     pub fn handle_note(&mut self, from: NodeId, note: Note, now: Duration) -> anyhow::Result<()> {
-        let Some((peer, applied_index)) = self.peers.get_mut(&from) else { return Ok(()) };
+        let Some((peer, applied_index)) = self.peers.get_mut(&from) else {
+            return Ok(());
+        };
         match note {
             Note::Applied(index) => *applied_index = index.max(*applied_index),
             Note::Join => {
-                let admit = Membership::Admit { node: from, name: peer.name.clone() };
+                let admit = Membership::Admit {
+                    node: from,
+                    name: peer.name.clone(),
+                };
                 self.submit(Command::Membership(admit), Box::new(drop), now);
             }
             Note::Raft(_) if self.unsaved.is_some() => {}
             Note::Raft(bytes) => {
                 let (message, raft) = (Message::parse_from_bytes(&bytes)?, &self.node.raft);
                 // A leader names no commit in a heartbeat that this node has not acknowledged.
-                if message.msg_type == MessageType::MsgHeartbeat && message.commit > raft.raft_log.last_index() {
+                if message.msg_type == MessageType::MsgHeartbeat
+                    && message.commit > raft.raft_log.last_index()
+                {
                     return Err(self.banish(Banishment::RolledBack));
                 }
                 // What Raft has no use for is as good as lost, and the protocol allows for that.
@@ -170,14 +220,23 @@ impl Group {
         if self.unsaved.is_none() {
             self.node.tick();
         }
-        let (me, members) = (self.me(), self.catalog().roster().into_iter().flat_map(|roster| roster.ids()));
+        let (me, members) = (
+            self.me(),
+            self.catalog()
+                .roster()
+                .into_iter()
+                .flat_map(|roster| roster.ids()),
+        );
         let (here, others): (Vec<_>, Vec<_>) = members.partition(|&node| node == me);
         // From a minority, it is the others who look dead.
         let is_down = |node: &NodeId| !self.peers.contains_key(node) && self.sees_majority();
-        self.steward.watch(others.into_iter().filter(is_down).collect(), now);
+        self.steward
+            .watch(others.into_iter().filter(is_down).collect(), now);
         if here.is_empty() && now >= self.join_at && !self.peers.is_empty() {
             self.join_at = now + JOIN_INTERVAL;
-            self.peers.keys().for_each(|&peer| world.send(peer, &Note::Join));
+            self.peers
+                .keys()
+                .for_each(|&peer| world.send(peer, &Note::Join));
         }
     }
 
@@ -192,38 +251,62 @@ impl Group {
             }
             self.take_ready(world)?;
         }
-        let serving = self.peers.values().filter(|(peer, _)| peer.vitals.is_some());
-        self.proposer.answer(serving.map(|(_, index)| *index).min().unwrap_or(u64::MAX), now);
+        let serving = self
+            .peers
+            .values()
+            .filter(|(peer, _)| peer.vitals.is_some());
+        self.proposer.answer(
+            serving.map(|(_, index)| *index).min().unwrap_or(u64::MAX),
+            now,
+        );
         Ok(())
     }
 
     /// As far as this node can tell. What is not proposed can be refused for certain.
     fn can_commit(&self) -> bool {
-        if self.is_leader() { self.sees_majority() } else { self.peers.contains_key(&NodeId(self.node.raft.leader_id)) }
+        if self.is_leader() {
+            self.sees_majority()
+        } else {
+            self.peers.contains_key(&NodeId(self.node.raft.leader_id))
+        }
     }
 
     fn sees_majority(&self) -> bool {
         let voters = &self.node.store().machine.voters.voters;
-        voters.iter().filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id))).count()
+        voters
+            .iter()
+            .filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id)))
+            .count()
             > voters.len() / 2
     }
 
     fn propose(&mut self, now: Duration) {
         let (me, term) = (self.me(), self.node.raft.term);
         if self.is_leader() {
-            if let Some(change) =
-                self.catalog().roster().and_then(|roster| steward::next_change(&self.node.raft, roster))
+            if let Some(change) = self
+                .catalog()
+                .roster()
+                .and_then(|roster| steward::next_change(&self.node.raft, roster))
             {
                 _ = self.node.propose_conf_change(Vec::new(), change);
             }
             while let Some(node) = self.steward.next_eviction(term, now) {
-                self.submit(Command::Membership(Membership::Evict(node)), Box::new(drop), now);
+                self.submit(
+                    Command::Membership(Membership::Evict(node)),
+                    Box::new(drop),
+                    now,
+                );
             }
         }
         let origin = || Origin {
             node: me,
             up: self.peers.keys().copied().chain([me]).collect(),
-            drained: self.peers.values().filter(|(peer, _)| peer.is_drained()).map(|(peer, _)| peer.id).collect(),
+            drained: self
+                .peers
+                .values()
+                .filter(|(peer, _)| peer.is_drained())
+                .map(|(peer, _)| peer.id)
+                .collect(),
         };
         if let Some(data) = self.proposer.poll(term, now, origin) {
             // One that is dropped is sent again.
@@ -244,9 +327,17 @@ impl Group {
             ledger.install(ready.snapshot())?;
         }
         ledger.append(ready.entries());
-        ready.hs().into_iter().for_each(|hard_state| ledger.set_hard_state(hard_state.clone()));
+        ready
+            .hs()
+            .into_iter()
+            .for_each(|hard_state| ledger.set_hard_state(hard_state.clone()));
         let (number, committed) = (ready.number(), ready.take_committed_entries());
-        self.unsaved = Some(Unsaved { number, messages, committed, has_failed: false });
+        self.unsaved = Some(Unsaved {
+            number,
+            messages,
+            committed,
+            has_failed: false,
+        });
         self.node.advance_append_async(ready);
         Ok(())
     }
@@ -260,20 +351,28 @@ impl Group {
                     if !unsaved.has_failed {
                         tracing::error!(%error, "this node takes no part in changes until it can store them");
                     }
-                    self.unsaved = Some(Unsaved { has_failed: true, ..unsaved });
+                    self.unsaved = Some(Unsaved {
+                        has_failed: true,
+                        ..unsaved
+                    });
                     return Ok(false);
                 }
                 Ok(()) => self.node.on_persist_ready(unsaved.number),
             }
             self.send(unsaved.messages, world);
-            unsaved.committed.iter().try_for_each(|entry| self.apply(entry, now))?;
+            unsaved
+                .committed
+                .iter()
+                .try_for_each(|entry| self.apply(entry, now))?;
             self.node.advance_apply();
         }
         let machine = &mut self.node.mut_store().machine;
         if self.published_index < machine.applied_index {
             self.published_index = machine.applied_index;
             world.publish(&machine.catalog, std::mem::take(&mut machine.changes));
-            self.peers.keys().for_each(|&peer| world.send(peer, &Note::Applied(self.published_index)));
+            self.peers
+                .keys()
+                .for_each(|&peer| world.send(peer, &Note::Applied(self.published_index)));
             if let Some(banishment) = self.standing().banishment(self.me(), self.run) {
                 return Err(self.banish(banishment));
             }
@@ -288,12 +387,15 @@ impl Group {
 
     fn apply(&mut self, entry: &Entry, now: Duration) -> anyhow::Result<()> {
         if entry.entry_type == EntryType::EntryConfChange {
-            let voters = self.node.apply_conf_change(&ConfChange::parse_from_bytes(&entry.data)?)?;
+            let voters = self
+                .node
+                .apply_conf_change(&ConfChange::parse_from_bytes(&entry.data)?)?;
             self.node.mut_store().machine.voters = voters;
         } else if !entry.data.is_empty()
             && let Some((mark, outcomes)) = self.node.mut_store().machine.apply(&entry.data)?
         {
-            self.proposer.handle_applied(mark, outcomes, entry.index, now);
+            self.proposer
+                .handle_applied(mark, outcomes, entry.index, now);
         }
         let machine = &mut self.node.mut_store().machine;
         (machine.applied_index, machine.applied_term) = (entry.index, entry.term);
@@ -305,7 +407,8 @@ impl Group {
             world.send(NodeId(message.to), &Note::Raft(ledger::encode(&message)));
             // If it is lost, the next append is rejected and brings another.
             if message.msg_type == MessageType::MsgSnapshot {
-                self.node.report_snapshot(message.to, SnapshotStatus::Finish);
+                self.node
+                    .report_snapshot(message.to, SnapshotStatus::Finish);
             }
         }
     }
@@ -313,7 +416,9 @@ impl Group {
     /// In place of Raft's own random choice, so that a simulation can be repeated.
     #[cfg(test)]
     pub fn set_election_delay(&mut self, ticks: usize) {
-        self.node.raft.set_randomized_election_timeout(ELECTION_TICKS + ticks % ELECTION_TICKS);
+        self.node
+            .raft
+            .set_randomized_election_timeout(ELECTION_TICKS + ticks % ELECTION_TICKS);
     }
 
     fn me(&self) -> NodeId {

@@ -61,40 +61,80 @@ pub struct Ledger {
 
 /// Whether these records of a journal are those of a cluster's member.
 pub fn is_member(records: &[Vec<u8>]) -> bool {
-    records.first().is_some_and(|record| record.first() == Some(&TAG))
+    records
+        .first()
+        .is_some_and(|record| record.first() == Some(&TAG))
 }
 
 impl Ledger {
     /// One with nothing in it, which replaces all that is in `journal` when it is saved.
     pub fn blank(journal: Journal, identity: Identity) -> Self {
-        let catalog = Catalog::new(BootEpoch::default(), identity.shard_count, Defaults::default());
+        let catalog = Catalog::new(
+            BootEpoch::default(),
+            identity.shard_count,
+            Defaults::default(),
+        );
         let machine = Machine::new(identity.id, catalog);
         let (hard_state, base, entries, unsaved) = Default::default();
-        Self { journal, identity, machine, hard_state, base, entries, unsaved, needs_rewrite: true }
+        Self {
+            journal,
+            identity,
+            machine,
+            hard_state,
+            base,
+            entries,
+            unsaved,
+            needs_rewrite: true,
+        }
     }
 
     pub fn load(journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<Self> {
-        let mut records = records.iter().map(|bytes| postcard::from_bytes::<(u8, Record)>(bytes).map(|(_, it)| it));
-        let Some(Record::Identity(identity)) = records.next().transpose()? else { anyhow::bail!("it names no node") };
+        let mut records = records
+            .iter()
+            .map(|bytes| postcard::from_bytes::<(u8, Record)>(bytes).map(|(_, it)| it));
+        let Some(Record::Identity(identity)) = records.next().transpose()? else {
+            anyhow::bail!("it names no node")
+        };
         let mut ledger = Self::blank(journal, identity);
         for record in records {
             match record? {
                 Record::Identity(identity) => ledger.identity = identity,
                 Record::Snapshot(bytes) => ledger.install(&Snapshot::parse_from_bytes(&bytes)?)?,
-                Record::Entry(bytes) => ledger.put(Entry::parse_from_bytes(&bytes)?).context("it lacks an entry")?,
+                Record::Entry(bytes) => ledger
+                    .put(Entry::parse_from_bytes(&bytes)?)
+                    .context("it lacks an entry")?,
                 Record::HardState { term, vote, commit } => {
-                    ledger.hard_state = HardState { term, vote, commit, ..HardState::default() };
+                    ledger.hard_state = HardState {
+                        term,
+                        vote,
+                        commit,
+                        ..HardState::default()
+                    };
                 }
             }
         }
-        Ok(Self { needs_rewrite: false, ..ledger })
+        Ok(Self {
+            needs_rewrite: false,
+            ..ledger
+        })
     }
 
     /// Begins a cluster of `roster`, with what this node has as a lone one.
-    pub fn found(&mut self, cluster: ClusterId, catalog: &Catalog, roster: Roster) -> anyhow::Result<()> {
+    pub fn found(
+        &mut self,
+        cluster: ClusterId,
+        catalog: &Catalog,
+        roster: Roster,
+    ) -> anyhow::Result<()> {
         let voters = ConfState::from((roster.ids().map(|id| id.0).collect::<Vec<_>>(), []));
         self.identity.cluster = Some(cluster);
-        self.install(&machine::snapshot(&catalog.image_by(self.identity.id, roster), &BTreeMap::new(), voters, 1, 1))
+        self.install(&machine::snapshot(
+            &catalog.image_by(self.identity.id, roster),
+            &BTreeMap::new(),
+            voters,
+            1,
+            1,
+        ))
     }
 
     pub fn identity(&self) -> &Identity {
@@ -103,7 +143,8 @@ impl Ledger {
 
     pub fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
         edit(&mut self.identity);
-        self.unsaved.push(Record::Identity(self.identity.clone()).encode());
+        self.unsaved
+            .push(Record::Identity(self.identity.clone()).encode());
     }
 
     /// To be called only when all that is known to be committed has been applied.
@@ -159,39 +200,62 @@ impl Ledger {
         while let Some(entry) = self.entries.pop_front_if(|entry| entry.index < needed_from) {
             self.base = (entry.index, entry.term);
         }
-        if self.journal.wants_rewrite() { self.rewrite() } else { Ok(()) }
+        if self.journal.wants_rewrite() {
+            self.rewrite()
+        } else {
+            Ok(())
+        }
     }
 
     fn rewrite(&mut self) -> Result<(), store::Error> {
         let applied_index = self.machine.applied_index;
         let mut records = vec![Record::Identity(self.identity.clone())];
-        records.extend((applied_index > 0).then(|| Record::Snapshot(encode(&self.machine.snapshot()))));
-        let unapplied = self.entries.iter().filter(|entry| entry.index > applied_index);
-        records.extend(unapplied.map(|entry| Record::Entry(encode(entry))).chain([self.hard_state_record()]));
+        records.extend(
+            (applied_index > 0).then(|| Record::Snapshot(encode(&self.machine.snapshot()))),
+        );
+        let unapplied = self
+            .entries
+            .iter()
+            .filter(|entry| entry.index > applied_index);
+        records.extend(
+            unapplied
+                .map(|entry| Record::Entry(encode(entry)))
+                .chain([self.hard_state_record()]),
+        );
         self.journal.rewrite(records.iter().map(Record::encode))?;
         self.needs_rewrite = false;
         Ok(())
     }
 
     fn put(&mut self, entry: Entry) -> Option<()> {
-        self.entries.truncate(self.position(entry.index).filter(|&position| position <= self.entries.len())?);
+        self.entries.truncate(
+            self.position(entry.index)
+                .filter(|&position| position <= self.entries.len())?,
+        );
         self.entries.push_back(entry);
         Some(())
     }
 
     fn position(&self, index: u64) -> Option<usize> {
-        index.checked_sub(self.base.0 + 1).map(|position| position as usize)
+        index
+            .checked_sub(self.base.0 + 1)
+            .map(|position| position as usize)
     }
 
     fn hard_state_record(&self) -> Record {
-        let HardState { term, vote, commit, .. } = self.hard_state;
+        let HardState {
+            term, vote, commit, ..
+        } = self.hard_state;
         Record::HardState { term, vote, commit }
     }
 }
 
 impl Storage for Ledger {
     fn initial_state(&self) -> raft::Result<RaftState> {
-        Ok(RaftState::new(self.hard_state.clone(), self.machine.voters.clone()))
+        Ok(RaftState::new(
+            self.hard_state.clone(),
+            self.machine.voters.clone(),
+        ))
     }
 
     fn entries(
@@ -202,7 +266,12 @@ impl Storage for Ledger {
         _: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
         let start = self.position(low).ok_or(StorageError::Compacted)?;
-        let mut entries = self.entries.range(start..).take((high - low) as usize).cloned().collect();
+        let mut entries = self
+            .entries
+            .range(start..)
+            .take((high - low) as usize)
+            .cloned()
+            .collect();
         raft::util::limit_size(&mut entries, max_bytes.into());
         Ok(entries)
     }
@@ -211,7 +280,9 @@ impl Storage for Ledger {
         if index == self.base.0 {
             return Ok(self.base.1);
         }
-        let entry = self.entries.get(self.position(index).ok_or(StorageError::Compacted)?);
+        let entry = self
+            .entries
+            .get(self.position(index).ok_or(StorageError::Compacted)?);
         Ok(entry.ok_or(StorageError::Unavailable)?.term)
     }
 
@@ -235,5 +306,7 @@ impl Record {
 }
 
 pub fn encode(message: &impl Message) -> Vec<u8> {
-    message.write_to_bytes().expect("Raft's messages have no required field")
+    message
+        .write_to_bytes()
+        .expect("Raft's messages have no required field")
 }

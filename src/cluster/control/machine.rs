@@ -43,31 +43,60 @@ impl Machine {
     /// `catalog` is empty, and there for its shard count.
     pub fn new(me: NodeId, catalog: Catalog) -> Self {
         let (marks, voters, changes) = Default::default();
-        Self { me, catalog, marks, voters, applied_index: 0, applied_term: 0, changes }
+        Self {
+            me,
+            catalog,
+            marks,
+            voters,
+            applied_index: 0,
+            applied_term: 0,
+            changes,
+        }
     }
 
     /// Returns the mark and the outcomes, if the proposal was this node's own.
     pub fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<(Mark, Outcomes)>> {
-        let Proposal { origin, mark, commands } = postcard::from_bytes(data).context("cannot read a command")?;
+        let Proposal {
+            origin,
+            mark,
+            commands,
+        } = postcard::from_bytes(data).context("cannot read a command")?;
         let place = |mark: &Mark| (mark.run.epoch, mark.serial);
-        let is_member = self.catalog.roster().is_some_and(|roster| roster.name(origin.node).is_some());
-        if !is_member || self.marks.get(&origin.node).is_some_and(|last| place(&mark) <= place(last)) {
+        let is_member = self
+            .catalog
+            .roster()
+            .is_some_and(|roster| roster.name(origin.node).is_some());
+        if !is_member
+            || self
+                .marks
+                .get(&origin.node)
+                .is_some_and(|last| place(&mark) <= place(last))
+        {
             return Ok(None);
         }
         self.marks.insert(origin.node, mark);
         let mut effects = Effects::default();
-        let outcomes =
-            commands.into_iter().map(|command| self.catalog.apply_from(&origin, command, &mut effects)).collect();
+        let outcomes = commands
+            .into_iter()
+            .map(|command| self.catalog.apply_from(&origin, command, &mut effects))
+            .collect();
         self.changes.append(&mut effects.changes);
         Ok((origin.node == self.me).then_some((mark, outcomes)))
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        snapshot(&self.catalog.image(), &self.marks, self.voters.clone(), self.applied_index, self.applied_term)
+        snapshot(
+            &self.catalog.image(),
+            &self.marks,
+            self.voters.clone(),
+            self.applied_index,
+            self.applied_term,
+        )
     }
 
     pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
-        let (image, marks) = postcard::from_bytes(&snapshot.data).context("cannot read a snapshot of the catalog")?;
+        let (image, marks) = postcard::from_bytes(&snapshot.data)
+            .context("cannot read a snapshot of the catalog")?;
         self.catalog.install(image, self.me, &mut self.changes)?;
         let metadata = snapshot.get_metadata();
         (self.marks, self.voters) = (marks, metadata.get_conf_state().clone());
@@ -76,9 +105,19 @@ impl Machine {
     }
 }
 
-pub fn snapshot(image: &Image, marks: &BTreeMap<NodeId, Mark>, voters: ConfState, index: u64, term: u64) -> Snapshot {
+pub fn snapshot(
+    image: &Image,
+    marks: &BTreeMap<NodeId, Mark>,
+    voters: ConfState,
+    index: u64,
+    term: u64,
+) -> Snapshot {
     let mut snapshot = Snapshot::default();
-    snapshot.set_data(postcard::to_stdvec(&(image, marks)).expect("an image has known lengths").into());
+    snapshot.set_data(
+        postcard::to_stdvec(&(image, marks))
+            .expect("an image has known lengths")
+            .into(),
+    );
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (index, term);
     metadata.set_conf_state(voters);

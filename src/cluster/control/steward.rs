@@ -28,13 +28,18 @@ struct Outage {
 impl Steward {
     pub fn watch(&mut self, down: Vec<NodeId>, now: Duration) {
         self.outages.retain(|node, _| down.contains(node));
-        down.into_iter()
-            .for_each(|node| _ = self.outages.entry(node).or_insert(Outage { since: now, evicted_in: None }));
+        down.into_iter().for_each(|node| {
+            _ = self.outages.entry(node).or_insert(Outage {
+                since: now,
+                evicted_in: None,
+            })
+        });
     }
 
     /// A node to evict. Each is named once in a term.
     pub fn next_eviction(&mut self, term: u64, now: Duration) -> Option<NodeId> {
-        let is_due = |outage: &Outage| now >= outage.since + GRACE && outage.evicted_in != Some(term);
+        let is_due =
+            |outage: &Outage| now >= outage.since + GRACE && outage.evicted_in != Some(term);
         let (node, outage) = self.outages.iter_mut().find(|(_, outage)| is_due(outage))?;
         outage.evicted_in = Some(term);
         Some(*node)
@@ -44,15 +49,27 @@ impl Steward {
 /// The one change that comes next. The dead go first, so that a majority never needs more nodes than it did.
 pub fn next_change(raft: &Raft<impl Storage>, roster: &Roster) -> Option<ConfChange> {
     let (progress, conf) = (raft.prs(), raft.prs().conf());
-    let stranger = progress.iter().map(|(&id, _)| id).filter(|&id| roster.name(NodeId(id)).is_none()).min();
-    let (change_type, node_id) = stranger.map(|id| (ConfChangeType::RemoveNode, id)).or_else(|| {
-        roster.ids().find_map(|NodeId(id)| match progress.get(id) {
-            None => Some((ConfChangeType::AddLearnerNode, id)),
-            Some(peer) => {
-                let is_caught_up = peer.matched > 0 && peer.matched + CAUGHT_UP_ENTRIES >= raft.raft_log.committed;
-                (is_caught_up && conf.learners().contains(&id)).then_some((ConfChangeType::AddNode, id))
-            }
-        })
-    })?;
-    (!raft.has_pending_conf()).then(|| ConfChange { change_type, node_id, ..ConfChange::default() })
+    let stranger = progress
+        .iter()
+        .map(|(&id, _)| id)
+        .filter(|&id| roster.name(NodeId(id)).is_none())
+        .min();
+    let (change_type, node_id) = stranger
+        .map(|id| (ConfChangeType::RemoveNode, id))
+        .or_else(|| {
+            roster.ids().find_map(|NodeId(id)| match progress.get(id) {
+                None => Some((ConfChangeType::AddLearnerNode, id)),
+                Some(peer) => {
+                    let is_caught_up = peer.matched > 0
+                        && peer.matched + CAUGHT_UP_ENTRIES >= raft.raft_log.committed;
+                    (is_caught_up && conf.learners().contains(&id))
+                        .then_some((ConfChangeType::AddNode, id))
+                }
+            })
+        })?;
+    (!raft.has_pending_conf()).then(|| ConfChange {
+        change_type,
+        node_id,
+        ..ConfChange::default()
+    })
 }

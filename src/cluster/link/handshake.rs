@@ -30,7 +30,9 @@ pub enum Failure {
     WrongSecret,
     #[error("it does not speak Lepus's cluster protocol ({0})")]
     Foreign(rustls::Error),
-    #[error("it runs Lepus {1}, whose cluster protocol {0} is incompatible with this node's {PROTOCOL}")]
+    #[error(
+        "it runs Lepus {1}, whose cluster protocol {0} is incompatible with this node's {PROTOCOL}"
+    )]
     Incompatible(u32, String),
     #[error("{0}")]
     Refused(Refusal),
@@ -40,7 +42,10 @@ pub enum Failure {
 
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
-        match error.get_ref().and_then(|cause| cause.downcast_ref::<rustls::Error>()) {
+        match error
+            .get_ref()
+            .and_then(|cause| cause.downcast_ref::<rustls::Error>())
+        {
             Some(cause) if tls::is_wrong_secret(cause) => Self::WrongSecret,
             Some(cause) => Self::Foreign(cause.clone()),
             None => Self::Unreachable(error),
@@ -52,14 +57,22 @@ impl From<io::Error> for Failure {
 pub async fn dial(keys: &Keys, to: &NodeName, interface: IpAddr) -> io::Result<Stream> {
     let mut failure = io::Error::other("its host has no address");
     for address in lookup_host((to.host.as_str(), to.port)).await? {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         if !interface.is_unspecified() && interface.is_ipv4() == address.is_ipv4() {
             socket.bind(SocketAddr::new(interface, 0))?;
         }
         match socket.connect(address).await {
             Ok(socket) => {
                 let server = ServerName::from(address.ip());
-                return Ok(keys.connector.connect_with(server, buffered(socket)?, widen).await?.into());
+                return Ok(keys
+                    .connector
+                    .connect_with(server, buffered(socket)?, widen)
+                    .await?
+                    .into());
             }
             Err(error) => failure = error,
         }
@@ -68,7 +81,11 @@ pub async fn dial(keys: &Keys, to: &NodeName, interface: IpAddr) -> io::Result<S
 }
 
 pub async fn accept(keys: &Keys, socket: TcpStream) -> io::Result<Stream> {
-    Ok(keys.acceptor.accept_with(buffered(socket)?, widen).await?.into())
+    Ok(keys
+        .acceptor
+        .accept_with(buffered(socket)?, widen)
+        .await?
+        .into())
 }
 
 /// By default rustls makes a system call for every 64 KiB that it sends.
@@ -96,11 +113,19 @@ pub async fn negotiate(
     expected: Option<&str>,
 ) -> Result<Option<Status>, Failure> {
     let own = hub.borrow().status();
-    let Some(peer) = greet(stream, Some(own.clone())).await? else { return Ok(None) };
+    let Some(peer) = greet(stream, Some(own.clone())).await? else {
+        return Ok(None);
+    };
     let is_misnamed = expected.is_some_and(|name| *name != *peer.name);
-    let verdict = if is_misnamed { Some(Refusal::Misnamed(peer.name.clone())) } else { hub.borrow().refusal(&peer) };
+    let verdict = if is_misnamed {
+        Some(Refusal::Misnamed(peer.name.clone()))
+    } else {
+        hub.borrow().refusal(&peer)
+    };
     match (trade(stream, &verdict).await?, verdict) {
-        (Some(refusal @ Refusal::Banished(_)), _) | (Some(refusal), None) => Err(Failure::Rebuffed(refusal)),
+        (Some(refusal @ Refusal::Banished(_)), _) | (Some(refusal), None) => {
+            Err(Failure::Rebuffed(refusal))
+        }
         (_, Some(refusal)) => Err(Failure::Refused(refusal)),
         // Both ends may dial at once. The one with the lower id keeps a connection, and says so by using it.
         _ if own.id < peer.id => Ok((!hub.borrow().is_linked(peer.id)).then_some(peer)),

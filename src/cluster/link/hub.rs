@@ -53,20 +53,45 @@ struct Link {
 }
 
 impl Hub {
-    pub fn new(own: Status, standing: Standing, handle: Links, on_event: Box<dyn Fn(Event) + Send>) -> Self {
+    pub fn new(
+        own: Status,
+        standing: Standing,
+        handle: Links,
+        on_event: Box<dyn Fn(Event) + Send>,
+    ) -> Self {
         let (links, fences) = Default::default();
-        Self { own, standing, handle, on_event, links, fences, served: None, last_question: 0 }
+        Self {
+            own,
+            standing,
+            handle,
+            on_event,
+            links,
+            fences,
+            served: None,
+            last_question: 0,
+        }
     }
 
     pub fn status(&self) -> Status {
-        let (cluster, vitals) = (self.standing.cluster, self.served.as_ref().map(|(tenant, _)| tenant.vitals()));
-        Status { cluster, vitals, has_data: self.own.has_data && cluster.is_none(), ..self.own.clone() }
+        let (cluster, vitals) = (
+            self.standing.cluster,
+            self.served.as_ref().map(|(tenant, _)| tenant.vitals()),
+        );
+        Status {
+            cluster,
+            vitals,
+            has_data: self.own.has_data && cluster.is_none(),
+            ..self.own.clone()
+        }
     }
 
     pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
         let is_namesake = |other: &Status| other.name == peer.name && other.id != peer.id;
-        let is_taken = peer.name == self.own.name || self.links.values().any(|link| is_namesake(&link.peer));
-        self.standing.refusal(peer).or(is_taken.then(|| Refusal::NameTaken(peer.name.clone())))
+        let is_taken =
+            peer.name == self.own.name || self.links.values().any(|link| is_namesake(&link.peer));
+        self.standing
+            .refusal(peer)
+            .or(is_taken.then(|| Refusal::NameTaken(peer.name.clone())))
     }
 
     pub fn is_linked(&self, node: NodeId) -> bool {
@@ -75,9 +100,13 @@ impl Hub {
 
     /// Those of `seeds` and the members that there is no link to.
     pub fn missing<'a>(&'a self, seeds: &'a [Name]) -> impl Iterator<Item = &'a Name> {
-        let is_missing =
-            |name: &&Name| **name != self.own.name && self.links.values().all(|link| link.peer.name != **name);
-        seeds.iter().chain(&self.standing.members).filter(is_missing)
+        let is_missing = |name: &&Name| {
+            **name != self.own.name && self.links.values().all(|link| link.peer.name != **name)
+        };
+        seeds
+            .iter()
+            .chain(&self.standing.members)
+            .filter(is_missing)
     }
 
     pub fn tell(&self, event: Event) {
@@ -87,12 +116,21 @@ impl Hub {
     pub fn add(&mut self, peer: Status, start: impl FnOnce() -> Pipe) {
         let node = peer.id;
         self.remove(node, "it has given up on the link");
-        if self.fences.get(&node).is_some_and(|fence| fence.strong_count() > 0) {
+        if self
+            .fences
+            .get(&node)
+            .is_some_and(|fence| fence.strong_count() > 0)
+        {
             return;
         }
         self.fences.remove(&node);
         tracing::info!(node = %peer.name, "node is up");
-        let link = Link { peer: peer.clone(), pipe: start(), is_open: false, questions: HashMap::default() };
+        let link = Link {
+            peer: peer.clone(),
+            pipe: start(),
+            is_open: false,
+            questions: HashMap::default(),
+        };
         self.links.insert(node, link);
         self.send(node, wire::encode(&Signal::Status(self.status())));
         self.review(node);
@@ -100,7 +138,9 @@ impl Hub {
     }
 
     pub fn remove(&mut self, node: NodeId, why: &str) {
-        let Some(link) = self.links.remove(&node) else { return };
+        let Some(link) = self.links.remove(&node) else {
+            return;
+        };
         link.pipe.task.abort();
         tracing::warn!(node = %link.peer.name, "node is down: {why}");
         self.report(true);
@@ -119,13 +159,17 @@ impl Hub {
                 self.remove(node, "it does not answer");
             }
         }
-        self.links.values_mut().for_each(|link| link.questions.retain(|_, asker| !asker.is_closed()));
+        self.links
+            .values_mut()
+            .for_each(|link| link.questions.retain(|_, asker| !asker.is_closed()));
         self.announce();
     }
 
     pub fn obey(&mut self, order: Order) {
         match order {
-            Order::Send(to, parcel) if parcel.queue == NO_QUEUE || self.links.get(&to).is_some_and(|to| to.is_open) => {
+            Order::Send(to, parcel)
+                if parcel.queue == NO_QUEUE || self.links.get(&to).is_some_and(|to| to.is_open) =>
+            {
                 self.send(to, parcel);
             }
             Order::Send(..) => {}
@@ -139,7 +183,10 @@ impl Hub {
                 self.last_question += 1;
                 if let Some(link) = self.links.get_mut(&to).filter(|link| link.is_open) {
                     link.questions.insert(self.last_question, asker);
-                    self.send(to, wire::encode(&Signal::Question(self.last_question, question)));
+                    self.send(
+                        to,
+                        wire::encode(&Signal::Question(self.last_question, question)),
+                    );
                 }
             }
             Order::Announce => self.announce(),
@@ -148,12 +195,16 @@ impl Hub {
     }
 
     pub fn receive(&mut self, from: NodeId, frame: Parcel) -> std::io::Result<()> {
-        let Some(link) = self.links.get_mut(&from) else { return Ok(()) };
+        let Some(link) = self.links.get_mut(&from) else {
+            return Ok(());
+        };
         if frame.queue != NO_QUEUE {
             if let Some((tenant, sorter)) = self.served.as_mut().filter(|_| link.is_open) {
                 sorter.sort(from, frame, &**tenant);
                 if sorter.is_overfull() {
-                    return Err(std::io::Error::other("this node's catalog is too far behind"));
+                    return Err(std::io::Error::other(
+                        "this node's catalog is too far behind",
+                    ));
                 }
             }
             return Ok(());
@@ -169,12 +220,18 @@ impl Hub {
             Signal::Note(note) => self.tell(Event::Note(from, note)),
             Signal::Question(number, question) => {
                 let links = self.handle.clone();
-                let reply = move |answer| links.send(from, wire::encode(&Signal::Answer(number, answer)));
+                let reply =
+                    move |answer| links.send(from, wire::encode(&Signal::Answer(number, answer)));
                 if let Some(answerer) = self.handle.shared.answerer.get() {
                     answerer(question, Box::new(reply));
                 }
             }
-            Signal::Answer(number, answer) => _ = link.questions.remove(&number).map(|asker| asker.send(answer)),
+            Signal::Answer(number, answer) => {
+                _ = link
+                    .questions
+                    .remove(&number)
+                    .map(|asker| asker.send(answer))
+            }
         }
         Ok(())
     }
@@ -201,8 +258,14 @@ impl Hub {
     }
 
     fn send(&mut self, to: NodeId, frame: Parcel) {
-        let Some(Link { pipe, .. }) = self.links.get(&to) else { return };
-        if pipe.queued_bytes.replace(pipe.queued_bytes.get() + frame.weight()) > MAX_QUEUED_BYTES {
+        let Some(Link { pipe, .. }) = self.links.get(&to) else {
+            return;
+        };
+        if pipe
+            .queued_bytes
+            .replace(pipe.queued_bytes.get() + frame.weight())
+            > MAX_QUEUED_BYTES
+        {
             return self.remove(to, "it does not read what it is sent");
         }
         _ = pipe.output.send(frame);
@@ -210,10 +273,16 @@ impl Hub {
 
     /// Ends a link whose peer does not belong, and opens one once the shards run at both ends.
     fn review(&mut self, node: NodeId) {
-        let Some(link) = self.links.get_mut(&node) else { return };
+        let Some(link) = self.links.get_mut(&node) else {
+            return;
+        };
         if let Some(refusal) = self.standing.refusal(&link.peer) {
             self.remove(node, &refusal.to_string());
-        } else if let Some((tenant, _)) = self.served.as_ref().filter(|_| !link.is_open && link.peer.vitals.is_some()) {
+        } else if let Some((tenant, _)) = self
+            .served
+            .as_ref()
+            .filter(|_| !link.is_open && link.peer.vitals.is_some())
+        {
             link.is_open = true;
             tenant.peer_up(node);
         }
@@ -221,19 +290,29 @@ impl Hub {
 
     /// Shows other threads the peers as they now are. The catalog's is woken only for news.
     fn report(&self, is_news: bool) {
-        let peers: Arc<Vec<_>> = Arc::new(self.links.values().map(|link| link.peer.clone()).collect());
+        let peers: Arc<Vec<_>> =
+            Arc::new(self.links.values().map(|link| link.peer.clone()).collect());
         let shared = &self.handle.shared;
         let vitals = || peers.iter().filter_map(|peer| peer.vitals.as_ref());
-        let (memory, disk) = (vitals().any(|each| each.memory_alarm), vitals().any(|each| each.disk_alarm));
+        let (memory, disk) = (
+            vitals().any(|each| each.memory_alarm),
+            vitals().any(|each| each.disk_alarm),
+        );
         let alarm_changed = (shared.memory_alarm.swap(memory, Ordering::AcqRel) != memory)
             | (shared.disk_alarm.swap(disk, Ordering::AcqRel) != disk);
         shared.peers.store(peers.clone());
         if alarm_changed {
             match memory || disk {
-                true => tracing::warn!(memory, disk, "another node has an alarm: publishers are blocked"),
+                true => tracing::warn!(
+                    memory,
+                    disk,
+                    "another node has an alarm: publishers are blocked"
+                ),
                 false => tracing::info!("no other node has an alarm any more"),
             }
-            self.served.iter().for_each(|(tenant, _)| tenant.alarm_changed());
+            self.served
+                .iter()
+                .for_each(|(tenant, _)| tenant.alarm_changed());
         }
         if is_news {
             self.tell(Event::Peers(peers));

@@ -97,19 +97,38 @@ enum Order {
 impl Links {
     /// Starts the thread, which lasts as long as the process.
     pub fn start(options: Options) -> io::Result<Self> {
-        let Options { listener, secret, own, standing, seeds, on_event } = options;
+        let Options {
+            listener,
+            secret,
+            own,
+            standing,
+            seeds,
+            on_event,
+        } = options;
         let keys = tls::Keys::derive(&secret).map_err(io::Error::other)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let interface = listener.local_addr()?.ip();
         listener.set_nonblocking(true)?;
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
         let (orders, inbox) = mpsc::unbounded_channel();
-        let links = Self { orders, shared: Arc::default() };
+        let links = Self {
+            orders,
+            shared: Arc::default(),
+        };
         let handle = links.clone();
-        std::thread::Builder::new().name("links".into()).spawn(move || {
-            let board = Switchboard::new(Hub::new(own, standing, handle, on_event), keys, seeds, interface);
-            tokio::task::LocalSet::new().block_on(&runtime, board.run(listener, inbox));
-        })?;
+        std::thread::Builder::new()
+            .name("links".into())
+            .spawn(move || {
+                let board = Switchboard::new(
+                    Hub::new(own, standing, handle, on_event),
+                    keys,
+                    seeds,
+                    interface,
+                );
+                tokio::task::LocalSet::new().block_on(&runtime, board.run(listener, inbox));
+            })?;
         Ok(links)
     }
 
@@ -148,9 +167,16 @@ impl Links {
 
     /// The alarm of another node. That of one which is down does not count.
     pub fn alarm(&self) -> Option<Alarm> {
-        let Shared { memory_alarm, disk_alarm, .. } = &*self.shared;
+        let Shared {
+            memory_alarm,
+            disk_alarm,
+            ..
+        } = &*self.shared;
         let alarms = [(Alarm::Memory, memory_alarm), (Alarm::Disk, disk_alarm)];
-        alarms.into_iter().find(|(_, flag)| flag.load(Ordering::Acquire)).map(|(alarm, _)| alarm)
+        alarms
+            .into_iter()
+            .find(|(_, flag)| flag.load(Ordering::Acquire))
+            .map(|(alarm, _)| alarm)
     }
 
     /// Puts a question to another node's [`Answerer`]. The receiver fails if the link is or goes down.

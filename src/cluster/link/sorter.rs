@@ -27,8 +27,16 @@ pub struct Routes {
 
 impl Sorter {
     pub fn new(catalog: &Catalog) -> Self {
-        let logs = catalog.all_queues().map(|def| (def.queue.id, def.queue.log)).collect();
-        Self { logs, horizon: catalog.next_queue_id(), early: Vec::new(), early_bytes: 0 }
+        let logs = catalog
+            .all_queues()
+            .map(|def| (def.queue.id, def.queue.log))
+            .collect();
+        Self {
+            logs,
+            horizon: catalog.next_queue_id(),
+            early: Vec::new(),
+            early_bytes: 0,
+        }
     }
 
     pub fn sort(&mut self, from: NodeId, parcel: Parcel, tenant: &dyn Tenant) {
@@ -45,10 +53,16 @@ impl Sorter {
     }
 
     pub fn update(&mut self, routes: Routes, tenant: &dyn Tenant) {
-        self.logs.extend(routes.created.iter().map(|queue| (queue.id, queue.log)));
-        routes.deleted.iter().for_each(|id| _ = self.logs.remove(id));
+        self.logs
+            .extend(routes.created.iter().map(|queue| (queue.id, queue.log)));
+        routes
+            .deleted
+            .iter()
+            .for_each(|id| _ = self.logs.remove(id));
         (self.horizon, self.early_bytes) = (routes.horizon, 0);
-        std::mem::take(&mut self.early).into_iter().for_each(|(from, parcel)| self.sort(from, parcel, tenant));
+        std::mem::take(&mut self.early)
+            .into_iter()
+            .for_each(|(from, parcel)| self.sort(from, parcel, tenant));
     }
 
     pub fn forget(&mut self, node: NodeId) {

@@ -63,7 +63,9 @@ pub struct Standing {
 pub enum Banishment {
     #[error("it was removed from the cluster, or replaced by another node of its name")]
     Retired,
-    #[error("its data directory is older than what the cluster has seen of it, so it could break its promises")]
+    #[error(
+        "its data directory is older than what the cluster has seen of it, so it could break its promises"
+    )]
     RolledBack,
 }
 
@@ -81,7 +83,10 @@ pub enum Refusal {
 
 impl Standing {
     pub fn banishment(&self, node: NodeId, run: Run) -> Option<Banishment> {
-        let is_superseded = self.runs.get(&node).is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
+        let is_superseded = self
+            .runs
+            .get(&node)
+            .is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
         (self.retired.contains(&node).then_some(Banishment::Retired))
             .or(is_superseded.then_some(Banishment::RolledBack))
     }

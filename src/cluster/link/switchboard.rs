@@ -42,7 +42,15 @@ pub struct Switchboard {
 impl Switchboard {
     pub fn new(hub: Hub, keys: Keys, seeds: Vec<Name>, interface: IpAddr) -> Rc<Self> {
         let (dialling, caller_count, warned_at) = Default::default();
-        Rc::new(Self { hub: hub.into(), keys, seeds, interface, dialling, caller_count, warned_at })
+        Rc::new(Self {
+            hub: hub.into(),
+            keys,
+            seeds,
+            interface,
+            dialling,
+            caller_count,
+            warned_at,
+        })
     }
 
     pub async fn run(self: Rc<Self>, listener: TcpListener, mut orders: UnboundedReceiver<Order>) {
@@ -52,7 +60,9 @@ impl Switchboard {
             match order {
                 Order::Probe(name, asker) => {
                     let board = self.clone();
-                    spawn_local(async move { asker.send(board.probe(&name).await.map_err(|why| why.to_string())) });
+                    spawn_local(async move {
+                        asker.send(board.probe(&name).await.map_err(|why| why.to_string()))
+                    });
                 }
                 order => self.hub.borrow_mut().obey(order),
             }
@@ -101,7 +111,9 @@ impl Switchboard {
         };
         match self.link(connect, Some(&name)).await {
             Ok(()) => {}
-            Err(Failure::Unreachable(error)) => self.warn(format!("cannot reach node {name}: {error}")),
+            Err(Failure::Unreachable(error)) => {
+                self.warn(format!("cannot reach node {name}: {error}"))
+            }
             Err(failure) => {
                 self.warn(format!("refused to link with node {name}: {failure}"));
                 sleep(REFUSAL_PAUSE).await;
@@ -111,9 +123,16 @@ impl Switchboard {
     }
 
     async fn probe(&self, name: &NodeName) -> Result<Status, Failure> {
-        let greet =
-            async { handshake::greet(&mut handshake::dial(&self.keys, name, self.interface).await?, None).await };
-        let status = timeout(HANDSHAKE_TIMEOUT, greet).await.map_err(io::Error::from)??;
+        let greet = async {
+            handshake::greet(
+                &mut handshake::dial(&self.keys, name, self.interface).await?,
+                None,
+            )
+            .await
+        };
+        let status = timeout(HANDSHAKE_TIMEOUT, greet)
+            .await
+            .map_err(io::Error::from)??;
         Ok(status.ok_or_else(|| io::Error::other("it does not say who it is"))?)
     }
 
@@ -126,11 +145,15 @@ impl Switchboard {
             let mut stream = connect.await?;
             if let Some(peer) = handshake::negotiate(&mut stream, &self.hub, expected).await? {
                 let node = peer.id;
-                self.hub.borrow_mut().add(peer, || self.clone().start_pipe(node, stream));
+                self.hub
+                    .borrow_mut()
+                    .add(peer, || self.clone().start_pipe(node, stream));
             }
             Ok(())
         };
-        let result = timeout(HANDSHAKE_TIMEOUT, shake).await.map_err(io::Error::from)?;
+        let result = timeout(HANDSHAKE_TIMEOUT, shake)
+            .await
+            .map_err(io::Error::from)?;
         if let Err(Failure::Rebuffed(Refusal::Banished(banishment))) = result {
             self.hub.borrow().tell(Event::Banished(banishment));
         }
@@ -153,8 +176,13 @@ impl Switchboard {
                     self.hub.borrow_mut().receive(node, frame)?;
                 }
             };
-            let write = write_all(BufWriter::with_capacity(WRITE_BUFFER_BYTES, output), frames, &queued);
-            let result: io::Result<()> = tokio::select! { result = read => result, result = write => result };
+            let write = write_all(
+                BufWriter::with_capacity(WRITE_BUFFER_BYTES, output),
+                frames,
+                &queued,
+            );
+            let result: io::Result<()> =
+                tokio::select! { result = read => result, result = write => result };
             match result {
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                     self.hub.borrow_mut().remove(node, "it closed the link");
@@ -163,7 +191,12 @@ impl Switchboard {
                 Ok(()) => {}
             }
         });
-        Pipe { output, queued_bytes, silent_beats, task: task.abort_handle() }
+        Pipe {
+            output,
+            queued_bytes,
+            silent_beats,
+            task: task.abort_handle(),
+        }
     }
 
     /// A node that cannot link keeps trying, so the same warning is given only now and then.

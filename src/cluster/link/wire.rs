@@ -27,7 +27,10 @@ pub enum Signal {
 }
 
 pub fn encode(value: &impl Serialize) -> Parcel {
-    Parcel { queue: NO_QUEUE, bytes: postcard::to_stdvec(value).expect("frames have known lengths") }
+    Parcel {
+        queue: NO_QUEUE,
+        bytes: postcard::to_stdvec(value).expect("frames have known lengths"),
+    }
 }
 
 pub fn decode<T: DeserializeOwned>(frame: &Parcel) -> io::Result<T> {
@@ -36,7 +39,11 @@ pub fn decode<T: DeserializeOwned>(frame: &Parcel) -> io::Result<T> {
 
 pub async fn write(output: &mut (impl AsyncWrite + Unpin), frame: &Parcel) -> io::Result<()> {
     let mut head = [0; 12];
-    head[..4].copy_from_slice(&u32::try_from(frame.bytes.len()).map_err(io::Error::other)?.to_le_bytes());
+    head[..4].copy_from_slice(
+        &u32::try_from(frame.bytes.len())
+            .map_err(io::Error::other)?
+            .to_le_bytes(),
+    );
     head[4..].copy_from_slice(&frame.queue.0.to_le_bytes());
     output.write_all(&head).await?;
     output.write_all(&frame.bytes).await
@@ -47,7 +54,9 @@ pub async fn read(input: &mut (impl AsyncRead + Unpin), silence: &Cell<u32>) -> 
     let length = input.read_u32_le().await? as usize;
     let queue = QueueId(input.read_u64_le().await?);
     if length > MAX_FRAME_BYTES {
-        return Err(io::Error::other(format!("it sent a frame of {length} bytes")));
+        return Err(io::Error::other(format!(
+            "it sent a frame of {length} bytes"
+        )));
     }
     let (mut bytes, mut rest) = (Vec::with_capacity(length), input.take(length as u64));
     while bytes.len() < length {

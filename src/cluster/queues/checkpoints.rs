@@ -26,7 +26,13 @@ pub struct Checkpoints {
 
 impl Default for Checkpoints {
     fn default() -> Self {
-        Self { applied_bytes: 0, mark: None, taken: None, change_index: 0, has_void_records: true }
+        Self {
+            applied_bytes: 0,
+            mark: None,
+            taken: None,
+            change_index: 0,
+            has_void_records: true,
+        }
     }
 }
 
@@ -60,10 +66,13 @@ impl Checkpoints {
         // First, or checkpoints that follow each other without a pause would each put it off again.
         log.sweep(store);
         loop {
-            if let Some((_, checkpoint)) = self.taken.take_if(|(ticket, _)| *ticket <= store.synced()) {
+            if let Some((_, checkpoint)) =
+                self.taken.take_if(|(ticket, _)| *ticket <= store.synced())
+            {
                 log.save(checkpoint, store);
             }
-            let is_urgent = is_resting || around.is_cramped() || log.summary().index < self.change_index;
+            let is_urgent =
+                is_resting || around.is_cramped() || log.summary().index < self.change_index;
             let due = match self.taken {
                 Some(_) => break,
                 None if is_urgent && (self.applied_bytes > 0 || self.mark.is_some()) => {

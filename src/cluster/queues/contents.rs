@@ -39,7 +39,12 @@ pub enum Change {
 /// What the leader is told of its entries as they are applied.
 #[derive(Clone, Copy, Debug)]
 pub enum Arrival {
-    Publish { node: NodeId, number: u64, kept: Option<Meta>, accepted: bool },
+    Publish {
+        node: NodeId,
+        number: u64,
+        kept: Option<Meta>,
+        accepted: bool,
+    },
     EndOfEntry,
 }
 
@@ -83,12 +88,22 @@ pub struct Contents {
 impl Summary {
     /// The state that a new queue's first members agree on without a word.
     pub fn founding(members: &[NodeId], next_seq: Seq) -> Self {
-        Self { index: 1, term: 1, voters: members.iter().map(|node| node.0).collect(), next_seq, ..Self::default() }
+        Self {
+            index: 1,
+            term: 1,
+            voters: members.iter().map(|node| node.0).collect(),
+            next_seq,
+            ..Self::default()
+        }
     }
 }
 
 impl Contents {
-    pub(super) fn new(queue: QueueId, summary: Summary, Recovered { messages, returns }: Recovered) -> Self {
+    pub(super) fn new(
+        queue: QueueId,
+        summary: Summary,
+        Recovered { messages, returns }: Recovered,
+    ) -> Self {
         Self {
             queue,
             summary,
@@ -105,43 +120,95 @@ impl Contents {
 
     /// What a new leader starts from, and its first sequence number.
     pub fn to_stored(&self) -> (Stored, Seq) {
-        let (mut messages, returns, next_seq) = (SeqMap::default(), self.returns.clone(), self.summary.next_seq);
-        self.messages.iter_from(Seq(0)).for_each(|(seq, meta)| _ = messages.insert(seq, meta));
-        (Stored { messages, returns, maybe_delivered_below: next_seq }, next_seq)
+        let (mut messages, returns, next_seq) = (
+            SeqMap::default(),
+            self.returns.clone(),
+            self.summary.next_seq,
+        );
+        self.messages
+            .iter_from(Seq(0))
+            .for_each(|(seq, meta)| _ = messages.insert(seq, meta));
+        (
+            Stored {
+                messages,
+                returns,
+                maybe_delivered_below: next_seq,
+            },
+            next_seq,
+        )
     }
 
     /// Whether a publish was accepted, if it has been applied.
     pub fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
-        let publisher = self.summary.publishers.get(&node).filter(|publisher| number < publisher.next_number)?;
+        let publisher = self
+            .summary
+            .publishers
+            .get(&node)
+            .filter(|publisher| number < publisher.next_number)?;
         let run = publisher.refused.partition_point(|run| run.end <= number);
-        Some(publisher.refused.get(run).is_none_or(|run| number < run.start))
+        Some(
+            publisher
+                .refused
+                .get(run)
+                .is_none_or(|run| number < run.start),
+        )
     }
 
     /// As `Store::read`.
     #[inline]
-    pub fn read<D: Disk, R>(&self, store: &Store<D>, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
-        match self.young_index(seq).and_then(|index| self.young[index].as_ref()) {
+    pub fn read<D: Disk, R>(
+        &self,
+        store: &Store<D>,
+        seq: Seq,
+        look: impl FnOnce(&[u8]) -> R,
+    ) -> Option<R> {
+        match self
+            .young_index(seq)
+            .and_then(|index| self.young[index].as_ref())
+        {
             Some((message, _)) => Some(look(message)),
             None => store.read(self.queue, seq, look),
         }
     }
 
-    pub(super) fn apply<D: Disk>(&mut self, entry: &Bytes, store: &Store<D>, mut tell: impl FnMut(Arrival)) {
+    pub(super) fn apply<D: Disk>(
+        &mut self,
+        entry: &Bytes,
+        store: &Store<D>,
+        mut tell: impl FnMut(Arrival),
+    ) {
         for (change, payload) in wire::frames(entry) {
             match change {
-                Change::Publish { node, number, open_count, meta, accepted } => {
-                    self.summary.publishers.entry(node).or_default().note(number, open_count, accepted);
+                Change::Publish {
+                    node,
+                    number,
+                    open_count,
+                    meta,
+                    accepted,
+                } => {
+                    self.summary
+                        .publishers
+                        .entry(node)
+                        .or_default()
+                        .note(number, open_count, accepted);
                     let kept = (!payload.is_empty()).then_some(meta);
                     if kept.is_some() {
                         let seq = self.summary.next_seq;
                         let is_new = seq >= self.told_floor && self.messages.insert(seq, meta);
-                        self.young.push_back(is_new.then(|| (entry.slice_ref(payload), meta)));
+                        self.young
+                            .push_back(is_new.then(|| (entry.slice_ref(payload), meta)));
                         self.summary.next_seq = seq.next();
                     }
-                    tell(Arrival::Publish { node, number, kept, accepted });
+                    tell(Arrival::Publish {
+                        node,
+                        number,
+                        kept,
+                        accepted,
+                    });
                 }
                 Change::Remove { first, count } => {
-                    (first.0..first.0 + u64::from(count)).for_each(|seq| self.remove(Seq(seq), store));
+                    (first.0..first.0 + u64::from(count))
+                        .for_each(|seq| self.remove(Seq(seq), store));
                 }
                 Change::Record { seq, returns } => self.set_returns(seq, returns, store),
             }
@@ -154,16 +221,31 @@ impl Contents {
         let first = self.summary.next_seq.0 - self.young.len() as u64;
         let count = end.0.min(self.summary.next_seq.0).saturating_sub(first) as usize;
         for (seq, message) in (first..).map(Seq).zip(self.young.drain(..count)) {
-            let Some((message, meta)) = message else { continue };
-            store.append(&message, meta, &[Target { queue: self.queue, seq, durable: true }]);
-            self.returns.get(seq).into_iter().for_each(|returns| store.set_returns(self.queue, seq, returns));
+            let Some((message, meta)) = message else {
+                continue;
+            };
+            store.append(
+                &message,
+                meta,
+                &[Target {
+                    queue: self.queue,
+                    seq,
+                    durable: true,
+                }],
+            );
+            self.returns
+                .get(seq)
+                .into_iter()
+                .for_each(|returns| store.set_returns(self.queue, seq, returns));
         }
         self.young.shrink_to(4 * self.young.len());
     }
 
     /// No message before this is live.
     pub(super) fn floor(&self) -> Seq {
-        self.messages.next_from(Seq(0)).map_or(self.summary.next_seq, |seq| seq.min(self.summary.next_seq))
+        self.messages
+            .next_from(Seq(0))
+            .map_or(self.summary.next_seq, |seq| seq.min(self.summary.next_seq))
     }
 
     /// Drops the messages before a leader's floor, ahead of the entries that say so. They are never taken in again.
@@ -172,15 +254,31 @@ impl Contents {
         self.told_floor = self.told_floor.max(floor);
     }
 
-    pub(super) fn add_copy<D: Disk>(&mut self, seq: Seq, meta: Meta, message: &[u8], store: &Store<D>) {
+    pub(super) fn add_copy<D: Disk>(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        message: &[u8],
+        store: &Store<D>,
+    ) {
         if seq >= self.told_floor && self.messages.insert(seq, meta) {
-            store.append(message, meta, &[Target { queue: self.queue, seq, durable: true }]);
+            store.append(
+                message,
+                meta,
+                &[Target {
+                    queue: self.queue,
+                    seq,
+                    durable: true,
+                }],
+            );
         }
     }
 
     /// The live messages at and after `from`, without any that the store has from entries still to be applied.
     pub(super) fn applied_from(&self, from: Seq) -> impl Iterator<Item = (Seq, Meta)> {
-        self.messages.iter_from(from).take_while(|&(seq, _)| seq < self.summary.next_seq)
+        self.messages
+            .iter_from(from)
+            .take_while(|&(seq, _)| seq < self.summary.next_seq)
     }
 
     pub(super) fn inventory(&self) -> Inventory {
@@ -191,7 +289,11 @@ impl Contents {
                 _ => live.push(seq..seq + 1),
             }
         }
-        Inventory { summary: self.summary.clone(), live, returns: self.returns.iter().collect() }
+        Inventory {
+            summary: self.summary.clone(),
+            live,
+            returns: self.returns.iter().collect(),
+        }
     }
 
     pub(super) fn first_missing(&self, inventory: &Inventory) -> Option<Seq> {
@@ -211,12 +313,19 @@ impl Contents {
             self.remove_all(from..Seq(run.start), store);
             from = Seq(run.end);
         }
-        inventory.returns.iter().for_each(|&(seq, returns)| self.set_returns(seq, returns, store));
+        inventory
+            .returns
+            .iter()
+            .for_each(|&(seq, returns)| self.set_returns(seq, returns, store));
         self.save(Seq(u64::MAX), store);
     }
 
     pub(super) fn remove_all<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
-        while let Some(seq) = self.messages.next_from(seqs.start).filter(|&seq| seq < seqs.end) {
+        while let Some(seq) = self
+            .messages
+            .next_from(seqs.start)
+            .filter(|&seq| seq < seqs.end)
+        {
             self.remove(seq, store);
         }
     }
@@ -227,7 +336,11 @@ impl Contents {
         if !self.returns.is_empty() {
             self.returns.remove(seq);
         }
-        if self.young_index(seq).and_then(|index| self.young[index].take()).is_none() {
+        if self
+            .young_index(seq)
+            .and_then(|index| self.young[index].take())
+            .is_none()
+        {
             store.remove(self.queue, seq);
         }
     }
@@ -240,7 +353,12 @@ impl Contents {
 
     #[inline]
     fn young_index(&self, seq: Seq) -> Option<usize> {
-        let age = self.summary.next_seq.0.checked_sub(seq.0).filter(|&age| age > 0)?;
+        let age = self
+            .summary
+            .next_seq
+            .0
+            .checked_sub(seq.0)
+            .filter(|&age| age > 0)?;
         self.young.len().checked_sub(age as usize)
     }
 }
@@ -250,7 +368,11 @@ impl Publisher {
     fn note(&mut self, number: u64, open_count: u32, accepted: bool) {
         self.next_number = number + 1;
         let oldest_open = self.next_number - u64::from(open_count);
-        while self.refused.pop_front_if(|run| run.end <= oldest_open).is_some() {}
+        while self
+            .refused
+            .pop_front_if(|run| run.end <= oldest_open)
+            .is_some()
+        {}
         match self.refused.back_mut() {
             _ if accepted => {}
             Some(run) if run.end == number => run.end += 1,

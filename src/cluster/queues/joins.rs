@@ -47,17 +47,30 @@ struct Open {
 impl Joins {
     /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
     pub fn open(&mut self, mut join: Join, relay_count: u32) -> (Seq, u64) {
-        let advanced_bytes =
-            if self.advanced_bytes + join.cost_bytes <= MAX_ADVANCE_BYTES { join.cost_bytes } else { 0 };
+        let advanced_bytes = if self.advanced_bytes + join.cost_bytes <= MAX_ADVANCE_BYTES {
+            join.cost_bytes
+        } else {
+            0
+        };
         join.cost_bytes -= advanced_bytes;
         self.advanced_bytes += advanced_bytes;
         self.next = self.next.next();
-        self.open.insert(self.next, Open { join, awaited_relays: relay_count, advanced_bytes: advanced_bytes as u32 });
+        self.open.insert(
+            self.next,
+            Open {
+                join,
+                awaited_relays: relay_count,
+                advanced_bytes: advanced_bytes as u32,
+            },
+        );
         (self.next, advanced_bytes)
     }
 
     pub fn answer(&mut self, number: Seq, reception: Reception) {
-        let mut open = self.open.remove(number).expect("a relay answers each publish once");
+        let mut open = self
+            .open
+            .remove(number)
+            .expect("a relay answers each publish once");
         open.join.accepted &= reception == Reception::Accepted;
         open.join.is_stranded |= reception == Reception::Unreachable;
         open.awaited_relays -= 1;

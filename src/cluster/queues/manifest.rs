@@ -32,16 +32,29 @@ impl Manifest {
 
     pub fn contains(&self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
-        self.loose.get(seq).is_some() || self.packed.get(&page).is_some_and(|packed| packed.live & bit != 0)
+        self.loose.get(seq).is_some()
+            || self
+                .packed
+                .get(&page)
+                .is_some_and(|packed| packed.live & bit != 0)
     }
 
     /// Returns whether the message is new.
     #[inline]
     pub fn insert(&mut self, seq: Seq, meta: Meta) -> bool {
         let (page, _) = locate(seq);
-        if self.packed.last_key_value().is_some_and(|(&last, _)| page <= last) {
+        if self
+            .packed
+            .last_key_value()
+            .is_some_and(|(&last, _)| page <= last)
+        {
             let is_new = !self.contains(seq);
-            let mut entries: BTreeMap<_, _> = self.packed.get(&page).iter().flat_map(|it| it.entries(page)).collect();
+            let mut entries: BTreeMap<_, _> = self
+                .packed
+                .get(&page)
+                .iter()
+                .flat_map(|it| it.entries(page))
+                .collect();
             entries.insert(seq, meta);
             self.packed.insert(page, Packed::of(entries));
             return is_new;
@@ -68,18 +81,34 @@ impl Manifest {
 
     /// The first message at or after `start`.
     pub fn next_from(&self, start: Seq) -> Option<Seq> {
-        let packed = self.packed.range(locate(start).0..).flat_map(|(&page, packed)| members(page, packed.live));
-        packed.chain(self.loose.iter_from(start).map(|(seq, _)| seq)).find(|&seq| seq >= start)
+        let packed = self
+            .packed
+            .range(locate(start).0..)
+            .flat_map(|(&page, packed)| members(page, packed.live));
+        packed
+            .chain(self.loose.iter_from(start).map(|(seq, _)| seq))
+            .find(|&seq| seq >= start)
     }
 
     pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
-        let packed = self.packed.range(locate(start).0..).flat_map(|(&page, packed)| packed.entries(page));
-        packed.skip_while(move |&(seq, _)| seq < start).chain(self.loose.iter_from(start))
+        let packed = self
+            .packed
+            .range(locate(start).0..)
+            .flat_map(|(&page, packed)| packed.entries(page));
+        packed
+            .skip_while(move |&(seq, _)| seq < start)
+            .chain(self.loose.iter_from(start))
     }
 
     fn pack_oldest(&mut self) {
-        let Some((page, _)) = self.loose.first().map(|(seq, _)| locate(seq)) else { return };
-        let packed = Packed::of(self.loose.iter().take_while(|&(seq, _)| locate(seq).0 == page));
+        let Some((page, _)) = self.loose.first().map(|(seq, _)| locate(seq)) else {
+            return;
+        };
+        let packed = Packed::of(
+            self.loose
+                .iter()
+                .take_while(|&(seq, _)| locate(seq).0 == page),
+        );
         members(page, packed.live).for_each(|seq| _ = self.loose.remove(seq));
         self.packed.insert(page, packed);
     }
@@ -88,7 +117,9 @@ impl Manifest {
 impl FromIterator<(Seq, Meta)> for Manifest {
     fn from_iter<I: IntoIterator<Item = (Seq, Meta)>>(entries: I) -> Self {
         let mut manifest = Self::default();
-        entries.into_iter().for_each(|(seq, meta)| _ = manifest.insert(seq, meta));
+        entries
+            .into_iter()
+            .for_each(|(seq, meta)| _ = manifest.insert(seq, meta));
         manifest
     }
 }
@@ -103,14 +134,19 @@ impl Packed {
             wire::encode(&mut bytes, &[words[0] ^ before[0], words[1] ^ before[1]]);
             before = words;
         }
-        Self { stored, live: stored, bytes: bytes[..].into() }
+        Self {
+            stored,
+            live: stored,
+            bytes: bytes[..].into(),
+        }
     }
 
     fn entries(&self, page: u64) -> impl Iterator<Item = (Seq, Meta)> {
         let (mut rest, mut words) = (&self.bytes[..], [0; 2]);
         members(page, self.stored).filter_map(move |seq| {
             let change: [u64; 2];
-            (change, rest) = postcard::take_from_bytes(rest).expect("each stored bit has its entry");
+            (change, rest) =
+                postcard::take_from_bytes(rest).expect("each stored bit has its entry");
             words = [words[0] ^ change[0], words[1] ^ change[1]];
             (self.live & locate(seq).1 != 0).then(|| (seq, Meta::from_words(words)))
         })

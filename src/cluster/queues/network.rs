@@ -24,7 +24,13 @@ pub struct Network {
 
 impl Network {
     pub fn new(me: NodeId) -> Self {
-        Self { me, reachable: [me].into(), retired: BTreeSet::new(), parcels: Vec::new(), latest: HashMap::default() }
+        Self {
+            me,
+            reachable: [me].into(),
+            retired: BTreeSet::new(),
+            parcels: Vec::new(),
+            latest: HashMap::default(),
+        }
     }
 
     pub fn me(&self) -> NodeId {
@@ -63,20 +69,39 @@ impl Network {
 
     /// Sends a note whose payload `write` appends, if the addressee can be reached.
     #[inline]
-    pub fn send_with(&mut self, to: NodeId, queue: QueueId, note: Note, write: impl FnOnce(&mut Vec<u8>)) {
+    pub fn send_with(
+        &mut self,
+        to: NodeId,
+        queue: QueueId,
+        note: Note,
+        write: impl FnOnce(&mut Vec<u8>),
+    ) {
         if !self.reaches(to) {
             return;
         }
         let index = self.latest.entry((to, queue)).or_insert(usize::MAX);
-        if self.parcels.get(*index).is_none_or(|(_, parcel)| parcel.bytes.len() >= PARCEL_BYTES) {
+        if self
+            .parcels
+            .get(*index)
+            .is_none_or(|(_, parcel)| parcel.bytes.len() >= PARCEL_BYTES)
+        {
             *index = self.parcels.len();
-            self.parcels.push((to, Parcel { queue, bytes: Vec::with_capacity(128) }));
+            self.parcels.push((
+                to,
+                Parcel {
+                    queue,
+                    bytes: Vec::with_capacity(128),
+                },
+            ));
         }
         wire::put_with(&mut self.parcels[*index].1.bytes, &note, write);
     }
 
     pub fn broadcast(&mut self, queue: QueueId, note: Note) {
-        self.reachable.clone().into_iter().for_each(|to| self.send(to, queue, note, &[]));
+        self.reachable
+            .clone()
+            .into_iter()
+            .for_each(|to| self.send(to, queue, note, &[]));
     }
 
     pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, Parcel)> {

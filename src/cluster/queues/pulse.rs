@@ -31,7 +31,12 @@ pub struct Pulse {
 impl Pulse {
     pub fn new(random: &mut fastrand::Rng) -> Self {
         let timeout_ticks = random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
-        Self { tick_at: None, idle_ticks: 0, timeout_ticks, stall: (0, 0) }
+        Self {
+            tick_at: None,
+            idle_ticks: 0,
+            timeout_ticks,
+            stall: (0, 0),
+        }
     }
 
     pub fn next_tick(&self) -> Option<Timestamp> {
@@ -48,7 +53,9 @@ impl Pulse {
 
     pub fn wake<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         // Replicas that one event wakes must not tick in step, or they would split the vote.
-        self.tick_at.get_or_insert_with(|| around.now + Duration::from_millis(around.random.u64(1..=TICK_MS)));
+        self.tick_at.get_or_insert_with(|| {
+            around.now + Duration::from_millis(around.random.u64(1..=TICK_MS))
+        });
         self.idle_ticks = 0;
     }
 
@@ -58,7 +65,9 @@ impl Pulse {
 
     /// Counts a tick that is due, and sets the next.
     pub fn beat<D: Disk>(&mut self, raft: &Raft<RaftLog>, around: &mut Surroundings<D>) {
-        self.tick_at = Some(around.now + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)));
+        self.tick_at = Some(
+            around.now + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
+        );
         self.idle_ticks += 1;
         let synced = raft.raft_log.persisted;
         let is_waiting = synced == self.stall.0 && synced < raft.raft_log.last_index();
@@ -66,10 +75,19 @@ impl Pulse {
     }
 
     /// Passes a tick to a replica that does not lead.
-    pub fn count_down<D: Disk>(&mut self, raft: &mut Raft<RaftLog>, voters: &[u64], around: &mut Surroundings<D>) {
+    pub fn count_down<D: Disk>(
+        &mut self,
+        raft: &mut Raft<RaftLog>,
+        voters: &[u64],
+        around: &mut Surroundings<D>,
+    ) {
         let (granted, refused, _) = raft.prs().tally_votes();
-        let reachable = voters.iter().filter(|&&id| around.network.reaches(NodeId(id))).count();
-        let is_split = raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;
+        let reachable = voters
+            .iter()
+            .filter(|&&id| around.network.reaches(NodeId(id)))
+            .count();
+        let is_split =
+            raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;
         if is_split || raft.state == StateRole::PreCandidate {
             let soon = self.timeout_ticks - around.random.usize(1..=RETRY_TICKS);
             raft.election_elapsed = raft.election_elapsed.max(soon);

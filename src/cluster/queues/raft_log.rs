@@ -32,9 +32,18 @@ pub fn owner_of(id: QueueId) -> QueueId {
 #[derive(Debug, Serialize, Deserialize)]
 enum Record {
     /// The payload is the entry's data. It replaces any earlier entries at and after its index.
-    Entry { term: u64, index: u64, commit: u64, changes_members: bool },
+    Entry {
+        term: u64,
+        index: u64,
+        commit: u64,
+        changes_members: bool,
+    },
     /// The last of these counts.
-    State { term: u64, vote: u64, checkpoint: Checkpoint },
+    State {
+        term: u64,
+        vote: u64,
+        checkpoint: Checkpoint,
+    },
 }
 
 /// The store has all that the entries up to `summary.index` did, so the records before `first_record` are void.
@@ -71,7 +80,12 @@ impl Loader {
     /// New records will be numbered from `first_record`.
     pub fn new(queue: QueueId, found: &Recovered, first_record: Seq) -> Self {
         let unread = found.messages.iter().map(|(seq, _)| seq).collect();
-        Self { id: log_id(queue), unread, read: Vec::new(), first_record }
+        Self {
+            id: log_id(queue),
+            unread,
+            read: Vec::new(),
+            first_record,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,21 +107,55 @@ impl Loader {
 
     /// A log that has never saved its state starts from `initial`.
     pub(super) fn finish(self, initial: Summary) -> RaftLog {
-        let (mut hard_state, mut saved) = (HardState { term: initial.term, ..HardState::default() }, None);
+        let (mut hard_state, mut saved) = (
+            HardState {
+                term: initial.term,
+                ..HardState::default()
+            },
+            None,
+        );
         let mut entries = Vec::new();
         for (seq, bytes) in &self.read {
             match wire::frames(bytes).next().expect("a record is one frame") {
-                (Record::State { term, vote, checkpoint }, _) => {
+                (
+                    Record::State {
+                        term,
+                        vote,
+                        checkpoint,
+                    },
+                    _,
+                ) => {
                     (hard_state.term, hard_state.vote, saved) = (term, vote, Some(checkpoint));
                 }
-                (Record::Entry { term, index, commit, changes_members }, data) => {
-                    let entry_type = if changes_members { EntryType::EntryConfChange } else { EntryType::EntryNormal };
-                    let entry = Entry { entry_type, term, index, data: bytes.slice_ref(data), ..Entry::default() };
+                (
+                    Record::Entry {
+                        term,
+                        index,
+                        commit,
+                        changes_members,
+                    },
+                    data,
+                ) => {
+                    let entry_type = if changes_members {
+                        EntryType::EntryConfChange
+                    } else {
+                        EntryType::EntryNormal
+                    };
+                    let entry = Entry {
+                        entry_type,
+                        term,
+                        index,
+                        data: bytes.slice_ref(data),
+                        ..Entry::default()
+                    };
                     entries.push((entry, *seq, commit));
                 }
             }
         }
-        let checkpoint = saved.unwrap_or(Checkpoint { summary: initial, first_record: Seq(0) });
+        let checkpoint = saved.unwrap_or(Checkpoint {
+            summary: initial,
+            first_record: Seq(0),
+        });
         hard_state.commit = checkpoint.summary.index;
         entries.retain(|&(_, seq, _)| seq >= checkpoint.first_record);
         let mut log = RaftLog {
@@ -139,7 +187,10 @@ impl RaftLog {
     }
 
     pub fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().map(|(entry, _)| entry).skip_while(move |entry| entry.index <= index)
+        self.entries
+            .iter()
+            .map(|(entry, _)| entry)
+            .skip_while(move |entry| entry.index <= index)
     }
 
     pub fn weight_bytes(entry: &Entry) -> usize {
@@ -158,16 +209,32 @@ impl RaftLog {
 
     pub fn append<D: Disk>(&mut self, entry: Entry, store: &Store<D>) {
         // With the commit index on disk, a restart never leaves a replica two changes of membership behind its log.
-        let (term, index, commit) = (entry.term, entry.index, self.hard_state.commit.min(entry.index));
+        let (term, index, commit) = (
+            entry.term,
+            entry.index,
+            self.hard_state.commit.min(entry.index),
+        );
         let changes_members = entry.entry_type == EntryType::EntryConfChange;
-        let seq = self.write(&Record::Entry { term, index, commit, changes_members }, &entry.data, store);
+        let seq = self.write(
+            &Record::Entry {
+                term,
+                index,
+                commit,
+                changes_members,
+            },
+            &entry.data,
+            store,
+        );
         self.hold(entry, seq);
     }
 
     /// The checkpoint for what has been applied, to [`save`](Self::save) once the store has synced that.
     pub fn plan_checkpoint(&self, summary: Summary) -> Checkpoint {
         let next = self.entries.get((summary.index - self.before.0) as usize);
-        Checkpoint { summary, first_record: next.map_or(self.next_record, |&(_, seq)| seq) }
+        Checkpoint {
+            summary,
+            first_record: next.map_or(self.next_record, |&(_, seq)| seq),
+        }
     }
 
     pub fn save<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
@@ -180,12 +247,19 @@ impl RaftLog {
     pub fn reset<D: Disk>(&mut self, summary: Summary, store: &Store<D>) {
         (self.before, self.hard_state.commit) = ((summary.index, summary.term), summary.index);
         (self.entries, self.held_bytes) = (VecDeque::new(), 0);
-        self.save(Checkpoint { summary, first_record: self.next_record }, store);
+        self.save(
+            Checkpoint {
+                summary,
+                first_record: self.next_record,
+            },
+            store,
+        );
     }
 
     /// Takes the log out of a Raft node that is about to be replaced.
     pub fn take(&mut self) -> Self {
-        let blank = Loader::new(self.id, &Recovered::default(), self.next_record).finish(Summary::default());
+        let blank = Loader::new(self.id, &Recovered::default(), self.next_record)
+            .finish(Summary::default());
         std::mem::replace(self, blank)
     }
 
@@ -213,24 +287,48 @@ impl RaftLog {
     }
 
     fn hold(&mut self, entry: Entry, record: Seq) {
-        while let Some((replaced, _)) = self.entries.pop_back_if(|(last, _)| last.index >= entry.index) {
+        while let Some((replaced, _)) = self
+            .entries
+            .pop_back_if(|(last, _)| last.index >= entry.index)
+        {
             self.held_bytes -= Self::weight_bytes(&replaced);
         }
-        assert_eq!(entry.index, self.before.0 + self.entries.len() as u64 + 1, "a Raft log has no gaps");
+        assert_eq!(
+            entry.index,
+            self.before.0 + self.entries.len() as u64 + 1,
+            "a Raft log has no gaps"
+        );
         self.held_bytes += Self::weight_bytes(&entry);
         self.entries.push_back((entry, record));
     }
 
     fn write_state<D: Disk>(&mut self, store: &Store<D>) {
         let HardState { term, vote, .. } = self.hard_state;
-        self.write(&Record::State { term, vote, checkpoint: self.checkpoint.clone() }, &[], store);
+        self.write(
+            &Record::State {
+                term,
+                vote,
+                checkpoint: self.checkpoint.clone(),
+            },
+            &[],
+            store,
+        );
     }
 
     fn write<D: Disk>(&mut self, record: &Record, payload: &[u8], store: &Store<D>) -> Seq {
         let seq = self.next_record;
         wire::in_parts(record, payload, |parts| {
-            let meta = Meta::new(parts.iter().map(|part| part.len()).sum(), 0).with_persistent(true);
-            store.append_parts(parts, meta, &[Target { queue: self.id, seq, durable: true }]);
+            let meta =
+                Meta::new(parts.iter().map(|part| part.len()).sum(), 0).with_persistent(true);
+            store.append_parts(
+                parts,
+                meta,
+                &[Target {
+                    queue: self.id,
+                    seq,
+                    durable: true,
+                }],
+            );
         });
         self.records.insert(seq);
         self.next_record = seq.next();
@@ -253,7 +351,10 @@ fn members_of(summary: &Summary) -> ConfState {
 
 impl raft::Storage for RaftLog {
     fn initial_state(&self) -> raft::Result<RaftState> {
-        Ok(RaftState::new(self.hard_state.clone(), members_of(self.summary())))
+        Ok(RaftState::new(
+            self.hard_state.clone(),
+            members_of(self.summary()),
+        ))
     }
 
     fn entries(
@@ -263,7 +364,9 @@ impl raft::Storage for RaftLog {
         max_bytes: impl Into<Option<u64>>,
         _: GetEntriesContext,
     ) -> raft::Result<Vec<Entry>> {
-        let start = low.checked_sub(self.before.0 + 1).ok_or(StorageError::Compacted)? as usize;
+        let start = low
+            .checked_sub(self.before.0 + 1)
+            .ok_or(StorageError::Compacted)? as usize;
         let (mut entries, mut room_bytes) = (Vec::new(), max_bytes.into().unwrap_or(u64::MAX));
         for (entry, _) in self.entries.range(start..start + (high - low) as usize) {
             let bytes = entry.data.len() as u64;
@@ -277,9 +380,17 @@ impl raft::Storage for RaftLog {
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {
-        match index.checked_sub(self.before.0).ok_or(StorageError::Compacted)? as usize {
+        match index
+            .checked_sub(self.before.0)
+            .ok_or(StorageError::Compacted)? as usize
+        {
             0 => Ok(self.before.1),
-            place => Ok(self.entries.get(place - 1).ok_or(StorageError::Unavailable)?.0.term),
+            place => Ok(self
+                .entries
+                .get(place - 1)
+                .ok_or(StorageError::Unavailable)?
+                .0
+                .term),
         }
     }
 

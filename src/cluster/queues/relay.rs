@@ -10,7 +10,8 @@ use foldhash::HashMap;
 use super::wire::{self, Answer, Ask, Note, Status};
 use super::{Joins, Network, Reception};
 use crate::message::{
-    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq, Subscription, Timestamp,
+    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq,
+    Subscription, Timestamp,
 };
 
 /// How often a relay without a session asks for one. A node remembers who asked, so this only covers a restart.
@@ -21,7 +22,10 @@ const DELETE_PATIENCE: Duration = Duration::from_secs(5);
 /// this long takes no more publishes once it has this much.
 const PUBLISH_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_WAITING_BYTES: u64 = 64 << 20;
-const FORCED_DELETE: Op = Op::Delete { if_unused: false, if_empty: false };
+const FORCED_DELETE: Op = Op::Delete {
+    if_unused: false,
+    if_empty: false,
+};
 
 pub struct Relay {
     queue: QueueId,
@@ -95,8 +99,17 @@ impl Relay {
         self.server
     }
 
-    pub fn publish(&mut self, publish: Unconfirmed, now: Timestamp, network: &mut Network, joins: &mut Joins) {
-        if self.server.is_none() && self.waiting_bytes > MAX_WAITING_BYTES && self.lost_at + PUBLISH_PATIENCE <= now {
+    pub fn publish(
+        &mut self,
+        publish: Unconfirmed,
+        now: Timestamp,
+        network: &mut Network,
+        joins: &mut Joins,
+    ) {
+        if self.server.is_none()
+            && self.waiting_bytes > MAX_WAITING_BYTES
+            && self.lost_at + PUBLISH_PATIENCE <= now
+        {
             return joins.answer(publish.join, Reception::Unreachable);
         }
         self.waiting_bytes += u64::from(publish.meta.weight_bytes());
@@ -106,9 +119,14 @@ impl Relay {
 
     pub fn handle_op(&mut self, from: Client, mut op: Op, network: &mut Network) {
         let handle = self.handle_of(from);
-        let account = self.accounts.get_mut(&handle).expect("a handle has an account");
+        let account = self
+            .accounts
+            .get_mut(&handle)
+            .expect("a handle has an account");
         match (&mut op, &mut account.terms) {
-            (Op::Settle { count, .. }, _) => account.held_count = account.held_count.saturating_sub((*count).into()),
+            (Op::Settle { count, .. }, _) => {
+                account.held_count = account.held_count.saturating_sub((*count).into())
+            }
             (Op::Refill { bytes }, _) => {
                 *bytes = account.spent_bytes.min(*bytes);
                 account.spent_bytes -= *bytes;
@@ -136,8 +154,25 @@ impl Relay {
             _ if self.server != Some(from) => {}
             Answer::Opened => {}
             Answer::Closed => self.detach(out),
-            Answer::Event { event: Event::Confirmed { first, count, accepted }, .. } => {
-                self.confirm(first, count, if accepted { Reception::Accepted } else { Reception::Refused }, out.joins);
+            Answer::Event {
+                event:
+                    Event::Confirmed {
+                        first,
+                        count,
+                        accepted,
+                    },
+                ..
+            } => {
+                self.confirm(
+                    first,
+                    count,
+                    if accepted {
+                        Reception::Accepted
+                    } else {
+                        Reception::Refused
+                    },
+                    out.joins,
+                );
             }
             Answer::Event { handle, event } => self.pass_on(handle, event, payload, out.outbox),
             Answer::Status => {
@@ -164,7 +199,9 @@ impl Relay {
         }
         let is_home_down = self.home.is_some_and(|home| !out.network.reaches(home));
         if is_home_down {
-            self.give_up(Reception::Unreachable, out, |op| (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten());
+            self.give_up(Reception::Unreachable, out, |op| {
+                (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten()
+            });
         }
         self.let_leavers_go(out.outbox);
         if out.now < self.retry_at {
@@ -180,20 +217,29 @@ impl Relay {
     }
 
     pub fn next_timeout(&self, network: &Network) -> Option<Timestamp> {
-        let has_hope = || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
+        let has_hope =
+            || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
         (self.server.is_none() && has_hope()).then_some(self.retry_at)
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
     pub fn close(mut self, meters: &QueueMeters, out: &mut Outlets) {
-        let removed = Event::Reply(Reply::Removed((meters.ready.get() + meters.delayed.get()) as u32));
+        let removed = Event::Reply(Reply::Removed(
+            (meters.ready.get() + meters.delayed.get()) as u32,
+        ));
         // What never reached a queue that is replaced by an empty one must not pass for stored.
-        let reception = if self.server.is_some() { Reception::Accepted } else { Reception::Refused };
-        self.give_up(
-            reception,
-            out,
-            |op| if matches!(op, Op::Delete { .. }) { Some(removed) } else { op.answer_if_gone() },
-        );
+        let reception = if self.server.is_some() {
+            Reception::Accepted
+        } else {
+            Reception::Refused
+        };
+        self.give_up(reception, out, |op| {
+            if matches!(op, Op::Delete { .. }) {
+                Some(removed)
+            } else {
+                op.answer_if_gone()
+            }
+        });
     }
 
     fn attach(&mut self, server: NodeId, out: &mut Outlets) {
@@ -202,18 +248,29 @@ impl Relay {
         let (mut subscriptions, mut calls) = (Vec::new(), Vec::new());
         for (&handle, account) in &mut self.accounts {
             (account.is_resuming, account.spent_bytes) = (account.terms.is_some(), 0);
-            subscriptions.extend(account.terms.map(|terms| Ask::Op { handle, op: Op::Consume(terms) }));
+            subscriptions.extend(account.terms.map(|terms| Ask::Op {
+                handle,
+                op: Op::Consume(terms),
+            }));
             calls.extend(account.calls.iter().map(|&op| Ask::Op { handle, op }));
         }
-        subscriptions.into_iter().for_each(|ask| self.send(ask, &[], out.network));
+        subscriptions
+            .into_iter()
+            .for_each(|ask| self.send(ask, &[], out.network));
         (0..self.publishes.len()).for_each(|index| self.send_publish(index, out.network));
-        calls.into_iter().for_each(|ask| self.send(ask, &[], out.network));
+        calls
+            .into_iter()
+            .for_each(|ask| self.send(ask, &[], out.network));
     }
 
     fn detach(&mut self, out: &mut Outlets) {
         (self.server, self.status, self.session) = (None, None, self.session.wrapping_add(1));
         (self.lost_at, self.retry_at) = (out.now, out.now);
-        for account in self.accounts.values().filter(|it| it.held_count > 0 || it.calls.contains(&Op::Sync)) {
+        for account in self
+            .accounts
+            .values()
+            .filter(|it| it.held_count > 0 || it.calls.contains(&Op::Sync))
+        {
             out.outbox.tell(account.client, Event::Lapsed);
         }
         // A classic queue cannot tell a resend from a new message.
@@ -223,11 +280,25 @@ impl Relay {
     }
 
     /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
-    fn give_up(&mut self, reception: Reception, out: &mut Outlets, answer: impl Fn(Op) -> Option<Event>) {
-        self.confirm(self.first_number, self.publishes.len() as u32, reception, out.joins);
+    fn give_up(
+        &mut self,
+        reception: Reception,
+        out: &mut Outlets,
+        answer: impl Fn(Op) -> Option<Event>,
+    ) {
+        self.confirm(
+            self.first_number,
+            self.publishes.len() as u32,
+            reception,
+            out.joins,
+        );
         for account in self.accounts.values_mut() {
             let is_leaving = account.is_leaving();
-            account.calls.retain(|&op| answer(op).map(|event| out.outbox.tell(account.client, event)).is_none());
+            account.calls.retain(|&op| {
+                answer(op)
+                    .map(|event| out.outbox.tell(account.client, event))
+                    .is_none()
+            });
             if account.terms.take().is_some() && !is_leaving {
                 out.outbox.tell(account.client, Event::Ended);
             }
@@ -238,33 +309,57 @@ impl Relay {
 
     /// Without a session nobody is subscribed and nothing is held, so whoever is leaving has left.
     fn let_leavers_go(&mut self, outbox: &mut Outbox) {
-        for account in self.accounts.values_mut().filter(|account| account.is_leaving()) {
+        for account in self
+            .accounts
+            .values_mut()
+            .filter(|account| account.is_leaving())
+        {
             if account.calls.iter().any(|op| matches!(op, Op::Release(_))) {
                 account.held_count = 0;
             }
             account.terms = None;
-            account.calls.drain(..).filter_map(answer_if_down).for_each(|event| outbox.tell(account.client, event));
+            account
+                .calls
+                .drain(..)
+                .filter_map(answer_if_down)
+                .for_each(|event| outbox.tell(account.client, event));
         }
         self.forget_idle();
     }
 
     fn confirm(&mut self, first: u64, count: u32, reception: Reception, joins: &mut Joins) {
         for number in first.max(self.first_number)..first + u64::from(count) {
-            if let Some(publish) = self.publishes.get_mut((number - self.first_number) as usize).and_then(Option::take)
+            if let Some(publish) = self
+                .publishes
+                .get_mut((number - self.first_number) as usize)
+                .and_then(Option::take)
             {
                 self.waiting_bytes -= u64::from(publish.meta.weight_bytes());
                 let is_taken = reception == Reception::Refused && publish.takes_refusal;
-                joins.answer(publish.join, if is_taken { Reception::Accepted } else { reception });
+                joins.answer(
+                    publish.join,
+                    if is_taken {
+                        Reception::Accepted
+                    } else {
+                        reception
+                    },
+                );
             }
         }
-        while self.publishes.pop_front_if(|publish| publish.is_none()).is_some() {
+        while self
+            .publishes
+            .pop_front_if(|publish| publish.is_none())
+            .is_some()
+        {
             self.first_number += 1;
         }
     }
 
     #[inline]
     fn pass_on(&mut self, handle: u32, event: Event, message: &[u8], outbox: &mut Outbox) {
-        let Some(account) = self.accounts.get_mut(&handle) else { return };
+        let Some(account) = self.accounts.get_mut(&handle) else {
+            return;
+        };
         if let Some(event) = account.note(event) {
             outbox.deliver(account.client, |bytes| {
                 bytes.extend_from_slice(message);
@@ -279,7 +374,15 @@ impl Relay {
     fn send_publish(&self, index: usize, network: &mut Network) {
         if let Some(Unconfirmed { meta, message, .. }) = &self.publishes[index] {
             let (number, open_count) = (self.first_number + index as u64, index as u32 + 1);
-            self.send(Ask::Publish { number, open_count, meta: *meta }, message, network);
+            self.send(
+                Ask::Publish {
+                    number,
+                    open_count,
+                    meta: *meta,
+                },
+                message,
+                network,
+            );
         }
     }
 
@@ -290,7 +393,9 @@ impl Relay {
     }
 
     fn awaits_deletion(&self) -> bool {
-        self.accounts.values().any(|account| account.calls.contains(&FORCED_DELETE))
+        self.accounts
+            .values()
+            .any(|account| account.calls.contains(&FORCED_DELETE))
     }
 
     fn handle_of(&mut self, client: Client) -> u32 {
@@ -300,14 +405,25 @@ impl Relay {
                 self.last_handle = self.last_handle.wrapping_add(1);
             }
             let calls = VecDeque::new();
-            let account = Account { client, terms: None, is_resuming: false, calls, held_count: 0, spent_bytes: 0 };
+            let account = Account {
+                client,
+                terms: None,
+                is_resuming: false,
+                calls,
+                held_count: 0,
+                spent_bytes: 0,
+            };
             self.accounts.insert(self.last_handle, account);
             self.last_handle
         })
     }
 
     fn forget_if_idle(&mut self, handle: u32) {
-        if let Some(account) = self.accounts.get(&handle).filter(|account| account.is_idle()) {
+        if let Some(account) = self
+            .accounts
+            .get(&handle)
+            .filter(|account| account.is_idle())
+        {
             self.handles.remove(&account.client);
             self.accounts.remove(&handle);
         }
@@ -326,7 +442,9 @@ impl Account {
     }
 
     fn is_leaving(&self) -> bool {
-        self.calls.iter().any(|op| matches!(op, Op::Cancel | Op::Release(_)))
+        self.calls
+            .iter()
+            .any(|op| matches!(op, Op::Cancel | Op::Release(_)))
     }
 
     /// Takes account of an event, and returns what the client is to see of it.
@@ -337,8 +455,14 @@ impl Account {
                 self.held_count += u64::from(self.terms.is_some_and(|terms| !terms.no_ack));
                 self.spent_bytes = self.spent_bytes.saturating_add(delivery.weight_bytes);
             }
-            Event::Got(..) => match self.calls.iter_mut().find(|op| matches!(op, Op::Get { .. } | Op::Peek { .. })) {
-                Some(Op::Peek { offset, count }) => (*offset, *count) = (*offset + 1, count.saturating_sub(1)),
+            Event::Got(..) => match self
+                .calls
+                .iter_mut()
+                .find(|op| matches!(op, Op::Get { .. } | Op::Peek { .. }))
+            {
+                Some(Op::Peek { offset, count }) => {
+                    (*offset, *count) = (*offset + 1, count.saturating_sub(1))
+                }
                 _ => {
                     let get = self.end_call(|op| matches!(op, Op::Get { .. }));
                     self.held_count += u64::from(get == Some(Op::Get { no_ack: false }));
@@ -346,17 +470,22 @@ impl Account {
             },
             Event::Repaid => _ = self.end_call(|op| *op == Op::Recall),
             Event::Reply(reply) if std::mem::take(&mut self.is_resuming) => {
-                return self.terms.take_if(|_| reply != Reply::Done).map(|_| Event::Ended);
+                return self
+                    .terms
+                    .take_if(|_| reply != Reply::Done)
+                    .map(|_| Event::Ended);
             }
             Event::Reply(Reply::Released) => {
                 self.end_call(|op| matches!(op, Op::Release(_)));
                 (self.terms, self.held_count) = (None, 0);
             }
-            Event::Reply(reply) => match self.end_call(|op| !matches!(op, Op::Release(_) | Op::Recall)) {
-                Some(Op::Consume(terms)) if reply == Reply::Done => self.terms = Some(terms),
-                Some(Op::Cancel) => self.terms = None,
-                _ => {}
-            },
+            Event::Reply(reply) => {
+                match self.end_call(|op| !matches!(op, Op::Release(_) | Op::Recall)) {
+                    Some(Op::Consume(terms)) if reply == Reply::Done => self.terms = Some(terms),
+                    Some(Op::Cancel) => self.terms = None,
+                    _ => {}
+                }
+            }
             _ => {}
         }
         Some(event)
@@ -369,7 +498,9 @@ impl Account {
 
 fn answer_if_down(op: Op) -> Option<Event> {
     match op.answer_if_gone()? {
-        Event::Reply(Reply::Gone | Reply::Removed(_)) => Some(Event::Reply(Reply::Refused(Refusal::Unreachable))),
+        Event::Reply(Reply::Gone | Reply::Removed(_)) => {
+            Some(Event::Reply(Reply::Refused(Refusal::Unreachable)))
+        }
         answer => Some(answer),
     }
 }

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use super::Network;
 use super::wire::{self, Answer, Note, Status};
-use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters};
+use crate::message::{
+    ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters,
+};
 use crate::message::{ShardId, Timestamp};
 
 /// A relay that is told nothing else is told the counts at most this often.
@@ -40,7 +42,14 @@ struct Session {
 
 impl Sessions {
     pub fn new(queue: QueueId, guests: Guests) -> Self {
-        Self { queue, guests, open: BTreeMap::new(), knocks: BTreeMap::new(), last_opening: 0, status_due: None }
+        Self {
+            queue,
+            guests,
+            open: BTreeMap::new(),
+            knocks: BTreeMap::new(),
+            last_opening: 0,
+            status_due: None,
+        }
     }
 
     /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
@@ -56,13 +65,20 @@ impl Sessions {
     /// Returns a guest of the node's session, which must now leave.
     pub fn end(&mut self, node: NodeId) -> Option<Client> {
         self.knocks.remove(&node);
-        self.open.remove(&node).map(|session| self.client(&session, 0))
+        self.open
+            .remove(&node)
+            .map(|session| self.client(&session, 0))
     }
 
     /// Sends every relay to look for the queue elsewhere.
     pub fn close_all(&mut self, network: &mut Network) {
         for (node, session) in std::mem::take(&mut self.open) {
-            network.send(node, self.queue, Note::Answer(session.number, Answer::Closed), &[]);
+            network.send(
+                node,
+                self.queue,
+                Note::Answer(session.number, Answer::Closed),
+                &[],
+            );
         }
         self.status_due = None;
     }
@@ -70,50 +86,89 @@ impl Sessions {
     /// Who a relay's client is to the queue, if the session is open.
     #[inline]
     pub fn guest(&self, from: NodeId, number: u32, handle: u32) -> Option<Client> {
-        self.open.get(&from).filter(|session| session.number == number).map(|session| self.client(session, handle))
+        self.open
+            .get(&from)
+            .filter(|session| session.number == number)
+            .map(|session| self.client(session, handle))
     }
 
     pub fn expect_deletion(&mut self, node: NodeId, now: Timestamp) {
-        self.open.entry(node).and_modify(|session| session.eager_until = now + FAREWELL);
+        self.open
+            .entry(node)
+            .and_modify(|session| session.eager_until = now + FAREWELL);
     }
 
     #[inline]
     pub fn confirm(&mut self, node: NodeId, number: u64, is_accepted: bool) {
-        let Some(Session { verdicts, .. }) = self.open.get_mut(&node) else { return };
+        let Some(Session { verdicts, .. }) = self.open.get_mut(&node) else {
+            return;
+        };
         match verdicts.last_mut() {
-            Some(Event::Confirmed { first, count, accepted })
-                if (*first + u64::from(*count), *accepted) == (number, is_accepted) =>
-            {
+            Some(Event::Confirmed {
+                first,
+                count,
+                accepted,
+            }) if (*first + u64::from(*count), *accepted) == (number, is_accepted) => {
                 *count += 1;
             }
-            _ => verdicts.push(Event::Confirmed { first: number, count: 1, accepted: is_accepted }),
+            _ => verdicts.push(Event::Confirmed {
+                first: number,
+                count: 1,
+                accepted: is_accepted,
+            }),
         }
     }
 
     /// Passes on what the queue tells a guest.
     #[inline]
     pub fn tell(&mut self, to: Client, event: Event, message: &[u8], network: &mut Network) {
-        let is_host = |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
-        let Some((&node, session)) = self.open.iter_mut().find(is_host) else { return };
+        let is_host =
+            |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
+        let Some((&node, session)) = self.open.iter_mut().find(is_host) else {
+            return;
+        };
         session.quiet_until = Timestamp(0);
         match event {
             Event::Confirmed { .. } => session.verdicts.push(event),
             // A relay tells its clients of a deletion itself, once its own catalog shows that.
             Event::Credit { .. } | Event::Ended => {}
             _ => {
-                let answer = Answer::Event { handle: to.consumer.serial, event };
-                network.send(node, self.queue, Note::Answer(session.number, answer), message);
+                let answer = Answer::Event {
+                    handle: to.consumer.serial,
+                    event,
+                };
+                network.send(
+                    node,
+                    self.queue,
+                    Note::Answer(session.number, answer),
+                    message,
+                );
             }
         }
     }
 
     /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
-    pub fn flush(&mut self, meters: &QueueMeters, is_congested: bool, now: Timestamp, network: &mut Network) {
+    pub fn flush(
+        &mut self,
+        meters: &QueueMeters,
+        is_congested: bool,
+        now: Timestamp,
+        network: &mut Network,
+    ) {
         while let Some((node, number)) = self.knocks.pop_first() {
             self.last_opening = self.last_opening.wrapping_add(1);
             let (opening, verdicts) = (self.last_opening, Vec::new());
-            self.open
-                .insert(node, Session { number, opening, verdicts, told: None, quiet_until: now, eager_until: now });
+            self.open.insert(
+                node,
+                Session {
+                    number,
+                    opening,
+                    verdicts,
+                    told: None,
+                    quiet_until: now,
+                    eager_until: now,
+                },
+            );
             network.send(node, self.queue, Note::Answer(number, Answer::Opened), &[]);
         }
         let status = Status::of(meters);
@@ -121,23 +176,36 @@ impl Sessions {
         for (&node, session) in &mut self.open {
             let note = |answer| Note::Answer(session.number, answer);
             if node != network.me() && session.told.as_ref() != Some(&status) {
-                if session.quiet_until <= now || now < session.eager_until || !session.verdicts.is_empty() {
-                    network.send_with(node, self.queue, note(Answer::Status), |out| wire::encode(out, &status));
-                    (session.told, session.quiet_until) = (Some(status.clone()), now + STATUS_INTERVAL);
+                if session.quiet_until <= now
+                    || now < session.eager_until
+                    || !session.verdicts.is_empty()
+                {
+                    network.send_with(node, self.queue, note(Answer::Status), |out| {
+                        wire::encode(out, &status)
+                    });
+                    (session.told, session.quiet_until) =
+                        (Some(status.clone()), now + STATUS_INTERVAL);
                 } else {
                     self.status_due = Some(session.quiet_until.or_sooner(self.status_due));
                 }
             }
             if !is_congested {
                 for event in session.verdicts.drain(..) {
-                    network.send(node, self.queue, note(Answer::Event { handle: 0, event }), &[]);
+                    network.send(
+                        node,
+                        self.queue,
+                        note(Answer::Event { handle: 0, event }),
+                        &[],
+                    );
                 }
             }
         }
     }
 
     pub fn withholds_verdicts(&self) -> bool {
-        self.open.values().any(|session| !session.verdicts.is_empty())
+        self.open
+            .values()
+            .any(|session| !session.verdicts.is_empty())
     }
 
     pub fn next_timeout(&self) -> Option<Timestamp> {
@@ -145,8 +213,20 @@ impl Sessions {
     }
 
     fn client(&self, session: &Session, handle: u32) -> Client {
-        let channel = ChannelId { number: 0, opening: session.opening };
-        let connection = ConnectionId { shard: self.guests.0, serial: self.queue.0 };
-        Client { connection, consumer: ConsumerId { channel, serial: handle } }
+        let channel = ChannelId {
+            number: 0,
+            opening: session.opening,
+        };
+        let connection = ConnectionId {
+            shard: self.guests.0,
+            serial: self.queue.0,
+        };
+        Client {
+            connection,
+            consumer: ConsumerId {
+                channel,
+                serial: handle,
+            },
+        }
     }
 }

@@ -16,7 +16,10 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { held_bytes: 32 << 20, portion_bytes: 2 << 20 }
+        Self {
+            held_bytes: 32 << 20,
+            portion_bytes: 2 << 20,
+        }
     }
 }
 

@@ -91,8 +91,13 @@ impl Status {
 
     /// Sets the levels, and counts what has happened since `earlier`.
     pub fn show(&self, earlier: Option<&Self>, meters: &QueueMeters) {
-        gauges(meters).into_iter().zip(self.levels).for_each(|(gauge, level)| gauge.set(level));
-        meters.counters.absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
+        gauges(meters)
+            .into_iter()
+            .zip(self.levels)
+            .for_each(|(gauge, level)| gauge.set(level));
+        meters
+            .counters
+            .absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
         if earlier.is_none_or(|earlier| earlier.voters != self.voters) {
             meters.voters.store(self.voters.clone());
         }
@@ -100,8 +105,26 @@ impl Status {
 }
 
 fn gauges(meters: &QueueMeters) -> [&Gauge; 8] {
-    let QueueMeters { ready, ready_bytes, unacked, unacked_bytes, delayed, dying, consumers, .. } = meters;
-    [ready, ready_bytes, unacked, unacked_bytes, delayed, dying, consumers, &meters.oldest_enqueued_at]
+    let QueueMeters {
+        ready,
+        ready_bytes,
+        unacked,
+        unacked_bytes,
+        delayed,
+        dying,
+        consumers,
+        ..
+    } = meters;
+    [
+        ready,
+        ready_bytes,
+        unacked,
+        unacked_bytes,
+        delayed,
+        dying,
+        consumers,
+        &meters.oldest_enqueued_at,
+    ]
 }
 
 #[inline]
@@ -148,7 +171,8 @@ pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, 
         let (length, after) = rest.split_first_chunk()?;
         let (payload, after) = after.split_at(u32::from_le_bytes(*length) as usize);
         let head;
-        (head, rest) = postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
+        (head, rest) =
+            postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
         Some((head, payload))
     })
 }

@@ -32,32 +32,52 @@ impl Document for BindingIn {
 
 /// What tells a binding from the others between the same two ends: its key, and a digest of any arguments.
 pub fn properties_key(binding: &BindingDef) -> String {
-    let key = percent_encode(&binding.routing_key, ESCAPED).to_string().replace("%20", "+");
+    let key = percent_encode(&binding.routing_key, ESCAPED)
+        .to_string()
+        .replace("%20", "+");
     match (key.is_empty(), binding.arguments.is_empty()) {
         (true, true) => "~".into(),
         (false, true) => key,
         (_, false) => {
-            format!("{key}~{}", BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(binding.arguments.as_bytes())[..9]))
+            format!(
+                "{key}~{}",
+                BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(binding.arguments.as_bytes())[..9])
+            )
         }
     }
 }
 
 pub async fn list(call: Call) -> Reply {
-    let in_vhost = |vhost| super::ExchangeIn::all(vhost).into_iter().flat_map(move |source| outbound(vhost, &source.1));
+    let in_vhost = |vhost| {
+        super::ExchangeIn::all(vhost)
+            .into_iter()
+            .flat_map(move |source| outbound(vhost, &source.1))
+    };
     call.list(call.scope()?.into_iter().flat_map(in_vhost))
 }
 
 pub async fn from_exchange(call: Call) -> Reply {
     let vhost = call.own_vhost()?;
-    call.list(outbound(vhost, vhost.exchange(call.exchange_part("name")).ok_or_else(Error::not_found)?))
+    call.list(outbound(
+        vhost,
+        vhost
+            .exchange(call.exchange_part("name"))
+            .ok_or_else(Error::not_found)?,
+    ))
 }
 
 pub async fn to_exchange(call: Call) -> Reply {
-    call.list(inbound(call.own_vhost()?, Destination::Exchange(call.exchange_part("name").into()))?)
+    call.list(inbound(
+        call.own_vhost()?,
+        Destination::Exchange(call.exchange_part("name").into()),
+    )?)
 }
 
 pub async fn to_queue(call: Call) -> Reply {
-    call.list(inbound(call.own_vhost()?, Destination::Queue(call.part("name").into()))?)
+    call.list(inbound(
+        call.own_vhost()?,
+        Destination::Queue(call.part("name").into()),
+    )?)
 }
 
 pub async fn list_between(call: Call) -> Reply {
@@ -72,14 +92,17 @@ pub async fn bind(call: Call) -> Reply {
     let (vhost, source) = (&call.own_vhost()?.name, call.exchange_part("source"));
     let binding = commands::binding(vhost, source, destination(&call)?, &call.fields()?)?;
     let parts = [call.part("name").into(), properties_key(&(&binding).into())];
-    let location = parts.map(|part| percent_encode(part.as_bytes(), ESCAPED).to_string()).join("/");
+    let location = parts
+        .map(|part| percent_encode(part.as_bytes(), ESCAPED).to_string())
+        .join("/");
     call.run(Command::Bind(binding)).await?;
     Ok((StatusCode::CREATED, [(header::LOCATION, location)]).into_response())
 }
 
 pub async fn unbind(call: Call) -> Reply {
     let BindingIn(vhost, binding) = named(&call)?;
-    call.answer(Command::Unbind(binding.to_binding(&vhost))).await
+    call.answer(Command::Unbind(binding.to_binding(&vhost)))
+        .await
 }
 
 fn destination(call: &Call) -> Result<Destination> {
@@ -99,14 +122,23 @@ fn between(call: &Call) -> Result<Vec<BindingIn>> {
 
 fn named(call: &Call) -> Result<BindingIn> {
     let is_named = |BindingIn(_, binding): &BindingIn| properties_key(binding) == call.part("key");
-    between(call)?.into_iter().find(is_named).ok_or_else(Error::not_found)
+    between(call)?
+        .into_iter()
+        .find(is_named)
+        .ok_or_else(Error::not_found)
 }
 
 fn outbound(vhost: &Vhost, source: &Exchange) -> Vec<BindingIn> {
     if source.name.is_empty() {
-        return vhost.queues().map(|queue| implicit(vhost, &queue.name)).collect();
+        return vhost
+            .queues()
+            .map(|queue| implicit(vhost, &queue.name))
+            .collect();
     }
-    source.bindings().map(|binding| BindingIn(vhost.name.clone(), binding.clone())).collect()
+    source
+        .bindings()
+        .map(|binding| BindingIn(vhost.name.clone(), binding.clone()))
+        .collect()
 }
 
 fn inbound(vhost: &Vhost, destination: Destination) -> Result<Vec<BindingIn>> {
@@ -114,13 +146,24 @@ fn inbound(vhost: &Vhost, destination: Destination) -> Result<Vec<BindingIn>> {
         Destination::Queue(name) => vhost.queue(name).map(|_| Some(implicit(vhost, name))),
         Destination::Exchange(name) => vhost.exchange(name).map(|_| None),
     };
-    let made =
-        vhost.bindings_to(&destination).into_iter().map(|binding| BindingIn(vhost.name.clone(), binding.clone()));
-    Ok(by_name.ok_or_else(Error::not_found)?.into_iter().chain(made).collect())
+    let made = vhost
+        .bindings_to(&destination)
+        .into_iter()
+        .map(|binding| BindingIn(vhost.name.clone(), binding.clone()));
+    Ok(by_name
+        .ok_or_else(Error::not_found)?
+        .into_iter()
+        .chain(made)
+        .collect())
 }
 
 fn implicit(vhost: &Vhost, queue: &Name) -> BindingIn {
     let (destination, routing_key) = (Destination::Queue(queue.clone()), queue.clone().into());
-    let binding = BindingDef { source: Name::default(), destination, routing_key, arguments: Default::default() };
+    let binding = BindingDef {
+        source: Name::default(),
+        destination,
+        routing_key,
+        arguments: Default::default(),
+    };
     BindingIn(vhost.name.clone(), Arc::new(binding))
 }

@@ -18,9 +18,9 @@ use crate::message::{Name, NodeId};
 
 /// A stop drops the requests that are under way, so the answer gets a head start.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
-const NO_SUCCESSOR: &str = "no other replica has caught up yet: keep this one's node running, and ask again";
-const STILL_NEEDED: &str =
-    "the replica is to go, but is needed until the others have caught up: keep its node running, and ask again";
+const NO_SUCCESSOR: &str =
+    "no other replica has caught up yet: keep this one's node running, and ask again";
+const STILL_NEEDED: &str = "the replica is to go, but is needed until the others have caught up: keep its node running, and ask again";
 
 /// What became of the request to add or remove one queue's replica.
 struct Change<'a> {
@@ -32,14 +32,22 @@ struct Change<'a> {
 /// Answers 202 if the node is about to erase itself and start again, and 204 if it is a member as it is.
 pub async fn join(call: Call) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
-        return Err(Error::forbidden("only the control socket can make a node join: run lepus ctl on its host"));
+        return Err(Error::forbidden(
+            "only the control socket can make a node join: run lepus ctl on its host",
+        ));
     }
     let broker = call.context.broker.clone();
     let cluster = broker.cluster.as_ref().ok_or_else(|| {
-        Error::bad_request("this node has no cluster port: start it with --node-name and --cluster-secret-file")
+        Error::bad_request(
+            "this node has no cluster port: start it with --node-name and --cluster-secret-file",
+        )
     })?;
     let sponsor = parse_node(call.fields()?.required_text("node")?)?;
-    if !cluster.prepare_to_join(sponsor).await.map_err(Error::bad_request)? {
+    if !cluster
+        .prepare_to_join(sponsor)
+        .await
+        .map_err(Error::bad_request)?
+    {
         return call::no_content();
     }
     tokio::spawn(async move {
@@ -59,21 +67,31 @@ pub async fn forget(call: Call) -> Reply {
             queue.name, queue.vhost
         )));
     }
-    call.answer(Command::Membership(Membership::Forget { name })).await
+    call.answer(Command::Membership(Membership::Forget { name }))
+        .await
 }
 
 pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
     let name = node_name(call.fields()?.required_text("node")?)?;
     if is_wanted {
-        call.run(replica_command(queue, &name, true)).await.map_err(Error::blaming_body)?;
+        call.run(replica_command(queue, &name, true))
+            .await
+            .map_err(Error::blaming_body)?;
         return call::no_content();
     }
     let node = find_node(&call, &name).map_err(Error::blaming_body)?;
     if matches!(queue.placement, Placement::Replicas { .. }) && !is_on(&call, node, queue) {
-        return Err(Error::bad_request(format!("node '{name}' has no replica of queue '{}'", queue.name)));
+        return Err(Error::bad_request(format!(
+            "node '{name}' has no replica of queue '{}'",
+            queue.name
+        )));
     }
-    match remove_replicas(&call, (node, &name), vec![queue]).await?.pop().and_then(|change| change.failure) {
+    match remove_replicas(&call, (node, &name), vec![queue])
+        .await?
+        .pop()
+        .and_then(|change| change.failure)
+    {
         Some(why) => Err(Error::bad_request(why)),
         None => call::no_content(),
     }
@@ -91,7 +109,10 @@ pub async fn grow(call: Call) -> Reply {
     let (node, mut changes) = (find_node(&call, &name)?, Vec::new());
     for queue in call.replicated_queues() {
         let replicas = queue.placement.nodes();
-        if matches(queue) && !replicas.contains(&node) && (!only_even || replicas.len().is_multiple_of(2)) {
+        if matches(queue)
+            && !replicas.contains(&node)
+            && (!only_even || replicas.len().is_multiple_of(2))
+        {
             changes.push(change_replica(&call, queue, &name, true).await?);
         }
     }
@@ -101,12 +122,20 @@ pub async fn grow(call: Call) -> Reply {
 pub async fn shrink(call: Call) -> Reply {
     let name = node_name(call.part("node"))?;
     let node = find_node(&call, &name)?;
-    let queues = call.replicated_queues().into_iter().map(Arc::as_ref).filter(|queue| is_on(&call, node, queue));
+    let queues = call
+        .replicated_queues()
+        .into_iter()
+        .map(Arc::as_ref)
+        .filter(|queue| is_on(&call, node, queue));
     list(remove_replicas(&call, (node, &name), queues.collect()).await?)
 }
 
 pub async fn rebalance(call: Call) -> Reply {
-    let fields = if call.body.is_empty() { Object::new(json!({})) } else { call.fields() }?;
+    let fields = if call.body.is_empty() {
+        Object::new(json!({}))
+    } else {
+        call.fields()
+    }?;
     call.rebalance(chooser(&fields)?).await;
     call::no_content()
 }
@@ -117,37 +146,83 @@ async fn remove_replicas<'a>(
     (node, name): (NodeId, &Name),
     queues: Vec<&'a QueueDef>,
 ) -> Result<Vec<Change<'a>>> {
-    let ids = |queues: Vec<&QueueDef>| queues.iter().map(|queue| queue.queue.id).collect::<HashSet<_>>();
-    let shared = queues.iter().copied().filter(|queue| queue.placement.nodes().len() > 1);
-    let (unready, mut changes) = (ids(call.await_successors(node, shared.collect()).await), Vec::new());
+    let ids = |queues: Vec<&QueueDef>| {
+        queues
+            .iter()
+            .map(|queue| queue.queue.id)
+            .collect::<HashSet<_>>()
+    };
+    let shared = queues
+        .iter()
+        .copied()
+        .filter(|queue| queue.placement.nodes().len() > 1);
+    let (unready, mut changes) = (
+        ids(call.await_successors(node, shared.collect()).await),
+        Vec::new(),
+    );
     for queue in queues {
         changes.push(match unready.contains(&queue.queue.id) {
-            true => Change { queue, size: queue.placement.nodes().len(), failure: Some(NO_SUCCESSOR.into()) },
+            true => Change {
+                queue,
+                size: queue.placement.nodes().len(),
+                failure: Some(NO_SUCCESSOR.into()),
+            },
             false => change_replica(call, queue, name, false).await?,
         });
     }
-    let leaving = changes.iter().filter(|change| change.failure.is_none()).map(|change| change.queue);
+    let leaving = changes
+        .iter()
+        .filter(|change| change.failure.is_none())
+        .map(|change| change.queue);
     let stuck = ids(call.await_departure(node, leaving.collect()).await);
-    for change in changes.iter_mut().filter(|change| stuck.contains(&change.queue.queue.id)) {
+    for change in changes
+        .iter_mut()
+        .filter(|change| stuck.contains(&change.queue.queue.id))
+    {
         change.failure = Some(STILL_NEEDED.into());
     }
     Ok(changes)
 }
 
-async fn change_replica<'a>(call: &Call, queue: &'a QueueDef, node: &Name, is_wanted: bool) -> Result<Change<'a>> {
+async fn change_replica<'a>(
+    call: &Call,
+    queue: &'a QueueDef,
+    node: &Name,
+    is_wanted: bool,
+) -> Result<Change<'a>> {
     let size = queue.placement.nodes().len();
     match call.run(replica_command(queue, node, is_wanted)).await {
-        Ok(Outcome::Created) => Ok(Change { queue, size: size + 1, failure: None }),
-        Ok(Outcome::Deleted) => Ok(Change { queue, size: size.saturating_sub(1), failure: None }),
-        Ok(_) => Ok(Change { queue, size, failure: None }),
+        Ok(Outcome::Created) => Ok(Change {
+            queue,
+            size: size + 1,
+            failure: None,
+        }),
+        Ok(Outcome::Deleted) => Ok(Change {
+            queue,
+            size: size.saturating_sub(1),
+            failure: None,
+        }),
+        Ok(_) => Ok(Change {
+            queue,
+            size,
+            failure: None,
+        }),
         // Without a majority, each of the rest would take as long to fail.
         Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => Err(error),
-        Err(error) => Ok(Change { queue, size, failure: Some(error.reason) }),
+        Err(error) => Ok(Change {
+            queue,
+            size,
+            failure: Some(error.reason),
+        }),
     }
 }
 
 fn list(changes: Vec<Change>) -> Reply {
-    let describe = |Change { queue, size, failure }| {
+    let describe = |Change {
+                        queue,
+                        size,
+                        failure,
+                    }| {
         let result = failure.unwrap_or_else(|| "ok".into());
         json!({ "vhost": queue.vhost, "name": queue.name, "size": size, "result": result })
     };
@@ -160,14 +235,19 @@ fn is_on(call: &Call, node: NodeId, queue: &QueueDef) -> bool {
 }
 
 fn find_node(call: &Call, name: &str) -> Result<NodeId> {
-    let roster = call.catalog.roster().ok_or_else(|| Error::bad_request("this node is not part of a cluster"))?;
+    let roster = call
+        .catalog
+        .roster()
+        .ok_or_else(|| Error::bad_request("this node is not part of a cluster"))?;
     Ok(roster.find(name)?)
 }
 
 fn chooser(fields: &Object) -> Result<impl Fn(&QueueDef) -> bool + use<>> {
     let pattern = |name| Ok::<_, Error>(Pattern::new(fields.text(name)?.unwrap_or(".*"))?);
     let (vhosts, queues) = (pattern("vhost_pattern")?, pattern("queue_pattern")?);
-    Ok(move |queue: &QueueDef| vhosts.matches(queue.vhost.as_bytes()) && queues.matches(queue.name.as_bytes()))
+    Ok(move |queue: &QueueDef| {
+        vhosts.matches(queue.vhost.as_bytes()) && queues.matches(queue.name.as_bytes())
+    })
 }
 
 fn replica_command(queue: &QueueDef, node: &Name, is_wanted: bool) -> Command {
@@ -184,5 +264,6 @@ fn node_name(text: &str) -> Result<Name> {
 }
 
 fn parse_node(text: &str) -> Result<NodeName> {
-    text.parse().map_err(|why| Error::bad_request(format!("'{text}' is no node's name: {why}")))
+    text.parse()
+        .map_err(|why| Error::bad_request(format!("'{text}' is no node's name: {why}")))
 }

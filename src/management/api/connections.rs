@@ -16,7 +16,8 @@ pub async fn show(call: Call) -> Reply {
 }
 
 pub async fn close(call: Call) -> Reply {
-    call.close_connection(&named(&call, call.part("name")).await?, &reason(&call)).await?;
+    call.close_connection(&named(&call, call.part("name")).await?, &reason(&call))
+        .await?;
     call::no_content()
 }
 
@@ -39,30 +40,46 @@ pub async fn channels_of_connection(call: Call) -> Reply {
 }
 
 pub async fn channel(call: Call) -> Reply {
-    let (connection, _) = call.part("name").rsplit_once(" (").ok_or_else(Error::not_found)?;
+    let (connection, _) = call
+        .part("name")
+        .rsplit_once(" (")
+        .ok_or_else(Error::not_found)?;
     let channels = named(&call, connection).await?.channels();
-    let channel = channels.iter().find(|channel| *channel.name == *call.part("name")).ok_or_else(Error::not_found)?;
+    let channel = channels
+        .iter()
+        .find(|channel| *channel.name == *call.part("name"))
+        .ok_or_else(Error::not_found)?;
     call.show(Some(with_consumers(&call, channel, &channel.consumers())?))
 }
 
 pub async fn consumers(call: Call) -> Reply {
     call.scope()?;
-    let in_scope = |consumer: &Consumer| call.optional_part("vhost").is_none_or(|vhost| consumer.vhost() == vhost);
+    let in_scope = |consumer: &Consumer| {
+        call.optional_part("vhost")
+            .is_none_or(|vhost| consumer.vhost() == vhost)
+    };
     call.list(call.consumers().await.into_iter().filter(in_scope))
 }
 
 /// A queue or channel as it is shown alone.
-pub(super) fn with_consumers(call: &Call, subject: &impl Document, consumers: &[Consumer]) -> Result<Value> {
+pub(super) fn with_consumers(
+    call: &Call,
+    subject: &impl Document,
+    consumers: &[Consumer],
+) -> Result<Value> {
     let mut document = subject.to_json(call, Columns::ALL, !call.query_flag("disable_stats")?);
-    document["consumer_details"] =
-        consumers.iter().map(|consumer| consumer.to_json(call, Columns::ALL, true)).collect();
+    document["consumer_details"] = consumers
+        .iter()
+        .map(|consumer| consumer.to_json(call, Columns::ALL, true))
+        .collect();
     Ok(document)
 }
 
 /// Those that the caller may see, narrowed by any vhost or user in the path.
 async fn scope(call: &Call) -> Result<Vec<Connection>> {
     let (vhost, user) = (call.optional_part("vhost"), call.optional_part("user"));
-    if let Some(vhost) = vhost.filter(|vhost| call.catalog.vhost(vhost).is_none() || !call.caller.is(Rank::Monitoring))
+    if let Some(vhost) = vhost
+        .filter(|vhost| call.catalog.vhost(vhost).is_none() || !call.caller.is(Rank::Monitoring))
     {
         call.vhost(vhost)?;
     }
@@ -71,13 +88,18 @@ async fn scope(call: &Call) -> Result<Vec<Connection>> {
     }
     let mut connections = call.connections().await;
     connections.retain(|Connection { report, .. }| {
-        vhost.is_none_or(|vhost| *report.login.vhost == *vhost) && user.is_none_or(|user| *report.login.user == *user)
+        vhost.is_none_or(|vhost| *report.login.vhost == *vhost)
+            && user.is_none_or(|user| *report.login.user == *user)
     });
     Ok(connections)
 }
 
 async fn named(call: &Call, name: &str) -> Result<Connection> {
-    let found = call.all_connections().await.into_iter().find(|connection| *connection.name == *name);
+    let found = call
+        .all_connections()
+        .await
+        .into_iter()
+        .find(|connection| *connection.name == *name);
     let connection = found.ok_or_else(Error::not_found)?;
     if !call.caller.may_watch(&connection.report.login.user) {
         call.caller.require(Rank::Monitoring)?;
@@ -86,6 +108,9 @@ async fn named(call: &Call, name: &str) -> Result<Connection> {
 }
 
 fn reason(call: &Call) -> String {
-    let given = call.headers.get("x-reason").map(|reason| String::from_utf8_lossy(reason.as_bytes()));
+    let given = call
+        .headers
+        .get("x-reason")
+        .map(|reason| String::from_utf8_lossy(reason.as_bytes()));
     given.map_or_else(|| "Closed via management plugin".into(), String::from)
 }

@@ -13,15 +13,23 @@ pub async fn export(call: Call) -> Reply {
     let mut response = call::streamed(definitions::export(&call, call.optional_part("vhost"))?);
     if call.query("download").is_some() {
         let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
-        response.headers_mut().insert(header::CONTENT_DISPOSITION, attachment);
+        response
+            .headers_mut()
+            .insert(header::CONTENT_DISPOSITION, attachment);
     }
     Ok(response)
 }
 
 pub async fn import(call: Call) -> Reply {
     let dry_run = call.query_flag("dry_run")? || call.query_flag("dry-run")?;
-    let report = call.import(&file(&call).await?, call.optional_part("vhost"), dry_run).await?;
-    if dry_run || !report.warnings.is_empty() { call::json(json!(report)) } else { call::no_content() }
+    let report = call
+        .import(&file(&call).await?, call.optional_part("vhost"), dry_run)
+        .await?;
+    if dry_run || !report.warnings.is_empty() {
+        call::json(json!(report))
+    } else {
+        call::no_content()
+    }
 }
 
 /// The body, or its part `file` if it is a form.
@@ -31,12 +39,23 @@ async fn file(call: &Call) -> Result<Bytes> {
         return Ok(call.body.clone());
     };
     let mut request = Request::new(call.body.clone().into());
-    request.headers_mut().insert(header::CONTENT_TYPE, kind.clone());
+    request
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, kind.clone());
     DefaultBodyLimit::disable().apply(&mut request);
-    let mut form = Multipart::from_request(request, &()).await.map_err(|why| Error::bad_request(why.body_text()))?;
-    while let Some(part) = form.next_field().await.map_err(|why| Error::bad_request(why.body_text()))? {
+    let mut form = Multipart::from_request(request, &())
+        .await
+        .map_err(|why| Error::bad_request(why.body_text()))?;
+    while let Some(part) = form
+        .next_field()
+        .await
+        .map_err(|why| Error::bad_request(why.body_text()))?
+    {
         if part.name() == Some("file") {
-            return part.bytes().await.map_err(|why| Error::bad_request(why.body_text()));
+            return part
+                .bytes()
+                .await
+                .map_err(|why| Error::bad_request(why.body_text()));
         }
     }
     Err(missing("file"))

@@ -19,7 +19,10 @@ pub struct ExchangeIn(pub Name, pub Arc<Exchange>);
 impl ExchangeIn {
     /// In the order of their names.
     pub fn all(vhost: &Vhost) -> Vec<Self> {
-        let mut all: Vec<_> = vhost.exchanges().map(|exchange| Self(vhost.name.clone(), exchange.clone())).collect();
+        let mut all: Vec<_> = vhost
+            .exchanges()
+            .map(|exchange| Self(vhost.name.clone(), exchange.clone()))
+            .collect();
         all.sort_unstable_by(|a, b| a.name().cmp(b.name()));
         all
     }
@@ -45,10 +48,16 @@ impl Document for ExchangeIn {
         if let Some(waiting) = &exchange.delay_queue {
             fields.put("messages_delayed", Reading::of_queue(waiting).messages());
         }
-        actor.context.rates.of_exchange(exchange).describe_stats(&[EXCHANGE_STATS], fields);
+        actor
+            .context
+            .rates
+            .of_exchange(exchange)
+            .describe_stats(&[EXCHANGE_STATS], fields);
         if fields.with_stats {
             fields.put_with("unroutable", || insight::unroutable_count(exchange));
-            fields.put_with("unroutable_keys", || exchange.unroutable_keys.newest_first());
+            fields.put_with("unroutable_keys", || {
+                exchange.unroutable_keys.newest_first()
+            });
         }
     }
 }
@@ -64,18 +73,36 @@ pub async fn show(call: Call) -> Reply {
 }
 
 pub async fn declare(call: Call) -> Reply {
-    call.answer(commands::exchange(&call.own_vhost()?.name, call.exchange_part("name"), &call.fields()?)?).await
+    call.answer(commands::exchange(
+        &call.own_vhost()?.name,
+        call.exchange_part("name"),
+        &call.fields()?,
+    )?)
+    .await
 }
 
 pub async fn delete(call: Call) -> Reply {
     let vhost = call.own_vhost()?;
-    let name = vhost.exchange(call.exchange_part("name")).ok_or_else(Error::not_found)?.name.clone();
-    call.answer(Command::DeleteExchange { vhost: vhost.name.clone(), name, if_unused: call.query_flag("if-unused")? })
-        .await
+    let name = vhost
+        .exchange(call.exchange_part("name"))
+        .ok_or_else(Error::not_found)?
+        .name
+        .clone();
+    call.answer(Command::DeleteExchange {
+        vhost: vhost.name.clone(),
+        name,
+        if_unused: call.query_flag("if-unused")?,
+    })
+    .await
 }
 
 pub async fn publish(call: Call) -> Reply {
-    let routed =
-        call.publish(&call.own_vhost()?.name, call.exchange_part("name"), &Outgoing::parse(&call.fields()?)?).await?;
+    let routed = call
+        .publish(
+            &call.own_vhost()?.name,
+            call.exchange_part("name"),
+            &Outgoing::parse(&call.fields()?)?,
+        )
+        .await?;
     call::json(json!({ "routed": routed }))
 }

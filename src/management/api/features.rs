@@ -8,9 +8,18 @@ use crate::management::{Error, parameters};
 /// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
 const FLAGS: [(&str, &str); 8] = [
     ("detailed_queues_endpoint", "The route /api/queues/detailed"),
-    ("drop_unroutable_metric", "A count of unroutable messages that were dropped"),
-    ("empty_basic_get_metric", "A count of basic.get on an empty queue"),
-    ("implicit_default_bindings", "Each queue is bound to the default exchange"),
+    (
+        "drop_unroutable_metric",
+        "A count of unroutable messages that were dropped",
+    ),
+    (
+        "empty_basic_get_metric",
+        "A count of basic.get on an empty queue",
+    ),
+    (
+        "implicit_default_bindings",
+        "Each queue is bound to the default exchange",
+    ),
     ("maintenance_mode_status", "A node can be drained"),
     ("quorum_queue", "Quorum queues"),
     ("user_limits", "Limits on a user's connections and channels"),
@@ -22,7 +31,11 @@ pub async fn cluster_name(call: Call) -> Reply {
 }
 
 pub async fn rename_cluster(call: Call) -> Reply {
-    call.run(parameters::set(parameters::CLUSTER_NAME, &call.fields()?.required_text("name")?.into())).await?;
+    call.run(parameters::set(
+        parameters::CLUSTER_NAME,
+        &call.fields()?.required_text("name")?.into(),
+    ))
+    .await?;
     call::no_content()
 }
 
@@ -41,8 +54,12 @@ pub async fn flags(call: Call) -> Reply {
 
 pub async fn enable(call: Call) -> Reply {
     match call.part("name") {
-        name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => call::no_content(),
-        name => Err(Error::bad_request(format!("Lepus has no feature flag '{name}'"))),
+        name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => {
+            call::no_content()
+        }
+        name => Err(Error::bad_request(format!(
+            "Lepus has no feature flag '{name}'"
+        ))),
     }
 }
 

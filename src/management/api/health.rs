@@ -41,14 +41,24 @@ pub async fn quorum_critical(call: Call) -> Reply {
     let reason = match (critical.len() as u64, is_needed) {
         (0, false) => return verdict(None, json!({})),
         (0, true) => "without this node, the cluster would have no majority".into(),
-        (count, _) => format!("without this node, {} would have no majority", counted(count, "quorum queue")),
+        (count, _) => format!(
+            "without this node, {} would have no majority",
+            counted(count, "quorum queue")
+        ),
     };
-    verdict(Some(&reason), json!({ "queues": Value::from_iter(visible) }))
+    verdict(
+        Some(&reason),
+        json!({ "queues": Value::from_iter(visible) }),
+    )
 }
 
 fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
     let of_node = |Member { name, vitals, .. }: &'a Member| {
-        let alarms = [(vitals.memory_alarm, "memory"), (vitals.disk_alarm, "disk space")].into_iter();
+        let alarms = [
+            (vitals.memory_alarm, "memory"),
+            (vitals.disk_alarm, "disk space"),
+        ]
+        .into_iter();
         alarms
             .filter(|&(is_raised, _)| is_raised)
             .map(move |(_, resource)| json!({ "node": name, "resource": resource }))
@@ -56,7 +66,10 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
     let raised: Vec<_> = nodes.flat_map(of_node).collect();
     match raised.is_empty() {
         true => verdict(None, json!({})),
-        false => verdict(Some("a resource alarm is blocking publishers"), json!({ "alarms": raised })),
+        false => verdict(
+            Some("a resource alarm is blocking publishers"),
+            json!({ "alarms": raised }),
+        ),
     }
 }
 
@@ -69,31 +82,66 @@ pub async fn below_connection_limit(call: Call) -> Reply {
 }
 
 pub async fn ready(call: Call) -> Reply {
-    let is_deaf = !call.context.listeners().iter().any(|listener| listener.protocol.starts_with("amqp"));
-    verdict(drained(&call).or(at_limit(&call)).or(is_deaf.then_some("the node has no AMQP listener")), json!({}))
+    let is_deaf = !call
+        .context
+        .listeners()
+        .iter()
+        .any(|listener| listener.protocol.starts_with("amqp"));
+    verdict(
+        drained(&call)
+            .or(at_limit(&call))
+            .or(is_deaf.then_some("the node has no AMQP listener")),
+        json!({}),
+    )
 }
 
 pub async fn port_listener(call: Call) -> Reply {
-    let port: u16 = call.part("port").parse().map_err(|_| one_of("port", "a number up to 65535", call.part("port")))?;
-    let ports: Vec<_> = call.context.listeners().iter().map(|listener| listener.address.port()).collect();
+    let port: u16 = call
+        .part("port")
+        .parse()
+        .map_err(|_| one_of("port", "a number up to 65535", call.part("port")))?;
+    let ports: Vec<_> = call
+        .context
+        .listeners()
+        .iter()
+        .map(|listener| listener.address.port())
+        .collect();
     match ports.contains(&port) {
         true => verdict(None, json!({ "port": port })),
-        false => verdict(Some("No active listener"), json!({ "missing": port, "ports": ports })),
+        false => verdict(
+            Some("No active listener"),
+            json!({ "missing": port, "ports": ports }),
+        ),
     }
 }
 
 pub async fn protocol_listener(call: Call) -> Reply {
-    let active: Vec<_> = call.context.listeners().iter().map(|listener| listener.protocol).collect();
+    let active: Vec<_> = call
+        .context
+        .listeners()
+        .iter()
+        .map(|listener| listener.protocol)
+        .collect();
     let asked = call.part("protocols").to_ascii_lowercase();
-    let missing: Vec<_> = asked.split(',').map(protocol_name).filter(|protocol| !active.contains(protocol)).collect();
+    let missing: Vec<_> = asked
+        .split(',')
+        .map(protocol_name)
+        .filter(|protocol| !active.contains(protocol))
+        .collect();
     match missing.is_empty() {
         true => verdict(None, json!({ "protocols": active })),
-        false => verdict(Some("No active listener"), json!({ "missing": missing, "protocols": active })),
+        false => verdict(
+            Some("No active listener"),
+            json!({ "missing": missing, "protocols": active }),
+        ),
     }
 }
 
 pub async fn certificate_expiration(call: Call) -> Reply {
-    let count: u32 = call.part("count").parse().map_err(|_| one_of("within", "a whole number", call.part("count")))?;
+    let count: u32 = call
+        .part("count")
+        .parse()
+        .map_err(|_| one_of("within", "a whole number", call.part("count")))?;
     let unit_days = match call.part("unit").to_ascii_lowercase().as_str() {
         "days" => 1,
         "weeks" => 7,
@@ -104,8 +152,13 @@ pub async fn certificate_expiration(call: Call) -> Reply {
     let within = SignedDuration::from_hours(i64::from(count) * unit_days * 24);
     let mut expiring = Vec::new();
     for listener in call.context.listeners() {
-        let expiries = listener.certificates.iter().flat_map(|certificates| certificates.expiries());
-        for expiry in expiries.filter(|expiry| Timestamp::now().duration_until(expiry.expires_on) < within) {
+        let expiries = listener
+            .certificates
+            .iter()
+            .flat_map(|certificates| certificates.expiries());
+        for expiry in
+            expiries.filter(|expiry| Timestamp::now().duration_until(expiry.expires_on) < within)
+        {
             expiring.push(json!({
                 "node": call.context.config().node_name,
                 "protocol": listener.protocol,
@@ -118,12 +171,18 @@ pub async fn certificate_expiration(call: Call) -> Reply {
     }
     match expiring.is_empty() {
         true => verdict(None, json!({})),
-        false => verdict(Some("a certificate expires within that time"), json!({ "expired": expiring })),
+        false => verdict(
+            Some("a certificate expires within that time"),
+            json!({ "expired": expiring }),
+        ),
     }
 }
 
 fn drained(call: &Call) -> Option<&'static str> {
-    call.context.broker.is_drained().then_some("the node is under maintenance")
+    call.context
+        .broker
+        .is_drained()
+        .then_some("the node is under maintenance")
 }
 
 fn at_limit(call: &Call) -> Option<&'static str> {
@@ -148,7 +207,9 @@ fn protocol_name(alias: &str) -> &str {
 
 fn verdict(fault: Option<&str>, mut details: Value) -> Reply {
     details["status"] = if fault.is_some() { "failed" } else { "ok" }.into();
-    let Some(reason) = fault else { return call::json(details) };
+    let Some(reason) = fault else {
+        return call::json(details);
+    };
     details["reason"] = reason.into();
     Ok((StatusCode::SERVICE_UNAVAILABLE, Json(details)).into_response())
 }

@@ -22,33 +22,63 @@ const MAX_EXPLAINED_BINDINGS: usize = 1000;
 
 pub async fn peek(call: Call) -> Reply {
     let given = |name| Some((String::from(name), call.query(name)?.into()));
-    let fields = Object(["offset", "count", "encoding", "truncate"].into_iter().filter_map(given).collect());
-    let (offset, count) = (fields.integer("offset")?.unwrap_or(0), fields.integer("count")?);
+    let fields = Object(
+        ["offset", "count", "encoding", "truncate"]
+            .into_iter()
+            .filter_map(given)
+            .collect(),
+    );
+    let (offset, count) = (
+        fields.integer("offset")?.unwrap_or(0),
+        fields.integer("count")?,
+    );
     let count = count.unwrap_or(DEFAULT_PEEK_COUNT);
     if count > MAX_PEEK_COUNT {
-        return Err(Error::bad_request(format!("'count' may be at most {MAX_PEEK_COUNT}")));
+        return Err(Error::bad_request(format!(
+            "'count' may be at most {MAX_PEEK_COUNT}"
+        )));
     }
     let presentation = Presentation::parse(&fields)?;
-    let messages = call.context.gateway.peek(readable_queue(&call)?, offset, count).await?;
-    let shown = call::joined(messages.into_iter().map(move |fetched| presentation.show(&fetched)));
-    Ok(call::streamed([b"[".into()].into_iter().chain(shown).chain([b"]".into()])))
+    let messages = call
+        .context
+        .gateway
+        .peek(readable_queue(&call)?, offset, count)
+        .await?;
+    let shown = call::joined(
+        messages
+            .into_iter()
+            .map(move |fetched| presentation.show(&fetched)),
+    );
+    Ok(call::streamed(
+        [b"[".into()].into_iter().chain(shown).chain([b"]".into()]),
+    ))
 }
 
 pub async fn replay(call: Call) -> Reply {
     let (queue, fields) = (readable_queue(&call)?, call.fields()?);
     // A misspelt `count` must not replay everything.
     if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
-        return Err(Error::bad_request(format!("a replay takes only 'count', not '{unknown:.60}'")));
+        return Err(Error::bad_request(format!(
+            "a replay takes only 'count', not '{unknown:.60}'"
+        )));
     }
     let (access, count) = (call.access(&queue.vhost)?, fields.integer("count")?);
     access.check(Permission::Write, Resource::Exchange(""))?;
     let running = call.context.insight.replays.begin(queue.queue.id)?;
-    let done = call.context.gateway.replay(&access, queue, count, |done| running.report(done)).await?;
+    let done = call
+        .context
+        .gateway
+        .replay(&access, queue, count, |done| running.report(done))
+        .await?;
     call::json(json!({ "replayed": done.replayed, "skipped": done.skipped }))
 }
 
 pub async fn replay_progress(call: Call) -> Reply {
-    let progress = call.context.insight.replays.progress(readable_queue(&call)?.queue.id);
+    let progress = call
+        .context
+        .insight
+        .replays
+        .progress(readable_queue(&call)?.queue.id);
     call.show(progress.map(|progress| {
         let (done, running) = (progress.done, progress.ended_at.is_none());
         json!({ "replayed": done.replayed, "skipped": done.skipped, "total": done.total, "running": running })
@@ -59,16 +89,29 @@ pub async fn explain(call: Call) -> Reply {
     let (vhost, fields) = (call.own_vhost()?, call.fields()?);
     let exchange = vhost.find_exchange(call.exchange_part("name"))?;
     let mut properties = fields.object("properties")?;
-    properties.0.extend(fields.get("headers").map(|headers| ("headers".into(), headers.clone())));
+    properties.0.extend(
+        fields
+            .get("headers")
+            .map(|headers| ("headers".into(), headers.clone())),
+    );
     let key = fields.text("routing_key")?.unwrap_or_default();
-    let outgoing =
-        Outgoing::parse(&Object::new(json!({ "routing_key": key, "properties": properties.0, "payload": "" }))?)?;
+    let outgoing = Outgoing::parse(&Object::new(
+        json!({ "routing_key": key, "properties": properties.0, "payload": "" }),
+    )?)?;
 
     let (properties, mut without_bcc) = (Properties::parse(&outgoing.properties)?, Vec::new());
-    let mut message = Message { routing_key: key.as_bytes(), properties: &outgoing.properties, ..Message::default() };
+    let mut message = Message {
+        routing_key: key.as_bytes(),
+        properties: &outgoing.properties,
+        ..Message::default()
+    };
     message.hide_bcc(&mut without_bcc)?;
     let explanation = vhost.explain(exchange, &message.routing_keys(&properties)?, &properties);
-    let path: Vec<_> = explanation.hops.iter().map(|each| hop(vhost, each)).collect();
+    let path: Vec<_> = explanation
+        .hops
+        .iter()
+        .map(|each| hop(vhost, each))
+        .collect();
     call::json(json!({ "queues": explanation.queues, "path": path }))
 }
 
@@ -107,7 +150,11 @@ fn readable_queue(call: &Call) -> Result<&Arc<QueueDef>> {
 
 fn hop(vhost: &Vhost, hop: &Hop) -> Value {
     let shown = |bindings: &[Arc<BindingDef>]| -> Value {
-        bindings.iter().take(MAX_EXPLAINED_BINDINGS).map(|binding| entries::binding(&vhost.name, binding)).collect()
+        bindings
+            .iter()
+            .take(MAX_EXPLAINED_BINDINGS)
+            .map(|binding| entries::binding(&vhost.name, binding))
+            .collect()
     };
     json!({
         "exchange": hop.exchange,
@@ -122,7 +169,10 @@ fn hop(vhost: &Vhost, hop: &Hop) -> Value {
 }
 
 fn queue_in_topology(queue: &QueueDef) -> Value {
-    let (reading, route) = (Reading::of_queue(queue), queue.settings.dead_letter.as_ref());
+    let (reading, route) = (
+        Reading::of_queue(queue),
+        queue.settings.dead_letter.as_ref(),
+    );
     json!({
         "name": queue.name,
         "messages": reading.messages(),

@@ -37,10 +37,18 @@ const POST: MethodFilter = MethodFilter::POST;
 const DELETE: MethodFilter = MethodFilter::DELETE;
 
 pub fn router(context: &Arc<Context>) -> Router {
-    let table = Table { context: context.clone(), rank: Rank::Management, router: Router::new() };
+    let table = Table {
+        context: context.clone(),
+        rank: Rank::Management,
+        router: Router::new(),
+    };
     let table = for_administrators(for_monitors(for_policymakers(for_all(table))));
     table.router.method_not_allowed_fallback(async || {
-        Error::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", "this path does not take that method")
+        Error::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method_not_allowed",
+            "this path does not take that method",
+        )
     })
 }
 
@@ -51,18 +59,46 @@ fn for_all(table: Table) -> Table {
         .add(GET, &["whoami"], users::whoami)
         .add(GET, &["cluster-name"], features::cluster_name)
         .add(GET, &["feature-flags"], features::flags)
-        .add(GET, &["extensions", "deprecated-features", "deprecated-features/used"], features::none)
+        .add(
+            GET,
+            &[
+                "extensions",
+                "deprecated-features",
+                "deprecated-features/used",
+            ],
+            features::none,
+        )
         .add(GET, &["vhosts"], vhosts::list)
         .add(GET, &["vhosts/{name}"], vhosts::show)
-        .add(GET, &["vhost-limits", "vhost-limits/{vhost}"], vhosts::limits)
+        .add(
+            GET,
+            &["vhost-limits", "vhost-limits/{vhost}"],
+            vhosts::limits,
+        )
         .add(GET, &["exchanges", "exchanges/{vhost}"], exchanges::list)
         .add(GET, &["exchanges/{vhost}/{name}"], exchanges::show)
         .add(PUT, &["exchanges/{vhost}/{name}"], exchanges::declare)
         .add(DELETE, &["exchanges/{vhost}/{name}"], exchanges::delete)
-        .add(POST, &["exchanges/{vhost}/{name}/publish"], exchanges::publish)
-        .add(GET, &["exchanges/{vhost}/{name}/bindings/source"], bindings::from_exchange)
-        .add(GET, &["exchanges/{vhost}/{name}/bindings/destination"], bindings::to_exchange)
-        .add(GET, &["queues", "queues/detailed", "queues/{vhost}"], queues::list)
+        .add(
+            POST,
+            &["exchanges/{vhost}/{name}/publish"],
+            exchanges::publish,
+        )
+        .add(
+            GET,
+            &["exchanges/{vhost}/{name}/bindings/source"],
+            bindings::from_exchange,
+        )
+        .add(
+            GET,
+            &["exchanges/{vhost}/{name}/bindings/destination"],
+            bindings::to_exchange,
+        )
+        .add(
+            GET,
+            &["queues", "queues/detailed", "queues/{vhost}"],
+            queues::list,
+        )
         .add(GET, &["queues/{vhost}/{name}"], queues::show)
         .add(PUT, &["queues/{vhost}/{name}"], queues::declare)
         .add(DELETE, &["queues/{vhost}/{name}"], queues::delete)
@@ -70,54 +106,169 @@ fn for_all(table: Table) -> Table {
         .add(POST, &["queues/{vhost}/{name}/get"], queues::get)
         .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
         .add(GET, &["queues/{vhost}/{name}/peek"], insight::peek)
-        .add(GET, &["queues/{vhost}/{name}/replay"], insight::replay_progress)
+        .add(
+            GET,
+            &["queues/{vhost}/{name}/replay"],
+            insight::replay_progress,
+        )
         .add(POST, &["queues/{vhost}/{name}/replay"], insight::replay)
-        .add(POST, &["exchanges/{vhost}/{name}/explain"], insight::explain)
+        .add(
+            POST,
+            &["exchanges/{vhost}/{name}/explain"],
+            insight::explain,
+        )
         .add(GET, &["topology/{vhost}"], insight::topology)
         .add(GET, &["findings"], insight::findings)
         .add(GET, &["bindings", "bindings/{vhost}"], bindings::list)
-        .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::list_between)
-        .add(POST, &["bindings/{vhost}/e/{source}/{kind}/{name}"], bindings::bind)
-        .add(GET, &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"], bindings::show)
-        .add(DELETE, &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"], bindings::unbind)
-        .add(GET, &["policies", "policies/{vhost}"], |call| policies::list(call, Ordinary))
-        .add(GET, &["operator-policies", "operator-policies/{vhost}"], |call| policies::list(call, Operator))
-        .add(GET, &["connections", "vhosts/{vhost}/connections", "connections/username/{user}"], connections::list)
+        .add(
+            GET,
+            &["bindings/{vhost}/e/{source}/{kind}/{name}"],
+            bindings::list_between,
+        )
+        .add(
+            POST,
+            &["bindings/{vhost}/e/{source}/{kind}/{name}"],
+            bindings::bind,
+        )
+        .add(
+            GET,
+            &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"],
+            bindings::show,
+        )
+        .add(
+            DELETE,
+            &["bindings/{vhost}/e/{source}/{kind}/{name}/{key}"],
+            bindings::unbind,
+        )
+        .add(GET, &["policies", "policies/{vhost}"], |call| {
+            policies::list(call, Ordinary)
+        })
+        .add(
+            GET,
+            &["operator-policies", "operator-policies/{vhost}"],
+            |call| policies::list(call, Operator),
+        )
+        .add(
+            GET,
+            &[
+                "connections",
+                "vhosts/{vhost}/connections",
+                "connections/username/{user}",
+            ],
+            connections::list,
+        )
         .add(GET, &["connections/{name}"], connections::show)
         .add(DELETE, &["connections/{name}"], connections::close)
-        .add(DELETE, &["connections/username/{user}"], connections::close_all_of_user)
-        .add(GET, &["connections/{name}/channels"], connections::channels_of_connection)
-        .add(GET, &["channels", "vhosts/{vhost}/channels"], connections::channels)
+        .add(
+            DELETE,
+            &["connections/username/{user}"],
+            connections::close_all_of_user,
+        )
+        .add(
+            GET,
+            &["connections/{name}/channels"],
+            connections::channels_of_connection,
+        )
+        .add(
+            GET,
+            &["channels", "vhosts/{vhost}/channels"],
+            connections::channels,
+        )
         .add(GET, &["channels/{name}"], connections::channel)
-        .add(GET, &["consumers", "consumers/{vhost}"], connections::consumers)
+        .add(
+            GET,
+            &["consumers", "consumers/{vhost}"],
+            connections::consumers,
+        )
         .add(GET, &["health/checks/alarms"], health::cluster_alarms)
         .add(GET, &["health/checks/local-alarms"], health::local_alarms)
-        .add(GET, &["health/checks/node-is-quorum-critical"], health::quorum_critical)
+        .add(
+            GET,
+            &["health/checks/node-is-quorum-critical"],
+            health::quorum_critical,
+        )
         .add(GET, &["health/checks/is-in-service"], health::in_service)
-        .add(GET, &["health/checks/ready-to-serve-clients"], health::ready)
-        .add(GET, &["health/checks/below-node-connection-limit"], health::below_connection_limit)
-        .add(GET, &["health/checks/port-listener/{port}"], health::port_listener)
-        .add(GET, &["health/checks/protocol-listener/{protocols}"], health::protocol_listener)
-        .add(GET, &["health/checks/certificate-expiration/{count}/{unit}"], health::certificate_expiration)
+        .add(
+            GET,
+            &["health/checks/ready-to-serve-clients"],
+            health::ready,
+        )
+        .add(
+            GET,
+            &["health/checks/below-node-connection-limit"],
+            health::below_connection_limit,
+        )
+        .add(
+            GET,
+            &["health/checks/port-listener/{port}"],
+            health::port_listener,
+        )
+        .add(
+            GET,
+            &["health/checks/protocol-listener/{protocols}"],
+            health::protocol_listener,
+        )
+        .add(
+            GET,
+            &["health/checks/certificate-expiration/{count}/{unit}"],
+            health::certificate_expiration,
+        )
         .add(GET, &["health/checks/virtual-hosts"], health::passes)
-        .add(GET, &["health/checks/metadata-store/initialized", "healthchecks/node"], health::passes)
+        .add(
+            GET,
+            &[
+                "health/checks/metadata-store/initialized",
+                "healthchecks/node",
+            ],
+            health::passes,
+        )
         .add(GET, &["aliveness-test/{vhost}"], health::passes)
 }
 
 fn for_policymakers(table: Table) -> Table {
     table
         .needing(Rank::Policymaker)
-        .add(GET, &["policies/{vhost}/{name}"], |call| policies::show(call, Ordinary))
-        .add(PUT, &["policies/{vhost}/{name}"], |call| policies::put(call, Ordinary))
-        .add(DELETE, &["policies/{vhost}/{name}"], |call| policies::delete(call, Ordinary))
-        .add(GET, &["parameters", "parameters/{component}", "parameters/{component}/{vhost}"], policies::parameters)
-        .add(GET, &["parameters/{component}/{vhost}/{name}"], policies::parameter)
-        .add(PUT, &["parameters/{component}/{vhost}/{name}"], policies::put_parameter)
-        .add(DELETE, &["parameters/{component}/{vhost}/{name}"], policies::delete_parameter)
+        .add(GET, &["policies/{vhost}/{name}"], |call| {
+            policies::show(call, Ordinary)
+        })
+        .add(PUT, &["policies/{vhost}/{name}"], |call| {
+            policies::put(call, Ordinary)
+        })
+        .add(DELETE, &["policies/{vhost}/{name}"], |call| {
+            policies::delete(call, Ordinary)
+        })
+        .add(
+            GET,
+            &[
+                "parameters",
+                "parameters/{component}",
+                "parameters/{component}/{vhost}",
+            ],
+            policies::parameters,
+        )
+        .add(
+            GET,
+            &["parameters/{component}/{vhost}/{name}"],
+            policies::parameter,
+        )
+        .add(
+            PUT,
+            &["parameters/{component}/{vhost}/{name}"],
+            policies::put_parameter,
+        )
+        .add(
+            DELETE,
+            &["parameters/{component}/{vhost}/{name}"],
+            policies::delete_parameter,
+        )
         .add(GET, &["global-parameters"], policies::globals)
         .add(GET, &["global-parameters/{name}"], policies::global)
         .add(PUT, &["global-parameters/{name}"], policies::put_global)
-        .add(DELETE, &["global-parameters/{name}"], policies::delete_global)
+        .add(
+            DELETE,
+            &["global-parameters/{name}"],
+            policies::delete_global,
+        )
 }
 
 fn for_monitors(table: Table) -> Table {
@@ -135,30 +286,74 @@ fn for_administrators(table: Table) -> Table {
         .add(PUT, &["node/memory-watermark"], node::set_memory_watermark)
         .add(PUT, &["node/disk-limit"], node::set_disk_limit)
         .add(PUT, &["node/maintenance"], |call| node::drain(call, true))
-        .add(DELETE, &["node/maintenance"], |call| node::drain(call, false))
+        .add(DELETE, &["node/maintenance"], |call| {
+            node::drain(call, false)
+        })
         .add(POST, &["node/stop"], node::stop)
         .add(PUT, &["cluster-name"], features::rename_cluster)
         .add(PUT, &["feature-flags/{name}/enable"], features::enable)
         .add(POST, &["rebalance/queues"], cluster::rebalance)
         .add(POST, &["node/join"], cluster::join)
         .add(DELETE, &["nodes/{name}"], cluster::forget)
-        .add(POST, &["queues/quorum/{vhost}/{name}/replicas/add"], |call| cluster::set_replica(call, true))
-        .add(DELETE, &["queues/quorum/{vhost}/{name}/replicas/delete"], |call| cluster::set_replica(call, false))
-        .add(POST, &["queues/quorum/replicas/on/{node}/grow"], cluster::grow)
-        .add(DELETE, &["queues/quorum/replicas/on/{node}/shrink"], cluster::shrink)
-        .add(GET, &["definitions", "definitions/{vhost}"], definitions::export)
-        .add(POST, &["definitions", "definitions/{vhost}"], definitions::import)
+        .add(
+            POST,
+            &["queues/quorum/{vhost}/{name}/replicas/add"],
+            |call| cluster::set_replica(call, true),
+        )
+        .add(
+            DELETE,
+            &["queues/quorum/{vhost}/{name}/replicas/delete"],
+            |call| cluster::set_replica(call, false),
+        )
+        .add(
+            POST,
+            &["queues/quorum/replicas/on/{node}/grow"],
+            cluster::grow,
+        )
+        .add(
+            DELETE,
+            &["queues/quorum/replicas/on/{node}/shrink"],
+            cluster::shrink,
+        )
+        .add(
+            GET,
+            &["definitions", "definitions/{vhost}"],
+            definitions::export,
+        )
+        .add(
+            POST,
+            &["definitions", "definitions/{vhost}"],
+            definitions::import,
+        )
         .add(PUT, &["vhosts/{name}"], vhosts::put)
         .add(DELETE, &["vhosts/{name}"], vhosts::delete)
-        .add(POST, &["vhosts/{name}/deletion/protection"], |call| vhosts::protect(call, true))
-        .add(DELETE, &["vhosts/{name}/deletion/protection"], |call| vhosts::protect(call, false))
+        .add(POST, &["vhosts/{name}/deletion/protection"], |call| {
+            vhosts::protect(call, true)
+        })
+        .add(DELETE, &["vhosts/{name}/deletion/protection"], |call| {
+            vhosts::protect(call, false)
+        })
         .add(PUT, &["vhost-limits/{vhost}/{limit}"], vhosts::set_limit)
-        .add(DELETE, &["vhost-limits/{vhost}/{limit}"], vhosts::lift_limit)
-        .add(GET, &["operator-policies/{vhost}/{name}"], |call| policies::show(call, Operator))
-        .add(PUT, &["operator-policies/{vhost}/{name}"], |call| policies::put(call, Operator))
-        .add(DELETE, &["operator-policies/{vhost}/{name}"], |call| policies::delete(call, Operator))
+        .add(
+            DELETE,
+            &["vhost-limits/{vhost}/{limit}"],
+            vhosts::lift_limit,
+        )
+        .add(GET, &["operator-policies/{vhost}/{name}"], |call| {
+            policies::show(call, Operator)
+        })
+        .add(PUT, &["operator-policies/{vhost}/{name}"], |call| {
+            policies::put(call, Operator)
+        })
+        .add(DELETE, &["operator-policies/{vhost}/{name}"], |call| {
+            policies::delete(call, Operator)
+        })
         .add(GET, &["users"], users::list)
-        .add(GET, &["users/without-permissions"], users::without_permissions)
+        .add(
+            GET,
+            &["users/without-permissions"],
+            users::without_permissions,
+        )
         .add(POST, &["users/bulk-delete"], users::delete_many)
         .add(GET, &["users/{user}"], users::show)
         .add(PUT, &["users/{user}"], users::put)
@@ -166,16 +361,42 @@ fn for_administrators(table: Table) -> Table {
         .add(GET, &["user-limits", "user-limits/{user}"], users::limits)
         .add(PUT, &["user-limits/{user}/{limit}"], users::set_limit)
         .add(DELETE, &["user-limits/{user}/{limit}"], users::lift_limit)
-        .add(GET, &["permissions", "users/{user}/permissions", "vhosts/{vhost}/permissions"], users::permissions)
+        .add(
+            GET,
+            &[
+                "permissions",
+                "users/{user}/permissions",
+                "vhosts/{vhost}/permissions",
+            ],
+            users::permissions,
+        )
         .add(GET, &["permissions/{vhost}/{user}"], users::permission)
         .add(PUT, &["permissions/{vhost}/{user}"], users::permit)
         .add(DELETE, &["permissions/{vhost}/{user}"], users::revoke)
-        .add(GET, &["topic-permissions", "users/{user}/topic-permissions"], users::topic_permissions)
-        .add(GET, &["vhosts/{vhost}/topic-permissions", "topic-permissions/{vhost}/{user}"], users::topic_permissions)
-        .add(PUT, &["topic-permissions/{vhost}/{user}"], users::permit_topics)
+        .add(
+            GET,
+            &["topic-permissions", "users/{user}/topic-permissions"],
+            users::topic_permissions,
+        )
+        .add(
+            GET,
+            &[
+                "vhosts/{vhost}/topic-permissions",
+                "topic-permissions/{vhost}/{user}",
+            ],
+            users::topic_permissions,
+        )
+        .add(
+            PUT,
+            &["topic-permissions/{vhost}/{user}"],
+            users::permit_topics,
+        )
         .add(
             DELETE,
-            &["topic-permissions/{vhost}/{user}", "topic-permissions/{vhost}/{user}/{exchange}"],
+            &[
+                "topic-permissions/{vhost}/{user}",
+                "topic-permissions/{vhost}/{user}/{exchange}",
+            ],
             users::revoke_topics,
         )
 }
@@ -207,12 +428,16 @@ impl Table {
             match Call::admit(context, rank, request).await {
                 Ok(call) => handler(call).await.into_response(),
                 // The unread body may make hyper hang up, and a client must know not to send its next request here.
-                Err(error) if has_body => ([(header::CONNECTION, "close")], challenge(error)).into_response(),
+                Err(error) if has_body => {
+                    ([(header::CONNECTION, "close")], challenge(error)).into_response()
+                }
                 Err(error) => challenge(error),
             }
         };
         for path in paths {
-            self.router = self.router.route(&format!("/api/{path}"), on(method, endpoint.clone()));
+            self.router = self
+                .router
+                .route(&format!("/api/{path}"), on(method, endpoint.clone()));
         }
         self
     }
@@ -225,7 +450,9 @@ fn challenge(error: Error) -> Response {
     let mut response = error.into_response();
     if response.status() == StatusCode::UNAUTHORIZED {
         let scheme = HeaderValue::from_static(r#"Basic realm="RabbitMQ Management""#);
-        response.headers_mut().insert(header::WWW_AUTHENTICATE, scheme);
+        response
+            .headers_mut()
+            .insert(header::WWW_AUTHENTICATE, scheme);
     }
     response
 }

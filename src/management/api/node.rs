@@ -39,9 +39,15 @@ impl Document for Overview {
         fields.put("management_version", RABBITMQ_VERSION);
         fields.put("node", config.node_name.as_str());
         fields.put("node_tags", parameters::tags(&config.node_tags));
-        fields.put("cluster_name", parameters::cluster_name(&actor.catalog, config));
+        fields.put(
+            "cluster_name",
+            parameters::cluster_name(&actor.catalog, config),
+        );
         fields.put("cluster_tags", parameters::cluster_tags(&actor.catalog));
-        fields.put("default_queue_type", queue_type_name(actor.catalog.defaults().default_queue_type));
+        fields.put(
+            "default_queue_type",
+            queue_type_name(actor.catalog.defaults().default_queue_type),
+        );
         fields.put(
             "exchange_types",
             Exchange::TYPES.map(|name| json!({ "name": name, "description": "", "enabled": true })),
@@ -51,14 +57,33 @@ impl Document for Overview {
         let trend = context.rates.of_vhosts(actor.monitored_vhosts());
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
         fields.nest("queue_totals", |fields| trend.describe_depths(fields));
-        fields.nest("churn_rates", |fields| context.rates.describe_churn(&context.broker, fields));
+        fields.nest("churn_rates", |fields| {
+            context.rates.describe_churn(&context.broker, fields)
+        });
         fields.nest("object_totals", |fields| {
             let queues = actor.monitored_vhosts().flat_map(|vhost| vhost.queues());
             fields.put("connections", self.0);
             fields.put("channels", self.1);
-            fields.put("consumers", queues.map(|queue| queue.meters.consumers.get()).sum::<u64>());
-            fields.put("queues", actor.monitored_vhosts().map(|vhost| vhost.queues().len()).sum::<usize>());
-            fields.put("exchanges", actor.monitored_vhosts().map(|vhost| vhost.exchanges().len()).sum::<usize>());
+            fields.put(
+                "consumers",
+                queues
+                    .map(|queue| queue.meters.consumers.get())
+                    .sum::<u64>(),
+            );
+            fields.put(
+                "queues",
+                actor
+                    .monitored_vhosts()
+                    .map(|vhost| vhost.queues().len())
+                    .sum::<usize>(),
+            );
+            fields.put(
+                "exchanges",
+                actor
+                    .monitored_vhosts()
+                    .map(|vhost| vhost.exchanges().len())
+                    .sum::<usize>(),
+            );
         });
         let listeners = context.listeners().iter().filter(|_| actor.caller.is(Rank::Monitoring)).map(|listener| {
             let (ip, port, tls) = (listener.address.ip(), listener.address.port(), listener.certificates.is_some());
@@ -103,9 +128,17 @@ impl Document for Member {
         if self.id == actor.nodes.me().id {
             let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
             fields.put("db_dir", actor.context.config().data_dir.to_string_lossy());
-            fields.put("fd_total", most_files.unwrap_or(u64::MAX).min(u32::MAX.into()));
-            fields.put_with("fd_used", || fs::read_dir("/proc/self/fd").map(Iterator::count).ok());
-            actor.context.rates.describe_churn(&actor.context.broker, fields);
+            fields.put(
+                "fd_total",
+                most_files.unwrap_or(u64::MAX).min(u32::MAX.into()),
+            );
+            fields.put_with("fd_used", || {
+                fs::read_dir("/proc/self/fd").map(Iterator::count).ok()
+            });
+            actor
+                .context
+                .rates
+                .describe_churn(&actor.context.broker, fields);
         }
     }
 }
@@ -114,20 +147,41 @@ fn describe_versions(version: &str, fields: &mut Fields) {
     fields.put("lepus_version", version);
     fields.put("rabbitmq_version", RABBITMQ_VERSION);
     fields.put("erlang_version", NO_ERLANG);
-    fields.put("erlang_full_version", format!("none: this is Lepus {version}"));
+    fields.put(
+        "erlang_full_version",
+        format!("none: this is Lepus {version}"),
+    );
     fields.put("rates_mode", "basic");
 }
 
 pub async fn overview(call: Call) -> Reply {
-    let overview = match call.caller.user().filter(|_| !call.caller.is(Rank::Monitoring)) {
-        Some(user) if call.nodes.is_lone() => Overview(user.connections.taken(), user.channels.taken()),
+    let overview = match call
+        .caller
+        .user()
+        .filter(|_| !call.caller.is(Rank::Monitoring))
+    {
+        Some(user) if call.nodes.is_lone() => {
+            Overview(user.connections.taken(), user.channels.taken())
+        }
         Some(_) => {
             let own = call.connections().await;
-            Overview(own.len() as u64, own.iter().map(|connection| connection.report.channels.len() as u64).sum())
+            Overview(
+                own.len() as u64,
+                own.iter()
+                    .map(|connection| connection.report.channels.len() as u64)
+                    .sum(),
+            )
         }
-        None => call.nodes.running().fold(Overview(0, 0), |Overview(connections, channels), node| {
-            Overview(connections + node.vitals.connection_count, channels + node.vitals.channel_count)
-        }),
+        None => {
+            call.nodes
+                .running()
+                .fold(Overview(0, 0), |Overview(connections, channels), node| {
+                    Overview(
+                        connections + node.vitals.connection_count,
+                        channels + node.vitals.channel_count,
+                    )
+                })
+        }
     };
     call.show(Some(overview))
 }
@@ -144,8 +198,18 @@ pub async fn memory(call: Call) -> Reply {
     require_this_node(&call)?;
     let broker = &call.context.broker;
     let resident = broker.resources.memory_used_bytes.get();
-    let bodies: u64 = broker.log_meters.iter().map(|log| log.cache_bytes.get()).sum();
-    let index = call.context.rates.of_vhosts(call.catalog.vhosts()).now.messages() * size_of::<Meta>() as u64;
+    let bodies: u64 = broker
+        .log_meters
+        .iter()
+        .map(|log| log.cache_bytes.get())
+        .sum();
+    let index = call
+        .context
+        .rates
+        .of_vhosts(call.catalog.vhosts())
+        .now
+        .messages()
+        * size_of::<Meta>() as u64;
     let mut memory = Value::from_iter(ERLANG_MEMORY.split(' ').map(|part| (part, 0)));
     memory["binary"] = bodies.into();
     memory["msg_index"] = index.into();
@@ -168,14 +232,27 @@ pub async fn logins(call: Call) -> Reply {
 }
 
 pub async fn set_memory_watermark(call: Call) -> Reply {
-    let watermark = limit(&call, 1.0, MemoryWatermark::Absolute, MemoryWatermark::Relative)?;
-    call.context.broker.resources.set_memory_watermark(watermark);
+    let watermark = limit(
+        &call,
+        1.0,
+        MemoryWatermark::Absolute,
+        MemoryWatermark::Relative,
+    )?;
+    call.context
+        .broker
+        .resources
+        .set_memory_watermark(watermark);
     call.context.broker.check_resources();
     call::no_content()
 }
 
 pub async fn set_disk_limit(call: Call) -> Reply {
-    call.context.broker.resources.set_disk_limit(limit(&call, f64::MAX, DiskLimit::Absolute, DiskLimit::Relative)?);
+    call.context.broker.resources.set_disk_limit(limit(
+        &call,
+        f64::MAX,
+        DiskLimit::Absolute,
+        DiskLimit::Relative,
+    )?);
     call.context.broker.check_resources();
     call::no_content()
 }
@@ -190,28 +267,50 @@ pub async fn drain(call: Call, is_drained: bool) -> Reply {
 
 pub async fn stop(call: Call) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
-        return Err(Error::forbidden("only the control socket can stop the broker: run lepus ctl on its host"));
+        return Err(Error::forbidden(
+            "only the control socket can stop the broker: run lepus ctl on its host",
+        ));
     }
-    call.context.broker.request_stop().map_err(|error| Error::unavailable(error.to_string()))?;
+    call.context
+        .broker
+        .request_stop()
+        .map_err(|error| Error::unavailable(error.to_string()))?;
     call::no_content()
 }
 
 fn named(call: &Call) -> Result<&Member> {
-    call.nodes.all().iter().find(|node| *node.name == *call.part("name")).ok_or_else(Error::not_found)
+    call.nodes
+        .all()
+        .iter()
+        .find(|node| *node.name == *call.part("name"))
+        .ok_or_else(Error::not_found)
 }
 
 fn require_this_node(call: &Call) -> Result<()> {
     match named(call)? {
         node if node.id == call.nodes.me().id => Ok(()),
-        node => Err(Error::bad_request(format!("only node '{}' itself knows that: ask its own API", node.name))),
+        node => Err(Error::bad_request(format!(
+            "only node '{}' itself knows that: ask its own API",
+            node.name
+        ))),
     }
 }
 
-fn limit<T>(call: &Call, max_share: f64, absolute: fn(u64) -> T, relative: fn(f64) -> T) -> Result<T> {
+fn limit<T>(
+    call: &Call,
+    max_share: f64,
+    absolute: fn(u64) -> T,
+    relative: fn(f64) -> T,
+) -> Result<T> {
     let fields = call.fields()?;
-    match (fields.integer("absolute")?, fields.get("relative").map(Value::as_f64)) {
+    match (
+        fields.integer("absolute")?,
+        fields.get("relative").map(Value::as_f64),
+    ) {
         (Some(bytes), None) => Ok(absolute(bytes)),
         (None, Some(Some(share))) if (0.0..=max_share).contains(&share) => Ok(relative(share)),
-        _ => Err(Error::bad_request("give either 'absolute', in bytes, or 'relative', as a share of the total memory")),
+        _ => Err(Error::bad_request(
+            "give either 'absolute', in bytes, or 'relative', as a share of the total memory",
+        )),
     }
 }

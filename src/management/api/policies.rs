@@ -10,21 +10,39 @@ use crate::management::{Error, Result, entries, parameters};
 
 pub async fn list(call: Call, kind: PolicyKind) -> Reply {
     let scope = call.scope()?;
-    call.list(scope.iter().flat_map(|vhost| vhost.policies(kind).map(|policy| entries::policy(vhost, policy))))
+    call.list(scope.iter().flat_map(|vhost| {
+        vhost
+            .policies(kind)
+            .map(|policy| entries::policy(vhost, policy))
+    }))
 }
 
 pub async fn show(call: Call, kind: PolicyKind) -> Reply {
     let vhost = call.own_vhost()?;
-    call.show(vhost.policy(kind, call.part("name")).map(|policy| entries::policy(vhost, policy)))
+    call.show(
+        vhost
+            .policy(kind, call.part("name"))
+            .map(|policy| entries::policy(vhost, policy)),
+    )
 }
 
 pub async fn put(call: Call, kind: PolicyKind) -> Reply {
-    call.answer(commands::policy(&call.own_vhost()?.name, kind, call.part("name"), &call.fields()?)?).await
+    call.answer(commands::policy(
+        &call.own_vhost()?.name,
+        kind,
+        call.part("name"),
+        &call.fields()?,
+    )?)
+    .await
 }
 
 pub async fn delete(call: Call, kind: PolicyKind) -> Reply {
-    call.answer(Command::DeletePolicy { vhost: call.own_vhost()?.name.clone(), kind, name: call.part("name").into() })
-        .await
+    call.answer(Command::DeletePolicy {
+        vhost: call.own_vhost()?.name.clone(),
+        kind,
+        name: call.part("name").into(),
+    })
+    .await
 }
 
 pub async fn parameters(call: Call) -> Reply {
@@ -40,14 +58,22 @@ pub async fn put_parameter(call: Call) -> Reply {
     match call.part("component") {
         "vhost-limits" => replace_limits(&call, vhost, &value).await,
         "operator_policy" => {
-            call.answer(commands::policy(vhost, PolicyKind::Operator, call.part("name"), &value)?).await
+            call.answer(commands::policy(
+                vhost,
+                PolicyKind::Operator,
+                call.part("name"),
+                &value,
+            )?)
+            .await
         }
         other => Err(commands::unknown_component(other)),
     }
 }
 
 pub async fn delete_parameter(call: Call) -> Reply {
-    matching_parameters(&call)?.pop().ok_or_else(Error::not_found)?;
+    matching_parameters(&call)?
+        .pop()
+        .ok_or_else(Error::not_found)?;
     match call.part("component") {
         "vhost-limits" => replace_limits(&call, call.part("vhost"), &Object::default()).await,
         _ => delete(call, PolicyKind::Operator).await,
@@ -59,26 +85,57 @@ pub async fn globals(call: Call) -> Reply {
 }
 
 pub async fn global(call: Call) -> Reply {
-    call.show(entries::global_parameters(&call.catalog).find(|entry| entry["name"] == call.part("name")))
+    call.show(
+        entries::global_parameters(&call.catalog).find(|entry| entry["name"] == call.part("name")),
+    )
 }
 
 pub async fn put_global(call: Call) -> Reply {
-    call.answer(parameters::set(call.part("name"), call.fields()?.get("value").ok_or_else(|| missing("value"))?)).await
+    call.answer(parameters::set(
+        call.part("name"),
+        call.fields()?
+            .get("value")
+            .ok_or_else(|| missing("value"))?,
+    ))
+    .await
 }
 
 pub async fn delete_global(call: Call) -> Reply {
-    call.answer(Command::SetParameter { name: call.part("name").into(), json: None }).await
+    call.answer(Command::SetParameter {
+        name: call.part("name").into(),
+        json: None,
+    })
+    .await
 }
 
 /// Narrowed by whichever of component, vhost and name the path has.
 fn matching_parameters(call: &Call) -> Result<Vec<Value>> {
-    let fits = |entry: &Value, field| call.optional_part(field).is_none_or(|wanted| entry[field] == wanted);
+    let fits = |entry: &Value, field| {
+        call.optional_part(field)
+            .is_none_or(|wanted| entry[field] == wanted)
+    };
     let all = call.scope()?.into_iter().flat_map(entries::parameters);
-    Ok(all.filter(|entry| fits(entry, "component") && fits(entry, "name")).collect())
+    Ok(all
+        .filter(|entry| fits(entry, "component") && fits(entry, "name"))
+        .collect())
 }
 
 async fn replace_limits(call: &Call, vhost: &str, limits: &Object) -> Reply {
-    let lifted = VHOST_LIMITS.map(|(_, limit)| Command::SetLimit { limit, of: vhost.into(), value: None });
-    let steps = lifted.into_iter().chain(commands::limits(VHOST_LIMITS, vhost, limits)?);
-    call.answer(Command::Import(steps.map(|command| Entry { label: "limits".into(), command }).collect())).await
+    let lifted = VHOST_LIMITS.map(|(_, limit)| Command::SetLimit {
+        limit,
+        of: vhost.into(),
+        value: None,
+    });
+    let steps = lifted
+        .into_iter()
+        .chain(commands::limits(VHOST_LIMITS, vhost, limits)?);
+    call.answer(Command::Import(
+        steps
+            .map(|command| Entry {
+                label: "limits".into(),
+                command,
+            })
+            .collect(),
+    ))
+    .await
 }

@@ -31,7 +31,9 @@ impl Document for Arc<QueueDef> {
             "consumers" => Shortcut::Level(|queue| queue.meters.consumers.get()),
             _ => {
                 let wanted = path.strip_prefix("message_stats.")?.strip_suffix(".rate")?;
-                let &(_, counters) = QUEUE_STATS.iter().find(|([_, details], _)| *details == wanted)?;
+                let &(_, counters) = QUEUE_STATS
+                    .iter()
+                    .find(|([_, details], _)| *details == wanted)?;
                 Shortcut::Rate(|queue, actor| actor.context.rates.of_queue(queue), counters)
             }
         })
@@ -47,16 +49,32 @@ impl Document for Arc<QueueDef> {
         fields.put("auto_delete", self.settings.auto_delete);
         fields.put("exclusive", self.owner.is_some());
         fields.put_with("arguments", || from_table(&self.arguments));
-        fields.put_with("node", || server.or_else(|| nodes.holders(self).next()).map(name));
+        fields.put_with("node", || {
+            server.or_else(|| nodes.holders(self).next()).map(name)
+        });
         fields.put("state", nodes.availability(self).name());
-        fields.put("policy", self.policy.as_ref().map(|policy| &*policy.spec.name));
-        fields.put("operator_policy", self.operator_policy.as_ref().map(|policy| &*policy.spec.name));
-        fields.put_with("effective_policy_definition", || from_table(&self.effective_policy()));
+        fields.put(
+            "policy",
+            self.policy.as_ref().map(|policy| &*policy.spec.name),
+        );
+        fields.put(
+            "operator_policy",
+            self.operator_policy
+                .as_ref()
+                .map(|policy| &*policy.spec.name),
+        );
+        fields.put_with("effective_policy_definition", || {
+            from_table(&self.effective_policy())
+        });
         if self.settings.kind == QueueKind::Quorum {
             fields.put_with("leader", || server.map(name));
-            fields.put_with("members", || Value::from_iter(nodes.holders(self).map(name)));
+            fields.put_with("members", || {
+                Value::from_iter(nodes.holders(self).map(name))
+            });
             fields.put_with("voters", || Value::from_iter(nodes.voters(self).map(name)));
-            fields.put_with("online", || Value::from_iter(nodes.online_holders(self).map(name)));
+            fields.put_with("online", || {
+                Value::from_iter(nodes.online_holders(self).map(name))
+            });
         }
         if let Some(limit) = self.settings.delivery_limit {
             fields.put("delivery_limit", limit);
@@ -70,7 +88,11 @@ impl Document for Arc<QueueDef> {
 
 fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
     let (ready_bytes, unacked_bytes) = (meters.ready_bytes.get(), meters.unacked_bytes.get());
-    let keeps_up = if meters.consumers.get() > 0 && meters.ready.get() == 0 { 1.0 } else { 0.0 };
+    let keeps_up = if meters.consumers.get() > 0 && meters.ready.get() == 0 {
+        1.0
+    } else {
+        0.0
+    };
     fields.put("consumers", meters.consumers.get());
     fields.put("consumer_utilisation", keeps_up);
     fields.put("consumer_capacity", keeps_up);
@@ -79,41 +101,66 @@ fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
     fields.put("message_bytes", ready_bytes + unacked_bytes);
     fields.put("message_bytes_ready", ready_bytes);
     fields.put("message_bytes_unacknowledged", unacked_bytes);
-    fields.put("head_message_timestamp", Some(meters.oldest_enqueued_at.get() / 1000).filter(|&seconds| seconds > 0));
+    fields.put(
+        "head_message_timestamp",
+        Some(meters.oldest_enqueued_at.get() / 1000).filter(|&seconds| seconds > 0),
+    );
     // Bodies belong to the log's cache, which queues share.
-    fields
-        .put("memory", (size_of::<QueueDef>() + size_of::<QueueMeters>()) as u64 + messages * size_of::<Meta>() as u64);
+    fields.put(
+        "memory",
+        (size_of::<QueueDef>() + size_of::<QueueMeters>()) as u64
+            + messages * size_of::<Meta>() as u64,
+    );
 }
 
 pub async fn list(call: Call) -> Reply {
-    call.list_borrowed(call.scope()?.into_iter().flat_map(Vhost::queues).collect(), Arc::clone)
+    call.list_borrowed(
+        call.scope()?.into_iter().flat_map(Vhost::queues).collect(),
+        Arc::clone,
+    )
 }
 
 pub async fn show(call: Call) -> Reply {
-    let queue = call.own_vhost()?.queue(call.part("name")).ok_or_else(Error::not_found)?;
+    let queue = call
+        .own_vhost()?
+        .queue(call.part("name"))
+        .ok_or_else(Error::not_found)?;
     let mut consumers = Vec::new();
     if queue.meters.consumers.get() > 0 {
         consumers = call.consumers().await;
-        consumers.retain(|consumer| *consumer.vhost() == *queue.vhost && consumer.report().queue == queue.name);
+        consumers.retain(|consumer| {
+            *consumer.vhost() == *queue.vhost && consumer.report().queue == queue.name
+        });
     }
     let tag_of = |wanted: fn(&ConsumerReport) -> bool| {
-        consumers.iter().map(Consumer::report).find(|report| wanted(report)).map(|report| report.tag.as_str())
+        consumers
+            .iter()
+            .map(Consumer::report)
+            .find(|report| wanted(report))
+            .map(|report| report.tag.as_str())
     };
     let mut document = with_consumers(&call, queue, &consumers)?;
     document["exclusive_consumer_tag"] = tag_of(|report| report.terms.exclusive).into();
-    document["single_active_consumer_tag"] =
-        tag_of(|report| report.active).filter(|_| queue.settings.single_active_consumer).into();
+    document["single_active_consumer_tag"] = tag_of(|report| report.active)
+        .filter(|_| queue.settings.single_active_consumer)
+        .into();
     call.show(Some(document))
 }
 
 pub async fn declare(call: Call) -> Reply {
     call.context.broker.frontage.churn.queues_declared.add(1);
-    call.answer(commands::queue(&call.own_vhost()?.name, call.part("name"), &call.fields()?)?).await
+    call.answer(commands::queue(
+        &call.own_vhost()?.name,
+        call.part("name"),
+        &call.fields()?,
+    )?)
+    .await
 }
 
 pub async fn delete(call: Call) -> Reply {
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
-    call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty).await?;
+    call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty)
+        .await?;
     call::no_content()
 }
 
@@ -124,7 +171,11 @@ pub async fn purge(call: Call) -> Reply {
 
 pub async fn get(call: Call) -> Reply {
     let (vhost, fields) = (&call.own_vhost()?.name, call.fields()?);
-    let outcome = match fields.word("ackmode")?.ok_or_else(|| missing("ackmode"))?.as_str() {
+    let outcome = match fields
+        .word("ackmode")?
+        .ok_or_else(|| missing("ackmode"))?
+        .as_str()
+    {
         "ack_requeue_false" => Outcome::Acked,
         "ack_requeue_true" => Outcome::Returned,
         "reject_requeue_false" => Outcome::Rejected,
@@ -137,9 +188,17 @@ pub async fn get(call: Call) -> Reply {
             ));
         }
     };
-    let (count, presentation) =
-        (fields.integer("count")?.ok_or_else(|| missing("count"))?, Presentation::parse(&fields)?);
+    let (count, presentation) = (
+        fields.integer("count")?.ok_or_else(|| missing("count"))?,
+        Presentation::parse(&fields)?,
+    );
     let fetched = call.get(vhost, call.part("name"), count, outcome).await?;
-    let shown = call::joined(fetched.into_iter().map(move |fetched| presentation.show(&fetched)));
-    Ok(call::streamed([b"[".into()].into_iter().chain(shown).chain([b"]".into()])))
+    let shown = call::joined(
+        fetched
+            .into_iter()
+            .map(move |fetched| presentation.show(&fetched)),
+    );
+    Ok(call::streamed(
+        [b"[".into()].into_iter().chain(shown).chain([b"]".into()]),
+    ))
 }

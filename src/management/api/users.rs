@@ -11,7 +11,10 @@ use crate::management::json::missing;
 use crate::management::{Error, Rank, Result, entries};
 
 pub async fn whoami(call: Call) -> Reply {
-    let tags = call.caller.user().map_or_else(|| json!([Rank::Administrator.tag()]), |user| json!(user.tags));
+    let tags = call.caller.user().map_or_else(
+        || json!([Rank::Administrator.tag()]),
+        |user| json!(user.tags),
+    );
     call::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
 }
 
@@ -20,7 +23,12 @@ pub async fn list(call: Call) -> Reply {
 }
 
 pub async fn without_permissions(call: Call) -> Reply {
-    call.list(call.catalog.users().filter(|user| user.permissions.is_empty()).map(|user| entries::user(user)))
+    call.list(
+        call.catalog
+            .users()
+            .filter(|user| user.permissions.is_empty())
+            .map(|user| entries::user(user)),
+    )
 }
 
 pub async fn show(call: Call) -> Reply {
@@ -28,31 +36,64 @@ pub async fn show(call: Call) -> Reply {
 }
 
 pub async fn put(call: Call) -> Reply {
-    call.answer(commands::user(call.part("user"), &call.fields()?, &call.catalog)?).await
+    call.answer(commands::user(
+        call.part("user"),
+        &call.fields()?,
+        &call.catalog,
+    )?)
+    .await
 }
 
 pub async fn delete(call: Call) -> Reply {
-    call.answer(Command::DeleteUser { name: call.part("user").into() }).await
+    call.answer(Command::DeleteUser {
+        name: call.part("user").into(),
+    })
+    .await
 }
 
 pub async fn delete_many(call: Call) -> Reply {
-    let names = call.fields()?.list("users")?.ok_or_else(|| missing("users"))?;
-    let delete = |label: String| Entry { command: Command::DeleteUser { name: label.as_str().into() }, label };
-    call.answer(Command::Import(names.into_iter().map(delete).collect())).await
+    let names = call
+        .fields()?
+        .list("users")?
+        .ok_or_else(|| missing("users"))?;
+    let delete = |label: String| Entry {
+        command: Command::DeleteUser {
+            name: label.as_str().into(),
+        },
+        label,
+    };
+    call.answer(Command::Import(names.into_iter().map(delete).collect()))
+        .await
 }
 
 pub async fn limits(call: Call) -> Reply {
-    let limits = |user: &Arc<User>| Some(json!({ "user": user.name, "value": entries::user_limits(user)? }));
+    let limits =
+        |user: &Arc<User>| Some(json!({ "user": user.name, "value": entries::user_limits(user)? }));
     call.list(scope(&call)?.into_iter().filter_map(limits))
 }
 
 pub async fn set_limit(call: Call) -> Reply {
-    let value = call.fields()?.integer("value")?.ok_or_else(|| missing("value"))?;
-    call.answer(commands::limit(USER_LIMITS, &named(&call)?.name, call.part("limit"), Some(value))?).await
+    let value = call
+        .fields()?
+        .integer("value")?
+        .ok_or_else(|| missing("value"))?;
+    call.answer(commands::limit(
+        USER_LIMITS,
+        &named(&call)?.name,
+        call.part("limit"),
+        Some(value),
+    )?)
+    .await
 }
 
 pub async fn lift_limit(call: Call) -> Reply {
-    call.answer(commands::limit(USER_LIMITS, &named(&call)?.name, call.part("limit"), None)?).await
+    call.answer(commands::limit(
+        USER_LIMITS,
+        &named(&call)?.name,
+        call.part("limit"),
+        None,
+    )?)
+    .await
 }
 
 pub async fn permissions(call: Call) -> Reply {
@@ -69,17 +110,29 @@ pub async fn permit(call: Call) -> Reply {
 }
 
 pub async fn revoke(call: Call) -> Reply {
-    call.answer(Command::ClearPermissions { vhost: call.part("vhost").into(), user: call.part("user").into() }).await
+    call.answer(Command::ClearPermissions {
+        vhost: call.part("vhost").into(),
+        user: call.part("user").into(),
+    })
+    .await
 }
 
 pub async fn topic_permissions(call: Call) -> Reply {
     let held = held(&call, entries::topic_permissions)?;
-    let names_both = call.optional_part("vhost").and(call.optional_part("user")).is_some();
-    if names_both && held.is_empty() { Err(Error::not_found()) } else { call.list(held) }
+    let names_both = call
+        .optional_part("vhost")
+        .and(call.optional_part("user"))
+        .is_some();
+    if names_both && held.is_empty() {
+        Err(Error::not_found())
+    } else {
+        call.list(held)
+    }
 }
 
 pub async fn permit_topics(call: Call) -> Reply {
-    let command = commands::topic_permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
+    let command =
+        commands::topic_permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
     call.answer(command).await.map_err(Error::blaming_body)
 }
 
@@ -94,16 +147,25 @@ pub async fn revoke_topics(call: Call) -> Reply {
 }
 
 fn named(call: &Call) -> Result<&Arc<User>> {
-    call.catalog.user(call.part("user")).ok_or_else(Error::not_found)
+    call.catalog
+        .user(call.part("user"))
+        .ok_or_else(Error::not_found)
 }
 
 /// The user in the path, or all.
 fn scope(call: &Call) -> Result<Vec<&Arc<User>>> {
-    Ok(if call.optional_part("user").is_some() { vec![named(call)?] } else { call.catalog.users().collect() })
+    Ok(if call.optional_part("user").is_some() {
+        vec![named(call)?]
+    } else {
+        call.catalog.users().collect()
+    })
 }
 
 /// The permissions of one kind, narrowed by whichever of user and vhost the path names.
 fn held(call: &Call, entries: fn(&User, Option<&str>) -> Vec<Value>) -> Result<Vec<Value>> {
     call.scope()?;
-    Ok(scope(call)?.into_iter().flat_map(|user| entries(user, call.optional_part("vhost"))).collect())
+    Ok(scope(call)?
+        .into_iter()
+        .flat_map(|user| entries(user, call.optional_part("vhost")))
+        .collect())
 }

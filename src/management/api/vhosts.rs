@@ -20,12 +20,18 @@ impl Document for Vhost {
         fields.put("name", &*self.name);
         fields.put("description", &*self.description);
         fields.put("tags", &*self.tags);
-        fields.put("default_queue_type", queue_type_name(self.default_queue_type));
+        fields.put(
+            "default_queue_type",
+            queue_type_name(self.default_queue_type),
+        );
         fields.put("protected_from_deletion", self.protected);
         fields.put("tracing", false);
         fields.put_with("metadata", || entries::vhost_metadata(self));
-        let states =
-            actor.nodes.all().iter().map(|node| (&*node.name, if node.is_up { "running" } else { "nodedown" }));
+        let states = actor
+            .nodes
+            .all()
+            .iter()
+            .map(|node| (&*node.name, if node.is_up { "running" } else { "nodedown" }));
         fields.put_with("cluster_state", || serde_json::Value::from_iter(states));
         let trend = actor.context.rates.of_vhosts([self]);
         trend.describe_depths(fields);
@@ -39,19 +45,34 @@ pub async fn list(call: Call) -> Reply {
 
 pub async fn show(call: Call) -> Reply {
     match call.catalog.vhost(call.part("name")) {
-        Some(vhost) if !call.caller.may_monitor(&vhost.name) => Err(call.caller.shut_out_of(&vhost.name)),
+        Some(vhost) if !call.caller.may_monitor(&vhost.name) => {
+            Err(call.caller.shut_out_of(&vhost.name))
+        }
         vhost => call.show(vhost.cloned()),
     }
 }
 
 pub async fn put(call: Call) -> Reply {
     let creator = call.caller.user().map(|user| user.name.clone());
-    call.answer(commands::vhost(call.part("name"), &call.fields()?, creator)?).await
+    call.answer(commands::vhost(
+        call.part("name"),
+        &call.fields()?,
+        creator,
+    )?)
+    .await
 }
 
 pub async fn delete(call: Call) -> Reply {
-    call.answer(Command::DeleteVhost { name: call.part("name").into() }).await.map_err(|error| match error.status {
-        StatusCode::BAD_REQUEST => Error::new(StatusCode::PRECONDITION_FAILED, "precondition_failed", error.reason),
+    call.answer(Command::DeleteVhost {
+        name: call.part("name").into(),
+    })
+    .await
+    .map_err(|error| match error.status {
+        StatusCode::BAD_REQUEST => Error::new(
+            StatusCode::PRECONDITION_FAILED,
+            "precondition_failed",
+            error.reason,
+        ),
         _ => error,
     })
 }
@@ -70,16 +91,33 @@ pub async fn protect(call: Call, protected: bool) -> Reply {
 }
 
 pub async fn limits(call: Call) -> Reply {
-    let limits = |vhost: &Vhost| Some(json!({ "vhost": vhost.name, "value": entries::vhost_limits(vhost)? }));
+    let limits = |vhost: &Vhost| {
+        Some(json!({ "vhost": vhost.name, "value": entries::vhost_limits(vhost)? }))
+    };
     call.list(call.scope()?.into_iter().filter_map(limits))
 }
 
 pub async fn set_limit(call: Call) -> Reply {
-    let value = call.fields()?.integer("value")?.ok_or_else(|| missing("value"))?;
-    call.run(commands::limit(VHOST_LIMITS, &call.own_vhost()?.name, call.part("limit"), Some(value))?).await?;
+    let value = call
+        .fields()?
+        .integer("value")?
+        .ok_or_else(|| missing("value"))?;
+    call.run(commands::limit(
+        VHOST_LIMITS,
+        &call.own_vhost()?.name,
+        call.part("limit"),
+        Some(value),
+    )?)
+    .await?;
     no_content()
 }
 
 pub async fn lift_limit(call: Call) -> Reply {
-    call.answer(commands::limit(VHOST_LIMITS, &call.own_vhost()?.name, call.part("limit"), None)?).await
+    call.answer(commands::limit(
+        VHOST_LIMITS,
+        &call.own_vhost()?.name,
+        call.part("limit"),
+        None,
+    )?)
+    .await
 }

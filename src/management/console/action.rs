@@ -40,7 +40,16 @@ pub enum Next {
 impl Action {
     pub const fn new(label: &'static str, route: &'static str, done: &'static str) -> Self {
         let (body, is_harmless): (Body, fn(&Form) -> bool) = (|_, _| Ok(Vec::new()), |_| false);
-        Self { label, route, body, question: None, is_harmless, runs_long: false, done, next: Next::Return }
+        Self {
+            label,
+            route,
+            body,
+            question: None,
+            is_harmless,
+            runs_long: false,
+            done,
+            next: Next::Return,
+        }
     }
 
     pub const fn sending(self, body: Body) -> Self {
@@ -48,17 +57,26 @@ impl Action {
     }
 
     pub const fn asking(self, question: &'static str) -> Self {
-        Self { question: Some(question), ..self }
+        Self {
+            question: Some(question),
+            ..self
+        }
     }
 
     /// The question is not asked if this holds.
     pub const fn unless(self, is_harmless: fn(&Form) -> bool) -> Self {
-        Self { is_harmless, ..self }
+        Self {
+            is_harmless,
+            ..self
+        }
     }
 
     /// It goes on after its page has been sent.
     pub const fn running_long(self) -> Self {
-        Self { runs_long: true, ..self }
+        Self {
+            runs_long: true,
+            ..self
+        }
     }
 
     pub const fn then(self, next: Next) -> Self {
@@ -71,12 +89,21 @@ impl Action {
 
     /// What must be answered before this form is acted on.
     pub fn question(&self, form: &Form) -> Option<String> {
-        self.question.filter(|_| !form.has("confirmed") && !(self.is_harmless)(form)).map(|text| form.fill_text(text))
+        self.question
+            .filter(|_| !form.has("confirmed") && !(self.is_harmless)(form))
+            .map(|text| form.fill_text(text))
     }
 
     pub async fn perform(&self, visit: &Visit, form: &Form) -> Result<Value> {
-        let (method, template) = self.route.split_once(' ').expect("a route has a method and a path");
-        let (api, path, body) = (visit.api.clone(), form.fill_link(template)?, (self.body)(form, visit)?);
+        let (method, template) = self
+            .route
+            .split_once(' ')
+            .expect("a route has a method and a path");
+        let (api, path, body) = (
+            visit.api.clone(),
+            form.fill_link(template)?,
+            (self.body)(form, visit)?,
+        );
         let call = async move { api.call(method, &path, body).await };
         if !self.runs_long {
             return call.await;

@@ -21,17 +21,25 @@ const ALL: [&Action; 31] = [
 
 pub fn named(label: &str) -> Result<&'static Action> {
     let unknown = || Error::bad_request(format!("There is no action '{label:.60}'"));
-    ALL.into_iter().find(|action| action.label == label).ok_or_else(unknown)
+    ALL.into_iter()
+        .find(|action| action.label == label)
+        .ok_or_else(unknown)
 }
 
-pub static DECLARE_QUEUE: Action =
-    Action::new("Declare queue", "PUT queues/{vhost}/{name}", "Declared queue '{name}'.")
-        .sending(queue)
-        .then(Go("queue?vhost={vhost}&name={name}"));
+pub static DECLARE_QUEUE: Action = Action::new(
+    "Declare queue",
+    "PUT queues/{vhost}/{name}",
+    "Declared queue '{name}'.",
+)
+.sending(queue)
+.then(Go("queue?vhost={vhost}&name={name}"));
 
-pub static PURGE: Action =
-    Action::new("Purge queue", "DELETE queues/{vhost}/{name}/contents", "Purged queue '{name}'.")
-        .asking("Purge queue '{name}' in vhost '{vhost}'? Every ready message in it is lost.");
+pub static PURGE: Action = Action::new(
+    "Purge queue",
+    "DELETE queues/{vhost}/{name}/contents",
+    "Purged queue '{name}'.",
+)
+.asking("Purge queue '{name}' in vhost '{vhost}'? Every ready message in it is lost.");
 
 pub static DELETE_QUEUE: Action = Action::new(
     "Delete queue",
@@ -43,10 +51,13 @@ pub static DELETE_QUEUE: Action = Action::new(
 )
 .then(Go("queues"));
 
-pub static DECLARE_EXCHANGE: Action =
-    Action::new("Declare exchange", "PUT exchanges/{vhost}/{name}", "Declared exchange '{name}'.")
-        .sending(exchange)
-        .then(Go("exchange?vhost={vhost}&name={name}"));
+pub static DECLARE_EXCHANGE: Action = Action::new(
+    "Declare exchange",
+    "PUT exchanges/{vhost}/{name}",
+    "Declared exchange '{name}'.",
+)
+.sending(exchange)
+.then(Go("exchange?vhost={vhost}&name={name}"));
 
 pub static DELETE_EXCHANGE: Action =
     Action::new("Delete exchange", "DELETE exchanges/{vhost}/{name}", "Deleted exchange '{name}'.")
@@ -58,7 +69,9 @@ pub static BIND: Action = Action::new(
     "POST bindings/{vhost}/e/{source}/{kind}/{destination}",
     "Bound '{destination}' to '{source}'.",
 )
-.sending(|form, _| body(json!({ "routing_key": form.get("routing_key"), "arguments": form.table("arguments")? })));
+.sending(|form, _| {
+    body(json!({ "routing_key": form.get("routing_key"), "arguments": form.table("arguments")? }))
+});
 
 pub static UNBIND: Action = Action::new(
     "Unbind",
@@ -70,7 +83,9 @@ pub static UNBIND: Action = Action::new(
 );
 
 pub static PUBLISH: Action =
-    Action::new("Publish", "POST exchanges/{vhost}/{exchange}/publish", "").sending(message).then(Show);
+    Action::new("Publish", "POST exchanges/{vhost}/{exchange}/publish", "")
+        .sending(message)
+        .then(Show);
 
 pub static GET: Action = Action::new("Get messages", "POST queues/{vhost}/{name}/get", "")
     .sending(|form, _| {
@@ -90,25 +105,43 @@ pub static CLOSE: Action = Action::new("Close connection", "DELETE connections/{
     .then(Go("connections"));
 
 pub static ADD_USER: Action = Action::new("Add user", "PUT users/{name}", "Added user '{name}'.")
-    .sending(|form, actor| match administered(actor)?.user(form.get("name")) {
-        Some(user) => Err(Error::bad_request(format!("There already is a user '{}'", user.name))),
-        None => body(form.pick(&["password", "tags"])),
-    })
+    .sending(
+        |form, actor| match administered(actor)?.user(form.get("name")) {
+            Some(user) => Err(Error::bad_request(format!(
+                "There already is a user '{}'",
+                user.name
+            ))),
+            None => body(form.pick(&["password", "tags"])),
+        },
+    )
     .then(Go("user?name={name}"));
 
-pub static UPDATE_USER: Action = Action::new("Update user", "PUT users/{name}", "Updated user '{name}'.").sending(user);
+pub static UPDATE_USER: Action =
+    Action::new("Update user", "PUT users/{name}", "Updated user '{name}'.").sending(user);
 
-pub static DELETE_USER: Action = Action::new("Delete user", "DELETE users/{name}", "Deleted user '{name}'.")
-    .asking("Delete user '{name}'? Its permissions are lost, and its connections are closed.")
-    .then(Go("users"));
+pub static DELETE_USER: Action = Action::new(
+    "Delete user",
+    "DELETE users/{name}",
+    "Deleted user '{name}'.",
+)
+.asking("Delete user '{name}'? Its permissions are lost, and its connections are closed.")
+.then(Go("users"));
 
-pub static PERMIT: Action =
-    Action::new("Set permissions", "PUT permissions/{vhost}/{user}", "Set the permissions of '{user}' in '{vhost}'.")
-        .sending(|form, _| body(form.pick(&["configure", "write", "read"])));
+pub static PERMIT: Action = Action::new(
+    "Set permissions",
+    "PUT permissions/{vhost}/{user}",
+    "Set the permissions of '{user}' in '{vhost}'.",
+)
+.sending(|form, _| body(form.pick(&["configure", "write", "read"])));
 
-pub static REVOKE: Action =
-    Action::new("Revoke", "DELETE permissions/{vhost}/{user}", "Revoked the permissions of '{user}' in '{vhost}'.")
-        .asking("Revoke the permissions of user '{user}' in vhost '{vhost}'? It can no longer connect there.");
+pub static REVOKE: Action = Action::new(
+    "Revoke",
+    "DELETE permissions/{vhost}/{user}",
+    "Revoked the permissions of '{user}' in '{vhost}'.",
+)
+.asking(
+    "Revoke the permissions of user '{user}' in vhost '{vhost}'? It can no longer connect there.",
+);
 
 pub static PERMIT_TOPICS: Action = Action::new(
     "Set topic permissions",
@@ -126,47 +159,79 @@ pub static REVOKE_TOPICS: Action = Action::new(
     "Clear the topic permissions of user '{user}' on exchange '{exchange}'? It may then use any routing key there.",
 );
 
-pub static ADD_VHOST: Action = Action::new("Add vhost", "PUT vhosts/{name}", "Added vhost '{name}'.")
-    .sending(|form, actor| match administered(actor)?.vhost(form.get("name")) {
-        Some(vhost) => Err(Error::bad_request(format!("There already is a vhost '{}'", vhost.name))),
-        None => vhost(form, actor),
-    })
-    .then(Go("vhost?name={name}"));
+pub static ADD_VHOST: Action =
+    Action::new("Add vhost", "PUT vhosts/{name}", "Added vhost '{name}'.")
+        .sending(
+            |form, actor| match administered(actor)?.vhost(form.get("name")) {
+                Some(vhost) => Err(Error::bad_request(format!(
+                    "There already is a vhost '{}'",
+                    vhost.name
+                ))),
+                None => vhost(form, actor),
+            },
+        )
+        .then(Go("vhost?name={name}"));
 
-pub static UPDATE_VHOST: Action =
-    Action::new("Update vhost", "PUT vhosts/{name}", "Updated vhost '{name}'.").sending(vhost);
+pub static UPDATE_VHOST: Action = Action::new(
+    "Update vhost",
+    "PUT vhosts/{name}",
+    "Updated vhost '{name}'.",
+)
+.sending(vhost);
 
 pub static DELETE_VHOST: Action = Action::new("Delete vhost", "DELETE vhosts/{name}", "Deleted vhost '{name}'.")
     .asking("Delete vhost '{name}'? All its messages and definitions are lost, and its connections are closed.")
     .then(Go("vhosts"));
 
-pub static LIMIT_VHOST: Action =
-    Action::new("Set vhost limit", "PUT vhost-limits/{name}/{limit}", "Set {limit} of '{name}' to {value}.")
-        .sending(|form, _| body(form.pick(&["value"])));
+pub static LIMIT_VHOST: Action = Action::new(
+    "Set vhost limit",
+    "PUT vhost-limits/{name}/{limit}",
+    "Set {limit} of '{name}' to {value}.",
+)
+.sending(|form, _| body(form.pick(&["value"])));
 
-pub static UNLIMIT_VHOST: Action =
-    Action::new("Lift vhost limit", "DELETE vhost-limits/{name}/{limit}", "Lifted {limit} of '{name}'.")
-        .asking("Lift the limit {limit} of vhost '{name}'?");
+pub static UNLIMIT_VHOST: Action = Action::new(
+    "Lift vhost limit",
+    "DELETE vhost-limits/{name}/{limit}",
+    "Lifted {limit} of '{name}'.",
+)
+.asking("Lift the limit {limit} of vhost '{name}'?");
 
-pub static LIMIT_USER: Action =
-    Action::new("Set user limit", "PUT user-limits/{name}/{limit}", "Set {limit} of '{name}' to {value}.")
-        .sending(|form, _| body(form.pick(&["value"])));
+pub static LIMIT_USER: Action = Action::new(
+    "Set user limit",
+    "PUT user-limits/{name}/{limit}",
+    "Set {limit} of '{name}' to {value}.",
+)
+.sending(|form, _| body(form.pick(&["value"])));
 
-pub static UNLIMIT_USER: Action =
-    Action::new("Lift user limit", "DELETE user-limits/{name}/{limit}", "Lifted {limit} of '{name}'.")
-        .asking("Lift the limit {limit} of user '{name}'?");
+pub static UNLIMIT_USER: Action = Action::new(
+    "Lift user limit",
+    "DELETE user-limits/{name}/{limit}",
+    "Lifted {limit} of '{name}'.",
+)
+.asking("Lift the limit {limit} of user '{name}'?");
 
-pub static PUT_POLICY: Action =
-    Action::new("Save policy", "PUT policies/{vhost}/{name}", "Saved policy '{name}'.").sending(policy);
+pub static PUT_POLICY: Action = Action::new(
+    "Save policy",
+    "PUT policies/{vhost}/{name}",
+    "Saved policy '{name}'.",
+)
+.sending(policy);
 
-pub static DELETE_POLICY: Action =
-    Action::new("Delete policy", "DELETE policies/{vhost}/{name}", "Deleted policy '{name}'.")
-        .asking("Delete policy '{name}' in vhost '{vhost}'? What it sets stops applying at once.")
-        .then(Go("policies"));
+pub static DELETE_POLICY: Action = Action::new(
+    "Delete policy",
+    "DELETE policies/{vhost}/{name}",
+    "Deleted policy '{name}'.",
+)
+.asking("Delete policy '{name}' in vhost '{vhost}'? What it sets stops applying at once.")
+.then(Go("policies"));
 
-pub static PUT_OPERATOR_POLICY: Action =
-    Action::new("Save operator policy", "PUT operator-policies/{vhost}/{name}", "Saved operator policy '{name}'.")
-        .sending(policy);
+pub static PUT_OPERATOR_POLICY: Action = Action::new(
+    "Save operator policy",
+    "PUT operator-policies/{vhost}/{name}",
+    "Saved operator policy '{name}'.",
+)
+.sending(policy);
 
 pub static DELETE_OPERATOR_POLICY: Action = Action::new(
     "Delete operator policy",
@@ -176,42 +241,71 @@ pub static DELETE_OPERATOR_POLICY: Action = Action::new(
 .asking("Delete operator policy '{name}' in vhost '{vhost}'? What it sets stops applying at once.")
 .then(Go("operator-policies"));
 
-pub static PREVIEW: Action = Action::new("Preview changes", "POST definitions{/into}?dry_run=true", "")
-    .sending(|form, _| Ok(form.file.to_vec()))
-    .then(Show);
+pub static PREVIEW: Action = Action::new(
+    "Preview changes",
+    "POST definitions{/into}?dry_run=true",
+    "",
+)
+.sending(|form, _| Ok(form.file.to_vec()))
+.then(Show);
 
-pub static IMPORT: Action =
-    Action::new("Import", "POST definitions{/into}", "Imported the definitions.").sending(|form, _| {
-        BASE64_STANDARD.decode(form.get("previewed")).map_err(|why| Error::bad_request(why.to_string()))
-    });
+pub static IMPORT: Action = Action::new(
+    "Import",
+    "POST definitions{/into}",
+    "Imported the definitions.",
+)
+.sending(|form, _| {
+    BASE64_STANDARD
+        .decode(form.get("previewed"))
+        .map_err(|why| Error::bad_request(why.to_string()))
+});
 
 fn queue(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
-    arguments.extend(form.pick_given(&["x-queue-type", "x-dead-letter-exchange", "x-dead-letter-routing-key"]));
-    if arguments.get("x-dead-letter-exchange").is_some_and(|name| name == super::link::DEFAULT_EXCHANGE) {
+    arguments.extend(form.pick_given(&[
+        "x-queue-type",
+        "x-dead-letter-exchange",
+        "x-dead-letter-routing-key",
+    ]));
+    if arguments
+        .get("x-dead-letter-exchange")
+        .is_some_and(|name| name == super::link::DEFAULT_EXCHANGE)
+    {
         arguments["x-dead-letter-exchange"] = "".into();
     }
     let numbers = Object(form.pick_given(&["x-message-ttl", "x-max-length", "x-max-priority"]));
     for name in numbers.0.keys() {
         arguments.insert(name.clone(), numbers.integer::<i64>(name)?.into());
     }
-    body(json!({ "durable": form.has("durable"), "auto_delete": form.has("auto_delete"), "arguments": arguments }))
+    body(
+        json!({ "durable": form.has("durable"), "auto_delete": form.has("auto_delete"), "arguments": arguments }),
+    )
 }
 
 fn exchange(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
     arguments.extend(form.pick_given(&["alternate-exchange"]));
-    let mut fields: Map<_, _> =
-        ["durable", "auto_delete", "internal"].into_iter().map(|flag| (flag.into(), form.has(flag).into())).collect();
-    fields.extend([("type".into(), form.get("type").into()), ("arguments".into(), arguments.into())]);
+    let mut fields: Map<_, _> = ["durable", "auto_delete", "internal"]
+        .into_iter()
+        .map(|flag| (flag.into(), form.has(flag).into()))
+        .collect();
+    fields.extend([
+        ("type".into(), form.get("type").into()),
+        ("arguments".into(), arguments.into()),
+    ]);
     body(fields)
 }
 
 fn message(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut properties = form.table("properties")?;
-    properties.entry("delivery_mode").or_insert((1 + u8::from(form.has("persistent"))).into());
     properties
-        .extend(Some(form.table("headers")?).filter(|all| !all.is_empty()).map(|all| ("headers".into(), all.into())));
+        .entry("delivery_mode")
+        .or_insert((1 + u8::from(form.has("persistent"))).into());
+    properties.extend(
+        Some(form.table("headers")?)
+            .filter(|all| !all.is_empty())
+            .map(|all| ("headers".into(), all.into())),
+    );
     let mut fields = form.pick(&["routing_key", "payload", "payload_encoding"]);
     fields.insert("properties".into(), properties.into());
     body(fields)
@@ -219,7 +313,10 @@ fn message(form: &Form, _: &Actor) -> Result<Vec<u8>> {
 
 /// The API takes a user without a password to have none, and here a blank one means that it stays.
 fn user(form: &Form, actor: &Actor) -> Result<Vec<u8>> {
-    match administered(actor)?.user(form.get("name")).filter(|_| !form.has("password")) {
+    match administered(actor)?
+        .user(form.get("name"))
+        .filter(|_| !form.has("password"))
+    {
         Some(user) => {
             let mut fields = entries::user(user);
             fields["tags"] = form.get("tags").into();
@@ -231,7 +328,10 @@ fn user(form: &Form, actor: &Actor) -> Result<Vec<u8>> {
 
 fn vhost(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     let mut fields = form.pick(&["description", "tags", "default_queue_type"]);
-    fields.insert("protected_from_deletion".into(), form.has("protected").into());
+    fields.insert(
+        "protected_from_deletion".into(),
+        form.has("protected").into(),
+    );
     body(fields)
 }
 
@@ -244,7 +344,10 @@ fn policy(form: &Form, _: &Actor) -> Result<Vec<u8>> {
 
 /// What is read here does not pass through the API, so it needs the same check.
 fn administered(actor: &Actor) -> Result<&Catalog> {
-    actor.caller.require(Rank::Administrator).map(|()| &*actor.catalog)
+    actor
+        .caller
+        .require(Rank::Administrator)
+        .map(|()| &*actor.catalog)
 }
 
 fn body(fields: impl Into<Value>) -> Result<Vec<u8>> {

@@ -30,7 +30,10 @@ pub const RATES: [Measure; 4] = [
     ("Ack", |point| point.acked),
     ("Confirm", |point| point.confirmed),
 ];
-const DEPTHS: [Measure; 2] = [("Ready", |point| point.ready), ("Unacked", |point| point.unacked)];
+const DEPTHS: [Measure; 2] = [
+    ("Ready", |point| point.ready),
+    ("Unacked", |point| point.unacked),
+];
 
 struct Axis {
     now: Timestamp,
@@ -40,18 +43,44 @@ struct Axis {
 }
 
 /// The rates and the depths of the sum of `traces`, from `since` until `now`.
-pub fn charts(visit: &Visit, traces: &[Trace], rates: &[Measure], since: Timestamp, now: Timestamp) -> Markup {
-    let (current, _, range) = RANGES.into_iter().find(|(_, key, _)| *key == visit.query("range")).unwrap_or(RANGES[0]);
+pub fn charts(
+    visit: &Visit,
+    traces: &[Trace],
+    rates: &[Measure],
+    since: Timestamp,
+    now: Timestamp,
+) -> Markup {
+    let (current, _, range) = RANGES
+        .into_iter()
+        .find(|(_, key, _)| *key == visit.query("range"))
+        .unwrap_or(RANGES[0]);
     let step = (range / MAX_STEPS).max(visit.context.config().api.sample_interval);
     let step_millis = step.as_millis() as u64;
     // Steps fall on fixed times, so that a line scrolls and keeps its shape.
-    let start = since.0.max(now.0.saturating_sub(range.as_millis() as u64)).min(now.0);
+    let start = since
+        .0
+        .max(now.0.saturating_sub(range.as_millis() as u64))
+        .min(now.0);
     let inner = ((start + 1).next_multiple_of(step_millis)..now.0).step_by(step_millis as usize);
-    let axis = Axis { now, range, times: [start].into_iter().chain(inner).chain([now.0]).map(Timestamp).collect() };
+    let axis = Axis {
+        now,
+        range,
+        times: [start]
+            .into_iter()
+            .chain(inner)
+            .chain([now.0])
+            .map(Timestamp)
+            .collect(),
+    };
 
-    let level = |read, at| traces.iter().fold(0.0, |sum, trace| sum + trace.value_at(at, read));
+    let level = |read, at| {
+        traces
+            .iter()
+            .fold(0.0, |sum, trace| sum + trace.value_at(at, read))
+    };
     let rate = |read, at: Timestamp| {
-        (level(read, at) - level(read, Timestamp(at.0.saturating_sub(step_millis)))).max(0.0) / step.as_secs_f64()
+        (level(read, at) - level(read, Timestamp(at.0.saturating_sub(step_millis)))).max(0.0)
+            / step.as_secs_f64()
     };
     html! {
         .heading {
@@ -66,10 +95,25 @@ pub fn charts(visit: &Visit, traces: &[Trace], rates: &[Measure], since: Timesta
 }
 
 impl Axis {
-    fn chart(&self, title: &str, measures: &[Measure], value: impl Fn(fn(&Point) -> u64, Timestamp) -> f64) -> Markup {
-        let line = |&(label, read): &Measure| (label, self.times.iter().map(|&at| value(read, at)).collect());
+    fn chart(
+        &self,
+        title: &str,
+        measures: &[Measure],
+        value: impl Fn(fn(&Point) -> u64, Timestamp) -> f64,
+    ) -> Markup {
+        let line = |&(label, read): &Measure| {
+            (
+                label,
+                self.times.iter().map(|&at| value(read, at)).collect(),
+            )
+        };
         let lines: Vec<(&str, Vec<f64>)> = measures.iter().map(line).collect();
-        let top = ceiling(lines.iter().flat_map(|(_, values)| values).fold(0.0, |top, &value| value.max(top)));
+        let top = ceiling(
+            lines
+                .iter()
+                .flat_map(|(_, values)| values)
+                .fold(0.0, |top, &value| value.max(top)),
+        );
         html! {
             figure.card.chart aria-label=(title) {
                 figcaption { (title) }
@@ -94,7 +138,12 @@ impl Axis {
     fn line(&self, label: &str, values: &[f64], top: f64) -> Markup {
         let mut points = String::new();
         for (&at, value) in self.times.iter().zip(values) {
-            _ = write!(points, "{:.1},{:.1} ", self.x(at), HEIGHT * (1.0 - value / top));
+            _ = write!(
+                points,
+                "{:.1},{:.1} ",
+                self.x(at),
+                HEIGHT * (1.0 - value / top)
+            );
         }
         let left = self.x(self.times[0]);
         html! {

@@ -26,14 +26,26 @@ const LABEL_CHARS: usize = 13;
 pub fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup {
     // Starting from where clients publish makes a retry loop read in the order in which a message goes round it.
     let mut nodes: Vec<_> = topology.nodes.iter().collect();
-    nodes.sort_by_cached_key(|node| (is_fallback(vhost, topology, node), matches!(node, Node::Queue(_))));
-    let index = |node: &Node| nodes.iter().position(|known| *known == node).unwrap_or_default();
+    nodes.sort_by_cached_key(|node| {
+        (
+            is_fallback(vhost, topology, node),
+            matches!(node, Node::Queue(_)),
+        )
+    });
+    let index = |node: &Node| {
+        nodes
+            .iter()
+            .position(|known| *known == node)
+            .unwrap_or_default()
+    };
 
     let mut arrows: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    topology
-        .links
-        .iter()
-        .for_each(|link| arrows.entry((index(&link.from), index(&link.to))).or_default().push(&link.via));
+    topology.links.iter().for_each(|link| {
+        arrows
+            .entry((index(&link.from), index(&link.to)))
+            .or_default()
+            .push(&link.via)
+    });
     let layout = layers::arrange(nodes.len(), &arrows.keys().copied().collect::<Vec<_>>());
     let width = layout.column_count as f64 * (NODE_WIDTH + GAP_WIDTH) - GAP_WIDTH + 2.0 * MARGIN;
     let height = (layout.row_count * ROW_HEIGHT + 2.0 * MARGIN).round();
@@ -56,32 +68,67 @@ pub fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup 
 
 /// Whether it takes what others have failed with. The end of a retry delay is no failure.
 fn is_fallback(vhost: &Vhost, topology: &Topology, node: &Node) -> bool {
-    topology.links.iter().filter(|link| link.to == *node).any(|link| match link.via {
-        Via::Binding(_) => false,
-        Via::Alternate => true,
-        Via::DeadLetter(_) => vhost.queue(link.from.name()).is_some_and(|queue| queue.settings.message_ttl.is_none()),
-    })
+    topology
+        .links
+        .iter()
+        .filter(|link| link.to == *node)
+        .any(|link| match link.via {
+            Via::Binding(_) => false,
+            Via::Alternate => true,
+            Via::DeadLetter(_) => vhost
+                .queue(link.from.name())
+                .is_some_and(|queue| queue.settings.message_ttl.is_none()),
+        })
 }
 
 fn node(vhost: &Vhost, node: &Node, place: Place, is_focus: bool) -> Markup {
     let (x, y) = (left_of(place), middle_of(place) - NODE_HEIGHT / 2.0);
     let (link, name, detail, has_waiting) = match node {
         Node::Queue(name) => {
-            let meters = vhost.queue(name).map(|queue| queue.meters.clone()).unwrap_or_default();
-            let (depth, consumers) = (meters.ready.get() + meters.unacked.get(), meters.consumers.get());
-            let shown = if depth < 10_000 { amount(depth) } else { brief(depth as f64) };
+            let meters = vhost
+                .queue(name)
+                .map(|queue| queue.meters.clone())
+                .unwrap_or_default();
+            let (depth, consumers) = (
+                meters.ready.get() + meters.unacked.get(),
+                meters.consumers.get(),
+            );
+            let shown = if depth < 10_000 {
+                amount(depth)
+            } else {
+                brief(depth as f64)
+            };
             let detail = format!("{shown} queued · {}", counted(consumers, "consumer"));
-            (Link::queue(&vhost.name, name), &**name, detail, meters.ready.get() > 0)
+            (
+                Link::queue(&vhost.name, name),
+                &**name,
+                detail,
+                meters.ready.get() > 0,
+            )
         }
         Node::Exchange(name) => {
-            let (kind, unroutable) =
-                vhost.exchange(name).map(|exchange| (&*exchange.kind, unroutable_count(exchange))).unwrap_or_default();
-            let detail =
-                if unroutable > 0 { format!("{kind} · {} unroutable", brief(unroutable as f64)) } else { kind.into() };
-            (Link::exchange(&vhost.name, name), exchange_name(name), detail, false)
+            let (kind, unroutable) = vhost
+                .exchange(name)
+                .map(|exchange| (&*exchange.kind, unroutable_count(exchange)))
+                .unwrap_or_default();
+            let detail = if unroutable > 0 {
+                format!("{kind} · {} unroutable", brief(unroutable as f64))
+            } else {
+                kind.into()
+            };
+            (
+                Link::exchange(&vhost.name, name),
+                exchange_name(name),
+                detail,
+                false,
+            )
         }
     };
-    let radius = if matches!(node, Node::Queue(_)) { 8.0 } else { NODE_HEIGHT / 2.0 };
+    let radius = if matches!(node, Node::Queue(_)) {
+        8.0
+    } else {
+        NODE_HEIGHT / 2.0
+    };
     html! {
         a.node.(node.kind()).focus[is_focus].waiting[has_waiting] href=(link)
             aria-label={ (node.kind()) " " (name) ", " (detail) } {
@@ -98,13 +145,29 @@ fn arrow(route: &[Place], runs_back: bool, vias: &[&Via]) -> Markup {
     let labels: Vec<_> = vias.iter().map(|via| label(via)).collect();
     // Bindings fan out, and dead-letter routes fan in. Each bends by its crowded end, and has its label by the other.
     let is_binding = matches!(vias[0], Via::Binding(_));
-    let (lean, labelled_end) = if is_binding == runs_back { (LEAN_WIDTH, 0) } else { (-LEAN_WIDTH, route.len() - 1) };
+    let (lean, labelled_end) = if is_binding == runs_back {
+        (LEAN_WIDTH, 0)
+    } else {
+        (-LEAN_WIDTH, route.len() - 1)
+    };
     let drop = if runs_back { RETURN_DROP } else { 0.0 };
     let start = route[0];
-    let mut path = format!("M{} {}", left_of(start) + NODE_WIDTH, middle_of(start) + drop);
+    let mut path = format!(
+        "M{} {}",
+        left_of(start) + NODE_WIDTH,
+        middle_of(start) + drop
+    );
     for (index, pair) in route.windows(2).enumerate() {
-        let (x, from, to) = (left_of(pair[1]), middle_of(pair[0]) + drop, middle_of(pair[1]) + drop);
-        _ = write!(path, "C{bend} {from} {bend} {to} {x} {to}", bend = x - GAP_WIDTH / 2.0 + lean);
+        let (x, from, to) = (
+            left_of(pair[1]),
+            middle_of(pair[0]) + drop,
+            middle_of(pair[1]) + drop,
+        );
+        _ = write!(
+            path,
+            "C{bend} {from} {bend} {to} {x} {to}",
+            bend = x - GAP_WIDTH / 2.0 + lean
+        );
         if index + 2 < route.len() {
             _ = write!(path, "h{NODE_WIDTH}");
         }
@@ -113,10 +176,17 @@ fn arrow(route: &[Place], runs_back: bool, vias: &[&Via]) -> Markup {
         path.push_str("c10 -20 0 -46 -24 -27");
     }
     let place = route[labelled_end];
-    let (x, anchor) =
-        if labelled_end == 0 { (left_of(place) + NODE_WIDTH + 6.0, "start") } else { (left_of(place) - 10.0, "end") };
+    let (x, anchor) = if labelled_end == 0 {
+        (left_of(place) + NODE_WIDTH + 6.0, "start")
+    } else {
+        (left_of(place) - 10.0, "end")
+    };
     let y = middle_of(place) + if runs_back { drop + 15.0 } else { -7.0 };
-    let more = if labels.len() > 1 { format!(" +{}", labels.len() - 1) } else { String::new() };
+    let more = if labels.len() > 1 {
+        format!(" +{}", labels.len() - 1)
+    } else {
+        String::new()
+    };
     let head = Some("url(#head)");
     html! {
         g.arrow.fallback[!is_binding] {
@@ -129,7 +199,11 @@ fn arrow(route: &[Place], runs_back: bool, vias: &[&Via]) -> Markup {
 
 fn label(via: &Via) -> String {
     match via {
-        Via::Binding(binding) if binding.routing_key.is_empty() && !binding.arguments.is_empty() => "by headers".into(),
+        Via::Binding(binding)
+            if binding.routing_key.is_empty() && !binding.arguments.is_empty() =>
+        {
+            "by headers".into()
+        }
         Via::Binding(binding) => String::from_utf8_lossy(&binding.routing_key).into(),
         Via::Alternate => "unroutable".into(),
         Via::DeadLetter(None) => "dead letters".into(),
@@ -152,5 +226,9 @@ fn shortened(text: &str, max_chars: usize) -> String {
         return text.into();
     }
     let half = (max_chars - 1) / 2;
-    chars[..half].iter().chain(&['…']).chain(&chars[chars.len() - half..]).collect()
+    chars[..half]
+        .iter()
+        .chain(&['…'])
+        .chain(&chars[chars.len() - half..])
+        .collect()
 }

@@ -61,7 +61,11 @@ impl Field {
         Self::new(name, label, Control::Tick).value(if is_ticked { "on" } else { "" })
     }
 
-    pub fn choice<'a>(name: &'static str, label: &'static str, values: impl IntoIterator<Item = &'a str>) -> Self {
+    pub fn choice<'a>(
+        name: &'static str,
+        label: &'static str,
+        values: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
         Self::labelled_choice(name, label, values.into_iter().map(|value| (value, value)))
     }
 
@@ -70,13 +74,18 @@ impl Field {
         label: &'static str,
         options: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Self {
-        let options = options.into_iter().map(|(value, label)| (value.into(), label.into()));
+        let options = options
+            .into_iter()
+            .map(|(value, label)| (value.into(), label.into()));
         Self::new(name, label, Control::Choice(options.collect()))
     }
 
     #[must_use]
     pub fn value(self, value: &str) -> Self {
-        Self { value: value.into(), ..self }
+        Self {
+            value: value.into(),
+            ..self
+        }
     }
 
     #[must_use]
@@ -86,16 +95,27 @@ impl Field {
 
     #[must_use]
     pub fn required(self) -> Self {
-        Self { is_required: true, ..self }
+        Self {
+            is_required: true,
+            ..self
+        }
     }
 
     fn new(name: &'static str, label: &'static str, control: Control) -> Self {
-        Self { name, label, control, value: String::new(), hint: "", is_required: false }
+        Self {
+            name,
+            label,
+            control,
+            value: String::new(),
+            hint: "",
+            is_required: false,
+        }
     }
 
     /// `typed` takes the place of its first value.
     pub fn render(&self, typed: Option<&str>) -> Markup {
-        let (name, value, is_required) = (self.name, typed.unwrap_or(&self.value), self.is_required);
+        let (name, value, is_required) =
+            (self.name, typed.unwrap_or(&self.value), self.is_required);
         let control = match &self.control {
             Control::Hidden => return html! { input type="hidden" name=(name) value=(self.value); },
             Control::Tick => {
@@ -111,7 +131,9 @@ impl Field {
                     autocapitalize="off" spellcheck="false";
             },
             // HTML drops a line break that opens a textarea.
-            Control::Area => html! { textarea name=(name) rows="3" spellcheck="false" { "\n" (value) } },
+            Control::Area => {
+                html! { textarea name=(name) rows="3" spellcheck="false" { "\n" (value) } }
+            }
             Control::Choice(options) => html! {
                 select name=(name) {
                     @for (option, label) in options { option value=(option) selected[option == value] { (label) } }
@@ -161,6 +183,7 @@ impl Visit {
 
     /// A choice among the vhosts that the caller may enter.
     pub fn vhost_field(&self) -> Field {
-        Field::choice("vhost", "Vhost", self.vhosts().map(|vhost| &*vhost.name)).value(self.query("vhost"))
+        Field::choice("vhost", "Vhost", self.vhosts().map(|vhost| &*vhost.name))
+            .value(self.query("vhost"))
     }
 }

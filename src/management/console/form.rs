@@ -27,17 +27,30 @@ impl Form {
     pub async fn read(head: &Parts, body: Body, max_bytes: u64) -> Result<Self> {
         let (bytes, mut form) = (read_body(body, max_bytes).await?, Self::default());
         let kind = head.headers.get(header::CONTENT_TYPE);
-        let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data")) else {
-            return form_urlencoded::parse(&bytes).try_for_each(|(name, value)| form.add(&name, &value)).map(|()| form);
+        let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data"))
+        else {
+            return form_urlencoded::parse(&bytes)
+                .try_for_each(|(name, value)| form.add(&name, &value))
+                .map(|()| form);
         };
         let mut request = Request::new(bytes.into());
-        request.headers_mut().insert(header::CONTENT_TYPE, kind.clone());
+        request
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, kind.clone());
         DefaultBodyLimit::disable().apply(&mut request);
-        let mut parts =
-            Multipart::from_request(request, &()).await.map_err(|why| Error::bad_request(why.body_text()))?;
-        while let Some(part) = parts.next_field().await.map_err(|why| Error::bad_request(why.body_text()))? {
+        let mut parts = Multipart::from_request(request, &())
+            .await
+            .map_err(|why| Error::bad_request(why.body_text()))?;
+        while let Some(part) = parts
+            .next_field()
+            .await
+            .map_err(|why| Error::bad_request(why.body_text()))?
+        {
             let name = part.name().unwrap_or_default().to_owned();
-            let bytes = part.bytes().await.map_err(|why| Error::bad_request(why.body_text()))?;
+            let bytes = part
+                .bytes()
+                .await
+                .map_err(|why| Error::bad_request(why.body_text()))?;
             if name == "file" {
                 form.file = bytes;
             } else {
@@ -50,7 +63,9 @@ impl Form {
     /// A browser sends every line break as CR LF.
     fn add(&mut self, name: &str, value: &str) -> Result<()> {
         if self.fields.len() >= MAX_FIELDS {
-            return Err(Error::bad_request(format!("a form may have at most {MAX_FIELDS} fields")));
+            return Err(Error::bad_request(format!(
+                "a form may have at most {MAX_FIELDS} fields"
+            )));
         }
         self.fields.insert(name.into(), value.replace("\r\n", "\n"));
         Ok(())
@@ -71,12 +86,18 @@ impl Form {
 
     /// These fields, as strings.
     pub fn pick(&self, names: &[&str]) -> Map<String, Value> {
-        names.iter().map(|&name| (name.into(), self.get(name).into())).collect()
+        names
+            .iter()
+            .map(|&name| (name.into(), self.get(name).into()))
+            .collect()
     }
 
     /// Those of these fields that were filled in.
     pub fn pick_given(&self, names: &[&str]) -> Map<String, Value> {
-        self.pick(names).into_iter().filter(|(_, value)| value != "").collect()
+        self.pick(names)
+            .into_iter()
+            .filter(|(_, value)| value != "")
+            .collect()
     }
 
     pub fn table(&self, name: &str) -> Result<Map<String, Value>> {
@@ -86,7 +107,9 @@ impl Form {
     /// Puts fields in place of `{name}`.
     pub fn fill_text(&self, template: &str) -> String {
         let parts = template.split(['{', '}']).enumerate();
-        parts.map(|(index, part)| if index % 2 == 0 { part } else { self.get(part) }).collect()
+        parts
+            .map(|(index, part)| if index % 2 == 0 { part } else { self.get(part) })
+            .collect()
     }
 
     /// The same for a link, where a field must not be empty. `{/name}` may be, and is a whole segment if it is not.
@@ -109,9 +132,24 @@ pub fn parse_table(text: &str) -> Result<Map<String, Value>> {
         return Ok(Object::parse(text.as_bytes())?.0);
     }
     let entry = |(index, line): (usize, &str)| {
-        let malformed = || Error::bad_request(format!("line {} is not of the form name = value", index + 1));
-        let (name, value) = line.split_once('=').filter(|(name, _)| !name.trim().is_empty()).ok_or_else(malformed)?;
-        Ok((name.trim().into(), serde_json::from_str(value).unwrap_or_else(|_| value.trim().into())))
+        let malformed = || {
+            Error::bad_request(format!(
+                "line {} is not of the form name = value",
+                index + 1
+            ))
+        };
+        let (name, value) = line
+            .split_once('=')
+            .filter(|(name, _)| !name.trim().is_empty())
+            .ok_or_else(malformed)?;
+        Ok((
+            name.trim().into(),
+            serde_json::from_str(value).unwrap_or_else(|_| value.trim().into()),
+        ))
     };
-    text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()).map(entry).collect()
+    text.lines()
+        .enumerate()
+        .filter(|(_, line)| !line.trim().is_empty())
+        .map(entry)
+        .collect()
 }

@@ -89,17 +89,25 @@ pub fn failure(visit: &Visit, error: &Error) -> Response {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "Not allowed",
         _ => "That did not work",
     };
-    let body = html! { (problem(&error.reason)) p { (Link::to("").labelled("Go to the overview")) } };
+    let body =
+        html! { (problem(&error.reason)) p { (Link::to("").labelled("Go to the overview")) } };
     (status_of(error), page(visit, &Page::new(title, body), None)).into_response()
 }
 
 /// A 401 would have to offer the browser a way to log in.
 pub fn status_of(error: &Error) -> StatusCode {
-    if error.status == StatusCode::UNAUTHORIZED { StatusCode::FORBIDDEN } else { error.status }
+    if error.status == StatusCode::UNAUTHORIZED {
+        StatusCode::FORBIDDEN
+    } else {
+        error.status
+    }
 }
 
 fn navigation(visit: &Visit) -> Markup {
-    let listed: Vec<_> = ROUTES.iter().filter(|route| !route.group.is_empty() && visit.caller.is(route.rank)).collect();
+    let listed: Vec<_> = ROUTES
+        .iter()
+        .filter(|route| !route.group.is_empty() && visit.caller.is(route.rank))
+        .collect();
     html! {
         nav aria-label="Sections" {
             @for group in listed.chunk_by(|a, b| a.group == b.group) {

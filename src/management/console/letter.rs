@@ -17,15 +17,30 @@ const DEATH_SUMMARIES: [&str; 2] = ["x-first-death-", "x-last-death-"];
 
 /// `message` is from a get or a peek, in base64, and `position` counts from 1.
 pub fn letter(vhost: &str, position: u64, message: &Value) -> Markup {
-    let mut properties = message["properties"].as_object().cloned().unwrap_or_default();
-    let mut headers = properties.remove("headers").and_then(|headers| headers.as_object().cloned()).unwrap_or_default();
-    let deaths = match headers.get("x-death").is_some_and(|deaths| items(deaths).iter().any(Value::is_object)) {
+    let mut properties = message["properties"]
+        .as_object()
+        .cloned()
+        .unwrap_or_default();
+    let mut headers = properties
+        .remove("headers")
+        .and_then(|headers| headers.as_object().cloned())
+        .unwrap_or_default();
+    let deaths = match headers
+        .get("x-death")
+        .is_some_and(|deaths| items(deaths).iter().any(Value::is_object))
+    {
         true => headers.remove("x-death").unwrap_or_default(),
         false => Value::Null,
     };
-    headers.retain(|name, _| deaths.is_null() || !DEATH_SUMMARIES.iter().any(|start| name.starts_with(start)));
-    let (body, whole_bytes) =
-        (BASE64_STANDARD.decode(text(&message["payload"])).unwrap_or_default(), whole(&message["payload_bytes"]));
+    headers.retain(|name, _| {
+        deaths.is_null() || !DEATH_SUMMARIES.iter().any(|start| name.starts_with(start))
+    });
+    let (body, whole_bytes) = (
+        BASE64_STANDARD
+            .decode(text(&message["payload"]))
+            .unwrap_or_default(),
+        whole(&message["payload_bytes"]),
+    );
     let (format, shown, shown_bytes) = readable(&body, (body.len() as u64) < whole_bytes);
     let (exchange, is_redelivered) = (text(&message["exchange"]), message["redelivered"] == true);
     html! {
@@ -86,15 +101,25 @@ fn death(vhost: &str, entry: &Value) -> Markup {
 /// The body's format, its text, and how many of its bytes that covers.
 fn readable(body: &[u8], is_cut: bool) -> (&'static str, String, usize) {
     let text = match str::from_utf8(body) {
-        Err(error) if is_cut && error.error_len().is_none() => str::from_utf8(&body[..error.valid_up_to()]).ok(),
+        Err(error) if is_cut && error.error_len().is_none() => {
+            str::from_utf8(&body[..error.valid_up_to()]).ok()
+        }
         text => text.ok(),
     };
-    let is_json =
-        |text: &str| serde_json::from_str::<Value>(text).is_ok_and(|value| value.is_object() || value.is_array());
-    match text.filter(|text| text.chars().all(|each| !each.is_control() || each.is_ascii_whitespace())) {
+    let is_json = |text: &str| {
+        serde_json::from_str::<Value>(text).is_ok_and(|value| value.is_object() || value.is_array())
+    };
+    match text.filter(|text| {
+        text.chars()
+            .all(|each| !each.is_control() || each.is_ascii_whitespace())
+    }) {
         Some(text) if is_json(text) => ("json", indented(text), body.len()),
         Some(text) => ("text", text.into(), text.len()),
-        None => ("binary", hex(&body[..body.len().min(HEX_BYTES)]), body.len().min(HEX_BYTES)),
+        None => (
+            "binary",
+            hex(&body[..body.len().min(HEX_BYTES)]),
+            body.len().min(HEX_BYTES),
+        ),
     }
 }
 
@@ -126,8 +151,16 @@ fn indented(json: &str) -> String {
 fn hex(bytes: &[u8]) -> String {
     let line = |(index, row): (usize, &[u8])| {
         let digits: Vec<_> = row.iter().map(|byte| format!("{byte:02x}")).collect();
-        let text: String =
-            row.iter().map(|&byte| if (b' '..=b'~').contains(&byte) { byte.into() } else { '.' }).collect();
+        let text: String = row
+            .iter()
+            .map(|&byte| {
+                if (b' '..=b'~').contains(&byte) {
+                    byte.into()
+                } else {
+                    '.'
+                }
+            })
+            .collect();
         format!("{:04x}  {:47}  {text}\n", index * 16, digits.join(" "))
     };
     bytes.chunks(16).enumerate().map(line).collect()
@@ -139,7 +172,10 @@ mod tests {
 
     #[test]
     fn indenting_keeps_the_order_of_keys_and_every_digit() {
-        let (format, shown, _) = readable(br#"{"z":[ ],"a":[12345678901234567890123,{"\"{,":"\\"}]}"#, false);
+        let (format, shown, _) = readable(
+            br#"{"z":[ ],"a":[12345678901234567890123,{"\"{,":"\\"}]}"#,
+            false,
+        );
         let expected = r#"{
   "z": [],
   "a": [
@@ -154,7 +190,10 @@ mod tests {
 
     #[test]
     fn text_that_was_cut_inside_a_character_is_still_text() {
-        assert_eq!(readable(&"aé".as_bytes()[..2], true), ("text", "a".into(), 1));
+        assert_eq!(
+            readable(&"aé".as_bytes()[..2], true),
+            ("text", "a".into(), 1)
+        );
         assert_eq!(readable(&"aé".as_bytes()[..2], false).0, "binary");
     }
 }

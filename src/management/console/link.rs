@@ -17,16 +17,26 @@ pub struct Link {
 
 impl Link {
     pub fn to(path: &str) -> Self {
-        Self { path: path.into(), query: Vec::new() }
+        Self {
+            path: path.into(),
+            query: Vec::new(),
+        }
     }
 
     pub fn parse(path: &str, query: &str) -> Self {
-        Self { path: path.into(), query: form_urlencoded::parse(query.as_bytes()).into_owned().collect() }
+        Self {
+            path: path.into(),
+            query: form_urlencoded::parse(query.as_bytes())
+                .into_owned()
+                .collect(),
+        }
     }
 
     /// A route of the API. Each `{}` of the template takes one of `names`.
     pub fn api(template: &str, names: &[&str]) -> Self {
-        Self::to(&names.iter().fold(template.to_owned(), |path, name| path.replacen("{}", &escape(name), 1)))
+        Self::to(&names.iter().fold(template.to_owned(), |path, name| {
+            path.replacen("{}", &escape(name), 1)
+        }))
     }
 
     /// The page at `path` for something in a vhost.
@@ -52,14 +62,18 @@ impl Link {
 
     /// Empty if it is absent.
     pub fn get(&self, name: &str) -> &str {
-        self.query.iter().find(|(known, _)| known == name).map_or("", |(_, value)| value)
+        self.query
+            .iter()
+            .find(|(known, _)| known == name)
+            .map_or("", |(_, value)| value)
     }
 
     /// An empty value removes the parameter.
     #[must_use]
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.query.retain(|(known, _)| known != name);
-        self.query.extend(Some((name.into(), value.to_string())).filter(|(_, value)| !value.is_empty()));
+        self.query
+            .extend(Some((name.into(), value.to_string())).filter(|(_, value)| !value.is_empty()));
         self
     }
 
@@ -70,11 +84,21 @@ impl Link {
 
 impl fmt::Display for Link {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if self.path.is_empty() { "./" } else { &self.path })?;
+        formatter.write_str(if self.path.is_empty() {
+            "./"
+        } else {
+            &self.path
+        })?;
         if self.query.is_empty() {
             return Ok(());
         }
-        write!(formatter, "?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(&self.query).finish())
+        write!(
+            formatter,
+            "?{}",
+            form_urlencoded::Serializer::new(String::new())
+                .extend_pairs(&self.query)
+                .finish()
+        )
     }
 }
 
@@ -90,5 +114,9 @@ pub fn escape(name: &str) -> String {
 }
 
 pub fn exchange_name(name: &str) -> &str {
-    if name.is_empty() { DEFAULT_EXCHANGE } else { name }
+    if name.is_empty() {
+        DEFAULT_EXCHANGE
+    } else {
+        name
+    }
 }

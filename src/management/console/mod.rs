@@ -53,55 +53,114 @@ struct Console {
 /// `api` has the routes under `/api`.
 pub fn router(context: &Arc<Context>, api: Router) -> Router {
     let sessions = Sessions::new(&context.config().api);
-    let console = Arc::new(Console { context: context.clone(), api, sessions });
-    pages::ROUTES.iter().fold(assets::router(), |router, route| {
-        let console = console.clone();
-        let handler = move |request| async move { console.serve(route, request).await };
-        router.route(&format!("/{}", route.path), on(MethodFilter::GET.or(MethodFilter::POST), handler))
-    })
+    let console = Arc::new(Console {
+        context: context.clone(),
+        api,
+        sessions,
+    });
+    pages::ROUTES
+        .iter()
+        .fold(assets::router(), |router, route| {
+            let console = console.clone();
+            let handler = move |request| async move { console.serve(route, request).await };
+            router.route(
+                &format!("/{}", route.path),
+                on(MethodFilter::GET.or(MethodFilter::POST), handler),
+            )
+        })
 }
 
 impl Console {
     async fn serve(&self, route: &'static Route, request: Request) -> Response {
         let (head, body) = request.into_parts();
-        let peer = *head.extensions.get::<Peer>().expect("the server names the peer of every request");
+        let peer = *head
+            .extensions
+            .get::<Peer>()
+            .expect("the server names the peer of every request");
         let catalog = self.context.broker.catalog.snapshot();
-        let mut response = match self.sessions.resume(&head.headers, &catalog, &self.context.config().auth, peer) {
-            Some((session, caller)) => {
-                let actor = Actor::new(self.context.clone(), catalog, caller);
-                let visit = Visit::new(actor, self.api.clone(), route, &head.uri, session.form_token.clone());
-                self.attend(visit, &session, &head, body).await
-            }
-            None if head.method == Method::POST => self.log_in(route, peer, &head, body).await,
-            None => frame::login(self.prefix(), "", None).into_response(),
-        };
+        let mut response =
+            match self
+                .sessions
+                .resume(&head.headers, &catalog, &self.context.config().auth, peer)
+            {
+                Some((session, caller)) => {
+                    let actor = Actor::new(self.context.clone(), catalog, caller);
+                    let visit = Visit::new(
+                        actor,
+                        self.api.clone(),
+                        route,
+                        &head.uri,
+                        session.form_token.clone(),
+                    );
+                    self.attend(visit, &session, &head, body).await
+                }
+                None if head.method == Method::POST => self.log_in(route, peer, &head, body).await,
+                None => frame::login(self.prefix(), "", None).into_response(),
+            };
         let headers = response.headers_mut();
-        headers.insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(SECURITY_POLICY));
-        headers.insert(header::REFERRER_POLICY, HeaderValue::from_static("same-origin"));
+        headers.insert(
+            header::CONTENT_SECURITY_POLICY,
+            HeaderValue::from_static(SECURITY_POLICY),
+        );
+        headers.insert(
+            header::REFERRER_POLICY,
+            HeaderValue::from_static("same-origin"),
+        );
         response
     }
 
     /// Every page is its own login form, so a link that someone was sent leads where it says.
     async fn log_in(&self, route: &Route, peer: Peer, head: &Parts, body: Body) -> Response {
-        let form = Form::read(head, body, MAX_LOGIN_BYTES).await.unwrap_or_default();
-        let (catalog, auth) = (self.context.broker.catalog.snapshot(), &self.context.config().auth);
+        let form = Form::read(head, body, MAX_LOGIN_BYTES)
+            .await
+            .unwrap_or_default();
+        let (catalog, auth) = (
+            self.context.broker.catalog.snapshot(),
+            &self.context.config().auth,
+        );
         let caller = match form.get("action") {
-            frame::LOG_IN => Caller::log_in(&catalog, auth, peer, form.get("user"), form.get("password").as_bytes()),
-            _ => Err(Error::not_authorized("Your session has ended, so nothing was done. Log in and try again")),
+            frame::LOG_IN => Caller::log_in(
+                &catalog,
+                auth,
+                peer,
+                form.get("user"),
+                form.get("password").as_bytes(),
+            ),
+            _ => Err(Error::not_authorized(
+                "Your session has ended, so nothing was done. Log in and try again",
+            )),
         };
         match caller.and_then(|caller| self.sessions.open(&caller, peer, &head.headers)) {
             Ok(cookie) => {
                 let here = format!("{}?{}", route.path, head.uri.query().unwrap_or_default());
-                ([(header::SET_COOKIE, cookie)], self.redirect(here.trim_end_matches('?'))).into_response()
+                (
+                    [(header::SET_COOKIE, cookie)],
+                    self.redirect(here.trim_end_matches('?')),
+                )
+                    .into_response()
             }
             Err(error) => {
-                let user = if form.get("action") == frame::LOG_IN { form.get("user") } else { "" };
-                (StatusCode::FORBIDDEN, frame::login(self.prefix(), user, Some(&error))).into_response()
+                let user = if form.get("action") == frame::LOG_IN {
+                    form.get("user")
+                } else {
+                    ""
+                };
+                (
+                    StatusCode::FORBIDDEN,
+                    frame::login(self.prefix(), user, Some(&error)),
+                )
+                    .into_response()
             }
         }
     }
 
-    async fn attend(&self, mut visit: Visit, session: &Session, head: &Parts, body: Body) -> Response {
+    async fn attend(
+        &self,
+        mut visit: Visit,
+        session: &Session,
+        head: &Parts,
+        body: Body,
+    ) -> Response {
         if head.method == Method::POST {
             return match self.submit(&mut visit, session, head, body).await {
                 Ok(Some(response)) => response,
@@ -109,21 +168,38 @@ impl Console {
                 Err(error) => frame::failure(&visit, &error),
             };
         }
-        let notice = if head.headers.contains_key(REFRESH_HEADER) { None } else { session.take_notice() };
+        let notice = if head.headers.contains_key(REFRESH_HEADER) {
+            None
+        } else {
+            session.take_notice()
+        };
         pages::render(&visit, notice).await
     }
 
     /// `None` means that the page is to be shown again, with what came of its form.
-    async fn submit(&self, visit: &mut Visit, session: &Session, head: &Parts, body: Body) -> Result<Option<Response>> {
+    async fn submit(
+        &self,
+        visit: &mut Visit,
+        session: &Session,
+        head: &Parts,
+        body: Body,
+    ) -> Result<Option<Response>> {
         // A file of definitions comes back from its preview in base64.
-        let form = Form::read(head, body, self.context.config().api.max_body_bytes.saturating_mul(2)).await?;
+        let form = Form::read(
+            head,
+            body,
+            self.context.config().api.max_body_bytes.saturating_mul(2),
+        )
+        .await?;
         if form.get("action") == frame::LOG_IN {
             return Ok(Some(self.redirect(&visit.here().to_string())));
         }
         session.check_form_token(form.get("token"))?;
         if form.get("action") == frame::LOG_OUT {
             let cookie = self.sessions.close(&head.headers);
-            return Ok(Some(([(header::SET_COOKIE, cookie)], self.redirect("")).into_response()));
+            return Ok(Some(
+                ([(header::SET_COOKIE, cookie)], self.redirect("")).into_response(),
+            ));
         }
         let action = actions::named(form.get("action"))?;
         if let Some(question) = action.question(&form) {
@@ -143,7 +219,12 @@ impl Console {
     }
 
     fn redirect(&self, link: &str) -> Response {
-        Redirect::to(&format!("{}/{}", self.prefix(), link.trim_start_matches("./"))).into_response()
+        Redirect::to(&format!(
+            "{}/{}",
+            self.prefix(),
+            link.trim_start_matches("./")
+        ))
+        .into_response()
     }
 
     fn prefix(&self) -> &str {

@@ -37,24 +37,52 @@ pub struct Session {
 
 impl Sessions {
     pub fn new(settings: &config::Api) -> Self {
-        let cookie_path = if settings.path_prefix.is_empty() { "/".into() } else { settings.path_prefix.clone() };
-        Self { open: Mutex::default(), lifetime: settings.session_timeout, cookie_path }
+        let cookie_path = if settings.path_prefix.is_empty() {
+            "/".into()
+        } else {
+            settings.path_prefix.clone()
+        };
+        Self {
+            open: Mutex::default(),
+            lifetime: settings.session_timeout,
+            cookie_path,
+        }
     }
 
     /// Returns the value of `Set-Cookie`.
     pub fn open(&self, caller: &Caller, peer: Peer, headers: &HeaderMap) -> Result<String> {
-        let user = caller.user().ok_or_else(|| Error::not_authorized("only a user can log in"))?.clone();
+        let user = caller
+            .user()
+            .ok_or_else(|| Error::not_authorized("only a user can log in"))?
+            .clone();
         let (id, form_token) = (secret()?, secret()?);
         let mut open = lock(&self.open);
         open.retain(|_, session| session.opened_at.elapsed() < self.lifetime);
-        let own = || open.iter().filter(|(_, session)| session.user.name == user.name);
+        let own = || {
+            open.iter()
+                .filter(|(_, session)| session.user.name == user.name)
+        };
         if own().count() >= MAX_SESSIONS_PER_USER
-            && let Some(oldest) = own().min_by_key(|(_, session)| session.opened_at).map(|(id, _)| id.clone())
+            && let Some(oldest) = own()
+                .min_by_key(|(_, session)| session.opened_at)
+                .map(|(id, _)| id.clone())
         {
             open.remove(&oldest);
         }
-        open.insert(id.clone(), Arc::new(Session { user, opened_at: Instant::now(), form_token, notice: None.into() }));
-        let secure = if matches!(peer, Peer::Network { tls: true, .. }) { "; Secure" } else { "" };
+        open.insert(
+            id.clone(),
+            Arc::new(Session {
+                user,
+                opened_at: Instant::now(),
+                form_token,
+                notice: None.into(),
+            }),
+        );
+        let secure = if matches!(peer, Peer::Network { tls: true, .. }) {
+            "; Secure"
+        } else {
+            ""
+        };
         Ok(self.cookie(headers, &id, self.lifetime) + secure)
     }
 
@@ -66,7 +94,9 @@ impl Sessions {
         peer: Peer,
     ) -> Option<(Arc<Session>, Caller)> {
         let session = lock(&self.open).get(presented_id(headers)?)?.clone();
-        let user = catalog.user(&session.user.name).filter(|user| user.password.hash == session.user.password.hash)?;
+        let user = catalog
+            .user(&session.user.name)
+            .filter(|user| user.password.hash == session.user.password.hash)?;
         let caller = Caller::admit(user, auth, peer).ok()?;
         (session.opened_at.elapsed() < self.lifetime).then_some((session, caller))
     }
@@ -88,7 +118,9 @@ impl Session {
         if token.as_bytes().ct_eq(self.form_token.as_bytes()).into() {
             return Ok(());
         }
-        Err(Error::forbidden("This form is from another session, so nothing was done. Load its page again"))
+        Err(Error::forbidden(
+            "This form is from another session, so nothing was done. Load its page again",
+        ))
     }
 
     pub fn leave_notice(&self, text: String) {
@@ -102,20 +134,28 @@ impl Session {
 
 /// A browser shares cookies between the ports of a host, where there may be several brokers.
 fn cookie_name(headers: &HeaderMap) -> String {
-    let port = headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok()?.port_u16());
+    let port = headers
+        .get(header::HOST)
+        .and_then(|host| Authority::try_from(host.as_bytes()).ok()?.port_u16());
     port.map_or_else(|| "lepus".into(), |port| format!("lepus-{port}"))
 }
 
 fn presented_id(headers: &HeaderMap) -> Option<&str> {
     let start = cookie_name(headers) + "=";
     // Other cookies of this host need not be text.
-    let cookies = headers.get_all(header::COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
-    cookies.filter_map(|cookie| str::from_utf8(cookie).ok()).find_map(|cookie| cookie.trim().strip_prefix(&start))
+    let cookies = headers
+        .get_all(header::COOKIE)
+        .iter()
+        .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    cookies
+        .filter_map(|cookie| str::from_utf8(cookie).ok())
+        .find_map(|cookie| cookie.trim().strip_prefix(&start))
 }
 
 fn secret() -> Result<String> {
     let mut bytes = [0; 32];
-    getrandom::fill(&mut bytes).map_err(|why| Error::unavailable(format!("no random numbers are to be had: {why}")))?;
+    getrandom::fill(&mut bytes)
+        .map_err(|why| Error::unavailable(format!("no random numbers are to be had: {why}")))?;
     Ok(BASE64_URL_SAFE_NO_PAD.encode(bytes))
 }
 

@@ -35,22 +35,39 @@ pub struct Table<'a> {
 
 impl Column {
     /// It is shown only where there is more than one.
-    pub const VHOST: Self = Self::text("Vhost", "vhost", |_, row| html! { (text(&row["vhost"])) }).minor();
+    pub const VHOST: Self =
+        Self::text("Vhost", "vhost", |_, row| html! { (text(&row["vhost"])) }).minor();
 
     /// It is shown only in a cluster.
-    pub const NODE: Self =
-        Self::text("Node", "node", |visit, row| html! { @if !visit.nodes.is_lone() { (text(&row["node"])) } }).minor();
+    pub const NODE: Self = Self::text(
+        "Node",
+        "node",
+        |visit, row| html! { @if !visit.nodes.is_lone() { (text(&row["node"])) } },
+    )
+    .minor();
 
     pub const fn text(title: &'static str, field: &'static str, cell: Cell) -> Self {
-        Self { title, field, cell, is_number: false, is_minor: false }
+        Self {
+            title,
+            field,
+            cell,
+            is_number: false,
+            is_minor: false,
+        }
     }
 
     pub const fn number(title: &'static str, field: &'static str, cell: Cell) -> Self {
-        Self { is_number: true, ..Self::text(title, field, cell) }
+        Self {
+            is_number: true,
+            ..Self::text(title, field, cell)
+        }
     }
 
     pub const fn minor(self) -> Self {
-        Self { is_minor: true, ..self }
+        Self {
+            is_minor: true,
+            ..self
+        }
     }
 }
 
@@ -88,15 +105,22 @@ impl Table<'_> {
 
     /// As one of several on a page. Each has its own order and page in the URL.
     pub async fn embedded(self, visit: &Visit) -> Result<Markup> {
-        self.render(visit, &format!("{}-", self.noun.replace(' ', "-"))).await
+        self.render(visit, &format!("{}-", self.noun.replace(' ', "-")))
+            .await
     }
 
     async fn render(&self, visit: &Visit, prefix: &str) -> Result<Markup> {
         let [sort_key, page_key] = ["sort", "page"].map(|name| format!("{prefix}{name}"));
         let order = visit.query(&sort_key);
-        let (field, is_reversed) = order.strip_prefix('-').map_or((order, false), |field| (field, true));
-        let source =
-            self.source.clone().with("page_size", PAGE_SIZE).with("sort", field).with("sort_reverse", is_reversed);
+        let (field, is_reversed) = order
+            .strip_prefix('-')
+            .map_or((order, false), |field| (field, true));
+        let source = self
+            .source
+            .clone()
+            .with("page_size", PAGE_SIZE)
+            .with("sort", field)
+            .with("sort_reverse", is_reversed);
         let wanted = visit.query(&page_key).parse().unwrap_or(1_u64);
         let page = match visit.api.get(&source.clone().with("page", wanted)).await {
             // The list may have become shorter.
@@ -107,10 +131,23 @@ impl Table<'_> {
         };
         let heading = |column: &Column| {
             let is_sorted = column.field == field;
-            let descends = if is_sorted { !is_reversed } else { column.is_number };
+            let descends = if is_sorted {
+                !is_reversed
+            } else {
+                column.is_number
+            };
             let order = format!("{}{}", if descends { "-" } else { "" }, column.field);
-            let sorted = is_sorted.then_some(if is_reversed { "descending" } else { "ascending" });
-            (!column.field.is_empty()).then(|| (visit.here().with(&sort_key, order).with(&page_key, ""), sorted))
+            let sorted = is_sorted.then_some(if is_reversed {
+                "descending"
+            } else {
+                "ascending"
+            });
+            (!column.field.is_empty()).then(|| {
+                (
+                    visit.here().with(&sort_key, order).with(&page_key, ""),
+                    sorted,
+                )
+            })
         };
         Ok(html! {
             @if whole(&page["filtered_count"]) > 0 {
@@ -148,9 +185,14 @@ fn grid(
     let is_needless = |column: &Column| {
         column.is_minor
             && (column.title == Column::VHOST.title && has_one_vhost
-                || rows.iter().all(|row| (column.cell)(visit, row).0.is_empty()))
+                || rows
+                    .iter()
+                    .all(|row| (column.cell)(visit, row).0.is_empty()))
     };
-    let columns: Vec<_> = columns.iter().filter(|column| !is_needless(column)).collect();
+    let columns: Vec<_> = columns
+        .iter()
+        .filter(|column| !is_needless(column))
+        .collect();
     html! {
         .scroll { table {
             thead { tr {
@@ -175,8 +217,15 @@ fn grid(
 fn pager(visit: &Visit, page: &Value, key: &str) -> Markup {
     let (number, last) = (whole(&page["page"]), whole(&page["page_count"]));
     let skipped = number.saturating_sub(1) * PAGE_SIZE;
-    let steps = [("First", 1), ("Previous", number.saturating_sub(1)), ("Next", number + 1), ("Last", last)];
-    let steps = steps.into_iter().filter(|&(_, target)| target != number && (1..=last).contains(&target));
+    let steps = [
+        ("First", 1),
+        ("Previous", number.saturating_sub(1)),
+        ("Next", number + 1),
+        ("Last", last),
+    ];
+    let steps = steps
+        .into_iter()
+        .filter(|&(_, target)| target != number && (1..=last).contains(&target));
     html! {
         nav.pager aria-label="Pages" {
             span {

@@ -50,10 +50,28 @@ impl Deref for Visit {
 }
 
 impl Visit {
-    pub fn new(actor: Actor, router: Router, route: &'static Route, uri: &Uri, form_token: String) -> Self {
-        let (api, here) =
-            (Api { router, caller: actor.caller.clone() }, Link::parse(route.path, uri.query().unwrap_or_default()));
-        Self { actor, api, route, here, form_token, submission: None }
+    pub fn new(
+        actor: Actor,
+        router: Router,
+        route: &'static Route,
+        uri: &Uri,
+        form_token: String,
+    ) -> Self {
+        let (api, here) = (
+            Api {
+                router,
+                caller: actor.caller.clone(),
+            },
+            Link::parse(route.path, uri.query().unwrap_or_default()),
+        );
+        Self {
+            actor,
+            api,
+            route,
+            here,
+            form_token,
+            submission: None,
+        }
     }
 
     pub fn here(&self) -> Link {
@@ -80,12 +98,19 @@ impl Visit {
     }
 
     pub fn remember(&mut self, action: &'static Action, form: Form, outcome: Result<Value>) {
-        self.submission = Some(Submission { action, form, outcome, is_shown: false.into() });
+        self.submission = Some(Submission {
+            action,
+            form,
+            outcome,
+            is_shown: false.into(),
+        });
     }
 
     /// What was sent, if it was for this action.
     pub fn submission(&self, action: &Action) -> Option<&Submission> {
-        self.submission.as_ref().filter(|submission| submission.action.label == action.label)
+        self.submission
+            .as_ref()
+            .filter(|submission| submission.action.label == action.label)
     }
 
     /// The API's answer, if this action has just succeeded.
@@ -99,7 +124,11 @@ impl Visit {
 
     /// Gives the failure once, so that it is shown in its form if the page has that, and else at the top.
     pub fn take_failure(&self) -> Option<&Error> {
-        self.failure().filter(|_| self.submission.iter().any(|sent| !sent.is_shown.swap(true, Ordering::Relaxed)))
+        self.failure().filter(|_| {
+            self.submission
+                .iter()
+                .any(|sent| !sent.is_shown.swap(true, Ordering::Relaxed))
+        })
     }
 }
 
@@ -115,13 +144,24 @@ impl Api {
 
     /// The answer, if it is a success.
     pub async fn send(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Response> {
-        let request = Request::builder().method(method).uri(format!("/api/{path}")).extension(self.caller.clone());
-        let request = request.body(Body::from(body)).map_err(|why| Error::bad_request(why.to_string()))?;
-        let Ok(response) = TowerToHyperService::new(self.router.clone()).call(request).await;
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("/api/{path}"))
+            .extension(self.caller.clone());
+        let request = request
+            .body(Body::from(body))
+            .map_err(|why| Error::bad_request(why.to_string()))?;
+        let Ok(response) = TowerToHyperService::new(self.router.clone())
+            .call(request)
+            .await;
         match response.status() {
             status if status.is_success() => Ok(response),
             status => Err(match json_of(response).await["reason"].as_str() {
-                None | Some("Not Found") => Error::new(status, "not_found", "That does not exist, or no longer does"),
+                None | Some("Not Found") => Error::new(
+                    status,
+                    "not_found",
+                    "That does not exist, or no longer does",
+                ),
                 Some(reason) => Error::new(status, "refused", reason),
             }),
         }
@@ -129,10 +169,16 @@ impl Api {
 }
 
 pub fn absent(noun: &str, name: &str) -> Error {
-    Error::new(StatusCode::NOT_FOUND, "not_found", format!("There is no {noun} '{name}' now"))
+    Error::new(
+        StatusCode::NOT_FOUND,
+        "not_found",
+        format!("There is no {noun} '{name}' now"),
+    )
 }
 
 async fn json_of(response: Response) -> Value {
-    let bytes = axum::body::to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default();
+    let bytes = axum::body::to_bytes(response.into_body(), usize::MAX)
+        .await
+        .unwrap_or_default();
     serde_json::from_slice(&bytes).unwrap_or_default()
 }

@@ -36,7 +36,11 @@ pub fn rate(details: &Value) -> Markup {
 
 /// A count in which zero means that there is no limit.
 pub fn limit(value: &Value) -> Markup {
-    if whole(value) == 0 { "unlimited".render() } else { count(value) }
+    if whole(value) == 0 {
+        "unlimited".render()
+    } else {
+        count(value)
+    }
 }
 
 /// A routing key or a pattern, which may be empty.
@@ -79,7 +83,9 @@ pub fn state(value: &Value) -> Markup {
 
 /// The script shows it in the reader's time zone.
 pub fn moment(unix_millis: u64) -> Markup {
-    let time = i64::try_from(unix_millis / 1000).ok().and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
+    let time = i64::try_from(unix_millis / 1000)
+        .ok()
+        .and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
     html! { @if let Some(time) = time { time datetime=(time.to_string()) { (time.to_string()) } } }
 }
 

@@ -20,8 +20,12 @@ pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow:
         None if is_new => seed(&config.seed, catalog),
         None => Vec::new(),
     };
-    let mut set =
-        |name: &str, value| entries.push(Entry { label: name.into(), command: parameters::set(name, &value) });
+    let mut set = |name: &str, value| {
+        entries.push(Entry {
+            label: name.into(),
+            command: parameters::set(name, &value),
+        })
+    };
     // Otherwise each member would call the cluster by its own name.
     let is_nameless_cluster = catalog.roster().is_some() && catalog.cluster_name().is_none();
     if config.cluster_name != config.node_name || is_nameless_cluster {
@@ -34,8 +38,19 @@ pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow:
 }
 
 fn seed(seed: &Seed, catalog: &Catalog) -> Vec<Entry> {
-    let Seed { user, password, tags, vhost, configure, write, read } = seed.clone();
-    let password = Some(Password::new(catalog.defaults().hashing, password.expose().as_bytes()));
+    let Seed {
+        user,
+        password,
+        tags,
+        vhost,
+        configure,
+        write,
+        read,
+    } = seed.clone();
+    let password = Some(Password::new(
+        catalog.defaults().hashing,
+        password.expose().as_bytes(),
+    ));
     let put_vhost = Command::PutVhost {
         name: vhost.as_str().into(),
         description: Some("Default virtual host".into()),
@@ -46,16 +61,41 @@ fn seed(seed: &Seed, catalog: &Catalog) -> Vec<Entry> {
     };
     let steps = [
         ("default_vhost", put_vhost),
-        ("default_user", Command::PutUser { name: user.as_str().into(), password, tags: Some(tags) }),
+        (
+            "default_user",
+            Command::PutUser {
+                name: user.as_str().into(),
+                password,
+                tags: Some(tags),
+            },
+        ),
         (
             "default_permissions",
-            Command::SetPermissions { vhost: vhost.into(), user: user.into(), configure, write, read },
+            Command::SetPermissions {
+                vhost: vhost.into(),
+                user: user.into(),
+                configure,
+                write,
+                read,
+            },
         ),
     ];
-    steps.into_iter().map(|(label, command)| Entry { label: label.into(), command }).collect()
+    steps
+        .into_iter()
+        .map(|(label, command)| Entry {
+            label: label.into(),
+            command,
+        })
+        .collect()
 }
 
-fn load(Definitions { path, skip_if_unchanged }: &Definitions, catalog: &Catalog) -> anyhow::Result<Vec<Entry>> {
+fn load(
+    Definitions {
+        path,
+        skip_if_unchanged,
+    }: &Definitions,
+    catalog: &Catalog,
+) -> anyhow::Result<Vec<Entry>> {
     let cannot_load = |path: &Path| format!("cannot load definitions from {}", path.display());
     let (mut import, mut digest) = (Import::new(catalog, None, None), Sha256::new());
     for file in files(path).with_context(|| cannot_load(path))? {
@@ -69,8 +109,13 @@ fn load(Definitions { path, skip_if_unchanged }: &Definitions, catalog: &Catalog
         return Ok(Vec::new());
     }
     let (mut entries, warnings) = import.finish();
-    warnings.iter().for_each(|warning| tracing::warn!(?warning, "loading definitions"));
-    entries.push(Entry { label: IMPORTED_DIGEST.into(), command: parameters::set(IMPORTED_DIGEST, &digest) });
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!(?warning, "loading definitions"));
+    entries.push(Entry {
+        label: IMPORTED_DIGEST.into(),
+        command: parameters::set(IMPORTED_DIGEST, &digest),
+    });
     Ok(entries)
 }
 
@@ -79,8 +124,13 @@ fn files(path: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
-    let mut files = fs::read_dir(path)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
-    files.retain(|file| file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")));
+    let mut files = fs::read_dir(path)?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| {
+        file.extension()
+            .is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
+    });
     files.sort();
     Ok(files)
 }

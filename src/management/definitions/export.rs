@@ -12,11 +12,22 @@ use crate::management::{Actor, Rank, Result, entries, parameters};
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 
 /// The file for one vhost or for the whole broker, in pieces that are made as they are taken.
-pub fn export(actor: &Actor, only: Option<&str>) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
+pub fn export(
+    actor: &Actor,
+    only: Option<&str>,
+) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
     actor.caller.require(Rank::Administrator)?;
     let (mut head, mut sections, vhosts) = match only {
-        Some(name) => (vhost_head(actor.vhost(name)?), Vec::new(), vec![actor.vhost(name)?]),
-        None => (cluster_head(actor), cluster_sections(actor), actor.vhosts().collect()),
+        Some(name) => (
+            vhost_head(actor.vhost(name)?),
+            Vec::new(),
+            vec![actor.vhost(name)?],
+        ),
+        None => (
+            cluster_head(actor),
+            cluster_sections(actor),
+            actor.vhosts().collect(),
+        ),
     };
     for field in ["rabbit_version", "rabbitmq_version", "product_version"] {
         head[field] = RABBITMQ_VERSION.into();
@@ -34,7 +45,10 @@ pub fn export(actor: &Actor, only: Option<&str>) -> Result<impl Iterator<Item = 
             }
             entry
         });
-        [format!(",\n\"{name}\":[").into_bytes()].into_iter().chain(joined(entries)).chain([b"]".into()])
+        [format!(",\n\"{name}\":[").into_bytes()]
+            .into_iter()
+            .chain(joined(entries))
+            .chain([b"]".into()])
     });
     Ok([opening].into_iter().chain(sections).chain([b"}\n".into()]))
 }
@@ -61,33 +75,65 @@ fn cluster_sections(Actor { catalog, .. }: &Actor) -> Vec<Section> {
         json!({ "name": vhost.name, "description": vhost.description, "tags": vhost.tags, "metadata": metadata })
     };
     vec![
-        section("users", catalog.users().cloned(), |user| entries::user(&user)),
+        section("users", catalog.users().cloned(), |user| {
+            entries::user(&user)
+        }),
         section("vhosts", catalog.vhosts().map(vhost), Value::from),
-        section("permissions", catalog.users().flat_map(|user| entries::permissions(user, None)), Value::from),
         section(
-            "topic_permissions",
-            catalog.users().flat_map(|user| entries::topic_permissions(user, None)),
+            "permissions",
+            catalog
+                .users()
+                .flat_map(|user| entries::permissions(user, None)),
             Value::from,
         ),
-        section("global_parameters", entries::global_parameters(catalog), Value::from),
+        section(
+            "topic_permissions",
+            catalog
+                .users()
+                .flat_map(|user| entries::topic_permissions(user, None)),
+            Value::from,
+        ),
+        section(
+            "global_parameters",
+            entries::global_parameters(catalog),
+            Value::from,
+        ),
     ]
 }
 
 fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
-    let (mut policies, mut queues, mut exchanges, mut bindings) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut policies, mut queues, mut exchanges, mut bindings) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for &vhost in vhosts {
-        policies.extend(vhost.policies(PolicyKind::Ordinary).map(|policy| entries::policy(vhost, policy)));
-        queues.extend(vhost.queues().filter(|queue| queue.owner.is_none()).cloned());
+        policies.extend(
+            vhost
+                .policies(PolicyKind::Ordinary)
+                .map(|policy| entries::policy(vhost, policy)),
+        );
+        queues.extend(
+            vhost
+                .queues()
+                .filter(|queue| queue.owner.is_none())
+                .cloned(),
+        );
         let mut sorted: Vec<_> = vhost.exchanges().collect();
         sorted.sort_unstable_by_key(|exchange| &exchange.name);
         for exchange in sorted {
-            exchanges.extend((!exchange.is_predeclared()).then(|| (vhost.name.clone(), exchange.clone())));
-            let shared = exchange.bindings().filter(|binding| !is_exclusive(vhost, binding));
+            exchanges.extend(
+                (!exchange.is_predeclared()).then(|| (vhost.name.clone(), exchange.clone())),
+            );
+            let shared = exchange
+                .bindings()
+                .filter(|binding| !is_exclusive(vhost, binding));
             bindings.extend(shared.map(|binding| (vhost.name.clone(), binding.clone())));
         }
     }
     [
-        section("parameters", vhosts.iter().flat_map(|vhost| entries::parameters(vhost)), Value::from),
+        section(
+            "parameters",
+            vhosts.iter().flat_map(|vhost| entries::parameters(vhost)),
+            Value::from,
+        ),
         section("policies", policies, Value::from),
         section("queues", queues, |queue| {
             json!({
@@ -98,8 +144,12 @@ fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
                 "arguments": from_table(&queue.arguments),
             })
         }),
-        section("exchanges", exchanges, |(vhost, exchange)| exchange_entry(&vhost, &exchange)),
-        section("bindings", bindings, |(vhost, binding)| entries::binding(&vhost, &binding)),
+        section("exchanges", exchanges, |(vhost, exchange)| {
+            exchange_entry(&vhost, &exchange)
+        }),
+        section("bindings", bindings, |(vhost, binding)| {
+            entries::binding(&vhost, &binding)
+        }),
     ]
 }
 

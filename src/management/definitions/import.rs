@@ -51,60 +51,110 @@ impl Actor {
     pub async fn import(&self, file: &[u8], into: Option<&str>, dry_run: bool) -> Result<Report> {
         self.caller.require(Rank::Administrator)?;
         into.map(|name| self.vhost(name)).transpose()?;
-        let mut import = Import::new(&self.catalog, into, self.caller.user().map(|user| user.name.clone()));
+        let mut import = Import::new(
+            &self.catalog,
+            into,
+            self.caller.user().map(|user| user.name.clone()),
+        );
         import.read(file)?;
         let (entries, warnings) = import.finish();
         // Without warnings to show them beside, the changes of a real import are not worth a second pass.
-        let changes = if dry_run || !warnings.is_empty() { changes(&self.catalog, &entries)? } else { Vec::new() };
+        let changes = if dry_run || !warnings.is_empty() {
+            changes(&self.catalog, &entries)?
+        } else {
+            Vec::new()
+        };
         if !dry_run {
             self.run(Command::Import(entries)).await.map_err(refusal)?;
-            warnings.iter().for_each(|warning| tracing::warn!(?warning, "imported definitions"));
+            warnings
+                .iter()
+                .for_each(|warning| tracing::warn!(?warning, "imported definitions"));
         }
         Ok(Report { changes, warnings })
     }
 }
 
 fn changes(catalog: &Catalog, entries: &[Entry]) -> Result<Vec<String>> {
-    let outcomes = catalog.preview(entries).map_err(|error| refusal(error.into()))?;
-    let mut changed: Vec<_> = entries.iter().zip(outcomes).filter(|(_, outcome)| outcome.is_change()).collect();
+    let outcomes = catalog
+        .preview(entries)
+        .map_err(|error| refusal(error.into()))?;
+    let mut changed: Vec<_> = entries
+        .iter()
+        .zip(outcomes)
+        .filter(|(_, outcome)| outcome.is_change())
+        .collect();
     // One entry of the file may have become several commands.
     changed.dedup_by_key(|(entry, _)| &entry.label);
-    let verb = |outcome| if outcome == Outcome::Created { "create" } else { "update" };
-    Ok(changed.into_iter().map(|(entry, outcome)| format!("{} {}", verb(outcome), entry.label)).collect())
+    let verb = |outcome| {
+        if outcome == Outcome::Created {
+            "create"
+        } else {
+            "update"
+        }
+    };
+    Ok(changed
+        .into_iter()
+        .map(|(entry, outcome)| format!("{} {}", verb(outcome), entry.label))
+        .collect())
 }
 
 /// Whatever an entry is refused for, it is the file that is at fault.
 fn refusal(error: Error) -> Error {
-    if error.status.is_client_error() { Error::bad_request(error.reason) } else { error }
+    if error.status.is_client_error() {
+        Error::bad_request(error.reason)
+    } else {
+        error
+    }
 }
 
 impl<'a> Import<'a> {
     pub fn new(catalog: &'a Catalog, into: Option<&'a str>, importer: Option<Name>) -> Self {
-        Self { catalog, into, importer, entries: Default::default(), warnings: Vec::new() }
+        Self {
+            catalog,
+            into,
+            importer,
+            entries: Default::default(),
+            warnings: Vec::new(),
+        }
     }
 
     /// Adds a file. Only one of its entries at a time is held as a JSON tree, which is many times its size.
     pub fn read(&mut self, file: &[u8]) -> Result<()> {
         let text = with_lower_case_literals(&json::decode(file)?);
-        let sections: BTreeMap<String, &RawValue> = serde_json::from_str(&text).map_err(json::not_json)?;
+        let sections: BTreeMap<String, &RawValue> =
+            serde_json::from_str(&text).map_err(json::not_json)?;
         let misspelt = sections.iter().filter(|(name, value)| {
-            value.get().starts_with('[') && *name != "limits" && SECTIONS.iter().all(|(known, _)| known != name)
+            value.get().starts_with('[')
+                && *name != "limits"
+                && SECTIONS.iter().all(|(known, _)| known != name)
         });
-        self.warnings.extend(misspelt.map(|(name, _)| format!("skipped the unknown section '{name}'")));
+        self.warnings
+            .extend(misspelt.map(|(name, _)| format!("skipped the unknown section '{name}'")));
         for (index, (section, noun)) in SECTIONS.into_iter().enumerate() {
-            let Some(list) = sections.get(section) else { continue };
+            let Some(list) = sections.get(section) else {
+                continue;
+            };
             let list: Option<Vec<&RawValue>> = serde_json::from_str(list.get())
                 .map_err(|_| Error::bad_request(format!("'{section}' must be a list")))?;
             if self.into.is_some() && index < FIRST_VHOST_SECTION {
-                self.warnings.push(format!("skipped '{section}', which an import into one vhost does not take"));
+                self.warnings.push(format!(
+                    "skipped '{section}', which an import into one vhost does not take"
+                ));
                 continue;
             }
             for (number, raw) in (1..).zip(list.unwrap_or_default()) {
                 let fields = Object::parse(raw.get().as_bytes())
                     .map_err(|error| error.within(&format!("entry {number} of '{section}'")))?;
-                let label = self.label(noun, &fields).unwrap_or_else(|| format!("entry {number} of '{section}'"));
-                let commands = self.commands(section, &fields, &label).map_err(|error| error.within(&label))?;
-                self.entries[index].extend(commands.into_iter().map(|command| Entry { label: label.clone(), command }));
+                let label = self
+                    .label(noun, &fields)
+                    .unwrap_or_else(|| format!("entry {number} of '{section}'"));
+                let commands = self
+                    .commands(section, &fields, &label)
+                    .map_err(|error| error.within(&label))?;
+                self.entries[index].extend(commands.into_iter().map(|command| Entry {
+                    label: label.clone(),
+                    command,
+                }));
             }
         }
         Ok(())
@@ -138,25 +188,53 @@ impl<'a> Import<'a> {
         let into = self.into;
         let name = || fields.required_text("name");
         let vhost = || into.map_or_else(|| fields.required_text("vhost"), Ok);
-        let with_limits =
-            |command, known| Ok([vec![command], commands::limits(known, name()?, &fields.object("limits")?)?].concat());
+        let with_limits = |command, known| {
+            Ok([
+                vec![command],
+                commands::limits(known, name()?, &fields.object("limits")?)?,
+            ]
+            .concat())
+        };
         let command = match section {
-            "users" => return with_limits(commands::user(name()?, &with_tags(fields), self.catalog)?, USER_LIMITS),
-            "vhosts" => return with_limits(commands::vhost(name()?, fields, self.importer.clone())?, VHOST_LIMITS),
-            "permissions" => commands::permissions(vhost()?, fields.required_text("user")?, fields)?,
-            "topic_permissions" => commands::topic_permissions(vhost()?, fields.required_text("user")?, fields)?,
+            "users" => {
+                return with_limits(
+                    commands::user(name()?, &with_tags(fields), self.catalog)?,
+                    USER_LIMITS,
+                );
+            }
+            "vhosts" => {
+                return with_limits(
+                    commands::vhost(name()?, fields, self.importer.clone())?,
+                    VHOST_LIMITS,
+                );
+            }
+            "permissions" => {
+                commands::permissions(vhost()?, fields.required_text("user")?, fields)?
+            }
+            "topic_permissions" => {
+                commands::topic_permissions(vhost()?, fields.required_text("user")?, fields)?
+            }
             "global_parameters" if parameters::is_private(name()?) => return Ok(Vec::new()),
-            "global_parameters" => parameters::set(name()?, fields.get("value").ok_or_else(|| missing("value"))?),
+            "global_parameters" => parameters::set(
+                name()?,
+                fields.get("value").ok_or_else(|| missing("value"))?,
+            ),
             "parameters" => match fields.required_text("component")?.trim() {
-                "vhost-limits" => return commands::limits(VHOST_LIMITS, vhost()?, &fields.object("value")?),
-                "operator_policy" => {
-                    commands::policy(vhost()?, PolicyKind::Operator, name()?, &fields.object("value")?)?
+                "vhost-limits" => {
+                    return commands::limits(VHOST_LIMITS, vhost()?, &fields.object("value")?);
                 }
+                "operator_policy" => commands::policy(
+                    vhost()?,
+                    PolicyKind::Operator,
+                    name()?,
+                    &fields.object("value")?,
+                )?,
                 other => return Err(commands::unknown_component(other)),
             },
             "policies" => commands::policy(vhost()?, PolicyKind::Ordinary, name()?, fields)?,
             "exchanges" if name()?.is_empty() || name()?.starts_with("amq.") => {
-                self.warnings.push(format!("skipped {label}: the name is reserved"));
+                self.warnings
+                    .push(format!("skipped {label}: the name is reserved"));
                 return Ok(Vec::new());
             }
             "exchanges" => commands::exchange(vhost()?, name()?, fields)?,
@@ -175,16 +253,28 @@ impl<'a> Import<'a> {
     /// Allows for what an export holds and a request may not.
     fn adapt(&mut self, mut command: Command, label: &str) -> Option<Command> {
         match &mut command {
-            Command::DeclareQueue { name, server_named, .. } => *server_named = name.starts_with("amq.gen-"),
-            Command::PutPolicy { policy: PolicySpec { definition, .. }, .. } => {
-                let keys = definition.iter().map(|(key, _)| String::from_utf8_lossy(key).into_owned());
+            Command::DeclareQueue {
+                name, server_named, ..
+            } => *server_named = name.starts_with("amq.gen-"),
+            Command::PutPolicy {
+                policy: PolicySpec { definition, .. },
+                ..
+            } => {
+                let keys = definition
+                    .iter()
+                    .map(|(key, _)| String::from_utf8_lossy(key).into_owned());
                 let retired: Vec<_> = keys.filter(|key| PolicySpec::is_retired_key(key)).collect();
                 retired.iter().for_each(|key| drop(definition.remove(key)));
                 if !retired.is_empty() {
-                    let rest = if definition.is_empty() { "; nothing else was in it, so it is skipped" } else { "" };
+                    let rest = if definition.is_empty() {
+                        "; nothing else was in it, so it is skipped"
+                    } else {
+                        ""
+                    };
                     let retired = retired.join(", ");
-                    self.warnings
-                        .push(format!("dropped {retired} from {label}, as classic queues are not mirrored{rest}"));
+                    self.warnings.push(format!(
+                        "dropped {retired} from {label}, as classic queues are not mirrored{rest}"
+                    ));
                     return (!definition.is_empty()).then_some(command);
                 }
             }
@@ -196,7 +286,11 @@ impl<'a> Import<'a> {
 
 fn destination(fields: &Object) -> Result<Destination> {
     let name = fields.required_text("destination")?.into();
-    match fields.word("destination_type")?.ok_or_else(|| missing("destination_type"))?.as_str() {
+    match fields
+        .word("destination_type")?
+        .ok_or_else(|| missing("destination_type"))?
+        .as_str()
+    {
         "queue" => Ok(Destination::Queue(name)),
         "exchange" => Ok(Destination::Exchange(name)),
         other => Err(one_of("destination_type", "queue or exchange", other)),
@@ -217,7 +311,11 @@ fn with_lower_case_literals(text: &str) -> String {
         .map(|letter| {
             in_string ^= letter == '"' && !escaped;
             escaped = in_string && letter == '\\' && !escaped;
-            if in_string { letter } else { letter.to_ascii_lowercase() }
+            if in_string {
+                letter
+            } else {
+                letter.to_ascii_lowercase()
+            }
         })
         .collect()
 }

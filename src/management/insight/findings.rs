@@ -47,11 +47,18 @@ impl Actor {
     pub fn findings(&self, subject: Subject) -> Vec<Finding> {
         let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
         match subject {
-            Subject::Queue(vhost, queue) => self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings),
+            Subject::Queue(vhost, queue) => {
+                self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings)
+            }
             Subject::Everything => {
                 self.examine_node(&watch, &mut findings);
                 for vhost in self.vhosts() {
-                    self.examine_queues(&watch, vhost, vhost.queues().map(|queue| &**queue), &mut findings);
+                    self.examine_queues(
+                        &watch,
+                        vhost,
+                        vhost.queues().map(|queue| &**queue),
+                        &mut findings,
+                    );
                     examine_exchanges(&watch, vhost, &mut findings);
                 }
             }
@@ -65,22 +72,40 @@ impl Actor {
         for node in self.nodes.all() {
             let symptoms = [
                 (!node.is_up).then_some(Symptom::NodeDown),
-                node.vitals.memory_alarm.then_some(Symptom::PublishersBlocked(Alarm::Memory)),
-                node.vitals.disk_alarm.then_some(Symptom::PublishersBlocked(Alarm::Disk)),
+                node.vitals
+                    .memory_alarm
+                    .then_some(Symptom::PublishersBlocked(Alarm::Memory)),
+                node.vitals
+                    .disk_alarm
+                    .then_some(Symptom::PublishersBlocked(Alarm::Disk)),
             ];
-            let finding = |symptom| Finding { vhost: None, name: node.name.clone(), symptom };
+            let finding = |symptom| Finding {
+                vhost: None,
+                name: node.name.clone(),
+                symptom,
+            };
             findings.extend(symptoms.into_iter().flatten().map(finding));
         }
         let open = broker.frontage.connections.taken();
-        let churn = Symptom::of_churn(watch.closed_connections(broker), open, config.api.sample_interval);
-        findings.extend(churn.map(|symptom| Finding { vhost: None, name: self.nodes.me().name.clone(), symptom }));
+        let churn = Symptom::of_churn(
+            watch.closed_connections(broker),
+            open,
+            config.api.sample_interval,
+        );
+        findings.extend(churn.map(|symptom| Finding {
+            vhost: None,
+            name: self.nodes.me().name.clone(),
+            symptom,
+        }));
     }
 
     fn outage(&self, queue: &QueueDef) -> Option<Symptom> {
         let nodes = &self.nodes;
         match nodes.availability(queue) {
             Availability::Running => None,
-            Availability::Down => Some(Symptom::QueueDown { node: nodes.server(queue)?.name.clone() }),
+            Availability::Down => Some(Symptom::QueueDown {
+                node: nodes.server(queue)?.name.clone(),
+            }),
             Availability::Minority => Some(Symptom::NoMajority {
                 online: nodes.online_holders(queue).count(),
                 replicas: nodes.holders(queue).count(),
@@ -98,7 +123,11 @@ impl Actor {
         let now = self.context.broker.now();
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
-            let finding = |symptom| Finding { vhost: Some(vhost.name.clone()), name: queue.name.clone(), symptom };
+            let finding = |symptom| Finding {
+                vhost: Some(vhost.name.clone()),
+                name: queue.name.clone(),
+                symptom,
+            };
             if let Some(outage) = self.outage(queue) {
                 findings.push(finding(outage));
                 continue;
@@ -128,10 +157,16 @@ impl Actor {
 
 fn examine_exchanges(watch: &Watch, vhost: &Vhost, findings: &mut Vec<Finding>) {
     for exchange in vhost.exchanges() {
-        let Some(count) = watch.lately_unroutable(exchange) else { continue };
+        let Some(count) = watch.lately_unroutable(exchange) else {
+            continue;
+        };
         findings.push(Finding {
             vhost: Some(vhost.name.clone()),
-            name: if exchange.name.is_empty() { "amq.default".into() } else { exchange.name.clone() },
+            name: if exchange.name.is_empty() {
+                "amq.default".into()
+            } else {
+                exchange.name.clone()
+            },
             symptom: Symptom::UnroutableMessages {
                 count,
                 last_key: exchange.unroutable_keys.newest_first().into_iter().next(),
@@ -143,18 +178,26 @@ fn examine_exchanges(watch: &Watch, vhost: &Vhost, findings: &mut Vec<Finding>) 
 /// Counters start from zero at a restart, so until something comes into a queue, only its bindings can tell.
 fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role {
     let tally = queue.meters.counters.read();
-    let (published, dead_letters) = (tally.get(Counter::Published), tally.get(Counter::DeadLettersReceived));
-    let expires_messages = queue.settings.message_ttl.is_some() || tally.get(Counter::DeadExpired) > 0;
+    let (published, dead_letters) = (
+        tally.get(Counter::Published),
+        tally.get(Counter::DeadLettersReceived),
+    );
+    let expires_messages =
+        queue.settings.message_ttl.is_some() || tally.get(Counter::DeadExpired) > 0;
     match &queue.settings.dead_letter {
         Some(_) if expires_messages && queue.meters.consumers.get() == 0 => Role::Retry,
-        None if 2 * dead_letters > published || published == 0 && is_dead_letter_target() => Role::DeadLetters,
+        None if 2 * dead_letters > published || published == 0 && is_dead_letter_target() => {
+            Role::DeadLetters
+        }
         _ => Role::Work,
     }
 }
 
 /// The queues that are one step from a dead-letter route, leaving out the routes by which retries come back.
 fn dead_letter_targets(vhost: &Vhost) -> HashSet<&Name> {
-    let sources = vhost.queues().filter(|queue| queue.settings.message_ttl.is_none());
+    let sources = vhost
+        .queues()
+        .filter(|queue| queue.settings.message_ttl.is_none());
     let (mut targets, mut seen) = (HashSet::default(), HashSet::default());
     let routes: HashSet<_> = sources
         .filter_map(|queue| queue.settings.dead_letter.as_ref())
@@ -165,7 +208,11 @@ fn dead_letter_targets(vhost: &Vhost) -> HashSet<&Name> {
             targets.extend(key);
         } else if let Some(exchange) = vhost.exchange(exchange).filter(|_| seen.insert(exchange)) {
             let destinations = exchange.bindings().map(|binding| &binding.destination);
-            targets.extend(destinations.filter(|to| matches!(to, Destination::Queue(_))).map(Destination::name));
+            targets.extend(
+                destinations
+                    .filter(|to| matches!(to, Destination::Queue(_)))
+                    .map(Destination::name),
+            );
         }
     }
     targets

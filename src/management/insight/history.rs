@@ -51,7 +51,12 @@ struct Series {
 
 impl Point {
     pub(super) fn of_traffic(tally: &Tally, at: Timestamp) -> Self {
-        let deliveries = [Counter::Delivered, Counter::DeliveredNoAck, Counter::Got, Counter::GotNoAck];
+        let deliveries = [
+            Counter::Delivered,
+            Counter::DeliveredNoAck,
+            Counter::Got,
+            Counter::GotNoAck,
+        ];
         Self {
             at,
             published: tally.get(Counter::Published),
@@ -66,8 +71,20 @@ impl Point {
         Self::of_reading(Reading::of_queue(queue), at)
     }
 
-    fn of_reading(Reading { tally, ready, unacked, .. }: Reading, at: Timestamp) -> Self {
-        Self { ready, unacked, ..Self::of_traffic(&tally, at) }
+    fn of_reading(
+        Reading {
+            tally,
+            ready,
+            unacked,
+            ..
+        }: Reading,
+        at: Timestamp,
+    ) -> Self {
+        Self {
+            ready,
+            unacked,
+            ..Self::of_traffic(&tally, at)
+        }
     }
 
     fn moved_to(self, at: Timestamp) -> Self {
@@ -83,8 +100,12 @@ impl Trace {
     pub fn value_at(&self, at: Timestamp, read: fn(&Point) -> u64) -> f64 {
         let index = self.0.partition_point(|point| point.at <= at);
         let before = &self.0[index.saturating_sub(1)];
-        let Some(after) = self.0.get(index).filter(|_| index > 0) else { return read(before) as f64 };
-        let share = at.since(before.at).div_duration_f64(after.at.since(before.at));
+        let Some(after) = self.0.get(index).filter(|_| index > 0) else {
+            return read(before) as f64;
+        };
+        let share = at
+            .since(before.at)
+            .div_duration_f64(after.at.since(before.at));
         read(before) as f64 + share * (read(after) as f64 - read(before) as f64)
     }
 }
@@ -92,10 +113,19 @@ impl Trace {
 impl History {
     pub fn note_vhost(&mut self, vhost: &Vhost, point: Point) {
         let zero = Point::default().moved_to(point.at);
-        match self.vhosts.get_mut(&vhost.name).filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters)) {
+        match self
+            .vhosts
+            .get_mut(&vhost.name)
+            .filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters))
+        {
             Some((_, series)) => series.record(point, self.sampled_at),
             None if point == zero => {}
-            None => _ = self.vhosts.insert(vhost.name.clone(), (vhost.meters.clone(), self.series_from(zero, point))),
+            None => {
+                _ = self.vhosts.insert(
+                    vhost.name.clone(),
+                    (vhost.meters.clone(), self.series_from(zero, point)),
+                )
+            }
         }
     }
 
@@ -110,15 +140,26 @@ impl History {
 
     pub fn finish(&mut self, catalog: &Catalog, now: Timestamp) {
         self.sampled_at = Some(now);
-        self.queues.retain(|_, series| now.since(series.used_at) < KEPT);
-        self.vhosts
-            .retain(|name, (meters, _)| catalog.vhost(name).is_some_and(|vhost| Arc::ptr_eq(meters, &vhost.meters)));
+        self.queues
+            .retain(|_, series| now.since(series.used_at) < KEPT);
+        self.vhosts.retain(|name, (meters, _)| {
+            catalog
+                .vhost(name)
+                .is_some_and(|vhost| Arc::ptr_eq(meters, &vhost.meters))
+        });
     }
 
     /// `None` if it has never been used.
     pub fn of_vhost(&self, vhost: &Vhost, now: Timestamp) -> Option<Trace> {
-        let (point, zero) = (Point::of_reading(Reading::of_vhost(vhost), now), Point::default().moved_to(now));
-        match self.vhosts.get(&vhost.name).filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters)) {
+        let (point, zero) = (
+            Point::of_reading(Reading::of_vhost(vhost), now),
+            Point::default().moved_to(now),
+        );
+        match self
+            .vhosts
+            .get(&vhost.name)
+            .filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters))
+        {
             Some((_, series)) => Some(series.trace(self.sampled_at, point)),
             None => (point != zero).then(|| self.series_from(zero, point).trace(None, point)),
         }
@@ -147,7 +188,11 @@ impl History {
 
 impl Series {
     fn new(first: Point) -> Self {
-        Self { coarse: VecDeque::new(), fine: [first].into(), used_at: first.at }
+        Self {
+            coarse: VecDeque::new(),
+            fine: [first].into(),
+            used_at: first.at,
+        }
     }
 
     fn last(&self) -> Point {
@@ -158,7 +203,9 @@ impl Series {
     fn record(&mut self, point: Point, unchanged_until: Option<Timestamp>) {
         let last = self.last();
         if last.moved_to(point.at) != point {
-            unchanged_until.into_iter().for_each(|at| self.push(last.moved_to(at)));
+            unchanged_until
+                .into_iter()
+                .for_each(|at| self.push(last.moved_to(at)));
             self.push(point);
             self.used_at = point.at;
         }
@@ -173,19 +220,28 @@ impl Series {
             && let Some(old) = self.fine.pop_front()
         {
             // The point before a pause stays too, or the pause would become a slope.
-            let is_spaced = |other: &Point| other.at.0.abs_diff(old.at.0) >= COARSE_STEP.as_millis() as u64;
+            let is_spaced =
+                |other: &Point| other.at.0.abs_diff(old.at.0) >= COARSE_STEP.as_millis() as u64;
             if self.coarse.back().is_none_or(is_spaced) || is_spaced(&self.fine[0]) {
                 self.coarse.push_back(old);
             }
         }
-        while self.coarse.get(1).is_some_and(|second| point.at.since(second.at) > KEPT) {
+        while self
+            .coarse
+            .get(1)
+            .is_some_and(|second| point.at.since(second.at) > KEPT)
+        {
             self.coarse.pop_front();
         }
     }
 
     fn trace(&self, unchanged_until: Option<Timestamp>, now: Point) -> Trace {
         let mut points: Vec<_> = self.coarse.iter().chain(&self.fine).copied().collect();
-        for point in unchanged_until.map(|at| self.last().moved_to(at)).into_iter().chain([now]) {
+        for point in unchanged_until
+            .map(|at| self.last().moved_to(at))
+            .into_iter()
+            .chain([now])
+        {
             if points.last().is_some_and(|last| last.at < point.at) {
                 points.push(point);
             }
@@ -199,26 +255,38 @@ mod tests {
     use super::*;
 
     fn depth(at_seconds: u64, ready: u64) -> Point {
-        Point { at: Timestamp(at_seconds * 1000), ready, ..Point::default() }
+        Point {
+            at: Timestamp(at_seconds * 1000),
+            ready,
+            ..Point::default()
+        }
     }
 
     #[test]
     fn a_busy_day_keeps_an_hour_in_bounded_room() {
         let mut series = Series::new(depth(0, 0));
-        (1..=86_400).for_each(|second| series.record(depth(second, second), Some(Timestamp((second - 1) * 1000))));
+        (1..=86_400).for_each(|second| {
+            series.record(depth(second, second), Some(Timestamp((second - 1) * 1000)))
+        });
         let trace = series.trace(None, depth(86_400, 86_400));
         assert!(trace.0.len() < 250, "{} points", trace.0.len());
-        assert_eq!(trace.value_at(Timestamp(82_800_000), |point| point.ready), 82_800.0);
+        assert_eq!(
+            trace.value_at(Timestamp(82_800_000), |point| point.ready),
+            82_800.0
+        );
     }
 
     #[test]
     fn a_pause_costs_nothing_and_stays_flat() {
         let mut series = Series::new(depth(0, 7));
-        (1..=100).for_each(|second| series.record(depth(second, 7), Some(Timestamp((second - 1) * 1000))));
+        (1..=100).for_each(|second| {
+            series.record(depth(second, 7), Some(Timestamp((second - 1) * 1000)))
+        });
         series.record(depth(101, 9), Some(Timestamp(100_000)));
         let trace = series.trace(Some(Timestamp(200_000)), depth(202, 1));
         assert_eq!(series.fine.len(), 3);
-        let seen = [99_000, 100_500, 200_000, 201_000].map(|at| trace.value_at(Timestamp(at), |point| point.ready));
+        let seen = [99_000, 100_500, 200_000, 201_000]
+            .map(|at| trace.value_at(Timestamp(at), |point| point.ready));
         assert_eq!(seen, [7.0, 8.0, 9.0, 5.0]);
     }
 }

@@ -46,9 +46,15 @@ struct Loads {
 
 impl Insight {
     /// The sum of some vhosts, up to `now`.
-    pub fn traces_of_vhosts<'a>(&self, vhosts: impl Iterator<Item = &'a Vhost>, now: Timestamp) -> Vec<Trace> {
+    pub fn traces_of_vhosts<'a>(
+        &self,
+        vhosts: impl Iterator<Item = &'a Vhost>,
+        now: Timestamp,
+    ) -> Vec<Trace> {
         let history = lock(&self.history);
-        vhosts.filter_map(|vhost| history.of_vhost(vhost, now)).collect()
+        vhosts
+            .filter_map(|vhost| history.of_vhost(vhost, now))
+            .collect()
     }
 
     /// Asking for a queue's history starts one, if it has none.
@@ -70,7 +76,8 @@ impl Insight {
                 let mut total = Point::of_traffic(&vhost.meters.read(), now);
                 for queue in vhost.queues() {
                     let point = Point::of_queue(queue, now);
-                    (total.ready, total.unacked) = (total.ready + point.ready, total.unacked + point.unacked);
+                    (total.ready, total.unacked) =
+                        (total.ready + point.ready, total.unacked + point.unacked);
                     if let Some(before) = lock(&self.watch).note_queue(queue, now) {
                         lock(&self.history).note_queue(queue.queue.id, before, point);
                     }
@@ -94,14 +101,21 @@ pub async fn keep_sampling(context: Arc<Context>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        context.insight.sample(&context.broker, &context.broker.catalog.snapshot()).await;
+        context
+            .insight
+            .sample(&context.broker, &context.broker.catalog.snapshot())
+            .await;
     }
 }
 
 impl Loads {
     /// Returns whether any shard has worked since the last time.
     fn measure(&mut self, broker: &Broker, now: Timestamp) -> bool {
-        let busy_nanos: Vec<_> = broker.shard_meters.iter().map(|meters| meters.busy_nanos.get()).collect();
+        let busy_nanos: Vec<_> = broker
+            .shard_meters
+            .iter()
+            .map(|meters| meters.busy_nanos.get())
+            .collect();
         let elapsed_nanos = now.since(self.sampled_at).as_nanos().max(1) as f64;
         self.busy_nanos.resize(busy_nanos.len(), 0);
         let share = |(now, before): (&u64, &u64)| ((now - before) as f64 / elapsed_nanos).min(1.0);

@@ -29,27 +29,44 @@ impl Replays {
     pub fn begin(&self, queue: QueueId) -> Result<Running<'_>> {
         let mut all = lock(&self.0);
         all.retain(|_, progress| progress.is_remembered());
-        if all.get(&queue).is_some_and(|progress| progress.ended_at.is_none()) {
-            return Err(Error::new(StatusCode::CONFLICT, "conflict", "this queue is already being replayed"));
+        if all
+            .get(&queue)
+            .is_some_and(|progress| progress.ended_at.is_none())
+        {
+            return Err(Error::new(
+                StatusCode::CONFLICT,
+                "conflict",
+                "this queue is already being replayed",
+            ));
         }
         all.insert(queue, Progress::default());
         Ok(Running(self, queue))
     }
 
     pub fn progress(&self, queue: QueueId) -> Option<Progress> {
-        lock(&self.0).get(&queue).copied().filter(Progress::is_remembered)
+        lock(&self.0)
+            .get(&queue)
+            .copied()
+            .filter(Progress::is_remembered)
     }
 }
 
 impl Progress {
     fn is_remembered(&self) -> bool {
-        self.ended_at.is_none_or(|ended_at| ended_at.elapsed() < REMEMBERED)
+        self.ended_at
+            .is_none_or(|ended_at| ended_at.elapsed() < REMEMBERED)
     }
 }
 
 impl Running<'_> {
     pub fn report(&self, done: Replayed) {
-        lock(&self.0.0).insert(self.1, Progress { done, ended_at: None });
+        lock(&self.0.0).insert(
+            self.1,
+            Progress {
+                done,
+                ended_at: None,
+            },
+        );
     }
 }
 

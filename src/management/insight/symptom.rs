@@ -14,17 +14,46 @@ const LEAST_CLOSED_CONNECTIONS: u64 = 30;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Symptom {
     NodeDown,
-    NoMajority { online: usize, replicas: usize },
-    QueueDown { node: Name },
+    NoMajority {
+        online: usize,
+        replicas: usize,
+    },
+    QueueDown {
+        node: Name,
+    },
     PublishersBlocked(Alarm),
-    RedeliveryLoop { redelivered: u64, within: Duration },
-    UnackedStuck { unacked: u64, held_for: Duration },
-    BacklogGrowing { growth: u64, arrived: u64, ready: u64, within: Duration },
-    NoConsumers { ready: u64 },
-    UnroutableMessages { count: u64, last_key: Option<String> },
-    DeadLettersWaiting { ready: u64 },
-    PriorityDefeatedByPrefetch { unacked: u64, consumers: u64 },
-    ConnectionChurn { closed: u64, within: Duration },
+    RedeliveryLoop {
+        redelivered: u64,
+        within: Duration,
+    },
+    UnackedStuck {
+        unacked: u64,
+        held_for: Duration,
+    },
+    BacklogGrowing {
+        growth: u64,
+        arrived: u64,
+        ready: u64,
+        within: Duration,
+    },
+    NoConsumers {
+        ready: u64,
+    },
+    UnroutableMessages {
+        count: u64,
+        last_key: Option<String>,
+    },
+    DeadLettersWaiting {
+        ready: u64,
+    },
+    PriorityDefeatedByPrefetch {
+        unacked: u64,
+        consumers: u64,
+    },
+    ConnectionChurn {
+        closed: u64,
+        within: Duration,
+    },
 }
 
 /// What a queue is for, as far as can be told.
@@ -51,9 +80,15 @@ pub struct Evidence {
 
 impl Evidence {
     pub fn symptoms(&self) -> impl Iterator<Item = Symptom> + use<> {
-        [self.looping(), self.stuck(), self.growing(), self.unattended(), self.priority_defeated()]
-            .into_iter()
-            .flatten()
+        [
+            self.looping(),
+            self.stuck(),
+            self.growing(),
+            self.unattended(),
+            self.priority_defeated(),
+        ]
+        .into_iter()
+        .flatten()
     }
 
     fn unattended(&self) -> Option<Symptom> {
@@ -61,7 +96,9 @@ impl Evidence {
         match self.role {
             _ if ready == 0 || self.consumers > 0 => None,
             Role::DeadLetters => Some(Symptom::DeadLettersWaiting { ready }),
-            Role::Work if self.rising_steps(|counts| counts.polls) < 2 => Some(Symptom::NoConsumers { ready }),
+            Role::Work if self.rising_steps(|counts| counts.polls) < 2 => {
+                Some(Symptom::NoConsumers { ready })
+            }
             Role::Work | Role::Retry => None,
         }
     }
@@ -69,36 +106,70 @@ impl Evidence {
     /// A burst rises once, and a queue that keeps up wavers by little of what passes through it.
     fn growing(&self) -> Option<Symptom> {
         let ready = self.now().ready;
-        let (growth, arrived) = (self.rise(|counts| counts.ready), self.rise(|counts| counts.published));
-        let is_steady = self.rising_steps(|counts| counts.ready) >= 4 && ready > self.window[STEPS - 2].ready;
-        let never_emptied = self.window[STEPS - 3..].iter().all(|counts| counts.ready > 0);
-        (self.role == Role::Work && is_steady && never_emptied && growth >= LEAST_COUNT.max(arrived / 20))
-            .then(|| Symptom::BacklogGrowing { growth, arrived: arrived.max(growth), ready, within: self.within() })
+        let (growth, arrived) = (
+            self.rise(|counts| counts.ready),
+            self.rise(|counts| counts.published),
+        );
+        let is_steady =
+            self.rising_steps(|counts| counts.ready) >= 4 && ready > self.window[STEPS - 2].ready;
+        let never_emptied = self.window[STEPS - 3..]
+            .iter()
+            .all(|counts| counts.ready > 0);
+        (self.role == Role::Work
+            && is_steady
+            && never_emptied
+            && growth >= LEAST_COUNT.max(arrived / 20))
+        .then(|| Symptom::BacklogGrowing {
+            growth,
+            arrived: arrived.max(growth),
+            ready,
+            within: self.within(),
+        })
     }
 
     fn stuck(&self) -> Option<Symptom> {
-        (self.held_for >= self.interval * LONG_STEPS)
-            .then(|| Symptom::UnackedStuck { unacked: self.now().unacked, held_for: self.held_for })
+        (self.held_for >= self.interval * LONG_STEPS).then(|| Symptom::UnackedStuck {
+            unacked: self.now().unacked,
+            held_for: self.held_for,
+        })
     }
 
     /// A consumer that dies returns what it held once. In a loop, returns go on, or far outnumber the messages.
     fn looping(&self) -> Option<Symptom> {
-        let (acked, redelivered) = (self.rise(|counts| counts.acked), self.rise(|counts| counts.redelivered));
-        let returns = |counts: &Counts| counts.settled().saturating_sub(counts.acked + counts.rejected);
+        let (acked, redelivered) = (
+            self.rise(|counts| counts.acked),
+            self.rise(|counts| counts.redelivered),
+        );
+        let returns = |counts: &Counts| {
+            counts
+                .settled()
+                .saturating_sub(counts.acked + counts.rejected)
+        };
         let depth = self.now().ready + self.now().unacked + self.delayed;
-        let goes_on = self.rising_steps(|counts| counts.redelivered) >= 3 && self.rising_steps(returns) >= 3;
+        let goes_on =
+            self.rising_steps(|counts| counts.redelivered) >= 3 && self.rising_steps(returns) >= 3;
         let is_most = redelivered.min(self.rise(returns)) >= LEAST_COUNT.max(acked / 2);
-        (depth > 0 && is_most && (goes_on || redelivered >= 5 * (depth + acked)))
-            .then(|| Symptom::RedeliveryLoop { redelivered, within: self.within() })
+        (depth > 0 && is_most && (goes_on || redelivered >= 5 * (depth + acked))).then(|| {
+            Symptom::RedeliveryLoop {
+                redelivered,
+                within: self.within(),
+            }
+        })
     }
 
     /// A large prefetch does no harm if the consumers get through it within a second.
     fn priority_defeated(&self) -> Option<Symptom> {
         let acks_a_second = self.rise(|counts| counts.acked) as f64 / self.within().as_secs_f64();
-        let is_hoarded =
-            |counts: &Counts| counts.unacked > LEAST_COUNT * self.consumers && counts.unacked as f64 > acks_a_second;
-        (self.uses_priorities && self.consumers > 0 && self.window[STEPS - 1..].iter().all(is_hoarded))
-            .then(|| Symptom::PriorityDefeatedByPrefetch { unacked: self.now().unacked, consumers: self.consumers })
+        let is_hoarded = |counts: &Counts| {
+            counts.unacked > LEAST_COUNT * self.consumers && counts.unacked as f64 > acks_a_second
+        };
+        (self.uses_priorities
+            && self.consumers > 0
+            && self.window[STEPS - 1..].iter().all(is_hoarded))
+        .then(|| Symptom::PriorityDefeatedByPrefetch {
+            unacked: self.now().unacked,
+            consumers: self.consumers,
+        })
     }
 
     fn now(&self) -> &Counts {
@@ -114,7 +185,10 @@ impl Evidence {
     }
 
     fn rising_steps(&self, read: impl Fn(&Counts) -> u64) -> usize {
-        self.window.windows(2).filter(|pair| read(&pair[1]) > read(&pair[0])).count()
+        self.window
+            .windows(2)
+            .filter(|pair| read(&pair[1]) > read(&pair[0]))
+            .count()
     }
 }
 
@@ -124,7 +198,10 @@ impl Symptom {
         let goes_on = closed.windows(2).filter(|pair| pair[1] > pair[0]).count() >= 4;
         let closed = closed[STEPS + 1] - closed[0];
         (closed >= LEAST_CLOSED_CONNECTIONS && closed > if goes_on { open / 10 } else { open * 2 })
-            .then(|| Self::ConnectionChurn { closed, within: interval * STEPS as u32 })
+            .then(|| Self::ConnectionChurn {
+                closed,
+                within: interval * STEPS as u32,
+            })
     }
 
     /// Its place in a list, the most pressing first, and its name in the API.
@@ -160,15 +237,20 @@ impl Symptom {
                 "Queue '{name}' is on node '{node}', which is down, so publishes to it are nacked. Bring the node \
                  back. Only a quorum queue can do without one."
             ),
-            Self::PublishersBlocked(Alarm::Memory) => "Publishers are blocked because memory use is above the \
+            Self::PublishersBlocked(Alarm::Memory) => {
+                "Publishers are blocked because memory use is above the \
                 watermark. Drain or purge the deepest queues, or raise vm_memory_high_watermark."
-                .into(),
+                    .into()
+            }
             Self::PublishersBlocked(Alarm::Disk) => {
                 "Publishers are blocked because the disk is nearly full. Free some \
                 space, drain or purge the deepest queues, or lower disk_free_limit."
                     .into()
             }
-            Self::RedeliveryLoop { redelivered, within } => format!(
+            Self::RedeliveryLoop {
+                redelivered,
+                within,
+            } => format!(
                 "Queue '{name}' made {} redeliveries in the last {}, because its consumers keep returning messages. \
                  Have them reject without requeueing, or set a delivery limit, and add a dead-letter exchange.",
                 amount(redelivered),
@@ -180,7 +262,12 @@ impl Symptom {
                 counted(unacked, "message"),
                 span(held_for)
             ),
-            Self::BacklogGrowing { growth, arrived, ready, within } => format!(
+            Self::BacklogGrowing {
+                growth,
+                arrived,
+                ready,
+                within,
+            } => format!(
                 "Queue '{name}' grew by {} to {} in the last {}: {} came in and {} went out. Add consumers, make them \
                  faster, or slow the publishers.",
                 amount(growth),
@@ -194,11 +281,17 @@ impl Symptom {
                  needs it.",
                 counted(ready, "message")
             ),
-            Self::UnroutableMessages { count, ref last_key } => format!(
+            Self::UnroutableMessages {
+                count,
+                ref last_key,
+            } => format!(
                 "Exchange '{name}' found no queue for {}{}. Explain the key to see why, then add a binding or an \
                  alternate exchange.",
                 counted(count, "message"),
-                last_key.as_ref().map(|key| format!(", the last with the key '{key}'")).unwrap_or_default()
+                last_key
+                    .as_ref()
+                    .map(|key| format!(", the last with the key '{key}'"))
+                    .unwrap_or_default()
             ),
             Self::DeadLettersWaiting { ready } => format!(
                 "Queue '{name}' holds {}. Peek to see why they died, then replay or purge them.",
@@ -234,21 +327,45 @@ mod tests {
             held_for: Duration::ZERO,
             uses_priorities: true,
         };
-        evidence.symptoms().map(|symptom| symptom.kind().1).collect()
+        evidence
+            .symptoms()
+            .map(|symptom| symptom.kind().1)
+            .collect()
     }
 
     #[test]
     fn a_fast_queue_that_wavers_is_healthy() {
-        let busy =
-            |step| Counts { published: step * 50_000, lent: step * 50_000, acked: step * 50_000, ..Counts::default() };
-        assert_eq!(kinds(|step| Counts { ready: 100 + step * 30, unacked: 200, ..busy(step) }), [""; 0]);
-        assert_eq!(kinds(|step| Counts { ready: 100 + step * 5000, ..busy(step) }), ["backlog_growing"]);
+        let busy = |step| Counts {
+            published: step * 50_000,
+            lent: step * 50_000,
+            acked: step * 50_000,
+            ..Counts::default()
+        };
+        assert_eq!(
+            kinds(|step| Counts {
+                ready: 100 + step * 30,
+                unacked: 200,
+                ..busy(step)
+            }),
+            [""; 0]
+        );
+        assert_eq!(
+            kinds(|step| Counts {
+                ready: 100 + step * 5000,
+                ..busy(step)
+            }),
+            ["backlog_growing"]
+        );
     }
 
     #[test]
     fn working_off_what_a_dead_consumer_returned_is_no_loop() {
         let recovering = |step: u64| match step {
-            0 => Counts { lent: 1000, unacked: 1000, ..Counts::default() },
+            0 => Counts {
+                lent: 1000,
+                unacked: 1000,
+                ..Counts::default()
+            },
             _ => Counts {
                 lent: 1001 + step * 50,
                 redelivered: 1 + step * 50,
@@ -264,7 +381,10 @@ mod tests {
     #[test]
     fn a_fleet_that_reconnects_once_is_no_churn() {
         let interval = Duration::from_secs(5);
-        assert_eq!(Symptom::of_churn([0, 0, 0, 500, 500, 500, 500, 500], 500, interval), None);
+        assert_eq!(
+            Symptom::of_churn([0, 0, 0, 500, 500, 500, 500, 500], 500, interval),
+            None
+        );
         assert!(Symptom::of_churn([0, 70, 140, 210, 280, 350, 420, 500], 500, interval).is_some());
     }
 }

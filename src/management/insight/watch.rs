@@ -95,8 +95,10 @@ impl Watch {
     /// Starts a sample, and returns whether it needs a look at the queues.
     pub fn begin(&mut self, broker: &Broker, is_stirred: bool) -> bool {
         self.sample += 1;
-        self.closed.push_back(broker.frontage.churn.connections_closed.get());
-        self.closed.drain(..self.closed.len().saturating_sub(STEPS + 1));
+        self.closed
+            .push_back(broker.frontage.churn.connections_closed.get());
+        self.closed
+            .drain(..self.closed.len().saturating_sub(STEPS + 1));
         if is_stirred {
             self.stirred_sample = self.sample;
         }
@@ -110,17 +112,31 @@ impl Watch {
         if counts == Counts::default() && !self.queues.contains_key(&queue.queue.id) {
             return None;
         }
-        let fresh = || Watched { changes: smallvec![(0, Counts::default())], held_since: None, seen_sample: 0 };
+        let fresh = || Watched {
+            changes: smallvec![(0, Counts::default())],
+            held_since: None,
+            seen_sample: 0,
+        };
         let watched = self.queues.entry(queue.queue.id).or_insert_with(fresh);
         watched.seen_sample = sample;
         let before = watched.at(sample);
-        watched.held_since =
-            watched.held_since.filter(|_| counts.still_holds(&before)).or((counts.unacked > 0).then_some(now));
+        watched.held_since = watched
+            .held_since
+            .filter(|_| counts.still_holds(&before))
+            .or((counts.unacked > 0).then_some(now));
         if counts != before {
             watched.changes.push((sample, counts));
         }
         watched.forget_before(sample.saturating_sub(STEPS as u64));
-        let Counts { published, lent, given, acked, ready, unacked, .. } = before;
+        let Counts {
+            published,
+            lent,
+            given,
+            acked,
+            ready,
+            unacked,
+            ..
+        } = before;
         (counts != before).then_some(Point {
             at: now,
             published,
@@ -136,16 +152,23 @@ impl Watch {
         for exchange in vhost.exchanges() {
             let count = unroutable_count(exchange);
             if count > self.strays_of(exchange).map_or(0, |strays| strays.count) {
-                let strays = Strays { meters: exchange.meters.clone(), count, rose_sample: self.sample };
-                self.strays.insert(Arc::as_ptr(&exchange.meters).addr(), strays);
+                let strays = Strays {
+                    meters: exchange.meters.clone(),
+                    count,
+                    rose_sample: self.sample,
+                };
+                self.strays
+                    .insert(Arc::as_ptr(&exchange.meters).addr(), strays);
             }
         }
     }
 
     /// Ends a sample in which every queue was noted.
     pub fn forget_deleted(&mut self) {
-        self.queues.retain(|_, watched| watched.seen_sample == self.sample);
-        self.strays.retain(|_, strays| Arc::strong_count(&strays.meters) > 1);
+        self.queues
+            .retain(|_, watched| watched.seen_sample == self.sample);
+        self.strays
+            .retain(|_, strays| Arc::strong_count(&strays.meters) > 1);
     }
 
     /// With the time since which its consumers have held messages and settled none.
@@ -156,21 +179,30 @@ impl Watch {
             Some(watched) => watched.at((self.sample + index as u64).saturating_sub(STEPS as u64)),
             None => Counts::default(),
         });
-        (window, watched.and_then(|watched| watched.held_since).filter(|_| now.still_holds(&window[STEPS])))
+        (
+            window,
+            watched
+                .and_then(|watched| watched.held_since)
+                .filter(|_| now.still_holds(&window[STEPS])),
+        )
     }
 
     pub fn closed_connections(&self, broker: &Broker) -> Window<u64> {
         let now = broker.frontage.churn.connections_closed.get();
         std::array::from_fn(|index| {
-            self.closed.get((self.closed.len() + index).saturating_sub(STEPS + 1)).copied().unwrap_or(now)
+            self.closed
+                .get((self.closed.len() + index).saturating_sub(STEPS + 1))
+                .copied()
+                .unwrap_or(now)
         })
     }
 
     /// Its whole count of unroutable messages, if that has risen lately.
     pub fn lately_unroutable(&self, exchange: &Exchange) -> Option<u64> {
         let count = unroutable_count(exchange);
-        let is_recent =
-            |strays: &Strays| count > strays.count || self.sample < strays.rose_sample + u64::from(LONG_STEPS);
+        let is_recent = |strays: &Strays| {
+            count > strays.count || self.sample < strays.rose_sample + u64::from(LONG_STEPS)
+        };
         (count > 0 && self.strays_of(exchange).is_none_or(is_recent)).then_some(count)
     }
 
@@ -181,11 +213,19 @@ impl Watch {
 
 impl Watched {
     fn at(&self, sample: u64) -> Counts {
-        self.changes.iter().rfind(|&&(seen, _)| seen <= sample).unwrap_or(&self.changes[0]).1
+        self.changes
+            .iter()
+            .rfind(|&&(seen, _)| seen <= sample)
+            .unwrap_or(&self.changes[0])
+            .1
     }
 
     fn forget_before(&mut self, sample: u64) {
-        let stale_count = self.changes.iter().rposition(|&(seen, _)| seen <= sample).unwrap_or(0);
+        let stale_count = self
+            .changes
+            .iter()
+            .rposition(|&(seen, _)| seen <= sample)
+            .unwrap_or(0);
         self.changes.drain(..stale_count);
         if self.changes.len() == 1 {
             self.changes.shrink_to_fit();

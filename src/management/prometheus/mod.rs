@@ -45,7 +45,10 @@ const FROM_METERS: &[Family] = &[
     ("queue_metrics", queues::contents),
     ("queue_delivery_metrics", queues::deliveries),
     ("queue_exchange_metrics", queues::arrivals),
-    ("channel_queue_exchange_metrics", queues::arrivals_from_channels),
+    (
+        "channel_queue_exchange_metrics",
+        queues::arrivals_from_channels,
+    ),
     ("exchange_metrics", exchanges::publishes),
     ("lepus_queue_metrics", queues::waits_and_deaths),
     ("lepus_exchange_metrics", exchanges::delayed),
@@ -72,27 +75,46 @@ const ON_REQUEST: &[Family] = &[
 /// All that the Prometheus port serves.
 pub fn router(broker: Arc<Broker>, gateway: Arc<Gateway>) -> Router {
     let path = &broker.config.metrics.path;
-    let usual = if broker.config.metrics.per_object { Endpoint::PerObject } else { Endpoint::Aggregated };
-    let missing = format!("Not found. Try {path}, {path}/per-object or {path}/detailed?family=queue_coarse_metrics\n");
+    let usual = if broker.config.metrics.per_object {
+        Endpoint::PerObject
+    } else {
+        Endpoint::Aggregated
+    };
+    let missing = format!(
+        "Not found. Try {path}, {path}/per-object or {path}/detailed?family=queue_coarse_metrics\n"
+    );
     let mut router = Router::new().fallback(async move || (StatusCode::NOT_FOUND, missing));
-    for (suffix, endpoint) in [("", usual), ("/per-object", Endpoint::PerObject), ("/detailed", Endpoint::Detailed)] {
+    for (suffix, endpoint) in [
+        ("", usual),
+        ("/per-object", Endpoint::PerObject),
+        ("/detailed", Endpoint::Detailed),
+    ] {
         let (broker, gateway) = (broker.clone(), gateway.clone());
-        let handler =
-            get(async move |RawQuery(query)| answer(&broker, &gateway, endpoint, &query.unwrap_or_default()).await);
-        router = router.route(&format!("{path}{suffix}"), handler.clone()).route(&format!("{path}{suffix}/"), handler);
+        let handler = get(async move |RawQuery(query)| {
+            answer(&broker, &gateway, endpoint, &query.unwrap_or_default()).await
+        });
+        router = router
+            .route(&format!("{path}{suffix}"), handler.clone())
+            .route(&format!("{path}{suffix}/"), handler);
     }
     router
 }
 
 async fn answer(broker: &Broker, gateway: &Gateway, endpoint: Endpoint, query: &str) -> Response {
     let is_detailed = endpoint == Endpoint::Detailed;
-    let (named, vhosts) = if is_detailed { (values(query, "family"), values(query, "vhost")) } else { <_>::default() };
+    let (named, vhosts) = if is_detailed {
+        (values(query, "family"), values(query, "vhost"))
+    } else {
+        <_>::default()
+    };
     // As in RabbitMQ, a family that does not exist is ignored, so a scrape configuration carries over as it is.
     let is_named = |(name, _): &&Family| named.contains(*name);
     let is_wanted = |family: &&Family| !is_detailed || is_named(family);
 
     let connections = match FROM_SHARDS.iter().any(|family| is_wanted(&family)) {
-        true => tokio::time::timeout(PATIENCE, gateway.connections()).await.ok(),
+        true => tokio::time::timeout(PATIENCE, gateway.connections())
+            .await
+            .ok(),
         false => None,
     };
     let scrape = Scrape::new(broker, connections, &vhosts);
@@ -111,10 +133,20 @@ async fn answer(broker: &Broker, gateway: &Gateway, endpoint: Endpoint, query: &
         tokio::task::yield_now().await;
         Ok::<_, Infallible>(chunk)
     }));
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], body).into_response()
+    (
+        [(
+            header::CONTENT_TYPE,
+            "text/plain; version=0.0.4; charset=utf-8",
+        )],
+        body,
+    )
+        .into_response()
 }
 
 fn values(query: &str, key: &str) -> BTreeSet<String> {
     let pairs = url::form_urlencoded::parse(query.as_bytes());
-    pairs.filter(|(name, _)| name == key).map(|(_, value)| value.into_owned()).collect()
+    pairs
+        .filter(|(name, _)| name == key)
+        .map(|(_, value)| value.into_owned())
+        .collect()
 }

@@ -10,7 +10,11 @@ use crate::message::{Counter, Tally};
 const OBJECTS_PER_CHUNK: usize = 256;
 
 /// These keep their names on the detailed endpoint.
-const NEVER_DETAILED: [&str; 3] = ["rabbitmq_build_info", "rabbitmq_identity_info", "rabbitmq_cluster_"];
+const NEVER_DETAILED: [&str; 3] = [
+    "rabbitmq_build_info",
+    "rabbitmq_identity_info",
+    "rabbitmq_cluster_",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endpoint {
@@ -28,15 +32,27 @@ pub struct Metric {
 }
 
 pub const fn gauge(name: &'static str, help: &'static str) -> Metric {
-    Metric { kind: "gauge", name, help }
+    Metric {
+        kind: "gauge",
+        name,
+        help,
+    }
 }
 
 pub const fn counter(name: &'static str, help: &'static str) -> Metric {
-    Metric { kind: "counter", name, help }
+    Metric {
+        kind: "counter",
+        name,
+        help,
+    }
 }
 
 pub const fn histogram(name: &'static str, help: &'static str) -> Metric {
-    Metric { kind: "histogram", name, help }
+    Metric {
+        kind: "histogram",
+        name,
+        help,
+    }
 }
 
 /// A gauge, and how to read it from one object.
@@ -59,7 +75,12 @@ pub struct Page {
 
 impl Page {
     pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, sections: Vec::new(), text: String::new(), declared: Vec::new() }
+        Self {
+            endpoint,
+            sections: Vec::new(),
+            text: String::new(),
+            declared: Vec::new(),
+        }
     }
 
     pub fn is_aggregated(&self) -> bool {
@@ -69,7 +90,10 @@ impl Page {
     /// Starts a metric, whose series must follow before the next.
     pub fn metric(&mut self, metric: Metric) -> Series<'_> {
         let name = self.declare(metric);
-        Series { name, text: &mut self.text }
+        Series {
+            name,
+            text: &mut self.text,
+        }
     }
 
     /// A metric with one series and no labels.
@@ -89,16 +113,20 @@ impl Page {
             return;
         }
         let (name, objects) = (self.declare(metric), objects.clone());
-        let chunks = (0..objects.len()).step_by(OBJECTS_PER_CHUNK).map(move |start| {
-            let mut text = String::new();
-            for object in objects[start..].iter().take(OBJECTS_PER_CHUNK) {
-                if let Some(value) = read(object) {
-                    write_series(&mut text, &name, object.labels(), value);
+        let chunks = (0..objects.len())
+            .step_by(OBJECTS_PER_CHUNK)
+            .map(move |start| {
+                let mut text = String::new();
+                for object in objects[start..].iter().take(OBJECTS_PER_CHUNK) {
+                    if let Some(value) = read(object) {
+                        write_series(&mut text, &name, object.labels(), value);
+                    }
                 }
-            }
-            text
-        });
-        self.sections.push(Box::new(iter::once(mem::take(&mut self.text)).chain(chunks)));
+                text
+            });
+        self.sections.push(Box::new(
+            iter::once(mem::take(&mut self.text)).chain(chunks),
+        ));
     }
 
     /// Gauges for each object, or on an aggregated page their sums.
@@ -124,7 +152,9 @@ impl Page {
             if self.is_aggregated() {
                 self.single(metric, total.get(counter));
             } else {
-                self.each(metric, objects, move |object| Some(tally(object).get(counter)));
+                self.each(metric, objects, move |object| {
+                    Some(tally(object).get(counter))
+                });
             }
         }
     }
@@ -136,8 +166,13 @@ impl Page {
     /// Returns the metric's name on this page.
     fn declare(&mut self, Metric { kind, name, help }: Metric) -> String {
         self.declared.push(name);
-        let is_renamed = self.endpoint == Endpoint::Detailed && !NEVER_DETAILED.iter().any(|it| name.starts_with(it));
-        let name = if is_renamed { name.replacen('_', "_detailed_", 1) } else { name.to_owned() };
+        let is_renamed = self.endpoint == Endpoint::Detailed
+            && !NEVER_DETAILED.iter().any(|it| name.starts_with(it));
+        let name = if is_renamed {
+            name.replacen('_', "_detailed_", 1)
+        } else {
+            name.to_owned()
+        };
         _ = writeln!(self.text, "# HELP {name} {help}\n# TYPE {name} {kind}");
         name
     }
@@ -155,15 +190,39 @@ impl Series<'_> {
     }
 
     /// `counts` has the observations of each bucket alone: one for each bound, then those above all of them.
-    pub fn add_histogram(&mut self, labels: &Labels, bounds: &[impl Display], counts: &[u64], sum: impl Display) {
-        let bounds = bounds.iter().map(ToString::to_string).chain(["+Inf".to_owned()]);
+    pub fn add_histogram(
+        &mut self,
+        labels: &Labels,
+        bounds: &[impl Display],
+        counts: &[u64],
+        sum: impl Display,
+    ) {
+        let bounds = bounds
+            .iter()
+            .map(ToString::to_string)
+            .chain(["+Inf".to_owned()]);
         let (bucket, mut count) = (format!("{}_bucket", self.name), 0);
         for (bound, more) in bounds.zip(counts) {
             count += more;
-            write_series(self.text, &bucket, labels.iter().copied().chain([("le", &*bound)]), count);
+            write_series(
+                self.text,
+                &bucket,
+                labels.iter().copied().chain([("le", &*bound)]),
+                count,
+            );
         }
-        write_series(self.text, &format!("{}_sum", self.name), labels.iter().copied(), sum);
-        write_series(self.text, &format!("{}_count", self.name), labels.iter().copied(), count);
+        write_series(
+            self.text,
+            &format!("{}_sum", self.name),
+            labels.iter().copied(),
+            sum,
+        );
+        write_series(
+            self.text,
+            &format!("{}_count", self.name),
+            labels.iter().copied(),
+            count,
+        );
     }
 }
 
@@ -189,7 +248,11 @@ fn write_series<'a>(
 fn write_escaped(text: &mut String, mut value: &str) {
     while let Some(at) = memchr::memchr3(b'\\', b'"', b'\n', value.as_bytes()) {
         let special = &value[at..=at];
-        text.extend([&value[..at], "\\", if special == "\n" { "n" } else { special }]);
+        text.extend([
+            &value[..at],
+            "\\",
+            if special == "\n" { "n" } else { special },
+        ]);
         value = &value[at + 1..];
     }
     text.push_str(value);
@@ -210,7 +273,12 @@ mod tests {
     }
 
     fn series(page: Page) -> Vec<String> {
-        page.into_chunks().collect::<String>().lines().filter(|line| !line.starts_with('#')).map(Into::into).collect()
+        page.into_chunks()
+            .collect::<String>()
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .map(Into::into)
+            .collect()
     }
 
     #[test]
@@ -222,16 +290,33 @@ mod tests {
             series(page)
         };
         assert_eq!(of(Endpoint::Aggregated), ["rabbitmq_length 6"]);
-        assert_eq!(of(Endpoint::PerObject), [r#"rabbitmq_length{name="a"} 1"#, r#"rabbitmq_length{name="é\"\\\n"} 5"#]);
-        assert_eq!(of(Endpoint::Detailed)[0], r#"rabbitmq_detailed_length{name="a"} 1"#);
+        assert_eq!(
+            of(Endpoint::PerObject),
+            [
+                r#"rabbitmq_length{name="a"} 1"#,
+                r#"rabbitmq_length{name="é\"\\\n"} 5"#
+            ]
+        );
+        assert_eq!(
+            of(Endpoint::Detailed)[0],
+            r#"rabbitmq_detailed_length{name="a"} 1"#
+        );
     }
 
     #[test]
     fn histogram_is_cumulative() {
         let mut page = Page::new(Endpoint::Aggregated);
-        page.metric(histogram("h", "Sizes")).add_histogram(&[], &[0.5, 1.0], &[1, 0, 2], 9);
-        let buckets = [r#"h_bucket{le="0.5"} 1"#, r#"h_bucket{le="1"} 1"#, r#"h_bucket{le="+Inf"} 3"#];
-        assert_eq!(series(page), [&buckets[..], &["h_sum 9", "h_count 3"]].concat());
+        page.metric(histogram("h", "Sizes"))
+            .add_histogram(&[], &[0.5, 1.0], &[1, 0, 2], 9);
+        let buckets = [
+            r#"h_bucket{le="0.5"} 1"#,
+            r#"h_bucket{le="1"} 1"#,
+            r#"h_bucket{le="+Inf"} 3"#,
+        ];
+        assert_eq!(
+            series(page),
+            [&buckets[..], &["h_sum 9", "h_count 3"]].concat()
+        );
     }
 
     #[test]
@@ -239,10 +324,15 @@ mod tests {
         static READS: AtomicUsize = AtomicUsize::new(0);
         let names: Arc<[String]> = (0..1000).map(|number| number.to_string()).collect();
         let mut page = Page::new(Endpoint::PerObject);
-        page.each(LENGTH.0, &names, |_| Some(READS.fetch_add(1, Ordering::Relaxed)));
+        page.each(LENGTH.0, &names, |_| {
+            Some(READS.fetch_add(1, Ordering::Relaxed))
+        });
         let mut chunks = page.into_chunks();
         chunks.nth(1);
         assert_eq!(READS.load(Ordering::Relaxed), OBJECTS_PER_CHUNK);
-        assert_eq!(chunks.collect::<String>().lines().count(), names.len() - OBJECTS_PER_CHUNK);
+        assert_eq!(
+            chunks.collect::<String>().lines().count(),
+            names.len() - OBJECTS_PER_CHUNK
+        );
     }
 }

@@ -8,39 +8,106 @@ use crate::message::Counter::{self, *};
 use crate::message::{DeadLetterStrategy, QueueKind, Timestamp};
 
 const DEPTHS: [Level<Queue>; 3] = [
-    (gauge("rabbitmq_queue_messages_ready", "Messages ready for delivery"), |queue| queue.meters.ready.get()),
-    (gauge("rabbitmq_queue_messages_unacked", "Messages that await an ack"), |queue| queue.meters.unacked.get()),
-    (gauge("rabbitmq_queue_messages", "Ready, unacked and delayed messages"), |queue| {
-        let meters = &queue.meters;
-        meters.ready.get() + meters.unacked.get() + meters.delayed.get()
-    }),
+    (
+        gauge(
+            "rabbitmq_queue_messages_ready",
+            "Messages ready for delivery",
+        ),
+        |queue| queue.meters.ready.get(),
+    ),
+    (
+        gauge(
+            "rabbitmq_queue_messages_unacked",
+            "Messages that await an ack",
+        ),
+        |queue| queue.meters.unacked.get(),
+    ),
+    (
+        gauge(
+            "rabbitmq_queue_messages",
+            "Ready, unacked and delayed messages",
+        ),
+        |queue| {
+            let meters = &queue.meters;
+            meters.ready.get() + meters.unacked.get() + meters.delayed.get()
+        },
+    ),
 ];
 
-const CONSUMERS: Level<Queue> = (gauge("rabbitmq_queue_consumers", "Consumers"), |queue| queue.meters.consumers.get());
+const CONSUMERS: Level<Queue> = (gauge("rabbitmq_queue_consumers", "Consumers"), |queue| {
+    queue.meters.consumers.get()
+});
 
 const BYTES: [Level<Queue>; 3] = [
-    (gauge("rabbitmq_queue_messages_ready_bytes", "Ready bodies"), |queue| queue.meters.ready_bytes.get()),
-    (gauge("rabbitmq_queue_messages_unacked_bytes", "Unacked bodies"), |queue| queue.meters.unacked_bytes.get()),
-    (gauge("rabbitmq_queue_messages_bytes", "Ready and unacked bodies"), |queue| {
-        queue.meters.ready_bytes.get() + queue.meters.unacked_bytes.get()
-    }),
+    (
+        gauge("rabbitmq_queue_messages_ready_bytes", "Ready bodies"),
+        |queue| queue.meters.ready_bytes.get(),
+    ),
+    (
+        gauge("rabbitmq_queue_messages_unacked_bytes", "Unacked bodies"),
+        |queue| queue.meters.unacked_bytes.get(),
+    ),
+    (
+        gauge("rabbitmq_queue_messages_bytes", "Ready and unacked bodies"),
+        |queue| queue.meters.ready_bytes.get() + queue.meters.unacked_bytes.get(),
+    ),
 ];
 
 const WAITS: [Level<Queue>; 2] = [
-    (gauge("lepus_queue_messages_delayed", "Messages that wait to be retried"), |queue| queue.meters.delayed.get()),
-    (gauge("lepus_queue_messages_dying", "Dead letters that no target has yet taken"), |queue| {
-        queue.meters.dying.get()
-    }),
+    (
+        gauge(
+            "lepus_queue_messages_delayed",
+            "Messages that wait to be retried",
+        ),
+        |queue| queue.meters.delayed.get(),
+    ),
+    (
+        gauge(
+            "lepus_queue_messages_dying",
+            "Dead letters that no target has yet taken",
+        ),
+        |queue| queue.meters.dying.get(),
+    ),
 ];
 
 const DELIVERIES: [(Metric, Counter); 7] = [
-    (counter("rabbitmq_queue_messages_delivered_ack_total", "Deliveries that need an ack"), Delivered),
-    (counter("rabbitmq_queue_messages_delivered_total", "Deliveries that need no ack"), DeliveredNoAck),
-    (counter("rabbitmq_queue_get_ack_total", "Gets that need an ack"), Got),
-    (counter("rabbitmq_queue_get_total", "Gets that need no ack"), GotNoAck),
-    (counter("rabbitmq_queue_get_empty_total", "Gets that found nothing"), GetEmpty),
-    (counter("rabbitmq_queue_messages_redelivered_total", "Redeliveries"), Redelivered),
-    (counter("rabbitmq_queue_messages_acked_total", "Messages acknowledged"), Acked),
+    (
+        counter(
+            "rabbitmq_queue_messages_delivered_ack_total",
+            "Deliveries that need an ack",
+        ),
+        Delivered,
+    ),
+    (
+        counter(
+            "rabbitmq_queue_messages_delivered_total",
+            "Deliveries that need no ack",
+        ),
+        DeliveredNoAck,
+    ),
+    (
+        counter("rabbitmq_queue_get_ack_total", "Gets that need an ack"),
+        Got,
+    ),
+    (
+        counter("rabbitmq_queue_get_total", "Gets that need no ack"),
+        GotNoAck,
+    ),
+    (
+        counter("rabbitmq_queue_get_empty_total", "Gets that found nothing"),
+        GetEmpty,
+    ),
+    (
+        counter("rabbitmq_queue_messages_redelivered_total", "Redeliveries"),
+        Redelivered,
+    ),
+    (
+        counter(
+            "rabbitmq_queue_messages_acked_total",
+            "Messages acknowledged",
+        ),
+        Acked,
+    ),
 ];
 
 pub fn depths(scrape: &Scrape, page: &mut Page) {
@@ -56,8 +123,13 @@ pub fn consumers(scrape: &Scrape, page: &mut Page) {
 pub fn contents(scrape: &Scrape, page: &mut Page) {
     consumers(scrape, page);
     page.levels(scrape.queues(), &BYTES);
-    let head = gauge("rabbitmq_queue_head_message_timestamp", "When the oldest ready message came, in Unix seconds");
-    page.each(head, scrape.queues(), |queue| Some(oldest_enqueued_at(queue)?.0 / 1000));
+    let head = gauge(
+        "rabbitmq_queue_head_message_timestamp",
+        "When the oldest ready message came, in Unix seconds",
+    );
+    page.each(head, scrape.queues(), |queue| {
+        Some(oldest_enqueued_at(queue)?.0 / 1000)
+    });
 }
 
 pub fn deliveries(scrape: &Scrape, page: &mut Page) {
@@ -65,30 +137,69 @@ pub fn deliveries(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn arrivals(scrape: &Scrape, page: &mut Page) {
-    let metric = counter("rabbitmq_queue_exchange_messages_published_total", "Messages that came in");
+    let metric = counter(
+        "rabbitmq_queue_exchange_messages_published_total",
+        "Messages that came in",
+    );
     counts(scrape, page, &[(metric, Published)]);
 }
 
 pub fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
-    counts(scrape, page, &[(counter("rabbitmq_queue_messages_published_total", "Messages that came in"), Published)]);
+    counts(
+        scrape,
+        page,
+        &[(
+            counter(
+                "rabbitmq_queue_messages_published_total",
+                "Messages that came in",
+            ),
+            Published,
+        )],
+    );
 }
 
 pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
     let (queues, now) = (scrape.queues(), scrape.broker.now());
-    let age = gauge("lepus_queue_oldest_message_age_seconds", "How long the oldest ready message has waited");
-    let seconds_since = move |oldest: Option<Timestamp>| now.since(oldest.unwrap_or(now)).as_secs_f64();
+    let age = gauge(
+        "lepus_queue_oldest_message_age_seconds",
+        "How long the oldest ready message has waited",
+    );
+    let seconds_since =
+        move |oldest: Option<Timestamp>| now.since(oldest.unwrap_or(now)).as_secs_f64();
     if page.is_aggregated() {
-        page.single(age, seconds_since(queues.iter().filter_map(oldest_enqueued_at).min()));
+        page.single(
+            age,
+            seconds_since(queues.iter().filter_map(oldest_enqueued_at).min()),
+        );
     }
-    page.each(age, queues, move |queue| Some(seconds_since(oldest_enqueued_at(queue))));
+    page.each(age, queues, move |queue| {
+        Some(seconds_since(oldest_enqueued_at(queue)))
+    });
     page.levels(queues, &WAITS);
-    page.each(counter("lepus_queue_messages_died_total", "Messages dead-lettered or dropped"), queues, |queue| {
-        let tally = queue.meters.counters.read();
-        Some([DeadRejected, DeadExpired, DeadMaxlen, DeadDeliveryLimit].map(|why| tally.get(why)).iter().sum::<u64>())
-    });
-    page.each(counter("lepus_queue_dead_letters_received_total", "Dead letters that came in"), queues, |queue| {
-        Some(queue.meters.counters.read().get(DeadLettersReceived))
-    });
+    page.each(
+        counter(
+            "lepus_queue_messages_died_total",
+            "Messages dead-lettered or dropped",
+        ),
+        queues,
+        |queue| {
+            let tally = queue.meters.counters.read();
+            Some(
+                [DeadRejected, DeadExpired, DeadMaxlen, DeadDeliveryLimit]
+                    .map(|why| tally.get(why))
+                    .iter()
+                    .sum::<u64>(),
+            )
+        },
+    );
+    page.each(
+        counter(
+            "lepus_queue_dead_letters_received_total",
+            "Dead letters that came in",
+        ),
+        queues,
+        |queue| Some(queue.meters.counters.read().get(DeadLettersReceived)),
+    );
 }
 
 pub fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
@@ -101,8 +212,16 @@ pub fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
 }
 
 fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
-    let total = scrape.queue_totals(&[QueueKind::Classic, QueueKind::Quorum], &DeadLetterStrategy::ALL);
-    page.counts(scrape.queues(), |queue| queue.meters.counters.read(), &total, counts);
+    let total = scrape.queue_totals(
+        &[QueueKind::Classic, QueueKind::Quorum],
+        &DeadLetterStrategy::ALL,
+    );
+    page.counts(
+        scrape.queues(),
+        |queue| queue.meters.counters.read(),
+        &total,
+        counts,
+    );
 }
 
 fn info(scrape: &Scrape, page: &mut Page) {
@@ -110,19 +229,39 @@ fn info(scrape: &Scrape, page: &mut Page) {
 
     impl Object for Typed {
         fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
-            self.0.labels().into_iter().chain([type_label(self.0.settings.kind), ("membership", self.1)])
+            self.0
+                .labels()
+                .into_iter()
+                .chain([type_label(self.0.settings.kind), ("membership", self.1)])
         }
     }
 
     if !page.is_aggregated() {
-        let typed =
-            |queue: &Queue| Typed(queue.clone(), if scrape.nodes.runs_here(queue) { "leader" } else { "follower" });
-        let queues: Arc<[_]> =
-            scrape.all_queues().filter(|queue| scrape.nodes.is_held_here(queue)).map(typed).collect();
-        page.each(gauge("rabbitmq_queue_info", "A queue's type"), &queues, |_| Some(1));
+        let typed = |queue: &Queue| {
+            Typed(
+                queue.clone(),
+                if scrape.nodes.runs_here(queue) {
+                    "leader"
+                } else {
+                    "follower"
+                },
+            )
+        };
+        let queues: Arc<[_]> = scrape
+            .all_queues()
+            .filter(|queue| scrape.nodes.is_held_here(queue))
+            .map(typed)
+            .collect();
+        page.each(
+            gauge("rabbitmq_queue_info", "A queue's type"),
+            &queues,
+            |_| Some(1),
+        );
     }
 }
 
 fn oldest_enqueued_at(queue: &Queue) -> Option<Timestamp> {
-    Some(queue.meters.oldest_enqueued_at.get()).filter(|&millis| millis > 0).map(Timestamp)
+    Some(queue.meters.oldest_enqueued_at.get())
+        .filter(|&millis| millis > 0)
+        .map(Timestamp)
 }

@@ -49,21 +49,43 @@ pub struct PlacedExchange {
 }
 
 impl<'a> Scrape<'a> {
-    pub fn new(broker: &'a Broker, connections: Option<Vec<ConnectionReport>>, vhosts: &'a BTreeSet<String>) -> Self {
+    pub fn new(
+        broker: &'a Broker,
+        connections: Option<Vec<ConnectionReport>>,
+        vhosts: &'a BTreeSet<String>,
+    ) -> Self {
         let (catalog, nodes) = (broker.catalog.snapshot(), Nodes::of(broker).into());
-        let mut scrape = Self { broker, catalog, nodes, clients: None, vhosts, queues: OnceCell::new() };
-        scrape.clients =
-            connections.map(|all| Clients::new(all.into_iter().filter(|each| scrape.covers(&each.login.vhost))));
+        let mut scrape = Self {
+            broker,
+            catalog,
+            nodes,
+            clients: None,
+            vhosts,
+            queues: OnceCell::new(),
+        };
+        scrape.clients = connections.map(|all| {
+            Clients::new(
+                all.into_iter()
+                    .filter(|each| scrape.covers(&each.login.vhost)),
+            )
+        });
         scrape
     }
 
     pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
-        self.catalog.vhosts().filter(|vhost| self.covers(&vhost.name))
+        self.catalog
+            .vhosts()
+            .filter(|vhost| self.covers(&vhost.name))
     }
 
     /// Those that run on this node, so that a sum over the nodes counts each once.
     pub fn queues(&self) -> &Arc<[Queue]> {
-        self.queues.get_or_init(|| self.all_queues().filter(|queue| self.nodes.runs_here(queue)).cloned().collect())
+        self.queues.get_or_init(|| {
+            self.all_queues()
+                .filter(|queue| self.nodes.runs_here(queue))
+                .cloned()
+                .collect()
+        })
     }
 
     pub fn all_queues(&self) -> impl Iterator<Item = &Queue> {
@@ -72,7 +94,10 @@ impl<'a> Scrape<'a> {
 
     pub fn exchanges(&self) -> impl Iterator<Item = PlacedExchange> {
         self.vhosts().flat_map(|vhost| {
-            vhost.exchanges().map(|def| PlacedExchange { vhost: vhost.name.clone(), def: def.clone() })
+            vhost.exchanges().map(|def| PlacedExchange {
+                vhost: vhost.name.clone(),
+                def: def.clone(),
+            })
         })
     }
 
@@ -81,7 +106,9 @@ impl<'a> Scrape<'a> {
         let mut sum = Tally::default();
         for shard in &self.broker.shard_meters {
             for &kind in kinds {
-                strategies.iter().for_each(|&strategy| sum.absorb(&shard.totals.of_queues(kind, strategy).read()));
+                strategies.iter().for_each(|&strategy| {
+                    sum.absorb(&shard.totals.of_queues(kind, strategy).read())
+                });
             }
         }
         sum
@@ -95,16 +122,34 @@ impl<'a> Scrape<'a> {
 impl Clients {
     fn new(reports: impl Iterator<Item = ConnectionReport>) -> Self {
         let (mut connections, mut channels) = (Vec::new(), Vec::new());
-        for ConnectionReport { peer, login, received_bytes, sent_bytes, channels: reports, .. } in reports {
-            let (name, vhost, channel_count) = (peer.to_string(), login.vhost, reports.len() as u64);
+        for ConnectionReport {
+            peer,
+            login,
+            received_bytes,
+            sent_bytes,
+            channels: reports,
+            ..
+        } in reports
+        {
+            let (name, vhost, channel_count) =
+                (peer.to_string(), login.vhost, reports.len() as u64);
             channels.extend(reports.into_iter().map(|report| Channel {
                 name: format!("{name} ({})", report.number),
                 vhost: vhost.clone(),
                 report,
             }));
-            connections.push(Connection { name, vhost, received_bytes, sent_bytes, channel_count });
+            connections.push(Connection {
+                name,
+                vhost,
+                received_bytes,
+                sent_bytes,
+                channel_count,
+            });
         }
-        Self { connections: connections.into(), channels: channels.into() }
+        Self {
+            connections: connections.into(),
+            channels: channels.into(),
+        }
     }
 }
 

@@ -9,24 +9,63 @@ use crate::shard::ShardMeters;
 use crate::store::LogMeters;
 
 const SHARDS: [Level<ShardMeters>; 2] = [
-    (gauge("lepus_shard_connections", "Sockets that a shard serves"), |shard| shard.connections.get()),
-    (gauge("lepus_shard_queues", "Queues that a shard holds, hidden ones included"), |shard| shard.queues.get()),
+    (
+        gauge("lepus_shard_connections", "Sockets that a shard serves"),
+        |shard| shard.connections.get(),
+    ),
+    (
+        gauge(
+            "lepus_shard_queues",
+            "Queues that a shard holds, hidden ones included",
+        ),
+        |shard| shard.queues.get(),
+    ),
 ];
 
 const LOGS: [Level<LogMeters>; 6] = [
-    (gauge("lepus_log_disk_bytes", "The size of a log's files"), |log| log.disk_bytes.get()),
-    (gauge("lepus_log_live_bytes", "The part of a log that is still needed"), |log| log.live_bytes.get()),
-    (gauge("lepus_log_cache_bytes", "Bodies held in memory"), |log| log.cache_bytes.get()),
-    (counter("lepus_log_written_bytes_total", "Bytes written to disk"), |log| log.written_bytes.get()),
-    (counter("lepus_log_read_bytes_total", "Bytes read from disk"), |log| log.read_bytes.get()),
-    (counter("lepus_log_compacted_bytes_total", "Bytes copied by compaction"), |log| log.compacted_bytes.get()),
+    (
+        gauge("lepus_log_disk_bytes", "The size of a log's files"),
+        |log| log.disk_bytes.get(),
+    ),
+    (
+        gauge(
+            "lepus_log_live_bytes",
+            "The part of a log that is still needed",
+        ),
+        |log| log.live_bytes.get(),
+    ),
+    (
+        gauge("lepus_log_cache_bytes", "Bodies held in memory"),
+        |log| log.cache_bytes.get(),
+    ),
+    (
+        counter("lepus_log_written_bytes_total", "Bytes written to disk"),
+        |log| log.written_bytes.get(),
+    ),
+    (
+        counter("lepus_log_read_bytes_total", "Bytes read from disk"),
+        |log| log.read_bytes.get(),
+    ),
+    (
+        counter(
+            "lepus_log_compacted_bytes_total",
+            "Bytes copied by compaction",
+        ),
+        |log| log.compacted_bytes.get(),
+    ),
 ];
 
 pub fn load(scrape: &Scrape, page: &mut Page) {
     let shards = || numbered(&scrape.broker.shard_meters);
-    let mut busy = page.metric(counter("lepus_shard_busy_seconds_total", "Time spent working; its rate is the load"));
+    let mut busy = page.metric(counter(
+        "lepus_shard_busy_seconds_total",
+        "Time spent working; its rate is the load",
+    ));
     for (number, shard) in shards() {
-        busy.add(&[("shard", &number)], Duration::from_nanos(shard.busy_nanos.get()).as_secs_f64());
+        busy.add(
+            &[("shard", &number)],
+            Duration::from_nanos(shard.busy_nanos.get()).as_secs_f64(),
+        );
     }
     for (metric, read) in SHARDS {
         let mut series = page.metric(metric);
@@ -41,15 +80,25 @@ pub fn logs(scrape: &Scrape, page: &mut Page) {
         logs().for_each(|(number, log)| series.add(&[("log", &number)], read(log)));
     }
     let seconds = |micros: u64| micros as f64 / 1e6;
-    let mut syncs = page.metric(histogram("lepus_log_sync_duration_seconds", "How long a commit took to be durable"));
+    let mut syncs = page.metric(histogram(
+        "lepus_log_sync_duration_seconds",
+        "How long a commit took to be durable",
+    ));
     for (number, log) in logs() {
         let mut counts: Vec<u64> = log.syncs_by_duration.iter().map(Count::get).collect();
         counts.push(log.syncs.get().saturating_sub(counts.iter().sum()));
         let bounds = LogMeters::SYNC_BUCKETS.map(seconds);
-        syncs.add_histogram(&[("log", &number)], &bounds, &counts, seconds(log.sync_micros.get()));
+        syncs.add_histogram(
+            &[("log", &number)],
+            &bounds,
+            &counts,
+            seconds(log.sync_micros.get()),
+        );
     }
 }
 
 fn numbered<T>(all: &[T]) -> impl Iterator<Item = (String, &T)> {
-    all.iter().enumerate().map(|(number, each)| (number.to_string(), each))
+    all.iter()
+        .enumerate()
+        .map(|(number, each)| (number.to_string(), each))
 }

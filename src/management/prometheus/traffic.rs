@@ -11,30 +11,102 @@ pub const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 const KINDS: [QueueKind; 3] = [QueueKind::Classic, QueueKind::Quorum, QueueKind::Reply];
 
 const PUBLISHES: [(&str, &str, Counter); 6] = [
-    ("rabbitmq_global_messages_received_total", "Messages published", Published),
-    ("rabbitmq_global_messages_received_confirm_total", "Messages published in confirm mode", PublishedForConfirm),
-    ("rabbitmq_global_messages_confirmed_total", "Messages confirmed", Confirmed),
-    ("rabbitmq_global_messages_routed_total", "Copies sent to queues", Routed),
-    ("rabbitmq_global_messages_unroutable_dropped_total", "Unroutable messages dropped", UnroutableDropped),
-    ("rabbitmq_global_messages_unroutable_returned_total", "Unroutable messages returned", UnroutableReturned),
+    (
+        "rabbitmq_global_messages_received_total",
+        "Messages published",
+        Published,
+    ),
+    (
+        "rabbitmq_global_messages_received_confirm_total",
+        "Messages published in confirm mode",
+        PublishedForConfirm,
+    ),
+    (
+        "rabbitmq_global_messages_confirmed_total",
+        "Messages confirmed",
+        Confirmed,
+    ),
+    (
+        "rabbitmq_global_messages_routed_total",
+        "Copies sent to queues",
+        Routed,
+    ),
+    (
+        "rabbitmq_global_messages_unroutable_dropped_total",
+        "Unroutable messages dropped",
+        UnroutableDropped,
+    ),
+    (
+        "rabbitmq_global_messages_unroutable_returned_total",
+        "Unroutable messages returned",
+        UnroutableReturned,
+    ),
 ];
 
 const DELIVERIES: [(&str, &str, &[Counter]); 8] = [
-    ("rabbitmq_global_messages_delivered_total", "Deliveries and gets", &[Delivered, DeliveredNoAck, Got, GotNoAck]),
-    ("rabbitmq_global_messages_delivered_consume_manual_ack_total", "Deliveries that need an ack", &[Delivered]),
-    ("rabbitmq_global_messages_delivered_consume_auto_ack_total", "Deliveries that need no ack", &[DeliveredNoAck]),
-    ("rabbitmq_global_messages_delivered_get_manual_ack_total", "Gets that need an ack", &[Got]),
-    ("rabbitmq_global_messages_delivered_get_auto_ack_total", "Gets that need no ack", &[GotNoAck]),
-    ("rabbitmq_global_messages_get_empty_total", "Gets that found nothing", &[GetEmpty]),
-    ("rabbitmq_global_messages_redelivered_total", "Redeliveries", &[Redelivered]),
-    ("rabbitmq_global_messages_acknowledged_total", "Messages acknowledged", &[Acked]),
+    (
+        "rabbitmq_global_messages_delivered_total",
+        "Deliveries and gets",
+        &[Delivered, DeliveredNoAck, Got, GotNoAck],
+    ),
+    (
+        "rabbitmq_global_messages_delivered_consume_manual_ack_total",
+        "Deliveries that need an ack",
+        &[Delivered],
+    ),
+    (
+        "rabbitmq_global_messages_delivered_consume_auto_ack_total",
+        "Deliveries that need no ack",
+        &[DeliveredNoAck],
+    ),
+    (
+        "rabbitmq_global_messages_delivered_get_manual_ack_total",
+        "Gets that need an ack",
+        &[Got],
+    ),
+    (
+        "rabbitmq_global_messages_delivered_get_auto_ack_total",
+        "Gets that need no ack",
+        &[GotNoAck],
+    ),
+    (
+        "rabbitmq_global_messages_get_empty_total",
+        "Gets that found nothing",
+        &[GetEmpty],
+    ),
+    (
+        "rabbitmq_global_messages_redelivered_total",
+        "Redeliveries",
+        &[Redelivered],
+    ),
+    (
+        "rabbitmq_global_messages_acknowledged_total",
+        "Messages acknowledged",
+        &[Acked],
+    ),
 ];
 
 const DEATHS: [(&str, &str, Counter); 4] = [
-    ("rabbitmq_global_messages_dead_lettered_expired_total", "Messages that expired", DeadExpired),
-    ("rabbitmq_global_messages_dead_lettered_maxlen_total", "Messages that overflowed a queue", DeadMaxlen),
-    ("rabbitmq_global_messages_dead_lettered_rejected_total", "Messages rejected for good", DeadRejected),
-    ("rabbitmq_global_messages_dead_lettered_delivery_limit_total", "Messages returned too often", DeadDeliveryLimit),
+    (
+        "rabbitmq_global_messages_dead_lettered_expired_total",
+        "Messages that expired",
+        DeadExpired,
+    ),
+    (
+        "rabbitmq_global_messages_dead_lettered_maxlen_total",
+        "Messages that overflowed a queue",
+        DeadMaxlen,
+    ),
+    (
+        "rabbitmq_global_messages_dead_lettered_rejected_total",
+        "Messages rejected for good",
+        DeadRejected,
+    ),
+    (
+        "rabbitmq_global_messages_dead_lettered_delivery_limit_total",
+        "Messages returned too often",
+        DeadDeliveryLimit,
+    ),
 ];
 
 pub fn all(scrape: &Scrape, page: &mut Page) {
@@ -45,35 +117,63 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
 }
 
 fn parties(scrape: &Scrape, page: &mut Page) {
-    let consumers: u64 = scrape.queues().iter().map(|queue| queue.meters.consumers.get()).sum();
+    let consumers: u64 = scrape
+        .queues()
+        .iter()
+        .map(|queue| queue.meters.consumers.get())
+        .sum();
     page.single(gauge("rabbitmq_consumers", "Consumers"), consumers);
-    page.metric(gauge("rabbitmq_global_consumers", "Consumers")).add(&[PROTOCOL], consumers);
+    page.metric(gauge("rabbitmq_global_consumers", "Consumers"))
+        .add(&[PROTOCOL], consumers);
     if let Some(clients) = &scrape.clients {
-        let count = clients.channels.iter().filter(|channel| channel.report.tally.get(Published) > 0).count();
-        page.metric(gauge("rabbitmq_global_publishers", "Open channels that have published")).add(&[PROTOCOL], count);
+        let count = clients
+            .channels
+            .iter()
+            .filter(|channel| channel.report.tally.get(Published) > 0)
+            .count();
+        page.metric(gauge(
+            "rabbitmq_global_publishers",
+            "Open channels that have published",
+        ))
+        .add(&[PROTOCOL], count);
     }
 }
 
 fn publishes(scrape: &Scrape, page: &mut Page) {
     let tally = scrape.broker.frontage.meters.read();
     for (name, help, what) in PUBLISHES {
-        page.metric(counter(name, help)).add(&[PROTOCOL], tally.get(what));
+        page.metric(counter(name, help))
+            .add(&[PROTOCOL], tally.get(what));
     }
     let (mut counts, mut sum_bytes) = ([0; Totals::BODY_BUCKETS.len() + 1], 0);
     for shard in &scrape.broker.shard_meters {
-        counts.iter_mut().zip(shard.totals.bodies_by_size()).for_each(|(count, more)| *count += more);
+        counts
+            .iter_mut()
+            .zip(shard.totals.bodies_by_size())
+            .for_each(|(count, more)| *count += more);
         sum_bytes += shard.totals.body_bytes();
     }
-    let mut sizes = page.metric(histogram("rabbitmq_message_size_bytes", "The sizes of published bodies"));
+    let mut sizes = page.metric(histogram(
+        "rabbitmq_message_size_bytes",
+        "The sizes of published bodies",
+    ));
     sizes.add_histogram(&[PROTOCOL], &Totals::BODY_BUCKETS, &counts, sum_bytes);
 }
 
 fn deliveries(scrape: &Scrape, page: &mut Page) {
-    let tallies = KINDS.map(|kind| (type_label(kind), scrape.queue_totals(&[kind], &DeadLetterStrategy::ALL)));
+    let tallies = KINDS.map(|kind| {
+        (
+            type_label(kind),
+            scrape.queue_totals(&[kind], &DeadLetterStrategy::ALL),
+        )
+    });
     for (name, help, parts) in DELIVERIES {
         let mut series = page.metric(counter(name, help));
         for (queue_type, tally) in &tallies {
-            series.add(&[PROTOCOL, *queue_type], parts.iter().map(|&part| tally.get(part)).sum::<u64>());
+            series.add(
+                &[PROTOCOL, *queue_type],
+                parts.iter().map(|&part| tally.get(part)).sum::<u64>(),
+            );
         }
     }
 }

@@ -29,17 +29,31 @@ struct Seen {
 }
 
 fn client(serial: u64) -> Client {
-    ConnectionId { shard: ShardId(0), serial }.into()
+    ConnectionId {
+        shard: ShardId(0),
+        serial,
+    }
+    .into()
 }
 
 fn dead_letter(at_least_once: bool) -> Option<DeadLetter> {
-    Some(DeadLetter { exchange: "dlx".into(), routing_key: None, at_least_once })
+    Some(DeadLetter {
+        exchange: "dlx".into(),
+        routing_key: None,
+        at_least_once,
+    })
 }
 
 impl Bench {
     fn new(settings: QueueSettings) -> Self {
         let queue = Queue::new(settings, Stored::default(), Seq(0), START);
-        Self { queue, now: START, effects: Effects::new(), has_target: true, seen: Seen::default() }
+        Self {
+            queue,
+            now: START,
+            effects: Effects::new(),
+            has_target: true,
+            seen: Seen::default(),
+        }
     }
 
     fn publish(&mut self, meta: Meta) -> Admission {
@@ -53,14 +67,19 @@ impl Bench {
     }
 
     fn ask(&mut self, serial: u64, op: Op) {
-        self.queue.handle(client(serial), op, self.now, &mut self.effects);
+        self.queue
+            .handle(client(serial), op, self.now, &mut self.effects);
         self.advance();
     }
 
     /// Lets time pass, and wakes the queue only if it asked for that.
     fn wait(&mut self, ms: u64) {
         self.now = self.now + Duration::from_millis(ms);
-        while self.queue.next_timeout().is_some_and(|timeout| timeout <= self.now) {
+        while self
+            .queue
+            .next_timeout()
+            .is_some_and(|timeout| timeout <= self.now)
+        {
             self.advance();
         }
     }
@@ -70,16 +89,26 @@ impl Bench {
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Hand(handover) => {
-                    self.seen.removed.extend(handover.settled.then_some(handover.seq));
+                    self.seen
+                        .removed
+                        .extend(handover.settled.then_some(handover.seq));
                     self.seen.handed.push(handover);
                 }
                 Effect::Forward(seq, reason) => {
                     self.seen.dead.push((seq, reason));
-                    self.queue.handle_forwarded(seq, reason, self.has_target, self.now, &mut self.effects);
+                    self.queue.handle_forwarded(
+                        seq,
+                        reason,
+                        self.has_target,
+                        self.now,
+                        &mut self.effects,
+                    );
                 }
                 Effect::Remove(seq) => self.seen.removed.push(seq),
                 Effect::Record(..) => {}
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => self.seen.told.push((to, event)),
+                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
+                    self.seen.told.push((to, event))
+                }
                 Effect::Delete => self.seen.deletions += 1,
             }
         }
@@ -90,7 +119,11 @@ impl Bench {
     }
 
     fn takers(&mut self) -> Vec<u64> {
-        self.take().handed.iter().map(|handover| handover.to.connection.serial).collect()
+        self.take()
+            .handed
+            .iter()
+            .map(|handover| handover.to.connection.serial)
+            .collect()
     }
 }
 
@@ -101,42 +134,81 @@ fn small() -> Meta {
 #[test]
 fn a_consumer_whose_socket_is_behind_gets_nothing_until_it_is_refilled() {
     let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(1, Op::Consume(Subscription { no_ack: true, ..Subscription::default() }));
+    bench.ask(
+        1,
+        Op::Consume(Subscription {
+            no_ack: true,
+            ..Subscription::default()
+        }),
+    );
     bench.fill(5, Meta::new(300 << 10, 16));
     let handed = bench.take().handed;
     assert_eq!(handed.len(), 2);
-    bench.ask(1, Op::Refill { bytes: handed[0].weight_bytes });
+    bench.ask(
+        1,
+        Op::Refill {
+            bytes: handed[0].weight_bytes,
+        },
+    );
     assert_eq!(bench.takers(), [1]);
 }
 
 #[test]
 fn a_higher_priority_takes_over_a_quorum_queue_once_the_active_consumer_has_settled() {
-    let mut bench =
-        Bench::new(QueueSettings { kind: QueueKind::Quorum, single_active_consumer: true, ..<_>::default() });
+    let mut bench = Bench::new(QueueSettings {
+        kind: QueueKind::Quorum,
+        single_active_consumer: true,
+        ..<_>::default()
+    });
     bench.ask(1, Op::Consume(Subscription::default()));
     bench.publish(small());
-    bench.ask(2, Op::Consume(Subscription { priority: 5, ..Subscription::default() }));
+    bench.ask(
+        2,
+        Op::Consume(Subscription {
+            priority: 5,
+            ..Subscription::default()
+        }),
+    );
     bench.publish(small());
     assert_eq!(bench.takers(), [1]);
-    bench.ask(1, Op::Settle { first: Seq(0), count: 1, outcome: Outcome::Acked });
+    bench.ask(
+        1,
+        Op::Settle {
+            first: Seq(0),
+            count: 1,
+            outcome: Outcome::Acked,
+        },
+    );
     assert_eq!(bench.takers(), [2]);
 }
 
 #[test]
 fn a_borrower_asks_once_and_uses_no_more_than_its_loan() {
     let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(1, Op::Consume(Subscription { borrows: true, ..Subscription::default() }));
+    bench.ask(
+        1,
+        Op::Consume(Subscription {
+            borrows: true,
+            ..Subscription::default()
+        }),
+    );
     bench.take();
     bench.fill(3, small());
     assert_eq!(bench.take().told, [(client(1), Event::Hungry)]);
     bench.ask(1, Op::Lend { count: 2 });
     let seen = bench.take();
-    assert_eq!((seen.handed.len(), seen.told), (2, vec![(client(1), Event::Hungry)]));
+    assert_eq!(
+        (seen.handed.len(), seen.told),
+        (2, vec![(client(1), Event::Hungry)])
+    );
 }
 
 #[test]
 fn a_mass_expiry_is_done_in_slices() {
-    let mut bench = Bench::new(QueueSettings { message_ttl: Some(Duration::from_secs(1)), ..<_>::default() });
+    let mut bench = Bench::new(QueueSettings {
+        message_ttl: Some(Duration::from_secs(1)),
+        ..<_>::default()
+    });
     bench.fill(3 * SLICE, small());
     bench.now = bench.now + Duration::from_secs(2);
     bench.advance();
@@ -153,16 +225,29 @@ fn a_mass_requeue_keeps_the_order_and_is_answered_when_it_is_done() {
     bench.take();
     bench.ask(1, Op::Release(Outcome::Failed));
     assert_eq!(bench.take().told, []);
-    bench.ask(2, Op::Consume(Subscription { prefetch_count: 3, ..Subscription::default() }));
+    bench.ask(
+        2,
+        Op::Consume(Subscription {
+            prefetch_count: 3,
+            ..Subscription::default()
+        }),
+    );
     bench.wait(0);
     let seen = bench.take();
     assert!(seen.handed.iter().map(|handover| handover.seq.0).eq(0..3));
-    assert!(seen.told.contains(&(client(1), Event::Reply(Reply::Released))));
+    assert!(
+        seen.told
+            .contains(&(client(1), Event::Reply(Reply::Released)))
+    );
 }
 
 #[test]
 fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
-    let settings = QueueSettings { max_length: Some(0), dead_letter: dead_letter(true), ..<_>::default() };
+    let settings = QueueSettings {
+        max_length: Some(0),
+        dead_letter: dead_letter(true),
+        ..<_>::default()
+    };
     let mut bench = Bench::new(settings);
     bench.has_target = false;
     bench.publish(small());
@@ -171,12 +256,18 @@ fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
     assert_eq!((seen.dead.len(), seen.removed.len()), (2, 0));
     bench.has_target = true;
     bench.wait(1000);
-    assert_eq!((bench.take().removed, bench.queue.next_timeout()), (vec![Seq(0)], None));
+    assert_eq!(
+        (bench.take().removed, bench.queue.next_timeout()),
+        (vec![Seq(0)], None)
+    );
 }
 
 #[test]
 fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() {
-    let mut bench = Bench::new(QueueSettings { auto_delete: true, ..<_>::default() });
+    let mut bench = Bench::new(QueueSettings {
+        auto_delete: true,
+        ..<_>::default()
+    });
     bench.ask(1, Op::Consume(Subscription::default()));
     bench.take();
     bench.ask(1, Op::Cancel);
@@ -185,19 +276,35 @@ fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() 
     let seen = bench.take();
     assert_eq!((seen.deletions, seen.told.len()), (2, 0));
     bench.queue.close(&mut bench.effects);
-    assert_eq!(bench.effects, [reply(client(1), Reply::Done), reply(client(2), Reply::Gone)]);
+    assert_eq!(
+        bench.effects,
+        [reply(client(1), Reply::Done), reply(client(2), Reply::Gone)]
+    );
 }
 
 #[test]
 fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
-    let mut bench = Bench::new(QueueSettings { dead_letter: dead_letter(false), ..<_>::default() });
+    let mut bench = Bench::new(QueueSettings {
+        dead_letter: dead_letter(false),
+        ..<_>::default()
+    });
     bench.ask(1, Op::Consume(Subscription::default()));
     bench.fill(2 * SLICE, small());
-    bench.ask(1, Op::Settle { first: Seq(0), count: 2 * SLICE as u32, outcome: Outcome::Rejected });
+    bench.ask(
+        1,
+        Op::Settle {
+            first: Seq(0),
+            count: 2 * SLICE as u32,
+            outcome: Outcome::Rejected,
+        },
+    );
     bench.queue.close(&mut bench.effects);
     assert!(!bench.queue.is_spent());
     (0..SLICE).for_each(|_| bench.advance());
-    assert_eq!((bench.take().dead.len(), bench.queue.is_spent()), (2 * SLICE, true));
+    assert_eq!(
+        (bench.take().dead.len(), bench.queue.is_spent()),
+        (2 * SLICE, true)
+    );
 }
 
 #[test]
@@ -205,30 +312,67 @@ fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.fill(2 * SLICE, small());
     (0..2 * SLICE).for_each(|_| bench.ask(1, Op::Get { no_ack: false }));
-    let requeue = Op::Settle { first: Seq(0), count: 2 * SLICE as u32, outcome: Outcome::Returned };
-    for op in [requeue, Op::Delete { if_unused: false, if_empty: true }, Op::Purge] {
-        bench.queue.handle(client(1), op, bench.now, &mut bench.effects);
+    let requeue = Op::Settle {
+        first: Seq(0),
+        count: 2 * SLICE as u32,
+        outcome: Outcome::Returned,
+    };
+    for op in [
+        requeue,
+        Op::Delete {
+            if_unused: false,
+            if_empty: true,
+        },
+        Op::Purge,
+    ] {
+        bench
+            .queue
+            .handle(client(1), op, bench.now, &mut bench.effects);
     }
     bench.wait(0);
-    let replies = [Reply::Refused(Refusal::NotEmpty), Reply::Removed(2 * SLICE as u32)];
-    assert_eq!(bench.take().told, replies.map(|reply| (client(1), Event::Reply(reply))));
+    let replies = [
+        Reply::Refused(Refusal::NotEmpty),
+        Reply::Removed(2 * SLICE as u32),
+    ];
+    assert_eq!(
+        bench.take().told,
+        replies.map(|reply| (client(1), Event::Reply(reply)))
+    );
 }
 
 #[test]
 fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
     let mut bench = Bench::new(QueueSettings::default());
-    bench.ask(1, Op::Consume(Subscription { borrows: true, prefetch_count: 1, ..Subscription::default() }));
+    bench.ask(
+        1,
+        Op::Consume(Subscription {
+            borrows: true,
+            prefetch_count: 1,
+            ..Subscription::default()
+        }),
+    );
     bench.fill(3, small());
     bench.take();
     bench.ask(1, Op::Lend { count: 1 });
     assert_eq!(bench.take().told, []);
-    bench.ask(1, Op::Settle { first: Seq(0), count: 1, outcome: Outcome::Acked });
+    bench.ask(
+        1,
+        Op::Settle {
+            first: Seq(0),
+            count: 1,
+            outcome: Outcome::Acked,
+        },
+    );
     assert_eq!(bench.take().told, [(client(1), Event::Hungry)]);
 }
 
 #[test]
 fn a_refused_dead_letter_does_not_hold_up_the_others() {
-    let settings = QueueSettings { max_length: Some(0), dead_letter: dead_letter(true), ..<_>::default() };
+    let settings = QueueSettings {
+        max_length: Some(0),
+        dead_letter: dead_letter(true),
+        ..<_>::default()
+    };
     let mut bench = Bench::new(settings);
     bench.has_target = false;
     bench.publish(Meta::new(1 << 20, 16));

@@ -40,17 +40,31 @@ struct Model {
 
 impl Model {
     fn level(&self, entry: &Entry) -> u8 {
-        let default = if self.settings.kind == QueueKind::Quorum { 4 } else { 0 };
-        entry.priority.unwrap_or(default).min(self.settings.max_priority)
+        let default = if self.settings.kind == QueueKind::Quorum {
+            4
+        } else {
+            0
+        };
+        entry
+            .priority
+            .unwrap_or(default)
+            .min(self.settings.max_priority)
     }
 
     fn has_expired(&self, entry: &Entry) -> bool {
-        let mut ttls = entry.ttl.into_iter().chain(self.settings.message_ttl.map(|ttl| ttl.as_millis() as u64));
+        let mut ttls = entry
+            .ttl
+            .into_iter()
+            .chain(self.settings.message_ttl.map(|ttl| ttl.as_millis() as u64));
         ttls.any(|ttl| ttl == 0 || self.now > entry.enqueued_at + ttl)
     }
 
     fn at(&self, place: impl Fn(Place) -> bool) -> Vec<Entry> {
-        self.entries.iter().copied().filter(|entry| place(entry.place)).collect()
+        self.entries
+            .iter()
+            .copied()
+            .filter(|entry| place(entry.place))
+            .collect()
     }
 
     fn ready(&self) -> Vec<Entry> {
@@ -60,19 +74,34 @@ impl Model {
     }
 
     fn entry(&mut self, seq: u64) -> &mut Entry {
-        self.entries.iter_mut().find(|entry| entry.seq == seq).unwrap()
+        self.entries
+            .iter_mut()
+            .find(|entry| entry.seq == seq)
+            .unwrap()
     }
 
     fn exceeds(&self, more_count: u64, more_bytes: u64) -> bool {
-        let (count, bytes) = self.ready().iter().fold((more_count, more_bytes), |sum, e| (sum.0 + 1, sum.1 + e.bytes));
+        let (count, bytes) = self
+            .ready()
+            .iter()
+            .fold((more_count, more_bytes), |sum, e| {
+                (sum.0 + 1, sum.1 + e.bytes)
+            });
         self.settings.max_length.is_some_and(|max| count > max)
-            || self.settings.max_length_bytes.is_some_and(|max| bytes > max)
+            || self
+                .settings
+                .max_length_bytes
+                .is_some_and(|max| bytes > max)
     }
 
     fn remove(&mut self, seq: u64, death: Option<Reason>) {
         self.entries.retain(|entry| entry.seq != seq);
         self.removed.push(Seq(seq));
-        self.dead.extend(death.filter(|_| self.settings.dead_letter.is_some()).map(|reason| (Seq(seq), reason)));
+        self.dead.extend(
+            death
+                .filter(|_| self.settings.dead_letter.is_some())
+                .map(|reason| (Seq(seq), reason)),
+        );
     }
 
     fn hand(&mut self, seq: u64, to: u64) {
@@ -82,19 +111,31 @@ impl Model {
     }
 
     fn consumer_has_room(&self) -> bool {
-        self.prefetch_count.is_some_and(|count| self.at(|place| place == Place::HeldBy(CONSUMER)).len() < count)
+        self.prefetch_count
+            .is_some_and(|count| self.at(|place| place == Place::HeldBy(CONSUMER)).len() < count)
     }
 
     fn publish(&mut self, bytes: u64, priority: Option<u8>, ttl: Option<u64>) -> bool {
         let resting_count = self.at(|place| matches!(place, Place::Resting(_))).len() as u64;
-        let may_refuse = matches!(self.settings.overflow, Overflow::RejectPublish | Overflow::RejectPublishDlx);
+        let may_refuse = matches!(
+            self.settings.overflow,
+            Overflow::RejectPublish | Overflow::RejectPublishDlx
+        );
         let is_refused = may_refuse && self.exceeds(resting_count + 1, bytes);
         if is_refused && self.settings.overflow == Overflow::RejectPublish {
             return false;
         }
         let seq = self.next_seq;
         self.next_seq += 1;
-        self.entries.push(Entry { seq, bytes, priority, enqueued_at: self.now, ttl, returns: 0, place: Place::Ready });
+        self.entries.push(Entry {
+            seq,
+            bytes,
+            priority,
+            enqueued_at: self.now,
+            ttl,
+            returns: 0,
+            place: Place::Ready,
+        });
         if is_refused {
             self.remove(seq, Some(Reason::Maxlen));
         } else if self.consumer_has_room() {
@@ -109,15 +150,31 @@ impl Model {
             Outcome::Acked => self.remove(seq, None),
             Outcome::Rejected => self.remove(seq, Some(Reason::Rejected)),
             Outcome::Untouched => self.entry(seq).place = Place::Ready,
-            _ if self.settings.delivery_limit.is_some_and(|limit| returns > limit) => {
+            _ if self
+                .settings
+                .delivery_limit
+                .is_some_and(|limit| returns > limit) =>
+            {
                 self.remove(seq, Some(Reason::DeliveryLimit));
             }
             _ => {
-                let exempt = if outcome == Outcome::Failed { RetryOn::Returned } else { RetryOn::Failed };
-                let retry = self.settings.delayed_retry.filter(|retry| retry.on != exempt);
-                let until = retry.map(|retry| self.now + (retry.min * returns).min(retry.max).as_millis() as u64);
-                *self.entry(seq) =
-                    Entry { returns, place: until.map_or(Place::Ready, Place::Resting), ..*self.entry(seq) };
+                let exempt = if outcome == Outcome::Failed {
+                    RetryOn::Returned
+                } else {
+                    RetryOn::Failed
+                };
+                let retry = self
+                    .settings
+                    .delayed_retry
+                    .filter(|retry| retry.on != exempt);
+                let until = retry.map(|retry| {
+                    self.now + (retry.min * returns).min(retry.max).as_millis() as u64
+                });
+                *self.entry(seq) = Entry {
+                    returns,
+                    place: until.map_or(Place::Ready, Place::Resting),
+                    ..*self.entry(seq)
+                };
             }
         }
     }
@@ -136,9 +193,11 @@ impl Model {
         while self.exceeds(0, 0) {
             let victim = match self.settings.overflow {
                 Overflow::DropHead => self.ready()[0],
-                Overflow::DropLowestPriority => {
-                    self.ready().into_iter().min_by_key(|e| (self.level(e), e.seq)).unwrap()
-                }
+                Overflow::DropLowestPriority => self
+                    .ready()
+                    .into_iter()
+                    .min_by_key(|e| (self.level(e), e.seq))
+                    .unwrap(),
                 Overflow::RejectPublish | Overflow::RejectPublishDlx => break,
             };
             self.remove(victim.seq, Some(Reason::Maxlen));
@@ -155,15 +214,28 @@ fn settings(random: &mut fastrand::Rng, kind: QueueKind) -> QueueSettings {
     let ms = Duration::from_millis;
     QueueSettings {
         kind,
-        max_priority: if kind == QueueKind::Quorum { 31 } else { random.choice([0, 1, 5, 255]).unwrap() },
+        max_priority: if kind == QueueKind::Quorum {
+            31
+        } else {
+            random.choice([0, 1, 5, 255]).unwrap()
+        },
         message_ttl: maybe(random, |random| ms(random.u64(..300))),
         max_length: maybe(random, |random| random.u64(..12)),
         max_length_bytes: maybe(random, |random| random.u64(..600)),
-        overflow: random.choice([DropHead, DropLowestPriority, RejectPublish, RejectPublishDlx]).unwrap(),
+        overflow: random
+            .choice([
+                DropHead,
+                DropLowestPriority,
+                RejectPublish,
+                RejectPublishDlx,
+            ])
+            .unwrap(),
         dead_letter: dead_letter(false).filter(|_| random.u8(..4) > 0),
         delivery_limit: maybe(random, |random| random.u32(..3)),
         delayed_retry: maybe(random, |random| DelayedRetry {
-            on: random.choice([RetryOn::All, RetryOn::Failed, RetryOn::Returned]).unwrap(),
+            on: random
+                .choice([RetryOn::All, RetryOn::Failed, RetryOn::Returned])
+                .unwrap(),
             min: ms(random.u64(1..40)),
             max: ms(random.u64(40..90)),
         }),
@@ -177,8 +249,13 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
         0..40 => {
             let (bytes, priority) = (random.u64(..100), random.bool().then(|| random.u8(..8)));
             let ttl = maybe(random, |random| random.u64(..200));
-            let meta = Meta::new(bytes as usize, 16).with_priority(priority).with_ttl(ttl.map(Duration::from_millis));
-            assert_eq!(bench.publish(meta).accepted, model.publish(bytes, priority, ttl));
+            let meta = Meta::new(bytes as usize, 16)
+                .with_priority(priority)
+                .with_ttl(ttl.map(Duration::from_millis));
+            assert_eq!(
+                bench.publish(meta).accepted,
+                model.publish(bytes, priority, ttl)
+            );
         }
         40..52 => {
             let no_ack = random.bool();
@@ -190,29 +267,59 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
         }
         52..75 => {
             let held = random.choice(model.at(|place| matches!(place, Place::HeldBy(_))));
-            let Some(Entry { seq, place: Place::HeldBy(holder), .. }) = held else { return };
-            let outcome = random.choice([Acked, Rejected, Returned, Failed, Untouched]).unwrap();
-            bench.ask(holder, Op::Settle { first: Seq(seq), count: 1, outcome });
+            let Some(Entry {
+                seq,
+                place: Place::HeldBy(holder),
+                ..
+            }) = held
+            else {
+                return;
+            };
+            let outcome = random
+                .choice([Acked, Rejected, Returned, Failed, Untouched])
+                .unwrap();
+            bench.ask(
+                holder,
+                Op::Settle {
+                    first: Seq(seq),
+                    count: 1,
+                    outcome,
+                },
+            );
             model.settle(seq, outcome);
         }
         75..80 if model.prefetch_count.take().is_some() => bench.ask(CONSUMER, Op::Cancel),
         75..80 => {
             let prefetch_count = *model.prefetch_count.insert(random.usize(1..5)) as u16;
-            bench.ask(CONSUMER, Op::Consume(Subscription { prefetch_count, ..Subscription::default() }));
+            bench.ask(
+                CONSUMER,
+                Op::Consume(Subscription {
+                    prefetch_count,
+                    ..Subscription::default()
+                }),
+            );
         }
         80..83 => {
             let holder = random.choice([GETTER, CONSUMER]).unwrap();
             bench.ask(holder, Op::Release(Failed));
             model.prefetch_count.take_if(|_| holder == CONSUMER);
-            model.at(|place| place == Place::HeldBy(holder)).iter().for_each(|entry| model.settle(entry.seq, Failed));
+            model
+                .at(|place| place == Place::HeldBy(holder))
+                .iter()
+                .for_each(|entry| model.settle(entry.seq, Failed));
         }
         83 => {
             bench.ask(GETTER, Op::Purge);
-            model.at(|place| !matches!(place, Place::HeldBy(_))).iter().for_each(|entry| model.remove(entry.seq, None));
+            model
+                .at(|place| !matches!(place, Place::HeldBy(_)))
+                .iter()
+                .for_each(|entry| model.remove(entry.seq, None));
         }
         84 => {
             model.settings = settings(random, model.settings.kind);
-            bench.queue.reconfigure(model.settings.clone(), &mut bench.effects);
+            bench
+                .queue
+                .reconfigure(model.settings.clone(), &mut bench.effects);
             bench.advance();
         }
         _ => {
@@ -224,22 +331,47 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
 
 fn run(seed: u64) {
     let random = &mut fastrand::Rng::with_seed(seed);
-    let kind = random.choice([QueueKind::Classic, QueueKind::Classic, QueueKind::Quorum]).unwrap();
-    let mut model = Model { settings: settings(random, kind), now: START.0, ..Model::default() };
+    let kind = random
+        .choice([QueueKind::Classic, QueueKind::Classic, QueueKind::Quorum])
+        .unwrap();
+    let mut model = Model {
+        settings: settings(random, kind),
+        now: START.0,
+        ..Model::default()
+    };
     let mut bench = Bench::new(model.settings.clone());
     for number in 0..300 {
         step(random, &mut bench, &mut model);
         model.advance();
         let mut seen = bench.take();
-        let handed: Vec<_> = seen.handed.iter().map(|h| (h.to.connection.serial, h.seq.0, h.redelivered)).collect();
+        let handed: Vec<_> = seen
+            .handed
+            .iter()
+            .map(|h| (h.to.connection.serial, h.seq.0, h.redelivered))
+            .collect();
         seen.dead.sort_by_key(|&(seq, _)| seq);
         model.dead.sort_by_key(|&(seq, _)| seq);
         seen.removed.sort();
         model.removed.sort();
-        let ready: Vec<_> = bench.queue.ledger.backlog.in_delivery_order().map(|seq| seq.0).collect();
+        let ready: Vec<_> = bench
+            .queue
+            .ledger
+            .backlog
+            .in_delivery_order()
+            .map(|seq| seq.0)
+            .collect();
         let model_ready: Vec<_> = model.ready().iter().map(|entry| entry.seq).collect();
-        let expected = (model.handed.split_off(0), model.dead.split_off(0), model.removed.split_off(0), model_ready);
-        assert_eq!((handed, seen.dead, seen.removed, ready), expected, "LEPUS_SEED={seed}, step {number}");
+        let expected = (
+            model.handed.split_off(0),
+            model.dead.split_off(0),
+            model.removed.split_off(0),
+            model_ready,
+        );
+        assert_eq!(
+            (handed, seen.dead, seen.removed, ready),
+            expected,
+            "LEPUS_SEED={seed}, step {number}"
+        );
     }
 }
 

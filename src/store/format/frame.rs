@@ -55,8 +55,14 @@ impl Header {
         let header = Self {
             salt: fields.get_u64_le(),
             offset: fields.get_u64_le(),
-            kind: *[Kind::Start, Kind::Commit, Kind::Mark, Kind::Index, Kind::Seal]
-                .get((fields.get_u32_le() as usize).checked_sub(1)?)?,
+            kind: *[
+                Kind::Start,
+                Kind::Commit,
+                Kind::Mark,
+                Kind::Index,
+                Kind::Seal,
+            ]
+            .get((fields.get_u32_le() as usize).checked_sub(1)?)?,
             bodies_bytes: fields.get_u32_le(),
             entries_bytes: fields.get_u32_le(),
             changes_bytes: fields.get_u32_le(),
@@ -73,12 +79,16 @@ impl Header {
 
     /// The first header past `offset`. A frame is written only once all before it is synced, so it proves that.
     pub fn after(file: &[u8], offset: usize, salt: u64) -> Option<Self> {
-        (offset + BLOCK_BYTES..file.len()).step_by(BLOCK_BYTES).find_map(|offset| Self::at(file, offset, salt))
+        (offset + BLOCK_BYTES..file.len())
+            .step_by(BLOCK_BYTES)
+            .find_map(|offset| Self::at(file, offset, salt))
     }
 
     /// The frame's size with its padding.
     pub fn frame_bytes(&self) -> usize {
-        padded(self.bodies_bytes as usize + self.entries_bytes as usize + self.changes_bytes as usize)
+        padded(
+            self.bodies_bytes as usize + self.entries_bytes as usize + self.changes_bytes as usize,
+        )
     }
 
     /// The notes of the frame that `frame` starts with, if they are whole.
@@ -102,12 +112,25 @@ impl Frame {
     pub fn new(salt: u64, offset: u64) -> Self {
         let mut bytes = Blocks::with_capacity(BLOCK_BYTES);
         bytes.extend(&[0; HEADER_BYTES]);
-        Self { bytes, salt, offset, bodies_check: crc32fast::Hasher::new() }
+        Self {
+            bytes,
+            salt,
+            offset,
+            bodies_check: crc32fast::Hasher::new(),
+        }
     }
 
     /// A whole frame that has nothing but a changes section.
     pub fn plain(kind: Kind, salt: u64, offset: u64, changes: &[u8]) -> Vec<u8> {
-        Self::new(salt, offset).finish(kind, Notes { entries: &[], changes }).to_vec()
+        Self::new(salt, offset)
+            .finish(
+                kind,
+                Notes {
+                    entries: &[],
+                    changes,
+                },
+            )
+            .to_vec()
     }
 
     pub fn reserve(&mut self, bytes: usize) {
@@ -126,7 +149,8 @@ impl Frame {
     pub fn push_body(&mut self, body: &[u8]) {
         let check = body_check(self.salt, self.body_offset(), body);
         // With room for what follows it, a huge body is not copied a second time.
-        self.bytes.reserve(body.len() + CHECK_BYTES, self.bytes.len() + 2 * BLOCK_BYTES);
+        self.bytes
+            .reserve(body.len() + CHECK_BYTES, self.bytes.len() + 2 * BLOCK_BYTES);
         self.bytes.extend(body);
         self.bytes.extend(&check);
         self.bodies_check.update(&check);
@@ -134,19 +158,25 @@ impl Frame {
 
     pub fn finish(mut self, kind: Kind, notes: Notes) -> Blocks {
         let bodies_end = self.bytes.len();
-        let frame_bytes = padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());
+        let frame_bytes =
+            padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());
         self.bytes.reserve(frame_bytes - bodies_end, 0);
         self.bytes.extend(notes.entries);
         self.bytes.extend(notes.changes);
         let notes_check = crc32fast::hash(&self.bytes[bodies_end..]);
-        self.bytes.extend(&[0; BLOCK_BYTES][..frame_bytes - self.bytes.len()]);
+        self.bytes
+            .extend(&[0; BLOCK_BYTES][..frame_bytes - self.bytes.len()]);
         self.bytes.close();
 
         let mut fields = &mut self.bytes[..HEADER_BYTES];
         fields.put_u64_le(self.salt);
         fields.put_u64_le(self.offset);
         fields.put_u32_le(kind as u32);
-        for section_bytes in [bodies_end - HEADER_BYTES, notes.entries.len(), notes.changes.len()] {
+        for section_bytes in [
+            bodies_end - HEADER_BYTES,
+            notes.entries.len(),
+            notes.changes.len(),
+        ] {
             fields.put_u32_le(section_bytes.try_into().expect("a section is under 4 GiB"));
         }
         fields.put_u32_le(self.bodies_check.finalize());

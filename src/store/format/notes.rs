@@ -63,14 +63,23 @@ impl EntryWriter {
 
     /// Notes the body that follows the last one. Durable targets must come first.
     pub fn push(&mut self, message: &Message) {
-        let &Message { offset, body_bytes, meta, first_entry, targets } = message;
+        let &Message {
+            offset,
+            body_bytes,
+            meta,
+            first_entry,
+            targets,
+        } = message;
         let (out, previous) = (&mut self.bytes, &mut self.previous);
         if out.is_empty() {
             out.push(BASE);
             put_varint(out, offset as u64);
             put_varint(out, first_entry.into());
         }
-        let (meta, durable_count) = (meta.to_words(), targets.partition_point(|target| target.durable));
+        let (meta, durable_count) = (
+            meta.to_words(),
+            targets.partition_point(|target| target.durable),
+        );
         out.push(MESSAGE);
         put_varint(out, body_bytes as u64);
         put_delta(out, &mut previous.meta[0], meta[0]);
@@ -115,7 +124,13 @@ pub struct EntryReader<'a> {
 
 impl<'a> EntryReader<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, previous: Previous::default(), offset: 0, entry_count: 0, targets: Vec::new() }
+        Self {
+            bytes,
+            previous: Previous::default(),
+            offset: 0,
+            entry_count: 0,
+            targets: Vec::new(),
+        }
     }
 
     pub fn next_message(&mut self) -> Result<Option<Message<'_>>, Malformed> {
@@ -134,14 +149,21 @@ impl<'a> EntryReader<'a> {
         }
         let previous = &mut self.previous;
         let body_bytes = get_below(input, MAX_BODY_BYTES)?;
-        let meta = [get_delta(input, &mut previous.meta[0])?, get_delta(input, &mut previous.meta[1])?];
+        let meta = [
+            get_delta(input, &mut previous.meta[0])?,
+            get_delta(input, &mut previous.meta[1])?,
+        ];
         let durable_count = get_below(input, MAX_TARGETS + 1)?;
         let target_count = durable_count + get_below(input, MAX_TARGETS + 1)?;
         self.targets.clear();
         for index in 0..target_count {
             let queue = QueueId(get_delta(input, &mut previous.queue)?);
             let seq = Seq(get_delta(input, &mut previous.seq)?);
-            self.targets.push(Target { queue, seq, durable: index < durable_count });
+            self.targets.push(Target {
+                queue,
+                seq,
+                durable: index < durable_count,
+            });
         }
         let (offset, first_entry) = (self.offset, self.entry_count);
         self.offset += body_bytes + CHECK_BYTES;
@@ -149,7 +171,13 @@ impl<'a> EntryReader<'a> {
         if target_count == 0 || offset >= MAX_BODY_OFFSET || self.entry_count > MAX_ENTRIES {
             return Err(Malformed);
         }
-        Ok(Some(Message { offset, body_bytes, meta: Meta::from_words(meta), first_entry, targets: &self.targets }))
+        Ok(Some(Message {
+            offset,
+            body_bytes,
+            meta: Meta::from_words(meta),
+            first_entry,
+            targets: &self.targets,
+        }))
     }
 }
 
@@ -157,34 +185,41 @@ impl<'a> EntryReader<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Change {
     /// Which of the 64 entries from `64 * word` on are gone.
-    Dead {
-        segment: u64,
-        word: u32,
-        bits: u64,
-    },
+    Dead { segment: u64, word: u32, bits: u64 },
     Returned {
         segment: u64,
         entry: u32,
         returns: Returns,
     },
     /// The segment that was in this slot when the note's own segment began is no longer needed.
-    Retired {
-        slot: Slot,
-    },
+    Retired { slot: Slot },
 }
 
 impl Change {
     pub fn write(self, out: &mut Vec<u8>) {
         match self {
-            Self::Dead { segment, word, bits } => {
+            Self::Dead {
+                segment,
+                word,
+                bits,
+            } => {
                 out.push(DEAD);
                 put_varint(out, segment);
                 put_varint(out, word.into());
                 out.put_u64_le(bits);
             }
-            Self::Returned { segment, entry, returns } => {
+            Self::Returned {
+                segment,
+                entry,
+                returns,
+            } => {
                 out.push(RETURNED);
-                for number in [segment, entry.into(), returns.count.into(), returns.not_before.0] {
+                for number in [
+                    segment,
+                    entry.into(),
+                    returns.count.into(),
+                    returns.not_before.0,
+                ] {
                     put_varint(out, number);
                 }
                 out.push(returns.death.map_or(0, NonZeroU8::get));
@@ -198,7 +233,9 @@ impl Change {
 
     /// Takes the next change from `input`.
     pub fn read(input: &mut &[u8]) -> Result<Option<Self>, Malformed> {
-        let Ok(tag) = input.try_get_u8() else { return Ok(None) };
+        let Ok(tag) = input.try_get_u8() else {
+            return Ok(None);
+        };
         Ok(Some(match tag {
             DEAD => Self::Dead {
                 segment: get_varint(input)?,
@@ -214,7 +251,9 @@ impl Change {
                     death: NonZeroU8::new(input.try_get_u8().or(Err(Malformed))?),
                 },
             },
-            RETIRED => Self::Retired { slot: get_below(input, MAX_SLOTS as usize)? as Slot },
+            RETIRED => Self::Retired {
+                slot: get_below(input, MAX_SLOTS as usize)? as Slot,
+            },
             _ => return Err(Malformed),
         }))
     }
@@ -243,7 +282,11 @@ fn get_varint(input: &mut &[u8]) -> Result<u64, Malformed> {
 
 fn get_below(input: &mut &[u8], limit: usize) -> Result<usize, Malformed> {
     let number = get_varint(input)?;
-    if number < limit as u64 { Ok(number as usize) } else { Err(Malformed) }
+    if number < limit as u64 {
+        Ok(number as usize)
+    } else {
+        Err(Malformed)
+    }
 }
 
 fn put_delta(out: &mut Vec<u8>, previous: &mut u64, number: u64) {

@@ -18,7 +18,10 @@ pub fn file_name(slot: Slot) -> String {
 }
 
 pub fn slot_of(name: &str) -> Option<Slot> {
-    name.strip_suffix(".segment")?.parse().ok().filter(|&slot| slot < MAX_SLOTS && file_name(slot) == name)
+    name.strip_suffix(".segment")?
+        .parse()
+        .ok()
+        .filter(|&slot| slot < MAX_SLOTS && file_name(slot) == name)
 }
 
 /// A segment's first frame.
@@ -39,16 +42,29 @@ impl Start {
             in_use.resize(in_use.len().max(slot as usize / 8 + 1), 0);
             in_use[slot as usize / 8] |= 1 << (slot % 8);
         }
-        Self { salt: frame::new_salt(), number, previous_end, in_use }
+        Self {
+            salt: frame::new_salt(),
+            number,
+            previous_end,
+            in_use,
+        }
     }
 
     pub fn parse(file: &[u8]) -> Option<Self> {
         let header = Header::parse(file, 0).filter(|header| header.kind == Kind::Start)?;
         let mut fields = header.notes(file)?.changes;
-        let number = fields.try_get_u64_le().ok().filter(|&number| number < 1 << 63)?;
+        let number = fields
+            .try_get_u64_le()
+            .ok()
+            .filter(|&number| number < 1 << 63)?;
         let previous_end = fields.try_get_u32_le().ok()? as usize;
         let in_use = (fields.len() <= MAX_SLOTS as usize / 8).then(|| fields.to_vec())?;
-        Some(Self { salt: header.salt, number, previous_end, in_use })
+        Some(Self {
+            salt: header.salt,
+            number,
+            previous_end,
+            in_use,
+        })
     }
 
     pub fn to_frame(&self) -> Vec<u8> {
@@ -64,7 +80,8 @@ impl Start {
     }
 
     pub fn slots_in_use(&self) -> impl Iterator<Item = Slot> {
-        (0..self.in_use.len() as Slot * 8).filter(|slot| self.in_use[*slot as usize / 8] & 1 << (slot % 8) != 0)
+        (0..self.in_use.len() as Slot * 8)
+            .filter(|slot| self.in_use[*slot as usize / 8] & 1 << (slot % 8) != 0)
     }
 }
 
@@ -78,9 +95,13 @@ pub struct Index {
 impl Index {
     /// Reads the frame that a [`Seal`] points to.
     pub fn parse(frame: &[u8], offset: usize, salt: u64) -> Option<Self> {
-        let header = Header::parse(frame, offset as u64).filter(|it| it.salt == salt && it.kind == Kind::Index)?;
+        let header = Header::parse(frame, offset as u64)
+            .filter(|it| it.salt == salt && it.kind == Kind::Index)?;
         let notes = header.notes(frame)?;
-        Some(Self { entries: notes.entries.to_vec(), changes: notes.changes.to_vec() })
+        Some(Self {
+            entries: notes.entries.to_vec(),
+            changes: notes.changes.to_vec(),
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -93,12 +114,28 @@ impl Index {
     }
 
     /// The index and seal of a segment whose commits stop at `end`, and the offset at which they go.
-    pub fn to_frames(&self, salt: u64, number: u64, end: usize, file_bytes: usize) -> (usize, Vec<u8>) {
+    pub fn to_frames(
+        &self,
+        salt: u64,
+        number: u64,
+        end: usize,
+        file_bytes: usize,
+    ) -> (usize, Vec<u8>) {
         let seal_offset = file_bytes - BLOCK_BYTES;
         let offset = seal_offset - frame::padded(self.bytes());
-        let notes = Notes { entries: &self.entries, changes: &self.changes };
-        let mut frames = Frame::new(salt, offset as u64).finish(Kind::Index, notes).to_vec();
-        let fields = [&number.to_le_bytes()[..], &(end as u32).to_le_bytes(), &(offset as u32).to_le_bytes()].concat();
+        let notes = Notes {
+            entries: &self.entries,
+            changes: &self.changes,
+        };
+        let mut frames = Frame::new(salt, offset as u64)
+            .finish(Kind::Index, notes)
+            .to_vec();
+        let fields = [
+            &number.to_le_bytes()[..],
+            &(end as u32).to_le_bytes(),
+            &(offset as u32).to_le_bytes(),
+        ]
+        .concat();
         frames.extend(Frame::plain(Kind::Seal, salt, seal_offset as u64, &fields));
         (offset, frames)
     }
@@ -119,7 +156,8 @@ pub struct Seal {
 
 impl Seal {
     pub fn parse(block: &[u8], offset: usize, salt: u64) -> Option<Self> {
-        let header = Header::parse(block, offset as u64).filter(|it| it.salt == salt && it.kind == Kind::Seal)?;
+        let header = Header::parse(block, offset as u64)
+            .filter(|it| it.salt == salt && it.kind == Kind::Seal)?;
         let mut fields = header.notes(block)?.changes;
         let number = fields.try_get_u64_le().ok()?;
         let commits_end = fields.try_get_u32_le().ok()? as usize;
@@ -154,8 +192,13 @@ pub struct Scan<'a> {
 impl<'a> Scan<'a> {
     /// Walks from `start` to `known_end`, or else to the last commit that was written whole.
     pub fn new(file: &'a [u8], salt: u64, start: usize, known_end: Option<usize>) -> Self {
-        let mut scan = Self { end: start, ..Self::default() };
-        while known_end.is_none_or(|end| scan.end < end) && scan.step(file, salt, known_end.is_some()) {}
+        let mut scan = Self {
+            end: start,
+            ..Self::default()
+        };
+        while known_end.is_none_or(|end| scan.end < end)
+            && scan.step(file, salt, known_end.is_some())
+        {}
         scan
     }
 
@@ -176,7 +219,9 @@ impl<'a> Scan<'a> {
         let commit = header.filter(|header| header.kind == Kind::Commit);
         let notes = commit.and_then(|header| header.notes(&file[self.end..]));
         let fault = match commit.zip(notes) {
-            Some((header, notes)) => first_bad_body(file, header, notes).map(|at| (at, "a message fails its checksum")),
+            Some((header, notes)) => {
+                first_bad_body(file, header, notes).map(|at| (at, "a message fails its checksum"))
+            }
             None => Some((self.end, "a synced commit fails its checksum")),
         };
         let next = fault.and_then(|_| Header::after(file, self.end, salt));
@@ -192,7 +237,9 @@ impl<'a> Scan<'a> {
             return true;
         }
         self.has_gap = true;
-        next.filter(|next| next.kind == Kind::Commit).inspect(|next| self.end = next.offset as usize).is_some()
+        next.filter(|next| next.kind == Kind::Commit)
+            .inspect(|next| self.end = next.offset as usize)
+            .is_some()
     }
 }
 

@@ -44,30 +44,60 @@ impl Cache {
     pub fn lookup(&self, segment: u64, range: Range<usize>) -> Lookup<'_> {
         let (mut parts, mut at) = (Vec::new(), range.start);
         while at < range.end {
-            let Some((start, extent)) = self.covering(segment, at) else { return Lookup::Absent };
-            let Some(bytes) = &extent.bytes else { return Lookup::Loading((segment, start)) };
+            let Some((start, extent)) = self.covering(segment, at) else {
+                return Lookup::Absent;
+            };
+            let Some(bytes) = &extent.bytes else {
+                return Lookup::Loading((segment, start));
+            };
             let part = &bytes[at - start..range.end.min(extent.end) - start];
             if part.len() == range.len() {
-                return Lookup::Found { bytes: Cow::Borrowed(part), is_from_disk: extent.is_from_disk };
+                return Lookup::Found {
+                    bytes: Cow::Borrowed(part),
+                    is_from_disk: extent.is_from_disk,
+                };
             }
             parts.push(part);
             at = extent.end;
         }
-        Lookup::Found { bytes: Cow::Owned(parts.concat()), is_from_disk: true }
+        Lookup::Found {
+            bytes: Cow::Owned(parts.concat()),
+            is_from_disk: true,
+        }
     }
 
     /// Claims the first stretch of `range` that is not here, for a read of at most `max_bytes`.
-    pub fn claim(&mut self, segment: u64, mut range: Range<usize>, max_bytes: usize) -> Option<Range<usize>> {
-        while let Some((_, extent)) = self.covering(segment, range.start).filter(|_| !range.is_empty()) {
+    pub fn claim(
+        &mut self,
+        segment: u64,
+        mut range: Range<usize>,
+        max_bytes: usize,
+    ) -> Option<Range<usize>> {
+        while let Some((_, extent)) = self
+            .covering(segment, range.start)
+            .filter(|_| !range.is_empty())
+        {
             range.start = extent.end;
         }
         if range.is_empty() {
             return None;
         }
-        let next = self.extents.range((segment, range.start)..(segment, range.end)).next();
-        let end = next.map_or(range.end, |(&(_, start), _)| start).min(range.start + max_bytes);
-        self.extents
-            .insert((segment, range.start), Extent { end, bytes: None, allocated_bytes: 0, is_from_disk: true });
+        let next = self
+            .extents
+            .range((segment, range.start)..(segment, range.end))
+            .next();
+        let end = next
+            .map_or(range.end, |(&(_, start), _)| start)
+            .min(range.start + max_bytes);
+        self.extents.insert(
+            (segment, range.start),
+            Extent {
+                end,
+                bytes: None,
+                allocated_bytes: 0,
+                is_from_disk: true,
+            },
+        );
         Some(range.start..end)
     }
 
@@ -85,8 +115,15 @@ impl Cache {
     pub fn pin(&mut self, address: Address, frame: Blocks) {
         let (end, allocated_bytes) = (address.1 + frame.len(), frame.allocated_bytes());
         self.bytes += allocated_bytes;
-        self.extents
-            .insert(address, Extent { end, bytes: Some(Box::new(frame)), allocated_bytes, is_from_disk: false });
+        self.extents.insert(
+            address,
+            Extent {
+                end,
+                bytes: Some(Box::new(frame)),
+                allocated_bytes,
+                is_from_disk: false,
+            },
+        );
     }
 
     pub fn unpin(&mut self, address: Address) {
@@ -109,7 +146,10 @@ impl Cache {
     }
 
     pub fn drop_extent(&mut self, address: Address) {
-        self.bytes -= self.extents.remove(&address).map_or(0, |extent| extent.allocated_bytes);
+        self.bytes -= self
+            .extents
+            .remove(&address)
+            .map_or(0, |extent| extent.allocated_bytes);
     }
 
     fn covering(&self, segment: u64, offset: usize) -> Option<(usize, &Extent)> {

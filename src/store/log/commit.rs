@@ -12,7 +12,9 @@ use crate::message::{Meta, Returns};
 use crate::runtime::Blocks;
 use crate::store::Target;
 use crate::store::format::frame::{BLOCK_BYTES, CHECK_BYTES, Frame, Kind, Notes};
-use crate::store::format::notes::{Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, Message};
+use crate::store::format::notes::{
+    Change, EntryWriter, MAX_CHANGE_BYTES, MAX_ENTRIES, MAX_TARGETS, Message,
+};
 use crate::store::format::segment::{Index, Slot};
 
 /// Bounds the time that a commit takes to build, for messages and for changes.
@@ -59,9 +61,17 @@ pub struct Builder {
 impl Builder {
     pub fn new(state: &State, slot: Slot, offset: usize, room: [usize; 3]) -> Self {
         let mut frame = Frame::new(state.segments.head().salt, offset as u64);
-        let spill_bytes = if state.must_spill() { state.staging.bytes(Lane::Transient) } else { 0 };
+        let spill_bytes = if state.must_spill() {
+            state.staging.bytes(Lane::Transient)
+        } else {
+            0
+        };
         let waiting_bytes = state.staging.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
-        let most_bytes = state.options.commit_bytes + state.staging.largest_bytes().max(state.options.commit_bytes / 8);
+        let most_bytes = state.options.commit_bytes
+            + state
+                .staging
+                .largest_bytes()
+                .max(state.options.commit_bytes / 8);
         frame.reserve(waiting_bytes.min(most_bytes) + 2 * BLOCK_BYTES);
         Self {
             slot,
@@ -101,11 +111,17 @@ impl Builder {
         self.add_changes(&mut state.segments);
 
         self.commit.ticket = state.committed();
-        let notes = Notes { entries: self.entries.bytes(), changes: &self.changes };
+        let notes = Notes {
+            entries: self.entries.bytes(),
+            changes: &self.changes,
+        };
         if !notes.entries.is_empty() || !notes.changes.is_empty() {
             index.extend(notes);
             let frame = self.frame.finish(Kind::Commit, notes);
-            state.loads.cache.pin((state.segments.head().number, self.offset), frame.clone());
+            state
+                .loads
+                .cache
+                .pin((state.segments.head().number, self.offset), frame.clone());
             self.commit.frame = Some(frame);
         }
         self.commit
@@ -113,7 +129,9 @@ impl Builder {
 
     fn add_moves(&mut self, state: &mut State, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS / 2 {
-            let Some(next) = state.moves.front() else { return };
+            let Some(next) = state.moves.front() else {
+                return;
+            };
             // Only compaction moves a written message, so a target that its queue still has is where it was read.
             self.select(&state.queues, &next.targets);
             if !self.targets.is_empty() {
@@ -121,16 +139,27 @@ impl Builder {
                     return;
                 }
                 for target in &self.targets {
-                    let old = locate(&state.queues, target.queue, target.seq).expect("the target was selected");
-                    self.returns.push(state.segments.get(old.slot).ledger.returns(old.entry));
+                    let old = locate(&state.queues, target.queue, target.seq)
+                        .expect("the target was selected");
+                    self.returns
+                        .push(state.segments.get(old.slot).ledger.returns(old.entry));
                     state.segments.kill(old.slot, old.entry, old.body_bytes);
                     let word = (old.slot, Topic::DeadWord(old.entry / 64));
                     if target.durable && self.vacated.last() != Some(&word) {
                         self.vacated.push(word);
                     }
                 }
-                self.add_message(&next.body, next.meta, &mut state.queues, &mut state.segments);
-                state.options.meters.compacted_bytes.add(next.body.len() as u64);
+                self.add_message(
+                    &next.body,
+                    next.meta,
+                    &mut state.queues,
+                    &mut state.segments,
+                );
+                state
+                    .options
+                    .meters
+                    .compacted_bytes
+                    .add(next.body.len() as u64);
             }
             state.moves.pop();
         }
@@ -138,14 +167,17 @@ impl Builder {
 
     fn add_staged(&mut self, state: &mut State, lane: Lane, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS {
-            let Some(next) = state.staging.oldest(lane) else { return };
+            let Some(next) = state.staging.oldest(lane) else {
+                return;
+            };
             self.select(&state.queues, next.targets);
             if !self.targets.is_empty() {
                 if !self.has_room_for_message(Cargo::Messages, next.body.len(), &state.segments) {
                     return;
                 }
                 if !state.staged_returns.is_empty() {
-                    let returns = |target: &Target| state.staged_returns.remove(&(target.queue, target.seq));
+                    let returns =
+                        |target: &Target| state.staged_returns.remove(&(target.queue, target.seq));
                     self.returns.extend(self.targets.iter().map(returns));
                 }
                 self.add_message(next.body, next.meta, &mut state.queues, &mut state.segments);
@@ -175,38 +207,79 @@ impl Builder {
         self.item_count += targets.len();
         self.returns.clear();
         self.targets.clear();
-        self.targets.extend(targets.iter().filter(|target| locate(queues, target.queue, target.seq).is_some()));
+        self.targets.extend(
+            targets
+                .iter()
+                .filter(|target| locate(queues, target.queue, target.seq).is_some()),
+        );
         self.targets.sort_by_key(|target| !target.durable);
     }
 
-    fn add_message(&mut self, body: &[u8], meta: Meta, queues: &mut Queues, segments: &mut Segments) {
+    fn add_message(
+        &mut self,
+        body: &[u8],
+        meta: Meta,
+        queues: &mut Queues,
+        segments: &mut Segments,
+    ) {
         let (slot, offset, body_bytes) = (self.slot, self.frame.body_offset() as usize, body.len());
         let first_entry = segments.add_message(slot, body_bytes, self.targets.len());
-        self.entries.push(&Message { offset, body_bytes, meta, first_entry, targets: &self.targets });
+        self.entries.push(&Message {
+            offset,
+            body_bytes,
+            meta,
+            first_entry,
+            targets: &self.targets,
+        });
         self.frame.push_body(body);
         for (entry, target) in (first_entry..).zip(&self.targets) {
-            let location = Location { is_staged: false, is_durable: target.durable, slot, entry, offset, body_bytes };
-            queues.get_mut(&target.queue).expect("the target was selected").places.insert(target.seq, location.pack());
+            let location = Location {
+                is_staged: false,
+                is_durable: target.durable,
+                slot,
+                entry,
+                offset,
+                body_bytes,
+            };
+            queues
+                .get_mut(&target.queue)
+                .expect("the target was selected")
+                .places
+                .insert(target.seq, location.pack());
         }
         for (entry, returns) in (first_entry..).zip(&self.returns) {
             if let Some(returns) = *returns {
                 segments.get_mut(slot).ledger.set_returns(entry, returns);
-                segments.note(slot, Topic::Returns(entry)).write(&mut self.changes);
+                segments
+                    .note(slot, Topic::Returns(entry))
+                    .write(&mut self.changes);
             }
         }
     }
 
-    fn has_room_for_message(&mut self, cargo: Cargo, body_bytes: usize, segments: &Segments) -> bool {
-        let notes_bytes = EntryWriter::max_bytes(self.targets.len()) + 2 * MAX_CHANGE_BYTES * self.targets.len();
-        if !takes_bodies(segments, self.frame.body_offset() as usize, self.segment_bytes) {
+    fn has_room_for_message(
+        &mut self,
+        cargo: Cargo,
+        body_bytes: usize,
+        segments: &Segments,
+    ) -> bool {
+        let notes_bytes =
+            EntryWriter::max_bytes(self.targets.len()) + 2 * MAX_CHANGE_BYTES * self.targets.len();
+        if !takes_bodies(
+            segments,
+            self.frame.body_offset() as usize,
+            self.segment_bytes,
+        ) {
             self.room[cargo as usize] = 0;
         }
         self.has_room(cargo, body_bytes + CHECK_BYTES + 2 * notes_bytes)
     }
 
     fn has_room(&mut self, cargo: Cargo, item_bytes: usize) -> bool {
-        let notes_bytes = self.entries.bytes().len() + self.changes.len() + MAX_CHANGE_BYTES * self.vacated.len();
-        let fits = self.frame.bodies_bytes() + 2 * notes_bytes + item_bytes <= self.room[cargo as usize];
+        let notes_bytes =
+            self.entries.bytes().len() + self.changes.len() + MAX_CHANGE_BYTES * self.vacated.len();
+        let fits =
+            self.frame.bodies_bytes() + 2 * notes_bytes + item_bytes <= self.room[cargo as usize];
         if !fits {
             self.commit.shortages[cargo as usize].get_or_insert(item_bytes);
         }
@@ -216,5 +289,6 @@ impl Builder {
 
 /// Whether a location could name one more message, at `offset` of the head segment.
 pub fn takes_bodies(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
-    offset < segment_bytes && segments.head().ledger.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
+    offset < segment_bytes
+        && segments.head().ledger.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
 }

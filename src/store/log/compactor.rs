@@ -59,7 +59,10 @@ impl Moves {
 
     /// There is no room for them, so the compactor must give up its segment for now.
     pub fn refuse(&mut self) {
-        *self = Self { was_refused: true, ..Self::default() };
+        *self = Self {
+            was_refused: true,
+            ..Self::default()
+        };
     }
 }
 
@@ -97,7 +100,11 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
             }
             Ok::<_, Error>(std::mem::take(&mut state.moves).was_refused)
         })?;
-        if was_refused { log.files.disk.sleep(5 * RETRY_DELAY).await } else { yield_now().await }
+        if was_refused {
+            log.files.disk.sleep(5 * RETRY_DELAY).await
+        } else {
+            yield_now().await
+        }
     }
 }
 
@@ -125,14 +132,24 @@ fn choose(state: &State) -> Option<Victim> {
 async fn copy_forward<D: Disk>(log: &Log<D>, victim: Victim) -> Result<(), Error> {
     let has_live_entries = |state: &State| {
         !state.moves.was_refused
-            && state.segments.find(victim.slot, victim.number).is_some_and(|it| it.live_entries > 0)
+            && state
+                .segments
+                .find(victim.slot, victim.number)
+                .is_some_and(|it| it.live_entries > 0)
     };
     if !has_live_entries(&log.state.borrow()) {
         return Ok(());
     }
-    let index = log.files.read_index(victim.slot, victim.salt, victim.file_bytes).await?;
+    let index = log
+        .files
+        .read_index(victim.slot, victim.salt, victim.file_bytes)
+        .await?;
     let malformed = |_| log.files.damaged(victim.slot, 0, "the index is malformed");
-    let (mut reader, mut run, mut seen) = (EntryReader::new(&index.entries), Vec::<(Range<usize>, Move)>::new(), 0);
+    let (mut reader, mut run, mut seen) = (
+        EntryReader::new(&index.entries),
+        Vec::<(Range<usize>, Move)>::new(),
+        0,
+    );
     while let Some(message) = reader.next_message().map_err(malformed)? {
         let targets: SmallVec<_> = {
             let state = log.state.borrow();
@@ -140,7 +157,11 @@ async fn copy_forward<D: Disk>(log: &Log<D>, victim: Victim) -> Result<(), Error
                 return Ok(());
             }
             let ledger = &state.segments.get(victim.slot).ledger;
-            message.entries().filter(|&(entry, _)| !ledger.is_dead(entry)).map(|(_, target)| target).collect()
+            message
+                .entries()
+                .filter(|&(entry, _)| !ledger.is_dead(entry))
+                .map(|(_, target)| target)
+                .collect()
         };
         if let (Some((first, _)), Some((last, _))) = (run.first(), run.last())
             && (message.offset > last.end + MAX_GAP_BYTES
@@ -150,7 +171,14 @@ async fn copy_forward<D: Disk>(log: &Log<D>, victim: Victim) -> Result<(), Error
             read_run(log, victim, std::mem::take(&mut run)).await?;
         }
         if !targets.is_empty() {
-            run.push((message.record(), Move { body: Vec::new(), meta: message.meta, targets }));
+            run.push((
+                message.record(),
+                Move {
+                    body: Vec::new(),
+                    meta: message.meta,
+                    targets,
+                },
+            ));
         }
         seen += 1;
         if seen % SLICE_MESSAGES == 0 {
@@ -163,15 +191,25 @@ async fn copy_forward<D: Disk>(log: &Log<D>, victim: Victim) -> Result<(), Error
 }
 
 /// Reads neighbouring messages at once, and queues them.
-async fn read_run<D: Disk>(log: &Log<D>, victim: Victim, run: Vec<(Range<usize>, Move)>) -> Result<(), Error> {
-    let (Some((first, _)), Some((last, _))) = (run.first(), run.last()) else { return Ok(()) };
+async fn read_run<D: Disk>(
+    log: &Log<D>,
+    victim: Victim,
+    run: Vec<(Range<usize>, Move)>,
+) -> Result<(), Error> {
+    let (Some((first, _)), Some((last, _))) = (run.first(), run.last()) else {
+        return Ok(());
+    };
     let range = blocks(first.start..last.end);
     let bytes = log.files.read(victim.slot, range.clone()).await?;
     for (record, mut next) in run {
         let stored = &bytes[record.start - range.start..record.end - range.start];
         let body = frame::verify_body(victim.salt, record.start as u64, stored);
-        next.body =
-            body.ok_or_else(|| log.files.damaged(victim.slot, record.start, "a message fails its checksum"))?.to_vec();
+        next.body = body
+            .ok_or_else(|| {
+                log.files
+                    .damaged(victim.slot, record.start, "a message fails its checksum")
+            })?
+            .to_vec();
         let moves = &mut log.state.borrow_mut().moves;
         moves.bytes += next.bytes();
         moves.queue.push_back(next);
@@ -184,16 +222,26 @@ async fn read_run<D: Disk>(log: &Log<D>, victim: Victim, run: Vec<(Range<usize>,
 
 async fn hand_to_writer<D: Disk>(log: &Log<D>) {
     log.change(|state| state.moves.is_due = true);
-    log.until(|state| state.moves.queue.is_empty().then(|| state.moves.is_due = false)).await;
+    log.until(|state| {
+        state
+            .moves
+            .queue
+            .is_empty()
+            .then(|| state.moves.is_due = false)
+    })
+    .await;
 }
 
 /// Removes the messages of dropped queues, a slice at a time.
 pub async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
-        log.until(|state| (!state.dropped.is_empty()).then_some(())).await;
+        log.until(|state| (!state.dropped.is_empty()).then_some(()))
+            .await;
         log.change(|state| {
             for _ in 0..SLICE_MESSAGES {
-                let Some((queue, places)) = state.dropped.last_mut() else { break };
+                let Some((queue, places)) = state.dropped.last_mut() else {
+                    break;
+                };
                 let (queue, Some((seq, place))) = (*queue, places.first()) else {
                     state.dropped.pop();
                     continue;

@@ -38,8 +38,14 @@ pub struct Spares {
 }
 
 enum Chore {
-    Create { slot: Option<Slot>, file_bytes: usize },
-    Resize { spare: Spare, file_bytes: usize },
+    Create {
+        slot: Option<Slot>,
+        file_bytes: usize,
+    },
+    Resize {
+        spare: Spare,
+        file_bytes: usize,
+    },
     Remove(Spare),
     Stop,
 }
@@ -48,8 +54,15 @@ impl Spares {
     /// `slots` are those of all files, in order.
     pub fn new(slots: &[Slot]) -> Self {
         let slot_count = slots.last().map_or(0, |last| last + 1);
-        let vacant = (0..slot_count).rev().filter(|slot| slots.binary_search(slot).is_err()).collect();
-        Self { vacant, slot_count, ..Self::default() }
+        let vacant = (0..slot_count)
+            .rev()
+            .filter(|slot| slots.binary_search(slot).is_err())
+            .collect();
+        Self {
+            vacant,
+            slot_count,
+            ..Self::default()
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -57,7 +70,11 @@ impl Spares {
     }
 
     pub fn bytes(&self) -> usize {
-        self.smallest_first.iter().map(|spare| spare.file_bytes).chain(self.resizing).sum()
+        self.smallest_first
+            .iter()
+            .map(|spare| spare.file_bytes)
+            .chain(self.resizing)
+            .sum()
     }
 
     /// Rises whenever there is a spare that was not there before.
@@ -75,7 +92,9 @@ impl Spares {
     }
 
     pub fn put(&mut self, spare: Spare) {
-        let place = self.smallest_first.partition_point(|other| other.file_bytes <= spare.file_bytes);
+        let place = self
+            .smallest_first
+            .partition_point(|other| other.file_bytes <= spare.file_bytes);
         self.smallest_first.insert(place, spare);
         self.version += 1;
         self.cannot_grow = false;
@@ -83,7 +102,8 @@ impl Spares {
     }
 
     pub fn take_largest(&mut self, min_bytes: usize) -> Option<Spare> {
-        self.smallest_first.pop_if(|spare| spare.file_bytes >= min_bytes)
+        self.smallest_first
+            .pop_if(|spare| spare.file_bytes >= min_bytes)
     }
 
     pub fn take_smallest(&mut self) -> Option<Spare> {
@@ -114,7 +134,10 @@ pub fn wanted_spare_bytes(state: &State) -> usize {
 /// The largest that a file with little in it stays while the log is idle or the disk is full.
 pub fn max_idle_bytes(state: &State) -> usize {
     let leeway = if state.spares.is_starved() { 1 } else { 2 };
-    state.options.segment_bytes.min(leeway * wanted_spare_bytes(state))
+    state
+        .options
+        .segment_bytes
+        .min(leeway * wanted_spare_bytes(state))
 }
 
 pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
@@ -139,9 +162,24 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
 }
 
 /// Leaves the spare as it is if there is no space.
-pub async fn resize<D: Disk>(files: &Files<D>, spare: Spare, file_bytes: usize) -> Result<Spare, Error> {
-    let is_resized = file_bytes != spare.file_bytes && files.resize(spare.slot, spare.file_bytes, file_bytes).await?;
-    Ok(if is_resized { Spare { file_bytes, warm_bytes: spare.warm_bytes.min(file_bytes), ..spare } } else { spare })
+pub async fn resize<D: Disk>(
+    files: &Files<D>,
+    spare: Spare,
+    file_bytes: usize,
+) -> Result<Spare, Error> {
+    let is_resized = file_bytes != spare.file_bytes
+        && files
+            .resize(spare.slot, spare.file_bytes, file_bytes)
+            .await?;
+    Ok(if is_resized {
+        Spare {
+            file_bytes,
+            warm_bytes: spare.warm_bytes.min(file_bytes),
+            ..spare
+        }
+    } else {
+        spare
+    })
 }
 
 fn next_chore(state: &mut State) -> Option<Chore> {
@@ -150,10 +188,17 @@ fn next_chore(state: &mut State) -> Option<Chore> {
     }
     let (wanted_bytes, segment_bytes) = (wanted_spare_bytes(state), state.options.segment_bytes);
     let is_thrifty = state.is_idle || state.is_full();
-    let (max_bytes, trimmed_bytes) =
-        if is_thrifty { (max_idle_bytes(state), wanted_bytes) } else { (segment_bytes, segment_bytes) };
+    let (max_bytes, trimmed_bytes) = if is_thrifty {
+        (max_idle_bytes(state), wanted_bytes)
+    } else {
+        (segment_bytes, segment_bytes)
+    };
     let spares = &mut state.spares;
-    let max_count = if is_thrifty { WANTED_SPARES } else { MAX_SPARES };
+    let max_count = if is_thrifty {
+        WANTED_SPARES
+    } else {
+        MAX_SPARES
+    };
     if spares.count() > max_count || std::mem::take(&mut spares.owes_one) && spares.count() > 0 {
         return spares.take_smallest().map(Chore::Remove);
     }
@@ -161,22 +206,47 @@ fn next_chore(state: &mut State) -> Option<Chore> {
     let chore = if let Some(spare) = spares.take_largest(max_bytes + 1) {
         (spare, trimmed_bytes)
     } else if spares.count() < WANTED_SPARES {
-        return Some(Chore::Create { slot: spares.vacant_slot(), file_bytes: wanted_bytes });
-    } else if !spares.cannot_grow && spares.smallest_first[spares.count() - WANTED_SPARES].file_bytes < wanted_bytes {
-        (spares.smallest_first.remove(spares.count() - WANTED_SPARES), wanted_bytes)
+        return Some(Chore::Create {
+            slot: spares.vacant_slot(),
+            file_bytes: wanted_bytes,
+        });
+    } else if !spares.cannot_grow
+        && spares.smallest_first[spares.count() - WANTED_SPARES].file_bytes < wanted_bytes
+    {
+        (
+            spares.smallest_first.remove(spares.count() - WANTED_SPARES),
+            wanted_bytes,
+        )
     } else {
         return None;
     };
     spares.resizing = Some(chore.0.file_bytes);
-    Some(Chore::Resize { spare: chore.0, file_bytes: chore.1 })
+    Some(Chore::Resize {
+        spare: chore.0,
+        file_bytes: chore.1,
+    })
 }
 
-async fn create<D: Disk>(log: &Log<D>, slot: Option<Slot>, wanted_bytes: usize) -> Result<(), Error> {
+async fn create<D: Disk>(
+    log: &Log<D>,
+    slot: Option<Slot>,
+    wanted_bytes: usize,
+) -> Result<(), Error> {
     let min_bytes = log.options.min_file_bytes;
     if let Some(slot) = slot {
-        for file_bytes in (wanted_bytes > min_bytes).then_some(wanted_bytes).into_iter().chain([min_bytes]) {
+        for file_bytes in (wanted_bytes > min_bytes)
+            .then_some(wanted_bytes)
+            .into_iter()
+            .chain([min_bytes])
+        {
             if log.files.create(slot, file_bytes).await? {
-                log.change(|state| state.spares.put(Spare { slot, file_bytes, warm_bytes: 0 }));
+                log.change(|state| {
+                    state.spares.put(Spare {
+                        slot,
+                        file_bytes,
+                        warm_bytes: 0,
+                    })
+                });
                 return Ok(());
             }
         }
@@ -186,7 +256,8 @@ async fn create<D: Disk>(log: &Log<D>, slot: Option<Slot>, wanted_bytes: usize) 
         state.spares.was_refused = true;
         state.spares.version
     });
-    let news = log.until(|state| (state.is_closed || state.spares.version != version).then_some(()));
+    let news =
+        log.until(|state| (state.is_closed || state.spares.version != version).then_some(()));
     future::or(news, log.files.disk.sleep(RETRY_DELAY)).await;
     Ok(())
 }

@@ -62,7 +62,9 @@ impl Ledger {
     /// Returns who held a note of the entry's returns.
     pub fn kill(&mut self, entry: u32) -> Holder {
         self.words[entry as usize / 64].dead |= 1 << (entry % 64);
-        self.returns.remove(&entry).map_or(Holder::Nobody, |(_, holder)| holder)
+        self.returns
+            .remove(&entry)
+            .map_or(Holder::Nobody, |(_, holder)| holder)
     }
 
     /// Whether a live entry shares the body of this dead one.
@@ -99,25 +101,43 @@ impl Ledger {
     /// `None` if there is no longer anything to say on the topic.
     pub fn holder_mut(&mut self, topic: Topic) -> Option<&mut Holder> {
         match topic {
-            Topic::DeadWord(word) => self.words.get_mut(word as usize).map(|word| &mut word.holder),
+            Topic::DeadWord(word) => self
+                .words
+                .get_mut(word as usize)
+                .map(|word| &mut word.holder),
             Topic::Returns(entry) => self.returns.get_mut(&entry).map(|(_, holder)| holder),
         }
     }
 
     /// The topics whose notes are in a segment, with its slot.
     pub fn held_topics(&self) -> impl Iterator<Item = (Topic, Slot)> {
-        let words = (0..).zip(&self.words).map(|(index, word)| (Topic::DeadWord(index), word.holder));
-        let returns = self.returns.iter().map(|(&entry, &(_, holder))| (Topic::Returns(entry), holder));
-        words.chain(returns).filter_map(|(topic, holder)| match holder {
-            Holder::Segment(slot) => Some((topic, slot)),
-            _ => None,
-        })
+        let words = (0..)
+            .zip(&self.words)
+            .map(|(index, word)| (Topic::DeadWord(index), word.holder));
+        let returns = self
+            .returns
+            .iter()
+            .map(|(&entry, &(_, holder))| (Topic::Returns(entry), holder));
+        words
+            .chain(returns)
+            .filter_map(|(topic, holder)| match holder {
+                Holder::Segment(slot) => Some((topic, slot)),
+                _ => None,
+            })
     }
 
     pub fn note(&self, segment: u64, topic: Topic) -> Change {
         match topic {
-            Topic::DeadWord(word) => Change::Dead { segment, word, bits: self.words[word as usize].dead },
-            Topic::Returns(entry) => Change::Returned { segment, entry, returns: self.returns[&entry].0 },
+            Topic::DeadWord(word) => Change::Dead {
+                segment,
+                word,
+                bits: self.words[word as usize].dead,
+            },
+            Topic::Returns(entry) => Change::Returned {
+                segment,
+                entry,
+                returns: self.returns[&entry].0,
+            },
         }
     }
 
@@ -126,7 +146,10 @@ impl Ledger {
     }
 
     fn word(&self, entry: u32) -> Word {
-        self.words.get(entry as usize / 64).copied().unwrap_or_default()
+        self.words
+            .get(entry as usize / 64)
+            .copied()
+            .unwrap_or_default()
     }
 
     fn word_mut(&mut self, word: u32) -> &mut Word {

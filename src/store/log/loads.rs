@@ -64,7 +64,10 @@ struct Readers {
 
 impl Loads {
     pub fn new(cache_bytes: usize) -> Self {
-        Self { cache_bytes, ..Self::default() }
+        Self {
+            cache_bytes,
+            ..Self::default()
+        }
     }
 
     /// Shows a written message to `look`, or else sees that it gets loaded.
@@ -78,10 +81,19 @@ impl Loads {
         if !self.missed.is_empty()
             && let Entry::Occupied(miss) = self.missed.entry(id)
         {
-            return miss.get().is_some().then(|| miss.remove()).flatten().map(|body| look(&body));
+            return miss
+                .get()
+                .is_some()
+                .then(|| miss.remove())
+                .flatten()
+                .map(|body| look(&body));
         }
         let segment = segments.get(location.slot);
-        let Lookup::Found { bytes, is_from_disk } = self.cache.lookup(segment.number, location.record()) else {
+        let Lookup::Found {
+            bytes,
+            is_from_disk,
+        } = self.cache.lookup(segment.number, location.record())
+        else {
             self.missed.insert(id, None);
             if location.body_bytes <= self.window_bytes() {
                 self.request(location.slot, segment.number, blocks(location.record()));
@@ -89,8 +101,13 @@ impl Loads {
             self.serve(id, location, segments);
             return None;
         };
-        if is_from_disk && frame::verify_body(segment.salt, location.offset as u64, &bytes).is_none() {
-            self.bad_body = Some(BadBody { slot: location.slot, offset: location.offset });
+        if is_from_disk
+            && frame::verify_body(segment.salt, location.offset as u64, &bytes).is_none()
+        {
+            self.bad_body = Some(BadBody {
+                slot: location.slot,
+                offset: location.offset,
+            });
             return None;
         }
         Some(look(&bytes[..location.body_bytes]))
@@ -107,7 +124,8 @@ impl Loads {
             return None;
         }
         // What is in memory already costs nothing, so queues that were written interleaved each get a whole window.
-        let share_bytes = (self.cache_bytes / 4 / self.readers.join(queue, self.cache_bytes)).max(BLOCK_BYTES);
+        let share_bytes =
+            (self.cache_bytes / 4 / self.readers.join(queue, self.cache_bytes)).max(BLOCK_BYTES);
         let (mut seqs, mut is_ordered) = (None::<Range<Seq>>, true);
         let (mut run, mut spanned_bytes, mut claimed_bytes) = (None::<(Slot, Range<usize>)>, 0, 0);
         for (seq, location) in upcoming.take(MAX_WINDOW_MESSAGES) {
@@ -118,7 +136,9 @@ impl Loads {
             seqs = Some(seqs.map_or(seq, |seqs| seqs.start)..seq.next());
             let needed = blocks(location.record());
             let is_near = |(slot, run): &(Slot, Range<usize>)| {
-                *slot == location.slot && run.start <= needed.end && needed.start <= run.end + MAX_GAP_BYTES
+                *slot == location.slot
+                    && run.start <= needed.end
+                    && needed.start <= run.end + MAX_GAP_BYTES
             };
             if let Some((slot, far)) = run.take_if(|run| !is_near(run)) {
                 claimed_bytes += self.request(slot, segments.get(slot).number, far);
@@ -138,7 +158,10 @@ impl Loads {
         if let Some((slot, run)) = run {
             self.request(slot, segments.get(slot).number, run);
         }
-        seqs.filter(|_| is_ordered).map(|seqs| ReadAhead { trigger: seqs.start, resume: seqs.end })
+        seqs.filter(|_| is_ordered).map(|seqs| ReadAhead {
+            trigger: seqs.start,
+            resume: seqs.end,
+        })
     }
 
     pub fn has_work(&self) -> bool {
@@ -149,13 +172,23 @@ impl Loads {
     pub fn next_load(&mut self) -> Option<Load> {
         self.message_loads.pop_front().or_else(|| {
             self.turn = (self.turn + u32::from(!self.extent_loads.is_empty())) % FAIR_TURN;
-            let next = if self.turn == 0 { self.extent_loads.pop_last() } else { self.extent_loads.pop_first() };
+            let next = if self.turn == 0 {
+                self.extent_loads.pop_last()
+            } else {
+                self.extent_loads.pop_first()
+            };
             next.map(|(_, load)| load)
         })
     }
 
     /// Takes the outcome of a load, which is `None` if its segment is gone.
-    pub fn finish(&mut self, load: Load, bytes: Option<Vec<u8>>, queues: &Queues, segments: &Segments) {
+    pub fn finish(
+        &mut self,
+        load: Load,
+        bytes: Option<Vec<u8>>,
+        queues: &Queues,
+        segments: &Segments,
+    ) {
         let address = (load.segment, load.range.start);
         let waiting = match (load.only, bytes) {
             (Some((id, location)), Some(mut record)) => {
@@ -196,22 +229,46 @@ impl Loads {
     fn serve(&mut self, id: MessageId, location: Location, segments: &Segments) {
         let segment = segments.get(location.slot).number;
         match self.cache.lookup(segment, location.record()) {
-            Lookup::Found { bytes, .. } => self.hand_over(id, location, bytes.into_owned(), segments),
+            Lookup::Found { bytes, .. } => {
+                self.hand_over(id, location, bytes.into_owned(), segments)
+            }
             Lookup::Loading(address) => self.waiting.entry(address).or_default().push(id),
             Lookup::Absent => {
                 let range = blocks(location.record());
-                self.message_loads.push_back(Load { slot: location.slot, segment, range, only: Some((id, location)) });
+                self.message_loads.push_back(Load {
+                    slot: location.slot,
+                    segment,
+                    range,
+                    only: Some((id, location)),
+                });
             }
         }
     }
 
-    fn hand_over(&mut self, id: MessageId, location: Location, mut record: Vec<u8>, segments: &Segments) {
-        if frame::verify_body(segments.get(location.slot).salt, location.offset as u64, &record).is_none() {
-            self.bad_body = Some(BadBody { slot: location.slot, offset: location.offset });
+    fn hand_over(
+        &mut self,
+        id: MessageId,
+        location: Location,
+        mut record: Vec<u8>,
+        segments: &Segments,
+    ) {
+        if frame::verify_body(
+            segments.get(location.slot).salt,
+            location.offset as u64,
+            &record,
+        )
+        .is_none()
+        {
+            self.bad_body = Some(BadBody {
+                slot: location.slot,
+                offset: location.offset,
+            });
             return;
         }
         record.truncate(record.len() - CHECK_BYTES);
-        self.missed.entry(id).and_modify(|body| *body = Some(record));
+        self.missed
+            .entry(id)
+            .and_modify(|body| *body = Some(record));
         self.loaded.push(id.0);
     }
 
@@ -221,7 +278,15 @@ impl Loads {
         while let Some(range) = self.cache.claim(segment, rest.clone(), MAX_EXTENT_BYTES) {
             rest.start = range.end;
             claimed_bytes += range.len();
-            self.extent_loads.insert((segment, range.start), Load { slot, segment, range, only: None });
+            self.extent_loads.insert(
+                (segment, range.start),
+                Load {
+                    slot,
+                    segment,
+                    range,
+                    only: None,
+                },
+            );
         }
         self.loading_bytes += claimed_bytes;
         self.readers.claimed_bytes += claimed_bytes;
@@ -238,7 +303,10 @@ impl Readers {
     /// Returns how many there are.
     fn join(&mut self, queue: QueueId, cache_bytes: usize) -> usize {
         if self.claimed_bytes > cache_bytes {
-            *self = Self { previous_count: self.queues.len(), ..Self::default() };
+            *self = Self {
+                previous_count: self.queues.len(),
+                ..Self::default()
+            };
         }
         self.queues.insert(queue);
         self.queues.len().max(self.previous_count)

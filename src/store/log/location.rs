@@ -42,7 +42,11 @@ impl Location {
     pub fn pack(self) -> Packed {
         let place = u64::from(self.slot) << 44 | u64::from(self.entry) << 23 | self.offset as u64;
         let flags = u32::from(self.is_staged) << 31 | u32::from(self.is_durable) << 30;
-        Packed([place as u32, (place >> 32) as u32, flags | self.body_bytes as u32])
+        Packed([
+            place as u32,
+            (place >> 32) as u32,
+            flags | self.body_bytes as u32,
+        ])
     }
 }
 

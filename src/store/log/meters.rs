@@ -24,8 +24,9 @@ pub struct LogMeters {
 
 impl LogMeters {
     /// Upper bounds in microseconds.
-    pub const SYNC_BUCKETS: [u64; 12] =
-        [100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000];
+    pub const SYNC_BUCKETS: [u64; 12] = [
+        100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000,
+    ];
 
     pub(super) fn count_sync(&self, bytes: usize, duration: Duration) {
         let micros = duration.as_micros() as u64;

@@ -102,11 +102,19 @@ impl<D: Disk> Store<D> {
         options: Options,
         is_live: impl Fn(QueueId) -> bool,
     ) -> Result<(Self, HashMap<QueueId, Recovered>), Error> {
-        assert!(options.segment_bytes <= MAX_BODY_OFFSET, "the format has no room for larger offsets");
+        assert!(
+            options.segment_bytes <= MAX_BODY_OFFSET,
+            "the format has no room for larger offsets"
+        );
         let files = Files::new(disk, options.meters.clone());
         let (mut state, head, recovered) = recovery::recover(&files, &options, is_live).await?;
         state.publish();
-        let log = Log { state: RefCell::new(state), files, options, head: RefCell::new(Some(head)) };
+        let log = Log {
+            state: RefCell::new(state),
+            files,
+            options,
+            head: RefCell::new(Some(head)),
+        };
         Ok((Self(Rc::new(log)), recovered))
     }
 
@@ -114,8 +122,15 @@ impl<D: Disk> Store<D> {
     pub async fn run(&self) -> Result<(), Error> {
         let log = &*self.0;
         let head = log.head.take().expect("a store has one driver");
-        let finite = async { future::try_zip(writer::run(log, head), keeper::run(log)).await.map(drop) };
-        let endless = future::or(reader::run(log), future::or(compactor::run(log), compactor::sweep(log)));
+        let finite = async {
+            future::try_zip(writer::run(log, head), keeper::run(log))
+                .await
+                .map(drop)
+        };
+        let endless = future::or(
+            reader::run(log),
+            future::or(compactor::run(log), compactor::sweep(log)),
+        );
         let mut loops = pin!(future::or(finite, endless));
         poll_fn(|cx| {
             log.state.borrow_mut().set_driver(cx.waker());
@@ -135,7 +150,9 @@ impl<D: Disk> Store<D> {
     #[inline]
     pub fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let mut state = self.0.state.borrow_mut();
-        targets.chunks(MAX_TARGETS).for_each(|targets| state.append(message, meta, targets));
+        targets
+            .chunks(MAX_TARGETS)
+            .for_each(|targets| state.append(message, meta, targets));
     }
 
     /// Shows a message to `look`, which must not use the store.

@@ -17,14 +17,26 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     poll_fn(|cx| {
         loop {
             if let Some(bad) = log.state.borrow().loads.bad_body {
-                return Poll::Ready(Err(log.files.damaged(bad.slot, bad.offset, "a message fails its checksum")));
+                return Poll::Ready(Err(log.files.damaged(
+                    bad.slot,
+                    bad.offset,
+                    "a message fails its checksum",
+                )));
             }
-            while reads.len() < MAX_READS && reads.iter().map(|(bytes, _)| bytes).sum::<usize>() < MAX_READING_BYTES {
-                let Some(load) = log.state.borrow_mut().loads.next_load() else { break };
+            while reads.len() < MAX_READS
+                && reads.iter().map(|(bytes, _)| bytes).sum::<usize>() < MAX_READING_BYTES
+            {
+                let Some(load) = log.state.borrow_mut().loads.next_load() else {
+                    break;
+                };
                 reads.push((load.range.len(), Box::pin(read(log, load))));
             }
-            let mut results = reads.iter_mut().map(|(_, read)| read.as_mut().poll(cx)).enumerate();
-            let Some((index, Poll::Ready(result))) = results.find(|(_, poll)| poll.is_ready()) else {
+            let mut results = reads
+                .iter_mut()
+                .map(|(_, read)| read.as_mut().poll(cx))
+                .enumerate();
+            let Some((index, Poll::Ready(result))) = results.find(|(_, poll)| poll.is_ready())
+            else {
                 return Poll::Pending;
             };
             result?;
@@ -37,8 +49,14 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
 async fn read<D: Disk>(log: &Log<D>, load: Load) -> Result<(), Error> {
     let result = log.files.read(load.slot, load.range.clone()).await;
     let state = &mut *log.state.borrow_mut();
-    let bytes = state.segments.find(load.slot, load.segment).map(|_| result).transpose()?;
-    state.loads.finish(load, bytes, &state.queues, &state.segments);
+    let bytes = state
+        .segments
+        .find(load.slot, load.segment)
+        .map(|_| result)
+        .transpose()?;
+    state
+        .loads
+        .finish(load, bytes, &state.queues, &state.segments);
     state.trim_cache();
     Ok(())
 }

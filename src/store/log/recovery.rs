@@ -51,51 +51,95 @@ pub async fn recover<D: Disk>(
         None => survey.begin_log(options).await?,
     };
     let (newest, end) = survey.read_newest(slot, &start).await?;
-    let head = Head { slot, end, index: newest.index.clone() };
+    let head = Head {
+        slot,
+        end,
+        index: newest.index.clone(),
+    };
     let mut found = survey.read_sealed(&newest, &start, end).await?;
     found.push(newest);
 
     let mut replay = Replay::default();
     let malformed = |slot| move |Malformed| files.damaged(slot, 0, "the index is malformed");
-    let slots: HashMap<u64, Slot> = found.iter().map(|segment| (segment.number, segment.slot)).collect();
-    found.iter().for_each(|it| replay.segments.begin(it.slot, it.number, it.salt, it.file_bytes));
-    found.iter().try_for_each(|segment| replay.changes(segment, &slots).map_err(malformed(segment.slot)))?;
+    let slots: HashMap<u64, Slot> = found
+        .iter()
+        .map(|segment| (segment.number, segment.slot))
+        .collect();
+    found.iter().for_each(|it| {
+        replay
+            .segments
+            .begin(it.slot, it.number, it.salt, it.file_bytes)
+    });
+    found.iter().try_for_each(|segment| {
+        replay
+            .changes(segment, &slots)
+            .map_err(malformed(segment.slot))
+    })?;
     let mut sealed = Vec::new();
     for segment in found {
-        replay.entries(&segment, &is_live).map_err(malformed(segment.slot))?;
-        sealed.extend((segment.slot != slot).then_some((segment.slot, segment.index.entries.len())));
+        replay
+            .entries(&segment, &is_live)
+            .map_err(malformed(segment.slot))?;
+        sealed
+            .extend((segment.slot != slot).then_some((segment.slot, segment.index.entries.len())));
         survey.file_bytes.remove(&segment.slot);
     }
     let (queues, mut segments, recovered) = replay.finish();
-    sealed.into_iter().for_each(|(slot, entries_bytes)| segments.seal(slot, entries_bytes));
+    sealed
+        .into_iter()
+        .for_each(|(slot, entries_bytes)| segments.seal(slot, entries_bytes));
 
     let previous = slots.get(&start.number.wrapping_sub(1)).copied();
     survey.mend(previous.into_iter().chain([slot])).await?;
-    let spares = survey.gather_spares(slots.into_values().collect(), options).await?;
-    Ok((State::new(options.clone(), queues, segments, spares), head, recovered))
+    let spares = survey
+        .gather_spares(slots.into_values().collect(), options)
+        .await?;
+    Ok((
+        State::new(options.clone(), queues, segments, spares),
+        head,
+        recovered,
+    ))
 }
 
 impl<'a, D: Disk> Survey<'a, D> {
     async fn take(files: &'a Files<D>) -> Result<Self, Error> {
-        let listing = files.disk.list().await.map_err(|cause| Error::io("list", files.disk.path(""), cause))?;
+        let listing = files
+            .disk
+            .list()
+            .await
+            .map_err(|cause| Error::io("list", files.disk.path(""), cause))?;
         let was_started = listing.iter().any(|(name, _)| name == STARTED_NAME);
         let whole_blocks = |bytes: u64| bytes as usize / BLOCK_BYTES * BLOCK_BYTES;
-        let file_bytes: BTreeMap<_, _> =
-            listing.iter().filter_map(|(name, bytes)| Some((segment::slot_of(name)?, whole_blocks(*bytes)))).collect();
+        let file_bytes: BTreeMap<_, _> = listing
+            .iter()
+            .filter_map(|(name, bytes)| Some((segment::slot_of(name)?, whole_blocks(*bytes))))
+            .collect();
         let (mut starts, mut newest) = (BTreeMap::new(), None::<(Slot, Start)>);
         for (&slot, &bytes) in file_bytes.iter().filter(|(_, bytes)| **bytes > 0) {
             let mut frame = files.read(slot, 0..BLOCK_BYTES).await?;
-            if let Some(header) = Header::parse(&frame, 0).filter(|header| header.frame_bytes() > BLOCK_BYTES) {
+            if let Some(header) =
+                Header::parse(&frame, 0).filter(|header| header.frame_bytes() > BLOCK_BYTES)
+            {
                 frame = files.read(slot, 0..header.frame_bytes().min(bytes)).await?;
             }
             if let Some(start) = Start::parse(&frame) {
                 starts.insert(slot, (start.number, start.salt));
-                if newest.as_ref().is_none_or(|(_, newest)| newest.number < start.number) {
+                if newest
+                    .as_ref()
+                    .is_none_or(|(_, newest)| newest.number < start.number)
+                {
                     newest = Some((slot, start));
                 }
             }
         }
-        Ok(Self { files, file_bytes, starts, newest, was_started, mending: Vec::new() })
+        Ok(Self {
+            files,
+            file_bytes,
+            starts,
+            newest,
+            was_started,
+            mending: Vec::new(),
+        })
     }
 
     async fn begin_log(&mut self, options: &Options) -> Result<(Slot, Start), Error> {
@@ -103,7 +147,9 @@ impl<'a, D: Disk> Survey<'a, D> {
             return Err(self.lost_newest(0).await?);
         }
         if !self.files.create(0, options.min_file_bytes).await? {
-            return Err(Error::Full { path: self.files.path(0) });
+            return Err(Error::Full {
+                path: self.files.path(0),
+            });
         }
         let start = Start::new(1, 0, std::iter::empty());
         self.files.write(0, 0, &start.to_frame()).await?;
@@ -113,17 +159,38 @@ impl<'a, D: Disk> Survey<'a, D> {
 
     /// Names the file that was the newest segment, if one has frames but no start.
     async fn lost_newest(&self, number_before: u64) -> Result<Error, Error> {
-        for (&slot, _) in
-            self.file_bytes.iter().filter(|(slot, bytes)| !self.starts.contains_key(slot) && **bytes > BLOCK_BYTES)
+        for (&slot, _) in self
+            .file_bytes
+            .iter()
+            .filter(|(slot, bytes)| !self.starts.contains_key(slot) && **bytes > BLOCK_BYTES)
         {
-            if self.files.read(slot, 0..2 * BLOCK_BYTES).await?.iter().any(|&byte| byte != 0) {
-                return Ok(self.files.damaged(slot, 0, "the first block fails its checksum"));
+            if self
+                .files
+                .read(slot, 0..2 * BLOCK_BYTES)
+                .await?
+                .iter()
+                .any(|&byte| byte != 0)
+            {
+                return Ok(self
+                    .files
+                    .damaged(slot, 0, "the first block fails its checksum"));
             }
         }
-        let before = self.starts.iter().find(|(_, (number, _))| *number == number_before);
+        let before = self
+            .starts
+            .iter()
+            .find(|(_, (number, _))| *number == number_before);
         Ok(match before {
-            Some((&slot, _)) => self.files.damaged(slot, self.file_bytes[&slot], "the segment that follows is missing"),
-            None => Error::Damaged { path: self.files.disk.path(""), offset: 0, what: "all segments are missing" },
+            Some((&slot, _)) => self.files.damaged(
+                slot,
+                self.file_bytes[&slot],
+                "the segment that follows is missing",
+            ),
+            None => Error::Damaged {
+                path: self.files.disk.path(""),
+                offset: 0,
+                what: "all segments are missing",
+            },
         })
     }
 
@@ -142,14 +209,33 @@ impl<'a, D: Disk> Survey<'a, D> {
         }
         // The mark vouches for what is kept, and covers the header of what is dropped so that it can never revive.
         if !scan.is_marked {
-            self.mending.push((slot, scan.end, Frame::plain(Kind::Mark, salt, scan.end as u64, &[])));
+            self.mending.push((
+                slot,
+                scan.end,
+                Frame::plain(Kind::Mark, salt, scan.end as u64, &[]),
+            ));
         }
-        Ok((Found { slot, number: start.number, salt, file_bytes, index }, scan.end))
+        Ok((
+            Found {
+                slot,
+                number: start.number,
+                salt,
+                file_bytes,
+                index,
+            },
+            scan.end,
+        ))
     }
 
     /// The segments that were in use when the newest began and that it has not retired, oldest first.
-    async fn read_sealed(&mut self, newest: &Found, start: &Start, newest_end: usize) -> Result<Vec<Found>, Error> {
-        let (mut changes, mut retired) = (&newest.index.changes[..], std::collections::HashSet::new());
+    async fn read_sealed(
+        &mut self,
+        newest: &Found,
+        start: &Start,
+        newest_end: usize,
+    ) -> Result<Vec<Found>, Error> {
+        let (mut changes, mut retired) =
+            (&newest.index.changes[..], std::collections::HashSet::new());
         while let Ok(Some(change)) = Change::read(&mut changes) {
             if let Change::Retired { slot } = change {
                 retired.insert(slot);
@@ -158,17 +244,32 @@ impl<'a, D: Disk> Survey<'a, D> {
         let mut found = Vec::new();
         for slot in start.slots_in_use().filter(|slot| !retired.contains(slot)) {
             let damaged = |what| self.files.damaged(slot, 0, what);
-            let file_bytes = *self.file_bytes.get(&slot).ok_or_else(|| damaged("the file is missing"))?;
-            let start_of_older = self.starts.get(&slot).filter(|(number, _)| *number < start.number);
-            let &(number, salt) = start_of_older.ok_or_else(|| damaged("the first block fails its checksum"))?;
+            let file_bytes = *self
+                .file_bytes
+                .get(&slot)
+                .ok_or_else(|| damaged("the file is missing"))?;
+            let start_of_older = self
+                .starts
+                .get(&slot)
+                .filter(|(number, _)| *number < start.number);
+            let &(number, salt) =
+                start_of_older.ok_or_else(|| damaged("the first block fails its checksum"))?;
             let index = match self.files.read_index(slot, salt, file_bytes).await {
                 // Nothing is committed to a segment until the one before it is sealed.
-                Err(Error::Damaged { .. }) if number + 1 == start.number && newest_end == start.frame_bytes() => {
+                Err(Error::Damaged { .. })
+                    if number + 1 == start.number && newest_end == start.frame_bytes() =>
+                {
                     self.reseal(slot, start.previous_end).await?
                 }
                 index => index?,
             };
-            found.push(Found { slot, number, salt, file_bytes, index });
+            found.push(Found {
+                slot,
+                number,
+                salt,
+                file_bytes,
+                index,
+            });
         }
         found.sort_by_key(|segment| segment.number);
         Ok(found)
@@ -176,9 +277,14 @@ impl<'a, D: Disk> Survey<'a, D> {
 
     async fn reseal(&mut self, slot: Slot, end: usize) -> Result<Index, Error> {
         let file = self.files.read(slot, 0..self.file_bytes[&slot]).await?;
-        let start =
-            Start::parse(&file).ok_or_else(|| self.files.damaged(slot, 0, "the first block fails its checksum"))?;
-        let index = self.whole_index(slot, &Scan::new(&file, start.salt, start.frame_bytes(), Some(end)))?;
+        let start = Start::parse(&file).ok_or_else(|| {
+            self.files
+                .damaged(slot, 0, "the first block fails its checksum")
+        })?;
+        let index = self.whole_index(
+            slot,
+            &Scan::new(&file, start.salt, start.frame_bytes(), Some(end)),
+        )?;
         let (offset, frames) = index.to_frames(start.salt, start.number, end, file.len());
         self.mending.push((slot, offset, frames));
         Ok(index)
@@ -189,7 +295,9 @@ impl<'a, D: Disk> Survey<'a, D> {
         match scan.damage.first() {
             Some(&(offset, what)) => Err(self.files.damaged(slot, offset, what)),
             None if !index.fits(scan.end, file_bytes) => {
-                Err(self.files.damaged(slot, file_bytes, "the file is cut short"))
+                Err(self
+                    .files
+                    .damaged(slot, file_bytes, "the file is cut short"))
             }
             None => Ok(index),
         }
@@ -205,7 +313,8 @@ impl<'a, D: Disk> Survey<'a, D> {
         }
         if !self.was_started {
             let created = self.files.disk.create(STARTED_NAME).await;
-            created.map_err(|cause| Error::io("create", self.files.disk.path(STARTED_NAME), cause))?;
+            created
+                .map_err(|cause| Error::io("create", self.files.disk.path(STARTED_NAME), cause))?;
         }
         self.files.sync_names().await
     }
@@ -218,7 +327,11 @@ impl<'a, D: Disk> Survey<'a, D> {
                 self.files.remove(slot).await?;
             } else {
                 self.files.sync(slot).await?;
-                kept.push(Spare { slot, file_bytes, warm_bytes: 0 });
+                kept.push(Spare {
+                    slot,
+                    file_bytes,
+                    warm_bytes: 0,
+                });
                 slots.push(slot);
             }
         }
@@ -242,14 +355,29 @@ impl Replay {
         let mut changes = &holder.index.changes[..];
         while let Some(change) = Change::read(&mut changes)? {
             match change {
-                Change::Dead { segment, word, bits } => {
-                    let Some(&slot) = slots.get(&segment) else { continue };
+                Change::Dead {
+                    segment,
+                    word,
+                    bits,
+                } => {
+                    let Some(&slot) = slots.get(&segment) else {
+                        continue;
+                    };
                     self.segments.get_mut(slot).ledger.add_dead(word, bits);
                     self.segments.hold(holder.slot, slot, Topic::DeadWord(word));
                 }
-                Change::Returned { segment, entry, returns } => {
-                    let Some(&slot) = slots.get(&segment) else { continue };
-                    self.segments.get_mut(slot).ledger.set_returns(entry, returns);
+                Change::Returned {
+                    segment,
+                    entry,
+                    returns,
+                } => {
+                    let Some(&slot) = slots.get(&segment) else {
+                        continue;
+                    };
+                    self.segments
+                        .get_mut(slot)
+                        .ledger
+                        .set_returns(entry, returns);
                     self.segments.hold(holder.slot, slot, Topic::Returns(entry));
                 }
                 Change::Retired { .. } => {}
@@ -258,11 +386,19 @@ impl Replay {
         Ok(())
     }
 
-    fn entries(&mut self, segment: &Found, is_live: impl Fn(QueueId) -> bool) -> Result<(), Malformed> {
+    fn entries(
+        &mut self,
+        segment: &Found,
+        is_live: impl Fn(QueueId) -> bool,
+    ) -> Result<(), Malformed> {
         let (slot, mut reader) = (segment.slot, EntryReader::new(&segment.index.entries));
         while let Some(message) = reader.next_message()? {
             let (offset, body_bytes) = (message.offset, message.body_bytes);
-            let first_entry = self.segments.get_mut(slot).ledger.add_entries(message.targets.len() as u32);
+            let first_entry = self
+                .segments
+                .get_mut(slot)
+                .ledger
+                .add_entries(message.targets.len() as u32);
             if message.first_entry != first_entry || message.record().end > segment.file_bytes {
                 return Err(Malformed);
             }
@@ -270,14 +406,25 @@ impl Replay {
             for (entry, target) in message.entries() {
                 let segment = self.segments.get_mut(slot);
                 let queue = (target.durable && !segment.ledger.is_dead(entry)).then(|| {
-                    self.queues.entry(target.queue).or_insert_with(|| is_live(target.queue).then(Default::default))
+                    self.queues
+                        .entry(target.queue)
+                        .or_insert_with(|| is_live(target.queue).then(Default::default))
                 });
                 let Some(Some((index, recovered))) = queue else {
                     self.segments.bury(slot, entry);
                     continue;
                 };
-                let location = Location { is_staged: false, is_durable: true, slot, entry, offset, body_bytes };
-                if target.seq.0 == u64::MAX || index.places.insert(target.seq, location.pack()).is_some() {
+                let location = Location {
+                    is_staged: false,
+                    is_durable: true,
+                    slot,
+                    entry,
+                    offset,
+                    body_bytes,
+                };
+                if target.seq.0 == u64::MAX
+                    || index.places.insert(target.seq, location.pack()).is_some()
+                {
                     return Err(Malformed);
                 }
                 recovered.messages.insert(target.seq, message.meta);
@@ -295,8 +442,13 @@ impl Replay {
     }
 
     fn finish(self) -> (Queues, Segments, HashMap<QueueId, Recovered>) {
-        let live = self.queues.into_iter().filter_map(|(id, queue)| Some((id, queue?)));
-        let (queues, recovered) = live.map(|(id, (index, recovered))| ((id, index), (id, recovered))).unzip();
+        let live = self
+            .queues
+            .into_iter()
+            .filter_map(|(id, queue)| Some((id, queue?)));
+        let (queues, recovered) = live
+            .map(|(id, (index, recovered))| ((id, index), (id, recovered)))
+            .unzip();
         (queues, self.segments, recovered)
     }
 }

@@ -70,7 +70,10 @@ impl Segments {
         self.slots[slot as usize] = Some(Segment {
             number,
             salt,
-            usage: Usage { file_bytes, live_bytes: 0 },
+            usage: Usage {
+                file_bytes,
+                live_bytes: 0,
+            },
             warm_bytes: 0,
             ledger: Ledger::default(),
             live_entries: 0,
@@ -84,7 +87,8 @@ impl Segments {
     pub fn seal(&mut self, slot: Slot, entries_bytes: usize) {
         let segment = self.get_mut(slot);
         segment.ledger.shrink();
-        segment.entry_bytes = (2 * entries_bytes).div_ceil(segment.ledger.entry_count().max(1) as usize);
+        segment.entry_bytes =
+            (2 * entries_bytes).div_ceil(segment.ledger.entry_count().max(1) as usize);
         segment.usage.live_bytes += segment.entry_bytes * segment.live_entries as usize;
         segment.phase = Phase::Sealed;
         let usage = segment.usage;
@@ -94,20 +98,28 @@ impl Segments {
     }
 
     pub fn get(&self, slot: Slot) -> &Segment {
-        self.slots[slot as usize].as_ref().expect("the slot is in use")
+        self.slots[slot as usize]
+            .as_ref()
+            .expect("the slot is in use")
     }
 
     pub fn get_mut(&mut self, slot: Slot) -> &mut Segment {
-        self.slots[slot as usize].as_mut().expect("the slot is in use")
+        self.slots[slot as usize]
+            .as_mut()
+            .expect("the slot is in use")
     }
 
     /// The segment, unless its file has since been given up. What was read from that file then means nothing.
     pub fn find(&self, slot: Slot, number: u64) -> Option<&Segment> {
-        self.slots[slot as usize].as_ref().filter(|segment| segment.number == number)
+        self.slots[slot as usize]
+            .as_ref()
+            .filter(|segment| segment.number == number)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
-        (0..).zip(&self.slots).filter_map(|(slot, segment)| Some((slot, segment.as_ref()?)))
+        (0..)
+            .zip(&self.slots)
+            .filter_map(|(slot, segment)| Some((slot, segment.as_ref()?)))
     }
 
     pub fn head(&self) -> &Segment {
@@ -125,7 +137,9 @@ impl Segments {
 
     /// The sealed segment with the least share of live bytes.
     pub fn emptiest(&self) -> Option<(Slot, &Segment)> {
-        let sealed = self.iter().filter(|(_, segment)| segment.phase == Phase::Sealed);
+        let sealed = self
+            .iter()
+            .filter(|(_, segment)| segment.phase == Phase::Sealed);
         sealed.min_by_key(|(_, segment)| segment.usage.live_bytes * 1024 / segment.usage.file_bytes)
     }
 
@@ -149,7 +163,11 @@ impl Segments {
         self.bury(slot, entry);
         let segment = self.get_mut(slot);
         segment.live_entries -= 1;
-        let body_bytes = if segment.ledger.has_live_sibling(entry) { 0 } else { body_bytes + CHECK_BYTES };
+        let body_bytes = if segment.ledger.has_live_sibling(entry) {
+            0
+        } else {
+            body_bytes + CHECK_BYTES
+        };
         let (freed_bytes, is_empty) = (segment.entry_bytes + body_bytes, segment.live_entries == 0);
         self.discharge(slot, freed_bytes);
         if is_empty {
@@ -164,7 +182,9 @@ impl Segments {
     }
 
     pub fn set_returns(&mut self, location: Location, returns: Returns) {
-        self.get_mut(location.slot).ledger.set_returns(location.entry, returns);
+        self.get_mut(location.slot)
+            .ledger
+            .set_returns(location.entry, returns);
         self.enqueue(location.slot, Topic::Returns(location.entry));
     }
 
@@ -191,9 +211,8 @@ impl Segments {
         let segment = self.get_mut(slot);
         match pending {
             Pending::Retirement => Some(Change::Retired { slot }),
-            Pending::Note(topic) => {
-                (*segment.ledger.holder_mut(topic)? == Holder::Pending).then(|| self.note(slot, topic))
-            }
+            Pending::Note(topic) => (*segment.ledger.holder_mut(topic)? == Holder::Pending)
+                .then(|| self.note(slot, topic)),
         }
     }
 
@@ -223,13 +242,22 @@ impl Segments {
             self.replace_holder(slot, topic, Holder::Nobody);
         }
         for other in std::mem::take(&mut self.get_mut(slot).mentions) {
-            let topics = self.slots[other as usize].iter().flat_map(|other| other.ledger.held_topics());
-            for (topic, _) in topics.filter(|&(_, holder)| holder == slot).collect::<Vec<_>>() {
+            let topics = self.slots[other as usize]
+                .iter()
+                .flat_map(|other| other.ledger.held_topics());
+            for (topic, _) in topics
+                .filter(|&(_, holder)| holder == slot)
+                .collect::<Vec<_>>()
+            {
                 self.enqueue(other, topic);
             }
         }
         let segment = self.get_mut(slot);
-        assert_eq!((segment.live_entries, segment.usage.live_bytes), (0, 0), "nothing live may be retired");
+        assert_eq!(
+            (segment.live_entries, segment.usage.live_bytes),
+            (0, 0),
+            "nothing live may be retired"
+        );
         segment.phase = Phase::Retiring;
         let file_bytes = segment.usage.file_bytes;
         self.sealed.file_bytes -= file_bytes;
@@ -240,7 +268,9 @@ impl Segments {
 
     /// Gives up a segment whose retirement is synced.
     pub fn forget(&mut self, slot: Slot) -> Segment {
-        let segment = self.slots[slot as usize].take().expect("the slot is in use");
+        let segment = self.slots[slot as usize]
+            .take()
+            .expect("the slot is in use");
         self.retiring_bytes -= segment.usage.file_bytes;
         segment
     }
@@ -261,7 +291,11 @@ impl Segments {
     }
 
     fn replace_holder(&mut self, slot: Slot, topic: Topic, new: Holder) -> Holder {
-        let holder = self.get_mut(slot).ledger.holder_mut(topic).expect("the ledger has the topic");
+        let holder = self
+            .get_mut(slot)
+            .ledger
+            .holder_mut(topic)
+            .expect("the ledger has the topic");
         let old = std::mem::replace(holder, new);
         self.release(old);
         old

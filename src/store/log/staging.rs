@@ -66,7 +66,12 @@ pub struct Staged<'a> {
 impl Staging {
     pub fn new(cache_bytes: usize) -> Self {
         let chunk_bytes = MAX_CHUNK_BYTES.min(cache_bytes / 16);
-        Self { chunks: Vec::new(), free: Vec::new(), lanes: Default::default(), chunk_bytes }
+        Self {
+            chunks: Vec::new(),
+            free: Vec::new(),
+            lanes: Default::default(),
+            chunk_bytes,
+        }
     }
 
     pub fn bytes(&self, lane: Lane) -> usize {
@@ -75,14 +80,28 @@ impl Staging {
 
     /// About the size of the largest of the next few durable messages, by which a commit may overshoot.
     pub fn largest_bytes(&self) -> usize {
-        let next = self.lanes[Lane::Durable as usize].oldest_first.iter().take(KEPT_CHUNKS);
+        let next = self.lanes[Lane::Durable as usize]
+            .oldest_first
+            .iter()
+            .take(KEPT_CHUNKS);
         let chunks = next.map(|&slot| &self.chunks[slot as usize]);
-        chunks.map(|chunk| chunk.bodies.len() / chunk.records.len()).max().unwrap_or(0).min(2 * self.chunk_bytes)
+        chunks
+            .map(|chunk| chunk.bodies.len() / chunk.records.len())
+            .max()
+            .unwrap_or(0)
+            .min(2 * self.chunk_bytes)
     }
 
     /// Returns a location that is right for every target but for its `is_durable`.
     #[inline(always)]
-    pub fn push(&mut self, lane: Lane, ticket: Ticket, parts: &[&[u8]], meta: Meta, targets: &[Target]) -> Location {
+    pub fn push(
+        &mut self,
+        lane: Lane,
+        ticket: Ticket,
+        parts: &[&[u8]],
+        meta: Meta,
+        targets: &[Target],
+    ) -> Location {
         let body_bytes = parts.iter().map(|part| part.len()).sum();
         let bytes = body_bytes + size_of::<Record>() + size_of_val(targets);
         let slot = match self.lanes[lane as usize].oldest_first.back() {
@@ -93,11 +112,25 @@ impl Staging {
         let chunk = &mut self.chunks[slot as usize];
         let offset = chunk.bodies.len();
         chunk.targets.extend(targets.iter().copied());
-        parts.iter().for_each(|part| chunk.bodies.extend_from_slice(part));
+        parts
+            .iter()
+            .for_each(|part| chunk.bodies.extend_from_slice(part));
         let (bodies_end, targets_end) = (chunk.bodies.len() as u32, chunk.targets.len() as u32);
-        chunk.records.push(Record { ticket, meta, bodies_end, targets_end });
+        chunk.records.push(Record {
+            ticket,
+            meta,
+            bodies_end,
+            targets_end,
+        });
         chunk.live += targets.len();
-        Location { is_staged: true, is_durable: false, slot, entry: 0, offset, body_bytes }
+        Location {
+            is_staged: true,
+            is_durable: false,
+            slot,
+            entry: 0,
+            offset,
+            body_bytes,
+        }
     }
 
     pub fn body(&self, location: Location) -> &[u8] {
@@ -105,19 +138,26 @@ impl Staging {
     }
 
     pub fn oldest(&self, lane: Lane) -> Option<Staged<'_>> {
-        self.lanes[lane as usize].oldest_first.iter().find_map(|&slot| {
-            let chunk = &self.chunks[slot as usize];
-            let record = chunk.records.get(chunk.taken)?;
-            let before = chunk.taken.checked_sub(1).map(|before| chunk.records[before]);
-            let (body_start, targets_start) = before.map_or((0, 0), |it| (it.bodies_end, it.targets_end));
-            Some(Staged {
-                slot,
-                ticket: record.ticket,
-                meta: record.meta,
-                body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
-                targets: &chunk.targets[targets_start as usize..record.targets_end as usize],
+        self.lanes[lane as usize]
+            .oldest_first
+            .iter()
+            .find_map(|&slot| {
+                let chunk = &self.chunks[slot as usize];
+                let record = chunk.records.get(chunk.taken)?;
+                let before = chunk
+                    .taken
+                    .checked_sub(1)
+                    .map(|before| chunk.records[before]);
+                let (body_start, targets_start) =
+                    before.map_or((0, 0), |it| (it.bodies_end, it.targets_end));
+                Some(Staged {
+                    slot,
+                    ticket: record.ticket,
+                    meta: record.meta,
+                    body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
+                    targets: &chunk.targets[targets_start as usize..record.targets_end as usize],
+                })
             })
-        })
     }
 
     /// Passes over the oldest message, whose `target_count` live targets now point into a segment.
@@ -135,7 +175,8 @@ impl Staging {
         let lane = &mut self.lanes[chunk.lane as usize];
         lane.bytes -= chunk.bytes();
         let position = lane.oldest_first.iter().position(|&other| other == slot);
-        lane.oldest_first.remove(position.expect("a chunk with live targets is in its lane"));
+        lane.oldest_first
+            .remove(position.expect("a chunk with live targets is in its lane"));
         if chunk.bodies.capacity() > self.chunk_bytes {
             *chunk = Chunk::default();
         }
@@ -146,12 +187,16 @@ impl Staging {
     }
 
     pub fn free_kept_chunks(&mut self) {
-        self.free.iter().for_each(|&slot| self.chunks[slot as usize] = Chunk::default());
+        self.free
+            .iter()
+            .for_each(|&slot| self.chunks[slot as usize] = Chunk::default());
     }
 
     fn begin_chunk(&mut self, lane: Lane, body_bytes: usize) -> Slot {
         let oldest_first = &mut self.lanes[lane as usize].oldest_first;
-        if let Some(last) = oldest_first.back().map(|&last| &mut self.chunks[last as usize])
+        if let Some(last) = oldest_first
+            .back()
+            .map(|&last| &mut self.chunks[last as usize])
             && last.bytes() < self.chunk_bytes / 2
         {
             last.bodies.shrink_to_fit();

@@ -90,27 +90,52 @@ impl State {
         };
         let location = self.staging.push(lane, ticket, message, meta, targets);
         for target in targets {
-            let place = Location { is_durable: target.durable, ..location }.pack();
+            let place = Location {
+                is_durable: target.durable,
+                ..location
+            }
+            .pack();
             let earlier = match self.queues.get_mut(&target.queue) {
                 Some(index) => index.places.insert(target.seq, place),
-                None => self.queues.entry(target.queue).or_default().places.insert(target.seq, place),
+                None => self
+                    .queues
+                    .entry(target.queue)
+                    .or_default()
+                    .places
+                    .insert(target.seq, place),
             };
-            assert!(earlier.is_none(), "a queue never uses a sequence number twice");
+            assert!(
+                earlier.is_none(),
+                "a queue never uses a sequence number twice"
+            );
         }
         if lane == Lane::Durable || self.must_spill() {
             self.wake_driver();
         }
     }
 
-    pub fn read<R>(&mut self, queue: QueueId, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    pub fn read<R>(
+        &mut self,
+        queue: QueueId,
+        seq: Seq,
+        look: impl FnOnce(&[u8]) -> R,
+    ) -> Option<R> {
         let index = self.queues.get_mut(&queue)?;
         let location = index.places.get(seq)?.unpack();
         if location.is_staged {
             return Some(look(self.staging.body(location)));
         }
-        let seen = self.loads.read((queue, seq), location, &self.segments, look);
-        if let Some(ahead) = index.read_ahead.take_if(|ahead| ahead.trigger <= seq && seen.is_some()) {
-            let upcoming = index.places.iter_from(ahead.resume.max(seq)).map(|(seq, place)| (seq, place.unpack()));
+        let seen = self
+            .loads
+            .read((queue, seq), location, &self.segments, look);
+        if let Some(ahead) = index
+            .read_ahead
+            .take_if(|ahead| ahead.trigger <= seq && seen.is_some())
+        {
+            let upcoming = index
+                .places
+                .iter_from(ahead.resume.max(seq))
+                .map(|(seq, place)| (seq, place.unpack()));
             index.read_ahead = self.loads.read_ahead(queue, upcoming, &self.segments);
         }
         if self.loads.has_work() {
@@ -128,8 +153,12 @@ impl State {
     }
 
     pub fn remove(&mut self, queue: QueueId, seq: Seq) {
-        let Some(index) = self.queues.get_mut(&queue) else { return };
-        let Some(place) = index.places.remove(seq) else { return };
+        let Some(index) = self.queues.get_mut(&queue) else {
+            return;
+        };
+        let Some(place) = index.places.remove(seq) else {
+            return;
+        };
         if index.places.is_empty() {
             self.queues.remove(&queue);
         }
@@ -154,7 +183,9 @@ impl State {
 
     pub fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: Returns) {
         match locate(&self.queues, queue, seq).filter(|location| location.is_durable) {
-            Some(location) if location.is_staged => drop(self.staged_returns.insert((queue, seq), returns)),
+            Some(location) if location.is_staged => {
+                drop(self.staged_returns.insert((queue, seq), returns))
+            }
             Some(location) => self.segments.set_returns(location, returns),
             None => return,
         }
@@ -178,13 +209,24 @@ impl State {
 
     /// The last ticket for which nothing is left to put into a commit.
     pub fn committed(&self) -> Ticket {
-        let staged = self.staging.oldest(Lane::Durable).map(|staged| staged.ticket);
-        let oldest = staged.into_iter().chain(self.segments.oldest_pending()).min();
+        let staged = self
+            .staging
+            .oldest(Lane::Durable)
+            .map(|staged| staged.ticket);
+        let oldest = staged
+            .into_iter()
+            .chain(self.segments.oldest_pending())
+            .min();
         oldest.map_or(self.segments.last_ticket(), |oldest| Ticket(oldest.0 - 1))
     }
 
     pub fn must_spill(&self) -> bool {
-        self.staging.bytes(Lane::Transient) > if self.spills_all { 0 } else { self.options.cache_bytes / 2 }
+        self.staging.bytes(Lane::Transient)
+            > if self.spills_all {
+                0
+            } else {
+                self.options.cache_bytes / 2
+            }
     }
 
     pub fn is_full(&self) -> bool {
@@ -200,7 +242,11 @@ impl State {
 
     pub fn trim_cache(&mut self) {
         let cache_bytes = self.options.cache_bytes;
-        self.loads.cache.evict_to(cache_bytes.saturating_sub(self.staged_bytes()).max(cache_bytes / 4));
+        self.loads.cache.evict_to(
+            cache_bytes
+                .saturating_sub(self.staged_bytes())
+                .max(cache_bytes / 4),
+        );
     }
 
     pub fn wake_driver(&mut self) {
@@ -215,11 +261,21 @@ impl State {
 
     /// Brings the meters and the shard up to date.
     pub fn publish(&mut self) {
-        let (meters, sealed, head) = (&self.options.meters, self.segments.sealed(), self.segments.head().usage);
+        let (meters, sealed, head) = (
+            &self.options.meters,
+            self.segments.sealed(),
+            self.segments.head().usage,
+        );
         let unused_bytes = self.segments.retiring_bytes() + self.spares.bytes();
-        meters.disk_bytes.set((sealed.file_bytes + head.file_bytes + unused_bytes) as u64);
-        meters.live_bytes.set((sealed.live_bytes + head.live_bytes) as u64);
-        meters.cache_bytes.set((self.staged_bytes() + self.loads.cache.bytes()) as u64);
+        meters
+            .disk_bytes
+            .set((sealed.file_bytes + head.file_bytes + unused_bytes) as u64);
+        meters
+            .live_bytes
+            .set((sealed.live_bytes + head.live_bytes) as u64);
+        meters
+            .cache_bytes
+            .set((self.staged_bytes() + self.loads.cache.bytes()) as u64);
         self.observe();
     }
 
@@ -231,7 +287,12 @@ impl State {
             || self.staging.bytes(Lane::Durable) > cache_bytes / 4
             || self.staging.bytes(Lane::Transient) > cache_bytes / 4 * 3
             || compactor::lags(&self.segments, &self.options);
-        let now = Progress { synced: self.synced, has_loaded: self.loads.has_loaded(), is_congested, is_full };
+        let now = Progress {
+            synced: self.synced,
+            has_loaded: self.loads.has_loaded(),
+            is_congested,
+            is_full,
+        };
         if std::mem::replace(&mut self.watcher.seen, now) != now {
             self.watcher.has_news = true;
             self.watcher.waker.take().into_iter().for_each(Waker::wake);
@@ -249,7 +310,10 @@ impl State {
         if std::mem::take(&mut self.watcher.has_news) {
             return Poll::Ready(());
         }
-        self.watcher.waker.get_or_insert_with(|| cx.waker().clone()).clone_from(cx.waker());
+        self.watcher
+            .waker
+            .get_or_insert_with(|| cx.waker().clone())
+            .clone_from(cx.waker());
         Poll::Pending
     }
 

@@ -136,7 +136,8 @@ impl<D: Disk> Writer<'_, D> {
         let is_many = state.segments.pending_count() >= commit::MAX_ITEMS;
         if has_durable && (is_awaited || is_large)
             || has_changes && (is_awaited || is_many || state.segments.retiring_bytes() > 0)
-            || !state.is_closing && (messages && state.must_spill() || moves && state.moves.is_due())
+            || !state.is_closing
+                && (messages && state.must_spill() || moves && state.moves.is_due())
         {
             Backlog::Due
         } else if has_durable || has_changes {
@@ -150,7 +151,8 @@ impl<D: Disk> Writer<'_, D> {
         let commit = {
             let state = &mut *self.log.state.borrow_mut();
             let room = CARGOES.map(|cargo| self.room(state, cargo));
-            Builder::new(state, self.head.slot, self.head.end, room).build(state, &mut self.head.index)
+            Builder::new(state, self.head.slot, self.head.end, room)
+                .build(state, &mut self.head.index)
         };
         match &commit.frame {
             Some(frame) => self.write_commit(frame).await?,
@@ -163,7 +165,11 @@ impl<D: Disk> Writer<'_, D> {
             for slot in commit.retired {
                 let segment = state.segments.forget(slot);
                 state.loads.cache.forget_segment(segment.number);
-                state.spares.put(Spare { slot, file_bytes: segment.usage.file_bytes, warm_bytes: segment.warm_bytes });
+                state.spares.put(Spare {
+                    slot,
+                    file_bytes: segment.usage.file_bytes,
+                    warm_bytes: segment.warm_bytes,
+                });
             }
             state.trim_cache();
         });
@@ -184,7 +190,11 @@ impl<D: Disk> Writer<'_, D> {
 
     async fn write_commit(&mut self, frame: &Blocks) -> Result<(), Error> {
         let (offset, end) = (self.head.end, self.head.end + frame.len());
-        self.small_commits = if frame.len() <= SMALL_COMMIT_BYTES { self.small_commits.saturating_add(1) } else { 0 };
+        self.small_commits = if frame.len() <= SMALL_COMMIT_BYTES {
+            self.small_commits.saturating_add(1)
+        } else {
+            0
+        };
         let (number, warm_bytes, file_bytes) = {
             let state = self.log.state.borrow();
             let head = state.segments.head();
@@ -193,7 +203,12 @@ impl<D: Disk> Writer<'_, D> {
         let mut warm_end = end;
         if end > warm_bytes && self.small_commits > SMALL_COMMIT_RUN {
             warm_end = file_bytes.min(end + WARMING_BYTES);
-            self.write(self.head.slot, offset, &[frame, &vec![0; warm_end - end][..]].concat()).await?;
+            self.write(
+                self.head.slot,
+                offset,
+                &[frame, &vec![0; warm_end - end][..]].concat(),
+            )
+            .await?;
         } else {
             self.write_blocks(self.head.slot, offset, frame).await?;
         }
@@ -258,8 +273,12 @@ impl<D: Disk> Writer<'_, D> {
             if cargo == Cargo::Messages && state.spares.count() < kept_spares(cargo) {
                 return Ok(false);
             }
-            let takes_bodies = commit::takes_bodies(&state.segments, self.head.end + HEADER_BYTES, segment_bytes);
-            (self.room(&state, cargo), takes_bodies || cargo == Cargo::Changes)
+            let takes_bodies =
+                commit::takes_bodies(&state.segments, self.head.end + HEADER_BYTES, segment_bytes);
+            (
+                self.room(&state, cargo),
+                takes_bodies || cargo == Cargo::Changes,
+            )
         };
         if takes_item && room >= item_bytes {
             return Ok(true);
@@ -267,7 +286,11 @@ impl<D: Disk> Writer<'_, D> {
         if !takes_item || self.used_bytes() + OVERHEAD_BYTES >= segment_bytes / 8 * 7 {
             return self.roll(cargo, 0).await;
         }
-        if self.grow(item_bytes - room).await? || self.roll(cargo, BLOCK_BYTES + item_bytes + OVERHEAD_BYTES).await? {
+        if self.grow(item_bytes - room).await?
+            || self
+                .roll(cargo, BLOCK_BYTES + item_bytes + OVERHEAD_BYTES)
+                .await?
+        {
             return Ok(true);
         }
         self.log.state.borrow_mut().lacks_space |= cargo == Cargo::Messages;
@@ -287,9 +310,19 @@ impl<D: Disk> Writer<'_, D> {
         let file_bytes = self.log.state.borrow().segments.head().usage.file_bytes;
         let least = file_bytes + missing_bytes.next_multiple_of(options.min_file_bytes);
         let doubled = options.segment_bytes.min(2 * file_bytes);
-        for grown in (doubled > least).then_some(doubled).into_iter().chain([least]) {
+        for grown in (doubled > least)
+            .then_some(doubled)
+            .into_iter()
+            .chain([least])
+        {
             if self.log.files.resize(slot, file_bytes, grown).await? {
-                self.log.state.borrow_mut().segments.get_mut(slot).usage.file_bytes = grown;
+                self.log
+                    .state
+                    .borrow_mut()
+                    .segments
+                    .get_mut(slot)
+                    .usage
+                    .file_bytes = grown;
                 return Ok(true);
             }
         }
@@ -302,7 +335,9 @@ impl<D: Disk> Writer<'_, D> {
             let state = &mut *self.log.state.borrow_mut();
             // A head with nothing live becomes a spare itself at once.
             let count = state.spares.count() + usize::from(state.segments.head().live_entries == 0);
-            (count > kept_spares(cargo)).then(|| state.spares.take_largest(min_bytes)).flatten()
+            (count > kept_spares(cargo))
+                .then(|| state.spares.take_largest(min_bytes))
+                .flatten()
         };
         let Some(spare) = spare else { return Ok(false) };
         self.begin_segment(spare).await.map(|()| true)
@@ -311,17 +346,34 @@ impl<D: Disk> Writer<'_, D> {
     /// The new segment starts before the old is sealed, so a sealed segment always has a successor.
     async fn begin_segment(&mut self, spare: Spare) -> Result<(), Error> {
         let (start, (seal_offset, seal)) = self.log.change(|state| {
-            let (old, in_use) = (state.segments.head(), state.segments.iter().map(|(slot, _)| slot));
+            let (old, in_use) = (
+                state.segments.head(),
+                state.segments.iter().map(|(slot, _)| slot),
+            );
             let start = Start::new(old.number + 1, self.head.end, in_use);
-            (start, self.head.index.to_frames(old.salt, old.number, self.head.end, old.usage.file_bytes))
+            (
+                start,
+                self.head.index.to_frames(
+                    old.salt,
+                    old.number,
+                    self.head.end,
+                    old.usage.file_bytes,
+                ),
+            )
         });
         self.write(spare.slot, 0, &start.to_frame()).await?;
         self.write(self.head.slot, seal_offset, &seal).await?;
-        let new = Head { slot: spare.slot, end: start.frame_bytes(), index: Index::default() };
+        let new = Head {
+            slot: spare.slot,
+            end: start.frame_bytes(),
+            index: Index::default(),
+        };
         let old = std::mem::replace(&mut self.head, new);
         self.is_marked = true;
         self.log.change(|state| {
-            state.segments.begin(spare.slot, start.number, start.salt, spare.file_bytes);
+            state
+                .segments
+                .begin(spare.slot, start.number, start.salt, spare.file_bytes);
             state.segments.get_mut(spare.slot).warm_bytes = spare.warm_bytes;
             state.segments.seal(old.slot, old.index.entries.len());
         });
@@ -335,14 +387,23 @@ impl<D: Disk> Writer<'_, D> {
             state.is_idle = true;
             state.staging.free_kept_chunks();
             let (head, usage) = (state.segments.head(), state.segments.head().usage);
-            let is_wasteful =
-                usage.file_bytes > keeper::max_idle_bytes(state) && usage.live_bytes < usage.file_bytes / 8;
-            (is_wasteful && (head.live_entries == 0 || state.spares.count() >= kept_spares(Cargo::Messages)))
-                .then(|| state.spares.take_smallest().map(|spare| (spare, keeper::wanted_spare_bytes(state))))
-                .flatten()
+            let is_wasteful = usage.file_bytes > keeper::max_idle_bytes(state)
+                && usage.live_bytes < usage.file_bytes / 8;
+            (is_wasteful
+                && (head.live_entries == 0 || state.spares.count() >= kept_spares(Cargo::Messages)))
+            .then(|| {
+                state
+                    .spares
+                    .take_smallest()
+                    .map(|spare| (spare, keeper::wanted_spare_bytes(state)))
+            })
+            .flatten()
         });
-        let Some((spare, wanted_bytes)) = small_spare else { return Ok(()) };
-        let spare = keeper::resize(&self.log.files, spare, spare.file_bytes.min(wanted_bytes)).await?;
+        let Some((spare, wanted_bytes)) = small_spare else {
+            return Ok(());
+        };
+        let spare =
+            keeper::resize(&self.log.files, spare, spare.file_bytes.min(wanted_bytes)).await?;
         self.begin_segment(spare).await
     }
 
@@ -408,6 +469,8 @@ impl<'a> Timer<'a> {
     }
 
     fn has_rung(&mut self, cx: &mut Context<'_>) -> bool {
-        self.0.take_if(|sleep| sleep.as_mut().poll(cx).is_ready()).is_some()
+        self.0
+            .take_if(|sleep| sleep.as_mut().poll(cx).is_ready())
+            .is_some()
     }
 }

@@ -63,21 +63,54 @@ impl Repair {
         };
         let log_path = |log| data_dir::log_path(path, LogId(log));
         let log_count = boot.map_or_else(
-            || (0..u16::MAX).take_while(|&log| log_path(log).exists()).count() as u16,
+            || {
+                (0..u16::MAX)
+                    .take_while(|&log| log_path(log).exists())
+                    .count() as u16
+            },
             |boot| boot.log_count,
         );
-        let size = |log, slot| fs::metadata(log_path(log).join(segment::file_name(slot))).map_or(0, |it| it.len());
-        let log_size = |log| salvage::slots(&log_path(log)).into_iter().flatten().map(move |slot| size(log, slot));
+        let size = |log, slot| {
+            fs::metadata(log_path(log).join(segment::file_name(slot))).map_or(0, |it| it.len())
+        };
+        let log_size = |log| {
+            salvage::slots(&log_path(log))
+                .into_iter()
+                .flatten()
+                .map(move |slot| size(log, slot))
+        };
         let advance = counter((0..log_count).flat_map(log_size).sum(), progress);
-        let logs = (0..log_count).map(|log| Salvage::survey(&log_path(log), &advance)).collect::<Result<_, _>>()?;
-        Ok(Self { path: path.to_owned(), _lock: lock, boot, journal, logs })
+        let logs = (0..log_count)
+            .map(|log| Salvage::survey(&log_path(log), &advance))
+            .collect::<Result<_, _>>()?;
+        Ok(Self {
+            path: path.to_owned(),
+            _lock: lock,
+            boot,
+            journal,
+            logs,
+        })
     }
 
     pub fn faults(&self) -> Vec<Fault> {
-        let fault = |name, (offset, what)| Fault { path: self.path.join(name), offset, what };
-        let boot = self.boot.is_none().then(|| fault(BOOT_NAME, (0, "neither copy can be read")));
-        let journal = self.journal.damage.iter().map(|&damage| fault(journal::NAME, damage));
-        boot.into_iter().chain(journal).chain(self.logs.iter().flat_map(|log| log.faults.clone())).collect()
+        let fault = |name, (offset, what)| Fault {
+            path: self.path.join(name),
+            offset,
+            what,
+        };
+        let boot = self
+            .boot
+            .is_none()
+            .then(|| fault(BOOT_NAME, (0, "neither copy can be read")));
+        let journal = self
+            .journal
+            .damage
+            .iter()
+            .map(|&damage| fault(journal::NAME, damage));
+        boot.into_iter()
+            .chain(journal)
+            .chain(self.logs.iter().flat_map(|log| log.faults.clone()))
+            .collect()
     }
 
     /// The catalog's records that are whole.
@@ -92,43 +125,86 @@ impl Repair {
     /// Every queue that has messages, whether or not the catalog knows it.
     pub fn tallies(&self) -> BTreeMap<QueueRef, Tally> {
         let logs = (0..).map(LogId).zip(&self.logs);
-        logs.flat_map(|(log, it)| it.tallies().into_iter().map(move |(id, tally)| (QueueRef { log, id }, tally)))
-            .collect()
+        logs.flat_map(|(log, it)| {
+            it.tallies()
+                .into_iter()
+                .map(move |(id, tally)| (QueueRef { log, id }, tally))
+        })
+        .collect()
     }
 
     /// Whether a log has lost notes: messages that no tally counts, or acks.
     pub fn has_gap(&self, log: LogId) -> bool {
-        self.logs.get(usize::from(log.0)).is_some_and(|log| log.has_gap)
+        self.logs
+            .get(usize::from(log.0))
+            .is_some_and(|log| log.has_gap)
     }
 
     /// Replaces what is damaged, and returns the directory where that is kept. If it is interrupted, run it again.
     ///
     /// `records` replace a damaged journal's, and `last_id` is the highest id of a queue in them.
-    pub fn apply(&self, records: &[Vec<u8>], last_id: u64, progress: Progress) -> Result<PathBuf, Error> {
+    pub fn apply(
+        &self,
+        records: &[Vec<u8>],
+        last_id: u64,
+        progress: Progress,
+    ) -> Result<PathBuf, Error> {
         let mut names = (1..).map(|number| self.path.join(format!("damaged-{number}")));
-        let kept = names.find(|path| !path.exists()).expect("the numbers do not run out");
+        let kept = names
+            .find(|path| !path.exists())
+            .expect("the numbers do not run out");
         data_dir::create_directories(&kept).map_err(|cause| Error::io("create", &kept, cause))?;
-        let folder = LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
+        let folder =
+            LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
         if self.boot.is_none() {
             self.keep_copy(BOOT_NAME, &kept)?;
-            let last_id =
-                self.tallies().iter().flat_map(|(queue, it)| [queue.id.0, it.last_seq.0]).fold(last_id, u64::max);
+            let last_id = self
+                .tallies()
+                .iter()
+                .flat_map(|(queue, it)| [queue.id.0, it.last_seq.0])
+                .fold(last_id, u64::max);
             // Starts that left nothing live behind have used epochs too.
             let epoch = BootEpoch((last_id / BootEpoch(1).first_id()) as u32 + 10_000);
-            Boot { epoch, running: true, log_count: self.logs.len() as u16, ..Boot::default() }.create(&folder)?;
+            Boot {
+                epoch,
+                running: true,
+                log_count: self.logs.len() as u16,
+                ..Boot::default()
+            }
+            .create(&folder)?;
         }
-        let damaged_logs = || (0..).map(LogId).zip(&self.logs).filter(|(_, log)| !log.faults.is_empty());
-        if let Some(boot) = self.boot.filter(|_| damaged_logs().any(|(_, log)| log.has_gap)) {
+        let damaged_logs = || {
+            (0..)
+                .map(LogId)
+                .zip(&self.logs)
+                .filter(|(_, log)| !log.faults.is_empty())
+        };
+        if let Some(boot) = self
+            .boot
+            .filter(|_| damaged_logs().any(|(_, log)| log.has_gap))
+        {
             // Acked messages may come back, and as after a crash they must be flagged redelivered.
-            Boot { running: true, ..boot }.create(&folder)?;
+            Boot {
+                running: true,
+                ..boot
+            }
+            .create(&folder)?;
         }
         if self.is_journal_damaged() {
             self.keep_copy(journal::NAME, &kept)?;
             Journal::replace_in(&folder, records)?;
         }
-        let advance = counter(damaged_logs().map(|(_, log)| log.needed_bytes()).sum(), progress);
+        let advance = counter(
+            damaged_logs().map(|(_, log)| log.needed_bytes()).sum(),
+            progress,
+        );
         for (id, log) in damaged_logs() {
-            replace_log(log, &data_dir::log_path(&self.path, id), &data_dir::log_path(&kept, id), &advance)?;
+            replace_log(
+                log,
+                &data_dir::log_path(&self.path, id),
+                &data_dir::log_path(&kept, id),
+                &advance,
+            )?;
         }
         Ok(kept)
     }
@@ -137,7 +213,9 @@ impl Repair {
         let (from, to) = (self.path.join(name), kept.join(name));
         if from.exists() {
             let bytes = read_what_can_be(&from)?;
-            let copy = fs::write(&to, bytes).and_then(|()| sync(&to)).and_then(|()| sync(kept));
+            let copy = fs::write(&to, bytes)
+                .and_then(|()| sync(&to))
+                .and_then(|()| sync(kept));
             copy.map_err(|cause| Error::io("write", to, cause))?;
         }
         Ok(())
@@ -145,19 +223,27 @@ impl Repair {
 }
 
 /// The new log is written where the old is to be kept, and then the two change places at once.
-fn replace_log(log: &Salvage, path: &Path, kept: &Path, advance: &dyn Fn(u64)) -> Result<(), Error> {
+fn replace_log(
+    log: &Salvage,
+    path: &Path,
+    kept: &Path,
+    advance: &dyn Fn(u64),
+) -> Result<(), Error> {
     for path in [path, kept] {
         data_dir::create_directories(path).map_err(|cause| Error::io("create", path, cause))?;
     }
-    let copied =
-        block_on(log.copy(kept, advance)).unwrap_or_else(|cause| Err(Error::io("use io_uring for", kept, cause)));
+    let copied = block_on(log.copy(kept, advance))
+        .unwrap_or_else(|cause| Err(Error::io("use io_uring for", kept, cause)));
     if copied.is_err() {
         let _ = fs::remove_dir_all(kept);
         return copied;
     }
     let swap = || {
         rustix::fs::renameat_with(CWD, path, CWD, kept, RenameFlags::EXCHANGE)?;
-        [path, kept].into_iter().filter_map(Path::parent).try_for_each(sync)
+        [path, kept]
+            .into_iter()
+            .filter_map(Path::parent)
+            .try_for_each(sync)
     };
     swap().map_err(|cause| Error::io("replace", path, cause))
 }
@@ -165,10 +251,19 @@ fn replace_log(log: &Salvage, path: &Path, kept: &Path, advance: &dyn Fn(u64)) -
 /// A block that the disk refuses reads as zeros, which fail their checksum.
 fn read_what_can_be(path: &Path) -> Result<Vec<u8>, Error> {
     let file = File::open(path).map_err(|cause| Error::io("open", path, cause))?;
-    let mut bytes = vec![0; file.metadata().map_err(|cause| Error::io("read", path, cause))?.len() as usize];
+    let mut bytes = vec![
+        0;
+        file.metadata()
+            .map_err(|cause| Error::io("read", path, cause))?
+            .len() as usize
+    ];
     if file.read_exact_at(&mut bytes, 0).is_err() {
-        for (offset, block) in (0..).step_by(BLOCK_BYTES).zip(bytes.chunks_mut(BLOCK_BYTES)) {
-            file.read_exact_at(block, offset).unwrap_or_else(|_| block.fill(0));
+        for (offset, block) in (0..)
+            .step_by(BLOCK_BYTES)
+            .zip(bytes.chunks_mut(BLOCK_BYTES))
+        {
+            file.read_exact_at(block, offset)
+                .unwrap_or_else(|_| block.fill(0));
         }
     }
     Ok(bytes)

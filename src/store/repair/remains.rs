@@ -29,19 +29,39 @@ pub struct Remains {
 impl Remains {
     pub fn of(file: &[u8]) -> Self {
         let file = &file[..file.len() / BLOCK_BYTES * BLOCK_BYTES];
-        let mut remains = Self { start: Start::parse(file), file_bytes: file.len(), ..Self::default() };
+        let mut remains = Self {
+            start: Start::parse(file),
+            file_bytes: file.len(),
+            ..Self::default()
+        };
         if remains.start.is_none() {
-            remains.damage.push((0, "the first block fails its checksum"));
+            remains
+                .damage
+                .push((0, "the first block fails its checksum"));
         }
         // A recycled file is written from its start, so the first header has the salt of its latest use.
-        let Some(first) = (0..file.len()).step_by(BLOCK_BYTES).find_map(|at| Header::parse(&file[at..], at as u64))
+        let Some(first) = (0..file.len())
+            .step_by(BLOCK_BYTES)
+            .find_map(|at| Header::parse(&file[at..], at as u64))
         else {
-            return Self { has_gap: true, ..remains };
+            return Self {
+                has_gap: true,
+                ..remains
+            };
         };
-        let commits_start = if first.kind == Kind::Start { first.frame_bytes() } else { BLOCK_BYTES };
+        let commits_start = if first.kind == Kind::Start {
+            first.frame_bytes()
+        } else {
+            BLOCK_BYTES
+        };
         (remains.salt, remains.has_frames) = (first.salt, true);
         remains.seal = Seal::of(file, first.salt);
-        let scan = Scan::new(file, first.salt, commits_start, remains.seal.map(|seal| seal.commits_end));
+        let scan = Scan::new(
+            file,
+            first.salt,
+            commits_start,
+            remains.seal.map(|seal| seal.commits_end),
+        );
         (remains.commits_end, remains.has_commits) = (scan.end, scan.end > commits_start);
         remains.damage.extend(&scan.damage);
         let index = remains.read_index(file).unwrap_or_else(|| {
@@ -57,16 +77,25 @@ impl Remains {
     }
 
     pub fn number(&self) -> Option<u64> {
-        self.start.as_ref().map(|start| start.number).or(self.seal.map(|seal| seal.number))
+        self.start
+            .as_ref()
+            .map(|start| start.number)
+            .or(self.seal.map(|seal| seal.number))
     }
 
     /// The body of one of this segment's messages, if it is whole.
     pub fn verify<'a>(&self, file: &'a [u8], message: &Message) -> Option<&'a [u8]> {
-        frame::verify_body(self.salt, message.offset as u64, file.get(message.record())?)
+        frame::verify_body(
+            self.salt,
+            message.offset as u64,
+            file.get(message.record())?,
+        )
     }
 
     fn read_index(&mut self, file: &[u8]) -> Option<Index> {
-        let index = self.seal.and_then(|seal| Index::parse(&file[seal.index_offset..], seal.index_offset, self.salt));
+        let index = self.seal.and_then(|seal| {
+            Index::parse(&file[seal.index_offset..], seal.index_offset, self.salt)
+        });
         self.index_damage = index.is_none().then_some(match self.seal {
             Some(seal) => (seal.index_offset, "the index fails its checksum"),
             None => (file.len() - BLOCK_BYTES, "the seal is missing"),

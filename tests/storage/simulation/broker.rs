@@ -9,7 +9,9 @@ use fastrand::Rng;
 use futures_lite::future::pending;
 use lepus::amqp::{Table, Value};
 use lepus::catalog::{self, Catalog, Command, Defaults, Record};
-use lepus::message::{BootEpoch, Client, ConnectionId, Meta, Op, Outcome, QueueId, Seq, ShardId, Timestamp};
+use lepus::message::{
+    BootEpoch, Client, ConnectionId, Meta, Op, Outcome, QueueId, Seq, ShardId, Timestamp,
+};
 use lepus::queue::{Effect, Effects, Queue, Reason, Stored};
 use lepus::runtime::disk::Disk;
 use lepus::store::{Error, Journal, Store, Target, Ticket};
@@ -61,7 +63,11 @@ struct Broker {
 pub fn simulate(mut world: World) {
     Journal::create_in(&world.disk).unwrap();
     let journal_bytes = world.disk.device().used_bytes();
-    world.faults.capacity_bytes.iter_mut().for_each(|bytes| *bytes += journal_bytes);
+    world
+        .faults
+        .capacity_bytes
+        .iter_mut()
+        .for_each(|bytes| *bytes += journal_bytes);
     let mut promises = Promises::default();
     for _ in 0..world.random.u8(3..7) {
         world.begin_life();
@@ -97,13 +103,20 @@ impl Broker {
         promises.epoch += 1;
         let epoch = BootEpoch(promises.epoch);
         let (journal, records) = Journal::open_in(Box::new(world.disk.clone()))?;
-        let catalog = Catalog::new(epoch, 1, Defaults::default()).load(&records).unwrap();
+        let catalog = Catalog::new(epoch, 1, Defaults::default())
+            .load(&records)
+            .unwrap();
         let is_live = |id| catalog.all_queues().any(|def| def.queue.id == id);
-        let (store, mut recovered) = Store::open(world.disk.clone(), world.options.clone(), is_live).await?;
+        let (store, mut recovered) =
+            Store::open(world.disk.clone(), world.options.clone(), is_live).await?;
         let mut queues = BTreeMap::new();
         for def in catalog.all_queues() {
             let found = recovered.remove(&def.queue.id).unwrap_or_default();
-            let stored = Stored { messages: found.messages, returns: found.returns, maybe_delivered_below: Seq(0) };
+            let stored = Stored {
+                messages: found.messages,
+                returns: found.returns,
+                maybe_delivered_below: Seq(0),
+            };
             let queue = Queue::new(def.settings.clone(), stored, Seq(epoch.first_id()), NOW);
             queues.insert(def.queue.id, (def.name.to_string(), queue));
         }
@@ -111,7 +124,14 @@ impl Broker {
             let is_here = queues.values().any(|(other, _)| other == name);
             assert_eq!(*exists.get_or_insert(is_here), is_here, "queue {name}");
         }
-        Ok(Self { catalog, journal, store, queues, unacked: Vec::new(), sequels: VecDeque::new() })
+        Ok(Self {
+            catalog,
+            journal,
+            store,
+            queues,
+            unacked: Vec::new(),
+            sequels: VecDeque::new(),
+        })
     }
 
     /// Looks at every message, in the order in which it would be delivered.
@@ -119,75 +139,155 @@ impl Broker {
         let mut found = BTreeSet::new();
         for (id, (name, queue)) in &mut self.queues {
             let (mut effects, mut last_number) = (Effects::new(), 0);
-            queue.handle(client(), Op::Peek { offset: 0, count: u32::MAX }, NOW, &mut effects);
-            let ready: Vec<_> =
-                effects.iter().filter_map(|it| if let Effect::Hand(it) = it { Some(it.seq) } else { None }).collect();
-            for seq in queue.upcoming().chain(ready.clone()).collect::<BTreeSet<_>>() {
+            queue.handle(
+                client(),
+                Op::Peek {
+                    offset: 0,
+                    count: u32::MAX,
+                },
+                NOW,
+                &mut effects,
+            );
+            let ready: Vec<_> = effects
+                .iter()
+                .filter_map(|it| {
+                    if let Effect::Hand(it) = it {
+                        Some(it.seq)
+                    } else {
+                        None
+                    }
+                })
+                .collect();
+            for seq in queue
+                .upcoming()
+                .chain(ready.clone())
+                .collect::<BTreeSet<_>>()
+            {
                 let number = number_of(&read(&self.store, id.0, seq.0).await);
                 let fate = promises.messages.get(&number).expect("nothing is invented");
                 if name == DEAD_LETTERS {
                     assert!(fate.was_rejected, "message {number} never died");
                 } else {
-                    assert!(fate.queue == *name && !fate.is_ack_synced, "message {number} must not be in {name}");
-                    assert!(std::mem::replace(&mut last_number, number) < number, "message {number} is out of order");
+                    assert!(
+                        fate.queue == *name && !fate.is_ack_synced,
+                        "message {number} must not be in {name}"
+                    );
+                    assert!(
+                        std::mem::replace(&mut last_number, number) < number,
+                        "message {number} is out of order"
+                    );
                 }
                 found.insert(number);
             }
             assert!(ready.is_sorted());
         }
         for (number, fate) in &promises.messages {
-            let is_owed = fate.is_confirmed && !fate.was_acked && promises.queues[&fate.queue] == Some(true);
-            assert!(!is_owed || found.contains(number), "message {number} is lost");
+            let is_owed =
+                fate.is_confirmed && !fate.was_acked && promises.queues[&fate.queue] == Some(true);
+            assert!(
+                !is_owed || found.contains(number),
+                "message {number} is lost"
+            );
         }
         promises.messages.retain(|number, _| found.contains(number));
-        promises.messages.values_mut().for_each(|fate| (fate.is_confirmed, fate.was_acked) = (true, false));
+        promises
+            .messages
+            .values_mut()
+            .for_each(|fate| (fate.is_confirmed, fate.was_acked) = (true, false));
     }
 
-    async fn act(&mut self, promises: &mut Promises, disk: &FakeDisk, random: &mut Rng) -> Result<(), Error> {
+    async fn act(
+        &mut self,
+        promises: &mut Promises,
+        disk: &FakeDisk,
+        random: &mut Rng,
+    ) -> Result<(), Error> {
         promises.last_number += 1;
         let number = promises.last_number;
-        let work_queues: Vec<_> =
-            self.queues.iter().filter(|(_, it)| it.0 != DEAD_LETTERS).map(|(&id, _)| id).collect();
+        let work_queues: Vec<_> = self
+            .queues
+            .iter()
+            .filter(|(_, it)| it.0 != DEAD_LETTERS)
+            .map(|(&id, _)| id)
+            .collect();
         match (random.u8(..100), random.choice(work_queues)) {
             _ if self.queues.is_empty() => self.declare(DEAD_LETTERS.into(), promises)?,
             (_, None) | (0, _) => self.declare(format!("work-{number}"), promises)?,
             (1, Some(id)) if random.bool() => {
                 let name = self.queues[&id].0.clone();
-                let delete = Command::DeleteQueue { vhost: "/".into(), name: name.as_str().into(), id };
+                let delete = Command::DeleteQueue {
+                    vhost: "/".into(),
+                    name: name.as_str().into(),
+                    id,
+                };
                 if self.commit(&name, false, &[delete], promises)? {
                     self.queues.remove(&id);
                     self.unacked.retain(|delivery| delivery.0 != id);
                     self.store.drop_queue(id);
                 }
             }
-            (2, _) => match self.journal.rewrite(self.catalog.records().iter().map(Record::encode)) {
+            (2, _) => match self
+                .journal
+                .rewrite(self.catalog.records().iter().map(Record::encode))
+            {
                 Err(error) if error.is_fatal() => return Err(error),
                 _ => {}
             },
             (..40, Some(id)) if !self.store.is_congested() => {
-                promises.messages.insert(number, Fate { queue: self.queues[&id].0.clone(), ..Fate::default() });
+                promises.messages.insert(
+                    number,
+                    Fate {
+                        queue: self.queues[&id].0.clone(),
+                        ..Fate::default()
+                    },
+                );
                 self.enqueue(id, number, Sequel::Confirm(number));
             }
             (..65, Some(id)) => self.ask(id, Op::Get { no_ack: false }).await,
             (..90, _) if !self.unacked.is_empty() => {
-                let (id, first, number) = self.unacked.swap_remove(random.usize(..self.unacked.len()));
-                let outcome = [Outcome::Acked, Outcome::Acked, Outcome::Rejected, Outcome::Returned][random.usize(..4)];
+                let (id, first, number) =
+                    self.unacked.swap_remove(random.usize(..self.unacked.len()));
+                let outcome = [
+                    Outcome::Acked,
+                    Outcome::Acked,
+                    Outcome::Rejected,
+                    Outcome::Returned,
+                ][random.usize(..4)];
                 let fate = promises.messages.get_mut(&number).unwrap();
                 fate.was_acked |= outcome == Outcome::Acked;
                 fate.was_rejected |= outcome == Outcome::Rejected;
-                self.ask(id, Op::Settle { first, count: 1, outcome }).await;
+                self.ask(
+                    id,
+                    Op::Settle {
+                        first,
+                        count: 1,
+                        outcome,
+                    },
+                )
+                .await;
                 if outcome == Outcome::Acked {
-                    self.sequels.push_back((self.store.ticket(), Sequel::AckSynced(number)));
+                    self.sequels
+                        .push_back((self.store.ticket(), Sequel::AckSynced(number)));
                 }
             }
             _ => disk.sleep(Duration::from_micros(random.u64(..3000))).await,
         }
-        while let Some((_, sequel)) = self.sequels.pop_front_if(|(ticket, _)| *ticket <= self.store.synced()) {
+        while let Some((_, sequel)) = self
+            .sequels
+            .pop_front_if(|(ticket, _)| *ticket <= self.store.synced())
+        {
             match sequel {
-                Sequel::Confirm(number) => promises.messages.get_mut(&number).unwrap().is_confirmed = true,
-                Sequel::AckSynced(number) => promises.messages.get_mut(&number).unwrap().is_ack_synced = true,
+                Sequel::Confirm(number) => {
+                    promises.messages.get_mut(&number).unwrap().is_confirmed = true
+                }
+                Sequel::AckSynced(number) => {
+                    promises.messages.get_mut(&number).unwrap().is_ack_synced = true
+                }
                 Sequel::Forwarded(id, seq, reason) => {
-                    self.drive(id, |queue, effects| queue.handle_forwarded(seq, reason, true, NOW, effects)).await;
+                    self.drive(id, |queue, effects| {
+                        queue.handle_forwarded(seq, reason, true, NOW, effects)
+                    })
+                    .await;
                 }
             }
         }
@@ -197,11 +297,21 @@ impl Broker {
     fn declare(&mut self, name: String, promises: &mut Promises) -> Result<(), Error> {
         let mut arguments = Table::new();
         arguments.insert("x-dead-letter-exchange", Value::String(Vec::new()));
-        arguments.insert("x-dead-letter-routing-key", Value::String(DEAD_LETTERS.into()));
+        arguments.insert(
+            "x-dead-letter-routing-key",
+            Value::String(DEAD_LETTERS.into()),
+        );
         let (description, tags, default_queue_type, protected, creator) = Default::default();
         let (durable, auto_delete, owner, server_named) = (true, false, None, false);
         let commands = [
-            Command::PutVhost { name: "/".into(), description, tags, default_queue_type, protected, creator },
+            Command::PutVhost {
+                name: "/".into(),
+                description,
+                tags,
+                default_queue_type,
+                protected,
+                creator,
+            },
             Command::DeclareQueue {
                 vhost: "/".into(),
                 name: name.as_str().into(),
@@ -214,8 +324,12 @@ impl Broker {
         ];
         if self.commit(&name, true, &commands, promises)? {
             let def = self.catalog.vhost("/").unwrap().queue(&name).unwrap();
-            let queue =
-                Queue::new(def.settings.clone(), Stored::default(), Seq(BootEpoch(promises.epoch).first_id()), NOW);
+            let queue = Queue::new(
+                def.settings.clone(),
+                Stored::default(),
+                Seq(BootEpoch(promises.epoch).first_id()),
+                NOW,
+            );
             self.queues.insert(def.queue.id, (name, queue));
         }
         Ok(())
@@ -230,13 +344,20 @@ impl Broker {
         promises: &mut Promises,
     ) -> Result<bool, Error> {
         let (mut next, mut effects) = (self.catalog.clone(), catalog::Effects::default());
-        commands.iter().for_each(|command| _ = next.apply(command, &mut effects).unwrap());
+        commands
+            .iter()
+            .for_each(|command| _ = next.apply(command, &mut effects).unwrap());
         promises.queues.insert(queue.into(), None);
-        let is_done = match self.journal.commit(effects.records.iter().map(Record::encode)) {
+        let is_done = match self
+            .journal
+            .commit(effects.records.iter().map(Record::encode))
+        {
             Err(error) if error.is_fatal() => return Err(error),
             result => result.is_ok(),
         };
-        promises.queues.insert(queue.into(), Some(exists == is_done));
+        promises
+            .queues
+            .insert(queue.into(), Some(exists == is_done));
         if is_done {
             self.catalog = next;
         }
@@ -245,28 +366,52 @@ impl Broker {
 
     fn enqueue(&mut self, id: QueueId, number: u64, sequel: Sequel) {
         let (message, queue) = (message(number), &mut self.queues.get_mut(&id).unwrap().1);
-        let meta = Meta::new(message.len(), 0).with_persistent(true).with_enqueued_at(NOW);
+        let meta = Meta::new(message.len(), 0)
+            .with_persistent(true)
+            .with_enqueued_at(NOW);
         let seq = queue.enqueue(meta, NOW, &mut Effects::new()).seq.unwrap();
-        self.store.append(&message, meta, &[Target { queue: id, seq, durable: true }]);
+        self.store.append(
+            &message,
+            meta,
+            &[Target {
+                queue: id,
+                seq,
+                durable: true,
+            }],
+        );
         self.sequels.push_back((self.store.ticket(), sequel));
     }
 
     async fn ask(&mut self, id: QueueId, op: Op) {
-        self.drive(id, |queue, effects| queue.handle(client(), op, NOW, effects)).await;
+        self.drive(id, |queue, effects| {
+            queue.handle(client(), op, NOW, effects)
+        })
+        .await;
     }
 
     async fn drive(&mut self, id: QueueId, input: impl FnOnce(&mut Queue, &mut Effects)) {
-        let (Some((_, queue)), mut effects) = (self.queues.get_mut(&id), Effects::new()) else { return };
+        let (Some((_, queue)), mut effects) = (self.queues.get_mut(&id), Effects::new()) else {
+            return;
+        };
         input(queue, &mut effects);
         queue.advance(NOW, &mut effects);
         for effect in effects {
             match effect {
-                Effect::Hand(it) => {
-                    self.unacked.push((id, it.seq, number_of(&read(&self.store, id.0, it.seq.0).await)))
-                }
+                Effect::Hand(it) => self.unacked.push((
+                    id,
+                    it.seq,
+                    number_of(&read(&self.store, id.0, it.seq.0).await),
+                )),
                 Effect::Forward(seq, reason) => {
                     let number = number_of(&read(&self.store, id.0, seq.0).await);
-                    let target = self.catalog.vhost("/").unwrap().queue(DEAD_LETTERS).unwrap().queue.id;
+                    let target = self
+                        .catalog
+                        .vhost("/")
+                        .unwrap()
+                        .queue(DEAD_LETTERS)
+                        .unwrap()
+                        .queue
+                        .id;
                     self.enqueue(target, number, Sequel::Forwarded(id, seq, reason));
                 }
                 Effect::Remove(seq) => self.store.remove(id, seq),
@@ -278,11 +423,19 @@ impl Broker {
 }
 
 fn client() -> Client {
-    ConnectionId { shard: ShardId(0), serial: 1 }.into()
+    ConnectionId {
+        shard: ShardId(0),
+        serial: 1,
+    }
+    .into()
 }
 
 fn message(number: u64) -> Vec<u8> {
-    [&number.to_le_bytes()[..], &body(number, (number * 997 % 4000) as usize)].concat()
+    [
+        &number.to_le_bytes()[..],
+        &body(number, (number * 997 % 4000) as usize),
+    ]
+    .concat()
 }
 
 fn number_of(bytes: &[u8]) -> u64 {

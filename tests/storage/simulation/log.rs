@@ -37,21 +37,38 @@ struct Message {
 }
 
 pub fn simulate(mut world: World) {
-    let mut model = Model { queues: [0, 1, 2, 3], step: 4, ..Model::default() };
+    let mut model = Model {
+        queues: [0, 1, 2, 3],
+        step: 4,
+        ..Model::default()
+    };
     for _ in 0..world.random.u8(3..7) {
         world.begin_life();
         let mut random = world.random.fork();
         let disk = world.disk.clone();
-        live(&mut world, &mut model, async |store, model| model.work(store, &disk, &mut random).await);
+        live(&mut world, &mut model, async |store, model| {
+            model.work(store, &disk, &mut random).await
+        });
     }
     world.begin_last_life();
-    let (disk, is_small, segment_bytes) = (world.disk.clone(), world.is_small(), world.options.segment_bytes);
+    let (disk, is_small, segment_bytes) = (
+        world.disk.clone(),
+        world.is_small(),
+        world.options.segment_bytes,
+    );
     let mut has_finished = false;
     live(&mut world, &mut model, async |store, model| {
         if !is_small {
             stillness().await;
-            let live_bytes: BTreeMap<_, _> = model.live.iter().map(|(&(_, seq), it)| (seq, it.bytes + 32)).collect();
-            assert!(disk.device().used_bytes() <= 2 * live_bytes.values().sum::<usize>() + 8 * segment_bytes);
+            let live_bytes: BTreeMap<_, _> = model
+                .live
+                .iter()
+                .map(|(&(_, seq), it)| (seq, it.bytes + 32))
+                .collect();
+            assert!(
+                disk.device().used_bytes()
+                    <= 2 * live_bytes.values().sum::<usize>() + 8 * segment_bytes
+            );
         }
         while let Some((&key, _)) = model.live.first_key_value() {
             model.read(store, key).await;
@@ -61,7 +78,10 @@ pub fn simulate(mut world: World) {
         publish(store, 0, u64::MAX - 1000, 100, true).await;
         sync(store).await;
         stillness().await;
-        assert!(disk.device().used_bytes() <= 4 * segment_bytes, "a drained log gives its space back");
+        assert!(
+            disk.device().used_bytes() <= 4 * segment_bytes,
+            "a drained log gives its space back"
+        );
         has_finished = true;
     });
     assert!(has_finished);
@@ -70,7 +90,9 @@ pub fn simulate(mut world: World) {
 /// One life of the store, from recovery to whatever ends it.
 fn live(world: &mut World, model: &mut Model, work: impl AsyncFnOnce(&Log, &mut Model)) {
     let (disk, queues) = (world.disk.clone(), model.queues);
-    let open = Store::open(disk.clone(), world.options.clone(), |queue| queues.contains(&queue.0));
+    let open = Store::open(disk.clone(), world.options.clone(), |queue| {
+        queues.contains(&queue.0)
+    });
     let (store, recovered) = match scheduler::run(&disk, open, pending()) {
         Some(Ok(opened)) => opened,
         ended => return world.end_life(ended.and_then(Result::err)),
@@ -96,19 +118,56 @@ impl Model {
         for (queue, recovered) in &recovered {
             for (seq, meta) in recovered.messages.iter() {
                 let key = (queue.0, seq.0);
-                let unsure = self.removed.get(&key).filter(|(step, _)| *step > self.confirmed).map(|(_, it)| it);
-                let message = self.live.get(&key).or(unsure).unwrap_or_else(|| panic!("{key:?} must not be here"));
-                assert!(message.durable && self.queues.contains(&queue.0) && meta == Meta::new(message.bytes, 0));
-                let returned = recovered.returns.get(seq).map(|returns| u64::from(returns.count));
-                assert!(returned >= message.returned.iter().copied().rfind(|&step| step <= self.confirmed));
+                let unsure = self
+                    .removed
+                    .get(&key)
+                    .filter(|(step, _)| *step > self.confirmed)
+                    .map(|(_, it)| it);
+                let message = self
+                    .live
+                    .get(&key)
+                    .or(unsure)
+                    .unwrap_or_else(|| panic!("{key:?} must not be here"));
+                assert!(
+                    message.durable
+                        && self.queues.contains(&queue.0)
+                        && meta == Meta::new(message.bytes, 0)
+                );
+                let returned = recovered
+                    .returns
+                    .get(seq)
+                    .map(|returns| u64::from(returns.count));
+                assert!(
+                    returned
+                        >= message
+                            .returned
+                            .iter()
+                            .copied()
+                            .rfind(|&step| step <= self.confirmed)
+                );
                 assert!(returned.is_none_or(|step| message.returned.contains(&step)));
-                found.insert(key, Message { returned: returned.into_iter().collect(), ..*message });
+                found.insert(
+                    key,
+                    Message {
+                        returned: returned.into_iter().collect(),
+                        ..*message
+                    },
+                );
             }
         }
         for (key, message) in &self.live {
-            assert!(!message.durable || key.1 > self.confirmed || found.contains_key(key), "{key:?} is lost");
+            assert!(
+                !message.durable || key.1 > self.confirmed || found.contains_key(key),
+                "{key:?} is lost"
+            );
         }
-        *self = Self { step: self.step, confirmed: self.step, queues: self.queues, live: found, ..Self::default() };
+        *self = Self {
+            step: self.step,
+            confirmed: self.step,
+            queues: self.queues,
+            live: found,
+            ..Self::default()
+        };
     }
 
     async fn work(&mut self, store: &Log, disk: &FakeDisk, random: &mut Rng) {
@@ -116,11 +175,23 @@ impl Model {
         for _ in 0..random.u32(50..700) {
             self.step += 1;
             let queue = self.queues[random.usize(..4)];
-            let from = if random.bool() { 0 } else { random.u64(..self.step) };
-            let message = self.live.range((queue, from)..(queue + 1, 0)).next().map(|(&key, _)| key);
+            let from = if random.bool() {
+                0
+            } else {
+                random.u64(..self.step)
+            };
+            let message = self
+                .live
+                .range((queue, from)..(queue + 1, 0))
+                .next()
+                .map(|(&key, _)| key);
             match (random.u8(..100), message) {
                 (share, _) if share < append_share && !store.is_congested() => {
-                    let bytes = if random.u8(..150) == 0 { random.usize(..150_000) } else { random.usize(..max_bytes) };
+                    let bytes = if random.u8(..150) == 0 {
+                        random.usize(..150_000)
+                    } else {
+                        random.usize(..max_bytes)
+                    };
                     self.append(store, bytes, random);
                 }
                 (..72, Some(key)) => self.remove(store, key),
@@ -129,7 +200,10 @@ impl Model {
                     store.set_returns(
                         QueueId(key.0),
                         Seq(key.1),
-                        Returns { count: self.step as u32, ..Returns::default() },
+                        Returns {
+                            count: self.step as u32,
+                            ..Returns::default()
+                        },
                     );
                     self.live.get_mut(&key).unwrap().returned.push(self.step);
                 }
@@ -140,16 +214,31 @@ impl Model {
         }
     }
 
-    async fn do_something_rare(&mut self, store: &Log, queue: u64, disk: &FakeDisk, random: &mut Rng) {
+    async fn do_something_rare(
+        &mut self,
+        store: &Log,
+        queue: u64,
+        disk: &FakeDisk,
+        random: &mut Rng,
+    ) {
         match random.u8(..6) {
             0 => {
                 store.drop_queue(QueueId(queue));
                 self.live.retain(|key, _| key.0 != queue);
-                self.queues = self.queues.map(|other| if other == queue { self.step } else { other });
+                self.queues = self
+                    .queues
+                    .map(|other| if other == queue { self.step } else { other });
             }
             1 | 2 => {
-                let all_but_stragglers = self.live.keys().filter(|key| key.1 % 7 != 0).copied().collect::<Vec<_>>();
-                all_but_stragglers.into_iter().for_each(|key| self.remove(store, key));
+                let all_but_stragglers = self
+                    .live
+                    .keys()
+                    .filter(|key| key.1 % 7 != 0)
+                    .copied()
+                    .collect::<Vec<_>>();
+                all_but_stragglers
+                    .into_iter()
+                    .for_each(|key| self.remove(store, key));
             }
             3 => store.shrink_cache(),
             _ => disk.sleep(Duration::from_millis(1200)).await,
@@ -157,27 +246,57 @@ impl Model {
     }
 
     fn append(&mut self, store: &Log, bytes: usize, random: &mut Rng) {
-        let (first, count) = (random.usize(..4), if random.u8(..4) == 0 { random.usize(2..=4) } else { 1 });
+        let (first, count) = (
+            random.usize(..4),
+            if random.u8(..4) == 0 {
+                random.usize(2..=4)
+            } else {
+                1
+            },
+        );
         let queues = self.queues.into_iter().cycle().skip(first).take(count);
-        let target = |queue| Target { queue: QueueId(queue), seq: Seq(self.step), durable: random.u8(..4) != 0 };
+        let target = |queue| Target {
+            queue: QueueId(queue),
+            seq: Seq(self.step),
+            durable: random.u8(..4) != 0,
+        };
         let targets: Vec<_> = queues.map(target).collect();
         store.append(&body(self.step, bytes), Meta::new(bytes, 0), &targets);
-        for Target { queue, seq, durable } in targets {
-            self.live.insert((queue.0, seq.0), Message { bytes, durable, returned: Vec::new() });
+        for Target {
+            queue,
+            seq,
+            durable,
+        } in targets
+        {
+            self.live.insert(
+                (queue.0, seq.0),
+                Message {
+                    bytes,
+                    durable,
+                    returned: Vec::new(),
+                },
+            );
         }
     }
 
     async fn read(&self, store: &Log, key: (u64, u64)) {
-        assert!(read(store, key.0, key.1).await == body(key.1, self.live[&key].bytes), "{key:?} has changed");
+        assert!(
+            read(store, key.0, key.1).await == body(key.1, self.live[&key].bytes),
+            "{key:?} has changed"
+        );
     }
 
     fn remove(&mut self, store: &Log, key: (u64, u64)) {
         store.remove(QueueId(key.0), Seq(key.1));
-        self.removed.insert(key, (self.step, self.live.remove(&key).unwrap()));
+        self.removed
+            .insert(key, (self.step, self.live.remove(&key).unwrap()));
     }
 
     fn confirm(&mut self, store: &Log) {
-        while let Some((_, step)) = self.tickets.pop_front_if(|(ticket, _)| *ticket <= store.synced()) {
+        while let Some((_, step)) = self
+            .tickets
+            .pop_front_if(|(ticket, _)| *ticket <= store.synced())
+        {
             self.confirmed = step;
         }
     }

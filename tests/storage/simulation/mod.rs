@@ -24,7 +24,8 @@ impl World {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut sometimes = |chance| if random.u8(..3) == 0 { chance } else { 0.0 };
-        let (short_chance, refusal_chance, failure_chance) = (sometimes(0.3), sometimes(0.02), sometimes(0.003));
+        let (short_chance, refusal_chance, failure_chance) =
+            (sometimes(0.3), sometimes(0.02), sometimes(0.003));
         let min_file_bytes = 32 << 10 << random.u8(..2);
         let options = Options {
             cache_bytes: 64 << 10 << random.u8(..4),
@@ -33,10 +34,21 @@ impl World {
             segment_bytes: min_file_bytes << random.u8(1..3),
             ..Options::default()
         };
-        let capacity_bytes =
-            (random.u8(..3) == 0).then(|| 4 * min_file_bytes + options.segment_bytes * random.usize(..6));
-        let faults = Faults { short_chance, refusal_chance, failure_chance, capacity_bytes, lie_chance: 0.0 };
-        Self { disk: FakeDisk::new(random.u64(..)), options, random, faults }
+        let capacity_bytes = (random.u8(..3) == 0)
+            .then(|| 4 * min_file_bytes + options.segment_bytes * random.usize(..6));
+        let faults = Faults {
+            short_chance,
+            refusal_chance,
+            failure_chance,
+            capacity_bytes,
+            lie_chance: 0.0,
+        };
+        Self {
+            disk: FakeDisk::new(random.u64(..)),
+            options,
+            random,
+            faults,
+        }
     }
 
     /// Decides when the next life will be cut short. A short one ends during recovery.
@@ -52,7 +64,10 @@ impl World {
 
     /// In the last life nothing goes wrong, but the disk is no larger.
     pub fn begin_last_life(&mut self) {
-        self.disk.device().faults = Faults { capacity_bytes: self.faults.capacity_bytes, ..Faults::default() };
+        self.disk.device().faults = Faults {
+            capacity_bytes: self.faults.capacity_bytes,
+            ..Faults::default()
+        };
     }
 
     /// A life may end in an error only if the disk gave cause, and damage is never one.
@@ -60,12 +75,19 @@ impl World {
         let device = &mut *self.disk.device();
         match error {
             None => {}
-            Some(Error::Full { .. }) if self.faults.capacity_bytes.is_some() || self.faults.refusal_chance > 0.0 => {}
+            Some(Error::Full { .. })
+                if self.faults.capacity_bytes.is_some() || self.faults.refusal_chance > 0.0 => {}
             Some(Error::Sync { .. } | Error::Unreadable { .. } | Error::Io { .. })
-                if device.has_failed || device.operations_left == 0 || self.faults.refusal_chance > 0.0 => {}
+                if device.has_failed
+                    || device.operations_left == 0
+                    || self.faults.refusal_chance > 0.0 => {}
             Some(error) => panic!("{error}"),
         }
-        if self.random.u8(..3) == 0 { device.kill() } else { device.cut_power() }
+        if self.random.u8(..3) == 0 {
+            device.kill()
+        } else {
+            device.cut_power()
+        }
     }
 
     pub fn is_small(&self) -> bool {
@@ -74,16 +96,32 @@ impl World {
 }
 
 fn for_each_seed(default_count: u64, simulate: fn(World)) {
-    let number =
-        |name| std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")));
-    let seeds = number("LEPUS_SEED").map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| seed..seed + 1);
+    let number = |name| {
+        std::env::var(name).ok().map(|text| {
+            text.parse()
+                .unwrap_or_else(|_| panic!("{name} must be a number"))
+        })
+    };
+    let seeds = number("LEPUS_SEED")
+        .map_or(0..number("LEPUS_SEEDS").unwrap_or(default_count), |seed| {
+            seed..seed + 1
+        });
     let fails = |&seed: &u64| {
         let world = World::new(seed);
-        let setting = format!("seed {seed}: {:?}, segments of {} bytes", world.faults, world.options.segment_bytes);
-        catch_unwind(|| simulate(world)).inspect_err(|_| eprintln!("{setting}")).is_err()
+        let setting = format!(
+            "seed {seed}: {:?}, segments of {} bytes",
+            world.faults, world.options.segment_bytes
+        );
+        catch_unwind(|| simulate(world))
+            .inspect_err(|_| eprintln!("{setting}"))
+            .is_err()
     };
     let failed: Vec<_> = seeds.filter(fails).take(8).collect();
-    assert!(failed.is_empty(), "seeds {failed:?} fail. Replay one: LEPUS_SEED={} cargo test simulation", failed[0]);
+    assert!(
+        failed.is_empty(),
+        "seeds {failed:?} fail. Replay one: LEPUS_SEED={} cargo test simulation",
+        failed[0]
+    );
 }
 
 #[test]

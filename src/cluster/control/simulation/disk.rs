@@ -36,7 +36,10 @@ impl Disk {
     pub fn power_on(&self) {
         let mut state = self.state();
         (state.fuse, state.is_full) = (None, false);
-        state.files.iter_mut().for_each(|file| file.unsynced.clear());
+        state
+            .files
+            .iter_mut()
+            .for_each(|file| file.unsynced.clear());
     }
 }
 
@@ -46,7 +49,14 @@ impl Folder for Disk {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
-        Ok(Box::new(File(self.clone(), *self.state().names.get(name).ok_or(io::ErrorKind::NotFound)?)))
+        Ok(Box::new(File(
+            self.clone(),
+            *self
+                .state()
+                .names
+                .get(name)
+                .ok_or(io::ErrorKind::NotFound)?,
+        )))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
@@ -65,7 +75,11 @@ impl Folder for Disk {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.state().names.remove(name).map(drop).ok_or(io::ErrorKind::NotFound.into())
+        self.state()
+            .names
+            .remove(name)
+            .map(drop)
+            .ok_or(io::ErrorKind::NotFound.into())
     }
 
     fn sync(&self) -> io::Result<()> {
@@ -82,7 +96,9 @@ impl FolderFile for File {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.state().files[self.1].unsynced.push((offset as usize, bytes.to_vec()));
+        self.0.state().files[self.1]
+            .unsynced
+            .push((offset as usize, bytes.to_vec()));
         Ok(())
     }
 
@@ -98,11 +114,18 @@ impl FolderFile for File {
     fn sync(&self) -> io::Result<()> {
         let mut state = self.0.state();
         if let Some(fuse) = &mut state.fuse {
-            *fuse = fuse.checked_sub(1).ok_or_else(|| io::Error::other("power cut"))?;
+            *fuse = fuse
+                .checked_sub(1)
+                .ok_or_else(|| io::Error::other("power cut"))?;
         }
-        let Contents { synced, unsynced, .. } = &mut state.files[self.1];
+        let Contents {
+            synced, unsynced, ..
+        } = &mut state.files[self.1];
         for (offset, bytes) in unsynced.drain(..) {
-            synced.extend_from_slice(&vec![0; (offset + bytes.len()).saturating_sub(synced.len())]);
+            synced.extend_from_slice(&vec![
+                0;
+                (offset + bytes.len()).saturating_sub(synced.len())
+            ]);
             synced[offset..][..bytes.len()].copy_from_slice(&bytes);
         }
         Ok(())

@@ -47,8 +47,14 @@ impl World for Outside {
                 self.logs.remove(&def.queue.id);
             }
         }
-        let logs: BTreeMap<_, _> = catalog.all_queues().map(|def| (def.queue.id, def.queue.log)).collect();
-        assert!(self.logs.iter().all(|(id, log)| logs.get(id) == Some(log)), "a queue vanished or changed its log");
+        let logs: BTreeMap<_, _> = catalog
+            .all_queues()
+            .map(|def| (def.queue.id, def.queue.log))
+            .collect();
+        assert!(
+            self.logs.iter().all(|(id, log)| logs.get(id) == Some(log)),
+            "a queue vanished or changed its log"
+        );
         self.logs = logs;
     }
 }
@@ -72,17 +78,38 @@ struct Simulation {
 impl Simulation {
     fn new(seed: u64, size: usize) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let nodes: Vec<_> = (0..size).map(|place| blank_node(format!("n{place}").into(), &mut rng)).collect();
+        let nodes: Vec<_> = (0..size)
+            .map(|place| blank_node(format!("n{place}").into(), &mut rng))
+            .collect();
         let mut lone = Catalog::new(BootEpoch(1), 1, Defaults::default());
         let (description, tags, default_queue_type, protected, creator) = Default::default();
-        let vhost = Command::PutVhost { name: "/".into(), description, tags, default_queue_type, protected, creator };
+        let vhost = Command::PutVhost {
+            name: "/".into(),
+            description,
+            tags,
+            default_queue_type,
+            protected,
+            creator,
+        };
         lone.apply(&vhost, &mut Effects::default()).unwrap();
-        let roster = Roster::new(nodes.iter().map(|node| (node.status.id, node.status.name.clone())));
+        let roster = Roster::new(
+            nodes
+                .iter()
+                .map(|node| (node.status.id, node.status.name.clone())),
+        );
         let mut founder = open(&nodes[0].disk);
         founder.found(CLUSTER, &lone, roster).unwrap();
         founder.save().unwrap();
         let (cuts, notes, promised) = Default::default();
-        Self { rng, step: 0, nodes, cuts, notes, answers: mpsc::channel(), promised }
+        Self {
+            rng,
+            step: 0,
+            nodes,
+            cuts,
+            notes,
+            answers: mpsc::channel(),
+            promised,
+        }
     }
 
     fn run(mut self) {
@@ -111,21 +138,32 @@ impl Simulation {
     fn check(&self) {
         let listing = |node: &Node| -> BTreeMap<Name, (QueueId, Placement)> {
             let queues = node.group.as_ref().unwrap().catalog().all_queues();
-            queues.map(|def| (def.name.clone(), (def.queue.id, def.placement.clone()))).collect()
+            queues
+                .map(|def| (def.name.clone(), (def.queue.id, def.placement.clone())))
+                .collect()
         };
         let first = listing(&self.nodes[0]);
-        self.nodes.iter().for_each(|node| assert_eq!(listing(node), first));
-        self.promised.iter().for_each(|(name, exists)| assert_eq!(first.contains_key(name), *exists, "{name}"));
+        self.nodes
+            .iter()
+            .for_each(|node| assert_eq!(listing(node), first));
+        self.promised
+            .iter()
+            .for_each(|(name, exists)| assert_eq!(first.contains_key(name), *exists, "{name}"));
     }
 
     fn disturb(&mut self) {
-        let (place, other) = (self.rng.usize(..self.nodes.len()), self.rng.usize(..self.nodes.len()));
+        let (place, other) = (
+            self.rng.usize(..self.nodes.len()),
+            self.rng.usize(..self.nodes.len()),
+        );
         match self.rng.u32(..1000) {
             0..4 => self.nodes[place].group = None,
             4..8 => self.nodes[place].disk.state().fuse = Some(self.rng.u32(..4)),
             8..10 => self.nodes[place].disk.state().is_full = true,
             10..18 => _ = self.cuts.insert((place, other)),
-            18..21 => self.cuts.extend((0..self.nodes.len()).flat_map(|other| [(place, other), (other, place)])),
+            18..21 => self
+                .cuts
+                .extend((0..self.nodes.len()).flat_map(|other| [(place, other), (other, place)])),
             21..31 => self.cuts.clear(),
             31..41 if self.is_whole() => {
                 self.nodes[place] = blank_node(self.nodes[place].status.name.clone(), &mut self.rng)
@@ -136,7 +174,9 @@ impl Simulation {
     }
 
     fn is_whole(&self) -> bool {
-        self.nodes.iter().all(|node| node.group.as_ref().is_some_and(Group::is_voter))
+        self.nodes
+            .iter()
+            .all(|node| node.group.as_ref().is_some_and(Group::is_voter))
     }
 
     fn start(&mut self, place: usize) {
@@ -145,19 +185,40 @@ impl Simulation {
             node.disk.power_on();
             node.status.run.epoch.0 += 1;
             let shard_count = self.rng.u16(1..4);
-            node.group = Some(Group::new(open(&node.disk), node.status.run, shard_count, &mut node.outside).unwrap());
+            node.group = Some(
+                Group::new(
+                    open(&node.disk),
+                    node.status.run,
+                    shard_count,
+                    &mut node.outside,
+                )
+                .unwrap(),
+            );
         }
     }
 
     fn submit(&mut self) {
         let place = self.rng.usize(..self.nodes.len());
-        let Some(group) = &self.nodes[place].group else { return };
-        let declared = self.promised.iter().filter(|(_, exists)| **exists).map(|(name, _)| name);
-        let victim = self.rng.choice(declared.collect::<Vec<_>>()).filter(|_| self.rng.u32(..3) == 0);
+        let Some(group) = &self.nodes[place].group else {
+            return;
+        };
+        let declared = self
+            .promised
+            .iter()
+            .filter(|(_, exists)| **exists)
+            .map(|(name, _)| name);
+        let victim = self
+            .rng
+            .choice(declared.collect::<Vec<_>>())
+            .filter(|_| self.rng.u32(..3) == 0);
         match victim.and_then(|name| group.catalog().vhost("/")?.queue(name).cloned()) {
             Some(def) => {
                 self.promised.remove(&def.name);
-                let delete = Command::DeleteQueue { vhost: "/".into(), name: def.name.clone(), id: def.queue.id };
+                let delete = Command::DeleteQueue {
+                    vhost: "/".into(),
+                    name: def.name.clone(),
+                    id: def.queue.id,
+                };
                 self.ask(place, def.name.clone(), delete);
             }
             None => _ = self.declare(place),
@@ -185,7 +246,11 @@ impl Simulation {
         let (now, answers) = (self.now(), self.answers.0.clone());
         let is_declare = matches!(command, Command::DeclareQueue { .. });
         let reply = Box::new(move |outcome| answers.send((name, is_declare, outcome)).unwrap());
-        self.nodes[place].group.as_mut().unwrap().submit(command, reply, now);
+        self.nodes[place]
+            .group
+            .as_mut()
+            .unwrap()
+            .submit(command, reply, now);
     }
 
     fn turn(&mut self, is_stormy: bool) {
@@ -202,18 +267,29 @@ impl Simulation {
                     1 if is_stormy => (2, 100),
                     _ => (1, 2),
                 };
-                (0..copies)
-                    .for_each(|_| self.notes.push((self.step + self.rng.u32(..most_steps), from, to, note.clone())));
+                (0..copies).for_each(|_| {
+                    self.notes.push((
+                        self.step + self.rng.u32(..most_steps),
+                        from,
+                        to,
+                        note.clone(),
+                    ))
+                });
             }
         }
         self.notes.retain(|(due, ..)| *due + 1 >= self.step);
         for (name, is_declare, outcome) in self.answers.1.try_iter() {
             match outcome {
                 Ok(outcome) => {
-                    assert!(outcome.is_change() || !is_declare, "{name} was declared twice");
+                    assert!(
+                        outcome.is_change() || !is_declare,
+                        "{name} was declared twice"
+                    );
                     self.promised.insert(name, is_declare);
                 }
-                Err(error) if error.text.contains("not made") => _ = self.promised.insert(name, !is_declare),
+                Err(error) if error.text.contains("not made") => {
+                    _ = self.promised.insert(name, !is_declare)
+                }
                 Err(_) => {}
             }
         }
@@ -222,11 +298,29 @@ impl Simulation {
     /// A node takes for up whoever it can hear.
     fn drive(&mut self, place: usize) -> anyhow::Result<()> {
         let is_heard = |other: usize| other != place && !self.cuts.contains(&(other, place));
-        let heard = self.nodes.iter().enumerate().filter(|(other, node)| is_heard(*other) && node.group.is_some());
-        let (peers, now) = (Arc::new(heard.map(|(_, node)| node.status.clone()).collect()), self.now());
-        let Node { status, group: Some(group), outside, .. } = &mut self.nodes[place] else { return Ok(()) };
+        let heard = self
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(other, node)| is_heard(*other) && node.group.is_some());
+        let (peers, now) = (
+            Arc::new(heard.map(|(_, node)| node.status.clone()).collect()),
+            self.now(),
+        );
+        let Node {
+            status,
+            group: Some(group),
+            outside,
+            ..
+        } = &mut self.nodes[place]
+        else {
+            return Ok(());
+        };
         group.set_peers(&peers);
-        for (_, from, _, note) in self.notes.extract_if(.., |(due, _, to, _)| *due <= self.step && *to == status.id) {
+        for (_, from, _, note) in self
+            .notes
+            .extract_if(.., |(due, _, to, _)| *due <= self.step && *to == status.id)
+        {
             group.handle_note(from, note, now)?;
         }
         if self.step.is_multiple_of(STEPS_PER_TICK) {
@@ -244,11 +338,36 @@ impl Simulation {
 fn blank_node(name: Name, rng: &mut Rng) -> Node {
     let (id, disk, cluster) = (NodeId(rng.u64(1..)), Disk::default(), Some(CLUSTER));
     Journal::create_in(&disk).unwrap();
-    let identity = Identity { id, cluster, shard_count: 2, sponsor: None, banishment: None };
-    Ledger::blank(Journal::open_in(Box::new(disk.clone())).unwrap().0, identity).save().unwrap();
-    let status =
-        Status { id, name, run: Run { epoch: BootEpoch(0), nonce: 0 }, cluster, has_data: false, vitals: None };
-    Node { status, disk, group: None, outside: Outside::default() }
+    let identity = Identity {
+        id,
+        cluster,
+        shard_count: 2,
+        sponsor: None,
+        banishment: None,
+    };
+    Ledger::blank(
+        Journal::open_in(Box::new(disk.clone())).unwrap().0,
+        identity,
+    )
+    .save()
+    .unwrap();
+    let status = Status {
+        id,
+        name,
+        run: Run {
+            epoch: BootEpoch(0),
+            nonce: 0,
+        },
+        cluster,
+        has_data: false,
+        vitals: None,
+    };
+    Node {
+        status,
+        disk,
+        group: None,
+        outside: Outside::default(),
+    }
 }
 
 fn open(disk: &Disk) -> Ledger {
@@ -258,8 +377,14 @@ fn open(disk: &Disk) -> Ledger {
 
 #[test]
 fn catalogs_agree_and_keep_their_word() {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    for seed in number("LEPUS_SEED").map_or(0..number("LEPUS_SEEDS").unwrap_or(6), |seed| seed..seed + 1) {
+    let number = |name| {
+        std::env::var(name)
+            .ok()
+            .map(|text| text.parse::<u64>().unwrap())
+    };
+    for seed in
+        number("LEPUS_SEED").map_or(0..number("LEPUS_SEEDS").unwrap_or(6), |seed| seed..seed + 1)
+    {
         println!("LEPUS_SEED={seed}");
         Simulation::new(seed, if seed % 2 == 0 { 3 } else { 5 }).run();
     }

@@ -19,25 +19,50 @@ pub const KEY: Column = Column::text("Routing key", "routing_key", |_, row| {
     let key = literal(text(&row["routing_key"]));
     html! { @if row["properties_key"].is_string() { a href=(link(row)) { (key) } } @else { (key) } }
 });
-pub const ARGUMENTS: Column = Column::text("Arguments", "", |_, row| pairs(&row["arguments"])).minor();
+pub const ARGUMENTS: Column =
+    Column::text("Arguments", "", |_, row| pairs(&row["arguments"])).minor();
 const REMOVE: Column = Column::number("", "", unbind);
 
 pub const INBOUND: [Column; 4] = [SOURCE, KEY, ARGUMENTS, REMOVE];
 pub const OUTBOUND: [Column; 4] = [DESTINATION, KEY, ARGUMENTS, REMOVE];
 
 pub async fn list(visit: &Visit) -> Result<Page> {
-    let columns = [SOURCE, Column::VHOST, KEY, ARGUMENTS, DESTINATION, REMOVE.minor()];
-    let table = Table { noun: "bindings", source: Link::to("bindings"), columns: &columns };
+    let columns = [
+        SOURCE,
+        Column::VHOST,
+        KEY,
+        ARGUMENTS,
+        DESTINATION,
+        REMOVE.minor(),
+    ];
+    let table = Table {
+        noun: "bindings",
+        source: Link::to("bindings"),
+        columns: &columns,
+    };
     let table = table.searchable(visit, Some("bindings/{}")).await?;
     let [kind, destination] = destination_fields();
-    let fields = fields(visit.vhost_field(), [Field::text("source", "From exchange").required(), kind, destination]);
-    Ok(Page::new("Bindings", html! { (visit.folded_form("New binding", &BIND, &fields)) (table) }))
+    let fields = fields(
+        visit.vhost_field(),
+        [
+            Field::text("source", "From exchange").required(),
+            kind,
+            destination,
+        ],
+    );
+    Ok(Page::new(
+        "Bindings",
+        html! { (visit.folded_form("New binding", &BIND, &fields)) (table) },
+    ))
 }
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let names = ["vhost", "source", "kind", "destination", "key"];
     let title = format!("{} → {}", visit.query("source"), visit.query("destination"));
-    let binding = match visit.fetch("binding", "bindings/{}/e/{}/{}/{}/{}", &names).await {
+    let binding = match visit
+        .fetch("binding", "bindings/{}/e/{}/{}/{}/{}", &names)
+        .await
+    {
         // Unbinding comes back here.
         Err(error) if error.status == StatusCode::NOT_FOUND => {
             let body = html! { .card { p.empty { "There is no such binding now." } } };
@@ -58,7 +83,10 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 
 /// `ends` has the fields `source`, `kind` and `destination`.
 pub fn fields(vhost: Field, ends: [Field; 3]) -> Vec<Field> {
-    let rule = [Field::text("routing_key", "Binding key"), Field::table("arguments", "Arguments")];
+    let rule = [
+        Field::text("routing_key", "Binding key"),
+        Field::table("arguments", "Arguments"),
+    ];
     [vhost].into_iter().chain(ends).chain(rule).collect()
 }
 
@@ -75,7 +103,10 @@ fn source(binding: &Value) -> Markup {
 }
 
 fn destination(binding: &Value) -> Markup {
-    let (kind, name) = (text(&binding["destination_type"]), text(&binding["destination"]));
+    let (kind, name) = (
+        text(&binding["destination_type"]),
+        text(&binding["destination"]),
+    );
     let link = Link::within(kind, text(&binding["vhost"]), name);
     html! { (link.labelled(name)) @if kind != "queue" { " " span.badge { (kind) } } }
 }
@@ -84,17 +115,32 @@ fn identity(binding: &Value) -> [(&'static str, &str); 5] {
     [
         ("vhost", text(&binding["vhost"])),
         ("source", exchange_name(text(&binding["source"]))),
-        ("kind", if binding["destination_type"] == "queue" { "q" } else { "e" }),
+        (
+            "kind",
+            if binding["destination_type"] == "queue" {
+                "q"
+            } else {
+                "e"
+            },
+        ),
         ("destination", text(&binding["destination"])),
         ("key", text(&binding["properties_key"])),
     ]
 }
 
 fn link(binding: &Value) -> Link {
-    identity(binding).into_iter().fold(Link::to("binding"), |link, (name, value)| link.with(name, value))
+    identity(binding)
+        .into_iter()
+        .fold(Link::to("binding"), |link, (name, value)| {
+            link.with(name, value)
+        })
 }
 
 fn unbind(visit: &Visit, binding: &Value) -> Markup {
-    let fields = [&identity(binding)[..], &[("routing_key", text(&binding["routing_key"]))]].concat();
+    let fields = [
+        &identity(binding)[..],
+        &[("routing_key", text(&binding["routing_key"]))],
+    ]
+    .concat();
     html! { @if binding["source"] != "" { (visit.button(&UNBIND, &fields)) } }
 }

@@ -20,7 +20,11 @@ const MAX_LINES_SHOWN: usize = 1000;
 pub async fn show(visit: &Visit) -> Result<Page> {
     let scope = |name, label| {
         let vhosts = visit.vhosts().map(|vhost| (&*vhost.name, &*vhost.name));
-        Field::labelled_choice(name, label, [("", "the whole broker")].into_iter().chain(vhosts))
+        Field::labelled_choice(
+            name,
+            label,
+            [("", "the whole broker")].into_iter().chain(vhosts),
+        )
     };
     let download = html! {
         p { "Vhosts, policies, exchanges, queues, bindings, and users with their password hashes. No messages." }
@@ -44,14 +48,23 @@ pub async fn download(visit: &Visit) -> Result<Response> {
         "" => Link::to("definitions"),
         vhost => Link::api("definitions/{}", &[vhost]),
     };
-    visit.api.send("GET", &source.with("download", "yes").to_string(), Vec::new()).await
+    visit
+        .api
+        .send(
+            "GET",
+            &source.with("download", "yes").to_string(),
+            Vec::new(),
+        )
+        .await
 }
 
 /// The file goes back to the browser inside the form, so what is imported is what was previewed.
 fn preview(visit: &Visit, form: &Form, report: &Value) -> Markup {
     let (changes, warnings) = (items(&report["changes"]), items(&report["warnings"]));
-    let fields =
-        [Field::hidden("previewed", &BASE64_STANDARD.encode(&form.file)), Field::hidden("into", form.get("into"))];
+    let fields = [
+        Field::hidden("previewed", &BASE64_STANDARD.encode(&form.file)),
+        Field::hidden("into", form.get("into")),
+    ];
     let body = html! {
         @for warning in warnings.iter().take(MAX_LINES_SHOWN) { p.notice.warn { (text(warning)) } }
         @if changes.is_empty() {

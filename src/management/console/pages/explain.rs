@@ -17,9 +17,15 @@ const COLUMNS: [Column; 3] = [bindings::KEY, bindings::ARGUMENTS, bindings::DEST
 const MAX_QUEUES_SHOWN: usize = 50;
 
 pub async fn show(visit: &Visit) -> Result<Page> {
-    let exchange = visit.fetch("exchange", "exchanges/{}/{}", &["vhost", "name"]).await?;
+    let exchange = visit
+        .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
+        .await?;
     let is_asked = !visit.query("asked").is_empty() || !visit.query("key").is_empty();
-    let answer = if is_asked { Some(ask(visit).await) } else { None };
+    let answer = if is_asked {
+        Some(ask(visit).await)
+    } else {
+        None
+    };
     let fields = [
         Field::hidden("vhost", visit.query("vhost")),
         Field::hidden("name", visit.query("name")),
@@ -50,13 +56,21 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 async fn ask(visit: &Visit) -> Result<Value> {
     let headers = parse_table(visit.query("headers")).map_err(|error| error.within("headers"))?;
     let body = json!({ "routing_key": visit.query("key"), "headers": headers });
-    let route = Link::api("exchanges/{}/{}/explain", &[visit.query("vhost"), visit.query("name")]);
-    visit.api.call("POST", &route.to_string(), body.to_string().into()).await
+    let route = Link::api(
+        "exchanges/{}/{}/explain",
+        &[visit.query("vhost"), visit.query("name")],
+    );
+    visit
+        .api
+        .call("POST", &route.to_string(), body.to_string().into())
+        .await
 }
 
 fn verdict(visit: &Visit, answer: &Value) -> Markup {
     let queues = items(&answer["queues"]);
-    let is_delayed = items(&answer["path"]).iter().any(|hop| hop["delayed"] == true);
+    let is_delayed = items(&answer["path"])
+        .iter()
+        .any(|hop| hop["delayed"] == true);
     html! {
         p.notice.warn[queues.is_empty() && !is_delayed] role="status" {
             @if queues.is_empty() && is_delayed {
@@ -77,8 +91,10 @@ fn verdict(visit: &Visit, answer: &Value) -> Markup {
 
 fn hop(visit: &Visit, hop: &Value) -> Markup {
     let (vhost, name) = (visit.query("vhost"), text(&hop["exchange"]));
-    let sides =
-        [("matched", "matched_count", "good", "matched"), ("unmatched", "unmatched_count", "plain", "did not match")];
+    let sides = [
+        ("matched", "matched_count", "good", "matched"),
+        ("unmatched", "unmatched_count", "plain", "did not match"),
+    ];
     html! {
         section.card {
             h2 {

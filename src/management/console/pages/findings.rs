@@ -27,7 +27,11 @@ struct Advice {
 }
 
 pub async fn list(visit: &Visit) -> Result<Page> {
-    let table = Table { noun: "findings", source: Link::to("findings"), columns: &COLUMNS };
+    let table = Table {
+        noun: "findings",
+        source: Link::to("findings"),
+        columns: &COLUMNS,
+    };
     Ok(Page::new("Findings", table.searchable(visit, None).await?))
 }
 
@@ -57,22 +61,42 @@ impl Advice {
     fn on(finding: &Value) -> Self {
         let at = |path| Link::within(path, text(&finding["vhost"]), text(&finding["name"]));
         let (title, tone, step, link) = match text(&finding["kind"]) {
-            "node_down" => ("Node down", "bad", "See queues", Link::to("queues").with("sort", "state")),
+            "node_down" => (
+                "Node down",
+                "bad",
+                "See queues",
+                Link::to("queues").with("sort", "state"),
+            ),
             "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
             "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
-            "publishers_blocked" => {
-                ("Publishers blocked", "bad", "See queues", Link::to("queues").with("sort", "-messages_ready"))
-            }
+            "publishers_blocked" => (
+                "Publishers blocked",
+                "bad",
+                "See queues",
+                Link::to("queues").with("sort", "-messages_ready"),
+            ),
             "redelivery_loop" => ("Redelivery loop", "bad", "Open queue", at("queue")),
             "unacked_stuck" => ("Unacked and stuck", "bad", "Open queue", at("queue")),
             "backlog_growing" => ("Backlog growing", "warn", "Open queue", at("queue")),
             "no_consumers" => ("No consumers", "warn", "Open queue", at("queue")),
             "unroutable_messages" => ("Unroutable", "warn", "Explain", at("explain")),
             "dead_letters_waiting" => ("Dead letters", "warn", "Peek", at("messages")),
-            "priority_defeated_by_prefetch" => ("Prefetch too large", "warn", "Open queue", at("queue")),
-            _ => ("Connection churn", "warn", "See connections", Link::to("connections").with("sort", "-connected_at")),
+            "priority_defeated_by_prefetch" => {
+                ("Prefetch too large", "warn", "Open queue", at("queue"))
+            }
+            _ => (
+                "Connection churn",
+                "warn",
+                "See connections",
+                Link::to("connections").with("sort", "-connected_at"),
+            ),
         };
-        Self { title, tone, step, link }
+        Self {
+            title,
+            tone,
+            step,
+            link,
+        }
     }
 
     fn button(&self) -> Markup {

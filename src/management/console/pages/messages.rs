@@ -24,17 +24,41 @@ const ACK_MODES: [(&str, &str); 4] = [
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
-    let ready = whole(&visit.fetch("queue", "queues/{}/{}", &["vhost", "name"]).await?["messages_ready"]);
-    let offset = visit.query("offset").parse().ok().filter(|&offset| offset < ready).unwrap_or(0);
-    let peek = Link::api("queues/{}/{}/peek", &[vhost, name]).with("offset", offset).with("count", PAGE_SIZE);
-    let peeked = visit.api.get(&peek.with("encoding", "base64").with("truncate", SHOWN_BYTES)).await;
-    let replay = visit.api.get(&Link::api("queues/{}/{}/replay", &[vhost, name])).await.ok();
+    let ready = whole(
+        &visit
+            .fetch("queue", "queues/{}/{}", &["vhost", "name"])
+            .await?["messages_ready"],
+    );
+    let offset = visit
+        .query("offset")
+        .parse()
+        .ok()
+        .filter(|&offset| offset < ready)
+        .unwrap_or(0);
+    let peek = Link::api("queues/{}/{}/peek", &[vhost, name])
+        .with("offset", offset)
+        .with("count", PAGE_SIZE);
+    let peeked = visit
+        .api
+        .get(
+            &peek
+                .with("encoding", "base64")
+                .with("truncate", SHOWN_BYTES),
+        )
+        .await;
+    let replay = visit
+        .api
+        .get(&Link::api("queues/{}/{}/replay", &[vhost, name]))
+        .await
+        .ok();
 
     let this = [Field::hidden("vhost", vhost), Field::hidden("name", name)];
-    let how_many =
-        Field::number("count", "How many").hint("All if blank. Each goes back to the queue that it last died in.");
-    let get =
-        [Field::number("count", "At most").value("1").required(), Field::labelled_choice("ackmode", "Then", ACK_MODES)];
+    let how_many = Field::number("count", "How many")
+        .hint("All if blank. Each goes back to the queue that it last died in.");
+    let get = [
+        Field::number("count", "At most").value("1").required(),
+        Field::labelled_choice("ackmode", "Then", ACK_MODES),
+    ];
     let body = html! {
         .folds {
             (visit.folded_form("Replay dead letters", &REPLAY, &[&this[..], &[how_many]].concat()))
@@ -64,10 +88,15 @@ pub fn publishing(visit: &Visit, exchange: &str, routing_key: Field) -> Markup {
         Field::hidden("vhost", vhost),
         Field::hidden("exchange", exchange),
         routing_key,
-        Field::labelled_choice("payload_encoding", "Encoding", [("string", "text"), ("base64", "base64")]),
+        Field::labelled_choice(
+            "payload_encoding",
+            "Encoding",
+            [("string", "text"), ("base64", "base64")],
+        ),
         Field::area("payload", "Body"),
         Field::table("headers", "Headers"),
-        Field::table("properties", "Properties").hint("Such as content_type = application/json, or priority = 5"),
+        Field::table("properties", "Properties")
+            .hint("Such as content_type = application/json, or priority = 5"),
         Field::tick("persistent", "Persistent", true),
     ];
     let sent = visit.submission(&PUBLISH).zip(visit.answer(&PUBLISH));
@@ -91,7 +120,11 @@ pub fn publishing(visit: &Visit, exchange: &str, routing_key: Field) -> Markup {
 }
 
 fn progress(replay: &Value) -> Markup {
-    let (replayed, skipped, total) = (whole(&replay["replayed"]), whole(&replay["skipped"]), whole(&replay["total"]));
+    let (replayed, skipped, total) = (
+        whole(&replay["replayed"]),
+        whole(&replay["skipped"]),
+        whole(&replay["total"]),
+    );
     let reading = format!("{} of {}", amount(replayed + skipped), amount(total));
     html! {
         @if replay["running"] == true {

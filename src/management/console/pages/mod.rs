@@ -94,15 +94,26 @@ pub async fn render(visit: &Visit, notice: Option<String>) -> Response {
             View::Page(render) => render(visit).await?,
             View::Download => return definitions::download(visit).await,
         };
-        Ok((visit.failure().map_or(StatusCode::OK, frame::status_of), frame::page(visit, &page, notice))
+        Ok((
+            visit.failure().map_or(StatusCode::OK, frame::status_of),
+            frame::page(visit, &page, notice),
+        )
             .into_response())
     };
-    attempt.await.unwrap_or_else(|error| frame::failure(visit, &error))
+    attempt
+        .await
+        .unwrap_or_else(|error| frame::failure(visit, &error))
 }
 
 impl Route {
     const fn new(path: &'static str, section: &'static str, render: Render) -> Self {
-        Self { path, section, group: "", rank: Management, view: View::Page(render) }
+        Self {
+            path,
+            section,
+            group: "",
+            rank: Management,
+            view: View::Page(render),
+        }
     }
 
     const fn under(self, group: &'static str) -> Self {
@@ -116,13 +127,16 @@ impl Route {
 
 impl Page {
     pub fn new(title: &str, body: Markup) -> Self {
-        Self { title: title.into(), body, ..Self::default() }
+        Self {
+            title: title.into(),
+            body,
+            ..Self::default()
+        }
     }
 
     /// For a page about one thing of this kind. `vhost` is empty if it is in none.
     fn about(self, kind: &str, vhost: &str) -> Self {
-        let context =
-            html! { (kind) @if !vhost.is_empty() { " in vhost " (Link::named("vhost", vhost).labelled(vhost)) } };
+        let context = html! { (kind) @if !vhost.is_empty() { " in vhost " (Link::named("vhost", vhost).labelled(vhost)) } };
         Self { context, ..self }
     }
 

@@ -12,7 +12,9 @@ use crate::management::console::chart::{RATES, charts};
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, rows};
 use crate::management::console::visit::Visit;
-use crate::management::console::widgets::{card, count, facts, gauge, items, live, plain, tiles, whole};
+use crate::management::console::widgets::{
+    card, count, facts, gauge, items, live, plain, tiles, whole,
+};
 use crate::management::figures::{amount, counted, size, span};
 use crate::management::{Rank, Result};
 use crate::message::Timestamp;
@@ -23,19 +25,40 @@ const NODES: [Column; 7] = [
     Column::text("Name", "", |_, row| plain(&row["name"])),
     Column::text("State", "", |_, row| condition(row)),
     Column::text("Version", "", |_, row| plain(&row["lepus_version"])).minor(),
-    Column::number("Connections", "", |_, row| figure(&row["sockets_used"], amount)).minor(),
+    Column::number("Connections", "", |_, row| {
+        figure(&row["sockets_used"], amount)
+    })
+    .minor(),
     Column::number("Memory", "", |_, row| figure(&row["mem_used"], size)).minor(),
     Column::number("Free disk", "", |_, row| figure(&row["disk_free"], size)).minor(),
-    Column::number("Up for", "", |_, row| figure(&row["uptime"], |millis| span(Duration::from_millis(millis)))).minor(),
+    Column::number("Up for", "", |_, row| {
+        figure(&row["uptime"], |millis| span(Duration::from_millis(millis)))
+    })
+    .minor(),
 ];
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let overview = visit.api.get(&Link::to("overview")).await?;
-    let found = visit.api.get(&Link::to("findings").with("page", 1).with("page_size", FINDINGS_SHOWN)).await?;
-    let (depths, totals, found_count) =
-        (&overview["queue_totals"], &overview["object_totals"], whole(&found["total_count"]));
+    let found = visit
+        .api
+        .get(
+            &Link::to("findings")
+                .with("page", 1)
+                .with("page_size", FINDINGS_SHOWN),
+        )
+        .await?;
+    let (depths, totals, found_count) = (
+        &overview["queue_totals"],
+        &overview["object_totals"],
+        whole(&found["total_count"]),
+    );
     let linked = |link: Link, value| html! { a href=(link) { (count(value)) } };
-    let depth = |field| linked(Link::to("queues").with("sort", format!("-{field}")), &depths[field]);
+    let depth = |field| {
+        linked(
+            Link::to("queues").with("sort", format!("-{field}")),
+            &depths[field],
+        )
+    };
     let body = html! {
         (findings::cards(visit, items(&found["items"])))
         @if found_count == 0 { (findings::all_clear()) }
@@ -58,12 +81,28 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 pub fn history<'a>(visit: &Visit, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
     let broker = &visit.context.broker;
     let now = broker.now();
-    let started_at = Timestamp(now.0.saturating_sub(broker.clock.uptime().as_millis() as u64));
-    charts(visit, &visit.context.insight.traces_of_vhosts(vhosts, now), &RATES, started_at, now)
+    let started_at = Timestamp(
+        now.0
+            .saturating_sub(broker.clock.uptime().as_millis() as u64),
+    );
+    charts(
+        visit,
+        &visit.context.insight.traces_of_vhosts(vhosts, now),
+        &RATES,
+        started_at,
+        now,
+    )
 }
 
 async fn cluster(visit: &Visit) -> Result<Markup> {
-    Ok(card("Nodes", rows(visit, &NODES, items(&visit.api.get(&Link::to("nodes")).await?))))
+    Ok(card(
+        "Nodes",
+        rows(
+            visit,
+            &NODES,
+            items(&visit.api.get(&Link::to("nodes")).await?),
+        ),
+    ))
 }
 
 fn condition(node: &Value) -> Markup {
@@ -84,8 +123,14 @@ fn figure(value: &Value, show: fn(u64) -> String) -> Markup {
 fn node(visit: &Visit) -> Markup {
     let broker = &visit.context.broker;
     let resources = &broker.resources;
-    let (used, watermark) = (resources.memory_used_bytes.get(), resources.memory_limit_bytes.get());
-    let (free, least) = (resources.disk_free_bytes.get(), resources.disk_limit_bytes.get());
+    let (used, watermark) = (
+        resources.memory_used_bytes.get(),
+        resources.memory_limit_bytes.get(),
+    );
+    let (free, least) = (
+        resources.disk_free_bytes.get(),
+        resources.disk_limit_bytes.get(),
+    );
     let resource = |label, alarm, part: u64, of: u64, reading: String| {
         let share = part as f64 / of.max(1) as f64;
         let tone = if resources.is_raised(alarm) {

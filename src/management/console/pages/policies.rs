@@ -6,7 +6,9 @@ use serde_json::Value;
 use super::Page;
 use crate::catalog::{ApplyTo, PolicyKind};
 use crate::management::console::action::Action;
-use crate::management::console::actions::{DELETE_OPERATOR_POLICY, DELETE_POLICY, PUT_OPERATOR_POLICY, PUT_POLICY};
+use crate::management::console::actions::{
+    DELETE_OPERATOR_POLICY, DELETE_POLICY, PUT_OPERATOR_POLICY, PUT_POLICY,
+};
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
@@ -51,7 +53,9 @@ static KINDS: [Kind; 2] = [
 const COLUMNS: [Column; 6] = [
     Column::text("Name", "name", name),
     Column::VHOST,
-    Column::text("Pattern", "pattern", |_, row| literal(text(&row["pattern"]))),
+    Column::text("Pattern", "pattern", |_, row| {
+        literal(text(&row["pattern"]))
+    }),
     Column::text("Applies to", "apply-to", |_, row| plain(&row["apply-to"])).minor(),
     Column::text("Definition", "", |_, row| pairs(&row["definition"])),
     Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
@@ -59,9 +63,17 @@ const COLUMNS: [Column; 6] = [
 
 pub async fn list(visit: &Visit, kind: PolicyKind) -> Result<Page> {
     let kind = &KINDS[usize::from(kind == PolicyKind::Operator)];
-    let table = Table { noun: "policies", source: Link::to(kind.list_path), columns: &COLUMNS };
-    let table = table.searchable(visit, Some(&format!("{}/{{}}", kind.list_path))).await?;
-    let name = Field::text("name", "Name").required().hint("It replaces one of the same name");
+    let table = Table {
+        noun: "policies",
+        source: Link::to(kind.list_path),
+        columns: &COLUMNS,
+    };
+    let table = table
+        .searchable(visit, Some(&format!("{}/{{}}", kind.list_path)))
+        .await?;
+    let name = Field::text("name", "Name")
+        .required()
+        .hint("It replaces one of the same name");
     let body = html! {
         (tabs("Kinds of policy", &KINDS.each_ref().map(|kind| (kind.plural, Link::to(kind.list_path))), kind.plural))
         @if visit.caller.is(kind.rank) {
@@ -73,17 +85,38 @@ pub async fn list(visit: &Visit, kind: PolicyKind) -> Result<Page> {
 }
 
 pub async fn show(visit: &Visit, kind: PolicyKind) -> Result<Page> {
-    let (kind, vhost, name) =
-        (&KINDS[usize::from(kind == PolicyKind::Operator)], visit.query("vhost"), visit.query("name"));
-    let policy = visit.fetch("policy", &format!("{}/{{}}/{{}}", kind.list_path), &["vhost", "name"]).await?;
-    let form = visit.form(kind.put, &fields(Field::hidden("name", name), Field::hidden("vhost", vhost), &policy));
+    let (kind, vhost, name) = (
+        &KINDS[usize::from(kind == PolicyKind::Operator)],
+        visit.query("vhost"),
+        visit.query("name"),
+    );
+    let policy = visit
+        .fetch(
+            "policy",
+            &format!("{}/{{}}/{{}}", kind.list_path),
+            &["vhost", "name"],
+        )
+        .await?;
+    let form = visit.form(
+        kind.put,
+        &fields(
+            Field::hidden("name", name),
+            Field::hidden("vhost", vhost),
+            &policy,
+        ),
+    );
     let delete = visit.button(kind.delete, &[("vhost", vhost), ("name", name)]);
-    Ok(Page::new(name, card("Settings", form)).about(kind.title, vhost).with_tools(delete))
+    Ok(Page::new(name, card("Settings", form))
+        .about(kind.title, vhost)
+        .with_tools(delete))
 }
 
 fn name(visit: &Visit, policy: &Value) -> Markup {
     let name = text(&policy["name"]);
-    match KINDS.iter().find(|kind| kind.list_path == visit.route.path && visit.caller.is(kind.rank)) {
+    match KINDS
+        .iter()
+        .find(|kind| kind.list_path == visit.route.path && visit.caller.is(kind.rank))
+    {
         Some(kind) => Link::within(kind.path, text(&policy["vhost"]), name).labelled(name),
         None => html! { (name) },
     }
@@ -91,13 +124,21 @@ fn name(visit: &Visit, policy: &Value) -> Markup {
 
 fn fields(name: Field, vhost: Field, policy: &Value) -> [Field; 6] {
     let definition = policy["definition"].as_object().into_iter().flatten();
-    let definition: String = definition.map(|(name, value)| format!("{name} = {value}\n")).collect();
+    let definition: String = definition
+        .map(|(name, value)| format!("{name} = {value}\n"))
+        .collect();
     [
         name,
         vhost,
-        Field::text("pattern", "Pattern").value(text(&policy["pattern"])).hint("A regular expression for names"),
-        Field::choice("apply-to", "Applies to", ApplyTo::ALL.map(ApplyTo::name)).value(text(&policy["apply-to"])),
-        Field::number("priority", "Priority").value(&policy["priority"].as_i64().unwrap_or_default().to_string()),
-        Field::table("definition", "Definition").value(&definition).hint("One on each line, such as max-length = 1000"),
+        Field::text("pattern", "Pattern")
+            .value(text(&policy["pattern"]))
+            .hint("A regular expression for names"),
+        Field::choice("apply-to", "Applies to", ApplyTo::ALL.map(ApplyTo::name))
+            .value(text(&policy["apply-to"])),
+        Field::number("priority", "Priority")
+            .value(&policy["priority"].as_i64().unwrap_or_default().to_string()),
+        Field::table("definition", "Definition")
+            .value(&definition)
+            .hint("One on each line, such as max-length = 1000"),
     ]
 }

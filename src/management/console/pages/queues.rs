@@ -12,7 +12,8 @@ use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table, rows};
 use crate::management::console::visit::Visit;
 use crate::management::console::widgets::{
-    badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles, whole,
+    badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles,
+    whole,
 };
 use crate::management::document::{Columns, Document};
 use crate::management::figures::size;
@@ -23,26 +24,48 @@ const COLUMNS: [Column; 11] = [
         Link::queue(text(&row["vhost"]), text(&row["name"])).labelled(text(&row["name"]))
     }),
     Column::VHOST,
-    Column::text("Type", "type", |_, row| html! { (text(&row["type"])) " " (features(row)) }).minor(),
+    Column::text(
+        "Type",
+        "type",
+        |_, row| html! { (text(&row["type"])) " " (features(row)) },
+    )
+    .minor(),
     Column::NODE,
-    Column::text("State", "state", |visit, row| html! { @if !visit.nodes.is_lone() { (availability(row)) } }).minor(),
-    Column::number("Ready", "messages_ready", |_, row| count(&row["messages_ready"])),
-    Column::number("Unacked", "messages_unacknowledged", |_, row| count(&row["messages_unacknowledged"])),
+    Column::text(
+        "State",
+        "state",
+        |visit, row| html! { @if !visit.nodes.is_lone() { (availability(row)) } },
+    )
+    .minor(),
+    Column::number("Ready", "messages_ready", |_, row| {
+        count(&row["messages_ready"])
+    }),
+    Column::number("Unacked", "messages_unacknowledged", |_, row| {
+        count(&row["messages_unacknowledged"])
+    }),
     Column::number("Consumers", "consumers", |_, row| count(&row["consumers"])).minor(),
     Column::number("In/s", "message_stats.publish_details.rate", |_, row| {
         rate(&row["message_stats"]["publish_details"])
     })
     .minor(),
-    Column::number("Out/s", "message_stats.deliver_get_details.rate", |_, row| {
-        rate(&row["message_stats"]["deliver_get_details"])
+    Column::number(
+        "Out/s",
+        "message_stats.deliver_get_details.rate",
+        |_, row| rate(&row["message_stats"]["deliver_get_details"]),
+    )
+    .minor(),
+    Column::number("Ack/s", "message_stats.ack_details.rate", |_, row| {
+        rate(&row["message_stats"]["ack_details"])
     })
     .minor(),
-    Column::number("Ack/s", "message_stats.ack_details.rate", |_, row| rate(&row["message_stats"]["ack_details"]))
-        .minor(),
 ];
 
 pub async fn list(visit: &Visit) -> Result<Page> {
-    let table = Table { noun: "queues", source: Link::to("queues"), columns: &COLUMNS };
+    let table = Table {
+        noun: "queues",
+        source: Link::to("queues"),
+        columns: &COLUMNS,
+    };
     let table = table.searchable(visit, Some("queues/{}")).await?;
     let fields = [
         Field::text("name", "Name").required(),
@@ -50,9 +73,14 @@ pub async fn list(visit: &Visit) -> Result<Page> {
         Field::labelled_choice(
             "x-queue-type",
             "Type",
-            [("", "the vhost's default"), ("classic", "classic"), ("quorum", "quorum")],
+            [
+                ("", "the vhost's default"),
+                ("classic", "classic"),
+                ("quorum", "quorum"),
+            ],
         ),
-        Field::text("x-dead-letter-exchange", "Dead-letter exchange").hint("amq.default routes by queue name"),
+        Field::text("x-dead-letter-exchange", "Dead-letter exchange")
+            .hint("amq.default routes by queue name"),
         Field::text("x-dead-letter-routing-key", "Dead-letter routing key"),
         Field::number("x-message-ttl", "Message TTL, in ms"),
         Field::number("x-max-length", "Maximum length"),
@@ -61,18 +89,32 @@ pub async fn list(visit: &Visit) -> Result<Page> {
         Field::tick("durable", "Durable", true),
         Field::tick("auto_delete", "Auto-delete", false),
     ];
-    Ok(Page::new("Queues", html! { (visit.folded_form("New queue", &DECLARE_QUEUE, &fields)) (table) }))
+    Ok(Page::new(
+        "Queues",
+        html! { (visit.folded_form("New queue", &DECLARE_QUEUE, &fields)) (table) },
+    ))
 }
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
-    let queue = visit.fetch("queue", "queues/{}/{}", &["vhost", "name"]).await?;
+    let queue = visit
+        .fetch("queue", "queues/{}/{}", &["vhost", "name"])
+        .await?;
     let source = Link::api("queues/{}/{}/bindings", &[vhost, name]);
-    let inbound = Table { noun: "bindings", source, columns: &bindings::INBOUND }.embedded(visit).await?;
+    let inbound = Table {
+        noun: "bindings",
+        source,
+        columns: &bindings::INBOUND,
+    }
+    .embedded(visit)
+    .await?;
     let (home, now) = (visit.vhost(vhost)?, visit.context.broker.now());
     let definition = home.find_queue(name)?;
     let found = visit.findings(Subject::Queue(home, definition));
-    let found: Vec<_> = found.iter().map(|finding| finding.to_json(visit, Columns::ALL, true)).collect();
+    let found: Vec<_> = found
+        .iter()
+        .map(|finding| finding.to_json(visit, Columns::ALL, true))
+        .collect();
     let trace = visit.context.insight.trace_of_queue(definition, now);
     let (since, consumers) = (trace.starts_at(), items(&queue["consumer_details"]));
     let summary = html! {
@@ -95,7 +137,11 @@ pub async fn show(visit: &Visit) -> Result<Page> {
         Field::hidden("destination", name),
     ];
     let bind = bindings::fields(Field::hidden("vhost", vhost), ends);
-    Ok(page(visit, "Summary", html! { (live("queue", summary)) (visit.folded_form("New binding", &BIND, &bind)) }))
+    Ok(page(
+        visit,
+        "Summary",
+        html! { (live("queue", summary)) (visit.folded_form("New binding", &BIND, &bind)) },
+    ))
 }
 
 /// What the views of one queue share.
@@ -104,12 +150,20 @@ pub fn page(visit: &Visit, current: &str, body: Markup) -> Page {
     let views = [
         ("Summary", Link::queue(vhost, name)),
         ("Messages", Link::within("messages", vhost, name)),
-        ("Routes", Link::to("topology").with("vhost", vhost).with("queue", name)),
+        (
+            "Routes",
+            Link::to("topology")
+                .with("vhost", vhost)
+                .with("queue", name),
+        ),
     ];
     let fields = [("vhost", vhost), ("name", name)];
-    Page::new(name, html! { (tabs("Views of this queue", &views, current)) (body) })
-        .about("Queue", vhost)
-        .with_tools(html! { (visit.button(&PURGE, &fields)) (visit.button(&DELETE_QUEUE, &fields)) })
+    Page::new(
+        name,
+        html! { (tabs("Views of this queue", &views, current)) (body) },
+    )
+    .about("Queue", vhost)
+    .with_tools(html! { (visit.button(&PURGE, &fields)) (visit.button(&DELETE_QUEUE, &fields)) })
 }
 
 fn features(queue: &Value) -> Markup {
@@ -129,7 +183,10 @@ fn features(queue: &Value) -> Markup {
 }
 
 fn availability(queue: &Value) -> Markup {
-    let (online, replicas) = (items(&queue["online"]).len(), items(&queue["members"]).len());
+    let (online, replicas) = (
+        items(&queue["online"]).len(),
+        items(&queue["members"]).len(),
+    );
     html! { (state(&queue["state"])) @if replicas > 0 { " " span.badge.warn[online < replicas] { (online) " of " (replicas) } } }
 }
 
@@ -146,10 +203,21 @@ fn replicas(queue: &Value) -> Markup {
 }
 
 fn settings(visit: &Visit, queue: &Value) -> Markup {
-    let in_cluster = |shown: Markup| if visit.nodes.is_lone() { Markup::default() } else { shown };
-    let oldest = queue["head_message_timestamp"].as_u64().map(|seconds| moment(seconds.saturating_mul(1000)));
+    let in_cluster = |shown: Markup| {
+        if visit.nodes.is_lone() {
+            Markup::default()
+        } else {
+            shown
+        }
+    };
+    let oldest = queue["head_message_timestamp"]
+        .as_u64()
+        .map(|seconds| moment(seconds.saturating_mul(1000)));
     facts(&[
-        ("Type", html! { (text(&queue["type"])) " " (features(queue)) }),
+        (
+            "Type",
+            html! { (text(&queue["type"])) " " (features(queue)) },
+        ),
         ("State", in_cluster(availability(queue))),
         ("Node", in_cluster(plain(&queue["node"]))),
         ("Replicas", in_cluster(replicas(queue))),
@@ -157,7 +225,10 @@ fn settings(visit: &Visit, queue: &Value) -> Markup {
         ("Arguments", pairs(&queue["arguments"])),
         ("Policy", plain(&queue["policy"])),
         ("Operator policy", plain(&queue["operator_policy"])),
-        ("Set by policy", pairs(&queue["effective_policy_definition"])),
+        (
+            "Set by policy",
+            pairs(&queue["effective_policy_definition"]),
+        ),
         ("Delivery limit", plain(&queue["delivery_limit"])),
         ("Oldest message", oldest.unwrap_or_default()),
     ])

@@ -15,20 +15,31 @@ const MAX_NODES: usize = 40;
 
 pub async fn show(visit: &Visit) -> Result<Page> {
     let given = |name| Some(visit.query(name)).filter(|value| !value.is_empty());
-    let Some(vhost) = given("vhost").or_else(|| visit.vhosts().next().map(|vhost| &*vhost.name)) else {
-        return Ok(Page::new("Topology", html! { .card { p.empty { "You have permissions in no vhost." } } }));
+    let Some(vhost) = given("vhost").or_else(|| visit.vhosts().next().map(|vhost| &*vhost.name))
+    else {
+        return Ok(Page::new(
+            "Topology",
+            html! { .card { p.empty { "You have permissions in no vhost." } } },
+        ));
     };
     let (vhost, sought) = (visit.vhost(vhost)?, given("q"));
     let asked = Topology::focus(vhost, given("queue"), given("exchange"))?;
     let found = sought.and_then(|part| search(vhost, part));
     let is_missing = sought.is_some() && found.is_none();
     let mut focus = if sought.is_some() { found } else { asked };
-    let whole = Some(&focus).filter(|focus| focus.is_none()).map(|_| Topology::of_vhost(vhost, MAX_NODES));
+    let whole = Some(&focus)
+        .filter(|focus| focus.is_none())
+        .map(|_| Topology::of_vhost(vhost, MAX_NODES));
     if whole.as_ref().is_some_and(|whole| whole.truncated) {
-        focus =
-            vhost.queues().max_by_key(|queue| queue.meters.ready.get()).map(|queue| Node::Queue(queue.name.clone()));
+        focus = vhost
+            .queues()
+            .max_by_key(|queue| queue.meters.ready.get())
+            .map(|queue| Node::Queue(queue.name.clone()));
     }
-    let topology = focus.clone().map(|focus| Topology::around(vhost, focus, MAX_NODES)).or(whole);
+    let topology = focus
+        .clone()
+        .map(|focus| Topology::around(vhost, focus, MAX_NODES))
+        .or(whole);
 
     let drawing = html! {
         p.context {
@@ -74,6 +85,12 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 fn search(vhost: &Vhost, part: &str) -> Option<Node> {
     let part = part.trim().to_lowercase();
     let queues = vhost.queues().map(|queue| Node::Queue(queue.name.clone()));
-    let nodes = queues.chain(vhost.exchanges().map(|exchange| Node::Exchange(exchange.name.clone())));
-    nodes.filter(|node| node.name().to_lowercase().contains(&part)).min_by_key(|node| node.name().len())
+    let nodes = queues.chain(
+        vhost
+            .exchanges()
+            .map(|exchange| Node::Exchange(exchange.name.clone())),
+    );
+    nodes
+        .filter(|node| node.name().to_lowercase().contains(&part))
+        .min_by_key(|node| node.name().len())
 }

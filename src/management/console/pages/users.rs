@@ -8,7 +8,8 @@ use crate::management::Result;
 use crate::management::commands::USER_LIMITS;
 use crate::management::console::action::Action;
 use crate::management::console::actions::{
-    ADD_USER, DELETE_USER, LIMIT_USER, PERMIT, PERMIT_TOPICS, REVOKE, REVOKE_TOPICS, UNLIMIT_USER, UPDATE_USER,
+    ADD_USER, DELETE_USER, LIMIT_USER, PERMIT, PERMIT_TOPICS, REVOKE, REVOKE_TOPICS, UNLIMIT_USER,
+    UPDATE_USER,
 };
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
@@ -20,24 +21,43 @@ const TAGS: &str = "Any of administrator, monitoring, policymaker and management
 const VHOSTS_SHOWN: usize = 5;
 
 const COLUMNS: [Column; 4] = [
-    Column::text("Name", "name", |_, row| Link::named("user", text(&row["name"])).labelled(text(&row["name"]))),
-    Column::text("Tags", "tags", |_, row| html! { @for tag in items(&row["tags"]) { span.badge { (text(tag)) } " " } }),
+    Column::text("Name", "name", |_, row| {
+        Link::named("user", text(&row["name"])).labelled(text(&row["name"]))
+    }),
+    Column::text(
+        "Tags",
+        "tags",
+        |_, row| html! { @for tag in items(&row["tags"]) { span.badge { (text(tag)) } " " } },
+    ),
     Column::text("May use", "", vhosts_of).minor(),
-    Column::text("Password", "", |_, row| plain(&(row["password_hash"] != "").into())).minor(),
+    Column::text("Password", "", |_, row| {
+        plain(&(row["password_hash"] != "").into())
+    })
+    .minor(),
 ];
 
 const WRITE: Column = Column::text("Write", "write", |_, row| literal(text(&row["write"])));
 const READ: Column = Column::text("Read", "read", |_, row| literal(text(&row["read"])));
-const VHOST: Column =
-    Column::text("Vhost", "vhost", |_, row| Link::named("vhost", text(&row["vhost"])).labelled(text(&row["vhost"])));
+const VHOST: Column = Column::text("Vhost", "vhost", |_, row| {
+    Link::named("vhost", text(&row["vhost"])).labelled(text(&row["vhost"]))
+});
 
 pub const PERMISSIONS: [Column; 6] = [
-    Column::text("User", "user", |_, row| Link::named("user", text(&row["user"])).labelled(text(&row["user"]))),
+    Column::text("User", "user", |_, row| {
+        Link::named("user", text(&row["user"])).labelled(text(&row["user"]))
+    }),
     VHOST,
-    Column::text("Configure", "configure", |_, row| literal(text(&row["configure"]))),
+    Column::text("Configure", "configure", |_, row| {
+        literal(text(&row["configure"]))
+    }),
     WRITE,
     READ,
-    Column::number("", "", |visit, row| visit.button(&REVOKE, &["vhost", "user"].map(|name| (name, text(&row[name]))))),
+    Column::number("", "", |visit, row| {
+        visit.button(
+            &REVOKE,
+            &["vhost", "user"].map(|name| (name, text(&row[name]))),
+        )
+    }),
 ];
 
 const TOPIC_PERMISSIONS: [Column; 5] = [
@@ -46,36 +66,65 @@ const TOPIC_PERMISSIONS: [Column; 5] = [
     WRITE,
     READ,
     Column::number("", "", |visit, row| {
-        visit.button(&REVOKE_TOPICS, &["vhost", "user", "exchange"].map(|name| (name, text(&row[name]))))
+        visit.button(
+            &REVOKE_TOPICS,
+            &["vhost", "user", "exchange"].map(|name| (name, text(&row[name]))),
+        )
     }),
 ];
 
 pub async fn list(visit: &Visit) -> Result<Page> {
-    let table = Table { noun: "users", source: Link::to("users"), columns: &COLUMNS }.searchable(visit, None).await?;
+    let table = Table {
+        noun: "users",
+        source: Link::to("users"),
+        columns: &COLUMNS,
+    }
+    .searchable(visit, None)
+    .await?;
     let fields = [
         Field::text("name", "Name").required(),
         Field::password("password", "Password").hint("If blank, the user cannot log in with one"),
         Field::text("tags", "Tags").hint(TAGS),
     ];
-    Ok(Page::new("Users", html! { (visit.folded_form("New user", &ADD_USER, &fields)) (table) }))
+    Ok(Page::new(
+        "Users",
+        html! { (visit.folded_form("New user", &ADD_USER, &fields)) (table) },
+    ))
 }
 
 pub async fn show(visit: &Visit) -> Result<Page> {
-    let (name, user) = (visit.query("name"), visit.fetch("user", "users/{}", &["name"]).await?);
+    let (name, user) = (
+        visit.query("name"),
+        visit.fetch("user", "users/{}", &["name"]).await?,
+    );
     let source = |template| Link::api(template, &[name]);
-    let permissions = Table { noun: "permissions", source: source("users/{}/permissions"), columns: &PERMISSIONS[1..] };
-    let topics =
-        Table { noun: "topic permissions", source: source("users/{}/topic-permissions"), columns: &TOPIC_PERMISSIONS };
-    let (permissions, topics) = (permissions.embedded(visit).await?, topics.embedded(visit).await?);
+    let permissions = Table {
+        noun: "permissions",
+        source: source("users/{}/permissions"),
+        columns: &PERMISSIONS[1..],
+    };
+    let topics = Table {
+        noun: "topic permissions",
+        source: source("users/{}/topic-permissions"),
+        columns: &TOPIC_PERMISSIONS,
+    };
+    let (permissions, topics) = (
+        permissions.embedded(visit).await?,
+        topics.embedded(visit).await?,
+    );
     let settings = [
         Field::hidden("name", name),
-        Field::text("tags", "Tags").value(&words(&user["tags"])).hint(TAGS),
+        Field::text("tags", "Tags")
+            .value(&words(&user["tags"]))
+            .hint(TAGS),
         Field::password("password", "New password").hint("If blank, it stays as it is"),
     ];
     let topic_fields = [
         Field::hidden("user", name),
         visit.vhost_field(),
-        Field::text("exchange", "Topic exchange").value("amq.topic").required(),
+        Field::text("exchange", "Topic exchange")
+            .value("amq.topic")
+            .required(),
         Field::text("write", "Keys to publish with").value(".*"),
         Field::text("read", "Keys to bind with").value(".*"),
     ];
@@ -91,18 +140,34 @@ pub async fn show(visit: &Visit) -> Result<Page> {
             (limits(visit, &user["limits"], USER_LIMITS.map(|(name, _)| name), Some([&LIMIT_USER, &UNLIMIT_USER])))
         }
     };
-    Ok(Page::new(name, body).about("User", "").with_tools(visit.button(&DELETE_USER, &[("name", name)])))
+    Ok(Page::new(name, body)
+        .about("User", "")
+        .with_tools(visit.button(&DELETE_USER, &[("name", name)])))
 }
 
 pub fn permitting(visit: &Visit, user: Field, vhost: Field) -> Markup {
-    let pattern =
-        |name, label| Field::text(name, label).value(".*").hint("A regular expression for names; blank allows none");
-    let fields = [user, vhost, pattern("configure", "Configure"), pattern("write", "Write"), pattern("read", "Read")];
+    let pattern = |name, label| {
+        Field::text(name, label)
+            .value(".*")
+            .hint("A regular expression for names; blank allows none")
+    };
+    let fields = [
+        user,
+        vhost,
+        pattern("configure", "Configure"),
+        pattern("write", "Write"),
+        pattern("read", "Read"),
+    ];
     visit.folded_form("Grant permissions", &PERMIT, &fields)
 }
 
 /// The limits of the user or vhost that the page is about. `actions` set and lift one, if the caller may.
-pub fn limits(visit: &Visit, values: &Value, known: [&str; 2], actions: Option<[&Action; 2]>) -> Markup {
+pub fn limits(
+    visit: &Visit,
+    values: &Value,
+    known: [&str; 2],
+    actions: Option<[&Action; 2]>,
+) -> Markup {
     let name = visit.query("name");
     let row = |limit: &str| {
         html! {
@@ -125,7 +190,11 @@ pub fn limits(visit: &Visit, values: &Value, known: [&str; 2], actions: Option<[
 }
 
 fn vhosts_of(visit: &Visit, user: &Value) -> Markup {
-    let held = visit.catalog.user(text(&user["name"])).into_iter().flat_map(|user| user.permissions.keys());
+    let held = visit
+        .catalog
+        .user(text(&user["name"]))
+        .into_iter()
+        .flat_map(|user| user.permissions.keys());
     let names: Vec<&str> = held.map(|name| &**name).take(VHOSTS_SHOWN + 1).collect();
     html! {
         (names[..names.len().min(VHOSTS_SHOWN)].join(", "))

@@ -5,7 +5,9 @@ use serde_json::Value;
 
 use super::{Page, overview, users};
 use crate::management::commands::VHOST_LIMITS;
-use crate::management::console::actions::{ADD_VHOST, DELETE_VHOST, LIMIT_VHOST, UNLIMIT_VHOST, UPDATE_VHOST};
+use crate::management::console::actions::{
+    ADD_VHOST, DELETE_VHOST, LIMIT_VHOST, UNLIMIT_VHOST, UPDATE_VHOST,
+};
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
@@ -14,22 +16,41 @@ use crate::management::console::widgets::{card, count, facts, live, plain, rate,
 use crate::management::{Rank, Result};
 
 const COLUMNS: [Column; 6] = [
-    Column::text("Name", "name", |_, row| Link::named("vhost", text(&row["name"])).labelled(text(&row["name"]))),
-    Column::text("Description", "description", |_, row| plain(&row["description"])).minor(),
-    Column::number("Ready", "messages_ready", |_, row| count(&row["messages_ready"])),
-    Column::number("Unacked", "messages_unacknowledged", |_, row| count(&row["messages_unacknowledged"])),
-    Column::number("Publish/s", "message_stats.publish_details.rate", |_, row| {
-        rate(&row["message_stats"]["publish_details"])
+    Column::text("Name", "name", |_, row| {
+        Link::named("vhost", text(&row["name"])).labelled(text(&row["name"]))
+    }),
+    Column::text("Description", "description", |_, row| {
+        plain(&row["description"])
     })
     .minor(),
-    Column::number("Deliver/s", "message_stats.deliver_get_details.rate", |_, row| {
-        rate(&row["message_stats"]["deliver_get_details"])
-    })
+    Column::number("Ready", "messages_ready", |_, row| {
+        count(&row["messages_ready"])
+    }),
+    Column::number("Unacked", "messages_unacknowledged", |_, row| {
+        count(&row["messages_unacknowledged"])
+    }),
+    Column::number(
+        "Publish/s",
+        "message_stats.publish_details.rate",
+        |_, row| rate(&row["message_stats"]["publish_details"]),
+    )
+    .minor(),
+    Column::number(
+        "Deliver/s",
+        "message_stats.deliver_get_details.rate",
+        |_, row| rate(&row["message_stats"]["deliver_get_details"]),
+    )
     .minor(),
 ];
 
 pub async fn list(visit: &Visit) -> Result<Page> {
-    let table = Table { noun: "vhosts", source: Link::to("vhosts"), columns: &COLUMNS }.searchable(visit, None).await?;
+    let table = Table {
+        noun: "vhosts",
+        source: Link::to("vhosts"),
+        columns: &COLUMNS,
+    }
+    .searchable(visit, None)
+    .await?;
     let fields = fields(Field::text("name", "Name").required(), &Value::Null);
     let body = html! {
         @if visit.caller.is(Rank::Administrator) { (visit.folded_form("New vhost", &ADD_VHOST, &fields)) }
@@ -39,16 +60,27 @@ pub async fn list(visit: &Visit) -> Result<Page> {
 }
 
 pub async fn show(visit: &Visit) -> Result<Page> {
-    let (name, vhost) = (visit.query("name"), visit.fetch("vhost", "vhosts/{}", &["name"]).await?);
+    let (name, vhost) = (
+        visit.query("name"),
+        visit.fetch("vhost", "vhosts/{}", &["name"]).await?,
+    );
     let is_administrator = visit.caller.is(Rank::Administrator);
     // A monitor may know of a vhost that it may not enter.
-    let limits = visit.api.get(&Link::api("vhost-limits/{}", &[name])).await.ok();
+    let limits = visit
+        .api
+        .get(&Link::api("vhost-limits/{}", &[name]))
+        .await
+        .ok();
     let permissions = Table {
         noun: "permissions",
         source: Link::api("vhosts/{}/permissions", &[name]),
         columns: &users::PERMISSIONS,
     };
-    let permissions = if is_administrator { Some(permissions.embedded(visit).await?) } else { None };
+    let permissions = if is_administrator {
+        Some(permissions.embedded(visit).await?)
+    } else {
+        None
+    };
     let settings = match is_administrator {
         true => visit.form(&UPDATE_VHOST, &fields(Field::hidden("name", name), &vhost)),
         false => facts(&[
@@ -85,8 +117,16 @@ fn fields(name: Field, vhost: &Value) -> [Field; 5] {
         name,
         Field::text("description", "Description").value(text(&vhost["description"])),
         Field::text("tags", "Tags").value(&words(&vhost["tags"])),
-        Field::choice("default_queue_type", "Default queue type", ["classic", "quorum"])
-            .value(text(&vhost["default_queue_type"])),
-        Field::tick("protected", "Protected from deletion", vhost["protected_from_deletion"] == true),
+        Field::choice(
+            "default_queue_type",
+            "Default queue type",
+            ["classic", "quorum"],
+        )
+        .value(text(&vhost["default_queue_type"])),
+        Field::tick(
+            "protected",
+            "Protected from deletion",
+            vhost["protected_from_deletion"] == true,
+        ),
     ]
 }
