@@ -2,7 +2,7 @@
 
 pub mod link;
 
-pub use link::{Links, Parcel};
+pub use link::{Links, Parcel, Priority};
 
 pub mod control;
 pub mod queues;

@@ -435,6 +435,7 @@ impl World {
                 Mail::Parcel(bytes) => sites.handle_parcel(
                     from,
                     Parcel {
+                        priority: lepus::cluster::Priority::Bulk,
                         queue: QUEUE.id,
                         bytes,
                     },

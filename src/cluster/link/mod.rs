@@ -33,7 +33,16 @@ use crate::message::{LogId, Name, NodeId, QueueId};
 #[derive(Clone, Debug)]
 pub struct Parcel {
     pub queue: QueueId,
+    pub priority: Priority,
     pub bytes: Vec<u8>,
+}
+
+/// Parcels of one queue and one priority arrive in the order they were sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Priority {
+    /// Votes, heartbeats and the like: small, and free to overtake any bulk parcel.
+    Control,
+    Bulk,
 }
 
 /// Holds back the next link to a peer for as long as a clone of it lives.

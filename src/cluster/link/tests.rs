@@ -124,7 +124,14 @@ fn parcels_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
         (coming, Vec::new()),
         (known, large.clone()),
     ] {
-        a.links.send(B, Parcel { queue, bytes });
+        a.links.send(
+            B,
+            Parcel {
+                queue,
+                priority: Priority::Bulk,
+                bytes,
+            },
+        );
     }
     assert!(b.next() == Heard::Parcel(known, large));
     b.create(coming);
@@ -154,6 +161,7 @@ fn both_ends_hear_of_a_reset_and_nothing_sent_behind_the_fence_crosses_the_next_
     a.links.send(
         B,
         Parcel {
+            priority: Priority::Bulk,
             queue: queue(0),
             bytes: b"stale".into(),
         },
@@ -165,6 +173,7 @@ fn both_ends_hear_of_a_reset_and_nothing_sent_behind_the_fence_crosses_the_next_
     a.links.send(
         B,
         Parcel {
+            priority: Priority::Bulk,
             queue: queue(0),
             bytes: b"fresh".into(),
         },

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::{Parcel, Status};
+use super::{Parcel, Priority, Status};
 use crate::message::QueueId;
 
 /// Nodes link only if they speak the same one. It rises with any change to frames, notes, commands or parcels.
@@ -28,6 +28,7 @@ pub enum Signal {
 
 pub fn encode(value: &impl Serialize) -> Parcel {
     Parcel {
+        priority: Priority::Control,
         queue: NO_QUEUE,
         bytes: postcard::to_stdvec(value).expect("frames have known lengths"),
     }
@@ -65,5 +66,9 @@ pub async fn read(input: &mut (impl AsyncRead + Unpin), silence: &Cell<u32>) -> 
         }
         silence.set(0);
     }
-    Ok(Parcel { queue, bytes })
+    Ok(Parcel {
+        queue,
+        priority: Priority::Bulk,
+        bytes,
+    })
 }

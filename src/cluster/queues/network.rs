@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use foldhash::HashMap;
 
 use super::wire::{self, Note};
-use crate::cluster::Parcel;
+use crate::cluster::{Parcel, Priority};
 use crate::message::{NodeId, QueueId};
 
 /// A parcel takes no more notes once it is this large.
@@ -89,6 +89,7 @@ impl Network {
             self.parcels.push((
                 to,
                 Parcel {
+                    priority: Priority::Bulk,
                     queue,
                     bytes: Vec::with_capacity(128),
                 },
