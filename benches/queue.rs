@@ -7,8 +7,8 @@ use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
 use lepus::message::{
-    Client, ConnectionId, DeadLetter, Meta, Op, Outcome, QueueKind, QueueSettings, Seq, ShardId,
-    Subscription, Timestamp,
+    Client, ConnectionId, DeadLetter, Deadline, Meta, Now, Op, Outcome, QueueKind, QueueSettings,
+    Seq, ShardId, Subscription,
 };
 use lepus::queue::{Effect, Effects, Queue, Stored};
 
@@ -17,14 +17,14 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const DEPTHS: [u64; 2] = [100_000, 1_000_000];
 const MAX_TTL_MS: u64 = 600_000;
-const START: Timestamp = Timestamp(1 << 40);
+const START: Now = Now::from_millis(1 << 40);
 const CLIENT: ConnectionId = ConnectionId {
     shard: ShardId(0),
     serial: 1,
 };
 
 /// Does what a shard would, with no store: acknowledges each delivery and confirms each dead letter.
-fn settle_all(queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
+fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
     while !effects.is_empty() {
         while let Some(effect) = effects.pop_front() {
             match black_box(effect) {
@@ -110,7 +110,7 @@ fn delayed(depth: u64) {
         effects,
     );
     let mut now = START;
-    while queue.next_timeout().is_some() {
+    while queue.next_timeout() != Deadline::NEVER {
         now = now + Duration::from_millis(MAX_TTL_MS * 100 / depth);
         queue.advance(now, effects);
         settle_all(&mut queue, now, effects);

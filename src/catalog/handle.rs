@@ -9,6 +9,7 @@ use arc_swap::ArcSwap;
 
 use super::{Catalog, Command, Outcome};
 use crate::amqp::{Error, ReplyCode};
+use crate::message::SteadyTime;
 
 /// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
@@ -35,6 +36,8 @@ pub struct Publisher {
 struct Latest {
     snapshot: ArcSwap<Catalog>,
     version: AtomicU64,
+    /// A [`SteadyTime`].
+    lease_until: AtomicU64,
 }
 
 impl Handle {
@@ -42,6 +45,7 @@ impl Handle {
         let (writer, inbox) = mpsc::channel();
         let latest = Arc::new(Latest {
             version: catalog.version().into(),
+            lease_until: u64::MAX.into(),
             snapshot: ArcSwap::from_pointee(catalog),
         });
         (
@@ -60,6 +64,12 @@ impl Handle {
     /// One atomic load. A snapshot taken after it is at least this new.
     pub fn version(&self) -> u64 {
         self.latest.version.load(Ordering::Acquire)
+    }
+
+    /// Until this time, a snapshot taken after this call holds every change that any node has
+    /// acknowledged. A lone node's lease never ends.
+    pub fn lease_until(&self) -> SteadyTime {
+        SteadyTime(self.latest.lease_until.load(Ordering::Acquire))
     }
 
     pub fn submit(&self, command: Command, reply: Reply) {
@@ -85,6 +95,11 @@ impl Handle {
 }
 
 impl Publisher {
+    /// The snapshot that the lease vouches for must have been published first.
+    pub fn set_lease(&self, until: SteadyTime) {
+        self.latest.lease_until.store(until.0, Ordering::Release);
+    }
+
     pub fn publish(&self, catalog: &Catalog) {
         self.latest.snapshot.store(Arc::new(catalog.clone()));
         self.latest

@@ -12,7 +12,7 @@ use super::scope::Scope;
 use super::topology::Topology;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::{Permission, Resource};
-use crate::message::{ChannelId, Counter, Event, Message, Outcome, Reply, Slot, Tally, Timestamp};
+use crate::message::{ChannelId, Counter, Event, Message, Outcome, Reply, Slot, SteadyTime, Tally};
 
 #[derive(Debug)]
 pub struct Channel {
@@ -80,7 +80,7 @@ impl Channel {
         self.deliveries.is_thirsty()
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.deliveries.next_timeout().filter(|_| {
             !matches!(
                 self.state,

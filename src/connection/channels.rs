@@ -7,7 +7,7 @@ use super::failure::{Failure, parse_method, take_frame};
 use super::report::{Activity, ChannelReport};
 use super::scope::Scope;
 use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
-use crate::message::{ChannelId, HintMap, Timestamp};
+use crate::message::{ChannelId, HintMap, SteadyTime};
 
 #[derive(Debug, Default)]
 pub struct Channels {
@@ -20,7 +20,7 @@ pub struct Channels {
     held_bytes: usize,
     /// Whether held frames wait for the client to read the replies that it already has.
     is_stalled: bool,
-    check_at: Option<Timestamp>,
+    check_at: Option<SteadyTime>,
 }
 
 #[derive(Debug)]
@@ -51,7 +51,7 @@ impl Channels {
             .any(|seat| seat.channel.awaits_confirms())
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.check_at
     }
 

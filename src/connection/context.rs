@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::amqp::{EncodedTable, Table, Value};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
-use crate::message::{Client, Count, Meters, Outbox, Slots, Timestamp, Totals};
+use crate::message::{Client, Count, Meters, Now, Outbox, Slots, Totals};
 
 /// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
 pub const RABBITMQ_VERSION: &str = "4.2.5";
@@ -24,8 +24,11 @@ const CAPABILITIES: [&str; 9] = [
 
 /// One shard's side of all its connections.
 pub struct Context {
-    pub now: Timestamp,
+    pub now: Now,
     pub catalog: Arc<Catalog>,
+    /// Whether `catalog` is known to hold every change that any node has acknowledged. A lone node
+    /// always knows that, and a member of a cluster only while it has a lease.
+    pub has_lease: bool,
     pub alarm: Option<Alarm>,
     pub outbox: Outbox,
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
@@ -38,7 +41,7 @@ pub struct Context {
 
 impl Context {
     /// `seed` makes the names that the broker invents.
-    pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Timestamp, seed: u64) -> Self {
+    pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
         let (outbox, routes, random) = (
             Outbox::default(),
             Routes::default(),
@@ -47,6 +50,7 @@ impl Context {
         Self {
             now,
             catalog,
+            has_lease: true,
             alarm: None,
             outbox,
             commands: Vec::new(),

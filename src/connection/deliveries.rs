@@ -12,7 +12,7 @@ use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
     ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, QueueId, QueueRef,
-    Seq, SeqMap, Subscription, Tally, Timestamp, WINDOW_BYTES,
+    Seq, SeqMap, SteadyTime, Subscription, Tally, WINDOW_BYTES,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -34,7 +34,7 @@ pub struct Deliveries {
     last_tag: Seq,
     last_serial: u32,
     /// No holder times out before this.
-    check_at: Option<Timestamp>,
+    check_at: Option<SteadyTime>,
     awaited_releases: usize,
     pub tally: Tally,
 }
@@ -430,7 +430,7 @@ impl Deliveries {
     }
 
     /// Undoes [`resolve`](Self::resolve), for a transaction that is rolled back.
-    pub fn reinstate(&mut self, settlement: Settlement, now: Timestamp) {
+    pub fn reinstate(&mut self, settlement: Settlement, now: SteadyTime) {
         self.unacked.insert(settlement.tag, settlement.unacked);
         self.check_at = Some(now);
     }
@@ -496,7 +496,7 @@ impl Deliveries {
         }
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.check_at
     }
 

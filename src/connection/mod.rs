@@ -34,7 +34,7 @@ pub use report::{Activity, ChannelReport, ConnectionReport, ConsumerReport};
 use session::Session;
 
 use crate::amqp::{Error, FRAME_OVERHEAD_BYTES, FrameKind, Method, MethodId, ReplyCode, Value};
-use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Timestamp};
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, SteadyTime};
 
 /// How long a closing connection may take to answer, or to read what is left for it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -60,22 +60,22 @@ pub struct Connection {
 enum Phase {
     Handshake {
         handshake: Handshake,
-        deadline: Timestamp,
+        deadline: SteadyTime,
     },
     Open(Box<Session>),
     /// The broker has sent `connection.close` or answered one, and discards frames until `close-ok` or the hang-up.
     Closing {
-        deadline: Timestamp,
+        deadline: SteadyTime,
     },
     /// Only the output is left.
     Closed {
-        deadline: Timestamp,
+        deadline: SteadyTime,
     },
 }
 
 impl Connection {
     pub fn new(id: ConnectionId, peer: Peer, context: &Context) -> Self {
-        let deadline = context.now + context.frontage.amqp.handshake_timeout;
+        let deadline = context.now.steady + context.frontage.amqp.handshake_timeout;
         Self {
             id,
             peer,
@@ -87,7 +87,7 @@ impl Connection {
             is_behind: false,
             has_hung_up: false,
             out: Output::default(),
-            heartbeat: Heartbeat::new(context.now),
+            heartbeat: Heartbeat::new(context.now.steady),
             received_bytes: 0,
             sent_bytes: 0,
         }
@@ -135,11 +135,11 @@ impl Connection {
 
     /// The client has sent something that the shard has not yet read, so it is alive.
     pub fn handle_unread_input(&mut self, context: &Context) {
-        self.heartbeat.heard_at = context.now;
+        self.heartbeat.heard_at = context.now.steady;
     }
 
     pub fn handle_input(&mut self, mut input: &[u8], context: &mut Context) {
-        self.heartbeat.heard_at = context.now;
+        self.heartbeat.heard_at = context.now.steady;
         self.received_bytes += input.len() as u64;
         // Only the frame that straddles two reads is copied. The rest is parsed where it lies.
         while !self.unread.is_empty() && !self.is_behind && !input.is_empty() {
@@ -182,9 +182,9 @@ impl Connection {
     /// The socket has taken the first `bytes` of the output.
     pub fn handle_written(&mut self, bytes: usize, context: &mut Context) {
         if self.out.is_backed_up() {
-            self.heartbeat.heard_at = context.now;
+            self.heartbeat.heard_at = context.now.steady;
         }
-        self.heartbeat.spoke_at = context.now;
+        self.heartbeat.spoke_at = context.now.steady;
         self.sent_bytes += bytes as u64;
         self.out.advance(bytes);
         if let Phase::Open(session) = &mut self.phase
@@ -201,13 +201,13 @@ impl Connection {
             Phase::Open(session) => session.handle_eof(),
             phase => {
                 *phase = Phase::Closed {
-                    deadline: context.now,
+                    deadline: context.now.steady,
                 }
             }
         }
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         match &self.phase {
             Phase::Open(session) => {
                 let heartbeat = [
@@ -227,17 +227,17 @@ impl Connection {
     }
 
     pub fn handle_timeout(&mut self, context: &mut Context) {
-        let is_due = |time: Option<Timestamp>| time.is_some_and(|time| time <= context.now);
+        let is_due = |time: Option<SteadyTime>| time.is_some_and(|time| time <= context.now.steady);
         match &self.phase {
             Phase::Open(session) => {
                 if session.is_paused() {
-                    self.heartbeat.heard_at = context.now;
+                    self.heartbeat.heard_at = context.now.steady;
                 }
                 if is_due(self.heartbeat.give_up_at()) {
                     tracing::warn!(target: "connection", connection = %self.peer, "dropping a connection that has missed its heartbeats");
                     self.end_session(
                         Phase::Closed {
-                            deadline: context.now,
+                            deadline: context.now.steady,
                         },
                         context,
                     );
@@ -245,7 +245,7 @@ impl Connection {
                     return;
                 }
                 if is_due(self.heartbeat.speak_at(session.is_blocked())) {
-                    self.heartbeat.spoke_at = context.now;
+                    self.heartbeat.spoke_at = context.now.steady;
                     if self.out.pending().is_empty() {
                         self.out.heartbeat();
                     }
@@ -260,13 +260,13 @@ impl Connection {
                     context,
                 );
                 self.phase = Phase::Closed {
-                    deadline: context.now + CLOSE_TIMEOUT,
+                    deadline: context.now.steady + CLOSE_TIMEOUT,
                 };
             }
             Phase::Closing { .. } | Phase::Closed { .. } => {
                 (self.phase, self.out) = (
                     Phase::Closed {
-                        deadline: context.now,
+                        deadline: context.now.steady,
                     },
                     Output::default(),
                 );
@@ -286,7 +286,7 @@ impl Connection {
         if self.session().is_some_and(Session::is_over) {
             tracing::info!(target: "connection", connection = %self.peer, "connection closed");
             // Hanging up is left to the client: lapin takes an end of file right behind `close-ok` for a failure.
-            let deadline = context.now + CLOSE_TIMEOUT;
+            let deadline = context.now.steady + CLOSE_TIMEOUT;
             let next = if self.has_hung_up {
                 Phase::Closed { deadline }
             } else {
@@ -316,7 +316,7 @@ impl Connection {
             id: self.id,
             peer: self.peer.clone(),
             login: session.link().login.clone(),
-            connected_at: session.link().opened_at,
+            connected_at: session.link().connected_at,
             state,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,
@@ -377,7 +377,7 @@ impl Connection {
                 Err(Rebuff::Silent(error)) => {
                     tracing::info!(target: "connection", connection = %self.peer, "connection refused: {}", error.text);
                     self.phase = Phase::Closed {
-                        deadline: context.now + CLOSE_TIMEOUT,
+                        deadline: context.now.steady + CLOSE_TIMEOUT,
                     };
                 }
             }
@@ -391,7 +391,7 @@ impl Connection {
         self.is_behind = !input.is_empty() && self.is_paused();
     }
 
-    fn await_close_ok(&mut self, input: &mut &[u8], deadline: Timestamp, frame_max: u32) {
+    fn await_close_ok(&mut self, input: &mut &[u8], deadline: SteadyTime, frame_max: u32) {
         // After a framing error there is no telling where frames start, but a fresh read may well begin with one.
         while let Some(frame) = take_frame(input, frame_max).unwrap_or_else(|_| discard(input)) {
             match MethodId::peek(frame.payload)
@@ -452,7 +452,7 @@ impl Connection {
 
     #[cold]
     fn fail(&mut self, failure: Failure, context: &mut Context) {
-        let deadline = context.now + CLOSE_TIMEOUT;
+        let deadline = context.now.steady + CLOSE_TIMEOUT;
         match &self.phase {
             Phase::Closing { .. } | Phase::Closed { .. } => return,
             Phase::Handshake {

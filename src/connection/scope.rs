@@ -10,7 +10,8 @@ use super::traffic::Traffic;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
 use crate::message::{
-    ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, Timestamp, Totals,
+    ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, SteadyTime, Timestamp,
+    Totals,
 };
 
 /// The state that the channels of one connection share.
@@ -20,7 +21,9 @@ pub struct Link {
     pub login: Login,
     pub access: Access,
     pub hears_cancels: bool,
-    pub opened_at: Timestamp,
+    pub opened_at: SteadyTime,
+    /// The same moment as a time of day, for reports.
+    pub connected_at: Timestamp,
     /// The cost of the publishes that queues have not yet given back.
     pub in_flight_bytes: u64,
     /// The bytes of half-received messages and open transactions.
@@ -31,7 +34,7 @@ pub struct Link {
 }
 
 pub struct Scope<'a> {
-    pub now: Timestamp,
+    pub now: SteadyTime,
     pub link: &'a mut Link,
     pub out: &'a mut Output,
     pub frontage: &'a Frontage,
@@ -59,7 +62,7 @@ impl<'a> Scope<'a> {
             ..
         } = context;
         Self {
-            now: *now,
+            now: now.steady,
             link,
             out,
             frontage,

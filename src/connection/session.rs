@@ -13,7 +13,7 @@ use super::scope::{Link, Scope};
 use super::traffic::Traffic;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::Command;
-use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Slot, Timestamp};
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Slot, SteadyTime};
 
 /// What a connection's publishes may cost before its queues have taken them.
 const CREDIT_BYTES: u64 = 512 << 10;
@@ -30,7 +30,7 @@ pub struct Session {
     access_version: u64,
     /// Whether it has tried to publish during an alarm.
     is_blocked: bool,
-    out_of_credit_at: Option<Timestamp>,
+    out_of_credit_at: Option<SteadyTime>,
     _slots: [Slot; 3],
 }
 
@@ -84,7 +84,8 @@ impl Session {
             access,
             hears_cancels: has_capability(&login.client_properties, "consumer_cancel_notify"),
             login,
-            opened_at: context.now,
+            opened_at: context.now.steady,
+            connected_at: context.now.wall,
             in_flight_bytes: 0,
             staged_bytes: 0,
             owns_queues: false,
@@ -128,7 +129,7 @@ impl Session {
         is_spent(&self.link, &self.channels) || self.is_blocked || self.stage != Stage::Open
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.channels.next_timeout()
     }
 
@@ -162,7 +163,7 @@ impl Session {
             }
         }
         if self.link.in_flight_bytes >= CREDIT_BYTES {
-            self.out_of_credit_at = Some(context.now);
+            self.out_of_credit_at = Some(context.now.steady);
         }
         Ok(())
     }
@@ -276,7 +277,7 @@ impl Session {
         let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
             || self
                 .out_of_credit_at
-                .is_some_and(|time| context.now.since(time) < FLOW_AFTERGLOW);
+                .is_some_and(|time| context.now.steady.since(time) < FLOW_AFTERGLOW);
         let activity = match self.stage {
             Stage::Open if self.is_blocked => Activity::Blocked,
             Stage::Open if context.alarm.is_some() => Activity::Blocking,

@@ -32,7 +32,7 @@ pub use request::{Cargo, Op, Outcome, Publish, Request, Requests, Subscription, 
 pub use seq_map::SeqMap;
 pub use seq_set::SeqSet;
 pub use settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
-pub use time::Timestamp;
+pub use time::{Deadline, Now, SteadyTime, Timestamp};
 pub use totals::{DeadLetterStrategy, Totals};
 
 /// A name of a vhost, user, exchange or queue. Cloning it copies no text.

@@ -73,7 +73,10 @@ impl Acceptor {
                         .certificates
                         .as_ref()
                         .map(Certificates::current);
-                    broker.post.inbox(shard).send(Mail::Accepted(stream, tls));
+                    broker
+                        .post
+                        .inbox(shard)
+                        .send(Mail::Accepted(Box::new(stream), tls));
                 }
                 Err(error) if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) => {
                     warned_at = Some(Instant::now());

@@ -60,6 +60,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let resources = Resources::new(&config.alarms, data_dir.path());
     let mut broker = Broker::new(
         config,
+        Arc::new(runtime::SystemClock),
         catalog,
         resources,
         shard_count,

@@ -4,8 +4,8 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use crate::runtime;
-use crate::shard::{Broker, Mail, Shard};
+use crate::runtime::{self, Uring};
+use crate::shard::{Broker, LogSetup, Mail, Shard};
 use crate::store::DataDir;
 
 /// How long clients get to answer `connection.close` at a stop.
@@ -42,13 +42,19 @@ impl Shards {
             .shards()
             .zip(cpus.iter().cycle().skip(first_cpu))
         {
-            let (broker, data_dir, report) = (broker.clone(), data_dir.clone(), report.clone());
+            let broker = broker.clone();
+            let setup = LogSetup::of(data_dir);
+            let report = report.clone();
             let serve = move || {
                 let name = format!("shard-{}", id.0);
                 let result = runtime::run_pinned(&name, cpu, busy_poll, async {
-                    let shard = Shard::open(id, broker, &data_dir).await?;
+                    let shard = Shard::open(id, broker, &setup, Uring::default()).await?;
                     _ = report.send(Ok(()));
-                    shard.run().await;
+                    if let Err(error) = shard.run().await {
+                        // Nobody knows what the disk holds now. A restart finds out.
+                        tracing::error!("stopping, because the log cannot go on: {error}");
+                        std::process::exit(1);
+                    }
                     Ok(())
                 });
                 if let Err(error) = result.map_err(anyhow::Error::from).flatten() {

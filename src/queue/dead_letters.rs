@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::num::NonZeroU8;
 use std::time::Duration;
 
-use crate::message::{Counter, Meta, Seq, Timestamp, WINDOW_BYTES};
+use crate::message::{Counter, Meta, Seq, SteadyTime, WINDOW_BYTES};
 
 /// How long a refused dead letter waits before it is offered again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -58,7 +58,7 @@ impl Reason {
 pub struct DeadLetters {
     waiting: VecDeque<(Seq, Reason)>,
     refused: VecDeque<(Seq, Reason)>,
-    retry_at: Option<Timestamp>,
+    retry_at: Option<SteadyTime>,
     in_flight_count: usize,
     in_flight_bytes: u64,
     count: u64,
@@ -78,7 +78,7 @@ impl DeadLetters {
         self.refused.len()
     }
 
-    pub fn retry_at(&self) -> Option<Timestamp> {
+    pub fn retry_at(&self) -> Option<SteadyTime> {
         self.retry_at
     }
 
@@ -104,14 +104,14 @@ impl DeadLetters {
     }
 
     /// Offers a window's worth of the refused again, once it is time to. So a target that refuses all costs little.
-    pub fn retry_if_due(&mut self, now: Timestamp) {
+    pub fn retry_if_due(&mut self, now: SteadyTime) {
         if self.retry_at.is_some_and(|retry_at| retry_at <= now) {
             self.retry(WINDOW_COUNT);
             self.retry_at = (!self.refused.is_empty()).then(|| now + RETRY_INTERVAL);
         }
     }
 
-    pub fn handle_refused(&mut self, seq: Seq, meta: Meta, reason: Reason, now: Timestamp) {
+    pub fn handle_refused(&mut self, seq: Seq, meta: Meta, reason: Reason, now: SteadyTime) {
         self.land(meta);
         self.refused.push_back((seq, reason));
         self.retry_at.get_or_insert(now + RETRY_INTERVAL);

@@ -6,8 +6,8 @@ use super::backlog::Backlog;
 use super::dead_letters::{DeadLetters, Reason};
 use super::{Effect, Effects, Handover};
 use crate::message::{
-    Client, Counter, Meta, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings, RetryOn,
-    Returns, Seq, SeqMap, Tally, Timestamp, Totals,
+    Client, Counter, Deadline, Meta, Now, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings,
+    RetryOn, Returns, Seq, SeqMap, Tally, Timestamp, Totals,
 };
 
 /// How many dead letters that may be dropped are kept for a target that is out of reach. No length limit counts them.
@@ -121,7 +121,7 @@ impl Ledger {
 
     /// Ends the delivery of a message that a client held.
     #[inline]
-    pub fn settle(&mut self, seq: Seq, outcome: Outcome, now: Timestamp, effects: &mut Effects) {
+    pub fn settle(&mut self, seq: Seq, outcome: Outcome, now: Now, effects: &mut Effects) {
         let meta = if outcome == Outcome::Acked {
             self.discard(seq, effects)
         } else {
@@ -202,16 +202,16 @@ impl Ledger {
     }
 
     /// Ends one message that is past its deadline. Returns whether there was one.
-    pub fn expire_one(&mut self, now: Timestamp, effects: &mut Effects) -> bool {
+    pub fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
         self.backlog
-            .take_expired(now)
+            .take_expired(now.wall)
             .map(|(seq, meta)| self.kill(seq, meta, Reason::Expired, effects))
             .is_some()
     }
 
     /// Sends on as many dead letters as their window allows.
-    pub fn forward(&mut self, now: Timestamp, effects: &mut Effects) {
-        self.dead.retry_if_due(now);
+    pub fn forward(&mut self, now: Now, effects: &mut Effects) {
+        self.dead.retry_if_due(now.steady);
         while let Some((seq, reason)) = self.dead.pop(|seq| self.backlog.meta(seq)) {
             effects.push_back(Effect::Forward(seq, reason));
         }
@@ -222,7 +222,7 @@ impl Ledger {
         seq: Seq,
         reason: Reason,
         taken: bool,
-        now: Timestamp,
+        now: Now,
         effects: &mut Effects,
     ) {
         if taken || !self.keeps_dead_letters() {
@@ -230,20 +230,14 @@ impl Ledger {
             self.dead.handle_finished(meta);
         } else {
             self.dead
-                .handle_refused(seq, self.backlog.meta(seq), reason, now);
+                .handle_refused(seq, self.backlog.meta(seq), reason, now.steady);
         }
     }
 
-    pub fn postpone_forward(
-        &mut self,
-        seq: Seq,
-        reason: Reason,
-        now: Timestamp,
-        effects: &mut Effects,
-    ) {
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Now, effects: &mut Effects) {
         if self.settings.kind == QueueKind::Delay || self.dead.refused_count() < MAX_POSTPONED {
             self.dead
-                .handle_refused(seq, self.backlog.meta(seq), reason, now);
+                .handle_refused(seq, self.backlog.meta(seq), reason, now.steady);
         } else {
             self.finish_forward(seq, reason, false, now, effects);
         }
@@ -266,12 +260,11 @@ impl Ledger {
         self.dead.upcoming().chain(self.backlog.in_delivery_order())
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.backlog
-            .next_timeout()
-            .into_iter()
-            .chain(self.dead.retry_at())
-            .min()
+    pub fn next_timeout(&self) -> Deadline {
+        Deadline {
+            steady: self.dead.retry_at(),
+            wall: self.backlog.next_timeout(),
+        }
     }
 
     pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
@@ -295,14 +288,7 @@ impl Ledger {
             .set(self.backlog.oldest_enqueued_at().unwrap_or_default().0);
     }
 
-    fn requeue(
-        &mut self,
-        seq: Seq,
-        meta: Meta,
-        outcome: Outcome,
-        now: Timestamp,
-        effects: &mut Effects,
-    ) {
+    fn requeue(&mut self, seq: Seq, meta: Meta, outcome: Outcome, now: Now, effects: &mut Effects) {
         let count = self
             .returns
             .get(seq)
@@ -322,7 +308,7 @@ impl Ledger {
         match self.retry_delay(outcome, count) {
             Duration::ZERO => self.backlog.make_ready(seq, meta),
             delay => {
-                returns.not_before = now.at_least(delay);
+                returns.not_before = now.wall.at_least(delay);
                 self.backlog.rest(seq, returns.not_before);
             }
         }

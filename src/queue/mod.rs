@@ -23,8 +23,8 @@ use ledger::Ledger;
 pub use ledger::Stored;
 
 use crate::message::{
-    Client, Counter, Event, Meta, Op, Outcome, Overflow, QueueMeters, QueueSettings, Refusal,
-    Reply, Seq, SeqSet, Timestamp, Totals,
+    Client, Counter, Deadline, Event, Meta, Now, Op, Outcome, Overflow, QueueMeters, QueueSettings,
+    Refusal, Reply, Seq, SeqSet, SteadyTime, Totals,
 };
 
 /// How many messages one call may expire, drop, purge or requeue, so that a million of them hold nobody up.
@@ -42,7 +42,7 @@ pub struct Queue {
     /// Requests that must see the result of the chores.
     deferred: VecDeque<(Client, Op)>,
     next_seq: Seq,
-    last_used: Timestamp,
+    last_used: SteadyTime,
     /// Whether the last slice of work left some undone.
     is_behind: bool,
     doom: Option<Doom>,
@@ -61,7 +61,7 @@ enum Chore {
 /// The state of a queue between the decision to delete it and the catalog's doing so.
 #[derive(Debug)]
 struct Doom {
-    ask_at: Timestamp,
+    ask_at: SteadyTime,
     /// Answers that wait for the deletion, so that whoever gets one finds the queue gone.
     farewells: Vec<Effect>,
 }
@@ -76,14 +76,14 @@ pub struct Admission {
 
 impl Queue {
     /// A queue whose new messages are numbered from `first_seq`, which is above all that are stored.
-    pub fn new(settings: QueueSettings, stored: Stored, first_seq: Seq, now: Timestamp) -> Self {
+    pub fn new(settings: QueueSettings, stored: Stored, first_seq: Seq, now: Now) -> Self {
         Self {
             consumers: Consumers::new(&settings),
             ledger: Ledger::new(settings, stored),
             chores: VecDeque::new(),
             deferred: VecDeque::new(),
             next_seq: first_seq,
-            last_used: now,
+            last_used: now.steady,
             is_behind: false,
             doom: None,
             is_closed: false,
@@ -105,7 +105,7 @@ impl Queue {
 
     /// Takes in a message. Its body must be stored before `effects` are carried out.
     #[inline]
-    pub fn enqueue(&mut self, meta: Meta, now: Timestamp, effects: &mut Effects) -> Admission {
+    pub fn enqueue(&mut self, meta: Meta, now: Now, effects: &mut Effects) -> Admission {
         if self.is_closed {
             return Admission {
                 accepted: true,
@@ -121,7 +121,7 @@ impl Queue {
         }
         Admission {
             accepted,
-            seq: Some(self.admit(meta.with_enqueued_at(now), accepted, now, effects)),
+            seq: Some(self.admit(meta.with_enqueued_at(now.wall), accepted, now, effects)),
         }
     }
 
@@ -131,7 +131,7 @@ impl Queue {
         &mut self,
         meta: Meta,
         incoming: (u64, u64),
-        now: Timestamp,
+        now: Now,
         effects: &mut Effects,
     ) -> bool {
         if self.ledger.backlog.ready_count() > 0 && self.can_deliver() {
@@ -142,13 +142,7 @@ impl Queue {
 
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
     #[inline(always)]
-    pub fn admit(
-        &mut self,
-        meta: Meta,
-        accepted: bool,
-        now: Timestamp,
-        effects: &mut Effects,
-    ) -> Seq {
+    pub fn admit(&mut self, meta: Meta, accepted: bool, now: Now, effects: &mut Effects) -> Seq {
         let seq = self.next_seq;
         self.next_seq = seq.next();
         self.ledger.tally.add(Counter::Published, 1);
@@ -160,7 +154,7 @@ impl Queue {
         self.ledger.backlog.add(seq, meta);
         if !accepted {
             self.ledger.kill(seq, meta, Reason::Maxlen, effects);
-        } else if self.ledger.backlog.has_expired(meta, now) {
+        } else if self.ledger.backlog.has_expired(meta, now.wall) {
             self.ledger.kill(seq, meta, Reason::Expired, effects);
         } else {
             self.ledger.backlog.make_ready(seq, meta);
@@ -170,7 +164,7 @@ impl Queue {
     }
 
     /// Applies one request. Call [`advance`](Self::advance) after a batch of them.
-    pub fn handle(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {
+    pub fn handle(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
         use Op::{Delete, Describe, Get, Leave, Peek, Purge, Release};
         if self.is_closed {
             effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
@@ -192,25 +186,19 @@ impl Queue {
         seq: Seq,
         reason: Reason,
         taken: bool,
-        now: Timestamp,
+        now: Now,
         effects: &mut Effects,
     ) {
         self.ledger.finish_forward(seq, reason, taken, now, effects);
     }
 
     /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again, unless very many are.
-    pub fn postpone_forward(
-        &mut self,
-        seq: Seq,
-        reason: Reason,
-        now: Timestamp,
-        effects: &mut Effects,
-    ) {
+    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Now, effects: &mut Effects) {
         self.ledger.postpone_forward(seq, reason, now, effects);
     }
 
     /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.
-    pub fn advance(&mut self, now: Timestamp, effects: &mut Effects) {
+    pub fn advance(&mut self, now: Now, effects: &mut Effects) {
         self.is_behind = false;
         self.do_chores(now, effects);
         if self.is_closed {
@@ -224,22 +212,22 @@ impl Queue {
         if self.ledger.backlog.ready_count() > 0 {
             self.consumers.beg(effects);
         }
-        if self.deletion_due().is_some_and(|due| due <= now) {
+        if self.deletion_due().is_some_and(|due| due <= now.steady) {
             self.ask_for_deletion(now, effects);
         }
     }
 
     /// When [`advance`](Self::advance) must next be called, if no request comes first.
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Deadline {
         if self.is_behind || self.has_chores() {
-            return Some(Timestamp(0));
+            return Deadline::AT_ONCE;
+        }
+        if self.is_closed {
+            return Deadline::NEVER;
         }
         self.ledger
             .next_timeout()
-            .into_iter()
-            .chain(self.deletion_due())
-            .min()
-            .filter(|_| !self.is_closed)
+            .or(Deadline::steady(self.deletion_due()))
     }
 
     /// Whether requeues or a purge are still under way. A clean stop waits for them.
@@ -291,7 +279,7 @@ impl Queue {
         self.has_chores() || self.ledger.has_unanswered_dead_letters()
     }
 
-    fn apply(&mut self, from: Client, op: Op, now: Timestamp, effects: &mut Effects) {
+    fn apply(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
         if let Some(doom) = &mut self.doom
             && let Some(answer) = op.answer_if_gone()
         {
@@ -299,7 +287,7 @@ impl Queue {
         }
         match op {
             Op::Describe => {
-                self.last_used = now;
+                self.last_used = now.steady;
                 self.catch_up(now, effects);
                 let counts = Reply::Counts {
                     ready: self.ready_count(),
@@ -357,9 +345,9 @@ impl Queue {
     }
 
     /// Brings the messages that wait up to date: ends rests, expires, delivers, and drops what is over a limit.
-    fn catch_up(&mut self, now: Timestamp, effects: &mut Effects) {
+    fn catch_up(&mut self, now: Now, effects: &mut Effects) {
         let mut slice = 0..SLICE;
-        slice.find(|_| !self.ledger.backlog.wake_one(now));
+        slice.find(|_| !self.ledger.backlog.wake_one(now.wall));
         slice.find(|_| !self.ledger.expire_one(now, effects));
         self.dispatch(now, effects);
         self.is_behind |= slice.find(|_| !self.ledger.shed_one(effects)).is_none();
@@ -379,12 +367,12 @@ impl Queue {
     }
 
     /// Delivers while a consumer has room. Their windows bound how much that is.
-    fn dispatch(&mut self, now: Timestamp, effects: &mut Effects) {
+    fn dispatch(&mut self, now: Now, effects: &mut Effects) {
         let mut expiries = 0..SLICE;
         while self.can_deliver()
             && let Some((seq, meta)) = self.ledger.backlog.take_head()
         {
-            if !self.ledger.backlog.has_expired(meta, now) {
+            if !self.ledger.backlog.has_expired(meta, now.wall) {
                 let Taker { client, no_ack } = self.take_turn(seq, meta);
                 effects.push_back(Effect::Hand(
                     self.ledger.hand_out(client, seq, meta, no_ack),
@@ -416,10 +404,10 @@ impl Queue {
         taker
     }
 
-    fn get(&mut self, from: Client, no_ack: bool, now: Timestamp, effects: &mut Effects) {
-        self.last_used = now;
+    fn get(&mut self, from: Client, no_ack: bool, now: Now, effects: &mut Effects) {
+        self.last_used = now.steady;
         while let Some((seq, meta)) = self.ledger.backlog.take_head() {
-            if self.ledger.backlog.has_expired(meta, now) {
+            if self.ledger.backlog.has_expired(meta, now.wall) {
                 self.ledger.kill(seq, meta, Reason::Expired, effects);
                 continue;
             }
@@ -477,7 +465,7 @@ impl Queue {
         first: Seq,
         count: u32,
         outcome: Outcome,
-        now: Timestamp,
+        now: Now,
         effects: &mut Effects,
     ) {
         let Some(held) = self.consumers.held_by(from) else {
@@ -495,16 +483,16 @@ impl Queue {
         self.consumers.reconsider(from, effects);
     }
 
-    fn cancel(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
+    fn cancel(&mut self, from: Client, now: Now, effects: &mut Effects) {
         if self.consumers.cancel(from, effects) {
-            self.last_used = now;
+            self.last_used = now.steady;
             if self.ledger.settings.auto_delete && self.consumers.count() == 0 {
                 self.ask_for_deletion(now, effects);
             }
         }
     }
 
-    fn leave(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
+    fn leave(&mut self, from: Client, now: Now, effects: &mut Effects) {
         for client in self.consumers.on_channel_of(from) {
             self.cancel(client, now, effects);
             self.chores.push_back(Chore::Settle(
@@ -515,7 +503,7 @@ impl Queue {
         self.do_chores(now, effects);
     }
 
-    fn purge(&mut self, from: Client, now: Timestamp, effects: &mut Effects) {
+    fn purge(&mut self, from: Client, now: Now, effects: &mut Effects) {
         let count = self.waiting_count();
         self.chores
             .extend(self.ledger.backlog.take_all().map(Chore::Discard));
@@ -531,7 +519,7 @@ impl Queue {
         from: Client,
         if_unused: bool,
         if_empty: bool,
-        now: Timestamp,
+        now: Now,
         effects: &mut Effects,
     ) {
         let answer = if if_unused && self.consumers.count() > 0 {
@@ -550,7 +538,7 @@ impl Queue {
             .saturating_add(self.ledger.backlog.resting_count() as u32)
     }
 
-    fn deletion_due(&self) -> Option<Timestamp> {
+    fn deletion_due(&self) -> Option<SteadyTime> {
         let unused = self
             .ledger
             .settings
@@ -562,14 +550,14 @@ impl Queue {
             .or(unused.map(|expires| self.last_used.at_least(expires)))
     }
 
-    fn ask_for_deletion(&mut self, now: Timestamp, effects: &mut Effects) {
+    fn ask_for_deletion(&mut self, now: Now, effects: &mut Effects) {
         let farewells = self
             .doom
             .take()
             .map(|doom| doom.farewells)
             .unwrap_or_default();
         self.doom = Some(Doom {
-            ask_at: now + DELETE_RETRY_INTERVAL,
+            ask_at: now.steady + DELETE_RETRY_INTERVAL,
             farewells,
         });
         effects.push_back(Effect::Delete);
@@ -591,7 +579,7 @@ impl Queue {
         }
     }
 
-    fn do_chores(&mut self, now: Timestamp, effects: &mut Effects) {
+    fn do_chores(&mut self, now: Now, effects: &mut Effects) {
         for _ in 0..SLICE {
             let Some(chore) = self.chores.front_mut() else {
                 return;

@@ -1,4 +1,7 @@
 //! The executor, sockets, timers and files of a shard. No other module may name glommio.
+//!
+//! A shard reaches the machine only through the traits here: [`Runtime`], [`Socket`],
+//! [`Disk`](disk::Disk) and [`Clock`]. The seeded simulation implements the same traits.
 
 mod blocks;
 mod clock;
@@ -9,13 +12,35 @@ mod listener;
 mod socket;
 mod task;
 mod timer;
+mod uring;
 mod vigil;
 
+use std::io;
+use std::path::Path;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
 pub use blocks::Blocks;
-pub use clock::Clock;
+pub use clock::{Clock, SystemClock};
 pub use executor::{StartError, run_pinned, usable_cpus};
 pub use inbox::Inbox;
 pub use listener::listen;
-pub use socket::Socket;
-pub use task::spawn;
-pub use timer::Timer;
+pub use socket::{AcceptedSocket, Socket};
+pub use uring::Uring;
+
+/// What one shard needs of the thread that it runs on.
+pub trait Runtime: 'static {
+    type Disk: disk::Disk;
+
+    /// Opens the directory of one log.
+    fn open_disk(&mut self, path: &Path) -> io::Result<Self::Disk>;
+
+    /// Starts a task on the shard's thread. It must end by itself.
+    fn spawn(&mut self, task: impl Future<Output = ()> + 'static) -> io::Result<()>;
+
+    /// Ready once the steady clock has reached `deadline`. The task may also be woken before that.
+    fn poll_timer(&mut self, deadline: Duration, task: &mut Context) -> Poll<()>;
+
+    /// A seed for the shard's random choices, such as generated names and election timeouts.
+    fn random_seed(&mut self) -> io::Result<u64>;
+}

@@ -1,7 +1,7 @@
 //! A TCP socket that never waits. The ring says when it is ready, so one task can serve thousands without a future each.
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
@@ -9,9 +9,44 @@ use glommio::io::{PollState, PollableFd};
 
 use super::Inbox;
 
-/// A read or write that cannot go on fails with `WouldBlock`. The socket's token is sent when it may be tried again.
+/// A connection that a listener has accepted, on its way to the shard that will serve it.
+pub trait AcceptedSocket: Send {
+    fn remote_address(&self) -> io::Result<SocketAddr>;
+
+    fn local_address(&self) -> io::Result<SocketAddr>;
+
+    /// Binds the socket to the calling shard. `token` is sent to `ready` whenever a read or a write
+    /// that could not go on may be tried again.
+    fn register(self: Box<Self>, token: u64, ready: Arc<Inbox<u64>>)
+    -> io::Result<Box<dyn Socket>>;
+}
+
+/// A stream that never waits: a read or write that cannot go on fails with `WouldBlock`.
+pub trait Socket: Read + Write + std::fmt::Debug {
+    /// Whether a read may find something. It makes no system call.
+    fn is_readable(&mut self) -> bool;
+}
+
+impl AcceptedSocket for TcpStream {
+    fn remote_address(&self) -> io::Result<SocketAddr> {
+        self.peer_addr()
+    }
+
+    fn local_address(&self) -> io::Result<SocketAddr> {
+        self.local_addr()
+    }
+
+    fn register(
+        self: Box<Self>,
+        token: u64,
+        ready: Arc<Inbox<u64>>,
+    ) -> io::Result<Box<dyn Socket>> {
+        Ok(Box::new(UringSocket::new(*self, token, ready)?))
+    }
+}
+
 #[derive(Debug)]
-pub struct Socket {
+struct UringSocket {
     // The polls are cancelled before the descriptor is closed, since fields drop in order.
     reading: Direction,
     writing: Direction,
@@ -36,8 +71,8 @@ impl Wake for Bell {
     }
 }
 
-impl Socket {
-    pub fn new(stream: TcpStream, token: u64, ready: Arc<Inbox<u64>>) -> io::Result<Self> {
+impl UringSocket {
+    fn new(stream: TcpStream, token: u64, ready: Arc<Inbox<u64>>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         let (reading, writing) = (Direction::default(), Direction::default());
         Ok(Self {
@@ -46,14 +81,6 @@ impl Socket {
             stream: PollableFd::new(stream)?,
             waker: Arc::new(Bell { token, ready }).into(),
         })
-    }
-
-    /// Whether a read may find something. It makes no system call.
-    pub fn is_readable(&mut self) -> bool {
-        let (Direction { is_stalled, poll }, context) =
-            (&mut self.reading, &mut Context::from_waker(&self.waker));
-        *is_stalled = *is_stalled && self.stream.poll_readable(context, poll).is_pending();
-        !*is_stalled
     }
 
     fn is_writable(&mut self) -> bool {
@@ -80,7 +107,16 @@ impl Socket {
     }
 }
 
-impl Read for Socket {
+impl Socket for UringSocket {
+    fn is_readable(&mut self) -> bool {
+        let (Direction { is_stalled, poll }, context) =
+            (&mut self.reading, &mut Context::from_waker(&self.waker));
+        *is_stalled = *is_stalled && self.stream.poll_readable(context, poll).is_pending();
+        !*is_stalled
+    }
+}
+
+impl Read for UringSocket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if !self.is_readable() {
             return Err(ErrorKind::WouldBlock.into());
@@ -94,7 +130,7 @@ impl Read for Socket {
     }
 }
 
-impl Write for Socket {
+impl Write for UringSocket {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.send(bytes.len(), |mut stream| stream.write(bytes))
     }
@@ -110,7 +146,7 @@ impl Write for Socket {
     }
 }
 
-impl Drop for Socket {
+impl Drop for UringSocket {
     /// The ring keeps the socket open until it has cancelled the polls. The peer need not wait for that.
     fn drop(&mut self) {
         _ = self.stream.get_ref().shutdown(Shutdown::Write);

@@ -16,8 +16,9 @@ use std::time::{Duration, Instant};
 use glommio::io::{PollState, PollableFd};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::timer::Timer;
 use super::vigil::Vigil;
-use super::{Clock, Timer};
+use super::{Clock, SystemClock};
 
 /// How long a busy task may keep the ring's submissions and completions waiting.
 const SLICE: Duration = Duration::from_micros(200);
@@ -60,11 +61,8 @@ pub(super) async fn run_main<T>(main: impl Future<Output = T>, mut vigil: Vigil)
         PollState::new(),
         PollState::new(),
     );
-    let (waker, clock, mut backstop) = (
-        Waker::from(doorbell.clone()),
-        Clock::start(),
-        Timer::default(),
-    );
+    let waker = Waker::from(doorbell.clone());
+    let mut backstop = Timer::default();
     let (mut main, mut is_looking) = (pin!(main), false);
     let main = poll_fn(|task| {
         MAIN_TASK.with_borrow_mut(|main| {
@@ -74,7 +72,7 @@ pub(super) async fn run_main<T>(main: impl Future<Output = T>, mut vigil: Vigil)
             _ = rustix::io::read(&doorbell.0, &mut [0; 8]);
             HAS_RUNG.set(true);
         }
-        _ = backstop.poll_until(clock.since_epoch() + BACKSTOP, &clock, task);
+        _ = backstop.poll_until(SystemClock.steady() + BACKSTOP, task);
         let has_work = HAS_RUNG.take();
         if has_work {
             vigil.handle_work(Instant::now());

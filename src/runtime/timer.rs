@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::Clock;
+use super::{Clock, SystemClock};
 
 /// A far deadline is approached in steps, which keeps it within what the ring's timers can express.
 const MAX_SLEEP: Duration = Duration::from_secs(3600);
@@ -15,14 +15,9 @@ pub struct Timer {
 }
 
 impl Timer {
-    /// Ready once `deadline`, which counts from the Unix epoch, has come. The task may also be woken before that.
-    pub fn poll_until(
-        &mut self,
-        deadline: Duration,
-        clock: &Clock,
-        context: &mut Context,
-    ) -> Poll<()> {
-        let now = clock.since_epoch();
+    /// Ready once the steady clock has reached `deadline`. The task may also be woken before that.
+    pub fn poll_until(&mut self, deadline: Duration, context: &mut Context) -> Poll<()> {
+        let now = SystemClock.steady();
         if deadline <= now {
             return Poll::Ready(());
         }

@@ -3,19 +3,21 @@
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::{Mail, Post, Resources};
 use crate::catalog::{Change, Handle};
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
 use crate::connection::{Alarm, Frontage};
-use crate::message::{Count, Gauge, QueueKind, Timestamp, Totals};
+use crate::message::{Count, Gauge, Now, QueueKind, SteadyTime, Totals};
 use crate::runtime::Clock;
 use crate::store::LogMeters;
 
 pub struct Broker {
     pub config: Config,
-    pub clock: Clock,
+    clock: Arc<dyn Clock>,
+    started: SteadyTime,
     pub catalog: Handle,
     /// `None` on a lone node.
     pub cluster: Option<Arc<Cluster>>,
@@ -56,6 +58,7 @@ pub struct Listener {
 impl Broker {
     pub fn new(
         config: Config,
+        clock: Arc<dyn Clock>,
         catalog: Handle,
         resources: Resources,
         shard_count: u16,
@@ -64,7 +67,8 @@ impl Broker {
         Self {
             frontage: Frontage::new(&config).into(),
             config,
-            clock: Clock::start(),
+            started: Now::read(&*clock).steady,
+            clock,
             catalog,
             cluster: None,
             post: Post::new(shard_count),
@@ -78,8 +82,12 @@ impl Broker {
         }
     }
 
-    pub fn now(&self) -> Timestamp {
-        Timestamp(self.clock.since_epoch().as_millis() as u64)
+    pub fn now(&self) -> Now {
+        Now::read(&*self.clock)
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.now().steady.since(self.started)
     }
 
     /// Passes a change of the catalog to the shards that it concerns.

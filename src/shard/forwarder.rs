@@ -9,8 +9,8 @@ use crate::amqp::Value;
 use crate::catalog::{QueueDef, delay_of};
 use crate::connection::Context;
 use crate::message::{
-    Client, ConnectionId, ConsumerId, Counter, Event, Message, QueueId, QueueKind, QueueRef,
-    Receipts, Sent, Seq, ShardId, Timestamp,
+    Client, ConnectionId, ConsumerId, Counter, Event, Message, Now, QueueId, QueueKind, QueueRef,
+    Receipts, Sent, Seq, ShardId,
 };
 use crate::queue::{Death, Effects, History, Queue, Reason};
 
@@ -71,7 +71,7 @@ struct Flight {
 
 impl Letter {
     /// Tells the queue that it came from.
-    pub fn report(self, queue: &mut Queue, now: Timestamp, effects: &mut Effects) {
+    pub fn report(self, queue: &mut Queue, now: Now, effects: &mut Effects) {
         match self.fate {
             Fate::Stranded => queue.postpone_forward(self.seq, self.reason, now, effects),
             fate => {
@@ -136,7 +136,7 @@ impl Forwarder {
             _ => Death {
                 queue: &source.name,
                 reason,
-                time: context.now,
+                time: context.now.wall,
                 route,
             }
             .apply(Message::read(stored), &mut scratch),

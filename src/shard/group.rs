@@ -10,7 +10,7 @@ use super::resident::Services;
 use crate::catalog::QueueDef;
 use crate::cluster::queues::wire::ReplicaNote;
 use crate::cluster::queues::{Loader, Replica, Sessions, Surroundings};
-use crate::message::{NodeId, Timestamp};
+use crate::message::{Deadline, NodeId, Now};
 use crate::runtime::disk::Disk;
 use crate::store::Recovered;
 
@@ -60,7 +60,7 @@ impl Group {
         }
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
         match (&mut self.letter_counts, self.leader.as_deref_mut()) {
             ((0, current), Some(Leader { queue, effects, .. })) => {
                 *current -= 1;
@@ -121,16 +121,15 @@ impl Group {
         }
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Deadline {
+        let of_replica = self
+            .replica
+            .as_ref()
+            .and_then(|replica| replica.next_timeout());
         let of_queue = self
             .leader
             .as_ref()
-            .and_then(|leader| leader.queue.next_timeout());
-        self.replica
-            .as_ref()
-            .and_then(|replica| replica.next_timeout())
-            .into_iter()
-            .chain(of_queue)
-            .min()
+            .map(|leader| leader.queue.next_timeout());
+        Deadline::steady(of_replica).or(of_queue.unwrap_or_default())
     }
 }

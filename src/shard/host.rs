@@ -4,16 +4,16 @@ use std::mem;
 use std::sync::Arc;
 
 use super::answers::Answers;
-use super::deadlines::Deadlines;
 use super::forwarder::{Forwarder, Letter};
 use super::resident::{Resident, Services};
 use super::sites::Sites;
+use super::timers::Timers;
 use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::Join;
 use crate::connection::Context;
 use crate::message::{
-    Cargo, Client, Counter, HintMap, Message, Outbox, Publish, QueueId, QueueKind, Request,
-    Requests, Seq, Timestamp,
+    Cargo, Client, Counter, Deadline, HintMap, Message, Now, Outbox, Publish, QueueId, QueueKind,
+    Request, Requests, Seq,
 };
 use crate::queue::{Queue, Stored};
 use crate::runtime::disk::Disk;
@@ -28,7 +28,7 @@ pub struct Host<D: Disk> {
     pub sites: Option<Box<Sites<D>>>,
     residents: Residents,
     answers: Answers,
-    deadlines: Deadlines<QueueId>,
+    timers: Timers<QueueId>,
     /// Where the sequence numbers of this boot start.
     first_seq: Seq,
     targets: Vec<Target>,
@@ -54,17 +54,14 @@ impl Residents {
 
 impl<D: Disk> Host<D> {
     pub fn new(store: Store<D>, first_seq: Seq) -> Self {
-        let (residents, answers, deadlines) = (
-            Residents::default(),
-            Answers::default(),
-            Deadlines::default(),
-        );
+        let (residents, answers, timers) =
+            (Residents::default(), Answers::default(), Timers::default());
         Self {
             store,
             sites: None,
             residents,
             answers,
-            deadlines,
+            timers,
             first_seq,
             targets: Vec::new(),
         }
@@ -74,12 +71,9 @@ impl<D: Disk> Host<D> {
         self.residents.all.len()
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines
-            .next()
-            .into_iter()
-            .chain(self.sites.as_ref().and_then(|sites| sites.next_timeout()))
-            .min()
+    pub fn next_timeout(&self) -> Deadline {
+        let of_sites = self.sites.as_ref().map(|sites| sites.next_timeout());
+        self.timers.next().or(of_sites.unwrap_or_default())
     }
 
     /// Takes on a queue. `found` gives what the store has under an id.
@@ -88,7 +82,7 @@ impl<D: Disk> Host<D> {
         def: Arc<QueueDef>,
         mut found: impl FnMut(QueueId) -> Recovered,
         maybe_delivered_below: Seq,
-        now: Timestamp,
+        now: Now,
     ) {
         if self
             .sites
@@ -113,7 +107,7 @@ impl<D: Disk> Host<D> {
         self.residents.touch(id);
     }
 
-    pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Timestamp) {
+    pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
         self.sites
             .iter_mut()
             .for_each(|sites| sites.change(&def, now));
@@ -125,7 +119,7 @@ impl<D: Disk> Host<D> {
         }
     }
 
-    pub fn remove_queue(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
+    pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
         self.sites
             .iter_mut()
             .for_each(|sites| sites.remove(id, now, outbox));
@@ -135,7 +129,7 @@ impl<D: Disk> Host<D> {
             .for_each(|resident| resident.close(outbox));
     }
 
-    pub fn handle_requests(&mut self, requests: &Requests, now: Timestamp, outbox: &mut Outbox) {
+    pub fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         for (from, request, cargo) in requests.iter() {
             match request {
                 Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
@@ -154,7 +148,7 @@ impl<D: Disk> Host<D> {
         }
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
         if let Some(Resident { queue, effects, .. }) = self.residents.touch(letter.source.id) {
             letter.report(queue, now, effects);
         } else if let Some(sites) = &mut self.sites {
@@ -163,16 +157,16 @@ impl<D: Disk> Host<D> {
     }
 
     /// Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
-    pub fn wake(&mut self, now: Timestamp) {
+    pub fn wake(&mut self, now: Now) {
         for _ in 0..TIMEOUTS_PER_TURN {
-            let Some(id) = self.deadlines.due(now) else {
+            let Some(id) = self.timers.due(now) else {
                 break;
             };
             let resident = self
                 .residents
                 .touch(id)
                 .expect("a deleted queue has no deadline");
-            self.deadlines.cancel(id, &mut resident.booking);
+            self.timers.cancel(id, &mut resident.timer);
         }
         let mut loaded = Vec::new();
         self.store.take_loaded(&mut loaded);
@@ -203,11 +197,11 @@ impl<D: Disk> Host<D> {
             resident
                 .queue
                 .report(&resident.def.meters, &services.context.totals);
-            self.deadlines
-                .book(id, &mut resident.booking, resident.queue.next_timeout());
+            self.timers
+                .schedule(id, &mut resident.timer, resident.queue.next_timeout());
             self.sites.iter_mut().for_each(|sites| _ = sites.touch(id));
             if resident.queue.is_spent() && resident.effects.is_empty() {
-                self.deadlines.cancel(id, &mut resident.booking);
+                self.timers.cancel(id, &mut resident.timer);
                 self.residents.all.remove(&id);
                 self.store.drop_queue(id);
             }
@@ -242,11 +236,11 @@ impl<D: Disk> Host<D> {
         from: Client,
         publish: Publish,
         cargo: Cargo,
-        now: Timestamp,
+        now: Now,
         outbox: &mut Outbox,
     ) {
         let (mut accepted, mut needs_sync) = (true, false);
-        let meta = publish.meta.with_enqueued_at(now);
+        let meta = publish.meta.with_enqueued_at(now.wall);
         let is_forwarded = from.connection.serial == Forwarder::SERIAL;
         outbox.begin_fan_out();
         for &id in cargo.targets {
@@ -291,7 +285,7 @@ impl<D: Disk> Host<D> {
                 needs_sync,
                 is_stranded: false,
             };
-            if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message) {
+            if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message, now) {
                 return self.answers.owe(from.connection, advanced_bytes);
             }
         }

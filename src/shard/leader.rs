@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::resident::{Services, hand_over, needed_body};
 use crate::catalog::QueueDef;
 use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
-use crate::message::{Client, Event, Meta, NodeId, Op, Overflow, Reply, Seq, Timestamp};
+use crate::message::{Client, Event, Meta, NodeId, Now, Op, Overflow, Reply, Seq, SteadyTime};
 use crate::queue::{Effect, Effects, Queue};
 use crate::runtime::disk::Disk;
 
@@ -40,9 +40,9 @@ pub struct Leader {
 
 /// The replicas go with the queue, so its dead letters leave first. The queue asks again each second until it is gone.
 struct Deletion {
-    asked_at: Timestamp,
+    asked_at: SteadyTime,
     /// When a dead letter last left.
-    flowed_at: Timestamp,
+    flowed_at: SteadyTime,
     /// Whether the catalog has yet to hear of the last asking.
     is_asked: bool,
 }
@@ -67,7 +67,7 @@ struct Drafts {
 }
 
 impl Leader {
-    pub fn new(term: u64, def: &QueueDef, contents: &Contents, now: Timestamp) -> Self {
+    pub fn new(term: u64, def: &QueueDef, contents: &Contents, now: Now) -> Self {
         let (stored, first_seq) = contents.to_stored();
         Self {
             term,
@@ -86,7 +86,7 @@ impl Leader {
 
     /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
     #[inline]
-    pub fn publish(&mut self, offered: Offered, def: &QueueDef, now: Timestamp) {
+    pub fn publish(&mut self, offered: Offered, def: &QueueDef, now: Now) {
         let Offered {
             node,
             number,
@@ -110,7 +110,7 @@ impl Leader {
             node,
             number,
             open_count,
-            meta: meta.with_enqueued_at(now),
+            meta: meta.with_enqueued_at(now.wall),
             accepted,
         };
         self.drafts.add(change, if is_kept { message } else { &[] });
@@ -118,7 +118,7 @@ impl Leader {
     }
 
     #[inline]
-    pub fn handle_op(&mut self, from: Client, op: Op, now: Timestamp) {
+    pub fn handle_op(&mut self, from: Client, op: Op, now: Now) {
         let is_about_deliveries = matches!(op, Op::Settle { .. } | Op::Refill { .. });
         if self.deferred.is_empty()
             && (is_about_deliveries || self.last_publish <= self.applied_count)
@@ -129,7 +129,7 @@ impl Leader {
         }
     }
 
-    pub fn handle_arrival(&mut self, arrival: Arrival, sessions: &mut Sessions, now: Timestamp) {
+    pub fn handle_arrival(&mut self, arrival: Arrival, sessions: &mut Sessions, now: Now) {
         match arrival {
             Arrival::Publish {
                 node,
@@ -190,7 +190,7 @@ impl Leader {
         if self
             .deletion
             .as_mut()
-            .is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now))
+            .is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now.steady))
         {
             services.context.commands.push((None, def.deletion()));
         }
@@ -256,8 +256,8 @@ impl Leader {
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::Delete => {
                 let first = Deletion {
-                    asked_at: context.now,
-                    flowed_at: context.now,
+                    asked_at: context.now.steady,
+                    flowed_at: context.now.steady,
                     is_asked: true,
                 };
                 self.deletion.get_or_insert(first).is_asked = true;
@@ -268,7 +268,7 @@ impl Leader {
 }
 
 impl Deletion {
-    fn is_due(&mut self, has_letters: bool, has_sent: bool, now: Timestamp) -> bool {
+    fn is_due(&mut self, has_letters: bool, has_sent: bool, now: SteadyTime) -> bool {
         if has_sent {
             self.flowed_at = now;
         }

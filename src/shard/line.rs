@@ -2,10 +2,10 @@
 
 use std::io::{self, ErrorKind};
 
-use super::deadlines::Booking;
+use super::timers::TimerHandle;
 use super::transport::{ReadBuffer, Transport};
 use crate::connection::{Connection, Context};
-use crate::message::Timestamp;
+use crate::message::SteadyTime;
 
 #[derive(Debug)]
 pub struct Line {
@@ -13,20 +13,20 @@ pub struct Line {
     /// `None` once the socket has failed or the client has hung up. The connection may still have work to finish.
     transport: Option<Transport>,
     /// When the TLS handshake must be over, until it is.
-    tls_deadline: Option<Timestamp>,
-    pub booking: Booking,
+    tls_deadline: Option<SteadyTime>,
+    pub timer: TimerHandle,
     pub is_touched: bool,
     pub is_unwritten: bool,
     pub is_readable: bool,
 }
 
 impl Line {
-    pub fn new(connection: Connection, transport: Transport, tls_deadline: Timestamp) -> Self {
+    pub fn new(connection: Connection, transport: Transport, tls_deadline: SteadyTime) -> Self {
         Self {
             connection,
             tls_deadline: transport.is_handshaking().then_some(tls_deadline),
             transport: Some(transport),
-            booking: Booking::default(),
+            timer: TimerHandle::default(),
             is_touched: false,
             is_unwritten: false,
             is_readable: false,
@@ -46,7 +46,7 @@ impl Line {
         self.connection.is_finished() && self.transport.as_ref().is_none_or(Transport::is_flushed)
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.tls_deadline
             .into_iter()
             .chain(self.connection.next_timeout())
@@ -90,7 +90,7 @@ impl Line {
     pub fn handle_timeout(&mut self, context: &mut Context) {
         if self
             .tls_deadline
-            .is_some_and(|deadline| deadline <= context.now)
+            .is_some_and(|deadline| deadline <= context.now.steady)
         {
             self.hang_up(
                 &io::Error::new(ErrorKind::TimedOut, "the TLS handshake timed out"),

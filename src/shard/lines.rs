@@ -1,7 +1,7 @@
 //! A shard's connections, and whose turn it is: to be read, to finish a batch, or to be written.
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -9,14 +9,14 @@ use std::{io, mem};
 
 use rustls::ServerConfig;
 
-use super::deadlines::Deadlines;
 use super::line::Line;
 use super::staging::Staging;
+use super::timers::Timers;
 use super::transport::{ReadBuffer, Transport};
 use crate::config::Amqp;
 use crate::connection::{Connection, ConnectionReport, Context, Peer};
-use crate::message::{ConnectionId, HintMap, ShardId, Timestamp};
-use crate::runtime::{Inbox, Socket};
+use crate::message::{ConnectionId, Deadline, HintMap, ShardId, SteadyTime};
+use crate::runtime::{AcceptedSocket, Inbox};
 
 /// How often hoarders are looked at while staging is over its budget.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
@@ -32,11 +32,11 @@ pub struct Lines {
     readable: VecDeque<u64>,
     touched: Vec<u64>,
     unwritten: Vec<u64>,
-    deadlines: Deadlines<u64>,
+    timers: Timers<u64>,
     staging: Staging,
     /// Those that have input and wait for room in staging.
     postponed: Vec<u64>,
-    review_at: Option<Timestamp>,
+    review_at: Option<SteadyTime>,
 }
 
 impl Lines {
@@ -51,7 +51,7 @@ impl Lines {
             readable: VecDeque::new(),
             touched: Vec::new(),
             unwritten: Vec::new(),
-            deadlines: Deadlines::default(),
+            timers: Timers::default(),
             staging: Staging::new(settings.max_message_bytes),
             postponed: Vec::new(),
             review_at: None,
@@ -66,12 +66,8 @@ impl Lines {
         self.readable.len()
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines
-            .next()
-            .into_iter()
-            .chain(self.review_at)
-            .min()
+    pub fn next_timeout(&self) -> Deadline {
+        self.timers.next().or(Deadline::steady(self.review_at))
     }
 
     pub fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
@@ -84,7 +80,7 @@ impl Lines {
 
     pub fn add(
         &mut self,
-        stream: TcpStream,
+        socket: Box<dyn AcceptedSocket>,
         tls: Option<Arc<ServerConfig>>,
         context: &Context,
     ) -> io::Result<()> {
@@ -92,8 +88,8 @@ impl Lines {
         let canonical =
             |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let peer = Peer {
-            remote: canonical(stream.peer_addr()?),
-            local: canonical(stream.local_addr()?),
+            remote: canonical(socket.remote_address()?),
+            local: canonical(socket.local_address()?),
             tls: None,
         };
         self.last_serial += 1;
@@ -101,11 +97,11 @@ impl Lines {
             shard: self.shard,
             serial: self.last_serial,
         };
-        let transport = Transport::new(Socket::new(stream, id.serial, self.rung.clone())?, tls)?;
+        let transport = Transport::new(socket.register(id.serial, self.rung.clone())?, tls)?;
         let line = Line::new(
             Connection::new(id, peer, context),
             transport,
-            context.now + self.tls_handshake_timeout,
+            context.now.steady + self.tls_handshake_timeout,
         );
         self.all.insert(id.serial, line.into());
         self.touch(id.serial);
@@ -148,18 +144,18 @@ impl Lines {
                 self.readable.push_back(serial);
             }
         }
-        while let Some(serial) = self.deadlines.due(context.now) {
+        while let Some(serial) = self.timers.due(context.now) {
             let line = self
                 .all
                 .get_mut(&serial)
                 .expect("a closed line has no deadline");
-            self.deadlines.cancel(serial, &mut line.booking);
+            self.timers.cancel(serial, &mut line.timer);
             enlist(&mut line.is_touched, &mut self.touched, serial);
             line.handle_timeout(context);
         }
         if self
             .review_at
-            .take_if(|review_at| *review_at <= context.now)
+            .take_if(|review_at| *review_at <= context.now.steady)
             .is_some()
         {
             self.review_staging(context);
@@ -208,17 +204,18 @@ impl Lines {
             self.staging.set(
                 serial,
                 line.connection.staged_bytes() + line.connection.overdraft_bytes(),
-                context.now,
+                context.now.steady,
             );
             enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
         }
         if self.staging.is_over_budget() {
-            self.review_at.get_or_insert(context.now + REVIEW_INTERVAL);
+            self.review_at
+                .get_or_insert(context.now.steady + REVIEW_INTERVAL);
         }
-        self.readable.extend(
-            self.postponed
-                .extract_if(.., |&mut serial| self.staging.readmit(serial, context.now)),
-        );
+        self.readable
+            .extend(self.postponed.extract_if(.., |&mut serial| {
+                self.staging.readmit(serial, context.now.steady)
+            }));
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.
@@ -231,7 +228,7 @@ impl Lines {
             let was_connected = line.is_connected();
             line.write(context);
             if line.is_finished() {
-                self.deadlines.cancel(serial, &mut line.booking);
+                self.timers.cancel(serial, &mut line.timer);
                 self.all.remove(&serial);
                 continue;
             }
@@ -244,8 +241,8 @@ impl Lines {
             {
                 self.readable.push_back(serial);
             }
-            let deadline = line.next_timeout();
-            self.deadlines.book(serial, &mut line.booking, deadline);
+            let deadline = Deadline::steady(line.next_timeout());
+            self.timers.schedule(serial, &mut line.timer, deadline);
         }
     }
 
@@ -257,7 +254,7 @@ impl Lines {
     }
 
     fn review_staging(&mut self, context: &mut Context) {
-        for serial in self.staging.hoarders(context.now) {
+        for serial in self.staging.hoarders(context.now.steady) {
             let Some(line) = self.touch(serial) else {
                 continue;
             };

@@ -1,6 +1,5 @@
 //! What shards are sent, and the inboxes that it goes to. Local requests take the same way as those of other shards.
 
-use std::net::TcpStream;
 use std::sync::{Arc, mpsc};
 
 use rustls::ServerConfig;
@@ -13,13 +12,14 @@ use crate::connection::ConnectionReport;
 use crate::message::{
     Client, ConnectionId, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId,
 };
-use crate::runtime::Inbox;
+use crate::runtime::{AcceptedSocket, Inbox};
+use crate::store;
 
 pub enum Mail {
     Requests(LogId, Requests),
     Events(Events),
     /// A new connection, and the TLS that it must speak, if any.
-    Accepted(TcpStream, Option<Arc<ServerConfig>>),
+    Accepted(Box<dyn AcceptedSocket>, Option<Arc<ServerConfig>>),
     Change(Change),
     /// The catalog's answer to a connection's command.
     Outcome(Client, Result<(), Error>),
@@ -40,6 +40,8 @@ pub enum Mail {
         to: Option<NodeId>,
     },
     AlarmChanged,
+    /// The node has a lease on its catalog again, so what waited for that can go on.
+    LeaseChanged,
     ShrinkCaches,
     /// Follows a `down`. There is no new link to that node until every shard has dropped it.
     Fence(Fence),
@@ -50,7 +52,8 @@ pub enum Mail {
     Quiesce(mpsc::Sender<()>),
     /// The second, once all shards are quiet: flush the logs and end.
     Stop,
-    LogClosed,
+    /// One of the shard's logs has been closed and flushed, or has failed.
+    LogEnded(Result<(), store::Error>),
 }
 
 /// An inbox for each shard, and one more for the management thread, which queues take for one more shard.

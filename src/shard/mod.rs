@@ -3,7 +3,6 @@
 
 mod answers;
 mod broker;
-mod deadlines;
 mod forwarder;
 mod group;
 mod host;
@@ -18,6 +17,7 @@ mod site;
 mod sites;
 mod staging;
 mod tenant;
+mod timers;
 mod transport;
 
 use std::future::poll_fn;
@@ -31,15 +31,16 @@ use futures_lite::future::yield_now;
 pub use host::Host;
 use lines::Lines;
 pub use mail::{Mail, Post};
+pub use recovery::LogSetup;
 pub use resources::Resources;
 pub use sites::Sites;
 
 use crate::catalog::Change;
 use crate::connection::Context;
-use crate::message::{Events, LogId, Seq, ShardId};
-use crate::runtime::Timer;
-use crate::runtime::disk::DirectDisk;
-use crate::store::{DataDir, Recovered};
+use crate::message::{Deadline, Events, LogId, Seq, ShardId};
+use crate::runtime::Runtime;
+use crate::runtime::disk::Disk;
+use crate::store::{self, Recovered};
 
 /// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
 const BATCH_BYTES: usize = 128 << 10;
@@ -47,30 +48,32 @@ const BATCH_BYTES: usize = 128 << 10;
 const MAIL_ROUNDS: usize = 3;
 const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
 
-pub struct Shard {
+/// Call [`open`](Self::open), and then poll [`run`](Self::run) to its end on the same thread.
+/// Everything else reaches a shard as [`Mail`].
+pub struct Shard<R: Runtime> {
     id: ShardId,
     broker: Arc<Broker>,
     context: Context,
     lines: Lines,
-    hosts: Hosts,
+    hosts: Hosts<R::Disk>,
     forwarder: Forwarder,
-    timer: Timer,
+    runtime: R,
     stage: Stage,
 }
 
 /// The logs whose number is the shard's, modulo the shard count, in order.
-struct Hosts {
-    all: Vec<Host<DirectDisk>>,
+struct Hosts<D: Disk> {
+    all: Vec<Host<D>>,
     shard_count: u16,
 }
 
-impl Hosts {
-    fn of(&mut self, log: LogId) -> &mut Host<DirectDisk> {
+impl<D: Disk> Hosts<D> {
+    fn of(&mut self, log: LogId) -> &mut Host<D> {
         &mut self.all[usize::from(log.0 / self.shard_count)]
     }
 
     /// None on a lone node.
-    fn sites(&mut self) -> impl Iterator<Item = &mut Sites<DirectDisk>> {
+    fn sites(&mut self) -> impl Iterator<Item = &mut Sites<D>> {
         self.all
             .iter_mut()
             .filter_map(|host| host.sites.as_deref_mut())
@@ -105,31 +108,35 @@ enum Stage {
     /// Whom to tell once the shard is quiet, until it has.
     Quiescing(Option<mpsc::Sender<()>>),
     Stopped,
+    /// A log has failed, so nothing more may be confirmed.
+    Failed(store::Error),
 }
 
-impl Shard {
+impl<R: Runtime> Shard<R> {
     /// Opens the shard's logs, and restores their queues.
     pub async fn open(
         id: ShardId,
         broker: Arc<Broker>,
-        data_dir: &DataDir,
+        setup: &LogSetup,
+        mut runtime: R,
     ) -> anyhow::Result<Self> {
         let shard_count = broker.post.shard_count();
         let mut hosts = Hosts {
             all: Vec::new(),
             shard_count,
         };
-        for log in (id.0..data_dir.log_count()).step_by(shard_count.into()) {
+        for log in (id.0..setup.paths.len() as u16).step_by(shard_count.into()) {
             hosts
                 .all
-                .push(recovery::restore(LogId(log), &broker, data_dir).await?);
+                .push(recovery::restore(LogId(log), &broker, setup, &mut runtime).await?);
         }
         let mut context = Context::new(
             broker.frontage.clone(),
             broker.catalog.snapshot(),
             broker.now(),
-            getrandom::u64()?,
+            runtime.random_seed()?,
         );
+        refresh(&mut context, &broker);
         context.totals = broker.shard_meters[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
         let mut forwarder = Forwarder::new(id);
@@ -145,75 +152,75 @@ impl Shard {
             lines,
             hosts,
             forwarder,
-            timer: Timer::default(),
+            runtime,
             stage: Stage::Serving,
         })
     }
 
-    /// Serves until told to stop, and returns once its logs are flushed.
-    pub async fn run(mut self) {
+    /// Serves until told to stop, and returns once its logs are flushed. An error means that a log
+    /// has failed, and the node must not go on.
+    pub async fn run(mut self) -> Result<(), store::Error> {
         let broker = self.broker.clone();
-        let (inbox, meters) = (
-            broker.post.inbox(self.id),
-            &broker.shard_meters[usize::from(self.id.0)],
-        );
-        while !matches!(self.stage, Stage::Stopped) {
+        let meters = &broker.shard_meters[usize::from(self.id.0)];
+        loop {
             let started = Instant::now();
             self.turn(&broker);
-            meters.connections.set(self.lines.count() as u64);
-            meters
-                .queues
-                .set(self.hosts.all.iter().map(Host::queue_count).sum::<usize>() as u64);
-            meters.disk_full.set(
-                self.hosts
-                    .all
-                    .iter()
-                    .any(|host| host.store.is_full())
-                    .into(),
-            );
+            self.update_meters(meters);
             meters.busy_nanos.add(started.elapsed().as_nanos() as u64);
+            match self.stage {
+                Stage::Serving | Stage::Quiescing(_) => {}
+                Stage::Stopped => return self.close_logs().await,
+                Stage::Failed(error) => return Err(error),
+            }
             yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
         }
-        self.hosts
-            .all
-            .iter_mut()
-            .for_each(|host| host.close(&mut self.context));
+    }
+
+    fn update_meters(&self, meters: &ShardMeters) {
+        let hosts = &self.hosts.all;
+        let queue_count: usize = hosts.iter().map(Host::queue_count).sum();
+        let is_disk_full = hosts.iter().any(|host| host.store.is_full());
+        meters.connections.set(self.lines.count() as u64);
+        meters.queues.set(queue_count as u64);
+        meters.disk_full.set(is_disk_full.into());
+    }
+
+    async fn close_logs(mut self) -> Result<(), store::Error> {
+        for host in &mut self.hosts.all {
+            host.close(&mut self.context);
+        }
+        let inbox = self.broker.post.inbox(self.id);
         let mut open_count = self.hosts.all.len();
         while open_count > 0 {
             poll_fn(|task| inbox.poll_ready(task)).await;
-            open_count -= inbox
-                .take()
-                .filter(|mail| matches!(mail, Mail::LogClosed))
-                .count();
+            for mail in inbox.take() {
+                if let Mail::LogEnded(result) = mail {
+                    result?;
+                    open_count -= 1;
+                }
+            }
         }
+        Ok(())
     }
 
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
-        let has_work = matches!(self.stage, Stage::Stopped)
-            || self.broker.post.inbox(self.id).poll_ready(task).is_ready()
+        let hosts = &self.hosts.all;
+        let has_work = self.broker.post.inbox(self.id).poll_ready(task).is_ready()
             || self.forwarder.has_results()
             || self.lines.poll_ready(task).is_ready()
-            || self
-                .hosts
-                .all
+            || hosts
                 .iter()
                 .any(|host| host.store.poll_progress(task).is_ready());
         if has_work {
             return Poll::Ready(());
         }
-        match self
-            .hosts
-            .all
+        let deadline = hosts
             .iter()
-            .filter_map(Host::next_timeout)
-            .chain(self.lines.next_timeout())
-            .min()
-        {
-            Some(deadline) => {
-                self.timer
-                    .poll_until(Duration::from_millis(deadline.0), &self.broker.clock, task)
-            }
+            .map(Host::next_timeout)
+            .fold(self.lines.next_timeout(), Deadline::or);
+        match deadline.wake_at(self.broker.now()) {
+            Some(time) => self.runtime.poll_timer(Duration::from_millis(time.0), task),
             None => Poll::Pending,
         }
     }
@@ -293,6 +300,7 @@ impl Shard {
     fn handle(&mut self, mail: Mail, broker: &Broker) {
         let context = &mut self.context;
         match mail {
+            _ if matches!(self.stage, Stage::Failed(_)) => {}
             Mail::Requests(log, requests) => {
                 self.hosts
                     .of(log)
@@ -303,10 +311,10 @@ impl Shard {
                 self.handle_events(&events);
                 self.context.outbox.recycle_events(events);
             }
-            Mail::Accepted(stream, tls) => {
+            Mail::Accepted(socket, tls) => {
                 if matches!(self.stage, Stage::Serving)
                     && !broker.is_drained()
-                    && let Err(error) = self.lines.add(stream, tls, context)
+                    && let Err(error) = self.lines.add(socket, tls, context)
                 {
                     tracing::info!(target: "connection", "a new connection was lost at once: {error}");
                 }
@@ -331,7 +339,7 @@ impl Shard {
                 .hosts
                 .sites()
                 .for_each(|sites| sites.hand_over(queue.id, to, context.now)),
-            Mail::AlarmChanged => self.lines.touch_all(),
+            Mail::AlarmChanged | Mail::LeaseChanged => self.lines.touch_all(),
             Mail::Fence(fence) => drop(fence),
             Mail::ShrinkCaches => {
                 self.hosts
@@ -361,7 +369,8 @@ impl Shard {
                 self.stage = Stage::Quiescing(Some(waiter));
             }
             Mail::Stop => self.stage = Stage::Stopped,
-            Mail::LogClosed => unreachable!("a log closes only when its shard has stopped"),
+            Mail::LogEnded(Err(error)) => self.stage = Stage::Failed(error),
+            Mail::LogEnded(Ok(())) => unreachable!("a log closes only when its shard has stopped"),
         }
     }
 
@@ -398,10 +407,12 @@ impl Shard {
     }
 }
 
-/// Brings the time, the catalog and the alarm up to date.
+/// Brings the time, the alarm, the lease and the catalog up to date.
 fn refresh(context: &mut Context, broker: &Broker) {
     context.now = broker.now();
     context.alarm = broker.alarm();
+    // The lease is read before the snapshot, since it vouches only for a snapshot at least as new.
+    context.has_lease = context.now.steady < broker.catalog.lease_until();
     if context.catalog.version() != broker.catalog.version() {
         context.catalog = broker.catalog.snapshot();
     }

@@ -1,76 +1,96 @@
-//! Brings one log back at start-up: opens its store, gives each queue its messages, and starts the store's task.
+//! Brings one log back at start-up: opens its store, gives each queue its messages, and starts the
+//! store's task.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use foldhash::HashMap;
 
 use super::host::Host;
 use super::{Broker, Mail, Sites};
 use crate::cluster::queues::{Guests, Limits, owner_of};
-use crate::message::{LogId, Seq, ShardId};
-use crate::runtime::{self, disk::DirectDisk};
+use crate::message::{BootEpoch, LogId, Seq, ShardId};
+use crate::runtime::Runtime;
 use crate::store::{DataDir, Options, Store};
 
-pub async fn restore(
+/// What the shards need to know in order to open their logs.
+#[derive(Clone, Debug)]
+pub struct LogSetup {
+    /// The directory of each log, by its number.
+    pub paths: Vec<PathBuf>,
+    pub epoch: BootEpoch,
+    /// Messages below this were there during a crash, so they may have been delivered.
+    pub maybe_delivered_below: Seq,
+    pub store_options: Options,
+    pub replica_limits: Limits,
+}
+
+impl LogSetup {
+    pub fn of(data_dir: &DataDir) -> Self {
+        let logs = (0..data_dir.log_count()).map(LogId);
+        Self {
+            paths: logs.map(|log| data_dir.log_path(log)).collect(),
+            epoch: data_dir.epoch(),
+            maybe_delivered_below: data_dir.maybe_delivered_below(),
+            store_options: Options::default(),
+            replica_limits: Limits::default(),
+        }
+    }
+}
+
+pub async fn restore<R: Runtime>(
     log: LogId,
     broker: &Arc<Broker>,
-    data_dir: &DataDir,
-) -> anyhow::Result<Host<DirectDisk>> {
+    setup: &LogSetup,
+    runtime: &mut R,
+) -> anyhow::Result<Host<R::Disk>> {
     let catalog = broker.catalog.snapshot();
-    let defs: HashMap<_, _> = catalog
+    let defs: BTreeMap<_, _> = catalog
         .all_queues()
         .filter(|def| def.queue.log == log)
         .map(|def| (def.queue.id, def))
         .collect();
 
-    let path = data_dir.log_path(log);
-    let disk =
-        DirectDisk::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
+    let path = &setup.paths[usize::from(log.0)];
+    let disk = runtime
+        .open_disk(path)
+        .with_context(|| format!("cannot open {}", path.display()))?;
     let options = Options {
         meters: broker.log_meters[usize::from(log.0)].clone(),
-        ..Options::default()
+        ..setup.store_options.clone()
     };
     let (store, mut recovered) =
         Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
 
-    let first_seq = Seq(data_dir.epoch().first_id());
+    let first_seq = Seq(setup.epoch.first_id());
     let mut host = Host::new(store.clone(), first_seq);
     if let Some(cluster) = &broker.cluster {
         let guests = Guests(ShardId(broker.post.management().0 + 1 + log.0));
-        host.sites = Some(
-            Sites::new(
-                cluster.me(),
-                (log, guests),
-                store.clone(),
-                first_seq,
-                Limits::default(),
-                getrandom::u64()?,
-            )
-            .into(),
+        let sites = Sites::new(
+            cluster.me(),
+            (log, guests),
+            store.clone(),
+            first_seq,
+            setup.replica_limits,
+            runtime.random_seed()?,
         );
+        host.sites = Some(sites.into());
     }
-    let maybe_delivered_below = data_dir.maybe_delivered_below();
     for def in defs.into_values() {
         host.add_queue(
             def.clone(),
             |id| recovered.remove(&id).unwrap_or_default(),
-            maybe_delivered_below,
+            setup.maybe_delivered_below,
             broker.now(),
         );
     }
 
     let broker = broker.clone();
-    runtime::spawn(async move {
-        if let Err(error) = store.run().await {
-            // Nobody knows what the disk holds now. Nothing more may be confirmed, and a restart finds out.
-            tracing::error!("stopping, because the log cannot go on: {error}");
-            std::process::exit(1);
-        }
-        broker
-            .post
-            .inbox(log.shard(broker.post.shard_count()))
-            .send(Mail::LogClosed);
+    runtime.spawn(async move {
+        let result = store.run().await;
+        let shard = log.shard(broker.post.shard_count());
+        broker.post.inbox(shard).send(Mail::LogEnded(result));
     })?;
     Ok(host)
 }

@@ -4,12 +4,12 @@
 use std::sync::Arc;
 
 use super::answers::Answers;
-use super::deadlines::Booking;
 use super::forwarder::Forwarder;
+use super::timers::TimerHandle;
 use crate::amqp::Value;
 use crate::catalog::QueueDef;
 use crate::connection::Context;
-use crate::message::{Delivery, Event, Message, Meta, Outbox, Reply, Seq, Timestamp};
+use crate::message::{Delivery, Event, Message, Meta, Now, Outbox, Reply, Seq};
 use crate::queue::{Admission, Effect, Effects, Handover, Queue};
 use crate::runtime::disk::Disk;
 use crate::store::{Store, Target};
@@ -20,7 +20,7 @@ pub struct Resident {
     pub def: Arc<QueueDef>,
     pub effects: Effects,
     pub is_touched: bool,
-    pub booking: Booking,
+    pub timer: TimerHandle,
 }
 
 /// What effects are carried out on.
@@ -39,7 +39,7 @@ impl Resident {
             def,
             effects: Effects::new(),
             is_touched: false,
-            booking: Booking::default(),
+            timer: TimerHandle::default(),
         }
     }
 
@@ -49,7 +49,7 @@ impl Resident {
         &mut self,
         message: &[u8],
         meta: Meta,
-        now: Timestamp,
+        now: Now,
         outbox: &mut Outbox,
     ) -> (bool, Option<Target>) {
         let settings = &self.def.settings;

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::deadlines::Booking;
 use super::group::Group;
 use super::leader::Offered;
 use super::resident::Services;
+use super::timers::TimerHandle;
 use crate::catalog::QueueDef;
 use crate::cluster::queues::wire::{self, Ask, Note};
 use crate::cluster::queues::{Joins, Network, Outlets, Relay, Sessions, Surroundings};
-use crate::message::{Client, Message, NodeId, Op, Outbox, Timestamp};
+use crate::message::{Client, Deadline, Message, NodeId, Now, Op, Outbox};
 use crate::runtime::disk::Disk;
 
 pub struct Site {
@@ -22,7 +22,7 @@ pub struct Site {
     /// `None` for a classic queue.
     pub group: Option<Group>,
     pub is_touched: bool,
-    pub booking: Booking,
+    pub timer: TimerHandle,
     /// What its replica held in memory at the last flush.
     pub held_bytes: usize,
 }
@@ -48,7 +48,7 @@ impl Site {
                         network: around.network,
                         outbox,
                         joins,
-                        now: around.now,
+                        now: around.now.steady,
                     };
                     relay.handle_answer(
                         (from, session),
@@ -83,7 +83,7 @@ impl Site {
                     network: around.network,
                     outbox,
                     joins,
-                    now: around.now,
+                    now: around.now.steady,
                 },
             );
         }
@@ -99,7 +99,7 @@ impl Site {
         services: &mut Services<D>,
     ) {
         let meters = &self.def.meters;
-        let (outbox, now) = (&mut services.context.outbox, around.now);
+        let (outbox, now) = (&mut services.context.outbox, around.now.steady);
         if let Some(relay) = &mut self.relay
             && relay.advance(&mut Outlets {
                 network: around.network,
@@ -155,16 +155,15 @@ impl Site {
             .map_or(self.relay.is_none(), |group| group.leader.is_some())
     }
 
-    pub fn next_timeout(&self, network: &Network) -> Option<Timestamp> {
+    pub fn next_timeout(&self, network: &Network) -> Deadline {
         let of_relay = self
             .relay
             .as_ref()
             .and_then(|relay| relay.next_timeout(network));
-        let of_group = self.group.as_ref().and_then(Group::next_timeout);
-        [of_relay, of_group, self.sessions.next_timeout()]
-            .into_iter()
-            .flatten()
-            .min()
+        let of_group = self.group.as_ref().map(Group::next_timeout);
+        Deadline::steady(of_relay)
+            .or(Deadline::steady(self.sessions.next_timeout()))
+            .or(of_group.unwrap_or_default())
     }
 
     #[inline]
@@ -173,7 +172,7 @@ impl Site {
         (node, session): (NodeId, u32),
         ask: Ask,
         message: &[u8],
-        now: Timestamp,
+        now: Now,
         outbox: &mut Outbox,
     ) {
         match ask {
@@ -187,7 +186,7 @@ impl Site {
                     return;
                 };
                 if matches!(op, Op::Delete { .. }) {
-                    self.sessions.expect_deletion(node, now);
+                    self.sessions.expect_deletion(node, now.steady);
                 }
                 self.serve(guest, op, now, outbox);
             }
@@ -234,7 +233,7 @@ impl Site {
     }
 
     #[inline]
-    fn serve(&mut self, guest: Client, op: Op, now: Timestamp, outbox: &mut Outbox) {
+    fn serve(&mut self, guest: Client, op: Op, now: Now, outbox: &mut Outbox) {
         match &mut self.group {
             Some(group) => group
                 .leader

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::deadlines::{Booking, Deadlines};
 use super::forwarder::{Forwarder, Letter};
 use super::group::Group;
 use super::resident::Services;
 use super::site::Site;
+use super::timers::{TimerHandle, Timers};
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Parcel;
 use crate::cluster::queues::{
@@ -19,7 +19,8 @@ use crate::cluster::queues::{
     Unconfirmed, log_id, owner_of,
 };
 use crate::message::{
-    Client, Event, LogId, Meta, NodeId, Op, Outbox, Overflow, QueueId, Seq, Timestamp,
+    Client, Deadline, Event, LogId, Meta, NodeId, Now, Op, Outbox, Overflow, QueueId, Seq,
+    SteadyTime,
 };
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
@@ -36,7 +37,7 @@ pub struct Sites<D: Disk> {
     touched: Vec<QueueId>,
     /// Those that wait for a sync or for the disk to catch up, and how the store stood when they were last woken.
     disk_waiters: (BTreeSet<QueueId>, (Ticket, bool)),
-    deadlines: Deadlines<QueueId>,
+    timers: Timers<QueueId>,
     joins: Joins,
     guests: Guests,
     /// Where the numbers of this boot start.
@@ -54,7 +55,7 @@ struct Common<D: Disk> {
     limits: Limits,
     held_bytes: usize,
     allowance_bytes: usize,
-    allowance_until: Timestamp,
+    allowance_until: SteadyTime,
 }
 
 impl<D: Disk> Sites<D> {
@@ -73,7 +74,7 @@ impl<D: Disk> Sites<D> {
             all: BTreeMap::new(),
             touched: Vec::new(),
             disk_waiters: Default::default(),
-            deadlines: Deadlines::default(),
+            timers: Timers::default(),
             joins: Joins::default(),
             guests,
             first_seq,
@@ -84,7 +85,7 @@ impl<D: Disk> Sites<D> {
                 limits,
                 held_bytes: 0,
                 allowance_bytes: 0,
-                allowance_until: Timestamp(0),
+                allowance_until: SteadyTime(0),
             },
             targets: Vec::new(),
         }
@@ -94,8 +95,8 @@ impl<D: Disk> Sites<D> {
         self.log
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
-        self.deadlines.next()
+    pub fn next_timeout(&self) -> Deadline {
+        self.timers.next()
     }
 
     /// What this node's replica of a queue holds.
@@ -116,10 +117,10 @@ impl<D: Disk> Sites<D> {
         &mut self,
         def: Arc<QueueDef>,
         mut found: impl FnMut(QueueId) -> Recovered,
-        now: Timestamp,
+        now: Now,
     ) -> bool {
         let id = def.queue.id;
-        let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now));
+        let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now.steady));
         let (relay, group) = match &def.placement {
             Placement::Local => return true,
             Placement::Home(home) if *home == self.common.network.me() => (None, None),
@@ -132,10 +133,10 @@ impl<D: Disk> Sites<D> {
                 )
             }
         };
-        let (is_resident, sessions, booking) = (
+        let (is_resident, sessions, timer) = (
             relay.is_none(),
             Sessions::new(id, self.guests),
-            Booking::default(),
+            TimerHandle::default(),
         );
         self.all.insert(
             id,
@@ -145,7 +146,7 @@ impl<D: Disk> Sites<D> {
                 sessions,
                 group,
                 is_touched: false,
-                booking,
+                timer,
                 held_bytes: 0,
             }
             .into(),
@@ -154,7 +155,7 @@ impl<D: Disk> Sites<D> {
         is_resident
     }
 
-    pub fn change(&mut self, def: &Arc<QueueDef>, now: Timestamp) {
+    pub fn change(&mut self, def: &Arc<QueueDef>, now: Now) {
         let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else {
             return;
         };
@@ -175,11 +176,11 @@ impl<D: Disk> Sites<D> {
         }
     }
 
-    pub fn remove(&mut self, id: QueueId, now: Timestamp, outbox: &mut Outbox) {
+    pub fn remove(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
         let Some(mut site) = self.all.remove(&id) else {
             return;
         };
-        self.deadlines.cancel(id, &mut site.booking);
+        self.timers.cancel(id, &mut site.timer);
         self.common.held_bytes -= site.held_bytes;
         if let Some(relay) = site.relay {
             let network = &mut self.common.network;
@@ -189,7 +190,7 @@ impl<D: Disk> Sites<D> {
                     network,
                     outbox,
                     joins: &mut self.joins,
-                    now,
+                    now: now.steady,
                 },
             );
         }
@@ -210,7 +211,7 @@ impl<D: Disk> Sites<D> {
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
     /// need not.
     #[inline]
-    pub fn publish(&mut self, mut join: Join, meta: Meta, message: &[u8]) -> Option<u64> {
+    pub fn publish(&mut self, mut join: Join, meta: Meta, message: &[u8], now: Now) -> Option<u64> {
         if self.targets.is_empty() {
             return None;
         }
@@ -241,7 +242,7 @@ impl<D: Disk> Sites<D> {
             };
             relay.publish(
                 publish,
-                meta.enqueued_at(),
+                now.steady,
                 &mut self.common.network,
                 &mut self.joins,
             );
@@ -259,13 +260,7 @@ impl<D: Disk> Sites<D> {
             .is_some()
     }
 
-    pub fn handle_parcel(
-        &mut self,
-        from: NodeId,
-        parcel: Parcel,
-        now: Timestamp,
-        outbox: &mut Outbox,
-    ) {
+    pub fn handle_parcel(&mut self, from: NodeId, parcel: Parcel, now: Now, outbox: &mut Outbox) {
         if let Some(site) = touch(&mut self.all, &mut self.touched, parcel.queue) {
             let def = site.def.clone();
             site.handle_parcel(
@@ -277,7 +272,7 @@ impl<D: Disk> Sites<D> {
         }
     }
 
-    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Timestamp, outbox: &mut Outbox) {
+    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Now, outbox: &mut Outbox) {
         self.common.network.set_reachable(node, is_up);
         for (&id, site) in &mut self.all {
             let def = site.def.clone();
@@ -295,7 +290,7 @@ impl<D: Disk> Sites<D> {
         self.common.network.set_retired(retired);
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Timestamp) {
+    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
         if let Some(group) = self
             .touch(letter.source.id)
             .and_then(|site| site.group.as_mut())
@@ -305,7 +300,7 @@ impl<D: Disk> Sites<D> {
     }
 
     /// Passes the lead of a queue to `heir`, or without one, away from this node.
-    pub fn hand_over(&mut self, id: QueueId, heir: Option<NodeId>, now: Timestamp) {
+    pub fn hand_over(&mut self, id: QueueId, heir: Option<NodeId>, now: Now) {
         if let Some(Site {
             def,
             group: Some(group),
@@ -316,7 +311,7 @@ impl<D: Disk> Sites<D> {
         }
     }
 
-    pub fn hand_over_all(&mut self, now: Timestamp) {
+    pub fn hand_over_all(&mut self, now: Now) {
         let led: Vec<_> = self
             .all
             .iter()
@@ -327,14 +322,14 @@ impl<D: Disk> Sites<D> {
     }
 
     /// Notes the sites whose deadlines have come, or whose bodies have been `loaded`, for the next flush.
-    pub fn wake(&mut self, loaded: &[QueueId], now: Timestamp) {
+    pub fn wake(&mut self, loaded: &[QueueId], now: Now) {
         for _ in 0..TIMEOUTS_PER_TURN {
-            let Some(id) = self.deadlines.due(now) else {
+            let Some(id) = self.timers.due(now) else {
                 break;
             };
             let site = touch(&mut self.all, &mut self.touched, id)
                 .expect("a deleted queue has no deadline");
-            self.deadlines.cancel(id, &mut site.booking);
+            self.timers.cancel(id, &mut site.timer);
         }
         loaded.iter().for_each(|&id| _ = self.touch(owner_of(id)));
     }
@@ -360,10 +355,10 @@ impl<D: Disk> Sites<D> {
                 .into_iter()
                 .for_each(|id| _ = self.touch(id));
         }
-        if self.common.allowance_until <= now {
+        if self.common.allowance_until <= now.steady {
             (self.common.allowance_bytes, self.common.allowance_until) = (
                 ALLOWANCE_PORTIONS * self.common.limits.portion_bytes,
-                now + ALLOWANCE_PERIOD,
+                now.steady + ALLOWANCE_PERIOD,
             );
         }
         for id in &self.touched {
@@ -406,7 +401,7 @@ impl<D: Disk> Sites<D> {
     }
 
     /// The second half: all that the log's queues have told guests goes to their relays.
-    pub fn flush(&mut self, now: Timestamp, outbox: &mut Outbox) {
+    pub fn flush(&mut self, now: Now, outbox: &mut Outbox) {
         let network = &mut self.common.network;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
             for (to, event, message) in events.iter() {
@@ -428,7 +423,7 @@ impl<D: Disk> Sites<D> {
             site.is_touched = false;
             if site.is_serving() {
                 site.sessions
-                    .flush(&site.def.meters, is_congested, now, network);
+                    .flush(&site.def.meters, is_congested, now.steady, network);
             }
             let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
             if site.sessions.withholds_verdicts()
@@ -440,7 +435,7 @@ impl<D: Disk> Sites<D> {
             self.common.held_bytes = self.common.held_bytes + held_bytes
                 - mem::replace(&mut site.held_bytes, held_bytes);
             let timeout = site.next_timeout(network);
-            self.deadlines.book(id, &mut site.booking, timeout);
+            self.timers.schedule(id, &mut site.timer, timeout);
         }
     }
 
@@ -450,7 +445,7 @@ impl<D: Disk> Sites<D> {
 }
 
 impl<D: Disk> Common<D> {
-    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Timestamp) -> Surroundings<'a, D> {
+    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Now) -> Surroundings<'a, D> {
         let wanted = match &def.placement {
             Placement::Local => &[],
             Placement::Home(home) => std::slice::from_ref(home),

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use crate::message::Timestamp;
+use crate::message::SteadyTime;
 
 const MIN_BUDGET_BYTES: usize = 64 << 20;
 const MIN_SHARE_BYTES: usize = 128 << 10;
@@ -28,7 +28,7 @@ pub struct Staging {
 struct Holding {
     bytes: usize,
     /// When it last made progress, and what it held then.
-    milestone: (Timestamp, usize),
+    milestone: (SteadyTime, usize),
 }
 
 impl Staging {
@@ -51,7 +51,7 @@ impl Staging {
         2 * self.budget_bytes
     }
 
-    pub fn set(&mut self, serial: u64, bytes: usize, now: Timestamp) {
+    pub fn set(&mut self, serial: u64, bytes: usize, now: SteadyTime) {
         let before = self.by_serial.remove(&serial);
         if let Some(before) = before {
             self.by_size.remove(&(before.bytes, serial));
@@ -86,7 +86,7 @@ impl Staging {
     }
 
     /// Admits a connection that was kept waiting, if it can. That wait was no stall of its own, so its time starts again.
-    pub fn readmit(&mut self, serial: u64, now: Timestamp) -> bool {
+    pub fn readmit(&mut self, serial: u64, now: SteadyTime) -> bool {
         let is_admitted = self.admits(serial);
         if let Some(holding) = self.by_serial.get_mut(&serial).filter(|_| is_admitted) {
             holding.milestone.0 = now;
@@ -95,7 +95,7 @@ impl Staging {
     }
 
     /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
-    pub fn hoarders(&self, now: Timestamp) -> Vec<u64> {
+    pub fn hoarders(&self, now: SteadyTime) -> Vec<u64> {
         let large = self
             .by_size
             .range((self.share_bytes(), 0)..)
@@ -119,32 +119,32 @@ mod tests {
     #[test]
     fn time_spent_waiting_for_room_is_no_stall() {
         let mut staging = Staging::new(0);
-        staging.set(1, 40 << 20, Timestamp(0));
-        staging.set(2, 41 << 20, Timestamp(0));
-        assert!(!staging.readmit(1, Timestamp(5000)));
-        assert!(staging.readmit(2, Timestamp(5000)));
-        assert_eq!(staging.hoarders(Timestamp(5999)), [1]);
-        assert_eq!(staging.hoarders(Timestamp(6000)), [1, 2]);
+        staging.set(1, 40 << 20, SteadyTime(0));
+        staging.set(2, 41 << 20, SteadyTime(0));
+        assert!(!staging.readmit(1, SteadyTime(5000)));
+        assert!(staging.readmit(2, SteadyTime(5000)));
+        assert_eq!(staging.hoarders(SteadyTime(5999)), [1]);
+        assert_eq!(staging.hoarders(SteadyTime(6000)), [1, 2]);
     }
 
     #[test]
     fn over_budget_only_the_leader_and_the_small_are_read() {
         let mut staging = Staging::new(0);
-        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize, Timestamp(0)));
+        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize, SteadyTime(0)));
         assert!((1..=9).all(|serial| staging.admits(serial)));
 
-        staging.set(9, 1 << 20, Timestamp(0));
+        staging.set(9, 1 << 20, SteadyTime(0));
         assert_eq!(
             (1..=10)
                 .filter(|&serial| staging.admits(serial))
                 .collect::<Vec<_>>(),
             [1, 9, 10]
         );
-        staging.set(7, (8 << 20) - 100, Timestamp(900));
-        staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, Timestamp(900));
-        assert_eq!(staging.hoarders(Timestamp(1000)), [7, 6, 5, 4, 3, 2, 1]);
+        staging.set(7, (8 << 20) - 100, SteadyTime(900));
+        staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, SteadyTime(900));
+        assert_eq!(staging.hoarders(SteadyTime(1000)), [7, 6, 5, 4, 3, 2, 1]);
 
-        staging.set(1, 0, Timestamp(1000));
+        staging.set(1, 0, SteadyTime(1000));
         assert!(staging.admits(2) && staging.admits(8));
     }
 }

@@ -30,7 +30,7 @@ impl Tenant for Broker {
         Vitals {
             version: env!("CARGO_PKG_VERSION").into(),
             os_pid: std::process::id(),
-            uptime_millis: self.clock.uptime().as_millis() as u64,
+            uptime_millis: self.uptime().as_millis() as u64,
             shard_count: self.post.shard_count(),
             connection_count: self.frontage.connections.taken(),
             channel_count: self.frontage.channels.taken(),

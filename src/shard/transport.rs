@@ -14,7 +14,7 @@ const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
 pub struct Transport {
-    socket: Socket,
+    socket: Box<dyn Socket>,
     tls: Option<Box<ServerConnection>>,
 }
 
@@ -34,7 +34,7 @@ impl Default for ReadBuffer {
 }
 
 impl Transport {
-    pub fn new(socket: Socket, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+    pub fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
         let mut tls = tls
             .map(ServerConnection::new)
             .transpose()

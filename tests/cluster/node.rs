@@ -11,7 +11,7 @@ use lepus::cluster::queues::{Guests, Limits};
 use lepus::config::Config;
 use lepus::connection::{Context, Frontage};
 use lepus::message::{
-    BootEpoch, LogId, NodeId, QueueId, QueueRef, QueueSettings, Seq, ShardId, Timestamp,
+    BootEpoch, LogId, NodeId, Now, QueueId, QueueRef, QueueSettings, Seq, ShardId,
 };
 use lepus::runtime::disk::Disk;
 use lepus::shard::{Host, Sites};
@@ -80,7 +80,7 @@ impl Node {
         }
     }
 
-    pub fn start(&mut self, def: &QueueDef, now: Timestamp, random: &mut fastrand::Rng) {
+    pub fn start(&mut self, def: &QueueDef, now: Now, random: &mut fastrand::Rng) {
         self.epoch.0 += 1;
         let options = Options {
             cache_bytes: 128 << 10,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lepus::catalog::{Placement, QueueDef};
 use lepus::cluster::Parcel;
-use lepus::message::{Meta, NodeId, Overflow, QueueKind, QueueSettings, Seq, Timestamp};
+use lepus::message::{Deadline, Meta, NodeId, Now, Overflow, QueueKind, QueueSettings, Seq};
 
 use crate::clients::{Audit, Pace};
 use crate::network::{Mail, Network};
@@ -101,7 +101,7 @@ impl World {
             15 => {
                 let (heir, now) = (
                     Some(self.nodes[other].id).filter(|_| self.random.bool()),
-                    Timestamp(self.now),
+                    Now::from_millis(self.now),
                 );
                 self.nodes[place]
                     .process
@@ -303,7 +303,7 @@ impl World {
 
     fn start(&mut self, place: usize) {
         if self.nodes[place].process.is_none() {
-            self.nodes[place].start(&self.def, Timestamp(self.now), &mut self.random);
+            self.nodes[place].start(&self.def, Now::from_millis(self.now), &mut self.random);
         }
     }
 
@@ -394,7 +394,7 @@ impl World {
             }
             let mut processes = world.nodes.iter().flat_map(|node| &node.process);
             last_heard.1 + 500 < world.now
-                && processes.all(|process| process.host.next_timeout().is_none())
+                && processes.all(|process| process.host.next_timeout() == Deadline::NEVER)
         });
     }
 
@@ -417,7 +417,7 @@ impl World {
 
     fn step(&mut self) {
         self.now += STEP_MS;
-        let now = Timestamp(self.now);
+        let now = Now::from_millis(self.now);
         let running: Vec<_> = (0..self.nodes.len())
             .filter(|&place| self.nodes[place].process.is_some())
             .collect();
@@ -448,7 +448,7 @@ impl World {
         running.into_iter().for_each(|place| self.turn(place, now));
     }
 
-    fn turn(&mut self, place: usize, now: Timestamp) {
+    fn turn(&mut self, place: usize, now: Now) {
         let ids: Vec<_> = self.nodes.iter().map(|node| node.id).collect();
         self.nodes[place].run_disk();
         let process = self.nodes[place].process.as_mut().unwrap();

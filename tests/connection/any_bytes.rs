@@ -11,7 +11,7 @@ use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
 use lepus::config::Config;
 use lepus::connection::{Connection, Context, Frontage, Peer};
 use lepus::message::{
-    BootEpoch, ConnectionId, Delivery, Event, QueueId, Request, Seq, ShardId, Timestamp,
+    BootEpoch, ConnectionId, Delivery, Event, Now, QueueId, Request, Seq, ShardId,
 };
 use lepus::queue::{Effect, Effects, Queue, Stored};
 
@@ -111,7 +111,7 @@ impl World {
         let context = Context::new(
             Frontage::new(config).into(),
             catalog.clone().into(),
-            Timestamp(1 << 40),
+            Now::from_millis(1 << 40),
             1,
         );
         let address = ([127, 0, 0, 1], 5672).into();
@@ -148,7 +148,7 @@ impl World {
         if self
             .connection
             .next_timeout()
-            .is_some_and(|timeout| timeout <= self.context.now)
+            .is_some_and(|timeout| timeout <= self.context.now.steady)
         {
             self.connection.handle_timeout(&mut self.context);
         }

@@ -6,7 +6,7 @@ use raft::{Raft, StateRole};
 
 use super::Surroundings;
 use super::raft_log::RaftLog;
-use crate::message::{NodeId, Timestamp};
+use crate::message::{NodeId, SteadyTime};
 use crate::runtime::disk::Disk;
 
 const TICK_MS: u64 = 100;
@@ -21,7 +21,7 @@ const STALL_TICKS: usize = 2 * ELECTION_TICKS;
 
 pub struct Pulse {
     /// `None` at rest.
-    tick_at: Option<Timestamp>,
+    tick_at: Option<SteadyTime>,
     idle_ticks: usize,
     timeout_ticks: usize,
     /// The last synced entry, and for how many ticks others have waited behind it.
@@ -39,7 +39,7 @@ impl Pulse {
         }
     }
 
-    pub fn next_tick(&self) -> Option<Timestamp> {
+    pub fn next_tick(&self) -> Option<SteadyTime> {
         self.tick_at
     }
 
@@ -54,7 +54,7 @@ impl Pulse {
     pub fn wake<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         // Replicas that one event wakes must not tick in step, or they would split the vote.
         self.tick_at.get_or_insert_with(|| {
-            around.now + Duration::from_millis(around.random.u64(1..=TICK_MS))
+            around.now.steady + Duration::from_millis(around.random.u64(1..=TICK_MS))
         });
         self.idle_ticks = 0;
     }
@@ -66,7 +66,8 @@ impl Pulse {
     /// Counts a tick that is due, and sets the next.
     pub fn beat<D: Disk>(&mut self, raft: &Raft<RaftLog>, around: &mut Surroundings<D>) {
         self.tick_at = Some(
-            around.now + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
+            around.now.steady
+                + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
         );
         self.idle_ticks += 1;
         let synced = raft.raft_log.persisted;

@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use super::wire::{self, Answer, Ask, Note, Status};
 use super::{Joins, Network, Reception};
 use crate::message::{
-    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq,
-    Subscription, Timestamp,
+    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq, SteadyTime,
+    Subscription,
 };
 
 /// How often a relay without a session asks for one. A node remembers who asked, so this only covers a restart.
@@ -34,8 +34,8 @@ pub struct Relay {
     session: u32,
     /// The node that has opened the session.
     server: Option<NodeId>,
-    lost_at: Timestamp,
-    retry_at: Timestamp,
+    lost_at: SteadyTime,
+    retry_at: SteadyTime,
     /// The publishes from the oldest that has no verdict. Their numbers rise across restarts.
     publishes: VecDeque<Option<Unconfirmed>>,
     waiting_bytes: u64,
@@ -52,7 +52,7 @@ pub struct Outlets<'a> {
     pub network: &'a mut Network,
     pub outbox: &'a mut Outbox,
     pub joins: &'a mut Joins,
-    pub now: Timestamp,
+    pub now: SteadyTime,
 }
 
 /// A publish that waits for its verdict.
@@ -77,7 +77,7 @@ struct Account {
 }
 
 impl Relay {
-    pub fn new(queue: QueueId, home: Option<NodeId>, first_number: u64, now: Timestamp) -> Self {
+    pub fn new(queue: QueueId, home: Option<NodeId>, first_number: u64, now: SteadyTime) -> Self {
         Self {
             queue,
             home,
@@ -102,7 +102,7 @@ impl Relay {
     pub fn publish(
         &mut self,
         publish: Unconfirmed,
-        now: Timestamp,
+        now: SteadyTime,
         network: &mut Network,
         joins: &mut Joins,
     ) {
@@ -216,7 +216,7 @@ impl Relay {
         (is_home_down || self.lost_at + DELETE_PATIENCE <= out.now) && self.awaits_deletion()
     }
 
-    pub fn next_timeout(&self, network: &Network) -> Option<Timestamp> {
+    pub fn next_timeout(&self, network: &Network) -> Option<SteadyTime> {
         let has_hope =
             || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
         (self.server.is_none() && has_hope()).then_some(self.retry_at)

@@ -16,7 +16,7 @@ use super::raft_log::{RaftLog, snapshot_of};
 use super::transfer::Transfers;
 use super::wire::{self, Note, ReplicaNote};
 use super::{Arrival, Contents, Loader, Surroundings, ghost};
-use crate::message::{NodeId, QueueId, Seq, Timestamp};
+use crate::message::{NodeId, QueueId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
 
@@ -161,7 +161,7 @@ impl Replica {
         !self.unsynced.is_empty() || self.checkpoints.await_disk() || self.pause.is_some()
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.pulse.next_tick().filter(|_| self.pause.is_none())
     }
 
@@ -279,7 +279,12 @@ impl Replica {
             None if self.pause.is_some() => return,
             _ => {}
         }
-        if self.pulse.next_tick().is_some_and(|at| at <= around.now) && installed.is_none() {
+        if self
+            .pulse
+            .next_tick()
+            .is_some_and(|at| at <= around.now.steady)
+            && installed.is_none()
+        {
             self.tick(around);
         }
         loop {

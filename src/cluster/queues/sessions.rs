@@ -9,7 +9,7 @@ use super::wire::{self, Answer, Note, Status};
 use crate::message::{
     ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters,
 };
-use crate::message::{ShardId, Timestamp};
+use crate::message::{ShardId, SteadyTime};
 
 /// A relay that is told nothing else is told the counts at most this often.
 const STATUS_INTERVAL: Duration = Duration::from_millis(100);
@@ -27,7 +27,7 @@ pub struct Sessions {
     /// The relays that have asked for a session, with its number.
     knocks: BTreeMap<NodeId, u32>,
     last_opening: u32,
-    status_due: Option<Timestamp>,
+    status_due: Option<SteadyTime>,
 }
 
 struct Session {
@@ -36,8 +36,8 @@ struct Session {
     /// They stand for credit too, so they wait while the disk is behind.
     verdicts: Vec<Event>,
     told: Option<Status>,
-    quiet_until: Timestamp,
-    eager_until: Timestamp,
+    quiet_until: SteadyTime,
+    eager_until: SteadyTime,
 }
 
 impl Sessions {
@@ -92,7 +92,7 @@ impl Sessions {
             .map(|session| self.client(session, handle))
     }
 
-    pub fn expect_deletion(&mut self, node: NodeId, now: Timestamp) {
+    pub fn expect_deletion(&mut self, node: NodeId, now: SteadyTime) {
         self.open
             .entry(node)
             .and_modify(|session| session.eager_until = now + FAREWELL);
@@ -127,7 +127,7 @@ impl Sessions {
         let Some((&node, session)) = self.open.iter_mut().find(is_host) else {
             return;
         };
-        session.quiet_until = Timestamp(0);
+        session.quiet_until = SteadyTime(0);
         match event {
             Event::Confirmed { .. } => session.verdicts.push(event),
             // A relay tells its clients of a deletion itself, once its own catalog shows that.
@@ -152,7 +152,7 @@ impl Sessions {
         &mut self,
         meters: &QueueMeters,
         is_congested: bool,
-        now: Timestamp,
+        now: SteadyTime,
         network: &mut Network,
     ) {
         while let Some((node, number)) = self.knocks.pop_first() {
@@ -208,7 +208,7 @@ impl Sessions {
             .any(|session| !session.verdicts.is_empty())
     }
 
-    pub fn next_timeout(&self) -> Option<Timestamp> {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
         self.status_due
     }
 

@@ -1,7 +1,7 @@
 //! What the replicas of one log share, and the bounds that hold for them together.
 
 use super::Network;
-use crate::message::{NodeId, Timestamp};
+use crate::message::{NodeId, Now};
 use crate::runtime::disk::Disk;
 use crate::store::Store;
 
@@ -29,7 +29,7 @@ pub struct Surroundings<'a, D: Disk> {
     pub network: &'a mut Network,
     /// The members that the catalog wants.
     pub wanted: &'a [NodeId],
-    pub now: Timestamp,
+    pub now: Now,
     pub random: &'a mut fastrand::Rng,
     /// How much more the log's snapshots may send for now.
     pub allowance_bytes: &'a mut usize,

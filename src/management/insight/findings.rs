@@ -120,7 +120,7 @@ impl Actor {
         queues: impl Iterator<Item = &'a QueueDef>,
         findings: &mut Vec<Finding>,
     ) {
-        let now = self.context.broker.now();
+        let now = self.context.broker.now().wall;
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
             let finding = |symptom| Finding {

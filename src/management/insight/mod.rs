@@ -68,7 +68,7 @@ impl Insight {
     }
 
     async fn sample(&self, broker: &Broker, catalog: &Catalog) {
-        let now = broker.now();
+        let now = broker.now().wall;
         let is_stirred = lock(&self.loads).measure(broker, now);
         if lock(&self.watch).begin(broker, is_stirred) {
             let mut sampled_count = 0;

@@ -135,7 +135,7 @@ pub fn limits(scrape: &Scrape, page: &mut Page) {
         ),
         disk_bytes,
     );
-    let uptime = scrape.broker.clock.uptime();
+    let uptime = scrape.broker.uptime();
     page.single(
         gauge(
             "rabbitmq_erlang_uptime_seconds",

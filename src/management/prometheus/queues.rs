@@ -159,7 +159,7 @@ pub fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
-    let (queues, now) = (scrape.queues(), scrape.broker.now());
+    let (queues, now) = (scrape.queues(), scrape.broker.now().wall);
     let age = gauge(
         "lepus_queue_oldest_message_age_seconds",
         "How long the oldest ready message has waited",

@@ -7,11 +7,11 @@ use std::time::Duration;
 use super::*;
 use crate::message::{ConnectionId, DeadLetter, QueueKind, ShardId, Subscription};
 
-const START: Timestamp = Timestamp(1_000_000);
+const START: Now = Now::from_millis(1_000_000);
 
 struct Bench {
     queue: Queue,
-    now: Timestamp,
+    now: Now,
     effects: Effects,
     /// Whether dead letters find a target.
     has_target: bool,
@@ -75,11 +75,7 @@ impl Bench {
     /// Lets time pass, and wakes the queue only if it asked for that.
     fn wait(&mut self, ms: u64) {
         self.now = self.now + Duration::from_millis(ms);
-        while self
-            .queue
-            .next_timeout()
-            .is_some_and(|timeout| timeout <= self.now)
-        {
+        while self.queue.next_timeout().is_due(self.now) {
             self.advance();
         }
     }
@@ -258,7 +254,7 @@ fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
     bench.wait(1000);
     assert_eq!(
         (bench.take().removed, bench.queue.next_timeout()),
-        (vec![Seq(0)], None)
+        (vec![Seq(0)], Deadline::NEVER)
     );
 }
 

@@ -324,7 +324,7 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
         }
         _ => {
             bench.wait(random.u64(..40));
-            model.now = bench.now.0;
+            model.now = bench.now.wall.0;
         }
     }
 }
@@ -336,7 +336,7 @@ fn run(seed: u64) {
         .unwrap();
     let mut model = Model {
         settings: settings(random, kind),
-        now: START.0,
+        now: START.wall.0,
         ..Model::default()
     };
     let mut bench = Bench::new(model.settings.clone());

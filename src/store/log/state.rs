@@ -184,7 +184,7 @@ impl State {
     pub fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: Returns) {
         match locate(&self.queues, queue, seq).filter(|location| location.is_durable) {
             Some(location) if location.is_staged => {
-                drop(self.staged_returns.insert((queue, seq), returns))
+                self.staged_returns.insert((queue, seq), returns);
             }
             Some(location) => self.segments.set_returns(location, returns),
             None => return,

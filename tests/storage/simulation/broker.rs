@@ -10,7 +10,7 @@ use futures_lite::future::pending;
 use lepus::amqp::{Table, Value};
 use lepus::catalog::{self, Catalog, Command, Defaults, Record};
 use lepus::message::{
-    BootEpoch, Client, ConnectionId, Meta, Op, Outcome, QueueId, Seq, ShardId, Timestamp,
+    BootEpoch, Client, ConnectionId, Meta, Now, Op, Outcome, QueueId, Seq, ShardId,
 };
 use lepus::queue::{Effect, Effects, Queue, Reason, Stored};
 use lepus::runtime::disk::Disk;
@@ -21,7 +21,7 @@ use crate::client::{body, read};
 use crate::fake_disk::FakeDisk;
 use crate::scheduler;
 
-const NOW: Timestamp = Timestamp(1);
+const NOW: Now = Now::from_millis(1);
 const DEAD_LETTERS: &str = "dead";
 
 /// What clients have been told, which holds across lives.
@@ -368,7 +368,7 @@ impl Broker {
         let (message, queue) = (message(number), &mut self.queues.get_mut(&id).unwrap().1);
         let meta = Meta::new(message.len(), 0)
             .with_persistent(true)
-            .with_enqueued_at(NOW);
+            .with_enqueued_at(NOW.wall);
         let seq = queue.enqueue(meta, NOW, &mut Effects::new()).seq.unwrap();
         self.store.append(
             &message,

@@ -80,11 +80,8 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 
 pub fn history<'a>(visit: &Visit, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
     let broker = &visit.context.broker;
-    let now = broker.now();
-    let started_at = Timestamp(
-        now.0
-            .saturating_sub(broker.clock.uptime().as_millis() as u64),
-    );
+    let now = broker.now().wall;
+    let started_at = Timestamp(now.0.saturating_sub(broker.uptime().as_millis() as u64));
     charts(
         visit,
         &visit.context.insight.traces_of_vhosts(vhosts, now),
@@ -157,7 +154,7 @@ fn node(visit: &Visit) -> Markup {
             ("Alarms", alarms),
             ("Name", html! { (broker.config.node_name) }),
             ("Version", html! { "Lepus " (env!("CARGO_PKG_VERSION")) }),
-            ("Up for", html! { (span(broker.clock.uptime())) }),
+            ("Up for", html! { (span(broker.uptime())) }),
         ]))
     };
     card("Node", body)

@@ -108,7 +108,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
     }
     .embedded(visit)
     .await?;
-    let (home, now) = (visit.vhost(vhost)?, visit.context.broker.now());
+    let (home, now) = (visit.vhost(vhost)?, visit.context.broker.now().wall);
     let definition = home.find_queue(name)?;
     let found = visit.findings(Subject::Queue(home, definition));
     let found: Vec<_> = found

@@ -1,0 +1,36 @@
+//! The runtime of a real shard: glommio on io_uring, with direct I/O.
+
+use std::io;
+use std::path::Path;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use super::disk::DirectDisk;
+use super::timer::Timer;
+use super::{Runtime, task};
+
+/// It works only inside [`run_pinned`](super::run_pinned).
+#[derive(Debug, Default)]
+pub struct Uring {
+    timer: Timer,
+}
+
+impl Runtime for Uring {
+    type Disk = DirectDisk;
+
+    fn open_disk(&mut self, path: &Path) -> io::Result<DirectDisk> {
+        DirectDisk::open(path)
+    }
+
+    fn spawn(&mut self, task: impl Future<Output = ()> + 'static) -> io::Result<()> {
+        task::spawn(task)
+    }
+
+    fn poll_timer(&mut self, deadline: Duration, task: &mut Context) -> Poll<()> {
+        self.timer.poll_until(deadline, task)
+    }
+
+    fn random_seed(&mut self) -> io::Result<u64> {
+        getrandom::u64().map_err(io::Error::other)
+    }
+}
