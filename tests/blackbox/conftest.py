@@ -1,6 +1,7 @@
 """Fixtures that give each test brokers of its own."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 
 import pytest
 
@@ -8,6 +9,7 @@ from harness.broker import Broker
 from harness.certificates import Authority
 from harness.cluster import Cluster
 from harness.disk import SmallDisk
+from harness.namespaces import NamespaceCluster, missing_rights
 
 
 @pytest.fixture
@@ -29,12 +31,20 @@ def new_cluster():
     """Makes clusters that are not yet started, from the arguments of `Cluster`. A failed test shows their logs."""
     with ExitStack() as cleanup:
 
-        def make(*arguments, **options):
-            cluster = cleanup.enter_context(closing(Cluster(*arguments, **options)))
+        def make(*arguments, kind=Cluster, **options):
+            cluster = cleanup.enter_context(closing(kind(*arguments, **options)))
             cleanup.callback(lambda: print(*(f"{node.name}\n{node.log[-3000:]}" for node in cluster.nodes), sep="\n"))
             return cluster
 
         yield make
+
+
+@pytest.fixture
+def new_namespace_cluster(new_cluster):
+    """Like `new_cluster`, with a network namespace for each node, from the arguments of `NamespaceCluster`."""
+    if reason := missing_rights():
+        pytest.skip(reason)
+    return partial(new_cluster, kind=NamespaceCluster)
 
 
 @pytest.fixture

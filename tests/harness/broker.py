@@ -74,6 +74,7 @@ class Broker:
         self.wrapper = wrapper  # A command that execs the broker, such as prlimit.
         self.home = new_home()
         self.data_dir: Path | None = self.home / "data"
+        self.client_host = HOST  # Where clients reach the listeners that `flags` set.
         self.ports: dict[str, int] = {}  # By the protocol's name in the log. They change at each start.
         self._log_path = self.home / "log"
         self._process: subprocess.Popen[bytes] | None = None
@@ -208,15 +209,15 @@ class Broker:
     # Its clients
 
     def amqp_url(self, user: str = "guest", password: str = "guest") -> str:
-        return f"amqp://{user}:{password}@{HOST}:{self.ports['amqp']}/%2F"
+        return f"amqp://{user}:{password}@{self.client_host}:{self.ports['amqp']}/%2F"
 
     @property
     def management_url(self) -> str:
-        return f"http://{HOST}:{self.ports['http']}"
+        return f"http://{self.client_host}:{self.ports['http']}"
 
     @property
     def prometheus_url(self) -> str:
-        return f"http://{HOST}:{self.ports['http/prometheus']}"
+        return f"http://{self.client_host}:{self.ports['http/prometheus']}"
 
     @property
     def api(self) -> Api:
@@ -229,7 +230,7 @@ class Broker:
 
     def dial(self, user: str = "guest", password: str = "guest", vhost: str = "/") -> wire.Connection:
         """The conformance suite's raw client, on a socket where nothing has been sent."""
-        connection = wire.Connection(HOST, self.ports["amqp"], user, password, vhost)
+        connection = wire.Connection(self.client_host, self.ports["amqp"], user, password, vhost)
         self._connections.append(connection)
         return connection
 
