@@ -12,7 +12,7 @@ use super::{
     precondition_failed,
 };
 use crate::amqp::Error;
-use crate::message::{Name, NodeId, QueueKind};
+use crate::message::{Name, NodeId, QueueId, QueueKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {
@@ -37,6 +37,21 @@ pub enum Membership {
     },
     /// Changes nothing, and so only shows that there is a majority.
     Probe,
+    /// See [`QueueDef::sealing`].
+    SealQueue {
+        vhost: Name,
+        name: Name,
+        id: QueueId,
+        generation: u64,
+    },
+    /// See [`QueueDef::refounding`]. `generation` is the number of the new one, and may be any above the current.
+    RefoundQueue {
+        vhost: Name,
+        name: Name,
+        id: QueueId,
+        generation: u64,
+        founder: NodeId,
+    },
 }
 
 impl QueueDef {
@@ -85,6 +100,30 @@ impl Membership {
                 members.set_replica(vhost, queue, node, false)
             }
             Self::Probe => Ok(Outcome::Unchanged),
+            Self::SealQueue {
+                vhost,
+                name,
+                id,
+                generation,
+            } => {
+                members.change_placement(vhost, name, *id, |placement| placement.seal(*generation))
+            }
+            Self::RefoundQueue {
+                vhost,
+                name,
+                id,
+                generation,
+                founder,
+            } => {
+                if site.roster.name(*founder).is_none() {
+                    return Err(precondition_failed(format!(
+                        "the node that was to found queue '{name}' anew has left the cluster"
+                    )));
+                }
+                members.change_placement(vhost, name, *id, |placement| {
+                    placement.refound(*generation, *founder)
+                })
+            }
         }
     }
 }
@@ -211,14 +250,50 @@ impl Members<'_> {
     }
 
     fn set_members(&mut self, def: &QueueDef, wanted: Vec<NodeId>) -> Result<(), Error> {
-        let mut changed = def.clone();
-        if let Placement::Replicas { members, .. } = &mut changed.placement {
+        let mut placement = def.placement.clone();
+        if let Placement::Replicas { members, .. } = &mut placement {
             *members = wanted;
         }
-        let changed = Arc::new(changed);
-        self.catalog
-            .vhost_mut(&def.vhost)?
-            .put_queue(changed.clone());
+        self.set_placement(def, placement)
+    }
+
+    /// Applies `change`, which returns whether it changed anything, to the queue with this name and id.
+    fn change_placement(
+        &mut self,
+        vhost: &str,
+        name: &str,
+        id: QueueId,
+        change: impl FnOnce(&mut Placement) -> bool,
+    ) -> Result<Outcome, Error> {
+        let vhost = self.catalog.find_vhost(vhost)?;
+        let delay_queue = vhost
+            .exchange(name)
+            .and_then(|exchange| exchange.delay_queue.as_ref());
+        let mut named = vhost.queue(name).into_iter().chain(delay_queue);
+        let Some(def) = named.find(|def| def.queue.id == id).cloned() else {
+            return Ok(Outcome::Absent);
+        };
+        let mut placement = def.placement.clone();
+        if !change(&mut placement) {
+            return Ok(Outcome::Unchanged);
+        }
+        self.set_placement(&def, placement)?;
+        Ok(Outcome::Updated)
+    }
+
+    fn set_placement(&mut self, def: &QueueDef, placement: Placement) -> Result<(), Error> {
+        let changed = Arc::new(QueueDef {
+            placement,
+            ..def.clone()
+        });
+        let vhost = self.catalog.vhost_mut(&def.vhost)?;
+        if is_delay(def) {
+            let mut exchange = vhost.find_exchange(&def.name)?.clone();
+            exchange.delay_queue = Some(changed.clone());
+            vhost.put_exchange(exchange);
+        } else {
+            vhost.put_queue(changed.clone());
+        }
         self.effects.changes.push(Change::QueueChanged(changed));
         Ok(())
     }

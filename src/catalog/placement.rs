@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Catalog;
+use super::{Catalog, Generation};
 use crate::amqp::{Table, Value};
 use crate::message::{ConnectionId, LogId, NodeId, QueueKind, QueueRef, ShardId};
 
@@ -13,6 +13,7 @@ const DEFAULT_GROUP_SIZE: usize = 3;
 const FOREIGN_SHARD: u16 = 1 << 15;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredPlacement", into = "StoredPlacement")]
 pub enum Placement {
     /// On a lone node.
     Local,
@@ -23,7 +24,70 @@ pub enum Placement {
         initial: Vec<NodeId>,
         /// The group as it should be. Its leader brings Raft's membership to this, a step at a time.
         members: Vec<NodeId>,
+        generation: Generation,
     },
+}
+
+/// How a [`Placement`] is encoded. This is part of the data format: only add variants, at the end.
+#[derive(Serialize, Deserialize)]
+enum StoredPlacement {
+    Local,
+    Home(NodeId),
+    FirstGeneration {
+        initial: Vec<NodeId>,
+        members: Vec<NodeId>,
+    },
+    Replicas {
+        initial: Vec<NodeId>,
+        members: Vec<NodeId>,
+        generation: Generation,
+    },
+}
+
+impl From<StoredPlacement> for Placement {
+    fn from(stored: StoredPlacement) -> Self {
+        match stored {
+            StoredPlacement::Local => Self::Local,
+            StoredPlacement::Home(node) => Self::Home(node),
+            StoredPlacement::FirstGeneration { initial, members } => Self::Replicas {
+                initial,
+                members,
+                generation: Generation::default(),
+            },
+            StoredPlacement::Replicas {
+                initial,
+                members,
+                generation,
+            } => Self::Replicas {
+                initial,
+                members,
+                generation,
+            },
+        }
+    }
+}
+
+impl From<Placement> for StoredPlacement {
+    fn from(placement: Placement) -> Self {
+        match placement {
+            Placement::Local => Self::Local,
+            Placement::Home(node) => Self::Home(node),
+            Placement::Replicas {
+                initial,
+                members,
+                generation,
+            } if generation == Generation::default() => Self::FirstGeneration { initial, members },
+            Placement::Replicas {
+                initial,
+                members,
+                generation,
+            } => Self::Replicas {
+                initial,
+                members,
+                generation,
+            },
+        }
+    }
 }
 
 impl Placement {
@@ -31,6 +95,7 @@ impl Placement {
         Self::Replicas {
             initial: nodes.clone(),
             members: nodes,
+            generation: Generation::default(),
         }
     }
 

@@ -56,6 +56,7 @@ impl World {
             Placement::Replicas {
                 members: initial.clone(),
                 initial,
+                generation: Default::default(),
             },
         );
         let (network, audit, retired) = Default::default();

@@ -213,3 +213,30 @@ fn image_tells_the_shards_only_what_differs() {
     );
     assert_eq!(behind.records().len(), pair.catalogs[1].records().len());
 }
+
+#[test]
+fn first_of_two_rival_refoundings_counts_and_survives_an_image() {
+    let mut pair = furnished();
+    let find = |catalog: &Catalog| catalog.vhost("/").unwrap().queue("quorum").unwrap().clone();
+    let def = find(&pair.catalogs[0]);
+    assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Updated));
+    assert!(pair.apply(A, def.refounding(D)).is_err());
+    assert_eq!(pair.apply(B, def.refounding(B)), Ok(Outcome::Updated));
+    assert_eq!(pair.apply(A, def.refounding(A)), Ok(Outcome::Unchanged));
+    assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Unchanged));
+
+    let bytes = postcard::to_stdvec(&pair.catalogs[0].image()).unwrap();
+    let restored = installed(postcard::from_bytes(&bytes).unwrap(), B);
+    let expected = crate::catalog::Generation {
+        number: 1,
+        founder: Some(B),
+        is_sealed: false,
+    };
+    assert_eq!(find(&restored).placement.generation(), expected);
+}
+
+#[test]
+fn placement_stored_without_a_generation_is_of_the_first() {
+    let stored: crate::catalog::Placement = postcard::from_bytes(&[2, 1, 7, 1, 7]).unwrap();
+    assert_eq!(stored, crate::catalog::Placement::replicas(vec![NodeId(7)]));
+}
