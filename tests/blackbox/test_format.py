@@ -1,13 +1,14 @@
 """Data directories of released formats open whole, for ever.
 
 `tests/fixtures/format-1.tar.xz` is what `fill` left behind on a broker with two shards. It must never be made again:
-a new format gets an archive of its own.
+a new format gets an archive of its own. `stored_data.py` describes the other archives.
 """
 
 import tarfile
 
 import pytest
 
+import stored_data
 from harness.broker import REPOSITORY, lepus
 from support import QUORUM, letters
 from traffic import MIB, PERSISTENT, read_all, store
@@ -64,3 +65,40 @@ def test_format_1_opens_whole(new_broker, shards):
 def test_current_format_opens_whole(broker):
     fill(broker)
     assert_whole(broker.restart())
+
+
+@pytest.mark.parametrize("ending", ["stopped", "killed"])
+def test_lone_node_of_format_1_keeps_every_kind_of_definition_and_message(new_broker, ending):
+    broker = new_broker()
+    definitions = stored_data.unpack(f"format-1-lone-{ending}", [broker])
+    assert lepus("repair", "--data-dir", broker.data_dir).returncode == 0
+    assert_all_stored_data(broker.start(), definitions)
+
+
+@pytest.mark.timeout(240)  # It may have to wait for another run, which uses the same addresses.
+@pytest.mark.parametrize("ending", ["stopped", "killed"])
+def test_cluster_of_format_1_opens_whole(new_cluster, ending):
+    cluster = new_cluster(ending, kind=stored_data.FixedAddressCluster)
+    definitions = stored_data.unpack(f"format-1-cluster-{ending}", cluster.nodes)
+    for node in cluster.nodes:
+        assert (check := lepus("repair", "--data-dir", node.data_dir)).returncode == 0, check.stdout
+    cluster.start()
+    assert_all_stored_data(cluster.nodes[1], definitions)
+    stored_data.assert_membership(cluster)
+
+    # What this release has added to the old files must open too.
+    store(cluster.nodes[0].channel().confirm_select(), "late.quorum", "n")
+    for node in cluster.nodes:
+        node.kill()
+    for node in cluster.nodes:
+        node.launch()
+    for node in cluster.nodes:
+        node.await_start()
+    assert letters(read_all(cluster.nodes[2].channel(), "late.quorum")).endswith("n")
+
+
+def assert_all_stored_data(node, definitions):
+    stored_data.assert_definitions(node, definitions)
+    stored_data.assert_queues(node, "early")
+    stored_data.assert_queues(node, "late")
+    stored_data.assert_delays(node)
