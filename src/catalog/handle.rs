@@ -38,6 +38,7 @@ struct Latest {
     version: AtomicU64,
     /// A [`SteadyTime`].
     lease_until: AtomicU64,
+    acknowledged_version: AtomicU64,
 }
 
 impl Handle {
@@ -46,6 +47,7 @@ impl Handle {
         let latest = Arc::new(Latest {
             version: catalog.version().into(),
             lease_until: u64::MAX.into(),
+            acknowledged_version: u64::MAX.into(),
             snapshot: ArcSwap::from_pointee(catalog),
         });
         (
@@ -70,6 +72,13 @@ impl Handle {
     /// acknowledged. A lone node's lease never ends.
     pub fn lease_until(&self) -> SteadyTime {
         SteadyTime(self.latest.lease_until.load(Ordering::Acquire))
+    }
+
+    /// Whether no node can serve a catalog older than this snapshot. Until then, a declare or bind
+    /// that the snapshot already satisfies must be submitted all the same, since its client may at
+    /// once rely on it at another node. On a lone node this always holds.
+    pub fn is_acknowledged(&self, snapshot: &Catalog) -> bool {
+        snapshot.version() <= self.latest.acknowledged_version.load(Ordering::Acquire)
     }
 
     pub fn submit(&self, command: Command, reply: Reply) {
@@ -98,6 +107,12 @@ impl Publisher {
     /// The snapshot that the lease vouches for must have been published first.
     pub fn set_lease(&self, until: SteadyTime) {
         self.latest.lease_until.store(until.0, Ordering::Release);
+    }
+
+    pub fn set_acknowledged(&self, version: u64) {
+        self.latest
+            .acknowledged_version
+            .store(version, Ordering::Release);
     }
 
     pub fn publish(&self, catalog: &Catalog) {

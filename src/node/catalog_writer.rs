@@ -1,148 +1,118 @@
-//! The catalog's own thread. It takes whatever commands are waiting, syncs their records in one commit, and only then
-//! lets anybody see or hear of them. A change that could not be synced has no effect.
+//! The catalog of a lone node. It syncs the records of a batch of commands in one commit, and only
+//! then lets anybody see or hear of them. A change that could not be synced has no effect.
 
-use std::sync::mpsc::RecvTimeoutError;
-use std::thread::JoinHandle;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{
-    Catalog, Change, Command, Defaults, Effects, Handle, Mail, Outcome, Publisher, Record, Reply,
+    Catalog, Change, Command, Effects, Handle, Mail, Outcome, Publisher, Record, Reply,
 };
-use crate::message::ConnectionId;
-use crate::store::{self, DataDir, Journal};
+use crate::message::{ConnectionId, SteadyTime};
+use crate::store::{self, Journal};
 
-/// Bounds how long the first command of a batch waits for the last.
-const BATCH_COMMANDS: usize = 512;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// A [`store::Error`] that a method returns is fatal. After a failed sync nobody knows what the disk
+/// holds, so neither a success nor a refusal would be true, and the batch gets no answers.
 pub struct CatalogWriter {
     /// Always what was last published.
     catalog: Catalog,
     journal: Journal,
     publisher: Publisher,
-    handle: Handle,
     /// Connections that are gone, and whose queues could not be deleted for want of a disk. Nobody will ask again.
     unreleased: Vec<ConnectionId>,
+    retry_at: SteadyTime,
 }
 
-/// A writer on its thread.
-pub struct RunningWriter {
-    handle: Handle,
-    thread: JoinHandle<()>,
-}
+type Verdict = Result<Outcome, Error>;
 
 impl CatalogWriter {
-    pub fn open(
-        data_dir: &DataDir,
-        shard_count: u16,
-        defaults: Defaults,
-    ) -> anyhow::Result<(Self, Handle)> {
-        let (journal, entries) = Journal::open(data_dir)?;
-        Ok(Self::new(
-            Catalog::new(data_dir.epoch(), shard_count, defaults).load(&entries)?,
-            journal,
-        ))
-    }
-
     pub fn new(catalog: Catalog, journal: Journal) -> (Self, Handle) {
         let (handle, publisher) = Handle::new(catalog.clone());
-        (
-            Self {
-                catalog,
-                journal,
-                publisher,
-                handle: handle.clone(),
-                unreleased: Vec::new(),
-            },
-            handle,
-        )
+        let writer = Self {
+            catalog,
+            journal,
+            publisher,
+            unreleased: Vec::new(),
+            retry_at: SteadyTime::default(),
+        };
+        (writer, handle)
+    }
+
+    pub fn inbox(&self) -> &Receiver<Mail> {
+        &self.publisher.inbox
     }
 
     /// For use before the shards start. They find its queues in the snapshot, so nobody is told.
-    pub fn apply_now(&mut self, command: Command) -> Result<Outcome, Error> {
-        let outcome = self.commit_alone(&command, &mut drop);
-        self.compact();
-        outcome
+    pub fn apply_now(&mut self, command: Command) -> Result<Verdict, store::Error> {
+        let verdict = self.commit_alone(&command, &mut drop)?;
+        self.compact()?;
+        Ok(verdict)
+    }
+
+    /// When [`apply_batch`](Self::apply_batch) should be called even if there are no commands.
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        (!self.unreleased.is_empty()).then_some(self.retry_at)
     }
 
     /// `on_change` hears of a new queue before any snapshot shows it, and of a deleted one once none does.
-    pub fn spawn(
-        self,
-        on_change: impl FnMut(Change) + Send + 'static,
-    ) -> std::io::Result<RunningWriter> {
-        let handle = self.handle.clone();
-        let thread = std::thread::Builder::new()
-            .name("catalog".into())
-            .spawn(move || self.run(on_change))?;
-        Ok(RunningWriter { handle, thread })
-    }
-
-    fn run(mut self, mut on_change: impl FnMut(Change)) {
-        let mut stopping = false;
-        while !stopping {
-            let inbox = &self.publisher.inbox;
-            let first = match self.unreleased.is_empty() {
-                true => inbox.recv().map_err(RecvTimeoutError::from),
-                false => inbox.recv_timeout(RETRY_INTERVAL),
-            };
-            let mut batch: Vec<(Command, Reply)> = self
-                .unreleased
-                .drain(..)
-                .map(|owner| (Command::ReleaseOwner(owner), Box::new(drop) as Reply))
-                .collect();
-            for mail in first
-                .into_iter()
-                .chain(inbox.try_iter())
-                .take(BATCH_COMMANDS)
-            {
-                match mail {
-                    Mail::Command(command, reply) => batch.push((command, reply)),
-                    Mail::Wake => {}
-                    Mail::Stop => stopping = true,
+    pub fn apply_batch(
+        &mut self,
+        commands: Vec<(Command, Reply)>,
+        now: SteadyTime,
+        on_change: &mut impl FnMut(Change),
+    ) -> Result<(), store::Error> {
+        if commands.is_empty() && self.next_timeout().is_none_or(|due| now < due) {
+            return Ok(());
+        }
+        self.retry_at = now + RETRY_INTERVAL;
+        let retries = self
+            .unreleased
+            .drain(..)
+            .map(|owner| (Command::ReleaseOwner(owner), Box::new(drop) as Reply));
+        let batch: Vec<_> = retries.chain(commands).collect();
+        match self.commit(batch.iter().map(|(command, _)| command), on_change) {
+            Ok(verdicts) => {
+                for ((_, reply), verdict) in batch.into_iter().zip(verdicts) {
+                    reply(verdict);
                 }
             }
-            self.serve(batch, &mut on_change);
-            self.compact();
-        }
-    }
-
-    fn serve(&mut self, batch: Vec<(Command, Reply)>, on_change: &mut impl FnMut(Change)) {
-        match self.commit(batch.iter().map(|(command, _)| command), on_change) {
-            Ok(outcomes) => batch
-                .into_iter()
-                .zip(outcomes)
-                .for_each(|((_, reply), outcome)| reply(outcome)),
+            Err(error) if error.is_fatal() => return Err(error),
             // One by one, those that need no disk still succeed.
-            Err(_) => batch
-                .into_iter()
-                .for_each(|(command, reply)| reply(self.commit_alone(&command, on_change))),
+            Err(_) => {
+                for (command, reply) in batch {
+                    reply(self.commit_alone(&command, on_change)?);
+                }
+            }
         }
+        self.compact()
     }
 
     fn commit_alone(
         &mut self,
         command: &Command,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Outcome, Error> {
-        let mut outcomes = self.commit([command], on_change).map_err(|error| {
-            tracing::error!(%error, "refused a change that could not be stored");
-            if let Command::ReleaseOwner(owner) = command {
-                self.unreleased.push(*owner);
+    ) -> Result<Verdict, store::Error> {
+        match self.commit([command], on_change) {
+            Ok(mut verdicts) => Ok(verdicts.swap_remove(0)),
+            Err(error) if error.is_fatal() => Err(error),
+            Err(error) => {
+                tracing::error!(%error, "refused a change that could not be stored");
+                if let Command::ReleaseOwner(owner) = command {
+                    self.unreleased.push(*owner);
+                }
+                let text = format!("the change could not be stored: {error}");
+                Ok(Err(Error::new(ReplyCode::ResourceError, text)))
             }
-            Error::new(
-                ReplyCode::ResourceError,
-                format!("the change could not be stored: {error}"),
-            )
-        })?;
-        outcomes.swap_remove(0)
+        }
     }
 
     fn commit<'a>(
         &mut self,
         commands: impl IntoIterator<Item = &'a Command>,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Vec<Result<Outcome, Error>>, store::Error> {
+    ) -> Result<Vec<Verdict>, store::Error> {
         let (mut next, mut effects) = (self.catalog.clone(), Effects::default());
         let outcomes = commands
             .into_iter()
@@ -150,8 +120,7 @@ impl CatalogWriter {
             .collect();
         if next.version() != self.catalog.version() {
             self.journal
-                .commit(effects.records.iter().map(Record::encode))
-                .inspect_err(exit_if_fatal)?;
+                .commit(effects.records.iter().map(Record::encode))?;
             let comes_first = |change: &Change| {
                 matches!(change, Change::QueueCreated(_) | Change::QueueChanged(_))
             };
@@ -165,33 +134,16 @@ impl CatalogWriter {
         Ok(outcomes)
     }
 
-    fn compact(&mut self) {
-        if self.journal.wants_rewrite()
-            && let Err(error) = self
-                .journal
-                .rewrite(self.catalog.records().iter().map(Record::encode))
-        {
-            exit_if_fatal(&error);
-            tracing::warn!(%error, "cannot compact the catalog's journal");
+    fn compact(&mut self) -> Result<(), store::Error> {
+        if self.journal.wants_rewrite() {
+            let records = self.catalog.records();
+            match self.journal.rewrite(records.iter().map(Record::encode)) {
+                Err(error) if error.is_fatal() => return Err(error),
+                Err(error) => tracing::warn!(%error, "cannot compact the catalog's journal"),
+                Ok(()) => {}
+            }
         }
-    }
-}
-
-impl RunningWriter {
-    /// Returns once all that was submitted before has been answered.
-    pub fn stop(self) {
-        self.handle.stop();
-        if let Err(panic) = self.thread.join() {
-            std::panic::resume_unwind(panic);
-        }
-    }
-}
-
-/// After a failed sync nobody knows what the disk holds, so neither a success nor a refusal would be true.
-fn exit_if_fatal(error: &store::Error) {
-    if error.is_fatal() {
-        tracing::error!(%error, "the catalog cannot go on");
-        std::process::exit(1);
+        Ok(())
     }
 }
 
@@ -199,13 +151,21 @@ fn exit_if_fatal(error: &store::Error) {
 mod tests {
     use std::fs::{self, File};
     use std::io;
-    use std::path::PathBuf;
+    use std::path::{Path, PathBuf};
     use std::sync::mpsc;
 
     use super::*;
     use crate::amqp::Table;
+    use crate::catalog::Defaults;
     use crate::message::BootEpoch;
-    use crate::store::{Folder, FolderFile};
+    use crate::store::{DataDir, Folder, FolderFile};
+
+    fn open(path: &Path) -> (CatalogWriter, Handle) {
+        let data_dir = DataDir::open(path, 1).unwrap();
+        let (journal, records) = Journal::open(&data_dir).unwrap();
+        let empty = Catalog::new(data_dir.epoch(), 1, Defaults::default());
+        CatalogWriter::new(empty.load(&records).unwrap(), journal)
+    }
 
     fn vhost() -> Command {
         let name = "/".into();
@@ -252,30 +212,22 @@ mod tests {
     #[test]
     fn shards_hear_of_a_queue_only_while_no_snapshot_shows_it() {
         let temp = tempfile::tempdir().unwrap();
-        let (mut writer, handle) = CatalogWriter::open(
-            &DataDir::open(temp.path(), 1).unwrap(),
-            1,
-            Defaults::default(),
-        )
-        .unwrap();
-        writer.apply_now(vhost()).unwrap();
-        let (reader, (log, logged)) = (handle.clone(), mpsc::channel());
-        let running = writer.spawn({
-            let (log, reader) = (log.clone(), reader.clone());
-            move |_| {
-                log.send(("change", reader.snapshot().all_queues().count()))
-                    .unwrap()
+        let (mut writer, handle) = open(temp.path());
+        writer.apply_now(vhost()).unwrap().unwrap();
+        let (log, logged) = mpsc::channel();
+        let note = |what| {
+            let (log, handle) = (log.clone(), handle.clone());
+            move || {
+                let queue_count = handle.snapshot().all_queues().count();
+                log.send((what, queue_count)).unwrap();
             }
-        });
-        let submit = |command| {
-            let (log, reader) = (log.clone(), reader.clone());
-            handle.submit(
-                command,
-                Box::new(move |_| {
-                    log.send(("reply", reader.snapshot().all_queues().count()))
-                        .unwrap()
-                }),
-            );
+        };
+        let mut submit = |command| {
+            let (on_reply, on_change) = (note("reply"), note("change"));
+            let reply: Reply = Box::new(move |_| on_reply());
+            writer
+                .apply_batch(vec![(command, reply)], SteadyTime(0), &mut |_| on_change())
+                .unwrap();
             [logged.recv().unwrap(), logged.recv().unwrap()]
         };
         assert_eq!(submit(queue("q", true)), [("change", 0), ("reply", 1)]);
@@ -288,21 +240,12 @@ mod tests {
             }),
             [("change", 0), ("reply", 0)]
         );
-        running.unwrap().stop();
     }
 
     #[test]
     fn only_what_is_durable_survives_a_rewrite_and_a_restart() {
         let temp = tempfile::tempdir().unwrap();
-        let open = || {
-            CatalogWriter::open(
-                &DataDir::open(temp.path(), 1).unwrap(),
-                1,
-                Defaults::default(),
-            )
-            .unwrap()
-        };
-        let (mut writer, _) = open();
+        let (mut writer, _) = open(temp.path());
         for command in [
             vhost(),
             queue("before", true),
@@ -310,9 +253,9 @@ mod tests {
             big_parameter(),
             queue("after", true),
         ] {
-            writer.apply_now(command).unwrap();
+            writer.apply_now(command).unwrap().unwrap();
         }
-        assert_eq!(queue_names(&open().1), ["after", "before"]);
+        assert_eq!(queue_names(&open(temp.path()).1), ["after", "before"]);
     }
 
     /// A real folder, or a file in it, on a disk that has no room to grow.
@@ -366,17 +309,18 @@ mod tests {
         let journal = Journal::open_in(Box::new(Full(temp.path().to_owned())))
             .unwrap()
             .0;
-        let (writer, handle) =
+        let (mut writer, handle) =
             CatalogWriter::new(Catalog::new(BootEpoch(1), 1, Defaults::default()), journal);
         let (log, logged) = mpsc::channel();
+        let mut batch: Vec<(Command, Reply)> = Vec::new();
         for command in [vhost(), big_parameter(), queue("q", false)] {
             let log = log.clone();
-            handle.submit(
+            batch.push((
                 command,
                 Box::new(move |outcome| log.send(outcome.map_err(|error| error.code)).unwrap()),
-            );
+            ));
         }
-        writer.spawn(drop).unwrap().stop();
+        writer.apply_batch(batch, SteadyTime(0), &mut drop).unwrap();
         assert!(logged.try_iter().eq([
             Ok(Outcome::Created),
             Err(ReplyCode::ResourceError),

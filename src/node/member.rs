@@ -1,209 +1,254 @@
-//! The catalog's thread on a member of a cluster, where it takes the place of the lone writer: it feeds the Raft group
-//! with commands, notes and ticks, and passes on what comes of them.
+//! The catalog of a node that belongs to a cluster. It feeds the Raft group with commands, notes and
+//! ticks, and takes the node through the rest of its start-up and through its stop. The node serves
+//! no client until a majority knows that it has started.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, Receiver};
+use std::task::Poll;
+use std::time::Duration;
 
-use crate::catalog::{Catalog, Change, Handle, Mail, Publisher};
-use crate::cluster::control::{Group, Note, TICK, World};
-use crate::cluster::link::{Event, Links, Routes, Standing};
-use crate::message::NodeId;
+use anyhow::{Context, anyhow};
+
+use super::catalog_output::CatalogOutput;
+use super::catalog_service::{Batch, Phase};
+use super::joining::Reminder;
+use crate::amqp::{Error, ReplyCode};
+use crate::catalog::{Command, Mail, Membership, Outcome};
+use crate::cluster::control::{Group, TICK};
+use crate::cluster::link::{Event, Standing};
+use crate::config::Config;
+use crate::management;
+use crate::message::SteadyTime;
 use crate::shard::Broker;
 
-/// How long a stop waits for the last commands, and for another node to take the lead.
-const FAREWELL: Duration = Duration::from_secs(1);
-const BATCH_MAIL: usize = 1024;
+/// How long a stop waits for the last commands, for the others to hear that the lease is released,
+/// and for another node to take the lead.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Member {
-    pub group: Group,
-    wiring: Wiring,
+    group: Group,
+    output: CatalogOutput,
     events: Receiver<Event>,
+    config: Config,
+    stage: Stage,
+    /// What the links were last told.
     standing: Standing,
-    started: Instant,
-    tick_at: Duration,
+    tick_at: SteadyTime,
+    /// The start-up has moved on, so the next step should not wait for a tick.
+    has_work: bool,
+    reminder: Reminder,
 }
 
-/// A member on its thread.
-pub struct RunningMember {
-    handle: Handle,
-    broker: Sender<Arc<Broker>>,
-    thread: JoinHandle<()>,
+enum Stage {
+    /// Tells the cluster that this node has started, once it has been admitted and has a vote.
+    Announcing(BootCommand),
+    LoadingDefinitions(BootCommand),
+    AwaitingLease,
+    Ready,
+    Serving {
+        has_lease: bool,
+    },
+    Stopping {
+        deadline: SteadyTime,
+    },
+    Stopped,
 }
 
-pub struct Wiring {
-    links: Links,
-    publisher: Publisher,
-    audience: Audience,
-}
-
-enum Audience {
-    /// The shards have yet to start, and will find their queues in the snapshot.
-    Nobody,
-    /// They are restoring their logs by the last snapshot, so it must stay as it is.
-    Starting(Receiver<Arc<Broker>>, Option<Box<Catalog>>, Vec<Change>),
-    Serving(Arc<Broker>),
+/// A command that is submitted again and again until a majority has judged it.
+struct BootCommand {
+    command: Box<Command>,
+    /// Set while it is submitted.
+    verdict: Option<Receiver<Result<Outcome, Error>>>,
 }
 
 impl Member {
-    pub fn new(group: Group, wiring: Wiring, events: Receiver<Event>) -> Self {
-        Self {
+    pub fn new(
+        group: Group,
+        output: CatalogOutput,
+        events: Receiver<Event>,
+        config: Config,
+        reminder: Reminder,
+    ) -> Self {
+        let started = Command::Membership(Membership::Started {
+            name: config.node_name.as_str().into(),
+            defaults: super::defaults(&config),
+        });
+        let mut member = Self {
             group,
-            wiring,
+            output,
             events,
+            config,
+            stage: Stage::Announcing(BootCommand::new(started)),
             standing: Standing::default(),
-            started: Instant::now(),
-            tick_at: Duration::ZERO,
+            tick_at: SteadyTime(0),
+            has_work: true,
+            reminder,
+        };
+        member.share_standing();
+        member
+    }
+
+    pub fn inbox(&self) -> &Receiver<Mail> {
+        self.output.inbox()
+    }
+
+    pub fn phase(&self) -> Phase {
+        match self.stage {
+            Stage::Announcing(_) | Stage::LoadingDefinitions(_) | Stage::AwaitingLease => {
+                Phase::Starting
+            }
+            Stage::Ready => Phase::Ready,
+            Stage::Serving { .. } => Phase::Serving,
+            Stage::Stopping { .. } => Phase::Stopping,
+            Stage::Stopped => Phase::Stopped,
         }
     }
 
-    /// Waits up to a tick for input, and acts on it. Returns whether it was told to stop.
-    pub fn turn(&mut self) -> anyhow::Result<bool> {
-        let inbox = &self.wiring.publisher.inbox;
-        let first = inbox.recv_timeout(self.tick_at.saturating_sub(self.started.elapsed()));
-        let (now, mut is_stopping) = (self.started.elapsed(), false);
-        for mail in first.into_iter().chain(inbox.try_iter()).take(BATCH_MAIL) {
-            match mail {
-                Mail::Command(command, reply) => self.group.submit(command, reply, now),
-                Mail::Wake => {}
-                Mail::Stop => is_stopping = true,
-            }
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        match self.stage {
+            Stage::Stopped => None,
+            _ if self.has_work => Some(SteadyTime(0)),
+            _ => Some(self.tick_at),
+        }
+    }
+
+    pub fn serve(&mut self, broker: Arc<Broker>) {
+        self.output.serve(broker);
+        self.stage = Stage::Serving { has_lease: true };
+    }
+
+    pub fn step(&mut self, batch: Batch, now: SteadyTime) -> anyhow::Result<()> {
+        self.has_work = false;
+        self.output.begin_step(now);
+        // The tick comes before the notes, because some of those may have arrived after `now`.
+        if now >= self.tick_at {
+            self.tick_at = now + TICK;
+            self.group.tick(now, &mut self.output);
+        }
+        for (command, reply) in batch.commands {
+            self.group.submit(command, reply, now);
+        }
+        if batch.has_stop && !matches!(self.stage, Stage::Stopping { .. } | Stage::Stopped) {
+            self.group.release_lease();
+            self.stage = Stage::Stopping {
+                deadline: now + STOP_TIMEOUT,
+            };
         }
         for event in self.events.try_iter() {
             match event {
                 Event::Peers(peers) => self.group.set_peers(&peers),
                 Event::Note(from, note) => {
                     self.group
-                        .handle_note(from, postcard::from_bytes(&note)?, now)?
+                        .handle_note(from, postcard::from_bytes(&note)?, now)?;
                 }
                 Event::Banished(banishment) => return Err(self.group.banish(banishment)),
             }
         }
-        if now >= self.tick_at {
-            self.tick_at = now + TICK;
-            self.group.tick(now, &mut self.wiring);
-        }
-        self.wiring.admit_broker();
-        self.group.advance(now, &mut self.wiring)?;
+        self.group.advance(now, &mut self.output)?;
         self.share_standing();
-        Ok(is_stopping)
+        self.advance_stage(now)
     }
 
-    pub fn share_standing(&mut self) {
+    fn advance_stage(&mut self, now: SteadyTime) -> anyhow::Result<()> {
+        let holds_lease = now < self.group.lease_until();
+        match &mut self.stage {
+            Stage::Announcing(command) | Stage::LoadingDefinitions(command)
+                if command.verdict.is_none() =>
+            {
+                if self.group.is_voter() {
+                    command.submit(&mut self.group, now);
+                    self.has_work = true;
+                }
+            }
+            Stage::Announcing(command) => {
+                if command.poll()?.is_ready() {
+                    let definitions =
+                        management::boot_command(&self.config, self.group.catalog(), false)?;
+                    self.stage = Stage::LoadingDefinitions(BootCommand::new(definitions));
+                    self.has_work = true;
+                }
+            }
+            Stage::LoadingDefinitions(command) => {
+                let progress = command
+                    .poll()
+                    .context("cannot apply the configured definitions")?;
+                if progress.is_ready() {
+                    self.stage = Stage::AwaitingLease;
+                    self.has_work = true;
+                }
+            }
+            Stage::AwaitingLease if holds_lease => {
+                self.output.hold_snapshot();
+                self.stage = Stage::Ready;
+            }
+            Stage::Serving { has_lease } if *has_lease != holds_lease => {
+                *has_lease = holds_lease;
+                log_lease(holds_lease);
+            }
+            Stage::Stopping { deadline } => {
+                let is_finished = self.group.is_idle() && self.group.is_release_known();
+                if now >= *deadline || (is_finished && !self.group.resign()) {
+                    self.stage = Stage::Stopped;
+                } else if is_finished {
+                    self.group.advance(now, &mut self.output)?;
+                }
+            }
+            Stage::AwaitingLease | Stage::Ready | Stage::Serving { .. } | Stage::Stopped => {}
+        }
+        if self.phase() == Phase::Starting && self.reminder.take_if_due(now) {
+            tracing::info!("waiting for a majority of the cluster");
+        }
+        Ok(())
+    }
+
+    fn share_standing(&mut self) {
         let standing = self.group.standing();
         if standing != self.standing {
             if standing.members != self.standing.members {
                 tracing::info!(members = %standing.members.join(","), "the cluster has these members");
             }
-            self.wiring.links.set_standing(standing.clone());
+            self.output.links.set_standing(standing.clone());
             self.standing = standing;
         }
     }
-
-    /// From now on the snapshot stays as it is, until [`RunningMember::serve`].
-    pub fn spawn(mut self, handle: Handle) -> std::io::Result<RunningMember> {
-        let (broker, arrival) = mpsc::channel();
-        self.wiring.audience = Audience::Starting(arrival, None, Vec::new());
-        let run = move || {
-            if let Err(error) = self.run() {
-                tracing::error!("stopping: {:#}", super::joining::explain(error));
-                std::process::exit(1);
-            }
-        };
-        Ok(RunningMember {
-            handle,
-            broker,
-            thread: thread::Builder::new().name("catalog".into()).spawn(run)?,
-        })
-    }
-
-    fn run(mut self) -> anyhow::Result<()> {
-        while !self.turn()? {}
-        let deadline = Instant::now() + FAREWELL;
-        while Instant::now() < deadline && (!self.group.is_idle() || self.group.resign()) {
-            self.turn()?;
-        }
-        Ok(())
-    }
 }
 
-impl RunningMember {
-    /// To be called once the shards have restored their queues.
-    pub fn serve(&self, broker: Arc<Broker>) {
-        _ = self.broker.send(broker);
-        self.handle.wake();
-    }
-
-    pub fn stop(self) {
-        self.handle.stop();
-        self.thread.join().expect("a panic ends the process");
-    }
-}
-
-impl Wiring {
-    pub fn new(links: Links, publisher: Publisher) -> Self {
+impl BootCommand {
+    fn new(command: Command) -> Self {
         Self {
-            links,
-            publisher,
-            audience: Audience::Nobody,
+            command: Box::new(command),
+            verdict: None,
         }
     }
 
-    fn admit_broker(&mut self) {
-        let Audience::Starting(arrival, latest, changes) = &mut self.audience else {
-            return;
-        };
-        let Ok(broker) = arrival.try_recv() else {
-            return;
-        };
-        let (latest, changes) = (latest.take(), std::mem::take(changes));
-        self.audience = Audience::Serving(broker.clone());
-        if let Some(catalog) = latest {
-            self.publish(&catalog, changes);
+    fn submit(&mut self, group: &mut Group, now: SteadyTime) {
+        let (sender, verdict) = mpsc::channel();
+        let reply = Box::new(move |outcome| _ = sender.send(outcome));
+        group.submit(Command::clone(&self.command), reply, now);
+        self.verdict = Some(verdict);
+    }
+
+    fn poll(&mut self) -> anyhow::Result<Poll<()>> {
+        match self.verdict.as_ref().and_then(|it| it.try_recv().ok()) {
+            Some(Ok(_)) => Ok(Poll::Ready(())),
+            // There was no majority in time.
+            Some(Err(error)) if error.code == ReplyCode::ResourceError => {
+                self.verdict = None;
+                Ok(Poll::Pending)
+            }
+            Some(Err(error)) => Err(anyhow!(error.text)),
+            None => Ok(Poll::Pending),
         }
-        self.links.open(broker.clone(), broker.catalog.snapshot());
     }
 }
 
-impl World for Wiring {
-    fn send(&mut self, to: NodeId, note: &Note) {
-        self.links.send_note(
-            to,
-            postcard::to_stdvec(note).expect("notes have known lengths"),
+fn log_lease(has_lease: bool) {
+    if has_lease {
+        tracing::info!("this node's definitions are current again");
+    } else {
+        tracing::warn!(
+            "this node cannot tell whether its definitions are current, because it is cut off from \
+             the cluster or lags behind it: it confirms no publishes and is not ready until it can"
         );
-    }
-
-    /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.
-    fn publish(&mut self, catalog: &Catalog, mut changes: Vec<Change>) {
-        let broker = match &mut self.audience {
-            Audience::Nobody => return self.publisher.publish(catalog),
-            Audience::Starting(_, latest, held) => {
-                *latest = Some(Box::new(catalog.clone()));
-                return held.append(&mut changes);
-            }
-            Audience::Serving(broker) => broker,
-        };
-        let mut routes = Routes {
-            created: Vec::new(),
-            deleted: Vec::new(),
-            horizon: catalog.next_queue_id(),
-        };
-        for change in &changes {
-            match change {
-                Change::QueueCreated(def) => routes.created.push(def.queue),
-                Change::QueueDeleted(def) => routes.deleted.push(def.queue.id),
-                _ => {}
-            }
-        }
-        let comes_first =
-            |change: &Change| matches!(change, Change::QueueCreated(_) | Change::QueueChanged(_));
-        let (before, after): (Vec<_>, Vec<_>) = changes.into_iter().partition(comes_first);
-        before
-            .into_iter()
-            .for_each(|change| broker.announce(change));
-        self.publisher.publish(catalog);
-        after.into_iter().for_each(|change| broker.announce(change));
-        self.links.reroute(routes);
     }
 }

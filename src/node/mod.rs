@@ -1,11 +1,14 @@
 //! One broker process: opens the data directory, wires the threads together, answers signals, and stops cleanly.
 
 mod acceptor;
-pub mod catalog_writer;
+mod catalog_output;
+mod catalog_service;
+mod catalog_thread;
+mod catalog_writer;
 mod joining;
-mod keeper;
 mod member;
 mod shards;
+mod start_over;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +16,8 @@ use std::{process, thread};
 
 use acceptor::Acceptor;
 use anyhow::Context;
-use keeper::Keeper;
+pub use catalog_service::{Boot, CatalogService, LinkSetup, Phase};
+use catalog_thread::{CatalogThread, Interrupted};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use shards::Shards;
@@ -50,9 +54,8 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     tracing::info!(shards = shard_count, data_dir = %path, "Lepus {version} is starting");
     let data_dir = Arc::new(DataDir::open(&config.data_dir, shard_count)?);
     let mut is_interrupted = || signals.pending().any(|signal| signal != SIGHUP);
-    let (keeper, catalog) = match Keeper::open(&config, &data_dir, shard_count, &mut is_interrupted)
-    {
-        Err(error) if error.is::<joining::Interrupted>() => return Ok(data_dir.mark_clean_stop()?),
+    let catalog = match CatalogThread::start(&config, &data_dir, shard_count, &mut is_interrupted) {
+        Err(error) if error.is::<Interrupted>() => return Ok(data_dir.mark_clean_stop()?),
         opened => opened?,
     };
     let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
@@ -61,16 +64,16 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let mut broker = Broker::new(
         config,
         Arc::new(runtime::SystemClock),
-        catalog,
+        catalog.handle.clone(),
         resources,
         shard_count,
         data_dir.log_count(),
     );
-    broker.cluster = keeper.cluster();
+    broker.cluster = catalog.cluster.clone();
     let broker = Arc::new(broker);
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
     data_dir.mark_logs_begun(broker.cluster.is_some())?;
-    let writer = keeper.serve(broker.clone())?;
+    catalog.serve(broker.clone());
     watch_resources(broker.clone())?;
 
     let listeners = acceptors
@@ -101,7 +104,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     }
     management.stop();
     shards.quiesce();
-    writer.stop();
+    catalog.stop();
     shards.stop();
     data_dir.mark_clean_stop()?;
     tracing::info!("stopped");
@@ -110,7 +113,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
         .as_ref()
         .and_then(|cluster| cluster.sponsor())
     {
-        Some(sponsor) => joining::start_over(&data_dir, sponsor),
+        Some(sponsor) => start_over::start_over(&data_dir, sponsor),
         None => Ok(()),
     }
 }

@@ -1,21 +1,22 @@
 //! One member's part in the catalog's Raft group. Input and the time go in; notes and snapshots come out through a
 //! [`World`]. It blocks on its journal, and on nothing else.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use protobuf::Message as _;
-use raft::eraftpb::{ConfChange, Entry, EntryType, Message, MessageType};
+use raft::eraftpb::{ConfChange, ConfChangeV2, Entry, EntryType, Message, MessageType};
 use raft::{RawNode, SnapshotStatus, StateRole};
 use serde::{Deserialize, Serialize};
 
+use super::lease::{LeaseNote, Leases};
 use super::ledger::{self, Ledger};
 use super::proposer::Proposer;
 use super::steward::{self, Steward};
-use crate::catalog::{Catalog, Change, Command, Membership, Origin, Reply};
+use crate::catalog::{Catalog, Change, Command, Membership, Origin, Reply, Roster};
 use crate::cluster::link::{Banishment, Run, Standing, Status};
-use crate::message::NodeId;
+use crate::message::{NodeId, SteadyTime};
 
 /// How often [`Group::tick`] must be called.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -27,13 +28,16 @@ pub trait World {
     fn send(&mut self, to: NodeId, note: &Note);
     /// All of this is synced.
     fn publish(&mut self, catalog: &Catalog, changes: Vec<Change>);
+    /// The lease covers what was last published. It may be shorter than the one before.
+    fn set_lease(&mut self, until: SteadyTime);
+    /// No node can serve an older catalog than the one that was published with this version.
+    fn acknowledge(&mut self, version: u64);
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Note {
     Raft(Vec<u8>),
-    /// The sender's clients now see the catalog as of this index.
-    Applied(u64),
+    Lease(LeaseNote),
     /// The sender asks to be admitted.
     Join,
 }
@@ -43,12 +47,21 @@ pub struct Group {
     run: Run,
     proposer: Proposer,
     steward: Steward,
-    /// The nodes of this cluster that there is a link to, and how far each is known to have applied.
-    peers: BTreeMap<NodeId, (Status, u64)>,
+    leases: Leases,
+    random: fastrand::Rng,
+    election_ticks: usize,
+    /// The nodes of this cluster that there is a link to.
+    peers: BTreeMap<NodeId, Status>,
     /// While there is one, the disk is full and Raft stands still.
     unsaved: Option<Unsaved>,
     published_index: u64,
-    join_at: Duration,
+    unacknowledged: VecDeque<Published>,
+    join_at: SteadyTime,
+}
+
+struct Published {
+    index: u64,
+    version: u64,
 }
 
 /// What may be done once the ledger is synced.
@@ -65,6 +78,8 @@ impl Group {
         ledger: Ledger,
         run: Run,
         shard_count: u16,
+        seed: u64,
+        now: SteadyTime,
         world: &mut impl World,
     ) -> anyhow::Result<Self> {
         let config = raft::Config {
@@ -84,18 +99,21 @@ impl Group {
         )?;
         // The catalog is first shown when it is as new as it ever was.
         let published_index = node.raft.raft_log.committed.saturating_sub(1);
-        let (steward, peers, unsaved, join_at) = Default::default();
         let mut group = Self {
             node,
             run,
             proposer: Proposer::new(run),
-            steward,
-            peers,
-            unsaved,
+            steward: Steward::default(),
+            leases: Leases::new(NodeId(config.id), run, now),
+            random: fastrand::Rng::with_seed(seed),
+            election_ticks: ELECTION_TICKS,
+            peers: BTreeMap::new(),
+            unsaved: None,
             published_index,
-            join_at,
+            unacknowledged: VecDeque::new(),
+            join_at: now,
         };
-        group.advance(Duration::ZERO, world)?;
+        group.advance(now, world)?;
         group.node.mut_store().set_shard_count(shard_count);
         group.node.mut_store().save()?;
         Ok(group)
@@ -123,13 +141,12 @@ impl Group {
         }
     }
 
+    /// A node that is being promoted counts only once the joint configuration has been left.
     pub fn is_voter(&self) -> bool {
-        self.node
-            .store()
-            .machine
-            .voters
-            .voters
-            .contains(&self.node.raft.id)
+        let applied = &self.node.store().machine.voters;
+        let me = self.me().0;
+        applied.voters.contains(&me)
+            && (applied.voters_outgoing.is_empty() || applied.voters_outgoing.contains(&me))
     }
 
     pub fn is_leader(&self) -> bool {
@@ -140,7 +157,20 @@ impl Group {
         self.proposer.is_idle()
     }
 
-    pub fn submit(&mut self, command: Command, reply: Reply, now: Duration) {
+    pub fn lease_until(&self) -> SteadyTime {
+        self.leases.lease_until()
+    }
+
+    /// To be called at a clean stop, once the node serves no client.
+    pub fn release_lease(&mut self) {
+        self.leases.release();
+    }
+
+    pub fn is_release_known(&self) -> bool {
+        self.leases.is_release_known()
+    }
+
+    pub fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
         self.proposer.submit(command, reply, now);
     }
 
@@ -177,22 +207,22 @@ impl Group {
     }
 
     pub fn set_peers(&mut self, peers: &Arc<Vec<Status>>) {
-        let former = std::mem::take(&mut self.peers);
-        for peer in peers
+        let cluster = self.node.store().identity().cluster;
+        self.peers = peers
             .iter()
-            .filter(|peer| peer.cluster == self.node.store().identity().cluster)
-        {
-            let applied_index = former.get(&peer.id).map_or(0, |(_, index)| *index);
-            self.peers.insert(peer.id, (peer.clone(), applied_index));
-        }
+            .filter(|peer| peer.cluster == cluster)
+            .map(|peer| (peer.id, peer.clone()))
+            .collect();
+        self.leases
+            .set_linked(self.peers.values().map(|peer| (peer.id, peer.run)));
     }
 
-    pub fn handle_note(&mut self, from: NodeId, note: Note, now: Duration) -> anyhow::Result<()> {
-        let Some((peer, applied_index)) = self.peers.get_mut(&from) else {
+    pub fn handle_note(&mut self, from: NodeId, note: Note, now: SteadyTime) -> anyhow::Result<()> {
+        let Some(peer) = self.peers.get(&from) else {
             return Ok(());
         };
         match note {
-            Note::Applied(index) => *applied_index = index.max(*applied_index),
+            Note::Lease(note) => self.leases.handle_note(from, note),
             Note::Join => {
                 let admit = Membership::Admit {
                     node: from,
@@ -216,10 +246,12 @@ impl Group {
         Ok(())
     }
 
-    pub fn tick(&mut self, now: Duration, world: &mut impl World) {
+    /// `now` must have been read after all the notes that were handled so far had arrived.
+    pub fn tick(&mut self, now: SteadyTime, world: &mut impl World) {
         if self.unsaved.is_none() {
-            self.node.tick();
+            self.tick_raft();
         }
+        self.leases.tick(now);
         let (me, members) = (
             self.me(),
             self.catalog()
@@ -240,8 +272,21 @@ impl Group {
         }
     }
 
+    /// Replaces the crate's own random election timeout with one that follows from the seed.
+    fn tick_raft(&mut self) {
+        if self.node.raft.election_elapsed == 0 {
+            self.election_ticks = self.random.usize(ELECTION_TICKS..2 * ELECTION_TICKS);
+        }
+        self.node
+            .raft
+            .set_randomized_election_timeout(self.election_ticks);
+        self.node.tick();
+    }
+
     /// Does all that follows from the input so far. An error means that this node cannot go on.
-    pub fn advance(&mut self, now: Duration, world: &mut impl World) -> anyhow::Result<()> {
+    pub fn advance(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<()> {
+        // A write to the journal may take long, and other nodes' leases should not wait for it.
+        self.send_lease_notes(world);
         while self.settle(now, world)? {
             if self.can_commit() {
                 self.propose(now);
@@ -251,15 +296,23 @@ impl Group {
             }
             self.take_ready(world)?;
         }
-        let serving = self
-            .peers
-            .values()
-            .filter(|(peer, _)| peer.vitals.is_some());
-        self.proposer.answer(
-            serving.map(|(_, index)| *index).min().unwrap_or(u64::MAX),
-            now,
-        );
+        let acknowledged_index = self.leases.acknowledged_index();
+        while let Some(published) = self
+            .unacknowledged
+            .pop_front_if(|it| it.index <= acknowledged_index)
+        {
+            world.acknowledge(published.version);
+        }
+        self.proposer.answer(acknowledged_index, now);
         Ok(())
+    }
+
+    /// The lease takes effect first, since the notes may promise that it has ended.
+    fn send_lease_notes(&mut self, world: &mut impl World) {
+        world.set_lease(self.leases.lease_until());
+        for (to, note) in self.leases.take_notes() {
+            world.send(to, &Note::Lease(note));
+        }
     }
 
     /// As far as this node can tell. What is not proposed can be refused for certain.
@@ -272,24 +325,41 @@ impl Group {
     }
 
     fn sees_majority(&self) -> bool {
-        let voters = &self.node.store().machine.voters.voters;
-        voters
-            .iter()
-            .filter(|&&id| id == self.me().0 || self.peers.contains_key(&NodeId(id)))
-            .count()
-            > voters.len() / 2
+        let sees_majority_of = |voters: &[u64]| {
+            let up_count = voters.iter().filter(|&&id| self.is_up(NodeId(id))).count();
+            up_count > voters.len() / 2
+        };
+        let applied = &self.node.store().machine.voters;
+        sees_majority_of(&applied.voters)
+            && (applied.voters_outgoing.is_empty() || sees_majority_of(&applied.voters_outgoing))
     }
 
-    fn propose(&mut self, now: Duration) {
+    fn is_up(&self, node: NodeId) -> bool {
+        node == self.me() || self.peers.contains_key(&node)
+    }
+
+    fn change_voters(&mut self) {
+        // Raft's configuration takes effect when it is applied. Waiting until a majority has
+        // applied the last step keeps any two quorums that can still act within one step.
+        if !self.leases.is_membership_acknowledged() {
+            return;
+        }
+        let machine = &self.node.store().machine;
+        let change = machine.catalog.roster().and_then(|roster| {
+            steward::next_change(&self.node.raft, &machine.voters, roster, |node| {
+                self.is_up(node)
+            })
+        });
+        if let Some(change) = change {
+            // One that is dropped is proposed again.
+            _ = self.node.propose_conf_change(Vec::new(), change);
+        }
+    }
+
+    fn propose(&mut self, now: SteadyTime) {
         let (me, term) = (self.me(), self.node.raft.term);
         if self.is_leader() {
-            if let Some(change) = self
-                .catalog()
-                .roster()
-                .and_then(|roster| steward::next_change(&self.node.raft, roster))
-            {
-                _ = self.node.propose_conf_change(Vec::new(), change);
-            }
+            self.change_voters();
             while let Some(node) = self.steward.next_eviction(term, now) {
                 self.submit(
                     Command::Membership(Membership::Evict(node)),
@@ -304,8 +374,8 @@ impl Group {
             drained: self
                 .peers
                 .values()
-                .filter(|(peer, _)| peer.is_drained())
-                .map(|(peer, _)| peer.id)
+                .filter(|peer| peer.is_drained())
+                .map(|peer| peer.id)
                 .collect(),
         };
         if let Some(data) = self.proposer.poll(term, now, origin) {
@@ -343,7 +413,7 @@ impl Group {
     }
 
     /// Syncs, and does what waited for that. Returns whether it could.
-    fn settle(&mut self, now: Duration, world: &mut impl World) -> anyhow::Result<bool> {
+    fn settle(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<bool> {
         if let Some(unsaved) = self.unsaved.take() {
             match self.node.mut_store().save() {
                 Err(error) if error.is_fatal() => return Err(error.into()),
@@ -370,9 +440,14 @@ impl Group {
         if self.published_index < machine.applied_index {
             self.published_index = machine.applied_index;
             world.publish(&machine.catalog, std::mem::take(&mut machine.changes));
-            self.peers
-                .keys()
-                .for_each(|&peer| world.send(peer, &Note::Applied(self.published_index)));
+            self.unacknowledged.push_back(Published {
+                index: machine.applied_index,
+                version: machine.catalog.version(),
+            });
+            let members = machine.catalog.roster().into_iter().flat_map(Roster::ids);
+            self.leases
+                .set_applied(machine.applied_index, &machine.voters, members.collect());
+            self.send_lease_notes(world);
             if let Some(banishment) = self.standing().banishment(self.me(), self.run) {
                 return Err(self.banish(banishment));
             }
@@ -385,12 +460,15 @@ impl Group {
         Ok(true)
     }
 
-    fn apply(&mut self, entry: &Entry, now: Duration) -> anyhow::Result<()> {
+    fn apply(&mut self, entry: &Entry, now: SteadyTime) -> anyhow::Result<()> {
         if entry.entry_type == EntryType::EntryConfChange {
             let voters = self
                 .node
                 .apply_conf_change(&ConfChange::parse_from_bytes(&entry.data)?)?;
             self.node.mut_store().machine.voters = voters;
+        } else if entry.entry_type == EntryType::EntryConfChangeV2 {
+            let change = ConfChangeV2::parse_from_bytes(&entry.data)?;
+            self.node.mut_store().machine.voters = self.node.apply_conf_change(&change)?;
         } else if !entry.data.is_empty()
             && let Some((mark, outcomes)) = self.node.mut_store().machine.apply(&entry.data)?
         {
@@ -413,15 +491,7 @@ impl Group {
         }
     }
 
-    /// In place of Raft's own random choice, so that a simulation can be repeated.
-    #[cfg(test)]
-    pub fn set_election_delay(&mut self, ticks: usize) {
-        self.node
-            .raft
-            .set_randomized_election_timeout(ELECTION_TICKS + ticks % ELECTION_TICKS);
-    }
-
-    fn me(&self) -> NodeId {
+    pub fn me(&self) -> NodeId {
         NodeId(self.node.raft.id)
     }
 }

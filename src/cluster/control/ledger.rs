@@ -141,6 +141,11 @@ impl Ledger {
         &self.identity
     }
 
+    /// Whether the node has never voted, nor been sent any of the catalog.
+    pub fn is_blank(&self) -> bool {
+        self.hard_state == HardState::default() && self.entries.is_empty()
+    }
+
     pub fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
         edit(&mut self.identity);
         self.unsaved

@@ -3,6 +3,7 @@
 
 pub mod formation;
 mod group;
+mod lease;
 mod ledger;
 mod machine;
 mod proposer;
@@ -11,4 +12,6 @@ mod simulation;
 mod steward;
 
 pub use group::{Group, Note, TICK, World};
+pub use lease::LEASE;
 pub use ledger::{Identity, Ledger, is_member};
+pub use proposer::ACKNOWLEDGEMENT_TIMEOUT;

@@ -8,12 +8,14 @@ use super::machine::{Mark, Outcomes, Proposal};
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Command, Origin, Reply};
 use crate::cluster::link::Run;
+use crate::message::SteadyTime;
 
 /// Long enough for an election or two.
 const PATIENCE: Duration = Duration::from_secs(5);
 const RESEND_INTERVAL: Duration = Duration::from_millis(1500);
-/// How long an answer waits for the other nodes to have applied its change too.
-const COURTESY: Duration = Duration::from_millis(500);
+/// How long an applied change may wait to be acknowledged. A lagging node gets its last grant within
+/// 2 s and a lease lasts 3 s, so this runs out only if the majority is lost meanwhile.
+pub const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(6);
 const BATCH_COMMANDS: usize = 512;
 
 const REFUSED: &str =
@@ -31,20 +33,21 @@ pub struct Proposer {
 struct Call {
     command: Command,
     reply: Reply,
-    deadline: Duration,
+    deadline: SteadyTime,
 }
 
 struct Flight {
     calls: Vec<Call>,
     data: Vec<u8>,
     /// When it was last sent, and in which term.
-    sent: (Duration, u64),
+    sent: (SteadyTime, u64),
 }
 
-/// Answers are held back, so that a client who declares on one node can at once use another.
+/// Answers that wait until no node can serve a catalog without the change. Refusals and no-ops wait
+/// too, since they may reveal an earlier change that has not been acknowledged.
 struct Applied {
     index: u64,
-    deadline: Duration,
+    deadline: SteadyTime,
     calls: Vec<Call>,
     outcomes: Outcomes,
 }
@@ -59,7 +62,7 @@ impl Proposer {
         }
     }
 
-    pub fn submit(&mut self, command: Command, reply: Reply, now: Duration) {
+    pub fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
         self.waiting.push_back(Call {
             command,
             reply,
@@ -75,7 +78,7 @@ impl Proposer {
     pub fn poll(
         &mut self,
         term: u64,
-        now: Duration,
+        now: SteadyTime,
         origin: impl FnOnce() -> Origin,
     ) -> Option<Vec<u8>> {
         if let Some(flight) = &mut self.flight {
@@ -106,27 +109,31 @@ impl Proposer {
         Some(data)
     }
 
-    pub fn handle_applied(&mut self, mark: Mark, outcomes: Outcomes, index: u64, now: Duration) {
+    pub fn handle_applied(&mut self, mark: Mark, outcomes: Outcomes, index: u64, now: SteadyTime) {
         if let Some(Flight { calls, .. }) = self.flight.take_if(|_| mark == self.last) {
             self.applied.push_back(Applied {
                 index,
-                deadline: now + COURTESY,
+                deadline: now + ACKNOWLEDGEMENT_TIMEOUT,
                 calls,
                 outcomes,
             });
         }
     }
 
-    /// Gives the answers that are due. Every other node that serves clients has applied up to `known_index`.
-    pub fn answer(&mut self, known_index: u64, now: Duration) {
+    /// Gives the answers that are due.
+    pub fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
         while let Some(due) = self
             .applied
-            .pop_front_if(|it| it.index <= known_index || it.deadline <= now)
+            .pop_front_if(|it| it.index <= acknowledged_index)
         {
-            due.calls
-                .into_iter()
-                .zip(due.outcomes)
-                .for_each(|(call, outcome)| (call.reply)(outcome));
+            for (call, outcome) in due.calls.into_iter().zip(due.outcomes) {
+                (call.reply)(outcome);
+            }
+        }
+        while let Some(late) = self.applied.pop_front_if(|it| it.deadline <= now) {
+            for call in late.calls {
+                self.fail(call, IN_DOUBT, now);
+            }
         }
         let is_late = |flight: &mut Flight| flight.calls.iter().all(|call| call.deadline <= now);
         for call in self
@@ -142,7 +149,7 @@ impl Proposer {
         }
     }
 
-    fn fail(&mut self, call: Call, why: &str, now: Duration) {
+    fn fail(&mut self, call: Call, why: &str, now: SteadyTime) {
         (call.reply)(Err(Error::new(ReplyCode::ResourceError, why)));
         // The connection is gone, so nobody else will ask again.
         if matches!(call.command, Command::ReleaseOwner(_)) {

@@ -5,7 +5,6 @@ mod disk;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
 
 use disk::Disk;
 use fastrand::Rng;
@@ -14,7 +13,7 @@ use super::{Group, Identity, Ledger, Note, TICK, World};
 use crate::amqp::{Error, Table};
 use crate::catalog::{Catalog, Change, Command, Defaults, Effects, Outcome, Placement, Roster};
 use crate::cluster::link::{ClusterId, Run, Status};
-use crate::message::{BootEpoch, LogId, Name, NodeId, QueueId};
+use crate::message::{BootEpoch, LogId, Name, NodeId, QueueId, SteadyTime};
 use crate::store::Journal;
 
 const CLUSTER: ClusterId = ClusterId(1);
@@ -34,6 +33,9 @@ struct Outside {
     sent: Vec<(NodeId, Note)>,
     /// Every queue that this node has shown, and not shown to be deleted. It outlives a restart, as the logs do.
     logs: BTreeMap<QueueId, LogId>,
+    /// The names of the queues that this node shows.
+    shown: BTreeSet<Name>,
+    lease_until: SteadyTime,
 }
 
 impl World for Outside {
@@ -56,7 +58,14 @@ impl World for Outside {
             "a queue vanished or changed its log"
         );
         self.logs = logs;
+        self.shown = catalog.all_queues().map(|def| def.name.clone()).collect();
     }
+
+    fn set_lease(&mut self, until: SteadyTime) {
+        self.lease_until = until;
+    }
+
+    fn acknowledge(&mut self, _: u64) {}
 }
 
 /// A queue's name, whether the command was to declare it, and the answer.
@@ -73,6 +82,8 @@ struct Simulation {
     answers: (mpsc::Sender<Answer>, mpsc::Receiver<Answer>),
     /// Whether each queue must exist in the end. One whose fate is in doubt is not here.
     promised: BTreeMap<Name, bool>,
+    /// The last acknowledged change to each queue, unless a later one has been asked for.
+    acknowledged: BTreeMap<Name, bool>,
 }
 
 impl Simulation {
@@ -109,6 +120,7 @@ impl Simulation {
             notes,
             answers: mpsc::channel(),
             promised,
+            acknowledged: BTreeMap::new(),
         }
     }
 
@@ -132,6 +144,9 @@ impl Simulation {
         (0..CALM_STEPS / 10).for_each(|_| self.turn(false));
         assert_eq!(self.promised.get(&last), Some(&true), "no progress");
         assert!(self.is_whole(), "a node has no vote");
+        for node in &self.nodes {
+            assert!(self.now() < node.outside.lease_until, "a node has no lease");
+        }
         self.check();
     }
 
@@ -180,6 +195,7 @@ impl Simulation {
     }
 
     fn start(&mut self, place: usize) {
+        let now = self.now();
         let node = &mut self.nodes[place];
         if node.group.is_none() {
             node.disk.power_on();
@@ -190,6 +206,8 @@ impl Simulation {
                     open(&node.disk),
                     node.status.run,
                     shard_count,
+                    self.rng.u64(..),
+                    now,
                     &mut node.outside,
                 )
                 .unwrap(),
@@ -214,6 +232,7 @@ impl Simulation {
         match victim.and_then(|name| group.catalog().vhost("/")?.queue(name).cloned()) {
             Some(def) => {
                 self.promised.remove(&def.name);
+                self.acknowledged.remove(&def.name);
                 let delete = Command::DeleteQueue {
                     vhost: "/".into(),
                     name: def.name.clone(),
@@ -285,12 +304,26 @@ impl Simulation {
                         outcome.is_change() || !is_declare,
                         "{name} was declared twice"
                     );
+                    self.acknowledged.insert(name.clone(), is_declare);
                     self.promised.insert(name, is_declare);
                 }
                 Err(error) if error.text.contains("not made") => {
                     _ = self.promised.insert(name, !is_declare)
                 }
                 Err(_) => {}
+            }
+        }
+        self.check_leases();
+    }
+
+    /// A node with a lease shows every change that has been acknowledged.
+    fn check_leases(&self) {
+        for node in &self.nodes {
+            if node.group.is_some() && self.now() < node.outside.lease_until {
+                for (name, exists) in &self.acknowledged {
+                    let is_shown = node.outside.shown.contains(name);
+                    assert_eq!(is_shown, *exists, "{name} on {}", node.status.name);
+                }
             }
         }
     }
@@ -324,14 +357,13 @@ impl Simulation {
             group.handle_note(from, note, now)?;
         }
         if self.step.is_multiple_of(STEPS_PER_TICK) {
-            group.set_election_delay(self.rng.usize(..));
             group.tick(now, outside);
         }
         group.advance(now, outside)
     }
 
-    fn now(&self) -> Duration {
-        TICK / STEPS_PER_TICK * self.step
+    fn now(&self) -> SteadyTime {
+        SteadyTime(0) + TICK / STEPS_PER_TICK * self.step
     }
 }
 

@@ -1,0 +1,196 @@
+//! Passes on what comes of a member's catalog group: notes to the links, and snapshots, changes and
+//! the lease to the shards. It never lets a lease cover a snapshot that is being held back.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use crate::catalog::{self, Catalog, Change, Publisher, QueueDef};
+use crate::cluster::control::{ACKNOWLEDGEMENT_TIMEOUT, Note, World};
+use crate::cluster::link::{Links, Routes};
+use crate::message::{NodeId, QueueId, SteadyTime};
+use crate::shard::{Broker, Mail};
+
+pub struct CatalogOutput {
+    pub links: Links,
+    publisher: Publisher,
+    shards: Shards,
+    /// The time of the present step.
+    now: SteadyTime,
+    /// The group's lease. It is in effect only while the shards serve.
+    lease_until: SteadyTime,
+    /// The earliest end of a lease that was extended since the last step began.
+    extended_from: Option<SteadyTime>,
+    acknowledged_version: u64,
+    deletions: VecDeque<Deletion>,
+    next_queue_id: QueueId,
+}
+
+enum Shards {
+    /// They will find their queues in the snapshot.
+    NotStarted,
+    /// They are restoring their logs by the last snapshot, so it must stay as it is.
+    Restoring {
+        latest: Option<Box<Catalog>>,
+        changes: Vec<Change>,
+    },
+    Serving(Arc<Broker>),
+}
+
+/// A shard answers `queue.delete` when it hears of the deletion, so it must not hear of that until
+/// the change is acknowledged.
+struct Deletion {
+    queue: Arc<QueueDef>,
+    version: u64,
+    /// The deletion is committed, so without a majority it is announced in the end all the same.
+    deadline: SteadyTime,
+}
+
+impl CatalogOutput {
+    pub fn new(links: Links, publisher: Publisher, now: SteadyTime) -> Self {
+        publisher.set_lease(SteadyTime(0));
+        publisher.set_acknowledged(0);
+        Self {
+            links,
+            publisher,
+            shards: Shards::NotStarted,
+            now,
+            lease_until: SteadyTime(0),
+            extended_from: None,
+            acknowledged_version: 0,
+            deletions: VecDeque::new(),
+            next_queue_id: QueueId(0),
+        }
+    }
+
+    pub fn inbox(&self) -> &Receiver<catalog::Mail> {
+        &self.publisher.inbox
+    }
+
+    pub fn begin_step(&mut self, now: SteadyTime) {
+        self.now = now;
+        // The last step may have run for long after its time was read, and the shards may have
+        // seen the lease end just before it was extended.
+        if self.extended_from.take().is_some_and(|end| end <= now) {
+            self.announce_lease();
+        }
+        self.announce_deletions();
+    }
+
+    /// Keeps the snapshot as it is until [`serve`](Self::serve).
+    pub fn hold_snapshot(&mut self) {
+        self.shards = Shards::Restoring {
+            latest: None,
+            changes: Vec::new(),
+        };
+    }
+
+    pub fn serve(&mut self, broker: Arc<Broker>) {
+        let before = mem::replace(&mut self.shards, Shards::Serving(broker.clone()));
+        if let Shards::Restoring {
+            latest: Some(catalog),
+            changes,
+        } = before
+        {
+            self.publish(&catalog, changes);
+        }
+        self.publisher.set_lease(self.lease_until);
+        self.announce_lease();
+        self.links.open(broker.clone(), broker.catalog.snapshot());
+    }
+
+    fn announce_lease(&self) {
+        if let Shards::Serving(broker) = &self.shards {
+            broker.post.broadcast(|| Mail::LeaseChanged);
+        }
+    }
+
+    fn announce_deletions(&mut self) {
+        let Shards::Serving(broker) = &self.shards else {
+            return;
+        };
+        let mut deleted = Vec::new();
+        while let Some(deletion) = self
+            .deletions
+            .pop_front_if(|it| it.version <= self.acknowledged_version || it.deadline <= self.now)
+        {
+            deleted.push(deletion.queue.queue.id);
+            broker.announce(Change::QueueDeleted(deletion.queue));
+        }
+        if !deleted.is_empty() {
+            self.links.reroute(Routes {
+                created: Vec::new(),
+                deleted,
+                horizon: self.next_queue_id,
+            });
+        }
+    }
+}
+
+impl World for CatalogOutput {
+    fn send(&mut self, to: NodeId, note: &Note) {
+        let bytes = postcard::to_stdvec(note).expect("notes have known lengths");
+        self.links.send_note(to, bytes);
+    }
+
+    /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.
+    fn publish(&mut self, catalog: &Catalog, mut new_changes: Vec<Change>) {
+        let broker = match &mut self.shards {
+            Shards::NotStarted => return self.publisher.publish(catalog),
+            Shards::Restoring { latest, changes } => {
+                *latest = Some(Box::new(catalog.clone()));
+                return changes.append(&mut new_changes);
+            }
+            Shards::Serving(broker) => broker,
+        };
+        let mut created = Vec::new();
+        let mut after_snapshot = Vec::new();
+        for change in new_changes {
+            match change {
+                Change::QueueCreated(ref def) => {
+                    created.push(def.queue);
+                    broker.announce(change);
+                }
+                Change::QueueChanged(_) => broker.announce(change),
+                Change::QueueDeleted(queue) => self.deletions.push_back(Deletion {
+                    queue,
+                    version: catalog.version(),
+                    deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
+                }),
+                Change::AccessChanged => after_snapshot.push(change),
+            }
+        }
+        self.publisher.publish(catalog);
+        for change in after_snapshot {
+            broker.announce(change);
+        }
+        self.next_queue_id = catalog.next_queue_id();
+        self.links.reroute(Routes {
+            created,
+            deleted: Vec::new(),
+            horizon: self.next_queue_id,
+        });
+    }
+
+    fn set_lease(&mut self, until: SteadyTime) {
+        let before = mem::replace(&mut self.lease_until, until);
+        if until == before || !matches!(self.shards, Shards::Serving(_)) {
+            return;
+        }
+        self.publisher.set_lease(until);
+        if until > before {
+            if before <= self.now {
+                self.announce_lease();
+            } else {
+                self.extended_from = Some(before.or_sooner(self.extended_from));
+            }
+        }
+    }
+
+    fn acknowledge(&mut self, version: u64) {
+        self.acknowledged_version = version;
+        self.publisher.set_acknowledged(version);
+        self.announce_deletions();
+    }
+}
