@@ -7,18 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use rustls::client::danger::HandshakeSignatureValid;
+use rustls::ServerConfig;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
-use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{
-    DigitallySignedStruct, DistinguishedName, RootCertStore, ServerConfig, SignatureScheme,
-};
 use x509_parser::certificate::X509Certificate;
+use x509_parser::extensions::ParsedExtension;
 
+use super::client_verifier::ClientVerifier;
 use super::tls::{ClientCertificates, Tls};
 
 /// The TLS identity of a listener. Clones share it, so a reload reaches every thread.
@@ -122,8 +120,8 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
 
     let verifier = match &tls.cacertfile {
         Some(file) if tls.client_certificates != ClientCertificates::NotAsked => {
-            client_verifier(tls, &authorities, provider.clone())
-                .map_err(|problem| error(file, problem))?
+            let verifier = ClientVerifier::new(tls, &authorities, provider.clone());
+            Arc::new(verifier.map_err(|problem| error(file, problem))?)
         }
         _ => WebPkiClientVerifier::no_client_auth(),
     };
@@ -134,6 +132,11 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(identity));
     server.ignore_client_order = tls.honor_cipher_order;
+    // A resumed session carries the client's certificate over without verifying it, so it would outlast its dates.
+    if tls.client_certificates != ClientCertificates::NotAsked || !tls.reuse_sessions {
+        server.session_storage = Arc::new(NoServerSessionStorage {});
+        server.send_tls13_tickets = 0;
+    }
 
     let expiry = |setting, of: &Certificate| Expiry {
         setting,
@@ -150,31 +153,63 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
     })
 }
 
-struct Certificate {
-    der: CertificateDer<'static>,
+pub(super) struct Certificate {
+    pub der: CertificateDer<'static>,
     file: PathBuf,
     subject: Vec<u8>,
     issuer: Vec<u8>,
     public_key: Vec<u8>,
-    expires_on: jiff::Timestamp,
+    key_id: Option<Vec<u8>>,
+    issuer_key_id: Option<Vec<u8>>,
+    pub valid_from: jiff::Timestamp,
+    pub expires_on: jiff::Timestamp,
+}
+
+impl Certificate {
+    fn new(parsed: &X509Certificate, der: &CertificateDer<'static>, file: &Path) -> Self {
+        let mut key_id = None;
+        let mut issuer_key_id = None;
+        for extension in parsed.extensions() {
+            match extension.parsed_extension() {
+                ParsedExtension::SubjectKeyIdentifier(id) => key_id = Some(id.0.to_vec()),
+                ParsedExtension::AuthorityKeyIdentifier(issuer) => {
+                    issuer_key_id = issuer.key_identifier.as_ref().map(|id| id.0.to_vec());
+                }
+                _ => {}
+            }
+        }
+        Self {
+            der: der.clone(),
+            file: file.to_owned(),
+            subject: parsed.subject().as_raw().to_vec(),
+            issuer: parsed.issuer().as_raw().to_vec(),
+            public_key: parsed.public_key().raw.to_vec(),
+            key_id,
+            issuer_key_id,
+            valid_from: super::peer::timestamp(parsed.validity().not_before),
+            expires_on: super::peer::timestamp(parsed.validity().not_after),
+        }
+    }
+
+    /// Whether this is no root, and names `other` as its issuer.
+    pub fn is_intermediate_of(&self, other: &Self) -> bool {
+        // An authority that was given a new key often keeps its name.
+        let keys_agree = match (&self.issuer_key_id, &other.key_id) {
+            (Some(named), Some(actual)) => named == actual,
+            _ => true,
+        };
+        self.subject != self.issuer && self.issuer == other.subject && keys_agree
+    }
 }
 
 /// At least one.
 fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> {
-    let describe = |parsed: X509Certificate, der: &CertificateDer<'static>| Certificate {
-        der: der.clone(),
-        file: file.to_owned(),
-        subject: parsed.subject().as_raw().to_vec(),
-        issuer: parsed.issuer().as_raw().to_vec(),
-        public_key: parsed.public_key().raw.to_vec(),
-        expires_on: super::peer::timestamp(parsed.validity().not_after),
-    };
     let mut certificates = Vec::new();
     for der in CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()) {
         let der = der.map_err(|_| error(file, "a PEM section is damaged or cut short"))?;
         let parsed = x509_parser::parse_x509_certificate(&der)
             .map_err(|_| error(file, "a certificate is damaged"))?;
-        certificates.push(describe(parsed.1, &der));
+        certificates.push(Certificate::new(&parsed.1, &der, file));
     }
     if certificates.is_empty() {
         return Err(error(
@@ -249,78 +284,5 @@ fn error(file: &Path, problem: impl Display) -> CertificateError {
     CertificateError {
         file: file.to_owned(),
         problem: problem.to_string(),
-    }
-}
-
-fn client_verifier(
-    tls: &Tls,
-    authorities: &[Certificate],
-    provider: Arc<CryptoProvider>,
-) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
-    let mut roots = RootCertStore::empty();
-    for authority in authorities {
-        roots.add(authority.der.clone())?;
-    }
-    let mut builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), provider);
-    if tls.client_certificates == ClientCertificates::Optional {
-        builder = builder.allow_unauthenticated();
-    }
-    Ok(Arc::new(WithinDepth {
-        inner: builder.build()?,
-        depth: tls.depth.into(),
-    }))
-}
-
-/// Hides a client's intermediate certificates past the first `depth`, so that no longer path can be built.
-#[derive(Debug)]
-struct WithinDepth {
-    inner: Arc<dyn ClientCertVerifier>,
-    depth: usize,
-}
-
-impl ClientCertVerifier for WithinDepth {
-    fn verify_client_cert(
-        &self,
-        end_entity: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        now: UnixTime,
-    ) -> Result<ClientCertVerified, rustls::Error> {
-        self.inner.verify_client_cert(
-            end_entity,
-            &intermediates[..intermediates.len().min(self.depth)],
-            now,
-        )
-    }
-
-    fn client_auth_mandatory(&self) -> bool {
-        self.inner.client_auth_mandatory()
-    }
-
-    fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.inner.root_hint_subjects()
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.inner
-            .verify_tls12_signature(message, certificate, signed)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signed: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.inner
-            .verify_tls13_signature(message, certificate, signed)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.inner.supported_verify_schemes()
     }
 }

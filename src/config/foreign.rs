@@ -130,7 +130,7 @@ const FAMILIES: &[Family] = &[
     ),
     idle(
         &[
-            "TLS.{honor_ecc_order,client_renegotiation,secure_renegotiate,reuse_sessions,bypass_pem_cache}",
+            "TLS.{honor_ecc_order,client_renegotiation,secure_renegotiate,bypass_pem_cache}",
             "TLS.{dh,dhfile,log_level,log_alert}",
             "ssl_allow_poodle_attack",
         ],

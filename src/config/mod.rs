@@ -5,6 +5,7 @@ mod alarms;
 mod amqp;
 mod auth;
 mod certificates;
+mod client_verifier;
 mod cluster;
 mod environment;
 mod file;

@@ -22,6 +22,8 @@ pub struct Tls {
     /// Those of the allowed protocol versions only, so this also says which versions are spoken.
     pub cipher_suites: Vec<SupportedCipherSuite>,
     pub honor_cipher_order: bool,
+    /// Whether sessions may be resumed. They never are where clients are asked for certificates.
+    pub reuse_sessions: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +64,7 @@ impl Tls {
         let requires = settings.get(&key("fail_if_no_peer_cert"), verifies);
         let depth = settings.get(&key("depth"), 10);
         let honor_cipher_order = settings.get(&key("honor_cipher_order"), false);
+        let reuse_sessions = settings.optional(&key("reuse_sessions")).unwrap_or(true);
         let cipher_suites = read_cipher_suites(settings, &key("versions"), &key("ciphers"));
 
         if !is_wanted {
@@ -107,6 +110,7 @@ impl Tls {
             depth,
             cipher_suites,
             honor_cipher_order,
+            reuse_sessions,
         })
     }
 }

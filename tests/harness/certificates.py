@@ -3,9 +3,31 @@
 import ssl
 import subprocess
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 SERVER_NAMES = "DNS:localhost,IP:127.0.0.1"
+
+SIGNING_CONFIG = """
+[ca]
+default_ca = signing
+[signing]
+database = index
+new_certs_dir = .
+rand_serial = yes
+unique_subject = no
+default_md = sha256
+policy = any_name
+[any_name]
+commonName = optional
+[authority]
+basicConstraints = critical,CA:true
+keyUsage = keyCertSign
+subjectKeyIdentifier = hash
+authorityKeyIdentifier = keyid
+[client]
+basicConstraints = CA:false
+"""
 
 
 @dataclass(frozen=True)
@@ -33,6 +55,28 @@ class Authority:
         signer = ["-CA", str(self.root.certificate), "-CAkey", str(self.root.key)]
         extensions = ["-addext", "basicConstraints=CA:FALSE", "-addext", f"subjectAltName={names}"]
         return self._create(name, subject or f"/CN={name}", days, *signer, *extensions)
+
+    def issue_dated(
+        self, name: str, role: str, signer: Identity | None, starts: int = -9999, ends: int = 9999, subject: str = ""
+    ) -> Identity:
+        """An `authority` or a `client`, valid between two times in seconds from now. With no signer it signs itself."""
+        made = Identity(self.folder / f"{name}.pem", self.folder / f"{name}.key")
+        (self.folder / "signing.cnf").write_text(SIGNING_CONFIG)
+        (self.folder / "index").touch()
+
+        def openssl(*arguments: str | Path) -> None:
+            subprocess.run(["openssl", *arguments], check=True, capture_output=True, cwd=self.folder)
+
+        def time(seconds: int) -> str:
+            return f"{datetime.now(UTC) + timedelta(seconds=seconds):%Y%m%d%H%M%SZ}"
+
+        key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc", "-keyout", str(made.key)]
+        openssl("req", "-new", *key, "-subj", f"/CN={subject or name}", "-out", "request")
+        issuer = ["-cert", str(signer.certificate)] if signer else ["-selfsign"]
+        signing = ["-config", "signing.cnf", "-extensions", role, *issuer, "-keyfile", str((signer or made).key)]
+        dates = ["-startdate", time(starts), "-enddate", time(ends)]
+        openssl("ca", "-batch", "-notext", *signing, *dates, "-in", "request", "-out", made.certificate)
+        return made
 
     def broker_config(self, **settings: str) -> str:
         """Issues `server`, and gives a configuration with a TLS listener that takes this authority's clients."""
