@@ -1,13 +1,14 @@
 //! Policies, which set arguments on all the queues and exchanges whose names they match. One ordinary policy and one
-//! operator policy apply to each: those with the highest priority.
+//! operator policy apply to each: those with the highest priority. As in RabbitMQ, a queue passes over
+//! a whole policy that has a key which does not suit its type.
 
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::setting::{Setting, check_retry_delays, named_fields};
-use super::{Pattern, check_name, precondition_failed};
+use super::setting::{Setting, check_retry_delays, named_fields, unsuitable_policy_keys};
+use super::{Pattern, QueueDef, check_name, precondition_failed};
 use crate::amqp::{Error, Table, Value};
 use crate::message::{Name, QueueKind};
 
@@ -94,6 +95,18 @@ impl PolicySpec {
         check_retry_delays(&self.definition, "").map_err(|(key, why)| invalid(&key, why))
     }
 
+    /// The key that keeps this policy from queues of that type. A policy whose `apply-to` names the type has none: its
+    /// author cannot have meant it for another.
+    pub fn unsuitable_key(&self, queue: QueueKind) -> Option<&'static str> {
+        if !matches!(self.apply_to, ApplyTo::All | ApplyTo::Queues) {
+            return None;
+        }
+        unsuitable_policy_keys(queue)
+            .iter()
+            .copied()
+            .find(|key| self.definition.get(key).is_some())
+    }
+
     /// Whether a key is about the mirroring of classic queues, which RabbitMQ 4 removed.
     pub fn is_retired_key(key: &str) -> bool {
         key.starts_with("ha-")
@@ -125,6 +138,24 @@ impl Policy {
             spec,
         })
     }
+
+    /// Whether this policy, which is of that `kind`, would be the queue's own but for an unsuitable key.
+    pub fn is_passed_over_by(&self, kind: PolicyKind, queue: &QueueDef) -> bool {
+        let applied = match kind {
+            PolicyKind::Ordinary => &queue.policy,
+            PolicyKind::Operator => &queue.operator_policy,
+        };
+        self.spec.unsuitable_key(queue.settings.kind).is_some()
+            && applied.as_ref().is_none_or(|other| self.outranks(other))
+            && self.pattern.matches(queue.name.as_bytes())
+    }
+
+    /// Of equal priorities the first name wins.
+    fn outranks(&self, other: &Self) -> bool {
+        let by_priority = self.spec.priority.cmp(&other.spec.priority);
+        let by_name = || other.spec.name.cmp(&self.spec.name);
+        by_priority.then_with(by_name).is_gt()
+    }
 }
 
 /// The policies of one vhost, by name.
@@ -142,12 +173,12 @@ impl Policies {
 
     pub fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
         // The default exchange takes no policy.
-        self.best(
-            PolicyKind::Ordinary,
-            name,
-            &[ApplyTo::All, ApplyTo::Exchanges],
-        )
-        .filter(|_| !name.is_empty())
+        if name.is_empty() {
+            return None;
+        }
+        self.best(PolicyKind::Ordinary, name, |spec| {
+            matches!(spec.apply_to, ApplyTo::All | ApplyTo::Exchanges)
+        })
     }
 
     pub fn for_queue(&self, kind: PolicyKind, name: &str, queue: QueueKind) -> Option<Arc<Policy>> {
@@ -156,15 +187,22 @@ impl Policies {
             QueueKind::Quorum => ApplyTo::QuorumQueues,
             QueueKind::Delay | QueueKind::Reply => return None,
         };
-        self.best(kind, name, &[ApplyTo::All, ApplyTo::Queues, of_its_type])
+        self.best(kind, name, |spec| {
+            [ApplyTo::All, ApplyTo::Queues, of_its_type].contains(&spec.apply_to)
+                && spec.unsuitable_key(queue).is_none()
+        })
     }
 
-    /// Of equal priorities the first name wins.
-    fn best(&self, kind: PolicyKind, name: &str, scopes: &[ApplyTo]) -> Option<Arc<Policy>> {
+    fn best(
+        &self,
+        kind: PolicyKind,
+        name: &str,
+        is_eligible: impl Fn(&PolicySpec) -> bool,
+    ) -> Option<Arc<Policy>> {
         let mut best: Option<&Arc<Policy>> = None;
         for policy in self.of(kind).values() {
-            if best.is_none_or(|best| policy.spec.priority > best.spec.priority)
-                && scopes.contains(&policy.spec.apply_to)
+            if best.is_none_or(|best| policy.outranks(best))
+                && is_eligible(&policy.spec)
                 && policy.pattern.matches(name.as_bytes())
             {
                 best = Some(policy);

@@ -6,6 +6,7 @@ use std::fmt;
 use super::MAX_NAME_BYTES;
 use super::subject::Shown;
 use crate::amqp::{Table, Value};
+use crate::message::QueueKind;
 
 /// Ten years, as in RabbitMQ.
 const MAX_MILLIS: i64 = 315_360_000_000;
@@ -90,6 +91,22 @@ const UNIMPLEMENTED_ARGUMENTS: &[&str] = &[
     "x-max-in-memory-length",
     "x-max-in-memory-bytes",
 ];
+
+/// The keys for which RabbitMQ 4.2 passes over a policy, by the type of the queue. Its lists also have the keys of
+/// streams and of mirroring, which no policy here can hold, and `max-priority`, which only Lepus takes in a policy.
+pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str] {
+    match queue {
+        QueueKind::Classic => &[
+            "delivery-limit",
+            "dead-letter-strategy",
+            "max-in-memory-length",
+            "max-in-memory-bytes",
+            "target-group-size",
+        ],
+        QueueKind::Quorum => &["queue-mode", "queue-master-locator"],
+        QueueKind::Delay | QueueKind::Reply => &[],
+    }
+}
 
 pub(super) struct Setting {
     pub name: &'static str,

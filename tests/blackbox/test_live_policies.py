@@ -1,11 +1,13 @@
 """Policies change queues that already hold messages, in ways that RabbitMQ's cannot."""
 
+import pytest
+
 from support import deaths, letters
 from traffic import Stopwatch, declare_with_dead_letters, read_all, store
 
 
 def set_policy(broker, definition, kind="policies"):
-    broker.api.put(f"{kind}/%2F/p", {"pattern": "^work$", "definition": definition, "apply-to": "queues"})
+    broker.api.put(f"{kind}/%2F/p", {"pattern": "^work$", "definition": definition, "apply-to": "classic_queues"})
 
 
 def store_mixed_priorities(channel):
@@ -85,3 +87,26 @@ def test_operator_policy_caps_the_delivery_limit(broker, ch):
     for _ in range(2):
         ch.reject(ch.await_get("work").tag)
     assert deaths(ch.await_get("dead")) == [("work", "delivery_limit", 1)]
+
+
+@pytest.mark.parametrize("kind", ["policies", "operator-policies"])
+def test_policy_that_is_passed_over_is_reported_until_it_names_the_type(broker, ch, kind):
+    def passed_over():
+        return [finding for finding in broker.api.get("findings") if finding["kind"] == "policy_passed_over"]
+
+    policy = {"pattern": "^work$", "definition": {"delivery-limit": 1, "max-length": 1}, "apply-to": "queues"}
+    broker.api.put(f"{kind}/%2F/poison", policy)
+    ch.declare_queue("other")
+    assert passed_over() == []
+
+    ch.declare_queue("work")
+    ch.put("work", "abc")
+    assert letters(ch.drain("work")) == "abc"
+    (finding,) = passed_over()
+    assert (finding["vhost"], finding["name"]) == ("/", "poison")
+    assert "'delivery-limit'" in finding["message"] and "'work'" in finding["message"]
+
+    broker.api.put(f"{kind}/%2F/poison", policy | {"apply-to": "classic_queues"})
+    ch.put("work", "abc")
+    assert letters(ch.drain("work")) == "c"
+    assert passed_over() == []

@@ -160,3 +160,45 @@ fn shards_hear_only_of_the_queues_that_a_policy_changes() {
         (None, &None)
     );
 }
+
+#[test]
+fn a_policy_with_a_key_for_another_type_is_passed_over_whole() {
+    let for_quorum = [
+        table! {"delivery-limit": 2},
+        table! {"dead-letter-strategy": "at-least-once"},
+        table! {"max-in-memory-length": 1},
+        table! {"max-in-memory-bytes": 1},
+        table! {"target-group-size": 3},
+    ];
+    let for_classic = [
+        table! {"queue-mode": "lazy"},
+        table! {"queue-master-locator": "balanced"},
+    ];
+    let for_both = [
+        table! {"max-priority": 5},
+        table! {"delayed-retry-type": "all"},
+        table! {"queue-version": 2},
+        table! {"overflow": "reject-publish-dlx"},
+    ];
+    for (definitions, expected) in [
+        (&for_quorum[..], [3, 1]),
+        (&for_classic[..], [1, 3]),
+        (&for_both[..], [1, 1]),
+    ] {
+        for definition in definitions {
+            let mut definition = definition.clone();
+            definition.insert("max-length", Value::from(1));
+            let mut rig = Rig::new();
+            rig.all([
+                queue("classic", NONE),
+                policy(Ordinary, "high", "", 9, definition.clone()),
+                policy(Ordinary, "low", "", 1, table! {"max-length": 3}),
+                queue("quorum", table! {"x-queue-type": "quorum"}),
+            ]);
+            for rig in [&rig, &rig.restarted()] {
+                let limits = ["classic", "quorum"].map(|name| rig.settings(name).max_length);
+                assert_eq!(limits, expected.map(Some), "{definition:?}");
+            }
+        }
+    }
+}

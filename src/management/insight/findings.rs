@@ -6,6 +6,7 @@ use std::cell::LazyCell;
 use foldhash::HashSet;
 
 use super::lock;
+use super::policies::PassedOver;
 use super::symptom::{Evidence, Role, Symptom};
 use super::watch::Watch;
 use crate::catalog::{Destination, QueueDef, Vhost};
@@ -48,7 +49,8 @@ impl Actor {
         let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
         match subject {
             Subject::Queue(vhost, queue) => {
-                self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings)
+                self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings);
+                examine_policies(vhost, Some(queue), &mut findings);
             }
             Subject::Everything => {
                 self.examine_node(&watch, &mut findings);
@@ -60,6 +62,7 @@ impl Actor {
                         &mut findings,
                     );
                     examine_exchanges(&watch, vhost, &mut findings);
+                    examine_policies(vhost, None, &mut findings);
                 }
             }
         }
@@ -152,6 +155,16 @@ impl Actor {
             };
             findings.extend(evidence.symptoms().map(finding));
         }
+    }
+}
+
+fn examine_policies(vhost: &Vhost, only: Option<&QueueDef>, findings: &mut Vec<Finding>) {
+    for passed_over in PassedOver::find(vhost, only) {
+        findings.push(Finding {
+            vhost: Some(vhost.name.clone()),
+            name: passed_over.policy.clone(),
+            symptom: Symptom::PolicyPassedOver(passed_over),
+        });
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod findings;
 mod history;
+mod policies;
 mod replays;
 mod symptom;
 mod topology;

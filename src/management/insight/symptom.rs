@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::policies::PassedOver;
 use super::watch::{Counts, LONG_STEPS, STEPS, Window};
 use crate::connection::Alarm;
 use crate::management::figures::{amount, counted, span};
@@ -50,6 +51,7 @@ pub enum Symptom {
         unacked: u64,
         consumers: u64,
     },
+    PolicyPassedOver(PassedOver),
     ConnectionChurn {
         closed: u64,
         within: Duration,
@@ -218,6 +220,7 @@ impl Symptom {
             Self::UnroutableMessages { .. } => (8, "unroutable_messages"),
             Self::DeadLettersWaiting { .. } => (9, "dead_letters_waiting"),
             Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
+            Self::PolicyPassedOver(_) => (10, "policy_passed_over"),
             Self::ConnectionChurn { .. } => (11, "connection_churn"),
         }
     }
@@ -303,6 +306,7 @@ impl Symptom {
                 counted(unacked, "message"),
                 counted(consumers, "consumer")
             ),
+            Self::PolicyPassedOver(ref passed_over) => passed_over.describe(),
             Self::ConnectionChurn { closed, within } => format!(
                 "{} closed in the last {}. Find the client that connects for each message, or keeps failing, in the \
                  log, and have it keep one connection open.",

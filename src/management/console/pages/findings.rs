@@ -81,6 +81,12 @@ impl Advice {
             "no_consumers" => ("No consumers", "warn", "Open queue", at("queue")),
             "unroutable_messages" => ("Unroutable", "warn", "Explain", at("explain")),
             "dead_letters_waiting" => ("Dead letters", "warn", "Peek", at("messages")),
+            "policy_passed_over" => (
+                "Policy passed over",
+                "warn",
+                "See policies",
+                Link::to("policies").with("vhost", text(&finding["vhost"])),
+            ),
             "priority_defeated_by_prefetch" => {
                 ("Prefetch too large", "warn", "Open queue", at("queue"))
             }
