@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::administration::Administration;
 use super::topology::Topology;
-use super::{Binding, Catalog, Membership, Password, PolicyKind, PolicySpec, QueueDef, Record};
+use super::{
+    Binding, Catalog, DeclareRules, Membership, Password, PolicyKind, PolicySpec, QueueDef, Record,
+};
 use crate::amqp::{Error, Table};
 use crate::message::{ConnectionId, Name, QueueId, QueueKind};
 
@@ -126,6 +128,16 @@ pub enum Command {
     /// Carries out all the entries or none.
     Import(Vec<Entry>),
     Membership(Membership),
+    /// Declares a queue or an exchange under the configuration of the node that was asked.
+    DeclareUnder {
+        rules: DeclareRules,
+        declare: Box<Command>,
+    },
+    /// Carries out `put`, and `if_created` too if that made something new. The outcome is that of `put`.
+    Provision {
+        put: Box<Command>,
+        if_created: Vec<Entry>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -200,6 +212,14 @@ impl Command {
                 })
             }
             Self::Membership(command) => command.run(catalog, effects),
+            Self::DeclareUnder { rules, declare } => rules.run(declare, catalog, effects),
+            Self::Provision { put, if_created } => {
+                let outcome = put.run(catalog, effects)?;
+                if outcome == Outcome::Created {
+                    Entry::run_all(if_created, catalog, effects)?;
+                }
+                Ok(outcome)
+            }
             Self::DeclareExchange { .. }
             | Self::DeleteExchange { .. }
             | Self::DeclareQueue { .. }

@@ -21,6 +21,7 @@ mod record;
 mod replay;
 mod roster;
 mod route;
+mod rules;
 mod setting;
 mod subject;
 #[cfg(test)]
@@ -51,10 +52,12 @@ pub use record::Record;
 pub use replay::Unreadable;
 pub use roster::{Origin, Roster};
 pub use route::{Explanation, Hop, Routes};
+pub use rules::DeclareRules;
 pub use user::{Permissions, TopicPermissions, User};
 pub use vhost::Vhost;
 
 use crate::amqp::{Error, ReplyCode};
+use crate::config::{Config, PasswordHashing, QueueType};
 use crate::message::{BootEpoch, ConnectionId, LogId, Name, QueueId, QueueKind, QueueRef};
 
 /// The global parameter that names the cluster.
@@ -76,6 +79,8 @@ pub struct Catalog {
     owned: OrdSet<(ConnectionId, Name, Name)>,
     allotter: Allotter,
     site: Option<Arc<roster::Site>>,
+    /// What the [`DeclareRules`] of the command being applied say. `None` between commands.
+    default_group_size: Option<u16>,
 }
 
 /// What the configuration says about things that are yet to be made.
@@ -84,6 +89,23 @@ pub struct Defaults {
     pub default_queue_type: QueueKind,
     pub vhost_max: Option<u64>,
     pub hashing: Hashing,
+}
+
+impl From<&Config> for Defaults {
+    fn from(config: &Config) -> Self {
+        Self {
+            default_queue_type: match config.default_queue_type {
+                QueueType::Classic => QueueKind::Classic,
+                QueueType::Quorum => QueueKind::Quorum,
+            },
+            vhost_max: config.vhost_max,
+            hashing: match config.auth.password_hashing {
+                PasswordHashing::Sha256 => Hashing::Sha256,
+                PasswordHashing::Sha512 => Hashing::Sha512,
+                PasswordHashing::Md5 => Hashing::Md5,
+            },
+        }
+    }
 }
 
 impl Catalog {
@@ -98,6 +120,7 @@ impl Catalog {
             parameters: OrdMap::new(),
             owned: OrdSet::new(),
             site: None,
+            default_group_size: None,
             allotter: Allotter {
                 next_id: epoch.first_id(),
                 queue_counts: vec![0; shard_count.into()].into(),
@@ -121,6 +144,15 @@ impl Catalog {
     /// What importing each entry would do.
     pub fn preview(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
         Entry::run_all(entries, &mut self.clone(), &mut Effects::default())
+    }
+
+    /// Carries out one entry of an import on a copy that will be thrown away, so nothing is stored or told and no
+    /// policy is applied again. On an error nothing changes.
+    pub fn rehearse(&mut self, command: &Command) -> Result<Outcome, Error> {
+        let mut next = self.clone();
+        let outcome = command.run(&mut next, &mut Effects::default())?;
+        *self = next;
+        Ok(outcome)
     }
 
     /// Rises with every change.

@@ -153,9 +153,12 @@ impl Catalog {
         let size = arguments
             .get("x-quorum-initial-group-size")
             .and_then(Value::as_i64);
+        let default_size = self
+            .default_group_size
+            .map_or(DEFAULT_GROUP_SIZE, usize::from);
         nodes.truncate(
             size.and_then(|size| size.try_into().ok())
-                .unwrap_or(DEFAULT_GROUP_SIZE),
+                .unwrap_or(default_size),
         );
         // A node's leaders go round its shards, and each node starts at another.
         let turn = first

@@ -125,11 +125,15 @@ impl Catalog {
                 .expect("only a cluster agrees on commands"),
         );
         site.origin = origin.clone();
+        let inner = match &mut command {
+            Command::DeclareUnder { declare, .. } => &mut **declare,
+            command => command,
+        };
         if let Command::DeclareQueue {
             owner: Some(owner), ..
         }
         | Command::DeclareReplyQueue { owner, .. }
-        | Command::ReleaseOwner(owner) = &mut command
+        | Command::ReleaseOwner(owner) = inner
         {
             *owner = translate(*owner, origin.node, site.me);
         }

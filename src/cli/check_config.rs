@@ -1,14 +1,14 @@
 //! `lepus check-config`: reads a configuration as a start would, and prints what it comes to. It changes nothing.
 
-use std::fs::File;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::config::{Certificates, Config, Overrides};
+use crate::management;
 
 const EXAMPLES: &str = "\
 Settings go to standard output, with secrets hidden; warnings and errors go to standard error.
-The exit status is 1 if there is an error.
+The exit status is 1 if there is an error. Definitions are tried as on a new data directory.
 
 Examples:
   lepus check-config /etc/rabbitmq/rabbitmq.conf
@@ -19,24 +19,16 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The main file; conf.d/*.conf beside it and the RABBITMQ_* variables apply too
-    #[arg(env = "LEPUS_CONFIG")]
-    file: PathBuf,
+    file: Option<PathBuf>,
 
-    /// As for serve; a file that lists the members of a cluster needs it
-    #[arg(long, env = "LEPUS_CLUSTER_SECRET_FILE", value_name = "FILE")]
-    cluster_secret_file: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "As for serve")]
+    overrides: Overrides,
 }
 
-pub fn run(
-    Args {
-        file,
-        cluster_secret_file,
-    }: Args,
-) -> ExitCode {
+pub fn run(Args { file, overrides }: Args) -> ExitCode {
     let overrides = Overrides {
-        config_file: Some(file),
-        cluster_secret_file,
-        ..Overrides::default()
+        config_file: file.or(overrides.config_file),
+        ..overrides
     };
     let (config, warnings) = match Config::load(overrides, std::env::vars_os()) {
         Ok(loaded) => loaded,
@@ -58,7 +50,15 @@ pub fn run(
         .map(|(key, value)| format!("{key} = {}\n", quoted(value)))
         .collect();
     let printed = super::print(lines);
-    let problems = unusable_files(&config);
+    let mut problems = unusable_certificates(&config);
+    match management::check_first_start(&config) {
+        Ok(warnings) => {
+            for warning in warnings {
+                eprintln!("warning: {}", warning.replace(char::is_control, " "));
+            }
+        }
+        Err(error) => problems.push(format!("{error:#}")),
+    }
     problems
         .iter()
         .for_each(|problem| eprintln!("error: {problem}"));
@@ -80,8 +80,7 @@ fn quoted(value: &str) -> String {
     }
 }
 
-/// What is wrong with the files that the settings name.
-fn unusable_files(config: &Config) -> Vec<String> {
+fn unusable_certificates(config: &Config) -> Vec<String> {
     let http = [&config.management, &config.prometheus]
         .into_iter()
         .flat_map(|http| &http.tls_listener);
@@ -90,15 +89,5 @@ fn unusable_files(config: &Config) -> Vec<String> {
         .iter()
         .chain(http.map(|(_, tls)| tls))
         .filter_map(|tls| Certificates::load(tls).err());
-    let definitions = config.definitions.iter().filter_map(|definitions| {
-        let error = File::open(&definitions.path).err()?;
-        Some(format!(
-            "{}: cannot read the definitions: {error}",
-            definitions.path.display()
-        ))
-    });
-    certificates
-        .map(|error| error.to_string())
-        .chain(definitions)
-        .collect()
+    certificates.map(|error| error.to_string()).collect()
 }

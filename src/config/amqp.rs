@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::overrides::ListenerFlag;
 use super::settings::Settings;
-use super::value::{ANY, Size};
+use super::value::{ANY, Limit, Size};
 
 const MIN_FRAME_BYTES: u32 = 4096;
 const MAX_FRAME_BYTES: u32 = 128 << 20;
@@ -41,8 +41,8 @@ impl Amqp {
     pub(super) fn read(settings: &mut Settings, flag: Option<ListenerFlag>) -> Amqp {
         let mut tcp_listeners =
             read_listeners(settings, "listeners.tcp", vec![SocketAddr::new(ANY, 5672)]);
-        if let Some(ListenerFlag(address)) = flag {
-            tcp_listeners = address.into_iter().collect();
+        if let Some(flag) = flag {
+            tcp_listeners = flag.address(ANY).into_iter().collect();
             settings.record_list("listeners.tcp", &tcp_listeners);
         }
 
@@ -76,7 +76,7 @@ impl Amqp {
             consumer_timeout: settings.duration("consumer_timeout", 1_800_000),
             handshake_timeout: settings.duration("handshake_timeout", 10_000),
             tls_handshake_timeout: settings.duration("ssl_handshake_timeout", 5_000),
-            connection_max: settings.limit("connection_max"),
+            connection_max: read_connection_max(settings),
             channel_max_per_node: settings.limit("channel_max_per_node"),
             consumer_max_per_channel: settings.limit("consumer_max_per_channel"),
             server_properties: [("product", "product.name"), ("version", "product.version")]
@@ -91,6 +91,15 @@ impl Default for Amqp {
     fn default() -> Amqp {
         Amqp::read(&mut Settings::default(), None)
     }
+}
+
+/// RabbitMQ has a second limit on connections, in its socket library. The lower holds.
+fn read_connection_max(settings: &mut Settings) -> Option<u64> {
+    let of_sockets = settings
+        .optional("ranch_connection_max")
+        .and_then(|Limit(most)| most);
+    let of_broker = settings.limit("connection_max");
+    of_sockets.into_iter().chain(of_broker).min()
 }
 
 /// Leaves out an address that another in the list already covers, since binding both would fail.

@@ -172,7 +172,7 @@ fn read_name(settings: &mut Settings, key: &str, default: &str) -> String {
     name
 }
 
-fn read_pattern(settings: &mut Settings, key: &str) -> String {
+pub(super) fn read_pattern(settings: &mut Settings, key: &str) -> String {
     let pattern = settings.get(key, ".*".to_owned());
     if let Err(error) = fancy_regex::Expr::parse_tree(&pattern) {
         settings.fail(key, format!("{key} is not a regular expression: {error}"));

@@ -12,8 +12,7 @@ use super::value::{ANY, Value};
 use super::{Environment, Overrides, Secret};
 
 const DEFAULT_PORT: u16 = 25672;
-const MEMBERS: &str = "cluster_formation.classic_config.nodes";
-const BACKEND: &str = "cluster_formation.peer_discovery_backend";
+pub(super) const MEMBERS: &str = "cluster_formation.classic_config.nodes";
 const COOKIE: &str = "RABBITMQ_ERLANG_COOKIE";
 const NODE_NAME: &str = "RABBITMQ_NODENAME";
 /// Whoever can reach the cluster port can try guesses at home, so a shorter secret gets a warning.
@@ -81,17 +80,6 @@ impl Clustering {
                 "the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more"
             );
             settings.warn_at(Origin::Nowhere, text);
-        }
-        if let Some(backend) = settings
-            .optional::<String>(BACKEND)
-            .filter(|name| !name.ends_with("classic_config"))
-        {
-            settings.warn(
-                BACKEND,
-                format!(
-                    "{BACKEND} has no effect: Lepus lacks {backend}. List the nodes in {MEMBERS}"
-                ),
-            );
         }
         let interface = settings
             .optional("distribution.listener.interface")

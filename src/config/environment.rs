@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use super::erlang;
 use super::problem::Origin;
 use super::settings::Settings;
 
@@ -35,10 +36,30 @@ const WITHOUT_EFFECT: &[&str] = &[
     "RABBITMQ_FEATURE_FLAGS",
     "RABBITMQ_PID_FILE",
     "RABBITMQ_PLUGINS_DIR",
-    "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS",
-    "RABBITMQ_SERVER_ERL_ARGS",
-    "RABBITMQ_SERVER_START_ARGS",
     "RABBITMQ_USE_LONGNAME",
+];
+
+/// Arguments for RabbitMQ's virtual machine, in the order of its command line.
+const ERLANG_ARGUMENTS: &[&str] = &[
+    "RABBITMQ_SERVER_ERL_ARGS",
+    "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS",
+    "RABBITMQ_SERVER_START_ARGS",
+];
+
+/// Arguments for every Erlang program on the host.
+const SHARED_ERLANG_ARGUMENTS: &[&str] = &["ERL_AFLAGS", "ERL_FLAGS", "ERL_ZFLAGS"];
+
+/// Names a volume for quorum queues, which may be the only one that lasts.
+const QUORUM_DIR: &str = "RABBITMQ_QUORUM_DIR";
+
+/// Beginnings of the variables that say who may connect, where, and where the data is kept.
+const BEARING_ON_SAFETY: &[&str] = &[
+    "RABBITMQ_ADVANCED_CONFIG_FILE",
+    "RABBITMQ_CONFIG_FILE",
+    "RABBITMQ_DEFAULT_",
+    "RABBITMQ_MNESIA_",
+    "RABBITMQ_NODE_",
+    QUORUM_DIR,
 ];
 
 /// It holds passwords, so it has no `Debug`.
@@ -71,9 +92,62 @@ impl Environment {
         self.0.get(name).map(String::as_str)
     }
 
+    /// Judges `rabbitmq-env.conf`. It is a shell script, which Lepus does not run. As in RabbitMQ, a name there may lack
+    /// `RABBITMQ_`, and the environment beats the file.
+    pub(super) fn judge_env_file(&self, text: &str, path: &Path, settings: &mut Settings) {
+        for (index, line) in text.lines().enumerate() {
+            let origin = Origin::Line(path.into(), index + 1);
+            let line = line.trim();
+            if line.is_empty() || line.starts_with('#') {
+                continue;
+            }
+            let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+            let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
+            let Some((written, value)) = assignment.filter(|(name, _)| is_name(name.trim())) else {
+                let text = "Lepus does not run this file, and cannot tell what this line sets. \
+                            Set the variables in the environment, and remove the line";
+                settings.fail_at(origin, text.to_owned());
+                continue;
+            };
+            let written = written.trim();
+            let name = format!("RABBITMQ_{}", written.trim_start_matches("RABBITMQ_"));
+            if self.get(&name).is_some() {
+                continue;
+            }
+            if ERLANG_ARGUMENTS.contains(&name.as_str()) {
+                // What the shell would expand is not known here.
+                if !value.contains(['$', '`', '\\']) {
+                    erlang::read_arguments(value, &origin, settings);
+                    continue;
+                }
+            } else if !BEARING_ON_SAFETY
+                .iter()
+                .any(|start| name.starts_with(start))
+            {
+                let text = format!("{written} has no effect, as Lepus does not run this file");
+                settings.warn_at(origin, text);
+                continue;
+            }
+            let text = format!(
+                "{written} cannot be honoured, as Lepus does not run this file. Set {name} in the environment instead"
+            );
+            settings.fail_at(origin, text);
+        }
+    }
+
     /// Lays the variables over the files' settings.
     pub(super) fn apply(&self, settings: &mut Settings) {
         let origin = |name: &str| Origin::Variable(name.to_owned());
+        for name in SHARED_ERLANG_ARGUMENTS {
+            if let Some(arguments) = self.get(name) {
+                erlang::read_shared_arguments(arguments, &origin(name), settings);
+            }
+        }
+        for name in ERLANG_ARGUMENTS {
+            if let Some(arguments) = self.get(name) {
+                erlang::read_arguments(arguments, &origin(name), settings);
+            }
+        }
         for (name, value) in &self.0 {
             if let Some((_, key)) = KEYS.iter().find(|(known, _)| known == name) {
                 settings.insert(key, value, origin(name));
@@ -85,6 +159,10 @@ impl Environment {
                     origin(name),
                     format!("this variable is retired: set {key} in the file instead"),
                 );
+            } else if name == QUORUM_DIR {
+                let text = "this variable cannot be honoured: Lepus keeps all queues in its data directory. \
+                            Put that on the volume with --data-dir, and unset the variable";
+                settings.fail_at(origin(name), text.to_owned());
             } else if WITHOUT_EFFECT.contains(&name.as_str()) {
                 settings.warn_at(
                     origin(name),

@@ -9,18 +9,19 @@ use std::sync::Arc;
 use super::environment::Environment;
 use super::problem::Origin;
 use super::settings::Settings;
+use super::{erlang, foreign};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_KEY_BYTES: usize = 512;
 
-/// Reads the main file and then `conf.d` in name order, so that later files win.
+/// Reads the main file and then `conf.d` in name order, so that later files win, and then RabbitMQ's other files.
 pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Settings) {
     let main = flag
         .map(Path::to_owned)
         .or_else(|| env.get("RABBITMQ_CONFIG_FILE").map(with_optional_extension));
     match &main {
         // RabbitMQ's variable names the place for a file, and is often set where there is none.
-        Some(path) if flag.is_none() && !path.exists() => {
+        Some(path) if flag.is_none() && matches!(path.try_exists(), Ok(false)) => {
             settings.warn_at(
                 Origin::File(path.as_path().into()),
                 "RABBITMQ_CONFIG_FILE names no file".to_owned(),
@@ -47,12 +48,33 @@ pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Se
         ),
     }
 
-    let advanced = env.get("RABBITMQ_ADVANCED_CONFIG_FILE").map(PathBuf::from);
-    if let Some(path) = advanced
-        .or_else(|| beside_main("advanced.config"))
-        .filter(|path| path.exists())
+    let named_or_beside = |variable, name| {
+        let named = env.get(variable).map(PathBuf::from);
+        named.or_else(|| beside_main(name))
+    };
+    // RabbitMQ takes the older form of the main file, in Erlang terms, if it finds one.
+    let older = main
+        .as_ref()
+        .map(|path| path.with_extension("config"))
+        .filter(|path| Some(path) != main.as_ref());
+    let advanced = named_or_beside("RABBITMQ_ADVANCED_CONFIG_FILE", "advanced.config");
+    for path in [older, advanced].into_iter().flatten() {
+        if let Some(text) = read_if_present(&path, settings) {
+            erlang::read_file(&text, &Origin::File(path.into()), settings);
+        }
+    }
+    if let Some(path) = named_or_beside("RABBITMQ_CONF_ENV_FILE", "rabbitmq-env.conf")
+        && let Some(text) = read_if_present(&path, settings)
     {
-        judge_advanced(&path, settings);
+        env.judge_env_file(&text, &path, settings);
+    }
+}
+
+/// A file that may be there but is out of reach is an error, since nobody knows what it sets.
+fn read_if_present(path: &Path, settings: &mut Settings) -> Option<String> {
+    match path.try_exists() {
+        Ok(false) => None,
+        Ok(true) | Err(_) => read_text(path, settings),
     }
 }
 
@@ -99,35 +121,6 @@ fn read_text(path: &Path, settings: &mut Settings) -> Option<String> {
     None
 }
 
-/// Erlang terms are never evaluated, so a file of them must not be what keeps the broker safe.
-fn judge_advanced(path: &Path, settings: &mut Settings) {
-    let Some(text) = read_text(path, settings) else {
-        return;
-    };
-    let terms: String = text
-        .lines()
-        .filter_map(|line| line.split('%').next())
-        .collect();
-    let origin = Origin::File(path.into());
-    let guards = [
-        "auth_backends",
-        "auth_mechanisms",
-        "loopback_users",
-        "ssl_options",
-        "ssl_config",
-        "_listeners",
-    ];
-    match guards.iter().find(|guard| terms.contains(*guard)) {
-        Some(guard) => settings.fail_at(
-            origin,
-            format!(
-                "Lepus reads no Erlang terms, and these set {guard}: move that to rabbitmq.conf and remove it here"
-            ),
-        ),
-        None => settings.warn_at(origin, "this file has no effect, as Lepus reads no Erlang terms".to_owned()),
-    }
-}
-
 fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
     let Some(text) = read_text(path, settings) else {
         return;
@@ -169,6 +162,13 @@ fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
                         "the value of {key} ends at the #; put it in single quotes to keep the rest"
                     );
                     settings.warn_at(origin.clone(), text);
+                }
+                let is_password = key.ends_with("_pass") || key.ends_with(".password");
+                if is_password && value.starts_with("encrypted:") && !foreign::is_idle(key) {
+                    let text = format!(
+                        "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
+                    );
+                    settings.fail_at(origin.clone(), text);
                 }
                 settings.insert(key, &value, origin);
             }

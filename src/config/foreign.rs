@@ -1,5 +1,7 @@
-//! Judges the keys that no section took. One of RabbitMQ's that means nothing here is a warning; one that would have
-//! kept somebody out, or that nobody knows, stops the start.
+//! Judges the keys that no section took. One of RabbitMQ's that means nothing here is a warning. One that would have
+//! kept somebody out or kept messages safe, or that nobody knows, stops the start.
+
+use std::sync::LazyLock;
 
 use super::settings::{Entry, Settings, bare};
 
@@ -44,6 +46,11 @@ const FAMILIES: &[Family] = &[
         &[],
     ),
     refused(
+        &["ssl_options"],
+        "takes each TLS setting under a key of its own, such as ssl_options.certfile",
+        &["none"],
+    ),
+    refused(
         &["trust_store.*"],
         "trusts only the authorities in cacertfile",
         &[],
@@ -64,9 +71,24 @@ const FAMILIES: &[Family] = &[
         &["false"],
     ),
     refused(
-        &["management.restrictions.operator_policy_changes.disabled"],
-        "lets administrators change operator policies",
+        &["quorum_queue.continuous_membership_reconciliation.enabled"],
+        "does not add replicas by itself: `lepus ctl grow` adds them to a new node",
         &["false"],
+    ),
+    refused(
+        &["raft.data_dir"],
+        "keeps all queues in its data directory: put that on the volume with --data-dir",
+        &[],
+    ),
+    refused(
+        &["prevent_startup_if_node_was_reset"],
+        "starts a lone node on an empty data directory as a new one",
+        &["false"],
+    ),
+    refused(
+        &["default_policies.operator.*.classic_queues.ha_*"],
+        "does not mirror classic queues: use quorum queues",
+        &[],
     ),
     refused(
         &["definitions.import_backend"],
@@ -88,17 +110,22 @@ const FAMILIES: &[Family] = &[
         &[
             "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,event_exchange,tracing,aws}.*",
             "{session_max_per_connection,link_max_per_session}",
-            "{message_interceptors,exchange_types,queue_types}.*",
+            "{message_interceptors,exchange_types,queue_types.stream}.*",
         ],
         "Lepus lacks that protocol or plugin",
     ),
     idle(
         &[
-            "{cluster_formation,cluster_partition_handling,distribution,raft,metadata_store,quorum_queue}.*",
+            "{cluster_partition_handling,raft,metadata_store}.*",
+            "cluster_formation.{aws,consul,dns,etcd,k8s,node_cleanup,proxy,randomized_startup_delay_range}.*",
+            "cluster_formation.{node_type,registration,registration.enabled,internal_lock_retries}",
+            "cluster_formation.{lock_retry_limit,lock_retry_timeout,discovery_retry_limit,discovery_retry_interval}",
+            "distribution.listener.port_range.max",
+            "quorum_queue.{compute_checksums,commands_soft_limit,property_equivalence.*}",
+            "quorum_queue.continuous_membership_reconciliation.{auto_remove,interval,trigger_interval,target_group_size}",
             "{cluster_partition_handling,cluster_keepalive_interval,net_ticktime,delegate_count}",
             "{queue_leader_locator,queue_master_locator,mirroring_sync_batch_size,mirroring_sync_max_throughput}",
-            "{mnesia_table_loading_retry_timeout,mnesia_table_loading_retry_limit,prevent_startup_if_node_was_reset}",
-            "management.restrictions.quorum_queue_replica_operations.disabled",
+            "{mnesia_table_loading_retry_timeout,mnesia_table_loading_retry_limit}",
         ],
         "it is about RabbitMQ's clustering",
     ),
@@ -113,13 +140,13 @@ const FAMILIES: &[Family] = &[
     ),
     idle(
         &[
-            "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold,ranch_connection_max,initial_frame_max}",
+            "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold,initial_frame_max}",
             "{erlang,sysmon_handler,credentials_obfuscation}.*",
             "{hipe_compile,background_gc_enabled,background_gc_target_interval,default_worker_pool_size}",
             "{vm_memory_high_watermark_paging_ratio,vm_memory_calculation_strategy,memory_monitor_interval}",
             "{queue_index_embed_msgs_below,message_store_shutdown_timeout,classic_queue.default_version}",
             "{lazy_queue_explicit_gc_run_operation_threshold,queue_explicit_gc_run_operation_threshold}",
-            "{vhost_restart_strategy,tcp_listen_options,ssl_options}",
+            "{vhost_restart_strategy,tcp_listen_options}",
             "tcp_listen_options.{buffer,recbuf,sndbuf,delay_send,dontroute,exit_on_close,fd,port,priority,tos}",
             "tcp_listen_options.{high_watermark,low_watermark,high_msgq_watermark,low_msgq_watermark}",
             "tcp_listen_options.{send_timeout,send_timeout_close,linger.on,linger.timeout}",
@@ -158,14 +185,10 @@ const FAMILIES: &[Family] = &[
         "Lepus writes one log, to the console or a file, and does not rotate it",
     ),
     idle(
-        &["{default_users,default_policies.operator,default_limits.vhosts}.*"],
-        "a new vhost starts empty; a definitions file can give it users, policies and limits",
-    ),
-    idle(
         &[
             "{deprecated_features.permit,runtime_parameters.limits,definitions.tls}.*",
             "{definitions.hashing.algorithm,definitions.https.url,management.require_auth_for_api_reference}",
-            "{reverse_dns_lookups,motd_file,cluster_queue_limit,cluster_exchange_limit}",
+            "{reverse_dns_lookups,motd_file}",
         ],
         "Lepus lacks that feature",
     ),
@@ -189,8 +212,9 @@ const fn refused(
     }
 }
 
-pub(super) fn judge_unread(settings: &mut Settings) {
-    let mut patterns: Vec<(String, &Verdict)> = Vec::new();
+/// Every family's patterns, with their braces spelt out.
+static PATTERNS: LazyLock<Vec<(String, &Verdict)>> = LazyLock::new(|| {
+    let mut patterns = Vec::new();
     for family in FAMILIES {
         let spelt = family
             .patterns
@@ -198,13 +222,22 @@ pub(super) fn judge_unread(settings: &mut Settings) {
             .flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
         patterns.extend(spelt.map(|pattern| (pattern, &family.verdict)));
     }
+    patterns
+});
 
+fn verdict(key: &str) -> Option<&'static Verdict> {
+    let (_, verdict) = PATTERNS.iter().find(|(pattern, _)| matches(pattern, key))?;
+    Some(verdict)
+}
+
+/// Whether `key` is one of RabbitMQ's that is safe to pass over, whatever its value.
+pub(super) fn is_idle(key: &str) -> bool {
+    matches!(verdict(key), Some(Verdict::Idle(_)))
+}
+
+pub(super) fn judge_unread(settings: &mut Settings) {
     for (key, Entry { text, origin }) in settings.take_unread() {
-        match patterns
-            .iter()
-            .find(|(pattern, _)| matches(pattern, &key))
-            .map(|(_, verdict)| verdict)
-        {
+        match verdict(&key) {
             Some(Verdict::Idle(reason)) => {
                 settings.warn_at(origin, format!("{key} has no effect: {reason}"))
             }
@@ -220,7 +253,7 @@ pub(super) fn judge_unread(settings: &mut Settings) {
             None => {
                 let candidates = settings
                     .known_keys()
-                    .chain(patterns.iter().map(|(pattern, _)| pattern.as_str()));
+                    .chain(PATTERNS.iter().map(|(pattern, _)| pattern.as_str()));
                 let hint = nearest(&key, candidates)
                     .map(|near| format!("; did you mean {near}?"))
                     .unwrap_or_default();
@@ -244,8 +277,11 @@ fn expand(pattern: &str) -> Vec<String> {
 }
 
 fn matches(pattern: &str, key: &str) -> bool {
-    pattern.strip_suffix('*').map_or(pattern == key, |family| {
-        key.len() > family.len() && key.starts_with(family)
+    let Some((before, after)) = pattern.split_once('*') else {
+        return pattern == key;
+    };
+    key.strip_prefix(before).is_some_and(|rest| {
+        (1..=rest.len()).any(|at| rest.get(at..).is_some_and(|tail| matches(after, tail)))
     })
 }
 

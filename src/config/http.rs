@@ -1,12 +1,20 @@
 //! The two HTTP services, management and Prometheus: where each listens, and what is particular to it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use super::environment::Environment;
 use super::overrides::ListenerFlag;
+use super::problem::Origin;
 use super::settings::Settings;
 use super::tls::Tls;
 use super::value::{ANY, Size, Value, keywords};
+
+/// The interface for metrics where the files name none. The container sets it, and a file can still narrow it.
+const PROMETHEUS_IP: &str = "LEPUS_PROMETHEUS_IP";
+
+const OPERATOR_POLICIES_LOCK: &str = "management.restrictions.operator_policy_changes.disabled";
+const REPLICAS_LOCK: &str = "management.restrictions.quorum_queue_replica_operations.disabled";
 
 /// Where one HTTP service listens. `[::]` stands for every interface: see [`Config`](super::Config).
 #[derive(Clone, Debug)]
@@ -36,17 +44,48 @@ impl Http {
         // As in RabbitMQ, TLS replaces this plain listener unless both are written.
         let wants_tls = older == "ssl" || is_written(settings, "management.ssl");
         let wants_tcp = !wants_tls || is_written(settings, "management.tcp");
+        let plain = read_address(settings, "management.tcp", SocketAddr::new(ANY, 15672));
+        let flagged = flag.map(|flag| flag.address(ANY));
+        let secure = SocketAddr::new(ANY, 15671);
         Http {
-            tcp_listener: read_tcp_listener(settings, "management.tcp", 15672, wants_tcp, flag),
-            tls_listener: read_tls_listener(settings, "management.ssl", 15671, wants_tls),
+            tcp_listener: choose_tcp_listener(
+                settings,
+                "management.tcp",
+                wants_tcp.then_some(plain),
+                flagged,
+            ),
+            tls_listener: read_tls_listener(settings, "management.ssl", secure, wants_tls),
         }
     }
 
-    pub(super) fn read_prometheus(settings: &mut Settings, flag: Option<ListenerFlag>) -> Http {
+    /// Metrics need no login, so only a setting that names an interface opens them to other hosts. A port does not.
+    pub(super) fn read_prometheus(
+        settings: &mut Settings,
+        flag: Option<ListenerFlag>,
+        env: &Environment,
+    ) -> Http {
+        let mut interface = IpAddr::from(Ipv4Addr::LOCALHOST);
+        match env.get(PROMETHEUS_IP).map(<IpAddr as Value>::parse) {
+            Some(Ok(named)) => interface = named,
+            Some(Err(expected)) => {
+                settings.fail_at(
+                    Origin::Variable(PROMETHEUS_IP.into()),
+                    format!("expected {expected}"),
+                );
+            }
+            None => {}
+        }
         let wants_tls = is_written(settings, "prometheus.ssl");
+        let plain = read_address(
+            settings,
+            "prometheus.tcp",
+            SocketAddr::new(interface, 15692),
+        );
+        let flagged = flag.map(|flag| flag.address(plain.ip()));
+        let secure = SocketAddr::new(interface, 15691);
         Http {
-            tcp_listener: read_tcp_listener(settings, "prometheus.tcp", 15692, true, flag),
-            tls_listener: read_tls_listener(settings, "prometheus.ssl", 15691, wants_tls),
+            tcp_listener: choose_tcp_listener(settings, "prometheus.tcp", Some(plain), flagged),
+            tls_listener: read_tls_listener(settings, "prometheus.ssl", secure, wants_tls),
         }
     }
 }
@@ -57,12 +96,12 @@ fn is_written(settings: &Settings, listener: &str) -> bool {
         .any(|key| settings.has(&format!("{listener}.{key}")))
 }
 
-fn read_tcp_listener(
+/// `flagged` is what a flag puts in place of `written`, if there is a flag.
+fn choose_tcp_listener(
     settings: &mut Settings,
     family: &str,
-    default_port: u16,
-    is_wanted: bool,
-    flag: Option<ListenerFlag>,
+    written: Option<SocketAddr>,
+    flagged: Option<Option<SocketAddr>>,
 ) -> Option<SocketAddr> {
     enum Switch {
         Off,
@@ -72,9 +111,7 @@ fn read_tcp_listener(
     let is_off = settings
         .optional::<Switch>(&format!("{family}.listener"))
         .is_some();
-    let written =
-        Some(read_address(settings, family, default_port)).filter(|_| is_wanted && !is_off);
-    let listener = flag.map_or(written, |ListenerFlag(address)| address);
+    let listener = flagged.unwrap_or(written.filter(|_| !is_off));
     settings.unrecord(family);
     match listener {
         Some(address) => {
@@ -89,16 +126,16 @@ fn read_tcp_listener(
 fn read_tls_listener(
     settings: &mut Settings,
     family: &str,
-    default_port: u16,
+    default: SocketAddr,
     is_wanted: bool,
 ) -> Option<(SocketAddr, Tls)> {
-    Some(read_address(settings, family, default_port)).zip(Tls::read(settings, family, is_wanted))
+    Some(read_address(settings, family, default)).zip(Tls::read(settings, family, is_wanted))
 }
 
-fn read_address(settings: &mut Settings, family: &str, default_port: u16) -> SocketAddr {
+fn read_address(settings: &mut Settings, family: &str, default: SocketAddr) -> SocketAddr {
     SocketAddr::new(
-        settings.get(&format!("{family}.ip"), ANY),
-        settings.get(&format!("{family}.port"), default_port),
+        settings.get(&format!("{family}.ip"), default.ip()),
+        settings.get(&format!("{family}.port"), default.port()),
     )
 }
 
@@ -117,6 +154,10 @@ pub struct Api {
     pub hsts_policy: Option<String>,
     /// How often counts are sampled for rates, charts and findings. At least 100 ms.
     pub sample_interval: Duration,
+    /// Whether only the control socket may change operator policies.
+    pub locks_operator_policies: bool,
+    /// Whether only the control socket may add and remove the replicas of quorum queues.
+    pub locks_replicas: bool,
 }
 
 impl Api {
@@ -145,6 +186,8 @@ impl Api {
             sample_interval: settings
                 .duration("collect_statistics_interval", 5000)
                 .max(Duration::from_millis(100)),
+            locks_operator_policies: settings.get(OPERATOR_POLICIES_LOCK, false),
+            locks_replicas: settings.get(REPLICAS_LOCK, false),
         }
     }
 }

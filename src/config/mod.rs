@@ -7,7 +7,11 @@ mod auth;
 mod certificates;
 mod client_verifier;
 mod cluster;
+mod declares;
+mod discovery;
 mod environment;
+mod erlang;
+mod erlang_term;
 mod file;
 mod foreign;
 mod http;
@@ -20,6 +24,7 @@ mod settings;
 mod tests;
 mod tls;
 mod value;
+mod vhost_defaults;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -31,6 +36,7 @@ pub use amqp::Amqp;
 pub use auth::{Auth, Mechanism, PasswordHashing, Seed};
 pub use certificates::{CertificateError, Certificates, Expiry, crypto_provider};
 pub use cluster::{Clustering, NodeName};
+pub use declares::Declares;
 pub use environment::Environment;
 pub use http::{Api, Http, Metrics};
 pub use log::{Log, LogFormat, LogOutput};
@@ -42,6 +48,7 @@ pub use peer::{
 pub use problem::{Error, Warning};
 pub use tls::{ClientCertificates, Tls};
 pub use value::{Secret, parse_size};
+pub use vhost_defaults::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
 
 use settings::Settings;
 use value::keywords;
@@ -66,6 +73,8 @@ pub struct Config {
     pub cluster_tags: Vec<(String, String)>,
     pub default_queue_type: QueueType,
     pub vhost_max: Option<u64>,
+    pub vhost_defaults: VhostDefaults,
+    pub declares: Declares,
     pub amqp: Amqp,
     pub auth: Auth,
     /// Present exactly when `amqp.tls_listeners` is not empty.
@@ -118,6 +127,8 @@ impl Config {
 
     fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Config {
         let clustering = Clustering::read(settings, overrides, env);
+        let definitions = Definitions::read(settings);
+        discovery::check(settings, clustering.members.len(), definitions.is_some());
         let node_name = clustering.node_name.to_string();
         let data_dir = env.data_dir(overrides.data_dir.as_deref());
         let amqp = Amqp::read(settings, overrides.amqp);
@@ -131,18 +142,20 @@ impl Config {
             cluster_tags: settings.labelled("cluster_tags").unwrap_or_default(),
             default_queue_type: settings.get("default_queue_type", QueueType::Classic),
             vhost_max: settings.limit("vhost_max"),
+            vhost_defaults: VhostDefaults::read(settings),
+            declares: Declares::read(settings),
             auth: Auth::read(settings),
             tls: Tls::read(settings, "ssl_options", !amqp.tls_listeners.is_empty()),
             management: Http::read_management(settings, overrides.management),
             api: Api::read(settings),
-            prometheus: Http::read_prometheus(settings, overrides.prometheus),
+            prometheus: Http::read_prometheus(settings, overrides.prometheus, env),
             metrics: Metrics::read(settings),
             alarms: Alarms::read(settings),
             seed: Seed::read(settings),
-            definitions: Definitions::read(settings),
             log: Log::read(settings, &data_dir),
             effective: BTreeMap::new(),
             amqp,
+            definitions,
             node_name,
             clustering,
             data_dir,

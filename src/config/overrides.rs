@@ -1,6 +1,6 @@
 //! The flags of `lepus serve`, which beat the files and the `RABBITMQ_*` variables.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -25,7 +25,7 @@ pub struct Overrides {
     #[arg(long, env = "LEPUS_MANAGEMENT", value_name = "ADDR")]
     pub management: Option<ListenerFlag>,
 
-    /// Where to serve Prometheus metrics [default: 15692]
+    /// Where to serve Prometheus metrics [default: 127.0.0.1:15692; a bare PORT keeps the interface]
     #[arg(long, env = "LEPUS_PROMETHEUS", value_name = "ADDR")]
     pub prometheus: Option<ListenerFlag>,
 
@@ -42,20 +42,38 @@ pub struct Overrides {
     pub cluster_secret_file: Option<PathBuf>,
 }
 
-/// What replaces a protocol's plain listeners: one address, or none at all.
+/// What replaces a protocol's plain listeners.
 #[derive(Clone, Copy, Debug)]
-pub struct ListenerFlag(pub Option<SocketAddr>);
+pub enum ListenerFlag {
+    Off,
+    Port(u16),
+    Address(SocketAddr),
+}
+
+impl ListenerFlag {
+    /// The listener, if any. A bare port is on `interface`.
+    pub(super) fn address(self, interface: IpAddr) -> Option<SocketAddr> {
+        match self {
+            Self::Off => None,
+            Self::Port(port) => Some(SocketAddr::new(interface, port)),
+            Self::Address(address) => Some(address),
+        }
+    }
+}
 
 impl FromStr for ListenerFlag {
     type Err = String;
 
     fn from_str(text: &str) -> Result<ListenerFlag, String> {
-        match text.trim() {
-            "none" => Ok(ListenerFlag(None)),
-            text => match <SocketAddr as Value>::parse(text) {
-                Ok(address) => Ok(ListenerFlag(Some(address))),
-                Err(expected) => Err(format!("expected {expected}")),
-            },
+        let text = text.trim();
+        if text == "none" {
+            return Ok(Self::Off);
         }
+        if let Ok(port) = text.parse() {
+            return Ok(Self::Port(port));
+        }
+        <SocketAddr as Value>::parse(text)
+            .map(Self::Address)
+            .map_err(|expected| format!("expected {expected}"))
     }
 }

@@ -111,13 +111,28 @@ impl Settings {
         if self.unread.remove(key).is_some() {
             self.fail(key, format!("{key} is a list: give each item a key of its own, such as {key}.1, or write none"));
         }
-        let label = |item: &str| item[key.len() + 1..].replace("\\.", ".");
+        let label = |item: &str| unescape(&item[key.len() + 1..]);
         keys.sort_by_cached_key(|item| label(item).parse::<u64>().unwrap_or(u64::MAX));
         let items = keys
             .iter()
             .filter_map(|item| Some((label(item), self.take(item)?)))
             .collect();
         (!keys.is_empty()).then_some(items)
+    }
+
+    /// The distinct labels of the keys `key.LABEL.*` as they are written, numbered ones in order.
+    pub fn group_labels(&self, key: &str) -> Vec<String> {
+        let mut labels = BTreeSet::new();
+        for item in self.keys_under(key) {
+            let rest = &item[key.len() + 1..];
+            let mut dots = rest.match_indices('.').map(|(at, _)| at);
+            if let Some(end) = dots.find(|&at| !rest[..at].ends_with('\\')) {
+                labels.insert(rest[..end].to_owned());
+            }
+        }
+        let mut labels = Vec::from_iter(labels);
+        labels.sort_by_key(|label| label.parse::<u64>().unwrap_or(u64::MAX));
+        labels
     }
 
     pub fn list<T: Value>(&mut self, key: &str, default: Vec<T>) -> Vec<T> {
@@ -257,6 +272,11 @@ impl Settings {
             .cloned()
             .unwrap_or(Origin::Nowhere)
     }
+}
+
+/// A label as a name. In a key, `\.` is a dot that belongs to the label.
+pub(super) fn unescape(label: &str) -> String {
+    label.replace("\\.", ".")
 }
 
 fn is_within(key: &str, family: &str) -> bool {

@@ -475,3 +475,213 @@ fn cookie_alone_does_not_make_a_cluster_and_a_list_needs_a_secret() {
     );
     assert!(refusal(list).contains("line 1: a cluster needs a secret"));
 }
+
+fn load_beside(name: &str, text: &str) -> Loaded {
+    let files: &[(&str, &[u8])] = &[("rabbitmq.conf", b"heartbeat = 1"), (name, text.as_bytes())];
+    load_files(files, &[], Overrides::default())
+}
+
+fn load_arguments(text: &str) -> Loaded {
+    load("", &[("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", text)])
+}
+
+#[test]
+fn a_setting_that_would_keep_messages_safe_is_never_passed_over() {
+    for line in [
+        "cluster_formation.peer_discovery_backend = k8s",
+        "cluster_formation.peer_discovery_backend = rabbit_peer_discovery_dns",
+        "cluster_formation.target_cluster_size_hint = 3\nload_definitions = d",
+        "quorum_queue.continuous_membership_reconciliation.enabled = true",
+        "raft.data_dir = /volume",
+        "prevent_startup_if_node_was_reset = true",
+        "default_policies.operator.a.classic_queues.ha_mode = all",
+        "default_pass = encrypted:c2VjcmV0",
+        "ssl_options.crl_check = best_effort",
+        "prometheus.ssl.crl_sources.0 = dir",
+    ] {
+        let key = line.split(' ').next().unwrap();
+        assert!(
+            refusal(line).contains(&format!("{key} cannot be honoured")),
+            "{line}"
+        );
+    }
+    for key in [
+        "quorum_queue.initial_cluster_sise",
+        "cluster_formation.peer_discovery",
+        "default_users.a.raed",
+    ] {
+        assert!(
+            refusal(format!("{key} = 1")).contains("unknown key"),
+            "{key}"
+        );
+    }
+    assert!(load("", &[("RABBITMQ_QUORUM_DIR", "/volume")]).is_err());
+    config(
+        "cluster_formation.peer_discovery_backend = \"Classic_Config\"\ncluster_formation.target_cluster_size_hint = 3",
+    );
+}
+
+#[test]
+fn erlang_terms_are_honoured_if_simple_and_otherwise_refused_unless_harmless() {
+    let simple = "% {auth_backends, [x]}\n[{rabbit, [{heartbeat, 2}, {default_pass, <<\"50% off\">>},\n\
+                  {consumer_timeout, undefined}, {log, [{file, #{level => info}}]}]}, {kernel, []}].\n";
+    for name in ["advanced.config", "rabbitmq.config"] {
+        let (config, warnings) = load_beside(name, simple).unwrap();
+        assert_eq!(
+            (config.amqp.heartbeat, config.seed.password.expose()),
+            (2, "50% off")
+        );
+        assert!(config.amqp.consumer_timeout > Duration::from_secs(9 << 24));
+        assert_eq!(
+            warnings,
+            [format!("{name}: rabbit.log has no effect in Lepus")]
+        );
+    }
+    for empty in ["", "[].", "% nothing\n[\n].\n", "[{rabbit, []}]."] {
+        assert_eq!(load_beside("advanced.config", empty).unwrap().1, [""; 0]);
+    }
+    for (application, parameter, value) in [
+        ("rabbit", "tcp_listeners", "[{\"127.0.0.1\",5672}]"),
+        ("rabbit", "default_permissions", "[<<\"hunter2\">>]"),
+        ("rabbit", "default_pass", "{encrypted,<<\"hunter2\">>}"),
+        ("rabbit", "default_pass", "<<\"hunter2\\n\">>"),
+        ("rabbit", "default_pass", "hunter2"),
+        ("rabbit", "cluster_nodes", "{['a@b'],disc}"),
+        ("rabbit", "ssl_options", "[{crl_check,true}]"),
+        (
+            "rabbit",
+            "cluster_formation",
+            "[{peer_discovery_backend,k8s}]",
+        ),
+        ("rabbit", "unheard_of", "1"),
+        ("rabbitmq_management", "listener", "[{ip,\"127.0.0.1\"}]"),
+        ("rabbitmq_prometheus", "tcp_config", "[]"),
+        ("kernel", "inet_dist_use_interface", "{127,0,0,1}"),
+        ("ra", "data_dir", "\"/volume\""),
+    ] {
+        let file = format!("[{{{application}, [{{{parameter}, {value}}}]}}].");
+        let arguments = format!("+S 2 -{application} {parameter} {value}");
+        for refusal in [
+            load_beside("advanced.config", &file),
+            load_arguments(&arguments),
+        ] {
+            let refusal = refusal.unwrap_err();
+            assert!(
+                refusal.contains(&format!("{application}.{parameter}")),
+                "{refusal}"
+            );
+            assert!(!refusal.contains("hunter2"), "{refusal}");
+        }
+    }
+    for unreadable in [
+        "[{rabbit, [",
+        "[\"/etc/other.config\"].",
+        "[]. [].",
+        &"[".repeat(99_999),
+    ] {
+        let refusal = load_beside("advanced.config", unreadable).unwrap_err();
+        assert!(
+            refusal.contains("cannot tell what this file sets"),
+            "{refusal}"
+        );
+    }
+}
+
+#[test]
+fn erlang_flags_that_only_tune_still_start() {
+    let tuning = "\"+S 4:4 +sbwt none -kernel net_ticktime 9 -rabbit log_levels [{connection,error}] channel_max 7\"";
+    assert_eq!(load_arguments(tuning).unwrap().0.amqp.channel_max, 7);
+    for arguments in [
+        "-proto_dist inet_tls",
+        "-config /etc/other",
+        "-rabbit default_user",
+        "rabbit x 1",
+    ] {
+        assert!(load_arguments(arguments).is_err(), "{arguments}");
+    }
+    assert_eq!(
+        load("", &[("ERL_AFLAGS", "-name elixir")]).unwrap().1,
+        [""; 0]
+    );
+    assert!(load("", &[("ERL_FLAGS", "-rabbit tcp_listeners []")]).is_err());
+}
+
+#[test]
+fn the_env_file_may_not_hold_what_bears_on_safety() {
+    let load = |text| load_beside("rabbitmq-env.conf", text);
+    assert_eq!(
+        load("# NODE_PORT=1\nNODENAME=a@b\nSERVER_ERL_ARGS=\"+A 9\"")
+            .unwrap()
+            .1
+            .len(),
+        2
+    );
+    for line in [
+        "NODE_IP_ADDRESS=127.0.0.1",
+        "export RABBITMQ_MNESIA_BASE=/volume",
+        "SERVER_START_ARGS='-rabbit tcp_listeners []'",
+        "SERVER_START_ARGS=\"+A 9 $MORE\"",
+        ". /etc/other",
+    ] {
+        assert!(
+            load(line)
+                .unwrap_err()
+                .starts_with("rabbitmq-env.conf, line 1"),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn metrics_stay_on_loopback_until_an_interface_is_named() {
+    let listener = |text: &str, variables: &[(&str, &str)], flag: &str| {
+        let flags = Overrides {
+            prometheus: flag.parse().ok(),
+            ..Overrides::default()
+        };
+        let (config, _) =
+            load_files(&[("rabbitmq.conf", text.as_bytes())], variables, flags).unwrap();
+        config.prometheus.tcp_listener.unwrap().to_string()
+    };
+    let container = [("LEPUS_PROMETHEUS_IP", "::")];
+    assert_eq!(listener("", &[], ""), "127.0.0.1:15692");
+    assert_eq!(listener("prometheus.tcp.port = 1", &[], ""), "127.0.0.1:1");
+    assert_eq!(listener("", &[], "2"), "127.0.0.1:2");
+    assert_eq!(listener("", &[], "[::]:2"), "[::]:2");
+    assert_eq!(
+        listener("prometheus.tcp.ip = 0.0.0.0", &[], "2"),
+        "0.0.0.0:2"
+    );
+    assert_eq!(listener("", &container, ""), "[::]:15692");
+    assert_eq!(
+        listener("prometheus.tcp.ip = ::1", &container, ""),
+        "[::1]:15692"
+    );
+    let (secure, _) = config("prometheus.ssl.certfile = c")
+        .prometheus
+        .tls_listener
+        .unwrap();
+    assert!(secure.ip().is_loopback());
+}
+
+#[test]
+fn default_policies_have_rabbitmqs_units() {
+    let value = |key: &str, text: &str| {
+        let (config, _) = load(format!("default_policies.operator.a.{key} = {text}"), &[]).ok()?;
+        Some(config.vhost_defaults.policies[0].definition[0].1)
+    };
+    assert_eq!(value("expires", "1h30m5ms"), Some(5_400_005));
+    assert_eq!(value("max_length_bytes", "1MB"), Some(1 << 20));
+    assert_eq!(value("max_length_bytes", "2KiB"), Some(2048));
+    for text in [
+        "1M",
+        "1.5h",
+        "h",
+        "1h30",
+        "-1s",
+        "1 min",
+        "99999999999999999w",
+    ] {
+        assert_eq!(value("message_ttl", text), None, "{text}");
+    }
+}

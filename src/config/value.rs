@@ -133,15 +133,17 @@ impl Value for f64 {
     }
 }
 
+/// Thirty years, which keeps every deadline far from overflow.
+pub(super) const MAX_MILLIS: u64 = 999_999_999_999;
+
 pub(super) struct Millis(pub u64);
 
 impl Value for Millis {
     fn parse(text: &str) -> Result<Self, String> {
-        // Twelve digits are thirty years, and keep every deadline far from overflow.
         let millis = text
             .parse()
             .ok()
-            .filter(|millis| (1..1_000_000_000_000).contains(millis));
+            .filter(|millis| (1..=MAX_MILLIS).contains(millis));
         millis
             .map(Millis)
             .ok_or_else(|| "a whole number of milliseconds above 0, such as 30000".to_owned())

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use axum::http::StatusCode;
+
+use super::definitions::with_defaults;
 use super::gateway::Fetched;
 use super::messages::Outgoing;
 use super::nodes::Nodes;
 use super::{Caller, Context, Error, Rank, Result};
 use crate::amqp::ReplyCode;
 use crate::catalog::{
-    Access, Binding, Catalog, Command, Destination, Outcome, Permission, PolicyKind, QueueDef,
-    Resource, Vhost,
+    Access, Binding, Catalog, Command, DeclareRules, Destination, Outcome, Permission, PolicyKind,
+    QueueDef, Resource, Vhost,
 };
 use crate::message::{self, Message, Op};
 
@@ -66,6 +69,9 @@ impl Actor {
     /// Carries out a command if the caller may give it. It is synced by the time this returns.
     pub async fn run(&self, command: Command) -> Result<Outcome> {
         self.authorize(&command)?;
+        let config = self.context.config();
+        let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
+        let command = DeclareRules::from(config.declares).attach(command);
         Ok(self.context.gateway.apply(command).await?)
     }
 
@@ -165,6 +171,29 @@ impl Actor {
             .await?)
     }
 
+    pub fn require_operator_policy_changes(&self) -> Result<()> {
+        self.unless_restricted(
+            self.context.config().api.locks_operator_policies,
+            "Broker settings disallow editing of operator policies.",
+        )
+    }
+
+    pub fn require_replica_operations(&self) -> Result<()> {
+        self.unless_restricted(
+            self.context.config().api.locks_replicas,
+            "Broker settings disallow quorum queue replica operations.",
+        )
+    }
+
+    /// As in RabbitMQ, `management.restrictions.*` binds every user, but not the command line on the node's own host.
+    fn unless_restricted(&self, is_restricted: bool, reason: &str) -> Result<()> {
+        if is_restricted && !matches!(self.caller, Caller::Owner) {
+            let status = StatusCode::METHOD_NOT_ALLOWED;
+            return Err(Error::new(status, "method_not_allowed", reason));
+        }
+        Ok(())
+    }
+
     fn authorize(&self, command: &Command) -> Result<()> {
         match command {
             Command::DeclareExchange { vhost, .. }
@@ -198,6 +227,10 @@ impl Actor {
             } => {
                 self.vhost(vhost)?;
                 self.caller.require(Rank::Policymaker)
+            }
+            Command::PutPolicy { .. } | Command::DeletePolicy { .. } => {
+                self.caller.require(Rank::Administrator)?;
+                self.require_operator_policy_changes()
             }
             Command::SetParameter { name, .. } if !super::parameters::is_reserved(name) => {
                 self.caller.require(Rank::Policymaker)

@@ -32,7 +32,7 @@ use std::sync::Arc;
 
 pub use actor::Actor;
 pub use caller::{Caller, Rank};
-pub use definitions::boot_command;
+pub use definitions::{boot_command, check_first_start};
 pub use error::{Error, Result};
 pub use service::{Running, Sockets};
 

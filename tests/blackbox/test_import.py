@@ -125,3 +125,77 @@ def test_deleted_defaults_are_not_seeded_again(broker):
     api = broker.crash().api
     api.user, api.password = "root", "root-pw"
     assert [entry["name"] for entry in api.get("users") + api.get("vhosts")] == ["root", "shop"]
+
+
+def definitions_of(*queues, exchange_type="direct", ttl=60_000):
+    """Queues in the vhost /, each bound to the exchange `x`."""
+    here = {"vhost": "/"}
+    return {
+        "exchanges": [QUEUE | here | {"name": "x", "type": exchange_type}],
+        "queues": [QUEUE | here | {"name": name, "arguments": {"x-message-ttl": ttl}} for name in queues],
+        "bindings": [BINDING | here | {"source": "x", "destination": name, "routing_key": "k"} for name in queues],
+    }
+
+
+def load_at_boot(broker, definitions):
+    (file := broker.home / "definitions.json").write_text(json.dumps(definitions))
+    broker.config = f"load_definitions = {file}"
+    return broker.restart()
+
+
+@pytest.mark.parametrize("way", ["api", "ctl", "boot"])
+def test_queue_or_exchange_that_differs_is_left_with_a_warning(broker, way):
+    broker.api.post("definitions", definitions_of("work"))
+    changed = definitions_of("work", "new", exchange_type="fanout", ttl=90_000)
+    if way == "api":
+        said = str(broker.api.post("definitions", changed)["warnings"])
+    elif way == "ctl":
+        result = broker.ctl("import_definitions", input=json.dumps(changed))
+        assert result.returncode == 0
+        said = result.stderr
+    else:
+        said = load_at_boot(broker, changed).log
+
+    assert all(word in said for word in ("x-message-ttl", "60000", "90000", "direct", "fanout")), said
+    ttls = {queue["name"]: queue["arguments"]["x-message-ttl"] for queue in broker.api.get("queues")}
+    assert ttls == {"work": 60_000, "new": 90_000}
+    assert broker.api.get("exchanges/%2F/x")["type"] == "direct"
+    assert len(broker.api.get("exchanges/%2F/x/bindings/source")) == 2
+
+
+def test_exclusive_queue_with_the_name_gets_none_of_the_files_bindings(broker, ch):
+    ch.declare_queue("work", exclusive=True)
+    assert len(broker.api.post("definitions", definitions_of("work"))["warnings"]) == 2
+    assert broker.api.get("exchanges/%2F/x/bindings/source") == []
+
+
+def test_binding_that_only_the_files_type_of_exchange_would_take_is_skipped(broker):
+    broker.api.put("exchanges/%2F/x", {"type": "x-consistent-hash"})
+    assert "skipped binding" in broker.api.post("definitions", definitions_of("work"))["warnings"][1]
+
+
+def test_limit_that_was_reached_since_does_not_stop_a_start(broker):
+    load_at_boot(broker, definitions_of("work"))
+    broker.api.delete("queues/%2F/work")
+    broker.api.put("vhost-limits/%2F/max-queues", {"value": 0})
+    assert "skipped queue 'work'" in broker.restart().log
+
+    edited = definitions_of("work", "more") | {"vhosts": [{"name": "/"}]}
+    assert "skipped queue 'more'" in load_at_boot(broker, edited).log
+    assert broker.api.send("POST", "definitions", edited).status_code == 400
+
+
+def test_vhost_that_was_deleted_since_does_not_stop_a_start(broker):
+    load_at_boot(broker, definitions_of("work")).api.delete("vhosts/%2F")
+    assert "skipped queue 'work'" in broker.restart().log
+
+
+def test_policy_that_mirrored_classic_queues_still_spares_quorum_queues(broker):
+    mirrored = POLICY | {"name": "old", "vhost": "/", "definition": {"ha-mode": "all", "max-length": 1}}
+    broker.api.post("definitions", {"policies": [mirrored]})
+    broker.api.put("queues/%2F/quorum", {"arguments": {"x-queue-type": "quorum"}})
+    broker.api.put("queues/%2F/classic", {})
+    assert {queue["name"]: queue.get("policy") for queue in broker.api.get("queues")} == {
+        "classic": "old",
+        "quorum": None,
+    }

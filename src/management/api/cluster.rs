@@ -72,6 +72,7 @@ pub async fn forget(call: Call) -> Reply {
 }
 
 pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
+    call.require_replica_operations()?;
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
     let name = node_name(call.fields()?.required_text("node")?)?;
     if is_wanted {
@@ -98,6 +99,7 @@ pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
 }
 
 pub async fn grow(call: Call) -> Reply {
+    call.require_replica_operations()?;
     let fields = call.fields()?;
     let only_even = match fields.text("strategy")?.unwrap_or("all") {
         "all" => false,
@@ -120,6 +122,7 @@ pub async fn grow(call: Call) -> Reply {
 }
 
 pub async fn shrink(call: Call) -> Reply {
+    call.require_replica_operations()?;
     let name = node_name(call.part("node"))?;
     let node = find_node(&call, &name)?;
     let queues = call

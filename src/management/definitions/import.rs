@@ -6,11 +6,14 @@ use std::collections::BTreeMap;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::catalog::{Catalog, Command, Destination, Entry, Outcome, PolicyKind, PolicySpec};
+use super::plan::{OnRefusal, Plan};
+use super::with_defaults;
+use crate::catalog::{ApplyTo, Catalog, Command, Destination, Entry, PolicyKind, PolicySpec};
+use crate::config::VhostDefaults;
 use crate::management::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use crate::management::json::{self, Object, missing};
 use crate::management::{Actor, Error, Rank, Result, parameters};
-use crate::message::Name;
+use crate::message::{Name, QueueKind};
 
 /// Each after those it depends on, with what one of its entries is called.
 const SECTIONS: [(&str, &str); 10] = [
@@ -31,6 +34,7 @@ const FIRST_VHOST_SECTION: usize = 5;
 
 pub struct Import<'a> {
     catalog: &'a Catalog,
+    vhost_defaults: &'a VhostDefaults,
     /// Takes every entry, whatever vhost it names.
     into: Option<&'a str>,
     /// Gets all permissions in the vhosts that are new.
@@ -51,51 +55,34 @@ impl Actor {
     pub async fn import(&self, file: &[u8], into: Option<&str>, dry_run: bool) -> Result<Report> {
         self.caller.require(Rank::Administrator)?;
         into.map(|name| self.vhost(name)).transpose()?;
-        let mut import = Import::new(
-            &self.catalog,
-            into,
-            self.caller.user().map(|user| user.name.clone()),
-        );
+        let config = self.context.config();
+        let importer = self.caller.user().map(|user| user.name.clone());
+        let mut import = Import::new(&self.catalog, &config.vhost_defaults, into, importer);
         import.read(file)?;
-        let (entries, warnings) = import.finish();
-        // Without warnings to show them beside, the changes of a real import are not worth a second pass.
-        let changes = if dry_run || !warnings.is_empty() {
-            changes(&self.catalog, &entries)?
-        } else {
-            Vec::new()
-        };
+        let (entries, mut warnings) = import.finish();
+        let mut plan = Plan::new(
+            &self.catalog,
+            entries,
+            config.declares.into(),
+            OnRefusal::Fail,
+        )?;
+        warnings.append(&mut plan.warnings);
+        if plan.changes_operator_policies {
+            self.require_operator_policy_changes()?;
+        }
         if !dry_run {
-            self.run(Command::Import(entries)).await.map_err(refusal)?;
-            warnings
-                .iter()
-                .for_each(|warning| tracing::warn!(?warning, "imported definitions"));
+            self.run(Command::Import(plan.entries))
+                .await
+                .map_err(refusal)?;
+            for warning in &warnings {
+                tracing::warn!(?warning, "imported definitions");
+            }
         }
-        Ok(Report { changes, warnings })
+        Ok(Report {
+            changes: plan.changes,
+            warnings,
+        })
     }
-}
-
-fn changes(catalog: &Catalog, entries: &[Entry]) -> Result<Vec<String>> {
-    let outcomes = catalog
-        .preview(entries)
-        .map_err(|error| refusal(error.into()))?;
-    let mut changed: Vec<_> = entries
-        .iter()
-        .zip(outcomes)
-        .filter(|(_, outcome)| outcome.is_change())
-        .collect();
-    // One entry of the file may have become several commands.
-    changed.dedup_by_key(|(entry, _)| &entry.label);
-    let verb = |outcome| {
-        if outcome == Outcome::Created {
-            "create"
-        } else {
-            "update"
-        }
-    };
-    Ok(changed
-        .into_iter()
-        .map(|(entry, outcome)| format!("{} {}", verb(outcome), entry.label))
-        .collect())
 }
 
 /// Whatever an entry is refused for, it is the file that is at fault.
@@ -108,9 +95,15 @@ fn refusal(error: Error) -> Error {
 }
 
 impl<'a> Import<'a> {
-    pub fn new(catalog: &'a Catalog, into: Option<&'a str>, importer: Option<Name>) -> Self {
+    pub fn new(
+        catalog: &'a Catalog,
+        vhost_defaults: &'a VhostDefaults,
+        into: Option<&'a str>,
+        importer: Option<Name>,
+    ) -> Self {
         Self {
             catalog,
+            vhost_defaults,
             into,
             importer,
             entries: Default::default(),
@@ -203,10 +196,9 @@ impl<'a> Import<'a> {
                 );
             }
             "vhosts" => {
-                return with_limits(
-                    commands::vhost(name()?, fields, self.importer.clone())?,
-                    VHOST_LIMITS,
-                );
+                let put = commands::vhost(name()?, fields, self.importer.clone())?;
+                let put = with_defaults(put, self.vhost_defaults, self.catalog)?;
+                return with_limits(put, VHOST_LIMITS);
             }
             "permissions" => {
                 commands::permissions(vhost()?, fields.required_text("user")?, fields)?
@@ -256,32 +248,57 @@ impl<'a> Import<'a> {
             Command::DeclareQueue {
                 name, server_named, ..
             } => *server_named = name.starts_with("amq.gen-"),
-            Command::PutPolicy {
-                policy: PolicySpec { definition, .. },
-                ..
-            } => {
-                let keys = definition
-                    .iter()
-                    .map(|(key, _)| String::from_utf8_lossy(key).into_owned());
-                let retired: Vec<_> = keys.filter(|key| PolicySpec::is_retired_key(key)).collect();
-                retired.iter().for_each(|key| drop(definition.remove(key)));
-                if !retired.is_empty() {
-                    let rest = if definition.is_empty() {
-                        "; nothing else was in it, so it is skipped"
-                    } else {
-                        ""
-                    };
-                    let retired = retired.join(", ");
-                    self.warnings.push(format!(
-                        "dropped {retired} from {label}, as classic queues are not mirrored{rest}"
-                    ));
-                    return (!definition.is_empty()).then_some(command);
+            Command::PutPolicy { policy, .. } => {
+                if let Some(warning) = drop_mirroring(policy, label) {
+                    self.warnings.push(warning);
+                    if policy.definition.is_empty() {
+                        return None;
+                    }
                 }
             }
             _ => {}
         }
         Some(command)
     }
+}
+
+/// Removes the keys that mirrored classic queues in RabbitMQ 3, and returns a warning if there were any.
+fn drop_mirroring(policy: &mut PolicySpec, label: &str) -> Option<String> {
+    let retired: Vec<String> = policy
+        .definition
+        .iter()
+        .map(|(key, _)| String::from_utf8_lossy(key).into_owned())
+        .filter(|key| PolicySpec::is_retired_key(key))
+        .collect();
+    if retired.is_empty() {
+        return None;
+    }
+    for key in &retired {
+        policy.definition.remove(key);
+    }
+    // Those keys made quorum queues pass over the policy, and its limits must not start to drop their messages.
+    let reaches_quorum_queues = match policy.apply_to {
+        ApplyTo::All | ApplyTo::Queues => policy.unsuitable_key(QueueKind::Quorum).is_none(),
+        apply_to => apply_to == ApplyTo::QuorumQueues,
+    };
+    let is_for_classic_queues = policy.apply_to != ApplyTo::QuorumQueues
+        && policy.unsuitable_key(QueueKind::Classic).is_none();
+    let is_for_exchanges =
+        policy.apply_to == ApplyTo::All && policy.definition.get("alternate-exchange").is_some();
+    let rest = if policy.definition.is_empty() {
+        "; nothing else was in it, so it is skipped"
+    } else if !reaches_quorum_queues {
+        ""
+    } else if is_for_classic_queues && !is_for_exchanges {
+        policy.apply_to = ApplyTo::ClassicQueues;
+        "; its apply-to is now classic_queues, since those keys kept it from quorum queues"
+    } else {
+        "; it now applies to quorum queues too, which those keys kept it from"
+    };
+    let retired = retired.join(", ");
+    Some(format!(
+        "dropped {retired} from {label}, as classic queues are not mirrored{rest}"
+    ))
 }
 
 fn destination(fields: &Object) -> Result<Destination> {

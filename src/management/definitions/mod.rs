@@ -3,7 +3,10 @@
 mod boot;
 mod export;
 mod import;
+mod plan;
+mod vhost_defaults;
 
-pub use boot::boot_command;
+pub use boot::{boot_command, check_first_start};
 pub use export::export;
 pub use import::{Import, Report};
+pub use vhost_defaults::with_defaults;

@@ -1,0 +1,114 @@
+//! What a node's configuration says about the queues and exchanges that are declared through it.
+//!
+//! The rules travel with the command, so every node of a cluster judges it alike whatever its own configuration is.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, Command, Effects, Outcome, QueueDef, precondition_failed};
+use crate::amqp::Error;
+use crate::config::Declares;
+use crate::message::QueueKind;
+
+/// A cluster stores this inside a command, so never change a field: add another command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeclareRules {
+    /// The replicas of a quorum queue that does not say how many it wants.
+    quorum_group_size: Option<u16>,
+    queue_limit: Option<u64>,
+    exchange_limit: Option<u64>,
+    forbids_classic_queues: bool,
+    forbids_quorum_queues: bool,
+    forbids_transient_shared_queues: bool,
+}
+
+impl From<Declares> for DeclareRules {
+    fn from(config: Declares) -> Self {
+        Self {
+            quorum_group_size: config.quorum_group_size,
+            queue_limit: config.queue_limit,
+            exchange_limit: config.exchange_limit,
+            forbids_classic_queues: !config.allows_classic_queues,
+            forbids_quorum_queues: !config.allows_quorum_queues,
+            forbids_transient_shared_queues: !config.allows_transient_shared_queues,
+        }
+    }
+}
+
+impl DeclareRules {
+    /// Puts a declare under these rules, and leaves any other command as it is. Whoever submits a client's or an
+    /// operator's declare must call this first.
+    pub fn attach(self, command: Command) -> Command {
+        let is_declare = matches!(
+            command,
+            Command::DeclareQueue { .. } | Command::DeclareExchange { .. }
+        );
+        if !is_declare || self == Self::default() {
+            return command;
+        }
+        Command::DeclareUnder {
+            rules: self,
+            declare: Box::new(command),
+        }
+    }
+
+    /// Only something new is held to the rules, so a redeclare of what exists always passes.
+    pub(super) fn run(
+        self,
+        declare: &Command,
+        catalog: &mut Catalog,
+        effects: &mut Effects,
+    ) -> Result<Outcome, Error> {
+        catalog.default_group_size = self.quorum_group_size;
+        let outcome = declare.run(catalog, effects);
+        catalog.default_group_size = None;
+        if !matches!(outcome, Ok(Outcome::Created)) {
+            return outcome;
+        }
+        // Only now is a queue's type known. An error undoes the whole command.
+        let (noun, vhost, name, objection) = match declare {
+            Command::DeclareQueue { vhost, name, .. } => {
+                let queue = catalog.find_vhost(vhost)?.find_queue(name)?;
+                (
+                    "queue",
+                    vhost,
+                    name,
+                    self.objection_to_queue(queue, catalog),
+                )
+            }
+            Command::DeclareExchange { vhost, name, .. } => {
+                ("exchange", vhost, name, self.objection_to_exchange(catalog))
+            }
+            _ => return outcome,
+        };
+        match objection {
+            Some(why) => Err(precondition_failed(format!(
+                "cannot declare {noun} '{name}' in vhost '{vhost}': {why}"
+            ))),
+            None => outcome,
+        }
+    }
+
+    fn objection_to_queue(self, queue: &QueueDef, catalog: &Catalog) -> Option<String> {
+        let kind = queue.settings.kind;
+        if kind == QueueKind::Classic && self.forbids_classic_queues {
+            return Some("queue_types.classic.enabled is false".into());
+        }
+        if kind == QueueKind::Quorum && self.forbids_quorum_queues {
+            return Some("queue_types.quorum.enabled is false".into());
+        }
+        if !queue.durable && queue.owner.is_none() && self.forbids_transient_shared_queues {
+            return Some(
+                "it must be durable or exclusive, as deprecated_features.permit.transient_nonexcl_queues is false".into(),
+            );
+        }
+        let limit = self.queue_limit?;
+        let count: usize = catalog.vhosts().map(|vhost| vhost.queues().len()).sum();
+        (count as u64 > limit).then(|| format!("cluster_queue_limit ({limit}) is reached"))
+    }
+
+    fn objection_to_exchange(self, catalog: &Catalog) -> Option<String> {
+        let limit = self.exchange_limit?;
+        let count: usize = catalog.vhosts().map(|vhost| vhost.exchanges().len()).sum();
+        (count as u64 > limit).then(|| format!("cluster_exchange_limit ({limit}) is reached"))
+    }
+}

@@ -1,0 +1,37 @@
+//! What clients may declare through this node, and how many replicas a new quorum queue gets.
+
+use super::settings::Settings;
+
+const GROUP_SIZE: &str = "quorum_queue.initial_cluster_size";
+
+#[derive(Clone, Copy, Debug)]
+pub struct Declares {
+    /// For a quorum queue that does not say. At least 1.
+    pub quorum_group_size: Option<u16>,
+    /// The most queues in all vhosts together.
+    pub queue_limit: Option<u64>,
+    /// The same for exchanges, the predeclared ones included.
+    pub exchange_limit: Option<u64>,
+    pub allows_classic_queues: bool,
+    pub allows_quorum_queues: bool,
+    /// Whether a queue may be neither durable nor exclusive.
+    pub allows_transient_shared_queues: bool,
+}
+
+impl Declares {
+    pub(super) fn read(settings: &mut Settings) -> Self {
+        let quorum_group_size = settings.optional::<u16>(GROUP_SIZE);
+        if let Some(size) = quorum_group_size {
+            settings.require_within(GROUP_SIZE, size.into(), 1..=u16::MAX.into());
+        }
+        Self {
+            quorum_group_size,
+            queue_limit: settings.limit("cluster_queue_limit"),
+            exchange_limit: settings.limit("cluster_exchange_limit"),
+            allows_classic_queues: settings.get("queue_types.classic.enabled", true),
+            allows_quorum_queues: settings.get("queue_types.quorum.enabled", true),
+            allows_transient_shared_queues: settings
+                .get("deprecated_features.permit.transient_nonexcl_queues", true),
+        }
+    }
+}

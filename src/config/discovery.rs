@@ -1,0 +1,38 @@
+//! Refuses the ways of forming a cluster that Lepus lacks. To pass over one would leave each node a broker of its own.
+
+use super::cluster::MEMBERS;
+use super::settings::{Settings, bare};
+
+const BACKEND: &str = "cluster_formation.peer_discovery_backend";
+const SIZE_HINT: &str = "cluster_formation.target_cluster_size_hint";
+
+pub(super) fn check(settings: &mut Settings, member_count: usize, imports_definitions: bool) {
+    if let Some(backend) = settings.optional::<String>(BACKEND) {
+        let backend = bare(&backend).to_ascii_lowercase();
+        if ![
+            "classic_config",
+            "rabbit_peer_discovery_classic_config",
+            "classic",
+            "config",
+        ]
+        .contains(&backend.as_str())
+        {
+            let text = format!(
+                "{BACKEND} cannot be honoured: Lepus lacks {backend:.60}, so each node would be a broker of its own. \
+                 List the nodes in {MEMBERS}.*, and remove this line"
+            );
+            settings.fail(BACKEND, text);
+        }
+    }
+    // RabbitMQ holds the import back until that many nodes have joined, so that quorum queues get their replicas.
+    if let Some(size) = settings.optional::<u16>(SIZE_HINT)
+        && imports_definitions
+        && usize::from(size) > member_count.max(1)
+    {
+        let text = format!(
+            "{SIZE_HINT} cannot be honoured: Lepus imports the definitions once the listed nodes have met, which \
+             would give quorum queues too few replicas. List all {size} nodes in {MEMBERS}.*"
+        );
+        settings.fail(SIZE_HINT, text);
+    }
+}

@@ -1,0 +1,157 @@
+//! Tries the entries of an import on a copy of the catalog, to tell what they would change and which must be left out.
+//!
+//! As in RabbitMQ, a queue or exchange that exists is never a reason to refuse an import, however it differs.
+
+use foldhash::HashSet;
+
+use crate::catalog::{Catalog, Command, DeclareRules, Destination, Entry, Outcome, PolicyKind};
+use crate::management::{Error, Result};
+use crate::message::Name;
+
+/// What becomes of an entry that the catalog refuses, other than for a queue or exchange that differs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnRefusal {
+    Fail,
+    /// For a file that is known to be sound, so that what stands in its way is the state of the broker.
+    Skip,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    /// What to submit as one `Import`.
+    pub entries: Vec<Entry>,
+    /// In words, one for each entry of the file that changes something.
+    pub changes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub changes_operator_policies: bool,
+}
+
+impl Plan {
+    pub fn new(
+        catalog: &Catalog,
+        entries: Vec<Entry>,
+        rules: DeclareRules,
+        on_refusal: OnRefusal,
+    ) -> Result<Self> {
+        let mut planner = Planner {
+            catalog: catalog.clone(),
+            rules,
+            on_refusal,
+            differing_exchanges: HashSet::default(),
+            last_changed: String::new(),
+            plan: Self::default(),
+        };
+        for entry in entries {
+            planner.add(entry)?;
+        }
+        Ok(planner.plan)
+    }
+}
+
+struct Planner {
+    /// As the entries so far would leave it.
+    catalog: Catalog,
+    rules: DeclareRules,
+    on_refusal: OnRefusal,
+    /// By vhost and name.
+    differing_exchanges: HashSet<(Name, Name)>,
+    /// The label of the last entry that changed something. One entry of the file may have become several commands.
+    last_changed: String,
+    plan: Plan,
+}
+
+impl Planner {
+    fn add(&mut self, Entry { label, command }: Entry) -> Result<()> {
+        // The binding is meant for the file's queue, and would hand its messages to whichever client holds the name.
+        if self.binds_exclusive_queue(&command) {
+            let warning =
+                format!("skipped {label}: a connection has a queue of that name to itself");
+            self.plan.warnings.push(warning);
+            return Ok(());
+        }
+        let attached = self.rules.attach(command.clone());
+        match self.catalog.rehearse(&attached) {
+            Ok(outcome) => {
+                if outcome.is_change() {
+                    self.note_change(&label, &command, outcome);
+                }
+                self.plan.entries.push(Entry {
+                    label,
+                    command: attached,
+                });
+            }
+            Err(error) if self.declares_what_exists(&command) => {
+                if let Command::DeclareExchange { vhost, name, .. } = command {
+                    self.differing_exchanges.insert((vhost, name));
+                }
+                let warning = format!("left {label} as it is, unlike the file's: {}", error.text);
+                self.plan.warnings.push(warning);
+            }
+            Err(error)
+                if self.on_refusal == OnRefusal::Skip
+                    || self.binds_differing_exchange(&command) =>
+            {
+                self.plan
+                    .warnings
+                    .push(format!("skipped {label}: {}", error.text));
+            }
+            // Whatever an entry is refused for, it is the file that is at fault.
+            Err(error) => return Err(Error::bad_request(error.text).within(&label)),
+        }
+        Ok(())
+    }
+
+    fn note_change(&mut self, label: &str, command: &Command, outcome: Outcome) {
+        self.plan.changes_operator_policies |= matches!(
+            command,
+            Command::PutPolicy {
+                kind: PolicyKind::Operator,
+                ..
+            }
+        );
+        if self.last_changed != label {
+            let verb = match outcome {
+                Outcome::Created => "create",
+                _ => "update",
+            };
+            self.plan.changes.push(format!("{verb} {label}"));
+            label.clone_into(&mut self.last_changed);
+        }
+    }
+
+    fn declares_what_exists(&self, command: &Command) -> bool {
+        match command {
+            Command::DeclareQueue { vhost, name, .. } => {
+                let vhost = self.catalog.vhost(vhost);
+                vhost.is_some_and(|vhost| vhost.queue(name).is_some())
+            }
+            Command::DeclareExchange { vhost, name, .. } => {
+                let vhost = self.catalog.vhost(vhost);
+                vhost.is_some_and(|vhost| vhost.exchange(name).is_some())
+            }
+            _ => false,
+        }
+    }
+
+    fn binds_exclusive_queue(&self, command: &Command) -> bool {
+        let Command::Bind(binding) = command else {
+            return false;
+        };
+        let Destination::Queue(name) = &binding.destination else {
+            return false;
+        };
+        let vhost = self.catalog.vhost(&binding.vhost);
+        vhost
+            .and_then(|vhost| vhost.queue(name))
+            .is_some_and(|queue| queue.owner.is_some())
+    }
+
+    /// An exchange of another type may refuse a key that the file's would take.
+    fn binds_differing_exchange(&self, command: &Command) -> bool {
+        let Command::Bind(binding) = command else {
+            return false;
+        };
+        self.differing_exchanges
+            .contains(&(binding.vhost.clone(), binding.source.clone()))
+    }
+}

@@ -1,0 +1,152 @@
+//! Gives a new vhost the limits, operator policies and users that this node's configuration has for its name.
+//!
+//! They become part of the command that makes the vhost, so the other nodes of a cluster need no such configuration.
+
+use crate::amqp::Value;
+use crate::catalog::{
+    ApplyTo, Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec,
+};
+use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
+use crate::management::commands::one_of;
+use crate::management::{Error, Result};
+use crate::message::Name;
+
+/// Adds the defaults to a `PutVhost`, for the case that the vhost is new. Any other command stays as it is.
+pub fn with_defaults(put: Command, defaults: &VhostDefaults, catalog: &Catalog) -> Result<Command> {
+    let Command::PutVhost { name, .. } = &put else {
+        return Ok(put);
+    };
+    let selects =
+        |vhosts: &VhostSelector| Ok::<_, Error>(pattern(vhosts)?.matches(name.as_bytes()));
+    let mut if_created = Vec::new();
+    for limits in &defaults.limits {
+        if selects(&limits.vhosts)? {
+            if_created.extend(limit_entries(limits, name));
+            break;
+        }
+    }
+    for policy in &defaults.policies {
+        if selects(&policy.vhosts)? {
+            if_created.push(policy_entry(policy, name)?);
+        }
+    }
+    for user in &defaults.users {
+        if selects(&user.vhosts)? {
+            if_created.extend(user_entries(user, name, catalog));
+        }
+    }
+    if if_created.is_empty() {
+        return Ok(put);
+    }
+    Ok(Command::Provision {
+        put: Box::new(put),
+        if_created,
+    })
+}
+
+/// Tries every default on a vhost that exists only for this, so that a faulty one stops the start. Otherwise it would
+/// come to light only when somebody makes a vhost.
+pub fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
+    let vhost = Name::from("example");
+    let put = Command::PutVhost {
+        name: vhost.clone(),
+        description: None,
+        tags: None,
+        default_queue_type: None,
+        protected: None,
+        creator: None,
+    };
+    let mut entries = vec![Entry {
+        label: vhost.to_string(),
+        command: put,
+    }];
+    for limits in &defaults.limits {
+        pattern(&limits.vhosts)?;
+    }
+    for policy in &defaults.policies {
+        pattern(&policy.vhosts)?;
+        entries.push(policy_entry(policy, &vhost)?);
+    }
+    for user in &defaults.users {
+        pattern(&user.vhosts)?;
+        entries.extend(user_entries(user, &vhost, empty));
+    }
+    empty.preview(&entries)?;
+    Ok(())
+}
+
+fn pattern(vhosts: &VhostSelector) -> Result<Pattern> {
+    Pattern::new(&vhosts.pattern).map_err(|error| Error::from(error).within(&vhosts.family))
+}
+
+fn entry(vhosts: &VhostSelector, command: Command) -> Entry {
+    Entry {
+        label: vhosts.family.clone(),
+        command,
+    }
+}
+
+fn limit_entries(limits: &DefaultLimits, vhost: &Name) -> [Entry; 2] {
+    let set = |limit, value| {
+        let of = vhost.clone();
+        entry(&limits.vhosts, Command::SetLimit { limit, of, value })
+    };
+    [
+        set(Limit::VhostConnections, limits.max_connections),
+        set(Limit::VhostQueues, limits.max_queues),
+    ]
+}
+
+fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<Entry> {
+    let apply_to = ApplyTo::from_name(&policy.apply_to).ok_or_else(|| {
+        let scopes = ApplyTo::ALL.map(ApplyTo::name).join(", ");
+        one_of("apply_to", &scopes, &policy.apply_to).within(&policy.vhosts.family)
+    })?;
+    let spec = PolicySpec {
+        name: policy.name.as_str().into(),
+        pattern: policy.queue_pattern.clone(),
+        apply_to,
+        priority: 0,
+        definition: policy
+            .definition
+            .iter()
+            .map(|(key, value)| (key.as_str(), Value::from(*value)))
+            .collect(),
+    };
+    let put = Command::PutPolicy {
+        vhost: vhost.clone(),
+        kind: PolicyKind::Operator,
+        policy: spec,
+    };
+    Ok(entry(&policy.vhosts, put))
+}
+
+/// A user who exists already keeps the password and the tags, and only gains the permissions.
+fn user_entries(user: &DefaultUser, vhost: &Name, catalog: &Catalog) -> [Entry; 2] {
+    let name = Name::from(user.name.as_str());
+    let make_if_absent = Command::PutUser {
+        name: name.clone(),
+        password: None,
+        tags: None,
+    };
+    let fill_in = Command::PutUser {
+        name: name.clone(),
+        password: user
+            .password
+            .as_ref()
+            .map(|text| Password::new(catalog.defaults().hashing, text.expose().as_bytes())),
+        tags: Some(user.tags.clone()),
+    };
+    let provision = Command::Provision {
+        put: Box::new(make_if_absent),
+        if_created: vec![entry(&user.vhosts, fill_in)],
+    };
+    let permit = Command::SetPermissions {
+        vhost: vhost.clone(),
+        user: name,
+        configure: user.configure.clone(),
+        write: user.write.clone(),
+        read: user.read.clone(),
+    };
+    [entry(&user.vhosts, provision), entry(&user.vhosts, permit)]
+}
