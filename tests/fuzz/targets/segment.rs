@@ -1,5 +1,5 @@
 //! Recovery, reads, compaction and repair on a segment made of any bytes:
-//! `cargo fuzz run --fuzz-dir tests/fuzz --sanitizer none segment -- -max_total_time=600`
+//! `CARGO_PROFILE_RELEASE_LTO=off cargo fuzz run --fuzz-dir tests/fuzz --sanitizer none segment -- -max_total_time=600`
 
 #![no_main]
 
