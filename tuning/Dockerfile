@@ -21,6 +21,8 @@ RUN groupadd --system --gid 999 lepus \
     done
 
 ENV RABBITMQ_CONFIG_FILE=/etc/rabbitmq/rabbitmq.conf RABBITMQ_MNESIA_BASE=/var/lib/rabbitmq
+# A published port cannot reach metrics on loopback. This is the default for prometheus.tcp.ip, which a file can narrow.
+ENV LEPUS_PROMETHEUS_IP=::
 USER 999:999
 VOLUME /var/lib/rabbitmq
 EXPOSE 5671 5672 15671 15672 15691 15692
