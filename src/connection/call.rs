@@ -35,7 +35,6 @@ pub enum Call {
     },
     Get {
         serial: u32,
-        no_ack: bool,
     },
     Purge(Name),
     /// In a cluster: the catalog's outcome, and then the deletion.
@@ -192,7 +191,6 @@ impl Caller<'_, '_> {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
                 Ok(Some(Call::Get {
                     serial: self.deliveries.get(queue, no_ack, self.scope),
-                    no_ack,
                 }))
             }
             Method::TxCommit => self.commit(),

@@ -12,7 +12,9 @@ use super::scope::Scope;
 use super::topology::Topology;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::{Permission, Resource};
-use crate::message::{ChannelId, Counter, Event, Message, Outcome, Reply, Slot, SteadyTime, Tally};
+use crate::message::{
+    ChannelId, Counter, Event, Message, Outcome, Payload, Reply, Slot, SteadyTime, Tally,
+};
 
 #[derive(Debug)]
 pub struct Channel {
@@ -81,15 +83,19 @@ impl Channel {
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
-        self.deliveries.next_timeout().filter(|_| {
-            !matches!(
-                self.state,
-                State::Calling {
-                    call: Call::Get { .. },
-                    ..
-                }
-            )
-        })
+        let is_getting = self.awaited_getter().is_some();
+        self.deliveries.next_timeout().filter(|_| !is_getting)
+    }
+
+    /// The holder whose get is under way.
+    fn awaited_getter(&self) -> Option<u32> {
+        match self.state {
+            State::Calling {
+                call: Call::Get { serial },
+                ..
+            } => Some(serial),
+            _ => None,
+        }
     }
 
     /// Handles a frame, and those that follow it in `input` if they complete a message. It must not be busy.
@@ -132,31 +138,17 @@ impl Channel {
         &mut self,
         serial: u32,
         event: Event,
-        message: &[u8],
+        payload: Payload,
         scope: &mut Scope,
     ) -> Result<(), Failure> {
         match event {
-            Event::Deliver(delivery) => {
+            Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, payload, scope),
+            Event::Got(delivery, remaining) if self.awaited_getter() == Some(serial) => {
                 self.deliveries
-                    .deliver(serial, delivery, &Message::read(message), scope)
+                    .write_get_ok(serial, delivery, remaining, payload, scope);
+                self.state = State::Idle;
             }
-            Event::Got(delivery, remaining) => {
-                if let State::Calling {
-                    call: Call::Get { no_ack, .. },
-                    ..
-                } = self.state
-                {
-                    let holder = (!no_ack).then_some(serial);
-                    self.deliveries.hand_over(
-                        holder,
-                        (delivery, remaining),
-                        &Message::read(message),
-                        scope,
-                    );
-                    self.deliveries.drop_if_idle(serial);
-                    self.state = State::Idle;
-                }
-            }
+            Event::Got(..) => scope.handle_stray_event(self.id, serial, event, payload.bytes),
             Event::Confirmed {
                 first,
                 count,
@@ -166,6 +158,7 @@ impl Channel {
                 return self.resume(scope, |caller, call| caller.handle_confirmed(call));
             }
             Event::Reply(Reply::Released) => {
+                scope.handle_stray_event(self.id, serial, event, &[]);
                 self.deliveries.handle_released();
                 self.finish_closing(scope);
             }
@@ -231,28 +224,31 @@ impl Channel {
         Ok(())
     }
 
-    /// Closes the channel if the client may no longer read a queue that it consumes.
+    /// Closes the channel if the client may no longer read a queue that it consumes, or that it has
+    /// a get under way on.
     pub fn review_access(&mut self, scope: &mut Scope) -> Result<(), Failure> {
-        let mut queues = self
-            .deliveries
-            .consumed_queues()
-            .filter(|&name| Some(name) != self.publisher.reply_address.as_ref());
-        let verdict = queues.try_for_each(|name| {
+        self.check_reads(scope)
+            .or_else(|failure| self.fail(failure, scope))
+    }
+
+    fn check_reads(&self, scope: &Scope) -> Result<(), Failure> {
+        let check = |name| {
             scope
                 .link
                 .access
                 .check(Permission::Read, Resource::Queue(name))
-        });
-        drop(queues);
-        verdict.or_else(|error| {
-            self.fail(
-                Failure {
-                    error,
-                    method: MethodId::BASIC_CONSUME,
-                },
-                scope,
-            )
-        })
+        };
+        for name in self.deliveries.consumed_queues() {
+            if Some(name) != self.publisher.reply_address.as_ref() {
+                check(name).map_err(Failure::of(MethodId::BASIC_CONSUME))?;
+            }
+        }
+        if let Some(serial) = self.awaited_getter()
+            && let Some(name) = self.deliveries.queue_name(serial)
+        {
+            check(name).map_err(Failure::of(MethodId::BASIC_GET))?;
+        }
+        Ok(())
     }
 
     /// Does what is best done once a batch: confirms, loans and counts.

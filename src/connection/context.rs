@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::undelivered::Undelivered;
 use crate::amqp::{EncodedTable, Table, Value};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
-use crate::message::{Client, Count, Meters, Now, Outbox, Slots, Totals};
+use crate::message::{Client, Count, Event, Meters, Now, Outbox, Slots, Totals};
 
 /// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
 pub const RABBITMQ_VERSION: &str = "4.2.5";
@@ -37,6 +38,7 @@ pub struct Context {
     pub totals: Arc<Totals>,
     pub(super) frontage: Arc<Frontage>,
     pub(super) random: fastrand::Rng,
+    pub(super) undelivered: Undelivered,
 }
 
 impl Context {
@@ -58,7 +60,14 @@ impl Context {
             totals: Arc::default(),
             frontage,
             random,
+            undelivered: Undelivered::default(),
         }
+    }
+
+    /// Takes an event for a channel or a connection that has gone.
+    pub fn handle_stray_event(&mut self, to: Client, event: Event, message: &[u8]) {
+        self.undelivered
+            .handle_event(to, event, message, &mut self.outbox);
     }
 }
 

@@ -6,13 +6,14 @@ use foldhash::{HashMap, HashSet};
 use indexmap::map::Entry;
 
 use super::loans::Loans;
+use super::output::Recipient;
 use super::report::ConsumerReport;
 use super::scope::Scope;
 use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
-    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, QueueId, QueueRef,
-    Seq, SeqMap, SteadyTime, Subscription, Tally, WINDOW_BYTES,
+    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, Payload, QueueId,
+    QueueRef, Seq, SeqMap, SteadyTime, Subscription, Tally, WINDOW_BYTES,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -47,6 +48,8 @@ struct Holder {
     unacked_count: u64,
     timeout: Duration,
     is_getter: bool,
+    /// Whether it is a no-ack consumer, or a getter whose latest get is no-ack.
+    no_ack: bool,
     /// The deliveries up to this tag were taken back by a failover.
     lapsed_through: Seq,
     consumer: Option<Consumer>,
@@ -199,6 +202,9 @@ impl Deliveries {
         let known = self.getters.get(&queue.queue.id).copied();
         let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, scope));
         self.getters.insert(queue.queue.id, serial);
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.no_ack = no_ack;
+        }
         scope.ask(self.channel, serial, queue.queue, Op::Get { no_ack });
         serial
     }
@@ -215,22 +221,25 @@ impl Deliveries {
         }
     }
 
-    /// Writes a delivery. One for a consumer that is gone is dropped: its queue has been told to take it back.
+    /// Writes a delivery. One for a consumer that has been released goes back to its queue.
     #[inline]
     pub fn deliver(
         &mut self,
         serial: u32,
         delivery: Delivery,
-        message: &Message,
+        payload: Payload,
         scope: &mut Scope,
     ) {
         let Some(Holder {
             consumer: Some(consumer),
+            queue,
             ..
         }) = self.holders.get_mut(&serial)
         else {
-            return;
+            let event = Event::Deliver(delivery);
+            return scope.handle_stray_event(self.channel, serial, event, payload.bytes);
         };
+        let message = Message::read(payload.bytes);
         self.last_tag = self.last_tag.next();
         let method = Method::BasicDeliver {
             consumer_tag: &consumer.tag,
@@ -239,12 +248,12 @@ impl Deliveries {
             exchange: message.exchange,
             routing_key: message.routing_key,
         };
-        scope.out.message(
-            self.channel.number,
-            method,
-            message,
-            scope.link.login.tuning.frame_max,
-        );
+        let recipient = Recipient {
+            channel: self.channel.number,
+            frame_max: scope.link.login.tuning.frame_max,
+            no_ack_queue: consumer.terms.no_ack.then_some(*queue),
+        };
+        scope.out.delivery(recipient, method, &message, payload);
         let was_thirsty = consumer.is_thirsty();
         consumer.spent_bytes += delivery.weight_bytes;
         if consumer.is_thirsty() && !was_thirsty {
@@ -262,50 +271,39 @@ impl Deliveries {
         }
     }
 
-    /// Writes the answer to a get. `holder` is who must acknowledge it, if anyone.
-    pub fn hand_over(
+    /// Writes the answer to the get of the holder `serial`.
+    pub fn write_get_ok(
         &mut self,
-        holder: Option<u32>,
-        got: (Delivery, u32),
-        message: &Message,
+        serial: u32,
+        delivery: Delivery,
+        message_count: u32,
+        payload: Payload,
         scope: &mut Scope,
     ) {
-        let (
-            Delivery {
-                seq, redelivered, ..
-            },
-            message_count,
-        ) = got;
+        let Holder { queue, no_ack, .. } = self.holders[&serial];
+        let message = Message::read(payload.bytes);
         self.last_tag = self.last_tag.next();
-        let Message {
-            exchange,
-            routing_key,
-            ..
-        } = *message;
         let method = Method::BasicGetOk {
             delivery_tag: self.last_tag.0,
-            redelivered,
-            exchange,
-            routing_key,
+            redelivered: delivery.redelivered,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
             message_count,
         };
-        scope.out.message(
-            self.channel.number,
-            method,
-            message,
-            scope.link.login.tuning.frame_max,
-        );
-        self.tally.add(Counter::Redelivered, redelivered.into());
-        self.tally.add(
-            if holder.is_some() {
-                Counter::Got
-            } else {
-                Counter::GotNoAck
-            },
-            1,
-        );
-        if let Some(serial) = holder {
-            self.await_ack(serial, seq, scope);
+        let recipient = Recipient {
+            channel: self.channel.number,
+            frame_max: scope.link.login.tuning.frame_max,
+            no_ack_queue: no_ack.then_some(queue),
+        };
+        scope.out.delivery(recipient, method, &message, payload);
+        self.tally
+            .add(Counter::Redelivered, delivery.redelivered.into());
+        if no_ack {
+            self.tally.add(Counter::GotNoAck, 1);
+            self.drop_if_idle(serial);
+        } else {
+            self.tally.add(Counter::Got, 1);
+            self.await_ack(serial, delivery.seq, scope);
         }
     }
 
@@ -440,6 +438,9 @@ impl Deliveries {
         self.ask(serial, Op::Release(Outcome::Failed), scope);
         self.awaited_releases += 1;
         let holder = self.holders.get_mut(&serial)?;
+        if holder.no_ack {
+            scope.expect_undelivered(self.channel, serial, holder.queue);
+        }
         self.consumed_count -= if holder.is_getter {
             0
         } else {
@@ -594,6 +595,7 @@ impl Deliveries {
                     unacked_count: 0,
                     timeout,
                     is_getter,
+                    no_ack: consumer.as_ref().is_some_and(|it| it.terms.no_ack),
                     lapsed_through,
                     consumer,
                 });

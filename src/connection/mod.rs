@@ -20,6 +20,7 @@ mod session;
 mod topology;
 mod traffic;
 mod transaction;
+mod undelivered;
 
 use std::mem;
 use std::time::Duration;
@@ -34,7 +35,7 @@ pub use report::{Activity, ChannelReport, ConnectionReport, ConsumerReport};
 use session::Session;
 
 use crate::amqp::{Error, FRAME_OVERHEAD_BYTES, FrameKind, Method, MethodId, ReplyCode, Value};
-use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, SteadyTime};
+use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Event, Payload, SteadyTime};
 
 /// How long a closing connection may take to answer, or to read what is left for it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -102,6 +103,7 @@ impl Connection {
         self.peer.tls = Some(facts.into());
     }
 
+    /// The next bytes to write. Once the socket has taken them all, there may be more.
     pub fn output(&self) -> &[u8] {
         self.out.pending()
     }
@@ -154,16 +156,27 @@ impl Connection {
         self.unread.extend_from_slice(input);
     }
 
+    /// The context's catalog must have been refreshed since the event arrived. It is then no older
+    /// than the publish of the event's message, so no revoked reader is sent that message.
     #[inline]
-    pub fn handle_event(
+    pub fn handle_event<'a>(
         &mut self,
         to: ConsumerId,
         event: Event,
-        message: &[u8],
+        payload: impl Into<Payload<'a>>,
         context: &mut Context,
     ) {
+        let payload = payload.into();
+        self.with_session(context, Session::review_access);
+        if self.session().is_none() {
+            let client = Client {
+                connection: self.id,
+                consumer: to,
+            };
+            return context.handle_stray_event(client, event, payload.bytes);
+        }
         self.with_session(context, |session, out, context| {
-            session.handle_event(to, event, message, out, context)
+            session.handle_event(to, event, payload, out, context)
         });
     }
 
@@ -320,7 +333,7 @@ impl Connection {
             state,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,
-            unsent_bytes: self.output().len(),
+            unsent_bytes: self.out.unsent_bytes(),
             channels,
         })
     }

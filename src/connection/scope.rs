@@ -7,11 +7,12 @@ use super::context::{Context, Frontage};
 use super::output::Output;
 use super::peer::Login;
 use super::traffic::Traffic;
+use super::undelivered::Undelivered;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
 use crate::message::{
-    ChannelId, Client, ConnectionId, ConsumerId, Op, Outbox, QueueRef, SteadyTime, Timestamp,
-    Totals,
+    ChannelId, Client, ConnectionId, ConsumerId, Event, Op, Outbox, QueueRef, SteadyTime,
+    Timestamp, Totals,
 };
 
 /// The state that the channels of one connection share.
@@ -42,6 +43,7 @@ pub struct Scope<'a> {
     pub outbox: &'a mut Outbox,
     pub routes: &'a mut Routes,
     pub totals: &'a Totals,
+    undelivered: &'a mut Undelivered,
     commands: &'a mut Vec<(Option<Client>, Command)>,
     random: &'a mut fastrand::Rng,
     vhost: Option<&'a Vhost>,
@@ -59,6 +61,7 @@ impl<'a> Scope<'a> {
             totals,
             frontage,
             random,
+            undelivered,
             ..
         } = context;
         Self {
@@ -72,6 +75,7 @@ impl<'a> Scope<'a> {
             totals,
             commands,
             random,
+            undelivered,
             vhost: None,
         }
     }
@@ -97,6 +101,26 @@ impl<'a> Scope<'a> {
     #[inline]
     pub fn ask(&mut self, channel: ChannelId, serial: u32, queue: QueueRef, op: Op) {
         self.outbox.ask(self.client(channel, serial), queue, op);
+    }
+
+    /// Has the no-ack messages that are on their way to a released client put back in `queue`.
+    pub fn expect_undelivered(&mut self, channel: ChannelId, serial: u32, queue: QueueRef) {
+        let client = self.client(channel, serial);
+        self.undelivered.expect(client, queue);
+    }
+
+    /// Takes an event for a client that has been released.
+    #[cold]
+    pub fn handle_stray_event(
+        &mut self,
+        channel: ChannelId,
+        serial: u32,
+        event: Event,
+        message: &[u8],
+    ) {
+        let client = self.client(channel, serial);
+        self.undelivered
+            .handle_event(client, event, message, self.outbox);
     }
 
     pub fn submit(&mut self, channel: ChannelId, command: Command) {

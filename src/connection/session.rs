@@ -13,7 +13,7 @@ use super::scope::{Link, Scope};
 use super::traffic::Traffic;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::Command;
-use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Slot, SteadyTime};
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Payload, Slot, SteadyTime};
 
 /// What a connection's publishes may cost before its queues have taken them.
 const CREDIT_BYTES: u64 = 512 << 10;
@@ -173,19 +173,18 @@ impl Session {
         &mut self,
         to: ConsumerId,
         event: Event,
-        message: &[u8],
+        payload: Payload,
         out: &mut Output,
         context: &mut Context,
     ) -> Result<(), Failure> {
         if let Event::Credit { bytes } = event {
             self.link.in_flight_bytes -= bytes;
-        } else if let Some(channel) = self.channels.find(to.channel) {
-            channel.handle_event(
-                to.serial,
-                event,
-                message,
-                &mut Scope::new(&mut self.link, out, context),
-            )?;
+            return Ok(());
+        }
+        let scope = &mut Scope::new(&mut self.link, out, context);
+        match self.channels.find(to.channel) {
+            Some(channel) => channel.handle_event(to.serial, event, payload, scope)?,
+            None => scope.handle_stray_event(to.channel, to.serial, event, payload.bytes),
         }
         Ok(())
     }
@@ -296,13 +295,22 @@ impl Session {
     }
 
     /// Applies a change of users or permissions, to running consumers too.
-    fn review_access(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
-        let catalog = &context.catalog;
-        if std::mem::replace(&mut self.access_version, catalog.access_version())
-            == catalog.access_version()
-        {
+    #[inline]
+    pub fn review_access(
+        &mut self,
+        out: &mut Output,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        if self.access_version == context.catalog.access_version() {
             return Ok(());
         }
+        self.apply_access(out, context)
+    }
+
+    #[cold]
+    fn apply_access(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+        let catalog = &context.catalog;
+        self.access_version = catalog.access_version();
         let Login { user, vhost, .. } = &self.link.login;
         let forced = |text: String| Error::new(ReplyCode::ConnectionForced, text);
         catalog

@@ -4,15 +4,17 @@ use std::collections::HashMap;
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::amqp::{Error, Properties, ReplyCode};
-use crate::catalog::{self, Access, Command, Permission, QueueDef, Resource, Routes};
+use crate::catalog::{self, Access, Command, Permission, Placement, QueueDef, Resource, Routes};
 use crate::connection::ConnectionReport;
 use crate::message::{
-    Client, ConnectionId, Counter, Event, Message, Op, Outbox, Outcome, QueueRef, Receipts, Reply,
-    Seq, Tally,
+    Client, ConnectionId, Counter, Event, Message, Op, Outbox, Outcome, QueueRef, Receipts,
+    Refusal, Reply, Seq, Tally,
 };
 use crate::queue::History;
 use crate::shard::{Broker, Mail};
@@ -22,6 +24,14 @@ const MAX_GET_BYTES: usize = 32 << 20;
 /// About how much a replay has in hand at once.
 const REPLAY_BATCH_BYTES: usize = 4 << 20;
 const REPLAY_BATCH_COUNT: u64 = 256;
+/// How long a call waits for a queue that has no leader. It outlasts an election, and the wait of a
+/// relay before it deletes such a queue through the catalog.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call waits for a queue that is served. Its disk may hang.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(75);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(15);
+/// How often a call that has outlasted [`LEADER_TIMEOUT`] looks whether its queue still has a leader.
+const LEADER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 type Mailbox = mpsc::UnboundedSender<(Event, Vec<u8>)>;
 
@@ -147,7 +157,7 @@ impl Gateway {
             visit.receipts.next_number(),
         );
         visit.receipts.issue(sent.log_count);
-        match visit.verdicts().await[..] {
+        match visit.verdicts().await?[..] {
             [true] => Ok(sent.log_count > 0),
             _ => Err(Error::new(
                 ReplyCode::PreconditionFailed,
@@ -183,7 +193,7 @@ impl Gateway {
         offset: u64,
         count: u32,
     ) -> Result<Vec<Fetched>, Error> {
-        self.visit(None)
+        self.visit(Some(queue.queue))
             .call(queue, Op::Peek { offset, count })
             .await
             .map(|(fetched, _)| fetched)
@@ -191,7 +201,7 @@ impl Gateway {
 
     /// Carries out `Op::Purge` or `Op::Delete`, and returns how many ready messages went.
     pub async fn remove(&self, queue: &QueueDef, op: Op) -> Result<u32, Error> {
-        let (_, reply) = self.visit(None).call(queue, op).await?;
+        let (_, reply) = self.visit(Some(queue.queue)).call(queue, op).await?;
         Ok(if let Reply::Removed(count) = reply {
             count
         } else {
@@ -238,7 +248,7 @@ impl Gateway {
             done.skipped += letters.len() as u64;
             for (letter, _) in sent
                 .into_iter()
-                .zip(visit.verdicts().await)
+                .zip(visit.verdicts().await?)
                 .filter(|&(_, accepted)| accepted)
             {
                 let ack = Op::Settle {
@@ -255,7 +265,7 @@ impl Gateway {
         Ok(done)
     }
 
-    fn visit(&self, holds_from: Option<QueueRef>) -> Visit<'_> {
+    fn visit(&self, queue: Option<QueueRef>) -> Visit<'_> {
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
         let (mailbox, events) = mpsc::unbounded_channel();
         self.mailboxes().insert(serial, mailbox);
@@ -267,7 +277,7 @@ impl Gateway {
         Visit {
             gateway: self,
             client,
-            holds_from,
+            queue,
             events,
             outbox: Outbox::default(),
             receipts: Receipts::default(),
@@ -295,11 +305,12 @@ impl Gateway {
     }
 }
 
-/// One request's dealings with queues. If the request is abandoned, what it holds goes back untouched.
+/// One request's dealings with queues. If the request fails or is abandoned, what it holds goes back
+/// untouched, and its calls that have not reached the queue are withdrawn.
 struct Visit<'a> {
     gateway: &'a Gateway,
     client: Client,
-    holds_from: Option<QueueRef>,
+    queue: Option<QueueRef>,
     events: mpsc::UnboundedReceiver<(Event, Vec<u8>)>,
     outbox: Outbox,
     receipts: Receipts,
@@ -359,30 +370,47 @@ impl Visit<'_> {
     }
 
     /// Whether each publish since the last call was accepted.
-    async fn verdicts(&mut self) -> Vec<bool> {
+    async fn verdicts(&mut self) -> Result<Vec<bool>, Error> {
+        let deadline = Instant::now() + CONFIRM_TIMEOUT;
         while !self.receipts.are_all_answered() {
-            if let (
-                Event::Confirmed {
-                    first,
-                    count,
-                    accepted,
-                },
-                _,
-            ) = self.next_event().await
+            let Ok((event, _)) = timeout_at(deadline, self.next_event()).await else {
+                let text = format!(
+                    "a queue did not confirm the message within {} s, and may yet store it: \
+                     it lacks a majority of its replicas, or its disk is stalled",
+                    CONFIRM_TIMEOUT.as_secs()
+                );
+                return Err(Error::new(ReplyCode::ResourceError, text));
+            };
+            if let Event::Confirmed {
+                first,
+                count,
+                accepted,
+            } = event
             {
                 self.receipts.answer(first, count, accepted);
             }
         }
         let verdicts = std::iter::from_fn(|| self.receipts.pop_verdict());
-        verdicts
+        Ok(verdicts
             .flat_map(|verdict| std::iter::repeat_n(verdict.accepted, verdict.count as usize))
-            .collect()
+            .collect())
     }
 
     /// The next message, or else the next reply.
     async fn next_answer(&mut self, queue: &QueueDef) -> Result<Result<Fetched, Reply>, Error> {
+        let began = Instant::now();
+        let mut check_at = began + LEADER_TIMEOUT;
         loop {
-            match self.next_event().await {
+            let Ok(next) = timeout_at(check_at, self.next_event()).await else {
+                let lacks_leader =
+                    queue.placement != Placement::Local && queue.meters.leader.get() == 0;
+                if lacks_leader || began.elapsed() >= ANSWER_TIMEOUT {
+                    return self.withdraw(queue).await.map(Err);
+                }
+                check_at = Instant::now() + LEADER_CHECK_INTERVAL;
+                continue;
+            };
+            match next {
                 (Event::Got(delivery, remaining), stored) => {
                     return Ok(Ok(Fetched {
                         stored,
@@ -391,12 +419,26 @@ impl Visit<'_> {
                         remaining,
                     }));
                 }
-                (Event::Reply(reply), _) => {
-                    return reply.into_result(&queue.name, &queue.vhost).map(Err);
-                }
+                (Event::Reply(reply), _) => return reply_or_error(reply, queue).map(Err),
                 _ => {}
             }
         }
+    }
+
+    /// Gives up on a call. The relay's answer says whether the call may still take effect.
+    async fn withdraw(&mut self, queue: &QueueDef) -> Result<Reply, Error> {
+        let release = Op::Release(Outcome::Untouched);
+        self.outbox.ask(self.client, queue.queue, release);
+        while let Ok((event, _)) = timeout(LEADER_CHECK_INTERVAL, self.next_event()).await {
+            if let Event::Reply(reply @ (Reply::Refused(_) | Reply::Removed(_))) = event {
+                return reply_or_error(reply, queue);
+            }
+        }
+        let text = format!(
+            "queue '{}' in vhost '{}' did not answer in time, and the request may yet take effect",
+            queue.name, queue.vhost
+        );
+        Err(Error::new(ReplyCode::ResourceError, text))
     }
 
     async fn next_event(&mut self) -> (Event, Vec<u8>) {
@@ -413,10 +455,21 @@ impl Drop for Visit<'_> {
         self.gateway
             .mailboxes()
             .remove(&self.client.connection.serial);
-        if let Some(queue) = self.holds_from {
+        if let Some(queue) = self.queue {
             self.outbox
                 .ask(self.client, queue, Op::Release(Outcome::Untouched));
             self.gateway.broker.post.dispatch(&mut self.outbox);
         }
     }
+}
+
+fn reply_or_error(reply: Reply, queue: &QueueDef) -> Result<Reply, Error> {
+    let mut result = reply.into_result(&queue.name, &queue.vhost);
+    // On a channel this must not close the connection. Over HTTP it is no fault of the request.
+    if let Err(error) = &mut result
+        && reply == Reply::Refused(Refusal::Interrupted)
+    {
+        error.code = ReplyCode::ResourceError;
+    }
+    result
 }

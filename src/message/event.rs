@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Client, Seq};
+use super::{Client, LARGE_MESSAGE_BYTES, Seq, SharedMessage};
 use crate::amqp::{Error, ReplyCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +75,10 @@ pub enum Refusal {
     NotEmpty,
     /// The node that the queue lives on is down.
     Unreachable,
+    /// The request was withdrawn while its quorum queue had no leader. It will never be carried out.
+    NoMajority,
+    /// The queue's leader was lost while it had the request, so the outcome is unknown.
+    Interrupted,
 }
 
 impl Reply {
@@ -95,6 +99,14 @@ impl Reply {
             Self::Refused(Refusal::Unreachable) => {
                 refusal(ReplyCode::NotFound, "is on a node that is down")
             }
+            Self::Refused(Refusal::NoMajority) => refusal(
+                ReplyCode::ResourceError,
+                "cannot reach a majority of its replicas, so the request was not carried out",
+            ),
+            Self::Refused(Refusal::Interrupted) => refusal(
+                ReplyCode::PreconditionFailed,
+                "lost its leader during the request, which may or may not take effect",
+            ),
             Self::Gone => Err(Error::new(
                 ReplyCode::NotFound,
                 format!("no queue '{queue}' in vhost '{vhost}'"),
@@ -107,22 +119,61 @@ impl Reply {
 /// Events for the connections of one shard.
 #[derive(Debug, Default)]
 pub struct Events {
-    /// Each with where its message starts in `bytes`. The deliveries of a fan-out share one copy.
+    /// Each with the place of its message: an index into `large` for a large one, and otherwise
+    /// its start in `bytes`. The deliveries of a fan-out share one copy.
     pub(super) items: Vec<(Client, Event, usize)>,
     pub(super) bytes: Vec<u8>,
+    pub(super) large: Vec<SharedMessage>,
+}
+
+/// The message that travels with an event, in its stored form. It is empty if there is none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Payload<'a> {
+    pub bytes: &'a [u8],
+    /// The owner of `bytes`, if the message is large.
+    pub shared: Option<&'a SharedMessage>,
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        Self {
+            bytes,
+            shared: None,
+        }
+    }
 }
 
 impl Events {
     /// Each event with its addressee and its message's bytes, if it has a message.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (Client, Event, &[u8])> {
-        self.items.iter().map(|&(to, event, start)| match event {
-            Event::Deliver(delivery) | Event::Got(delivery, _) => (
-                to,
-                event,
-                &self.bytes[start..][..delivery.message_bytes as usize],
-            ),
-            _ => (to, event, &[][..]),
+        self.with_payloads()
+            .map(|(to, event, payload)| (to, event, payload.bytes))
+    }
+
+    /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
+    #[inline]
+    pub fn with_payloads(&self) -> impl Iterator<Item = (Client, Event, Payload<'_>)> {
+        self.items.iter().map(|&(to, event, place)| {
+            let payload = match event {
+                Event::Deliver(delivery) | Event::Got(delivery, _) => {
+                    self.payload(place, delivery.message_bytes as usize)
+                }
+                _ => Payload::default(),
+            };
+            (to, event, payload)
         })
+    }
+
+    #[inline]
+    fn payload(&self, place: usize, message_bytes: usize) -> Payload<'_> {
+        if message_bytes < LARGE_MESSAGE_BYTES {
+            return Payload::from(&self.bytes[place..][..message_bytes]);
+        }
+        let shared = &self.large[place];
+        Payload {
+            bytes: shared.bytes(),
+            shared: Some(shared),
+        }
     }
 }

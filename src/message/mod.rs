@@ -1,6 +1,7 @@
 //! The vocabulary that connections, queues, the store and the catalog share. It holds plain data and no behaviour of
 //! any one of them.
 
+mod delivery_budget;
 mod envelope;
 mod event;
 mod hint_map;
@@ -17,8 +18,11 @@ mod settings;
 mod time;
 mod totals;
 
+pub use delivery_budget::{
+    BUDGET_POLL_INTERVAL, DeliveryBudget, LARGE_MESSAGE_BYTES, SharedMessage, TransitCharge,
+};
 pub use envelope::{Message, RoutingKeys, header_keys};
-pub use event::{Delivery, Event, Events, Refusal, Reply};
+pub use event::{Delivery, Event, Events, Payload, Refusal, Reply};
 pub use hint_map::HintMap;
 pub use id::{
     BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq,

@@ -4,7 +4,8 @@ use std::mem;
 use std::num::NonZeroU64;
 
 use super::{
-    Client, Event, Events, LogId, Message, Meta, Op, Publish, QueueRef, Request, Requests, ShardId,
+    Client, DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, LogId, Message, Meta, Op, Publish,
+    QueueRef, Request, Requests, ShardId, SharedMessage,
 };
 
 /// A batch whose buffer grew past this is not kept for reuse.
@@ -12,12 +13,16 @@ const MAX_SPARE_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Default)]
 pub struct Outbox {
+    /// Accounts for the large messages that leave through this outbox.
+    pub budget: DeliveryBudget,
     /// By log, each with the number of the last publish that it got.
     requests: Vec<(Requests, u64)>,
     /// By shard, each with the last fan-out that it got.
     events: Vec<(Events, FanOut)>,
     publish_count: u64,
     fan_out_count: u64,
+    /// The message of the latest large fan-out, with that run's number, until its batches are taken.
+    large_fan_out: Option<(u64, SharedMessage)>,
     spare_requests: Option<Requests>,
     spare_events: Option<Events>,
 }
@@ -111,12 +116,31 @@ impl Outbox {
             .push((to, event, 0));
     }
 
-    /// Sends an event with a message. `write` appends the message's bytes, and returns the event that describes them.
+    /// Sends an event with a message that has to be encoded first. `write` appends the message's
+    /// bytes, and returns the event that describes them.
     #[inline(always)]
     pub fn deliver(&mut self, to: Client, write: impl FnOnce(&mut Vec<u8>) -> Event) {
         let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
         let start = batch.bytes.len();
-        batch.items.push((to, write(&mut batch.bytes), start));
+        let event = write(&mut batch.bytes);
+        if batch.bytes.len() - start < LARGE_MESSAGE_BYTES {
+            return batch.items.push((to, event, start));
+        }
+        let shared = self.budget.share(&batch.bytes[start..]);
+        batch.bytes.truncate(start);
+        self.deliver_shared(to, event, &shared);
+    }
+
+    /// Sends an event with the stored message that it describes.
+    #[inline(always)]
+    pub fn deliver_stored(&mut self, to: Client, event: Event, message: &[u8]) {
+        if message.len() >= LARGE_MESSAGE_BYTES {
+            let shared = self.budget.share(message);
+            return self.deliver_shared(to, event, &shared);
+        }
+        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        batch.items.push((to, event, batch.bytes.len()));
+        batch.bytes.extend_from_slice(message);
     }
 
     /// Starts a run of [`fan_out`](Self::fan_out) calls for one message. No batch may be taken during the run.
@@ -125,9 +149,20 @@ impl Outbox {
         self.fan_out_count += 1;
     }
 
-    /// Sends an event with the message of the current run, which is copied once for each shard.
+    /// Whether the budget lets the message of the current run go to `to` now.
+    #[inline(always)]
+    pub fn can_fan_out(&self, to: Client, message: &[u8]) -> bool {
+        let costs_nothing = || self.current_large_fan_out().is_some() && !self.budget.is_remote(to);
+        message.len() < LARGE_MESSAGE_BYTES || costs_nothing() || self.budget.has_room()
+    }
+
+    /// Sends an event with the message of the current run. A small one is copied once for each
+    /// shard, and a large one once.
     #[inline(always)]
     pub fn fan_out(&mut self, to: Client, event: Event, message: &[u8]) {
+        if message.len() >= LARGE_MESSAGE_BYTES {
+            return self.fan_out_large(to, event, message);
+        }
         let (batch, last) = grown_to(&mut self.events, to.connection.shard.0);
         if last.number != self.fan_out_count {
             *last = FanOut {
@@ -137,6 +172,27 @@ impl Outbox {
             batch.bytes.extend_from_slice(message);
         }
         batch.items.push((to, event, last.start));
+    }
+
+    #[inline(never)]
+    fn fan_out_large(&mut self, to: Client, event: Event, message: &[u8]) {
+        let shared = match self.current_large_fan_out() {
+            Some(shared) => shared.clone(),
+            None => self.budget.share(message),
+        };
+        self.deliver_shared(to, event, &shared);
+        self.large_fan_out = Some((self.fan_out_count, shared));
+    }
+
+    fn current_large_fan_out(&self) -> Option<&SharedMessage> {
+        let (number, shared) = self.large_fan_out.as_ref()?;
+        (*number == self.fan_out_count).then_some(shared)
+    }
+
+    fn deliver_shared(&mut self, to: Client, event: Event, message: &SharedMessage) {
+        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        batch.items.push((to, event, batch.large.len()));
+        batch.large.push(self.budget.address(message, to));
     }
 
     /// The bytes of the messages that wait to be published.
@@ -167,6 +223,7 @@ impl Outbox {
     }
 
     pub fn take_events(&mut self) -> impl Iterator<Item = (ShardId, Events)> {
+        self.large_fan_out = None;
         let filled = (0..)
             .zip(&mut self.events)
             .filter(|(_, (batch, _))| !batch.items.is_empty());
@@ -207,6 +264,7 @@ impl Outbox {
         {
             batch.items.clear();
             batch.bytes.clear();
+            batch.large.clear();
             self.spare_events = Some(batch);
         }
     }

@@ -178,6 +178,14 @@ impl<D: Disk> Host<D> {
             .for_each(|id| _ = self.residents.touch(id));
     }
 
+    /// Has the next flush go on with a queue that waited for room in the delivery budget.
+    pub fn resume_deliveries(&mut self, id: QueueId) {
+        self.residents.touch(id);
+        if let Some(sites) = &mut self.sites {
+            sites.touch(id);
+        }
+    }
+
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
     pub fn flush(&mut self, forwarder: Option<&mut Forwarder>, context: &mut Context) {
         let now = context.now;

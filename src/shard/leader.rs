@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::resident::{Services, hand_over, needed_body};
+use super::resident::{Services, deliver_within_budget, hand_over, needed_body};
 use crate::catalog::QueueDef;
 use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
 use crate::message::{Client, Event, Meta, NodeId, Now, Op, Overflow, Reply, Seq, SteadyTime};
@@ -231,8 +231,10 @@ impl Leader {
     ) -> Option<()> {
         match effect {
             Effect::Hand(handover) => {
-                contents.read(store, handover.seq, |stored| {
-                    hand_over(handover, stored, &mut context.outbox)
+                deliver_within_budget(def.queue, handover, context, |outbox| {
+                    contents.read(store, handover.seq, |stored| {
+                        hand_over(handover, stored, outbox)
+                    })
                 })?;
                 if handover.settled {
                     self.drafts.remove(handover.seq);
@@ -247,9 +249,13 @@ impl Leader {
             }
             Effect::Remove(seq) => self.drafts.remove(seq),
             Effect::Record(seq, returns) => self.drafts.add(Change::Record { seq, returns }, &[]),
+            // The answer waits for a new entry, so it also proves that this leader has a majority.
+            Effect::TellWhenSynced(to, event) => {
+                self.drafts.begin_entry();
+                self.promised.push_back((self.drafts.count, to, event));
+            }
             // A channel that has closed in good order is not sent again what it acknowledged.
-            Effect::TellWhenSynced(to, event)
-            | Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
+            Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
                 self.drafts.end_removals();
                 self.promised.push_back((self.drafts.count, to, event));
             }
@@ -304,6 +310,15 @@ impl Drafts {
                 self.end_removals();
                 self.removals = Some((seq, 1));
             }
+        }
+    }
+
+    /// Makes sure that an entry is yet to be proposed, even if it changes nothing.
+    fn begin_entry(&mut self) {
+        self.end_removals();
+        if self.entries.is_empty() {
+            let first = Seq(0);
+            self.add(Change::Remove { first, count: 0 }, &[]);
         }
     }
 

@@ -71,18 +71,24 @@ impl Line {
             .unwrap_or_default()
     }
 
+    /// Writes until the output is empty or the socket is full.
     pub fn write(&mut self, context: &mut Context) {
-        let output = self.connection.output();
-        match self
-            .transport
-            .as_mut()
-            .map_or(Ok(output.len()), |transport| transport.write(output))
-        {
-            Ok(0) => {}
-            Ok(written) => self.connection.handle_written(written, context),
-            Err(error) => {
-                self.hang_up(&error, context);
-                self.write(context);
+        loop {
+            let output = self.connection.output();
+            let offered = output.len();
+            let result = match &mut self.transport {
+                Some(transport) => transport.write(output),
+                None => Ok(offered),
+            };
+            match result {
+                Ok(0) => return,
+                Ok(written) => {
+                    self.connection.handle_written(written, context);
+                    if written < offered || self.connection.output().is_empty() {
+                        return;
+                    }
+                }
+                Err(error) => self.hang_up(&error, context),
             }
         }
     }

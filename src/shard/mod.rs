@@ -37,7 +37,7 @@ pub use sites::Sites;
 
 use crate::catalog::Change;
 use crate::connection::Context;
-use crate::message::{Deadline, Events, LogId, Seq, ShardId};
+use crate::message::{BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, Events, LogId, Seq, ShardId};
 use crate::runtime::Runtime;
 use crate::runtime::disk::Disk;
 use crate::store::{self, Recovered};
@@ -137,6 +137,7 @@ impl<R: Runtime> Shard<R> {
             runtime.random_seed()?,
         );
         refresh(&mut context, &broker);
+        context.outbox.budget = delivery_budget(&broker);
         context.totals = broker.shard_meters[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
         let mut forwarder = Forwarder::new(id);
@@ -215,10 +216,14 @@ impl<R: Runtime> Shard<R> {
         if has_work {
             return Poll::Ready(());
         }
-        let deadline = hosts
+        let mut deadline = hosts
             .iter()
             .map(Host::next_timeout)
             .fold(self.lines.next_timeout(), Deadline::or);
+        if self.context.outbox.budget.has_waiters() {
+            let poll_at = self.context.now.steady + BUDGET_POLL_INTERVAL;
+            deadline = deadline.or(Deadline::steady(Some(poll_at)));
+        }
         match deadline.wake_at(self.broker.now()) {
             Some(time) => self.runtime.poll_timer(Duration::from_millis(time.0), task),
             None => Poll::Pending,
@@ -233,6 +238,10 @@ impl<R: Runtime> Shard<R> {
             .all
             .iter_mut()
             .for_each(|host| host.wake(self.context.now));
+        let budget = &mut self.context.outbox.budget;
+        while let Some(queue) = budget.next_admitted(self.context.now.steady) {
+            self.hosts.of(queue.log).resume_deliveries(queue.id);
+        }
         for _ in 0..self.lines.readable_count() {
             self.lines
                 .read_next(&mut self.context, |context| refresh(context, broker));
@@ -376,11 +385,13 @@ impl<R: Runtime> Shard<R> {
 
     #[inline(never)]
     fn handle_events(&mut self, events: &Events) {
-        for (to, event, message) in events.iter() {
+        for (to, event, payload) in events.with_payloads() {
             if to.connection.serial == Forwarder::SERIAL {
                 self.forwarder.handle_event(to.consumer.serial, event);
             } else if let Some(connection) = self.lines.connection(to.connection.serial) {
-                connection.handle_event(to.consumer, event, message, &mut self.context);
+                connection.handle_event(to.consumer, event, payload, &mut self.context);
+            } else {
+                self.context.handle_stray_event(to, event, payload.bytes);
             }
         }
     }
@@ -405,6 +416,13 @@ impl<R: Runtime> Shard<R> {
             Change::AccessChanged => self.lines.touch_all(),
         }
     }
+}
+
+/// All shards together may fill a quarter of the memory watermark with large deliveries.
+fn delivery_budget(broker: &Broker) -> DeliveryBudget {
+    let node_bytes = broker.resources.memory_limit_bytes.get() as usize / 4;
+    let shard_bytes = node_bytes / usize::from(broker.post.shard_count());
+    DeliveryBudget::new(shard_bytes, ShardId(broker.post.management().0 + 1))
 }
 
 /// Brings the time, the alarm, the lease and the catalog up to date.

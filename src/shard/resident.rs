@@ -9,7 +9,7 @@ use super::timers::TimerHandle;
 use crate::amqp::Value;
 use crate::catalog::QueueDef;
 use crate::connection::Context;
-use crate::message::{Delivery, Event, Message, Meta, Now, Outbox, Reply, Seq};
+use crate::message::{Delivery, Event, Message, Meta, Now, Outbox, QueueRef, Reply, Seq};
 use crate::queue::{Admission, Effect, Effects, Handover, Queue};
 use crate::runtime::disk::Disk;
 use crate::store::{Store, Target};
@@ -65,6 +65,7 @@ impl Resident {
             ..
         })) = self.effects.front()
             && Some(handed) == seq
+            && outbox.can_fan_out(to, message)
         {
             let delivery = Delivery {
                 seq: handed,
@@ -150,8 +151,10 @@ impl Resident {
         ) = (services, self.def.queue.id);
         match effect {
             Effect::Hand(handover) => {
-                store.read(id, handover.seq, |stored| {
-                    hand_over(handover, stored, &mut context.outbox)
+                deliver_within_budget(self.def.queue, handover, context, |outbox| {
+                    store.read(id, handover.seq, |stored| {
+                        hand_over(handover, stored, outbox)
+                    })
                 })?;
                 if handover.settled {
                     store.remove(id, handover.seq);
@@ -181,6 +184,27 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
     }
 }
 
+/// Runs `read_and_send` once the shard's budget has room for the message, so that a message that
+/// must wait is not even loaded. Returns `None` if it must wait, for room or for the disk.
+#[inline(always)]
+pub fn deliver_within_budget(
+    queue: QueueRef,
+    handover: Handover,
+    context: &mut Context,
+    read_and_send: impl FnOnce(&mut Outbox) -> Option<()>,
+) -> Option<()> {
+    let outbox = &mut context.outbox;
+    if !outbox
+        .budget
+        .reserve(queue, handover.weight_bytes, context.now.steady)
+    {
+        return None;
+    }
+    read_and_send(outbox)?;
+    outbox.budget.release(queue.id, handover.weight_bytes);
+    Some(())
+}
+
 #[inline(always)]
 pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
     let Handover {
@@ -192,28 +216,24 @@ pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
         remaining,
         ..
     } = handover;
-    outbox.deliver(to, |bytes| {
-        let message_bytes = if delivery_count == 0 {
-            bytes.extend_from_slice(stored);
-            stored.len() as u32
-        } else {
-            let mut scratch = Vec::new();
-            let mut message = Message::read(stored);
-            message.set_header(
-                "x-delivery-count",
-                Value::I64(delivery_count.into()),
-                &mut scratch,
-            );
-            message.write(bytes)
-        };
+    let describe = |message_bytes| {
         let delivery = Delivery {
             seq,
             message_bytes,
             weight_bytes,
             redelivered,
         };
-        remaining.map_or(Event::Deliver(delivery), |remaining| {
-            Event::Got(delivery, remaining)
-        })
-    });
+        match remaining {
+            Some(remaining) => Event::Got(delivery, remaining),
+            None => Event::Deliver(delivery),
+        }
+    };
+    if delivery_count == 0 {
+        return outbox.deliver_stored(to, describe(stored.len() as u32), stored);
+    }
+    let mut properties = Vec::new();
+    let mut message = Message::read(stored);
+    let count = Value::I64(delivery_count.into());
+    message.set_header("x-delivery-count", count, &mut properties);
+    outbox.deliver(to, |bytes| describe(message.write(bytes)));
 }

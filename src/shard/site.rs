@@ -181,6 +181,7 @@ impl Site {
                     self.serve(guest, Op::Leave, now, outbox);
                 }
             }
+            Ask::Received { count } => self.sessions.handle_received(node, session, count),
             Ask::Op { handle, op } => {
                 let Some(guest) = self.sessions.guest(node, session, handle) else {
                     return;

@@ -404,13 +404,13 @@ impl<D: Disk> Sites<D> {
     pub fn flush(&mut self, now: Now, outbox: &mut Outbox) {
         let network = &mut self.common.network;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
-            for (to, event, message) in events.iter() {
+            for (to, event, payload) in events.with_payloads() {
                 if let Some(site) = touch(
                     &mut self.all,
                     &mut self.touched,
                     QueueId(to.connection.serial),
                 ) {
-                    site.sessions.tell(to, event, message, network);
+                    site.sessions.tell(to, event, payload, network);
                 }
             }
             outbox.recycle_events(events);

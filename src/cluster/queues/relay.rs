@@ -1,5 +1,8 @@
 //! Stands in for a queue that is served elsewhere. It remembers all that its clients still wait for, so that it can ask
 //! a quorum queue's next leader again, or tell them that a classic queue's node is down.
+//!
+//! A purge is never repeated, since a second one would remove messages published after the first.
+//! A client withdraws the calls that have not reached the queue by sending `Op::Release`.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -10,8 +13,8 @@ use foldhash::HashMap;
 use super::wire::{self, Answer, Ask, Note, Status};
 use super::{Joins, Network, Reception};
 use crate::message::{
-    Client, Event, Meta, NodeId, Op, Outbox, QueueId, QueueMeters, Refusal, Reply, Seq, SteadyTime,
-    Subscription,
+    BUDGET_POLL_INTERVAL, Client, Event, LARGE_MESSAGE_BYTES, Meta, NodeId, Op, Outbox, QueueId,
+    QueueMeters, Refusal, Reply, Seq, SteadyTime, Subscription,
 };
 
 /// How often a relay without a session asks for one. A node remembers who asked, so this only covers a restart.
@@ -45,6 +48,8 @@ pub struct Relay {
     handles: HashMap<Client, u32>,
     last_handle: u32,
     status: Option<Box<Status>>,
+    /// The large messages that have come in this session, and that the server has not been told of.
+    received_large_count: u32,
 }
 
 /// Where a relay's output goes.
@@ -74,6 +79,20 @@ struct Account {
     held_count: u64,
     /// What this session has taken from the consumer's window.
     spent_bytes: u32,
+    /// How far its purge of a quorum queue has come. A client has at most one at a time.
+    purge: Option<PurgeStep>,
+    /// Whether a leader or the catalog has heard of its delete, which can then not be withdrawn.
+    has_sent_delete: bool,
+}
+
+/// A leader that has lost its majority, and does not know it yet, would put a purge in its log, and
+/// commit it whenever the majority returned. So the leader first has to commit an `Op::Sync`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PurgeStep {
+    AwaitingSync,
+    /// The client left before the sync was answered.
+    Withdrawn,
+    Sent,
 }
 
 impl Relay {
@@ -92,6 +111,7 @@ impl Relay {
             handles: HashMap::default(),
             last_handle: 0,
             status: None,
+            received_large_count: 0,
         }
     }
 
@@ -133,9 +153,15 @@ impl Relay {
             }
             (Op::Recall, Some(terms)) => terms.borrows = true,
             (Op::Unlimit, Some(terms)) => terms.borrows = false,
+            (Op::Purge, _) if self.home.is_none() => account.purge = Some(PurgeStep::AwaitingSync),
+            (Op::Delete { .. }, _) => account.has_sent_delete = self.server.is_some(),
+            (Op::Release(_), _) if account.purge == Some(PurgeStep::AwaitingSync) => {
+                account.purge = Some(PurgeStep::Withdrawn);
+            }
             _ => {}
         }
         account.calls.extend(op.answer_if_gone().map(|_| op));
+        let op = account.first_step(op);
         self.send(Ask::Op { handle, op }, &[], network);
         self.forget_if_idle(handle);
     }
@@ -174,7 +200,7 @@ impl Relay {
                     out.joins,
                 );
             }
-            Answer::Event { handle, event } => self.pass_on(handle, event, payload, out.outbox),
+            Answer::Event { handle, event } => self.pass_on(handle, event, payload, out),
             Answer::Status => {
                 let status: Status = wire::decode(payload);
                 status.show(self.status.as_deref(), meters);
@@ -195,6 +221,7 @@ impl Relay {
     /// delete the queue, because a client wants that and the queue cannot be asked.
     pub fn advance(&mut self, out: &mut Outlets) -> bool {
         if self.server.is_some() {
+            self.report_received(out);
             return false;
         }
         let is_home_down = self.home.is_some_and(|home| !out.network.reaches(home));
@@ -213,13 +240,24 @@ impl Relay {
             Some(home) => out.network.send(home, self.queue, open, &[]),
             None => out.network.broadcast(self.queue, open),
         }
-        (is_home_down || self.lost_at + DELETE_PATIENCE <= out.now) && self.awaits_deletion()
+        let has_waited = is_home_down || self.lost_at + DELETE_PATIENCE <= out.now;
+        if !has_waited || !self.awaits_deletion() {
+            return false;
+        }
+        for account in self.accounts.values_mut() {
+            account.has_sent_delete |= account.calls.contains(&FORCED_DELETE);
+        }
+        true
     }
 
     pub fn next_timeout(&self, network: &Network) -> Option<SteadyTime> {
         let has_hope =
             || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
-        (self.server.is_none() && has_hope()).then_some(self.retry_at)
+        let has_work = match self.server {
+            Some(_) => self.received_large_count > 0,
+            None => has_hope(),
+        };
+        has_work.then_some(self.retry_at)
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
@@ -242,6 +280,19 @@ impl Relay {
         });
     }
 
+    /// Tells the server of the large messages that have come, once this shard has room for more.
+    fn report_received(&mut self, out: &mut Outlets) {
+        if self.received_large_count == 0 {
+            return;
+        }
+        if out.outbox.budget.admit_relay(out.now) {
+            let count = std::mem::take(&mut self.received_large_count);
+            self.send(Ask::Received { count }, &[], out.network);
+        } else {
+            self.retry_at = out.now + BUDGET_POLL_INTERVAL;
+        }
+    }
+
     fn attach(&mut self, server: NodeId, out: &mut Outlets) {
         self.let_leavers_go(out.outbox);
         self.server = Some(server);
@@ -252,7 +303,11 @@ impl Relay {
                 handle,
                 op: Op::Consume(terms),
             }));
-            calls.extend(account.calls.iter().map(|&op| Ask::Op { handle, op }));
+            for &op in &account.calls {
+                account.has_sent_delete |= matches!(op, Op::Delete { .. });
+                let op = account.first_step(op);
+                calls.push(Ask::Op { handle, op });
+            }
         }
         subscriptions
             .into_iter()
@@ -277,6 +332,18 @@ impl Relay {
         if self.home.is_some() {
             self.give_up(Reception::Unreachable, out, answer_if_down);
         }
+        for account in self.accounts.values_mut() {
+            let refusal = match account.purge {
+                Some(PurgeStep::Sent) => Refusal::Interrupted,
+                Some(PurgeStep::Withdrawn) => Refusal::NoMajority,
+                Some(PurgeStep::AwaitingSync) | None => continue,
+            };
+            account.purge = None;
+            account.end_call(|op| *op == Op::Purge);
+            let reply = Event::Reply(Reply::Refused(refusal));
+            out.outbox.tell(account.client, reply);
+        }
+        self.received_large_count = 0;
     }
 
     /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
@@ -318,11 +385,17 @@ impl Relay {
                 account.held_count = 0;
             }
             account.terms = None;
-            account
-                .calls
-                .drain(..)
-                .filter_map(answer_if_down)
-                .for_each(|event| outbox.tell(account.client, event));
+            account.purge = None;
+            for op in account.calls.drain(..) {
+                let refusal = match op {
+                    Op::Delete { .. } if account.has_sent_delete => Refusal::Interrupted,
+                    _ if self.home.is_some() => Refusal::Unreachable,
+                    _ => Refusal::NoMajority,
+                };
+                if let Some(event) = answer_without_queue(op, refusal) {
+                    outbox.tell(account.client, event);
+                }
+            }
         }
         self.forget_idle();
     }
@@ -356,15 +429,29 @@ impl Relay {
     }
 
     #[inline]
-    fn pass_on(&mut self, handle: u32, event: Event, message: &[u8], outbox: &mut Outbox) {
+    fn pass_on(&mut self, handle: u32, mut event: Event, message: &[u8], out: &mut Outlets) {
+        self.received_large_count += u32::from(message.len() >= LARGE_MESSAGE_BYTES);
         let Some(account) = self.accounts.get_mut(&handle) else {
             return;
         };
+        if let Event::Reply(reply) = event
+            && reply != Reply::Released
+            && !account.is_resuming
+        {
+            match account.purge.take() {
+                Some(PurgeStep::AwaitingSync) => {
+                    account.purge = Some(PurgeStep::Sent);
+                    let op = Op::Purge;
+                    return self.send(Ask::Op { handle, op }, &[], out.network);
+                }
+                Some(PurgeStep::Withdrawn) => {
+                    event = Event::Reply(Reply::Refused(Refusal::NoMajority));
+                }
+                Some(PurgeStep::Sent) | None => {}
+            }
+        }
         if let Some(event) = account.note(event) {
-            outbox.deliver(account.client, |bytes| {
-                bytes.extend_from_slice(message);
-                event
-            });
+            out.outbox.deliver_stored(account.client, event, message);
         }
         if account.terms.is_none() {
             self.forget_if_idle(handle);
@@ -412,6 +499,8 @@ impl Relay {
                 calls,
                 held_count: 0,
                 spent_bytes: 0,
+                purge: None,
+                has_sent_delete: false,
             };
             self.accounts.insert(self.last_handle, account);
             self.last_handle
@@ -439,6 +528,14 @@ impl Relay {
 impl Account {
     fn is_idle(&self) -> bool {
         self.terms.is_none() && self.calls.is_empty() && self.held_count == 0
+    }
+
+    /// What to send to the queue when a call begins.
+    fn first_step(&self, op: Op) -> Op {
+        match op {
+            Op::Purge if self.purge.is_some() => Op::Sync,
+            op => op,
+        }
     }
 
     fn is_leaving(&self) -> bool {
@@ -497,9 +594,14 @@ impl Account {
 }
 
 fn answer_if_down(op: Op) -> Option<Event> {
+    answer_without_queue(op, Refusal::Unreachable)
+}
+
+/// The answer to a call that no queue will see. Those that only let go of something succeed.
+fn answer_without_queue(op: Op, refusal: Refusal) -> Option<Event> {
     match op.answer_if_gone()? {
         Event::Reply(Reply::Gone | Reply::Removed(_)) => {
-            Some(Event::Reply(Reply::Refused(Refusal::Unreachable)))
+            Some(Event::Reply(Reply::Refused(refusal)))
         }
         answer => Some(answer),
     }

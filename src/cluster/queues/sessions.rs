@@ -1,7 +1,8 @@
 //! The serving end of a queue's relays. Their clients appear to the queue as guests: all of one session's are on one
 //! channel, of a connection that has the queue's id for its serial, on a shard that does not exist.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Network;
@@ -9,7 +10,7 @@ use super::wire::{self, Answer, Note, Status};
 use crate::message::{
     ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters,
 };
-use crate::message::{ShardId, SteadyTime};
+use crate::message::{Payload, ShardId, SteadyTime, TransitCharge};
 
 /// A relay that is told nothing else is told the counts at most this often.
 const STATUS_INTERVAL: Duration = Duration::from_millis(100);
@@ -35,6 +36,9 @@ struct Session {
     opening: u32,
     /// They stand for credit too, so they wait while the disk is behind.
     verdicts: Vec<Event>,
+    /// One for each large message that the relay has yet to take. They count against the shard's
+    /// delivery budget, which so bounds what waits in the link and on the relay's node.
+    in_transit: VecDeque<Option<Arc<TransitCharge>>>,
     told: Option<Status>,
     quiet_until: SteadyTime,
     eager_until: SteadyTime,
@@ -92,6 +96,15 @@ impl Sessions {
             .map(|session| self.client(session, handle))
     }
 
+    pub fn handle_received(&mut self, from: NodeId, number: u32, count: u32) {
+        if let Some(session) = self.open.get_mut(&from)
+            && session.number == number
+        {
+            let count = session.in_transit.len().min(count as usize);
+            session.in_transit.drain(..count);
+        }
+    }
+
     pub fn expect_deletion(&mut self, node: NodeId, now: SteadyTime) {
         self.open
             .entry(node)
@@ -121,7 +134,7 @@ impl Sessions {
 
     /// Passes on what the queue tells a guest.
     #[inline]
-    pub fn tell(&mut self, to: Client, event: Event, message: &[u8], network: &mut Network) {
+    pub fn tell(&mut self, to: Client, event: Event, payload: Payload, network: &mut Network) {
         let is_host =
             |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
         let Some((&node, session)) = self.open.iter_mut().find(is_host) else {
@@ -133,6 +146,9 @@ impl Sessions {
             // A relay tells its clients of a deletion itself, once its own catalog shows that.
             Event::Credit { .. } | Event::Ended => {}
             _ => {
+                if let Some(shared) = payload.shared {
+                    session.in_transit.push_back(shared.transit_charge());
+                }
                 let answer = Answer::Event {
                     handle: to.consumer.serial,
                     event,
@@ -141,7 +157,7 @@ impl Sessions {
                     node,
                     self.queue,
                     Note::Answer(session.number, answer),
-                    message,
+                    payload.bytes,
                 );
             }
         }
@@ -164,6 +180,7 @@ impl Sessions {
                     number,
                     opening,
                     verdicts,
+                    in_transit: VecDeque::new(),
                     told: None,
                     quiet_until: now,
                     eager_until: now,

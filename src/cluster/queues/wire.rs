@@ -34,6 +34,10 @@ pub enum Ask {
         handle: u32,
         op: Op,
     },
+    /// The relay has taken this many more large messages, and its shard has room for others.
+    Received {
+        count: u32,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
