@@ -35,7 +35,7 @@ pub use recovery::LogSetup;
 pub use resources::Resources;
 pub use sites::Sites;
 
-use crate::catalog::Change;
+use crate::catalog::{Change, DeclareRules};
 use crate::connection::Context;
 use crate::message::{BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, Events, LogId, Seq, ShardId};
 use crate::runtime::Runtime;
@@ -302,6 +302,7 @@ impl<R: Runtime> Shard<R> {
                         .send(Mail::Outcome(to, outcome.map(drop)));
                 }
             };
+            let command = DeclareRules::from(broker.config.declares).attach(command);
             broker.catalog.submit(command, Box::new(reply));
         }
     }
