@@ -1,28 +1,28 @@
 //! Refuses the ways of forming a cluster that Lepus lacks. To pass over one would leave each node a broker of its own.
 
 use super::cluster::MEMBERS;
-use super::settings::{Settings, bare};
+use super::settings::Settings;
+use super::value::Word;
 
 const BACKEND: &str = "cluster_formation.peer_discovery_backend";
 const SIZE_HINT: &str = "cluster_formation.target_cluster_size_hint";
+/// RabbitMQ's names for the one backend that Lepus has.
+const LIST_BACKEND: &[&str] = &[
+    "classic_config",
+    "rabbit_peer_discovery_classic_config",
+    "classic",
+    "config",
+];
 
 pub(super) fn check(settings: &mut Settings, member_count: usize, imports_definitions: bool) {
-    if let Some(backend) = settings.optional::<String>(BACKEND) {
-        let backend = bare(&backend).to_ascii_lowercase();
-        if ![
-            "classic_config",
-            "rabbit_peer_discovery_classic_config",
-            "classic",
-            "config",
-        ]
-        .contains(&backend.as_str())
-        {
-            let text = format!(
-                "{BACKEND} cannot be honoured: Lepus lacks {backend:.60}, so each node would be a broker of its own. \
-                 List the nodes in {MEMBERS}.*, and remove this line"
-            );
-            settings.fail(BACKEND, text);
-        }
+    if let Some(Word(backend)) = settings.optional(BACKEND)
+        && !LIST_BACKEND.contains(&backend.as_str())
+    {
+        let text = format!(
+            "{BACKEND} cannot be honoured: Lepus lacks {backend:.60}, so each node would be a broker of its own. \
+             List the nodes in {MEMBERS}.*, and remove this line"
+        );
+        settings.fail(BACKEND, text);
     }
     // RabbitMQ holds the import back until that many nodes have joined, so that quorum queues get their replicas.
     if let Some(size) = settings.optional::<u16>(SIZE_HINT)

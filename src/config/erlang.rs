@@ -170,6 +170,8 @@ fn split_flags(text: &str) -> Vec<(&str, String)> {
         let is_flag = word
             .strip_prefix(['-', '+'])
             .is_some_and(|name| name.starts_with(|letter: char| letter.is_ascii_alphabetic()));
+        // A quote must not hide a setting among the values of a harmless flag.
+        let is_flag = is_flag || word.trim_start_matches(['"', '\'']).starts_with("-rabbit");
         match flags.last_mut() {
             _ if is_flag => flags.push((word, String::new())),
             Some((_, values)) if values.is_empty() => values.push_str(word),

@@ -596,6 +596,7 @@ fn erlang_flags_that_only_tune_still_start() {
         "-config /etc/other",
         "-rabbit default_user",
         "rabbit x 1",
+        "+S 2 '-rabbit tcp_listeners []'",
     ] {
         assert!(load_arguments(arguments).is_err(), "{arguments}");
     }

@@ -76,6 +76,19 @@ impl Value for String {
     }
 }
 
+/// A keyword that is judged elsewhere, in lower case.
+pub(super) struct Word(pub String);
+
+impl Value for Word {
+    fn parse(text: &str) -> Result<Self, String> {
+        Ok(Word(text.to_ascii_lowercase()))
+    }
+
+    fn show(&self) -> String {
+        self.0.clone()
+    }
+}
+
 impl Value for PathBuf {
     fn parse(text: &str) -> Result<Self, String> {
         if text.is_empty() {

@@ -1,8 +1,8 @@
 //! The limits, operator policies and users that a new vhost is given if its name matches their pattern.
 
 use super::auth::read_pattern;
-use super::settings::{Settings, bare, unescape};
-use super::value::{Limit, MAX_MILLIS, Secret, Value, parse_size};
+use super::settings::{Settings, unescape};
+use super::value::{Limit, MAX_MILLIS, Secret, Value, Word, parse_size};
 
 #[derive(Clone, Debug)]
 pub struct VhostDefaults {
@@ -122,12 +122,12 @@ impl DefaultPolicy {
         let version = settings.optional::<u8>(&key("classic_queues.queue_version"));
         set("queue_version", version.map(i64::from));
 
-        let apply_to = settings.get(&key("apply_to"), "all".to_owned());
+        let Word(apply_to) = settings.get(&key("apply_to"), Word("all".to_owned()));
         Self {
             vhosts: VhostSelector::read(settings, family, "vhost_pattern"),
             name,
             queue_pattern: read_pattern(settings, &key("queue_pattern")),
-            apply_to: bare(&apply_to).to_ascii_lowercase(),
+            apply_to,
             definition,
         }
     }
