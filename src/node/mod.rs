@@ -162,6 +162,16 @@ fn defaults(config: &Config) -> Defaults {
 
 fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
     broker.check_resources();
+    let measured = broker.clone();
+    let measure = move || {
+        loop {
+            thread::sleep(WATCH_INTERVAL);
+            measured.resources.measure_free_space();
+        }
+    };
+    thread::Builder::new()
+        .name("free-space".into())
+        .spawn(measure)?;
     let watch = move || {
         loop {
             thread::sleep(WATCH_INTERVAL);

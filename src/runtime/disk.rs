@@ -1,23 +1,23 @@
 //! The files of one log, as its store sees them. The real ones use direct I/O; a simulation brings its own.
 
+use std::cell::OnceCell;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures_lite::future::poll_fn;
 use glommio::GlommioError;
-use glommio::io::{DmaFile, OpenOptions};
 use glommio::timer::Timer;
-use rustix::fs::{FlockOperation, flock};
 
 use super::Blocks;
+use super::direct_file::{DirectFile, FileOpener, OpenMode};
 
-/// A directory of files. Offsets and sizes are multiples of 4096, and reads and writes may be short.
+/// A directory of files. Reads and writes are in whole blocks of 4096 bytes, and may be short.
 #[expect(
     async_fn_in_trait,
     reason = "a disk never leaves its shard, so its futures need not be Send"
@@ -69,41 +69,28 @@ const MAX_TRANSFER_BYTES: usize = 1 << 20;
 pub struct DirectDisk {
     path: PathBuf,
     directory: Arc<File>,
+    /// Made at the first open, which is the first chance to wait.
+    opener: OnceCell<Rc<FileOpener>>,
 }
-
-pub struct DirectFile(DmaFile);
 
 impl DirectDisk {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         Ok(Self {
             directory: Arc::new(File::open(&path)?),
             path: std::path::absolute(path)?,
+            opener: OnceCell::new(),
         })
     }
 
-    async fn open_file(&self, name: &str, create: bool) -> io::Result<DirectFile> {
-        let mut options = OpenOptions::new();
-        options
-            .read(true)
-            .write(true)
-            .create(create)
-            .truncate(create)
-            .mode(0o600)
-            .custom_flags(libc::O_DSYNC);
-        let file = options
-            .dma_open(self.path(name))
-            .await
-            .map_err(with_errno)?;
-        // A write can outlive a killed process. The kernel keeps this lock until it is done, and `list` waits for that.
-        flock(file.as_fd(), FlockOperation::NonBlockingLockShared)?;
-        Ok(DirectFile(file))
-    }
-}
-
-impl Drop for DirectFile {
-    fn drop(&mut self) {
-        // glommio closes the descriptor only when its reactor next runs, which may be never.
-        let _ = flock(self.0.as_fd(), FlockOperation::Unlock);
+    async fn open_file(&self, name: &str, mode: OpenMode) -> io::Result<DirectFile> {
+        let opener = match self.opener.get() {
+            Some(opener) => opener,
+            None => {
+                let opener = Rc::new(FileOpener::new(&self.directory).await?);
+                self.opener.get_or_init(|| opener)
+            }
+        };
+        opener.open(&self.path(name), mode).await
     }
 }
 
@@ -129,11 +116,11 @@ impl Disk for DirectDisk {
     }
 
     async fn open(&self, name: &str) -> io::Result<DirectFile> {
-        self.open_file(name, false).await
+        self.open_file(name, OpenMode::Existing).await
     }
 
     async fn create(&self, name: &str) -> io::Result<DirectFile> {
-        self.open_file(name, true).await
+        self.open_file(name, OpenMode::Create).await
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
@@ -151,7 +138,7 @@ impl Disk for DirectDisk {
 
     async fn allocate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
         match file
-            .0
+            .dma
             .pre_allocate(file_bytes, false)
             .await
             .map_err(with_errno)
@@ -164,11 +151,11 @@ impl Disk for DirectDisk {
     }
 
     async fn truncate(&self, file: &DirectFile, file_bytes: u64) -> io::Result<()> {
-        file.0.truncate(file_bytes).await.map_err(with_errno)
+        file.dma.truncate(file_bytes).await.map_err(with_errno)
     }
 
     async fn sync(&self, file: &DirectFile) -> io::Result<()> {
-        file.0.fdatasync().await.map_err(with_errno)
+        file.dma.fdatasync().await.map_err(with_errno)
     }
 
     async fn read(
@@ -179,7 +166,7 @@ impl Disk for DirectDisk {
         out: &mut Vec<u8>,
     ) -> io::Result<usize> {
         let read = file
-            .0
+            .dma
             .read_at_aligned(offset, bytes.min(MAX_TRANSFER_BYTES))
             .await
             .map_err(with_errno)?;
@@ -194,9 +181,9 @@ impl Disk for DirectDisk {
         bytes: &[u8],
     ) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES)];
-        let mut buffer = file.0.alloc_dma_buffer(bytes.len());
+        let mut buffer = file.dma.alloc_dma_buffer(bytes.len());
         buffer.as_bytes_mut().copy_from_slice(bytes);
-        file.0.write_at(buffer, offset).await.map_err(with_errno)
+        file.dma.write_at(buffer, offset).await.map_err(with_errno)
     }
 
     async fn write_blocks(
@@ -210,7 +197,11 @@ impl Disk for DirectDisk {
             .closed()
             .filter(|buffer| buffer.len() <= MAX_TRANSFER_BYTES)
         {
-            Some(buffer) => file.0.write_rc_at(buffer, offset).await.map_err(with_errno),
+            Some(buffer) => file
+                .dma
+                .write_rc_at(buffer, offset)
+                .await
+                .map_err(with_errno),
             None => self.write_synced(file, offset, blocks).await,
         }
     }
@@ -237,11 +228,22 @@ impl Disk for DirectDisk {
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     // glommio can park with its task still runnable if this timer fires at a bad moment, and one task needs none.
     let builder = glommio::LocalExecutorBuilder::default().preempt_timer(Duration::from_secs(3600));
-    Ok(builder.io_memory(0).make().map_err(with_errno)?.run(work))
+    let executor = builder.io_memory(0).make().map_err(with_errno)?;
+    Ok(executor.run(async {
+        let result = work.await;
+        finish_helper_work().await;
+        result
+    }))
+}
+
+/// Waits for what cancelled futures have left with glommio's helper thread. That thread panics if
+/// the executor is gone by the time it has a result.
+pub(super) async fn finish_helper_work() {
+    glommio::executor().spawn_blocking(|| ()).await;
 }
 
 /// glommio's own conversion loses the errno.
-fn with_errno(error: GlommioError<()>) -> io::Error {
+pub(super) fn with_errno(error: GlommioError<()>) -> io::Error {
     error
         .raw_os_error()
         .map_or_else(|| error.into(), io::Error::from_raw_os_error)

@@ -61,6 +61,11 @@ pub fn run_pinned<T>(
         .make()
         .map_err(explain)?;
     _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
+    let main = async {
+        let result = main.await;
+        super::disk::finish_helper_work().await;
+        result
+    };
     executor
         .run(task::run_main(main, Vigil::new(busy_poll)))
         .map_err(|error| StartError::Other(error.to_string()))

@@ -5,6 +5,7 @@
 
 mod blocks;
 mod clock;
+mod direct_file;
 pub mod disk;
 mod executor;
 mod inbox;

@@ -111,13 +111,15 @@ impl Broker {
             .send(Mail::Change(change));
     }
 
-    /// Measures memory and disk, and raises or clears the alarms.
+    /// Measures memory, and raises or clears the alarms. It never waits for the disk.
     pub fn check_resources(&self) {
         let is_disk_full = self
             .shard_meters
             .iter()
             .any(|meters| meters.disk_full.get() != 0);
         self.resources.check(is_disk_full, &self.post);
+        self.resources
+            .check_disk_health(&self.log_meters, self.uptime());
     }
 
     /// What blocks publishers: an alarm on this node, or on any other that is up.

@@ -1,14 +1,16 @@
 //! Memory and disk, measured against their limits. When either runs short there is an alarm, which blocks publishers.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 use std::{fs, io};
 
 use super::{Mail, Post};
 use crate::config::{Alarms, DiskLimit, MemoryWatermark};
 use crate::connection::Alarm;
 use crate::message::Gauge;
+use crate::store::{DiskHealth, LogMeters};
 
 /// Caches are shrunk from this share of the watermark on, in tenths, so that they are never the cause of an alarm.
 const SHRINK_AT_TENTHS: u64 = 8;
@@ -22,6 +24,7 @@ pub struct Resources {
     pub memory_limit_bytes: Gauge,
     pub disk_free_bytes: Gauge,
     pub disk_limit_bytes: Gauge,
+    pub disk_health: DiskHealth,
     memory_alarm: AtomicBool,
     disk_alarm: AtomicBool,
     /// Lets one thread check at a time. No shard takes it.
@@ -37,12 +40,14 @@ impl Resources {
             memory_limit_bytes: Gauge::default(),
             disk_free_bytes: Gauge::default(),
             disk_limit_bytes: Gauge::default(),
+            disk_health: DiskHealth::default(),
             memory_alarm: AtomicBool::new(false),
             disk_alarm: AtomicBool::new(false),
             checking: Mutex::new(()),
         };
         resources.set_memory_watermark(alarms.memory_watermark);
         resources.set_disk_limit(alarms.disk_limit);
+        resources.measure_free_space();
         resources
     }
 
@@ -67,14 +72,24 @@ impl Resources {
             .find(|&alarm| self.is_raised(alarm))
     }
 
+    /// It may block for as long as the disk hangs, so it needs a thread of its own.
+    pub fn measure_free_space(&self) {
+        let _operation = self.disk_health.free_space_io.begin();
+        if let Ok(disk) = rustix::fs::statvfs(&self.data_dir) {
+            self.disk_free_bytes.set(disk.f_bavail * disk.f_frsize);
+        }
+    }
+
+    pub(super) fn check_disk_health(&self, logs: &[Arc<LogMeters>], uptime: Duration) {
+        let _alone = self.checking.lock();
+        self.disk_health.check(logs, uptime);
+    }
+
     pub(super) fn check(&self, is_disk_full: bool, post: &Post) {
         let _alone = self.checking.lock();
         // A measurement that fails, for want of a descriptor say, leaves the last one standing.
         if let Ok(used_bytes) = resident_bytes() {
             self.memory_used_bytes.set(used_bytes);
-        }
-        if let Ok(disk) = rustix::fs::statvfs(&self.data_dir) {
-            self.disk_free_bytes.set(disk.f_bavail * disk.f_frsize);
         }
         let (used_bytes, limit_bytes) =
             (self.memory_used_bytes.get(), self.memory_limit_bytes.get());

@@ -40,6 +40,11 @@ impl Tenant for Broker {
             disk_limit_bytes: resources.disk_limit_bytes.get(),
             memory_alarm: resources.is_raised(Alarm::Memory),
             disk_alarm: resources.is_raised(Alarm::Disk),
+            disk_stalled_millis: resources.disk_health.stalled_millis.get(),
+            recent_damage_count: resources.disk_health.recent_damage_count.get(),
+            unrepaired_count: (self.log_meters.iter())
+                .map(|log| log.unrepaired_messages.get())
+                .sum(),
             is_drained: self.is_drained(),
         }
     }

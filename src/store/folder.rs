@@ -4,6 +4,15 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use super::IoWatch;
+
+/// Watches the blocking I/O on every real folder of this process, which includes the journal's.
+pub fn folder_io() -> &'static IoWatch {
+    static WATCH: LazyLock<IoWatch> = LazyLock::new(IoWatch::default);
+    &WATCH
+}
 
 /// A directory. Changes to its names last only once [`sync`](Self::sync) has returned.
 pub trait Folder: Send {
@@ -46,6 +55,7 @@ impl Folder for LocalFolder {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+        let _operation = folder_io().begin();
         Ok(Box::new(
             File::options()
                 .read(true)
@@ -55,6 +65,7 @@ impl Folder for LocalFolder {
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+        let _operation = folder_io().begin();
         let mut options = File::options();
         Ok(Box::new(
             options
@@ -68,30 +79,36 @@ impl Folder for LocalFolder {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let _operation = folder_io().begin();
         fs::rename(self.path(from), self.path(to))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
+        let _operation = folder_io().begin();
         fs::remove_file(self.path(name))
     }
 
     fn sync(&self) -> io::Result<()> {
+        let _operation = folder_io().begin();
         self.directory.sync_all()
     }
 }
 
 impl FolderFile for File {
     fn read_all(&self) -> io::Result<Vec<u8>> {
+        let _operation = folder_io().begin();
         let mut bytes = vec![0; self.metadata()?.len() as usize];
         self.read_exact_at(&mut bytes, 0)?;
         Ok(bytes)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let _operation = folder_io().begin();
         self.write_all_at(bytes, offset)
     }
 
     fn allocate(&self, file_bytes: u64) -> io::Result<()> {
+        let _operation = folder_io().begin();
         match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, file_bytes) {
             Err(rustix::io::Errno::OPNOTSUPP) => self.set_len(file_bytes),
             result => Ok(result?),
@@ -99,6 +116,7 @@ impl FolderFile for File {
     }
 
     fn sync(&self) -> io::Result<()> {
+        let _operation = folder_io().begin();
         self.sync_data()
     }
 }

@@ -3,16 +3,20 @@
 //! `docs/storage.md` describes the format. It is released: a change to it needs a new format version.
 
 mod data_dir;
+mod disk_health;
 mod error;
 mod folder;
 pub mod format;
+mod io_watch;
 mod journal;
 mod log;
 pub mod repair;
 
 pub use data_dir::DataDir;
+pub use disk_health::DiskHealth;
 pub use error::Error;
 pub use folder::{Folder, FolderFile};
 pub use format::notes::Target;
+pub use io_watch::IoWatch;
 pub use journal::Journal;
-pub use log::{LogMeters, Options, Recovered, Store, Ticket};
+pub use log::{LogMeters, Options, Recovered, ScrubOptions, Store, Ticket, TransientRoom};

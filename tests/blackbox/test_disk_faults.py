@@ -161,26 +161,21 @@ def damaged(new_broker, later_bytes):
     return broker, *damage(broker, numbered(40, 64))
 
 
-def assert_names_the_place(message, file, offset):
-    assert str(file) in message and "lepus repair" in message
-    assert offset - KIB < int(re.search(r"offset (\d+)", message)[1]) <= offset
+def assert_names_the_place(log, file, offset):
+    line = next(line for line in log.splitlines() if "fails its checksum" in line)
+    assert str(file) in line
+    assert offset - KIB < int(re.search(r"offset=(\d+)", line)[1]) <= offset
 
 
-def test_damage_in_the_newest_segment_stops_the_start(new_broker):
-    broker, *place = damaged(new_broker, later_bytes=0)
-    assert_names_the_place(broker.refuses_to_start(), *place)
-
-
-def test_damage_in_a_sealed_segment_is_found_when_it_is_read_and_never_delivered(new_broker):
-    broker, *place = damaged(new_broker, later_bytes=2 * SEGMENT_BYTES)
+@pytest.mark.parametrize("later_bytes", [0, 2 * SEGMENT_BYTES], ids=["newest", "sealed"])
+def test_damaged_message_is_never_delivered_and_all_others_are(new_broker, later_bytes):
+    broker, *place = damaged(new_broker, later_bytes)
     ch = broker.start().channel()
-    with pytest.raises((Closed, Disconnected)):
-        ch.consume("hurt")
-        ch.await_close()
-    delivered = [number_of(message) for message in ch.pending(Basic.Deliver)]
-    assert delivered == list(range(len(delivered))) and len(delivered) <= 40
-    assert broker.await_exit() > 0
+    ch.consume("hurt")
+    assert [number_of(message) for message in ch.deliveries(40)] == list(range(40))
+    broker.await_log("fails its checksum")
     assert_names_the_place(broker.log, *place)
+    assert [number_of(message) for message in read_all(broker.channel(), "whole")] == list(range(100, 200))
 
 
 @pytest.mark.parametrize("later_bytes", [0, 2 * SEGMENT_BYTES], ids=["newest", "sealed"])

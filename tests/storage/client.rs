@@ -46,20 +46,26 @@ pub async fn publish<D: Disk>(store: &Store<D>, queue: u64, seq: u64, bytes: usi
     );
 }
 
-/// Relies on one announcement of the load, after which the message must be there.
 pub async fn read<D: Disk>(store: &Store<D>, queue: u64, seq: u64) -> Vec<u8> {
-    let (queue, mut loaded) = (QueueId(queue), Vec::new());
+    let body = try_read(store, queue, seq).await;
+    body.expect("the message is whole")
+}
+
+/// Returns `None` for a damaged message. It tries again only when the store names the queue.
+pub async fn try_read<D: Disk>(store: &Store<D>, queue: u64, seq: u64) -> Option<Vec<u8>> {
+    let queue = QueueId(queue);
     store.take_loaded(&mut Vec::new());
-    if let Some(body) = store.read(queue, Seq(seq), <[u8]>::to_vec) {
-        return body;
+    loop {
+        let body = store.read(queue, Seq(seq), <[u8]>::to_vec);
+        if body.is_some() || store.is_damaged(queue, Seq(seq)) {
+            return body;
+        }
+        store.prefetch(queue, (seq..seq + 60).map(Seq));
+        let mut loaded = Vec::new();
+        until(store, || {
+            store.take_loaded(&mut loaded);
+            loaded.contains(&queue)
+        })
+        .await;
     }
-    store.prefetch(queue, (seq..seq + 60).map(Seq));
-    until(store, || {
-        store.take_loaded(&mut loaded);
-        loaded.contains(&queue)
-    })
-    .await;
-    store
-        .read(queue, Seq(seq), <[u8]>::to_vec)
-        .expect("a loaded message is kept until it is read")
 }

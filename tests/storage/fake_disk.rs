@@ -8,10 +8,12 @@
 //! | ENOSPC | a file grows part of the way; or a write into claimed space is refused, after some of it has landed |
 //! | EIO | a read, write or sync fails, and a write may have landed in part |
 //! | EMFILE | a file cannot be opened for now |
+//! | rot | [`Device::flip_bit`] changes a bit, and [`Device::spoil_block`] makes a block fail reads until it is written |
+//! | hang | from [`Device::hang`] to [`Device::release`] no operation of a log completes. The journal's still do |
 //!
 //! Operations take random times, so they finish out of order.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -55,6 +57,8 @@ pub struct Device {
     now: Duration,
     timers: BTreeMap<(Duration, u64), Waker>,
     last_id: u64,
+    /// While the disk hangs, whoever waits for it.
+    hung: Option<Vec<Waker>>,
 }
 
 #[derive(Default)]
@@ -63,6 +67,8 @@ struct Inode {
     synced_len: usize,
     /// What each unsynced sector held before.
     older: BTreeMap<usize, Vec<Vec<u8>>>,
+    /// The offsets of the blocks that cannot be read.
+    bad_blocks: BTreeSet<usize>,
 }
 
 impl FakeDisk {
@@ -80,6 +86,7 @@ impl FakeDisk {
             now: Duration::ZERO,
             timers: BTreeMap::new(),
             last_id: 0,
+            hung: None,
         })))
     }
 
@@ -110,6 +117,17 @@ impl FakeDisk {
             }
         };
         self.sleep(Duration::from_micros(micros)).await;
+        poll_fn(|cx| {
+            let device = &mut *self.device();
+            let Some(waiting) = &mut device.hung else {
+                return Poll::Ready(());
+            };
+            if !waiting.iter().any(|other| other.will_wake(cx.waker())) {
+                waiting.push(cx.waker().clone());
+            }
+            Poll::Pending
+        })
+        .await;
         if self.device().count_operation().is_err() {
             pending().await
         }
@@ -131,6 +149,41 @@ impl Device {
             .collect()
     }
 
+    pub fn contents(&self, name: &str) -> &[u8] {
+        &self.inodes[self.names[name]].bytes
+    }
+
+    /// The file and offset of each copy of `bytes`.
+    pub fn search(&self, bytes: &[u8]) -> Vec<(String, usize)> {
+        let mut places = Vec::new();
+        for name in self.names.keys() {
+            let windows = self.contents(name).windows(bytes.len()).enumerate();
+            let copies = windows.filter(|(_, window)| *window == bytes);
+            places.extend(copies.map(|(offset, _)| (name.clone(), offset)));
+        }
+        places
+    }
+
+    /// Changes bit 0 to 7 of the byte at `offset`.
+    pub fn flip_bit(&mut self, name: &str, offset: usize, bit: u8) {
+        self.inodes[self.names[name]].bytes[offset] ^= 1 << bit;
+    }
+
+    /// Makes a bad sector of the block that holds `offset`.
+    pub fn spoil_block(&mut self, name: &str, offset: usize) {
+        let block = offset / BLOCK_BYTES * BLOCK_BYTES;
+        self.inodes[self.names[name]].bad_blocks.insert(block);
+    }
+
+    /// It lasts until [`release`](Self::release), or the end of the process.
+    pub fn hang(&mut self) {
+        self.hung.get_or_insert_default();
+    }
+
+    pub fn release(&mut self) {
+        self.hung.take().into_iter().flatten().for_each(Waker::wake);
+    }
+
     pub fn now(&self) -> Duration {
         self.now
     }
@@ -150,6 +203,7 @@ impl Device {
             }
         }
         self.timers.clear();
+        self.hung = None;
         (self.operations_left, self.has_failed) = (u64::MAX, false);
     }
 
@@ -289,6 +343,8 @@ impl Inode {
             "the store writes only into space that is surely there"
         );
         self.bytes[offset..][..bytes.len()].copy_from_slice(bytes);
+        self.bad_blocks
+            .retain(|block| !(offset..offset + bytes.len()).contains(block));
         self.older
             .retain(|sector, _| !(offset..offset + bytes.len()).contains(&(sector * SECTOR_BYTES)));
     }
@@ -361,6 +417,11 @@ impl Disk for FakeDisk {
         let read = |device: &mut Device| {
             device.may_fail()?;
             let bytes = device.may_shorten(bytes);
+            let range = offset as usize..offset as usize + bytes;
+            let mut bad_blocks = device.inodes[inode].bad_blocks.range(range);
+            if bad_blocks.next().is_some() {
+                return Err(io::Error::from_raw_os_error(libc::EIO));
+            }
             let rest = device.inodes[inode]
                 .bytes
                 .get(offset as usize..)

@@ -2,6 +2,7 @@
 
 mod any_segment;
 mod client;
+mod damage;
 mod fake_disk;
 mod real_disk;
 mod repair;

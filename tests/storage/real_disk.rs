@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use futures_lite::future;
 use lepus::message::{QueueId, Seq};
-use lepus::runtime::disk::{DirectDisk, block_on};
+use lepus::runtime::disk::{DirectDisk, Disk, block_on};
 use lepus::store::{Error, Options, Recovered, Store};
 
-use crate::client::{body, publish, read, sync};
+use crate::client::{body, publish, read, sync, try_read, until};
 
 pub fn directory() -> tempfile::TempDir {
     tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
@@ -125,18 +125,19 @@ fn transient_messages_touch_the_disk_only_when_memory_is_short() {
 }
 
 #[test]
-fn damage_that_a_read_finds_stops_the_store_and_names_the_place() {
+fn damage_that_a_read_finds_is_set_aside_and_the_rest_is_served() {
     let temp = directory();
     fill(temp.path());
-    let place = damage_body(temp.path(), &body(17, 1000));
-    let outcome = session(temp.path(), small(), async |store, _| {
-        for seq in 0..=17 {
-            assert_eq!(read(store, 1, seq).await, body(seq, 1000));
+    let (_, offset) = damage_body(temp.path(), &body(17, 1000));
+    session(temp.path(), small(), async |store, _| {
+        for seq in 0..1000 {
+            let expected = (seq != 17).then(|| body(seq, 1000));
+            assert_eq!(try_read(store, 1, seq).await, expected);
         }
-    });
-    assert!(
-        matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1))
-    );
+    })
+    .unwrap();
+    let kept = std::fs::read(temp.path().join(format!("1-{offset}.damaged"))).unwrap();
+    assert!(kept.len() == 1000 && kept[..500] == body(17, 500));
 }
 
 #[test]
@@ -146,11 +147,36 @@ fn damage_to_the_last_commit_is_not_taken_for_a_torn_tail() {
         publish(store, 1, 5, 1000, true).await
     })
     .unwrap();
-    let place = damage_body(temp.path(), &body(5, 1000));
-    let outcome = session(temp.path(), small(), async |_, _| {});
-    assert!(
-        matches!(&outcome, Err(Error::Damaged { path, offset, .. }) if (path, offset) == (&place.0, &place.1))
-    );
+    damage_body(temp.path(), &body(5, 1000));
+    session(temp.path(), small(), async |store, _| {
+        until(store, || store.is_damaged(QueueId(1), Seq(5))).await;
+    })
+    .unwrap();
+}
+
+#[test]
+fn file_that_is_unlinked_while_it_is_opened_causes_no_panic() {
+    let temp = directory();
+    let disk = DirectDisk::open(temp.path()).unwrap();
+    let path = disk.path("file");
+    block_on(async move {
+        for unlink_at in 0..8 {
+            File::create(&path).unwrap();
+            let mut open = std::pin::pin!(disk.open("file"));
+            let mut poll_count = 0;
+            let opened = future::poll_fn(|cx| {
+                if poll_count == unlink_at {
+                    std::fs::remove_file(&path).unwrap();
+                }
+                poll_count += 1;
+                open.as_mut().poll(cx)
+            });
+            if let Err(error) = opened.await {
+                assert_eq!(error.kind(), std::io::ErrorKind::NotFound);
+            }
+        }
+    })
+    .unwrap();
 }
 
 #[test]

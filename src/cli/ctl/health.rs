@@ -22,9 +22,9 @@ pub enum Verb {
     /// Check that the broker has finished starting
     #[command(aliases = ["is_running", "node_health_check"])]
     CheckRunning,
-    /// Check that no node has a memory or disk alarm
+    /// Check that no node has a memory or disk alarm, or a hung disk
     CheckAlarms,
-    /// Check that this node has no memory or disk alarm
+    /// Check that this node has no memory or disk alarm, and no hung disk
     CheckLocalAlarms,
     /// Check that every listener accepts a connection
     CheckPortConnectivity {
@@ -138,9 +138,12 @@ impl Verb {
 }
 
 pub fn alarms(node: &Value) -> Vec<Value> {
-    let raised = [("mem_alarm", "memory"), ("disk_free_alarm", "disk")]
-        .into_iter()
-        .filter(|(flag, _)| node[flag] == true);
+    let flags = [
+        ("mem_alarm", "memory"),
+        ("disk_free_alarm", "disk"),
+        ("disk_stalled", "disk_io"),
+    ];
+    let raised = flags.into_iter().filter(|(flag, _)| node[flag] == true);
     raised
         .map(|(_, resource)| json!({ "type": "resource_limit", "resource": resource, "node": node["name"] }))
         .collect()
@@ -163,10 +166,10 @@ fn refuse_alarms(alarms: &[Value]) -> Result<()> {
 }
 
 pub fn alarm_line(alarm: &Value) -> String {
-    let resource = if alarm["resource"] == "memory" {
-        "Memory"
-    } else {
-        "Free disk space"
+    let resource = match text(&alarm["resource"]) {
+        "memory" => "Memory",
+        "disk_io" => "Hung disk",
+        _ => "Free disk space",
     };
     format!("{resource} alarm on node {}", text(&alarm["node"]))
 }

@@ -45,6 +45,12 @@ pub struct Vitals {
     pub disk_limit_bytes: u64,
     pub memory_alarm: bool,
     pub disk_alarm: bool,
+    /// 0 unless the disk counts as hung.
+    pub disk_stalled_millis: u64,
+    /// Damaged messages and segments that were found lately.
+    pub recent_damage_count: u64,
+    /// Damaged messages that are neither repaired nor removed.
+    pub unrepaired_count: u64,
     pub is_drained: bool,
 }
 

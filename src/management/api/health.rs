@@ -12,6 +12,8 @@ use crate::management::commands::one_of;
 use crate::management::figures::counted;
 use crate::management::nodes::majority_of;
 
+const DISK_IO: &str = "disk I/O";
+
 /// For what cannot be wrong with a node that answers, such as a stopped vhost.
 pub async fn passes(call: Call) -> Reply {
     call.scope()?;
@@ -57,6 +59,7 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
         let alarms = [
             (vitals.memory_alarm, "memory"),
             (vitals.disk_alarm, "disk space"),
+            (vitals.disk_stalled_millis > 0, DISK_IO),
         ]
         .into_iter();
         alarms
@@ -64,17 +67,19 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
             .map(move |(_, resource)| json!({ "node": name, "resource": resource }))
     };
     let raised: Vec<_> = nodes.flat_map(of_node).collect();
-    match raised.is_empty() {
-        true => verdict(None, json!({})),
-        false => verdict(
-            Some("a resource alarm is blocking publishers"),
-            json!({ "alarms": raised }),
-        ),
+    if raised.is_empty() {
+        return verdict(None, json!({}));
     }
+    let reason = if raised.iter().all(|alarm| alarm["resource"] == DISK_IO) {
+        "a disk is not answering"
+    } else {
+        "a resource alarm is blocking publishers"
+    };
+    verdict(Some(reason), json!({ "alarms": raised }))
 }
 
 pub async fn in_service(call: Call) -> Reply {
-    verdict(drained(&call), json!({}))
+    verdict(drained(&call).or(disk_stalled(&call)), json!({}))
 }
 
 pub async fn below_connection_limit(call: Call) -> Reply {
@@ -89,6 +94,7 @@ pub async fn ready(call: Call) -> Reply {
         .any(|listener| listener.protocol.starts_with("amqp"));
     verdict(
         drained(&call)
+            .or(disk_stalled(&call))
             .or(at_limit(&call))
             .or(is_deaf.then_some("the node has no AMQP listener")),
         json!({}),
@@ -183,6 +189,11 @@ fn drained(call: &Call) -> Option<&'static str> {
         .broker
         .is_drained()
         .then_some("the node is under maintenance")
+}
+
+fn disk_stalled(call: &Call) -> Option<&'static str> {
+    let is_stalled = call.nodes.me().vitals.disk_stalled_millis > 0;
+    is_stalled.then_some("the node's disk is not answering")
 }
 
 fn at_limit(call: &Call) -> Option<&'static str> {

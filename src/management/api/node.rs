@@ -124,6 +124,7 @@ impl Document for Member {
         fields.put("disk_free", vitals.disk_free_bytes);
         fields.put("disk_free_limit", vitals.disk_limit_bytes);
         fields.put("disk_free_alarm", vitals.disk_alarm);
+        fields.put("disk_stalled", vitals.disk_stalled_millis > 0);
         fields.put("sockets_used", vitals.connection_count);
         if self.id == actor.nodes.me().id {
             let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;

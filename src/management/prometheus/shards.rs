@@ -22,7 +22,7 @@ const SHARDS: [Level<ShardMeters>; 2] = [
     ),
 ];
 
-const LOGS: [Level<LogMeters>; 6] = [
+const LOGS: [Level<LogMeters>; 13] = [
     (
         gauge("lepus_log_disk_bytes", "The size of a log's files"),
         |log| log.disk_bytes.get(),
@@ -53,6 +53,55 @@ const LOGS: [Level<LogMeters>; 6] = [
         ),
         |log| log.compacted_bytes.get(),
     ),
+    (
+        counter(
+            "lepus_log_damaged_messages_total",
+            "Messages whose stored bodies were found damaged",
+        ),
+        |log| log.damaged_messages.get(),
+    ),
+    (
+        counter(
+            "lepus_log_repaired_messages_total",
+            "Damaged messages that were stored again from a whole copy",
+        ),
+        |log| log.repaired_messages.get(),
+    ),
+    (
+        gauge(
+            "lepus_log_unrepaired_messages",
+            "Damaged messages that are neither repaired nor removed",
+        ),
+        |log| log.unrepaired_messages.get(),
+    ),
+    (
+        counter(
+            "lepus_log_damaged_segments_total",
+            "Segments found with a damaged start, index or commit",
+        ),
+        |log| log.damaged_segments.get(),
+    ),
+    (
+        gauge(
+            "lepus_log_set_aside_bytes",
+            "The size of the files that keep damaged messages",
+        ),
+        |log| log.set_aside_bytes.get(),
+    ),
+    (
+        counter(
+            "lepus_log_scrubbed_bytes_total",
+            "Bytes checked by the scrub",
+        ),
+        |log| log.scrubbed_bytes.get(),
+    ),
+    (
+        counter(
+            "lepus_log_scrub_passes_total",
+            "Passes that the scrub has completed",
+        ),
+        |log| log.scrub_passes.get(),
+    ),
 ];
 
 pub fn load(scrape: &Scrape, page: &mut Page) {
@@ -79,6 +128,14 @@ pub fn logs(scrape: &Scrape, page: &mut Page) {
         let mut series = page.metric(metric);
         logs().for_each(|(number, log)| series.add(&[("log", &number)], read(log)));
     }
+    let stalled_millis = scrape.broker.resources.disk_health.stalled_millis.get();
+    page.single(
+        gauge(
+            "lepus_disk_stalled_seconds",
+            "How long a disk operation has hung; 0 while the disk answers",
+        ),
+        stalled_millis / 1000,
+    );
     let seconds = |micros: u64| micros as f64 / 1e6;
     let mut syncs = page.metric(histogram(
         "lepus_log_sync_duration_seconds",

@@ -35,7 +35,7 @@ pub struct Header {
     changes_bytes: u32,
     /// The checksum of the bodies' own checksums, which ties them to this frame.
     pub bodies_check: u32,
-    notes_check: u32,
+    pub(super) notes_check: u32,
 }
 
 /// The two sections that say what a frame means. One checksum covers both.
@@ -91,10 +91,15 @@ impl Header {
         )
     }
 
+    /// Where in the frame its notes are.
+    pub(super) fn notes_range(&self) -> std::ops::Range<usize> {
+        let start = HEADER_BYTES + self.bodies_bytes as usize;
+        start..start + self.entries_bytes as usize + self.changes_bytes as usize
+    }
+
     /// The notes of the frame that `frame` starts with, if they are whole.
     pub fn notes<'a>(&self, frame: &'a [u8]) -> Option<Notes<'a>> {
-        let notes = frame.get(HEADER_BYTES + self.bodies_bytes as usize..)?;
-        let notes = notes.get(..self.entries_bytes as usize + self.changes_bytes as usize)?;
+        let notes = frame.get(self.notes_range())?;
         let (entries, changes) = notes.split_at(self.entries_bytes as usize);
         (crc32fast::hash(notes) == self.notes_check).then_some(Notes { entries, changes })
     }

@@ -24,6 +24,11 @@ pub fn slot_of(name: &str) -> Option<Slot> {
         .filter(|&slot| slot < MAX_SLOTS && file_name(slot) == name)
 }
 
+/// Where the first commit of a file is. If its start is damaged, that is taken to be one block.
+pub fn commits_start(file: &[u8]) -> usize {
+    Header::parse(file, 0).map_or(BLOCK_BYTES, |header| header.frame_bytes())
+}
+
 /// A segment's first frame.
 #[derive(Clone, Debug)]
 pub struct Start {
@@ -104,6 +109,38 @@ impl Index {
         })
     }
 
+    /// Finds a file's index without the help of its seal.
+    pub fn search(file: &[u8], salt: u64) -> Option<Self> {
+        (0..file.len())
+            .step_by(BLOCK_BYTES)
+            .rev()
+            .find_map(|offset| Self::parse(&file[offset..], offset, salt))
+    }
+
+    /// Joins the notes of the commits from `offset` up to the first that is missing or damaged, and
+    /// returns where that is. Bodies are not checked.
+    pub fn of_commits(file: &[u8], salt: u64, mut offset: usize) -> (Self, usize) {
+        let mut index = Self::default();
+        while let Some(header) = Header::at(file, offset, salt)
+            && header.kind == Kind::Commit
+            && let Some(notes) = header.notes(&file[offset..])
+        {
+            index.extend(notes);
+            offset += header.frame_bytes();
+        }
+        (index, offset)
+    }
+
+    /// `None` if the entries are malformed.
+    pub fn entry_count(&self) -> Option<u32> {
+        let mut reader = EntryReader::new(&self.entries);
+        let mut count = 0;
+        while let Some(message) = reader.next_message().ok()? {
+            count = message.first_entry + message.targets.len() as u32;
+        }
+        Some(count)
+    }
+
     pub fn bytes(&self) -> usize {
         self.entries.len() + self.changes.len()
     }
@@ -182,6 +219,8 @@ pub struct Scan<'a> {
     commits: Vec<Notes<'a>>,
     /// The offset and nature of each fault in what had been synced.
     pub damage: Vec<(usize, &'static str)>,
+    /// The first of those faults that is more than a bad body, and leaves the log's state unknown.
+    pub fatal_damage: Option<(usize, &'static str)>,
     /// Whether the notes of some commits are lost.
     pub has_gap: bool,
     pub end: usize,
@@ -212,7 +251,9 @@ impl<'a> Scan<'a> {
     fn step(&mut self, file: &'a [u8], salt: u64, known_synced: bool) -> bool {
         let header = Header::at(file, self.end, salt);
         if self.end + header.map_or(BLOCK_BYTES, |header| header.frame_bytes()) > file.len() {
-            self.damage.push((file.len(), "the file is cut short"));
+            let fault = (file.len(), "the file is cut short");
+            self.damage.push(fault);
+            self.fatal_damage.get_or_insert(fault);
             self.has_gap = true;
             return false;
         }
@@ -231,6 +272,10 @@ impl<'a> Scan<'a> {
             return false;
         }
         self.damage.extend(fault);
+        // A fault at the commit's own offset is in its header or notes, or else its bodies are
+        // whole ones of another commit.
+        let fatal = fault.filter(|&(offset, _)| offset == self.end);
+        self.fatal_damage = self.fatal_damage.or(fatal);
         if let Some((header, notes)) = commit.zip(notes) {
             self.commits.push(notes);
             self.end += header.frame_bytes();

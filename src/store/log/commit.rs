@@ -3,6 +3,7 @@
 //! The state is brought up to date as if the commit were written, and the cache serves its bodies until it is.
 
 use super::Ticket;
+use super::compactor::Move;
 use super::ledger::Topic;
 use super::location::{Location, Queues, locate};
 use super::segments::Segments;
@@ -129,40 +130,57 @@ impl Builder {
 
     fn add_moves(&mut self, state: &mut State, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS / 2 {
-            let Some(next) = state.moves.front() else {
+            if let Some(replacement) = state.damage.replacements.pop_front() {
+                if !self.add_move(state, &replacement) {
+                    return state.damage.replacements.push_front(replacement);
+                }
+                continue;
+            }
+            let Some(next) = state.moves.pop() else {
                 return;
             };
-            // Only compaction moves a written message, so a target that its queue still has is where it was read.
-            self.select(&state.queues, &next.targets);
-            if !self.targets.is_empty() {
-                if !self.has_room_for_message(Cargo::Moves, next.body.len(), &state.segments) {
-                    return;
-                }
-                for target in &self.targets {
-                    let old = locate(&state.queues, target.queue, target.seq)
-                        .expect("the target was selected");
-                    self.returns
-                        .push(state.segments.get(old.slot).ledger.returns(old.entry));
-                    state.segments.kill(old.slot, old.entry, old.body_bytes);
-                    let word = (old.slot, Topic::DeadWord(old.entry / 64));
-                    if target.durable && self.vacated.last() != Some(&word) {
-                        self.vacated.push(word);
-                    }
-                }
-                self.add_message(
-                    &next.body,
-                    next.meta,
-                    &mut state.queues,
-                    &mut state.segments,
-                );
-                state
-                    .options
-                    .meters
-                    .compacted_bytes
-                    .add(next.body.len() as u64);
+            if !self.add_move(state, &next) {
+                return state.moves.put_back(next);
             }
-            state.moves.pop();
         }
+    }
+
+    /// Writes a message again, and ends its earlier copy. Returns false if there is no room.
+    fn add_move(&mut self, state: &mut State, next: &Move) -> bool {
+        self.select(&state.queues, &next.targets);
+        if self.targets.is_empty() {
+            return true;
+        }
+        if !self.has_room_for_message(Cargo::Moves, next.body.len(), &state.segments) {
+            return false;
+        }
+        for &Target {
+            queue,
+            seq,
+            durable,
+        } in &self.targets
+        {
+            let old = locate(&state.queues, queue, seq).expect("the target was selected");
+            self.returns
+                .push(state.segments.get(old.slot).ledger.returns(old.entry));
+            state.segments.kill(old.slot, old.entry, old.body_bytes);
+            let word = (old.slot, Topic::DeadWord(old.entry / 64));
+            if durable && self.vacated.last() != Some(&word) {
+                self.vacated.push(word);
+            }
+            if state.damage.forget_message((queue, seq)) {
+                state.loads.announce(queue);
+            }
+        }
+        self.add_message(
+            &next.body,
+            next.meta,
+            &mut state.queues,
+            &mut state.segments,
+        );
+        let meters = &state.options.meters;
+        meters.compacted_bytes.add(next.body.len() as u64);
+        true
     }
 
     fn add_staged(&mut self, state: &mut State, lane: Lane, max_bytes: usize) {

@@ -1,25 +1,21 @@
 //! The driver's loops that reclaim space: one copies what is live out of sparse segments, one sweeps dropped queues.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
 use futures_lite::future::yield_now;
 use smallvec::SmallVec;
 
+use super::Log;
 use super::files::RETRY_DELAY;
-use super::loads::{MAX_GAP_BYTES, blocks};
-use super::segments::Segments;
+use super::live_records::{LiveRecords, load_index};
+use super::segments::{SegmentId, Usage};
 use super::state::State;
-use super::{Log, Options};
 use crate::message::Meta;
 use crate::runtime::disk::Disk;
-use crate::store::format::frame;
-use crate::store::format::notes::EntryReader;
-use crate::store::format::segment::Slot;
 use crate::store::{Error, Target};
 
 /// How many messages either loop handles before it lets the shard run.
-const SLICE_MESSAGES: usize = 2048;
+pub const SLICE_MESSAGES: usize = 2048;
 /// Compaction starts when sealed segments take 1.5 times their live bytes, and this many segments more.
 const SLACK_SEGMENTS: usize = 3;
 /// Publishers wait when they take 1.75 times their live bytes, and this many segments more.
@@ -49,12 +45,16 @@ impl Moves {
         self.is_due && !self.queue.is_empty()
     }
 
-    pub fn front(&self) -> Option<&Move> {
-        self.queue.front()
+    pub fn pop(&mut self) -> Option<Move> {
+        let next = self.queue.pop_front()?;
+        self.bytes -= next.bytes();
+        Some(next)
     }
 
-    pub fn pop(&mut self) {
-        self.bytes -= self.queue.pop_front().map_or(0, |gone| gone.bytes());
+    /// Takes back the last one popped, for which the commit had no room.
+    pub fn put_back(&mut self, next: Move) {
+        self.bytes += next.bytes();
+        self.queue.push_front(next);
     }
 
     /// There is no room for them, so the compactor must give up its segment for now.
@@ -72,18 +72,23 @@ impl Move {
     }
 }
 
-pub fn lags(segments: &Segments, options: &Options) -> bool {
-    let sealed = segments.sealed();
-    sealed.file_bytes + segments.retiring_bytes()
-        > sealed.live_bytes / 4 * 7 + MAX_SLACK_SEGMENTS * options.segment_bytes
+pub fn lags(state: &State) -> bool {
+    let sealed = movable_usage(state);
+    sealed.file_bytes + state.segments.retiring_bytes()
+        > sealed.live_bytes / 4 * 7 + MAX_SLACK_SEGMENTS * state.options.segment_bytes
 }
 
-#[derive(Clone, Copy)]
-struct Victim {
-    slot: Slot,
-    number: u64,
-    salt: u64,
-    file_bytes: usize,
+/// The sealed segments without those that damage pins. Publishers must not wait for their space.
+fn movable_usage(state: &State) -> Usage {
+    let mut usage = state.segments.sealed();
+    for slot in state.damage.pinned_slots() {
+        if state.segments.is_sealed(slot) {
+            let pinned = state.segments.get(slot).usage;
+            usage.file_bytes -= pinned.file_bytes;
+            usage.live_bytes -= pinned.live_bytes;
+        }
+    }
+    usage
 }
 
 pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
@@ -108,115 +113,54 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     }
 }
 
-fn choose(state: &State) -> Option<Victim> {
+fn choose(state: &State) -> Option<SegmentId> {
     // What a dropped queue holds is about to be free, and need not be copied.
     if !state.dropped.is_empty() || state.is_closing {
         return None;
     }
-    let sealed = state.segments.sealed();
+    let segments = &state.segments;
+    let can_empty = |slot| segments.get(slot).live_entries == 0 || !state.damage.pins(slot);
+    // Rewriting frees no space, so on a full disk it must not get in the way of what does.
+    if !state.is_full() {
+        let mut damaged = state.damage.slots_to_rewrite().iter().copied();
+        if let Some(slot) = damaged.find(|&slot| segments.is_sealed(slot) && can_empty(slot)) {
+            return Some(segments.id(slot));
+        }
+    }
+    let sealed = movable_usage(state);
     let excess_bytes = sealed.file_bytes.saturating_sub(sealed.live_bytes / 2 * 3);
     let is_over = excess_bytes > SLACK_SEGMENTS * state.options.segment_bytes;
     if !(is_over || state.is_full() || state.is_idle && excess_bytes > 0) {
         return None;
     }
-    let (slot, segment) = state.segments.emptiest()?;
-    let (file_bytes, live_bytes) = (segment.usage.file_bytes, segment.usage.live_bytes);
-    (is_over || live_bytes < file_bytes / 3).then_some(Victim {
-        slot,
-        number: segment.number,
-        salt: segment.salt,
-        file_bytes,
-    })
+    let (slot, segment) = segments.emptiest(can_empty)?;
+    let is_sparse = segment.usage.live_bytes < segment.usage.file_bytes / 3;
+    (is_over || is_sparse).then(|| segments.id(slot))
 }
 
-async fn copy_forward<D: Disk>(log: &Log<D>, victim: Victim) -> Result<(), Error> {
-    let has_live_entries = |state: &State| {
-        !state.moves.was_refused
-            && state
-                .segments
-                .find(victim.slot, victim.number)
-                .is_some_and(|it| it.live_entries > 0)
-    };
-    if !has_live_entries(&log.state.borrow()) {
+async fn copy_forward<D: Disk>(log: &Log<D>, victim: SegmentId) -> Result<(), Error> {
+    if log.state.borrow().segments.get(victim.slot).live_entries == 0 {
         return Ok(());
     }
-    let index = log
-        .files
-        .read_index(victim.slot, victim.salt, victim.file_bytes)
-        .await?;
-    let malformed = |_| log.files.damaged(victim.slot, 0, "the index is malformed");
-    let (mut reader, mut run, mut seen) = (
-        EntryReader::new(&index.entries),
-        Vec::<(Range<usize>, Move)>::new(),
-        0,
-    );
-    while let Some(message) = reader.next_message().map_err(malformed)? {
-        let targets: SmallVec<_> = {
-            let state = log.state.borrow();
-            if !has_live_entries(&state) {
-                return Ok(());
-            }
-            let ledger = &state.segments.get(victim.slot).ledger;
-            message
-                .entries()
-                .filter(|&(entry, _)| !ledger.is_dead(entry))
-                .map(|(_, target)| target)
-                .collect()
+    let Some(index) = load_index(log, victim).await? else {
+        return Ok(());
+    };
+    let mut records = LiveRecords::new(log, victim, &index);
+    while let Some(run) = records.read_run().await? {
+        let waiting_bytes = {
+            let moves = &mut log.state.borrow_mut().moves;
+            moves.bytes += run.messages.iter().map(Move::bytes).sum::<usize>();
+            moves.queue.extend(run.messages);
+            moves.bytes
         };
-        if let (Some((first, _)), Some((last, _))) = (run.first(), run.last())
-            && (message.offset > last.end + MAX_GAP_BYTES
-                || message.offset > first.start + log.options.commit_bytes / 2
-                || run.len() >= SLICE_MESSAGES)
-        {
-            read_run(log, victim, std::mem::take(&mut run)).await?;
+        if waiting_bytes >= log.options.commit_bytes / 2 {
+            hand_to_writer(log).await;
         }
-        if !targets.is_empty() {
-            run.push((
-                message.record(),
-                Move {
-                    body: Vec::new(),
-                    meta: message.meta,
-                    targets,
-                },
-            ));
-        }
-        seen += 1;
-        if seen % SLICE_MESSAGES == 0 {
-            yield_now().await;
+        if log.state.borrow().moves.was_refused {
+            return Ok(());
         }
     }
-    read_run(log, victim, run).await?;
     hand_to_writer(log).await;
-    Ok(())
-}
-
-/// Reads neighbouring messages at once, and queues them.
-async fn read_run<D: Disk>(
-    log: &Log<D>,
-    victim: Victim,
-    run: Vec<(Range<usize>, Move)>,
-) -> Result<(), Error> {
-    let (Some((first, _)), Some((last, _))) = (run.first(), run.last()) else {
-        return Ok(());
-    };
-    let range = blocks(first.start..last.end);
-    let bytes = log.files.read(victim.slot, range.clone()).await?;
-    for (record, mut next) in run {
-        let stored = &bytes[record.start - range.start..record.end - range.start];
-        let body = frame::verify_body(victim.salt, record.start as u64, stored);
-        next.body = body
-            .ok_or_else(|| {
-                log.files
-                    .damaged(victim.slot, record.start, "a message fails its checksum")
-            })?
-            .to_vec();
-        let moves = &mut log.state.borrow_mut().moves;
-        moves.bytes += next.bytes();
-        moves.queue.push_back(next);
-    }
-    if log.state.borrow().moves.bytes >= log.options.commit_bytes / 2 {
-        hand_to_writer(log).await;
-    }
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! A log's files by slot: whole reads and writes, a few open descriptors, and errors that name the file.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
@@ -14,28 +14,36 @@ use crate::runtime::Blocks;
 use crate::runtime::disk::Disk;
 use crate::store::Error;
 use crate::store::error::{lacks_descriptors, lacks_space};
-use crate::store::format::frame::BLOCK_BYTES;
+use crate::store::format::frame::{BLOCK_BYTES, Header};
 use crate::store::format::segment::{self, Index, Seal, Slot};
+use crate::store::io_watch::WatchedDisk;
 
 /// How long to wait for disk space or a file descriptor before asking again.
 pub const RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_OPEN_FILES: usize = 8;
+/// How often a block is tried alone before it counts as unreadable.
+const BLOCK_ATTEMPTS: usize = 3;
+/// After a read has failed, so much of it is done block by block.
+const CAREFUL_BYTES: usize = 256 << 10;
 
 pub struct Files<D: Disk> {
-    pub disk: D,
+    pub disk: WatchedDisk<D>,
     meters: Arc<LogMeters>,
     latest_first: RefCell<VecDeque<(Slot, Rc<D::File>)>>,
     /// Rises when a name comes to mean another file, so that an open which began before is not kept.
     generation: Cell<u64>,
+    /// By slot and offset. A disk can take seconds to fail, so these are not asked for again.
+    unreadable_blocks: RefCell<BTreeSet<(Slot, usize)>>,
 }
 
 impl<D: Disk> Files<D> {
     pub fn new(disk: D, meters: Arc<LogMeters>) -> Self {
         Self {
-            disk,
+            disk: WatchedDisk::new(disk, meters.clone()),
             meters,
             latest_first: RefCell::default(),
             generation: Cell::new(0),
+            unreadable_blocks: RefCell::default(),
         }
     }
 
@@ -49,6 +57,13 @@ impl<D: Disk> Files<D> {
             offset: offset as u64,
             what,
         }
+    }
+
+    /// Reports damage to a segment's start, index, seal or notes that has cost nothing so far.
+    pub fn log_damaged_frame(&self, slot: Slot, offset: usize, what: &'static str) {
+        self.meters.damaged_segments.add(1);
+        let file = self.path(slot);
+        tracing::error!(file = %file.display(), offset, "{what}: moving the segment's messages to a new one");
     }
 
     pub async fn open(&self, slot: Slot) -> Result<Rc<D::File>, Error> {
@@ -139,31 +154,85 @@ impl<D: Disk> Files<D> {
         })
     }
 
+    /// What a bad sector or a shortened file has lost reads as zeros, and so fails its checksum.
+    /// An error means that the disk as a whole does not answer, which says nothing about the data.
     pub async fn read(&self, slot: Slot, range: Range<usize>) -> Result<Vec<u8>, Error> {
         let file = self.open(slot).await?;
         let mut bytes = Vec::with_capacity(range.len());
+        let mut careful_end = 0;
+        let mut failures = 0;
         while bytes.len() < range.len() {
             let offset = range.start + bytes.len();
-            match self
+            let mut end = self.next_unreadable(slot, offset..range.end);
+            if end == offset {
+                bytes.resize(bytes.len() + BLOCK_BYTES, 0);
+                continue;
+            }
+            if offset < careful_end {
+                end = offset + BLOCK_BYTES;
+            }
+            let read = self
                 .disk
-                .read(&file, offset as u64, range.end - offset, &mut bytes)
-                .await
-            {
-                Ok(read_bytes) if read_bytes > 0 && read_bytes.is_multiple_of(BLOCK_BYTES) => {}
-                Ok(read_bytes) => {
-                    return Err(self.damaged(slot, offset + read_bytes, "the file is cut short"));
-                }
-                Err(cause) => {
+                .read(&file, offset as u64, end - offset, &mut bytes);
+            match read.await {
+                Ok(count) if count > 0 && count.is_multiple_of(BLOCK_BYTES) => failures = 0,
+                Ok(_) => bytes.resize(range.len(), 0),
+                Err(cause) if is_temporary(&cause) => self.disk.sleep(RETRY_DELAY).await,
+                Err(cause) if !is_media_error(&cause) || !self.disk_answers().await => {
                     return Err(Error::Unreadable {
                         path: self.path(slot),
                         offset: offset as u64,
                         cause,
                     });
                 }
+                Err(_) if offset >= careful_end => careful_end = offset + CAREFUL_BYTES,
+                Err(_) if failures + 1 < BLOCK_ATTEMPTS => {
+                    failures += 1;
+                    self.disk.sleep(RETRY_DELAY).await;
+                }
+                Err(cause) => {
+                    failures = 0;
+                    let file = self.path(slot);
+                    tracing::error!(file = %file.display(), offset, "a block cannot be read: {cause}");
+                    self.unreadable_blocks.borrow_mut().insert((slot, offset));
+                }
             }
         }
         self.meters.read_bytes.add(bytes.len() as u64);
         Ok(bytes)
+    }
+
+    /// The first block of `range` that is known to be unreadable, or else its end.
+    fn next_unreadable(&self, slot: Slot, range: Range<usize>) -> usize {
+        let blocks = self.unreadable_blocks.borrow();
+        let next = blocks.range((slot, range.start)..(slot, range.end)).next();
+        next.map_or(range.end, |&(_, offset)| offset)
+    }
+
+    /// Whether any other block can be read. A lost path to a disk fails every read with the same
+    /// error as a bad sector does, and no message may be given up for that.
+    async fn disk_answers(&self) -> bool {
+        let open_files = self.latest_first.borrow().clone();
+        for offset in [0, BLOCK_BYTES, 4 * BLOCK_BYTES] {
+            for (_, file) in &open_files {
+                let mut block = Vec::new();
+                let read = self.disk.read(file, offset as u64, BLOCK_BYTES, &mut block);
+                // A file system answers for a block that was never written without asking the disk.
+                if read.await.is_ok() && block.iter().any(|&byte| byte != 0) {
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// The bytes of a file's first frame, which may be damaged.
+    pub async fn read_start(&self, slot: Slot, file_bytes: usize) -> Result<Vec<u8>, Error> {
+        let block = self.read(slot, 0..BLOCK_BYTES).await?;
+        match Header::parse(&block, 0).map(|header| header.frame_bytes()) {
+            Some(bytes) if bytes > BLOCK_BYTES => self.read(slot, 0..bytes.min(file_bytes)).await,
+            _ => Ok(block),
+        }
     }
 
     /// The index of a sealed segment.
@@ -198,6 +267,11 @@ impl<D: Disk> Files<D> {
         blocks: &Blocks,
     ) -> Result<(), Error> {
         let file = self.open(slot).await?;
+        // A disk replaces a bad sector when it is written to.
+        let written = (slot, offset)..(slot, offset + blocks.len());
+        self.unreadable_blocks
+            .borrow_mut()
+            .retain(|block| !written.contains(block));
         let mut done = 0;
         while done < blocks.len() {
             let started = Instant::now();
@@ -239,7 +313,7 @@ impl<D: Disk> Files<D> {
     }
 
     /// Gives up one of this log's own descriptors, or else waits, for as long as the process has none to spare.
-    async fn with_descriptor(
+    pub async fn with_descriptor(
         &self,
         open: impl AsyncFn() -> io::Result<D::File>,
     ) -> io::Result<D::File> {
@@ -255,4 +329,15 @@ impl<D: Disk> Files<D> {
             delay = RETRY_DELAY.min(2 * delay);
         }
     }
+}
+
+/// The errors that disks and file systems give for a bad sector or for a failed checksum of theirs.
+fn is_media_error(error: &io::Error) -> bool {
+    use libc::{EBADMSG, EILSEQ, EIO, ENODATA};
+    matches!(error.raw_os_error(), Some(EIO | ENODATA | EILSEQ | EBADMSG))
+}
+
+fn is_temporary(error: &io::Error) -> bool {
+    use libc::{EAGAIN, EINTR, ENOMEM};
+    matches!(error.raw_os_error(), Some(ENOMEM | EAGAIN | EINTR))
 }

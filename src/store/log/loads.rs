@@ -20,14 +20,7 @@ const MAX_WINDOW_MESSAGES: usize = 4096;
 /// One read in this many goes to the highest address, so that none waits forever.
 const FAIR_TURN: u32 = 8;
 
-type MessageId = (QueueId, Seq);
-
-/// A body that fails its checksum.
-#[derive(Clone, Copy)]
-pub struct BadBody {
-    pub slot: Slot,
-    pub offset: usize,
-}
+pub type MessageId = (QueueId, Seq);
 
 /// One read from a segment.
 pub struct Load {
@@ -41,7 +34,8 @@ pub struct Load {
 #[derive(Default)]
 pub struct Loads {
     pub cache: Cache,
-    pub bad_body: Option<BadBody>,
+    /// The messages that failed their checksums, until the state has taken note of them.
+    pub bad_bodies: Vec<(MessageId, Location)>,
     cache_bytes: usize,
     /// Misses, and their bodies once they have come.
     missed: HashMap<MessageId, Option<Vec<u8>>>,
@@ -104,10 +98,7 @@ impl Loads {
         if is_from_disk
             && frame::verify_body(segment.salt, location.offset as u64, &bytes).is_none()
         {
-            self.bad_body = Some(BadBody {
-                slot: location.slot,
-                offset: location.offset,
-            });
+            self.bad_bodies.push((id, location));
             return None;
         }
         Some(look(&bytes[..location.body_bytes]))
@@ -165,7 +156,7 @@ impl Loads {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.extent_loads.is_empty() || !self.message_loads.is_empty() || self.bad_body.is_some()
+        !self.extent_loads.is_empty() || !self.message_loads.is_empty()
     }
 
     /// Low addresses go first. That lets queues that lag catch up with the rest, after which they share every read.
@@ -209,6 +200,16 @@ impl Loads {
                 None => self.loaded.push(id.0),
             }
         }
+    }
+
+    /// Whether any read for a queue is planned or under way.
+    pub fn is_busy(&self) -> bool {
+        self.loading_bytes > 0 || self.has_work()
+    }
+
+    /// Tells a queue that a read which failed is worth another try, or that it has damage.
+    pub fn announce(&mut self, queue: QueueId) {
+        self.loaded.push(queue);
     }
 
     pub fn has_loaded(&self) -> bool {
@@ -259,10 +260,8 @@ impl Loads {
         )
         .is_none()
         {
-            self.bad_body = Some(BadBody {
-                slot: location.slot,
-                offset: location.offset,
-            });
+            self.missed.remove(&id);
+            self.bad_bodies.push((id, location));
             return;
         }
         record.truncate(record.len() - CHECK_BYTES);

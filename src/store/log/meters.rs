@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::message::{Count, Gauge};
+use crate::store::IoWatch;
 
 #[derive(Debug, Default)]
 pub struct LogMeters {
@@ -15,6 +16,19 @@ pub struct LogMeters {
     pub read_bytes: Count,
     /// Bodies that compaction has copied forward.
     pub compacted_bytes: Count,
+    /// Messages whose bodies were found damaged. One that is in several queues counts for each.
+    pub damaged_messages: Count,
+    /// Those of them that were stored again, from the cache or from another replica.
+    pub repaired_messages: Count,
+    /// Those that are neither repaired nor removed yet.
+    pub unrepaired_messages: Gauge,
+    /// Segments found with a damaged start, index, seal or commit notes.
+    pub damaged_segments: Count,
+    /// The size of the files in which damaged messages are kept.
+    pub set_aside_bytes: Gauge,
+    pub scrubbed_bytes: Count,
+    pub scrub_passes: Count,
+    pub io: IoWatch,
     pub syncs: Count,
     /// The time that all syncs together took.
     pub sync_micros: Count,

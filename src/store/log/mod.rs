@@ -1,20 +1,25 @@
 //! One log: the bodies of its queues' messages, in memory while they are young and in segment files after that.
 //!
 //! A [`Store`]'s methods only change plain [`State`](state::State), and never wait. The loops of its driver watch that
-//! state and do the I/O: the writer commits, the reader loads, the compactor and the keeper reclaim space.
+//! state and do the I/O: the writer commits, the reader loads, the compactor and the keeper reclaim space,
+//! and the scrub looks for damage.
 
 mod cache;
 mod commit;
 mod compactor;
+mod damage;
 mod files;
 mod keeper;
 mod ledger;
+mod live_records;
 mod loads;
 mod location;
 mod meters;
 mod reader;
 mod recovery;
+mod scrub;
 mod segments;
+mod set_aside;
 mod staging;
 mod state;
 mod writer;
@@ -30,6 +35,8 @@ use futures_lite::future::{self, poll_fn};
 
 use self::files::Files;
 pub use self::meters::LogMeters;
+pub use self::scrub::ScrubOptions;
+use self::set_aside::SetAside;
 use self::state::State;
 use self::writer::Head;
 use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
@@ -47,6 +54,8 @@ pub struct Options {
     pub min_file_bytes: usize,
     /// A segment is sealed at about this size, which is at most 8 MiB.
     pub segment_bytes: usize,
+    /// `None` turns the scrub off.
+    pub scrub: Option<ScrubOptions>,
     pub meters: Arc<LogMeters>,
 }
 
@@ -57,6 +66,7 @@ impl Default for Options {
             commit_bytes: 512 << 10,
             min_file_bytes: 256 << 10,
             segment_bytes: MAX_BODY_OFFSET,
+            scrub: None,
             meters: Arc::default(),
         }
     }
@@ -65,6 +75,17 @@ impl Default for Options {
 /// A point in the order of a store's durable changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(u64);
+
+/// How much memory is left for messages that need no sync, while the disk does not keep up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TransientRoom {
+    #[default]
+    Ample,
+    /// They cannot be spilled as fast as they come. Publishers to queues with a backlog should wait.
+    Scarce,
+    /// All publishers should wait.
+    Exhausted,
+}
 
 /// The durable messages that a queue had when its log was last open.
 #[derive(Debug, Default)]
@@ -85,8 +106,14 @@ struct Log<D: Disk> {
     state: RefCell<State>,
     files: Files<D>,
     options: Options,
-    /// Waits here for the writer.
-    head: RefCell<Option<Head>>,
+    /// Waits here for the driver.
+    driver_state: RefCell<Option<DriverState>>,
+}
+
+/// What only one of the driver's loops needs.
+struct DriverState {
+    head: Head,
+    set_aside: SetAside,
 }
 
 impl<D: Disk> Clone for Store<D> {
@@ -107,13 +134,14 @@ impl<D: Disk> Store<D> {
             "the format has no room for larger offsets"
         );
         let files = Files::new(disk, options.meters.clone());
-        let (mut state, head, recovered) = recovery::recover(&files, &options, is_live).await?;
+        let (mut state, driver_state, recovered) =
+            recovery::recover(&files, &options, is_live).await?;
         state.publish();
         let log = Log {
             state: RefCell::new(state),
             files,
             options,
-            head: RefCell::new(Some(head)),
+            driver_state: RefCell::new(Some(driver_state)),
         };
         Ok((Self(Rc::new(log)), recovered))
     }
@@ -121,14 +149,16 @@ impl<D: Disk> Store<D> {
     /// Drives the log until it has been closed and flushed. After an error no further ticket is ever synced.
     pub async fn run(&self) -> Result<(), Error> {
         let log = &*self.0;
-        let head = log.head.take().expect("a store has one driver");
+        let DriverState { head, set_aside } =
+            log.driver_state.take().expect("a store has one driver");
         let finite = async {
-            future::try_zip(writer::run(log, head), keeper::run(log))
+            let others = future::try_zip(keeper::run(log), damage::run(log, set_aside));
+            future::try_zip(writer::run(log, head), others)
                 .await
                 .map(drop)
         };
         let endless = future::or(
-            reader::run(log),
+            future::or(reader::run(log), scrub::run(log)),
             future::or(compactor::run(log), compactor::sweep(log)),
         );
         let mut loops = pin!(future::or(finite, endless));
@@ -158,7 +188,8 @@ impl<D: Disk> Store<D> {
     /// Shows a message to `look`, which must not use the store.
     ///
     /// `None` means that it is not in memory. It is then loaded and kept until it is read or removed, and
-    /// [`take_loaded`](Self::take_loaded) names its queue.
+    /// [`take_loaded`](Self::take_loaded) names its queue. That also happens if it turns out to be
+    /// [damaged](Self::is_damaged), and then every read gives `None`.
     pub fn read<R>(&self, queue: QueueId, seq: Seq, look: impl FnOnce(&[u8]) -> R) -> Option<R> {
         self.0.state.borrow_mut().read(queue, seq, look)
     }
@@ -168,7 +199,30 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().prefetch(queue, upcoming);
     }
 
-    /// Adds the queues whose failed [`read`](Self::read) is worth another try.
+    /// Whether a message's body is known to be damaged. It stays so until the queue's owner calls
+    /// [`remove`](Self::remove) or [`replace`](Self::replace).
+    pub fn is_damaged(&self, queue: QueueId, seq: Seq) -> bool {
+        self.0.state.borrow().damage.is_confirmed((queue, seq))
+    }
+
+    /// The first `limit` of a queue's damaged messages. It costs next to nothing if there are none.
+    #[inline]
+    pub fn damaged(&self, queue: QueueId, limit: usize) -> Vec<Seq> {
+        let damage = &self.0.state.borrow().damage;
+        if damage.message_count() == 0 {
+            return Vec::new();
+        }
+        damage.confirmed_in(queue).take(limit).collect()
+    }
+
+    /// Stores a whole copy of a damaged message in its place, and does nothing for any other.
+    /// [`take_loaded`](Self::take_loaded) names its queue once it can be read.
+    pub fn replace(&self, queue: QueueId, seq: Seq, message: &[u8], meta: Meta) {
+        let mut state = self.0.state.borrow_mut();
+        state.replace_body((queue, seq), message, meta);
+    }
+
+    /// Adds the queues whose failed [`read`](Self::read) is worth another try, or that have damage.
     pub fn take_loaded(&self, queues: &mut Vec<QueueId>) {
         self.0.state.borrow_mut().take_loaded(queues);
     }
@@ -201,11 +255,16 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().observe().is_congested
     }
 
+    pub fn transient_room(&self) -> TransientRoom {
+        self.0.state.borrow_mut().observe().transient_room
+    }
+
     pub fn is_full(&self) -> bool {
         self.0.state.borrow_mut().observe().is_full
     }
 
-    /// Ready once after any change to what `synced`, `take_loaded`, `is_congested` or `is_full` would say.
+    /// Ready once after any change to what `synced`, `take_loaded`, `is_congested`,
+    /// `transient_room` or `is_full` would say.
     pub fn poll_progress(&self, cx: &mut Context<'_>) -> Poll<()> {
         self.0.state.borrow_mut().poll_progress(cx)
     }

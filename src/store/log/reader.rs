@@ -16,13 +16,6 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     let mut reads = Vec::new();
     poll_fn(|cx| {
         loop {
-            if let Some(bad) = log.state.borrow().loads.bad_body {
-                return Poll::Ready(Err(log.files.damaged(
-                    bad.slot,
-                    bad.offset,
-                    "a message fails its checksum",
-                )));
-            }
             while reads.len() < MAX_READS
                 && reads.iter().map(|(bytes, _)| bytes).sum::<usize>() < MAX_READING_BYTES
             {
@@ -57,6 +50,7 @@ async fn read<D: Disk>(log: &Log<D>, load: Load) -> Result<(), Error> {
     state
         .loads
         .finish(load, bytes, &state.queues, &state.segments);
+    state.note_bad_bodies();
     state.trim_cache();
     Ok(())
 }

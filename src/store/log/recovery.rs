@@ -1,21 +1,25 @@
 //! Opening a log: finding its segments, reading their indexes, and telling a torn tail from damage.
 //!
-//! It needs no new disk space, and it writes nothing until it has found no damage.
+//! It needs no new disk space, and it writes nothing until it knows the log's state. It refuses to
+//! open only if damage has made that unknowable.
 
 use std::collections::{BTreeMap, HashMap};
 
 use super::files::Files;
 use super::keeper::{Spare, Spares};
 use super::ledger::Topic;
+use super::loads::MessageId;
 use super::location::{Location, QueueIndex, Queues};
 use super::segments::Segments;
+use super::set_aside::SetAside;
 use super::state::State;
 use super::writer::Head;
-use super::{Options, Recovered};
+use super::{DriverState, Options, Recovered};
 use crate::message::QueueId;
 use crate::runtime::disk::Disk;
 use crate::store::Error;
-use crate::store::format::frame::{BLOCK_BYTES, Frame, Header, Kind};
+use crate::store::format::correction::{correct_commits, correct_start};
+use crate::store::format::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
 use crate::store::format::notes::{Change, EntryReader, Malformed};
 use crate::store::format::segment::{self, Index, STARTED_NAME, Scan, Seal, Slot, Start};
 
@@ -34,7 +38,14 @@ struct Survey<'a, D: Disk> {
     file_bytes: BTreeMap<Slot, usize>,
     /// The number and salt of each file that starts like a segment.
     starts: BTreeMap<Slot, (u64, u64)>,
+    /// Where each segment's commits end, by number, according to its successor's start.
+    commits_ends: BTreeMap<u64, usize>,
     newest: Option<(Slot, Start)>,
+    listing: Vec<(String, u64)>,
+    /// For each file with damage that another copy or a correction has made up for, what and where.
+    damaged_frames: BTreeMap<Slot, (usize, &'static str)>,
+    /// The messages that fail their checksums in the commits that were read, with slot and offset.
+    bad_bodies: Vec<(MessageId, Slot, usize)>,
     was_started: bool,
     /// What must be written before the log is used.
     mending: Vec<(Slot, usize, Vec<u8>)>,
@@ -44,7 +55,7 @@ pub async fn recover<D: Disk>(
     files: &Files<D>,
     options: &Options,
     is_live: impl Fn(QueueId) -> bool,
-) -> Result<(State, Head, HashMap<QueueId, Recovered>), Error> {
+) -> Result<(State, DriverState, HashMap<QueueId, Recovered>), Error> {
     let mut survey = Survey::take(files).await?;
     let (slot, start) = match survey.newest.take() {
         Some(newest) => newest,
@@ -91,14 +102,22 @@ pub async fn recover<D: Disk>(
 
     let previous = slots.get(&start.number.wrapping_sub(1)).copied();
     survey.mend(previous.into_iter().chain([slot])).await?;
-    let spares = survey
-        .gather_spares(slots.into_values().collect(), options)
-        .await?;
-    Ok((
-        State::new(options.clone(), queues, segments, spares),
-        head,
-        recovered,
-    ))
+    let slots: Vec<Slot> = slots.into_values().collect();
+    let spares = survey.gather_spares(slots.clone(), options).await?;
+
+    let mut state = State::new(options.clone(), queues, segments, spares);
+    state.head_end = end;
+    for (slot, (offset, what)) in survey.damaged_frames {
+        if slots.contains(&slot) {
+            state.damage.rewrite(slot);
+            files.log_damaged_frame(slot, offset, what);
+        }
+    }
+    for (id, slot, offset) in survey.bad_bodies {
+        state.report_bad_body(id, slot, offset, None);
+    }
+    let set_aside = SetAside::new(&survey.listing, options.meters.clone());
+    Ok((state, DriverState { head, set_aside }, recovered))
 }
 
 impl<'a, D: Disk> Survey<'a, D> {
@@ -115,14 +134,15 @@ impl<'a, D: Disk> Survey<'a, D> {
             .filter_map(|(name, bytes)| Some((segment::slot_of(name)?, whole_blocks(*bytes))))
             .collect();
         let (mut starts, mut newest) = (BTreeMap::new(), None::<(Slot, Start)>);
+        let mut commits_ends = BTreeMap::new();
+        let mut damaged_frames = BTreeMap::new();
         for (&slot, &bytes) in file_bytes.iter().filter(|(_, bytes)| **bytes > 0) {
-            let mut frame = files.read(slot, 0..BLOCK_BYTES).await?;
-            if let Some(header) =
-                Header::parse(&frame, 0).filter(|header| header.frame_bytes() > BLOCK_BYTES)
-            {
-                frame = files.read(slot, 0..header.frame_bytes().min(bytes)).await?;
+            let mut frame = files.read_start(slot, bytes).await?;
+            if correct_start(&mut frame) {
+                damaged_frames.insert(slot, (0, "the first block has a flipped bit"));
             }
             if let Some(start) = Start::parse(&frame) {
+                commits_ends.insert(start.number.wrapping_sub(1), start.previous_end);
                 starts.insert(slot, (start.number, start.salt));
                 if newest
                     .as_ref()
@@ -136,7 +156,11 @@ impl<'a, D: Disk> Survey<'a, D> {
             files,
             file_bytes,
             starts,
+            commits_ends,
             newest,
+            listing,
+            damaged_frames,
+            bad_bodies: Vec::new(),
             was_started,
             mending: Vec::new(),
         })
@@ -197,12 +221,19 @@ impl<'a, D: Disk> Survey<'a, D> {
     /// Returns the segment and where its commits end.
     async fn read_newest(&mut self, slot: Slot, start: &Start) -> Result<(Found, usize), Error> {
         let (salt, file_bytes) = (start.salt, self.file_bytes[&slot]);
-        let file = self.files.read(slot, 0..file_bytes).await?;
+        let mut file = self.files.read(slot, 0..file_bytes).await?;
         if Seal::of(&file, salt).is_some() {
             return Err(self.lost_newest(start.number).await?);
         }
+        if let Some(&offset) = correct_commits(&mut file, salt, start.frame_bytes()).first() {
+            let damage = (offset, "a commit has a flipped bit");
+            self.damaged_frames.insert(slot, damage);
+        }
         let scan = Scan::new(&file, salt, start.frame_bytes(), None);
         let index = self.whole_index(slot, &scan)?;
+        if !scan.damage.is_empty() {
+            self.note_bad_bodies(slot, salt, &file, &index);
+        }
         if scan.is_torn {
             let file = self.files.path(slot);
             tracing::warn!(file = %file.display(), offset = scan.end, "dropped a commit that was never synced");
@@ -243,23 +274,29 @@ impl<'a, D: Disk> Survey<'a, D> {
         }
         let mut found = Vec::new();
         for slot in start.slots_in_use().filter(|slot| !retired.contains(slot)) {
-            let damaged = |what| self.files.damaged(slot, 0, what);
             let file_bytes = *self
                 .file_bytes
                 .get(&slot)
-                .ok_or_else(|| damaged("the file is missing"))?;
+                .ok_or_else(|| self.files.damaged(slot, 0, "the file is missing"))?;
             let start_of_older = self
                 .starts
                 .get(&slot)
                 .filter(|(number, _)| *number < start.number);
-            let &(number, salt) =
-                start_of_older.ok_or_else(|| damaged("the first block fails its checksum"))?;
+            let (number, salt) = match start_of_older {
+                Some(&identity) => identity,
+                None => self.identify_by_seal(slot, start.number).await?,
+            };
             let index = match self.files.read_index(slot, salt, file_bytes).await {
                 // Nothing is committed to a segment until the one before it is sealed.
                 Err(Error::Damaged { .. })
                     if number + 1 == start.number && newest_end == start.frame_bytes() =>
                 {
-                    self.reseal(slot, start.previous_end).await?
+                    self.reseal(slot, number, salt, start.previous_end).await?
+                }
+                Err(Error::Damaged { offset, what, .. }) => {
+                    self.damaged_frames.insert(slot, (offset as usize, what));
+                    let rebuilt = self.rebuild_index(slot, number, salt).await?;
+                    rebuilt.ok_or_else(|| self.files.damaged(slot, offset as usize, what))?
                 }
                 index => index?,
             };
@@ -275,25 +312,83 @@ impl<'a, D: Disk> Survey<'a, D> {
         Ok(found)
     }
 
-    async fn reseal(&mut self, slot: Slot, end: usize) -> Result<Index, Error> {
+    fn note_bad_bodies(&mut self, slot: Slot, salt: u64, file: &[u8], index: &Index) {
+        let mut reader = EntryReader::new(&index.entries);
+        while let Ok(Some(message)) = reader.next_message() {
+            let record = file.get(message.record()).unwrap_or_default();
+            if frame::verify_body(salt, message.offset as u64, record).is_none() {
+                for target in message.targets {
+                    let id = (target.queue, target.seq);
+                    self.bad_bodies.push((id, slot, message.offset));
+                }
+            }
+        }
+    }
+
+    /// The number and salt of a sealed segment whose start is damaged.
+    async fn identify_by_seal(
+        &mut self,
+        slot: Slot,
+        newest_number: u64,
+    ) -> Result<(u64, u64), Error> {
+        const WHAT: &str = "the first block fails its checksum";
         let file = self.files.read(slot, 0..self.file_bytes[&slot]).await?;
-        let start = Start::parse(&file).ok_or_else(|| {
-            self.files
-                .damaged(slot, 0, "the first block fails its checksum")
-        })?;
-        let index = self.whole_index(
-            slot,
-            &Scan::new(&file, start.salt, start.frame_bytes(), Some(end)),
-        )?;
-        let (offset, frames) = index.to_frames(start.salt, start.number, end, file.len());
+        // A recycled file may still end in the seal of an earlier use, but it is written from its
+        // start, so the first header has the salt of its latest.
+        let first_header = (0..file.len())
+            .step_by(BLOCK_BYTES)
+            .find_map(|offset| Header::parse(&file[offset..], offset as u64));
+        if let Some(Header { salt, .. }) = first_header
+            && let Some(seal) = Seal::of(&file, salt)
+            && seal.number < newest_number
+        {
+            self.damaged_frames.insert(slot, (0, WHAT));
+            return Ok((seal.number, salt));
+        }
+        Err(self.files.damaged(slot, 0, WHAT))
+    }
+
+    /// The index of a sealed segment whose seal or index is damaged, if all of it can be had.
+    async fn rebuild_index(
+        &self,
+        slot: Slot,
+        number: u64,
+        salt: u64,
+    ) -> Result<Option<Index>, Error> {
+        let mut file = self.files.read(slot, 0..self.file_bytes[&slot]).await?;
+        if let Some(index) = Index::search(&file, salt) {
+            return Ok(Some(index));
+        }
+        let start = segment::commits_start(&file);
+        correct_commits(&mut file, salt, start);
+        let (index, end) = Index::of_commits(&file, salt, start);
+        // Without word of where the commits end, the last ones could be missing unnoticed.
+        let by_seal = Seal::of(&file, salt).map(|seal| seal.commits_end);
+        let known_end = by_seal.or(self.commits_ends.get(&number).copied());
+        Ok((known_end == Some(end)).then_some(index))
+    }
+
+    async fn reseal(
+        &mut self,
+        slot: Slot,
+        number: u64,
+        salt: u64,
+        end: usize,
+    ) -> Result<Index, Error> {
+        let mut file = self.files.read(slot, 0..self.file_bytes[&slot]).await?;
+        correct_start(&mut file);
+        let start = segment::commits_start(&file);
+        correct_commits(&mut file, salt, start);
+        let index = self.whole_index(slot, &Scan::new(&file, salt, start, Some(end)))?;
+        let (offset, frames) = index.to_frames(salt, number, end, file.len());
         self.mending.push((slot, offset, frames));
         Ok(index)
     }
 
     fn whole_index(&self, slot: Slot, scan: &Scan) -> Result<Index, Error> {
         let (index, file_bytes) = (scan.index(), self.file_bytes[&slot]);
-        match scan.damage.first() {
-            Some(&(offset, what)) => Err(self.files.damaged(slot, offset, what)),
+        match scan.fatal_damage {
+            Some((offset, what)) => Err(self.files.damaged(slot, offset, what)),
             None if !index.fits(scan.end, file_bytes) => {
                 Err(self
                     .files
@@ -320,9 +415,13 @@ impl<'a, D: Disk> Survey<'a, D> {
     }
 
     /// Every file that is not a needed segment is a spare.
-    async fn gather_spares(self, mut slots: Vec<Slot>, options: &Options) -> Result<Spares, Error> {
+    async fn gather_spares(
+        &self,
+        mut slots: Vec<Slot>,
+        options: &Options,
+    ) -> Result<Spares, Error> {
         let mut kept = Vec::new();
-        for (slot, file_bytes) in self.file_bytes {
+        for (&slot, &file_bytes) in &self.file_bytes {
             if file_bytes < options.min_file_bytes {
                 self.files.remove(slot).await?;
             } else {

@@ -32,6 +32,14 @@ pub struct Usage {
     pub live_bytes: usize,
 }
 
+/// Names a segment across a wait, during which its file may be recycled.
+#[derive(Clone, Copy, Debug)]
+pub struct SegmentId {
+    pub slot: Slot,
+    pub number: u64,
+    pub salt: u64,
+}
+
 #[derive(Clone, Copy)]
 enum Pending {
     Note(Topic),
@@ -116,6 +124,20 @@ impl Segments {
             .filter(|segment| segment.number == number)
     }
 
+    pub fn id(&self, slot: Slot) -> SegmentId {
+        let Segment { number, salt, .. } = *self.get(slot);
+        SegmentId { slot, number, salt }
+    }
+
+    pub fn has(&self, id: SegmentId) -> bool {
+        self.find(id.slot, id.number).is_some()
+    }
+
+    /// Whether the segment is sealed and not on its way out.
+    pub fn is_sealed(&self, slot: Slot) -> bool {
+        self.get(slot).phase == Phase::Sealed
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
         (0..)
             .zip(&self.slots)
@@ -135,11 +157,11 @@ impl Segments {
         self.retiring_bytes
     }
 
-    /// The sealed segment with the least share of live bytes.
-    pub fn emptiest(&self) -> Option<(Slot, &Segment)> {
+    /// Of the sealed segments that are `eligible`, the one with the least share of live bytes.
+    pub fn emptiest(&self, eligible: impl Fn(Slot) -> bool) -> Option<(Slot, &Segment)> {
         let sealed = self
             .iter()
-            .filter(|(_, segment)| segment.phase == Phase::Sealed);
+            .filter(|&(slot, segment)| segment.phase == Phase::Sealed && eligible(slot));
         sealed.min_by_key(|(_, segment)| segment.usage.live_bytes * 1024 / segment.usage.file_bytes)
     }
 

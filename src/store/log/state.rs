@@ -5,12 +5,13 @@ use std::task::{Context, Poll, Waker};
 use foldhash::HashMap;
 
 use super::compactor::{self, Moves};
+use super::damage::Damage;
 use super::keeper::Spares;
 use super::loads::Loads;
 use super::location::{Location, Packed, Queues, locate};
 use super::segments::Segments;
 use super::staging::{Lane, Staging};
-use super::{Options, Ticket};
+use super::{Options, Ticket, TransientRoom};
 use crate::message::{Meta, QueueId, Returns, Seq, SeqMap};
 use crate::store::Target;
 
@@ -24,6 +25,9 @@ pub struct State {
     pub loads: Loads,
     pub moves: Moves,
     pub spares: Spares,
+    pub damage: Damage,
+    /// Where the synced commits of the newest segment end.
+    pub head_end: usize,
     pub options: Options,
     pub asked: Ticket,
     pub synced: Ticket,
@@ -48,6 +52,7 @@ pub struct Progress {
     has_loaded: bool,
     pub is_congested: bool,
     pub is_full: bool,
+    pub transient_room: TransientRoom,
 }
 
 #[derive(Default)]
@@ -68,6 +73,8 @@ impl State {
             loads: Loads::new(options.cache_bytes),
             moves: Moves::default(),
             spares,
+            damage: Damage::default(),
+            head_end: 0,
             options,
             asked: Ticket::default(),
             synced: Ticket::default(),
@@ -125,6 +132,9 @@ impl State {
         if location.is_staged {
             return Some(look(self.staging.body(location)));
         }
+        if self.damage.contains((queue, seq)) {
+            return None;
+        }
         let seen = self
             .loads
             .read((queue, seq), location, &self.segments, look);
@@ -141,7 +151,21 @@ impl State {
         if self.loads.has_work() {
             self.wake_driver();
         }
+        if seen.is_none() {
+            self.note_bad_bodies();
+        }
         seen
+    }
+
+    pub fn note_bad_bodies(&mut self) {
+        for (id, location) in std::mem::take(&mut self.loads.bad_bodies) {
+            self.report_bad_body(id, location.slot, location.offset, None);
+        }
+    }
+
+    /// Whether a consumer or a publisher is waiting for the disk.
+    pub fn is_disk_awaited(&self) -> bool {
+        self.loads.is_busy() || self.asked > self.synced || self.must_spill()
     }
 
     pub fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
@@ -175,6 +199,7 @@ impl State {
         } else {
             self.segments.remove(location);
             self.loads.forget_message((queue, seq));
+            self.damage.forget_message((queue, seq));
         }
         if location.is_durable || !location.is_staged {
             self.wake_driver();
@@ -276,6 +301,9 @@ impl State {
         meters
             .cache_bytes
             .set((self.staged_bytes() + self.loads.cache.bytes()) as u64);
+        meters
+            .unrepaired_messages
+            .set(self.damage.message_count() as u64);
         self.observe();
     }
 
@@ -286,12 +314,21 @@ impl State {
         let is_congested = is_full
             || self.staging.bytes(Lane::Durable) > cache_bytes / 4
             || self.staging.bytes(Lane::Transient) > cache_bytes / 4 * 3
-            || compactor::lags(&self.segments, &self.options);
+            || compactor::lags(self);
+        let transient_bytes = self.staging.bytes(Lane::Transient);
+        let transient_room = if transient_bytes > cache_bytes {
+            TransientRoom::Exhausted
+        } else if is_congested && transient_bytes > cache_bytes / 2 {
+            TransientRoom::Scarce
+        } else {
+            TransientRoom::Ample
+        };
         let now = Progress {
             synced: self.synced,
             has_loaded: self.loads.has_loaded(),
             is_congested,
             is_full,
+            transient_room,
         };
         if std::mem::replace(&mut self.watcher.seen, now) != now {
             self.watcher.has_news = true;

@@ -48,6 +48,8 @@ struct Writer<'a, D: Disk> {
     stalled: [bool; 3],
     stalled_version: u64,
     has_just_committed: bool,
+    /// The spares' version when a damaged head was last to be sealed. Without a spare that fails.
+    sealing_version: Option<u64>,
     linger: Timer<'a>,
     retry: Timer<'a>,
     quiet: Timer<'a>,
@@ -55,6 +57,8 @@ struct Writer<'a, D: Disk> {
 
 enum Event {
     Commit,
+    /// The head's start or notes are damaged on disk, and only its index can take their place.
+    SealDamagedHead,
     Quiet,
     Close,
 }
@@ -75,6 +79,7 @@ pub async fn run<D: Disk>(log: &Log<D>, head: Head) -> Result<(), Error> {
         stalled: [false; 3],
         stalled_version: 0,
         has_just_committed: false,
+        sealing_version: None,
         linger: Timer::default(),
         retry: Timer::default(),
         quiet: Timer::default(),
@@ -85,6 +90,7 @@ pub async fn run<D: Disk>(log: &Log<D>, head: Head) -> Result<(), Error> {
     loop {
         match poll_fn(|cx| writer.poll_event(cx)).await {
             Event::Commit => writer.commit().await?,
+            Event::SealDamagedHead => _ = writer.roll(Cargo::Moves, 0).await?,
             Event::Quiet => writer.rest().await?,
             Event::Close => return writer.close().await,
         }
@@ -99,6 +105,12 @@ impl<D: Disk> Writer<'_, D> {
         state.spills_all &= state.must_spill();
         if state.is_closing {
             return Poll::Ready(Event::Close);
+        }
+        let version = state.spares.version();
+        if state.damage.slots_to_rewrite().contains(&self.head.slot)
+            && self.sealing_version.replace(version) != Some(version)
+        {
+            return Poll::Ready(Event::SealDamagedHead);
         }
         if self.stalled.contains(&true) {
             self.retry.start(disk, RETRY_DELAY);
@@ -134,10 +146,10 @@ impl<D: Disk> Writer<'_, D> {
         let is_awaited = state.asked > state.synced || state.is_closing;
         let is_large = state.staging.bytes(Lane::Durable) >= state.options.commit_bytes;
         let is_many = state.segments.pending_count() >= commit::MAX_ITEMS;
+        let has_moves = state.moves.is_due() || !state.damage.replacements.is_empty();
         if has_durable && (is_awaited || is_large)
             || has_changes && (is_awaited || is_many || state.segments.retiring_bytes() > 0)
-            || !state.is_closing
-                && (messages && state.must_spill() || moves && state.moves.is_due())
+            || !state.is_closing && (messages && state.must_spill() || moves && has_moves)
         {
             Backlog::Due
         } else if has_durable || has_changes {
@@ -165,6 +177,7 @@ impl<D: Disk> Writer<'_, D> {
             for slot in commit.retired {
                 let segment = state.segments.forget(slot);
                 state.loads.cache.forget_segment(segment.number);
+                state.damage.forget_segment(slot);
                 state.spares.put(Spare {
                     slot,
                     file_bytes: segment.usage.file_bytes,
@@ -215,6 +228,7 @@ impl<D: Disk> Writer<'_, D> {
         (self.head.end, self.is_marked, self.has_just_committed) = (end, false, true);
         self.quiet.start(&self.log.files.disk, QUIET_PERIOD);
         let state = &mut *self.log.state.borrow_mut();
+        state.head_end = end;
         state.segments.get_mut(self.head.slot).warm_bytes = warm_bytes.max(warm_end);
         if frame.len() > state.options.cache_bytes / 4 {
             state.loads.cache.drop_extent((number, offset));
@@ -370,7 +384,9 @@ impl<D: Disk> Writer<'_, D> {
         };
         let old = std::mem::replace(&mut self.head, new);
         self.is_marked = true;
+        self.sealing_version = None;
         self.log.change(|state| {
+            state.head_end = start.frame_bytes();
             state
                 .segments
                 .begin(spare.slot, start.number, start.salt, spare.file_bytes);

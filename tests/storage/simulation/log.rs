@@ -7,10 +7,11 @@ use fastrand::Rng;
 use futures_lite::future::pending;
 use lepus::message::{Meta, QueueId, Returns, Seq};
 use lepus::runtime::disk::Disk;
-use lepus::store::{Recovered, Store, Target, Ticket};
+use lepus::store::{Recovered, ScrubOptions, Store, Target, Ticket};
 
 use super::World;
-use crate::client::{body, publish, read, sync, until};
+use super::rot::Rot;
+use crate::client::{body, publish, sync, try_read, until};
 use crate::fake_disk::FakeDisk;
 use crate::scheduler::{self, stillness};
 
@@ -26,6 +27,10 @@ struct Model {
     /// By queue and sequence number. A message's sequence number in every queue is the step of its append.
     live: BTreeMap<(u64, u64), Message>,
     removed: BTreeMap<(u64, u64), (u64, Message)>,
+    /// `None` on a disk that does not rot.
+    rot: Option<Rot>,
+    /// On a full disk a replaced body waits for room, and this model's reads would wait with it.
+    has_room_to_repair: bool,
 }
 
 #[derive(Clone)]
@@ -36,8 +41,23 @@ struct Message {
     returned: Vec<u64>,
 }
 
-pub fn simulate(mut world: World) {
+pub fn simulate(world: World) {
+    live_all_lives(world, None);
+}
+
+pub fn simulate_with_rot(mut world: World) {
+    world.options.scrub = Some(ScrubOptions {
+        bytes_per_second: 4 << 20,
+        interval: Duration::from_millis(700),
+        start_count: world.random.u32(..),
+    });
+    live_all_lives(world, Some(Rot::default()));
+}
+
+fn live_all_lives(mut world: World, rot: Option<Rot>) {
     let mut model = Model {
+        rot,
+        has_room_to_repair: !world.is_small(),
         queues: [0, 1, 2, 3],
         step: 4,
         ..Model::default()
@@ -51,6 +71,8 @@ pub fn simulate(mut world: World) {
         });
     }
     world.begin_last_life();
+    // The scrub's timer would keep the store from ever being still.
+    world.options.scrub = None;
     let (disk, is_small, segment_bytes) = (
         world.disk.clone(),
         world.is_small(),
@@ -60,14 +82,16 @@ pub fn simulate(mut world: World) {
     live(&mut world, &mut model, async |store, model| {
         if !is_small {
             stillness().await;
+            while model.resolve_damage(store) {
+                stillness().await;
+            }
             let live_bytes: BTreeMap<_, _> = model
                 .live
                 .iter()
                 .map(|(&(_, seq), it)| (seq, it.bytes + 32))
                 .collect();
             assert!(
-                disk.device().used_bytes()
-                    <= 2 * live_bytes.values().sum::<usize>() + 8 * segment_bytes
+                segments_bytes(&disk) <= 2 * live_bytes.values().sum::<usize>() + 8 * segment_bytes
             );
         }
         while let Some((&key, _)) = model.live.first_key_value() {
@@ -79,12 +103,18 @@ pub fn simulate(mut world: World) {
         sync(store).await;
         stillness().await;
         assert!(
-            disk.device().used_bytes() <= 4 * segment_bytes,
+            segments_bytes(&disk) <= 4 * segment_bytes,
             "a drained log gives its space back"
         );
         has_finished = true;
     });
     assert!(has_finished);
+}
+
+fn segments_bytes(disk: &FakeDisk) -> usize {
+    let files = disk.device().files().into_iter();
+    let segments = files.filter(|(name, _)| name.ends_with(".segment"));
+    segments.map(|(_, bytes)| bytes as usize).sum()
 }
 
 /// One life of the store, from recovery to whatever ends it.
@@ -166,6 +196,8 @@ impl Model {
             confirmed: self.step,
             queues: self.queues,
             live: found,
+            rot: self.rot.take(),
+            has_room_to_repair: self.has_room_to_repair,
             ..Self::default()
         };
     }
@@ -208,6 +240,10 @@ impl Model {
                     self.live.get_mut(&key).unwrap().returned.push(self.step);
                 }
                 (83..90, _) => self.tickets.push_back((store.ticket(), self.step)),
+                (91..94, _) if let Some(rot) = &mut self.rot => {
+                    rot.strike(&mut disk.device(), random);
+                }
+                (94, _) if self.rot.is_some() => _ = self.resolve_damage(store),
                 (90, _) => self.do_something_rare(store, queue, disk, random).await,
                 _ => disk.sleep(Duration::from_micros(random.u64(..2000))).await,
             }
@@ -280,10 +316,38 @@ impl Model {
     }
 
     async fn read(&self, store: &Log, key: (u64, u64)) {
-        assert!(
-            read(store, key.0, key.1).await == body(key.1, self.live[&key].bytes),
-            "{key:?} has changed"
-        );
+        match try_read(store, key.0, key.1).await {
+            Some(read) => assert!(
+                read == body(key.1, self.live[&key].bytes),
+                "{key:?} has changed"
+            ),
+            None => self.assert_rotten(key),
+        }
+    }
+
+    fn assert_rotten(&self, key: (u64, u64)) {
+        let is_rotten = |rot: &Rot| rot.seqs.contains(&key.1);
+        assert!(self.rot.as_ref().is_some_and(is_rotten), "{key:?} is whole");
+    }
+
+    /// Replaces or removes each damaged message, and returns whether there were any.
+    fn resolve_damage(&mut self, store: &Log) -> bool {
+        let mut found_any = false;
+        for queue in self.queues {
+            for seq in store.damaged(QueueId(queue), usize::MAX) {
+                let key = (queue, seq.0);
+                self.assert_rotten(key);
+                found_any = true;
+                let bytes = self.live[&key].bytes;
+                if seq.0 % 2 == 0 && self.has_room_to_repair {
+                    let meta = Meta::new(bytes, 0);
+                    store.replace(QueueId(queue), seq, &body(seq.0, bytes), meta);
+                } else {
+                    self.remove(store, key);
+                }
+            }
+        }
+        found_any
     }
 
     fn remove(&mut self, store: &Log, key: (u64, u64)) {

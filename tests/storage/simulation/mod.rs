@@ -4,6 +4,7 @@
 
 mod broker;
 mod log;
+mod rot;
 
 use std::panic::catch_unwind;
 
@@ -127,6 +128,11 @@ fn for_each_seed(default_count: u64, simulate: fn(World)) {
 #[test]
 fn log_keeps_what_it_confirmed_and_nothing_it_removed() {
     for_each_seed(200, log::simulate);
+}
+
+#[test]
+fn rot_costs_only_the_messages_that_it_hits() {
+    for_each_seed(100, log::simulate_with_rot);
 }
 
 #[test]

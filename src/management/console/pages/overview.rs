@@ -106,6 +106,7 @@ fn condition(node: &Value) -> Markup {
     html! {
         @if node["running"] == true { span.badge.good { "running" } " " } @else { span.badge.bad { "down" } }
         @if node["mem_alarm"] == true { span.badge.bad { "memory alarm" } " " }
+        @if node["disk_stalled"] == true { span.badge.bad { "hung disk" } " " }
         @if node["disk_free_alarm"] == true { span.badge.bad { "disk alarm" } " " }
         @if node["being_drained"] == true { span.badge.warn { "under maintenance" } }
     }

@@ -1,0 +1,79 @@
+//! Damages a fake disk in the ways that a log must survive.
+//!
+//! It spares the last commit of a file, which cannot be told from a torn tail, and it damages at
+//! most one frame of a segment, so that the other copy of its notes stays whole.
+
+use std::collections::BTreeSet;
+
+use fastrand::Rng;
+use lepus::store::format::frame::{BLOCK_BYTES, HEADER_BYTES, Header, Kind};
+use lepus::store::format::notes::EntryReader;
+use lepus::store::format::segment::slot_of;
+
+use crate::fake_disk::Device;
+
+#[derive(Default)]
+pub struct Rot {
+    /// The sequence numbers of the messages of which some copy has been damaged.
+    pub seqs: BTreeSet<u64>,
+    salts_of_damaged_segments: BTreeSet<u64>,
+}
+
+impl Rot {
+    /// Picks a frame, and damages one of its bodies or one bit of its header or notes.
+    pub fn strike(&mut self, device: &mut Device, random: &mut Rng) {
+        let mut names: Vec<_> = device.files().into_iter().map(|(name, _)| name).collect();
+        names.retain(|name| slot_of(name).is_some());
+        let Some(name) = random.choice(names) else {
+            return;
+        };
+        let file = device.contents(&name).to_vec();
+        let Some(header) = random.choice(synced_frames(&file)) else {
+            return;
+        };
+        let offset = header.offset as usize;
+        let Some(notes) = header.notes(&file[offset..]) else {
+            return;
+        };
+        let mut bodies = Vec::new();
+        let mut reader = EntryReader::new(notes.entries);
+        while let (Kind::Commit, Ok(Some(message))) = (header.kind, reader.next_message()) {
+            bodies.push((message.record(), message.targets[0].seq.0));
+        }
+        let notes_start = bodies
+            .last()
+            .map_or(offset + HEADER_BYTES, |(record, _)| record.end);
+
+        if let Some((record, seq)) = random.choice(bodies).filter(|_| random.u8(..3) > 0) {
+            self.seqs.insert(seq);
+            let block = record.start.next_multiple_of(BLOCK_BYTES);
+            if block + BLOCK_BYTES <= record.end {
+                device.spoil_block(&name, block);
+            } else {
+                device.flip_bit(&name, random.usize(record), random.u8(..8));
+            }
+        } else if self.salts_of_damaged_segments.insert(header.salt) {
+            let notes_bytes = notes.entries.len() + notes.changes.len();
+            let place = if random.bool() || notes_bytes == 0 {
+                offset + random.usize(..HEADER_BYTES)
+            } else {
+                notes_start + random.usize(..notes_bytes)
+            };
+            device.flip_bit(&name, place, random.u8(..8));
+        }
+    }
+}
+
+/// The frames of a file's latest use, without its mark and any commit that no frame follows.
+fn synced_frames(file: &[u8]) -> Vec<Header> {
+    let Some(Header { salt, .. }) = Header::parse(file, 0) else {
+        return Vec::new();
+    };
+    let mut frames: Vec<_> = (0..file.len())
+        .step_by(BLOCK_BYTES)
+        .filter_map(|offset| Header::at(file, offset, salt))
+        .collect();
+    frames.pop_if(|last| last.kind == Kind::Commit);
+    frames.retain(|frame| frame.kind != Kind::Mark);
+    frames
+}
