@@ -24,7 +24,9 @@ def start(new_broker, authority):
         for service in ("management", "prometheus"):
             lines += [f"{service}.ssl.ip = {HOST}", f"{service}.ssl.port = 0"]
         for family in ("ssl_options", "management.ssl", "prometheus.ssl"):
-            lines += [f"{family}.{key} = {value}" for key, value in (files | {"verify": "verify_peer"} | settings).items()]
+            lines += [
+                f"{family}.{key} = {value}" for key, value in (files | {"verify": "verify_peer"} | settings).items()
+            ]
         return new_broker("\n".join(lines)).start()
 
     return run
@@ -33,6 +35,12 @@ def start(new_broker, authority):
 def trust(authority, *trusted):
     (bundle := authority.folder / "trusted.pem").write_text("".join(each.certificate.read_text() for each in trusted))
     return bundle
+
+
+def reload(broker, authority, *trusted):
+    trust(authority, *trusted)
+    broker.signal(signal.SIGHUP)
+    wait_for(lambda: broker.log.count("reloaded the certificates") == len(LISTENERS), "the reload")
 
 
 class Client:
@@ -94,12 +102,13 @@ def test_client_is_admitted_only_if_every_authority_above_it_is_in_date(start, a
 
 
 def test_certificate_or_authority_that_expires_is_refused_even_with_a_session(start, authority):
+    broker = start(authority.root)
     brief = authority.issue_dated("brief", "authority", None, ends=6)
     identities = [
         authority.issue_dated("client-of-brief", "client", brief),
         authority.issue_dated("brief-client", "client", authority.root, ends=6),
     ]
-    broker = start(authority.root, brief)
+    reload(broker, authority, authority.root, brief)
     visitors = [client for identity in identities for client in clients(broker, authority, identity)]
     assert served(visitors) == {True}
     wait_for(lambda: served(clients(broker, authority, identities[1])) == {False}, "the certificate to expire")
@@ -111,9 +120,7 @@ def test_session_does_not_outlast_the_removal_of_its_authority(start, authority)
     broker = start(authority.root, removed)
     visitors = clients(broker, authority, authority.issue_dated("client", "client", removed))
     assert served(visitors) == {True}
-    trust(authority, authority.root)
-    broker.signal(signal.SIGHUP)
-    wait_for(lambda: broker.log.count("reloaded the certificates") == len(LISTENERS), "the reload")
+    reload(broker, authority, authority.root)
     assert served(visitors) == {False}
 
 

@@ -199,3 +199,11 @@ def test_policy_that_mirrored_classic_queues_still_spares_quorum_queues(broker):
         "classic": "old",
         "quorum": None,
     }
+
+
+def test_member_starts_while_a_client_of_another_holds_the_name_of_a_queue(cluster):
+    restarted, other, _ = cluster.nodes
+    other.channel().declare_queue("work", exclusive=True)
+    (file := restarted.home / "definitions.json").write_text(json.dumps(definitions_of("work")))
+    restarted.config += f"load_definitions = {file}\n"
+    assert "left queue 'work'" in restarted.restart().log

@@ -130,7 +130,7 @@ def test_restrictions_bind_the_api_and_spare_the_control_socket(new_broker):
 def test_every_node_applies_the_settings_of_the_one_that_was_asked(new_cluster):
     cluster = new_cluster()
     asked, other, _ = cluster.nodes
-    asked.config += "\nquorum_queue.initial_cluster_size = 2\ndefault_limits.vhosts.1.max_queues = 9"
+    asked.config += "quorum_queue.initial_cluster_size = 2\ndefault_limits.vhosts.1.max_queues = 9\n"
     cluster.start()
     channel = asked.channel()
     channel.declare_queue("two", durable=True, arguments=QUORUM)
