@@ -10,7 +10,7 @@ use super::nodes::{Nodes, majority_of};
 use super::peers::{Answer, Question};
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Member;
-use crate::message::NodeId;
+use crate::message::{GroupMembers, NodeId, is_majority};
 
 /// A replica that is further behind than this stays a follower.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -71,14 +71,13 @@ impl Actor {
         node: NodeId,
         queues: Vec<&'a QueueDef>,
     ) -> Vec<&'a QueueDef> {
-        let is_ready = |queue: &QueueDef, voters: &[NodeId]| {
-            queue
-                .placement
-                .nodes()
-                .iter()
-                .any(|member| *member != node && voters.contains(member))
-        };
-        await_voters(queues, is_ready).await
+        let is_ready =
+            |queue: &QueueDef, members: &GroupMembers| {
+                queue.placement.nodes().iter().any(|member| {
+                    *member != node && !members.is_joint() && members.is_voter(*member)
+                })
+            };
+        await_members(queues, is_ready).await
     }
 
     /// Waits a while for queues to do without a node that is no longer to hold them. Returns those that still cannot.
@@ -87,28 +86,27 @@ impl Actor {
         node: NodeId,
         queues: Vec<&'a QueueDef>,
     ) -> Vec<&'a QueueDef> {
-        await_voters(queues, |_, voters| !voters.contains(&node)).await
+        // A replica that no longer votes is still needed until the others are sure to remember that.
+        await_members(queues, |_, members| !members.contains(node)).await
     }
 
-    /// A queue that has replicas elsewhere, and could never have a majority again without `node`.
+    /// A queue that has replicas elsewhere, and without `node` could neither have a majority nor recover by itself.
     pub fn queue_that_depends_on(&self, node: NodeId) -> Option<&Arc<QueueDef>> {
+        let is_gone = |voter: NodeId| {
+            voter == node || self.nodes.all().iter().all(|member| member.id != voter)
+        };
         let depends = |queue: &&Arc<QueueDef>| {
-            let others = self
-                .nodes
-                .voters(queue)
-                .filter(|voter| voter.id != node)
-                .count();
-            match queue
-                .meters
-                .voters
-                .load()
-                .as_ref()
-                .map(|voters| voters.len())
-            {
-                _ if queue.placement.nodes() == [node] => others > 0,
-                // Of two voters, one can go on alone.
-                Some(2) => others == 0,
-                Some(count) => self.nodes.is_voter(node, queue) && others < majority_of(count),
+            let known = queue.meters.members.load();
+            if queue.placement.nodes() == [node] {
+                return self.nodes.voters(queue).any(|voter| voter.id != node);
+            }
+            // Unless a majority is gone, each committed entry is on a replica that remains.
+            match known.as_deref() {
+                Some(members) => {
+                    members.is_voter(node)
+                        && (is_majority(&members.voters, is_gone)
+                            || is_majority(&members.outgoing, is_gone))
+                }
                 None => true,
             }
         };
@@ -152,19 +150,19 @@ impl Actor {
     }
 }
 
-async fn await_voters(
+async fn await_members(
     mut queues: Vec<&QueueDef>,
-    is_ready: impl Fn(&QueueDef, &[NodeId]) -> bool,
+    is_ready: impl Fn(&QueueDef, &GroupMembers) -> bool,
 ) -> Vec<&QueueDef> {
     let started = Instant::now();
     loop {
         queues.retain(|queue| {
             queue
                 .meters
-                .voters
+                .members
                 .load()
                 .as_ref()
-                .is_none_or(|voters| !is_ready(queue, voters))
+                .is_none_or(|members| !is_ready(queue, members))
         });
         if queues.is_empty() || started.elapsed() >= CHANGE_TIMEOUT {
             return queues;

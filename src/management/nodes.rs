@@ -18,7 +18,7 @@ pub struct Nodes {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Availability {
     Running,
-    /// Too few of a quorum queue's voters are up.
+    /// Too few of a quorum queue's voters are up, or they elect no leader.
     Minority,
     /// A classic queue's node is down.
     Down,
@@ -108,13 +108,11 @@ impl Nodes {
 
     /// Those whose word counts, which for a while after a change are not the [`holders`](Self::holders).
     pub fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
-        let known = queue.meters.voters.load_full();
+        let known = queue.meters.members.load_full();
         let is_local = queue.placement == Placement::Local;
-        let votes = move |node: &NodeId| {
-            known
-                .as_ref()
-                .map_or(queue.placement.nodes(), |voters| voters)
-                .contains(node)
+        let votes = move |node: &NodeId| match &known {
+            Some(members) => members.is_voter(*node),
+            None => queue.placement.nodes().contains(node),
         };
         self.members
             .iter()
@@ -126,20 +124,16 @@ impl Nodes {
     }
 
     pub fn availability(&self, queue: &QueueDef) -> Availability {
-        let (up_count, count) = match &*queue.meters.voters.load() {
-            Some(voters) => (
-                self.running()
-                    .filter(|member| voters.contains(&member.id))
-                    .count(),
-                voters.len(),
-            ),
-            None => (
-                self.online_holders(queue).count(),
-                self.holders(queue).count(),
-            ),
+        let has_quorum = match &*queue.meters.members.load() {
+            Some(members) => {
+                members.has_quorum(|node| self.running().any(|member| member.id == node))
+            }
+            None => self.online_holders(queue).count() >= majority_of(self.holders(queue).count()),
         };
+        let is_leaderless =
+            queue.meters.is_leaderless.get() > 0 || queue.placement.generation().is_sealed;
         match queue.placement {
-            _ if up_count >= majority_of(count) => Availability::Running,
+            _ if has_quorum && !is_leaderless => Availability::Running,
             Placement::Replicas { .. } => Availability::Minority,
             Placement::Local | Placement::Home(_) => Availability::Down,
         }

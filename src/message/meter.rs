@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwapOption;
 use serde::{Deserialize, Serialize};
 
-use super::NodeId;
+use super::{GroupMembers, ReplicaReport};
 
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,14 +136,18 @@ pub struct QueueMeters {
     pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
-    /// In a cluster, the [`NodeId`] of the node that serves the queue. Zero if this one knows of none.
+    /// In a cluster, the [`NodeId`](super::NodeId) of the node that serves the queue. Zero if this one knows of none.
     pub leader: Gauge,
     /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
     pub online: Gauge,
     /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
     pub in_sync: Gauge,
-    /// The nodes that vote on a quorum queue, as last heard. They follow those that are to hold it, a step at a time.
-    pub voters: ArcSwapOption<Vec<NodeId>>,
+    /// A quorum queue's Raft configuration, as last heard. It follows the nodes that are to hold it, a step at a time.
+    pub members: ArcSwapOption<GroupMembers>,
+    /// 1 once this node has known of no leader for a quorum queue for longer than an election takes.
+    pub is_leaderless: Gauge,
+    /// While a quorum queue has no leader, what the replicas that this node reaches have on their disks.
+    pub reports: ArcSwapOption<Vec<ReplicaReport>>,
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

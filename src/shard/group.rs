@@ -8,8 +8,8 @@ use super::forwarder::Letter;
 use super::leader::Leader;
 use super::resident::Services;
 use crate::catalog::QueueDef;
-use crate::cluster::queues::wire::ReplicaNote;
-use crate::cluster::queues::{Loader, Replica, Sessions, Surroundings};
+use crate::cluster::queues::wire::{self, ReplicaNote};
+use crate::cluster::queues::{Loader, Replica, Sessions, Surroundings, Survey};
 use crate::message::{Deadline, NodeId, Now};
 use crate::runtime::disk::Disk;
 use crate::store::Recovered;
@@ -20,6 +20,7 @@ pub struct Group {
     unopened: Option<(Loader, Recovered)>,
     pub replica: Option<Box<Replica>>,
     pub leader: Option<Box<Leader>>,
+    pub survey: Survey,
     /// The dead letters under way: of earlier terms, whose results mean nothing now, and of this one.
     letter_counts: (usize, usize),
 }
@@ -31,6 +32,7 @@ impl Group {
             unopened: Some((loader, found)),
             replica: None,
             leader: None,
+            survey: Survey::default(),
             letter_counts: (0, 0),
         }
     }
@@ -55,7 +57,10 @@ impl Group {
         payload: Bytes,
         around: &mut Surroundings<D>,
     ) {
-        if let Some(replica) = &mut self.replica {
+        if let ReplicaNote::Report = note {
+            self.survey
+                .handle_report(wire::decode(&payload), around.now.steady);
+        } else if let Some(replica) = &mut self.replica {
             replica.handle_note(from, note, payload, around);
         }
     }
@@ -130,6 +135,8 @@ impl Group {
             .leader
             .as_ref()
             .map(|leader| leader.queue.next_timeout());
-        Deadline::steady(of_replica).or(of_queue.unwrap_or_default())
+        Deadline::steady(of_replica)
+            .or(Deadline::steady(self.survey.next_timeout()))
+            .or(of_queue.unwrap_or_default())
     }
 }

@@ -58,7 +58,9 @@ impl Site {
                         &mut out,
                     );
                 }
-                (Note::Replica(note), _, Some(group)) => {
+                (Note::Replica(generation, note), _, Some(group))
+                    if generation == around.generation.number =>
+                {
                     group.handle_note(from, note, parcel.slice_ref(payload), around);
                 }
                 _ => {}
@@ -127,17 +129,22 @@ impl Site {
         // While a leader is in touch, its word counts. This node's own replica may be behind.
         if let Some(replica) = self.group.as_ref().and_then(|group| group.replica.as_ref())
             && server.is_none_or(|node| node == around.network.me())
-            && !replica.voters().is_empty()
+            && !replica.members().voters.is_empty()
+            && meters.members.load().as_deref() != Some(replica.members())
         {
-            let voters = replica.voters().iter().copied().map(NodeId);
-            if meters
-                .voters
-                .load()
-                .as_ref()
-                .is_none_or(|known| !known.iter().copied().eq(voters.clone()))
-            {
-                meters.voters.store(Some(Arc::new(voters.collect())));
-            }
+            meters
+                .members
+                .store(Some(Arc::new(replica.members().clone())));
+        }
+        if let Some(group) = &mut self.group
+            && let Some(command) = group.survey.advance(
+                &self.def,
+                server.is_some(),
+                group.replica.as_deref(),
+                around,
+            )
+        {
+            services.context.commands.push((None, command));
         }
         meters.leader.set(server.map_or(0, |node| node.0));
         meters.online.set(

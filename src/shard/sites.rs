@@ -159,6 +159,16 @@ impl<D: Disk> Sites<D> {
         let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else {
             return;
         };
+        let generation = def.placement.generation();
+        if generation.number != site.def.placement.generation().number {
+            tracing::warn!(
+                vhost = ?def.vhost,
+                queue = ?def.name,
+                generation = generation.number,
+                is_founder = generation.founder == Some(self.common.network.me()),
+                "a quorum queue that had lost its majority starts again from one replica"
+            );
+        }
         site.def = def.clone();
         let Some(Group {
             replica: Some(replica),
@@ -464,6 +474,7 @@ impl<D: Disk> Common<D> {
             store,
             network,
             wanted,
+            generation: def.placement.generation(),
             now,
             random,
             allowance_bytes,

@@ -106,6 +106,8 @@ ROUTES = {
         POST node/stop
         PUT feature-flags/quorum_queue/enable
         POST rebalance/queues
+        GET,POST recovery/queues
+        GET,POST recovery/queues/shop/q
         POST node/join
         DELETE nodes/{node}
         POST queues/quorum/shop/q/replicas/add

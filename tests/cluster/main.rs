@@ -89,3 +89,44 @@ fn a_leader_that_is_cut_off_and_destroyed_has_confirmed_nothing_alone() {
 fn the_audit_catches_a_confirm_before_the_majority() {
     World::new(1, 3).destroy_isolated_leader(true);
 }
+
+#[test]
+fn a_node_lost_at_any_moment_of_a_change_of_members_loses_nothing() {
+    each_seed(30, |seed| {
+        World::new(seed, 3 + seed as usize % 2).lose_a_node_during_a_change()
+    });
+}
+
+#[test]
+fn a_founder_keeps_what_it_never_knew_to_be_committed_and_the_others_are_rebuilt() {
+    each_seed(4, |seed| {
+        World::new(seed, 3).refound_from_an_isolated_leader()
+    });
+}
+
+#[test]
+fn one_of_three_voters_waits_for_an_operator() {
+    each_seed(2, |seed| World::new(seed, 3).lose_two_of_three());
+}
+
+#[test]
+fn a_replica_that_forgot_entries_elects_nobody_who_lacks_them() {
+    each_seed(4, |seed| {
+        World::new(seed, 3).restore_a_follower_from_an_old_copy()
+    });
+}
+
+#[test]
+fn a_leader_whose_entries_do_not_get_through_gives_way() {
+    each_seed(4, |seed| World::new(seed, 3).lose_the_leaders_entries());
+}
+
+#[test]
+fn entries_that_are_slow_to_arrive_are_not_sent_again_and_again() {
+    each_seed(4, |seed| World::new(seed, 3).delay_entries());
+}
+
+#[test]
+fn elections_settle_when_round_trips_are_long() {
+    each_seed(20, |seed| World::new(seed, 3).fail_over_on_long_links());
+}

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use lepus::cluster::queues::wire::{self, Note, ReplicaNote};
+use lepus::cluster::{Parcel, Priority};
 use protobuf::Message as _;
 use raft::eraftpb::{Message, MessageType};
 
@@ -24,6 +25,13 @@ pub struct Network {
     pub mischief: f64,
     /// Whether an append that is lost in a partition is acknowledged all the same.
     pub forges_acks: bool,
+    /// The node whose entries and snapshots are lost, while its heartbeats and votes arrive.
+    pub loses_bulk_of: Option<usize>,
+    /// What is added to the time that any parcel takes, and to that of a bulk parcel besides.
+    pub latency_ms: u64,
+    pub bulk_latency_ms: u64,
+    /// The bytes of the entries that have been sent.
+    pub entry_bytes: usize,
     pub parcel_count: u64,
     /// Since when each way has been cut.
     cuts: BTreeMap<Way, u64>,
@@ -81,7 +89,9 @@ impl Network {
         }
     }
 
-    pub fn send(&mut self, way: Way, parcel: &[u8], now: u64, random: &mut fastrand::Rng) {
+    pub fn send(&mut self, way: Way, parcel: &Parcel, now: u64, random: &mut fastrand::Rng) {
+        let is_bulk = parcel.priority == Priority::Bulk;
+        let parcel = &parcel.bytes;
         self.parcel_count += 1;
         self.recent.drain(..self.recent.len().saturating_sub(24));
         self.recent.push_back((way, parcel.to_vec()));
@@ -89,16 +99,27 @@ impl Network {
             return;
         };
         let (is_cut, mut in_order) = (self.cuts.contains_key(&way), Vec::new());
-        let arrival = last_arrival.max(now + random.u64(..15));
+        let mut arrival = last_arrival.max(now + self.latency_ms + random.u64(..15));
         self.up.insert(way, arrival);
+        if is_bulk {
+            arrival += self.bulk_latency_ms;
+        }
         for (note, payload) in wire::frames::<Note>(parcel) {
+            if is_bulk && matches!(note, Note::Replica(_, ReplicaNote::Raft)) {
+                let entries = Message::parse_from_bytes(payload).unwrap().entries;
+                self.entry_bytes += entries.iter().map(|entry| entry.data.len()).sum::<usize>();
+            }
+            if is_bulk && self.loses_bulk_of == Some(way.0) && matches!(note, Note::Replica(..)) {
+                continue;
+            }
             if is_cut {
-                if self.forges_acks && matches!(note, Note::Replica(ReplicaNote::Raft)) {
+                if self.forges_acks && matches!(note, Note::Replica(_, ReplicaNote::Raft)) {
                     self.forge_ack(way, Message::parse_from_bytes(payload).unwrap(), now);
                 }
                 continue;
             }
-            let mut is_harmed = || matches!(note, Note::Replica(_)) && random.f64() < self.mischief;
+            let mut is_harmed =
+                || matches!(note, Note::Replica(..)) && random.f64() < self.mischief;
             let (is_missing, has_straggler) = (is_harmed(), is_harmed());
             if !is_missing {
                 wire::put(&mut in_order, &note, payload);
@@ -128,7 +149,7 @@ impl Network {
             .iter()
             .flat_map(|(way, parcel)| wire::frames(parcel).map(move |frame| (way, frame)));
         let line = |(way, (note, payload))| match note {
-            Note::Replica(ReplicaNote::Raft) => {
+            Note::Replica(_, ReplicaNote::Raft) => {
                 format!(
                     "{way:?} {:?}\n",
                     Message {
@@ -157,7 +178,7 @@ impl Network {
         let mut parcel = Vec::new();
         wire::put(
             &mut parcel,
-            &Note::Replica(ReplicaNote::Raft),
+            &Note::Replica(0, ReplicaNote::Raft),
             &ack.write_to_bytes().unwrap(),
         );
         self.post(now, (to, from), Mail::Parcel(parcel));

@@ -1,10 +1,12 @@
 //! The nodes, their network and one clock; the harm that is done to them; and what must hold once that stops.
 
+mod bad_days;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lepus::catalog::{Placement, QueueDef};
+use lepus::catalog::{Command, Membership, Placement, QueueDef};
 use lepus::cluster::Parcel;
 use lepus::message::{Deadline, Meta, NodeId, Now, Overflow, QueueKind, QueueSettings, Seq};
 
@@ -296,6 +298,7 @@ impl World {
     fn heal(&mut self) {
         self.network.mend(self.now, &mut self.random);
         self.network.mischief = 0.0;
+        self.network.loses_bulk_of = None;
         for place in 0..self.nodes.len() {
             self.nodes[place].disk_step = Node::FAST_DISK;
             self.start(place);
@@ -465,12 +468,27 @@ impl World {
             process.sites().set_retired(&self.retired);
         }
         process.turn(self.pace, &mut self.audit, &mut self.random);
+        for (_, command) in process.context.commands.drain(..) {
+            match command {
+                Command::Membership(Membership::SealQueue { generation, .. }) => {
+                    self.def.placement.seal(generation);
+                }
+                Command::Membership(Membership::RefoundQueue {
+                    generation,
+                    founder,
+                    ..
+                }) => {
+                    self.def.placement.refound(generation, founder);
+                }
+                _ => {}
+            }
+        }
         let sites = process.host.sites.as_mut().unwrap();
         for (to, parcel) in sites.take_parcels().collect::<Vec<_>>() {
             match ids.iter().position(|&id| id == to) {
                 Some(other) if other != place => {
                     self.network
-                        .send((place, other), &parcel.bytes, self.now, &mut self.random)
+                        .send((place, other), &parcel, self.now, &mut self.random)
                 }
                 _ => sites.handle_parcel(to, parcel, now, &mut process.context.outbox),
             }

@@ -18,6 +18,13 @@ This node must have no queues. It loses its own users, vhosts and exchanges, and
 Example:
   lepus ctl join_cluster lepus@mq1";
 
+const RECOVER_EXAMPLE: &str = "\
+Use this only if the missing nodes will not come back: otherwise the queue recovers by itself when they do.
+
+Examples:
+  lepus ctl recover_queue --all
+  lepus ctl recover_queue orders --confirm";
+
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
 pub enum Verb {
@@ -57,6 +64,18 @@ pub enum Verb {
     Shrink {
         #[arg(value_name = "NODE")]
         member: String,
+    },
+    /// Show how a quorum queue without a majority could go on from its best replica, and with --confirm do that
+    #[command(after_help = RECOVER_EXAMPLE)]
+    RecoverQueue {
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        queue: Option<String>,
+        /// Every quorum queue that has no leader, in all vhosts
+        #[arg(long)]
+        all: bool,
+        /// Go ahead, and give up whatever only the missing replicas have
+        #[arg(long)]
+        confirm: bool,
     },
     /// Spread the leaders of quorum queues over the nodes
     Rebalance {
@@ -128,6 +147,23 @@ impl Verb {
                 ctl.banner(format!("Shrinking quorum queues on {member}"));
                 resized(&ctl.delete(&["queues", "quorum", "replicas", "on", &member, "shrink"])?)
             }
+            Verb::RecoverQueue { queue, confirm, .. } => {
+                let mut path = vec!["recovery", "queues"];
+                if let Some(queue) = &queue {
+                    path.extend([ctl.vhost(), queue]);
+                }
+                if confirm {
+                    ctl.banner("Starting quorum queues again from their best replicas");
+                    let results = ctl.post(&path, json!({ "confirm": true }))?;
+                    require_all_ok(&results)?;
+                    Ok(recovery_table(&results))
+                } else {
+                    ctl.banner(
+                        "Listing what a recovery would do. Nothing is changed without --confirm",
+                    );
+                    Ok(recovery_table(&ctl.get(&path)?))
+                }
+            }
             Verb::Rebalance { kind, choice } => {
                 ctl.banner("Re-balancing leaders of queues");
                 if matches!(kind.as_str(), "all" | "quorum") {
@@ -166,16 +202,35 @@ fn join(ctl: &Session, member: &str) -> Result<Output> {
     })
 }
 
-/// A script that goes on to remove the node must not miss that a queue was left behind.
+fn recovery_table(results: &Value) -> Output {
+    let columns = [
+        "vhost",
+        "name",
+        "survivor",
+        "messages",
+        "missing",
+        "lossless",
+        "result",
+        "consequence",
+    ];
+    Output::table(results, &columns.map(column))
+}
+
 fn resized(results: &Value) -> Result<Output> {
+    require_all_ok(results)?;
+    Ok(Output::table(
+        results,
+        &["vhost", "name", "size", "result"].map(column),
+    ))
+}
+
+/// A script that goes on to remove a node must not miss that a queue was left behind.
+fn require_all_ok(results: &Value) -> Result<()> {
     let mut failures = items(results)
         .iter()
         .filter(|queue| queue["result"] != "ok");
     let Some(first) = failures.next() else {
-        return Ok(Output::table(
-            results,
-            &["vhost", "name", "size", "result"].map(column),
-        ));
+        return Ok(());
     };
     let (failed, all, why) = (
         failures.count() + 1,

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Manifest, wire};
-use crate::message::{Meta, NodeId, QueueId, Returns, Seq, SeqMap};
+use crate::message::{GroupMembers, Meta, NodeId, QueueId, Returns, Seq, SeqMap};
 use crate::queue::Stored;
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target};
@@ -54,10 +54,44 @@ pub struct Summary {
     /// 0 for a replica that has nothing yet.
     pub index: u64,
     pub term: u64,
-    pub voters: Vec<u64>,
-    pub learners: Vec<u64>,
+    pub members: GroupMembers,
     pub next_seq: Seq,
     publishers: BTreeMap<NodeId, Publisher>,
+    /// The number of the [`Generation`](crate::catalog::Generation) that this data belongs to.
+    pub generation: u64,
+    /// The last term in which the voters may have changed without joint consensus, as they did in data format 1.
+    pub unjoint_term: u64,
+}
+
+/// A [`Summary`] as data format 1 stored it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SummaryV1 {
+    index: u64,
+    term: u64,
+    voters: Vec<NodeId>,
+    learners: Vec<NodeId>,
+    next_seq: Seq,
+    publishers: BTreeMap<NodeId, Publisher>,
+}
+
+impl From<SummaryV1> for Summary {
+    fn from(mut old: SummaryV1) -> Self {
+        old.voters.sort_unstable();
+        old.learners.sort_unstable();
+        Self {
+            index: old.index,
+            term: old.term,
+            members: GroupMembers {
+                voters: old.voters,
+                learners: old.learners,
+                ..GroupMembers::default()
+            },
+            next_seq: old.next_seq,
+            publishers: old.publishers,
+            generation: 0,
+            unjoint_term: old.term,
+        }
+    }
 }
 
 /// Enough to give a resent publish the verdict that it had the first time.
@@ -88,11 +122,24 @@ pub struct Contents {
 impl Summary {
     /// The state that a new queue's first members agree on without a word.
     pub fn founding(members: &[NodeId], next_seq: Seq) -> Self {
+        let mut voters = members.to_vec();
+        voters.sort_unstable();
         Self {
             index: 1,
             term: 1,
-            voters: members.iter().map(|node| node.0).collect(),
+            members: GroupMembers {
+                voters,
+                ..GroupMembers::default()
+            },
             next_seq,
+            ..Self::default()
+        }
+    }
+
+    /// That of a replica which waits for its first snapshot.
+    pub fn empty(generation: u64) -> Self {
+        Self {
+            generation,
             ..Self::default()
         }
     }
@@ -214,6 +261,43 @@ impl Contents {
             }
         }
         tell(Arrival::EndOfEntry);
+    }
+
+    /// Applies the end of a log that is about to be given up, and hands all messages to the store. The summary's index
+    /// stays as it is.
+    pub(super) fn apply_uncommitted<'a, D: Disk>(
+        &mut self,
+        entries: impl Iterator<Item = &'a Bytes>,
+        store: &Store<D>,
+    ) {
+        // A part of a snapshot may have put other messages under the numbers that these entries take. Those were
+        // committed and these cannot have been, so the stored ones stay.
+        let stored: Vec<_> = self.messages.iter_from(self.summary.next_seq).collect();
+        for entry in entries {
+            self.apply(entry, store, |_| {});
+        }
+        for (seq, meta) in stored
+            .into_iter()
+            .take_while(|&(seq, _)| seq < self.summary.next_seq)
+        {
+            if self.messages.contains(seq) {
+                self.messages.insert(seq, meta);
+            }
+        }
+        self.save(Seq(u64::MAX), store);
+    }
+
+    /// No message has this number or a higher one.
+    pub(super) fn end(&self) -> Seq {
+        let last_unapplied = self.messages.iter_from(self.summary.next_seq).last();
+        last_unapplied.map_or(self.summary.next_seq, |(seq, _)| seq.next())
+    }
+
+    /// Goes on from `summary`, which need not follow from the present one. The store must have every message.
+    pub(super) fn restart(&mut self, summary: Summary) {
+        debug_assert!(self.young.is_empty());
+        self.summary = summary;
+        self.told_floor = Seq(0);
     }
 
     /// Hands the young messages before `end` to the store.

@@ -30,6 +30,15 @@ impl Manifest {
         self.packed.is_empty() && self.loose.is_empty()
     }
 
+    /// Takes time in proportion to the number of pages.
+    pub fn len(&self) -> usize {
+        let packed = self
+            .packed
+            .values()
+            .map(|page| page.live.count_ones() as usize);
+        packed.sum::<usize>() + self.loose.len()
+    }
+
     pub fn contains(&self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         self.loose.get(seq).is_some()

@@ -1,103 +1,216 @@
-//! Brings a group's members in line with those that the catalog wants, one safe step at a time. A newcomer learns first,
-//! and votes only once it has caught up.
+//! Brings a group's members in line with those that the catalog wants.
+//!
+//! The voters change only by joint consensus. A newcomer is first a learner, and votes once it has caught up. A voter
+//! that is to go becomes a learner, and is then removed. The record of that last entry carries a commit index past the
+//! joint change, so once it is committed no replica that could be elected will need the departed one's vote, even after
+//! a restart. Only then may the departed one be erased.
+//!
+//! The leader ends a joint change itself. The crate's `auto_leave` can miss that when the leader changes.
 
-use raft::eraftpb::ConfChangeType;
+use protobuf::Message as _;
+use raft::eraftpb::{
+    ConfChange, ConfChangeSingle, ConfChangeTransition, ConfChangeType, ConfChangeV2, ConfState,
+    Entry, EntryType,
+};
 use raft::{ProgressState, Raft};
 
 use super::Network;
-use super::contents::Summary;
 use super::raft_log::RaftLog;
-use crate::message::NodeId;
+use crate::message::{GroupMembers, NodeId, is_majority};
 
-/// A replica that lacks fewer entries than this counts as caught up.
+/// A replica that lacks fewer entries than this is near enough to take the lead.
 const NEAR_ENTRIES: u64 = 64;
+/// A replica has caught up if it gets all that was committed at the start of a round within that round.
+const ROUND_TICKS: usize = 20;
 
 pub enum Step {
-    Change(ConfChangeType, u64),
+    Propose(ConfChangeV2),
     /// The leader itself has to go.
-    HandOver,
+    TransferLeadership,
 }
 
-/// What the leader should do next, given the members that it has applied.
-pub fn next_step(
-    raft: &Raft<RaftLog>,
-    applied: &Summary,
-    wanted: &[NodeId],
-    network: &Network,
-) -> Option<Step> {
-    let Summary {
-        voters, learners, ..
-    } = applied;
-    let is_wanted = |id: u64| wanted.contains(&NodeId(id));
-    // Nothing else can be agreed while the other of two voters is gone for good.
-    let ghost = voters
-        .iter()
-        .find(|&&id| voters.len() == 2 && network.is_retired(NodeId(id)));
-    if let Some(&id) = ghost.or_else(|| learners.iter().find(|&&id| !is_wanted(id))) {
-        return Some(Step::Change(ConfChangeType::RemoveNode, id));
-    }
-    if let Some(node) = wanted
-        .iter()
-        .find(|node| !voters.contains(&node.0) && !learners.contains(&node.0))
-    {
-        return Some(Step::Change(ConfChangeType::AddLearnerNode, node.0));
-    }
-    // A promotion that cannot be committed would keep the survivor of two voters from ever going on alone.
-    let has_majority = voters
-        .iter()
-        .filter(|&&id| network.reaches(NodeId(id)))
-        .count()
-        > voters.len() / 2;
-    if let Some(&id) = learners
-        .iter()
-        .find(|&&id| has_majority && is_caught_up(raft, id, network))
-    {
-        return Some(Step::Change(ConfChangeType::AddNode, id));
-    }
-    // A voter that works stays until its successors can take over, and none goes if the rest could not carry on.
-    let has_successors = learners.iter().any(|&id| network.reaches(NodeId(id)));
-    let can_go = |id: u64| {
-        let working = voters
+/// Chooses a leader's changes of members. Call [`next_step`](Self::next_step) at each tick at which no change is under way.
+#[derive(Default)]
+pub struct Reconciler {
+    /// `None` while the voters are those that are wanted.
+    round: Option<Round>,
+}
+
+struct Round {
+    goal_index: u64,
+    ticks: usize,
+}
+
+impl Reconciler {
+    pub fn next_step(
+        &mut self,
+        raft: &Raft<RaftLog>,
+        members: &GroupMembers,
+        wanted: &[NodeId],
+        network: &Network,
+    ) -> Option<Step> {
+        if members.is_joint() {
+            // An empty change means "leave the joint configuration".
+            return Some(Step::Propose(ConfChangeV2::default()));
+        }
+        if let Some(&node) = members.learners.iter().find(|node| !wanted.contains(node)) {
+            return Some(change_learner(ConfChangeType::RemoveNode, node));
+        }
+        if let Some(&node) = wanted.iter().find(|&&node| !members.contains(node)) {
+            return Some(change_learner(ConfChangeType::AddLearnerNode, node));
+        }
+        if members.learners.is_empty() && members.voters.iter().all(|node| wanted.contains(node)) {
+            self.round = None;
+            return None;
+        }
+
+        let goal_index = self.count_tick(raft.raft_log.committed);
+        let has_caught_up = |node: NodeId| {
+            network.reaches(node)
+                && raft
+                    .prs()
+                    .get(node.0)
+                    .is_some_and(|progress| progress.matched >= goal_index)
+        };
+        let mut voters: Vec<NodeId> = wanted
             .iter()
-            .filter(|&&other| other != id && is_caught_up(raft, other, network))
-            .count();
-        working > (voters.len() - 1) / 2 && !(has_successors && network.reaches(NodeId(id)))
-    };
-    let leaver = voters
-        .iter()
-        .copied()
-        .filter(|&id| !is_wanted(id) && can_go(id))
-        .min_by_key(|&id| id == raft.id)?;
-    Some(if leaver == raft.id {
-        Step::HandOver
-    } else {
-        Step::Change(ConfChangeType::RemoveNode, leaver)
-    })
+            .copied()
+            .filter(|&node| members.is_voter(node) || has_caught_up(node))
+            .collect();
+
+        // A voter that works stays until its successors can vote, and all that stay and are up have caught up.
+        let is_anyone_behind = voters.len() < wanted.len()
+            || voters
+                .iter()
+                .any(|&node| network.reaches(node) && !has_caught_up(node));
+        let me = NodeId(raft.id);
+        if is_anyone_behind || !is_majority(&voters, has_caught_up) {
+            let is_working_leaver =
+                |node: &&NodeId| !wanted.contains(node) && network.reaches(**node);
+            voters.extend(members.voters.iter().filter(is_working_leaver));
+        } else if !voters.contains(&me) {
+            if voters
+                .iter()
+                .any(|&node| members.is_voter(node) && has_caught_up(node))
+            {
+                return Some(Step::TransferLeadership);
+            }
+            // Its successors must vote before one of them can lead.
+            voters.push(me);
+        }
+        voters.sort_unstable();
+        let is_worthwhile = voters != members.voters
+            && is_majority(&voters, has_caught_up)
+            && members.has_quorum(|node| network.reaches(node));
+        is_worthwhile.then(|| Step::Propose(enter_joint(&members.voters, &voters)))
+    }
+
+    /// Returns the index that a replica must have reached in the current round.
+    fn count_tick(&mut self, committed: u64) -> u64 {
+        self.round.take_if(|round| round.ticks >= ROUND_TICKS);
+        let round = self.round.get_or_insert(Round {
+            goal_index: committed,
+            ticks: 0,
+        });
+        round.ticks += 1;
+        round.goal_index
+    }
 }
 
-/// The voter that is best placed to take over.
-pub fn heir(
+/// A change that leaves the voters as they are, and so needs no joint configuration.
+fn change_learner(change_type: ConfChangeType, node: NodeId) -> Step {
+    Step::Propose(simple_change(change_type, node))
+}
+
+fn simple_change(change_type: ConfChangeType, node: NodeId) -> ConfChangeV2 {
+    let mut change = ConfChangeV2::default();
+    change.changes.push(single(change_type, node));
+    change
+}
+
+fn enter_joint(old: &[NodeId], new: &[NodeId]) -> ConfChangeV2 {
+    let mut change = ConfChangeV2::default();
+    change.set_transition(ConfChangeTransition::Explicit);
+    for &node in new.iter().filter(|node| !old.contains(node)) {
+        change.changes.push(single(ConfChangeType::AddNode, node));
+    }
+    for &node in old.iter().filter(|node| !new.contains(node)) {
+        change
+            .changes
+            .push(single(ConfChangeType::AddLearnerNode, node));
+    }
+    change
+}
+
+fn single(change_type: ConfChangeType, node: NodeId) -> ConfChangeSingle {
+    ConfChangeSingle {
+        change_type,
+        node_id: node.0,
+        ..ConfChangeSingle::default()
+    }
+}
+
+/// The change of members that an entry holds, if it is one.
+pub fn change_in(entry: &Entry) -> Option<ConfChangeV2> {
+    let change = match entry.entry_type {
+        EntryType::EntryNormal => return None,
+        // Data format 1 changed one voter at a time.
+        EntryType::EntryConfChange => ConfChange::parse_from_carllerche_bytes(&entry.data)
+            .map(|old| simple_change(old.change_type, NodeId(old.node_id))),
+        EntryType::EntryConfChangeV2 => ConfChangeV2::parse_from_carllerche_bytes(&entry.data),
+    };
+    Some(change.expect("a leader wrote the change"))
+}
+
+pub fn from_conf_state(state: &ConfState) -> GroupMembers {
+    let sorted = |ids: &[u64]| {
+        let mut nodes: Vec<_> = ids.iter().copied().map(NodeId).collect();
+        nodes.sort_unstable();
+        nodes
+    };
+    GroupMembers {
+        voters: sorted(&state.voters),
+        outgoing: sorted(&state.voters_outgoing),
+        learners: sorted(&state.learners),
+        learners_next: sorted(&state.learners_next),
+    }
+}
+
+pub fn to_conf_state(members: &GroupMembers) -> ConfState {
+    let ids = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect();
+    ConfState {
+        voters: ids(&members.voters),
+        voters_outgoing: ids(&members.outgoing),
+        learners: ids(&members.learners),
+        learners_next: ids(&members.learners_next),
+        ..ConfState::default()
+    }
+}
+
+/// The voter that is best placed to take the lead.
+pub fn transferee(
     raft: &Raft<RaftLog>,
-    applied: &Summary,
+    members: &GroupMembers,
     wanted: &[NodeId],
     network: &Network,
-) -> Option<u64> {
-    let fit = applied
+) -> Option<NodeId> {
+    let candidates = members
         .voters
         .iter()
         .copied()
-        .filter(|&id| id != raft.id && is_caught_up(raft, id, network));
-    fit.max_by_key(|&id| {
+        .filter(|&node| node.0 != raft.id && is_near(raft, node, network));
+    candidates.max_by_key(|node| {
         (
-            wanted.contains(&NodeId(id)),
-            raft.prs().get(id).map(|progress| progress.matched),
+            wanted.contains(node),
+            raft.prs().get(node.0).map(|progress| progress.matched),
         )
     })
 }
 
-pub fn is_caught_up(raft: &Raft<RaftLog>, id: u64, network: &Network) -> bool {
-    network.reaches(NodeId(id))
-        && raft.prs().get(id).is_some_and(|progress| {
+/// Whether a replica is up, and lacks few of the committed entries.
+pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, network: &Network) -> bool {
+    network.reaches(node)
+        && raft.prs().get(node.0).is_some_and(|progress| {
             progress.state != ProgressState::Snapshot
                 && progress.matched > raft.raft_log.committed.saturating_sub(NEAR_ENTRIES)
         })

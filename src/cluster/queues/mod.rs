@@ -5,7 +5,6 @@
 
 mod checkpoints;
 mod contents;
-mod ghost;
 mod joins;
 mod manifest;
 mod membership;
@@ -16,6 +15,7 @@ mod relay;
 mod replica;
 mod sessions;
 mod surroundings;
+mod survey;
 mod transfer;
 pub mod wire;
 
@@ -28,3 +28,4 @@ pub use relay::{Outlets, Relay, Unconfirmed};
 pub use replica::Replica;
 pub use sessions::{Guests, Sessions};
 pub use surroundings::{Limits, Surroundings};
+pub use survey::{Survey, best_replica, is_lossless};

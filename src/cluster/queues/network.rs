@@ -19,7 +19,7 @@ pub struct Network {
     retired: BTreeSet<NodeId>,
     parcels: Vec<(NodeId, Parcel)>,
     /// Where in `parcels` the last one for each addressee is.
-    latest: HashMap<(NodeId, QueueId), usize>,
+    latest: HashMap<(NodeId, QueueId, Priority), usize>,
 }
 
 impl Network {
@@ -39,6 +39,11 @@ impl Network {
 
     pub fn reaches(&self, node: NodeId) -> bool {
         self.reachable.contains(&node)
+    }
+
+    /// This node is among them.
+    pub fn reachable(&self) -> Vec<NodeId> {
+        self.reachable.iter().copied().collect()
     }
 
     pub fn is_retired(&self, node: NodeId) -> bool {
@@ -76,10 +81,26 @@ impl Network {
         note: Note,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
+        self.send_at(Priority::Bulk, to, queue, note, write);
+    }
+
+    /// As [`send_with`](Self::send_with). Only notes of one priority keep their order.
+    #[inline]
+    pub fn send_at(
+        &mut self,
+        priority: Priority,
+        to: NodeId,
+        queue: QueueId,
+        note: Note,
+        write: impl FnOnce(&mut Vec<u8>),
+    ) {
         if !self.reaches(to) {
             return;
         }
-        let index = self.latest.entry((to, queue)).or_insert(usize::MAX);
+        let index = self
+            .latest
+            .entry((to, queue, priority))
+            .or_insert(usize::MAX);
         if self
             .parcels
             .get(*index)
@@ -89,7 +110,7 @@ impl Network {
             self.parcels.push((
                 to,
                 Parcel {
-                    priority: Priority::Bulk,
+                    priority,
                     queue,
                     bytes: Vec::with_capacity(128),
                 },

@@ -4,13 +4,13 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use raft::eraftpb::{ConfState, Entry, EntryType, HardState, Snapshot};
+use raft::eraftpb::{Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::contents::Summary;
-use super::wire;
-use crate::message::{Meta, QueueId, Seq, SeqSet};
+use super::contents::{Summary, SummaryV1};
+use super::{membership, wire};
+use crate::message::{LogPosition, Meta, QueueId, Seq, SeqSet};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target, Ticket};
 
@@ -36,14 +36,30 @@ enum Record {
         term: u64,
         index: u64,
         commit: u64,
-        changes_members: bool,
+        kind: EntryKind,
+    },
+    /// What data format 1 wrote in place of `State`.
+    StateV1 {
+        term: u64,
+        vote: u64,
+        summary: SummaryV1,
+        first_record: Seq,
     },
     /// The last of these counts.
     State {
         term: u64,
         vote: u64,
         checkpoint: Checkpoint,
+        acknowledged: LogPosition,
     },
+}
+
+/// Data format 1 had a `bool` here, which is encoded as the first two are.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+enum EntryKind {
+    Normal,
+    ConfChange,
+    ConfChangeV2,
 }
 
 /// The store has all that the entries up to `summary.index` did, so the records before `first_record` are void.
@@ -57,6 +73,8 @@ pub struct RaftLog {
     id: QueueId,
     hard_state: HardState,
     checkpoint: Checkpoint,
+    /// How far the replica is known to have acknowledged entries that it has since lost.
+    acknowledged: LogPosition,
     /// The index and term of the entry before the first.
     before: (u64, u64),
     /// Each with the number of its record.
@@ -114,32 +132,43 @@ impl Loader {
             },
             None,
         );
+        let mut acknowledged = LogPosition::default();
         let mut entries = Vec::new();
         for (seq, bytes) in &self.read {
-            match wire::frames(bytes).next().expect("a record is one frame") {
-                (
-                    Record::State {
-                        term,
-                        vote,
-                        checkpoint,
-                    },
-                    _,
-                ) => {
-                    (hard_state.term, hard_state.vote, saved) = (term, vote, Some(checkpoint));
+            let (record, data) = wire::frames(bytes).next().expect("a record is one frame");
+            match record {
+                Record::StateV1 {
+                    term,
+                    vote,
+                    summary,
+                    first_record,
+                } => {
+                    (hard_state.term, hard_state.vote) = (term, vote);
+                    saved = Some(Checkpoint {
+                        summary: summary.into(),
+                        first_record,
+                    });
                 }
-                (
-                    Record::Entry {
-                        term,
-                        index,
-                        commit,
-                        changes_members,
-                    },
-                    data,
-                ) => {
-                    let entry_type = if changes_members {
-                        EntryType::EntryConfChange
-                    } else {
-                        EntryType::EntryNormal
+                Record::State {
+                    term,
+                    vote,
+                    checkpoint,
+                    acknowledged: position,
+                } => {
+                    (hard_state.term, hard_state.vote) = (term, vote);
+                    saved = Some(checkpoint);
+                    acknowledged = position;
+                }
+                Record::Entry {
+                    term,
+                    index,
+                    commit,
+                    kind,
+                } => {
+                    let entry_type = match kind {
+                        EntryKind::Normal => EntryType::EntryNormal,
+                        EntryKind::ConfChange => EntryType::EntryConfChange,
+                        EntryKind::ConfChangeV2 => EntryType::EntryConfChangeV2,
                     };
                     let entry = Entry {
                         entry_type,
@@ -164,6 +193,7 @@ impl Loader {
             before: (checkpoint.summary.index, checkpoint.summary.term),
             void: Some((Ticket::default(), checkpoint.first_record)),
             checkpoint,
+            acknowledged,
             entries: VecDeque::new(),
             held_bytes: 0,
             records: self.read.iter().map(|&(seq, _)| seq).collect(),
@@ -184,6 +214,20 @@ impl RaftLog {
 
     pub fn held_bytes(&self) -> usize {
         self.held_bytes
+    }
+
+    pub fn acknowledged(&self) -> LogPosition {
+        self.acknowledged
+    }
+
+    /// Returns whether the position is new, and so has to be synced.
+    pub fn raise_acknowledged<D: Disk>(&mut self, position: LogPosition, store: &Store<D>) -> bool {
+        let is_new = position > self.acknowledged;
+        if is_new {
+            self.acknowledged = position;
+            self.write_state(store);
+        }
+        is_new
     }
 
     pub fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
@@ -214,13 +258,17 @@ impl RaftLog {
             entry.index,
             self.hard_state.commit.min(entry.index),
         );
-        let changes_members = entry.entry_type == EntryType::EntryConfChange;
+        let kind = match entry.entry_type {
+            EntryType::EntryNormal => EntryKind::Normal,
+            EntryType::EntryConfChange => EntryKind::ConfChange,
+            EntryType::EntryConfChangeV2 => EntryKind::ConfChangeV2,
+        };
         let seq = self.write(
             &Record::Entry {
                 term,
                 index,
                 commit,
-                changes_members,
+                kind,
             },
             &entry.data,
             store,
@@ -254,6 +302,16 @@ impl RaftLog {
             },
             store,
         );
+    }
+
+    /// As [`reset`](Self::reset), and forgets the terms, votes and promises of the generation before.
+    pub fn begin_generation<D: Disk>(&mut self, summary: Summary, store: &Store<D>) {
+        self.hard_state = HardState {
+            term: summary.term,
+            ..HardState::default()
+        };
+        self.acknowledged = LogPosition::default();
+        self.reset(summary, store);
     }
 
     /// Takes the log out of a Raft node that is about to be replaced.
@@ -309,6 +367,7 @@ impl RaftLog {
                 term,
                 vote,
                 checkpoint: self.checkpoint.clone(),
+                acknowledged: self.acknowledged,
             },
             &[],
             store,
@@ -341,19 +400,15 @@ pub fn snapshot_of(summary: &Summary) -> Snapshot {
     let mut snapshot = Snapshot::default();
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (summary.index, summary.term);
-    metadata.set_conf_state(members_of(summary));
+    metadata.set_conf_state(membership::to_conf_state(&summary.members));
     snapshot
-}
-
-fn members_of(summary: &Summary) -> ConfState {
-    ConfState::from((summary.voters.clone(), summary.learners.clone()))
 }
 
 impl raft::Storage for RaftLog {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(RaftState::new(
             self.hard_state.clone(),
-            members_of(self.summary()),
+            membership::to_conf_state(&self.summary().members),
         ))
     }
 
@@ -404,5 +459,81 @@ impl raft::Storage for RaftLog {
 
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
         Ok(snapshot_of(self.summary()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use raft::Storage as _;
+
+    use super::*;
+    use crate::message::{GroupMembers, NodeId};
+
+    fn load(records: Vec<Vec<u8>>) -> RaftLog {
+        let mut loader = Loader::new(QueueId(1), &Recovered::default(), Seq(100));
+        loader.read = (1..)
+            .map(Seq)
+            .zip(records.into_iter().map(Bytes::from))
+            .collect();
+        loader.finish(Summary::default())
+    }
+
+    #[test]
+    fn records_of_data_format_1_open() {
+        // Term 3, a vote for node 8, and a checkpoint at entry 5 of term 2 with voters 8 and 7 and learner 9.
+        let state = vec![0, 0, 0, 0, 1, 3, 8, 5, 2, 2, 8, 7, 1, 9, 40, 0, 1];
+        // Entry 6 of term 3, which changes the members.
+        let entry = vec![0, 0, 0, 0, 0, 3, 6, 5, 1];
+        let log = load(vec![state, entry]);
+
+        let RaftState {
+            hard_state,
+            conf_state,
+        } = log.initial_state().unwrap();
+        assert_eq!(
+            (hard_state.term, hard_state.vote, hard_state.commit),
+            (3, 8, 5)
+        );
+        assert_eq!(
+            (conf_state.voters, conf_state.learners),
+            (vec![7, 8], vec![9])
+        );
+        assert_eq!(log.summary().next_seq, Seq(40));
+        let kinds: Vec<_> = log.entries_after(5).map(|entry| entry.entry_type).collect();
+        assert_eq!(kinds, [EntryType::EntryConfChange]);
+    }
+
+    #[test]
+    fn joint_configuration_survives_a_restart_and_a_snapshot() {
+        let mut summary = Summary::founding(&[], Seq(1));
+        summary.members = GroupMembers {
+            voters: vec![NodeId(1), NodeId(2)],
+            outgoing: vec![NodeId(1), NodeId(3)],
+            learners: vec![NodeId(4)],
+            learners_next: vec![NodeId(3)],
+        };
+        let checkpoint = Checkpoint {
+            summary: summary.clone(),
+            first_record: Seq(0),
+        };
+        let mut record = Vec::new();
+        wire::put(
+            &mut record,
+            &Record::State {
+                term: 1,
+                vote: 0,
+                checkpoint,
+                acknowledged: LogPosition::default(),
+            },
+            &[],
+        );
+        let log = load(vec![record]);
+
+        let restarted = log.initial_state().unwrap().conf_state;
+        assert_eq!(membership::from_conf_state(&restarted), summary.members);
+        assert_eq!(
+            log.snapshot(0, 0).unwrap().get_metadata().get_conf_state(),
+            &restarted
+        );
     }
 }

@@ -1,46 +1,65 @@
 //! One member of a quorum queue's Raft group. It drives the `raft` crate: saves what that wants saved, sends nothing
 //! that promises more than is synced, and applies what is committed. An idle group stops ticking.
 
+mod flow;
+mod forgotten;
+mod generations;
+
 use std::collections::VecDeque;
 
 use bytes::Bytes;
 use protobuf::Message as _;
-use raft::eraftpb::{ConfChange, Entry, EntryType, Message, MessageType};
+use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use raft::{ProgressState, RawNode, StateRole};
 
+use self::flow::CommitWatch;
 use super::checkpoints::Checkpoints;
 use super::contents::{Inventory, Summary};
-use super::membership::{self, Step};
+use super::membership::{self, Reconciler, Step};
 use super::pulse::{ELECTION_TICKS, MAX_ELECTION_TICKS, Pulse};
 use super::raft_log::{RaftLog, snapshot_of};
 use super::transfer::Transfers;
 use super::wire::{self, Note, ReplicaNote};
-use super::{Arrival, Contents, Loader, Surroundings, ghost};
-use crate::message::{NodeId, QueueId, Seq, SteadyTime};
+use super::{Arrival, Contents, Loader, Surroundings};
+use crate::message::{GroupMembers, NodeId, QueueId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Ticket};
 
+/// Feed it with [`handle_note`](Self::handle_note), [`handle_peer`](Self::handle_peer) and [`propose`](Self::propose),
+/// and then call [`advance`](Self::advance). Call that also at [`next_timeout`](Self::next_timeout), when the catalog
+/// changes the queue, and when the store has synced while [`awaits_disk`](Self::awaits_disk).
 pub struct Replica {
     queue: QueueId,
     node: RawNode<RaftLog>,
     contents: Contents,
     /// Each `Ready` that waits for the disk: its number, and the messages that may go afterwards.
     unsynced: VecDeque<(Ticket, u64, Vec<Message>)>,
-    /// Covers the current term and vote.
+    /// Covers the current term and vote, and what the replica is known to have acknowledged.
     vote_ticket: Ticket,
     checkpoints: Checkpoints,
     /// Nothing happens until this is synced. A message that was removed must be gone from the disk before it can return.
-    pause: Option<(Ticket, Option<Install>)>,
+    pause: Option<(Ticket, AfterSync)>,
     transfers: Transfers,
     /// Where the snapshot that is coming in has got to.
     wanted_from: Option<Seq>,
     pulse: Pulse,
+    reconciler: Reconciler,
+    commit_watch: CommitWatch,
+    /// The latest generation that this replica has seen at work while it was itself of an earlier one.
+    heard_generation: u64,
 }
 
-/// A snapshot whose messages are in the store.
-struct Install {
-    message: Message,
-    summary: Summary,
+/// What a replica does when its pause ends.
+enum AfterSync {
+    Resume,
+    /// Shows Raft a snapshot whose messages are in the store.
+    Install {
+        message: Box<Message>,
+        summary: Box<Summary>,
+    },
+    Found {
+        generation: u64,
+    },
 }
 
 impl Replica {
@@ -64,6 +83,7 @@ impl Replica {
             ),
             false => Summary::default(),
         });
+        let pulse = Pulse::new(log.summary().term, around.random);
         let mut replica = Self {
             queue,
             contents: Contents::new(queue, log.summary().clone(), found),
@@ -74,10 +94,17 @@ impl Replica {
             pause: None,
             transfers: Transfers::default(),
             wanted_from: None,
-            pulse: Pulse::new(around.random),
+            pulse,
+            reconciler: Reconciler::default(),
+            commit_watch: CommitWatch::default(),
+            heard_generation: 0,
         };
         replica.wake(around);
-        if is_founder || replica.contents.summary.voters == [me.0] {
+        let is_sole_voter = replica.members().all_voters().eq([me]);
+        if (is_founder || is_sole_voter)
+            && !replica.is_fenced(around)
+            && !replica.has_forgotten_entries()
+        {
             _ = replica.node.campaign();
         }
         replica
@@ -87,9 +114,9 @@ impl Replica {
         &self.contents
     }
 
-    /// The voters as this replica has applied them. One that has nothing yet knows of none.
-    pub fn voters(&self) -> &[u64] {
-        &self.contents.summary.voters
+    /// As this replica has applied them. One that has nothing yet knows of none.
+    pub fn members(&self) -> &GroupMembers {
+        &self.contents.summary.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders committed.
@@ -116,19 +143,15 @@ impl Replica {
     /// Passes the lead to `heir`, or to whoever is best placed.
     pub fn hand_over<D: Disk>(&mut self, heir: Option<NodeId>, around: &mut Surroundings<D>) {
         let best = || {
-            membership::heir(
+            membership::transferee(
                 &self.node.raft,
-                &self.contents.summary,
+                self.members(),
                 around.wanted,
                 around.network,
             )
         };
-        if let Some(heir) = heir
-            .map(|node| node.0)
-            .or_else(best)
-            .filter(|_| self.pause.is_none())
-        {
-            self.node.transfer_leader(heir);
+        if let Some(heir) = heir.or_else(best).filter(|_| self.pause.is_none()) {
+            self.node.transfer_leader(heir.0);
             self.wake(around);
         }
     }
@@ -136,21 +159,18 @@ impl Replica {
     /// At the leader, how many of the wanted members vote and have caught up. A voter that has yet to be removed counts
     /// against them, since it still raises the majority.
     pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
-        let voters = || {
-            self.contents
-                .summary
-                .voters
-                .iter()
-                .copied()
-                .filter(|_| self.leads())
-        };
-        let is_wanted = |id| around.wanted.contains(&NodeId(id));
-        let sound = voters().filter(|&id| {
-            is_wanted(id) && membership::is_caught_up(&self.node.raft, id, around.network)
-        });
-        sound
-            .count()
-            .saturating_sub(voters().filter(|&id| !is_wanted(id)).count())
+        if !self.leads() {
+            return 0;
+        }
+        let (mut sound_count, mut unwanted_count) = (0usize, 0);
+        for node in self.members().all_voters() {
+            if !around.wanted.contains(&node) {
+                unwanted_count += 1;
+            } else if membership::is_near(&self.node.raft, node, around.network) {
+                sound_count += 1;
+            }
+        }
+        sound_count.saturating_sub(unwanted_count)
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -188,6 +208,7 @@ impl Replica {
         }
     }
 
+    /// The note must have been sent in the catalog's current generation.
     pub fn handle_note<D: Disk>(
         &mut self,
         from: NodeId,
@@ -195,14 +216,17 @@ impl Replica {
         payload: Bytes,
         around: &mut Surroundings<D>,
     ) {
+        if self.is_fenced(around) {
+            if matches!(note, ReplicaNote::Raft | ReplicaNote::Retire { .. })
+                && !around.generation.is_sealed
+            {
+                self.heard_generation = around.generation.number;
+            }
+            return;
+        }
         let (raft, applied) = (&self.node.raft, &self.contents.summary);
         let is_from_leader = raft.leader_id == from.0;
         let is_wanted = around.wanted.contains(&around.network.me());
-        let mut answer = |note| {
-            around
-                .network
-                .send(from, self.queue, Note::Replica(note), &[])
-        };
         match note {
             _ if self.pause.is_some() => {}
             ReplicaNote::Raft => {
@@ -225,23 +249,31 @@ impl Replica {
                     && raft.prs().get(from.0).is_none()
                     && self.checkpoints.have_the_members(self.node.store()) =>
             {
-                answer(ReplicaNote::Retire {
-                    term: applied.term,
-                    index: applied.index,
-                });
+                around.send(
+                    from,
+                    self.queue,
+                    ReplicaNote::Retire {
+                        term: applied.term,
+                        index: applied.index,
+                    },
+                );
             }
             ReplicaNote::Retire { term, index }
                 if !is_wanted
                     && applied.index > 0
                     && (raft.raft_log.last_term(), raft.raft_log.last_index()) <= (term, index) =>
             {
-                self.retire(around);
+                self.erase(around);
             }
             ReplicaNote::Offer { number } if is_from_leader && !around.store.is_congested() => {
-                answer(ReplicaNote::Want {
-                    number,
-                    from: self.wanted_from.unwrap_or(applied.next_seq),
-                });
+                around.send(
+                    from,
+                    self.queue,
+                    ReplicaNote::Want {
+                        number,
+                        from: self.wanted_from.unwrap_or(applied.next_seq),
+                    },
+                );
             }
             ReplicaNote::Want { number, from: seq } => {
                 self.transfers
@@ -257,6 +289,11 @@ impl Replica {
                 self.wanted_from = Some(seq.next());
                 self.wake(around);
             }
+            ReplicaNote::Forgotten { term } if self.leads() && term == raft.term => {
+                self.handle_forgotten(from);
+                self.wake(around);
+            }
+            ReplicaNote::DiskBehind => self.commit_watch.excuse(),
             ReplicaNote::Floor(floor) if is_from_leader => {
                 self.contents.raise_floor(floor, around.store)
             }
@@ -269,15 +306,19 @@ impl Replica {
 
     /// Does all that is due. The changes that this replica proposed while serving are added to `arrivals`.
     pub fn advance<D: Disk>(&mut self, arrivals: &mut Vec<Arrival>, around: &mut Surroundings<D>) {
+        if self.is_fenced(around) {
+            self.stand_down();
+        }
         let synced = around.store.synced();
         let mut installed = None;
         match self.pause.take_if(|(ticket, _)| *ticket <= synced) {
-            Some((_, Some(Install { message, summary }))) => {
-                _ = self.node.step(message);
-                installed = Some(summary);
+            Some((_, AfterSync::Install { message, summary })) => {
+                _ = self.node.step(*message);
+                installed = Some(*summary);
             }
+            Some((_, AfterSync::Found { generation })) => self.found(generation, around),
             None if self.pause.is_some() => return,
-            _ => {}
+            Some((_, AfterSync::Resume)) | None => {}
         }
         if self
             .pulse
@@ -311,45 +352,55 @@ impl Replica {
                 .advance(self.queue, self.node.raft.term, &self.contents, around);
         }
         self.reclaim(around);
+        self.follow_generation(around);
     }
 
     fn leads(&self) -> bool {
         self.node.raft.state == StateRole::Leader
     }
 
+    fn pause_until_synced<D: Disk>(&mut self, then: AfterSync, store: &Store<D>) {
+        self.pause = Some((store.ticket(), then));
+    }
+
     fn step<D: Disk>(&mut self, mut message: Message, around: &mut Surroundings<D>) {
-        let (kind, raft) = (message.msg_type, &mut self.node.raft);
+        let kind = message.msg_type;
+        let raft = &self.node.raft;
         let is_behind_disk = raft.raft_log.persisted < raft.raft_log.last_index();
-        match kind {
-            // A replica that has nothing may once have had entries that the candidate lacks.
-            MessageType::MsgRequestVote | MessageType::MsgRequestPreVote
-                if self.contents.summary.index == 0 =>
-            {
-                return;
+        let is_refused = match kind {
+            MessageType::MsgRequestVote | MessageType::MsgRequestPreVote => {
+                !self.may_vote_for(&message)
             }
-            MessageType::MsgTimeoutNow if is_behind_disk => return,
-            MessageType::MsgAppend
-                if around.store.is_full() || around.is_overrun() && is_behind_disk =>
-            {
-                return;
+            // The crate would count a late grant for an earlier term, and so start an election that nobody wants.
+            MessageType::MsgRequestPreVoteResponse => {
+                !message.reject && message.term != raft.term + 1
             }
-            // These two are for a replica that retired and was taken on again, while its answers were under way.
-            MessageType::MsgHeartbeat if message.commit > raft.raft_log.last_index() => {
-                message.commit = 0
+            MessageType::MsgTimeoutNow => is_behind_disk || self.has_forgotten_entries(),
+            MessageType::MsgAppend => {
+                around.store.is_full() || (around.is_overrun() && is_behind_disk)
             }
-            MessageType::MsgAppendResponse if message.reject && message.reject_hint == 0 => {
-                if let Some(progress) = raft
-                    .mut_prs()
-                    .get_mut(message.from)
-                    .filter(|progress| progress.matched > 0)
-                {
-                    progress.matched = 0;
-                    progress.become_probe();
-                }
+            MessageType::MsgAppendResponse => {
+                self.leads() && self.contradicts_acknowledged(&message)
             }
-            _ => {}
+            _ => false,
+        };
+        if is_refused {
+            return;
         }
-        _ = self.node.step(message);
+        match kind {
+            MessageType::MsgHeartbeat => {
+                self.check_acknowledged(&mut message, around);
+                if is_behind_disk || around.store.is_full() {
+                    around.send(NodeId(message.from), self.queue, ReplicaNote::DiskBehind);
+                }
+                _ = self.node.step(message);
+            }
+            MessageType::MsgHeartbeatResponse if self.leads() => {
+                self.step_heartbeat_response(message)
+            }
+            MessageType::MsgAppendResponse if self.leads() => self.step_append_response(message),
+            _ => _ = self.node.step(message),
+        }
         if kind != MessageType::MsgHeartbeatResponse || !self.leads() {
             self.wake(around);
         }
@@ -357,42 +408,57 @@ impl Replica {
 
     fn tick<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         self.pulse.beat(&self.node.raft, around);
-        let is_wanted = around.wanted.contains(&around.network.me());
         if self.leads() {
             self.node.tick();
             return self.lead(around);
         }
-        if self.contents.summary.index == 0 {
+        let is_wanted = around.wanted.contains(&around.network.me());
+        let is_fenced = self.is_fenced(around);
+        let has_log = self.contents.summary.index > 0;
+        let has_messages = !self.contents.messages().is_empty();
+        if !has_log && !is_fenced {
             self.pulse.rest();
-            if !is_wanted && !self.contents.messages().is_empty() {
-                self.contents
-                    .remove_all(Seq(0)..Seq(u64::MAX), around.store);
-                (self.pause, self.wanted_from) = (Some((around.store.ticket(), None)), None);
+            if !is_wanted && has_messages {
+                self.remove_all_messages(around.store);
             }
             return;
         }
-        if !is_wanted && around.random.usize(..ELECTION_TICKS / 2) == 0 {
-            around
-                .network
-                .broadcast(self.queue, Note::Replica(ReplicaNote::Unwanted));
+        let is_to_be_erased = !is_wanted && (has_log || has_messages);
+        if is_to_be_erased && around.random.usize(..ELECTION_TICKS / 2) == 0 {
+            around.broadcast(self.queue, ReplicaNote::Unwanted, &[]);
         }
-        self.pulse
-            .count_down(&mut self.node.raft, &self.contents.summary.voters, around);
+        if is_fenced {
+            if !is_to_be_erased {
+                self.pulse.rest();
+            }
+        } else if self.has_forgotten_entries() {
+            // It does not campaign, but must notice that its leader is gone in order to vote for another.
+            self.node.raft.election_elapsed += 1;
+        } else {
+            self.pulse
+                .count_down(&mut self.node.raft, &self.contents.summary.members, around);
+        }
     }
 
-    /// What a leader does at each tick: snapshots, changes of membership, and going to rest.
+    /// What a leader does at each tick: snapshots, giving way, changes of membership, and going to rest.
     fn lead<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         self.offer_snapshots(around);
         self.tell_floor(around);
-        let (raft, applied) = (&self.node.raft, &self.contents.summary);
+        if self.watch_commits(around) {
+            // No follower has its whole log, so the lead cannot be transferred.
+            self.stand_down();
+            self.pulse.abstain();
+            return self.wake(around);
+        }
+        let (raft, members) = (&self.node.raft, &self.contents.summary.members);
         if self.pulse.has_disk_stalled()
-            && let Some(heir) = membership::heir(raft, applied, around.wanted, around.network)
+            && let Some(heir) = membership::transferee(raft, members, around.wanted, around.network)
             && raft
                 .prs()
-                .get(heir)
+                .get(heir.0)
                 .is_some_and(|progress| progress.matched > raft.raft_log.persisted)
         {
-            return self.hand_over(Some(NodeId(heir)), around);
+            return self.hand_over(Some(heir), around);
         }
         if self.serving_term().is_none()
             || raft.has_pending_conf()
@@ -400,19 +466,15 @@ impl Replica {
         {
             return self.wake(around);
         }
-        match membership::next_step(raft, applied, around.wanted, around.network) {
-            Some(Step::Change(change_type, node_id)) => {
-                _ = self.node.propose_conf_change(
-                    vec![],
-                    ConfChange {
-                        change_type,
-                        node_id,
-                        ..ConfChange::default()
-                    },
-                );
+        match self
+            .reconciler
+            .next_step(raft, members, around.wanted, around.network)
+        {
+            Some(Step::Propose(change)) => {
+                _ = self.node.propose_conf_change(Vec::new(), change);
                 return self.wake(around);
             }
-            Some(Step::HandOver) => return self.hand_over(None, around),
+            Some(Step::TransferLeadership) => return self.hand_over(None, around),
             None => {}
         }
         let (term, commit) = (raft.term, raft.raft_log.last_index());
@@ -426,16 +488,15 @@ impl Replica {
         {
             self.pulse.wake(around);
         } else if self.pulse.has_been_idle() {
-            let rest = Note::Replica(ReplicaNote::Rest { term, commit });
             let followers: Vec<_> = reachable()
                 .map(|(&id, _)| NodeId(id))
                 .filter(|id| id.0 != raft.id)
                 .collect();
             // A heartbeat that followed the note would wake them again.
             self.node.raft.msgs.clear();
-            followers
-                .into_iter()
-                .for_each(|node| around.network.send(node, self.queue, rest, &[]));
+            for node in followers {
+                around.send(node, self.queue, ReplicaNote::Rest { term, commit });
+            }
             self.pulse.rest();
         }
     }
@@ -443,13 +504,13 @@ impl Replica {
     /// A follower that cannot take entries, for lack of room or because it is far behind, must still be able to free space.
     fn tell_floor<D: Disk>(&self, around: &mut Surroundings<D>) {
         let raft = &self.node.raft;
-        let floor = Note::Replica(ReplicaNote::Floor(self.contents.floor()));
+        let floor = ReplicaNote::Floor(self.contents.floor());
         for (&id, _) in raft
             .prs()
             .iter()
             .filter(|(_, progress)| progress.matched < self.contents.summary.index)
         {
-            around.network.send(NodeId(id), self.queue, floor, &[]);
+            around.send(NodeId(id), self.queue, floor);
         }
     }
 
@@ -470,6 +531,7 @@ impl Replica {
         arrivals: &mut Vec<Arrival>,
         around: &mut Surroundings<D>,
     ) {
+        self.shorten_probes();
         let (mut ready, store) = (self.node.ready(), around.store);
         let log = self.node.mut_store();
         if ready
@@ -520,15 +582,15 @@ impl Replica {
     }
 
     fn apply<D: Disk>(&mut self, entry: &Entry, arrivals: &mut Vec<Arrival>, store: &Store<D>) {
-        if entry.entry_type == EntryType::EntryConfChange {
-            let change = ConfChange::parse_from_carllerche_bytes(&entry.data)
-                .expect("a leader wrote the change");
+        if let Some(change) = membership::change_in(entry) {
             let members = self
                 .node
                 .apply_conf_change(&change)
                 .expect("a change leaves the group a voter");
-            (self.contents.summary.voters, self.contents.summary.learners) =
-                (members.voters, members.learners);
+            self.contents.summary.members = membership::from_conf_state(&members);
+            if entry.entry_type == EntryType::EntryConfChange {
+                self.contents.summary.unjoint_term = entry.term;
+            }
             self.checkpoints.note_change_of_members(entry.index);
             // A member can be elected between the proposal to remove it and its taking effect.
             let raft = &mut self.node.raft;
@@ -546,24 +608,22 @@ impl Replica {
     }
 
     fn send<D: Disk>(&mut self, messages: Vec<Message>, around: &mut Surroundings<D>) {
-        for message in messages {
-            if let Some(answer) = ghost::answer(
-                &message,
-                &self.node.raft,
-                &self.contents.summary,
-                around.network,
-            ) {
-                _ = self.node.step(answer);
-                continue;
+        if self.is_fenced(around) {
+            return;
+        }
+        for mut message in messages {
+            if message.msg_type == MessageType::MsgHeartbeat {
+                self.add_acknowledged(&mut message);
             }
             if message.msg_type == MessageType::MsgSnapshot {
                 self.offer_snapshots(around);
                 continue;
             }
-            around.network.send_with(
+            around.network.send_at(
+                flow::priority_of(&message),
                 NodeId(message.to),
                 self.queue,
-                Note::Replica(ReplicaNote::Raft),
+                Note::Replica(around.generation.number, ReplicaNote::Raft),
                 |out| {
                     out.reserve(message.compute_size() as usize + 256);
                     message
@@ -592,26 +652,45 @@ impl Replica {
             ..Message::default()
         };
         message.set_snapshot(snapshot_of(&inventory.summary));
-        self.pause = Some((
-            store.ticket(),
-            Some(Install {
-                message,
-                summary: inventory.summary,
-            }),
-        ));
+        let install = AfterSync::Install {
+            message: message.into(),
+            summary: inventory.summary.into(),
+        };
+        self.pause_until_synced(install, store);
     }
 
-    /// Forgets all but the term and the vote. The messages go once that is on disk.
-    fn retire<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    /// Forgets all but the term, the vote and how far it has acknowledged entries. The messages stay for now.
+    fn erase<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         let hard_state = self.node.raft.hard_state();
+        let last = self.last_position();
+        let summary = Summary::empty(self.contents.summary.generation);
         let mut log = self.node.mut_store().take();
         log.set_hard_state(hard_state, around.store);
-        log.reset(Summary::default(), around.store);
-        self.node = raft_node(around.network.me(), log);
+        log.raise_acknowledged(last, around.store);
+        log.reset(summary.clone(), around.store);
         self.contents.save(Seq(u64::MAX), around.store);
-        self.contents.summary = Summary::default();
-        (self.unsynced, self.checkpoints) = Default::default();
-        (self.pause, self.wanted_from) = (Some((around.store.ticket(), None)), None);
+        self.restart(log, summary, around);
+        self.pause_until_synced(AfterSync::Resume, around.store);
+    }
+
+    /// Only for a replica whose erasure is synced.
+    fn remove_all_messages<D: Disk>(&mut self, store: &Store<D>) {
+        debug_assert_eq!(self.contents.summary.index, 0);
+        self.contents.remove_all(Seq(0)..Seq(u64::MAX), store);
+        self.wanted_from = None;
+        self.pause_until_synced(AfterSync::Resume, store);
+    }
+
+    /// Starts a new Raft node on a log that has just been reset to `summary`.
+    fn restart<D: Disk>(&mut self, log: RaftLog, summary: Summary, around: &mut Surroundings<D>) {
+        self.node = raft_node(around.network.me(), log);
+        self.contents.restart(summary);
+        self.unsynced.clear();
+        self.checkpoints = Checkpoints::default();
+        self.transfers = Transfers::default();
+        self.reconciler = Reconciler::default();
+        self.wanted_from = None;
+        self.pulse = Pulse::new(self.node.raft.term, around.random);
         self.wake(around);
     }
 

@@ -27,6 +27,8 @@ pub struct Sessions {
     open: BTreeMap<NodeId, Session>,
     /// The relays that have asked for a session, with its number.
     knocks: BTreeMap<NodeId, u32>,
+    /// For each node, the number of the last session that was closed from this end.
+    closed: BTreeMap<NodeId, u32>,
     last_opening: u32,
     status_due: Option<SteadyTime>,
 }
@@ -51,6 +53,7 @@ impl Sessions {
             guests,
             open: BTreeMap::new(),
             knocks: BTreeMap::new(),
+            closed: BTreeMap::new(),
             last_opening: 0,
             status_due: None,
         }
@@ -58,7 +61,10 @@ impl Sessions {
 
     /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
     pub fn knock(&mut self, from: NodeId, number: u32) -> Option<Client> {
-        if self.guest(from, number, 0).is_some() {
+        // A relay repeats its request until the answer arrives, so on a slow link one can outlive its session. To open
+        // that again would take in publishes whose predecessors were dropped, and those would then pass for stored.
+        let is_over = self.closed.get(&from) == Some(&number);
+        if is_over || self.guest(from, number, 0).is_some() {
             return None;
         }
         let previous = self.end(from);
@@ -69,6 +75,7 @@ impl Sessions {
     /// Returns a guest of the node's session, which must now leave.
     pub fn end(&mut self, node: NodeId) -> Option<Client> {
         self.knocks.remove(&node);
+        self.closed.remove(&node);
         self.open
             .remove(&node)
             .map(|session| self.client(&session, 0))
@@ -77,6 +84,7 @@ impl Sessions {
     /// Sends every relay to look for the queue elsewhere.
     pub fn close_all(&mut self, network: &mut Network) {
         for (node, session) in std::mem::take(&mut self.open) {
+            self.closed.insert(node, session.number);
             network.send(
                 node,
                 self.queue,
@@ -172,6 +180,10 @@ impl Sessions {
         network: &mut Network,
     ) {
         while let Some((node, number)) = self.knocks.pop_first() {
+            // The answer would be dropped, and the relay's later requests taken for repeats. It asks again.
+            if !network.reaches(node) {
+                continue;
+            }
             self.last_opening = self.last_opening.wrapping_add(1);
             let (opening, verdicts) = (self.last_opening, Vec::new());
             self.open.insert(
@@ -245,5 +257,48 @@ impl Sessions {
                 serial: handle,
             },
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RELAY: NodeId = NodeId(2);
+
+    fn flush(sessions: &mut Sessions, network: &mut Network) {
+        sessions.flush(&QueueMeters::default(), false, SteadyTime(0), network);
+    }
+
+    #[test]
+    fn late_request_does_not_reopen_a_closed_session() {
+        let mut network = Network::new(NodeId(1));
+        network.set_reachable(RELAY, true);
+        let mut sessions = Sessions::new(QueueId(1), Guests(ShardId(9)));
+        sessions.knock(RELAY, 4);
+        flush(&mut sessions, &mut network);
+        sessions.close_all(&mut network);
+
+        sessions.knock(RELAY, 4);
+        flush(&mut sessions, &mut network);
+        assert!(sessions.guest(RELAY, 4, 0).is_none());
+        sessions.knock(RELAY, 5);
+        flush(&mut sessions, &mut network);
+        assert!(sessions.guest(RELAY, 5, 0).is_some());
+    }
+
+    #[test]
+    fn relay_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
+        let mut network = Network::new(NodeId(1));
+        let mut sessions = Sessions::new(QueueId(1), Guests(ShardId(9)));
+        sessions.knock(RELAY, 0);
+        flush(&mut sessions, &mut network);
+
+        network.set_reachable(RELAY, true);
+        sessions.knock(RELAY, 0);
+        flush(&mut sessions, &mut network);
+        let (_, parcel) = network.take_parcels().next().unwrap();
+        let (note, _) = wire::frames(&parcel.bytes).next().unwrap();
+        assert!(matches!(note, Note::Answer(0, Answer::Opened)));
     }
 }

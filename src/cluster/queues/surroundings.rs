@@ -1,7 +1,9 @@
 //! What the replicas of one log share, and the bounds that hold for them together.
 
 use super::Network;
-use crate::message::{NodeId, Now};
+use super::wire::{self, Note, ReplicaNote};
+use crate::catalog::Generation;
+use crate::message::{NodeId, Now, QueueId};
 use crate::runtime::disk::Disk;
 use crate::store::Store;
 
@@ -29,6 +31,8 @@ pub struct Surroundings<'a, D: Disk> {
     pub network: &'a mut Network,
     /// The members that the catalog wants.
     pub wanted: &'a [NodeId],
+    /// As the catalog has it.
+    pub generation: Generation,
     pub now: Now,
     pub random: &'a mut fastrand::Rng,
     /// How much more the log's snapshots may send for now.
@@ -39,6 +43,28 @@ pub struct Surroundings<'a, D: Disk> {
 }
 
 impl<D: Disk> Surroundings<'_, D> {
+    /// Sends a note to another replica of this generation.
+    pub fn send(&mut self, to: NodeId, queue: QueueId, note: ReplicaNote) {
+        self.send_payload(to, queue, note, &[]);
+    }
+
+    pub fn send_payload(&mut self, to: NodeId, queue: QueueId, note: ReplicaNote, payload: &[u8]) {
+        let framed = Note::Replica(self.generation.number, note);
+        self.network
+            .send_at(note.priority(), to, queue, framed, |out| {
+                wire::extend(out, payload)
+            });
+    }
+
+    /// Sends a note to every other node that can be reached.
+    pub fn broadcast(&mut self, queue: QueueId, note: ReplicaNote, payload: &[u8]) {
+        for node in self.network.reachable() {
+            if node != self.network.me() {
+                self.send_payload(node, queue, note, payload);
+            }
+        }
+    }
+
     pub fn is_cramped(&self) -> bool {
         self.held_bytes > self.limits.held_bytes
     }

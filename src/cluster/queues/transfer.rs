@@ -35,12 +35,7 @@ impl Transfers {
                 portion: None,
             } = *self.0.entry(node).or_default()
             {
-                around.network.send(
-                    node,
-                    queue,
-                    Note::Replica(ReplicaNote::Offer { number }),
-                    &[],
-                );
+                around.send(node, queue, ReplicaNote::Offer { number });
             }
         }
     }
@@ -66,6 +61,7 @@ impl Transfers {
         contents: &Contents,
         around: &mut Surroundings<D>,
     ) {
+        let generation = around.generation.number;
         let Surroundings {
             store,
             network,
@@ -82,18 +78,21 @@ impl Transfers {
                         network.send(
                             node,
                             queue,
-                            Note::Replica(ReplicaNote::Offer { number: *offer }),
+                            Note::Replica(generation, ReplicaNote::Offer { number: *offer }),
                             &[],
                         );
                         *portion = None;
                     }
                     continue 'transfers;
                 }
-                let copy = Note::Replica(ReplicaNote::Copy {
-                    applied: contents.summary.index,
-                    seq,
-                    meta,
-                });
+                let copy = Note::Replica(
+                    generation,
+                    ReplicaNote::Copy {
+                        applied: contents.summary.index,
+                        seq,
+                        meta,
+                    },
+                );
                 if contents
                     .read(store, seq, |message| {
                         network.send(node, queue, copy, message)
@@ -107,7 +106,7 @@ impl Transfers {
                 (*next, *room_bytes) = (seq.next(), room_bytes.saturating_sub(bytes));
                 **allowance_bytes = allowance_bytes.saturating_sub(bytes);
             }
-            let finish = Note::Replica(ReplicaNote::Finish { term });
+            let finish = Note::Replica(generation, ReplicaNote::Finish { term });
             network.send_with(node, queue, finish, |out| {
                 wire::encode(out, &contents.inventory())
             });

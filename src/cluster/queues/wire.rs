@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::message::{Event, Gauge, Meta, NodeId, Op, QueueMeters, Seq, Tally};
+use crate::cluster::Priority;
+use crate::message::{Event, Gauge, GroupMembers, Meta, Op, QueueMeters, Seq, Tally};
 
 const USUAL_HEAD_BYTES: usize = 64;
 const MAX_STRIDE_BYTES: usize = 256 << 10;
@@ -18,7 +19,8 @@ pub enum Note {
     Ask(u32, Ask),
     /// To a relay, in its session of this number.
     Answer(u32, Answer),
-    Replica(ReplicaNote),
+    /// Between the replicas of the generation with this number.
+    Replica(u64, ReplicaNote),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -74,6 +76,26 @@ pub enum ReplicaNote {
     Finish { term: u64 },
     /// The removal of every message before this is committed.
     Floor(Seq),
+    /// The sender lacks entries that it acknowledged to the leader of this term, and has stored that fact.
+    Forgotten { term: u64 },
+    /// The sender's disk, and not the link, is why it has not acknowledged more.
+    DiskBehind,
+    /// The sender has no leader. The payload is its `ReplicaReport`.
+    Report,
+}
+
+impl ReplicaNote {
+    /// Each note names the term, index or offer that it is valid for, so any of them is safe to overtake. The parts
+    /// of a snapshot keep their order only so that none has to be sent twice.
+    pub fn priority(self) -> Priority {
+        match self {
+            // `Rest` stands in for heartbeats, so the followers would hold an election if it were late.
+            Self::Rest { .. } | Self::Forgotten { .. } | Self::DiskBehind | Self::Report => {
+                Priority::Control
+            }
+            _ => Priority::Bulk,
+        }
+    }
 }
 
 /// A queue's counts, as its node tells them to the others.
@@ -81,7 +103,7 @@ pub enum ReplicaNote {
 pub struct Status {
     levels: [u64; 8],
     totals: Tally,
-    voters: Option<Arc<Vec<NodeId>>>,
+    members: Option<Arc<GroupMembers>>,
 }
 
 impl Status {
@@ -89,7 +111,7 @@ impl Status {
         Self {
             levels: gauges(meters).map(Gauge::get),
             totals: meters.counters.read(),
-            voters: meters.voters.load_full(),
+            members: meters.members.load_full(),
         }
     }
 
@@ -102,8 +124,8 @@ impl Status {
         meters
             .counters
             .absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
-        if earlier.is_none_or(|earlier| earlier.voters != self.voters) {
-            meters.voters.store(self.voters.clone());
+        if earlier.is_none_or(|earlier| earlier.members != self.members) {
+            meters.members.store(self.members.clone());
         }
     }
 }

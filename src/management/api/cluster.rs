@@ -63,7 +63,7 @@ pub async fn forget(call: Call) -> Reply {
     if let Some(queue) = stopped.and_then(|node| call.queue_that_depends_on(node.id)) {
         return Err(Error::bad_request(format!(
             "queue '{}' in vhost '{}' may never have a majority without node '{name}': \
-             start the node and let the other replicas catch up, or delete the queue",
+             start the node and let the other replicas catch up, or use recover_queue, or delete the queue",
             queue.name, queue.vhost
         )));
     }
@@ -82,7 +82,7 @@ pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
         return call::no_content();
     }
     let node = find_node(&call, &name).map_err(Error::blaming_body)?;
-    if matches!(queue.placement, Placement::Replicas { .. }) && !is_on(&call, node, queue) {
+    if matches!(queue.placement, Placement::Replicas { .. }) && !is_on(node, queue) {
         return Err(Error::bad_request(format!(
             "node '{name}' has no replica of queue '{}'",
             queue.name
@@ -129,7 +129,7 @@ pub async fn shrink(call: Call) -> Reply {
         .replicated_queues()
         .into_iter()
         .map(Arc::as_ref)
-        .filter(|queue| is_on(&call, node, queue));
+        .filter(|queue| is_on(node, queue));
     list(remove_replicas(&call, (node, &name), queues.collect()).await?)
 }
 
@@ -233,8 +233,12 @@ fn list(changes: Vec<Change>) -> Reply {
 }
 
 /// Whether a node has a replica, or one that is on its way in or out.
-fn is_on(call: &Call, node: NodeId, queue: &QueueDef) -> bool {
-    queue.placement.nodes().contains(&node) || call.nodes.is_voter(node, queue)
+fn is_on(node: NodeId, queue: &QueueDef) -> bool {
+    let members = queue.meters.members.load();
+    queue.placement.nodes().contains(&node)
+        || members
+            .as_ref()
+            .is_some_and(|members| members.contains(node))
 }
 
 fn find_node(call: &Call, name: &str) -> Result<NodeId> {

@@ -11,6 +11,7 @@ mod health;
 mod insight;
 mod node;
 mod policies;
+mod queue_recovery;
 mod queues;
 mod users;
 mod vhosts;
@@ -293,6 +294,16 @@ fn for_administrators(table: Table) -> Table {
         .add(PUT, &["cluster-name"], features::rename_cluster)
         .add(PUT, &["feature-flags/{name}/enable"], features::enable)
         .add(POST, &["rebalance/queues"], cluster::rebalance)
+        .add(
+            GET,
+            &["recovery/queues", "recovery/queues/{vhost}/{name}"],
+            queue_recovery::preview,
+        )
+        .add(
+            POST,
+            &["recovery/queues", "recovery/queues/{vhost}/{name}"],
+            queue_recovery::recover,
+        )
         .add(POST, &["node/join"], cluster::join)
         .add(DELETE, &["nodes/{name}"], cluster::forget)
         .add(

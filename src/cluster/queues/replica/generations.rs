@@ -1,0 +1,131 @@
+//! What a replica does when the catalog seals its generation or begins another: it stops, and then either founds the
+//! new generation or is erased and rebuilt from the founder.
+//!
+//! Each step is synced before the next, and can be repeated after a crash.
+
+use raft::StateRole;
+use raft::eraftpb::{ConfChangeType, EntryType};
+
+use super::super::contents::Summary;
+use super::super::{Surroundings, membership};
+use super::{AfterSync, Replica};
+use crate::message::{NodeId, ReplicaReport, Seq};
+use crate::runtime::disk::Disk;
+
+/// The earlier generation may have delivered messages that the founder never saw. The new one numbers its own from
+/// this much higher, so that a late ack for one of those cannot remove another.
+const SEQ_GAP: u64 = 1 << 32;
+
+impl Replica {
+    /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
+    pub(super) fn is_fenced<D: Disk>(&self, around: &Surroundings<D>) -> bool {
+        around.generation.is_sealed || around.generation.number != self.contents.summary.generation
+    }
+
+    pub(super) fn stand_down(&mut self) {
+        let raft = &mut self.node.raft;
+        if raft.state != StateRole::Follower || raft.leader_id != raft::INVALID_ID {
+            raft.become_follower(raft.term, raft::INVALID_ID);
+        }
+    }
+
+    /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
+    pub(super) fn follow_generation<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+        let number = around.generation.number;
+        if self.contents.summary.generation >= number || !self.is_synced() {
+            return;
+        }
+        if around.generation.founder == Some(around.network.me()) {
+            let tail = self.node.store().entries_after(self.contents.summary.index);
+            let changes = tail.filter(|entry| entry.entry_type == EntryType::EntryNormal);
+            self.contents
+                .apply_uncommitted(changes.map(|entry| &entry.data), around.store);
+            self.pause_until_synced(AfterSync::Found { generation: number }, around.store);
+        } else if self.heard_generation < number {
+            // Until a leader shows that the founder has survived its founding, this may be the best copy left.
+        } else if self.contents.summary.index > 0 {
+            self.erase(around);
+        } else if !self.contents.messages().is_empty() {
+            self.remove_all_messages(around.store);
+        } else {
+            self.begin_generation(Summary::empty(number), around);
+        }
+    }
+
+    /// The store has synced all that the log's entries did.
+    pub(super) fn found<D: Disk>(&mut self, generation: u64, around: &mut Surroundings<D>) {
+        let raft = &self.node.raft;
+        let mut summary = self.contents.summary.clone();
+        summary.generation = generation;
+        summary.index = raft.raft_log.last_index() + 1;
+        summary.term = raft.term + 1;
+        summary.members = Default::default();
+        summary.members.voters.push(around.network.me());
+        summary.unjoint_term = 0;
+        summary.next_seq = Seq(self.contents.end().0 + SEQ_GAP);
+        self.begin_generation(summary, around);
+        if !self.is_fenced(around) {
+            _ = self.node.campaign();
+        }
+    }
+
+    fn begin_generation<D: Disk>(&mut self, summary: Summary, around: &mut Surroundings<D>) {
+        let mut log = self.node.mut_store().take();
+        log.begin_generation(summary.clone(), around.store);
+        self.vote_ticket = around.store.ticket();
+        self.restart(log, summary, around);
+    }
+
+    /// `None` while the disk may have less than the log in memory.
+    pub fn report<D: Disk>(&self, around: &Surroundings<D>) -> Option<ReplicaReport> {
+        let summary = &self.contents.summary;
+        self.is_synced().then(|| ReplicaReport {
+            node: around.network.me(),
+            generation: summary.generation,
+            is_sealed: around.generation.is_sealed,
+            is_intact: summary.index > 0 && !self.has_forgotten_entries(),
+            last: self.last_position(),
+            applied_index: summary.index,
+            members: summary.members.clone(),
+            message_count: self.contents.messages().len() as u64,
+            deciding_sets: self.deciding_sets(),
+        })
+    }
+
+    fn is_synced(&self) -> bool {
+        self.pause.is_none() && self.unsynced.is_empty() && !self.node.has_ready()
+    }
+
+    /// The `survey` module defines these, and says what follows from them.
+    fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
+        let summary = &self.contents.summary;
+        if summary.term <= summary.unjoint_term {
+            return None;
+        }
+        let members = &summary.members;
+        let mut voters = members.voters.clone();
+        let mut sets = vec![if members.is_joint() {
+            members.outgoing.clone()
+        } else {
+            voters.clone()
+        }];
+        for entry in self.node.store().entries_after(summary.index) {
+            if entry.entry_type == EntryType::EntryConfChange {
+                return None;
+            }
+            let Some(change) = membership::change_in(entry) else {
+                continue;
+            };
+            for single in &change.changes {
+                voters.retain(|voter| voter.0 != single.node_id);
+                if single.change_type == ConfChangeType::AddNode {
+                    voters.push(NodeId(single.node_id));
+                }
+            }
+            if change.leave_joint() {
+                sets.push(voters.clone());
+            }
+        }
+        Some(sets)
+    }
+}

@@ -1,0 +1,58 @@
+"""A quorum queue that has lost its majority, while the cluster has not."""
+
+import json
+
+from support import QUORUM, texts
+from traffic import read_all, store
+from wire import eventually
+
+
+def state(node, queue):
+    return node.api.get(f"queues/%2F/{queue}")["state"]
+
+
+def voters(node, queue):
+    return set(node.api.get(f"queues/%2F/{queue}")["voters"])
+
+
+def declare_pair(cluster, queue):
+    """Returns the two nodes that hold the queue, and the third."""
+    channel = cluster.nodes[0].channel().confirm_select()
+    channel.declare_queue(queue, {**QUORUM, "x-quorum-initial-group-size": 2})
+    store(channel, queue, ["one", "two"])
+    members = [cluster.named(name) for name in cluster.nodes[0].api.get(f"queues/%2F/{queue}")["members"]]
+    return *members, *(node for node in cluster.nodes if node not in members)
+
+
+def test_operator_is_told_the_cost_and_the_queue_recovers_only_when_confirmed(cluster):
+    survivor, lost, other = declare_pair(cluster, "q")
+    assert "needs no recovery" in other.ctl("recover_queue", "q", "--confirm").stderr
+    lost.kill()
+    cluster.await_running([survivor, other])
+
+    (plan,) = json.loads(other.ctl("recover_queue", "--all", "--formatter", "json").stdout)
+    assert (plan["name"], plan["survivor"], plan["missing"]) == ("q", survivor.name, [lost.name])
+    assert plan["lossless"]
+    assert other.api.send("POST", "recovery/queues/%2F/q", {}).status_code == 400
+    assert state(other, "q") == "minority"
+
+    run = other.ctl("recover_queue", "q", "--confirm")
+    assert run.returncode == 0, run.stderr
+    store(other.channel().confirm_select(), "q", ["three"])
+
+    # The old replica is rebuilt, and then has all that the queue needs.
+    lost.start()
+    eventually(lambda: voters(other, "q"), {survivor.name, lost.name})
+    assert other.ctl("delete_member", "q", survivor.name).returncode == 0
+    survivor.kill()
+    assert texts(read_all(other.channel(), "q")) == ["one", "two", "three"]
+
+
+def test_survivor_of_a_pair_goes_on_by_itself_once_the_other_is_forgotten(cluster):
+    survivor, lost, other = declare_pair(cluster, "q")
+    lost.kill()
+    cluster.await_running([survivor, other])
+    run = survivor.ctl("forget_cluster_node", lost.name)
+    assert run.returncode == 0, run.stderr
+    assert texts(read_all(other.channel(), "q")) == ["one", "two"]
+    eventually(lambda: state(other, "q"), "running")
