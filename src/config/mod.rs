@@ -19,6 +19,7 @@ mod log;
 mod overrides;
 mod peer;
 mod problem;
+mod scrub;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -46,6 +47,7 @@ pub use peer::{
     protocol_name,
 };
 pub use problem::{Error, Warning};
+pub use scrub::Scrub;
 pub use tls::{ClientCertificates, Tls};
 pub use value::{Secret, parse_size};
 pub use vhost_defaults::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
@@ -84,6 +86,7 @@ pub struct Config {
     pub prometheus: Http,
     pub metrics: Metrics,
     pub alarms: Alarms,
+    pub scrub: Scrub,
     pub seed: Seed,
     pub definitions: Option<Definitions>,
     pub log: Log,
@@ -151,6 +154,7 @@ impl Config {
             prometheus: Http::read_prometheus(settings, overrides.prometheus, env),
             metrics: Metrics::read(settings),
             alarms: Alarms::read(settings),
+            scrub: Scrub::read(settings),
             seed: Seed::read(settings),
             log: Log::read(settings, &data_dir),
             effective: BTreeMap::new(),

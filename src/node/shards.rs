@@ -43,7 +43,7 @@ impl Shards {
             .zip(cpus.iter().cycle().skip(first_cpu))
         {
             let broker = broker.clone();
-            let setup = LogSetup::of(data_dir);
+            let setup = LogSetup::of(data_dir, broker.config.scrub);
             let report = report.clone();
             let serve = move || {
                 let name = format!("shard-{}", id.0);

@@ -3,7 +3,7 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::answers::Answers;
+use super::answers::{Answers, depth_bytes};
 use super::forwarder::{Forwarder, Letter};
 use super::resident::{Resident, Services};
 use super::sites::Sites;
@@ -294,13 +294,25 @@ impl<D: Disk> Host<D> {
                 is_stranded: false,
             };
             if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message, now) {
-                return self.answers.owe(from.connection, advanced_bytes);
+                return self.owe(from, advanced_bytes, needs_sync, cargo.targets);
             }
         }
         if let Some(receipt) = publish.receipt {
             self.answers
                 .confirm(from, receipt.get(), accepted, needs_sync);
         }
-        self.answers.owe(from.connection, publish.cost_bytes());
+        self.owe(from, publish.cost_bytes(), needs_sync, cargo.targets);
+    }
+
+    #[inline]
+    fn owe(&mut self, to: Client, bytes: u64, needs_sync: bool, targets: &[QueueId]) {
+        if needs_sync {
+            return self.answers.owe(to.connection, bytes);
+        }
+        self.answers.owe_transient(to.connection, bytes, || {
+            let residents = targets.iter().filter_map(|id| self.residents.all.get(id));
+            let defs = residents.map(|resident| &resident.def);
+            defs.max_by_key(|def| depth_bytes(def)).cloned()
+        });
     }
 }

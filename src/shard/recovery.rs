@@ -10,9 +10,10 @@ use anyhow::Context;
 use super::host::Host;
 use super::{Broker, Mail, Sites};
 use crate::cluster::queues::{Guests, Limits, owner_of};
+use crate::config::Scrub;
 use crate::message::{BootEpoch, LogId, Seq, ShardId};
 use crate::runtime::Runtime;
-use crate::store::{DataDir, Options, Store};
+use crate::store::{DataDir, Options, ScrubOptions, Store};
 
 /// What the shards need to know in order to open their logs.
 #[derive(Clone, Debug)]
@@ -27,13 +28,22 @@ pub struct LogSetup {
 }
 
 impl LogSetup {
-    pub fn of(data_dir: &DataDir) -> Self {
+    pub fn of(data_dir: &DataDir, scrub: Scrub) -> Self {
+        let log_count = u64::from(data_dir.log_count());
+        let scrub = (scrub.bytes_per_second > 0).then(|| ScrubOptions {
+            bytes_per_second: scrub.bytes_per_second.div_ceil(log_count),
+            interval: scrub.interval,
+            start_count: data_dir.epoch().0,
+        });
         let logs = (0..data_dir.log_count()).map(LogId);
         Self {
             paths: logs.map(|log| data_dir.log_path(log)).collect(),
             epoch: data_dir.epoch(),
             maybe_delivered_below: data_dir.maybe_delivered_below(),
-            store_options: Options::default(),
+            store_options: Options {
+                scrub,
+                ..Options::default()
+            },
             replica_limits: Limits::default(),
         }
     }

@@ -170,6 +170,10 @@ impl Resident {
             Effect::Remove(seq) => store.remove(id, seq),
             Effect::Record(seq, returns) => store.set_returns(id, seq, returns),
             Effect::Tell(to, event) => context.outbox.tell(to, event),
+            // A queue that ends with the process has nothing to sync, and need not wait for the disk.
+            Effect::TellWhenSynced(to, event) if !self.def.settings.survives_restart => {
+                context.outbox.tell(to, event)
+            }
             Effect::TellWhenSynced(to, event) => answers.tell_when_synced(to, event),
             Effect::Delete => context.commands.push((None, self.def.deletion())),
         }

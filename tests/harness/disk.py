@@ -10,6 +10,8 @@ import os
 import shutil
 import struct
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from harness.broker import DIE_WITH_PARENT, Broker, new_home
@@ -17,6 +19,8 @@ from harness.patience import wait_for
 
 EXT4_IOC_SHUTDOWN = 0x8004587D
 EXT4_GOING_FLAGS_NOLOGFLUSH = 2
+FIFREEZE = 0xC0045877
+FITHAW = 0xC0045878
 
 
 class SmallDisk:
@@ -81,6 +85,24 @@ class SmallDisk:
         command = [*self._enter, "strace", "--follow-forks", "--output=/dev/null", *inject, f"--attach={broker.pid}"]
         tracer = subprocess.Popen(command, stderr=subprocess.PIPE)
         assert tracer.stderr and b"attached" in tracer.stderr.readline()
+
+    @property
+    def can_hang(self) -> bool:
+        return self._is_ext4
+
+    @contextmanager
+    def hung(self) -> Iterator[None]:
+        """Meanwhile every write to this file system waits. Reads go on."""
+        folder = os.open(self.root, os.O_RDONLY)
+        try:
+            assert os.fstat(folder).st_dev != self._home.stat().st_dev, "only the test's own file system may be frozen"
+            fcntl.ioctl(folder, FIFREEZE, 0)
+            try:
+                yield
+            finally:
+                fcntl.ioctl(folder, FITHAW, 0)
+        finally:
+            os.close(folder)
 
     def power_cycle(self) -> None:
         """Forgets what the kernel had not yet written to the device. The broker must be dead."""

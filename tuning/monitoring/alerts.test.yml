@@ -16,6 +16,28 @@ tests:
           - exp_labels: {instance: a, severity: critical, job: lepus}
             exp_annotations: {summary: a does not answer scrapes}
 
+  - name: a hung disk and damage fire at once and clear
+    interval: 1m
+    input_series:
+      - {series: 'lepus_disk_stalled_seconds{instance="a"}', values: 0 15 0}
+      - {series: 'lepus_log_damaged_messages_total{instance="a", log="0"}', values: 1x70}
+      - {series: 'lepus_log_damaged_segments_total{instance="a", log="0"}', values: 0x70}
+      - {series: 'lepus_log_damaged_messages_total{instance="b", log="0"}', values: 0x70}
+      - {series: 'lepus_log_damaged_segments_total{instance="b", log="0"}', values: 0x70}
+    alert_rule_test:
+      - alertname: LepusDiskStalled
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: a has a disk that does not answer}
+      - {alertname: LepusDiskStalled, eval_time: 2m, exp_alerts: []}
+      - alertname: LepusDiskDamage
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: a has found damaged data on its disk}
+      - {alertname: LepusDiskDamage, eval_time: 65m, exp_alerts: []}
+
   - name: alarms fire at once and clear
     interval: 1m
     input_series:

@@ -35,6 +35,22 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is short of disk space, and blocks publishers"
 
+      - alert: LepusDiskStalled
+        expr: lepus_disk_stalled_seconds > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has a disk that does not answer"
+
+      - alert: LepusDiskDamage
+        # The counters start from 0 with the process, and may have risen before its first scrape.
+        expr: >-
+          sum by (instance) (lepus_log_damaged_messages_total + lepus_log_damaged_segments_total)
+          > (sum by (instance) (lepus_log_damaged_messages_total offset 1h + lepus_log_damaged_segments_total offset 1h)
+          or 0 * sum by (instance) (lepus_log_damaged_messages_total))
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has found damaged data on its disk"
+
       - alert: LepusMemoryNearLimit
         expr: rabbitmq_process_resident_memory_bytes / rabbitmq_resident_memory_limit_bytes > 0.9
         for: 10m
