@@ -225,6 +225,11 @@ impl Boot {
         write().map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
     }
 
+    pub fn overwrite(self, folder: &dyn Folder) -> Result<(), Error> {
+        let written = folder.open(BOOT_NAME).and_then(|file| self.write(&*file));
+        written.map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
+    }
+
     /// Writes two copies in place, one after the other, so that a power cut leaves one whole.
     fn write(self, file: &dyn super::FolderFile) -> io::Result<()> {
         let mut fields = Vec::new();

@@ -10,6 +10,8 @@ pub mod format;
 mod io_watch;
 mod journal;
 mod log;
+mod log_end;
+mod peers_file;
 pub mod repair;
 
 pub use data_dir::DataDir;
@@ -20,3 +22,5 @@ pub use format::notes::Target;
 pub use io_watch::IoWatch;
 pub use journal::Journal;
 pub use log::{LogMeters, Options, Recovered, ScrubOptions, Store, Ticket, TransientRoom};
+pub use log_end::{LogEnd, SyncedEnd};
+pub use peers_file::PeersFile;

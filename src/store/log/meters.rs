@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::message::{Count, Gauge};
-use crate::store::IoWatch;
+use crate::store::{IoWatch, SyncedEnd};
 
 #[derive(Debug, Default)]
 pub struct LogMeters {
@@ -29,6 +29,7 @@ pub struct LogMeters {
     pub scrubbed_bytes: Count,
     pub scrub_passes: Count,
     pub io: IoWatch,
+    pub end: SyncedEnd,
     pub syncs: Count,
     /// The time that all syncs together took.
     pub sync_micros: Count,

@@ -40,7 +40,7 @@ use self::set_aside::SetAside;
 use self::state::State;
 use self::writer::Head;
 use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
-use super::{Error, Target};
+use super::{Error, LogEnd, Target};
 use crate::message::{Meta, QueueId, Returns, Seq, SeqMap};
 use crate::runtime::disk::Disk;
 
@@ -137,6 +137,8 @@ impl<D: Disk> Store<D> {
         let (mut state, driver_state, recovered) =
             recovery::recover(&files, &options, is_live).await?;
         state.publish();
+        let end = LogEnd::new(state.segments.head().number, state.head_end);
+        options.meters.end.set(end);
         let log = Log {
             state: RefCell::new(state),
             files,

@@ -16,9 +16,9 @@ use super::staging::Lane;
 use super::state::State;
 use crate::runtime::Blocks;
 use crate::runtime::disk::Disk;
-use crate::store::Error;
 use crate::store::format::frame::{BLOCK_BYTES, Frame, HEADER_BYTES, Kind};
 use crate::store::format::segment::{Index, Slot, Start};
+use crate::store::{Error, LogEnd};
 
 /// How long a change that nobody waits for may wait for company.
 const LINGER: Duration = Duration::from_millis(5);
@@ -229,6 +229,7 @@ impl<D: Disk> Writer<'_, D> {
         self.quiet.start(&self.log.files.disk, QUIET_PERIOD);
         let state = &mut *self.log.state.borrow_mut();
         state.head_end = end;
+        self.log.options.meters.end.set(LogEnd::new(number, end));
         state.segments.get_mut(self.head.slot).warm_bytes = warm_bytes.max(warm_end);
         if frame.len() > state.options.cache_bytes / 4 {
             state.loads.cache.drop_extent((number, offset));

@@ -10,6 +10,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use rustix::fs::{CWD, RenameFlags};
 
 pub use self::remains::Remains;
@@ -20,7 +21,7 @@ use super::format::frame::BLOCK_BYTES;
 use super::format::segment;
 use super::journal::{self, Contents};
 use super::{Error, Journal};
-use crate::message::{BootEpoch, LogId, QueueRef, Seq};
+use crate::message::{BootEpoch, LogId, Meta, QueueId, QueueRef, Returns, Seq, SeqMap, SeqSet};
 use crate::runtime::disk::block_on;
 
 /// A data directory that is locked for a check.
@@ -44,7 +45,23 @@ pub struct Fault {
 pub struct Tally {
     pub whole: u64,
     pub lost: u64,
-    last_seq: Seq,
+}
+
+/// The live messages of one queue, by whether their bodies can be read.
+#[derive(Clone, Debug, Default)]
+pub struct Messages {
+    pub whole: SeqSet,
+    pub lost: SeqSet,
+}
+
+/// Changes to a queue's messages, to be made while its damaged log is copied.
+#[derive(Default)]
+pub struct QueueEdit {
+    pub removed: SeqSet,
+    pub added: BTreeMap<Seq, (Meta, Bytes)>,
+    pub returns: SeqMap<Returns>,
+    /// Is added to every message's number in the copy.
+    pub seq_offset: u64,
 }
 
 /// Is told how many bytes are done, and of how many.
@@ -80,8 +97,9 @@ impl Repair {
                 .map(move |slot| size(log, slot))
         };
         let advance = counter((0..log_count).flat_map(log_size).sum(), progress);
+        let begun_count = boot.map_or(0, |boot| boot.begun_count);
         let logs = (0..log_count)
-            .map(|log| Salvage::survey(&log_path(log), &advance))
+            .map(|log| Salvage::survey(&log_path(log), log < begun_count, &advance))
             .collect::<Result<_, _>>()?;
         Ok(Self {
             path: path.to_owned(),
@@ -122,15 +140,54 @@ impl Repair {
         !self.journal.damage.is_empty()
     }
 
+    /// Whether the directory has served as a cluster's member, whatever its journal says.
+    pub fn has_served_in_cluster(&self) -> bool {
+        self.boot.is_some_and(|boot| boot.begun_count > 0)
+    }
+
+    pub fn log_count(&self) -> u16 {
+        self.logs.len() as u16
+    }
+
+    pub fn has_damaged_logs(&self) -> bool {
+        self.damaged_logs().next().is_some()
+    }
+
     /// Every queue that has messages, whether or not the catalog knows it.
+    pub fn messages(&self) -> BTreeMap<QueueRef, Messages> {
+        let mut queues = BTreeMap::new();
+        for (log, salvage) in (0..).map(LogId).zip(&self.logs) {
+            for (id, messages) in salvage.messages() {
+                queues.insert(QueueRef { log, id }, messages);
+            }
+        }
+        queues
+    }
+
+    /// The counts of [`messages`](Self::messages).
     pub fn tallies(&self) -> BTreeMap<QueueRef, Tally> {
-        let logs = (0..).map(LogId).zip(&self.logs);
-        logs.flat_map(|(log, it)| {
-            it.tallies()
-                .into_iter()
-                .map(move |(id, tally)| (QueueRef { log, id }, tally))
-        })
-        .collect()
+        let tally = |messages: Messages| Tally {
+            whole: messages.whole.len() as u64,
+            lost: messages.lost.len() as u64,
+        };
+        let queues = self.messages().into_iter();
+        queues.map(|(queue, it)| (queue, tally(it))).collect()
+    }
+
+    /// Loads the whole messages of some of a log's queues.
+    pub fn read(
+        &self,
+        log: LogId,
+        is_wanted: impl Fn(QueueId) -> bool,
+    ) -> Result<BTreeMap<QueueId, BTreeMap<Seq, Bytes>>, Error> {
+        self.logs[usize::from(log.0)].read(is_wanted)
+    }
+
+    /// Has [`apply`](Self::apply) change a queue whose log is damaged.
+    pub fn edit(&mut self, queue: QueueRef, edit: QueueEdit) {
+        let log = &mut self.logs[usize::from(queue.log.0)];
+        debug_assert!(!log.faults.is_empty(), "only a damaged log is copied");
+        log.edits.insert(queue.id, edit);
     }
 
     /// Whether a log has lost notes: messages that no tally counts, or acks.
@@ -142,63 +199,59 @@ impl Repair {
 
     /// Replaces what is damaged, and returns the directory where that is kept. If it is interrupted, run it again.
     ///
-    /// `records` replace a damaged journal's, and `last_id` is the highest id of a queue in them.
+    /// `records` replace the journal's if it is damaged or has others. That is done before any log is
+    /// replaced. `last_id` is the highest id of a queue in them.
     pub fn apply(
         &self,
         records: &[Vec<u8>],
         last_id: u64,
         progress: Progress,
     ) -> Result<PathBuf, Error> {
-        let mut names = (1..).map(|number| self.path.join(format!("damaged-{number}")));
+        let prefix = if self.faults().is_empty() {
+            "before-recovery"
+        } else {
+            "damaged"
+        };
+        let mut names = (1..).map(|number| self.path.join(format!("{prefix}-{number}")));
         let kept = names
             .find(|path| !path.exists())
             .expect("the numbers do not run out");
         data_dir::create_directories(&kept).map_err(|cause| Error::io("create", &kept, cause))?;
         let folder =
             LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
-        if self.boot.is_none() {
-            self.keep_copy(BOOT_NAME, &kept)?;
-            let last_id = self
-                .tallies()
-                .iter()
-                .flat_map(|(queue, it)| [queue.id.0, it.last_seq.0])
-                .fold(last_id, u64::max);
-            // Starts that left nothing live behind have used epochs too.
-            let epoch = BootEpoch((last_id / BootEpoch(1).first_id()) as u32 + 10_000);
-            Boot {
-                epoch,
-                running: true,
-                log_count: self.logs.len() as u16,
-                ..Boot::default()
+        let has_gap = self.logs.iter().any(|log| log.has_gap);
+        let has_new_records = records != self.records();
+        match self.boot {
+            None => {
+                self.keep_copy(BOOT_NAME, &kept)?;
+                let boot = Boot {
+                    // Starts that left nothing live behind have used epochs too.
+                    epoch: BootEpoch(self.last_epoch_used(last_id).0 + 10_000),
+                    running: true,
+                    log_count: self.log_count(),
+                    ..Boot::default()
+                };
+                boot.create(&folder)?;
             }
-            .create(&folder)?;
-        }
-        let damaged_logs = || {
-            (0..)
-                .map(LogId)
-                .zip(&self.logs)
-                .filter(|(_, log)| !log.faults.is_empty())
-        };
-        if let Some(boot) = self
-            .boot
-            .filter(|_| damaged_logs().any(|(_, log)| log.has_gap))
-        {
             // Acked messages may come back, and as after a crash they must be flagged redelivered.
-            Boot {
-                running: true,
-                ..boot
+            Some(boot) if has_gap || has_new_records => {
+                let boot = Boot {
+                    // The file may be an older copy than the logs.
+                    epoch: boot.epoch.max(self.last_epoch_used(last_id)),
+                    running: true,
+                    ..boot
+                };
+                boot.overwrite(&folder)?;
             }
-            .create(&folder)?;
+            Some(_) => {}
         }
-        if self.is_journal_damaged() {
+        if self.is_journal_damaged() || has_new_records {
             self.keep_copy(journal::NAME, &kept)?;
             Journal::replace_in(&folder, records)?;
         }
-        let advance = counter(
-            damaged_logs().map(|(_, log)| log.needed_bytes()).sum(),
-            progress,
-        );
-        for (id, log) in damaged_logs() {
+        let total_bytes = self.damaged_logs().map(|(_, log)| log.needed_bytes()).sum();
+        let advance = counter(total_bytes, progress);
+        for (id, log) in self.damaged_logs() {
             replace_log(
                 log,
                 &data_dir::log_path(&self.path, id),
@@ -207,6 +260,23 @@ impl Repair {
             )?;
         }
         Ok(kept)
+    }
+
+    fn damaged_logs(&self) -> impl Iterator<Item = (LogId, &Salvage)> {
+        let logs = (0..).map(LogId).zip(&self.logs);
+        logs.filter(|(_, log)| !log.faults.is_empty())
+    }
+
+    /// The latest start that gave out `last_id`, or an id or a number that is still on the disk.
+    fn last_epoch_used(&self, mut last_id: u64) -> BootEpoch {
+        for (queue, messages) in self.messages() {
+            let seqs = messages.whole.iter().chain(messages.lost.iter());
+            // The top bit of an id marks a replica's Raft log.
+            last_id = seqs.fold(last_id.max(queue.id.0 << 1 >> 1), |last, seq| {
+                last.max(seq.0)
+            });
+        }
+        BootEpoch((last_id / BootEpoch(1).first_id()) as u32)
     }
 
     fn keep_copy(&self, name: &str, kept: &Path) -> Result<(), Error> {

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use futures_lite::future::{self, poll_fn};
 
 use super::remains::Remains;
-use super::{Fault, Tally, read_what_can_be};
-use crate::message::{QueueId, Returns, SeqSet};
+use super::{Fault, Messages, QueueEdit, read_what_can_be};
+use crate::message::{QueueId, Returns, Seq, SeqSet};
 use crate::runtime::disk::DirectDisk;
 use crate::store::format::notes::{Change, EntryReader, Message};
 use crate::store::format::segment::{self, STARTED_NAME, Slot};
@@ -23,11 +24,13 @@ pub struct Salvage {
     pub faults: Vec<Fault>,
     /// Whether messages or acks are lost without a trace.
     pub has_gap: bool,
+    /// How the copy is to differ from what is whole.
+    pub edits: BTreeMap<QueueId, QueueEdit>,
 }
 
 impl Salvage {
     /// Reads every file, and tells `advance` the size of each.
-    pub fn survey(path: &Path, advance: &dyn Fn(u64)) -> Result<Self, Error> {
+    pub fn survey(path: &Path, had_files: bool, advance: &dyn Fn(u64)) -> Result<Self, Error> {
         let mut salvage = Self {
             path: path.to_owned(),
             ..Self::default()
@@ -41,6 +44,10 @@ impl Salvage {
             let file = read_what_can_be(&salvage.file(slot))?;
             files.insert(slot, Remains::of(&file));
             advance(file.len() as u64);
+        }
+        if had_files && files.is_empty() {
+            salvage.lose(path.to_owned(), "all segments are missing");
+            return Ok(salvage);
         }
         salvage.choose_segments(files);
         for change in salvage
@@ -73,30 +80,50 @@ impl Salvage {
     }
 
     /// A message that is there twice, because the note of its move is lost, counts once.
-    pub fn tallies(&self) -> BTreeMap<QueueId, Tally> {
-        let mut queues = BTreeMap::<_, [SeqSet; 2]>::new();
+    pub fn messages(&self) -> BTreeMap<QueueId, Messages> {
+        let mut queues = BTreeMap::<_, Messages>::new();
         for (number, _, remains) in &self.segments {
             let mut reader = EntryReader::new(&remains.entries);
             while let Ok(Some(message)) = reader.next_message() {
                 let is_bad = remains.bad_bodies.contains(&message.offset);
                 for (_, target) in self.live_entries(*number, &message) {
-                    queues.entry(target.queue).or_default()[usize::from(is_bad)].insert(target.seq);
+                    let queue = queues.entry(target.queue).or_default();
+                    if !is_bad {
+                        queue.whole.insert(target.seq);
+                        queue.lost.remove(target.seq);
+                    } else if !queue.whole.contains(target.seq) {
+                        queue.lost.insert(target.seq);
+                    }
                 }
             }
         }
-        let tally = |[whole, bad]: [SeqSet; 2]| Tally {
-            whole: whole.len() as u64,
-            lost: bad.iter().filter(|&seq| !whole.contains(seq)).count() as u64,
-            last_seq: whole
-                .iter()
-                .last()
-                .max(bad.iter().last())
-                .unwrap_or_default(),
-        };
         queues
-            .into_iter()
-            .map(|(queue, seqs)| (queue, tally(seqs)))
-            .collect()
+    }
+
+    /// Loads the whole messages of some queues.
+    pub fn read(
+        &self,
+        is_wanted: impl Fn(QueueId) -> bool,
+    ) -> Result<BTreeMap<QueueId, BTreeMap<Seq, Bytes>>, Error> {
+        let mut queues = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (number, slot, remains) in &self.segments {
+            let mut file = Vec::new();
+            let mut reader = EntryReader::new(&remains.entries);
+            while let Ok(Some(message)) = reader.next_message() {
+                for (_, target) in self.live_entries(*number, &message) {
+                    if !is_wanted(target.queue) || remains.bad_bodies.contains(&message.offset) {
+                        continue;
+                    }
+                    if file.is_empty() {
+                        file = read_what_can_be(&self.file(*slot))?;
+                    }
+                    let body = self.verify(*slot, remains, &file, &message)?;
+                    let queue = queues.entry(target.queue).or_default();
+                    queue.insert(target.seq, Bytes::copy_from_slice(body));
+                }
+            }
+        }
+        Ok(queues)
     }
 
     /// Writes the whole messages to a new log in the empty directory `to`.
@@ -107,16 +134,12 @@ impl Salvage {
             let mut copied = HashMap::new();
             for segment in &self.segments {
                 self.copy_segment(segment, &store, &mut copied)?;
-                let ticket = store.ticket();
-                while store.synced() < ticket {
-                    if store.is_full() {
-                        return Err(Error::Full {
-                            path: to.to_owned(),
-                        });
-                    }
-                    poll_fn(|cx| store.poll_progress(cx)).await;
-                }
+                sync(&store, to).await?;
                 advance(segment.2.file_bytes as u64);
+            }
+            for (&queue, edit) in &self.edits {
+                edit.write_added(queue, &store);
+                sync(&store, to).await?;
             }
             store.close();
             future::pending().await
@@ -139,26 +162,45 @@ impl Salvage {
                 continue;
             }
             // The new log gives the body a new checksum, so this reading of it must be checked too.
-            let body = remains
-                .verify(&file, &message)
-                .ok_or_else(|| Error::Damaged {
-                    path: self.file(slot),
-                    offset: message.offset as u64,
-                    what: "a message reads differently each time",
-                })?;
-            let is_new = |(_, target): &(u32, Target)| {
-                copied.entry(target.queue).or_default().insert(target.seq)
-            };
-            let (entries, targets): (Vec<_>, Vec<_>) =
-                self.live_entries(number, &message).filter(is_new).unzip();
+            let body = self.verify(slot, remains, &file, &message)?;
+            let mut targets = Vec::new();
+            let mut all_returns = Vec::new();
+            for (entry, mut target) in self.live_entries(number, &message) {
+                let mut returns = self.returns.get(&(number, entry)).copied();
+                if let Some(edit) = self.edits.get(&target.queue) {
+                    if edit.removed.contains(target.seq) {
+                        continue;
+                    }
+                    returns = edit.returns.get(target.seq).or(returns);
+                    target.seq = edit.renumber(target.seq);
+                }
+                if copied.entry(target.queue).or_default().insert(target.seq) {
+                    targets.push(target);
+                    all_returns.push(returns);
+                }
+            }
             store.append(body, message.meta, &targets);
-            for (entry, target) in entries.into_iter().zip(targets) {
-                if let Some(&returns) = self.returns.get(&(number, entry)) {
+            for (target, returns) in targets.into_iter().zip(all_returns) {
+                if let Some(returns) = returns {
                     store.set_returns(target.queue, target.seq, returns);
                 }
             }
         }
         Ok(())
+    }
+
+    fn verify<'a>(
+        &self,
+        slot: Slot,
+        remains: &Remains,
+        file: &'a [u8],
+        message: &Message,
+    ) -> Result<&'a [u8], Error> {
+        remains.verify(file, message).ok_or_else(|| Error::Damaged {
+            path: self.file(slot),
+            offset: message.offset as u64,
+            what: "a message reads differently each time",
+        })
     }
 
     fn live_entries(&self, number: u64, message: &Message) -> impl Iterator<Item = (u32, Target)> {
@@ -275,6 +317,39 @@ impl Salvage {
     fn file(&self, slot: Slot) -> PathBuf {
         self.path.join(segment::file_name(slot))
     }
+}
+
+impl QueueEdit {
+    fn renumber(&self, seq: Seq) -> Seq {
+        Seq(seq.0 + self.seq_offset)
+    }
+
+    fn write_added(&self, queue: QueueId, store: &Store<DirectDisk>) {
+        for (&seq, (meta, message)) in &self.added {
+            let target = Target {
+                queue,
+                seq: self.renumber(seq),
+                durable: true,
+            };
+            store.append(message, *meta, &[target]);
+            if let Some(returns) = self.returns.get(seq) {
+                store.set_returns(queue, target.seq, returns);
+            }
+        }
+    }
+}
+
+async fn sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
+    let ticket = store.ticket();
+    while store.synced() < ticket {
+        if store.is_full() {
+            return Err(Error::Full {
+                path: path.to_owned(),
+            });
+        }
+        poll_fn(|cx| store.poll_progress(cx)).await;
+    }
+    Ok(())
 }
 
 pub fn slots(log: &Path) -> Result<Vec<Slot>, Error> {
