@@ -1,5 +1,5 @@
-//! Finds the log of the queue that a parcel is for. Another node may hear of a new queue first, so a parcel for one that
-//! this node has yet to create is kept until it has.
+//! Finds the log of the queue that a parcel is for. Another node may hear of a new queue first, so
+//! a parcel for one that this node has yet to create is kept until it has.
 
 use foldhash::HashMap;
 
@@ -10,12 +10,23 @@ use crate::message::{LogId, NodeId, QueueId, QueueRef};
 /// Reached only while the catalog is stuck. The link is then reset, which tells the senders.
 const MAX_EARLY_BYTES: usize = 64 << 20;
 
-pub struct Sorter {
+pub struct BatchRouter {
     logs: HashMap<QueueId, LogId>,
     /// An unknown id below this is of a deleted queue.
     horizon: QueueId,
-    early: Vec<(NodeId, Parcel)>,
+    early: Vec<EarlyParcel>,
     early_bytes: usize,
+}
+
+struct EarlyParcel {
+    from: NodeId,
+    parcel: Parcel,
+}
+
+impl EarlyParcel {
+    fn cost(&self) -> usize {
+        self.parcel.bytes.len() + size_of::<Self>()
+    }
 }
 
 /// What one step of the catalog did to the set of queues.
@@ -25,7 +36,7 @@ pub struct Routes {
     pub horizon: QueueId,
 }
 
-impl Sorter {
+impl BatchRouter {
     pub fn new(catalog: &Catalog) -> Self {
         let logs = catalog
             .all_queues()
@@ -39,34 +50,38 @@ impl Sorter {
         }
     }
 
-    pub fn sort(&mut self, from: NodeId, parcel: Parcel, tenant: &dyn Tenant) {
+    pub fn route(&mut self, from: NodeId, parcel: Parcel, tenant: &dyn Tenant) {
         if let Some(&log) = self.logs.get(&parcel.queue) {
             tenant.deliver(from, log, parcel);
         } else if parcel.queue >= self.horizon {
-            self.early_bytes += parcel.weight();
-            self.early.push((from, parcel));
+            let early = EarlyParcel { from, parcel };
+            self.early_bytes += early.cost();
+            self.early.push(early);
         }
     }
 
+    /// One parcel alone is never too much, or a very large one could never get through.
     pub fn is_overfull(&self) -> bool {
         self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
     }
 
     pub fn update(&mut self, routes: Routes, tenant: &dyn Tenant) {
-        self.logs
-            .extend(routes.created.iter().map(|queue| (queue.id, queue.log)));
-        routes
-            .deleted
-            .iter()
-            .for_each(|id| _ = self.logs.remove(id));
-        (self.horizon, self.early_bytes) = (routes.horizon, 0);
-        std::mem::take(&mut self.early)
-            .into_iter()
-            .for_each(|(from, parcel)| self.sort(from, parcel, tenant));
+        for queue in &routes.created {
+            self.logs.insert(queue.id, queue.log);
+        }
+        for id in &routes.deleted {
+            self.logs.remove(id);
+        }
+        self.horizon = routes.horizon;
+        self.early_bytes = 0;
+        for early in std::mem::take(&mut self.early) {
+            self.route(early.from, early.parcel, tenant);
+        }
     }
 
+    /// Drops what came on a link that has gone down.
     pub fn forget(&mut self, node: NodeId) {
-        self.early.retain(|(from, _)| *from != node);
-        self.early_bytes = self.early.iter().map(|(_, parcel)| parcel.weight()).sum();
+        self.early.retain(|early| early.from != node);
+        self.early_bytes = self.early.iter().map(EarlyParcel::cost).sum();
     }
 }

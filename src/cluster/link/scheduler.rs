@@ -1,0 +1,241 @@
+//! Decides what a link sends next. A message is cut into chunks, so the longest that anything
+//! urgent waits is the time that one chunk takes. It never reorders the messages of one lane.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+use super::Priority;
+use super::frame::{FrameBuffer, FrameKind, HEADER_BYTES, Lane};
+
+pub const CHUNK_BYTES: usize = 32 << 10;
+/// Urgent lanes give way for one turn after this much, so that a flood of them starves nothing.
+const MAX_URGENT_STREAK_BYTES: usize = 8 * CHUNK_BYTES;
+/// What a waiting message costs besides its bytes.
+const MESSAGE_OVERHEAD_BYTES: usize = 64;
+
+/// The receiver holds a buffer for each message that it has a part of, so only so many bulk
+/// messages are under way at once. Large ones are counted apart, and never keep out the others.
+const MAX_MEDIUM_MESSAGES: usize = 32;
+const MAX_LARGE_MESSAGES: usize = 4;
+const LARGE_MESSAGE_BYTES: usize = 1 << 20;
+
+/// Follows from a lane and the length of its first message. The lanes of a class take turns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    /// Control parcels, notes, questions and answers that fit in a chunk. They go first.
+    Urgent,
+    /// Longer ones, and relayed links. Together they get half of what is left, however many queues
+    /// are busy, because urgent messages may wait behind them in their lanes.
+    Preferred,
+    Bulk,
+}
+
+impl Class {
+    fn of(lane: Lane, message_bytes: usize) -> Self {
+        match lane {
+            Lane::Queue(_, Priority::Bulk) => Self::Bulk,
+            Lane::RelayTo(_) | Lane::RelayFrom(_) => Self::Preferred,
+            _ if message_bytes > CHUNK_BYTES => Self::Preferred,
+            _ => Self::Urgent,
+        }
+    }
+}
+
+#[derive(Default)]
+struct LaneQueue {
+    /// Never empty.
+    messages: VecDeque<Bytes>,
+    /// How much of the first message has been sent.
+    offset: usize,
+    queued_bytes: usize,
+}
+
+/// Admits a limited number of lanes at a time, in the order in which they asked.
+struct Admission {
+    free: usize,
+    waiting: VecDeque<Lane>,
+}
+
+impl Admission {
+    fn new(free: usize) -> Self {
+        Self {
+            free,
+            waiting: VecDeque::new(),
+        }
+    }
+}
+
+/// Each lane that has messages is in exactly one of the three classes' lists, or waits for admission.
+pub struct Scheduler {
+    lanes: HashMap<Lane, LaneQueue>,
+    urgent: VecDeque<Lane>,
+    preferred: VecDeque<Lane>,
+    bulk: VecDeque<Lane>,
+    medium: Admission,
+    large: Admission,
+    urgent_streak_bytes: usize,
+    is_bulk_next: bool,
+    queued_bytes: usize,
+}
+
+impl Scheduler {
+    pub fn new() -> Self {
+        Self {
+            lanes: HashMap::default(),
+            urgent: VecDeque::new(),
+            preferred: VecDeque::new(),
+            bulk: VecDeque::new(),
+            medium: Admission::new(MAX_MEDIUM_MESSAGES),
+            large: Admission::new(MAX_LARGE_MESSAGES),
+            urgent_streak_bytes: 0,
+            is_bulk_next: false,
+            queued_bytes: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    /// The memory that waiting messages take.
+    pub fn queued_bytes(&self) -> usize {
+        self.queued_bytes
+    }
+
+    pub fn queued_bytes_in(&self, lane: Lane) -> usize {
+        self.lanes.get(&lane).map_or(0, |queue| queue.queued_bytes)
+    }
+
+    pub fn push(&mut self, lane: Lane, message: Vec<u8>) {
+        let message_bytes = message.len();
+        let cost = message_bytes + MESSAGE_OVERHEAD_BYTES;
+        self.queued_bytes += cost;
+        let entry = self.lanes.entry(lane);
+        let was_idle = matches!(entry, Entry::Vacant(_));
+        let queue = entry.or_default();
+        queue.messages.push_back(message.into());
+        queue.queued_bytes += cost;
+        if was_idle {
+            self.schedule(lane, message_bytes);
+        }
+    }
+
+    /// Moves frames to `out` until it holds `target_bytes`, or nothing waits.
+    pub fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
+        while out.len() < target_bytes {
+            let Some(class) = self.next_class() else {
+                debug_assert!(self.lanes.is_empty());
+                return;
+            };
+            let len_before = out.len();
+            self.take_turn(class, out);
+            if class == Class::Urgent {
+                self.urgent_streak_bytes += out.len() - len_before;
+            } else {
+                self.urgent_streak_bytes = 0;
+                self.is_bulk_next = class == Class::Preferred;
+            }
+        }
+    }
+
+    fn next_class(&mut self) -> Option<Class> {
+        let other = match (self.preferred.is_empty(), self.bulk.is_empty()) {
+            (true, true) => None,
+            (false, true) => Some(Class::Preferred),
+            (false, false) if !self.is_bulk_next => Some(Class::Preferred),
+            (_, false) => Some(Class::Bulk),
+        };
+        if other.is_none() {
+            self.urgent_streak_bytes = 0;
+        }
+        if !self.urgent.is_empty() && self.urgent_streak_bytes < MAX_URGENT_STREAK_BYTES {
+            return Some(Class::Urgent);
+        }
+        other
+    }
+
+    /// Sends about a chunk's worth from the first lane of `class`: a part of one message, or
+    /// several short ones.
+    fn take_turn(&mut self, class: Class, out: &mut FrameBuffer) {
+        let lane = self.turns(class).pop_front().expect("the class has a lane");
+        let mut budget = CHUNK_BYTES;
+        loop {
+            let queue = self.lanes.get_mut(&lane).expect("the lane has messages");
+            let message_bytes = queue.messages[0].len();
+            let end = message_bytes.min(queue.offset + CHUNK_BYTES);
+            let chunk = queue.messages[0].slice(queue.offset..end);
+            budget = budget.saturating_sub(HEADER_BYTES + chunk.len());
+            let kind = FrameKind::Chunk {
+                lane,
+                message_bytes,
+            };
+            out.push(kind, chunk);
+            if end < message_bytes {
+                queue.offset = end;
+                self.turns(class).push_back(lane);
+                return;
+            }
+
+            let cost = message_bytes + MESSAGE_OVERHEAD_BYTES;
+            queue.messages.pop_front();
+            queue.offset = 0;
+            queue.queued_bytes -= cost;
+            let next_bytes = queue.messages.front().map(Bytes::len);
+            self.queued_bytes -= cost;
+            self.release(lane, message_bytes);
+            match next_bytes {
+                // One that fits in the budget fits in a chunk, and so needs no admission.
+                Some(bytes) if bytes < budget && Class::of(lane, bytes) == class => {}
+                Some(bytes) => return self.schedule(lane, bytes),
+                None => {
+                    self.lanes.remove(&lane);
+                    return;
+                }
+            }
+        }
+    }
+
+    /// Lines up a lane whose first message has not been started.
+    fn schedule(&mut self, lane: Lane, message_bytes: usize) {
+        if let Some(admission) = self.admission(lane, message_bytes) {
+            if admission.free == 0 {
+                admission.waiting.push_back(lane);
+                return;
+            }
+            admission.free -= 1;
+        }
+        self.turns(Class::of(lane, message_bytes)).push_back(lane);
+    }
+
+    /// Passes on the admission of a message that has been sent.
+    fn release(&mut self, lane: Lane, message_bytes: usize) {
+        let Some(admission) = self.admission(lane, message_bytes) else {
+            return;
+        };
+        match admission.waiting.pop_front() {
+            Some(next) => self.bulk.push_back(next),
+            None => admission.free += 1,
+        }
+    }
+
+    fn admission(&mut self, lane: Lane, message_bytes: usize) -> Option<&mut Admission> {
+        if Class::of(lane, message_bytes) != Class::Bulk || message_bytes <= CHUNK_BYTES {
+            None
+        } else if message_bytes <= LARGE_MESSAGE_BYTES {
+            Some(&mut self.medium)
+        } else {
+            Some(&mut self.large)
+        }
+    }
+
+    fn turns(&mut self, class: Class) -> &mut VecDeque<Lane> {
+        match class {
+            Class::Urgent => &mut self.urgent,
+            Class::Preferred => &mut self.preferred,
+            Class::Bulk => &mut self.bulk,
+        }
+    }
+}
