@@ -16,10 +16,11 @@ use crate::message::{Name, NodeId, QueueId, QueueKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {
-    /// The proposer has just started, so what it held in memory is gone. Its defaults become the cluster's, since all
-    /// nodes must judge a command alike.
+    /// Like `Booted`, but the proposer's defaults become the cluster's at once. Nodes no longer propose
+    /// this, and it is here for the journals that hold it.
     Started { name: Name, defaults: Defaults },
-    /// Adds a node. It succeeds a member of the same name, which has evidently lost its data.
+    /// Adds a node. It succeeds a member of the same name, whatever is lost by that, so this takes an
+    /// operator's word.
     Admit { node: NodeId, name: Name },
     /// Removes a member that is down, and the queues that it alone held.
     Forget { name: Name },
@@ -52,9 +53,23 @@ pub enum Membership {
         generation: u64,
         founder: NodeId,
     },
+    /// The proposer has just started with these defaults, and what it held in memory is gone.
+    Booted { name: Name, defaults: Defaults },
+    /// Like `Admit`, but refuses to give up the only copy of a queue. The proposer has checked that
+    /// the replicated queues can do without `predecessor`, the member that has this name.
+    AdmitWithoutLoss {
+        node: NodeId,
+        name: Name,
+        predecessor: Option<NodeId>,
+    },
 }
 
 impl QueueDef {
+    /// Whether its messages are meant to outlive a restart, and no other node has them.
+    pub fn is_stored_only_on(&self, node: NodeId) -> bool {
+        self.settings.survives_restart && self.placement.nodes() == [node]
+    }
+
     /// Deletes this queue, and not a later one of its name.
     pub fn deletion(&self) -> Command {
         Command::DeleteQueue {
@@ -87,11 +102,27 @@ impl Membership {
             before: &site,
         };
         match self {
-            Self::Started { name, defaults } => members.start(name, *defaults),
+            Self::Started { name, defaults } => {
+                members.catalog.adopt_defaults(*defaults)?;
+                members.start(name)
+            }
+            Self::Booted { name, defaults } => {
+                let configured = &mut members.site().configured;
+                configured.insert(site.origin.node, *defaults);
+                members.catalog.adopt_defaults_if_agreed()?;
+                members.start(name)
+            }
+            Self::AdmitWithoutLoss {
+                node,
+                name,
+                predecessor,
+            } => members.admit_without_loss(*node, name, *predecessor),
             Self::Admit { node, name } => members.admit(*node, name),
-            Self::Forget { name } => members
-                .retire(site.roster.find(name)?, name, None)
-                .map(|()| Outcome::Deleted),
+            Self::Forget { name } => {
+                members.retire(site.roster.find(name)?, name, None)?;
+                members.catalog.adopt_defaults_if_agreed()?;
+                Ok(Outcome::Deleted)
+            }
             Self::Evict(node) => members.evict(*node),
             Self::AddReplica { vhost, queue, node } => {
                 members.set_replica(vhost, queue, node, true)
@@ -135,7 +166,7 @@ struct Members<'a> {
 }
 
 impl Members<'_> {
-    fn start(&mut self, name: &Name, defaults: Defaults) -> Result<Outcome, Error> {
+    fn start(&mut self, name: &Name) -> Result<Outcome, Error> {
         let node = self.before.origin.node;
         if self
             .before
@@ -148,14 +179,25 @@ impl Members<'_> {
             )));
         }
         self.site().roster.members.insert(node, name.clone());
-        self.catalog.defaults = defaults;
-        for vhost in self.catalog.vhosts.clone().values() {
-            if !vhost.chose_queue_type && vhost.default_queue_type != defaults.default_queue_type {
-                self.catalog.vhost_mut(&vhost.name)?.default_queue_type =
-                    defaults.default_queue_type;
-            }
-        }
         self.evict(node).map(|_| Outcome::Updated)
+    }
+
+    fn admit_without_loss(
+        &mut self,
+        node: NodeId,
+        name: &Name,
+        predecessor: Option<NodeId>,
+    ) -> Result<Outcome, Error> {
+        let holds_data = |member| {
+            let mut queues = self.catalog.all_queues();
+            queues.any(|def| def.is_stored_only_on(member))
+        };
+        if self.before.roster.id(name) != predecessor || predecessor.is_some_and(holds_data) {
+            return Err(precondition_failed(format!(
+                "node '{name}' cannot be replaced without a loss"
+            )));
+        }
+        self.admit(node, name)
     }
 
     fn admit(&mut self, node: NodeId, name: &Name) -> Result<Outcome, Error> {
@@ -191,6 +233,7 @@ impl Members<'_> {
         }
         self.site().roster.members.remove(&node);
         self.site().roster.retired.insert(node);
+        self.site().configured.remove(&node);
         self.evict(node)?;
         for def in self.queues_on(node) {
             let others: Vec<_> = def

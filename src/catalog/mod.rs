@@ -23,6 +23,7 @@ mod roster;
 mod route;
 mod rules;
 mod setting;
+mod shared_defaults;
 mod subject;
 #[cfg(test)]
 mod tests;
@@ -84,7 +85,7 @@ pub struct Catalog {
 }
 
 /// What the configuration says about things that are yet to be made.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
     pub default_queue_type: QueueKind,
     pub vhost_max: Option<u64>,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::placement::translate;
+use super::shared_defaults::ConfiguredDefaults;
 use super::{Catalog, Command, Effects, Outcome};
 use crate::amqp::{Error, ReplyCode};
 use crate::message::{Name, NodeId};
@@ -34,6 +35,7 @@ pub(super) struct Site {
     pub roster: Roster,
     /// How many of the quorum queues each node was to lead at first.
     pub lead_counts: BTreeMap<NodeId, i64>,
+    pub configured: ConfiguredDefaults,
     /// Of the command being applied.
     pub origin: Origin,
 }
@@ -101,6 +103,7 @@ impl Site {
             me,
             roster,
             lead_counts: BTreeMap::new(),
+            configured: BTreeMap::new(),
             origin,
         })
     }

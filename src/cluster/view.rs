@@ -2,8 +2,9 @@
 
 use std::sync::OnceLock;
 
+use super::control::replacement::{self, Loss};
 use super::link::{Links, Vitals};
-use crate::catalog::Handle;
+use crate::catalog::{Catalog, Handle};
 use crate::config::NodeName;
 use crate::message::{Name, NodeId};
 
@@ -61,6 +62,23 @@ impl Cluster {
             .collect();
         members.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         members
+    }
+
+    /// The empty node that has started under a member's name, and waits to take its place.
+    pub fn waiting_successor(&self, member: NodeId, catalog: &Catalog) -> Option<NodeId> {
+        let peers = self.links.peers();
+        let mut of_this_cluster = peers.iter().filter(|peer| peer.cluster.is_some());
+        of_this_cluster
+            .find(|peer| replacement::predecessor_of(peer, catalog) == Some(member))
+            .map(|peer| peer.id)
+    }
+
+    /// What an empty node would give up by taking a member's place.
+    pub fn losses_without(&self, member: NodeId, catalog: &Catalog) -> Vec<Loss> {
+        let peers = self.links.peers();
+        replacement::losses(catalog, member, |node| {
+            node == self.me || peers.iter().any(|peer| peer.id == node)
+        })
     }
 
     /// Checks that this node can join the cluster of `sponsor`, and arranges for it to do so when it next stops. Returns

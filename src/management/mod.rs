@@ -17,6 +17,7 @@ pub mod gateway;
 mod insight;
 pub mod json;
 mod leadership;
+mod lease;
 pub mod listing;
 pub mod messages;
 mod nodes;

@@ -69,7 +69,7 @@ impl Member {
         config: Config,
         reminder: Reminder,
     ) -> Self {
-        let started = Command::Membership(Membership::Started {
+        let started = Command::Membership(Membership::Booted {
             name: config.node_name.as_str().into(),
             defaults: super::defaults(&config),
         });
@@ -138,8 +138,7 @@ impl Member {
             match event {
                 Event::Peers(peers) => self.group.set_peers(&peers),
                 Event::Note(from, note) => {
-                    self.group
-                        .handle_note(from, postcard::from_bytes(&note)?, now)?;
+                    self.group.handle_note(from, postcard::from_bytes(&note)?)?;
                 }
                 Event::Banished(banishment) => return Err(self.group.banish(banishment)),
             }
@@ -162,6 +161,12 @@ impl Member {
             }
             Stage::Announcing(command) => {
                 if command.poll()?.is_ready() {
+                    if let Some(unmet) = self.group.catalog().unmet_defaults(self.group.me()) {
+                        tracing::warn!(
+                            "this node is configured with {unmet}. A cluster's defaults change once \
+                             all its members have started with the same"
+                        );
+                    }
                     let definitions =
                         management::boot_command(&self.config, self.group.catalog(), false)?;
                     self.stage = Stage::LoadingDefinitions(BootCommand::new(definitions));
@@ -196,9 +201,23 @@ impl Member {
             Stage::AwaitingLease | Stage::Ready | Stage::Serving { .. } | Stage::Stopped => {}
         }
         if self.phase() == Phase::Starting && self.reminder.take_if_due(now) {
-            tracing::info!("waiting for a majority of the cluster");
+            self.log_wait();
         }
         Ok(())
+    }
+
+    fn log_wait(&self) {
+        let Some(losses) = self.group.would_lose() else {
+            tracing::info!("waiting for a majority of the cluster");
+            return;
+        };
+        let name = &self.config.node_name;
+        tracing::warn!(
+            "waiting, because this node's data directory is empty, and the cluster has a member named \
+             {name} that had data. To take its place would give up: {losses}. If that directory still \
+             exists, stop this node and start it there. If it is lost for good, run on another member: \
+             lepus ctl replace_cluster_node {name}"
+        );
     }
 
     fn share_standing(&mut self) {
@@ -248,7 +267,7 @@ fn log_lease(has_lease: bool) {
     } else {
         tracing::warn!(
             "this node cannot tell whether its definitions are current, because it is cut off from \
-             the cluster or lags behind it: it confirms no publishes and is not ready until it can"
+             the cluster or lags behind it: it confirms no publishes and fails its readiness checks until it can"
         );
     }
 }

@@ -151,7 +151,8 @@ def test_publish_that_waited_for_a_queue_which_is_replaced_is_refused(cluster):
     channel = a.channel().confirm_select()
     channel.put("q", ["never stored"], delivery_mode=PERSISTENT)
     shutil.rmtree(c.data_dir)
-    c.start()
+    c.launch()
+    assert a.ctl("forget_cluster_node", c.name).returncode == 0
     assert channel.outcomes() == [False]
 
 

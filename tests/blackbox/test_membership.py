@@ -154,7 +154,7 @@ def test_second_node_with_data_is_told_and_loses_nothing(names, new_broker):
 
 def test_wiped_node_is_rebuilt_and_its_old_self_is_refused(trio):
     a, b, c = trio
-    a.channel().declare_queue("q")
+    b.channel().declare_queue("q")
     a.kill()
     old = a.data_dir.rename(a.home / "old")
     assert queues(a.start()) == ["q"]

@@ -240,3 +240,62 @@ fn placement_stored_without_a_generation_is_of_the_first() {
     let stored: crate::catalog::Placement = postcard::from_bytes(&[2, 1, 7, 1, 7]).unwrap();
     assert_eq!(stored, crate::catalog::Placement::replicas(vec![NodeId(7)]));
 }
+
+#[test]
+fn admission_without_an_operator_gives_up_no_queue() {
+    let admit = |predecessor| {
+        Command::Membership(Membership::AdmitWithoutLoss {
+            node: D,
+            name: "c".into(),
+            predecessor,
+        })
+    };
+    assert!(furnished().apply(A, admit(Some(C))).is_err());
+
+    let mut pair = Pair::new();
+    pair.all(C, [quorum("quorum"), queue_with("t", false, None, NONE)]);
+    pair.up = vec![A, B];
+    assert!(pair.apply(A, admit(None)).is_err());
+    assert_eq!(pair.apply(A, admit(Some(C))), Ok(Outcome::Created));
+}
+
+fn limited() -> Defaults {
+    Defaults {
+        vhost_max: Some(7),
+        ..Defaults::default()
+    }
+}
+
+#[test]
+fn defaults_change_when_the_last_member_that_differed_is_forgotten() {
+    let mut pair = Pair::new();
+    for (node, name, defaults) in [
+        (C, "c", Defaults::default()),
+        (A, "a", limited()),
+        (B, "b", limited()),
+    ] {
+        let name = name.into();
+        pair.all(
+            node,
+            [Command::Membership(Membership::Booted { name, defaults })],
+        );
+    }
+    assert_eq!(pair.catalogs[0].defaults(), Defaults::default());
+    pair.up = vec![A, B];
+    pair.all(
+        A,
+        [Command::Membership(Membership::Forget { name: "c".into() })],
+    );
+    assert_eq!(pair.catalogs[0].defaults(), limited());
+}
+
+#[test]
+fn start_in_an_old_journal_still_sets_the_defaults_at_once() {
+    let mut pair = Pair::new();
+    let started = Membership::Started {
+        name: "c".into(),
+        defaults: limited(),
+    };
+    pair.all(C, [Command::Membership(started)]);
+    assert_eq!(pair.catalogs[0].defaults(), limited());
+}

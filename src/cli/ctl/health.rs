@@ -19,7 +19,7 @@ const QUEUES_NAMED: usize = 10;
 pub enum Verb {
     /// Check that the broker answers
     Ping,
-    /// Check that the broker has finished starting
+    /// Check that the broker has finished starting, and that its definitions are current
     #[command(aliases = ["is_running", "node_health_check"])]
     CheckRunning,
     /// Check that no node has a memory or disk alarm, or a hung disk
@@ -66,10 +66,11 @@ impl Verb {
             Verb::Ping => ctl
                 .get(&["whoami"])
                 .map(|_| Output::sentence("Ping succeeded")),
-            Verb::CheckRunning => passed(format!(
-                "Node {} is fully booted and running",
-                ctl.node_name()?
-            )),
+            Verb::CheckRunning => {
+                ctl.require_current_definitions()?;
+                let name = ctl.node_name()?;
+                passed(format!("Node {name} is fully booted and running"))
+            }
             Verb::CheckAlarms => {
                 refuse_alarms(&all_alarms(ctl)?)?;
                 passed(format!(

@@ -196,6 +196,14 @@ impl Session {
         result.or_missing(Status::BadData, format!("Virtual host '{}'", self.vhost()))
     }
 
+    /// To be called before a verb reads what it then changes or decides on. A node that is cut off
+    /// still shows its last definitions.
+    pub fn require_current_definitions(&self) -> Result<()> {
+        self.get(&["health", "checks", "metadata-store", "initialized"])
+            .optional()
+            .map(drop)
+    }
+
     pub fn require_vhost(&self, otherwise: Status) -> Result<Value> {
         self.get(&["vhosts", self.vhost()])
             .or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))

@@ -94,7 +94,23 @@ pub enum Verb {
 }
 
 impl Verb {
+    fn changes_definitions(&self) -> bool {
+        !matches!(
+            self,
+            Self::ListUsers
+                | Self::AuthenticateUser { .. }
+                | Self::HashPassword { .. }
+                | Self::ListPermissions
+                | Self::ListUserPermissions { .. }
+                | Self::ListTopicPermissions
+                | Self::ListUserTopicPermissions { .. }
+        )
+    }
+
     pub fn run(self, ctl: &Session) -> Result<Output> {
+        if self.changes_definitions() {
+            ctl.require_current_definitions()?;
+        }
         match self {
             Verb::ListUsers => {
                 ctl.banner("Listing users");

@@ -95,6 +95,12 @@ impl Metadata {
 
 impl Verb {
     pub fn run(self, ctl: &Session) -> Result<Output> {
+        if !matches!(
+            self,
+            Verb::ListVhostLimits { .. } | Verb::ListUserLimits { .. }
+        ) {
+            ctl.require_current_definitions()?;
+        }
         match self {
             Verb::AddVhost { name, metadata } => {
                 ctl.banner(format!("Adding vhost \"{name}\""));

@@ -1,7 +1,7 @@
 //! One member's part in the catalog's Raft group. Input and the time go in; notes and snapshots come out through a
 //! [`World`]. It blocks on its journal, and on nothing else.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::lease::{LeaseNote, Leases};
 use super::ledger::{self, Ledger};
 use super::proposer::Proposer;
+use super::replacement;
 use super::steward::{self, Steward};
 use crate::catalog::{Catalog, Change, Command, Membership, Origin, Reply, Roster};
 use crate::cluster::link::{Banishment, Run, Standing, Status};
@@ -40,6 +41,8 @@ pub enum Note {
     Lease(LeaseNote),
     /// The sender asks to be admitted.
     Join,
+    /// The answer to `Join`, if taking a member's place would give up what this names.
+    WouldLose(String),
 }
 
 pub struct Group {
@@ -57,6 +60,10 @@ pub struct Group {
     published_index: u64,
     unacknowledged: VecDeque<Published>,
     join_at: SteadyTime,
+    /// The nodes that have asked to be admitted since the last `advance`.
+    applicants: BTreeSet<NodeId>,
+    /// Why this node has not been admitted, as a member last put it.
+    would_lose: Option<String>,
 }
 
 struct Published {
@@ -112,6 +119,8 @@ impl Group {
             published_index,
             unacknowledged: VecDeque::new(),
             join_at: now,
+            applicants: BTreeSet::new(),
+            would_lose: None,
         };
         group.advance(now, world)?;
         group.node.mut_store().set_shard_count(shard_count);
@@ -155,6 +164,12 @@ impl Group {
 
     pub fn is_idle(&self) -> bool {
         self.proposer.is_idle()
+    }
+
+    /// While this node waits to take a member's place, what would be lost by that.
+    pub fn would_lose(&self) -> Option<&str> {
+        let is_admitted = self.catalog().roster().is_some();
+        self.would_lose.as_deref().filter(|_| !is_admitted)
     }
 
     pub fn lease_until(&self) -> SteadyTime {
@@ -217,19 +232,14 @@ impl Group {
             .set_linked(self.peers.values().map(|peer| (peer.id, peer.run)));
     }
 
-    pub fn handle_note(&mut self, from: NodeId, note: Note, now: SteadyTime) -> anyhow::Result<()> {
-        let Some(peer) = self.peers.get(&from) else {
+    pub fn handle_note(&mut self, from: NodeId, note: Note) -> anyhow::Result<()> {
+        if !self.peers.contains_key(&from) {
             return Ok(());
-        };
+        }
         match note {
             Note::Lease(note) => self.leases.handle_note(from, note),
-            Note::Join => {
-                let admit = Membership::Admit {
-                    node: from,
-                    name: peer.name.clone(),
-                };
-                self.submit(Command::Membership(admit), Box::new(drop), now);
-            }
+            Note::Join => _ = self.applicants.insert(from),
+            Note::WouldLose(summary) => self.would_lose = Some(summary),
             Note::Raft(_) if self.unsaved.is_some() => {}
             Note::Raft(bytes) => {
                 let (message, raft) = (Message::parse_from_bytes(&bytes)?, &self.node.raft);
@@ -287,6 +297,9 @@ impl Group {
     pub fn advance(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<()> {
         // A write to the journal may take long, and other nodes' leases should not wait for it.
         self.send_lease_notes(world);
+        while let Some(applicant) = self.applicants.pop_first() {
+            self.consider(applicant, now, world);
+        }
         while self.settle(now, world)? {
             if self.can_commit() {
                 self.propose(now);
@@ -305,6 +318,32 @@ impl Group {
         }
         self.proposer.answer(acknowledged_index, now);
         Ok(())
+    }
+
+    /// Proposes to admit a node, unless that would give up data of the member whose name it has.
+    fn consider(&mut self, applicant: NodeId, now: SteadyTime, world: &mut impl World) {
+        let catalog = self.catalog();
+        let (Some(peer), Some(roster)) = (self.peers.get(&applicant), catalog.roster()) else {
+            return;
+        };
+        // Without a lease, this node may not know all the queues. The applicant asks again.
+        if roster.name(applicant).is_some() || now >= self.lease_until() {
+            return;
+        }
+        let predecessor = replacement::predecessor_of(peer, catalog);
+        if let Some(member) = predecessor {
+            let losses = replacement::losses(catalog, member, |node| self.is_up(node));
+            if !losses.is_empty() {
+                let summary = replacement::summarize(&losses, 0);
+                return world.send(applicant, &Note::WouldLose(summary));
+            }
+        }
+        let admit = Membership::AdmitWithoutLoss {
+            node: applicant,
+            name: peer.name.clone(),
+            predecessor,
+        };
+        self.submit(Command::Membership(admit), Box::new(drop), now);
     }
 
     /// The lease takes effect first, since the notes may promise that it has ended.

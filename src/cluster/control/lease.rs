@@ -366,3 +366,6 @@ impl Peer {
         self.progress.floor = self.progress.floor.max(progress.floor);
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -45,6 +45,9 @@ enum Record {
         vote: u64,
         commit: u64,
     },
+    /// What follows may have joint configurations and the members' defaults. The first release would
+    /// misread those, and refuses a journal with this record.
+    SecondRevision,
 }
 
 pub struct Ledger {
@@ -57,6 +60,7 @@ pub struct Ledger {
     entries: VecDeque<Entry>,
     unsaved: Vec<Vec<u8>>,
     needs_rewrite: bool,
+    has_revision_record: bool,
 }
 
 /// Whether these records of a journal are those of a cluster's member.
@@ -85,6 +89,7 @@ impl Ledger {
             entries,
             unsaved,
             needs_rewrite: true,
+            has_revision_record: false,
         }
     }
 
@@ -103,6 +108,7 @@ impl Ledger {
                 Record::Entry(bytes) => ledger
                     .put(Entry::parse_from_bytes(&bytes)?)
                     .context("it lacks an entry")?,
+                Record::SecondRevision => ledger.has_revision_record = true,
                 Record::HardState { term, vote, commit } => {
                     ledger.hard_state = HardState {
                         term,
@@ -170,6 +176,10 @@ impl Ledger {
     }
 
     pub fn append(&mut self, entries: &[Entry]) {
+        if !entries.is_empty() && !self.has_revision_record {
+            self.has_revision_record = true;
+            self.unsaved.push(Record::SecondRevision.encode());
+        }
         for entry in entries {
             self.unsaved.push(Record::Entry(encode(entry)).encode());
             self.put(entry.clone()).expect("Raft leaves no gap");
@@ -214,7 +224,10 @@ impl Ledger {
 
     fn rewrite(&mut self) -> Result<(), store::Error> {
         let applied_index = self.machine.applied_index;
-        let mut records = vec![Record::Identity(self.identity.clone())];
+        let mut records = vec![
+            Record::Identity(self.identity.clone()),
+            Record::SecondRevision,
+        ];
         records.extend(
             (applied_index > 0).then(|| Record::Snapshot(encode(&self.machine.snapshot()))),
         );
@@ -229,6 +242,7 @@ impl Ledger {
         );
         self.journal.rewrite(records.iter().map(Record::encode))?;
         self.needs_rewrite = false;
+        self.has_revision_record = true;
         Ok(())
     }
 

@@ -85,19 +85,28 @@ impl Machine {
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        snapshot(
+        let mut snapshot = snapshot(
             &self.catalog.image(),
             &self.marks,
             self.voters.clone(),
             self.applied_index,
             self.applied_term,
-        )
+        );
+        let data = postcard::to_extend(&self.catalog.configured_defaults(), snapshot.data.to_vec());
+        snapshot.set_data(data.expect("a map has a known length").into());
+        snapshot
     }
 
     pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
-        let (image, marks) = postcard::from_bytes(&snapshot.data)
+        let ((image, marks), rest) = postcard::take_from_bytes(&snapshot.data)
             .context("cannot read a snapshot of the catalog")?;
         self.catalog.install(image, self.me, &mut self.changes)?;
+        // A founder's snapshot ends before this part, as do those of the first release.
+        if !rest.is_empty() {
+            let configured =
+                postcard::from_bytes(rest).context("cannot read the members' defaults")?;
+            self.catalog.restore_configured_defaults(configured);
+        }
         let metadata = snapshot.get_metadata();
         (self.marks, self.voters) = (marks, metadata.get_conf_state().clone());
         (self.applied_index, self.applied_term) = (metadata.index, metadata.term);

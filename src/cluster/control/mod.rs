@@ -7,6 +7,7 @@ mod lease;
 mod ledger;
 mod machine;
 mod proposer;
+pub mod replacement;
 #[cfg(test)]
 mod simulation;
 mod steward;

@@ -10,14 +10,18 @@ use crate::cluster::Member;
 use crate::management::call::{self, Call, Reply};
 use crate::management::commands::one_of;
 use crate::management::figures::counted;
+use crate::management::lease::has_lease;
 use crate::management::nodes::majority_of;
 
 const DISK_IO: &str = "disk I/O";
 
-/// For what cannot be wrong with a node that answers, such as a stopped vhost.
+/// Also stands for the checks of a vhost, with which nothing else can be wrong on a node that answers.
 pub async fn passes(call: Call) -> Reply {
-    call.scope()?;
-    verdict(None, json!({}))
+    let fault = stale(&call);
+    if fault.is_none() {
+        call.scope()?;
+    }
+    verdict(fault, json!({}))
 }
 
 pub async fn cluster_alarms(call: Call) -> Reply {
@@ -79,7 +83,8 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
 }
 
 pub async fn in_service(call: Call) -> Reply {
-    verdict(drained(&call).or(disk_stalled(&call)), json!({}))
+    let fault = drained(&call).or(disk_stalled(&call)).or(stale(&call));
+    verdict(fault, json!({}))
 }
 
 pub async fn below_connection_limit(call: Call) -> Reply {
@@ -95,6 +100,7 @@ pub async fn ready(call: Call) -> Reply {
     verdict(
         drained(&call)
             .or(disk_stalled(&call))
+            .or(stale(&call))
             .or(at_limit(&call))
             .or(is_deaf.then_some("the node has no AMQP listener")),
         json!({}),
@@ -194,6 +200,12 @@ fn drained(call: &Call) -> Option<&'static str> {
 fn disk_stalled(call: &Call) -> Option<&'static str> {
     let is_stalled = call.nodes.me().vitals.disk_stalled_millis > 0;
     is_stalled.then_some("the node's disk is not answering")
+}
+
+fn stale(call: &Call) -> Option<&'static str> {
+    (!has_lease(&call.context.broker)).then_some(
+        "the node cannot reach a majority of the cluster, or lags behind it: its definitions may be out of date",
+    )
 }
 
 fn at_limit(call: &Call) -> Option<&'static str> {

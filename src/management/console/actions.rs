@@ -1,5 +1,7 @@
 //! Everything that the console can change, each as the request to the API that does it.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
@@ -343,11 +345,10 @@ fn policy(form: &Form, _: &Actor) -> Result<Vec<u8>> {
 }
 
 /// What is read here does not pass through the API, so it needs the same check.
-fn administered(actor: &Actor) -> Result<&Catalog> {
-    actor
-        .caller
-        .require(Rank::Administrator)
-        .map(|()| &*actor.catalog)
+/// What a form builds on must be current, or it could write back an old password.
+fn administered(actor: &Actor) -> Result<Arc<Catalog>> {
+    actor.caller.require(Rank::Administrator)?;
+    actor.context.current_catalog()
 }
 
 fn body(fields: impl Into<Value>) -> Result<Vec<u8>> {

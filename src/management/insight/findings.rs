@@ -87,6 +87,7 @@ impl Actor {
                 name: node.name.clone(),
                 symptom,
             };
+            findings.extend(self.member_symptoms(node).into_iter().map(finding));
             findings.extend(symptoms.into_iter().flatten().map(finding));
         }
         let open = broker.frontage.connections.taken();

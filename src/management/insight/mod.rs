@@ -3,6 +3,7 @@
 
 mod findings;
 mod history;
+mod members;
 mod policies;
 mod replays;
 mod symptom;

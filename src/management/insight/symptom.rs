@@ -15,6 +15,13 @@ const LEAST_CLOSED_CONNECTIONS: u64 = 30;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Symptom {
     NodeDown,
+    DefinitionsStale,
+    EmptyNodeWaiting {
+        losses: String,
+    },
+    DefaultsDiffer {
+        differences: String,
+    },
     NoMajority {
         online: usize,
         replicas: usize,
@@ -210,6 +217,9 @@ impl Symptom {
     pub fn kind(&self) -> (u8, &'static str) {
         match self {
             Self::NodeDown => (0, "node_down"),
+            Self::DefinitionsStale => (0, "definitions_stale"),
+            Self::EmptyNodeWaiting { .. } => (0, "empty_node_waiting"),
+            Self::DefaultsDiffer { .. } => (10, "defaults_differ"),
             Self::NoMajority { .. } => (1, "no_majority"),
             Self::QueueDown { .. } => (2, "queue_down"),
             Self::PublishersBlocked(_) => (3, "publishers_blocked"),
@@ -231,6 +241,18 @@ impl Symptom {
             Self::NodeDown => format!(
                 "Node '{name}' is stopped or out of reach. Start it, or mend the network. If it is gone for good, \
                  start an empty node under its name, or remove it with forget_cluster_node."
+            ),
+            Self::DefinitionsStale => format!(
+                "Node '{name}' cannot tell whether its definitions are current, so it confirms no publishes and \
+                 makes no changes. Bring back a majority of the nodes, or mend this node's network or disk."
+            ),
+            Self::EmptyNodeWaiting { ref losses } => format!(
+                "Node '{name}' has started with an empty data directory, and waits. To let it in would give up: \
+                 {losses}. Start it on its real directory. If that is lost for good, run replace_cluster_node."
+            ),
+            Self::DefaultsDiffer { ref differences } => format!(
+                "Node '{name}' is configured with {differences}. The cluster's defaults change once all members \
+                 have started with the same. Give them one configuration, and restart those that differ."
             ),
             Self::NoMajority { online, replicas } => format!(
                 "Queue '{name}' has {online} of its {replicas} replicas within reach, so it confirms and delivers \

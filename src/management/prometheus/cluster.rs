@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::page::{Page, gauge};
 use super::scrape::Scrape;
 use crate::catalog::Placement;
+use crate::management::lease::has_lease;
 use crate::management::nodes::Availability;
 
 pub fn all(scrape: &Scrape, page: &mut Page) {
@@ -16,6 +17,11 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
     for node in nodes.all() {
         series.add(&[("node", &node.name)], u8::from(node.is_up));
     }
+    let lease = gauge(
+        "lepus_definitions_current",
+        "1 while this node knows that it has every acknowledged change to the definitions",
+    );
+    page.single(lease, u8::from(has_lease(scrape.broker)));
     let count = |wanted| {
         scrape
             .all_queues()

@@ -58,6 +58,11 @@ impl World for Outside {
             "a queue vanished or changed its log"
         );
         self.logs = logs;
+        // A shard would report these, and an empty node is not admitted while they are unknown.
+        for def in catalog.all_queues() {
+            let voters = def.placement.nodes().to_vec();
+            def.meters.voters.store(Some(Arc::new(voters)));
+        }
         self.shown = catalog.all_queues().map(|def| def.name.clone()).collect();
     }
 
@@ -354,7 +359,7 @@ impl Simulation {
             .notes
             .extract_if(.., |(due, _, to, _)| *due <= self.step && *to == status.id)
         {
-            group.handle_note(from, note, now)?;
+            group.handle_note(from, note)?;
         }
         if self.step.is_multiple_of(STEPS_PER_TICK) {
             group.tick(now, outside);

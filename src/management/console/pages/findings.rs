@@ -67,6 +67,9 @@ impl Advice {
                 "See queues",
                 Link::to("queues").with("sort", "state"),
             ),
+            "definitions_stale" => ("Definitions out of date", "bad", "See nodes", Link::to("")),
+            "empty_node_waiting" => ("Empty node waiting", "bad", "See nodes", Link::to("")),
+            "defaults_differ" => ("Defaults differ", "warn", "See nodes", Link::to("")),
             "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
             "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
             "publishers_blocked" => (

@@ -1,0 +1,43 @@
+//! Tells whether this node's definitions are current. Without a lease, management still shows what
+//! the node knows, but it bases no change and no publish on that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Context, Error, Result};
+use crate::catalog::Catalog;
+use crate::shard::Broker;
+
+/// As long as a change waits for a majority.
+const LEASE_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Always true on a lone node.
+pub fn has_lease(broker: &Broker) -> bool {
+    broker.now().steady < broker.catalog.lease_until()
+}
+
+impl Context {
+    /// A snapshot with every change that any node had acknowledged when this was called.
+    pub fn current_catalog(&self) -> Result<Arc<Catalog>> {
+        // The lease covers only a snapshot that is taken after it is read.
+        if has_lease(&self.broker) {
+            return Ok(self.broker.catalog.snapshot());
+        }
+        Err(Error::unavailable(
+            "the change was not made, because this node cannot reach a majority of the cluster, \
+             or lags behind it: its definitions may be out of date",
+        ))
+    }
+
+    /// The same, but it waits a while for a lease.
+    pub async fn await_current_catalog(&self) -> Result<Arc<Catalog>> {
+        let deadline = Instant::now() + LEASE_TIMEOUT;
+        while !has_lease(&self.broker) && Instant::now() < deadline {
+            sleep(POLL_INTERVAL).await;
+        }
+        self.current_catalog()
+    }
+}
