@@ -20,7 +20,7 @@ use super::json::{Object, parse_flag};
 use super::listing::{Page, Selection, invalid_paging};
 use super::server::Peer;
 use super::{Actor, Caller, Context, Error, Rank, Result};
-use crate::catalog::{Command, Outcome, Vhost};
+use crate::catalog::{Catalog, Command, Outcome, Vhost};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_QUERY_BYTES: usize = 8 * 1024;
@@ -46,9 +46,13 @@ impl Deref for Call {
 
 impl Call {
     /// A layer may have put a [`Caller`] among the request's extensions. The body is read only for a known caller.
-    pub(super) async fn admit(context: Arc<Context>, rank: Rank, request: Request) -> Result<Self> {
+    pub(super) async fn admit(
+        context: Arc<Context>,
+        catalog: Arc<Catalog>,
+        rank: Rank,
+        request: Request,
+    ) -> Result<Self> {
         let (mut head, body) = request.into_parts();
-        let catalog = context.broker.catalog.snapshot();
         let caller = match (
             head.extensions.get::<Caller>(),
             head.extensions.get::<Peer>(),

@@ -152,7 +152,7 @@ def test_publish_that_waited_for_a_queue_which_is_replaced_is_refused(cluster):
     channel.put("q", ["never stored"], delivery_mode=PERSISTENT)
     shutil.rmtree(c.data_dir)
     c.launch()
-    assert a.ctl("forget_cluster_node", c.name).returncode == 0
+    wait_for(lambda: a.ctl("replace_cluster_node", c.name).returncode == 0, "the empty node to be let in")
     assert channel.outcomes() == [False]
 
 

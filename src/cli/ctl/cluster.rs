@@ -39,6 +39,15 @@ pub enum Verb {
         #[arg(value_name = "NODE")]
         member: String,
     },
+    /// Let the empty node that waits under a member's name take its place, and list the data that this gives up
+    #[command(after_help = "Example:\n  lepus ctl replace_cluster_node lepus@mq3 --dry-run")]
+    ReplaceClusterNode {
+        #[arg(value_name = "NODE")]
+        member: String,
+        /// Only list what would be given up
+        #[arg(long)]
+        dry_run: bool,
+    },
     /// Give a quorum queue a replica on a node
     AddMember {
         queue: String,
@@ -103,6 +112,17 @@ impl Verb {
             Verb::ForgetClusterNode { member } => {
                 ctl.banner(format!("Removing node {member} from the cluster"));
                 ctl.delete(&["nodes", &member]).map(done)
+            }
+            Verb::ReplaceClusterNode { member, dry_run } => {
+                ctl.banner(if dry_run {
+                    format!("Listing what replacing node {member} would give up")
+                } else {
+                    format!("Replacing node {member}, and listing what that gives up")
+                });
+                let request = Request::new(Method::POST, &["nodes", &member, "replace"])
+                    .query("dry_run", dry_run);
+                let columns = ["vhost", "name", "kind", "given_up"].map(column);
+                Ok(Output::table(&ctl.send(request)?, &columns))
             }
             Verb::AddMember { queue, member } => {
                 ctl.banner(format!(

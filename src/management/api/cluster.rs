@@ -266,7 +266,7 @@ fn replica_command(queue: &QueueDef, node: &Name, is_wanted: bool) -> Command {
 }
 
 /// In the one spelling that the catalog knows.
-fn node_name(text: &str) -> Result<Name> {
+pub(super) fn node_name(text: &str) -> Result<Name> {
     Ok(parse_node(text)?.to_string().into())
 }
 

@@ -16,7 +16,7 @@ use crate::management::nodes::majority_of;
 const DISK_IO: &str = "disk I/O";
 
 /// Also stands for the checks of a vhost, with which nothing else can be wrong on a node that answers.
-pub async fn passes(call: Call) -> Reply {
+pub async fn definitions_current(call: Call) -> Reply {
     let fault = stale(&call);
     if fault.is_none() {
         call.scope()?;

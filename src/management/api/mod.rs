@@ -13,6 +13,7 @@ mod node;
 mod policies;
 mod queue_recovery;
 mod queues;
+mod replacement;
 mod users;
 mod vhosts;
 
@@ -214,16 +215,24 @@ fn for_all(table: Table) -> Table {
             &["health/checks/certificate-expiration/{count}/{unit}"],
             health::certificate_expiration,
         )
-        .add(GET, &["health/checks/virtual-hosts"], health::passes)
+        .add(
+            GET,
+            &["health/checks/virtual-hosts"],
+            health::definitions_current,
+        )
         .add(
             GET,
             &[
                 "health/checks/metadata-store/initialized",
                 "healthchecks/node",
             ],
-            health::passes,
+            health::definitions_current,
         )
-        .add(GET, &["aliveness-test/{vhost}"], health::passes)
+        .add(
+            GET,
+            &["aliveness-test/{vhost}"],
+            health::definitions_current,
+        )
 }
 
 fn for_policymakers(table: Table) -> Table {
@@ -306,6 +315,7 @@ fn for_administrators(table: Table) -> Table {
         )
         .add(POST, &["node/join"], cluster::join)
         .add(DELETE, &["nodes/{name}"], cluster::forget)
+        .add(POST, &["nodes/{name}/replace"], replacement::replace)
         .add(
             POST,
             &["queues/quorum/{vhost}/{name}/replicas/add"],
@@ -434,9 +444,18 @@ impl Table {
 
     fn add_boxed(mut self, method: MethodFilter, paths: &[&str], handler: Handler) -> Self {
         let (context, rank) = (self.context.clone(), self.rank);
+        let needs_lease = method != GET && !paths.iter().all(|path| is_local_action(path));
         let endpoint = move |request: Request| async move {
             let has_body = !request.body().is_end_stream();
-            match Call::admit(context, rank, request).await {
+            let admit = async {
+                let catalog = if needs_lease {
+                    context.await_current_catalog().await?
+                } else {
+                    context.broker.catalog.snapshot()
+                };
+                Call::admit(context, catalog, rank, request).await
+            };
+            match admit.await {
                 Ok(call) => handler(call).await.into_response(),
                 // The unread body may make hyper hang up, and a client must know not to send its next request here.
                 Err(error) if has_body => {
@@ -452,6 +471,20 @@ impl Table {
         }
         self
     }
+}
+
+/// Whether a route acts only on this node, its connections or a queue's messages. An operator needs
+/// these on a node that is cut off. All other changes, and publishes, are judged on current
+/// definitions or refused.
+fn is_local_action(path: &str) -> bool {
+    path.starts_with("node/")
+        || path.starts_with("connections/")
+        || [
+            "queues/{vhost}/{name}/get",
+            "queues/{vhost}/{name}/contents",
+            "exchanges/{vhost}/{name}/explain",
+        ]
+        .contains(&path)
 }
 
 type Handler = Arc<dyn Fn(Call) -> futures_lite::future::Boxed<Reply> + Send + Sync>;

@@ -13,7 +13,7 @@ use super::{Group, Identity, Ledger, Note, TICK, World};
 use crate::amqp::{Error, Table};
 use crate::catalog::{Catalog, Change, Command, Defaults, Effects, Outcome, Placement, Roster};
 use crate::cluster::link::{ClusterId, Run, Status};
-use crate::message::{BootEpoch, LogId, Name, NodeId, QueueId, SteadyTime};
+use crate::message::{BootEpoch, GroupMembers, LogId, Name, NodeId, QueueId, SteadyTime};
 use crate::store::Journal;
 
 const CLUSTER: ClusterId = ClusterId(1);
@@ -60,8 +60,10 @@ impl World for Outside {
         self.logs = logs;
         // A shard would report these, and an empty node is not admitted while they are unknown.
         for def in catalog.all_queues() {
-            let voters = def.placement.nodes().to_vec();
-            def.meters.voters.store(Some(Arc::new(voters)));
+            def.meters.members.store(Some(Arc::new(GroupMembers {
+                voters: def.placement.nodes().to_vec(),
+                ..GroupMembers::default()
+            })));
         }
         self.shown = catalog.all_queues().map(|def| def.name.clone()).collect();
     }
