@@ -64,7 +64,11 @@ impl Checkpoints {
     ) {
         let store = around.store;
         // First, or checkpoints that follow each other without a pause would each put it off again.
-        log.sweep(store);
+        let is_sweeping = log.sweep(store);
+        // The log is whole in memory, and a checkpoint takes the place of its damaged records.
+        let mut has_damage = !is_sweeping
+            && self.taken.is_none()
+            && log.has_damage_up_to(contents.summary.index, store);
         loop {
             if let Some((_, checkpoint)) =
                 self.taken.take_if(|(ticket, _)| *ticket <= store.synced())
@@ -73,9 +77,11 @@ impl Checkpoints {
             }
             let is_urgent =
                 is_resting || around.is_cramped() || log.summary().index < self.change_index;
+            let has_news = self.applied_bytes > 0 || self.mark.is_some();
             let due = match self.taken {
                 Some(_) => break,
-                None if is_urgent && (self.applied_bytes > 0 || self.mark.is_some()) => {
+                None if has_damage || (is_urgent && has_news) => {
+                    has_damage = false;
                     self.mark = None;
                     Some(contents.summary.clone())
                 }

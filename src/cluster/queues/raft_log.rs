@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::contents::{Summary, SummaryV1};
 use super::{membership, wire};
-use crate::message::{LogPosition, Meta, QueueId, Seq, SeqSet};
+use crate::message::{LogPosition, Meta, NodeId, QueueId, Seq, SeqSet};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target, Ticket};
 
@@ -84,6 +84,8 @@ pub struct RaftLog {
     next_record: Seq,
     /// The records that can go once a checkpoint is synced.
     void: Option<(Ticket, Seq)>,
+    /// If a record that was needed is damaged, the whole entries that follow it.
+    entries_after_damage: Option<Vec<Entry>>,
 }
 
 /// Reads a log back, as fast as the store loads its records.
@@ -91,6 +93,7 @@ pub struct Loader {
     id: QueueId,
     unread: SeqSet,
     read: Vec<(Seq, Bytes)>,
+    damaged: Vec<Seq>,
     first_record: Seq,
 }
 
@@ -102,28 +105,36 @@ impl Loader {
             id: log_id(queue),
             unread,
             read: Vec::new(),
+            damaged: Vec::new(),
             first_record,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.unread.is_empty() && self.read.is_empty()
+        self.unread.is_empty() && self.read.is_empty() && self.damaged.is_empty()
+    }
+
+    pub fn has_damage(&self) -> bool {
+        !self.damaged.is_empty()
     }
 
     /// Returns whether all has been read. If not, call it again when the store has loaded more.
     pub fn advance<D: Disk>(&mut self, store: &Store<D>) -> bool {
         while let Some(seq) = self.unread.first() {
-            let Some(record) = store.read(self.id, seq, Bytes::copy_from_slice) else {
-                store.prefetch(self.id, self.unread.iter());
-                return false;
-            };
-            self.read.push((seq, record));
+            match store.read(self.id, seq, Bytes::copy_from_slice) {
+                Some(record) => self.read.push((seq, record)),
+                None if store.is_damaged(self.id, seq) => self.damaged.push(seq),
+                None => {
+                    store.prefetch(self.id, self.unread.iter());
+                    return false;
+                }
+            }
             self.unread.pop_first();
         }
         true
     }
 
-    /// A log that has never saved its state starts from `initial`.
+    /// A log that has never saved its state starts from `initial`. A damaged one ends at the damage.
     pub(super) fn finish(self, initial: Summary) -> RaftLog {
         let (mut hard_state, mut saved) = (
             HardState {
@@ -187,6 +198,9 @@ impl Loader {
         });
         hard_state.commit = checkpoint.summary.index;
         entries.retain(|&(_, seq, _)| seq >= checkpoint.first_record);
+        let mut damaged = self.damaged.iter().copied();
+        let first_damaged = damaged.find(|&seq| seq >= checkpoint.first_record);
+        let whole = self.read.iter().map(|&(seq, _)| seq);
         let mut log = RaftLog {
             id: self.id,
             hard_state,
@@ -196,13 +210,27 @@ impl Loader {
             acknowledged,
             entries: VecDeque::new(),
             held_bytes: 0,
-            records: self.read.iter().map(|&(seq, _)| seq).collect(),
+            records: whole.chain(self.damaged.iter().copied()).collect(),
             next_record: self.first_record,
+            entries_after_damage: None,
         };
+        let mut later: Vec<Entry> = Vec::new();
         for (entry, seq, commit) in entries {
+            if let Some(first_damaged) = first_damaged {
+                // If the last checkpoint is lost, the one before may lack entries, which were void.
+                let next_index = log.before.0 + log.entries.len() as u64 + 1;
+                let follows_on =
+                    log.before.0 > 0 && (log.before.0 + 1..=next_index).contains(&entry.index);
+                if seq > first_damaged || !follows_on || !later.is_empty() {
+                    while later.pop_if(|last| last.index >= entry.index).is_some() {}
+                    later.push(entry);
+                    continue;
+                }
+            }
             log.hard_state.commit = log.hard_state.commit.max(commit);
             log.hold(entry, seq);
         }
+        log.entries_after_damage = first_damaged.map(|_| later);
         log
     }
 }
@@ -214,6 +242,17 @@ impl RaftLog {
 
     pub fn held_bytes(&self) -> usize {
         self.held_bytes
+    }
+
+    /// `None` unless the log was damaged when it was read.
+    pub fn take_entries_after_damage(&mut self) -> Option<Vec<Entry>> {
+        self.entries_after_damage.take()
+    }
+
+    /// Whether the store has found damage in a record that a checkpoint at `index` would make void.
+    pub fn has_damage_up_to<D: Disk>(&self, index: u64, store: &Store<D>) -> bool {
+        let first_damaged = store.damaged(self.id, 1).pop();
+        first_damaged.is_some_and(|seq| seq < self.first_record_after(index))
     }
 
     pub fn acknowledged(&self) -> LogPosition {
@@ -278,11 +317,15 @@ impl RaftLog {
 
     /// The checkpoint for what has been applied, to [`save`](Self::save) once the store has synced that.
     pub fn plan_checkpoint(&self, summary: Summary) -> Checkpoint {
-        let next = self.entries.get((summary.index - self.before.0) as usize);
         Checkpoint {
+            first_record: self.first_record_after(summary.index),
             summary,
-            first_record: next.map_or(self.next_record, |&(_, seq)| seq),
         }
+    }
+
+    fn first_record_after(&self, index: u64) -> Seq {
+        let next = self.entries.get((index - self.before.0) as usize);
+        next.map_or(self.next_record, |&(_, seq)| seq)
     }
 
     pub fn save<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
@@ -311,6 +354,22 @@ impl RaftLog {
             ..HardState::default()
         };
         self.acknowledged = LogPosition::default();
+        self.reset(summary, store);
+    }
+
+    /// As [`reset`](Self::reset), for a log that is damaged. It votes for itself in `term`, so that
+    /// it can vote for no other.
+    pub fn start_over<D: Disk>(
+        &mut self,
+        summary: Summary,
+        term: u64,
+        me: NodeId,
+        acknowledged: LogPosition,
+        store: &Store<D>,
+    ) {
+        self.hard_state.term = term.max(summary.term);
+        self.hard_state.vote = me.0;
+        self.acknowledged = acknowledged;
         self.reset(summary, store);
     }
 

@@ -1,9 +1,11 @@
 //! One member of a quorum queue's Raft group. It drives the `raft` crate: saves what that wants saved, sends nothing
 //! that promises more than is synced, and applies what is committed. An idle group stops ticking.
 
+mod body_repair;
 mod flow;
 mod forgotten;
 mod generations;
+mod log_repair;
 
 use std::collections::VecDeque;
 
@@ -12,7 +14,10 @@ use protobuf::Message as _;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use raft::{ProgressState, RawNode, StateRole};
 
+pub use self::body_repair::BodyNote;
+use self::body_repair::BodyRepair;
 use self::flow::CommitWatch;
+use self::log_repair::LogRepair;
 use super::checkpoints::Checkpoints;
 use super::contents::{Inventory, Summary};
 use super::membership::{self, Reconciler, Step};
@@ -47,6 +52,9 @@ pub struct Replica {
     commit_watch: CommitWatch,
     /// The latest generation that this replica has seen at work while it was itself of an earlier one.
     heard_generation: u64,
+    body_repair: BodyRepair,
+    /// While the Raft log that was read from the disk is damaged.
+    log_repair: Option<Box<LogRepair>>,
 }
 
 /// What a replica does when its pause ends.
@@ -72,7 +80,10 @@ impl Replica {
     ) -> Self {
         let me = around.network.me();
         let is_founder = loader.is_empty() && initial.first() == Some(&me);
-        let log = loader.finish(match initial.contains(&me) {
+        let has_damage = loader.has_damage();
+        let mut log = loader.finish(match initial.contains(&me) {
+            // The damaged record may be its only checkpoint.
+            _ if has_damage => Summary::empty(around.generation.number),
             true => Summary::founding(
                 initial,
                 found
@@ -82,6 +93,13 @@ impl Replica {
                     .map_or(Seq(1), |(seq, _)| seq.next()),
             ),
             false => Summary::default(),
+        });
+        let log_repair = log.take_entries_after_damage().map(|entries| {
+            tracing::error!(
+                queue_id = queue.0,
+                "a replica's Raft log is damaged: it waits to hear from every other replica of its queue"
+            );
+            Box::new(LogRepair::new(entries, around.now.steady))
         });
         let pulse = Pulse::new(log.summary().term, around.random);
         let mut replica = Self {
@@ -98,6 +116,8 @@ impl Replica {
             reconciler: Reconciler::default(),
             commit_watch: CommitWatch::default(),
             heard_generation: 0,
+            body_repair: BodyRepair::default(),
+            log_repair,
         };
         replica.wake(around);
         let is_sole_voter = replica.members().all_voters().eq([me]);
@@ -156,7 +176,7 @@ impl Replica {
         }
     }
 
-    /// At the leader, how many of the wanted members vote and have caught up. A voter that has yet to be removed counts
+    /// At the leader, how many of the wanted members vote, have caught up and have no damage. A voter that has yet to be removed counts
     /// against them, since it still raises the majority.
     pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
         if !self.leads() {
@@ -166,7 +186,9 @@ impl Replica {
         for node in self.members().all_voters() {
             if !around.wanted.contains(&node) {
                 unwanted_count += 1;
-            } else if membership::is_near(&self.node.raft, node, around.network) {
+            } else if membership::is_near(&self.node.raft, node, around.network)
+                && !self.has_damage(node, around)
+            {
                 sound_count += 1;
             }
         }
@@ -182,7 +204,10 @@ impl Replica {
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
-        self.pulse.next_tick().filter(|_| self.pause.is_none())
+        let next_poll = self.log_repair.as_ref().map(|repair| repair.next_timeout());
+        let of_raft = self.pulse.next_tick().into_iter().chain(next_poll);
+        let of_raft = of_raft.filter(|_| self.pause.is_none());
+        of_raft.chain(self.body_repair.next_timeout()).min()
     }
 
     pub fn has_work(&self) -> bool {
@@ -216,6 +241,18 @@ impl Replica {
         payload: Bytes,
         around: &mut Surroundings<D>,
     ) {
+        // Repairs promise nothing to Raft, so they go on whatever state the replica is in.
+        match note {
+            ReplicaNote::Body(seq, note) => {
+                return self.handle_body_note(from, seq, note, &payload, around);
+            }
+            ReplicaNote::LogPoll => return self.answer_log_poll(from, around),
+            ReplicaNote::LogStatus => {
+                let generation = around.generation.number;
+                return self.handle_log_status(from, wire::decode(&payload), generation);
+            }
+            _ => {}
+        }
         if self.is_fenced(around) {
             if matches!(note, ReplicaNote::Raft | ReplicaNote::Retire { .. })
                 && !around.generation.is_sealed
@@ -317,7 +354,7 @@ impl Replica {
                 installed = Some(*summary);
             }
             Some((_, AfterSync::Found { generation })) => self.found(generation, around),
-            None if self.pause.is_some() => return,
+            None if self.pause.is_some() => return self.repair_bodies(around),
             Some((_, AfterSync::Resume)) | None => {}
         }
         if self
@@ -350,6 +387,11 @@ impl Replica {
         if self.leads() {
             self.transfers
                 .advance(self.queue, self.node.raft.term, &self.contents, around);
+        }
+        self.repair_bodies(around);
+        if self.log_repair.is_some() {
+            // A checkpoint would remove the damaged record, and a restart would then trust the log.
+            return self.repair_log(around);
         }
         self.reclaim(around);
         self.follow_generation(around);

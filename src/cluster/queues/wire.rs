@@ -7,6 +7,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::replica::BodyNote;
 use crate::cluster::Priority;
 use crate::message::{Event, Gauge, GroupMembers, Meta, Op, QueueMeters, Seq, Tally};
 
@@ -82,6 +83,12 @@ pub enum ReplicaNote {
     DiskBehind,
     /// The sender has no leader. The payload is its `ReplicaReport`.
     Report,
+    /// A step in the repair of one damaged message.
+    Body(Seq, BodyNote),
+    /// The sender's Raft log is damaged, and it asks for a `LogStatus`.
+    LogPoll,
+    /// The payload says how far the sender's Raft log goes.
+    LogStatus,
 }
 
 impl ReplicaNote {

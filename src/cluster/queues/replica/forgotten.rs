@@ -31,8 +31,10 @@ impl Replica {
             term: request.log_term,
             index: request.index,
         };
-        // An empty replica may have had entries, and not know it.
-        self.contents.summary.index > 0 && candidate >= self.node.store().acknowledged()
+        // An empty replica may have had entries, and not know it, unless it has stored how far it got.
+        let acknowledged = self.node.store().acknowledged();
+        let knows_its_past = self.contents.summary.index > 0 || acknowledged.index > 0;
+        knows_its_past && candidate >= acknowledged
     }
 
     /// Adds the last entry that the follower has acknowledged, in two fields that Raft's heartbeats leave unused. Its

@@ -14,12 +14,14 @@ use crate::runtime::disk::Disk;
 
 /// The earlier generation may have delivered messages that the founder never saw. The new one numbers its own from
 /// this much higher, so that a late ack for one of those cannot remove another.
-const SEQ_GAP: u64 = 1 << 32;
+pub(super) const SEQ_GAP: u64 = 1 << 32;
 
 impl Replica {
     /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
     pub(super) fn is_fenced<D: Disk>(&self, around: &Surroundings<D>) -> bool {
-        around.generation.is_sealed || around.generation.number != self.contents.summary.generation
+        around.generation.is_sealed
+            || around.generation.number != self.contents.summary.generation
+            || self.log_repair.is_some()
     }
 
     pub(super) fn stand_down(&mut self) {
@@ -83,7 +85,9 @@ impl Replica {
             node: around.network.me(),
             generation: summary.generation,
             is_sealed: around.generation.is_sealed,
-            is_intact: summary.index > 0 && !self.has_forgotten_entries(),
+            is_intact: summary.index > 0
+                && !self.has_forgotten_entries()
+                && self.log_repair.is_none(),
             last: self.last_position(),
             applied_index: summary.index,
             members: summary.members.clone(),

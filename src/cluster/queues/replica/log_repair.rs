@@ -1,0 +1,382 @@
+//! A replica that has found a damaged record in its Raft log at start-up.
+//!
+//! The record may have been an entry that the replica acknowledged, or its term, vote and
+//! checkpoint. So it keeps only the entries before that record, takes no part in Raft, and asks
+//! every other replica how far it has got. The damaged record stays on disk meanwhile, so a restart
+//! asks again. Once all have answered:
+//!
+//! - **It rejoins** if an intact replica has the longest log, or every majority includes an intact
+//!   one. Every committed entry is then on one of those. It takes the highest term as one in which
+//!   it has voted, since whoever had its lost vote has reached that vote's term. And it takes the
+//!   longest of their logs as acknowledged, which keeps it from voting for a shorter one, and from
+//!   leading, until it has caught up.
+//! - **Otherwise no log is known to be complete**, as when there are no other replicas. The catalog
+//!   then founds the queue's next generation from the longest, with all of it that is whole.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use bytes::Bytes;
+use raft::eraftpb::{Entry, EntryType};
+use serde::{Deserialize, Serialize};
+
+use super::super::Surroundings;
+use super::super::contents::{Change, Summary};
+use super::super::wire::{self, ReplicaNote};
+use super::generations::SEQ_GAP;
+use super::{AfterSync, Replica};
+use crate::message::{GroupMembers, LogPosition, NodeId, Seq, SteadyTime};
+use crate::runtime::disk::Disk;
+use crate::store::Ticket;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct LogRepair {
+    /// The whole entries that follow the damage, in order, with gaps.
+    later_entries: Vec<Entry>,
+    /// The answers, and the generation in which they were given.
+    statuses: BTreeMap<NodeId, LogStatus>,
+    generation: u64,
+    poll_at: SteadyTime,
+    /// Covers what the entries before the damage did to the store.
+    applied_ticket: Option<Ticket>,
+    /// From whom the catalog is to found the next generation, until it has been asked to.
+    founder: Option<NodeId>,
+}
+
+/// What a replica has of the catalog's generation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct LogStatus {
+    term: u64,
+    condition: Condition,
+    /// Its last whole entry, even if damage comes before that.
+    last: LogPosition,
+    /// How far it has acknowledged entries that it knows it has lost.
+    acknowledged: LogPosition,
+    /// It has applied or stored no message from this one on.
+    messages_end: Seq,
+    applied_index: u64,
+    members: GroupMembers,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Condition {
+    /// It is empty, or is catching up on entries that it has lost.
+    #[default]
+    Incomplete,
+    Damaged,
+    Intact,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Remedy {
+    Rejoin {
+        term: u64,
+        acknowledged: LogPosition,
+    },
+    Refound(NodeId),
+}
+
+impl LogRepair {
+    pub fn new(later_entries: Vec<Entry>, now: SteadyTime) -> Self {
+        Self {
+            later_entries,
+            statuses: BTreeMap::new(),
+            generation: 0,
+            poll_at: now,
+            applied_ticket: None,
+            founder: None,
+        }
+    }
+
+    pub fn next_timeout(&self) -> SteadyTime {
+        self.poll_at
+    }
+}
+
+impl Replica {
+    /// The node from which the catalog is to found the queue's next generation, if that is due.
+    pub fn take_founder(&mut self) -> Option<NodeId> {
+        self.log_repair.as_mut()?.founder.take()
+    }
+
+    pub(super) fn answer_log_poll<D: Disk>(&mut self, from: NodeId, around: &mut Surroundings<D>) {
+        // Until it has founded the generation, it would seem to have nothing of it.
+        if self.is_to_found(around) {
+            return;
+        }
+        self.note_damage_of(from, around.now.steady);
+        // A leader at rest must notice when the other comes back with less than it had.
+        self.wake(around);
+        let mut payload = Vec::new();
+        wire::encode(&mut payload, &self.log_status(around));
+        around.send_payload(from, self.queue, ReplicaNote::LogStatus, &payload);
+    }
+
+    pub(super) fn handle_log_status(&mut self, from: NodeId, status: LogStatus, generation: u64) {
+        if let Some(repair) = &mut self.log_repair
+            && repair.generation == generation
+        {
+            repair.statuses.insert(from, status);
+        }
+    }
+
+    /// Call it only while the replica is not paused.
+    pub(super) fn repair_log<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+        let me = around.network.me();
+        let own_status = self.log_status(around);
+        if self.is_to_found(around) {
+            return self.found_from_salvage(around);
+        }
+        let Some(repair) = &mut self.log_repair else {
+            return;
+        };
+        if repair.generation != around.generation.number {
+            repair.generation = around.generation.number;
+            repair.statuses.clear();
+            repair.poll_at = around.now.steady;
+        }
+        repair.statuses.insert(me, own_status);
+        // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
+        let applied_ticket = *repair.applied_ticket.get_or_insert_with(|| {
+            self.contents.save(Seq(u64::MAX), around.store);
+            around.store.ticket()
+        });
+        let is_due = repair.poll_at <= around.now.steady;
+        if is_due {
+            repair.poll_at = around.now.steady + POLL_INTERVAL;
+            around.broadcast(self.queue, ReplicaNote::LogPoll, &[]);
+        }
+
+        let network = &*around.network;
+        let statuses = &mut repair.statuses;
+        statuses.retain(|&node, _| node == me || !network.is_retired(node));
+        let mut awaited: BTreeSet<NodeId> = around.wanted.iter().copied().collect();
+        awaited.extend(statuses.values().flat_map(|it| it.members.all_voters()));
+        awaited.retain(|&node| !statuses.contains_key(&node) && !network.is_retired(node));
+        if !awaited.is_empty() || around.store.synced() < applied_ticket {
+            return;
+        }
+        match choose_remedy(statuses) {
+            Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, around),
+            Remedy::Refound(founder) if is_due => repair.founder = Some(founder),
+            Remedy::Refound(_) => {}
+        }
+    }
+
+    fn is_to_found<D: Disk>(&self, around: &Surroundings<D>) -> bool {
+        around.generation.founder == Some(around.network.me())
+            && self.contents.summary.generation < around.generation.number
+    }
+
+    fn log_status<D: Disk>(&self, around: &Surroundings<D>) -> LogStatus {
+        let summary = &self.contents.summary;
+        let mut status = LogStatus {
+            members: summary.members.clone(),
+            ..LogStatus::default()
+        };
+        if summary.generation != around.generation.number {
+            return status;
+        }
+        status.term = self.node.raft.term;
+        status.last = self.last_position();
+        status.acknowledged = self.node.store().acknowledged();
+        status.messages_end = self.contents.end();
+        status.applied_index = summary.index;
+        if let Some(repair) = &self.log_repair {
+            status.condition = Condition::Damaged;
+            if let Some(&Entry { term, index, .. }) = repair.later_entries.last() {
+                status.last = LogPosition { term, index };
+            }
+        } else if summary.index > 0 && !self.has_forgotten_entries() {
+            status.condition = Condition::Intact;
+        }
+        status
+    }
+
+    fn rejoin<D: Disk>(
+        &mut self,
+        term: u64,
+        acknowledged: LogPosition,
+        around: &mut Surroundings<D>,
+    ) {
+        tracing::warn!(
+            queue_id = self.queue.0,
+            "a replica with a damaged Raft log is catching up from the others"
+        );
+        self.log_repair = None;
+        let me = around.network.me();
+        let generation = around.generation.number;
+        let mut log = self.node.mut_store().take();
+        let mut summary = self.contents.summary.clone();
+        if summary.generation != generation {
+            self.contents
+                .remove_all(Seq(0)..Seq(u64::MAX), around.store);
+            summary = Summary::empty(generation);
+        }
+        log.start_over(summary.clone(), term, me, acknowledged, around.store);
+        self.restart(log, summary, around);
+        self.pause_until_synced(AfterSync::Resume, around.store);
+    }
+
+    fn found_from_salvage<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+        let Some(repair) = self.log_repair.take() else {
+            return;
+        };
+        tracing::error!(
+            queue_id = self.queue.0,
+            "no replica has its Raft log whole, so the queue goes on with what is whole in this \
+             one. The messages in the damaged records are lost, and some others may be delivered again"
+        );
+        let has_changes = |entry: &&Entry| entry.entry_type == EntryType::EntryNormal;
+        let numbered_end = self.contents.end();
+        let tail = self.node.store().entries_after(self.contents.summary.index);
+        let tail = tail.filter(has_changes).map(|entry| &entry.data);
+        self.contents.apply_uncommitted(tail, around.store);
+
+        // Nobody knows how many messages the lost entries had, so the later ones get new numbers.
+        self.contents.summary.next_seq = Seq(self.contents.end().0 + SEQ_GAP);
+        let later = repair.later_entries.iter().filter(has_changes);
+        let later: Vec<_> = later
+            .map(|entry| changes_below(numbered_end, &entry.data))
+            .collect();
+        self.contents.apply_uncommitted(later.iter(), around.store);
+        let generation = around.generation.number;
+        self.pause_until_synced(AfterSync::Found { generation }, around.store);
+    }
+}
+
+/// An entry without its changes to the messages from `end` on, whose numbers are no longer known.
+fn changes_below(end: Seq, entry: &[u8]) -> Bytes {
+    let mut kept = Vec::new();
+    for (mut change, payload) in wire::frames(entry) {
+        match &mut change {
+            Change::Remove { first, count } => {
+                *count = u64::from(*count).min(end.0.saturating_sub(first.0)) as u32;
+            }
+            Change::Record { seq, .. } if *seq >= end => continue,
+            _ => {}
+        }
+        wire::put(&mut kept, &change, payload);
+    }
+    kept.into()
+}
+
+/// `statuses` has an answer from every replica that could be a voter, and from this one.
+fn choose_remedy(statuses: &BTreeMap<NodeId, LogStatus>) -> Remedy {
+    let is_intact = |node: NodeId| {
+        let status = statuses.get(&node);
+        status.is_some_and(|status| status.condition == Condition::Intact)
+    };
+    let most_messages_in_a_log = statuses
+        .values()
+        .filter(|status| status.applied_index > 0)
+        .map(|status| status.messages_end)
+        .max();
+    let rank = |&(&node, status): &(&NodeId, &LogStatus)| {
+        // A replica that has lost its checkpoint may have no entry to show how far it had got.
+        let is_ahead_of_all_logs = status.condition == Condition::Damaged
+            && status.applied_index == 0
+            && Some(status.messages_end) > most_messages_in_a_log;
+        let lead = is_ahead_of_all_logs.then_some(status.messages_end);
+        (
+            lead,
+            status.last,
+            status.condition,
+            status.applied_index,
+            Reverse(node),
+        )
+    };
+    let best = statuses.iter().max_by_key(rank);
+    let (&best, _) = best.expect("this replica's own status is there");
+
+    let intact = || {
+        statuses
+            .values()
+            .filter(|it| it.condition == Condition::Intact)
+    };
+    let is_in_every_majority = intact()
+        .max_by_key(|status| status.applied_index)
+        .is_some_and(|latest| !latest.members.has_quorum(|node| !is_intact(node)));
+    if !is_intact(best) && !is_in_every_majority {
+        return Remedy::Refound(best);
+    }
+    let longest = intact().map(|status| status.last);
+    let promised = statuses.values().map(|status| status.acknowledged);
+    Remedy::Rejoin {
+        term: statuses.values().map(|it| it.term).max().unwrap_or(0),
+        acknowledged: longest.chain(promised).max().unwrap_or_default(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Condition::{Damaged, Intact};
+    use super::*;
+
+    /// The replicas are nodes 1, 2 and so on, and all vote. One with the last index 0 has lost its
+    /// checkpoint, and has 100 messages.
+    fn remedy(logs: &[(Condition, u64)]) -> Remedy {
+        let voters: Vec<_> = (1..=logs.len() as u64).map(NodeId).collect();
+        let status = |&(condition, index): &(Condition, u64)| LogStatus {
+            term: 3,
+            condition,
+            last: LogPosition {
+                term: 3.min(index),
+                index,
+            },
+            messages_end: Seq(if index == 0 { 100 } else { index }),
+            applied_index: index,
+            members: GroupMembers {
+                voters: voters.clone(),
+                ..GroupMembers::default()
+            },
+            ..LogStatus::default()
+        };
+        choose_remedy(
+            &voters
+                .iter()
+                .copied()
+                .zip(logs.iter().map(status))
+                .collect(),
+        )
+    }
+
+    fn rejoin_at(index: u64) -> Remedy {
+        let acknowledged = LogPosition { term: 3, index };
+        Remedy::Rejoin {
+            term: 3,
+            acknowledged,
+        }
+    }
+
+    #[test]
+    fn damaged_minority_waits_for_the_longest_intact_log() {
+        assert_eq!(
+            remedy(&[(Damaged, 99), (Intact, 7), (Intact, 9)]),
+            rejoin_at(9)
+        );
+        assert_eq!(remedy(&[(Damaged, 0), (Intact, 7)]), rejoin_at(7));
+    }
+
+    #[test]
+    fn damaged_majority_follows_an_intact_replica_only_if_that_is_not_behind() {
+        assert_eq!(
+            remedy(&[(Damaged, 9), (Damaged, 8), (Intact, 9)]),
+            rejoin_at(9)
+        );
+        assert_eq!(
+            remedy(&[(Damaged, 0), (Damaged, 0), (Intact, 100)]),
+            rejoin_at(100)
+        );
+        let from = |node| Remedy::Refound(NodeId(node));
+        assert_eq!(remedy(&[(Damaged, 8), (Damaged, 9), (Intact, 7)]), from(2));
+        assert_eq!(remedy(&[(Damaged, 0), (Damaged, 0), (Intact, 7)]), from(1));
+    }
+
+    #[test]
+    fn only_replica_goes_on_from_what_it_has() {
+        assert_eq!(remedy(&[(Damaged, 0)]), Remedy::Refound(NodeId(1)));
+    }
+}
