@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use super::deliveries::{Application, Deliveries, Settlement};
+use super::lease::no_lease;
 use super::publisher::{Publisher, REPLY_TO};
 use super::scope::Scope;
 use super::topology::{Change, Topology, authorise, clean};
@@ -11,15 +12,25 @@ use crate::amqp::{Error, Method, ReplyCode, TableView};
 use crate::catalog::{Command, Permission, QueueDef, Resource};
 use crate::message::{ChannelId, Counter, Name, Op, QueueKind, QueueRef, Reply, Subscription};
 
+/// The serial under which a channel asks for a queue's counts. Calls that change something use 0,
+/// so the late reply to a read that was given up is never taken for theirs.
+pub const DESCRIBE_SERIAL: u32 = u32::MAX;
+
 /// What a channel is waiting for.
 #[derive(Debug)]
 pub enum Call {
     /// The catalog's outcome, and then this reply.
     Command(Method<'static>),
-    /// The catalog's outcome, and then the queue's counts. A passive declare has no command.
+    /// The catalog's outcome, and then the queue's counts.
     Declare {
         name: Name,
+        command: Box<Command>,
+    },
+    /// The counts for a `declare-ok`. A passive declare has no command.
+    Describe {
+        name: Name,
         command: Option<Box<Command>>,
+        queue: QueueRef,
     },
     DeclareReplyQueue {
         name: Name,
@@ -36,10 +47,10 @@ pub enum Call {
     Get {
         serial: u32,
     },
-    Purge(Name),
+    Purge(Name, QueueRef),
     /// In a cluster: the catalog's outcome, and then the deletion.
     PrepareDelete(Name, Op),
-    Delete(Name),
+    Delete(Name, QueueRef),
     Commit {
         awaited_syncs: usize,
         /// Those whose deliveries it settles.
@@ -52,6 +63,8 @@ pub struct Caller<'a, 'b> {
     pub id: ChannelId,
     /// Whether the client asked for no reply.
     pub nowait: bool,
+    /// Whether the client is leaving, and the calls that only read are passed over.
+    pub has_stopped_reading: bool,
     pub topology: &'a mut Topology,
     pub publisher: &'a mut Publisher,
     pub deliveries: &'a mut Deliveries,
@@ -64,6 +77,12 @@ pub type Step = Result<Option<Call>, Error>;
 impl Caller<'_, '_> {
     pub fn start(&mut self, method: Method, prefetch_count: u16) -> Step {
         match method {
+            Method::BasicConsume { .. } | Method::BasicGet { .. }
+                if self.has_stopped_reading || self.scope.link.has_hung_up =>
+            {
+                Ok(None)
+            }
+            Method::BasicCancel { .. } if self.has_stopped_reading => Ok(None),
             Method::ExchangeDeclare {
                 exchange,
                 passive: true,
@@ -125,7 +144,11 @@ impl Caller<'_, '_> {
             Method::QueuePurge { queue, nowait } => {
                 self.nowait = nowait;
                 let queue = self.topology.readable_queue(queue, self.scope)?;
-                self.ask(queue.queue, Op::Purge, Call::Purge(queue.name.clone()))
+                self.ask(
+                    queue.queue,
+                    Op::Purge,
+                    Call::Purge(queue.name.clone(), queue.queue),
+                )
             }
             Method::QueueDelete {
                 queue,
@@ -203,9 +226,10 @@ impl Caller<'_, '_> {
         match call {
             Call::Command(reply) => self.reply(reply),
             Call::Declare { name, command } => match self.scope.vhost()?.queue(&name) {
-                Some(queue) => self.ask(queue.queue, Op::Describe, Call::Declare { name, command }),
+                Some(queue) => self.describe(queue.queue, name, Some(command)),
                 None => self.declared(name, 0, 0),
             },
+            Call::DeclareReplyQueue { .. } if self.has_stopped_reading => Ok(None),
             Call::DeclareReplyQueue { name, application } => {
                 let queue = self.scope.vhost()?.find_queue(&name)?;
                 self.publisher.reply_address = Some(name);
@@ -218,11 +242,12 @@ impl Caller<'_, '_> {
 
     pub fn handle_reply(&mut self, call: Call, reply: Reply) -> Step {
         match (call, reply) {
-            (Call::Declare { name, .. }, Reply::Counts { ready, consumers }) => {
+            (Call::Describe { name, .. }, Reply::Counts { ready, consumers }) => {
                 self.declared(name, ready, consumers)
             }
-            (Call::Declare { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
-            (Call::Declare { name, command }, _) => self.declare(name, command),
+            (Call::Describe { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
+            (Call::Describe { name, .. }, _) if !self.scope.has_lease => self.refuse(&name, reply),
+            (Call::Describe { name, command, .. }, _) => self.declare(name, command),
             (Call::Consume { tag, .. }, Reply::Done) => {
                 self.reply(Method::BasicConsumeOk { consumer_tag: &tag })
             }
@@ -238,10 +263,10 @@ impl Caller<'_, '_> {
                 self.deliveries.drop_if_idle(serial);
                 self.reply(Method::BasicGetEmpty)
             }
-            (Call::Purge(_), Reply::Removed(message_count)) => {
+            (Call::Purge(..), Reply::Removed(message_count)) => {
                 self.reply(Method::QueuePurgeOk { message_count })
             }
-            (Call::Delete(_), Reply::Removed(message_count)) => {
+            (Call::Delete(..), Reply::Removed(message_count)) => {
                 self.reply(Method::QueueDeleteOk { message_count })
             }
             (
@@ -255,10 +280,12 @@ impl Caller<'_, '_> {
                 self.deliveries.queue_name(serial).map_or("", |name| name),
                 reply,
             ),
-            (Call::Purge(name) | Call::Delete(name), _) => self.refuse(&name, reply),
+            (Call::Purge(name, _) | Call::Delete(name, _), _) => self.refuse(&name, reply),
             (
-                call
-                @ (Call::Command(_) | Call::DeclareReplyQueue { .. } | Call::PrepareDelete(..)),
+                call @ (Call::Command(_)
+                | Call::Declare { .. }
+                | Call::DeclareReplyQueue { .. }
+                | Call::PrepareDelete(..)),
                 _,
             ) => Ok(Some(call)),
         }
@@ -334,6 +361,7 @@ impl Caller<'_, '_> {
         if let Some(needed) = &command
             && !authorise(needed, self.scope)?
         {
+            let command = needed.clone();
             self.scope.submit(self.id, Command::clone(needed));
             return Ok(Some(Call::Declare { name, command }));
         }
@@ -343,7 +371,21 @@ impl Caller<'_, '_> {
                 .vhost()?
                 .usable_queue(&name, Some(self.scope.link.id))?;
         }
-        self.ask(queue.queue, Op::Describe, Call::Declare { name, command })
+        self.describe(queue.queue, name, command)
+    }
+
+    fn describe(&mut self, queue: QueueRef, name: Name, command: Option<Box<Command>>) -> Step {
+        if self.has_stopped_reading {
+            self.topology.last_declared = Some(name);
+            return Ok(None);
+        }
+        self.scope
+            .ask(self.id, DESCRIBE_SERIAL, queue, Op::Describe);
+        Ok(Some(Call::Describe {
+            name,
+            command,
+            queue,
+        }))
     }
 
     fn declared(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Step {
@@ -357,7 +399,7 @@ impl Caller<'_, '_> {
 
     fn delete(&mut self, name: Name, op: Op) -> Step {
         match self.deletable_queue(&name)?.map(|def| def.queue) {
-            Some(queue) => self.ask(queue, op, Call::Delete(name)),
+            Some(queue) => self.ask(queue, op, Call::Delete(name, queue)),
             None => self.reply(Method::QueueDeleteOk { message_count: 0 }),
         }
     }
@@ -486,7 +528,7 @@ impl Caller<'_, '_> {
             .iter()
             .any(|settlement| self.deliveries.has_lapsed(settlement))
         {
-            let text = "the transaction was not committed: a failover has requeued a message that it acknowledges";
+            let text = "the transaction was not committed: a failover or a timeout has requeued a message that it acknowledges";
             return Err(Error::new(ReplyCode::PreconditionFailed, text));
         }
         self.publisher.commit(&transaction, self.scope);
@@ -524,6 +566,9 @@ impl Caller<'_, '_> {
 
     /// Ends a call that its queue has turned down.
     fn refuse(&self, queue: &str, reply: Reply) -> Step {
+        if reply == Reply::Gone && !self.scope.has_lease {
+            return Err(no_lease(&format!("queue '{queue}' could not be looked up")));
+        }
         reply
             .into_result(queue, &self.scope.link.login.vhost)
             .map(|_| None)

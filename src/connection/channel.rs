@@ -2,10 +2,11 @@
 
 use std::mem;
 
-use super::call::{Call, Caller, Step};
+use super::call::{Call, Caller, DESCRIBE_SERIAL, Step};
 use super::deliveries::{Deliveries, Settlement};
-use super::failure::{Failure, parse_method};
+use super::failure::{Failure, parse_method, take_frame};
 use super::incoming::{Incoming, take_content};
+use super::lease::{may_overtake_publishes, needs_lease, no_lease};
 use super::publisher::Publisher;
 use super::report::{Activity, ChannelReport};
 use super::scope::Scope;
@@ -25,6 +26,8 @@ pub struct Channel {
     deliveries: Deliveries,
     /// The prefetch of consumers that start from now on.
     prefetch_count: u16,
+    /// See [`stop_reading`](Self::stop_reading).
+    has_stopped_reading: bool,
     tally: Tally,
     _slots: [Slot; 2],
 }
@@ -38,6 +41,8 @@ enum State {
         method: MethodId,
         nowait: bool,
     },
+    /// The frame of a method that waits for the lease, or for publishes that do.
+    AwaitingLease(Vec<u8>),
     /// Waits for its queues to take back what it held. `answer` is whether the client waits for `close-ok`.
     Closing {
         answer: bool,
@@ -56,6 +61,7 @@ impl Channel {
             publisher: Publisher::new(id),
             deliveries: Deliveries::new(id),
             prefetch_count: 0,
+            has_stopped_reading: false,
             tally: Tally::default(),
             _slots: slots,
         }
@@ -67,7 +73,14 @@ impl Channel {
 
     /// Whether its next frame must wait.
     pub fn is_busy(&self) -> bool {
-        matches!(self.state, State::Calling { .. } | State::Closing { .. })
+        matches!(
+            self.state,
+            State::Calling { .. } | State::AwaitingLease(_) | State::Closing { .. }
+        )
+    }
+
+    pub fn awaits_lease(&self) -> bool {
+        self.publisher.awaits_lease() || matches!(self.state, State::AwaitingLease(_))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -154,7 +167,8 @@ impl Channel {
                 count,
                 accepted,
             } => {
-                self.publisher.handle_confirmed(first, count, accepted);
+                self.publisher
+                    .handle_confirmed(first, count, accepted, scope);
                 return self.resume(scope, |caller, call| caller.handle_confirmed(call));
             }
             Event::Reply(Reply::Released) => {
@@ -162,6 +176,7 @@ impl Channel {
                 self.deliveries.handle_released();
                 self.finish_closing(scope);
             }
+            Event::Reply(_) if self.has_stopped_reading && serial != 0 => {}
             Event::Reply(reply) => {
                 return self.resume(scope, |caller, call| caller.handle_reply(call, reply));
             }
@@ -270,8 +285,86 @@ impl Channel {
         self.deliveries.refill(scope);
     }
 
+    /// Goes on with what waited for the lease, or refuses it if there is still none.
+    pub fn end_lease_wait(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        if let Err(error) = self.publisher.end_lease_wait(scope) {
+            return self.fail(Failure::of(MethodId::BASIC_PUBLISH)(error), scope);
+        }
+        let State::AwaitingLease(bytes) = &mut self.state else {
+            return Ok(());
+        };
+        let bytes = mem::take(bytes);
+        self.state = State::Idle;
+        let mut rest = &bytes[..];
+        let Some(frame) = take_frame(&mut rest, 0)? else {
+            return Ok(());
+        };
+        let method = parse_method(frame.payload)?;
+        if !scope.has_lease && needs_lease(&method, &self.topology, scope.vhost()?) {
+            let error = no_lease(&format!("{} was not carried out", method.id()));
+            return Err(Failure::of(method.id())(error));
+        }
+        self.handle_frame(frame, &mut rest, scope)
+    }
+
+    pub fn pause_consumers(&mut self, scope: &mut Scope) {
+        self.deliveries.pause(scope);
+    }
+
+    /// Gives up the get, consume, cancel or request for counts that is under way, and passes over
+    /// later ones. Their answers are of no use to a client that is leaving.
+    pub fn stop_reading(&mut self, scope: &mut Scope) {
+        self.has_stopped_reading = true;
+        match &self.state {
+            State::Calling { call, .. } => match call {
+                Call::Get { .. } | Call::Consume { .. } | Call::Cancel { .. } => {}
+                Call::Describe { name, queue, .. } => {
+                    self.topology.last_declared = Some(name.clone());
+                    self.deliveries.withdraw(DESCRIBE_SERIAL, *queue, scope);
+                }
+                _ => return,
+            },
+            _ => return,
+        }
+        self.state = State::Idle;
+    }
+
+    /// Makes sure that a purge or a delete that has not reached its queue never does. The call
+    /// still gets its answer.
+    pub fn withdraw_change(&mut self, scope: &mut Scope) {
+        if let State::Calling {
+            call: Call::Purge(_, queue) | Call::Delete(_, queue),
+            ..
+        } = self.state
+        {
+            self.deliveries.withdraw(0, queue, scope);
+        }
+    }
+
+    /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
+    pub fn release_deliveries(&mut self, scope: &mut Scope) {
+        debug_assert!(self.has_stopped_reading);
+        self.deliveries.release_all(scope);
+    }
+
+    /// Fails the channel of a client that is leaving, if it still waits for a call.
+    pub fn abandon_call(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+        let State::Calling { method, .. } = self.state else {
+            return Ok(());
+        };
+        let text = format!(
+            "{method} was still unanswered when the channel had to close: \
+             it may yet take effect, and what was sent after it is dropped"
+        );
+        self.fail(
+            Failure::new(ReplyCode::PreconditionFailed, method, text),
+            scope,
+        )
+    }
+
     /// Gives back all that the channel holds, and ends it once its queues have that.
     pub fn close(&mut self, answer: bool, scope: &mut Scope) {
+        self.publisher.salvage_waiting(scope);
         self.enter(State::Closing { answer }, scope);
         self.finish_closing(scope);
     }
@@ -348,6 +441,10 @@ impl Channel {
     }
 
     fn handle_rare_method(&mut self, method: Method, scope: &mut Scope) -> Result<(), Error> {
+        if self.must_await_lease(&method, scope)? {
+            self.await_lease(method, scope);
+            return Ok(());
+        }
         let not_implemented = |what: &str| Err(Error::new(ReplyCode::NotImplemented, what));
         let requeue_as = |requeue, outcome| if requeue { outcome } else { Outcome::Rejected };
         let reply = match method {
@@ -443,6 +540,24 @@ impl Channel {
         Ok(())
     }
 
+    fn must_await_lease(&self, method: &Method, scope: &mut Scope) -> Result<bool, Error> {
+        if self.publisher.awaits_lease() && !may_overtake_publishes(method) {
+            return Ok(true);
+        }
+        Ok(!scope.has_lease && needs_lease(method, &self.topology, scope.vhost()?))
+    }
+
+    #[cold]
+    fn await_lease(&mut self, method: Method, scope: &mut Scope) {
+        if matches!(method, Method::ChannelClose { .. }) {
+            self.pause_consumers(scope);
+        }
+        let mut frame = Vec::new();
+        method.write(self.id.number, &mut frame);
+        self.state = State::AwaitingLease(frame);
+        scope.start_lease_wait();
+    }
+
     #[inline]
     fn settle(
         &mut self,
@@ -490,10 +605,12 @@ impl Channel {
             topology,
             publisher,
             deliveries,
+            has_stopped_reading,
             ..
         } = self;
         let mut caller = Caller {
             id: *id,
+            has_stopped_reading: *has_stopped_reading,
             nowait,
             topology,
             publisher,
@@ -567,12 +684,16 @@ impl Channel {
 
     /// Lets go of everything, on the way to an end.
     fn enter(&mut self, end: State, scope: &mut Scope) {
+        self.withdraw_change(scope);
+        self.stop_reading(scope);
+        self.publisher.drop_waiting(scope);
         if let State::Receiving(incoming) = mem::replace(&mut self.state, end) {
             scope.link.staged_bytes -= incoming.staged_bytes();
         }
         // Without a transaction there is none to drop.
         _ = self.publisher.take_transaction(scope);
         self.deliveries.release_all(scope);
+        self.deliveries.forget_delivery_tags();
     }
 
     fn finish_closing(&mut self, scope: &mut Scope) {

@@ -3,6 +3,7 @@
 use std::mem;
 
 use super::channel::Channel;
+use super::departure::{Departure, DepartureStep};
 use super::failure::{Failure, parse_method, take_frame};
 use super::report::{Activity, ChannelReport};
 use super::scope::Scope;
@@ -28,6 +29,8 @@ struct Seat {
     channel: Channel,
     /// Whole frames that came while the channel was busy.
     held: Vec<u8>,
+    /// Set once the client has closed the channel or its connection, or has gone.
+    departure: Option<Departure>,
     is_touched: bool,
     is_thirsty: bool,
 }
@@ -70,6 +73,11 @@ impl Channels {
             let before = seat.held.len();
             frame.write(&mut seat.held);
             self.held_bytes += seat.held.len() - before;
+            if frame.kind == FrameKind::Method
+                && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE)
+            {
+                seat.start_departure(&mut self.touched, scope);
+            }
             return Ok(());
         }
         if seat.channel.is_closed() {
@@ -103,18 +111,40 @@ impl Channels {
         {
             self.all()
                 .try_for_each(|channel| channel.handle_timeout(scope))?;
+            for number in self.open.keys().copied().collect::<Vec<_>>() {
+                self.advance_departure(number, scope)?;
+            }
         }
         Ok(())
     }
 
-    /// Closes the channels that have nothing more to do, without a word to the client.
+    /// Has the next flush look at every channel.
+    pub fn touch_all(&mut self) {
+        self.all().for_each(drop);
+    }
+
+    /// Pauses every consumer, and limits the time that each channel may wait.
+    pub fn start_departures(&mut self, scope: &mut Scope) {
+        for seat in self.open.values_mut() {
+            seat.start_departure(&mut self.touched, scope);
+        }
+    }
+
+    /// Closes the channels that have nothing more to do, without a word to the client. Call it only
+    /// when no more frames will come.
     pub fn close_finished(&mut self, scope: &mut Scope) {
-        for seat in self
-            .open
-            .values_mut()
-            .filter(|seat| !seat.channel.is_busy() && seat.held.is_empty())
-        {
-            seat.touch(&mut self.touched).close(false, scope);
+        for seat in self.open.values_mut().filter(|seat| seat.held.is_empty()) {
+            if !seat.channel.is_busy() && !seat.channel.awaits_lease() {
+                seat.touch(&mut self.touched).close(false, scope);
+            } else if scope.link.has_hung_up {
+                // No ack can come, and nobody waits for an answer.
+                let channel = seat.touch(&mut self.touched);
+                channel.stop_reading(scope);
+                channel.release_deliveries(scope);
+                if !channel.is_busy() && !channel.awaits_lease() {
+                    channel.close(false, scope);
+                }
+            }
         }
     }
 
@@ -129,9 +159,15 @@ impl Channels {
     /// Lets the channels that were touched go on with their held frames, and finish their batch.
     pub fn flush(&mut self, scope: &mut Scope) -> Result<(), Failure> {
         if !scope.out.is_backed_up() && mem::take(&mut self.is_stalled) {
-            self.all().for_each(drop);
+            self.touch_all();
         }
         while let Some(number) = self.touched.pop() {
+            if let Some(seat) = self.open.get_mut(&number)
+                && seat.channel.awaits_lease()
+                && scope.is_lease_wait_over()
+            {
+                seat.channel.end_lease_wait(scope)?;
+            }
             self.replay(number, scope)?;
             let Some(seat) = self.open.get_mut(&number) else {
                 continue;
@@ -142,11 +178,17 @@ impl Channels {
                 continue;
             }
             seat.channel.flush(scope);
-            self.check_at = seat
-                .channel
-                .next_timeout()
-                .map(|time| time.or_sooner(self.check_at))
-                .or(self.check_at);
+            let timeouts = [
+                self.check_at,
+                seat.channel.next_timeout(),
+                seat.departure
+                    .and_then(|departure| departure.next_timeout()),
+                scope
+                    .link
+                    .lease_deadline
+                    .filter(|_| seat.channel.awaits_lease()),
+            ];
+            self.check_at = timeouts.into_iter().flatten().min();
             if seat.channel.is_thirsty() && !mem::replace(&mut seat.is_thirsty, true) {
                 self.thirsty.push(number);
             }
@@ -173,6 +215,30 @@ impl Channels {
         reports
     }
 
+    fn advance_departure(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
+        let Some(seat) = self.open.get_mut(&number) else {
+            return Ok(());
+        };
+        let Some(departure) = &mut seat.departure else {
+            return Ok(());
+        };
+        match departure.take_due_step(scope.now) {
+            Some(DepartureStep::Release) => {
+                let id = seat.channel.id();
+                seat.channel.withdraw_change(scope);
+                seat.channel.stop_reading(scope);
+                // The acks that waited behind a read must reach their queues before the release.
+                self.replay(number, scope)?;
+                if let Some(channel) = self.find(id) {
+                    channel.release_deliveries(scope);
+                }
+                Ok(())
+            }
+            Some(DepartureStep::Abandon) => seat.channel.abandon_call(scope),
+            None => Ok(()),
+        }
+    }
+
     fn replay(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
         let is_free = |seat: &Seat| !seat.channel.is_busy();
         let Some(seat) = self
@@ -185,6 +251,9 @@ impl Channels {
         if scope.out.is_backed_up() && !seat.channel.is_closed() {
             self.is_stalled = true;
             return Ok(());
+        }
+        if let Some(departure) = &mut seat.departure {
+            departure.note_progress(scope.now);
         }
         let mut held = mem::take(&mut seat.held);
         let mut rest = &held[..];
@@ -264,6 +333,7 @@ impl Channels {
             Seat {
                 channel,
                 held: Vec::new(),
+                departure: scope.link.has_hung_up.then(|| Departure::new(scope.now)),
                 is_touched: false,
                 is_thirsty: false,
             }
@@ -283,6 +353,13 @@ impl Channels {
 }
 
 impl Seat {
+    fn start_departure(&mut self, touched: &mut Vec<u16>, scope: &mut Scope) {
+        if self.departure.is_none() {
+            self.departure = Some(Departure::new(scope.now));
+            self.touch(touched).pause_consumers(scope);
+        }
+    }
+
     #[inline]
     fn touch(&mut self, touched: &mut Vec<u16>) -> &mut Channel {
         if !mem::replace(&mut self.is_touched, true) {

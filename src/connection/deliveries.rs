@@ -5,6 +5,7 @@ use std::time::Duration;
 use foldhash::{HashMap, HashSet};
 use indexmap::map::Entry;
 
+use super::call::DESCRIBE_SERIAL;
 use super::loans::Loans;
 use super::output::Recipient;
 use super::report::ConsumerReport;
@@ -37,6 +38,8 @@ pub struct Deliveries {
     /// No holder times out before this.
     check_at: Option<SteadyTime>,
     awaited_releases: usize,
+    /// Whether its consumers get no more deliveries, because the client is leaving.
+    is_paused: bool,
     pub tally: Tally,
 }
 
@@ -113,6 +116,7 @@ impl Deliveries {
             last_serial: 0,
             check_at: None,
             awaited_releases: 0,
+            is_paused: false,
             tally: Tally::default(),
         }
     }
@@ -147,6 +151,9 @@ impl Deliveries {
     }
 
     pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut Scope) {
+        if self.is_paused {
+            return;
+        }
         self.loans.set_limit(limit, |serial, op| {
             scope.ask(self.channel, serial, self.holders[&serial].queue, op)
         });
@@ -180,7 +187,31 @@ impl Deliveries {
             self.loans.add(serial);
         }
         scope.ask(self.channel, serial, queue.queue, Op::Consume(terms));
+        if self.is_paused {
+            self.ask(serial, Op::Recall, scope);
+        }
         serial
+    }
+
+    /// Stops all deliveries for good, and leaves the consumers what they hold.
+    ///
+    /// A recall of their prefetch does that. A cancel would let a queue's next single active
+    /// consumer start before these messages were back in front of the others.
+    pub fn pause(&mut self, scope: &mut Scope) {
+        if std::mem::replace(&mut self.is_paused, true) {
+            return;
+        }
+        for (&serial, holder) in self.holders.iter() {
+            if holder.consumer.is_some() {
+                scope.ask(self.channel, serial, holder.queue, Op::Recall);
+            }
+        }
+    }
+
+    /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
+    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut Scope) {
+        scope.ask(self.channel, serial, queue, Op::Release(Outcome::Untouched));
+        self.awaited_releases += 1;
     }
 
     pub fn ask(&self, serial: u32, op: Op, scope: &mut Scope) {
@@ -318,6 +349,7 @@ impl Deliveries {
             return;
         };
         match news {
+            Event::Hungry | Event::Repaid if self.is_paused => {}
             Event::Hungry => self.loans.handle_hungry(serial),
             Event::Repaid => self.loans.handle_repaid(serial),
             Event::Active(active) => consumer.active = active,
@@ -340,7 +372,7 @@ impl Deliveries {
     pub fn has_lapsed(&self, settlement: &Settlement) -> bool {
         self.holders
             .get(&settlement.holder())
-            .is_some_and(|holder| settlement.tag <= holder.lapsed_through)
+            .is_none_or(|holder| settlement.tag <= holder.lapsed_through)
     }
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
@@ -450,13 +482,18 @@ impl Deliveries {
         self.unsubscribe(serial)
     }
 
+    /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
     pub fn release_all(&mut self, scope: &mut Scope) {
         let mut serials: Vec<u32> = self.holders.keys().copied().collect();
         serials.sort_unstable();
         serials
             .into_iter()
             .for_each(|serial| _ = self.release(serial, scope));
-        (self.unacked, self.check_at) = (SeqMap::default(), None);
+        self.check_at = None;
+    }
+
+    pub fn forget_delivery_tags(&mut self) {
+        self.unacked = SeqMap::default();
     }
 
     pub fn handle_released(&mut self) {
@@ -468,6 +505,9 @@ impl Deliveries {
     }
 
     pub fn rebalance(&mut self, scope: &mut Scope) {
+        if self.is_paused {
+            return;
+        }
         let ask = |serial, op| scope.ask(self.channel, serial, self.holders[&serial].queue, op);
         self.loans.rebalance(self.consumed_count, ask);
     }
@@ -586,7 +626,7 @@ impl Deliveries {
         let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
         // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
         loop {
-            self.last_serial = self.last_serial.checked_add(1).unwrap_or(1);
+            self.last_serial = self.last_serial % (DESCRIBE_SERIAL - 1) + 1;
             if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
                 let (queue, lapsed_through) = (queue.queue, Seq(0));
                 place.insert(Holder {

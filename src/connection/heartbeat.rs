@@ -4,8 +4,11 @@ use std::time::Duration;
 
 use crate::message::SteadyTime;
 
-/// A blocked client is not read, so only a write shows that it has gone. It gets one this often, whatever was agreed.
-const BLOCKED_PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A client that is not read gets a heartbeat this often, whatever was agreed. Its FIN may be stuck
+/// behind its unread data, and then only a write makes its host say that it has gone.
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// For how long the host of a client without heartbeats may leave data unacknowledged.
+const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct Heartbeat {
@@ -24,16 +27,21 @@ impl Heartbeat {
         }
     }
 
-    pub fn speak_at(&self, is_blocked: bool) -> Option<SteadyTime> {
-        let intervals = self.timeout.map(|timeout| timeout / 2).into_iter();
-        intervals
-            .chain(is_blocked.then_some(BLOCKED_PROBE_INTERVAL))
-            .min()
-            .map(|interval| self.spoke_at + interval)
+    pub fn speak_at(&self) -> Option<SteadyTime> {
+        self.timeout.map(|timeout| self.spoke_at + timeout / 2)
+    }
+
+    pub fn probe_at(&self) -> SteadyTime {
+        self.spoke_at + PROBE_INTERVAL
+    }
+
+    pub fn give_up_at(&self) -> Option<SteadyTime> {
+        self.timeout.map(|_| self.heard_at + self.silence_limit())
     }
 
     /// A client may wait a whole timeout between beats and be late besides. RabbitMQ too allows it up to three.
-    pub fn give_up_at(&self) -> Option<SteadyTime> {
-        self.timeout.map(|timeout| self.heard_at + timeout * 3)
+    pub fn silence_limit(&self) -> Duration {
+        self.timeout
+            .map_or(DEFAULT_SILENCE_LIMIT, |timeout| timeout * 3)
     }
 }

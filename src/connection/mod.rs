@@ -6,13 +6,16 @@ mod channel;
 mod channels;
 mod context;
 mod deliveries;
+mod departure;
 mod failure;
 mod handshake;
 mod heartbeat;
 mod incoming;
+mod lease;
 mod loans;
 mod output;
 mod peer;
+mod probe;
 mod publisher;
 mod report;
 mod scope;
@@ -31,6 +34,7 @@ use handshake::{Handshake, Rebuff};
 use heartbeat::Heartbeat;
 use output::Output;
 pub use peer::{Login, Peer, TlsFacts, Tuning};
+pub use probe::Probe;
 pub use report::{Activity, ChannelReport, ConnectionReport, ConsumerReport};
 use session::Session;
 
@@ -50,11 +54,20 @@ pub struct Connection {
     unread: Vec<u8>,
     /// Whether `unread` may hold whole frames.
     is_behind: bool,
-    has_hung_up: bool,
+    presence: Presence,
     out: Output,
     heartbeat: Heartbeat,
     received_bytes: u64,
     sent_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Presence {
+    Connected,
+    /// The client has gone, but the socket may still hold what it sent.
+    HungUp,
+    /// The client has gone, and there is no more input.
+    Drained,
 }
 
 #[derive(Debug)]
@@ -86,7 +99,7 @@ impl Connection {
             },
             unread: Vec::new(),
             is_behind: false,
-            has_hung_up: false,
+            presence: Presence::Connected,
             out: Output::default(),
             heartbeat: Heartbeat::new(context.now.steady),
             received_bytes: 0,
@@ -106,6 +119,32 @@ impl Connection {
     /// The next bytes to write. Once the socket has taken them all, there may be more.
     pub fn output(&self) -> &[u8] {
         self.out.pending()
+    }
+
+    pub fn has_large_output(&self) -> bool {
+        self.out.has_large_messages()
+    }
+
+    /// Whether other consumers wait for memory that its output takes.
+    pub fn is_in_the_way(&self, now: SteadyTime) -> bool {
+        self.out.is_in_the_way(now)
+    }
+
+    pub fn has_hung_up(&self) -> bool {
+        self.presence != Presence::Connected
+    }
+
+    /// For how long the client may give no sign of life.
+    pub fn silence_limit(&self) -> Duration {
+        self.heartbeat.silence_limit()
+    }
+
+    /// Writes a heartbeat unless something was written lately. Call it while the socket is not read.
+    pub fn send_probe(&mut self, context: &Context) {
+        let is_due = self.heartbeat.probe_at() <= context.now.steady;
+        if is_due && self.session().is_some() && self.output().is_empty() {
+            self.out.heartbeat();
+        }
     }
 
     /// Whether to read from the socket. Not reading is how a client is slowed down.
@@ -207,26 +246,28 @@ impl Connection {
         }
     }
 
-    /// The socket has closed or failed. Whatever is written from now on can be thrown away.
-    pub fn handle_eof(&mut self, context: &Context) {
-        (self.unread, self.is_behind, self.has_hung_up) = (Vec::new(), false, true);
-        match &mut self.phase {
-            Phase::Open(session) => session.handle_eof(),
-            phase => {
-                *phase = Phase::Closed {
-                    deadline: context.now.steady,
-                }
-            }
+    /// The client has gone, so its consumers stop and the output is discarded. Go on reading while
+    /// it [wants input](Self::wants_input): what the client sent in full is still carried out.
+    pub fn handle_hang_up(&mut self, context: &Context) {
+        if self.presence == Presence::Connected {
+            self.presence = Presence::HungUp;
         }
+        if self.session().is_none() {
+            let deadline = context.now.steady;
+            self.phase = Phase::Closed { deadline };
+        }
+    }
+
+    /// The client has gone, and there is no more input.
+    pub fn handle_eof(&mut self, context: &Context) {
+        self.presence = Presence::Drained;
+        self.handle_hang_up(context);
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
         match &self.phase {
             Phase::Open(session) => {
-                let heartbeat = [
-                    self.heartbeat.speak_at(session.is_blocked()),
-                    self.heartbeat.give_up_at(),
-                ];
+                let heartbeat = [self.heartbeat.speak_at(), self.heartbeat.give_up_at()];
                 heartbeat
                     .into_iter()
                     .chain([session.next_timeout()])
@@ -254,10 +295,9 @@ impl Connection {
                         },
                         context,
                     );
-                    self.out = Output::default();
-                    return;
+                    return self.discard_output(context);
                 }
-                if is_due(self.heartbeat.speak_at(session.is_blocked())) {
+                if is_due(self.heartbeat.speak_at()) {
                     self.heartbeat.spoke_at = context.now.steady;
                     if self.out.pending().is_empty() {
                         self.out.heartbeat();
@@ -277,35 +317,39 @@ impl Connection {
                 };
             }
             Phase::Closing { .. } | Phase::Closed { .. } => {
-                (self.phase, self.out) = (
-                    Phase::Closed {
-                        deadline: context.now.steady,
-                    },
-                    Output::default(),
-                );
+                let deadline = context.now.steady;
+                self.phase = Phase::Closed { deadline };
+                self.discard_output(context);
             }
         }
     }
 
     /// Goes on with whatever has become possible, and finishes the batch.
     pub fn advance(&mut self, context: &mut Context) {
+        let has_hung_up = self.has_hung_up();
         if let Phase::Open(session) = &mut self.phase {
             session.review_alarm(&mut self.out, context);
+            if has_hung_up {
+                session.handle_hang_up(&mut self.out, context);
+            }
         }
         if self.can_parse() {
             self.catch_up(context);
+        }
+        if has_hung_up {
+            self.end_input_if_exhausted();
         }
         self.with_session(context, Session::flush);
         if self.session().is_some_and(Session::is_over) {
             tracing::info!(target: "connection", connection = %self.peer, "connection closed");
             // Hanging up is left to the client: lapin takes an end of file right behind `close-ok` for a failure.
             let deadline = context.now.steady + CLOSE_TIMEOUT;
-            let next = if self.has_hung_up {
-                Phase::Closed { deadline }
-            } else {
-                Phase::Closing { deadline }
-            };
-            self.end_session(next, context);
+            self.end_session(Phase::Closing { deadline }, context);
+        }
+        if has_hung_up {
+            // The consumers have been paused by now, so what is requeued does not come back here.
+            self.discard_output(context);
+            self.handle_hang_up(context);
         }
     }
 
@@ -336,6 +380,24 @@ impl Connection {
             unsent_bytes: self.out.unsent_bytes(),
             channels,
         })
+    }
+
+    /// Starts to close the session of a client that has gone, once no more of its input can be used.
+    ///
+    /// A publish that an alarm has blocked is dropped, and so is all behind it. An ack behind it may
+    /// be for the message that the publish was the result of.
+    fn end_input_if_exhausted(&mut self) {
+        let has_handled_all = self.presence == Presence::Drained && !self.is_behind;
+        if let Phase::Open(session) = &mut self.phase
+            && (has_handled_all || session.is_blocked())
+        {
+            session.handle_end_of_input();
+        }
+    }
+
+    fn discard_output(&mut self, context: &mut Context) {
+        self.out
+            .discard(|queue, message| undelivered::requeue(queue, message, &mut context.outbox));
     }
 
     fn session(&self) -> Option<&Session> {

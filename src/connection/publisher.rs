@@ -1,9 +1,13 @@
 //! The publishing half of a channel: checks and routes each message, and confirms it or holds it for a commit.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::lease::{no_lease, sole_quorum_target};
 use super::scope::Scope;
 use super::transaction::Transaction;
 use crate::amqp::{Error, Method, Properties, ReplyCode};
-use crate::catalog::Permission;
+use crate::catalog::{Permission, QueueDef};
 use crate::message::{ChannelId, Counter, Message, Meta, Name, QueueRef, Receipts, Tally};
 
 /// The name that stands for a channel's own address in direct reply-to.
@@ -14,9 +18,27 @@ pub struct Publisher {
     channel: ChannelId,
     mode: Mode,
     receipts: Receipts,
+    /// The publishes that wait for the lease, unrouted and in order. They take the connection's
+    /// credit, which bounds them.
+    waiting: VecDeque<WaitingPublish>,
+    /// The queues of the unconfirmed publishes that were sent without a lease, by publish number.
+    sent_without_lease: BTreeMap<u64, Arc<QueueDef>>,
     /// The queue that the channel's direct replies go to, while it consumes them.
     pub reply_address: Option<Name>,
     pub tally: Tally,
+}
+
+#[derive(Debug)]
+struct WaitingPublish {
+    /// In its stored form.
+    message: Vec<u8>,
+    mandatory: bool,
+}
+
+impl WaitingPublish {
+    fn cost_bytes(&self) -> u64 {
+        (self.message.len() + size_of::<Self>()) as u64
+    }
 }
 
 #[derive(Debug)]
@@ -32,6 +54,8 @@ impl Publisher {
             channel,
             mode: Mode::Plain,
             receipts: Receipts::default(),
+            waiting: VecDeque::new(),
+            sent_without_lease: BTreeMap::new(),
             reply_address: None,
             tally: Tally::default(),
         }
@@ -42,7 +66,16 @@ impl Publisher {
     }
 
     pub fn unconfirmed_count(&self) -> usize {
-        self.receipts.open_count()
+        let waiting_count = if self.is_confirming() {
+            self.waiting.len()
+        } else {
+            0
+        };
+        self.receipts.open_count() + waiting_count
+    }
+
+    pub fn awaits_lease(&self) -> bool {
+        !self.waiting.is_empty()
     }
 
     pub fn transaction(&self) -> Option<&Transaction> {
@@ -101,6 +134,104 @@ impl Publisher {
 
     #[inline]
     pub fn publish(
+        &mut self,
+        message: Message,
+        mandatory: bool,
+        scope: &mut Scope,
+    ) -> Result<(), Error> {
+        // `|` and not `||`, so that this is a single branch.
+        if !scope.has_lease | self.awaits_lease() {
+            return self.publish_without_lease(message, mandatory, scope);
+        }
+        self.route_and_send(message, mandatory, scope)
+    }
+
+    /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
+    /// and the publisher is told in the way that its mode allows.
+    pub fn end_lease_wait(&mut self, scope: &mut Scope) -> Result<(), Error> {
+        let mut lost_count = 0;
+        while let Some(waiting) = self.waiting.pop_front() {
+            scope.link.in_flight_bytes -= waiting.cost_bytes();
+            let message = Message::read(&waiting.message);
+            if scope.has_lease {
+                self.route_and_send(message, waiting.mandatory, scope)?;
+                continue;
+            }
+            match self.mode {
+                Mode::Confirming => {
+                    let number = self.receipts.next_number();
+                    self.receipts.issue(1);
+                    self.receipts.answer(number, 1, false);
+                }
+                Mode::Transactional(_) => {
+                    return Err(no_lease("the transaction was not committed"));
+                }
+                // Nothing can make this publisher send it again, so a route that may be out of date
+                // is its best chance. It is never returned, since a route may exist elsewhere.
+                Mode::Plain => {
+                    let routed = self.route_and_send(message, false, scope);
+                    match routed {
+                        Err(error) if error.code != ReplyCode::NotFound => return Err(error),
+                        Ok(()) if !scope.routes.queues().is_empty() => {}
+                        _ => lost_count += 1,
+                    }
+                }
+            }
+        }
+        if lost_count > 0 {
+            return Err(no_lease(&format!(
+                "{lost_count} messages had no known route"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Sends what still waits by the last known routes, if the publisher takes no confirms and the
+    /// broker is closing its connection.
+    pub fn salvage_waiting(&mut self, scope: &mut Scope) {
+        if matches!(self.mode, Mode::Plain) && !scope.has_lease {
+            // There is nobody left to tell of a message that has no route.
+            _ = self.end_lease_wait(scope);
+        }
+    }
+
+    pub fn drop_waiting(&mut self, scope: &mut Scope) {
+        for waiting in self.waiting.drain(..) {
+            scope.link.in_flight_bytes -= waiting.cost_bytes();
+        }
+    }
+
+    #[cold]
+    fn publish_without_lease(
+        &mut self,
+        message: Message,
+        mandatory: bool,
+        scope: &mut Scope,
+    ) -> Result<(), Error> {
+        if !self.awaits_lease()
+            && self.transaction().is_none()
+            && let Some(queue) = sole_quorum_target(&message, scope.vhost()?)
+        {
+            let number = self.receipts.next_number();
+            self.route_and_send(message, mandatory, scope)?;
+            if self.is_confirming() {
+                self.sent_without_lease.insert(number, queue.clone());
+            }
+            return Ok(());
+        }
+        let mut waiting = WaitingPublish {
+            message: Vec::new(),
+            mandatory,
+        };
+        message.write(&mut waiting.message);
+        scope.link.in_flight_bytes += waiting.cost_bytes();
+        scope.start_lease_wait();
+        self.waiting.push_back(waiting);
+        Ok(())
+    }
+
+    #[inline]
+    fn route_and_send(
         &mut self,
         message: Message,
         mandatory: bool,
@@ -182,8 +313,23 @@ impl Publisher {
         })
     }
 
-    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
-        self.receipts.answer(first, count, accepted);
+    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool, scope: &mut Scope) {
+        if self.sent_without_lease.is_empty() {
+            return self.receipts.answer(first, count, accepted);
+        }
+        // A publish to a queue that has been deleted is accepted, as if it had come just before
+        // that. Without a lease it may have come long after, when another queue had the name.
+        for number in first..first + u64::from(count) {
+            let target = self.sent_without_lease.remove(&number);
+            let is_current = target.is_none_or(|target| {
+                let current = scope
+                    .vhost()
+                    .ok()
+                    .and_then(|vhost| vhost.queue(&target.name));
+                current.is_some_and(|current| current.queue == target.queue)
+            });
+            self.receipts.answer(number, 1, accepted && is_current);
+        }
     }
 
     /// Writes the confirms that are due, one frame for each run of the same verdict.

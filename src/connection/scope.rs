@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
 use super::context::{Context, Frontage};
+use super::lease::LEASE_TIMEOUT;
 use super::output::Output;
 use super::peer::Login;
 use super::traffic::Traffic;
@@ -32,10 +33,15 @@ pub struct Link {
     /// Whether it has ever asked for a queue that must go when it does.
     pub owns_queues: bool,
     pub traffic: Traffic,
+    pub has_hung_up: bool,
+    /// When its channels stop waiting for the lease, if one has waited since the node last had it.
+    pub lease_deadline: Option<SteadyTime>,
 }
 
 pub struct Scope<'a> {
     pub now: SteadyTime,
+    /// See [`Context::has_lease`].
+    pub has_lease: bool,
     pub link: &'a mut Link,
     pub out: &'a mut Output,
     pub frontage: &'a Frontage,
@@ -54,6 +60,7 @@ impl<'a> Scope<'a> {
     pub fn new(link: &'a mut Link, out: &'a mut Output, context: &'a mut Context) -> Self {
         let Context {
             now,
+            has_lease,
             catalog,
             outbox,
             commands,
@@ -66,6 +73,7 @@ impl<'a> Scope<'a> {
         } = context;
         Self {
             now: now.steady,
+            has_lease: *has_lease,
             link,
             out,
             frontage,
@@ -121,6 +129,21 @@ impl<'a> Scope<'a> {
         let client = self.client(channel, serial);
         self.undelivered
             .handle_event(client, event, message, self.outbox);
+    }
+
+    pub fn start_lease_wait(&mut self) {
+        self.link
+            .lease_deadline
+            .get_or_insert(self.now + LEASE_TIMEOUT);
+    }
+
+    /// Whether the lease has come back, or the time to wait for it has run out.
+    pub fn is_lease_wait_over(&self) -> bool {
+        self.has_lease
+            || self
+                .link
+                .lease_deadline
+                .is_some_and(|deadline| deadline <= self.now)
     }
 
     pub fn submit(&mut self, channel: ChannelId, command: Command) {

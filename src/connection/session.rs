@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::channels::Channels;
 use super::context::{Alarm, Context};
+use super::departure::ABANDON_AFTER;
 use super::failure::{Failure, parse_method, take_frame};
 use super::output::Output;
 use super::peer::{Login, has_capability};
@@ -21,6 +22,9 @@ const CREDIT_BYTES: u64 = 512 << 10;
 const MAX_HELD_BYTES: usize = 256 << 10;
 /// For how long after running out of credit a connection is shown as in `flow`.
 const FLOW_AFTERGLOW: Duration = Duration::from_secs(1);
+/// For how long a session whose client has closed it, or has gone, may make no progress. Its
+/// channels have given up by then, so this covers a lack of credit and a catalog that does not answer.
+const DEPARTURE_TIMEOUT: Duration = ABANDON_AFTER.saturating_add(Duration::from_secs(3));
 
 #[derive(Debug)]
 pub struct Session {
@@ -31,6 +35,8 @@ pub struct Session {
     /// Whether it has tried to publish during an alarm.
     is_blocked: bool,
     out_of_credit_at: Option<SteadyTime>,
+    /// Set once the client has closed the connection or has gone.
+    departure_deadline: Option<SteadyTime>,
     _slots: [Slot; 3],
 }
 
@@ -90,6 +96,8 @@ impl Session {
             staged_bytes: 0,
             owns_queues: false,
             traffic: Traffic::default(),
+            has_hung_up: false,
+            lease_deadline: None,
         };
         Ok(Self {
             link,
@@ -98,6 +106,7 @@ impl Session {
             access_version: catalog.access_version(),
             is_blocked: false,
             out_of_credit_at: None,
+            departure_deadline: None,
             _slots: slots,
         })
     }
@@ -130,7 +139,8 @@ impl Session {
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
-        self.channels.next_timeout()
+        let times = [self.channels.next_timeout(), self.departure_deadline];
+        times.into_iter().flatten().min()
     }
 
     /// Handles frames until `input` has no whole one left, or the session pauses.
@@ -141,6 +151,7 @@ impl Session {
         context: &mut Context,
     ) -> Result<(), Failure> {
         self.review_access(out, context)?;
+        let offered_bytes = input.len();
         let (alarm, frame_max) = (context.alarm, self.link.login.tuning.frame_max);
         let scope = &mut Scope::new(&mut self.link, out, context);
         while self.stage == Stage::Open
@@ -164,6 +175,9 @@ impl Session {
         }
         if self.link.in_flight_bytes >= CREDIT_BYTES {
             self.out_of_credit_at = Some(context.now.steady);
+        }
+        if input.len() < offered_bytes {
+            self.note_progress(context);
         }
         Ok(())
     }
@@ -209,6 +223,22 @@ impl Session {
         out: &mut Output,
         context: &mut Context,
     ) -> Result<(), Failure> {
+        if self
+            .departure_deadline
+            .is_some_and(|deadline| deadline <= context.now.steady)
+        {
+            tracing::warn!(
+                target: "connection",
+                user = &*self.link.login.user,
+                "a connection that was leaving has waited too long: what it had sent last is dropped"
+            );
+            let answer = matches!(
+                self.stage,
+                Stage::ClosingChannels { answer: true } | Stage::DeletingQueues { answer: true }
+            );
+            self.finish(answer, out);
+            return Ok(());
+        }
         self.channels
             .handle_timeout(&mut Scope::new(&mut self.link, out, context))
     }
@@ -219,8 +249,14 @@ impl Session {
             .refill(&mut Scope::new(&mut self.link, out, context));
     }
 
-    /// The client has gone. What it sent in full is still carried out.
-    pub fn handle_eof(&mut self) {
+    /// The client has gone. Frames that it sent may still follow.
+    pub fn handle_hang_up(&mut self, out: &mut Output, context: &mut Context) {
+        self.link.has_hung_up = true;
+        self.start_departure(out, context);
+    }
+
+    /// No more frames will follow a hang-up.
+    pub fn handle_end_of_input(&mut self) {
         if self.stage == Stage::Open {
             self.stage = Stage::ClosingChannels { answer: false };
         }
@@ -248,8 +284,19 @@ impl Session {
     /// Finishes a batch of frames and events.
     pub fn flush(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
         self.review_access(out, context)?;
+        if matches!(self.stage, Stage::ClosingChannels { .. }) {
+            self.start_departure(out, context);
+        }
+        if context.has_lease && self.link.lease_deadline.take().is_some() {
+            self.channels.touch_all();
+        }
+        let held_bytes = self.channels.held_bytes();
+        self.channels
+            .flush(&mut Scope::new(&mut self.link, out, context))?;
+        if self.channels.held_bytes() < held_bytes {
+            self.note_progress(context);
+        }
         let scope = &mut Scope::new(&mut self.link, out, context);
-        self.channels.flush(scope)?;
         scope.link.traffic.flush();
         if let Stage::ClosingChannels { answer } = self.stage {
             self.channels.close_finished(scope);
@@ -292,6 +339,21 @@ impl Session {
             out.method(0, Method::ConnectionCloseOk);
         }
         self.stage = Stage::Over;
+        self.departure_deadline = None;
+    }
+
+    fn start_departure(&mut self, out: &mut Output, context: &mut Context) {
+        if self.departure_deadline.is_none() && !self.is_over() {
+            self.departure_deadline = Some(context.now.steady + DEPARTURE_TIMEOUT);
+            self.channels
+                .start_departures(&mut Scope::new(&mut self.link, out, context));
+        }
+    }
+
+    fn note_progress(&mut self, context: &Context) {
+        if let Some(deadline) = &mut self.departure_deadline {
+            *deadline = context.now.steady + DEPARTURE_TIMEOUT;
+        }
     }
 
     /// Applies a change of users or permissions, to running consumers too.

@@ -26,7 +26,7 @@ pub use clock::{Clock, SystemClock};
 pub use executor::{StartError, run_pinned, usable_cpus};
 pub use inbox::Inbox;
 pub use listener::listen;
-pub use socket::{AcceptedSocket, Socket};
+pub use socket::{AcceptedSocket, PeerState, Socket};
 pub use uring::Uring;
 
 /// What one shard needs of the thread that it runs on.

@@ -2,10 +2,13 @@
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
+use std::time::Duration;
 
 use glommio::io::{PollState, PollableFd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Inbox;
 
@@ -25,6 +28,20 @@ pub trait AcceptedSocket: Send {
 pub trait Socket: Read + Write + std::fmt::Debug {
     /// Whether a read may find something. It makes no system call.
     fn is_readable(&mut self) -> bool;
+
+    /// What the kernel knows of the other end. It reads nothing, and costs system calls.
+    fn peer_state(&self) -> io::Result<PeerState>;
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PeerState {
+    /// Whether its FIN or RST has arrived. Unread data may lie before that.
+    pub has_hung_up: bool,
+    /// For how long its host has acknowledged nothing, although it was sent something. It is zero
+    /// for a peer that only does not read, since its host answers the probes of its closed window.
+    pub unresponsive_for: Duration,
+    /// How many bytes its host has acknowledged in all.
+    pub acked_bytes: u64,
 }
 
 impl AcceptedSocket for TcpStream {
@@ -114,6 +131,47 @@ impl Socket for UringSocket {
         *is_stalled = *is_stalled && self.stream.poll_readable(context, poll).is_pending();
         !*is_stalled
     }
+
+    /// `TCP_USER_TIMEOUT` would be simpler, but it also ends a connection whose window stays closed.
+    fn peer_state(&self) -> io::Result<PeerState> {
+        const UNANSWERED_WINDOW_PROBES: u8 = 3;
+        let stream = self.stream.get_ref();
+        let mut hang_up = [PollFd::new(stream, PollFlags::RDHUP)];
+        let has_hung_up = poll(&mut hang_up, Some(&Timespec::default()))? > 0;
+        let info = tcp_info(stream)?;
+        let is_unanswered =
+            info.tcpi_retransmits > 0 || info.tcpi_probes >= UNANSWERED_WINDOW_PROBES;
+        let silent_ms = if is_unanswered {
+            info.tcpi_last_ack_recv
+        } else {
+            0
+        };
+        Ok(PeerState {
+            has_hung_up,
+            unresponsive_for: Duration::from_millis(silent_ms.into()),
+            acked_bytes: info.tcpi_bytes_acked,
+        })
+    }
+}
+
+fn tcp_info(stream: &TcpStream) -> io::Result<libc::tcp_info> {
+    // SAFETY: `tcp_info` consists of integers, for which all zeros is a value.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let mut size = size_of::<libc::tcp_info>() as libc::socklen_t;
+    // SAFETY: the descriptor is open, and the kernel writes at most `size` bytes to `info`.
+    let result = unsafe {
+        libc::getsockopt(
+            stream.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut size,
+        )
+    };
+    if result != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(info)
 }
 
 impl Read for UringSocket {

@@ -4,20 +4,23 @@ use std::io::{self, ErrorKind};
 
 use super::timers::TimerHandle;
 use super::transport::{ReadBuffer, Transport};
-use crate::connection::{Connection, Context};
+use crate::connection::{Connection, Context, Probe};
 use crate::message::SteadyTime;
 
 #[derive(Debug)]
 pub struct Line {
     pub connection: Connection,
-    /// `None` once the socket has failed or the client has hung up. The connection may still have work to finish.
+    /// `None` once all of the client's input has been read, or given up. The connection may still have work to finish.
     transport: Option<Transport>,
     /// When the TLS handshake must be over, until it is.
     tls_deadline: Option<SteadyTime>,
+    probe: Probe,
     pub timer: TimerHandle,
     pub is_touched: bool,
     pub is_unwritten: bool,
     pub is_readable: bool,
+    /// Whether it has input, and waits for room in the reassembly budget.
+    pub is_postponed: bool,
 }
 
 impl Line {
@@ -30,6 +33,8 @@ impl Line {
             is_touched: false,
             is_unwritten: false,
             is_readable: false,
+            is_postponed: false,
+            probe: Probe::default(),
         }
     }
 
@@ -39,18 +44,31 @@ impl Line {
     }
 
     pub fn is_connected(&self) -> bool {
-        self.transport.is_some()
+        self.transport.is_some() && !self.connection.has_hung_up()
     }
 
     pub fn is_finished(&self) -> bool {
-        self.connection.is_finished() && self.transport.as_ref().is_none_or(Transport::is_flushed)
+        let is_flushed = self.transport.as_ref().is_none_or(Transport::is_flushed);
+        self.connection.is_finished() && (is_flushed || !self.is_connected())
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
-        self.tls_deadline
-            .into_iter()
-            .chain(self.connection.next_timeout())
-            .min()
+        let times = [
+            self.tls_deadline,
+            self.probe.next_timeout(),
+            self.connection.next_timeout(),
+        ];
+        times.into_iter().flatten().min()
+    }
+
+    /// Call it after each write, before [`next_timeout`](Self::next_timeout).
+    pub fn schedule_probe(&mut self, now: SteadyTime) {
+        let is_connected = self.is_connected();
+        let is_paused = self.is_postponed || !self.connection.wants_input();
+        let is_sending_large = self.connection.has_large_output();
+        self.probe.set_paused(is_connected && is_paused, now);
+        self.probe
+            .set_sending_large(is_connected && is_sending_large, now);
     }
 
     pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer, context: &Context) -> &'a [u8] {
@@ -67,20 +85,19 @@ impl Line {
             self.connection.set_tls(facts);
         }
         result
-            .map_err(|error| self.hang_up(&error, context))
+            .map_err(|error| self.close_socket(&error, context))
             .unwrap_or_default()
     }
 
     /// Writes until the output is empty or the socket is full.
     pub fn write(&mut self, context: &mut Context) {
-        loop {
+        if self.connection.has_hung_up() {
+            return;
+        }
+        while let Some(transport) = &mut self.transport {
             let output = self.connection.output();
             let offered = output.len();
-            let result = match &mut self.transport {
-                Some(transport) => transport.write(output),
-                None => Ok(offered),
-            };
-            match result {
+            match transport.write(output) {
                 Ok(0) => return,
                 Ok(written) => {
                     self.connection.handle_written(written, context);
@@ -88,7 +105,11 @@ impl Line {
                         return;
                     }
                 }
-                Err(error) => self.hang_up(&error, context),
+                // The socket stays open, since what the client sent before it left can still be read.
+                Err(error) => {
+                    self.log_loss(&error);
+                    return self.connection.handle_hang_up(context);
+                }
             }
         }
     }
@@ -98,10 +119,13 @@ impl Line {
             .tls_deadline
             .is_some_and(|deadline| deadline <= context.now.steady)
         {
-            self.hang_up(
+            self.close_socket(
                 &io::Error::new(ErrorKind::TimedOut, "the TLS handshake timed out"),
                 context,
             );
+        }
+        if self.probe.take_due(context.now.steady) && self.is_connected() {
+            self.probe_client(context);
         }
         if self.connection.wants_input() && self.has_input() {
             self.connection.handle_unread_input(context);
@@ -112,11 +136,42 @@ impl Line {
         }
     }
 
-    fn hang_up(&mut self, error: &io::Error, context: &Context) {
-        if error.kind() != ErrorKind::UnexpectedEof {
+    fn probe_client(&mut self, context: &Context) {
+        let now = context.now.steady;
+        // A failed call says nothing about the client, and the next probe repeats it.
+        let Some(Ok(peer)) = self.transport.as_ref().map(Transport::peer_state) else {
+            return;
+        };
+        self.probe.note_progress(peer, now);
+        if peer.has_hung_up {
+            self.connection.handle_hang_up(context);
+        } else if peer.unresponsive_for > self.connection.silence_limit() {
+            let error = io::Error::new(ErrorKind::TimedOut, "the client's host does not answer");
+            self.close_socket(&error, context);
+        } else if self.probe.has_stalled(now) && self.connection.is_in_the_way(now) {
+            // Half of a message may have been sent, so there is no way to tell the client why.
+            tracing::warn!(
+                target: "connection",
+                connection = %self.connection.peer(),
+                "dropping a connection that has stopped reading large messages, \
+                 because other consumers wait for their memory"
+            );
+            self.close_socket(&ErrorKind::UnexpectedEof.into(), context);
+        } else if self.probe.is_long_pause(now) {
+            self.connection.send_probe(context);
+        }
+    }
+
+    fn close_socket(&mut self, error: &io::Error, context: &Context) {
+        self.log_loss(error);
+        self.transport = None;
+        self.tls_deadline = None;
+        self.connection.handle_eof(context);
+    }
+
+    fn log_loss(&self, error: &io::Error) {
+        if error.kind() != ErrorKind::UnexpectedEof && !self.connection.has_hung_up() {
             tracing::info!(target: "connection", connection = %self.connection.peer(), "connection lost: {error}");
         }
-        (self.transport, self.tls_deadline) = (None, None);
-        self.connection.handle_eof(context);
     }
 }

@@ -171,7 +171,10 @@ impl Lines {
         let Some(line) = self.all.get_mut(&serial) else {
             return;
         };
-        if !self.staging.admits(serial) {
+        line.is_postponed = !self.staging.admits(serial);
+        if line.is_postponed {
+            // The write step schedules the probes that notice a hang-up meanwhile.
+            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
             return self.postponed.push(serial);
         }
         line.is_readable = false;
@@ -241,6 +244,7 @@ impl Lines {
             {
                 self.readable.push_back(serial);
             }
+            line.schedule_probe(context.now.steady);
             let deadline = Deadline::steady(line.next_timeout());
             self.timers.schedule(serial, &mut line.timer, deadline);
         }

@@ -7,7 +7,7 @@ use rustls::{ServerConfig, ServerConnection};
 
 use crate::config::{PeerCertificate, cipher_name, hash_name, key_exchange_name, protocol_name};
 use crate::connection::TlsFacts;
-use crate::runtime::Socket;
+use crate::runtime::{PeerState, Socket};
 
 /// The most that one read takes. It bounds how long one connection keeps the others waiting.
 const READ_BYTES: usize = 256 << 10;
@@ -47,6 +47,10 @@ impl Transport {
 
     pub fn is_readable(&mut self) -> bool {
         self.socket.is_readable()
+    }
+
+    pub fn peer_state(&self) -> io::Result<PeerState> {
+        self.socket.peer_state()
     }
 
     pub fn is_handshaking(&self) -> bool {

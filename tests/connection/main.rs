@@ -2,6 +2,10 @@
 //! them: `LEPUS_CORPUS=DIR` writes them there as its first inputs.
 
 mod any_bytes;
+mod lease;
+mod leaving;
+mod revocation;
+mod script;
 
 use fastrand::Rng;
 use lepus::amqp::{Frame, Method, MethodId, Properties, Table, Value, write_content};

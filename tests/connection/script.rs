@@ -1,0 +1,324 @@
+//! One connection on a virtual clock. The test plays its client, its socket and its queues.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use lepus::amqp::{Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, Table, write_content};
+use lepus::catalog::{self, Catalog, Command, Defaults};
+use lepus::config::Config;
+use lepus::connection::{Connection, Context, Frontage, Peer};
+use lepus::message::{
+    BootEpoch, Client, ConnectionId, Delivery, Event, Message, Now, Op, QueueId, Reply, Request,
+    Seq, ShardId,
+};
+
+const NO_PROPERTIES: &[u8] = &[0, 0];
+const FRAME_MAX: u32 = 4096;
+
+pub struct Script {
+    pub connection: Connection,
+    pub context: Context,
+    /// Whether the socket takes output.
+    pub is_writable: bool,
+    output: Vec<u8>,
+    asked: Vec<Asked>,
+    published: Vec<Published>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Asked {
+    pub from: Client,
+    pub queue: QueueId,
+    pub op: Op,
+}
+
+#[derive(Debug)]
+pub struct Published {
+    pub from: Client,
+    pub queues: Vec<QueueId>,
+    pub body: String,
+}
+
+impl Script {
+    /// An open connection without heartbeats, with channels 1 and 2 and the queues `a` and `b`.
+    pub fn new() -> Self {
+        let config = Config::default();
+        let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
+        let seed = lepus::management::boot_command(&config, &catalog, true).unwrap();
+        catalog
+            .apply(&seed, &mut catalog::Effects::default())
+            .unwrap();
+        let frontage = Frontage::new(&config).into();
+        let context = Context::new(frontage, catalog.into(), Now::from_millis(1 << 40), 1);
+        let address = ([127, 0, 0, 1], 5672).into();
+        let peer = Peer {
+            remote: address,
+            local: address,
+            tls: None,
+        };
+        let id = ConnectionId {
+            shard: ShardId(0),
+            serial: 1,
+        };
+        let mut script = Self {
+            connection: Connection::new(id, peer, &context),
+            context,
+            is_writable: true,
+            output: Vec::new(),
+            asked: Vec::new(),
+            published: Vec::new(),
+        };
+        script.declare("a", "classic");
+        script.declare("b", "classic");
+        script.feed(PROTOCOL_HEADER);
+        let properties = Table::default().encoded();
+        let start_ok = Method::ConnectionStartOk {
+            client_properties: properties.view(),
+            mechanism: "PLAIN",
+            response: b"\0guest\0guest",
+            locale: "",
+        };
+        script.send(0, start_ok);
+        script.send(
+            0,
+            Method::ConnectionTuneOk {
+                channel_max: 8,
+                frame_max: FRAME_MAX,
+                heartbeat: 0,
+            },
+        );
+        script.send(0, Method::ConnectionOpen { virtual_host: "/" });
+        script.send(1, Method::ChannelOpen);
+        script.send(2, Method::ChannelOpen);
+        assert_eq!(
+            script.take_methods().last(),
+            Some(&MethodId::CHANNEL_OPEN_OK)
+        );
+        script
+    }
+
+    /// Changes the catalog behind the connection's back.
+    pub fn apply(&mut self, command: Command) {
+        let catalog = Arc::make_mut(&mut self.context.catalog);
+        catalog
+            .apply(&command, &mut catalog::Effects::default())
+            .unwrap();
+    }
+
+    pub fn declare(&mut self, name: &str, kind: &str) {
+        self.apply(Command::DeclareQueue {
+            vhost: "/".into(),
+            name: name.into(),
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            server_named: false,
+            arguments: Table::from([("x-queue-type", kind.into())]),
+        });
+    }
+
+    pub fn queue(&self, name: &str) -> QueueId {
+        let vhost = self.context.catalog.vhost("/").unwrap();
+        vhost.queue(name).unwrap().queue.id
+    }
+
+    pub fn send(&mut self, channel: u16, method: Method) {
+        let mut bytes = Vec::new();
+        method.write(channel, &mut bytes);
+        self.feed(&bytes);
+    }
+
+    /// Publishes a mandatory message through the default exchange.
+    pub fn publish(&mut self, channel: u16, queue: &str, body: &str) {
+        let mut bytes = Vec::new();
+        let method = Method::BasicPublish {
+            exchange: "",
+            routing_key: queue.as_bytes(),
+            mandatory: true,
+            immediate: false,
+        };
+        method.write(channel, &mut bytes);
+        write_content(
+            channel,
+            NO_PROPERTIES,
+            body.as_bytes(),
+            FRAME_MAX,
+            &mut bytes,
+        );
+        self.feed(&bytes);
+    }
+
+    /// Subscribes on channel 1, and returns the consumer's address.
+    pub fn consume(&mut self, queue: &str, no_ack: bool) -> Client {
+        let arguments = Table::default().encoded();
+        let method = Method::BasicConsume {
+            queue,
+            consumer_tag: b"",
+            no_local: false,
+            no_ack,
+            exclusive: false,
+            nowait: true,
+            arguments: arguments.view(),
+        };
+        self.send(1, method);
+        let consumer = self.take_asked()[0].from;
+        self.tell(consumer, Event::Reply(Reply::Done));
+        consumer
+    }
+
+    pub fn tell(&mut self, to: Client, event: Event) {
+        self.context.outbox.tell(to, event);
+        self.run();
+    }
+
+    pub fn deliver(&mut self, to: Client, body: &str) {
+        self.send_message(to, body, Event::Deliver);
+    }
+
+    pub fn answer_get(&mut self, to: Client, body: &str) {
+        self.send_message(to, body, |delivery| Event::Got(delivery, 0));
+    }
+
+    pub fn set_lease(&mut self, has_lease: bool) {
+        self.context.has_lease = has_lease;
+        self.run();
+    }
+
+    pub fn hang_up(&mut self) {
+        self.connection.handle_eof(&self.context);
+        self.run();
+    }
+
+    /// Lets time pass, and stops at each timeout that the connection asks for.
+    pub fn wait(&mut self, seconds: u64) {
+        let end = self.context.now.steady + Duration::from_secs(seconds);
+        while let Some(timeout) = self.connection.next_timeout()
+            && timeout <= end
+            && !self.connection.is_finished()
+        {
+            self.context.now = self.context.now + timeout.since(self.context.now.steady);
+            self.connection.handle_timeout(&mut self.context);
+            self.run();
+        }
+        self.context.now = self.context.now + end.since(self.context.now.steady);
+    }
+
+    pub fn take_asked(&mut self) -> Vec<Asked> {
+        std::mem::take(&mut self.asked)
+    }
+
+    pub fn take_published(&mut self) -> Vec<Published> {
+        std::mem::take(&mut self.published)
+    }
+
+    pub fn take_published_bodies(&mut self) -> Vec<String> {
+        self.take_published()
+            .into_iter()
+            .map(|it| it.body)
+            .collect()
+    }
+
+    /// The methods that the client has been sent since the last call.
+    pub fn take_methods(&mut self) -> Vec<MethodId> {
+        let payloads = self.take_payloads(FrameKind::Method);
+        payloads
+            .iter()
+            .filter_map(|it| MethodId::peek(it))
+            .collect()
+    }
+
+    pub fn take_payloads(&mut self, kind: FrameKind) -> Vec<Vec<u8>> {
+        let output = std::mem::take(&mut self.output);
+        let mut rest = &output[..];
+        let mut payloads = Vec::new();
+        while let Some((frame, used)) = Frame::parse(rest, FRAME_MAX).unwrap() {
+            if frame.kind == kind {
+                payloads.push(frame.payload.to_vec());
+            }
+            rest = &rest[used..];
+        }
+        payloads
+    }
+
+    /// Has the socket take at most this much.
+    pub fn write(&mut self, max_bytes: usize) {
+        let output = self.connection.output();
+        let taken = output.len().min(max_bytes);
+        self.output.extend(&output[..taken]);
+        self.connection.handle_written(taken, &mut self.context);
+    }
+
+    fn send_message(&mut self, to: Client, body: &str, event: impl FnOnce(Delivery) -> Event) {
+        let message = Message {
+            properties: NO_PROPERTIES,
+            body: body.as_bytes(),
+            ..Message::default()
+        };
+        self.context.outbox.deliver(to, |bytes| {
+            let message_bytes = message.write(bytes);
+            event(Delivery {
+                seq: Seq(7),
+                message_bytes,
+                weight_bytes: message_bytes,
+                redelivered: false,
+            })
+        });
+        self.run();
+    }
+
+    fn feed(&mut self, bytes: &[u8]) {
+        self.connection.handle_input(bytes, &mut self.context);
+        self.run();
+    }
+
+    /// One turn of a shard.
+    fn run(&mut self) {
+        let batches: Vec<_> = self.context.outbox.take_events().collect();
+        for (_, events) in batches {
+            for (to, event, payload) in events.with_payloads() {
+                self.connection
+                    .handle_event(to.consumer, event, payload, &mut self.context);
+            }
+        }
+        self.connection.advance(&mut self.context);
+        while self.is_writable && !self.connection.output().is_empty() {
+            self.write(usize::MAX);
+        }
+        for (_, requests) in self.context.outbox.take_requests() {
+            for (from, request, cargo) in requests.iter() {
+                match request {
+                    Request::Queue(queue, op) => self.asked.push(Asked { from, queue, op }),
+                    Request::Publish(_) => self.published.push(Published {
+                        from,
+                        queues: cargo.targets.to_vec(),
+                        body: String::from_utf8_lossy(Message::read(cargo.message).body).into(),
+                    }),
+                }
+            }
+        }
+    }
+}
+
+pub fn get(queue: &str, no_ack: bool) -> Method<'_> {
+    Method::BasicGet { queue, no_ack }
+}
+
+pub fn ack(delivery_tag: u64) -> Method<'static> {
+    Method::BasicAck {
+        delivery_tag,
+        multiple: false,
+    }
+}
+
+pub const CHANNEL_CLOSE: Method = Method::ChannelClose {
+    reply_code: 200,
+    reply_text: "",
+    class_id: 0,
+    method_id: 0,
+};
+pub const CONNECTION_CLOSE: Method = Method::ConnectionClose {
+    reply_code: 200,
+    reply_text: "",
+    class_id: 0,
+    method_id: 0,
+};
