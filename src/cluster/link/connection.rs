@@ -257,11 +257,18 @@ impl Connection {
             }
             State::Draining if self.age_ticks > DRAIN_TICKS => Err(LinkError::Closed),
             _ if self.age_ticks <= HANDSHAKE_TICKS => Ok(()),
-            State::AwaitingHello(_) | State::AwaitingVerdict(..) if self.is_direct() => {
-                Err(LinkError::NoFullSizePackets)
-            }
             _ => Err(LinkError::Silent),
         }
+    }
+
+    /// Whether the handshake has long been stuck at its first full-size packets. Either end may be
+    /// the first to give up on it.
+    pub fn is_stuck_at_probe(&self) -> bool {
+        let is_past_small_packets = matches!(
+            self.state,
+            State::AwaitingHello(_) | State::AwaitingVerdict(..)
+        );
+        self.is_direct() && is_past_small_packets && self.silent_ticks > MAX_SILENT_TICKS
     }
 
     fn keep_alive(&mut self) {

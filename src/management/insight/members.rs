@@ -1,5 +1,6 @@
 //! What can be wrong with a cluster's members besides being down: a node without a lease, an empty
-//! node that waits for a member's place, and defaults that the members do not agree on.
+//! node that waits for a member's place, defaults that the members do not agree on, a link that is
+//! relayed, and clocks that disagree.
 
 use super::symptom::Symptom;
 use crate::cluster::Member;
@@ -33,6 +34,16 @@ impl Actor {
         }
         if let Some(differences) = self.catalog.unmet_defaults(member.id) {
             symptoms.push(Symptom::DefaultsDiffer { differences });
+        }
+        let reports = cluster.links.reports();
+        if let Some(link) = reports.iter().find(|link| link.peer == member.name) {
+            if let Some(relay) = link.relayed_by.clone() {
+                symptoms.push(Symptom::LinkRelayed { relay });
+            }
+            if link.clocks_disagree() {
+                let offset_millis = link.clock_offset_millis;
+                symptoms.push(Symptom::ClocksDisagree { offset_millis });
+            }
         }
         symptoms
     }

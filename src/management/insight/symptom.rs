@@ -22,6 +22,13 @@ pub enum Symptom {
     DefaultsDiffer {
         differences: String,
     },
+    LinkRelayed {
+        relay: Name,
+    },
+    ClocksDisagree {
+        /// Positive if the other node is ahead of this one.
+        offset_millis: i64,
+    },
     NoMajority {
         online: usize,
         replicas: usize,
@@ -220,6 +227,8 @@ impl Symptom {
             Self::DefinitionsStale => (0, "definitions_stale"),
             Self::EmptyNodeWaiting { .. } => (0, "empty_node_waiting"),
             Self::DefaultsDiffer { .. } => (10, "defaults_differ"),
+            Self::LinkRelayed { .. } => (3, "link_relayed"),
+            Self::ClocksDisagree { .. } => (3, "clocks_disagree"),
             Self::NoMajority { .. } => (1, "no_majority"),
             Self::QueueDown { .. } => (2, "queue_down"),
             Self::PublishersBlocked(_) => (3, "publishers_blocked"),
@@ -253,6 +262,20 @@ impl Symptom {
             Self::DefaultsDiffer { ref differences } => format!(
                 "Node '{name}' is configured with {differences}. The cluster's defaults change once all members \
                  have started with the same. Give them one configuration, and restart those that differ."
+            ),
+            Self::LinkRelayed { ref relay } => format!(
+                "Node '{name}' cannot be reached directly from this node, so '{relay}' relays their link. All works, \
+                 but more slowly, and only while that node is up. Check the firewall, routes and MTU between the two."
+            ),
+            Self::ClocksDisagree { offset_millis } => format!(
+                "The clock of node '{name}' is {:.1} s {} this node's, so after a failover messages may expire or \
+                 be released at the wrong time. Check NTP on both.",
+                offset_millis.unsigned_abs() as f64 / 1000.0,
+                if offset_millis > 0 {
+                    "ahead of"
+                } else {
+                    "behind"
+                },
             ),
             Self::NoMajority { online, replicas } => format!(
                 "Queue '{name}' has {online} of its {replicas} replicas within reach, so it confirms and delivers \

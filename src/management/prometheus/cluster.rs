@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::page::{Page, gauge};
 use super::scrape::Scrape;
 use crate::catalog::Placement;
+use crate::cluster::link::LinkReport;
 use crate::management::lease::has_lease;
 use crate::management::nodes::Availability;
 
@@ -16,6 +17,9 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
     ));
     for node in nodes.all() {
         series.add(&[("node", &node.name)], u8::from(node.is_up));
+    }
+    if let Some(cluster) = &scrape.broker.cluster {
+        links(&cluster.links.reports(), page);
     }
     let lease = gauge(
         "lepus_definitions_current",
@@ -59,4 +63,29 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
         &queues,
         move |queue| Some(nodes.online_holders(queue).count()),
     );
+}
+
+fn links(links: &[LinkReport], page: &mut Page) {
+    let mut series = page.metric(gauge(
+        "lepus_cluster_link_relayed",
+        "1 for each node that this one reaches only through a third",
+    ));
+    for link in links {
+        series.add(&[("node", &link.peer)], u8::from(link.relayed_by.is_some()));
+    }
+    let mut series = page.metric(gauge(
+        "lepus_cluster_clock_offset_seconds",
+        "How far another node's clock is ahead of this one's, or behind it if negative",
+    ));
+    for link in links {
+        let seconds = link.clock_offset_millis as f64 / 1000.0;
+        series.add(&[("node", &link.peer)], seconds);
+    }
+    let mut series = page.metric(gauge(
+        "lepus_cluster_link_protocol",
+        "The version of the cluster protocol that this node speaks with another",
+    ));
+    for link in links {
+        series.add(&[("node", &link.peer)], link.protocol);
+    }
 }

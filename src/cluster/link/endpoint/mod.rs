@@ -435,6 +435,9 @@ impl Endpoint {
         let node = match &connection.state {
             State::Established(peer, _) => peer.status.id,
             State::Draining => return,
+            _ if connection.is_stuck_at_probe() => {
+                return self.report_failure(&mut connection.origin, &LinkError::NoFullSizePackets);
+            }
             _ => return self.report_failure(&mut connection.origin, &why),
         };
         if connection.carried_link().is_some() {

@@ -70,6 +70,8 @@ impl Advice {
             "definitions_stale" => ("Definitions out of date", "bad", "See nodes", Link::to("")),
             "empty_node_waiting" => ("Empty node waiting", "bad", "See nodes", Link::to("")),
             "defaults_differ" => ("Defaults differ", "warn", "See nodes", Link::to("")),
+            "link_relayed" => ("Link relayed", "warn", "See nodes", Link::to("")),
+            "clocks_disagree" => ("Clocks disagree", "warn", "See nodes", Link::to("")),
             "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
             "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
             "publishers_blocked" => (
