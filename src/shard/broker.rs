@@ -113,13 +113,19 @@ impl Broker {
 
     /// Measures memory, and raises or clears the alarms. It never waits for the disk.
     pub fn check_resources(&self) {
+        self.resources.measure_memory();
+        self.review_alarms();
+        self.resources
+            .check_disk_health(&self.log_meters, self.uptime());
+    }
+
+    /// Raises or clears the alarms, by the latest measurements.
+    pub fn review_alarms(&self) {
         let is_disk_full = self
             .shard_meters
             .iter()
             .any(|meters| meters.disk_full.get() != 0);
-        self.resources.check(is_disk_full, &self.post);
-        self.resources
-            .check_disk_health(&self.log_meters, self.uptime());
+        self.resources.review_alarms(is_disk_full, &self.post);
     }
 
     /// What blocks publishers: an alarm on this node, or on any other that is up.

@@ -18,6 +18,7 @@ const SHRINK_AT_TENTHS: u64 = 8;
 #[derive(Debug)]
 pub struct Resources {
     data_dir: PathBuf,
+    pub process_id: u32,
     /// The host's memory, or the cgroup's limit if that is less.
     pub total_memory_bytes: u64,
     pub memory_used_bytes: Gauge,
@@ -35,6 +36,7 @@ impl Resources {
     pub fn new(alarms: &Alarms, data_dir: &Path) -> Self {
         let resources = Self {
             data_dir: data_dir.into(),
+            process_id: std::process::id(),
             total_memory_bytes: alarms.total_memory_bytes.unwrap_or_else(total_memory_bytes),
             memory_used_bytes: Gauge::default(),
             memory_limit_bytes: Gauge::default(),
@@ -85,12 +87,15 @@ impl Resources {
         self.disk_health.check(logs, uptime);
     }
 
-    pub(super) fn check(&self, is_disk_full: bool, post: &Post) {
-        let _alone = self.checking.lock();
-        // A measurement that fails, for want of a descriptor say, leaves the last one standing.
+    /// A measurement that fails, for want of a descriptor say, leaves the last one standing.
+    pub(super) fn measure_memory(&self) {
         if let Ok(used_bytes) = resident_bytes() {
             self.memory_used_bytes.set(used_bytes);
         }
+    }
+
+    pub(super) fn review_alarms(&self, is_disk_full: bool, post: &Post) {
+        let _alone = self.checking.lock();
         let (used_bytes, limit_bytes) =
             (self.memory_used_bytes.get(), self.memory_limit_bytes.get());
         if used_bytes > limit_bytes / 10 * SHRINK_AT_TENTHS {

@@ -29,7 +29,7 @@ impl Tenant for Broker {
         let resources = &self.resources;
         Vitals {
             version: env!("CARGO_PKG_VERSION").into(),
-            os_pid: std::process::id(),
+            os_pid: resources.process_id,
             uptime_millis: self.uptime().as_millis() as u64,
             shard_count: self.post.shard_count(),
             connection_count: self.frontage.connections.taken(),
