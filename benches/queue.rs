@@ -10,7 +10,7 @@ use lepus::message::{
     Client, ConnectionId, DeadLetter, Deadline, Meta, Now, Op, Outcome, QueueKind, QueueSettings,
     Seq, ShardId, Subscription,
 };
-use lepus::queue::{Effect, Effects, Queue, Stored};
+use lepus::queue::{DeadMessage, Effect, Effects, Forwarded, Queue, Stored, WorkBudget};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,30 +27,28 @@ const CLIENT: ConnectionId = ConnectionId {
 fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
     while !effects.is_empty() {
         while let Some(effect) = effects.pop_front() {
-            match black_box(effect) {
-                Effect::Hand(handover) => {
-                    let ack = Op::Settle {
-                        first: handover.seq,
-                        count: 1,
-                        outcome: Outcome::Acked,
-                    };
-                    queue.handle(handover.to, ack, now, effects);
-                    queue.handle(
-                        handover.to,
-                        Op::Refill {
-                            bytes: handover.weight_bytes,
-                        },
-                        now,
-                        effects,
-                    );
-                }
-                Effect::Forward(seq, reason) => {
-                    queue.handle_forwarded(seq, reason, true, now, effects)
-                }
-                _ => {}
+            if let Effect::Hand(handover) = black_box(effect) {
+                let ack = Op::Settle {
+                    first: handover.seq,
+                    count: 1,
+                    outcome: Outcome::Acked,
+                };
+                let refill = Op::Refill {
+                    bytes: handover.weight_bytes,
+                };
+                queue.handle(handover.to, ack, now, effects);
+                queue.handle(handover.to, refill, now, effects);
             }
         }
-        queue.advance(now, effects);
+        advance(queue, now, effects);
+    }
+}
+
+fn advance(queue: &mut Queue, now: Now, effects: &mut Effects) {
+    queue.advance(now, &mut WorkBudget::for_turn(), effects);
+    while let Some(DeadMessage { seq, reason, .. }) = queue.next_dead_letter() {
+        queue.mark_dead_letter_sent();
+        queue.handle_forwarded(seq, reason, Forwarded::Finished, now, effects);
     }
 }
 
@@ -112,7 +110,7 @@ fn delayed(depth: u64) {
     let mut now = START;
     while queue.next_timeout() != Deadline::NEVER {
         now = now + Duration::from_millis(MAX_TTL_MS * 100 / depth);
-        queue.advance(now, effects);
+        advance(&mut queue, now, effects);
         settle_all(&mut queue, now, effects);
     }
 }

@@ -56,6 +56,12 @@ impl<'a> Message<'a> {
         }
     }
 
+    /// [`has_died`](Self::has_died) of a message in its stored form, at the cost of reading one byte.
+    #[inline]
+    pub fn is_dead_letter(stored: &[u8]) -> bool {
+        stored.first().is_some_and(|flags| flags & HAS_DIED != 0)
+    }
+
     /// Appends the stored form, and returns its size.
     #[inline(always)]
     pub fn write(&self, out: &mut Vec<u8>) -> u32 {

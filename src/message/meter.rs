@@ -36,9 +36,11 @@ pub enum Counter {
     DeadDeliveryLimit,
     /// Dead letters that came into a queue.
     DeadLettersReceived,
+    /// Dead letters or delayed messages of a queue that a target went without.
+    DeadLettersDropped,
 }
 
-const COUNTERS: usize = Counter::DeadLettersReceived as usize + 1;
+const COUNTERS: usize = Counter::DeadLettersDropped as usize + 1;
 
 /// Counts that belong to one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //! any one of them.
 
 mod delivery_budget;
+mod drops;
 mod envelope;
 mod event;
 mod hint_map;
@@ -22,6 +23,7 @@ mod totals;
 pub use delivery_budget::{
     BUDGET_POLL_INTERVAL, DeliveryBudget, LARGE_MESSAGE_BYTES, SharedMessage, TransitCharge,
 };
+pub use drops::{DropReason, Dropped, Drops};
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Payload, Refusal, Reply};
 pub use hint_map::HintMap;

@@ -73,6 +73,17 @@ impl SeqSet {
             .iter_from(0)
             .flat_map(|(page, &bits)| members(page, bits))
     }
+
+    /// The members at and after `start`, in order.
+    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = Seq> + '_ {
+        let (first_page, first_bit) = locate(start);
+        self.pages
+            .iter_from(first_page)
+            .flat_map(move |(page, &bits)| {
+                let before_start = if page == first_page { first_bit - 1 } else { 0 };
+                members(page, bits & !before_start)
+            })
+    }
 }
 
 impl FromIterator<Seq> for SeqSet {
@@ -105,6 +116,7 @@ mod tests {
                 }
                 prop_assert_eq!((set.len(), set.first()), (plain.len(), plain.first().copied()));
                 prop_assert_eq!(set.contains(Seq(seq)), plain.contains(&Seq(seq)));
+                prop_assert!(set.iter_from(Seq(seq)).eq(plain.range(Seq(seq)..).copied()));
             }
             prop_assert!(set.iter().eq(plain));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Name;
+use super::{Name, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueSettings {
@@ -26,6 +26,8 @@ pub struct QueueSettings {
     pub delivery_limit: Option<u32>,
     pub delayed_retry: Option<DelayedRetry>,
     pub consumer_timeout: Option<Duration>,
+    /// When the queue was deleted, if the catalog keeps it only until its dead letters have left.
+    pub deleted_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

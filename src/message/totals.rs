@@ -1,7 +1,7 @@
 //! What one shard has counted since the start, over all its channels and queues. It outlives them, so a metric that is
 //! read from here never goes down.
 
-use super::{Gauge, Meters, QueueKind, QueueSettings, Tally};
+use super::{Drops, Gauge, Meters, QueueKind, QueueSettings, Tally};
 
 /// Only its shard writes to it.
 #[derive(Debug, Default)]
@@ -11,6 +11,7 @@ pub struct Totals {
     bodies_by_size: [Gauge; Self::BODY_BUCKETS.len() + 1],
     body_bytes: Gauge,
     by_queue: [[Meters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
+    pub drops: Drops,
 }
 
 /// What becomes of a queue's dead messages.

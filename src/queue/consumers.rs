@@ -159,6 +159,17 @@ impl Consumers {
             .unwrap_or_default()
     }
 
+    /// Takes back what every client holds, because the queue has been deleted.
+    pub fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
+        let mut all = Vec::new();
+        for account in self.clients.values_mut() {
+            all.push(mem::take(&mut account.held));
+        }
+        // The map's order must not decide the order of effects.
+        all.sort_by_key(SeqSet::first);
+        all.into_iter()
+    }
+
     /// Picks who gets the next message and charges it, or `None` if all are full.
     #[inline(always)]
     pub fn take_turn(&mut self, seq: Seq, weight_bytes: u32) -> Option<Taker> {

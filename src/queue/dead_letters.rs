@@ -3,14 +3,10 @@
 
 use std::collections::VecDeque;
 use std::num::NonZeroU8;
-use std::time::Duration;
 
-use crate::message::{Counter, Meta, Seq, SteadyTime, WINDOW_BYTES};
-
-/// How long a refused dead letter waits before it is offered again.
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// How many may be on their way at once. Each has its headers rewritten, so this bounds the work of a batch.
-const WINDOW_COUNT: usize = 128;
+use super::WorkBudget;
+use super::parked::{Blockage, Parked};
+use crate::message::{Counter, Meta, QueueId, Seq, SteadyTime};
 
 /// Why a message died. The numbers are part of the data format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,13 +50,32 @@ impl Reason {
     }
 }
 
+/// A dead letter, or a delayed message that is due, as its queue offers it for publishing.
+#[derive(Clone, Copy, Debug)]
+pub struct DeadMessage<'a> {
+    pub seq: Seq,
+    pub reason: Reason,
+    pub weight_bytes: u32,
+    /// The targets that took it in earlier tries, sorted.
+    pub taken_by: &'a [QueueId],
+}
+
+/// What came of publishing a [`DeadMessage`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Forwarded {
+    /// Its targets have it, or it is to be dropped.
+    Finished,
+    Blocked(Blockage),
+}
+
 #[derive(Debug, Default)]
 pub struct DeadLetters {
-    waiting: VecDeque<(Seq, Reason)>,
-    refused: VecDeque<(Seq, Reason)>,
-    retry_at: Option<SteadyTime>,
-    in_flight_count: usize,
-    in_flight_bytes: u64,
+    /// The next to be published. It does not change while its body is being read.
+    next: Option<(Seq, Reason)>,
+    /// Those that have never been offered, in the order of their deaths.
+    fresh: VecDeque<(Seq, Reason)>,
+    /// Boxed, since few queues ever park a letter.
+    parked: Option<Box<Parked>>,
     count: u64,
     body_bytes: u64,
 }
@@ -70,76 +85,76 @@ impl DeadLetters {
         self.count
     }
 
+    /// How many have been offered, and could not be delivered yet.
+    pub fn blocked_count(&self) -> u64 {
+        self.parked.as_ref().map_or(0, |parked| parked.count())
+    }
+
     pub fn body_bytes(&self) -> u64 {
         self.body_bytes
     }
 
-    pub fn refused_count(&self) -> usize {
-        self.refused.len()
-    }
-
-    pub fn retry_at(&self) -> Option<SteadyTime> {
-        self.retry_at
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        self.parked.as_ref()?.next_timeout()
     }
 
     pub fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
-        self.waiting.push_back((seq, reason));
+        self.fresh.push_back((seq, reason));
         self.count += 1;
         self.body_bytes += meta.body_bytes();
     }
 
+    /// In the order in which they will be published.
     pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
-        self.waiting.iter().map(|&(seq, _)| seq)
+        let due = self.parked.iter().flat_map(|parked| parked.due());
+        let fresh = self.fresh.iter().map(|&(seq, _)| seq);
+        let next = self.next.map(|(seq, _)| seq);
+        next.into_iter().chain(due).chain(fresh)
     }
 
-    /// The next one to forward, if the window has room.
-    pub fn pop(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<(Seq, Reason)> {
-        if self.in_flight_bytes >= WINDOW_BYTES.into() || self.in_flight_count >= WINDOW_COUNT {
-            return None;
+    pub fn peek(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<DeadMessage<'_>> {
+        if self.next.is_none() {
+            let retry = self.parked.as_mut().and_then(|parked| parked.pop_due());
+            self.next = retry.or_else(|| self.fresh.pop_front());
         }
-        let (seq, reason) = self.waiting.pop_front()?;
-        self.in_flight_count += 1;
-        self.in_flight_bytes += u64::from(meta_of(seq).weight_bytes());
-        Some((seq, reason))
+        let (seq, reason) = self.next?;
+        let taken_by = match &self.parked {
+            Some(parked) => parked.taken_by(seq),
+            None => &[],
+        };
+        Some(DeadMessage {
+            seq,
+            reason,
+            weight_bytes: meta_of(seq).weight_bytes(),
+            taken_by,
+        })
     }
 
-    /// Offers a window's worth of the refused again, once it is time to. So a target that refuses all costs little.
-    pub fn retry_if_due(&mut self, now: SteadyTime) {
-        if self.retry_at.is_some_and(|retry_at| retry_at <= now) {
-            self.retry(WINDOW_COUNT);
-            self.retry_at = (!self.refused.is_empty()).then(|| now + RETRY_INTERVAL);
+    pub fn mark_sent(&mut self) {
+        debug_assert!(self.next.is_some());
+        self.next = None;
+    }
+
+    pub fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
+        if let Some(parked) = &mut self.parked {
+            budget.repeat(|| parked.retry_one_group(now));
         }
     }
 
-    pub fn handle_refused(&mut self, seq: Seq, meta: Meta, reason: Reason, now: SteadyTime) {
-        self.land(meta);
-        self.refused.push_back((seq, reason));
-        self.retry_at.get_or_insert(now + RETRY_INTERVAL);
+    pub fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
+        let parked = self.parked.get_or_insert_default();
+        parked.handle_result(seq, reason, Some(blockage), now);
     }
 
-    /// A letter that gets through suggests that the refused will too, so each lets two of them follow.
-    pub fn handle_finished(&mut self, meta: Meta) {
-        self.land(meta);
-        self.retry(2);
+    pub fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
+        if let Some(parked) = &mut self.parked {
+            parked.handle_result(seq, reason, None, now);
+        }
         self.body_bytes -= meta.body_bytes();
         self.count -= 1;
         if self.count == 0 {
+            // Frees the room that a burst took.
             *self = Self::default();
         }
-    }
-
-    /// Whether any has not yet been offered, or not yet been answered.
-    pub fn has_unanswered(&self) -> bool {
-        self.count > self.refused.len() as u64
-    }
-
-    fn land(&mut self, meta: Meta) {
-        self.in_flight_count -= 1;
-        self.in_flight_bytes -= u64::from(meta.weight_bytes());
-    }
-
-    fn retry(&mut self, count: usize) {
-        self.waiting
-            .extend(self.refused.drain(..count.min(self.refused.len())));
     }
 }

@@ -1,94 +1,119 @@
-//! Finds the ready messages whose own TTL has run out. It orders groups of 64 neighbours by their earliest deadline, and
-//! looks into a group only when that has come, so it stays small enough for the CPU's cache at any depth.
+//! Finds the ready messages whose own TTL has run out.
+//!
+//! It orders pages of 64 neighbours by their earliest deadline, and looks into a page only when that
+//! has come. So it stays small enough for the CPU's cache at any depth. A deadline has a time by
+//! each clock (see [`Arrivals`]), and so there are two orders.
 
-use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::arrivals::Arrivals;
 use crate::message::pages::{locate, members};
-use crate::message::{Meta, Seq, SeqMap, Timestamp};
+use crate::message::{Deadline, Meta, Now, Seq, SeqMap, SteadyTime, Timestamp};
 
 #[derive(Debug, Default)]
 pub struct Deadlines {
-    /// By the number of their page.
-    groups: BTreeMap<u64, Group>,
-    soonest_first: BTreeSet<(Timestamp, u64)>,
+    /// By their number.
+    pages: BTreeMap<u64, Page>,
+    order: Order,
 }
 
-#[derive(Debug)]
-struct Group {
+#[derive(Debug, Default)]
+struct Page {
     members: u64,
     /// No member expires before this. It is early if the member that set it has left.
-    check_at: Timestamp,
+    check_at: Deadline,
+}
+
+#[derive(Debug, Default)]
+struct Order {
+    by_wall: BTreeSet<(Timestamp, u64)>,
+    by_steady: BTreeSet<(SteadyTime, u64)>,
+}
+
+/// The result of one step of the search for an expired message.
+#[derive(Clone, Copy, Debug)]
+pub enum Search {
+    Expired(Seq),
+    /// A page's time had come too early, and has been corrected. Search again.
+    Unfinished,
+    NothingExpired,
 }
 
 impl Deadlines {
     /// Nothing expires before this.
-    pub fn next_check(&self) -> Option<Timestamp> {
-        self.soonest_first.first().map(|&(check_at, _)| check_at)
+    pub fn next_check(&self) -> Deadline {
+        Deadline {
+            steady: self.order.by_steady.first().map(|&(time, _)| time),
+            wall: self.order.by_wall.first().map(|&(time, _)| time),
+        }
     }
 
-    #[inline]
-    pub fn insert(&mut self, seq: Seq, meta: Meta) {
-        let (Some(deadline), (page, bit)) = (meta.expires_at(), locate(seq)) else {
-            return;
-        };
-        let group = self.groups.entry(page).or_insert(Group {
-            members: 0,
-            check_at: deadline,
-        });
-        if group.members == 0 || deadline < group.check_at {
-            group.book(page, deadline, &mut self.soonest_first);
-        }
-        group.members |= bit;
+    pub fn insert(&mut self, seq: Seq, deadline: Deadline) {
+        let (number, bit) = locate(seq);
+        let page = self.pages.entry(number).or_default();
+        page.members |= bit;
+        let sooner = page.check_at.or(deadline);
+        self.order.reschedule(number, page, sooner);
     }
 
     pub fn remove(&mut self, seq: Seq) {
-        let (page, bit) = locate(seq);
-        let Entry::Occupied(mut group) = self.groups.entry(page) else {
+        let (number, bit) = locate(seq);
+        let Some(page) = self.pages.get_mut(&number) else {
             return;
         };
-        group.get_mut().members &= !bit;
-        if group.get().members == 0 {
-            self.soonest_first.remove(&(group.remove().check_at, page));
+        page.members &= !bit;
+        if page.members == 0 {
+            self.order.reschedule(number, page, Deadline::NEVER);
+            self.pages.remove(&number);
         }
     }
 
-    /// The message with the earliest deadline, if that has come.
-    pub fn first_expired(
-        &mut self,
-        now: Timestamp,
-        metas: &SeqMap<Meta>,
-    ) -> Option<(Timestamp, Seq)> {
-        loop {
-            let &(check_at, page) = self
-                .soonest_first
-                .first()
-                .filter(|&&(check_at, _)| check_at <= now)?;
-            let group = self.groups.get_mut(&page)?;
-            let from = members(page, group.members).next()?;
-            let neighbours = metas
-                .iter_from(from)
-                .take_while(|&(seq, _)| locate(seq).0 == page);
-            let listed = neighbours.filter(|&(seq, _)| group.members & locate(seq).1 != 0);
-            let (deadline, seq) = listed
-                .filter_map(|(seq, meta)| Some((meta.expires_at()?, seq)))
-                .min()?;
-            if deadline == check_at {
-                return Some((deadline, seq));
+    /// Looks into one page for the message with the earliest deadline, if that has come.
+    pub fn search(&mut self, now: Now, metas: &SeqMap<Meta>, arrivals: &Arrivals) -> Search {
+        // Of the page's two times, `due` has only the one that has come.
+        let (number, due) = match (self.order.by_wall.first(), self.order.by_steady.first()) {
+            (Some(&(time, number)), _) if time <= now.wall => (number, Deadline::wall(Some(time))),
+            (_, Some(&(time, number))) if time <= now.steady => {
+                (number, Deadline::steady(Some(time)))
             }
-            group.book(page, deadline, &mut self.soonest_first);
+            _ => return Search::NothingExpired,
+        };
+        let page = self
+            .pages
+            .get_mut(&number)
+            .expect("a scheduled page has members");
+        let mut earliest = Deadline::NEVER;
+        for seq in members(number, page.members) {
+            let meta = metas.get(seq).expect("a ready message has an entry");
+            let ttl = meta.ttl().expect("only a message with a TTL is a member");
+            let deadline = arrivals.deadline(seq, meta, ttl);
+            // Taking only a message that has the page's very time keeps expiry in order across pages.
+            if deadline.wall == due.wall || deadline.steady == due.steady {
+                return Search::Expired(seq);
+            }
+            earliest = earliest.or(deadline);
         }
+        self.order.reschedule(number, page, earliest);
+        Search::Unfinished
     }
 }
 
-impl Group {
-    fn book(
-        &mut self,
-        page: u64,
-        check_at: Timestamp,
-        soonest_first: &mut BTreeSet<(Timestamp, u64)>,
-    ) {
-        soonest_first.remove(&(std::mem::replace(&mut self.check_at, check_at), page));
-        soonest_first.insert((check_at, page));
+impl Order {
+    fn reschedule(&mut self, number: u64, page: &mut Page, check_at: Deadline) {
+        let old = std::mem::replace(&mut page.check_at, check_at);
+        move_entry(&mut self.by_wall, number, old.wall, check_at.wall);
+        move_entry(&mut self.by_steady, number, old.steady, check_at.steady);
+    }
+}
+
+fn move_entry<T: Ord>(set: &mut BTreeSet<(T, u64)>, page: u64, from: Option<T>, to: Option<T>) {
+    if from == to {
+        return;
+    }
+    if let Some(time) = from {
+        set.remove(&(time, page));
+    }
+    if let Some(time) = to {
+        set.insert((time, page));
     }
 }

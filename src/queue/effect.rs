@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 
-use super::Reason;
 use crate::message::{Client, Event, Returns, Seq};
 
 pub type Effects = VecDeque<Effect>;
@@ -11,8 +10,6 @@ pub type Effects = VecDeque<Effect>;
 pub enum Effect {
     /// Send a client a copy of a message.
     Hand(Handover),
-    /// Publish a message to the dead-letter exchange, and call `handle_forwarded` with the result.
-    Forward(Seq, Reason),
     /// The message is done with: forget its body.
     Remove(Seq),
     /// Remember this across a restart.
@@ -22,6 +19,8 @@ pub enum Effect {
     TellWhenSynced(Client, Event),
     /// Have the catalog delete this queue, and then call `close`.
     Delete,
+    /// Have the catalog remove this deleted queue, which has no dead letters left.
+    Drained,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

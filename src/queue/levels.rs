@@ -8,14 +8,30 @@ pub struct Levels {
     levels: Vec<(u8, SeqSet)>,
     /// The levels from this index on are empty.
     end: usize,
-    len: u64,
+}
+
+/// A place in the delivery order. It stays valid while messages come and go.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    level: u8,
+    pub seq: Seq,
+}
+
+impl Position {
+    pub const HEAD: Self = Self {
+        level: u8::MAX,
+        seq: Seq(0),
+    };
+
+    pub fn successor(self) -> Self {
+        Self {
+            seq: self.seq.next(),
+            ..self
+        }
+    }
 }
 
 impl Levels {
-    pub fn len(&self) -> u64 {
-        self.len
-    }
-
     #[inline]
     pub fn insert(&mut self, level: u8, seq: Seq) {
         let index = self.find(level).unwrap_or_else(|index| {
@@ -24,16 +40,13 @@ impl Levels {
             self.end = self.levels.len();
             index
         });
-        self.len += u64::from(self.levels[index].1.insert(seq));
+        self.levels[index].1.insert(seq);
         self.end = self.end.max(index + 1);
     }
 
     pub fn remove(&mut self, level: u8, seq: Seq) -> bool {
-        let removed = self
-            .find(level)
-            .is_ok_and(|index| self.levels[index].1.remove(seq));
-        self.len -= u64::from(removed);
-        removed
+        self.find(level)
+            .is_ok_and(|index| self.levels[index].1.remove(seq))
     }
 
     /// Takes the oldest message of the highest level.
@@ -41,7 +54,6 @@ impl Levels {
     pub fn pop_head(&mut self) -> Option<Seq> {
         loop {
             if let Some(seq) = self.levels[..self.end].last_mut()?.1.pop_first() {
-                self.len -= 1;
                 return Some(seq);
             }
             self.end -= 1;
@@ -57,8 +69,28 @@ impl Levels {
         self.sets().filter_map(SeqSet::first).min()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Seq> {
-        self.sets().rev().flat_map(SeqSet::iter)
+    /// The oldest message at or after `start`, whatever its level.
+    pub fn oldest_from(&self, start: Seq) -> Option<Seq> {
+        self.sets()
+            .filter_map(|members| members.iter_from(start).next())
+            .min()
+    }
+
+    /// The messages in delivery order, from `start` on.
+    pub fn iter_from(&self, start: Position) -> impl Iterator<Item = Position> {
+        let levels = self.levels[..self.end].iter().rev();
+        levels
+            .filter(move |&&(level, _)| level <= start.level)
+            .flat_map(move |&(level, ref members)| {
+                let first = if level == start.level {
+                    start.seq
+                } else {
+                    Seq(0)
+                };
+                members
+                    .iter_from(first)
+                    .map(move |seq| Position { level, seq })
+            })
     }
 
     pub fn into_sets(self) -> impl Iterator<Item = SeqSet> {

@@ -1,69 +1,65 @@
 //! The state machine of one queue, classic or quorum. It keeps an index entry for each message and never a body.
 //! It does no I/O and reads no clock: requests and the time go in, and [`Effect`]s come out.
 
-mod backlog;
+mod arrivals;
+mod budget;
+mod bulk;
 mod consumers;
 mod dead_letters;
 mod deadlines;
+mod deletion;
 mod effect;
 mod history;
-mod ledger;
+mod index;
 mod levels;
+mod parked;
+mod states;
 #[cfg(test)]
 mod tests;
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
+pub use budget::WorkBudget;
+use bulk::{BulkOp, Peek};
 use consumers::{Consumers, Taker};
-pub use dead_letters::Reason;
+pub use dead_letters::{DeadMessage, Forwarded, Reason};
+use deletion::Lifecycle;
 pub use effect::{Effect, Effects, Handover};
 pub use history::{Death, History};
-use ledger::Ledger;
-pub use ledger::Stored;
+use levels::Position;
+pub use parked::Blockage;
+use states::MessageStates;
+pub use states::Stored;
 
 use crate::message::{
     Client, Counter, Deadline, Event, Meta, Now, Op, Outcome, Overflow, QueueMeters, QueueSettings,
-    Refusal, Reply, Seq, SeqSet, SteadyTime, Totals,
+    Reply, Returns, Seq, SteadyTime, Totals,
 };
 
-/// How many messages one call may expire, drop, purge or requeue, so that a million of them hold nobody up.
-const SLICE: usize = 2048;
-/// A peek stops after the message that takes it past this.
-const MAX_PEEK_BYTES: u64 = 32 << 20;
-/// How long a queue that is to be deleted waits for the catalog before it asks again.
-const DELETE_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A settlement of up to this many messages is done as it arrives. Its connection has just done as
+/// much work to make it, and acks must not stop deliveries as a bulk operation does.
+const MAX_DIRECT_SETTLE_COUNT: u32 = 2048;
 
+/// In each batch, call these in order:
+///
+/// 1. [`enqueue`](Self::enqueue), [`handle`](Self::handle), [`handle_forwarded`](Self::handle_forwarded)
+///    and [`reconfigure`](Self::reconfigure), for each input. None does work that grows with the queue.
+/// 2. [`advance`](Self::advance), which does such work as far as the shard's budget goes.
+/// 3. [`next_dead_letter`](Self::next_dead_letter) and [`mark_dead_letter_sent`](Self::mark_dead_letter_sent),
+///    while there is room to publish dead letters.
+/// 4. Carry out the effects in order, and call `advance` again by [`next_timeout`](Self::next_timeout).
 #[derive(Debug)]
 pub struct Queue {
-    ledger: Ledger,
+    states: MessageStates,
     consumers: Consumers,
-    chores: VecDeque<Chore>,
-    /// Requests that must see the result of the chores.
+    bulk_ops: VecDeque<BulkOp>,
+    /// Requests that must see the result of the bulk operations, or of expiry and the length limit.
     deferred: VecDeque<(Client, Op)>,
     next_seq: Seq,
     last_used: SteadyTime,
-    /// Whether the last slice of work left some undone.
-    is_behind: bool,
-    doom: Option<Doom>,
-    /// Whether it has been deleted, and stays only to send on its dead letters.
-    is_closed: bool,
-}
-
-/// Work on so many messages that it is done in slices. Nothing is delivered meanwhile, so that order holds.
-#[derive(Debug)]
-enum Chore {
-    Settle(SeqSet, Outcome),
-    Discard(SeqSet),
-    Then(Effect),
-}
-
-/// The state of a queue between the decision to delete it and the catalog's doing so.
-#[derive(Debug)]
-struct Doom {
-    ask_at: SteadyTime,
-    /// Answers that wait for the deletion, so that whoever gets one finds the queue gone.
-    farewells: Vec<Effect>,
+    /// When the last slice of work ended, if it left some undone. Such queues take turns by this time.
+    paused_at: Option<SteadyTime>,
+    lifecycle: Lifecycle,
 }
 
 /// What became of a published message.
@@ -76,22 +72,54 @@ pub struct Admission {
 
 impl Queue {
     /// A queue whose new messages are numbered from `first_seq`, which is above all that are stored.
+    ///
+    /// It indexes all of `stored` at once, which only a shard that is not yet serving can afford.
+    /// One that is serving uses [`restore`](Self::restore).
     pub fn new(settings: QueueSettings, stored: Stored, first_seq: Seq, now: Now) -> Self {
+        let lifecycle = match settings.deleted_at {
+            Some(deleted_at) => Lifecycle::Closing { deleted_at },
+            None => Lifecycle::Open,
+        };
         Self {
             consumers: Consumers::new(&settings),
-            ledger: Ledger::new(settings, stored),
-            chores: VecDeque::new(),
+            states: MessageStates::new(settings, stored, now),
+            bulk_ops: VecDeque::new(),
             deferred: VecDeque::new(),
             next_seq: first_seq,
             last_used: now.steady,
-            is_behind: false,
-            doom: None,
-            is_closed: false,
+            paused_at: None,
+            lifecycle,
         }
     }
 
+    /// Adds stored messages, in the order of their sequence numbers, as far as the budget goes. The
+    /// queue must not be used before it has them all. Returns the first that is left.
+    pub fn restore(
+        &mut self,
+        messages: impl Iterator<Item = (Seq, Meta, Option<Returns>)>,
+        now: Now,
+        budget: &mut WorkBudget,
+    ) -> Option<Seq> {
+        self.last_used = now.steady;
+        let mut slice = budget.take_slice();
+        for (seq, meta, returns) in messages {
+            if !slice.has_steps() {
+                self.pause(now);
+                return Some(seq);
+            }
+            slice.spend(1);
+            self.states.restore(seq, meta, returns, now);
+        }
+        budget.give_back(slice);
+        None
+    }
+
+    pub fn settings(&self) -> &QueueSettings {
+        &self.states.settings
+    }
+
     pub fn reconfigure(&mut self, settings: QueueSettings, effects: &mut Effects) {
-        if settings.consumer_timeout != self.ledger.settings.consumer_timeout {
+        if settings.consumer_timeout != self.states.settings.consumer_timeout {
             let news = Event::ConsumerTimeout(settings.consumer_timeout);
             effects.extend(
                 self.consumers
@@ -99,21 +127,23 @@ impl Queue {
                     .map(|client| Effect::Tell(client, news)),
             );
         }
-        self.ledger.backlog.reconfigure(&settings);
-        self.ledger.settings = settings;
+        if self.states.index.reconfigure(&settings) {
+            self.bulk_ops.push_front(BulkOp::Reindex);
+        }
+        self.states.settings = settings;
     }
 
     /// Takes in a message. Its body must be stored before `effects` are carried out.
     #[inline]
     pub fn enqueue(&mut self, meta: Meta, now: Now, effects: &mut Effects) -> Admission {
-        if self.is_closed {
+        if self.is_closed() {
             return Admission {
                 accepted: true,
                 seq: None,
             };
         }
         let accepted = self.has_room(meta, (0, 0), now, effects);
-        if !accepted && self.ledger.settings.overflow == Overflow::RejectPublish {
+        if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
                 seq: None,
@@ -134,10 +164,10 @@ impl Queue {
         now: Now,
         effects: &mut Effects,
     ) -> bool {
-        if self.ledger.backlog.ready_count() > 0 && self.can_deliver() {
-            self.dispatch(now, effects);
+        if self.states.index.ready_count() > 0 && self.can_deliver() {
+            self.dispatch(now, &mut WorkBudget::for_request(), effects);
         }
-        !self.ledger.refuses(meta, incoming)
+        !self.states.refuses(meta, incoming)
     }
 
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
@@ -145,71 +175,157 @@ impl Queue {
     pub fn admit(&mut self, meta: Meta, accepted: bool, now: Now, effects: &mut Effects) -> Seq {
         let seq = self.next_seq;
         self.next_seq = seq.next();
-        self.ledger.tally.add(Counter::Published, 1);
-        if accepted && self.ledger.backlog.ready_count() == 0 && self.can_deliver() {
+        self.states.tally.add(Counter::Published, 1);
+        if accepted && self.states.index.ready_count() == 0 && self.can_deliver() {
             let Taker { client, no_ack } = self.take_turn(seq, meta);
-            effects.push_back(Effect::Hand(self.ledger.pass_on(client, seq, meta, no_ack)));
+            effects.push_back(Effect::Hand(
+                self.states.pass_on(client, seq, meta, no_ack, now),
+            ));
             return seq;
         }
-        self.ledger.backlog.add(seq, meta);
+        self.states.index.add(seq, meta, now);
         if !accepted {
-            self.ledger.kill(seq, meta, Reason::Maxlen, effects);
-        } else if self.ledger.backlog.has_expired(meta, now.wall) {
-            self.ledger.kill(seq, meta, Reason::Expired, effects);
+            self.states.dead_letter(seq, meta, Reason::Maxlen, effects);
+        } else if self.states.index.has_expired(seq, meta, now) {
+            self.states.dead_letter(seq, meta, Reason::Expired, effects);
         } else {
-            self.ledger.backlog.make_ready(seq, meta);
-            (0..SLICE).find(|_| !self.ledger.shed_one(effects));
+            self.states.index.make_ready(seq, meta);
+            self.trim_after_publish(now, effects);
         }
         seq
     }
 
-    /// Applies one request. Call [`advance`](Self::advance) after a batch of them.
+    /// Applies one request, or keeps it for [`advance`](Self::advance) if it must wait for bulk work.
     pub fn handle(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
-        use Op::{Delete, Describe, Get, Leave, Peek, Purge, Release};
-        if self.is_closed {
+        if self.is_closed() {
             effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
-        } else if self.has_chores()
-            && matches!(
-                op,
-                Delete { .. } | Describe | Get { .. } | Leave | Peek { .. } | Purge | Release(_)
-            )
-        {
+            return;
+        }
+        let must_wait = if sees_ready_messages(op) {
+            self.has_bulk_work() || !self.catch_up(now, &mut WorkBudget::for_request(), effects)
+        } else {
+            matches!(op, Op::Leave | Op::Release(_)) && self.has_bulk_work()
+        };
+        if must_wait {
             self.deferred.push_back((from, op));
         } else {
             self.apply(from, op, now, effects);
         }
     }
 
-    /// Takes the result of an [`Effect::Forward`]: whether the dead letter had targets, and all of them took it.
+    /// Does a slice of whatever is due: bulk operations, expiry, deliveries and the length limit.
+    pub fn advance(&mut self, now: Now, budget: &mut WorkBudget, effects: &mut Effects) {
+        let mut slice = budget.take_slice();
+        self.states.dead_letters.retry_due(now.steady, &mut slice);
+        if self.is_closed() {
+            self.advance_closed(now, &mut slice, effects);
+        } else {
+            self.advance_open(now, &mut slice, effects);
+        }
+        let is_unfinished = !slice.has_steps() || self.has_bulk_work();
+        self.paused_at = is_unfinished.then_some(now.steady);
+        budget.give_back(slice);
+    }
+
+    /// Asks for another [`advance`](Self::advance) as soon as other queues have had their turn.
+    pub fn pause(&mut self, now: Now) {
+        self.paused_at = Some(now.steady);
+    }
+
+    /// When [`advance`](Self::advance) must next be called, if no request comes first.
+    pub fn next_timeout(&self) -> Deadline {
+        if self.paused_at.is_some() {
+            return Deadline::steady(self.paused_at);
+        }
+        if self.has_bulk_work() {
+            return Deadline::AT_ONCE;
+        }
+        let of_messages = if self.is_closed() {
+            Deadline::steady(self.states.dead_letters.next_timeout())
+        } else {
+            self.states.next_timeout()
+        };
+        of_messages.or(Deadline::steady(self.deletion_due()))
+    }
+
+    /// Whether requeues, a purge or the like are still under way. A clean stop waits for them.
+    #[inline]
+    pub fn has_bulk_work(&self) -> bool {
+        !self.bulk_ops.is_empty() || !self.deferred.is_empty()
+    }
+
+    /// The ready messages in delivery order, for read-ahead.
+    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
+        let ready = self.states.index.ready_from(Position::HEAD);
+        ready.map(|position| position.seq)
+    }
+
+    /// The dead letter to publish next. It stays the same until it is marked as sent.
+    pub fn next_dead_letter(&mut self) -> Option<DeadMessage<'_>> {
+        let index = &self.states.index;
+        self.states.dead_letters.peek(|seq| index.meta(seq))
+    }
+
+    /// Call [`handle_forwarded`](Self::handle_forwarded) once with its result.
+    pub fn mark_dead_letter_sent(&mut self) {
+        self.states.dead_letters.mark_sent();
+    }
+
     pub fn handle_forwarded(
         &mut self,
         seq: Seq,
         reason: Reason,
-        taken: bool,
+        result: Forwarded,
         now: Now,
         effects: &mut Effects,
     ) {
-        self.ledger.finish_forward(seq, reason, taken, now, effects);
-    }
-
-    /// Takes back an [`Effect::Forward`] whose target is out of reach. It is offered again, unless very many are.
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Now, effects: &mut Effects) {
-        self.ledger.postpone_forward(seq, reason, now, effects);
-    }
-
-    /// Does a slice of whatever is due: requeues, expiry, deliveries and dead letters.
-    pub fn advance(&mut self, now: Now, effects: &mut Effects) {
-        self.is_behind = false;
-        self.do_chores(now, effects);
-        if self.is_closed {
-            return self.ledger.forward(now, effects);
+        self.states
+            .handle_forwarded(seq, reason, result, now, effects);
+        if self.is_drained() {
+            self.pause(now);
         }
-        while let Some((from, op)) = self.deferred.pop_front_if(|_| self.chores.is_empty()) {
+    }
+
+    /// The dead letters that are still to be published, in order, for read-ahead.
+    pub fn upcoming_dead_letters(&self) -> impl Iterator<Item = Seq> {
+        self.states.dead_letters.upcoming()
+    }
+
+    /// How many messages have died and are not yet with all their targets.
+    #[inline]
+    pub fn dead_letter_count(&self) -> u64 {
+        self.states.dead_letters.count()
+    }
+
+    /// Whether any dead letter has yet to be offered to its targets for the first time, or answered.
+    pub fn may_have_letters_to_send(&self) -> bool {
+        self.has_bulk_work() || self.dead_letter_count() > self.states.dead_letters.blocked_count()
+    }
+
+    /// Brings the shared counts up to date.
+    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
+        if self.is_closed() {
+            // Other nodes answer a `queue.delete` with the last counts that they were told.
+            return self.states.report_dead_letters(meters, totals);
+        }
+        self.states.report(meters, totals);
+        meters.consumers.set(self.consumers.count() as u64);
+    }
+
+    fn advance_open(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {
+        self.run_bulk_ops(now, slice, effects);
+        while self.bulk_ops.is_empty()
+            && let Some(&(from, op)) = self.deferred.front()
+        {
+            if sees_ready_messages(op) && !self.catch_up(now, slice, effects) {
+                break;
+            }
+            self.deferred.pop_front();
             self.apply(from, op, now, effects);
+            self.run_bulk_ops(now, slice, effects);
         }
-        self.catch_up(now, effects);
-        self.ledger.forward(now, effects);
-        if self.ledger.backlog.ready_count() > 0 {
+        self.catch_up(now, slice, effects);
+        if self.states.index.ready_count() > 0 {
             self.consumers.beg(effects);
         }
         if self.deletion_due().is_some_and(|due| due <= now.steady) {
@@ -217,78 +333,17 @@ impl Queue {
         }
     }
 
-    /// When [`advance`](Self::advance) must next be called, if no request comes first.
-    pub fn next_timeout(&self) -> Deadline {
-        if self.is_behind || self.has_chores() {
-            return Deadline::AT_ONCE;
-        }
-        if self.is_closed {
-            return Deadline::NEVER;
-        }
-        self.ledger
-            .next_timeout()
-            .or(Deadline::steady(self.deletion_due()))
-    }
-
-    /// Whether requeues or a purge are still under way. A clean stop waits for them.
-    pub fn has_chores(&self) -> bool {
-        !self.chores.is_empty() || !self.deferred.is_empty()
-    }
-
-    /// The messages whose bodies will be wanted next, for read-ahead.
-    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
-        self.ledger.upcoming()
-    }
-
-    /// Brings the shared counts up to date.
-    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
-        self.ledger.report(meters, totals);
-        meters.consumers.set(self.consumers.count() as u64);
-    }
-
-    /// Tells all who wait for the queue that the catalog has deleted it. Advance it further until it is spent.
-    pub fn close(&mut self, effects: &mut Effects) {
-        self.is_closed = true;
-        self.ledger.stop_keeping_dead_letters();
-        for chore in std::mem::take(&mut self.chores) {
-            match chore {
-                Chore::Then(effect) => effects.push_back(effect),
-                Chore::Settle(_, Outcome::Rejected) => self.chores.push_back(chore),
-                Chore::Settle(..) | Chore::Discard(_) => {}
-            }
-        }
-        effects.extend(self.doom.take().into_iter().flat_map(|doom| doom.farewells));
-        effects.extend(
-            self.deferred
-                .drain(..)
-                .filter_map(|(to, op)| Some(Effect::Tell(to, op.answer_if_gone()?))),
-        );
-        effects.extend(
-            self.consumers
-                .subscribed()
-                .map(|client| Effect::Tell(client, Event::Ended)),
-        );
-    }
-
-    /// Whether it is closed, and has sent on the messages that died in it.
-    pub fn is_spent(&self) -> bool {
-        self.is_closed && !self.may_have_letters_to_send()
-    }
-
-    pub fn may_have_letters_to_send(&self) -> bool {
-        self.has_chores() || self.ledger.has_unanswered_dead_letters()
-    }
-
     fn apply(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
-        if let Some(doom) = &mut self.doom
+        if let Lifecycle::Deleting {
+            deferred_replies, ..
+        } = &mut self.lifecycle
             && let Some(answer) = op.answer_if_gone()
         {
-            return doom.farewells.push(Effect::Tell(from, answer));
+            return deferred_replies.push(Effect::Tell(from, answer));
         }
         match op {
             Op::Describe => {
                 self.last_used = now.steady;
-                self.catch_up(now, effects);
                 let counts = Reply::Counts {
                     ready: self.ready_count(),
                     consumers: self.consumers.count() as u32,
@@ -308,14 +363,16 @@ impl Queue {
             }
             Op::Release(outcome) => {
                 self.cancel(from, now, effects);
-                self.chores
-                    .push_back(Chore::Settle(self.consumers.release(from), outcome));
-                self.do_chores(now, effects);
+                let held = self.consumers.release(from);
+                self.start_bulk_op(BulkOp::Release(held, outcome), now, effects);
                 self.reply(from, Reply::Released, effects);
             }
             Op::Leave => self.leave(from, now, effects),
             Op::Get { no_ack } => self.get(from, no_ack, now, effects),
-            Op::Peek { offset, count } => self.peek(from, offset, count, effects),
+            Op::Peek { offset, count } => {
+                let peek = Peek::new(from, offset, count, self.states.index.ready_count());
+                self.start_bulk_op(BulkOp::Peek(peek), now, effects);
+            }
             Op::Settle {
                 first,
                 count,
@@ -326,7 +383,7 @@ impl Queue {
                 if_unused,
                 if_empty,
             } => self.delete(from, if_unused, if_empty, now, effects),
-            Op::Sync => self.after_chores(
+            Op::Sync => self.after_bulk_ops(
                 Effect::TellWhenSynced(from, Event::Reply(Reply::Done)),
                 effects,
             ),
@@ -334,7 +391,7 @@ impl Queue {
             Op::Lend { count } => {
                 self.consumers
                     .set_loan(from, |loan| Some(loan + count), effects);
-                self.dispatch(now, effects);
+                self.dispatch(now, &mut WorkBudget::for_request(), effects);
             }
             Op::Recall => {
                 self.consumers.set_loan(from, |_| Some(0), effects);
@@ -344,18 +401,33 @@ impl Queue {
         }
     }
 
-    /// Brings the messages that wait up to date: ends rests, expires, delivers, and drops what is over a limit.
-    fn catch_up(&mut self, now: Now, effects: &mut Effects) {
-        let mut slice = 0..SLICE;
-        slice.find(|_| !self.ledger.backlog.wake_one(now.wall));
-        slice.find(|_| !self.ledger.expire_one(now, effects));
-        self.dispatch(now, effects);
-        self.is_behind |= slice.find(|_| !self.ledger.shed_one(effects)).is_none();
+    /// Brings the messages that wait up to date: ends retry delays, expires, delivers, and drops what
+    /// is over a limit. Returns whether all of that is done.
+    fn catch_up(&mut self, now: Now, budget: &mut WorkBudget, effects: &mut Effects) -> bool {
+        if !self.bulk_ops.is_empty() {
+            return false;
+        }
+        budget.repeat(|| self.states.index.release_delayed(now));
+        budget.repeat(|| self.states.expire_one(now, effects));
+        self.dispatch(now, budget, effects);
+        budget.repeat(|| self.states.drop_overflow(effects));
+        budget.has_steps()
+    }
+
+    #[inline]
+    fn trim_after_publish(&mut self, now: Now, effects: &mut Effects) {
+        let mut budget = WorkBudget::for_request();
+        if self.paused_at.is_some() && !self.is_closed() {
+            // Each publish helps a queue that is behind, so publishers cannot keep it behind for ever.
+            self.catch_up(now, &mut budget, effects);
+        } else if self.bulk_ops.is_empty() && !self.is_closed() {
+            budget.repeat(|| self.states.drop_overflow(effects));
+        }
     }
 
     fn ready_count(&self) -> u32 {
-        self.ledger
-            .backlog
+        self.states
+            .index
             .ready_count()
             .try_into()
             .unwrap_or(u32::MAX)
@@ -363,26 +435,25 @@ impl Queue {
 
     #[inline]
     fn can_deliver(&self) -> bool {
-        self.consumers.can_take() && !self.has_chores() && self.doom.is_none()
+        self.consumers.can_take() && !self.has_bulk_work() && !self.is_ending()
     }
 
-    /// Delivers while a consumer has room. Their windows bound how much that is.
-    fn dispatch(&mut self, now: Now, effects: &mut Effects) {
-        let mut expiries = 0..SLICE;
+    /// Delivers while a consumer has room. Their windows bound the deliveries, and `budget` bounds the
+    /// expired messages on the way.
+    fn dispatch(&mut self, now: Now, budget: &mut WorkBudget, effects: &mut Effects) {
         while self.can_deliver()
-            && let Some((seq, meta)) = self.ledger.backlog.take_head()
+            && let Some((seq, meta)) = self.states.index.take_head()
         {
-            if !self.ledger.backlog.has_expired(meta, now.wall) {
+            if self.states.index.has_expired(seq, meta, now) {
+                self.states.dead_letter(seq, meta, Reason::Expired, effects);
+                budget.spend(1);
+                if !budget.has_steps() {
+                    return;
+                }
+            } else {
                 let Taker { client, no_ack } = self.take_turn(seq, meta);
-                effects.push_back(Effect::Hand(
-                    self.ledger.hand_out(client, seq, meta, no_ack),
-                ));
-                continue;
-            }
-            self.ledger.kill(seq, meta, Reason::Expired, effects);
-            if expiries.next().is_none() {
-                self.is_behind = true;
-                break;
+                let handover = self.states.hand_out(client, seq, meta, no_ack);
+                effects.push_back(Effect::Hand(handover));
             }
         }
     }
@@ -393,7 +464,7 @@ impl Queue {
             .consumers
             .take_turn(seq, meta.weight_bytes())
             .expect("a consumer has room");
-        self.ledger.tally.add(
+        self.states.tally.add(
             if taker.no_ack {
                 Counter::DeliveredNoAck
             } else {
@@ -406,57 +477,26 @@ impl Queue {
 
     fn get(&mut self, from: Client, no_ack: bool, now: Now, effects: &mut Effects) {
         self.last_used = now.steady;
-        while let Some((seq, meta)) = self.ledger.backlog.take_head() {
-            if self.ledger.backlog.has_expired(meta, now.wall) {
-                self.ledger.kill(seq, meta, Reason::Expired, effects);
-                continue;
-            }
-            if !no_ack {
-                self.consumers.hold(from, seq);
-            }
-            self.ledger.tally.add(
-                if no_ack {
-                    Counter::GotNoAck
-                } else {
-                    Counter::Got
-                },
-                1,
-            );
-            let handover = self.ledger.hand_out(from, seq, meta, no_ack);
-            return effects.push_back(Effect::Hand(Handover {
-                remaining: Some(self.ready_count()),
-                ..handover
-            }));
+        let Some((seq, meta)) = self.states.index.take_head() else {
+            self.states.tally.add(Counter::GetEmpty, 1);
+            return effects.push_back(reply(from, Reply::Empty));
+        };
+        if self.states.index.has_expired(seq, meta, now) {
+            // Only enqueue times in great disorder can hide an expired message from the search.
+            self.states.dead_letter(seq, meta, Reason::Expired, effects);
+            return self.deferred.push_front((from, Op::Get { no_ack }));
         }
-        self.ledger.tally.add(Counter::GetEmpty, 1);
-        effects.push_back(reply(from, Reply::Empty));
-    }
-
-    fn peek(&self, from: Client, offset: u64, count: u32, effects: &mut Effects) {
-        let (mut remaining, mut shown_bytes) =
-            (u64::from(self.ready_count()).saturating_sub(offset), 0);
-        let offset = offset.try_into().unwrap_or(usize::MAX);
-        for seq in self
-            .ledger
-            .backlog
-            .in_delivery_order()
-            .skip(offset)
-            .take(count as usize)
-        {
-            let handover = self
-                .ledger
-                .handover(from, seq, self.ledger.backlog.meta(seq));
-            remaining = remaining.saturating_sub(1);
-            effects.push_back(Effect::Hand(Handover {
-                remaining: Some(remaining as u32),
-                ..handover
-            }));
-            shown_bytes += u64::from(handover.weight_bytes);
-            if shown_bytes > MAX_PEEK_BYTES {
-                break;
-            }
+        if no_ack {
+            self.states.tally.add(Counter::GotNoAck, 1);
+        } else {
+            self.states.tally.add(Counter::Got, 1);
+            self.consumers.hold(from, seq);
         }
-        effects.push_back(reply(from, Reply::Done));
+        let handover = self.states.hand_out(from, seq, meta, no_ack);
+        effects.push_back(Effect::Hand(Handover {
+            remaining: Some(self.ready_count()),
+            ..handover
+        }));
     }
 
     fn settle(
@@ -471,14 +511,14 @@ impl Queue {
         let Some(held) = self.consumers.held_by(from) else {
             return;
         };
-        let seqs = (first.0..first.0 + u64::from(count))
-            .map(Seq)
-            .filter(|&seq| held.remove(seq));
-        if count as usize > SLICE {
-            self.chores
-                .push_back(Chore::Settle(seqs.collect(), outcome));
-        } else {
-            seqs.for_each(|seq| self.ledger.settle(seq, outcome, now, effects));
+        let seqs = first.0..first.0 + u64::from(count);
+        if count > MAX_DIRECT_SETTLE_COUNT {
+            return self.bulk_ops.push_back(BulkOp::Settle(from, seqs, outcome));
+        }
+        for seq in seqs.map(Seq) {
+            if held.remove(seq) {
+                self.states.settle(seq, outcome, now, effects);
+            }
         }
         self.consumers.reconsider(from, effects);
     }
@@ -486,7 +526,7 @@ impl Queue {
     fn cancel(&mut self, from: Client, now: Now, effects: &mut Effects) {
         if self.consumers.cancel(from, effects) {
             self.last_used = now.steady;
-            if self.ledger.settings.auto_delete && self.consumers.count() == 0 {
+            if self.states.settings.auto_delete && self.consumers.count() == 0 {
                 self.ask_for_deletion(now, effects);
             }
         }
@@ -495,112 +535,58 @@ impl Queue {
     fn leave(&mut self, from: Client, now: Now, effects: &mut Effects) {
         for client in self.consumers.on_channel_of(from) {
             self.cancel(client, now, effects);
-            self.chores.push_back(Chore::Settle(
-                self.consumers.release(client),
-                Outcome::Failed,
-            ));
+            let held = self.consumers.release(client);
+            self.bulk_ops
+                .push_back(BulkOp::Release(held, Outcome::Failed));
         }
-        self.do_chores(now, effects);
+        self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
     }
 
     fn purge(&mut self, from: Client, now: Now, effects: &mut Effects) {
-        let count = self.waiting_count();
-        self.chores
-            .extend(self.ledger.backlog.take_all().map(Chore::Discard));
-        self.after_chores(
-            Effect::TellWhenSynced(from, Event::Reply(Reply::Removed(count))),
-            effects,
-        );
-        self.do_chores(now, effects);
-    }
-
-    fn delete(
-        &mut self,
-        from: Client,
-        if_unused: bool,
-        if_empty: bool,
-        now: Now,
-        effects: &mut Effects,
-    ) {
-        let answer = if if_unused && self.consumers.count() > 0 {
-            Reply::Refused(Refusal::InUse)
-        } else if if_empty && self.waiting_count() > 0 {
-            Reply::Refused(Refusal::NotEmpty)
-        } else {
-            self.ask_for_deletion(now, effects);
-            Reply::Removed(self.waiting_count())
-        };
-        self.reply(from, answer, effects);
+        let removed = Event::Reply(Reply::Removed(self.waiting_count()));
+        for messages in self.states.index.take_all() {
+            self.bulk_ops.push_back(BulkOp::Discard(messages));
+        }
+        let answer = Effect::TellWhenSynced(from, removed);
+        self.start_bulk_op(BulkOp::Then(answer), now, effects);
     }
 
     fn waiting_count(&self) -> u32 {
         self.ready_count()
-            .saturating_add(self.ledger.backlog.resting_count() as u32)
-    }
-
-    fn deletion_due(&self) -> Option<SteadyTime> {
-        let unused = self
-            .ledger
-            .settings
-            .expires
-            .filter(|_| self.consumers.count() == 0);
-        self.doom
-            .as_ref()
-            .map(|doom| doom.ask_at)
-            .or(unused.map(|expires| self.last_used.at_least(expires)))
-    }
-
-    fn ask_for_deletion(&mut self, now: Now, effects: &mut Effects) {
-        let farewells = self
-            .doom
-            .take()
-            .map(|doom| doom.farewells)
-            .unwrap_or_default();
-        self.doom = Some(Doom {
-            ask_at: now.steady + DELETE_RETRY_INTERVAL,
-            farewells,
-        });
-        effects.push_back(Effect::Delete);
+            .saturating_add(self.states.index.delayed_count() as u32)
     }
 
     /// Answers once all that was asked earlier has been done.
     fn reply(&mut self, to: Client, answer: Reply, effects: &mut Effects) {
-        match &mut self.doom {
-            Some(doom) => doom.farewells.push(reply(to, answer)),
-            None => self.after_chores(reply(to, answer), effects),
+        match &mut self.lifecycle {
+            Lifecycle::Deleting {
+                deferred_replies, ..
+            } => deferred_replies.push(reply(to, answer)),
+            _ => self.after_bulk_ops(reply(to, answer), effects),
         }
     }
 
-    fn after_chores(&mut self, effect: Effect, effects: &mut Effects) {
-        if self.chores.is_empty() {
+    fn after_bulk_ops(&mut self, effect: Effect, effects: &mut Effects) {
+        if self.bulk_ops.is_empty() {
             effects.push_back(effect)
         } else {
-            self.chores.push_back(Chore::Then(effect))
+            self.bulk_ops.push_back(BulkOp::Then(effect))
         }
     }
 
-    fn do_chores(&mut self, now: Now, effects: &mut Effects) {
-        for _ in 0..SLICE {
-            let Some(chore) = self.chores.front_mut() else {
-                return;
-            };
-            let next = match chore {
-                Chore::Settle(seqs, outcome) => seqs
-                    .pop_first()
-                    .map(|seq| self.ledger.settle(seq, *outcome, now, effects)),
-                Chore::Discard(seqs) => seqs
-                    .pop_first()
-                    .map(|seq| _ = self.ledger.discard(seq, effects)),
-                Chore::Then(effect) => {
-                    effects.push_back(*effect);
-                    None
-                }
-            };
-            if next.is_none() {
-                self.chores.pop_front();
-            }
-        }
+    /// A small operation is finished on return.
+    fn start_bulk_op(&mut self, op: BulkOp, now: Now, effects: &mut Effects) {
+        self.bulk_ops.push_back(op);
+        self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
     }
+}
+
+/// Whether a request's answer depends on which messages are ready.
+fn sees_ready_messages(op: Op) -> bool {
+    matches!(
+        op,
+        Op::Delete { .. } | Op::Describe | Op::Get { .. } | Op::Peek { .. } | Op::Purge
+    )
 }
 
 fn reply(to: Client, reply: Reply) -> Effect {

@@ -1,10 +1,10 @@
 //! A node's share of one quorum queue: its replica, if it has one, and the queue itself while that replica leads.
 
-use std::mem;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::forwarder::Letter;
+use super::forwarder::Notice;
 use super::leader::Leader;
 use super::resident::Services;
 use crate::catalog::QueueDef;
@@ -21,8 +21,6 @@ pub struct Group {
     pub replica: Option<Box<Replica>>,
     pub leader: Option<Box<Leader>>,
     pub survey: Survey,
-    /// The dead letters under way: of earlier terms, whose results mean nothing now, and of this one.
-    letter_counts: (usize, usize),
 }
 
 impl Group {
@@ -33,7 +31,6 @@ impl Group {
             replica: None,
             leader: None,
             survey: Survey::default(),
-            letter_counts: (0, 0),
         }
     }
 
@@ -65,13 +62,9 @@ impl Group {
         }
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
-        match (&mut self.letter_counts, self.leader.as_deref_mut()) {
-            ((0, current), Some(Leader { queue, effects, .. })) => {
-                *current -= 1;
-                letter.report(queue, now, effects);
-            }
-            ((earlier, _), _) => *earlier -= 1,
+    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+        if let Some(leader) = &mut self.leader {
+            leader.handle_notice(notice, now);
         }
     }
 
@@ -92,7 +85,7 @@ impl Group {
 
     pub fn advance<D: Disk>(
         &mut self,
-        def: &QueueDef,
+        def: &Arc<QueueDef>,
         sessions: &mut Sessions,
         around: &mut Surroundings<D>,
         services: &mut Services<D>,
@@ -108,7 +101,6 @@ impl Group {
             if self.leader.as_ref().map(|leader| leader.term) != term {
                 self.leader =
                     term.map(|term| Leader::new(term, def, replica.contents(), around.now).into());
-                self.letter_counts.0 += mem::take(&mut self.letter_counts.1);
                 sessions.close_all(around.network);
                 arrivals.clear();
             }
@@ -118,7 +110,7 @@ impl Group {
             arrivals
                 .drain(..)
                 .for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
-            self.letter_counts.1 += leader.advance(def, replica.contents(), services);
+            leader.advance(def, replica.contents(), services);
             leader.propose(false, replica, around);
             if !replica.has_work() {
                 return;

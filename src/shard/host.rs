@@ -1,10 +1,11 @@
 //! One log and the queues that belong to it. It joins each queue's index to the bodies in the store.
 
 use std::mem;
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::answers::{Answers, depth_bytes};
-use super::forwarder::{Forwarder, Letter};
+use super::answers::{Answers, depth_bytes, is_held_back};
+use super::forwarder::{Forwarder, Notice};
 use super::resident::{Resident, Services};
 use super::sites::Sites;
 use super::timers::Timers;
@@ -12,10 +13,10 @@ use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::Join;
 use crate::connection::Context;
 use crate::message::{
-    Cargo, Client, Counter, Deadline, HintMap, Message, Now, Outbox, Publish, QueueId, QueueKind,
-    Request, Requests, Seq,
+    Cargo, Client, Counter, Deadline, Event, HintMap, Message, Meta, Now, Outbox, Publish, QueueId,
+    QueueKind, Request, Requests, Seq,
 };
-use crate::queue::{Queue, Stored};
+use crate::queue::{Queue, Stored, WorkBudget};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target};
 
@@ -32,6 +33,27 @@ pub struct Host<D: Disk> {
     /// Where the sequence numbers of this boot start.
     first_seq: Seq,
     targets: Vec<Target>,
+    /// What is left of this turn's work on queues.
+    budget: WorkBudget,
+    /// Confirms for the forwarder. They free its memory, so they wait while the disk is behind.
+    letter_confirms: Vec<LetterConfirm>,
+    /// The queues whose deletion waits for a sync.
+    sync_waiters: Vec<QueueId>,
+}
+
+struct LetterConfirm {
+    to: Client,
+    receipt: u64,
+    target: QueueId,
+    enqueued: Enqueued,
+}
+
+#[derive(Clone, Copy)]
+struct Enqueued {
+    accepted: bool,
+    /// A message that was not accepted is stored too, if it is to be dead-lettered.
+    is_stored: bool,
+    needs_sync: bool,
 }
 
 #[derive(Default)]
@@ -64,6 +86,9 @@ impl<D: Disk> Host<D> {
             timers,
             first_seq,
             targets: Vec::new(),
+            budget: WorkBudget::for_turn(),
+            letter_confirms: Vec::new(),
+            sync_waiters: Vec::new(),
         }
     }
 
@@ -119,19 +144,51 @@ impl<D: Disk> Host<D> {
         }
     }
 
-    pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
-        self.sites
-            .iter_mut()
-            .for_each(|sites| sites.remove(id, now, outbox));
-        self.residents
-            .touch(id)
-            .into_iter()
-            .for_each(|resident| resident.close(outbox));
+    /// Ends a deleted queue's service to clients. The catalog keeps it until its dead letters have left.
+    pub fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+        if let Some(sites) = &mut self.sites {
+            sites.close(&def, now, outbox);
+        }
+        if let Some(resident) = self.residents.touch(def.queue.id) {
+            resident
+                .queue
+                .reconfigure(def.settings.clone(), &mut resident.effects);
+            resident.def = def;
+            resident.close(now, outbox);
+        }
+    }
+
+    /// Lets go of a queue that the catalog no longer has. Returns how many dead letters or delayed
+    /// messages are dropped with it here.
+    pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
+        let mut dropped_count = 0;
+        if let Some(sites) = &mut self.sites {
+            if let Some(site) = sites.touch(id)
+                && site.group.is_some()
+                && site.is_serving()
+            {
+                dropped_count = undelivered_count(&site.def);
+            }
+            sites.remove(id, now, outbox);
+        }
+        if let Some(resident) = self.residents.touch(id) {
+            resident.close(now, outbox);
+            resident.is_removed = true;
+            if resident.def.settings.kind == QueueKind::Delay {
+                dropped_count = undelivered_count(&resident.def);
+            } else if resident.is_finished() {
+                dropped_count = resident.queue.dead_letter_count();
+            }
+        }
+        dropped_count
     }
 
     pub fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         for (from, request, cargo) in requests.iter() {
             match request {
+                Request::Publish(publish) if from.connection.serial == Forwarder::SERIAL => {
+                    self.publish_letter(from, publish, cargo, now, outbox)
+                }
                 Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
                 Request::Queue(id, op) => match self.residents.touch(id) {
                     Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
@@ -148,16 +205,20 @@ impl<D: Disk> Host<D> {
         }
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
-        if let Some(Resident { queue, effects, .. }) = self.residents.touch(letter.source.id) {
-            letter.report(queue, now, effects);
+    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+        if let Some(resident) = self.residents.touch(notice.source.id) {
+            resident.handle_notice(notice, now);
         } else if let Some(sites) = &mut self.sites {
-            sites.handle_forwarded(letter, now);
+            sites.handle_notice(notice, now);
         }
     }
 
-    /// Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
+    /// Begins a turn. Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
     pub fn wake(&mut self, now: Now) {
+        self.budget = WorkBudget::for_turn();
+        for id in self.sync_waiters.drain(..) {
+            self.residents.touch(id);
+        }
         for _ in 0..TIMEOUTS_PER_TURN {
             let Some(id) = self.timers.due(now) else {
                 break;
@@ -194,21 +255,24 @@ impl<D: Disk> Host<D> {
             answers: &mut self.answers,
             forwarder,
             context,
+            budget: &mut self.budget,
         };
         for id in self.residents.touched.drain(..) {
             let Some(resident) = self.residents.all.get_mut(&id) else {
                 continue;
             };
             resident.is_touched = false;
-            resident.queue.advance(now, &mut resident.effects);
-            resident.carry_out(&mut services);
+            resident.advance(&mut services);
+            if resident.awaits_sync() {
+                self.sync_waiters.push(id);
+            }
             resident
                 .queue
                 .report(&resident.def.meters, &services.context.totals);
             self.timers
                 .schedule(id, &mut resident.timer, resident.queue.next_timeout());
             self.sites.iter_mut().for_each(|sites| _ = sites.touch(id));
-            if resident.queue.is_spent() && resident.effects.is_empty() {
+            if resident.is_finished() {
                 self.timers.cancel(id, &mut resident.timer);
                 self.residents.all.remove(&id);
                 self.store.drop_queue(id);
@@ -217,6 +281,7 @@ impl<D: Disk> Host<D> {
         self.sites
             .iter_mut()
             .for_each(|sites| sites.advance(&mut services));
+        self.confirm_letters();
         self.answers.send(&self.store, &mut context.outbox);
         self.sites
             .iter_mut()
@@ -230,6 +295,7 @@ impl<D: Disk> Host<D> {
             answers: &mut self.answers,
             forwarder: None,
             context,
+            budget: &mut self.budget,
         };
         self.residents
             .all
@@ -249,40 +315,16 @@ impl<D: Disk> Host<D> {
     ) {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now.wall);
-        let is_forwarded = from.connection.serial == Forwarder::SERIAL;
         outbox.begin_fan_out();
         for &id in cargo.targets {
-            let Some(resident) = self.residents.touch(id) else {
-                self.sites.iter_mut().for_each(|sites| sites.add_target(id));
-                continue;
-            };
-            if is_forwarded && Message::read(cargo.message).has_died {
-                resident
-                    .def
-                    .meters
-                    .counters
-                    .add(Counter::DeadLettersReceived, 1);
-            }
-            // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
-            let delayed = (resident.def.settings.kind == QueueKind::Delay).then(|| {
-                meta.with_ttl(delay_of(&Message::read(cargo.message).decoded_properties()))
-            });
-            let (is_accepted, target) =
-                resident.enqueue(cargo.message, delayed.unwrap_or(meta), now, outbox);
-            // A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
-            accepted &= is_accepted || is_forwarded && target.is_some();
-            needs_sync |= target.is_some_and(|target| target.durable);
-            match (target, delayed) {
-                (Some(target), Some(delayed)) => {
-                    self.store.append(cargo.message, delayed, &[target])
-                }
-                _ => self.targets.extend(target),
+            if let Some(enqueued) = self.enqueue(id, cargo.message, meta, now, outbox) {
+                accepted &= enqueued.accepted;
+                needs_sync |= enqueued.needs_sync;
+            } else if let Some(sites) = &mut self.sites {
+                sites.add_target(id);
             }
         }
-        if !self.targets.is_empty() {
-            self.store.append(cargo.message, meta, &self.targets);
-            self.targets.clear();
-        }
+        self.store_for_targets(cargo.message, meta);
         if let Some(sites) = &mut self.sites {
             let (receipt, cost_bytes) = (publish.receipt, publish.cost_bytes());
             let join = Join {
@@ -314,5 +356,129 @@ impl<D: Disk> Host<D> {
             let defs = residents.map(|resident| &resident.def);
             defs.max_by_key(|def| depth_bytes(def)).cloned()
         });
+    }
+
+    /// Takes a dead letter or a released message from the forwarder. Each target answers under a
+    /// receipt of its own, so that only those that could not take it are asked again.
+    fn publish_letter(
+        &mut self,
+        from: Client,
+        publish: Publish,
+        cargo: Cargo,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        let meta = publish.meta.with_enqueued_at(now.wall);
+        let first_receipt = publish.receipt.expect("the forwarder asks for confirms");
+        outbox.begin_fan_out();
+        for (receipt, &id) in (first_receipt.get()..).zip(cargo.targets) {
+            let is_open_here = self
+                .residents
+                .all
+                .get(&id)
+                .is_some_and(|it| !it.queue.is_ending());
+            if is_open_here
+                && let Some(enqueued) = self.enqueue(id, cargo.message, meta, now, outbox)
+            {
+                self.letter_confirms.push(LetterConfirm {
+                    to: from,
+                    receipt,
+                    target: id,
+                    enqueued,
+                });
+            } else if let Some(sites) = &mut self.sites
+                && sites.can_relay_now(id)
+            {
+                let join = Join {
+                    from,
+                    receipt: NonZeroU64::new(receipt),
+                    cost_bytes: 0,
+                    accepted: true,
+                    needs_sync: false,
+                    is_stranded: false,
+                };
+                sites.add_target(id);
+                sites.publish(join, meta, cargo.message, now);
+            } else {
+                // The target is out of reach, or has been deleted since the letter was routed. The
+                // letter waits in its own queue, where it takes no memory, and is routed again.
+                outbox.tell(from, Event::Stranded { receipt });
+                self.answers.confirm(from, receipt, false, false);
+            }
+        }
+        self.store_for_targets(cargo.message, meta);
+    }
+
+    fn confirm_letters(&mut self) {
+        if self.letter_confirms.is_empty() {
+            return;
+        }
+        let (is_congested, room) = (self.store.is_congested(), self.store.transient_room());
+        let is_due = |confirm: &mut LetterConfirm| {
+            if confirm.enqueued.needs_sync {
+                return !is_congested;
+            }
+            let target = self.residents.all.get(&confirm.target);
+            !is_held_back(target.map(|resident| &*resident.def), room)
+        };
+        for LetterConfirm {
+            to,
+            receipt,
+            enqueued,
+            ..
+        } in self.letter_confirms.extract_if(.., is_due)
+        {
+            // A full queue that dead-letters a letter has taken charge of it. Sending it again would only copy it.
+            let is_taken = enqueued.accepted || enqueued.is_stored;
+            self.answers
+                .confirm(to, receipt, is_taken, enqueued.needs_sync);
+        }
+    }
+
+    /// Gives a message to one queue, if that lives here. Call `store_for_targets` after the last queue.
+    #[inline(always)]
+    fn enqueue(
+        &mut self,
+        id: QueueId,
+        message: &[u8],
+        meta: Meta,
+        now: Now,
+        outbox: &mut Outbox,
+    ) -> Option<Enqueued> {
+        let resident = self.residents.touch(id)?;
+        // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
+        let delayed = (resident.def.settings.kind == QueueKind::Delay)
+            .then(|| meta.with_ttl(delay_of(&Message::read(message).decoded_properties())));
+        let (accepted, target) = resident.enqueue(message, delayed.unwrap_or(meta), now, outbox);
+        if accepted && Message::is_dead_letter(message) {
+            let counters = &resident.def.meters.counters;
+            counters.add(Counter::DeadLettersReceived, 1);
+        }
+        match (target, delayed) {
+            (Some(target), Some(delayed)) => self.store.append(message, delayed, &[target]),
+            _ => self.targets.extend(target),
+        }
+        Some(Enqueued {
+            accepted,
+            is_stored: target.is_some(),
+            needs_sync: target.is_some_and(|target| target.durable),
+        })
+    }
+
+    #[inline(always)]
+    fn store_for_targets(&mut self, message: &[u8], meta: Meta) {
+        if !self.targets.is_empty() {
+            self.store.append(message, meta, &self.targets);
+            self.targets.clear();
+        }
+    }
+}
+
+/// The dead letters of a queue, or the messages in a delayed exchange, as of the last flush.
+fn undelivered_count(def: &QueueDef) -> u64 {
+    if def.settings.kind == QueueKind::Delay {
+        def.meters.delayed.get()
+    } else {
+        def.meters.dying.get()
     }
 }

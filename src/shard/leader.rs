@@ -2,13 +2,18 @@
 //! is committed, and what it decides about messages goes into later entries.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::forwarder::{DeadLetterSource, Notice};
 use super::resident::{Services, deliver_within_budget, hand_over, needed_body};
-use crate::catalog::QueueDef;
+use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
-use crate::message::{Client, Event, Meta, NodeId, Now, Op, Overflow, Reply, Seq, SteadyTime};
-use crate::queue::{Effect, Effects, Queue};
+use crate::message::{
+    Client, Counter, Event, Message, Meta, NodeId, Now, Op, Overflow, QueueKind, Reply, Seq,
+    SteadyTime,
+};
+use crate::queue::{Effect, Effects, Queue, Stored};
 use crate::runtime::disk::Disk;
 
 /// An entry takes no more changes once it is this large.
@@ -36,10 +41,16 @@ pub struct Leader {
     deferred: VecDeque<(u64, Client, Op)>,
     promised: VecDeque<(u64, Client, Event)>,
     deletion: Option<Deletion>,
+    dead_letters: DeadLetterSource,
+    /// The next of the replica's messages that the queue has yet to be given.
+    restore_from: Option<Seq>,
 }
 
-/// The replicas go with the queue, so its dead letters leave first. The queue asks again each second until it is gone.
+/// A deletion waits while dead letters flow, so that its client usually finds them in their targets. Those that cannot
+/// leave are drained afterwards. The queue asks again each second until it is gone.
 struct Deletion {
+    /// The entry with the last rejection. The queue's next leader must know of that to keep the dead letter.
+    after_entry: u64,
     asked_at: SteadyTime,
     /// When a dead letter last left.
     flowed_at: SteadyTime,
@@ -68,7 +79,11 @@ struct Drafts {
 
 impl Leader {
     pub fn new(term: u64, def: &QueueDef, contents: &Contents, now: Now) -> Self {
-        let (stored, first_seq) = contents.to_stored();
+        let first_seq = contents.next_seq();
+        let stored = Stored {
+            maybe_delivered_below: first_seq,
+            ..Stored::default()
+        };
         Self {
             term,
             queue: Queue::new(def.settings.clone(), stored, first_seq, now),
@@ -81,7 +96,34 @@ impl Leader {
             deferred: VecDeque::new(),
             promised: VecDeque::new(),
             deletion: None,
+            dead_letters: DeadLetterSource::default(),
+            restore_from: Some(Seq(0)),
         }
+    }
+
+    /// Whether the queue has been given all the replica's messages, which takes a deep one many turns. No session may be
+    /// opened before that. Without one nothing is proposed, and so the replica's messages stay as they are.
+    pub fn is_ready(&self) -> bool {
+        self.restore_from.is_none()
+    }
+
+    pub fn reconfigure(&mut self, def: &QueueDef, now: Now) {
+        self.queue
+            .reconfigure(def.settings.clone(), &mut self.effects);
+        if def.settings.deleted_at.is_some() && !self.queue.is_closed() {
+            self.queue.close(now, &mut self.effects);
+            // Each relay answers its own clients, once its node's catalog shows the deletion.
+            self.effects
+                .retain(|effect| matches!(effect, Effect::Remove(_) | Effect::Record(..)));
+            self.deferred.clear();
+            self.promised.clear();
+            self.deletion = None;
+        }
+    }
+
+    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+        self.dead_letters
+            .handle_notice(notice, &mut self.queue, now, &mut self.effects);
     }
 
     /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
@@ -91,19 +133,26 @@ impl Leader {
             node,
             number,
             open_count,
-            meta,
+            mut meta,
             message,
         } = offered;
         let next_number = self.next_numbers.entry(node).or_default();
-        if number < *next_number {
+        if number < *next_number || self.queue.is_closed() {
             return;
         }
         *next_number = number + 1;
+        if def.settings.kind == QueueKind::Delay {
+            // In a delayed exchange's queue the delay stands in for the TTL.
+            meta = meta.with_ttl(delay_of(&Message::read(message).decoded_properties()));
+        }
         let accepted = self
             .queue
             .has_room(meta, self.incoming, now, &mut self.effects);
         if accepted {
             self.incoming = (self.incoming.0 + 1, self.incoming.1 + meta.body_bytes());
+            if Message::is_dead_letter(message) {
+                def.meters.counters.add(Counter::DeadLettersReceived, 1);
+            }
         }
         let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
         let change = Change::Publish {
@@ -119,6 +168,9 @@ impl Leader {
 
     #[inline]
     pub fn handle_op(&mut self, from: Client, op: Op, now: Now) {
+        if self.queue.is_closed() {
+            return;
+        }
         let is_about_deliveries = matches!(op, Op::Settle { .. } | Op::Refill { .. });
         if self.deferred.is_empty()
             && (is_about_deliveries || self.last_publish <= self.applied_count)
@@ -156,16 +208,23 @@ impl Leader {
         }
     }
 
-    /// Advances the queue, and carries out its effects up to one whose body must first come from the disk. Returns how
-    /// many dead letters it sent.
+    /// Advances the queue, and carries out its effects up to one whose body must first come from the disk.
     pub fn advance<D: Disk>(
         &mut self,
-        def: &QueueDef,
+        def: &Arc<QueueDef>,
         contents: &Contents,
         services: &mut Services<D>,
-    ) -> usize {
-        self.queue.advance(services.context.now, &mut self.effects);
-        let mut letter_count = 0;
+    ) {
+        let now = services.context.now;
+        if let Some(start) = self.restore_from {
+            let stored = contents.stored_from(start);
+            self.restore_from = self.queue.restore(stored, now, services.budget);
+            if !self.is_ready() {
+                return;
+            }
+        }
+        self.queue.advance(now, services.budget, &mut self.effects);
+        let letter_count = self.send_dead_letters(def, contents, services);
         while let Some(&effect) = self.effects.front() {
             if self.try_effect(effect, def, contents, services).is_none() {
                 let wanted = self
@@ -176,8 +235,6 @@ impl Leader {
                 services.store.prefetch(def.queue.id, wanted);
                 break;
             }
-            letter_count +=
-                usize::from(matches!(effect, Effect::Forward(..)) && services.forwarder.is_some());
             self.effects.pop_front();
         }
         while let Some((_, to, event)) = self
@@ -186,16 +243,43 @@ impl Leader {
         {
             services.context.outbox.tell(to, event);
         }
-        let (now, has_letters) = (services.context.now, self.queue.may_have_letters_to_send());
-        if self
-            .deletion
-            .as_mut()
-            .is_some_and(|deletion| deletion.is_due(has_letters, letter_count > 0, now.steady))
+        if let Some(deletion) = &mut self.deletion
+            && deletion.after_entry <= self.applied_count
+            && deletion.is_due(
+                self.queue.may_have_letters_to_send(),
+                letter_count > 0,
+                now.steady,
+            )
         {
             services.context.commands.push((None, def.deletion()));
         }
         self.queue.report(&def.meters, &services.context.totals);
-        letter_count
+    }
+
+    /// Returns how many it sent.
+    fn send_dead_letters<D: Disk>(
+        &mut self,
+        def: &Arc<QueueDef>,
+        contents: &Contents,
+        services: &mut Services<D>,
+    ) -> usize {
+        if self.queue.dead_letter_count() == 0 {
+            return 0;
+        }
+        let store = services.store;
+        let Some(mut outlet) = services.outlet(def) else {
+            return 0;
+        };
+        let report = self.dead_letters.send(
+            &mut self.queue,
+            &mut self.effects,
+            &mut outlet,
+            |seq, look| contents.read(store, seq, look),
+        );
+        if report.awaits_body {
+            store.prefetch(def.queue.id, self.queue.upcoming_dead_letters());
+        }
+        report.sent_count
     }
 
     /// Proposes the entries that are due, or with `all`, every one.
@@ -222,12 +306,7 @@ impl Leader {
         effect: Effect,
         def: &QueueDef,
         contents: &Contents,
-        Services {
-            store,
-            forwarder,
-            context,
-            ..
-        }: &mut Services<D>,
+        Services { store, context, .. }: &mut Services<D>,
     ) -> Option<()> {
         match effect {
             Effect::Hand(handover) => {
@@ -238,13 +317,6 @@ impl Leader {
                 })?;
                 if handover.settled {
                     self.drafts.remove(handover.seq);
-                }
-            }
-            Effect::Forward(seq, reason) => {
-                if let Some(forwarder) = forwarder {
-                    contents.read(store, seq, |stored| {
-                        forwarder.forward(def, seq, reason, stored, context)
-                    })?;
                 }
             }
             Effect::Remove(seq) => self.drafts.remove(seq),
@@ -261,13 +333,16 @@ impl Leader {
             }
             Effect::Tell(to, event) => context.outbox.tell(to, event),
             Effect::Delete => {
+                let has_letters = self.queue.dead_letter_count() > 0;
                 let first = Deletion {
+                    after_entry: if has_letters { self.drafts.count } else { 0 },
                     asked_at: context.now.steady,
                     flowed_at: context.now.steady,
                     is_asked: true,
                 };
                 self.deletion.get_or_insert(first).is_asked = true;
             }
+            Effect::Drained => unreachable!("the catalog keeps no deleted queue"),
         }
         Some(())
     }

@@ -37,7 +37,9 @@ pub use sites::Sites;
 
 use crate::catalog::{Change, DeclareRules};
 use crate::connection::Context;
-use crate::message::{BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, Events, LogId, Seq, ShardId};
+use crate::message::{
+    BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, DropReason, Events, LogId, Seq, ShardId,
+};
 use crate::runtime::Runtime;
 use crate::runtime::disk::Disk;
 use crate::store::{self, Recovered};
@@ -208,7 +210,7 @@ impl<R: Runtime> Shard<R> {
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
         let hosts = &self.hosts.all;
         let has_work = self.broker.post.inbox(self.id).poll_ready(task).is_ready()
-            || self.forwarder.has_results()
+            || self.forwarder.has_work(&self.context)
             || self.lines.poll_ready(task).is_ready()
             || hosts
                 .iter()
@@ -219,7 +221,8 @@ impl<R: Runtime> Shard<R> {
         let mut deadline = hosts
             .iter()
             .map(Host::next_timeout)
-            .fold(self.lines.next_timeout(), Deadline::or);
+            .fold(self.lines.next_timeout(), Deadline::or)
+            .or(self.forwarder.next_timeout());
         if self.context.outbox.budget.has_waiters() {
             let poll_at = self.context.now.steady + BUDGET_POLL_INTERVAL;
             deadline = deadline.or(Deadline::steady(Some(poll_at)));
@@ -270,10 +273,10 @@ impl<R: Runtime> Shard<R> {
                 refresh(&mut self.context, broker);
                 self.handle(mail, broker);
             }
-            for letter in self.forwarder.take_results() {
+            for notice in self.forwarder.take_notices(&mut self.context) {
                 self.hosts
-                    .of(letter.source.log)
-                    .handle_forwarded(letter, self.context.now);
+                    .of(notice.source.log)
+                    .handle_notice(notice, self.context.now);
             }
             let is_serving = matches!(self.stage, Stage::Serving);
             for host in &mut self.hosts.all {
@@ -388,7 +391,7 @@ impl<R: Runtime> Shard<R> {
     fn handle_events(&mut self, events: &Events) {
         for (to, event, payload) in events.with_payloads() {
             if to.connection.serial == Forwarder::SERIAL {
-                self.forwarder.handle_event(to.consumer.serial, event);
+                self.forwarder.handle_event(event, &self.context);
             } else if let Some(connection) = self.lines.connection(to.connection.serial) {
                 connection.handle_event(to.consumer, event, payload, &mut self.context);
             } else {
@@ -405,14 +408,16 @@ impl<R: Runtime> Shard<R> {
                     .of(def.queue.log)
                     .add_queue(def, |_| Recovered::default(), Seq(0), now)
             }
+            Change::QueueChanged(def) if def.settings.deleted_at.is_some() => {
+                let host = self.hosts.of(def.queue.log);
+                host.close_queue(def, now, &mut self.context.outbox);
+            }
             Change::QueueChanged(def) => self.hosts.of(def.queue.log).change_queue(def, now),
             Change::QueueDeleted(def) => {
-                self.hosts.of(def.queue.log).remove_queue(
-                    def.queue.id,
-                    now,
-                    &mut self.context.outbox,
-                );
-                self.forwarder.forget_queue(def.queue.id);
+                let host = self.hosts.of(def.queue.log);
+                let count = host.remove_queue(def.queue.id, now, &mut self.context.outbox);
+                self.forwarder
+                    .count_dropped(&def, DropReason::Deleted, count, &self.context);
             }
             Change::AccessChanged => self.lines.touch_all(),
         }

@@ -2,17 +2,23 @@
 //! stop at one whose body must first come from the disk.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::answers::Answers;
-use super::forwarder::Forwarder;
+use super::forwarder::{DeadLetterSource, Forwarder, Notice, Outlet};
 use super::timers::TimerHandle;
 use crate::amqp::Value;
 use crate::catalog::QueueDef;
 use crate::connection::Context;
-use crate::message::{Delivery, Event, Message, Meta, Now, Outbox, QueueRef, Reply, Seq};
-use crate::queue::{Admission, Effect, Effects, Handover, Queue};
+use crate::message::{
+    Delivery, Event, Message, Meta, Now, Outbox, QueueRef, Reply, Seq, SteadyTime,
+};
+use crate::queue::{Admission, Effect, Effects, Handover, Queue, WorkBudget};
 use crate::runtime::disk::Disk;
-use crate::store::{Store, Target};
+use crate::store::{Store, Target, Ticket};
+
+/// A full or hung disk puts a deletion off for no longer than this.
+const DELETION_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub struct Resident {
@@ -21,6 +27,17 @@ pub struct Resident {
     pub effects: Effects,
     pub is_touched: bool,
     pub timer: TimerHandle,
+    dead_letters: DeadLetterSource,
+    deletion: Option<UnsyncedDeletion>,
+    /// Whether the catalog no longer has the queue, even as one that drains.
+    pub is_removed: bool,
+}
+
+/// A queue with dead letters is deleted only once the disk knows which messages those are.
+#[derive(Debug)]
+struct UnsyncedDeletion {
+    ticket: Ticket,
+    give_up_at: SteadyTime,
 }
 
 /// What effects are carried out on.
@@ -30,6 +47,19 @@ pub struct Services<'a, D: Disk> {
     /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
     pub forwarder: Option<&'a mut Forwarder>,
     pub context: &'a mut Context,
+    pub budget: &'a mut WorkBudget,
+}
+
+impl<D: Disk> Services<'_, D> {
+    /// What a queue's dead letters are sent with, unless the shard is stopping.
+    pub fn outlet<'a>(&'a mut self, def: &'a Arc<QueueDef>) -> Option<Outlet<'a>> {
+        Some(Outlet {
+            def,
+            forwarder: self.forwarder.as_deref_mut()?,
+            context: self.context,
+            budget: self.budget,
+        })
+    }
 }
 
 impl Resident {
@@ -40,6 +70,9 @@ impl Resident {
             effects: Effects::new(),
             is_touched: false,
             timer: TimerHandle::default(),
+            dead_letters: DeadLetterSource::default(),
+            deletion: None,
+            is_removed: false,
         }
     }
 
@@ -91,7 +124,54 @@ impl Resident {
         )
     }
 
-    pub fn carry_out<D: Disk>(&mut self, services: &mut Services<D>) {
+    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+        self.dead_letters
+            .handle_notice(notice, &mut self.queue, now, &mut self.effects);
+    }
+
+    /// Does a slice of the queue's work, and carries out the effects.
+    pub fn advance<D: Disk>(&mut self, services: &mut Services<D>) {
+        self.queue
+            .advance(services.context.now, services.budget, &mut self.effects);
+        if self.queue.dead_letter_count() > 0 {
+            self.send_dead_letters(services);
+        }
+        self.carry_out(services);
+        let (synced, now) = (services.store.synced(), services.context.now.steady);
+        let may_go = |it: &mut UnsyncedDeletion| it.ticket <= synced || it.give_up_at <= now;
+        if self.deletion.take_if(may_go).is_some() {
+            services.context.commands.push((None, self.def.deletion()));
+        }
+    }
+
+    /// Whether it must be advanced again when the store has synced more.
+    pub fn awaits_sync(&self) -> bool {
+        self.deletion.is_some()
+    }
+
+    /// Whether the queue can be dropped with all that the store has of it. If the catalog kept it to
+    /// drain and has now let it go, the dead letters that are left go too.
+    pub fn is_finished(&self) -> bool {
+        self.is_removed && (self.queue.is_drained() || self.def.settings.deleted_at.is_some())
+    }
+
+    fn send_dead_letters<D: Disk>(&mut self, services: &mut Services<D>) {
+        let (store, id) = (services.store, self.def.queue.id);
+        let Some(mut outlet) = services.outlet(&self.def) else {
+            return;
+        };
+        let report = self.dead_letters.send(
+            &mut self.queue,
+            &mut self.effects,
+            &mut outlet,
+            |seq, look| store.read(id, seq, look),
+        );
+        if report.awaits_body {
+            store.prefetch(id, self.queue.upcoming_dead_letters());
+        }
+    }
+
+    fn carry_out<D: Disk>(&mut self, services: &mut Services<D>) {
         while let Some(&effect) = self.effects.front() {
             if self.try_effect(effect, services).is_none() {
                 let wanted = self
@@ -111,16 +191,19 @@ impl Resident {
         loop {
             self.effects.retain(|effect| needed_body(effect).is_none());
             self.carry_out(services);
-            if !self.queue.has_chores() {
+            if !self.queue.has_bulk_work() {
                 return;
             }
-            self.queue.advance(services.context.now, &mut self.effects);
+            let budget = &mut WorkBudget::for_turn();
+            self.queue
+                .advance(services.context.now, budget, &mut self.effects);
         }
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted. Only its dead letters are left to send.
-    pub fn close(&mut self, outbox: &mut Outbox) {
-        self.queue.close(&mut self.effects);
+    pub fn close(&mut self, now: Now, outbox: &mut Outbox) {
+        self.deletion = None;
+        self.queue.close(now, &mut self.effects);
         self.effects.retain(|&effect| {
             match effect {
                 Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
@@ -133,22 +216,20 @@ impl Resident {
                 }) => outbox.tell(to, Event::Reply(Reply::Gone)),
                 _ => {}
             }
-            matches!(effect, Effect::Forward(..))
+            matches!(effect, Effect::Remove(_) | Effect::Record(..))
         });
     }
 
     /// Returns `None` if the effect must wait for a body.
     #[inline]
-    fn try_effect<D: Disk>(&self, effect: Effect, services: &mut Services<D>) -> Option<()> {
-        let (
-            Services {
-                store,
-                answers,
-                forwarder,
-                context,
-            },
-            id,
-        ) = (services, self.def.queue.id);
+    fn try_effect<D: Disk>(&mut self, effect: Effect, services: &mut Services<D>) -> Option<()> {
+        let Services {
+            store,
+            answers,
+            context,
+            ..
+        } = services;
+        let id = self.def.queue.id;
         match effect {
             Effect::Hand(handover) => {
                 deliver_within_budget(self.def.queue, handover, context, |outbox| {
@@ -160,13 +241,6 @@ impl Resident {
                     store.remove(id, handover.seq);
                 }
             }
-            Effect::Forward(seq, reason) => {
-                if let Some(forwarder) = forwarder {
-                    store.read(id, seq, |stored| {
-                        forwarder.forward(&self.def, seq, reason, stored, context)
-                    })?;
-                }
-            }
             Effect::Remove(seq) => store.remove(id, seq),
             Effect::Record(seq, returns) => store.set_returns(id, seq, returns),
             Effect::Tell(to, event) => context.outbox.tell(to, event),
@@ -175,7 +249,14 @@ impl Resident {
                 context.outbox.tell(to, event)
             }
             Effect::TellWhenSynced(to, event) => answers.tell_when_synced(to, event),
+            Effect::Delete if self.queue.dead_letter_count() > 0 => {
+                self.deletion.get_or_insert_with(|| UnsyncedDeletion {
+                    ticket: store.ticket(),
+                    give_up_at: context.now.steady + DELETION_SYNC_TIMEOUT,
+                });
+            }
             Effect::Delete => context.commands.push((None, self.def.deletion())),
+            Effect::Drained => unreachable!("the catalog keeps no deleted queue"),
         }
         Some(())
     }
@@ -183,7 +264,7 @@ impl Resident {
 
 pub fn needed_body(effect: &Effect) -> Option<Seq> {
     match *effect {
-        Effect::Hand(Handover { seq, .. }) | Effect::Forward(seq, _) => Some(seq),
+        Effect::Hand(Handover { seq, .. }) => Some(seq),
         _ => None,
     }
 }

@@ -157,9 +157,13 @@ impl Site {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.group
-            .as_ref()
-            .map_or(self.relay.is_none(), |group| group.leader.is_some())
+        match &self.group {
+            Some(group) => group
+                .leader
+                .as_ref()
+                .is_some_and(|leader| leader.is_ready()),
+            None => self.relay.is_none(),
+        }
     }
 
     pub fn next_timeout(&self, network: &Network) -> Deadline {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::forwarder::{Forwarder, Letter};
+use super::forwarder::{Forwarder, Notice};
 use super::group::Group;
 use super::resident::Services;
 use super::site::Site;
@@ -123,6 +123,10 @@ impl<D: Disk> Sites<D> {
         let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now.steady));
         let (relay, group) = match &def.placement {
             Placement::Local => return true,
+            // A deleted classic queue drains at its home, and no other node has anything to ask it.
+            Placement::Home(home) if def.settings.deleted_at.is_some() => {
+                return *home == self.common.network.me();
+            }
             Placement::Home(home) if *home == self.common.network.me() => (None, None),
             Placement::Home(home) => (relay(Some(*home)), None),
             Placement::Replicas { initial, .. } => {
@@ -180,9 +184,27 @@ impl<D: Disk> Sites<D> {
         };
         replica.wake(&mut self.common.around(def, now));
         if let Some(leader) = leader {
-            leader
-                .queue
-                .reconfigure(def.settings.clone(), &mut leader.effects);
+            leader.reconfigure(def, now);
+        }
+    }
+
+    /// Answers all who wait for a queue that has been deleted, and stays only to send on its dead letters.
+    pub fn close(&mut self, def: &Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+        if !matches!(def.placement, Placement::Replicas { .. }) {
+            return self.remove(def.queue.id, now, outbox);
+        }
+        self.change(def, now);
+        // The relay keeps its session, by which this node knows the group's leader and voters.
+        if let Some(site) = self.all.get_mut(&def.queue.id)
+            && let Some(relay) = &mut site.relay
+        {
+            let mut out = Outlets {
+                network: &mut self.common.network,
+                outbox,
+                joins: &mut self.joins,
+                now: now.steady,
+            };
+            relay.close(&def.meters, &mut out);
         }
     }
 
@@ -192,7 +214,7 @@ impl<D: Disk> Sites<D> {
         };
         self.timers.cancel(id, &mut site.timer);
         self.common.held_bytes -= site.held_bytes;
-        if let Some(relay) = site.relay {
+        if let Some(relay) = &mut site.relay {
             let network = &mut self.common.network;
             relay.close(
                 &site.def.meters,
@@ -214,24 +236,28 @@ impl<D: Disk> Sites<D> {
     /// Notes a target of the publish at hand that is not a resident of the log.
     #[inline]
     pub fn add_target(&mut self, id: QueueId) {
-        self.targets
-            .extend(self.all.contains_key(&id).then_some(id));
+        let site = self.all.get(&id);
+        if site.is_some_and(|site| site.def.settings.deleted_at.is_none()) {
+            self.targets.push(id);
+        }
+    }
+
+    /// Whether a publish for a queue would be sent on at once, and not wait here in memory.
+    pub fn can_relay_now(&self, id: QueueId) -> bool {
+        self.all.get(&id).is_some_and(|site| {
+            let has_session = site.relay.as_ref().and_then(Relay::server).is_some();
+            has_session && site.def.settings.deleted_at.is_none()
+        })
     }
 
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
     /// need not.
     #[inline]
-    pub fn publish(&mut self, mut join: Join, meta: Meta, message: &[u8], now: Now) -> Option<u64> {
+    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8], now: Now) -> Option<u64> {
         if self.targets.is_empty() {
             return None;
         }
-        // A queue's own window bounds its dead letters. The forwarder's credit is for all queues, and must not wait for one.
         let is_forwarded = join.from.connection.serial == Forwarder::SERIAL;
-        let waived_bytes = if is_forwarded {
-            mem::take(&mut join.cost_bytes)
-        } else {
-            0
-        };
         let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
         let message = Bytes::copy_from_slice(message);
         for id in self.targets.drain(..) {
@@ -257,14 +283,15 @@ impl<D: Disk> Sites<D> {
                 &mut self.joins,
             );
         }
-        Some(waived_bytes + advanced_bytes)
+        Some(advanced_bytes)
     }
 
     /// Returns whether the queue has a relay to take the request.
     #[inline]
     pub fn ask(&mut self, from: Client, id: QueueId, op: Op) -> bool {
-        let relay =
-            touch(&mut self.all, &mut self.touched, id).and_then(|site| site.relay.as_mut());
+        let relay = touch(&mut self.all, &mut self.touched, id)
+            .filter(|site| site.def.settings.deleted_at.is_none())
+            .and_then(|site| site.relay.as_mut());
         relay
             .map(|relay| relay.handle_op(from, op, &mut self.common.network))
             .is_some()
@@ -300,12 +327,12 @@ impl<D: Disk> Sites<D> {
         self.common.network.set_retired(retired);
     }
 
-    pub fn handle_forwarded(&mut self, letter: Letter, now: Now) {
+    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(group) = self
-            .touch(letter.source.id)
+            .touch(notice.source.id)
             .and_then(|site| site.group.as_mut())
         {
-            group.handle_forwarded(letter, now);
+            group.handle_notice(notice, now);
         }
     }
 

@@ -13,7 +13,7 @@ use lepus::connection::{Connection, Context, Frontage, Peer};
 use lepus::message::{
     BootEpoch, ConnectionId, Delivery, Event, Now, QueueId, Request, Seq, ShardId,
 };
-use lepus::queue::{Effect, Effects, Queue, Stored};
+use lepus::queue::{DeadMessage, Effect, Effects, Forwarded, Queue, Stored, WorkBudget};
 
 /// A catalog with the default user and vhost.
 static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
@@ -263,7 +263,7 @@ impl World {
                             mut effects,
                             ..
                         } = self.queues.remove(&def.queue.id).unwrap();
-                        queue.close(&mut effects);
+                        queue.close(self.context.now, &mut effects);
                         for effect in effects {
                             if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) =
                                 effect
@@ -288,7 +288,18 @@ impl World {
 
 impl Hosted {
     fn flush(&mut self, context: &mut Context) {
-        self.queue.advance(context.now, &mut self.effects);
+        self.queue
+            .advance(context.now, &mut WorkBudget::for_turn(), &mut self.effects);
+        while let Some(DeadMessage { seq, reason, .. }) = self.queue.next_dead_letter() {
+            self.queue.mark_dead_letter_sent();
+            self.queue.handle_forwarded(
+                seq,
+                reason,
+                Forwarded::Finished,
+                context.now,
+                &mut self.effects,
+            );
+        }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Hand(handover) => context.outbox.deliver(handover.to, |bytes| {
@@ -307,12 +318,8 @@ impl Hosted {
                             Event::Got(delivery, remaining)
                         })
                 }),
-                Effect::Forward(seq, reason) => {
-                    self.queue
-                        .handle_forwarded(seq, reason, true, context.now, &mut self.effects)
-                }
                 Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
-                Effect::Record(..) => {}
+                Effect::Record(..) | Effect::Drained => {}
                 Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
                     context.outbox.tell(to, event)
                 }

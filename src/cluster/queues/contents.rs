@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Manifest, wire};
 use crate::message::{GroupMembers, Meta, NodeId, QueueId, Returns, Seq, SeqMap};
-use crate::queue::Stored;
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target};
 
@@ -165,24 +164,15 @@ impl Contents {
         &self.messages
     }
 
-    /// What a new leader starts from, and its first sequence number.
-    pub fn to_stored(&self) -> (Stored, Seq) {
-        let (mut messages, returns, next_seq) = (
-            SeqMap::default(),
-            self.returns.clone(),
-            self.summary.next_seq,
-        );
-        self.messages
-            .iter_from(Seq(0))
-            .for_each(|(seq, meta)| _ = messages.insert(seq, meta));
-        (
-            Stored {
-                messages,
-                returns,
-                maybe_delivered_below: next_seq,
-            },
-            next_seq,
-        )
+    /// The sequence number of the next message to be committed.
+    pub fn next_seq(&self) -> Seq {
+        self.summary.next_seq
+    }
+
+    /// The live messages at and after `start`, as a new leader's queue takes them over.
+    pub fn stored_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta, Option<Returns>)> {
+        let messages = self.messages.iter_from(start);
+        messages.map(|(seq, meta)| (seq, meta, self.returns.get(seq)))
     }
 
     /// Whether a publish was accepted, if it has been applied.

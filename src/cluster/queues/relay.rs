@@ -261,7 +261,7 @@ impl Relay {
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
-    pub fn close(mut self, meters: &QueueMeters, out: &mut Outlets) {
+    pub fn close(&mut self, meters: &QueueMeters, out: &mut Outlets) {
         let removed = Event::Reply(Reply::Removed(
             (meters.ready.get() + meters.delayed.get()) as u32,
         ));
@@ -269,7 +269,7 @@ impl Relay {
         let reception = if self.server.is_some() {
             Reception::Accepted
         } else {
-            Reception::Refused
+            Reception::Unreachable
         };
         self.give_up(reception, out, |op| {
             if matches!(op, Op::Delete { .. }) {

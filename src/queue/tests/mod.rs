@@ -1,20 +1,26 @@
 //! A queue on a bench: its effects are carried out at once, and time jumps.
 
+mod bulk_work;
+mod clock;
+mod dead_letters;
 mod model;
 
 use std::time::Duration;
 
 use super::*;
-use crate::message::{ConnectionId, DeadLetter, QueueKind, ShardId, Subscription};
+use crate::message::{ConnectionId, DeadLetter, QueueKind, Refusal, ShardId, Subscription};
 
 const START: Now = Now::from_millis(1_000_000);
+
+/// What one queue may do in a turn that it has to itself.
+const SLICE: usize = budget::TURN_STEPS as usize / 2;
 
 struct Bench {
     queue: Queue,
     now: Now,
     effects: Effects,
-    /// Whether dead letters find a target.
-    has_target: bool,
+    /// What becomes of each dead letter.
+    forward: Box<dyn Fn(Seq) -> Forwarded>,
     seen: Seen,
 }
 
@@ -26,6 +32,7 @@ struct Seen {
     removed: Vec<Seq>,
     told: Vec<(Client, Event)>,
     deletions: usize,
+    drained: usize,
 }
 
 fn client(serial: u64) -> Client {
@@ -51,7 +58,7 @@ impl Bench {
             queue,
             now: START,
             effects: Effects::new(),
-            has_target: true,
+            forward: Box::new(|_| Forwarded::Finished),
             seen: Seen::default(),
         }
     }
@@ -81,7 +88,15 @@ impl Bench {
     }
 
     fn advance(&mut self) {
-        self.queue.advance(self.now, &mut self.effects);
+        self.queue
+            .advance(self.now, &mut WorkBudget::for_turn(), &mut self.effects);
+        while let Some(DeadMessage { seq, reason, .. }) = self.queue.next_dead_letter() {
+            self.queue.mark_dead_letter_sent();
+            self.seen.dead.push((seq, reason));
+            let result = (self.forward)(seq);
+            self.queue
+                .handle_forwarded(seq, reason, result, self.now, &mut self.effects);
+        }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Hand(handover) => {
@@ -90,22 +105,13 @@ impl Bench {
                         .extend(handover.settled.then_some(handover.seq));
                     self.seen.handed.push(handover);
                 }
-                Effect::Forward(seq, reason) => {
-                    self.seen.dead.push((seq, reason));
-                    self.queue.handle_forwarded(
-                        seq,
-                        reason,
-                        self.has_target,
-                        self.now,
-                        &mut self.effects,
-                    );
-                }
                 Effect::Remove(seq) => self.seen.removed.push(seq),
                 Effect::Record(..) => {}
                 Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
                     self.seen.told.push((to, event))
                 }
                 Effect::Delete => self.seen.deletions += 1,
+                Effect::Drained => self.seen.drained += 1,
             }
         }
     }
@@ -245,12 +251,12 @@ fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
         ..<_>::default()
     };
     let mut bench = Bench::new(settings);
-    bench.has_target = false;
+    bench.forward = Box::new(|_| Forwarded::Blocked(Blockage::default()));
     bench.publish(small());
     bench.wait(1000);
     let seen = bench.take();
     assert_eq!((seen.dead.len(), seen.removed.len()), (2, 0));
-    bench.has_target = true;
+    bench.forward = Box::new(|_| Forwarded::Finished);
     bench.wait(1000);
     assert_eq!(
         (bench.take().removed, bench.queue.next_timeout()),
@@ -271,7 +277,7 @@ fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() 
     bench.wait(1000);
     let seen = bench.take();
     assert_eq!((seen.deletions, seen.told.len()), (2, 0));
-    bench.queue.close(&mut bench.effects);
+    bench.queue.close(bench.now, &mut bench.effects);
     assert_eq!(
         bench.effects,
         [reply(client(1), Reply::Done), reply(client(2), Reply::Gone)]
@@ -294,11 +300,11 @@ fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
             outcome: Outcome::Rejected,
         },
     );
-    bench.queue.close(&mut bench.effects);
-    assert!(!bench.queue.is_spent());
+    bench.queue.close(bench.now, &mut bench.effects);
+    assert!(!bench.queue.is_drained());
     (0..SLICE).for_each(|_| bench.advance());
     assert_eq!(
-        (bench.take().dead.len(), bench.queue.is_spent()),
+        (bench.take().dead.len(), bench.queue.is_drained()),
         (2 * SLICE, true)
     );
 }
@@ -370,9 +376,9 @@ fn a_refused_dead_letter_does_not_hold_up_the_others() {
         ..<_>::default()
     };
     let mut bench = Bench::new(settings);
-    bench.has_target = false;
+    bench.forward = Box::new(|_| Forwarded::Blocked(Blockage::default()));
     bench.publish(Meta::new(1 << 20, 16));
-    bench.has_target = true;
+    bench.forward = Box::new(|_| Forwarded::Finished);
     bench.publish(small());
     assert_eq!(bench.take().removed, [Seq(1)]);
 }

@@ -353,13 +353,7 @@ fn run(seed: u64) {
         model.dead.sort_by_key(|&(seq, _)| seq);
         seen.removed.sort();
         model.removed.sort();
-        let ready: Vec<_> = bench
-            .queue
-            .ledger
-            .backlog
-            .in_delivery_order()
-            .map(|seq| seq.0)
-            .collect();
+        let ready: Vec<_> = bench.queue.upcoming().map(|seq| seq.0).collect();
         let model_ready: Vec<_> = model.ready().iter().map(|entry| entry.seq).collect();
         let expected = (
             model.handed.split_off(0),

@@ -12,7 +12,7 @@ use lepus::catalog::{self, Catalog, Command, Defaults, Record};
 use lepus::message::{
     BootEpoch, Client, ConnectionId, Meta, Now, Op, Outcome, QueueId, Seq, ShardId,
 };
-use lepus::queue::{Effect, Effects, Queue, Reason, Stored};
+use lepus::queue::{DeadMessage, Effect, Effects, Forwarded, Queue, Reason, Stored, WorkBudget};
 use lepus::runtime::disk::Disk;
 use lepus::store::{Error, Journal, Store, Target, Ticket};
 
@@ -148,6 +148,9 @@ impl Broker {
                 NOW,
                 &mut effects,
             );
+            while queue.has_bulk_work() {
+                queue.advance(NOW, &mut WorkBudget::for_turn(), &mut effects);
+            }
             let ready: Vec<_> = effects
                 .iter()
                 .filter_map(|it| {
@@ -159,7 +162,7 @@ impl Broker {
                 })
                 .collect();
             for seq in queue
-                .upcoming()
+                .upcoming_dead_letters()
                 .chain(ready.clone())
                 .collect::<BTreeSet<_>>()
             {
@@ -285,7 +288,7 @@ impl Broker {
                 }
                 Sequel::Forwarded(id, seq, reason) => {
                     self.drive(id, |queue, effects| {
-                        queue.handle_forwarded(seq, reason, true, NOW, effects)
+                        queue.handle_forwarded(seq, reason, Forwarded::Finished, NOW, effects)
                     })
                     .await;
                 }
@@ -394,7 +397,12 @@ impl Broker {
             return;
         };
         input(queue, &mut effects);
-        queue.advance(NOW, &mut effects);
+        queue.advance(NOW, &mut WorkBudget::for_turn(), &mut effects);
+        let mut dead_letters = Vec::new();
+        while let Some(DeadMessage { seq, reason, .. }) = queue.next_dead_letter() {
+            queue.mark_dead_letter_sent();
+            dead_letters.push((seq, reason));
+        }
         for effect in effects {
             match effect {
                 Effect::Hand(it) => self.unacked.push((
@@ -402,22 +410,19 @@ impl Broker {
                     it.seq,
                     number_of(&read(&self.store, id.0, it.seq.0).await),
                 )),
-                Effect::Forward(seq, reason) => {
-                    let number = number_of(&read(&self.store, id.0, seq.0).await);
-                    let target = self
-                        .catalog
-                        .vhost("/")
-                        .unwrap()
-                        .queue(DEAD_LETTERS)
-                        .unwrap()
-                        .queue
-                        .id;
-                    self.enqueue(target, number, Sequel::Forwarded(id, seq, reason));
-                }
                 Effect::Remove(seq) => self.store.remove(id, seq),
                 Effect::Record(seq, returns) => self.store.set_returns(id, seq, returns),
-                Effect::Tell(..) | Effect::TellWhenSynced(..) | Effect::Delete => {}
+                Effect::Tell(..)
+                | Effect::TellWhenSynced(..)
+                | Effect::Delete
+                | Effect::Drained => {}
             }
+        }
+        for (seq, reason) in dead_letters {
+            let number = number_of(&read(&self.store, id.0, seq.0).await);
+            let vhost = self.catalog.vhost("/").unwrap();
+            let target = vhost.queue(DEAD_LETTERS).unwrap().queue.id;
+            self.enqueue(target, number, Sequel::Forwarded(id, seq, reason));
         }
     }
 }

@@ -2,16 +2,14 @@
 
 use std::time::Duration;
 
-use super::backlog::Backlog;
-use super::dead_letters::{DeadLetters, Reason};
+use super::dead_letters::{DeadLetters, Forwarded, Reason};
+use super::deadlines::Search;
+use super::index::MessageIndex;
 use super::{Effect, Effects, Handover};
 use crate::message::{
     Client, Counter, Deadline, Meta, Now, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings,
-    RetryOn, Returns, Seq, SeqMap, Tally, Timestamp, Totals,
+    RetryOn, Returns, Seq, SeqMap, Tally, Totals,
 };
-
-/// How many dead letters that may be dropped are kept for a target that is out of reach. No length limit counts them.
-const MAX_POSTPONED: usize = 10_000;
 
 /// What a queue finds on disk at start-up. The default is nothing.
 #[derive(Debug, Default)]
@@ -23,45 +21,44 @@ pub struct Stored {
 }
 
 #[derive(Debug)]
-pub struct Ledger {
+pub struct MessageStates {
     pub settings: QueueSettings,
-    pub backlog: Backlog,
+    pub index: MessageIndex,
     pub tally: Tally,
+    pub dead_letters: DeadLetters,
     returns: SeqMap<Returns>,
-    dead: DeadLetters,
     maybe_delivered_below: Seq,
     unacked_count: u64,
     unacked_bytes: u64,
 }
 
-impl Ledger {
-    pub fn new(settings: QueueSettings, stored: Stored) -> Self {
-        let Stored {
-            messages,
-            returns,
-            maybe_delivered_below,
-        } = stored;
-        let mut backlog = Backlog::new(&settings, messages);
-        let mut dead = DeadLetters::default();
-        backlog.make_ready_where(|seq| returns.get(seq).is_none());
-        for (seq, record) in returns.iter() {
-            match record.death {
-                Some(reason) => dead.push(seq, backlog.meta(seq), Reason::from_stored(reason)),
-                None if record.not_before > Timestamp(0) => backlog.rest(seq, record.not_before),
-                None => backlog.make_ready(seq, backlog.meta(seq)),
-            }
-        }
-        let tally = Tally::default();
-        Self {
+impl MessageStates {
+    pub fn new(settings: QueueSettings, stored: Stored, now: Now) -> Self {
+        let mut states = Self {
+            index: MessageIndex::new(&settings),
             settings,
-            backlog,
-            tally,
-            returns,
-            dead,
-            maybe_delivered_below,
+            tally: Tally::default(),
+            dead_letters: DeadLetters::default(),
+            returns: stored.returns,
+            maybe_delivered_below: stored.maybe_delivered_below,
             unacked_count: 0,
             unacked_bytes: 0,
+        };
+        for (seq, meta) in stored.messages.iter() {
+            states.index.note_arrival(seq, meta, now);
+            states.place_stored(seq, meta, now);
         }
+        states.index.adopt(stored.messages);
+        states
+    }
+
+    /// Adds a message that was stored before this queue was made. Sequence numbers must rise.
+    pub fn restore(&mut self, seq: Seq, meta: Meta, returns: Option<Returns>, now: Now) {
+        if let Some(returns) = returns {
+            self.returns.insert(seq, returns);
+        }
+        self.index.add(seq, meta, now);
+        self.place_stored(seq, meta, now);
     }
 
     /// Describes a message as a client is to see it.
@@ -81,7 +78,7 @@ impl Ledger {
         }
     }
 
-    /// Gives a client a message that is out. With `no_ack` that is the end of it.
+    /// Gives a client a message that is checked out. With `no_ack` that is the end of it.
     #[inline]
     pub fn hand_out(&mut self, to: Client, seq: Seq, meta: Meta, no_ack: bool) -> Handover {
         let handover = Handover {
@@ -100,11 +97,18 @@ impl Ledger {
 
     /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
     #[inline]
-    pub fn pass_on(&mut self, to: Client, seq: Seq, meta: Meta, no_ack: bool) -> Handover {
+    pub fn pass_on(
+        &mut self,
+        to: Client,
+        seq: Seq,
+        meta: Meta,
+        no_ack: bool,
+        now: Now,
+    ) -> Handover {
         if no_ack {
-            self.backlog.note_level(meta);
+            self.index.note_level(meta);
         } else {
-            self.backlog.add(seq, meta);
+            self.index.add(seq, meta, now);
             self.count_unacked(meta);
         }
         let weight_bytes = meta.weight_bytes();
@@ -125,27 +129,27 @@ impl Ledger {
         let meta = if outcome == Outcome::Acked {
             self.discard(seq, effects)
         } else {
-            self.backlog.meta(seq)
+            self.index.meta(seq)
         };
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
         match outcome {
             Outcome::Acked => self.tally.add(Counter::Acked, 1),
-            Outcome::Rejected => self.kill(seq, meta, Reason::Rejected, effects),
-            Outcome::Untouched => self.backlog.make_ready(seq, meta),
+            Outcome::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
+            Outcome::Untouched => self.index.make_ready(seq, meta),
             Outcome::Returned | Outcome::Failed => self.requeue(seq, meta, outcome, now, effects),
         }
     }
 
-    /// Removes a message that is out, for good.
+    /// Removes a message that is checked out, for good.
     #[inline]
     pub fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
         effects.push_back(Effect::Remove(seq));
         self.forget(seq)
     }
 
-    /// Dead-letters a message that is out, or drops it if the queue has no dead-letter exchange.
-    pub fn kill(&mut self, seq: Seq, meta: Meta, reason: Reason, effects: &mut Effects) {
+    /// Dead-letters a message that is checked out, or drops it if the queue has no dead-letter exchange.
+    pub fn dead_letter(&mut self, seq: Seq, meta: Meta, reason: Reason, effects: &mut Effects) {
         if self.settings.kind != QueueKind::Delay {
             self.tally.add(reason.counter(), 1);
         }
@@ -153,7 +157,7 @@ impl Ledger {
             self.discard(seq, effects);
             return;
         }
-        self.dead.push(seq, meta, reason);
+        self.dead_letters.push(seq, meta, reason);
         // After a restart an expired message expires again. The other deaths must be remembered.
         if reason != Reason::Expired {
             effects.push_back(Effect::Record(
@@ -175,117 +179,114 @@ impl Ledger {
         ) {
             return false;
         }
-        let mut count =
-            self.backlog.ready_count() + self.backlog.resting_count() + incoming_count + 1;
-        let mut bytes = self.backlog.ready_bytes() + incoming_bytes + meta.body_bytes();
+        let mut count = self.index.ready_count() + self.index.delayed_count() + incoming_count + 1;
+        let mut bytes = self.index.ready_bytes() + incoming_bytes + meta.body_bytes();
         if self.keeps_dead_letters() {
-            count += self.dead.count();
-            bytes += self.dead.body_bytes();
+            count += self.dead_letters.count();
+            bytes += self.dead_letters.body_bytes();
         }
         self.exceeds_limits(count, bytes)
     }
 
     /// Drops one message if the queue is over its limit and may drop. Returns whether it did.
     #[inline]
-    pub fn shed_one(&mut self, effects: &mut Effects) -> bool {
-        if !self.exceeds_limits(self.backlog.ready_count(), self.backlog.ready_bytes()) {
+    pub fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
+        if !self.exceeds_limits(self.index.ready_count(), self.index.ready_bytes()) {
             return false;
         }
         let victim = match self.settings.overflow {
-            Overflow::DropHead => self.backlog.take_head(),
-            Overflow::DropLowestPriority => self.backlog.take_lowest(),
+            Overflow::DropHead => self.index.take_head(),
+            Overflow::DropLowestPriority => self.index.take_lowest(),
             Overflow::RejectPublish | Overflow::RejectPublishDlx => None,
         };
-        victim
-            .map(|(seq, meta)| self.kill(seq, meta, Reason::Maxlen, effects))
-            .is_some()
+        let Some((seq, meta)) = victim else {
+            return false;
+        };
+        self.dead_letter(seq, meta, Reason::Maxlen, effects);
+        true
     }
 
-    /// Ends one message that is past its deadline. Returns whether there was one.
+    /// Takes one step towards ending the messages that have expired. Returns whether there was one to take.
     pub fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
-        self.backlog
-            .take_expired(now.wall)
-            .map(|(seq, meta)| self.kill(seq, meta, Reason::Expired, effects))
-            .is_some()
-    }
-
-    /// Sends on as many dead letters as their window allows.
-    pub fn forward(&mut self, now: Now, effects: &mut Effects) {
-        self.dead.retry_if_due(now.steady);
-        while let Some((seq, reason)) = self.dead.pop(|seq| self.backlog.meta(seq)) {
-            effects.push_back(Effect::Forward(seq, reason));
+        match self.index.search_expired(now) {
+            Search::Expired(seq) => {
+                let meta = self.index.take(seq);
+                self.dead_letter(seq, meta, Reason::Expired, effects);
+                true
+            }
+            Search::Unfinished => true,
+            Search::NothingExpired => false,
         }
     }
 
-    pub fn finish_forward(
+    pub fn handle_forwarded(
         &mut self,
         seq: Seq,
         reason: Reason,
-        taken: bool,
+        result: Forwarded,
         now: Now,
         effects: &mut Effects,
     ) {
-        if taken || !self.keeps_dead_letters() {
-            let meta = self.discard(seq, effects);
-            self.dead.handle_finished(meta);
-        } else {
-            self.dead
-                .handle_refused(seq, self.backlog.meta(seq), reason, now.steady);
+        match result {
+            Forwarded::Finished => {
+                let meta = self.discard(seq, effects);
+                self.dead_letters.finish(seq, reason, meta, now.steady);
+            }
+            Forwarded::Blocked(blockage) => {
+                self.dead_letters.park(seq, reason, blockage, now.steady);
+            }
         }
-    }
-
-    pub fn postpone_forward(&mut self, seq: Seq, reason: Reason, now: Now, effects: &mut Effects) {
-        if self.settings.kind == QueueKind::Delay || self.dead.refused_count() < MAX_POSTPONED {
-            self.dead
-                .handle_refused(seq, self.backlog.meta(seq), reason, now.steady);
-        } else {
-            self.finish_forward(seq, reason, false, now, effects);
-        }
-    }
-
-    /// Lets each dead letter that is left be offered just once more, because the queue has been deleted.
-    pub fn stop_keeping_dead_letters(&mut self) {
-        self.settings
-            .dead_letter
-            .iter_mut()
-            .for_each(|route| route.at_least_once = false);
-    }
-
-    pub fn has_unanswered_dead_letters(&self) -> bool {
-        self.dead.has_unanswered()
-    }
-
-    /// The messages whose bodies will be wanted next.
-    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
-        self.dead.upcoming().chain(self.backlog.in_delivery_order())
     }
 
     pub fn next_timeout(&self) -> Deadline {
-        Deadline {
-            steady: self.dead.retry_at(),
-            wall: self.backlog.next_timeout(),
-        }
+        let retry = Deadline::steady(self.dead_letters.next_timeout());
+        self.index.next_timeout().or(retry)
+    }
+
+    /// Reports all that still concerns a queue once it is closed.
+    pub fn report_dead_letters(&mut self, meters: &QueueMeters, totals: &Totals) {
+        totals.count_queue(&self.settings, &self.tally);
+        meters.counters.absorb(&std::mem::take(&mut self.tally));
+        meters.dying.set(self.dead_letters.count());
     }
 
     pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
-        let (mut ready, mut delayed) = (self.backlog.ready_count(), self.backlog.resting_count());
+        let (mut ready, mut delayed) = (self.index.ready_count(), self.index.delayed_count());
         if self.settings.kind == QueueKind::Delay {
-            (ready, delayed) = (0, ready);
+            // A message that is due still waits in the exchange until its targets have it.
+            delayed = ready + self.dead_letters.count();
+            ready = 0;
         }
-        totals.count_queue(&self.settings, &self.tally);
-        meters.counters.absorb(&std::mem::take(&mut self.tally));
+        self.report_dead_letters(meters, totals);
         meters.ready.set(ready);
-        meters.ready_bytes.set(self.backlog.ready_bytes());
+        meters.ready_bytes.set(self.index.ready_bytes());
         meters.unacked.set(self.unacked_count);
         meters.unacked_bytes.set(self.unacked_bytes);
         meters.delayed.set(delayed);
         meters
             .mixes_priorities
-            .set(self.backlog.mixes_priorities().into());
-        meters.dying.set(self.dead.count());
+            .set(self.index.mixes_priorities().into());
         meters
             .oldest_enqueued_at
-            .set(self.backlog.oldest_enqueued_at().unwrap_or_default().0);
+            .set(self.index.oldest_enqueued_at().unwrap_or_default().0);
+    }
+
+    /// Puts a stored message among the ready, the delayed or the dead.
+    fn place_stored(&mut self, seq: Seq, meta: Meta, now: Now) {
+        let returns = self.returns.get(seq).unwrap_or_default();
+        if let Some(reason) = returns.death {
+            return self
+                .dead_letters
+                .push(seq, meta, Reason::from_stored(reason));
+        }
+        if returns.not_before <= now.wall {
+            return self.index.make_ready(seq, meta);
+        }
+        // The stored time may be from a clock that was ahead. No more than the whole delay can be left.
+        let whole_delay = self.delay_after(returns.count);
+        let until =
+            (now.steady + returns.not_before.since(now.wall)).min(now.steady.at_least(whole_delay));
+        self.index.delay(seq, meta, until, now);
     }
 
     fn requeue(&mut self, seq: Seq, meta: Meta, outcome: Outcome, now: Now, effects: &mut Effects) {
@@ -299,17 +300,17 @@ impl Ledger {
             .delivery_limit
             .is_some_and(|limit| count > limit)
         {
-            return self.kill(seq, meta, Reason::DeliveryLimit, effects);
+            return self.dead_letter(seq, meta, Reason::DeliveryLimit, effects);
         }
         let mut returns = Returns {
             count,
             ..Returns::default()
         };
         match self.retry_delay(outcome, count) {
-            Duration::ZERO => self.backlog.make_ready(seq, meta),
+            Duration::ZERO => self.index.make_ready(seq, meta),
             delay => {
                 returns.not_before = now.wall.at_least(delay);
-                self.backlog.rest(seq, returns.not_before);
+                self.index.delay(seq, meta, now.steady.at_least(delay), now);
             }
         }
         self.returns.insert(seq, returns);
@@ -322,13 +323,18 @@ impl Ledger {
             RetryOn::Failed => outcome == Outcome::Failed,
             RetryOn::Returned => outcome == Outcome::Returned,
         };
-        let retry = self
-            .settings
-            .delayed_retry
-            .filter(|retry| applies(retry.on));
-        retry.map_or(Duration::ZERO, |retry| {
-            retry.min.saturating_mul(returns).min(retry.max)
-        })
+        match self.settings.delayed_retry {
+            Some(retry) if applies(retry.on) => self.delay_after(returns),
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// The retry delay of a message that has been returned so many times.
+    fn delay_after(&self, returns: u32) -> Duration {
+        match self.settings.delayed_retry {
+            Some(retry) => retry.min.saturating_mul(returns).min(retry.max),
+            None => Duration::ZERO,
+        }
     }
 
     fn keeps_dead_letters(&self) -> bool {
@@ -358,6 +364,6 @@ impl Ledger {
         if !self.returns.is_empty() {
             self.returns.remove(seq);
         }
-        self.backlog.forget(seq)
+        self.index.forget(seq)
     }
 }

@@ -1,0 +1,104 @@
+//! The dead letters and delayed messages that a shard has dropped, for metrics and findings.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::{Count, Name, SteadyTime};
+
+/// How many sources a shard remembers.
+const MAX_RECENT: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DropReason {
+    MissingExchange,
+    Unroutable,
+    Cycle,
+    Refused,
+    Deleted,
+}
+
+impl DropReason {
+    pub const ALL: [Self; 5] = [
+        Self::MissingExchange,
+        Self::Unroutable,
+        Self::Cycle,
+        Self::Refused,
+        Self::Deleted,
+    ];
+
+    /// The value of a metric's label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MissingExchange => "missing_exchange",
+            Self::Unroutable => "unroutable",
+            Self::Cycle => "cycle",
+            Self::Refused => "refused",
+            Self::Deleted => "deleted",
+        }
+    }
+
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Self::MissingExchange => "the dead-letter exchange does not exist",
+            Self::Unroutable => "the exchange found no queue for them",
+            Self::Cycle => "they would have gone round a cycle of queues without a rejection",
+            Self::Refused => "a target queue was full and refused them",
+            Self::Deleted => "their exchange or vhost was deleted, or an operator discarded them",
+        }
+    }
+}
+
+/// Some messages of one queue or delayed exchange that were dropped for one reason.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Dropped {
+    pub vhost: Name,
+    pub name: Name,
+    /// Whether `name` is that of a delayed exchange, and not of a queue.
+    pub is_delayed: bool,
+    pub reason: DropReason,
+    pub count: u64,
+    pub last_at: SteadyTime,
+}
+
+impl Dropped {
+    pub fn has_same_cause(&self, other: &Self) -> bool {
+        self.reason == other.reason
+            && self.is_delayed == other.is_delayed
+            && self.name == other.name
+            && self.vhost == other.vhost
+    }
+}
+
+/// It outlives the queues and exchanges that it tells of.
+#[derive(Debug, Default)]
+pub struct Drops {
+    by_reason: [Count; DropReason::ALL.len()],
+    /// Newest first.
+    recent: Mutex<VecDeque<Dropped>>,
+}
+
+impl Drops {
+    pub fn add(&self, dropped: &Dropped) {
+        self.by_reason[dropped.reason as usize].add(dropped.count);
+        let mut recent = self.lock();
+        let position = recent.iter().position(|it| it.has_same_cause(dropped));
+        let earlier = position.and_then(|position| recent.remove(position));
+        recent.truncate(MAX_RECENT - 1);
+        recent.push_front(Dropped {
+            count: dropped.count + earlier.map_or(0, |earlier| earlier.count),
+            ..dropped.clone()
+        });
+    }
+
+    pub fn count(&self, reason: DropReason) -> u64 {
+        self.by_reason[reason as usize].get()
+    }
+
+    pub fn recent(&self) -> Vec<Dropped> {
+        self.lock().iter().cloned().collect()
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Dropped>> {
+        self.recent.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
