@@ -9,7 +9,7 @@ use super::publisher::{Publisher, REPLY_TO};
 use super::scope::Scope;
 use super::topology::{Change, Topology, authorise, clean};
 use crate::amqp::{Error, Method, ReplyCode, TableView};
-use crate::catalog::{Command, Permission, QueueDef, Resource};
+use crate::catalog::{Command, Membership, Permission, QueueDef, Resource};
 use crate::message::{ChannelId, Counter, Name, Op, QueueKind, QueueRef, Reply, Subscription};
 
 /// The serial under which a channel asks for a queue's counts. Calls that change something use 0,
@@ -350,16 +350,22 @@ impl Caller<'_, '_> {
             .change(method, &self.scope.link.login.vhost)?
             .ok_or_else(unexpected)?;
         self.nowait = nowait;
-        if authorise(&command, self.scope)? {
+        if self.may_skip(&command)? {
             return self.reply(reply);
         }
         self.scope.submit(self.id, command);
         Ok(Some(Call::Command(reply)))
     }
 
+    /// Checks that the client may give a command, and returns whether every node already is as the
+    /// command would make it.
+    fn may_skip(&mut self, command: &Command) -> Result<bool, Error> {
+        Ok(authorise(command, self.scope)? && self.scope.is_acknowledged)
+    }
+
     fn declare(&mut self, name: Name, command: Option<Box<Command>>) -> Step {
         if let Some(needed) = &command
-            && !authorise(needed, self.scope)?
+            && !self.may_skip(needed)?
         {
             let command = needed.clone();
             self.scope.submit(self.id, Command::clone(needed));
@@ -398,9 +404,16 @@ impl Caller<'_, '_> {
     }
 
     fn delete(&mut self, name: Name, op: Op) -> Step {
+        let was_absent = Method::QueueDeleteOk { message_count: 0 };
         match self.deletable_queue(&name)?.map(|def| def.queue) {
             Some(queue) => self.ask(queue, op, Call::Delete(name, queue)),
-            None => self.reply(Method::QueueDeleteOk { message_count: 0 }),
+            None if self.scope.is_acknowledged => self.reply(was_absent),
+            // Another node may still have the queue, until a change that comes after is acknowledged.
+            None => {
+                let probe = Command::Membership(Membership::Probe);
+                self.scope.submit(self.id, probe);
+                Ok(Some(Call::Command(was_absent)))
+            }
         }
     }
 

@@ -30,6 +30,9 @@ pub struct Context {
     /// Whether `catalog` is known to hold every change that any node has acknowledged. A lone node
     /// always knows that, and a member of a cluster only while it has a lease.
     pub has_lease: bool,
+    /// Whether no other node can be serving an older catalog. Until then, a method that `catalog`
+    /// already satisfies goes to the cluster all the same, and so is answered once that holds.
+    pub is_acknowledged: bool,
     pub alarm: Option<Alarm>,
     pub outbox: Outbox,
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
@@ -53,6 +56,7 @@ impl Context {
             now,
             catalog,
             has_lease: true,
+            is_acknowledged: true,
             alarm: None,
             outbox,
             commands: Vec::new(),

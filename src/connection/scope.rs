@@ -42,6 +42,8 @@ pub struct Scope<'a> {
     pub now: SteadyTime,
     /// See [`Context::has_lease`].
     pub has_lease: bool,
+    /// See [`Context::is_acknowledged`].
+    pub is_acknowledged: bool,
     pub link: &'a mut Link,
     pub out: &'a mut Output,
     pub frontage: &'a Frontage,
@@ -61,6 +63,7 @@ impl<'a> Scope<'a> {
         let Context {
             now,
             has_lease,
+            is_acknowledged,
             catalog,
             outbox,
             commands,
@@ -74,6 +77,7 @@ impl<'a> Scope<'a> {
         Self {
             now: now.steady,
             has_lease: *has_lease,
+            is_acknowledged: *is_acknowledged,
             link,
             out,
             frontage,

@@ -440,4 +440,5 @@ fn refresh(context: &mut Context, broker: &Broker) {
     if context.catalog.version() != broker.catalog.version() {
         context.catalog = broker.catalog.snapshot();
     }
+    context.is_acknowledged = broker.catalog.is_acknowledged(&context.catalog);
 }

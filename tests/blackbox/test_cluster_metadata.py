@@ -2,6 +2,9 @@
 
 import shutil
 
+import pytest
+from pika.spec import Queue
+
 from harness.api import fetch
 from harness.broker import READY
 from harness.patience import wait_for
@@ -53,6 +56,34 @@ def test_node_that_missed_an_acknowledged_change_fails_its_checks_and_changes_no
     cluster.heal()
     wait_for(lambda: check_statuses(cut) == {200}, "the node to catch up")
     assert cut.api.post("exchanges/%2F/amq.default/publish", message) == {"routed": True}
+
+
+def bind_what_another_client_is_binding(node):
+    node.channel().send(Queue.Bind(queue="q", exchange="amq.direct", routing_key="k"))
+    wait_for(lambda: node.api.get("exchanges/%2F/amq.direct/bindings/source"), "the node to apply the binding")
+    node.channel().bind("q", "amq.direct", "k")
+
+
+def declare_what_another_client_is_declaring(node):
+    node.channel().send(Queue.Declare(queue="new", durable=True))
+    wait_for(lambda: node.api.send("GET", "queues/%2F/new").ok, "the node to apply the declare")
+    node.channel().declare_queue("new")
+
+
+def delete_queue(node):
+    node.channel().delete_queue("q")
+
+
+@pytest.mark.parametrize(
+    "change", [bind_what_another_client_is_binding, declare_what_another_client_is_declaring, delete_queue]
+)
+def test_client_is_not_answered_while_a_node_without_the_change_still_serves(new_cluster, change):
+    cluster = new_cluster(proxied=True).start()
+    a, _, cut = cluster.nodes
+    a.channel().declare_queue("q")
+    cluster.isolate(cut)
+    change(a)
+    assert cut.api.send("GET", CHECKS[0]).status_code == 503
 
 
 def test_empty_node_waits_and_its_real_directory_can_come_back(cluster):

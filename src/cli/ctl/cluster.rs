@@ -45,7 +45,7 @@ pub enum Verb {
         #[arg(value_name = "NODE")]
         member: String,
         /// Only list what would be given up
-        #[arg(long)]
+        #[arg(long = "dry-run")]
         dry_run: bool,
     },
     /// Give a quorum queue a replica on a node
