@@ -1,6 +1,8 @@
 //! Carries out the commands about a cluster's members and a queue's replicas, and what follows for the queues of a node
 //! that restarts, dies, leaves or is replaced.
 
+mod recovery;
+
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -62,6 +64,13 @@ pub enum Membership {
         name: Name,
         predecessor: Option<NodeId>,
     },
+    /// Adds a node that has an old or repaired copy of `predecessor`'s data directory, in its place.
+    /// The queues that only the predecessor held move to it with their messages.
+    Rejoin {
+        node: NodeId,
+        name: Name,
+        predecessor: NodeId,
+    },
 }
 
 impl QueueDef {
@@ -117,6 +126,11 @@ impl Membership {
                 name,
                 predecessor,
             } => members.admit_without_loss(*node, name, *predecessor),
+            Self::Rejoin {
+                node,
+                name,
+                predecessor,
+            } => members.rejoin(*node, name, *predecessor),
             Self::Admit { node, name } => members.admit(*node, name),
             Self::Forget { name } => {
                 members.retire(site.roster.find(name)?, name, None)?;

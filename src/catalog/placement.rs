@@ -17,7 +17,7 @@ const FOREIGN_SHARD: u16 = 1 << 15;
 pub enum Placement {
     /// On a lone node.
     Local,
-    /// On this node, for as long as the queue has its id.
+    /// On this node. It changes only when the node rejoins under a new id.
     Home(NodeId),
     Replicas {
         /// The group as it began. The first should lead at first. Any other node starts empty and waits for a snapshot.

@@ -4,6 +4,8 @@ mod check_config;
 mod ctl;
 mod doctor;
 mod local_cluster;
+mod member_directory;
+mod recover;
 mod repair;
 mod serve;
 
@@ -32,6 +34,7 @@ enum Command {
     Ctl(Box<ctl::Args>),
     Doctor(doctor::Args),
     Repair(repair::Args),
+    Recover(recover::Args),
     /// Print a completion script for a shell
     Completions {
         shell: clap_complete::Shell,
@@ -57,6 +60,7 @@ pub fn main() -> ExitCode {
         Command::Ctl(args) => ctl::run(*args),
         Command::Doctor(args) => doctor::run(args),
         Command::Repair(args) => repair::run(args),
+        Command::Recover(args) => recover::run(args),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "lepus", &mut script);

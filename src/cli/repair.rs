@@ -2,14 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::{fs, io};
 
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use super::member_directory::{MemberDirectory, Recovery};
 use crate::amqp::Table;
-use crate::catalog::{Catalog, Command, Defaults, Effects, Record};
-use crate::cluster::control;
+use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record};
 use crate::config::Environment;
 use crate::message::{BootEpoch, Name, QueueRef};
 use crate::store::repair::{Repair, Tally};
@@ -37,6 +41,14 @@ pub struct Args {
     apply: bool,
 }
 
+/// One line of a report.
+pub(super) struct QueueRow {
+    pub def: Arc<QueueDef>,
+    pub tally: Tally,
+    /// More may be lost than the tally shows, and acked messages may come back.
+    pub has_uncounted_loss: bool,
+}
+
 pub fn run(args: Args) -> ExitCode {
     let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
     repair(&data_dir, args.apply).unwrap_or_else(|error| {
@@ -46,71 +58,106 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
-    anyhow::ensure!(
-        data_dir.is_dir(),
-        "there is no data directory at {}. Check --data-dir",
-        data_dir.display()
-    );
-    let repair = Repair::check(data_dir, &progress_bar("checking"))?;
-    let tallies = repair.tallies();
-    if control::is_member(repair.records()) {
-        return Ok(judge_member(&repair));
+    let repair = check(data_dir)?;
+    if MemberDirectory::is_one(data_dir, &repair) {
+        return repair_member(MemberDirectory::read(data_dir, repair)?, apply);
     }
+    let tallies = repair.tallies();
     let records = if repair.is_journal_damaged() {
         mend(repair.records(), &tallies)?
     } else {
         repair.records().to_vec()
     };
     let catalog = blank_catalog().load(&records)?;
-    super::print(report(&repair, &catalog, &tallies)?);
+    let rows = catalog.all_queues().map(|def| QueueRow {
+        def: def.clone(),
+        tally: tallies.get(&def.queue).copied().unwrap_or_default(),
+        has_uncounted_loss: repair.has_gap(def.queue.log),
+    });
+    super::print(report(&repair, &rows.collect::<Vec<_>>())?);
 
     if repair.faults().is_empty() {
         Ok(super::print("No damage was found.\n"))
     } else if apply {
-        let last_id = catalog
-            .all_queues()
-            .map(|def| def.queue.id.0)
-            .max()
-            .unwrap_or_default();
-        let kept = repair.apply(&records, last_id, &progress_bar("salvaging"))?;
-        Ok(super::print(format!(
-            "Repaired. The damaged files are kept in {}.\n",
-            kept.display()
-        )))
+        let kept = apply_as_owner(data_dir, &repair, &records, &catalog)?;
+        Ok(print_repaired(&kept))
     } else {
-        super::print(
-            "Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n",
-        );
-        Ok(ExitCode::FAILURE)
+        Ok(print_unchanged())
     }
 }
 
-/// A member with a part of its data could outvote the nodes that have all of it, so it is never salvaged.
-fn judge_member(repair: &Repair) -> ExitCode {
-    let faults = repair.faults();
-    if faults.is_empty() {
-        return super::print("No damage was found.\n");
+/// A member that has lost data could outvote the nodes that have all of it, so it comes back under
+/// a new id.
+fn repair_member(member: MemberDirectory, apply: bool) -> anyhow::Result<ExitCode> {
+    super::print(report(&member.repair, &member.queues)?);
+    if member.repair.faults().is_empty() {
+        return Ok(super::print("No damage was found.\n"));
     }
-    for fault in faults {
-        super::print(format!(
-            "{}, at byte {}: {}\n",
-            fault.path.display(),
-            fault.offset,
-            fault.what
-        ));
+    let way_back = member.way_back_after_repair();
+    if way_back == Some(Recovery::Rejoin) {
+        super::print(
+            "This node is a member of a cluster. Once repaired, it rejoins as a new member when it starts: it keeps\n\
+             its classic queues, and what its replicas lack comes from the others. That needs a majority without it.\n\
+             If there is none, repair it and then run `lepus recover alone`.\n",
+        );
     }
+    if apply {
+        Ok(print_repaired(&member.apply(way_back)?))
+    } else {
+        Ok(print_unchanged())
+    }
+}
+
+fn print_repaired(kept: &Path) -> ExitCode {
+    super::print(format!(
+        "Repaired. The damaged files are kept in {}.\n",
+        kept.display()
+    ))
+}
+
+fn print_unchanged() -> ExitCode {
     super::print(
-        "This node is a member of a cluster, and must not come back with a part of its data. Move the directory \
-         aside and start the node with an empty one: it is rebuilt from the others, but for its classic queues.\n",
+        "Nothing was changed. To keep what is whole and give up the rest, run this again with --apply.\n",
     );
     ExitCode::FAILURE
 }
 
-fn report(
+/// Locks a directory and reads all of it.
+pub(super) fn check(data_dir: &Path) -> anyhow::Result<Repair> {
+    anyhow::ensure!(
+        data_dir.is_dir(),
+        "there is no data directory at {}. Check --data-dir",
+        data_dir.display()
+    );
+    Ok(Repair::check(data_dir, &progress_bar("checking"))?)
+}
+
+/// If root runs this on another user's directory, it first becomes that user, or the broker could not
+/// open the new files.
+pub(super) fn apply_as_owner(
+    data_dir: &Path,
     repair: &Repair,
+    records: &[Vec<u8>],
     catalog: &Catalog,
-    tallies: &BTreeMap<QueueRef, Tally>,
-) -> anyhow::Result<String> {
+) -> anyhow::Result<PathBuf> {
+    let owner = fs::metadata(data_dir.join("format"))?;
+    if rustix::process::geteuid().is_root() && owner.uid() != 0 {
+        // SAFETY: these take plain numbers, and touch no memory of this process.
+        let has_failed =
+            unsafe { libc::setgid(owner.gid()) != 0 || libc::setuid(owner.uid()) != 0 };
+        if has_failed {
+            return Err(io::Error::last_os_error()).context("cannot act as the directory's owner");
+        }
+    }
+    let last_id = catalog.all_queues().map(|def| def.queue.id.0).max();
+    Ok(repair.apply(
+        records,
+        last_id.unwrap_or_default(),
+        &progress_bar("salvaging"),
+    )?)
+}
+
+fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
     let mut text = String::new();
     for fault in repair.faults() {
         writeln!(
@@ -122,16 +169,16 @@ fn report(
         )?;
     }
     writeln!(text, "{:>10} {:>10}  queue", "whole", "lost")?;
-    for def in catalog.all_queues() {
-        let tally = tallies.get(&def.queue).copied().unwrap_or_default();
+    for QueueRow {
+        def,
+        tally,
+        has_uncounted_loss,
+    } in queues
+    {
         let lost = format!(
             "{}{}",
             tally.lost,
-            if repair.has_gap(def.queue.log) {
-                "+"
-            } else {
-                ""
-            }
+            if *has_uncounted_loss { "+" } else { "" }
         );
         writeln!(
             text,
@@ -139,10 +186,7 @@ fn report(
             tally.whole, def.name, def.vhost
         )?;
     }
-    if catalog
-        .all_queues()
-        .any(|def| repair.has_gap(def.queue.log))
-    {
+    if queues.iter().any(|row| row.has_uncounted_loss) {
         text += "+ Part of this queue's log is gone without a trace: more may be lost, and acked messages may return.\n";
     }
     if repair.is_journal_damaged() {

@@ -5,6 +5,7 @@ pub mod link;
 pub use link::{Links, Parcel, Priority};
 
 pub mod control;
+pub mod progress;
 pub mod queues;
 mod view;
 

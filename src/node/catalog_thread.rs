@@ -47,9 +47,12 @@ impl CatalogThread {
     ) -> anyhow::Result<Self> {
         let (journal, records) = Journal::open(data_dir)?;
         let boot = Boot::of(data_dir, shard_count, getrandom::u64()?);
-        let mut service = CatalogService::open(config, boot, journal, &records, now(), |setup| {
-            start_links(config, setup)
-        })?;
+        let mut service =
+            CatalogService::open(config, boot, journal, &records, now(), |mut setup| {
+                let own = &mut setup.own;
+                own.progress.read_directory(own.id, own.cluster, data_dir);
+                start_links(config, setup)
+            })?;
         while service.step(now())? == Phase::Starting {
             if is_interrupted() {
                 return Err(Interrupted.into());

@@ -17,9 +17,10 @@ use crate::cluster::Cluster;
 use crate::cluster::control::formation::{self, Step};
 use crate::cluster::control::{self, Group, Identity, Ledger, TICK};
 use crate::cluster::link::{Banishment, ClusterId, Event, Links, Run, Standing, Status};
+use crate::cluster::progress::KnownProgress;
 use crate::config::Config;
 use crate::management;
-use crate::message::{Name, NodeId, SteadyTime};
+use crate::message::{Name, SteadyTime};
 use crate::store::Journal;
 
 /// How long a node with data looks for an existing cluster before it founds one.
@@ -74,14 +75,15 @@ impl Joining {
         }
         if let Some(log) = &boot.emptied_log {
             bail!(
-                "{} has lost its files, so this node could break its promises. Mount it again, or start the node with an \
-                 empty data directory, and it is rebuilt from the others",
+                "{} has lost its files, so this node could break its promises. Mount it again. If it is lost \
+                 for good, run `lepus repair`, which keeps the other logs",
                 log.display()
             );
         }
         // A directory that only ever waited to be admitted is as good as an empty one. If it went on
         // naming that cluster, it would draw other empty nodes into one that may no longer exist.
-        if ledger.is_blank() && ledger.identity().cluster.is_some() {
+        let is_empty = ledger.is_blank() && ledger.predecessor().is_none();
+        if is_empty && ledger.identity().cluster.is_some() {
             ledger.edit_identity(|identity| identity.cluster = None);
         }
         // Others may count on its id from the first greeting on. A lone node's records stay until
@@ -91,16 +93,18 @@ impl Joining {
         }
 
         let identity = ledger.identity().clone();
+        let run = Run {
+            epoch: boot.epoch,
+            nonce: random.u64(..),
+        };
         let own = Status {
             id: identity.id,
             name: config.node_name.as_str().into(),
-            run: Run {
-                epoch: boot.epoch,
-                nonce: random.u64(..),
-            },
+            run,
             cluster: identity.cluster,
             has_data,
             vitals: None,
+            progress: KnownProgress::at_start(identity.id, run, ledger.saved_position()),
         };
         let configured = config.clustering.members.iter();
         let mut seeds: Vec<Name> = configured.map(|name| name.to_string().into()).collect();
@@ -110,6 +114,7 @@ impl Joining {
             own: own.clone(),
             standing: Standing {
                 cluster: own.cluster,
+                superseded: ledger.superseded(),
                 ..Standing::default()
             },
             seeds: seeds.clone(),
@@ -232,18 +237,25 @@ fn log_wait(missing: &[Name]) {
 
 /// Adds the remedy to an error that has one.
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
-    match error.downcast_ref::<Banishment>() {
-        Some(why) => anyhow!(
-            "this node can no longer be a member: {why}. Start it with an empty data directory, and it is rebuilt from the others"
-        ),
-        None => error,
-    }
+    let Some(why) = error.downcast_ref::<Banishment>() else {
+        return error;
+    };
+    let remedy = match why {
+        Banishment::RolledBack => {
+            "If the newer directory still exists, start the node there. If not, run `lepus recover rejoin` \
+             on this one, which keeps its classic queues"
+        }
+        Banishment::Retired | Banishment::Superseded { .. } | Banishment::Unidentified => {
+            "Start it with an empty data directory, and it joins as a new member. To get at the messages in \
+             this one, run `lepus recover alone` on it"
+        }
+    };
+    anyhow!("this node can no longer be a member: {why}. {remedy}")
 }
 
 pub fn new_identity(shard_count: u16, sponsor: Option<Name>, random: &mut Rng) -> Identity {
     Identity {
-        // Raft takes 0 for nobody, and JSON's readers keep 53 bits of a number.
-        id: NodeId(random.u64(1..1 << 53)),
+        id: control::new_node_id(random),
         cluster: None,
         shard_count,
         sponsor,

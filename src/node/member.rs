@@ -15,7 +15,7 @@ use super::joining::Reminder;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Command, Mail, Membership, Outcome};
 use crate::cluster::control::{Group, TICK};
-use crate::cluster::link::{Event, Standing};
+use crate::cluster::link::{Banishment, Event, Standing};
 use crate::config::Config;
 use crate::management;
 use crate::message::SteadyTime;
@@ -140,6 +140,17 @@ impl Member {
                 Event::Note(from, note) => {
                     self.group.handle_note(from, postcard::from_bytes(&note)?)?;
                 }
+                // A member that this cluster has done away with cannot end it.
+                Event::Banished(Banishment::Superseded { by })
+                    if self.standing.retired.contains(&by) =>
+                {
+                    if self.reminder.take_if_due(now) {
+                        tracing::warn!(
+                            "a former member has been recovered alone, and keeps calling. This cluster had \
+                             removed it before, and goes on"
+                        );
+                    }
+                }
                 Event::Banished(banishment) => return Err(self.group.banish(banishment)),
             }
         }
@@ -207,8 +218,17 @@ impl Member {
     }
 
     fn log_wait(&self) {
+        if self.group.is_rejoining() {
+            tracing::info!(
+                "waiting to rejoin, which takes a majority of the cluster without this node. If there will \
+                 never be one, stop this node and run `lepus recover alone`"
+            );
+            return;
+        }
         let Some(losses) = self.group.would_lose() else {
-            tracing::info!("waiting for a majority of the cluster");
+            tracing::info!(
+                "waiting for a majority of the cluster. If it is lost for good, see `lepus recover --help`"
+            );
             return;
         };
         let name = &self.config.node_name;
@@ -221,6 +241,10 @@ impl Member {
     }
 
     fn share_standing(&mut self) {
+        self.output
+            .links
+            .progress()
+            .set_journal(self.group.saved_position());
         let standing = self.group.standing();
         if standing != self.standing {
             if standing.members != self.standing.members {

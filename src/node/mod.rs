@@ -7,6 +7,7 @@ mod catalog_thread;
 mod catalog_writer;
 mod joining;
 mod member;
+mod progress_threads;
 mod shards;
 mod start_over;
 
@@ -18,6 +19,7 @@ use acceptor::Acceptor;
 use anyhow::Context;
 pub use catalog_service::{Boot, CatalogService, LinkSetup, Phase};
 use catalog_thread::{CatalogThread, Interrupted};
+use progress_threads::ProgressThreads;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use shards::Shards;
@@ -73,6 +75,14 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let broker = Arc::new(broker);
     let shards = Shards::start(&broker, &data_dir, &cpus)?;
     data_dir.mark_logs_begun(broker.cluster.is_some())?;
+    let progress = match broker.cluster.clone() {
+        Some(cluster) => Some(ProgressThreads::start(
+            cluster,
+            broker.log_meters.to_vec(),
+            &data_dir,
+        )?),
+        None => None,
+    };
     catalog.serve(broker.clone());
     watch_resources(broker.clone())?;
 
@@ -106,6 +116,9 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     shards.quiesce();
     catalog.stop();
     shards.stop();
+    if let Some(progress) = progress {
+        progress.stop();
+    }
     data_dir.mark_clean_stop()?;
     tracing::info!("stopped");
     match broker

@@ -60,6 +60,7 @@ mod tests {
             cluster: None,
             has_data: false,
             vitals: None,
+            progress: Default::default(),
         }
     }
 

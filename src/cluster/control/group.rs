@@ -1,7 +1,7 @@
 //! One member's part in the catalog's Raft group. Input and the time go in; notes and snapshots come out through a
 //! [`World`]. It blocks on its journal, and on nothing else.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use super::replacement;
 use super::steward::{self, Steward};
 use crate::catalog::{Catalog, Change, Command, Membership, Origin, Reply, Roster};
 use crate::cluster::link::{Banishment, Run, Standing, Status};
+use crate::cluster::progress::JournalPosition;
 use crate::message::{NodeId, SteadyTime};
 
 /// How often [`Group::tick`] must be called.
@@ -43,6 +44,10 @@ pub enum Note {
     Join,
     /// The answer to `Join`, if taking a member's place would give up what this names.
     WouldLose(String),
+    /// The sender has this member's data directory, and asks for its place.
+    Rejoin(NodeId),
+    /// The answer to `Rejoin`, if that member has been forgotten or replaced.
+    NoPlace,
 }
 
 pub struct Group {
@@ -60,8 +65,9 @@ pub struct Group {
     published_index: u64,
     unacknowledged: VecDeque<Published>,
     join_at: SteadyTime,
-    /// The nodes that have asked to be admitted since the last `advance`.
-    applicants: BTreeSet<NodeId>,
+    /// The nodes that have asked to be admitted since the last `advance`, each with the member whose
+    /// data it has.
+    applicants: BTreeMap<NodeId, Option<NodeId>>,
     /// Why this node has not been admitted, as a member last put it.
     would_lose: Option<String>,
 }
@@ -119,7 +125,7 @@ impl Group {
             published_index,
             unacknowledged: VecDeque::new(),
             join_at: now,
-            applicants: BTreeSet::new(),
+            applicants: BTreeMap::new(),
             would_lose: None,
         };
         group.advance(now, world)?;
@@ -141,6 +147,7 @@ impl Group {
             cluster: ledger.identity().cluster,
             members: roster.members().map(|(_, name)| name.clone()).collect(),
             retired: roster.retired().clone(),
+            superseded: ledger.superseded(),
             runs: ledger
                 .machine
                 .marks
@@ -170,6 +177,15 @@ impl Group {
     pub fn would_lose(&self) -> Option<&str> {
         let is_admitted = self.catalog().roster().is_some();
         self.would_lose.as_deref().filter(|_| !is_admitted)
+    }
+
+    /// Whether this node waits to be given back its former place.
+    pub fn is_rejoining(&self) -> bool {
+        self.node.store().predecessor().is_some()
+    }
+
+    pub fn saved_position(&self) -> JournalPosition {
+        self.node.store().saved_position()
     }
 
     pub fn lease_until(&self) -> SteadyTime {
@@ -238,7 +254,10 @@ impl Group {
         }
         match note {
             Note::Lease(note) => self.leases.handle_note(from, note),
-            Note::Join => _ = self.applicants.insert(from),
+            Note::Join => _ = self.applicants.insert(from, None),
+            Note::Rejoin(predecessor) => _ = self.applicants.insert(from, Some(predecessor)),
+            Note::NoPlace if self.is_rejoining() => return Err(self.banish(Banishment::Retired)),
+            Note::NoPlace => {}
             Note::WouldLose(summary) => self.would_lose = Some(summary),
             Note::Raft(_) if self.unsaved.is_some() => {}
             Note::Raft(bytes) => {
@@ -276,9 +295,14 @@ impl Group {
             .watch(others.into_iter().filter(is_down).collect(), now);
         if here.is_empty() && now >= self.join_at && !self.peers.is_empty() {
             self.join_at = now + JOIN_INTERVAL;
-            self.peers
-                .keys()
-                .for_each(|&peer| world.send(peer, &Note::Join));
+            let request = self
+                .node
+                .store()
+                .predecessor()
+                .map_or(Note::Join, Note::Rejoin);
+            for &peer in self.peers.keys() {
+                world.send(peer, &request);
+            }
         }
     }
 
@@ -297,8 +321,8 @@ impl Group {
     pub fn advance(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<()> {
         // A write to the journal may take long, and other nodes' leases should not wait for it.
         self.send_lease_notes(world);
-        while let Some(applicant) = self.applicants.pop_first() {
-            self.consider(applicant, now, world);
+        while let Some((applicant, has_data_of)) = self.applicants.pop_first() {
+            self.consider(applicant, has_data_of, now, world);
         }
         while self.settle(now, world)? {
             if self.can_commit() {
@@ -321,7 +345,13 @@ impl Group {
     }
 
     /// Proposes to admit a node, unless that would give up data of the member whose name it has.
-    fn consider(&mut self, applicant: NodeId, now: SteadyTime, world: &mut impl World) {
+    fn consider(
+        &mut self,
+        applicant: NodeId,
+        has_data_of: Option<NodeId>,
+        now: SteadyTime,
+        world: &mut impl World,
+    ) {
         let catalog = self.catalog();
         let (Some(peer), Some(roster)) = (self.peers.get(&applicant), catalog.roster()) else {
             return;
@@ -329,6 +359,17 @@ impl Group {
         // Without a lease, this node may not know all the queues. The applicant asks again.
         if roster.name(applicant).is_some() || now >= self.lease_until() {
             return;
+        }
+        if let Some(predecessor) = has_data_of {
+            if !roster.can_rejoin(&peer.name, predecessor) {
+                return world.send(applicant, &Note::NoPlace);
+            }
+            let rejoin = Membership::Rejoin {
+                node: applicant,
+                name: peer.name.clone(),
+                predecessor,
+            };
+            return self.submit(Command::Membership(rejoin), Box::new(drop), now);
         }
         let predecessor = replacement::predecessor_of(peer, catalog);
         if let Some(member) = predecessor {

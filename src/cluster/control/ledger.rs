@@ -12,8 +12,10 @@ use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 use serde::{Deserialize, Serialize};
 
 use super::machine::{self, Machine};
+use super::offline::Predecessor;
 use crate::catalog::{Catalog, Defaults, Roster};
 use crate::cluster::link::{Banishment, ClusterId};
+use crate::cluster::progress::JournalPosition;
 use crate::message::{BootEpoch, Name, NodeId};
 use crate::store::{self, Journal};
 
@@ -35,7 +37,7 @@ pub struct Identity {
 
 /// This is a released format: add a variant at the end, and change none. Raft's own types are in its protobuf.
 #[derive(Serialize, Deserialize)]
-enum Record {
+pub(super) enum Record {
     Identity(Identity),
     Snapshot(Vec<u8>),
     /// Replaces the entries from its index on.
@@ -48,6 +50,10 @@ enum Record {
     /// What follows may have joint configurations and the members' defaults. The first release would
     /// misread those, and refuses a journal with this record.
     SecondRevision,
+    /// The clusters that this node has left by going on alone, and whose members must stop.
+    Superseded(Vec<ClusterId>),
+    /// The node is to rejoin in this member's place. A snapshot ends that.
+    Predecessor(Predecessor),
 }
 
 pub struct Ledger {
@@ -61,6 +67,9 @@ pub struct Ledger {
     unsaved: Vec<Vec<u8>>,
     needs_rewrite: bool,
     has_revision_record: bool,
+    saved_position: JournalPosition,
+    superseded: Vec<ClusterId>,
+    predecessor: Option<Predecessor>,
 }
 
 /// Whether these records of a journal are those of a cluster's member.
@@ -90,13 +99,14 @@ impl Ledger {
             unsaved,
             needs_rewrite: true,
             has_revision_record: false,
+            saved_position: JournalPosition::default(),
+            superseded: Vec::new(),
+            predecessor: None,
         }
     }
 
     pub fn load(journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<Self> {
-        let mut records = records
-            .iter()
-            .map(|bytes| postcard::from_bytes::<(u8, Record)>(bytes).map(|(_, it)| it));
+        let mut records = records.iter().map(|bytes| Record::decode(bytes));
         let Some(Record::Identity(identity)) = records.next().transpose()? else {
             anyhow::bail!("it names no node")
         };
@@ -109,6 +119,12 @@ impl Ledger {
                     .put(Entry::parse_from_bytes(&bytes)?)
                     .context("it lacks an entry")?,
                 Record::SecondRevision => ledger.has_revision_record = true,
+                Record::Superseded(clusters) => ledger.superseded = clusters,
+                Record::Predecessor(predecessor) => {
+                    // The cluster's snapshot leaves each queue in the log that it has here.
+                    ledger.machine.catalog = predecessor.catalog(ledger.identity.shard_count)?;
+                    ledger.predecessor = Some(predecessor);
+                }
                 Record::HardState { term, vote, commit } => {
                     ledger.hard_state = HardState {
                         term,
@@ -121,6 +137,7 @@ impl Ledger {
         }
         Ok(Self {
             needs_rewrite: false,
+            saved_position: ledger.journal_position(),
             ..ledger
         })
     }
@@ -152,6 +169,17 @@ impl Ledger {
         self.hard_state == HardState::default() && self.entries.is_empty()
     }
 
+    /// The clusters that this node has left by going on alone, each with the node's id.
+    pub fn superseded(&self) -> BTreeMap<ClusterId, NodeId> {
+        let clusters = self.superseded.iter();
+        clusters.map(|&it| (it, self.identity.id)).collect()
+    }
+
+    /// The member whose data this node has, until the cluster has given it that member's place.
+    pub fn predecessor(&self) -> Option<NodeId> {
+        self.predecessor.as_ref().map(|predecessor| predecessor.id)
+    }
+
     pub fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
         edit(&mut self.identity);
         self.unsaved
@@ -167,6 +195,7 @@ impl Ledger {
 
     pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         self.machine.install(snapshot)?;
+        self.predecessor = None;
         self.base = (self.machine.applied_index, self.machine.applied_term);
         self.entries.clear();
         self.hard_state.commit = self.base.0;
@@ -191,6 +220,20 @@ impl Ledger {
         self.unsaved.push(self.hard_state_record().encode());
     }
 
+    /// How far the journal has synced. The other members hold the node to that.
+    pub fn saved_position(&self) -> JournalPosition {
+        self.saved_position
+    }
+
+    /// A node without a catalog has promised nothing, whatever term it has heard of.
+    fn journal_position(&self) -> JournalPosition {
+        let HardState { term, commit, .. } = self.hard_state;
+        JournalPosition {
+            term: if commit > 0 { term } else { 0 },
+            commit_index: commit,
+        }
+    }
+
     pub fn saved_term(&self) -> u64 {
         self.hard_state.term
     }
@@ -206,6 +249,7 @@ impl Ledger {
             }
         }
         self.unsaved.clear();
+        self.saved_position = self.journal_position();
         Ok(())
     }
 
@@ -228,6 +272,8 @@ impl Ledger {
             Record::Identity(self.identity.clone()),
             Record::SecondRevision,
         ];
+        records.push(Record::Superseded(self.superseded.clone()));
+        records.extend(self.predecessor.clone().map(Record::Predecessor));
         records.extend(
             (applied_index > 0).then(|| Record::Snapshot(encode(&self.machine.snapshot()))),
         );
@@ -319,7 +365,11 @@ impl Storage for Ledger {
 }
 
 impl Record {
-    fn encode(&self) -> Vec<u8> {
+    pub(super) fn decode(bytes: &[u8]) -> postcard::Result<Self> {
+        postcard::from_bytes::<(u8, Self)>(bytes).map(|(_, record)| record)
+    }
+
+    pub(super) fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(&(TAG, self)).expect("records have known lengths")
     }
 }

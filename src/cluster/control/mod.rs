@@ -6,6 +6,7 @@ mod group;
 mod lease;
 mod ledger;
 mod machine;
+mod offline;
 mod proposer;
 pub mod replacement;
 #[cfg(test)]
@@ -15,4 +16,5 @@ mod steward;
 pub use group::{Group, Note, TICK, World};
 pub use lease::LEASE;
 pub use ledger::{Identity, Ledger, is_member};
+pub use offline::{StoredMember, new_node_id};
 pub use proposer::ACKNOWLEDGEMENT_TIMEOUT;

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{Answerer, MAX_CLOCK_OFFSET, Parcel, Protocols, Routes, Standing, Status, Tenant};
 use crate::catalog::Catalog;
+use crate::cluster::progress::ProgressTracker;
 use crate::config::NodeName;
 use crate::connection::Alarm;
 use crate::message::{Name, NodeId};
@@ -28,6 +29,7 @@ pub(super) struct Shared {
     pub memory_alarm: AtomicBool,
     pub disk_alarm: AtomicBool,
     pub answerer: OnceLock<Answerer>,
+    pub progress: ProgressTracker,
 }
 
 /// What an operator may want to know about a link that is up.
@@ -114,6 +116,10 @@ impl Links {
 
     pub fn peers(&self) -> Arc<Vec<Status>> {
         self.shared.peers.load_full()
+    }
+
+    pub fn progress(&self) -> &ProgressTracker {
+        &self.shared.progress
     }
 
     pub fn reports(&self) -> Arc<Vec<LinkReport>> {

@@ -18,8 +18,8 @@ use super::router::BatchRouter;
 use super::scheduler::Scheduler;
 use super::wire::{ControlFrame, Heartbeat, Neighbor};
 use super::{
-    Event, Fence, LinkError, LinkReport, Links, Parcel, Protocols, Refusal, Routes, Standing,
-    Status, Tenant,
+    Banishment, Event, Fence, LinkError, LinkReport, Links, Parcel, Protocols, Refusal, Routes,
+    Standing, Status, Tenant,
 };
 use crate::catalog::Catalog;
 use crate::message::{Name, NodeId, Timestamp};
@@ -132,11 +132,14 @@ pub struct PeerTable {
 
 impl PeerTable {
     pub fn new(
-        own: Status,
+        mut own: Status,
         protocols: Protocols,
         handle: Links,
         on_event: Box<dyn Fn(Event) + Send>,
     ) -> Self {
+        handle
+            .progress()
+            .begin(own.id, std::mem::take(&mut own.progress));
         Self {
             own,
             standing: Standing::default(),
@@ -204,6 +207,7 @@ impl PeerTable {
             cluster,
             vitals: self.serving.as_ref().map(|serving| serving.tenant.vitals()),
             has_data: self.own.has_data && cluster.is_none(),
+            progress: self.handle.progress().report(),
             ..self.own.clone()
         };
         let direct_links = self.links.values().filter(|link| link.is_direct());
@@ -222,9 +226,14 @@ impl PeerTable {
         let namesake = self.link_named(&peer.name);
         let is_name_taken =
             peer.name == self.own.name || namesake.is_some_and(|link| link.peer.id != peer.id);
-        self.standing
-            .refusal(peer)
+        self.refusal_of_member(peer)
             .or_else(|| is_name_taken.then(|| Refusal::NameTaken(peer.name.clone())))
+    }
+
+    fn refusal_of_member(&self, peer: &Status) -> Option<Refusal> {
+        let is_old_copy = self.handle.progress().is_old_copy(peer.id, &peer.progress);
+        let old_copy = is_old_copy.then_some(Refusal::Banished(Banishment::RolledBack));
+        self.standing.refusal(peer).or(old_copy)
     }
 
     pub fn notify(&self, event: Event) {
@@ -232,6 +241,7 @@ impl PeerTable {
     }
 
     pub fn set_standing(&mut self, standing: Standing) {
+        self.handle.progress().set_cluster(standing.cluster);
         self.standing = standing;
         self.publish();
     }
@@ -308,13 +318,14 @@ impl PeerTable {
 
     /// Fails if the peer does not belong, and opens the link once the shards run at both ends.
     pub fn review(&mut self, node: NodeId) -> Result<(), LinkError> {
-        let Some(link) = self.links.get_mut(&node) else {
-            return Ok(());
-        };
-        if let Some(refusal) = self.standing.refusal(&link.peer) {
+        if let Some(refusal) = self
+            .link(node)
+            .and_then(|link| self.refusal_of_member(&link.peer))
+        {
             return Err(LinkError::Refused(refusal));
         }
-        if let Some(serving) = &self.serving
+        if let Some(link) = self.links.get_mut(&node)
+            && let Some(serving) = &self.serving
             && !link.is_open
             && link.peer.vitals.is_some()
         {
@@ -424,6 +435,10 @@ impl PeerTable {
             link.clock_offset.record(reading, now);
         }
         self.review(from)?;
+        let peer = &self.links[&from].peer;
+        self.handle
+            .progress()
+            .learn(peer.cluster, &peer.progress, &self.standing.retired);
         self.log_clock_offset(from);
         if is_news {
             self.publish_news();

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::progress::KnownProgress;
 use crate::message::{BootEpoch, Name, NodeId};
 
 /// Random, and chosen by the node that founds the cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ClusterId(pub u64);
 
 /// One start of a node. Two copies of a data directory count the same epochs, but draw other nonces.
@@ -28,6 +29,9 @@ pub struct Status {
     pub has_data: bool,
     /// `None` until its shards run.
     pub vitals: Option<Vitals>,
+    /// How far it knows each member's disk to have got, its own among them.
+    #[serde(skip)]
+    pub progress: KnownProgress,
 }
 
 /// A running node's state, at most a heartbeat old.
@@ -62,6 +66,8 @@ pub struct Standing {
     pub retired: BTreeSet<NodeId>,
     /// The latest that each member is known to have had.
     pub runs: BTreeMap<NodeId, Run>,
+    /// The clusters that this node has left by going on alone, each with the id that it had there.
+    pub superseded: BTreeMap<ClusterId, NodeId>,
 }
 
 /// Why a node may never again take part as it is.
@@ -73,6 +79,10 @@ pub enum Banishment {
         "its data directory is older than what the cluster has seen of it, so it could break its promises"
     )]
     RolledBack,
+    #[error("its cluster was given up when one of the members was recovered alone")]
+    Superseded { by: NodeId },
+    #[error("its damaged journal no longer says which cluster it belonged to")]
+    Unidentified,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -100,7 +110,10 @@ impl Standing {
     /// A stranger is welcome, because this node may be the one that is behind.
     pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
         match (self.cluster, peer.cluster) {
-            (Some(ours), Some(theirs)) if ours != theirs => Some(Refusal::OtherCluster),
+            (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {
+                Some(&by) => Some(Refusal::Banished(Banishment::Superseded { by })),
+                None => Some(Refusal::OtherCluster),
+            },
             _ => self.banishment(peer.id, peer.run).map(Refusal::Banished),
         }
     }

@@ -112,6 +112,7 @@ const IDENTITY: u32 = 0;
 const VITALS: u32 = 1;
 const NEIGHBORS: u32 = 2;
 const CLOCK: u32 = 3;
+const PROGRESS: u32 = 4;
 
 impl Sections {
     fn push(&mut self, tag: u32, value: &impl Serialize) {
@@ -134,6 +135,7 @@ impl Heartbeat {
         if let Some(vitals) = &vitals {
             sections.push(VITALS, vitals);
         }
+        sections.push(PROGRESS, &identity.progress);
         sections.push(NEIGHBORS, &self.neighbors);
         if let Some(clock) = &self.clock {
             sections.push(CLOCK, clock);
@@ -146,6 +148,7 @@ impl Heartbeat {
             .get(IDENTITY)?
             .ok_or(LinkError::Violation("a status that names no node"))?;
         status.vitals = sections.get(VITALS)?;
+        status.progress = sections.get(PROGRESS)?.unwrap_or_default();
         Ok(Self {
             status,
             neighbors: sections.get(NEIGHBORS)?.unwrap_or_default(),

@@ -13,6 +13,7 @@ mod pulse;
 mod raft_log;
 mod relay;
 mod replica;
+pub mod salvage;
 mod sessions;
 mod surroundings;
 mod survey;

@@ -97,6 +97,65 @@ pub struct Loader {
     first_record: Seq,
 }
 
+/// Whatever can be read of a stopped replica's log. Unlike a [`RaftLog`], it may have gaps.
+pub(super) struct StoredLog {
+    /// The last checkpoint's.
+    pub summary: Option<Summary>,
+    /// The entries after that, with no more than their index, type and data.
+    pub entries: Vec<Entry>,
+}
+
+impl StoredLog {
+    pub fn read(records: &[(Seq, Bytes)]) -> Self {
+        let mut checkpoint = None;
+        let mut entries: Vec<(Entry, Seq)> = Vec::new();
+        for (seq, bytes) in records {
+            let (record, data) = wire::frames(bytes).next().expect("a record is one frame");
+            match record {
+                Record::StateV1 {
+                    summary,
+                    first_record,
+                    ..
+                } => {
+                    checkpoint = Some(Checkpoint {
+                        summary: summary.into(),
+                        first_record,
+                    });
+                }
+                Record::State {
+                    checkpoint: saved, ..
+                } => checkpoint = Some(saved),
+                Record::Entry { index, kind, .. } => {
+                    while entries.pop_if(|(last, _)| last.index >= index).is_some() {}
+                    let entry = Entry {
+                        entry_type: kind.into(),
+                        index,
+                        data: bytes.slice_ref(data),
+                        ..Entry::default()
+                    };
+                    entries.push((entry, *seq));
+                }
+            }
+        }
+        let first_record = checkpoint.as_ref().map_or(Seq(0), |it| it.first_record);
+        entries.retain(|&(_, seq)| seq >= first_record);
+        Self {
+            summary: checkpoint.map(|it| it.summary),
+            entries: entries.into_iter().map(|(entry, _)| entry).collect(),
+        }
+    }
+}
+
+impl From<EntryKind> for EntryType {
+    fn from(kind: EntryKind) -> Self {
+        match kind {
+            EntryKind::Normal => Self::EntryNormal,
+            EntryKind::ConfChange => Self::EntryConfChange,
+            EntryKind::ConfChangeV2 => Self::EntryConfChangeV2,
+        }
+    }
+}
+
 impl Loader {
     /// New records will be numbered from `first_record`.
     pub fn new(queue: QueueId, found: &Recovered, first_record: Seq) -> Self {
@@ -176,13 +235,8 @@ impl Loader {
                     commit,
                     kind,
                 } => {
-                    let entry_type = match kind {
-                        EntryKind::Normal => EntryType::EntryNormal,
-                        EntryKind::ConfChange => EntryType::EntryConfChange,
-                        EntryKind::ConfChangeV2 => EntryType::EntryConfChangeV2,
-                    };
                     let entry = Entry {
-                        entry_type,
+                        entry_type: kind.into(),
                         term,
                         index,
                         data: bytes.slice_ref(data),

@@ -400,6 +400,7 @@ fn blank_node(name: Name, rng: &mut Rng) -> Node {
         cluster,
         has_data: false,
         vitals: None,
+        progress: Default::default(),
     };
     Node {
         status,

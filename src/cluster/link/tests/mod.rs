@@ -30,6 +30,7 @@ pub fn status(node: usize) -> Status {
         cluster: None,
         has_data: false,
         vitals: None,
+        progress: Default::default(),
     }
 }
 

@@ -1,0 +1,159 @@
+//! What becomes of a cluster's queues when an operator recovers one member's data directory: the
+//! member goes on alone, or rejoins under a new id. Neither may drop a queue that has messages there.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Members, is_delay};
+use crate::amqp::{Error, Table};
+use crate::catalog::queue::QueueDeclare;
+use crate::catalog::roster::Site;
+use crate::catalog::{
+    Catalog, Command, Effects, Outcome, Placement, QueueDef, Roster, precondition_failed,
+};
+use crate::message::{Name, NodeId, QueueKind, QueueRef};
+
+/// A replica on disk may be of a later generation than a catalog that is damaged or old. A group
+/// that is founded anew without its cluster skips this many, so as to be later than both.
+const GENERATION_GAP: u64 = 1 << 20;
+/// Where the messages go whose queue's declaration is lost.
+const SALVAGE_VHOST: &str = "/";
+
+impl Catalog {
+    /// Makes an empty catalog that of a member, which stands in for one that cannot be read.
+    pub fn for_unknown_cluster(mut self, me: NodeId) -> Self {
+        self.site = Some(Site::new(me, Roster::default()));
+        self
+    }
+
+    /// Retires every member but `me`, which takes over all queues. Those that had no copy there are
+    /// empty, and keep their bindings.
+    pub fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
+        let before = self.site.clone().expect("only a member has others");
+        let mut members = Members {
+            catalog: self,
+            effects: &mut Effects::default(),
+            before: &before,
+        };
+        for node in before.roster.ids() {
+            members.evict(node)?;
+        }
+        let queues: Vec<_> = members.catalog.all_queues().cloned().collect();
+        for def in queues {
+            match &def.placement {
+                Placement::Home(home) if *home != me => members.remake(&def, me)?,
+                Placement::Replicas { .. } => members.move_to(&def, me, GENERATION_GAP)?,
+                Placement::Home(_) | Placement::Local => {}
+            }
+        }
+
+        let site = members.site();
+        site.roster.retired.extend(before.roster.ids());
+        site.roster.retired.remove(&me);
+        // The node's next start gives it its name, if the catalog has lost that.
+        let name = before.roster.name(me).cloned().unwrap_or_default();
+        site.roster.members = BTreeMap::from([(me, name)]);
+        site.configured.clear();
+        Ok(())
+    }
+
+    /// Declares `salvaged-ID` on `me`, for messages whose own queue is not in the catalog.
+    pub fn declare_salvaged(
+        &mut self,
+        queue: QueueRef,
+        kind: QueueKind,
+        me: NodeId,
+    ) -> Result<(), Error> {
+        let vhost = Name::from(SALVAGE_VHOST);
+        let put_vhost = Command::PutVhost {
+            name: vhost.clone(),
+            description: None,
+            tags: None,
+            default_queue_type: None,
+            protected: None,
+            creator: None,
+        };
+        self.apply(&put_vhost, &mut Effects::default())?;
+        let declare = QueueDeclare {
+            vhost: &vhost,
+            name: &format!("salvaged-{}", queue.id.0).into(),
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            server_named: false,
+            arguments: &Table::new(),
+        };
+        let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
+        def.placement = match kind {
+            QueueKind::Quorum => Placement::replicas(vec![me]),
+            _ => Placement::Home(me),
+        };
+        self.vhost_mut(&vhost)?.put_queue(Arc::new(def));
+        self.allotter.next_id = self.allotter.next_id.max(queue.id.0 + 1);
+        Ok(())
+    }
+
+    /// Says which of this node's logs a queue's messages are in, where the catalog has that wrong.
+    pub fn correct_log(&mut self, def: &QueueDef, queue: QueueRef) -> Result<(), Error> {
+        let before = self.site.clone().expect("only a member replays commands");
+        let moved = QueueDef {
+            queue,
+            ..def.clone()
+        };
+        let mut members = Members {
+            catalog: self,
+            effects: &mut Effects::default(),
+            before: &before,
+        };
+        members.set_placement(&moved, def.placement.clone())
+    }
+}
+
+impl Roster {
+    /// Whether `predecessor` still has the place that a node of this name asks to take over.
+    pub fn can_rejoin(&self, name: &str, predecessor: NodeId) -> bool {
+        let is_name_free = self.id(name).is_none_or(|holder| holder == predecessor);
+        self.name(predecessor).is_some() && is_name_free
+    }
+}
+
+impl Members<'_> {
+    pub(super) fn rejoin(
+        &mut self,
+        node: NodeId,
+        name: &Name,
+        predecessor: NodeId,
+    ) -> Result<Outcome, Error> {
+        let roster = &self.before.roster;
+        if roster.name(node).is_some() || roster.retired.contains(&node) {
+            return Ok(Outcome::Unchanged);
+        }
+        if !roster.can_rejoin(name, predecessor) {
+            return Err(precondition_failed(format!(
+                "node '{name}' has no place in the cluster to go back to"
+            )));
+        }
+        // These keep their ids, which is how the node finds their messages in its logs.
+        for def in self.queues_on(predecessor) {
+            let outlives_node = def.settings.survives_restart || is_delay(&def);
+            if outlives_node && def.placement.nodes() == [predecessor] {
+                self.move_to(&def, node, 1)?;
+            }
+        }
+        self.retire(predecessor, name, Some(node))?;
+        self.site().roster.members.insert(node, name.clone());
+        Ok(Outcome::Created)
+    }
+
+    /// Puts a queue on `node` alone, with the messages that are on that node's disk.
+    fn move_to(&mut self, def: &QueueDef, node: NodeId, generation_step: u64) -> Result<(), Error> {
+        let mut placement = def.placement.clone();
+        match &mut placement {
+            Placement::Replicas { members, .. } => *members = vec![node],
+            Placement::Home(home) => *home = node,
+            Placement::Local => {}
+        }
+        placement.refound(placement.generation().number + generation_step, node);
+        self.set_placement(def, placement)
+    }
+}

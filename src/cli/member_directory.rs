@@ -1,0 +1,225 @@
+//! The data directory of a cluster's stopped member, as `lepus repair` and `lepus recover` see it: its
+//! catalog, matched with the messages that are really in its logs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use fastrand::Rng;
+
+use super::repair::{self, QueueRow};
+use crate::catalog::{Placement, QueueDef};
+use crate::cluster::control::{self, StoredMember};
+use crate::cluster::progress::SavedProgress;
+use crate::cluster::queues::{log_id, owner_of, salvage};
+use crate::message::{LogId, QueueKind, QueueRef};
+use crate::store::repair::{Messages, QueueEdit, Repair, Tally};
+
+/// A damaged replica's messages move up by a random number from this range. Their own numbers are
+/// uncertain, and a leader that sends a snapshot must not take one of them for one of its own.
+const SEQ_OFFSETS: Range<u64> = 1 << 41..1 << 42;
+
+pub struct MemberDirectory {
+    pub repair: Repair,
+    pub stored: StoredMember,
+    /// The durable queues that have a copy here.
+    pub queues: Vec<QueueRow>,
+    path: PathBuf,
+    random: Rng,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Recovery {
+    /// Serve without the other members, as a new cluster of one
+    Alone,
+    /// Go back to the running cluster as a new member, and keep the queues that only this node has
+    Rejoin,
+}
+
+/// What the logs have of one queue.
+#[derive(Default)]
+struct Found {
+    messages: Messages,
+    raft_log: Option<Messages>,
+}
+
+impl MemberDirectory {
+    pub fn is_one(path: &Path, repair: &Repair) -> bool {
+        if repair.records().is_empty() {
+            repair.has_served_in_cluster() || SavedProgress::read(path).next().is_some()
+        } else {
+            control::is_member(repair.records())
+        }
+    }
+
+    pub fn read(path: &Path, repair: Repair) -> anyhow::Result<Self> {
+        let mut random = Rng::with_seed(getrandom::u64()?);
+        let known_as = SavedProgress::read(path)
+            .next()
+            .map(|it| (it.node, it.cluster));
+        let log_count = repair.log_count();
+        let stored = StoredMember::read(repair.records(), known_as, log_count, &mut random)?;
+        let mut found = BTreeMap::<QueueRef, Found>::new();
+        for (queue, messages) in repair.messages() {
+            let id = owner_of(queue.id);
+            let owner = found.entry(QueueRef { id, ..queue }).or_default();
+            if id == queue.id {
+                owner.messages = messages;
+            } else {
+                owner.raft_log = Some(messages);
+            }
+        }
+        let mut member = Self {
+            repair,
+            stored,
+            queues: Vec::new(),
+            path: path.to_owned(),
+            random,
+        };
+        member.match_catalog(&found)?;
+        for log in (0..log_count).map(LogId) {
+            member.count_messages(log, &found)?;
+        }
+        member
+            .queues
+            .sort_by_cached_key(|row| (row.def.vhost.clone(), row.def.name.clone()));
+        Ok(member)
+    }
+
+    /// The durable queues that have no copy here.
+    pub fn absent_queues(&self) -> impl Iterator<Item = &QueueDef> {
+        let present: BTreeSet<_> = self.queues.iter().map(|row| row.def.queue.id).collect();
+        let all = self.stored.catalog.all_queues().map(AsRef::as_ref);
+        all.filter(move |def| def.settings.survives_restart && !present.contains(&def.queue.id))
+    }
+
+    /// The names of the members other than this one.
+    pub fn other_members(&self) -> Vec<&str> {
+        let members = self
+            .stored
+            .catalog
+            .roster()
+            .into_iter()
+            .flat_map(|it| it.members());
+        let others = members.filter(|&(id, _)| id != self.stored.id);
+        let mut names: Vec<_> = others.map(|(_, name)| &**name).collect();
+        names.sort_unstable();
+        names
+    }
+
+    /// `None` if the node has lost nothing that it promised, and can start as it is.
+    pub fn way_back_after_repair(&self) -> Option<Recovery> {
+        if self.repair.is_journal_damaged() {
+            Some(Recovery::Rejoin)
+        } else if !self.repair.has_damaged_logs() || !self.stored.has_catalog {
+            None
+        } else if self.other_members().is_empty() && !self.stored.is_rejoining() {
+            Some(Recovery::Alone)
+        } else {
+            Some(Recovery::Rejoin)
+        }
+    }
+
+    /// Replaces the journal in one step, and then the damaged logs. Returns where the old ones are kept.
+    pub fn apply(mut self, recovery: Option<Recovery>) -> anyhow::Result<PathBuf> {
+        let records = match recovery {
+            Some(Recovery::Alone) => self.stored.records_alone(&mut self.random)?,
+            Some(Recovery::Rejoin) => self.stored.records_to_rejoin(&mut self.random),
+            None => self.repair.records().to_vec(),
+        };
+        repair::apply_as_owner(&self.path, &self.repair, &records, &self.stored.catalog)
+    }
+
+    /// A start discards the messages that it does not find where the catalog says. So a journal that is
+    /// damaged, or older than the logs, is made to agree with them.
+    fn match_catalog(&mut self, found: &BTreeMap<QueueRef, Found>) -> anyhow::Result<()> {
+        let is_deleted = self.stored.deleted_queues();
+        let catalog = &mut self.stored.catalog;
+        let defs: BTreeMap<_, _> = catalog
+            .all_queues()
+            .map(|def| (def.queue.id, def.clone()))
+            .collect();
+        for (&queue, found) in found {
+            match defs.get(&queue.id) {
+                Some(def) if def.queue != queue => catalog.correct_log(def, queue)?,
+                None if !is_deleted(queue.id) => {
+                    let kind = match found.raft_log {
+                        Some(_) => QueueKind::Quorum,
+                        None => QueueKind::Classic,
+                    };
+                    catalog.declare_salvaged(queue, kind, self.stored.id)?;
+                }
+                Some(_) | None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the rows of one log's queues. A replica that has lost anything cannot load its Raft log, so
+    /// a repair turns what is left of that into plain messages.
+    fn count_messages(
+        &mut self,
+        log: LogId,
+        found: &BTreeMap<QueueRef, Found>,
+    ) -> anyhow::Result<()> {
+        let mut raft_logs = self.repair.read(log, |id| id != owner_of(id))?;
+        let nothing = Found::default();
+        for def in self
+            .stored
+            .catalog
+            .all_queues()
+            .filter(|def| def.queue.log == log)
+        {
+            let Found { messages, raft_log } = found.get(&def.queue).unwrap_or(&nothing);
+            let is_placed_here = def.placement.nodes().contains(&self.stored.id);
+            let is_here = is_placed_here || found.contains_key(&def.queue);
+            if !def.settings.survives_restart || !is_here {
+                continue;
+            }
+            let raft_log_id = log_id(def.queue.id);
+            let records: Vec<_> = raft_logs
+                .remove(&raft_log_id)
+                .into_iter()
+                .flatten()
+                .collect();
+            let replayed = salvage::replay(&messages.whole, &records);
+            let is_live = |seq: &_| !replayed.removed.contains(*seq);
+            let lost = messages.lost.iter().filter(is_live);
+            let tally = Tally {
+                whole: (messages.whole.iter().filter(is_live).count() + replayed.added.len())
+                    as u64,
+                lost: lost.filter(|seq| !replayed.added.contains_key(seq)).count() as u64,
+            };
+            let has_lost_records = raft_log.as_ref().is_some_and(|it| !it.lost.is_empty());
+            let has_uncounted_loss = has_lost_records || self.repair.has_gap(log);
+            self.queues.push(QueueRow {
+                def: def.clone(),
+                tally,
+                has_uncounted_loss,
+            });
+
+            let is_replica = matches!(def.placement, Placement::Replicas { .. });
+            if is_replica && (has_uncounted_loss || !messages.lost.is_empty()) {
+                let as_plain_messages = QueueEdit {
+                    removed: replayed.removed,
+                    added: replayed.added,
+                    returns: replayed.returns,
+                    seq_offset: self.random.u64(SEQ_OFFSETS),
+                };
+                self.repair.edit(def.queue, as_plain_messages);
+                let erased = QueueEdit {
+                    removed: records.iter().map(|&(seq, _)| seq).collect(),
+                    ..QueueEdit::default()
+                };
+                self.repair.edit(
+                    QueueRef {
+                        log,
+                        id: raft_log_id,
+                    },
+                    erased,
+                );
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,315 @@
+//! How far each member's disk is known to have got, so that a member which starts from an old copy is
+//! recognised before it can break a promise.
+//!
+//! Every status carries all that its sender knows, of itself and of the others. Only synced positions
+//! are passed on, so a node that has merely crashed is never behind what is known of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde::{Deserialize, Serialize};
+
+use super::link::{ClusterId, Run};
+use crate::message::{LogId, NodeId};
+use crate::store::{DataDir, LogEnd, LogMeters, PeersFile};
+
+/// No part of it ever falls, for as long as a node keeps its id in one cluster.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DiskPosition {
+    pub journal: JournalPosition,
+    pub logs: Vec<LogEnd>,
+}
+
+/// Of the catalog's Raft group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JournalPosition {
+    pub term: u64,
+    pub commit_index: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub run: Run,
+    /// What the node found on its disk. This is compared and never believed: it may not be synced.
+    pub at_start: DiskPosition,
+    pub synced: DiskPosition,
+}
+
+/// This is part of the data format, with all that it holds.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KnownProgress(BTreeMap<NodeId, Progress>);
+
+/// What a member keeps in its [`PeersFile`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SavedProgress {
+    pub node: NodeId,
+    pub cluster: ClusterId,
+    pub of_others: KnownProgress,
+}
+
+/// One node's knowledge, shared by its threads.
+#[derive(Default)]
+pub struct ProgressTracker(Mutex<Tracked>);
+
+#[derive(Default)]
+struct Tracked {
+    own: Option<(NodeId, Progress)>,
+    logs: Vec<Arc<LogMeters>>,
+    cluster: Option<ClusterId>,
+    of_others: KnownProgress,
+}
+
+impl DiskPosition {
+    /// Whether a disk at this position has all that one at `other` had.
+    pub fn covers(&self, other: &Self) -> bool {
+        let mut highest = self.clone();
+        highest.raise_to(other);
+        highest == *self
+    }
+
+    fn raise_to(&mut self, other: &Self) {
+        let journal = &mut self.journal;
+        journal.term = journal.term.max(other.journal.term);
+        journal.commit_index = journal.commit_index.max(other.journal.commit_index);
+        let log_count = self.logs.len().max(other.logs.len());
+        self.logs.resize(log_count, LogEnd::default());
+        for (end, other_end) in self.logs.iter_mut().zip(&other.logs) {
+            *end = (*end).max(*other_end);
+        }
+    }
+}
+
+impl Progress {
+    /// Whether this run began with less than `other`, another run of the same node, had synced.
+    fn has_lost(&self, other: &Self) -> bool {
+        self.run != other.run && !self.at_start.covers(&other.synced)
+    }
+
+    /// Keeps the later run, unless that began from an old copy. The earlier is then the evidence.
+    fn merge(&mut self, other: &Self) {
+        let is_other_later = other.run.epoch > self.run.epoch;
+        let (earlier, later) = if is_other_later {
+            (&*self, other)
+        } else {
+            (other, &*self)
+        };
+        if !later.has_lost(earlier) {
+            let mut merged = later.clone();
+            merged.synced.raise_to(&earlier.synced);
+            *self = merged;
+        } else if other.run.epoch < self.run.epoch {
+            *self = other.clone();
+        }
+    }
+}
+
+impl KnownProgress {
+    /// What a starting node knows from its journal.
+    pub fn at_start(node: NodeId, run: Run, journal: JournalPosition) -> Self {
+        let progress = Progress {
+            run,
+            at_start: DiskPosition {
+                journal,
+                logs: Vec::new(),
+            },
+            synced: DiskPosition::default(),
+        };
+        Self(BTreeMap::from([(node, progress)]))
+    }
+
+    /// Adds what it finds in the rest of its directory. This blocks on the disk.
+    pub fn read_directory(&mut self, node: NodeId, cluster: Option<ClusterId>, data_dir: &DataDir) {
+        if let Some(own) = self.0.get_mut(&node) {
+            let paths = (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log)));
+            own.at_start.logs = paths.map(|path| LogEnd::of_files(&path)).collect();
+        }
+        // What a node knew under an earlier id in the same cluster is still true.
+        for mut saved in SavedProgress::read(data_dir.path()) {
+            if Some(saved.cluster) == cluster {
+                saved.of_others.0.remove(&node);
+                self.merge(&saved.of_others);
+            }
+        }
+    }
+
+    pub fn of(&self, node: NodeId) -> Option<&Progress> {
+        self.0.get(&node)
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (&node, progress) in &other.0 {
+            match self.0.get_mut(&node) {
+                Some(known) => known.merge(progress),
+                None => _ = self.0.insert(node, progress.clone()),
+            }
+        }
+    }
+}
+
+impl SavedProgress {
+    /// The copies that can be read. They need not be of the directory's present id and cluster.
+    pub fn read(data_dir: &Path) -> impl Iterator<Item = Self> + use<> {
+        let copies = PeersFile::read(data_dir).into_iter();
+        copies.filter_map(|bytes| postcard::from_bytes(&bytes).ok())
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("positions have known lengths")
+    }
+}
+
+impl ProgressTracker {
+    /// To be called before `node` greets any other, with all that it knows at its start.
+    pub fn begin(&self, node: NodeId, mut known: KnownProgress) {
+        let mut tracked = self.lock();
+        tracked.own = known.0.remove(&node).map(|own| (node, own));
+        tracked.of_others = known;
+    }
+
+    pub fn set_cluster(&self, cluster: Option<ClusterId>) {
+        self.lock().cluster = cluster;
+    }
+
+    pub fn set_journal(&self, synced: JournalPosition) {
+        if let Some((_, own)) = &mut self.lock().own {
+            own.synced.journal = synced;
+        }
+    }
+
+    pub fn follow_logs(&self, logs: Vec<Arc<LogMeters>>) {
+        self.lock().logs = logs;
+    }
+
+    /// What to tell the others.
+    pub fn report(&self) -> KnownProgress {
+        let tracked = self.lock();
+        let mut known = tracked.of_others.clone();
+        if let Some((node, mut own)) = tracked.own.clone() {
+            own.synced.logs = tracked.logs.iter().map(|log| log.end.get()).collect();
+            known.0.insert(node, own);
+        }
+        known
+    }
+
+    /// Takes in the report of a peer that has not been refused.
+    pub fn learn(
+        &self,
+        cluster: Option<ClusterId>,
+        report: &KnownProgress,
+        retired: &BTreeSet<NodeId>,
+    ) {
+        let tracked = &mut *self.lock();
+        if cluster.is_some() && cluster == tracked.cluster {
+            let me = tracked.own.as_ref().map(|(node, _)| *node);
+            tracked.of_others.merge(report);
+            let others = &mut tracked.of_others.0;
+            others.retain(|node, _| Some(*node) != me && !retired.contains(node));
+        }
+    }
+
+    /// Whether `node`, by its own report, has started with less than it once had.
+    pub fn is_old_copy(&self, node: NodeId, report: &KnownProgress) -> bool {
+        let tracked = self.lock();
+        match (report.of(node), tracked.of_others.of(node)) {
+            (Some(now), Some(known)) => now.has_lost(known),
+            _ => false,
+        }
+    }
+
+    /// `None` until the node has a cluster.
+    pub fn to_save(&self) -> Option<SavedProgress> {
+        let tracked = self.lock();
+        Some(SavedProgress {
+            node: tracked.own.as_ref()?.0,
+            cluster: tracked.cluster?,
+            of_others: tracked.of_others.clone(),
+        })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Tracked> {
+        self.0.lock().expect("a panic ends the process")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::message::BootEpoch;
+
+    const NODE: NodeId = NodeId(1);
+    const CLUSTER: Option<ClusterId> = Some(ClusterId(7));
+
+    fn position(commit_index: u64) -> DiskPosition {
+        DiskPosition {
+            journal: JournalPosition {
+                term: 1,
+                commit_index,
+            },
+            logs: Vec::new(),
+        }
+    }
+
+    fn run(epoch: u32) -> Run {
+        Run {
+            epoch: BootEpoch(epoch),
+            nonce: epoch.into(),
+        }
+    }
+
+    fn report(epoch: u32, at_start: u64, synced: u64) -> KnownProgress {
+        let progress = Progress {
+            run: run(epoch),
+            at_start: position(at_start),
+            synced: position(synced),
+        };
+        KnownProgress(BTreeMap::from([(NODE, progress)]))
+    }
+
+    fn peer_that_heard(reports: &[KnownProgress]) -> ProgressTracker {
+        let peer = ProgressTracker::default();
+        peer.set_cluster(CLUSTER);
+        for report in reports {
+            peer.learn(CLUSTER, report, &BTreeSet::new());
+        }
+        peer
+    }
+
+    #[test]
+    fn evidence_of_an_old_copy_outlasts_what_that_copy_has_told_others() {
+        let original = report(1, 0, 9);
+        let copy = report(2, 5, 20);
+        for heard in [[original.clone(), copy.clone()], [copy.clone(), original]] {
+            assert!(peer_that_heard(&heard).is_old_copy(NODE, &copy));
+        }
+    }
+
+    #[test]
+    fn position_that_was_found_but_never_synced_is_not_held_against_a_node() {
+        let peer = peer_that_heard(&[report(1, 0, 5), report(2, 9, 0)]);
+        assert!(!peer.is_old_copy(NODE, &report(3, 5, 0)));
+        assert!(peer.is_old_copy(NODE, &report(3, 4, 0)));
+    }
+
+    proptest! {
+        #[test]
+        fn node_that_only_crashes_is_never_refused(
+            runs in proptest::collection::vec((0..3u64, 0..3u64), 1..8),
+            heard in proptest::collection::vec(any::<proptest::sample::Index>(), 0..20),
+        ) {
+            let mut reports = Vec::new();
+            let mut durable = 0;
+            for (epoch, (unsynced, written)) in (1..).zip(runs) {
+                reports.push(report(epoch, durable + unsynced, 0));
+                reports.push(report(epoch, durable + unsynced, durable + written));
+                durable += written;
+            }
+            let heard: Vec<_> = heard.iter().map(|index| index.get(&reports).clone()).collect();
+            let peer = peer_that_heard(&heard);
+            prop_assert!(!peer.is_old_copy(NODE, reports.last().unwrap()));
+            prop_assert!(!peer.is_old_copy(NODE, &report(100, durable, 0)));
+        }
+    }
+}
