@@ -230,6 +230,11 @@ impl Audit {
         0..self.records.partition_point(|record| record.sent_at < time)
     }
 
+    /// The size of all that has been published.
+    pub fn body_bytes(&self) -> usize {
+        self.records.iter().map(|record| record.body_bytes).sum()
+    }
+
     pub fn confirmed_count(&self) -> usize {
         let is_confirmed = |record: &&Record| record.status == Status::Confirmed;
         self.records.iter().filter(is_confirmed).count()

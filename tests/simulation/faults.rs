@@ -187,7 +187,7 @@ impl Faults {
                 let count = pick(&mut self.random, &[1, 1, 1, 2, cluster.nodes.len()]);
                 for offset in 0..count {
                     let node = (node + offset) % cluster.nodes.len();
-                    crash_node(node, crash, cluster);
+                    cluster.crash(node, crash);
                     self.later(Sequel::Start, node, now);
                 }
             }
@@ -203,7 +203,7 @@ impl Faults {
                 let error_ms = pick(&mut self.random, &[-3_600_000, -20_000, 20_000, 3_600_000]);
                 cluster.nodes[node].clock.set_error_ms(error_ms);
                 if self.random.bool() {
-                    crash_node(node, Crash::Kill, cluster);
+                    cluster.crash(node, Crash::Kill);
                     cluster.nodes[node].start(&mut cluster.network);
                 }
                 self.later(Sequel::CorrectClock, node, now);
@@ -268,7 +268,7 @@ impl Faults {
             Sequel::CorrectClock => node.clock.set_error_ms(0),
             Sequel::MendDisk => {
                 node.disk_slowdown = 1;
-                release_disks(&node.storage);
+                node.storage.release_disks();
             }
             Sequel::ClearAlarm => {
                 if let Some(broker) = broker {
@@ -293,11 +293,8 @@ impl Faults {
     fn impair_network(&mut self, fault: Fault, node: usize, cluster: &mut Cluster) {
         let count = cluster.nodes.len();
         let next = (node + self.random.usize(1..count)) % count;
-        let between = |is_affected: &dyn Fn(usize, usize) -> bool| -> Vec<Route> {
-            let all = (0..count).flat_map(|from| (0..count).map(move |to| Route { from, to }));
-            all.filter(|route| route.from != route.to && is_affected(route.from, route.to))
-                .collect()
-        };
+        let between =
+            |is_affected: &dyn Fn(usize, usize) -> bool| cluster.network.routes_where(is_affected);
         let is_outgoing = self.random.bool();
         let one_way = between(&|from, to| {
             if is_outgoing {
@@ -476,13 +473,6 @@ impl Faults {
     }
 }
 
-fn crash_node(node: usize, crash: Crash, cluster: &mut Cluster) {
-    tracing::warn!(node, ?crash, "CRASH");
-    cluster.env.endpoints.borrow_mut()[node].broker = None;
-    cluster.nodes[node].crash(crash, &mut cluster.network);
-    cluster.env.audit().excuse_transient();
-}
-
 /// The real directory is given up if the cluster has admitted the empty node, and put back if not.
 fn judge_empty_directory(number: usize, cluster: &mut Cluster) {
     if cluster.nodes[number].has_served {
@@ -496,11 +486,11 @@ fn judge_empty_directory(number: usize, cluster: &mut Cluster) {
 
 /// Starts a node again on its other directory.
 fn swap_directories(number: usize, cluster: &mut Cluster) {
-    crash_node(number, Crash::PowerCut, cluster);
+    cluster.crash(number, Crash::PowerCut);
     let node = &mut cluster.nodes[number];
     let other = node.other_storage.as_mut().expect("it has two");
     mem::swap(&mut node.storage, other);
-    release_disks(other);
+    other.release_disks();
     node.has_served = false;
     node.start(&mut cluster.network);
 }
@@ -517,13 +507,7 @@ fn flip_bit_in(disk: &FakeDisk, bytes: &[u8]) -> bool {
     false
 }
 
-fn release_disks(storage: &Storage) {
-    for disk in &storage.logs {
-        disk.device().release();
-    }
-}
-
-fn set_replica(broker: &Broker, def: &QueueDef, member: usize, is_wanted: bool) {
+pub fn set_replica(broker: &Broker, def: &QueueDef, member: usize, is_wanted: bool) {
     tracing::warn!(queue = &*def.name, member, is_wanted, "MEMBERS");
     let vhost = def.vhost.clone();
     let queue = def.name.clone();

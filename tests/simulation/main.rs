@@ -17,6 +17,7 @@ mod network;
 mod node;
 mod plan;
 mod runtime;
+mod scenarios;
 mod socket;
 mod world;
 
@@ -24,6 +25,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
 
+use clients::Clients;
 use fastrand::Rng;
 use plan::Plan;
 use world::{Summary, World};
@@ -37,7 +39,10 @@ fn simulate(seed: u64) -> Summary {
     let mut random = Rng::with_seed(seed);
     let plan = Plan::new(node_count, &mut random);
     tracing::info!(seed, ?plan, "starting a run");
-    World::new(plan, random).run()
+    let mut world = World::new(plan, random, Clients::random);
+    world.set_up();
+    world.inject_faults();
+    world.finish()
 }
 
 fn variable(name: &str) -> Option<u64> {

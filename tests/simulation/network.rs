@@ -77,6 +77,7 @@ pub struct Network {
     hosts: Vec<Host>,
     routes: BTreeMap<Route, RouteState>,
     next_end: u64,
+    sent_bytes: usize,
     now: Duration,
     random: Rng,
 }
@@ -87,6 +88,7 @@ impl Network {
             hosts: (0..node_count).map(|_| Host::default()).collect(),
             routes: BTreeMap::new(),
             next_end: 0,
+            sent_bytes: 0,
             now: Duration::ZERO,
             random,
         }
@@ -94,6 +96,28 @@ impl Network {
 
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
+    }
+
+    /// All the payload that the nodes have sent to each other.
+    pub fn sent_bytes(&self) -> usize {
+        self.sent_bytes
+    }
+
+    /// `is_chosen` is given the sender and the receiver.
+    pub fn routes_where(&self, is_chosen: impl Fn(usize, usize) -> bool) -> Vec<Route> {
+        let mut routes = Vec::new();
+        for from in 0..self.hosts.len() {
+            for to in 0..self.hosts.len() {
+                if from != to && is_chosen(from, to) {
+                    routes.push(Route { from, to });
+                }
+            }
+        }
+        routes
+    }
+
+    pub fn mend_all(&mut self) {
+        self.routes.clear();
     }
 
     pub fn impair(&mut self, routes: &[Route], impairment: Impairment) {
@@ -301,6 +325,7 @@ impl Network {
             0
         };
         let route = self.routes.entry(Route { from: node, to }).or_default();
+        self.sent_bytes += size;
         let mut arrives_at = self.now;
         let is_slow = |it: &&Impairment| matches!(it, Impairment::Slow { .. });
         if let Some(&Impairment::Slow {

@@ -108,6 +108,12 @@ impl Storage {
         }
     }
 
+    pub fn release_disks(&self) {
+        for disk in &self.logs {
+            disk.device().release();
+        }
+    }
+
     fn begin_epoch(&mut self, shard_count: u16) {
         self.epoch.0 += 1;
         if self.is_running {

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use crate::clients::{Clients, Environment, Phase};
 use crate::faults::Faults;
 use crate::network::Network;
-use crate::node::Node;
+use crate::node::{Crash, Node};
 use crate::plan::Plan;
 
 const STEP: Duration = Duration::from_millis(2);
@@ -22,8 +22,10 @@ pub struct Cluster {
     pub network: Network,
 }
 
+/// Call `set_up`, do harm, and call `finish`. Any of them panics as soon as the broker breaks a
+/// promise.
 pub struct World {
-    cluster: Cluster,
+    pub cluster: Cluster,
     clients: Clients,
     faults: Faults,
 }
@@ -39,7 +41,7 @@ pub struct Summary {
 }
 
 impl World {
-    pub fn new(plan: Plan, mut random: Rng) -> Self {
+    pub fn new(plan: Plan, mut random: Rng, start_clients: fn(Rc<Environment>) -> Clients) -> Self {
         let new_node = |number| Node::new(number, &plan, random.fork());
         let nodes: Vec<Node> = (0..plan.node_count).map(new_node).collect();
         let network = Network::new(plan.node_count, random.fork());
@@ -48,7 +50,7 @@ impl World {
             endpoint.clock = node.clock.clone();
         }
         Self {
-            clients: Clients::start(env.clone()),
+            clients: start_clients(env.clone()),
             cluster: Cluster {
                 env,
                 nodes,
@@ -58,8 +60,7 @@ impl World {
         }
     }
 
-    /// Panics as soon as the broker breaks a promise.
-    pub fn run(mut self) -> Summary {
+    pub fn set_up(&mut self) {
         let env = self.cluster.env.clone();
         for node in &mut self.cluster.nodes {
             node.start(&mut self.cluster.network);
@@ -67,12 +68,30 @@ impl World {
         self.run_until("the queues are not declared", |_| {
             env.phase.get() == Phase::Faults
         });
+    }
 
+    pub fn inject_faults(&mut self) {
+        let env = self.cluster.env.clone();
         let end = env.now.get() + env.plan.fault_time;
         while env.now.get() < end {
             self.faults.inject_if_due(&mut self.cluster);
             self.step();
         }
+    }
+
+    /// For a script, whose faults excuse any wait.
+    pub fn run_for(&mut self, duration: Duration) {
+        let env = self.cluster.env.clone();
+        let end = env.now.get() + duration;
+        while env.now.get() < end {
+            self.step();
+            env.outage_at.set(env.now.get());
+        }
+    }
+
+    /// Waits for the faults to be mended, and accounts for every message.
+    pub fn finish(mut self) -> Summary {
+        let env = self.cluster.env.clone();
         self.run_until("the nodes do not come back", |world| {
             world.faults.are_over() && world.cluster.is_whole()
         });
@@ -146,6 +165,13 @@ impl World {
 }
 
 impl Cluster {
+    pub fn crash(&mut self, node: usize, crash: Crash) {
+        tracing::warn!(node, ?crash, "CRASH");
+        self.env.endpoints.borrow_mut()[node].broker = None;
+        self.nodes[node].crash(crash, &mut self.network);
+        self.env.audit().excuse_transient();
+    }
+
     fn is_whole(&self) -> bool {
         self.nodes
             .iter()

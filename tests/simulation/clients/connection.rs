@@ -64,7 +64,7 @@ pub enum Reply {
         ready: u32,
         consumers: u32,
     },
-    Purged(u32),
+    Purged,
     Got(Delivery),
 }
 
@@ -432,8 +432,8 @@ impl Connection {
                     consumers: consumer_count,
                 });
             }
-            Method::QueuePurgeOk { message_count } => {
-                self.replies.push_back(Reply::Purged(message_count));
+            Method::QueuePurgeOk { .. } => {
+                self.replies.push_back(Reply::Purged);
             }
             _ => self.replies.push_back(Reply::Ok),
         }

@@ -8,6 +8,7 @@ mod flows;
 mod inspector;
 mod publisher;
 mod rpc;
+pub mod scripted;
 mod topology;
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -67,6 +68,8 @@ pub struct Environment {
     spawned: RefCell<Vec<Task>>,
 }
 
+/// They begin the phase `Faults` once their queues are declared, and `Leave` once they have accounted
+/// for every message.
 pub struct Clients {
     env: Rc<Environment>,
     tasks: Vec<Task>,
@@ -151,10 +154,14 @@ impl Environment {
 }
 
 impl Clients {
-    /// They begin the phase `Faults` once their queues are declared, and `Leave` once they have
-    /// accounted for every message.
-    pub fn start(env: Rc<Environment>) -> Self {
+    /// Clients that use every feature, as the seed sees fit.
+    pub fn random(env: Rc<Environment>) -> Self {
         let tasks: Vec<Task> = vec![Box::pin(direct(env.clone()))];
+        Self { env, tasks }
+    }
+
+    pub fn scripted(env: Rc<Environment>) -> Self {
+        let tasks: Vec<Task> = vec![Box::pin(scripted::direct(env.clone()))];
         Self { env, tasks }
     }
 

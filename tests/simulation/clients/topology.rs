@@ -150,7 +150,7 @@ impl QueueLife<'_> {
             queue,
             nowait: false,
         };
-        if let Ok(Reply::Purged(_)) = connection.call(purge).await {
+        if let Ok(Reply::Purged) = connection.call(purge).await {
             let address = Address::of_queue("", queue, queue);
             let confirm = Publisher::new(env, &mut connection, &address)
                 .publish_one()
