@@ -132,7 +132,7 @@ impl CatalogService {
                 role: Role::Joining(Box::new(joining)),
             });
         }
-        let empty = Catalog::new(boot.epoch, boot.shard_count, super::defaults(config));
+        let empty = Catalog::new(boot.epoch, boot.shard_count, config.into());
         let (mut writer, handle) = CatalogWriter::new(empty.load(records)?, journal);
         let definitions = management::boot_command(config, &handle.snapshot(), boot.is_new)?;
         writer

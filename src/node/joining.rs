@@ -61,7 +61,7 @@ impl Joining {
         start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)>,
     ) -> anyhow::Result<(Self, Handle, Cluster)> {
         let mut random = Rng::with_seed(boot.seed);
-        let mut lone = Catalog::new(boot.epoch, boot.shard_count, super::defaults(config));
+        let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
         let has_data = !records.is_empty() && !control::is_member(records);
         let mut ledger = if control::is_member(records) {
             Ledger::load(journal, records)

@@ -25,6 +25,8 @@ use crate::shard::Broker;
 /// and for another node to take the lead.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
+const IMPORT_RETRIES: u8 = 3;
+
 pub struct Member {
     group: Group,
     output: CatalogOutput,
@@ -36,6 +38,8 @@ pub struct Member {
     tick_at: SteadyTime,
     /// The start-up has moved on, so the next step should not wait for a tick.
     has_work: bool,
+    /// How many more times the definitions may be planned again after the cluster has refused them.
+    import_retries: u8,
     reminder: Reminder,
 }
 
@@ -71,7 +75,7 @@ impl Member {
     ) -> Self {
         let started = Command::Membership(Membership::Booted {
             name: config.node_name.as_str().into(),
-            defaults: super::defaults(&config),
+            defaults: (&config).into(),
         });
         let mut member = Self {
             group,
@@ -82,6 +86,7 @@ impl Member {
             standing: Standing::default(),
             tick_at: SteadyTime(0),
             has_work: true,
+            import_retries: IMPORT_RETRIES,
             reminder,
         };
         member.share_standing();
@@ -185,9 +190,18 @@ impl Member {
                 }
             }
             Stage::LoadingDefinitions(command) => {
-                let progress = command
-                    .poll()
-                    .context("cannot apply the configured definitions")?;
+                let progress = command.poll();
+                // The import was planned against the catalog as it was then. A client of another
+                // node may since have taken a name or reached a limit, which a new plan allows for.
+                if progress.is_err() && self.import_retries > 0 {
+                    self.import_retries -= 1;
+                    let definitions =
+                        management::boot_command(&self.config, self.group.catalog(), false)?;
+                    *command = BootCommand::new(definitions);
+                    self.has_work = true;
+                    return Ok(());
+                }
+                let progress = progress.context("cannot apply the configured definitions")?;
                 if progress.is_ready() {
                     self.stage = Stage::AwaitingLease;
                     self.has_work = true;

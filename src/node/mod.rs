@@ -26,9 +26,7 @@ use shards::Shards;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use crate::catalog::{Defaults, Hashing};
-use crate::config::{Certificates, Config, PasswordHashing, QueueType};
-use crate::message::QueueKind;
+use crate::config::{Certificates, Config};
 use crate::shard::{Broker, Resources};
 use crate::store::DataDir;
 use crate::{management, runtime};
@@ -156,21 +154,6 @@ fn bind(config: &Config) -> anyhow::Result<Vec<Acceptor>> {
         .chain(secure)
         .map(|(address, tls)| Acceptor::bind(address, tls, config.amqp.backlog))
         .collect()
-}
-
-fn defaults(config: &Config) -> Defaults {
-    Defaults {
-        default_queue_type: match config.default_queue_type {
-            QueueType::Classic => QueueKind::Classic,
-            QueueType::Quorum => QueueKind::Quorum,
-        },
-        vhost_max: config.vhost_max,
-        hashing: match config.auth.password_hashing {
-            PasswordHashing::Sha256 => Hashing::Sha256,
-            PasswordHashing::Sha512 => Hashing::Sha512,
-            PasswordHashing::Md5 => Hashing::Md5,
-        },
-    }
 }
 
 fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
