@@ -38,9 +38,11 @@ pub enum Counter {
     DeadLettersReceived,
     /// Dead letters or delayed messages of a queue that a target went without.
     DeadLettersDropped,
+    /// Messages that a queue dropped because their stored bodies were damaged.
+    Damaged,
 }
 
-const COUNTERS: usize = Counter::DeadLettersDropped as usize + 1;
+const COUNTERS: usize = Counter::Damaged as usize + 1;
 
 /// Counts that belong to one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

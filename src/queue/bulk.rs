@@ -136,6 +136,7 @@ impl Peek {
         self.shown_bytes += u64::from(meta.weight_bytes());
         effects.push_back(Effect::Hand(Handover {
             remaining: Some(self.remaining.try_into().unwrap_or(u32::MAX)),
+            is_peek: true,
             ..states.handover(self.client, position.seq, meta)
         }));
         Progress::Unfinished

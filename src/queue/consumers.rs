@@ -226,6 +226,16 @@ impl Consumers {
         }
     }
 
+    /// Gives back the share of its channel's prefetch that a consumer spent on a message it never got.
+    pub fn restore_loan(&mut self, client: Client, effects: &mut Effects) {
+        if self
+            .consumer(client)
+            .is_some_and(|consumer| consumer.loan.is_some())
+        {
+            self.set_loan(client, |loan| Some(loan + 1), effects);
+        }
+    }
+
     /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
     pub fn set_loan(
         &mut self,

@@ -33,6 +33,8 @@ pub struct Handover {
     pub delivery_count: u32,
     /// For a get or a peek, how many messages stay ready.
     pub remaining: Option<u32>,
+    /// The message is only shown, and stays ready.
+    pub is_peek: bool,
     /// No ack will come, so the body can be forgotten once it is sent.
     pub settled: bool,
 }

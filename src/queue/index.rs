@@ -202,6 +202,18 @@ impl MessageIndex {
         self.unlist(seq)
     }
 
+    /// Checks out a message if it is ready, and returns whether it was.
+    pub fn take_if_ready(&mut self, seq: Seq) -> bool {
+        let Some(meta) = self.metas.get(seq) else {
+            return false;
+        };
+        let was_ready = self.ready.remove(self.rules.level(meta), seq);
+        if was_ready {
+            self.unlist(seq);
+        }
+        was_ready
+    }
+
     /// Checks out all that is ready or delayed, without a step for each.
     pub fn take_all(&mut self) -> Vec<Detached> {
         self.ready_count = 0;

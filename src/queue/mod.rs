@@ -5,6 +5,7 @@ mod arrivals;
 mod budget;
 mod bulk;
 mod consumers;
+mod damage;
 mod dead_letters;
 mod deadlines;
 mod deletion;

@@ -74,6 +74,7 @@ impl MessageStates {
             redelivered: returns > 0 || seq < self.maybe_delivered_below,
             delivery_count: if shows_count { returns } else { 0 },
             remaining: None,
+            is_peek: false,
             settled: false,
         }
     }
@@ -119,6 +120,7 @@ impl MessageStates {
             redelivered: false,
             delivery_count: 0,
             remaining: None,
+            is_peek: false,
             settled: no_ack,
         }
     }
@@ -146,6 +148,13 @@ impl MessageStates {
     pub fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
         effects.push_back(Effect::Remove(seq));
         self.forget(seq)
+    }
+
+    /// Removes a message that counts as delivered, and that its client will never get.
+    pub fn discard_unacked(&mut self, seq: Seq, effects: &mut Effects) {
+        let meta = self.discard(seq, effects);
+        self.unacked_count -= 1;
+        self.unacked_bytes -= meta.body_bytes();
     }
 
     /// Dead-letters a message that is checked out, or drops it if the queue has no dead-letter exchange.

@@ -147,9 +147,13 @@ impl Answers {
 pub fn is_held_back(queue: Option<&QueueDef>, room: TransientRoom) -> bool {
     match room {
         TransientRoom::Ample => false,
-        TransientRoom::Scarce => queue.is_some_and(|queue| depth_bytes(queue) > BACKLOG_BYTES),
+        TransientRoom::Scarce => queue.is_some_and(has_backlog),
         TransientRoom::Exhausted => true,
     }
+}
+
+pub fn has_backlog(queue: &QueueDef) -> bool {
+    depth_bytes(queue) > BACKLOG_BYTES
 }
 
 /// As of the queue's last batch.

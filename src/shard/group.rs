@@ -97,6 +97,10 @@ impl Group {
         let mut arrivals = Vec::new();
         loop {
             replica.advance(&mut arrivals, around);
+            if let Some(founder) = replica.take_founder() {
+                let refounding = def.refounding(founder);
+                services.context.commands.push((None, refounding));
+            }
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {
                 self.leader =
@@ -111,6 +115,7 @@ impl Group {
                 .drain(..)
                 .for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
             leader.advance(def, replica.contents(), services);
+            leader.drop_lost(def, replica.lost_messages(), around.now);
             leader.propose(false, replica, around);
             if !replica.has_work() {
                 return;

@@ -1,12 +1,12 @@
 //! A quorum queue where it is served. Only here does the queue's state machine run. A publish enters it when its entry
 //! is committed, and what it decides about messages goes into later entries.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::forwarder::{DeadLetterSource, Notice};
-use super::resident::{Services, deliver_within_budget, hand_over, needed_body};
+use super::resident::{Services, deliver_within_budget, drop_lost, hand_over, needed_body};
 use crate::catalog::{QueueDef, delay_of};
 use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
 use crate::message::{
@@ -254,6 +254,14 @@ impl Leader {
             services.context.commands.push((None, def.deletion()));
         }
         self.queue.report(&def.meters, &services.context.totals);
+    }
+
+    /// Drops the messages that no replica has whole. The queue then asks to be advanced again.
+    pub fn drop_lost(&mut self, def: &QueueDef, lost: &BTreeSet<Seq>, now: Now) {
+        if !lost.is_empty() && self.is_ready() {
+            let lost: Vec<Seq> = lost.iter().copied().collect();
+            drop_lost(&mut self.queue, def, &lost, now, &mut self.effects);
+        }
     }
 
     /// Returns how many it sent.

@@ -137,6 +137,11 @@ impl Resident {
             self.send_dead_letters(services);
         }
         self.carry_out(services);
+        let damaged = services.store.damaged(self.def.queue.id, usize::MAX);
+        if !damaged.is_empty() {
+            let now = services.context.now;
+            drop_lost(&mut self.queue, &self.def, &damaged, now, &mut self.effects);
+        }
         let (synced, now) = (services.store.synced(), services.context.now.steady);
         let may_go = |it: &mut UnsyncedDeletion| it.ticket <= synced || it.give_up_at <= now;
         if self.deletion.take_if(may_go).is_some() {
@@ -259,6 +264,20 @@ impl Resident {
             Effect::Drained => unreachable!("the catalog keeps no deleted queue"),
         }
         Some(())
+    }
+}
+
+/// Has a queue drop the messages whose bodies are `lost` for good, and logs that.
+#[cold]
+pub fn drop_lost(queue: &mut Queue, def: &QueueDef, lost: &[Seq], now: Now, effects: &mut Effects) {
+    let count = queue.drop_lost(lost, now, effects);
+    if count > 0 {
+        tracing::error!(
+            vhost = &*def.vhost,
+            queue = &*def.name,
+            count,
+            "dropped damaged messages, of which there is no whole copy"
+        );
     }
 }
 

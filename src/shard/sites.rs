@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::answers::has_backlog;
 use super::forwarder::{Forwarder, Notice};
 use super::group::Group;
 use super::resident::Services;
@@ -23,7 +24,7 @@ use crate::message::{
     SteadyTime,
 };
 use crate::runtime::disk::Disk;
-use crate::store::{Recovered, Store, Ticket};
+use crate::store::{Recovered, Store, Ticket, TransientRoom};
 
 /// How many sites' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 256;
@@ -433,7 +434,13 @@ impl<D: Disk> Sites<D> {
                     .answers
                     .confirm(from, receipt.get(), accepted, needs_sync)
             });
-            services.answers.owe(from.connection, cost_bytes);
+            if needs_sync {
+                services.answers.owe(from.connection, cost_bytes);
+            } else {
+                services
+                    .answers
+                    .owe_transient(from.connection, cost_bytes, || None);
+            }
         }
     }
 
@@ -459,8 +466,14 @@ impl<D: Disk> Sites<D> {
             };
             site.is_touched = false;
             if site.is_serving() {
+                // A verdict is another node's credit. A classic queue that its consumers keep short
+                // adds little to what waits for the disk, so its publishers need not wait.
+                let must_wait = is_congested
+                    && (site.group.is_some()
+                        || has_backlog(&site.def)
+                        || self.common.store.transient_room() == TransientRoom::Exhausted);
                 site.sessions
-                    .flush(&site.def.meters, is_congested, now.steady, network);
+                    .flush(&site.def.meters, must_wait, now.steady, network);
             }
             let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
             if site.sessions.withholds_verdicts()

@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 
 import pytest
-from pika.spec import Basic
 
 from harness.broker import lepus
 from harness.patience import wait_for
@@ -172,8 +171,7 @@ def test_damaged_message_is_never_delivered_and_all_others_are(new_broker, later
     broker, *place = damaged(new_broker, later_bytes)
     ch = broker.start().channel()
     ch.consume("hurt")
-    assert [number_of(message) for message in ch.deliveries(40)] == list(range(40))
-    broker.await_log("fails its checksum")
+    assert [number_of(message) for message in ch.deliveries(99)] == [*range(40), *range(41, 100)]
     assert_names_the_place(broker.log, *place)
     assert [number_of(message) for message in read_all(broker.channel(), "whole")] == list(range(100, 200))
 

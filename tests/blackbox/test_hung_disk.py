@@ -35,6 +35,7 @@ def test_hung_disk_fails_the_health_checks_until_it_answers_again(disk, broker):
         assert "the disk has not answered" in broker.log
         assert broker.ctl("check_local_alarms").returncode == 69
         assert "\nlepus_disk_stalled_seconds 1" in fetch("GET", broker.prometheus_url + "/metrics").text
+        assert "disk_stalled" in {finding["kind"] for finding in broker.api.get("findings")}
         assert not ch.confirms
 
     assert all(ch.outcomes())

@@ -2,6 +2,7 @@
 //! present counts and the last few samples, so it goes as soon as its cause does.
 
 use std::cell::LazyCell;
+use std::time::Duration;
 
 use foldhash::HashSet;
 
@@ -81,6 +82,15 @@ impl Actor {
                 node.vitals
                     .disk_alarm
                     .then_some(Symptom::PublishersBlocked(Alarm::Disk)),
+                (node.vitals.disk_stalled_millis > 0).then(|| Symptom::DiskStalled {
+                    waited: Duration::from_millis(node.vitals.disk_stalled_millis),
+                }),
+                (node.vitals.recent_damage_count + node.vitals.unrepaired_count > 0).then_some(
+                    Symptom::DiskDamage {
+                        found: node.vitals.recent_damage_count,
+                        unrepaired: node.vitals.unrepaired_count,
+                    },
+                ),
             ];
             let finding = |symptom| Finding {
                 vhost: None,
@@ -125,6 +135,8 @@ impl Actor {
         findings: &mut Vec<Finding>,
     ) {
         let now = self.context.broker.now().wall;
+        let mut nodes = self.nodes.all().iter();
+        let has_recent_damage = nodes.any(|node| node.vitals.recent_damage_count > 0);
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
             let finding = |symptom| Finding {
@@ -137,6 +149,9 @@ impl Actor {
                 continue;
             }
             let (meters, settings) = (&queue.meters, &queue.settings);
+            if has_recent_damage && let count @ 1.. = meters.counters.read().get(Counter::Damaged) {
+                findings.push(finding(Symptom::MessagesLost { count }));
+            }
             if meters.ready.get() + meters.unacked.get() + meters.delayed.get() == 0 {
                 continue;
             }

@@ -37,6 +37,16 @@ pub enum Symptom {
         node: Name,
     },
     PublishersBlocked(Alarm),
+    DiskStalled {
+        waited: Duration,
+    },
+    DiskDamage {
+        found: u64,
+        unrepaired: u64,
+    },
+    MessagesLost {
+        count: u64,
+    },
     RedeliveryLoop {
         redelivered: u64,
         within: Duration,
@@ -232,6 +242,9 @@ impl Symptom {
             Self::NoMajority { .. } => (1, "no_majority"),
             Self::QueueDown { .. } => (2, "queue_down"),
             Self::PublishersBlocked(_) => (3, "publishers_blocked"),
+            Self::DiskStalled { .. } => (0, "disk_stalled"),
+            Self::DiskDamage { .. } => (2, "disk_damage"),
+            Self::MessagesLost { .. } => (2, "messages_lost"),
             Self::RedeliveryLoop { .. } => (4, "redelivery_loop"),
             Self::UnackedStuck { .. } => (5, "unacked_stuck"),
             Self::BacklogGrowing { .. } => (6, "backlog_growing"),
@@ -323,6 +336,29 @@ impl Symptom {
                 span(within),
                 amount(arrived),
                 amount(arrived - growth)
+            ),
+            Self::DiskStalled { waited } => format!(
+                "The disk of node '{name}' has not answered for {}, so persistent messages are not confirmed there. \
+                 Check the device, and whether its file system is frozen. The node goes on by itself.",
+                span(waited)
+            ),
+            Self::DiskDamage {
+                found,
+                unrepaired: 0,
+            } => format!(
+                "Node '{name}' has found damage in {} on its disk. Its log says where. Check the disk and the \
+                 memory, and replace them if it recurs.",
+                counted(found, "place")
+            ),
+            Self::DiskDamage { unrepaired, .. } => format!(
+                "Node '{name}' has {} to repair or drop. A quorum queue's deliveries wait at one until every \
+                 other replica has been asked for it, so start the nodes that are down. Then check the disk.",
+                counted(unrepaired, "damaged message")
+            ),
+            Self::MessagesLost { count } => format!(
+                "Queue '{name}' has dropped {} of which no whole copy was left. The bytes are in the '.damaged' \
+                 files of the data directory. Have the publishers send what is missing again.",
+                counted(count, "damaged message")
             ),
             Self::NoConsumers { ready } => format!(
                 "Queue '{name}' has {} waiting and no consumer. Start its consumer, or delete the queue if nothing \

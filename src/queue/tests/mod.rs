@@ -2,6 +2,7 @@
 
 mod bulk_work;
 mod clock;
+mod damage;
 mod dead_letters;
 mod model;
 

@@ -73,6 +73,9 @@ impl Advice {
             "link_relayed" => ("Link relayed", "warn", "See nodes", Link::to("")),
             "clocks_disagree" => ("Clocks disagree", "warn", "See nodes", Link::to("")),
             "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
+            "disk_stalled" => ("Hung disk", "bad", "See nodes", Link::to("")),
+            "disk_damage" => ("Damage on disk", "bad", "See nodes", Link::to("")),
+            "messages_lost" => ("Messages lost", "bad", "Open queue", at("queue")),
             "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
             "publishers_blocked" => (
                 "Publishers blocked",
