@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::server::has_client_hung_up;
 use crate::amqp::{Error, Properties, ReplyCode};
 use crate::catalog::{self, Access, Command, Permission, Placement, QueueDef, Resource, Routes};
 use crate::connection::ConnectionReport;
@@ -30,8 +31,13 @@ const LEADER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a call waits for a queue that is served. Its disk may hang.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(75);
 const CONFIRM_TIMEOUT: Duration = Duration::from_secs(15);
-/// How often a call that has outlasted [`LEADER_TIMEOUT`] looks whether its queue still has a leader.
-const LEADER_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a call on a quorum queue waits once its client has hung up. A healthy queue answers
+/// sooner, so a client that has only closed its sending half gets its reply.
+const HANG_UP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the relay gets to say whether a call that is given up may still take effect.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a call that waits is checked against the timeouts.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 type Mailbox = mpsc::UnboundedSender<(Event, Vec<u8>)>;
 
@@ -399,15 +405,11 @@ impl Visit<'_> {
     /// The next message, or else the next reply.
     async fn next_answer(&mut self, queue: &QueueDef) -> Result<Result<Fetched, Reply>, Error> {
         let began = Instant::now();
-        let mut check_at = began + LEADER_TIMEOUT;
         loop {
-            let Ok(next) = timeout_at(check_at, self.next_event()).await else {
-                let lacks_leader =
-                    queue.placement != Placement::Local && queue.meters.leader.get() == 0;
-                if lacks_leader || began.elapsed() >= ANSWER_TIMEOUT {
+            let Ok(next) = timeout(CHECK_INTERVAL, self.next_event()).await else {
+                if began.elapsed() >= current_timeout(queue) {
                     return self.withdraw(queue).await.map(Err);
                 }
-                check_at = Instant::now() + LEADER_CHECK_INTERVAL;
                 continue;
             };
             match next {
@@ -429,7 +431,7 @@ impl Visit<'_> {
     async fn withdraw(&mut self, queue: &QueueDef) -> Result<Reply, Error> {
         let release = Op::Release(Outcome::Untouched);
         self.outbox.ask(self.client, queue.queue, release);
-        while let Ok((event, _)) = timeout(LEADER_CHECK_INTERVAL, self.next_event()).await {
+        while let Ok((event, _)) = timeout(WITHDRAWAL_TIMEOUT, self.next_event()).await {
             if let Event::Reply(reply @ (Reply::Refused(_) | Reply::Removed(_))) = event {
                 return reply_or_error(reply, queue);
             }
@@ -460,6 +462,19 @@ impl Drop for Visit<'_> {
                 .ask(self.client, queue, Op::Release(Outcome::Untouched));
             self.gateway.broker.post.dispatch(&mut self.outbox);
         }
+    }
+}
+
+/// How long a call on `queue` may wait, as things stand.
+fn current_timeout(queue: &QueueDef) -> Duration {
+    if !matches!(queue.placement, Placement::Replicas { .. }) {
+        ANSWER_TIMEOUT
+    } else if has_client_hung_up() {
+        HANG_UP_TIMEOUT
+    } else if queue.meters.leader.get() == 0 {
+        LEADER_TIMEOUT
+    } else {
+        ANSWER_TIMEOUT
     }
 }
 

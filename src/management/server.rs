@@ -2,7 +2,7 @@
 //! nothing is closed.
 
 use std::net::{IpAddr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use hyper::header::{CONNECTION, HeaderValue};
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::sync::Semaphore;
@@ -31,6 +32,25 @@ const MAX_HEAD_BYTES: usize = 64 * 1024;
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Accepting fails while the process has no file descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+tokio::task_local! {
+    /// The socket of the connection that the task serves.
+    static SOCKET: RawFd;
+}
+
+/// Whether the client of the request at hand has closed its socket, or at least its sending half.
+///
+/// A request is not cancelled then, since some clients still read the reply. One that waits for
+/// long must look.
+pub fn has_client_hung_up() -> bool {
+    let Ok(descriptor) = SOCKET.try_with(|descriptor| *descriptor) else {
+        return false;
+    };
+    // SAFETY: a request is polled by its connection, which owns the socket and keeps it open.
+    let socket = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    let mut hang_up = [PollFd::new(&socket, PollFlags::RDHUP)];
+    poll(&mut hang_up, Some(&Timespec::default())).is_ok_and(|count| count > 0)
+}
 
 /// Where a request came from. Every request carries one among its extensions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +105,11 @@ pub async fn serve(listener: TcpListener, certificates: Option<Certificates>, ap
         };
         let (certificates, app) = (certificates.clone(), app.clone());
         tokio::spawn(async move {
-            if let Err(error) = greet(stream, address, certificates, app).await {
+            let served = SOCKET.scope(
+                stream.as_raw_fd(),
+                greet(stream, address, certificates, app),
+            );
+            if let Err(error) = served.await {
                 tracing::debug!(%address, %error, "an HTTP connection failed");
             }
             drop(place);
@@ -103,7 +127,8 @@ pub async fn serve_control(listener: UnixListener, app: Router) {
                     .peer_cred()
                     .is_ok_and(|peer| [owner, 0].contains(&peer.uid())) =>
             {
-                tokio::spawn(converse(stream, Peer::Owner, app.clone()));
+                let descriptor = stream.as_raw_fd();
+                tokio::spawn(SOCKET.scope(descriptor, converse(stream, Peer::Owner, app.clone())));
             }
             Ok(_) => {}
             Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,

@@ -59,6 +59,7 @@ def test_calls_that_failed_or_were_abandoned_do_not_run_when_the_majority_return
                 assert "majority" in reply.result().text
 
             assert not is_answered_soon(node, "DELETE", f"{PATH}/contents")
+            ch.assert_quiet()
         finally:
             partner.signal(signal.SIGCONT)
 

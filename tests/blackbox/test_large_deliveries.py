@@ -1,6 +1,7 @@
 """Large messages on their way to consumers take bounded memory, however many consumers there are."""
 
 import select
+from itertools import cycle
 
 import pytest
 from pika.spec import Basic
@@ -8,11 +9,11 @@ from pika.spec import Basic
 from traffic import MIB, PERSISTENT, number_of, numbered, store
 from wire import DEADLINE
 
-SMALL_NODE = "total_memory_available_override_value = 512MiB\n"
+SMALL_NODE = "total_memory_available_override_value = 320MiB\n"
 SIZE = 8 * MIB
-COUNT = 40
-# Half of what one copy for each consumer would take.
-ALLOWED_GROWTH = COUNT * SIZE // 2
+COUNT = 24
+# One copy for each consumer would take 192 MiB. The budget of such a node is 48 MiB.
+ALLOWED_GROWTH = 112 * MIB
 HERE = {"x-queue-leader-locator": "client-local"}
 
 
@@ -20,10 +21,10 @@ def declare_queues(channel, count=COUNT):
     return [channel.declare_queue(f"q{number}", HERE).queue for number in range(count)]
 
 
-def start_readers(broker, queues, method=Basic.Consume):
+def start_readers(broker, queues, methods=(Basic.Consume,)):
     """Clients that ask for a message each, and read nothing until the test does."""
     readers = [broker.channel() for _ in queues]
-    for reader, queue in zip(readers, queues, strict=True):
+    for reader, queue, method in zip(readers, queues, cycle(methods)):
         reader.send(method(queue=queue))
     return readers
 
@@ -59,8 +60,7 @@ def test_fan_out_shares_one_copy(new_broker, is_backlog):
     assert broker.peak_rss_bytes - before < ALLOWED_GROWTH
 
 
-@pytest.mark.parametrize("method", [Basic.Consume, Basic.Get], ids=["consume", "get"])
-def test_different_messages_wait_for_room(new_broker, method):
+def test_consumers_and_gets_of_different_messages_wait_for_room(new_broker):
     broker = new_broker(SMALL_NODE, shards=1).start()
     ch = broker.channel().confirm_select()
     queues = declare_queues(ch)
@@ -68,7 +68,7 @@ def test_different_messages_wait_for_room(new_broker, method):
         store(ch, queue, [numbered(number, SIZE)])
     before = broker.peak_rss_bytes
 
-    readers = start_readers(broker, queues, method)
+    readers = start_readers(broker, queues, (Basic.Consume, Basic.Get))
     ch.assert_quiet(1)
     assert read_one_each(readers) == list(range(COUNT))
     assert broker.peak_rss_bytes - before < ALLOWED_GROWTH
@@ -94,7 +94,7 @@ def test_consumers_on_another_node_are_bounded_on_both(new_cluster):
 
 
 def test_stalled_consumers_make_way_for_one_that_reads(new_broker):
-    broker = new_broker("total_memory_available_override_value = 320MiB\n", shards=1).start()
+    broker = new_broker(SMALL_NODE, shards=1).start()
     ch = broker.channel().confirm_select()
     *stalled_queues, wanted = declare_queues(ch, 5)
     for number, queue in enumerate([*stalled_queues, wanted]):
