@@ -36,8 +36,9 @@ def test_revoking_read_stops_a_running_consumer_and_spares_the_others(broker, ch
     assert allowed.delivery().text == "c"
     assert ch.consumers("news") == 1
     eventually(lambda: ch.consumers("orders"), 0)
-    if not no_ack:  # Without acks, a message that is on its way to a closing channel may be lost.
-        assert letters(ch.collect("orders", 2)) == "ab"
+    # Without acks, "a" is gone for good. The message that was withheld is not.
+    expected = "b" if no_ack else "ab"
+    assert letters(ch.collect("orders", len(expected))) == expected
 
 
 def test_revoking_write_stops_a_channel_that_has_been_publishing(broker, ch, app):

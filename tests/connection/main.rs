@@ -4,6 +4,7 @@
 mod any_bytes;
 mod lease;
 mod leaving;
+mod purge;
 mod revocation;
 mod script;
 

@@ -1,0 +1,124 @@
+//! A purge on its way to a quorum queue whose leader changes. The test plays the leaders.
+
+use lepus::cluster::queues::wire::{self, Answer, Ask, Note};
+use lepus::cluster::queues::{Joins, Network, Outlets, Relay};
+use lepus::message::{
+    Client, ConnectionId, Event, NodeId, Op, Outbox, Outcome, QueueId, QueueMeters, Refusal, Reply,
+    ShardId, SteadyTime,
+};
+
+const LEADER: NodeId = NodeId(2);
+const CLIENT: ConnectionId = ConnectionId {
+    shard: ShardId(0),
+    serial: 1,
+};
+/// The first client that a relay sees gets this handle.
+const HANDLE: u32 = 1;
+
+struct Rig {
+    relay: Relay,
+    network: Network,
+    outbox: Outbox,
+    session: u32,
+}
+
+impl Rig {
+    /// A relay with a session, whose client has just asked for a purge.
+    fn purging() -> Self {
+        let mut rig = Self {
+            relay: Relay::new(QueueId(1), None, 1, SteadyTime(0)),
+            network: Network::new(NodeId(1)),
+            outbox: Outbox::default(),
+            session: 0,
+        };
+        rig.network.set_reachable(LEADER, true);
+        rig.answer(Answer::Opened);
+        rig.ask(Op::Purge);
+        rig
+    }
+
+    fn ask(&mut self, op: Op) {
+        self.relay
+            .handle_op(Client::from(CLIENT), op, &mut self.network);
+    }
+
+    fn answer(&mut self, answer: Answer) {
+        let mut out = Outlets {
+            network: &mut self.network,
+            outbox: &mut self.outbox,
+            joins: &mut Joins::default(),
+            now: SteadyTime(0),
+        };
+        let meters = QueueMeters::default();
+        self.relay
+            .handle_answer((LEADER, self.session), answer, &[], &meters, &mut out);
+    }
+
+    fn reply(&mut self, reply: Reply) {
+        self.answer(Answer::Event {
+            handle: HANDLE,
+            event: Event::Reply(reply),
+        });
+    }
+
+    fn change_leader(&mut self) {
+        self.answer(Answer::Closed);
+        self.session += 1;
+        self.answer(Answer::Opened);
+    }
+
+    fn take_sent(&mut self) -> Vec<Op> {
+        let mut ops = Vec::new();
+        for (_, parcel) in self.network.take_parcels() {
+            for (note, _) in wire::frames(&parcel.bytes) {
+                if let Note::Ask(_, Ask::Op { op, .. }) = note {
+                    ops.push(op);
+                }
+            }
+        }
+        ops
+    }
+
+    fn take_told(&mut self) -> Vec<Event> {
+        let Some(events) = self.outbox.take_events_for(CLIENT.shard) else {
+            return Vec::new();
+        };
+        events.iter().map(|(_, event, _)| event).collect()
+    }
+}
+
+#[test]
+fn purge_goes_only_to_a_leader_that_has_just_shown_its_majority() {
+    let mut rig = Rig::purging();
+    rig.change_leader();
+    assert_eq!(rig.take_sent(), [Op::Sync, Op::Sync]);
+    rig.reply(Reply::Done);
+    assert_eq!(rig.take_sent(), [Op::Purge]);
+    rig.reply(Reply::Removed(3));
+    assert_eq!(rig.take_told(), [Event::Reply(Reply::Removed(3))]);
+}
+
+#[test]
+fn purge_that_a_lost_leader_may_have_carried_out_is_not_repeated() {
+    let mut rig = Rig::purging();
+    rig.reply(Reply::Done);
+    rig.take_sent();
+    rig.change_leader();
+    assert_eq!(rig.take_sent(), []);
+    assert_eq!(
+        rig.take_told(),
+        [Event::Reply(Reply::Refused(Refusal::Interrupted))]
+    );
+}
+
+#[test]
+fn purge_that_is_withdrawn_before_the_majority_answers_is_never_sent() {
+    let mut rig = Rig::purging();
+    rig.ask(Op::Release(Outcome::Untouched));
+    rig.reply(Reply::Done);
+    assert!(!rig.take_sent().contains(&Op::Purge));
+    assert_eq!(
+        rig.take_told(),
+        [Event::Reply(Reply::Refused(Refusal::NoMajority))]
+    );
+}
