@@ -12,7 +12,8 @@ pub struct Generation {
     /// 0 for a group that has never been founded anew.
     pub number: u64,
     /// The node whose replica this generation starts from. It keeps every message that it has, committed or not,
-    /// and is at first the only voter. The other replicas are erased and rebuilt from it. `None` in generation 0.
+    /// and is at first the only voter. The other replicas are erased and rebuilt from it. `None` in generation 0,
+    /// and once the founding is on its disk: a founder that later lost its log must not found the generation again.
     pub founder: Option<NodeId>,
     /// The replicas have been told to stop, so that their logs can be compared. Only a later generation undoes this.
     pub is_sealed: bool,
@@ -35,6 +36,16 @@ impl Placement {
             {
                 generation.is_sealed = true;
                 true
+            }
+            _ => false,
+        }
+    }
+
+    /// Returns whether that changed anything.
+    pub fn confirm_founding(&mut self, number: u64) -> bool {
+        match self {
+            Self::Replicas { generation, .. } if generation.number == number => {
+                generation.founder.take().is_some()
             }
             _ => false,
         }
@@ -69,6 +80,16 @@ impl QueueDef {
     /// The command that stops the replicas of this queue's current generation.
     pub fn sealing(&self) -> Command {
         Command::Membership(Membership::SealQueue {
+            vhost: self.vhost.clone(),
+            name: self.name.clone(),
+            id: self.queue.id,
+            generation: self.placement.generation().number,
+        })
+    }
+
+    /// The command with which a founder says that it leads this queue's current generation.
+    pub fn founding_confirmation(&self) -> Command {
+        Command::Membership(Membership::ConfirmFounding {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
             id: self.queue.id,

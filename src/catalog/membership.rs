@@ -71,6 +71,13 @@ pub enum Membership {
         name: Name,
         predecessor: NodeId,
     },
+    /// See [`QueueDef::founding_confirmation`].
+    ConfirmFounding {
+        vhost: Name,
+        name: Name,
+        id: QueueId,
+        generation: u64,
+    },
 }
 
 impl QueueDef {
@@ -153,6 +160,14 @@ impl Membership {
             } => {
                 members.change_placement(vhost, name, *id, |placement| placement.seal(*generation))
             }
+            Self::ConfirmFounding {
+                vhost,
+                name,
+                id,
+                generation,
+            } => members.change_placement(vhost, name, *id, |placement| {
+                placement.confirm_founding(*generation)
+            }),
             Self::RefoundQueue {
                 vhost,
                 name,

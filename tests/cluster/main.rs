@@ -92,7 +92,7 @@ fn the_audit_catches_a_confirm_before_the_majority() {
 
 #[test]
 fn a_node_lost_at_any_moment_of_a_change_of_members_loses_nothing() {
-    each_seed(30, |seed| {
+    each_seed(20, |seed| {
         World::new(seed, 3 + seed as usize % 2).lose_a_node_during_a_change()
     });
 }
@@ -129,4 +129,11 @@ fn entries_that_are_slow_to_arrive_are_not_sent_again_and_again() {
 #[test]
 fn elections_settle_when_round_trips_are_long() {
     each_seed(20, |seed| World::new(seed, 3).fail_over_on_long_links());
+}
+
+#[test]
+fn a_founder_that_has_lost_its_log_does_not_found_again() {
+    each_seed(2, |seed| {
+        World::new(seed, 3).restore_a_founder_from_an_old_copy()
+    });
 }

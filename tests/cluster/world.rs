@@ -473,6 +473,9 @@ impl World {
                 Command::Membership(Membership::SealQueue { generation, .. }) => {
                     self.def.placement.seal(generation);
                 }
+                Command::Membership(Membership::ConfirmFounding { generation, .. }) => {
+                    self.def.placement.confirm_founding(generation);
+                }
                 Command::Membership(Membership::RefoundQueue {
                     generation,
                     founder,

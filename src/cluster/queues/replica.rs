@@ -283,6 +283,7 @@ impl Replica {
             // Until a restart would remember the removal, this replica may need the other's vote again.
             ReplicaNote::Unwanted
                 if self.serving_term().is_some()
+                    && around.generation.founder.is_none()
                     && raft.prs().get(from.0).is_none()
                     && self.checkpoints.have_the_members(self.node.store()) =>
             {
@@ -502,7 +503,9 @@ impl Replica {
         {
             return self.hand_over(Some(heir), around);
         }
+        // A founder takes on no other replica while the catalog could still have it found the generation again.
         if self.serving_term().is_none()
+            || around.generation.founder.is_some()
             || raft.has_pending_conf()
             || raft.lead_transferee.is_some()
         {

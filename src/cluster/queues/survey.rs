@@ -47,6 +47,8 @@ const ELECTION_GRACE: Duration = Duration::from_secs(3);
 pub struct Survey {
     /// `None` while there is a leader.
     outage: Option<Box<Outage>>,
+    /// When a founder next tells the catalog that it leads.
+    confirm_at: SteadyTime,
 }
 
 struct Outage {
@@ -85,6 +87,12 @@ impl Survey {
             if self.outage.take().is_some() {
                 def.meters.is_leaderless.set(0);
                 def.meters.reports.store(None);
+            }
+            let has_founded = generation.founder == Some(around.network.me())
+                && replica.is_some_and(|replica| replica.serving_term().is_some());
+            if has_founded && self.confirm_at <= now {
+                self.confirm_at = now + RETRY_INTERVAL;
+                return Some(def.founding_confirmation());
             }
             return None;
         }

@@ -66,6 +66,22 @@ impl World {
         self.heal_and_audit();
     }
 
+    pub fn restore_a_founder_from_an_old_copy(&mut self) {
+        self.come_to_rest();
+        self.def.placement.refound(1, self.nodes[0].id);
+        self.run_for(2000);
+        self.confirm_more(10);
+        self.come_to_rest();
+
+        self.stop(0);
+        self.nodes[0].disk = FakeDisk::new(self.random.u64(..));
+        self.isolate(0);
+        self.start(0);
+        self.run_for(3000);
+        assert_ne!(self.leader(), Some(0));
+        self.heal_and_audit();
+    }
+
     pub fn lose_two_of_three(&mut self) {
         self.confirm_more(10);
         self.come_to_rest();
