@@ -9,12 +9,14 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::administration::Administration;
+use super::exchange::DELAYED;
 use super::topology::Topology;
 use super::{
-    Binding, Catalog, DeclareRules, Membership, Password, PolicyKind, PolicySpec, QueueDef, Record,
+    Binding, Catalog, DeclareRules, HiddenReplica, Membership, Password, PolicyKind, PolicySpec,
+    QueueDef, Record,
 };
 use crate::amqp::{Error, Table};
-use crate::message::{ConnectionId, Name, QueueId, QueueKind};
+use crate::message::{ConnectionId, Name, QueueId, QueueKind, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -138,6 +140,21 @@ pub enum Command {
         put: Box<Command>,
         if_created: Vec<Entry>,
     },
+    /// Like `DeleteQueue`, but a durable queue with a dead-letter exchange stays, hidden, until it has drained.
+    DeleteAndDrainQueue {
+        vhost: Name,
+        name: Name,
+        id: QueueId,
+        deleted_at: Timestamp,
+    },
+    RemoveDrainingQueue {
+        vhost: Name,
+        id: QueueId,
+    },
+    /// Carries out a command, and gives the delayed exchanges that it declares replicated queues. A bare
+    /// declare keeps the messages on one node, and must go on doing so for the journals that hold one.
+    ReplicatingDelays(Box<Command>),
+    SetHiddenReplica(HiddenReplica),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,7 +188,7 @@ pub enum Outcome {
 #[derive(Clone, Debug)]
 pub enum Change {
     QueueCreated(Arc<QueueDef>),
-    /// A policy changed its settings, or it gained or lost a replica.
+    /// A policy changed its settings, it gained or lost a replica, or it was deleted and now drains.
     QueueChanged(Arc<QueueDef>),
     QueueDeleted(Arc<QueueDef>),
     /// Connections must look their user, vhost and permissions up again.
@@ -185,6 +202,8 @@ pub struct Effects {
     pub changes: Vec<Change>,
     pub(super) stale_policies: BTreeSet<Name>,
     pub(super) access_changed: bool,
+    /// Set while a [`Command::ReplicatingDelays`] runs.
+    pub(super) replicates_delays: bool,
 }
 
 impl Outcome {
@@ -194,6 +213,26 @@ impl Outcome {
 }
 
 impl Command {
+    /// The form in which a member of a cluster proposes this command.
+    pub fn for_cluster(self) -> Self {
+        if self.declares_delayed_exchange() {
+            Self::ReplicatingDelays(Box::new(self))
+        } else {
+            self
+        }
+    }
+
+    fn declares_delayed_exchange(&self) -> bool {
+        match self {
+            Self::DeclareExchange { kind, .. } => kind == DELAYED,
+            Self::DeclareUnder { declare, .. } => declare.declares_delayed_exchange(),
+            Self::Import(entries) => entries
+                .iter()
+                .any(|entry| entry.command.declares_delayed_exchange()),
+            _ => false,
+        }
+    }
+
     /// May leave half of its work behind on an error.
     pub(super) fn run(
         &self,
@@ -211,7 +250,21 @@ impl Command {
                     Outcome::Unchanged
                 })
             }
-            Self::Membership(command) => command.run(catalog, effects),
+            Self::Membership(command) => {
+                Topology {
+                    catalog: &mut *catalog,
+                    effects: &mut *effects,
+                }
+                .remove_draining_queues_lost_by(command);
+                command.run(catalog, effects)
+            }
+            Self::SetHiddenReplica(change) => change.run(catalog, effects),
+            Self::ReplicatingDelays(command) => {
+                effects.replicates_delays = true;
+                let outcome = command.run(catalog, effects);
+                effects.replicates_delays = false;
+                outcome
+            }
             Self::DeclareUnder { rules, declare } => rules.run(declare, catalog, effects),
             Self::Provision { put, if_created } => {
                 let outcome = put.run(catalog, effects)?;
@@ -225,6 +278,8 @@ impl Command {
             | Self::DeclareQueue { .. }
             | Self::DeclareReplyQueue { .. }
             | Self::DeleteQueue { .. }
+            | Self::DeleteAndDrainQueue { .. }
+            | Self::RemoveDrainingQueue { .. }
             | Self::ReleaseOwner(_)
             | Self::Bind(_)
             | Self::Unbind(_)

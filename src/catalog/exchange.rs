@@ -14,7 +14,7 @@ use crate::message::{
 };
 use crate::routing::{HashOn, Matching, Router};
 
-const DELAYED: &str = "x-delayed-message";
+pub(super) const DELAYED: &str = "x-delayed-message";
 const ALTERNATE: &str = "alternate-exchange";
 const ROUTING_TYPES: &str = "direct, fanout, topic, headers or x-consistent-hash";
 

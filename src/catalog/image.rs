@@ -11,7 +11,9 @@ use super::placement::translate;
 use super::queue::QueueDeclare;
 use super::record::{BindingRecord, ExchangeRecord};
 use super::roster::Site;
-use super::{Allotter, Catalog, Change, Defaults, Effects, Placement, QueueDef, Record, Roster};
+use super::{
+    Allotter, Catalog, Change, Defaults, Effects, Placement, QueueDef, Record, Roster, Vhost,
+};
 use crate::amqp::{Error, Table};
 use crate::message::{
     ConnectionId, LogId, Name, NodeId, QueueId, QueueKind, QueueRef, QueueSettings,
@@ -24,7 +26,7 @@ pub struct Image {
     roster: Roster,
     defaults: Defaults,
     next_id: u64,
-    /// All but exchanges, queues and bindings.
+    /// All but exchanges, bindings and the queues in service.
     administration: Vec<Record>,
     /// With whether each is durable, and where its delayed messages wait.
     exchanges: Vec<(ExchangeRecord, bool, Option<Placement>)>,
@@ -63,9 +65,18 @@ impl Catalog {
         administration.retain(|record| {
             !matches!(
                 record,
-                Record::Exchange(_) | Record::Queue(_) | Record::Bound(_)
+                Record::Exchange(_)
+                    | Record::Queue(_)
+                    | Record::Bound(_)
+                    | Record::DrainingQueue(_)
             )
         });
+        for def in self.vhosts().flat_map(Vhost::draining_queues) {
+            administration.extend(Record::draining_queue(&QueueDef {
+                placement: placed(def),
+                ..QueueDef::clone(def)
+            }));
+        }
         let (mut exchanges, mut bindings) = (Vec::new(), Vec::new());
         for vhost in self.vhosts() {
             for exchange in vhost.exchanges() {
@@ -88,7 +99,7 @@ impl Catalog {
         }
         let queues = self
             .all_queues()
-            .filter(|def| def.settings.kind != QueueKind::Delay)
+            .filter(|def| def.settings.kind != QueueKind::Delay && !def.is_draining())
             .map(|def| QueueImage {
                 vhost: def.vhost.clone(),
                 name: def.name.clone(),
@@ -143,10 +154,14 @@ impl Catalog {
             changes: Vec::new(),
         };
         let mut effects = Effects::default();
-        image
-            .administration
-            .into_iter()
-            .try_for_each(|record| installer.next.commit(record, &mut effects))?;
+        for record in image.administration {
+            if let Record::DrainingQueue(queue) = &record {
+                let def = installer.localise(queue.define());
+                installer.next.vhost_mut(&queue.vhost)?.put_queue(def);
+            } else {
+                installer.next.commit(record, &mut effects)?;
+            }
+        }
         for (record, durable, placement) in image.exchanges {
             installer.add_exchange(&record, durable, placement)?;
         }

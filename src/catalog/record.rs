@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    BindingDef, Destination, Exchange, Permissions, PolicyKind, PolicySpec, QueueDef,
+    BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
     TopicPermissions, User, Vhost, queue_type_name,
 };
 use crate::amqp::Table;
@@ -75,6 +75,12 @@ pub enum Record {
     },
     Bound(BindingRecord),
     Unbound(BindingRecord),
+    /// A queue was deleted, and stays until its dead letters have left. Takes the bindings to it.
+    DrainingQueue(DrainingQueueRecord),
+    DrainingQueueRemoved {
+        vhost: Name,
+        id: u64,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -132,6 +138,24 @@ pub struct QueueRecord {
     pub auto_delete: bool,
     /// Always with `x-queue-type`.
     pub arguments: Table,
+}
+
+/// Its settings are those that held at its deletion, since no policy applies to it any more.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DrainingQueueRecord {
+    pub vhost: Name,
+    pub name: Name,
+    pub log: u16,
+    pub id: u64,
+    pub placement: Placement,
+    pub is_quorum: bool,
+    /// The messages that had expired by then are dead letters.
+    pub deleted_at_ms: u64,
+    pub message_ttl_ms: Option<u64>,
+    pub max_priority: u8,
+    pub dead_letter_exchange: Name,
+    pub dead_letter_routing_key: Option<Name>,
+    pub at_least_once: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -214,6 +238,11 @@ impl Record {
             auto_delete: def.settings.auto_delete,
             arguments: def.arguments.clone(),
         })
+    }
+
+    /// `None` unless the queue is draining.
+    pub(super) fn draining_queue(def: &QueueDef) -> Option<Self> {
+        DrainingQueueRecord::of(def, def.settings.deleted_at?).map(Self::DrainingQueue)
     }
 
     pub(super) fn binding(vhost: &Name, binding: &BindingDef) -> BindingRecord {

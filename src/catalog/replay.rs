@@ -165,6 +165,19 @@ impl Catalog {
             Record::QueueDeleted { vhost, name } => {
                 drop(self.vhost_mut(vhost)?.take_queue(name, &mut Vec::new()))
             }
+            Record::DrainingQueue(record) => {
+                let vhost = self.vhost_mut(&record.vhost)?;
+                if vhost
+                    .queue(&record.name)
+                    .is_some_and(|def| def.queue.id.0 == record.id)
+                {
+                    vhost.take_queue(&record.name, &mut Vec::new());
+                }
+                vhost.put_queue(Arc::new(record.define()));
+            }
+            Record::DrainingQueueRemoved { vhost, id } => {
+                self.vhost_mut(vhost)?.take_draining_queue(QueueId(*id));
+            }
             Record::Bound(binding) => self.vhost_mut(&binding.vhost)?.bind(binding.into())?,
             Record::Unbound(binding) => self.vhost_mut(&binding.vhost)?.unbind(&binding.into()),
         }
@@ -237,6 +250,11 @@ fn vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
             .queues()
             .filter(|queue| queue.settings.survives_restart)
             .map(|queue| Record::queue(queue)),
+    );
+    records.extend(
+        vhost
+            .draining_queues()
+            .filter_map(|queue| Record::draining_queue(queue)),
     );
     let bindings = exchanges
         .iter()

@@ -117,6 +117,15 @@ impl Topology<'_> {
                 self.declare_reply_queue(vhost, name, *owner)
             }
             Command::DeleteQueue { vhost, name, id } => self.delete_queue(vhost, name, Some(*id)),
+            Command::DeleteAndDrainQueue {
+                vhost,
+                name,
+                id,
+                deleted_at,
+            } => self.delete_and_drain_queue(vhost, name, *id, *deleted_at),
+            Command::RemoveDrainingQueue { vhost, id } => {
+                Ok(self.remove_draining_queue(vhost, *id))
+            }
             Command::ReleaseOwner(owner) => self.release(*owner),
             Command::Bind(binding) => self.bind(binding),
             Command::Unbind(binding) => self.unbind(binding),
@@ -129,9 +138,19 @@ impl Topology<'_> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
         let policies = self.catalog.find_vhost(declare.vhost)?.policies.clone();
-        let mut exchange = declare.define(&policies, || Some(self.catalog.allotter.place(None)))?;
+        let mut placement = self.catalog.home();
+        let mut exchange = declare.define(&policies, || {
+            if !self.effects.replicates_delays {
+                return Some(self.catalog.allotter.place(None));
+            }
+            let (queue, replicas) = self
+                .catalog
+                .place(QueueKind::Quorum, None, &Table::default());
+            placement = replicas;
+            Some(queue)
+        })?;
         if let Some(queue) = &mut exchange.delay_queue {
-            Arc::make_mut(queue).placement = self.catalog.home();
+            Arc::make_mut(queue).placement = placement;
         }
         if exchange.durable {
             self.effects
@@ -194,7 +213,7 @@ impl Topology<'_> {
     }
 
     /// Deletes those of `sources` that go with their last binding and have just lost it, then likewise their sources.
-    fn auto_delete(&mut self, vhost: &Name, mut sources: Vec<Name>) -> Result<Outcome, Error> {
+    pub fn auto_delete(&mut self, vhost: &Name, mut sources: Vec<Name>) -> Result<Outcome, Error> {
         while let Some(name) = sources.pop() {
             let source = self.catalog.find_vhost(vhost)?.exchange(&name);
             if source.is_some_and(|source| source.auto_delete && source.bindings.is_empty()) {

@@ -11,7 +11,7 @@ use super::{
     BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
 };
 use crate::amqp::{Error, ReplyCode, Table};
-use crate::message::{ConnectionId, Meters, Name, QueueKind, Slots};
+use crate::message::{ConnectionId, Meters, Name, QueueId, QueueKind, Slots};
 use crate::routing::{HashMap, SmallMap, Target};
 
 #[derive(Clone, Debug)]
@@ -33,6 +33,8 @@ pub struct Vhost {
     queues: HashMap<Name, Arc<QueueDef>>,
     /// The same but for reply queues, so that a page of a listing needs no sort.
     listed_queues: OrdMap<Name, Arc<QueueDef>>,
+    /// Deleted queues that may still hold dead letters. Several may have had the same name.
+    draining_queues: OrdMap<QueueId, Arc<QueueDef>>,
     inbound: HashMap<Destination, SmallMap<Arc<BindingDef>, ()>>,
 }
 
@@ -69,6 +71,7 @@ impl Vhost {
             policies,
             queues: HashMap::default(),
             listed_queues: OrdMap::new(),
+            draining_queues: OrdMap::new(),
             inbound: HashMap::default(),
         }
     }
@@ -115,11 +118,31 @@ impl Vhost {
         self.listed_queues.values()
     }
 
+    /// The deleted queues that may still hold dead letters, oldest first.
+    pub fn draining_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.draining_queues.values()
+    }
+
+    /// The queues of its delayed exchanges, in no particular order.
+    pub fn delay_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+        self.exchanges()
+            .filter_map(|exchange| exchange.delay_queue.as_ref())
+    }
+
+    /// Finds a hidden queue too. That of a delayed exchange has the exchange's name.
+    pub fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
+        let delay_queue = self.exchange(name).and_then(|it| it.delay_queue.as_ref());
+        [self.queue(name), delay_queue, self.draining_queues.get(&id)]
+            .into_iter()
+            .flatten()
+            .find(|def| def.queue.id == id)
+    }
+
     pub(super) fn all_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
-        self.queues.values().chain(
-            self.exchanges()
-                .filter_map(|exchange| exchange.delay_queue.as_ref()),
-        )
+        self.queues
+            .values()
+            .chain(self.delay_queues())
+            .chain(self.draining_queues())
     }
 
     /// The bindings that lead to a queue or exchange, by source and key.
@@ -164,7 +187,18 @@ impl Vhost {
             .insert(exchange.name.clone(), Arc::new(exchange));
     }
 
+    /// Adds or replaces a queue, hidden or not.
     pub(super) fn put_queue(&mut self, queue: Arc<QueueDef>) {
+        if queue.is_draining() {
+            self.draining_queues.insert(queue.queue.id, queue);
+            return;
+        }
+        if queue.settings.kind == QueueKind::Delay {
+            if let Some(exchange) = self.exchanges.get_mut(&queue.name) {
+                Arc::make_mut(exchange).delay_queue = Some(queue);
+            }
+            return;
+        }
         if queue.settings.kind != QueueKind::Reply {
             self.listed_queues.insert(queue.name.clone(), queue.clone());
         }
@@ -194,6 +228,10 @@ impl Vhost {
         self.unbind_all(&Destination::Queue(name.clone()), sources);
         self.listed_queues.remove(name);
         self.queues.remove(name)
+    }
+
+    pub(super) fn take_draining_queue(&mut self, id: QueueId) -> Option<Arc<QueueDef>> {
+        self.draining_queues.remove(&id)
     }
 
     pub(super) fn bind(&mut self, mut binding: BindingDef) -> Result<(), Error> {

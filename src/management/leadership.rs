@@ -129,12 +129,12 @@ impl Actor {
                     .iter()
                     .take_while(|_| started.elapsed() < HANDOVER_TIMEOUT)
                 {
-                    let (vhost, queue) = (queue.vhost.clone(), queue.name.clone());
                     self.ask(
                         from,
                         Question::PassLead {
-                            vhost,
-                            queue,
+                            vhost: queue.vhost.clone(),
+                            queue: queue.name.clone(),
+                            id: queue.queue.id,
                             heir: to,
                         },
                     )

@@ -26,6 +26,7 @@ pub enum Question {
     PassLead {
         vhost: Name,
         queue: Name,
+        id: QueueId,
         heir: NodeId,
     },
 }
@@ -108,10 +109,15 @@ async fn answer(context: &Context, question: Question) -> Answer {
                 .map(|queue| (queue.queue.id, queue.meters.in_sync.get()));
             Answer::ReplicasInSync(counts.filter(|&(_, count)| count > 0).collect())
         }
-        Question::PassLead { vhost, queue, heir } => {
+        Question::PassLead {
+            vhost,
+            queue,
+            id,
+            heir,
+        } => {
             if let Some(queue) = catalog
                 .vhost(&vhost)
-                .and_then(|vhost| vhost.queue(&queue))
+                .and_then(|vhost| vhost.queue_with_id(&queue, id))
                 .map(|def| def.queue)
             {
                 let shard = queue.log.shard(broker.post.shard_count());

@@ -6,7 +6,7 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use crate::catalog::{self, Catalog, Change, Publisher, QueueDef};
+use crate::catalog::{self, Catalog, Change, Publisher};
 use crate::cluster::control::{ACKNOWLEDGEMENT_TIMEOUT, Note, World};
 use crate::cluster::link::{Links, Routes};
 use crate::message::{NodeId, QueueId, SteadyTime};
@@ -41,7 +41,7 @@ enum Shards {
 /// A shard answers `queue.delete` when it hears of the deletion, so it must not hear of that until
 /// the change is acknowledged.
 struct Deletion {
-    queue: Arc<QueueDef>,
+    change: Change,
     version: u64,
     /// The deletion is committed, so without a majority it is announced in the end all the same.
     deadline: SteadyTime,
@@ -115,8 +115,10 @@ impl CatalogOutput {
             .deletions
             .pop_front_if(|it| it.version <= self.acknowledged_version || it.deadline <= self.now)
         {
-            deleted.push(deletion.queue.queue.id);
-            broker.announce(Change::QueueDeleted(deletion.queue));
+            if let Change::QueueDeleted(def) = &deletion.change {
+                deleted.push(def.queue.id);
+            }
+            broker.announce(deletion.change);
         }
         if !deleted.is_empty() {
             self.links.reroute(Routes {
@@ -152,12 +154,14 @@ impl World for CatalogOutput {
                     created.push(def.queue);
                     broker.announce(change);
                 }
-                Change::QueueChanged(_) => broker.announce(change),
-                Change::QueueDeleted(queue) => self.deletions.push_back(Deletion {
-                    queue,
-                    version: catalog.version(),
-                    deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
-                }),
+                Change::QueueChanged(_) if !change.ends_a_queue() => broker.announce(change),
+                Change::QueueChanged(_) | Change::QueueDeleted(_) => {
+                    self.deletions.push_back(Deletion {
+                        change,
+                        version: catalog.version(),
+                        deadline: self.now + ACKNOWLEDGEMENT_TIMEOUT,
+                    })
+                }
                 Change::AccessChanged => after_snapshot.push(change),
             }
         }

@@ -122,7 +122,7 @@ impl CatalogWriter {
             self.journal
                 .commit(effects.records.iter().map(Record::encode))?;
             let comes_first = |change: &Change| {
-                matches!(change, Change::QueueCreated(_) | Change::QueueChanged(_))
+                !change.ends_a_queue() && !matches!(change, Change::AccessChanged)
             };
             let (before, after): (Vec<_>, Vec<_>) =
                 effects.changes.into_iter().partition(comes_first);

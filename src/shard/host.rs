@@ -250,6 +250,7 @@ impl<D: Disk> Host<D> {
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
     pub fn flush(&mut self, forwarder: Option<&mut Forwarder>, context: &mut Context) {
         let now = context.now;
+        let earlier_command_count = context.commands.len();
         let mut services = Services {
             store: &self.store,
             answers: &mut self.answers,
@@ -281,6 +282,10 @@ impl<D: Disk> Host<D> {
         self.sites
             .iter_mut()
             .for_each(|sites| sites.advance(&mut services));
+        // Whether a queue, its leader or a relay asked for a deletion, it keeps the dead letters.
+        for (_, command) in &mut context.commands[earlier_command_count..] {
+            command.keep_dead_letters(now.wall);
+        }
         self.confirm_letters();
         self.answers.send(&self.store, &mut context.outbox);
         self.sites

@@ -41,6 +41,8 @@ pub struct Leader {
     deferred: VecDeque<(u64, Client, Op)>,
     promised: VecDeque<(u64, Client, Event)>,
     deletion: Option<Deletion>,
+    /// A drained queue is removed once this entry is applied. That proves that no later leader knows of more dead letters.
+    removal_after: Option<u64>,
     dead_letters: DeadLetterSource,
     /// The next of the replica's messages that the queue has yet to be given.
     restore_from: Option<Seq>,
@@ -96,6 +98,7 @@ impl Leader {
             deferred: VecDeque::new(),
             promised: VecDeque::new(),
             deletion: None,
+            removal_after: None,
             dead_letters: DeadLetterSource::default(),
             restore_from: Some(Seq(0)),
         }
@@ -253,6 +256,14 @@ impl Leader {
         {
             services.context.commands.push((None, def.deletion()));
         }
+        let applied_count = self.applied_count;
+        if self
+            .removal_after
+            .take_if(|entry| *entry <= applied_count)
+            .is_some()
+        {
+            services.context.commands.push((None, def.removal()));
+        }
         self.queue.report(&def.meters, &services.context.totals);
     }
 
@@ -271,7 +282,7 @@ impl Leader {
         contents: &Contents,
         services: &mut Services<D>,
     ) -> usize {
-        if self.queue.dead_letter_count() == 0 {
+        if !self.dead_letters.has_work(&self.queue) {
             return 0;
         }
         let store = services.store;
@@ -350,7 +361,10 @@ impl Leader {
                 };
                 self.deletion.get_or_insert(first).is_asked = true;
             }
-            Effect::Drained => unreachable!("the catalog keeps no deleted queue"),
+            Effect::Drained => {
+                self.drafts.begin_entry();
+                self.removal_after.get_or_insert(self.drafts.count);
+            }
         }
         Some(())
     }

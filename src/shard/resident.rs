@@ -133,7 +133,7 @@ impl Resident {
     pub fn advance<D: Disk>(&mut self, services: &mut Services<D>) {
         self.queue
             .advance(services.context.now, services.budget, &mut self.effects);
-        if self.queue.dead_letter_count() > 0 {
+        if self.dead_letters.has_work(&self.queue) {
             self.send_dead_letters(services);
         }
         self.carry_out(services);
@@ -261,7 +261,7 @@ impl Resident {
                 });
             }
             Effect::Delete => context.commands.push((None, self.def.deletion())),
-            Effect::Drained => unreachable!("the catalog keeps no deleted queue"),
+            Effect::Drained => context.commands.push((None, self.def.removal())),
         }
         Some(())
     }

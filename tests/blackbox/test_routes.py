@@ -67,6 +67,7 @@ ROUTES = {
         GET,PUT,DELETE queues/shop/q
         GET queues/shop/q/bindings
         DELETE queues/shop/q/contents
+        DELETE queues/shop/q/draining
         POST queues/shop/q/get
         GET queues/shop/q/peek
         GET,POST queues/shop/q/replay

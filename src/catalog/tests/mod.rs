@@ -2,6 +2,7 @@
 
 mod access;
 mod cluster;
+mod draining;
 mod restart;
 mod settings;
 mod topology;

@@ -64,7 +64,7 @@ impl Proposer {
 
     pub fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
         self.waiting.push_back(Call {
-            command,
+            command: command.for_cluster(),
             reply,
             deadline: now + PATIENCE,
         });

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
-use crate::catalog::{Command, Membership, Outcome, Pattern, Placement, QueueDef};
+use crate::catalog::{Command, HiddenReplica, Membership, Outcome, Pattern, Placement, QueueDef};
 use crate::config::NodeName;
 use crate::management::call::{self, Call, Reply};
 use crate::management::commands::one_of;
@@ -258,6 +258,15 @@ fn chooser(fields: &Object) -> Result<impl Fn(&QueueDef) -> bool + use<>> {
 }
 
 fn replica_command(queue: &QueueDef, node: &Name, is_wanted: bool) -> Command {
+    if queue.is_hidden() {
+        return Command::SetHiddenReplica(HiddenReplica {
+            vhost: queue.vhost.clone(),
+            name: queue.name.clone(),
+            id: queue.queue.id,
+            node: node.clone(),
+            is_wanted,
+        });
+    }
     let (vhost, queue, node) = (queue.vhost.clone(), queue.name.clone(), node.clone());
     Command::Membership(match is_wanted {
         true => Membership::AddReplica { vhost, queue, node },

@@ -11,6 +11,7 @@ use crate::management::json::from_table;
 use crate::management::messages::Outgoing;
 use crate::management::rates::{EXCHANGE_STATS, Reading};
 use crate::management::{Actor, Error, commands, insight};
+use crate::message::Counter;
 use crate::message::Name;
 
 /// An exchange, with the name of its vhost.
@@ -47,6 +48,11 @@ impl Document for ExchangeIn {
         }
         if let Some(waiting) = &exchange.delay_queue {
             fields.put("messages_delayed", Reading::of_queue(waiting).messages());
+            let counts = waiting.meters.counters.read();
+            fields.put(
+                "delayed_messages_dropped",
+                counts.get(Counter::DeadLettersDropped),
+            );
         }
         actor
             .context

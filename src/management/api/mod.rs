@@ -105,6 +105,11 @@ fn for_all(table: Table) -> Table {
         .add(PUT, &["queues/{vhost}/{name}"], queues::declare)
         .add(DELETE, &["queues/{vhost}/{name}"], queues::delete)
         .add(DELETE, &["queues/{vhost}/{name}/contents"], queues::purge)
+        .add(
+            DELETE,
+            &["queues/{vhost}/{name}/draining"],
+            queues::discard_draining,
+        )
         .add(POST, &["queues/{vhost}/{name}/get"], queues::get)
         .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
         .add(GET, &["queues/{vhost}/{name}/peek"], insight::peek)

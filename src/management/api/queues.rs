@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::connections::with_consumers;
-use crate::catalog::{QueueDef, Vhost, queue_type_name};
+use crate::catalog::{Permission, QueueDef, Resource, Vhost, queue_type_name};
 use crate::cluster::Member;
 use crate::connection::ConsumerReport;
 use crate::management::call::{self, Call, Reply};
@@ -15,7 +15,7 @@ use crate::management::json::{from_table, missing};
 use crate::management::messages::Presentation;
 use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::management::{Actor, Error, commands};
-use crate::message::{Meta, Outcome, QueueKind, QueueMeters};
+use crate::message::{Counter, Meta, Outcome, QueueKind, QueueMeters};
 
 impl Document for Arc<QueueDef> {
     fn name(&self) -> &str {
@@ -98,6 +98,10 @@ fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
     fields.put("consumer_capacity", keeps_up);
     fields.put("messages_delayed", meters.delayed.get());
     fields.put("messages_dlx", meters.dying.get());
+    fields.put(
+        "dead_letters_dropped",
+        meters.counters.read().get(Counter::DeadLettersDropped),
+    );
     fields.put("message_bytes", ready_bytes + unacked_bytes);
     fields.put("message_bytes_ready", ready_bytes);
     fields.put("message_bytes_unacknowledged", unacked_bytes);
@@ -161,6 +165,22 @@ pub async fn delete(call: Call) -> Reply {
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
     call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty)
         .await?;
+    call::no_content()
+}
+
+/// Gives up the dead letters that deleted queues of this name still hold.
+pub async fn discard_draining(call: Call) -> Reply {
+    let (vhost, name) = (call.own_vhost()?, call.part("name"));
+    let access = call.access(&vhost.name)?;
+    access.check(Permission::Configure, Resource::Queue(name))?;
+    let named = vhost.draining_queues().filter(|queue| &*queue.name == name);
+    let removals: Vec<_> = named.map(|queue| queue.removal()).collect();
+    if removals.is_empty() {
+        return Err(Error::not_found());
+    }
+    for removal in removals {
+        call.context.gateway.apply(removal).await?;
+    }
     call::no_content()
 }
 

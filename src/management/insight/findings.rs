@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 
+use super::dead_letters::Undelivered;
 use super::lock;
 use super::policies::PassedOver;
 use super::symptom::{Evidence, Role, Symptom};
@@ -31,6 +32,16 @@ pub enum Subject<'a> {
     Queue(&'a Vhost, &'a QueueDef),
 }
 
+impl Finding {
+    fn of_undelivered(vhost: &Vhost, undelivered: Undelivered) -> Self {
+        Self {
+            vhost: Some(vhost.name.clone()),
+            name: undelivered.name().clone(),
+            symptom: Symptom::Undelivered(undelivered),
+        }
+    }
+}
+
 impl Document for Finding {
     fn name(&self) -> &str {
         &self.name
@@ -48,10 +59,15 @@ impl Actor {
     /// The most pressing first.
     pub fn findings(&self, subject: Subject) -> Vec<Finding> {
         let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
+        let mut drops = Undelivered::recent_drops(self);
         match subject {
             Subject::Queue(vhost, queue) => {
                 self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings);
                 examine_policies(vhost, Some(queue), &mut findings);
+                drops
+                    .retain(|it| !it.is_delayed && it.name == queue.name && it.vhost == vhost.name);
+                let undelivered = drops.into_iter().map(Undelivered::Dropped);
+                findings.extend(undelivered.map(|it| Finding::of_undelivered(vhost, it)));
             }
             Subject::Everything => {
                 self.examine_node(&watch, &mut findings);
@@ -64,6 +80,9 @@ impl Actor {
                     );
                     examine_exchanges(&watch, vhost, &mut findings);
                     examine_policies(vhost, None, &mut findings);
+                    for undelivered in Undelivered::find(self, vhost, &drops) {
+                        findings.push(Finding::of_undelivered(vhost, undelivered));
+                    }
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! What the broker can say about itself beyond its counts: an hour's history, findings, and the shape of a vhost.
 //! One task samples the shared meters. It never asks a shard, and does nothing while the shards do nothing.
 
+mod dead_letters;
 mod findings;
 mod history;
 mod members;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::dead_letters::Undelivered;
 use super::policies::PassedOver;
 use super::watch::{Counts, LONG_STEPS, STEPS, Window};
 use crate::connection::Alarm;
@@ -76,6 +77,7 @@ pub enum Symptom {
         consumers: u64,
     },
     PolicyPassedOver(PassedOver),
+    Undelivered(Undelivered),
     ConnectionChurn {
         closed: u64,
         within: Duration,
@@ -252,6 +254,7 @@ impl Symptom {
             Self::UnroutableMessages { .. } => (8, "unroutable_messages"),
             Self::DeadLettersWaiting { .. } => (9, "dead_letters_waiting"),
             Self::PriorityDefeatedByPrefetch { .. } => (10, "priority_defeated_by_prefetch"),
+            Self::Undelivered(undelivered) => undelivered.kind(),
             Self::PolicyPassedOver(_) => (10, "policy_passed_over"),
             Self::ConnectionChurn { .. } => (11, "connection_churn"),
         }
@@ -387,6 +390,7 @@ impl Symptom {
                 counted(unacked, "message"),
                 counted(consumers, "consumer")
             ),
+            Self::Undelivered(ref undelivered) => undelivered.describe(),
             Self::PolicyPassedOver(ref passed_over) => passed_over.describe(),
             Self::ConnectionChurn { closed, within } => format!(
                 "{} closed in the last {}. Find the client that connects for each message, or keeps failing, in the \

@@ -200,6 +200,22 @@ pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
         queues,
         |queue| Some(queue.meters.counters.read().get(DeadLettersReceived)),
     );
+    page.each(
+        counter(
+            "lepus_queue_dead_letters_dropped_total",
+            "Dead letters of this queue that were dropped",
+        ),
+        queues,
+        |queue| {
+            Some(
+                queue
+                    .meters
+                    .counters
+                    .read()
+                    .get(Counter::DeadLettersDropped),
+            )
+        },
+    );
 }
 
 pub fn type_label(kind: QueueKind) -> (&'static str, &'static str) {

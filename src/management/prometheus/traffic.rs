@@ -4,7 +4,7 @@ use super::page::{Page, counter, gauge, histogram};
 use super::queues::type_label;
 use super::scrape::Scrape;
 use crate::message::Counter::{self, *};
-use crate::message::{DeadLetterStrategy, QueueKind, Totals};
+use crate::message::{DeadLetterStrategy, DropReason, QueueKind, Totals};
 
 pub const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 
@@ -114,6 +114,7 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
     publishes(scrape, page);
     deliveries(scrape, page);
     deaths(scrape, page);
+    drops(scrape, page);
 }
 
 fn parties(scrape: &Scrape, page: &mut Page) {
@@ -175,6 +176,18 @@ fn deliveries(scrape: &Scrape, page: &mut Page) {
                 parts.iter().map(|&part| tally.get(part)).sum::<u64>(),
             );
         }
+    }
+}
+
+fn drops(scrape: &Scrape, page: &mut Page) {
+    let mut series = page.metric(counter(
+        "lepus_dead_letters_dropped_total",
+        "Dead letters and delayed messages that were dropped",
+    ));
+    for reason in DropReason::ALL {
+        let shards = scrape.broker.shard_meters.iter();
+        let count: u64 = shards.map(|shard| shard.totals.drops.count(reason)).sum();
+        series.add(&[("reason", reason.name())], count);
     }
 }
 

@@ -41,6 +41,13 @@ pub struct SendReport {
 }
 
 impl DeadLetterSource {
+    /// Whether [`send`](Self::send) must be called. It also frees the memory that was reserved for
+    /// a letter which has since turned out to be damaged.
+    #[inline]
+    pub fn has_work(&self, queue: &Queue) -> bool {
+        queue.dead_letter_count() > 0 || self.reservation.is_some()
+    }
+
     pub fn handle_notice(
         &mut self,
         notice: Notice,

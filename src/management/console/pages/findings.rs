@@ -88,6 +88,25 @@ impl Advice {
             "backlog_growing" => ("Backlog growing", "warn", "Open queue", at("queue")),
             "no_consumers" => ("No consumers", "warn", "Open queue", at("queue")),
             "unroutable_messages" => ("Unroutable", "warn", "Explain", at("explain")),
+            "dead_letters_dropped" => ("Dead letters dropped", "bad", "Open queue", at("queue")),
+            "delayed_messages_dropped" => (
+                "Delayed messages dropped",
+                "bad",
+                "Open exchange",
+                at("exchange"),
+            ),
+            "delayed_exchange_down" => (
+                "Delayed exchange down",
+                "bad",
+                "Open exchange",
+                at("exchange"),
+            ),
+            "deleted_queue_draining" => (
+                "Deleted queue draining",
+                "warn",
+                "See queues",
+                Link::to("queues").with("sort", "state"),
+            ),
             "dead_letters_waiting" => ("Dead letters", "warn", "Peek", at("messages")),
             "policy_passed_over" => (
                 "Policy passed over",

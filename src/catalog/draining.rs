@@ -1,0 +1,185 @@
+//! Deleted queues that may still hold dead letters.
+//!
+//! Deleting a durable queue that has a dead-letter exchange frees its name and removes its bindings
+//! at once. But the catalog keeps it, hidden, so that its log records and its replicas outlive a
+//! restart or a failover. The queue has itself removed once its dead letters have left.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::record::DrainingQueueRecord;
+use super::topology::Topology;
+use super::{Catalog, Change, Command, Effects, Membership, Outcome, Placement, QueueDef, Record};
+use crate::amqp::Error;
+use crate::message::{
+    DeadLetter, LogId, Name, NodeId, QueueId, QueueKind, QueueRef, QueueSettings, Timestamp,
+};
+
+impl QueueDef {
+    /// Whether it has been deleted, and is kept only until its dead letters have left.
+    pub fn is_draining(&self) -> bool {
+        self.settings.deleted_at.is_some()
+    }
+
+    /// Removes this draining queue, with any dead letters that it still has.
+    pub fn removal(&self) -> Command {
+        Command::RemoveDrainingQueue {
+            vhost: self.vhost.clone(),
+            id: self.queue.id,
+        }
+    }
+}
+
+impl Command {
+    /// Makes a queue's deletion keep the messages that have died by `now`. It leaves other commands as they are.
+    pub fn keep_dead_letters(&mut self, now: Timestamp) {
+        if let Self::DeleteQueue { vhost, name, id } = self {
+            *self = Self::DeleteAndDrainQueue {
+                vhost: vhost.clone(),
+                name: name.clone(),
+                id: *id,
+                deleted_at: now,
+            };
+        }
+    }
+}
+
+impl Change {
+    /// Whether a shard answers clients that a queue is gone when it hears of this. It must then not
+    /// hear of it while a snapshot still shows the queue.
+    pub fn ends_a_queue(&self) -> bool {
+        match self {
+            Self::QueueDeleted(_) => true,
+            Self::QueueChanged(def) => def.is_draining(),
+            Self::QueueCreated(_) | Self::AccessChanged => false,
+        }
+    }
+}
+
+impl DrainingQueueRecord {
+    /// `None` for a queue that has no dead letters to keep across a restart.
+    pub(super) fn of(def: &QueueDef, deleted_at: Timestamp) -> Option<Self> {
+        let settings = &def.settings;
+        let route = settings.dead_letter.as_ref()?;
+        settings.survives_restart.then(|| Self {
+            vhost: def.vhost.clone(),
+            name: def.name.clone(),
+            log: def.queue.log.0,
+            id: def.queue.id.0,
+            placement: def.placement.clone(),
+            is_quorum: settings.kind == QueueKind::Quorum,
+            deleted_at_ms: deleted_at.0,
+            message_ttl_ms: settings.message_ttl.map(|ttl| ttl.as_millis() as u64),
+            max_priority: settings.max_priority,
+            dead_letter_exchange: route.exchange.clone(),
+            dead_letter_routing_key: route.routing_key.clone(),
+            at_least_once: route.at_least_once,
+        })
+    }
+
+    pub(super) fn define(&self) -> QueueDef {
+        let settings = QueueSettings {
+            kind: if self.is_quorum {
+                QueueKind::Quorum
+            } else {
+                QueueKind::Classic
+            },
+            survives_restart: true,
+            max_priority: self.max_priority,
+            message_ttl: self.message_ttl_ms.map(Duration::from_millis),
+            dead_letter: Some(DeadLetter {
+                exchange: self.dead_letter_exchange.clone(),
+                routing_key: self.dead_letter_routing_key.clone(),
+                at_least_once: self.at_least_once,
+            }),
+            deleted_at: Some(Timestamp(self.deleted_at_ms)),
+            ..QueueSettings::default()
+        };
+        let queue = QueueRef {
+            log: LogId(self.log),
+            id: QueueId(self.id),
+        };
+        QueueDef {
+            placement: self.placement.clone(),
+            ..QueueDef::new(&self.vhost, &self.name, queue, None, settings)
+        }
+    }
+}
+
+impl Catalog {
+    /// Call it before [`continue_alone`](Self::continue_alone), which gives up the other nodes' data.
+    pub fn remove_draining_queues_homed_elsewhere(&mut self, me: NodeId) {
+        let mut topology = Topology {
+            catalog: self,
+            effects: &mut Effects::default(),
+        };
+        topology.remove_draining_queues(
+            |def| matches!(def.placement, Placement::Home(home) if home != me),
+        );
+    }
+}
+
+impl Topology<'_> {
+    pub(super) fn delete_and_drain_queue(
+        &mut self,
+        vhost: &Name,
+        name: &Name,
+        id: QueueId,
+        deleted_at: Timestamp,
+    ) -> Result<Outcome, Error> {
+        let current = self.catalog.vhost(vhost).and_then(|it| it.queue(name));
+        let Some(queue) = current.filter(|queue| queue.queue.id == id) else {
+            return Ok(Outcome::Absent);
+        };
+        let Some(record) = DrainingQueueRecord::of(queue, deleted_at) else {
+            return self.delete_queue(vhost, name, Some(id));
+        };
+        let draining = Arc::new(QueueDef {
+            meters: queue.meters.clone(),
+            ..record.define()
+        });
+        let mut sources = Vec::new();
+        let host = self.catalog.vhost_mut(vhost)?;
+        host.take_queue(name, &mut sources);
+        host.put_queue(draining.clone());
+        self.effects.records.push(Record::DrainingQueue(record));
+        self.effects.changes.push(Change::QueueChanged(draining));
+        self.auto_delete(vhost, sources)
+    }
+
+    /// If a command gives up a node's data, removes the draining queues that only that node held. Unlike
+    /// a queue in service, they need no empty one in their place.
+    pub(super) fn remove_draining_queues_lost_by(&mut self, command: &Membership) {
+        let (Membership::Admit { name, .. } | Membership::Forget { name }) = command else {
+            return;
+        };
+        let Some(node) = self.catalog.roster().and_then(|roster| roster.id(name)) else {
+            return;
+        };
+        self.remove_draining_queues(|def| def.is_stored_only_on(node));
+    }
+
+    fn remove_draining_queues(&mut self, is_lost: impl Fn(&QueueDef) -> bool) {
+        let mut lost = Vec::new();
+        for vhost in self.catalog.vhosts() {
+            let draining = vhost.draining_queues();
+            lost.extend(draining.filter(|def| is_lost(def)).cloned());
+        }
+        for def in lost {
+            self.remove_draining_queue(&def.vhost, def.queue.id);
+        }
+    }
+
+    pub(super) fn remove_draining_queue(&mut self, vhost: &Name, id: QueueId) -> Outcome {
+        let host = self.catalog.vhost_mut(vhost).ok();
+        let Some(queue) = host.and_then(|host| host.take_draining_queue(id)) else {
+            return Outcome::Absent;
+        };
+        self.effects.records.push(Record::DrainingQueueRemoved {
+            vhost: vhost.clone(),
+            id: id.0,
+        });
+        self.retire(&queue);
+        Outcome::Deleted
+    }
+}
