@@ -8,7 +8,7 @@ use super::group::Group;
 use super::leader::Offered;
 use super::resident::Services;
 use super::timers::TimerHandle;
-use crate::catalog::QueueDef;
+use crate::catalog::{Placement, QueueDef};
 use crate::cluster::queues::wire::{self, Ask, Note};
 use crate::cluster::queues::{Joins, Network, Outlets, Relay, Sessions, Surroundings};
 use crate::message::{Client, Deadline, Message, NodeId, Now, Op, Outbox};
@@ -102,6 +102,9 @@ impl Site {
     ) {
         let meters = &self.def.meters;
         let (outbox, now) = (&mut services.context.outbox, around.now.steady);
+        if let (Placement::Home(home), Some(relay)) = (&self.def.placement, &mut self.relay) {
+            relay.set_home(*home, now);
+        }
         if let Some(relay) = &mut self.relay
             && relay.advance(&mut Outlets {
                 network: around.network,

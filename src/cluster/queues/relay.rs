@@ -115,6 +115,13 @@ impl Relay {
         }
     }
 
+    /// Follows a classic queue whose node has rejoined under a new id. Its old id was down by then.
+    pub fn set_home(&mut self, home: NodeId, now: SteadyTime) {
+        if self.home.replace(home) != Some(home) {
+            self.retry_at = now;
+        }
+    }
+
     pub fn server(&self) -> Option<NodeId> {
         self.server
     }
