@@ -1,7 +1,6 @@
 //! What becomes of a cluster's queues when an operator recovers one member's data directory: the
 //! member goes on alone, or rejoins under a new id. Neither may drop a queue that has messages there.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Members, is_delay};
@@ -29,31 +28,29 @@ impl Catalog {
     /// Retires every member but `me`, which takes over all queues. Those that had no copy there are
     /// empty, and keep their bindings.
     pub fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
-        let before = self.site.clone().expect("only a member has others");
+        let roster = self.roster().expect("only a member has others").clone();
+        // As this node sees the cluster, no other is up.
+        let before = Site::new(me, roster);
         let mut members = Members {
             catalog: self,
             effects: &mut Effects::default(),
             before: &before,
         };
-        for node in before.roster.ids() {
-            members.evict(node)?;
-        }
+        // Also where the catalog wants no replica here, since one that was being removed has messages.
         let queues: Vec<_> = members.catalog.all_queues().cloned().collect();
         for def in queues {
-            match &def.placement {
-                Placement::Home(home) if *home != me => members.remake(&def, me)?,
-                Placement::Replicas { .. } => members.move_to(&def, me, GENERATION_GAP)?,
-                Placement::Home(_) | Placement::Local => {}
+            if matches!(def.placement, Placement::Replicas { .. }) {
+                members.move_to(&def, me, GENERATION_GAP)?;
             }
         }
+        for (node, name) in before.roster.members().filter(|&(node, _)| node != me) {
+            members.retire(node, name, Some(me))?;
+        }
 
-        let site = members.site();
-        site.roster.retired.extend(before.roster.ids());
-        site.roster.retired.remove(&me);
+        let roster = &mut members.site().roster;
+        roster.retired.remove(&me);
         // The node's next start gives it its name, if the catalog has lost that.
-        let name = before.roster.name(me).cloned().unwrap_or_default();
-        site.roster.members = BTreeMap::from([(me, name)]);
-        site.configured.clear();
+        roster.members.entry(me).or_default();
         Ok(())
     }
 
