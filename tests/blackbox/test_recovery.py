@@ -53,6 +53,13 @@ def contents(node, *queues):
     return [letters(read_all(node.channel(), queue)) for queue in queues]
 
 
+def leave_only_replica_on(node, queue, cluster):
+    """Whatever the queue has after this, this node's replica had caught up with."""
+    await_voters(node, queue, cluster.nodes)
+    for other in cluster.others(node):
+        stored_data.run(node, "delete_member", queue, other.name)
+
+
 def copy_while_frozen(node, part=""):
     """What a snapshot of the node's volume would hold."""
     node.signal(signal.SIGSTOP)
@@ -88,9 +95,10 @@ def test_survivor_serves_alone_with_all_that_it_has_and_grows_again(cluster):
     store(channel, "busy", [numbered(number, KIB) for number in range(500)])
     # Each confirm now needs this node's disk. No checkpoint covers the last entries.
     c.kill()
+    store(channel, "quorum", "c")
+    channel.await_ready("busy", 500)
     channel.ack(channel.await_get("busy").tag)
     store(channel, "busy", [numbered(500, KIB)])
-    store(channel, "quorum", "c")
     for node in (b, a):
         node.kill()
 
@@ -188,10 +196,11 @@ def fill_and_damage(cluster):
     """Node a loses a message of each queue, and one of `quorum` that lay only in its Raft log."""
     a = cluster.nodes[0]
     channel = fill(a)
+    # The confirms that follow show that the ack is committed.
+    channel.ack(channel.await_get("quorum").tag)
     for queue in ("classic", "single", "quorum"):
         store(channel, queue, [b"X is to be damaged"])
         store(channel, queue, "c")
-    channel.ack(channel.await_get("quorum").tag)
     cluster.nodes[2].kill()
     for queue in ("classic", "single", "quorum"):
         store(channel, queue, "d")
@@ -215,8 +224,7 @@ def test_repaired_member_rejoins_with_its_own_queues_and_its_replicas_rebuilt(cl
     for node in (b.launch(), a, c):
         node.await_start()
     assert contents(b, "classic", "single") == ["abcd", "abcd"]
-    await_voters(a, "quorum", cluster.nodes)
-    b.kill()
+    leave_only_replica_on(a, "quorum", cluster)
     assert [message.text[0] for message in read_all(a.channel(), "quorum")] == list("bXcd")
 
 
@@ -227,7 +235,7 @@ def test_repaired_member_can_go_on_alone(cluster):
     apply(a, "repair")
     apply(a, "recover", "alone")
     assert contents(a.start(), "classic", "single") == ["abcd", "abcd"]
-    # An ack that follows a lost entry cannot always be matched with its message.
+    # The ack may have been in the same Raft entry as the damaged message.
     assert contents(a, "quorum") in (["bcd"], ["abcd"])
 
 
@@ -269,8 +277,7 @@ def test_copy_taken_since_the_latest_start_is_refused_and_can_rejoin(cluster, pa
     apply(a, "recover", "rejoin")
     a.start()
     store(b.channel().confirm_select(), "classic", "d")
-    await_voters(a, "quorum", cluster.nodes)
-    b.kill()
+    leave_only_replica_on(a, "quorum", cluster)
     assert contents(a.restart(), "classic", "single", "quorum") == ["abd", "ab", "abc"]
 
 
