@@ -22,12 +22,15 @@ use crate::world::Cluster;
 pub enum Fault {
     Kill,
     PowerCut,
+    /// The power fails between two operations of one disk, such as a write and its sync.
+    PowerCutDuringIo,
     CleanStop,
     Freeze,
     /// The system clock is stepped away from the true time, perhaps across a restart, and back.
     WrongClock,
     SlowDisk,
     HungDisk,
+    FullDisk,
     /// One bit of a stored body flips.
     Rot,
     Alarm,
@@ -55,14 +58,16 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 24] = [
         Self::Kill,
         Self::PowerCut,
+        Self::PowerCutDuringIo,
         Self::CleanStop,
         Self::Freeze,
         Self::WrongClock,
         Self::SlowDisk,
         Self::HungDisk,
+        Self::FullDisk,
         Self::Rot,
         Self::Alarm,
         Self::Drain,
@@ -191,6 +196,24 @@ impl Faults {
                     self.later(Sequel::Start, node, now);
                 }
             }
+            (Fault::PowerCutDuringIo, _) => {
+                let storage = &cluster.nodes[node].storage;
+                let disk = self
+                    .random
+                    .choice(storage.disks().collect::<Vec<_>>())
+                    .unwrap();
+                disk.device().operations_left = self.random.u64(1..40);
+                self.later(Sequel::MendDisk, node, now);
+            }
+            (Fault::FullDisk, Some(_)) => {
+                for disk in cluster.nodes[node].storage.disks() {
+                    let mut device = disk.device();
+                    let used_bytes = device.used_bytes();
+                    // A log that has never been opened needs room for its first files.
+                    device.faults.capacity_bytes = (used_bytes > 0).then_some(used_bytes);
+                }
+                self.later(Sequel::MendDisk, node, now);
+            }
             (Fault::CleanStop, _) => {
                 cluster.nodes[node].stop(now);
                 self.later(Sequel::Start, node, now);
@@ -224,7 +247,6 @@ impl Faults {
                     true => broker.resources.memory_used_bytes.set(u64::MAX),
                     false => broker.resources.disk_free_bytes.set(0),
                 }
-                broker.review_alarms();
                 self.later(Sequel::ClearAlarm, node, now);
             }
             (Fault::Drain, Some(broker)) => {
@@ -268,12 +290,12 @@ impl Faults {
             Sequel::CorrectClock => node.clock.set_error_ms(0),
             Sequel::MendDisk => {
                 node.disk_slowdown = 1;
-                node.storage.release_disks();
+                node.storage.mend();
+                self.later(Sequel::Start, number, now);
             }
             Sequel::ClearAlarm => {
                 if let Some(broker) = broker {
                     make_room(&broker.resources);
-                    broker.review_alarms();
                 }
             }
             Sequel::Revive => {
@@ -490,7 +512,7 @@ fn swap_directories(number: usize, cluster: &mut Cluster) {
     let node = &mut cluster.nodes[number];
     let other = node.other_storage.as_mut().expect("it has two");
     mem::swap(&mut node.storage, other);
-    other.release_disks();
+    other.mend();
     node.has_served = false;
     node.start(&mut cluster.network);
 }

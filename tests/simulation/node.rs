@@ -18,6 +18,7 @@ use crate::plan::Plan;
 use crate::runtime::{FakeClock, ShardThread};
 
 const MAX_SHARDS: u16 = 3;
+const ALARM_INTERVAL_MS: u128 = 100;
 /// How long clients get to answer `connection.close` at a clean stop.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -108,10 +109,21 @@ impl Storage {
         }
     }
 
-    pub fn release_disks(&self) {
-        for disk in &self.logs {
-            disk.device().release();
+    pub fn disks(&self) -> impl Iterator<Item = &FakeDisk> {
+        self.logs.iter().chain([&self.journal])
+    }
+
+    pub fn mend(&self) {
+        for disk in self.disks() {
+            let mut device = disk.device();
+            device.release();
+            device.faults.capacity_bytes = None;
+            device.operations_left = u64::MAX;
         }
+    }
+
+    fn has_lost_power(&self) -> bool {
+        self.disks().any(|disk| disk.device().operations_left == 0)
     }
 
     fn begin_epoch(&mut self, shard_count: u16) {
@@ -179,7 +191,10 @@ impl Node {
         self.storage.begin_epoch(shard_count);
         tracing::info!(node = self.number, shard_count, "starting");
         let journal = Journal::open_in(Box::new(self.storage.journal.clone()));
-        let (journal, records) = journal.expect("the journal opens");
+        let (journal, records) = match journal {
+            Ok(opened) => opened,
+            Err(error) => return self.exit(&error.into(), network),
+        };
         let boot = Boot {
             epoch: self.storage.epoch,
             is_new: records.is_empty(),
@@ -228,7 +243,7 @@ impl Node {
         }
         self.is_frozen = false;
         network.end_links(self.number, crash);
-        for disk in self.storage.logs.iter().chain([&self.storage.journal]) {
+        for disk in self.storage.disks() {
             match crash {
                 Crash::Kill => disk.device().kill(),
                 Crash::PowerCut => disk.device().cut_power(),
@@ -246,10 +261,18 @@ impl Node {
         };
         let _span = tracing::error_span!("node", number = self.number).entered();
         network.run_links(self.number);
+        if let Some(broker) = &process.broker
+            && now.as_millis().is_multiple_of(ALARM_INTERVAL_MS)
+        {
+            broker.review_alarms();
+        }
         let result = self.run_threads(&mut process, now, step);
         self.advance_stage(&mut process, now, plan);
         let has_stopped = matches!(process.stage, Stage::Stopped);
         self.process = Some(process);
+        if self.storage.has_lost_power() {
+            return self.crash(Crash::PowerCut, network);
+        }
         network.run_links(self.number);
 
         if let Err(error) = result {
@@ -372,6 +395,9 @@ impl Node {
     }
 
     fn exit(&mut self, error: &anyhow::Error, network: &mut Network) {
+        if self.storage.has_lost_power() {
+            return self.crash(Crash::PowerCut, network);
+        }
         tracing::error!(node = self.number, "exiting: {error:#}");
         self.exit_reason = Some(format!("{error:#}"));
         self.crash(Crash::Kill, network);

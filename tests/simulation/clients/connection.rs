@@ -472,7 +472,9 @@ impl Connection {
         tracing::debug!(node = self.node, code, text, "a client was closed");
         let is_explained = match code {
             CONNECTION_FORCED | NOT_FOUND | RESOURCE_ERROR => true,
-            PRECONDITION_FAILED => text.contains("tx") || text.contains("transaction"),
+            PRECONDITION_FAILED => ["tx", "transaction", "lost its leader"]
+                .iter()
+                .any(|cause| text.contains(cause)),
             _ => false,
         };
         assert!(is_explained, "a client was closed with {code} {text}");

@@ -183,7 +183,7 @@ async fn direct(env: Rc<Environment>) {
         queues.extend(flows::start(&env, number).await);
     }
     queues.push(dead_client::start(&env, &queues).await);
-    topology::start(&env).await;
+    queues.push(topology::start(&env).await);
     rpc::start(&env).await;
     env.phase.set(Phase::Faults);
 

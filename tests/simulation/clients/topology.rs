@@ -3,17 +3,27 @@
 
 use std::rc::Rc;
 
-use lepus::amqp::{Method, Table, TableView};
+use lepus::amqp::{Method, Properties, Table, TableView};
 
 use super::connection::{Connection, Failure, NOT_FOUND, Reply, Result, persist};
+use super::consumer::{Consumer, Habit};
 use super::flows::Placement;
 use super::publisher::{Address, Confirm, Publisher};
 use super::{Environment, Phase};
-use crate::audit::Observer;
+use crate::audit::{Observer, Promise, Status};
 
 const EXCHANGE: &str = "changing";
+const DEAD_LETTERS: &str = "dead-letters";
 
-pub async fn start(env: &Rc<Environment>) {
+/// Returns the name of the queue that gets the others' dead letters.
+pub async fn start(env: &Rc<Environment>) -> String {
+    Placement::choose(env).declare(env, DEAD_LETTERS).await;
+    let consumer = Consumer {
+        queue: DEAD_LETTERS.into(),
+        destination: DEAD_LETTERS.into(),
+        habit: Habit::Work,
+    };
+    env.spawn(consumer.run(env.clone()));
     let declare = async |connection: &mut Connection| {
         connection
             .declare_exchange(EXCHANGE, "direct", &Table::new())
@@ -23,6 +33,7 @@ pub async fn start(env: &Rc<Environment>) {
     for client in 0..3 {
         env.spawn_publisher(run(env.clone(), client));
     }
+    DEAD_LETTERS.into()
 }
 
 async fn run(env: Rc<Environment>, client: usize) {
@@ -50,7 +61,17 @@ struct QueueLife<'a> {
 impl QueueLife<'_> {
     async fn run(&self) {
         let (env, queue) = (self.env, &self.queue);
-        Placement::choose(env).declare(env, queue).await;
+        let mut placement = Placement::choose(env);
+        let has_dead_letters = env.chance(0.5);
+        if has_dead_letters {
+            placement
+                .arguments
+                .insert("x-dead-letter-exchange", "".into());
+            placement
+                .arguments
+                .insert("x-dead-letter-routing-key", DEAD_LETTERS.into());
+        }
+        placement.declare(env, queue).await;
         // A change that failed may yet take effect, and undo a later one. So the first failure ends
         // the changes of the binding.
         let mut is_bound = false;
@@ -65,6 +86,9 @@ impl QueueLife<'_> {
         self.take_all().await;
         if env.chance(0.3) {
             self.check_purge().await;
+        }
+        if has_dead_letters {
+            _ = self.reject_one().await;
         }
         self.delete().await;
     }
@@ -158,6 +182,45 @@ impl QueueLife<'_> {
             assert!(confirm.ok() != Some(Confirm::Returned), "{queue} is gone");
             self.take_all().await;
         }
+    }
+
+    /// A rejection that was committed must reach the dead-letter queue, although its own queue is
+    /// deleted right afterwards.
+    async fn reject_one(&self) -> Result {
+        let (env, queue) = (self.env, &self.queue);
+        let mut connection = Connection::open(env, env.any_node()).await?;
+        let promise = Rc::new(Promise {
+            destinations: vec![DEAD_LETTERS.into()],
+            ..Promise::default()
+        });
+        let id = env.audit().new_message(&promise, 0, 100, false, env.now());
+        let body = env.audit().body(id);
+        let properties = Properties {
+            delivery_mode: Some(2),
+            ..Properties::default()
+        };
+        connection.call(Method::TxSelect).await?;
+        connection.publish("", queue, &properties, &body);
+        connection.call(Method::TxCommit).await?;
+        // Messages that were never confirmed may come first.
+        while let Reply::Got(delivery) = connection
+            .call(Method::BasicGet {
+                queue,
+                no_ack: false,
+            })
+            .await?
+        {
+            if delivery.body == body {
+                connection.send(Method::BasicReject {
+                    delivery_tag: delivery.tag,
+                    requeue: false,
+                });
+                connection.call(Method::TxCommit).await?;
+                env.audit().set_status(id, Status::Confirmed);
+                break;
+            }
+        }
+        Ok(())
     }
 
     async fn delete(&self) {
