@@ -24,10 +24,10 @@ use crate::cluster::link::{LinkError, StreamId};
 
 const MIN_BATCH_BYTES: usize = 32 << 10;
 const MAX_BATCH_BYTES: usize = 256 << 10;
-/// A batch is doubled if a full one was written within the first time, and halved if it took longer
-/// than the second.
-const FAST_WRITE: Duration = Duration::from_millis(5);
-const SLOW_WRITE: Duration = Duration::from_millis(25);
+const PERIOD: Duration = Duration::from_millis(100);
+/// A batch is this fraction of what the socket takes in a period. The kernel holds only a few
+/// batches, so the room that a larger batch makes there is never mistaken for a faster network.
+const BATCHES_PER_PERIOD: usize = 8;
 /// After this much in one direction, the thread turns to its other sockets and its timer.
 const TURN_BYTES: usize = 512 << 10;
 
@@ -80,6 +80,7 @@ async fn write(
     socket: &RefCell<Stream>,
     has_output: &Notify,
 ) -> io::Result<Never> {
+    let mut throughput = Throughput::new(Instant::now());
     let mut batch_bytes = MIN_BATCH_BYTES;
     let mut turn_bytes = 0;
     limit_unsent(&socket.borrow(), batch_bytes)?;
@@ -93,17 +94,10 @@ async fn write(
             continue;
         }
         let byte_count: usize = buffers.iter().map(Bytes::len).sum();
-        let started = Instant::now();
         write_all(socket, &buffers).await?;
-        let elapsed = started.elapsed();
 
-        let next_batch_bytes = if elapsed > SLOW_WRITE {
-            MIN_BATCH_BYTES.max(batch_bytes / 2)
-        } else if elapsed < FAST_WRITE && byte_count == batch_bytes {
-            MAX_BATCH_BYTES.min(batch_bytes * 2)
-        } else {
-            batch_bytes
-        };
+        throughput.record(byte_count, Instant::now());
+        let next_batch_bytes = throughput.batch_bytes();
         if next_batch_bytes != batch_bytes {
             batch_bytes = next_batch_bytes;
             limit_unsent(&socket.borrow(), batch_bytes)?;
@@ -113,6 +107,37 @@ async fn write(
             turn_bytes = 0;
             yield_now().await;
         }
+    }
+}
+
+/// What a socket has taken lately.
+struct Throughput {
+    period_start: Instant,
+    this_period_bytes: usize,
+    last_period_bytes: usize,
+}
+
+impl Throughput {
+    fn new(now: Instant) -> Self {
+        Self {
+            period_start: now,
+            this_period_bytes: 0,
+            last_period_bytes: 0,
+        }
+    }
+
+    fn record(&mut self, byte_count: usize, now: Instant) {
+        if now - self.period_start >= PERIOD {
+            self.period_start = now;
+            self.last_period_bytes = std::mem::take(&mut self.this_period_bytes);
+        }
+        self.this_period_bytes += byte_count;
+    }
+
+    /// A power of two, so that it seldom changes.
+    fn batch_bytes(&self) -> usize {
+        let share = self.this_period_bytes.max(self.last_period_bytes) / BATCHES_PER_PERIOD;
+        1 << share.clamp(MIN_BATCH_BYTES, MAX_BATCH_BYTES).ilog2()
     }
 }
 
@@ -135,4 +160,34 @@ async fn write_all(socket: &RefCell<Stream>, buffers: &[Bytes]) -> io::Result<()
 fn limit_unsent(socket: &Stream, batch_bytes: usize) -> io::Result<()> {
     let tcp = socket.get_ref().0.get_ref();
     SockRef::from(tcp).set_tcp_notsent_lowat(2 * batch_bytes as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Writes for a second to a socket that holds two batches and drains at this rate. Returns the
+    /// largest batch.
+    fn largest_batch(bytes_per_milli: usize) -> usize {
+        let start = Instant::now();
+        let mut throughput = Throughput::new(start);
+        let mut unsent_bytes: usize = 0;
+        let mut largest = 0;
+        for millis in 0..1000 {
+            unsent_bytes = unsent_bytes.saturating_sub(bytes_per_milli);
+            while unsent_bytes < 2 * throughput.batch_bytes() {
+                let batch_bytes = throughput.batch_bytes();
+                largest = largest.max(batch_bytes);
+                unsent_bytes += batch_bytes;
+                throughput.record(batch_bytes, start + Duration::from_millis(millis));
+            }
+        }
+        largest
+    }
+
+    #[test]
+    fn batch_stays_small_on_a_slow_network_and_grows_on_a_fast_one() {
+        assert_eq!(largest_batch(1250), MIN_BATCH_BYTES);
+        assert_eq!(largest_batch(125_000), MAX_BATCH_BYTES);
+    }
 }
