@@ -86,6 +86,8 @@ def test_deleted_queue_keeps_its_dead_letters_through_a_restart(new_broker, rebo
     elif end == "expire":
         broker.api.put("policies/%2F/brief", {"pattern": "^work$", "definition": {"expires": 1}})
     eventually(lambda: [queue["name"] for queue in broker.api.get("queues")], ["dead"])
+    if end == "expire":
+        broker.api.delete("policies/%2F/brief")
     ch.declare_queue("work")
 
     ch = reboot(broker).channel()
