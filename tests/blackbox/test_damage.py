@@ -114,7 +114,7 @@ def test_scrub_finds_damage_that_nobody_reads_and_the_loss_is_reported_once(hurt
     broker = hurt(5, config=QUICK_SCRUB)
     broker.channel().await_ready("q", COUNT - 1)
     line = next(line for line in broker.log.splitlines() if "dropped damaged messages" in line)
-    assert 'queue="q"' in line
+    assert " queue=q " in line
     assert wait_for(lambda: findings(broker, "messages_lost"), "a finding")[0]["name"] == "q"
     assert findings(broker, "disk_damage")
     assert metric(broker, "lepus_log_damaged_messages_total") == 1
