@@ -142,7 +142,11 @@ pub(super) fn read_arguments(text: &str, origin: &Origin, settings: &mut Setting
     for (flag, values) in split_flags(text) {
         let is_plain_distribution =
             flag == "-proto_dist" && matches!(values.as_str(), "inet_tcp" | "inet6_tcp");
-        if flag.starts_with('+') || HARMLESS_FLAGS.contains(&flag) || is_plain_distribution {
+        // RabbitMQ reads its variables only once the virtual machine has set these.
+        if flag == "-env" && values.contains("RABBITMQ_") {
+            let text = "-env cannot be honoured for a RABBITMQ_ variable. Set that in the environment instead";
+            settings.fail_at(origin.clone(), text.to_owned());
+        } else if flag.starts_with('+') || HARMLESS_FLAGS.contains(&flag) || is_plain_distribution {
             let text = format!("{flag} has no effect: it tunes Erlang");
             settings.warn_at(origin.clone(), text);
         } else if flag.is_empty() {

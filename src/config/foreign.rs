@@ -60,6 +60,17 @@ const FAMILIES: &[Family] = &[
         "does not hold passwords to rules",
         &["rabbit_credential_validator_accept_everything"],
     ),
+    // Even `overwrite = false` turns an interceptor on, so no value is harmless.
+    refused(
+        &["message_interceptors.incoming.*"],
+        "does not stamp messages, so consumers would take a publisher's headers for the broker's",
+        &[],
+    ),
+    refused(
+        &["message_interceptors.outgoing.*"],
+        "does not stamp deliveries",
+        &["false"],
+    ),
     refused(
         &["management.{oauth_enabled,disable_basic_auth}"],
         "has no OAuth 2 login",
@@ -110,7 +121,7 @@ const FAMILIES: &[Family] = &[
         &[
             "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,event_exchange,tracing,aws}.*",
             "{session_max_per_connection,link_max_per_session}",
-            "{message_interceptors,exchange_types,queue_types.stream}.*",
+            "{exchange_types,queue_types.stream}.*",
         ],
         "Lepus lacks that protocol or plugin",
     ),

@@ -190,15 +190,29 @@ def test_vhost_that_was_deleted_since_does_not_stop_a_start(broker):
     assert "skipped queue 'work'" in broker.restart().log
 
 
-def test_policy_that_mirrored_classic_queues_still_spares_quorum_queues(broker):
-    mirrored = POLICY | {"name": "old", "vhost": "/", "definition": {"ha-mode": "all", "max-length": 1}}
+@pytest.mark.parametrize(
+    ("apply_to", "other_keys", "policy_of_classic"),
+    [
+        ("all", {}, "old"),
+        ("all", {"alternate-exchange": "spare"}, "old"),
+        ("queues", {"delivery-limit": 1}, None),
+        ("quorum_queues", {}, None),
+    ],
+)
+def test_policy_that_mirrored_classic_queues_still_spares_quorum_queues(
+    broker, apply_to, other_keys, policy_of_classic
+):
+    definition = {"ha-mode": "all", "max-length": 1} | other_keys
+    mirrored = POLICY | {"name": "old", "vhost": "/", "apply-to": apply_to, "definition": definition}
     broker.api.post("definitions", {"policies": [mirrored]})
     broker.api.put("queues/%2F/quorum", {"arguments": {"x-queue-type": "quorum"}})
     broker.api.put("queues/%2F/classic", {})
     assert {queue["name"]: queue.get("policy") for queue in broker.api.get("queues")} == {
-        "classic": "old",
+        "classic": policy_of_classic,
         "quorum": None,
     }
+    if "alternate-exchange" in other_keys:
+        assert broker.api.get("exchanges/%2F/amq.direct")["policy"] == "old"
 
 
 def test_member_starts_while_a_client_of_another_holds_the_name_of_a_queue(cluster):

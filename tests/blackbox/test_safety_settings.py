@@ -34,6 +34,8 @@ UNBOUND = {"vhosts": [{"name": "/"}], "queues": [{"name": "q", "vhost": "elsewhe
         ("cluster_formation.peer_discovery_backend = k8s", {}, {}, "classic_config.nodes"),
         ("#", {"advanced.config": "[{rabbitmq_management, [{tcp_config, []}]}]."}, {}, "tcp_config"),
         ("#", {}, {"RABBITMQ_SERVER_START_ARGS": "-rabbit tcp_listeners []"}, "rabbit.tcp_listeners"),
+        ("#", {}, {"RABBITMQ_SERVER_START_ARGS": "-env RABBITMQ_NODE_IP_ADDRESS 127.0.0.1"}, "-env"),
+        ("message_interceptors.incoming.set_header_timestamp.overwrite = true", {}, {}, "does not stamp"),
         ("#", {}, {"LEPUS_NODE_NAME": "a@b:0"}, "NAME@HOST"),
         ("default_policies.operator.a.expires = 0", {}, {}, "default_policies.operator.a"),
         ("default_policies.operator.a.expires = 1\ndefault_policies.operator.a.apply_to = queus", {}, {}, "queus"),
@@ -120,6 +122,9 @@ def test_restrictions_bind_the_api_and_spare_the_control_socket(new_broker):
         ("DELETE", "queues/quorum/%2F/q/replicas/delete", {"node": "a@b"}),
         ("POST", "queues/quorum/replicas/on/a@b/grow", {}),
         ("DELETE", "queues/quorum/replicas/on/a@b/shrink", None),
+        ("POST", "recovery/queues/%2F/q", {"confirm": True}),
+        ("POST", "nodes/a@b/replace", None),
+        ("DELETE", "nodes/a@b", None),
     ]:
         reply = broker.api.send(method, path, body)
         assert (reply.status_code, "disallow" in reply.text) == (405, True), path

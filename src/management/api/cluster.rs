@@ -58,6 +58,8 @@ pub async fn join(call: Call) -> Reply {
 }
 
 pub async fn forget(call: Call) -> Reply {
+    // The node's replicas go with it.
+    call.require_replica_operations()?;
     let name = node_name(call.part("name"))?;
     let stopped = call.nodes.down().find(|node| node.name == name);
     if let Some(queue) = stopped.and_then(|node| call.queue_that_depends_on(node.id)) {

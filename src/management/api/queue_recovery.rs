@@ -40,6 +40,7 @@ pub async fn preview(call: Call) -> Reply {
 }
 
 pub async fn recover(call: Call) -> Reply {
+    call.require_replica_operations()?;
     if call.body.is_empty() || call.fields()?.flag("confirm")? != Some(true) {
         return Err(Error::bad_request(
             "this can lose confirmed messages: see what with a GET of this path, and then send {\"confirm\": true}",

@@ -11,6 +11,9 @@ use crate::management::call::{self, Call, Reply};
 /// Lists what is given up. With `dry_run` it changes nothing, and needs no node to be waiting.
 pub async fn replace(call: Call) -> Reply {
     let is_dry_run = call.query_flag("dry_run")?;
+    if !is_dry_run {
+        call.require_replica_operations()?;
+    }
     let name = node_name(call.part("name"))?;
     let (Some(cluster), Some(roster)) = (&call.context.broker.cluster, call.catalog.roster())
     else {

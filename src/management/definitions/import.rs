@@ -7,13 +7,13 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::plan::{OnRefusal, Plan};
-use super::with_defaults;
-use crate::catalog::{ApplyTo, Catalog, Command, Destination, Entry, PolicyKind, PolicySpec};
+use super::{mirroring, with_defaults};
+use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
 use crate::config::VhostDefaults;
 use crate::management::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use crate::management::json::{self, Object, missing};
 use crate::management::{Actor, Error, Rank, Result, parameters};
-use crate::message::{Name, QueueKind};
+use crate::message::Name;
 
 /// Each after those it depends on, with what one of its entries is called.
 const SECTIONS: [(&str, &str); 10] = [
@@ -249,9 +249,9 @@ impl<'a> Import<'a> {
                 name, server_named, ..
             } => *server_named = name.starts_with("amq.gen-"),
             Command::PutPolicy { policy, .. } => {
-                if let Some(warning) = drop_mirroring(policy, label) {
-                    self.warnings.push(warning);
-                    if policy.definition.is_empty() {
+                if let Some(dropped) = mirroring::drop_keys(policy) {
+                    self.warnings.push(dropped.warning(label));
+                    if dropped.skips_policy() {
                         return None;
                     }
                 }
@@ -260,45 +260,6 @@ impl<'a> Import<'a> {
         }
         Some(command)
     }
-}
-
-/// Removes the keys that mirrored classic queues in RabbitMQ 3, and returns a warning if there were any.
-fn drop_mirroring(policy: &mut PolicySpec, label: &str) -> Option<String> {
-    let retired: Vec<String> = policy
-        .definition
-        .iter()
-        .map(|(key, _)| String::from_utf8_lossy(key).into_owned())
-        .filter(|key| PolicySpec::is_retired_key(key))
-        .collect();
-    if retired.is_empty() {
-        return None;
-    }
-    for key in &retired {
-        policy.definition.remove(key);
-    }
-    // Those keys made quorum queues pass over the policy, and its limits must not start to drop their messages.
-    let reaches_quorum_queues = match policy.apply_to {
-        ApplyTo::All | ApplyTo::Queues => policy.unsuitable_key(QueueKind::Quorum).is_none(),
-        apply_to => apply_to == ApplyTo::QuorumQueues,
-    };
-    let is_for_classic_queues = policy.apply_to != ApplyTo::QuorumQueues
-        && policy.unsuitable_key(QueueKind::Classic).is_none();
-    let is_for_exchanges =
-        policy.apply_to == ApplyTo::All && policy.definition.get("alternate-exchange").is_some();
-    let rest = if policy.definition.is_empty() {
-        "; nothing else was in it, so it is skipped"
-    } else if !reaches_quorum_queues {
-        ""
-    } else if is_for_classic_queues && !is_for_exchanges {
-        policy.apply_to = ApplyTo::ClassicQueues;
-        "; its apply-to is now classic_queues, since those keys kept it from quorum queues"
-    } else {
-        "; it now applies to quorum queues too, which those keys kept it from"
-    };
-    let retired = retired.join(", ");
-    Some(format!(
-        "dropped {retired} from {label}, as classic queues are not mirrored{rest}"
-    ))
 }
 
 fn destination(fields: &Object) -> Result<Destination> {

@@ -3,6 +3,7 @@
 mod boot;
 mod export;
 mod import;
+mod mirroring;
 mod plan;
 mod vhost_defaults;
 

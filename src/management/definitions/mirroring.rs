@@ -1,0 +1,92 @@
+//! Imports a policy that mirrored classic queues in RabbitMQ 3.
+//!
+//! Its `ha-*` keys are dropped. They made quorum queues pass over the policy, so what is left must
+//! still be kept from those queues, or its limits would start to drop their messages.
+
+use crate::amqp::Value;
+use crate::catalog::{ApplyTo, PolicySpec};
+use crate::message::QueueKind;
+
+pub(super) struct DroppedKeys {
+    keys: Vec<String>,
+    remainder: Remainder,
+}
+
+/// What becomes of the rest of the policy.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Remainder {
+    Empty,
+    /// It applied to no queue and no exchange.
+    Unused,
+    /// It does not reach quorum queues as it is.
+    Unchanged,
+    ForClassicQueues,
+    /// No `apply-to` stands for exchanges and classic queues. A key that has no effect, and that
+    /// quorum queues pass over, takes the place of the dropped ones.
+    WithQueueMode,
+}
+
+/// `None` if the policy has no such keys.
+pub(super) fn drop_keys(policy: &mut PolicySpec) -> Option<DroppedKeys> {
+    let keys: Vec<String> = policy
+        .definition
+        .iter()
+        .map(|(key, _)| String::from_utf8_lossy(key).into_owned())
+        .filter(|key| PolicySpec::is_retired_key(key))
+        .collect();
+    if keys.is_empty() {
+        return None;
+    }
+    for key in &keys {
+        policy.definition.remove(key);
+    }
+    let remainder = Remainder::of(policy);
+    match remainder {
+        Remainder::ForClassicQueues => policy.apply_to = ApplyTo::ClassicQueues,
+        Remainder::WithQueueMode => policy
+            .definition
+            .insert("queue-mode", Value::from("default")),
+        Remainder::Empty | Remainder::Unused | Remainder::Unchanged => {}
+    }
+    Some(DroppedKeys { keys, remainder })
+}
+
+impl Remainder {
+    fn of(policy: &PolicySpec) -> Self {
+        if policy.definition.is_empty() {
+            return Self::Empty;
+        }
+        let suits = |queue| policy.unsuitable_key(queue).is_none();
+        let has_key_for_exchanges = policy.definition.get("alternate-exchange").is_some();
+        match policy.apply_to {
+            ApplyTo::Exchanges | ApplyTo::ClassicQueues | ApplyTo::Streams => Self::Unchanged,
+            ApplyTo::QuorumQueues => Self::Unused,
+            ApplyTo::All | ApplyTo::Queues if !suits(QueueKind::Quorum) => Self::Unchanged,
+            ApplyTo::All if has_key_for_exchanges => Self::WithQueueMode,
+            ApplyTo::All | ApplyTo::Queues if suits(QueueKind::Classic) => Self::ForClassicQueues,
+            ApplyTo::All | ApplyTo::Queues => Self::Unused,
+        }
+    }
+}
+
+impl DroppedKeys {
+    pub fn skips_policy(&self) -> bool {
+        matches!(self.remainder, Remainder::Empty | Remainder::Unused)
+    }
+
+    pub fn warning(&self, label: &str) -> String {
+        let rest = match self.remainder {
+            Remainder::Empty => "; nothing else was in it, so it is skipped",
+            Remainder::Unused => "; with those keys it applied to no queue, so it is skipped",
+            Remainder::Unchanged => "",
+            Remainder::ForClassicQueues => {
+                "; its apply-to is now classic_queues, since those keys kept it from quorum queues"
+            }
+            Remainder::WithQueueMode => {
+                "; it now has queue-mode, which keeps it from quorum queues as those keys did"
+            }
+        };
+        let keys = self.keys.join(", ");
+        format!("dropped {keys} from {label}, as classic queues are not mirrored{rest}")
+    }
+}
