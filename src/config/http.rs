@@ -58,15 +58,17 @@ impl Http {
         }
     }
 
-    /// Metrics need no login, so only a setting that names an interface opens them to other hosts. A port does not.
+    /// Metrics need no login, so a listener stays on loopback until a setting or a flag asks for it.
     pub(super) fn read_prometheus(
         settings: &mut Settings,
         flag: Option<ListenerFlag>,
         env: &Environment,
     ) -> Http {
-        let mut interface = IpAddr::from(Ipv4Addr::LOCALHOST);
+        let wants_tcp = flag.is_some() || is_written(settings, "prometheus.tcp");
+        let wants_tls = is_written(settings, "prometheus.ssl");
+        let mut named = None;
         match env.get(PROMETHEUS_IP).map(<IpAddr as Value>::parse) {
-            Some(Ok(named)) => interface = named,
+            Some(Ok(interface)) => named = Some(interface),
             Some(Err(expected)) => {
                 settings.fail_at(
                     Origin::Variable(PROMETHEUS_IP.into()),
@@ -75,14 +77,18 @@ impl Http {
             }
             None => {}
         }
-        let wants_tls = is_written(settings, "prometheus.ssl");
+        let usual = if wants_tcp {
+            ANY
+        } else {
+            Ipv4Addr::LOCALHOST.into()
+        };
         let plain = read_address(
             settings,
             "prometheus.tcp",
-            SocketAddr::new(interface, 15692),
+            SocketAddr::new(named.unwrap_or(usual), 15692),
         );
         let flagged = flag.map(|flag| flag.address(plain.ip()));
-        let secure = SocketAddr::new(interface, 15691);
+        let secure = SocketAddr::new(named.unwrap_or(ANY), 15691);
         Http {
             tcp_listener: choose_tcp_listener(settings, "prometheus.tcp", Some(plain), flagged),
             tls_listener: read_tls_listener(settings, "prometheus.ssl", secure, wants_tls),

@@ -25,7 +25,7 @@ pub struct Overrides {
     #[arg(long, env = "LEPUS_MANAGEMENT", value_name = "ADDR")]
     pub management: Option<ListenerFlag>,
 
-    /// Where to serve Prometheus metrics [default: 127.0.0.1:15692; a bare PORT keeps the interface]
+    /// Where to serve Prometheus metrics [default: 127.0.0.1:15692]
     #[arg(long, env = "LEPUS_PROMETHEUS", value_name = "ADDR")]
     pub prometheus: Option<ListenerFlag>,
 

@@ -634,7 +634,7 @@ fn the_env_file_may_not_hold_what_bears_on_safety() {
 }
 
 #[test]
-fn metrics_stay_on_loopback_until_an_interface_is_named() {
+fn metrics_stay_on_loopback_until_a_listener_is_asked_for() {
     let listener = |text: &str, variables: &[(&str, &str)], flag: &str| {
         let flags = Overrides {
             prometheus: flag.parse().ok(),
@@ -646,9 +646,9 @@ fn metrics_stay_on_loopback_until_an_interface_is_named() {
     };
     let container = [("LEPUS_PROMETHEUS_IP", "::")];
     assert_eq!(listener("", &[], ""), "127.0.0.1:15692");
-    assert_eq!(listener("prometheus.tcp.port = 1", &[], ""), "127.0.0.1:1");
-    assert_eq!(listener("", &[], "2"), "127.0.0.1:2");
-    assert_eq!(listener("", &[], "[::]:2"), "[::]:2");
+    assert_eq!(listener("prometheus.tcp.port = 1", &[], ""), "[::]:1");
+    assert_eq!(listener("", &[], "2"), "[::]:2");
+    assert_eq!(listener("", &[], "[::1]:2"), "[::1]:2");
     assert_eq!(
         listener("prometheus.tcp.ip = 0.0.0.0", &[], "2"),
         "0.0.0.0:2"
@@ -662,7 +662,7 @@ fn metrics_stay_on_loopback_until_an_interface_is_named() {
         .prometheus
         .tls_listener
         .unwrap();
-    assert!(secure.ip().is_loopback());
+    assert!(secure.ip().is_unspecified());
 }
 
 #[test]
