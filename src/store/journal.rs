@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use bytes::{Buf, BufMut};
 
 use super::error::lacks_space;
+use super::format::correction::{correct_commits, correct_start};
 use super::format::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
 use super::{DataDir, Error, Folder, FolderFile};
 
@@ -57,9 +58,10 @@ impl Journal {
             },
             _ => Error::io("open", &path, cause),
         })?;
-        let bytes = handle
+        let mut bytes = handle
             .read_all()
             .map_err(|cause| Error::io("read", &path, cause))?;
+        let corrected_at = correct_flipped_bits(&mut bytes);
         let contents = Contents::read(&bytes);
         if let Some(&(offset, what)) = contents.damage.first() {
             return Err(Error::Damaged { path, offset, what });
@@ -80,14 +82,29 @@ impl Journal {
             end: contents.end,
             file_bytes: bytes.len(),
         };
-        let journal = Self {
+        let mut journal = Self {
             folder,
             file,
             rewrite_at: 2 * contents.rewritten_bytes,
             failed: false,
         };
         journal.mark();
+        if let Some(offset) = corrected_at {
+            journal.replace_corrected(offset, &contents.records)?;
+        }
         Ok((journal, contents.records))
+    }
+
+    /// If there is no room for a new file, the next start corrects the old one again.
+    fn replace_corrected(&mut self, offset: usize, records: &[Vec<u8>]) -> Result<(), Error> {
+        tracing::error!(file = %self.path().display(), offset, "corrected a flipped bit");
+        match self.rewrite(records) {
+            Err(error) if !error.is_fatal() => {
+                tracing::warn!(%error, "cannot replace the damaged journal");
+                Ok(())
+            }
+            result => result,
+        }
     }
 
     /// Appends `records` and syncs them. Unless the error [is fatal](Error::is_fatal), the journal stays usable.
@@ -280,6 +297,14 @@ fn lay_out(salt: u64, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> (V
     (bytes, end)
 }
 
+/// Returns the offset of the first frame that it corrected.
+fn correct_flipped_bits(file: &mut [u8]) -> Option<usize> {
+    let start = correct_start(file).then_some(0);
+    let salt = Header::parse(file, 0)?.salt;
+    let commits = correct_commits(file, salt, BLOCK_BYTES);
+    start.or(commits.first().copied())
+}
+
 fn put_record(changes: &mut Vec<u8>, record: &[u8]) {
     changes.put_u32_le(record.len().try_into().expect("a record is under 4 GiB"));
     changes.put_slice(record);
@@ -389,6 +414,22 @@ mod tests {
     }
 
     #[test]
+    fn flipped_bit_is_corrected_and_the_file_replaced() {
+        for offset in [
+            9,
+            BLOCK_BYTES + 9,
+            BLOCK_BYTES + 1000,
+            2 * BLOCK_BYTES + 1000,
+        ] {
+            let (temp, data_dir, file) = with_commits(&[&[1; 2000], &[2; 2000]]);
+            let read = || std::fs::read(temp.path().join(NAME)).unwrap();
+            file.write(offset as u64, &[read()[offset] ^ 4]).unwrap();
+            assert_eq!(Journal::open(&data_dir).unwrap().1, [[1; 2000], [2; 2000]]);
+            assert_eq!(Contents::read(&read()).damage, []);
+        }
+    }
+
+    #[test]
     fn torn_commit_is_dropped_and_written_over() {
         let (_temp, data_dir, file) = with_commits(&[b"kept", &[7; 5000]]);
         file.write(3 * 4096, &[0; 2 * 4096]).unwrap();
@@ -402,7 +443,7 @@ mod tests {
     fn damage_to_any_commit_names_its_offset() {
         for block in 0..3 {
             let (_temp, data_dir, file) = with_commits(&[b"first", b"last"]);
-            file.write(block * 4096 + 46, b"!").unwrap();
+            file.write(block * 4096 + 46, b"!!").unwrap();
             let error = Journal::open(&data_dir).err().unwrap();
             assert!(
                 matches!(error, Error::Damaged { offset, .. } if offset == block * 4096),
