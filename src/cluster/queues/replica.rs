@@ -195,6 +195,24 @@ impl Replica {
         sound_count.saturating_sub(unwanted_count)
     }
 
+    pub fn check_invariants(&self) {
+        let raft_log = &self.node.raft.raft_log;
+        let checkpoint = self.node.store().summary().index;
+        let applied = self.contents.summary.index;
+        assert!(
+            checkpoint <= applied,
+            "a checkpoint covers entries that are not applied"
+        );
+        assert!(
+            applied <= raft_log.committed,
+            "an entry was applied before it was committed"
+        );
+        assert!(
+            raft_log.committed <= raft_log.last_index(),
+            "a committed entry is missing"
+        );
+    }
+
     pub fn held_bytes(&self) -> usize {
         self.node.store().held_bytes()
     }
@@ -226,6 +244,7 @@ impl Replica {
     ) {
         self.wake(around);
         if !is_up {
+            self.commit_watch.note_lost_link();
             self.node.report_unreachable(node.0);
             if self.node.raft.leader_id == node.0 {
                 self.node.raft.election_elapsed = ELECTION_TICKS;

@@ -26,6 +26,8 @@ const MAX_DOUBLINGS: u32 = 6;
 pub struct CommitWatch {
     committed: u64,
     stalled_ticks: usize,
+    /// Whether a link has broken during the wait. A link that stays up is moving data, however slowly.
+    has_lost_link: bool,
     /// Each doubles the patience, so that on links that are merely slow some leader is left to finish.
     resignations: u32,
 }
@@ -34,6 +36,10 @@ impl CommitWatch {
     /// Something other than the leader's links explains the wait.
     pub fn excuse(&mut self) {
         self.stalled_ticks = 0;
+    }
+
+    pub fn note_lost_link(&mut self) {
+        self.has_lost_link = true;
     }
 }
 
@@ -134,12 +140,14 @@ impl Replica {
         } else {
             0
         };
+        watch.has_lost_link &= is_stalled;
 
         let patience_ticks =
             (PATIENCE_TICKS + around.held_bytes / BYTES_PER_TICK) << watch.resignations;
         let members = &self.contents.summary.members;
         let is_other = |node: NodeId| node.0 != raft.id && around.network.reaches(node);
-        if watch.stalled_ticks < patience_ticks || !members.has_quorum(is_other) {
+        let is_overdue = watch.has_lost_link && watch.stalled_ticks >= patience_ticks;
+        if !is_overdue || !members.has_quorum(is_other) {
             return false;
         }
         watch.stalled_ticks = 0;
