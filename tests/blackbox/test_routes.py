@@ -111,6 +111,7 @@ ROUTES = {
         GET,POST recovery/queues/shop/q
         POST node/join
         DELETE nodes/{node}
+        POST nodes/{node}/replace
         POST queues/quorum/shop/q/replicas/add
         DELETE queues/quorum/shop/q/replicas/delete
         POST queues/quorum/replicas/on/{node}/grow
