@@ -369,6 +369,16 @@ impl Channel {
         self.finish_closing(scope);
     }
 
+    /// The bytes of its half-received message and its open transaction.
+    pub fn staged_bytes(&self) -> usize {
+        let incoming = match &self.state {
+            State::Receiving(incoming) => incoming.staged_bytes(),
+            _ => 0,
+        };
+        let transaction = self.publisher.transaction();
+        incoming + transaction.map_or(0, |transaction| transaction.staged_bytes())
+    }
+
     pub fn report(&self, connection: Activity) -> Option<ChannelReport> {
         let transaction = self.publisher.transaction();
         let is_held_back = connection == Activity::Flow && self.tally.get(Counter::Published) > 0;

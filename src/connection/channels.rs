@@ -205,6 +205,21 @@ impl Channels {
         }
     }
 
+    /// `staged_bytes` is the connection's running total.
+    pub fn check_invariants(&self, staged_bytes: usize) {
+        let held: usize = self.open.values().map(|seat| seat.held.len()).sum();
+        assert_eq!(self.held_bytes, held, "the deferred frames are miscounted");
+        let staged: usize = self
+            .open
+            .values()
+            .map(|seat| seat.channel.staged_bytes())
+            .sum();
+        assert_eq!(
+            staged_bytes, staged,
+            "half-received messages and transactions are miscounted"
+        );
+    }
+
     pub fn report(&self, connection: Activity) -> Vec<ChannelReport> {
         let mut reports: Vec<_> = self
             .open

@@ -366,6 +366,12 @@ impl Connection {
         self.fail(Error::new(ReplyCode::ResourceError, reason).into(), context);
     }
 
+    pub fn check_invariants(&self) {
+        if let Some(session) = self.session() {
+            session.check_invariants();
+        }
+    }
+
     pub fn report(&self, context: &Context) -> Option<ConnectionReport> {
         let session = self.session()?;
         let (state, channels) = session.report(context);

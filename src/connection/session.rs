@@ -319,6 +319,10 @@ impl Session {
         delete_owned_queues(scope);
     }
 
+    pub fn check_invariants(&self) {
+        self.channels.check_invariants(self.link.staged_bytes);
+    }
+
     pub fn report(&self, context: &Context) -> (Activity, Vec<ChannelReport>) {
         let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
             || self

@@ -87,6 +87,14 @@ impl Consumers {
             .collect()
     }
 
+    /// How many messages all clients together hold.
+    pub fn held_count(&self) -> u64 {
+        self.clients
+            .values()
+            .map(|account| account.held.len() as u64)
+            .sum()
+    }
+
     pub fn can_take(&self) -> bool {
         !self.line.is_empty()
     }
@@ -159,7 +167,7 @@ impl Consumers {
             .unwrap_or_default()
     }
 
-    /// Takes back what every client holds, because the queue has been deleted.
+    /// Takes back what every client holds.
     pub fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
         let mut all = Vec::new();
         for account in self.clients.values_mut() {

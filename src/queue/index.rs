@@ -91,6 +91,24 @@ impl MessageIndex {
         count as u64
     }
 
+    pub fn check_invariants(&self, checked_out_count: u64) {
+        assert_eq!(
+            self.metas.len() as u64,
+            self.ready_count + self.delayed_count() + checked_out_count,
+            "each message is ready, delayed or checked out"
+        );
+        let mut ready_count = 0;
+        let mut ready_bytes = 0;
+        for position in self.ready_from(Position::HEAD) {
+            ready_count += 1;
+            ready_bytes += self.meta(position.seq).body_bytes();
+        }
+        assert_eq!(
+            (self.ready_count, self.ready_bytes),
+            (ready_count, ready_bytes)
+        );
+    }
+
     pub fn mixes_priorities(&self) -> bool {
         self.levels_seen.0 < self.levels_seen.1
     }

@@ -115,6 +115,14 @@ impl Queue {
         None
     }
 
+    /// It takes time in proportion to the queue's length.
+    pub fn check_invariants(&self) {
+        // A bulk operation keeps messages of its own, which are in no state meanwhile.
+        if self.bulk_ops.is_empty() && !self.is_closed() {
+            self.states.check_invariants(self.consumers.held_count());
+        }
+    }
+
     pub fn settings(&self) -> &QueueSettings {
         &self.states.settings
     }
@@ -541,6 +549,13 @@ impl Queue {
                 .push_back(BulkOp::Release(held, Outcome::Failed));
         }
         self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
+    }
+
+    /// Takes back what every client holds, so that it is marked as redelivered after a restart.
+    pub fn release_all(&mut self) {
+        let held = self.consumers.release_all();
+        self.bulk_ops
+            .extend(held.map(|seqs| BulkOp::Release(seqs, Outcome::Failed)));
     }
 
     fn purge(&mut self, from: Client, now: Now, effects: &mut Effects) {

@@ -247,6 +247,16 @@ impl MessageStates {
         }
     }
 
+    /// `held_count` is the number of messages that clients hold.
+    pub fn check_invariants(&self, held_count: u64) {
+        assert_eq!(
+            self.unacked_count, held_count,
+            "unacknowledged messages are miscounted"
+        );
+        let checked_out_count = self.unacked_count + self.dead_letters.count();
+        self.index.check_invariants(checked_out_count);
+    }
+
     pub fn next_timeout(&self) -> Deadline {
         let retry = Deadline::steady(self.dead_letters.next_timeout());
         self.index.next_timeout().or(retry)

@@ -33,6 +33,9 @@ pub use uring::Uring;
 pub trait Runtime: 'static {
     type Disk: disk::Disk;
 
+    /// Whether the shard checks all its state after each turn. That is far too slow for real use.
+    const CHECKS_INVARIANTS: bool = false;
+
     /// Opens the directory of one log.
     fn open_disk(&mut self, path: &Path) -> io::Result<Self::Disk>;
 

@@ -123,6 +123,24 @@ impl Group {
         }
     }
 
+    pub fn check_invariants(&self) {
+        if let Some(replica) = &self.replica {
+            replica.check_invariants();
+        }
+        if let Some(leader) = &self.leader {
+            leader.queue.check_invariants();
+            let term = self
+                .replica
+                .as_ref()
+                .and_then(|replica| replica.serving_term());
+            assert_eq!(
+                term,
+                Some(leader.term),
+                "a queue is served without the lead"
+            );
+        }
+    }
+
     pub fn next_timeout(&self) -> Deadline {
         let of_replica = self
             .replica

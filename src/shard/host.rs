@@ -96,6 +96,15 @@ impl<D: Disk> Host<D> {
         self.residents.all.len()
     }
 
+    pub fn check_invariants(&self) {
+        for resident in self.residents.all.values() {
+            resident.queue.check_invariants();
+        }
+        if let Some(sites) = &self.sites {
+            sites.check_invariants();
+        }
+    }
+
     pub fn next_timeout(&self) -> Deadline {
         let of_sites = self.sites.as_ref().map(|sites| sites.next_timeout());
         self.timers.next().or(of_sites.unwrap_or_default())

@@ -62,6 +62,12 @@ impl Lines {
         self.all.len()
     }
 
+    pub fn check_invariants(&self) {
+        for line in self.all.values() {
+            line.connection.check_invariants();
+        }
+    }
+
     pub fn readable_count(&self) -> usize {
         self.readable.len()
     }

@@ -168,6 +168,9 @@ impl<R: Runtime> Shard<R> {
         loop {
             let started = Instant::now();
             self.turn(&broker);
+            if R::CHECKS_INVARIANTS {
+                self.check_invariants();
+            }
             self.update_meters(meters);
             meters.busy_nanos.add(started.elapsed().as_nanos() as u64);
             match self.stage {
@@ -177,6 +180,13 @@ impl<R: Runtime> Shard<R> {
             }
             yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
+        }
+    }
+
+    fn check_invariants(&self) {
+        self.lines.check_invariants();
+        for host in &self.hosts.all {
+            host.check_invariants();
         }
     }
 

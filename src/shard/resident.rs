@@ -193,6 +193,8 @@ impl Resident {
 
     /// Carries out all that needs no body, because the shard is stopping.
     pub fn wind_down<D: Disk>(&mut self, services: &mut Services<D>) {
+        // The clients of this node have left by now, but those of other nodes have not.
+        self.queue.release_all();
         loop {
             self.effects.retain(|effect| needed_body(effect).is_none());
             self.carry_out(services);

@@ -16,7 +16,7 @@ use super::timers::{TimerHandle, Timers};
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Parcel;
 use crate::cluster::queues::{
-    Contents, Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings,
+    Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings,
     Unconfirmed, log_id, owner_of,
 };
 use crate::message::{
@@ -96,21 +96,24 @@ impl<D: Disk> Sites<D> {
         self.log
     }
 
-    pub fn next_timeout(&self) -> Deadline {
-        self.timers.next()
+    pub fn check_invariants(&self) {
+        let held_bytes: usize = self.all.values().map(|site| site.held_bytes).sum();
+        assert_eq!(
+            self.common.held_bytes, held_bytes,
+            "the replicas' memory is miscounted"
+        );
+        for site in self.all.values() {
+            if let Some(relay) = &site.relay {
+                relay.check_invariants();
+            }
+            if let Some(group) = &site.group {
+                group.check_invariants();
+            }
+        }
     }
 
-    /// What this node's replica of a queue holds.
-    pub fn contents(&self, id: QueueId) -> Option<&Contents> {
-        Some(
-            self.all
-                .get(&id)?
-                .group
-                .as_ref()?
-                .replica
-                .as_ref()?
-                .contents(),
-        )
+    pub fn next_timeout(&self) -> Deadline {
+        self.timers.next()
     }
 
     /// Returns whether the queue lives here as on a lone node. If not, `found` gives what the store has under an id.

@@ -141,9 +141,11 @@ impl Faults {
     /// Whether a fault is in force that may keep a client waiting. A slow link or disk, or a wrong
     /// clock, is no excuse for a long wait.
     pub fn explain_waiting(&self) -> bool {
-        self.pending.iter().any(|pending| match &pending.sequel {
-            Sequel::MendRoutes(_, Impairment::Slow { .. }) | Sequel::CorrectClock => false,
-            _ => true,
+        self.pending.iter().any(|pending| {
+            !matches!(
+                pending.sequel,
+                Sequel::MendRoutes(_, Impairment::Slow { .. }) | Sequel::CorrectClock
+            )
         })
     }
 

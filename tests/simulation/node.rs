@@ -29,6 +29,7 @@ pub struct Storage {
     epoch: BootEpoch,
     after_last_crash: BootEpoch,
     log_count: u16,
+    shard_count: Option<u16>,
     is_running: bool,
 }
 
@@ -105,6 +106,7 @@ impl Storage {
             epoch: BootEpoch(0),
             after_last_crash: BootEpoch(0),
             log_count: 0,
+            shard_count: None,
             is_running: false,
         }
     }
@@ -133,14 +135,17 @@ impl Storage {
         }
         self.is_running = true;
         self.log_count = self.log_count.max(shard_count);
+        self.shard_count = Some(shard_count);
     }
 }
 
 impl Node {
     pub fn new(number: usize, plan: &Plan, mut random: Rng) -> Self {
         let name = |number| node_name(number).parse::<NodeName>().unwrap();
-        let mut config = Config::default();
-        config.node_name = node_name(number);
+        let mut config = Config {
+            node_name: node_name(number),
+            ..Config::default()
+        };
         config.alarms.total_memory_bytes = Some(1 << 30);
         config.clustering.node_name = name(number);
         if plan.node_count > 1 {
@@ -184,10 +189,23 @@ impl Node {
             .filter(|_| matches!(process.stage, Stage::Serving))
     }
 
-    /// The number of shards may differ from one start to the next.
+    /// The number of shards may differ from one start to the next. That rewrites the journal, so
+    /// it stays the same while the disk is full.
     pub fn start(&mut self, network: &mut Network) {
         assert!(self.process.is_none());
-        let shard_count = self.random.u16(1..=MAX_SHARDS);
+        let is_full = self
+            .storage
+            .journal
+            .device()
+            .faults
+            .capacity_bytes
+            .is_some();
+        let any_count = self.random.u16(1..=MAX_SHARDS);
+        let shard_count = self
+            .storage
+            .shard_count
+            .filter(|_| is_full)
+            .unwrap_or(any_count);
         self.storage.begin_epoch(shard_count);
         tracing::info!(node = self.number, shard_count, "starting");
         let journal = Journal::open_in(Box::new(self.storage.journal.clone()));

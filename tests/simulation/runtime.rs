@@ -131,6 +131,8 @@ struct FakeRuntime {
 impl Runtime for FakeRuntime {
     type Disk = FakeDisk;
 
+    const CHECKS_INVARIANTS: bool = true;
+
     /// The path of a log is its number.
     fn open_disk(&mut self, path: &Path) -> io::Result<FakeDisk> {
         let log: usize = path.to_str().and_then(|text| text.parse().ok()).unwrap();

@@ -332,6 +332,23 @@ fn a_founder_keeps_what_it_never_knew_to_be_committed() {
 }
 
 #[test]
+fn a_founder_that_has_lost_its_log_does_not_found_again() {
+    for_each_seed(0..2, 3, |scenario| {
+        scenario.refound_from(0);
+        scenario.confirm(0, 20);
+        scenario.await_members(&[0, 1, 2]);
+        scenario.world.run_for(UNTIL_IDLE);
+        scenario.crash(0);
+        let empty = Storage::empty(&mut scenario.random);
+        scenario.world.cluster.nodes[0].storage.logs = empty.logs;
+        scenario.isolate(0);
+        scenario.start(0);
+        scenario.world.run_for(Duration::from_secs(3));
+        assert!(!scenario.leads(0));
+    });
+}
+
+#[test]
 fn a_replica_that_forgot_entries_elects_nobody_who_lacks_them() {
     for_each_seed(0..2, 3, |scenario| {
         let [leader, restored, behind] = scenario.leader_first();

@@ -9,8 +9,7 @@ mod machine;
 mod offline;
 mod proposer;
 pub mod replacement;
-#[cfg(test)]
-mod simulation;
+
 mod steward;
 
 pub use group::{Group, Note, TICK, World};

@@ -122,6 +122,21 @@ impl Relay {
         }
     }
 
+    pub fn check_invariants(&self) {
+        let waiting = self.publishes.iter().flatten();
+        let waiting_bytes: u64 = waiting
+            .map(|publish| u64::from(publish.meta.weight_bytes()))
+            .sum();
+        assert_eq!(
+            self.waiting_bytes, waiting_bytes,
+            "unconfirmed publishes are miscounted"
+        );
+        assert_eq!(self.handles.len(), self.accounts.len());
+        for (handle, account) in &self.accounts {
+            assert_eq!(self.handles.get(&account.client), Some(handle));
+        }
+    }
+
     pub fn server(&self) -> Option<NodeId> {
         self.server
     }

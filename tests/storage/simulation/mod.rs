@@ -2,7 +2,6 @@
 //!
 //! `LEPUS_SEED=123 cargo test simulation` replays one seed, and `LEPUS_SEEDS=100000` runs more of them.
 
-mod broker;
 mod log;
 mod rot;
 
@@ -133,11 +132,6 @@ fn log_keeps_what_it_confirmed_and_nothing_it_removed() {
 #[test]
 fn rot_costs_only_the_messages_that_it_hits() {
     for_each_seed(100, log::simulate_with_rot);
-}
-
-#[test]
-fn broker_keeps_every_confirmed_message_and_declaration() {
-    for_each_seed(100, broker::simulate);
 }
 
 #[test]
