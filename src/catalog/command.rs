@@ -250,14 +250,7 @@ impl Command {
                     Outcome::Unchanged
                 })
             }
-            Self::Membership(command) => {
-                Topology {
-                    catalog: &mut *catalog,
-                    effects: &mut *effects,
-                }
-                .remove_draining_queues_lost_by(command);
-                command.run(catalog, effects)
-            }
+            Self::Membership(command) => command.run(catalog, effects),
             Self::SetHiddenReplica(change) => change.run(catalog, effects),
             Self::ReplicatingDelays(command) => {
                 effects.replicates_delays = true;

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use super::record::DrainingQueueRecord;
 use super::topology::Topology;
-use super::{Catalog, Change, Command, Effects, Membership, Outcome, Placement, QueueDef, Record};
+use super::{Change, Command, Outcome, QueueDef, Record};
 use crate::amqp::Error;
 use crate::message::{
-    DeadLetter, LogId, Name, NodeId, QueueId, QueueKind, QueueRef, QueueSettings, Timestamp,
+    DeadLetter, LogId, Name, QueueId, QueueKind, QueueRef, QueueSettings, Timestamp,
 };
 
 impl QueueDef {
@@ -106,19 +106,6 @@ impl DrainingQueueRecord {
     }
 }
 
-impl Catalog {
-    /// Call it before [`continue_alone`](Self::continue_alone), which gives up the other nodes' data.
-    pub fn remove_draining_queues_homed_elsewhere(&mut self, me: NodeId) {
-        let mut topology = Topology {
-            catalog: self,
-            effects: &mut Effects::default(),
-        };
-        topology.remove_draining_queues(
-            |def| matches!(def.placement, Placement::Home(home) if home != me),
-        );
-    }
-}
-
 impl Topology<'_> {
     pub(super) fn delete_and_drain_queue(
         &mut self,
@@ -145,29 +132,6 @@ impl Topology<'_> {
         self.effects.records.push(Record::DrainingQueue(record));
         self.effects.changes.push(Change::QueueChanged(draining));
         self.auto_delete(vhost, sources)
-    }
-
-    /// If a command gives up a node's data, removes the draining queues that only that node held. Unlike
-    /// a queue in service, they need no empty one in their place.
-    pub(super) fn remove_draining_queues_lost_by(&mut self, command: &Membership) {
-        let (Membership::Admit { name, .. } | Membership::Forget { name }) = command else {
-            return;
-        };
-        let Some(node) = self.catalog.roster().and_then(|roster| roster.id(name)) else {
-            return;
-        };
-        self.remove_draining_queues(|def| def.is_stored_only_on(node));
-    }
-
-    fn remove_draining_queues(&mut self, is_lost: impl Fn(&QueueDef) -> bool) {
-        let mut lost = Vec::new();
-        for vhost in self.catalog.vhosts() {
-            let draining = vhost.draining_queues();
-            lost.extend(draining.filter(|def| is_lost(def)).cloned());
-        }
-        for def in lost {
-            self.remove_draining_queue(&def.vhost, def.queue.id);
-        }
     }
 
     pub(super) fn remove_draining_queue(&mut self, vhost: &Name, id: QueueId) -> Outcome {

@@ -249,6 +249,8 @@ impl Members<'_> {
         doomed.try_fold(Outcome::Absent, |_, def| self.delete(def))
     }
 
+    /// Removes a member for good. Its replicas, and the queues that it alone held, pass to `successor`
+    /// if there is one, but without their messages.
     fn retire(
         &mut self,
         node: NodeId,
@@ -275,6 +277,11 @@ impl Members<'_> {
             match successor {
                 _ if !others.is_empty() => {
                     self.set_members(&def, others.into_iter().chain(successor).collect())?
+                }
+                // Nothing is published to a deleted queue, so it needs no empty one in its place.
+                _ if def.is_draining() => {
+                    self.topology()
+                        .remove_draining_queue(&def.vhost, def.queue.id);
                 }
                 Some(successor) => self.remake(&def, successor)?,
                 // An exchange belongs to no node, and must have somewhere to keep its waiting messages.
@@ -338,11 +345,7 @@ impl Members<'_> {
         change: impl FnOnce(&mut Placement) -> bool,
     ) -> Result<Outcome, Error> {
         let vhost = self.catalog.find_vhost(vhost)?;
-        let delay_queue = vhost
-            .exchange(name)
-            .and_then(|exchange| exchange.delay_queue.as_ref());
-        let mut named = vhost.queue(name).into_iter().chain(delay_queue);
-        let Some(def) = named.find(|def| def.queue.id == id).cloned() else {
+        let Some(def) = vhost.queue_with_id(name, id).cloned() else {
             return Ok(Outcome::Absent);
         };
         let mut placement = def.placement.clone();
@@ -358,14 +361,9 @@ impl Members<'_> {
             placement,
             ..def.clone()
         });
-        let vhost = self.catalog.vhost_mut(&def.vhost)?;
-        if is_delay(def) {
-            let mut exchange = vhost.find_exchange(&def.name)?.clone();
-            exchange.delay_queue = Some(changed.clone());
-            vhost.put_exchange(exchange);
-        } else {
-            vhost.put_queue(changed.clone());
-        }
+        self.catalog
+            .vhost_mut(&def.vhost)?
+            .put_queue(changed.clone());
         self.effects.changes.push(Change::QueueChanged(changed));
         Ok(())
     }

@@ -185,6 +185,16 @@ impl QueueDeclare<'_> {
 }
 
 impl QueueDef {
+    /// What an operator is told that it is. A hidden queue may have the name of one in service.
+    pub fn kind_label(&self) -> &'static str {
+        match self.settings.kind {
+            _ if self.is_draining() => "deleted queue",
+            QueueKind::Quorum => "quorum queue",
+            QueueKind::Delay => "delayed exchange",
+            _ => "classic queue",
+        }
+    }
+
     pub(super) fn new(
         vhost: &Name,
         name: &Name,

@@ -22,7 +22,7 @@ const SEQ_OFFSETS: Range<u64> = 1 << 41..1 << 42;
 pub struct MemberDirectory {
     pub repair: Repair,
     pub stored: StoredMember,
-    /// The durable queues that have a copy here.
+    /// The durable or replicated queues that have a copy here.
     pub queues: Vec<QueueRow>,
     path: PathBuf,
     random: Rng,
@@ -173,7 +173,10 @@ impl MemberDirectory {
             let Found { messages, raft_log } = found.get(&def.queue).unwrap_or(&nothing);
             let is_placed_here = def.placement.nodes().contains(&self.stored.id);
             let is_here = is_placed_here || found.contains_key(&def.queue);
-            if !def.settings.survives_restart || !is_here {
+            // A start loads every replica's Raft log, even that of a transient delayed exchange.
+            let is_replica = matches!(def.placement, Placement::Replicas { .. });
+            let is_stored = def.settings.survives_restart || is_replica;
+            if !is_stored || !is_here {
                 continue;
             }
             let raft_log_id = log_id(def.queue.id);
@@ -198,7 +201,6 @@ impl MemberDirectory {
                 has_uncounted_loss,
             });
 
-            let is_replica = matches!(def.placement, Placement::Replicas { .. });
             if is_replica && (has_uncounted_loss || !messages.lost.is_empty()) {
                 let as_plain_messages = QueueEdit {
                     removed: replayed.removed,

@@ -11,7 +11,6 @@ use super::member_directory::{MemberDirectory, Recovery};
 use super::repair;
 use crate::catalog::{Placement, QueueDef};
 use crate::config::Environment;
-use crate::message::QueueKind;
 
 const EXAMPLES: &str = "\
 The exit status is 0 once the directory has been changed, and otherwise 1.
@@ -120,12 +119,19 @@ fn describe_going_alone(member: &MemberDirectory) -> anyhow::Result<String> {
             .filter_map(|&node| roster?.name(node))
             .map(|name| &**name)
             .collect();
-        writeln!(
-            text,
-            "- All messages of {}, which lived on {:?}. It comes back empty, with its bindings.",
-            name_of(def),
-            holders.join(", ")
-        )?;
+        let name = name_of(def);
+        let holders = holders.join(", ");
+        if def.is_draining() {
+            writeln!(
+                text,
+                "- The dead letters of {name}, which lived on {holders:?}."
+            )?;
+        } else {
+            writeln!(
+                text,
+                "- All messages of {name}, which lived on {holders:?}. It comes back empty, with its bindings."
+            )?;
+        }
     }
     let is_replicated = |def: &QueueDef| matches!(def.placement, Placement::Replicas { .. });
     if member.queues.iter().any(|row| is_replicated(&row.def)) {
@@ -153,10 +159,6 @@ fn describe_going_alone(member: &MemberDirectory) -> anyhow::Result<String> {
 }
 
 fn name_of(def: &QueueDef) -> String {
-    let kind = match def.settings.kind {
-        QueueKind::Quorum => "quorum queue",
-        QueueKind::Delay => "delayed exchange",
-        _ => "classic queue",
-    };
+    let kind = def.kind_label();
     format!("{kind} {:?} in vhost {:?}", def.name, def.vhost)
 }

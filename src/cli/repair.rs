@@ -180,11 +180,15 @@ fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
             tally.lost,
             if *has_uncounted_loss { "+" } else { "" }
         );
-        writeln!(
+        write!(
             text,
             "{:>10} {lost:>10}  {:?} in vhost {:?}",
             tally.whole, def.name, def.vhost
         )?;
+        if def.is_hidden() {
+            write!(text, " ({})", def.kind_label())?;
+        }
+        text.push('\n');
     }
     if queues.iter().any(|row| row.has_uncounted_loss) {
         text += "+ Part of this queue's log is gone without a trace: more may be lost, and acked messages may return.\n";

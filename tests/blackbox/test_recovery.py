@@ -12,7 +12,7 @@ import stored_data
 from harness.broker import BINARY, READY, lepus
 from harness.patience import wait_for
 from stored_data import await_voters
-from support import QUORUM, letters
+from support import QUORUM, dead_letter_to, letters
 from traffic import KIB, PERSISTENT, number_of, numbered, read_all, store
 
 OLD_COPY = "older than what the cluster has seen"
@@ -317,3 +317,78 @@ def test_copy_of_a_stopped_member_that_has_not_run_since_is_accepted(cluster):
     a.stop()
     a.data_dir = shutil.copytree(a.data_dir, a.home / "moved", ignore=shutil.ignore_patterns("*.sock"))
     assert contents(a.start(), "classic", "quorum") == ["ab", "ab"]
+
+
+# Hidden queues: deleted ones that still hold dead letters, and those of delayed exchanges
+
+
+def hold_dead_letters(channel, queue, arguments, bodies):
+    """The dead letters wait until the queue `dead` is declared."""
+    channel.declare_queue(queue, arguments | dead_letter_to("dead") | {"x-dead-letter-strategy": "at-least-once"})
+    store(channel, queue, bodies, expiration="0")
+
+
+def delay(channel, exchange, bodies, ms, durable=True):
+    """The messages go to the queue `due`."""
+    channel.declare_exchange(exchange, "x-delayed-message", {"x-delayed-type": "fanout"}, durable=durable)
+    channel.bind("due", exchange)
+    for body in bodies:
+        channel.publish(exchange, "", body, headers={"x-delay": ms}, delivery_mode=PERSISTENT)
+        assert all(channel.outcomes())
+
+
+def test_deleted_pair_that_loses_a_node_still_sends_its_dead_letters(cluster):
+    a, b, c = cluster.nodes
+    channel = a.channel().confirm_select()
+    hold_dead_letters(channel, "work", QUORUM, "ab")
+    stored_data.run(a, "delete_member", "work", c.name)
+    await_voters(a, "work", [a, b])
+    channel.delete_queue("work")
+    a.kill()
+    cluster.await_running([b, c])
+    stored_data.run(b, "forget_cluster_node", a.name)
+    channel = b.channel()
+    channel.declare_queue("dead")
+    assert set(letters(channel.collect("dead", 2))) == set("ab")
+
+
+@pytest.mark.parametrize("how", ["rejoin", "alone"])
+def test_recovery_keeps_dead_letters_of_deleted_queues_and_delayed_messages(cluster, how):
+    a, b, c = cluster.nodes
+    channel = a.channel().confirm_select()
+    channel.declare_queue("due")
+    sources = {"classic": {}, "single": ONLY_HERE, "quorum": QUORUM}
+    for (queue, arguments), body in zip(sources.items(), "abc", strict=True):
+        hold_dead_letters(channel, queue, arguments, body)
+    hold_dead_letters(b.channel().confirm_select(), "elsewhere", {}, "d")
+    for queue in (*sources, "elsewhere"):
+        channel.delete_queue(queue)
+    delay(channel, "later", "xy", 3000)
+    for node in [a, b, c] if how == "alone" else [a]:
+        node.kill()
+
+    report = apply(a, "recover", how)
+    assert all(f'deleted queue "{queue}"' in report for queue in sources)
+    assert "comes back empty" not in report
+    channel = a.start().channel()
+    channel.declare_queue("dead")
+    expected = "abc" if how == "alone" else "abcd"
+    assert sorted(letters(channel.collect("dead", len(expected)))) == list(expected)
+    assert letters(channel.collect("due", 2)) == "xy"
+
+
+@pytest.mark.parametrize("durable", [True, False])
+def test_repair_salvages_the_replica_of_a_delayed_exchange(cluster, durable):
+    a, b, c = cluster.nodes
+    channel = a.channel().confirm_select()
+    channel.declare_queue("due")
+    # Each confirm now needs this node's disk.
+    c.kill()
+    delay(channel, "later", ["a", "X is to be damaged", "b", "c"], 3000, durable)
+    for node in (a, b):
+        node.kill()
+    damage(a, b"X is to be damaged")
+    report = apply(a, "repair")
+    apply(a, "recover", "alone")
+    assert letters(a.start().channel().collect("due", 3)) == "abc"
+    assert '"later" in vhost "/" (delayed exchange)' in report

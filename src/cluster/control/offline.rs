@@ -121,7 +121,6 @@ impl StoredMember {
     /// The journal of a new cluster in which this node is the only member.
     pub fn records_alone(&self, random: &mut Rng) -> anyhow::Result<Vec<Vec<u8>>> {
         let mut catalog = self.catalog.clone();
-        catalog.remove_draining_queues_homed_elsewhere(self.id);
         catalog.continue_alone(self.id)?;
         let mut superseded = self.superseded.clone();
         superseded.extend(self.cluster.filter(|_| self.would_supersede()));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::catalog::{Catalog, QueueDef};
 use crate::cluster::link::Status;
-use crate::message::{NodeId, QueueKind};
+use crate::message::NodeId;
 
 /// A summary names no more queues than this.
 const NAMED_QUEUES: usize = 20;
@@ -87,11 +87,7 @@ pub fn summarize(losses: &[Loss], unnamed_count: usize) -> String {
 
 impl Loss {
     pub fn kind(&self) -> &'static str {
-        match self.queue.settings.kind {
-            QueueKind::Quorum => "quorum queue",
-            QueueKind::Delay => "delayed exchange",
-            _ => "classic queue",
-        }
+        self.queue.kind_label()
     }
 
     pub fn extent(&self) -> &'static str {

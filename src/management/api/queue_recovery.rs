@@ -169,14 +169,9 @@ fn is_refounded(call: &Call, queue: &QueueDef) -> bool {
     let Some(vhost) = catalog.vhost(&queue.vhost) else {
         return false;
     };
-    let delay_queue = vhost
-        .exchange(&queue.name)
-        .and_then(|exchange| exchange.delay_queue.as_ref());
-    let mut named = vhost.queue(&queue.name).into_iter().chain(delay_queue);
-    named.any(|current| {
-        current.queue.id == queue.queue.id
-            && current.placement.generation().number > queue.placement.generation().number
-    })
+    let number = |def: &QueueDef| def.placement.generation().number;
+    let current = vhost.queue_with_id(&queue.name, queue.queue.id);
+    current.is_some_and(|current| number(current) > number(queue))
 }
 
 async fn wait_until(deadline: Instant, is_done: impl Fn() -> bool) {
