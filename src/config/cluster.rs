@@ -15,7 +15,7 @@ const DEFAULT_PORT: u16 = 25672;
 pub(super) const MEMBERS: &str = "cluster_formation.classic_config.nodes";
 const COOKIE: &str = "RABBITMQ_ERLANG_COOKIE";
 const NODE_NAME: &str = "RABBITMQ_NODENAME";
-/// Whoever can reach the cluster port can try guesses at home, so a shorter secret gets a warning.
+/// Whoever can reach the cluster port can try a few guesses each second, so a shorter secret gets a warning.
 const SOUND_SECRET_BYTES: usize = 16;
 const MAX_SECRET_FILE_BYTES: u64 = 4096;
 
