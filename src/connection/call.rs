@@ -185,9 +185,9 @@ impl Caller<'_, '_> {
                 let terms = Subscription {
                     no_ack,
                     exclusive,
-                    priority: 0,
                     prefetch_count,
                     borrows,
+                    ..Subscription::default()
                 };
                 let application = self.check_application(consumer_tag, terms, arguments)?;
                 if queue == REPLY_TO {
@@ -255,12 +255,12 @@ impl Caller<'_, '_> {
                 if self.deliveries.queue_name(serial) == self.publisher.reply_address.as_ref() {
                     self.publisher.reply_address = None;
                 }
-                self.deliveries.unsubscribe(serial);
+                self.deliveries.unsubscribe(serial, self.scope);
                 self.reply(Method::BasicCancelOk { consumer_tag: &tag })
             }
             (Call::Get { serial, .. }, Reply::Empty) => {
                 self.deliveries.tally.add(Counter::GetEmpty, 1);
-                self.deliveries.drop_if_idle(serial);
+                self.deliveries.end_get(serial);
                 self.reply(Method::BasicGetEmpty)
             }
             (Call::Purge(..), Reply::Removed(message_count)) => {

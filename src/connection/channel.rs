@@ -80,7 +80,9 @@ impl Channel {
     }
 
     pub fn awaits_lease(&self) -> bool {
-        self.publisher.awaits_lease() || matches!(self.state, State::AwaitingLease(_))
+        self.publisher.awaits_lease()
+            || matches!(self.state, State::AwaitingLease(_))
+            || self.withheld_getter().is_some()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -109,6 +111,12 @@ impl Channel {
             } => Some(serial),
             _ => None,
         }
+    }
+
+    /// The same, if the queue has answered and the message waits for the lease.
+    fn withheld_getter(&self) -> Option<u32> {
+        self.awaited_getter()
+            .filter(|&serial| self.deliveries.is_withholding(serial))
     }
 
     /// Handles a frame, and those that follow it in `input` if they complete a message. It must not be busy.
@@ -158,8 +166,10 @@ impl Channel {
             Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, payload, scope),
             Event::Got(delivery, remaining) if self.awaited_getter() == Some(serial) => {
                 self.deliveries
-                    .write_get_ok(serial, delivery, remaining, payload, scope);
-                self.state = State::Idle;
+                    .answer_get(serial, delivery, remaining, payload, scope);
+                if !self.deliveries.is_withholding(serial) {
+                    self.state = State::Idle;
+                }
             }
             Event::Got(..) => scope.handle_stray_event(self.id, serial, event, payload.bytes),
             Event::Confirmed {
@@ -181,11 +191,11 @@ impl Channel {
                 return self.resume(scope, |caller, call| caller.handle_reply(call, reply));
             }
             Event::Lapsed => {
-                self.deliveries.handle_lapsed(serial);
+                self.deliveries.handle_lapsed(serial, scope);
                 return self.resume(scope, |caller, call| caller.handle_lapsed(call, serial));
             }
             Event::Ended => {
-                let tag = self.deliveries.unsubscribe(serial);
+                let tag = self.deliveries.unsubscribe(serial, scope);
                 self.announce_cancel(serial, tag, scope);
             }
             news => self.deliveries.handle_news(serial, news, scope),
@@ -270,6 +280,7 @@ impl Channel {
     pub fn flush(&mut self, scope: &mut Scope) {
         if !matches!(self.state, State::Failed | State::Closed) {
             self.publisher.write_confirms(scope);
+            self.deliveries.send_withheld(scope);
             self.deliveries.rebalance(scope);
         }
         let mut fresh = mem::take(&mut self.publisher.tally);
@@ -289,6 +300,14 @@ impl Channel {
     pub fn end_lease_wait(&mut self, scope: &mut Scope) -> Result<(), Failure> {
         if let Err(error) = self.publisher.end_lease_wait(scope) {
             return self.fail(Failure::of(MethodId::BASIC_PUBLISH)(error), scope);
+        }
+        if let Some(serial) = self.withheld_getter() {
+            if !scope.has_lease {
+                let error = no_lease("basic.get was not carried out");
+                return Err(Failure::of(MethodId::BASIC_GET)(error));
+            }
+            self.deliveries.send_withheld_get(serial, scope);
+            self.state = State::Idle;
         }
         let State::AwaitingLease(bytes) = &mut self.state else {
             return Ok(());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::undelivered::Undelivered;
+use super::window::WindowPool;
 use crate::amqp::{EncodedTable, Table, Value};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
@@ -42,6 +43,7 @@ pub struct Context {
     pub(super) frontage: Arc<Frontage>,
     pub(super) random: fastrand::Rng,
     pub(super) undelivered: Undelivered,
+    pub(super) windows: Arc<WindowPool>,
 }
 
 impl Context {
@@ -65,6 +67,7 @@ impl Context {
             frontage,
             random,
             undelivered: Undelivered::default(),
+            windows: Arc::default(),
         }
     }
 

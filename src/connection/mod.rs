@@ -24,6 +24,7 @@ mod topology;
 mod traffic;
 mod transaction;
 mod undelivered;
+mod window;
 
 use std::mem;
 use std::time::Duration;

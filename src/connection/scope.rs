@@ -1,5 +1,7 @@
 //! What a channel may touch while it handles a frame or an event: its connection's shared state, and its shard's.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
@@ -9,6 +11,7 @@ use super::output::Output;
 use super::peer::Login;
 use super::traffic::Traffic;
 use super::undelivered::Undelivered;
+use super::window::WindowPool;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
 use crate::message::{
@@ -51,6 +54,7 @@ pub struct Scope<'a> {
     pub outbox: &'a mut Outbox,
     pub routes: &'a mut Routes,
     pub totals: &'a Totals,
+    pub windows: &'a Arc<WindowPool>,
     undelivered: &'a mut Undelivered,
     commands: &'a mut Vec<(Option<Client>, Command)>,
     random: &'a mut fastrand::Rng,
@@ -72,6 +76,7 @@ impl<'a> Scope<'a> {
             frontage,
             random,
             undelivered,
+            windows,
             ..
         } = context;
         Self {
@@ -88,6 +93,7 @@ impl<'a> Scope<'a> {
             commands,
             random,
             undelivered,
+            windows,
             vhost: None,
         }
     }

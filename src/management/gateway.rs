@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::lease::has_lease;
 use super::server::has_client_hung_up;
 use crate::amqp::{Error, Properties, ReplyCode};
 use crate::catalog::{self, Access, Command, Permission, Placement, QueueDef, Resource, Routes};
@@ -284,6 +285,7 @@ impl Gateway {
             gateway: self,
             client,
             queue,
+            began_with_lease: has_lease(&self.broker),
             events,
             outbox: Outbox::default(),
             receipts: Receipts::default(),
@@ -317,6 +319,8 @@ struct Visit<'a> {
     gateway: &'a Gateway,
     client: Client,
     queue: Option<QueueRef>,
+    /// If not, the caller's permissions were checked against definitions that may be out of date.
+    began_with_lease: bool,
     events: mpsc::UnboundedReceiver<(Event, Vec<u8>)>,
     outbox: Outbox,
     receipts: Receipts,
@@ -413,6 +417,17 @@ impl Visit<'_> {
                 continue;
             };
             match next {
+                (Event::Got(delivery, _), _)
+                    if !self.began_with_lease
+                        && !queue.meters.predates_lease_loss(delivery.seq) =>
+                {
+                    let text = format!(
+                        "no message was taken from queue '{}': this node cannot reach a majority \
+                         of the cluster, so it hands out only what its own classic queues held before",
+                        queue.name
+                    );
+                    return Err(Error::new(ReplyCode::ResourceError, text));
+                }
                 (Event::Got(delivery, remaining), stored) => {
                     return Ok(Ok(Fetched {
                         stored,

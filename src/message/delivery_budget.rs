@@ -105,6 +105,11 @@ impl DeliveryBudget {
         self.waiting.is_empty() && !self.is_full()
     }
 
+    /// How much the windows of the shard's consumers may borrow, which bounds the small messages.
+    pub fn window_pool_bytes(&self) -> usize {
+        self.limit_bytes / 2
+    }
+
     pub fn has_waiters(&self) -> bool {
         !self.waiting.is_empty()
     }

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwapOption;
 use serde::{Deserialize, Serialize};
 
-use super::{GroupMembers, ReplicaReport};
+use super::{GroupMembers, ReplicaReport, Seq};
 
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +140,9 @@ pub struct QueueMeters {
     pub mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](super::Timestamp). Zero if there is none.
     pub oldest_enqueued_at: Gauge,
+    /// For a classic queue on this node, the [`Seq`] that its next message was to get when it was
+    /// last served under the lease. Zero for any other queue.
+    pub next_seq_under_lease: Gauge,
     /// In a cluster, the [`NodeId`](super::NodeId) of the node that serves the queue. Zero if this one knows of none.
     pub leader: Gauge,
     /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
@@ -152,6 +155,15 @@ pub struct QueueMeters {
     pub is_leaderless: Gauge,
     /// While a quorum queue has no leader, what the replicas that this node reaches have on their disks.
     pub reports: ArcSwapOption<Vec<ReplicaReport>>,
+}
+
+impl QueueMeters {
+    /// Whether the message was in a classic queue of this node while the node still had its lease.
+    /// No revocation that the node has missed was acknowledged by then, so the permissions that it
+    /// knows are good enough for this message. That is what lets a node left alone be drained.
+    pub fn predates_lease_loss(&self, seq: Seq) -> bool {
+        seq.0 < self.next_seq_under_lease.get()
+    }
 }
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Client, Event, Meta, QueueId, Reply, Seq};
 
-/// The bytes of deliveries that a consumer may have on their way to its socket.
+/// The most bytes of deliveries that a consumer may have on their way to its socket.
 pub const WINDOW_BYTES: u32 = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +72,8 @@ pub enum Op {
     Recall,
     /// The channel no longer has a prefetch of its own.
     Unlimit,
+    /// Replaces [`Subscription::window_bytes`]. What is on its way still counts against the window.
+    ResizeWindow { bytes: u32 },
 }
 
 impl Op {
@@ -89,6 +91,7 @@ impl Op {
             Self::Recall => Some(Event::Repaid),
             Self::Settle { .. }
             | Self::Refill { .. }
+            | Self::ResizeWindow { .. }
             | Self::Lend { .. }
             | Self::Unlimit
             | Self::Leave => None,
@@ -96,7 +99,7 @@ impl Op {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
     pub no_ack: bool,
     pub exclusive: bool,
@@ -105,6 +108,21 @@ pub struct Subscription {
     pub prefetch_count: u16,
     /// Whether it also needs a loan of its channel's prefetch.
     pub borrows: bool,
+    /// How many bytes of deliveries may be on their way to its socket. One message may overdraw that.
+    pub window_bytes: u32,
+}
+
+impl Default for Subscription {
+    fn default() -> Self {
+        Self {
+            no_ack: false,
+            exclusive: false,
+            priority: 0,
+            prefetch_count: 0,
+            borrows: false,
+            window_bytes: WINDOW_BYTES,
+        }
+    }
 }
 
 /// How a delivery ends.

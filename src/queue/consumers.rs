@@ -7,7 +7,6 @@ use std::mem;
 use super::{Effect, Effects};
 use crate::message::{
     Client, Event, HintMap, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription,
-    WINDOW_BYTES,
 };
 
 /// A place in a line: higher priorities first, and then in order of arrival.
@@ -37,6 +36,7 @@ struct Account {
 #[derive(Debug)]
 struct Consumer {
     terms: Subscription,
+    /// What is left of `terms.window_bytes`.
     window_bytes: i64,
     loan: Option<u32>,
     rank: Place,
@@ -124,7 +124,7 @@ impl Consumers {
         let loan = terms.borrows.then_some(0);
         let consumer = Consumer {
             terms,
-            window_bytes: WINDOW_BYTES.into(),
+            window_bytes: terms.window_bytes.into(),
             loan,
             rank,
             place_in_line: None,
@@ -230,6 +230,14 @@ impl Consumers {
     pub fn refill(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
         if let Some(consumer) = self.consumer(client) {
             consumer.window_bytes += i64::from(bytes);
+            self.reconsider(client, effects);
+        }
+    }
+
+    pub fn resize_window(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
+        if let Some(consumer) = self.consumer(client) {
+            let old_bytes = mem::replace(&mut consumer.terms.window_bytes, bytes);
+            consumer.window_bytes += i64::from(bytes) - i64::from(old_bytes);
             self.reconsider(client, effects);
         }
     }

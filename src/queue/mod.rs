@@ -123,6 +123,11 @@ impl Queue {
         }
     }
 
+    /// The number that the next message will get.
+    pub fn next_seq(&self) -> Seq {
+        self.next_seq
+    }
+
     pub fn settings(&self) -> &QueueSettings {
         &self.states.settings
     }
@@ -397,6 +402,7 @@ impl Queue {
                 effects,
             ),
             Op::Refill { bytes } => self.consumers.refill(from, bytes, effects),
+            Op::ResizeWindow { bytes } => self.consumers.resize_window(from, bytes, effects),
             Op::Lend { count } => {
                 self.consumers
                     .set_loan(from, |loan| Some(loan + count), effects);

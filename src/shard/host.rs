@@ -125,6 +125,8 @@ impl<D: Disk> Host<D> {
         {
             return;
         }
+        // What was stored is older than the lease that the node must get before it admits clients.
+        def.meters.next_seq_under_lease.set(self.first_seq.0);
         let Recovered { messages, returns } = found(def.queue.id);
         let stored = Stored {
             messages,
@@ -273,6 +275,10 @@ impl<D: Disk> Host<D> {
             };
             resident.is_touched = false;
             resident.advance(&mut services);
+            if services.context.has_lease {
+                let next_seq = resident.queue.next_seq();
+                resident.def.meters.next_seq_under_lease.set(next_seq.0);
+            }
             if resident.awaits_sync() {
                 self.sync_waiters.push(id);
             }

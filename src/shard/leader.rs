@@ -174,7 +174,10 @@ impl Leader {
         if self.queue.is_closed() {
             return;
         }
-        let is_about_deliveries = matches!(op, Op::Settle { .. } | Op::Refill { .. });
+        let is_about_deliveries = matches!(
+            op,
+            Op::Settle { .. } | Op::Refill { .. } | Op::ResizeWindow { .. }
+        );
         if self.deferred.is_empty()
             && (is_about_deliveries || self.last_publish <= self.applied_count)
         {

@@ -1,4 +1,4 @@
-"""Large messages on their way to consumers take bounded memory, however many consumers there are."""
+"""Messages on their way to consumers take bounded memory, however many consumers there are."""
 
 import select
 from itertools import cycle
@@ -6,8 +6,8 @@ from itertools import cycle
 import pytest
 from pika.spec import Basic
 
-from traffic import MIB, PERSISTENT, number_of, numbered, store
-from wire import DEADLINE
+from traffic import KIB, MIB, PERSISTENT, number_of, numbered, store
+from wire import DEADLINE, eventually
 
 SMALL_NODE = "total_memory_available_override_value = 320MiB\n"
 SIZE = 8 * MIB
@@ -108,3 +108,26 @@ def test_stalled_consumers_make_way_for_one_that_reads(new_broker):
     assert "stopped reading large messages" in broker.log
     # What the first of them was being sent is not lost, although it would never have been acknowledged.
     ch.await_ready(stalled_queues[0], 1)
+
+
+@pytest.mark.parametrize("is_remote", [False, True], ids=["local", "remote"])
+def test_small_messages_for_many_stalled_consumers_stay_in_their_queue(new_broker, new_cluster, is_remote):
+    if is_remote:
+        cluster = new_cluster(shards=(1, 1, 1))
+        for node in cluster.nodes:
+            node.config += SMALL_NODE
+        home, broker, _ = cluster.start().nodes
+    else:
+        home = broker = new_broker(SMALL_NODE, shards=1).start()
+    ch = home.channel().confirm_select()
+    [queue] = declare_queues(ch, 1)
+    ch.put(queue, [numbered(number, 8 * KIB) for number in range(6000)])
+    assert all(ch.outcomes())
+
+    # A full window for each would take 100 MiB, which is twice what the queue holds.
+    stalled = broker.channel()
+    stalled.send(*(Basic.Consume(queue=queue, nowait=True) for _ in range(200)))
+    eventually(lambda: ch.consumers(queue), 200)
+    ch.assert_quiet(0.5)
+    assert ch.ready(queue) > 2000
+    assert sorted(number_of(message) for message in stalled.deliveries(6000)) == list(range(6000))

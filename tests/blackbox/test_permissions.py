@@ -6,6 +6,7 @@ import hashlib
 import pytest
 from pika.spec import Basic
 
+from harness.patience import wait_for
 from support import channel_error, connection_error, letters
 from traffic import await_connection_close, store
 from wire import ChannelClosed, Closed, eventually
@@ -107,3 +108,28 @@ def test_secrets_stay_out_of_the_log(new_broker):
         broker.connect("app", "mistyped-secret")
     broker.stop()
     assert "app" in broker.log and "-secret" not in broker.log
+
+
+def test_node_that_missed_a_revocation_hands_out_only_older_messages(new_cluster):
+    cluster = new_cluster(proxied=True).start()
+    a, _, cut = cluster.nodes
+    a.api.add_user("app")
+    publisher = cut.channel().confirm_select()
+    publisher.declare_queue("orders", {"x-queue-leader-locator": "client-local"})
+    store(publisher, "orders", "ab")
+    cluster.isolate(cut)
+    a.api.grant("app", read="^$")
+
+    # Without confirms, a publish takes the last known route once its wait for the lease is over.
+    publisher.connection.channel().put("orders", "c")
+    wait_for(lambda: cut.api.get("queues/%2F/orders")["messages"] == 3, "the publish to be routed", 20)
+    get_all = {"count": 3, "ackmode": "ack_requeue_false", "encoding": "auto"}
+    assert cut.api.send("POST", "queues/%2F/orders/get", get_all).status_code == 503
+    app = cut.channel("app", "app-pw")
+    app.consume("orders", no_ack=True)
+    assert letters(app.exactly(2)) == "ab"
+
+    cluster.heal()
+    with pytest.raises(ChannelClosed, match="403 ACCESS_REFUSED.*orders"):
+        app.delivery()
+    assert letters(cut.channel().collect("orders", 1)) == "c"

@@ -49,9 +49,11 @@ fn publishes_are_nacked_and_never_returned_if_the_lease_stays_away() {
 
 #[test]
 fn waiting_publishes_let_acks_pass_and_are_bounded_by_credit() {
-    let mut script = confirming_without_lease();
+    let mut script = Script::new();
+    script.send(1, Method::ConfirmSelect { nowait: true });
     let consumer = script.consume("a", false);
     script.deliver(consumer, "order");
+    script.set_lease(false);
     script.publish(1, "b", "result");
     script.send(1, ack(1));
     assert!(matches!(script.take_asked()[0].op, Op::Settle { .. }));

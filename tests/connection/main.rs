@@ -7,6 +7,7 @@ mod leaving;
 mod purge;
 mod revocation;
 mod script;
+mod withheld;
 
 use fastrand::Rng;
 use lepus::amqp::{Frame, Method, MethodId, Properties, Table, Value, write_content};

@@ -5,7 +5,7 @@ use lepus::catalog::Command;
 
 use crate::script::{Script, get};
 
-fn revoke_read() -> Command {
+pub fn revoke_read() -> Command {
     Command::SetPermissions {
         vhost: "/".into(),
         user: "guest".into(),

@@ -150,10 +150,14 @@ impl Script {
 
     /// Subscribes on channel 1, and returns the consumer's address.
     pub fn consume(&mut self, queue: &str, no_ack: bool) -> Client {
+        self.consume_as(queue, b"", no_ack)
+    }
+
+    pub fn consume_as(&mut self, queue: &str, consumer_tag: &[u8], no_ack: bool) -> Client {
         let arguments = Table::default().encoded();
         let method = Method::BasicConsume {
             queue,
-            consumer_tag: b"",
+            consumer_tag,
             no_local: false,
             no_ack,
             exclusive: false,

@@ -173,6 +173,7 @@ impl Relay {
                 *bytes = account.spent_bytes.min(*bytes);
                 account.spent_bytes -= *bytes;
             }
+            (Op::ResizeWindow { bytes }, Some(terms)) => terms.window_bytes = *bytes,
             (Op::Recall, Some(terms)) => terms.borrows = true,
             (Op::Unlimit, Some(terms)) => terms.borrows = false,
             (Op::Purge, _) if self.home.is_none() => account.purge = Some(PurgeStep::AwaitingSync),

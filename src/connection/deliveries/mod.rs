@@ -1,20 +1,26 @@
 //! The consuming half of a channel: its consumers, the deliveries that are not yet acknowledged, and their deadlines.
 
+mod withheld;
+
+use std::collections::BTreeMap;
+use std::mem;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use indexmap::map::Entry;
+use withheld::Withheld;
 
 use super::call::DESCRIBE_SERIAL;
 use super::loans::Loans;
 use super::output::Recipient;
 use super::report::ConsumerReport;
 use super::scope::Scope;
+use super::window::Window;
 use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
     ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, Payload, QueueId,
-    QueueRef, Seq, SeqMap, SteadyTime, Subscription, Tally, WINDOW_BYTES,
+    QueueRef, Seq, SeqMap, SteadyTime, Subscription, Tally,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -28,7 +34,9 @@ pub struct Deliveries {
     getters: HashMap<QueueId, u32>,
     /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
     unacked: SeqMap<Unacked>,
-    /// How many of them count against the channel-wide prefetch.
+    /// By holder, the messages that wait for the node's lease.
+    withheld: BTreeMap<u32, Vec<Withheld>>,
+    /// How many messages, unacknowledged or withheld, count against the channel-wide prefetch.
     consumed_count: u64,
     loans: Loans,
     /// The consumers whose windows should be refilled when the socket has caught up.
@@ -43,7 +51,8 @@ pub struct Deliveries {
     pub tally: Tally,
 }
 
-/// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed or holds a message.
+/// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed,
+/// waits for the answer to a get, or holds a message.
 #[derive(Debug)]
 struct Holder {
     queue: QueueRef,
@@ -51,6 +60,7 @@ struct Holder {
     unacked_count: u64,
     timeout: Duration,
     is_getter: bool,
+    awaits_get: bool,
     /// Whether it is a no-ack consumer, or a getter whose latest get is no-ack.
     no_ack: bool,
     /// The deliveries up to this tag were taken back by a failover.
@@ -64,6 +74,8 @@ struct Consumer {
     terms: Subscription,
     arguments: Table,
     has_own_timeout: bool,
+    window: Window,
+    /// What has been written since the window was last refilled.
     spent_bytes: u32,
     active: bool,
 }
@@ -74,6 +86,12 @@ struct Unacked {
     holder: u32,
     /// Ticks since the connection opened.
     delivered_at: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Written {
+    Done,
+    AwaitsAck,
 }
 
 /// The end of one delivery.
@@ -109,6 +127,7 @@ impl Deliveries {
             by_tag: HashMap::default(),
             getters: HashMap::default(),
             unacked: SeqMap::default(),
+            withheld: BTreeMap::new(),
             consumed_count: 0,
             loans: Loans::default(),
             thirsty: Vec::new(),
@@ -173,11 +192,17 @@ impl Deliveries {
             timeout,
         } = application;
         let has_own_timeout = timeout.is_some();
+        let window = Window::open(scope.windows, scope.outbox.budget.window_pool_bytes());
+        let terms = Subscription {
+            window_bytes: window.bytes(),
+            ..terms
+        };
         let consumer = Consumer {
             tag: tag.clone(),
             terms,
             arguments,
             has_own_timeout,
+            window,
             spent_bytes: 0,
             active: true,
         };
@@ -198,7 +223,7 @@ impl Deliveries {
     /// A recall of their prefetch does that. A cancel would let a queue's next single active
     /// consumer start before these messages were back in front of the others.
     pub fn pause(&mut self, scope: &mut Scope) {
-        if std::mem::replace(&mut self.is_paused, true) {
+        if mem::replace(&mut self.is_paused, true) {
             return;
         }
         for (&serial, holder) in self.holders.iter() {
@@ -219,7 +244,8 @@ impl Deliveries {
     }
 
     /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
-    pub fn unsubscribe(&mut self, serial: u32) -> Option<Box<[u8]>> {
+    pub fn unsubscribe(&mut self, serial: u32, scope: &mut Scope) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, scope);
         let consumer = self.holders.get_mut(&serial)?.consumer.take();
         self.loans.remove(serial);
         self.drop_if_idle(serial);
@@ -235,15 +261,25 @@ impl Deliveries {
         self.getters.insert(queue.queue.id, serial);
         if let Some(holder) = self.holders.get_mut(&serial) {
             holder.no_ack = no_ack;
+            holder.awaits_get = true;
         }
         scope.ask(self.channel, serial, queue.queue, Op::Get { no_ack });
         serial
     }
 
-    pub fn drop_if_idle(&mut self, serial: u32) {
+    /// The queue has answered the get of the holder `serial`.
+    pub fn end_get(&mut self, serial: u32) {
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.awaits_get = false;
+        }
+        self.drop_if_idle(serial);
+    }
+
+    fn drop_if_idle(&mut self, serial: u32) {
         if let Entry::Occupied(holder) = self.holders.entry(serial)
             && holder.get().unacked_count == 0
             && holder.get().consumer.is_none()
+            && !holder.get().awaits_get
         {
             let holder = holder.swap_remove();
             if holder.is_getter {
@@ -252,7 +288,7 @@ impl Deliveries {
         }
     }
 
-    /// Writes a delivery. One for a consumer that has been released goes back to its queue.
+    /// Takes a message for a consumer. One for a consumer that has been released goes back to its queue.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -261,6 +297,45 @@ impl Deliveries {
         payload: Payload,
         scope: &mut Scope,
     ) {
+        let may_have_to_wait = !scope.has_lease | !self.withheld.is_empty();
+        if may_have_to_wait && self.try_withhold(serial, delivery, 0, payload, scope) {
+            return;
+        }
+        if self.write_delivery(serial, delivery, payload, scope) == Written::AwaitsAck {
+            self.charge_prefetch(serial);
+        }
+    }
+
+    /// Takes the answer to the get of the holder `serial`. It is written unless it is
+    /// [withheld](Self::is_withholding).
+    pub fn answer_get(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        remaining_count: u32,
+        payload: Payload,
+        scope: &mut Scope,
+    ) {
+        if scope.has_lease || !self.try_withhold(serial, delivery, remaining_count, payload, scope)
+        {
+            self.write_get_ok(serial, delivery, remaining_count, payload, scope);
+        }
+    }
+
+    #[inline]
+    fn charge_prefetch(&mut self, serial: u32) {
+        self.consumed_count += 1;
+        self.loans.handle_delivery(serial);
+    }
+
+    #[inline(always)]
+    fn write_delivery(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        payload: Payload,
+        scope: &mut Scope,
+    ) -> Written {
         let Some(Holder {
             consumer: Some(consumer),
             queue,
@@ -268,7 +343,8 @@ impl Deliveries {
         }) = self.holders.get_mut(&serial)
         else {
             let event = Event::Deliver(delivery);
-            return scope.handle_stray_event(self.channel, serial, event, payload.bytes);
+            scope.handle_stray_event(self.channel, serial, event, payload.bytes);
+            return Written::Done;
         };
         let message = Message::read(payload.bytes);
         self.last_tag = self.last_tag.next();
@@ -294,16 +370,15 @@ impl Deliveries {
             .add(Counter::Redelivered, delivery.redelivered.into());
         if consumer.terms.no_ack {
             self.tally.add(Counter::DeliveredNoAck, 1);
+            Written::Done
         } else {
             self.tally.add(Counter::Delivered, 1);
-            self.consumed_count += 1;
-            self.loans.handle_delivery(serial);
             self.await_ack(serial, delivery.seq, scope);
+            Written::AwaitsAck
         }
     }
 
-    /// Writes the answer to the get of the holder `serial`.
-    pub fn write_get_ok(
+    fn write_get_ok(
         &mut self,
         serial: u32,
         delivery: Delivery,
@@ -331,11 +406,11 @@ impl Deliveries {
             .add(Counter::Redelivered, delivery.redelivered.into());
         if no_ack {
             self.tally.add(Counter::GotNoAck, 1);
-            self.drop_if_idle(serial);
         } else {
             self.tally.add(Counter::Got, 1);
             self.await_ack(serial, delivery.seq, scope);
         }
+        self.end_get(serial);
     }
 
     /// Takes what a queue says about a consumer's standing.
@@ -361,11 +436,11 @@ impl Deliveries {
         }
     }
 
-    pub fn handle_lapsed(&mut self, serial: u32) {
-        self.holders
-            .get_mut(&serial)
-            .into_iter()
-            .for_each(|holder| holder.lapsed_through = self.last_tag);
+    pub fn handle_lapsed(&mut self, serial: u32, scope: &mut Scope) {
+        self.forget_requeued(serial, scope);
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.lapsed_through = self.last_tag;
+        }
     }
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
@@ -467,6 +542,7 @@ impl Deliveries {
 
     /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
     pub fn release(&mut self, serial: u32, scope: &mut Scope) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, scope);
         self.ask(serial, Op::Release(Outcome::Failed), scope);
         self.awaited_releases += 1;
         let holder = self.holders.get_mut(&serial)?;
@@ -479,7 +555,8 @@ impl Deliveries {
             holder.unacked_count
         };
         holder.unacked_count = 0;
-        self.unsubscribe(serial)
+        holder.awaits_get = false;
+        self.unsubscribe(serial, scope)
     }
 
     /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
@@ -525,14 +602,12 @@ impl Deliveries {
                 ..
             }) = self.holders.get_mut(&serial)
             {
-                scope.ask(
-                    self.channel,
-                    serial,
-                    *queue,
-                    Op::Refill {
-                        bytes: std::mem::take(&mut consumer.spent_bytes),
-                    },
-                );
+                let bytes = mem::take(&mut consumer.spent_bytes);
+                let pool_bytes = scope.outbox.budget.window_pool_bytes();
+                if let Some(bytes) = consumer.window.resize(bytes, pool_bytes) {
+                    scope.ask(self.channel, serial, *queue, Op::ResizeWindow { bytes });
+                }
+                scope.ask(self.channel, serial, *queue, Op::Refill { bytes });
             }
         }
     }
@@ -635,6 +710,7 @@ impl Deliveries {
                     unacked_count: 0,
                     timeout,
                     is_getter,
+                    awaits_get: false,
                     no_ack: consumer.as_ref().is_some_and(|it| it.terms.no_ack),
                     lapsed_through,
                     consumer,
@@ -672,8 +748,14 @@ impl Settlement {
     }
 }
 
+impl Holder {
+    fn counts_against_prefetch(&self) -> bool {
+        !self.is_getter && !self.no_ack
+    }
+}
+
 impl Consumer {
     fn is_thirsty(&self) -> bool {
-        self.spent_bytes >= WINDOW_BYTES / 4
+        self.spent_bytes >= self.window.bytes() / 4
     }
 }
