@@ -97,9 +97,8 @@ impl Group {
         let mut arrivals = Vec::new();
         loop {
             replica.advance(&mut arrivals, around);
-            if let Some(founder) = replica.take_founder() {
-                let refounding = def.refounding(founder);
-                services.context.commands.push((None, refounding));
+            if let Some(command) = replica.take_repair_command(def) {
+                services.context.commands.push((None, command));
             }
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {

@@ -5,13 +5,15 @@
 //! every other replica how far it has got. The damaged record stays on disk meanwhile, so a restart
 //! asks again. Once all have answered:
 //!
-//! - **It rejoins** if an intact replica has the longest log, or every majority includes an intact
-//!   one. Every committed entry is then on one of those. It takes the highest term as one in which
+//! - **It rejoins** if an intact voter has the longest log, or every majority includes an intact
+//!   voter. Every committed entry is then on one of those. It takes the highest term as one in which
 //!   it has voted, since whoever had its lost vote has reached that vote's term. And it takes the
 //!   longest of their logs as acknowledged, which keeps it from voting for a shorter one, and from
-//!   leading, until it has caught up.
-//! - **Otherwise no log is known to be complete**, as when there are no other replicas. The catalog
-//!   then founds the queue's next generation from the longest, with all of it that is whole.
+//!   leading, until it has caught up. A learner's log does not count, since it cannot be elected.
+//! - **Otherwise no voter's log is known to be complete**, as when there are no other replicas. The
+//!   catalog then seals the generation, because the replicas without damage might still elect a leader
+//!   and commit entries that their answers did not show. Once all have answered again, it founds the
+//!   next generation from the longest log, with all of it that is whole.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +28,7 @@ use super::super::contents::{Change, Summary};
 use super::super::wire::{self, ReplicaNote};
 use super::generations::SEQ_GAP;
 use super::{AfterSync, Replica};
+use crate::catalog::{Command, QueueDef};
 use crate::message::{GroupMembers, LogPosition, NodeId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
 use crate::store::Ticket;
@@ -41,8 +44,8 @@ pub struct LogRepair {
     poll_at: SteadyTime,
     /// Covers what the entries before the damage did to the store.
     applied_ticket: Option<Ticket>,
-    /// From whom the catalog is to found the next generation, until it has been asked to.
-    founder: Option<NodeId>,
+    /// Until it has been submitted.
+    catalog_step: Option<CatalogStep>,
 }
 
 /// What a replica has of the catalog's generation.
@@ -50,6 +53,8 @@ pub struct LogRepair {
 pub struct LogStatus {
     term: u64,
     condition: Condition,
+    /// It knows that the generation is sealed, so its log can no longer grow.
+    is_sealed: bool,
     /// Its last whole entry, even if damage comes before that.
     last: LogPosition,
     /// How far it has acknowledged entries that it knows it has lost.
@@ -75,6 +80,12 @@ enum Remedy {
         term: u64,
         acknowledged: LogPosition,
     },
+    AskCatalog(CatalogStep),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum CatalogStep {
+    Seal,
     Refound(NodeId),
 }
 
@@ -86,7 +97,7 @@ impl LogRepair {
             generation: 0,
             poll_at: now,
             applied_ticket: None,
-            founder: None,
+            catalog_step: None,
         }
     }
 
@@ -96,9 +107,12 @@ impl LogRepair {
 }
 
 impl Replica {
-    /// The node from which the catalog is to found the queue's next generation, if that is due.
-    pub fn take_founder(&mut self) -> Option<NodeId> {
-        self.log_repair.as_mut()?.founder.take()
+    /// What the repair of this replica's Raft log needs of the catalog, if anything is due.
+    pub fn take_repair_command(&mut self, def: &QueueDef) -> Option<Command> {
+        Some(match self.log_repair.as_mut()?.catalog_step.take()? {
+            CatalogStep::Seal => def.sealing(),
+            CatalogStep::Refound(founder) => def.refounding(founder),
+        })
     }
 
     pub(super) fn answer_log_poll<D: Disk>(&mut self, from: NodeId, around: &mut Surroundings<D>) {
@@ -160,8 +174,8 @@ impl Replica {
         }
         match choose_remedy(statuses) {
             Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, around),
-            Remedy::Refound(founder) if is_due => repair.founder = Some(founder),
-            Remedy::Refound(_) => {}
+            Remedy::AskCatalog(step) if is_due => repair.catalog_step = Some(step),
+            Remedy::AskCatalog(_) => {}
         }
     }
 
@@ -173,6 +187,7 @@ impl Replica {
     fn log_status<D: Disk>(&self, around: &Surroundings<D>) -> LogStatus {
         let summary = &self.contents.summary;
         let mut status = LogStatus {
+            is_sealed: around.generation.is_sealed,
             members: summary.members.clone(),
             ..LogStatus::default()
         };
@@ -265,9 +280,10 @@ fn changes_below(end: Seq, entry: &[u8]) -> Bytes {
 
 /// `statuses` has an answer from every replica that could be a voter, and from this one.
 fn choose_remedy(statuses: &BTreeMap<NodeId, LogStatus>) -> Remedy {
-    let is_intact = |node: NodeId| {
-        let status = statuses.get(&node);
-        status.is_some_and(|status| status.condition == Condition::Intact)
+    let is_intact_voter = |node: NodeId| {
+        statuses.get(&node).is_some_and(|status| {
+            status.condition == Condition::Intact && status.members.is_voter(node)
+        })
     };
     let most_messages_in_a_log = statuses
         .values()
@@ -284,6 +300,7 @@ fn choose_remedy(statuses: &BTreeMap<NodeId, LogStatus>) -> Remedy {
             lead,
             status.last,
             status.condition,
+            is_intact_voter(node),
             status.applied_index,
             Reverse(node),
         )
@@ -291,34 +308,43 @@ fn choose_remedy(statuses: &BTreeMap<NodeId, LogStatus>) -> Remedy {
     let best = statuses.iter().max_by_key(rank);
     let (&best, _) = best.expect("this replica's own status is there");
 
-    let intact = || {
-        statuses
-            .values()
-            .filter(|it| it.condition == Condition::Intact)
-    };
-    let is_in_every_majority = intact()
-        .max_by_key(|status| status.applied_index)
-        .is_some_and(|latest| !latest.members.has_quorum(|node| !is_intact(node)));
-    if !is_intact(best) && !is_in_every_majority {
-        return Remedy::Refound(best);
+    let intact_voters = || statuses.iter().filter(|&(&node, _)| is_intact_voter(node));
+    let is_in_every_majority = intact_voters()
+        .max_by_key(|(_, status)| status.applied_index)
+        .is_some_and(|(_, latest)| !latest.members.has_quorum(|node| !is_intact_voter(node)));
+    // The intact voter that has every committed entry, if one is known to.
+    let complete = intact_voters()
+        .max_by_key(rank)
+        .filter(|&(&node, _)| node == best || is_in_every_majority);
+
+    // A seal cannot be undone, so after one only a new generation brings the queue back.
+    if statuses.values().all(|status| status.is_sealed) {
+        let founder = complete.map_or(best, |(&node, _)| node);
+        return Remedy::AskCatalog(CatalogStep::Refound(founder));
     }
-    let longest = intact().map(|status| status.last);
-    let promised = statuses.values().map(|status| status.acknowledged);
-    Remedy::Rejoin {
-        term: statuses.values().map(|it| it.term).max().unwrap_or(0),
-        acknowledged: longest.chain(promised).max().unwrap_or_default(),
+    let is_being_sealed = statuses.values().any(|status| status.is_sealed);
+    match complete {
+        Some((_, complete)) if !is_being_sealed => {
+            let promised = statuses.values().map(|status| status.acknowledged);
+            Remedy::Rejoin {
+                term: statuses.values().map(|it| it.term).max().unwrap_or(0),
+                acknowledged: promised.fold(complete.last, LogPosition::max),
+            }
+        }
+        _ => Remedy::AskCatalog(CatalogStep::Seal),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Condition::{Damaged, Intact};
+    use super::Condition::{Damaged, Incomplete, Intact};
     use super::*;
 
-    /// The replicas are nodes 1, 2 and so on, and all vote. One with the last index 0 has lost its
-    /// checkpoint, and has 100 messages.
-    fn remedy(logs: &[(Condition, u64)]) -> Remedy {
-        let voters: Vec<_> = (1..=logs.len() as u64).map(NodeId).collect();
+    const SEAL: Remedy = Remedy::AskCatalog(CatalogStep::Seal);
+
+    /// The replicas are nodes 1, 2 and so on, and the first `voter_count` vote. One with the last
+    /// index 0 has lost its checkpoint, and has 100 messages.
+    fn statuses(voter_count: u64, logs: &[(Condition, u64)]) -> BTreeMap<NodeId, LogStatus> {
         let status = |&(condition, index): &(Condition, u64)| LogStatus {
             term: 3,
             condition,
@@ -329,18 +355,25 @@ mod tests {
             messages_end: Seq(if index == 0 { 100 } else { index }),
             applied_index: index,
             members: GroupMembers {
-                voters: voters.clone(),
+                voters: (1..=voter_count).map(NodeId).collect(),
                 ..GroupMembers::default()
             },
             ..LogStatus::default()
         };
-        choose_remedy(
-            &voters
-                .iter()
-                .copied()
-                .zip(logs.iter().map(status))
-                .collect(),
-        )
+        (1..).map(NodeId).zip(logs.iter().map(status)).collect()
+    }
+
+    /// In a group of voters only.
+    fn remedy(logs: &[(Condition, u64)]) -> Remedy {
+        choose_remedy(&statuses(logs.len() as u64, logs))
+    }
+
+    fn remedy_once_sealed(voter_count: u64, logs: &[(Condition, u64)]) -> Remedy {
+        let mut statuses = statuses(voter_count, logs);
+        for status in statuses.values_mut() {
+            status.is_sealed = true;
+        }
+        choose_remedy(&statuses)
     }
 
     fn rejoin_at(index: u64) -> Remedy {
@@ -349,6 +382,10 @@ mod tests {
             term: 3,
             acknowledged,
         }
+    }
+
+    fn refound_from(node: u64) -> Remedy {
+        Remedy::AskCatalog(CatalogStep::Refound(NodeId(node)))
     }
 
     #[test]
@@ -370,13 +407,39 @@ mod tests {
             remedy(&[(Damaged, 0), (Damaged, 0), (Intact, 100)]),
             rejoin_at(100)
         );
-        let from = |node| Remedy::Refound(NodeId(node));
-        assert_eq!(remedy(&[(Damaged, 8), (Damaged, 9), (Intact, 7)]), from(2));
-        assert_eq!(remedy(&[(Damaged, 0), (Damaged, 0), (Intact, 7)]), from(1));
+        for (logs, founder) in [
+            ([(Damaged, 8), (Damaged, 9), (Intact, 7)], 2),
+            ([(Damaged, 0), (Damaged, 0), (Intact, 7)], 1),
+        ] {
+            assert_eq!(remedy(&logs), SEAL);
+            assert_eq!(remedy_once_sealed(3, &logs), refound_from(founder));
+        }
     }
 
     #[test]
     fn only_replica_goes_on_from_what_it_has() {
-        assert_eq!(remedy(&[(Damaged, 0)]), Remedy::Refound(NodeId(1)));
+        assert_eq!(remedy_once_sealed(1, &[(Damaged, 0)]), refound_from(1));
+    }
+
+    #[test]
+    fn founder_is_chosen_only_once_no_log_can_grow() {
+        let mut answers = statuses(3, &[(Damaged, 9), (Intact, 7), (Incomplete, 5)]);
+        assert_eq!(choose_remedy(&answers), SEAL);
+        answers.get_mut(&NodeId(1)).unwrap().is_sealed = true;
+        assert_eq!(choose_remedy(&answers), SEAL);
+
+        // The other two elected a leader and committed more before they heard of the seal.
+        let logs = [(Damaged, 9), (Intact, 12), (Intact, 12)];
+        assert_eq!(remedy_once_sealed(3, &logs), refound_from(2));
+    }
+
+    #[test]
+    fn damaged_voter_never_waits_for_a_log_that_only_a_learner_has() {
+        let only_voter = [(Damaged, 9), (Intact, 9)];
+        assert_eq!(choose_remedy(&statuses(1, &only_voter)), SEAL);
+        assert_eq!(remedy_once_sealed(1, &only_voter), refound_from(2));
+
+        let pair = [(Damaged, 9), (Intact, 7), (Intact, 9)];
+        assert_eq!(choose_remedy(&statuses(2, &pair)), rejoin_at(7));
     }
 }
