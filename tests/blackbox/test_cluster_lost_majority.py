@@ -1,6 +1,7 @@
 """A quorum queue that has lost its majority, while the cluster has not."""
 
 import json
+import time
 
 from support import QUORUM, texts
 from traffic import read_all, store
@@ -56,3 +57,18 @@ def test_survivor_of_a_pair_goes_on_by_itself_once_the_other_is_forgotten(cluste
     assert run.returncode == 0, run.stderr
     assert texts(read_all(other.channel(), "q")) == ["one", "two"]
     eventually(lambda: state(other, "q"), "running")
+
+
+def test_node_said_to_be_spare_during_a_change_of_members_can_be_killed(cluster):
+    a, b, c = cluster.nodes
+    channel = a.channel().confirm_select()
+    channel.declare_queue("q", QUORUM | {"x-quorum-initial-group-size": 1, "x-queue-leader-locator": "client-local"})
+    store(channel, "q", ["one"])
+    for node in (b, c):
+        a.api.post(f"queues/quorum/replicas/on/{node.name}/grow", {"strategy": "all"})
+    # The joint configuration lasts for about one tick of the leader, so this polls without a pause.
+    deadline = time.monotonic() + 20
+    while a.api.send("GET", "health/checks/node-is-quorum-critical").status_code != 200:
+        assert time.monotonic() < deadline, "the queue never has a replica to spare"
+    a.kill()
+    assert texts(read_all(b.channel(), "q")) == ["one"]

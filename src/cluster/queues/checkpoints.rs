@@ -45,6 +45,11 @@ impl Checkpoints {
         self.change_index = index;
     }
 
+    /// The index of the last change of members that was applied since the replica started, or 0.
+    pub fn last_change_of_members(&self) -> u64 {
+        self.change_index
+    }
+
     pub fn await_disk(&self) -> bool {
         self.taken.is_some() || self.has_void_records
     }

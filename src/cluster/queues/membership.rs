@@ -207,6 +207,12 @@ pub fn transferee(
     })
 }
 
+/// Whether a replica has told the leader that it knows the entry at `index` to be committed.
+pub fn knows_commit(raft: &Raft<RaftLog>, node: NodeId, index: u64) -> bool {
+    let progress = raft.prs().get(node.0);
+    progress.is_some_and(|progress| progress.committed_index >= index)
+}
+
 /// Whether a replica is up, and lacks few of the committed entries.
 pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, network: &Network) -> bool {
     network.reaches(node)

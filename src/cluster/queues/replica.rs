@@ -176,23 +176,29 @@ impl Replica {
         }
     }
 
-    /// At the leader, how many of the wanted members vote, have caught up and have no damage. A voter that has yet to be removed counts
-    /// against them, since it still raises the majority.
+    /// At the leader, how many of the wanted members vote, have caught up and have no damage. Operators
+    /// stop a node on the strength of this, so it must never count a replica that cannot help elect a leader.
     pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
-        if !self.leads() {
+        // A joint configuration also needs a majority of the outgoing voters, who may have none to spare.
+        if !self.leads() || self.members().is_joint() {
             return 0;
         }
-        let (mut sound_count, mut unwanted_count) = (0usize, 0);
+        let raft = &self.node.raft;
+        let change_index = self.checkpoints.last_change_of_members();
+        let mut in_sync_count: usize = 0;
+        let mut unwanted_count = 0;
         for node in self.members().all_voters() {
+            // A replica goes by the old voters until it knows that their change is committed.
+            let knows_voters = membership::knows_commit(raft, node, change_index);
+            let is_near = membership::is_near(raft, node, around.network);
             if !around.wanted.contains(&node) {
                 unwanted_count += 1;
-            } else if membership::is_near(&self.node.raft, node, around.network)
-                && !self.has_damage(node, around)
-            {
-                sound_count += 1;
+            } else if knows_voters && is_near && !self.has_damage(node, around) {
+                in_sync_count += 1;
             }
         }
-        sound_count.saturating_sub(unwanted_count)
+        // A voter that has yet to be removed still raises the majority.
+        in_sync_count.saturating_sub(unwanted_count)
     }
 
     pub fn check_invariants(&self) {
@@ -299,7 +305,8 @@ impl Replica {
             {
                 self.pulse.rest();
             }
-            // Until a restart would remember the removal, this replica may need the other's vote again.
+            // The sender may erase itself only once its removal is in this leader's checkpoint.
+            // Before that, a restart could bring back a configuration that needs its vote.
             ReplicaNote::Unwanted
                 if self.serving_term().is_some()
                     && around.generation.founder.is_none()
@@ -336,7 +343,8 @@ impl Replica {
                 self.transfers
                     .handle_want(from, number, (seq, around.limits.portion_bytes))
             }
-            // What was live later than this replica has applied is nothing that it has removed.
+            // Accept a snapshot message only if the leader read it at a later index than ours.
+            // Otherwise it could bring back a message that we have removed.
             ReplicaNote::Copy {
                 applied: index,
                 seq,
@@ -502,7 +510,8 @@ impl Replica {
         }
     }
 
-    /// What a leader does at each tick: snapshots, giving way, changes of membership, and going to rest.
+    /// What a leader does at each tick: it offers snapshots, steps down if it is stuck, changes the
+    /// members, and stops ticking if the group is idle.
     fn lead<D: Disk>(&mut self, around: &mut Surroundings<D>) {
         self.offer_snapshots(around);
         self.tell_floor(around);
