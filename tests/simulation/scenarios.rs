@@ -352,7 +352,8 @@ fn a_founder_that_has_lost_its_log_does_not_found_again() {
 fn a_replica_that_forgot_entries_elects_nobody_who_lacks_them() {
     for_each_seed(0..2, 3, |scenario| {
         let [leader, restored, behind] = scenario.leader_first();
-        scenario.crash(behind);
+        // It stores nothing, but its answers to heartbeats keep the leader in place.
+        scenario.hang_disks(behind);
         scenario.confirm(leader, 1_000);
         scenario.world.run_for(UNTIL_IDLE);
 
@@ -368,6 +369,8 @@ fn a_replica_that_forgot_entries_elects_nobody_who_lacks_them() {
         scenario.world.run_for(Duration::from_secs(3));
         scenario.crash(leader);
         scenario.crash(restored);
+        scenario.crash(behind);
+        scenario.world.cluster.nodes[behind].storage.mend();
         scenario.start(restored);
         scenario.start(behind);
         scenario.world.run_for(Duration::from_secs(8));
