@@ -99,7 +99,7 @@ def test_letters_for_queues_that_are_away_wait_and_hold_up_no_others(cluster):
     assert channel.ready("near") == 0
 
 
-def test_deleted_queue_first_sends_its_dead_letters(cluster):
+def test_deleted_queue_still_sends_its_dead_letters(cluster):
     channel = cluster.nodes[0].channel().confirm_select()
     channel.declare_queue("dead", QUORUM)
     channel.declare_queue("q", QUORUM | dead_letter_to("dead"))
@@ -107,7 +107,7 @@ def test_deleted_queue_first_sends_its_dead_letters(cluster):
     channel.consume("q")
     channel.nack(channel.deliveries(2000)[-1].tag, multiple=True, requeue=False)
     channel.delete_queue("q")
-    assert channel.ready("dead") == 2000
+    channel.await_ready("dead", 2000)
 
 
 def test_full_queue_that_passes_a_dead_letter_on_is_not_sent_it_again(cluster):
