@@ -15,15 +15,17 @@ pub enum DropReason {
     Cycle,
     Refused,
     Deleted,
+    DeliveryLimit,
 }
 
 impl DropReason {
-    pub const ALL: [Self; 5] = [
+    pub const ALL: [Self; 6] = [
         Self::MissingExchange,
         Self::Unroutable,
         Self::Cycle,
         Self::Refused,
         Self::Deleted,
+        Self::DeliveryLimit,
     ];
 
     /// The value of a metric's label.
@@ -34,6 +36,7 @@ impl DropReason {
             Self::Cycle => "cycle",
             Self::Refused => "refused",
             Self::Deleted => "deleted",
+            Self::DeliveryLimit => "delivery_limit",
         }
     }
 
@@ -44,6 +47,9 @@ impl DropReason {
             Self::Cycle => "they would have gone round a cycle of queues without a rejection",
             Self::Refused => "a target queue was full and refused them",
             Self::Deleted => "their exchange or vhost was deleted, or an operator discarded them",
+            Self::DeliveryLimit => {
+                "they passed the delivery limit, and it has no dead-letter exchange"
+            }
         }
     }
 }

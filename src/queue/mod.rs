@@ -311,6 +311,17 @@ impl Queue {
         self.states.dead_letters.count()
     }
 
+    /// Whether [`take_given_up_count`](Self::take_given_up_count) has any to report.
+    #[inline]
+    pub fn has_given_up(&self) -> bool {
+        self.states.given_up_count > 0
+    }
+
+    /// How many messages were discarded for passing the delivery limit since the last call.
+    pub fn take_given_up_count(&mut self) -> u64 {
+        std::mem::take(&mut self.states.given_up_count).into()
+    }
+
     /// Whether any dead letter has yet to be offered to its targets for the first time, or answered.
     pub fn may_have_letters_to_send(&self) -> bool {
         self.has_bulk_work() || self.dead_letter_count() > self.states.dead_letters.blocked_count()

@@ -25,6 +25,8 @@ pub struct MessageStates {
     pub settings: QueueSettings,
     pub index: MessageIndex,
     pub tally: Tally,
+    /// How many passed the delivery limit with no dead-letter exchange, and have yet to be reported.
+    pub given_up_count: u32,
     pub dead_letters: DeadLetters,
     returns: SeqMap<Returns>,
     maybe_delivered_below: Seq,
@@ -38,6 +40,7 @@ impl MessageStates {
             index: MessageIndex::new(&settings),
             settings,
             tally: Tally::default(),
+            given_up_count: 0,
             dead_letters: DeadLetters::default(),
             returns: stored.returns,
             maybe_delivered_below: stored.maybe_delivered_below,
@@ -163,6 +166,8 @@ impl MessageStates {
             self.tally.add(reason.counter(), 1);
         }
         if self.settings.dead_letter.is_none() {
+            // A quorum queue has a delivery limit that nobody asked for, so that loss is never silent.
+            self.given_up_count += u32::from(reason == Reason::DeliveryLimit);
             self.discard(seq, effects);
             return;
         }

@@ -107,6 +107,17 @@ def test_operator_can_give_up_what_a_deleted_queue_holds(broker, ch):
     assert broker.restart().api.send("DELETE", "queues/%2F/work/draining").status_code == 404
 
 
+def test_message_that_passes_the_default_delivery_limit_is_not_dropped_in_silence(broker, ch):
+    ch.declare_queue("work", QUORUM)
+    store(ch, "work", "a")
+    ch.consume("work")
+    for _ in range(21):
+        ch.reject(ch.delivery().tag, requeue=True)
+    eventually(lambda: dropped(broker, "delivery_limit"), 1)
+    [finding] = wait_for(lambda: findings(broker, "dead_letters_dropped"), "the finding")
+    assert "delivery limit" in str(finding)
+
+
 def test_every_drop_is_counted_logged_and_found(broker, ch):
     ch.declare_queue("full", {"x-max-length": 0, "x-overflow": "reject-publish"})
     sources = {

@@ -38,6 +38,25 @@ tests:
             exp_annotations: {summary: a has found damaged data on its disk}
       - {alertname: LepusDiskDamage, eval_time: 65m, exp_alerts: []}
 
+  - name: stale definitions and drops that nobody asked for
+    interval: 1m
+    input_series:
+      - {series: 'lepus_definitions_current{instance="a"}', values: 1 0 0 0}
+      - {series: 'lepus_definitions_current{instance="b"}', values: 1 1 1 0}
+      - {series: 'lepus_dead_letters_dropped_total{instance="a", reason="refused"}', values: 0 0 2 2}
+      - {series: 'lepus_dead_letters_dropped_total{instance="a", reason="deleted"}', values: 0 0 2 2}
+    alert_rule_test:
+      - alertname: LepusDefinitionsStale
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations: {summary: "a is cut off from its cluster, and holds back publishes"}
+      - alertname: LepusDeadLettersDropped
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {instance: a, reason: refused, severity: warning}
+            exp_annotations: {summary: "a has dropped dead letters: refused"}
+
   - name: alarms fire at once and clear
     interval: 1m
     input_series:

@@ -51,6 +51,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has found damaged data on its disk"
 
+      - alert: LepusDefinitionsStale
+        expr: lepus_definitions_current == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is cut off from its cluster, and holds back publishes"
+
+      - alert: LepusDeadLettersDropped
+        expr: increase(lepus_dead_letters_dropped_total{reason!="deleted"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has dropped dead letters: {{ $labels.reason }}"
+
       - alert: LepusMemoryNearLimit
         expr: rabbitmq_process_resident_memory_bytes / rabbitmq_resident_memory_limit_bytes > 0.9
         for: 10m

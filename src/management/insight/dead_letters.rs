@@ -111,6 +111,7 @@ fn describe_drop(dropped: &Dropped) -> String {
             " Drain that queue, or set the dead-letter strategy to at-least-once."
         }
         DropReason::Deleted => "",
+        DropReason::DeliveryLimit => " Give it one, or set its delivery limit to -1.",
     };
     format!(
         "{source} '{}' dropped {}: {}.{advice}",

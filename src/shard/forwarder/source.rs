@@ -45,7 +45,7 @@ impl DeadLetterSource {
     /// a letter which has since turned out to be damaged.
     #[inline]
     pub fn has_work(&self, queue: &Queue) -> bool {
-        queue.dead_letter_count() > 0 || self.reservation.is_some()
+        queue.dead_letter_count() > 0 || queue.has_given_up() || self.reservation.is_some()
     }
 
     pub fn handle_notice(
@@ -85,6 +85,13 @@ impl DeadLetterSource {
         outlet: &mut Outlet,
         read: impl Fn(Seq, &mut dyn FnMut(&[u8])) -> Option<()>,
     ) -> SendReport {
+        let given_up_count = queue.take_given_up_count();
+        outlet.forwarder.count_dropped(
+            outlet.def,
+            DropReason::DeliveryLimit,
+            given_up_count,
+            outlet.context,
+        );
         let mut report = SendReport::default();
         let mut slice = outlet.budget.take_slice();
         while self.in_flight_bytes < WINDOW_BYTES
