@@ -222,14 +222,21 @@ fn read_parameter(
 ) {
     let name = format!("{application}.{parameter}");
     if let Some(key) = conf_key(application, parameter) {
+        let limit = match key.rsplit_once('.') {
+            Some((limit, "absolute" | "relative")) => Some(limit),
+            _ => None,
+        };
         let Some(text) = conf_value(key, value) else {
+            let key = limit.map_or(key.to_owned(), |it| {
+                format!("{it}.absolute or {it}.relative")
+            });
             let text = format!(
                 "Lepus cannot read the value of {name}. Write it as {key} in rabbitmq.conf, and remove it here"
             );
             return settings.fail_at(origin.clone(), text);
         };
         // In RabbitMQ this one parameter replaces both forms of the limit.
-        if let Some((limit, "absolute" | "relative")) = key.rsplit_once('.') {
+        if let Some(limit) = limit {
             settings.discard(limit);
         }
         settings.insert(key, &text, origin.clone());
