@@ -132,13 +132,13 @@ def test_failing_disk_stops_the_broker_and_nothing_unsynced_is_confirmed(disk, n
     assert letters(read_all(broker.start().channel(), "q")).startswith("ab"[: len(ch.confirms)])
 
 
-def damage(broker, sought):
-    """Flips a bit inside the first copy of `sought` in the data directory, and returns the file and the offset."""
+def damage(broker, sought, bits=0b1):
+    """Flips bits inside the first copy of `sought` in the data directory, and returns the file and the offset."""
     for file in sorted(path for path in broker.data_dir.rglob("*") if path.is_file()):
         if (offset := file.read_bytes().find(sought)) >= 0:
             with file.open("r+b") as opened:
                 opened.seek(offset)
-                opened.write(bytes([sought[0] ^ 1]))
+                opened.write(bytes([sought[0] ^ bits]))
             return file, offset
     raise AssertionError(f"{sought} is nowhere on disk")
 
@@ -193,12 +193,21 @@ def test_repair_reports_the_loss_and_changes_nothing_until_told_to(new_broker, l
     assert [number_of(message) for message in read_all(ch, "whole")] == list(range(100, 200))
 
 
+def test_one_flipped_bit_in_the_catalog_costs_nothing(broker, ch):
+    ch.declare_queue("unlucky")
+    store(ch, "unlucky", "a")
+    broker.stop()
+    damage(broker, b"unlucky")
+    assert broker.start().channel().ready("unlucky") == 1
+    assert "corrected a flipped bit" in broker.log
+
+
 def test_damaged_catalog_stops_the_start_until_it_is_repaired(broker, ch):
     for queue in ("first", "unlucky", "last"):
         ch.declare_queue(queue)
         store(ch, queue, "a")
     broker.stop()
-    file, _ = damage(broker, b"unlucky")
+    file, _ = damage(broker, b"unlucky", bits=0b11)
     message = broker.refuses_to_start()
     assert str(file) in message and "offset" in message
 
