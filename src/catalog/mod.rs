@@ -51,7 +51,7 @@ pub use password::{Hashing, Password};
 pub use pattern::Pattern;
 pub use placement::Placement;
 pub use policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
-pub use queue::{QueueDef, queue_type_name};
+pub use queue::{QueueDef, queue_type_name, salvage_arguments};
 pub use record::Record;
 pub use replay::Unreadable;
 pub use roster::{Origin, Roster};

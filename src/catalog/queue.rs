@@ -15,6 +15,7 @@ use crate::message::{
 use crate::routing::Seen;
 
 const QUEUE_TYPE: &str = "x-queue-type";
+const SALVAGED: &str = "x-salvaged";
 const QUORUM_MAX_PRIORITY: u8 = 31;
 const QUORUM_DELIVERY_LIMIT: i64 = 20;
 
@@ -248,7 +249,13 @@ impl QueueDef {
             policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
         self.settings = Resolved::new(&self.arguments, self.effective_policy(), self.settings.kind)
             .over(&self.settings);
+        self.settings.is_salvaged = self.arguments.get(SALVAGED) == Some(&Value::Bool(true));
     }
+}
+
+/// The arguments of a queue that is declared for messages whose own queue is not in the catalog.
+pub fn salvage_arguments() -> Table {
+    Table::from([(SALVAGED, Value::Bool(true))])
 }
 
 /// The value of each setting, by its name in a policy, once arguments and policies have had their say.

@@ -12,8 +12,7 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::member_directory::{MemberDirectory, Recovery};
-use crate::amqp::Table;
-use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record};
+use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, salvage_arguments};
 use crate::config::Environment;
 use crate::message::{BootEpoch, Name, QueueRef};
 use crate::store::repair::{Repair, Tally};
@@ -195,7 +194,8 @@ fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
     }
     if repair.is_journal_damaged() {
         text += "Some definitions may be lost: check users, permissions, exchanges and bindings after the next start.\n\
-                 The messages of a queue whose declaration is lost are in a queue named salvaged-ID.\n";
+                 The messages of a queue whose declaration is lost are in a queue named salvaged-ID.\n\
+                 A member that rejoins its cluster gets all definitions back, and its queues keep their names.\n";
     }
     Ok(text)
 }
@@ -229,7 +229,8 @@ fn mend(whole: &[Vec<u8>], tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Resul
             format!("salvaged-{}", queue.id.0).into(),
         );
         catalog.apply(&put_vhost(vhost.clone()), &mut effects)?;
-        let (durable, auto_delete, server_named, arguments) = (true, false, false, Table::new());
+        let (durable, auto_delete, server_named, arguments) =
+            (true, false, false, salvage_arguments());
         let declare = Command::DeclareQueue {
             vhost,
             name,

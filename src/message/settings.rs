@@ -28,6 +28,9 @@ pub struct QueueSettings {
     pub consumer_timeout: Option<Duration>,
     /// When the queue was deleted, if the catalog keeps it only until its dead letters have left.
     pub deleted_at: Option<Timestamp>,
+    /// Whether it holds the messages of a queue whose declaration was lost. They may have been delayed
+    /// or dead, and now have nowhere to go. So all are ready, and none expires by its own TTL.
+    pub is_salvaged: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -54,6 +54,7 @@ struct Rules {
     max_priority: u8,
     default_priority: u8,
     message_ttl: Option<Duration>,
+    ignores_own_ttl: bool,
 }
 
 impl MessageIndex {
@@ -165,7 +166,7 @@ impl MessageIndex {
         self.ready.insert(self.rules.level(meta), seq);
         self.ready_count += 1;
         self.ready_bytes += meta.body_bytes();
-        if let Some(ttl) = meta.ttl() {
+        if let Some(ttl) = self.rules.own_ttl(meta) {
             let deadline = self.arrivals.deadline(seq, meta, ttl);
             self.deadlines.insert(seq, deadline);
         }
@@ -340,7 +341,7 @@ impl MessageIndex {
         let meta = self.meta(seq);
         self.ready_count -= 1;
         self.ready_bytes -= meta.body_bytes();
-        if meta.ttl().is_some() {
+        if self.rules.own_ttl(meta).is_some() {
             self.deadlines.remove(seq);
         }
         meta
@@ -367,6 +368,7 @@ impl Rules {
             max_priority: settings.max_priority,
             default_priority,
             message_ttl: settings.message_ttl,
+            ignores_own_ttl: settings.is_salvaged,
         }
     }
 
@@ -377,8 +379,13 @@ impl Rules {
     }
 
     #[inline]
+    fn own_ttl(self, meta: Meta) -> Option<Duration> {
+        meta.ttl().filter(|_| !self.ignores_own_ttl)
+    }
+
+    #[inline]
     fn ttl(self, meta: Meta) -> Option<Duration> {
-        match (meta.ttl(), self.message_ttl) {
+        match (self.own_ttl(meta), self.message_ttl) {
             (Some(own), Some(of_queue)) => Some(own.min(of_queue)),
             (own, of_queue) => own.or(of_queue),
         }

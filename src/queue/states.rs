@@ -298,7 +298,9 @@ impl MessageStates {
     /// Puts a stored message among the ready, the delayed or the dead.
     fn place_stored(&mut self, seq: Seq, meta: Meta, now: Now) {
         let returns = self.returns.get(seq).unwrap_or_default();
-        if let Some(reason) = returns.death {
+        if let Some(reason) = returns.death
+            && !self.settings.is_salvaged
+        {
             return self
                 .dead_letters
                 .push(seq, meta, Reason::from_stored(reason));

@@ -259,6 +259,28 @@ def test_member_that_has_lost_its_journal_keeps_its_messages(cluster, how):
     assert contents(a, *queues).count("ab") >= 2
 
 
+def test_salvaged_queues_keep_delayed_messages_and_dead_letters(new_broker):
+    node = new_broker().start()
+    channel = node.channel().confirm_select()
+    channel.declare_exchange("later", "x-delayed-message", {"x-delayed-type": "fanout"}, durable=True)
+    channel.declare_queue("full", {"x-max-length": 0, "x-overflow": "reject-publish"})
+    channel.bind("full", "later")
+    channel.publish("later", "", "a", headers={"x-delay": 1}, delivery_mode=PERSISTENT)
+    channel.declare_queue("work", dead_letter_to("absent") | {"x-dead-letter-strategy": "at-least-once"})
+    store(channel, "work", "b")
+    channel.reject(channel.await_get("work").tag, requeue=False)
+    store(channel, "work", "c", expiration="0")
+    node.stop()
+    (node.data_dir / "catalog.journal").unlink()
+    apply(node, "repair")
+
+    node.start()
+    stored_data.run(node, "add_user", "guest", "guest")
+    stored_data.run(node, "set_permissions", "guest", ".*", ".*", ".*")
+    queues = node.ctl("list_queues", "name", "-s").stdout.split()
+    assert sorted("".join(contents(node, *queues))) == list("abc")
+
+
 # Old copies
 
 

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use super::{Members, is_delay};
-use crate::amqp::{Error, Table};
-use crate::catalog::queue::QueueDeclare;
+use crate::amqp::Error;
+use crate::catalog::queue::{QueueDeclare, salvage_arguments};
 use crate::catalog::roster::Site;
 use crate::catalog::{
     Catalog, Command, Effects, Outcome, Placement, QueueDef, Roster, precondition_failed,
@@ -78,7 +78,7 @@ impl Catalog {
             auto_delete: false,
             owner: None,
             server_named: false,
-            arguments: &Table::new(),
+            arguments: &salvage_arguments(),
         };
         let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
         def.placement = match kind {
