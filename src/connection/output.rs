@@ -90,6 +90,12 @@ impl Output {
         self.large_reply_bytes + self.tail.reply_bytes() > MAX_REPLY_BYTES
     }
 
+    /// A consumer has ended, so its window no longer bounds the `bytes` that it may have here. They
+    /// count as replies instead, or a client could fill the output with one new window after another.
+    pub fn count_as_replies(&mut self, bytes: usize) {
+        self.tail.delivery_bytes = self.tail.delivery_bytes.saturating_sub(bytes);
+    }
+
     pub fn has_large_messages(&self) -> bool {
         !self.large.is_empty()
     }

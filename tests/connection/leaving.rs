@@ -187,3 +187,26 @@ fn large_messages_keep_their_place_however_the_socket_cuts_the_output() {
         assert!(written == bodies.concat().as_bytes());
     }
 }
+
+#[test]
+fn client_that_consumes_and_cancels_without_reading_is_no_longer_read() {
+    let mut script = Script::new();
+    script.is_writable = false;
+    let body = "x".repeat(100_000);
+    let mut round_count = 0;
+    while script.connection.wants_input() {
+        round_count += 1;
+        assert!(round_count < 20, "the output grows without bound");
+        let consumer = script.consume_as("a", b"tag", false);
+        script.deliver(consumer, &body);
+        let cancel = Method::BasicCancel {
+            consumer_tag: b"tag",
+            nowait: true,
+        };
+        script.send(1, cancel);
+        script.tell(consumer, Event::Reply(Reply::Done));
+        script.take_asked();
+    }
+    script.write(usize::MAX);
+    assert!(script.connection.wants_input());
+}

@@ -249,9 +249,10 @@ impl Deliveries {
         let consumer = self.holders.get_mut(&serial)?.consumer.take();
         self.loans.remove(serial);
         self.drop_if_idle(serial);
-        consumer
-            .map(|consumer| consumer.tag)
-            .inspect(|tag| _ = self.by_tag.remove(tag))
+        let consumer = consumer?;
+        scope.out.count_as_replies(consumer.spent_bytes as usize);
+        self.by_tag.remove(&consumer.tag);
+        Some(consumer.tag)
     }
 
     /// Asks a queue for one message. Returns the serial that will hold it.
