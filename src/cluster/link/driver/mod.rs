@@ -33,6 +33,8 @@ use crate::runtime::SystemClock;
 
 /// How long a caller has to prove that it knows the secret.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long each address of a host but the last gets to answer.
+const ADDRESS_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many callers may be at that at once.
 const MAX_UNPROVEN_CALLERS: usize = 64;
 /// Each caller costs some arithmetic, and a flood of them must leave time for the links.
@@ -234,25 +236,36 @@ fn evict_one(callers: &mut Vec<Caller>) {
     }
 }
 
-/// Connects from `interface` if that is one address, so that the cluster's traffic keeps to the
-/// network meant for it.
 async fn connect(to: &NodeName, interface: IpAddr) -> io::Result<TcpStream> {
-    let mut failure = io::Error::other("its host has no address");
-    for address in lookup_host((to.host.as_str(), to.port)).await? {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()?
-        } else {
-            TcpSocket::new_v6()?
-        };
-        if !interface.is_unspecified() && interface.is_ipv4() == address.is_ipv4() {
-            socket.bind(SocketAddr::new(interface, 0))?;
-        }
-        match socket.connect(address).await {
-            Ok(socket) => return Ok(socket),
-            Err(error) => failure = error,
+    let addresses: Vec<_> = lookup_host((to.host.as_str(), to.port)).await?.collect();
+    connect_to_any(&addresses, interface).await
+}
+
+/// An address that drops packets must leave time for those behind it.
+async fn connect_to_any(addresses: &[SocketAddr], interface: IpAddr) -> io::Result<TcpStream> {
+    let Some((&last, earlier)) = addresses.split_last() else {
+        return Err(io::Error::other("its host has no address"));
+    };
+    for &address in earlier {
+        if let Ok(Ok(socket)) = timeout(ADDRESS_TIMEOUT, connect_from(interface, address)).await {
+            return Ok(socket);
         }
     }
-    Err(failure)
+    connect_from(interface, last).await
+}
+
+/// Connects from `interface` if that is one address, so that the cluster's traffic keeps to the
+/// network meant for it.
+async fn connect_from(interface: IpAddr, address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()?
+    } else {
+        TcpSocket::new_v6()?
+    };
+    if !interface.is_unspecified() && interface.is_ipv4() == address.is_ipv4() {
+        socket.bind(SocketAddr::new(interface, 0))?;
+    }
+    socket.connect(address).await
 }
 
 fn now() -> Now {

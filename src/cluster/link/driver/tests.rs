@@ -118,3 +118,19 @@ fn few_nodes_with_the_wrong_secret_do_not_keep_out_one_at_their_address() {
         assert_eq!(judge(true), Verdict::Right);
     }
 }
+
+#[tokio::test]
+async fn address_that_drops_packets_does_not_hide_the_next() {
+    // Linux ignores new connections to a listener whose backlog is full.
+    let silent = TcpSocket::new_v4().unwrap();
+    silent.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let silent = silent.listen(0).unwrap();
+    let silent_address = silent.local_addr().unwrap();
+    let _waiting = TcpStream::connect(silent_address).await.unwrap();
+    let working = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+
+    let addresses = [silent_address, working.local_addr().unwrap()];
+    let connecting = connect_to_any(&addresses, Ipv4Addr::UNSPECIFIED.into());
+    let socket = timeout(Duration::from_secs(20), connecting).await;
+    assert_eq!(socket.unwrap().unwrap().peer_addr().unwrap(), addresses[1]);
+}
