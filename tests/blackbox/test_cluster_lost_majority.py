@@ -16,10 +16,10 @@ def voters(node, queue):
     return set(node.api.get(f"queues/%2F/{queue}")["voters"])
 
 
-def declare_pair(cluster, queue):
+def declare_pair(cluster, queue, arguments=None):
     """Returns the two nodes that hold the queue, and the third."""
     channel = cluster.nodes[0].channel().confirm_select()
-    channel.declare_queue(queue, {**QUORUM, "x-quorum-initial-group-size": 2})
+    channel.declare_queue(queue, {**QUORUM, "x-quorum-initial-group-size": 2, **(arguments or {})})
     store(channel, queue, ["one", "two"])
     members = [cluster.named(name) for name in cluster.nodes[0].api.get(f"queues/%2F/{queue}")["members"]]
     return *members, *(node for node in cluster.nodes if node not in members)
@@ -47,6 +47,21 @@ def test_operator_is_told_the_cost_and_the_queue_recovers_only_when_confirmed(cl
     assert other.ctl("delete_member", "q", survivor.name).returncode == 0
     survivor.kill()
     assert texts(read_all(other.channel(), "q")) == ["one", "two", "three"]
+
+
+def test_deleted_queue_that_still_has_dead_letters_is_recovered_by_its_name(cluster):
+    arguments = {"x-message-ttl": 0, "x-dead-letter-exchange": "later", "x-dead-letter-strategy": "at-least-once"}
+    survivor, lost, other = declare_pair(cluster, "q", arguments)
+    other.api.delete("queues/%2F/q")
+    lost.kill()
+    cluster.await_running([survivor, other])
+
+    run = other.ctl("recover_queue", "q", "--confirm")
+    assert run.returncode == 0, run.stderr
+    other.api.put("exchanges/%2F/later", {"type": "fanout"})
+    other.api.put("queues/%2F/parked", {"durable": True})
+    other.api.post("bindings/%2F/e/later/q/parked", {})
+    eventually(lambda: other.api.get("queues/%2F/parked")["messages"], 2)
 
 
 def test_survivor_of_a_pair_goes_on_by_itself_once_the_other_is_forgotten(cluster):

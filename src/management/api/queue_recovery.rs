@@ -1,12 +1,13 @@
 //! Lets an operator found a quorum queue anew from its best surviving replica. A GET says what that may lose, and a
 //! POST with `"confirm": true` does it.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use crate::catalog::{Placement, QueueDef};
+use crate::catalog::{Placement, QueueDef, Vhost};
 use crate::cluster::queues::{best_replica, is_lossless};
 use crate::management::call::{self, Call, Reply};
 use crate::management::nodes::{Availability, Nodes};
@@ -87,11 +88,12 @@ pub async fn recover(call: Call) -> Reply {
 
 /// The queue that the path names, or else all that have no leader.
 async fn survey(call: &Call) -> Result<Vec<Recovery<'_>>> {
-    let named = match call.optional_part("name") {
-        Some(name) => Some(call.own_vhost()?.find_queue(name)?),
-        None => None,
+    let name = call.optional_part("name");
+    let queues = match name {
+        Some(name) => queues_named(call.own_vhost()?, name)?,
+        None => call.replicated_queues(),
     };
-    let queues = named.map_or_else(|| call.replicated_queues(), |queue| vec![queue]);
+    let is_only_one_asked_for = name.is_some() && queues.len() == 1;
     let deadline = Instant::now() + PATIENCE;
     let mut recoveries = Vec::new();
     for queue in queues {
@@ -114,7 +116,7 @@ async fn survey(call: &Call) -> Result<Vec<Recovery<'_>>> {
                 queue,
                 plan: first_plan(&call.nodes, queue),
             });
-        } else if named.is_some() {
+        } else if is_only_one_asked_for {
             recoveries.push(Recovery {
                 queue,
                 plan: Err("it has a leader, and needs no recovery".into()),
@@ -122,6 +124,18 @@ async fn survey(call: &Call) -> Result<Vec<Recovery<'_>>> {
         }
     }
     Ok(recoveries)
+}
+
+/// A name can stand for a queue, for deleted ones that are draining, and for a delayed exchange.
+fn queues_named<'a>(vhost: &'a Vhost, name: &str) -> Result<Vec<&'a Arc<QueueDef>>> {
+    let hidden = vhost.draining_queues().chain(vhost.delay_queues());
+    let mut queues: Vec<_> = hidden.filter(|queue| &*queue.name == name).collect();
+    match vhost.find_queue(name) {
+        Ok(queue) => queues.push(queue),
+        Err(error) if queues.is_empty() => return Err(error.into()),
+        Err(_) => {}
+    }
+    Ok(queues)
 }
 
 fn first_plan(nodes: &Nodes, queue: &QueueDef) -> std::result::Result<Plan, String> {
