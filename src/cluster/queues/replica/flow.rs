@@ -41,6 +41,25 @@ impl CommitWatch {
     pub fn note_lost_link(&mut self) {
         self.has_lost_link = true;
     }
+
+    /// Counts a tick. Returns whether the entries have waited too long on links that break.
+    fn tick(&mut self, committed: u64, last_index: u64, held_bytes: usize) -> bool {
+        let is_stalled = committed == self.committed && committed < last_index;
+        self.committed = committed;
+        if is_stalled {
+            self.stalled_ticks += 1;
+        } else {
+            self.stalled_ticks = 0;
+            self.has_lost_link = false;
+        }
+        let patience_ticks = (PATIENCE_TICKS + held_bytes / BYTES_PER_TICK) << self.resignations;
+        self.has_lost_link && self.stalled_ticks >= patience_ticks
+    }
+
+    fn note_resignation(&mut self) {
+        self.stalled_ticks = 0;
+        self.resignations = MAX_DOUBLINGS.min(self.resignations + 1);
+    }
 }
 
 /// Entries travel in order, and everything else may overtake them. Raft tolerates any reordering.
@@ -131,27 +150,47 @@ impl Replica {
     /// other voters could do without it.
     pub(super) fn watch_commits<D: Disk>(&mut self, around: &Surroundings<D>) -> bool {
         let raft = &self.node.raft;
+        let log = &raft.raft_log;
         let watch = &mut self.commit_watch;
-        let committed = raft.raft_log.committed;
-        let is_stalled = committed == watch.committed && committed < raft.raft_log.last_index();
-        watch.committed = committed;
-        watch.stalled_ticks = if is_stalled {
-            watch.stalled_ticks + 1
-        } else {
-            0
-        };
-        watch.has_lost_link &= is_stalled;
-
-        let patience_ticks =
-            (PATIENCE_TICKS + around.held_bytes / BYTES_PER_TICK) << watch.resignations;
+        let is_overdue = watch.tick(log.committed, log.last_index(), around.held_bytes);
         let members = &self.contents.summary.members;
         let is_other = |node: NodeId| node.0 != raft.id && around.network.reaches(node);
-        let is_overdue = watch.has_lost_link && watch.stalled_ticks >= patience_ticks;
         if !is_overdue || !members.has_quorum(is_other) {
             return false;
         }
-        watch.stalled_ticks = 0;
-        watch.resignations = MAX_DOUBLINGS.min(watch.resignations + 1);
+        watch.note_resignation();
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many ticks pass until the leader should give way, while one entry waits.
+    fn patience(watch: &mut CommitWatch, held_bytes: usize) -> Option<usize> {
+        (1..10_000).find(|_| watch.tick(0, 1, held_bytes))
+    }
+
+    #[test]
+    fn leader_keeps_the_lead_on_links_that_are_only_slow() {
+        assert_eq!(patience(&mut CommitWatch::default(), 0), None);
+    }
+
+    #[test]
+    fn link_that_broke_before_the_last_commit_is_forgotten() {
+        let mut watch = CommitWatch::default();
+        watch.note_lost_link();
+        watch.tick(0, 0, 0);
+        assert_eq!(patience(&mut watch, 0), None);
+    }
+
+    #[test]
+    fn leader_on_breaking_links_waits_longer_for_more_bytes_and_after_each_resignation() {
+        let mut watch = CommitWatch::default();
+        watch.note_lost_link();
+        assert_eq!(patience(&mut watch, 1 << 20), Some(48));
+        watch.note_resignation();
+        assert_eq!(patience(&mut watch, 1 << 20), Some(96));
     }
 }
