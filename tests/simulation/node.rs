@@ -285,6 +285,14 @@ impl Node {
             broker.review_alarms();
         }
         let result = self.run_threads(&mut process, now, step);
+        if let Some(error) = process.shards.iter().find_map(ShardThread::take_failure) {
+            // A stop that finds no room for the last acks says so, and counts as a crash.
+            let is_stopping = matches!(process.stage, Stage::ClosingLogs);
+            let is_full = matches!(error, lepus::store::Error::Full { .. });
+            assert!(is_stopping && is_full, "a log has failed: {error}");
+            self.process = Some(process);
+            return self.crash(Crash::Kill, network);
+        }
         self.advance_stage(&mut process, now, plan);
         let has_stopped = matches!(process.stage, Stage::Stopped);
         self.process = Some(process);

@@ -17,6 +17,7 @@ use lepus::message::ShardId;
 use lepus::runtime::disk::Disk;
 use lepus::runtime::{Clock, Runtime};
 use lepus::shard::{Broker, LogSetup, Shard};
+use lepus::store;
 
 use crate::fake_disk::FakeDisk;
 
@@ -121,6 +122,7 @@ struct Executor {
     spawned: RefCell<Vec<Task>>,
     timer: Cell<Option<Duration>>,
     has_opened: Cell<bool>,
+    failure: Cell<Option<store::Error>>,
 }
 
 struct FakeRuntime {
@@ -181,6 +183,7 @@ impl ShardThread {
             spawned: RefCell::default(),
             timer: Cell::new(None),
             has_opened: Cell::new(false),
+            failure: Cell::new(None),
         });
         let runtime = FakeRuntime {
             executor: executor.clone(),
@@ -191,10 +194,7 @@ impl ShardThread {
             let shard = Shard::open(id, broker, &setup, runtime).await;
             let shard = shard.unwrap_or_else(|error| panic!("a shard does not start: {error:#}"));
             shared.has_opened.set(true);
-            shard
-                .run()
-                .await
-                .unwrap_or_else(|error| panic!("a log has failed: {error}"));
+            shared.failure.set(shard.run().await.err());
         });
         Self {
             executor,
@@ -205,6 +205,11 @@ impl ShardThread {
 
     pub fn has_opened(&self) -> bool {
         self.executor.has_opened.get()
+    }
+
+    /// Why one of its logs has failed.
+    pub fn take_failure(&self) -> Option<store::Error> {
+        self.executor.failure.take()
     }
 
     pub fn has_ended(&self) -> bool {

@@ -1,7 +1,9 @@
 //! Runs of one quorum queue in which the faults follow a script, and the seed varies only the timing.
 //! Each ends as any run does: all is mended, and every confirmed message must arrive.
 
+use std::cell::Cell;
 use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +12,7 @@ use lepus::catalog::{Command, Membership, QueueDef};
 use lepus::message::NodeId;
 use lepus::shard::Broker;
 
-use crate::clients::{Clients, scripted};
+use crate::clients::{Clients, Environment, scripted};
 use crate::faults::set_replica;
 use crate::network::Impairment;
 use crate::node::{Crash, Storage, node_name};
@@ -102,6 +104,18 @@ impl Scenario {
             assert!(self.world.cluster.env.now.get() < deadline, "{failure}");
             self.world.run_for(Duration::from_millis(10));
         }
+    }
+
+    /// Runs a client's script to its end.
+    fn perform(&mut self, script: impl AsyncFnOnce(Rc<Environment>) + 'static) {
+        let env = self.world.cluster.env.clone();
+        let is_done = Rc::new(Cell::new(false));
+        let flag = is_done.clone();
+        env.clone().spawn(async move {
+            script(env).await;
+            flag.set(true);
+        });
+        self.run_until("the client is not served", |_| is_done.get());
     }
 
     fn run_for_up_to(&mut self, millis: u64) {
@@ -457,5 +471,30 @@ fn elections_settle_when_round_trips_are_long() {
         scenario.impair(slow(450, 10_000_000), |_, _| true);
         scenario.crash(leader);
         scenario.confirm(follower, 1);
+    });
+}
+
+#[test]
+fn a_deleted_pair_that_loses_a_node_still_sends_its_dead_letters() {
+    for_each_seed(0..2, 3, |scenario| {
+        scenario.perform(scripted::delete_pair_with_dead_letter);
+        let catalog = scenario.broker(0).unwrap().catalog.snapshot();
+        let pair = catalog.all_queues().find(|it| it.is_draining()).unwrap();
+        let member = scenario.random.choice(pair.placement.nodes()).copied();
+        let node = scenario.nodes().find(|&node| scenario.id(node) == member);
+        scenario.wipe(node.unwrap());
+        scenario.perform(scripted::route_dead_letters);
+    });
+}
+
+#[test]
+fn a_clean_stop_flags_what_clients_of_other_nodes_hold() {
+    for_each_seed(0..2, 3, |scenario| {
+        scenario.perform(scripted::hold_message_of_another_node);
+        let cluster = &mut scenario.world.cluster;
+        cluster.nodes[0].stop(cluster.env.now.get());
+        scenario.run_until("it does not stop", |this| {
+            !this.world.cluster.nodes[0].is_running()
+        });
     });
 }

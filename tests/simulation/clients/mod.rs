@@ -138,7 +138,7 @@ impl Environment {
         self.until(|| self.now() >= end).await;
     }
 
-    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
         self.spawned.borrow_mut().push(Box::pin(task));
     }
 

@@ -1,16 +1,19 @@
 //! The clients of a scenario: one quorum queue, used only when the script says so.
 
 use std::rc::Rc;
+use std::time::Duration;
 
-use lepus::amqp::{Table, Value};
+use lepus::amqp::{Method, Table, Value};
 
-use super::connection::{Connection, Failure, persist_on};
+use super::connection::{Connection, Failure, Reply, persist, persist_on};
 use super::consumer::{Consumer, Habit};
 use super::flows::Placement;
 use super::publisher::{self, Address, Confirm, Publisher};
 use super::{Environment, Phase, inspector};
+use crate::audit::{Observer, Promise};
 
 pub const QUEUE: &str = "orders";
+const DEAD_LETTER_EXCHANGE: &str = "dead";
 
 /// Declares the queue with a replica on every node, and drains it in the end.
 pub(super) async fn direct(env: Rc<Environment>) {
@@ -41,19 +44,99 @@ pub fn publish(env: &Rc<Environment>, node: usize, count: usize) {
     for _ in 0..count {
         let shared = env.clone();
         env.spawn_publisher(async move {
-            let address = Address::of_queue("", QUEUE, QUEUE);
-            let publish = async |connection: &mut Connection| match Publisher::new(
-                &shared, connection, &address,
-            )
-            .publish_one()
-            .await?
-            {
-                Confirm::Routed => Ok(()),
-                Confirm::Returned | Confirm::Nacked => Err(Failure::Lost),
-            };
-            persist_on(&shared, Some(node), publish).await;
+            publish_one(&shared, node, &Address::of_queue("", QUEUE, QUEUE)).await;
         });
     }
+}
+
+async fn publish_one(env: &Rc<Environment>, node: usize, address: &Address) {
+    let publish = async |connection: &mut Connection| {
+        let mut publisher = Publisher::new(env, connection, address);
+        match publisher.publish_one().await? {
+            Confirm::Routed => Ok(()),
+            Confirm::Returned | Confirm::Nacked => Err(Failure::Lost),
+        }
+    };
+    persist_on(env, Some(node), publish).await;
+}
+
+/// Leaves a dead letter in a deleted queue of two replicas. It waits for [`route_dead_letters`].
+pub async fn delete_pair_with_dead_letter(env: Rc<Environment>) {
+    let arguments = Table::from([
+        ("x-queue-type", "quorum".into()),
+        ("x-quorum-initial-group-size", Value::I32(2)),
+        ("x-message-ttl", Value::I32(0)),
+        ("x-dead-letter-exchange", DEAD_LETTER_EXCHANGE.into()),
+        ("x-dead-letter-strategy", "at-least-once".into()),
+    ]);
+    let placement = Placement {
+        is_quorum: true,
+        node: None,
+        arguments,
+    };
+    placement.declare(&env, "pair").await;
+    let promise = Promise {
+        destinations: vec![QUEUE.into()],
+        ..Promise::default()
+    };
+    let mut address = Address::new("", "pair");
+    address.promise = promise.into();
+    publish_one(&env, 0, &address).await;
+    let delete = Method::QueueDelete {
+        queue: "pair",
+        if_unused: false,
+        if_empty: false,
+        nowait: false,
+    };
+    persist(&env, async |connection| connection.call(delete).await).await;
+}
+
+pub async fn route_dead_letters(env: Rc<Environment>) {
+    let none = Table::new();
+    let route = async |connection: &mut Connection| {
+        let exchange = DEAD_LETTER_EXCHANGE;
+        connection
+            .declare_exchange(exchange, "fanout", &none)
+            .await?;
+        connection.bind(QUEUE, exchange, "", &none).await
+    };
+    persist(&env, route).await;
+}
+
+/// Has a client of node 1 take a message from a classic queue of node 0, and never acknowledge it.
+pub async fn hold_message_of_another_node(env: Rc<Environment>) {
+    let queue = "reports";
+    let placement = Placement {
+        is_quorum: false,
+        node: Some(0),
+        arguments: Table::new(),
+    };
+    placement.declare(&env, queue).await;
+    publish_one(&env, 0, &Address::of_queue("", queue, queue)).await;
+
+    let mut connection = Connection::open(&env, 1).await.unwrap();
+    let get = Method::BasicGet {
+        queue,
+        no_ack: false,
+    };
+    let Ok(Reply::Got(delivery)) = connection.call(get).await else {
+        panic!("the message is not in its queue");
+    };
+    let observer = &mut Observer::new(queue, env.now());
+    env.audit()
+        .observe(observer, &delivery.body, false, env.now());
+
+    let successor = Consumer {
+        queue: queue.into(),
+        destination: queue.into(),
+        habit: Habit::WorkLater,
+    };
+    env.spawn(successor.run(env.clone()));
+    env.clone().spawn(async move {
+        while !env.has_reached(Phase::Drain) {
+            connection.idle(Duration::from_millis(100)).await.unwrap();
+        }
+    });
 }
 
 /// Publishes through random nodes until the run ends.
