@@ -164,7 +164,7 @@ impl<'a> Writer<'a> {
         Self { out, bit_count: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bit(&mut self, value: bool) {
         match self.out.last_mut() {
             Some(bits) if self.bit_count > 0 => *bits |= u8::from(value) << self.bit_count,
@@ -194,7 +194,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Cuts a value that is too long, since its length would otherwise wrap and corrupt the frame.
-    #[inline]
+    #[inline(always)]
     pub fn shortstr(&mut self, value: &[u8]) {
         let value = if value.len() > MAX_SHORT_STRING_BYTES {
             cut_short(value)

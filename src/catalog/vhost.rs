@@ -30,6 +30,8 @@ pub struct Vhost {
     pub meters: Arc<Meters>,
     pub(super) policies: Policies,
     exchanges: HashMap<Name, Arc<Exchange>>,
+    /// The one without a name, which is also in `exchanges`. Most publishes go through it.
+    default_exchange: Arc<Exchange>,
     queues: HashMap<Name, Arc<QueueDef>>,
     /// The same but for reply queues, so that a page of a listing needs no sort.
     listed_queues: OrdMap<Name, Arc<QueueDef>>,
@@ -56,8 +58,10 @@ impl Vhost {
                 Arc::new(declare.define(&policies, || None).ok()?),
             ))
         });
+        let exchanges: HashMap<Name, Arc<Exchange>> = exchanges.collect();
         Self {
-            exchanges: exchanges.collect(),
+            default_exchange: exchanges[""].clone(),
+            exchanges,
             name,
             description: Arc::default(),
             tags: Arc::default(),
@@ -76,7 +80,11 @@ impl Vhost {
         }
     }
 
+    #[inline]
     pub fn exchange(&self, name: &str) -> Option<&Exchange> {
+        if name.is_empty() {
+            return Some(&self.default_exchange);
+        }
         self.exchanges.get(name).map(Arc::as_ref)
     }
 
@@ -183,8 +191,11 @@ impl Vhost {
     }
 
     pub(super) fn put_exchange(&mut self, exchange: Exchange) {
-        self.exchanges
-            .insert(exchange.name.clone(), Arc::new(exchange));
+        let exchange = Arc::new(exchange);
+        if exchange.name.is_empty() {
+            self.default_exchange = exchange.clone();
+        }
+        self.exchanges.insert(exchange.name.clone(), exchange);
     }
 
     /// Adds or replaces a queue, hidden or not.

@@ -147,13 +147,22 @@ impl Output {
         message: &Message,
         payload: Payload,
     ) {
-        if let Some(shared) = payload.shared {
-            return self.large_delivery(recipient, method, message, shared);
-        }
+        let is_reply = !matches!(method, Method::BasicDeliver { .. });
         let start = self.tail.bytes.len();
-        self.message(recipient.channel, method, message, recipient.frame_max);
-        let end = self.tail.bytes.len();
-        if matches!(method, Method::BasicDeliver { .. }) {
+        let bytes = self.buffer();
+        method.write(recipient.channel, bytes);
+        if let Some(shared) = payload.shared {
+            return self.large_delivery(recipient, shared, is_reply);
+        }
+        write_content(
+            recipient.channel,
+            message.properties,
+            message.body,
+            recipient.frame_max,
+            bytes,
+        );
+        let end = bytes.len();
+        if !is_reply {
             self.tail.delivery_bytes += end - start;
         }
         if let Some(queue) = recipient.no_ack_queue {
@@ -180,28 +189,22 @@ impl Output {
         tail.unwritten_no_ack_messages(&mut requeue);
     }
 
+    /// Appends the content of a large message, whose method is the last frame so far.
     #[inline(never)]
-    fn large_delivery(
-        &mut self,
-        recipient: Recipient,
-        method: Method,
-        message: &Message,
-        shared: &SharedMessage,
-    ) {
+    fn large_delivery(&mut self, recipient: Recipient, shared: &SharedMessage, is_reply: bool) {
+        let message = Message::read(shared.bytes());
         let body_bytes = message.body.len();
         let mut frames = mem::take(&mut self.tail);
-        let earlier_reply_bytes = frames.reply_bytes();
-        method.write(recipient.channel, &mut frames.bytes);
+        let mut reply_bytes = frames.reply_bytes();
+        if is_reply {
+            reply_bytes += body_bytes;
+        }
         write_content_header(
             recipient.channel,
             message.properties,
             body_bytes as u64,
             &mut frames.bytes,
         );
-        let reply_bytes = match method {
-            Method::BasicDeliver { .. } => earlier_reply_bytes,
-            _ => earlier_reply_bytes + body_bytes,
-        };
         let mut delivery = LargeDelivery {
             frames,
             message: shared.clone(),

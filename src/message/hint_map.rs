@@ -25,12 +25,13 @@ impl<K, V> Default for HintMap<K, V> {
 impl<K: Hash + Eq, V> HintMap<K, V> {
     #[inline(always)]
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
-        if self
-            .entries
-            .get_index(self.hint)
-            .is_none_or(|(hinted, _)| hinted != key)
-        {
-            self.hint = self.entries.get_index_of(key)?;
+        if !self.is_at(self.hint, key) {
+            // A fan-out visits its queues and consumers in the order in which they were added.
+            self.hint = if self.is_at(self.hint + 1, key) {
+                self.hint + 1
+            } else {
+                self.entries.get_index_of(key)?
+            };
         }
         self.entries
             .get_index_mut(self.hint)
@@ -39,6 +40,12 @@ impl<K: Hash + Eq, V> HintMap<K, V> {
 
     pub fn remove(&mut self, key: &K) -> Option<V> {
         self.entries.swap_remove(key)
+    }
+
+    #[inline(always)]
+    fn is_at(&self, index: usize, key: &K) -> bool {
+        let entry = self.entries.get_index(index);
+        entry.is_some_and(|(found, _)| found == key)
     }
 }
 

@@ -169,6 +169,17 @@ impl Queue {
         }
     }
 
+    /// A short cut for [`enqueue`](Self::enqueue), for a message that a consumer takes at once.
+    /// Returns `None`, and changes nothing, if the message would wait or be refused.
+    #[inline(always)]
+    pub fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Handover> {
+        if !self.can_skip_index() || self.states.refuses(meta, (0, 0)) {
+            return None;
+        }
+        let seq = self.take_next_seq();
+        Some(self.deliver_directly(seq, meta.with_enqueued_at(now.wall), now))
+    }
+
     /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
     #[inline]
     pub fn has_room(
@@ -187,14 +198,9 @@ impl Queue {
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
     #[inline(always)]
     pub fn admit(&mut self, meta: Meta, accepted: bool, now: Now, effects: &mut Effects) -> Seq {
-        let seq = self.next_seq;
-        self.next_seq = seq.next();
-        self.states.tally.add(Counter::Published, 1);
-        if accepted && self.states.index.ready_count() == 0 && self.can_deliver() {
-            let Taker { client, no_ack } = self.take_turn(seq, meta);
-            effects.push_back(Effect::Hand(
-                self.states.pass_on(client, seq, meta, no_ack, now),
-            ));
+        let seq = self.take_next_seq();
+        if accepted && self.can_skip_index() {
+            effects.push_back(Effect::Hand(self.deliver_directly(seq, meta, now)));
             return seq;
         }
         self.states.index.add(seq, meta, now);
@@ -462,6 +468,26 @@ impl Queue {
     #[inline]
     fn can_deliver(&self) -> bool {
         self.consumers.can_take() && !self.has_bulk_work() && !self.is_ending()
+    }
+
+    /// Whether a new message would be the next to leave, and a consumer has room for it.
+    #[inline(always)]
+    fn can_skip_index(&self) -> bool {
+        self.states.index.ready_count() == 0 && self.can_deliver()
+    }
+
+    #[inline(always)]
+    fn take_next_seq(&mut self) -> Seq {
+        let seq = self.next_seq;
+        self.next_seq = seq.next();
+        self.states.tally.add(Counter::Published, 1);
+        seq
+    }
+
+    #[inline(always)]
+    fn deliver_directly(&mut self, seq: Seq, meta: Meta, now: Now) -> Handover {
+        let Taker { client, no_ack } = self.take_turn(seq, meta);
+        self.states.pass_on(client, seq, meta, no_ack, now)
     }
 
     /// Delivers while a consumer has room. Their windows bound the deliveries, and `budget` bounds the

@@ -366,7 +366,7 @@ impl<D: Disk> Host<D> {
         self.owe(from, publish.cost_bytes(), needs_sync, cargo.targets);
     }
 
-    #[inline]
+    #[inline(always)]
     fn owe(&mut self, to: Client, bytes: u64, needs_sync: bool, targets: &[QueueId]) {
         if needs_sync {
             return self.answers.owe(to.connection, bytes);

@@ -77,7 +77,7 @@ impl Resident {
     }
 
     /// Returns whether the queue accepted the message, and where to store it, if it must be. A fan-out must have begun.
-    #[inline]
+    #[inline(always)]
     pub fn enqueue(
         &mut self,
         message: &[u8],
@@ -88,40 +88,37 @@ impl Resident {
         let settings = &self.def.settings;
         let durable = settings.survives_restart
             && (meta.is_persistent() || settings.kind.persists_everything());
-        let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
-        // A message that goes straight to a consumer is sent from the bytes at hand.
-        if let Some(&Effect::Hand(Handover {
-            to,
-            seq: handed,
-            weight_bytes,
-            settled,
-            ..
-        })) = self.effects.front()
-            && Some(handed) == seq
-            && outbox.can_fan_out(to, message)
+        let queue = self.def.queue.id;
+        let target = |seq| Target {
+            queue,
+            seq,
+            durable,
+        };
+        // A message that goes straight to a consumer is sent from the bytes at hand, unless it would
+        // overtake an earlier effect.
+        if self.effects.is_empty()
+            && let Some(handover) = self.queue.try_deliver_directly(meta, now)
         {
+            let Handover { to, seq, .. } = handover;
+            if !outbox.can_fan_out(to, message) {
+                self.effects.push_back(Effect::Hand(handover));
+                return (true, Some(target(seq)));
+            }
             let delivery = Delivery {
-                seq: handed,
+                seq,
                 message_bytes: message.len() as u32,
-                weight_bytes,
+                weight_bytes: handover.weight_bytes,
                 redelivered: false,
             };
             outbox.fan_out(to, Event::Deliver(delivery), message);
-            self.effects.pop_front();
-            match (settled, durable) {
-                (true, false) => return (accepted, None),
-                (true, true) => self.effects.push_back(Effect::Remove(handed)),
-                (false, _) => {}
+            if handover.settled && durable {
+                self.effects.push_back(Effect::Remove(seq));
             }
+            let must_be_stored = durable || !handover.settled;
+            return (true, must_be_stored.then(|| target(seq)));
         }
-        (
-            accepted,
-            seq.map(|seq| Target {
-                queue: self.def.queue.id,
-                seq,
-                durable,
-            }),
-        )
+        let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
+        (accepted, seq.map(target))
     }
 
     pub fn handle_notice(&mut self, notice: Notice, now: Now) {
