@@ -137,6 +137,9 @@ pub enum Outcome {
     Failed,
     /// Put back as if it had never left.
     Untouched,
+    /// Put back before the client got it. That is not counted as a return. It is still flagged as
+    /// redelivered, since later messages may have gone to other consumers meanwhile.
+    Unsent,
 }
 
 /// Requests for the queues of one log, in the order they were made.

@@ -67,15 +67,15 @@ impl MessageStates {
     /// Describes a message as a client is to see it.
     #[inline]
     pub fn handover(&self, to: Client, seq: Seq, meta: Meta) -> Handover {
-        let returns = self.returns.get(seq).map_or(0, |returns| returns.count);
+        let returns = self.returns.get(seq);
         let shows_count =
             self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
         Handover {
             to,
             seq,
             weight_bytes: meta.weight_bytes(),
-            redelivered: returns > 0 || seq < self.maybe_delivered_below,
-            delivery_count: if shows_count { returns } else { 0 },
+            redelivered: returns.is_some() || seq < self.maybe_delivered_below,
+            delivery_count: returns.filter(|_| shows_count).map_or(0, |it| it.count),
             remaining: None,
             is_peek: false,
             settled: false,
@@ -142,6 +142,11 @@ impl MessageStates {
             Outcome::Acked => self.tally.add(Counter::Acked, 1),
             Outcome::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
             Outcome::Untouched => self.index.make_ready(seq, meta),
+            Outcome::Unsent => {
+                let returns = self.returns.get(seq).unwrap_or_default();
+                self.returns.insert(seq, returns);
+                self.index.make_ready(seq, meta);
+            }
             Outcome::Returned | Outcome::Failed => self.requeue(seq, meta, outcome, now, effects),
         }
     }

@@ -122,7 +122,7 @@ fn purge_of_a_client_that_has_gone_is_withdrawn() {
     script.hang_up();
     script.wait(2);
     let asked = script.take_asked();
-    assert_eq!(ops_of(&asked, purger), [Op::Release(Outcome::Untouched)]);
+    assert_eq!(ops_of(&asked, purger), [Op::Release(Outcome::Unsent)]);
     assert_eq!(asked[0].queue, script.queue("a"));
 }
 

@@ -498,3 +498,41 @@ fn a_clean_stop_flags_what_clients_of_other_nodes_hold() {
         });
     });
 }
+
+#[test]
+fn a_replica_is_not_given_up_while_the_one_that_stays_is_behind() {
+    for_each_seed(0..2, 3, |scenario| {
+        let [leader, behind] = scenario.leader_first();
+        scenario.hang_disks(behind);
+        scenario.confirm(leader, 5);
+        scenario.ask_for_members(leader, &[leader, behind]);
+        scenario.world.run_for(Duration::from_secs(8));
+        scenario.crash(behind);
+        scenario.wipe(leader);
+    });
+}
+
+#[test]
+fn a_restart_after_the_clock_was_corrected_releases_nothing_early() {
+    for_each_seed(0..2, 1, |scenario| {
+        let clock = scenario.world.cluster.nodes[0].clock.clone();
+        clock.set_error_ms(-3_600_000);
+        scenario.crash(0);
+        scenario.start(0);
+        scenario.world.run_for(Duration::from_secs(1));
+        clock.set_error_ms(0);
+        scenario.world.run_for(Duration::from_secs(1));
+        scenario.perform(scripted::publish_with_ttl);
+        scenario.crash(0);
+    });
+}
+
+#[test]
+fn a_client_that_hangs_up_while_it_waits_for_a_majority_gets_nothing_more() {
+    for_each_seed(0..2, 3, |scenario| {
+        scenario.set_members(&[1, 2]);
+        scenario.crash(2);
+        scenario.world.run_for(UNTIL_IDLE);
+        scenario.perform(scripted::hang_up_during_get);
+    });
+}

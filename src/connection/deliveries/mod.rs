@@ -235,7 +235,7 @@ impl Deliveries {
 
     /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
     pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut Scope) {
-        scope.ask(self.channel, serial, queue, Op::Release(Outcome::Untouched));
+        scope.ask(self.channel, serial, queue, Op::Release(Outcome::Unsent));
         self.awaited_releases += 1;
     }
 

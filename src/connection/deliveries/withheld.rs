@@ -115,7 +115,7 @@ impl Deliveries {
                 let put_back = Op::Settle {
                     first: withheld.delivery.seq,
                     count: 1,
-                    outcome: Outcome::Untouched,
+                    outcome: Outcome::Unsent,
                 };
                 self.ask(serial, put_back, scope);
             }

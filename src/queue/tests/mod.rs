@@ -383,3 +383,20 @@ fn a_refused_dead_letter_does_not_hold_up_the_others() {
     bench.publish(small());
     assert_eq!(bench.take().removed, [Seq(1)]);
 }
+
+#[test]
+fn a_message_that_was_never_sent_comes_again_flagged_and_uncounted() {
+    let mut bench = Bench::new(QueueSettings {
+        delivery_limit: Some(0),
+        ..QueueSettings::default()
+    });
+    bench.fill(1, small());
+    bench.ask(1, Op::Get { no_ack: false });
+    bench.ask(1, Op::Release(Outcome::Unsent));
+    bench.take();
+
+    bench.ask(2, Op::Get { no_ack: false });
+    let handed = bench.take().handed;
+    assert!(handed[0].redelivered);
+    assert_eq!(handed[0].delivery_count, 0);
+}

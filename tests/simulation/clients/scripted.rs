@@ -105,13 +105,7 @@ pub async fn route_dead_letters(env: Rc<Environment>) {
 
 /// Has a client of node 1 take a message from a classic queue of node 0, and never acknowledge it.
 pub async fn hold_message_of_another_node(env: Rc<Environment>) {
-    let queue = "reports";
-    let placement = Placement {
-        is_quorum: false,
-        node: Some(0),
-        arguments: Table::new(),
-    };
-    placement.declare(&env, queue).await;
+    let queue = declare_classic(&env).await;
     publish_one(&env, 0, &Address::of_queue("", queue, queue)).await;
 
     let mut connection = Connection::open(&env, 1).await.unwrap();
@@ -126,17 +120,73 @@ pub async fn hold_message_of_another_node(env: Rc<Environment>) {
     env.audit()
         .observe(observer, &delivery.body, false, env.now());
 
-    let successor = Consumer {
-        queue: queue.into(),
-        destination: queue.into(),
-        habit: Habit::WorkLater,
-    };
-    env.spawn(successor.run(env.clone()));
     env.clone().spawn(async move {
         while !env.has_reached(Phase::Drain) {
             connection.idle(Duration::from_millis(100)).await.unwrap();
         }
     });
+}
+
+/// Publishes a message that must reach the queue only when its TTL has passed in another.
+pub async fn publish_with_ttl(env: Rc<Environment>) {
+    let ttl = Duration::from_secs(10);
+    let arguments = Table::from([
+        ("x-message-ttl", Value::I64(ttl.as_millis() as i64)),
+        ("x-dead-letter-exchange", "".into()),
+        ("x-dead-letter-routing-key", QUEUE.into()),
+    ]);
+    let placement = Placement {
+        is_quorum: false,
+        node: Some(0),
+        arguments,
+    };
+    placement.declare(&env, "waiting").await;
+    let promise = Promise {
+        destinations: vec![QUEUE.into()],
+        delay: ttl,
+        ..Promise::default()
+    };
+    let mut address = Address::new("", "waiting");
+    address.promise = promise.into();
+    publish_one(&env, 0, &address).await;
+}
+
+/// Has a consumer with automatic acks hang up during a get, and then publishes to its queue.
+pub async fn hang_up_during_get(env: Rc<Environment>) {
+    let queue = declare_classic(&env).await;
+    let mut victim = Connection::open(&env, 0).await.unwrap();
+    victim.consume(queue, true, &Table::new()).await.unwrap();
+    victim.send(Method::BasicGet {
+        queue: QUEUE,
+        no_ack: false,
+    });
+    victim.idle(Duration::from_millis(100)).await.unwrap();
+    drop(victim);
+    env.sleep(Duration::from_secs(1)).await;
+    publish_one(&env, 0, &Address::of_queue("", queue, queue)).await;
+
+    let describe = async |connection: &mut Connection| connection.describe_queue(queue).await;
+    let reply = persist_on(&env, Some(0), describe).await;
+    let is_kept = matches!(reply, Reply::Declared { ready: 1, .. });
+    assert!(is_kept, "the message went to a dead client: {reply:?}");
+}
+
+/// Declares a classic queue on node 0, which is drained in the end. Returns its name.
+async fn declare_classic(env: &Rc<Environment>) -> &'static str {
+    let queue = "reports";
+    let placement = Placement {
+        is_quorum: false,
+        node: Some(0),
+        arguments: Table::new(),
+    };
+    placement.declare(env, queue).await;
+    let consumer = Consumer {
+        queue: queue.into(),
+        destination: queue.into(),
+        habit: Habit::WorkLater,
+    };
+    env.spawn(consumer.run(env.clone()));
+    queue
 }
 
 /// Publishes through random nodes until the run ends.
