@@ -97,6 +97,7 @@ impl Fault {
 /// What is still to happen because of a fault.
 enum Sequel {
     Start,
+    Restart,
     Thaw,
     CorrectClock,
     MendDisk,
@@ -238,9 +239,7 @@ impl Faults {
                 self.later(Sequel::MendDisk, node, now);
             }
             (Fault::HungDisk, _) => {
-                for disk in &cluster.nodes[node].storage.logs {
-                    disk.device().hang();
-                }
+                cluster.nodes[node].hang_logs();
                 self.later(Sequel::MendDisk, node, now);
             }
             (Fault::Rot, _) => self.rot(cluster),
@@ -289,7 +288,17 @@ impl Faults {
             Sequel::Start if node.is_stopping() => self.later(Sequel::Start, number, now),
             Sequel::Start => {}
             Sequel::Thaw => node.is_frozen = false,
-            Sequel::CorrectClock => node.clock.set_error_ms(0),
+            Sequel::Restart => {
+                cluster.crash(number, Crash::Kill);
+                cluster.nodes[number].start(&mut cluster.network);
+            }
+            Sequel::CorrectClock => {
+                node.clock.set_error_ms(0);
+                // The times that it stores from now on must hold in the next process.
+                if self.random.bool() {
+                    self.later(Sequel::Restart, number, now);
+                }
+            }
             Sequel::MendDisk => {
                 node.disk_slowdown = 1;
                 node.storage.mend();
@@ -443,11 +452,18 @@ impl Faults {
         let (Some(leader), [removed, rest @ ..]) = (leader, &followers[..]) else {
             return;
         };
-        let lagging = rest.iter().map(|&to| Route { from: leader, to }).collect();
-        let slowness = self.slowness();
-        self.impair(lagging, slowness, cluster);
+        let due_at = cluster.env.now.get() + self.millis(0..8_000);
+        if self.random.bool() {
+            let lagging = rest.iter().map(|&to| Route { from: leader, to }).collect();
+            let slowness = self.slowness();
+            self.impair(lagging, slowness, cluster);
+        } else {
+            for &node in rest {
+                cluster.nodes[node].hang_logs();
+                self.later(Sequel::MendDisk, node, due_at);
+            }
+        }
         set_replica(broker, &queue, *removed, false);
-        let due_at = cluster.env.now.get() + self.millis(0..2_500);
         self.pending.push(Pending {
             due_at,
             node: leader,

@@ -237,6 +237,12 @@ impl Node {
         }
     }
 
+    pub fn hang_logs(&self) {
+        for disk in &self.storage.logs {
+            disk.device().hang();
+        }
+    }
+
     /// Begins a clean stop, as SIGTERM does.
     pub fn stop(&mut self, now: Duration) {
         let Some(broker) = self.serving_broker().cloned() else {

@@ -149,9 +149,7 @@ impl Scenario {
     }
 
     fn hang_disks(&mut self, node: usize) {
-        for disk in &self.world.cluster.nodes[node].storage.logs {
-            disk.device().hang();
-        }
+        self.world.cluster.nodes[node].hang_logs();
     }
 
     /// Asks, through `node`, for exactly these replicas.
