@@ -382,6 +382,9 @@ impl Faults {
     /// are classic queues, a rotten message may have had no other copy.
     fn rot(&mut self, cluster: &mut Cluster) {
         // Damage to the last commit before a crash looks like a write that was never synced.
+        if !cluster.nodes[0].is_running() {
+            return;
+        }
         let settled = cluster.env.now.get().saturating_sub(Duration::from_secs(5));
         let mut audit = cluster.env.audit();
         let old = audit.published_before(settled);

@@ -241,7 +241,11 @@ impl<'a> Session<'a> {
                 },
             });
         }
-        self.connection.idle(self.env.millis(10..100)).await
+        let pause_ms = match self.env.has_reached(Phase::Drain) {
+            true => 2..10,
+            false => 10..100,
+        };
+        self.connection.idle(self.env.millis(pause_ms)).await
     }
 
     async fn commit(&mut self) -> Result {
