@@ -7,10 +7,10 @@ use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
 use lepus::message::{
-    Client, ConnectionId, DeadLetter, Deadline, Meta, Now, Op, Outcome, QueueKind, QueueSettings,
-    Seq, ShardId, Subscription,
+    ConnectionId, ConsumerAddress, ConsumerOptions, DeadLetter, Deadline, Meta, Now, QueueKind,
+    QueueRequest, QueueSettings, Seq, Settlement, ShardId,
 };
-use lepus::queue::{DeadMessage, Effect, Effects, Forwarded, Queue, Stored, WorkBudget};
+use lepus::queue::{DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -27,13 +27,13 @@ const CLIENT: ConnectionId = ConnectionId {
 fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
     while !effects.is_empty() {
         while let Some(effect) = effects.pop_front() {
-            if let Effect::Hand(handover) = black_box(effect) {
-                let ack = Op::Settle {
+            if let Effect::Deliver(handover) = black_box(effect) {
+                let ack = QueueRequest::Settle {
                     first: handover.seq,
                     count: 1,
-                    outcome: Outcome::Acked,
+                    outcome: Settlement::Acked,
                 };
-                let refill = Op::Refill {
+                let refill = QueueRequest::WindowUpdate {
                     bytes: handover.weight_bytes,
                 };
                 queue.handle(handover.to, ack, now, effects);
@@ -48,7 +48,7 @@ fn advance(queue: &mut Queue, now: Now, effects: &mut Effects) {
     queue.advance(now, &mut WorkBudget::for_turn(), effects);
     while let Some(DeadMessage { seq, reason, .. }) = queue.next_dead_letter() {
         queue.mark_dead_letter_sent();
-        queue.handle_forwarded(seq, reason, Forwarded::Finished, now, effects);
+        queue.handle_dead_letter_result(seq, reason, DeadLetterResult::Finished, now, effects);
     }
 }
 
@@ -83,7 +83,7 @@ fn prioritised(depth: u64) {
     );
     queue.handle(
         CLIENT.into(),
-        Op::Consume(Subscription::default()),
+        QueueRequest::Consume(ConsumerOptions::default()),
         START,
         effects,
     );
@@ -138,8 +138,8 @@ fn flowing(criterion: &mut Criterion) {
             let effects = &mut Effects::new();
             let mut queue = Queue::new(QueueSettings::default(), Stored::default(), Seq(0), START);
             queue.handle(
-                Client::from(CLIENT),
-                Op::Consume(Subscription::default()),
+                ConsumerAddress::from(CLIENT),
+                QueueRequest::Consume(ConsumerOptions::default()),
                 START,
                 effects,
             );

@@ -13,7 +13,7 @@ const MAX_QUEUE_NAME_BYTES: usize = 249;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Load (each overrides the scenario)")]
-pub struct Knobs {
+pub struct Flags {
     /// Publishers, dealt to the queues in turn [default: one for each queue]
     #[arg(short = 'x', long, visible_alias = "producers", value_name = "N")]
     publishers: Option<u16>,
@@ -90,7 +90,7 @@ enum Flag {
     Mandatory,
 }
 
-impl Knobs {
+impl Flags {
     pub fn apply(&self, scenario: &Scenario) -> Result<Scenario> {
         let mut load = scenario.load.clone();
         self.shape_queues(&mut load)?;

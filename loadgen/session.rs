@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::client::{Address, Broker, TlsOptions};
 use crate::engine::{Outcome, Plan};
-use crate::knobs::Knobs;
+use crate::knobs::Flags;
 use crate::report::{Document, Progress};
 use crate::scenario::Scenario;
 
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long)]
     keep_queues: bool,
     #[command(flatten)]
-    knobs: Knobs,
+    knobs: Flags,
     #[command(flatten)]
     tls: TlsOptions,
     #[command(flatten)]

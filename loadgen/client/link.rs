@@ -68,7 +68,7 @@ impl Refusal {
     }
 }
 
-pub struct Link {
+pub struct Connection {
     transport: Transport,
     input: Vec<u8>,
     input_bytes: usize,
@@ -83,7 +83,7 @@ pub struct Link {
     hung_up: bool,
 }
 
-impl Link {
+impl Connection {
     pub const CLOSE_CHANNEL: Method<'static> = Method::ChannelClose {
         reply_code: 200,
         reply_text: "done",

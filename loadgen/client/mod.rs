@@ -6,5 +6,5 @@ mod tls;
 mod transport;
 
 pub use broker::{Address, Broker};
-pub use link::{CHANNEL, Link, Refusal};
+pub use link::{CHANNEL, Connection, Refusal};
 pub use tls::TlsOptions;

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::board::LoadBoard;
 use super::topology::{Topology, depth};
-use crate::client::Link;
+use crate::client::Connection;
 
 /// A queue's count can trail its publishes and requeues, so a shortfall is believed only once it has stood this long.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -22,7 +22,7 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn of(topology: &Topology, board: &LoadBoard, link: &mut Link) -> Result<Self> {
+    pub fn of(topology: &Topology, board: &LoadBoard, link: &mut Connection) -> Result<Self> {
         let mut audit = Self::once(topology, board, link)?;
         let mut since = Instant::now();
         while audit.lost > 0 && since.elapsed() < SETTLING {
@@ -36,7 +36,7 @@ impl Audit {
         Ok(audit)
     }
 
-    fn once(topology: &Topology, board: &LoadBoard, link: &mut Link) -> Result<Self> {
+    fn once(topology: &Topology, board: &LoadBoard, link: &mut Connection) -> Result<Self> {
         let mut audit = Self::default();
         for (queue, flow) in topology.queues.iter().zip(&board.queues) {
             let missing = flow.accepted().saturating_sub(flow.left.get());

@@ -26,7 +26,7 @@ pub fn seconds(nanos: Nanos) -> f64 {
     nanos as f64 / 1e9
 }
 
-pub struct Board {
+pub struct Shared {
     pub run_id: u32,
     start: OnceLock<Instant>,
     /// The end of the warm-up.
@@ -91,7 +91,7 @@ impl Count {
     }
 }
 
-impl Board {
+impl Shared {
     pub fn new(run_id: u32, plan: &Plan, topologies: &[Topology]) -> Self {
         let load_board = |topology: &Topology| {
             let flow = |(index, queue): (usize, &Queue)| Flow {

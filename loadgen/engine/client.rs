@@ -6,10 +6,10 @@ use lepus::amqp::{Frame, FrameKind, Method, write_heartbeat};
 use super::consumer::Consumer;
 use super::publisher::Publisher;
 use super::worker::{Report, Turn};
-use crate::client::{CHANNEL, Link, Refusal};
+use crate::client::{CHANNEL, Connection, Refusal};
 
 pub struct Client<'a> {
-    pub link: Link,
+    pub link: Connection,
     role: Role<'a>,
     state: State,
 }
@@ -27,7 +27,7 @@ enum State {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(link: Link, role: Role<'a>) -> Self {
+    pub fn new(link: Connection, role: Role<'a>) -> Self {
         Self {
             link,
             role,
@@ -121,7 +121,7 @@ impl<'a> Client<'a> {
                     consumer.finish(&mut self.link.out);
                 }
                 // The channel first: its close-ok shows that the broker has dealt with every publish and ack.
-                Link::CLOSE_CHANNEL.write(CHANNEL, &mut self.link.out);
+                Connection::CLOSE_CHANNEL.write(CHANNEL, &mut self.link.out);
                 self.state = State::Closing;
             }
         }
@@ -138,7 +138,7 @@ impl State {
             FrameKind::Heartbeat => write_heartbeat(out),
             FrameKind::Header | FrameKind::Body => {}
             FrameKind::Method => match Method::parse(frame.payload)? {
-                Method::ChannelCloseOk => Link::CLOSE_CONNECTION.write(0, out),
+                Method::ChannelCloseOk => Connection::CLOSE_CONNECTION.write(0, out),
                 Method::ConnectionCloseOk => *self = Self::Closed,
                 Method::ConnectionBlocked { reason } => {
                     turn.report(Report::Blocked(reason.replace(char::is_control, " ")));

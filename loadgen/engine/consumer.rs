@@ -7,7 +7,7 @@ use lepus::amqp::{ContentHeader, Method, TableView};
 
 use super::board::LoadBoard;
 use super::recorder::Counts;
-use super::stamp::Stamp;
+use super::stamp::PayloadHeader;
 use super::topology::Topology;
 use super::worker::Turn;
 use crate::client::CHANNEL;
@@ -45,7 +45,7 @@ struct Delivery {
     redelivered: bool,
     body_bytes: u64,
     arrived_bytes: u64,
-    stamp: Option<Stamp>,
+    stamp: Option<PayloadHeader>,
 }
 
 impl<'a> Consumer<'a> {
@@ -107,7 +107,7 @@ impl<'a> Consumer<'a> {
     #[inline]
     pub fn on_body(&mut self, payload: &[u8], out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
         if self.delivery.arrived_bytes == 0 {
-            self.delivery.stamp = Stamp::read(payload);
+            self.delivery.stamp = PayloadHeader::read(payload);
         }
         self.delivery.arrived_bytes += payload.len() as u64;
         if self.delivery.arrived_bytes >= self.delivery.body_bytes {

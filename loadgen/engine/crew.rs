@@ -7,31 +7,31 @@ use anyhow::{Context, Result};
 use lepus::amqp::{Method, MethodId};
 use mio::Waker;
 
-use super::board::Board;
+use super::board::Shared;
 use super::client::Role;
 use super::consumer::{Consumer, Seat};
-use super::ledger::Ledger;
+use super::ledger::DeliveryTracker;
 use super::process::Process;
 use super::publisher::Publisher;
 use super::supervisor::{Ending, Supervisor};
 use super::topology::Topology;
 use super::worker::{Effort, Report, Worker};
 use super::{Observer, Plan};
-use crate::client::{Broker, Link};
+use crate::client::{Broker, Connection};
 use crate::scenario::Load;
 
 /// The open connections of one load.
 pub struct Links {
-    publishers: Vec<Link>,
+    publishers: Vec<Connection>,
     /// By queue.
-    consumers: Vec<Vec<Link>>,
+    consumers: Vec<Vec<Connection>>,
 }
 
 impl Links {
     pub fn open(broker: &Broker, load: &Load, go_on: impl Fn() -> Result<()>) -> Result<Self> {
         let publisher = |index: usize| {
             go_on()?;
-            let mut link = Link::open(broker, &format!("publisher {}", index + 1))?;
+            let mut link = Connection::open(broker, &format!("publisher {}", index + 1))?;
             if load.confirm_window.is_some() {
                 link.call(
                     Method::ConfirmSelect { nowait: false },
@@ -42,7 +42,7 @@ impl Links {
         };
         let consumer = |index: usize| {
             go_on()?;
-            let mut link = Link::open(broker, &format!("consumer {}", index + 1))?;
+            let mut link = Connection::open(broker, &format!("consumer {}", index + 1))?;
             if load.prefetch > 0 {
                 let qos = Method::BasicQos {
                     prefetch_size: 0,
@@ -65,9 +65,9 @@ impl Links {
     }
 }
 
-pub struct Crew<'a> {
+pub struct WorkerPool<'a> {
     plan: &'a Plan,
-    board: &'a Board,
+    board: &'a Shared,
     workers: Vec<Worker<'a>>,
     wakers: Vec<Waker>,
     has_publishers: Vec<bool>,
@@ -81,11 +81,11 @@ pub struct Remains {
     pub ending: Ending,
     pub efforts: Vec<Effort>,
     /// Each with its load.
-    pub ledgers: Vec<(usize, Ledger)>,
+    pub ledgers: Vec<(usize, DeliveryTracker)>,
 }
 
-impl<'a> Crew<'a> {
-    pub fn new(plan: &'a Plan, board: &'a Board) -> Result<Self> {
+impl<'a> WorkerPool<'a> {
+    pub fn new(plan: &'a Plan, board: &'a Shared) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
         let units: usize = plan
             .scenario

@@ -6,10 +6,10 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::stamp::{Lane, Stamp};
+use super::stamp::{Lane, PayloadHeader};
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct DeliveryTracker {
     lanes: HashMap<Lane, LaneRecord>,
     pub duplicated: u64,
     pub out_of_order: u64,
@@ -22,10 +22,10 @@ struct LaneRecord {
     next_by_seat: Vec<u64>,
 }
 
-impl Ledger {
+impl DeliveryTracker {
     /// Enters a delivery to the consumer in `seat`, and returns whether the message is new.
     #[inline]
-    pub fn enter(&mut self, stamp: Stamp, seat: usize, redelivered: bool) -> bool {
+    pub fn enter(&mut self, stamp: PayloadHeader, seat: usize, redelivered: bool) -> bool {
         let lane = self.lanes.entry(stamp.lane).or_default();
         if !lane.seen.insert(stamp.number) {
             self.duplicated += 1;
@@ -110,8 +110,8 @@ mod tests {
 
     use super::*;
 
-    fn stamp(priority: u8, number: u64) -> Stamp {
-        Stamp {
+    fn stamp(priority: u8, number: u64) -> PayloadHeader {
+        PayloadHeader {
             lane: Lane::new(1, 0, priority),
             number,
             due: 0,
@@ -133,7 +133,7 @@ mod tests {
 
     #[test]
     fn order_is_judged_within_one_consumer_and_one_priority() {
-        let mut ledger = Ledger::default();
+        let mut ledger = DeliveryTracker::default();
         for (priority, number, seat) in [(0, 1, 1), (0, 0, 0), (5, 0, 1), (0, 3, 1)] {
             assert!(ledger.enter(stamp(priority, number), seat, false));
         }

@@ -8,11 +8,11 @@ use anyhow::Result;
 use super::board::{Flow, LoadBoard, Nanos};
 use super::confirms::Confirms;
 use super::recorder::Counts;
-use super::stamp::{Lane, Stamp};
+use super::stamp::{Lane, PayloadHeader};
 use super::template::Template;
 use super::topology::Topology;
 use super::worker::Turn;
-use crate::client::Link;
+use crate::client::Connection;
 use crate::scenario::Load;
 
 pub struct Publisher<'a> {
@@ -97,7 +97,7 @@ impl<'a> Publisher<'a> {
     }
 
     /// Sends what it may. Returns whether it wrote anything.
-    pub fn send(&mut self, link: &mut Link, turn: &mut Turn) -> Result<bool> {
+    pub fn send(&mut self, link: &mut Connection, turn: &mut Turn) -> Result<bool> {
         let mut has_written = self.write(link)?;
         let is_clear = !self.is_mid_batch() && link.flush()?;
         if is_clear && self.load.confirm_window.is_none() {
@@ -122,7 +122,7 @@ impl<'a> Publisher<'a> {
         Ok(has_written)
     }
 
-    fn write(&mut self, link: &mut Link) -> Result<bool> {
+    fn write(&mut self, link: &mut Connection) -> Result<bool> {
         let written = link.write(&self.template.bytes()[self.unwritten.clone()])?;
         self.unwritten.start += written;
         Ok(written > 0)
@@ -158,7 +158,7 @@ impl<'a> Publisher<'a> {
         let (mut number, mut priority) = (self.sent / levels, (self.sent % levels) as u8);
         let batch_bytes = self.template.fill(count as usize, || {
             let due = self.pace.map_or(now, |pace| pace.due(self.sent));
-            let stamp = Stamp {
+            let stamp = PayloadHeader {
                 lane: Lane::new(turn.board.run_id, self.id, priority),
                 number,
                 due,

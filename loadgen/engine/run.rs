@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::audit::Audit;
-use super::board::{Board, nanos, seconds};
-use super::crew::{Crew, Links, Remains};
+use super::board::{Shared, nanos, seconds};
+use super::crew::{Links, Remains, WorkerPool};
 use super::outcome::{BrokerUse, Faults, Outcome, OwnUse, Totals};
 use super::process::Process;
 use super::topology::Topology;
 use super::{Pulse, Sample};
-use crate::client::{Broker, Link};
+use crate::client::{Broker, Connection};
 use crate::scenario::Scenario;
 
 /// A worker that has work for this much of the time may be what limits the rate.
@@ -75,15 +75,15 @@ fn apply_load(
         Ok(())
     };
     let process = broker.pid.map(Process::find).transpose()?;
-    let mut control = Link::open(broker, "set-up")?;
+    let mut control = Connection::open(broker, "set-up")?;
     topologies
         .iter_mut()
         .try_for_each(|topology| topology.declare(&mut control, go_on))?;
     let server = control.server.clone();
     control.close()?;
 
-    let board = Board::new(run_id, plan, topologies);
-    let mut crew = Crew::new(plan, &board)?;
+    let board = Shared::new(run_id, plan, topologies);
+    let mut crew = WorkerPool::new(plan, &board)?;
     for (index, topology) in topologies.iter().enumerate() {
         crew.deal(index, topology, Links::open(broker, &topology.load, go_on)?)?;
     }
@@ -108,8 +108,8 @@ fn apply_load(
     ))
 }
 
-fn audit(broker: &Broker, topologies: &[Topology], board: &Board) -> Result<Vec<Audit>> {
-    let mut link = Link::open(broker, "audit")?;
+fn audit(broker: &Broker, topologies: &[Topology], board: &Shared) -> Result<Vec<Audit>> {
+    let mut link = Connection::open(broker, "audit")?;
     let audits = topologies
         .iter()
         .zip(&board.loads)
@@ -125,7 +125,7 @@ fn remove(broker: &Broker, topologies: &[Topology], keep_queues: bool) -> Result
     if !topologies.iter().any(Topology::has_made_anything) {
         return Ok(());
     }
-    let mut link = Link::open(broker, "clean-up")?;
+    let mut link = Connection::open(broker, "clean-up")?;
     link.set_timeout(DELETE_TIMEOUT.max(broker.timeout))?;
     topologies
         .iter()
@@ -137,7 +137,7 @@ fn conclude(
     broker: &Broker,
     plan: &Plan,
     server: String,
-    board: &Board,
+    board: &Shared,
     Remains {
         ending,
         efforts,

@@ -33,7 +33,7 @@ impl Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Stamp {
+pub struct PayloadHeader {
     pub lane: Lane,
     /// Counts from 0 in each lane.
     pub number: u64,
@@ -41,7 +41,7 @@ pub struct Stamp {
     pub due: Nanos,
 }
 
-impl Stamp {
+impl PayloadHeader {
     #[inline]
     pub fn to_bytes(self) -> [u8; STAMP_BYTES] {
         let mut bytes = [0; STAMP_BYTES];

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use mio::Waker;
 
-use super::board::{Board, Flow, LoadBoard, Nanos, nanos, seconds};
+use super::board::{Flow, LoadBoard, Nanos, Shared, nanos, seconds};
 use super::outcome::{BrokerUse, Measurements};
 use super::process::Process;
 use super::worker::Report;
@@ -45,7 +45,7 @@ pub struct Ending {
 
 pub struct Supervisor<'a> {
     plan: &'a Plan,
-    board: &'a Board,
+    board: &'a Shared,
     wakers: &'a [Waker],
     reports: Receiver<Report>,
     observer: &'a mut dyn Observer,
@@ -57,7 +57,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     pub fn new(
         plan: &'a Plan,
-        board: &'a Board,
+        board: &'a Shared,
         wakers: &'a [Waker],
         reports: Receiver<Report>,
         observer: &'a mut dyn Observer,

@@ -3,7 +3,7 @@
 
 use lepus::amqp::{FRAME_OVERHEAD_BYTES, Method, Properties, write_content};
 
-use super::stamp::{STAMP_BYTES, Stamp};
+use super::stamp::{PayloadHeader, STAMP_BYTES};
 use super::topology::{TopicKeys, Topology};
 use crate::client::CHANNEL;
 
@@ -70,7 +70,7 @@ impl Template {
 
     /// Makes the first `count` copies into the next messages, and returns how many bytes they take up.
     #[inline]
-    pub fn fill(&mut self, count: usize, mut next_stamp: impl FnMut() -> Stamp) -> usize {
+    pub fn fill(&mut self, count: usize, mut next_stamp: impl FnMut() -> PayloadHeader) -> usize {
         let batch_bytes = count * self.message_bytes;
         while self.bytes.len() < batch_bytes {
             self.bytes.extend_from_within(..self.message_bytes);

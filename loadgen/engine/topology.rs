@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use lepus::amqp::{Method, MethodId, ReplyCode, Table, TableView, Value};
 
-use crate::client::{CHANNEL, Link, Refusal};
+use crate::client::{CHANNEL, Connection, Refusal};
 use crate::scenario::{Load, Routing};
 
 pub struct Topology {
@@ -40,7 +40,7 @@ impl Topology {
     }
 
     /// After an error or a call of `go_on` that fails, `remove` still knows what was made.
-    pub fn declare(&mut self, link: &mut Link, go_on: impl Fn() -> Result<()>) -> Result<()> {
+    pub fn declare(&mut self, link: &mut Connection, go_on: impl Fn() -> Result<()>) -> Result<()> {
         for index in 0..self.load.queues {
             go_on()?;
             let name = match &self.load.queue_name {
@@ -92,7 +92,7 @@ impl Topology {
         Ok(())
     }
 
-    fn declare_queue(&self, link: &mut Link, name: &str) -> Result<Queue> {
+    fn declare_queue(&self, link: &mut Connection, name: &str) -> Result<Queue> {
         let existing = if self.load.queue_name.is_some() {
             depth(link, name)?
         } else {
@@ -158,7 +158,7 @@ impl Topology {
         self.made_exchange || self.queues.iter().any(|queue| queue.is_ours)
     }
 
-    pub fn remove(&self, link: &mut Link, keep_queues: bool) -> Result<()> {
+    pub fn remove(&self, link: &mut Connection, keep_queues: bool) -> Result<()> {
         if self.made_exchange {
             let delete = Method::ExchangeDelete {
                 exchange: &self.name,
@@ -185,7 +185,7 @@ impl Topology {
 }
 
 /// How full a queue is, or `None` if it does not exist.
-pub fn depth(link: &mut Link, queue: &str) -> Result<Option<Depth>> {
+pub fn depth(link: &mut Connection, queue: &str) -> Result<Option<Depth>> {
     match declare(link, queue, None) {
         Err(error) if Refusal::is(&error, ReplyCode::NotFound) => link
             .call(Method::ChannelOpen, MethodId::CHANNEL_OPEN_OK)
@@ -195,7 +195,7 @@ pub fn depth(link: &mut Link, queue: &str) -> Result<Option<Depth>> {
 }
 
 /// Without arguments, the declare is passive.
-fn declare(link: &mut Link, queue: &str, arguments: Option<&Table>) -> Result<Depth> {
+fn declare(link: &mut Connection, queue: &str, arguments: Option<&Table>) -> Result<Depth> {
     Method::QueueDeclare {
         queue,
         passive: arguments.is_none(),

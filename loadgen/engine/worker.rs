@@ -11,12 +11,12 @@ use mio::{Events, Poll, Token, Waker};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Plan;
-use super::board::{Board, NEVER, Nanos, nanos};
+use super::board::{NEVER, Nanos, Shared, nanos};
 use super::client::{Client, Role};
-use super::ledger::Ledger;
+use super::ledger::DeliveryTracker;
 use super::process::thread_cpu;
 use super::recorder::{Recorder, Sample};
-use crate::client::Link;
+use crate::client::Connection;
 
 const WAKE: Token = Token(usize::MAX);
 
@@ -30,13 +30,13 @@ pub enum Report {
 
 /// What a connection may use and change during its turn.
 pub struct Turn<'a> {
-    pub board: &'a Board,
+    pub board: &'a Shared,
     /// As of the last read or batch.
     pub now: Nanos,
     pub is_closing: bool,
     pub recorder: Recorder,
     /// One for each queue that this worker consumes. All of a queue's consumers are on one worker.
-    pub ledgers: Vec<Ledger>,
+    pub ledgers: Vec<DeliveryTracker>,
     /// When the next paced message can go.
     pub next_due: Nanos,
     /// Whether messages were consumed, which a publisher on another worker may be waiting for.
@@ -85,7 +85,7 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(
-        board: &'a Board,
+        board: &'a Shared,
         plan: &Plan,
         reports: Sender<Report>,
     ) -> io::Result<(Self, Waker)> {
@@ -128,18 +128,18 @@ impl<'a> Worker<'a> {
     }
 
     pub fn add_ledger(&mut self) -> usize {
-        self.turn.ledgers.push(Ledger::default());
+        self.turn.ledgers.push(DeliveryTracker::default());
         self.turn.ledgers.len() - 1
     }
 
-    pub fn add(&mut self, mut link: Link, role: Role<'a>) -> io::Result<()> {
+    pub fn add(&mut self, mut link: Connection, role: Role<'a>) -> io::Result<()> {
         link.register(self.poll.registry(), Token(self.clients.len()))?;
         self.clients.push(Client::new(link, role));
         Ok(())
     }
 
     /// Runs until the board ends the run. `peers` wake the other workers that have publishers.
-    pub fn run(mut self, peers: &[&Waker]) -> (Effort, Vec<Ledger>) {
+    pub fn run(mut self, peers: &[&Waker]) -> (Effort, Vec<DeliveryTracker>) {
         if let Err(error) = self.drive(peers) {
             self.turn.report(Report::Failed(error));
         }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use imbl::OrdSet;
 
 use super::policy::Policies;
-use super::subject::{Shown, Subject};
+use super::subject::{DeclareSubject, Shown};
 use super::{BindingDef, MAX_NAME_BYTES, Policy, QueueDef, precondition_failed};
 use crate::amqp::{Error, Properties, Table, Value};
 use crate::message::{
-    DeadLetter, Meters, Name, QueueKind, QueueRef, QueueSettings, UnroutableKeys,
+    DeadLetter, Name, QueueKind, QueueRef, QueueSettings, SharedCounters, UnroutableKeys,
 };
 use crate::routing::{HashOn, Matching, Router};
 
@@ -43,7 +43,7 @@ pub struct Exchange {
     pub alternate: Option<Name>,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
     pub delay_queue: Option<Arc<QueueDef>>,
-    pub meters: Arc<Meters>,
+    pub meters: Arc<SharedCounters>,
     pub unroutable_keys: Arc<UnroutableKeys>,
     pub(super) matching: Matching,
     pub(super) router: Router,
@@ -81,7 +81,7 @@ impl Exchange {
         self.name.is_empty() || self.name.starts_with("amq.")
     }
 
-    pub(super) fn settle(&mut self, policies: &Policies) {
+    pub(super) fn apply_policies(&mut self, policies: &Policies) {
         self.policy = policies.for_exchange(&self.name);
         let by_policy = || self.policy.as_ref()?.spec.definition.get(ALTERNATE);
         self.alternate = self
@@ -143,7 +143,7 @@ impl ExchangeDeclare<'_> {
             matching,
             bindings: OrdSet::new(),
         };
-        exchange.settle(policies);
+        exchange.apply_policies(policies);
         Ok(exchange)
     }
 
@@ -212,8 +212,8 @@ impl ExchangeDeclare<'_> {
             .ok_or_else(|| self.subject().invalid(argument, why()))
     }
 
-    fn subject(&self) -> Subject<'_> {
-        Subject {
+    fn subject(&self) -> DeclareSubject<'_> {
+        DeclareSubject {
             kind: "exchange",
             name: self.name,
             vhost: self.vhost,

@@ -14,7 +14,7 @@ use crate::message::SteadyTime;
 /// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
 
-pub enum Mail {
+pub enum CatalogMessage {
     Command(Command, Reply),
     /// There is something for the writer elsewhere.
     Wake,
@@ -22,15 +22,15 @@ pub enum Mail {
 }
 
 #[derive(Clone)]
-pub struct Handle {
+pub struct CatalogHandle {
     latest: Arc<Latest>,
-    writer: Sender<Mail>,
+    writer: Sender<CatalogMessage>,
 }
 
 /// The writer's end of the handles.
-pub struct Publisher {
+pub struct SnapshotWriter {
     latest: Arc<Latest>,
-    pub inbox: Receiver<Mail>,
+    pub inbox: Receiver<CatalogMessage>,
 }
 
 struct Latest {
@@ -41,8 +41,8 @@ struct Latest {
     acknowledged_version: AtomicU64,
 }
 
-impl Handle {
-    pub fn new(catalog: Catalog) -> (Self, Publisher) {
+impl CatalogHandle {
+    pub fn new(catalog: Catalog) -> (Self, SnapshotWriter) {
         let (writer, inbox) = mpsc::channel();
         let latest = Arc::new(Latest {
             version: catalog.version().into(),
@@ -55,7 +55,7 @@ impl Handle {
                 latest: latest.clone(),
                 writer,
             },
-            Publisher { latest, inbox },
+            SnapshotWriter { latest, inbox },
         )
     }
 
@@ -82,8 +82,8 @@ impl Handle {
     }
 
     pub fn submit(&self, command: Command, reply: Reply) {
-        if let Err(SendError(Mail::Command(_, reply))) =
-            self.writer.send(Mail::Command(command, reply))
+        if let Err(SendError(CatalogMessage::Command(_, reply))) =
+            self.writer.send(CatalogMessage::Command(command, reply))
         {
             reply(Err(Error::new(
                 ReplyCode::ConnectionForced,
@@ -93,17 +93,17 @@ impl Handle {
     }
 
     pub fn wake(&self) {
-        let _ = self.writer.send(Mail::Wake);
+        let _ = self.writer.send(CatalogMessage::Wake);
     }
 
     /// Tells the writer to end once it has answered what was submitted before.
     pub fn stop(&self) {
         // An error means that it has ended.
-        let _ = self.writer.send(Mail::Stop);
+        let _ = self.writer.send(CatalogMessage::Stop);
     }
 }
 
-impl Publisher {
+impl SnapshotWriter {
     /// The snapshot that the lease vouches for must have been published first.
     pub fn set_lease(&self, until: SteadyTime) {
         self.latest.lease_until.store(until.0, Ordering::Release);

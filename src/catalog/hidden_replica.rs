@@ -33,7 +33,7 @@ impl HiddenReplica {
         catalog: &mut Catalog,
         effects: &mut Effects,
     ) -> Result<Outcome, Error> {
-        let site = catalog.site.clone();
+        let site = catalog.cluster.clone();
         let site = site.ok_or_else(|| precondition_failed("this node is not part of a cluster"))?;
         let node = site.roster.find(&self.node)?;
         let vhost = catalog.vhost_mut(&self.vhost)?;

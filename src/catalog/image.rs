@@ -10,9 +10,9 @@ use super::exchange::ExchangeDeclare;
 use super::placement::translate;
 use super::queue::QueueDeclare;
 use super::record::{BindingRecord, ExchangeRecord};
-use super::roster::Site;
+use super::roster::ClusterState;
 use super::{
-    Allotter, Catalog, Change, Defaults, Effects, Placement, QueueDef, Record, Roster, Vhost,
+    Catalog, Change, Defaults, Effects, Members, Placement, QueueAllocator, QueueDef, Record, Vhost,
 };
 use crate::amqp::{Error, Table};
 use crate::message::{
@@ -20,22 +20,22 @@ use crate::message::{
 };
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Image {
+pub struct CatalogSnapshot {
     /// The logs and owners below are as this node knows them.
     author: NodeId,
-    roster: Roster,
+    roster: Members,
     defaults: Defaults,
     next_id: u64,
     /// All but exchanges, bindings and the queues in service.
     administration: Vec<Record>,
     /// With whether each is durable, and where its delayed messages wait.
     exchanges: Vec<(ExchangeRecord, bool, Option<Placement>)>,
-    queues: Vec<QueueImage>,
+    queues: Vec<QueueSnapshot>,
     bindings: Vec<BindingRecord>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-struct QueueImage {
+struct QueueSnapshot {
     vhost: Name,
     name: Name,
     queue: QueueRef,
@@ -49,13 +49,13 @@ struct QueueImage {
 
 impl Catalog {
     /// The image of a cluster's catalog.
-    pub fn image(&self) -> Image {
-        let site = self.site.as_ref().expect("a lone node stores records");
-        self.image_by(site.me, site.roster.clone())
+    pub fn to_snapshot(&self) -> CatalogSnapshot {
+        let site = self.cluster.as_ref().expect("a lone node stores records");
+        self.to_snapshot_by(site.me, site.roster.clone())
     }
 
     /// Turns a lone node's catalog into the first image of a cluster, in which that node keeps all its queues.
-    pub fn image_by(&self, author: NodeId, roster: Roster) -> Image {
+    pub fn to_snapshot_by(&self, author: NodeId, roster: Members) -> CatalogSnapshot {
         let placed = |def: &QueueDef| match (&def.placement, def.settings.kind) {
             (Placement::Local, QueueKind::Quorum) => Placement::replicas(vec![author]),
             (Placement::Local, _) => Placement::Home(author),
@@ -100,7 +100,7 @@ impl Catalog {
         let queues = self
             .all_queues()
             .filter(|def| def.settings.kind != QueueKind::Delay && !def.is_draining())
-            .map(|def| QueueImage {
+            .map(|def| QueueSnapshot {
                 vhost: def.vhost.clone(),
                 name: def.name.clone(),
                 queue: def.queue,
@@ -111,8 +111,8 @@ impl Catalog {
                 auto_delete: def.settings.auto_delete,
                 arguments: def.arguments.clone(),
             });
-        let (defaults, next_id) = (self.defaults, self.allotter.next_id);
-        Image {
+        let (defaults, next_id) = (self.defaults, self.allocator.next_id);
+        CatalogSnapshot {
             author,
             roster,
             defaults,
@@ -127,19 +127,19 @@ impl Catalog {
     /// Becomes what `image` shows, as node `me`. What was here before keeps its log and its counts.
     pub fn install(
         &mut self,
-        image: Image,
+        image: CatalogSnapshot,
         me: NodeId,
         changes: &mut Vec<Change>,
     ) -> Result<(), Error> {
-        let queue_counts = vec![0; self.allotter.queue_counts.len()].into();
+        let queue_counts = vec![0; self.allocator.queue_counts.len()].into();
         let next = Self {
             version: self.version + 1,
             access_version: self.access_version + 1,
-            allotter: Allotter {
+            allocator: QueueAllocator {
                 next_id: image.next_id,
                 queue_counts,
             },
-            site: Some(Site::new(me, image.roster)),
+            cluster: Some(ClusterState::new(me, image.roster)),
             ..Self::new(Default::default(), 1, image.defaults)
         };
         let former = self
@@ -188,18 +188,18 @@ impl Catalog {
 
     /// Spreads the queues to come over this many logs.
     pub fn set_shard_count(&mut self, shard_count: u16) {
-        let mut allotter = Allotter {
+        let mut allotter = QueueAllocator {
             queue_counts: vec![0; shard_count.into()].into(),
-            ..self.allotter
+            ..self.allocator
         };
         self.all_queues()
             .for_each(|def| *allotter.count_mut(def.queue.log) += 1);
-        self.allotter = allotter;
+        self.allocator = allotter;
     }
 
     /// No queue has this id or a higher one yet.
     pub fn next_queue_id(&self) -> QueueId {
-        QueueId(self.allotter.next_id)
+        QueueId(self.allocator.next_id)
     }
 
     fn inherit_counts(&mut self, before: &Self) {
@@ -275,8 +275,8 @@ impl Installer {
         Ok(())
     }
 
-    fn add_queue(&mut self, image: QueueImage) -> Result<(), Error> {
-        let QueueImage {
+    fn add_queue(&mut self, image: QueueSnapshot) -> Result<(), Error> {
+        let QueueSnapshot {
             ref vhost,
             ref name,
             queue,
@@ -330,10 +330,10 @@ impl Installer {
             None if self.author == self.me => {}
             None => {
                 def.queue.log =
-                    LogId(def.queue.log.0 % self.next.allotter.queue_counts.len() as u16)
+                    LogId(def.queue.log.0 % self.next.allocator.queue_counts.len() as u16)
             }
         }
-        *self.next.allotter.count_mut(def.queue.log) += 1;
+        *self.next.allocator.count_mut(def.queue.log) += 1;
         self.next.count_lead(&def.placement, 1);
         let def = Arc::new(def);
         match former {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::roster::Site;
+use super::roster::ClusterState;
 use super::topology::Topology;
 use super::{
     Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef,
@@ -97,7 +97,7 @@ impl QueueDef {
 
     /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
     /// is gone, so there had better be a majority.
-    pub fn prelude_to_deletion(&self) -> Option<Command> {
+    pub fn pre_delete_command(&self) -> Option<Command> {
         (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
     }
 }
@@ -109,10 +109,10 @@ impl Membership {
         effects: &mut Effects,
     ) -> Result<Outcome, Error> {
         let site = catalog
-            .site
+            .cluster
             .clone()
             .ok_or_else(|| precondition_failed("this node is not part of a cluster"))?;
-        let mut members = Members {
+        let mut members = MembershipEditor {
             catalog,
             effects,
             before: &site,
@@ -188,13 +188,13 @@ impl Membership {
     }
 }
 
-struct Members<'a> {
+struct MembershipEditor<'a> {
     catalog: &'a mut Catalog,
     effects: &'a mut Effects,
-    before: &'a Site,
+    before: &'a ClusterState,
 }
 
-impl Members<'_> {
+impl MembershipEditor<'_> {
     fn start(&mut self, name: &Name) -> Result<Outcome, Error> {
         let node = self.before.origin.node;
         if self
@@ -375,7 +375,7 @@ impl Members<'_> {
             _ => Placement::Home(node),
         };
         self.catalog.count_lead(&placement, 1);
-        let queue = self.catalog.allotter.place(None);
+        let queue = self.catalog.allocator.place(None);
         let new = Arc::new(QueueDef {
             queue,
             placement,
@@ -427,8 +427,8 @@ impl Members<'_> {
         }
     }
 
-    fn site(&mut self) -> &mut Site {
-        Arc::make_mut(self.catalog.site.as_mut().expect("it was there before"))
+    fn site(&mut self) -> &mut ClusterState {
+        Arc::make_mut(self.catalog.cluster.as_mut().expect("it was there before"))
     }
 }
 

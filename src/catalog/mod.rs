@@ -43,9 +43,9 @@ pub use binding::{Binding, BindingDef, Destination};
 pub use command::{Change, Command, Effects, Entry, Limit, Outcome};
 pub use exchange::{Exchange, delay_of};
 pub use generation::Generation;
-pub use handle::{Handle, Mail, Publisher, Reply};
+pub use handle::{CatalogHandle, CatalogMessage, Reply, SnapshotWriter};
 pub use hidden_replica::HiddenReplica;
-pub use image::Image;
+pub use image::CatalogSnapshot;
 pub use membership::Membership;
 pub use password::{Hashing, Password};
 pub use pattern::Pattern;
@@ -54,7 +54,7 @@ pub use policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
 pub use queue::{QueueDef, queue_type_name, salvage_arguments};
 pub use record::Record;
 pub use replay::Unreadable;
-pub use roster::{Origin, Roster};
+pub use roster::{Members, Origin};
 pub use route::{Explanation, Hop, Routes};
 pub use rules::DeclareRules;
 pub use user::{Permissions, TopicPermissions, User};
@@ -81,8 +81,8 @@ pub struct Catalog {
     parameters: OrdMap<Name, Arc<str>>,
     /// The owner, vhost and name of each exclusive queue.
     owned: OrdSet<(ConnectionId, Name, Name)>,
-    allotter: Allotter,
-    site: Option<Arc<roster::Site>>,
+    allocator: QueueAllocator,
+    cluster: Option<Arc<roster::ClusterState>>,
     /// What the [`DeclareRules`] of the command being applied say. `None` between commands.
     default_group_size: Option<u16>,
 }
@@ -123,9 +123,9 @@ impl Catalog {
             users: OrdMap::new(),
             parameters: OrdMap::new(),
             owned: OrdSet::new(),
-            site: None,
+            cluster: None,
             default_group_size: None,
-            allotter: Allotter {
+            allocator: QueueAllocator {
                 next_id: epoch.first_id(),
                 queue_counts: vec![0; shard_count.into()].into(),
             },
@@ -260,13 +260,13 @@ impl Catalog {
 
 /// Gives each new queue its id and its log.
 #[derive(Clone, Debug)]
-struct Allotter {
+struct QueueAllocator {
     next_id: u64,
     /// For each shard.
     queue_counts: Arc<[u64]>,
 }
 
-impl Allotter {
+impl QueueAllocator {
     fn place(&mut self, log: Option<LogId>) -> QueueRef {
         let least_loaded = || {
             (0..)

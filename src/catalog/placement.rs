@@ -112,7 +112,7 @@ impl Placement {
 impl Catalog {
     /// The node that asked for the command being applied.
     pub(super) fn home(&self) -> Placement {
-        self.site
+        self.cluster
             .as_ref()
             .map_or(Placement::Local, |site| Placement::Home(site.origin.node))
     }
@@ -123,11 +123,11 @@ impl Catalog {
         owner: Option<ConnectionId>,
         arguments: &Table,
     ) -> Place {
-        let Some(site) = self.site.as_ref().filter(|_| kind == QueueKind::Quorum) else {
+        let Some(site) = self.cluster.as_ref().filter(|_| kind == QueueKind::Quorum) else {
             let log = owner
                 .filter(|owner| owner.shard.0 < FOREIGN_SHARD)
                 .map(|owner| LogId(owner.shard.0));
-            return (self.allotter.place(log), self.home());
+            return (self.allocator.place(log), self.home());
         };
         // The lead goes to the node that was given the fewest. Among equals the client's own saves each message a hop.
         let is_local = arguments
@@ -166,16 +166,16 @@ impl Catalog {
                 .first()
                 .map_or(0, |&leader| lead_count(leader) as usize);
         let (log, placement) = (
-            LogId((turn % self.allotter.queue_counts.len()) as u16),
+            LogId((turn % self.allocator.queue_counts.len()) as u16),
             Placement::replicas(nodes),
         );
         self.count_lead(&placement, 1);
-        (self.allotter.place(Some(log)), placement)
+        (self.allocator.place(Some(log)), placement)
     }
 
     /// Notes that a queue has come or gone.
     pub(super) fn count_lead(&mut self, placement: &Placement, change: i64) {
-        if let (Some(site), Placement::Replicas { initial, .. }) = (&mut self.site, placement)
+        if let (Some(site), Placement::Replicas { initial, .. }) = (&mut self.cluster, placement)
             && let Some(&leader) = initial.first()
         {
             *Arc::make_mut(site).lead_counts.entry(leader).or_default() += change;

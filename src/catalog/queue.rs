@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::policy::{self, Policies};
 use super::setting::{Setting, check_retry_delays, named_fields};
-use super::subject::{Shown, Subject};
+use super::subject::{DeclareSubject, Shown};
 use super::{Placement, Policy, PolicyKind, precondition_failed};
 use crate::amqp::{Error, Table, Value};
 use crate::message::{
-    ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMeters, QueueRef,
+    ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMetrics, QueueRef,
     QueueSettings, RetryOn,
 };
 use crate::routing::Seen;
@@ -33,7 +33,7 @@ pub struct QueueDef {
     pub policy: Option<Arc<Policy>>,
     pub operator_policy: Option<Arc<Policy>>,
     pub settings: QueueSettings,
-    pub meters: Arc<QueueMeters>,
+    pub meters: Arc<QueueMetrics>,
 }
 
 /// What a `queue.declare` asks for.
@@ -160,7 +160,7 @@ impl QueueDeclare<'_> {
         };
         let mut def = QueueDef::new(self.vhost, self.name, queue, self.owner, settings);
         (def.durable, def.arguments) = (self.durable, arguments);
-        def.settle(policies);
+        def.apply_policies(policies);
         def
     }
 
@@ -176,8 +176,8 @@ impl QueueDeclare<'_> {
             .find_map(|(is_so, fault)| is_so.then_some(fault))
     }
 
-    fn subject(&self) -> Subject<'_> {
-        Subject {
+    fn subject(&self) -> DeclareSubject<'_> {
+        DeclareSubject {
             kind: "queue",
             name: self.name,
             vhost: self.vhost,
@@ -224,7 +224,7 @@ impl QueueDef {
     }
 
     /// The definition under these policies, unless that is this one.
-    pub(super) fn under(&self, policies: &Policies) -> Option<Self> {
+    pub(super) fn with_policies(&self, policies: &Policies) -> Option<Self> {
         let holds = |kind, held: &Option<Arc<Policy>>| {
             policy::is_same(
                 policies
@@ -239,11 +239,11 @@ impl QueueDef {
             return None;
         }
         let mut changed = self.clone();
-        changed.settle(policies);
+        changed.apply_policies(policies);
         Some(changed)
     }
 
-    fn settle(&mut self, policies: &Policies) {
+    fn apply_policies(&mut self, policies: &Policies) {
         self.policy = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
         self.operator_policy =
             policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);

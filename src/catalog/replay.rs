@@ -49,10 +49,13 @@ impl Catalog {
             }
         }
         self.finish(&mut effects);
-        let mut allotter = self.allotter.clone();
+        let mut allotter = self.allocator.clone();
         self.all_queues()
             .for_each(|def| *allotter.count_mut(def.queue.log) += 1);
-        Ok(Self { allotter, ..self })
+        Ok(Self {
+            allocator: allotter,
+            ..self
+        })
     }
 
     /// All that is durable, each thing after those it depends on.

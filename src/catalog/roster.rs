@@ -12,7 +12,7 @@ use crate::amqp::{Error, ReplyCode};
 use crate::message::{Name, NodeId};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roster {
+pub struct Members {
     pub(super) members: BTreeMap<NodeId, Name>,
     /// Those that were forgotten or replaced. They must never come back.
     pub(super) retired: BTreeSet<NodeId>,
@@ -30,9 +30,9 @@ pub struct Origin {
 
 /// What a catalog has only in a cluster.
 #[derive(Clone, Debug)]
-pub(super) struct Site {
+pub(super) struct ClusterState {
     pub me: NodeId,
-    pub roster: Roster,
+    pub roster: Members,
     /// How many of the quorum queues each node was to lead at first.
     pub lead_counts: BTreeMap<NodeId, i64>,
     pub configured: ConfiguredDefaults,
@@ -40,7 +40,7 @@ pub(super) struct Site {
     pub origin: Origin,
 }
 
-impl Roster {
+impl Members {
     pub fn new(members: impl IntoIterator<Item = (NodeId, Name)>) -> Self {
         Self {
             members: members.into_iter().collect(),
@@ -92,8 +92,8 @@ impl Origin {
     }
 }
 
-impl Site {
-    pub fn new(me: NodeId, roster: Roster) -> Arc<Self> {
+impl ClusterState {
+    pub fn new(me: NodeId, roster: Members) -> Arc<Self> {
         let origin = Origin {
             node: me,
             up: vec![me],
@@ -111,8 +111,8 @@ impl Site {
 
 impl Catalog {
     /// `None` on a lone node.
-    pub fn roster(&self) -> Option<&Roster> {
-        self.site.as_ref().map(|site| &site.roster)
+    pub fn roster(&self) -> Option<&Members> {
+        self.cluster.as_ref().map(|site| &site.roster)
     }
 
     /// Like [`apply`](Self::apply), for a command that the cluster has agreed on.
@@ -123,7 +123,7 @@ impl Catalog {
         effects: &mut Effects,
     ) -> Result<Outcome, Error> {
         let site = Arc::make_mut(
-            self.site
+            self.cluster
                 .as_mut()
                 .expect("only a cluster agrees on commands"),
         );

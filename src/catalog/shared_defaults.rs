@@ -13,20 +13,20 @@ pub type ConfiguredDefaults = BTreeMap<NodeId, Defaults>;
 
 impl Catalog {
     pub fn configured_defaults(&self) -> ConfiguredDefaults {
-        let site = self.site.as_ref();
+        let site = self.cluster.as_ref();
         site.map(|it| it.configured.clone()).unwrap_or_default()
     }
 
     /// To be called after [`install`](Self::install), since an image does not hold these.
     pub fn restore_configured_defaults(&mut self, configured: ConfiguredDefaults) {
-        if let Some(site) = &mut self.site {
+        if let Some(site) = &mut self.cluster {
             Arc::make_mut(site).configured = configured;
         }
     }
 
     /// Names the settings of a member that are not in effect, if there are any.
     pub fn unmet_defaults(&self, node: NodeId) -> Option<String> {
-        let configured = self.site.as_ref()?.configured.get(&node)?;
+        let configured = self.cluster.as_ref()?.configured.get(&node)?;
         let mut differences = Vec::new();
         for ((key, wanted), (_, in_effect)) in
             configured.settings().iter().zip(&self.defaults.settings())
@@ -41,7 +41,7 @@ impl Catalog {
     }
 
     pub(super) fn adopt_defaults_if_agreed(&mut self) -> Result<(), Error> {
-        let Some(site) = &self.site else {
+        let Some(site) = &self.cluster else {
             return Ok(());
         };
         let mut of_members = site.roster.ids().map(|node| site.configured.get(&node));

@@ -7,13 +7,13 @@ use crate::amqp::{Error, Value};
 use crate::routing::same_value;
 
 /// A queue or exchange that is being declared, as errors name it.
-pub(super) struct Subject<'a> {
+pub(super) struct DeclareSubject<'a> {
     pub kind: &'static str,
     pub name: &'a str,
     pub vhost: &'a str,
 }
 
-impl Subject<'_> {
+impl DeclareSubject<'_> {
     pub fn invalid(&self, argument: &str, why: impl fmt::Display) -> Error {
         precondition_failed(format!("invalid arg '{argument}' for {self}: {why}"))
     }
@@ -51,7 +51,7 @@ impl Subject<'_> {
     }
 }
 
-impl fmt::Display for Subject<'_> {
+impl fmt::Display for DeclareSubject<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             formatter,

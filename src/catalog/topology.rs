@@ -14,7 +14,7 @@ use crate::message::{ConnectionId, Name, QueueId, QueueKind, QueueSettings};
 impl Vhost {
     /// Whether a command would change nothing, as with an equivalent redeclare, and so need not go to the writer.
     /// The error is the one that the writer would give.
-    pub fn already_holds(&self, command: &Command) -> Result<bool, Error> {
+    pub fn is_noop(&self, command: &Command) -> Result<bool, Error> {
         if let Some(declare) = command.as_queue_declare() {
             let Some(current) = self.queue(declare.name) else {
                 return Ok(false);
@@ -97,7 +97,7 @@ impl Topology<'_> {
         if let Command::DeclareQueue { vhost, .. }
         | Command::DeclareExchange { vhost, .. }
         | Command::Bind(Binding { vhost, .. }) = command
-            && self.catalog.find_vhost(vhost)?.already_holds(command)?
+            && self.catalog.find_vhost(vhost)?.is_noop(command)?
         {
             return Ok(Outcome::Unchanged);
         }
@@ -141,7 +141,7 @@ impl Topology<'_> {
         let mut placement = self.catalog.home();
         let mut exchange = declare.define(&policies, || {
             if !self.effects.replicates_delays {
-                return Some(self.catalog.allotter.place(None));
+                return Some(self.catalog.allocator.place(None));
             }
             let (queue, replicas) = self
                 .catalog
@@ -326,7 +326,7 @@ impl Topology<'_> {
 
     /// Accounts for a queue that has left its vhost.
     pub fn retire(&mut self, queue: &Arc<QueueDef>) {
-        *self.catalog.allotter.count_mut(queue.queue.log) -= 1;
+        *self.catalog.allocator.count_mut(queue.queue.log) -= 1;
         self.catalog.count_lead(&queue.placement, -1);
         if let Some(owner) = queue.owner {
             self.catalog

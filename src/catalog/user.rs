@@ -6,7 +6,7 @@ use imbl::OrdMap;
 
 use super::{Password, Pattern};
 use crate::amqp::Error;
-use crate::message::{Name, Slots};
+use crate::message::{Name, Quota};
 
 #[derive(Clone, Debug)]
 pub struct User {
@@ -15,8 +15,8 @@ pub struct User {
     pub tags: Vec<String>,
     pub max_connections: Option<u64>,
     pub max_channels: Option<u64>,
-    pub connections: Slots,
-    pub channels: Slots,
+    pub connections: Quota,
+    pub channels: Quota,
     /// By vhost. A user may open only these.
     pub permissions: OrdMap<Name, Arc<Permissions>>,
     /// By vhost, then by exchange. An exchange that is not here takes any key.
@@ -46,8 +46,8 @@ impl User {
             tags: Vec::new(),
             max_connections: None,
             max_channels: None,
-            connections: Slots::default(),
-            channels: Slots::default(),
+            connections: Quota::default(),
+            channels: Quota::default(),
             permissions: OrdMap::new(),
             topic_permissions: OrdMap::new(),
         }

@@ -11,7 +11,7 @@ use super::{
     BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
 };
 use crate::amqp::{Error, ReplyCode, Table};
-use crate::message::{ConnectionId, Meters, Name, QueueId, QueueKind, Slots};
+use crate::message::{ConnectionId, Name, QueueId, QueueKind, Quota, SharedCounters};
 use crate::routing::{HashMap, SmallMap, Target};
 
 #[derive(Clone, Debug)]
@@ -26,8 +26,8 @@ pub struct Vhost {
     pub protected: bool,
     pub max_connections: Option<u64>,
     pub max_queues: Option<u64>,
-    pub connections: Slots,
-    pub meters: Arc<Meters>,
+    pub connections: Quota,
+    pub meters: Arc<SharedCounters>,
     pub(super) policies: Policies,
     exchanges: HashMap<Name, Arc<Exchange>>,
     /// The one without a name, which is also in `exchanges`. Most publishes go through it.
@@ -70,7 +70,7 @@ impl Vhost {
             protected: false,
             max_connections: None,
             max_queues: None,
-            connections: Slots::default(),
+            connections: Quota::default(),
             meters: Arc::default(),
             policies,
             queues: HashMap::default(),
@@ -279,7 +279,7 @@ impl Vhost {
     /// Brings every queue and exchange under the policies as they now are.
     pub(super) fn reapply_policies(&mut self, changes: &mut Vec<Change>) {
         for queue in self.listed_queues.clone().values() {
-            if let Some(changed) = queue.under(&self.policies).map(Arc::new) {
+            if let Some(changed) = queue.with_policies(&self.policies).map(Arc::new) {
                 if changed.settings != queue.settings {
                     changes.push(Change::QueueChanged(changed.clone()));
                 }
@@ -292,7 +292,7 @@ impl Vhost {
                 exchange.policy.as_ref(),
             ) {
                 let mut changed = Exchange::clone(exchange);
-                changed.settle(&self.policies);
+                changed.apply_policies(&self.policies);
                 self.put_exchange(changed);
             }
         }

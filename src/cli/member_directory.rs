@@ -13,7 +13,7 @@ use crate::cluster::control::{self, StoredMember};
 use crate::cluster::progress::SavedProgress;
 use crate::cluster::queues::{log_id, owner_of, salvage};
 use crate::message::{LogId, QueueKind, QueueRef};
-use crate::store::repair::{Messages, QueueEdit, Repair, Tally};
+use crate::store::repair::{MessageCounts, Messages, QueueEdit, Repair};
 
 /// A damaged replica's messages move up by a random number from this range. Their own numbers are
 /// uncertain, and a leader that sends a snapshot must not take one of them for one of its own.
@@ -188,7 +188,7 @@ impl MemberDirectory {
             let replayed = salvage::replay(&messages.whole, &records);
             let is_live = |seq: &_| !replayed.removed.contains(*seq);
             let lost = messages.lost.iter().filter(is_live);
-            let tally = Tally {
+            let tally = MessageCounts {
                 whole: (messages.whole.iter().filter(is_live).count() + replayed.added.len())
                     as u64,
                 lost: lost.filter(|seq| !replayed.added.contains_key(seq)).count() as u64,

@@ -15,7 +15,7 @@ use super::member_directory::{MemberDirectory, Recovery};
 use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, salvage_arguments};
 use crate::config::Environment;
 use crate::message::{BootEpoch, Name, QueueRef};
-use crate::store::repair::{Repair, Tally};
+use crate::store::repair::{MessageCounts, Repair};
 
 const EXAMPLES: &str = "\
 The exit status is 0 if the directory is whole or has been repaired, and 1 if it is damaged or cannot be checked.
@@ -43,7 +43,7 @@ pub struct Args {
 /// One line of a report.
 pub(super) struct QueueRow {
     pub def: Arc<QueueDef>,
-    pub tally: Tally,
+    pub tally: MessageCounts,
     /// More may be lost than the tally shows, and acked messages may come back.
     pub has_uncounted_loss: bool,
 }
@@ -201,7 +201,10 @@ fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
 }
 
 /// Adds records for the vhosts and queues whose own are lost, or the next start would discard their messages.
-fn mend(whole: &[Vec<u8>], tallies: &BTreeMap<QueueRef, Tally>) -> anyhow::Result<Vec<Vec<u8>>> {
+fn mend(
+    whole: &[Vec<u8>],
+    tallies: &BTreeMap<QueueRef, MessageCounts>,
+) -> anyhow::Result<Vec<Vec<u8>>> {
     let vhosts: BTreeSet<Name> = whole
         .iter()
         .filter_map(|bytes| match Record::decode(bytes) {

@@ -2,7 +2,7 @@
 
 pub mod link;
 
-pub use link::{Links, Parcel, Priority};
+pub use link::{Links, PeerBatch, Priority};
 
 pub mod control;
 pub mod progress;

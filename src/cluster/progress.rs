@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
-use super::link::{ClusterId, Run};
+use super::link::{ClusterId, Incarnation};
 use crate::message::{LogId, NodeId};
-use crate::store::{DataDir, LogEnd, LogMeters, PeersFile};
+use crate::store::{DataDir, LogEnd, LogMetrics, PeersFile};
 
 /// No part of it ever falls, for as long as a node keeps its id in one cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub struct JournalPosition {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Progress {
-    pub run: Run,
+    pub run: Incarnation,
     /// What the node found on its disk. This is compared and never believed: it may not be synced.
     pub at_start: DiskPosition,
     pub synced: DiskPosition,
@@ -55,7 +55,7 @@ pub struct ProgressTracker(Mutex<Tracked>);
 #[derive(Default)]
 struct Tracked {
     own: Option<(NodeId, Progress)>,
-    logs: Vec<Arc<LogMeters>>,
+    logs: Vec<Arc<LogMetrics>>,
     cluster: Option<ClusterId>,
     of_others: KnownProgress,
 }
@@ -106,7 +106,7 @@ impl Progress {
 
 impl KnownProgress {
     /// What a starting node knows from its journal.
-    pub fn at_start(node: NodeId, run: Run, journal: JournalPosition) -> Self {
+    pub fn at_start(node: NodeId, run: Incarnation, journal: JournalPosition) -> Self {
         let progress = Progress {
             run,
             at_start: DiskPosition {
@@ -177,7 +177,7 @@ impl ProgressTracker {
         }
     }
 
-    pub fn follow_logs(&self, logs: Vec<Arc<LogMeters>>) {
+    pub fn follow_logs(&self, logs: Vec<Arc<LogMetrics>>) {
         self.lock().logs = logs;
     }
 
@@ -252,8 +252,8 @@ mod tests {
         }
     }
 
-    fn run(epoch: u32) -> Run {
-        Run {
+    fn run(epoch: u32) -> Incarnation {
+        Incarnation {
             epoch: BootEpoch(epoch),
             nonce: epoch.into(),
         }

@@ -3,15 +3,15 @@
 use std::sync::OnceLock;
 
 use super::control::replacement::{self, Loss};
-use super::link::{Links, Vitals};
-use crate::catalog::{Catalog, Handle};
+use super::link::{Links, NodeStats};
+use crate::catalog::{Catalog, CatalogHandle};
 use crate::config::NodeName;
 use crate::message::{Name, NodeId};
 
 pub struct Cluster {
     me: NodeId,
     pub links: Links,
-    catalog: Handle,
+    catalog: CatalogHandle,
     sponsor: OnceLock<Name>,
 }
 
@@ -22,11 +22,11 @@ pub struct Member {
     /// Whether it serves clients, and this node has a link to it.
     pub is_up: bool,
     /// Blank for a node that is down, and for this one, which has them at first hand.
-    pub vitals: Vitals,
+    pub vitals: NodeStats,
 }
 
 impl Cluster {
-    pub fn new(me: NodeId, links: Links, catalog: Handle) -> Self {
+    pub fn new(me: NodeId, links: Links, catalog: CatalogHandle) -> Self {
         Self {
             me,
             links,

@@ -3,14 +3,16 @@
 
 use std::time::Duration;
 
-use super::deliveries::{Application, Deliveries, Settlement};
+use super::deliveries::{ConsumeRequest, Deliveries, SettledDelivery};
 use super::lease::no_lease;
 use super::publisher::{Publisher, REPLY_TO};
-use super::scope::Scope;
-use super::topology::{Change, Topology, authorise, clean};
+use super::scope::ChannelContext;
+use super::topology::{Topology, TopologyChange, authorise, strip_newlines};
 use crate::amqp::{Error, Method, ReplyCode, TableView};
 use crate::catalog::{Command, Membership, Permission, QueueDef, Resource};
-use crate::message::{ChannelId, Counter, Name, Op, QueueKind, QueueRef, Reply, Subscription};
+use crate::message::{
+    ChannelId, ConsumerOptions, Counter, Name, QueueKind, QueueRef, QueueRequest, Reply,
+};
 
 /// The serial under which a channel asks for a queue's counts. Calls that change something use 0,
 /// so the late reply to a read that was given up is never taken for theirs.
@@ -18,7 +20,7 @@ pub const DESCRIBE_SERIAL: u32 = u32::MAX;
 
 /// What a channel is waiting for.
 #[derive(Debug)]
-pub enum Call {
+pub enum PendingMethod {
     /// The catalog's outcome, and then this reply.
     Command(Method<'static>),
     /// The catalog's outcome, and then the queue's counts.
@@ -34,7 +36,7 @@ pub enum Call {
     },
     DeclareReplyQueue {
         name: Name,
-        application: Box<Application>,
+        application: Box<ConsumeRequest>,
     },
     Consume {
         serial: u32,
@@ -49,7 +51,7 @@ pub enum Call {
     },
     Purge(Name, QueueRef),
     /// In a cluster: the catalog's outcome, and then the deletion.
-    PrepareDelete(Name, Op),
+    PrepareDelete(Name, QueueRequest),
     Delete(Name, QueueRef),
     Commit {
         awaited_syncs: usize,
@@ -59,7 +61,7 @@ pub enum Call {
 }
 
 /// The parts of a channel that calls work on.
-pub struct Caller<'a, 'b> {
+pub struct MethodHandler<'a, 'b> {
     pub id: ChannelId,
     /// Whether the client asked for no reply.
     pub nowait: bool,
@@ -68,17 +70,17 @@ pub struct Caller<'a, 'b> {
     pub topology: &'a mut Topology,
     pub publisher: &'a mut Publisher,
     pub deliveries: &'a mut Deliveries,
-    pub scope: &'a mut Scope<'b>,
+    pub scope: &'a mut ChannelContext<'b>,
 }
 
 /// What is still to be waited for, if anything.
-pub type Step = Result<Option<Call>, Error>;
+pub type Progress = Result<Option<PendingMethod>, Error>;
 
-impl Caller<'_, '_> {
-    pub fn start(&mut self, method: Method, prefetch_count: u16) -> Step {
+impl MethodHandler<'_, '_> {
+    pub fn start(&mut self, method: Method, prefetch_count: u16) -> Progress {
         match method {
             Method::BasicConsume { .. } | Method::BasicGet { .. }
-                if self.has_stopped_reading || self.scope.link.has_hung_up =>
+                if self.has_stopped_reading || self.scope.connection.has_hung_up =>
             {
                 Ok(None)
             }
@@ -90,7 +92,9 @@ impl Caller<'_, '_> {
                 ..
             } if !exchange.is_empty() => {
                 self.nowait = nowait;
-                self.scope.vhost()?.find_exchange(&clean(exchange))?;
+                self.scope
+                    .vhost()?
+                    .find_exchange(&strip_newlines(exchange))?;
                 self.reply(Method::ExchangeDeclareOk)
             }
             Method::QueueDeclare {
@@ -103,7 +107,7 @@ impl Caller<'_, '_> {
                 arguments,
             } => {
                 self.nowait = nowait;
-                self.scope.frontage.churn.queues_declared.add(1);
+                self.scope.server.churn.queues_declared.add(1);
                 if queue == REPLY_TO {
                     return self.reply(Method::QueueDeclareOk {
                         queue,
@@ -118,18 +122,20 @@ impl Caller<'_, '_> {
                 {
                     return self.declare(self.topology.queue_name(queue)?, None);
                 }
-                let (vhost, server_named) =
-                    (self.scope.link.login.vhost.clone(), clean(queue).is_empty());
+                let (vhost, server_named) = (
+                    self.scope.connection.login.vhost.clone(),
+                    strip_newlines(queue).is_empty(),
+                );
                 let name = if server_named {
-                    self.scope.invent_name("amq.gen-").into()
+                    self.scope.generate_name("amq.gen-").into()
                 } else {
-                    clean(queue)
+                    strip_newlines(queue)
                 };
                 let (owner, arguments) = (
-                    exclusive.then_some(self.scope.link.id),
+                    exclusive.then_some(self.scope.connection.id),
                     arguments.to_table(),
                 );
-                self.scope.link.owns_queues |= exclusive;
+                self.scope.connection.owns_queues |= exclusive;
                 let command = Command::DeclareQueue {
                     vhost,
                     name: name.clone(),
@@ -146,8 +152,8 @@ impl Caller<'_, '_> {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
                 self.ask(
                     queue.queue,
-                    Op::Purge,
-                    Call::Purge(queue.name.clone(), queue.queue),
+                    QueueRequest::Purge,
+                    PendingMethod::Purge(queue.name.clone(), queue.queue),
                 )
             }
             Method::QueueDelete {
@@ -159,17 +165,17 @@ impl Caller<'_, '_> {
                 self.nowait = nowait;
                 let (name, op) = (
                     self.topology.queue_name(queue)?,
-                    Op::Delete {
+                    QueueRequest::Delete {
                         if_unused,
                         if_empty,
                     },
                 );
                 let def = self.deletable_queue(&name)?;
-                let Some(prelude) = def.and_then(QueueDef::prelude_to_deletion) else {
+                let Some(prelude) = def.and_then(QueueDef::pre_delete_command) else {
                     return self.delete(name, op);
                 };
                 self.scope.submit(self.id, prelude);
-                Ok(Some(Call::PrepareDelete(name, op)))
+                Ok(Some(PendingMethod::PrepareDelete(name, op)))
             }
             Method::BasicConsume {
                 queue,
@@ -182,12 +188,12 @@ impl Caller<'_, '_> {
             } => {
                 self.nowait = nowait;
                 let borrows = !no_ack && self.deliveries.shared_prefetch() != 0;
-                let terms = Subscription {
+                let terms = ConsumerOptions {
                     no_ack,
                     exclusive,
                     prefetch_count,
-                    borrows,
-                    ..Subscription::default()
+                    uses_global_prefetch: borrows,
+                    ..ConsumerOptions::default()
                 };
                 let application = self.check_application(consumer_tag, terms, arguments)?;
                 if queue == REPLY_TO {
@@ -204,15 +210,16 @@ impl Caller<'_, '_> {
                 let Some(serial) = self.deliveries.serial_of(consumer_tag) else {
                     return self.reply(Method::BasicCancelOk { consumer_tag });
                 };
-                self.deliveries.ask(serial, Op::Cancel, self.scope);
-                Ok(Some(Call::Cancel {
+                self.deliveries
+                    .send_request(serial, QueueRequest::Cancel, self.scope);
+                Ok(Some(PendingMethod::Cancel {
                     serial,
                     tag: consumer_tag.into(),
                 }))
             }
             Method::BasicGet { queue, no_ack } => {
                 let queue = self.topology.readable_queue(queue, self.scope)?;
-                Ok(Some(Call::Get {
+                Ok(Some(PendingMethod::Get {
                     serial: self.deliveries.get(queue, no_ack, self.scope),
                 }))
             }
@@ -222,79 +229,84 @@ impl Caller<'_, '_> {
     }
 
     /// Goes on once the catalog has carried out the call's command.
-    pub fn handle_applied(&mut self, call: Call) -> Step {
+    pub fn handle_applied(&mut self, call: PendingMethod) -> Progress {
         match call {
-            Call::Command(reply) => self.reply(reply),
-            Call::Declare { name, command } => match self.scope.vhost()?.queue(&name) {
+            PendingMethod::Command(reply) => self.reply(reply),
+            PendingMethod::Declare { name, command } => match self.scope.vhost()?.queue(&name) {
                 Some(queue) => self.describe(queue.queue, name, Some(command)),
                 None => self.declared(name, 0, 0),
             },
-            Call::DeclareReplyQueue { .. } if self.has_stopped_reading => Ok(None),
-            Call::DeclareReplyQueue { name, application } => {
+            PendingMethod::DeclareReplyQueue { .. } if self.has_stopped_reading => Ok(None),
+            PendingMethod::DeclareReplyQueue { name, application } => {
                 let queue = self.scope.vhost()?.find_queue(&name)?;
                 self.publisher.reply_address = Some(name);
                 self.consume(queue, *application)
             }
-            Call::PrepareDelete(name, op) => self.delete(name, op),
+            PendingMethod::PrepareDelete(name, op) => self.delete(name, op),
             call => Ok(Some(call)),
         }
     }
 
-    pub fn handle_reply(&mut self, call: Call, reply: Reply) -> Step {
+    pub fn handle_reply(&mut self, call: PendingMethod, reply: Reply) -> Progress {
         match (call, reply) {
-            (Call::Describe { name, .. }, Reply::Counts { ready, consumers }) => {
+            (PendingMethod::Describe { name, .. }, Reply::Counts { ready, consumers }) => {
                 self.declared(name, ready, consumers)
             }
-            (Call::Describe { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
-            (Call::Describe { name, .. }, _) if !self.scope.has_lease => self.refuse(&name, reply),
-            (Call::Describe { name, command, .. }, _) => self.declare(name, command),
-            (Call::Consume { tag, .. }, Reply::Done) => {
+            (PendingMethod::Describe { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
+            (PendingMethod::Describe { name, .. }, _) if !self.scope.has_lease => {
+                self.refuse(&name, reply)
+            }
+            (PendingMethod::Describe { name, command, .. }, _) => self.declare(name, command),
+            (PendingMethod::Consume { tag, .. }, Reply::Done) => {
                 self.reply(Method::BasicConsumeOk { consumer_tag: &tag })
             }
-            (Call::Cancel { serial, tag }, _) => {
+            (PendingMethod::Cancel { serial, tag }, _) => {
                 if self.deliveries.queue_name(serial) == self.publisher.reply_address.as_ref() {
                     self.publisher.reply_address = None;
                 }
                 self.deliveries.unsubscribe(serial, self.scope);
                 self.reply(Method::BasicCancelOk { consumer_tag: &tag })
             }
-            (Call::Get { serial, .. }, Reply::Empty) => {
+            (PendingMethod::Get { serial, .. }, Reply::Empty) => {
                 self.deliveries.tally.add(Counter::GetEmpty, 1);
                 self.deliveries.end_get(serial);
                 self.reply(Method::BasicGetEmpty)
             }
-            (Call::Purge(..), Reply::Removed(message_count)) => {
+            (PendingMethod::Purge(..), Reply::Removed(message_count)) => {
                 self.reply(Method::QueuePurgeOk { message_count })
             }
-            (Call::Delete(..), Reply::Removed(message_count)) => {
+            (PendingMethod::Delete(..), Reply::Removed(message_count)) => {
                 self.reply(Method::QueueDeleteOk { message_count })
             }
             (
-                Call::Commit {
+                PendingMethod::Commit {
                     awaited_syncs,
                     holders,
                 },
                 _,
             ) => self.finish_commit(awaited_syncs - 1, holders),
-            (Call::Consume { serial, .. } | Call::Get { serial, .. }, _) => self.refuse(
-                self.deliveries.queue_name(serial).map_or("", |name| name),
-                reply,
-            ),
-            (Call::Purge(name, _) | Call::Delete(name, _), _) => self.refuse(&name, reply),
+            (PendingMethod::Consume { serial, .. } | PendingMethod::Get { serial, .. }, _) => self
+                .refuse(
+                    self.deliveries.queue_name(serial).map_or("", |name| name),
+                    reply,
+                ),
+            (PendingMethod::Purge(name, _) | PendingMethod::Delete(name, _), _) => {
+                self.refuse(&name, reply)
+            }
             (
-                call @ (Call::Command(_)
-                | Call::Declare { .. }
-                | Call::DeclareReplyQueue { .. }
-                | Call::PrepareDelete(..)),
+                call @ (PendingMethod::Command(_)
+                | PendingMethod::Declare { .. }
+                | PendingMethod::DeclareReplyQueue { .. }
+                | PendingMethod::PrepareDelete(..)),
                 _,
             ) => Ok(Some(call)),
         }
     }
 
     /// Goes on once some of the channel's publishes have their verdicts.
-    pub fn handle_confirmed(&mut self, call: Call) -> Step {
+    pub fn handle_confirmed(&mut self, call: PendingMethod) -> Progress {
         match call {
-            Call::Commit {
+            PendingMethod::Commit {
                 awaited_syncs,
                 holders,
             } => self.finish_commit(awaited_syncs, holders),
@@ -303,9 +315,9 @@ impl Caller<'_, '_> {
     }
 
     /// A queue has lost what the holder `serial` had of it. With the serial 0, it has lost a sync that was under way.
-    pub fn handle_lapsed(&mut self, call: Call, serial: u32) -> Step {
+    pub fn handle_lapsed(&mut self, call: PendingMethod, serial: u32) -> Progress {
         match &call {
-            Call::Commit {
+            PendingMethod::Commit {
                 awaited_syncs: 1..,
                 holders,
             } if serial == 0 || holders.contains(&serial) => {
@@ -317,12 +329,12 @@ impl Caller<'_, '_> {
     }
 
     /// Ends a commit if its messages are confirmed and its acknowledgements are synced.
-    fn finish_commit(&mut self, awaited_syncs: usize, holders: Vec<u32>) -> Step {
+    fn finish_commit(&mut self, awaited_syncs: usize, holders: Vec<u32>) -> Progress {
         match (awaited_syncs == 0)
-            .then(|| self.publisher.commit_verdict())
+            .then(|| self.publisher.commit_result())
             .flatten()
         {
-            None => Ok(Some(Call::Commit {
+            None => Ok(Some(PendingMethod::Commit {
                 awaited_syncs,
                 holders,
             })),
@@ -334,27 +346,27 @@ impl Caller<'_, '_> {
         }
     }
 
-    fn change(&mut self, method: Method) -> Step {
+    fn change(&mut self, method: Method) -> Progress {
         let unexpected = || {
             Error::new(
                 ReplyCode::CommandInvalid,
                 format!("unexpected method {}", method.id()),
             )
         };
-        let Change {
+        let TopologyChange {
             command,
             reply,
             nowait,
         } = self
             .topology
-            .change(method, &self.scope.link.login.vhost)?
+            .change(method, &self.scope.connection.login.vhost)?
             .ok_or_else(unexpected)?;
         self.nowait = nowait;
         if self.may_skip(&command)? {
             return self.reply(reply);
         }
         self.scope.submit(self.id, command);
-        Ok(Some(Call::Command(reply)))
+        Ok(Some(PendingMethod::Command(reply)))
     }
 
     /// Checks that the client may give a command, and returns whether every node already is as the
@@ -363,38 +375,38 @@ impl Caller<'_, '_> {
         Ok(authorise(command, self.scope)? && self.scope.is_acknowledged)
     }
 
-    fn declare(&mut self, name: Name, command: Option<Box<Command>>) -> Step {
+    fn declare(&mut self, name: Name, command: Option<Box<Command>>) -> Progress {
         if let Some(needed) = &command
             && !self.may_skip(needed)?
         {
             let command = needed.clone();
             self.scope.submit(self.id, Command::clone(needed));
-            return Ok(Some(Call::Declare { name, command }));
+            return Ok(Some(PendingMethod::Declare { name, command }));
         }
         let queue = self.scope.vhost()?.find_queue(&name)?;
         if queue.settings.kind != QueueKind::Reply {
             self.scope
                 .vhost()?
-                .usable_queue(&name, Some(self.scope.link.id))?;
+                .usable_queue(&name, Some(self.scope.connection.id))?;
         }
         self.describe(queue.queue, name, command)
     }
 
-    fn describe(&mut self, queue: QueueRef, name: Name, command: Option<Box<Command>>) -> Step {
+    fn describe(&mut self, queue: QueueRef, name: Name, command: Option<Box<Command>>) -> Progress {
         if self.has_stopped_reading {
             self.topology.last_declared = Some(name);
             return Ok(None);
         }
         self.scope
-            .ask(self.id, DESCRIBE_SERIAL, queue, Op::Describe);
-        Ok(Some(Call::Describe {
+            .send_request(self.id, DESCRIBE_SERIAL, queue, QueueRequest::Describe);
+        Ok(Some(PendingMethod::Describe {
             name,
             command,
             queue,
         }))
     }
 
-    fn declared(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Step {
+    fn declared(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Progress {
         self.topology.last_declared = Some(name.clone());
         self.reply(Method::QueueDeclareOk {
             queue: &name,
@@ -403,38 +415,38 @@ impl Caller<'_, '_> {
         })
     }
 
-    fn delete(&mut self, name: Name, op: Op) -> Step {
+    fn delete(&mut self, name: Name, op: QueueRequest) -> Progress {
         let was_absent = Method::QueueDeleteOk { message_count: 0 };
         match self.deletable_queue(&name)?.map(|def| def.queue) {
-            Some(queue) => self.ask(queue, op, Call::Delete(name, queue)),
+            Some(queue) => self.ask(queue, op, PendingMethod::Delete(name, queue)),
             None if self.scope.is_acknowledged => self.reply(was_absent),
             // Another node may still have the queue, until a change that comes after is acknowledged.
             None => {
                 let probe = Command::Membership(Membership::Probe);
                 self.scope.submit(self.id, probe);
-                Ok(Some(Call::Command(was_absent)))
+                Ok(Some(PendingMethod::Command(was_absent)))
             }
         }
     }
 
     fn deletable_queue(&mut self, name: &str) -> Result<Option<&QueueDef>, Error> {
         self.scope
-            .link
+            .connection
             .access
             .check(Permission::Configure, Resource::Queue(name))?;
         let vhost = self.scope.vhost()?;
         vhost
             .queue(name)
-            .map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.link.id))?))
+            .map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.connection.id))?))
             .transpose()
     }
 
     fn check_application(
         &mut self,
         tag: &[u8],
-        terms: Subscription,
+        terms: ConsumerOptions,
         arguments: TableView,
-    ) -> Result<Application, Error> {
+    ) -> Result<ConsumeRequest, Error> {
         if self.deliveries.serial_of(tag).is_some() {
             let text = format!(
                 "attempt to reuse consumer tag '{}'",
@@ -442,7 +454,7 @@ impl Caller<'_, '_> {
             );
             return Err(Error::new(ReplyCode::NotAllowed, text));
         }
-        let limit = self.scope.frontage.amqp.consumer_max_per_channel;
+        let limit = self.scope.server.amqp.consumer_max_per_channel;
         if let Some(limit) = limit.filter(|&limit| self.deliveries.consumer_count() as u64 >= limit)
         {
             return Err(Error::new(
@@ -474,13 +486,13 @@ impl Caller<'_, '_> {
                 "invalid arg 'x-stream-offset': there are no streams",
             ));
         }
-        Ok(Application {
+        Ok(ConsumeRequest {
             tag: if tag.is_empty() {
-                self.scope.invent_name("amq.ctag-").into_bytes().into()
+                self.scope.generate_name("amq.ctag-").into_bytes().into()
             } else {
                 tag.into()
             },
-            terms: Subscription {
+            options: ConsumerOptions {
                 priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
                 ..terms
             },
@@ -489,7 +501,7 @@ impl Caller<'_, '_> {
         })
     }
 
-    fn consume(&mut self, queue: &QueueDef, application: Application) -> Step {
+    fn consume(&mut self, queue: &QueueDef, application: ConsumeRequest) -> Progress {
         if queue.settings.kind == QueueKind::Quorum && self.deliveries.shared_prefetch() != 0 {
             let text = format!(
                 "queue '{}' in vhost '{}' does not support global qos",
@@ -498,28 +510,31 @@ impl Caller<'_, '_> {
             return Err(Error::new(ReplyCode::NotImplemented, text));
         }
         let tag = application.tag.clone();
-        Ok(Some(Call::Consume {
+        Ok(Some(PendingMethod::Consume {
             serial: self.deliveries.subscribe(queue, application, self.scope),
             tag,
         }))
     }
 
-    fn consume_replies(&mut self, application: Application) -> Step {
+    fn consume_replies(&mut self, application: ConsumeRequest) -> Progress {
         if self.publisher.reply_address.is_some() {
             return Err(Error::new(
                 ReplyCode::PreconditionFailed,
                 "reply consumer already set",
             ));
         }
-        if !application.terms.no_ack {
+        if !application.options.no_ack {
             return Err(Error::new(
                 ReplyCode::PreconditionFailed,
                 "reply consumer cannot acknowledge",
             ));
         }
-        let name: Name = self.scope.invent_name(&format!("{REPLY_TO}.")).into();
-        let (vhost, owner) = (self.scope.link.login.vhost.clone(), self.scope.link.id);
-        self.scope.link.owns_queues = true;
+        let name: Name = self.scope.generate_name(&format!("{REPLY_TO}.")).into();
+        let (vhost, owner) = (
+            self.scope.connection.login.vhost.clone(),
+            self.scope.connection.id,
+        );
+        self.scope.connection.owns_queues = true;
         self.scope.submit(
             self.id,
             Command::DeclareReplyQueue {
@@ -528,18 +543,18 @@ impl Caller<'_, '_> {
                 owner,
             },
         );
-        Ok(Some(Call::DeclareReplyQueue {
+        Ok(Some(PendingMethod::DeclareReplyQueue {
             name,
             application: application.into(),
         }))
     }
 
-    fn commit(&mut self) -> Step {
+    fn commit(&mut self) -> Progress {
         let transaction = self.publisher.take_transaction(self.scope)?;
         if transaction
             .settlements
             .iter()
-            .any(|settlement| self.deliveries.has_lapsed(settlement))
+            .any(|settlement| self.deliveries.was_requeued(settlement))
         {
             let text = "the transaction was not committed: a failover or a timeout has requeued a message that it acknowledges";
             return Err(Error::new(ReplyCode::PreconditionFailed, text));
@@ -548,7 +563,7 @@ impl Caller<'_, '_> {
         let mut holders: Vec<u32> = transaction
             .settlements
             .iter()
-            .map(Settlement::holder)
+            .map(SettledDelivery::holder)
             .collect();
         holders.dedup();
         let settle = |settlement| self.deliveries.settle(settlement, self.scope);
@@ -559,18 +574,19 @@ impl Caller<'_, '_> {
             .collect();
         queues.sort_unstable();
         queues.dedup();
-        queues
-            .iter()
-            .for_each(|&queue| self.scope.ask(self.id, 0, queue, Op::Sync));
+        queues.iter().for_each(|&queue| {
+            self.scope
+                .send_request(self.id, 0, queue, QueueRequest::Sync)
+        });
         self.finish_commit(queues.len(), holders)
     }
 
-    fn ask(&mut self, queue: QueueRef, op: Op, call: Call) -> Step {
-        self.scope.ask(self.id, 0, queue, op);
+    fn ask(&mut self, queue: QueueRef, op: QueueRequest, call: PendingMethod) -> Progress {
+        self.scope.send_request(self.id, 0, queue, op);
         Ok(Some(call))
     }
 
-    fn reply(&mut self, method: Method) -> Step {
+    fn reply(&mut self, method: Method) -> Progress {
         if !self.nowait {
             self.scope.out.method(self.id.number, method);
         }
@@ -578,12 +594,12 @@ impl Caller<'_, '_> {
     }
 
     /// Ends a call that its queue has turned down.
-    fn refuse(&self, queue: &str, reply: Reply) -> Step {
+    fn refuse(&self, queue: &str, reply: Reply) -> Progress {
         if reply == Reply::Gone && !self.scope.has_lease {
             return Err(no_lease(&format!("queue '{queue}' could not be looked up")));
         }
         reply
-            .into_result(queue, &self.scope.link.login.vhost)
+            .into_result(queue, &self.scope.connection.login.vhost)
             .map(|_| None)
     }
 }

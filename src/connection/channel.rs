@@ -2,19 +2,20 @@
 
 use std::mem;
 
-use super::call::{Call, Caller, DESCRIBE_SERIAL, Step};
-use super::deliveries::{Deliveries, Settlement};
-use super::failure::{Failure, parse_method, take_frame};
-use super::incoming::{Incoming, take_content};
+use super::call::{DESCRIBE_SERIAL, MethodHandler, PendingMethod, Progress};
+use super::deliveries::{Deliveries, SettledDelivery};
+use super::failure::{MethodError, parse_method, take_frame};
+use super::incoming::{ContentAssembler, take_content};
 use super::lease::{may_overtake_publishes, needs_lease, no_lease};
 use super::publisher::Publisher;
-use super::report::{Activity, ChannelReport};
-use super::scope::Scope;
+use super::report::{ChannelReport, ConnectionStatus};
+use super::scope::ChannelContext;
 use super::topology::Topology;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::{Permission, Resource};
 use crate::message::{
-    ChannelId, Counter, Event, Message, Outcome, Payload, Reply, Slot, SteadyTime, Tally,
+    ChannelId, Counter, Event, LocalCounters, Message, Payload, Permit, Reply, Settlement,
+    SteadyTime,
 };
 
 #[derive(Debug)]
@@ -28,16 +29,16 @@ pub struct Channel {
     prefetch_count: u16,
     /// See [`stop_reading`](Self::stop_reading).
     has_stopped_reading: bool,
-    tally: Tally,
-    _slots: [Slot; 2],
+    tally: LocalCounters,
+    _slots: [Permit; 2],
 }
 
 #[derive(Debug)]
 enum State {
     Idle,
-    Receiving(Box<Incoming>),
+    Receiving(Box<ContentAssembler>),
     Calling {
-        call: Call,
+        call: PendingMethod,
         method: MethodId,
         nowait: bool,
     },
@@ -53,7 +54,7 @@ enum State {
 }
 
 impl Channel {
-    pub fn new(id: ChannelId, slots: [Slot; 2]) -> Self {
+    pub fn new(id: ChannelId, slots: [Permit; 2]) -> Self {
         Self {
             id,
             state: State::Idle,
@@ -62,7 +63,7 @@ impl Channel {
             deliveries: Deliveries::new(id),
             prefetch_count: 0,
             has_stopped_reading: false,
-            tally: Tally::default(),
+            tally: LocalCounters::default(),
             _slots: slots,
         }
     }
@@ -93,8 +94,8 @@ impl Channel {
         !matches!(self.state, State::Failed) && self.publisher.unconfirmed_count() > 0
     }
 
-    pub fn is_thirsty(&self) -> bool {
-        self.deliveries.is_thirsty()
+    pub fn needs_window_update(&self) -> bool {
+        self.deliveries.needs_window_update()
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
@@ -106,7 +107,7 @@ impl Channel {
     fn awaited_getter(&self) -> Option<u32> {
         match self.state {
             State::Calling {
-                call: Call::Get { serial },
+                call: PendingMethod::Get { serial },
                 ..
             } => Some(serial),
             _ => None,
@@ -126,20 +127,20 @@ impl Channel {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        scope: &mut Scope,
-    ) -> Result<(), Failure> {
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         let result = match (&self.state, frame.kind) {
             (State::Idle, FrameKind::Method) => {
                 let method = parse_method(frame.payload)?;
                 self.handle_method(method, input, scope)
-                    .map_err(Failure::of(method.id()))
+                    .map_err(MethodError::of(method.id()))
             }
             (State::Idle, _) => {
                 Err(Error::new(ReplyCode::UnexpectedFrame, "expected a method frame").into())
             }
             (State::Receiving(_), _) => self
                 .receive(frame, scope)
-                .map_err(Failure::of(MethodId::BASIC_PUBLISH)),
+                .map_err(MethodError::of(MethodId::BASIC_PUBLISH)),
             (_, kind) => {
                 match MethodId::peek(frame.payload).filter(|_| kind == FrameKind::Method) {
                     Some(MethodId::CHANNEL_CLOSE) => {
@@ -160,18 +161,18 @@ impl Channel {
         serial: u32,
         event: Event,
         payload: Payload,
-        scope: &mut Scope,
-    ) -> Result<(), Failure> {
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         match event {
             Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, payload, scope),
-            Event::Got(delivery, remaining) if self.awaited_getter() == Some(serial) => {
+            Event::GetOk(delivery, remaining) if self.awaited_getter() == Some(serial) => {
                 self.deliveries
                     .answer_get(serial, delivery, remaining, payload, scope);
                 if !self.deliveries.is_withholding(serial) {
                     self.state = State::Idle;
                 }
             }
-            Event::Got(..) => scope.handle_stray_event(self.id, serial, event, payload.bytes),
+            Event::GetOk(..) => scope.handle_stray_event(self.id, serial, event, payload.bytes),
             Event::Confirmed {
                 first,
                 count,
@@ -190,15 +191,15 @@ impl Channel {
             Event::Reply(reply) => {
                 return self.resume(scope, |caller, call| caller.handle_reply(call, reply));
             }
-            Event::Lapsed => {
-                self.deliveries.handle_lapsed(serial, scope);
+            Event::DeliveriesRequeued => {
+                self.deliveries.handle_requeued(serial, scope);
                 return self.resume(scope, |caller, call| caller.handle_lapsed(call, serial));
             }
-            Event::Ended => {
+            Event::ConsumerCancelled => {
                 let tag = self.deliveries.unsubscribe(serial, scope);
                 self.announce_cancel(serial, tag, scope);
             }
-            news => self.deliveries.handle_news(serial, news, scope),
+            news => self.deliveries.handle_consumer_event(serial, news, scope),
         }
         Ok(())
     }
@@ -207,15 +208,15 @@ impl Channel {
     pub fn handle_outcome(
         &mut self,
         outcome: Result<(), Error>,
-        scope: &mut Scope,
-    ) -> Result<(), Failure> {
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         self.resume(scope, |caller, call| {
             outcome.and_then(|()| caller.handle_applied(call))
         })
     }
 
     /// Takes back the messages of consumers that have sat on one for too long.
-    pub fn handle_timeout(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn handle_timeout(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         if self.next_timeout().is_none() {
             return Ok(());
         }
@@ -226,7 +227,7 @@ impl Channel {
             );
             // Where a cancel cannot tell the client, or would let half of a transaction commit, the channel must go.
             if !overdue.is_subscribed
-                || !scope.link.hears_cancels
+                || !scope.connection.consumer_cancel_notify
                 || self.publisher.transaction().is_some()
             {
                 return self.fail(
@@ -239,7 +240,7 @@ impl Channel {
                 .queue_name(overdue.serial)
                 .map(|name| &**name);
             tracing::warn!(
-                user = &*scope.link.login.user,
+                user = &*scope.connection.login.user,
                 queue,
                 "cancelling a consumer: {text}"
             );
@@ -251,33 +252,33 @@ impl Channel {
 
     /// Closes the channel if the client may no longer read a queue that it consumes, or that it has
     /// a get under way on.
-    pub fn review_access(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn review_access(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         self.check_reads(scope)
             .or_else(|failure| self.fail(failure, scope))
     }
 
-    fn check_reads(&self, scope: &Scope) -> Result<(), Failure> {
+    fn check_reads(&self, scope: &ChannelContext) -> Result<(), MethodError> {
         let check = |name| {
             scope
-                .link
+                .connection
                 .access
                 .check(Permission::Read, Resource::Queue(name))
         };
         for name in self.deliveries.consumed_queues() {
             if Some(name) != self.publisher.reply_address.as_ref() {
-                check(name).map_err(Failure::of(MethodId::BASIC_CONSUME))?;
+                check(name).map_err(MethodError::of(MethodId::BASIC_CONSUME))?;
             }
         }
         if let Some(serial) = self.awaited_getter()
             && let Some(name) = self.deliveries.queue_name(serial)
         {
-            check(name).map_err(Failure::of(MethodId::BASIC_GET))?;
+            check(name).map_err(MethodError::of(MethodId::BASIC_GET))?;
         }
         Ok(())
     }
 
     /// Does what is best done once a batch: confirms, loans and counts.
-    pub fn flush(&mut self, scope: &mut Scope) {
+    pub fn flush(&mut self, scope: &mut ChannelContext) {
         if !matches!(self.state, State::Failed | State::Closed) {
             self.publisher.write_confirms(scope);
             self.deliveries.send_withheld(scope);
@@ -286,25 +287,25 @@ impl Channel {
         let mut fresh = mem::take(&mut self.publisher.tally);
         fresh.absorb(&mem::take(&mut self.deliveries.tally));
         self.tally.absorb(&fresh);
-        scope.frontage.meters.absorb(&fresh);
+        scope.server.meters.absorb(&fresh);
         if let Ok(vhost) = scope.vhost() {
             vhost.meters.absorb(&fresh);
         }
     }
 
-    pub fn refill(&mut self, scope: &mut Scope) {
-        self.deliveries.refill(scope);
+    pub fn update_windows(&mut self, scope: &mut ChannelContext) {
+        self.deliveries.update_windows(scope);
     }
 
     /// Goes on with what waited for the lease, or refuses it if there is still none.
-    pub fn end_lease_wait(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn end_lease_wait(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         if let Err(error) = self.publisher.end_lease_wait(scope) {
-            return self.fail(Failure::of(MethodId::BASIC_PUBLISH)(error), scope);
+            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), scope);
         }
         if let Some(serial) = self.withheld_getter() {
             if !scope.has_lease {
                 let error = no_lease("basic.get was not carried out");
-                return Err(Failure::of(MethodId::BASIC_GET)(error));
+                return Err(MethodError::of(MethodId::BASIC_GET)(error));
             }
             self.deliveries.send_withheld_get(serial, scope);
             self.state = State::Idle;
@@ -321,23 +322,25 @@ impl Channel {
         let method = parse_method(frame.payload)?;
         if !scope.has_lease && needs_lease(&method, &self.topology, scope.vhost()?) {
             let error = no_lease(&format!("{} was not carried out", method.id()));
-            return Err(Failure::of(method.id())(error));
+            return Err(MethodError::of(method.id())(error));
         }
         self.handle_frame(frame, &mut rest, scope)
     }
 
-    pub fn pause_consumers(&mut self, scope: &mut Scope) {
+    pub fn pause_consumers(&mut self, scope: &mut ChannelContext) {
         self.deliveries.pause(scope);
     }
 
     /// Gives up the get, consume, cancel or request for counts that is under way, and passes over
     /// later ones. Their answers are of no use to a client that is leaving.
-    pub fn stop_reading(&mut self, scope: &mut Scope) {
+    pub fn stop_reading(&mut self, scope: &mut ChannelContext) {
         self.has_stopped_reading = true;
         match &self.state {
             State::Calling { call, .. } => match call {
-                Call::Get { .. } | Call::Consume { .. } | Call::Cancel { .. } => {}
-                Call::Describe { name, queue, .. } => {
+                PendingMethod::Get { .. }
+                | PendingMethod::Consume { .. }
+                | PendingMethod::Cancel { .. } => {}
+                PendingMethod::Describe { name, queue, .. } => {
                     self.topology.last_declared = Some(name.clone());
                     self.deliveries.withdraw(DESCRIBE_SERIAL, *queue, scope);
                 }
@@ -350,9 +353,9 @@ impl Channel {
 
     /// Makes sure that a purge or a delete that has not reached its queue never does. The call
     /// still gets its answer.
-    pub fn withdraw_change(&mut self, scope: &mut Scope) {
+    pub fn withdraw_change(&mut self, scope: &mut ChannelContext) {
         if let State::Calling {
-            call: Call::Purge(_, queue) | Call::Delete(_, queue),
+            call: PendingMethod::Purge(_, queue) | PendingMethod::Delete(_, queue),
             ..
         } = self.state
         {
@@ -361,13 +364,13 @@ impl Channel {
     }
 
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
-    pub fn release_deliveries(&mut self, scope: &mut Scope) {
+    pub fn release_deliveries(&mut self, scope: &mut ChannelContext) {
         debug_assert!(self.has_stopped_reading);
         self.deliveries.release_all(scope);
     }
 
     /// Fails the channel of a client that is leaving, if it still waits for a call.
-    pub fn abandon_call(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn abandon_call(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         let State::Calling { method, .. } = self.state else {
             return Ok(());
         };
@@ -376,13 +379,13 @@ impl Channel {
              it may yet take effect, and what was sent after it is dropped"
         );
         self.fail(
-            Failure::new(ReplyCode::PreconditionFailed, method, text),
+            MethodError::new(ReplyCode::PreconditionFailed, method, text),
             scope,
         )
     }
 
     /// Gives back all that the channel holds, and ends it once its queues have that.
-    pub fn close(&mut self, answer: bool, scope: &mut Scope) {
+    pub fn close(&mut self, answer: bool, scope: &mut ChannelContext) {
         self.publisher.salvage_waiting(scope);
         self.enter(State::Closing { answer }, scope);
         self.finish_closing(scope);
@@ -398,9 +401,10 @@ impl Channel {
         incoming + transaction.map_or(0, |transaction| transaction.staged_bytes())
     }
 
-    pub fn report(&self, connection: Activity) -> Option<ChannelReport> {
+    pub fn report(&self, connection: ConnectionStatus) -> Option<ChannelReport> {
         let transaction = self.publisher.transaction();
-        let is_held_back = connection == Activity::Flow && self.tally.get(Counter::Published) > 0;
+        let is_held_back =
+            connection == ConnectionStatus::Flow && self.tally.get(Counter::Published) > 0;
         (!matches!(
             self.state,
             State::Closing { .. } | State::Failed | State::Closed
@@ -408,9 +412,9 @@ impl Channel {
         .then(|| ChannelReport {
             number: self.id.number,
             state: if is_held_back {
-                Activity::Flow
+                ConnectionStatus::Flow
             } else {
-                Activity::Running
+                ConnectionStatus::Running
             },
             confirming: self.publisher.is_confirming(),
             transactional: transaction.is_some(),
@@ -432,7 +436,7 @@ impl Channel {
         &mut self,
         method: Method,
         input: &mut &[u8],
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> Result<(), Error> {
         match method {
             Method::BasicPublish {
@@ -442,8 +446,8 @@ impl Channel {
                 immediate: false,
             } => {
                 let (frame_max, max_bytes) = (
-                    scope.link.login.tuning.frame_max,
-                    scope.frontage.amqp.max_message_bytes,
+                    scope.connection.login.tuning.frame_max,
+                    scope.server.amqp.max_message_bytes,
                 );
                 if let Some((properties, body)) =
                     take_content(input, self.id.number, frame_max, max_bytes)
@@ -457,25 +461,36 @@ impl Channel {
                     };
                     return self.publisher.publish(message, mandatory, scope);
                 }
-                self.state =
-                    State::Receiving(Incoming::new(exchange, routing_key, mandatory).into());
+                self.state = State::Receiving(
+                    ContentAssembler::new(exchange, routing_key, mandatory).into(),
+                );
                 Ok(())
             }
             Method::BasicAck {
                 delivery_tag,
                 multiple,
-            } => self.settle(delivery_tag, multiple, Outcome::Acked, scope),
+            } => self.settle(delivery_tag, multiple, Settlement::Acked, scope),
             _ => self.handle_rare_method(method, scope),
         }
     }
 
-    fn handle_rare_method(&mut self, method: Method, scope: &mut Scope) -> Result<(), Error> {
+    fn handle_rare_method(
+        &mut self,
+        method: Method,
+        scope: &mut ChannelContext,
+    ) -> Result<(), Error> {
         if self.must_await_lease(&method, scope)? {
             self.await_lease(method, scope);
             return Ok(());
         }
         let not_implemented = |what: &str| Err(Error::new(ReplyCode::NotImplemented, what));
-        let requeue_as = |requeue, outcome| if requeue { outcome } else { Outcome::Rejected };
+        let requeue_as = |requeue, outcome| {
+            if requeue {
+                outcome
+            } else {
+                Settlement::Rejected
+            }
+        };
         let reply = match method {
             Method::BasicPublish { .. } => return not_implemented("immediate=true"),
             Method::BasicNack {
@@ -486,7 +501,7 @@ impl Channel {
                 return self.settle(
                     delivery_tag,
                     multiple,
-                    requeue_as(requeue, Outcome::Returned),
+                    requeue_as(requeue, Settlement::Requeued),
                     scope,
                 );
             }
@@ -497,7 +512,7 @@ impl Channel {
                 return self.settle(
                     delivery_tag,
                     false,
-                    requeue_as(requeue, Outcome::Failed),
+                    requeue_as(requeue, Settlement::RequeuedAsFailed),
                     scope,
                 );
             }
@@ -507,7 +522,7 @@ impl Channel {
             }
             Method::BasicRecover { .. } | Method::BasicRecoverAsync { .. } => {
                 self.deliveries
-                    .resolve(0, true, Outcome::Returned, |deliveries, one| {
+                    .resolve(0, true, Settlement::Requeued, |deliveries, one| {
                         _ = deliveries.settle(one, scope)
                     })?;
                 matches!(method, Method::BasicRecover { .. }).then_some(Method::BasicRecoverOk)
@@ -569,7 +584,7 @@ impl Channel {
         Ok(())
     }
 
-    fn must_await_lease(&self, method: &Method, scope: &mut Scope) -> Result<bool, Error> {
+    fn must_await_lease(&self, method: &Method, scope: &mut ChannelContext) -> Result<bool, Error> {
         if self.publisher.awaits_lease() && !may_overtake_publishes(method) {
             return Ok(true);
         }
@@ -577,7 +592,7 @@ impl Channel {
     }
 
     #[cold]
-    fn await_lease(&mut self, method: Method, scope: &mut Scope) {
+    fn await_lease(&mut self, method: Method, scope: &mut ChannelContext) {
         if matches!(method, Method::ChannelClose { .. }) {
             self.pause_consumers(scope);
         }
@@ -592,31 +607,31 @@ impl Channel {
         &mut self,
         tag: u64,
         multiple: bool,
-        outcome: Outcome,
-        scope: &mut Scope,
+        outcome: Settlement,
+        scope: &mut ChannelContext,
     ) -> Result<(), Error> {
         let mut transaction = self.publisher.transaction_mut();
         self.deliveries.resolve(
             tag,
             multiple,
             outcome,
-            |deliveries, settlement: Settlement| match &mut transaction {
+            |deliveries, settlement: SettledDelivery| match &mut transaction {
                 Some(transaction) => transaction.settlements.push(settlement),
                 None => _ = deliveries.settle(settlement, scope),
             },
         )
     }
 
-    fn receive(&mut self, frame: Frame, scope: &mut Scope) -> Result<(), Error> {
+    fn receive(&mut self, frame: Frame, scope: &mut ChannelContext) -> Result<(), Error> {
         let State::Receiving(mut incoming) = mem::replace(&mut self.state, State::Idle) else {
             return Ok(());
         };
-        scope.link.staged_bytes -= incoming.staged_bytes();
-        incoming.add(frame, scope.frontage.amqp.max_message_bytes)?;
+        scope.connection.staged_bytes -= incoming.staged_bytes();
+        incoming.add(frame, scope.server.amqp.max_message_bytes)?;
         if let Some(message) = incoming.message() {
             return self.publisher.publish(message, incoming.mandatory, scope);
         }
-        scope.link.staged_bytes += incoming.staged_bytes();
+        scope.connection.staged_bytes += incoming.staged_bytes();
         self.state = State::Receiving(incoming);
         Ok(())
     }
@@ -626,8 +641,8 @@ impl Channel {
         &mut self,
         method: MethodId,
         nowait: bool,
-        scope: &mut Scope,
-        step: impl FnOnce(&mut Caller) -> Step,
+        scope: &mut ChannelContext,
+        step: impl FnOnce(&mut MethodHandler) -> Progress,
     ) -> Result<(), Error> {
         let Self {
             id,
@@ -637,7 +652,7 @@ impl Channel {
             has_stopped_reading,
             ..
         } = self;
-        let mut caller = Caller {
+        let mut caller = MethodHandler {
             id: *id,
             has_stopped_reading: *has_stopped_reading,
             nowait,
@@ -659,9 +674,9 @@ impl Channel {
     /// Takes the next step of the call that is under way. An answer that comes after the channel failed is dropped.
     fn resume(
         &mut self,
-        scope: &mut Scope,
-        step: impl FnOnce(&mut Caller, Call) -> Step,
-    ) -> Result<(), Failure> {
+        scope: &mut ChannelContext,
+        step: impl FnOnce(&mut MethodHandler, PendingMethod) -> Progress,
+    ) -> Result<(), MethodError> {
         match mem::replace(&mut self.state, State::Idle) {
             State::Calling {
                 call,
@@ -669,7 +684,7 @@ impl Channel {
                 nowait,
             } => self
                 .call(method, nowait, scope, |caller| step(caller, call))
-                .or_else(|error| self.fail(Failure { error, method }, scope)),
+                .or_else(|error| self.fail(MethodError { error, method }, scope)),
             other => {
                 self.state = other;
                 Ok(())
@@ -678,9 +693,10 @@ impl Channel {
     }
 
     /// Tells the client that the broker has cancelled a consumer, unless the client is doing so itself.
-    fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, scope: &mut Scope) {
-        let is_cancelling = matches!(self.state, State::Calling { call: Call::Cancel { serial: other, .. }, .. } if other == serial);
-        if let Some(tag) = tag.filter(|_| scope.link.hears_cancels && !is_cancelling) {
+    fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, scope: &mut ChannelContext) {
+        let is_cancelling = matches!(self.state, State::Calling { call: PendingMethod::Cancel { serial: other, .. }, .. } if other == serial);
+        if let Some(tag) = tag.filter(|_| scope.connection.consumer_cancel_notify && !is_cancelling)
+        {
             scope.out.method(
                 self.id.number,
                 Method::BasicCancel {
@@ -693,11 +709,18 @@ impl Channel {
 
     /// Closes the channel for an error, or hands the error on if it must close the connection.
     #[cold]
-    fn fail(&mut self, failure: Failure, scope: &mut Scope) -> Result<(), Failure> {
+    fn fail(
+        &mut self,
+        failure: MethodError,
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         if failure.error.code.closes_connection() {
             return Err(failure);
         }
-        let (user, vhost) = (&*scope.link.login.user, &*scope.link.login.vhost);
+        let (user, vhost) = (
+            &*scope.connection.login.user,
+            &*scope.connection.login.vhost,
+        );
         tracing::info!(
             user,
             vhost,
@@ -712,12 +735,12 @@ impl Channel {
     }
 
     /// Lets go of everything, on the way to an end.
-    fn enter(&mut self, end: State, scope: &mut Scope) {
+    fn enter(&mut self, end: State, scope: &mut ChannelContext) {
         self.withdraw_change(scope);
         self.stop_reading(scope);
         self.publisher.drop_waiting(scope);
         if let State::Receiving(incoming) = mem::replace(&mut self.state, end) {
-            scope.link.staged_bytes -= incoming.staged_bytes();
+            scope.connection.staged_bytes -= incoming.staged_bytes();
         }
         // Without a transaction there is none to drop.
         _ = self.publisher.take_transaction(scope);
@@ -725,7 +748,7 @@ impl Channel {
         self.deliveries.forget_delivery_tags();
     }
 
-    fn finish_closing(&mut self, scope: &mut Scope) {
+    fn finish_closing(&mut self, scope: &mut ChannelContext) {
         if let State::Closing { answer } = self.state
             && !self.deliveries.awaits_releases()
         {

@@ -4,31 +4,31 @@ use std::mem;
 
 use super::channel::Channel;
 use super::departure::{Departure, DepartureStep};
-use super::failure::{Failure, parse_method, take_frame};
-use super::report::{Activity, ChannelReport};
-use super::scope::Scope;
+use super::failure::{MethodError, parse_method, take_frame};
+use super::report::{ChannelReport, ConnectionStatus};
+use super::scope::ChannelContext;
 use crate::amqp::{Frame, FrameKind, Method, MethodId, ReplyCode};
-use crate::message::{ChannelId, HintMap, SteadyTime};
+use crate::message::{ChannelId, LastKeyMap, SteadyTime};
 
 #[derive(Debug, Default)]
 pub struct Channels {
-    open: HintMap<u16, Box<Seat>>,
+    open: LastKeyMap<u16, Box<ChannelSlot>>,
     opening_count: u32,
     /// The channels that something has happened to since the last flush.
     touched: Vec<u16>,
     /// The channels that have consumers to refill.
     thirsty: Vec<u16>,
-    held_bytes: usize,
+    deferred_bytes: usize,
     /// Whether held frames wait for the client to read the replies that it already has.
     is_stalled: bool,
     check_at: Option<SteadyTime>,
 }
 
 #[derive(Debug)]
-struct Seat {
+struct ChannelSlot {
     channel: Channel,
     /// Whole frames that came while the channel was busy.
-    held: Vec<u8>,
+    deferred_frames: Vec<u8>,
     /// Set once the client has closed the channel or its connection, or has gone.
     departure: Option<Departure>,
     is_touched: bool,
@@ -40,8 +40,8 @@ impl Channels {
         self.open.is_empty()
     }
 
-    pub fn held_bytes(&self) -> usize {
-        self.held_bytes
+    pub fn deferred_bytes(&self) -> usize {
+        self.deferred_bytes
     }
 
     pub fn is_stalled(&self) -> bool {
@@ -64,15 +64,15 @@ impl Channels {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        scope: &mut Scope,
-    ) -> Result<(), Failure> {
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         let Some(seat) = self.open.get_mut(&frame.channel) else {
             return self.open(frame, scope);
         };
-        if seat.channel.is_busy() || !seat.held.is_empty() {
-            let before = seat.held.len();
-            frame.write(&mut seat.held);
-            self.held_bytes += seat.held.len() - before;
+        if seat.channel.is_busy() || !seat.deferred_frames.is_empty() {
+            let before = seat.deferred_frames.len();
+            frame.write(&mut seat.deferred_frames);
+            self.deferred_bytes += seat.deferred_frames.len() - before;
             if frame.kind == FrameKind::Method
                 && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE)
             {
@@ -84,7 +84,7 @@ impl Channels {
             self.remove(frame.channel, scope);
             return self.open(frame, scope);
         }
-        seat.touch(&mut self.touched)
+        seat.mark_dirty(&mut self.touched)
             .handle_frame(frame, input, scope)
     }
 
@@ -94,16 +94,16 @@ impl Channels {
         self.open
             .get_mut(&id.number)
             .filter(|seat| seat.channel.id() == id)
-            .map(|seat| seat.touch(&mut self.touched))
+            .map(|seat| seat.mark_dirty(&mut self.touched))
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
         self.open
             .values_mut()
-            .map(|seat| seat.touch(&mut self.touched))
+            .map(|seat| seat.mark_dirty(&mut self.touched))
     }
 
-    pub fn handle_timeout(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn handle_timeout(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         if self
             .check_at
             .take_if(|check_at| *check_at <= scope.now)
@@ -119,12 +119,12 @@ impl Channels {
     }
 
     /// Has the next flush look at every channel.
-    pub fn touch_all(&mut self) {
+    pub fn mark_all_dirty(&mut self) {
         self.all().for_each(drop);
     }
 
     /// Pauses every consumer, and limits the time that each channel may wait.
-    pub fn start_departures(&mut self, scope: &mut Scope) {
+    pub fn start_departures(&mut self, scope: &mut ChannelContext) {
         for seat in self.open.values_mut() {
             seat.start_departure(&mut self.touched, scope);
         }
@@ -132,13 +132,17 @@ impl Channels {
 
     /// Closes the channels that have nothing more to do, without a word to the client. Call it only
     /// when no more frames will come.
-    pub fn close_finished(&mut self, scope: &mut Scope) {
-        for seat in self.open.values_mut().filter(|seat| seat.held.is_empty()) {
+    pub fn close_finished(&mut self, scope: &mut ChannelContext) {
+        for seat in self
+            .open
+            .values_mut()
+            .filter(|seat| seat.deferred_frames.is_empty())
+        {
             if !seat.channel.is_busy() && !seat.channel.awaits_lease() {
-                seat.touch(&mut self.touched).close(false, scope);
-            } else if scope.link.has_hung_up {
+                seat.mark_dirty(&mut self.touched).close(false, scope);
+            } else if scope.connection.has_hung_up {
                 // No ack can come, and nobody waits for an answer.
-                let channel = seat.touch(&mut self.touched);
+                let channel = seat.mark_dirty(&mut self.touched);
                 channel.stop_reading(scope);
                 channel.release_deliveries(scope);
                 if !channel.is_busy() && !channel.awaits_lease() {
@@ -149,7 +153,7 @@ impl Channels {
     }
 
     /// Closes every channel at once, and waits for nothing.
-    pub fn abort(&mut self, scope: &mut Scope) {
+    pub fn abort(&mut self, scope: &mut ChannelContext) {
         self.all().for_each(|channel| channel.close(false, scope));
         for number in self.open.keys().copied().collect::<Vec<_>>() {
             self.remove(number, scope);
@@ -157,9 +161,9 @@ impl Channels {
     }
 
     /// Lets the channels that were touched go on with their held frames, and finish their batch.
-    pub fn flush(&mut self, scope: &mut Scope) -> Result<(), Failure> {
+    pub fn flush(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
         if !scope.out.is_backed_up() && mem::take(&mut self.is_stalled) {
-            self.touch_all();
+            self.mark_all_dirty();
         }
         while let Some(number) = self.touched.pop() {
             if let Some(seat) = self.open.get_mut(&number)
@@ -184,31 +188,38 @@ impl Channels {
                 seat.departure
                     .and_then(|departure| departure.next_timeout()),
                 scope
-                    .link
+                    .connection
                     .lease_deadline
                     .filter(|_| seat.channel.awaits_lease()),
             ];
             self.check_at = timeouts.into_iter().flatten().min();
-            if seat.channel.is_thirsty() && !mem::replace(&mut seat.is_thirsty, true) {
+            if seat.channel.needs_window_update() && !mem::replace(&mut seat.is_thirsty, true) {
                 self.thirsty.push(number);
             }
         }
         Ok(())
     }
 
-    pub fn refill(&mut self, scope: &mut Scope) {
+    pub fn refill(&mut self, scope: &mut ChannelContext) {
         for number in self.thirsty.drain(..) {
             if let Some(seat) = self.open.get_mut(&number) {
                 seat.is_thirsty = false;
-                seat.channel.refill(scope);
+                seat.channel.update_windows(scope);
             }
         }
     }
 
     /// `staged_bytes` is the connection's running total.
     pub fn check_invariants(&self, staged_bytes: usize) {
-        let held: usize = self.open.values().map(|seat| seat.held.len()).sum();
-        assert_eq!(self.held_bytes, held, "the deferred frames are miscounted");
+        let held: usize = self
+            .open
+            .values()
+            .map(|seat| seat.deferred_frames.len())
+            .sum();
+        assert_eq!(
+            self.deferred_bytes, held,
+            "the deferred frames are miscounted"
+        );
         let staged: usize = self
             .open
             .values()
@@ -220,7 +231,7 @@ impl Channels {
         );
     }
 
-    pub fn report(&self, connection: Activity) -> Vec<ChannelReport> {
+    pub fn report(&self, connection: ConnectionStatus) -> Vec<ChannelReport> {
         let mut reports: Vec<_> = self
             .open
             .values()
@@ -230,7 +241,11 @@ impl Channels {
         reports
     }
 
-    fn advance_departure(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
+    fn advance_departure(
+        &mut self,
+        number: u16,
+        scope: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
         let Some(seat) = self.open.get_mut(&number) else {
             return Ok(());
         };
@@ -254,12 +269,12 @@ impl Channels {
         }
     }
 
-    fn replay(&mut self, number: u16, scope: &mut Scope) -> Result<(), Failure> {
-        let is_free = |seat: &Seat| !seat.channel.is_busy();
+    fn replay(&mut self, number: u16, scope: &mut ChannelContext) -> Result<(), MethodError> {
+        let is_free = |seat: &ChannelSlot| !seat.channel.is_busy();
         let Some(seat) = self
             .open
             .get_mut(&number)
-            .filter(|seat| is_free(seat) && !seat.held.is_empty())
+            .filter(|seat| is_free(seat) && !seat.deferred_frames.is_empty())
         else {
             return Ok(());
         };
@@ -270,7 +285,7 @@ impl Channels {
         if let Some(departure) = &mut seat.departure {
             departure.note_progress(scope.now);
         }
-        let mut held = mem::take(&mut seat.held);
+        let mut held = mem::take(&mut seat.deferred_frames);
         let mut rest = &held[..];
         while self.open.get(&number).is_none_or(|seat| is_free(seat))
             && let Some(frame) = take_frame(&mut rest, 0)?
@@ -278,18 +293,19 @@ impl Channels {
             self.handle_frame(frame, &mut rest, scope)?;
         }
         let used = held.len() - rest.len();
-        self.held_bytes -= used;
+        self.deferred_bytes -= used;
         if let Some(seat) = self.open.get_mut(&number).filter(|_| used < held.len()) {
             held.drain(..used);
-            seat.held = held;
+            seat.deferred_frames = held;
         }
         Ok(())
     }
 
     #[cold]
-    fn open(&mut self, frame: Frame, scope: &mut Scope) -> Result<(), Failure> {
-        let (number, channel_max) = (frame.channel, scope.link.login.tuning.channel_max);
-        let not_allowed = |method, text: String| Failure::new(ReplyCode::NotAllowed, method, text);
+    fn open(&mut self, frame: Frame, scope: &mut ChannelContext) -> Result<(), MethodError> {
+        let (number, channel_max) = (frame.channel, scope.connection.login.tuning.channel_max);
+        let not_allowed =
+            |method, text: String| MethodError::new(ReplyCode::NotAllowed, method, text);
         if number > channel_max {
             return Err(not_allowed(
                 MethodId::NONE,
@@ -305,25 +321,29 @@ impl Channels {
             // Both sides closed the channel at once.
             Some(Method::ChannelCloseOk) => return Ok(()),
             Some(method) => {
-                return Err(Failure::new(ReplyCode::ChannelError, method.id(), not_open));
+                return Err(MethodError::new(
+                    ReplyCode::ChannelError,
+                    method.id(),
+                    not_open,
+                ));
             }
             None => {
-                return Err(Failure::new(
+                return Err(MethodError::new(
                     ReplyCode::UnexpectedFrame,
                     MethodId::NONE,
                     not_open,
                 ));
             }
         }
-        let name = &scope.link.login.user;
+        let name = &scope.connection.login.user;
         let of_user = scope
             .catalog
             .user(name)
             .and_then(|user| user.channels.take(user.max_channels));
         let of_node = scope
-            .frontage
+            .server
             .channels
-            .take(scope.frontage.amqp.channel_max_per_node);
+            .take(scope.server.amqp.channel_max_per_node);
         let full = |whose| {
             not_allowed(
                 MethodId::CHANNEL_OPEN,
@@ -345,38 +365,41 @@ impl Channels {
         );
         self.open.insert(
             number,
-            Seat {
+            ChannelSlot {
                 channel,
-                held: Vec::new(),
-                departure: scope.link.has_hung_up.then(|| Departure::new(scope.now)),
+                deferred_frames: Vec::new(),
+                departure: scope
+                    .connection
+                    .has_hung_up
+                    .then(|| Departure::new(scope.now)),
                 is_touched: false,
                 is_thirsty: false,
             }
             .into(),
         );
-        scope.frontage.churn.channels_opened.add(1);
+        scope.server.churn.channels_opened.add(1);
         scope.out.method(number, Method::ChannelOpenOk);
         Ok(())
     }
 
-    fn remove(&mut self, number: u16, scope: &mut Scope) {
+    fn remove(&mut self, number: u16, scope: &mut ChannelContext) {
         if let Some(mut seat) = self.open.remove(&number) {
             seat.channel.flush(scope);
-            scope.frontage.churn.channels_closed.add(1);
+            scope.server.churn.channels_closed.add(1);
         }
     }
 }
 
-impl Seat {
-    fn start_departure(&mut self, touched: &mut Vec<u16>, scope: &mut Scope) {
+impl ChannelSlot {
+    fn start_departure(&mut self, touched: &mut Vec<u16>, scope: &mut ChannelContext) {
         if self.departure.is_none() {
             self.departure = Some(Departure::new(scope.now));
-            self.touch(touched).pause_consumers(scope);
+            self.mark_dirty(touched).pause_consumers(scope);
         }
     }
 
     #[inline]
-    fn touch(&mut self, touched: &mut Vec<u16>) -> &mut Channel {
+    fn mark_dirty(&mut self, touched: &mut Vec<u16>) -> &mut Channel {
         if !mem::replace(&mut self.is_touched, true) {
             touched.push(self.channel.id().number);
         }

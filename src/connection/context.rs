@@ -7,7 +7,9 @@ use super::window::WindowPool;
 use crate::amqp::{EncodedTable, Table, Value};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
-use crate::message::{Client, Count, Event, Meters, Now, Outbox, Slots, Totals};
+use crate::message::{
+    AtomicCounter, ConsumerAddress, Event, Now, Outbox, Quota, ShardCounters, SharedCounters,
+};
 
 /// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
 pub const RABBITMQ_VERSION: &str = "4.2.5";
@@ -25,7 +27,7 @@ const CAPABILITIES: [&str; 9] = [
 ];
 
 /// One shard's side of all its connections.
-pub struct Context {
+pub struct ShardContext {
     pub now: Now,
     pub catalog: Arc<Catalog>,
     /// Whether `catalog` is known to hold every change that any node has acknowledged. A lone node
@@ -37,18 +39,18 @@ pub struct Context {
     pub alarm: Option<Alarm>,
     pub outbox: Outbox,
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
-    pub commands: Vec<(Option<Client>, Command)>,
+    pub commands: Vec<(Option<ConsumerAddress>, Command)>,
     pub routes: Routes,
-    pub totals: Arc<Totals>,
-    pub(super) frontage: Arc<Frontage>,
+    pub counters: Arc<ShardCounters>,
+    pub(super) server: Arc<Server>,
     pub(super) random: fastrand::Rng,
     pub(super) undelivered: Undelivered,
     pub(super) windows: Arc<WindowPool>,
 }
 
-impl Context {
+impl ShardContext {
     /// `seed` makes the names that the broker invents.
-    pub fn new(frontage: Arc<Frontage>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
+    pub fn new(frontage: Arc<Server>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
         let (outbox, routes, random) = (
             Outbox::default(),
             Routes::default(),
@@ -63,8 +65,8 @@ impl Context {
             outbox,
             commands: Vec::new(),
             routes,
-            totals: Arc::default(),
-            frontage,
+            counters: Arc::default(),
+            server: frontage,
             random,
             undelivered: Undelivered::default(),
             windows: Arc::default(),
@@ -72,7 +74,7 @@ impl Context {
     }
 
     /// Takes an event for a channel or a connection that has gone.
-    pub fn handle_stray_event(&mut self, to: Client, event: Event, message: &[u8]) {
+    pub fn handle_stray_event(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         self.undelivered
             .handle_event(to, event, message, &mut self.outbox);
     }
@@ -87,28 +89,28 @@ pub enum Alarm {
 
 /// What all of a node's connections have in common: the terms they are offered, and the counts they add to.
 #[derive(Debug)]
-pub struct Frontage {
+pub struct Server {
     pub(super) amqp: Amqp,
     pub(super) auth: Auth,
     pub(super) server_properties: EncodedTable,
-    pub connections: Slots,
-    pub channels: Slots,
-    pub churn: Churn,
-    pub meters: Meters,
+    pub connections: Quota,
+    pub channels: Quota,
+    pub churn: ConnectionChurn,
+    pub meters: SharedCounters,
 }
 
 #[derive(Debug, Default)]
-pub struct Churn {
-    pub connections_opened: Count,
-    pub connections_closed: Count,
-    pub channels_opened: Count,
-    pub channels_closed: Count,
-    pub queues_declared: Count,
-    pub logins_accepted: Count,
-    pub logins_refused: Count,
+pub struct ConnectionChurn {
+    pub connections_opened: AtomicCounter,
+    pub connections_closed: AtomicCounter,
+    pub channels_opened: AtomicCounter,
+    pub channels_closed: AtomicCounter,
+    pub queues_declared: AtomicCounter,
+    pub logins_accepted: AtomicCounter,
+    pub logins_refused: AtomicCounter,
 }
 
-impl Frontage {
+impl Server {
     pub fn new(config: &Config) -> Self {
         let lepus = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
         let mut properties = Table::from([
@@ -139,10 +141,10 @@ impl Frontage {
             amqp: config.amqp.clone(),
             auth: config.auth.clone(),
             server_properties: properties.encoded(),
-            connections: Slots::default(),
-            channels: Slots::default(),
-            churn: Churn::default(),
-            meters: Meters::default(),
+            connections: Quota::default(),
+            channels: Quota::default(),
+            churn: ConnectionChurn::default(),
+            meters: SharedCounters::default(),
         }
     }
 }

@@ -4,12 +4,12 @@ use super::output::Output;
 use crate::amqp::{Error, Frame, Method, MethodId, ReplyCode};
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct MethodError {
     pub error: Error,
     pub method: MethodId,
 }
 
-impl Failure {
+impl MethodError {
     pub fn new(code: ReplyCode, method: MethodId, text: impl Into<String>) -> Self {
         Self {
             error: Error::new(code, text),
@@ -48,7 +48,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for MethodError {
     fn from(error: Error) -> Self {
         Self {
             error,
@@ -68,8 +68,8 @@ pub fn take_frame<'a>(input: &mut &'a [u8], frame_max: u32) -> Result<Option<Fra
 
 /// Decodes a method frame, and blames the method that it claims to be if that fails.
 #[inline(always)]
-pub fn parse_method(payload: &[u8]) -> Result<Method<'_>, Failure> {
-    Method::parse(payload).map_err(|error| Failure {
+pub fn parse_method(payload: &[u8]) -> Result<Method<'_>, MethodError> {
+    Method::parse(payload).map_err(|error| MethodError {
         error,
         method: MethodId::peek(payload).unwrap_or_default(),
     })

@@ -1,8 +1,8 @@
 //! From the protocol header to `connection.open`: login, tuning and the choice of a vhost.
 //! Until it is over, a client can make the broker hold no more than one small frame.
 
-use super::context::{Context, Frontage};
-use super::failure::{Failure, parse_method, take_frame};
+use super::context::{Server, ShardContext};
+use super::failure::{MethodError, parse_method, take_frame};
 use super::output::Output;
 use super::peer::{Login, Peer, Tuning, has_capability};
 use crate::amqp::{
@@ -31,16 +31,16 @@ pub enum Handshake {
 
 /// Why a handshake ends without a session.
 #[derive(Debug)]
-pub enum Rebuff {
+pub enum HandshakeError {
     /// The client is told with `connection.close`.
-    Told(Failure),
+    Close(MethodError),
     /// The client would not understand that, so only the log is told.
-    Silent(Error),
+    Drop(Error),
 }
 
-impl<F: Into<Failure>> From<F> for Rebuff {
+impl<F: Into<MethodError>> From<F> for HandshakeError {
     fn from(failure: F) -> Self {
-        Self::Told(failure.into())
+        Self::Close(failure.into())
     }
 }
 
@@ -51,8 +51,8 @@ impl Handshake {
         input: &mut &[u8],
         peer: &Peer,
         out: &mut Output,
-        context: &Context,
-    ) -> Result<Option<Login>, Rebuff> {
+        context: &ShardContext,
+    ) -> Result<Option<Login>, HandshakeError> {
         if let Self::Header = self {
             let Some((header, rest)) = input.split_first_chunk() else {
                 return Ok(None);
@@ -88,9 +88,9 @@ impl Handshake {
         method: Method,
         peer: &Peer,
         out: &mut Output,
-        context: &Context,
-    ) -> Result<Option<Login>, Rebuff> {
-        let frontage = &*context.frontage;
+        context: &ShardContext,
+    ) -> Result<Option<Login>, HandshakeError> {
+        let frontage = &*context.server;
         *self = match (std::mem::replace(self, Self::Header), method) {
             (
                 Self::StartOk,
@@ -106,7 +106,7 @@ impl Handshake {
                     .find(|known| known.name() == mechanism)
                     .ok_or_else(|| {
                         let text = format!("unknown authentication mechanism '{mechanism}'");
-                        Failure::new(ReplyCode::CommandInvalid, method.id(), text)
+                        MethodError::new(ReplyCode::CommandInvalid, method.id(), text)
                     })?;
                 let user = match log_in(mechanism, response, peer, &frontage.auth, &context.catalog)
                 {
@@ -156,7 +156,7 @@ impl Handshake {
                     frame_max,
                     heartbeat_seconds: heartbeat,
                 };
-                let tuning = agree(asked, frontage).map_err(Failure::of(method.id()))?;
+                let tuning = agree(asked, frontage).map_err(MethodError::of(method.id()))?;
                 Self::Open(Login {
                     user,
                     vhost: Name::default(),
@@ -173,14 +173,14 @@ impl Handshake {
             }
             (_, Method::ConnectionClose { .. }) => {
                 out.method(0, Method::ConnectionCloseOk);
-                return Err(Rebuff::Silent(Error::new(
+                return Err(HandshakeError::Drop(Error::new(
                     ReplyCode::Success,
                     "the client left during the handshake",
                 )));
             }
             _ => {
                 let text = format!("{} is out of place in the handshake", method.id());
-                return Err(Failure::new(ReplyCode::CommandInvalid, method.id(), text).into());
+                return Err(MethodError::new(ReplyCode::CommandInvalid, method.id(), text).into());
             }
         };
         Ok(None)
@@ -191,10 +191,12 @@ fn greet(
     header: &[u8; 8],
     peer: &Peer,
     out: &mut Output,
-    Context {
-        frontage, catalog, ..
-    }: &Context,
-) -> Result<(), Rebuff> {
+    ShardContext {
+        server: frontage,
+        catalog,
+        ..
+    }: &ShardContext,
+) -> Result<(), HandshakeError> {
     // Older py-amqp and Qpid clients name 0-9-1 by its predecessor's header.
     if header != PROTOCOL_HEADER && header != b"AMQP\x01\x01\x00\x09" {
         out.raw(PROTOCOL_HEADER);
@@ -202,7 +204,10 @@ fn greet(
             "the client opened with \"{}\", which is not AMQP 0-9-1",
             header.escape_ascii()
         );
-        return Err(Rebuff::Silent(Error::new(ReplyCode::FrameError, text)));
+        return Err(HandshakeError::Drop(Error::new(
+            ReplyCode::FrameError,
+            text,
+        )));
     }
     let mechanisms = offered(&frontage.auth, peer)
         .map(Mechanism::name)
@@ -298,24 +303,24 @@ fn refuse(
     cause: &str,
     client_properties: &Table,
     peer: &Peer,
-    frontage: &Frontage,
-) -> Rebuff {
+    frontage: &Server,
+) -> HandshakeError {
     frontage.churn.logins_refused.add(1);
     tracing::warn!(target: "connection", connection = %peer, "{} login refused: {cause}", mechanism.name());
     let text = format!(
         "Login was refused using authentication mechanism {}. The broker's log has the cause.",
         mechanism.name()
     );
-    let failure = Failure::new(ReplyCode::AccessRefused, MethodId::NONE, text);
+    let failure = MethodError::new(ReplyCode::AccessRefused, MethodId::NONE, text);
     if has_capability(client_properties, "authentication_failure_close") {
-        Rebuff::Told(failure)
+        HandshakeError::Close(failure)
     } else {
-        Rebuff::Silent(failure.error)
+        HandshakeError::Drop(failure.error)
     }
 }
 
 /// A client may lower the broker's limits, and 0 leaves them as they are. Its heartbeat wins.
-fn agree(asked: Tuning, frontage: &Frontage) -> Result<Tuning, Error> {
+fn agree(asked: Tuning, frontage: &Server) -> Result<Tuning, Error> {
     let within = |name: &str, asked: u32, least: u32, most: u32| match asked {
         0 => Ok(most),
         _ if (least..=most).contains(&asked) => Ok(asked),

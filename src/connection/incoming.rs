@@ -6,7 +6,7 @@ use crate::message::Message;
 
 /// A message whose frames did not come in one piece.
 #[derive(Debug)]
-pub struct Incoming {
+pub struct ContentAssembler {
     exchange: String,
     routing_key: Vec<u8>,
     pub mandatory: bool,
@@ -15,7 +15,7 @@ pub struct Incoming {
     body: Vec<u8>,
 }
 
-impl Incoming {
+impl ContentAssembler {
     pub fn new(exchange: &str, routing_key: &[u8], mandatory: bool) -> Self {
         Self {
             exchange: exchange.into(),

@@ -3,19 +3,19 @@
 
 use std::collections::BTreeMap;
 
-use crate::message::Op;
+use crate::message::QueueRequest;
 
 #[derive(Debug, Default)]
-pub struct Loans {
+pub struct GlobalPrefetch {
     /// 0 is no limit.
     limit: u16,
     /// The consumers that acknowledge, by serial.
-    borrowers: BTreeMap<u32, Borrower>,
+    borrowers: BTreeMap<u32, Share>,
     next_turn: u64,
 }
 
 #[derive(Debug, Default)]
-struct Borrower {
+struct Share {
     /// Lent, and not yet seen again as deliveries.
     lent: u32,
     /// Recalls that are not yet answered. Nothing is lent meanwhile, so that the answer settles the account.
@@ -24,17 +24,17 @@ struct Borrower {
     last_turn: u64,
 }
 
-impl Loans {
+impl GlobalPrefetch {
     pub fn limit(&self) -> u16 {
         self.limit
     }
 
-    pub fn set_limit(&mut self, limit: u16, mut ask: impl FnMut(u32, Op)) {
+    pub fn set_limit(&mut self, limit: u16, mut ask: impl FnMut(u32, QueueRequest)) {
         let was_limited = std::mem::replace(&mut self.limit, limit) != 0;
         for (&serial, borrower) in &mut self.borrowers {
             match (was_limited, limit != 0) {
                 (false, true) => ask(serial, borrower.recall()),
-                (true, false) => ask(serial, Op::Unlimit),
+                (true, false) => ask(serial, QueueRequest::RemoveLimit),
                 _ => {}
             }
         }
@@ -44,9 +44,9 @@ impl Loans {
     pub fn add(&mut self, serial: u32) {
         self.borrowers.insert(
             serial,
-            Borrower {
+            Share {
                 hungry: true,
-                ..Borrower::default()
+                ..Share::default()
             },
         );
     }
@@ -64,20 +64,20 @@ impl Loans {
         }
     }
 
-    pub fn handle_hungry(&mut self, serial: u32) {
+    pub fn handle_prefetch_wanted(&mut self, serial: u32) {
         if let Some(borrower) = self.borrowers.get_mut(&serial) {
             borrower.hungry = true;
         }
     }
 
-    pub fn handle_repaid(&mut self, serial: u32) {
+    pub fn handle_credit_revoked(&mut self, serial: u32) {
         if let Some(borrower) = self.borrowers.get_mut(&serial) {
             (borrower.lent, borrower.recalls) = (0, borrower.recalls - 1);
         }
     }
 
     /// Lends what is free, given that the consumers hold `held_count` messages, and recalls what is needed elsewhere.
-    pub fn rebalance(&mut self, held_count: u64, mut ask: impl FnMut(u32, Op)) {
+    pub fn rebalance(&mut self, held_count: u64, mut ask: impl FnMut(u32, QueueRequest)) {
         if self.limit == 0 {
             return;
         }
@@ -100,9 +100,9 @@ impl Loans {
     }
 
     /// Shares `free` among the hungry and those who have nothing, or among all if none is hungry.
-    fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, Op)) {
+    fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, QueueRequest)) {
         let any_hungry = self.borrowers.values().any(|borrower| borrower.hungry);
-        let is_eligible = |borrower: &Borrower| {
+        let is_eligible = |borrower: &Share| {
             borrower.recalls == 0 && (borrower.hungry || borrower.lent == 0 || !any_hungry)
         };
         let mut takers: Vec<_> = self
@@ -118,15 +118,15 @@ impl Loans {
             self.next_turn += 1;
             (borrower.lent, borrower.hungry, borrower.last_turn) =
                 (borrower.lent + count, false, self.next_turn);
-            ask(serial, Op::Lend { count });
+            ask(serial, QueueRequest::GrantCredit { count });
         }
     }
 }
 
-impl Borrower {
-    fn recall(&mut self) -> Op {
+impl Share {
+    fn recall(&mut self) -> QueueRequest {
         self.recalls += 1;
-        Op::Recall
+        QueueRequest::RevokeCredit
     }
 }
 
@@ -134,7 +134,7 @@ impl Borrower {
 mod tests {
     use super::*;
 
-    fn rebalance(loans: &mut Loans, held_count: u64) -> Vec<(u32, Op)> {
+    fn rebalance(loans: &mut GlobalPrefetch, held_count: u64) -> Vec<(u32, QueueRequest)> {
         let mut asked = Vec::new();
         loans.rebalance(held_count, |serial, op| asked.push((serial, op)));
         asked
@@ -142,19 +142,25 @@ mod tests {
 
     #[test]
     fn an_unused_loan_is_shared_with_a_newcomer() {
-        let mut loans = Loans::default();
+        let mut loans = GlobalPrefetch::default();
         loans.set_limit(3, |_, _| unreachable!("there are no consumers yet"));
         loans.add(1);
-        assert_eq!(rebalance(&mut loans, 0), [(1, Op::Lend { count: 3 })]);
+        assert_eq!(
+            rebalance(&mut loans, 0),
+            [(1, QueueRequest::GrantCredit { count: 3 })]
+        );
 
         loans.add(2);
-        assert_eq!(rebalance(&mut loans, 0), [(1, Op::Recall)]);
+        assert_eq!(rebalance(&mut loans, 0), [(1, QueueRequest::RevokeCredit)]);
         loans.handle_delivery(1);
         assert_eq!(rebalance(&mut loans, 1), []);
-        loans.handle_repaid(1);
+        loans.handle_credit_revoked(1);
         assert_eq!(
             rebalance(&mut loans, 1),
-            [(2, Op::Lend { count: 1 }), (1, Op::Lend { count: 1 })]
+            [
+                (2, QueueRequest::GrantCredit { count: 1 }),
+                (1, QueueRequest::GrantCredit { count: 1 })
+            ]
         );
     }
 }

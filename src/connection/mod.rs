@@ -29,18 +29,20 @@ mod window;
 use std::mem;
 use std::time::Duration;
 
-pub use context::{Alarm, Churn, Context, Frontage, RABBITMQ_VERSION};
-use failure::{Failure, take_frame};
-use handshake::{Handshake, Rebuff};
+pub use context::{Alarm, ConnectionChurn, RABBITMQ_VERSION, Server, ShardContext};
+use failure::{MethodError, take_frame};
+use handshake::{Handshake, HandshakeError};
 use heartbeat::Heartbeat;
 use output::Output;
-pub use peer::{Login, Peer, TlsFacts, Tuning};
+pub use peer::{Login, Peer, TlsInfo, Tuning};
 pub use probe::Probe;
-pub use report::{Activity, ChannelReport, ConnectionReport, ConsumerReport};
-use session::Session;
+pub use report::{ChannelReport, ConnectionReport, ConnectionStatus, ConsumerReport};
+use session::OpenConnection;
 
 use crate::amqp::{Error, FRAME_OVERHEAD_BYTES, FrameKind, Method, MethodId, ReplyCode, Value};
-use crate::message::{ChannelId, Client, ConnectionId, ConsumerId, Event, Payload, SteadyTime};
+use crate::message::{
+    ChannelId, ConnectionId, ConsumerAddress, ConsumerId, Event, Payload, SteadyTime,
+};
 
 /// How long a closing connection may take to answer, or to read what is left for it.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -77,7 +79,7 @@ enum Phase {
         handshake: Handshake,
         deadline: SteadyTime,
     },
-    Open(Box<Session>),
+    Open(Box<OpenConnection>),
     /// The broker has sent `connection.close` or answered one, and discards frames until `close-ok` or the hang-up.
     Closing {
         deadline: SteadyTime,
@@ -89,8 +91,8 @@ enum Phase {
 }
 
 impl Connection {
-    pub fn new(id: ConnectionId, peer: Peer, context: &Context) -> Self {
-        let deadline = context.now.steady + context.frontage.amqp.handshake_timeout;
+    pub fn new(id: ConnectionId, peer: Peer, context: &ShardContext) -> Self {
+        let deadline = context.now.steady + context.server.amqp.handshake_timeout;
         Self {
             id,
             peer,
@@ -113,7 +115,7 @@ impl Connection {
     }
 
     /// Says what the TLS handshake agreed on. It must come before the first input.
-    pub fn set_tls(&mut self, facts: TlsFacts) {
+    pub fn set_tls(&mut self, facts: TlsInfo) {
         self.peer.tls = Some(facts.into());
     }
 
@@ -141,7 +143,7 @@ impl Connection {
     }
 
     /// Writes a heartbeat unless something was written lately. Call it while the socket is not read.
-    pub fn send_probe(&mut self, context: &Context) {
+    pub fn send_probe(&mut self, context: &ShardContext) {
         let is_due = self.heartbeat.probe_at() <= context.now.steady;
         if is_due && self.session().is_some() && self.output().is_empty() {
             self.out.heartbeat();
@@ -156,7 +158,7 @@ impl Connection {
     /// Whether [`advance`](Self::advance) has frames to go on with.
     pub fn can_catch_up(&self) -> bool {
         self.can_parse()
-            || self.session().is_some_and(Session::is_stalled) && !self.out.is_backed_up()
+            || self.session().is_some_and(OpenConnection::is_stalled) && !self.out.is_backed_up()
     }
 
     /// Whether the socket can be closed.
@@ -167,20 +169,20 @@ impl Connection {
     /// The bytes of half-received messages and open transactions.
     pub fn staged_bytes(&self) -> usize {
         self.session()
-            .map_or(0, |session| session.link().staged_bytes)
+            .map_or(0, |session| session.state().staged_bytes)
     }
 
     /// The bytes of whole messages, beyond its credit, that its queues have yet to take.
     pub fn overdraft_bytes(&self) -> usize {
-        self.session().map_or(0, Session::overdraft_bytes)
+        self.session().map_or(0, OpenConnection::overdraft_bytes)
     }
 
     /// The client has sent something that the shard has not yet read, so it is alive.
-    pub fn handle_unread_input(&mut self, context: &Context) {
+    pub fn handle_unread_input(&mut self, context: &ShardContext) {
         self.heartbeat.heard_at = context.now.steady;
     }
 
-    pub fn handle_input(&mut self, mut input: &[u8], context: &mut Context) {
+    pub fn handle_input(&mut self, mut input: &[u8], context: &mut ShardContext) {
         self.heartbeat.heard_at = context.now.steady;
         self.received_bytes += input.len() as u64;
         // Only the frame that straddles two reads is copied. The rest is parsed where it lies.
@@ -204,12 +206,12 @@ impl Connection {
         to: ConsumerId,
         event: Event,
         payload: impl Into<Payload<'a>>,
-        context: &mut Context,
+        context: &mut ShardContext,
     ) {
         let payload = payload.into();
-        self.with_session(context, Session::review_access);
+        self.with_session(context, OpenConnection::review_access);
         if self.session().is_none() {
-            let client = Client {
+            let client = ConsumerAddress {
                 connection: self.id,
                 consumer: to,
             };
@@ -225,7 +227,7 @@ impl Connection {
         &mut self,
         to: ChannelId,
         outcome: Result<(), Error>,
-        context: &mut Context,
+        context: &mut ShardContext,
     ) {
         self.with_session(context, |session, out, context| {
             session.handle_outcome(to, outcome, out, context)
@@ -233,7 +235,7 @@ impl Connection {
     }
 
     /// The socket has taken the first `bytes` of the output.
-    pub fn handle_written(&mut self, bytes: usize, context: &mut Context) {
+    pub fn handle_written(&mut self, bytes: usize, context: &mut ShardContext) {
         if self.out.is_backed_up() {
             self.heartbeat.heard_at = context.now.steady;
         }
@@ -249,7 +251,7 @@ impl Connection {
 
     /// The client has gone, so its consumers stop and the output is discarded. Go on reading while
     /// it [wants input](Self::wants_input): what the client sent in full is still carried out.
-    pub fn handle_hang_up(&mut self, context: &Context) {
+    pub fn handle_hang_up(&mut self, context: &ShardContext) {
         if self.presence == Presence::Connected {
             self.presence = Presence::HungUp;
         }
@@ -260,7 +262,7 @@ impl Connection {
     }
 
     /// The client has gone, and there is no more input.
-    pub fn handle_eof(&mut self, context: &Context) {
+    pub fn handle_eof(&mut self, context: &ShardContext) {
         self.presence = Presence::Drained;
         self.handle_hang_up(context);
     }
@@ -281,7 +283,7 @@ impl Connection {
         }
     }
 
-    pub fn handle_timeout(&mut self, context: &mut Context) {
+    pub fn handle_timeout(&mut self, context: &mut ShardContext) {
         let is_due = |time: Option<SteadyTime>| time.is_some_and(|time| time <= context.now.steady);
         match &self.phase {
             Phase::Open(session) => {
@@ -304,11 +306,11 @@ impl Connection {
                         self.out.heartbeat();
                     }
                 }
-                self.with_session(context, Session::handle_timeout);
+                self.with_session(context, OpenConnection::handle_timeout);
             }
             _ if !is_due(self.next_timeout()) => {}
             Phase::Handshake { .. } => {
-                let timeout_ms = context.frontage.amqp.handshake_timeout.as_millis();
+                let timeout_ms = context.server.amqp.handshake_timeout.as_millis();
                 self.close(
                     format!("the handshake was not finished within {timeout_ms} ms"),
                     context,
@@ -326,7 +328,7 @@ impl Connection {
     }
 
     /// Goes on with whatever has become possible, and finishes the batch.
-    pub fn advance(&mut self, context: &mut Context) {
+    pub fn advance(&mut self, context: &mut ShardContext) {
         let has_hung_up = self.has_hung_up();
         if let Phase::Open(session) = &mut self.phase {
             session.review_alarm(&mut self.out, context);
@@ -340,8 +342,8 @@ impl Connection {
         if has_hung_up {
             self.end_input_if_exhausted();
         }
-        self.with_session(context, Session::flush);
-        if self.session().is_some_and(Session::is_over) {
+        self.with_session(context, OpenConnection::flush);
+        if self.session().is_some_and(OpenConnection::is_over) {
             tracing::info!(target: "connection", connection = %self.peer, "connection closed");
             // Hanging up is left to the client: lapin takes an end of file right behind `close-ok` for a failure.
             let deadline = context.now.steady + CLOSE_TIMEOUT;
@@ -355,7 +357,7 @@ impl Connection {
     }
 
     /// Closes the connection with 320, as an operator or a shutdown does.
-    pub fn close(&mut self, reason: String, context: &mut Context) {
+    pub fn close(&mut self, reason: String, context: &mut ShardContext) {
         self.fail(
             Error::new(ReplyCode::ConnectionForced, reason).into(),
             context,
@@ -363,7 +365,7 @@ impl Connection {
     }
 
     /// Closes the connection with 506, because it holds memory that others need.
-    pub fn evict(&mut self, reason: String, context: &mut Context) {
+    pub fn evict(&mut self, reason: String, context: &mut ShardContext) {
         self.fail(Error::new(ReplyCode::ResourceError, reason).into(), context);
     }
 
@@ -373,14 +375,14 @@ impl Connection {
         }
     }
 
-    pub fn report(&self, context: &Context) -> Option<ConnectionReport> {
+    pub fn report(&self, context: &ShardContext) -> Option<ConnectionReport> {
         let session = self.session()?;
         let (state, channels) = session.report(context);
         Some(ConnectionReport {
             id: self.id,
             peer: self.peer.clone(),
-            login: session.link().login.clone(),
-            connected_at: session.link().connected_at,
+            login: session.state().login.clone(),
+            connected_at: session.state().connected_at,
             state,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,
@@ -402,12 +404,12 @@ impl Connection {
         }
     }
 
-    fn discard_output(&mut self, context: &mut Context) {
+    fn discard_output(&mut self, context: &mut ShardContext) {
         self.out
             .discard(|queue, message| undelivered::requeue(queue, message, &mut context.outbox));
     }
 
-    fn session(&self) -> Option<&Session> {
+    fn session(&self) -> Option<&OpenConnection> {
         if let Phase::Open(session) = &self.phase {
             Some(session)
         } else {
@@ -439,7 +441,7 @@ impl Connection {
             .max(1)
     }
 
-    fn catch_up(&mut self, context: &mut Context) {
+    fn catch_up(&mut self, context: &mut ShardContext) {
         let mut unread = mem::take(&mut self.unread);
         let mut rest = &unread[..];
         self.parse(&mut rest, context);
@@ -450,13 +452,13 @@ impl Connection {
     }
 
     /// Takes all that can be handled now off `input`.
-    fn parse(&mut self, input: &mut &[u8], context: &mut Context) {
+    fn parse(&mut self, input: &mut &[u8], context: &mut ShardContext) {
         if let Phase::Handshake { handshake, .. } = &mut self.phase {
             match handshake.handle(input, &self.peer, &mut self.out, context) {
                 Ok(None) => {}
                 Ok(Some(login)) => self.open(login, context),
-                Err(Rebuff::Told(failure)) => self.fail(failure, context),
-                Err(Rebuff::Silent(error)) => {
+                Err(HandshakeError::Close(failure)) => self.fail(failure, context),
+                Err(HandshakeError::Drop(error)) => {
                     tracing::info!(target: "connection", connection = %self.peer, "connection refused: {}", error.text);
                     self.phase = Phase::Closed {
                         deadline: context.now.steady + CLOSE_TIMEOUT,
@@ -468,7 +470,7 @@ impl Connection {
             session.handle_frames(input, out, context)
         });
         if let Phase::Closing { deadline } = self.phase {
-            self.await_close_ok(input, deadline, context.frontage.amqp.frame_max);
+            self.await_close_ok(input, deadline, context.server.amqp.frame_max);
         }
         self.is_behind = !input.is_empty() && self.is_paused();
     }
@@ -488,12 +490,12 @@ impl Connection {
         }
     }
 
-    fn open(&mut self, login: Login, context: &mut Context) {
-        let session = match Session::open(self.id, login, context) {
+    fn open(&mut self, login: Login, context: &mut ShardContext) {
+        let session = match OpenConnection::open(self.id, login, context) {
             Ok(session) => session,
             Err(error) => {
                 return self.fail(
-                    Failure {
+                    MethodError {
                         error,
                         method: MethodId::CONNECTION_OPEN,
                     },
@@ -507,12 +509,12 @@ impl Connection {
             client_properties,
             tuning,
             ..
-        } = &session.link().login;
+        } = &session.state().login;
         let name = client_properties
             .get("connection_name")
             .and_then(Value::as_str);
         tracing::info!(target: "connection", connection = %self.peer, user = &**user, vhost = &**vhost, name, "connection opened");
-        context.frontage.churn.connections_opened.add(1);
+        context.server.churn.connections_opened.add(1);
         let timeout = Duration::from_secs(tuning.heartbeat_seconds.into());
         self.heartbeat.timeout = Some(timeout).filter(|timeout| !timeout.is_zero());
         self.out.method(0, Method::ConnectionOpenOk);
@@ -522,8 +524,8 @@ impl Connection {
     #[inline]
     fn with_session(
         &mut self,
-        context: &mut Context,
-        act: impl FnOnce(&mut Session, &mut Output, &mut Context) -> Result<(), Failure>,
+        context: &mut ShardContext,
+        act: impl FnOnce(&mut OpenConnection, &mut Output, &mut ShardContext) -> Result<(), MethodError>,
     ) {
         if let Phase::Open(session) = &mut self.phase
             && let Err(failure) = act(session, &mut self.out, context)
@@ -533,7 +535,7 @@ impl Connection {
     }
 
     #[cold]
-    fn fail(&mut self, failure: Failure, context: &mut Context) {
+    fn fail(&mut self, failure: MethodError, context: &mut ShardContext) {
         let deadline = context.now.steady + CLOSE_TIMEOUT;
         match &self.phase {
             Phase::Closing { .. } | Phase::Closed { .. } => return,
@@ -551,10 +553,10 @@ impl Connection {
         tracing::warn!(target: "connection", connection = %self.peer, "closing a connection: {}", failure.error);
     }
 
-    fn end_session(&mut self, next: Phase, context: &mut Context) {
+    fn end_session(&mut self, next: Phase, context: &mut ShardContext) {
         if let Phase::Open(mut session) = mem::replace(&mut self.phase, next) {
             session.abort(&mut self.out, context);
-            context.frontage.churn.connections_closed.add(1);
+            context.server.churn.connections_closed.add(1);
         }
     }
 }

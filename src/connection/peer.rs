@@ -14,12 +14,12 @@ use crate::message::Name;
 pub struct Peer {
     pub remote: SocketAddr,
     pub local: SocketAddr,
-    pub tls: Option<Box<TlsFacts>>,
+    pub tls: Option<Box<TlsInfo>>,
 }
 
 /// What a TLS handshake agreed on, in RabbitMQ's words.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TlsFacts {
+pub struct TlsInfo {
     pub protocol: Cow<'static, str>,
     pub cipher: Cow<'static, str>,
     pub hash: Cow<'static, str>,

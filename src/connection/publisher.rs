@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::lease::{no_lease, sole_quorum_target};
-use super::scope::Scope;
+use super::scope::ChannelContext;
 use super::transaction::Transaction;
 use crate::amqp::{Error, Method, Properties, ReplyCode};
 use crate::catalog::{Permission, QueueDef};
-use crate::message::{ChannelId, Counter, Message, Meta, Name, QueueRef, Receipts, Tally};
+use crate::message::{
+    ChannelId, Counter, LocalCounters, Message, Meta, Name, QueueRef, Unconfirmed,
+};
 
 /// The name that stands for a channel's own address in direct reply-to.
 pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
@@ -17,7 +19,7 @@ pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 pub struct Publisher {
     channel: ChannelId,
     mode: Mode,
-    receipts: Receipts,
+    receipts: Unconfirmed,
     /// The publishes that wait for the lease, unrouted and in order. They take the connection's
     /// credit, which bounds them.
     waiting: VecDeque<WaitingPublish>,
@@ -25,7 +27,7 @@ pub struct Publisher {
     sent_without_lease: BTreeMap<u64, Arc<QueueDef>>,
     /// The queue that the channel's direct replies go to, while it consumes them.
     pub reply_address: Option<Name>,
-    pub tally: Tally,
+    pub tally: LocalCounters,
 }
 
 #[derive(Debug)]
@@ -53,11 +55,11 @@ impl Publisher {
         Self {
             channel,
             mode: Mode::Plain,
-            receipts: Receipts::default(),
+            receipts: Unconfirmed::default(),
             waiting: VecDeque::new(),
             sent_without_lease: BTreeMap::new(),
             reply_address: None,
-            tally: Tally::default(),
+            tally: LocalCounters::default(),
         }
     }
 
@@ -120,7 +122,7 @@ impl Publisher {
     }
 
     /// Ends the open transaction and starts the next.
-    pub fn take_transaction(&mut self, scope: &mut Scope) -> Result<Transaction, Error> {
+    pub fn take_transaction(&mut self, scope: &mut ChannelContext) -> Result<Transaction, Error> {
         let not_selected = || {
             Error::new(
                 ReplyCode::PreconditionFailed,
@@ -128,7 +130,7 @@ impl Publisher {
             )
         };
         let transaction = std::mem::take(self.transaction_mut().ok_or_else(not_selected)?);
-        scope.link.staged_bytes -= transaction.staged_bytes();
+        scope.connection.staged_bytes -= transaction.staged_bytes();
         Ok(transaction)
     }
 
@@ -137,7 +139,7 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> Result<(), Error> {
         // `|` and not `||`, so that this is a single branch.
         if !scope.has_lease | self.awaits_lease() {
@@ -148,10 +150,10 @@ impl Publisher {
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
     /// and the publisher is told in the way that its mode allows.
-    pub fn end_lease_wait(&mut self, scope: &mut Scope) -> Result<(), Error> {
+    pub fn end_lease_wait(&mut self, scope: &mut ChannelContext) -> Result<(), Error> {
         let mut lost_count = 0;
         while let Some(waiting) = self.waiting.pop_front() {
-            scope.link.in_flight_bytes -= waiting.cost_bytes();
+            scope.connection.in_flight_bytes -= waiting.cost_bytes();
             let message = Message::read(&waiting.message);
             if scope.has_lease {
                 self.route_and_send(message, waiting.mandatory, scope)?;
@@ -160,8 +162,8 @@ impl Publisher {
             match self.mode {
                 Mode::Confirming => {
                     let number = self.receipts.next_number();
-                    self.receipts.issue(1);
-                    self.receipts.answer(number, 1, false);
+                    self.receipts.push(1);
+                    self.receipts.handle_confirmed(number, 1, false);
                 }
                 Mode::Transactional(_) => {
                     return Err(no_lease("the transaction was not committed"));
@@ -188,16 +190,16 @@ impl Publisher {
 
     /// Sends what still waits by the last known routes, if the publisher takes no confirms and the
     /// broker is closing its connection.
-    pub fn salvage_waiting(&mut self, scope: &mut Scope) {
+    pub fn salvage_waiting(&mut self, scope: &mut ChannelContext) {
         if matches!(self.mode, Mode::Plain) && !scope.has_lease {
             // There is nobody left to tell of a message that has no route.
             _ = self.end_lease_wait(scope);
         }
     }
 
-    pub fn drop_waiting(&mut self, scope: &mut Scope) {
+    pub fn drop_waiting(&mut self, scope: &mut ChannelContext) {
         for waiting in self.waiting.drain(..) {
-            scope.link.in_flight_bytes -= waiting.cost_bytes();
+            scope.connection.in_flight_bytes -= waiting.cost_bytes();
         }
     }
 
@@ -206,7 +208,7 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> Result<(), Error> {
         if !self.awaits_lease()
             && self.transaction().is_none()
@@ -224,7 +226,7 @@ impl Publisher {
             mandatory,
         };
         message.write(&mut waiting.message);
-        scope.link.in_flight_bytes += waiting.cost_bytes();
+        scope.connection.in_flight_bytes += waiting.cost_bytes();
         scope.start_lease_wait();
         self.waiting.push_back(waiting);
         Ok(())
@@ -235,12 +237,12 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> Result<(), Error> {
         let vhost = scope.vhost()?;
         let exchange = vhost.find_exchange(message.exchange)?;
-        let link = &mut *scope.link;
-        let visit = link.traffic.visit(exchange, &link.access)?;
+        let link = &mut *scope.connection;
+        let visit = link.exchange_cache.get_or_check(exchange, &link.access)?;
 
         let (mut readdressed, mut without_bcc) = (Vec::new(), Vec::new());
         let mut message = message;
@@ -282,7 +284,7 @@ impl Publisher {
             mandatory,
         );
         if let Mode::Transactional(transaction) = &mut self.mode {
-            let max_message_bytes = scope.frontage.amqp.max_message_bytes;
+            let max_message_bytes = scope.server.amqp.max_message_bytes;
             link.staged_bytes += transaction.stage(
                 &message,
                 meta,
@@ -297,25 +299,31 @@ impl Publisher {
     }
 
     /// Sends the messages of a transaction. [`commit_verdict`](Self::commit_verdict) says when they are safe.
-    pub fn commit(&mut self, transaction: &Transaction, scope: &mut Scope) {
+    pub fn commit(&mut self, transaction: &Transaction, scope: &mut ChannelContext) {
         for (message, meta, queues, mandatory) in transaction.messages() {
             self.send(&message, meta, Some(queues), mandatory, scope);
         }
     }
 
     /// Whether every queue took the messages of the last commit, once all have answered.
-    pub fn commit_verdict(&mut self) -> Option<bool> {
+    pub fn commit_result(&mut self) -> Option<bool> {
         self.receipts.are_all_answered().then(|| {
-            std::iter::from_fn(|| self.receipts.pop_verdict())
+            std::iter::from_fn(|| self.receipts.pop_confirm())
                 .filter(|verdict| !verdict.accepted)
                 .count()
                 == 0
         })
     }
 
-    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool, scope: &mut Scope) {
+    pub fn handle_confirmed(
+        &mut self,
+        first: u64,
+        count: u32,
+        accepted: bool,
+        scope: &mut ChannelContext,
+    ) {
         if self.sent_without_lease.is_empty() {
-            return self.receipts.answer(first, count, accepted);
+            return self.receipts.handle_confirmed(first, count, accepted);
         }
         // A publish to a queue that has been deleted is accepted, as if it had come just before
         // that. Without a lease it may have come long after, when another queue had the name.
@@ -328,14 +336,15 @@ impl Publisher {
                     .and_then(|vhost| vhost.queue(&target.name));
                 current.is_some_and(|current| current.queue == target.queue)
             });
-            self.receipts.answer(number, 1, accepted && is_current);
+            self.receipts
+                .handle_confirmed(number, 1, accepted && is_current);
         }
     }
 
     /// Writes the confirms that are due, one frame for each run of the same verdict.
-    pub fn write_confirms(&mut self, scope: &mut Scope) {
+    pub fn write_confirms(&mut self, scope: &mut ChannelContext) {
         while self.is_confirming()
-            && let Some(verdict) = self.receipts.pop_verdict()
+            && let Some(verdict) = self.receipts.pop_confirm()
         {
             let (delivery_tag, multiple) = (verdict.last, verdict.count > 1);
             let confirm = if verdict.accepted {
@@ -363,7 +372,7 @@ impl Publisher {
         meta: Meta,
         queues: Option<&[QueueRef]>,
         mandatory: bool,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) {
         let from = scope.client(self.channel, 0);
         let queues = queues.unwrap_or(scope.routes.queues());
@@ -374,9 +383,9 @@ impl Publisher {
             0
         };
         let sent = scope.outbox.publish(from, message, meta, queues, receipt);
-        scope.link.in_flight_bytes += sent.cost_bytes;
+        scope.connection.in_flight_bytes += sent.cost_bytes;
         if wants_receipt {
-            self.receipts.issue(sent.log_count);
+            self.receipts.push(sent.log_count);
             self.tally
                 .add(Counter::PublishedForConfirm, self.is_confirming().into());
         }
@@ -388,7 +397,7 @@ impl Publisher {
         }
     }
 
-    fn bounce(&mut self, message: &Message, mandatory: bool, scope: &mut Scope) {
+    fn bounce(&mut self, message: &Message, mandatory: bool, scope: &mut ChannelContext) {
         self.tally.add(
             if mandatory {
                 Counter::UnroutableReturned
@@ -414,7 +423,7 @@ impl Publisher {
                 self.channel.number,
                 method,
                 message,
-                scope.link.login.tuning.frame_max,
+                scope.connection.login.tuning.frame_max,
             );
         }
     }

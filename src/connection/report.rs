@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::peer::{Login, Peer};
 use crate::amqp::Table;
-use crate::message::{ConnectionId, Name, Subscription, Tally, Timestamp};
+use crate::message::{ConnectionId, ConsumerOptions, LocalCounters, Name, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConnectionReport {
@@ -14,7 +14,7 @@ pub struct ConnectionReport {
     pub peer: Peer,
     pub login: Login,
     pub connected_at: Timestamp,
-    pub state: Activity,
+    pub state: ConnectionStatus,
     pub received_bytes: u64,
     pub sent_bytes: u64,
     pub unsent_bytes: usize,
@@ -24,7 +24,7 @@ pub struct ConnectionReport {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ChannelReport {
     pub number: u16,
-    pub state: Activity,
+    pub state: ConnectionStatus,
     pub confirming: bool,
     pub transactional: bool,
     pub prefetch_count: u16,
@@ -33,7 +33,7 @@ pub struct ChannelReport {
     pub unconfirmed_count: usize,
     pub uncommitted_message_count: usize,
     pub uncommitted_ack_count: usize,
-    pub tally: Tally,
+    pub tally: LocalCounters,
     pub consumers: Vec<ConsumerReport>,
 }
 
@@ -41,7 +41,7 @@ pub struct ChannelReport {
 pub struct ConsumerReport {
     pub tag: String,
     pub queue: Name,
-    pub terms: Subscription,
+    pub options: ConsumerOptions,
     pub arguments: Table,
     pub timeout: Duration,
     /// False while it waits its turn to be the single active consumer.
@@ -50,7 +50,7 @@ pub struct ConsumerReport {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Activity {
+pub enum ConnectionStatus {
     Running,
     /// It has lately run out of credit: it publishes faster than its queues or the disk take.
     Flow,
@@ -60,7 +60,7 @@ pub enum Activity {
     Closing,
 }
 
-impl Activity {
+impl ConnectionStatus {
     /// RabbitMQ's word for it.
     pub fn name(self) -> &'static str {
         match self {

@@ -5,27 +5,27 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 
-use super::context::{Context, Frontage};
+use super::context::{Server, ShardContext};
 use super::lease::LEASE_TIMEOUT;
 use super::output::Output;
 use super::peer::Login;
-use super::traffic::Traffic;
+use super::traffic::ExchangeCache;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Access, Catalog, Command, Routes, Vhost};
 use crate::message::{
-    ChannelId, Client, ConnectionId, ConsumerId, Event, Op, Outbox, QueueRef, SteadyTime,
-    Timestamp, Totals,
+    ChannelId, ConnectionId, ConsumerAddress, ConsumerId, Event, Outbox, QueueRef, QueueRequest,
+    ShardCounters, SteadyTime, Timestamp,
 };
 
 /// The state that the channels of one connection share.
 #[derive(Debug)]
-pub struct Link {
+pub struct ConnectionState {
     pub id: ConnectionId,
     pub login: Login,
     pub access: Access,
-    pub hears_cancels: bool,
+    pub consumer_cancel_notify: bool,
     pub opened_at: SteadyTime,
     /// The same moment as a time of day, for reports.
     pub connected_at: Timestamp,
@@ -35,36 +35,40 @@ pub struct Link {
     pub staged_bytes: usize,
     /// Whether it has ever asked for a queue that must go when it does.
     pub owns_queues: bool,
-    pub traffic: Traffic,
+    pub exchange_cache: ExchangeCache,
     pub has_hung_up: bool,
     /// When its channels stop waiting for the lease, if one has waited since the node last had it.
     pub lease_deadline: Option<SteadyTime>,
 }
 
-pub struct Scope<'a> {
+pub struct ChannelContext<'a> {
     pub now: SteadyTime,
     /// See [`Context::has_lease`].
     pub has_lease: bool,
     /// See [`Context::is_acknowledged`].
     pub is_acknowledged: bool,
-    pub link: &'a mut Link,
+    pub connection: &'a mut ConnectionState,
     pub out: &'a mut Output,
-    pub frontage: &'a Frontage,
+    pub server: &'a Server,
     pub catalog: &'a Catalog,
     pub outbox: &'a mut Outbox,
     pub routes: &'a mut Routes,
-    pub totals: &'a Totals,
+    pub totals: &'a ShardCounters,
     pub windows: &'a Arc<WindowPool>,
     undelivered: &'a mut Undelivered,
-    commands: &'a mut Vec<(Option<Client>, Command)>,
+    commands: &'a mut Vec<(Option<ConsumerAddress>, Command)>,
     random: &'a mut fastrand::Rng,
     vhost: Option<&'a Vhost>,
 }
 
-impl<'a> Scope<'a> {
+impl<'a> ChannelContext<'a> {
     #[inline]
-    pub fn new(link: &'a mut Link, out: &'a mut Output, context: &'a mut Context) -> Self {
-        let Context {
+    pub fn new(
+        link: &'a mut ConnectionState,
+        out: &'a mut Output,
+        context: &'a mut ShardContext,
+    ) -> Self {
+        let ShardContext {
             now,
             has_lease,
             is_acknowledged,
@@ -72,8 +76,8 @@ impl<'a> Scope<'a> {
             outbox,
             commands,
             routes,
-            totals,
-            frontage,
+            counters: totals,
+            server: frontage,
             random,
             undelivered,
             windows,
@@ -83,9 +87,9 @@ impl<'a> Scope<'a> {
             now: now.steady,
             has_lease: *has_lease,
             is_acknowledged: *is_acknowledged,
-            link,
+            connection: link,
             out,
-            frontage,
+            server: frontage,
             catalog,
             outbox,
             routes,
@@ -101,24 +105,31 @@ impl<'a> Scope<'a> {
     #[inline]
     pub fn vhost(&mut self) -> Result<&'a Vhost, Error> {
         if self.vhost.is_none() {
-            self.vhost = self.catalog.vhost(&self.link.login.vhost);
+            self.vhost = self.catalog.vhost(&self.connection.login.vhost);
         }
-        let deleted = || format!("vhost '{}' is deleted", self.link.login.vhost);
+        let deleted = || format!("vhost '{}' is deleted", self.connection.login.vhost);
         self.vhost
             .ok_or_else(|| Error::new(ReplyCode::ConnectionForced, deleted()))
     }
 
     #[inline]
-    pub fn client(&self, channel: ChannelId, serial: u32) -> Client {
-        Client {
-            connection: self.link.id,
+    pub fn client(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
+        ConsumerAddress {
+            connection: self.connection.id,
             consumer: ConsumerId { channel, serial },
         }
     }
 
     #[inline]
-    pub fn ask(&mut self, channel: ChannelId, serial: u32, queue: QueueRef, op: Op) {
-        self.outbox.ask(self.client(channel, serial), queue, op);
+    pub fn send_request(
+        &mut self,
+        channel: ChannelId,
+        serial: u32,
+        queue: QueueRef,
+        op: QueueRequest,
+    ) {
+        self.outbox
+            .send_request(self.client(channel, serial), queue, op);
     }
 
     /// Has the no-ack messages that are on their way to a released client put back in `queue`.
@@ -142,7 +153,7 @@ impl<'a> Scope<'a> {
     }
 
     pub fn start_lease_wait(&mut self) {
-        self.link
+        self.connection
             .lease_deadline
             .get_or_insert(self.now + LEASE_TIMEOUT);
     }
@@ -151,7 +162,7 @@ impl<'a> Scope<'a> {
     pub fn is_lease_wait_over(&self) -> bool {
         self.has_lease
             || self
-                .link
+                .connection
                 .lease_deadline
                 .is_some_and(|deadline| deadline <= self.now)
     }
@@ -161,7 +172,7 @@ impl<'a> Scope<'a> {
     }
 
     /// A name that nobody else has.
-    pub fn invent_name(&mut self, prefix: &str) -> String {
+    pub fn generate_name(&mut self, prefix: &str) -> String {
         format!(
             "{prefix}{}",
             BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes())

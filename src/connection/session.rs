@@ -4,31 +4,31 @@
 use std::time::Duration;
 
 use super::channels::Channels;
-use super::context::{Alarm, Context};
+use super::context::{Alarm, ShardContext};
 use super::departure::ABANDON_AFTER;
-use super::failure::{Failure, parse_method, take_frame};
+use super::failure::{MethodError, parse_method, take_frame};
 use super::output::Output;
 use super::peer::{Login, has_capability};
-use super::report::{Activity, ChannelReport};
-use super::scope::{Link, Scope};
-use super::traffic::Traffic;
+use super::report::{ChannelReport, ConnectionStatus};
+use super::scope::{ChannelContext, ConnectionState};
+use super::traffic::ExchangeCache;
 use crate::amqp::{Error, Frame, FrameKind, Method, MethodId, ReplyCode};
 use crate::catalog::Command;
-use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Payload, Slot, SteadyTime};
+use crate::message::{ChannelId, ConnectionId, ConsumerId, Event, Payload, Permit, SteadyTime};
 
 /// What a connection's publishes may cost before its queues have taken them.
 const CREDIT_BYTES: u64 = 512 << 10;
 /// How much may wait behind busy channels.
 const MAX_HELD_BYTES: usize = 256 << 10;
 /// For how long after running out of credit a connection is shown as in `flow`.
-const FLOW_AFTERGLOW: Duration = Duration::from_secs(1);
+const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
 /// For how long a session whose client has closed it, or has gone, may make no progress. Its
 /// channels have given up by then, so this covers a lack of credit and a catalog that does not answer.
 const DEPARTURE_TIMEOUT: Duration = ABANDON_AFTER.saturating_add(Duration::from_secs(3));
 
 #[derive(Debug)]
-pub struct Session {
-    link: Link,
+pub struct OpenConnection {
+    link: ConnectionState,
     channels: Channels,
     stage: Stage,
     access_version: u64,
@@ -37,7 +37,7 @@ pub struct Session {
     out_of_credit_at: Option<SteadyTime>,
     /// Set once the client has closed the connection or has gone.
     departure_deadline: Option<SteadyTime>,
-    _slots: [Slot; 3],
+    _slots: [Permit; 3],
 }
 
 /// `answer` is whether the client waits for `close-ok`.
@@ -49,11 +49,13 @@ enum Stage {
     Over,
 }
 
-impl Session {
-    pub fn open(id: ConnectionId, login: Login, context: &Context) -> Result<Self, Error> {
+impl OpenConnection {
+    pub fn open(id: ConnectionId, login: Login, context: &ShardContext) -> Result<Self, Error> {
         let (
-            Context {
-                catalog, frontage, ..
+            ShardContext {
+                catalog,
+                server: frontage,
+                ..
             },
             user,
             vhost,
@@ -85,17 +87,20 @@ impl Session {
                 .take(frontage.amqp.connection_max)
                 .ok_or_else(|| full("the node"))?,
         ];
-        let link = Link {
+        let link = ConnectionState {
             id,
             access,
-            hears_cancels: has_capability(&login.client_properties, "consumer_cancel_notify"),
+            consumer_cancel_notify: has_capability(
+                &login.client_properties,
+                "consumer_cancel_notify",
+            ),
             login,
             opened_at: context.now.steady,
             connected_at: context.now.wall,
             in_flight_bytes: 0,
             staged_bytes: 0,
             owns_queues: false,
-            traffic: Traffic::default(),
+            exchange_cache: ExchangeCache::default(),
             has_hung_up: false,
             lease_deadline: None,
         };
@@ -111,7 +116,7 @@ impl Session {
         })
     }
 
-    pub fn link(&self) -> &Link {
+    pub fn state(&self) -> &ConnectionState {
         &self.link
     }
 
@@ -148,14 +153,14 @@ impl Session {
         &mut self,
         input: &mut &[u8],
         out: &mut Output,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         self.review_access(out, context)?;
         let offered_bytes = input.len();
         let (alarm, frame_max) = (context.alarm, self.link.login.tuning.frame_max);
-        let scope = &mut Scope::new(&mut self.link, out, context);
+        let scope = &mut ChannelContext::new(&mut self.link, out, context);
         while self.stage == Stage::Open
-            && !is_spent(scope.link, &self.channels)
+            && !is_spent(scope.connection, &self.channels)
             && !scope.out.is_backed_up()
         {
             let before = *input;
@@ -167,7 +172,7 @@ impl Session {
             } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
                 *input = before;
                 self.is_blocked = true;
-                notify_blocked(alarm, scope.link, scope.out);
+                notify_blocked(alarm, scope.connection, scope.out);
                 break;
             } else {
                 self.channels.handle_frame(frame, input, scope)?;
@@ -189,13 +194,13 @@ impl Session {
         event: Event,
         payload: Payload,
         out: &mut Output,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         if let Event::Credit { bytes } = event {
             self.link.in_flight_bytes -= bytes;
             return Ok(());
         }
-        let scope = &mut Scope::new(&mut self.link, out, context);
+        let scope = &mut ChannelContext::new(&mut self.link, out, context);
         match self.channels.find(to.channel) {
             Some(channel) => channel.handle_event(to.serial, event, payload, scope)?,
             None => scope.handle_stray_event(to.channel, to.serial, event, payload.bytes),
@@ -208,12 +213,15 @@ impl Session {
         to: ChannelId,
         outcome: Result<(), Error>,
         out: &mut Output,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         if let (0, Stage::DeletingQueues { answer }) = (to.number, self.stage) {
             self.finish(answer, out);
         } else if let Some(channel) = self.channels.find(to) {
-            channel.handle_outcome(outcome, &mut Scope::new(&mut self.link, out, context))?;
+            channel.handle_outcome(
+                outcome,
+                &mut ChannelContext::new(&mut self.link, out, context),
+            )?;
         }
         Ok(())
     }
@@ -221,8 +229,8 @@ impl Session {
     pub fn handle_timeout(
         &mut self,
         out: &mut Output,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         if self
             .departure_deadline
             .is_some_and(|deadline| deadline <= context.now.steady)
@@ -240,17 +248,17 @@ impl Session {
             return Ok(());
         }
         self.channels
-            .handle_timeout(&mut Scope::new(&mut self.link, out, context))
+            .handle_timeout(&mut ChannelContext::new(&mut self.link, out, context))
     }
 
     /// The socket has taken all the output.
-    pub fn handle_drained(&mut self, out: &mut Output, context: &mut Context) {
+    pub fn handle_drained(&mut self, out: &mut Output, context: &mut ShardContext) {
         self.channels
-            .refill(&mut Scope::new(&mut self.link, out, context));
+            .refill(&mut ChannelContext::new(&mut self.link, out, context));
     }
 
     /// The client has gone. Frames that it sent may still follow.
-    pub fn handle_hang_up(&mut self, out: &mut Output, context: &mut Context) {
+    pub fn handle_hang_up(&mut self, out: &mut Output, context: &mut ShardContext) {
         self.link.has_hung_up = true;
         self.start_departure(out, context);
     }
@@ -264,7 +272,7 @@ impl Session {
 
     /// Lets a blocked session go on if the alarm has cleared. On a full disk, a publisher that waits for its confirms
     /// would never publish again, and so never learn why: it is blocked at once.
-    pub fn review_alarm(&mut self, out: &mut Output, context: &Context) {
+    pub fn review_alarm(&mut self, out: &mut Output, context: &ShardContext) {
         match context.alarm {
             None if self.is_blocked => {
                 self.is_blocked = false;
@@ -282,22 +290,26 @@ impl Session {
     }
 
     /// Finishes a batch of frames and events.
-    pub fn flush(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+    pub fn flush(
+        &mut self,
+        out: &mut Output,
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         self.review_access(out, context)?;
         if matches!(self.stage, Stage::ClosingChannels { .. }) {
             self.start_departure(out, context);
         }
         if context.has_lease && self.link.lease_deadline.take().is_some() {
-            self.channels.touch_all();
+            self.channels.mark_all_dirty();
         }
-        let held_bytes = self.channels.held_bytes();
+        let held_bytes = self.channels.deferred_bytes();
         self.channels
-            .flush(&mut Scope::new(&mut self.link, out, context))?;
-        if self.channels.held_bytes() < held_bytes {
+            .flush(&mut ChannelContext::new(&mut self.link, out, context))?;
+        if self.channels.deferred_bytes() < held_bytes {
             self.note_progress(context);
         }
-        let scope = &mut Scope::new(&mut self.link, out, context);
-        scope.link.traffic.flush();
+        let scope = &mut ChannelContext::new(&mut self.link, out, context);
+        scope.connection.exchange_cache.flush();
         if let Stage::ClosingChannels { answer } = self.stage {
             self.channels.close_finished(scope);
             self.channels.flush(scope)?;
@@ -312,10 +324,10 @@ impl Session {
     }
 
     /// Lets go of everything at once, because the broker is closing the connection.
-    pub fn abort(&mut self, out: &mut Output, context: &mut Context) {
-        let scope = &mut Scope::new(&mut self.link, out, context);
+    pub fn abort(&mut self, out: &mut Output, context: &mut ShardContext) {
+        let scope = &mut ChannelContext::new(&mut self.link, out, context);
         self.channels.abort(scope);
-        scope.link.traffic.flush();
+        scope.connection.exchange_cache.flush();
         delete_owned_queues(scope);
     }
 
@@ -323,17 +335,17 @@ impl Session {
         self.channels.check_invariants(self.link.staged_bytes);
     }
 
-    pub fn report(&self, context: &Context) -> (Activity, Vec<ChannelReport>) {
+    pub fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
         let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
             || self
                 .out_of_credit_at
-                .is_some_and(|time| context.now.steady.since(time) < FLOW_AFTERGLOW);
+                .is_some_and(|time| context.now.steady.since(time) < FLOW_STATE_HOLD);
         let activity = match self.stage {
-            Stage::Open if self.is_blocked => Activity::Blocked,
-            Stage::Open if context.alarm.is_some() => Activity::Blocking,
-            Stage::Open if lacks_credit => Activity::Flow,
-            Stage::Open => Activity::Running,
-            _ => Activity::Closing,
+            Stage::Open if self.is_blocked => ConnectionStatus::Blocked,
+            Stage::Open if context.alarm.is_some() => ConnectionStatus::Blocking,
+            Stage::Open if lacks_credit => ConnectionStatus::Flow,
+            Stage::Open => ConnectionStatus::Running,
+            _ => ConnectionStatus::Closing,
         };
         (activity, self.channels.report(activity))
     }
@@ -346,15 +358,15 @@ impl Session {
         self.departure_deadline = None;
     }
 
-    fn start_departure(&mut self, out: &mut Output, context: &mut Context) {
+    fn start_departure(&mut self, out: &mut Output, context: &mut ShardContext) {
         if self.departure_deadline.is_none() && !self.is_over() {
             self.departure_deadline = Some(context.now.steady + DEPARTURE_TIMEOUT);
             self.channels
-                .start_departures(&mut Scope::new(&mut self.link, out, context));
+                .start_departures(&mut ChannelContext::new(&mut self.link, out, context));
         }
     }
 
-    fn note_progress(&mut self, context: &Context) {
+    fn note_progress(&mut self, context: &ShardContext) {
         if let Some(deadline) = &mut self.departure_deadline {
             *deadline = context.now.steady + DEPARTURE_TIMEOUT;
         }
@@ -365,8 +377,8 @@ impl Session {
     pub fn review_access(
         &mut self,
         out: &mut Output,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         if self.access_version == context.catalog.access_version() {
             return Ok(());
         }
@@ -374,7 +386,11 @@ impl Session {
     }
 
     #[cold]
-    fn apply_access(&mut self, out: &mut Output, context: &mut Context) -> Result<(), Failure> {
+    fn apply_access(
+        &mut self,
+        out: &mut Output,
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
         let catalog = &context.catalog;
         self.access_version = catalog.access_version();
         let Login { user, vhost, .. } = &self.link.login;
@@ -391,8 +407,8 @@ impl Session {
             ))
         };
         self.link.access = catalog.access(user, vhost).ok_or_else(revoked)?;
-        self.link.traffic.flush();
-        let scope = &mut Scope::new(&mut self.link, out, context);
+        self.link.exchange_cache.flush();
+        let scope = &mut ChannelContext::new(&mut self.link, out, context);
         self.channels
             .all()
             .try_for_each(|channel| channel.review_access(scope))
@@ -400,8 +416,8 @@ impl Session {
 }
 
 #[inline]
-fn is_spent(link: &Link, channels: &Channels) -> bool {
-    link.in_flight_bytes >= CREDIT_BYTES || channels.held_bytes() >= MAX_HELD_BYTES
+fn is_spent(link: &ConnectionState, channels: &Channels) -> bool {
+    link.in_flight_bytes >= CREDIT_BYTES || channels.deferred_bytes() >= MAX_HELD_BYTES
 }
 
 fn starts_a_publish(frame: Frame) -> bool {
@@ -409,7 +425,7 @@ fn starts_a_publish(frame: Frame) -> bool {
         && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
 }
 
-fn notify_blocked(alarm: Alarm, link: &Link, out: &mut Output) {
+fn notify_blocked(alarm: Alarm, link: &ConnectionState, out: &mut Output) {
     let reason = if alarm == Alarm::Memory {
         "low on memory"
     } else {
@@ -418,23 +434,26 @@ fn notify_blocked(alarm: Alarm, link: &Link, out: &mut Output) {
     notify_flow(Method::ConnectionBlocked { reason }, link, out);
 }
 
-fn notify_flow(method: Method, link: &Link, out: &mut Output) {
+fn notify_flow(method: Method, link: &ConnectionState, out: &mut Output) {
     if has_capability(&link.login.client_properties, "connection.blocked") {
         out.method(0, method);
     }
 }
 
 /// Returns whether there is anything to wait for.
-fn delete_owned_queues(scope: &mut Scope) -> bool {
-    let owns_queues = std::mem::take(&mut scope.link.owns_queues);
+fn delete_owned_queues(scope: &mut ChannelContext) -> bool {
+    let owns_queues = std::mem::take(&mut scope.connection.owns_queues);
     if owns_queues {
-        scope.submit(ChannelId::default(), Command::ReleaseOwner(scope.link.id));
+        scope.submit(
+            ChannelId::default(),
+            Command::ReleaseOwner(scope.connection.id),
+        );
     }
     owns_queues
 }
 
 /// Handles a heartbeat or a frame on channel 0, and returns the stage that follows.
-fn handle_control(frame: Frame, scope: &mut Scope) -> Result<Stage, Failure> {
+fn handle_control(frame: Frame, scope: &mut ChannelContext) -> Result<Stage, MethodError> {
     let unexpected = |text: &str| Err(Error::new(ReplyCode::UnexpectedFrame, text).into());
     match (frame.kind, frame.channel) {
         (FrameKind::Heartbeat, 0) => Ok(Stage::Open),
@@ -448,7 +467,7 @@ fn handle_control(frame: Frame, scope: &mut Scope) -> Result<Stage, Failure> {
             }
             method => {
                 let text = format!("unexpected method {} on channel 0", method.id());
-                Err(Failure::new(ReplyCode::ChannelError, method.id(), text))
+                Err(MethodError::new(ReplyCode::ChannelError, method.id(), text))
             }
         },
     }

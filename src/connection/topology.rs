@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::scope::Scope;
+use super::scope::ChannelContext;
 use crate::amqp::{Error, Method, ReplyCode, TableView};
 use crate::catalog::{Binding, Command, Destination, Permission, QueueDef, Resource};
 use crate::message::Name;
@@ -14,7 +14,7 @@ pub struct Topology {
 }
 
 /// A method that the catalog alone can carry out.
-pub struct Change {
+pub struct TopologyChange {
     pub command: Command,
     pub reply: Method<'static>,
     pub nowait: bool,
@@ -26,7 +26,7 @@ impl Topology {
         if given.is_empty() {
             self.last_declared.clone().ok_or_else(none)
         } else {
-            Ok(clean(given))
+            Ok(strip_newlines(given))
         }
     }
 
@@ -34,23 +34,25 @@ impl Topology {
     pub fn readable_queue<'a>(
         &self,
         given: &str,
-        scope: &mut Scope<'a>,
+        scope: &mut ChannelContext<'a>,
     ) -> Result<&'a Arc<QueueDef>, Error> {
         let name = self.queue_name(given)?;
         scope
-            .link
+            .connection
             .access
             .check(Permission::Read, Resource::Queue(&name))?;
-        scope.vhost()?.usable_queue(&name, Some(scope.link.id))
+        scope
+            .vhost()?
+            .usable_queue(&name, Some(scope.connection.id))
     }
 
     /// The change that `method` asks for, or `None` if it is another kind of method.
-    pub fn change(&self, method: Method, vhost: &Name) -> Result<Option<Change>, Error> {
+    pub fn change(&self, method: Method, vhost: &Name) -> Result<Option<TopologyChange>, Error> {
         let vhost = vhost.clone();
         let binding =
             |source: &str, destination, routing_key: &[u8], arguments: TableView| Binding {
                 vhost: vhost.clone(),
-                source: clean(source),
+                source: strip_newlines(source),
                 destination,
                 routing_key: routing_key.to_vec(),
                 arguments: arguments.to_table(),
@@ -81,7 +83,8 @@ impl Topology {
                 arguments,
                 ..
             } => {
-                let (name, kind, arguments) = (clean(exchange), kind.into(), arguments.to_table());
+                let (name, kind, arguments) =
+                    (strip_newlines(exchange), kind.into(), arguments.to_table());
                 let command = Command::DeclareExchange {
                     vhost,
                     name,
@@ -100,7 +103,7 @@ impl Topology {
             } => (
                 Command::DeleteExchange {
                     vhost,
-                    name: clean(exchange),
+                    name: strip_newlines(exchange),
                     if_unused,
                 },
                 Method::ExchangeDeleteOk,
@@ -115,7 +118,7 @@ impl Topology {
             } => {
                 let binding = binding(
                     source,
-                    Destination::Exchange(clean(destination)),
+                    Destination::Exchange(strip_newlines(destination)),
                     routing_key,
                     arguments,
                 );
@@ -130,7 +133,7 @@ impl Topology {
             } => {
                 let binding = binding(
                     source,
-                    Destination::Exchange(clean(destination)),
+                    Destination::Exchange(strip_newlines(destination)),
                     routing_key,
                     arguments,
                 );
@@ -159,7 +162,7 @@ impl Topology {
             ),
             _ => return Ok(None),
         };
-        Ok(Some(Change {
+        Ok(Some(TopologyChange {
             command,
             reply,
             nowait,
@@ -168,19 +171,19 @@ impl Topology {
 }
 
 /// Checks that the client may give a command. Returns whether the catalog already is as the command would make it.
-pub fn authorise(command: &Command, scope: &mut Scope) -> Result<bool, Error> {
+pub fn authorise(command: &Command, scope: &mut ChannelContext) -> Result<bool, Error> {
     let vhost = scope.vhost()?;
-    scope.link.access.check_command(command, vhost)?;
+    scope.connection.access.check_command(command, vhost)?;
     if let Command::Bind(binding) | Command::Unbind(binding) = command
         && let Destination::Queue(name) = &binding.destination
         && vhost.queue(name).is_some()
     {
-        vhost.usable_queue(name, Some(scope.link.id))?;
+        vhost.usable_queue(name, Some(scope.connection.id))?;
     }
-    vhost.already_holds(command)
+    vhost.is_noop(command)
 }
 
 /// A name without line breaks, which RabbitMQ drops too.
-pub fn clean(name: &str) -> Name {
+pub fn strip_newlines(name: &str) -> Name {
     name.replace(['\r', '\n'], "").into()
 }

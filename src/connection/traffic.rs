@@ -5,32 +5,36 @@ use std::sync::Arc;
 
 use crate::amqp::Error;
 use crate::catalog::{Access, Exchange};
-use crate::message::{Counter, Meters, Tally, UnroutableKeys};
+use crate::message::{Counter, LocalCounters, SharedCounters, UnroutableKeys};
 
 /// More exchanges than this in one batch are flushed early, which keeps the search short.
 const MAX_EXCHANGES: usize = 16;
 
 #[derive(Debug, Default)]
-pub struct Traffic(Vec<Visit>);
+pub struct ExchangeCache(Vec<CachedExchange>);
 
 #[derive(Debug)]
-pub struct Visit {
-    meters: Arc<Meters>,
-    tally: Tally,
+pub struct CachedExchange {
+    meters: Arc<SharedCounters>,
+    tally: LocalCounters,
     pub restricts_topics: bool,
 }
 
-impl Traffic {
+impl ExchangeCache {
     /// Checks that the client may publish to `exchange`.
     #[inline]
-    pub fn visit(&mut self, exchange: &Exchange, access: &Access) -> Result<&mut Visit, Error> {
+    pub fn get_or_check(
+        &mut self,
+        exchange: &Exchange,
+        access: &Access,
+    ) -> Result<&mut CachedExchange, Error> {
         match self
             .0
             .iter()
             .position(|visit| Arc::ptr_eq(&visit.meters, &exchange.meters))
         {
             Some(index) => Ok(&mut self.0[index]),
-            None => self.first_visit(exchange, access),
+            None => self.insert(exchange, access),
         }
     }
 
@@ -40,21 +44,25 @@ impl Traffic {
         }
     }
 
-    fn first_visit(&mut self, exchange: &Exchange, access: &Access) -> Result<&mut Visit, Error> {
+    fn insert(
+        &mut self,
+        exchange: &Exchange,
+        access: &Access,
+    ) -> Result<&mut CachedExchange, Error> {
         access.check_publish(exchange)?;
         if self.0.len() == MAX_EXCHANGES {
             self.flush();
         }
         let restricts_topics = access.restricts_topics(exchange);
-        Ok(self.0.push_mut(Visit {
+        Ok(self.0.push_mut(CachedExchange {
             meters: exchange.meters.clone(),
-            tally: Tally::default(),
+            tally: LocalCounters::default(),
             restricts_topics,
         }))
     }
 }
 
-impl Visit {
+impl CachedExchange {
     #[inline]
     pub fn count(
         &mut self,

@@ -1,6 +1,6 @@
 //! The publishes and acknowledgements that wait for `tx.commit`. No queue hears of them before it.
 
-use super::deliveries::Settlement;
+use super::deliveries::SettledDelivery;
 use crate::amqp::{Error, ReplyCode};
 use crate::message::{Message, Meta, QueueRef};
 
@@ -12,7 +12,7 @@ pub struct Transaction {
     entries: Vec<Entry>,
     bytes: Vec<u8>,
     queues: Vec<QueueRef>,
-    pub settlements: Vec<Settlement>,
+    pub settlements: Vec<SettledDelivery>,
 }
 
 #[derive(Debug)]

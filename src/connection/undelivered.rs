@@ -5,7 +5,9 @@
 
 use foldhash::HashMap;
 
-use crate::message::{Client, ConnectionId, Event, Message, Outbox, QueueRef, Reply, ShardId};
+use crate::message::{
+    ConnectionId, ConsumerAddress, Event, Message, Outbox, QueueRef, Reply, ShardId,
+};
 
 /// The sender of the requeued messages. No connection has this serial, so the credit that the
 /// queues return for them goes to nobody.
@@ -18,19 +20,25 @@ const NOBODY: ConnectionId = ConnectionId {
 /// yet answered. It outlives their channels and connections.
 #[derive(Debug, Default)]
 pub struct Undelivered {
-    queues: HashMap<Client, QueueRef>,
+    queues: HashMap<ConsumerAddress, QueueRef>,
 }
 
 impl Undelivered {
     /// Call it when a no-ack client sends `Op::Release`.
-    pub fn expect(&mut self, client: Client, queue: QueueRef) {
+    pub fn expect(&mut self, client: ConsumerAddress, queue: QueueRef) {
         self.queues.insert(client, queue);
     }
 
     /// Takes each `Reply::Released`, and each event whose addressee is gone.
-    pub fn handle_event(&mut self, to: Client, event: Event, message: &[u8], outbox: &mut Outbox) {
+    pub fn handle_event(
+        &mut self,
+        to: ConsumerAddress,
+        event: Event,
+        message: &[u8],
+        outbox: &mut Outbox,
+    ) {
         match event {
-            Event::Deliver(_) | Event::Got(..) => {
+            Event::Deliver(_) | Event::GetOk(..) => {
                 if let Some(&queue) = self.queues.get(&to) {
                     requeue(queue, &Message::read(message), outbox);
                 }

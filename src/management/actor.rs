@@ -8,28 +8,28 @@ use super::definitions::with_defaults;
 use super::gateway::Fetched;
 use super::messages::Outgoing;
 use super::nodes::Nodes;
-use super::{Caller, Context, Error, Rank, Result};
+use super::{Caller, Error, ManagementState, Result, UserTag};
 use crate::amqp::ReplyCode;
 use crate::catalog::{
     Access, Binding, Catalog, Command, DeclareRules, Destination, Outcome, Permission, PolicyKind,
     QueueDef, Resource, Vhost,
 };
-use crate::message::{self, Message, Op};
+use crate::message::{self, Message, QueueRequest};
 
 /// A frame's header and end, and the class, weight and body size that come before the properties.
 const CONTENT_HEADER_OVERHEAD_BYTES: usize = 8 + 12;
 
 /// A caller, with the catalog and the nodes as they were when the request came.
 #[derive(Clone)]
-pub struct Actor {
-    pub context: Arc<Context>,
+pub struct RequestContext {
+    pub context: Arc<ManagementState>,
     pub catalog: Arc<Catalog>,
     pub caller: Caller,
     pub(super) nodes: Arc<Nodes>,
 }
 
-impl Actor {
-    pub fn new(context: Arc<Context>, catalog: Arc<Catalog>, caller: Caller) -> Self {
+impl RequestContext {
+    pub fn new(context: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
         Self {
             nodes: Nodes::of(&context.broker).into(),
             context,
@@ -99,9 +99,9 @@ impl Actor {
             exchange,
             routing_key: routing_key.as_bytes(),
             properties,
-            blind_keys: &[],
+            bcc_keys: &[],
             body,
-            has_died: false,
+            is_dead_lettered: false,
         };
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
         self.context
@@ -128,7 +128,7 @@ impl Actor {
         vhost: &str,
         name: &str,
         count: u64,
-        outcome: message::Outcome,
+        outcome: message::Settlement,
     ) -> Result<Vec<Fetched>> {
         Ok(self
             .context
@@ -142,7 +142,10 @@ impl Actor {
         Ok(self
             .context
             .gateway
-            .remove(self.queue(vhost, name, Permission::Read)?, Op::Purge)
+            .remove(
+                self.queue(vhost, name, Permission::Read)?,
+                QueueRequest::Purge,
+            )
             .await?)
     }
 
@@ -155,7 +158,7 @@ impl Actor {
         if_empty: bool,
     ) -> Result<u32> {
         let queue = self.queue(vhost, name, Permission::Configure)?;
-        if let Some(prelude) = queue.prelude_to_deletion() {
+        if let Some(prelude) = queue.pre_delete_command() {
             self.context.gateway.apply(prelude).await?;
         }
         Ok(self
@@ -163,7 +166,7 @@ impl Actor {
             .gateway
             .remove(
                 queue,
-                Op::Delete {
+                QueueRequest::Delete {
                     if_unused,
                     if_empty,
                 },
@@ -226,16 +229,16 @@ impl Actor {
                 ..
             } => {
                 self.vhost(vhost)?;
-                self.caller.require(Rank::Policymaker)
+                self.caller.require(UserTag::Policymaker)
             }
             Command::PutPolicy { .. } | Command::DeletePolicy { .. } => {
-                self.caller.require(Rank::Administrator)?;
+                self.caller.require(UserTag::Administrator)?;
                 self.require_operator_policy_changes()
             }
             Command::SetParameter { name, .. } if !super::parameters::is_reserved(name) => {
-                self.caller.require(Rank::Policymaker)
+                self.caller.require(UserTag::Policymaker)
             }
-            _ => self.caller.require(Rank::Administrator),
+            _ => self.caller.require(UserTag::Administrator),
         }
     }
 }

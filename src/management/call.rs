@@ -19,7 +19,7 @@ use super::document::{Columns, Document};
 use super::json::{Object, parse_flag};
 use super::listing::{Page, Selection, invalid_paging};
 use super::server::Peer;
-use super::{Actor, Caller, Context, Error, Rank, Result};
+use super::{Caller, Error, ManagementState, RequestContext, Result, UserTag};
 use crate::catalog::{Catalog, Command, Outcome, Vhost};
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -28,28 +28,28 @@ const CHUNK_BYTES: usize = 32 * 1024;
 
 pub type Reply = Result<Response>;
 
-pub struct Call {
-    pub actor: Actor,
+pub struct ApiRequest {
+    pub actor: RequestContext,
     pub headers: HeaderMap,
     pub body: Bytes,
     path: HashMap<String, String>,
     query: HashMap<String, String>,
 }
 
-impl Deref for Call {
-    type Target = Actor;
+impl Deref for ApiRequest {
+    type Target = RequestContext;
 
-    fn deref(&self) -> &Actor {
+    fn deref(&self) -> &RequestContext {
         &self.actor
     }
 }
 
-impl Call {
+impl ApiRequest {
     /// A layer may have put a [`Caller`] among the request's extensions. The body is read only for a known caller.
     pub(super) async fn admit(
-        context: Arc<Context>,
+        context: Arc<ManagementState>,
         catalog: Arc<Catalog>,
-        rank: Rank,
+        rank: UserTag,
         request: Request,
     ) -> Result<Self> {
         let (mut head, body) = request.into_parts();
@@ -80,7 +80,7 @@ impl Call {
             Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
         let body = read_body(body, context.config().api.max_body_bytes).await?;
         Ok(Self {
-            actor: Actor::new(context, catalog, caller),
+            actor: RequestContext::new(context, catalog, caller),
             headers: head.headers,
             body,
             path,

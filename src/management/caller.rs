@@ -20,14 +20,14 @@ pub enum Caller {
 
 /// What a route asks of a user's tags. Any of the last three includes the first, and the last includes all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rank {
+pub enum UserTag {
     Management,
     Policymaker,
     Monitoring,
     Administrator,
 }
 
-impl Rank {
+impl UserTag {
     pub fn tag(self) -> &'static str {
         match self {
             Self::Management => "management",
@@ -76,7 +76,7 @@ impl Caller {
             return Err(Error::not_authorized("User can only log in via localhost"));
         }
         let caller = Self::User(user.clone());
-        caller.require(Rank::Management).map(|()| caller)
+        caller.require(UserTag::Management).map(|()| caller)
     }
 
     pub fn user(&self) -> Option<&Arc<User>> {
@@ -91,15 +91,16 @@ impl Caller {
             .map_or_else(|| "(control socket)".into(), |user| user.name.clone())
     }
 
-    pub fn is(&self, rank: Rank) -> bool {
+    pub fn is(&self, rank: UserTag) -> bool {
         let Self::User(user) = self else { return true };
-        let has = |rank: Rank| user.has_tag(rank.tag());
+        let has = |rank: UserTag| user.has_tag(rank.tag());
         has(rank)
-            || has(Rank::Administrator)
-            || rank == Rank::Management && (has(Rank::Policymaker) || has(Rank::Monitoring))
+            || has(UserTag::Administrator)
+            || rank == UserTag::Management
+                && (has(UserTag::Policymaker) || has(UserTag::Monitoring))
     }
 
-    pub fn require(&self, rank: Rank) -> Result<()> {
+    pub fn require(&self, rank: UserTag) -> Result<()> {
         if self.is(rank) {
             return Ok(());
         }
@@ -112,7 +113,7 @@ impl Caller {
 
     /// Whether it may look inside a vhost. Changing anything there also takes [`access`](Self::access).
     pub fn may_enter(&self, vhost: &str) -> bool {
-        self.is(Rank::Administrator)
+        self.is(UserTag::Administrator)
             || self
                 .user()
                 .is_some_and(|user| user.permissions.contains_key(vhost))
@@ -120,12 +121,12 @@ impl Caller {
 
     /// Whether it may know of a vhost and its totals.
     pub fn may_monitor(&self, vhost: &str) -> bool {
-        self.is(Rank::Monitoring) || self.may_enter(vhost)
+        self.is(UserTag::Monitoring) || self.may_enter(vhost)
     }
 
     /// Whether it may see a user's connections and channels.
     pub fn may_watch(&self, user: &str) -> bool {
-        self.is(Rank::Monitoring) || *self.name() == *user
+        self.is(UserTag::Monitoring) || *self.name() == *user
     }
 
     /// Its permissions in a vhost. No tag stands in for them.

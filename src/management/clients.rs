@@ -12,7 +12,7 @@ use super::document::{Document, Fields, rated};
 use super::json::from_table;
 use super::peers::{Answer, Question};
 use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, Trend, per_second, sample_period};
-use super::{Actor, Error, Rank, Result};
+use super::{Error, RequestContext, Result, UserTag};
 use crate::cluster::Member;
 use crate::connection::{ChannelReport, ConnectionReport, ConsumerReport};
 use crate::message::{ConnectionId, Name, NodeId};
@@ -86,7 +86,7 @@ impl Listings {
     }
 }
 
-impl Actor {
+impl RequestContext {
     /// Everybody's, oldest first. Whoever shows them must ask the caller's `may_watch` or `may_enter`.
     pub(super) async fn all_connections(&self) -> Vec<Connection> {
         let mut reports = Vec::new();
@@ -146,7 +146,7 @@ impl Actor {
     /// Anybody may close its own connections, and an administrator any.
     pub async fn close_connection(&self, connection: &Connection, reason: &str) -> Result<()> {
         if self.caller.name() != connection.report.login.user {
-            self.caller.require(Rank::Administrator)?;
+            self.caller.require(UserTag::Administrator)?;
         }
         let close = Question::Close {
             connection: connection.report.id,
@@ -204,7 +204,7 @@ impl Document for Connection {
         &self.name
     }
 
-    fn describe(&self, _: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &RequestContext, fields: &mut Fields) {
         let report @ ConnectionReport { peer, login, .. } = &*self.report;
         fields.put("name", &*self.name);
         fields.put("node", &*self.node_name);
@@ -305,7 +305,7 @@ impl Document for Channel {
         &self.name
     }
 
-    fn describe(&self, _: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &RequestContext, fields: &mut Fields) {
         let (report, ConnectionReport { peer, login, .. }) =
             (self.report(), &*self.connection.report);
         fields.put("name", &*self.name);
@@ -349,7 +349,7 @@ impl Document for Consumer {
         &self.report().tag
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         let report = self.report();
         let queue = actor
             .catalog
@@ -368,11 +368,11 @@ impl Document for Consumer {
             "queue",
             || json!({ "name": report.queue, "vhost": self.vhost() }),
         );
-        fields.put("ack_required", !report.terms.no_ack);
-        fields.put("exclusive", report.terms.exclusive);
+        fields.put("ack_required", !report.options.no_ack);
+        fields.put("exclusive", report.options.exclusive);
         fields.put("active", report.active);
         fields.put("activity_status", status);
-        fields.put("prefetch_count", report.terms.prefetch_count);
+        fields.put("prefetch_count", report.options.prefetch_count);
         fields.put("messages_unacknowledged", report.unacked_count);
         fields.put(
             "consumer_timeout",

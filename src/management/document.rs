@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Actor;
+use super::RequestContext;
 use super::rates::Trend;
 use crate::message::Counter;
 
@@ -12,7 +12,7 @@ pub trait Document: Send + 'static {
     /// What the name filter looks at.
     fn name(&self) -> &str;
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields);
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields);
 
     /// How to sort by the field at `path` without describing each item. It must order them as that field would.
     fn shortcut(_path: &str) -> Option<Shortcut<Self>>
@@ -22,7 +22,7 @@ pub trait Document: Send + 'static {
         None
     }
 
-    fn to_json(&self, actor: &Actor, columns: &Columns, with_stats: bool) -> Value {
+    fn to_json(&self, actor: &RequestContext, columns: &Columns, with_stats: bool) -> Value {
         let mut fields = Fields {
             columns,
             with_stats,
@@ -36,7 +36,7 @@ pub trait Document: Send + 'static {
 pub enum Shortcut<T> {
     Name,
     Level(fn(&T) -> u64),
-    Rate(fn(&T, &Actor) -> Trend, &'static [Counter]),
+    Rate(fn(&T, &RequestContext) -> Trend, &'static [Counter]),
 }
 
 impl Document for Value {
@@ -44,7 +44,7 @@ impl Document for Value {
         self["name"].as_str().unwrap_or_default()
     }
 
-    fn describe(&self, _: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &RequestContext, fields: &mut Fields) {
         self.as_object()
             .into_iter()
             .flatten()

@@ -15,11 +15,11 @@ use crate::amqp::{Error, Properties, ReplyCode};
 use crate::catalog::{self, Access, Command, Permission, Placement, QueueDef, Resource, Routes};
 use crate::connection::ConnectionReport;
 use crate::message::{
-    Client, ConnectionId, Counter, Event, Message, Op, Outbox, Outcome, QueueRef, Receipts,
-    Refusal, Reply, Seq, Tally,
+    ConnectionId, ConsumerAddress, Counter, Event, LocalCounters, Message, Outbox, QueueRef,
+    QueueRequest, Refusal, Reply, Seq, Settlement, Unconfirmed,
 };
-use crate::queue::History;
-use crate::shard::{Broker, Mail};
+use crate::queue::XDeath;
+use crate::shard::{NodeState, ShardMessage};
 
 /// A get stops after the message that takes it past this.
 const MAX_GET_BYTES: usize = 32 << 20;
@@ -43,8 +43,8 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 type Mailbox = mpsc::UnboundedSender<(Event, Vec<u8>)>;
 
 /// It checks permissions only where it is given an [`Access`].
-pub struct Gateway {
-    broker: Arc<Broker>,
+pub struct DirectClient {
+    broker: Arc<NodeState>,
     mailboxes: Mutex<HashMap<u64, Mailbox>>,
     last_serial: AtomicU64,
 }
@@ -73,9 +73,9 @@ pub struct Replayed {
     pub total: u64,
 }
 
-impl Gateway {
+impl DirectClient {
     /// Starts the task that takes the queues' events. Call it once, inside the runtime.
-    pub fn start(broker: Arc<Broker>) -> Arc<Self> {
+    pub fn start(broker: Arc<NodeState>) -> Arc<Self> {
         let gateway = Arc::new(Self {
             broker,
             mailboxes: Mutex::default(),
@@ -102,9 +102,9 @@ impl Gateway {
     /// The open connections of every shard, as they are now.
     pub async fn connections(&self) -> Vec<ConnectionReport> {
         let (reply, mut replies) = mpsc::unbounded_channel();
-        self.broker.post.broadcast(move || {
+        self.broker.inboxes.broadcast(move || {
             let reply = reply.clone();
-            Mail::Inspect(Box::new(move |reports| _ = reply.send(reports)))
+            ShardMessage::Inspect(Box::new(move |reports| _ = reply.send(reports)))
         });
         let mut all = Vec::new();
         while let Some(reports) = replies.recv().await {
@@ -115,9 +115,9 @@ impl Gateway {
 
     pub fn close_connection(&self, id: ConnectionId, reason: &str) {
         self.broker
-            .post
+            .inboxes
             .inbox(id.shard)
-            .send(Mail::Close(Some(id), reason.into()));
+            .send(ShardMessage::Close(Some(id), reason.into()));
     }
 
     /// Publishes as a confirming client would. Returns whether the message reached a queue, once it is safe there.
@@ -140,7 +140,7 @@ impl Gateway {
 
         let mut routes = Routes::default();
         vhost.route(exchange, &keys, &properties, &mut routes);
-        let mut tally = Tally::default();
+        let mut tally = LocalCounters::default();
         tally.add(Counter::Published, 1);
         tally.add(Counter::Routed, routes.queues().len() as u64);
         if routes.queues().is_empty() {
@@ -150,7 +150,7 @@ impl Gateway {
         [
             &*exchange.meters,
             &*vhost.meters,
-            &self.broker.frontage.meters,
+            &self.broker.server.meters,
         ]
         .iter()
         .for_each(|each| each.absorb(&tally));
@@ -163,7 +163,7 @@ impl Gateway {
             routes.queues(),
             visit.receipts.next_number(),
         );
-        visit.receipts.issue(sent.log_count);
+        visit.receipts.push(sent.log_count);
         match visit.verdicts().await?[..] {
             [true] => Ok(sent.log_count > 0),
             _ => Err(Error::new(
@@ -178,7 +178,7 @@ impl Gateway {
         &self,
         queue: &QueueDef,
         count: u64,
-        outcome: Outcome,
+        outcome: Settlement,
     ) -> Result<Vec<Fetched>, Error> {
         let mut visit = self.visit(Some(queue.queue));
         let (mut all, mut total_bytes) = (Vec::new(), 0);
@@ -189,7 +189,7 @@ impl Gateway {
             total_bytes += fetched.stored.len();
             all.push(fetched);
         }
-        visit.call(queue, Op::Release(outcome)).await?;
+        visit.call(queue, QueueRequest::Release(outcome)).await?;
         Ok(all)
     }
 
@@ -201,13 +201,13 @@ impl Gateway {
         count: u32,
     ) -> Result<Vec<Fetched>, Error> {
         self.visit(Some(queue.queue))
-            .call(queue, Op::Peek { offset, count })
+            .call(queue, QueueRequest::Peek { offset, count })
             .await
             .map(|(fetched, _)| fetched)
     }
 
     /// Carries out `Op::Purge` or `Op::Delete`, and returns how many ready messages went.
-    pub async fn remove(&self, queue: &QueueDef, op: Op) -> Result<u32, Error> {
+    pub async fn remove(&self, queue: &QueueDef, op: QueueRequest) -> Result<u32, Error> {
         let (_, reply) = self.visit(Some(queue.queue)).call(queue, op).await?;
         Ok(if let Reply::Removed(count) = reply {
             count
@@ -258,37 +258,39 @@ impl Gateway {
                 .zip(visit.verdicts().await?)
                 .filter(|&(_, accepted)| accepted)
             {
-                let ack = Op::Settle {
+                let ack = QueueRequest::Settle {
                     first: letter.seq,
                     count: 1,
-                    outcome: Outcome::Acked,
+                    outcome: Settlement::Acked,
                 };
-                visit.outbox.ask(visit.client, queue.queue, ack);
+                visit.outbox.send_request(visit.client, queue.queue, ack);
                 (done.replayed, done.skipped) = (done.replayed + 1, done.skipped - 1);
             }
         }
-        visit.call(queue, Op::Release(Outcome::Untouched)).await?;
-        visit.call(queue, Op::Sync).await?;
+        visit
+            .call(queue, QueueRequest::Release(Settlement::Released))
+            .await?;
+        visit.call(queue, QueueRequest::Sync).await?;
         Ok(done)
     }
 
-    fn visit(&self, queue: Option<QueueRef>) -> Visit<'_> {
+    fn visit(&self, queue: Option<QueueRef>) -> DirectSession<'_> {
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
         let (mailbox, events) = mpsc::unbounded_channel();
         self.mailboxes().insert(serial, mailbox);
         let client = ConnectionId {
-            shard: self.broker.post.management(),
+            shard: self.broker.inboxes.management(),
             serial,
         }
         .into();
-        Visit {
+        DirectSession {
             gateway: self,
             client,
             queue,
             began_with_lease: has_lease(&self.broker),
             events,
             outbox: Outbox::default(),
-            receipts: Receipts::default(),
+            receipts: Unconfirmed::default(),
         }
     }
 
@@ -297,11 +299,13 @@ impl Gateway {
     }
 
     async fn sort_mail(self: Arc<Self>) {
-        let inbox = self.broker.post.inbox(self.broker.post.management());
+        let inbox = self.broker.inboxes.inbox(self.broker.inboxes.management());
         loop {
             poll_fn(|task| inbox.poll_ready(task)).await;
             for mail in inbox.take() {
-                let Mail::Events(events) = mail else { continue };
+                let ShardMessage::Events(events) = mail else {
+                    continue;
+                };
                 for (to, event, message) in events.iter() {
                     _ = self
                         .mailboxes()
@@ -315,21 +319,25 @@ impl Gateway {
 
 /// One request's dealings with queues. If the request fails or is abandoned, what it holds goes back
 /// untouched, and its calls that have not reached the queue are withdrawn.
-struct Visit<'a> {
-    gateway: &'a Gateway,
-    client: Client,
+struct DirectSession<'a> {
+    gateway: &'a DirectClient,
+    client: ConsumerAddress,
     queue: Option<QueueRef>,
     /// If not, the caller's permissions were checked against definitions that may be out of date.
     began_with_lease: bool,
     events: mpsc::UnboundedReceiver<(Event, Vec<u8>)>,
     outbox: Outbox,
-    receipts: Receipts,
+    receipts: Unconfirmed,
 }
 
-impl Visit<'_> {
+impl DirectSession<'_> {
     /// Sends `op`, and returns its reply with the messages that came before it.
-    async fn call(&mut self, queue: &QueueDef, op: Op) -> Result<(Vec<Fetched>, Reply), Error> {
-        self.outbox.ask(self.client, queue.queue, op);
+    async fn call(
+        &mut self,
+        queue: &QueueDef,
+        op: QueueRequest,
+    ) -> Result<(Vec<Fetched>, Reply), Error> {
+        self.outbox.send_request(self.client, queue.queue, op);
         let mut fetched = Vec::new();
         loop {
             match self.next_answer(queue).await? {
@@ -342,8 +350,11 @@ impl Visit<'_> {
     /// Takes up to `count` messages, to be settled later.
     async fn get(&mut self, queue: &QueueDef, count: u64) -> Result<Vec<Fetched>, Error> {
         (0..count).for_each(|_| {
-            self.outbox
-                .ask(self.client, queue.queue, Op::Get { no_ack: false })
+            self.outbox.send_request(
+                self.client,
+                queue.queue,
+                QueueRequest::Get { no_ack: false },
+            )
         });
         let mut fetched = Vec::new();
         for _ in 0..count {
@@ -357,7 +368,7 @@ impl Visit<'_> {
         let mut message = letter.message();
         let properties = message.decoded_properties();
         let (history, catalog) = (
-            History::of(&properties),
+            XDeath::of(&properties),
             self.gateway.broker.catalog.snapshot(),
         );
         let target = catalog
@@ -375,7 +386,7 @@ impl Visit<'_> {
             &[target],
             self.receipts.next_number(),
         );
-        self.receipts.issue(sent.log_count);
+        self.receipts.push(sent.log_count);
         Some(())
     }
 
@@ -397,10 +408,10 @@ impl Visit<'_> {
                 accepted,
             } = event
             {
-                self.receipts.answer(first, count, accepted);
+                self.receipts.handle_confirmed(first, count, accepted);
             }
         }
-        let verdicts = std::iter::from_fn(|| self.receipts.pop_verdict());
+        let verdicts = std::iter::from_fn(|| self.receipts.pop_confirm());
         Ok(verdicts
             .flat_map(|verdict| std::iter::repeat_n(verdict.accepted, verdict.count as usize))
             .collect())
@@ -417,7 +428,7 @@ impl Visit<'_> {
                 continue;
             };
             match next {
-                (Event::Got(delivery, _), _)
+                (Event::GetOk(delivery, _), _)
                     if !self.began_with_lease
                         && !queue.meters.predates_lease_loss(delivery.seq) =>
                 {
@@ -428,7 +439,7 @@ impl Visit<'_> {
                     );
                     return Err(Error::new(ReplyCode::ResourceError, text));
                 }
-                (Event::Got(delivery, remaining), stored) => {
+                (Event::GetOk(delivery, remaining), stored) => {
                     return Ok(Ok(Fetched {
                         stored,
                         seq: delivery.seq,
@@ -444,8 +455,8 @@ impl Visit<'_> {
 
     /// Gives up on a call. The relay's answer says whether the call may still take effect.
     async fn withdraw(&mut self, queue: &QueueDef) -> Result<Reply, Error> {
-        let release = Op::Release(Outcome::Untouched);
-        self.outbox.ask(self.client, queue.queue, release);
+        let release = QueueRequest::Release(Settlement::Released);
+        self.outbox.send_request(self.client, queue.queue, release);
         while let Ok((event, _)) = timeout(WITHDRAWAL_TIMEOUT, self.next_event()).await {
             if let Event::Reply(reply @ (Reply::Refused(_) | Reply::Removed(_))) = event {
                 return reply_or_error(reply, queue);
@@ -459,7 +470,7 @@ impl Visit<'_> {
     }
 
     async fn next_event(&mut self) -> (Event, Vec<u8>) {
-        self.gateway.broker.post.dispatch(&mut self.outbox);
+        self.gateway.broker.inboxes.dispatch(&mut self.outbox);
         self.events
             .recv()
             .await
@@ -467,15 +478,18 @@ impl Visit<'_> {
     }
 }
 
-impl Drop for Visit<'_> {
+impl Drop for DirectSession<'_> {
     fn drop(&mut self) {
         self.gateway
             .mailboxes()
             .remove(&self.client.connection.serial);
         if let Some(queue) = self.queue {
-            self.outbox
-                .ask(self.client, queue, Op::Release(Outcome::Untouched));
-            self.gateway.broker.post.dispatch(&mut self.outbox);
+            self.outbox.send_request(
+                self.client,
+                queue,
+                QueueRequest::Release(Settlement::Released),
+            );
+            self.gateway.broker.inboxes.dispatch(&mut self.outbox);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::Actor;
+use super::RequestContext;
 use super::nodes::{Nodes, majority_of};
 use super::peers::{Answer, Question};
 use crate::catalog::{Placement, QueueDef};
@@ -18,17 +18,17 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-struct Handover<'a> {
+struct LeadershipTransfer<'a> {
     queue: &'a QueueDef,
     from: NodeId,
     to: NodeId,
 }
 
-impl Actor {
+impl RequestContext {
     /// Passes on the lead of each queue that has a replica on a node which is up and not drained.
     pub async fn give_up_leads(&self) {
         let nodes = Nodes::of(&self.context.broker);
-        self.hand_over(plan(&nodes, self.replicated_queues(), |queue| {
+        self.transfer_leadership(plan(&nodes, self.replicated_queues(), |queue| {
             nodes.runs_here(queue)
         }))
         .await;
@@ -37,7 +37,7 @@ impl Actor {
     /// Evens out how many queues each node leads, moving only those that are chosen.
     pub async fn rebalance(&self, is_chosen: impl Fn(&QueueDef) -> bool) {
         let handovers = plan(&self.nodes, self.replicated_queues(), is_chosen);
-        self.hand_over(handovers).await;
+        self.transfer_leadership(handovers).await;
     }
 
     /// The queues with a replica here that have no replica to spare. One that is still catching up does not count.
@@ -121,11 +121,11 @@ impl Actor {
     }
 
     /// Returns once this node knows the new leaders, or has waited long enough.
-    async fn hand_over(&self, mut handovers: Vec<Handover<'_>>) {
+    async fn transfer_leadership(&self, mut handovers: Vec<LeadershipTransfer<'_>>) {
         let (started, mut ask_at) = (Instant::now(), Instant::now());
         while !handovers.is_empty() && started.elapsed() < HANDOVER_TIMEOUT {
             if Instant::now() >= ask_at {
-                for &Handover { queue, from, to } in handovers
+                for &LeadershipTransfer { queue, from, to } in handovers
                     .iter()
                     .take_while(|_| started.elapsed() < HANDOVER_TIMEOUT)
                 {
@@ -176,7 +176,7 @@ fn plan<'a>(
     nodes: &Nodes,
     queues: Vec<&'a Arc<QueueDef>>,
     is_chosen: impl Fn(&QueueDef) -> bool,
-) -> Vec<Handover<'a>> {
+) -> Vec<LeadershipTransfer<'a>> {
     let led: Vec<_> = queues
         .into_iter()
         .filter_map(|queue| Some((queue, nodes.server(queue)?)))
@@ -197,7 +197,7 @@ fn plan<'a>(
         if leader.vitals.is_drained || counts[&heir.id] + 1 < counts[&leader.id] {
             *counts.entry(leader.id).or_default() -= 1;
             *counts.entry(heir.id).or_default() += 1;
-            handovers.push(Handover {
+            handovers.push(LeadershipTransfer {
                 queue,
                 from: leader.id,
                 to: heir.id,

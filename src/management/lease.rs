@@ -6,20 +6,20 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Context, Error, Result};
+use super::{Error, ManagementState, Result};
 use crate::catalog::Catalog;
-use crate::shard::Broker;
+use crate::shard::NodeState;
 
 /// As long as a change waits for a majority.
 const LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Always true on a lone node.
-pub fn has_lease(broker: &Broker) -> bool {
+pub fn has_lease(broker: &NodeState) -> bool {
     broker.now().steady < broker.catalog.lease_until()
 }
 
-impl Context {
+impl ManagementState {
     /// A snapshot with every change that any node had acknowledged when this was called.
     pub fn current_catalog(&self) -> Result<Arc<Catalog>> {
         // The lease covers only a snapshot that is taken after it is read.

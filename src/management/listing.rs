@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use serde_json::Value;
 
 use super::document::{Columns, Document, Shortcut};
-use super::{Actor, Error, Result};
+use super::{Error, RequestContext, Result};
 use crate::catalog::Pattern;
 
 const MAX_PAGE_SIZE: usize = 500;
@@ -38,7 +38,7 @@ pub struct Page<T> {
 impl Selection<'_> {
     pub fn select<T: Document, Item: Borrow<T>>(
         &self,
-        actor: &Actor,
+        actor: &RequestContext,
         items: Vec<Item>,
     ) -> Result<Page<Item>> {
         let total_count = items.len();
@@ -76,7 +76,7 @@ impl Selection<'_> {
         })
     }
 
-    fn order<T: Document, Item: Borrow<T>>(&self, actor: &Actor, items: &mut [Item]) {
+    fn order<T: Document, Item: Borrow<T>>(&self, actor: &RequestContext, items: &mut [Item]) {
         match T::shortcut(self.sort) {
             Some(Shortcut::Name) => items.sort_by(|a, b| a.borrow().name().cmp(b.borrow().name())),
             Some(Shortcut::Level(level)) => items.sort_by_cached_key(|item| level(item.borrow())),

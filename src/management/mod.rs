@@ -31,29 +31,29 @@ pub mod site;
 
 use std::sync::Arc;
 
-pub use actor::Actor;
-pub use caller::{Caller, Rank};
+pub use actor::RequestContext;
+pub use caller::{Caller, UserTag};
 pub use definitions::{boot_command, check_first_start};
 pub use error::{Error, Result};
 pub use service::{Running, Sockets};
 
 use crate::config::Config;
-use crate::shard::{Broker, Listener};
+use crate::shard::{Listener, NodeState};
 use clients::Listings;
-use gateway::Gateway;
-use insight::Insight;
+use gateway::DirectClient;
+use insight::Diagnostics;
 use rates::Rates;
 
 /// What all requests share.
-pub struct Context {
-    pub broker: Arc<Broker>,
-    pub gateway: Arc<Gateway>,
+pub struct ManagementState {
+    pub broker: Arc<NodeState>,
+    pub gateway: Arc<DirectClient>,
     pub rates: Rates,
     listings: Listings,
-    insight: Insight,
+    insight: Diagnostics,
 }
 
-impl Context {
+impl ManagementState {
     pub fn config(&self) -> &Config {
         &self.broker.config
     }

@@ -3,9 +3,9 @@
 
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Member;
-use crate::cluster::link::Tenant;
+use crate::cluster::link::LinkListener;
 use crate::message::NodeId;
-use crate::shard::Broker;
+use crate::shard::NodeState;
 
 const LONE_ID: NodeId = NodeId(1);
 
@@ -25,7 +25,7 @@ pub enum Availability {
 }
 
 impl Nodes {
-    pub fn of(broker: &Broker) -> Self {
+    pub fn of(broker: &NodeState) -> Self {
         let id = broker
             .cluster
             .as_ref()

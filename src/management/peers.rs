@@ -7,11 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Actor, Context};
+use super::{ManagementState, RequestContext};
 use crate::cluster::Member;
 use crate::connection::ConnectionReport;
 use crate::message::{ConnectionId, Name, NodeId, QueueId};
-use crate::shard::Mail;
+use crate::shard::ShardMessage;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -40,7 +40,7 @@ pub enum Answer {
 }
 
 /// Answers the other nodes from now on. It must be called within the management thread's runtime.
-pub fn serve(context: &Arc<Context>) {
+pub fn serve(context: &Arc<ManagementState>) {
     let Some(cluster) = &context.broker.cluster else {
         return;
     };
@@ -55,7 +55,7 @@ pub fn serve(context: &Arc<Context>) {
     }));
 }
 
-impl Actor {
+impl RequestContext {
     /// Puts a question to one node, which may be this one.
     pub(super) async fn ask(&self, node: NodeId, question: Question) -> Option<Answer> {
         match &self.context.broker.cluster {
@@ -92,13 +92,13 @@ impl Actor {
     }
 }
 
-async fn answer(context: &Context, question: Question) -> Answer {
+async fn answer(context: &ManagementState, question: Question) -> Answer {
     let (broker, catalog) = (&context.broker, context.broker.catalog.snapshot());
     match question {
         Question::Connections => Answer::Connections(context.gateway.connections().await),
         Question::Close { connection, reason } => {
             // The node may have restarted with fewer shards since it was listed.
-            if connection.shard.0 < broker.post.shard_count() {
+            if connection.shard.0 < broker.inboxes.shard_count() {
                 context.gateway.close_connection(connection, &reason);
             }
             Answer::Done
@@ -120,11 +120,14 @@ async fn answer(context: &Context, question: Question) -> Answer {
                 .and_then(|vhost| vhost.queue_with_id(&queue, id))
                 .map(|def| def.queue)
             {
-                let shard = queue.log.shard(broker.post.shard_count());
-                broker.post.inbox(shard).send(Mail::Lead {
-                    queue,
-                    to: Some(heir),
-                });
+                let shard = queue.log.shard(broker.inboxes.shard_count());
+                broker
+                    .inboxes
+                    .inbox(shard)
+                    .send(ShardMessage::TransferLeadership {
+                        queue,
+                        to: Some(heir),
+                    });
             }
             Answer::Done
         }

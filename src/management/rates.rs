@@ -9,8 +9,8 @@ use arc_swap::ArcSwap;
 use super::document::{Fields, rated};
 use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::config::Config;
-use crate::message::{Counter, Meters, QueueId, Tally};
-use crate::shard::Broker;
+use crate::message::{Counter, LocalCounters, QueueId, SharedCounters};
+use crate::shard::NodeState;
 
 /// The time between samples. A rate covers between one and two of these, so never more than the configured interval.
 pub fn sample_period(config: &Config) -> Duration {
@@ -20,7 +20,7 @@ pub fn sample_period(config: &Config) -> Duration {
 /// The counters and depths of something at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Reading {
-    pub tally: Tally,
+    pub tally: LocalCounters,
     pub ready: u64,
     pub unacked: u64,
     /// Waiting for a retry.
@@ -49,7 +49,7 @@ impl Reading {
             })
     }
 
-    fn of_meters(meters: &Meters) -> Self {
+    fn of_meters(meters: &SharedCounters) -> Self {
         Self {
             tally: meters.read(),
             ..Self::default()
@@ -164,16 +164,16 @@ struct Sample {
     churn: [u64; 7],
     queues: foldhash::HashMap<QueueId, Reading>,
     /// Of vhosts and exchanges, by the address of their meters. Holding those keeps the address from being reused.
-    others: foldhash::HashMap<usize, (Arc<Meters>, Reading)>,
+    others: foldhash::HashMap<usize, (Arc<SharedCounters>, Reading)>,
 }
 
 impl Rates {
-    pub fn new(broker: &Broker) -> Self {
+    pub fn new(broker: &NodeState) -> Self {
         let first = Arc::new(Sample::of(broker));
         Self(ArcSwap::from_pointee([first.clone(), first]))
     }
 
-    pub fn sample(&self, broker: &Broker) {
+    pub fn sample(&self, broker: &NodeState) {
         let older = self.0.load()[1].clone();
         self.0
             .store(Arc::new([older, Arc::new(Sample::of(broker))]));
@@ -204,7 +204,7 @@ impl Rates {
         sum
     }
 
-    pub fn describe_churn(&self, broker: &Broker, fields: &mut Fields) {
+    pub fn describe_churn(&self, broker: &NodeState, fields: &mut Fields) {
         let older = &self.0.load()[0];
         for ((names, now), before) in churn(broker).into_iter().zip(older.churn) {
             fields.put_rated(names, now, || {
@@ -224,7 +224,7 @@ impl Rates {
 }
 
 impl Sample {
-    fn of(broker: &Broker) -> Self {
+    fn of(broker: &NodeState) -> Self {
         let catalog = broker.catalog.snapshot();
         let mut sample = Self {
             taken_at: Instant::now(),
@@ -255,15 +255,15 @@ impl Sample {
         sample
     }
 
-    fn other(&self, meters: &Arc<Meters>) -> Option<Reading> {
+    fn other(&self, meters: &Arc<SharedCounters>) -> Option<Reading> {
         self.others
             .get(&Arc::as_ptr(meters).addr())
             .map(|&(_, reading)| reading)
     }
 }
 
-fn churn(broker: &Broker) -> [([&'static str; 2], u64); 7] {
-    let churn = &broker.frontage.churn;
+fn churn(broker: &NodeState) -> [([&'static str; 2], u64); 7] {
+    let churn = &broker.server.churn;
     [
         (rated!("connection_created"), churn.connections_opened.get()),
         (rated!("connection_closed"), churn.connections_closed.get()),

@@ -11,13 +11,13 @@ use std::{fs, io};
 use anyhow::{Context as _, anyhow};
 use tokio::sync::oneshot;
 
-use super::gateway::Gateway;
+use super::gateway::DirectClient;
 use super::rates::{Rates, sample_period};
 use super::server::{self, CONTROL_SOCKET};
-use super::{Context, api, console, insight, peers, prometheus, site};
+use super::{ManagementState, api, console, insight, peers, prometheus, site};
 use crate::config::{Certificates, Config, Http};
 use crate::runtime;
-use crate::shard::{Broker, Listener};
+use crate::shard::{Listener, NodeState};
 
 const BACKLOG: u32 = 128;
 
@@ -60,7 +60,7 @@ impl Sockets {
             .map(|(_, listener)| listener.clone())
     }
 
-    pub fn serve(self, broker: Arc<Broker>) -> io::Result<Running> {
+    pub fn serve(self, broker: Arc<NodeState>) -> io::Result<Running> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -76,9 +76,9 @@ impl Sockets {
         Ok(Running { stop, thread })
     }
 
-    fn spawn_tasks(self, broker: Arc<Broker>) -> io::Result<()> {
-        let (gateway, rates) = (Gateway::start(broker.clone()), Rates::new(&broker));
-        let context = Arc::new(Context {
+    fn spawn_tasks(self, broker: Arc<NodeState>) -> io::Result<()> {
+        let (gateway, rates) = (DirectClient::start(broker.clone()), Rates::new(&broker));
+        let context = Arc::new(ManagementState {
             broker,
             gateway,
             rates,
@@ -119,7 +119,7 @@ impl Running {
     }
 }
 
-async fn sample(context: Arc<Context>) {
+async fn sample(context: Arc<ManagementState>) {
     loop {
         tokio::time::sleep(sample_period(context.config())).await;
         context.rates.sample(&context.broker);

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use super::{Client, QueueId, QueueRef, ShardId, SteadyTime};
+use super::{ConsumerAddress, QueueId, QueueRef, ShardId, SteadyTime};
 
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
@@ -158,7 +158,7 @@ impl DeliveryBudget {
         has_room
     }
 
-    pub(super) fn is_remote(&self, client: Client) -> bool {
+    pub(super) fn is_remote(&self, client: ConsumerAddress) -> bool {
         client.connection.shard >= self.first_remote_shard
     }
 
@@ -183,7 +183,7 @@ impl DeliveryBudget {
     }
 
     /// A reference to `message` for one client. If that is on another node, the link needs a copy.
-    pub(super) fn address(&self, message: &SharedMessage, to: Client) -> SharedMessage {
+    pub(super) fn address(&self, message: &SharedMessage, to: ConsumerAddress) -> SharedMessage {
         let mut addressed = message.clone();
         if self.is_remote(to) {
             let bytes = message.bytes().len();

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Count, Name, SteadyTime};
+use super::{AtomicCounter, Name, SteadyTime};
 
 /// How many sources a shard remembers.
 const MAX_RECENT: usize = 64;
@@ -78,7 +78,7 @@ impl Dropped {
 /// It outlives the queues and exchanges that it tells of.
 #[derive(Debug, Default)]
 pub struct Drops {
-    by_reason: [Count; DropReason::ALL.len()],
+    by_reason: [AtomicCounter; DropReason::ALL.len()],
     /// Newest first.
     recent: Mutex<VecDeque<Dropped>>,
 }

@@ -26,10 +26,10 @@ pub struct Message<'a> {
     /// In wire form, without the `BCC` header.
     pub properties: &'a [u8],
     /// The keys of the `BCC` header, each after a length byte. Consumers never see them, but dead-lettering uses them.
-    pub blind_keys: &'a [u8],
+    pub bcc_keys: &'a [u8],
     pub body: &'a [u8],
     /// Whether its `x-death` header is the broker's own, and not something that a publisher sent.
-    pub has_died: bool,
+    pub is_dead_lettered: bool,
 }
 
 /// All the keys that a message is routed by.
@@ -50,9 +50,9 @@ impl<'a> Message<'a> {
             exchange,
             routing_key,
             properties,
-            blind_keys,
+            bcc_keys: blind_keys,
             body,
-            has_died,
+            is_dead_lettered: has_died,
         }
     }
 
@@ -69,7 +69,7 @@ impl<'a> Message<'a> {
         out.reserve(size);
         let mut fixed = [0; FIXED_BYTES];
         let mut fields = &mut fixed[..];
-        fields.put_u8(if self.has_died { HAS_DIED } else { 0 });
+        fields.put_u8(if self.is_dead_lettered { HAS_DIED } else { 0 });
         fields.put_u8(
             self.exchange
                 .len()
@@ -83,13 +83,13 @@ impl<'a> Message<'a> {
                 .expect("a routing key is a short string"),
         );
         fields.put_u32_le(self.properties.len() as u32);
-        fields.put_u32_le(self.blind_keys.len() as u32);
+        fields.put_u32_le(self.bcc_keys.len() as u32);
         out.extend_from_slice(&fixed);
         for part in [
             self.exchange.as_bytes(),
             self.routing_key,
             self.properties,
-            self.blind_keys,
+            self.bcc_keys,
             self.body,
         ] {
             if !part.is_empty() {
@@ -121,7 +121,7 @@ impl<'a> Message<'a> {
         if properties.headers.is_some() {
             keys.extend(header_keys(properties, "CC")?);
         }
-        let mut blind = self.blind_keys;
+        let mut blind = self.bcc_keys;
         while let [length, rest @ ..] = blind {
             let (key, rest) = rest.split_at((*length).into());
             keys.push(key);
@@ -148,7 +148,7 @@ impl<'a> Message<'a> {
         let mut headers = headers.to_table();
         headers.remove("BCC");
         properties.encode_with_headers(Some(&headers), scratch);
-        (self.blind_keys, self.properties) = scratch.split_at(key_bytes);
+        (self.bcc_keys, self.properties) = scratch.split_at(key_bytes);
         Ok(())
     }
 
@@ -166,7 +166,7 @@ impl<'a> Message<'a> {
             + self.exchange.len()
             + self.routing_key.len()
             + self.properties.len()
-            + self.blind_keys.len()
+            + self.bcc_keys.len()
     }
 }
 
@@ -217,9 +217,9 @@ mod tests {
             exchange: "x",
             routing_key: b"key",
             properties: b"\0\0",
-            blind_keys: b"\x01b",
+            bcc_keys: b"\x01b",
             body: b"body",
-            has_died: true,
+            is_dead_lettered: true,
         };
         let mut stored = Vec::new();
         assert_eq!(message.write(&mut stored), 23);

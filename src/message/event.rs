@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Client, LARGE_MESSAGE_BYTES, Seq, SharedMessage};
+use super::{ConsumerAddress, LARGE_MESSAGE_BYTES, Seq, SharedMessage};
 use crate::amqp::{Error, ReplyCode};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -12,7 +12,7 @@ pub enum Event {
     /// A message for a consumer. Its bytes travel beside it, in the batch.
     Deliver(Delivery),
     /// A message that was asked for, and how many stay ready.
-    Got(Delivery, u32),
+    GetOk(Delivery, u32),
     Reply(Reply),
     /// One log's verdict on `count` publishes with consecutive receipts.
     Confirmed {
@@ -25,20 +25,20 @@ pub enum Event {
         bytes: u64,
     },
     /// The consumer's queue has been deleted.
-    Ended,
+    ConsumerCancelled,
     /// Whether it is this consumer's turn, on a queue with a single active consumer.
     Active(bool),
     /// A policy has changed the queue's consumer timeout.
     ConsumerTimeout(Option<Duration>),
     /// The consumer has messages waiting, and none of its channel's prefetch.
-    Hungry,
+    PrefetchWanted,
     /// All that the consumer was lent has been used, or is hereby given back.
-    Repaid,
+    CreditRevoked,
     /// The queue's node or leader was lost. What the client holds will be delivered again, whatever it makes of it, and
     /// what it has lately settled may be.
-    Lapsed,
+    DeliveriesRequeued,
     /// The refusal of this publish, which follows, is only because a queue's node is down.
-    Stranded {
+    TargetUnreachable {
         receipt: u64,
     },
 }
@@ -121,7 +121,7 @@ impl Reply {
 pub struct Events {
     /// Each with the place of its message: an index into `large` for a large one, and otherwise
     /// its start in `bytes`. The deliveries of a fan-out share one copy.
-    pub(super) items: Vec<(Client, Event, usize)>,
+    pub(super) items: Vec<(ConsumerAddress, Event, usize)>,
     pub(super) bytes: Vec<u8>,
     pub(super) large: Vec<SharedMessage>,
 }
@@ -146,17 +146,17 @@ impl<'a> From<&'a [u8]> for Payload<'a> {
 impl Events {
     /// Each event with its addressee and its message's bytes, if it has a message.
     #[inline]
-    pub fn iter(&self) -> impl Iterator<Item = (Client, Event, &[u8])> {
+    pub fn iter(&self) -> impl Iterator<Item = (ConsumerAddress, Event, &[u8])> {
         self.with_payloads()
             .map(|(to, event, payload)| (to, event, payload.bytes))
     }
 
     /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
     #[inline]
-    pub fn with_payloads(&self) -> impl Iterator<Item = (Client, Event, Payload<'_>)> {
+    pub fn with_payloads(&self) -> impl Iterator<Item = (ConsumerAddress, Event, Payload<'_>)> {
         self.items.iter().map(|&(to, event, place)| {
             let payload = match event {
-                Event::Deliver(delivery) | Event::Got(delivery, _) => {
+                Event::Deliver(delivery) | Event::GetOk(delivery, _) => {
                     self.payload(place, delivery.message_bytes as usize)
                 }
                 _ => Payload::default(),

@@ -7,13 +7,13 @@ use std::ops::{Deref, DerefMut};
 type Entries<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
 
 #[derive(Debug)]
-pub struct HintMap<K, V> {
+pub struct LastKeyMap<K, V> {
     entries: Entries<K, V>,
     /// Only a guess, so nothing that changes `entries` needs to keep it right.
     hint: usize,
 }
 
-impl<K, V> Default for HintMap<K, V> {
+impl<K, V> Default for LastKeyMap<K, V> {
     fn default() -> Self {
         Self {
             entries: Entries::default(),
@@ -22,7 +22,7 @@ impl<K, V> Default for HintMap<K, V> {
     }
 }
 
-impl<K: Hash + Eq, V> HintMap<K, V> {
+impl<K: Hash + Eq, V> LastKeyMap<K, V> {
     #[inline(always)]
     pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
         if !self.is_at(self.hint, key) {
@@ -49,13 +49,13 @@ impl<K: Hash + Eq, V> HintMap<K, V> {
     }
 }
 
-impl<K: Hash + Eq, V> Extend<(K, V)> for HintMap<K, V> {
+impl<K: Hash + Eq, V> Extend<(K, V)> for LastKeyMap<K, V> {
     fn extend<I: IntoIterator<Item = (K, V)>>(&mut self, entries: I) {
         self.entries.extend(entries);
     }
 }
 
-impl<K, V> Deref for HintMap<K, V> {
+impl<K, V> Deref for LastKeyMap<K, V> {
     type Target = Entries<K, V>;
 
     fn deref(&self) -> &Self::Target {
@@ -63,7 +63,7 @@ impl<K, V> Deref for HintMap<K, V> {
     }
 }
 
-impl<K, V> DerefMut for HintMap<K, V> {
+impl<K, V> DerefMut for LastKeyMap<K, V> {
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.entries
     }
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn hint_that_a_removal_has_outdated_finds_no_wrong_value() {
-        let mut map = HintMap::default();
+        let mut map = LastKeyMap::default();
         map.extend([(1, 'a'), (2, 'b'), (3, 'c')]);
         assert_eq!(map.get_mut(&1), Some(&mut 'a'));
         map.remove(&1);

@@ -79,12 +79,12 @@ pub struct ConsumerId {
 
 /// The sender of a request and the addressee of an event. What concerns a whole channel has the serial 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Client {
+pub struct ConsumerAddress {
     pub connection: ConnectionId,
     pub consumer: ConsumerId,
 }
 
-impl From<ConnectionId> for Client {
+impl From<ConnectionId> for ConsumerAddress {
     fn from(connection: ConnectionId) -> Self {
         Self {
             connection,
@@ -94,7 +94,7 @@ impl From<ConnectionId> for Client {
 }
 
 /// A queue looks a client up for each message, so its five fields are folded into one write.
-impl std::hash::Hash for Client {
+impl std::hash::Hash for ConsumerAddress {
     #[inline]
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         let connection = self.connection.serial ^ u64::from(self.connection.shard.0) << 48;

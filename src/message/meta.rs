@@ -111,7 +111,7 @@ impl Meta {
 
 /// How often a message has come back to its queue, and when it may next go out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Returns {
+pub struct DeliveryState {
     pub count: u32,
     pub not_before: Timestamp,
     /// Why the message died, if it has, in the queue's own numbering. It then waits only to be dead-lettered.

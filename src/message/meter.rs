@@ -46,9 +46,9 @@ const COUNTERS: usize = Counter::Damaged as usize + 1;
 
 /// Counts that belong to one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally([u64; COUNTERS]);
+pub struct LocalCounters([u64; COUNTERS]);
 
-impl Tally {
+impl LocalCounters {
     pub fn add(&mut self, counter: Counter, count: u64) {
         self.0[counter as usize] += count;
     }
@@ -74,30 +74,30 @@ impl Tally {
 
 /// Counts that any thread may add to or read.
 #[derive(Debug, Default)]
-pub struct Meters([Count; COUNTERS]);
+pub struct SharedCounters([AtomicCounter; COUNTERS]);
 
-impl Meters {
+impl SharedCounters {
     pub fn add(&self, counter: Counter, count: u64) {
         self.0[counter as usize].add(count);
     }
 
-    pub fn absorb(&self, tally: &Tally) {
+    pub fn absorb(&self, tally: &LocalCounters) {
         self.0
             .iter()
             .zip(tally.0)
             .for_each(|(meter, count)| meter.add(count));
     }
 
-    pub fn read(&self) -> Tally {
-        Tally(std::array::from_fn(|index| self.0[index].get()))
+    pub fn read(&self) -> LocalCounters {
+        LocalCounters(std::array::from_fn(|index| self.0[index].get()))
     }
 }
 
 /// A number that only rises.
 #[derive(Debug, Default)]
-pub struct Count(AtomicU64);
+pub struct AtomicCounter(AtomicU64);
 
-impl Count {
+impl AtomicCounter {
     pub fn add(&self, count: u64) {
         if count != 0 {
             self.0.fetch_add(count, Relaxed);
@@ -125,8 +125,8 @@ impl Gauge {
 
 /// A queue's state as of its shard's last batch, which is before any client hears of that batch.
 #[derive(Debug, Default)]
-pub struct QueueMeters {
-    pub counters: Meters,
+pub struct QueueMetrics {
+    pub counters: SharedCounters,
     pub ready: Gauge,
     pub ready_bytes: Gauge,
     pub unacked: Gauge,
@@ -134,7 +134,7 @@ pub struct QueueMeters {
     /// Messages that wait for a retry delay, or in a delayed exchange.
     pub delayed: Gauge,
     /// Dead letters that their targets have not yet taken.
-    pub dying: Gauge,
+    pub pending_dead_letters: Gauge,
     pub consumers: Gauge,
     /// 1 once the queue has been given messages of different priority levels.
     pub mixes_priorities: Gauge,
@@ -157,7 +157,7 @@ pub struct QueueMeters {
     pub reports: ArcSwapOption<Vec<ReplicaReport>>,
 }
 
-impl QueueMeters {
+impl QueueMetrics {
     /// Whether the message was in a classic queue of this node while the node still had its lease.
     /// No revocation that the node has missed was acknowledged by then, so the permissions that it
     /// knows are good enough for this message. That is what lets a node left alone be drained.
@@ -193,19 +193,19 @@ impl UnroutableKeys {
 
 /// Counts what is open across all shards, such as a user's connections, and holds it to a limit.
 #[derive(Clone, Debug, Default)]
-pub struct Slots(Arc<AtomicU64>);
+pub struct Quota(Arc<AtomicU64>);
 
 /// One of some [`Slots`], until it is dropped.
 #[derive(Debug)]
-pub struct Slot(Arc<AtomicU64>);
+pub struct Permit(Arc<AtomicU64>);
 
-impl Slots {
-    pub fn take(&self, limit: Option<u64>) -> Option<Slot> {
+impl Quota {
+    pub fn take(&self, limit: Option<u64>) -> Option<Permit> {
         let one_more = |taken| limit.is_none_or(|limit| taken < limit).then_some(taken + 1);
         self.0
             .fetch_update(Ordering::AcqRel, Relaxed, one_more)
             .ok()
-            .map(|_| Slot(self.0.clone()))
+            .map(|_| Permit(self.0.clone()))
     }
 
     pub fn taken(&self) -> u64 {
@@ -213,7 +213,7 @@ impl Slots {
     }
 }
 
-impl Drop for Slot {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Ordering::AcqRel);
     }

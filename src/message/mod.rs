@@ -26,22 +26,28 @@ pub use delivery_budget::{
 pub use drops::{DropReason, Dropped, Drops};
 pub use envelope::{Message, RoutingKeys, header_keys};
 pub use event::{Delivery, Event, Events, Payload, Refusal, Reply};
-pub use hint_map::HintMap;
+pub use hint_map::LastKeyMap;
 pub use id::{
-    BootEpoch, ChannelId, Client, ConnectionId, ConsumerId, LogId, NodeId, QueueId, QueueRef, Seq,
-    ShardId,
+    BootEpoch, ChannelId, ConnectionId, ConsumerAddress, ConsumerId, LogId, NodeId, QueueId,
+    QueueRef, Seq, ShardId,
 };
-pub use meta::{Meta, Returns};
-pub use meter::{Count, Counter, Gauge, Meters, QueueMeters, Slot, Slots, Tally, UnroutableKeys};
+pub use meta::{DeliveryState, Meta};
+pub use meter::{
+    AtomicCounter, Counter, Gauge, LocalCounters, Permit, QueueMetrics, Quota, SharedCounters,
+    UnroutableKeys,
+};
 pub use outbox::{Outbox, Sent};
-pub use receipts::{Receipts, Verdict};
+pub use receipts::{Confirm, Unconfirmed};
 pub use replicas::{GroupMembers, LogPosition, ReplicaReport, is_majority};
-pub use request::{Cargo, Op, Outcome, Publish, Request, Requests, Subscription, WINDOW_BYTES};
+pub use request::{
+    ConsumerOptions, Publish, PublishPayload, QueueRequest, Request, Requests, Settlement,
+    WINDOW_BYTES,
+};
 pub use seq_map::SeqMap;
 pub use seq_set::SeqSet;
 pub use settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
 pub use time::{Deadline, Now, SteadyTime, Timestamp};
-pub use totals::{DeadLetterStrategy, Totals};
+pub use totals::{DeadLetterStrategy, ShardCounters};
 
 /// A name of a vhost, user, exchange or queue. Cloning it copies no text.
 pub type Name = std::sync::Arc<str>;

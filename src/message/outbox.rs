@@ -4,8 +4,8 @@ use std::mem;
 use std::num::NonZeroU64;
 
 use super::{
-    Client, DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, LogId, Message, Meta, Op, Publish,
-    QueueRef, Request, Requests, ShardId, SharedMessage,
+    ConsumerAddress, DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, LogId, Message, Meta,
+    Publish, QueueRef, QueueRequest, Request, Requests, ShardId, SharedMessage,
 };
 
 /// A batch whose buffer grew past this is not kept for reuse.
@@ -48,7 +48,7 @@ impl Outbox {
     #[inline]
     pub fn publish(
         &mut self,
-        from: Client,
+        from: ConsumerAddress,
         message: &Message,
         meta: Meta,
         queues: &[QueueRef],
@@ -71,7 +71,7 @@ impl Outbox {
                 meta,
                 message_bytes,
                 target_count: 1,
-                receipt: NonZeroU64::new(receipt),
+                publish_seq: NonZeroU64::new(receipt),
             };
             batch.items.push((from, Request::Publish(publish)));
             sent.log_count += 1;
@@ -81,9 +81,9 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn ask(&mut self, from: Client, queue: QueueRef, op: Op) {
+    pub fn send_request(&mut self, from: ConsumerAddress, queue: QueueRef, op: QueueRequest) {
         let items = &mut grown_to(&mut self.requests, queue.log.0).0.items;
-        if let Op::Settle {
+        if let QueueRequest::Settle {
             first: next,
             count: more,
             outcome: same,
@@ -92,7 +92,7 @@ impl Outbox {
                 client,
                 Request::Queue(
                     id,
-                    Op::Settle {
+                    QueueRequest::Settle {
                         first,
                         count,
                         outcome,
@@ -109,7 +109,7 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn tell(&mut self, to: Client, event: Event) {
+    pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
         grown_to(&mut self.events, to.connection.shard.0)
             .0
             .items
@@ -119,7 +119,7 @@ impl Outbox {
     /// Sends an event with a message that has to be encoded first. `write` appends the message's
     /// bytes, and returns the event that describes them.
     #[inline(always)]
-    pub fn deliver(&mut self, to: Client, write: impl FnOnce(&mut Vec<u8>) -> Event) {
+    pub fn deliver(&mut self, to: ConsumerAddress, write: impl FnOnce(&mut Vec<u8>) -> Event) {
         let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
         let start = batch.bytes.len();
         let event = write(&mut batch.bytes);
@@ -133,7 +133,7 @@ impl Outbox {
 
     /// Sends an event with the stored message that it describes.
     #[inline(always)]
-    pub fn deliver_stored(&mut self, to: Client, event: Event, message: &[u8]) {
+    pub fn deliver_stored(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             let shared = self.budget.share(message);
             return self.deliver_shared(to, event, &shared);
@@ -151,7 +151,7 @@ impl Outbox {
 
     /// Whether the budget lets the message of the current run go to `to` now.
     #[inline(always)]
-    pub fn can_fan_out(&self, to: Client, message: &[u8]) -> bool {
+    pub fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
         let costs_nothing = || self.current_large_fan_out().is_some() && !self.budget.is_remote(to);
         message.len() < LARGE_MESSAGE_BYTES || costs_nothing() || self.budget.has_room()
     }
@@ -159,7 +159,7 @@ impl Outbox {
     /// Sends an event with the message of the current run. A small one is copied once for each
     /// shard, and a large one once.
     #[inline(always)]
-    pub fn fan_out(&mut self, to: Client, event: Event, message: &[u8]) {
+    pub fn fan_out(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             return self.fan_out_large(to, event, message);
         }
@@ -175,7 +175,7 @@ impl Outbox {
     }
 
     #[inline(never)]
-    fn fan_out_large(&mut self, to: Client, event: Event, message: &[u8]) {
+    fn fan_out_large(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         let shared = match self.current_large_fan_out() {
             Some(shared) => shared.clone(),
             None => self.budget.share(message),
@@ -189,7 +189,7 @@ impl Outbox {
         (*number == self.fan_out_count).then_some(shared)
     }
 
-    fn deliver_shared(&mut self, to: Client, event: Event, message: &SharedMessage) {
+    fn deliver_shared(&mut self, to: ConsumerAddress, event: Event, message: &SharedMessage) {
         let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
         batch.items.push((to, event, batch.large.len()));
         batch.large.push(self.budget.address(message, to));
@@ -282,9 +282,9 @@ fn grown_to<T: Default>(batches: &mut Vec<T>, index: u16) -> &mut T {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::{ConnectionId, Delivery, Outcome, QueueId, Seq};
+    use crate::message::{ConnectionId, Delivery, QueueId, Seq, Settlement};
 
-    fn client() -> Client {
+    fn client() -> ConsumerAddress {
         ConnectionId {
             shard: ShardId(0),
             serial: 1,
@@ -352,25 +352,25 @@ mod tests {
 
     #[test]
     fn only_neighbouring_settlements_with_one_outcome_merge() {
-        let settle = |first, count, outcome| Op::Settle {
+        let settle = |first, count, outcome| QueueRequest::Settle {
             first: Seq(first),
             count,
             outcome,
         };
         let mut outbox = Outbox::default();
         for (seq, outcome) in [
-            (1, Outcome::Acked),
-            (2, Outcome::Acked),
-            (3, Outcome::Failed),
-            (5, Outcome::Failed),
+            (1, Settlement::Acked),
+            (2, Settlement::Acked),
+            (3, Settlement::RequeuedAsFailed),
+            (5, Settlement::RequeuedAsFailed),
         ] {
-            outbox.ask(client(), queue(0, 1), settle(seq, 1, outcome));
+            outbox.send_request(client(), queue(0, 1), settle(seq, 1, outcome));
         }
         let (_, batch) = outbox.take_requests().next().unwrap();
         let expected = [
-            settle(1, 2, Outcome::Acked),
-            settle(3, 1, Outcome::Failed),
-            settle(5, 1, Outcome::Failed),
+            settle(1, 2, Settlement::Acked),
+            settle(3, 1, Settlement::RequeuedAsFailed),
+            settle(5, 1, Settlement::RequeuedAsFailed),
         ];
         assert!(
             batch

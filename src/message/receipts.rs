@@ -3,27 +3,27 @@
 use std::collections::VecDeque;
 
 #[derive(Debug, Default)]
-pub struct Receipts {
+pub struct Unconfirmed {
     /// How many have come out. The first one in `open` has the next number.
     closed: u64,
-    open: VecDeque<Receipt>,
+    open: VecDeque<PendingPublish>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Receipt {
+struct PendingPublish {
     awaited_logs: u16,
     accepted: bool,
 }
 
 /// The verdict on `count` publishes, up to and including the one numbered `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Verdict {
+pub struct Confirm {
     pub last: u64,
     pub count: u64,
     pub accepted: bool,
 }
 
-impl Receipts {
+impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
     pub fn next_number(&self) -> u64 {
         self.closed + self.open.len() as u64 + 1
@@ -41,15 +41,15 @@ impl Receipts {
     }
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
-    pub fn issue(&mut self, log_count: u16) {
-        self.open.push_back(Receipt {
+    pub fn push(&mut self, log_count: u16) {
+        self.open.push_back(PendingPublish {
             awaited_logs: log_count,
             accepted: true,
         });
     }
 
     /// Takes one log's answer. One refusal is enough to refuse a publish.
-    pub fn answer(&mut self, first: u64, count: u32, accepted: bool) {
+    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.closed - 1) as usize;
         for receipt in self.open.range_mut(start..start + count as usize) {
             receipt.awaited_logs -= 1;
@@ -57,13 +57,13 @@ impl Receipts {
         }
     }
 
-    pub fn has_verdict(&self) -> bool {
+    pub fn has_confirm(&self) -> bool {
         self.open
             .front()
             .is_some_and(|receipt| receipt.awaited_logs == 0)
     }
 
-    pub fn pop_verdict(&mut self) -> Option<Verdict> {
+    pub fn pop_confirm(&mut self) -> Option<Confirm> {
         let accepted = self.open.front()?.accepted;
         let count = self
             .open
@@ -72,7 +72,7 @@ impl Receipts {
             .count();
         self.open.drain(..count);
         self.closed += count as u64;
-        (count > 0).then_some(Verdict {
+        (count > 0).then_some(Confirm {
             last: self.closed,
             count: count as u64,
             accepted,
@@ -86,31 +86,31 @@ mod tests {
 
     #[test]
     fn a_verdict_waits_for_every_log_and_every_earlier_publish() {
-        let mut receipts = Receipts::default();
+        let mut receipts = Unconfirmed::default();
         [2, 1, 0, 1]
             .into_iter()
-            .for_each(|log_count| receipts.issue(log_count));
-        receipts.answer(1, 2, true);
-        receipts.answer(4, 1, true);
-        assert_eq!(receipts.pop_verdict(), None);
+            .for_each(|log_count| receipts.push(log_count));
+        receipts.handle_confirmed(1, 2, true);
+        receipts.handle_confirmed(4, 1, true);
+        assert_eq!(receipts.pop_confirm(), None);
 
-        receipts.answer(1, 1, false);
+        receipts.handle_confirmed(1, 1, false);
         assert_eq!(
-            receipts.pop_verdict(),
-            Some(Verdict {
+            receipts.pop_confirm(),
+            Some(Confirm {
                 last: 1,
                 count: 1,
                 accepted: false
             })
         );
         assert_eq!(
-            receipts.pop_verdict(),
-            Some(Verdict {
+            receipts.pop_confirm(),
+            Some(Confirm {
                 last: 4,
                 count: 3,
                 accepted: true
             })
         );
-        assert_eq!((receipts.pop_verdict(), receipts.next_number()), (None, 5));
+        assert_eq!((receipts.pop_confirm(), receipts.next_number()), (None, 5));
     }
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Client, Event, Meta, QueueId, Reply, Seq};
+use super::{ConsumerAddress, Event, Meta, QueueId, Reply, Seq};
 
 /// The most bytes of deliveries that a consumer may have on their way to its socket.
 pub const WINDOW_BYTES: u32 = 512 << 10;
@@ -13,7 +13,7 @@ pub const WINDOW_BYTES: u32 = 512 << 10;
 pub enum Request {
     /// A message for some of one log's queues. Its bytes and targets travel beside it, in the batch.
     Publish(Publish),
-    Queue(QueueId, Op),
+    Queue(QueueId, QueueRequest),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +22,7 @@ pub struct Publish {
     pub message_bytes: u32,
     pub target_count: u32,
     /// The number to confirm it by, if the publisher wants to know.
-    pub receipt: Option<NonZeroU64>,
+    pub publish_seq: Option<NonZeroU64>,
 }
 
 impl Publish {
@@ -37,15 +37,15 @@ impl Publish {
 
 /// Something that a [`Client`] asks of one queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Op {
+pub enum QueueRequest {
     /// Counts as a use of the queue. The reply is `Counts`.
     Describe,
     /// The reply is `Done` or `Refused`.
-    Consume(Subscription),
+    Consume(ConsumerOptions),
     /// Stops deliveries, and leaves what the client holds with it. `Done` follows the last delivery.
     Cancel,
     /// Cancels, and takes back all that the client holds. The reply is `Released`.
-    Release(Outcome),
+    Release(Settlement),
     /// Releases every client of the channel, whose node can no longer be reached.
     Leave,
     /// Answered by `Event::Got`, or the reply `Empty`.
@@ -56,7 +56,7 @@ pub enum Op {
     Settle {
         first: Seq,
         count: u32,
-        outcome: Outcome,
+        outcome: Settlement,
     },
     /// The reply is `Removed`.
     Purge,
@@ -65,20 +65,20 @@ pub enum Op {
     /// `Done` follows the sync of everything earlier.
     Sync,
     /// These bytes of deliveries have left for the consumer, so as many more may follow.
-    Refill { bytes: u32 },
+    WindowUpdate { bytes: u32 },
     /// Lends some of the channel's prefetch.
-    Lend { count: u32 },
+    GrantCredit { count: u32 },
     /// Takes the loan back: the consumer gets nothing until the next one. Answered by `Event::Repaid`.
-    Recall,
+    RevokeCredit,
     /// The channel no longer has a prefetch of its own.
-    Unlimit,
+    RemoveLimit,
     /// Replaces [`Subscription::window_bytes`]. What is on its way still counts against the window.
     ResizeWindow { bytes: u32 },
 }
 
-impl Op {
+impl QueueRequest {
     /// What the client is told if the queue no longer exists.
-    pub fn answer_if_gone(self) -> Option<Event> {
+    pub fn reply_if_gone(self) -> Option<Event> {
         match self {
             Self::Describe
             | Self::Consume(_)
@@ -88,38 +88,38 @@ impl Op {
             Self::Cancel | Self::Sync => Some(Event::Reply(Reply::Done)),
             Self::Delete { .. } => Some(Event::Reply(Reply::Removed(0))),
             Self::Release(_) => Some(Event::Reply(Reply::Released)),
-            Self::Recall => Some(Event::Repaid),
+            Self::RevokeCredit => Some(Event::CreditRevoked),
             Self::Settle { .. }
-            | Self::Refill { .. }
+            | Self::WindowUpdate { .. }
             | Self::ResizeWindow { .. }
-            | Self::Lend { .. }
-            | Self::Unlimit
+            | Self::GrantCredit { .. }
+            | Self::RemoveLimit
             | Self::Leave => None,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Subscription {
+pub struct ConsumerOptions {
     pub no_ack: bool,
     pub exclusive: bool,
     pub priority: i32,
     /// How many messages it may hold, or 0 for any number.
     pub prefetch_count: u16,
     /// Whether it also needs a loan of its channel's prefetch.
-    pub borrows: bool,
+    pub uses_global_prefetch: bool,
     /// How many bytes of deliveries may be on their way to its socket. One message may overdraw that.
     pub window_bytes: u32,
 }
 
-impl Default for Subscription {
+impl Default for ConsumerOptions {
     fn default() -> Self {
         Self {
             no_ack: false,
             exclusive: false,
             priority: 0,
             prefetch_count: 0,
-            borrows: false,
+            uses_global_prefetch: false,
             window_bytes: WINDOW_BYTES,
         }
     }
@@ -127,16 +127,16 @@ impl Default for Subscription {
 
 /// How a delivery ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Outcome {
+pub enum Settlement {
     Acked,
     /// Rejected or nacked without requeue.
     Rejected,
     /// Requeued by `basic.nack` or `basic.recover`.
-    Returned,
+    Requeued,
     /// Requeued by `basic.reject`, a lost channel or a consumer timeout.
-    Failed,
+    RequeuedAsFailed,
     /// Put back as if it had never left.
-    Untouched,
+    Released,
     /// Put back before the client got it. That is not counted as a return. It is still flagged as
     /// redelivered, since later messages may have gone to other consumers meanwhile.
     Unsent,
@@ -145,26 +145,26 @@ pub enum Outcome {
 /// Requests for the queues of one log, in the order they were made.
 #[derive(Debug, Default)]
 pub struct Requests {
-    pub(super) items: Vec<(Client, Request)>,
+    pub(super) items: Vec<(ConsumerAddress, Request)>,
     pub(super) targets: Vec<QueueId>,
     pub(super) bytes: Vec<u8>,
 }
 
 /// The part of a publish that lies beside it in the batch. It is empty for other requests.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cargo<'a> {
+pub struct PublishPayload<'a> {
     pub targets: &'a [QueueId],
     pub message: &'a [u8],
 }
 
 impl Requests {
-    pub fn iter(&self) -> impl Iterator<Item = (Client, Request, Cargo<'_>)> {
-        let mut rest = Cargo {
+    pub fn iter(&self) -> impl Iterator<Item = (ConsumerAddress, Request, PublishPayload<'_>)> {
+        let mut rest = PublishPayload {
             targets: &self.targets,
             message: &self.bytes,
         };
         self.items.iter().map(move |&(from, request)| {
-            let mut cargo = Cargo::default();
+            let mut cargo = PublishPayload::default();
             if let Request::Publish(publish) = request {
                 (cargo.targets, rest.targets) =
                     rest.targets.split_at(publish.target_count as usize);

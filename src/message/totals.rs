@@ -1,16 +1,16 @@
 //! What one shard has counted since the start, over all its channels and queues. It outlives them, so a metric that is
 //! read from here never goes down.
 
-use super::{Drops, Gauge, Meters, QueueKind, QueueSettings, Tally};
+use super::{Drops, Gauge, LocalCounters, QueueKind, QueueSettings, SharedCounters};
 
 /// Only its shard writes to it.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct Totals {
+pub struct ShardCounters {
     /// Each published body is in the first bucket that holds it. The last has no bound.
     bodies_by_size: [Gauge; Self::BODY_BUCKETS.len() + 1],
     body_bytes: Gauge,
-    by_queue: [[Meters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
+    by_queue: [[SharedCounters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
     pub drops: Drops,
 }
 
@@ -26,7 +26,7 @@ impl DeadLetterStrategy {
     pub const ALL: [Self; 3] = [Self::Disabled, Self::AtMostOnce, Self::AtLeastOnce];
 }
 
-impl Totals {
+impl ShardCounters {
     /// Upper bounds in bytes.
     pub const BODY_BUCKETS: [u64; 8] = [
         100,
@@ -51,7 +51,7 @@ impl Totals {
     }
 
     /// Adds what a queue has counted in one batch.
-    pub fn count_queue(&self, settings: &QueueSettings, fresh: &Tally) {
+    pub fn count_queue(&self, settings: &QueueSettings, fresh: &LocalCounters) {
         let strategy = match &settings.dead_letter {
             None => DeadLetterStrategy::Disabled,
             Some(target) if target.at_least_once => DeadLetterStrategy::AtLeastOnce,
@@ -68,7 +68,7 @@ impl Totals {
         self.body_bytes.get()
     }
 
-    pub fn of_queues(&self, kind: QueueKind, strategy: DeadLetterStrategy) -> &Meters {
+    pub fn of_queues(&self, kind: QueueKind, strategy: DeadLetterStrategy) -> &SharedCounters {
         &self.by_queue[kind as usize][strategy as usize]
     }
 }

@@ -13,7 +13,7 @@ use socket2::SockRef;
 
 use crate::config::Certificates;
 use crate::runtime;
-use crate::shard::{Broker, Listener, Mail};
+use crate::shard::{Listener, NodeState, ShardMessage};
 
 /// The descriptors that connections must leave free, so that each log can still open its segments.
 const RESERVED_PER_LOG: u64 = 32;
@@ -56,16 +56,16 @@ impl Acceptor {
     }
 
     /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
-    pub fn spawn(self, broker: Arc<Broker>) -> io::Result<()> {
+    pub fn spawn(self, broker: Arc<NodeState>) -> io::Result<()> {
         thread::Builder::new()
             .name("acceptor".into())
             .spawn(move || self.run(&broker))
             .map(drop)
     }
 
-    fn run(self, broker: &Broker) {
+    fn run(self, broker: &NodeState) {
         let mut warned_at: Option<Instant> = None;
-        for shard in broker.post.shards().cycle() {
+        for shard in broker.inboxes.shards().cycle() {
             match self.accept(broker) {
                 Ok(stream) => {
                     let tls = self
@@ -74,9 +74,9 @@ impl Acceptor {
                         .as_ref()
                         .map(Certificates::current);
                     broker
-                        .post
+                        .inboxes
                         .inbox(shard)
-                        .send(Mail::Accepted(Box::new(stream), tls));
+                        .send(ShardMessage::Accepted(Box::new(stream), tls));
                 }
                 Err(error) if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) => {
                     warned_at = Some(Instant::now());
@@ -87,7 +87,7 @@ impl Acceptor {
         }
     }
 
-    fn accept(&self, broker: &Broker) -> io::Result<TcpStream> {
+    fn accept(&self, broker: &NodeState) -> io::Result<TcpStream> {
         let (mut stream, _) = self
             .socket
             .accept()

@@ -6,15 +6,15 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use crate::catalog::{self, Catalog, Change, Publisher};
-use crate::cluster::control::{ACKNOWLEDGEMENT_TIMEOUT, Note, World};
+use crate::catalog::{self, Catalog, Change, SnapshotWriter};
+use crate::cluster::control::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
 use crate::cluster::link::{Links, Routes};
 use crate::message::{NodeId, QueueId, SteadyTime};
-use crate::shard::{Broker, Mail};
+use crate::shard::{NodeState, ShardMessage};
 
 pub struct CatalogOutput {
     pub links: Links,
-    publisher: Publisher,
+    publisher: SnapshotWriter,
     shards: Shards,
     /// The time of the present step.
     now: SteadyTime,
@@ -35,7 +35,7 @@ enum Shards {
         latest: Option<Box<Catalog>>,
         changes: Vec<Change>,
     },
-    Serving(Arc<Broker>),
+    Serving(Arc<NodeState>),
 }
 
 /// A shard answers `queue.delete` when it hears of the deletion, so it must not hear of that until
@@ -48,7 +48,7 @@ struct Deletion {
 }
 
 impl CatalogOutput {
-    pub fn new(links: Links, publisher: Publisher, now: SteadyTime) -> Self {
+    pub fn new(links: Links, publisher: SnapshotWriter, now: SteadyTime) -> Self {
         publisher.set_lease(SteadyTime(0));
         publisher.set_acknowledged(0);
         Self {
@@ -64,7 +64,7 @@ impl CatalogOutput {
         }
     }
 
-    pub fn inbox(&self) -> &Receiver<catalog::Mail> {
+    pub fn inbox(&self) -> &Receiver<catalog::CatalogMessage> {
         &self.publisher.inbox
     }
 
@@ -86,7 +86,7 @@ impl CatalogOutput {
         };
     }
 
-    pub fn serve(&mut self, broker: Arc<Broker>) {
+    pub fn serve(&mut self, broker: Arc<NodeState>) {
         let before = mem::replace(&mut self.shards, Shards::Serving(broker.clone()));
         if let Shards::Restoring {
             latest: Some(catalog),
@@ -102,7 +102,7 @@ impl CatalogOutput {
 
     fn announce_lease(&self) {
         if let Shards::Serving(broker) = &self.shards {
-            broker.post.broadcast(|| Mail::LeaseChanged);
+            broker.inboxes.broadcast(|| ShardMessage::LeaseChanged);
         }
     }
 
@@ -130,10 +130,10 @@ impl CatalogOutput {
     }
 }
 
-impl World for CatalogOutput {
-    fn send(&mut self, to: NodeId, note: &Note) {
+impl RaftOutput for CatalogOutput {
+    fn send(&mut self, to: NodeId, note: &MetadataMessage) {
         let bytes = postcard::to_stdvec(note).expect("notes have known lengths");
-        self.links.send_note(to, bytes);
+        self.links.send_metadata(to, bytes);
     }
 
     /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.

@@ -13,14 +13,14 @@ use anyhow::{Context, anyhow};
 
 use super::catalog_writer::CatalogWriter;
 use super::joining::{self, Joining};
-use super::member::Member;
-use crate::catalog::{Catalog, Command, Handle, Mail, Reply};
-use crate::cluster::link::{Event, Links, Standing, Status};
+use super::member::ReplicatedCatalog;
+use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Command, Reply};
+use crate::cluster::link::{Event, Links, MembershipView, Status};
 use crate::cluster::{Cluster, control};
 use crate::config::Config;
 use crate::management;
 use crate::message::{BootEpoch, Name, SteadyTime};
-use crate::shard::Broker;
+use crate::shard::NodeState;
 use crate::store::{DataDir, Journal};
 
 /// Bounds how long the first command of a batch waits for the last.
@@ -43,11 +43,11 @@ pub struct Boot {
 /// What a member's links start from.
 pub struct LinkSetup {
     pub own: Status,
-    pub standing: Standing,
+    pub standing: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     /// To be woken after each event that is sent to the service.
-    pub catalog: Handle,
+    pub catalog: CatalogHandle,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,23 +71,23 @@ pub enum Phase {
 ///
 /// After an error the node must end, and the service must not be called again.
 pub struct CatalogService {
-    handle: Handle,
+    handle: CatalogHandle,
     cluster: Option<Arc<Cluster>>,
     /// Mail that was taken from the inbox and has not been handled.
-    mail: VecDeque<Mail>,
+    mail: VecDeque<CatalogMessage>,
     role: Role,
 }
 
 enum Role {
     Lone(Box<CatalogWriter>, LoneStage),
     Joining(Box<Joining>),
-    Member(Box<Member>),
+    Member(Box<ReplicatedCatalog>),
     Failed,
 }
 
 enum LoneStage {
     Ready,
-    Serving(Arc<Broker>),
+    Serving(Arc<NodeState>),
     Stopped,
 }
 
@@ -146,7 +146,7 @@ impl CatalogService {
         })
     }
 
-    pub fn handle(&self) -> Handle {
+    pub fn handle(&self) -> CatalogHandle {
         self.handle.clone()
     }
 
@@ -166,7 +166,7 @@ impl CatalogService {
     }
 
     /// To be called in [`Phase::Ready`], once the shards have restored their queues.
-    pub fn serve(&mut self, broker: Arc<Broker>) {
+    pub fn serve(&mut self, broker: Arc<NodeState>) {
         debug_assert_eq!(self.phase(), Phase::Ready);
         match &mut self.role {
             Role::Lone(_, stage) => *stage = LoneStage::Serving(broker),
@@ -241,9 +241,11 @@ impl CatalogService {
         if self.takes_mail() {
             for mail in self.mail.drain(..self.mail.len().min(BATCH_MAIL)) {
                 match mail {
-                    Mail::Command(command, reply) => batch.commands.push((command, reply)),
-                    Mail::Stop => batch.has_stop = true,
-                    Mail::Wake => {}
+                    CatalogMessage::Command(command, reply) => {
+                        batch.commands.push((command, reply))
+                    }
+                    CatalogMessage::Stop => batch.has_stop = true,
+                    CatalogMessage::Wake => {}
                 }
             }
         }
@@ -259,7 +261,7 @@ impl CatalogService {
 }
 
 impl Role {
-    fn inbox(&self) -> Option<&Receiver<Mail>> {
+    fn inbox(&self) -> Option<&Receiver<CatalogMessage>> {
         match self {
             Self::Lone(writer, _) => Some(writer.inbox()),
             Self::Joining(joining) => Some(joining.inbox()),
@@ -270,6 +272,6 @@ impl Role {
 }
 
 /// A wake-up has done its job once it has ended a wait.
-fn is_kept(mail: &Mail) -> bool {
-    !matches!(mail, Mail::Wake)
+fn is_kept(mail: &CatalogMessage) -> bool {
+    !matches!(mail, CatalogMessage::Wake)
 }

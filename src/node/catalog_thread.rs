@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 
 use super::catalog_service::{Boot, CatalogService, LinkSetup, Phase};
-use crate::catalog::Handle;
+use crate::catalog::CatalogHandle;
 use crate::cluster::Cluster;
 use crate::cluster::link::{self, Event, Links};
 use crate::config::Config;
 use crate::message::{Now, SteadyTime};
 use crate::runtime::{self, SystemClock};
-use crate::shard::Broker;
+use crate::shard::NodeState;
 use crate::store::{DataDir, Journal};
 
 /// A signal came while the node was waiting for others.
@@ -24,7 +24,7 @@ use crate::store::{DataDir, Journal};
 pub struct Interrupted;
 
 pub struct CatalogThread {
-    pub handle: Handle,
+    pub handle: CatalogHandle,
     /// `None` on a lone node.
     pub cluster: Option<Arc<Cluster>>,
     hand_over: Sender<HandOver>,
@@ -32,7 +32,7 @@ pub struct CatalogThread {
 }
 
 struct HandOver {
-    broker: Arc<Broker>,
+    broker: Arc<NodeState>,
     done: Sender<()>,
 }
 
@@ -81,7 +81,7 @@ impl CatalogThread {
 
     /// To be called once the shards have restored their queues. Returns once the snapshot is
     /// current and a member's lease is in effect.
-    pub fn serve(&self, broker: Arc<Broker>) {
+    pub fn serve(&self, broker: Arc<NodeState>) {
         let (done, is_done) = mpsc::channel();
         // The thread ends only after `stop`, or with the process.
         _ = self.hand_over.send(HandOver { broker, done });

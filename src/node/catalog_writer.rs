@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{
-    Catalog, Change, Command, Effects, Handle, Mail, Outcome, Publisher, Record, Reply,
+    Catalog, CatalogHandle, CatalogMessage, Change, Command, Effects, Outcome, Record, Reply,
+    SnapshotWriter,
 };
 use crate::message::{ConnectionId, SteadyTime};
 use crate::store::{self, Journal};
@@ -19,7 +20,7 @@ pub struct CatalogWriter {
     /// Always what was last published.
     catalog: Catalog,
     journal: Journal,
-    publisher: Publisher,
+    publisher: SnapshotWriter,
     /// Connections that are gone, and whose queues could not be deleted for want of a disk. Nobody will ask again.
     unreleased: Vec<ConnectionId>,
     retry_at: SteadyTime,
@@ -28,8 +29,8 @@ pub struct CatalogWriter {
 type Verdict = Result<Outcome, Error>;
 
 impl CatalogWriter {
-    pub fn new(catalog: Catalog, journal: Journal) -> (Self, Handle) {
-        let (handle, publisher) = Handle::new(catalog.clone());
+    pub fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
+        let (handle, publisher) = CatalogHandle::new(catalog.clone());
         let writer = Self {
             catalog,
             journal,
@@ -40,7 +41,7 @@ impl CatalogWriter {
         (writer, handle)
     }
 
-    pub fn inbox(&self) -> &Receiver<Mail> {
+    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
         &self.publisher.inbox
     }
 
@@ -158,9 +159,9 @@ mod tests {
     use crate::amqp::Table;
     use crate::catalog::Defaults;
     use crate::message::BootEpoch;
-    use crate::store::{DataDir, Folder, FolderFile};
+    use crate::store::{BlockingDir, BlockingFile, DataDir};
 
-    fn open(path: &Path) -> (CatalogWriter, Handle) {
+    fn open(path: &Path) -> (CatalogWriter, CatalogHandle) {
         let data_dir = DataDir::open(path, 1).unwrap();
         let (journal, records) = Journal::open(&data_dir).unwrap();
         let empty = Catalog::new(data_dir.epoch(), 1, Defaults::default());
@@ -199,7 +200,7 @@ mod tests {
         }
     }
 
-    fn queue_names(handle: &Handle) -> Vec<String> {
+    fn queue_names(handle: &CatalogHandle) -> Vec<String> {
         handle
             .snapshot()
             .vhost("/")
@@ -261,11 +262,11 @@ mod tests {
     /// A real folder, or a file in it, on a disk that has no room to grow.
     struct Full<T>(T);
 
-    impl Folder for Full<PathBuf> {
+    impl BlockingDir for Full<PathBuf> {
         fn path(&self, name: &str) -> PathBuf {
             self.0.join(name)
         }
-        fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+        fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
             Ok(Box::new(Full(
                 File::options()
                     .read(true)
@@ -273,7 +274,7 @@ mod tests {
                     .open(self.path(name))?,
             )))
         }
-        fn create(&self, _: &str) -> io::Result<Box<dyn FolderFile>> {
+        fn create(&self, _: &str) -> io::Result<Box<dyn BlockingFile>> {
             Err(io::ErrorKind::StorageFull.into())
         }
         fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -287,7 +288,7 @@ mod tests {
         }
     }
 
-    impl FolderFile for Full<File> {
+    impl BlockingFile for Full<File> {
         fn read_all(&self) -> io::Result<Vec<u8>> {
             self.0.read_all()
         }

@@ -11,12 +11,14 @@ use fastrand::Rng;
 
 use super::catalog_output::CatalogOutput;
 use super::catalog_service::{Boot, LinkSetup};
-use super::member::Member;
-use crate::catalog::{Catalog, Defaults, Effects, Handle, Mail, Roster};
+use super::member::ReplicatedCatalog;
+use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, Effects, Members};
 use crate::cluster::Cluster;
 use crate::cluster::control::formation::{self, Step};
-use crate::cluster::control::{self, Group, Identity, Ledger, TICK};
-use crate::cluster::link::{Banishment, ClusterId, Event, Links, Run, Standing, Status};
+use crate::cluster::control::{self, Identity, MetadataRaft, RaftStorage, TICK};
+use crate::cluster::link::{
+    ClusterId, Event, Expulsion, Incarnation, Links, MembershipView, Status,
+};
 use crate::cluster::progress::KnownProgress;
 use crate::config::Config;
 use crate::management;
@@ -31,7 +33,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Joining {
     config: Config,
     shard_count: u16,
-    ledger: Ledger,
+    ledger: RaftStorage,
     /// What the node had as a lone one. A cluster that it founds begins with this.
     lone: Catalog,
     own: Status,
@@ -59,16 +61,16 @@ impl Joining {
         records: &[Vec<u8>],
         now: SteadyTime,
         start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)>,
-    ) -> anyhow::Result<(Self, Handle, Cluster)> {
+    ) -> anyhow::Result<(Self, CatalogHandle, Cluster)> {
         let mut random = Rng::with_seed(boot.seed);
         let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
         let has_data = !records.is_empty() && !control::is_member(records);
         let mut ledger = if control::is_member(records) {
-            Ledger::load(journal, records)
+            RaftStorage::load(journal, records)
                 .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
         } else {
             lone = lone.load(records)?;
-            Ledger::blank(journal, new_identity(boot.shard_count, None, &mut random))
+            RaftStorage::blank(journal, new_identity(boot.shard_count, None, &mut random))
         };
         if let Some(banishment) = ledger.identity().banishment {
             return Err(banishment.into());
@@ -93,7 +95,7 @@ impl Joining {
         }
 
         let identity = ledger.identity().clone();
-        let run = Run {
+        let run = Incarnation {
             epoch: boot.epoch,
             nonce: random.u64(..),
         };
@@ -109,13 +111,14 @@ impl Joining {
         let configured = config.clustering.members.iter();
         let mut seeds: Vec<Name> = configured.map(|name| name.to_string().into()).collect();
         seeds.extend(identity.sponsor.clone());
-        let (handle, publisher) = Handle::new(Catalog::new(boot.epoch, 1, Defaults::default()));
+        let (handle, publisher) =
+            CatalogHandle::new(Catalog::new(boot.epoch, 1, Defaults::default()));
         let (links, events) = start_links(LinkSetup {
             own: own.clone(),
-            standing: Standing {
+            standing: MembershipView {
                 cluster: own.cluster,
                 superseded: ledger.superseded(),
-                ..Standing::default()
+                ..MembershipView::default()
             },
             seeds: seeds.clone(),
             catalog: handle.clone(),
@@ -141,7 +144,7 @@ impl Joining {
         Ok((joining, handle, cluster))
     }
 
-    pub fn inbox(&self) -> &Receiver<Mail> {
+    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
@@ -189,14 +192,14 @@ impl Joining {
                 .apply(&default_user_and_vhost, &mut Effects::default())?;
         }
         let founders = self.peers.iter().chain([&self.own]);
-        let roster = Roster::new(founders.map(|node| (node.id, node.name.clone())));
+        let roster = Members::new(founders.map(|node| (node.id, node.name.clone())));
         tracing::info!("founding a cluster");
         self.ledger
             .found(ClusterId(self.random.u64(..)), &self.lone, roster)
     }
 
-    pub fn into_member(mut self, now: SteadyTime) -> anyhow::Result<Member> {
-        let mut group = Group::new(
+    pub fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
+        let mut group = MetadataRaft::new(
             self.ledger,
             self.own.run,
             self.shard_count,
@@ -206,7 +209,7 @@ impl Joining {
         )?;
         group.set_peers(&self.peers);
         group.campaign_if_alone();
-        Ok(Member::new(
+        Ok(ReplicatedCatalog::new(
             group,
             self.output,
             self.events,
@@ -237,15 +240,15 @@ fn log_wait(missing: &[Name]) {
 
 /// Adds the remedy to an error that has one.
 pub fn explain(error: anyhow::Error) -> anyhow::Error {
-    let Some(why) = error.downcast_ref::<Banishment>() else {
+    let Some(why) = error.downcast_ref::<Expulsion>() else {
         return error;
     };
     let remedy = match why {
-        Banishment::RolledBack => {
+        Expulsion::RolledBack => {
             "If the newer directory still exists, start the node there. If not, run `lepus recover rejoin` \
              on this one, which keeps its classic queues"
         }
-        Banishment::Retired | Banishment::Superseded { .. } | Banishment::Unidentified => {
+        Expulsion::Retired | Expulsion::Superseded { .. } | Expulsion::Unidentified => {
             "Start it with an empty data directory, and it joins as a new member. To get at the messages in \
              this one, run `lepus recover alone` on it"
         }

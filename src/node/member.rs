@@ -13,13 +13,13 @@ use super::catalog_output::CatalogOutput;
 use super::catalog_service::{Batch, Phase};
 use super::joining::Reminder;
 use crate::amqp::{Error, ReplyCode};
-use crate::catalog::{Command, Mail, Membership, Outcome};
-use crate::cluster::control::{Group, TICK};
-use crate::cluster::link::{Banishment, Event, Standing};
+use crate::catalog::{CatalogMessage, Command, Membership, Outcome};
+use crate::cluster::control::{MetadataRaft, TICK};
+use crate::cluster::link::{Event, Expulsion, MembershipView};
 use crate::config::Config;
 use crate::management;
 use crate::message::SteadyTime;
-use crate::shard::Broker;
+use crate::shard::NodeState;
 
 /// How long a stop waits for the last commands, for the others to hear that the lease is released,
 /// and for another node to take the lead.
@@ -27,14 +27,14 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 const IMPORT_RETRIES: u8 = 3;
 
-pub struct Member {
-    group: Group,
+pub struct ReplicatedCatalog {
+    group: MetadataRaft,
     output: CatalogOutput,
     events: Receiver<Event>,
     config: Config,
     stage: Stage,
     /// What the links were last told.
-    standing: Standing,
+    standing: MembershipView,
     tick_at: SteadyTime,
     /// The start-up has moved on, so the next step should not wait for a tick.
     has_work: bool,
@@ -65,9 +65,9 @@ struct BootCommand {
     verdict: Option<Receiver<Result<Outcome, Error>>>,
 }
 
-impl Member {
+impl ReplicatedCatalog {
     pub fn new(
-        group: Group,
+        group: MetadataRaft,
         output: CatalogOutput,
         events: Receiver<Event>,
         config: Config,
@@ -83,7 +83,7 @@ impl Member {
             events,
             config,
             stage: Stage::Announcing(BootCommand::new(started)),
-            standing: Standing::default(),
+            standing: MembershipView::default(),
             tick_at: SteadyTime(0),
             has_work: true,
             import_retries: IMPORT_RETRIES,
@@ -93,7 +93,7 @@ impl Member {
         member
     }
 
-    pub fn inbox(&self) -> &Receiver<Mail> {
+    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
@@ -117,7 +117,7 @@ impl Member {
         }
     }
 
-    pub fn serve(&mut self, broker: Arc<Broker>) {
+    pub fn serve(&mut self, broker: Arc<NodeState>) {
         self.output.serve(broker);
         self.stage = Stage::Serving { has_lease: true };
     }
@@ -142,11 +142,12 @@ impl Member {
         for event in self.events.try_iter() {
             match event {
                 Event::Peers(peers) => self.group.set_peers(&peers),
-                Event::Note(from, note) => {
-                    self.group.handle_note(from, postcard::from_bytes(&note)?)?;
+                Event::Metadata(from, note) => {
+                    self.group
+                        .handle_message(from, postcard::from_bytes(&note)?)?;
                 }
                 // A member that this cluster has done away with cannot end it.
-                Event::Banished(Banishment::Superseded { by })
+                Event::Expelled(Expulsion::Superseded { by })
                     if self.standing.retired.contains(&by) =>
                 {
                     if self.reminder.take_if_due(now) {
@@ -156,7 +157,7 @@ impl Member {
                         );
                     }
                 }
-                Event::Banished(banishment) => return Err(self.group.banish(banishment)),
+                Event::Expelled(banishment) => return Err(self.group.expel(banishment)),
             }
         }
         self.group.advance(now, &mut self.output)?;
@@ -259,12 +260,12 @@ impl Member {
             .links
             .progress()
             .set_journal(self.group.saved_position());
-        let standing = self.group.standing();
+        let standing = self.group.membership();
         if standing != self.standing {
             if standing.members != self.standing.members {
                 tracing::info!(members = %standing.members.join(","), "the cluster has these members");
             }
-            self.output.links.set_standing(standing.clone());
+            self.output.links.set_membership(standing.clone());
             self.standing = standing;
         }
     }
@@ -278,7 +279,7 @@ impl BootCommand {
         }
     }
 
-    fn submit(&mut self, group: &mut Group, now: SteadyTime) {
+    fn submit(&mut self, group: &mut MetadataRaft, now: SteadyTime) {
         let (sender, verdict) = mpsc::channel();
         let reply = Box::new(move |outcome| _ = sender.send(outcome));
         group.submit(Command::clone(&self.command), reply, now);

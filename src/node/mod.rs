@@ -27,7 +27,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use crate::config::{Certificates, Config};
-use crate::shard::{Broker, Resources};
+use crate::shard::{NodeState, ResourceMonitor};
 use crate::store::DataDir;
 use crate::{management, runtime};
 
@@ -60,8 +60,8 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     };
     let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
 
-    let resources = Resources::new(&config.alarms, data_dir.path());
-    let mut broker = Broker::new(
+    let resources = ResourceMonitor::new(&config.alarms, data_dir.path());
+    let mut broker = NodeState::new(
         config,
         Arc::new(runtime::SystemClock),
         catalog.handle.clone(),
@@ -156,7 +156,7 @@ fn bind(config: &Config) -> anyhow::Result<Vec<Acceptor>> {
         .collect()
 }
 
-fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
+fn watch_resources(broker: Arc<NodeState>) -> std::io::Result<()> {
     broker.check_resources();
     let measured = broker.clone();
     let measure = move || {
@@ -180,7 +180,7 @@ fn watch_resources(broker: Arc<Broker>) -> std::io::Result<()> {
         .map(drop)
 }
 
-fn reload_certificates(broker: &Broker) {
+fn reload_certificates(broker: &NodeState) {
     for listener in broker.listeners.get().into_iter().flatten() {
         let (protocol, address) = (listener.protocol, listener.address);
         match listener.certificates.as_ref().map(Certificates::reload) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::cluster::Cluster;
 use crate::cluster::link::{Links, Status};
-use crate::store::{DataDir, LogMeters, PeersFile};
+use crate::store::{DataDir, LogMetrics, PeersFile};
 
 /// A busy node sends no more than one extra status in this time.
 const REPORT_INTERVAL: Duration = Duration::from_millis(20);
@@ -29,7 +29,7 @@ struct Unpark(Thread);
 impl ProgressThreads {
     pub fn start(
         cluster: Arc<Cluster>,
-        logs: Vec<Arc<LogMeters>>,
+        logs: Vec<Arc<LogMetrics>>,
         data_dir: &DataDir,
     ) -> anyhow::Result<Self> {
         let links = cluster.links.clone();
@@ -77,7 +77,7 @@ impl Wake for Unpark {
     }
 }
 
-fn report(links: &Links, logs: &[Arc<LogMeters>]) -> ! {
+fn report(links: &Links, logs: &[Arc<LogMetrics>]) -> ! {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
         // In this order, a commit that the status misses ends the wait below.

@@ -5,26 +5,26 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crate::runtime::{self, Uring};
-use crate::shard::{Broker, LogSetup, Mail, Shard};
+use crate::shard::{LogSetup, NodeState, Shard, ShardMessage};
 use crate::store::DataDir;
 
 /// How long clients get to answer `connection.close` at a stop.
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Shards {
-    broker: Arc<Broker>,
+    broker: Arc<NodeState>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
     pub fn start(
-        broker: &Arc<Broker>,
+        broker: &Arc<NodeState>,
         data_dir: &Arc<DataDir>,
         cpus: &[usize],
     ) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
-        let (mut threads, shard_count) = (Vec::new(), usize::from(broker.post.shard_count()));
+        let (mut threads, shard_count) = (Vec::new(), usize::from(broker.inboxes.shard_count()));
         let busy_poll = if shard_count > cpus.len() {
             Duration::ZERO
         } else {
@@ -38,7 +38,7 @@ impl Shards {
         };
         let first_cpu = broker.config.clustering.node_name.port_offset() * stride % cpus.len();
         for (id, &cpu) in broker
-            .post
+            .inboxes
             .shards()
             .zip(cpus.iter().cycle().skip(first_cpu))
         {
@@ -80,7 +80,9 @@ impl Shards {
     /// Closes every connection, and waits until the dead letters in transit have arrived.
     pub fn quiesce(&self) {
         let (waiter, answers) = mpsc::channel();
-        self.broker.post.broadcast(|| Mail::Quiesce(waiter.clone()));
+        self.broker
+            .inboxes
+            .broadcast(|| ShardMessage::Quiesce(waiter.clone()));
         let deadline = Instant::now() + GRACE;
         for _ in &self.threads {
             _ = answers.recv_timeout(deadline.saturating_duration_since(Instant::now()));
@@ -89,7 +91,7 @@ impl Shards {
 
     /// Returns once every log is flushed.
     pub fn stop(self) {
-        self.broker.post.broadcast(|| Mail::Stop);
+        self.broker.inboxes.broadcast(|| ShardMessage::Stop);
         self.threads
             .into_iter()
             .for_each(|thread| thread.join().expect("a panic ends the process"));

@@ -6,7 +6,7 @@ use std::{env, fs, process};
 use anyhow::Context;
 
 use super::joining::new_identity;
-use crate::cluster::control::Ledger;
+use crate::cluster::control::RaftStorage;
 use crate::message::{LogId, Name};
 use crate::store::{DataDir, Journal};
 
@@ -20,7 +20,7 @@ pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
     }
     let mut random = fastrand::Rng::with_seed(getrandom::u64()?);
     let identity = new_identity(data_dir.log_count(), Some(sponsor.clone()), &mut random);
-    Ledger::blank(Journal::open(data_dir)?.0, identity).save()?;
+    RaftStorage::blank(Journal::open(data_dir)?.0, identity).save()?;
     tracing::info!(node = %sponsor, "starting again, to join another node's cluster");
     Err(process::Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))

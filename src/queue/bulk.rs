@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::index::Detached;
 use super::levels::Position;
 use super::states::MessageStates;
-use super::{Effect, Effects, Handover, Queue, WorkBudget, reply};
-use crate::message::{Client, Now, Outcome, Reply, Seq, SeqSet};
+use super::{Dispatch, Effect, Effects, Queue, WorkBudget, reply};
+use crate::message::{ConsumerAddress, Now, Reply, Seq, SeqSet, Settlement};
 
 /// A peek stops after the message that takes it past this.
 const MAX_PEEK_BYTES: u64 = 32 << 20;
@@ -19,9 +19,9 @@ const SKIPS_PER_STEP: u64 = 64;
 #[derive(Debug)]
 pub enum BulkOp {
     /// Settles what a client held when it left.
-    Release(SeqSet, Outcome),
+    Release(SeqSet, Settlement),
     /// Settles those in a range that the client holds.
-    Settle(Client, Range<u64>, Outcome),
+    Settle(ConsumerAddress, Range<u64>, Settlement),
     Discard(Detached),
     /// Indexes the waiting messages under new settings.
     Reindex,
@@ -32,7 +32,7 @@ pub enum BulkOp {
 
 #[derive(Debug)]
 pub struct Peek {
-    pub client: Client,
+    pub client: ConsumerAddress,
     next: Position,
     to_skip: u64,
     to_show: u32,
@@ -104,7 +104,7 @@ impl Queue {
 }
 
 impl Peek {
-    pub fn new(client: Client, offset: u64, count: u32, ready_count: u64) -> Self {
+    pub fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
         Self {
             client,
             next: Position::HEAD,
@@ -134,10 +134,10 @@ impl Peek {
         self.to_show -= 1;
         self.remaining = self.remaining.saturating_sub(1);
         self.shown_bytes += u64::from(meta.weight_bytes());
-        effects.push_back(Effect::Hand(Handover {
+        effects.push_back(Effect::Deliver(Dispatch {
             remaining: Some(self.remaining.try_into().unwrap_or(u32::MAX)),
             is_peek: true,
-            ..states.handover(self.client, position.seq, meta)
+            ..states.describe_delivery(self.client, position.seq, meta)
         }));
         Progress::Unfinished
     }

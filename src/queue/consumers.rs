@@ -6,54 +6,55 @@ use std::mem;
 
 use super::{Effect, Effects};
 use crate::message::{
-    Client, Event, HintMap, QueueKind, QueueSettings, Refusal, Seq, SeqSet, Subscription,
+    ConsumerAddress, ConsumerOptions, Event, LastKeyMap, QueueKind, QueueSettings, Refusal, Seq,
+    SeqSet,
 };
 
 /// A place in a line: higher priorities first, and then in order of arrival.
-type Place = (Reverse<i32>, u64);
+type Rank = (Reverse<i32>, u64);
 
 #[derive(Debug, Default)]
 pub struct Consumers {
     /// Every client that is subscribed or holds a message.
-    clients: HintMap<Client, Account>,
+    clients: LastKeyMap<ConsumerAddress, ConsumerState>,
     /// The subscribed, in the order in which they would become the single active consumer.
-    subscribed: BTreeMap<Place, Client>,
+    subscribed: BTreeMap<Rank, ConsumerAddress>,
     /// Those that can take a message now.
-    line: BTreeMap<Place, Client>,
+    line: BTreeMap<Rank, ConsumerAddress>,
     /// Those that have used up their loan of the channel's prefetch, and have not asked for another.
-    starved: BTreeSet<Client>,
+    starved: BTreeSet<ConsumerAddress>,
     next_ticket: u64,
     has_exclusive: bool,
     single_active: Option<SingleActive>,
 }
 
 #[derive(Debug, Default)]
-struct Account {
+struct ConsumerState {
     held: SeqSet,
     consumer: Option<Consumer>,
 }
 
 #[derive(Debug)]
 struct Consumer {
-    terms: Subscription,
+    terms: ConsumerOptions,
     /// What is left of `terms.window_bytes`.
     window_bytes: i64,
     loan: Option<u32>,
-    rank: Place,
-    place_in_line: Option<Place>,
+    rank: Rank,
+    place_in_line: Option<Rank>,
 }
 
 #[derive(Debug)]
 struct SingleActive {
-    active: Option<Client>,
+    active: Option<ConsumerAddress>,
     /// On a quorum queue, a consumer of higher priority takes over once the active one has settled all it holds.
     by_priority: bool,
 }
 
 /// The consumer that gets a message.
 #[derive(Clone, Copy, Debug)]
-pub struct Taker {
-    pub client: Client,
+pub struct SelectedConsumer {
+    pub client: ConsumerAddress,
     pub no_ack: bool,
 }
 
@@ -74,12 +75,12 @@ impl Consumers {
         self.subscribed.len()
     }
 
-    pub fn subscribed(&self) -> impl Iterator<Item = Client> {
+    pub fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
         self.subscribed.values().copied()
     }
 
-    pub fn on_channel_of(&self, one: Client) -> BTreeSet<Client> {
-        let channel = |client: &Client| (client.connection, client.consumer.channel);
+    pub fn on_channel_of(&self, one: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
+        let channel = |client: &ConsumerAddress| (client.connection, client.consumer.channel);
         self.clients
             .keys()
             .copied()
@@ -95,14 +96,14 @@ impl Consumers {
             .sum()
     }
 
-    pub fn can_take(&self) -> bool {
+    pub fn has_ready_consumer(&self) -> bool {
         !self.line.is_empty()
     }
 
     pub fn subscribe(
         &mut self,
-        client: Client,
-        terms: Subscription,
+        client: ConsumerAddress,
+        terms: ConsumerOptions,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
         if self.has_exclusive
@@ -121,7 +122,7 @@ impl Consumers {
             self.next_ticket,
         );
         self.subscribed.insert(rank, client);
-        let loan = terms.borrows.then_some(0);
+        let loan = terms.uses_global_prefetch.then_some(0);
         let consumer = Consumer {
             terms,
             window_bytes: terms.window_bytes.into(),
@@ -130,18 +131,18 @@ impl Consumers {
             place_in_line: None,
         };
         self.clients.entry(client).or_default().consumer = Some(consumer);
-        if terms.borrows {
+        if terms.uses_global_prefetch {
             self.starved.insert(client);
         }
         if self.single_active.is_some() {
-            effects.push_back(Effect::Tell(client, Event::Active(false)));
+            effects.push_back(Effect::Notify(client, Event::Active(false)));
         }
         self.reconsider(client, effects);
         Ok(())
     }
 
     /// Returns whether the client was subscribed. It keeps what it holds.
-    pub fn cancel(&mut self, client: Client, effects: &mut Effects) -> bool {
+    pub fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
         let Some(consumer) = self
             .clients
             .get_mut(&client)
@@ -160,7 +161,7 @@ impl Consumers {
     }
 
     /// Takes back all that a client holds, once it has cancelled.
-    pub fn release(&mut self, client: Client) -> SeqSet {
+    pub fn release(&mut self, client: ConsumerAddress) -> SeqSet {
         self.clients
             .remove(&client)
             .map(|account| account.held)
@@ -180,7 +181,7 @@ impl Consumers {
 
     /// Picks who gets the next message and charges it, or `None` if all are full.
     #[inline(always)]
-    pub fn take_turn(&mut self, seq: Seq, weight_bytes: u32) -> Option<Taker> {
+    pub fn select_consumer(&mut self, seq: Seq, weight_bytes: u32) -> Option<SelectedConsumer> {
         let (&place, &client) = self.line.first_key_value()?;
         let account = self
             .clients
@@ -212,29 +213,29 @@ impl Consumers {
                 client,
             );
         }
-        Some(Taker { client, no_ack })
+        Some(SelectedConsumer { client, no_ack })
     }
 
     /// Notes that a client holds a message from a get.
-    pub fn hold(&mut self, client: Client, seq: Seq) {
+    pub fn hold(&mut self, client: ConsumerAddress, seq: Seq) {
         self.clients.entry(client).or_default().held.insert(seq);
     }
 
     /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
-    pub fn held_by(&mut self, client: Client) -> Option<&mut SeqSet> {
+    pub fn held_by(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
         self.clients
             .get_mut(&client)
             .map(|account| &mut account.held)
     }
 
-    pub fn refill(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
+    pub fn update_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
         if let Some(consumer) = self.consumer(client) {
             consumer.window_bytes += i64::from(bytes);
             self.reconsider(client, effects);
         }
     }
 
-    pub fn resize_window(&mut self, client: Client, bytes: u32, effects: &mut Effects) {
+    pub fn resize_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
         if let Some(consumer) = self.consumer(client) {
             let old_bytes = mem::replace(&mut consumer.terms.window_bytes, bytes);
             consumer.window_bytes += i64::from(bytes) - i64::from(old_bytes);
@@ -243,19 +244,19 @@ impl Consumers {
     }
 
     /// Gives back the share of its channel's prefetch that a consumer spent on a message it never got.
-    pub fn restore_loan(&mut self, client: Client, effects: &mut Effects) {
+    pub fn restore_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
         if self
             .consumer(client)
             .is_some_and(|consumer| consumer.loan.is_some())
         {
-            self.set_loan(client, |loan| Some(loan + 1), effects);
+            self.set_credit(client, |loan| Some(loan + 1), effects);
         }
     }
 
     /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
-    pub fn set_loan(
+    pub fn set_credit(
         &mut self,
-        client: Client,
+        client: ConsumerAddress,
         change: impl FnOnce(u32) -> Option<u32>,
         effects: &mut Effects,
     ) {
@@ -272,10 +273,10 @@ impl Consumers {
     }
 
     /// Has each starved consumer that lacks nothing else ask its channel for a loan. Call it when messages are waiting.
-    pub fn beg(&mut self, effects: &mut Effects) {
+    pub fn request_prefetch(&mut self, effects: &mut Effects) {
         let mut starved = mem::take(&mut self.starved);
-        let could_take = |client: &Client| {
-            let Account { held, consumer } = &self.clients[client];
+        let could_take = |client: &ConsumerAddress| {
+            let ConsumerState { held, consumer } = &self.clients[client];
             self.has_the_floor(*client)
                 && consumer
                     .as_ref()
@@ -284,13 +285,13 @@ impl Consumers {
         effects.extend(
             starved
                 .extract_if(.., could_take)
-                .map(|client| Effect::Tell(client, Event::Hungry)),
+                .map(|client| Effect::Notify(client, Event::PrefetchWanted)),
         );
         self.starved = starved;
     }
 
     /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
-    pub fn reconsider(&mut self, client: Client, effects: &mut Effects) {
+    pub fn reconsider(&mut self, client: ConsumerAddress, effects: &mut Effects) {
         self.update_line(client);
         let Some(SingleActive { active, .. }) = self.single_active else {
             return;
@@ -303,9 +304,9 @@ impl Consumers {
             effects.extend(
                 active
                     .filter(|_| current.is_some())
-                    .map(|old| Effect::Tell(old, Event::Active(false))),
+                    .map(|old| Effect::Notify(old, Event::Active(false))),
             );
-            effects.extend(first.map(|new| Effect::Tell(new, Event::Active(true))));
+            effects.extend(first.map(|new| Effect::Notify(new, Event::Active(true))));
             self.single_active
                 .iter_mut()
                 .for_each(|single| single.active = first);
@@ -316,14 +317,14 @@ impl Consumers {
             .for_each(|client| self.update_line(client));
     }
 
-    fn has_the_floor(&self, client: Client) -> bool {
+    fn has_the_floor(&self, client: ConsumerAddress) -> bool {
         let is_next = |single: &SingleActive| {
             single.active == Some(client) && self.subscribed().next() == Some(client)
         };
         self.single_active.as_ref().is_none_or(is_next)
     }
 
-    fn update_line(&mut self, client: Client) {
+    fn update_line(&mut self, client: ConsumerAddress) {
         let has_the_floor = self.has_the_floor(client);
         let Some(account) = self.clients.get_mut(&client) else {
             return;
@@ -352,7 +353,7 @@ impl Consumers {
         }
     }
 
-    fn consumer(&mut self, client: Client) -> Option<&mut Consumer> {
+    fn consumer(&mut self, client: ConsumerAddress) -> Option<&mut Consumer> {
         self.clients.get_mut(&client)?.consumer.as_mut()
     }
 }

@@ -1,7 +1,7 @@
 //! Drops a message whose body is lost, and undoes whatever the queue has promised about it.
 
-use super::{Effect, Effects, Forwarded, Handover, Queue, reply};
-use crate::message::{Counter, Event, Now, Op, Reply, Seq};
+use super::{DeadLetterResult, Dispatch, Effect, Effects, Queue, reply};
+use crate::message::{Counter, Event, Now, QueueRequest, Reply, Seq};
 
 impl Queue {
     /// Drops those of `lost` that are ready, about to be delivered, or next to be dead-lettered, and
@@ -18,7 +18,7 @@ impl Queue {
         let mut index = 0;
         while let Some(&effect) = effects.get(index) {
             match effect {
-                Effect::Hand(handover) if is_lost(handover.seq) => {
+                Effect::Deliver(handover) if is_lost(handover.seq) => {
                     effects.remove(index);
                     dropped_count += u64::from(self.withdraw(handover, index, effects));
                     has_changed = true;
@@ -29,7 +29,7 @@ impl Queue {
         while let Some(letter) = self.next_dead_letter().filter(|it| is_lost(it.seq)) {
             let (seq, reason) = (letter.seq, letter.reason);
             self.mark_dead_letter_sent();
-            self.handle_forwarded(seq, reason, Forwarded::Finished, now, effects);
+            self.handle_dead_letter_result(seq, reason, DeadLetterResult::Finished, now, effects);
             dropped_count += 1;
         }
         // A bulk operation may have messages in hand that still look ready.
@@ -49,17 +49,17 @@ impl Queue {
     }
 
     /// Undoes a handover that stood at `index` of `effects`. Returns whether that ends its message.
-    fn withdraw(&mut self, handover: Handover, index: usize, effects: &mut Effects) -> bool {
-        let Handover { to, seq, .. } = handover;
+    fn withdraw(&mut self, handover: Dispatch, index: usize, effects: &mut Effects) -> bool {
+        let Dispatch { to, seq, .. } = handover;
         if handover.is_peek {
             return false;
         }
         let will_be_told = |event| {
             effects
                 .range(index..)
-                .any(|it| *it == Effect::Tell(to, event))
+                .any(|it| *it == Effect::Notify(to, event))
         };
-        let is_recalled = will_be_told(Event::Repaid);
+        let is_recalled = will_be_told(Event::CreditRevoked);
         let is_released = will_be_told(Event::Reply(Reply::Released));
 
         // A client that has left no longer holds the message, which has gone back into the queue.
@@ -75,15 +75,16 @@ impl Queue {
         let is_ended = is_held || handover.settled;
 
         if handover.remaining.is_none() {
-            self.consumers.refill(to, handover.weight_bytes, effects);
+            self.consumers
+                .update_window(to, handover.weight_bytes, effects);
             // The channel writes off all that it has lent when it hears that the loan is repaid.
             if !is_recalled {
-                self.consumers.restore_loan(to, effects);
+                self.consumers.restore_credit(to, effects);
             }
         } else if is_ended && !is_released {
             // Ahead of any request that is deferred, since the get came before them.
             let no_ack = handover.settled;
-            self.deferred.push_front((to, Op::Get { no_ack }));
+            self.deferred.push_front((to, QueueRequest::Get { no_ack }));
         } else {
             effects.insert(index, reply(to, Reply::Empty));
         }

@@ -62,7 +62,7 @@ pub struct DeadMessage<'a> {
 
 /// What came of publishing a [`DeadMessage`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Forwarded {
+pub enum DeadLetterResult {
     /// Its targets have it, or it is to be dropped.
     Finished,
     Blocked(Blockage),

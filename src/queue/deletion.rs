@@ -10,7 +10,9 @@ use std::time::Duration;
 use super::bulk::BulkOp;
 use super::index::Detached;
 use super::{Effect, Effects, Queue, WorkBudget, reply};
-use crate::message::{Client, Event, Now, QueueKind, Refusal, Reply, SteadyTime, Timestamp};
+use crate::message::{
+    ConsumerAddress, Event, Now, QueueKind, Refusal, Reply, SteadyTime, Timestamp,
+};
 
 /// How long a queue waits for the catalog before it asks again.
 const ASK_INTERVAL: Duration = Duration::from_secs(1);
@@ -96,12 +98,12 @@ impl Queue {
             effects.extend(deferred_replies);
         }
         for (client, op) in self.deferred.drain(..) {
-            if let Some(answer) = op.answer_if_gone() {
-                effects.push_back(Effect::Tell(client, answer));
+            if let Some(answer) = op.reply_if_gone() {
+                effects.push_back(Effect::Notify(client, answer));
             }
         }
         for client in self.consumers.subscribed() {
-            effects.push_back(Effect::Tell(client, Event::Ended));
+            effects.push_back(Effect::Notify(client, Event::ConsumerCancelled));
         }
     }
 
@@ -141,7 +143,7 @@ impl Queue {
 
     pub(super) fn delete(
         &mut self,
-        from: Client,
+        from: ConsumerAddress,
         if_unused: bool,
         if_empty: bool,
         now: Now,

@@ -2,21 +2,21 @@
 
 use std::collections::VecDeque;
 
-use crate::message::{Client, Event, Returns, Seq};
+use crate::message::{ConsumerAddress, DeliveryState, Event, Seq};
 
 pub type Effects = VecDeque<Effect>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// Send a client a copy of a message.
-    Hand(Handover),
+    Deliver(Dispatch),
     /// The message is done with: forget its body.
     Remove(Seq),
     /// Remember this across a restart.
-    Record(Seq, Returns),
-    Tell(Client, Event),
+    SaveDeliveryState(Seq, DeliveryState),
+    Notify(ConsumerAddress, Event),
     /// Tell the client once all earlier effects are on disk.
-    TellWhenSynced(Client, Event),
+    NotifyWhenSynced(ConsumerAddress, Event),
     /// Have the catalog delete this queue, and then call `close`.
     Delete,
     /// Have the catalog remove this deleted queue, which has no dead letters left.
@@ -24,8 +24,8 @@ pub enum Effect {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handover {
-    pub to: Client,
+pub struct Dispatch {
+    pub to: ConsumerAddress,
     pub seq: Seq,
     pub weight_bytes: u32,
     pub redelivered: bool,

@@ -6,7 +6,7 @@ use crate::message::{DeadLetter, Message, Timestamp, header_keys};
 
 /// One message's death in one queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Death<'a> {
+pub struct DeathRecord<'a> {
     pub queue: &'a str,
     pub reason: Reason,
     pub time: Timestamp,
@@ -15,17 +15,17 @@ pub struct Death<'a> {
 
 /// The entries of `x-death`, newest first: one for each queue and reason.
 #[derive(Debug, Default)]
-pub struct History(Vec<Table>);
+pub struct XDeath(Vec<Table>);
 
-impl<'a> Death<'a> {
+impl<'a> DeathRecord<'a> {
     /// The dead letter that `message` becomes, with its properties in `scratch`, and its history.
-    pub fn apply(&self, message: Message<'a>, scratch: &'a mut Vec<u8>) -> (Message<'a>, History) {
+    pub fn apply(&self, message: Message<'a>, scratch: &'a mut Vec<u8>) -> (Message<'a>, XDeath) {
         let properties = message.decoded_properties();
         // As in RabbitMQ 4, a history that a client published is not believed, and starts afresh.
-        let mut history = if message.has_died {
-            History::of(&properties)
+        let mut history = if message.is_dead_lettered {
+            XDeath::of(&properties)
         } else {
-            History::default()
+            XDeath::default()
         };
         self.add_to(&mut history, &message, &properties);
 
@@ -43,7 +43,7 @@ impl<'a> Death<'a> {
                 headers.insert(name, fact.into());
             }
         };
-        if !message.has_died {
+        if !message.is_dead_lettered {
             summarise([
                 "x-first-death-reason",
                 "x-first-death-queue",
@@ -58,12 +58,12 @@ impl<'a> Death<'a> {
 
         let mut letter = Message {
             exchange: &self.route.exchange,
-            has_died: true,
+            is_dead_lettered: true,
             ..message
         };
         if let Some(key) = &self.route.routing_key {
             headers.remove("CC");
-            (letter.routing_key, letter.blind_keys) = (key.as_bytes(), &[]);
+            (letter.routing_key, letter.bcc_keys) = (key.as_bytes(), &[]);
         }
         scratch.clear();
         Properties {
@@ -75,7 +75,7 @@ impl<'a> Death<'a> {
         (letter, history)
     }
 
-    fn add_to(&self, history: &mut History, message: &Message, properties: &Properties) {
+    fn add_to(&self, history: &mut XDeath, message: &Message, properties: &Properties) {
         let is_repeat = |entry: &Table| {
             text(entry, "queue") == Some(self.queue)
                 && text(entry, "reason") == Some(self.reason.name())
@@ -111,7 +111,7 @@ impl<'a> Death<'a> {
     }
 }
 
-impl History {
+impl XDeath {
     pub fn of(properties: &Properties) -> Self {
         let entries = properties
             .headers

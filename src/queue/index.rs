@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::arrivals::Arrivals;
 use super::deadlines::{Deadlines, Search};
-use super::levels::{Levels, Position};
+use super::levels::{Position, PriorityLevels};
 use crate::message::{
     Deadline, Meta, Now, QueueKind, QueueSettings, Seq, SeqMap, SeqSet, SteadyTime, Timestamp,
 };
@@ -28,7 +28,7 @@ pub struct MessageIndex {
     rules: Rules,
     metas: SeqMap<Meta>,
     arrivals: Arrivals,
-    ready: Levels,
+    ready: PriorityLevels,
     /// These two include the messages that are still to be indexed again.
     ready_count: u64,
     ready_bytes: u64,
@@ -63,7 +63,7 @@ impl MessageIndex {
             rules: Rules::of(settings),
             metas: SeqMap::default(),
             arrivals: Arrivals::default(),
-            ready: Levels::default(),
+            ready: PriorityLevels::default(),
             ready_count: 0,
             ready_bytes: 0,
             levels_seen: (u8::MAX, 0),

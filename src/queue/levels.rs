@@ -3,7 +3,7 @@
 use crate::message::{Seq, SeqSet};
 
 #[derive(Debug, Default)]
-pub struct Levels {
+pub struct PriorityLevels {
     /// Lowest first. One that has emptied stays, since a busy queue empties its highest levels all the time.
     levels: Vec<(u8, SeqSet)>,
     /// The levels from this index on are empty.
@@ -31,7 +31,7 @@ impl Position {
     }
 }
 
-impl Levels {
+impl PriorityLevels {
     #[inline]
     pub fn insert(&mut self, level: u8, seq: Seq) {
         let index = self.find(level).unwrap_or_else(|index| {

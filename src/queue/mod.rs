@@ -22,19 +22,19 @@ use std::collections::VecDeque;
 
 pub use budget::WorkBudget;
 use bulk::{BulkOp, Peek};
-use consumers::{Consumers, Taker};
-pub use dead_letters::{DeadMessage, Forwarded, Reason};
+use consumers::{Consumers, SelectedConsumer};
+pub use dead_letters::{DeadLetterResult, DeadMessage, Reason};
 use deletion::Lifecycle;
-pub use effect::{Effect, Effects, Handover};
-pub use history::{Death, History};
+pub use effect::{Dispatch, Effect, Effects};
+pub use history::{DeathRecord, XDeath};
 use levels::Position;
 pub use parked::Blockage;
 use states::MessageStates;
 pub use states::Stored;
 
 use crate::message::{
-    Client, Counter, Deadline, Event, Meta, Now, Op, Outcome, Overflow, QueueMeters, QueueSettings,
-    Reply, Returns, Seq, SteadyTime, Totals,
+    ConsumerAddress, Counter, Deadline, DeliveryState, Event, Meta, Now, Overflow, QueueMetrics,
+    QueueRequest, QueueSettings, Reply, Seq, Settlement, ShardCounters, SteadyTime,
 };
 
 /// A settlement of up to this many messages is done as it arrives. Its connection has just done as
@@ -55,7 +55,7 @@ pub struct Queue {
     consumers: Consumers,
     bulk_ops: VecDeque<BulkOp>,
     /// Requests that must see the result of the bulk operations, or of expiry and the length limit.
-    deferred: VecDeque<(Client, Op)>,
+    deferred: VecDeque<(ConsumerAddress, QueueRequest)>,
     next_seq: Seq,
     last_used: SteadyTime,
     /// When the last slice of work ended, if it left some undone. Such queues take turns by this time.
@@ -97,7 +97,7 @@ impl Queue {
     /// queue must not be used before it has them all. Returns the first that is left.
     pub fn restore(
         &mut self,
-        messages: impl Iterator<Item = (Seq, Meta, Option<Returns>)>,
+        messages: impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)>,
         now: Now,
         budget: &mut WorkBudget,
     ) -> Option<Seq> {
@@ -138,7 +138,7 @@ impl Queue {
             effects.extend(
                 self.consumers
                     .subscribed()
-                    .map(|client| Effect::Tell(client, news)),
+                    .map(|client| Effect::Notify(client, news)),
             );
         }
         if self.states.index.reconfigure(&settings) {
@@ -156,7 +156,7 @@ impl Queue {
                 seq: None,
             };
         }
-        let accepted = self.has_room(meta, (0, 0), now, effects);
+        let accepted = self.check_length_limits(meta, (0, 0), now, effects);
         if !accepted && self.states.settings.overflow == Overflow::RejectPublish {
             return Admission {
                 accepted,
@@ -172,7 +172,7 @@ impl Queue {
     /// A short cut for [`enqueue`](Self::enqueue), for a message that a consumer takes at once.
     /// Returns `None`, and changes nothing, if the message would wait or be refused.
     #[inline(always)]
-    pub fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Handover> {
+    pub fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Dispatch> {
         if !self.can_skip_index() || self.states.refuses(meta, (0, 0)) {
             return None;
         }
@@ -182,7 +182,7 @@ impl Queue {
 
     /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
     #[inline]
-    pub fn has_room(
+    pub fn check_length_limits(
         &mut self,
         meta: Meta,
         incoming: (u64, u64),
@@ -200,7 +200,7 @@ impl Queue {
     pub fn admit(&mut self, meta: Meta, accepted: bool, now: Now, effects: &mut Effects) -> Seq {
         let seq = self.take_next_seq();
         if accepted && self.can_skip_index() {
-            effects.push_back(Effect::Hand(self.deliver_directly(seq, meta, now)));
+            effects.push_back(Effect::Deliver(self.deliver_directly(seq, meta, now)));
             return seq;
         }
         self.states.index.add(seq, meta, now);
@@ -216,15 +216,24 @@ impl Queue {
     }
 
     /// Applies one request, or keeps it for [`advance`](Self::advance) if it must wait for bulk work.
-    pub fn handle(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
+    pub fn handle(
+        &mut self,
+        from: ConsumerAddress,
+        op: QueueRequest,
+        now: Now,
+        effects: &mut Effects,
+    ) {
         if self.is_closed() {
-            effects.extend(op.answer_if_gone().map(|answer| Effect::Tell(from, answer)));
+            effects.extend(
+                op.reply_if_gone()
+                    .map(|answer| Effect::Notify(from, answer)),
+            );
             return;
         }
         let must_wait = if sees_ready_messages(op) {
             self.has_bulk_work() || !self.catch_up(now, &mut WorkBudget::for_request(), effects)
         } else {
-            matches!(op, Op::Leave | Op::Release(_)) && self.has_bulk_work()
+            matches!(op, QueueRequest::Leave | QueueRequest::Release(_)) && self.has_bulk_work()
         };
         if must_wait {
             self.deferred.push_back((from, op));
@@ -291,16 +300,16 @@ impl Queue {
         self.states.dead_letters.mark_sent();
     }
 
-    pub fn handle_forwarded(
+    pub fn handle_dead_letter_result(
         &mut self,
         seq: Seq,
         reason: Reason,
-        result: Forwarded,
+        result: DeadLetterResult,
         now: Now,
         effects: &mut Effects,
     ) {
         self.states
-            .handle_forwarded(seq, reason, result, now, effects);
+            .handle_dead_letter_result(seq, reason, result, now, effects);
         if self.is_drained() {
             self.pause(now);
         }
@@ -319,22 +328,22 @@ impl Queue {
 
     /// Whether [`take_given_up_count`](Self::take_given_up_count) has any to report.
     #[inline]
-    pub fn has_given_up(&self) -> bool {
+    pub fn has_discarded_over_limit(&self) -> bool {
         self.states.given_up_count > 0
     }
 
     /// How many messages were discarded for passing the delivery limit since the last call.
-    pub fn take_given_up_count(&mut self) -> u64 {
+    pub fn take_over_limit_count(&mut self) -> u64 {
         std::mem::take(&mut self.states.given_up_count).into()
     }
 
     /// Whether any dead letter has yet to be offered to its targets for the first time, or answered.
-    pub fn may_have_letters_to_send(&self) -> bool {
+    pub fn may_have_dead_letters_to_send(&self) -> bool {
         self.has_bulk_work() || self.dead_letter_count() > self.states.dead_letters.blocked_count()
     }
 
     /// Brings the shared counts up to date.
-    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
+    pub fn report(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
         if self.is_closed() {
             // Other nodes answer a `queue.delete` with the last counts that they were told.
             return self.states.report_dead_letters(meters, totals);
@@ -357,23 +366,23 @@ impl Queue {
         }
         self.catch_up(now, slice, effects);
         if self.states.index.ready_count() > 0 {
-            self.consumers.beg(effects);
+            self.consumers.request_prefetch(effects);
         }
         if self.deletion_due().is_some_and(|due| due <= now.steady) {
             self.ask_for_deletion(now, effects);
         }
     }
 
-    fn apply(&mut self, from: Client, op: Op, now: Now, effects: &mut Effects) {
+    fn apply(&mut self, from: ConsumerAddress, op: QueueRequest, now: Now, effects: &mut Effects) {
         if let Lifecycle::Deleting {
             deferred_replies, ..
         } = &mut self.lifecycle
-            && let Some(answer) = op.answer_if_gone()
+            && let Some(answer) = op.reply_if_gone()
         {
-            return deferred_replies.push(Effect::Tell(from, answer));
+            return deferred_replies.push(Effect::Notify(from, answer));
         }
         match op {
-            Op::Describe => {
+            QueueRequest::Describe => {
                 self.last_used = now.steady;
                 let counts = Reply::Counts {
                     ready: self.ready_count(),
@@ -381,55 +390,59 @@ impl Queue {
                 };
                 self.reply(from, counts, effects);
             }
-            Op::Consume(terms) => {
+            QueueRequest::Consume(terms) => {
                 let result = self.consumers.subscribe(from, terms, effects);
                 effects.push_back(reply(
                     from,
                     result.map_or_else(Reply::Refused, |()| Reply::Done),
                 ));
             }
-            Op::Cancel => {
+            QueueRequest::Cancel => {
                 self.cancel(from, now, effects);
                 self.reply(from, Reply::Done, effects);
             }
-            Op::Release(outcome) => {
+            QueueRequest::Release(outcome) => {
                 self.cancel(from, now, effects);
                 let held = self.consumers.release(from);
                 self.start_bulk_op(BulkOp::Release(held, outcome), now, effects);
                 self.reply(from, Reply::Released, effects);
             }
-            Op::Leave => self.leave(from, now, effects),
-            Op::Get { no_ack } => self.get(from, no_ack, now, effects),
-            Op::Peek { offset, count } => {
+            QueueRequest::Leave => self.leave(from, now, effects),
+            QueueRequest::Get { no_ack } => self.get(from, no_ack, now, effects),
+            QueueRequest::Peek { offset, count } => {
                 let peek = Peek::new(from, offset, count, self.states.index.ready_count());
                 self.start_bulk_op(BulkOp::Peek(peek), now, effects);
             }
-            Op::Settle {
+            QueueRequest::Settle {
                 first,
                 count,
                 outcome,
             } => self.settle(from, first, count, outcome, now, effects),
-            Op::Purge => self.purge(from, now, effects),
-            Op::Delete {
+            QueueRequest::Purge => self.purge(from, now, effects),
+            QueueRequest::Delete {
                 if_unused,
                 if_empty,
             } => self.delete(from, if_unused, if_empty, now, effects),
-            Op::Sync => self.after_bulk_ops(
-                Effect::TellWhenSynced(from, Event::Reply(Reply::Done)),
+            QueueRequest::Sync => self.after_bulk_ops(
+                Effect::NotifyWhenSynced(from, Event::Reply(Reply::Done)),
                 effects,
             ),
-            Op::Refill { bytes } => self.consumers.refill(from, bytes, effects),
-            Op::ResizeWindow { bytes } => self.consumers.resize_window(from, bytes, effects),
-            Op::Lend { count } => {
+            QueueRequest::WindowUpdate { bytes } => {
+                self.consumers.update_window(from, bytes, effects)
+            }
+            QueueRequest::ResizeWindow { bytes } => {
+                self.consumers.resize_window(from, bytes, effects)
+            }
+            QueueRequest::GrantCredit { count } => {
                 self.consumers
-                    .set_loan(from, |loan| Some(loan + count), effects);
+                    .set_credit(from, |loan| Some(loan + count), effects);
                 self.dispatch(now, &mut WorkBudget::for_request(), effects);
             }
-            Op::Recall => {
-                self.consumers.set_loan(from, |_| Some(0), effects);
-                effects.push_back(Effect::Tell(from, Event::Repaid));
+            QueueRequest::RevokeCredit => {
+                self.consumers.set_credit(from, |_| Some(0), effects);
+                effects.push_back(Effect::Notify(from, Event::CreditRevoked));
             }
-            Op::Unlimit => self.consumers.set_loan(from, |_| None, effects),
+            QueueRequest::RemoveLimit => self.consumers.set_credit(from, |_| None, effects),
         }
     }
 
@@ -467,7 +480,7 @@ impl Queue {
 
     #[inline]
     fn can_deliver(&self) -> bool {
-        self.consumers.can_take() && !self.has_bulk_work() && !self.is_ending()
+        self.consumers.has_ready_consumer() && !self.has_bulk_work() && !self.is_ending()
     }
 
     /// Whether a new message would be the next to leave, and a consumer has room for it.
@@ -485,9 +498,9 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn deliver_directly(&mut self, seq: Seq, meta: Meta, now: Now) -> Handover {
-        let Taker { client, no_ack } = self.take_turn(seq, meta);
-        self.states.pass_on(client, seq, meta, no_ack, now)
+    fn deliver_directly(&mut self, seq: Seq, meta: Meta, now: Now) -> Dispatch {
+        let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
+        self.states.deliver_new(client, seq, meta, no_ack, now)
     }
 
     /// Delivers while a consumer has room. Their windows bound the deliveries, and `budget` bounds the
@@ -503,18 +516,18 @@ impl Queue {
                     return;
                 }
             } else {
-                let Taker { client, no_ack } = self.take_turn(seq, meta);
-                let handover = self.states.hand_out(client, seq, meta, no_ack);
-                effects.push_back(Effect::Hand(handover));
+                let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
+                let handover = self.states.deliver(client, seq, meta, no_ack);
+                effects.push_back(Effect::Deliver(handover));
             }
         }
     }
 
     #[inline(always)]
-    fn take_turn(&mut self, seq: Seq, meta: Meta) -> Taker {
+    fn select_consumer(&mut self, seq: Seq, meta: Meta) -> SelectedConsumer {
         let taker = self
             .consumers
-            .take_turn(seq, meta.weight_bytes())
+            .select_consumer(seq, meta.weight_bytes())
             .expect("a consumer has room");
         self.states.tally.add(
             if taker.no_ack {
@@ -527,7 +540,7 @@ impl Queue {
         taker
     }
 
-    fn get(&mut self, from: Client, no_ack: bool, now: Now, effects: &mut Effects) {
+    fn get(&mut self, from: ConsumerAddress, no_ack: bool, now: Now, effects: &mut Effects) {
         self.last_used = now.steady;
         let Some((seq, meta)) = self.states.index.take_head() else {
             self.states.tally.add(Counter::GetEmpty, 1);
@@ -536,7 +549,9 @@ impl Queue {
         if self.states.index.has_expired(seq, meta, now) {
             // Only enqueue times in great disorder can hide an expired message from the search.
             self.states.dead_letter(seq, meta, Reason::Expired, effects);
-            return self.deferred.push_front((from, Op::Get { no_ack }));
+            return self
+                .deferred
+                .push_front((from, QueueRequest::Get { no_ack }));
         }
         if no_ack {
             self.states.tally.add(Counter::GotNoAck, 1);
@@ -544,8 +559,8 @@ impl Queue {
             self.states.tally.add(Counter::Got, 1);
             self.consumers.hold(from, seq);
         }
-        let handover = self.states.hand_out(from, seq, meta, no_ack);
-        effects.push_back(Effect::Hand(Handover {
+        let handover = self.states.deliver(from, seq, meta, no_ack);
+        effects.push_back(Effect::Deliver(Dispatch {
             remaining: Some(self.ready_count()),
             ..handover
         }));
@@ -553,10 +568,10 @@ impl Queue {
 
     fn settle(
         &mut self,
-        from: Client,
+        from: ConsumerAddress,
         first: Seq,
         count: u32,
-        outcome: Outcome,
+        outcome: Settlement,
         now: Now,
         effects: &mut Effects,
     ) {
@@ -575,7 +590,7 @@ impl Queue {
         self.consumers.reconsider(from, effects);
     }
 
-    fn cancel(&mut self, from: Client, now: Now, effects: &mut Effects) {
+    fn cancel(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
         if self.consumers.cancel(from, effects) {
             self.last_used = now.steady;
             if self.states.settings.auto_delete && self.consumers.count() == 0 {
@@ -584,12 +599,12 @@ impl Queue {
         }
     }
 
-    fn leave(&mut self, from: Client, now: Now, effects: &mut Effects) {
+    fn leave(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
         for client in self.consumers.on_channel_of(from) {
             self.cancel(client, now, effects);
             let held = self.consumers.release(client);
             self.bulk_ops
-                .push_back(BulkOp::Release(held, Outcome::Failed));
+                .push_back(BulkOp::Release(held, Settlement::RequeuedAsFailed));
         }
         self.run_bulk_ops(now, &mut WorkBudget::for_request(), effects);
     }
@@ -598,15 +613,15 @@ impl Queue {
     pub fn release_all(&mut self) {
         let held = self.consumers.release_all();
         self.bulk_ops
-            .extend(held.map(|seqs| BulkOp::Release(seqs, Outcome::Failed)));
+            .extend(held.map(|seqs| BulkOp::Release(seqs, Settlement::RequeuedAsFailed)));
     }
 
-    fn purge(&mut self, from: Client, now: Now, effects: &mut Effects) {
+    fn purge(&mut self, from: ConsumerAddress, now: Now, effects: &mut Effects) {
         let removed = Event::Reply(Reply::Removed(self.waiting_count()));
         for messages in self.states.index.take_all() {
             self.bulk_ops.push_back(BulkOp::Discard(messages));
         }
-        let answer = Effect::TellWhenSynced(from, removed);
+        let answer = Effect::NotifyWhenSynced(from, removed);
         self.start_bulk_op(BulkOp::Then(answer), now, effects);
     }
 
@@ -616,7 +631,7 @@ impl Queue {
     }
 
     /// Answers once all that was asked earlier has been done.
-    fn reply(&mut self, to: Client, answer: Reply, effects: &mut Effects) {
+    fn reply(&mut self, to: ConsumerAddress, answer: Reply, effects: &mut Effects) {
         match &mut self.lifecycle {
             Lifecycle::Deleting {
                 deferred_replies, ..
@@ -641,13 +656,17 @@ impl Queue {
 }
 
 /// Whether a request's answer depends on which messages are ready.
-fn sees_ready_messages(op: Op) -> bool {
+fn sees_ready_messages(op: QueueRequest) -> bool {
     matches!(
         op,
-        Op::Delete { .. } | Op::Describe | Op::Get { .. } | Op::Peek { .. } | Op::Purge
+        QueueRequest::Delete { .. }
+            | QueueRequest::Describe
+            | QueueRequest::Get { .. }
+            | QueueRequest::Peek { .. }
+            | QueueRequest::Purge
     )
 }
 
-fn reply(to: Client, reply: Reply) -> Effect {
-    Effect::Tell(to, Event::Reply(reply))
+fn reply(to: ConsumerAddress, reply: Reply) -> Effect {
+    Effect::Notify(to, Event::Reply(reply))
 }

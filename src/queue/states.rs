@@ -2,20 +2,20 @@
 
 use std::time::Duration;
 
-use super::dead_letters::{DeadLetters, Forwarded, Reason};
+use super::dead_letters::{DeadLetterResult, DeadLetters, Reason};
 use super::deadlines::Search;
 use super::index::MessageIndex;
-use super::{Effect, Effects, Handover};
+use super::{Dispatch, Effect, Effects};
 use crate::message::{
-    Client, Counter, Deadline, Meta, Now, Outcome, Overflow, QueueKind, QueueMeters, QueueSettings,
-    RetryOn, Returns, Seq, SeqMap, Tally, Totals,
+    ConsumerAddress, Counter, Deadline, DeliveryState, LocalCounters, Meta, Now, Overflow,
+    QueueKind, QueueMetrics, QueueSettings, RetryOn, Seq, SeqMap, Settlement, ShardCounters,
 };
 
 /// What a queue finds on disk at start-up. The default is nothing.
 #[derive(Debug, Default)]
 pub struct Stored {
     pub messages: SeqMap<Meta>,
-    pub returns: SeqMap<Returns>,
+    pub returns: SeqMap<DeliveryState>,
     /// Messages below this were in the queue at a crash, so they may have been delivered.
     pub maybe_delivered_below: Seq,
 }
@@ -24,11 +24,11 @@ pub struct Stored {
 pub struct MessageStates {
     pub settings: QueueSettings,
     pub index: MessageIndex,
-    pub tally: Tally,
+    pub tally: LocalCounters,
     /// How many passed the delivery limit with no dead-letter exchange, and have yet to be reported.
     pub given_up_count: u32,
     pub dead_letters: DeadLetters,
-    returns: SeqMap<Returns>,
+    returns: SeqMap<DeliveryState>,
     maybe_delivered_below: Seq,
     unacked_count: u64,
     unacked_bytes: u64,
@@ -39,7 +39,7 @@ impl MessageStates {
         let mut states = Self {
             index: MessageIndex::new(&settings),
             settings,
-            tally: Tally::default(),
+            tally: LocalCounters::default(),
             given_up_count: 0,
             dead_letters: DeadLetters::default(),
             returns: stored.returns,
@@ -56,7 +56,7 @@ impl MessageStates {
     }
 
     /// Adds a message that was stored before this queue was made. Sequence numbers must rise.
-    pub fn restore(&mut self, seq: Seq, meta: Meta, returns: Option<Returns>, now: Now) {
+    pub fn restore(&mut self, seq: Seq, meta: Meta, returns: Option<DeliveryState>, now: Now) {
         if let Some(returns) = returns {
             self.returns.insert(seq, returns);
         }
@@ -66,11 +66,11 @@ impl MessageStates {
 
     /// Describes a message as a client is to see it.
     #[inline]
-    pub fn handover(&self, to: Client, seq: Seq, meta: Meta) -> Handover {
+    pub fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
         let returns = self.returns.get(seq);
         let shows_count =
             self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
-        Handover {
+        Dispatch {
             to,
             seq,
             weight_bytes: meta.weight_bytes(),
@@ -84,10 +84,10 @@ impl MessageStates {
 
     /// Gives a client a message that is checked out. With `no_ack` that is the end of it.
     #[inline]
-    pub fn hand_out(&mut self, to: Client, seq: Seq, meta: Meta, no_ack: bool) -> Handover {
-        let handover = Handover {
+    pub fn deliver(&mut self, to: ConsumerAddress, seq: Seq, meta: Meta, no_ack: bool) -> Dispatch {
+        let handover = Dispatch {
             settled: no_ack,
-            ..self.handover(to, seq, meta)
+            ..self.describe_delivery(to, seq, meta)
         };
         self.tally
             .add(Counter::Redelivered, handover.redelivered.into());
@@ -101,14 +101,14 @@ impl MessageStates {
 
     /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
     #[inline]
-    pub fn pass_on(
+    pub fn deliver_new(
         &mut self,
-        to: Client,
+        to: ConsumerAddress,
         seq: Seq,
         meta: Meta,
         no_ack: bool,
         now: Now,
-    ) -> Handover {
+    ) -> Dispatch {
         if no_ack {
             self.index.note_level(meta);
         } else {
@@ -116,7 +116,7 @@ impl MessageStates {
             self.count_unacked(meta);
         }
         let weight_bytes = meta.weight_bytes();
-        Handover {
+        Dispatch {
             to,
             seq,
             weight_bytes,
@@ -130,8 +130,8 @@ impl MessageStates {
 
     /// Ends the delivery of a message that a client held.
     #[inline]
-    pub fn settle(&mut self, seq: Seq, outcome: Outcome, now: Now, effects: &mut Effects) {
-        let meta = if outcome == Outcome::Acked {
+    pub fn settle(&mut self, seq: Seq, outcome: Settlement, now: Now, effects: &mut Effects) {
+        let meta = if outcome == Settlement::Acked {
             self.discard(seq, effects)
         } else {
             self.index.meta(seq)
@@ -139,15 +139,17 @@ impl MessageStates {
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
         match outcome {
-            Outcome::Acked => self.tally.add(Counter::Acked, 1),
-            Outcome::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
-            Outcome::Untouched => self.index.make_ready(seq, meta),
-            Outcome::Unsent => {
+            Settlement::Acked => self.tally.add(Counter::Acked, 1),
+            Settlement::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
+            Settlement::Released => self.index.make_ready(seq, meta),
+            Settlement::Unsent => {
                 let returns = self.returns.get(seq).unwrap_or_default();
                 self.returns.insert(seq, returns);
                 self.index.make_ready(seq, meta);
             }
-            Outcome::Returned | Outcome::Failed => self.requeue(seq, meta, outcome, now, effects),
+            Settlement::Requeued | Settlement::RequeuedAsFailed => {
+                self.requeue(seq, meta, outcome, now, effects)
+            }
         }
     }
 
@@ -179,11 +181,11 @@ impl MessageStates {
         self.dead_letters.push(seq, meta, reason);
         // After a restart an expired message expires again. The other deaths must be remembered.
         if reason != Reason::Expired {
-            effects.push_back(Effect::Record(
+            effects.push_back(Effect::SaveDeliveryState(
                 seq,
-                Returns {
+                DeliveryState {
                     death: reason.to_stored(),
-                    ..Returns::default()
+                    ..DeliveryState::default()
                 },
             ));
         }
@@ -238,20 +240,20 @@ impl MessageStates {
         }
     }
 
-    pub fn handle_forwarded(
+    pub fn handle_dead_letter_result(
         &mut self,
         seq: Seq,
         reason: Reason,
-        result: Forwarded,
+        result: DeadLetterResult,
         now: Now,
         effects: &mut Effects,
     ) {
         match result {
-            Forwarded::Finished => {
+            DeadLetterResult::Finished => {
                 let meta = self.discard(seq, effects);
                 self.dead_letters.finish(seq, reason, meta, now.steady);
             }
-            Forwarded::Blocked(blockage) => {
+            DeadLetterResult::Blocked(blockage) => {
                 self.dead_letters.park(seq, reason, blockage, now.steady);
             }
         }
@@ -273,13 +275,13 @@ impl MessageStates {
     }
 
     /// Reports all that still concerns a queue once it is closed.
-    pub fn report_dead_letters(&mut self, meters: &QueueMeters, totals: &Totals) {
+    pub fn report_dead_letters(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
         totals.count_queue(&self.settings, &self.tally);
         meters.counters.absorb(&std::mem::take(&mut self.tally));
-        meters.dying.set(self.dead_letters.count());
+        meters.pending_dead_letters.set(self.dead_letters.count());
     }
 
-    pub fn report(&mut self, meters: &QueueMeters, totals: &Totals) {
+    pub fn report(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
         let (mut ready, mut delayed) = (self.index.ready_count(), self.index.delayed_count());
         if self.settings.kind == QueueKind::Delay {
             // A message that is due still waits in the exchange until its targets have it.
@@ -320,7 +322,14 @@ impl MessageStates {
         self.index.delay(seq, meta, until, now);
     }
 
-    fn requeue(&mut self, seq: Seq, meta: Meta, outcome: Outcome, now: Now, effects: &mut Effects) {
+    fn requeue(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        outcome: Settlement,
+        now: Now,
+        effects: &mut Effects,
+    ) {
         let count = self
             .returns
             .get(seq)
@@ -333,9 +342,9 @@ impl MessageStates {
         {
             return self.dead_letter(seq, meta, Reason::DeliveryLimit, effects);
         }
-        let mut returns = Returns {
+        let mut returns = DeliveryState {
             count,
-            ..Returns::default()
+            ..DeliveryState::default()
         };
         match self.retry_delay(outcome, count) {
             Duration::ZERO => self.index.make_ready(seq, meta),
@@ -345,14 +354,14 @@ impl MessageStates {
             }
         }
         self.returns.insert(seq, returns);
-        effects.push_back(Effect::Record(seq, returns));
+        effects.push_back(Effect::SaveDeliveryState(seq, returns));
     }
 
-    fn retry_delay(&self, outcome: Outcome, returns: u32) -> Duration {
+    fn retry_delay(&self, outcome: Settlement, returns: u32) -> Duration {
         let applies = |on| match on {
             RetryOn::All => true,
-            RetryOn::Failed => outcome == Outcome::Failed,
-            RetryOn::Returned => outcome == Outcome::Returned,
+            RetryOn::Failed => outcome == Settlement::RequeuedAsFailed,
+            RetryOn::Returned => outcome == Settlement::Requeued,
         };
         match self.settings.delayed_retry {
             Some(retry) if applies(retry.on) => self.delay_after(returns),

@@ -7,13 +7,13 @@ use glommio::io::DmaBuffer;
 
 /// A clone shares the bytes, and from then on neither may be changed.
 #[derive(Clone)]
-pub struct Blocks {
+pub struct AlignedBuf {
     buffer: Rc<DmaBuffer>,
     len: usize,
     allocated_bytes: usize,
 }
 
-impl Blocks {
+impl AlignedBuf {
     pub fn with_capacity(bytes: usize) -> Self {
         Self {
             buffer: glommio::allocate_dma_buffer_global(bytes.max(1)).into(),
@@ -59,7 +59,7 @@ impl Blocks {
     }
 }
 
-impl From<&[u8]> for Blocks {
+impl From<&[u8]> for AlignedBuf {
     fn from(bytes: &[u8]) -> Self {
         let mut blocks = Self::with_capacity(bytes.len());
         blocks.extend(bytes);
@@ -67,7 +67,7 @@ impl From<&[u8]> for Blocks {
     }
 }
 
-impl Deref for Blocks {
+impl Deref for AlignedBuf {
     type Target = [u8];
 
     #[inline]
@@ -76,7 +76,7 @@ impl Deref for Blocks {
     }
 }
 
-impl DerefMut for Blocks {
+impl DerefMut for AlignedBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         let len = self.len;

@@ -14,7 +14,7 @@ use futures_lite::future::poll_fn;
 use glommio::GlommioError;
 use glommio::timer::Timer;
 
-use super::Blocks;
+use super::AlignedBuf;
 use super::direct_file::{DirectFile, FileOpener, OpenMode};
 
 /// A directory of files. Reads and writes are in whole blocks of 4096 bytes, and may be short.
@@ -54,7 +54,7 @@ pub trait Disk: 'static {
         &self,
         file: &Self::File,
         offset: u64,
-        blocks: &Blocks,
+        blocks: &AlignedBuf,
     ) -> io::Result<usize> {
         self.write_synced(file, offset, blocks).await
     }
@@ -190,7 +190,7 @@ impl Disk for DirectDisk {
         &self,
         file: &DirectFile,
         offset: u64,
-        blocks: &Blocks,
+        blocks: &AlignedBuf,
     ) -> io::Result<usize> {
         super::task::hurry();
         match blocks

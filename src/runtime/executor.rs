@@ -8,7 +8,7 @@ use glommio::{GlommioError, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
 use super::task;
-use super::vigil::Vigil;
+use super::vigil::BusyPoll;
 
 /// In effect never: tasks give way by themselves, for the reason that [`task`] gives.
 const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
@@ -67,7 +67,7 @@ pub fn run_pinned<T>(
         result
     };
     executor
-        .run(task::run_main(main, Vigil::new(busy_poll)))
+        .run(task::run_main(main, BusyPoll::new(busy_poll)))
         .map_err(|error| StartError::Other(error.to_string()))
 }
 

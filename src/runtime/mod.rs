@@ -21,7 +21,7 @@ use std::path::Path;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-pub use blocks::Blocks;
+pub use blocks::AlignedBuf;
 pub use clock::{Clock, SystemClock};
 pub use executor::{StartError, run_pinned, usable_cpus};
 pub use inbox::Inbox;

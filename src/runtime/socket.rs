@@ -77,12 +77,12 @@ struct Direction {
     poll: PollState,
 }
 
-struct Bell {
+struct ReadyWaker {
     token: u64,
     ready: Arc<Inbox<u64>>,
 }
 
-impl Wake for Bell {
+impl Wake for ReadyWaker {
     fn wake(self: Arc<Self>) {
         self.ready.send(self.token);
     }
@@ -96,7 +96,7 @@ impl UringSocket {
             reading,
             writing,
             stream: PollableFd::new(stream)?,
-            waker: Arc::new(Bell { token, ready }).into(),
+            waker: Arc::new(ReadyWaker { token, ready }).into(),
         })
     }
 

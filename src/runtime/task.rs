@@ -17,7 +17,7 @@ use glommio::io::{PollState, PollableFd};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::timer::Timer;
-use super::vigil::Vigil;
+use super::vigil::BusyPoll;
 use super::{Clock, SystemClock};
 
 /// How long a busy task may keep the ring's submissions and completions waiting.
@@ -54,7 +54,10 @@ impl Wake for Doorbell {
 
 /// Runs an executor's main task. The waker that it is polled with may be used on any thread. While the task waits, the
 /// ring is polled for as long as `vigil` sees fit.
-pub(super) async fn run_main<T>(main: impl Future<Output = T>, mut vigil: Vigil) -> io::Result<T> {
+pub(super) async fn run_main<T>(
+    main: impl Future<Output = T>,
+    mut vigil: BusyPoll,
+) -> io::Result<T> {
     let doorbell = Arc::new(Doorbell(new_eventfd()?));
     let (bell, mut ringing, mut look) = (
         PollableFd::new(doorbell.0.as_raw_fd())?,

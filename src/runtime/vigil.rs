@@ -13,14 +13,14 @@ const CROWDED_YIELD: Duration = Duration::from_micros(100);
 const CROWDED_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub struct Vigil {
+pub struct BusyPoll {
     limit: Duration,
     faith: u8,
     idle_since: Option<Instant>,
     paused_until: Option<Instant>,
 }
 
-impl Vigil {
+impl BusyPoll {
     /// It never looks for longer than `limit` at a stretch.
     pub fn new(limit: Duration) -> Self {
         Self {
@@ -65,7 +65,7 @@ mod tests {
     const LIMIT: Duration = Duration::from_micros(400);
 
     /// Waits for each of `gaps_us` in turn, a hundred times over. Returns how many of the waits began with a look.
-    fn looks(vigil: &mut Vigil, now: &mut Instant, gaps_us: &[u64]) -> usize {
+    fn looks(vigil: &mut BusyPoll, now: &mut Instant, gaps_us: &[u64]) -> usize {
         let wait = |&gap_us: &&u64| {
             let has_looked = vigil.keeps_looking(*now);
             *now += Duration::from_micros(*gap_us);
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn looks_only_while_most_waits_are_short() {
-        let (mut vigil, mut now) = (Vigil::new(LIMIT), Instant::now());
+        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
         assert_eq!(looks(&mut vigil, &mut now, &[2000, 150, 50]), 0);
         assert!(looks(&mut vigil, &mut now, &[200]) >= 84);
         assert_eq!(
@@ -89,16 +89,16 @@ mod tests {
 
     #[test]
     fn one_look_ends_at_the_limit() {
-        let (mut vigil, mut now) = (Vigil::new(LIMIT), Instant::now());
+        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
         looks(&mut vigil, &mut now, &[10]);
         assert!(vigil.keeps_looking(now));
         assert!(!vigil.keeps_looking(now + LIMIT));
-        assert_eq!(looks(&mut Vigil::new(Duration::ZERO), &mut now, &[0]), 0);
+        assert_eq!(looks(&mut BusyPoll::new(Duration::ZERO), &mut now, &[0]), 0);
     }
 
     #[test]
     fn crowded_core_is_left_to_the_others_for_a_while() {
-        let (mut vigil, mut now) = (Vigil::new(LIMIT), Instant::now());
+        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
         looks(&mut vigil, &mut now, &[10]);
         (0..3).for_each(|_| vigil.handle_yield(now - LIMIT, now));
         assert_eq!(looks(&mut vigil, &mut now, &[10]), 0);

@@ -5,22 +5,22 @@ use std::mem;
 use std::sync::Arc;
 
 use crate::catalog::QueueDef;
-use crate::message::{Client, ConnectionId, Event, Outbox};
+use crate::message::{ConnectionId, ConsumerAddress, Event, Outbox};
 use crate::runtime::disk::Disk;
-use crate::store::{Store, Ticket, TransientRoom};
+use crate::store::{Lsn, Store, TransientRoom};
 
 /// A queue with more than this has a backlog, and its consumers alone will not free memory soon.
 const BACKLOG_BYTES: u64 = 1 << 20;
 /// About what a message takes in memory beside its body.
 const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 
-type Batch = Vec<(Client, Event)>;
+type Batch = Vec<(ConsumerAddress, Event)>;
 
 #[derive(Debug, Default)]
-pub struct Answers {
+pub struct PendingConfirms {
     ready: Batch,
     unsynced: Batch,
-    syncing: VecDeque<(Ticket, Batch)>,
+    syncing: VecDeque<(Lsn, Batch)>,
     /// The credit for publishes that need a sync. It waits while the store is congested.
     durable_credit: Vec<(ConnectionId, u64)>,
     /// The credit for other publishes, which waits only if it was owed while memory was short.
@@ -38,9 +38,15 @@ struct WithheldCredit {
     queue: Option<Arc<QueueDef>>,
 }
 
-impl Answers {
+impl PendingConfirms {
     #[inline]
-    pub fn confirm(&mut self, to: Client, receipt: u64, is_accepted: bool, needs_sync: bool) {
+    pub fn confirm(
+        &mut self,
+        to: ConsumerAddress,
+        receipt: u64,
+        is_accepted: bool,
+        needs_sync: bool,
+    ) {
         let batch = if needs_sync {
             &mut self.unsynced
         } else {
@@ -69,20 +75,20 @@ impl Answers {
         }
     }
 
-    pub fn tell_when_synced(&mut self, to: Client, event: Event) {
+    pub fn send_when_synced(&mut self, to: ConsumerAddress, event: Event) {
         self.unsynced.push((to, event));
     }
 
     /// Owes the credit for a publish that needs a sync.
     #[inline]
-    pub fn owe(&mut self, to: ConnectionId, bytes: u64) {
+    pub fn return_credit(&mut self, to: ConnectionId, bytes: u64) {
         add_credit(&mut self.durable_credit, to, bytes);
     }
 
     /// Owes the credit for a publish that needs no sync of this log, so that a disk that is behind
     /// or hung does not hold it up. `deepest_queue` is called only while memory is short.
     #[inline]
-    pub fn owe_transient(
+    pub fn return_transient_credit(
         &mut self,
         to: ConnectionId,
         bytes: u64,
@@ -120,7 +126,7 @@ impl Answers {
         }
         self.ready
             .drain(..)
-            .for_each(|(to, event)| outbox.tell(to, event));
+            .for_each(|(to, event)| outbox.send_event(to, event));
         self.send_credit(store, outbox);
     }
 
@@ -138,7 +144,7 @@ impl Answers {
             self.transient_credit.append(&mut self.durable_credit);
         }
         for (to, bytes) in self.transient_credit.drain(..) {
-            outbox.tell(to.into(), Event::Credit { bytes });
+            outbox.send_event(to.into(), Event::Credit { bytes });
         }
     }
 }

@@ -5,31 +5,31 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{Mail, Post, Resources};
-use crate::catalog::{Change, Handle};
+use super::{Inboxes, ResourceMonitor, ShardMessage};
+use crate::catalog::{CatalogHandle, Change};
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
-use crate::connection::{Alarm, Frontage};
-use crate::message::{Count, Gauge, Now, QueueKind, SteadyTime, Totals};
+use crate::connection::{Alarm, Server};
+use crate::message::{AtomicCounter, Gauge, Now, QueueKind, ShardCounters, SteadyTime};
 use crate::runtime::Clock;
-use crate::store::LogMeters;
+use crate::store::LogMetrics;
 
-pub struct Broker {
+pub struct NodeState {
     pub config: Config,
     clock: Arc<dyn Clock>,
     started: SteadyTime,
-    pub catalog: Handle,
+    pub catalog: CatalogHandle,
     /// `None` on a lone node.
     pub cluster: Option<Arc<Cluster>>,
-    pub post: Post,
-    pub frontage: Arc<Frontage>,
-    pub resources: Resources,
+    pub inboxes: Inboxes,
+    pub server: Arc<Server>,
+    pub resources: ResourceMonitor,
     /// By shard.
-    pub shard_meters: Vec<ShardMeters>,
+    pub shard_meters: Vec<ShardMetrics>,
     /// By log.
-    pub log_meters: Vec<Arc<LogMeters>>,
-    pub queues_created: Count,
-    pub queues_deleted: Count,
+    pub log_meters: Vec<Arc<LogMetrics>>,
+    pub queues_created: AtomicCounter,
+    pub queues_deleted: AtomicCounter,
     /// Set once, before any client is served.
     pub listeners: OnceLock<Vec<Listener>>,
     is_drained: AtomicBool,
@@ -37,14 +37,14 @@ pub struct Broker {
 
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct ShardMeters {
+pub struct ShardMetrics {
     /// The time spent working. Its rate is the shard's load.
-    pub busy_nanos: Count,
+    pub busy_nanos: AtomicCounter,
     pub connections: Gauge,
     pub queues: Gauge,
     /// 1 while a log of the shard cannot write for lack of room.
     pub disk_full: Gauge,
-    pub totals: Arc<Totals>,
+    pub totals: Arc<ShardCounters>,
 }
 
 #[derive(Clone)]
@@ -55,28 +55,28 @@ pub struct Listener {
     pub certificates: Option<Certificates>,
 }
 
-impl Broker {
+impl NodeState {
     pub fn new(
         config: Config,
         clock: Arc<dyn Clock>,
-        catalog: Handle,
-        resources: Resources,
+        catalog: CatalogHandle,
+        resources: ResourceMonitor,
         shard_count: u16,
         log_count: u16,
     ) -> Self {
         Self {
-            frontage: Frontage::new(&config).into(),
+            server: Server::new(&config).into(),
             config,
             started: Now::read(&*clock).steady,
             clock,
             catalog,
             cluster: None,
-            post: Post::new(shard_count),
+            inboxes: Inboxes::new(shard_count),
             resources,
-            shard_meters: (0..shard_count).map(|_| ShardMeters::default()).collect(),
+            shard_meters: (0..shard_count).map(|_| ShardMetrics::default()).collect(),
             log_meters: (0..log_count).map(|_| Arc::default()).collect(),
-            queues_created: Count::default(),
-            queues_deleted: Count::default(),
+            queues_created: AtomicCounter::default(),
+            queues_deleted: AtomicCounter::default(),
             listeners: OnceLock::new(),
             is_drained: AtomicBool::new(false),
         }
@@ -95,7 +95,9 @@ impl Broker {
         let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
             &change
         else {
-            return self.post.broadcast(|| Mail::Change(Change::AccessChanged));
+            return self
+                .inboxes
+                .broadcast(|| ShardMessage::CatalogChange(Change::AccessChanged));
         };
         let is_listed = u64::from(matches!(
             def.settings.kind,
@@ -106,9 +108,9 @@ impl Broker {
             Change::QueueDeleted(_) => self.queues_deleted.add(is_listed),
             _ => {}
         }
-        self.post
-            .inbox(def.queue.log.shard(self.post.shard_count()))
-            .send(Mail::Change(change));
+        self.inboxes
+            .inbox(def.queue.log.shard(self.inboxes.shard_count()))
+            .send(ShardMessage::CatalogChange(change));
     }
 
     /// Measures memory, and raises or clears the alarms. It never waits for the disk.
@@ -125,7 +127,7 @@ impl Broker {
             .shard_meters
             .iter()
             .any(|meters| meters.disk_full.get() != 0);
-        self.resources.review_alarms(is_disk_full, &self.post);
+        self.resources.review_alarms(is_disk_full, &self.inboxes);
     }
 
     /// What blocks publishers: an alarm on this node, or on any other that is up.
@@ -146,8 +148,9 @@ impl Broker {
             .iter()
             .for_each(|cluster| cluster.links.announce());
         if is_drained {
-            self.post
-                .broadcast(|| Mail::Close(None, "Node was put into maintenance mode".into()));
+            self.inboxes.broadcast(|| {
+                ShardMessage::Close(None, "Node was put into maintenance mode".into())
+            });
         }
     }
 

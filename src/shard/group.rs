@@ -5,25 +5,25 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::forwarder::Notice;
-use super::leader::Leader;
-use super::resident::Services;
+use super::leader::QuorumLeader;
+use super::resident::EffectContext;
 use crate::catalog::QueueDef;
-use crate::cluster::queues::wire::{self, ReplicaNote};
-use crate::cluster::queues::{Loader, Replica, Sessions, Surroundings, Survey};
+use crate::cluster::queues::wire::{self, ReplicaMessage};
+use crate::cluster::queues::{Loader, ProxySessions, Replica, ReplicaContext, Survey};
 use crate::message::{Deadline, NodeId, Now};
 use crate::runtime::disk::Disk;
 use crate::store::Recovered;
 
-pub struct Group {
+pub struct QuorumQueue {
     initial: Vec<NodeId>,
     /// What is on the disk, until it has been read and this node is a member.
     unopened: Option<(Loader, Recovered)>,
     pub replica: Option<Box<Replica>>,
-    pub leader: Option<Box<Leader>>,
+    pub leader: Option<Box<QuorumLeader>>,
     pub survey: Survey,
 }
 
-impl Group {
+impl QuorumQueue {
     pub fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
         Self {
             initial,
@@ -35,8 +35,8 @@ impl Group {
     }
 
     /// Starts the replica, if there is to be one and its log has been read.
-    pub fn open<D: Disk>(&mut self, def: &QueueDef, around: &mut Surroundings<D>) {
-        let me = around.network.me();
+    pub fn open<D: Disk>(&mut self, def: &QueueDef, around: &mut ReplicaContext<D>) {
+        let me = around.peers.me();
         let is_ready = |(loader, found): &mut (Loader, Recovered)| {
             let has_data = !loader.is_empty() || !found.messages.is_empty();
             (has_data || self.initial.contains(&me) || around.wanted.contains(&me))
@@ -47,18 +47,18 @@ impl Group {
         }
     }
 
-    pub fn handle_note<D: Disk>(
+    pub fn handle_replica_message<D: Disk>(
         &mut self,
         from: NodeId,
-        note: ReplicaNote,
+        note: ReplicaMessage,
         payload: Bytes,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
-        if let ReplicaNote::Report = note {
+        if let ReplicaMessage::Report = note {
             self.survey
                 .handle_report(wire::decode(&payload), around.now.steady);
         } else if let Some(replica) = &mut self.replica {
-            replica.handle_note(from, note, payload, around);
+            replica.handle_message(from, note, payload, around);
         }
     }
 
@@ -69,7 +69,11 @@ impl Group {
     }
 
     /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
-    pub fn hand_over<D: Disk>(&mut self, heir: Option<NodeId>, around: &mut Surroundings<D>) {
+    pub fn transfer_leadership<D: Disk>(
+        &mut self,
+        heir: Option<NodeId>,
+        around: &mut ReplicaContext<D>,
+    ) {
         let Some(replica) = &mut self.replica else {
             return;
         };
@@ -80,15 +84,15 @@ impl Group {
             _ if heir.is_none() => return,
             _ => {}
         }
-        replica.hand_over(heir, around);
+        replica.transfer_leadership(heir, around);
     }
 
     pub fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        sessions: &mut Sessions,
-        around: &mut Surroundings<D>,
-        services: &mut Services<D>,
+        sessions: &mut ProxySessions,
+        around: &mut ReplicaContext<D>,
+        services: &mut EffectContext<D>,
     ) {
         self.open(def, around);
         let Some(replica) = &mut self.replica else {
@@ -102,9 +106,9 @@ impl Group {
             }
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {
-                self.leader =
-                    term.map(|term| Leader::new(term, def, replica.contents(), around.now).into());
-                sessions.close_all(around.network);
+                self.leader = term
+                    .map(|term| QuorumLeader::new(term, def, replica.state(), around.now).into());
+                sessions.close_all(around.peers);
                 arrivals.clear();
             }
             let Some(leader) = &mut self.leader else {
@@ -112,8 +116,8 @@ impl Group {
             };
             arrivals
                 .drain(..)
-                .for_each(|arrival| leader.handle_arrival(arrival, sessions, around.now));
-            leader.advance(def, replica.contents(), services);
+                .for_each(|arrival| leader.handle_applied(arrival, sessions, around.now));
+            leader.advance(def, replica.state(), services);
             leader.drop_lost(def, replica.lost_messages(), around.now);
             leader.propose(false, replica, around);
             if !replica.has_work() {

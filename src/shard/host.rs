@@ -4,17 +4,17 @@ use std::mem;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::answers::{Answers, depth_bytes, is_held_back};
-use super::forwarder::{Forwarder, Notice};
-use super::resident::{Resident, Services};
-use super::sites::Sites;
+use super::answers::{PendingConfirms, depth_bytes, is_held_back};
+use super::forwarder::{DeadLetterPublisher, Notice};
+use super::resident::{EffectContext, LocalQueue};
+use super::sites::ClusterQueues;
 use super::timers::Timers;
 use crate::catalog::{QueueDef, delay_of};
-use crate::cluster::queues::Join;
-use crate::connection::Context;
+use crate::cluster::queues::PendingPublish;
+use crate::connection::ShardContext;
 use crate::message::{
-    Cargo, Client, Counter, Deadline, Event, HintMap, Message, Meta, Now, Outbox, Publish, QueueId,
-    QueueKind, Request, Requests, Seq,
+    ConsumerAddress, Counter, Deadline, Event, LastKeyMap, Message, Meta, Now, Outbox, Publish,
+    PublishPayload, QueueId, QueueKind, Request, Requests, Seq,
 };
 use crate::queue::{Queue, Stored, WorkBudget};
 use crate::runtime::disk::Disk;
@@ -23,12 +23,12 @@ use crate::store::{Recovered, Store, Target};
 /// How many queues' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 64;
 
-pub struct Host<D: Disk> {
+pub struct Partition<D: Disk> {
     pub store: Store<D>,
     /// `None` on a lone node.
-    pub sites: Option<Box<Sites<D>>>,
-    residents: Residents,
-    answers: Answers,
+    pub sites: Option<Box<ClusterQueues<D>>>,
+    residents: QueueTable,
+    answers: PendingConfirms,
     timers: Timers<QueueId>,
     /// Where the sequence numbers of this boot start.
     first_seq: Seq,
@@ -36,13 +36,13 @@ pub struct Host<D: Disk> {
     /// What is left of this turn's work on queues.
     budget: WorkBudget,
     /// Confirms for the forwarder. They free its memory, so they wait while the disk is behind.
-    letter_confirms: Vec<LetterConfirm>,
+    letter_confirms: Vec<DeadLetterConfirm>,
     /// The queues whose deletion waits for a sync.
     sync_waiters: Vec<QueueId>,
 }
 
-struct LetterConfirm {
-    to: Client,
+struct DeadLetterConfirm {
+    to: ConsumerAddress,
     receipt: u64,
     target: QueueId,
     enqueued: Enqueued,
@@ -57,15 +57,15 @@ struct Enqueued {
 }
 
 #[derive(Default)]
-struct Residents {
-    all: HintMap<QueueId, Box<Resident>>,
+struct QueueTable {
+    all: LastKeyMap<QueueId, Box<LocalQueue>>,
     /// Those that have been asked something since the last flush.
     touched: Vec<QueueId>,
 }
 
-impl Residents {
+impl QueueTable {
     #[inline]
-    fn touch(&mut self, id: QueueId) -> Option<&mut Resident> {
+    fn mark_dirty(&mut self, id: QueueId) -> Option<&mut LocalQueue> {
         let resident = self.all.get_mut(&id)?;
         if !mem::replace(&mut resident.is_touched, true) {
             self.touched.push(id);
@@ -74,10 +74,13 @@ impl Residents {
     }
 }
 
-impl<D: Disk> Host<D> {
+impl<D: Disk> Partition<D> {
     pub fn new(store: Store<D>, first_seq: Seq) -> Self {
-        let (residents, answers, timers) =
-            (Residents::default(), Answers::default(), Timers::default());
+        let (residents, answers, timers) = (
+            QueueTable::default(),
+            PendingConfirms::default(),
+            Timers::default(),
+        );
         Self {
             store,
             sites: None,
@@ -139,15 +142,15 @@ impl<D: Disk> Host<D> {
         );
         self.residents
             .all
-            .insert(id, Resident::new(queue, def).into());
-        self.residents.touch(id);
+            .insert(id, LocalQueue::new(queue, def).into());
+        self.residents.mark_dirty(id);
     }
 
     pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
         self.sites
             .iter_mut()
             .for_each(|sites| sites.change(&def, now));
-        if let Some(resident) = self.residents.touch(def.queue.id) {
+        if let Some(resident) = self.residents.mark_dirty(def.queue.id) {
             resident
                 .queue
                 .reconfigure(def.settings.clone(), &mut resident.effects);
@@ -160,7 +163,7 @@ impl<D: Disk> Host<D> {
         if let Some(sites) = &mut self.sites {
             sites.close(&def, now, outbox);
         }
-        if let Some(resident) = self.residents.touch(def.queue.id) {
+        if let Some(resident) = self.residents.mark_dirty(def.queue.id) {
             resident
                 .queue
                 .reconfigure(def.settings.clone(), &mut resident.effects);
@@ -174,7 +177,7 @@ impl<D: Disk> Host<D> {
     pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
         let mut dropped_count = 0;
         if let Some(sites) = &mut self.sites {
-            if let Some(site) = sites.touch(id)
+            if let Some(site) = sites.mark_dirty(id)
                 && site.group.is_some()
                 && site.is_serving()
             {
@@ -182,7 +185,7 @@ impl<D: Disk> Host<D> {
             }
             sites.remove(id, now, outbox);
         }
-        if let Some(resident) = self.residents.touch(id) {
+        if let Some(resident) = self.residents.mark_dirty(id) {
             resident.close(now, outbox);
             resident.is_removed = true;
             if resident.def.settings.kind == QueueKind::Delay {
@@ -197,27 +200,29 @@ impl<D: Disk> Host<D> {
     pub fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         for (from, request, cargo) in requests.iter() {
             match request {
-                Request::Publish(publish) if from.connection.serial == Forwarder::SERIAL => {
-                    self.publish_letter(from, publish, cargo, now, outbox)
+                Request::Publish(publish)
+                    if from.connection.serial == DeadLetterPublisher::SERIAL =>
+                {
+                    self.publish_dead_letter(from, publish, cargo, now, outbox)
                 }
                 Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
-                Request::Queue(id, op) => match self.residents.touch(id) {
+                Request::Queue(id, op) => match self.residents.mark_dirty(id) {
                     Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
                     None if self
                         .sites
                         .as_mut()
-                        .is_some_and(|sites| sites.ask(from, id, op)) => {}
+                        .is_some_and(|sites| sites.handle_request(from, id, op)) => {}
                     None => op
-                        .answer_if_gone()
+                        .reply_if_gone()
                         .into_iter()
-                        .for_each(|answer| outbox.tell(from, answer)),
+                        .for_each(|answer| outbox.send_event(from, answer)),
                 },
             }
         }
     }
 
     pub fn handle_notice(&mut self, notice: Notice, now: Now) {
-        if let Some(resident) = self.residents.touch(notice.source.id) {
+        if let Some(resident) = self.residents.mark_dirty(notice.source.id) {
             resident.handle_notice(notice, now);
         } else if let Some(sites) = &mut self.sites {
             sites.handle_notice(notice, now);
@@ -228,7 +233,7 @@ impl<D: Disk> Host<D> {
     pub fn wake(&mut self, now: Now) {
         self.budget = WorkBudget::for_turn();
         for id in self.sync_waiters.drain(..) {
-            self.residents.touch(id);
+            self.residents.mark_dirty(id);
         }
         for _ in 0..TIMEOUTS_PER_TURN {
             let Some(id) = self.timers.due(now) else {
@@ -236,7 +241,7 @@ impl<D: Disk> Host<D> {
             };
             let resident = self
                 .residents
-                .touch(id)
+                .mark_dirty(id)
                 .expect("a deleted queue has no deadline");
             self.timers.cancel(id, &mut resident.timer);
         }
@@ -247,22 +252,26 @@ impl<D: Disk> Host<D> {
             .for_each(|sites| sites.wake(&loaded, now));
         loaded
             .into_iter()
-            .for_each(|id| _ = self.residents.touch(id));
+            .for_each(|id| _ = self.residents.mark_dirty(id));
     }
 
     /// Has the next flush go on with a queue that waited for room in the delivery budget.
     pub fn resume_deliveries(&mut self, id: QueueId) {
-        self.residents.touch(id);
+        self.residents.mark_dirty(id);
         if let Some(sites) = &mut self.sites {
-            sites.touch(id);
+            sites.mark_dirty(id);
         }
     }
 
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
-    pub fn flush(&mut self, forwarder: Option<&mut Forwarder>, context: &mut Context) {
+    pub fn flush(
+        &mut self,
+        forwarder: Option<&mut DeadLetterPublisher>,
+        context: &mut ShardContext,
+    ) {
         let now = context.now;
         let earlier_command_count = context.commands.len();
-        let mut services = Services {
+        let mut services = EffectContext {
             store: &self.store,
             answers: &mut self.answers,
             forwarder,
@@ -284,10 +293,12 @@ impl<D: Disk> Host<D> {
             }
             resident
                 .queue
-                .report(&resident.def.meters, &services.context.totals);
+                .report(&resident.def.meters, &services.context.counters);
             self.timers
                 .schedule(id, &mut resident.timer, resident.queue.next_timeout());
-            self.sites.iter_mut().for_each(|sites| _ = sites.touch(id));
+            self.sites
+                .iter_mut()
+                .for_each(|sites| _ = sites.mark_dirty(id));
             if resident.is_finished() {
                 self.timers.cancel(id, &mut resident.timer);
                 self.residents.all.remove(&id);
@@ -301,7 +312,7 @@ impl<D: Disk> Host<D> {
         for (_, command) in &mut context.commands[earlier_command_count..] {
             command.keep_dead_letters(now.wall);
         }
-        self.confirm_letters();
+        self.confirm_dead_letters();
         self.answers.send(&self.store, &mut context.outbox);
         self.sites
             .iter_mut()
@@ -309,8 +320,8 @@ impl<D: Disk> Host<D> {
     }
 
     /// Records all that has been settled, and has the store flush and end.
-    pub fn close(&mut self, context: &mut Context) {
-        let mut services = Services {
+    pub fn close(&mut self, context: &mut ShardContext) {
+        let mut services = EffectContext {
             store: &self.store,
             answers: &mut self.answers,
             forwarder: None,
@@ -320,16 +331,16 @@ impl<D: Disk> Host<D> {
         self.residents
             .all
             .values_mut()
-            .for_each(|resident| resident.wind_down(&mut services));
+            .for_each(|resident| resident.prepare_to_stop(&mut services));
         self.store.close();
     }
 
     #[inline]
     fn publish(
         &mut self,
-        from: Client,
+        from: ConsumerAddress,
         publish: Publish,
-        cargo: Cargo,
+        cargo: PublishPayload,
         now: Now,
         outbox: &mut Outbox,
     ) {
@@ -346,50 +357,59 @@ impl<D: Disk> Host<D> {
         }
         self.store_for_targets(cargo.message, meta);
         if let Some(sites) = &mut self.sites {
-            let (receipt, cost_bytes) = (publish.receipt, publish.cost_bytes());
-            let join = Join {
+            let (receipt, cost_bytes) = (publish.publish_seq, publish.cost_bytes());
+            let join = PendingPublish {
                 from,
-                receipt,
+                publish_seq: receipt,
                 cost_bytes,
                 accepted,
                 needs_sync,
-                is_stranded: false,
+                is_target_unreachable: false,
             };
             if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message, now) {
-                return self.owe(from, advanced_bytes, needs_sync, cargo.targets);
+                return self.return_credit(from, advanced_bytes, needs_sync, cargo.targets);
             }
         }
-        if let Some(receipt) = publish.receipt {
+        if let Some(receipt) = publish.publish_seq {
             self.answers
                 .confirm(from, receipt.get(), accepted, needs_sync);
         }
-        self.owe(from, publish.cost_bytes(), needs_sync, cargo.targets);
+        self.return_credit(from, publish.cost_bytes(), needs_sync, cargo.targets);
     }
 
     #[inline(always)]
-    fn owe(&mut self, to: Client, bytes: u64, needs_sync: bool, targets: &[QueueId]) {
+    fn return_credit(
+        &mut self,
+        to: ConsumerAddress,
+        bytes: u64,
+        needs_sync: bool,
+        targets: &[QueueId],
+    ) {
         if needs_sync {
-            return self.answers.owe(to.connection, bytes);
+            return self.answers.return_credit(to.connection, bytes);
         }
-        self.answers.owe_transient(to.connection, bytes, || {
-            let residents = targets.iter().filter_map(|id| self.residents.all.get(id));
-            let defs = residents.map(|resident| &resident.def);
-            defs.max_by_key(|def| depth_bytes(def)).cloned()
-        });
+        self.answers
+            .return_transient_credit(to.connection, bytes, || {
+                let residents = targets.iter().filter_map(|id| self.residents.all.get(id));
+                let defs = residents.map(|resident| &resident.def);
+                defs.max_by_key(|def| depth_bytes(def)).cloned()
+            });
     }
 
     /// Takes a dead letter or a released message from the forwarder. Each target answers under a
     /// receipt of its own, so that only those that could not take it are asked again.
-    fn publish_letter(
+    fn publish_dead_letter(
         &mut self,
-        from: Client,
+        from: ConsumerAddress,
         publish: Publish,
-        cargo: Cargo,
+        cargo: PublishPayload,
         now: Now,
         outbox: &mut Outbox,
     ) {
         let meta = publish.meta.with_enqueued_at(now.wall);
-        let first_receipt = publish.receipt.expect("the forwarder asks for confirms");
+        let first_receipt = publish
+            .publish_seq
+            .expect("the forwarder asks for confirms");
         outbox.begin_fan_out();
         for (receipt, &id) in (first_receipt.get()..).zip(cargo.targets) {
             let is_open_here = self
@@ -400,7 +420,7 @@ impl<D: Disk> Host<D> {
             if is_open_here
                 && let Some(enqueued) = self.enqueue(id, cargo.message, meta, now, outbox)
             {
-                self.letter_confirms.push(LetterConfirm {
+                self.letter_confirms.push(DeadLetterConfirm {
                     to: from,
                     receipt,
                     target: id,
@@ -409,39 +429,39 @@ impl<D: Disk> Host<D> {
             } else if let Some(sites) = &mut self.sites
                 && sites.can_relay_now(id)
             {
-                let join = Join {
+                let join = PendingPublish {
                     from,
-                    receipt: NonZeroU64::new(receipt),
+                    publish_seq: NonZeroU64::new(receipt),
                     cost_bytes: 0,
                     accepted: true,
                     needs_sync: false,
-                    is_stranded: false,
+                    is_target_unreachable: false,
                 };
                 sites.add_target(id);
                 sites.publish(join, meta, cargo.message, now);
             } else {
                 // The target is out of reach, or has been deleted since the letter was routed. The
                 // letter waits in its own queue, where it takes no memory, and is routed again.
-                outbox.tell(from, Event::Stranded { receipt });
+                outbox.send_event(from, Event::TargetUnreachable { receipt });
                 self.answers.confirm(from, receipt, false, false);
             }
         }
         self.store_for_targets(cargo.message, meta);
     }
 
-    fn confirm_letters(&mut self) {
+    fn confirm_dead_letters(&mut self) {
         if self.letter_confirms.is_empty() {
             return;
         }
         let (is_congested, room) = (self.store.is_congested(), self.store.transient_room());
-        let is_due = |confirm: &mut LetterConfirm| {
+        let is_due = |confirm: &mut DeadLetterConfirm| {
             if confirm.enqueued.needs_sync {
                 return !is_congested;
             }
             let target = self.residents.all.get(&confirm.target);
             !is_held_back(target.map(|resident| &*resident.def), room)
         };
-        for LetterConfirm {
+        for DeadLetterConfirm {
             to,
             receipt,
             enqueued,
@@ -465,7 +485,7 @@ impl<D: Disk> Host<D> {
         now: Now,
         outbox: &mut Outbox,
     ) -> Option<Enqueued> {
-        let resident = self.residents.touch(id)?;
+        let resident = self.residents.mark_dirty(id)?;
         // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
         let delayed = (resident.def.settings.kind == QueueKind::Delay)
             .then(|| meta.with_ttl(delay_of(&Message::read(message).decoded_properties())));
@@ -499,6 +519,6 @@ fn undelivered_count(def: &QueueDef) -> u64 {
     if def.settings.kind == QueueKind::Delay {
         def.meters.delayed.get()
     } else {
-        def.meters.dying.get()
+        def.meters.pending_dead_letters.get()
     }
 }

@@ -6,12 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::forwarder::{DeadLetterSource, Notice};
-use super::resident::{Services, deliver_within_budget, drop_lost, hand_over, needed_body};
+use super::resident::{
+    EffectContext, deliver_within_budget, drop_lost, needed_body, send_delivery,
+};
 use crate::catalog::{QueueDef, delay_of};
-use crate::cluster::queues::{Arrival, Change, Contents, Replica, Sessions, Surroundings, wire};
+use crate::cluster::queues::{
+    Applied, LogCommand, ProxySessions, Replica, ReplicaContext, ReplicaState, wire,
+};
 use crate::message::{
-    Client, Counter, Event, Message, Meta, NodeId, Now, Op, Overflow, QueueKind, Reply, Seq,
-    SteadyTime,
+    ConsumerAddress, Counter, Event, Message, Meta, NodeId, Now, Overflow, QueueKind, QueueRequest,
+    Reply, Seq, SteadyTime,
 };
 use crate::queue::{Effect, Effects, Queue, Stored};
 use crate::runtime::disk::Disk;
@@ -24,11 +28,11 @@ const PIPELINE_ENTRIES: u64 = 3;
 const STALL_PATIENCE: Duration = Duration::from_secs(5);
 const FLOW_PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct Leader {
+pub struct QuorumLeader {
     pub term: u64,
     pub queue: Queue,
     pub effects: Effects,
-    drafts: Drafts,
+    drafts: ProposalBuffer,
     /// For each node, the number after that of its last publish in this term.
     next_numbers: BTreeMap<NodeId, u64>,
     /// The count and the body bytes of the accepted publishes that are not yet in the queue.
@@ -38,8 +42,8 @@ pub struct Leader {
     /// The entry with the last publish. A request must see the publishes that came before it.
     last_publish: u64,
     /// Each after the entry that it waits for.
-    deferred: VecDeque<(u64, Client, Op)>,
-    promised: VecDeque<(u64, Client, Event)>,
+    deferred: VecDeque<(u64, ConsumerAddress, QueueRequest)>,
+    promised: VecDeque<(u64, ConsumerAddress, Event)>,
     deletion: Option<Deletion>,
     /// A drained queue is removed once this entry is applied. That proves that no later leader knows of more dead letters.
     removal_after: Option<u64>,
@@ -61,7 +65,7 @@ struct Deletion {
 }
 
 /// A relay's publish.
-pub struct Offered<'a> {
+pub struct RelayedPublish<'a> {
     pub node: NodeId,
     pub number: u64,
     pub open_count: u32,
@@ -71,7 +75,7 @@ pub struct Offered<'a> {
 
 /// The entries that are still to be proposed.
 #[derive(Default)]
-struct Drafts {
+struct ProposalBuffer {
     entries: VecDeque<Vec<u8>>,
     /// How many this term has begun.
     count: u64,
@@ -79,8 +83,8 @@ struct Drafts {
     removals: Option<(Seq, u32)>,
 }
 
-impl Leader {
-    pub fn new(term: u64, def: &QueueDef, contents: &Contents, now: Now) -> Self {
+impl QuorumLeader {
+    pub fn new(term: u64, def: &QueueDef, contents: &ReplicaState, now: Now) -> Self {
         let first_seq = contents.next_seq();
         let stored = Stored {
             maybe_delivered_below: first_seq,
@@ -90,7 +94,7 @@ impl Leader {
             term,
             queue: Queue::new(def.settings.clone(), stored, first_seq, now),
             effects: Effects::new(),
-            drafts: Drafts::default(),
+            drafts: ProposalBuffer::default(),
             next_numbers: BTreeMap::new(),
             incoming: (0, 0),
             applied_count: 0,
@@ -116,8 +120,9 @@ impl Leader {
         if def.settings.deleted_at.is_some() && !self.queue.is_closed() {
             self.queue.close(now, &mut self.effects);
             // Each relay answers its own clients, once its node's catalog shows the deletion.
-            self.effects
-                .retain(|effect| matches!(effect, Effect::Remove(_) | Effect::Record(..)));
+            self.effects.retain(|effect| {
+                matches!(effect, Effect::Remove(_) | Effect::SaveDeliveryState(..))
+            });
             self.deferred.clear();
             self.promised.clear();
             self.deletion = None;
@@ -131,8 +136,8 @@ impl Leader {
 
     /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
     #[inline]
-    pub fn publish(&mut self, offered: Offered, def: &QueueDef, now: Now) {
-        let Offered {
+    pub fn publish(&mut self, offered: RelayedPublish, def: &QueueDef, now: Now) {
+        let RelayedPublish {
             node,
             number,
             open_count,
@@ -150,7 +155,7 @@ impl Leader {
         }
         let accepted = self
             .queue
-            .has_room(meta, self.incoming, now, &mut self.effects);
+            .check_length_limits(meta, self.incoming, now, &mut self.effects);
         if accepted {
             self.incoming = (self.incoming.0 + 1, self.incoming.1 + meta.body_bytes());
             if Message::is_dead_letter(message) {
@@ -158,7 +163,7 @@ impl Leader {
             }
         }
         let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
-        let change = Change::Publish {
+        let change = LogCommand::Publish {
             node,
             number,
             open_count,
@@ -170,13 +175,15 @@ impl Leader {
     }
 
     #[inline]
-    pub fn handle_op(&mut self, from: Client, op: Op, now: Now) {
+    pub fn handle_request(&mut self, from: ConsumerAddress, op: QueueRequest, now: Now) {
         if self.queue.is_closed() {
             return;
         }
         let is_about_deliveries = matches!(
             op,
-            Op::Settle { .. } | Op::Refill { .. } | Op::ResizeWindow { .. }
+            QueueRequest::Settle { .. }
+                | QueueRequest::WindowUpdate { .. }
+                | QueueRequest::ResizeWindow { .. }
         );
         if self.deferred.is_empty()
             && (is_about_deliveries || self.last_publish <= self.applied_count)
@@ -187,9 +194,9 @@ impl Leader {
         }
     }
 
-    pub fn handle_arrival(&mut self, arrival: Arrival, sessions: &mut Sessions, now: Now) {
+    pub fn handle_applied(&mut self, arrival: Applied, sessions: &mut ProxySessions, now: Now) {
         match arrival {
-            Arrival::Publish {
+            Applied::Publish {
                 node,
                 number,
                 kept,
@@ -202,7 +209,7 @@ impl Leader {
                 }
                 self.queue.admit(meta, accepted, now, &mut self.effects);
             }
-            Arrival::EndOfEntry => {
+            Applied::EndOfEntry => {
                 self.applied_count += 1;
                 while let Some((_, from, op)) = self
                     .deferred
@@ -218,8 +225,8 @@ impl Leader {
     pub fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        contents: &Contents,
-        services: &mut Services<D>,
+        contents: &ReplicaState,
+        services: &mut EffectContext<D>,
     ) {
         let now = services.context.now;
         if let Some(start) = self.restore_from {
@@ -247,12 +254,12 @@ impl Leader {
             .promised
             .pop_front_if(|(entry, ..)| *entry <= self.applied_count)
         {
-            services.context.outbox.tell(to, event);
+            services.context.outbox.send_event(to, event);
         }
         if let Some(deletion) = &mut self.deletion
             && deletion.after_entry <= self.applied_count
             && deletion.is_due(
-                self.queue.may_have_letters_to_send(),
+                self.queue.may_have_dead_letters_to_send(),
                 letter_count > 0,
                 now.steady,
             )
@@ -267,7 +274,7 @@ impl Leader {
         {
             services.context.commands.push((None, def.removal()));
         }
-        self.queue.report(&def.meters, &services.context.totals);
+        self.queue.report(&def.meters, &services.context.counters);
     }
 
     /// Drops the messages that no replica has whole. The queue then asks to be advanced again.
@@ -282,14 +289,14 @@ impl Leader {
     fn send_dead_letters<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        contents: &Contents,
-        services: &mut Services<D>,
+        contents: &ReplicaState,
+        services: &mut EffectContext<D>,
     ) -> usize {
         if !self.dead_letters.has_work(&self.queue) {
             return 0;
         }
         let store = services.store;
-        let Some(mut outlet) = services.outlet(def) else {
+        let Some(mut outlet) = services.dead_letter_context(def) else {
             return 0;
         };
         let report = self.dead_letters.send(
@@ -309,7 +316,7 @@ impl Leader {
         &mut self,
         all: bool,
         replica: &mut Replica,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         self.drafts.end_removals();
         while let Some(under_way) = replica.proposals_under_way()
@@ -327,14 +334,14 @@ impl Leader {
         &mut self,
         effect: Effect,
         def: &QueueDef,
-        contents: &Contents,
-        Services { store, context, .. }: &mut Services<D>,
+        contents: &ReplicaState,
+        EffectContext { store, context, .. }: &mut EffectContext<D>,
     ) -> Option<()> {
         match effect {
-            Effect::Hand(handover) => {
+            Effect::Deliver(handover) => {
                 deliver_within_budget(def.queue, handover, context, |outbox| {
                     contents.read(store, handover.seq, |stored| {
-                        hand_over(handover, stored, outbox)
+                        send_delivery(handover, stored, outbox)
                     })
                 })?;
                 if handover.settled {
@@ -342,18 +349,20 @@ impl Leader {
                 }
             }
             Effect::Remove(seq) => self.drafts.remove(seq),
-            Effect::Record(seq, returns) => self.drafts.add(Change::Record { seq, returns }, &[]),
+            Effect::SaveDeliveryState(seq, returns) => self
+                .drafts
+                .add(LogCommand::SaveDeliveryState { seq, returns }, &[]),
             // The answer waits for a new entry, so it also proves that this leader has a majority.
-            Effect::TellWhenSynced(to, event) => {
+            Effect::NotifyWhenSynced(to, event) => {
                 self.drafts.begin_entry();
                 self.promised.push_back((self.drafts.count, to, event));
             }
             // A channel that has closed in good order is not sent again what it acknowledged.
-            Effect::Tell(to, event @ Event::Reply(Reply::Released)) => {
+            Effect::Notify(to, event @ Event::Reply(Reply::Released)) => {
                 self.drafts.end_removals();
                 self.promised.push_back((self.drafts.count, to, event));
             }
-            Effect::Tell(to, event) => context.outbox.tell(to, event),
+            Effect::Notify(to, event) => context.outbox.send_event(to, event),
             Effect::Delete => {
                 let has_letters = self.queue.dead_letter_count() > 0;
                 let first = Deletion {
@@ -384,9 +393,9 @@ impl Deletion {
     }
 }
 
-impl Drafts {
+impl ProposalBuffer {
     #[inline]
-    fn add(&mut self, change: Change, payload: &[u8]) {
+    fn add(&mut self, change: LogCommand, payload: &[u8]) {
         if self
             .entries
             .back()
@@ -418,13 +427,13 @@ impl Drafts {
         self.end_removals();
         if self.entries.is_empty() {
             let first = Seq(0);
-            self.add(Change::Remove { first, count: 0 }, &[]);
+            self.add(LogCommand::Remove { first, count: 0 }, &[]);
         }
     }
 
     fn end_removals(&mut self) {
         if let Some((first, count)) = self.removals.take() {
-            self.add(Change::Remove { first, count }, &[]);
+            self.add(LogCommand::Remove { first, count }, &[]);
         }
     }
 }

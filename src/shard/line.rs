@@ -4,11 +4,11 @@ use std::io::{self, ErrorKind};
 
 use super::timers::TimerHandle;
 use super::transport::{ReadBuffer, Transport};
-use crate::connection::{Connection, Context, Probe};
+use crate::connection::{Connection, Probe, ShardContext};
 use crate::message::SteadyTime;
 
 #[derive(Debug)]
-pub struct Line {
+pub struct ClientSocket {
     pub connection: Connection,
     /// `None` once all of the client's input has been read, or given up. The connection may still have work to finish.
     transport: Option<Transport>,
@@ -23,7 +23,7 @@ pub struct Line {
     pub is_postponed: bool,
 }
 
-impl Line {
+impl ClientSocket {
     pub fn new(connection: Connection, transport: Transport, tls_deadline: SteadyTime) -> Self {
         Self {
             connection,
@@ -71,7 +71,7 @@ impl Line {
             .set_sending_large(is_connected && is_sending_large, now);
     }
 
-    pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer, context: &Context) -> &'a [u8] {
+    pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer, context: &ShardContext) -> &'a [u8] {
         let Some(transport) = &mut self.transport else {
             return &[];
         };
@@ -80,7 +80,7 @@ impl Line {
             .tls_deadline
             .take_if(|_| !transport.is_handshaking())
             .is_some()
-            && let Some(facts) = transport.tls_facts()
+            && let Some(facts) = transport.tls_info()
         {
             self.connection.set_tls(facts);
         }
@@ -90,7 +90,7 @@ impl Line {
     }
 
     /// Writes until the output is empty or the socket is full.
-    pub fn write(&mut self, context: &mut Context) {
+    pub fn write(&mut self, context: &mut ShardContext) {
         if self.connection.has_hung_up() {
             return;
         }
@@ -114,7 +114,7 @@ impl Line {
         }
     }
 
-    pub fn handle_timeout(&mut self, context: &mut Context) {
+    pub fn handle_timeout(&mut self, context: &mut ShardContext) {
         if self
             .tls_deadline
             .is_some_and(|deadline| deadline <= context.now.steady)
@@ -136,7 +136,7 @@ impl Line {
         }
     }
 
-    fn probe_client(&mut self, context: &Context) {
+    fn probe_client(&mut self, context: &ShardContext) {
         let now = context.now.steady;
         // A failed call says nothing about the client, and the next probe repeats it.
         let Some(Ok(peer)) = self.transport.as_ref().map(Transport::peer_state) else {
@@ -162,7 +162,7 @@ impl Line {
         }
     }
 
-    fn close_socket(&mut self, error: &io::Error, context: &Context) {
+    fn close_socket(&mut self, error: &io::Error, context: &ShardContext) {
         self.log_loss(error);
         self.transport = None;
         self.tls_deadline = None;

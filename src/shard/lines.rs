@@ -9,21 +9,21 @@ use std::{io, mem};
 
 use rustls::ServerConfig;
 
-use super::line::Line;
-use super::staging::Staging;
+use super::line::ClientSocket;
+use super::staging::ReassemblyBudget;
 use super::timers::Timers;
 use super::transport::{ReadBuffer, Transport};
 use crate::config::Amqp;
-use crate::connection::{Connection, ConnectionReport, Context, Peer};
-use crate::message::{ConnectionId, Deadline, HintMap, ShardId, SteadyTime};
+use crate::connection::{Connection, ConnectionReport, Peer, ShardContext};
+use crate::message::{ConnectionId, Deadline, LastKeyMap, ShardId, SteadyTime};
 use crate::runtime::{AcceptedSocket, Inbox};
 
 /// How often hoarders are looked at while staging is over its budget.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Lines {
+pub struct ConnectionTable {
     shard: ShardId,
-    all: HintMap<u64, Box<Line>>,
+    all: LastKeyMap<u64, Box<ClientSocket>>,
     last_serial: u64,
     tls_handshake_timeout: Duration,
     buffer: ReadBuffer,
@@ -33,17 +33,17 @@ pub struct Lines {
     touched: Vec<u64>,
     unwritten: Vec<u64>,
     timers: Timers<u64>,
-    staging: Staging,
+    staging: ReassemblyBudget,
     /// Those that have input and wait for room in staging.
     postponed: Vec<u64>,
     review_at: Option<SteadyTime>,
 }
 
-impl Lines {
+impl ConnectionTable {
     pub fn new(shard: ShardId, settings: &Amqp) -> Self {
         Self {
             shard,
-            all: HintMap::default(),
+            all: LastKeyMap::default(),
             last_serial: 0,
             tls_handshake_timeout: settings.tls_handshake_timeout,
             buffer: ReadBuffer::default(),
@@ -52,7 +52,7 @@ impl Lines {
             touched: Vec::new(),
             unwritten: Vec::new(),
             timers: Timers::default(),
-            staging: Staging::new(settings.max_message_bytes),
+            staging: ReassemblyBudget::new(settings.max_message_bytes),
             postponed: Vec::new(),
             review_at: None,
         }
@@ -88,7 +88,7 @@ impl Lines {
         &mut self,
         socket: Box<dyn AcceptedSocket>,
         tls: Option<Arc<ServerConfig>>,
-        context: &Context,
+        context: &ShardContext,
     ) -> io::Result<()> {
         // A socket for both families shows an IPv4 client as `::ffff:a.b.c.d`.
         let canonical =
@@ -104,20 +104,20 @@ impl Lines {
             serial: self.last_serial,
         };
         let transport = Transport::new(socket.register(id.serial, self.rung.clone())?, tls)?;
-        let line = Line::new(
+        let line = ClientSocket::new(
             Connection::new(id, peer, context),
             transport,
             context.now.steady + self.tls_handshake_timeout,
         );
         self.all.insert(id.serial, line.into());
-        self.touch(id.serial);
+        self.mark_dirty(id.serial);
         Ok(())
     }
 
     /// A connection that is about to be told something, unless it has gone.
     #[inline]
     pub fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
-        self.touch(serial).map(|line| &mut line.connection)
+        self.mark_dirty(serial).map(|line| &mut line.connection)
     }
 
     pub fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
@@ -128,11 +128,11 @@ impl Lines {
     }
 
     /// Has every connection look again at the alarm and its permissions.
-    pub fn touch_all(&mut self) {
+    pub fn mark_all_dirty(&mut self) {
         self.connections().for_each(drop);
     }
 
-    pub fn report(&self, context: &Context) -> Vec<ConnectionReport> {
+    pub fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
         self.all
             .values()
             .filter_map(|line| line.connection.report(context))
@@ -140,7 +140,7 @@ impl Lines {
     }
 
     /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
-    pub fn wake(&mut self, context: &mut Context) {
+    pub fn wake(&mut self, context: &mut ShardContext) {
         for serial in self.rung.take() {
             let Some(line) = self.all.get_mut(&serial) else {
                 continue;
@@ -170,7 +170,11 @@ impl Lines {
 
     /// Reads once from the next connection in line. `refresh` is called between the read and its handling, so that
     /// what a client sends meets a catalog no older than anything that the client can know of.
-    pub fn read_next(&mut self, context: &mut Context, refresh: impl FnOnce(&mut Context)) {
+    pub fn read_next(
+        &mut self,
+        context: &mut ShardContext,
+        refresh: impl FnOnce(&mut ShardContext),
+    ) {
         let Some(serial) = self.readable.pop_front() else {
             return;
         };
@@ -196,7 +200,7 @@ impl Lines {
     }
 
     /// Lets the connections that have been told something finish their batch.
-    pub fn advance(&mut self, context: &mut Context) {
+    pub fn advance(&mut self, context: &mut ShardContext) {
         for serial in self.touched.drain(..) {
             let Some(line) = self.all.get_mut(&serial) else {
                 continue;
@@ -228,7 +232,7 @@ impl Lines {
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.
-    pub fn write(&mut self, context: &mut Context) {
+    pub fn write(&mut self, context: &mut ShardContext) {
         for serial in self.unwritten.drain(..) {
             let Some(line) = self.all.get_mut(&serial) else {
                 continue;
@@ -257,15 +261,15 @@ impl Lines {
     }
 
     #[inline]
-    fn touch(&mut self, serial: u64) -> Option<&mut Line> {
+    fn mark_dirty(&mut self, serial: u64) -> Option<&mut ClientSocket> {
         let line = self.all.get_mut(&serial)?;
         enlist(&mut line.is_touched, &mut self.touched, serial);
         Some(line)
     }
 
-    fn review_staging(&mut self, context: &mut Context) {
-        for serial in self.staging.hoarders(context.now.steady) {
-            let Some(line) = self.touch(serial) else {
+    fn review_staging(&mut self, context: &mut ShardContext) {
+        for serial in self.staging.stalled_connections(context.now.steady) {
+            let Some(line) = self.mark_dirty(serial) else {
                 continue;
             };
             if line.connection.wants_input() && !line.has_input() {

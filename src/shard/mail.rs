@@ -6,36 +6,36 @@ use rustls::ServerConfig;
 
 use crate::amqp::Error;
 use crate::catalog::Change;
-use crate::cluster::Parcel;
+use crate::cluster::PeerBatch;
 use crate::cluster::link::Fence;
 use crate::connection::ConnectionReport;
 use crate::message::{
-    Client, ConnectionId, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId,
+    ConnectionId, ConsumerAddress, Events, LogId, NodeId, Outbox, QueueRef, Requests, ShardId,
 };
 use crate::runtime::{AcceptedSocket, Inbox};
 use crate::store;
 
-pub enum Mail {
+pub enum ShardMessage {
     Requests(LogId, Requests),
     Events(Events),
     /// A new connection, and the TLS that it must speak, if any.
     Accepted(Box<dyn AcceptedSocket>, Option<Arc<ServerConfig>>),
-    Change(Change),
+    CatalogChange(Change),
     /// The catalog's answer to a connection's command.
-    Outcome(Client, Result<(), Error>),
+    CommandResult(ConsumerAddress, Result<(), Error>),
     /// What the queue's counterpart on another node sent.
-    Parcel {
+    PeerBatch {
         from: NodeId,
         log: LogId,
-        parcel: Parcel,
+        parcel: PeerBatch,
     },
     /// A link came up or went down. Parcels may have been lost at a `down`, and nowhere else.
-    Peer {
+    LinkChanged {
         node: NodeId,
         is_up: bool,
     },
     /// Passes the lead of a quorum queue to a member, or with `None`, to any other if this node has it.
-    Lead {
+    TransferLeadership {
         queue: QueueRef,
         to: Option<NodeId>,
     },
@@ -57,11 +57,11 @@ pub enum Mail {
 }
 
 /// An inbox for each shard, and one more for the management thread, which queues take for one more shard.
-pub struct Post {
-    inboxes: Vec<Inbox<Mail>>,
+pub struct Inboxes {
+    inboxes: Vec<Inbox<ShardMessage>>,
 }
 
-impl Post {
+impl Inboxes {
     pub fn new(shard_count: u16) -> Self {
         Self {
             inboxes: (0..=shard_count).map(|_| Inbox::default()).collect(),
@@ -80,11 +80,11 @@ impl Post {
         ShardId(self.shard_count())
     }
 
-    pub fn inbox(&self, shard: ShardId) -> &Inbox<Mail> {
+    pub fn inbox(&self, shard: ShardId) -> &Inbox<ShardMessage> {
         &self.inboxes[usize::from(shard.0)]
     }
 
-    pub fn broadcast(&self, mut mail: impl FnMut() -> Mail) {
+    pub fn broadcast(&self, mut mail: impl FnMut() -> ShardMessage) {
         self.shards()
             .for_each(|shard| self.inbox(shard).send(mail()));
     }
@@ -93,10 +93,10 @@ impl Post {
     pub fn dispatch(&self, outbox: &mut Outbox) {
         for (log, requests) in outbox.take_requests() {
             self.inbox(log.shard(self.shard_count()))
-                .send(Mail::Requests(log, requests));
+                .send(ShardMessage::Requests(log, requests));
         }
         for (shard, events) in outbox.take_events() {
-            self.inbox(shard).send(Mail::Events(events));
+            self.inbox(shard).send(ShardMessage::Events(events));
         }
     }
 }

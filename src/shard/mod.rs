@@ -25,18 +25,18 @@ use std::sync::{Arc, mpsc};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-pub use broker::{Broker, Listener, ShardMeters};
-pub use forwarder::Forwarder;
+pub use broker::{Listener, NodeState, ShardMetrics};
+pub use forwarder::DeadLetterPublisher;
 use futures_lite::future::yield_now;
-pub use host::Host;
-use lines::Lines;
-pub use mail::{Mail, Post};
+pub use host::Partition;
+use lines::ConnectionTable;
+pub use mail::{Inboxes, ShardMessage};
 pub use recovery::LogSetup;
-pub use resources::Resources;
-pub use sites::Sites;
+pub use resources::ResourceMonitor;
+pub use sites::ClusterQueues;
 
 use crate::catalog::{Change, DeclareRules};
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{
     BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, DropReason, Events, LogId, Seq, ShardId,
 };
@@ -54,34 +54,34 @@ const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'"
 /// Everything else reaches a shard as [`Mail`].
 pub struct Shard<R: Runtime> {
     id: ShardId,
-    broker: Arc<Broker>,
-    context: Context,
-    lines: Lines,
-    hosts: Hosts<R::Disk>,
-    forwarder: Forwarder,
+    broker: Arc<NodeState>,
+    context: ShardContext,
+    lines: ConnectionTable,
+    hosts: Partitions<R::Disk>,
+    forwarder: DeadLetterPublisher,
     runtime: R,
     stage: Stage,
 }
 
 /// The logs whose number is the shard's, modulo the shard count, in order.
-struct Hosts<D: Disk> {
-    all: Vec<Host<D>>,
+struct Partitions<D: Disk> {
+    all: Vec<Partition<D>>,
     shard_count: u16,
 }
 
-impl<D: Disk> Hosts<D> {
-    fn of(&mut self, log: LogId) -> &mut Host<D> {
+impl<D: Disk> Partitions<D> {
+    fn of(&mut self, log: LogId) -> &mut Partition<D> {
         &mut self.all[usize::from(log.0 / self.shard_count)]
     }
 
     /// None on a lone node.
-    fn sites(&mut self) -> impl Iterator<Item = &mut Sites<D>> {
+    fn sites(&mut self) -> impl Iterator<Item = &mut ClusterQueues<D>> {
         self.all
             .iter_mut()
             .filter_map(|host| host.sites.as_deref_mut())
     }
 
-    fn send_parcels(&mut self, broker: &Broker) {
+    fn send_peer_batches(&mut self, broker: &NodeState) {
         let Some(cluster) = &broker.cluster else {
             return;
         };
@@ -90,9 +90,9 @@ impl<D: Disk> Hosts<D> {
             for (to, parcel) in sites.take_parcels() {
                 if to == cluster.me() {
                     broker
-                        .post
-                        .inbox(log.shard(broker.post.shard_count()))
-                        .send(Mail::Parcel {
+                        .inboxes
+                        .inbox(log.shard(broker.inboxes.shard_count()))
+                        .send(ShardMessage::PeerBatch {
                             from: to,
                             log,
                             parcel,
@@ -118,12 +118,12 @@ impl<R: Runtime> Shard<R> {
     /// Opens the shard's logs, and restores their queues.
     pub async fn open(
         id: ShardId,
-        broker: Arc<Broker>,
+        broker: Arc<NodeState>,
         setup: &LogSetup,
         mut runtime: R,
     ) -> anyhow::Result<Self> {
-        let shard_count = broker.post.shard_count();
-        let mut hosts = Hosts {
+        let shard_count = broker.inboxes.shard_count();
+        let mut hosts = Partitions {
             all: Vec::new(),
             shard_count,
         };
@@ -132,22 +132,22 @@ impl<R: Runtime> Shard<R> {
                 .all
                 .push(recovery::restore(LogId(log), &broker, setup, &mut runtime).await?);
         }
-        let mut context = Context::new(
-            broker.frontage.clone(),
+        let mut context = ShardContext::new(
+            broker.server.clone(),
             broker.catalog.snapshot(),
             broker.now(),
             runtime.random_seed()?,
         );
         refresh(&mut context, &broker);
         context.outbox.budget = delivery_budget(&broker);
-        context.totals = broker.shard_meters[usize::from(id.0)].totals.clone();
+        context.counters = broker.shard_meters[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
-        let mut forwarder = Forwarder::new(id);
+        let mut forwarder = DeadLetterPublisher::new(id);
         hosts
             .all
             .iter_mut()
             .for_each(|host| host.flush(Some(&mut forwarder), &mut context));
-        let lines = Lines::new(id, &broker.config.amqp);
+        let lines = ConnectionTable::new(id, &broker.config.amqp);
         Ok(Self {
             id,
             broker,
@@ -190,9 +190,9 @@ impl<R: Runtime> Shard<R> {
         }
     }
 
-    fn update_meters(&self, meters: &ShardMeters) {
+    fn update_meters(&self, meters: &ShardMetrics) {
         let hosts = &self.hosts.all;
-        let queue_count: usize = hosts.iter().map(Host::queue_count).sum();
+        let queue_count: usize = hosts.iter().map(Partition::queue_count).sum();
         let is_disk_full = hosts.iter().any(|host| host.store.is_full());
         meters.connections.set(self.lines.count() as u64);
         meters.queues.set(queue_count as u64);
@@ -203,12 +203,12 @@ impl<R: Runtime> Shard<R> {
         for host in &mut self.hosts.all {
             host.close(&mut self.context);
         }
-        let inbox = self.broker.post.inbox(self.id);
+        let inbox = self.broker.inboxes.inbox(self.id);
         let mut open_count = self.hosts.all.len();
         while open_count > 0 {
             poll_fn(|task| inbox.poll_ready(task)).await;
             for mail in inbox.take() {
-                if let Mail::LogEnded(result) = mail {
+                if let ShardMessage::LogEnded(result) = mail {
                     result?;
                     open_count -= 1;
                 }
@@ -219,7 +219,12 @@ impl<R: Runtime> Shard<R> {
 
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
         let hosts = &self.hosts.all;
-        let has_work = self.broker.post.inbox(self.id).poll_ready(task).is_ready()
+        let has_work = self
+            .broker
+            .inboxes
+            .inbox(self.id)
+            .poll_ready(task)
+            .is_ready()
             || self.forwarder.has_work(&self.context)
             || self.lines.poll_ready(task).is_ready()
             || hosts
@@ -230,7 +235,7 @@ impl<R: Runtime> Shard<R> {
         }
         let mut deadline = hosts
             .iter()
-            .map(Host::next_timeout)
+            .map(Partition::next_timeout)
             .fold(self.lines.next_timeout(), Deadline::or)
             .or(self.forwarder.next_timeout());
         if self.context.outbox.budget.has_waiters() {
@@ -244,7 +249,7 @@ impl<R: Runtime> Shard<R> {
     }
 
     /// Reads once from each connection that has input, and does all that follows from it.
-    fn turn(&mut self, broker: &Broker) {
+    fn turn(&mut self, broker: &NodeState) {
         refresh(&mut self.context, broker);
         self.lines.wake(&mut self.context);
         self.hosts
@@ -259,10 +264,10 @@ impl<R: Runtime> Shard<R> {
             self.lines
                 .read_next(&mut self.context, |context| refresh(context, broker));
             if self.context.outbox.publish_bytes() >= BATCH_BYTES {
-                self.settle(broker);
+                self.process_and_flush(broker);
             }
         }
-        self.settle(broker);
+        self.process_and_flush(broker);
         if let Stage::Quiescing(waiter) = &mut self.stage
             && self.lines.count() == 0
             && self.forwarder.is_idle()
@@ -276,10 +281,10 @@ impl<R: Runtime> Shard<R> {
 
     /// Trades mail, and then writes. In that order, so whatever a client has been told is already in the inboxes, ahead
     /// of anything that it or another client does next.
-    fn settle(&mut self, broker: &Broker) {
+    fn process_and_flush(&mut self, broker: &NodeState) {
         for _ in 0..MAIL_ROUNDS {
             self.dispatch(broker);
-            for mail in broker.post.inbox(self.id).take() {
+            for mail in broker.inboxes.inbox(self.id).take() {
                 refresh(&mut self.context, broker);
                 self.handle(mail, broker);
             }
@@ -302,17 +307,17 @@ impl<R: Runtime> Shard<R> {
         self.dispatch(broker);
     }
 
-    fn dispatch(&mut self, broker: &Broker) {
-        broker.post.dispatch(&mut self.context.outbox);
-        self.hosts.send_parcels(broker);
+    fn dispatch(&mut self, broker: &NodeState) {
+        broker.inboxes.dispatch(&mut self.context.outbox);
+        self.hosts.send_peer_batches(broker);
         for (asker, command) in self.context.commands.drain(..) {
             let sender = self.broker.clone();
             let reply = move |outcome: Result<_, _>| {
                 if let Some(to) = asker {
                     sender
-                        .post
+                        .inboxes
                         .inbox(to.connection.shard)
-                        .send(Mail::Outcome(to, outcome.map(drop)));
+                        .send(ShardMessage::CommandResult(to, outcome.map(drop)));
                 }
             };
             let command = DeclareRules::from(broker.config.declares).attach(command);
@@ -320,21 +325,21 @@ impl<R: Runtime> Shard<R> {
         }
     }
 
-    fn handle(&mut self, mail: Mail, broker: &Broker) {
+    fn handle(&mut self, mail: ShardMessage, broker: &NodeState) {
         let context = &mut self.context;
         match mail {
             _ if matches!(self.stage, Stage::Failed(_)) => {}
-            Mail::Requests(log, requests) => {
+            ShardMessage::Requests(log, requests) => {
                 self.hosts
                     .of(log)
                     .handle_requests(&requests, context.now, &mut context.outbox);
                 context.outbox.recycle_requests(requests);
             }
-            Mail::Events(events) => {
+            ShardMessage::Events(events) => {
                 self.handle_events(&events);
                 self.context.outbox.recycle_events(events);
             }
-            Mail::Accepted(socket, tls) => {
+            ShardMessage::Accepted(socket, tls) => {
                 if matches!(self.stage, Stage::Serving)
                     && !broker.is_drained()
                     && let Err(error) = self.lines.add(socket, tls, context)
@@ -342,65 +347,67 @@ impl<R: Runtime> Shard<R> {
                     tracing::info!(target: "connection", "a new connection was lost at once: {error}");
                 }
             }
-            Mail::Change(change) => self.handle_change(change),
-            Mail::Outcome(to, outcome) => {
+            ShardMessage::CatalogChange(change) => self.handle_change(change),
+            ShardMessage::CommandResult(to, outcome) => {
                 if let Some(connection) = self.lines.connection(to.connection.serial) {
                     connection.handle_outcome(to.consumer.channel, outcome, context);
                 }
             }
-            Mail::Parcel { from, log, parcel } => {
+            ShardMessage::PeerBatch { from, log, parcel } => {
                 if let Some(sites) = &mut self.hosts.of(log).sites {
                     sites.handle_parcel(from, parcel, context.now, &mut context.outbox);
                 }
             }
-            Mail::Peer { node, is_up } => {
+            ShardMessage::LinkChanged { node, is_up } => {
                 self.hosts.sites().for_each(|sites| {
                     sites.handle_peer(node, is_up, context.now, &mut context.outbox)
                 });
             }
-            Mail::Lead { queue, to } => self
+            ShardMessage::TransferLeadership { queue, to } => self
                 .hosts
                 .sites()
-                .for_each(|sites| sites.hand_over(queue.id, to, context.now)),
-            Mail::AlarmChanged | Mail::LeaseChanged => self.lines.touch_all(),
-            Mail::Fence(fence) => drop(fence),
-            Mail::ShrinkCaches => {
+                .for_each(|sites| sites.transfer_leadership(queue.id, to, context.now)),
+            ShardMessage::AlarmChanged | ShardMessage::LeaseChanged => self.lines.mark_all_dirty(),
+            ShardMessage::Fence(fence) => drop(fence),
+            ShardMessage::ShrinkCaches => {
                 self.hosts
                     .all
                     .iter()
                     .for_each(|host| host.store.shrink_cache());
                 mimalloc::collect(true);
             }
-            Mail::Inspect(reply) => reply(self.lines.report(context)),
-            Mail::Close(Some(id), reason) => {
+            ShardMessage::Inspect(reply) => reply(self.lines.report(context)),
+            ShardMessage::Close(Some(id), reason) => {
                 self.lines
                     .connection(id.serial)
                     .into_iter()
                     .for_each(|one| one.close(reason.clone(), context));
             }
-            Mail::Close(None, reason) => self
+            ShardMessage::Close(None, reason) => self
                 .lines
                 .connections()
                 .for_each(|each| each.close(reason.clone(), context)),
-            Mail::Quiesce(waiter) => {
+            ShardMessage::Quiesce(waiter) => {
                 self.lines
                     .connections()
                     .for_each(|each| each.close(SHUTDOWN.into(), context));
                 self.hosts
                     .sites()
-                    .for_each(|sites| sites.hand_over_all(context.now));
+                    .for_each(|sites| sites.transfer_all_leaderships(context.now));
                 self.stage = Stage::Quiescing(Some(waiter));
             }
-            Mail::Stop => self.stage = Stage::Stopped,
-            Mail::LogEnded(Err(error)) => self.stage = Stage::Failed(error),
-            Mail::LogEnded(Ok(())) => unreachable!("a log closes only when its shard has stopped"),
+            ShardMessage::Stop => self.stage = Stage::Stopped,
+            ShardMessage::LogEnded(Err(error)) => self.stage = Stage::Failed(error),
+            ShardMessage::LogEnded(Ok(())) => {
+                unreachable!("a log closes only when its shard has stopped")
+            }
         }
     }
 
     #[inline(never)]
     fn handle_events(&mut self, events: &Events) {
         for (to, event, payload) in events.with_payloads() {
-            if to.connection.serial == Forwarder::SERIAL {
+            if to.connection.serial == DeadLetterPublisher::SERIAL {
                 self.forwarder.handle_event(event, &self.context);
             } else if let Some(connection) = self.lines.connection(to.connection.serial) {
                 connection.handle_event(to.consumer, event, payload, &mut self.context);
@@ -429,20 +436,20 @@ impl<R: Runtime> Shard<R> {
                 self.forwarder
                     .count_dropped(&def, DropReason::Deleted, count, &self.context);
             }
-            Change::AccessChanged => self.lines.touch_all(),
+            Change::AccessChanged => self.lines.mark_all_dirty(),
         }
     }
 }
 
 /// All shards together may fill a quarter of the memory watermark with large deliveries.
-fn delivery_budget(broker: &Broker) -> DeliveryBudget {
+fn delivery_budget(broker: &NodeState) -> DeliveryBudget {
     let node_bytes = broker.resources.memory_limit_bytes.get() as usize / 4;
-    let shard_bytes = node_bytes / usize::from(broker.post.shard_count());
-    DeliveryBudget::new(shard_bytes, ShardId(broker.post.management().0 + 1))
+    let shard_bytes = node_bytes / usize::from(broker.inboxes.shard_count());
+    DeliveryBudget::new(shard_bytes, ShardId(broker.inboxes.management().0 + 1))
 }
 
 /// Brings the time, the alarm, the lease and the catalog up to date.
-fn refresh(context: &mut Context, broker: &Broker) {
+fn refresh(context: &mut ShardContext, broker: &NodeState) {
     context.now = broker.now();
     context.alarm = broker.alarm();
     // The lease is read before the snapshot, since it vouches only for a snapshot at least as new.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use super::host::Host;
-use super::{Broker, Mail, Sites};
-use crate::cluster::queues::{Guests, Limits, owner_of};
+use super::host::Partition;
+use super::{ClusterQueues, NodeState, ShardMessage};
+use crate::cluster::queues::{RemoteConsumerShard, ReplicaLimits, owner_of};
 use crate::config::Scrub;
 use crate::message::{BootEpoch, LogId, Seq, ShardId};
 use crate::runtime::Runtime;
@@ -24,7 +24,7 @@ pub struct LogSetup {
     /// Messages below this were there during a crash, so they may have been delivered.
     pub maybe_delivered_below: Seq,
     pub store_options: Options,
-    pub replica_limits: Limits,
+    pub replica_limits: ReplicaLimits,
 }
 
 impl LogSetup {
@@ -44,17 +44,17 @@ impl LogSetup {
                 scrub,
                 ..Options::default()
             },
-            replica_limits: Limits::default(),
+            replica_limits: ReplicaLimits::default(),
         }
     }
 }
 
 pub async fn restore<R: Runtime>(
     log: LogId,
-    broker: &Arc<Broker>,
+    broker: &Arc<NodeState>,
     setup: &LogSetup,
     runtime: &mut R,
-) -> anyhow::Result<Host<R::Disk>> {
+) -> anyhow::Result<Partition<R::Disk>> {
     let catalog = broker.catalog.snapshot();
     let defs: BTreeMap<_, _> = catalog
         .all_queues()
@@ -74,10 +74,10 @@ pub async fn restore<R: Runtime>(
         Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
 
     let first_seq = Seq(setup.epoch.first_id());
-    let mut host = Host::new(store.clone(), first_seq);
+    let mut host = Partition::new(store.clone(), first_seq);
     if let Some(cluster) = &broker.cluster {
-        let guests = Guests(ShardId(broker.post.management().0 + 1 + log.0));
-        let sites = Sites::new(
+        let guests = RemoteConsumerShard(ShardId(broker.inboxes.management().0 + 1 + log.0));
+        let sites = ClusterQueues::new(
             cluster.me(),
             (log, guests),
             store.clone(),
@@ -99,8 +99,11 @@ pub async fn restore<R: Runtime>(
     let broker = broker.clone();
     runtime.spawn(async move {
         let result = store.run().await;
-        let shard = log.shard(broker.post.shard_count());
-        broker.post.inbox(shard).send(Mail::LogEnded(result));
+        let shard = log.shard(broker.inboxes.shard_count());
+        broker
+            .inboxes
+            .inbox(shard)
+            .send(ShardMessage::LogEnded(result));
     })?;
     Ok(host)
 }

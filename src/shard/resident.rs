@@ -4,24 +4,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::answers::Answers;
-use super::forwarder::{DeadLetterSource, Forwarder, Notice, Outlet};
+use super::answers::PendingConfirms;
+use super::forwarder::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
 use super::timers::TimerHandle;
 use crate::amqp::Value;
 use crate::catalog::QueueDef;
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{
     Delivery, Event, Message, Meta, Now, Outbox, QueueRef, Reply, Seq, SteadyTime,
 };
-use crate::queue::{Admission, Effect, Effects, Handover, Queue, WorkBudget};
+use crate::queue::{Admission, Dispatch, Effect, Effects, Queue, WorkBudget};
 use crate::runtime::disk::Disk;
-use crate::store::{Store, Target, Ticket};
+use crate::store::{Lsn, Store, Target};
 
 /// A full or hung disk puts a deletion off for no longer than this.
 const DELETION_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub struct Resident {
+pub struct LocalQueue {
     pub queue: Queue,
     pub def: Arc<QueueDef>,
     pub effects: Effects,
@@ -36,24 +36,27 @@ pub struct Resident {
 /// A queue with dead letters is deleted only once the disk knows which messages those are.
 #[derive(Debug)]
 struct UnsyncedDeletion {
-    ticket: Ticket,
+    ticket: Lsn,
     give_up_at: SteadyTime,
 }
 
 /// What effects are carried out on.
-pub struct Services<'a, D: Disk> {
+pub struct EffectContext<'a, D: Disk> {
     pub store: &'a Store<D>,
-    pub answers: &'a mut Answers,
+    pub answers: &'a mut PendingConfirms,
     /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
-    pub forwarder: Option<&'a mut Forwarder>,
-    pub context: &'a mut Context,
+    pub forwarder: Option<&'a mut DeadLetterPublisher>,
+    pub context: &'a mut ShardContext,
     pub budget: &'a mut WorkBudget,
 }
 
-impl<D: Disk> Services<'_, D> {
+impl<D: Disk> EffectContext<'_, D> {
     /// What a queue's dead letters are sent with, unless the shard is stopping.
-    pub fn outlet<'a>(&'a mut self, def: &'a Arc<QueueDef>) -> Option<Outlet<'a>> {
-        Some(Outlet {
+    pub fn dead_letter_context<'a>(
+        &'a mut self,
+        def: &'a Arc<QueueDef>,
+    ) -> Option<DeadLetterContext<'a>> {
+        Some(DeadLetterContext {
             def,
             forwarder: self.forwarder.as_deref_mut()?,
             context: self.context,
@@ -62,7 +65,7 @@ impl<D: Disk> Services<'_, D> {
     }
 }
 
-impl Resident {
+impl LocalQueue {
     pub fn new(queue: Queue, def: Arc<QueueDef>) -> Self {
         Self {
             queue,
@@ -99,9 +102,9 @@ impl Resident {
         if self.effects.is_empty()
             && let Some(handover) = self.queue.try_deliver_directly(meta, now)
         {
-            let Handover { to, seq, .. } = handover;
+            let Dispatch { to, seq, .. } = handover;
             if !outbox.can_fan_out(to, message) {
-                self.effects.push_back(Effect::Hand(handover));
+                self.effects.push_back(Effect::Deliver(handover));
                 return (true, Some(target(seq)));
             }
             let delivery = Delivery {
@@ -127,13 +130,13 @@ impl Resident {
     }
 
     /// Does a slice of the queue's work, and carries out the effects.
-    pub fn advance<D: Disk>(&mut self, services: &mut Services<D>) {
+    pub fn advance<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         self.queue
             .advance(services.context.now, services.budget, &mut self.effects);
         if self.dead_letters.has_work(&self.queue) {
             self.send_dead_letters(services);
         }
-        self.carry_out(services);
+        self.apply_effects(services);
         let damaged = services.store.damaged(self.def.queue.id, usize::MAX);
         if !damaged.is_empty() {
             let now = services.context.now;
@@ -157,9 +160,9 @@ impl Resident {
         self.is_removed && (self.queue.is_drained() || self.def.settings.deleted_at.is_some())
     }
 
-    fn send_dead_letters<D: Disk>(&mut self, services: &mut Services<D>) {
+    fn send_dead_letters<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         let (store, id) = (services.store, self.def.queue.id);
-        let Some(mut outlet) = services.outlet(&self.def) else {
+        let Some(mut outlet) = services.dead_letter_context(&self.def) else {
             return;
         };
         let report = self.dead_letters.send(
@@ -173,7 +176,7 @@ impl Resident {
         }
     }
 
-    fn carry_out<D: Disk>(&mut self, services: &mut Services<D>) {
+    fn apply_effects<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         while let Some(&effect) = self.effects.front() {
             if self.try_effect(effect, services).is_none() {
                 let wanted = self
@@ -189,12 +192,12 @@ impl Resident {
     }
 
     /// Carries out all that needs no body, because the shard is stopping.
-    pub fn wind_down<D: Disk>(&mut self, services: &mut Services<D>) {
+    pub fn prepare_to_stop<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         // The clients of this node have left by now, but those of other nodes have not.
         self.queue.release_all();
         loop {
             self.effects.retain(|effect| needed_body(effect).is_none());
-            self.carry_out(services);
+            self.apply_effects(services);
             if !self.queue.has_bulk_work() {
                 return;
             }
@@ -210,24 +213,28 @@ impl Resident {
         self.queue.close(now, &mut self.effects);
         self.effects.retain(|&effect| {
             match effect {
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
-                    outbox.tell(to, event)
+                Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
+                    outbox.send_event(to, event)
                 }
-                Effect::Hand(Handover {
+                Effect::Deliver(Dispatch {
                     to,
                     remaining: Some(_),
                     ..
-                }) => outbox.tell(to, Event::Reply(Reply::Gone)),
+                }) => outbox.send_event(to, Event::Reply(Reply::Gone)),
                 _ => {}
             }
-            matches!(effect, Effect::Remove(_) | Effect::Record(..))
+            matches!(effect, Effect::Remove(_) | Effect::SaveDeliveryState(..))
         });
     }
 
     /// Returns `None` if the effect must wait for a body.
     #[inline]
-    fn try_effect<D: Disk>(&mut self, effect: Effect, services: &mut Services<D>) -> Option<()> {
-        let Services {
+    fn try_effect<D: Disk>(
+        &mut self,
+        effect: Effect,
+        services: &mut EffectContext<D>,
+    ) -> Option<()> {
+        let EffectContext {
             store,
             answers,
             context,
@@ -235,10 +242,10 @@ impl Resident {
         } = services;
         let id = self.def.queue.id;
         match effect {
-            Effect::Hand(handover) => {
+            Effect::Deliver(handover) => {
                 deliver_within_budget(self.def.queue, handover, context, |outbox| {
                     store.read(id, handover.seq, |stored| {
-                        hand_over(handover, stored, outbox)
+                        send_delivery(handover, stored, outbox)
                     })
                 })?;
                 if handover.settled {
@@ -246,13 +253,13 @@ impl Resident {
                 }
             }
             Effect::Remove(seq) => store.remove(id, seq),
-            Effect::Record(seq, returns) => store.set_returns(id, seq, returns),
-            Effect::Tell(to, event) => context.outbox.tell(to, event),
+            Effect::SaveDeliveryState(seq, returns) => store.set_returns(id, seq, returns),
+            Effect::Notify(to, event) => context.outbox.send_event(to, event),
             // A queue that ends with the process has nothing to sync, and need not wait for the disk.
-            Effect::TellWhenSynced(to, event) if !self.def.settings.survives_restart => {
-                context.outbox.tell(to, event)
+            Effect::NotifyWhenSynced(to, event) if !self.def.settings.survives_restart => {
+                context.outbox.send_event(to, event)
             }
-            Effect::TellWhenSynced(to, event) => answers.tell_when_synced(to, event),
+            Effect::NotifyWhenSynced(to, event) => answers.send_when_synced(to, event),
             Effect::Delete if self.queue.dead_letter_count() > 0 => {
                 self.deletion.get_or_insert_with(|| UnsyncedDeletion {
                     ticket: store.ticket(),
@@ -282,7 +289,7 @@ pub fn drop_lost(queue: &mut Queue, def: &QueueDef, lost: &[Seq], now: Now, effe
 
 pub fn needed_body(effect: &Effect) -> Option<Seq> {
     match *effect {
-        Effect::Hand(Handover { seq, .. }) => Some(seq),
+        Effect::Deliver(Dispatch { seq, .. }) => Some(seq),
         _ => None,
     }
 }
@@ -292,8 +299,8 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
 #[inline(always)]
 pub fn deliver_within_budget(
     queue: QueueRef,
-    handover: Handover,
-    context: &mut Context,
+    handover: Dispatch,
+    context: &mut ShardContext,
     read_and_send: impl FnOnce(&mut Outbox) -> Option<()>,
 ) -> Option<()> {
     let outbox = &mut context.outbox;
@@ -309,8 +316,8 @@ pub fn deliver_within_budget(
 }
 
 #[inline(always)]
-pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
-    let Handover {
+pub fn send_delivery(handover: Dispatch, stored: &[u8], outbox: &mut Outbox) {
+    let Dispatch {
         to,
         seq,
         weight_bytes,
@@ -327,7 +334,7 @@ pub fn hand_over(handover: Handover, stored: &[u8], outbox: &mut Outbox) {
             redelivered,
         };
         match remaining {
-            Some(remaining) => Event::Got(delivery, remaining),
+            Some(remaining) => Event::GetOk(delivery, remaining),
             None => Event::Deliver(delivery),
         }
     };

@@ -6,17 +6,17 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, io};
 
-use super::{Mail, Post};
+use super::{Inboxes, ShardMessage};
 use crate::config::{Alarms, DiskLimit, MemoryWatermark};
 use crate::connection::Alarm;
 use crate::message::Gauge;
-use crate::store::{DiskHealth, LogMeters};
+use crate::store::{DiskHealth, LogMetrics};
 
 /// Caches are shrunk from this share of the watermark on, in tenths, so that they are never the cause of an alarm.
 const SHRINK_AT_TENTHS: u64 = 8;
 
 #[derive(Debug)]
-pub struct Resources {
+pub struct ResourceMonitor {
     data_dir: PathBuf,
     pub process_id: u32,
     /// The host's memory, or the cgroup's limit if that is less.
@@ -32,7 +32,7 @@ pub struct Resources {
     checking: Mutex<()>,
 }
 
-impl Resources {
+impl ResourceMonitor {
     pub fn new(alarms: &Alarms, data_dir: &Path) -> Self {
         let resources = Self {
             data_dir: data_dir.into(),
@@ -82,7 +82,7 @@ impl Resources {
         }
     }
 
-    pub(super) fn check_disk_health(&self, logs: &[Arc<LogMeters>], uptime: Duration) {
+    pub(super) fn check_disk_health(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
         let _alone = self.checking.lock();
         self.disk_health.check(logs, uptime);
     }
@@ -94,12 +94,12 @@ impl Resources {
         }
     }
 
-    pub(super) fn review_alarms(&self, is_disk_full: bool, post: &Post) {
+    pub(super) fn review_alarms(&self, is_disk_full: bool, post: &Inboxes) {
         let _alone = self.checking.lock();
         let (used_bytes, limit_bytes) =
             (self.memory_used_bytes.get(), self.memory_limit_bytes.get());
         if used_bytes > limit_bytes / 10 * SHRINK_AT_TENTHS {
-            post.broadcast(|| Mail::ShrinkCaches);
+            post.broadcast(|| ShardMessage::ShrinkCaches);
         }
         self.set(
             Alarm::Memory,
@@ -117,7 +117,7 @@ impl Resources {
         );
     }
 
-    fn set(&self, alarm: Alarm, is_raised: bool, bytes: std::fmt::Arguments, post: &Post) {
+    fn set(&self, alarm: Alarm, is_raised: bool, bytes: std::fmt::Arguments, post: &Inboxes) {
         if self.flag(alarm).swap(is_raised, Ordering::AcqRel) == is_raised {
             return;
         }
@@ -131,7 +131,7 @@ impl Resources {
         } else {
             tracing::info!(%bytes, "{resource} alarm cleared");
         }
-        post.broadcast(|| Mail::AlarmChanged);
+        post.broadcast(|| ShardMessage::AlarmChanged);
     }
 
     fn flag(&self, alarm: Alarm) -> &AtomicBool {

@@ -4,53 +4,55 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::group::Group;
-use super::leader::Offered;
-use super::resident::Services;
+use super::group::QuorumQueue;
+use super::leader::RelayedPublish;
+use super::resident::EffectContext;
 use super::timers::TimerHandle;
 use crate::catalog::{Placement, QueueDef};
-use crate::cluster::queues::wire::{self, Ask, Note};
-use crate::cluster::queues::{Joins, Network, Outlets, Relay, Sessions, Surroundings};
-use crate::message::{Client, Deadline, Message, NodeId, Now, Op, Outbox};
+use crate::cluster::queues::wire::{self, PeerMessage, ProxyRequest};
+use crate::cluster::queues::{
+    PeerOutbox, PendingPublishes, ProxyContext, ProxySessions, QueueProxy, ReplicaContext,
+};
+use crate::message::{ConsumerAddress, Deadline, Message, NodeId, Now, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 
-pub struct Site {
+pub struct ClusteredQueue {
     pub def: Arc<QueueDef>,
     /// `None` at a classic queue's home, where clients reach the queue as on a lone node.
-    pub relay: Option<Relay>,
-    pub sessions: Sessions,
+    pub relay: Option<QueueProxy>,
+    pub sessions: ProxySessions,
     /// `None` for a classic queue.
-    pub group: Option<Group>,
+    pub group: Option<QuorumQueue>,
     pub is_touched: bool,
     pub timer: TimerHandle,
     /// What its replica held in memory at the last flush.
     pub held_bytes: usize,
 }
 
-impl Site {
-    pub fn handle_parcel<D: Disk>(
+impl ClusteredQueue {
+    pub fn handle_peer_batch<D: Disk>(
         &mut self,
         from: NodeId,
         parcel: &Bytes,
-        around: &mut Surroundings<D>,
-        (outbox, joins): (&mut Outbox, &mut Joins),
+        around: &mut ReplicaContext<D>,
+        (outbox, joins): (&mut Outbox, &mut PendingPublishes),
     ) {
         self.group
             .iter_mut()
             .for_each(|group| group.open(&self.def, around));
         for (note, payload) in wire::frames(parcel) {
             match (note, &mut self.relay, &mut self.group) {
-                (Note::Ask(session, ask), ..) => {
+                (PeerMessage::ProxyRequest(session, ask), ..) => {
                     self.handle_ask((from, session), ask, payload, around.now, outbox)
                 }
-                (Note::Answer(session, answer), Some(relay), _) => {
-                    let mut out = Outlets {
-                        network: around.network,
+                (PeerMessage::ProxyResponse(session, answer), Some(relay), _) => {
+                    let mut out = ProxyContext {
+                        peers: around.peers,
                         outbox,
-                        joins,
+                        pending_publishes: joins,
                         now: around.now.steady,
                     };
-                    relay.handle_answer(
+                    relay.handle_response(
                         (from, session),
                         answer,
                         payload,
@@ -58,10 +60,10 @@ impl Site {
                         &mut out,
                     );
                 }
-                (Note::Replica(generation, note), _, Some(group))
+                (PeerMessage::Replica(generation, note), _, Some(group))
                     if generation == around.generation.number =>
                 {
-                    group.handle_note(from, note, parcel.slice_ref(payload), around);
+                    group.handle_replica_message(from, note, parcel.slice_ref(payload), around);
                 }
                 _ => {}
             }
@@ -71,20 +73,20 @@ impl Site {
     pub fn handle_peer<D: Disk>(
         &mut self,
         (node, is_up): (NodeId, bool),
-        around: &mut Surroundings<D>,
-        (outbox, joins): (&mut Outbox, &mut Joins),
+        around: &mut ReplicaContext<D>,
+        (outbox, joins): (&mut Outbox, &mut PendingPublishes),
     ) {
         if !is_up && let Some(guest) = self.sessions.end(node) {
-            self.serve(guest, Op::Leave, around.now, outbox);
+            self.serve(guest, QueueRequest::Leave, around.now, outbox);
         }
         if let Some(relay) = &mut self.relay {
             relay.handle_peer(
                 node,
                 is_up,
-                &mut Outlets {
-                    network: around.network,
+                &mut ProxyContext {
+                    peers: around.peers,
                     outbox,
-                    joins,
+                    pending_publishes: joins,
                     now: around.now.steady,
                 },
             );
@@ -96,9 +98,9 @@ impl Site {
 
     pub fn advance<D: Disk>(
         &mut self,
-        around: &mut Surroundings<D>,
-        joins: &mut Joins,
-        services: &mut Services<D>,
+        around: &mut ReplicaContext<D>,
+        joins: &mut PendingPublishes,
+        services: &mut EffectContext<D>,
     ) {
         let meters = &self.def.meters;
         let (outbox, now) = (&mut services.context.outbox, around.now.steady);
@@ -106,10 +108,10 @@ impl Site {
             relay.set_home(*home, now);
         }
         if let Some(relay) = &mut self.relay
-            && relay.advance(&mut Outlets {
-                network: around.network,
+            && relay.advance(&mut ProxyContext {
+                peers: around.peers,
                 outbox,
-                joins,
+                pending_publishes: joins,
                 now,
             })
         {
@@ -125,13 +127,13 @@ impl Site {
             );
         }
         let server = if self.is_serving() {
-            Some(around.network.me())
+            Some(around.peers.me())
         } else {
-            self.relay.as_ref().and_then(Relay::server)
+            self.relay.as_ref().and_then(QueueProxy::server)
         };
         // While a leader is in touch, its word counts. This node's own replica may be behind.
         if let Some(replica) = self.group.as_ref().and_then(|group| group.replica.as_ref())
-            && server.is_none_or(|node| node == around.network.me())
+            && server.is_none_or(|node| node == around.peers.me())
             && !replica.members().voters.is_empty()
             && meters.members.load().as_deref() != Some(replica.members())
         {
@@ -154,7 +156,7 @@ impl Site {
             around
                 .wanted
                 .iter()
-                .filter(|&&node| around.network.reaches(node))
+                .filter(|&&node| around.peers.reaches(node))
                 .count() as u64,
         );
     }
@@ -169,12 +171,12 @@ impl Site {
         }
     }
 
-    pub fn next_timeout(&self, network: &Network) -> Deadline {
+    pub fn next_timeout(&self, network: &PeerOutbox) -> Deadline {
         let of_relay = self
             .relay
             .as_ref()
             .and_then(|relay| relay.next_timeout(network));
-        let of_group = self.group.as_ref().map(Group::next_timeout);
+        let of_group = self.group.as_ref().map(QuorumQueue::next_timeout);
         Deadline::steady(of_relay)
             .or(Deadline::steady(self.sessions.next_timeout()))
             .or(of_group.unwrap_or_default())
@@ -184,44 +186,44 @@ impl Site {
     fn handle_ask(
         &mut self,
         (node, session): (NodeId, u32),
-        ask: Ask,
+        ask: ProxyRequest,
         message: &[u8],
         now: Now,
         outbox: &mut Outbox,
     ) {
         match ask {
-            Ask::Open => {
-                if let Some(guest) = self.sessions.knock(node, session) {
-                    self.serve(guest, Op::Leave, now, outbox);
+            ProxyRequest::Open => {
+                if let Some(guest) = self.sessions.request_session(node, session) {
+                    self.serve(guest, QueueRequest::Leave, now, outbox);
                 }
             }
-            Ask::Received { count } => self.sessions.handle_received(node, session, count),
-            Ask::Op { handle, op } => {
-                let Some(guest) = self.sessions.guest(node, session, handle) else {
+            ProxyRequest::Received { count } => self.sessions.handle_received(node, session, count),
+            ProxyRequest::Request { handle, op } => {
+                let Some(guest) = self.sessions.local_address(node, session, handle) else {
                     return;
                 };
-                if matches!(op, Op::Delete { .. }) {
+                if matches!(op, QueueRequest::Delete { .. }) {
                     self.sessions.expect_deletion(node, now.steady);
                 }
                 self.serve(guest, op, now, outbox);
             }
-            Ask::Publish {
+            ProxyRequest::Publish {
                 number,
                 open_count,
                 meta,
             } => {
-                let Some(guest) = self.sessions.guest(node, session, 0) else {
+                let Some(guest) = self.sessions.local_address(node, session, 0) else {
                     return;
                 };
                 match &mut self.group {
-                    Some(Group {
+                    Some(QuorumQueue {
                         replica: Some(replica),
                         leader: Some(leader),
                         ..
-                    }) => match replica.contents().verdict(node, number) {
+                    }) => match replica.state().verdict(node, number) {
                         Some(accepted) => self.sessions.confirm(node, number, accepted),
                         None => leader.publish(
-                            Offered {
+                            RelayedPublish {
                                 node,
                                 number,
                                 open_count,
@@ -248,13 +250,13 @@ impl Site {
     }
 
     #[inline]
-    fn serve(&mut self, guest: Client, op: Op, now: Now, outbox: &mut Outbox) {
+    fn serve(&mut self, guest: ConsumerAddress, op: QueueRequest, now: Now, outbox: &mut Outbox) {
         match &mut self.group {
             Some(group) => group
                 .leader
                 .iter_mut()
-                .for_each(|leader| leader.handle_op(guest, op, now)),
-            None => outbox.ask(guest, self.def.queue, op),
+                .for_each(|leader| leader.handle_request(guest, op, now)),
+            None => outbox.send_request(guest, self.def.queue, op),
         }
     }
 }

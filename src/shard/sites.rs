@@ -8,23 +8,24 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::answers::has_backlog;
-use super::forwarder::{Forwarder, Notice};
-use super::group::Group;
-use super::resident::Services;
-use super::site::Site;
+use super::forwarder::{DeadLetterPublisher, Notice};
+use super::group::QuorumQueue;
+use super::resident::EffectContext;
+use super::site::ClusteredQueue;
 use super::timers::{TimerHandle, Timers};
 use crate::catalog::{Placement, QueueDef};
-use crate::cluster::Parcel;
+use crate::cluster::PeerBatch;
 use crate::cluster::queues::{
-    Guests, Join, Joins, Limits, Loader, Network, Outlets, Relay, Sessions, Surroundings,
-    Unconfirmed, log_id, owner_of,
+    Loader, PeerOutbox, PendingPublish, PendingPublishes, ProxiedPublish, ProxyContext,
+    ProxySessions, QueueProxy, RemoteConsumerShard, ReplicaContext, ReplicaLimits, log_id,
+    owner_of,
 };
 use crate::message::{
-    Client, Deadline, Event, LogId, Meta, NodeId, Now, Op, Outbox, Overflow, QueueId, Seq,
-    SteadyTime,
+    ConsumerAddress, Deadline, Event, LogId, Meta, NodeId, Now, Outbox, Overflow, QueueId,
+    QueueRequest, Seq, SteadyTime,
 };
 use crate::runtime::disk::Disk;
-use crate::store::{Recovered, Store, Ticket, TransientRoom};
+use crate::store::{Lsn, Recovered, Store, TransientRoom};
 
 /// How many sites' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 256;
@@ -32,54 +33,54 @@ const TIMEOUTS_PER_TURN: usize = 256;
 const ALLOWANCE_PORTIONS: usize = 8;
 const ALLOWANCE_PERIOD: Duration = Duration::from_millis(100);
 
-pub struct Sites<D: Disk> {
+pub struct ClusterQueues<D: Disk> {
     log: LogId,
-    all: BTreeMap<QueueId, Box<Site>>,
+    all: BTreeMap<QueueId, Box<ClusteredQueue>>,
     touched: Vec<QueueId>,
     /// Those that wait for a sync or for the disk to catch up, and how the store stood when they were last woken.
-    disk_waiters: (BTreeSet<QueueId>, (Ticket, bool)),
+    disk_waiters: (BTreeSet<QueueId>, (Lsn, bool)),
     timers: Timers<QueueId>,
-    joins: Joins,
-    guests: Guests,
+    joins: PendingPublishes,
+    guests: RemoteConsumerShard,
     /// Where the numbers of this boot start.
     first_seq: Seq,
-    common: Common<D>,
+    common: ReplicaResources<D>,
     /// The relayed targets of the publish at hand.
     targets: Vec<QueueId>,
 }
 
 /// What the replicas of one log share.
-struct Common<D: Disk> {
+struct ReplicaResources<D: Disk> {
     store: Store<D>,
-    network: Network,
+    network: PeerOutbox,
     random: fastrand::Rng,
-    limits: Limits,
+    limits: ReplicaLimits,
     held_bytes: usize,
     allowance_bytes: usize,
     allowance_until: SteadyTime,
 }
 
-impl<D: Disk> Sites<D> {
+impl<D: Disk> ClusterQueues<D> {
     /// `seed` spreads the elections.
     pub fn new(
         me: NodeId,
-        (log, guests): (LogId, Guests),
+        (log, guests): (LogId, RemoteConsumerShard),
         store: Store<D>,
         first_seq: Seq,
-        limits: Limits,
+        limits: ReplicaLimits,
         seed: u64,
     ) -> Self {
-        let (network, random) = (Network::new(me), fastrand::Rng::with_seed(seed));
+        let (network, random) = (PeerOutbox::new(me), fastrand::Rng::with_seed(seed));
         Self {
             log,
             all: BTreeMap::new(),
             touched: Vec::new(),
             disk_waiters: Default::default(),
             timers: Timers::default(),
-            joins: Joins::default(),
+            joins: PendingPublishes::default(),
             guests,
             first_seq,
-            common: Common {
+            common: ReplicaResources {
                 store,
                 network,
                 random,
@@ -124,7 +125,7 @@ impl<D: Disk> Sites<D> {
         now: Now,
     ) -> bool {
         let id = def.queue.id;
-        let relay = |home| Some(Relay::new(id, home, self.first_seq.0, now.steady));
+        let relay = |home| Some(QueueProxy::new(id, home, self.first_seq.0, now.steady));
         let (relay, group) = match &def.placement {
             Placement::Local => return true,
             // A deleted classic queue drains at its home, and no other node has anything to ask it.
@@ -137,18 +138,18 @@ impl<D: Disk> Sites<D> {
                 let loader = Loader::new(id, &found(log_id(id)), self.first_seq);
                 (
                     relay(None),
-                    Some(Group::new(initial.clone(), loader, found(id))),
+                    Some(QuorumQueue::new(initial.clone(), loader, found(id))),
                 )
             }
         };
         let (is_resident, sessions, timer) = (
             relay.is_none(),
-            Sessions::new(id, self.guests),
+            ProxySessions::new(id, self.guests),
             TimerHandle::default(),
         );
         self.all.insert(
             id,
-            Site {
+            ClusteredQueue {
                 def,
                 relay,
                 sessions,
@@ -159,12 +160,12 @@ impl<D: Disk> Sites<D> {
             }
             .into(),
         );
-        self.touch(id);
+        self.mark_dirty(id);
         is_resident
     }
 
     pub fn change(&mut self, def: &Arc<QueueDef>, now: Now) {
-        let Some(site) = touch(&mut self.all, &mut self.touched, def.queue.id) else {
+        let Some(site) = mark_dirty(&mut self.all, &mut self.touched, def.queue.id) else {
             return;
         };
         let generation = def.placement.generation();
@@ -178,7 +179,7 @@ impl<D: Disk> Sites<D> {
             );
         }
         site.def = def.clone();
-        let Some(Group {
+        let Some(QuorumQueue {
             replica: Some(replica),
             leader,
             ..
@@ -202,10 +203,10 @@ impl<D: Disk> Sites<D> {
         if let Some(site) = self.all.get_mut(&def.queue.id)
             && let Some(relay) = &mut site.relay
         {
-            let mut out = Outlets {
-                network: &mut self.common.network,
+            let mut out = ProxyContext {
+                peers: &mut self.common.network,
                 outbox,
-                joins: &mut self.joins,
+                pending_publishes: &mut self.joins,
                 now: now.steady,
             };
             relay.close(&def.meters, &mut out);
@@ -222,10 +223,10 @@ impl<D: Disk> Sites<D> {
             let network = &mut self.common.network;
             relay.close(
                 &site.def.meters,
-                &mut Outlets {
-                    network,
+                &mut ProxyContext {
+                    peers: network,
                     outbox,
-                    joins: &mut self.joins,
+                    pending_publishes: &mut self.joins,
                     now: now.steady,
                 },
             );
@@ -249,7 +250,7 @@ impl<D: Disk> Sites<D> {
     /// Whether a publish for a queue would be sent on at once, and not wait here in memory.
     pub fn can_relay_now(&self, id: QueueId) -> bool {
         self.all.get(&id).is_some_and(|site| {
-            let has_session = site.relay.as_ref().and_then(Relay::server).is_some();
+            let has_session = site.relay.as_ref().and_then(QueueProxy::server).is_some();
             has_session && site.def.settings.deleted_at.is_none()
         })
     }
@@ -257,25 +258,31 @@ impl<D: Disk> Sites<D> {
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
     /// need not.
     #[inline]
-    pub fn publish(&mut self, join: Join, meta: Meta, message: &[u8], now: Now) -> Option<u64> {
+    pub fn publish(
+        &mut self,
+        join: PendingPublish,
+        meta: Meta,
+        message: &[u8],
+        now: Now,
+    ) -> Option<u64> {
         if self.targets.is_empty() {
             return None;
         }
-        let is_forwarded = join.from.connection.serial == Forwarder::SERIAL;
+        let is_forwarded = join.from.connection.serial == DeadLetterPublisher::SERIAL;
         let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
         let message = Bytes::copy_from_slice(message);
         for id in self.targets.drain(..) {
-            let Some(Site {
+            let Some(ClusteredQueue {
                 def,
                 relay: Some(relay),
                 ..
-            }) = touch(&mut self.all, &mut self.touched, id)
+            }) = mark_dirty(&mut self.all, &mut self.touched, id)
             else {
                 unreachable!("a queue that is no resident is relayed");
             };
             let takes_refusal = is_forwarded && def.settings.overflow == Overflow::RejectPublishDlx;
-            let publish = Unconfirmed {
-                join,
+            let publish = ProxiedPublish {
+                pending: join,
                 meta,
                 message: message.clone(),
                 takes_refusal,
@@ -292,19 +299,25 @@ impl<D: Disk> Sites<D> {
 
     /// Returns whether the queue has a relay to take the request.
     #[inline]
-    pub fn ask(&mut self, from: Client, id: QueueId, op: Op) -> bool {
-        let relay = touch(&mut self.all, &mut self.touched, id)
+    pub fn handle_request(&mut self, from: ConsumerAddress, id: QueueId, op: QueueRequest) -> bool {
+        let relay = mark_dirty(&mut self.all, &mut self.touched, id)
             .filter(|site| site.def.settings.deleted_at.is_none())
             .and_then(|site| site.relay.as_mut());
         relay
-            .map(|relay| relay.handle_op(from, op, &mut self.common.network))
+            .map(|relay| relay.handle_request(from, op, &mut self.common.network))
             .is_some()
     }
 
-    pub fn handle_parcel(&mut self, from: NodeId, parcel: Parcel, now: Now, outbox: &mut Outbox) {
-        if let Some(site) = touch(&mut self.all, &mut self.touched, parcel.queue) {
+    pub fn handle_parcel(
+        &mut self,
+        from: NodeId,
+        parcel: PeerBatch,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(site) = mark_dirty(&mut self.all, &mut self.touched, parcel.queue) {
             let def = site.def.clone();
-            site.handle_parcel(
+            site.handle_peer_batch(
                 from,
                 &parcel.bytes.into(),
                 &mut self.common.around(&def, now),
@@ -333,7 +346,7 @@ impl<D: Disk> Sites<D> {
 
     pub fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(group) = self
-            .touch(notice.source.id)
+            .mark_dirty(notice.source.id)
             .and_then(|site| site.group.as_mut())
         {
             group.handle_notice(notice, now);
@@ -341,25 +354,26 @@ impl<D: Disk> Sites<D> {
     }
 
     /// Passes the lead of a queue to `heir`, or without one, away from this node.
-    pub fn hand_over(&mut self, id: QueueId, heir: Option<NodeId>, now: Now) {
-        if let Some(Site {
+    pub fn transfer_leadership(&mut self, id: QueueId, heir: Option<NodeId>, now: Now) {
+        if let Some(ClusteredQueue {
             def,
             group: Some(group),
             ..
-        }) = touch(&mut self.all, &mut self.touched, id)
+        }) = mark_dirty(&mut self.all, &mut self.touched, id)
         {
-            group.hand_over(heir, &mut self.common.around(def, now));
+            group.transfer_leadership(heir, &mut self.common.around(def, now));
         }
     }
 
-    pub fn hand_over_all(&mut self, now: Now) {
+    pub fn transfer_all_leaderships(&mut self, now: Now) {
         let led: Vec<_> = self
             .all
             .iter()
             .filter(|(_, site)| site.is_serving())
             .map(|(&id, _)| id)
             .collect();
-        led.into_iter().for_each(|id| self.hand_over(id, None, now));
+        led.into_iter()
+            .for_each(|id| self.transfer_leadership(id, None, now));
     }
 
     /// Notes the sites whose deadlines have come, or whose bodies have been `loaded`, for the next flush.
@@ -368,21 +382,23 @@ impl<D: Disk> Sites<D> {
             let Some(id) = self.timers.due(now) else {
                 break;
             };
-            let site = touch(&mut self.all, &mut self.touched, id)
+            let site = mark_dirty(&mut self.all, &mut self.touched, id)
                 .expect("a deleted queue has no deadline");
             self.timers.cancel(id, &mut site.timer);
         }
-        loaded.iter().for_each(|&id| _ = self.touch(owner_of(id)));
+        loaded
+            .iter()
+            .for_each(|&id| _ = self.mark_dirty(owner_of(id)));
     }
 
     /// Has the next flush look at a site, if the queue has one.
     #[inline]
-    pub fn touch(&mut self, id: QueueId) -> Option<&mut Site> {
-        touch(&mut self.all, &mut self.touched, id)
+    pub fn mark_dirty(&mut self, id: QueueId) -> Option<&mut ClusteredQueue> {
+        mark_dirty(&mut self.all, &mut self.touched, id)
     }
 
     /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
-    pub fn advance(&mut self, services: &mut Services<D>) {
+    pub fn advance(&mut self, services: &mut EffectContext<D>) {
         let (store, now) = (services.store, services.context.now);
         services
             .context
@@ -394,11 +410,11 @@ impl<D: Disk> Sites<D> {
         if mem::replace(&mut self.disk_waiters.1, state) != state {
             mem::take(&mut self.disk_waiters.0)
                 .into_iter()
-                .for_each(|id| _ = self.touch(id));
+                .for_each(|id| _ = self.mark_dirty(id));
         }
         if self.common.allowance_until <= now.steady {
             (self.common.allowance_bytes, self.common.allowance_until) = (
-                ALLOWANCE_PORTIONS * self.common.limits.portion_bytes,
+                ALLOWANCE_PORTIONS * self.common.limits.chunk_bytes,
                 now.steady + ALLOWANCE_PERIOD,
             );
         }
@@ -413,21 +429,21 @@ impl<D: Disk> Sites<D> {
                 services,
             );
         }
-        for Join {
+        for PendingPublish {
             from,
-            receipt,
+            publish_seq: receipt,
             cost_bytes,
             accepted,
             needs_sync,
-            is_stranded,
+            is_target_unreachable: is_stranded,
         } in self.joins.take_finished()
         {
-            if let Some(receipt) =
-                receipt.filter(|_| is_stranded && from.connection.serial == Forwarder::SERIAL)
+            if let Some(receipt) = receipt
+                .filter(|_| is_stranded && from.connection.serial == DeadLetterPublisher::SERIAL)
             {
-                services.context.outbox.tell(
+                services.context.outbox.send_event(
                     from,
-                    Event::Stranded {
+                    Event::TargetUnreachable {
                         receipt: receipt.get(),
                     },
                 );
@@ -438,11 +454,11 @@ impl<D: Disk> Sites<D> {
                     .confirm(from, receipt.get(), accepted, needs_sync)
             });
             if needs_sync {
-                services.answers.owe(from.connection, cost_bytes);
+                services.answers.return_credit(from.connection, cost_bytes);
             } else {
                 services
                     .answers
-                    .owe_transient(from.connection, cost_bytes, || None);
+                    .return_transient_credit(from.connection, cost_bytes, || None);
             }
         }
     }
@@ -452,12 +468,12 @@ impl<D: Disk> Sites<D> {
         let network = &mut self.common.network;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
             for (to, event, payload) in events.with_payloads() {
-                if let Some(site) = touch(
+                if let Some(site) = mark_dirty(
                     &mut self.all,
                     &mut self.touched,
                     QueueId(to.connection.serial),
                 ) {
-                    site.sessions.tell(to, event, payload, network);
+                    site.sessions.send_event(to, event, payload, network);
                 }
             }
             outbox.recycle_events(events);
@@ -479,7 +495,7 @@ impl<D: Disk> Sites<D> {
                     .flush(&site.def.meters, must_wait, now.steady, network);
             }
             let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
-            if site.sessions.withholds_verdicts()
+            if site.sessions.withholds_confirms()
                 || replica.is_some_and(|replica| replica.awaits_disk())
             {
                 self.disk_waiters.0.insert(id);
@@ -492,13 +508,13 @@ impl<D: Disk> Sites<D> {
         }
     }
 
-    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, Parcel)> {
-        self.common.network.take_parcels()
+    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
+        self.common.network.take_batches()
     }
 }
 
-impl<D: Disk> Common<D> {
-    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Now) -> Surroundings<'a, D> {
+impl<D: Disk> ReplicaResources<D> {
+    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Now) -> ReplicaContext<'a, D> {
         let wanted = match &def.placement {
             Placement::Local => &[],
             Placement::Home(home) => std::slice::from_ref(home),
@@ -513,14 +529,14 @@ impl<D: Disk> Common<D> {
             limits,
             ..
         } = self;
-        Surroundings {
+        ReplicaContext {
             store,
-            network,
+            peers: network,
             wanted,
             generation: def.placement.generation(),
             now,
             random,
-            allowance_bytes,
+            rate_budget_bytes: allowance_bytes,
             held_bytes: *held_bytes,
             limits: *limits,
         }
@@ -528,11 +544,11 @@ impl<D: Disk> Common<D> {
 }
 
 #[inline]
-fn touch<'a>(
-    all: &'a mut BTreeMap<QueueId, Box<Site>>,
+fn mark_dirty<'a>(
+    all: &'a mut BTreeMap<QueueId, Box<ClusteredQueue>>,
     touched: &mut Vec<QueueId>,
     id: QueueId,
-) -> Option<&'a mut Site> {
+) -> Option<&'a mut ClusteredQueue> {
     let site = all.get_mut(&id)?;
     if !mem::replace(&mut site.is_touched, true) {
         touched.push(id);

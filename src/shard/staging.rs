@@ -17,21 +17,21 @@ const PROGRESS_BYTES: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub struct Staging {
+pub struct ReassemblyBudget {
     budget_bytes: usize,
     total_bytes: usize,
-    by_serial: HashMap<u64, Holding>,
+    by_serial: HashMap<u64, Usage>,
     by_size: BTreeSet<(usize, u64)>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Holding {
+struct Usage {
     bytes: usize,
     /// When it last made progress, and what it held then.
     milestone: (SteadyTime, usize),
 }
 
-impl Staging {
+impl ReassemblyBudget {
     pub fn new(max_message_bytes: u64) -> Self {
         let budget_bytes = MIN_BUDGET_BYTES.max(2 * max_message_bytes as usize);
         Self {
@@ -63,7 +63,7 @@ impl Staging {
                 .filter(|(_, then)| bytes.abs_diff(*then) < PROGRESS_BYTES);
             self.by_serial.insert(
                 serial,
-                Holding {
+                Usage {
                     bytes,
                     milestone: last.unwrap_or((now, bytes)),
                 },
@@ -95,7 +95,7 @@ impl Staging {
     }
 
     /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
-    pub fn hoarders(&self, now: SteadyTime) -> Vec<u64> {
+    pub fn stalled_connections(&self, now: SteadyTime) -> Vec<u64> {
         let large = self
             .by_size
             .range((self.share_bytes(), 0)..)
@@ -118,18 +118,18 @@ mod tests {
 
     #[test]
     fn time_spent_waiting_for_room_is_no_stall() {
-        let mut staging = Staging::new(0);
+        let mut staging = ReassemblyBudget::new(0);
         staging.set(1, 40 << 20, SteadyTime(0));
         staging.set(2, 41 << 20, SteadyTime(0));
         assert!(!staging.readmit(1, SteadyTime(5000)));
         assert!(staging.readmit(2, SteadyTime(5000)));
-        assert_eq!(staging.hoarders(SteadyTime(5999)), [1]);
-        assert_eq!(staging.hoarders(SteadyTime(6000)), [1, 2]);
+        assert_eq!(staging.stalled_connections(SteadyTime(5999)), [1]);
+        assert_eq!(staging.stalled_connections(SteadyTime(6000)), [1, 2]);
     }
 
     #[test]
     fn over_budget_only_the_leader_and_the_small_are_read() {
-        let mut staging = Staging::new(0);
+        let mut staging = ReassemblyBudget::new(0);
         (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize, SteadyTime(0)));
         assert!((1..=9).all(|serial| staging.admits(serial)));
 
@@ -142,7 +142,10 @@ mod tests {
         );
         staging.set(7, (8 << 20) - 100, SteadyTime(900));
         staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, SteadyTime(900));
-        assert_eq!(staging.hoarders(SteadyTime(1000)), [7, 6, 5, 4, 3, 2, 1]);
+        assert_eq!(
+            staging.stalled_connections(SteadyTime(1000)),
+            [7, 6, 5, 4, 3, 2, 1]
+        );
 
         staging.set(1, 0, SteadyTime(1000));
         assert!(staging.admits(2) && staging.admits(8));

@@ -1,39 +1,42 @@
 //! How the links between nodes reach the shards.
 
-use super::{Broker, Mail};
-use crate::cluster::link::{Fence, Parcel, Tenant, Vitals};
+use super::{NodeState, ShardMessage};
+use crate::cluster::link::{Fence, LinkListener, NodeStats, PeerBatch};
 use crate::connection::Alarm;
 use crate::message::{LogId, NodeId};
 
-impl Tenant for Broker {
-    fn deliver(&self, from: NodeId, log: LogId, parcel: Parcel) {
-        self.post
-            .inbox(log.shard(self.post.shard_count()))
-            .send(Mail::Parcel { from, log, parcel });
+impl LinkListener for NodeState {
+    fn deliver(&self, from: NodeId, log: LogId, parcel: PeerBatch) {
+        self.inboxes
+            .inbox(log.shard(self.inboxes.shard_count()))
+            .send(ShardMessage::PeerBatch { from, log, parcel });
     }
 
     fn peer_up(&self, node: NodeId) {
-        self.post.broadcast(|| Mail::Peer { node, is_up: true });
+        self.inboxes
+            .broadcast(|| ShardMessage::LinkChanged { node, is_up: true });
     }
 
     fn peer_down(&self, node: NodeId, fence: Fence) {
-        self.post.broadcast(|| Mail::Peer { node, is_up: false });
-        self.post.broadcast(|| Mail::Fence(fence.clone()));
+        self.inboxes
+            .broadcast(|| ShardMessage::LinkChanged { node, is_up: false });
+        self.inboxes
+            .broadcast(|| ShardMessage::Fence(fence.clone()));
     }
 
     fn alarm_changed(&self) {
-        self.post.broadcast(|| Mail::AlarmChanged);
+        self.inboxes.broadcast(|| ShardMessage::AlarmChanged);
     }
 
-    fn vitals(&self) -> Vitals {
+    fn vitals(&self) -> NodeStats {
         let resources = &self.resources;
-        Vitals {
+        NodeStats {
             version: env!("CARGO_PKG_VERSION").into(),
             os_pid: resources.process_id,
             uptime_millis: self.uptime().as_millis() as u64,
-            shard_count: self.post.shard_count(),
-            connection_count: self.frontage.connections.taken(),
-            channel_count: self.frontage.channels.taken(),
+            shard_count: self.inboxes.shard_count(),
+            connection_count: self.server.connections.taken(),
+            channel_count: self.server.channels.taken(),
             memory_used_bytes: resources.memory_used_bytes.get(),
             memory_limit_bytes: resources.memory_limit_bytes.get(),
             disk_free_bytes: resources.disk_free_bytes.get(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustls::{ServerConfig, ServerConnection};
 
 use crate::config::{PeerCertificate, cipher_name, hash_name, key_exchange_name, protocol_name};
-use crate::connection::TlsFacts;
+use crate::connection::TlsInfo;
 use crate::runtime::{PeerState, Socket};
 
 /// The most that one read takes. It bounds how long one connection keeps the others waiting.
@@ -62,10 +62,10 @@ impl Transport {
         self.tls.as_ref().is_none_or(|tls| !tls.wants_write())
     }
 
-    pub fn tls_facts(&self) -> Option<TlsFacts> {
+    pub fn tls_info(&self) -> Option<TlsInfo> {
         let tls = self.tls.as_ref()?;
         let suite = tls.negotiated_cipher_suite()?;
-        Some(TlsFacts {
+        Some(TlsInfo {
             protocol: protocol_name(tls.protocol_version()?).into(),
             cipher: cipher_name(suite).into(),
             hash: hash_name(suite).into(),

@@ -10,10 +10,10 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use bytes::{Buf, BufMut};
 
-use super::folder::LocalFolder;
+use super::folder::LocalDir;
 use super::format::frame::{BLOCK_BYTES, Frame, Header, Kind};
 use super::format::segment;
-use super::{Error, Folder, Journal, journal};
+use super::{BlockingDir, Error, Journal, journal};
 use crate::message::{BootEpoch, LogId, Seq};
 
 const FORMAT: u32 = 1;
@@ -167,8 +167,8 @@ impl DataDir {
         })
     }
 
-    pub(super) fn folder(&self) -> Result<LocalFolder, Error> {
-        LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))
+    pub(super) fn folder(&self) -> Result<LocalDir, Error> {
+        LocalDir::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))
     }
 }
 
@@ -217,7 +217,7 @@ impl Boot {
         })
     }
 
-    pub fn create(self, folder: &dyn Folder) -> Result<(), Error> {
+    pub fn create(self, folder: &dyn BlockingDir) -> Result<(), Error> {
         let write = || {
             self.write(&*folder.create(BOOT_NAME)?)
                 .and_then(|()| folder.sync())
@@ -225,13 +225,13 @@ impl Boot {
         write().map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
     }
 
-    pub fn overwrite(self, folder: &dyn Folder) -> Result<(), Error> {
+    pub fn overwrite(self, folder: &dyn BlockingDir) -> Result<(), Error> {
         let written = folder.open(BOOT_NAME).and_then(|file| self.write(&*file));
         written.map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
     }
 
     /// Writes two copies in place, one after the other, so that a power cut leaves one whole.
-    fn write(self, file: &dyn super::FolderFile) -> io::Result<()> {
+    fn write(self, file: &dyn super::BlockingFile) -> io::Result<()> {
         let mut fields = Vec::new();
         fields.put_u32_le(self.epoch.0);
         fields.put_u32_le(self.after_last_crash.0);
@@ -310,7 +310,7 @@ pub(super) fn create_directories(path: &Path) -> io::Result<()> {
 
 /// The format file comes last, so a start that is interrupted here begins again.
 fn initialise(path: &Path) -> Result<(), Error> {
-    let folder = LocalFolder::new(path).map_err(|cause| Error::io("open", path, cause))?;
+    let folder = LocalDir::new(path).map_err(|cause| Error::io("open", path, cause))?;
     Boot::default().create(&folder)?;
     Journal::create_in(&folder)?;
     let write_format = || {
@@ -330,13 +330,13 @@ fn has_blank_journal(data_dir: &Path) -> bool {
     File::open(data_dir.join(journal::NAME))
         .and_then(|file| file.read_exact_at(&mut block, offset))
         .is_ok()
-        && Header::parse(&block, offset).is_some_and(|header| header.kind == Kind::Mark)
+        && Header::parse(&block, offset).is_some_and(|header| header.kind == Kind::CommitMarker)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::store::FolderFile;
+    use crate::store::BlockingFile;
 
     #[test]
     fn second_broker_is_locked_out() {

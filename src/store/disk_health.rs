@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::folder::folder_io;
-use super::{IoWatch, LogMeters};
+use super::{IoWatch, LogMetrics};
 use crate::message::Gauge;
 
 /// One thread at a time calls [`check`](Self::check), at short intervals. Any may read the results.
@@ -29,12 +29,12 @@ impl DiskHealth {
     pub const STALL_TIME: Duration = Duration::from_secs(10);
     const DAMAGE_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
-    pub fn check(&self, logs: &[Arc<LogMeters>], uptime: Duration) {
+    pub fn check(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
         self.check_for_stall(logs, uptime);
         self.check_for_damage(logs, uptime);
     }
 
-    fn check_for_stall(&self, logs: &[Arc<LogMeters>], uptime: Duration) {
+    fn check_for_stall(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
         let of_logs = logs.iter().map(|log| log.io.check(uptime)).max();
         let waits = [
             (self.free_space_io.check(uptime), "measuring free space"),
@@ -59,8 +59,9 @@ impl DiskHealth {
         }
     }
 
-    fn check_for_damage(&self, logs: &[Arc<LogMeters>], uptime: Duration) {
-        let of_log = |log: &Arc<LogMeters>| log.damaged_messages.get() + log.damaged_segments.get();
+    fn check_for_damage(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
+        let of_log =
+            |log: &Arc<LogMetrics>| log.damaged_messages.get() + log.damaged_segments.get();
         let new_count = logs.iter().map(of_log).sum::<u64>() - self.damage_count.get();
         let damaged_at = Duration::from_secs(self.damaged_at_seconds.get());
         if new_count > 0 {
@@ -81,7 +82,7 @@ mod tests {
     #[test]
     fn damage_is_forgotten_a_day_after_the_last() {
         let health = DiskHealth::default();
-        let logs = [Arc::<LogMeters>::default()];
+        let logs = [Arc::<LogMetrics>::default()];
         let count_at = |hours: u64| {
             health.check_for_damage(&logs, Duration::from_secs(hours * 3600));
             health.recent_damage_count.get()

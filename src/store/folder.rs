@@ -15,18 +15,18 @@ pub fn folder_io() -> &'static IoWatch {
 }
 
 /// A directory. Changes to its names last only once [`sync`](Self::sync) has returned.
-pub trait Folder: Send {
+pub trait BlockingDir: Send {
     fn path(&self, name: &str) -> PathBuf;
-    fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>>;
+    fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>>;
     /// Makes an empty file, in place of any of that name.
-    fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>>;
+    fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>>;
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
 
 /// An open file. Changes to its bytes and its length last only once [`sync`](Self::sync) has returned.
-pub trait FolderFile: Send {
+pub trait BlockingFile: Send {
     fn read_all(&self) -> io::Result<Vec<u8>>;
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// Grows the file and claims the disk space for it.
@@ -35,12 +35,12 @@ pub trait FolderFile: Send {
 }
 
 /// A real directory. It stays open, so a sync needs no new file descriptor.
-pub struct LocalFolder {
+pub struct LocalDir {
     path: PathBuf,
     directory: File,
 }
 
-impl LocalFolder {
+impl LocalDir {
     pub fn new(path: &Path) -> io::Result<Self> {
         Ok(Self {
             path: path.to_owned(),
@@ -49,12 +49,12 @@ impl LocalFolder {
     }
 }
 
-impl Folder for LocalFolder {
+impl BlockingDir for LocalDir {
     fn path(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
 
-    fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+    fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         let _operation = folder_io().begin();
         Ok(Box::new(
             File::options()
@@ -64,7 +64,7 @@ impl Folder for LocalFolder {
         ))
     }
 
-    fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+    fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         let _operation = folder_io().begin();
         let mut options = File::options();
         Ok(Box::new(
@@ -94,7 +94,7 @@ impl Folder for LocalFolder {
     }
 }
 
-impl FolderFile for File {
+impl BlockingFile for File {
     fn read_all(&self) -> io::Result<Vec<u8>> {
         let _operation = folder_io().begin();
         let mut bytes = vec![0; self.metadata()?.len() as usize];

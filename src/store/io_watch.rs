@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::LogMeters;
-use crate::runtime::Blocks;
+use super::LogMetrics;
+use crate::runtime::AlignedBuf;
 use crate::runtime::disk::Disk;
 
 /// The disk operations that are under way. Call [`begin`](Self::begin) around each, and
@@ -80,11 +80,11 @@ impl Drop for Operation<'_> {
 /// A disk whose operations all show in a log's [`IoWatch`].
 pub struct WatchedDisk<D> {
     disk: D,
-    meters: Arc<LogMeters>,
+    meters: Arc<LogMetrics>,
 }
 
 impl<D> WatchedDisk<D> {
-    pub fn new(disk: D, meters: Arc<LogMeters>) -> Self {
+    pub fn new(disk: D, meters: Arc<LogMetrics>) -> Self {
         Self { disk, meters }
     }
 }
@@ -156,7 +156,7 @@ impl<D: Disk> Disk for WatchedDisk<D> {
         &self,
         file: &D::File,
         offset: u64,
-        blocks: &Blocks,
+        blocks: &AlignedBuf,
     ) -> io::Result<usize> {
         let _operation = self.meters.io.begin();
         self.disk.write_blocks(file, offset, blocks).await

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut};
 use super::error::lacks_space;
 use super::format::correction::{correct_commits, correct_start};
 use super::format::frame::{self, BLOCK_BYTES, Frame, Header, Kind};
-use super::{DataDir, Error, Folder, FolderFile};
+use super::{BlockingDir, BlockingFile, DataDir, Error};
 
 pub(super) const NAME: &str = "catalog.journal";
 const NEXT_NAME: &str = "catalog.journal.next";
@@ -20,14 +20,14 @@ const GROWTH_BYTES: usize = 256 << 10;
 const REWRITE_SLACK_BYTES: usize = 1 << 20;
 
 pub struct Journal {
-    folder: Box<dyn Folder>,
+    folder: Box<dyn BlockingDir>,
     file: JournalFile,
     rewrite_at: usize,
     failed: bool,
 }
 
 struct JournalFile {
-    handle: Box<dyn FolderFile>,
+    handle: Box<dyn BlockingFile>,
     salt: u64,
     end: usize,
     file_bytes: usize,
@@ -40,15 +40,15 @@ impl Journal {
     }
 
     /// Puts an empty journal in `folder`, in place of any that is there.
-    pub fn create_in(folder: &dyn Folder) -> Result<(), Error> {
+    pub fn create_in(folder: &dyn BlockingDir) -> Result<(), Error> {
         Self::replace_in(folder, &[])
     }
 
-    pub(super) fn replace_in(folder: &dyn Folder, records: &[Vec<u8>]) -> Result<(), Error> {
+    pub(super) fn replace_in(folder: &dyn BlockingDir, records: &[Vec<u8>]) -> Result<(), Error> {
         JournalFile::replace(folder, records).map(drop)
     }
 
-    pub fn open_in(folder: Box<dyn Folder>) -> Result<(Self, Vec<Vec<u8>>), Error> {
+    pub fn open_in(folder: Box<dyn BlockingDir>) -> Result<(Self, Vec<Vec<u8>>), Error> {
         let path = folder.path(NAME);
         let handle = folder.open(NAME).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => Error::Damaged {
@@ -192,7 +192,7 @@ impl Journal {
     fn revoke(&self) -> Result<(), Error> {
         let end = self.file.end;
         let is_gone = |file: Vec<u8>| {
-            Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::Mark)
+            Header::at(&file, end, self.file.salt).is_none_or(|it| it.kind == Kind::CommitMarker)
         };
         match self.write_mark() {
             Err(cause) if !self.file.handle.read_all().is_ok_and(is_gone) => Err(Error::Sync {
@@ -212,9 +212,10 @@ impl Journal {
 
     fn write_mark(&self) -> io::Result<()> {
         let end = self.file.end as u64;
-        self.file
-            .handle
-            .write(end, &Frame::plain(Kind::Mark, self.file.salt, end, &[]))
+        self.file.handle.write(
+            end,
+            &Frame::plain(Kind::CommitMarker, self.file.salt, end, &[]),
+        )
     }
 
     fn sync(&self) -> Result<(), Error> {
@@ -231,7 +232,7 @@ impl Journal {
 
 impl JournalFile {
     fn replace(
-        folder: &dyn Folder,
+        folder: &dyn BlockingDir,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<Self, Error> {
         let salt = frame::new_salt();
@@ -287,7 +288,7 @@ fn lay_out(salt: u64, records: impl IntoIterator<Item = impl AsRef<[u8]>>) -> (V
         }
     }
     let end = bytes.len();
-    bytes.extend(Frame::plain(Kind::Mark, salt, end as u64, &[]));
+    bytes.extend(Frame::plain(Kind::CommitMarker, salt, end as u64, &[]));
     bytes[..BLOCK_BYTES].copy_from_slice(&Frame::plain(
         Kind::Start,
         salt,
@@ -361,7 +362,7 @@ impl Contents {
                 .push((file.len() as u64, "the file is cut short"));
             return false;
         }
-        if header.is_some_and(|header| header.kind == Kind::Mark) {
+        if header.is_some_and(|header| header.kind == Kind::CommitMarker) {
             return false;
         }
         if let Some(header) = header

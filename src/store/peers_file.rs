@@ -6,12 +6,12 @@ use std::io;
 use std::path::Path;
 
 use super::format::frame::{Frame, Header, Kind};
-use super::{DataDir, Error, Folder};
+use super::{BlockingDir, DataDir, Error};
 
 const NAMES: [&str; 2] = ["peers-0", "peers-1"];
 
 pub struct PeersFile {
-    folder: Box<dyn Folder>,
+    folder: Box<dyn BlockingDir>,
     next_copy: usize,
 }
 

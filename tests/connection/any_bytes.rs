@@ -9,11 +9,11 @@ use std::time::Duration;
 use lepus::amqp::{Frame, Method, PROTOCOL_HEADER, Table, TableView, Value};
 use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
 use lepus::config::Config;
-use lepus::connection::{Connection, Context, Frontage, Peer};
+use lepus::connection::{Connection, Peer, Server, ShardContext};
 use lepus::message::{
     BootEpoch, ConnectionId, Delivery, Event, Now, QueueId, Request, Seq, ShardId,
 };
-use lepus::queue::{DeadMessage, Effect, Effects, Forwarded, Queue, Stored, WorkBudget};
+use lepus::queue::{DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget};
 
 /// A catalog with the default user and vhost.
 static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
@@ -37,7 +37,7 @@ struct Hosted {
 
 struct World {
     connection: Connection,
-    context: Context,
+    context: ShardContext,
     queues: BTreeMap<QueueId, Hosted>,
     output: Vec<u8>,
 }
@@ -108,8 +108,8 @@ fn handshake(hears_cancels: bool) -> Vec<u8> {
 impl World {
     fn new() -> Self {
         let (config, catalog) = &*SEEDED;
-        let context = Context::new(
-            Frontage::new(config).into(),
+        let context = ShardContext::new(
+            Server::new(config).into(),
             catalog.clone().into(),
             Now::from_millis(1 << 40),
             1,
@@ -189,16 +189,16 @@ impl World {
     }
 
     fn serve_requests(&mut self) {
-        let Context { now, outbox, .. } = &mut self.context;
+        let ShardContext { now, outbox, .. } = &mut self.context;
         for (_, requests) in outbox.take_requests().collect::<Vec<_>>() {
             for (from, request, cargo) in requests.iter() {
                 match request {
                     Request::Queue(id, op) => match self.queues.get_mut(&id) {
                         Some(hosted) => hosted.queue.handle(from, op, *now, &mut hosted.effects),
                         None => op
-                            .answer_if_gone()
+                            .reply_if_gone()
                             .into_iter()
-                            .for_each(|answer| outbox.tell(from, answer)),
+                            .for_each(|answer| outbox.send_event(from, answer)),
                     },
                     Request::Publish(publish) => {
                         let mut accepted = true;
@@ -216,8 +216,8 @@ impl World {
                                 .extend(admission.seq.map(|seq| (seq, cargo.message.to_vec())));
                             accepted &= admission.accepted;
                         }
-                        if let Some(receipt) = publish.receipt {
-                            outbox.tell(
+                        if let Some(receipt) = publish.publish_seq {
+                            outbox.send_event(
                                 from,
                                 Event::Confirmed {
                                     first: receipt.get(),
@@ -226,7 +226,7 @@ impl World {
                                 },
                             );
                         }
-                        outbox.tell(
+                        outbox.send_event(
                             from,
                             Event::Credit {
                                 bytes: publish.cost_bytes(),
@@ -269,10 +269,10 @@ impl World {
                         } = self.queues.remove(&def.queue.id).unwrap();
                         queue.close(self.context.now, &mut effects);
                         for effect in effects {
-                            if let Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) =
+                            if let Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) =
                                 effect
                             {
-                                self.context.outbox.tell(to, event);
+                                self.context.outbox.send_event(to, event);
                             }
                         }
                     }
@@ -291,22 +291,22 @@ impl World {
 }
 
 impl Hosted {
-    fn flush(&mut self, context: &mut Context) {
+    fn flush(&mut self, context: &mut ShardContext) {
         self.queue
             .advance(context.now, &mut WorkBudget::for_turn(), &mut self.effects);
         while let Some(DeadMessage { seq, reason, .. }) = self.queue.next_dead_letter() {
             self.queue.mark_dead_letter_sent();
-            self.queue.handle_forwarded(
+            self.queue.handle_dead_letter_result(
                 seq,
                 reason,
-                Forwarded::Finished,
+                DeadLetterResult::Finished,
                 context.now,
                 &mut self.effects,
             );
         }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
-                Effect::Hand(handover) => context.outbox.deliver(handover.to, |bytes| {
+                Effect::Deliver(handover) => context.outbox.deliver(handover.to, |bytes| {
                     let (seq, weight_bytes, redelivered) =
                         (handover.seq, handover.weight_bytes, handover.redelivered);
                     bytes.extend(&self.bodies[&seq]);
@@ -319,13 +319,13 @@ impl Hosted {
                     handover
                         .remaining
                         .map_or(Event::Deliver(delivery), |remaining| {
-                            Event::Got(delivery, remaining)
+                            Event::GetOk(delivery, remaining)
                         })
                 }),
                 Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
-                Effect::Record(..) | Effect::Drained => {}
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
-                    context.outbox.tell(to, event)
+                Effect::SaveDeliveryState(..) | Effect::Drained => {}
+                Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
+                    context.outbox.send_event(to, event)
                 }
                 Effect::Delete => {
                     let (vhost, name) = (self.def.vhost.clone(), self.def.name.clone());
@@ -340,6 +340,6 @@ impl Hosted {
                 }
             }
         }
-        self.queue.report(&self.def.meters, &context.totals);
+        self.queue.report(&self.def.meters, &context.counters);
     }
 }

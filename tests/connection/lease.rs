@@ -2,7 +2,7 @@
 
 use lepus::amqp::{Method, MethodId, Table};
 use lepus::catalog::Command;
-use lepus::message::{Event, Op};
+use lepus::message::{Event, QueueRequest};
 
 use crate::script::{Script, ack, get};
 
@@ -56,7 +56,10 @@ fn waiting_publishes_let_acks_pass_and_are_bounded_by_credit() {
     script.set_lease(false);
     script.publish(1, "b", "result");
     script.send(1, ack(1));
-    assert!(matches!(script.take_asked()[0].op, Op::Settle { .. }));
+    assert!(matches!(
+        script.take_asked()[0].op,
+        QueueRequest::Settle { .. }
+    ));
 
     script.publish(1, "b", &"x".repeat(512 << 10));
     assert!(!script.connection.wants_input());

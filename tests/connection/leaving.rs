@@ -2,19 +2,24 @@
 
 use lepus::amqp::{FrameKind, Method, MethodId};
 use lepus::connection::Alarm;
-use lepus::message::{Client, Event, LARGE_MESSAGE_BYTES, Op, Outcome, Reply};
+use lepus::message::{
+    ConsumerAddress, Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement,
+};
 
 use crate::script::{Asked, CHANNEL_CLOSE, CONNECTION_CLOSE, Script, ack, get};
 
-const RELEASE: Op = Op::Release(Outcome::Failed);
+const RELEASE: QueueRequest = QueueRequest::Release(Settlement::RequeuedAsFailed);
 
-fn ops_of(asked: &[Asked], client: Client) -> Vec<Op> {
+fn ops_of(asked: &[Asked], client: ConsumerAddress) -> Vec<QueueRequest> {
     let own = asked.iter().filter(|it| it.from == client);
     own.map(|it| it.op).collect()
 }
 
 fn answer_releases(script: &mut Script, asked: &[Asked]) {
-    for release in asked.iter().filter(|it| matches!(it.op, Op::Release(_))) {
+    for release in asked
+        .iter()
+        .filter(|it| matches!(it.op, QueueRequest::Release(_)))
+    {
         script.tell(release.from, Event::Reply(Reply::Released));
     }
 }
@@ -46,20 +51,27 @@ fn acks_and_publishes_behind_a_get_that_is_never_answered_are_carried_out() {
     script.take_asked();
 
     script.hang_up();
-    assert_eq!(ops_of(&script.take_asked(), consumer), [Op::Recall]);
+    assert_eq!(
+        ops_of(&script.take_asked(), consumer),
+        [QueueRequest::RevokeCredit]
+    );
     script.wait(2);
     let asked = script.take_asked();
     assert!(matches!(
         ops_of(&asked, consumer)[..],
         [
-            Op::Settle {
-                outcome: Outcome::Acked,
+            QueueRequest::Settle {
+                outcome: Settlement::Acked,
                 ..
             },
             RELEASE
         ]
     ));
-    assert!(!asked.iter().any(|it| matches!(it.op, Op::Get { .. })));
+    assert!(
+        !asked
+            .iter()
+            .any(|it| matches!(it.op, QueueRequest::Get { .. }))
+    );
     assert_eq!(script.take_published_bodies(), ["result"]);
 }
 
@@ -75,7 +87,7 @@ fn ack_behind_a_publish_that_an_alarm_blocks_is_dropped_with_it() {
     script.hang_up();
     assert_eq!(
         ops_of(&script.take_asked(), consumer),
-        [Op::Recall, RELEASE]
+        [QueueRequest::RevokeCredit, RELEASE]
     );
     assert!(script.take_published().is_empty());
 }
@@ -122,7 +134,10 @@ fn purge_of_a_client_that_has_gone_is_withdrawn() {
     script.hang_up();
     script.wait(2);
     let asked = script.take_asked();
-    assert_eq!(ops_of(&asked, purger), [Op::Release(Outcome::Unsent)]);
+    assert_eq!(
+        ops_of(&asked, purger),
+        [QueueRequest::Release(Settlement::Unsent)]
+    );
     assert_eq!(asked[0].queue, script.queue("a"));
 }
 
@@ -137,7 +152,10 @@ fn close_is_answered_while_a_get_waits() {
         let consumer = script.consume("a", true);
         script.send(1, get("b", false));
         script.send(channel, close);
-        assert_eq!(ops_of(&script.take_asked(), consumer), [Op::Recall]);
+        assert_eq!(
+            ops_of(&script.take_asked(), consumer),
+            [QueueRequest::RevokeCredit]
+        );
 
         script.wait(2);
         let asked = script.take_asked();

@@ -1,10 +1,10 @@
 //! A purge on its way to a quorum queue whose leader changes. The test plays the leaders.
 
-use lepus::cluster::queues::wire::{self, Answer, Ask, Note};
-use lepus::cluster::queues::{Joins, Network, Outlets, Relay};
+use lepus::cluster::queues::wire::{self, PeerMessage, ProxyRequest, ProxyResponse};
+use lepus::cluster::queues::{PeerOutbox, PendingPublishes, ProxyContext, QueueProxy};
 use lepus::message::{
-    Client, ConnectionId, Event, NodeId, Op, Outbox, Outcome, QueueId, QueueMeters, Refusal, Reply,
-    ShardId, SteadyTime,
+    ConnectionId, ConsumerAddress, Event, NodeId, Outbox, QueueId, QueueMetrics, QueueRequest,
+    Refusal, Reply, Settlement, ShardId, SteadyTime,
 };
 
 const LEADER: NodeId = NodeId(2);
@@ -16,8 +16,8 @@ const CLIENT: ConnectionId = ConnectionId {
 const HANDLE: u32 = 1;
 
 struct Rig {
-    relay: Relay,
-    network: Network,
+    relay: QueueProxy,
+    network: PeerOutbox,
     outbox: Outbox,
     session: u32,
 }
@@ -26,52 +26,52 @@ impl Rig {
     /// A relay with a session, whose client has just asked for a purge.
     fn purging() -> Self {
         let mut rig = Self {
-            relay: Relay::new(QueueId(1), None, 1, SteadyTime(0)),
-            network: Network::new(NodeId(1)),
+            relay: QueueProxy::new(QueueId(1), None, 1, SteadyTime(0)),
+            network: PeerOutbox::new(NodeId(1)),
             outbox: Outbox::default(),
             session: 0,
         };
         rig.network.set_reachable(LEADER, true);
-        rig.answer(Answer::Opened);
-        rig.ask(Op::Purge);
+        rig.answer(ProxyResponse::Opened);
+        rig.ask(QueueRequest::Purge);
         rig
     }
 
-    fn ask(&mut self, op: Op) {
+    fn ask(&mut self, op: QueueRequest) {
         self.relay
-            .handle_op(Client::from(CLIENT), op, &mut self.network);
+            .handle_request(ConsumerAddress::from(CLIENT), op, &mut self.network);
     }
 
-    fn answer(&mut self, answer: Answer) {
-        let mut out = Outlets {
-            network: &mut self.network,
+    fn answer(&mut self, answer: ProxyResponse) {
+        let mut out = ProxyContext {
+            peers: &mut self.network,
             outbox: &mut self.outbox,
-            joins: &mut Joins::default(),
+            pending_publishes: &mut PendingPublishes::default(),
             now: SteadyTime(0),
         };
-        let meters = QueueMeters::default();
+        let meters = QueueMetrics::default();
         self.relay
-            .handle_answer((LEADER, self.session), answer, &[], &meters, &mut out);
+            .handle_response((LEADER, self.session), answer, &[], &meters, &mut out);
     }
 
     fn reply(&mut self, reply: Reply) {
-        self.answer(Answer::Event {
+        self.answer(ProxyResponse::Event {
             handle: HANDLE,
             event: Event::Reply(reply),
         });
     }
 
     fn change_leader(&mut self) {
-        self.answer(Answer::Closed);
+        self.answer(ProxyResponse::Closed);
         self.session += 1;
-        self.answer(Answer::Opened);
+        self.answer(ProxyResponse::Opened);
     }
 
-    fn take_sent(&mut self) -> Vec<Op> {
+    fn take_sent(&mut self) -> Vec<QueueRequest> {
         let mut ops = Vec::new();
-        for (_, parcel) in self.network.take_parcels() {
+        for (_, parcel) in self.network.take_batches() {
             for (note, _) in wire::frames(&parcel.bytes) {
-                if let Note::Ask(_, Ask::Op { op, .. }) = note {
+                if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { op, .. }) = note {
                     ops.push(op);
                 }
             }
@@ -91,9 +91,9 @@ impl Rig {
 fn purge_goes_only_to_a_leader_that_has_just_shown_its_majority() {
     let mut rig = Rig::purging();
     rig.change_leader();
-    assert_eq!(rig.take_sent(), [Op::Sync, Op::Sync]);
+    assert_eq!(rig.take_sent(), [QueueRequest::Sync, QueueRequest::Sync]);
     rig.reply(Reply::Done);
-    assert_eq!(rig.take_sent(), [Op::Purge]);
+    assert_eq!(rig.take_sent(), [QueueRequest::Purge]);
     rig.reply(Reply::Removed(3));
     assert_eq!(rig.take_told(), [Event::Reply(Reply::Removed(3))]);
 }
@@ -114,9 +114,9 @@ fn purge_that_a_lost_leader_may_have_carried_out_is_not_repeated() {
 #[test]
 fn purge_that_is_withdrawn_before_the_majority_answers_is_never_sent() {
     let mut rig = Rig::purging();
-    rig.ask(Op::Release(Outcome::Untouched));
+    rig.ask(QueueRequest::Release(Settlement::Released));
     rig.reply(Reply::Done);
-    assert!(!rig.take_sent().contains(&Op::Purge));
+    assert!(!rig.take_sent().contains(&QueueRequest::Purge));
     assert_eq!(
         rig.take_told(),
         [Event::Reply(Reply::Refused(Refusal::NoMajority))]

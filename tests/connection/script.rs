@@ -6,10 +6,10 @@ use std::time::Duration;
 use lepus::amqp::{Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, Table, write_content};
 use lepus::catalog::{self, Catalog, Command, Defaults};
 use lepus::config::Config;
-use lepus::connection::{Connection, Context, Frontage, Peer};
+use lepus::connection::{Connection, Peer, Server, ShardContext};
 use lepus::message::{
-    BootEpoch, Client, ConnectionId, Delivery, Event, Message, Now, Op, QueueId, Reply, Request,
-    Seq, ShardId,
+    BootEpoch, ConnectionId, ConsumerAddress, Delivery, Event, Message, Now, QueueId, QueueRequest,
+    Reply, Request, Seq, ShardId,
 };
 
 const NO_PROPERTIES: &[u8] = &[0, 0];
@@ -17,7 +17,7 @@ const FRAME_MAX: u32 = 4096;
 
 pub struct Script {
     pub connection: Connection,
-    pub context: Context,
+    pub context: ShardContext,
     /// Whether the socket takes output.
     pub is_writable: bool,
     output: Vec<u8>,
@@ -27,14 +27,14 @@ pub struct Script {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Asked {
-    pub from: Client,
+    pub from: ConsumerAddress,
     pub queue: QueueId,
-    pub op: Op,
+    pub op: QueueRequest,
 }
 
 #[derive(Debug)]
 pub struct Published {
-    pub from: Client,
+    pub from: ConsumerAddress,
     pub queues: Vec<QueueId>,
     pub body: String,
 }
@@ -48,8 +48,8 @@ impl Script {
         catalog
             .apply(&seed, &mut catalog::Effects::default())
             .unwrap();
-        let frontage = Frontage::new(&config).into();
-        let context = Context::new(frontage, catalog.into(), Now::from_millis(1 << 40), 1);
+        let frontage = Server::new(&config).into();
+        let context = ShardContext::new(frontage, catalog.into(), Now::from_millis(1 << 40), 1);
         let address = ([127, 0, 0, 1], 5672).into();
         let peer = Peer {
             remote: address,
@@ -149,11 +149,16 @@ impl Script {
     }
 
     /// Subscribes on channel 1, and returns the consumer's address.
-    pub fn consume(&mut self, queue: &str, no_ack: bool) -> Client {
+    pub fn consume(&mut self, queue: &str, no_ack: bool) -> ConsumerAddress {
         self.consume_as(queue, b"", no_ack)
     }
 
-    pub fn consume_as(&mut self, queue: &str, consumer_tag: &[u8], no_ack: bool) -> Client {
+    pub fn consume_as(
+        &mut self,
+        queue: &str,
+        consumer_tag: &[u8],
+        no_ack: bool,
+    ) -> ConsumerAddress {
         let arguments = Table::default().encoded();
         let method = Method::BasicConsume {
             queue,
@@ -170,17 +175,17 @@ impl Script {
         consumer
     }
 
-    pub fn tell(&mut self, to: Client, event: Event) {
-        self.context.outbox.tell(to, event);
+    pub fn tell(&mut self, to: ConsumerAddress, event: Event) {
+        self.context.outbox.send_event(to, event);
         self.run();
     }
 
-    pub fn deliver(&mut self, to: Client, body: &str) {
+    pub fn deliver(&mut self, to: ConsumerAddress, body: &str) {
         self.send_message(to, body, Event::Deliver);
     }
 
-    pub fn answer_get(&mut self, to: Client, body: &str) {
-        self.send_message(to, body, |delivery| Event::Got(delivery, 0));
+    pub fn answer_get(&mut self, to: ConsumerAddress, body: &str) {
+        self.send_message(to, body, |delivery| Event::GetOk(delivery, 0));
     }
 
     pub fn set_lease(&mut self, has_lease: bool) {
@@ -252,7 +257,12 @@ impl Script {
         self.connection.handle_written(taken, &mut self.context);
     }
 
-    fn send_message(&mut self, to: Client, body: &str, event: impl FnOnce(Delivery) -> Event) {
+    fn send_message(
+        &mut self,
+        to: ConsumerAddress,
+        body: &str,
+        event: impl FnOnce(Delivery) -> Event,
+    ) {
         let message = Message {
             properties: NO_PROPERTIES,
             body: body.as_bytes(),

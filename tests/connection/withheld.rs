@@ -1,7 +1,7 @@
 //! Messages reach a connection while its node may have missed a revocation.
 
 use lepus::amqp::{FrameKind, Method, MethodId};
-use lepus::message::{Event, Op, Outcome, Reply};
+use lepus::message::{Event, QueueRequest, Reply, Settlement};
 
 use crate::revocation::revoke_read;
 use crate::script::{CHANNEL_CLOSE, Script, ack, get};
@@ -11,7 +11,8 @@ fn is_returned(script: &mut Script, no_ack: bool) -> bool {
     if no_ack {
         return script.take_published_bodies() == ["secret"];
     }
-    let is_put_back = |op| matches!(op, Op::Settle { outcome, .. } if outcome == Outcome::Unsent);
+    let is_put_back =
+        |op| matches!(op, QueueRequest::Settle { outcome, .. } if outcome == Settlement::Unsent);
     script.take_asked().iter().any(|it| is_put_back(it.op))
 }
 
@@ -23,7 +24,10 @@ fn deliveries_wait_in_order_for_the_lease_while_acks_go_on() {
     script.set_lease(false);
     script.deliver(consumer, "second");
     script.send(1, ack(1));
-    assert!(matches!(script.take_asked()[0].op, Op::Settle { .. }));
+    assert!(matches!(
+        script.take_asked()[0].op,
+        QueueRequest::Settle { .. }
+    ));
     script.wait(60);
     assert_eq!(script.take_payloads(FrameKind::Body), [b"first"]);
 
@@ -103,7 +107,7 @@ fn message_that_a_failover_has_requeued_is_not_also_sent_late() {
     let consumer = script.consume("a", false);
     script.set_lease(false);
     script.deliver(consumer, "order");
-    script.tell(consumer, Event::Lapsed);
+    script.tell(consumer, Event::DeliveriesRequeued);
     script.set_lease(true);
     assert!(script.take_methods().is_empty());
 }
@@ -119,5 +123,9 @@ fn get_that_is_given_up_is_released_although_an_ack_behind_it_settles_the_last_m
     script.send(1, CHANNEL_CLOSE);
     script.wait(2);
     let asked = script.take_asked();
-    assert!(asked.iter().any(|it| matches!(it.op, Op::Release(_))));
+    assert!(
+        asked
+            .iter()
+            .any(|it| matches!(it.op, QueueRequest::Release(_)))
+    );
 }

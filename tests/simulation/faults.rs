@@ -9,7 +9,7 @@ use fastrand::Rng;
 use lepus::amqp::{Table, Value};
 use lepus::catalog::{ApplyTo, Command, Membership, PolicyKind, PolicySpec, QueueDef};
 use lepus::message::QueueKind;
-use lepus::shard::{Broker, Mail};
+use lepus::shard::{NodeState, ShardMessage};
 
 use crate::audit::MessageId;
 use crate::fake_disk::FakeDisk;
@@ -404,7 +404,7 @@ impl Faults {
     }
 
     /// The policy is too generous to drop anything, and still reconfigures every queue.
-    fn change_policy(&mut self, broker: &Broker) {
+    fn change_policy(&mut self, broker: &NodeState) {
         let limit = Value::I64(self.random.i64(1 << 30..1 << 31));
         let policy = PolicySpec {
             name: "generous".into(),
@@ -421,22 +421,22 @@ impl Faults {
         broker.catalog.submit(command, Box::new(drop));
     }
 
-    fn transfer_leadership(&mut self, broker: &Broker) {
+    fn transfer_leadership(&mut self, broker: &NodeState) {
         let Some(def) = self.any_quorum_queue(broker) else {
             return;
         };
         let heir = broker.cluster.as_ref().map(|cluster| cluster.me());
-        let mail = Mail::Lead {
+        let mail = ShardMessage::TransferLeadership {
             queue: def.queue,
             to: heir.filter(|_| self.random.bool()),
         };
         broker
-            .post
-            .inbox(def.queue.log.shard(broker.post.shard_count()))
+            .inboxes
+            .inbox(def.queue.log.shard(broker.inboxes.shard_count()))
             .send(mail);
     }
 
-    fn remove_replica_and_lose_leader(&mut self, broker: &Broker, cluster: &mut Cluster) {
+    fn remove_replica_and_lose_leader(&mut self, broker: &NodeState, cluster: &mut Cluster) {
         let Some(queue) = self.any_quorum_queue(broker) else {
             return;
         };
@@ -493,7 +493,7 @@ impl Faults {
         self.later(Sequel::JudgeEmptyDirectory, number, from);
     }
 
-    fn any_quorum_queue(&mut self, broker: &Broker) -> Option<Arc<QueueDef>> {
+    fn any_quorum_queue(&mut self, broker: &NodeState) -> Option<Arc<QueueDef>> {
         let catalog = broker.catalog.snapshot();
         let is_quorum = |def: &&Arc<QueueDef>| def.settings.kind == QueueKind::Quorum;
         let mut queues: Vec<_> = catalog.all_queues().filter(is_quorum).cloned().collect();
@@ -550,7 +550,7 @@ fn flip_bit_in(disk: &FakeDisk, bytes: &[u8]) -> bool {
     false
 }
 
-pub fn set_replica(broker: &Broker, def: &QueueDef, member: usize, is_wanted: bool) {
+pub fn set_replica(broker: &NodeState, def: &QueueDef, member: usize, is_wanted: bool) {
     tracing::warn!(queue = &*def.name, member, is_wanted, "MEMBERS");
     let vhost = def.vhost.clone();
     let queue = def.name.clone();

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use lepus::config::{Config, NodeName};
 use lepus::message::{BootEpoch, Now, Seq};
 use lepus::node::{Boot, CatalogService, Phase};
-use lepus::shard::{Broker, LogSetup, Mail, Resources};
+use lepus::shard::{LogSetup, NodeState, ResourceMonitor, ShardMessage};
 use lepus::store::Journal;
 
 use crate::fake_disk::FakeDisk;
@@ -61,7 +61,7 @@ struct Process {
     stage: Stage,
     shard_count: u16,
     catalog: CatalogService,
-    broker: Option<Arc<Broker>>,
+    broker: Option<Arc<NodeState>>,
     shards: Vec<ShardThread>,
     /// For each thread, the time until which the kernel does not run it.
     descheduled_until: Vec<Duration>,
@@ -86,7 +86,7 @@ pub fn node_name(number: usize) -> String {
 }
 
 /// Shows plenty of memory and disk, whatever the real machine has.
-pub fn make_room(resources: &Resources) {
+pub fn make_room(resources: &ResourceMonitor) {
     resources.memory_used_bytes.set(0);
     resources.disk_free_bytes.set(1 << 40);
 }
@@ -181,7 +181,7 @@ impl Node {
     }
 
     /// The broker, while it takes connections.
-    pub fn serving_broker(&self) -> Option<&Arc<Broker>> {
+    pub fn serving_broker(&self) -> Option<&Arc<NodeState>> {
         let process = self.process.as_ref()?;
         process
             .broker
@@ -249,7 +249,9 @@ impl Node {
             return;
         };
         let (waiter, answers) = mpsc::channel();
-        broker.post.broadcast(|| Mail::Quiesce(waiter.clone()));
+        broker
+            .inboxes
+            .broadcast(|| ShardMessage::Quiesce(waiter.clone()));
         let process = self.process.as_mut().expect("it serves");
         process.stage = Stage::Quiescing {
             answers,
@@ -261,8 +263,8 @@ impl Node {
     pub fn crash(&mut self, crash: Crash, network: &mut Network) {
         if let Some(broker) = self.process.take().and_then(|process| process.broker) {
             // Unread mail holds sockets, which end with the process.
-            for shard in broker.post.shards() {
-                broker.post.inbox(shard).take().for_each(drop);
+            for shard in broker.inboxes.shards() {
+                broker.inboxes.inbox(shard).take().for_each(drop);
             }
         }
         self.is_frozen = false;
@@ -379,7 +381,7 @@ impl Node {
                 }
             }
             Stage::StoppingCatalog if phase == Phase::Stopped => {
-                broker().post.broadcast(|| Mail::Stop);
+                broker().inboxes.broadcast(|| ShardMessage::Stop);
                 process.stage = Stage::ClosingLogs;
             }
             Stage::ClosingLogs if process.shards.iter().all(ShardThread::has_ended) => {
@@ -391,10 +393,10 @@ impl Node {
 
     fn start_shards(&mut self, process: &mut Process, plan: &Plan) {
         let storage = &self.storage;
-        let mut resources = Resources::new(&self.config.alarms, Path::new(""));
+        let mut resources = ResourceMonitor::new(&self.config.alarms, Path::new(""));
         resources.process_id = 1;
         make_room(&resources);
-        let mut broker = Broker::new(
+        let mut broker = NodeState::new(
             self.config.clone(),
             self.clock.clone(),
             process.catalog.handle(),
@@ -413,7 +415,7 @@ impl Node {
             store_options: plan.store_options.clone(),
             replica_limits: plan.replica_limits,
         };
-        for id in broker.post.shards() {
+        for id in broker.inboxes.shards() {
             process.shards.push(ShardThread::start(
                 id,
                 broker.clone(),

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::cluster::queues::Limits;
+use lepus::cluster::queues::ReplicaLimits;
 use lepus::store::Options;
 
 use crate::faults::Fault;
@@ -26,7 +26,7 @@ pub struct Plan {
     /// Far smaller than a real node's, so that little traffic reaches compaction, cold reads,
     /// checkpoints and snapshots.
     pub store_options: Options,
-    pub replica_limits: Limits,
+    pub replica_limits: ReplicaLimits,
 }
 
 impl Plan {
@@ -68,9 +68,9 @@ impl Plan {
                 segment_bytes: min_file_bytes << random.u8(1..3),
                 ..Options::default()
             },
-            replica_limits: Limits {
+            replica_limits: ReplicaLimits {
                 held_bytes: 1 << random.u32(12..22),
-                portion_bytes: 1 << random.u32(13..17),
+                chunk_bytes: 1 << random.u32(13..17),
             },
         }
     }

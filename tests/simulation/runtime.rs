@@ -16,7 +16,7 @@ use fastrand::Rng;
 use lepus::message::ShardId;
 use lepus::runtime::disk::Disk;
 use lepus::runtime::{Clock, Runtime};
-use lepus::shard::{Broker, LogSetup, Shard};
+use lepus::shard::{LogSetup, NodeState, Shard};
 use lepus::store;
 
 use crate::fake_disk::FakeDisk;
@@ -170,7 +170,7 @@ pub struct ShardThread {
 impl ShardThread {
     pub fn start(
         id: ShardId,
-        broker: Arc<Broker>,
+        broker: Arc<NodeState>,
         setup: LogSetup,
         clock: Arc<FakeClock>,
         disks: Vec<FakeDisk>,

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use lepus::catalog::{Command, Membership, QueueDef};
 use lepus::message::NodeId;
-use lepus::shard::Broker;
+use lepus::shard::NodeState;
 
 use crate::clients::{Clients, Environment, scripted};
 use crate::faults::set_replica;
@@ -47,7 +47,7 @@ fn for_each_seed(seeds: Range<u64>, node_count: usize, script: impl Fn(&mut Scen
 }
 
 impl Scenario {
-    fn broker(&self, node: usize) -> Option<&Arc<Broker>> {
+    fn broker(&self, node: usize) -> Option<&Arc<NodeState>> {
         self.world.cluster.nodes[node].serving_broker()
     }
 

@@ -182,7 +182,7 @@ impl Cluster {
     fn find_leftover(&self) -> Option<String> {
         for node in &self.nodes {
             let broker = node.serving_broker()?;
-            let connection_count = broker.frontage.connections.taken();
+            let connection_count = broker.server.connections.taken();
             if connection_count > 0 {
                 return Some(format!(
                     "node {} has {connection_count} connections",

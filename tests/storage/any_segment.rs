@@ -4,7 +4,7 @@ use futures_lite::future::pending;
 use lepus::runtime::disk::Disk;
 use lepus::store::format::frame::{BLOCK_BYTES, Frame, Kind, Notes};
 use lepus::store::format::segment::{Index, Start, file_name};
-use lepus::store::repair::Remains;
+use lepus::store::repair::DamagedSegment;
 use lepus::store::{Options, Store};
 
 use crate::fake_disk::FakeDisk;
@@ -56,7 +56,7 @@ pub fn read(input: &[u8]) {
             .skip(usize::from(place / 3 % 16) * BLOCK_BYTES);
         raw.zip(rest).for_each(|(byte, noise)| *byte ^= noise);
     }
-    files.iter().for_each(|file| drop(Remains::of(file)));
+    files.iter().for_each(|file| drop(DamagedSegment::of(file)));
     open_and_drain(files);
 }
 

@@ -23,7 +23,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_lite::future::{pending, poll_fn};
 use lepus::runtime::disk::Disk;
-use lepus::store::{Folder, FolderFile};
+use lepus::store::{BlockingDir, BlockingFile};
 
 const SECTOR_BYTES: usize = 512;
 const BLOCK_BYTES: usize = 4096;
@@ -488,19 +488,19 @@ impl FakeDisk {
     }
 }
 
-impl Folder for FakeDisk {
+impl BlockingDir for FakeDisk {
     fn path(&self, name: &str) -> PathBuf {
         name.into()
     }
 
-    fn open(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+    fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         Ok(Box::new(FakeFile(
             self.clone(),
             self.block(|device| device.find(name))?,
         )))
     }
 
-    fn create(&self, name: &str) -> io::Result<Box<dyn FolderFile>> {
+    fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
         Ok(Box::new(FakeFile(
             self.clone(),
             self.block(|device| device.create(name))?,
@@ -523,7 +523,7 @@ impl Folder for FakeDisk {
     }
 }
 
-impl FolderFile for FakeFile {
+impl BlockingFile for FakeFile {
     fn read_all(&self) -> io::Result<Vec<u8>> {
         self.0.block(|device| {
             device

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lepus::message::{LogId, QueueId, Returns, Seq};
+use lepus::message::{DeliveryState, LogId, QueueId, Seq};
 use lepus::store::DataDir;
 use lepus::store::repair::Repair;
 
@@ -33,9 +33,9 @@ fn filled() -> (tempfile::TempDir, PathBuf) {
         store.set_returns(
             QueueId(1),
             Seq(COUNT - 1),
-            Returns {
+            DeliveryState {
                 count: 7,
-                ..Returns::default()
+                ..DeliveryState::default()
             },
         );
     })

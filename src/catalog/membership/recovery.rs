@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
-use super::{Members, is_delay};
+use super::{MembershipEditor, is_delay};
 use crate::amqp::Error;
 use crate::catalog::queue::{QueueDeclare, salvage_arguments};
-use crate::catalog::roster::Site;
+use crate::catalog::roster::ClusterState;
 use crate::catalog::{
-    Catalog, Command, Effects, Outcome, Placement, QueueDef, Roster, precondition_failed,
+    Catalog, Command, Effects, Members, Outcome, Placement, QueueDef, precondition_failed,
 };
 use crate::message::{Name, NodeId, QueueKind, QueueRef};
 
@@ -21,7 +21,7 @@ const SALVAGE_VHOST: &str = "/";
 impl Catalog {
     /// Makes an empty catalog that of a member, which stands in for one that cannot be read.
     pub fn for_unknown_cluster(mut self, me: NodeId) -> Self {
-        self.site = Some(Site::new(me, Roster::default()));
+        self.cluster = Some(ClusterState::new(me, Members::default()));
         self
     }
 
@@ -30,8 +30,8 @@ impl Catalog {
     pub fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
         let roster = self.roster().expect("only a member has others").clone();
         // As this node sees the cluster, no other is up.
-        let before = Site::new(me, roster);
-        let mut members = Members {
+        let before = ClusterState::new(me, roster);
+        let mut members = MembershipEditor {
             catalog: self,
             effects: &mut Effects::default(),
             before: &before,
@@ -86,18 +86,21 @@ impl Catalog {
             _ => Placement::Home(me),
         };
         self.vhost_mut(&vhost)?.put_queue(Arc::new(def));
-        self.allotter.next_id = self.allotter.next_id.max(queue.id.0 + 1);
+        self.allocator.next_id = self.allocator.next_id.max(queue.id.0 + 1);
         Ok(())
     }
 
     /// Says which of this node's logs a queue's messages are in, where the catalog has that wrong.
     pub fn correct_log(&mut self, def: &QueueDef, queue: QueueRef) -> Result<(), Error> {
-        let before = self.site.clone().expect("only a member replays commands");
+        let before = self
+            .cluster
+            .clone()
+            .expect("only a member replays commands");
         let moved = QueueDef {
             queue,
             ..def.clone()
         };
-        let mut members = Members {
+        let mut members = MembershipEditor {
             catalog: self,
             effects: &mut Effects::default(),
             before: &before,
@@ -106,7 +109,7 @@ impl Catalog {
     }
 }
 
-impl Roster {
+impl Members {
     /// Whether `predecessor` still has the place that a node of this name asks to take over.
     pub fn can_rejoin(&self, name: &str, predecessor: NodeId) -> bool {
         let is_name_free = self.id(name).is_none_or(|holder| holder == predecessor);
@@ -114,7 +117,7 @@ impl Roster {
     }
 }
 
-impl Members<'_> {
+impl MembershipEditor<'_> {
     pub(super) fn rejoin(
         &mut self,
         node: NodeId,

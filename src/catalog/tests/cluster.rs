@@ -18,10 +18,10 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let roster = Roster::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
+        let roster = Members::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
         let lone = Rig::new().catalog;
         Self {
-            catalogs: [A, B].map(|me| installed(lone.image_by(A, roster.clone()), me)),
+            catalogs: [A, B].map(|me| installed(lone.to_snapshot_by(A, roster.clone()), me)),
             up: vec![A, B, C],
         }
     }
@@ -55,7 +55,7 @@ impl Pair {
     }
 }
 
-fn installed(image: Image, me: NodeId) -> Catalog {
+fn installed(image: CatalogSnapshot, me: NodeId) -> Catalog {
     let mut catalog = empty(9);
     catalog.install(image, me, &mut Vec::new()).unwrap();
     catalog
@@ -96,7 +96,7 @@ fn same_connection_id_on_two_nodes_is_two_owners_even_through_an_image() {
     let mut pair = Pair::new();
     pair.all(A, [queue_with("of-a", false, Some(connection(1)), NONE)]);
     pair.all(B, [queue_with("of-b", false, Some(connection(1)), NONE)]);
-    pair.catalogs[1] = installed(pair.catalogs[0].image(), B);
+    pair.catalogs[1] = installed(pair.catalogs[0].to_snapshot(), B);
     let may_use = |catalog: &Catalog| {
         ["of-a", "of-b"].map(|name| {
             catalog
@@ -198,7 +198,7 @@ fn image_tells_the_shards_only_what_differs() {
     pair.all(A, [queue("new", NONE)]);
     let mut changes = Vec::new();
     behind
-        .install(pair.catalogs[0].image(), B, &mut changes)
+        .install(pair.catalogs[0].to_snapshot(), B, &mut changes)
         .unwrap();
     let told = changes.iter().filter_map(|change| match change {
         Change::QueueCreated(def) => Some(format!("+{}", def.name)),
@@ -225,7 +225,7 @@ fn first_of_two_rival_refoundings_counts_and_survives_an_image() {
     assert_eq!(pair.apply(A, def.refounding(A)), Ok(Outcome::Unchanged));
     assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Unchanged));
 
-    let bytes = postcard::to_stdvec(&pair.catalogs[0].image()).unwrap();
+    let bytes = postcard::to_stdvec(&pair.catalogs[0].to_snapshot()).unwrap();
     let restored = installed(postcard::from_bytes(&bytes).unwrap(), B);
     let expected = crate::catalog::Generation {
         number: 1,

@@ -30,9 +30,9 @@ fn draining(catalog: &Catalog) -> Vec<(QueueRef, QueueSettings)> {
 
 /// Node A's catalog, once it has formed a cluster with B.
 fn clustered(lone: &Catalog) -> Catalog {
-    let roster = Roster::new([(A, "a".into()), (B, "b".into())]);
+    let roster = Members::new([(A, "a".into()), (B, "b".into())]);
     let mut catalog = empty(9);
-    let image = lone.image_by(A, roster);
+    let image = lone.to_snapshot_by(A, roster);
     catalog.install(image, A, &mut Vec::new()).unwrap();
     catalog
 }

@@ -185,10 +185,7 @@ fn the_order_and_width_of_arguments_do_not_make_another_binding() {
         Command::Bind(with(Table::from([("a", Value::U8(1)), ("b", Value::Void)]))),
     ]);
     let same = with(Table::from([("b", Value::Void), ("a", Value::I64(1))]));
-    assert_eq!(
-        rig.vhost().already_holds(&Command::Bind(same.clone())),
-        Ok(true)
-    );
+    assert_eq!(rig.vhost().is_noop(&Command::Bind(same.clone())), Ok(true));
     assert_eq!(rig.apply(Command::Unbind(same)), Ok(Outcome::Deleted));
 }
 

@@ -45,11 +45,11 @@ pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bo
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::link::Run;
+    use crate::cluster::link::Incarnation;
     use crate::message::{BootEpoch, NodeId};
 
     fn blank(name: &str) -> Status {
-        let run = Run {
+        let run = Incarnation {
             epoch: BootEpoch(1),
             nonce: 0,
         };

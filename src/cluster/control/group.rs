@@ -10,13 +10,13 @@ use raft::eraftpb::{ConfChange, ConfChangeV2, Entry, EntryType, Message, Message
 use raft::{RawNode, SnapshotStatus, StateRole};
 use serde::{Deserialize, Serialize};
 
-use super::lease::{LeaseNote, Leases};
-use super::ledger::{self, Ledger};
+use super::lease::{LeaseMessage, Leases};
+use super::ledger::{self, RaftStorage};
 use super::proposer::Proposer;
 use super::replacement;
-use super::steward::{self, Steward};
-use crate::catalog::{Catalog, Change, Command, Membership, Origin, Reply, Roster};
-use crate::cluster::link::{Banishment, Run, Standing, Status};
+use super::steward::{self, MembershipReconciler};
+use crate::catalog::{Catalog, Change, Command, Members, Membership, Origin, Reply};
+use crate::cluster::link::{Expulsion, Incarnation, MembershipView, Status};
 use crate::cluster::progress::JournalPosition;
 use crate::message::{NodeId, SteadyTime};
 
@@ -26,8 +26,8 @@ const HEARTBEAT_TICKS: usize = 2;
 const ELECTION_TICKS: usize = 10;
 const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
-pub trait World {
-    fn send(&mut self, to: NodeId, note: &Note);
+pub trait RaftOutput {
+    fn send(&mut self, to: NodeId, note: &MetadataMessage);
     /// All of this is synced.
     fn publish(&mut self, catalog: &Catalog, changes: Vec<Change>);
     /// The lease covers what was last published. It may be shorter than the one before.
@@ -37,9 +37,9 @@ pub trait World {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Note {
+pub enum MetadataMessage {
     Raft(Vec<u8>),
-    Lease(LeaseNote),
+    Lease(LeaseMessage),
     /// The sender asks to be admitted.
     Join,
     /// The answer to `Join`, if taking a member's place would give up what this names.
@@ -50,11 +50,11 @@ pub enum Note {
     NoPlace,
 }
 
-pub struct Group {
-    node: RawNode<Ledger>,
-    run: Run,
+pub struct MetadataRaft {
+    node: RawNode<RaftStorage>,
+    run: Incarnation,
     proposer: Proposer,
-    steward: Steward,
+    steward: MembershipReconciler,
     leases: Leases,
     random: fastrand::Rng,
     election_ticks: usize,
@@ -85,15 +85,15 @@ struct Unsaved {
     has_failed: bool,
 }
 
-impl Group {
+impl MetadataRaft {
     /// Applies all that the ledger knows to be committed.
     pub fn new(
-        ledger: Ledger,
-        run: Run,
+        ledger: RaftStorage,
+        run: Incarnation,
         shard_count: u16,
         seed: u64,
         now: SteadyTime,
-        world: &mut impl World,
+        world: &mut impl RaftOutput,
     ) -> anyhow::Result<Self> {
         let config = raft::Config {
             id: ledger.identity().id.0,
@@ -116,7 +116,7 @@ impl Group {
             node,
             run,
             proposer: Proposer::new(run),
-            steward: Steward::default(),
+            steward: MembershipReconciler::default(),
             leases: Leases::new(NodeId(config.id), run, now),
             random: fastrand::Rng::with_seed(seed),
             election_ticks: ELECTION_TICKS,
@@ -138,12 +138,12 @@ impl Group {
         &self.node.store().machine.catalog
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn membership(&self) -> MembershipView {
         let (ledger, roster) = (
             self.node.store(),
             self.catalog().roster().cloned().unwrap_or_default(),
         );
-        Standing {
+        MembershipView {
             cluster: ledger.identity().cluster,
             members: roster.members().map(|(_, name)| name.clone()).collect(),
             retired: roster.retired().clone(),
@@ -227,7 +227,7 @@ impl Group {
     }
 
     /// Remembers that this node must never take part again, and returns the error to stop with.
-    pub fn banish(&mut self, banishment: Banishment) -> anyhow::Error {
+    pub fn expel(&mut self, banishment: Expulsion) -> anyhow::Error {
         self.node
             .mut_store()
             .edit_identity(|identity| identity.banishment = Some(banishment));
@@ -248,25 +248,29 @@ impl Group {
             .set_linked(self.peers.values().map(|peer| (peer.id, peer.run)));
     }
 
-    pub fn handle_note(&mut self, from: NodeId, note: Note) -> anyhow::Result<()> {
+    pub fn handle_message(&mut self, from: NodeId, note: MetadataMessage) -> anyhow::Result<()> {
         if !self.peers.contains_key(&from) {
             return Ok(());
         }
         match note {
-            Note::Lease(note) => self.leases.handle_note(from, note),
-            Note::Join => _ = self.applicants.insert(from, None),
-            Note::Rejoin(predecessor) => _ = self.applicants.insert(from, Some(predecessor)),
-            Note::NoPlace if self.is_rejoining() => return Err(self.banish(Banishment::Retired)),
-            Note::NoPlace => {}
-            Note::WouldLose(summary) => self.would_lose = Some(summary),
-            Note::Raft(_) if self.unsaved.is_some() => {}
-            Note::Raft(bytes) => {
+            MetadataMessage::Lease(note) => self.leases.handle_message(from, note),
+            MetadataMessage::Join => _ = self.applicants.insert(from, None),
+            MetadataMessage::Rejoin(predecessor) => {
+                _ = self.applicants.insert(from, Some(predecessor))
+            }
+            MetadataMessage::NoPlace if self.is_rejoining() => {
+                return Err(self.expel(Expulsion::Retired));
+            }
+            MetadataMessage::NoPlace => {}
+            MetadataMessage::WouldLose(summary) => self.would_lose = Some(summary),
+            MetadataMessage::Raft(_) if self.unsaved.is_some() => {}
+            MetadataMessage::Raft(bytes) => {
                 let (message, raft) = (Message::parse_from_bytes(&bytes)?, &self.node.raft);
                 // A leader names no commit in a heartbeat that this node has not acknowledged.
                 if message.msg_type == MessageType::MsgHeartbeat
                     && message.commit > raft.raft_log.last_index()
                 {
-                    return Err(self.banish(Banishment::RolledBack));
+                    return Err(self.expel(Expulsion::RolledBack));
                 }
                 // What Raft has no use for is as good as lost, and the protocol allows for that.
                 _ = self.node.step(message);
@@ -276,7 +280,7 @@ impl Group {
     }
 
     /// `now` must have been read after all the notes that were handled so far had arrived.
-    pub fn tick(&mut self, now: SteadyTime, world: &mut impl World) {
+    pub fn tick(&mut self, now: SteadyTime, world: &mut impl RaftOutput) {
         if self.unsaved.is_none() {
             self.tick_raft();
         }
@@ -299,7 +303,7 @@ impl Group {
                 .node
                 .store()
                 .predecessor()
-                .map_or(Note::Join, Note::Rejoin);
+                .map_or(MetadataMessage::Join, MetadataMessage::Rejoin);
             for &peer in self.peers.keys() {
                 world.send(peer, &request);
             }
@@ -318,7 +322,7 @@ impl Group {
     }
 
     /// Does all that follows from the input so far. An error means that this node cannot go on.
-    pub fn advance(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<()> {
+    pub fn advance(&mut self, now: SteadyTime, world: &mut impl RaftOutput) -> anyhow::Result<()> {
         // A write to the journal may take long, and other nodes' leases should not wait for it.
         self.send_lease_notes(world);
         while let Some((applicant, has_data_of)) = self.applicants.pop_first() {
@@ -350,7 +354,7 @@ impl Group {
         applicant: NodeId,
         has_data_of: Option<NodeId>,
         now: SteadyTime,
-        world: &mut impl World,
+        world: &mut impl RaftOutput,
     ) {
         let catalog = self.catalog();
         let (Some(peer), Some(roster)) = (self.peers.get(&applicant), catalog.roster()) else {
@@ -362,7 +366,7 @@ impl Group {
         }
         if let Some(predecessor) = has_data_of {
             if !roster.can_rejoin(&peer.name, predecessor) {
-                return world.send(applicant, &Note::NoPlace);
+                return world.send(applicant, &MetadataMessage::NoPlace);
             }
             let rejoin = Membership::Rejoin {
                 node: applicant,
@@ -376,7 +380,7 @@ impl Group {
             let losses = replacement::losses(catalog, member, |node| self.is_up(node));
             if !losses.is_empty() {
                 let summary = replacement::summarize(&losses, 0);
-                return world.send(applicant, &Note::WouldLose(summary));
+                return world.send(applicant, &MetadataMessage::WouldLose(summary));
             }
         }
         let admit = Membership::AdmitWithoutLoss {
@@ -388,10 +392,10 @@ impl Group {
     }
 
     /// The lease takes effect first, since the notes may promise that it has ended.
-    fn send_lease_notes(&mut self, world: &mut impl World) {
+    fn send_lease_notes(&mut self, world: &mut impl RaftOutput) {
         world.set_lease(self.leases.lease_until());
-        for (to, note) in self.leases.take_notes() {
-            world.send(to, &Note::Lease(note));
+        for (to, note) in self.leases.take_messages() {
+            world.send(to, &MetadataMessage::Lease(note));
         }
     }
 
@@ -464,7 +468,7 @@ impl Group {
         }
     }
 
-    fn take_ready(&mut self, world: &mut impl World) -> anyhow::Result<()> {
+    fn take_ready(&mut self, world: &mut impl RaftOutput) -> anyhow::Result<()> {
         let mut ready = self.node.ready();
         let mut messages = ready.take_messages();
         // A leader may send while it writes, but not in a term that it could forget.
@@ -493,7 +497,7 @@ impl Group {
     }
 
     /// Syncs, and does what waited for that. Returns whether it could.
-    fn settle(&mut self, now: SteadyTime, world: &mut impl World) -> anyhow::Result<bool> {
+    fn settle(&mut self, now: SteadyTime, world: &mut impl RaftOutput) -> anyhow::Result<bool> {
         if let Some(unsaved) = self.unsaved.take() {
             match self.node.mut_store().save() {
                 Err(error) if error.is_fatal() => return Err(error.into()),
@@ -524,12 +528,12 @@ impl Group {
                 index: machine.applied_index,
                 version: machine.catalog.version(),
             });
-            let members = machine.catalog.roster().into_iter().flat_map(Roster::ids);
+            let members = machine.catalog.roster().into_iter().flat_map(Members::ids);
             self.leases
                 .set_applied(machine.applied_index, &machine.voters, members.collect());
             self.send_lease_notes(world);
-            if let Some(banishment) = self.standing().banishment(self.me(), self.run) {
-                return Err(self.banish(banishment));
+            if let Some(banishment) = self.membership().banishment(self.me(), self.run) {
+                return Err(self.expel(banishment));
             }
             match self.node.mut_store().compact() {
                 Err(error) if error.is_fatal() => return Err(error.into()),
@@ -560,9 +564,12 @@ impl Group {
         Ok(())
     }
 
-    fn send(&mut self, messages: Vec<Message>, world: &mut impl World) {
+    fn send(&mut self, messages: Vec<Message>, world: &mut impl RaftOutput) {
         for message in messages {
-            world.send(NodeId(message.to), &Note::Raft(ledger::encode(&message)));
+            world.send(
+                NodeId(message.to),
+                &MetadataMessage::Raft(ledger::encode(&message)),
+            );
             // If it is lost, the next append is rejected and brings another.
             if message.msg_type == MessageType::MsgSnapshot {
                 self.node

@@ -23,7 +23,7 @@ use std::time::Duration;
 use raft::eraftpb::ConfState;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::link::Run;
+use crate::cluster::link::Incarnation;
 use crate::message::{NodeId, SteadyTime};
 
 /// How long a grant lasts for its holder. A node that dies delays changes for about this long.
@@ -36,7 +36,7 @@ const LAG_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Any of these may be lost, repeated or reordered.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum LeaseNote {
+pub enum LeaseMessage {
     Request(Request, Progress),
     Grant {
         request: Request,
@@ -44,14 +44,14 @@ pub enum LeaseNote {
     },
     Progress(Progress),
     /// The sender is stopping. It has given up its lease, and will not ask for another.
-    Release(Run),
-    Released(Run),
+    Release(Incarnation),
+    Released(Incarnation),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Request {
     /// With the run, a restarted node does not take a grant that was meant for its predecessor.
-    run: Run,
+    run: Incarnation,
     /// The requester's steady time. Only the requester interprets it.
     sent_at_millis: u64,
 }
@@ -70,7 +70,7 @@ pub struct Progress {
 /// [`take_notes`](Self::take_notes) returns: the notes promise that a shortened lease has ended.
 pub struct Leases {
     me: NodeId,
-    run: Run,
+    run: Incarnation,
     started_at: SteadyTime,
     /// The index of the published snapshot, and the membership as of that index.
     applied: u64,
@@ -83,13 +83,13 @@ pub struct Leases {
     is_released: bool,
     /// What the linked peers were last told.
     announced: Option<Progress>,
-    outbox: Vec<(NodeId, LeaseNote)>,
+    outbox: Vec<(NodeId, LeaseMessage)>,
 }
 
 #[derive(Default)]
 struct Peer {
     is_linked: bool,
-    run: Option<Run>,
+    run: Option<Incarnation>,
     progress: Progress,
     given: Vec<GivenGrant>,
     received: Vec<ReceivedGrant>,
@@ -117,7 +117,7 @@ struct LagSamples {
 }
 
 impl Leases {
-    pub fn new(me: NodeId, run: Run, now: SteadyTime) -> Self {
+    pub fn new(me: NodeId, run: Incarnation, now: SteadyTime) -> Self {
         Self {
             me,
             run,
@@ -169,7 +169,7 @@ impl Leases {
         }
     }
 
-    pub fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Run)>) {
+    pub fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Incarnation)>) {
         for peer in self.peers.values_mut() {
             peer.is_linked = false;
         }
@@ -184,13 +184,13 @@ impl Leases {
         self.announced = None;
     }
 
-    pub fn handle_note(&mut self, from: NodeId, note: LeaseNote) {
+    pub fn handle_message(&mut self, from: NodeId, note: LeaseMessage) {
         let Some(peer) = self.peers.get_mut(&from) else {
             return;
         };
         match note {
-            LeaseNote::Progress(progress) => peer.note_progress(progress),
-            LeaseNote::Request(request, progress) => {
+            LeaseMessage::Progress(progress) => peer.note_progress(progress),
+            LeaseMessage::Request(request, progress) => {
                 peer.note_progress(progress);
                 if self.members.contains(&from) && peer.progress.applied >= self.lag.older {
                     let index = self.applied;
@@ -199,20 +199,20 @@ impl Leases {
                         expires_at: None,
                     });
                     self.outbox
-                        .push((from, LeaseNote::Grant { request, index }));
+                        .push((from, LeaseMessage::Grant { request, index }));
                 }
             }
-            LeaseNote::Grant { request, index } if request.run == self.run => {
+            LeaseMessage::Grant { request, index } if request.run == self.run => {
                 let expires_at = SteadyTime(request.sent_at_millis) + LEASE;
                 peer.received.push(ReceivedGrant { index, expires_at });
             }
-            LeaseNote::Release(run) if peer.run == Some(run) => {
+            LeaseMessage::Release(run) if peer.run == Some(run) => {
                 peer.given.clear();
-                self.outbox.push((from, LeaseNote::Released(run)));
+                self.outbox.push((from, LeaseMessage::Released(run)));
             }
-            LeaseNote::Released(run) if run == self.run => peer.knows_of_release = true,
+            LeaseMessage::Released(run) if run == self.run => peer.knows_of_release = true,
             // These are from or for an earlier run.
-            LeaseNote::Grant { .. } | LeaseNote::Release(_) | LeaseNote::Released(_) => {}
+            LeaseMessage::Grant { .. } | LeaseMessage::Release(_) | LeaseMessage::Released(_) => {}
         }
     }
 
@@ -252,7 +252,7 @@ impl Leases {
             run: self.run,
             sent_at_millis: now.0,
         };
-        self.broadcast(LeaseNote::Request(request, self.progress()));
+        self.broadcast(LeaseMessage::Request(request, self.progress()));
     }
 
     /// Gives up the lease for good, so that nobody waits for it to run out after a clean stop.
@@ -271,7 +271,7 @@ impl Leases {
     fn send_release(&mut self) {
         for (&node, peer) in &self.peers {
             if peer.is_linked && !peer.knows_of_release {
-                self.outbox.push((node, LeaseNote::Release(self.run)));
+                self.outbox.push((node, LeaseMessage::Release(self.run)));
             }
         }
     }
@@ -310,10 +310,10 @@ impl Leases {
         self.acknowledged_index() >= self.membership_changed_at
     }
 
-    pub fn take_notes(&mut self) -> Vec<(NodeId, LeaseNote)> {
+    pub fn take_messages(&mut self) -> Vec<(NodeId, LeaseMessage)> {
         let progress = self.progress();
         if self.announced.replace(progress) != Some(progress) {
-            self.broadcast(LeaseNote::Progress(progress));
+            self.broadcast(LeaseMessage::Progress(progress));
         }
         std::mem::take(&mut self.outbox)
     }
@@ -351,7 +351,7 @@ impl Leases {
             .unwrap_or(0)
     }
 
-    fn broadcast(&mut self, note: LeaseNote) {
+    fn broadcast(&mut self, note: LeaseMessage) {
         for (&node, peer) in &self.peers {
             if peer.is_linked {
                 self.outbox.push((node, note));

@@ -11,10 +11,10 @@ use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, Storage, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::machine::{self, Machine};
+use super::machine::{self, StateMachine};
 use super::offline::Predecessor;
-use crate::catalog::{Catalog, Defaults, Roster};
-use crate::cluster::link::{Banishment, ClusterId};
+use crate::catalog::{Catalog, Defaults, Members};
+use crate::cluster::link::{ClusterId, Expulsion};
 use crate::cluster::progress::JournalPosition;
 use crate::message::{BootEpoch, Name, NodeId};
 use crate::store::{self, Journal};
@@ -32,7 +32,7 @@ pub struct Identity {
     pub shard_count: u16,
     /// The member that an operator told it to join.
     pub sponsor: Option<Name>,
-    pub banishment: Option<Banishment>,
+    pub banishment: Option<Expulsion>,
 }
 
 /// This is a released format: add a variant at the end, and change none. Raft's own types are in its protobuf.
@@ -56,10 +56,10 @@ pub(super) enum Record {
     Predecessor(Predecessor),
 }
 
-pub struct Ledger {
+pub struct RaftStorage {
     journal: Journal,
     identity: Identity,
-    pub machine: Machine,
+    pub machine: StateMachine,
     hard_state: HardState,
     /// The index and term of the entry before `entries`.
     base: (u64, u64),
@@ -79,7 +79,7 @@ pub fn is_member(records: &[Vec<u8>]) -> bool {
         .is_some_and(|record| record.first() == Some(&TAG))
 }
 
-impl Ledger {
+impl RaftStorage {
     /// One with nothing in it, which replaces all that is in `journal` when it is saved.
     pub fn blank(journal: Journal, identity: Identity) -> Self {
         let catalog = Catalog::new(
@@ -87,7 +87,7 @@ impl Ledger {
             identity.shard_count,
             Defaults::default(),
         );
-        let machine = Machine::new(identity.id, catalog);
+        let machine = StateMachine::new(identity.id, catalog);
         let (hard_state, base, entries, unsaved) = Default::default();
         Self {
             journal,
@@ -147,12 +147,12 @@ impl Ledger {
         &mut self,
         cluster: ClusterId,
         catalog: &Catalog,
-        roster: Roster,
+        roster: Members,
     ) -> anyhow::Result<()> {
         let voters = ConfState::from((roster.ids().map(|id| id.0).collect::<Vec<_>>(), []));
         self.identity.cluster = Some(cluster);
         self.install(&machine::snapshot(
-            &catalog.image_by(self.identity.id, roster),
+            &catalog.to_snapshot_by(self.identity.id, roster),
             &BTreeMap::new(),
             voters,
             1,
@@ -315,7 +315,7 @@ impl Ledger {
     }
 }
 
-impl Storage for Ledger {
+impl Storage for RaftStorage {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(RaftState::new(
             self.hard_state.clone(),

@@ -7,14 +7,14 @@ use raft::eraftpb::{ConfState, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::amqp::Error;
-use crate::catalog::{Catalog, Change, Command, Effects, Image, Origin, Outcome};
-use crate::cluster::link::Run;
+use crate::catalog::{Catalog, CatalogSnapshot, Change, Command, Effects, Origin, Outcome};
+use crate::cluster::link::Incarnation;
 use crate::message::NodeId;
 
-pub struct Machine {
+pub struct StateMachine {
     pub me: NodeId,
     pub catalog: Catalog,
-    pub marks: BTreeMap<NodeId, Mark>,
+    pub marks: BTreeMap<NodeId, ProposalId>,
     pub voters: ConfState,
     pub applied_index: u64,
     pub applied_term: u64,
@@ -26,20 +26,20 @@ pub struct Machine {
 #[derive(Serialize, Deserialize)]
 pub struct Proposal {
     pub origin: Origin,
-    pub mark: Mark,
+    pub mark: ProposalId,
     pub commands: Vec<Command>,
 }
 
 /// A proposal's place among those of its node. One that is not past the last applied is a repeat, or was given up on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
-    pub run: Run,
+pub struct ProposalId {
+    pub run: Incarnation,
     pub serial: u64,
 }
 
 pub type Outcomes = Vec<Result<Outcome, Error>>;
 
-impl Machine {
+impl StateMachine {
     /// `catalog` is empty, and there for its shard count.
     pub fn new(me: NodeId, catalog: Catalog) -> Self {
         let (marks, voters, changes) = Default::default();
@@ -55,13 +55,13 @@ impl Machine {
     }
 
     /// Returns the mark and the outcomes, if the proposal was this node's own.
-    pub fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<(Mark, Outcomes)>> {
+    pub fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<(ProposalId, Outcomes)>> {
         let Proposal {
             origin,
             mark,
             commands,
         } = postcard::from_bytes(data).context("cannot read a command")?;
-        let place = |mark: &Mark| (mark.run.epoch, mark.serial);
+        let place = |mark: &ProposalId| (mark.run.epoch, mark.serial);
         let is_member = self
             .catalog
             .roster()
@@ -86,7 +86,7 @@ impl Machine {
 
     pub fn snapshot(&self) -> Snapshot {
         let mut snapshot = snapshot(
-            &self.catalog.image(),
+            &self.catalog.to_snapshot(),
             &self.marks,
             self.voters.clone(),
             self.applied_index,
@@ -115,8 +115,8 @@ impl Machine {
 }
 
 pub fn snapshot(
-    image: &Image,
-    marks: &BTreeMap<NodeId, Mark>,
+    image: &CatalogSnapshot,
+    marks: &BTreeMap<NodeId, ProposalId>,
     voters: ConfState,
     index: u64,
     term: u64,

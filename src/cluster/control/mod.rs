@@ -12,8 +12,8 @@ pub mod replacement;
 
 mod steward;
 
-pub use group::{Group, Note, TICK, World};
+pub use group::{MetadataMessage, MetadataRaft, RaftOutput, TICK};
 pub use lease::LEASE;
-pub use ledger::{Identity, Ledger, is_member};
+pub use ledger::{Identity, RaftStorage, is_member};
 pub use offline::{StoredMember, new_node_id};
 pub use proposer::ACKNOWLEDGEMENT_TIMEOUT;

@@ -8,9 +8,9 @@ use raft::eraftpb::{ConfState, Entry, EntryType, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use super::ledger::{self, Identity, Record};
-use super::machine::Machine;
+use super::machine::StateMachine;
 use crate::catalog::{Catalog, Defaults};
-use crate::cluster::link::{Banishment, ClusterId};
+use crate::cluster::link::{ClusterId, Expulsion};
 use crate::message::{BootEpoch, NodeId, QueueId};
 
 /// The member that a directory was, kept until the cluster has given its place to the directory's
@@ -67,7 +67,7 @@ impl StoredMember {
         let cluster = identity.map_or(known_as.map(|(_, cluster)| cluster), |it| it.cluster);
         let mut was_refused = identity
             .and_then(|it| it.banishment)
-            .is_some_and(|why| matches!(why, Banishment::Retired | Banishment::RolledBack));
+            .is_some_and(|why| matches!(why, Expulsion::Retired | Expulsion::RolledBack));
         let mut successor = None;
         if let Some(predecessor) = parts.predecessor.filter(|_| parts.snapshot.is_none()) {
             successor = id.replace(predecessor.id);
@@ -79,7 +79,7 @@ impl StoredMember {
             .unwrap_or_else(|| new_node_id(random));
 
         let shard_count = identity.map_or(log_count, |it| it.shard_count);
-        let mut machine = Machine::new(id, empty_catalog(shard_count).for_unknown_cluster(id));
+        let mut machine = StateMachine::new(id, empty_catalog(shard_count).for_unknown_cluster(id));
         if let Some(snapshot) = &parts.snapshot {
             machine.install(snapshot)?;
         }
@@ -140,7 +140,7 @@ impl StoredMember {
         let id = self.successor.unwrap_or_else(|| new_node_id(random));
         let mut identity = self.identity(id, self.cluster);
         if self.cluster.is_none() {
-            identity.banishment = Some(Banishment::Unidentified);
+            identity.banishment = Some(Expulsion::Unidentified);
         }
         let predecessor = Predecessor {
             id: self.id,
@@ -167,7 +167,7 @@ impl StoredMember {
 
     /// A snapshot that begins a Raft log, with this member as its only voter.
     fn first_snapshot(&self, catalog: Catalog) -> Vec<u8> {
-        let mut machine = Machine::new(self.id, catalog);
+        let mut machine = StateMachine::new(self.id, catalog);
         machine.voters = ConfState::from((vec![self.id.0], []));
         machine.applied_index = 1;
         machine.applied_term = 1;
@@ -177,7 +177,7 @@ impl StoredMember {
 
 impl Predecessor {
     pub(super) fn catalog(&self, shard_count: u16) -> anyhow::Result<Catalog> {
-        let mut machine = Machine::new(self.id, empty_catalog(shard_count));
+        let mut machine = StateMachine::new(self.id, empty_catalog(shard_count));
         machine.install(&Snapshot::parse_from_bytes(&self.snapshot)?)?;
         Ok(machine.catalog)
     }
@@ -212,7 +212,11 @@ impl Parts {
 }
 
 /// Applies the entries, and returns the catalog as of the last that is known to be committed.
-fn replay(machine: &mut Machine, entries: &[Entry], commit_index: u64) -> anyhow::Result<Catalog> {
+fn replay(
+    machine: &mut StateMachine,
+    entries: &[Entry],
+    commit_index: u64,
+) -> anyhow::Result<Catalog> {
     let mut committed = machine.catalog.clone();
     for entry in entries {
         // Commands give out queue ids in order, so after a lost one the rest would give wrong ids.

@@ -4,10 +4,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::machine::{Mark, Outcomes, Proposal};
+use super::machine::{Outcomes, Proposal, ProposalId};
 use crate::amqp::{Error, ReplyCode};
 use crate::catalog::{Command, Origin, Reply};
-use crate::cluster::link::Run;
+use crate::cluster::link::Incarnation;
 use crate::message::SteadyTime;
 
 /// Long enough for an election or two.
@@ -24,9 +24,9 @@ const IN_DOUBT: &str =
     "a majority of the cluster did not confirm the change in time; it may yet take effect";
 
 pub struct Proposer {
-    last: Mark,
+    last: ProposalId,
     waiting: VecDeque<Call>,
-    flight: Option<Flight>,
+    flight: Option<PendingProposal>,
     applied: VecDeque<Applied>,
 }
 
@@ -36,7 +36,7 @@ struct Call {
     deadline: SteadyTime,
 }
 
-struct Flight {
+struct PendingProposal {
     calls: Vec<Call>,
     data: Vec<u8>,
     /// When it was last sent, and in which term.
@@ -53,9 +53,9 @@ struct Applied {
 }
 
 impl Proposer {
-    pub fn new(run: Run) -> Self {
+    pub fn new(run: Incarnation) -> Self {
         Self {
-            last: Mark { run, serial: 0 },
+            last: ProposalId { run, serial: 0 },
             waiting: VecDeque::new(),
             flight: None,
             applied: VecDeque::new(),
@@ -101,7 +101,7 @@ impl Proposer {
             commands,
         });
         let data = data.expect("commands have known lengths");
-        self.flight = Some(Flight {
+        self.flight = Some(PendingProposal {
             calls,
             data: data.clone(),
             sent: (now, term),
@@ -109,8 +109,14 @@ impl Proposer {
         Some(data)
     }
 
-    pub fn handle_applied(&mut self, mark: Mark, outcomes: Outcomes, index: u64, now: SteadyTime) {
-        if let Some(Flight { calls, .. }) = self.flight.take_if(|_| mark == self.last) {
+    pub fn handle_applied(
+        &mut self,
+        mark: ProposalId,
+        outcomes: Outcomes,
+        index: u64,
+        now: SteadyTime,
+    ) {
+        if let Some(PendingProposal { calls, .. }) = self.flight.take_if(|_| mark == self.last) {
             self.applied.push_back(Applied {
                 index,
                 deadline: now + ACKNOWLEDGEMENT_TIMEOUT,
@@ -135,7 +141,8 @@ impl Proposer {
                 self.fail(call, IN_DOUBT, now);
             }
         }
-        let is_late = |flight: &mut Flight| flight.calls.iter().all(|call| call.deadline <= now);
+        let is_late =
+            |flight: &mut PendingProposal| flight.calls.iter().all(|call| call.deadline <= now);
         for call in self
             .flight
             .take_if(is_late)

@@ -8,7 +8,7 @@ use raft::eraftpb::{
 };
 use raft::{Raft, Storage};
 
-use crate::catalog::Roster;
+use crate::catalog::Members;
 use crate::message::{NodeId, SteadyTime};
 
 /// How long a node may be down before its exclusive and transient queues go.
@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(5);
 const CAUGHT_UP_ENTRIES: u64 = 16;
 
 #[derive(Default)]
-pub struct Steward {
+pub struct MembershipReconciler {
     outages: BTreeMap<NodeId, Outage>,
 }
 
@@ -27,7 +27,7 @@ struct Outage {
     evicted_in: Option<u64>,
 }
 
-impl Steward {
+impl MembershipReconciler {
     pub fn watch(&mut self, down: Vec<NodeId>, now: SteadyTime) {
         self.outages.retain(|node, _| down.contains(node));
         down.into_iter().for_each(|node| {
@@ -55,7 +55,7 @@ impl Steward {
 pub fn next_change(
     raft: &Raft<impl Storage>,
     applied: &ConfState,
-    roster: &Roster,
+    roster: &Members,
     is_up: impl Fn(NodeId) -> bool,
 ) -> Option<ConfChangeV2> {
     if raft.has_pending_conf() {

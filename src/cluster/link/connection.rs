@@ -168,7 +168,7 @@ impl Connection {
             (State::AwaitingVerdict(peer, ours), ControlFrame::Verdict(theirs)) => {
                 match (ours, theirs) {
                     // An expelled node must learn of it, whatever it has against the peer.
-                    (_, Some(refusal @ Refusal::Banished(_))) | (None, Some(refusal)) => {
+                    (_, Some(refusal @ Refusal::Expelled(_))) | (None, Some(refusal)) => {
                         Err(LinkError::RefusedByPeer(refusal))
                     }
                     (Some(refusal), _) => Err(LinkError::Refused(refusal)),

@@ -26,7 +26,7 @@ const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Lane {
     /// For the catalog's Raft group.
-    Notes,
+    Metadata,
     Question(u64),
     Answer(u64),
     Queue(QueueId, Priority),
@@ -58,7 +58,7 @@ impl FrameKind {
                 lane,
                 message_bytes,
             } => match lane {
-                Lane::Notes => (2, 0, message_bytes),
+                Lane::Metadata => (2, 0, message_bytes),
                 Lane::Question(number) => (3, number, message_bytes),
                 Lane::Answer(number) => (4, number, message_bytes),
                 Lane::Queue(queue, Priority::Control) => (5, queue.0, message_bytes),
@@ -100,7 +100,7 @@ impl OpenFrame {
         let kind = match kind {
             0 => FrameKind::Control,
             1 => FrameKind::Padding,
-            2 => chunk(Lane::Notes),
+            2 => chunk(Lane::Metadata),
             3 => chunk(Lane::Question(id)),
             4 => chunk(Lane::Answer(id)),
             5 => chunk(Lane::Queue(QueueId(id), Priority::Control)),

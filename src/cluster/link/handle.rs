@@ -6,7 +6,9 @@ use std::sync::{Arc, OnceLock};
 use arc_swap::ArcSwap;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Answerer, MAX_CLOCK_OFFSET, Parcel, Protocols, Routes, Standing, Status, Tenant};
+use super::{
+    Answerer, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, Routes, Status,
+};
 use crate::catalog::Catalog;
 use crate::cluster::progress::ProgressTracker;
 use crate::config::NodeName;
@@ -53,10 +55,10 @@ impl LinkReport {
 pub(super) type ProbeReply = oneshot::Sender<Result<Status, String>>;
 
 pub(super) enum LinkCommand {
-    SendParcel(NodeId, Parcel),
+    SendParcel(NodeId, PeerBatch),
     SendNote(NodeId, Vec<u8>),
-    SetStanding(Standing),
-    Open(Arc<dyn Tenant>, Arc<Catalog>),
+    SetStanding(MembershipView),
+    Open(Arc<dyn LinkListener>, Arc<Catalog>),
     Reroute(Routes),
     Announce,
     Ask {
@@ -86,21 +88,21 @@ impl Links {
     }
 
     /// The parcel is dropped if the link is down.
-    pub fn send(&self, to: NodeId, parcel: Parcel) {
+    pub fn send(&self, to: NodeId, parcel: PeerBatch) {
         self.command(LinkCommand::SendParcel(to, parcel));
     }
 
     /// Sends something to the catalog's thread on another node. Notes keep their order.
-    pub fn send_note(&self, to: NodeId, note: Vec<u8>) {
+    pub fn send_metadata(&self, to: NodeId, note: Vec<u8>) {
         self.command(LinkCommand::SendNote(to, note));
     }
 
-    pub fn set_standing(&self, standing: Standing) {
+    pub fn set_membership(&self, standing: MembershipView) {
         self.command(LinkCommand::SetStanding(standing));
     }
 
     /// Lets parcels through, now that the shards have the queues of `catalog`.
-    pub fn open(&self, tenant: Arc<dyn Tenant>, catalog: Arc<Catalog>) {
+    pub fn open(&self, tenant: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
         self.command(LinkCommand::Open(tenant, catalog));
     }
 

@@ -30,14 +30,14 @@ pub use endpoint::{Action, Endpoint, EndpointConfig};
 pub use error::LinkError;
 pub use handle::{LinkReport, Links};
 pub use router::Routes;
-pub use status::{Banishment, ClusterId, Refusal, Run, Standing, Status, Vitals};
+pub use status::{ClusterId, Expulsion, Incarnation, MembershipView, NodeStats, Refusal, Status};
 pub use wire::Protocols;
 
 use crate::message::{LogId, NodeId, QueueId};
 
 /// One queue's batch for its counterpart on another node. The link does not look inside.
 #[derive(Clone, Debug)]
-pub struct Parcel {
+pub struct PeerBatch {
     pub queue: QueueId,
     pub priority: Priority,
     pub bytes: Vec<u8>,
@@ -55,20 +55,20 @@ pub enum Priority {
 pub type Fence = Arc<()>;
 
 /// The running broker, as the links see it. Its methods run on their thread, and must not block.
-pub trait Tenant: Send + Sync {
-    fn deliver(&self, from: NodeId, log: LogId, parcel: Parcel);
+pub trait LinkListener: Send + Sync {
+    fn deliver(&self, from: NodeId, log: LogId, parcel: PeerBatch);
     fn peer_up(&self, node: NodeId);
     fn peer_down(&self, node: NodeId, fence: Fence);
     fn alarm_changed(&self);
-    fn vitals(&self) -> Vitals;
+    fn vitals(&self) -> NodeStats;
 }
 
 /// What the catalog's thread hears from the links.
 pub enum Event {
     /// All that there is a link to.
     Peers(Arc<Vec<Status>>),
-    Note(NodeId, Vec<u8>),
-    Banished(Banishment),
+    Metadata(NodeId, Vec<u8>),
+    Expelled(Expulsion),
 }
 
 /// Takes another node's question, and what sends the answer. It must not block.

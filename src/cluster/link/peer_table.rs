@@ -18,8 +18,8 @@ use super::router::BatchRouter;
 use super::scheduler::Scheduler;
 use super::wire::{ControlFrame, Heartbeat, Neighbor};
 use super::{
-    Banishment, Event, Fence, LinkError, LinkReport, Links, Parcel, Protocols, Refusal, Routes,
-    Standing, Status, Tenant,
+    Event, Expulsion, Fence, LinkError, LinkListener, LinkReport, Links, MembershipView, PeerBatch,
+    Protocols, Refusal, Routes, Status,
 };
 use crate::catalog::Catalog;
 use crate::message::{Name, NodeId, Timestamp};
@@ -112,13 +112,13 @@ impl Link {
 
 /// What exists once the shards run.
 struct Serving {
-    tenant: Arc<dyn Tenant>,
+    tenant: Arc<dyn LinkListener>,
     router: BatchRouter,
 }
 
 pub struct PeerTable {
     own: Status,
-    standing: Standing,
+    standing: MembershipView,
     protocols: Protocols,
     handle: Links,
     on_event: Box<dyn Fn(Event) + Send>,
@@ -142,7 +142,7 @@ impl PeerTable {
             .begin(own.id, std::mem::take(&mut own.progress));
         Self {
             own,
-            standing: Standing::default(),
+            standing: MembershipView::default(),
             protocols,
             handle,
             on_event,
@@ -232,7 +232,7 @@ impl PeerTable {
 
     fn refusal_of_member(&self, peer: &Status) -> Option<Refusal> {
         let is_old_copy = self.handle.progress().is_old_copy(peer.id, &peer.progress);
-        let old_copy = is_old_copy.then_some(Refusal::Banished(Banishment::RolledBack));
+        let old_copy = is_old_copy.then_some(Refusal::Expelled(Expulsion::RolledBack));
         self.standing.refusal(peer).or(old_copy)
     }
 
@@ -240,13 +240,13 @@ impl PeerTable {
         (self.on_event)(event);
     }
 
-    pub fn set_standing(&mut self, standing: Standing) {
+    pub fn set_membership(&mut self, standing: MembershipView) {
         self.handle.progress().set_cluster(standing.cluster);
         self.standing = standing;
         self.publish();
     }
 
-    pub fn open(&mut self, tenant: Arc<dyn Tenant>, catalog: &Catalog) {
+    pub fn open(&mut self, tenant: Arc<dyn LinkListener>, catalog: &Catalog) {
         let router = BatchRouter::new(catalog);
         self.serving = Some(Serving { tenant, router });
     }
@@ -349,7 +349,7 @@ impl PeerTable {
         }
     }
 
-    pub fn send_parcel(&mut self, to: NodeId, parcel: Parcel) -> Result<(), LinkError> {
+    pub fn send_parcel(&mut self, to: NodeId, parcel: PeerBatch) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) if link.is_open => {
                 link.send(Lane::Queue(parcel.queue, parcel.priority), parcel.bytes)
@@ -374,7 +374,7 @@ impl PeerTable {
         }
     }
 
-    pub fn handle_parcel(&mut self, from: NodeId, parcel: Parcel) -> Result<(), LinkError> {
+    pub fn handle_parcel(&mut self, from: NodeId, parcel: PeerBatch) -> Result<(), LinkError> {
         let is_open = self.links.get(&from).is_some_and(|link| link.is_open);
         if let Some(Serving { tenant, router }) = &mut self.serving
             && is_open

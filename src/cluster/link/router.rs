@@ -3,7 +3,7 @@
 
 use foldhash::HashMap;
 
-use super::{Parcel, Tenant};
+use super::{LinkListener, PeerBatch};
 use crate::catalog::Catalog;
 use crate::message::{LogId, NodeId, QueueId, QueueRef};
 
@@ -20,7 +20,7 @@ pub struct BatchRouter {
 
 struct EarlyParcel {
     from: NodeId,
-    parcel: Parcel,
+    parcel: PeerBatch,
 }
 
 impl EarlyParcel {
@@ -50,7 +50,7 @@ impl BatchRouter {
         }
     }
 
-    pub fn route(&mut self, from: NodeId, parcel: Parcel, tenant: &dyn Tenant) {
+    pub fn route(&mut self, from: NodeId, parcel: PeerBatch, tenant: &dyn LinkListener) {
         if let Some(&log) = self.logs.get(&parcel.queue) {
             tenant.deliver(from, log, parcel);
         } else if parcel.queue >= self.horizon {
@@ -65,7 +65,7 @@ impl BatchRouter {
         self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
     }
 
-    pub fn update(&mut self, routes: Routes, tenant: &dyn Tenant) {
+    pub fn update(&mut self, routes: Routes, tenant: &dyn LinkListener) {
         for queue in &routes.created {
             self.logs.insert(queue.id, queue.log);
         }

@@ -13,7 +13,7 @@ pub struct ClusterId(pub u64);
 
 /// One start of a node. Two copies of a data directory count the same epochs, but draw other nonces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
+pub struct Incarnation {
     pub epoch: BootEpoch,
     pub nonce: u64,
 }
@@ -22,13 +22,13 @@ pub struct Run {
 pub struct Status {
     pub id: NodeId,
     pub name: Name,
-    pub run: Run,
+    pub run: Incarnation,
     /// `None` until it has found or founded one.
     pub cluster: Option<ClusterId>,
     /// It was a lone node, so it can found a cluster but not join one.
     pub has_data: bool,
     /// `None` until its shards run.
-    pub vitals: Option<Vitals>,
+    pub vitals: Option<NodeStats>,
     /// How far it knows each member's disk to have got, its own among them.
     #[serde(skip)]
     pub progress: KnownProgress,
@@ -36,7 +36,7 @@ pub struct Status {
 
 /// A running node's state, at most a heartbeat old.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Vitals {
+pub struct NodeStats {
     pub version: String,
     pub os_pid: u32,
     pub uptime_millis: u64,
@@ -60,19 +60,19 @@ pub struct Vitals {
 
 /// What the catalog says about who belongs.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Standing {
+pub struct MembershipView {
     pub cluster: Option<ClusterId>,
     pub members: Vec<Name>,
     pub retired: BTreeSet<NodeId>,
     /// The latest that each member is known to have had.
-    pub runs: BTreeMap<NodeId, Run>,
+    pub runs: BTreeMap<NodeId, Incarnation>,
     /// The clusters that this node has left by going on alone, each with the id that it had there.
     pub superseded: BTreeMap<ClusterId, NodeId>,
 }
 
 /// Why a node may never again take part as it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum Banishment {
+pub enum Expulsion {
     #[error("it was removed from the cluster, or replaced by another node of its name")]
     Retired,
     #[error(
@@ -94,27 +94,27 @@ pub enum Refusal {
     #[error("the node there calls itself {0}, and must be listed by that very name")]
     Misnamed(Name),
     #[error(transparent)]
-    Banished(Banishment),
+    Expelled(Expulsion),
 }
 
-impl Standing {
-    pub fn banishment(&self, node: NodeId, run: Run) -> Option<Banishment> {
+impl MembershipView {
+    pub fn banishment(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
         let is_superseded = self
             .runs
             .get(&node)
             .is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
-        (self.retired.contains(&node).then_some(Banishment::Retired))
-            .or(is_superseded.then_some(Banishment::RolledBack))
+        (self.retired.contains(&node).then_some(Expulsion::Retired))
+            .or(is_superseded.then_some(Expulsion::RolledBack))
     }
 
     /// A stranger is welcome, because this node may be the one that is behind.
     pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
         match (self.cluster, peer.cluster) {
             (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {
-                Some(&by) => Some(Refusal::Banished(Banishment::Superseded { by })),
+                Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
                 None => Some(Refusal::OtherCluster),
             },
-            _ => self.banishment(peer.id, peer.run).map(Refusal::Banished),
+            _ => self.banishment(peer.id, peer.run).map(Refusal::Expelled),
         }
     }
 }

@@ -168,13 +168,13 @@ pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, LinkError> 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::cluster::link::Vitals;
+    use crate::cluster::link::NodeStats;
     use crate::cluster::link::tests::status;
 
     #[test]
     fn heartbeat_with_sections_and_fields_of_a_later_release_is_read() {
         let mut status = status(1);
-        status.vitals = Some(Vitals::default());
+        status.vitals = Some(NodeStats::default());
         let heartbeat = Heartbeat {
             status,
             neighbors: Vec::new(),

@@ -3,11 +3,11 @@
 //! A checkpoint is marked first and taken a while later. Most messages that were live at the mark are gone by then, and
 //! are never written a second time.
 
-use super::Surroundings;
-use super::contents::{Contents, Summary};
+use super::ReplicaContext;
+use super::contents::{ReplicaState, SnapshotMeta};
 use super::raft_log::{Checkpoint, RaftLog};
 use crate::runtime::disk::Disk;
-use crate::store::Ticket;
+use crate::store::Lsn;
 
 /// How much is applied between two marks.
 const INTERVAL_BYTES: usize = 3 << 20;
@@ -15,9 +15,9 @@ const INTERVAL_BYTES: usize = 3 << 20;
 pub struct Checkpoints {
     /// What has been applied since the last mark.
     applied_bytes: usize,
-    mark: Option<Summary>,
+    mark: Option<SnapshotMeta>,
     /// Waits for the store to have synced its messages.
-    taken: Option<(Ticket, Checkpoint)>,
+    taken: Option<(Lsn, Checkpoint)>,
     /// The last applied change of members.
     change_index: u64,
     /// Whether the last checkpoint that was saved is not yet synced.
@@ -63,35 +63,36 @@ impl Checkpoints {
     pub fn advance<D: Disk>(
         &mut self,
         log: &mut RaftLog,
-        contents: &mut Contents,
+        contents: &mut ReplicaState,
         is_resting: bool,
-        around: &Surroundings<D>,
+        around: &ReplicaContext<D>,
     ) {
         let store = around.store;
         // First, or checkpoints that follow each other without a pause would each put it off again.
-        let is_sweeping = log.sweep(store);
+        let is_sweeping = log.purge_truncated(store);
         // The log is whole in memory, and a checkpoint takes the place of its damaged records.
         let mut has_damage = !is_sweeping
             && self.taken.is_none()
-            && log.has_damage_up_to(contents.summary.index, store);
+            && log.has_damage_up_to(contents.meta.index, store);
         loop {
             if let Some((_, checkpoint)) =
                 self.taken.take_if(|(ticket, _)| *ticket <= store.synced())
             {
                 log.save(checkpoint, store);
             }
-            let is_urgent =
-                is_resting || around.is_cramped() || log.summary().index < self.change_index;
+            let is_urgent = is_resting
+                || around.is_over_soft_limit()
+                || log.summary().index < self.change_index;
             let has_news = self.applied_bytes > 0 || self.mark.is_some();
             let due = match self.taken {
                 Some(_) => break,
                 None if has_damage || (is_urgent && has_news) => {
                     has_damage = false;
                     self.mark = None;
-                    Some(contents.summary.clone())
+                    Some(contents.meta.clone())
                 }
                 None if self.applied_bytes >= INTERVAL_BYTES.min(around.limits.held_bytes / 4) => {
-                    self.mark.replace(contents.summary.clone())
+                    self.mark.replace(contents.meta.clone())
                 }
                 None => break,
             };
@@ -101,6 +102,6 @@ impl Checkpoints {
                 self.taken = Some((store.ticket(), log.plan_checkpoint(summary)));
             }
         }
-        self.has_void_records = log.sweep(store);
+        self.has_void_records = log.purge_truncated(store);
     }
 }

@@ -9,14 +9,14 @@ use std::ops::Range;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Manifest, wire};
-use crate::message::{GroupMembers, Meta, NodeId, QueueId, Returns, Seq, SeqMap};
+use super::{LiveSet, wire};
+use crate::message::{DeliveryState, GroupMembers, Meta, NodeId, QueueId, Seq, SeqMap};
 use crate::runtime::disk::Disk;
 use crate::store::{Recovered, Store, Target};
 
 /// One frame of an entry. This is part of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Change {
+pub enum LogCommand {
     /// The leader's verdict on a relay's publish. The payload is the message, or empty if the queue does not keep it.
     Publish {
         node: NodeId,
@@ -29,15 +29,15 @@ pub enum Change {
         first: Seq,
         count: u32,
     },
-    Record {
+    SaveDeliveryState {
         seq: Seq,
-        returns: Returns,
+        returns: DeliveryState,
     },
 }
 
 /// What the leader is told of its entries as they are applied.
 #[derive(Clone, Copy, Debug)]
-pub enum Arrival {
+pub enum Applied {
     Publish {
         node: NodeId,
         number: u64,
@@ -49,13 +49,13 @@ pub enum Arrival {
 
 /// A replica's state as of one entry, without its messages. This is part of the data format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Summary {
+pub struct SnapshotMeta {
     /// 0 for a replica that has nothing yet.
     pub index: u64,
     pub term: u64,
     pub members: GroupMembers,
     pub next_seq: Seq,
-    publishers: BTreeMap<NodeId, Publisher>,
+    publishers: BTreeMap<NodeId, DedupState>,
     /// The number of the [`Generation`](crate::catalog::Generation) that this data belongs to.
     pub generation: u64,
     /// The last term in which the voters may have changed without joint consensus, as they did in data format 1.
@@ -64,17 +64,17 @@ pub struct Summary {
 
 /// A [`Summary`] as data format 1 stored it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct SummaryV1 {
+pub struct SnapshotMetaV1 {
     index: u64,
     term: u64,
     voters: Vec<NodeId>,
     learners: Vec<NodeId>,
     next_seq: Seq,
-    publishers: BTreeMap<NodeId, Publisher>,
+    publishers: BTreeMap<NodeId, DedupState>,
 }
 
-impl From<SummaryV1> for Summary {
-    fn from(mut old: SummaryV1) -> Self {
+impl From<SnapshotMetaV1> for SnapshotMeta {
+    fn from(mut old: SnapshotMetaV1) -> Self {
         old.voters.sort_unstable();
         old.learners.sort_unstable();
         Self {
@@ -95,30 +95,30 @@ impl From<SummaryV1> for Summary {
 
 /// Enough to give a resent publish the verdict that it had the first time.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct Publisher {
+struct DedupState {
     next_number: u64,
     refused: VecDeque<Range<u64>>,
 }
 
 /// All of a snapshot but its bodies.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Inventory {
-    pub summary: Summary,
+pub struct SnapshotIndex {
+    pub meta: SnapshotMeta,
     live: Vec<Range<u64>>,
-    returns: Vec<(Seq, Returns)>,
+    returns: Vec<(Seq, DeliveryState)>,
 }
 
-pub struct Contents {
+pub struct ReplicaState {
     queue: QueueId,
-    pub(super) summary: Summary,
-    messages: Manifest,
-    returns: SeqMap<Returns>,
+    pub(super) meta: SnapshotMeta,
+    messages: LiveSet,
+    returns: SeqMap<DeliveryState>,
     /// One place for each of the last sequence numbers.
-    young: VecDeque<Option<(Bytes, Meta)>>,
-    told_floor: Seq,
+    unflushed: VecDeque<Option<(Bytes, Meta)>>,
+    leader_low_water_mark: Seq,
 }
 
-impl Summary {
+impl SnapshotMeta {
     /// The state that a new queue's first members agree on without a word.
     pub fn founding(members: &[NodeId], next_seq: Seq) -> Self {
         let mut voters = members.to_vec();
@@ -144,33 +144,36 @@ impl Summary {
     }
 }
 
-impl Contents {
+impl ReplicaState {
     pub(super) fn new(
         queue: QueueId,
-        summary: Summary,
+        summary: SnapshotMeta,
         Recovered { messages, returns }: Recovered,
     ) -> Self {
         Self {
             queue,
-            summary,
+            meta: summary,
             messages: messages.iter().collect(),
             returns,
-            young: VecDeque::new(),
-            told_floor: Seq(0),
+            unflushed: VecDeque::new(),
+            leader_low_water_mark: Seq(0),
         }
     }
 
-    pub fn messages(&self) -> &Manifest {
+    pub fn messages(&self) -> &LiveSet {
         &self.messages
     }
 
     /// The sequence number of the next message to be committed.
     pub fn next_seq(&self) -> Seq {
-        self.summary.next_seq
+        self.meta.next_seq
     }
 
     /// The live messages at and after `start`, as a new leader's queue takes them over.
-    pub fn stored_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta, Option<Returns>)> {
+    pub fn stored_from(
+        &self,
+        start: Seq,
+    ) -> impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)> {
         let messages = self.messages.iter_from(start);
         messages.map(|(seq, meta)| (seq, meta, self.returns.get(seq)))
     }
@@ -178,7 +181,7 @@ impl Contents {
     /// Whether a publish was accepted, if it has been applied.
     pub fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
         let publisher = self
-            .summary
+            .meta
             .publishers
             .get(&node)
             .filter(|publisher| number < publisher.next_number)?;
@@ -201,7 +204,7 @@ impl Contents {
     ) -> Option<R> {
         match self
             .young_index(seq)
-            .and_then(|index| self.young[index].as_ref())
+            .and_then(|index| self.unflushed[index].as_ref())
         {
             Some((message, _)) => Some(look(message)),
             None => store.read(self.queue, seq, look),
@@ -212,45 +215,48 @@ impl Contents {
         &mut self,
         entry: &Bytes,
         store: &Store<D>,
-        mut tell: impl FnMut(Arrival),
+        mut tell: impl FnMut(Applied),
     ) {
         for (change, payload) in wire::frames(entry) {
             match change {
-                Change::Publish {
+                LogCommand::Publish {
                     node,
                     number,
                     open_count,
                     meta,
                     accepted,
                 } => {
-                    self.summary
+                    self.meta
                         .publishers
                         .entry(node)
                         .or_default()
                         .note(number, open_count, accepted);
                     let kept = (!payload.is_empty()).then_some(meta);
                     if kept.is_some() {
-                        let seq = self.summary.next_seq;
-                        let is_new = seq >= self.told_floor && self.messages.insert(seq, meta);
-                        self.young
+                        let seq = self.meta.next_seq;
+                        let is_new =
+                            seq >= self.leader_low_water_mark && self.messages.insert(seq, meta);
+                        self.unflushed
                             .push_back(is_new.then(|| (entry.slice_ref(payload), meta)));
-                        self.summary.next_seq = seq.next();
+                        self.meta.next_seq = seq.next();
                     }
-                    tell(Arrival::Publish {
+                    tell(Applied::Publish {
                         node,
                         number,
                         kept,
                         accepted,
                     });
                 }
-                Change::Remove { first, count } => {
+                LogCommand::Remove { first, count } => {
                     (first.0..first.0 + u64::from(count))
                         .for_each(|seq| self.remove(Seq(seq), store));
                 }
-                Change::Record { seq, returns } => self.set_returns(seq, returns, store),
+                LogCommand::SaveDeliveryState { seq, returns } => {
+                    self.set_returns(seq, returns, store)
+                }
             }
         }
-        tell(Arrival::EndOfEntry);
+        tell(Applied::EndOfEntry);
     }
 
     /// Applies the end of a log that is about to be given up, and hands all messages to the store. The summary's index
@@ -262,13 +268,13 @@ impl Contents {
     ) {
         // A part of a snapshot may have put other messages under the numbers that these entries take. Those were
         // committed and these cannot have been, so the stored ones stay.
-        let stored: Vec<_> = self.messages.iter_from(self.summary.next_seq).collect();
+        let stored: Vec<_> = self.messages.iter_from(self.meta.next_seq).collect();
         for entry in entries {
             self.apply(entry, store, |_| {});
         }
         for (seq, meta) in stored
             .into_iter()
-            .take_while(|&(seq, _)| seq < self.summary.next_seq)
+            .take_while(|&(seq, _)| seq < self.meta.next_seq)
         {
             if self.messages.contains(seq) {
                 self.messages.insert(seq, meta);
@@ -279,22 +285,22 @@ impl Contents {
 
     /// No message has this number or a higher one.
     pub(super) fn end(&self) -> Seq {
-        let last_unapplied = self.messages.iter_from(self.summary.next_seq).last();
-        last_unapplied.map_or(self.summary.next_seq, |(seq, _)| seq.next())
+        let last_unapplied = self.messages.iter_from(self.meta.next_seq).last();
+        last_unapplied.map_or(self.meta.next_seq, |(seq, _)| seq.next())
     }
 
     /// Goes on from `summary`, which need not follow from the present one. The store must have every message.
-    pub(super) fn restart(&mut self, summary: Summary) {
-        debug_assert!(self.young.is_empty());
-        self.summary = summary;
-        self.told_floor = Seq(0);
+    pub(super) fn restart(&mut self, summary: SnapshotMeta) {
+        debug_assert!(self.unflushed.is_empty());
+        self.meta = summary;
+        self.leader_low_water_mark = Seq(0);
     }
 
     /// Hands the young messages before `end` to the store.
     pub(super) fn save<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
-        let first = self.summary.next_seq.0 - self.young.len() as u64;
-        let count = end.0.min(self.summary.next_seq.0).saturating_sub(first) as usize;
-        for (seq, message) in (first..).map(Seq).zip(self.young.drain(..count)) {
+        let first = self.meta.next_seq.0 - self.unflushed.len() as u64;
+        let count = end.0.min(self.meta.next_seq.0).saturating_sub(first) as usize;
+        for (seq, message) in (first..).map(Seq).zip(self.unflushed.drain(..count)) {
             let Some((message, meta)) = message else {
                 continue;
             };
@@ -312,20 +318,20 @@ impl Contents {
                 .into_iter()
                 .for_each(|returns| store.set_returns(self.queue, seq, returns));
         }
-        self.young.shrink_to(4 * self.young.len());
+        self.unflushed.shrink_to(4 * self.unflushed.len());
     }
 
     /// No message before this is live.
     pub(super) fn floor(&self) -> Seq {
         self.messages
             .next_from(Seq(0))
-            .map_or(self.summary.next_seq, |seq| seq.min(self.summary.next_seq))
+            .map_or(self.meta.next_seq, |seq| seq.min(self.meta.next_seq))
     }
 
     /// Drops the messages before a leader's floor, ahead of the entries that say so. They are never taken in again.
     pub(super) fn raise_floor<D: Disk>(&mut self, floor: Seq, store: &Store<D>) {
         self.remove_all(Seq(0)..floor, store);
-        self.told_floor = self.told_floor.max(floor);
+        self.leader_low_water_mark = self.leader_low_water_mark.max(floor);
     }
 
     pub(super) fn add_copy<D: Disk>(
@@ -335,7 +341,7 @@ impl Contents {
         message: &[u8],
         store: &Store<D>,
     ) {
-        if seq >= self.told_floor && self.messages.insert(seq, meta) {
+        if seq >= self.leader_low_water_mark && self.messages.insert(seq, meta) {
             store.append(
                 message,
                 meta,
@@ -352,10 +358,10 @@ impl Contents {
     pub(super) fn applied_from(&self, from: Seq) -> impl Iterator<Item = (Seq, Meta)> {
         self.messages
             .iter_from(from)
-            .take_while(|&(seq, _)| seq < self.summary.next_seq)
+            .take_while(|&(seq, _)| seq < self.meta.next_seq)
     }
 
-    pub(super) fn inventory(&self) -> Inventory {
+    pub(super) fn inventory(&self) -> SnapshotIndex {
         let mut live: Vec<Range<u64>> = Vec::new();
         for (Seq(seq), _) in self.applied_from(Seq(0)) {
             match live.last_mut() {
@@ -363,25 +369,25 @@ impl Contents {
                 _ => live.push(seq..seq + 1),
             }
         }
-        Inventory {
-            summary: self.summary.clone(),
+        SnapshotIndex {
+            meta: self.meta.clone(),
             live,
             returns: self.returns.iter().collect(),
         }
     }
 
-    pub(super) fn first_missing(&self, inventory: &Inventory) -> Option<Seq> {
+    pub(super) fn first_missing(&self, inventory: &SnapshotIndex) -> Option<Seq> {
         inventory
             .live
             .iter()
             .cloned()
             .flatten()
             .map(Seq)
-            .find(|&seq| seq >= self.told_floor && !self.messages.contains(seq))
+            .find(|&seq| seq >= self.leader_low_water_mark && !self.messages.contains(seq))
     }
 
     /// Makes the store hold just what the inventory lists. None of that may be missing.
-    pub(super) fn conform<D: Disk>(&mut self, inventory: &Inventory, store: &Store<D>) {
+    pub(super) fn conform<D: Disk>(&mut self, inventory: &SnapshotIndex, store: &Store<D>) {
         let mut from = Seq(0);
         for run in inventory.live.iter().chain([&(u64::MAX..u64::MAX)]) {
             self.remove_all(from..Seq(run.start), store);
@@ -412,14 +418,14 @@ impl Contents {
         }
         if self
             .young_index(seq)
-            .and_then(|index| self.young[index].take())
+            .and_then(|index| self.unflushed[index].take())
             .is_none()
         {
             store.remove(self.queue, seq);
         }
     }
 
-    fn set_returns<D: Disk>(&mut self, seq: Seq, returns: Returns, store: &Store<D>) {
+    fn set_returns<D: Disk>(&mut self, seq: Seq, returns: DeliveryState, store: &Store<D>) {
         if self.messages.contains(seq) && self.returns.insert(seq, returns) != Some(returns) {
             store.set_returns(self.queue, seq, returns);
         }
@@ -428,16 +434,16 @@ impl Contents {
     #[inline]
     fn young_index(&self, seq: Seq) -> Option<usize> {
         let age = self
-            .summary
+            .meta
             .next_seq
             .0
             .checked_sub(seq.0)
             .filter(|&age| age > 0)?;
-        self.young.len().checked_sub(age as usize)
+        self.unflushed.len().checked_sub(age as usize)
     }
 }
 
-impl Publisher {
+impl DedupState {
     #[inline]
     fn note(&mut self, number: u64, open_count: u32, accepted: bool) {
         self.next_number = number + 1;

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use crate::message::{Client, Seq, SeqMap};
+use crate::message::{ConsumerAddress, Seq, SeqMap};
 
 /// How much credit a log gives back ahead of the verdicts. A connection's own covers a hop between cores, and would leave
 /// a round of replication mostly empty.
@@ -10,43 +10,43 @@ const MAX_ADVANCE_BYTES: u64 = 4 << 20;
 
 /// What is owed to a publisher once its message's last relay has answered.
 #[derive(Clone, Copy, Debug)]
-pub struct Join {
-    pub from: Client,
-    pub receipt: Option<NonZeroU64>,
+pub struct PendingPublish {
+    pub from: ConsumerAddress,
+    pub publish_seq: Option<NonZeroU64>,
     pub cost_bytes: u64,
     pub accepted: bool,
     /// Whether the message also went to a durable queue of this log.
     pub needs_sync: bool,
     /// Whether it was refused because a queue could not be reached.
-    pub is_stranded: bool,
+    pub is_target_unreachable: bool,
 }
 
 /// What one relay made of a publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reception {
+pub enum ProxyResult {
     Accepted,
     Refused,
     Unreachable,
 }
 
 #[derive(Debug, Default)]
-pub struct Joins {
+pub struct PendingPublishes {
     open: SeqMap<Open>,
     next: Seq,
     advanced_bytes: u64,
-    finished: Vec<Join>,
+    finished: Vec<PendingPublish>,
 }
 
 #[derive(Clone, Copy, Debug)]
 struct Open {
-    join: Join,
+    join: PendingPublish,
     awaited_relays: u32,
     advanced_bytes: u32,
 }
 
-impl Joins {
+impl PendingPublishes {
     /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
-    pub fn open(&mut self, mut join: Join, relay_count: u32) -> (Seq, u64) {
+    pub fn open(&mut self, mut join: PendingPublish, relay_count: u32) -> (Seq, u64) {
         let advanced_bytes = if self.advanced_bytes + join.cost_bytes <= MAX_ADVANCE_BYTES {
             join.cost_bytes
         } else {
@@ -66,13 +66,13 @@ impl Joins {
         (self.next, advanced_bytes)
     }
 
-    pub fn answer(&mut self, number: Seq, reception: Reception) {
+    pub fn answer(&mut self, number: Seq, reception: ProxyResult) {
         let mut open = self
             .open
             .remove(number)
             .expect("a relay answers each publish once");
-        open.join.accepted &= reception == Reception::Accepted;
-        open.join.is_stranded |= reception == Reception::Unreachable;
+        open.join.accepted &= reception == ProxyResult::Accepted;
+        open.join.is_target_unreachable |= reception == ProxyResult::Unreachable;
         open.awaited_relays -= 1;
         if open.awaited_relays > 0 {
             self.open.insert(number, open);
@@ -82,7 +82,7 @@ impl Joins {
         }
     }
 
-    pub fn take_finished(&mut self) -> impl Iterator<Item = Join> {
+    pub fn take_finished(&mut self) -> impl Iterator<Item = PendingPublish> {
         self.finished.drain(..)
     }
 }

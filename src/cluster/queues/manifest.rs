@@ -12,7 +12,7 @@ use crate::message::{Meta, Seq, SeqMap};
 const MAX_LOOSE: usize = if cfg!(test) { 70 } else { 2048 };
 
 #[derive(Default)]
-pub struct Manifest {
+pub struct LiveSet {
     /// Each page is before all that is loose.
     packed: BTreeMap<u64, Packed>,
     loose: SeqMap<Meta>,
@@ -25,7 +25,7 @@ struct Packed {
     bytes: Box<[u8]>,
 }
 
-impl Manifest {
+impl LiveSet {
     pub fn is_empty(&self) -> bool {
         self.packed.is_empty() && self.loose.is_empty()
     }
@@ -123,7 +123,7 @@ impl Manifest {
     }
 }
 
-impl FromIterator<(Seq, Meta)> for Manifest {
+impl FromIterator<(Seq, Meta)> for LiveSet {
     fn from_iter<I: IntoIterator<Item = (Seq, Meta)>>(entries: I) -> Self {
         let mut manifest = Self::default();
         entries
@@ -172,7 +172,7 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(32))]
         #[test]
         fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..4u8, 0..400u64, any::<[u64; 2]>()), 0..500)) {
-            let (mut manifest, mut plain) = (Manifest::default(), BTreeMap::new());
+            let (mut manifest, mut plain) = (LiveSet::default(), BTreeMap::new());
             for (step, seq, words) in steps {
                 let (seq, meta) = (Seq(seq), Meta::from_words(words));
                 if step == 0 {

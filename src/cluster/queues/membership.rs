@@ -14,7 +14,7 @@ use raft::eraftpb::{
 };
 use raft::{ProgressState, Raft};
 
-use super::Network;
+use super::PeerOutbox;
 use super::raft_log::RaftLog;
 use crate::message::{GroupMembers, NodeId, is_majority};
 
@@ -47,7 +47,7 @@ impl Reconciler {
         raft: &Raft<RaftLog>,
         members: &GroupMembers,
         wanted: &[NodeId],
-        network: &Network,
+        network: &PeerOutbox,
     ) -> Option<Step> {
         if members.is_joint() {
             // An empty change means "leave the joint configuration".
@@ -192,7 +192,7 @@ pub fn transferee(
     raft: &Raft<RaftLog>,
     members: &GroupMembers,
     wanted: &[NodeId],
-    network: &Network,
+    network: &PeerOutbox,
 ) -> Option<NodeId> {
     let candidates = members
         .voters
@@ -214,7 +214,7 @@ pub fn knows_commit(raft: &Raft<RaftLog>, node: NodeId, index: u64) -> bool {
 }
 
 /// Whether a replica is up, and lacks few of the committed entries.
-pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, network: &Network) -> bool {
+pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, network: &PeerOutbox) -> bool {
     network.reaches(node)
         && raft.prs().get(node.0).is_some_and(|progress| {
             progress.state != ProgressState::Snapshot

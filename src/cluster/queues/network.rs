@@ -4,25 +4,25 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use super::wire::{self, Note};
-use crate::cluster::{Parcel, Priority};
+use super::wire::{self, PeerMessage};
+use crate::cluster::{PeerBatch, Priority};
 use crate::message::{NodeId, QueueId};
 
 /// A parcel takes no more notes once it is this large.
 const PARCEL_BYTES: usize = 512 << 10;
 
-pub struct Network {
+pub struct PeerOutbox {
     me: NodeId,
     /// It includes this node, whose parcels to itself take the same way as any others.
     reachable: BTreeSet<NodeId>,
     /// Those that were forgotten or replaced, and can never be reached again.
     retired: BTreeSet<NodeId>,
-    parcels: Vec<(NodeId, Parcel)>,
+    parcels: Vec<(NodeId, PeerBatch)>,
     /// Where in `parcels` the last one for each addressee is.
     latest: HashMap<(NodeId, QueueId, Priority), usize>,
 }
 
-impl Network {
+impl PeerOutbox {
     pub fn new(me: NodeId) -> Self {
         Self {
             me,
@@ -68,7 +68,7 @@ impl Network {
     }
 
     #[inline]
-    pub fn send(&mut self, to: NodeId, queue: QueueId, note: Note, payload: &[u8]) {
+    pub fn send(&mut self, to: NodeId, queue: QueueId, note: PeerMessage, payload: &[u8]) {
         self.send_with(to, queue, note, |out| wire::extend(out, payload));
     }
 
@@ -78,7 +78,7 @@ impl Network {
         &mut self,
         to: NodeId,
         queue: QueueId,
-        note: Note,
+        note: PeerMessage,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
         self.send_at(Priority::Bulk, to, queue, note, write);
@@ -91,7 +91,7 @@ impl Network {
         priority: Priority,
         to: NodeId,
         queue: QueueId,
-        note: Note,
+        note: PeerMessage,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
         if !self.reaches(to) {
@@ -109,7 +109,7 @@ impl Network {
             *index = self.parcels.len();
             self.parcels.push((
                 to,
-                Parcel {
+                PeerBatch {
                     priority,
                     queue,
                     bytes: Vec::with_capacity(128),
@@ -119,14 +119,14 @@ impl Network {
         wire::put_with(&mut self.parcels[*index].1.bytes, &note, write);
     }
 
-    pub fn broadcast(&mut self, queue: QueueId, note: Note) {
+    pub fn broadcast(&mut self, queue: QueueId, note: PeerMessage) {
         self.reachable
             .clone()
             .into_iter()
             .for_each(|to| self.send(to, queue, note, &[]));
     }
 
-    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, Parcel)> {
+    pub fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
         self.latest.clear();
         self.parcels.drain(..)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use raft::{Raft, StateRole};
 
-use super::Surroundings;
+use super::ReplicaContext;
 use super::raft_log::RaftLog;
 use crate::message::{GroupMembers, SteadyTime};
 use crate::runtime::disk::Disk;
@@ -24,7 +24,7 @@ const REST_TICKS: usize = 2 * ELECTION_TICKS + 1;
 /// A disk that has synced none of the entries that wait for this long is full or hung.
 const STALL_TICKS: usize = 2 * ELECTION_TICKS;
 
-pub struct Pulse {
+pub struct Ticker {
     /// `None` at rest.
     tick_at: Option<SteadyTime>,
     idle_ticks: usize,
@@ -39,7 +39,7 @@ pub struct Pulse {
     stall: (u64, usize),
 }
 
-impl Pulse {
+impl Ticker {
     pub fn new(term: u64, random: &mut fastrand::Rng) -> Self {
         let timeout_ticks = random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
         Self {
@@ -65,7 +65,7 @@ impl Pulse {
         self.stall.1 >= STALL_TICKS
     }
 
-    pub fn wake<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    pub fn wake<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         // Replicas that one event wakes must not tick in step, or they would split the vote.
         self.tick_at.get_or_insert_with(|| {
             around.now.steady + Duration::from_millis(around.random.u64(1..=TICK_MS))
@@ -73,7 +73,7 @@ impl Pulse {
         self.idle_ticks = 0;
     }
 
-    pub fn rest(&mut self) {
+    pub fn quiesce(&mut self) {
         self.tick_at = None;
     }
 
@@ -83,7 +83,7 @@ impl Pulse {
     }
 
     /// Counts a tick that is due, and sets the next.
-    pub fn beat<D: Disk>(&mut self, raft: &Raft<RaftLog>, around: &mut Surroundings<D>) {
+    pub fn tick<D: Disk>(&mut self, raft: &Raft<RaftLog>, around: &mut ReplicaContext<D>) {
         self.tick_at = Some(
             around.now.steady
                 + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
@@ -105,16 +105,16 @@ impl Pulse {
     }
 
     /// Passes a tick to a replica that does not lead.
-    pub fn count_down<D: Disk>(
+    pub fn tick_election<D: Disk>(
         &mut self,
         raft: &mut Raft<RaftLog>,
         members: &GroupMembers,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         let (granted, refused, _) = raft.prs().tally_votes();
         let reachable = members
             .all_voters()
-            .filter(|&node| around.network.reaches(node))
+            .filter(|&node| around.peers.reaches(node))
             .count();
         let is_split =
             raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;

@@ -8,11 +8,11 @@ use raft::eraftpb::{Entry, EntryType, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::contents::{Summary, SummaryV1};
+use super::contents::{SnapshotMeta, SnapshotMetaV1};
 use super::{membership, wire};
 use crate::message::{LogPosition, Meta, NodeId, QueueId, Seq, SeqSet};
 use crate::runtime::disk::Disk;
-use crate::store::{Recovered, Store, Target, Ticket};
+use crate::store::{Lsn, Recovered, Store, Target};
 
 const HIDDEN: u64 = 1 << 63;
 /// What an entry costs in memory and on disk beside its data.
@@ -42,7 +42,7 @@ enum Record {
     StateV1 {
         term: u64,
         vote: u64,
-        summary: SummaryV1,
+        summary: SnapshotMetaV1,
         first_record: Seq,
     },
     /// The last of these counts.
@@ -65,7 +65,7 @@ enum EntryKind {
 /// The store has all that the entries up to `summary.index` did, so the records before `first_record` are void.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub summary: Summary,
+    pub summary: SnapshotMeta,
     first_record: Seq,
 }
 
@@ -83,7 +83,7 @@ pub struct RaftLog {
     records: SeqSet,
     next_record: Seq,
     /// The records that can go once a checkpoint is synced.
-    void: Option<(Ticket, Seq)>,
+    void: Option<(Lsn, Seq)>,
     /// If a record that was needed is damaged, the whole entries that follow it.
     entries_after_damage: Option<Vec<Entry>>,
 }
@@ -100,7 +100,7 @@ pub struct Loader {
 /// Whatever can be read of a stopped replica's log. Unlike a [`RaftLog`], it may have gaps.
 pub(super) struct StoredLog {
     /// The last checkpoint's.
-    pub summary: Option<Summary>,
+    pub summary: Option<SnapshotMeta>,
     /// The entries after that, with no more than their index, type and data.
     pub entries: Vec<Entry>,
 }
@@ -194,7 +194,7 @@ impl Loader {
     }
 
     /// A log that has never saved its state starts from `initial`. A damaged one ends at the damage.
-    pub(super) fn finish(self, initial: Summary) -> RaftLog {
+    pub(super) fn finish(self, initial: SnapshotMeta) -> RaftLog {
         let (mut hard_state, mut saved) = (
             HardState {
                 term: initial.term,
@@ -259,7 +259,7 @@ impl Loader {
             id: self.id,
             hard_state,
             before: (checkpoint.summary.index, checkpoint.summary.term),
-            void: Some((Ticket::default(), checkpoint.first_record)),
+            void: Some((Lsn::default(), checkpoint.first_record)),
             checkpoint,
             acknowledged,
             entries: VecDeque::new(),
@@ -290,7 +290,7 @@ impl Loader {
 }
 
 impl RaftLog {
-    pub fn summary(&self) -> &Summary {
+    pub fn summary(&self) -> &SnapshotMeta {
         &self.checkpoint.summary
     }
 
@@ -370,7 +370,7 @@ impl RaftLog {
     }
 
     /// The checkpoint for what has been applied, to [`save`](Self::save) once the store has synced that.
-    pub fn plan_checkpoint(&self, summary: Summary) -> Checkpoint {
+    pub fn plan_checkpoint(&self, summary: SnapshotMeta) -> Checkpoint {
         Checkpoint {
             first_record: self.first_record_after(summary.index),
             summary,
@@ -389,7 +389,7 @@ impl RaftLog {
     }
 
     /// Starts again after `summary`, with no entries.
-    pub fn reset<D: Disk>(&mut self, summary: Summary, store: &Store<D>) {
+    pub fn reset<D: Disk>(&mut self, summary: SnapshotMeta, store: &Store<D>) {
         (self.before, self.hard_state.commit) = ((summary.index, summary.term), summary.index);
         (self.entries, self.held_bytes) = (VecDeque::new(), 0);
         self.save(
@@ -402,7 +402,7 @@ impl RaftLog {
     }
 
     /// As [`reset`](Self::reset), and forgets the terms, votes and promises of the generation before.
-    pub fn begin_generation<D: Disk>(&mut self, summary: Summary, store: &Store<D>) {
+    pub fn begin_generation<D: Disk>(&mut self, summary: SnapshotMeta, store: &Store<D>) {
         self.hard_state = HardState {
             term: summary.term,
             ..HardState::default()
@@ -415,7 +415,7 @@ impl RaftLog {
     /// it can vote for no other.
     pub fn start_over<D: Disk>(
         &mut self,
-        summary: Summary,
+        summary: SnapshotMeta,
         term: u64,
         me: NodeId,
         acknowledged: LogPosition,
@@ -430,12 +430,12 @@ impl RaftLog {
     /// Takes the log out of a Raft node that is about to be replaced.
     pub fn take(&mut self) -> Self {
         let blank = Loader::new(self.id, &Recovered::default(), self.next_record)
-            .finish(Summary::default());
+            .finish(SnapshotMeta::default());
         std::mem::replace(self, blank)
     }
 
     /// Drops the records that a synced checkpoint has made void. Returns whether any still wait for that.
-    pub fn sweep<D: Disk>(&mut self, store: &Store<D>) -> bool {
+    pub fn purge_truncated<D: Disk>(&mut self, store: &Store<D>) -> bool {
         if let Some((_, first_kept)) = self.void.take_if(|(ticket, _)| *ticket <= store.synced()) {
             while let Some(seq) = self.records.first().filter(|&seq| seq < first_kept) {
                 store.remove(self.id, seq);
@@ -509,7 +509,7 @@ impl RaftLog {
 }
 
 /// A snapshot as Raft sees it. Its messages travel apart.
-pub fn snapshot_of(summary: &Summary) -> Snapshot {
+pub fn snapshot_of(summary: &SnapshotMeta) -> Snapshot {
     let mut snapshot = Snapshot::default();
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (summary.index, summary.term);
@@ -588,7 +588,7 @@ mod tests {
             .map(Seq)
             .zip(records.into_iter().map(Bytes::from))
             .collect();
-        loader.finish(Summary::default())
+        loader.finish(SnapshotMeta::default())
     }
 
     #[test]
@@ -618,7 +618,7 @@ mod tests {
 
     #[test]
     fn joint_configuration_survives_a_restart_and_a_snapshot() {
-        let mut summary = Summary::founding(&[], Seq(1));
+        let mut summary = SnapshotMeta::founding(&[], Seq(1));
         summary.members = GroupMembers {
             voters: vec![NodeId(1), NodeId(2)],
             outgoing: vec![NodeId(1), NodeId(3)],

@@ -10,11 +10,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use super::wire::{self, Answer, Ask, Note, Status};
-use super::{Joins, Network, Reception};
+use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, QueueStatus};
+use super::{PeerOutbox, PendingPublishes, ProxyResult};
 use crate::message::{
-    BUDGET_POLL_INTERVAL, Client, Event, LARGE_MESSAGE_BYTES, Meta, NodeId, Op, Outbox, QueueId,
-    QueueMeters, Refusal, Reply, Seq, SteadyTime, Subscription,
+    BUDGET_POLL_INTERVAL, ConsumerAddress, ConsumerOptions, Event, LARGE_MESSAGE_BYTES, Meta,
+    NodeId, Outbox, QueueId, QueueMetrics, QueueRequest, Refusal, Reply, Seq, SteadyTime,
 };
 
 /// How often a relay without a session asks for one. A node remembers who asked, so this only covers a restart.
@@ -25,12 +25,12 @@ const DELETE_PATIENCE: Duration = Duration::from_secs(5);
 /// this long takes no more publishes once it has this much.
 const PUBLISH_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_WAITING_BYTES: u64 = 64 << 20;
-const FORCED_DELETE: Op = Op::Delete {
+const FORCED_DELETE: QueueRequest = QueueRequest::Delete {
     if_unused: false,
     if_empty: false,
 };
 
-pub struct Relay {
+pub struct QueueProxy {
     queue: QueueId,
     /// A classic queue's node. A quorum queue's leader must be sought.
     home: Option<NodeId>,
@@ -40,29 +40,29 @@ pub struct Relay {
     lost_at: SteadyTime,
     retry_at: SteadyTime,
     /// The publishes from the oldest that has no verdict. Their numbers rise across restarts.
-    publishes: VecDeque<Option<Unconfirmed>>,
+    publishes: VecDeque<Option<ProxiedPublish>>,
     waiting_bytes: u64,
     first_number: u64,
     /// By handle, which is how the queue's node knows a client.
-    accounts: BTreeMap<u32, Account>,
-    handles: HashMap<Client, u32>,
+    accounts: BTreeMap<u32, ProxiedConsumer>,
+    handles: HashMap<ConsumerAddress, u32>,
     last_handle: u32,
-    status: Option<Box<Status>>,
+    status: Option<Box<QueueStatus>>,
     /// The large messages that have come in this session, and that the server has not been told of.
     received_large_count: u32,
 }
 
 /// Where a relay's output goes.
-pub struct Outlets<'a> {
-    pub network: &'a mut Network,
+pub struct ProxyContext<'a> {
+    pub peers: &'a mut PeerOutbox,
     pub outbox: &'a mut Outbox,
-    pub joins: &'a mut Joins,
+    pub pending_publishes: &'a mut PendingPublishes,
     pub now: SteadyTime,
 }
 
 /// A publish that waits for its verdict.
-pub struct Unconfirmed {
-    pub join: Seq,
+pub struct ProxiedPublish {
+    pub pending: Seq,
     pub meta: Meta,
     pub message: Bytes,
     /// A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
@@ -70,12 +70,12 @@ pub struct Unconfirmed {
 }
 
 /// A client that is subscribed, holds messages or waits for an answer.
-struct Account {
-    client: Client,
-    terms: Option<Subscription>,
+struct ProxiedConsumer {
+    client: ConsumerAddress,
+    terms: Option<ConsumerOptions>,
     /// Whether the next reply is to a resubscription, of which the client knows nothing.
     is_resuming: bool,
-    calls: VecDeque<Op>,
+    calls: VecDeque<QueueRequest>,
     held_count: u64,
     /// What this session has taken from the consumer's window.
     spent_bytes: u32,
@@ -95,7 +95,7 @@ enum PurgeStep {
     Sent,
 }
 
-impl Relay {
+impl QueueProxy {
     pub fn new(queue: QueueId, home: Option<NodeId>, first_number: u64, now: SteadyTime) -> Self {
         Self {
             queue,
@@ -143,67 +143,74 @@ impl Relay {
 
     pub fn publish(
         &mut self,
-        publish: Unconfirmed,
+        publish: ProxiedPublish,
         now: SteadyTime,
-        network: &mut Network,
-        joins: &mut Joins,
+        network: &mut PeerOutbox,
+        joins: &mut PendingPublishes,
     ) {
         if self.server.is_none()
             && self.waiting_bytes > MAX_WAITING_BYTES
             && self.lost_at + PUBLISH_PATIENCE <= now
         {
-            return joins.answer(publish.join, Reception::Unreachable);
+            return joins.answer(publish.pending, ProxyResult::Unreachable);
         }
         self.waiting_bytes += u64::from(publish.meta.weight_bytes());
         self.publishes.push_back(Some(publish));
         self.send_publish(self.publishes.len() - 1, network);
     }
 
-    pub fn handle_op(&mut self, from: Client, mut op: Op, network: &mut Network) {
+    pub fn handle_request(
+        &mut self,
+        from: ConsumerAddress,
+        mut op: QueueRequest,
+        network: &mut PeerOutbox,
+    ) {
         let handle = self.handle_of(from);
         let account = self
             .accounts
             .get_mut(&handle)
             .expect("a handle has an account");
         match (&mut op, &mut account.terms) {
-            (Op::Settle { count, .. }, _) => {
+            (QueueRequest::Settle { count, .. }, _) => {
                 account.held_count = account.held_count.saturating_sub((*count).into())
             }
-            (Op::Refill { bytes }, _) => {
+            (QueueRequest::WindowUpdate { bytes }, _) => {
                 *bytes = account.spent_bytes.min(*bytes);
                 account.spent_bytes -= *bytes;
             }
-            (Op::ResizeWindow { bytes }, Some(terms)) => terms.window_bytes = *bytes,
-            (Op::Recall, Some(terms)) => terms.borrows = true,
-            (Op::Unlimit, Some(terms)) => terms.borrows = false,
-            (Op::Purge, _) if self.home.is_none() => account.purge = Some(PurgeStep::AwaitingSync),
-            (Op::Delete { .. }, _) => account.has_sent_delete = self.server.is_some(),
-            (Op::Release(_), _) if account.purge == Some(PurgeStep::AwaitingSync) => {
+            (QueueRequest::ResizeWindow { bytes }, Some(terms)) => terms.window_bytes = *bytes,
+            (QueueRequest::RevokeCredit, Some(terms)) => terms.uses_global_prefetch = true,
+            (QueueRequest::RemoveLimit, Some(terms)) => terms.uses_global_prefetch = false,
+            (QueueRequest::Purge, _) if self.home.is_none() => {
+                account.purge = Some(PurgeStep::AwaitingSync)
+            }
+            (QueueRequest::Delete { .. }, _) => account.has_sent_delete = self.server.is_some(),
+            (QueueRequest::Release(_), _) if account.purge == Some(PurgeStep::AwaitingSync) => {
                 account.purge = Some(PurgeStep::Withdrawn);
             }
             _ => {}
         }
-        account.calls.extend(op.answer_if_gone().map(|_| op));
+        account.calls.extend(op.reply_if_gone().map(|_| op));
         let op = account.first_step(op);
-        self.send(Ask::Op { handle, op }, &[], network);
+        self.send(ProxyRequest::Request { handle, op }, &[], network);
         self.forget_if_idle(handle);
     }
 
-    pub fn handle_answer(
+    pub fn handle_response(
         &mut self,
         (from, session): (NodeId, u32),
-        answer: Answer,
+        answer: ProxyResponse,
         payload: &[u8],
-        meters: &QueueMeters,
-        out: &mut Outlets,
+        meters: &QueueMetrics,
+        out: &mut ProxyContext,
     ) {
         match answer {
             _ if session != self.session => {}
-            Answer::Opened if self.server.is_none() => self.attach(from, out),
+            ProxyResponse::Opened if self.server.is_none() => self.attach(from, out),
             _ if self.server != Some(from) => {}
-            Answer::Opened => {}
-            Answer::Closed => self.detach(out),
-            Answer::Event {
+            ProxyResponse::Opened => {}
+            ProxyResponse::Closed => self.detach(out),
+            ProxyResponse::Event {
                 event:
                     Event::Confirmed {
                         first,
@@ -216,23 +223,23 @@ impl Relay {
                     first,
                     count,
                     if accepted {
-                        Reception::Accepted
+                        ProxyResult::Accepted
                     } else {
-                        Reception::Refused
+                        ProxyResult::Refused
                     },
-                    out.joins,
+                    out.pending_publishes,
                 );
             }
-            Answer::Event { handle, event } => self.pass_on(handle, event, payload, out),
-            Answer::Status => {
-                let status: Status = wire::decode(payload);
+            ProxyResponse::Event { handle, event } => self.pass_on(handle, event, payload, out),
+            ProxyResponse::Status => {
+                let status: QueueStatus = wire::decode(payload);
                 status.show(self.status.as_deref(), meters);
                 **self.status.get_or_insert_default() = status;
             }
         }
     }
 
-    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, out: &mut Outlets) {
+    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, out: &mut ProxyContext) {
         match self.server {
             Some(server) if server == node && !is_up => self.detach(out),
             Some(_) => {}
@@ -242,14 +249,14 @@ impl Relay {
 
     /// Seeks a session if there is none, and answers what need not wait for one. Returns whether to have the catalog
     /// delete the queue, because a client wants that and the queue cannot be asked.
-    pub fn advance(&mut self, out: &mut Outlets) -> bool {
+    pub fn advance(&mut self, out: &mut ProxyContext) -> bool {
         if self.server.is_some() {
             self.report_received(out);
             return false;
         }
-        let is_home_down = self.home.is_some_and(|home| !out.network.reaches(home));
+        let is_home_down = self.home.is_some_and(|home| !out.peers.reaches(home));
         if is_home_down {
-            self.give_up(Reception::Unreachable, out, |op| {
+            self.give_up(ProxyResult::Unreachable, out, |op| {
                 (op != FORCED_DELETE).then(|| answer_if_down(op)).flatten()
             });
         }
@@ -258,10 +265,10 @@ impl Relay {
             return false;
         }
         self.retry_at = out.now + RETRY_INTERVAL;
-        let open = Note::Ask(self.session, Ask::Open);
+        let open = PeerMessage::ProxyRequest(self.session, ProxyRequest::Open);
         match self.home {
-            Some(home) => out.network.send(home, self.queue, open, &[]),
-            None => out.network.broadcast(self.queue, open),
+            Some(home) => out.peers.send(home, self.queue, open, &[]),
+            None => out.peers.broadcast(self.queue, open),
         }
         let has_waited = is_home_down || self.lost_at + DELETE_PATIENCE <= out.now;
         if !has_waited || !self.awaits_deletion() {
@@ -273,7 +280,7 @@ impl Relay {
         true
     }
 
-    pub fn next_timeout(&self, network: &Network) -> Option<SteadyTime> {
+    pub fn next_timeout(&self, network: &PeerOutbox) -> Option<SteadyTime> {
         let has_hope =
             || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
         let has_work = match self.server {
@@ -284,76 +291,77 @@ impl Relay {
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
-    pub fn close(&mut self, meters: &QueueMeters, out: &mut Outlets) {
+    pub fn close(&mut self, meters: &QueueMetrics, out: &mut ProxyContext) {
         let removed = Event::Reply(Reply::Removed(
             (meters.ready.get() + meters.delayed.get()) as u32,
         ));
         // What never reached a queue that is replaced by an empty one must not pass for stored.
         let reception = if self.server.is_some() {
-            Reception::Accepted
+            ProxyResult::Accepted
         } else {
-            Reception::Unreachable
+            ProxyResult::Unreachable
         };
         self.give_up(reception, out, |op| {
-            if matches!(op, Op::Delete { .. }) {
+            if matches!(op, QueueRequest::Delete { .. }) {
                 Some(removed)
             } else {
-                op.answer_if_gone()
+                op.reply_if_gone()
             }
         });
     }
 
     /// Tells the server of the large messages that have come, once this shard has room for more.
-    fn report_received(&mut self, out: &mut Outlets) {
+    fn report_received(&mut self, out: &mut ProxyContext) {
         if self.received_large_count == 0 {
             return;
         }
         if out.outbox.budget.admit_relay(out.now) {
             let count = std::mem::take(&mut self.received_large_count);
-            self.send(Ask::Received { count }, &[], out.network);
+            self.send(ProxyRequest::Received { count }, &[], out.peers);
         } else {
             self.retry_at = out.now + BUDGET_POLL_INTERVAL;
         }
     }
 
-    fn attach(&mut self, server: NodeId, out: &mut Outlets) {
+    fn attach(&mut self, server: NodeId, out: &mut ProxyContext) {
         self.let_leavers_go(out.outbox);
         self.server = Some(server);
         let (mut subscriptions, mut calls) = (Vec::new(), Vec::new());
         for (&handle, account) in &mut self.accounts {
             (account.is_resuming, account.spent_bytes) = (account.terms.is_some(), 0);
-            subscriptions.extend(account.terms.map(|terms| Ask::Op {
+            subscriptions.extend(account.terms.map(|terms| ProxyRequest::Request {
                 handle,
-                op: Op::Consume(terms),
+                op: QueueRequest::Consume(terms),
             }));
             for &op in &account.calls {
-                account.has_sent_delete |= matches!(op, Op::Delete { .. });
+                account.has_sent_delete |= matches!(op, QueueRequest::Delete { .. });
                 let op = account.first_step(op);
-                calls.push(Ask::Op { handle, op });
+                calls.push(ProxyRequest::Request { handle, op });
             }
         }
         subscriptions
             .into_iter()
-            .for_each(|ask| self.send(ask, &[], out.network));
-        (0..self.publishes.len()).for_each(|index| self.send_publish(index, out.network));
+            .for_each(|ask| self.send(ask, &[], out.peers));
+        (0..self.publishes.len()).for_each(|index| self.send_publish(index, out.peers));
         calls
             .into_iter()
-            .for_each(|ask| self.send(ask, &[], out.network));
+            .for_each(|ask| self.send(ask, &[], out.peers));
     }
 
-    fn detach(&mut self, out: &mut Outlets) {
+    fn detach(&mut self, out: &mut ProxyContext) {
         (self.server, self.status, self.session) = (None, None, self.session.wrapping_add(1));
         (self.lost_at, self.retry_at) = (out.now, out.now);
         for account in self
             .accounts
             .values()
-            .filter(|it| it.held_count > 0 || it.calls.contains(&Op::Sync))
+            .filter(|it| it.held_count > 0 || it.calls.contains(&QueueRequest::Sync))
         {
-            out.outbox.tell(account.client, Event::Lapsed);
+            out.outbox
+                .send_event(account.client, Event::DeliveriesRequeued);
         }
         // A classic queue cannot tell a resend from a new message.
         if self.home.is_some() {
-            self.give_up(Reception::Unreachable, out, answer_if_down);
+            self.give_up(ProxyResult::Unreachable, out, answer_if_down);
         }
         for account in self.accounts.values_mut() {
             let refusal = match account.purge {
@@ -362,9 +370,9 @@ impl Relay {
                 Some(PurgeStep::AwaitingSync) | None => continue,
             };
             account.purge = None;
-            account.end_call(|op| *op == Op::Purge);
+            account.end_call(|op| *op == QueueRequest::Purge);
             let reply = Event::Reply(Reply::Refused(refusal));
-            out.outbox.tell(account.client, reply);
+            out.outbox.send_event(account.client, reply);
         }
         self.received_large_count = 0;
     }
@@ -372,25 +380,26 @@ impl Relay {
     /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
     fn give_up(
         &mut self,
-        reception: Reception,
-        out: &mut Outlets,
-        answer: impl Fn(Op) -> Option<Event>,
+        reception: ProxyResult,
+        out: &mut ProxyContext,
+        answer: impl Fn(QueueRequest) -> Option<Event>,
     ) {
         self.confirm(
             self.first_number,
             self.publishes.len() as u32,
             reception,
-            out.joins,
+            out.pending_publishes,
         );
         for account in self.accounts.values_mut() {
             let is_leaving = account.is_leaving();
             account.calls.retain(|&op| {
                 answer(op)
-                    .map(|event| out.outbox.tell(account.client, event))
+                    .map(|event| out.outbox.send_event(account.client, event))
                     .is_none()
             });
             if account.terms.take().is_some() && !is_leaving {
-                out.outbox.tell(account.client, Event::Ended);
+                out.outbox
+                    .send_event(account.client, Event::ConsumerCancelled);
             }
             account.held_count = 0;
         }
@@ -404,26 +413,36 @@ impl Relay {
             .values_mut()
             .filter(|account| account.is_leaving())
         {
-            if account.calls.iter().any(|op| matches!(op, Op::Release(_))) {
+            if account
+                .calls
+                .iter()
+                .any(|op| matches!(op, QueueRequest::Release(_)))
+            {
                 account.held_count = 0;
             }
             account.terms = None;
             account.purge = None;
             for op in account.calls.drain(..) {
                 let refusal = match op {
-                    Op::Delete { .. } if account.has_sent_delete => Refusal::Interrupted,
+                    QueueRequest::Delete { .. } if account.has_sent_delete => Refusal::Interrupted,
                     _ if self.home.is_some() => Refusal::Unreachable,
                     _ => Refusal::NoMajority,
                 };
                 if let Some(event) = answer_without_queue(op, refusal) {
-                    outbox.tell(account.client, event);
+                    outbox.send_event(account.client, event);
                 }
             }
         }
         self.forget_idle();
     }
 
-    fn confirm(&mut self, first: u64, count: u32, reception: Reception, joins: &mut Joins) {
+    fn confirm(
+        &mut self,
+        first: u64,
+        count: u32,
+        reception: ProxyResult,
+        joins: &mut PendingPublishes,
+    ) {
         for number in first.max(self.first_number)..first + u64::from(count) {
             if let Some(publish) = self
                 .publishes
@@ -431,11 +450,11 @@ impl Relay {
                 .and_then(Option::take)
             {
                 self.waiting_bytes -= u64::from(publish.meta.weight_bytes());
-                let is_taken = reception == Reception::Refused && publish.takes_refusal;
+                let is_taken = reception == ProxyResult::Refused && publish.takes_refusal;
                 joins.answer(
-                    publish.join,
+                    publish.pending,
                     if is_taken {
-                        Reception::Accepted
+                        ProxyResult::Accepted
                     } else {
                         reception
                     },
@@ -452,7 +471,7 @@ impl Relay {
     }
 
     #[inline]
-    fn pass_on(&mut self, handle: u32, mut event: Event, message: &[u8], out: &mut Outlets) {
+    fn pass_on(&mut self, handle: u32, mut event: Event, message: &[u8], out: &mut ProxyContext) {
         self.received_large_count += u32::from(message.len() >= LARGE_MESSAGE_BYTES);
         let Some(account) = self.accounts.get_mut(&handle) else {
             return;
@@ -464,8 +483,8 @@ impl Relay {
             match account.purge.take() {
                 Some(PurgeStep::AwaitingSync) => {
                     account.purge = Some(PurgeStep::Sent);
-                    let op = Op::Purge;
-                    return self.send(Ask::Op { handle, op }, &[], out.network);
+                    let op = QueueRequest::Purge;
+                    return self.send(ProxyRequest::Request { handle, op }, &[], out.peers);
                 }
                 Some(PurgeStep::Withdrawn) => {
                     event = Event::Reply(Reply::Refused(Refusal::NoMajority));
@@ -481,11 +500,11 @@ impl Relay {
         }
     }
 
-    fn send_publish(&self, index: usize, network: &mut Network) {
-        if let Some(Unconfirmed { meta, message, .. }) = &self.publishes[index] {
+    fn send_publish(&self, index: usize, network: &mut PeerOutbox) {
+        if let Some(ProxiedPublish { meta, message, .. }) = &self.publishes[index] {
             let (number, open_count) = (self.first_number + index as u64, index as u32 + 1);
             self.send(
-                Ask::Publish {
+                ProxyRequest::Publish {
                     number,
                     open_count,
                     meta: *meta,
@@ -496,9 +515,14 @@ impl Relay {
         }
     }
 
-    fn send(&self, ask: Ask, payload: &[u8], network: &mut Network) {
+    fn send(&self, ask: ProxyRequest, payload: &[u8], network: &mut PeerOutbox) {
         if let Some(server) = self.server {
-            network.send(server, self.queue, Note::Ask(self.session, ask), payload);
+            network.send(
+                server,
+                self.queue,
+                PeerMessage::ProxyRequest(self.session, ask),
+                payload,
+            );
         }
     }
 
@@ -508,14 +532,14 @@ impl Relay {
             .any(|account| account.calls.contains(&FORCED_DELETE))
     }
 
-    fn handle_of(&mut self, client: Client) -> u32 {
+    fn handle_of(&mut self, client: ConsumerAddress) -> u32 {
         *self.handles.entry(client).or_insert_with(|| {
             self.last_handle = self.last_handle.wrapping_add(1);
             while self.accounts.contains_key(&self.last_handle) {
                 self.last_handle = self.last_handle.wrapping_add(1);
             }
             let calls = VecDeque::new();
-            let account = Account {
+            let account = ProxiedConsumer {
                 client,
                 terms: None,
                 is_resuming: false,
@@ -548,15 +572,15 @@ impl Relay {
     }
 }
 
-impl Account {
+impl ProxiedConsumer {
     fn is_idle(&self) -> bool {
         self.terms.is_none() && self.calls.is_empty() && self.held_count == 0
     }
 
     /// What to send to the queue when a call begins.
-    fn first_step(&self, op: Op) -> Op {
+    fn first_step(&self, op: QueueRequest) -> QueueRequest {
         match op {
-            Op::Purge if self.purge.is_some() => Op::Sync,
+            QueueRequest::Purge if self.purge.is_some() => QueueRequest::Sync,
             op => op,
         }
     }
@@ -564,7 +588,7 @@ impl Account {
     fn is_leaving(&self) -> bool {
         self.calls
             .iter()
-            .any(|op| matches!(op, Op::Cancel | Op::Release(_)))
+            .any(|op| matches!(op, QueueRequest::Cancel | QueueRequest::Release(_)))
     }
 
     /// Takes account of an event, and returns what the client is to see of it.
@@ -575,34 +599,38 @@ impl Account {
                 self.held_count += u64::from(self.terms.is_some_and(|terms| !terms.no_ack));
                 self.spent_bytes = self.spent_bytes.saturating_add(delivery.weight_bytes);
             }
-            Event::Got(..) => match self
+            Event::GetOk(..) => match self
                 .calls
                 .iter_mut()
-                .find(|op| matches!(op, Op::Get { .. } | Op::Peek { .. }))
+                .find(|op| matches!(op, QueueRequest::Get { .. } | QueueRequest::Peek { .. }))
             {
-                Some(Op::Peek { offset, count }) => {
+                Some(QueueRequest::Peek { offset, count }) => {
                     (*offset, *count) = (*offset + 1, count.saturating_sub(1))
                 }
                 _ => {
-                    let get = self.end_call(|op| matches!(op, Op::Get { .. }));
-                    self.held_count += u64::from(get == Some(Op::Get { no_ack: false }));
+                    let get = self.end_call(|op| matches!(op, QueueRequest::Get { .. }));
+                    self.held_count += u64::from(get == Some(QueueRequest::Get { no_ack: false }));
                 }
             },
-            Event::Repaid => _ = self.end_call(|op| *op == Op::Recall),
+            Event::CreditRevoked => _ = self.end_call(|op| *op == QueueRequest::RevokeCredit),
             Event::Reply(reply) if std::mem::take(&mut self.is_resuming) => {
                 return self
                     .terms
                     .take_if(|_| reply != Reply::Done)
-                    .map(|_| Event::Ended);
+                    .map(|_| Event::ConsumerCancelled);
             }
             Event::Reply(Reply::Released) => {
-                self.end_call(|op| matches!(op, Op::Release(_)));
+                self.end_call(|op| matches!(op, QueueRequest::Release(_)));
                 (self.terms, self.held_count) = (None, 0);
             }
             Event::Reply(reply) => {
-                match self.end_call(|op| !matches!(op, Op::Release(_) | Op::Recall)) {
-                    Some(Op::Consume(terms)) if reply == Reply::Done => self.terms = Some(terms),
-                    Some(Op::Cancel) => self.terms = None,
+                match self.end_call(|op| {
+                    !matches!(op, QueueRequest::Release(_) | QueueRequest::RevokeCredit)
+                }) {
+                    Some(QueueRequest::Consume(terms)) if reply == Reply::Done => {
+                        self.terms = Some(terms)
+                    }
+                    Some(QueueRequest::Cancel) => self.terms = None,
                     _ => {}
                 }
             }
@@ -611,18 +639,18 @@ impl Account {
         Some(event)
     }
 
-    fn end_call(&mut self, is_answered: impl Fn(&Op) -> bool) -> Option<Op> {
+    fn end_call(&mut self, is_answered: impl Fn(&QueueRequest) -> bool) -> Option<QueueRequest> {
         self.calls.remove(self.calls.iter().position(is_answered)?)
     }
 }
 
-fn answer_if_down(op: Op) -> Option<Event> {
+fn answer_if_down(op: QueueRequest) -> Option<Event> {
     answer_without_queue(op, Refusal::Unreachable)
 }
 
 /// The answer to a call that no queue will see. Those that only let go of something succeed.
-fn answer_without_queue(op: Op, refusal: Refusal) -> Option<Event> {
-    match op.answer_if_gone()? {
+fn answer_without_queue(op: QueueRequest, refusal: Refusal) -> Option<Event> {
+    match op.reply_if_gone()? {
         Event::Reply(Reply::Gone | Reply::Removed(_)) => {
             Some(Event::Reply(Reply::Refused(refusal)))
         }

@@ -14,21 +14,21 @@ use protobuf::Message as _;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 use raft::{ProgressState, RawNode, StateRole};
 
-pub use self::body_repair::BodyNote;
+pub use self::body_repair::BodyMessage;
 use self::body_repair::BodyRepair;
 use self::flow::CommitWatch;
 use self::log_repair::LogRepair;
 use super::checkpoints::Checkpoints;
-use super::contents::{Inventory, Summary};
+use super::contents::{SnapshotIndex, SnapshotMeta};
 use super::membership::{self, Reconciler, Step};
-use super::pulse::{ELECTION_TICKS, MAX_ELECTION_TICKS, Pulse};
+use super::pulse::{ELECTION_TICKS, MAX_ELECTION_TICKS, Ticker};
 use super::raft_log::{RaftLog, snapshot_of};
-use super::transfer::Transfers;
-use super::wire::{self, Note, ReplicaNote};
-use super::{Arrival, Contents, Loader, Surroundings};
+use super::transfer::SnapshotSender;
+use super::wire::{self, PeerMessage, ReplicaMessage};
+use super::{Applied, Loader, ReplicaContext, ReplicaState};
 use crate::message::{GroupMembers, NodeId, QueueId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
-use crate::store::{Recovered, Store, Ticket};
+use crate::store::{Lsn, Recovered, Store};
 
 /// Feed it with [`handle_note`](Self::handle_note), [`handle_peer`](Self::handle_peer) and [`propose`](Self::propose),
 /// and then call [`advance`](Self::advance). Call that also at [`next_timeout`](Self::next_timeout), when the catalog
@@ -36,18 +36,18 @@ use crate::store::{Recovered, Store, Ticket};
 pub struct Replica {
     queue: QueueId,
     node: RawNode<RaftLog>,
-    contents: Contents,
+    state: ReplicaState,
     /// Each `Ready` that waits for the disk: its number, and the messages that may go afterwards.
-    unsynced: VecDeque<(Ticket, u64, Vec<Message>)>,
+    unsynced: VecDeque<(Lsn, u64, Vec<Message>)>,
     /// Covers the current term and vote, and what the replica is known to have acknowledged.
-    vote_ticket: Ticket,
+    vote_ticket: Lsn,
     checkpoints: Checkpoints,
     /// Nothing happens until this is synced. A message that was removed must be gone from the disk before it can return.
-    pause: Option<(Ticket, AfterSync)>,
-    transfers: Transfers,
+    pause: Option<(Lsn, AfterSync)>,
+    snapshot_sender: SnapshotSender,
     /// Where the snapshot that is coming in has got to.
     wanted_from: Option<Seq>,
-    pulse: Pulse,
+    ticker: Ticker,
     reconciler: Reconciler,
     commit_watch: CommitWatch,
     /// The latest generation that this replica has seen at work while it was itself of an earlier one.
@@ -63,7 +63,7 @@ enum AfterSync {
     /// Shows Raft a snapshot whose messages are in the store.
     Install {
         message: Box<Message>,
-        summary: Box<Summary>,
+        summary: Box<SnapshotMeta>,
     },
     Found {
         generation: u64,
@@ -76,15 +76,15 @@ impl Replica {
         queue: QueueId,
         (loader, found): (Loader, Recovered),
         initial: &[NodeId],
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) -> Self {
-        let me = around.network.me();
+        let me = around.peers.me();
         let is_founder = loader.is_empty() && initial.first() == Some(&me);
         let has_damage = loader.has_damage();
         let mut log = loader.finish(match initial.contains(&me) {
             // The damaged record may be its only checkpoint.
-            _ if has_damage => Summary::empty(around.generation.number),
-            true => Summary::founding(
+            _ if has_damage => SnapshotMeta::empty(around.generation.number),
+            true => SnapshotMeta::founding(
                 initial,
                 found
                     .messages
@@ -92,7 +92,7 @@ impl Replica {
                     .last()
                     .map_or(Seq(1), |(seq, _)| seq.next()),
             ),
-            false => Summary::default(),
+            false => SnapshotMeta::default(),
         });
         let log_repair = log.take_entries_after_damage().map(|entries| {
             tracing::error!(
@@ -101,18 +101,18 @@ impl Replica {
             );
             Box::new(LogRepair::new(entries, around.now.steady))
         });
-        let pulse = Pulse::new(log.summary().term, around.random);
+        let pulse = Ticker::new(log.summary().term, around.random);
         let mut replica = Self {
             queue,
-            contents: Contents::new(queue, log.summary().clone(), found),
+            state: ReplicaState::new(queue, log.summary().clone(), found),
             node: raft_node(me, log),
             unsynced: VecDeque::new(),
-            vote_ticket: Ticket::default(),
+            vote_ticket: Lsn::default(),
             checkpoints: Checkpoints::default(),
             pause: None,
-            transfers: Transfers::default(),
+            snapshot_sender: SnapshotSender::default(),
             wanted_from: None,
-            pulse,
+            ticker: pulse,
             reconciler: Reconciler::default(),
             commit_watch: CommitWatch::default(),
             heard_generation: 0,
@@ -130,18 +130,18 @@ impl Replica {
         replica
     }
 
-    pub fn contents(&self) -> &Contents {
-        &self.contents
+    pub fn state(&self) -> &ReplicaState {
+        &self.state
     }
 
     /// As this replica has applied them. One that has nothing yet knows of none.
     pub fn members(&self) -> &GroupMembers {
-        &self.contents.summary.members
+        &self.state.meta.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders committed.
     pub fn serving_term(&self) -> Option<u64> {
-        Some(self.node.raft.term).filter(|&term| self.leads() && self.contents.summary.term == term)
+        Some(self.node.raft.term).filter(|&term| self.leads() && self.state.meta.term == term)
     }
 
     /// How many entries are on their way to being applied, or `None` while nothing may be proposed.
@@ -151,7 +151,7 @@ impl Replica {
             .then(|| raft.raft_log.last_index() - raft.raft_log.applied)
     }
 
-    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, around: &mut Surroundings<D>) {
+    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, around: &mut ReplicaContext<D>) {
         // It is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
         self.node
@@ -161,15 +161,13 @@ impl Replica {
     }
 
     /// Passes the lead to `heir`, or to whoever is best placed.
-    pub fn hand_over<D: Disk>(&mut self, heir: Option<NodeId>, around: &mut Surroundings<D>) {
-        let best = || {
-            membership::transferee(
-                &self.node.raft,
-                self.members(),
-                around.wanted,
-                around.network,
-            )
-        };
+    pub fn transfer_leadership<D: Disk>(
+        &mut self,
+        heir: Option<NodeId>,
+        around: &mut ReplicaContext<D>,
+    ) {
+        let best =
+            || membership::transferee(&self.node.raft, self.members(), around.wanted, around.peers);
         if let Some(heir) = heir.or_else(best).filter(|_| self.pause.is_none()) {
             self.node.transfer_leader(heir.0);
             self.wake(around);
@@ -178,7 +176,7 @@ impl Replica {
 
     /// At the leader, how many of the wanted members vote, have caught up and have no damage. Operators
     /// stop a node on the strength of this, so it must never count a replica that cannot help elect a leader.
-    pub fn in_sync_count<D: Disk>(&self, around: &Surroundings<D>) -> usize {
+    pub fn in_sync_count<D: Disk>(&self, around: &ReplicaContext<D>) -> usize {
         // A joint configuration also needs a majority of the outgoing voters, who may have none to spare.
         if !self.leads() || self.members().is_joint() {
             return 0;
@@ -190,7 +188,7 @@ impl Replica {
         for node in self.members().all_voters() {
             // A replica goes by the old voters until it knows that their change is committed.
             let knows_voters = membership::knows_commit(raft, node, change_index);
-            let is_near = membership::is_near(raft, node, around.network);
+            let is_near = membership::is_near(raft, node, around.peers);
             if !around.wanted.contains(&node) {
                 unwanted_count += 1;
             } else if knows_voters && is_near && !self.has_damage(node, around) {
@@ -204,7 +202,7 @@ impl Replica {
     pub fn check_invariants(&self) {
         let raft_log = &self.node.raft.raft_log;
         let checkpoint = self.node.store().summary().index;
-        let applied = self.contents.summary.index;
+        let applied = self.state.meta.index;
         assert!(
             checkpoint <= applied,
             "a checkpoint covers entries that are not applied"
@@ -229,7 +227,7 @@ impl Replica {
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
         let next_poll = self.log_repair.as_ref().map(|repair| repair.next_timeout());
-        let of_raft = self.pulse.next_tick().into_iter().chain(next_poll);
+        let of_raft = self.ticker.next_tick().into_iter().chain(next_poll);
         let of_raft = of_raft.filter(|_| self.pause.is_none());
         of_raft.chain(self.body_repair.next_timeout()).min()
     }
@@ -238,15 +236,15 @@ impl Replica {
         self.pause.is_none() && self.node.has_ready()
     }
 
-    pub fn wake<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        self.pulse.wake(around);
+    pub fn wake<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        self.ticker.wake(around);
     }
 
     pub fn handle_peer<D: Disk>(
         &mut self,
         node: NodeId,
         is_up: bool,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         self.wake(around);
         if !is_up {
@@ -259,55 +257,55 @@ impl Replica {
     }
 
     /// The note must have been sent in the catalog's current generation.
-    pub fn handle_note<D: Disk>(
+    pub fn handle_message<D: Disk>(
         &mut self,
         from: NodeId,
-        note: ReplicaNote,
+        note: ReplicaMessage,
         payload: Bytes,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         // Repairs promise nothing to Raft, so they go on whatever state the replica is in.
         match note {
-            ReplicaNote::Body(seq, note) => {
+            ReplicaMessage::Body(seq, note) => {
                 return self.handle_body_note(from, seq, note, &payload, around);
             }
-            ReplicaNote::LogPoll => return self.answer_log_poll(from, around),
-            ReplicaNote::LogStatus => {
+            ReplicaMessage::LogPoll => return self.answer_log_poll(from, around),
+            ReplicaMessage::LogStatus => {
                 let generation = around.generation.number;
                 return self.handle_log_status(from, wire::decode(&payload), generation);
             }
             _ => {}
         }
         if self.is_fenced(around) {
-            if matches!(note, ReplicaNote::Raft | ReplicaNote::Retire { .. })
+            if matches!(note, ReplicaMessage::Raft | ReplicaMessage::Retire { .. })
                 && !around.generation.is_sealed
             {
                 self.heard_generation = around.generation.number;
             }
             return;
         }
-        let (raft, applied) = (&self.node.raft, &self.contents.summary);
+        let (raft, applied) = (&self.node.raft, &self.state.meta);
         let is_from_leader = raft.leader_id == from.0;
-        let is_wanted = around.wanted.contains(&around.network.me());
+        let is_wanted = around.wanted.contains(&around.peers.me());
         match note {
             _ if self.pause.is_some() => {}
-            ReplicaNote::Raft => {
+            ReplicaMessage::Raft => {
                 let message = Message::parse_from_carllerche_bytes(&payload);
                 self.step(
                     message.expect("all nodes of a cluster write one format"),
                     around,
                 );
             }
-            ReplicaNote::Rest { term, commit }
+            ReplicaMessage::Quiesce { term, commit }
                 if is_from_leader
                     && is_wanted
                     && (raft.term, raft.raft_log.committed) == (term, commit) =>
             {
-                self.pulse.rest();
+                self.ticker.quiesce();
             }
             // The sender may erase itself only once its removal is in this leader's checkpoint.
             // Before that, a restart could bring back a configuration that needs its vote.
-            ReplicaNote::Unwanted
+            ReplicaMessage::Unwanted
                 if self.serving_term().is_some()
                     && around.generation.founder.is_none()
                     && raft.prs().get(from.0).is_none()
@@ -316,53 +314,54 @@ impl Replica {
                 around.send(
                     from,
                     self.queue,
-                    ReplicaNote::Retire {
+                    ReplicaMessage::Retire {
                         term: applied.term,
                         index: applied.index,
                     },
                 );
             }
-            ReplicaNote::Retire { term, index }
+            ReplicaMessage::Retire { term, index }
                 if !is_wanted
                     && applied.index > 0
                     && (raft.raft_log.last_term(), raft.raft_log.last_index()) <= (term, index) =>
             {
                 self.erase(around);
             }
-            ReplicaNote::Offer { number } if is_from_leader && !around.store.is_congested() => {
+            ReplicaMessage::SnapshotOffer { number }
+                if is_from_leader && !around.store.is_congested() =>
+            {
                 around.send(
                     from,
                     self.queue,
-                    ReplicaNote::Want {
+                    ReplicaMessage::SnapshotRequest {
                         number,
                         from: self.wanted_from.unwrap_or(applied.next_seq),
                     },
                 );
             }
-            ReplicaNote::Want { number, from: seq } => {
-                self.transfers
-                    .handle_want(from, number, (seq, around.limits.portion_bytes))
-            }
+            ReplicaMessage::SnapshotRequest { number, from: seq } => self
+                .snapshot_sender
+                .handle_request(from, number, (seq, around.limits.chunk_bytes)),
             // Accept a snapshot message only if the leader read it at a later index than ours.
             // Otherwise it could bring back a message that we have removed.
-            ReplicaNote::Copy {
+            ReplicaMessage::SnapshotChunk {
                 applied: index,
                 seq,
                 meta,
             } if is_from_leader && index > applied.index => {
-                self.contents.add_copy(seq, meta, &payload, around.store);
+                self.state.add_copy(seq, meta, &payload, around.store);
                 self.wanted_from = Some(seq.next());
                 self.wake(around);
             }
-            ReplicaNote::Forgotten { term } if self.leads() && term == raft.term => {
+            ReplicaMessage::Forgotten { term } if self.leads() && term == raft.term => {
                 self.handle_forgotten(from);
                 self.wake(around);
             }
-            ReplicaNote::DiskBehind => self.commit_watch.excuse(),
-            ReplicaNote::Floor(floor) if is_from_leader => {
-                self.contents.raise_floor(floor, around.store)
+            ReplicaMessage::DiskBehind => self.commit_watch.excuse(),
+            ReplicaMessage::LowWaterMark(floor) if is_from_leader => {
+                self.state.raise_floor(floor, around.store)
             }
-            ReplicaNote::Finish { term } if is_from_leader && term == raft.term => {
+            ReplicaMessage::SnapshotDone { term } if is_from_leader && term == raft.term => {
                 self.finish_snapshot(wire::decode(&payload), around.store);
             }
             _ => {}
@@ -370,7 +369,11 @@ impl Replica {
     }
 
     /// Does all that is due. The changes that this replica proposed while serving are added to `arrivals`.
-    pub fn advance<D: Disk>(&mut self, arrivals: &mut Vec<Arrival>, around: &mut Surroundings<D>) {
+    pub fn advance<D: Disk>(
+        &mut self,
+        arrivals: &mut Vec<Applied>,
+        around: &mut ReplicaContext<D>,
+    ) {
         if self.is_fenced(around) {
             self.stand_down();
         }
@@ -386,7 +389,7 @@ impl Replica {
             Some((_, AfterSync::Resume)) | None => {}
         }
         if self
-            .pulse
+            .ticker
             .next_tick()
             .is_some_and(|at| at <= around.now.steady)
             && installed.is_none()
@@ -401,20 +404,16 @@ impl Replica {
                 self.send(messages, around);
             }
             // A snapshot counts as applied only once it is synced.
-            self.node.advance_apply_to(
-                self.contents
-                    .summary
-                    .index
-                    .min(self.node.raft.raft_log.persisted),
-            );
+            self.node
+                .advance_apply_to(self.state.meta.index.min(self.node.raft.raft_log.persisted));
             if !self.node.has_ready() {
                 break;
             }
             self.handle_ready(&mut installed, arrivals, around);
         }
         if self.leads() {
-            self.transfers
-                .advance(self.queue, self.node.raft.term, &self.contents, around);
+            self.snapshot_sender
+                .advance(self.queue, self.node.raft.term, &self.state, around);
         }
         self.repair_bodies(around);
         if self.log_repair.is_some() {
@@ -433,7 +432,7 @@ impl Replica {
         self.pause = Some((store.ticket(), then));
     }
 
-    fn step<D: Disk>(&mut self, mut message: Message, around: &mut Surroundings<D>) {
+    fn step<D: Disk>(&mut self, mut message: Message, around: &mut ReplicaContext<D>) {
         let kind = message.msg_type;
         let raft = &self.node.raft;
         let is_behind_disk = raft.raft_log.persisted < raft.raft_log.last_index();
@@ -447,7 +446,7 @@ impl Replica {
             }
             MessageType::MsgTimeoutNow => is_behind_disk || self.has_forgotten_entries(),
             MessageType::MsgAppend => {
-                around.store.is_full() || (around.is_overrun() && is_behind_disk)
+                around.store.is_full() || (around.is_over_hard_limit() && is_behind_disk)
             }
             MessageType::MsgAppendResponse => {
                 self.leads() && self.contradicts_acknowledged(&message)
@@ -461,7 +460,7 @@ impl Replica {
             MessageType::MsgHeartbeat => {
                 self.check_acknowledged(&mut message, around);
                 if is_behind_disk || around.store.is_full() {
-                    around.send(NodeId(message.from), self.queue, ReplicaNote::DiskBehind);
+                    around.send(NodeId(message.from), self.queue, ReplicaMessage::DiskBehind);
                 }
                 _ = self.node.step(message);
             }
@@ -476,18 +475,18 @@ impl Replica {
         }
     }
 
-    fn tick<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        self.pulse.beat(&self.node.raft, around);
+    fn tick<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        self.ticker.tick(&self.node.raft, around);
         if self.leads() {
             self.node.tick();
             return self.lead(around);
         }
-        let is_wanted = around.wanted.contains(&around.network.me());
+        let is_wanted = around.wanted.contains(&around.peers.me());
         let is_fenced = self.is_fenced(around);
-        let has_log = self.contents.summary.index > 0;
-        let has_messages = !self.contents.messages().is_empty();
+        let has_log = self.state.meta.index > 0;
+        let has_messages = !self.state.messages().is_empty();
         if !has_log && !is_fenced {
-            self.pulse.rest();
+            self.ticker.quiesce();
             if !is_wanted && has_messages {
                 self.remove_all_messages(around.store);
             }
@@ -495,41 +494,41 @@ impl Replica {
         }
         let is_to_be_erased = !is_wanted && (has_log || has_messages);
         if is_to_be_erased && around.random.usize(..ELECTION_TICKS / 2) == 0 {
-            around.broadcast(self.queue, ReplicaNote::Unwanted, &[]);
+            around.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
         }
         if is_fenced {
             if !is_to_be_erased {
-                self.pulse.rest();
+                self.ticker.quiesce();
             }
         } else if self.has_forgotten_entries() {
             // It does not campaign, but must notice that its leader is gone in order to vote for another.
             self.node.raft.election_elapsed += 1;
         } else {
-            self.pulse
-                .count_down(&mut self.node.raft, &self.contents.summary.members, around);
+            self.ticker
+                .tick_election(&mut self.node.raft, &self.state.meta.members, around);
         }
     }
 
     /// What a leader does at each tick: it offers snapshots, steps down if it is stuck, changes the
     /// members, and stops ticking if the group is idle.
-    fn lead<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn lead<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         self.offer_snapshots(around);
         self.tell_floor(around);
         if self.watch_commits(around) {
             // No follower has its whole log, so the lead cannot be transferred.
             self.stand_down();
-            self.pulse.abstain();
+            self.ticker.abstain();
             return self.wake(around);
         }
-        let (raft, members) = (&self.node.raft, &self.contents.summary.members);
-        if self.pulse.has_disk_stalled()
-            && let Some(heir) = membership::transferee(raft, members, around.wanted, around.network)
+        let (raft, members) = (&self.node.raft, &self.state.meta.members);
+        if self.ticker.has_disk_stalled()
+            && let Some(heir) = membership::transferee(raft, members, around.wanted, around.peers)
             && raft
                 .prs()
                 .get(heir.0)
                 .is_some_and(|progress| progress.matched > raft.raft_log.persisted)
         {
-            return self.hand_over(Some(heir), around);
+            return self.transfer_leadership(Some(heir), around);
         }
         // A founder takes on no other replica while the catalog could still have it found the generation again.
         if self.serving_term().is_none()
@@ -541,26 +540,26 @@ impl Replica {
         }
         match self
             .reconciler
-            .next_step(raft, members, around.wanted, around.network)
+            .next_step(raft, members, around.wanted, around.peers)
         {
             Some(Step::Propose(change)) => {
                 _ = self.node.propose_conf_change(Vec::new(), change);
                 return self.wake(around);
             }
-            Some(Step::TransferLeadership) => return self.hand_over(None, around),
+            Some(Step::TransferLeadership) => return self.transfer_leadership(None, around),
             None => {}
         }
         let (term, commit) = (raft.term, raft.raft_log.last_index());
         let reachable = || {
             raft.prs()
                 .iter()
-                .filter(|&(&id, _)| around.network.reaches(NodeId(id)))
+                .filter(|&(&id, _)| around.peers.reaches(NodeId(id)))
         };
         if raft.raft_log.applied < commit
             || reachable().any(|(_, progress)| progress.matched < commit)
         {
-            self.pulse.wake(around);
-        } else if self.pulse.has_been_idle() {
+            self.ticker.wake(around);
+        } else if self.ticker.has_been_idle() {
             let followers: Vec<_> = reachable()
                 .map(|(&id, _)| NodeId(id))
                 .filter(|id| id.0 != raft.id)
@@ -568,26 +567,26 @@ impl Replica {
             // A heartbeat that followed the note would wake them again.
             self.node.raft.msgs.clear();
             for node in followers {
-                around.send(node, self.queue, ReplicaNote::Rest { term, commit });
+                around.send(node, self.queue, ReplicaMessage::Quiesce { term, commit });
             }
-            self.pulse.rest();
+            self.ticker.quiesce();
         }
     }
 
     /// A follower that cannot take entries, for lack of room or because it is far behind, must still be able to free space.
-    fn tell_floor<D: Disk>(&self, around: &mut Surroundings<D>) {
+    fn tell_floor<D: Disk>(&self, around: &mut ReplicaContext<D>) {
         let raft = &self.node.raft;
-        let floor = ReplicaNote::Floor(self.contents.floor());
+        let floor = ReplicaMessage::LowWaterMark(self.state.floor());
         for (&id, _) in raft
             .prs()
             .iter()
-            .filter(|(_, progress)| progress.matched < self.contents.summary.index)
+            .filter(|(_, progress)| progress.matched < self.state.meta.index)
         {
             around.send(NodeId(id), self.queue, floor);
         }
     }
 
-    fn offer_snapshots<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn offer_snapshots<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let laggards = self
             .node
             .raft
@@ -595,14 +594,14 @@ impl Replica {
             .iter()
             .filter(|(_, progress)| progress.state == ProgressState::Snapshot);
         let laggards: Vec<_> = laggards.map(|(&id, _)| NodeId(id)).collect();
-        self.transfers.offer(self.queue, &laggards, around);
+        self.snapshot_sender.offer(self.queue, &laggards, around);
     }
 
     fn handle_ready<D: Disk>(
         &mut self,
-        installed: &mut Option<Summary>,
-        arrivals: &mut Vec<Arrival>,
-        around: &mut Surroundings<D>,
+        installed: &mut Option<SnapshotMeta>,
+        arrivals: &mut Vec<Applied>,
+        around: &mut ReplicaContext<D>,
     ) {
         self.shorten_probes();
         let (mut ready, store) = (self.node.ready(), around.store);
@@ -615,10 +614,10 @@ impl Replica {
         }
         let is_restored = !ready.snapshot().is_empty();
         if is_restored {
-            self.contents.summary = installed
+            self.state.meta = installed
                 .take()
                 .expect("Raft is shown no snapshot but one that is installed");
-            log.reset(self.contents.summary.clone(), store);
+            log.reset(self.state.meta.clone(), store);
             self.checkpoints = Checkpoints::default();
         }
         ready
@@ -654,15 +653,15 @@ impl Replica {
             .for_each(|entry| self.apply(entry, arrivals, store));
     }
 
-    fn apply<D: Disk>(&mut self, entry: &Entry, arrivals: &mut Vec<Arrival>, store: &Store<D>) {
+    fn apply<D: Disk>(&mut self, entry: &Entry, arrivals: &mut Vec<Applied>, store: &Store<D>) {
         if let Some(change) = membership::change_in(entry) {
             let members = self
                 .node
                 .apply_conf_change(&change)
                 .expect("a change leaves the group a voter");
-            self.contents.summary.members = membership::from_conf_state(&members);
+            self.state.meta.members = membership::from_conf_state(&members);
             if entry.entry_type == EntryType::EntryConfChange {
-                self.contents.summary.unjoint_term = entry.term;
+                self.state.meta.unjoint_term = entry.term;
             }
             self.checkpoints.note_change_of_members(entry.index);
             // A member can be elected between the proposal to remove it and its taking effect.
@@ -672,15 +671,15 @@ impl Replica {
             }
         } else if !entry.data.is_empty() {
             let is_serving = self.serving_term().is_some();
-            self.contents.apply(&entry.data, store, |arrival| {
+            self.state.apply(&entry.data, store, |arrival| {
                 arrivals.extend(is_serving.then_some(arrival))
             });
         }
-        (self.contents.summary.index, self.contents.summary.term) = (entry.index, entry.term);
+        (self.state.meta.index, self.state.meta.term) = (entry.index, entry.term);
         self.checkpoints.count_entry(RaftLog::weight_bytes(entry));
     }
 
-    fn send<D: Disk>(&mut self, messages: Vec<Message>, around: &mut Surroundings<D>) {
+    fn send<D: Disk>(&mut self, messages: Vec<Message>, around: &mut ReplicaContext<D>) {
         if self.is_fenced(around) {
             return;
         }
@@ -692,11 +691,11 @@ impl Replica {
                 self.offer_snapshots(around);
                 continue;
             }
-            around.network.send_at(
+            around.peers.send_at(
                 flow::priority_of(&message),
                 NodeId(message.to),
                 self.queue,
-                Note::Replica(around.generation.number, ReplicaNote::Raft),
+                PeerMessage::Replica(around.generation.number, ReplicaMessage::Raft),
                 |out| {
                     out.reserve(message.compute_size() as usize + 256);
                     message
@@ -707,13 +706,13 @@ impl Replica {
         }
     }
 
-    fn finish_snapshot<D: Disk>(&mut self, inventory: Inventory, store: &Store<D>) {
-        if inventory.summary.index > self.contents.summary.index {
-            self.wanted_from = self.contents.first_missing(&inventory);
+    fn finish_snapshot<D: Disk>(&mut self, inventory: SnapshotIndex, store: &Store<D>) {
+        if inventory.meta.index > self.state.meta.index {
+            self.wanted_from = self.state.first_missing(&inventory);
             if self.wanted_from.is_some() {
                 return;
             }
-            self.contents.conform(&inventory, store);
+            self.state.conform(&inventory, store);
         }
         let raft = &self.node.raft;
         let (from, to, term) = (raft.leader_id, raft.id, raft.term);
@@ -724,65 +723,66 @@ impl Replica {
             term,
             ..Message::default()
         };
-        message.set_snapshot(snapshot_of(&inventory.summary));
+        message.set_snapshot(snapshot_of(&inventory.meta));
         let install = AfterSync::Install {
             message: message.into(),
-            summary: inventory.summary.into(),
+            summary: inventory.meta.into(),
         };
         self.pause_until_synced(install, store);
     }
 
     /// Forgets all but the term, the vote and how far it has acknowledged entries. The messages stay for now.
-    fn erase<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn erase<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let hard_state = self.node.raft.hard_state();
         let last = self.last_position();
-        let summary = Summary::empty(self.contents.summary.generation);
+        let summary = SnapshotMeta::empty(self.state.meta.generation);
         let mut log = self.node.mut_store().take();
         log.set_hard_state(hard_state, around.store);
         log.raise_acknowledged(last, around.store);
         log.reset(summary.clone(), around.store);
-        self.contents.save(Seq(u64::MAX), around.store);
+        self.state.save(Seq(u64::MAX), around.store);
         self.restart(log, summary, around);
         self.pause_until_synced(AfterSync::Resume, around.store);
     }
 
     /// Only for a replica whose erasure is synced.
     fn remove_all_messages<D: Disk>(&mut self, store: &Store<D>) {
-        debug_assert_eq!(self.contents.summary.index, 0);
-        self.contents.remove_all(Seq(0)..Seq(u64::MAX), store);
+        debug_assert_eq!(self.state.meta.index, 0);
+        self.state.remove_all(Seq(0)..Seq(u64::MAX), store);
         self.wanted_from = None;
         self.pause_until_synced(AfterSync::Resume, store);
     }
 
     /// Starts a new Raft node on a log that has just been reset to `summary`.
-    fn restart<D: Disk>(&mut self, log: RaftLog, summary: Summary, around: &mut Surroundings<D>) {
-        self.node = raft_node(around.network.me(), log);
-        self.contents.restart(summary);
+    fn restart<D: Disk>(
+        &mut self,
+        log: RaftLog,
+        summary: SnapshotMeta,
+        around: &mut ReplicaContext<D>,
+    ) {
+        self.node = raft_node(around.peers.me(), log);
+        self.state.restart(summary);
         self.unsynced.clear();
         self.checkpoints = Checkpoints::default();
-        self.transfers = Transfers::default();
+        self.snapshot_sender = SnapshotSender::default();
         self.reconciler = Reconciler::default();
         self.wanted_from = None;
-        self.pulse = Pulse::new(self.node.raft.term, around.random);
+        self.ticker = Ticker::new(self.node.raft.term, around.random);
         self.wake(around);
     }
 
     /// Takes checkpoints, and frees the entries that they cover.
-    fn reclaim<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        let is_resting = self.pulse.next_tick().is_none();
-        self.checkpoints.advance(
-            self.node.mut_store(),
-            &mut self.contents,
-            is_resting,
-            around,
-        );
+    fn reclaim<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        let is_resting = self.ticker.next_tick().is_none();
+        self.checkpoints
+            .advance(self.node.mut_store(), &mut self.state, is_resting, around);
         let can_wait = self.leads()
             && self.held_bytes() <= around.limits.held_bytes / 2
-            && !around.is_overrun();
+            && !around.is_over_hard_limit();
         let awaited = self.node.raft.prs().iter().filter(|&(&id, progress)| {
             can_wait
                 && progress.state == ProgressState::Replicate
-                && around.network.reaches(NodeId(id))
+                && around.peers.reaches(NodeId(id))
         });
         let index = awaited
             .map(|(_, progress)| progress.matched)

@@ -6,10 +6,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use raft::eraftpb::EntryType;
 
-use super::contents::Change;
+use super::contents::LogCommand;
 use super::raft_log::StoredLog;
 use super::wire;
-use crate::message::{Meta, Returns, Seq, SeqMap, SeqSet};
+use crate::message::{DeliveryState, Meta, Seq, SeqMap, SeqSet};
 
 /// What a replica's entries do to the messages that its last checkpoint left in the store.
 #[derive(Default)]
@@ -17,7 +17,7 @@ pub struct Replayed {
     pub removed: SeqSet,
     /// The messages that lie only in entries.
     pub added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub returns: SeqMap<Returns>,
+    pub returns: SeqMap<DeliveryState>,
 }
 
 /// Applies every entry, committed or not. `stored` are the whole messages in the store, and `records`
@@ -43,24 +43,24 @@ pub fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
         let is_known = |seq: Seq| unknown_from.is_none_or(|first| seq < first);
         for (change, payload) in wire::frames(&entry.data) {
             match change {
-                Change::Publish { meta, .. } if !payload.is_empty() => {
+                LogCommand::Publish { meta, .. } if !payload.is_empty() => {
                     if !stored.contains(next_seq) {
                         let message = entry.data.slice_ref(payload);
                         replayed.added.insert(next_seq, (meta, message));
                     }
                     next_seq = next_seq.next();
                 }
-                Change::Remove { first, count } => {
+                LogCommand::Remove { first, count } => {
                     let seqs = (first.0..first.0 + u64::from(count)).map(Seq);
                     for seq in seqs.filter(|&seq| is_known(seq)) {
                         replayed.added.remove(&seq);
                         replayed.removed.insert(seq);
                     }
                 }
-                Change::Record { seq, returns } if is_known(seq) => {
+                LogCommand::SaveDeliveryState { seq, returns } if is_known(seq) => {
                     replayed.returns.insert(seq, returns);
                 }
-                Change::Publish { .. } | Change::Record { .. } => {}
+                LogCommand::Publish { .. } | LogCommand::SaveDeliveryState { .. } => {}
             }
         }
     }

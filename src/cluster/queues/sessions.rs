@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Network;
-use super::wire::{self, Answer, Note, Status};
+use super::PeerOutbox;
+use super::wire::{self, PeerMessage, ProxyResponse, QueueStatus};
 use crate::message::{
-    ChannelId, Client, ConnectionId, ConsumerId, Event, NodeId, QueueId, QueueMeters,
+    ChannelId, ConnectionId, ConsumerAddress, ConsumerId, Event, NodeId, QueueId, QueueMetrics,
 };
 use crate::message::{Payload, ShardId, SteadyTime, TransitCharge};
 
@@ -19,11 +19,11 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 /// The shard number that one log's guests go by, and under which their events gather in the outbox.
 #[derive(Clone, Copy, Debug)]
-pub struct Guests(pub ShardId);
+pub struct RemoteConsumerShard(pub ShardId);
 
-pub struct Sessions {
+pub struct ProxySessions {
     queue: QueueId,
-    guests: Guests,
+    guests: RemoteConsumerShard,
     open: BTreeMap<NodeId, Session>,
     /// The relays that have asked for a session, with its number.
     knocks: BTreeMap<NodeId, u32>,
@@ -41,13 +41,13 @@ struct Session {
     /// One for each large message that the relay has yet to take. They count against the shard's
     /// delivery budget, which so bounds what waits in the link and on the relay's node.
     in_transit: VecDeque<Option<Arc<TransitCharge>>>,
-    told: Option<Status>,
+    told: Option<QueueStatus>,
     quiet_until: SteadyTime,
     eager_until: SteadyTime,
 }
 
-impl Sessions {
-    pub fn new(queue: QueueId, guests: Guests) -> Self {
+impl ProxySessions {
+    pub fn new(queue: QueueId, guests: RemoteConsumerShard) -> Self {
         Self {
             queue,
             guests,
@@ -60,11 +60,11 @@ impl Sessions {
     }
 
     /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
-    pub fn knock(&mut self, from: NodeId, number: u32) -> Option<Client> {
+    pub fn request_session(&mut self, from: NodeId, number: u32) -> Option<ConsumerAddress> {
         // A relay repeats its request until the answer arrives, so on a slow link one can outlive its session. To open
         // that again would take in publishes whose predecessors were dropped, and those would then pass for stored.
         let is_over = self.closed.get(&from) == Some(&number);
-        if is_over || self.guest(from, number, 0).is_some() {
+        if is_over || self.local_address(from, number, 0).is_some() {
             return None;
         }
         let previous = self.end(from);
@@ -73,7 +73,7 @@ impl Sessions {
     }
 
     /// Returns a guest of the node's session, which must now leave.
-    pub fn end(&mut self, node: NodeId) -> Option<Client> {
+    pub fn end(&mut self, node: NodeId) -> Option<ConsumerAddress> {
         self.knocks.remove(&node);
         self.closed.remove(&node);
         self.open
@@ -82,13 +82,13 @@ impl Sessions {
     }
 
     /// Sends every relay to look for the queue elsewhere.
-    pub fn close_all(&mut self, network: &mut Network) {
+    pub fn close_all(&mut self, network: &mut PeerOutbox) {
         for (node, session) in std::mem::take(&mut self.open) {
             self.closed.insert(node, session.number);
             network.send(
                 node,
                 self.queue,
-                Note::Answer(session.number, Answer::Closed),
+                PeerMessage::ProxyResponse(session.number, ProxyResponse::Closed),
                 &[],
             );
         }
@@ -97,7 +97,7 @@ impl Sessions {
 
     /// Who a relay's client is to the queue, if the session is open.
     #[inline]
-    pub fn guest(&self, from: NodeId, number: u32, handle: u32) -> Option<Client> {
+    pub fn local_address(&self, from: NodeId, number: u32, handle: u32) -> Option<ConsumerAddress> {
         self.open
             .get(&from)
             .filter(|session| session.number == number)
@@ -142,7 +142,13 @@ impl Sessions {
 
     /// Passes on what the queue tells a guest.
     #[inline]
-    pub fn tell(&mut self, to: Client, event: Event, payload: Payload, network: &mut Network) {
+    pub fn send_event(
+        &mut self,
+        to: ConsumerAddress,
+        event: Event,
+        payload: Payload,
+        network: &mut PeerOutbox,
+    ) {
         let is_host =
             |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
         let Some((&node, session)) = self.open.iter_mut().find(is_host) else {
@@ -152,19 +158,19 @@ impl Sessions {
         match event {
             Event::Confirmed { .. } => session.verdicts.push(event),
             // A relay tells its clients of a deletion itself, once its own catalog shows that.
-            Event::Credit { .. } | Event::Ended => {}
+            Event::Credit { .. } | Event::ConsumerCancelled => {}
             _ => {
                 if let Some(shared) = payload.shared {
                     session.in_transit.push_back(shared.transit_charge());
                 }
-                let answer = Answer::Event {
+                let answer = ProxyResponse::Event {
                     handle: to.consumer.serial,
                     event,
                 };
                 network.send(
                     node,
                     self.queue,
-                    Note::Answer(session.number, answer),
+                    PeerMessage::ProxyResponse(session.number, answer),
                     payload.bytes,
                 );
             }
@@ -174,10 +180,10 @@ impl Sessions {
     /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
     pub fn flush(
         &mut self,
-        meters: &QueueMeters,
+        meters: &QueueMetrics,
         is_congested: bool,
         now: SteadyTime,
-        network: &mut Network,
+        network: &mut PeerOutbox,
     ) {
         while let Some((node, number)) = self.knocks.pop_first() {
             // The answer would be dropped, and the relay's later requests taken for repeats. It asks again.
@@ -198,18 +204,23 @@ impl Sessions {
                     eager_until: now,
                 },
             );
-            network.send(node, self.queue, Note::Answer(number, Answer::Opened), &[]);
+            network.send(
+                node,
+                self.queue,
+                PeerMessage::ProxyResponse(number, ProxyResponse::Opened),
+                &[],
+            );
         }
-        let status = Status::of(meters);
+        let status = QueueStatus::of(meters);
         self.status_due = None;
         for (&node, session) in &mut self.open {
-            let note = |answer| Note::Answer(session.number, answer);
+            let note = |answer| PeerMessage::ProxyResponse(session.number, answer);
             if node != network.me() && session.told.as_ref() != Some(&status) {
                 if session.quiet_until <= now
                     || now < session.eager_until
                     || !session.verdicts.is_empty()
                 {
-                    network.send_with(node, self.queue, note(Answer::Status), |out| {
+                    network.send_with(node, self.queue, note(ProxyResponse::Status), |out| {
                         wire::encode(out, &status)
                     });
                     (session.told, session.quiet_until) =
@@ -223,7 +234,7 @@ impl Sessions {
                     network.send(
                         node,
                         self.queue,
-                        note(Answer::Event { handle: 0, event }),
+                        note(ProxyResponse::Event { handle: 0, event }),
                         &[],
                     );
                 }
@@ -231,7 +242,7 @@ impl Sessions {
         }
     }
 
-    pub fn withholds_verdicts(&self) -> bool {
+    pub fn withholds_confirms(&self) -> bool {
         self.open
             .values()
             .any(|session| !session.verdicts.is_empty())
@@ -241,7 +252,7 @@ impl Sessions {
         self.status_due
     }
 
-    fn client(&self, session: &Session, handle: u32) -> Client {
+    fn client(&self, session: &Session, handle: u32) -> ConsumerAddress {
         let channel = ChannelId {
             number: 0,
             opening: session.opening,
@@ -250,7 +261,7 @@ impl Sessions {
             shard: self.guests.0,
             serial: self.queue.0,
         };
-        Client {
+        ConsumerAddress {
             connection,
             consumer: ConsumerId {
                 channel,
@@ -266,39 +277,42 @@ mod tests {
 
     const RELAY: NodeId = NodeId(2);
 
-    fn flush(sessions: &mut Sessions, network: &mut Network) {
-        sessions.flush(&QueueMeters::default(), false, SteadyTime(0), network);
+    fn flush(sessions: &mut ProxySessions, network: &mut PeerOutbox) {
+        sessions.flush(&QueueMetrics::default(), false, SteadyTime(0), network);
     }
 
     #[test]
     fn late_request_does_not_reopen_a_closed_session() {
-        let mut network = Network::new(NodeId(1));
+        let mut network = PeerOutbox::new(NodeId(1));
         network.set_reachable(RELAY, true);
-        let mut sessions = Sessions::new(QueueId(1), Guests(ShardId(9)));
-        sessions.knock(RELAY, 4);
+        let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
+        sessions.request_session(RELAY, 4);
         flush(&mut sessions, &mut network);
         sessions.close_all(&mut network);
 
-        sessions.knock(RELAY, 4);
+        sessions.request_session(RELAY, 4);
         flush(&mut sessions, &mut network);
-        assert!(sessions.guest(RELAY, 4, 0).is_none());
-        sessions.knock(RELAY, 5);
+        assert!(sessions.local_address(RELAY, 4, 0).is_none());
+        sessions.request_session(RELAY, 5);
         flush(&mut sessions, &mut network);
-        assert!(sessions.guest(RELAY, 5, 0).is_some());
+        assert!(sessions.local_address(RELAY, 5, 0).is_some());
     }
 
     #[test]
     fn relay_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
-        let mut network = Network::new(NodeId(1));
-        let mut sessions = Sessions::new(QueueId(1), Guests(ShardId(9)));
-        sessions.knock(RELAY, 0);
+        let mut network = PeerOutbox::new(NodeId(1));
+        let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
+        sessions.request_session(RELAY, 0);
         flush(&mut sessions, &mut network);
 
         network.set_reachable(RELAY, true);
-        sessions.knock(RELAY, 0);
+        sessions.request_session(RELAY, 0);
         flush(&mut sessions, &mut network);
-        let (_, parcel) = network.take_parcels().next().unwrap();
+        let (_, parcel) = network.take_batches().next().unwrap();
         let (note, _) = wire::frames(&parcel.bytes).next().unwrap();
-        assert!(matches!(note, Note::Answer(0, Answer::Opened)));
+        assert!(matches!(
+            note,
+            PeerMessage::ProxyResponse(0, ProxyResponse::Opened)
+        ));
     }
 }

@@ -26,8 +26,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::wire::{self, ReplicaNote};
-use super::{Replica, Surroundings};
+use super::wire::{self, ReplicaMessage};
+use super::{Replica, ReplicaContext};
 use crate::catalog::{Command, Generation, QueueDef};
 use crate::message::{NodeId, ReplicaReport, SteadyTime, is_majority};
 use crate::runtime::disk::Disk;
@@ -79,7 +79,7 @@ impl Survey {
         def: &QueueDef,
         has_leader: bool,
         replica: Option<&Replica>,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) -> Option<Command> {
         let now = around.now.steady;
         let generation = around.generation;
@@ -88,7 +88,7 @@ impl Survey {
                 def.meters.is_leaderless.set(0);
                 def.meters.reports.store(None);
             }
-            let has_founded = generation.founder == Some(around.network.me())
+            let has_founded = generation.founder == Some(around.peers.me())
                 && replica.is_some_and(|replica| replica.serving_term().is_some());
             if has_founded && self.confirm_at <= now {
                 self.confirm_at = now + RETRY_INTERVAL;
@@ -124,11 +124,11 @@ impl Survey {
         if let Some(report) = replica.and_then(|replica| replica.report(around)) {
             let mut payload = Vec::new();
             wire::encode(&mut payload, &report);
-            around.broadcast(def.queue.id, ReplicaNote::Report, &payload);
+            around.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
             outage.reports.insert(report.node, (now, report));
         }
         outage.reports.retain(|&node, (arrived_at, _)| {
-            around.network.reaches(node) && now < *arrived_at + REPORT_LIFETIME
+            around.peers.reaches(node) && now < *arrived_at + REPORT_LIFETIME
         });
         let reports: Vec<_> = outage
             .reports
@@ -151,7 +151,7 @@ impl Survey {
 fn next_command<D: Disk>(
     def: &QueueDef,
     reports: &[ReplicaReport],
-    around: &Surroundings<D>,
+    around: &ReplicaContext<D>,
 ) -> Option<Command> {
     let generation = around.generation;
     let final_reports: Vec<_> = reports
@@ -160,7 +160,7 @@ fn next_command<D: Disk>(
         .cloned()
         .collect();
     let best = best_replica(&final_reports, around.wanted)?;
-    if best.node != around.network.me() || !is_lossless(best, &final_reports, generation.number) {
+    if best.node != around.peers.me() || !is_lossless(best, &final_reports, generation.number) {
         return None;
     }
     if generation.is_sealed {
@@ -174,7 +174,7 @@ fn next_command<D: Disk>(
     let can_have_quorum = |report: &ReplicaReport| {
         report
             .members
-            .has_quorum(|node| !around.network.is_retired(node))
+            .has_quorum(|node| !around.peers.is_retired(node))
     };
     (!can_have_quorum(best) || !can_have_quorum(latest)).then(|| def.sealing())
 }

@@ -3,14 +3,14 @@
 
 use std::collections::BTreeMap;
 
-use super::wire::{self, Note, ReplicaNote};
-use super::{Contents, Surroundings};
+use super::wire::{self, PeerMessage, ReplicaMessage};
+use super::{ReplicaContext, ReplicaState};
 use crate::message::{NodeId, QueueId, Seq};
 use crate::runtime::disk::Disk;
 
 /// The snapshots that a leader is sending.
 #[derive(Default)]
-pub struct Transfers(BTreeMap<NodeId, Transfer>);
+pub struct SnapshotSender(BTreeMap<NodeId, Transfer>);
 
 #[derive(Default)]
 struct Transfer {
@@ -20,13 +20,13 @@ struct Transfer {
     portion: Option<(Seq, usize)>,
 }
 
-impl Transfers {
+impl SnapshotSender {
     /// Makes or repeats an offer to each of `laggards`, and ends the transfers to all others.
     pub fn offer<D: Disk>(
         &mut self,
         queue: QueueId,
         laggards: &[NodeId],
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         self.0.retain(|node, _| laggards.contains(node));
         for &node in laggards {
@@ -35,12 +35,12 @@ impl Transfers {
                 portion: None,
             } = *self.0.entry(node).or_default()
             {
-                around.send(node, queue, ReplicaNote::Offer { number });
+                around.send(node, queue, ReplicaMessage::SnapshotOffer { number });
             }
         }
     }
 
-    pub fn handle_want(&mut self, node: NodeId, number: u64, portion: (Seq, usize)) {
+    pub fn handle_request(&mut self, node: NodeId, number: u64, portion: (Seq, usize)) {
         if let Some(transfer) = self
             .0
             .get_mut(&node)
@@ -58,14 +58,14 @@ impl Transfers {
         &mut self,
         queue: QueueId,
         term: u64,
-        contents: &Contents,
-        around: &mut Surroundings<D>,
+        contents: &ReplicaState,
+        around: &mut ReplicaContext<D>,
     ) {
         let generation = around.generation.number;
-        let Surroundings {
+        let ReplicaContext {
             store,
-            network,
-            allowance_bytes,
+            peers: network,
+            rate_budget_bytes: allowance_bytes,
             ..
         } = around;
         'transfers: for (&node, Transfer { offer, portion }) in &mut self.0 {
@@ -78,17 +78,20 @@ impl Transfers {
                         network.send(
                             node,
                             queue,
-                            Note::Replica(generation, ReplicaNote::Offer { number: *offer }),
+                            PeerMessage::Replica(
+                                generation,
+                                ReplicaMessage::SnapshotOffer { number: *offer },
+                            ),
                             &[],
                         );
                         *portion = None;
                     }
                     continue 'transfers;
                 }
-                let copy = Note::Replica(
+                let copy = PeerMessage::Replica(
                     generation,
-                    ReplicaNote::Copy {
-                        applied: contents.summary.index,
+                    ReplicaMessage::SnapshotChunk {
+                        applied: contents.meta.index,
                         seq,
                         meta,
                     },
@@ -106,7 +109,7 @@ impl Transfers {
                 (*next, *room_bytes) = (seq.next(), room_bytes.saturating_sub(bytes));
                 **allowance_bytes = allowance_bytes.saturating_sub(bytes);
             }
-            let finish = Note::Replica(generation, ReplicaNote::Finish { term });
+            let finish = PeerMessage::Replica(generation, ReplicaMessage::SnapshotDone { term });
             network.send_with(node, queue, finish, |out| {
                 wire::encode(out, &contents.inventory())
             });

@@ -7,25 +7,27 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::replica::BodyNote;
+use super::replica::BodyMessage;
 use crate::cluster::Priority;
-use crate::message::{Event, Gauge, GroupMembers, Meta, Op, QueueMeters, Seq, Tally};
+use crate::message::{
+    Event, Gauge, GroupMembers, LocalCounters, Meta, QueueMetrics, QueueRequest, Seq,
+};
 
 const USUAL_HEAD_BYTES: usize = 64;
 const MAX_STRIDE_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Note {
+pub enum PeerMessage {
     /// From a relay, in its session of this number.
-    Ask(u32, Ask),
+    ProxyRequest(u32, ProxyRequest),
     /// To a relay, in its session of this number.
-    Answer(u32, Answer),
+    ProxyResponse(u32, ProxyResponse),
     /// Between the replicas of the generation with this number.
-    Replica(u64, ReplicaNote),
+    Replica(u64, ReplicaMessage),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Ask {
+pub enum ProxyRequest {
     Open,
     /// The payload is the message. The relay has had the verdicts on all but the last `open_count` up to this one.
     Publish {
@@ -33,9 +35,9 @@ pub enum Ask {
         open_count: u32,
         meta: Meta,
     },
-    Op {
+    Request {
         handle: u32,
-        op: Op,
+        op: QueueRequest,
     },
     /// The relay has taken this many more large messages, and its shard has room for others.
     Received {
@@ -44,7 +46,7 @@ pub enum Ask {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Answer {
+pub enum ProxyResponse {
     Opened,
     /// The session's clients have been released.
     Closed,
@@ -58,25 +60,25 @@ pub enum Answer {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum ReplicaNote {
+pub enum ReplicaMessage {
     /// The payload is one of Raft's own messages.
     Raft,
     /// The leader sends no more heartbeats. The link vouches for it instead.
-    Rest { term: u64, commit: u64 },
+    Quiesce { term: u64, commit: u64 },
     /// The sender has a replica that the catalog does not want.
     Unwanted,
     /// The addressee is no member as of this entry.
     Retire { term: u64, index: u64 },
     /// The leader has more of a snapshot to send.
-    Offer { number: u64 },
+    SnapshotOffer { number: u64 },
     /// Takes up an offer, for the messages at and after `from`.
-    Want { number: u64, from: Seq },
+    SnapshotRequest { number: u64, from: Seq },
     /// The payload is a message that was live when the entry `applied` had been applied.
-    Copy { applied: u64, seq: Seq, meta: Meta },
+    SnapshotChunk { applied: u64, seq: Seq, meta: Meta },
     /// The payload is a snapshot's inventory.
-    Finish { term: u64 },
+    SnapshotDone { term: u64 },
     /// The removal of every message before this is committed.
-    Floor(Seq),
+    LowWaterMark(Seq),
     /// The sender lacks entries that it acknowledged to the leader of this term, and has stored that fact.
     Forgotten { term: u64 },
     /// The sender's disk, and not the link, is why it has not acknowledged more.
@@ -84,20 +86,20 @@ pub enum ReplicaNote {
     /// The sender has no leader. The payload is its `ReplicaReport`.
     Report,
     /// A step in the repair of one damaged message.
-    Body(Seq, BodyNote),
+    Body(Seq, BodyMessage),
     /// The sender's Raft log is damaged, and it asks for a `LogStatus`.
     LogPoll,
     /// The payload says how far the sender's Raft log goes.
     LogStatus,
 }
 
-impl ReplicaNote {
+impl ReplicaMessage {
     /// Each note names the term, index or offer that it is valid for, so any of them is safe to overtake. The parts
     /// of a snapshot keep their order only so that none has to be sent twice.
     pub fn priority(self) -> Priority {
         match self {
             // `Rest` stands in for heartbeats, so the followers would hold an election if it were late.
-            Self::Rest { .. } | Self::Forgotten { .. } | Self::DiskBehind | Self::Report => {
+            Self::Quiesce { .. } | Self::Forgotten { .. } | Self::DiskBehind | Self::Report => {
                 Priority::Control
             }
             _ => Priority::Bulk,
@@ -107,14 +109,14 @@ impl ReplicaNote {
 
 /// A queue's counts, as its node tells them to the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Status {
+pub struct QueueStatus {
     levels: [u64; 8],
-    totals: Tally,
+    totals: LocalCounters,
     members: Option<Arc<GroupMembers>>,
 }
 
-impl Status {
-    pub fn of(meters: &QueueMeters) -> Self {
+impl QueueStatus {
+    pub fn of(meters: &QueueMetrics) -> Self {
         Self {
             levels: gauges(meters).map(Gauge::get),
             totals: meters.counters.read(),
@@ -123,7 +125,7 @@ impl Status {
     }
 
     /// Sets the levels, and counts what has happened since `earlier`.
-    pub fn show(&self, earlier: Option<&Self>, meters: &QueueMeters) {
+    pub fn show(&self, earlier: Option<&Self>, meters: &QueueMetrics) {
         gauges(meters)
             .into_iter()
             .zip(self.levels)
@@ -137,14 +139,14 @@ impl Status {
     }
 }
 
-fn gauges(meters: &QueueMeters) -> [&Gauge; 8] {
-    let QueueMeters {
+fn gauges(meters: &QueueMetrics) -> [&Gauge; 8] {
+    let QueueMetrics {
         ready,
         ready_bytes,
         unacked,
         unacked_bytes,
         delayed,
-        dying,
+        pending_dead_letters: dying,
         consumers,
         ..
     } = meters;

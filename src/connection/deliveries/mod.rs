@@ -11,16 +11,16 @@ use indexmap::map::Entry;
 use withheld::Withheld;
 
 use super::call::DESCRIBE_SERIAL;
-use super::loans::Loans;
+use super::loans::GlobalPrefetch;
 use super::output::Recipient;
 use super::report::ConsumerReport;
-use super::scope::Scope;
+use super::scope::ChannelContext;
 use super::window::Window;
 use crate::amqp::{Error, Method, ReplyCode, Table};
 use crate::catalog::QueueDef;
 use crate::message::{
-    ChannelId, Counter, Delivery, Event, HintMap, Message, Name, Op, Outcome, Payload, QueueId,
-    QueueRef, Seq, SeqMap, SteadyTime, Subscription, Tally,
+    ChannelId, ConsumerOptions, Counter, Delivery, Event, LastKeyMap, LocalCounters, Message, Name,
+    Payload, QueueId, QueueRef, QueueRequest, Seq, SeqMap, Settlement, SteadyTime,
 };
 
 /// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Deliveries {
     channel: ChannelId,
-    holders: HintMap<u32, Holder>,
+    holders: LastKeyMap<u32, ConsumerEntry>,
     by_tag: HashMap<Box<[u8]>, u32>,
     getters: HashMap<QueueId, u32>,
     /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
@@ -38,7 +38,7 @@ pub struct Deliveries {
     withheld: BTreeMap<u32, Vec<Withheld>>,
     /// How many messages, unacknowledged or withheld, count against the channel-wide prefetch.
     consumed_count: u64,
-    loans: Loans,
+    loans: GlobalPrefetch,
     /// The consumers whose windows should be refilled when the socket has caught up.
     thirsty: Vec<u32>,
     last_tag: Seq,
@@ -48,13 +48,13 @@ pub struct Deliveries {
     awaited_releases: usize,
     /// Whether its consumers get no more deliveries, because the client is leaving.
     is_paused: bool,
-    pub tally: Tally,
+    pub tally: LocalCounters,
 }
 
 /// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed,
 /// waits for the answer to a get, or holds a message.
 #[derive(Debug)]
-struct Holder {
+struct ConsumerEntry {
     queue: QueueRef,
     queue_name: Name,
     unacked_count: u64,
@@ -64,14 +64,14 @@ struct Holder {
     /// Whether it is a no-ack consumer, or a getter whose latest get is no-ack.
     no_ack: bool,
     /// The deliveries up to this tag were taken back by a failover.
-    lapsed_through: Seq,
+    requeued_through: Seq,
     consumer: Option<Consumer>,
 }
 
 #[derive(Debug)]
 struct Consumer {
     tag: Box<[u8]>,
-    terms: Subscription,
+    options: ConsumerOptions,
     arguments: Table,
     has_own_timeout: bool,
     window: Window,
@@ -96,17 +96,17 @@ enum Written {
 
 /// The end of one delivery.
 #[derive(Clone, Copy, Debug)]
-pub struct Settlement {
+pub struct SettledDelivery {
     tag: Seq,
     unacked: Unacked,
-    outcome: Outcome,
+    outcome: Settlement,
 }
 
 /// A `basic.consume` that has been checked.
 #[derive(Debug)]
-pub struct Application {
+pub struct ConsumeRequest {
     pub tag: Box<[u8]>,
-    pub terms: Subscription,
+    pub options: ConsumerOptions,
     pub arguments: Table,
     pub timeout: Option<Duration>,
 }
@@ -123,20 +123,20 @@ impl Deliveries {
     pub fn new(channel: ChannelId) -> Self {
         Self {
             channel,
-            holders: HintMap::default(),
+            holders: LastKeyMap::default(),
             by_tag: HashMap::default(),
             getters: HashMap::default(),
             unacked: SeqMap::default(),
             withheld: BTreeMap::new(),
             consumed_count: 0,
-            loans: Loans::default(),
+            loans: GlobalPrefetch::default(),
             thirsty: Vec::new(),
             last_tag: Seq(0),
             last_serial: 0,
             check_at: None,
             awaited_releases: 0,
             is_paused: false,
-            tally: Tally::default(),
+            tally: LocalCounters::default(),
         }
     }
 
@@ -169,12 +169,12 @@ impl Deliveries {
         self.loans.limit()
     }
 
-    pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut Scope) {
+    pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
         self.loans.set_limit(limit, |serial, op| {
-            scope.ask(self.channel, serial, self.holders[&serial].queue, op)
+            scope.send_request(self.channel, serial, self.holders[&serial].queue, op)
         });
     }
 
@@ -182,24 +182,24 @@ impl Deliveries {
     pub fn subscribe(
         &mut self,
         queue: &QueueDef,
-        application: Application,
-        scope: &mut Scope,
+        application: ConsumeRequest,
+        scope: &mut ChannelContext,
     ) -> u32 {
-        let Application {
+        let ConsumeRequest {
             tag,
-            terms,
+            options: terms,
             arguments,
             timeout,
         } = application;
         let has_own_timeout = timeout.is_some();
         let window = Window::open(scope.windows, scope.outbox.budget.window_pool_bytes());
-        let terms = Subscription {
+        let terms = ConsumerOptions {
             window_bytes: window.bytes(),
             ..terms
         };
         let consumer = Consumer {
             tag: tag.clone(),
-            terms,
+            options: terms,
             arguments,
             has_own_timeout,
             window,
@@ -211,9 +211,14 @@ impl Deliveries {
         if !terms.no_ack {
             self.loans.add(serial);
         }
-        scope.ask(self.channel, serial, queue.queue, Op::Consume(terms));
+        scope.send_request(
+            self.channel,
+            serial,
+            queue.queue,
+            QueueRequest::Consume(terms),
+        );
         if self.is_paused {
-            self.ask(serial, Op::Recall, scope);
+            self.send_request(serial, QueueRequest::RevokeCredit, scope);
         }
         serial
     }
@@ -222,29 +227,39 @@ impl Deliveries {
     ///
     /// A recall of their prefetch does that. A cancel would let a queue's next single active
     /// consumer start before these messages were back in front of the others.
-    pub fn pause(&mut self, scope: &mut Scope) {
+    pub fn pause(&mut self, scope: &mut ChannelContext) {
         if mem::replace(&mut self.is_paused, true) {
             return;
         }
         for (&serial, holder) in self.holders.iter() {
             if holder.consumer.is_some() {
-                scope.ask(self.channel, serial, holder.queue, Op::Recall);
+                scope.send_request(
+                    self.channel,
+                    serial,
+                    holder.queue,
+                    QueueRequest::RevokeCredit,
+                );
             }
         }
     }
 
     /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
-    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut Scope) {
-        scope.ask(self.channel, serial, queue, Op::Release(Outcome::Unsent));
+    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut ChannelContext) {
+        scope.send_request(
+            self.channel,
+            serial,
+            queue,
+            QueueRequest::Release(Settlement::Unsent),
+        );
         self.awaited_releases += 1;
     }
 
-    pub fn ask(&self, serial: u32, op: Op, scope: &mut Scope) {
-        scope.ask(self.channel, serial, self.holders[&serial].queue, op);
+    pub fn send_request(&self, serial: u32, op: QueueRequest, scope: &mut ChannelContext) {
+        scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
     }
 
     /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
-    pub fn unsubscribe(&mut self, serial: u32, scope: &mut Scope) -> Option<Box<[u8]>> {
+    pub fn unsubscribe(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
         self.return_withheld(serial, scope);
         let consumer = self.holders.get_mut(&serial)?.consumer.take();
         self.loans.remove(serial);
@@ -256,7 +271,7 @@ impl Deliveries {
     }
 
     /// Asks a queue for one message. Returns the serial that will hold it.
-    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, scope: &mut Scope) -> u32 {
+    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, scope: &mut ChannelContext) -> u32 {
         let known = self.getters.get(&queue.queue.id).copied();
         let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, scope));
         self.getters.insert(queue.queue.id, serial);
@@ -264,7 +279,12 @@ impl Deliveries {
             holder.no_ack = no_ack;
             holder.awaits_get = true;
         }
-        scope.ask(self.channel, serial, queue.queue, Op::Get { no_ack });
+        scope.send_request(
+            self.channel,
+            serial,
+            queue.queue,
+            QueueRequest::Get { no_ack },
+        );
         serial
     }
 
@@ -296,7 +316,7 @@ impl Deliveries {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) {
         let may_have_to_wait = !scope.has_lease | !self.withheld.is_empty();
         if may_have_to_wait && self.try_withhold(serial, delivery, 0, payload, scope) {
@@ -315,7 +335,7 @@ impl Deliveries {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) {
         if scope.has_lease || !self.try_withhold(serial, delivery, remaining_count, payload, scope)
         {
@@ -335,9 +355,9 @@ impl Deliveries {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> Written {
-        let Some(Holder {
+        let Some(ConsumerEntry {
             consumer: Some(consumer),
             queue,
             ..
@@ -358,18 +378,18 @@ impl Deliveries {
         };
         let recipient = Recipient {
             channel: self.channel.number,
-            frame_max: scope.link.login.tuning.frame_max,
-            no_ack_queue: consumer.terms.no_ack.then_some(*queue),
+            frame_max: scope.connection.login.tuning.frame_max,
+            no_ack_queue: consumer.options.no_ack.then_some(*queue),
         };
         scope.out.delivery(recipient, method, &message, payload);
-        let was_thirsty = consumer.is_thirsty();
+        let was_thirsty = consumer.needs_window_update();
         consumer.spent_bytes += delivery.weight_bytes;
-        if consumer.is_thirsty() && !was_thirsty {
+        if consumer.needs_window_update() && !was_thirsty {
             self.thirsty.push(serial);
         }
         self.tally
             .add(Counter::Redelivered, delivery.redelivered.into());
-        if consumer.terms.no_ack {
+        if consumer.options.no_ack {
             self.tally.add(Counter::DeliveredNoAck, 1);
             Written::Done
         } else {
@@ -385,9 +405,9 @@ impl Deliveries {
         delivery: Delivery,
         message_count: u32,
         payload: Payload,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) {
-        let Holder { queue, no_ack, .. } = self.holders[&serial];
+        let ConsumerEntry { queue, no_ack, .. } = self.holders[&serial];
         let message = Message::read(payload.bytes);
         self.last_tag = self.last_tag.next();
         let method = Method::BasicGetOk {
@@ -399,7 +419,7 @@ impl Deliveries {
         };
         let recipient = Recipient {
             channel: self.channel.number,
-            frame_max: scope.link.login.tuning.frame_max,
+            frame_max: scope.connection.login.tuning.frame_max,
             no_ack_queue: no_ack.then_some(queue),
         };
         scope.out.delivery(recipient, method, &message, payload);
@@ -415,8 +435,8 @@ impl Deliveries {
     }
 
     /// Takes what a queue says about a consumer's standing.
-    pub fn handle_news(&mut self, serial: u32, news: Event, scope: &Scope) {
-        let Some(Holder {
+    pub fn handle_consumer_event(&mut self, serial: u32, news: Event, scope: &ChannelContext) {
+        let Some(ConsumerEntry {
             consumer: Some(consumer),
             timeout,
             ..
@@ -425,30 +445,30 @@ impl Deliveries {
             return;
         };
         match news {
-            Event::Hungry | Event::Repaid if self.is_paused => {}
-            Event::Hungry => self.loans.handle_hungry(serial),
-            Event::Repaid => self.loans.handle_repaid(serial),
+            Event::PrefetchWanted | Event::CreditRevoked if self.is_paused => {}
+            Event::PrefetchWanted => self.loans.handle_prefetch_wanted(serial),
+            Event::CreditRevoked => self.loans.handle_credit_revoked(serial),
             Event::Active(active) => consumer.active = active,
             Event::ConsumerTimeout(by_queue) if !consumer.has_own_timeout => {
-                *timeout = by_queue.unwrap_or(scope.frontage.amqp.consumer_timeout);
+                *timeout = by_queue.unwrap_or(scope.server.amqp.consumer_timeout);
                 self.check_at = Some(scope.now);
             }
             _ => {}
         }
     }
 
-    pub fn handle_lapsed(&mut self, serial: u32, scope: &mut Scope) {
+    pub fn handle_requeued(&mut self, serial: u32, scope: &mut ChannelContext) {
         self.forget_requeued(serial, scope);
         if let Some(holder) = self.holders.get_mut(&serial) {
-            holder.lapsed_through = self.last_tag;
+            holder.requeued_through = self.last_tag;
         }
     }
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
-    pub fn has_lapsed(&self, settlement: &Settlement) -> bool {
+    pub fn was_requeued(&self, settlement: &SettledDelivery) -> bool {
         self.holders
             .get(&settlement.holder())
-            .is_none_or(|holder| settlement.tag <= holder.lapsed_through)
+            .is_none_or(|holder| settlement.tag <= holder.requeued_through)
     }
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
@@ -457,8 +477,8 @@ impl Deliveries {
         &mut self,
         tag: u64,
         multiple: bool,
-        outcome: Outcome,
-        mut then: impl FnMut(&mut Self, Settlement),
+        outcome: Settlement,
+        mut then: impl FnMut(&mut Self, SettledDelivery),
     ) -> Result<(), Error> {
         let unknown = || {
             Error::new(
@@ -470,7 +490,7 @@ impl Deliveries {
             let unacked = self.unacked.remove(Seq(tag)).ok_or_else(unknown)?;
             then(
                 self,
-                Settlement {
+                SettledDelivery {
                     tag: Seq(tag),
                     unacked,
                     outcome,
@@ -490,7 +510,7 @@ impl Deliveries {
             self.unacked.remove(tag);
             then(
                 self,
-                Settlement {
+                SettledDelivery {
                     tag,
                     unacked,
                     outcome,
@@ -502,8 +522,12 @@ impl Deliveries {
 
     /// Tells the queue how a delivery ended. Returns that queue, unless the delivery had timed out.
     #[inline]
-    pub fn settle(&mut self, settlement: Settlement, scope: &mut Scope) -> Option<QueueRef> {
-        let Settlement {
+    pub fn settle(
+        &mut self,
+        settlement: SettledDelivery,
+        scope: &mut ChannelContext,
+    ) -> Option<QueueRef> {
+        let SettledDelivery {
             unacked:
                 Unacked {
                     seq,
@@ -515,18 +539,18 @@ impl Deliveries {
         } = settlement;
         let holder = self.holders.get_mut(&serial)?;
         let queue = holder.queue;
-        scope.ask(
+        scope.send_request(
             self.channel,
             serial,
             queue,
-            Op::Settle {
+            QueueRequest::Settle {
                 first: seq,
                 count: 1,
                 outcome,
             },
         );
         self.tally
-            .add(Counter::Acked, (outcome == Outcome::Acked).into());
+            .add(Counter::Acked, (outcome == Settlement::Acked).into());
         self.consumed_count -= u64::from(!holder.is_getter);
         holder.unacked_count -= 1;
         if holder.consumer.is_none() {
@@ -536,15 +560,19 @@ impl Deliveries {
     }
 
     /// Undoes [`resolve`](Self::resolve), for a transaction that is rolled back.
-    pub fn reinstate(&mut self, settlement: Settlement, now: SteadyTime) {
+    pub fn reinstate(&mut self, settlement: SettledDelivery, now: SteadyTime) {
         self.unacked.insert(settlement.tag, settlement.unacked);
         self.check_at = Some(now);
     }
 
     /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
-    pub fn release(&mut self, serial: u32, scope: &mut Scope) -> Option<Box<[u8]>> {
+    pub fn release(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
         self.return_withheld(serial, scope);
-        self.ask(serial, Op::Release(Outcome::Failed), scope);
+        self.send_request(
+            serial,
+            QueueRequest::Release(Settlement::RequeuedAsFailed),
+            scope,
+        );
         self.awaited_releases += 1;
         let holder = self.holders.get_mut(&serial)?;
         if holder.no_ack {
@@ -561,7 +589,7 @@ impl Deliveries {
     }
 
     /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
-    pub fn release_all(&mut self, scope: &mut Scope) {
+    pub fn release_all(&mut self, scope: &mut ChannelContext) {
         let mut serials: Vec<u32> = self.holders.keys().copied().collect();
         serials.sort_unstable();
         serials
@@ -582,22 +610,23 @@ impl Deliveries {
         self.awaited_releases > 0
     }
 
-    pub fn rebalance(&mut self, scope: &mut Scope) {
+    pub fn rebalance(&mut self, scope: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
-        let ask = |serial, op| scope.ask(self.channel, serial, self.holders[&serial].queue, op);
+        let ask =
+            |serial, op| scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
         self.loans.rebalance(self.consumed_count, ask);
     }
 
-    pub fn is_thirsty(&self) -> bool {
+    pub fn needs_window_update(&self) -> bool {
         !self.thirsty.is_empty()
     }
 
     /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
-    pub fn refill(&mut self, scope: &mut Scope) {
+    pub fn update_windows(&mut self, scope: &mut ChannelContext) {
         for serial in self.thirsty.drain(..) {
-            if let Some(Holder {
+            if let Some(ConsumerEntry {
                 consumer: Some(consumer),
                 queue,
                 ..
@@ -606,9 +635,19 @@ impl Deliveries {
                 let bytes = mem::take(&mut consumer.spent_bytes);
                 let pool_bytes = scope.outbox.budget.window_pool_bytes();
                 if let Some(bytes) = consumer.window.resize(bytes, pool_bytes) {
-                    scope.ask(self.channel, serial, *queue, Op::ResizeWindow { bytes });
+                    scope.send_request(
+                        self.channel,
+                        serial,
+                        *queue,
+                        QueueRequest::ResizeWindow { bytes },
+                    );
                 }
-                scope.ask(self.channel, serial, *queue, Op::Refill { bytes });
+                scope.send_request(
+                    self.channel,
+                    serial,
+                    *queue,
+                    QueueRequest::WindowUpdate { bytes },
+                );
             }
         }
     }
@@ -618,7 +657,7 @@ impl Deliveries {
     }
 
     /// The holders whose oldest delivery is past its timeout.
-    pub fn take_overdue(&mut self, scope: &Scope) -> Vec<Overdue> {
+    pub fn take_overdue(&mut self, scope: &ChannelContext) -> Vec<Overdue> {
         let mut overdue = Vec::new();
         if self
             .check_at
@@ -649,7 +688,7 @@ impl Deliveries {
                     self.holders[&serial].timeout,
                     self.holders[&serial].consumer.is_some(),
                 );
-                match scope.link.opened_at + TICK * delivered_at + TICK + timeout {
+                match scope.connection.opened_at + TICK * delivered_at + TICK + timeout {
                     deadline if deadline <= scope.now => overdue.push(Overdue {
                         serial,
                         timeout,
@@ -668,10 +707,10 @@ impl Deliveries {
     }
 
     pub fn report(&self) -> Vec<ConsumerReport> {
-        let report = |holder: &Holder| {
+        let report = |holder: &ConsumerEntry| {
             let Consumer {
                 tag,
-                terms,
+                options: terms,
                 arguments,
                 active,
                 ..
@@ -679,7 +718,7 @@ impl Deliveries {
             Some(ConsumerReport {
                 tag: String::from_utf8_lossy(tag).into_owned(),
                 queue: holder.queue_name.clone(),
-                terms: *terms,
+                options: *terms,
                 arguments: arguments.clone(),
                 timeout: holder.timeout,
                 active: *active,
@@ -694,26 +733,26 @@ impl Deliveries {
         queue: &QueueDef,
         timeout: Option<Duration>,
         consumer: Option<Consumer>,
-        scope: &Scope,
+        scope: &ChannelContext,
     ) -> u32 {
         let timeout = timeout
             .or(queue.settings.consumer_timeout)
-            .unwrap_or(scope.frontage.amqp.consumer_timeout);
+            .unwrap_or(scope.server.amqp.consumer_timeout);
         let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
         // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
         loop {
             self.last_serial = self.last_serial % (DESCRIBE_SERIAL - 1) + 1;
             if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
                 let (queue, lapsed_through) = (queue.queue, Seq(0));
-                place.insert(Holder {
+                place.insert(ConsumerEntry {
                     queue,
                     queue_name,
                     unacked_count: 0,
                     timeout,
                     is_getter,
                     awaits_get: false,
-                    no_ack: consumer.as_ref().is_some_and(|it| it.terms.no_ack),
-                    lapsed_through,
+                    no_ack: consumer.as_ref().is_some_and(|it| it.options.no_ack),
+                    requeued_through: lapsed_through,
                     consumer,
                 });
                 return self.last_serial;
@@ -722,11 +761,12 @@ impl Deliveries {
     }
 
     #[inline]
-    fn await_ack(&mut self, serial: u32, seq: Seq, scope: &Scope) {
+    fn await_ack(&mut self, serial: u32, seq: Seq, scope: &ChannelContext) {
         let Some(holder) = self.holders.get_mut(&serial) else {
             return;
         };
-        let ticks = scope.now.0.saturating_sub(scope.link.opened_at.0) / TICK.as_millis() as u64;
+        let ticks =
+            scope.now.0.saturating_sub(scope.connection.opened_at.0) / TICK.as_millis() as u64;
         self.unacked.insert(
             self.last_tag,
             Unacked {
@@ -743,20 +783,20 @@ impl Deliveries {
     }
 }
 
-impl Settlement {
+impl SettledDelivery {
     pub fn holder(&self) -> u32 {
         self.unacked.holder
     }
 }
 
-impl Holder {
+impl ConsumerEntry {
     fn counts_against_prefetch(&self) -> bool {
         !self.is_getter && !self.no_ack
     }
 }
 
 impl Consumer {
-    fn is_thirsty(&self) -> bool {
+    fn needs_window_update(&self) -> bool {
         self.spent_bytes >= self.window.bytes() / 4
     }
 }

@@ -6,10 +6,10 @@
 
 use std::mem;
 
-use super::{Deliveries, Holder};
-use crate::connection::scope::Scope;
+use super::{ConsumerEntry, Deliveries};
+use crate::connection::scope::ChannelContext;
 use crate::connection::undelivered::requeue;
-use crate::message::{Delivery, Message, Op, Outcome, Payload, SharedMessage};
+use crate::message::{Delivery, Message, Payload, QueueRequest, Settlement, SharedMessage};
 
 #[derive(Debug)]
 pub(super) struct Withheld {
@@ -46,7 +46,7 @@ impl Deliveries {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        scope: &mut Scope,
+        scope: &mut ChannelContext,
     ) -> bool {
         let Some(holder) = self.holders.get(&serial) else {
             return false;
@@ -79,7 +79,7 @@ impl Deliveries {
 
     /// Sends what was withheld from consumers, if the lease is back. The client's permissions must
     /// have been reviewed since the lease was read.
-    pub fn send_withheld(&mut self, scope: &mut Scope) {
+    pub fn send_withheld(&mut self, scope: &mut ChannelContext) {
         if self.withheld.is_empty() || !scope.has_lease {
             return;
         }
@@ -96,7 +96,7 @@ impl Deliveries {
     }
 
     /// The same for the answer to a get.
-    pub fn send_withheld_get(&mut self, serial: u32, scope: &mut Scope) {
+    pub fn send_withheld_get(&mut self, serial: u32, scope: &mut ChannelContext) {
         debug_assert!(scope.has_lease);
         for withheld in self.withheld.remove(&serial).unwrap_or_default() {
             let (delivery, payload) = (withheld.delivery, withheld.payload());
@@ -105,32 +105,32 @@ impl Deliveries {
     }
 
     /// Gives what was withheld from a holder back to its queue, because the holder ends.
-    pub(super) fn return_withheld(&mut self, serial: u32, scope: &mut Scope) {
+    pub(super) fn return_withheld(&mut self, serial: u32, scope: &mut ChannelContext) {
         for withheld in self.take_withheld(serial) {
             let holder = &self.holders[&serial];
             if holder.no_ack {
                 let message = Message::read(withheld.payload().bytes);
                 requeue(holder.queue, &message, scope.outbox);
             } else {
-                let put_back = Op::Settle {
+                let put_back = QueueRequest::Settle {
                     first: withheld.delivery.seq,
                     count: 1,
-                    outcome: Outcome::Unsent,
+                    outcome: Settlement::Unsent,
                 };
-                self.ask(serial, put_back, scope);
+                self.send_request(serial, put_back, scope);
             }
         }
     }
 
     /// Forgets the withheld messages that a failover has put back in their queue.
-    pub(super) fn forget_requeued(&mut self, serial: u32, scope: &mut Scope) {
+    pub(super) fn forget_requeued(&mut self, serial: u32, scope: &mut ChannelContext) {
         // A queue has no copy of a no-ack message.
         if !self.is_withholding(serial) || self.holders[&serial].no_ack {
             return;
         }
         self.take_withheld(serial);
         if self.holders[&serial].is_getter {
-            self.ask(serial, Op::Get { no_ack: false }, scope);
+            self.send_request(serial, QueueRequest::Get { no_ack: false }, scope);
         }
     }
 
@@ -145,7 +145,11 @@ impl Deliveries {
     }
 }
 
-fn predates_lease_loss(holder: &Holder, delivery: Delivery, scope: &mut Scope) -> bool {
+fn predates_lease_loss(
+    holder: &ConsumerEntry,
+    delivery: Delivery,
+    scope: &mut ChannelContext,
+) -> bool {
     let Ok(vhost) = scope.vhost() else {
         return false;
     };

@@ -9,9 +9,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sha2::{Digest, Sha256};
 
 use crate::catalog::{BindingDef, Command, Destination, Exchange, Vhost};
-use crate::management::call::{Call, Reply};
+use crate::management::call::{ApiRequest, Reply};
 use crate::management::document::{Document, Fields};
-use crate::management::{Actor, Error, Result, commands, entries};
+use crate::management::{Error, RequestContext, Result, commands, entries};
 use crate::message::Name;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
@@ -24,7 +24,7 @@ impl Document for BindingIn {
         self.1.destination.name()
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         entries::binding(&self.0, &self.1).describe(actor, fields);
         fields.put_with("properties_key", || properties_key(&self.1));
     }
@@ -47,7 +47,7 @@ pub fn properties_key(binding: &BindingDef) -> String {
     }
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     let in_vhost = |vhost| {
         super::ExchangeIn::all(vhost)
             .into_iter()
@@ -56,7 +56,7 @@ pub async fn list(call: Call) -> Reply {
     call.list(call.scope()?.into_iter().flat_map(in_vhost))
 }
 
-pub async fn from_exchange(call: Call) -> Reply {
+pub async fn from_exchange(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     call.list(outbound(
         vhost,
@@ -66,29 +66,29 @@ pub async fn from_exchange(call: Call) -> Reply {
     ))
 }
 
-pub async fn to_exchange(call: Call) -> Reply {
+pub async fn to_exchange(call: ApiRequest) -> Reply {
     call.list(inbound(
         call.own_vhost()?,
         Destination::Exchange(call.exchange_part("name").into()),
     )?)
 }
 
-pub async fn to_queue(call: Call) -> Reply {
+pub async fn to_queue(call: ApiRequest) -> Reply {
     call.list(inbound(
         call.own_vhost()?,
         Destination::Queue(call.part("name").into()),
     )?)
 }
 
-pub async fn list_between(call: Call) -> Reply {
+pub async fn list_between(call: ApiRequest) -> Reply {
     call.list(between(&call)?)
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call)?))
 }
 
-pub async fn bind(call: Call) -> Reply {
+pub async fn bind(call: ApiRequest) -> Reply {
     let (vhost, source) = (&call.own_vhost()?.name, call.exchange_part("source"));
     let binding = commands::binding(vhost, source, destination(&call)?, &call.fields()?)?;
     let parts = [call.part("name").into(), properties_key(&(&binding).into())];
@@ -99,13 +99,13 @@ pub async fn bind(call: Call) -> Reply {
     Ok((StatusCode::CREATED, [(header::LOCATION, location)]).into_response())
 }
 
-pub async fn unbind(call: Call) -> Reply {
+pub async fn unbind(call: ApiRequest) -> Reply {
     let BindingIn(vhost, binding) = named(&call)?;
     call.answer(Command::Unbind(binding.to_binding(&vhost)))
         .await
 }
 
-fn destination(call: &Call) -> Result<Destination> {
+fn destination(call: &ApiRequest) -> Result<Destination> {
     match call.part("kind") {
         "q" => Ok(Destination::Queue(call.part("name").into())),
         "e" => Ok(Destination::Exchange(call.exchange_part("name").into())),
@@ -114,13 +114,13 @@ fn destination(call: &Call) -> Result<Destination> {
 }
 
 /// Empty if either end is absent.
-fn between(call: &Call) -> Result<Vec<BindingIn>> {
+fn between(call: &ApiRequest) -> Result<Vec<BindingIn>> {
     let mut bindings = inbound(call.own_vhost()?, destination(call)?).unwrap_or_default();
     bindings.retain(|BindingIn(_, binding)| *binding.source == *call.exchange_part("source"));
     Ok(bindings)
 }
 
-fn named(call: &Call) -> Result<BindingIn> {
+fn named(call: &ApiRequest) -> Result<BindingIn> {
     let is_named = |BindingIn(_, binding): &BindingIn| properties_key(binding) == call.part("key");
     between(call)?
         .into_iter()

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Command, HiddenReplica, Membership, Outcome, Pattern, Placement, QueueDef};
 use crate::config::NodeName;
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::one_of;
 use crate::management::json::Object;
 use crate::management::{Caller, Error, Result};
@@ -30,7 +30,7 @@ struct Change<'a> {
 }
 
 /// Answers 202 if the node is about to erase itself and start again, and 204 if it is a member as it is.
-pub async fn join(call: Call) -> Reply {
+pub async fn join(call: ApiRequest) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can make a node join: run lepus ctl on its host",
@@ -57,7 +57,7 @@ pub async fn join(call: Call) -> Reply {
     Ok(StatusCode::ACCEPTED.into_response())
 }
 
-pub async fn forget(call: Call) -> Reply {
+pub async fn forget(call: ApiRequest) -> Reply {
     // The node's replicas go with it.
     call.require_replica_operations()?;
     let name = node_name(call.part("name"))?;
@@ -73,7 +73,7 @@ pub async fn forget(call: Call) -> Reply {
         .await
 }
 
-pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
+pub async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
     call.require_replica_operations()?;
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
     let name = node_name(call.fields()?.required_text("node")?)?;
@@ -100,7 +100,7 @@ pub async fn set_replica(call: Call, is_wanted: bool) -> Reply {
     }
 }
 
-pub async fn grow(call: Call) -> Reply {
+pub async fn grow(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     let fields = call.fields()?;
     let only_even = match fields.text("strategy")?.unwrap_or("all") {
@@ -123,7 +123,7 @@ pub async fn grow(call: Call) -> Reply {
     list(changes)
 }
 
-pub async fn shrink(call: Call) -> Reply {
+pub async fn shrink(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     let name = node_name(call.part("node"))?;
     let node = find_node(&call, &name)?;
@@ -135,7 +135,7 @@ pub async fn shrink(call: Call) -> Reply {
     list(remove_replicas(&call, (node, &name), queues.collect()).await?)
 }
 
-pub async fn rebalance(call: Call) -> Reply {
+pub async fn rebalance(call: ApiRequest) -> Reply {
     let fields = if call.body.is_empty() {
         Object::new(json!({}))
     } else {
@@ -147,7 +147,7 @@ pub async fn rebalance(call: Call) -> Reply {
 
 /// The catalog must always name a replica that has the messages, since a queue is deleted with the last that it names.
 async fn remove_replicas<'a>(
-    call: &Call,
+    call: &ApiRequest,
     (node, name): (NodeId, &Name),
     queues: Vec<&'a QueueDef>,
 ) -> Result<Vec<Change<'a>>> {
@@ -190,7 +190,7 @@ async fn remove_replicas<'a>(
 }
 
 async fn change_replica<'a>(
-    call: &Call,
+    call: &ApiRequest,
     queue: &'a QueueDef,
     node: &Name,
     is_wanted: bool,
@@ -243,7 +243,7 @@ fn is_on(node: NodeId, queue: &QueueDef) -> bool {
             .is_some_and(|members| members.contains(node))
 }
 
-fn find_node(call: &Call, name: &str) -> Result<NodeId> {
+fn find_node(call: &ApiRequest, name: &str) -> Result<NodeId> {
     let roster = call
         .catalog
         .roster()

@@ -2,28 +2,28 @@
 
 use serde_json::Value;
 
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::clients::{Connection, Consumer};
 use crate::management::document::{Columns, Document};
-use crate::management::{Error, Rank, Result};
+use crate::management::{Error, Result, UserTag};
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list(scope(&call).await?)
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call, call.part("name")).await?))
 }
 
-pub async fn close(call: Call) -> Reply {
+pub async fn close(call: ApiRequest) -> Reply {
     call.close_connection(&named(&call, call.part("name")).await?, &reason(&call))
         .await?;
     call::no_content()
 }
 
-pub async fn close_all_of_user(call: Call) -> Reply {
+pub async fn close_all_of_user(call: ApiRequest) -> Reply {
     if *call.caller.name() != *call.part("user") {
-        call.caller.require(Rank::Administrator)?;
+        call.caller.require(UserTag::Administrator)?;
     }
     for connection in scope(&call).await? {
         call.close_connection(&connection, &reason(&call)).await?;
@@ -31,15 +31,15 @@ pub async fn close_all_of_user(call: Call) -> Reply {
     call::no_content()
 }
 
-pub async fn channels(call: Call) -> Reply {
+pub async fn channels(call: ApiRequest) -> Reply {
     call.list(scope(&call).await?.iter().flat_map(Connection::channels))
 }
 
-pub async fn channels_of_connection(call: Call) -> Reply {
+pub async fn channels_of_connection(call: ApiRequest) -> Reply {
     call.list(named(&call, call.part("name")).await?.channels())
 }
 
-pub async fn channel(call: Call) -> Reply {
+pub async fn channel(call: ApiRequest) -> Reply {
     let (connection, _) = call
         .part("name")
         .rsplit_once(" (")
@@ -52,7 +52,7 @@ pub async fn channel(call: Call) -> Reply {
     call.show(Some(with_consumers(&call, channel, &channel.consumers())?))
 }
 
-pub async fn consumers(call: Call) -> Reply {
+pub async fn consumers(call: ApiRequest) -> Reply {
     call.scope()?;
     let in_scope = |consumer: &Consumer| {
         call.optional_part("vhost")
@@ -63,7 +63,7 @@ pub async fn consumers(call: Call) -> Reply {
 
 /// A queue or channel as it is shown alone.
 pub(super) fn with_consumers(
-    call: &Call,
+    call: &ApiRequest,
     subject: &impl Document,
     consumers: &[Consumer],
 ) -> Result<Value> {
@@ -76,15 +76,15 @@ pub(super) fn with_consumers(
 }
 
 /// Those that the caller may see, narrowed by any vhost or user in the path.
-async fn scope(call: &Call) -> Result<Vec<Connection>> {
+async fn scope(call: &ApiRequest) -> Result<Vec<Connection>> {
     let (vhost, user) = (call.optional_part("vhost"), call.optional_part("user"));
     if let Some(vhost) = vhost
-        .filter(|vhost| call.catalog.vhost(vhost).is_none() || !call.caller.is(Rank::Monitoring))
+        .filter(|vhost| call.catalog.vhost(vhost).is_none() || !call.caller.is(UserTag::Monitoring))
     {
         call.vhost(vhost)?;
     }
     if user.is_some_and(|user| !call.caller.may_watch(user)) {
-        call.caller.require(Rank::Monitoring)?;
+        call.caller.require(UserTag::Monitoring)?;
     }
     let mut connections = call.connections().await;
     connections.retain(|Connection { report, .. }| {
@@ -94,7 +94,7 @@ async fn scope(call: &Call) -> Result<Vec<Connection>> {
     Ok(connections)
 }
 
-async fn named(call: &Call, name: &str) -> Result<Connection> {
+async fn named(call: &ApiRequest, name: &str) -> Result<Connection> {
     let found = call
         .all_connections()
         .await
@@ -102,12 +102,12 @@ async fn named(call: &Call, name: &str) -> Result<Connection> {
         .find(|connection| *connection.name == *name);
     let connection = found.ok_or_else(Error::not_found)?;
     if !call.caller.may_watch(&connection.report.login.user) {
-        call.caller.require(Rank::Monitoring)?;
+        call.caller.require(UserTag::Monitoring)?;
     }
     Ok(connection)
 }
 
-fn reason(call: &Call) -> String {
+fn reason(call: &ApiRequest) -> String {
     let given = call
         .headers
         .get("x-reason")

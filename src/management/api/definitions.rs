@@ -5,11 +5,11 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{HeaderValue, header};
 use serde_json::json;
 
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::json::missing;
 use crate::management::{Error, Result, definitions};
 
-pub async fn export(call: Call) -> Reply {
+pub async fn export(call: ApiRequest) -> Reply {
     let mut response = call::streamed(definitions::export(&call, call.optional_part("vhost"))?);
     if call.query("download").is_some() {
         let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
@@ -20,7 +20,7 @@ pub async fn export(call: Call) -> Reply {
     Ok(response)
 }
 
-pub async fn import(call: Call) -> Reply {
+pub async fn import(call: ApiRequest) -> Reply {
     let dry_run = call.query_flag("dry_run")? || call.query_flag("dry-run")?;
     let report = call
         .import(&file(&call).await?, call.optional_part("vhost"), dry_run)
@@ -33,7 +33,7 @@ pub async fn import(call: Call) -> Reply {
 }
 
 /// The body, or its part `file` if it is a form.
-async fn file(call: &Call) -> Result<Bytes> {
+async fn file(call: &ApiRequest) -> Result<Bytes> {
     let kind = call.headers.get(header::CONTENT_TYPE);
     let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data")) else {
         return Ok(call.body.clone());

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use serde_json::json;
 
 use crate::catalog::{Command, Exchange, Vhost};
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::document::{Document, Fields};
 use crate::management::json::from_table;
 use crate::management::messages::Outgoing;
 use crate::management::rates::{EXCHANGE_STATS, Reading};
-use crate::management::{Actor, Error, commands, insight};
+use crate::management::{Error, RequestContext, commands, insight};
 use crate::message::Counter;
 use crate::message::Name;
 
@@ -34,7 +34,7 @@ impl Document for ExchangeIn {
         &self.1.name
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         let Self(vhost, exchange) = self;
         fields.put("name", &*exchange.name);
         fields.put("vhost", &**vhost);
@@ -68,17 +68,17 @@ impl Document for ExchangeIn {
     }
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list(call.scope()?.into_iter().flat_map(ExchangeIn::all))
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     let exchange = vhost.exchange(call.exchange_part("name"));
     call.show(exchange.map(|exchange| ExchangeIn(vhost.name.clone(), Arc::new(exchange.clone()))))
 }
 
-pub async fn declare(call: Call) -> Reply {
+pub async fn declare(call: ApiRequest) -> Reply {
     call.answer(commands::exchange(
         &call.own_vhost()?.name,
         call.exchange_part("name"),
@@ -87,7 +87,7 @@ pub async fn declare(call: Call) -> Reply {
     .await
 }
 
-pub async fn delete(call: Call) -> Reply {
+pub async fn delete(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     let name = vhost
         .exchange(call.exchange_part("name"))
@@ -102,7 +102,7 @@ pub async fn delete(call: Call) -> Reply {
     .await
 }
 
-pub async fn publish(call: Call) -> Reply {
+pub async fn publish(call: ApiRequest) -> Reply {
     let routed = call
         .publish(
             &call.own_vhost()?.name,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::{Error, parameters};
 
 /// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
@@ -26,11 +26,11 @@ const FLAGS: [(&str, &str); 8] = [
     ("virtual_host_metadata", "Descriptions and tags of vhosts"),
 ];
 
-pub async fn cluster_name(call: Call) -> Reply {
+pub async fn cluster_name(call: ApiRequest) -> Reply {
     call::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
 }
 
-pub async fn rename_cluster(call: Call) -> Reply {
+pub async fn rename_cluster(call: ApiRequest) -> Reply {
     call.run(parameters::set(
         parameters::CLUSTER_NAME,
         &call.fields()?.required_text("name")?.into(),
@@ -39,7 +39,7 @@ pub async fn rename_cluster(call: Call) -> Reply {
     call::no_content()
 }
 
-pub async fn flags(call: Call) -> Reply {
+pub async fn flags(call: ApiRequest) -> Reply {
     call.list(FLAGS.map(|(name, desc)| {
         json!({
             "name": name,
@@ -52,7 +52,7 @@ pub async fn flags(call: Call) -> Reply {
     }))
 }
 
-pub async fn enable(call: Call) -> Reply {
+pub async fn enable(call: ApiRequest) -> Reply {
     match call.part("name") {
         name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => {
             call::no_content()
@@ -64,6 +64,6 @@ pub async fn enable(call: Call) -> Reply {
 }
 
 /// Lepus has no plugins, and deprecates nothing.
-pub async fn none(call: Call) -> Reply {
+pub async fn none(call: ApiRequest) -> Reply {
     call.list::<Value>([])
 }

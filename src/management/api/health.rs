@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
 use crate::cluster::Member;
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::one_of;
 use crate::management::figures::counted;
 use crate::management::lease::has_lease;
@@ -16,7 +16,7 @@ use crate::management::nodes::majority_of;
 const DISK_IO: &str = "disk I/O";
 
 /// Also stands for the checks of a vhost, with which nothing else can be wrong on a node that answers.
-pub async fn definitions_current(call: Call) -> Reply {
+pub async fn definitions_current(call: ApiRequest) -> Reply {
     let fault = stale(&call);
     if fault.is_none() {
         call.scope()?;
@@ -24,16 +24,16 @@ pub async fn definitions_current(call: Call) -> Reply {
     verdict(fault, json!({}))
 }
 
-pub async fn cluster_alarms(call: Call) -> Reply {
+pub async fn cluster_alarms(call: ApiRequest) -> Reply {
     alarms(call.nodes.running())
 }
 
-pub async fn local_alarms(call: Call) -> Reply {
+pub async fn local_alarms(call: ApiRequest) -> Reply {
     alarms([call.nodes.me()].into_iter())
 }
 
 /// Whether stopping this node would take the majority from a quorum queue, or from the cluster's definitions.
-pub async fn quorum_critical(call: Call) -> Reply {
+pub async fn quorum_critical(call: ApiRequest) -> Reply {
     let nodes = &call.nodes;
     if nodes.is_lone() {
         return verdict(None, json!({}));
@@ -82,16 +82,16 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
     verdict(Some(reason), json!({ "alarms": raised }))
 }
 
-pub async fn in_service(call: Call) -> Reply {
+pub async fn in_service(call: ApiRequest) -> Reply {
     let fault = drained(&call).or(disk_stalled(&call)).or(stale(&call));
     verdict(fault, json!({}))
 }
 
-pub async fn below_connection_limit(call: Call) -> Reply {
+pub async fn below_connection_limit(call: ApiRequest) -> Reply {
     verdict(at_limit(&call), json!({}))
 }
 
-pub async fn ready(call: Call) -> Reply {
+pub async fn ready(call: ApiRequest) -> Reply {
     let is_deaf = !call
         .context
         .listeners()
@@ -107,7 +107,7 @@ pub async fn ready(call: Call) -> Reply {
     )
 }
 
-pub async fn port_listener(call: Call) -> Reply {
+pub async fn port_listener(call: ApiRequest) -> Reply {
     let port: u16 = call
         .part("port")
         .parse()
@@ -127,7 +127,7 @@ pub async fn port_listener(call: Call) -> Reply {
     }
 }
 
-pub async fn protocol_listener(call: Call) -> Reply {
+pub async fn protocol_listener(call: ApiRequest) -> Reply {
     let active: Vec<_> = call
         .context
         .listeners()
@@ -149,7 +149,7 @@ pub async fn protocol_listener(call: Call) -> Reply {
     }
 }
 
-pub async fn certificate_expiration(call: Call) -> Reply {
+pub async fn certificate_expiration(call: ApiRequest) -> Reply {
     let count: u32 = call
         .part("count")
         .parse()
@@ -190,26 +190,26 @@ pub async fn certificate_expiration(call: Call) -> Reply {
     }
 }
 
-fn drained(call: &Call) -> Option<&'static str> {
+fn drained(call: &ApiRequest) -> Option<&'static str> {
     call.context
         .broker
         .is_drained()
         .then_some("the node is under maintenance")
 }
 
-fn disk_stalled(call: &Call) -> Option<&'static str> {
+fn disk_stalled(call: &ApiRequest) -> Option<&'static str> {
     let is_stalled = call.nodes.me().vitals.disk_stalled_millis > 0;
     is_stalled.then_some("the node's disk is not answering")
 }
 
-fn stale(call: &Call) -> Option<&'static str> {
+fn stale(call: &ApiRequest) -> Option<&'static str> {
     (!has_lease(&call.context.broker)).then_some(
         "the node cannot reach a majority of the cluster, or lags behind it: its definitions may be out of date",
     )
 }
 
-fn at_limit(call: &Call) -> Option<&'static str> {
-    let open = call.context.broker.frontage.connections.taken();
+fn at_limit(call: &ApiRequest) -> Option<&'static str> {
+    let open = call.context.broker.server.connections.taken();
     call.context
         .config()
         .amqp

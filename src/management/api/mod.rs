@@ -29,8 +29,8 @@ use axum::routing::{MethodFilter, on};
 pub use bindings::properties_key;
 pub use exchanges::ExchangeIn;
 
-use super::call::{Call, Reply};
-use super::{Context, Error, Rank};
+use super::call::{ApiRequest, Reply};
+use super::{Error, ManagementState, UserTag};
 use crate::catalog::PolicyKind::{Operator, Ordinary};
 
 const GET: MethodFilter = MethodFilter::GET;
@@ -38,10 +38,10 @@ const PUT: MethodFilter = MethodFilter::PUT;
 const POST: MethodFilter = MethodFilter::POST;
 const DELETE: MethodFilter = MethodFilter::DELETE;
 
-pub fn router(context: &Arc<Context>) -> Router {
+pub fn router(context: &Arc<ManagementState>) -> Router {
     let table = Table {
         context: context.clone(),
-        rank: Rank::Management,
+        rank: UserTag::Management,
         router: Router::new(),
     };
     let table = for_administrators(for_monitors(for_policymakers(for_all(table))));
@@ -56,7 +56,7 @@ pub fn router(context: &Arc<Context>) -> Router {
 
 fn for_all(table: Table) -> Table {
     table
-        .needing(Rank::Management)
+        .needing(UserTag::Management)
         .add(GET, &["overview"], node::overview)
         .add(GET, &["whoami"], users::whoami)
         .add(GET, &["cluster-name"], features::cluster_name)
@@ -242,7 +242,7 @@ fn for_all(table: Table) -> Table {
 
 fn for_policymakers(table: Table) -> Table {
     table
-        .needing(Rank::Policymaker)
+        .needing(UserTag::Policymaker)
         .add(GET, &["policies/{vhost}/{name}"], |call| {
             policies::show(call, Ordinary)
         })
@@ -288,7 +288,7 @@ fn for_policymakers(table: Table) -> Table {
 
 fn for_monitors(table: Table) -> Table {
     table
-        .needing(Rank::Monitoring)
+        .needing(UserTag::Monitoring)
         .add(GET, &["nodes"], node::list)
         .add(GET, &["nodes/{name}"], node::show)
         .add(GET, &["nodes/{name}/memory"], node::memory)
@@ -297,7 +297,7 @@ fn for_monitors(table: Table) -> Table {
 
 fn for_administrators(table: Table) -> Table {
     table
-        .needing(Rank::Administrator)
+        .needing(UserTag::Administrator)
         .add(PUT, &["node/memory-watermark"], node::set_memory_watermark)
         .add(PUT, &["node/disk-limit"], node::set_disk_limit)
         .add(PUT, &["node/maintenance"], |call| node::drain(call, true))
@@ -428,18 +428,18 @@ fn for_administrators(table: Table) -> Table {
 }
 
 struct Table {
-    context: Arc<Context>,
-    rank: Rank,
+    context: Arc<ManagementState>,
+    rank: UserTag,
     router: Router,
 }
 
 impl Table {
     /// For the routes that follow.
-    fn needing(self, rank: Rank) -> Self {
+    fn needing(self, rank: UserTag) -> Self {
         Self { rank, ..self }
     }
 
-    fn add<F>(self, method: MethodFilter, paths: &[&str], handler: fn(Call) -> F) -> Self
+    fn add<F>(self, method: MethodFilter, paths: &[&str], handler: fn(ApiRequest) -> F) -> Self
     where
         F: Future<Output = Reply> + Send + 'static,
     {
@@ -458,7 +458,7 @@ impl Table {
                 } else {
                     context.broker.catalog.snapshot()
                 };
-                Call::admit(context, catalog, rank, request).await
+                ApiRequest::admit(context, catalog, rank, request).await
             };
             match admit.await {
                 Ok(call) => handler(call).await.into_response(),
@@ -492,7 +492,7 @@ fn is_local_action(path: &str) -> bool {
         .contains(&path)
 }
 
-type Handler = Arc<dyn Fn(Call) -> futures_lite::future::Boxed<Reply> + Send + Sync>;
+type Handler = Arc<dyn Fn(ApiRequest) -> futures_lite::future::Boxed<Reply> + Send + Sync>;
 
 /// Some clients send their password only once they have been asked for it.
 fn challenge(error: Error) -> Response {

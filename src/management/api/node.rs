@@ -8,10 +8,10 @@ use crate::catalog::{Exchange, queue_type_name};
 use crate::cluster::Member;
 use crate::config::{DiskLimit, MemoryWatermark};
 use crate::connection::RABBITMQ_VERSION;
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::document::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
-use crate::management::{Actor, Caller, Error, Rank, Result, parameters};
+use crate::management::{Caller, Error, RequestContext, Result, UserTag, parameters};
 use crate::message::Meta;
 
 /// Tools insist on a version of Erlang, and some parse it. This is no real one.
@@ -31,7 +31,7 @@ impl Document for Overview {
         "overview"
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         let (context, config) = (&actor.context, actor.context.config());
         describe_versions(env!("CARGO_PKG_VERSION"), fields);
         fields.put("product_name", "RabbitMQ");
@@ -85,7 +85,7 @@ impl Document for Overview {
                     .sum::<usize>(),
             );
         });
-        let listeners = context.listeners().iter().filter(|_| actor.caller.is(Rank::Monitoring)).map(|listener| {
+        let listeners = context.listeners().iter().filter(|_| actor.caller.is(UserTag::Monitoring)).map(|listener| {
             let (ip, port, tls) = (listener.address.ip(), listener.address.port(), listener.certificates.is_some());
             let (node, protocol) = (&config.node_name, listener.protocol);
             json!({ "node": node, "protocol": protocol, "ip_address": ip, "port": port, "tls": tls })
@@ -99,7 +99,7 @@ impl Document for Member {
         &self.name
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         fields.put("name", &*self.name);
         fields.put("type", "disc");
         fields.put("running", self.is_up);
@@ -155,11 +155,11 @@ fn describe_versions(version: &str, fields: &mut Fields) {
     fields.put("rates_mode", "basic");
 }
 
-pub async fn overview(call: Call) -> Reply {
+pub async fn overview(call: ApiRequest) -> Reply {
     let overview = match call
         .caller
         .user()
-        .filter(|_| !call.caller.is(Rank::Monitoring))
+        .filter(|_| !call.caller.is(UserTag::Monitoring))
     {
         Some(user) if call.nodes.is_lone() => {
             Overview(user.connections.taken(), user.channels.taken())
@@ -187,15 +187,15 @@ pub async fn overview(call: Call) -> Reply {
     call.show(Some(overview))
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list(call.nodes.all().to_vec())
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call)?.clone()))
 }
 
-pub async fn memory(call: Call) -> Reply {
+pub async fn memory(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
     let broker = &call.context.broker;
     let resident = broker.resources.memory_used_bytes.get();
@@ -220,9 +220,9 @@ pub async fn memory(call: Call) -> Reply {
     call::json(json!({ "memory": memory }))
 }
 
-pub async fn logins(call: Call) -> Reply {
+pub async fn logins(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
-    let churn = &call.context.broker.frontage.churn;
+    let churn = &call.context.broker.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     call.list([json!({
         "protocol": "amqp091",
@@ -232,7 +232,7 @@ pub async fn logins(call: Call) -> Reply {
     })])
 }
 
-pub async fn set_memory_watermark(call: Call) -> Reply {
+pub async fn set_memory_watermark(call: ApiRequest) -> Reply {
     let watermark = limit(
         &call,
         1.0,
@@ -247,7 +247,7 @@ pub async fn set_memory_watermark(call: Call) -> Reply {
     call::no_content()
 }
 
-pub async fn set_disk_limit(call: Call) -> Reply {
+pub async fn set_disk_limit(call: ApiRequest) -> Reply {
     call.context.broker.resources.set_disk_limit(limit(
         &call,
         f64::MAX,
@@ -258,7 +258,7 @@ pub async fn set_disk_limit(call: Call) -> Reply {
     call::no_content()
 }
 
-pub async fn drain(call: Call, is_drained: bool) -> Reply {
+pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
     call.context.broker.set_drained(is_drained);
     if is_drained {
         call.give_up_leads().await;
@@ -266,7 +266,7 @@ pub async fn drain(call: Call, is_drained: bool) -> Reply {
     call::no_content()
 }
 
-pub async fn stop(call: Call) -> Reply {
+pub async fn stop(call: ApiRequest) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can stop the broker: run lepus ctl on its host",
@@ -279,7 +279,7 @@ pub async fn stop(call: Call) -> Reply {
     call::no_content()
 }
 
-fn named(call: &Call) -> Result<&Member> {
+fn named(call: &ApiRequest) -> Result<&Member> {
     call.nodes
         .all()
         .iter()
@@ -287,7 +287,7 @@ fn named(call: &Call) -> Result<&Member> {
         .ok_or_else(Error::not_found)
 }
 
-fn require_this_node(call: &Call) -> Result<()> {
+fn require_this_node(call: &ApiRequest) -> Result<()> {
     match named(call)? {
         node if node.id == call.nodes.me().id => Ok(()),
         node => Err(Error::bad_request(format!(
@@ -298,7 +298,7 @@ fn require_this_node(call: &Call) -> Result<()> {
 }
 
 fn limit<T>(
-    call: &Call,
+    call: &ApiRequest,
     max_share: f64,
     absolute: fn(u64) -> T,
     relative: fn(f64) -> T,

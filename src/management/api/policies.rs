@@ -3,12 +3,12 @@
 use serde_json::Value;
 
 use crate::catalog::{Command, Entry, PolicyKind};
-use crate::management::call::{Call, Reply};
+use crate::management::call::{ApiRequest, Reply};
 use crate::management::commands::{self, VHOST_LIMITS};
 use crate::management::json::{Object, missing};
 use crate::management::{Error, Result, entries, parameters};
 
-pub async fn list(call: Call, kind: PolicyKind) -> Reply {
+pub async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
     let scope = call.scope()?;
     call.list(scope.iter().flat_map(|vhost| {
         vhost
@@ -17,7 +17,7 @@ pub async fn list(call: Call, kind: PolicyKind) -> Reply {
     }))
 }
 
-pub async fn show(call: Call, kind: PolicyKind) -> Reply {
+pub async fn show(call: ApiRequest, kind: PolicyKind) -> Reply {
     let vhost = call.own_vhost()?;
     call.show(
         vhost
@@ -26,7 +26,7 @@ pub async fn show(call: Call, kind: PolicyKind) -> Reply {
     )
 }
 
-pub async fn put(call: Call, kind: PolicyKind) -> Reply {
+pub async fn put(call: ApiRequest, kind: PolicyKind) -> Reply {
     call.answer(commands::policy(
         &call.own_vhost()?.name,
         kind,
@@ -36,7 +36,7 @@ pub async fn put(call: Call, kind: PolicyKind) -> Reply {
     .await
 }
 
-pub async fn delete(call: Call, kind: PolicyKind) -> Reply {
+pub async fn delete(call: ApiRequest, kind: PolicyKind) -> Reply {
     call.answer(Command::DeletePolicy {
         vhost: call.own_vhost()?.name.clone(),
         kind,
@@ -45,15 +45,15 @@ pub async fn delete(call: Call, kind: PolicyKind) -> Reply {
     .await
 }
 
-pub async fn parameters(call: Call) -> Reply {
+pub async fn parameters(call: ApiRequest) -> Reply {
     call.list(matching_parameters(&call)?)
 }
 
-pub async fn parameter(call: Call) -> Reply {
+pub async fn parameter(call: ApiRequest) -> Reply {
     call.show(matching_parameters(&call)?.pop())
 }
 
-pub async fn put_parameter(call: Call) -> Reply {
+pub async fn put_parameter(call: ApiRequest) -> Reply {
     let (vhost, value) = (&call.own_vhost()?.name, call.fields()?.object("value")?);
     match call.part("component") {
         "vhost-limits" => replace_limits(&call, vhost, &value).await,
@@ -70,7 +70,7 @@ pub async fn put_parameter(call: Call) -> Reply {
     }
 }
 
-pub async fn delete_parameter(call: Call) -> Reply {
+pub async fn delete_parameter(call: ApiRequest) -> Reply {
     matching_parameters(&call)?
         .pop()
         .ok_or_else(Error::not_found)?;
@@ -80,17 +80,17 @@ pub async fn delete_parameter(call: Call) -> Reply {
     }
 }
 
-pub async fn globals(call: Call) -> Reply {
+pub async fn globals(call: ApiRequest) -> Reply {
     call.list(entries::global_parameters(&call.catalog))
 }
 
-pub async fn global(call: Call) -> Reply {
+pub async fn global(call: ApiRequest) -> Reply {
     call.show(
         entries::global_parameters(&call.catalog).find(|entry| entry["name"] == call.part("name")),
     )
 }
 
-pub async fn put_global(call: Call) -> Reply {
+pub async fn put_global(call: ApiRequest) -> Reply {
     call.answer(parameters::set(
         call.part("name"),
         call.fields()?
@@ -100,7 +100,7 @@ pub async fn put_global(call: Call) -> Reply {
     .await
 }
 
-pub async fn delete_global(call: Call) -> Reply {
+pub async fn delete_global(call: ApiRequest) -> Reply {
     call.answer(Command::SetParameter {
         name: call.part("name").into(),
         json: None,
@@ -109,7 +109,7 @@ pub async fn delete_global(call: Call) -> Reply {
 }
 
 /// Narrowed by whichever of component, vhost and name the path has.
-fn matching_parameters(call: &Call) -> Result<Vec<Value>> {
+fn matching_parameters(call: &ApiRequest) -> Result<Vec<Value>> {
     let fits = |entry: &Value, field| {
         call.optional_part(field)
             .is_none_or(|wanted| entry[field] == wanted)
@@ -120,7 +120,7 @@ fn matching_parameters(call: &Call) -> Result<Vec<Value>> {
         .collect())
 }
 
-async fn replace_limits(call: &Call, vhost: &str, limits: &Object) -> Reply {
+async fn replace_limits(call: &ApiRequest, vhost: &str, limits: &Object) -> Reply {
     let lifted = VHOST_LIMITS.map(|(_, limit)| Command::SetLimit {
         limit,
         of: vhost.into(),

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Placement, QueueDef, Vhost};
 use crate::cluster::queues::{best_replica, is_lossless};
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::nodes::{Availability, Nodes};
 use crate::management::{Error, Result};
 use crate::message::{NodeId, ReplicaReport};
@@ -35,12 +35,12 @@ struct Recovery<'a> {
     plan: std::result::Result<Plan, String>,
 }
 
-pub async fn preview(call: Call) -> Reply {
+pub async fn preview(call: ApiRequest) -> Reply {
     let recoveries = survey(&call).await?;
     list(&call, &recoveries, "ready")
 }
 
-pub async fn recover(call: Call) -> Reply {
+pub async fn recover(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     if call.body.is_empty() || call.fields()?.flag("confirm")? != Some(true) {
         return Err(Error::bad_request(
@@ -87,7 +87,7 @@ pub async fn recover(call: Call) -> Reply {
 }
 
 /// The queue that the path names, or else all that have no leader.
-async fn survey(call: &Call) -> Result<Vec<Recovery<'_>>> {
+async fn survey(call: &ApiRequest) -> Result<Vec<Recovery<'_>>> {
     let name = call.optional_part("name");
     let queues = match name {
         Some(name) => queues_named(call.own_vhost()?, name)?,
@@ -178,7 +178,7 @@ fn plan(queue: &QueueDef, reports: &[ReplicaReport]) -> Option<Plan> {
 }
 
 /// Whether the catalog now has a later generation than `queue` shows.
-fn is_refounded(call: &Call, queue: &QueueDef) -> bool {
+fn is_refounded(call: &ApiRequest, queue: &QueueDef) -> bool {
     let catalog = call.context.broker.catalog.snapshot();
     let Some(vhost) = catalog.vhost(&queue.vhost) else {
         return false;
@@ -194,7 +194,7 @@ async fn wait_until(deadline: Instant, is_done: impl Fn() -> bool) {
     }
 }
 
-fn list(call: &Call, recoveries: &[Recovery], success: &str) -> Reply {
+fn list(call: &ApiRequest, recoveries: &[Recovery], success: &str) -> Reply {
     let describe = |Recovery { queue, plan }: &Recovery| {
         let missing: Vec<_> = call
             .nodes

@@ -8,14 +8,14 @@ use super::connections::with_consumers;
 use crate::catalog::{Permission, QueueDef, Resource, Vhost, queue_type_name};
 use crate::cluster::Member;
 use crate::connection::ConsumerReport;
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::clients::Consumer;
 use crate::management::document::{Document, Fields, Shortcut};
 use crate::management::json::{from_table, missing};
 use crate::management::messages::Presentation;
 use crate::management::rates::{QUEUE_STATS, Reading};
-use crate::management::{Actor, Error, commands};
-use crate::message::{Counter, Meta, Outcome, QueueKind, QueueMeters};
+use crate::management::{Error, RequestContext, commands};
+use crate::message::{Counter, Meta, QueueKind, QueueMetrics, Settlement};
 
 impl Document for Arc<QueueDef> {
     fn name(&self) -> &str {
@@ -39,7 +39,7 @@ impl Document for Arc<QueueDef> {
         })
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         let nodes = &actor.nodes;
         let (server, name) = (nodes.server(self), |node: &Member| Value::from(&*node.name));
         fields.put("name", &*self.name);
@@ -86,7 +86,7 @@ impl Document for Arc<QueueDef> {
     }
 }
 
-fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
+fn describe_levels(meters: &QueueMetrics, messages: u64, fields: &mut Fields) {
     let (ready_bytes, unacked_bytes) = (meters.ready_bytes.get(), meters.unacked_bytes.get());
     let keeps_up = if meters.consumers.get() > 0 && meters.ready.get() == 0 {
         1.0
@@ -97,7 +97,7 @@ fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
     fields.put("consumer_utilisation", keeps_up);
     fields.put("consumer_capacity", keeps_up);
     fields.put("messages_delayed", meters.delayed.get());
-    fields.put("messages_dlx", meters.dying.get());
+    fields.put("messages_dlx", meters.pending_dead_letters.get());
     fields.put(
         "dead_letters_dropped",
         meters.counters.read().get(Counter::DeadLettersDropped),
@@ -112,19 +112,19 @@ fn describe_levels(meters: &QueueMeters, messages: u64, fields: &mut Fields) {
     // Bodies belong to the log's cache, which queues share.
     fields.put(
         "memory",
-        (size_of::<QueueDef>() + size_of::<QueueMeters>()) as u64
+        (size_of::<QueueDef>() + size_of::<QueueMetrics>()) as u64
             + messages * size_of::<Meta>() as u64,
     );
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list_borrowed(
         call.scope()?.into_iter().flat_map(Vhost::queues).collect(),
         Arc::clone,
     )
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     let queue = call
         .own_vhost()?
         .queue(call.part("name"))
@@ -144,15 +144,15 @@ pub async fn show(call: Call) -> Reply {
             .map(|report| report.tag.as_str())
     };
     let mut document = with_consumers(&call, queue, &consumers)?;
-    document["exclusive_consumer_tag"] = tag_of(|report| report.terms.exclusive).into();
+    document["exclusive_consumer_tag"] = tag_of(|report| report.options.exclusive).into();
     document["single_active_consumer_tag"] = tag_of(|report| report.active)
         .filter(|_| queue.settings.single_active_consumer)
         .into();
     call.show(Some(document))
 }
 
-pub async fn declare(call: Call) -> Reply {
-    call.context.broker.frontage.churn.queues_declared.add(1);
+pub async fn declare(call: ApiRequest) -> Reply {
+    call.context.broker.server.churn.queues_declared.add(1);
     call.answer(commands::queue(
         &call.own_vhost()?.name,
         call.part("name"),
@@ -161,7 +161,7 @@ pub async fn declare(call: Call) -> Reply {
     .await
 }
 
-pub async fn delete(call: Call) -> Reply {
+pub async fn delete(call: ApiRequest) -> Reply {
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
     call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty)
         .await?;
@@ -169,7 +169,7 @@ pub async fn delete(call: Call) -> Reply {
 }
 
 /// Gives up the dead letters that deleted queues of this name still hold.
-pub async fn discard_draining(call: Call) -> Reply {
+pub async fn discard_draining(call: ApiRequest) -> Reply {
     let (vhost, name) = (call.own_vhost()?, call.part("name"));
     let access = call.access(&vhost.name)?;
     access.check(Permission::Configure, Resource::Queue(name))?;
@@ -184,22 +184,22 @@ pub async fn discard_draining(call: Call) -> Reply {
     call::no_content()
 }
 
-pub async fn purge(call: Call) -> Reply {
+pub async fn purge(call: ApiRequest) -> Reply {
     call.purge(call.part("vhost"), call.part("name")).await?;
     call::no_content()
 }
 
-pub async fn get(call: Call) -> Reply {
+pub async fn get(call: ApiRequest) -> Reply {
     let (vhost, fields) = (&call.own_vhost()?.name, call.fields()?);
     let outcome = match fields
         .word("ackmode")?
         .ok_or_else(|| missing("ackmode"))?
         .as_str()
     {
-        "ack_requeue_false" => Outcome::Acked,
-        "ack_requeue_true" => Outcome::Returned,
-        "reject_requeue_false" => Outcome::Rejected,
-        "reject_requeue_true" => Outcome::Failed,
+        "ack_requeue_false" => Settlement::Acked,
+        "ack_requeue_true" => Settlement::Requeued,
+        "reject_requeue_false" => Settlement::Rejected,
+        "reject_requeue_true" => Settlement::RequeuedAsFailed,
         other => {
             return Err(commands::one_of(
                 "ackmode",

@@ -6,10 +6,10 @@ use super::cluster::node_name;
 use crate::catalog::{Command, Membership};
 use crate::cluster::control::replacement::Loss;
 use crate::management::Error;
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 
 /// Lists what is given up. With `dry_run` it changes nothing, and needs no node to be waiting.
-pub async fn replace(call: Call) -> Reply {
+pub async fn replace(call: ApiRequest) -> Reply {
     let is_dry_run = call.query_flag("dry_run")?;
     if !is_dry_run {
         call.require_replica_operations()?;

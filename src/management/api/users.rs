@@ -5,24 +5,24 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::catalog::{Command, Entry, User};
-use crate::management::call::{self, Call, Reply};
+use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::{self, USER_LIMITS};
 use crate::management::json::missing;
-use crate::management::{Error, Rank, Result, entries};
+use crate::management::{Error, Result, UserTag, entries};
 
-pub async fn whoami(call: Call) -> Reply {
+pub async fn whoami(call: ApiRequest) -> Reply {
     let tags = call.caller.user().map_or_else(
-        || json!([Rank::Administrator.tag()]),
+        || json!([UserTag::Administrator.tag()]),
         |user| json!(user.tags),
     );
     call::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list(call.catalog.users().map(|user| entries::user(user)))
 }
 
-pub async fn without_permissions(call: Call) -> Reply {
+pub async fn without_permissions(call: ApiRequest) -> Reply {
     call.list(
         call.catalog
             .users()
@@ -31,11 +31,11 @@ pub async fn without_permissions(call: Call) -> Reply {
     )
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     call.show(Some(entries::user(named(&call)?)))
 }
 
-pub async fn put(call: Call) -> Reply {
+pub async fn put(call: ApiRequest) -> Reply {
     call.answer(commands::user(
         call.part("user"),
         &call.fields()?,
@@ -44,14 +44,14 @@ pub async fn put(call: Call) -> Reply {
     .await
 }
 
-pub async fn delete(call: Call) -> Reply {
+pub async fn delete(call: ApiRequest) -> Reply {
     call.answer(Command::DeleteUser {
         name: call.part("user").into(),
     })
     .await
 }
 
-pub async fn delete_many(call: Call) -> Reply {
+pub async fn delete_many(call: ApiRequest) -> Reply {
     let names = call
         .fields()?
         .list("users")?
@@ -66,13 +66,13 @@ pub async fn delete_many(call: Call) -> Reply {
         .await
 }
 
-pub async fn limits(call: Call) -> Reply {
+pub async fn limits(call: ApiRequest) -> Reply {
     let limits =
         |user: &Arc<User>| Some(json!({ "user": user.name, "value": entries::user_limits(user)? }));
     call.list(scope(&call)?.into_iter().filter_map(limits))
 }
 
-pub async fn set_limit(call: Call) -> Reply {
+pub async fn set_limit(call: ApiRequest) -> Reply {
     let value = call
         .fields()?
         .integer("value")?
@@ -86,7 +86,7 @@ pub async fn set_limit(call: Call) -> Reply {
     .await
 }
 
-pub async fn lift_limit(call: Call) -> Reply {
+pub async fn lift_limit(call: ApiRequest) -> Reply {
     call.answer(commands::limit(
         USER_LIMITS,
         &named(&call)?.name,
@@ -96,20 +96,20 @@ pub async fn lift_limit(call: Call) -> Reply {
     .await
 }
 
-pub async fn permissions(call: Call) -> Reply {
+pub async fn permissions(call: ApiRequest) -> Reply {
     call.list(held(&call, entries::permissions)?)
 }
 
-pub async fn permission(call: Call) -> Reply {
+pub async fn permission(call: ApiRequest) -> Reply {
     call.show(held(&call, entries::permissions)?.pop())
 }
 
-pub async fn permit(call: Call) -> Reply {
+pub async fn permit(call: ApiRequest) -> Reply {
     let command = commands::permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
     call.answer(command).await.map_err(Error::blaming_body)
 }
 
-pub async fn revoke(call: Call) -> Reply {
+pub async fn revoke(call: ApiRequest) -> Reply {
     call.answer(Command::ClearPermissions {
         vhost: call.part("vhost").into(),
         user: call.part("user").into(),
@@ -117,7 +117,7 @@ pub async fn revoke(call: Call) -> Reply {
     .await
 }
 
-pub async fn topic_permissions(call: Call) -> Reply {
+pub async fn topic_permissions(call: ApiRequest) -> Reply {
     let held = held(&call, entries::topic_permissions)?;
     let names_both = call
         .optional_part("vhost")
@@ -130,13 +130,13 @@ pub async fn topic_permissions(call: Call) -> Reply {
     }
 }
 
-pub async fn permit_topics(call: Call) -> Reply {
+pub async fn permit_topics(call: ApiRequest) -> Reply {
     let command =
         commands::topic_permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
     call.answer(command).await.map_err(Error::blaming_body)
 }
 
-pub async fn revoke_topics(call: Call) -> Reply {
+pub async fn revoke_topics(call: ApiRequest) -> Reply {
     let (vhost, user) = (call.part("vhost").into(), call.part("user").into());
     call.answer(Command::ClearTopicPermissions {
         vhost,
@@ -146,14 +146,14 @@ pub async fn revoke_topics(call: Call) -> Reply {
     .await
 }
 
-fn named(call: &Call) -> Result<&Arc<User>> {
+fn named(call: &ApiRequest) -> Result<&Arc<User>> {
     call.catalog
         .user(call.part("user"))
         .ok_or_else(Error::not_found)
 }
 
 /// The user in the path, or all.
-fn scope(call: &Call) -> Result<Vec<&Arc<User>>> {
+fn scope(call: &ApiRequest) -> Result<Vec<&Arc<User>>> {
     Ok(if call.optional_part("user").is_some() {
         vec![named(call)?]
     } else {
@@ -162,7 +162,7 @@ fn scope(call: &Call) -> Result<Vec<&Arc<User>>> {
 }
 
 /// The permissions of one kind, narrowed by whichever of user and vhost the path names.
-fn held(call: &Call, entries: fn(&User, Option<&str>) -> Vec<Value>) -> Result<Vec<Value>> {
+fn held(call: &ApiRequest, entries: fn(&User, Option<&str>) -> Vec<Value>) -> Result<Vec<Value>> {
     call.scope()?;
     Ok(scope(call)?
         .into_iter()

@@ -4,19 +4,19 @@ use axum::http::StatusCode;
 use serde_json::json;
 
 use crate::catalog::{Command, Vhost, queue_type_name};
-use crate::management::call::{Call, Reply, no_content};
+use crate::management::call::{ApiRequest, Reply, no_content};
 use crate::management::commands::{self, VHOST_LIMITS};
 use crate::management::document::{Document, Fields};
 use crate::management::json::missing;
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
-use crate::management::{Actor, Error, entries};
+use crate::management::{Error, RequestContext, entries};
 
 impl Document for Vhost {
     fn name(&self) -> &str {
         &self.name
     }
 
-    fn describe(&self, actor: &Actor, fields: &mut Fields) {
+    fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
         fields.put("name", &*self.name);
         fields.put("description", &*self.description);
         fields.put("tags", &*self.tags);
@@ -39,11 +39,11 @@ impl Document for Vhost {
     }
 }
 
-pub async fn list(call: Call) -> Reply {
+pub async fn list(call: ApiRequest) -> Reply {
     call.list(call.monitored_vhosts().cloned())
 }
 
-pub async fn show(call: Call) -> Reply {
+pub async fn show(call: ApiRequest) -> Reply {
     match call.catalog.vhost(call.part("name")) {
         Some(vhost) if !call.caller.may_monitor(&vhost.name) => {
             Err(call.caller.shut_out_of(&vhost.name))
@@ -52,7 +52,7 @@ pub async fn show(call: Call) -> Reply {
     }
 }
 
-pub async fn put(call: Call) -> Reply {
+pub async fn put(call: ApiRequest) -> Reply {
     let creator = call.caller.user().map(|user| user.name.clone());
     call.answer(commands::vhost(
         call.part("name"),
@@ -62,7 +62,7 @@ pub async fn put(call: Call) -> Reply {
     .await
 }
 
-pub async fn delete(call: Call) -> Reply {
+pub async fn delete(call: ApiRequest) -> Reply {
     call.answer(Command::DeleteVhost {
         name: call.part("name").into(),
     })
@@ -77,7 +77,7 @@ pub async fn delete(call: Call) -> Reply {
     })
 }
 
-pub async fn protect(call: Call, protected: bool) -> Reply {
+pub async fn protect(call: ApiRequest, protected: bool) -> Reply {
     let (name, protected) = (call.vhost(call.part("name"))?.name.clone(), Some(protected));
     call.answer(Command::PutVhost {
         name,
@@ -90,14 +90,14 @@ pub async fn protect(call: Call, protected: bool) -> Reply {
     .await
 }
 
-pub async fn limits(call: Call) -> Reply {
+pub async fn limits(call: ApiRequest) -> Reply {
     let limits = |vhost: &Vhost| {
         Some(json!({ "vhost": vhost.name, "value": entries::vhost_limits(vhost)? }))
     };
     call.list(call.scope()?.into_iter().filter_map(limits))
 }
 
-pub async fn set_limit(call: Call) -> Reply {
+pub async fn set_limit(call: ApiRequest) -> Reply {
     let value = call
         .fields()?
         .integer("value")?
@@ -112,7 +112,7 @@ pub async fn set_limit(call: Call) -> Reply {
     no_content()
 }
 
-pub async fn lift_limit(call: Call) -> Reply {
+pub async fn lift_limit(call: ApiRequest) -> Reply {
     call.answer(commands::limit(
         VHOST_LIMITS,
         &call.own_vhost()?.name,

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::form::Form;
-use super::visit::Visit;
-use crate::management::{Actor, Error, Result};
+use super::visit::PageRequest;
+use crate::management::{Error, RequestContext, Result};
 
 /// How long a page waits for an action that reports its own progress.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -26,7 +26,7 @@ pub struct Action {
     pub next: Next,
 }
 
-type Body = fn(&Form, &Actor) -> Result<Vec<u8>>;
+type Body = fn(&Form, &RequestContext) -> Result<Vec<u8>>;
 
 /// Where a success leads. A failure always stays with its form.
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl Action {
             .map(|text| form.fill_text(text))
     }
 
-    pub async fn perform(&self, visit: &Visit, form: &Form) -> Result<Value> {
+    pub async fn perform(&self, visit: &PageRequest, form: &Form) -> Result<Value> {
         let (method, template) = self
             .route
             .split_once(' ')

@@ -10,7 +10,7 @@ use super::action::Next::{Go, Show};
 use super::form::Form;
 use crate::catalog::Catalog;
 use crate::management::json::Object;
-use crate::management::{Actor, Error, Rank, Result, entries};
+use crate::management::{Error, RequestContext, Result, UserTag, entries};
 
 #[rustfmt::skip]
 const ALL: [&Action; 31] = [
@@ -262,7 +262,7 @@ pub static IMPORT: Action = Action::new(
         .map_err(|why| Error::bad_request(why.to_string()))
 });
 
-fn queue(form: &Form, _: &Actor) -> Result<Vec<u8>> {
+fn queue(form: &Form, _: &RequestContext) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
     arguments.extend(form.pick_given(&[
         "x-queue-type",
@@ -284,7 +284,7 @@ fn queue(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     )
 }
 
-fn exchange(form: &Form, _: &Actor) -> Result<Vec<u8>> {
+fn exchange(form: &Form, _: &RequestContext) -> Result<Vec<u8>> {
     let mut arguments = form.table("arguments")?;
     arguments.extend(form.pick_given(&["alternate-exchange"]));
     let mut fields: Map<_, _> = ["durable", "auto_delete", "internal"]
@@ -298,7 +298,7 @@ fn exchange(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     body(fields)
 }
 
-fn message(form: &Form, _: &Actor) -> Result<Vec<u8>> {
+fn message(form: &Form, _: &RequestContext) -> Result<Vec<u8>> {
     let mut properties = form.table("properties")?;
     properties
         .entry("delivery_mode")
@@ -314,7 +314,7 @@ fn message(form: &Form, _: &Actor) -> Result<Vec<u8>> {
 }
 
 /// The API takes a user without a password to have none, and here a blank one means that it stays.
-fn user(form: &Form, actor: &Actor) -> Result<Vec<u8>> {
+fn user(form: &Form, actor: &RequestContext) -> Result<Vec<u8>> {
     match administered(actor)?
         .user(form.get("name"))
         .filter(|_| !form.has("password"))
@@ -328,7 +328,7 @@ fn user(form: &Form, actor: &Actor) -> Result<Vec<u8>> {
     }
 }
 
-fn vhost(form: &Form, _: &Actor) -> Result<Vec<u8>> {
+fn vhost(form: &Form, _: &RequestContext) -> Result<Vec<u8>> {
     let mut fields = form.pick(&["description", "tags", "default_queue_type"]);
     fields.insert(
         "protected_from_deletion".into(),
@@ -337,7 +337,7 @@ fn vhost(form: &Form, _: &Actor) -> Result<Vec<u8>> {
     body(fields)
 }
 
-fn policy(form: &Form, _: &Actor) -> Result<Vec<u8>> {
+fn policy(form: &Form, _: &RequestContext) -> Result<Vec<u8>> {
     let mut fields = form.pick(&["pattern", "apply-to"]);
     fields.extend(form.pick_given(&["priority"]));
     fields.insert("definition".into(), form.table("definition")?.into());
@@ -346,8 +346,8 @@ fn policy(form: &Form, _: &Actor) -> Result<Vec<u8>> {
 
 /// What is read here does not pass through the API, so it needs the same check.
 /// What a form builds on must be current, or it could write back an old password.
-fn administered(actor: &Actor) -> Result<Arc<Catalog>> {
-    actor.caller.require(Rank::Administrator)?;
+fn administered(actor: &RequestContext) -> Result<Arc<Catalog>> {
+    actor.caller.require(UserTag::Administrator)?;
     actor.context.current_catalog()
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::visit::Visit;
+use super::visit::PageRequest;
 use super::widgets::tabs;
 use crate::management::figures::{brief, rounded, span};
 use crate::management::insight::{Point, Trace};
@@ -44,7 +44,7 @@ struct Axis {
 
 /// The rates and the depths of the sum of `traces`, from `since` until `now`.
 pub fn charts(
-    visit: &Visit,
+    visit: &PageRequest,
     traces: &[Trace],
     rates: &[Measure],
     since: Timestamp,

@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::action::Action;
-use super::visit::Visit;
+use super::visit::PageRequest;
 use super::widgets::problem;
 
 #[derive(Clone)]
@@ -149,7 +149,7 @@ impl Field {
     }
 }
 
-impl Visit {
+impl PageRequest {
     pub fn form(&self, action: &Action, fields: &[Field]) -> Markup {
         let sent = self.submission(action);
         let has_file = fields.iter().any(|field| field.name == "file");

@@ -9,14 +9,14 @@ use super::assets;
 use super::form::Form;
 use super::link::Link;
 use super::pages::{Page, ROUTES};
-use super::visit::Visit;
+use super::visit::PageRequest;
 use super::widgets::problem;
 use crate::management::{Error, parameters};
 
 pub const LOG_IN: &str = "Log in";
 pub const LOG_OUT: &str = "Log out";
 
-pub fn page(visit: &Visit, page: &Page, notice: Option<String>) -> Html<String> {
+pub fn page(visit: &PageRequest, page: &Page, notice: Option<String>) -> Html<String> {
     let config = visit.context.config();
     let body = html! {
         a.skip href={ (visit.here()) "#main" } { "Skip to the content" }
@@ -69,7 +69,7 @@ pub fn login(prefix: &str, user: &str, error: Option<&Error>) -> Html<String> {
 }
 
 /// Sends the same form again, with the answer.
-pub fn confirmation(visit: &Visit, action: &Action, question: &str, form: &Form) -> Response {
+pub fn confirmation(visit: &PageRequest, action: &Action, question: &str, form: &Form) -> Response {
     let body = html! {
         form.card.question method="post" action=(visit.here()) {
             p { (question) }
@@ -83,7 +83,7 @@ pub fn confirmation(visit: &Visit, action: &Action, question: &str, form: &Form)
     page(visit, &Page::new("Are you sure?", body), None).into_response()
 }
 
-pub fn failure(visit: &Visit, error: &Error) -> Response {
+pub fn failure(visit: &PageRequest, error: &Error) -> Response {
     let title = match error.status {
         StatusCode::NOT_FOUND => "Not found",
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "Not allowed",
@@ -103,7 +103,7 @@ pub fn status_of(error: &Error) -> StatusCode {
     }
 }
 
-fn navigation(visit: &Visit) -> Markup {
+fn navigation(visit: &PageRequest) -> Markup {
     let listed: Vec<_> = ROUTES
         .iter()
         .filter(|route| !route.group.is_empty() && visit.caller.is(route.rank))

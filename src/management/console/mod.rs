@@ -31,12 +31,12 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodFilter, on};
 
 use super::server::Peer;
-use super::{Actor, Caller, Context, Error, Result};
+use super::{Caller, Error, ManagementState, RequestContext, Result};
 use action::Next;
 use form::Form;
 use pages::Route;
 use session::{Session, Sessions};
-use visit::Visit;
+use visit::PageRequest;
 
 const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'self'; frame-ancestors 'none'";
@@ -45,13 +45,13 @@ const MAX_LOGIN_BYTES: u64 = 16 * 1024;
 const REFRESH_HEADER: &str = "x-lepus-refresh";
 
 struct Console {
-    context: Arc<Context>,
+    context: Arc<ManagementState>,
     api: Router,
     sessions: Sessions,
 }
 
 /// `api` has the routes under `/api`.
-pub fn router(context: &Arc<Context>, api: Router) -> Router {
+pub fn router(context: &Arc<ManagementState>, api: Router) -> Router {
     let sessions = Sessions::new(&context.config().api);
     let console = Arc::new(Console {
         context: context.clone(),
@@ -84,8 +84,8 @@ impl Console {
                 .resume(&head.headers, &catalog, &self.context.config().auth, peer)
             {
                 Some((session, caller)) => {
-                    let actor = Actor::new(self.context.clone(), catalog, caller);
-                    let visit = Visit::new(
+                    let actor = RequestContext::new(self.context.clone(), catalog, caller);
+                    let visit = PageRequest::new(
                         actor,
                         self.api.clone(),
                         route,
@@ -156,7 +156,7 @@ impl Console {
 
     async fn attend(
         &self,
-        mut visit: Visit,
+        mut visit: PageRequest,
         session: &Session,
         head: &Parts,
         body: Body,
@@ -179,7 +179,7 @@ impl Console {
     /// `None` means that the page is to be shown again, with what came of its form.
     async fn submit(
         &self,
-        visit: &mut Visit,
+        visit: &mut PageRequest,
         session: &Session,
         head: &Parts,
         body: Body,

@@ -5,7 +5,7 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::link::Link;
-use super::visit::Visit;
+use super::visit::PageRequest;
 use super::widgets::{items, live, text, whole};
 use crate::management::Result;
 use crate::management::figures::amount;
@@ -23,7 +23,7 @@ pub struct Column {
     is_minor: bool,
 }
 
-type Cell = fn(&Visit, &Value) -> Markup;
+type Cell = fn(&PageRequest, &Value) -> Markup;
 
 /// A list of the API.
 pub struct Table<'a> {
@@ -73,7 +73,11 @@ impl Column {
 
 impl Table<'_> {
     /// As the whole of a page, with a search. `in_vhost` is the list's route for one vhost, if it has one.
-    pub async fn searchable(mut self, visit: &Visit, in_vhost: Option<&str>) -> Result<Markup> {
+    pub async fn searchable(
+        mut self,
+        visit: &PageRequest,
+        in_vhost: Option<&str>,
+    ) -> Result<Markup> {
         let vhost = visit.query("vhost");
         if let Some(template) = in_vhost.filter(|_| !vhost.is_empty()) {
             self.source = Link::api(template, &[vhost]);
@@ -104,12 +108,12 @@ impl Table<'_> {
     }
 
     /// As one of several on a page. Each has its own order and page in the URL.
-    pub async fn embedded(self, visit: &Visit) -> Result<Markup> {
+    pub async fn embedded(self, visit: &PageRequest) -> Result<Markup> {
         self.render(visit, &format!("{}-", self.noun.replace(' ', "-")))
             .await
     }
 
-    async fn render(&self, visit: &Visit, prefix: &str) -> Result<Markup> {
+    async fn render(&self, visit: &PageRequest, prefix: &str) -> Result<Markup> {
         let [sort_key, page_key] = ["sort", "page"].map(|name| format!("{prefix}{name}"));
         let order = visit.query(&sort_key);
         let (field, is_reversed) = order
@@ -163,7 +167,7 @@ impl Table<'_> {
 }
 
 /// Rows that are already at hand.
-pub fn rows(visit: &Visit, columns: &[Column], rows: &[Value]) -> Markup {
+pub fn rows(visit: &PageRequest, columns: &[Column], rows: &[Value]) -> Markup {
     if rows.is_empty() {
         return html! { p.empty { "None." } };
     }
@@ -176,7 +180,7 @@ pub fn rows(visit: &Visit, columns: &[Column], rows: &[Value]) -> Markup {
 
 /// `heading` gives the link that sorts by a column, and how the rows are sorted by it now.
 fn grid(
-    visit: &Visit,
+    visit: &PageRequest,
     columns: &[Column],
     rows: &[Value],
     heading: impl Fn(&Column) -> Option<(Link, Option<&'static str>)>,
@@ -214,7 +218,7 @@ fn grid(
     }
 }
 
-fn pager(visit: &Visit, page: &Value, key: &str) -> Markup {
+fn pager(visit: &PageRequest, page: &Value, key: &str) -> Markup {
     let (number, last) = (whole(&page["page"]), whole(&page["page_count"]));
     let skipped = number.saturating_sub(1) * PAGE_SIZE;
     let steps = [

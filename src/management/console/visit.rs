@@ -15,10 +15,10 @@ use super::action::Action;
 use super::form::Form;
 use super::link::Link;
 use super::pages::Route;
-use crate::management::{Actor, Caller, Error, Result};
+use crate::management::{Caller, Error, RequestContext, Result};
 
-pub struct Visit {
-    actor: Actor,
+pub struct PageRequest {
+    actor: RequestContext,
     pub api: Api,
     pub route: &'static Route,
     here: Link,
@@ -41,17 +41,17 @@ pub struct Submission {
     is_shown: AtomicBool,
 }
 
-impl Deref for Visit {
-    type Target = Actor;
+impl Deref for PageRequest {
+    type Target = RequestContext;
 
-    fn deref(&self) -> &Actor {
+    fn deref(&self) -> &RequestContext {
         &self.actor
     }
 }
 
-impl Visit {
+impl PageRequest {
     pub fn new(
-        actor: Actor,
+        actor: RequestContext,
         router: Router,
         route: &'static Route,
         uri: &Uri,

@@ -7,16 +7,16 @@ use crate::catalog::{BindingDef, Destination, Exchange, PolicyKind, Vhost};
 use crate::connection::RABBITMQ_VERSION;
 use crate::management::call::joined;
 use crate::management::json::from_table;
-use crate::management::{Actor, Rank, Result, entries, parameters};
+use crate::management::{RequestContext, Result, UserTag, entries, parameters};
 
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 
 /// The file for one vhost or for the whole broker, in pieces that are made as they are taken.
 pub fn export(
-    actor: &Actor,
+    actor: &RequestContext,
     only: Option<&str>,
 ) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
-    actor.caller.require(Rank::Administrator)?;
+    actor.caller.require(UserTag::Administrator)?;
     let (mut head, mut sections, vhosts) = match only {
         Some(name) => (
             vhost_head(actor.vhost(name)?),
@@ -53,7 +53,7 @@ pub fn export(
     Ok([opening].into_iter().chain(sections).chain([b"}\n".into()]))
 }
 
-fn cluster_head(actor: &Actor) -> Value {
+fn cluster_head(actor: &RequestContext) -> Value {
     let name = parameters::cluster_name(&actor.catalog, actor.context.config());
     let explanation = format!("Definitions of cluster '{name}'");
     json!({ "rabbitmq_definition_format": "cluster", "original_cluster_name": name, "explanation": explanation })
@@ -69,7 +69,7 @@ fn vhost_head(vhost: &Vhost) -> Value {
     })
 }
 
-fn cluster_sections(Actor { catalog, .. }: &Actor) -> Vec<Section> {
+fn cluster_sections(RequestContext { catalog, .. }: &RequestContext) -> Vec<Section> {
     let vhost = |vhost: &Vhost| {
         let metadata = entries::vhost_metadata(vhost);
         json!({ "name": vhost.name, "description": vhost.description, "tags": vhost.tags, "metadata": metadata })

@@ -12,7 +12,7 @@ use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
 use crate::config::VhostDefaults;
 use crate::management::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use crate::management::json::{self, Object, missing};
-use crate::management::{Actor, Error, Rank, Result, parameters};
+use crate::management::{Error, RequestContext, Result, UserTag, parameters};
 use crate::message::Name;
 
 /// Each after those it depends on, with what one of its entries is called.
@@ -50,10 +50,10 @@ pub struct Report {
     pub warnings: Vec<String>,
 }
 
-impl Actor {
+impl RequestContext {
     /// Imports a file into one vhost or into the whole broker, or only says what that would change.
     pub async fn import(&self, file: &[u8], into: Option<&str>, dry_run: bool) -> Result<Report> {
-        self.caller.require(Rank::Administrator)?;
+        self.caller.require(UserTag::Administrator)?;
         into.map(|name| self.vhost(name)).transpose()?;
         let config = self.context.config();
         let importer = self.caller.user().map(|user| user.name.clone());

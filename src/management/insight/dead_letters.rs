@@ -2,7 +2,7 @@
 
 use super::watch::LONG_STEPS;
 use crate::catalog::Vhost;
-use crate::management::Actor;
+use crate::management::RequestContext;
 use crate::management::figures::counted;
 use crate::management::nodes::Availability;
 use crate::message::{DropReason, Dropped, Name};
@@ -20,7 +20,7 @@ pub enum Undelivered {
 }
 
 impl Undelivered {
-    pub fn find(actor: &Actor, vhost: &Vhost, recent_drops: &[Dropped]) -> Vec<Self> {
+    pub fn find(actor: &RequestContext, vhost: &Vhost, recent_drops: &[Dropped]) -> Vec<Self> {
         let drops = recent_drops.iter().filter(|it| it.vhost == vhost.name);
         let mut found: Vec<_> = drops.cloned().map(Self::Dropped).collect();
 
@@ -43,7 +43,7 @@ impl Undelivered {
     }
 
     /// What this node's shards have dropped lately, with one entry for each source and reason.
-    pub fn recent_drops(actor: &Actor) -> Vec<Dropped> {
+    pub fn recent_drops(actor: &RequestContext) -> Vec<Dropped> {
         let broker = &actor.context.broker;
         let lately = actor.context.config().api.sample_interval * LONG_STEPS;
         let now = broker.now().steady;

@@ -13,7 +13,7 @@ use super::symptom::{Evidence, Role, Symptom};
 use super::watch::Watch;
 use crate::catalog::{Destination, QueueDef, Vhost};
 use crate::connection::Alarm;
-use crate::management::Actor;
+use crate::management::RequestContext;
 use crate::management::document::{Document, Fields};
 use crate::management::nodes::Availability;
 use crate::message::{Counter, Name, QueueKind};
@@ -47,7 +47,7 @@ impl Document for Finding {
         &self.name
     }
 
-    fn describe(&self, _: &Actor, fields: &mut Fields) {
+    fn describe(&self, _: &RequestContext, fields: &mut Fields) {
         fields.put("kind", self.symptom.kind().1);
         fields.put("vhost", self.vhost.as_deref());
         fields.put("name", &*self.name);
@@ -55,7 +55,7 @@ impl Document for Finding {
     }
 }
 
-impl Actor {
+impl RequestContext {
     /// The most pressing first.
     pub fn findings(&self, subject: Subject) -> Vec<Finding> {
         let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
@@ -119,7 +119,7 @@ impl Actor {
             findings.extend(self.member_symptoms(node).into_iter().map(finding));
             findings.extend(symptoms.into_iter().flatten().map(finding));
         }
-        let open = broker.frontage.connections.taken();
+        let open = broker.server.connections.taken();
         let churn = Symptom::of_churn(
             watch.closed_connections(broker),
             open,

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::management::rates::Reading;
-use crate::message::{Counter, Meters, Name, QueueId, Tally, Timestamp};
+use crate::message::{Counter, LocalCounters, Name, QueueId, SharedCounters, Timestamp};
 
 const KEPT: Duration = Duration::from_hours(1);
 /// The newest points are all kept. Before them, points are thinned to `COARSE_STEP`.
@@ -37,7 +37,7 @@ pub(super) struct History {
     /// When the last whole sample was taken.
     sampled_at: Option<Timestamp>,
     /// The meters tell a vhost from an earlier one of its name.
-    vhosts: HashMap<Name, (Arc<Meters>, Series)>,
+    vhosts: HashMap<Name, (Arc<SharedCounters>, Series)>,
     queues: HashMap<QueueId, Series>,
 }
 
@@ -50,7 +50,7 @@ struct Series {
 }
 
 impl Point {
-    pub(super) fn of_traffic(tally: &Tally, at: Timestamp) -> Self {
+    pub(super) fn of_traffic(tally: &LocalCounters, at: Timestamp) -> Self {
         let deliveries = [
             Counter::Delivered,
             Counter::DeliveredNoAck,

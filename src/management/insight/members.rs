@@ -5,10 +5,10 @@
 use super::symptom::Symptom;
 use crate::cluster::Member;
 use crate::cluster::control::replacement;
-use crate::management::Actor;
+use crate::management::RequestContext;
 use crate::management::lease::has_lease;
 
-impl Actor {
+impl RequestContext {
     pub(super) fn member_symptoms(&self, member: &Member) -> Vec<Symptom> {
         let broker = &self.context.broker;
         let Some(cluster) = &broker.cluster else {

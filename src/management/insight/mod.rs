@@ -21,10 +21,10 @@ pub use replays::Replays;
 pub use topology::{Node, Topology, Via};
 pub use watch::unroutable_count;
 
-use super::Context;
+use super::ManagementState;
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::message::Timestamp;
-use crate::shard::Broker;
+use crate::shard::NodeState;
 use history::History;
 use watch::Watch;
 
@@ -32,7 +32,7 @@ use watch::Watch;
 const SLICE_COUNT: usize = 2048;
 
 #[derive(Default)]
-pub struct Insight {
+pub struct Diagnostics {
     watch: Mutex<Watch>,
     history: Mutex<History>,
     loads: Mutex<Loads>,
@@ -47,7 +47,7 @@ struct Loads {
     shares: Vec<f64>,
 }
 
-impl Insight {
+impl Diagnostics {
     /// The sum of some vhosts, up to `now`.
     pub fn traces_of_vhosts<'a>(
         &self,
@@ -70,7 +70,7 @@ impl Insight {
         lock(&self.loads).shares.clone()
     }
 
-    async fn sample(&self, broker: &Broker, catalog: &Catalog) {
+    async fn sample(&self, broker: &NodeState, catalog: &Catalog) {
         let now = broker.now().wall;
         let is_stirred = lock(&self.loads).measure(broker, now);
         if lock(&self.watch).begin(broker, is_stirred) {
@@ -99,7 +99,7 @@ impl Insight {
 }
 
 /// Runs for as long as the management thread does.
-pub async fn keep_sampling(context: Arc<Context>) {
+pub async fn keep_sampling(context: Arc<ManagementState>) {
     let mut ticks = tokio::time::interval(context.config().api.sample_interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -113,7 +113,7 @@ pub async fn keep_sampling(context: Arc<Context>) {
 
 impl Loads {
     /// Returns whether any shard has worked since the last time.
-    fn measure(&mut self, broker: &Broker, now: Timestamp) -> bool {
+    fn measure(&mut self, broker: &NodeState, now: Timestamp) -> bool {
         let busy_nanos: Vec<_> = broker
             .shard_meters
             .iter()

@@ -9,8 +9,8 @@ use smallvec::{SmallVec, smallvec};
 
 use super::Point;
 use crate::catalog::{Exchange, QueueDef, Vhost};
-use crate::message::{Counter, Meters, QueueId, Timestamp};
-use crate::shard::Broker;
+use crate::message::{Counter, QueueId, SharedCounters, Timestamp};
+use crate::shard::NodeState;
 
 /// How many intervals a trend is judged over.
 pub const STEPS: usize = 6;
@@ -59,7 +59,7 @@ struct Watched {
 
 struct Strays {
     /// Keeps the address from being reused.
-    meters: Arc<Meters>,
+    meters: Arc<SharedCounters>,
     count: u64,
     rose_sample: u64,
 }
@@ -93,10 +93,10 @@ impl Counts {
 
 impl Watch {
     /// Starts a sample, and returns whether it needs a look at the queues.
-    pub fn begin(&mut self, broker: &Broker, is_stirred: bool) -> bool {
+    pub fn begin(&mut self, broker: &NodeState, is_stirred: bool) -> bool {
         self.sample += 1;
         self.closed
-            .push_back(broker.frontage.churn.connections_closed.get());
+            .push_back(broker.server.churn.connections_closed.get());
         self.closed
             .drain(..self.closed.len().saturating_sub(STEPS + 1));
         if is_stirred {
@@ -187,8 +187,8 @@ impl Watch {
         )
     }
 
-    pub fn closed_connections(&self, broker: &Broker) -> Window<u64> {
-        let now = broker.frontage.churn.connections_closed.get();
+    pub fn closed_connections(&self, broker: &NodeState) -> Window<u64> {
+        let now = broker.server.churn.connections_closed.get();
         std::array::from_fn(|index| {
             self.closed
                 .get((self.closed.len() + index).saturating_sub(STEPS + 1))

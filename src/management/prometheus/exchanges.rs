@@ -45,7 +45,7 @@ const DELAYED: Level<PlacedExchange> = (
 );
 
 pub fn publishes(scrape: &Scrape, page: &mut Page) {
-    let total = scrape.broker.frontage.meters.read();
+    let total = scrape.broker.server.meters.read();
     page.counts(
         &scrape.exchanges().collect(),
         |exchange| exchange.def.meters.read(),

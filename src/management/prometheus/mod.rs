@@ -26,8 +26,8 @@ use futures_lite::{StreamExt, stream};
 use page::{Endpoint, Page};
 use scrape::Scrape;
 
-use super::gateway::Gateway;
-use crate::shard::Broker;
+use super::gateway::DirectClient;
+use crate::shard::NodeState;
 
 /// How long shards have to describe their connections. The rest matters most just when one of them is stuck.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -73,7 +73,7 @@ const ON_REQUEST: &[Family] = &[
 ];
 
 /// All that the Prometheus port serves.
-pub fn router(broker: Arc<Broker>, gateway: Arc<Gateway>) -> Router {
+pub fn router(broker: Arc<NodeState>, gateway: Arc<DirectClient>) -> Router {
     let path = &broker.config.metrics.path;
     let usual = if broker.config.metrics.per_object {
         Endpoint::PerObject
@@ -100,7 +100,12 @@ pub fn router(broker: Arc<Broker>, gateway: Arc<Gateway>) -> Router {
     router
 }
 
-async fn answer(broker: &Broker, gateway: &Gateway, endpoint: Endpoint, query: &str) -> Response {
+async fn answer(
+    broker: &NodeState,
+    gateway: &DirectClient,
+    endpoint: Endpoint,
+    query: &str,
+) -> Response {
     let is_detailed = endpoint == Endpoint::Detailed;
     let (named, vhosts) = if is_detailed {
         (values(query, "family"), values(query, "vhost"))

@@ -42,7 +42,7 @@ pub fn identity(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn churn(scrape: &Scrape, page: &mut Page) {
-    let (broker, churn) = (scrape.broker, &scrape.broker.frontage.churn);
+    let (broker, churn) = (scrape.broker, &scrape.broker.server.churn);
     for (name, help, count) in [
         (
             "rabbitmq_connections_opened_total",
@@ -146,7 +146,7 @@ pub fn limits(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn logins(scrape: &Scrape, page: &mut Page) {
-    let churn = &scrape.broker.frontage.churn;
+    let churn = &scrape.broker.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     for (name, help, count) in [
         (
@@ -191,12 +191,12 @@ pub fn health(scrape: &Scrape, page: &mut Page) {
         (
             "rabbitmq_connections",
             "Open connections",
-            broker.frontage.connections.taken(),
+            broker.server.connections.taken(),
         ),
         (
             "rabbitmq_channels",
             "Open channels",
-            broker.frontage.channels.taken(),
+            broker.server.channels.taken(),
         ),
         ("rabbitmq_queues", "Queues", scrape.queues().len() as u64),
         (

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::sync::Arc;
 use std::{iter, mem};
 
-use crate::message::{Counter, Tally};
+use crate::message::{Counter, LocalCounters};
 
 const OBJECTS_PER_CHUNK: usize = 256;
 
@@ -144,8 +144,8 @@ impl Page {
     pub fn counts<T: Object>(
         &mut self,
         objects: &Arc<[T]>,
-        tally: fn(&T) -> Tally,
-        total: &Tally,
+        tally: fn(&T) -> LocalCounters,
+        total: &LocalCounters,
         counts: &[(Metric, Counter)],
     ) {
         for &(metric, counter) in counts {

@@ -66,7 +66,7 @@ const WAITS: [Level<Queue>; 2] = [
             "lepus_queue_messages_dying",
             "Dead letters that no target has yet taken",
         ),
-        |queue| queue.meters.dying.get(),
+        |queue| queue.meters.pending_dead_letters.get(),
     ),
 ];
 

@@ -8,13 +8,13 @@ use super::page::Object;
 use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
 use crate::connection::{ChannelReport, ConnectionReport};
 use crate::management::nodes::Nodes;
-use crate::message::{DeadLetterStrategy, Name, QueueKind, Tally};
-use crate::shard::Broker;
+use crate::message::{DeadLetterStrategy, LocalCounters, Name, QueueKind};
+use crate::shard::NodeState;
 
 pub type Queue = Arc<QueueDef>;
 
 pub struct Scrape<'a> {
-    pub broker: &'a Broker,
+    pub broker: &'a NodeState,
     pub catalog: Arc<Catalog>,
     pub nodes: Arc<Nodes>,
     /// `None` if the shards were not asked, or did not answer in time.
@@ -50,7 +50,7 @@ pub struct PlacedExchange {
 
 impl<'a> Scrape<'a> {
     pub fn new(
-        broker: &'a Broker,
+        broker: &'a NodeState,
         connections: Option<Vec<ConnectionReport>>,
         vhosts: &'a BTreeSet<String>,
     ) -> Self {
@@ -102,8 +102,12 @@ impl<'a> Scrape<'a> {
     }
 
     /// What all such queues have counted since the start, deleted ones included.
-    pub fn queue_totals(&self, kinds: &[QueueKind], strategies: &[DeadLetterStrategy]) -> Tally {
-        let mut sum = Tally::default();
+    pub fn queue_totals(
+        &self,
+        kinds: &[QueueKind],
+        strategies: &[DeadLetterStrategy],
+    ) -> LocalCounters {
+        let mut sum = LocalCounters::default();
         for shard in &self.broker.shard_meters {
             for &kind in kinds {
                 strategies.iter().for_each(|&strategy| {

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::page::{Level, Page, counter, gauge, histogram};
 use super::scrape::Scrape;
-use crate::message::Count;
-use crate::shard::ShardMeters;
-use crate::store::LogMeters;
+use crate::message::AtomicCounter;
+use crate::shard::ShardMetrics;
+use crate::store::LogMetrics;
 
-const SHARDS: [Level<ShardMeters>; 2] = [
+const SHARDS: [Level<ShardMetrics>; 2] = [
     (
         gauge("lepus_shard_connections", "Sockets that a shard serves"),
         |shard| shard.connections.get(),
@@ -22,7 +22,7 @@ const SHARDS: [Level<ShardMeters>; 2] = [
     ),
 ];
 
-const LOGS: [Level<LogMeters>; 13] = [
+const LOGS: [Level<LogMetrics>; 13] = [
     (
         gauge("lepus_log_disk_bytes", "The size of a log's files"),
         |log| log.disk_bytes.get(),
@@ -142,9 +142,13 @@ pub fn logs(scrape: &Scrape, page: &mut Page) {
         "How long a commit took to be durable",
     ));
     for (number, log) in logs() {
-        let mut counts: Vec<u64> = log.syncs_by_duration.iter().map(Count::get).collect();
+        let mut counts: Vec<u64> = log
+            .syncs_by_duration
+            .iter()
+            .map(AtomicCounter::get)
+            .collect();
         counts.push(log.syncs.get().saturating_sub(counts.iter().sum()));
-        let bounds = LogMeters::SYNC_BUCKETS.map(seconds);
+        let bounds = LogMetrics::SYNC_BUCKETS.map(seconds);
         syncs.add_histogram(
             &[("log", &number)],
             &bounds,

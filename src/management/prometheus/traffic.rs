@@ -4,7 +4,7 @@ use super::page::{Page, counter, gauge, histogram};
 use super::queues::type_label;
 use super::scrape::Scrape;
 use crate::message::Counter::{self, *};
-use crate::message::{DeadLetterStrategy, DropReason, QueueKind, Totals};
+use crate::message::{DeadLetterStrategy, DropReason, QueueKind, ShardCounters};
 
 pub const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 
@@ -141,12 +141,12 @@ fn parties(scrape: &Scrape, page: &mut Page) {
 }
 
 fn publishes(scrape: &Scrape, page: &mut Page) {
-    let tally = scrape.broker.frontage.meters.read();
+    let tally = scrape.broker.server.meters.read();
     for (name, help, what) in PUBLISHES {
         page.metric(counter(name, help))
             .add(&[PROTOCOL], tally.get(what));
     }
-    let (mut counts, mut sum_bytes) = ([0; Totals::BODY_BUCKETS.len() + 1], 0);
+    let (mut counts, mut sum_bytes) = ([0; ShardCounters::BODY_BUCKETS.len() + 1], 0);
     for shard in &scrape.broker.shard_meters {
         counts
             .iter_mut()
@@ -158,7 +158,12 @@ fn publishes(scrape: &Scrape, page: &mut Page) {
         "rabbitmq_message_size_bytes",
         "The sizes of published bodies",
     ));
-    sizes.add_histogram(&[PROTOCOL], &Totals::BODY_BUCKETS, &counts, sum_bytes);
+    sizes.add_histogram(
+        &[PROTOCOL],
+        &ShardCounters::BODY_BUCKETS,
+        &counts,
+        sum_bytes,
+    );
 }
 
 fn deliveries(scrape: &Scrape, page: &mut Page) {

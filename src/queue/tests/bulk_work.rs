@@ -21,7 +21,7 @@ fn with_ttl() -> QueueSettings {
 
 impl Bench {
     /// Makes a request without the `advance` that follows it, and checks that it did little.
-    fn ask_briefly(&mut self, serial: u64, op: Op) {
+    fn ask_briefly(&mut self, serial: u64, op: QueueRequest) {
         self.queue
             .handle(client(serial), op, self.now, &mut self.effects);
         assert!(self.effects.len() <= MINIMUM_STEPS as usize + 1);
@@ -51,7 +51,7 @@ fn a_get_passes_expired_messages_in_slices_and_returns_the_first_live_one() {
     bench.now = bench.now + Duration::from_millis(900);
     bench.publish(small());
     bench.now = bench.now + Duration::from_millis(200);
-    bench.ask_briefly(1, Op::Get { no_ack: false });
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: false });
     assert!(bench.count_turns() >= 5);
     let handed = bench.take().handed;
     assert_eq!((handed.len(), handed[0].seq), (1, Seq(DEPTH as u64)));
@@ -70,7 +70,7 @@ fn publishes_under_a_new_length_limit_each_do_little() {
     }
     assert!(bench.effects.len() <= 10 * MINIMUM_STEPS as usize);
     bench.effects.clear();
-    bench.ask_briefly(1, Op::Get { no_ack: true });
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
     bench.count_turns();
     assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64 + 9));
 }
@@ -79,7 +79,7 @@ fn publishes_under_a_new_length_limit_each_do_little() {
 fn a_publish_does_not_clear_all_expired_messages_for_a_consumer() {
     let mut bench = deep_queue(with_ttl());
     bench.now = bench.now + Duration::from_secs(2);
-    bench.ask_briefly(1, Op::Consume(Subscription::default()));
+    bench.ask_briefly(1, QueueRequest::Consume(ConsumerOptions::default()));
     bench.queue.enqueue(small(), bench.now, &mut bench.effects);
     assert!(bench.effects.len() <= 2 * MINIMUM_STEPS as usize + 1);
     bench.count_turns();
@@ -96,7 +96,7 @@ fn new_priority_levels_are_sorted_in_slices_before_anything_is_delivered() {
     };
     bench.queue.reconfigure(prioritised, &mut bench.effects);
     assert_eq!(bench.queue.ready_count() as usize, DEPTH + 1);
-    bench.ask_briefly(1, Op::Get { no_ack: true });
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
     assert!(bench.count_turns() >= 5);
     assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64));
 }
@@ -109,7 +109,7 @@ fn a_deep_peek_takes_several_turns_and_shows_the_right_messages() {
         bench.queue.enqueue(small(), bench.now, &mut bench.effects);
     }
     let (offset, count) = (depth - 3, 2);
-    bench.ask_briefly(1, Op::Peek { offset, count });
+    bench.ask_briefly(1, QueueRequest::Peek { offset, count });
     assert!(bench.count_turns() >= 3);
     let seen = bench.take();
     let shown: Vec<_> = seen
@@ -132,20 +132,20 @@ fn a_mass_ack_and_a_purge_of_delayed_messages_are_done_in_slices() {
         }),
         ..<_>::default()
     });
-    (0..DEPTH).for_each(|_| bench.ask(1, Op::Get { no_ack: false }));
+    (0..DEPTH).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
     let half = DEPTH as u32 / 2;
-    for (first, outcome) in [(0, Outcome::Acked), (half, Outcome::Returned)] {
+    for (first, outcome) in [(0, Settlement::Acked), (half, Settlement::Requeued)] {
         let (first, count) = (Seq(first.into()), half);
         bench.ask_briefly(
             1,
-            Op::Settle {
+            QueueRequest::Settle {
                 first,
                 count,
                 outcome,
             },
         );
     }
-    bench.ask_briefly(1, Op::Purge);
+    bench.ask_briefly(1, QueueRequest::Purge);
     assert!(bench.count_turns() >= 7);
     let seen = bench.take();
     assert_eq!(seen.removed.len(), DEPTH);

@@ -85,7 +85,7 @@ fn stamps_in_any_order_never_get_an_expired_message_delivered() {
     let now = START.wall.0;
     let stamps: Vec<_> = (0..100).map(|seq| now - seq % 2 * SKEW_MS).collect();
     let mut bench = restarted(with_queue_ttl(), small(), &stamps);
-    (0..100).for_each(|_| bench.ask(1, Op::Get { no_ack: true }));
+    (0..100).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: true }));
     let handed = bench.take().handed;
     assert!(handed.iter().map(|it| it.seq.0).eq((0..100).step_by(2)));
 }
@@ -102,12 +102,12 @@ fn a_retry_delay_is_never_longer_than_its_setting() {
     };
     let mut stepped = Bench::new(settings.clone());
     stepped.publish(small());
-    stepped.ask(1, Op::Get { no_ack: false });
-    stepped.ask(1, Op::Release(Outcome::Failed));
+    stepped.ask(1, QueueRequest::Get { no_ack: false });
+    stepped.ask(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
     stepped.now.wall.0 -= SKEW_MS;
 
     let mut stored = Stored::default();
-    let returns = Returns {
+    let returns = DeliveryState {
         count: 1,
         not_before: Timestamp(START.wall.0 + SKEW_MS),
         death: None,

@@ -10,7 +10,7 @@ fn filled() -> Bench {
 
 impl Bench {
     /// Makes requests whose effects wait for the disk, and then finds that message 0 is lost.
-    fn lose_first_after(&mut self, ops: &[Op]) {
+    fn lose_first_after(&mut self, ops: &[QueueRequest]) {
         for &op in ops {
             self.queue
                 .handle(client(1), op, self.now, &mut self.effects);
@@ -29,16 +29,20 @@ impl Bench {
 
 #[test]
 fn loan_that_was_recalled_meanwhile_is_not_given_back() {
-    let consume = Op::Consume(Subscription {
-        borrows: true,
-        ..Subscription::default()
+    let consume = QueueRequest::Consume(ConsumerOptions {
+        uses_global_prefetch: true,
+        ..ConsumerOptions::default()
     });
     let mut bench = filled();
-    bench.lose_first_after(&[consume, Op::Lend { count: 1 }]);
+    bench.lose_first_after(&[consume, QueueRequest::GrantCredit { count: 1 }]);
     assert_eq!(bench.handed_seqs(), [1]);
 
     let mut bench = filled();
-    bench.lose_first_after(&[consume, Op::Lend { count: 1 }, Op::Recall]);
+    bench.lose_first_after(&[
+        consume,
+        QueueRequest::GrantCredit { count: 1 },
+        QueueRequest::RevokeCredit,
+    ]);
     assert!(bench.seen.handed.is_empty());
 }
 
@@ -46,7 +50,10 @@ fn loan_that_was_recalled_meanwhile_is_not_given_back() {
 fn get_of_a_client_that_has_left_takes_no_other_message() {
     for no_ack in [false, true] {
         let mut bench = filled();
-        bench.lose_first_after(&[Op::Get { no_ack }, Op::Release(Outcome::Failed)]);
+        bench.lose_first_after(&[
+            QueueRequest::Get { no_ack },
+            QueueRequest::Release(Settlement::RequeuedAsFailed),
+        ]);
         assert!(bench.seen.handed.is_empty());
         let replies = [Reply::Empty, Reply::Released].map(|it| (client(1), Event::Reply(it)));
         assert_eq!(bench.seen.told, replies);
@@ -58,9 +65,9 @@ fn get_of_a_client_that_has_left_takes_no_other_message() {
 fn window_that_a_lost_message_filled_opens_again() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.fill(2, Meta::new(10 << 20, 0));
-    bench.lose_first_after(&[Op::Consume(Subscription {
+    bench.lose_first_after(&[QueueRequest::Consume(ConsumerOptions {
         no_ack: true,
-        ..Subscription::default()
+        ..ConsumerOptions::default()
     })]);
     assert_eq!(bench.handed_seqs(), [1]);
     assert_eq!(bench.seen.removed, [Seq(0), Seq(1)]);

@@ -3,8 +3,8 @@
 use super::*;
 use crate::message::{QueueId, Timestamp};
 
-fn blocked_by(target: u64) -> Forwarded {
-    Forwarded::Blocked(Blockage {
+fn blocked_by(target: u64) -> DeadLetterResult {
+    DeadLetterResult::Blocked(Blockage {
         blocked_by: vec![QueueId(target)],
         taken_by: Vec::new(),
     })
@@ -29,7 +29,7 @@ fn any_number_of_dead_letters_wait_cheaply_and_then_leave_in_order() {
     let seen = bench.take();
     assert_eq!((seen.dead.len(), seen.removed.len()), (5, 0));
 
-    bench.forward = Box::new(|_| Forwarded::Finished);
+    bench.forward = Box::new(|_| DeadLetterResult::Finished);
     bench.wait(1000);
     assert!(bench.take().removed.into_iter().eq((0..30_000).map(Seq)));
 }
@@ -41,7 +41,7 @@ fn letters_for_a_target_that_has_recovered_pass_those_that_are_still_blocked() {
     bench.fill(6000, small());
     bench.forward = Box::new(|seq| match seq.0 {
         ..5000 => blocked_by(0),
-        _ => Forwarded::Finished,
+        _ => DeadLetterResult::Finished,
     });
     bench.wait(1000);
     assert_eq!(bench.take().removed.len(), 1000);
@@ -54,7 +54,7 @@ fn a_letter_that_is_too_large_for_its_target_does_not_block_the_rest_for_ever() 
     bench.fill(100, small());
     bench.forward = Box::new(|seq| match seq.0 {
         0 => blocked_by(1),
-        _ => Forwarded::Finished,
+        _ => DeadLetterResult::Finished,
     });
     (0..20).for_each(|_| bench.wait(1000));
     assert_eq!(bench.queue.dead_letter_count(), 1);
@@ -74,7 +74,7 @@ fn a_deleted_queue_found_at_a_start_keeps_only_what_had_died() {
     for (seq, meta) in (0..).zip([enqueued, expiring(500), expiring(5000), enqueued]) {
         stored.messages.insert(Seq(seq), meta);
     }
-    let rejected = Returns {
+    let rejected = DeliveryState {
         death: Reason::Rejected.to_stored(),
         ..<_>::default()
     };
@@ -92,7 +92,7 @@ fn a_deleted_queue_found_at_a_start_keeps_only_what_had_died() {
     );
     assert_eq!((seen.removed, seen.drained), (vec![Seq(2), Seq(3)], 0));
 
-    bench.forward = Box::new(|_| Forwarded::Finished);
+    bench.forward = Box::new(|_| DeadLetterResult::Finished);
     bench.wait(1000);
     let seen = bench.take();
     assert_eq!((seen.removed, seen.drained), (vec![Seq(0), Seq(1)], 1));

@@ -9,7 +9,7 @@ mod model;
 use std::time::Duration;
 
 use super::*;
-use crate::message::{ConnectionId, DeadLetter, QueueKind, Refusal, ShardId, Subscription};
+use crate::message::{ConnectionId, ConsumerOptions, DeadLetter, QueueKind, Refusal, ShardId};
 
 const START: Now = Now::from_millis(1_000_000);
 
@@ -21,22 +21,22 @@ struct Bench {
     now: Now,
     effects: Effects,
     /// What becomes of each dead letter.
-    forward: Box<dyn Fn(Seq) -> Forwarded>,
+    forward: Box<dyn Fn(Seq) -> DeadLetterResult>,
     seen: Seen,
 }
 
 /// What has come out of the queue.
 #[derive(Debug, Default)]
 struct Seen {
-    handed: Vec<Handover>,
+    handed: Vec<Dispatch>,
     dead: Vec<(Seq, Reason)>,
     removed: Vec<Seq>,
-    told: Vec<(Client, Event)>,
+    told: Vec<(ConsumerAddress, Event)>,
     deletions: usize,
     drained: usize,
 }
 
-fn client(serial: u64) -> Client {
+fn client(serial: u64) -> ConsumerAddress {
     ConnectionId {
         shard: ShardId(0),
         serial,
@@ -59,7 +59,7 @@ impl Bench {
             queue,
             now: START,
             effects: Effects::new(),
-            forward: Box::new(|_| Forwarded::Finished),
+            forward: Box::new(|_| DeadLetterResult::Finished),
             seen: Seen::default(),
         }
     }
@@ -74,7 +74,7 @@ impl Bench {
         (0..count).for_each(|_| _ = self.publish(meta));
     }
 
-    fn ask(&mut self, serial: u64, op: Op) {
+    fn ask(&mut self, serial: u64, op: QueueRequest) {
         self.queue
             .handle(client(serial), op, self.now, &mut self.effects);
         self.advance();
@@ -96,19 +96,19 @@ impl Bench {
             self.seen.dead.push((seq, reason));
             let result = (self.forward)(seq);
             self.queue
-                .handle_forwarded(seq, reason, result, self.now, &mut self.effects);
+                .handle_dead_letter_result(seq, reason, result, self.now, &mut self.effects);
         }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
-                Effect::Hand(handover) => {
+                Effect::Deliver(handover) => {
                     self.seen
                         .removed
                         .extend(handover.settled.then_some(handover.seq));
                     self.seen.handed.push(handover);
                 }
                 Effect::Remove(seq) => self.seen.removed.push(seq),
-                Effect::Record(..) => {}
-                Effect::Tell(to, event) | Effect::TellWhenSynced(to, event) => {
+                Effect::SaveDeliveryState(..) => {}
+                Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
                     self.seen.told.push((to, event))
                 }
                 Effect::Delete => self.seen.deletions += 1,
@@ -139,9 +139,9 @@ fn a_consumer_whose_socket_is_behind_gets_nothing_until_it_is_refilled() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.ask(
         1,
-        Op::Consume(Subscription {
+        QueueRequest::Consume(ConsumerOptions {
             no_ack: true,
-            ..Subscription::default()
+            ..ConsumerOptions::default()
         }),
     );
     bench.fill(5, Meta::new(300 << 10, 16));
@@ -149,7 +149,7 @@ fn a_consumer_whose_socket_is_behind_gets_nothing_until_it_is_refilled() {
     assert_eq!(handed.len(), 2);
     bench.ask(
         1,
-        Op::Refill {
+        QueueRequest::WindowUpdate {
             bytes: handed[0].weight_bytes,
         },
     );
@@ -163,23 +163,23 @@ fn a_higher_priority_takes_over_a_quorum_queue_once_the_active_consumer_has_sett
         single_active_consumer: true,
         ..<_>::default()
     });
-    bench.ask(1, Op::Consume(Subscription::default()));
+    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
     bench.publish(small());
     bench.ask(
         2,
-        Op::Consume(Subscription {
+        QueueRequest::Consume(ConsumerOptions {
             priority: 5,
-            ..Subscription::default()
+            ..ConsumerOptions::default()
         }),
     );
     bench.publish(small());
     assert_eq!(bench.takers(), [1]);
     bench.ask(
         1,
-        Op::Settle {
+        QueueRequest::Settle {
             first: Seq(0),
             count: 1,
-            outcome: Outcome::Acked,
+            outcome: Settlement::Acked,
         },
     );
     assert_eq!(bench.takers(), [2]);
@@ -190,19 +190,19 @@ fn a_borrower_asks_once_and_uses_no_more_than_its_loan() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.ask(
         1,
-        Op::Consume(Subscription {
-            borrows: true,
-            ..Subscription::default()
+        QueueRequest::Consume(ConsumerOptions {
+            uses_global_prefetch: true,
+            ..ConsumerOptions::default()
         }),
     );
     bench.take();
     bench.fill(3, small());
-    assert_eq!(bench.take().told, [(client(1), Event::Hungry)]);
-    bench.ask(1, Op::Lend { count: 2 });
+    assert_eq!(bench.take().told, [(client(1), Event::PrefetchWanted)]);
+    bench.ask(1, QueueRequest::GrantCredit { count: 2 });
     let seen = bench.take();
     assert_eq!(
         (seen.handed.len(), seen.told),
-        (2, vec![(client(1), Event::Hungry)])
+        (2, vec![(client(1), Event::PrefetchWanted)])
     );
 }
 
@@ -224,15 +224,15 @@ fn a_mass_expiry_is_done_in_slices() {
 fn a_mass_requeue_keeps_the_order_and_is_answered_when_it_is_done() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.fill(3 * SLICE + 1, small());
-    (0..3 * SLICE).for_each(|_| bench.ask(1, Op::Get { no_ack: false }));
+    (0..3 * SLICE).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
     bench.take();
-    bench.ask(1, Op::Release(Outcome::Failed));
+    bench.ask(1, QueueRequest::Release(Settlement::RequeuedAsFailed));
     assert_eq!(bench.take().told, []);
     bench.ask(
         2,
-        Op::Consume(Subscription {
+        QueueRequest::Consume(ConsumerOptions {
             prefetch_count: 3,
-            ..Subscription::default()
+            ..ConsumerOptions::default()
         }),
     );
     bench.wait(0);
@@ -252,12 +252,12 @@ fn at_least_once_keeps_a_dead_letter_until_a_target_takes_it() {
         ..<_>::default()
     };
     let mut bench = Bench::new(settings);
-    bench.forward = Box::new(|_| Forwarded::Blocked(Blockage::default()));
+    bench.forward = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
     bench.publish(small());
     bench.wait(1000);
     let seen = bench.take();
     assert_eq!((seen.dead.len(), seen.removed.len()), (2, 0));
-    bench.forward = Box::new(|_| Forwarded::Finished);
+    bench.forward = Box::new(|_| DeadLetterResult::Finished);
     bench.wait(1000);
     assert_eq!(
         (bench.take().removed, bench.queue.next_timeout()),
@@ -271,10 +271,10 @@ fn the_last_cancel_of_an_auto_delete_queue_is_answered_when_the_queue_is_gone() 
         auto_delete: true,
         ..<_>::default()
     });
-    bench.ask(1, Op::Consume(Subscription::default()));
+    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
     bench.take();
-    bench.ask(1, Op::Cancel);
-    bench.ask(2, Op::Describe);
+    bench.ask(1, QueueRequest::Cancel);
+    bench.ask(2, QueueRequest::Describe);
     bench.wait(1000);
     let seen = bench.take();
     assert_eq!((seen.deletions, seen.told.len()), (2, 0));
@@ -291,14 +291,14 @@ fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
         dead_letter: dead_letter(false),
         ..<_>::default()
     });
-    bench.ask(1, Op::Consume(Subscription::default()));
+    bench.ask(1, QueueRequest::Consume(ConsumerOptions::default()));
     bench.fill(2 * SLICE, small());
     bench.ask(
         1,
-        Op::Settle {
+        QueueRequest::Settle {
             first: Seq(0),
             count: 2 * SLICE as u32,
-            outcome: Outcome::Rejected,
+            outcome: Settlement::Rejected,
         },
     );
     bench.queue.close(bench.now, &mut bench.effects);
@@ -314,19 +314,19 @@ fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
 fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.fill(2 * SLICE, small());
-    (0..2 * SLICE).for_each(|_| bench.ask(1, Op::Get { no_ack: false }));
-    let requeue = Op::Settle {
+    (0..2 * SLICE).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
+    let requeue = QueueRequest::Settle {
         first: Seq(0),
         count: 2 * SLICE as u32,
-        outcome: Outcome::Returned,
+        outcome: Settlement::Requeued,
     };
     for op in [
         requeue,
-        Op::Delete {
+        QueueRequest::Delete {
             if_unused: false,
             if_empty: true,
         },
-        Op::Purge,
+        QueueRequest::Purge,
     ] {
         bench
             .queue
@@ -348,25 +348,25 @@ fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
     let mut bench = Bench::new(QueueSettings::default());
     bench.ask(
         1,
-        Op::Consume(Subscription {
-            borrows: true,
+        QueueRequest::Consume(ConsumerOptions {
+            uses_global_prefetch: true,
             prefetch_count: 1,
-            ..Subscription::default()
+            ..ConsumerOptions::default()
         }),
     );
     bench.fill(3, small());
     bench.take();
-    bench.ask(1, Op::Lend { count: 1 });
+    bench.ask(1, QueueRequest::GrantCredit { count: 1 });
     assert_eq!(bench.take().told, []);
     bench.ask(
         1,
-        Op::Settle {
+        QueueRequest::Settle {
             first: Seq(0),
             count: 1,
-            outcome: Outcome::Acked,
+            outcome: Settlement::Acked,
         },
     );
-    assert_eq!(bench.take().told, [(client(1), Event::Hungry)]);
+    assert_eq!(bench.take().told, [(client(1), Event::PrefetchWanted)]);
 }
 
 #[test]
@@ -377,9 +377,9 @@ fn a_refused_dead_letter_does_not_hold_up_the_others() {
         ..<_>::default()
     };
     let mut bench = Bench::new(settings);
-    bench.forward = Box::new(|_| Forwarded::Blocked(Blockage::default()));
+    bench.forward = Box::new(|_| DeadLetterResult::Blocked(Blockage::default()));
     bench.publish(Meta::new(1 << 20, 16));
-    bench.forward = Box::new(|_| Forwarded::Finished);
+    bench.forward = Box::new(|_| DeadLetterResult::Finished);
     bench.publish(small());
     assert_eq!(bench.take().removed, [Seq(1)]);
 }
@@ -391,11 +391,11 @@ fn a_message_that_was_never_sent_comes_again_flagged_and_uncounted() {
         ..QueueSettings::default()
     });
     bench.fill(1, small());
-    bench.ask(1, Op::Get { no_ack: false });
-    bench.ask(1, Op::Release(Outcome::Unsent));
+    bench.ask(1, QueueRequest::Get { no_ack: false });
+    bench.ask(1, QueueRequest::Release(Settlement::Unsent));
     bench.take();
 
-    bench.ask(2, Op::Get { no_ack: false });
+    bench.ask(2, QueueRequest::Get { no_ack: false });
     let handed = bench.take().handed;
     assert!(handed[0].redelivered);
     assert_eq!(handed[0].delivery_count, 0);

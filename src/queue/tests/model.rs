@@ -144,12 +144,12 @@ impl Model {
         !is_refused
     }
 
-    fn settle(&mut self, seq: u64, outcome: Outcome) {
+    fn settle(&mut self, seq: u64, outcome: Settlement) {
         let returns = self.entry(seq).returns + 1;
         match outcome {
-            Outcome::Acked => self.remove(seq, None),
-            Outcome::Rejected => self.remove(seq, Some(Reason::Rejected)),
-            Outcome::Untouched => self.entry(seq).place = Place::Ready,
+            Settlement::Acked => self.remove(seq, None),
+            Settlement::Rejected => self.remove(seq, Some(Reason::Rejected)),
+            Settlement::Released => self.entry(seq).place = Place::Ready,
             _ if self
                 .settings
                 .delivery_limit
@@ -158,7 +158,7 @@ impl Model {
                 self.remove(seq, Some(Reason::DeliveryLimit));
             }
             _ => {
-                let exempt = if outcome == Outcome::Failed {
+                let exempt = if outcome == Settlement::RequeuedAsFailed {
                     RetryOn::Returned
                 } else {
                     RetryOn::Failed
@@ -244,7 +244,7 @@ fn settings(random: &mut fastrand::Rng, kind: QueueKind) -> QueueSettings {
 }
 
 fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
-    use Outcome::*;
+    use Settlement::*;
     match random.u8(..100) {
         0..40 => {
             let (bytes, priority) = (random.u64(..100), random.bool().then(|| random.u8(..8)));
@@ -259,7 +259,7 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
         }
         40..52 => {
             let no_ack = random.bool();
-            bench.ask(GETTER, Op::Get { no_ack });
+            bench.ask(GETTER, QueueRequest::Get { no_ack });
             if let Some(head) = model.ready().first() {
                 model.hand(head.seq, GETTER);
                 no_ack.then(|| model.remove(head.seq, None));
@@ -276,11 +276,11 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
                 return;
             };
             let outcome = random
-                .choice([Acked, Rejected, Returned, Failed, Untouched])
+                .choice([Acked, Rejected, Requeued, RequeuedAsFailed, Released])
                 .unwrap();
             bench.ask(
                 holder,
-                Op::Settle {
+                QueueRequest::Settle {
                     first: Seq(seq),
                     count: 1,
                     outcome,
@@ -288,28 +288,30 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
             );
             model.settle(seq, outcome);
         }
-        75..80 if model.prefetch_count.take().is_some() => bench.ask(CONSUMER, Op::Cancel),
+        75..80 if model.prefetch_count.take().is_some() => {
+            bench.ask(CONSUMER, QueueRequest::Cancel)
+        }
         75..80 => {
             let prefetch_count = *model.prefetch_count.insert(random.usize(1..5)) as u16;
             bench.ask(
                 CONSUMER,
-                Op::Consume(Subscription {
+                QueueRequest::Consume(ConsumerOptions {
                     prefetch_count,
-                    ..Subscription::default()
+                    ..ConsumerOptions::default()
                 }),
             );
         }
         80..83 => {
             let holder = random.choice([GETTER, CONSUMER]).unwrap();
-            bench.ask(holder, Op::Release(Failed));
+            bench.ask(holder, QueueRequest::Release(RequeuedAsFailed));
             model.prefetch_count.take_if(|_| holder == CONSUMER);
             model
                 .at(|place| place == Place::HeldBy(holder))
                 .iter()
-                .for_each(|entry| model.settle(entry.seq, Failed));
+                .for_each(|entry| model.settle(entry.seq, RequeuedAsFailed));
         }
         83 => {
-            bench.ask(GETTER, Op::Purge);
+            bench.ask(GETTER, QueueRequest::Purge);
             model
                 .at(|place| !matches!(place, Place::HeldBy(_)))
                 .iter()

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::catalog::QueueDef;
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{Counter, DropReason, Dropped, QueueId, QueueKind, SteadyTime};
 
 /// A shard logs its first drop at once, and then at most this often.
@@ -27,7 +27,7 @@ impl DropLog {
         source: &Arc<QueueDef>,
         reason: DropReason,
         count: u64,
-        context: &Context,
+        context: &ShardContext,
     ) {
         if count == 0 {
             return;
@@ -44,7 +44,7 @@ impl DropLog {
             .meters
             .counters
             .add(Counter::DeadLettersDropped, count);
-        context.totals.drops.add(&dropped);
+        context.counters.drops.add(&dropped);
         let key = (source.queue.id, reason);
         if let Some(unlogged) = self.unlogged.get_mut(&key) {
             unlogged.count += count;

@@ -24,15 +24,15 @@ use foldhash::HashMap;
 use memory::{MemoryBudget, Reservation};
 use routing::Routed;
 use smallvec::SmallVec;
-pub use source::{DeadLetterSource, Outlet};
+pub use source::{DeadLetterContext, DeadLetterSource};
 
 use crate::catalog::QueueDef;
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{
-    Client, ConnectionId, Deadline, DropReason, Event, Message, QueueId, QueueRef, Seq, ShardId,
-    SteadyTime,
+    ConnectionId, ConsumerAddress, Deadline, DropReason, Event, Message, QueueId, QueueRef, Seq,
+    ShardId, SteadyTime,
 };
-use crate::queue::{Blockage, Forwarded, Reason};
+use crate::queue::{Blockage, DeadLetterResult, Reason};
 
 /// A target that takes longer than this to answer is sent nothing more until it does, and what it has
 /// been sent makes way for other letters.
@@ -43,8 +43,8 @@ const TURN_BYTES: u64 = 64 << 10;
 /// In each round the shard passes its events to [`handle_event`](Self::handle_event), calls
 /// [`take_notices`](Self::take_notices), and gives each notice to its queue's [`DeadLetterSource`].
 #[derive(Debug)]
-pub struct Forwarder {
-    address: Client,
+pub struct DeadLetterPublisher {
+    address: ConsumerAddress,
     memory: MemoryBudget,
     /// The queues that wait for memory or for the lease, in the order in which they asked.
     waiting: VecDeque<MemoryRequest>,
@@ -83,7 +83,7 @@ enum NoticeKind {
     Answered {
         seq: Seq,
         reason: Reason,
-        result: Forwarded,
+        result: DeadLetterResult,
         window_bytes: u64,
     },
 }
@@ -141,7 +141,7 @@ enum Status {
     Unreachable,
 }
 
-impl Forwarder {
+impl DeadLetterPublisher {
     /// The serial that no connection has.
     pub const SERIAL: u64 = 0;
 
@@ -172,7 +172,7 @@ impl Forwarder {
     }
 
     /// Whether [`take_notices`](Self::take_notices) has something to do now.
-    pub fn has_work(&self, context: &Context) -> bool {
+    pub fn has_work(&self, context: &ShardContext) -> bool {
         !self.notices.is_empty() || self.can_send() || self.can_grant_next(context)
     }
 
@@ -183,9 +183,9 @@ impl Forwarder {
         Deadline::steady(overdue_at).or(Deadline::steady(self.drops.next_timeout()))
     }
 
-    pub fn handle_event(&mut self, event: Event, context: &Context) {
+    pub fn handle_event(&mut self, event: Event, context: &ShardContext) {
         match event {
-            Event::Stranded { receipt } => {
+            Event::TargetUnreachable { receipt } => {
                 let (first, publish) = self.publish_with(receipt);
                 publish.targets[(receipt - first) as usize].is_unreachable = true;
             }
@@ -203,7 +203,7 @@ impl Forwarder {
     }
 
     /// Sends what there is memory for, and returns what the queues must hear.
-    pub fn take_notices(&mut self, context: &mut Context) -> Vec<Notice> {
+    pub fn take_notices(&mut self, context: &mut ShardContext) -> Vec<Notice> {
         self.mark_overdue(context.now.steady);
         self.send_unsent(context);
         while self.can_grant_next(context)
@@ -225,7 +225,7 @@ impl Forwarder {
         source: &Arc<QueueDef>,
         reason: DropReason,
         count: u64,
-        context: &Context,
+        context: &ShardContext,
     ) {
         self.drops.count(source, reason, count, context);
     }
@@ -239,7 +239,7 @@ impl Forwarder {
     fn request_memory(
         &mut self,
         mut request: MemoryRequest,
-        context: &Context,
+        context: &ShardContext,
     ) -> Option<Reservation> {
         request.bytes = request.bytes.max(TURN_BYTES);
         if self.waiting.is_empty() && self.can_grant(request.bytes, context) {
@@ -249,11 +249,11 @@ impl Forwarder {
         None
     }
 
-    fn can_grant(&self, bytes: u64, context: &Context) -> bool {
+    fn can_grant(&self, bytes: u64, context: &ShardContext) -> bool {
         context.has_lease && self.unsent.is_empty() && self.memory.has_room(bytes)
     }
 
-    fn can_grant_next(&self, context: &Context) -> bool {
+    fn can_grant_next(&self, context: &ShardContext) -> bool {
         let next = self.waiting.front();
         next.is_some_and(|request| self.can_grant(request.bytes, context))
     }
@@ -264,7 +264,7 @@ impl Forwarder {
         letter: PendingLetter,
         routed: Routed,
         reservation: Reservation,
-        context: &mut Context,
+        context: &mut ShardContext,
     ) {
         let serial = self.new_serial();
         self.letters.insert(serial, letter);
@@ -286,7 +286,7 @@ impl Forwarder {
             || self.oldest_timely().is_none()
     }
 
-    fn send_unsent(&mut self, context: &mut Context) {
+    fn send_unsent(&mut self, context: &mut ShardContext) {
         while self.can_send()
             && let Some(mut letter) = self.unsent.pop_front()
         {
@@ -310,7 +310,7 @@ impl Forwarder {
         letter: u64,
         routed: &mut Routed,
         mut reservation: Reservation,
-        context: &mut Context,
+        context: &mut ShardContext,
     ) {
         let mut queues = SmallVec::<[QueueRef; 1]>::new();
         for queue in routed.take_next_targets() {
@@ -351,7 +351,7 @@ impl Forwarder {
         (first, publish)
     }
 
-    fn handle_confirm(&mut self, receipt: u64, accepted: bool, context: &Context) {
+    fn handle_confirm(&mut self, receipt: u64, accepted: bool, context: &ShardContext) {
         let (first, publish) = self.publish_with(receipt);
         let target = publish.targets[(receipt - first) as usize];
         let letter = publish.letter;
@@ -384,7 +384,7 @@ impl Forwarder {
     }
 
     /// Takes one target's answer, and reports the letter once it has them all.
-    fn answer(&mut self, serial: u64, target: QueueId, status: Status, context: &Context) {
+    fn answer(&mut self, serial: u64, target: QueueId, status: Status, context: &ShardContext) {
         let letter = self.letters.get_mut(&serial);
         let letter = letter.expect("a letter stays until all its targets have answered");
         match status {
@@ -436,11 +436,11 @@ impl Forwarder {
 impl PendingLetter {
     fn into_notice(mut self) -> Notice {
         let result = if self.blocked_by.is_empty() {
-            Forwarded::Finished
+            DeadLetterResult::Finished
         } else {
             self.blocked_by.sort_unstable();
             self.taken_by.sort_unstable();
-            Forwarded::Blocked(Blockage {
+            DeadLetterResult::Blocked(Blockage {
                 blocked_by: self.blocked_by,
                 taken_by: self.taken_by.into_vec(),
             })

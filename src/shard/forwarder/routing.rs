@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 
 use crate::amqp::Value;
 use crate::catalog::{QueueDef, delay_of};
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{Counter, DropReason, Message, Meta, QueueKind, QueueRef};
-use crate::queue::{DeadMessage, Death, History};
+use crate::queue::{DeadMessage, DeathRecord, XDeath};
 
 #[derive(Debug)]
 pub struct Routed {
@@ -55,7 +55,7 @@ pub fn route(
     source: &QueueDef,
     dead: DeadMessage,
     stored: &[u8],
-    context: &mut Context,
+    context: &mut ShardContext,
 ) -> Result<Routed, DropReason> {
     debug_assert!(context.has_lease);
     let vhost = context.catalog.vhost(&source.vhost);
@@ -68,9 +68,9 @@ pub fn route(
     let mut scratch = Vec::new();
     let (message, history) = if source.settings.kind == QueueKind::Delay {
         let released = release(Message::read(stored), &mut scratch);
-        (released, History::default())
+        (released, XDeath::default())
     } else {
-        let death = Death {
+        let death = DeathRecord {
             queue: &source.name,
             reason: dead.reason,
             time: context.now.wall,

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use super::memory::{Reservation, letter_bytes};
 use super::routing::route;
-use super::{Forwarder, MemoryRequest, Notice, NoticeKind, PendingLetter};
+use super::{DeadLetterPublisher, MemoryRequest, Notice, NoticeKind, PendingLetter};
 use crate::catalog::QueueDef;
-use crate::connection::Context;
+use crate::connection::ShardContext;
 use crate::message::{DropReason, Now, QueueKind, Seq};
-use crate::queue::{Blockage, Effects, Forwarded, Queue, WorkBudget};
+use crate::queue::{Blockage, DeadLetterResult, Effects, Queue, WorkBudget};
 
 /// How much of the shard's budget one queue may have on its way.
 const WINDOW_BYTES: u64 = 1 << 20;
@@ -26,10 +26,10 @@ pub struct DeadLetterSource {
 }
 
 /// What a queue's letters are sent with.
-pub struct Outlet<'a> {
+pub struct DeadLetterContext<'a> {
     pub def: &'a Arc<QueueDef>,
-    pub forwarder: &'a mut Forwarder,
-    pub context: &'a mut Context,
+    pub forwarder: &'a mut DeadLetterPublisher,
+    pub context: &'a mut ShardContext,
     pub budget: &'a mut WorkBudget,
 }
 
@@ -45,7 +45,9 @@ impl DeadLetterSource {
     /// a letter which has since turned out to be damaged.
     #[inline]
     pub fn has_work(&self, queue: &Queue) -> bool {
-        queue.dead_letter_count() > 0 || queue.has_given_up() || self.reservation.is_some()
+        queue.dead_letter_count() > 0
+            || queue.has_discarded_over_limit()
+            || self.reservation.is_some()
     }
 
     pub fn handle_notice(
@@ -71,7 +73,7 @@ impl DeadLetterSource {
                 window_bytes,
             } => {
                 self.in_flight_bytes -= window_bytes;
-                queue.handle_forwarded(seq, reason, result, now, effects);
+                queue.handle_dead_letter_result(seq, reason, result, now, effects);
             }
         }
     }
@@ -82,10 +84,10 @@ impl DeadLetterSource {
         &mut self,
         queue: &mut Queue,
         effects: &mut Effects,
-        outlet: &mut Outlet,
+        outlet: &mut DeadLetterContext,
         read: impl Fn(Seq, &mut dyn FnMut(&[u8])) -> Option<()>,
     ) -> SendReport {
-        let given_up_count = queue.take_given_up_count();
+        let given_up_count = queue.take_over_limit_count();
         outlet.forwarder.count_dropped(
             outlet.def,
             DropReason::DeliveryLimit,
@@ -122,7 +124,7 @@ impl DeadLetterSource {
     }
 
     /// Returns whether the queue may now read and route a letter of this size.
-    fn reserve(&mut self, bytes: u64, outlet: &mut Outlet) -> bool {
+    fn reserve(&mut self, bytes: u64, outlet: &mut DeadLetterContext) -> bool {
         let held_bytes = self.reservation.as_ref().map_or(0, Reservation::bytes);
         if held_bytes >= bytes && outlet.context.has_lease {
             return true;
@@ -147,7 +149,7 @@ impl DeadLetterSource {
         stored: &[u8],
         queue: &mut Queue,
         effects: &mut Effects,
-        outlet: &mut Outlet,
+        outlet: &mut DeadLetterContext,
     ) {
         let settings = queue.settings();
         let route_settings = settings.dead_letter.as_ref();
@@ -179,20 +181,20 @@ impl DeadLetterSource {
                     .forward(letter, routed, reservation, outlet.context);
                 return queue.mark_dead_letter_sent();
             }
-            Ok(_) => Forwarded::Finished,
+            Ok(_) => DeadLetterResult::Finished,
             // The targets that it waited for are gone, and the others have it.
-            Err(_) if !dead.taken_by.is_empty() => Forwarded::Finished,
+            Err(_) if !dead.taken_by.is_empty() => DeadLetterResult::Finished,
             Err(why) if is_at_least_once && why != DropReason::Deleted => {
-                Forwarded::Blocked(Blockage::default())
+                DeadLetterResult::Blocked(Blockage::default())
             }
             Err(why) => {
                 outlet
                     .forwarder
                     .count_dropped(outlet.def, why, 1, outlet.context);
-                Forwarded::Finished
+                DeadLetterResult::Finished
             }
         };
         queue.mark_dead_letter_sent();
-        queue.handle_forwarded(seq, reason, result, outlet.context.now, effects);
+        queue.handle_dead_letter_result(seq, reason, result, outlet.context.now, effects);
     }
 }

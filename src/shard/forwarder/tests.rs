@@ -7,7 +7,7 @@ use super::*;
 use crate::amqp::{Table, Value};
 use crate::catalog::{Binding, Catalog, Command, Defaults, Destination};
 use crate::config::Config;
-use crate::connection::Frontage;
+use crate::connection::Server;
 use crate::message::{BootEpoch, Meta, Now, Request};
 use crate::queue::{Effects, Queue, Stored, WorkBudget};
 
@@ -26,8 +26,8 @@ struct Unanswered {
 }
 
 struct Rig {
-    forwarder: Forwarder,
-    context: Context,
+    forwarder: DeadLetterPublisher,
+    context: ShardContext,
     sources: Vec<Source>,
     stored: Vec<u8>,
     unanswered: Vec<Unanswered>,
@@ -38,7 +38,7 @@ struct Rig {
 impl Rig {
     fn new(shard_count: u16) -> Self {
         let catalog = Catalog::new(BootEpoch(1), shard_count, Defaults::default());
-        let frontage = Frontage::new(&Config::default()).into();
+        let frontage = Server::new(&Config::default()).into();
         let mut stored = Vec::new();
         let message = Message {
             properties: &[0, 0],
@@ -47,8 +47,8 @@ impl Rig {
         };
         message.write(&mut stored);
         let mut rig = Self {
-            forwarder: Forwarder::new(ShardId(0)),
-            context: Context::new(frontage, catalog.into(), Now::from_millis(1000), 0),
+            forwarder: DeadLetterPublisher::new(ShardId(0)),
+            context: ShardContext::new(frontage, catalog.into(), Now::from_millis(1000), 0),
             sources: Vec::new(),
             stored,
             unanswered: Vec::new(),
@@ -117,7 +117,7 @@ impl Rig {
         for source in &mut self.sources {
             let budget = &mut WorkBudget::for_turn();
             source.queue.advance(now, budget, effects);
-            let mut outlet = Outlet {
+            let mut outlet = DeadLetterContext {
                 def: &source.def,
                 forwarder: &mut self.forwarder,
                 context: &mut self.context,
@@ -137,7 +137,8 @@ impl Rig {
                     panic!("the forwarder only publishes");
                 };
                 self.copy_count += 1;
-                for (receipt, &target) in (publish.receipt.unwrap().get()..).zip(cargo.targets) {
+                for (receipt, &target) in (publish.publish_seq.unwrap().get()..).zip(cargo.targets)
+                {
                     self.unanswered.push(Unanswered { receipt, target });
                 }
             }

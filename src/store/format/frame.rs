@@ -5,7 +5,7 @@
 
 use bytes::{Buf, BufMut};
 
-use crate::runtime::Blocks;
+use crate::runtime::AlignedBuf;
 
 pub const BLOCK_BYTES: usize = 4096;
 pub const HEADER_BYTES: usize = 44;
@@ -18,7 +18,7 @@ pub enum Kind {
     Start = 1,
     Commit = 2,
     /// Vouches that all before it was synced. The next commit takes its place.
-    Mark = 3,
+    CommitMarker = 3,
     /// The entries and changes of all of a segment's commits.
     Index = 4,
     /// A sealed segment's last block, which says where its index is.
@@ -58,7 +58,7 @@ impl Header {
             kind: *[
                 Kind::Start,
                 Kind::Commit,
-                Kind::Mark,
+                Kind::CommitMarker,
                 Kind::Index,
                 Kind::Seal,
             ]
@@ -107,7 +107,7 @@ impl Header {
 
 /// A frame under construction.
 pub struct Frame {
-    bytes: Blocks,
+    bytes: AlignedBuf,
     salt: u64,
     offset: u64,
     bodies_check: crc32fast::Hasher,
@@ -115,7 +115,7 @@ pub struct Frame {
 
 impl Frame {
     pub fn new(salt: u64, offset: u64) -> Self {
-        let mut bytes = Blocks::with_capacity(BLOCK_BYTES);
+        let mut bytes = AlignedBuf::with_capacity(BLOCK_BYTES);
         bytes.extend(&[0; HEADER_BYTES]);
         Self {
             bytes,
@@ -161,7 +161,7 @@ impl Frame {
         self.bodies_check.update(&check);
     }
 
-    pub fn finish(mut self, kind: Kind, notes: Notes) -> Blocks {
+    pub fn finish(mut self, kind: Kind, notes: Notes) -> AlignedBuf {
         let bodies_end = self.bytes.len();
         let frame_bytes =
             padded(bodies_end - HEADER_BYTES + notes.entries.len() + notes.changes.len());

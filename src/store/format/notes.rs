@@ -8,7 +8,7 @@ use bytes::{Buf, BufMut};
 
 use super::frame::CHECK_BYTES;
 use super::segment::{MAX_SLOTS, Slot};
-use crate::message::{Meta, QueueId, Returns, Seq, Timestamp};
+use crate::message::{DeliveryState, Meta, QueueId, Seq, Timestamp};
 
 /// A segment's entries are numbered from zero in the order they were written, and stay below this.
 pub const MAX_ENTRIES: u32 = 1 << 21;
@@ -189,7 +189,7 @@ pub enum Change {
     Returned {
         segment: u64,
         entry: u32,
-        returns: Returns,
+        returns: DeliveryState,
     },
     /// The segment that was in this slot when the note's own segment began is no longer needed.
     Retired { slot: Slot },
@@ -245,7 +245,7 @@ impl Change {
             RETURNED => Self::Returned {
                 segment: get_varint(input)?,
                 entry: get_below(input, MAX_ENTRIES as usize)? as u32,
-                returns: Returns {
+                returns: DeliveryState {
                     count: get_varint(input)?.try_into().or(Err(Malformed))?,
                     not_before: Timestamp(get_varint(input)?),
                     death: NonZeroU8::new(input.try_get_u8().or(Err(Malformed))?),
@@ -331,7 +331,7 @@ mod tests {
 
         #[test]
         fn changes_read_back(segment: u64, entry in 0..MAX_ENTRIES, bits: u64, count: u32, death: u8) {
-            let returns = Returns { count, not_before: Timestamp(bits), death: NonZeroU8::new(death) };
+            let returns = DeliveryState { count, not_before: Timestamp(bits), death: NonZeroU8::new(death) };
             let dead = Change::Dead { segment, word: entry / 64, bits };
             for change in [dead, Change::Returned { segment, entry, returns }, Change::Retired { slot: entry / 2 }] {
                 let mut bytes = Vec::new();

@@ -268,7 +268,7 @@ impl<'a> Scan<'a> {
         let next = fault.and_then(|_| Header::after(file, self.end, salt));
         if fault.is_some() && next.is_none() && !known_synced {
             self.is_torn = commit.is_some();
-            self.is_marked = header.is_some_and(|header| header.kind == Kind::Mark);
+            self.is_marked = header.is_some_and(|header| header.kind == Kind::CommitMarker);
             return false;
         }
         self.damage.extend(fault);

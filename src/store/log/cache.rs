@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Deref, Range};
 
-use crate::runtime::Blocks;
+use crate::runtime::AlignedBuf;
 
 /// A segment's number and an offset in it.
 pub type Address = (u64, usize);
@@ -112,7 +112,7 @@ impl Cache {
     }
 
     /// Adds a commit that is about to be written. It stays at least until [`unpin`](Self::unpin).
-    pub fn pin(&mut self, address: Address, frame: Blocks) {
+    pub fn pin(&mut self, address: Address, frame: AlignedBuf) {
         let (end, allocated_bytes) = (address.1 + frame.len(), frame.allocated_bytes());
         self.bytes += allocated_bytes;
         self.extents.insert(

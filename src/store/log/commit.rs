@@ -2,15 +2,15 @@
 //!
 //! The state is brought up to date as if the commit were written, and the cache serves its bodies until it is.
 
-use super::Ticket;
+use super::Lsn;
 use super::compactor::Move;
-use super::ledger::Topic;
+use super::ledger::TombstoneKey;
 use super::location::{Location, Queues, locate};
 use super::segments::Segments;
 use super::staging::Lane;
 use super::state::State;
-use crate::message::{Meta, Returns};
-use crate::runtime::Blocks;
+use crate::message::{DeliveryState, Meta};
+use crate::runtime::AlignedBuf;
 use crate::store::Target;
 use crate::store::format::frame::{BLOCK_BYTES, CHECK_BYTES, Frame, Kind, Notes};
 use crate::store::format::notes::{
@@ -23,18 +23,19 @@ pub const MAX_ITEMS: usize = 4096;
 
 /// What a commit carries, in the order in which they lose their claim to a nearly full disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cargo {
+pub enum WriteClass {
     Messages,
     Moves,
     Changes,
 }
 
-pub const CARGOES: [Cargo; 3] = [Cargo::Messages, Cargo::Moves, Cargo::Changes];
+pub const WRITE_CLASSES: [WriteClass; 3] =
+    [WriteClass::Messages, WriteClass::Moves, WriteClass::Changes];
 
 pub struct Commit {
     /// `None` if nothing that waited still needed writing, or had room.
-    pub frame: Option<Blocks>,
-    pub ticket: Ticket,
+    pub frame: Option<AlignedBuf>,
+    pub ticket: Lsn,
     pub retired: Vec<Slot>,
     pub has_messages: bool,
     /// For each cargo, the size of its next item if there was no room for that.
@@ -51,10 +52,10 @@ pub struct Builder {
     entries: EntryWriter,
     changes: Vec<u8>,
     /// The words of entries that have moved. Their notes share the commit with the copies, so that a crash leaves one.
-    vacated: Vec<(Slot, Topic)>,
+    vacated: Vec<(Slot, TombstoneKey)>,
     /// The live targets of the message at hand, and their returns.
     targets: Vec<Target>,
-    returns: Vec<Option<Returns>>,
+    returns: Vec<Option<DeliveryState>>,
     item_count: usize,
     commit: Commit,
 }
@@ -63,14 +64,15 @@ impl Builder {
     pub fn new(state: &State, slot: Slot, offset: usize, room: [usize; 3]) -> Self {
         let mut frame = Frame::new(state.segments.head().salt, offset as u64);
         let spill_bytes = if state.must_spill() {
-            state.staging.bytes(Lane::Transient)
+            state.write_buffer.bytes(Lane::Transient)
         } else {
             0
         };
-        let waiting_bytes = state.staging.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
+        let waiting_bytes =
+            state.write_buffer.bytes(Lane::Durable) + spill_bytes + state.moves.bytes();
         let most_bytes = state.options.commit_bytes
             + state
-                .staging
+                .write_buffer
                 .largest_bytes()
                 .max(state.options.commit_bytes / 8);
         frame.reserve(waiting_bytes.min(most_bytes) + 2 * BLOCK_BYTES);
@@ -88,7 +90,7 @@ impl Builder {
             item_count: 0,
             commit: Commit {
                 frame: None,
-                ticket: Ticket::default(),
+                ticket: Lsn::default(),
                 retired: Vec::new(),
                 has_messages: false,
                 shortages: [None; 3],
@@ -120,7 +122,7 @@ impl Builder {
             index.extend(notes);
             let frame = self.frame.finish(Kind::Commit, notes);
             state
-                .loads
+                .reads
                 .cache
                 .pin((state.segments.head().number, self.offset), frame.clone());
             self.commit.frame = Some(frame);
@@ -151,7 +153,7 @@ impl Builder {
         if self.targets.is_empty() {
             return true;
         }
-        if !self.has_room_for_message(Cargo::Moves, next.body.len(), &state.segments) {
+        if !self.has_room_for_message(WriteClass::Moves, next.body.len(), &state.segments) {
             return false;
         }
         for &Target {
@@ -162,14 +164,14 @@ impl Builder {
         {
             let old = locate(&state.queues, queue, seq).expect("the target was selected");
             self.returns
-                .push(state.segments.get(old.slot).ledger.returns(old.entry));
+                .push(state.segments.get(old.slot).tombstones.returns(old.entry));
             state.segments.kill(old.slot, old.entry, old.body_bytes);
-            let word = (old.slot, Topic::DeadWord(old.entry / 64));
+            let word = (old.slot, TombstoneKey::DeadWord(old.entry / 64));
             if durable && self.vacated.last() != Some(&word) {
                 self.vacated.push(word);
             }
             if state.damage.forget_message((queue, seq)) {
-                state.loads.announce(queue);
+                state.reads.announce(queue);
             }
         }
         self.add_message(
@@ -185,12 +187,16 @@ impl Builder {
 
     fn add_staged(&mut self, state: &mut State, lane: Lane, max_bytes: usize) {
         while self.frame.bodies_bytes() < max_bytes && self.item_count < MAX_ITEMS {
-            let Some(next) = state.staging.oldest(lane) else {
+            let Some(next) = state.write_buffer.oldest(lane) else {
                 return;
             };
             self.select(&state.queues, next.targets);
             if !self.targets.is_empty() {
-                if !self.has_room_for_message(Cargo::Messages, next.body.len(), &state.segments) {
+                if !self.has_room_for_message(
+                    WriteClass::Messages,
+                    next.body.len(),
+                    &state.segments,
+                ) {
                     return;
                 }
                 if !state.staged_returns.is_empty() {
@@ -202,13 +208,13 @@ impl Builder {
                 self.commit.has_messages = true;
             }
             let slot = next.slot;
-            state.staging.take(slot, self.targets.len());
+            state.write_buffer.take(slot, self.targets.len());
         }
     }
 
     fn add_changes(&mut self, segments: &mut Segments) {
         for _ in 0..MAX_ITEMS.min(segments.pending_count()) {
-            if !self.has_room(Cargo::Changes, 2 * MAX_CHANGE_BYTES) {
+            if !self.has_room(WriteClass::Changes, 2 * MAX_CHANGE_BYTES) {
                 return;
             }
             if let Some(change) = segments.take_pending() {
@@ -267,9 +273,12 @@ impl Builder {
         }
         for (entry, returns) in (first_entry..).zip(&self.returns) {
             if let Some(returns) = *returns {
-                segments.get_mut(slot).ledger.set_returns(entry, returns);
                 segments
-                    .note(slot, Topic::Returns(entry))
+                    .get_mut(slot)
+                    .tombstones
+                    .set_returns(entry, returns);
+                segments
+                    .note(slot, TombstoneKey::Returns(entry))
                     .write(&mut self.changes);
             }
         }
@@ -277,7 +286,7 @@ impl Builder {
 
     fn has_room_for_message(
         &mut self,
-        cargo: Cargo,
+        cargo: WriteClass,
         body_bytes: usize,
         segments: &Segments,
     ) -> bool {
@@ -293,7 +302,7 @@ impl Builder {
         self.has_room(cargo, body_bytes + CHECK_BYTES + 2 * notes_bytes)
     }
 
-    fn has_room(&mut self, cargo: Cargo, item_bytes: usize) -> bool {
+    fn has_room(&mut self, cargo: WriteClass, item_bytes: usize) -> bool {
         let notes_bytes =
             self.entries.bytes().len() + self.changes.len() + MAX_CHANGE_BYTES * self.vacated.len();
         let fits =
@@ -308,5 +317,5 @@ impl Builder {
 /// Whether a location could name one more message, at `offset` of the head segment.
 pub fn takes_bodies(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
     offset < segment_bytes
-        && segments.head().ledger.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
+        && segments.head().tombstones.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
 }

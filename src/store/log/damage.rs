@@ -148,7 +148,7 @@ impl State {
             .filter(|it| !it.is_staged && it.slot == slot && it.offset == offset);
         let Some(location) = location else {
             // It was moved or removed during the read, so a reader may try again.
-            return self.loads.announce(id.0);
+            return self.reads.announce(id.0);
         };
         if !self.damage.contains(id) {
             let status = Status::Suspect(meta);
@@ -188,14 +188,14 @@ impl State {
         self.options.meters.damaged_messages.add(1);
         match (status, self.cached_body(location)) {
             (Status::Suspect(Some(meta)), Some(body)) => self.replace_body(id, &body, meta),
-            _ => self.loads.announce(id.0),
+            _ => self.reads.announce(id.0),
         }
     }
 
     /// The cache may have the body from before the disk changed it.
     fn cached_body(&self, location: Location) -> Option<Vec<u8>> {
         let segment = self.segments.get(location.slot);
-        let cached = self.loads.cache.lookup(segment.number, location.record());
+        let cached = self.reads.cache.lookup(segment.number, location.record());
         let Lookup::Found { bytes, .. } = cached else {
             return None;
         };
@@ -246,9 +246,9 @@ async fn examine<D: Disk>(
             "a message failed its checksum, and was whole when read again: check the disk and the memory"
         );
         log.change(|state| {
-            state.loads.cache.evict_to(0);
+            state.reads.cache.evict_to(0);
             state.damage.forget_message(id);
-            state.loads.announce(id.0);
+            state.reads.announce(id.0);
         });
         return Ok(());
     }

@@ -9,8 +9,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::LogMeters;
-use crate::runtime::Blocks;
+use super::LogMetrics;
+use crate::runtime::AlignedBuf;
 use crate::runtime::disk::Disk;
 use crate::store::Error;
 use crate::store::error::{lacks_descriptors, lacks_space};
@@ -28,7 +28,7 @@ const CAREFUL_BYTES: usize = 256 << 10;
 
 pub struct Files<D: Disk> {
     pub disk: WatchedDisk<D>,
-    meters: Arc<LogMeters>,
+    meters: Arc<LogMetrics>,
     latest_first: RefCell<VecDeque<(Slot, Rc<D::File>)>>,
     /// Rises when a name comes to mean another file, so that an open which began before is not kept.
     generation: Cell<u64>,
@@ -37,7 +37,7 @@ pub struct Files<D: Disk> {
 }
 
 impl<D: Disk> Files<D> {
-    pub fn new(disk: D, meters: Arc<LogMeters>) -> Self {
+    pub fn new(disk: D, meters: Arc<LogMetrics>) -> Self {
         Self {
             disk: WatchedDisk::new(disk, meters.clone()),
             meters,
@@ -257,14 +257,15 @@ impl<D: Disk> Files<D> {
 
     /// Writes and syncs. After [`Error::Full`] the same bytes may be written again; after any other error, nothing.
     pub async fn write(&self, slot: Slot, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.write_blocks(slot, offset, &Blocks::from(bytes)).await
+        self.write_blocks(slot, offset, &AlignedBuf::from(bytes))
+            .await
     }
 
     pub async fn write_blocks(
         &self,
         slot: Slot,
         offset: usize,
-        blocks: &Blocks,
+        blocks: &AlignedBuf,
     ) -> Result<(), Error> {
         let file = self.open(slot).await?;
         // A disk replaces a bad sector when it is written to.

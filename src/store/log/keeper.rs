@@ -37,7 +37,7 @@ pub struct Spares {
     owes_one: bool,
 }
 
-enum Chore {
+enum SpareTask {
     Create {
         slot: Option<Slot>,
         file_bytes: usize,
@@ -111,7 +111,7 @@ impl Spares {
     }
 
     /// Has a spare deleted, to give its space to a write that the disk refused.
-    pub fn sacrifice(&mut self) {
+    pub fn free_one(&mut self) {
         self.owes_one = true;
     }
 
@@ -142,9 +142,9 @@ pub fn max_idle_bytes(state: &State) -> usize {
 
 pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
-        match log.until(next_chore).await {
-            Chore::Create { slot, file_bytes } => create(log, slot, file_bytes).await?,
-            Chore::Resize { spare, file_bytes } => {
+        match log.until(next_task).await {
+            SpareTask::Create { slot, file_bytes } => create(log, slot, file_bytes).await?,
+            SpareTask::Resize { spare, file_bytes } => {
                 let resized = resize(&log.files, spare, file_bytes).await?;
                 log.change(|state| {
                     state.spares.resizing = None;
@@ -152,11 +152,11 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
                     state.spares.cannot_grow = resized.file_bytes != file_bytes;
                 });
             }
-            Chore::Remove(spare) => {
+            SpareTask::Remove(spare) => {
                 log.files.remove(spare.slot).await?;
                 log.change(|state| state.spares.vacant.push(spare.slot));
             }
-            Chore::Stop => return Ok(()),
+            SpareTask::Stop => return Ok(()),
         }
     }
 }
@@ -182,9 +182,9 @@ pub async fn resize<D: Disk>(
     })
 }
 
-fn next_chore(state: &mut State) -> Option<Chore> {
+fn next_task(state: &mut State) -> Option<SpareTask> {
     if state.is_closed {
-        return Some(Chore::Stop);
+        return Some(SpareTask::Stop);
     }
     let (wanted_bytes, segment_bytes) = (wanted_spare_bytes(state), state.options.segment_bytes);
     let is_thrifty = state.is_idle || state.is_full();
@@ -200,13 +200,13 @@ fn next_chore(state: &mut State) -> Option<Chore> {
         MAX_SPARES
     };
     if spares.count() > max_count || std::mem::take(&mut spares.owes_one) && spares.count() > 0 {
-        return spares.take_smallest().map(Chore::Remove);
+        return spares.take_smallest().map(SpareTask::Remove);
     }
     // Growing comes last and shrinking first, as the one may need the space that the other frees.
     let chore = if let Some(spare) = spares.take_largest(max_bytes + 1) {
         (spare, trimmed_bytes)
     } else if spares.count() < WANTED_SPARES {
-        return Some(Chore::Create {
+        return Some(SpareTask::Create {
             slot: spares.vacant_slot(),
             file_bytes: wanted_bytes,
         });
@@ -221,7 +221,7 @@ fn next_chore(state: &mut State) -> Option<Chore> {
         return None;
     };
     spares.resizing = Some(chore.0.file_bytes);
-    Some(Chore::Resize {
+    Some(SpareTask::Resize {
         spare: chore.0,
         file_bytes: chore.1,
     })

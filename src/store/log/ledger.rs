@@ -2,20 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use crate::message::Returns;
+use crate::message::DeliveryState;
 use crate::store::format::notes::Change;
 use crate::store::format::segment::Slot;
 
 /// What one change note is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Topic {
+pub enum TombstoneKey {
     DeadWord(u32),
     Returns(u32),
 }
 
 /// Where the latest note on a topic is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Holder {
+pub enum TombstoneLocation {
     #[default]
     Nobody,
     /// It waits for a commit.
@@ -24,9 +24,9 @@ pub enum Holder {
 }
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Tombstones {
     words: Vec<Word>,
-    returns: BTreeMap<u32, (Returns, Holder)>,
+    returns: BTreeMap<u32, (DeliveryState, TombstoneLocation)>,
     entry_count: u32,
 }
 
@@ -36,10 +36,10 @@ struct Word {
     dead: u64,
     /// The entries that share their body with the one before.
     joined: u64,
-    holder: Holder,
+    holder: TombstoneLocation,
 }
 
-impl Ledger {
+impl Tombstones {
     pub fn entry_count(&self) -> u32 {
         self.entry_count
     }
@@ -60,11 +60,11 @@ impl Ledger {
     }
 
     /// Returns who held a note of the entry's returns.
-    pub fn kill(&mut self, entry: u32) -> Holder {
+    pub fn kill(&mut self, entry: u32) -> TombstoneLocation {
         self.words[entry as usize / 64].dead |= 1 << (entry % 64);
         self.returns
             .remove(&entry)
-            .map_or(Holder::Nobody, |(_, holder)| holder)
+            .map_or(TombstoneLocation::Nobody, |(_, holder)| holder)
     }
 
     /// Whether a live entry shares the body of this dead one.
@@ -86,11 +86,11 @@ impl Ledger {
         !self.is_dead(before - (run_ends(before) << (63 - before % 64)).leading_zeros())
     }
 
-    pub fn returns(&self, entry: u32) -> Option<Returns> {
+    pub fn returns(&self, entry: u32) -> Option<DeliveryState> {
         self.returns.get(&entry).map(|&(returns, _)| returns)
     }
 
-    pub fn set_returns(&mut self, entry: u32, returns: Returns) {
+    pub fn set_returns(&mut self, entry: u32, returns: DeliveryState) {
         self.returns.entry(entry).or_default().0 = returns;
     }
 
@@ -99,41 +99,41 @@ impl Ledger {
     }
 
     /// `None` if there is no longer anything to say on the topic.
-    pub fn holder_mut(&mut self, topic: Topic) -> Option<&mut Holder> {
+    pub fn holder_mut(&mut self, topic: TombstoneKey) -> Option<&mut TombstoneLocation> {
         match topic {
-            Topic::DeadWord(word) => self
+            TombstoneKey::DeadWord(word) => self
                 .words
                 .get_mut(word as usize)
                 .map(|word| &mut word.holder),
-            Topic::Returns(entry) => self.returns.get_mut(&entry).map(|(_, holder)| holder),
+            TombstoneKey::Returns(entry) => self.returns.get_mut(&entry).map(|(_, holder)| holder),
         }
     }
 
     /// The topics whose notes are in a segment, with its slot.
-    pub fn held_topics(&self) -> impl Iterator<Item = (Topic, Slot)> {
+    pub fn held_topics(&self) -> impl Iterator<Item = (TombstoneKey, Slot)> {
         let words = (0..)
             .zip(&self.words)
-            .map(|(index, word)| (Topic::DeadWord(index), word.holder));
+            .map(|(index, word)| (TombstoneKey::DeadWord(index), word.holder));
         let returns = self
             .returns
             .iter()
-            .map(|(&entry, &(_, holder))| (Topic::Returns(entry), holder));
+            .map(|(&entry, &(_, holder))| (TombstoneKey::Returns(entry), holder));
         words
             .chain(returns)
             .filter_map(|(topic, holder)| match holder {
-                Holder::Segment(slot) => Some((topic, slot)),
+                TombstoneLocation::Segment(slot) => Some((topic, slot)),
                 _ => None,
             })
     }
 
-    pub fn note(&self, segment: u64, topic: Topic) -> Change {
+    pub fn note(&self, segment: u64, topic: TombstoneKey) -> Change {
         match topic {
-            Topic::DeadWord(word) => Change::Dead {
+            TombstoneKey::DeadWord(word) => Change::Dead {
                 segment,
                 word,
                 bits: self.words[word as usize].dead,
             },
-            Topic::Returns(entry) => Change::Returned {
+            TombstoneKey::Returns(entry) => Change::Returned {
                 segment,
                 entry,
                 returns: self.returns[&entry].0,
@@ -169,7 +169,7 @@ mod tests {
     proptest! {
         #[test]
         fn body_dies_with_its_last_entry(counts in proptest::collection::vec(prop_oneof![1..4u32, 60..200u32], 1..6), seed: u64) {
-            let (mut ledger, mut entries, mut left) = (Ledger::default(), Vec::new(), counts.clone());
+            let (mut ledger, mut entries, mut left) = (Tombstones::default(), Vec::new(), counts.clone());
             for (body, &count) in counts.iter().enumerate() {
                 entries.extend((ledger.add_entries(count)..).take(count as usize).map(|entry| (entry, body)));
             }

@@ -125,7 +125,7 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
             };
             let targets: SmallVec<_> = message
                 .entries()
-                .filter(|&(entry, _)| !segment.ledger.is_dead(entry))
+                .filter(|&(entry, _)| !segment.tombstones.is_dead(entry))
                 .map(|(_, target)| target)
                 .collect();
             if !targets.is_empty() {
@@ -163,7 +163,7 @@ pub async fn load_index<D: Disk>(log: &Log<D>, segment: SegmentId) -> Result<Opt
     }
     report_damaged_frame(log, segment, offset, what);
     let state = &mut *log.state.borrow_mut();
-    if index.entry_count() == Some(state.segments.get(slot).ledger.entry_count()) {
+    if index.entry_count() == Some(state.segments.get(slot).tombstones.entry_count()) {
         return Ok(Some(index));
     }
     if state.damage.give_up_moving(slot) {

@@ -32,7 +32,7 @@ pub struct Load {
 }
 
 #[derive(Default)]
-pub struct Loads {
+pub struct ReadScheduler {
     pub cache: Cache,
     /// The messages that failed their checksums, until the state has taken note of them.
     pub bad_bodies: Vec<(MessageId, Location)>,
@@ -56,7 +56,7 @@ struct Readers {
     claimed_bytes: usize,
 }
 
-impl Loads {
+impl ReadScheduler {
     pub fn new(cache_bytes: usize) -> Self {
         Self {
             cache_bytes,

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::message::{HintMap, QueueId, Seq, SeqMap};
+use crate::message::{LastKeyMap, QueueId, Seq, SeqMap};
 use crate::store::format::frame::CHECK_BYTES;
 use crate::store::format::segment::Slot;
 
 /// Only queues that have messages are here.
-pub type Queues = HintMap<QueueId, QueueIndex>;
+pub type Queues = LastKeyMap<QueueId, QueueIndex>;
 
 #[derive(Default)]
 pub struct QueueIndex {

@@ -34,14 +34,14 @@ use std::task::{Context, Poll};
 use futures_lite::future::{self, poll_fn};
 
 use self::files::Files;
-pub use self::meters::LogMeters;
+pub use self::meters::LogMetrics;
 pub use self::scrub::ScrubOptions;
 use self::set_aside::SetAside;
 use self::state::State;
 use self::writer::Head;
 use super::format::notes::{MAX_BODY_OFFSET, MAX_TARGETS};
 use super::{Error, LogEnd, Target};
-use crate::message::{Meta, QueueId, Returns, Seq, SeqMap};
+use crate::message::{DeliveryState, Meta, QueueId, Seq, SeqMap};
 use crate::runtime::disk::Disk;
 
 #[derive(Clone, Debug)]
@@ -56,7 +56,7 @@ pub struct Options {
     pub segment_bytes: usize,
     /// `None` turns the scrub off.
     pub scrub: Option<ScrubOptions>,
-    pub meters: Arc<LogMeters>,
+    pub meters: Arc<LogMetrics>,
 }
 
 impl Default for Options {
@@ -74,7 +74,7 @@ impl Default for Options {
 
 /// A point in the order of a store's durable changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Lsn(u64);
 
 /// How much memory is left for messages that need no sync, while the disk does not keep up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,7 +91,7 @@ pub enum TransientRoom {
 #[derive(Debug, Default)]
 pub struct Recovered {
     pub messages: SeqMap<Meta>,
-    pub returns: SeqMap<Returns>,
+    pub returns: SeqMap<DeliveryState>,
 }
 
 /// A handle to a log. Nothing reaches the disk unless [`run`](Self::run) is being polled.
@@ -136,7 +136,7 @@ impl<D: Disk> Store<D> {
         let files = Files::new(disk, options.meters.clone());
         let (mut state, driver_state, recovered) =
             recovery::recover(&files, &options, is_live).await?;
-        state.publish();
+        state.update_metrics();
         let end = LogEnd::new(state.segments.head().number, state.head_end);
         options.meters.end.set(end);
         let log = Log {
@@ -167,7 +167,7 @@ impl<D: Disk> Store<D> {
         poll_fn(|cx| {
             log.state.borrow_mut().set_driver(cx.waker());
             let poll = loops.as_mut().poll(cx);
-            log.state.borrow_mut().publish();
+            log.state.borrow_mut().update_metrics();
             poll
         })
         .await
@@ -233,7 +233,7 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().remove(queue, seq);
     }
 
-    pub fn set_returns(&self, queue: QueueId, seq: Seq, returns: Returns) {
+    pub fn set_returns(&self, queue: QueueId, seq: Seq, returns: DeliveryState) {
         self.0.state.borrow_mut().set_returns(queue, seq, returns);
     }
 
@@ -243,12 +243,12 @@ impl<D: Disk> Store<D> {
     }
 
     /// Covers every durable append, remove and `set_returns` so far, and asks for a prompt commit.
-    pub fn ticket(&self) -> Ticket {
+    pub fn ticket(&self) -> Lsn {
         self.0.state.borrow_mut().ticket()
     }
 
     /// This ticket and all before it will survive a power cut.
-    pub fn synced(&self) -> Ticket {
+    pub fn synced(&self) -> Lsn {
         self.0.state.borrow().synced
     }
 

@@ -19,7 +19,7 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
             while reads.len() < MAX_READS
                 && reads.iter().map(|(bytes, _)| bytes).sum::<usize>() < MAX_READING_BYTES
             {
-                let Some(load) = log.state.borrow_mut().loads.next_load() else {
+                let Some(load) = log.state.borrow_mut().reads.next_load() else {
                     break;
                 };
                 reads.push((load.range.len(), Box::pin(read(log, load))));
@@ -48,7 +48,7 @@ async fn read<D: Disk>(log: &Log<D>, load: Load) -> Result<(), Error> {
         .map(|_| result)
         .transpose()?;
     state
-        .loads
+        .reads
         .finish(load, bytes, &state.queues, &state.segments);
     state.note_bad_bodies();
     state.trim_cache();

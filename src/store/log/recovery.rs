@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::files::Files;
 use super::keeper::{Spare, Spares};
-use super::ledger::Topic;
+use super::ledger::TombstoneKey;
 use super::loads::MessageId;
 use super::location::{Location, QueueIndex, Queues};
 use super::segments::Segments;
@@ -243,7 +243,7 @@ impl<'a, D: Disk> Survey<'a, D> {
             self.mending.push((
                 slot,
                 scan.end,
-                Frame::plain(Kind::Mark, salt, scan.end as u64, &[]),
+                Frame::plain(Kind::CommitMarker, salt, scan.end as u64, &[]),
             ));
         }
         Ok((
@@ -462,8 +462,9 @@ impl Replay {
                     let Some(&slot) = slots.get(&segment) else {
                         continue;
                     };
-                    self.segments.get_mut(slot).ledger.add_dead(word, bits);
-                    self.segments.hold(holder.slot, slot, Topic::DeadWord(word));
+                    self.segments.get_mut(slot).tombstones.add_dead(word, bits);
+                    self.segments
+                        .hold(holder.slot, slot, TombstoneKey::DeadWord(word));
                 }
                 Change::Returned {
                     segment,
@@ -475,9 +476,10 @@ impl Replay {
                     };
                     self.segments
                         .get_mut(slot)
-                        .ledger
+                        .tombstones
                         .set_returns(entry, returns);
-                    self.segments.hold(holder.slot, slot, Topic::Returns(entry));
+                    self.segments
+                        .hold(holder.slot, slot, TombstoneKey::Returns(entry));
                 }
                 Change::Retired { .. } => {}
             }
@@ -496,7 +498,7 @@ impl Replay {
             let first_entry = self
                 .segments
                 .get_mut(slot)
-                .ledger
+                .tombstones
                 .add_entries(message.targets.len() as u32);
             if message.first_entry != first_entry || message.record().end > segment.file_bytes {
                 return Err(Malformed);
@@ -504,7 +506,7 @@ impl Replay {
             let mut is_needed = false;
             for (entry, target) in message.entries() {
                 let segment = self.segments.get_mut(slot);
-                let queue = (target.durable && !segment.ledger.is_dead(entry)).then(|| {
+                let queue = (target.durable && !segment.tombstones.is_dead(entry)).then(|| {
                     self.queues
                         .entry(target.queue)
                         .or_insert_with(|| is_live(target.queue).then(Default::default))
@@ -527,7 +529,7 @@ impl Replay {
                     return Err(Malformed);
                 }
                 recovered.messages.insert(target.seq, message.meta);
-                if let Some(returns) = segment.ledger.returns(entry) {
+                if let Some(returns) = segment.tombstones.returns(entry) {
                     recovered.returns.insert(target.seq, returns);
                 }
                 segment.live_entries += 1;

@@ -5,10 +5,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::Ticket;
-use super::ledger::{Holder, Ledger, Topic};
+use super::Lsn;
+use super::ledger::{TombstoneKey, TombstoneLocation, Tombstones};
 use super::location::Location;
-use crate::message::Returns;
+use crate::message::DeliveryState;
 use crate::store::format::frame::CHECK_BYTES;
 use crate::store::format::notes::Change;
 use crate::store::format::segment::Slot;
@@ -19,8 +19,8 @@ const NOTE_BYTES: usize = 32;
 #[derive(Default)]
 pub struct Segments {
     slots: Vec<Option<Segment>>,
-    pending: VecDeque<(Ticket, Slot, Pending)>,
-    last_ticket: Ticket,
+    pending: VecDeque<(Lsn, Slot, Pending)>,
+    last_ticket: Lsn,
     sealed: Usage,
     head: Slot,
     retiring_bytes: usize,
@@ -42,7 +42,7 @@ pub struct SegmentId {
 
 #[derive(Clone, Copy)]
 enum Pending {
-    Note(Topic),
+    Note(TombstoneKey),
     Retirement,
 }
 
@@ -59,7 +59,7 @@ pub struct Segment {
     pub usage: Usage,
     /// How much of the file has ever been written, and so is quick to write again.
     pub warm_bytes: usize,
-    pub ledger: Ledger,
+    pub tombstones: Tombstones,
     pub live_entries: u32,
     phase: Phase,
     /// An entry's share of the notes, known once the segment is sealed.
@@ -83,7 +83,7 @@ impl Segments {
                 live_bytes: 0,
             },
             warm_bytes: 0,
-            ledger: Ledger::default(),
+            tombstones: Tombstones::default(),
             live_entries: 0,
             phase: Phase::Open,
             entry_bytes: 0,
@@ -94,9 +94,9 @@ impl Segments {
     /// `entries_bytes` is the size of the entries in the segment's index.
     pub fn seal(&mut self, slot: Slot, entries_bytes: usize) {
         let segment = self.get_mut(slot);
-        segment.ledger.shrink();
+        segment.tombstones.shrink();
         segment.entry_bytes =
-            (2 * entries_bytes).div_ceil(segment.ledger.entry_count().max(1) as usize);
+            (2 * entries_bytes).div_ceil(segment.tombstones.entry_count().max(1) as usize);
         segment.usage.live_bytes += segment.entry_bytes * segment.live_entries as usize;
         segment.phase = Phase::Sealed;
         let usage = segment.usage;
@@ -170,12 +170,12 @@ impl Segments {
         let segment = self.get_mut(slot);
         segment.usage.live_bytes += body_bytes + CHECK_BYTES;
         segment.live_entries += target_count as u32;
-        segment.ledger.add_entries(target_count as u32)
+        segment.tombstones.add_entries(target_count as u32)
     }
 
     pub fn remove(&mut self, location: Location) {
         if location.is_durable {
-            self.enqueue(location.slot, Topic::DeadWord(location.entry / 64));
+            self.enqueue(location.slot, TombstoneKey::DeadWord(location.entry / 64));
         }
         self.kill(location.slot, location.entry, location.body_bytes);
     }
@@ -185,7 +185,7 @@ impl Segments {
         self.bury(slot, entry);
         let segment = self.get_mut(slot);
         segment.live_entries -= 1;
-        let body_bytes = if segment.ledger.has_live_sibling(entry) {
+        let body_bytes = if segment.tombstones.has_live_sibling(entry) {
             0
         } else {
             body_bytes + CHECK_BYTES
@@ -199,32 +199,32 @@ impl Segments {
 
     /// Marks an entry dead that is not counted as live.
     pub fn bury(&mut self, slot: Slot, entry: u32) {
-        let returns_holder = self.get_mut(slot).ledger.kill(entry);
+        let returns_holder = self.get_mut(slot).tombstones.kill(entry);
         self.release(returns_holder);
     }
 
-    pub fn set_returns(&mut self, location: Location, returns: Returns) {
+    pub fn set_returns(&mut self, location: Location, returns: DeliveryState) {
         self.get_mut(location.slot)
-            .ledger
+            .tombstones
             .set_returns(location.entry, returns);
-        self.enqueue(location.slot, Topic::Returns(location.entry));
+        self.enqueue(location.slot, TombstoneKey::Returns(location.entry));
     }
 
     /// Records that the open segment `holder` has the latest note on a topic.
-    pub fn hold(&mut self, holder: Slot, slot: Slot, topic: Topic) {
-        self.replace_holder(slot, topic, Holder::Segment(holder));
+    pub fn hold(&mut self, holder: Slot, slot: Slot, topic: TombstoneKey) {
+        self.replace_holder(slot, topic, TombstoneLocation::Segment(holder));
         let holder = self.get_mut(holder);
         holder.usage.live_bytes += NOTE_BYTES;
         holder.mentions.insert(slot);
     }
 
     /// The note on a topic, for the commit that is being built.
-    pub fn note(&mut self, slot: Slot, topic: Topic) -> Change {
+    pub fn note(&mut self, slot: Slot, topic: TombstoneKey) -> Change {
         if self.get(slot).phase != Phase::Retiring {
             self.hold(self.head, slot, topic);
         }
         let segment = self.get(slot);
-        segment.ledger.note(segment.number, topic)
+        segment.tombstones.note(segment.number, topic)
     }
 
     /// Takes the oldest pending change for the commit that is being built. `None` if it has become needless.
@@ -233,7 +233,8 @@ impl Segments {
         let segment = self.get_mut(slot);
         match pending {
             Pending::Retirement => Some(Change::Retired { slot }),
-            Pending::Note(topic) => (*segment.ledger.holder_mut(topic)? == Holder::Pending)
+            Pending::Note(topic) => (*segment.tombstones.holder_mut(topic)?
+                == TombstoneLocation::Pending)
                 .then(|| self.note(slot, topic)),
         }
     }
@@ -242,15 +243,15 @@ impl Segments {
         self.pending.len()
     }
 
-    pub fn oldest_pending(&self) -> Option<Ticket> {
+    pub fn oldest_pending(&self) -> Option<Lsn> {
         self.pending.front().map(|&(ticket, ..)| ticket)
     }
 
-    pub fn last_ticket(&self) -> Ticket {
+    pub fn last_ticket(&self) -> Lsn {
         self.last_ticket
     }
 
-    pub fn new_ticket(&mut self) -> Ticket {
+    pub fn new_ticket(&mut self) -> Lsn {
         self.last_ticket.0 += 1;
         self.last_ticket
     }
@@ -260,13 +261,13 @@ impl Segments {
         if self.get(slot).phase != Phase::Sealed {
             return;
         }
-        for (topic, _) in self.get(slot).ledger.held_topics().collect::<Vec<_>>() {
-            self.replace_holder(slot, topic, Holder::Nobody);
+        for (topic, _) in self.get(slot).tombstones.held_topics().collect::<Vec<_>>() {
+            self.replace_holder(slot, topic, TombstoneLocation::Nobody);
         }
         for other in std::mem::take(&mut self.get_mut(slot).mentions) {
             let topics = self.slots[other as usize]
                 .iter()
-                .flat_map(|other| other.ledger.held_topics());
+                .flat_map(|other| other.tombstones.held_topics());
             for (topic, _) in topics
                 .filter(|&(_, holder)| holder == slot)
                 .collect::<Vec<_>>()
@@ -305,17 +306,24 @@ impl Segments {
         }
     }
 
-    fn enqueue(&mut self, slot: Slot, topic: Topic) {
-        if self.replace_holder(slot, topic, Holder::Pending) != Holder::Pending {
+    fn enqueue(&mut self, slot: Slot, topic: TombstoneKey) {
+        if self.replace_holder(slot, topic, TombstoneLocation::Pending)
+            != TombstoneLocation::Pending
+        {
             let ticket = self.new_ticket();
             self.pending.push_back((ticket, slot, Pending::Note(topic)));
         }
     }
 
-    fn replace_holder(&mut self, slot: Slot, topic: Topic, new: Holder) -> Holder {
+    fn replace_holder(
+        &mut self,
+        slot: Slot,
+        topic: TombstoneKey,
+        new: TombstoneLocation,
+    ) -> TombstoneLocation {
         let holder = self
             .get_mut(slot)
-            .ledger
+            .tombstones
             .holder_mut(topic)
             .expect("the ledger has the topic");
         let old = std::mem::replace(holder, new);
@@ -323,8 +331,8 @@ impl Segments {
         old
     }
 
-    fn release(&mut self, holder: Holder) {
-        if let Holder::Segment(slot) = holder {
+    fn release(&mut self, holder: TombstoneLocation) {
+        if let TombstoneLocation::Segment(slot) = holder {
             self.discharge(slot, NOTE_BYTES);
         }
     }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::LogMeters;
+use super::LogMetrics;
 use super::files::Files;
 use super::segments::SegmentId;
 use crate::runtime::disk::Disk;
@@ -22,12 +22,12 @@ pub struct SetAside {
     files: BTreeMap<String, u64>,
     /// How many messages have not been kept since the last one that was.
     skipped_count: u64,
-    meters: Arc<LogMeters>,
+    meters: Arc<LogMetrics>,
 }
 
 impl SetAside {
     /// `listing` has the name and size of every file in the directory.
-    pub fn new(listing: &[(String, u64)], meters: Arc<LogMeters>) -> Self {
+    pub fn new(listing: &[(String, u64)], meters: Arc<LogMetrics>) -> Self {
         let kept = listing.iter().filter(|(name, _)| name.ends_with(SUFFIX));
         let set_aside = Self {
             files: kept.cloned().collect(),

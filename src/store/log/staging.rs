@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::Ticket;
+use super::Lsn;
 use super::location::Location;
 use crate::message::Meta;
 use crate::store::Target;
@@ -20,7 +20,7 @@ pub enum Lane {
     Transient,
 }
 
-pub struct Staging {
+pub struct WriteBuffer {
     chunks: Vec<Chunk>,
     /// The chunks that are in no lane. Only the last few have kept their memory.
     free: Vec<Slot>,
@@ -48,7 +48,7 @@ struct Chunk {
 
 #[derive(Clone, Copy)]
 struct Record {
-    ticket: Ticket,
+    ticket: Lsn,
     meta: Meta,
     bodies_end: u32,
     targets_end: u32,
@@ -57,13 +57,13 @@ struct Record {
 /// The oldest message of a lane. Some or all of its targets may have been removed.
 pub struct Staged<'a> {
     pub slot: Slot,
-    pub ticket: Ticket,
+    pub ticket: Lsn,
     pub meta: Meta,
     pub body: &'a [u8],
     pub targets: &'a [Target],
 }
 
-impl Staging {
+impl WriteBuffer {
     pub fn new(cache_bytes: usize) -> Self {
         let chunk_bytes = MAX_CHUNK_BYTES.min(cache_bytes / 16);
         Self {
@@ -97,7 +97,7 @@ impl Staging {
     pub fn push(
         &mut self,
         lane: Lane,
-        ticket: Ticket,
+        ticket: Lsn,
         parts: &[&[u8]],
         meta: Meta,
         targets: &[Target],

@@ -7,30 +7,30 @@ use foldhash::HashMap;
 use super::compactor::{self, Moves};
 use super::damage::Damage;
 use super::keeper::Spares;
-use super::loads::Loads;
+use super::loads::ReadScheduler;
 use super::location::{Location, Packed, Queues, locate};
 use super::segments::Segments;
-use super::staging::{Lane, Staging};
-use super::{Options, Ticket, TransientRoom};
-use crate::message::{Meta, QueueId, Returns, Seq, SeqMap};
+use super::staging::{Lane, WriteBuffer};
+use super::{Lsn, Options, TransientRoom};
+use crate::message::{DeliveryState, Meta, QueueId, Seq, SeqMap};
 use crate::store::Target;
 
 pub struct State {
     pub queues: Queues,
     /// The messages of dropped queues, which are still to be swept away.
     pub dropped: Vec<(QueueId, SeqMap<Packed>)>,
-    pub staging: Staging,
-    pub staged_returns: HashMap<(QueueId, Seq), Returns>,
+    pub write_buffer: WriteBuffer,
+    pub staged_returns: HashMap<(QueueId, Seq), DeliveryState>,
     pub segments: Segments,
-    pub loads: Loads,
+    pub reads: ReadScheduler,
     pub moves: Moves,
     pub spares: Spares,
     pub damage: Damage,
     /// Where the synced commits of the newest segment end.
     pub head_end: usize,
     pub options: Options,
-    pub asked: Ticket,
-    pub synced: Ticket,
+    pub asked: Lsn,
+    pub synced: Lsn,
     /// Transient messages are spilled, however little room they take, until none is left.
     pub spills_all: bool,
     /// Messages wait for disk space.
@@ -48,7 +48,7 @@ pub struct State {
 /// What the shard watches.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Progress {
-    synced: Ticket,
+    synced: Lsn,
     has_loaded: bool,
     pub is_congested: bool,
     pub is_full: bool,
@@ -67,17 +67,17 @@ impl State {
         Self {
             queues,
             dropped: Vec::new(),
-            staging: Staging::new(options.cache_bytes),
+            write_buffer: WriteBuffer::new(options.cache_bytes),
             staged_returns: HashMap::default(),
             segments,
-            loads: Loads::new(options.cache_bytes),
+            reads: ReadScheduler::new(options.cache_bytes),
             moves: Moves::default(),
             spares,
             damage: Damage::default(),
             head_end: 0,
             options,
-            asked: Ticket::default(),
-            synced: Ticket::default(),
+            asked: Lsn::default(),
+            synced: Lsn::default(),
             spills_all: false,
             lacks_space: false,
             is_write_refused: false,
@@ -93,9 +93,9 @@ impl State {
     pub fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let (lane, ticket) = match targets.iter().any(|target| target.durable) {
             true => (Lane::Durable, self.segments.new_ticket()),
-            false => (Lane::Transient, Ticket::default()),
+            false => (Lane::Transient, Lsn::default()),
         };
-        let location = self.staging.push(lane, ticket, message, meta, targets);
+        let location = self.write_buffer.push(lane, ticket, message, meta, targets);
         for target in targets {
             let place = Location {
                 is_durable: target.durable,
@@ -130,13 +130,13 @@ impl State {
         let index = self.queues.get_mut(&queue)?;
         let location = index.places.get(seq)?.unpack();
         if location.is_staged {
-            return Some(look(self.staging.body(location)));
+            return Some(look(self.write_buffer.body(location)));
         }
         if self.damage.contains((queue, seq)) {
             return None;
         }
         let seen = self
-            .loads
+            .reads
             .read((queue, seq), location, &self.segments, look);
         if let Some(ahead) = index
             .read_ahead
@@ -146,9 +146,9 @@ impl State {
                 .places
                 .iter_from(ahead.resume.max(seq))
                 .map(|(seq, place)| (seq, place.unpack()));
-            index.read_ahead = self.loads.read_ahead(queue, upcoming, &self.segments);
+            index.read_ahead = self.reads.read_ahead(queue, upcoming, &self.segments);
         }
-        if self.loads.has_work() {
+        if self.reads.has_work() {
             self.wake_driver();
         }
         if seen.is_none() {
@@ -158,20 +158,20 @@ impl State {
     }
 
     pub fn note_bad_bodies(&mut self) {
-        for (id, location) in std::mem::take(&mut self.loads.bad_bodies) {
+        for (id, location) in std::mem::take(&mut self.reads.bad_bodies) {
             self.report_bad_body(id, location.slot, location.offset, None);
         }
     }
 
     /// Whether a consumer or a publisher is waiting for the disk.
     pub fn is_disk_awaited(&self) -> bool {
-        self.loads.is_busy() || self.asked > self.synced || self.must_spill()
+        self.reads.is_busy() || self.asked > self.synced || self.must_spill()
     }
 
     pub fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
         if let Some(index) = self.queues.get_mut(&queue) {
             let upcoming = upcoming.filter_map(|seq| Some((seq, index.places.get(seq)?.unpack())));
-            index.read_ahead = self.loads.read_ahead(queue, upcoming, &self.segments);
+            index.read_ahead = self.reads.read_ahead(queue, upcoming, &self.segments);
             self.wake_driver();
         }
     }
@@ -192,13 +192,13 @@ impl State {
     /// Lets go of a message that its queue's index no longer has.
     pub fn release(&mut self, queue: QueueId, seq: Seq, location: Location) {
         if location.is_staged {
-            self.staging.release(location.slot, 1);
+            self.write_buffer.release(location.slot, 1);
             if !self.staged_returns.is_empty() {
                 self.staged_returns.remove(&(queue, seq));
             }
         } else {
             self.segments.remove(location);
-            self.loads.forget_message((queue, seq));
+            self.reads.forget_message((queue, seq));
             self.damage.forget_message((queue, seq));
         }
         if location.is_durable || !location.is_staged {
@@ -206,7 +206,7 @@ impl State {
         }
     }
 
-    pub fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: Returns) {
+    pub fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: DeliveryState) {
         match locate(&self.queues, queue, seq).filter(|location| location.is_durable) {
             Some(location) if location.is_staged => {
                 self.staged_returns.insert((queue, seq), returns);
@@ -224,7 +224,7 @@ impl State {
         }
     }
 
-    pub fn ticket(&mut self) -> Ticket {
+    pub fn ticket(&mut self) -> Lsn {
         self.asked = self.segments.last_ticket();
         if self.asked > self.synced {
             self.wake_driver();
@@ -233,20 +233,20 @@ impl State {
     }
 
     /// The last ticket for which nothing is left to put into a commit.
-    pub fn committed(&self) -> Ticket {
+    pub fn committed(&self) -> Lsn {
         let staged = self
-            .staging
+            .write_buffer
             .oldest(Lane::Durable)
             .map(|staged| staged.ticket);
         let oldest = staged
             .into_iter()
             .chain(self.segments.oldest_pending())
             .min();
-        oldest.map_or(self.segments.last_ticket(), |oldest| Ticket(oldest.0 - 1))
+        oldest.map_or(self.segments.last_ticket(), |oldest| Lsn(oldest.0 - 1))
     }
 
     pub fn must_spill(&self) -> bool {
-        self.staging.bytes(Lane::Transient)
+        self.write_buffer.bytes(Lane::Transient)
             > if self.spills_all {
                 0
             } else {
@@ -259,15 +259,15 @@ impl State {
     }
 
     pub fn shrink_cache(&mut self) {
-        self.loads.cache.evict_to(0);
-        self.staging.free_kept_chunks();
+        self.reads.cache.evict_to(0);
+        self.write_buffer.free_kept_chunks();
         self.spills_all = true;
         self.wake_driver();
     }
 
     pub fn trim_cache(&mut self) {
         let cache_bytes = self.options.cache_bytes;
-        self.loads.cache.evict_to(
+        self.reads.cache.evict_to(
             cache_bytes
                 .saturating_sub(self.staged_bytes())
                 .max(cache_bytes / 4),
@@ -285,7 +285,7 @@ impl State {
     }
 
     /// Brings the meters and the shard up to date.
-    pub fn publish(&mut self) {
+    pub fn update_metrics(&mut self) {
         let (meters, sealed, head) = (
             &self.options.meters,
             self.segments.sealed(),
@@ -300,7 +300,7 @@ impl State {
             .set((sealed.live_bytes + head.live_bytes) as u64);
         meters
             .cache_bytes
-            .set((self.staged_bytes() + self.loads.cache.bytes()) as u64);
+            .set((self.staged_bytes() + self.reads.cache.bytes()) as u64);
         meters
             .unrepaired_messages
             .set(self.damage.message_count() as u64);
@@ -312,10 +312,10 @@ impl State {
         let cache_bytes = self.options.cache_bytes;
         let is_full = self.is_full();
         let is_congested = is_full
-            || self.staging.bytes(Lane::Durable) > cache_bytes / 4
-            || self.staging.bytes(Lane::Transient) > cache_bytes / 4 * 3
+            || self.write_buffer.bytes(Lane::Durable) > cache_bytes / 4
+            || self.write_buffer.bytes(Lane::Transient) > cache_bytes / 4 * 3
             || compactor::lags(self);
-        let transient_bytes = self.staging.bytes(Lane::Transient);
+        let transient_bytes = self.write_buffer.bytes(Lane::Transient);
         let transient_room = if transient_bytes > cache_bytes {
             TransientRoom::Exhausted
         } else if is_congested && transient_bytes > cache_bytes / 2 {
@@ -325,7 +325,7 @@ impl State {
         };
         let now = Progress {
             synced: self.synced,
-            has_loaded: self.loads.has_loaded(),
+            has_loaded: self.reads.has_loaded(),
             is_congested,
             is_full,
             transient_room,
@@ -338,7 +338,7 @@ impl State {
     }
 
     pub fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
-        self.loads.take_loaded(queues);
+        self.reads.take_loaded(queues);
         self.watcher.seen.has_loaded = false;
     }
 
@@ -355,6 +355,6 @@ impl State {
     }
 
     fn staged_bytes(&self) -> usize {
-        self.staging.bytes(Lane::Durable) + self.staging.bytes(Lane::Transient)
+        self.write_buffer.bytes(Lane::Durable) + self.write_buffer.bytes(Lane::Transient)
     }
 }

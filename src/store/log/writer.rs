@@ -9,12 +9,12 @@ use std::time::Duration;
 use futures_lite::future::{poll_fn, yield_now};
 
 use super::Log;
-use super::commit::{self, Builder, CARGOES, Cargo};
+use super::commit::{self, Builder, WRITE_CLASSES, WriteClass};
 use super::files::RETRY_DELAY;
 use super::keeper::{self, Spare};
 use super::staging::Lane;
 use super::state::State;
-use crate::runtime::Blocks;
+use crate::runtime::AlignedBuf;
 use crate::runtime::disk::Disk;
 use crate::store::format::frame::{BLOCK_BYTES, Frame, HEADER_BYTES, Kind};
 use crate::store::format::segment::{Index, Slot, Start};
@@ -90,7 +90,7 @@ pub async fn run<D: Disk>(log: &Log<D>, head: Head) -> Result<(), Error> {
     loop {
         match poll_fn(|cx| writer.poll_event(cx)).await {
             Event::Commit => writer.commit().await?,
-            Event::SealDamagedHead => _ = writer.roll(Cargo::Moves, 0).await?,
+            Event::SealDamagedHead => _ = writer.roll(WriteClass::Moves, 0).await?,
             Event::Quiet => writer.rest().await?,
             Event::Close => return writer.close().await,
         }
@@ -141,10 +141,10 @@ impl<D: Disk> Writer<'_, D> {
 
     fn backlog(&self, state: &State) -> Backlog {
         let [messages, moves, changes] = self.stalled.map(|stalled| !stalled);
-        let has_durable = messages && state.staging.oldest(Lane::Durable).is_some();
+        let has_durable = messages && state.write_buffer.oldest(Lane::Durable).is_some();
         let has_changes = changes && state.segments.pending_count() > 0;
         let is_awaited = state.asked > state.synced || state.is_closing;
-        let is_large = state.staging.bytes(Lane::Durable) >= state.options.commit_bytes;
+        let is_large = state.write_buffer.bytes(Lane::Durable) >= state.options.commit_bytes;
         let is_many = state.segments.pending_count() >= commit::MAX_ITEMS;
         let has_moves = state.moves.is_due() || !state.damage.replacements.is_empty();
         if has_durable && (is_awaited || is_large)
@@ -162,7 +162,7 @@ impl<D: Disk> Writer<'_, D> {
     async fn commit(&mut self) -> Result<(), Error> {
         let commit = {
             let state = &mut *self.log.state.borrow_mut();
-            let room = CARGOES.map(|cargo| self.room(state, cargo));
+            let room = WRITE_CLASSES.map(|cargo| self.room(state, cargo));
             Builder::new(state, self.head.slot, self.head.end, room)
                 .build(state, &mut self.head.index)
         };
@@ -173,10 +173,10 @@ impl<D: Disk> Writer<'_, D> {
         self.log.change(|state| {
             state.synced = commit.ticket;
             state.is_idle &= !commit.has_messages;
-            state.lacks_space &= commit.shortages[Cargo::Messages as usize].is_some();
+            state.lacks_space &= commit.shortages[WriteClass::Messages as usize].is_some();
             for slot in commit.retired {
                 let segment = state.segments.forget(slot);
-                state.loads.cache.forget_segment(segment.number);
+                state.reads.cache.forget_segment(segment.number);
                 state.damage.forget_segment(slot);
                 state.spares.put(Spare {
                     slot,
@@ -186,7 +186,7 @@ impl<D: Disk> Writer<'_, D> {
             }
             state.trim_cache();
         });
-        for (cargo, shortage) in CARGOES.into_iter().zip(commit.shortages) {
+        for (cargo, shortage) in WRITE_CLASSES.into_iter().zip(commit.shortages) {
             if let Some(item_bytes) = shortage.filter(|_| !self.stalled[cargo as usize]) {
                 let version = self.log.state.borrow().spares.version();
                 if !self.make_room(cargo, item_bytes).await? {
@@ -196,12 +196,12 @@ impl<D: Disk> Writer<'_, D> {
         }
         // A huge message must not stay in the head, where compaction cannot reach it.
         if self.head.end >= self.log.options.segment_bytes {
-            self.roll(Cargo::Messages, 0).await?;
+            self.roll(WriteClass::Messages, 0).await?;
         }
         Ok(())
     }
 
-    async fn write_commit(&mut self, frame: &Blocks) -> Result<(), Error> {
+    async fn write_commit(&mut self, frame: &AlignedBuf) -> Result<(), Error> {
         let (offset, end) = (self.head.end, self.head.end + frame.len());
         self.small_commits = if frame.len() <= SMALL_COMMIT_BYTES {
             self.small_commits.saturating_add(1)
@@ -232,9 +232,9 @@ impl<D: Disk> Writer<'_, D> {
         self.log.options.meters.end.set(LogEnd::new(number, end));
         state.segments.get_mut(self.head.slot).warm_bytes = warm_bytes.max(warm_end);
         if frame.len() > state.options.cache_bytes / 4 {
-            state.loads.cache.drop_extent((number, offset));
+            state.reads.cache.drop_extent((number, offset));
         } else {
-            state.loads.cache.unpin((number, offset));
+            state.reads.cache.unpin((number, offset));
         }
         Ok(())
     }
@@ -244,7 +244,12 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Space that has been claimed can still be refused, by a file system that copies on write.
-    async fn write_blocks(&self, slot: Slot, offset: usize, blocks: &Blocks) -> Result<(), Error> {
+    async fn write_blocks(
+        &self,
+        slot: Slot,
+        offset: usize,
+        blocks: &AlignedBuf,
+    ) -> Result<(), Error> {
         loop {
             match self.log.files.write_blocks(slot, offset, blocks).await {
                 Err(Error::Full { .. }) if !self.log.state.borrow().is_closing => {}
@@ -255,22 +260,22 @@ impl<D: Disk> Writer<'_, D> {
             }
             self.log.change(|state| {
                 state.is_write_refused = true;
-                state.spares.sacrifice();
+                state.spares.free_one();
             });
             self.log.files.disk.sleep(RETRY_DELAY).await;
         }
     }
 
     /// How large a commit with this cargo may be.
-    fn room(&self, state: &State, cargo: Cargo) -> usize {
+    fn room(&self, state: &State, cargo: WriteClass) -> usize {
         let file_bytes = state.segments.head().usage.file_bytes;
         let room = file_bytes.saturating_sub(self.used_bytes() + OVERHEAD_BYTES);
         let frees_a_file = state.segments.retiring_bytes() > 0;
         match (cargo, state.spares.count()) {
-            (Cargo::Messages, count) if count < kept_spares(cargo) => 0,
-            (Cargo::Changes, _) if frees_a_file => room,
+            (WriteClass::Messages, count) if count < kept_spares(cargo) => 0,
+            (WriteClass::Changes, _) if frees_a_file => room,
             // With no spare left, the end of the head is kept for the commit that retires a segment.
-            (Cargo::Changes, 0) if state.is_closing => room.saturating_sub(file_bytes / 8),
+            (WriteClass::Changes, 0) if state.is_closing => room.saturating_sub(file_bytes / 8),
             (_, 0) => room.saturating_sub(file_bytes / 4),
             _ => room,
         }
@@ -281,18 +286,18 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Returns whether another commit is worth trying.
-    async fn make_room(&mut self, cargo: Cargo, item_bytes: usize) -> Result<bool, Error> {
+    async fn make_room(&mut self, cargo: WriteClass, item_bytes: usize) -> Result<bool, Error> {
         let segment_bytes = self.log.options.segment_bytes;
         let (room, takes_item) = {
             let state = self.log.state.borrow();
-            if cargo == Cargo::Messages && state.spares.count() < kept_spares(cargo) {
+            if cargo == WriteClass::Messages && state.spares.count() < kept_spares(cargo) {
                 return Ok(false);
             }
             let takes_bodies =
                 commit::takes_bodies(&state.segments, self.head.end + HEADER_BYTES, segment_bytes);
             (
                 self.room(&state, cargo),
-                takes_bodies || cargo == Cargo::Changes,
+                takes_bodies || cargo == WriteClass::Changes,
             )
         };
         if takes_item && room >= item_bytes {
@@ -308,14 +313,14 @@ impl<D: Disk> Writer<'_, D> {
         {
             return Ok(true);
         }
-        self.log.state.borrow_mut().lacks_space |= cargo == Cargo::Messages;
+        self.log.state.borrow_mut().lacks_space |= cargo == WriteClass::Messages;
         Ok(false)
     }
 
-    fn stall(&mut self, cargo: Cargo, spares_version: u64) {
+    fn stall(&mut self, cargo: WriteClass, spares_version: u64) {
         self.stalled[cargo as usize] = true;
         self.stalled_version = spares_version;
-        if cargo == Cargo::Moves && self.log.state.borrow().is_full() {
+        if cargo == WriteClass::Moves && self.log.state.borrow().is_full() {
             self.log.change(|state| state.moves.refuse());
         }
     }
@@ -345,7 +350,7 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Goes on in a spare file of at least `min_bytes`, if this cargo may have one.
-    async fn roll(&mut self, cargo: Cargo, min_bytes: usize) -> Result<bool, Error> {
+    async fn roll(&mut self, cargo: WriteClass, min_bytes: usize) -> Result<bool, Error> {
         let spare = {
             let state = &mut *self.log.state.borrow_mut();
             // A head with nothing live becomes a spare itself at once.
@@ -402,12 +407,13 @@ impl<D: Disk> Writer<'_, D> {
         self.mark().await?;
         let small_spare = self.log.change(|state| {
             state.is_idle = true;
-            state.staging.free_kept_chunks();
+            state.write_buffer.free_kept_chunks();
             let (head, usage) = (state.segments.head(), state.segments.head().usage);
             let is_wasteful = usage.file_bytes > keeper::max_idle_bytes(state)
                 && usage.live_bytes < usage.file_bytes / 8;
             (is_wasteful
-                && (head.live_entries == 0 || state.spares.count() >= kept_spares(Cargo::Messages)))
+                && (head.live_entries == 0
+                    || state.spares.count() >= kept_spares(WriteClass::Messages)))
             .then(|| {
                 state
                     .spares
@@ -427,7 +433,7 @@ impl<D: Disk> Writer<'_, D> {
     async fn mark(&mut self) -> Result<(), Error> {
         if !std::mem::replace(&mut self.is_marked, true) {
             let salt = self.log.state.borrow().segments.head().salt;
-            let mark = Frame::plain(Kind::Mark, salt, self.head.end as u64, &[]);
+            let mark = Frame::plain(Kind::CommitMarker, salt, self.head.end as u64, &[]);
             self.write(self.head.slot, self.head.end, &mark).await?;
         }
         Ok(())
@@ -454,7 +460,7 @@ impl<D: Disk> Writer<'_, D> {
         self.mark().await?;
         self.log.change(|state| {
             (state.synced, state.is_closed) = (state.committed(), true);
-            if state.staging.oldest(Lane::Durable).is_some() {
+            if state.write_buffer.oldest(Lane::Durable).is_some() {
                 let log = self.log.files.disk.path("");
                 tracing::warn!(log = %log.display(), "the disk is full: dropped messages that were never confirmed");
             }
@@ -467,11 +473,11 @@ impl<D: Disk> Writer<'_, D> {
 }
 
 /// How many spare files a cargo must leave for those that free space.
-fn kept_spares(cargo: Cargo) -> usize {
+fn kept_spares(cargo: WriteClass) -> usize {
     match cargo {
-        Cargo::Messages => keeper::WANTED_SPARES - 1,
-        Cargo::Moves => 1,
-        Cargo::Changes => 0,
+        WriteClass::Messages => keeper::WANTED_SPARES - 1,
+        WriteClass::Moves => 1,
+        WriteClass::Changes => 0,
     }
 }
 

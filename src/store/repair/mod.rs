@@ -13,15 +13,17 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use rustix::fs::{CWD, RenameFlags};
 
-pub use self::remains::Remains;
+pub use self::remains::DamagedSegment;
 use self::salvage::Salvage;
 use super::data_dir::{self, BOOT_NAME, Boot};
-use super::folder::LocalFolder;
+use super::folder::LocalDir;
 use super::format::frame::BLOCK_BYTES;
 use super::format::segment;
 use super::journal::{self, Contents};
 use super::{Error, Journal};
-use crate::message::{BootEpoch, LogId, Meta, QueueId, QueueRef, Returns, Seq, SeqMap, SeqSet};
+use crate::message::{
+    BootEpoch, DeliveryState, LogId, Meta, QueueId, QueueRef, Seq, SeqMap, SeqSet,
+};
 use crate::runtime::disk::block_on;
 
 /// A data directory that is locked for a check.
@@ -42,7 +44,7 @@ pub struct Fault {
 
 /// The messages of one queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct MessageCounts {
     pub whole: u64,
     pub lost: u64,
 }
@@ -59,7 +61,7 @@ pub struct Messages {
 pub struct QueueEdit {
     pub removed: SeqSet,
     pub added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub returns: SeqMap<Returns>,
+    pub returns: SeqMap<DeliveryState>,
     /// Is added to every message's number in the copy.
     pub seq_offset: u64,
 }
@@ -165,8 +167,8 @@ impl Repair {
     }
 
     /// The counts of [`messages`](Self::messages).
-    pub fn tallies(&self) -> BTreeMap<QueueRef, Tally> {
-        let tally = |messages: Messages| Tally {
+    pub fn tallies(&self) -> BTreeMap<QueueRef, MessageCounts> {
+        let tally = |messages: Messages| MessageCounts {
             whole: messages.whole.len() as u64,
             lost: messages.lost.len() as u64,
         };
@@ -218,7 +220,7 @@ impl Repair {
             .expect("the numbers do not run out");
         data_dir::create_directories(&kept).map_err(|cause| Error::io("create", &kept, cause))?;
         let folder =
-            LocalFolder::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
+            LocalDir::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
         let has_gap = self.logs.iter().any(|log| log.has_gap);
         let has_new_records = records != self.records();
         match self.boot {

@@ -7,7 +7,7 @@ use crate::store::format::notes::{Change, EntryReader, Message};
 use crate::store::format::segment::{Index, Scan, Seal, Start};
 
 #[derive(Default)]
-pub struct Remains {
+pub struct DamagedSegment {
     pub start: Option<Start>,
     pub seal: Option<Seal>,
     salt: u64,
@@ -26,7 +26,7 @@ pub struct Remains {
     pub has_gap: bool,
 }
 
-impl Remains {
+impl DamagedSegment {
     pub fn of(file: &[u8]) -> Self {
         let file = &file[..file.len() / BLOCK_BYTES * BLOCK_BYTES];
         let mut remains = Self {

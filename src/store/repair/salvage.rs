@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use futures_lite::future::{self, poll_fn};
 
-use super::remains::Remains;
+use super::remains::DamagedSegment;
 use super::{Fault, Messages, QueueEdit, read_what_can_be};
-use crate::message::{QueueId, Returns, Seq, SeqSet};
+use crate::message::{DeliveryState, QueueId, Seq, SeqSet};
 use crate::runtime::disk::DirectDisk;
 use crate::store::format::notes::{Change, EntryReader, Message};
 use crate::store::format::segment::{self, STARTED_NAME, Slot};
@@ -18,9 +18,9 @@ use crate::store::{Error, Options, Store, Target};
 pub struct Salvage {
     path: PathBuf,
     /// The needed segments with their numbers, oldest first.
-    segments: Vec<(u64, Slot, Remains)>,
+    segments: Vec<(u64, Slot, DamagedSegment)>,
     dead: HashMap<(u64, u32), u64>,
-    returns: HashMap<(u64, u32), Returns>,
+    returns: HashMap<(u64, u32), DeliveryState>,
     pub faults: Vec<Fault>,
     /// Whether messages or acks are lost without a trace.
     pub has_gap: bool,
@@ -42,7 +42,7 @@ impl Salvage {
         let mut files = BTreeMap::new();
         for slot in slots(path)? {
             let file = read_what_can_be(&salvage.file(slot))?;
-            files.insert(slot, Remains::of(&file));
+            files.insert(slot, DamagedSegment::of(&file));
             advance(file.len() as u64);
         }
         if had_files && files.is_empty() {
@@ -149,7 +149,7 @@ impl Salvage {
 
     fn copy_segment(
         &self,
-        &(number, slot, ref remains): &(u64, Slot, Remains),
+        &(number, slot, ref remains): &(u64, Slot, DamagedSegment),
         store: &Store<DirectDisk>,
         copied: &mut HashMap<QueueId, SeqSet>,
     ) -> Result<(), Error> {
@@ -192,7 +192,7 @@ impl Salvage {
     fn verify<'a>(
         &self,
         slot: Slot,
-        remains: &Remains,
+        remains: &DamagedSegment,
         file: &'a [u8],
         message: &Message,
     ) -> Result<&'a [u8], Error> {
@@ -215,7 +215,7 @@ impl Salvage {
     }
 
     /// Follows the newest start that can be read, and then whatever came after it.
-    fn choose_segments(&mut self, mut files: BTreeMap<Slot, Remains>) {
+    fn choose_segments(&mut self, mut files: BTreeMap<Slot, DamagedSegment>) {
         let starts = files
             .iter()
             .filter_map(|(&slot, remains)| Some((slot, remains.start.clone()?)));
@@ -280,7 +280,7 @@ impl Salvage {
     /// The files that came after the newest start that can be read. There are some only if that segment is sealed.
     fn successors(
         &mut self,
-        files: &BTreeMap<Slot, Remains>,
+        files: &BTreeMap<Slot, DamagedSegment>,
         newest: Option<Slot>,
         older: &BTreeSet<Slot>,
     ) -> Vec<Slot> {
@@ -290,8 +290,8 @@ impl Salvage {
         if !newest.map_or_else(was_started, |newest| newest.seal.is_some()) {
             return Vec::new();
         }
-        let is_newer = |slot: &Slot, remains: &Remains| match remains.number() {
-            Some(number) => Some(number) > newest.and_then(Remains::number),
+        let is_newer = |slot: &Slot, remains: &DamagedSegment| match remains.number() {
+            Some(number) => Some(number) > newest.and_then(DamagedSegment::number),
             None => remains.has_frames && !older.contains(slot),
         };
         let slots: Vec<_> = files

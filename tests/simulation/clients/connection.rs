@@ -9,7 +9,7 @@ use lepus::amqp::{
     write_content, write_heartbeat,
 };
 use lepus::message::ShardId;
-use lepus::shard::Mail;
+use lepus::shard::ShardMessage;
 
 use super::Environment;
 use crate::socket::{self, ClientSocket};
@@ -99,9 +99,9 @@ impl Connection {
         let broker = env.endpoints.borrow()[node].broker.clone();
         let broker = broker.ok_or(Failure::Lost)?;
         let (socket, accepted) = socket::pair(env.pick(&[2 << 10, 32 << 10, 1 << 20]));
-        let shard = ShardId(env.number(0..broker.post.shard_count().into()) as u16);
-        let mail = Mail::Accepted(Box::new(accepted), None);
-        broker.post.inbox(shard).send(mail);
+        let shard = ShardId(env.number(0..broker.inboxes.shard_count().into()) as u16);
+        let mail = ShardMessage::Accepted(Box::new(accepted), None);
+        broker.inboxes.inbox(shard).send(mail);
         drop(broker);
 
         let heartbeat_seconds = env.pick(&[0, 0, 4]);

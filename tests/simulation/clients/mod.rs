@@ -21,7 +21,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::shard::Broker;
+use lepus::shard::NodeState;
 
 use crate::audit::Audit;
 use crate::plan::Plan;
@@ -45,7 +45,7 @@ pub enum Phase {
 #[derive(Default)]
 pub struct Endpoint {
     /// `None` while the node takes no connections.
-    pub broker: Option<Arc<Broker>>,
+    pub broker: Option<Arc<NodeState>>,
     /// For how long the node has run. It stands still while the node is frozen.
     pub running_time: Duration,
     pub clock: Arc<FakeClock>,

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_lite::future::pending;
-use lepus::message::{Meta, QueueId, Returns, Seq};
+use lepus::message::{DeliveryState, Meta, QueueId, Seq};
 use lepus::runtime::disk::Disk;
-use lepus::store::{Recovered, ScrubOptions, Store, Target, Ticket};
+use lepus::store::{Lsn, Recovered, ScrubOptions, Store, Target};
 
 use super::World;
 use super::rot::Rot;
@@ -22,7 +22,7 @@ type Log = Store<FakeDisk>;
 struct Model {
     step: u64,
     confirmed: u64,
-    tickets: VecDeque<(Ticket, u64)>,
+    tickets: VecDeque<(Lsn, u64)>,
     queues: [u64; 4],
     /// By queue and sequence number. A message's sequence number in every queue is the step of its append.
     live: BTreeMap<(u64, u64), Message>,
@@ -232,9 +232,9 @@ impl Model {
                     store.set_returns(
                         QueueId(key.0),
                         Seq(key.1),
-                        Returns {
+                        DeliveryState {
                             count: self.step as u32,
-                            ..Returns::default()
+                            ..DeliveryState::default()
                         },
                     );
                     self.live.get_mut(&key).unwrap().returned.push(self.step);

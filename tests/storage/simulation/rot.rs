@@ -74,6 +74,6 @@ fn synced_frames(file: &[u8]) -> Vec<Header> {
         .filter_map(|offset| Header::at(file, offset, salt))
         .collect();
     frames.pop_if(|last| last.kind == Kind::Commit);
-    frames.retain(|frame| frame.kind != Kind::Mark);
+    frames.retain(|frame| frame.kind != Kind::CommitMarker);
     frames
 }

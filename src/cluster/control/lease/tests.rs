@@ -41,7 +41,7 @@ impl Nodes {
     }
 
     fn boot(&self, place: usize, epoch: u32) -> Leases {
-        let run = Run {
+        let run = Incarnation {
             epoch: BootEpoch(epoch),
             nonce: place as u64,
         };
@@ -76,11 +76,11 @@ impl Nodes {
         while !is_quiet {
             is_quiet = true;
             for from in 0..self.all.len() {
-                for (to, note) in self.all[from].take_notes() {
+                for (to, note) in self.all[from].take_messages() {
                     let to = to.0 as usize - 1;
                     let is_cut = self.cuts.contains(&[from, to]) || self.cuts.contains(&[to, from]);
                     if !is_cut && !self.frozen.contains(&from) && !self.frozen.contains(&to) {
-                        self.all[to].handle_note(id(from), note);
+                        self.all[to].handle_message(id(from), note);
                         is_quiet = false;
                     }
                 }
@@ -185,7 +185,7 @@ fn grant_that_was_long_on_its_way_gives_no_lease() {
         sent_at_millis: nodes.now.0,
     };
     nodes.run_for(2 * LEASE);
-    nodes.all[2].handle_note(id(0), LeaseNote::Grant { request, index: 1 });
+    nodes.all[2].handle_message(id(0), LeaseMessage::Grant { request, index: 1 });
     assert!(!nodes.has_lease(2));
 }
 

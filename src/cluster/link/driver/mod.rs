@@ -24,7 +24,7 @@ use tokio::task::{AbortHandle, LocalSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    Action, Endpoint, EndpointConfig, Event, LinkError, Links, Protocols, Standing, Status,
+    Action, Endpoint, EndpointConfig, Event, LinkError, Links, MembershipView, Protocols, Status,
     StreamId,
 };
 use crate::config::{NodeName, Secret};
@@ -45,7 +45,7 @@ pub struct Options {
     pub listener: std::net::TcpListener,
     pub secret: Secret,
     pub own: Status,
-    pub standing: Standing,
+    pub standing: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     pub on_event: Box<dyn Fn(Event) + Send>,

@@ -19,7 +19,7 @@ use super::handle::LinkCommand;
 use super::peer_table::PeerTable;
 use super::tunnel::TunnelMessage;
 use super::wire::{self, ControlFrame, Heartbeat};
-use super::{Event, LinkError, Links, Parcel, Protocols, Refusal, Standing, Status};
+use super::{Event, LinkError, Links, MembershipView, PeerBatch, Protocols, Refusal, Status};
 use crate::message::{Name, NodeId, Now, SteadyTime};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -30,7 +30,7 @@ const MAX_CALLER_WARNINGS: usize = 64;
 
 pub struct EndpointConfig {
     pub own: Status,
-    pub standing: Standing,
+    pub standing: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     /// [`Protocols::SUPPORTED`], except in a test.
@@ -217,7 +217,7 @@ impl Endpoint {
                     self.close_link(to, why);
                 }
             }
-            LinkCommand::SendNote(to, note) => self.send(to, Lane::Notes, note),
+            LinkCommand::SendNote(to, note) => self.send(to, Lane::Metadata, note),
             LinkCommand::SetStanding(standing) => self.set_standing(standing),
             LinkCommand::Open(tenant, catalog) => {
                 self.peers.open(tenant, &catalog);
@@ -248,10 +248,10 @@ impl Endpoint {
         }
     }
 
-    fn set_standing(&mut self, standing: Standing) {
+    fn set_standing(&mut self, standing: MembershipView) {
         self.dialer
             .set_members(&standing.members, &self.peers.own().name);
-        self.peers.set_standing(standing);
+        self.peers.set_membership(standing);
         self.announce();
     }
 
@@ -357,8 +357,8 @@ impl Endpoint {
             // The peer needs this node's last frame to give the same reason in its own log.
             connection.drain();
             self.report_failure(&mut connection.origin, &why);
-            if let LinkError::RefusedByPeer(Refusal::Banished(banishment)) = why {
-                self.peers.notify(Event::Banished(banishment));
+            if let LinkError::RefusedByPeer(Refusal::Expelled(banishment)) = why {
+                self.peers.notify(Event::Expelled(banishment));
             }
         }
         let peer = connection.established().map(|(peer, _)| peer.status.id);
@@ -376,14 +376,14 @@ impl Endpoint {
         };
         match lane {
             Lane::Queue(queue, priority) => {
-                let parcel = Parcel {
+                let parcel = PeerBatch {
                     queue,
                     priority,
                     bytes,
                 };
                 self.peers.handle_parcel(from, parcel)?;
             }
-            Lane::Notes => self.peers.notify(Event::Note(from, bytes)),
+            Lane::Metadata => self.peers.notify(Event::Metadata(from, bytes)),
             Lane::Question(number) => self.peers.handle_question(from, number, bytes),
             Lane::Answer(number) => self.peers.handle_answer(from, number, bytes),
             Lane::RelayTo(_) | Lane::RelayFrom(_) if !link.is_direct() => {

@@ -23,7 +23,7 @@ pub fn status(node: usize) -> Status {
     Status {
         id: id(node),
         name: format!("lepus@node{node}").into(),
-        run: Run {
+        run: Incarnation {
             epoch: BootEpoch(1),
             nonce: node as u64,
         },
@@ -40,7 +40,7 @@ fn queue(number: u64) -> QueueId {
 
 impl Network {
     fn send(&self, from: usize, to: usize, number: u64, priority: Priority, bytes: Vec<u8>) {
-        let parcel = Parcel {
+        let parcel = PeerBatch {
             queue: queue(number),
             priority,
             bytes,
@@ -137,7 +137,7 @@ fn control_parcels_notes_and_other_queues_do_not_wait_for_large_messages() {
     }
     network.run(100);
     network.send(A, B, 0, Priority::Control, vec![0; 1]);
-    network.nodes[A].links.send_note(id(B), vec![0; 2]);
+    network.nodes[A].links.send_metadata(id(B), vec![0; 2]);
     network.send(A, B, 9, Priority::Bulk, vec![0; 3]);
     network.send(A, B, 10, Priority::Bulk, vec![0; 100_000]);
     network.step();
@@ -152,8 +152,10 @@ fn large_note_holds_up_only_later_notes_and_is_not_starved_by_many_queues() {
     for number in 0..QUEUE_COUNT {
         network.send(A, B, number, Priority::Bulk, vec![0; MIB]);
     }
-    network.nodes[A].links.send_note(id(B), vec![0; 4 * MIB]);
-    network.nodes[A].links.send_note(id(B), vec![0; 2]);
+    network.nodes[A]
+        .links
+        .send_metadata(id(B), vec![0; 4 * MIB]);
+    network.nodes[A].links.send_metadata(id(B), vec![0; 2]);
     network.run(100);
     network.send(A, B, 0, Priority::Control, vec![0; 1]);
     network.step();

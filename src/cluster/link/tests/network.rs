@@ -19,7 +19,7 @@ pub const QUEUE_COUNT: u64 = 100;
 pub enum Heard {
     Up,
     Down,
-    Parcel(Parcel),
+    Parcel(PeerBatch),
     Note(Vec<u8>),
 }
 
@@ -37,8 +37,8 @@ impl Listener {
     }
 }
 
-impl Tenant for Listener {
-    fn deliver(&self, from: NodeId, _: LogId, parcel: Parcel) {
+impl LinkListener for Listener {
+    fn deliver(&self, from: NodeId, _: LogId, parcel: PeerBatch) {
         self.hear(from, Heard::Parcel(parcel));
     }
 
@@ -53,8 +53,8 @@ impl Tenant for Listener {
 
     fn alarm_changed(&self) {}
 
-    fn vitals(&self) -> Vitals {
-        Vitals::default()
+    fn vitals(&self) -> NodeStats {
+        NodeStats::default()
     }
 }
 
@@ -100,9 +100,9 @@ pub struct Network {
 impl Network {
     /// Nodes are known by their index, and the id of each is one more.
     pub fn new(protocols: &[Protocols]) -> Self {
-        let standing = Standing {
+        let standing = MembershipView {
             members: (0..protocols.len()).map(|node| status(node).name).collect(),
-            ..Standing::default()
+            ..MembershipView::default()
         };
         let start = |(node, &protocols)| {
             let listener = Arc::new(Listener::default());
@@ -113,7 +113,7 @@ impl Network {
                 seeds: Vec::new(),
                 protocols,
                 on_event: Box::new(move |event| {
-                    if let Event::Note(from, note) = event {
+                    if let Event::Metadata(from, note) = event {
                         catalog.hear(from, Heard::Note(note));
                     }
                 }),

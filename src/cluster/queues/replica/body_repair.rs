@@ -11,8 +11,8 @@ use std::time::Duration;
 use raft::ProgressState;
 use serde::{Deserialize, Serialize};
 
-use super::super::Surroundings;
-use super::super::wire::ReplicaNote;
+use super::super::ReplicaContext;
+use super::super::wire::ReplicaMessage;
 use super::Replica;
 use crate::message::{Meta, NodeId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
@@ -27,7 +27,7 @@ const WINDOW_BYTES: u64 = 4 << 20;
 const SLOWEST_BYTES_PER_SECOND: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum BodyNote {
+pub enum BodyMessage {
     /// The sender's copy is damaged.
     Request,
     /// The payload is the message.
@@ -69,8 +69,8 @@ impl Replica {
     }
 
     /// Whether a replica, which may be this one, is known to have damage that is not yet repaired.
-    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, around: &Surroundings<D>) -> bool {
-        if node == around.network.me() {
+    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, around: &ReplicaContext<D>) -> bool {
+        if node == around.peers.me() {
             !around.store.damaged(self.queue, 1).is_empty()
         } else {
             self.body_repair.damaged_until.contains_key(&node)
@@ -86,19 +86,19 @@ impl Replica {
         &mut self,
         from: NodeId,
         seq: Seq,
-        note: BodyNote,
+        note: BodyMessage,
         message: &[u8],
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
-        if self.contents.summary.generation != around.generation.number {
+        if self.state.meta.generation != around.generation.number {
             return;
         }
         match note {
-            BodyNote::Request => {
+            BodyMessage::Request => {
                 self.note_damage_of(from, around.now.steady);
                 self.body_repair.owed.insert((seq, from));
             }
-            BodyNote::Whole => {
+            BodyMessage::Whole => {
                 // Once the queue has been told to drop a message, it must stay unreadable.
                 if self.body_repair.requests.remove(&seq).is_some()
                     && let Some(meta) = self.meta_of(seq)
@@ -112,8 +112,8 @@ impl Replica {
                 }
             }
             // A follower that is behind will get the message in an entry, unless it needs a snapshot.
-            BodyNote::Behind if !self.needs_snapshot(from) => {}
-            BodyNote::Lacking | BodyNote::Behind => {
+            BodyMessage::Behind if !self.needs_snapshot(from) => {}
+            BodyMessage::Lacking | BodyMessage::Behind => {
                 if let Some(request) = self.body_repair.requests.get_mut(&seq) {
                     request.lacking.insert(from);
                 }
@@ -121,12 +121,12 @@ impl Replica {
         }
     }
 
-    pub(super) fn repair_bodies<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    pub(super) fn repair_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let now = around.now.steady;
         let is_serving = self.serving_term().is_some();
         let repair = &mut self.body_repair;
         repair.damaged_until.retain(|_, until| now < *until);
-        if self.contents.summary.generation != around.generation.number {
+        if self.state.meta.generation != around.generation.number {
             *repair = BodyRepair::default();
             return;
         }
@@ -140,27 +140,27 @@ impl Replica {
         }
     }
 
-    fn answer_body_requests<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn answer_body_requests<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let store = around.store;
         for (seq, node) in std::mem::take(&mut self.body_repair.owed) {
-            let note = |note| ReplicaNote::Body(seq, note);
-            let is_live = self.contents.messages().contains(seq);
-            if !is_live && seq >= self.contents.summary.next_seq {
-                around.send(node, self.queue, note(BodyNote::Behind));
+            let note = |note| ReplicaMessage::Body(seq, note);
+            let is_live = self.state.messages().contains(seq);
+            if !is_live && seq >= self.state.meta.next_seq {
+                around.send(node, self.queue, note(BodyMessage::Behind));
             } else if !is_live || store.is_damaged(self.queue, seq) {
-                around.send(node, self.queue, note(BodyNote::Lacking));
+                around.send(node, self.queue, note(BodyMessage::Lacking));
             } else {
                 let send = |message: &[u8]| {
-                    around.send_payload(node, self.queue, note(BodyNote::Whole), message)
+                    around.send_payload(node, self.queue, note(BodyMessage::Whole), message)
                 };
-                if self.contents.read(store, seq, send).is_none() {
+                if self.state.read(store, seq, send).is_none() {
                     self.body_repair.owed.insert((seq, node));
                 }
             }
         }
     }
 
-    fn request_bodies<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn request_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let now = around.now.steady;
         let limit = self.body_repair.lost.len() + WINDOW_COUNT;
         let mut window_bytes = 0;
@@ -181,7 +181,11 @@ impl Replica {
                 request.retry_at = now + RETRY_INTERVAL + transfer_time;
                 // An answer holds for one round only: its sender may be repaired by the next.
                 request.lacking.clear();
-                around.broadcast(self.queue, ReplicaNote::Body(seq, BodyNote::Request), &[]);
+                around.broadcast(
+                    self.queue,
+                    ReplicaMessage::Body(seq, BodyMessage::Request),
+                    &[],
+                );
             }
         }
         // Damage that was found since may have pushed a request out of the list above.
@@ -190,15 +194,15 @@ impl Replica {
     }
 
     /// Returns whether it gave up any.
-    fn give_up_bodies<D: Disk>(&mut self, around: &Surroundings<D>) -> bool {
+    fn give_up_bodies<D: Disk>(&mut self, around: &ReplicaContext<D>) -> bool {
         let BodyRepair { requests, lost, .. } = &mut self.body_repair;
-        let members = &self.contents.summary.members;
+        let members = &self.state.meta.members;
         let lost_count = lost.len();
         requests.retain(|&seq, request| {
             let mut others = members.all_voters().chain(members.learners.iter().copied());
             let may_exist = others.any(|node| {
-                node != around.network.me()
-                    && !around.network.is_retired(node)
+                node != around.peers.me()
+                    && !around.peers.is_retired(node)
                     && !request.lacking.contains(&node)
             });
             if !may_exist {
@@ -210,7 +214,7 @@ impl Replica {
     }
 
     fn meta_of(&self, seq: Seq) -> Option<Meta> {
-        let (found, meta) = self.contents.messages().iter_from(seq).next()?;
+        let (found, meta) = self.state.messages().iter_from(seq).next()?;
         (found == seq).then_some(meta)
     }
 

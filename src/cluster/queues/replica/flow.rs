@@ -7,7 +7,7 @@
 use raft::ProgressState;
 use raft::eraftpb::{Message, MessageType};
 
-use super::super::Surroundings;
+use super::super::ReplicaContext;
 use super::Replica;
 use crate::cluster::Priority;
 use crate::message::NodeId;
@@ -148,13 +148,13 @@ impl Replica {
 
     /// Counts a leader's tick. Returns whether it should step down, because its entries do not get through and the
     /// other voters could do without it.
-    pub(super) fn watch_commits<D: Disk>(&mut self, around: &Surroundings<D>) -> bool {
+    pub(super) fn watch_commits<D: Disk>(&mut self, around: &ReplicaContext<D>) -> bool {
         let raft = &self.node.raft;
         let log = &raft.raft_log;
         let watch = &mut self.commit_watch;
         let is_overdue = watch.tick(log.committed, log.last_index(), around.held_bytes);
-        let members = &self.contents.summary.members;
-        let is_other = |node: NodeId| node.0 != raft.id && around.network.reaches(node);
+        let members = &self.state.meta.members;
+        let is_other = |node: NodeId| node.0 != raft.id && around.peers.reaches(node);
         if !is_overdue || !members.has_quorum(is_other) {
             return false;
         }

@@ -7,8 +7,8 @@
 use raft::ProgressState;
 use raft::eraftpb::Message;
 
-use super::super::Surroundings;
-use super::super::wire::ReplicaNote;
+use super::super::ReplicaContext;
+use super::super::wire::ReplicaMessage;
 use super::Replica;
 use crate::message::{LogPosition, NodeId};
 use crate::runtime::disk::Disk;
@@ -33,7 +33,7 @@ impl Replica {
         };
         // An empty replica may have had entries, and not know it, unless it has stored how far it got.
         let acknowledged = self.node.store().acknowledged();
-        let knows_its_past = self.contents.summary.index > 0 || acknowledged.index > 0;
+        let knows_its_past = self.state.meta.index > 0 || acknowledged.index > 0;
         knows_its_past && candidate >= acknowledged
     }
 
@@ -55,7 +55,7 @@ impl Replica {
     pub(super) fn check_acknowledged<D: Disk>(
         &mut self,
         heartbeat: &mut Message,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         let raft = &self.node.raft;
         let log = &raft.raft_log;
@@ -92,7 +92,7 @@ impl Replica {
             );
         } else if self.vote_ticket <= around.store.synced() {
             // Only now may the leader give up its own record of the position.
-            let note = ReplicaNote::Forgotten {
+            let note = ReplicaMessage::Forgotten {
                 term: heartbeat.term,
             };
             around.send(NodeId(heartbeat.from), self.queue, note);

@@ -6,8 +6,8 @@
 use raft::StateRole;
 use raft::eraftpb::{ConfChangeType, EntryType};
 
-use super::super::contents::Summary;
-use super::super::{Surroundings, membership};
+use super::super::contents::SnapshotMeta;
+use super::super::{ReplicaContext, membership};
 use super::{AfterSync, Replica};
 use crate::message::{NodeId, ReplicaReport, Seq};
 use crate::runtime::disk::Disk;
@@ -18,9 +18,9 @@ pub(super) const SEQ_GAP: u64 = 1 << 32;
 
 impl Replica {
     /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
-    pub(super) fn is_fenced<D: Disk>(&self, around: &Surroundings<D>) -> bool {
+    pub(super) fn is_fenced<D: Disk>(&self, around: &ReplicaContext<D>) -> bool {
         around.generation.is_sealed
-            || around.generation.number != self.contents.summary.generation
+            || around.generation.number != self.state.meta.generation
             || self.log_repair.is_some()
     }
 
@@ -32,46 +32,46 @@ impl Replica {
     }
 
     /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
-    pub(super) fn follow_generation<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    pub(super) fn follow_generation<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let number = around.generation.number;
-        if self.contents.summary.generation >= number || !self.is_synced() {
+        if self.state.meta.generation >= number || !self.is_synced() {
             return;
         }
-        if around.generation.founder == Some(around.network.me()) {
-            let tail = self.node.store().entries_after(self.contents.summary.index);
+        if around.generation.founder == Some(around.peers.me()) {
+            let tail = self.node.store().entries_after(self.state.meta.index);
             let changes = tail.filter(|entry| entry.entry_type == EntryType::EntryNormal);
-            self.contents
+            self.state
                 .apply_uncommitted(changes.map(|entry| &entry.data), around.store);
             self.pause_until_synced(AfterSync::Found { generation: number }, around.store);
         } else if self.heard_generation < number {
             // Until a leader shows that the founder has survived its founding, this may be the best copy left.
-        } else if self.contents.summary.index > 0 {
+        } else if self.state.meta.index > 0 {
             self.erase(around);
-        } else if !self.contents.messages().is_empty() {
+        } else if !self.state.messages().is_empty() {
             self.remove_all_messages(around.store);
         } else {
-            self.begin_generation(Summary::empty(number), around);
+            self.begin_generation(SnapshotMeta::empty(number), around);
         }
     }
 
     /// The store has synced all that the log's entries did.
-    pub(super) fn found<D: Disk>(&mut self, generation: u64, around: &mut Surroundings<D>) {
+    pub(super) fn found<D: Disk>(&mut self, generation: u64, around: &mut ReplicaContext<D>) {
         let raft = &self.node.raft;
-        let mut summary = self.contents.summary.clone();
+        let mut summary = self.state.meta.clone();
         summary.generation = generation;
         summary.index = raft.raft_log.last_index() + 1;
         summary.term = raft.term + 1;
         summary.members = Default::default();
-        summary.members.voters.push(around.network.me());
+        summary.members.voters.push(around.peers.me());
         summary.unjoint_term = 0;
-        summary.next_seq = Seq(self.contents.end().0 + SEQ_GAP);
+        summary.next_seq = Seq(self.state.end().0 + SEQ_GAP);
         self.begin_generation(summary, around);
         if !self.is_fenced(around) {
             _ = self.node.campaign();
         }
     }
 
-    fn begin_generation<D: Disk>(&mut self, summary: Summary, around: &mut Surroundings<D>) {
+    fn begin_generation<D: Disk>(&mut self, summary: SnapshotMeta, around: &mut ReplicaContext<D>) {
         let mut log = self.node.mut_store().take();
         log.begin_generation(summary.clone(), around.store);
         self.vote_ticket = around.store.ticket();
@@ -79,10 +79,10 @@ impl Replica {
     }
 
     /// `None` while the disk may have less than the log in memory.
-    pub fn report<D: Disk>(&self, around: &Surroundings<D>) -> Option<ReplicaReport> {
-        let summary = &self.contents.summary;
+    pub fn report<D: Disk>(&self, around: &ReplicaContext<D>) -> Option<ReplicaReport> {
+        let summary = &self.state.meta;
         self.is_synced().then(|| ReplicaReport {
-            node: around.network.me(),
+            node: around.peers.me(),
             generation: summary.generation,
             is_sealed: around.generation.is_sealed,
             is_intact: summary.index > 0
@@ -91,7 +91,7 @@ impl Replica {
             last: self.last_position(),
             applied_index: summary.index,
             members: summary.members.clone(),
-            message_count: self.contents.messages().len() as u64,
+            message_count: self.state.messages().len() as u64,
             deciding_sets: self.deciding_sets(),
         })
     }
@@ -102,7 +102,7 @@ impl Replica {
 
     /// The `survey` module defines these, and says what follows from them.
     fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
-        let summary = &self.contents.summary;
+        let summary = &self.state.meta;
         if summary.term <= summary.unjoint_term {
             return None;
         }

@@ -23,15 +23,15 @@ use bytes::Bytes;
 use raft::eraftpb::{Entry, EntryType};
 use serde::{Deserialize, Serialize};
 
-use super::super::Surroundings;
-use super::super::contents::{Change, Summary};
-use super::super::wire::{self, ReplicaNote};
+use super::super::ReplicaContext;
+use super::super::contents::{LogCommand, SnapshotMeta};
+use super::super::wire::{self, ReplicaMessage};
 use super::generations::SEQ_GAP;
 use super::{AfterSync, Replica};
 use crate::catalog::{Command, QueueDef};
 use crate::message::{GroupMembers, LogPosition, NodeId, Seq, SteadyTime};
 use crate::runtime::disk::Disk;
-use crate::store::Ticket;
+use crate::store::Lsn;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -43,7 +43,7 @@ pub struct LogRepair {
     generation: u64,
     poll_at: SteadyTime,
     /// Covers what the entries before the damage did to the store.
-    applied_ticket: Option<Ticket>,
+    applied_ticket: Option<Lsn>,
     /// Until it has been submitted.
     catalog_step: Option<CatalogStep>,
 }
@@ -115,7 +115,11 @@ impl Replica {
         })
     }
 
-    pub(super) fn answer_log_poll<D: Disk>(&mut self, from: NodeId, around: &mut Surroundings<D>) {
+    pub(super) fn answer_log_poll<D: Disk>(
+        &mut self,
+        from: NodeId,
+        around: &mut ReplicaContext<D>,
+    ) {
         // Until it has founded the generation, it would seem to have nothing of it.
         if self.is_to_found(around) {
             return;
@@ -125,7 +129,7 @@ impl Replica {
         self.wake(around);
         let mut payload = Vec::new();
         wire::encode(&mut payload, &self.log_status(around));
-        around.send_payload(from, self.queue, ReplicaNote::LogStatus, &payload);
+        around.send_payload(from, self.queue, ReplicaMessage::LogStatus, &payload);
     }
 
     pub(super) fn handle_log_status(&mut self, from: NodeId, status: LogStatus, generation: u64) {
@@ -137,8 +141,8 @@ impl Replica {
     }
 
     /// Call it only while the replica is not paused.
-    pub(super) fn repair_log<D: Disk>(&mut self, around: &mut Surroundings<D>) {
-        let me = around.network.me();
+    pub(super) fn repair_log<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        let me = around.peers.me();
         let own_status = self.log_status(around);
         if self.is_to_found(around) {
             return self.found_from_salvage(around);
@@ -154,16 +158,16 @@ impl Replica {
         repair.statuses.insert(me, own_status);
         // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
         let applied_ticket = *repair.applied_ticket.get_or_insert_with(|| {
-            self.contents.save(Seq(u64::MAX), around.store);
+            self.state.save(Seq(u64::MAX), around.store);
             around.store.ticket()
         });
         let is_due = repair.poll_at <= around.now.steady;
         if is_due {
             repair.poll_at = around.now.steady + POLL_INTERVAL;
-            around.broadcast(self.queue, ReplicaNote::LogPoll, &[]);
+            around.broadcast(self.queue, ReplicaMessage::LogPoll, &[]);
         }
 
-        let network = &*around.network;
+        let network = &*around.peers;
         let statuses = &mut repair.statuses;
         statuses.retain(|&node, _| node == me || !network.is_retired(node));
         let mut awaited: BTreeSet<NodeId> = around.wanted.iter().copied().collect();
@@ -179,13 +183,13 @@ impl Replica {
         }
     }
 
-    fn is_to_found<D: Disk>(&self, around: &Surroundings<D>) -> bool {
-        around.generation.founder == Some(around.network.me())
-            && self.contents.summary.generation < around.generation.number
+    fn is_to_found<D: Disk>(&self, around: &ReplicaContext<D>) -> bool {
+        around.generation.founder == Some(around.peers.me())
+            && self.state.meta.generation < around.generation.number
     }
 
-    fn log_status<D: Disk>(&self, around: &Surroundings<D>) -> LogStatus {
-        let summary = &self.contents.summary;
+    fn log_status<D: Disk>(&self, around: &ReplicaContext<D>) -> LogStatus {
+        let summary = &self.state.meta;
         let mut status = LogStatus {
             is_sealed: around.generation.is_sealed,
             members: summary.members.clone(),
@@ -197,7 +201,7 @@ impl Replica {
         status.term = self.node.raft.term;
         status.last = self.last_position();
         status.acknowledged = self.node.store().acknowledged();
-        status.messages_end = self.contents.end();
+        status.messages_end = self.state.end();
         status.applied_index = summary.index;
         if let Some(repair) = &self.log_repair {
             status.condition = Condition::Damaged;
@@ -214,28 +218,27 @@ impl Replica {
         &mut self,
         term: u64,
         acknowledged: LogPosition,
-        around: &mut Surroundings<D>,
+        around: &mut ReplicaContext<D>,
     ) {
         tracing::warn!(
             queue_id = self.queue.0,
             "a replica with a damaged Raft log is catching up from the others"
         );
         self.log_repair = None;
-        let me = around.network.me();
+        let me = around.peers.me();
         let generation = around.generation.number;
         let mut log = self.node.mut_store().take();
-        let mut summary = self.contents.summary.clone();
+        let mut summary = self.state.meta.clone();
         if summary.generation != generation {
-            self.contents
-                .remove_all(Seq(0)..Seq(u64::MAX), around.store);
-            summary = Summary::empty(generation);
+            self.state.remove_all(Seq(0)..Seq(u64::MAX), around.store);
+            summary = SnapshotMeta::empty(generation);
         }
         log.start_over(summary.clone(), term, me, acknowledged, around.store);
         self.restart(log, summary, around);
         self.pause_until_synced(AfterSync::Resume, around.store);
     }
 
-    fn found_from_salvage<D: Disk>(&mut self, around: &mut Surroundings<D>) {
+    fn found_from_salvage<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
         let Some(repair) = self.log_repair.take() else {
             return;
         };
@@ -245,18 +248,18 @@ impl Replica {
              one. The messages in the damaged records are lost, and some others may be delivered again"
         );
         let has_changes = |entry: &&Entry| entry.entry_type == EntryType::EntryNormal;
-        let numbered_end = self.contents.end();
-        let tail = self.node.store().entries_after(self.contents.summary.index);
+        let numbered_end = self.state.end();
+        let tail = self.node.store().entries_after(self.state.meta.index);
         let tail = tail.filter(has_changes).map(|entry| &entry.data);
-        self.contents.apply_uncommitted(tail, around.store);
+        self.state.apply_uncommitted(tail, around.store);
 
         // Nobody knows how many messages the lost entries had, so the later ones get new numbers.
-        self.contents.summary.next_seq = Seq(self.contents.end().0 + SEQ_GAP);
+        self.state.meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
         let later = repair.later_entries.iter().filter(has_changes);
         let later: Vec<_> = later
             .map(|entry| changes_below(numbered_end, &entry.data))
             .collect();
-        self.contents.apply_uncommitted(later.iter(), around.store);
+        self.state.apply_uncommitted(later.iter(), around.store);
         let generation = around.generation.number;
         self.pause_until_synced(AfterSync::Found { generation }, around.store);
     }
@@ -267,10 +270,10 @@ fn changes_below(end: Seq, entry: &[u8]) -> Bytes {
     let mut kept = Vec::new();
     for (mut change, payload) in wire::frames(entry) {
         match &mut change {
-            Change::Remove { first, count } => {
+            LogCommand::Remove { first, count } => {
                 *count = u64::from(*count).min(end.0.saturating_sub(first.0)) as u32;
             }
-            Change::Record { seq, .. } if *seq >= end => continue,
+            LogCommand::SaveDeliveryState { seq, .. } if *seq >= end => continue,
             _ => {}
         }
         wire::put(&mut kept, &change, payload);

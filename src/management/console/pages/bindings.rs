@@ -10,7 +10,7 @@ use crate::management::console::actions::{BIND, UNBIND};
 use crate::management::console::field::Field;
 use crate::management::console::link::{Link, exchange_name};
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, facts, literal, pairs, text};
 
 const SOURCE: Column = Column::text("From", "source", |_, row| source(row));
@@ -26,7 +26,7 @@ const REMOVE: Column = Column::number("", "", unbind);
 pub const INBOUND: [Column; 4] = [SOURCE, KEY, ARGUMENTS, REMOVE];
 pub const OUTBOUND: [Column; 4] = [DESTINATION, KEY, ARGUMENTS, REMOVE];
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let columns = [
         SOURCE,
         Column::VHOST,
@@ -56,7 +56,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let names = ["vhost", "source", "kind", "destination", "key"];
     let title = format!("{} → {}", visit.query("source"), visit.query("destination"));
     let binding = match visit
@@ -136,7 +136,7 @@ fn link(binding: &Value) -> Link {
         })
 }
 
-fn unbind(visit: &Visit, binding: &Value) -> Markup {
+fn unbind(visit: &PageRequest, binding: &Value) -> Markup {
     let fields = [
         &identity(binding)[..],
         &[("routing_key", text(&binding["routing_key"]))],

@@ -10,7 +10,7 @@ use crate::management::Result;
 use crate::management::console::actions::CLOSE;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::visit::{Visit, absent};
+use crate::management::console::visit::{PageRequest, absent};
 use crate::management::console::widgets::{
     badges, card, count, facts, items, limit, live, moment, pairs, plain, rate, state, text, tiles,
     whole,
@@ -96,7 +96,7 @@ pub const CONSUMERS: [Column; 7] = [
     UNACKED,
 ];
 
-pub async fn connections(visit: &Visit) -> Result<Page> {
+pub async fn connections(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "connections",
         source: Link::to("connections"),
@@ -110,7 +110,7 @@ pub async fn connections(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn channels(visit: &Visit) -> Result<Page> {
+pub async fn channels(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "channels",
         source: Link::to("channels"),
@@ -122,7 +122,7 @@ pub async fn channels(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn consumers(visit: &Visit) -> Result<Page> {
+pub async fn consumers(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "consumers",
         source: Link::to("consumers"),
@@ -134,7 +134,7 @@ pub async fn consumers(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn connection(visit: &Visit) -> Result<Page> {
+pub async fn connection(visit: &PageRequest) -> Result<Page> {
     let (name, connection) = (
         visit.query("name"),
         visit
@@ -207,7 +207,7 @@ pub async fn connection(visit: &Visit) -> Result<Page> {
     Ok(page.with_tools(visit.button(&CLOSE, &[("name", name)])))
 }
 
-pub async fn channel(visit: &Visit) -> Result<Page> {
+pub async fn channel(visit: &PageRequest) -> Result<Page> {
     let channel = visit.fetch("channel", "channels/{}", &["name"]).await?;
     let (stats, consumers) = (
         &channel["message_stats"],
@@ -250,7 +250,7 @@ pub async fn channel(visit: &Visit) -> Result<Page> {
         .about("Channel", text(&channel["vhost"])))
 }
 
-pub async fn consumer(visit: &Visit) -> Result<Page> {
+pub async fn consumer(visit: &PageRequest) -> Result<Page> {
     let (vhost, tag) = (visit.query("vhost"), visit.query("name"));
     let namesakes = visit
         .api

@@ -11,13 +11,13 @@ use crate::management::console::actions::{IMPORT, PREVIEW};
 use crate::management::console::field::Field;
 use crate::management::console::form::Form;
 use crate::management::console::link::Link;
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, items, text};
 use crate::management::figures::{amount, counted};
 
 const MAX_LINES_SHOWN: usize = 1000;
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let scope = |name, label| {
         let vhosts = visit.vhosts().map(|vhost| (&*vhost.name, &*vhost.name));
         Field::labelled_choice(
@@ -43,7 +43,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
     Ok(Page::new("Definitions", body))
 }
 
-pub async fn download(visit: &Visit) -> Result<Response> {
+pub async fn download(visit: &PageRequest) -> Result<Response> {
     let source = match visit.query("vhost") {
         "" => Link::to("definitions"),
         vhost => Link::api("definitions/{}", &[vhost]),
@@ -59,7 +59,7 @@ pub async fn download(visit: &Visit) -> Result<Response> {
 }
 
 /// The file goes back to the browser inside the form, so what is imported is what was previewed.
-fn preview(visit: &Visit, form: &Form, report: &Value) -> Markup {
+fn preview(visit: &PageRequest, form: &Form, report: &Value) -> Markup {
     let (changes, warnings) = (items(&report["changes"]), items(&report["warnings"]));
     let fields = [
         Field::hidden("previewed", &BASE64_STANDARD.encode(&form.file)),

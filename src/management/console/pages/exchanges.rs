@@ -10,7 +10,7 @@ use crate::management::console::actions::{BIND, DECLARE_EXCHANGE, DELETE_EXCHANG
 use crate::management::console::field::Field;
 use crate::management::console::link::{DEFAULT_EXCHANGE, Link, exchange_name};
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     badges, card, count, facts, items, literal, live, pairs, plain, rate, tabs, text, tiles, whole,
 };
@@ -41,7 +41,7 @@ const COLUMNS: [Column; 6] = [
     }),
 ];
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "exchanges",
         source: Link::to("exchanges"),
@@ -65,7 +65,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let exchange = visit
         .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
@@ -121,7 +121,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 }
 
 /// What the views of one exchange share.
-pub fn page(visit: &Visit, current: &str, body: Markup) -> Page {
+pub fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let views = [
         ("Summary", Link::exchange(vhost, name)),
@@ -145,7 +145,7 @@ pub fn page(visit: &Visit, current: &str, body: Markup) -> Page {
 }
 
 /// How many there were, and their last keys, each a link to its explanation.
-pub fn unroutable(visit: &Visit, exchange: &Value) -> Markup {
+pub fn unroutable(visit: &PageRequest, exchange: &Value) -> Markup {
     let explain =
         Link::within("explain", visit.query("vhost"), visit.query("name")).with("asked", "yes");
     let keys = html! {

@@ -9,14 +9,14 @@ use crate::management::console::field::Field;
 use crate::management::console::form::parse_table;
 use crate::management::console::link::{Link, exchange_name};
 use crate::management::console::table::{Column, rows};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, items, problem, text, whole};
 use crate::management::figures::counted;
 
 const COLUMNS: [Column; 3] = [bindings::KEY, bindings::ARGUMENTS, bindings::DESTINATION];
 const MAX_QUEUES_SHOWN: usize = 50;
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let exchange = visit
         .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
         .await?;
@@ -53,7 +53,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
     Ok(exchanges::page(visit, "Explain", body))
 }
 
-async fn ask(visit: &Visit) -> Result<Value> {
+async fn ask(visit: &PageRequest) -> Result<Value> {
     let headers = parse_table(visit.query("headers")).map_err(|error| error.within("headers"))?;
     let body = json!({ "routing_key": visit.query("key"), "headers": headers });
     let route = Link::api(
@@ -66,7 +66,7 @@ async fn ask(visit: &Visit) -> Result<Value> {
         .await
 }
 
-fn verdict(visit: &Visit, answer: &Value) -> Markup {
+fn verdict(visit: &PageRequest, answer: &Value) -> Markup {
     let queues = items(&answer["queues"]);
     let is_delayed = items(&answer["path"])
         .iter()
@@ -89,7 +89,7 @@ fn verdict(visit: &Visit, answer: &Value) -> Markup {
     }
 }
 
-fn hop(visit: &Visit, hop: &Value) -> Markup {
+fn hop(visit: &PageRequest, hop: &Value) -> Markup {
     let (vhost, name) = (visit.query("vhost"), text(&hop["exchange"]));
     let sides = [
         ("matched", "matched_count", "good", "matched"),

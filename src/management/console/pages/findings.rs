@@ -7,7 +7,7 @@ use super::Page;
 use crate::management::Result;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::text;
 
 const COLUMNS: [Column; 3] = [
@@ -26,7 +26,7 @@ struct Advice {
     link: Link,
 }
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "findings",
         source: Link::to("findings"),
@@ -35,7 +35,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     Ok(Page::new("Findings", table.searchable(visit, None).await?))
 }
 
-pub fn cards(visit: &Visit, findings: &[Value]) -> Markup {
+pub fn cards(visit: &PageRequest, findings: &[Value]) -> Markup {
     html! {
         ul.findings aria-label="Findings" hidden[findings.is_empty()] {
             @for finding in findings {

@@ -9,7 +9,7 @@ use crate::management::console::actions::{GET, PUBLISH, REPLAY};
 use crate::management::console::field::Field;
 use crate::management::console::letter::{SHOWN_BYTES, letter};
 use crate::management::console::link::{DEFAULT_EXCHANGE, Link};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{gauge, items, whole};
 use crate::management::figures::{amount, counted};
 
@@ -22,7 +22,7 @@ const ACK_MODES: [(&str, &str); 4] = [
     ("reject_requeue_false", "Reject: dead-letter or drop"),
 ];
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let ready = whole(
         &visit
@@ -82,7 +82,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 }
 
 /// The form that publishes to an exchange, and what came of it.
-pub fn publishing(visit: &Visit, exchange: &str, routing_key: Field) -> Markup {
+pub fn publishing(visit: &PageRequest, exchange: &str, routing_key: Field) -> Markup {
     let vhost = visit.query("vhost");
     let fields = [
         Field::hidden("vhost", vhost),
@@ -140,7 +140,7 @@ fn progress(replay: &Value) -> Markup {
     }
 }
 
-fn waiting(visit: &Visit, messages: &[Value], offset: u64, ready: u64) -> Markup {
+fn waiting(visit: &PageRequest, messages: &[Value], offset: u64, ready: u64) -> Markup {
     let end = offset + messages.len() as u64;
     html! {
         @if messages.is_empty() {

@@ -22,10 +22,10 @@ use maud::{Markup, html};
 
 use super::frame;
 use super::link::Link;
-use super::visit::Visit;
+use super::visit::PageRequest;
 use crate::catalog::PolicyKind::{Operator, Ordinary};
-use crate::management::Rank::{self, Administrator, Management};
 use crate::management::Result;
+use crate::management::UserTag::{self, Administrator, Management};
 
 pub struct Route {
     pub path: &'static str,
@@ -33,7 +33,7 @@ pub struct Route {
     pub section: &'static str,
     /// The heading that it has in the menu. Empty if it is not in the menu itself.
     pub group: &'static str,
-    pub rank: Rank,
+    pub rank: UserTag,
     view: View,
 }
 
@@ -42,7 +42,8 @@ enum View {
     Download,
 }
 
-type Render = for<'a> fn(&'a Visit) -> Pin<Box<dyn Future<Output = Result<Page>> + Send + 'a>>;
+type Render =
+    for<'a> fn(&'a PageRequest) -> Pin<Box<dyn Future<Output = Result<Page>> + Send + 'a>>;
 
 #[derive(Default)]
 pub struct Page {
@@ -87,7 +88,7 @@ pub static ROUTES: [Route; 27] = [
 ];
 
 /// `notice` says what the last action did.
-pub async fn render(visit: &Visit, notice: Option<String>) -> Response {
+pub async fn render(visit: &PageRequest, notice: Option<String>) -> Response {
     let attempt = async {
         visit.caller.require(visit.route.rank)?;
         let page = match visit.route.view {
@@ -120,7 +121,7 @@ impl Route {
         Self { group, ..self }
     }
 
-    const fn needing(self, rank: Rank) -> Self {
+    const fn needing(self, rank: UserTag) -> Self {
         Self { rank, ..self }
     }
 }

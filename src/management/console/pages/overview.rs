@@ -11,12 +11,12 @@ use crate::connection::Alarm;
 use crate::management::console::chart::{RATES, charts};
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, rows};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     card, count, facts, gauge, items, live, plain, tiles, whole,
 };
 use crate::management::figures::{amount, counted, size, span};
-use crate::management::{Rank, Result};
+use crate::management::{Result, UserTag};
 use crate::message::Timestamp;
 
 const FINDINGS_SHOWN: u64 = 5;
@@ -37,7 +37,7 @@ const NODES: [Column; 7] = [
     .minor(),
 ];
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let overview = visit.api.get(&Link::to("overview")).await?;
     let found = visit
         .api
@@ -71,14 +71,14 @@ pub async fn show(visit: &Visit) -> Result<Page> {
             ("Connections", linked(Link::to("connections"), &totals["connections"])),
             ("Channels", linked(Link::to("channels"), &totals["channels"])),
         ]))
-        @if visit.caller.is(Rank::Monitoring) && !visit.nodes.is_lone() { (cluster(visit).await?) }
+        @if visit.caller.is(UserTag::Monitoring) && !visit.nodes.is_lone() { (cluster(visit).await?) }
         (history(visit, visit.monitored_vhosts()))
-        @if visit.caller.is(Rank::Monitoring) { .columns { (node(visit)) (shards(visit)) } }
+        @if visit.caller.is(UserTag::Monitoring) { .columns { (node(visit)) (shards(visit)) } }
     };
     Ok(Page::new("Overview", live("overview", body)))
 }
 
-pub fn history<'a>(visit: &Visit, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
+pub fn history<'a>(visit: &PageRequest, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
     let broker = &visit.context.broker;
     let now = broker.now().wall;
     let started_at = Timestamp(now.0.saturating_sub(broker.uptime().as_millis() as u64));
@@ -91,7 +91,7 @@ pub fn history<'a>(visit: &Visit, vhosts: impl Iterator<Item = &'a Vhost>) -> Ma
     )
 }
 
-async fn cluster(visit: &Visit) -> Result<Markup> {
+async fn cluster(visit: &PageRequest) -> Result<Markup> {
     Ok(card(
         "Nodes",
         rows(
@@ -118,7 +118,7 @@ fn figure(value: &Value, show: fn(u64) -> String) -> Markup {
 }
 
 /// Each bar is full when its alarm goes off.
-fn node(visit: &Visit) -> Markup {
+fn node(visit: &PageRequest) -> Markup {
     let broker = &visit.context.broker;
     let resources = &broker.resources;
     let (used, watermark) = (
@@ -161,7 +161,7 @@ fn node(visit: &Visit) -> Markup {
     card("Node", body)
 }
 
-fn shards(visit: &Visit) -> Markup {
+fn shards(visit: &PageRequest) -> Markup {
     let loads = visit.context.insight.shard_loads();
     let body = html! {
         @for (index, (meters, load)) in visit.context.broker.shard_meters.iter().zip(loads).enumerate() {

@@ -12,9 +12,9 @@ use crate::management::console::actions::{
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, literal, pairs, plain, tabs, text};
-use crate::management::{Rank, Result};
+use crate::management::{Result, UserTag};
 
 /// How the two kinds differ.
 struct Kind {
@@ -24,7 +24,7 @@ struct Kind {
     list_path: &'static str,
     path: &'static str,
     /// Who may change one.
-    rank: Rank,
+    rank: UserTag,
     put: &'static Action,
     delete: &'static Action,
 }
@@ -35,7 +35,7 @@ static KINDS: [Kind; 2] = [
         plural: "Policies",
         list_path: "policies",
         path: "policy",
-        rank: Rank::Policymaker,
+        rank: UserTag::Policymaker,
         put: &PUT_POLICY,
         delete: &DELETE_POLICY,
     },
@@ -44,7 +44,7 @@ static KINDS: [Kind; 2] = [
         plural: "Operator policies",
         list_path: "operator-policies",
         path: "operator-policy",
-        rank: Rank::Administrator,
+        rank: UserTag::Administrator,
         put: &PUT_OPERATOR_POLICY,
         delete: &DELETE_OPERATOR_POLICY,
     },
@@ -61,7 +61,7 @@ const COLUMNS: [Column; 6] = [
     Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
 ];
 
-pub async fn list(visit: &Visit, kind: PolicyKind) -> Result<Page> {
+pub async fn list(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
     let kind = &KINDS[usize::from(kind == PolicyKind::Operator)];
     let table = Table {
         noun: "policies",
@@ -84,7 +84,7 @@ pub async fn list(visit: &Visit, kind: PolicyKind) -> Result<Page> {
     Ok(Page::new("Policies", body))
 }
 
-pub async fn show(visit: &Visit, kind: PolicyKind) -> Result<Page> {
+pub async fn show(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
     let (kind, vhost, name) = (
         &KINDS[usize::from(kind == PolicyKind::Operator)],
         visit.query("vhost"),
@@ -111,7 +111,7 @@ pub async fn show(visit: &Visit, kind: PolicyKind) -> Result<Page> {
         .with_tools(delete))
 }
 
-fn name(visit: &Visit, policy: &Value) -> Markup {
+fn name(visit: &PageRequest, policy: &Value) -> Markup {
     let name = text(&policy["name"]);
     match KINDS
         .iter()

@@ -10,7 +10,7 @@ use crate::management::console::chart::{RATES, charts};
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles,
     whole,
@@ -60,7 +60,7 @@ const COLUMNS: [Column; 11] = [
     .minor(),
 ];
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "queues",
         source: Link::to("queues"),
@@ -95,7 +95,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let queue = visit
         .fetch("queue", "queues/{}/{}", &["vhost", "name"])
@@ -145,7 +145,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
 }
 
 /// What the views of one queue share.
-pub fn page(visit: &Visit, current: &str, body: Markup) -> Page {
+pub fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let views = [
         ("Summary", Link::queue(vhost, name)),
@@ -202,7 +202,7 @@ fn replicas(queue: &Value) -> Markup {
     }
 }
 
-fn settings(visit: &Visit, queue: &Value) -> Markup {
+fn settings(visit: &PageRequest, queue: &Value) -> Markup {
     let in_cluster = |shown: Markup| {
         if visit.nodes.is_lone() {
             Markup::default()

@@ -7,13 +7,13 @@ use crate::catalog::Vhost;
 use crate::management::Result;
 use crate::management::console::drawing::draw;
 use crate::management::console::link::{Link, exchange_name};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::live;
 use crate::management::insight::{Node, Topology};
 
 const MAX_NODES: usize = 40;
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let given = |name| Some(visit.query(name)).filter(|value| !value.is_empty());
     let Some(vhost) = given("vhost").or_else(|| visit.vhosts().next().map(|vhost| &*vhost.name))
     else {

@@ -14,7 +14,7 @@ use crate::management::console::actions::{
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, count, facts, items, literal, plain, text, words};
 
 const TAGS: &str = "Any of administrator, monitoring, policymaker and management, with commas";
@@ -73,7 +73,7 @@ const TOPIC_PERMISSIONS: [Column; 5] = [
     }),
 ];
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "users",
         source: Link::to("users"),
@@ -92,7 +92,7 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let (name, user) = (
         visit.query("name"),
         visit.fetch("user", "users/{}", &["name"]).await?,
@@ -145,7 +145,7 @@ pub async fn show(visit: &Visit) -> Result<Page> {
         .with_tools(visit.button(&DELETE_USER, &[("name", name)])))
 }
 
-pub fn permitting(visit: &Visit, user: Field, vhost: Field) -> Markup {
+pub fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Markup {
     let pattern = |name, label| {
         Field::text(name, label)
             .value(".*")
@@ -163,7 +163,7 @@ pub fn permitting(visit: &Visit, user: Field, vhost: Field) -> Markup {
 
 /// The limits of the user or vhost that the page is about. `actions` set and lift one, if the caller may.
 pub fn limits(
-    visit: &Visit,
+    visit: &PageRequest,
     values: &Value,
     known: [&str; 2],
     actions: Option<[&Action; 2]>,
@@ -189,7 +189,7 @@ pub fn limits(
     card("Limits", body)
 }
 
-fn vhosts_of(visit: &Visit, user: &Value) -> Markup {
+fn vhosts_of(visit: &PageRequest, user: &Value) -> Markup {
     let held = visit
         .catalog
         .user(text(&user["name"]))

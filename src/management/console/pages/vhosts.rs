@@ -11,9 +11,9 @@ use crate::management::console::actions::{
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::Visit;
+use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, count, facts, live, plain, rate, text, words};
-use crate::management::{Rank, Result};
+use crate::management::{Result, UserTag};
 
 const COLUMNS: [Column; 6] = [
     Column::text("Name", "name", |_, row| {
@@ -43,7 +43,7 @@ const COLUMNS: [Column; 6] = [
     .minor(),
 ];
 
-pub async fn list(visit: &Visit) -> Result<Page> {
+pub async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "vhosts",
         source: Link::to("vhosts"),
@@ -53,18 +53,18 @@ pub async fn list(visit: &Visit) -> Result<Page> {
     .await?;
     let fields = fields(Field::text("name", "Name").required(), &Value::Null);
     let body = html! {
-        @if visit.caller.is(Rank::Administrator) { (visit.folded_form("New vhost", &ADD_VHOST, &fields)) }
+        @if visit.caller.is(UserTag::Administrator) { (visit.folded_form("New vhost", &ADD_VHOST, &fields)) }
         (table)
     };
     Ok(Page::new("Vhosts", body))
 }
 
-pub async fn show(visit: &Visit) -> Result<Page> {
+pub async fn show(visit: &PageRequest) -> Result<Page> {
     let (name, vhost) = (
         visit.query("name"),
         visit.fetch("vhost", "vhosts/{}", &["name"]).await?,
     );
-    let is_administrator = visit.caller.is(Rank::Administrator);
+    let is_administrator = visit.caller.is(UserTag::Administrator);
     // A monitor may know of a vhost that it may not enter.
     let limits = visit
         .api
