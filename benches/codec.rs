@@ -3,7 +3,8 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use lepus::amqp::{ContentHeader, Frame, FrameKind, Method, Properties, Table, write_content};
+use lepus::message::{Properties, Table};
+use lepus::protocols::amqp091::codec::{ContentHeader, Frame, FrameKind, Method, write_content};
 
 const FRAME_MAX: u32 = 131_072;
 

@@ -10,9 +10,11 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use futures_lite::future::{self, poll_fn};
-use lepus::message::{Meta, QueueId, Seq};
+use lepus::base::{QueueId, Seq};
+use lepus::message::Meta;
 use lepus::runtime::disk::{DirectDisk, block_on};
-use lepus::store::{Options, Store, Target};
+use lepus::storage::format::notes::Target;
+use lepus::storage::{Options, Store};
 
 type Log = Store<DirectDisk>;
 

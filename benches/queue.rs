@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
+use lepus::base::{ConnectionId, ConsumerAddress, Deadline, Now, Seq, ShardId};
 use lepus::message::{
-    ConnectionId, ConsumerAddress, ConsumerOptions, DeadLetter, Deadline, Meta, Now, QueueKind,
-    QueueRequest, QueueSettings, Seq, Settlement, ShardId,
+    ConsumerOptions, DeadLetter, Meta, QueueKind, QueueRequest, QueueSettings, Settlement,
 };
-use lepus::queue::{DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget};
+use lepus::queues::engine::{
+    DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

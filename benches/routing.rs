@@ -3,11 +3,11 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use lepus::amqp::{Properties, Table, Value};
+use lepus::base::BootEpoch;
 use lepus::catalog::{
     Binding, Catalog, Command, Defaults, Destination, Effects, Entry, Record, Routes,
 };
-use lepus::message::BootEpoch;
+use lepus::message::{Properties, Table, Value};
 
 fn empty() -> Catalog {
     Catalog::new(BootEpoch(1), 4, Defaults::default())

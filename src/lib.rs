@@ -3,17 +3,20 @@
 //! **This library is internal and may change in any release.** What Lepus offers is its protocols, flags, settings
 //! and data format. `docs/architecture.md` says how the modules fit together.
 
-pub mod amqp;
+pub mod auth;
+pub mod base;
 pub mod catalog;
 pub mod cli;
+pub mod client;
 pub mod cluster;
 pub mod config;
-pub mod connection;
 pub mod management;
 pub mod message;
+pub mod net;
 pub mod node;
-pub mod queue;
+pub mod protocols;
+pub mod queues;
 pub mod routing;
 pub mod runtime;
 pub mod shard;
-pub mod store;
+pub mod storage;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lepus::amqp::MAX_SHORT_STRING_BYTES;
+use lepus::message::MAX_SHORT_STRING_BYTES;
 use percent_encoding::percent_decode_str;
 use rustls::ClientConfig;
 use url::{Host, Url};

@@ -6,8 +6,9 @@ use std::mem;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use lepus::amqp::{
-    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode, Table, TableView, Value,
+use lepus::message::{Table, TableView, Value};
+use lepus::protocols::amqp091::codec::{
+    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode,
 };
 use mio::event::Event;
 use mio::{Interest, Registry, Token};

@@ -1,7 +1,7 @@
 //! One connection under load: it passes frames to its publisher or consumer, and deals with the rest itself.
 
 use anyhow::{Result, bail};
-use lepus::amqp::{Frame, FrameKind, Method, write_heartbeat};
+use lepus::protocols::amqp091::codec::{Frame, FrameKind, Method, write_heartbeat};
 
 use super::consumer::Consumer;
 use super::publisher::Publisher;

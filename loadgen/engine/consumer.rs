@@ -3,7 +3,8 @@
 use std::mem;
 
 use anyhow::{Result, ensure};
-use lepus::amqp::{ContentHeader, Method, TableView};
+use lepus::message::TableView;
+use lepus::protocols::amqp091::codec::{ContentHeader, Method};
 
 use super::board::LoadBoard;
 use super::recorder::Counts;

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 
 use anyhow::{Context, Result};
-use lepus::amqp::{Method, MethodId};
+use lepus::protocols::amqp091::codec::{Method, MethodId};
 use mio::Waker;
 
 use super::board::Shared;

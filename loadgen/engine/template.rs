@@ -1,7 +1,8 @@
 //! A publisher's frames, built once. Sending a message only patches the few bytes that differ, so the cost does not
 //! grow with the body.
 
-use lepus::amqp::{FRAME_OVERHEAD_BYTES, Method, Properties, write_content};
+use lepus::message::Properties;
+use lepus::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, write_content};
 
 use super::stamp::{PayloadHeader, STAMP_BYTES};
 use super::topology::{TopicKeys, Topology};

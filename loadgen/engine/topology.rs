@@ -1,7 +1,8 @@
 //! The queues, exchange and bindings of a load, and the routing keys that reach them. It removes only what it made.
 
 use anyhow::{Context, Result};
-use lepus::amqp::{Method, MethodId, ReplyCode, Table, TableView, Value};
+use lepus::message::{Table, TableView, Value};
+use lepus::protocols::amqp091::codec::{Method, MethodId, ReplyCode};
 
 use crate::client::{CHANNEL, Connection, Refusal};
 use crate::scenario::{Load, Routing};

@@ -6,8 +6,7 @@ use super::{
     Catalog, Command, Effects, Limit, Outcome, Password, PolicyKind, PolicySpec, Record,
     check_name, precondition_failed, queue_type_name,
 };
-use crate::amqp::Error;
-use crate::message::Name;
+use crate::base::{Error, Name};
 
 pub(super) struct Administration<'a> {
     pub catalog: &'a mut Catalog,

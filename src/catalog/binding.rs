@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::amqp::Table;
-use crate::message::Name;
+use crate::base::Name;
+use crate::message::Table;
 use crate::routing::{BindingArguments, Rule, Target};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -15,8 +15,8 @@ use super::{
     Binding, Catalog, DeclareRules, HiddenReplica, Membership, Password, PolicyKind, PolicySpec,
     QueueDef, Record,
 };
-use crate::amqp::{Error, Table};
-use crate::message::{ConnectionId, Name, QueueId, QueueKind, Timestamp};
+use crate::base::{ConnectionId, Error, Name, QueueId, Timestamp};
+use crate::message::{QueueKind, Table};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -292,7 +292,7 @@ impl Entry {
             .map(|Self { label, command }| {
                 command
                     .run(catalog, effects)
-                    .map_err(|Error { code, text }| Error::new(code, format!("{label}: {text}")))
+                    .map_err(|Error { kind, text }| Error::new(kind, format!("{label}: {text}")))
             })
             .collect()
     }

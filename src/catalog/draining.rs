@@ -10,10 +10,8 @@ use std::time::Duration;
 use super::record::DrainingQueueRecord;
 use super::topology::Topology;
 use super::{Change, Command, Outcome, QueueDef, Record};
-use crate::amqp::Error;
-use crate::message::{
-    DeadLetter, LogId, Name, QueueId, QueueKind, QueueRef, QueueSettings, Timestamp,
-};
+use crate::base::{Error, LogId, Name, QueueId, QueueRef, Timestamp};
+use crate::message::{DeadLetter, QueueKind, QueueSettings};
 
 impl QueueDef {
     /// Whether it has been deleted, and is kept only until its dead letters have left.

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use imbl::OrdSet;
 
+use super::declare_error::{DeclareSubject, Shown};
 use super::policy::Policies;
-use super::subject::{DeclareSubject, Shown};
 use super::{BindingDef, MAX_NAME_BYTES, Policy, QueueDef, precondition_failed};
-use crate::amqp::{Error, Properties, Table, Value};
+use crate::base::{Error, Name, QueueRef, SharedCounters};
 use crate::message::{
-    DeadLetter, Name, QueueKind, QueueRef, QueueSettings, SharedCounters, UnroutableKeys,
+    DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
 };
 use crate::routing::{HashOn, Matching, Router};
 
@@ -45,7 +45,7 @@ pub struct Exchange {
     pub delay_queue: Option<Arc<QueueDef>>,
     pub meters: Arc<SharedCounters>,
     pub unroutable_keys: Arc<UnroutableKeys>,
-    pub(super) matching: Matching,
+    pub matching: Matching,
     pub(super) router: Router,
     pub(super) bindings: OrdSet<Arc<BindingDef>>,
 }

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Command, Membership, Placement, QueueDef};
-use crate::message::NodeId;
+use crate::base::NodeId;
 
 /// A replica takes part in its group only while its data is of the catalog's generation, and that is not sealed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

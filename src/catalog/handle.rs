@@ -8,8 +8,7 @@ use std::sync::mpsc::{self, Receiver, SendError, Sender};
 use arc_swap::ArcSwap;
 
 use super::{Catalog, Command, Outcome};
-use crate::amqp::{Error, ReplyCode};
-use crate::message::SteadyTime;
+use crate::base::{Error, ErrorKind, SteadyTime};
 
 /// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
@@ -86,7 +85,7 @@ impl CatalogHandle {
             self.writer.send(CatalogMessage::Command(command, reply))
         {
             reply(Err(Error::new(
-                ReplyCode::ConnectionForced,
+                ErrorKind::Terminated,
                 "the broker is shutting down",
             )));
         }

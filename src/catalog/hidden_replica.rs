@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Change, Effects, Outcome, Placement, QueueDef, precondition_failed};
-use crate::amqp::Error;
-use crate::message::{Name, QueueId, QueueKind};
+use crate::base::{Error, Name, QueueId};
+use crate::message::QueueKind;
 
 /// A cluster stores this inside a command, so never change a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::roster::ClusterState;
+use super::members::ClusterState;
 use super::topology::Topology;
 use super::{
     Catalog, Change, Command, Defaults, Destination, Effects, Outcome, Placement, QueueDef,
     precondition_failed,
 };
-use crate::amqp::Error;
-use crate::message::{Name, NodeId, QueueId, QueueKind};
+use crate::base::{Error, Name, NodeId, QueueId};
+use crate::message::QueueKind;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {

@@ -3,16 +3,16 @@
 //! One writer applies deterministic commands and publishes immutable snapshots, which share all that did not change.
 //! Nothing here touches a disk, a clock or a message.
 
-mod access;
 mod administration;
 mod binding;
 mod command;
+mod declare_error;
 mod draining;
 mod exchange;
 mod generation;
 mod handle;
 mod hidden_replica;
-mod image;
+mod members;
 mod membership;
 mod password;
 mod pattern;
@@ -21,12 +21,11 @@ mod policy;
 mod queue;
 mod record;
 mod replay;
-mod roster;
 mod route;
 mod rules;
 mod setting;
 mod shared_defaults;
-mod subject;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod topology;
@@ -38,31 +37,29 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-pub use access::{Access, Permission, Resource};
-pub use binding::{Binding, BindingDef, Destination};
-pub use command::{Change, Command, Effects, Entry, Limit, Outcome};
-pub use exchange::{Exchange, delay_of};
-pub use generation::Generation;
-pub use handle::{CatalogHandle, CatalogMessage, Reply, SnapshotWriter};
-pub use hidden_replica::HiddenReplica;
-pub use image::CatalogSnapshot;
-pub use membership::Membership;
-pub use password::{Hashing, Password};
-pub use pattern::Pattern;
-pub use placement::Placement;
-pub use policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
-pub use queue::{QueueDef, queue_type_name, salvage_arguments};
-pub use record::Record;
-pub use replay::Unreadable;
-pub use roster::{Members, Origin};
-pub use route::{Explanation, Hop, Routes};
-pub use rules::DeclareRules;
-pub use user::{Permissions, TopicPermissions, User};
-pub use vhost::Vhost;
-
-use crate::amqp::{Error, ReplyCode};
+pub use self::binding::{Binding, BindingDef, Destination};
+pub use self::command::{Change, Command, Effects, Entry, Limit, Outcome};
+pub use self::exchange::{Exchange, delay_of};
+pub use self::generation::Generation;
+pub use self::handle::{CatalogHandle, CatalogMessage, Reply, SnapshotWriter};
+pub use self::hidden_replica::HiddenReplica;
+pub use self::members::{Members, Origin};
+pub use self::membership::Membership;
+pub use self::password::{Hashing, Password};
+pub use self::pattern::Pattern;
+pub use self::placement::Placement;
+pub use self::policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
+pub use self::queue::{QueueDef, queue_type_name, salvage_arguments};
+pub use self::record::Record;
+pub use self::replay::Unreadable;
+pub use self::route::{Explanation, Hop, Routes};
+pub use self::rules::DeclareRules;
+pub use self::snapshot::CatalogSnapshot;
+pub use self::user::{Permissions, TopicPermissions, User};
+pub use self::vhost::Vhost;
+use crate::base::{BootEpoch, ConnectionId, Error, ErrorKind, LogId, Name, QueueId, QueueRef};
 use crate::config::{Config, PasswordHashing, QueueType};
-use crate::message::{BootEpoch, ConnectionId, LogId, Name, QueueId, QueueKind, QueueRef};
+use crate::message::QueueKind;
 
 /// The global parameter that names the cluster.
 pub const CLUSTER_NAME: &str = "cluster_name";
@@ -82,7 +79,7 @@ pub struct Catalog {
     /// The owner, vhost and name of each exclusive queue.
     owned: OrdSet<(ConnectionId, Name, Name)>,
     allocator: QueueAllocator,
-    cluster: Option<Arc<roster::ClusterState>>,
+    cluster: Option<Arc<members::ClusterState>>,
     /// What the [`DeclareRules`] of the command being applied say. `None` between commands.
     default_group_size: Option<u16>,
 }
@@ -203,11 +200,6 @@ impl Catalog {
         user.filter(|_| admitted)
     }
 
-    /// `None` if the user may not open the vhost.
-    pub fn access(&self, user: &str, vhost: &str) -> Option<Access> {
-        Access::of(self.user(user)?, &self.vhost(vhost)?.name)
-    }
-
     /// A global parameter, as JSON text.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name).map(Arc::as_ref)
@@ -236,7 +228,7 @@ impl Catalog {
     }
 
     fn user_mut(&mut self, name: &str) -> Result<&mut User, Error> {
-        let no_user = || Error::new(ReplyCode::NotFound, format!("no user '{name}'"));
+        let no_user = || Error::new(ErrorKind::NotFound, format!("no user '{name}'"));
         self.users
             .get_mut(name)
             .map(Arc::make_mut)
@@ -294,15 +286,15 @@ impl QueueAllocator {
 }
 
 fn no_vhost(name: &str) -> Error {
-    Error::new(ReplyCode::NotFound, format!("no vhost '{name}'"))
+    Error::new(ErrorKind::NotFound, format!("no vhost '{name}'"))
 }
 
 fn precondition_failed(text: impl Into<String>) -> Error {
-    Error::new(ReplyCode::PreconditionFailed, text.into())
+    Error::new(ErrorKind::PreconditionFailed, text.into())
 }
 
-fn access_refused(text: impl Into<String>) -> Error {
-    Error::new(ReplyCode::AccessRefused, text.into())
+pub fn access_refused(text: impl Into<String>) -> Error {
+    Error::new(ErrorKind::AccessRefused, text.into())
 }
 
 /// AMQP cannot carry a longer name, but HTTP can.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fancy_regex::{BytesMode, Expr, Regex, RegexBuilder};
 
 use super::precondition_failed;
-use crate::amqp::Error;
+use crate::base::Error;
 
 const MAX_SOURCE_BYTES: usize = 16 * 1024;
 const MAX_COMPILED_BYTES: usize = 2 * 1024 * 1024;

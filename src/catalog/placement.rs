@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Generation};
-use crate::amqp::{Table, Value};
-use crate::message::{ConnectionId, LogId, NodeId, QueueKind, QueueRef, ShardId};
+use crate::base::{ConnectionId, LogId, NodeId, QueueRef, ShardId};
+use crate::message::{QueueKind, Table, Value};
 
 const DEFAULT_GROUP_SIZE: usize = 3;
 /// Marks an owner as a connection of another node.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::setting::{Setting, check_retry_delays, named_fields, unsuitable_policy_keys};
 use super::{Pattern, QueueDef, check_name, precondition_failed};
-use crate::amqp::{Error, Table, Value};
-use crate::message::{Name, QueueKind};
+use crate::base::{Error, Name};
+use crate::message::{QueueKind, Table, Value};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum PolicyKind {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::declare_error::{DeclareSubject, Shown};
 use super::policy::{self, Policies};
 use super::setting::{Setting, check_retry_delays, named_fields};
-use super::subject::{DeclareSubject, Shown};
 use super::{Placement, Policy, PolicyKind, precondition_failed};
-use crate::amqp::{Error, Table, Value};
+use crate::base::{ConnectionId, Error, Name, QueueRef};
 use crate::message::{
-    ConnectionId, DeadLetter, DelayedRetry, Name, Overflow, QueueKind, QueueMetrics, QueueRef,
-    QueueSettings, RetryOn,
+    DeadLetter, DelayedRetry, Overflow, QueueKind, QueueMetrics, QueueSettings, RetryOn, Table,
+    Value,
 };
 use crate::routing::Seen;
 

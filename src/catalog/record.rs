@@ -10,8 +10,8 @@ use super::{
     BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
     TopicPermissions, User, Vhost, queue_type_name,
 };
-use crate::amqp::Table;
-use crate::message::Name;
+use crate::base::Name;
+use crate::message::Table;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {

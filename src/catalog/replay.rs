@@ -11,8 +11,8 @@ use super::{
     ApplyTo, BindingDef, Catalog, Destination, Effects, Hashing, Password, Permissions, Policy,
     PolicyKind, PolicySpec, Record, TopicPermissions, User, Vhost, precondition_failed,
 };
-use crate::amqp::{Error, ReplyCode};
-use crate::message::{LogId, Name, QueueId, QueueKind, QueueRef};
+use crate::base::{Error, ErrorKind, LogId, Name, QueueId, QueueRef};
+use crate::message::QueueKind;
 use crate::routing::BindingArguments;
 
 /// An entry of the journal passed its checksum and still makes no sense.
@@ -37,7 +37,7 @@ impl Catalog {
             })?;
             match self.replay(&record, &mut effects) {
                 Err(Error {
-                    code: ReplyCode::NotFound,
+                    kind: ErrorKind::NotFound,
                     text,
                 }) => {
                     tracing::warn!(entry, why = text, "skipped a record of the catalog")

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use super::{BindingDef, Exchange, Vhost, delay_of};
-use crate::amqp::Properties;
-use crate::message::{Name, QueueRef};
+use crate::base::{Name, QueueRef};
+use crate::message::Properties;
 use crate::routing::{Router, Seen, Target};
 
 /// The queues of one message. Keep one and use it again, and routing does not allocate.

@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, Command, Effects, Outcome, QueueDef, precondition_failed};
-use crate::amqp::Error;
+use crate::base::Error;
 use crate::config::Declares;
 use crate::message::QueueKind;
 

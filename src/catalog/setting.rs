@@ -4,9 +4,8 @@
 use std::fmt;
 
 use super::MAX_NAME_BYTES;
-use super::subject::Shown;
-use crate::amqp::{Table, Value};
-use crate::message::QueueKind;
+use super::declare_error::Shown;
+use crate::message::{QueueKind, Table, Value};
 
 /// Ten years, as in RabbitMQ.
 const MAX_MILLIS: i64 = 315_360_000_000;

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Catalog, Defaults, queue_type_name};
-use crate::amqp::Error;
-use crate::message::NodeId;
+use crate::base::{Error, NodeId};
 
 /// What each member's configuration said at its last start.
 pub type ConfiguredDefaults = BTreeMap<NodeId, Defaults>;

@@ -8,8 +8,8 @@ use super::{
     Binding, BindingDef, Catalog, Change, Command, Destination, Effects, MAX_NAME_BYTES, Outcome,
     QueueDef, Record, Vhost, access_refused, check_name, precondition_failed,
 };
-use crate::amqp::{Error, Table};
-use crate::message::{ConnectionId, Name, QueueId, QueueKind, QueueSettings};
+use crate::base::{ConnectionId, Error, Name, QueueId};
+use crate::message::{QueueKind, QueueSettings, Table};
 
 impl Vhost {
     /// Whether a command would change nothing, as with an equivalent redeclare, and so need not go to the writer.

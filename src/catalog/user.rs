@@ -5,8 +5,7 @@ use std::sync::Arc;
 use imbl::OrdMap;
 
 use super::{Password, Pattern};
-use crate::amqp::Error;
-use crate::message::{Name, Quota};
+use crate::base::{Error, Name, Quota};
 
 #[derive(Clone, Debug)]
 pub struct User {

@@ -10,8 +10,8 @@ use super::policy::{self, Policies};
 use super::{
     BindingDef, Change, Destination, Exchange, Policy, PolicyKind, QueueDef, precondition_failed,
 };
-use crate::amqp::{Error, ReplyCode, Table};
-use crate::message::{ConnectionId, Name, QueueId, QueueKind, Quota, SharedCounters};
+use crate::base::{ConnectionId, Error, ErrorKind, Name, QueueId, Quota, SharedCounters};
+use crate::message::{QueueKind, Table};
 use crate::routing::{HashMap, SmallMap, Target};
 
 #[derive(Clone, Debug)]
@@ -320,7 +320,7 @@ impl Vhost {
              on another connection or the exclusive property value does not match that of the original declaration.",
             self.name
         );
-        Error::new(ReplyCode::ResourceLocked, text)
+        Error::new(ErrorKind::Locked, text)
     }
 
     fn unbind_all(&mut self, destination: &Destination, sources: &mut Vec<Name>) {
@@ -343,7 +343,7 @@ impl Vhost {
 
     fn not_found(&self, kind: &str, name: &str) -> Error {
         Error::new(
-            ReplyCode::NotFound,
+            ErrorKind::NotFound,
             format!("no {kind} '{name}' in vhost '{}'", self.name),
         )
     }

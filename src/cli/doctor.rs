@@ -1,6 +1,8 @@
 //! `lepus doctor`: checks whether this host can run the broker, and run it fast, and says what to change.
 //! It changes nothing itself, and leaves no file behind.
 
+use crate::config::Environment;
+
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -10,8 +12,6 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
-
-use crate::config::Environment;
 
 const EXAMPLES: &str = "\
 Run it as the broker's user and under its limits. The exit status is 1 if a check fails, and 0 if there is only advice.

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use fastrand::Rng;
 
 use super::repair::{self, QueueRow};
+use crate::base::{LogId, QueueRef};
 use crate::catalog::{Placement, QueueDef};
-use crate::cluster::control::{self, StoredMember};
+use crate::cluster::metadata::{self, StoredMember};
 use crate::cluster::progress::SavedProgress;
-use crate::cluster::queues::{log_id, owner_of, salvage};
-use crate::message::{LogId, QueueKind, QueueRef};
-use crate::store::repair::{MessageCounts, Messages, QueueEdit, Repair};
+use crate::message::QueueKind;
+use crate::queues::quorum::{log_id, owner_of, salvage};
+use crate::storage::repair::{MessageCounts, Messages, QueueEdit, Repair};
 
 /// A damaged replica's messages move up by a random number from this range. Their own numbers are
 /// uncertain, and a leader that sends a snapshot must not take one of them for one of its own.
@@ -48,7 +49,7 @@ impl MemberDirectory {
         if repair.records().is_empty() {
             repair.has_served_in_cluster() || SavedProgress::read(path).next().is_some()
         } else {
-            control::is_member(repair.records())
+            metadata::is_member(repair.records())
         }
     }
 

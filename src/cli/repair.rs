@@ -12,10 +12,10 @@ use anyhow::Context;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::member_directory::{MemberDirectory, Recovery};
+use crate::base::{BootEpoch, Name, QueueRef};
 use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, salvage_arguments};
 use crate::config::Environment;
-use crate::message::{BootEpoch, Name, QueueRef};
-use crate::store::repair::{MessageCounts, Repair};
+use crate::storage::repair::{MessageCounts, Repair};
 
 const EXAMPLES: &str = "\
 The exit status is 0 if the directory is whole or has been repaired, and 1 if it is damaged or cannot be checked.

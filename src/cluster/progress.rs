@@ -10,9 +10,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::{Deserialize, Serialize};
 
-use super::link::{ClusterId, Incarnation};
-use crate::message::{LogId, NodeId};
-use crate::store::{DataDir, LogEnd, LogMetrics, PeersFile};
+use super::links::{ClusterId, Incarnation};
+use crate::base::{LogId, NodeId};
+use crate::storage::{DataDir, LogEnd, LogMetrics, PeersFile};
 
 /// No part of it ever falls, for as long as a node keeps its id in one cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -237,7 +237,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::message::BootEpoch;
+    use crate::base::BootEpoch;
 
     const NODE: NodeId = NodeId(1);
     const CLUSTER: Option<ClusterId> = Some(ClusterId(7));

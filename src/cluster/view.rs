@@ -2,11 +2,12 @@
 
 use std::sync::OnceLock;
 
-use super::control::replacement::{self, Loss};
-use super::link::{Links, NodeStats};
+use super::Links;
+use super::links::NodeStats;
+use super::metadata::replacement::{self, Loss};
+use crate::base::{Name, NodeId};
 use crate::catalog::{Catalog, CatalogHandle};
 use crate::config::NodeName;
-use crate::message::{Name, NodeId};
 
 pub struct Cluster {
     me: NodeId,

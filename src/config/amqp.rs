@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::overrides::ListenerFlag;
+use super::ListenerFlag;
 use super::settings::Settings;
 use super::value::{ANY, Limit, Size};
 

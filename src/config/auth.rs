@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::peer::{CertificateLogin, SanType};
 use super::settings::Settings;
-use super::value::{Secret, keywords};
+use super::value::keywords;
+use super::{CertificateLogin, SanType, Secret};
 
 #[derive(Clone, Debug)]
 pub struct Auth {

@@ -17,7 +17,7 @@ use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ParsedExtension;
 
 use super::client_verifier::ClientVerifier;
-use super::tls::{ClientCertificates, Tls};
+use super::{ClientCertificates, Tls};
 
 /// The TLS identity of a listener. Clones share it, so a reload reaches every thread.
 #[derive(Clone)]

@@ -17,7 +17,7 @@ use rustls::{
 };
 
 use super::certificates::Certificate;
-use super::tls::{ClientCertificates, Tls};
+use super::{ClientCertificates, Tls};
 
 #[derive(Debug)]
 pub(super) struct ClientVerifier {

@@ -5,9 +5,9 @@
 //! other stops the start, since it may be what keeps the broker safe. No message quotes a value: it may be a password.
 
 use super::erlang_term::Term;
-use super::foreign;
 use super::problem::Origin;
 use super::settings::Settings;
+use super::unsupported_keys;
 use super::value::MAX_MILLIS;
 
 /// Parameters of the application `rabbit` that `rabbitmq.conf` has under the same name.
@@ -280,11 +280,13 @@ fn is_harmless(application: &str, parameter: &str) -> bool {
     let starts_with_any = |starts: &[&str]| starts.iter().any(|start| parameter.starts_with(start));
     match application {
         "rabbit" => {
-            parameter == "log" || starts_with_any(HARMLESS_IN_RABBIT) || foreign::is_idle(parameter)
+            parameter == "log"
+                || starts_with_any(HARMLESS_IN_RABBIT)
+                || unsupported_keys::is_idle(parameter)
         }
         "rabbitmq_management" => {
             parameter == "sample_retention_policies"
-                || foreign::is_idle(&format!("management.{parameter}"))
+                || unsupported_keys::is_idle(&format!("management.{parameter}"))
                     && !parameter.starts_with("oauth")
         }
         "kernel" => starts_with_any(HARMLESS_IN_KERNEL),

@@ -6,10 +6,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::environment::Environment;
 use super::problem::Origin;
 use super::settings::Settings;
-use super::{erlang, foreign};
+use super::{Environment, erlang, unsupported_keys};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_KEY_BYTES: usize = 512;
@@ -164,7 +163,8 @@ fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
                     settings.warn_at(origin.clone(), text);
                 }
                 let is_password = key.ends_with("_pass") || key.ends_with(".password");
-                if is_password && value.starts_with("encrypted:") && !foreign::is_idle(key) {
+                if is_password && value.starts_with("encrypted:") && !unsupported_keys::is_idle(key)
+                {
                     let text = format!(
                         "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
                     );

@@ -3,12 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use super::environment::Environment;
-use super::overrides::ListenerFlag;
 use super::problem::Origin;
 use super::settings::Settings;
-use super::tls::Tls;
 use super::value::{ANY, Size, Value, keywords};
+use super::{Environment, ListenerFlag, Tls};
 
 /// The interface for metrics where the files name none. The container sets it, and a file can still narrow it.
 const PROMETHEUS_IP: &str = "LEPUS_PROMETHEUS_IP";

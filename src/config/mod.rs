@@ -13,7 +13,6 @@ mod environment;
 mod erlang;
 mod erlang_term;
 mod file;
-mod foreign;
 mod http;
 mod log;
 mod overrides;
@@ -24,6 +23,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod unsupported_keys;
 mod value;
 mod vhost_defaults;
 
@@ -32,28 +32,29 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use alarms::{Alarms, DiskLimit, MemoryWatermark};
-pub use amqp::Amqp;
-pub use auth::{Auth, Mechanism, PasswordHashing, Seed};
-pub use certificates::{CertificateError, Certificates, Expiry, crypto_provider};
-pub use cluster::{Clustering, NodeName};
-pub use declares::Declares;
-pub use environment::Environment;
-pub use http::{Api, Http, Metrics};
-pub use log::{Log, LogFormat, LogOutput};
-pub use overrides::{ListenerFlag, Overrides};
-pub use peer::{
+pub use self::alarms::{Alarms, DiskLimit, MemoryWatermark};
+pub use self::amqp::Amqp;
+pub use self::auth::{Auth, Mechanism, PasswordHashing, Seed};
+pub use self::certificates::{CertificateError, Certificates, Expiry, crypto_provider};
+pub use self::cluster::{Clustering, NodeName};
+pub use self::declares::Declares;
+pub use self::environment::Environment;
+pub use self::http::{Api, Http, Metrics};
+pub use self::log::{Log, LogFormat, LogOutput};
+pub use self::overrides::{ListenerFlag, Overrides};
+pub use self::peer::{
     CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name,
     protocol_name,
 };
-pub use problem::{Error, Warning};
-pub use scrub::Scrub;
-pub use tls::{ClientCertificates, Tls};
-pub use value::{Secret, parse_size};
-pub use vhost_defaults::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
-
-use settings::Settings;
-use value::keywords;
+pub use self::problem::{Error, Warning};
+pub use self::scrub::Scrub;
+use self::settings::Settings;
+pub use self::tls::{ClientCertificates, Tls};
+use self::value::keywords;
+pub use self::value::{Secret, parse_size};
+pub use self::vhost_defaults::{
+    DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector,
+};
 
 const BUSY_POLL: &str = "busy_poll_us";
 
@@ -122,7 +123,7 @@ impl Config {
         env.apply(&mut settings);
 
         let mut config = Config::read(&mut settings, &overrides, &env);
-        foreign::judge_unread(&mut settings);
+        unsupported_keys::judge_unread(&mut settings);
         let (effective, warnings) = settings.finish()?;
         config.effective = effective;
         Ok((config, warnings))

@@ -6,8 +6,9 @@ use std::mem;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::problem::{Error, Origin, Warning};
+use super::problem::Origin;
 use super::value::{Limit, Millis, Value};
+use super::{Error, Warning};
 
 /// A file that is not a configuration at all would otherwise give an error for each of its lines.
 const MAX_ERRORS: usize = 20;

@@ -6,8 +6,9 @@ use rustls::crypto::ring::ALL_CIPHER_SUITES;
 use rustls::version::{TLS12, TLS13};
 use rustls::{CipherSuite, SupportedCipherSuite};
 
+use super::Secret;
 use super::settings::{Settings, bare};
-use super::value::{Secret, keywords};
+use super::value::keywords;
 
 #[derive(Clone, Debug)]
 pub struct Tls {

@@ -2,7 +2,8 @@
 
 use super::auth::read_pattern;
 use super::settings::{Settings, unescape};
-use super::value::{Limit, MAX_MILLIS, Secret, Value, Word, parse_size};
+use super::value::{Limit, MAX_MILLIS, Value, Word};
+use super::{Secret, parse_size};
 
 #[derive(Clone, Debug)]
 pub struct VhostDefaults {

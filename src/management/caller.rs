@@ -5,11 +5,12 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::server::Peer;
+use super::http::server::Peer;
 use super::{Error, Result};
-use crate::catalog::{Access, Catalog, User};
+use crate::auth::Access;
+use crate::base::Name;
+use crate::catalog::{Catalog, User};
 use crate::config::Auth;
-use crate::message::Name;
 
 #[derive(Clone, Debug)]
 pub enum Caller {

@@ -8,14 +8,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::document::{Document, Fields, rated};
 use super::json::from_table;
-use super::peers::{Answer, Question};
+use super::projection::{Document, Fields, rated};
 use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, Trend, per_second, sample_period};
+use super::rpc::{Answer, Question};
 use super::{Error, RequestContext, Result, UserTag};
+use crate::base::{ConnectionId, Name, NodeId};
+use crate::client::{ChannelReport, ConnectionReport, ConsumerReport};
 use crate::cluster::Member;
-use crate::connection::{ChannelReport, ConnectionReport, ConsumerReport};
-use crate::message::{ConnectionId, Name, NodeId};
 
 const LISTING_KEPT: Duration = Duration::from_secs(120);
 

@@ -5,11 +5,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::json::{Object, missing};
 use super::{Error, Result};
+use crate::base::Name;
 use crate::catalog::{
     ApplyTo, Binding, Catalog, Command, Destination, Hashing, Limit, Password, PolicyKind,
     PolicySpec,
 };
-use crate::message::{Name, QueueKind};
+use crate::message::QueueKind;
 
 pub const VHOST_LIMITS: [(&str, Limit); 2] = [
     ("max-connections", Limit::VhostConnections),

@@ -5,7 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use crate::amqp::{self, ReplyCode};
+use crate::base::{Error as BrokerError, ErrorKind};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
@@ -71,12 +71,13 @@ impl Error {
     }
 }
 
-impl From<amqp::Error> for Error {
-    fn from(amqp::Error { code, text }: amqp::Error) -> Self {
-        match code {
-            ReplyCode::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
-            ReplyCode::AccessRefused => Self::not_authorized(text),
-            ReplyCode::ResourceError | ReplyCode::ConnectionForced | ReplyCode::InternalError => {
+impl From<BrokerError> for Error {
+    fn from(error: BrokerError) -> Self {
+        let BrokerError { kind, text } = error;
+        match kind {
+            ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
+            ErrorKind::AccessRefused => Self::not_authorized(text),
+            ErrorKind::Unavailable | ErrorKind::Terminated | ErrorKind::Internal => {
                 Self::unavailable(text)
             }
             _ => Self::bad_request(text),

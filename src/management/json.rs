@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde_json::{Map, Value};
 
 use super::{Error, Result};
-use crate::amqp::{self, Table};
+use crate::message::{self, Table};
 
 /// The text of a body or file. A byte order mark decides the encoding, which is otherwise UTF-8.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
@@ -198,17 +198,17 @@ fn to_table(fields: &Map<String, Value>) -> Table {
         .collect()
 }
 
-fn to_field(value: &Value) -> amqp::Value {
+fn to_field(value: &Value) -> message::Value {
     match value {
-        Value::Null => amqp::Value::Void,
-        Value::Bool(truth) => amqp::Value::Bool(*truth),
+        Value::Null => message::Value::Void,
+        Value::Bool(truth) => message::Value::Bool(*truth),
         Value::Number(number) => number.as_i64().map_or_else(
-            || amqp::Value::F64(number.as_f64().unwrap_or_default()),
-            amqp::Value::I64,
+            || message::Value::F64(number.as_f64().unwrap_or_default()),
+            message::Value::I64,
         ),
         Value::String(text) => text.as_str().into(),
-        Value::Array(items) => amqp::Value::Array(items.iter().map(to_field).collect()),
-        Value::Object(fields) => amqp::Value::Table(to_table(fields)),
+        Value::Array(items) => message::Value::Array(items.iter().map(to_field).collect()),
+        Value::Object(fields) => message::Value::Table(to_table(fields)),
     }
 }
 
@@ -221,20 +221,20 @@ pub fn from_table(table: &Table) -> Value {
     )
 }
 
-pub fn from_field(value: &amqp::Value) -> Value {
+pub fn from_field(value: &message::Value) -> Value {
     match value {
-        amqp::Value::Bool(truth) => (*truth).into(),
-        amqp::Value::F32(number) => (*number).into(),
-        amqp::Value::F64(number) => (*number).into(),
-        amqp::Value::Decimal { scale, value } => {
+        message::Value::Bool(truth) => (*truth).into(),
+        message::Value::F32(number) => (*number).into(),
+        message::Value::F64(number) => (*number).into(),
+        message::Value::Decimal { scale, value } => {
             (f64::from(*value) / 10f64.powi((*scale).into())).into()
         }
-        amqp::Value::String(bytes) | amqp::Value::Bytes(bytes) => {
+        message::Value::String(bytes) | message::Value::Bytes(bytes) => {
             String::from_utf8_lossy(bytes).into()
         }
-        amqp::Value::Timestamp(seconds) => (*seconds).into(),
-        amqp::Value::Array(items) => items.iter().map(from_field).collect(),
-        amqp::Value::Table(table) => from_table(table),
+        message::Value::Timestamp(seconds) => (*seconds).into(),
+        message::Value::Array(items) => items.iter().map(from_field).collect(),
+        message::Value::Table(table) => from_table(table),
         other => other.as_i64().into(),
     }
 }

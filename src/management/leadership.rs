@@ -7,10 +7,11 @@ use foldhash::HashMap;
 
 use super::RequestContext;
 use super::nodes::{Nodes, majority_of};
-use super::peers::{Answer, Question};
+use super::rpc::{Answer, Question};
+use crate::base::NodeId;
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Member;
-use crate::message::{GroupMembers, NodeId, is_majority};
+use crate::message::{GroupMembers, is_majority};
 
 /// A replica that is further behind than this stays a follower.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use serde_json::Value;
 
-use super::document::{Columns, Document, Shortcut};
+use super::projection::{Columns, Document, Shortcut};
 use super::{Error, RequestContext, Result};
 use crate::catalog::Pattern;
 

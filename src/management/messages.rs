@@ -4,12 +4,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
 use super::commands::one_of;
-use super::gateway::Fetched;
+use super::direct_client::Fetched;
 use super::json::{Object, from_table};
 use super::{Error, Result};
-use crate::amqp::Properties;
 use crate::catalog::MAX_NAME_BYTES;
-use crate::message::Message;
+use crate::message::{Message, Properties};
 
 /// What the body of a publish asks for.
 pub struct Outgoing {

@@ -1,20 +1,18 @@
 //! The HTTP side of the broker, on a thread of its own. It reads counts from shared meters and definitions from the
 //! catalog's snapshot, and asks the shards only about connections and messages.
 
-mod actor;
 pub mod api;
-pub mod call;
 mod caller;
 pub mod clients;
 pub mod commands;
 mod console;
+pub mod definition_json;
 pub mod definitions;
-pub mod document;
-pub mod entries;
+mod diagnostics;
+pub mod direct_client;
 mod error;
-mod figures;
-pub mod gateway;
-mod insight;
+mod format;
+mod http;
 pub mod json;
 mod leadership;
 mod lease;
@@ -22,27 +20,25 @@ pub mod listing;
 pub mod messages;
 mod nodes;
 pub mod parameters;
-mod peers;
+pub mod projection;
 pub mod prometheus;
 pub mod rates;
-pub mod server;
-mod service;
-pub mod site;
+mod request_context;
+mod rpc;
 
 use std::sync::Arc;
 
-pub use actor::RequestContext;
-pub use caller::{Caller, UserTag};
-pub use definitions::{boot_command, check_first_start};
-pub use error::{Error, Result};
-pub use service::{Running, Sockets};
-
+pub use self::caller::{Caller, UserTag};
+use self::clients::Listings;
+pub use self::definitions::{boot_command, check_first_start};
+use self::diagnostics::Diagnostics;
+use self::direct_client::DirectClient;
+pub use self::error::{Error, Result};
+pub use self::http::{Running, Sockets};
+use self::rates::Rates;
+pub use self::request_context::RequestContext;
 use crate::config::Config;
 use crate::shard::{Listener, NodeState};
-use clients::Listings;
-use gateway::DirectClient;
-use insight::Diagnostics;
-use rates::Rates;
 
 /// What all requests share.
 pub struct ManagementState {

@@ -1,10 +1,10 @@
 //! The nodes as this one sees them at one moment, and where among them a queue is. A lone node is a cluster of one, so
 //! that what is built on this has no second case.
 
+use crate::base::NodeId;
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::Member;
-use crate::cluster::link::LinkListener;
-use crate::message::NodeId;
+use crate::cluster::links::LinkListener;
 use crate::shard::NodeState;
 
 const LONE_ID: NodeId = NodeId(1);

@@ -2,8 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-pub use crate::catalog::CLUSTER_NAME;
-use crate::catalog::{Catalog, Command};
+use crate::catalog::{CLUSTER_NAME, Catalog, Command};
 use crate::config::Config;
 
 pub const CLUSTER_TAGS: &str = "cluster_tags";

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 
-use super::document::{Fields, rated};
+use super::projection::{Fields, rated};
+use crate::base::{Counter, LocalCounters, QueueId, SharedCounters};
 use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::config::Config;
-use crate::message::{Counter, LocalCounters, QueueId, SharedCounters};
 use crate::shard::NodeState;
 
 /// The time between samples. A rate covers between one and two of these, so never more than the configured interval.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use super::{ConsumerAddress, QueueId, QueueRef, ShardId, SteadyTime};
+use crate::base::{ConsumerAddress, QueueId, QueueRef, ShardId, SteadyTime};
 
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
@@ -273,7 +273,7 @@ impl Drop for TransitCharge {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::LogId;
+    use crate::base::LogId;
 
     const NOW: SteadyTime = SteadyTime(1000);
     const HALF: usize = MIN_LIMIT_BYTES / 2;

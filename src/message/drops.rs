@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{AtomicCounter, Name, SteadyTime};
+use crate::base::{AtomicCounter, Name, SteadyTime};
 
 /// How many sources a shard remembers.
 const MAX_RECENT: usize = 64;

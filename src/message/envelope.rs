@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 
-use super::Meta;
-use crate::amqp::{Error, Properties, ReplyCode, Value, ValueView};
+use super::{Meta, Properties, Value, ValueView};
+use crate::base::{Error, ErrorKind};
 
 /// RabbitMQ's limit on a TTL: ten years.
 const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
@@ -177,7 +177,7 @@ pub fn header_keys<'a>(
 ) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, Error> {
     let not_an_array = || {
         Error::new(
-            ReplyCode::PreconditionFailed,
+            ErrorKind::PreconditionFailed,
             format!("invalid message: the header '{header}' must be an array"),
         )
     };
@@ -200,7 +200,7 @@ fn parse_expiration(text: &[u8]) -> Result<Duration, Error> {
         .ok_or_else(|| {
             let allowed = format!("a whole number of milliseconds from 0 to {MAX_EXPIRATION_MS}");
             Error::new(
-                ReplyCode::PreconditionFailed,
+                ErrorKind::PreconditionFailed,
                 format!("invalid expiration '{text}': it must be {allowed}"),
             )
         })
@@ -209,7 +209,7 @@ fn parse_expiration(text: &[u8]) -> Result<Duration, Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::amqp::Table;
+    use crate::message::Table;
 
     #[test]
     fn stored_form_is_stable() {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConsumerAddress, LARGE_MESSAGE_BYTES, Seq, SharedMessage};
-use crate::amqp::{Error, ReplyCode};
+use super::{LARGE_MESSAGE_BYTES, SharedMessage};
+use crate::base::{ConsumerAddress, Error, ErrorKind, Seq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -92,23 +92,23 @@ impl Reply {
         };
         match self {
             Self::Refused(Refusal::InExclusiveUse) => {
-                refusal(ReplyCode::AccessRefused, "in exclusive use")
+                refusal(ErrorKind::AccessRefused, "in exclusive use")
             }
-            Self::Refused(Refusal::InUse) => refusal(ReplyCode::PreconditionFailed, "in use"),
-            Self::Refused(Refusal::NotEmpty) => refusal(ReplyCode::PreconditionFailed, "not empty"),
+            Self::Refused(Refusal::InUse) => refusal(ErrorKind::PreconditionFailed, "in use"),
+            Self::Refused(Refusal::NotEmpty) => refusal(ErrorKind::PreconditionFailed, "not empty"),
             Self::Refused(Refusal::Unreachable) => {
-                refusal(ReplyCode::NotFound, "is on a node that is down")
+                refusal(ErrorKind::NotFound, "is on a node that is down")
             }
             Self::Refused(Refusal::NoMajority) => refusal(
-                ReplyCode::ResourceError,
+                ErrorKind::Unavailable,
                 "cannot reach a majority of its replicas, so the request was not carried out",
             ),
             Self::Refused(Refusal::Interrupted) => refusal(
-                ReplyCode::PreconditionFailed,
+                ErrorKind::PreconditionFailed,
                 "lost its leader during the request, which may or may not take effect",
             ),
             Self::Gone => Err(Error::new(
-                ReplyCode::NotFound,
+                ErrorKind::NotFound,
                 format!("no queue '{queue}' in vhost '{vhost}'"),
             )),
             _ => Ok(self),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Timestamp;
+use crate::base::Timestamp;
 
 /// A message's index entry, packed into 16 bytes because a deep queue keeps one for each message.
 ///

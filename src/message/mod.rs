@@ -5,49 +5,38 @@ mod delivery_budget;
 mod drops;
 mod envelope;
 mod event;
-mod hint_map;
-mod id;
+mod fields;
 mod meta;
-mod meter;
 mod outbox;
-pub mod pages;
-mod receipts;
+mod properties;
+mod queue_metrics;
 mod replicas;
 mod request;
-mod seq_map;
-mod seq_set;
 mod settings;
-mod time;
-mod totals;
+mod shard_counters;
+mod unconfirmed;
+mod unroutable_keys;
 
-pub use delivery_budget::{
+pub use self::delivery_budget::{
     BUDGET_POLL_INTERVAL, DeliveryBudget, LARGE_MESSAGE_BYTES, SharedMessage, TransitCharge,
 };
-pub use drops::{DropReason, Dropped, Drops};
-pub use envelope::{Message, RoutingKeys, header_keys};
-pub use event::{Delivery, Event, Events, Payload, Refusal, Reply};
-pub use hint_map::LastKeyMap;
-pub use id::{
-    BootEpoch, ChannelId, ConnectionId, ConsumerAddress, ConsumerId, LogId, NodeId, QueueId,
-    QueueRef, Seq, ShardId,
+pub use self::drops::{DropReason, Dropped, Drops};
+pub use self::envelope::{Message, RoutingKeys, header_keys};
+pub use self::event::{Delivery, Event, Events, Payload, Refusal, Reply};
+pub use self::fields::{
+    ArrayView, EncodedTable, Fault, MAX_SHORT_STRING_BYTES, MAX_TABLE_DEPTH, Reader, Table,
+    TableView, Value, ValueView, Writer,
 };
-pub use meta::{DeliveryState, Meta};
-pub use meter::{
-    AtomicCounter, Counter, Gauge, LocalCounters, Permit, QueueMetrics, Quota, SharedCounters,
-    UnroutableKeys,
-};
-pub use outbox::{Outbox, Sent};
-pub use receipts::{Confirm, Unconfirmed};
-pub use replicas::{GroupMembers, LogPosition, ReplicaReport, is_majority};
-pub use request::{
+pub use self::meta::{DeliveryState, Meta};
+pub use self::outbox::{Outbox, Sent};
+pub use self::properties::Properties;
+pub use self::queue_metrics::QueueMetrics;
+pub use self::replicas::{GroupMembers, LogPosition, ReplicaReport, is_majority};
+pub use self::request::{
     ConsumerOptions, Publish, PublishPayload, QueueRequest, Request, Requests, Settlement,
     WINDOW_BYTES,
 };
-pub use seq_map::SeqMap;
-pub use seq_set::SeqSet;
-pub use settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
-pub use time::{Deadline, Now, SteadyTime, Timestamp};
-pub use totals::{DeadLetterStrategy, ShardCounters};
-
-/// A name of a vhost, user, exchange or queue. Cloning it copies no text.
-pub type Name = std::sync::Arc<str>;
+pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
+pub use self::shard_counters::{DeadLetterStrategy, ShardCounters};
+pub use self::unconfirmed::{Confirm, Unconfirmed};
+pub use self::unroutable_keys::UnroutableKeys;

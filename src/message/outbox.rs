@@ -4,9 +4,10 @@ use std::mem;
 use std::num::NonZeroU64;
 
 use super::{
-    ConsumerAddress, DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, LogId, Message, Meta,
-    Publish, QueueRef, QueueRequest, Request, Requests, ShardId, SharedMessage,
+    DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, Message, Meta, Publish, QueueRequest,
+    Request, Requests, SharedMessage,
 };
+use crate::base::{ConsumerAddress, LogId, QueueRef, ShardId};
 
 /// A batch whose buffer grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
@@ -282,7 +283,8 @@ fn grown_to<T: Default>(batches: &mut Vec<T>, index: u16) -> &mut T {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::message::{ConnectionId, Delivery, QueueId, Seq, Settlement};
+    use crate::base::{ConnectionId, QueueId, Seq};
+    use crate::message::{Delivery, Settlement};
 
     fn client() -> ConsumerAddress {
         ConnectionId {

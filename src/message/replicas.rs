@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::NodeId;
+use crate::base::NodeId;
 
 /// A group's configuration, as Raft has applied it. Each list is sorted. This is part of the data format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

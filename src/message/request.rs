@@ -4,7 +4,8 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConsumerAddress, Event, Meta, QueueId, Reply, Seq};
+use super::{Event, Meta, Reply};
+use crate::base::{ConsumerAddress, QueueId, Seq};
 
 /// The most bytes of deliveries that a consumer may have on their way to its socket.
 pub const WINDOW_BYTES: u32 = 512 << 10;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Name, Timestamp};
+use crate::base::{Name, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct QueueSettings {

@@ -6,10 +6,10 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
+use crate::base::{NodeId, QueueId, SteadyTime};
 use crate::catalog::{self, Catalog, Change, SnapshotWriter};
-use crate::cluster::control::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
-use crate::cluster::link::{Links, Routes};
-use crate::message::{NodeId, QueueId, SteadyTime};
+use crate::cluster::links::{Links, Routes};
+use crate::cluster::metadata::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
 use crate::shard::{NodeState, ShardMessage};
 
 pub struct CatalogOutput {

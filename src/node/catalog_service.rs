@@ -13,15 +13,15 @@ use anyhow::{Context, anyhow};
 
 use super::catalog_writer::CatalogWriter;
 use super::joining::{self, Joining};
-use super::member::ReplicatedCatalog;
+use super::replicated_catalog::ReplicatedCatalog;
+use crate::base::{BootEpoch, Name, SteadyTime};
 use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Command, Reply};
-use crate::cluster::link::{Event, Links, MembershipView, Status};
-use crate::cluster::{Cluster, control};
+use crate::cluster::links::{Event, Links, MembershipView, Status};
+use crate::cluster::{Cluster, metadata};
 use crate::config::Config;
 use crate::management;
-use crate::message::{BootEpoch, Name, SteadyTime};
 use crate::shard::NodeState;
-use crate::store::{DataDir, Journal};
+use crate::storage::{DataDir, Journal};
 
 /// Bounds how long the first command of a batch waits for the last.
 const BATCH_MAIL: usize = 512;
@@ -121,7 +121,7 @@ impl CatalogService {
         now: SteadyTime,
         start_links: impl FnOnce(LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)>,
     ) -> anyhow::Result<Self> {
-        if config.clustering.is_wanted || control::is_member(records) {
+        if config.clustering.is_wanted || metadata::is_member(records) {
             let (joining, handle, cluster) =
                 Joining::open(config, boot, journal, records, now, start_links)
                     .map_err(joining::explain)?;

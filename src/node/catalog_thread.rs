@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::catalog_service::{Boot, CatalogService, LinkSetup, Phase};
+use super::{Boot, CatalogService, LinkSetup, Phase};
+use crate::base::{Now, SteadyTime, SystemClock};
 use crate::catalog::CatalogHandle;
 use crate::cluster::Cluster;
-use crate::cluster::link::{self, Event, Links};
+use crate::cluster::links::{self, Event, Links};
 use crate::config::Config;
-use crate::message::{Now, SteadyTime};
-use crate::runtime::{self, SystemClock};
+use crate::runtime;
 use crate::shard::NodeState;
-use crate::store::{DataDir, Journal};
+use crate::storage::{DataDir, Journal};
 
 /// A signal came while the node was waiting for others.
 #[derive(Debug, thiserror::Error)]
@@ -134,7 +134,7 @@ fn start_links(config: &Config, setup: LinkSetup) -> anyhow::Result<(Links, Rece
             catalog.wake();
         }
     });
-    let options = link::Options {
+    let options = links::Options {
         listener,
         secret,
         own: setup.own,

@@ -4,17 +4,16 @@
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use crate::amqp::{Error, ReplyCode};
+use crate::base::{ConnectionId, Error, ErrorKind, SteadyTime};
 use crate::catalog::{
     Catalog, CatalogHandle, CatalogMessage, Change, Command, Effects, Outcome, Record, Reply,
     SnapshotWriter,
 };
-use crate::message::{ConnectionId, SteadyTime};
-use crate::store::{self, Journal};
+use crate::storage::{self, Journal};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A [`store::Error`] that a method returns is fatal. After a failed sync nobody knows what the disk
+/// A [`storage::Error`] that a method returns is fatal. After a failed sync nobody knows what the disk
 /// holds, so neither a success nor a refusal would be true, and the batch gets no answers.
 pub struct CatalogWriter {
     /// Always what was last published.
@@ -46,7 +45,7 @@ impl CatalogWriter {
     }
 
     /// For use before the shards start. They find its queues in the snapshot, so nobody is told.
-    pub fn apply_now(&mut self, command: Command) -> Result<Verdict, store::Error> {
+    pub fn apply_now(&mut self, command: Command) -> Result<Verdict, storage::Error> {
         let verdict = self.commit_alone(&command, &mut drop)?;
         self.compact()?;
         Ok(verdict)
@@ -63,7 +62,7 @@ impl CatalogWriter {
         commands: Vec<(Command, Reply)>,
         now: SteadyTime,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<(), store::Error> {
+    ) -> Result<(), storage::Error> {
         if commands.is_empty() && self.next_timeout().is_none_or(|due| now < due) {
             return Ok(());
         }
@@ -94,7 +93,7 @@ impl CatalogWriter {
         &mut self,
         command: &Command,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Verdict, store::Error> {
+    ) -> Result<Verdict, storage::Error> {
         match self.commit([command], on_change) {
             Ok(mut verdicts) => Ok(verdicts.swap_remove(0)),
             Err(error) if error.is_fatal() => Err(error),
@@ -104,7 +103,7 @@ impl CatalogWriter {
                     self.unreleased.push(*owner);
                 }
                 let text = format!("the change could not be stored: {error}");
-                Ok(Err(Error::new(ReplyCode::ResourceError, text)))
+                Ok(Err(Error::new(ErrorKind::Unavailable, text)))
             }
         }
     }
@@ -113,7 +112,7 @@ impl CatalogWriter {
         &mut self,
         commands: impl IntoIterator<Item = &'a Command>,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Vec<Verdict>, store::Error> {
+    ) -> Result<Vec<Verdict>, storage::Error> {
         let (mut next, mut effects) = (self.catalog.clone(), Effects::default());
         let outcomes = commands
             .into_iter()
@@ -135,7 +134,7 @@ impl CatalogWriter {
         Ok(outcomes)
     }
 
-    fn compact(&mut self) -> Result<(), store::Error> {
+    fn compact(&mut self) -> Result<(), storage::Error> {
         if self.journal.wants_rewrite() {
             let records = self.catalog.records();
             match self.journal.rewrite(records.iter().map(Record::encode)) {
@@ -156,10 +155,10 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::amqp::Table;
+    use crate::base::BootEpoch;
     use crate::catalog::Defaults;
-    use crate::message::BootEpoch;
-    use crate::store::{BlockingDir, BlockingFile, DataDir};
+    use crate::message::Table;
+    use crate::storage::{BlockingDir, BlockingFile, DataDir};
 
     fn open(path: &Path) -> (CatalogWriter, CatalogHandle) {
         let data_dir = DataDir::open(path, 1).unwrap();
@@ -318,13 +317,13 @@ mod tests {
             let log = log.clone();
             batch.push((
                 command,
-                Box::new(move |outcome| log.send(outcome.map_err(|error| error.code)).unwrap()),
+                Box::new(move |outcome| log.send(outcome.map_err(|error| error.kind)).unwrap()),
             ));
         }
         writer.apply_batch(batch, SteadyTime(0), &mut drop).unwrap();
         assert!(logged.try_iter().eq([
             Ok(Outcome::Created),
-            Err(ReplyCode::ResourceError),
+            Err(ErrorKind::Unavailable),
             Ok(Outcome::Created)
         ]));
         assert_eq!(

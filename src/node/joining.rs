@@ -10,20 +10,20 @@ use anyhow::{Context, anyhow, bail};
 use fastrand::Rng;
 
 use super::catalog_output::CatalogOutput;
-use super::catalog_service::{Boot, LinkSetup};
-use super::member::ReplicatedCatalog;
+use super::replicated_catalog::ReplicatedCatalog;
+use super::{Boot, LinkSetup};
+use crate::base::{Name, SteadyTime};
 use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, Effects, Members};
 use crate::cluster::Cluster;
-use crate::cluster::control::formation::{self, Step};
-use crate::cluster::control::{self, Identity, MetadataRaft, RaftStorage, TICK};
-use crate::cluster::link::{
+use crate::cluster::links::{
     ClusterId, Event, Expulsion, Incarnation, Links, MembershipView, Status,
 };
+use crate::cluster::metadata::formation::{self, Step};
+use crate::cluster::metadata::{self, Identity, MetadataRaft, RaftStorage, TICK};
 use crate::cluster::progress::KnownProgress;
 use crate::config::Config;
 use crate::management;
-use crate::message::{Name, SteadyTime};
-use crate::store::Journal;
+use crate::storage::Journal;
 
 /// How long a node with data looks for an existing cluster before it founds one.
 const LOOK_AROUND: Duration = Duration::from_secs(1);
@@ -64,8 +64,8 @@ impl Joining {
     ) -> anyhow::Result<(Self, CatalogHandle, Cluster)> {
         let mut random = Rng::with_seed(boot.seed);
         let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
-        let has_data = !records.is_empty() && !control::is_member(records);
-        let mut ledger = if control::is_member(records) {
+        let has_data = !records.is_empty() && !metadata::is_member(records);
+        let mut ledger = if metadata::is_member(records) {
             RaftStorage::load(journal, records)
                 .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
         } else {
@@ -258,7 +258,7 @@ pub fn explain(error: anyhow::Error) -> anyhow::Error {
 
 pub fn new_identity(shard_count: u16, sponsor: Option<Name>, random: &mut Rng) -> Identity {
     Identity {
-        id: control::new_node_id(random),
+        id: metadata::new_node_id(random),
         cluster: None,
         shard_count,
         sponsor,

@@ -6,8 +6,8 @@ mod catalog_service;
 mod catalog_thread;
 mod catalog_writer;
 mod joining;
-mod member;
 mod progress_threads;
+mod replicated_catalog;
 mod shards;
 mod start_over;
 
@@ -15,20 +15,20 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{process, thread};
 
-use acceptor::Acceptor;
 use anyhow::Context;
-pub use catalog_service::{Boot, CatalogService, LinkSetup, Phase};
-use catalog_thread::{CatalogThread, Interrupted};
-use progress_threads::ProgressThreads;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use shards::Shards;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use self::acceptor::Acceptor;
+pub use self::catalog_service::{Boot, CatalogService, LinkSetup, Phase};
+use self::catalog_thread::{CatalogThread, Interrupted};
+use self::progress_threads::ProgressThreads;
+use self::shards::Shards;
 use crate::config::{Certificates, Config};
 use crate::shard::{NodeState, ResourceMonitor};
-use crate::store::DataDir;
+use crate::storage::DataDir;
 use crate::{management, runtime};
 
 /// How often memory and disk are measured.
@@ -63,7 +63,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let resources = ResourceMonitor::new(&config.alarms, data_dir.path());
     let mut broker = NodeState::new(
         config,
-        Arc::new(runtime::SystemClock),
+        Arc::new(crate::base::SystemClock),
         catalog.handle.clone(),
         resources,
         shard_count,

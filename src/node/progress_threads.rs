@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle, Thread};
 use std::time::{Duration, Instant};
 
 use crate::cluster::Cluster;
-use crate::cluster::link::{Links, Status};
-use crate::store::{DataDir, LogMetrics, PeersFile};
+use crate::cluster::links::{Links, Status};
+use crate::storage::{DataDir, LogMetrics, PeersFile};
 
 /// A busy node sends no more than one extra status in this time.
 const REPORT_INTERVAL: Duration = Duration::from_millis(20);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::runtime::{self, Uring};
 use crate::shard::{LogSetup, NodeState, Shard, ShardMessage};
-use crate::store::DataDir;
+use crate::storage::DataDir;
 
 /// How long clients get to answer `connection.close` at a stop.
 const GRACE: Duration = Duration::from_secs(2);

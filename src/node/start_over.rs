@@ -6,9 +6,9 @@ use std::{env, fs, process};
 use anyhow::Context;
 
 use super::joining::new_identity;
-use crate::cluster::control::RaftStorage;
-use crate::message::{LogId, Name};
-use crate::store::{DataDir, Journal};
+use crate::base::{LogId, Name};
+use crate::cluster::metadata::RaftStorage;
+use crate::storage::{DataDir, Journal};
 
 /// Makes a stopped node blank, and runs it again in this process, to join the cluster of `sponsor`.
 pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {

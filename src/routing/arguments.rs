@@ -1,7 +1,7 @@
 //! The arguments of a binding in one canonical form, so that neither their order nor the width that a client chose
 //! for an integer makes two bindings differ.
 
-use crate::amqp::{EncodedTable, Table, Value};
+use crate::message::{EncodedTable, Table, Value};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BindingArguments(EncodedTable);

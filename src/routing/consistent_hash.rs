@@ -4,8 +4,8 @@
 //! The functions here decide which queue holds which key, so a change to them reorders users' messages on upgrade.
 
 use super::{InvalidRule, Rule, SmallMap, Target};
-use crate::amqp::{Properties, Value};
-use crate::message::Name;
+use crate::base::Name;
+use crate::message::{Properties, Value};
 
 pub(super) const MAX_WEIGHT: u32 = 1_000_000;
 

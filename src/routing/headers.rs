@@ -1,7 +1,7 @@
 //! The condition that a binding of a headers exchange puts on a message.
 
 use super::{InvalidRule, same_value};
-use crate::amqp::{Table, TableView, Value};
+use crate::message::{Table, TableView, Value};
 
 #[derive(Debug)]
 pub(super) struct Condition {

@@ -13,17 +13,16 @@ mod topic;
 
 use std::sync::Arc;
 
-pub use arguments::{BindingArguments, same_value};
-pub use consistent_hash::HashOn;
-pub use seen::Seen;
-pub use small_map::SmallMap;
-pub use target::Target;
-
-use crate::amqp::Properties;
-use consistent_hash::Members;
-use headers::Condition;
-use target::Targets;
-use topic::Trie;
+pub use self::arguments::{BindingArguments, same_value};
+pub use self::consistent_hash::HashOn;
+use self::consistent_hash::Members;
+use self::headers::Condition;
+pub use self::seen::Seen;
+pub use self::small_map::SmallMap;
+pub use self::target::Target;
+use self::target::Targets;
+use self::topic::Trie;
+use crate::message::Properties;
 
 /// A persistent hash map with a fast hasher that is seeded at random.
 pub type HashMap<K, V> =

@@ -1,7 +1,7 @@
 //! Where bindings lead.
 
 use super::SmallMap;
-use crate::message::{Name, QueueRef};
+use crate::base::{Name, QueueRef};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Target {

@@ -3,8 +3,8 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::amqp::{Table, Value};
-use crate::message::{LogId, QueueId, QueueRef};
+use crate::base::{LogId, QueueId, QueueRef};
+use crate::message::{Table, Value};
 
 fn with_rule<R>(key: &str, arguments: &Table, queue: u64, act: impl FnOnce(Rule) -> R) -> R {
     let target = &Target::Queue(QueueRef {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use glommio::{GlommioError, LocalExecutorBuilder, Placement};
 use rustix::process::{Resource, getrlimit};
 
+use super::busy_poll::BusyPoll;
 use super::task;
-use super::vigil::BusyPoll;
 
 /// In effect never: tasks give way by themselves, for the reason that [`task`] gives.
 const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);

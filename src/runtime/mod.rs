@@ -3,8 +3,8 @@
 //! A shard reaches the machine only through the traits here: [`Runtime`], [`Socket`],
 //! [`Disk`](disk::Disk) and [`Clock`]. The seeded simulation implements the same traits.
 
-mod blocks;
-mod clock;
+mod aligned_buf;
+mod busy_poll;
 mod direct_file;
 pub mod disk;
 mod executor;
@@ -14,20 +14,18 @@ mod socket;
 mod task;
 mod timer;
 mod uring;
-mod vigil;
 
 use std::io;
 use std::path::Path;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-pub use blocks::AlignedBuf;
-pub use clock::{Clock, SystemClock};
-pub use executor::{StartError, run_pinned, usable_cpus};
-pub use inbox::Inbox;
-pub use listener::listen;
-pub use socket::{AcceptedSocket, PeerState, Socket};
-pub use uring::Uring;
+pub use self::aligned_buf::AlignedBuf;
+pub use self::executor::{StartError, run_pinned, usable_cpus};
+pub use self::inbox::Inbox;
+pub use self::listener::listen;
+pub use self::socket::{AcceptedSocket, PeerState, Socket};
+pub use self::uring::Uring;
 
 /// What one shard needs of the thread that it runs on.
 pub trait Runtime: 'static {

@@ -16,9 +16,9 @@ use std::time::{Duration, Instant};
 use glommio::io::{PollState, PollableFd};
 use rustix::event::{EventfdFlags, eventfd};
 
+use super::busy_poll::BusyPoll;
 use super::timer::Timer;
-use super::vigil::BusyPoll;
-use super::{Clock, SystemClock};
+use crate::base::{Clock, SystemClock};
 
 /// How long a busy task may keep the ring's submissions and completions waiting.
 const SLICE: Duration = Duration::from_micros(200);

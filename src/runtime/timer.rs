@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::{Clock, SystemClock};
+use crate::base::{Clock, SystemClock};
 
 /// A far deadline is approached in steps, which keeps it within what the ring's timers can express.
 const MAX_SLEEP: Duration = Duration::from_secs(3600);

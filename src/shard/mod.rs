@@ -1,48 +1,33 @@
 //! One core's loop. It joins sockets to connections and queues to their logs, and trades batches with other shards.
 //! It is a single task that never waits in the middle of a turn, so nothing in it needs a lock.
 
-mod answers;
-mod broker;
-mod forwarder;
-mod group;
-mod host;
-mod leader;
-mod line;
-mod lines;
-mod mail;
+mod cluster_events;
+mod inboxes;
+mod node_state;
 mod recovery;
-mod resident;
-mod resources;
-mod site;
-mod sites;
-mod staging;
-mod tenant;
-mod timers;
-mod transport;
+mod resource_monitor;
 
 use std::future::poll_fn;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-pub use broker::{Listener, NodeState, ShardMetrics};
-pub use forwarder::DeadLetterPublisher;
 use futures_lite::future::yield_now;
-pub use host::Partition;
-use lines::ConnectionTable;
-pub use mail::{Inboxes, ShardMessage};
-pub use recovery::LogSetup;
-pub use resources::ResourceMonitor;
-pub use sites::ClusterQueues;
 
+pub use self::inboxes::{Inboxes, ShardMessage};
+pub use self::node_state::{Listener, NodeState, ShardMetrics};
+pub use self::recovery::LogSetup;
+pub use self::resource_monitor::ResourceMonitor;
+use crate::base::{Deadline, LogId, Seq, ShardId};
 use crate::catalog::{Change, DeclareRules};
-use crate::connection::ShardContext;
-use crate::message::{
-    BUDGET_POLL_INTERVAL, Deadline, DeliveryBudget, DropReason, Events, LogId, Seq, ShardId,
-};
+use crate::client::ShardContext;
+use crate::message::{BUDGET_POLL_INTERVAL, DeliveryBudget, DropReason, Events};
+use crate::net::ConnectionTable;
+use crate::queues::dead_letter::DeadLetterPublisher;
+use crate::queues::{ClusterQueues, Partition};
 use crate::runtime::Runtime;
 use crate::runtime::disk::Disk;
-use crate::store::{self, Recovered};
+use crate::storage::{self, Recovered};
 
 /// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
 const BATCH_BYTES: usize = 128 << 10;
@@ -111,7 +96,7 @@ enum Stage {
     Quiescing(Option<mpsc::Sender<()>>),
     Stopped,
     /// A log has failed, so nothing more may be confirmed.
-    Failed(store::Error),
+    Failed(storage::Error),
 }
 
 impl<R: Runtime> Shard<R> {
@@ -162,7 +147,7 @@ impl<R: Runtime> Shard<R> {
 
     /// Serves until told to stop, and returns once its logs are flushed. An error means that a log
     /// has failed, and the node must not go on.
-    pub async fn run(mut self) -> Result<(), store::Error> {
+    pub async fn run(mut self) -> Result<(), storage::Error> {
         let broker = self.broker.clone();
         let meters = &broker.shard_meters[usize::from(self.id.0)];
         loop {
@@ -199,7 +184,7 @@ impl<R: Runtime> Shard<R> {
         meters.disk_full.set(is_disk_full.into());
     }
 
-    async fn close_logs(mut self) -> Result<(), store::Error> {
+    async fn close_logs(mut self) -> Result<(), storage::Error> {
         for host in &mut self.hosts.all {
             host.close(&mut self.context);
         }

@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
-use super::host::Partition;
-use super::{ClusterQueues, NodeState, ShardMessage};
-use crate::cluster::queues::{RemoteConsumerShard, ReplicaLimits, owner_of};
+use super::{NodeState, ShardMessage};
+use crate::base::{BootEpoch, LogId, Seq, ShardId};
 use crate::config::Scrub;
-use crate::message::{BootEpoch, LogId, Seq, ShardId};
+use crate::queues::proxy::RemoteConsumerShard;
+use crate::queues::quorum::{ReplicaLimits, owner_of};
+use crate::queues::{ClusterQueues, Partition};
 use crate::runtime::Runtime;
-use crate::store::{DataDir, Options, ScrubOptions, Store};
+use crate::storage::{DataDir, Options, ScrubOptions, Store};
 
 /// What the shards need to know in order to open their logs.
 #[derive(Clone, Debug)]

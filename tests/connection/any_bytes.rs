@@ -6,14 +6,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use lepus::amqp::{Frame, Method, PROTOCOL_HEADER, Table, TableView, Value};
+use lepus::base::{BootEpoch, ConnectionId, Now, QueueId, Seq, ShardId};
 use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
+use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
-use lepus::connection::{Connection, Peer, Server, ShardContext};
-use lepus::message::{
-    BootEpoch, ConnectionId, Delivery, Event, Now, QueueId, Request, Seq, ShardId,
+use lepus::message::{Delivery, Event, Request, Table, TableView, Value};
+use lepus::protocols::amqp091::Connection;
+use lepus::protocols::amqp091::codec::{Frame, Method, PROTOCOL_HEADER};
+use lepus::queues::engine::{
+    DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget,
 };
-use lepus::queue::{DeadLetterResult, DeadMessage, Effect, Effects, Queue, Stored, WorkBudget};
 
 /// A catalog with the default user and vhost.
 static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
@@ -21,7 +23,7 @@ static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
         Config::default(),
         Catalog::new(BootEpoch(1), 1, Defaults::default()),
     );
-    let seed = lepus::management::boot_command(&config, &catalog, true).unwrap();
+    let seed = lepus::management::definitions::boot_command(&config, &catalog, true).unwrap();
     catalog
         .apply(&seed, &mut catalog::Effects::default())
         .unwrap();

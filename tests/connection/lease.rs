@@ -1,8 +1,8 @@
 //! What a connection does while its node's definitions may be out of date.
 
-use lepus::amqp::{Method, MethodId, Table};
 use lepus::catalog::Command;
-use lepus::message::{Event, QueueRequest};
+use lepus::message::{Event, QueueRequest, Table};
+use lepus::protocols::amqp091::codec::{Method, MethodId};
 
 use crate::script::{Script, ack, get};
 

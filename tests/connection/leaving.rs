@@ -1,10 +1,9 @@
 //! A client hangs up or closes while something of its own waits.
 
-use lepus::amqp::{FrameKind, Method, MethodId};
-use lepus::connection::Alarm;
-use lepus::message::{
-    ConsumerAddress, Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement,
-};
+use lepus::base::ConsumerAddress;
+use lepus::client::Alarm;
+use lepus::message::{Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement};
+use lepus::protocols::amqp091::codec::{FrameKind, Method, MethodId};
 
 use crate::script::{Asked, CHANNEL_CLOSE, CONNECTION_CLOSE, Script, ack, get};
 

@@ -10,7 +10,8 @@ mod script;
 mod withheld;
 
 use fastrand::Rng;
-use lepus::amqp::{Frame, Method, MethodId, Properties, Table, Value, write_content};
+use lepus::message::{Properties, Table, Value};
+use lepus::protocols::amqp091::codec::{Frame, Method, MethodId, write_content};
 
 const CHANNELS: u16 = 3;
 

@@ -1,11 +1,10 @@
 //! A purge on its way to a quorum queue whose leader changes. The test plays the leaders.
 
-use lepus::cluster::queues::wire::{self, PeerMessage, ProxyRequest, ProxyResponse};
-use lepus::cluster::queues::{PeerOutbox, PendingPublishes, ProxyContext, QueueProxy};
-use lepus::message::{
-    ConnectionId, ConsumerAddress, Event, NodeId, Outbox, QueueId, QueueMetrics, QueueRequest,
-    Refusal, Reply, Settlement, ShardId, SteadyTime,
-};
+use lepus::base::{ConnectionId, ConsumerAddress, NodeId, QueueId, ShardId, SteadyTime};
+use lepus::message::{Event, Outbox, QueueMetrics, QueueRequest, Refusal, Reply, Settlement};
+use lepus::queues::PeerOutbox;
+use lepus::queues::proxy::{PendingPublishes, ProxyContext, QueueProxy};
+use lepus::queues::wire::{self, PeerMessage, ProxyRequest, ProxyResponse};
 
 const LEADER: NodeId = NodeId(2);
 const CLIENT: ConnectionId = ConnectionId {

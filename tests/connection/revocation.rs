@@ -1,7 +1,7 @@
 //! A message reaches a connection before the news that its user has lost access.
 
-use lepus::amqp::MethodId;
 use lepus::catalog::Command;
+use lepus::protocols::amqp091::codec::MethodId;
 
 use crate::script::{Script, get};
 

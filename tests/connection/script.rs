@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lepus::amqp::{Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, Table, write_content};
+use lepus::base::{BootEpoch, ConnectionId, ConsumerAddress, Now, QueueId, Seq, ShardId};
 use lepus::catalog::{self, Catalog, Command, Defaults};
+use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
-use lepus::connection::{Connection, Peer, Server, ShardContext};
-use lepus::message::{
-    BootEpoch, ConnectionId, ConsumerAddress, Delivery, Event, Message, Now, QueueId, QueueRequest,
-    Reply, Request, Seq, ShardId,
+use lepus::message::{Delivery, Event, Message, QueueRequest, Reply, Request, Table};
+use lepus::protocols::amqp091::Connection;
+use lepus::protocols::amqp091::codec::{
+    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, write_content,
 };
 
 const NO_PROPERTIES: &[u8] = &[0, 0];
@@ -44,7 +45,7 @@ impl Script {
     pub fn new() -> Self {
         let config = Config::default();
         let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
-        let seed = lepus::management::boot_command(&config, &catalog, true).unwrap();
+        let seed = lepus::management::definitions::boot_command(&config, &catalog, true).unwrap();
         catalog
             .apply(&seed, &mut catalog::Effects::default())
             .unwrap();

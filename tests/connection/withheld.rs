@@ -1,7 +1,7 @@
 //! Messages reach a connection while its node may have missed a revocation.
 
-use lepus::amqp::{FrameKind, Method, MethodId};
 use lepus::message::{Event, QueueRequest, Reply, Settlement};
+use lepus::protocols::amqp091::codec::{FrameKind, Method, MethodId};
 
 use crate::revocation::revoke_read;
 use crate::script::{CHANNEL_CLOSE, Script, ack, get};

@@ -12,7 +12,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use lepus::amqp::{Method, MethodId};
+use lepus::protocols::amqp091::codec::{Method, MethodId};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 

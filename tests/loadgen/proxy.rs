@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 
-use lepus::amqp::{ContentHeader, Frame, FrameKind, MethodId};
+use lepus::protocols::amqp091::codec::{ContentHeader, Frame, FrameKind, MethodId};
 
 /// A method from the broker, with its content if it has any.
 pub struct Command {

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::amqp::{Table, Value};
 use lepus::catalog::{ApplyTo, Command, Membership, PolicyKind, PolicySpec, QueueDef};
-use lepus::message::QueueKind;
+use lepus::message::{QueueKind, Table, Value};
 use lepus::shard::{NodeState, ShardMessage};
 
 use crate::audit::MessageId;

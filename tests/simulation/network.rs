@@ -7,10 +7,10 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::cluster::link::{
+use lepus::base::Now;
+use lepus::cluster::links::{
     Action, Endpoint, EndpointConfig, Event, LinkError, Links, Protocols, StreamId,
 };
-use lepus::message::Now;
 use lepus::node::LinkSetup;
 
 use crate::node::{Crash, node_name};

@@ -6,11 +6,11 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use fastrand::Rng;
+use lepus::base::{BootEpoch, Now, Seq};
 use lepus::config::{Config, NodeName};
-use lepus::message::{BootEpoch, Now, Seq};
 use lepus::node::{Boot, CatalogService, Phase};
 use lepus::shard::{LogSetup, NodeState, ResourceMonitor, ShardMessage};
-use lepus::store::Journal;
+use lepus::storage::Journal;
 
 use crate::fake_disk::FakeDisk;
 use crate::network::Network;
@@ -296,7 +296,7 @@ impl Node {
         if let Some(error) = process.shards.iter().find_map(ShardThread::take_failure) {
             // A stop that finds no room for the last acks says so, and counts as a crash.
             let is_stopping = matches!(process.stage, Stage::ClosingLogs);
-            let is_full = matches!(error, lepus::store::Error::Full { .. });
+            let is_full = matches!(error, lepus::storage::Error::Full { .. });
             assert!(is_stopping && is_full, "a log has failed: {error}");
             self.process = Some(process);
             return self.crash(Crash::Kill, network);

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::cluster::queues::ReplicaLimits;
-use lepus::store::Options;
+use lepus::queues::quorum::ReplicaLimits;
+use lepus::storage::Options;
 
 use crate::faults::Fault;
 

@@ -13,11 +13,11 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use fastrand::Rng;
-use lepus::message::ShardId;
+use lepus::base::{Clock, ShardId};
+use lepus::runtime::Runtime;
 use lepus::runtime::disk::Disk;
-use lepus::runtime::{Clock, Runtime};
 use lepus::shard::{LogSetup, NodeState, Shard};
-use lepus::store;
+use lepus::storage;
 
 use crate::fake_disk::FakeDisk;
 
@@ -122,7 +122,7 @@ struct Executor {
     spawned: RefCell<Vec<Task>>,
     timer: Cell<Option<Duration>>,
     has_opened: Cell<bool>,
-    failure: Cell<Option<store::Error>>,
+    failure: Cell<Option<storage::Error>>,
 }
 
 struct FakeRuntime {
@@ -208,7 +208,7 @@ impl ShardThread {
     }
 
     /// Why one of its logs has failed.
-    pub fn take_failure(&self) -> Option<store::Error> {
+    pub fn take_failure(&self) -> Option<storage::Error> {
         self.executor.failure.take()
     }
 

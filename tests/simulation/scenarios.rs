@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use lepus::base::NodeId;
 use lepus::catalog::{Command, Membership, QueueDef};
-use lepus::message::NodeId;
 use lepus::shard::NodeState;
 
 use crate::clients::{Clients, Environment, scripted};

@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use lepus::runtime::{AcceptedSocket, Clock, Inbox, PeerState, Socket};
+use lepus::base::Clock;
+use lepus::runtime::{AcceptedSocket, Inbox, PeerState, Socket};
 
 use crate::runtime::FakeClock;
 

@@ -2,10 +2,10 @@
 
 use futures_lite::future::pending;
 use lepus::runtime::disk::Disk;
-use lepus::store::format::frame::{BLOCK_BYTES, Frame, Kind, Notes};
-use lepus::store::format::segment::{Index, Start, file_name};
-use lepus::store::repair::DamagedSegment;
-use lepus::store::{Options, Store};
+use lepus::storage::format::frame::{BLOCK_BYTES, Frame, Kind, Notes};
+use lepus::storage::format::segment::{Index, Start, file_name};
+use lepus::storage::repair::DamagedSegment;
+use lepus::storage::{Options, Store};
 
 use crate::fake_disk::FakeDisk;
 use crate::scheduler::{self, stillness};

@@ -3,9 +3,11 @@
 use std::task::Poll;
 
 use futures_lite::future::poll_fn;
-use lepus::message::{Meta, QueueId, Seq};
+use lepus::base::{QueueId, Seq};
+use lepus::message::Meta;
 use lepus::runtime::disk::Disk;
-use lepus::store::{Store, Target};
+use lepus::storage::Store;
+use lepus::storage::format::notes::Target;
 
 /// Bytes that no other message has, and that can be made again to check them.
 pub fn body(id: u64, bytes: usize) -> Vec<u8> {

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_lite::future::pending;
-use lepus::message::{Meta, QueueId, Seq};
+use lepus::base::{QueueId, Seq};
+use lepus::message::Meta;
 use lepus::runtime::disk::Disk;
-use lepus::store::format::frame::{BLOCK_BYTES, Header, Kind};
-use lepus::store::{Error, Options, ScrubOptions, Store, TransientRoom};
+use lepus::storage::format::frame::{BLOCK_BYTES, Header, Kind};
+use lepus::storage::{Error, Options, ScrubOptions, Store, TransientRoom};
 
 use crate::client::{body, publish, read, sync, try_read, until};
 use crate::fake_disk::FakeDisk;

@@ -23,7 +23,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use futures_lite::future::{pending, poll_fn};
 use lepus::runtime::disk::Disk;
-use lepus::store::{BlockingDir, BlockingFile};
+use lepus::storage::{BlockingDir, BlockingFile};
 
 const SECTOR_BYTES: usize = 512;
 const BLOCK_BYTES: usize = 4096;

@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use futures_lite::future;
-use lepus::message::{QueueId, Seq};
+use lepus::base::{QueueId, Seq};
 use lepus::runtime::disk::{DirectDisk, Disk, block_on};
-use lepus::store::{Error, Options, Recovered, Store};
+use lepus::storage::{Error, Options, Recovered, Store};
 
 use crate::client::{body, publish, read, sync, try_read, until};
 

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lepus::message::{DeliveryState, LogId, QueueId, Seq};
-use lepus::store::DataDir;
-use lepus::store::repair::Repair;
+use lepus::base::{LogId, QueueId, Seq};
+use lepus::message::DeliveryState;
+use lepus::storage::DataDir;
+use lepus::storage::repair::Repair;
 
 use crate::client::{body, publish, read, sync};
 use crate::real_disk::{damage_body, directory, session, small};
@@ -89,7 +90,7 @@ fn one_bad_body_costs_one_message_and_its_file_is_kept() {
             .into_iter()
             .eq((0..COUNT).filter(|&seq| seq != 17 && !is_acked(seq)))
     );
-    let returns = async |_: &_, found: std::collections::HashMap<_, lepus::store::Recovered>| {
+    let returns = async |_: &_, found: std::collections::HashMap<_, lepus::storage::Recovered>| {
         assert_eq!(
             found[&QueueId(1)]
                 .returns

@@ -4,13 +4,14 @@
 use std::sync::Arc;
 
 use super::{MembershipEditor, is_delay};
-use crate::amqp::Error;
-use crate::catalog::queue::{QueueDeclare, salvage_arguments};
-use crate::catalog::roster::ClusterState;
+use crate::base::{Error, Name, NodeId, QueueRef};
+use crate::catalog::members::ClusterState;
+use crate::catalog::queue::QueueDeclare;
 use crate::catalog::{
     Catalog, Command, Effects, Members, Outcome, Placement, QueueDef, precondition_failed,
+    salvage_arguments,
 };
-use crate::message::{Name, NodeId, QueueKind, QueueRef};
+use crate::message::QueueKind;
 
 /// A replica on disk may be of a later generation than a catalog that is damaged or old. A group
 /// that is founded anew without its cluster skips this many, so as to be later than both.

@@ -1,4 +1,5 @@
 use super::*;
+use crate::auth::{Permission, Resource};
 
 #[test]
 fn only_the_right_password_of_a_known_user_is_admitted() {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::*;
-use crate::message::NodeId;
+use crate::base::NodeId;
 
 const A: NodeId = NodeId(0xa << 44);
 const B: NodeId = NodeId(0xb << 44);

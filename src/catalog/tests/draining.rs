@@ -1,7 +1,7 @@
 //! The hidden queues: deleted ones that drain, and those of delayed exchanges.
 
 use super::*;
-use crate::message::{NodeId, Timestamp};
+use crate::base::{NodeId, Timestamp};
 
 const A: NodeId = NodeId(0xa << 44);
 const B: NodeId = NodeId(0xb << 44);

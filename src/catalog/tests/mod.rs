@@ -8,8 +8,9 @@ mod settings;
 mod topology;
 
 use super::*;
-use crate::amqp::{Properties, Table, Value};
-use crate::message::{QueueSettings, ShardId};
+use crate::base::ShardId;
+use crate::message::{Properties, QueueSettings, Table, Value};
+use crate::protocols::amqp091::codec::AmqpError;
 
 struct Rig {
     catalog: Catalog,
@@ -51,7 +52,10 @@ impl Rig {
         let version = self.catalog.version();
         let error = self.apply(command).unwrap_err();
         assert_eq!(
-            (error.code.number(), self.catalog.version()),
+            (
+                AmqpError::from(error.clone()).code.number(),
+                self.catalog.version()
+            ),
             (code, version),
             "{error}"
         );

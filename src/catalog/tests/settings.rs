@@ -1,8 +1,9 @@
 use std::time::Duration;
 
+use PolicyKind::{Operator, Ordinary};
+
 use super::*;
 use crate::message::{DelayedRetry, Overflow, RetryOn};
-use PolicyKind::{Operator, Ordinary};
 
 #[test]
 fn an_invalid_argument_is_named_and_makes_nothing() {

@@ -4,9 +4,9 @@
 mod client;
 mod cluster;
 mod definitions;
+mod diagnostics;
 mod failure;
 mod health;
-mod insight;
 mod lists;
 mod node;
 mod output;
@@ -23,9 +23,9 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use failure::{Result, Status};
-use output::{Formatter, Output};
-use session::Session;
+use self::failure::{Result, Status};
+use self::output::{Formatter, Output};
+use self::session::Session;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -114,7 +114,7 @@ enum Verb {
     #[command(flatten)]
     Queues(queues::Verb),
     #[command(flatten)]
-    Insight(insight::Verb),
+    Insight(diagnostics::Verb),
     #[command(flatten)]
     Users(users::Verb),
     #[command(flatten)]

@@ -12,8 +12,8 @@ use super::failure::{Result, Status};
 use super::output::{Output, Style, items, text};
 use super::session::Session;
 use super::{done, health};
+use crate::client::RABBITMQ_VERSION;
 use crate::config::parse_size;
-use crate::connection::RABBITMQ_VERSION;
 
 const WATERMARK_EXAMPLES: &str = "\
 Examples:

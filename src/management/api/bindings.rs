@@ -8,11 +8,11 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use sha2::{Digest, Sha256};
 
+use super::request::{ApiRequest, Reply};
+use crate::base::Name;
 use crate::catalog::{BindingDef, Command, Destination, Exchange, Vhost};
-use crate::management::call::{ApiRequest, Reply};
-use crate::management::document::{Document, Fields};
-use crate::management::{Error, RequestContext, Result, commands, entries};
-use crate::message::Name;
+use crate::management::projection::{Document, Fields};
+use crate::management::{Error, RequestContext, Result, commands, definition_json};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
@@ -25,7 +25,7 @@ impl Document for BindingIn {
     }
 
     fn describe(&self, actor: &RequestContext, fields: &mut Fields) {
-        entries::binding(&self.0, &self.1).describe(actor, fields);
+        definition_json::binding(&self.0, &self.1).describe(actor, fields);
         fields.put_with("properties_key", || properties_key(&self.1));
     }
 }

@@ -8,13 +8,13 @@ use axum::http::StatusCode;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
+use super::request::{self, ApiRequest, Reply};
+use crate::base::{Name, NodeId};
 use crate::catalog::{Command, HiddenReplica, Membership, Outcome, Pattern, Placement, QueueDef};
 use crate::config::NodeName;
-use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::one_of;
 use crate::management::json::Object;
 use crate::management::{Caller, Error, Result};
-use crate::message::{Name, NodeId};
 
 /// A stop drops the requests that are under way, so the answer gets a head start.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
@@ -48,7 +48,7 @@ pub async fn join(call: ApiRequest) -> Reply {
         .await
         .map_err(Error::bad_request)?
     {
-        return call::no_content();
+        return request::no_content();
     }
     tokio::spawn(async move {
         tokio::time::sleep(ANSWER_TIME).await;
@@ -81,7 +81,7 @@ pub async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
         call.run(replica_command(queue, &name, true))
             .await
             .map_err(Error::blaming_body)?;
-        return call::no_content();
+        return request::no_content();
     }
     let node = find_node(&call, &name).map_err(Error::blaming_body)?;
     if matches!(queue.placement, Placement::Replicas { .. }) && !is_on(node, queue) {
@@ -96,7 +96,7 @@ pub async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
         .and_then(|change| change.failure)
     {
         Some(why) => Err(Error::bad_request(why)),
-        None => call::no_content(),
+        None => request::no_content(),
     }
 }
 
@@ -142,7 +142,7 @@ pub async fn rebalance(call: ApiRequest) -> Reply {
         call.fields()
     }?;
     call.rebalance(chooser(&fields)?).await;
-    call::no_content()
+    request::no_content()
 }
 
 /// The catalog must always name a replica that has the messages, since a queue is deleted with the last that it names.
@@ -231,7 +231,7 @@ fn list(changes: Vec<Change>) -> Reply {
         let result = failure.unwrap_or_else(|| "ok".into());
         json!({ "vhost": queue.vhost, "name": queue.name, "size": size, "result": result })
     };
-    call::json(Value::from_iter(changes.into_iter().map(describe)))
+    request::json(Value::from_iter(changes.into_iter().map(describe)))
 }
 
 /// Whether a node has a replica, or one that is on its way in or out.

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use crate::management::call::{self, ApiRequest, Reply};
+use super::request::{self, ApiRequest, Reply};
 use crate::management::clients::{Connection, Consumer};
-use crate::management::document::{Columns, Document};
+use crate::management::projection::{Columns, Document};
 use crate::management::{Error, Result, UserTag};
 
 pub async fn list(call: ApiRequest) -> Reply {
@@ -18,7 +18,7 @@ pub async fn show(call: ApiRequest) -> Reply {
 pub async fn close(call: ApiRequest) -> Reply {
     call.close_connection(&named(&call, call.part("name")).await?, &reason(&call))
         .await?;
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn close_all_of_user(call: ApiRequest) -> Reply {
@@ -28,7 +28,7 @@ pub async fn close_all_of_user(call: ApiRequest) -> Reply {
     for connection in scope(&call).await? {
         call.close_connection(&connection, &reason(&call)).await?;
     }
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn channels(call: ApiRequest) -> Reply {

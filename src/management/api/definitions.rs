@@ -5,12 +5,12 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{HeaderValue, header};
 use serde_json::json;
 
-use crate::management::call::{self, ApiRequest, Reply};
+use super::request::{self, ApiRequest, Reply};
 use crate::management::json::missing;
 use crate::management::{Error, Result, definitions};
 
 pub async fn export(call: ApiRequest) -> Reply {
-    let mut response = call::streamed(definitions::export(&call, call.optional_part("vhost"))?);
+    let mut response = request::streamed(definitions::export(&call, call.optional_part("vhost"))?);
     if call.query("download").is_some() {
         let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
         response
@@ -26,9 +26,9 @@ pub async fn import(call: ApiRequest) -> Reply {
         .import(&file(&call).await?, call.optional_part("vhost"), dry_run)
         .await?;
     if dry_run || !report.warnings.is_empty() {
-        call::json(json!(report))
+        request::json(json!(report))
     } else {
-        call::no_content()
+        request::no_content()
     }
 }
 

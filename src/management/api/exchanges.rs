@@ -4,15 +4,14 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use super::request::{self, ApiRequest, Reply};
+use crate::base::{Counter, Name};
 use crate::catalog::{Command, Exchange, Vhost};
-use crate::management::call::{self, ApiRequest, Reply};
-use crate::management::document::{Document, Fields};
 use crate::management::json::from_table;
 use crate::management::messages::Outgoing;
+use crate::management::projection::{Document, Fields};
 use crate::management::rates::{EXCHANGE_STATS, Reading};
-use crate::management::{Error, RequestContext, commands, insight};
-use crate::message::Counter;
-use crate::message::Name;
+use crate::management::{Error, RequestContext, commands, diagnostics};
 
 /// An exchange, with the name of its vhost.
 pub struct ExchangeIn(pub Name, pub Arc<Exchange>);
@@ -60,7 +59,7 @@ impl Document for ExchangeIn {
             .of_exchange(exchange)
             .describe_stats(&[EXCHANGE_STATS], fields);
         if fields.with_stats {
-            fields.put_with("unroutable", || insight::unroutable_count(exchange));
+            fields.put_with("unroutable", || diagnostics::unroutable_count(exchange));
             fields.put_with("unroutable_keys", || {
                 exchange.unroutable_keys.newest_first()
             });
@@ -110,5 +109,5 @@ pub async fn publish(call: ApiRequest) -> Reply {
             &Outgoing::parse(&call.fields()?)?,
         )
         .await?;
-    call::json(json!({ "routed": routed }))
+    request::json(json!({ "routed": routed }))
 }

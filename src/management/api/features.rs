@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::management::call::{self, ApiRequest, Reply};
+use super::request::{self, ApiRequest, Reply};
 use crate::management::{Error, parameters};
 
 /// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
@@ -27,16 +27,16 @@ const FLAGS: [(&str, &str); 8] = [
 ];
 
 pub async fn cluster_name(call: ApiRequest) -> Reply {
-    call::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
+    request::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
 }
 
 pub async fn rename_cluster(call: ApiRequest) -> Reply {
     call.run(parameters::set(
-        parameters::CLUSTER_NAME,
+        crate::catalog::CLUSTER_NAME,
         &call.fields()?.required_text("name")?.into(),
     ))
     .await?;
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn flags(call: ApiRequest) -> Reply {
@@ -55,7 +55,7 @@ pub async fn flags(call: ApiRequest) -> Reply {
 pub async fn enable(call: ApiRequest) -> Reply {
     match call.part("name") {
         name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => {
-            call::no_content()
+            request::no_content()
         }
         name => Err(Error::bad_request(format!(
             "Lepus has no feature flag '{name}'"

@@ -6,10 +6,10 @@ use axum::response::IntoResponse;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
+use super::request::{self, ApiRequest, Reply};
 use crate::cluster::Member;
-use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::one_of;
-use crate::management::figures::counted;
+use crate::management::format::counted;
 use crate::management::lease::has_lease;
 use crate::management::nodes::majority_of;
 
@@ -231,7 +231,7 @@ fn protocol_name(alias: &str) -> &str {
 fn verdict(fault: Option<&str>, mut details: Value) -> Reply {
     details["status"] = if fault.is_some() { "failed" } else { "ok" }.into();
     let Some(reason) = fault else {
-        return call::json(details);
+        return request::json(details);
     };
     details["reason"] = reason.into();
     Ok((StatusCode::SERVICE_UNAVAILABLE, Json(details)).into_response())

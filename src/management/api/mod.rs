@@ -5,15 +5,16 @@ mod bindings;
 mod cluster;
 mod connections;
 mod definitions;
+mod diagnostics;
 mod exchanges;
 mod features;
 mod health;
-mod insight;
 mod node;
 mod policies;
 mod queue_recovery;
 mod queues;
 mod replacement;
+pub mod request;
 mod users;
 mod vhosts;
 
@@ -26,10 +27,9 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
 
-pub use bindings::properties_key;
-pub use exchanges::ExchangeIn;
-
-use super::call::{ApiRequest, Reply};
+pub use self::bindings::properties_key;
+pub use self::exchanges::ExchangeIn;
+use self::request::{ApiRequest, Reply};
 use super::{Error, ManagementState, UserTag};
 use crate::catalog::PolicyKind::{Operator, Ordinary};
 
@@ -112,20 +112,20 @@ fn for_all(table: Table) -> Table {
         )
         .add(POST, &["queues/{vhost}/{name}/get"], queues::get)
         .add(GET, &["queues/{vhost}/{name}/bindings"], bindings::to_queue)
-        .add(GET, &["queues/{vhost}/{name}/peek"], insight::peek)
+        .add(GET, &["queues/{vhost}/{name}/peek"], diagnostics::peek)
         .add(
             GET,
             &["queues/{vhost}/{name}/replay"],
-            insight::replay_progress,
+            diagnostics::replay_progress,
         )
-        .add(POST, &["queues/{vhost}/{name}/replay"], insight::replay)
+        .add(POST, &["queues/{vhost}/{name}/replay"], diagnostics::replay)
         .add(
             POST,
             &["exchanges/{vhost}/{name}/explain"],
-            insight::explain,
+            diagnostics::explain,
         )
-        .add(GET, &["topology/{vhost}"], insight::topology)
-        .add(GET, &["findings"], insight::findings)
+        .add(GET, &["topology/{vhost}"], diagnostics::topology)
+        .add(GET, &["findings"], diagnostics::findings)
         .add(GET, &["bindings", "bindings/{vhost}"], bindings::list)
         .add(
             GET,

@@ -4,12 +4,12 @@ use std::fs;
 
 use serde_json::{Value, json};
 
+use super::request::{self, ApiRequest, Reply};
 use crate::catalog::{Exchange, queue_type_name};
+use crate::client::RABBITMQ_VERSION;
 use crate::cluster::Member;
 use crate::config::{DiskLimit, MemoryWatermark};
-use crate::connection::RABBITMQ_VERSION;
-use crate::management::call::{self, ApiRequest, Reply};
-use crate::management::document::{Document, Fields};
+use crate::management::projection::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
 use crate::management::{Caller, Error, RequestContext, Result, UserTag, parameters};
 use crate::message::Meta;
@@ -217,7 +217,7 @@ pub async fn memory(call: ApiRequest) -> Reply {
     memory["other_system"] = resident.saturating_sub(bodies + index).into();
     memory["strategy"] = "rss".into();
     memory["total"] = json!({ "rss": resident, "allocated": resident, "erlang": resident });
-    call::json(json!({ "memory": memory }))
+    request::json(json!({ "memory": memory }))
 }
 
 pub async fn logins(call: ApiRequest) -> Reply {
@@ -244,7 +244,7 @@ pub async fn set_memory_watermark(call: ApiRequest) -> Reply {
         .resources
         .set_memory_watermark(watermark);
     call.context.broker.check_resources();
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn set_disk_limit(call: ApiRequest) -> Reply {
@@ -255,7 +255,7 @@ pub async fn set_disk_limit(call: ApiRequest) -> Reply {
         DiskLimit::Relative,
     )?);
     call.context.broker.check_resources();
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
@@ -263,7 +263,7 @@ pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
     if is_drained {
         call.give_up_leads().await;
     }
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn stop(call: ApiRequest) -> Reply {
@@ -276,7 +276,7 @@ pub async fn stop(call: ApiRequest) -> Reply {
         .broker
         .request_stop()
         .map_err(|error| Error::unavailable(error.to_string()))?;
-    call::no_content()
+    request::no_content()
 }
 
 fn named(call: &ApiRequest) -> Result<&Member> {

@@ -2,18 +2,18 @@
 
 use serde_json::Value;
 
+use super::request::{ApiRequest, Reply};
 use crate::catalog::{Command, Entry, PolicyKind};
-use crate::management::call::{ApiRequest, Reply};
 use crate::management::commands::{self, VHOST_LIMITS};
 use crate::management::json::{Object, missing};
-use crate::management::{Error, Result, entries, parameters};
+use crate::management::{Error, Result, definition_json, parameters};
 
 pub async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
     let scope = call.scope()?;
     call.list(scope.iter().flat_map(|vhost| {
         vhost
             .policies(kind)
-            .map(|policy| entries::policy(vhost, policy))
+            .map(|policy| definition_json::policy(vhost, policy))
     }))
 }
 
@@ -22,7 +22,7 @@ pub async fn show(call: ApiRequest, kind: PolicyKind) -> Reply {
     call.show(
         vhost
             .policy(kind, call.part("name"))
-            .map(|policy| entries::policy(vhost, policy)),
+            .map(|policy| definition_json::policy(vhost, policy)),
     )
 }
 
@@ -81,12 +81,13 @@ pub async fn delete_parameter(call: ApiRequest) -> Reply {
 }
 
 pub async fn globals(call: ApiRequest) -> Reply {
-    call.list(entries::global_parameters(&call.catalog))
+    call.list(definition_json::global_parameters(&call.catalog))
 }
 
 pub async fn global(call: ApiRequest) -> Reply {
     call.show(
-        entries::global_parameters(&call.catalog).find(|entry| entry["name"] == call.part("name")),
+        definition_json::global_parameters(&call.catalog)
+            .find(|entry| entry["name"] == call.part("name")),
     )
 }
 
@@ -114,7 +115,10 @@ fn matching_parameters(call: &ApiRequest) -> Result<Vec<Value>> {
         call.optional_part(field)
             .is_none_or(|wanted| entry[field] == wanted)
     };
-    let all = call.scope()?.into_iter().flat_map(entries::parameters);
+    let all = call
+        .scope()?
+        .into_iter()
+        .flat_map(definition_json::parameters);
     Ok(all
         .filter(|entry| fits(entry, "component") && fits(entry, "name"))
         .collect())

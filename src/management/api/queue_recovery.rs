@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
+use super::request::{self, ApiRequest, Reply};
+use crate::base::NodeId;
 use crate::catalog::{Placement, QueueDef, Vhost};
-use crate::cluster::queues::{best_replica, is_lossless};
-use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::nodes::{Availability, Nodes};
 use crate::management::{Error, Result};
-use crate::message::{NodeId, ReplicaReport};
+use crate::message::ReplicaReport;
+use crate::queues::quorum::{best_replica, is_lossless};
 
 /// How long the replicas get to report, and later to serve again.
 const PATIENCE: Duration = Duration::from_secs(8);
@@ -227,5 +228,5 @@ fn list(call: &ApiRequest, recoveries: &[Recovery], success: &str) -> Reply {
         }
         row
     };
-    call::json(Value::from_iter(recoveries.iter().map(describe)))
+    request::json(Value::from_iter(recoveries.iter().map(describe)))
 }

@@ -5,17 +5,19 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::connections::with_consumers;
-use crate::catalog::{Permission, QueueDef, Resource, Vhost, queue_type_name};
+use super::request::{self, ApiRequest, Reply};
+use crate::auth::{Permission, Resource};
+use crate::base::Counter;
+use crate::catalog::{QueueDef, Vhost, queue_type_name};
+use crate::client::ConsumerReport;
 use crate::cluster::Member;
-use crate::connection::ConsumerReport;
-use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::clients::Consumer;
-use crate::management::document::{Document, Fields, Shortcut};
 use crate::management::json::{from_table, missing};
 use crate::management::messages::Presentation;
+use crate::management::projection::{Document, Fields, Shortcut};
 use crate::management::rates::{QUEUE_STATS, Reading};
 use crate::management::{Error, RequestContext, commands};
-use crate::message::{Counter, Meta, QueueKind, QueueMetrics, Settlement};
+use crate::message::{Meta, QueueKind, QueueMetrics, Settlement};
 
 impl Document for Arc<QueueDef> {
     fn name(&self) -> &str {
@@ -165,7 +167,7 @@ pub async fn delete(call: ApiRequest) -> Reply {
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
     call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty)
         .await?;
-    call::no_content()
+    request::no_content()
 }
 
 /// Gives up the dead letters that deleted queues of this name still hold.
@@ -181,12 +183,12 @@ pub async fn discard_draining(call: ApiRequest) -> Reply {
     for removal in removals {
         call.context.gateway.apply(removal).await?;
     }
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn purge(call: ApiRequest) -> Reply {
     call.purge(call.part("vhost"), call.part("name")).await?;
-    call::no_content()
+    request::no_content()
 }
 
 pub async fn get(call: ApiRequest) -> Reply {
@@ -213,12 +215,12 @@ pub async fn get(call: ApiRequest) -> Reply {
         Presentation::parse(&fields)?,
     );
     let fetched = call.get(vhost, call.part("name"), count, outcome).await?;
-    let shown = call::joined(
+    let shown = request::joined(
         fetched
             .into_iter()
             .map(move |fetched| presentation.show(&fetched)),
     );
-    Ok(call::streamed(
+    Ok(request::streamed(
         [b"[".into()].into_iter().chain(shown).chain([b"]".into()]),
     ))
 }

@@ -3,10 +3,10 @@
 use serde_json::{Value, json};
 
 use super::cluster::node_name;
+use super::request::{self, ApiRequest, Reply};
 use crate::catalog::{Command, Membership};
-use crate::cluster::control::replacement::Loss;
+use crate::cluster::metadata::replacement::Loss;
 use crate::management::Error;
-use crate::management::call::{self, ApiRequest, Reply};
 
 /// Lists what is given up. With `dry_run` it changes nothing, and needs no node to be waiting.
 pub async fn replace(call: ApiRequest) -> Reply {
@@ -44,7 +44,7 @@ pub async fn replace(call: ApiRequest) -> Reply {
             "an operator let an empty node take a member's place, and gave up the member's data"
         );
     }
-    call::json(Value::from_iter(losses.iter().map(describe)))
+    request::json(Value::from_iter(losses.iter().map(describe)))
 }
 
 fn describe(loss: &Loss) -> Value {

@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::request::{self, ApiRequest, Reply};
 use crate::catalog::{Command, Entry, User};
-use crate::management::call::{self, ApiRequest, Reply};
 use crate::management::commands::{self, USER_LIMITS};
 use crate::management::json::missing;
-use crate::management::{Error, Result, UserTag, entries};
+use crate::management::{Error, Result, UserTag, definition_json};
 
 pub async fn whoami(call: ApiRequest) -> Reply {
     let tags = call.caller.user().map_or_else(
         || json!([UserTag::Administrator.tag()]),
         |user| json!(user.tags),
     );
-    call::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
+    request::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
 }
 
 pub async fn list(call: ApiRequest) -> Reply {
-    call.list(call.catalog.users().map(|user| entries::user(user)))
+    call.list(call.catalog.users().map(|user| definition_json::user(user)))
 }
 
 pub async fn without_permissions(call: ApiRequest) -> Reply {
@@ -27,12 +27,12 @@ pub async fn without_permissions(call: ApiRequest) -> Reply {
         call.catalog
             .users()
             .filter(|user| user.permissions.is_empty())
-            .map(|user| entries::user(user)),
+            .map(|user| definition_json::user(user)),
     )
 }
 
 pub async fn show(call: ApiRequest) -> Reply {
-    call.show(Some(entries::user(named(&call)?)))
+    call.show(Some(definition_json::user(named(&call)?)))
 }
 
 pub async fn put(call: ApiRequest) -> Reply {
@@ -67,8 +67,9 @@ pub async fn delete_many(call: ApiRequest) -> Reply {
 }
 
 pub async fn limits(call: ApiRequest) -> Reply {
-    let limits =
-        |user: &Arc<User>| Some(json!({ "user": user.name, "value": entries::user_limits(user)? }));
+    let limits = |user: &Arc<User>| {
+        Some(json!({ "user": user.name, "value": definition_json::user_limits(user)? }))
+    };
     call.list(scope(&call)?.into_iter().filter_map(limits))
 }
 
@@ -97,11 +98,11 @@ pub async fn lift_limit(call: ApiRequest) -> Reply {
 }
 
 pub async fn permissions(call: ApiRequest) -> Reply {
-    call.list(held(&call, entries::permissions)?)
+    call.list(held(&call, definition_json::permissions)?)
 }
 
 pub async fn permission(call: ApiRequest) -> Reply {
-    call.show(held(&call, entries::permissions)?.pop())
+    call.show(held(&call, definition_json::permissions)?.pop())
 }
 
 pub async fn permit(call: ApiRequest) -> Reply {
@@ -118,7 +119,7 @@ pub async fn revoke(call: ApiRequest) -> Reply {
 }
 
 pub async fn topic_permissions(call: ApiRequest) -> Reply {
-    let held = held(&call, entries::topic_permissions)?;
+    let held = held(&call, definition_json::topic_permissions)?;
     let names_both = call
         .optional_part("vhost")
         .and(call.optional_part("user"))

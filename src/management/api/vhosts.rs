@@ -3,13 +3,13 @@
 use axum::http::StatusCode;
 use serde_json::json;
 
+use super::request::{ApiRequest, Reply, no_content};
 use crate::catalog::{Command, Vhost, queue_type_name};
-use crate::management::call::{ApiRequest, Reply, no_content};
 use crate::management::commands::{self, VHOST_LIMITS};
-use crate::management::document::{Document, Fields};
 use crate::management::json::missing;
+use crate::management::projection::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
-use crate::management::{Error, RequestContext, entries};
+use crate::management::{Error, RequestContext, definition_json};
 
 impl Document for Vhost {
     fn name(&self) -> &str {
@@ -26,7 +26,7 @@ impl Document for Vhost {
         );
         fields.put("protected_from_deletion", self.protected);
         fields.put("tracing", false);
-        fields.put_with("metadata", || entries::vhost_metadata(self));
+        fields.put_with("metadata", || definition_json::vhost_metadata(self));
         let states = actor
             .nodes
             .all()
@@ -92,7 +92,7 @@ pub async fn protect(call: ApiRequest, protected: bool) -> Reply {
 
 pub async fn limits(call: ApiRequest) -> Reply {
     let limits = |vhost: &Vhost| {
-        Some(json!({ "vhost": vhost.name, "value": entries::vhost_limits(vhost)? }))
+        Some(json!({ "vhost": vhost.name, "value": definition_json::vhost_limits(vhost)? }))
     };
     call.list(call.scope()?.into_iter().filter_map(limits))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::form::Form;
-use super::visit::PageRequest;
+use super::page_request::PageRequest;
 use crate::management::{Error, RequestContext, Result};
 
 /// How long a page waits for an action that reports its own progress.

@@ -10,7 +10,7 @@ use super::action::Next::{Go, Show};
 use super::form::Form;
 use crate::catalog::Catalog;
 use crate::management::json::Object;
-use crate::management::{Error, RequestContext, Result, UserTag, entries};
+use crate::management::{Error, RequestContext, Result, UserTag, definition_json};
 
 #[rustfmt::skip]
 const ALL: [&Action; 31] = [
@@ -92,7 +92,7 @@ pub static PUBLISH: Action =
 pub static GET: Action = Action::new("Get messages", "POST queues/{vhost}/{name}/get", "")
     .sending(|form, _| {
         let (count, mode) = (form.get("count"), form.get("ackmode"));
-        body(json!({ "count": count, "ackmode": mode, "encoding": "base64", "truncate": super::letter::SHOWN_BYTES }))
+        body(json!({ "count": count, "ackmode": mode, "encoding": "base64", "truncate": super::message_view::SHOWN_BYTES }))
     })
     .asking("Take up to {count} from queue '{name}' in vhost '{vhost}'? They are not put back.")
     .unless(|form| form.get("ackmode").ends_with("requeue_true"))
@@ -320,7 +320,7 @@ fn user(form: &Form, actor: &RequestContext) -> Result<Vec<u8>> {
         .filter(|_| !form.has("password"))
     {
         Some(user) => {
-            let mut fields = entries::user(user);
+            let mut fields = definition_json::user(user);
             fields["tags"] = form.get("tags").into();
             body(fields)
         }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use maud::{Markup, html};
 
-use super::visit::PageRequest;
+use super::page_request::PageRequest;
 use super::widgets::tabs;
-use crate::management::figures::{brief, rounded, span};
-use crate::management::insight::{Point, Trace};
-use crate::message::Timestamp;
+use crate::base::Timestamp;
+use crate::management::diagnostics::{Point, Trace};
+use crate::management::format::{brief, rounded, span};
 
 /// Each with its value in a URL. The first is the default.
 const RANGES: [(&str, &str, Duration); 3] = [

@@ -5,11 +5,11 @@ use std::fmt::Write;
 
 use maud::{Markup, html};
 
-use super::layers::{self, Place};
+use super::graph_layout::{self, Place};
 use super::link::{Link, exchange_name};
 use crate::catalog::Vhost;
-use crate::management::figures::{amount, brief, counted};
-use crate::management::insight::{Node, Topology, Via, unroutable_count};
+use crate::management::diagnostics::{Node, Topology, Via, unroutable_count};
+use crate::management::format::{amount, brief, counted};
 
 const NODE_WIDTH: f64 = 164.0;
 const NODE_HEIGHT: f64 = 52.0;
@@ -46,7 +46,7 @@ pub fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup 
             .or_default()
             .push(&link.via)
     });
-    let layout = layers::arrange(nodes.len(), &arrows.keys().copied().collect::<Vec<_>>());
+    let layout = graph_layout::arrange(nodes.len(), &arrows.keys().copied().collect::<Vec<_>>());
     let width = layout.column_count as f64 * (NODE_WIDTH + GAP_WIDTH) - GAP_WIDTH + 2.0 * MARGIN;
     let height = (layout.row_count * ROW_HEIGHT + 2.0 * MARGIN).round();
     html! {

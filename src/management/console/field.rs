@@ -3,7 +3,7 @@
 use maud::{Markup, html};
 
 use super::action::Action;
-use super::visit::PageRequest;
+use super::page_request::PageRequest;
 use super::widgets::problem;
 
 #[derive(Clone)]

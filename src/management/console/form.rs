@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use url::form_urlencoded;
 
 use super::link::escape;
-use crate::management::call::read_body;
+use crate::management::api::request::read_body;
 use crate::management::json::Object;
 use crate::management::{Error, Result};
 

@@ -10,14 +10,14 @@ mod chart;
 mod drawing;
 mod field;
 mod form;
-mod frame;
-mod layers;
-mod letter;
+mod graph_layout;
+mod layout;
 mod link;
+mod message_view;
+mod page_request;
 mod pages;
 mod session;
 mod table;
-mod visit;
 mod widgets;
 
 use std::sync::Arc;
@@ -30,13 +30,13 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{MethodFilter, on};
 
-use super::server::Peer;
+use self::action::Next;
+use self::form::Form;
+use self::page_request::PageRequest;
+use self::pages::Route;
+use self::session::{Session, Sessions};
+use super::http::server::Peer;
 use super::{Caller, Error, ManagementState, RequestContext, Result};
-use action::Next;
-use form::Form;
-use pages::Route;
-use session::{Session, Sessions};
-use visit::PageRequest;
 
 const SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; form-action 'self'; base-uri 'self'; frame-ancestors 'none'";
@@ -95,7 +95,7 @@ impl Console {
                     self.attend(visit, &session, &head, body).await
                 }
                 None if head.method == Method::POST => self.log_in(route, peer, &head, body).await,
-                None => frame::login(self.prefix(), "", None).into_response(),
+                None => layout::login(self.prefix(), "", None).into_response(),
             };
         let headers = response.headers_mut();
         headers.insert(
@@ -119,7 +119,7 @@ impl Console {
             &self.context.config().auth,
         );
         let caller = match form.get("action") {
-            frame::LOG_IN => Caller::log_in(
+            layout::LOG_IN => Caller::log_in(
                 &catalog,
                 auth,
                 peer,
@@ -140,14 +140,14 @@ impl Console {
                     .into_response()
             }
             Err(error) => {
-                let user = if form.get("action") == frame::LOG_IN {
+                let user = if form.get("action") == layout::LOG_IN {
                     form.get("user")
                 } else {
                     ""
                 };
                 (
                     StatusCode::FORBIDDEN,
-                    frame::login(self.prefix(), user, Some(&error)),
+                    layout::login(self.prefix(), user, Some(&error)),
                 )
                     .into_response()
             }
@@ -165,7 +165,7 @@ impl Console {
             return match self.submit(&mut visit, session, head, body).await {
                 Ok(Some(response)) => response,
                 Ok(None) => pages::render(&visit, None).await,
-                Err(error) => frame::failure(&visit, &error),
+                Err(error) => layout::failure(&visit, &error),
             };
         }
         let notice = if head.headers.contains_key(REFRESH_HEADER) {
@@ -191,11 +191,11 @@ impl Console {
             self.context.config().api.max_body_bytes.saturating_mul(2),
         )
         .await?;
-        if form.get("action") == frame::LOG_IN {
+        if form.get("action") == layout::LOG_IN {
             return Ok(Some(self.redirect(&visit.here().to_string())));
         }
         session.check_form_token(form.get("token"))?;
-        if form.get("action") == frame::LOG_OUT {
+        if form.get("action") == layout::LOG_OUT {
             let cookie = self.sessions.close(&head.headers);
             return Ok(Some(
                 ([(header::SET_COOKIE, cookie)], self.redirect("")).into_response(),
@@ -203,7 +203,7 @@ impl Console {
         }
         let action = actions::named(form.get("action"))?;
         if let Some(question) = action.question(&form) {
-            return Ok(Some(frame::confirmation(visit, action, &question, &form)));
+            return Ok(Some(layout::confirmation(visit, action, &question, &form)));
         }
         let outcome = action.perform(visit, &form).await;
         let destination = match action.next {

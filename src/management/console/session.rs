@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 
 use crate::catalog::{Catalog, User};
 use crate::config::{self, Auth};
-use crate::management::server::Peer;
+use crate::management::http::server::Peer;
 use crate::management::{Caller, Error, Result};
 
 /// One more ends the oldest.

@@ -5,10 +5,10 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::link::Link;
-use super::visit::PageRequest;
+use super::page_request::PageRequest;
 use super::widgets::{items, live, text, whole};
 use crate::management::Result;
-use crate::management::figures::amount;
+use crate::management::format::amount;
 
 const PAGE_SIZE: u64 = 50;
 

@@ -4,7 +4,7 @@ use maud::{Markup, Render, html};
 use serde_json::Value;
 
 use super::link::Link;
-use crate::management::figures::{amount, rounded};
+use crate::management::format::{amount, rounded};
 
 /// Empty unless it is a string.
 pub fn text(value: &Value) -> &str {

@@ -4,10 +4,10 @@
 use serde_json::{Value, json};
 
 use crate::catalog::{BindingDef, Destination, Exchange, PolicyKind, Vhost};
-use crate::connection::RABBITMQ_VERSION;
-use crate::management::call::joined;
+use crate::client::RABBITMQ_VERSION;
+use crate::management::api::request::joined;
 use crate::management::json::from_table;
-use crate::management::{RequestContext, Result, UserTag, entries, parameters};
+use crate::management::{RequestContext, Result, UserTag, definition_json, parameters};
 
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 
@@ -65,37 +65,37 @@ fn vhost_head(vhost: &Vhost) -> Value {
         "original_vhost_name": vhost.name,
         "explanation": format!("Definitions of virtual host '{}'", vhost.name),
         "description": vhost.description,
-        "metadata": entries::vhost_metadata(vhost),
+        "metadata": definition_json::vhost_metadata(vhost),
     })
 }
 
 fn cluster_sections(RequestContext { catalog, .. }: &RequestContext) -> Vec<Section> {
     let vhost = |vhost: &Vhost| {
-        let metadata = entries::vhost_metadata(vhost);
+        let metadata = definition_json::vhost_metadata(vhost);
         json!({ "name": vhost.name, "description": vhost.description, "tags": vhost.tags, "metadata": metadata })
     };
     vec![
         section("users", catalog.users().cloned(), |user| {
-            entries::user(&user)
+            definition_json::user(&user)
         }),
         section("vhosts", catalog.vhosts().map(vhost), Value::from),
         section(
             "permissions",
             catalog
                 .users()
-                .flat_map(|user| entries::permissions(user, None)),
+                .flat_map(|user| definition_json::permissions(user, None)),
             Value::from,
         ),
         section(
             "topic_permissions",
             catalog
                 .users()
-                .flat_map(|user| entries::topic_permissions(user, None)),
+                .flat_map(|user| definition_json::topic_permissions(user, None)),
             Value::from,
         ),
         section(
             "global_parameters",
-            entries::global_parameters(catalog),
+            definition_json::global_parameters(catalog),
             Value::from,
         ),
     ]
@@ -108,7 +108,7 @@ fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
         policies.extend(
             vhost
                 .policies(PolicyKind::Ordinary)
-                .map(|policy| entries::policy(vhost, policy)),
+                .map(|policy| definition_json::policy(vhost, policy)),
         );
         queues.extend(
             vhost
@@ -131,7 +131,9 @@ fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
     [
         section(
             "parameters",
-            vhosts.iter().flat_map(|vhost| entries::parameters(vhost)),
+            vhosts
+                .iter()
+                .flat_map(|vhost| definition_json::parameters(vhost)),
             Value::from,
         ),
         section("policies", policies, Value::from),
@@ -148,7 +150,7 @@ fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
             exchange_entry(&vhost, &exchange)
         }),
         section("bindings", bindings, |(vhost, binding)| {
-            entries::binding(&vhost, &binding)
+            definition_json::binding(&vhost, &binding)
         }),
     ]
 }

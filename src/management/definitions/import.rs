@@ -8,12 +8,12 @@ use serde_json::{Value, json};
 
 use super::plan::{OnRefusal, Plan};
 use super::{mirroring, with_defaults};
+use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
 use crate::config::VhostDefaults;
 use crate::management::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
 use crate::management::json::{self, Object, missing};
 use crate::management::{Error, RequestContext, Result, UserTag, parameters};
-use crate::message::Name;
 
 /// Each after those it depends on, with what one of its entries is called.
 const SECTIONS: [(&str, &str); 10] = [

@@ -3,9 +3,8 @@
 //! Its `ha-*` keys are dropped. They made quorum queues pass over the policy, so what is left must
 //! still be kept from those queues, or its limits would start to drop their messages.
 
-use crate::amqp::Value;
 use crate::catalog::{ApplyTo, PolicySpec};
-use crate::message::QueueKind;
+use crate::message::{QueueKind, Value};
 
 pub(super) struct DroppedKeys {
     keys: Vec<String>,

@@ -7,7 +7,7 @@ mod mirroring;
 mod plan;
 mod vhost_defaults;
 
-pub use boot::{boot_command, check_first_start};
-pub use export::export;
-pub use import::{Import, Report};
-pub use vhost_defaults::with_defaults;
+pub use self::boot::{boot_command, check_first_start};
+pub use self::export::export;
+pub use self::import::{Import, Report};
+pub use self::vhost_defaults::with_defaults;

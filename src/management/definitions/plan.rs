@@ -4,9 +4,9 @@
 
 use foldhash::HashSet;
 
+use crate::base::Name;
 use crate::catalog::{Catalog, Command, DeclareRules, Destination, Entry, Outcome, PolicyKind};
 use crate::management::{Error, Result};
-use crate::message::Name;
 
 /// What becomes of an entry that the catalog refuses, other than for a queue or exchange that differs.
 #[derive(Clone, Copy, PartialEq, Eq)]

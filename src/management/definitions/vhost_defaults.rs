@@ -2,14 +2,14 @@
 //!
 //! They become part of the command that makes the vhost, so the other nodes of a cluster need no such configuration.
 
-use crate::amqp::Value;
+use crate::base::Name;
 use crate::catalog::{
     ApplyTo, Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec,
 };
 use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
 use crate::management::commands::one_of;
 use crate::management::{Error, Result};
-use crate::message::Name;
+use crate::message::Value;
 
 /// Adds the defaults to a `PutVhost`, for the case that the vhost is new. Any other command stays as it is.
 pub fn with_defaults(put: Command, defaults: &VhostDefaults, catalog: &Catalog) -> Result<Command> {

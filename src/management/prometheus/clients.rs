@@ -3,7 +3,7 @@
 
 use super::page::{Level, Metric, Page, counter, gauge};
 use super::scrape::{Channel, Clients, Scrape};
-use crate::message::Counter::{self, *};
+use crate::base::Counter::{self, *};
 
 const LEVELS: [Level<Channel>; 7] = [
     (

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::page::{Page, gauge};
 use super::scrape::Scrape;
 use crate::catalog::Placement;
-use crate::cluster::link::LinkReport;
+use crate::cluster::links::LinkReport;
 use crate::management::lease::has_lease;
 use crate::management::nodes::Availability;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::page::{Level, Metric, Object, Page, counter, gauge};
 use super::scrape::{PlacedExchange, Scrape};
-use crate::message::Counter::{self, Published, UnroutableDropped, UnroutableReturned};
+use crate::base::Counter::{self, Published, UnroutableDropped, UnroutableReturned};
 
 const PUBLISHES: [(Metric, Counter); 3] = [
     (

@@ -23,10 +23,10 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use futures_lite::{StreamExt, stream};
-use page::{Endpoint, Page};
-use scrape::Scrape;
 
-use super::gateway::DirectClient;
+use self::page::{Endpoint, Page};
+use self::scrape::Scrape;
+use super::direct_client::DirectClient;
 use crate::shard::NodeState;
 
 /// How long shards have to describe their connections. The rest matters most just when one of them is stuck.

@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 use super::page::{Endpoint, Page, counter, gauge};
 use super::scrape::Scrape;
 use super::traffic::PROTOCOL;
-use crate::connection::{Alarm, RABBITMQ_VERSION};
+use crate::client::{Alarm, RABBITMQ_VERSION};
 use crate::management::parameters;
 
 /// Every panel of RabbitMQ's dashboards joins on these.

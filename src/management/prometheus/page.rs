@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use std::sync::Arc;
 use std::{iter, mem};
 
-use crate::message::{Counter, LocalCounters};
+use crate::base::{Counter, LocalCounters};
 
 const OBJECTS_PER_CHUNK: usize = 256;
 

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::page::{Level, Metric, Object, Page, counter, gauge};
 use super::scrape::{Queue, Scrape};
-use crate::message::Counter::{self, *};
-use crate::message::{DeadLetterStrategy, QueueKind, Timestamp};
+use crate::base::Counter::{self, *};
+use crate::base::Timestamp;
+use crate::message::{DeadLetterStrategy, QueueKind};
 
 const DEPTHS: [Level<Queue>; 3] = [
     (

@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::page::Object;
+use crate::base::{LocalCounters, Name};
 use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
-use crate::connection::{ChannelReport, ConnectionReport};
+use crate::client::{ChannelReport, ConnectionReport};
 use crate::management::nodes::Nodes;
-use crate::message::{DeadLetterStrategy, LocalCounters, Name, QueueKind};
+use crate::message::{DeadLetterStrategy, QueueKind};
 use crate::shard::NodeState;
 
 pub type Queue = Arc<QueueDef>;

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::page::{Level, Page, counter, gauge, histogram};
 use super::scrape::Scrape;
-use crate::message::AtomicCounter;
+use crate::base::AtomicCounter;
 use crate::shard::ShardMetrics;
-use crate::store::LogMetrics;
+use crate::storage::LogMetrics;
 
 const SHARDS: [Level<ShardMetrics>; 2] = [
     (

@@ -3,7 +3,7 @@
 use super::page::{Page, counter, gauge, histogram};
 use super::queues::type_label;
 use super::scrape::Scrape;
-use crate::message::Counter::{self, *};
+use crate::base::Counter::{self, *};
 use crate::message::{DeadLetterStrategy, DropReason, QueueKind, ShardCounters};
 
 pub const PROTOCOL: (&str, &str) = ("protocol", "amqp091");

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{
-    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, Properties, Table, TableView, Value,
-    write_content, write_heartbeat,
+use lepus::base::ShardId;
+use lepus::message::{Properties, Table, TableView, Value};
+use lepus::protocols::amqp091::codec::{
+    ContentHeader, Frame, FrameKind, Method, PROTOCOL_HEADER, write_content, write_heartbeat,
 };
-use lepus::message::ShardId;
 use lepus::shard::ShardMessage;
 
 use super::Environment;

@@ -4,7 +4,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Table, Value};
+use lepus::message::{Table, Value};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Delivery, Event, Failure, Reply, Result};
 use super::{Environment, Phase};

@@ -4,7 +4,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Table};
+use lepus::message::Table;
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Event, Failure, Result};
 use super::consumer::{Consumer, Habit};

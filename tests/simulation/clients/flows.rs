@@ -4,7 +4,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Table, TableView, Value};
+use lepus::message::{Table, TableView, Value};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::Environment;
 use super::connection::{Connection, Result, persist, persist_on};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Properties, Table};
+use lepus::message::{Properties, Table};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Event, Failure, Result};
 use super::{Environment, Phase};

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Properties, Table, TableView};
+use lepus::message::{Properties, Table, TableView};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Event, Failure, Reply, Result};
 use super::flows::Placement;

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use lepus::amqp::{Method, Table, Value};
+use lepus::message::{Table, Value};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Failure, Reply, persist, persist_on};
 use super::consumer::{Consumer, Habit};

@@ -3,7 +3,8 @@
 
 use std::rc::Rc;
 
-use lepus::amqp::{Method, Properties, Table, TableView};
+use lepus::message::{Properties, Table, TableView};
+use lepus::protocols::amqp091::codec::Method;
 
 use super::connection::{Connection, Failure, NOT_FOUND, Reply, Result, persist};
 use super::consumer::{Consumer, Habit};

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_lite::future::pending;
-use lepus::message::{DeliveryState, Meta, QueueId, Seq};
+use lepus::base::{QueueId, Seq};
+use lepus::message::{DeliveryState, Meta};
 use lepus::runtime::disk::Disk;
-use lepus::store::{Lsn, Recovered, ScrubOptions, Store, Target};
+use lepus::storage::format::notes::Target;
+use lepus::storage::{Lsn, Recovered, ScrubOptions, Store};
 
 use super::World;
 use super::rot::Rot;

@@ -8,7 +8,7 @@ mod rot;
 use std::panic::catch_unwind;
 
 use fastrand::Rng;
-use lepus::store::{Error, Options};
+use lepus::storage::{Error, Options};
 
 use crate::fake_disk::{FakeDisk, Faults};
 

@@ -6,9 +6,9 @@
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use lepus::store::format::frame::{BLOCK_BYTES, HEADER_BYTES, Header, Kind};
-use lepus::store::format::notes::EntryReader;
-use lepus::store::format::segment::slot_of;
+use lepus::storage::format::frame::{BLOCK_BYTES, HEADER_BYTES, Header, Kind};
+use lepus::storage::format::notes::EntryReader;
+use lepus::storage::format::segment::slot_of;
 
 use crate::fake_disk::Device;
 

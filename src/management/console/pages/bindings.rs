@@ -9,8 +9,8 @@ use crate::management::Result;
 use crate::management::console::actions::{BIND, UNBIND};
 use crate::management::console::field::Field;
 use crate::management::console::link::{Link, exchange_name};
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, facts, literal, pairs, text};
 
 const SOURCE: Column = Column::text("From", "source", |_, row| source(row));

@@ -9,13 +9,13 @@ use super::Page;
 use crate::management::Result;
 use crate::management::console::actions::CLOSE;
 use crate::management::console::link::Link;
+use crate::management::console::page_request::{PageRequest, absent};
 use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::visit::{PageRequest, absent};
 use crate::management::console::widgets::{
     badges, card, count, facts, items, limit, live, moment, pairs, plain, rate, state, text, tiles,
     whole,
 };
-use crate::management::figures::{size, span};
+use crate::management::format::{size, span};
 
 const USER: Column = Column::text("User", "user", |_, row| plain(&row["user"])).minor();
 const STATE: Column = Column::text("State", "state", |_, row| state(&row["state"]));

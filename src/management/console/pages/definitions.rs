@@ -11,9 +11,9 @@ use crate::management::console::actions::{IMPORT, PREVIEW};
 use crate::management::console::field::Field;
 use crate::management::console::form::Form;
 use crate::management::console::link::Link;
-use crate::management::console::visit::PageRequest;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::widgets::{card, items, text};
-use crate::management::figures::{amount, counted};
+use crate::management::format::{amount, counted};
 
 const MAX_LINES_SHOWN: usize = 1000;
 

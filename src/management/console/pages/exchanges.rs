@@ -9,8 +9,8 @@ use crate::management::Result;
 use crate::management::console::actions::{BIND, DECLARE_EXCHANGE, DELETE_EXCHANGE};
 use crate::management::console::field::Field;
 use crate::management::console::link::{DEFAULT_EXCHANGE, Link, exchange_name};
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     badges, card, count, facts, items, literal, live, pairs, plain, rate, tabs, text, tiles, whole,
 };

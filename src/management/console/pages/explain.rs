@@ -8,10 +8,10 @@ use crate::management::Result;
 use crate::management::console::field::Field;
 use crate::management::console::form::parse_table;
 use crate::management::console::link::{Link, exchange_name};
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, rows};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, items, problem, text, whole};
-use crate::management::figures::counted;
+use crate::management::format::counted;
 
 const COLUMNS: [Column; 3] = [bindings::KEY, bindings::ARGUMENTS, bindings::DESTINATION];
 const MAX_QUEUES_SHOWN: usize = 50;

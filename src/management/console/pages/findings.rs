@@ -6,8 +6,8 @@ use serde_json::Value;
 use super::Page;
 use crate::management::Result;
 use crate::management::console::link::Link;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::text;
 
 const COLUMNS: [Column; 3] = [

@@ -7,11 +7,11 @@ use super::{Page, queues};
 use crate::management::Result;
 use crate::management::console::actions::{GET, PUBLISH, REPLAY};
 use crate::management::console::field::Field;
-use crate::management::console::letter::{SHOWN_BYTES, letter};
 use crate::management::console::link::{DEFAULT_EXCHANGE, Link};
-use crate::management::console::visit::PageRequest;
+use crate::management::console::message_view::{SHOWN_BYTES, letter};
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::widgets::{gauge, items, whole};
-use crate::management::figures::{amount, counted};
+use crate::management::format::{amount, counted};
 
 const PAGE_SIZE: u64 = 20;
 const MAX_GOT_SHOWN: usize = 100;

@@ -20,9 +20,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use maud::{Markup, html};
 
-use super::frame;
+use super::layout;
 use super::link::Link;
-use super::visit::PageRequest;
+use super::page_request::PageRequest;
 use crate::catalog::PolicyKind::{Operator, Ordinary};
 use crate::management::Result;
 use crate::management::UserTag::{self, Administrator, Management};
@@ -96,14 +96,14 @@ pub async fn render(visit: &PageRequest, notice: Option<String>) -> Response {
             View::Download => return definitions::download(visit).await,
         };
         Ok((
-            visit.failure().map_or(StatusCode::OK, frame::status_of),
-            frame::page(visit, &page, notice),
+            visit.failure().map_or(StatusCode::OK, layout::status_of),
+            layout::page(visit, &page, notice),
         )
             .into_response())
     };
     attempt
         .await
-        .unwrap_or_else(|error| frame::failure(visit, &error))
+        .unwrap_or_else(|error| layout::failure(visit, &error))
 }
 
 impl Route {

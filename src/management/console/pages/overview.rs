@@ -6,18 +6,18 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::{Page, findings};
+use crate::base::Timestamp;
 use crate::catalog::Vhost;
-use crate::connection::Alarm;
+use crate::client::Alarm;
 use crate::management::console::chart::{RATES, charts};
 use crate::management::console::link::Link;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, rows};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     card, count, facts, gauge, items, live, plain, tiles, whole,
 };
-use crate::management::figures::{amount, counted, size, span};
+use crate::management::format::{amount, counted, size, span};
 use crate::management::{Result, UserTag};
-use crate::message::Timestamp;
 
 const FINDINGS_SHOWN: u64 = 5;
 

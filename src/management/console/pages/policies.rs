@@ -11,8 +11,8 @@ use crate::management::console::actions::{
 };
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, literal, pairs, plain, tabs, text};
 use crate::management::{Result, UserTag};
 

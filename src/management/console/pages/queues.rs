@@ -9,15 +9,15 @@ use crate::management::console::actions::{BIND, DECLARE_QUEUE, DELETE_QUEUE, PUR
 use crate::management::console::chart::{RATES, charts};
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{
     badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles,
     whole,
 };
-use crate::management::document::{Columns, Document};
-use crate::management::figures::size;
-use crate::management::insight::Subject;
+use crate::management::diagnostics::Subject;
+use crate::management::format::size;
+use crate::management::projection::{Columns, Document};
 
 const COLUMNS: [Column; 11] = [
     Column::text("Name", "name", |_, row| {

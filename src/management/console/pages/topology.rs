@@ -7,9 +7,9 @@ use crate::catalog::Vhost;
 use crate::management::Result;
 use crate::management::console::drawing::draw;
 use crate::management::console::link::{Link, exchange_name};
-use crate::management::console::visit::PageRequest;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::widgets::live;
-use crate::management::insight::{Node, Topology};
+use crate::management::diagnostics::{Node, Topology};
 
 const MAX_NODES: usize = 40;
 

@@ -13,8 +13,8 @@ use crate::management::console::actions::{
 };
 use crate::management::console::field::Field;
 use crate::management::console::link::Link;
+use crate::management::console::page_request::PageRequest;
 use crate::management::console::table::{Column, Table};
-use crate::management::console::visit::PageRequest;
 use crate::management::console::widgets::{card, count, facts, items, literal, plain, text, words};
 
 const TAGS: &str = "Any of administrator, monitoring, policymaker and management, with commas";

@@ -1,0 +1,232 @@
+//! Decides whether one user may do something in one vhost. AMQP and HTTP both ask here, so they cannot disagree.
+
+use std::fmt;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+
+use crate::base::{Error, ErrorKind, Name};
+use crate::catalog::{
+    Catalog, Command, Destination, Exchange, Permissions, TopicPermissions, User, Vhost,
+    access_refused,
+};
+use crate::message::{Properties, Table, Value};
+use crate::routing::Matching;
+
+/// Holds as of one [`access_version`](crate::catalog::Catalog::access_version).
+#[derive(Clone, Debug)]
+pub struct Access {
+    user: Name,
+    vhost: Name,
+    /// `None` allows everything.
+    permissions: Option<Arc<Permissions>>,
+    topics: OrdMap<Name, Arc<TopicPermissions>>,
+    may_impersonate: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Configure,
+    Write,
+    Read,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Resource<'a> {
+    Queue(&'a str),
+    Exchange(&'a str),
+}
+
+impl Catalog {
+    /// `None` if the user may not open the vhost.
+    pub fn access(&self, user: &str, vhost: &str) -> Option<Access> {
+        Access::of(self.user(user)?, &self.vhost(vhost)?.name)
+    }
+}
+
+impl Access {
+    fn of(user: &User, vhost: &Name) -> Option<Self> {
+        Some(Self {
+            permissions: Some(user.permissions.get(vhost)?.clone()),
+            topics: user
+                .topic_permissions
+                .get(vhost)
+                .cloned()
+                .unwrap_or_default(),
+            may_impersonate: user.has_tag("impersonator"),
+            user: user.name.clone(),
+            vhost: vhost.clone(),
+        })
+    }
+
+    /// For whoever owns the data directory, and needs no user.
+    pub fn unrestricted(user: Name, vhost: Name) -> Self {
+        Self {
+            user,
+            vhost,
+            permissions: None,
+            topics: OrdMap::new(),
+            may_impersonate: true,
+        }
+    }
+
+    pub fn user(&self) -> &Name {
+        &self.user
+    }
+
+    pub fn vhost(&self) -> &Name {
+        &self.vhost
+    }
+
+    pub fn check(&self, permission: Permission, resource: Resource) -> Result<(), Error> {
+        let Some(permissions) = &self.permissions else {
+            return Ok(());
+        };
+        let (kind, name) = match resource {
+            Resource::Queue(name) => ("queue", name),
+            Resource::Exchange("") => ("exchange", "amq.default"),
+            Resource::Exchange(name) => ("exchange", name),
+        };
+        let pattern = match permission {
+            Permission::Configure => &permissions.configure,
+            Permission::Write => &permissions.write,
+            Permission::Read => &permissions.read,
+        };
+        if pattern.matches(name.as_bytes()) {
+            Ok(())
+        } else {
+            Err(self.refusal(permission, kind, name))
+        }
+    }
+
+    /// Checks that the user may publish to `exchange` at all.
+    pub fn check_publish(&self, exchange: &Exchange) -> Result<(), Error> {
+        self.check(Permission::Write, Resource::Exchange(&exchange.name))?;
+        if exchange.internal {
+            let text = format!(
+                "cannot publish to internal exchange '{}' in vhost '{}'",
+                exchange.name, self.vhost
+            );
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
+        Ok(())
+    }
+
+    /// Checks that a message claims to come from this user, if it names one and the user is no impersonator.
+    #[inline]
+    pub fn check_user_id(&self, properties: &Properties) -> Result<(), Error> {
+        let is_forged = |claimed: &&[u8]| !self.may_impersonate && *claimed != self.user.as_bytes();
+        properties
+            .user_id
+            .filter(is_forged)
+            .map_or(Ok(()), |claimed| {
+                let (claimed, user) = (String::from_utf8_lossy(claimed), &self.user);
+                let text = format!(
+                    "user_id property set to '{claimed}' but authenticated user was '{user}'"
+                );
+                Err(Error::new(ErrorKind::PreconditionFailed, text))
+            })
+    }
+
+    /// Whether [`check_topic`](Self::check_topic) could refuse any key.
+    pub fn restricts_topics(&self, exchange: &Exchange) -> bool {
+        self.topic_permissions(exchange).is_some()
+    }
+
+    pub fn check_topic(
+        &self,
+        permission: Permission,
+        exchange: &Exchange,
+        routing_key: &[u8],
+    ) -> Result<(), Error> {
+        let Some(topics) = self.topic_permissions(exchange) else {
+            return Ok(());
+        };
+        let pattern = if permission == Permission::Read {
+            &topics.read
+        } else {
+            &topics.write
+        };
+        if pattern.matches(routing_key) {
+            return Ok(());
+        }
+        let topic = format!(
+            "topic '{}' in exchange",
+            String::from_utf8_lossy(routing_key)
+        );
+        Err(self.refusal(permission, &topic, &exchange.name))
+    }
+
+    /// Checks all that a declare, delete, bind or unbind needs. No permission in a vhost allows administration.
+    pub fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
+        match command {
+            Command::DeclareExchange {
+                name, arguments, ..
+            } => self.check_declare(Resource::Exchange(name), arguments, "alternate-exchange"),
+            Command::DeclareQueue {
+                name, arguments, ..
+            } => self.check_declare(Resource::Queue(name), arguments, "x-dead-letter-exchange"),
+            Command::DeleteExchange { name, .. } => {
+                self.check(Permission::Configure, Resource::Exchange(name))
+            }
+            Command::DeleteQueue { name, .. } => {
+                self.check(Permission::Configure, Resource::Queue(name))
+            }
+            Command::Bind(binding) | Command::Unbind(binding) => {
+                let destination = match &binding.destination {
+                    Destination::Queue(name) => Resource::Queue(name),
+                    Destination::Exchange(name) => Resource::Exchange(name),
+                };
+                self.check(Permission::Write, destination)?;
+                self.check(Permission::Read, Resource::Exchange(&binding.source))?;
+                let source = vhost.exchange(&binding.source);
+                source.map_or(Ok(()), |source| {
+                    self.check_topic(Permission::Read, source, &binding.routing_key)
+                })
+            }
+            Command::DeclareReplyQueue { .. } | Command::ReleaseOwner(_) => Ok(()),
+            _ => Err(access_refused(format!(
+                "user '{}' may not administer the broker",
+                self.user
+            ))),
+        }
+    }
+
+    /// An argument that passes messages on to an exchange needs what a binding to it would.
+    fn check_declare(
+        &self,
+        declared: Resource,
+        arguments: &Table,
+        passes_on: &str,
+    ) -> Result<(), Error> {
+        self.check(Permission::Configure, declared)?;
+        if let Some(exchange) = arguments.get(passes_on).and_then(Value::as_str) {
+            self.check(Permission::Read, declared)?;
+            self.check(Permission::Write, Resource::Exchange(exchange))?;
+        }
+        Ok(())
+    }
+
+    fn topic_permissions(&self, exchange: &Exchange) -> Option<&Arc<TopicPermissions>> {
+        self.topics
+            .get(&exchange.name)
+            .filter(|_| exchange.matching == Matching::Topic)
+    }
+
+    fn refusal(&self, permission: Permission, kind: &str, name: &str) -> Error {
+        let Self { user, vhost, .. } = self;
+        access_refused(format!(
+            "{permission} access to {kind} '{name}' in vhost '{vhost}' refused for user '{user}'"
+        ))
+    }
+}
+
+impl fmt::Display for Permission {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Configure => "configure",
+            Self::Write => "write",
+            Self::Read => "read",
+        })
+    }
+}

@@ -1,0 +1,119 @@
+//! Counters that shards write and the management thread reads without asking them.
+//!
+//! Shards count in a plain [`Tally`] and add it to the shared [`Meters`] once a batch, never once a message.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+
+/// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// Messages that came in: from clients, or into an exchange or a queue.
+    Published,
+    PublishedForConfirm,
+    Confirmed,
+    /// Copies that were sent on to queues.
+    Routed,
+    UnroutableDropped,
+    UnroutableReturned,
+    Delivered,
+    DeliveredNoAck,
+    Got,
+    GotNoAck,
+    GetEmpty,
+    Redelivered,
+    Acked,
+    DeadRejected,
+    DeadExpired,
+    DeadMaxlen,
+    DeadDeliveryLimit,
+    /// Dead letters that came into a queue.
+    DeadLettersReceived,
+    /// Dead letters or delayed messages of a queue that a target went without.
+    DeadLettersDropped,
+    /// Messages that a queue dropped because their stored bodies were damaged.
+    Damaged,
+}
+
+const COUNTERS: usize = Counter::Damaged as usize + 1;
+
+/// Counts that belong to one thread.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LocalCounters([u64; COUNTERS]);
+
+impl LocalCounters {
+    pub fn add(&mut self, counter: Counter, count: u64) {
+        self.0[counter as usize] += count;
+    }
+
+    pub fn get(&self, counter: Counter) -> u64 {
+        self.0[counter as usize]
+    }
+
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self(std::array::from_fn(|index| {
+            self.0[index].saturating_sub(earlier.0[index])
+        }))
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.0
+            .iter_mut()
+            .zip(other.0)
+            .for_each(|(mine, theirs)| *mine += theirs);
+    }
+}
+
+/// Counts that any thread may add to or read.
+#[derive(Debug, Default)]
+pub struct SharedCounters([AtomicCounter; COUNTERS]);
+
+impl SharedCounters {
+    pub fn add(&self, counter: Counter, count: u64) {
+        self.0[counter as usize].add(count);
+    }
+
+    pub fn absorb(&self, tally: &LocalCounters) {
+        self.0
+            .iter()
+            .zip(tally.0)
+            .for_each(|(meter, count)| meter.add(count));
+    }
+
+    pub fn read(&self) -> LocalCounters {
+        LocalCounters(std::array::from_fn(|index| self.0[index].get()))
+    }
+}
+
+/// A number that only rises.
+#[derive(Debug, Default)]
+pub struct AtomicCounter(AtomicU64);
+
+impl AtomicCounter {
+    pub fn add(&self, count: u64) {
+        if count != 0 {
+            self.0.fetch_add(count, Relaxed);
+        }
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A level that one thread sets.
+#[derive(Debug, Default)]
+pub struct Gauge(AtomicU64);
+
+impl Gauge {
+    pub fn set(&self, level: u64) {
+        self.0.store(level, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}

@@ -1,0 +1,108 @@
+//! Identifiers. None is ever reused, so a late request cannot touch something new.
+
+use serde::{Deserialize, Serialize};
+
+/// A name of a vhost, user, exchange or queue. Cloning it copies no text.
+pub type Name = std::sync::Arc<str>;
+
+/// Counts the starts of a data directory. It is synced before any client is served.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct BootEpoch(pub u32);
+
+impl BootEpoch {
+    /// Where this boot's counters start, above those of earlier boots.
+    pub fn first_id(self) -> u64 {
+        u64::from(self.0) << 40
+    }
+}
+
+/// A member of a cluster, and its id in every Raft group. It is never 0, and a node that lost its data gets a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
+/// One core's loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ShardId(pub u16);
+
+/// One log of the data directory. A queue belongs to one for life, however many shards there are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct LogId(pub u16);
+
+impl LogId {
+    /// The shard that has this log open.
+    pub fn shard(self, shard_count: u16) -> ShardId {
+        ShardId(self.0 % shard_count)
+    }
+}
+
+/// One incarnation of a queue: declaring a deleted name again gives a new id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueId(pub u64);
+
+/// All that is needed to send a request to a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct QueueRef {
+    pub log: LogId,
+    pub id: QueueId,
+}
+
+/// A place in a rising sequence: of a message in its queue, or of a delivery on its channel.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Seq(pub u64);
+
+impl Seq {
+    #[must_use]
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+/// Whoever sends requests to queues and gets their events. It names the inbox that those go to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ConnectionId {
+    pub shard: ShardId,
+    pub serial: u64,
+}
+
+/// One opening of a channel, within its connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChannelId {
+    pub number: u16,
+    pub opening: u32,
+}
+
+/// Whoever holds deliveries, within its connection: a consumer, or a channel's `basic.get`s from one queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConsumerId {
+    pub channel: ChannelId,
+    pub serial: u32,
+}
+
+/// The sender of a request and the addressee of an event. What concerns a whole channel has the serial 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConsumerAddress {
+    pub connection: ConnectionId,
+    pub consumer: ConsumerId,
+}
+
+impl From<ConnectionId> for ConsumerAddress {
+    fn from(connection: ConnectionId) -> Self {
+        Self {
+            connection,
+            consumer: ConsumerId::default(),
+        }
+    }
+}
+
+/// A queue looks a client up for each message, so its five fields are folded into one write.
+impl std::hash::Hash for ConsumerAddress {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let connection = self.connection.serial ^ u64::from(self.connection.shard.0) << 48;
+        let consumer =
+            u64::from(self.consumer.channel.opening) << 32 | u64::from(self.consumer.serial);
+        state.write_u128(u128::from(connection) << 64 | u128::from(consumer));
+    }
+}

@@ -1,0 +1,56 @@
+//! Puts no-ack messages back in their queues when it is certain that no client has had them.
+//!
+//! A queue forgets a no-ack message as it sends it, which is what makes no-ack cheap. So the only
+//! copy is the one that was on its way, and that is published to the queue again, at its tail.
+
+use foldhash::HashMap;
+
+use crate::base::{ConnectionId, ConsumerAddress, QueueRef, ShardId};
+use crate::message::{Event, Message, Outbox, Reply};
+
+/// The sender of the requeued messages. No connection has this serial, so the credit that the
+/// queues return for them goes to nobody.
+const NOBODY: ConnectionId = ConnectionId {
+    shard: ShardId(0),
+    serial: u64::MAX,
+};
+
+/// The no-ack consumers and gets of one shard that have been released, and whose queues have not
+/// yet answered. It outlives their channels and connections.
+#[derive(Debug, Default)]
+pub struct Undelivered {
+    queues: HashMap<ConsumerAddress, QueueRef>,
+}
+
+impl Undelivered {
+    /// Call it when a no-ack client sends `Op::Release`.
+    pub fn expect(&mut self, client: ConsumerAddress, queue: QueueRef) {
+        self.queues.insert(client, queue);
+    }
+
+    /// Takes each `Reply::Released`, and each event whose addressee is gone.
+    pub fn handle_event(
+        &mut self,
+        to: ConsumerAddress,
+        event: Event,
+        message: &[u8],
+        outbox: &mut Outbox,
+    ) {
+        match event {
+            Event::Deliver(_) | Event::GetOk(..) => {
+                if let Some(&queue) = self.queues.get(&to) {
+                    requeue(queue, &Message::read(message), outbox);
+                }
+            }
+            Event::Reply(Reply::Released) => _ = self.queues.remove(&to),
+            _ => {}
+        }
+    }
+}
+
+pub fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
+    // This cannot fail: the same properties were checked when the message was published.
+    if let Ok(meta) = message.meta(&message.decoded_properties()) {
+        outbox.publish(NOBODY.into(), message, meta, &[queue], 0);
+    }
+}

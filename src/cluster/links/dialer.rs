@@ -1,0 +1,116 @@
+//! The pace at which a node tries to reach each other node, directly and through a relay.
+
+use std::collections::BTreeMap;
+
+use crate::base::{Name, NodeId};
+
+/// Before a node that was reached, and would not link, is dialed again. It also limits how fast a
+/// fake listener can try guesses at the secret.
+const REFUSAL_PAUSE_TICKS: u32 = 5;
+/// How long another node must reach a node that this one does not, before it is asked to relay.
+/// That gives a direct connection the first chance, and the relay time to find that the node is
+/// down for it too.
+const RELAY_DELAY_TICKS: u32 = 2;
+
+/// How long a direct connection must stay healthy before a relayed link moves to it. That is longer
+/// than it takes to find that full-size packets are lost.
+pub const PROBATION_TICKS: u32 = 15;
+/// A link goes down each time that its direct connection fails, so the probation doubles with each
+/// move, up to this often.
+const MAX_PROBATION_DOUBLINGS: u32 = 3;
+/// The probation is back to its shortest after five minutes without a move.
+const MOVE_MEMORY_TICKS: u32 = 1500;
+
+#[derive(Default)]
+struct Target {
+    pause_ticks: u32,
+    relayable_ticks: u32,
+    tunnel_count: usize,
+    recent_moves: u32,
+    ticks_since_move: u32,
+}
+
+pub struct Dialer {
+    seeds: Vec<Name>,
+    /// The seeds and the members, without this node.
+    targets: BTreeMap<Name, Target>,
+}
+
+impl Dialer {
+    pub fn new(seeds: Vec<Name>) -> Self {
+        Self {
+            seeds,
+            targets: BTreeMap::new(),
+        }
+    }
+
+    pub fn set_members(&mut self, members: &[Name], own_name: &Name) {
+        let mut old = std::mem::take(&mut self.targets);
+        for name in self.seeds.iter().chain(members) {
+            if name != own_name && !self.targets.contains_key(name) {
+                let target = old.remove(name).unwrap_or_default();
+                self.targets.insert(name.clone(), target);
+            }
+        }
+    }
+
+    pub fn tick(&mut self, needs_relay: impl Fn(&Name) -> bool) {
+        for (name, target) in &mut self.targets {
+            target.pause_ticks = target.pause_ticks.saturating_sub(1);
+            target.relayable_ticks = if needs_relay(name) {
+                target.relayable_ticks.saturating_add(1)
+            } else {
+                0
+            };
+            target.ticks_since_move = target.ticks_since_move.saturating_add(1);
+            if target.ticks_since_move > MOVE_MEMORY_TICKS {
+                target.recent_moves = 0;
+            }
+        }
+    }
+
+    pub fn names(&self) -> Vec<Name> {
+        self.targets.keys().cloned().collect()
+    }
+
+    pub fn may_dial(&self, name: &Name) -> bool {
+        let target = self.targets.get(name);
+        target.is_some_and(|target| target.pause_ticks == 0)
+    }
+
+    pub fn pause(&mut self, name: &Name) {
+        if let Some(target) = self.targets.get_mut(name) {
+            target.pause_ticks = REFUSAL_PAUSE_TICKS;
+        }
+    }
+
+    /// Picks the relay for a new tunnel, if it is time for one. Each attempt takes the next of
+    /// `routes`, so that one bad relay does not keep two nodes apart.
+    pub fn pick_route(&mut self, name: &Name, routes: &[Route]) -> Option<Route> {
+        let target = self.targets.get_mut(name)?;
+        if routes.is_empty() || target.relayable_ticks <= RELAY_DELAY_TICKS {
+            return None;
+        }
+        target.tunnel_count += 1;
+        Some(routes[target.tunnel_count % routes.len()])
+    }
+
+    pub fn probation_ticks(&self, name: &Name) -> u32 {
+        let target = self.targets.get(name);
+        PROBATION_TICKS << target.map_or(0, |target| target.recent_moves)
+    }
+
+    pub fn record_move(&mut self, name: &Name) {
+        if let Some(target) = self.targets.get_mut(name) {
+            target.recent_moves = MAX_PROBATION_DOUBLINGS.min(target.recent_moves + 1);
+            target.ticks_since_move = 0;
+        }
+    }
+}
+
+/// A way to `peer` through a node that has direct links to both.
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub relay: NodeId,
+    pub peer: NodeId,
+}

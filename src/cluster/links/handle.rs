@@ -1,0 +1,179 @@
+//! How other threads reach the links. Nothing here waits for them, or needs a runtime.
+
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use arc_swap::ArcSwap;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    Answerer, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, Routes, Status,
+};
+use crate::base::{Name, NodeId};
+use crate::catalog::Catalog;
+use crate::client::Alarm;
+use crate::cluster::progress::ProgressTracker;
+use crate::config::NodeName;
+
+/// A handle to a node's [`Endpoint`](super::Endpoint), which obeys its calls in order.
+#[derive(Clone)]
+pub struct Links {
+    commands: mpsc::UnboundedSender<LinkCommand>,
+    pub(super) shared: Arc<Shared>,
+}
+
+/// What the endpoint shows to other threads.
+#[derive(Default)]
+pub(super) struct Shared {
+    pub peers: ArcSwap<Vec<Status>>,
+    pub reports: ArcSwap<Vec<LinkReport>>,
+    pub lowest_protocol: AtomicU32,
+    pub memory_alarm: AtomicBool,
+    pub disk_alarm: AtomicBool,
+    pub answerer: OnceLock<Answerer>,
+    pub progress: ProgressTracker,
+}
+
+/// What an operator may want to know about a link that is up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkReport {
+    pub peer: Name,
+    /// The third node that carries the link, if it is not direct.
+    pub relayed_by: Option<Name>,
+    /// By how much the peer's time of day is ahead of this node's, at the least.
+    pub clock_offset_millis: i64,
+    /// The version of the cluster protocol that the two nodes agreed on.
+    pub protocol: u32,
+}
+
+impl LinkReport {
+    pub fn clocks_disagree(&self) -> bool {
+        u128::from(self.clock_offset_millis.unsigned_abs()) > MAX_CLOCK_OFFSET.as_millis()
+    }
+}
+
+pub(super) type ProbeReply = oneshot::Sender<Result<Status, String>>;
+
+pub(super) enum LinkCommand {
+    SendParcel(NodeId, PeerBatch),
+    SendNote(NodeId, Vec<u8>),
+    SetStanding(MembershipView),
+    Open(Arc<dyn LinkListener>, Arc<Catalog>),
+    Reroute(Routes),
+    Announce,
+    Ask {
+        to: NodeId,
+        question: Vec<u8>,
+        reply: oneshot::Sender<Vec<u8>>,
+    },
+    Answer {
+        to: NodeId,
+        /// The link on which the question came. A later one may lead to a restarted node, which
+        /// numbers its questions from the start.
+        link_serial: u64,
+        number: u64,
+        answer: Vec<u8>,
+    },
+    Probe(Name, ProbeReply),
+}
+
+impl Links {
+    pub(super) fn new(protocols: Protocols) -> (Self, mpsc::UnboundedReceiver<LinkCommand>) {
+        let (commands, receiver) = mpsc::unbounded_channel();
+        let shared = Arc::new(Shared {
+            lowest_protocol: AtomicU32::new(protocols.oldest),
+            ..Shared::default()
+        });
+        (Self { commands, shared }, receiver)
+    }
+
+    /// The parcel is dropped if the link is down.
+    pub fn send(&self, to: NodeId, parcel: PeerBatch) {
+        self.command(LinkCommand::SendParcel(to, parcel));
+    }
+
+    /// Sends something to the catalog's thread on another node. Notes keep their order.
+    pub fn send_metadata(&self, to: NodeId, note: Vec<u8>) {
+        self.command(LinkCommand::SendNote(to, note));
+    }
+
+    pub fn set_membership(&self, standing: MembershipView) {
+        self.command(LinkCommand::SetStanding(standing));
+    }
+
+    /// Lets parcels through, now that the shards have the queues of `catalog`.
+    pub fn open(&self, tenant: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
+        self.command(LinkCommand::Open(tenant, catalog));
+    }
+
+    /// To be called once the shards have been sent the same news.
+    pub fn reroute(&self, routes: Routes) {
+        self.command(LinkCommand::Reroute(routes));
+    }
+
+    /// Sends this node's vitals now, without waiting for the next heartbeat.
+    pub fn announce(&self) {
+        self.command(LinkCommand::Announce);
+    }
+
+    pub fn peers(&self) -> Arc<Vec<Status>> {
+        self.shared.peers.load_full()
+    }
+
+    pub fn progress(&self) -> &ProgressTracker {
+        &self.shared.progress
+    }
+
+    pub fn reports(&self) -> Arc<Vec<LinkReport>> {
+        self.shared.reports.load_full()
+    }
+
+    /// The highest version of the cluster protocol that every member is known to speak.
+    ///
+    /// A member that is down may come back with any release, so it counts as the oldest version
+    /// that this node accepts. The value can therefore fall, and a feature that must not stop again
+    /// records in the catalog that it has started.
+    pub fn lowest_protocol(&self) -> u32 {
+        self.shared.lowest_protocol.load(Ordering::Acquire)
+    }
+
+    /// The alarm of another node. That of one which is down does not count.
+    pub fn alarm(&self) -> Option<Alarm> {
+        if self.shared.memory_alarm.load(Ordering::Acquire) {
+            Some(Alarm::Memory)
+        } else if self.shared.disk_alarm.load(Ordering::Acquire) {
+            Some(Alarm::Disk)
+        } else {
+            None
+        }
+    }
+
+    /// Puts a question to another node's [`Answerer`]. The receiver fails if the link is or goes
+    /// down.
+    pub fn ask(&self, node: NodeId, question: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
+        let (reply, answer) = oneshot::channel();
+        self.command(LinkCommand::Ask {
+            to: node,
+            question,
+            reply,
+        });
+        answer
+    }
+
+    /// Only the first call counts.
+    pub fn answer_with(&self, answerer: Answerer) {
+        _ = self.shared.answerer.set(answerer);
+    }
+
+    /// Finds out who has this name, whatever its cluster, without linking to it.
+    pub async fn probe(&self, name: NodeName) -> Result<Status, String> {
+        let (reply, answer) = oneshot::channel();
+        self.command(LinkCommand::Probe(name.to_string().into(), reply));
+        answer.await.map_err(|error| error.to_string())?
+    }
+
+    pub(super) fn command(&self, command: LinkCommand) {
+        // This fails only once the endpoint is gone, and then every link is down.
+        _ = self.commands.send(command);
+    }
+}

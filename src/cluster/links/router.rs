@@ -1,0 +1,87 @@
+//! Finds the log of the queue that a parcel is for. Another node may hear of a new queue first, so
+//! a parcel for one that this node has yet to create is kept until it has.
+
+use foldhash::HashMap;
+
+use super::{LinkListener, PeerBatch};
+use crate::base::{LogId, NodeId, QueueId, QueueRef};
+use crate::catalog::Catalog;
+
+/// Reached only while the catalog is stuck. The link is then reset, which tells the senders.
+const MAX_EARLY_BYTES: usize = 64 << 20;
+
+pub struct BatchRouter {
+    logs: HashMap<QueueId, LogId>,
+    /// An unknown id below this is of a deleted queue.
+    horizon: QueueId,
+    early: Vec<EarlyParcel>,
+    early_bytes: usize,
+}
+
+struct EarlyParcel {
+    from: NodeId,
+    parcel: PeerBatch,
+}
+
+impl EarlyParcel {
+    fn cost(&self) -> usize {
+        self.parcel.bytes.len() + size_of::<Self>()
+    }
+}
+
+/// What one step of the catalog did to the set of queues.
+pub struct Routes {
+    pub created: Vec<QueueRef>,
+    pub deleted: Vec<QueueId>,
+    pub horizon: QueueId,
+}
+
+impl BatchRouter {
+    pub fn new(catalog: &Catalog) -> Self {
+        let logs = catalog
+            .all_queues()
+            .map(|def| (def.queue.id, def.queue.log))
+            .collect();
+        Self {
+            logs,
+            horizon: catalog.next_queue_id(),
+            early: Vec::new(),
+            early_bytes: 0,
+        }
+    }
+
+    pub fn route(&mut self, from: NodeId, parcel: PeerBatch, tenant: &dyn LinkListener) {
+        if let Some(&log) = self.logs.get(&parcel.queue) {
+            tenant.deliver(from, log, parcel);
+        } else if parcel.queue >= self.horizon {
+            let early = EarlyParcel { from, parcel };
+            self.early_bytes += early.cost();
+            self.early.push(early);
+        }
+    }
+
+    /// One parcel alone is never too much, or a very large one could never get through.
+    pub fn is_overfull(&self) -> bool {
+        self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
+    }
+
+    pub fn update(&mut self, routes: Routes, tenant: &dyn LinkListener) {
+        for queue in &routes.created {
+            self.logs.insert(queue.id, queue.log);
+        }
+        for id in &routes.deleted {
+            self.logs.remove(id);
+        }
+        self.horizon = routes.horizon;
+        self.early_bytes = 0;
+        for early in std::mem::take(&mut self.early) {
+            self.route(early.from, early.parcel, tenant);
+        }
+    }
+
+    /// Drops what came on a link that has gone down.
+    pub fn forget(&mut self, node: NodeId) {
+        self.early.retain(|early| early.from != node);
+        self.early_bytes = self.early.iter().map(EarlyParcel::cost).sum();
+    }
+}

@@ -1,0 +1,126 @@
+//! What nodes tell each other about themselves, and the grounds on which one refuses another.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::{BootEpoch, Name, NodeId};
+use crate::cluster::progress::KnownProgress;
+
+/// Random, and chosen by the node that founds the cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ClusterId(pub u64);
+
+/// One start of a node. Two copies of a data directory count the same epochs, but draw other nonces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub epoch: BootEpoch,
+    pub nonce: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Status {
+    pub id: NodeId,
+    pub name: Name,
+    pub run: Incarnation,
+    /// `None` until it has found or founded one.
+    pub cluster: Option<ClusterId>,
+    /// It was a lone node, so it can found a cluster but not join one.
+    pub has_data: bool,
+    /// `None` until its shards run.
+    pub vitals: Option<NodeStats>,
+    /// How far it knows each member's disk to have got, its own among them.
+    #[serde(skip)]
+    pub progress: KnownProgress,
+}
+
+/// A running node's state, at most a heartbeat old.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NodeStats {
+    pub version: String,
+    pub os_pid: u32,
+    pub uptime_millis: u64,
+    pub shard_count: u16,
+    pub connection_count: u64,
+    pub channel_count: u64,
+    pub memory_used_bytes: u64,
+    pub memory_limit_bytes: u64,
+    pub disk_free_bytes: u64,
+    pub disk_limit_bytes: u64,
+    pub memory_alarm: bool,
+    pub disk_alarm: bool,
+    /// 0 unless the disk counts as hung.
+    pub disk_stalled_millis: u64,
+    /// Damaged messages and segments that were found lately.
+    pub recent_damage_count: u64,
+    /// Damaged messages that are neither repaired nor removed.
+    pub unrepaired_count: u64,
+    pub is_drained: bool,
+}
+
+/// What the catalog says about who belongs.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct MembershipView {
+    pub cluster: Option<ClusterId>,
+    pub members: Vec<Name>,
+    pub retired: BTreeSet<NodeId>,
+    /// The latest that each member is known to have had.
+    pub runs: BTreeMap<NodeId, Incarnation>,
+    /// The clusters that this node has left by going on alone, each with the id that it had there.
+    pub superseded: BTreeMap<ClusterId, NodeId>,
+}
+
+/// Why a node may never again take part as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Expulsion {
+    #[error("it was removed from the cluster, or replaced by another node of its name")]
+    Retired,
+    #[error(
+        "its data directory is older than what the cluster has seen of it, so it could break its promises"
+    )]
+    RolledBack,
+    #[error("its cluster was given up when one of the members was recovered alone")]
+    Superseded { by: NodeId },
+    #[error("its damaged journal no longer says which cluster it belonged to")]
+    Unidentified,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Refusal {
+    #[error("it belongs to another cluster")]
+    OtherCluster,
+    #[error("two running nodes have the name {0}")]
+    NameTaken(Name),
+    #[error("the node there calls itself {0}, and must be listed by that very name")]
+    Misnamed(Name),
+    #[error(transparent)]
+    Expelled(Expulsion),
+}
+
+impl MembershipView {
+    pub fn banishment(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
+        let is_superseded = self
+            .runs
+            .get(&node)
+            .is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
+        (self.retired.contains(&node).then_some(Expulsion::Retired))
+            .or(is_superseded.then_some(Expulsion::RolledBack))
+    }
+
+    /// A stranger is welcome, because this node may be the one that is behind.
+    pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
+        match (self.cluster, peer.cluster) {
+            (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {
+                Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
+                None => Some(Refusal::OtherCluster),
+            },
+            _ => self.banishment(peer.id, peer.run).map(Refusal::Expelled),
+        }
+    }
+}
+
+impl Status {
+    pub fn is_drained(&self) -> bool {
+        self.vitals.as_ref().is_some_and(|vitals| vitals.is_drained)
+    }
+}

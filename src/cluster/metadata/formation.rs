@@ -1,0 +1,112 @@
+//! What a node that belongs to no cluster should do, given whom it can see.
+//!
+//! A blank node founds a cluster only once it has seen that every listed node is blank too. Less would let two wiped
+//! nodes begin afresh while the one with all the data is down.
+
+use crate::base::Name;
+use crate::cluster::links::{ClusterId, Status};
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// For these nodes to be reached, or else for another to found the cluster.
+    Wait(Vec<Name>),
+    Found,
+    Join(ClusterId),
+    /// This node has data, and so has the other or its cluster.
+    Conflict(Name),
+}
+
+/// `has_looked` says that the nodes which are running have had time to answer.
+pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
+    if let Some(rival) = peers
+        .iter()
+        .find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some()))
+    {
+        return Step::Conflict(rival.name.clone());
+    }
+    if let Some(cluster) = peers.iter().find_map(|peer| peer.cluster) {
+        return Step::Join(cluster);
+    }
+    let is_missing =
+        |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
+    let missing: Vec<_> = listed.iter().filter(is_missing).cloned().collect();
+    let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
+    let is_founder = match own.has_data {
+        true => missing.is_empty() || has_looked,
+        false => missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data),
+    };
+    if is_founder {
+        Step::Found
+    } else {
+        Step::Wait(missing)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::{BootEpoch, NodeId};
+    use crate::cluster::links::Incarnation;
+
+    fn blank(name: &str) -> Status {
+        let run = Incarnation {
+            epoch: BootEpoch(1),
+            nonce: 0,
+        };
+        Status {
+            id: NodeId(1),
+            name: name.into(),
+            run,
+            cluster: None,
+            has_data: false,
+            vitals: None,
+            progress: Default::default(),
+        }
+    }
+
+    fn with_data(name: &str) -> Status {
+        Status {
+            has_data: true,
+            ..blank(name)
+        }
+    }
+
+    fn step(own: Status, peers: &[Status]) -> Step {
+        next_step(&own, &["c".into(), "a".into(), "b".into()], peers, true)
+    }
+
+    #[test]
+    fn only_the_first_blank_node_founds_and_only_once_it_has_seen_all() {
+        assert_eq!(
+            step(blank("a"), &[blank("b")]),
+            Step::Wait(vec!["c".into()])
+        );
+        assert_eq!(step(blank("a"), &[blank("b"), blank("c")]), Step::Found);
+        assert_eq!(
+            step(blank("b"), &[blank("a"), blank("c")]),
+            Step::Wait(vec![])
+        );
+        assert_eq!(
+            step(blank("0"), &[blank("a"), blank("b"), blank("c")]),
+            Step::Wait(vec![])
+        );
+    }
+
+    #[test]
+    fn data_makes_a_founder_and_never_a_joiner() {
+        let member = || Status {
+            cluster: Some(ClusterId(7)),
+            ..blank("b")
+        };
+        assert_eq!(step(with_data("c"), &[]), Step::Found);
+        assert_eq!(
+            step(blank("a"), &[blank("b"), with_data("c")]),
+            Step::Wait(vec![])
+        );
+        assert_eq!(step(blank("a"), &[member()]), Step::Join(ClusterId(7)));
+        assert_eq!(
+            step(with_data("a"), &[member()]),
+            Step::Conflict("b".into())
+        );
+    }
+}

@@ -1,0 +1,371 @@
+//! Leases on the catalog. While a node holds one, its snapshot has every change that any node has
+//! acknowledged, so it may route and answer from that snapshot.
+//!
+//! Leases come from a quorum of voters and not from the leader, so elections do not interrupt them,
+//! and a deposed leader can give away nothing.
+//!
+//! - A voter's *grant* names the index that the voter has applied. It counts for the holder once
+//!   the holder has applied that index too, and until [`LEASE`] after the request was sent.
+//! - A voter's *floor* is the lowest index that any node may still be serving on its grants.
+//! - A change is acknowledged once a majority of the voters have floors at or above its index.
+//! - A node holds a lease while it has grants from at least half of the voters.
+//!
+//! Any half and any majority share a voter. That voter's floor shows that the holder has applied
+//! the change, or that the grant has run out.
+//!
+//! The two may disagree on who the voters are, but only by one step of joint consensus, in which
+//! the overlap remains. That is because the leader takes no such step until the last one has been
+//! acknowledged: see [`Leases::is_membership_acknowledged`].
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use raft::eraftpb::ConfState;
+use serde::{Deserialize, Serialize};
+
+use crate::base::{NodeId, SteadyTime};
+use crate::cluster::links::Incarnation;
+
+/// How long a grant lasts for its holder. A node that dies delays changes for about this long.
+pub const LEASE: Duration = Duration::from_secs(3);
+/// How long the voter honours a grant. The excess allows for clocks that run at different rates.
+const GRANT_HONOURED_FOR: Duration = Duration::from_millis(3150);
+const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
+/// A node that lags by one to two of these gets no more grants, or it would delay every change.
+const LAG_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Any of these may be lost, repeated or reordered.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum LeaseMessage {
+    Request(Request, Progress),
+    Grant {
+        request: Request,
+        index: u64,
+    },
+    Progress(Progress),
+    /// The sender is stopping. It has given up its lease, and will not ask for another.
+    Release(Incarnation),
+    Released(Incarnation),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Request {
+    /// With the run, a restarted node does not take a grant that was meant for its predecessor.
+    run: Incarnation,
+    /// The requester's steady time. Only the requester interprets it.
+    sent_at_millis: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    /// The sender serves no snapshot older than this index.
+    applied: u64,
+    floor: u64,
+}
+
+/// One node's leases, both as a holder and as a voter.
+///
+/// Feed it with the `set_` and `handle_` methods, and with [`tick`](Self::tick). After any of those,
+/// put [`lease_until`](Self::lease_until) into effect *before* sending what
+/// [`take_notes`](Self::take_notes) returns: the notes promise that a shortened lease has ended.
+pub struct Leases {
+    me: NodeId,
+    run: Incarnation,
+    started_at: SteadyTime,
+    /// The index of the published snapshot, and the membership as of that index.
+    applied: u64,
+    voters: ConfState,
+    members: BTreeSet<NodeId>,
+    membership_changed_at: u64,
+    peers: BTreeMap<NodeId, Peer>,
+    lag: LagSamples,
+    requested_at: Option<SteadyTime>,
+    is_released: bool,
+    /// What the linked peers were last told.
+    announced: Option<Progress>,
+    outbox: Vec<(NodeId, LeaseMessage)>,
+}
+
+#[derive(Default)]
+struct Peer {
+    is_linked: bool,
+    run: Option<Incarnation>,
+    progress: Progress,
+    given: Vec<GivenGrant>,
+    received: Vec<ReceivedGrant>,
+    knows_of_release: bool,
+}
+
+struct GivenGrant {
+    index: u64,
+    /// Set at the next tick. The time that came with the request may have been read before the
+    /// request was even sent, if the process was frozen in between.
+    expires_at: Option<SteadyTime>,
+}
+
+struct ReceivedGrant {
+    index: u64,
+    expires_at: SteadyTime,
+}
+
+/// What this node had applied at the last two samples.
+#[derive(Default)]
+struct LagSamples {
+    older: u64,
+    newer: u64,
+    next_at: SteadyTime,
+}
+
+impl Leases {
+    pub fn new(me: NodeId, run: Incarnation, now: SteadyTime) -> Self {
+        Self {
+            me,
+            run,
+            started_at: now,
+            applied: 0,
+            voters: ConfState::default(),
+            members: BTreeSet::new(),
+            membership_changed_at: 0,
+            peers: BTreeMap::new(),
+            lag: LagSamples::default(),
+            requested_at: None,
+            is_released: false,
+            announced: None,
+            outbox: Vec::new(),
+        }
+    }
+
+    /// To be called once the snapshot of `index` is published. The first call must be for an index
+    /// no lower than any that this node applied before it restarted.
+    pub fn set_applied(&mut self, index: u64, voters: &ConfState, members: BTreeSet<NodeId>) {
+        debug_assert!(index > self.applied);
+        if self.applied == 0 {
+            self.assume_earlier_grants(voters, &members);
+        }
+        if *voters != self.voters || members != self.members {
+            self.voters = voters.clone();
+            self.members = members;
+            self.membership_changed_at = index;
+        }
+        self.applied = index;
+    }
+
+    /// Grants are not stored, so after a restart any node may hold one, of any age of the catalog.
+    /// A removed member stays in Raft's configuration until its lease has surely ended.
+    fn assume_earlier_grants(&mut self, voters: &ConfState, members: &BTreeSet<NodeId>) {
+        let in_raft = [&voters.voters, &voters.voters_outgoing, &voters.learners];
+        let mut holders = members.clone();
+        holders.extend(in_raft.into_iter().flatten().map(|&id| NodeId(id)));
+        holders.remove(&self.me);
+        for holder in holders {
+            self.peers
+                .entry(holder)
+                .or_default()
+                .given
+                .push(GivenGrant {
+                    index: 0,
+                    expires_at: Some(self.started_at + GRANT_HONOURED_FOR),
+                });
+        }
+    }
+
+    pub fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Incarnation)>) {
+        for peer in self.peers.values_mut() {
+            peer.is_linked = false;
+        }
+        for (node, run) in linked {
+            let peer = self.peers.entry(node).or_default();
+            peer.is_linked = true;
+            // A node that has restarted speaks for itself again, in case it lost data meanwhile.
+            if peer.run.replace(run) != Some(run) {
+                peer.progress = Progress::default();
+            }
+        }
+        self.announced = None;
+    }
+
+    pub fn handle_message(&mut self, from: NodeId, note: LeaseMessage) {
+        let Some(peer) = self.peers.get_mut(&from) else {
+            return;
+        };
+        match note {
+            LeaseMessage::Progress(progress) => peer.note_progress(progress),
+            LeaseMessage::Request(request, progress) => {
+                peer.note_progress(progress);
+                if self.members.contains(&from) && peer.progress.applied >= self.lag.older {
+                    let index = self.applied;
+                    peer.given.push(GivenGrant {
+                        index,
+                        expires_at: None,
+                    });
+                    self.outbox
+                        .push((from, LeaseMessage::Grant { request, index }));
+                }
+            }
+            LeaseMessage::Grant { request, index } if request.run == self.run => {
+                let expires_at = SteadyTime(request.sent_at_millis) + LEASE;
+                peer.received.push(ReceivedGrant { index, expires_at });
+            }
+            LeaseMessage::Release(run) if peer.run == Some(run) => {
+                peer.given.clear();
+                self.outbox.push((from, LeaseMessage::Released(run)));
+            }
+            LeaseMessage::Released(run) if run == self.run => peer.knows_of_release = true,
+            // These are from or for an earlier run.
+            LeaseMessage::Grant { .. } | LeaseMessage::Release(_) | LeaseMessage::Released(_) => {}
+        }
+    }
+
+    /// `now` must have been read after all the notes that were handled so far had arrived.
+    pub fn tick(&mut self, now: SteadyTime) {
+        for peer in self.peers.values_mut() {
+            peer.given.retain_mut(|grant| {
+                *grant.expires_at.get_or_insert(now + GRANT_HONOURED_FOR) > now
+            });
+            peer.received.retain(|grant| grant.expires_at > now);
+        }
+        self.peers.retain(|node, peer| {
+            peer.is_linked || !peer.given.is_empty() || self.members.contains(node)
+        });
+        if now >= self.lag.next_at {
+            self.lag = LagSamples {
+                older: self.lag.newer,
+                newer: self.applied,
+                next_at: now + LAG_SAMPLE_INTERVAL,
+            };
+        }
+        if self.is_released {
+            self.send_release();
+        } else if self.members.contains(&self.me) {
+            self.renew(now);
+        }
+    }
+
+    /// Without a lease, it asks at every tick.
+    fn renew(&mut self, now: SteadyTime) {
+        let is_fresh = |requested_at| now < requested_at + RENEWAL_INTERVAL;
+        if now < self.lease_until() && self.requested_at.is_some_and(is_fresh) {
+            return;
+        }
+        self.requested_at = Some(now);
+        let request = Request {
+            run: self.run,
+            sent_at_millis: now.0,
+        };
+        self.broadcast(LeaseMessage::Request(request, self.progress()));
+    }
+
+    /// Gives up the lease for good, so that nobody waits for it to run out after a clean stop.
+    pub fn release(&mut self) {
+        self.is_released = true;
+        self.send_release();
+    }
+
+    /// Whether every linked node has heard of the release.
+    pub fn is_release_known(&self) -> bool {
+        self.peers
+            .values()
+            .all(|peer| peer.knows_of_release || !peer.is_linked)
+    }
+
+    fn send_release(&mut self) {
+        for (&node, peer) in &self.peers {
+            if peer.is_linked && !peer.knows_of_release {
+                self.outbox.push((node, LeaseMessage::Release(self.run)));
+            }
+        }
+    }
+
+    /// This moves back as well as forward, since only the present voters' grants count.
+    pub fn lease_until(&self) -> SteadyTime {
+        if self.is_released || !self.members.contains(&self.me) {
+            return SteadyTime(0);
+        }
+        let granted_until = |voter: NodeId| {
+            if voter == self.me {
+                return u64::MAX;
+            }
+            let grants = self.peers.get(&voter).map_or(&[][..], |it| &it.received);
+            let usable = grants.iter().filter(|grant| grant.index <= self.applied);
+            usable.map(|grant| grant.expires_at.0).max().unwrap_or(0)
+        };
+        SteadyTime(self.reached_by(|count| count.div_ceil(2), granted_until))
+    }
+
+    /// Every node has applied the entries up to this index, or cannot hold a lease until it has.
+    pub fn acknowledged_index(&self) -> u64 {
+        let floor_of = |voter: NodeId| {
+            if voter == self.me {
+                return self.floor();
+            }
+            self.peers.get(&voter).map_or(0, |it| it.progress.floor)
+        };
+        // This node knows the voters only as of what it has applied.
+        self.reached_by(|count| count / 2 + 1, floor_of)
+            .min(self.applied)
+    }
+
+    /// Whether no node can still hold a lease by an earlier set of members or voters.
+    pub fn is_membership_acknowledged(&self) -> bool {
+        self.acknowledged_index() >= self.membership_changed_at
+    }
+
+    pub fn take_messages(&mut self) -> Vec<(NodeId, LeaseMessage)> {
+        let progress = self.progress();
+        if self.announced.replace(progress) != Some(progress) {
+            self.broadcast(LeaseMessage::Progress(progress));
+        }
+        std::mem::take(&mut self.outbox)
+    }
+
+    fn progress(&self) -> Progress {
+        Progress {
+            applied: self.applied,
+            floor: self.floor(),
+        }
+    }
+
+    fn floor(&self) -> u64 {
+        let mut floor = self.applied;
+        for peer in self.peers.values() {
+            if let Some(oldest) = peer.given.iter().map(|grant| grant.index).min() {
+                floor = floor.min(oldest.max(peer.progress.applied));
+            }
+        }
+        floor
+    }
+
+    /// The highest value that a quorum of the voters has reached. In a joint configuration that
+    /// takes a quorum of the old voters and one of the new.
+    fn reached_by(&self, quorum_of: fn(usize) -> usize, value_of: impl Fn(NodeId) -> u64) -> u64 {
+        let reached_in = |voters: &Vec<u64>| {
+            let mut values: Vec<u64> = voters.iter().map(|&id| value_of(NodeId(id))).collect();
+            values.sort_unstable();
+            values[values.len() - quorum_of(values.len())]
+        };
+        [&self.voters.voters, &self.voters.voters_outgoing]
+            .into_iter()
+            .filter(|voters| !voters.is_empty())
+            .map(reached_in)
+            .min()
+            .unwrap_or(0)
+    }
+
+    fn broadcast(&mut self, note: LeaseMessage) {
+        for (&node, peer) in &self.peers {
+            if peer.is_linked {
+                self.outbox.push((node, note));
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn note_progress(&mut self, progress: Progress) {
+        self.progress.applied = self.progress.applied.max(progress.applied);
+        self.progress.floor = self.progress.floor.max(progress.floor);
+    }
+}

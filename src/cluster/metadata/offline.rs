@@ -1,0 +1,256 @@
+//! A stopped member's journal, as `lepus recover` and `lepus repair` read and replace it. It makes the
+//! most of a damaged journal, and does no I/O.
+
+use anyhow::Context;
+use fastrand::Rng;
+use protobuf::Message;
+use raft::eraftpb::{ConfState, Entry, EntryType, Snapshot};
+use serde::{Deserialize, Serialize};
+
+use super::Identity;
+use super::state_machine::StateMachine;
+use super::storage::{self, Record};
+use crate::base::{BootEpoch, NodeId, QueueId};
+use crate::catalog::{Catalog, Defaults};
+use crate::cluster::links::{ClusterId, Expulsion};
+
+/// The member that a directory was, kept until the cluster has given its place to the directory's
+/// new id. This is part of the data format.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Predecessor {
+    pub id: NodeId,
+    was_refused: bool,
+    /// Its catalog, which tells the log that each queue's messages are in.
+    snapshot: Vec<u8>,
+}
+
+pub struct StoredMember {
+    /// The member whose data the directory has.
+    pub id: NodeId,
+    /// `None` if the journal has lost it, or the node never found a cluster.
+    pub cluster: Option<ClusterId>,
+    /// With every entry applied, since the others may have committed those that this node had not.
+    /// An entry that retires this member is left out, with all after it.
+    pub catalog: Catalog,
+    /// Whether the journal had a catalog at all.
+    pub has_catalog: bool,
+    /// Its cluster has refused the directory, and so was still running without it.
+    pub was_refused: bool,
+    committed: Catalog,
+    /// The id under which it is already asking to rejoin.
+    successor: Option<NodeId>,
+    superseded: Vec<ClusterId>,
+    log_count: u16,
+}
+
+/// The records of a journal, sorted by kind.
+#[derive(Default)]
+struct Parts {
+    identity: Option<Identity>,
+    snapshot: Option<Snapshot>,
+    entries: Vec<Entry>,
+    commit_index: u64,
+    predecessor: Option<Predecessor>,
+    superseded: Vec<ClusterId>,
+}
+
+impl StoredMember {
+    /// `known_as` is the node's id and its cluster's from elsewhere, for a journal that has lost them.
+    pub fn read(
+        records: &[Vec<u8>],
+        known_as: Option<(NodeId, ClusterId)>,
+        log_count: u16,
+        random: &mut Rng,
+    ) -> anyhow::Result<Self> {
+        let mut parts = Parts::of(records)?;
+        let identity = parts.identity.as_ref();
+        let mut id = identity.map(|it| it.id).or(known_as.map(|(id, _)| id));
+        let cluster = identity.map_or(known_as.map(|(_, cluster)| cluster), |it| it.cluster);
+        let mut was_refused = identity
+            .and_then(|it| it.banishment)
+            .is_some_and(|why| matches!(why, Expulsion::Retired | Expulsion::RolledBack));
+        let mut successor = None;
+        if let Some(predecessor) = parts.predecessor.filter(|_| parts.snapshot.is_none()) {
+            successor = id.replace(predecessor.id);
+            was_refused |= predecessor.was_refused;
+            parts.snapshot = Some(Snapshot::parse_from_bytes(&predecessor.snapshot)?);
+        }
+        let id = id
+            .or(parts.snapshot.as_ref().and_then(author_of))
+            .unwrap_or_else(|| new_node_id(random));
+
+        let shard_count = identity.map_or(log_count, |it| it.shard_count);
+        let mut machine = StateMachine::new(id, empty_catalog(shard_count).for_unknown_cluster(id));
+        if let Some(snapshot) = &parts.snapshot {
+            machine.install(snapshot)?;
+        }
+        let committed = replay(&mut machine, &parts.entries, parts.commit_index)?;
+        Ok(Self {
+            id,
+            cluster,
+            catalog: machine.catalog,
+            has_catalog: parts.snapshot.is_some(),
+            was_refused,
+            committed,
+            successor,
+            superseded: parts.superseded,
+            log_count,
+        })
+    }
+
+    /// Tells whether a queue is known to have been deleted on purpose, so that messages which are
+    /// still on disk under its id are not to be kept.
+    pub fn deleted_queues(&self) -> impl Fn(QueueId) -> bool + use<> {
+        let roster = self.committed.roster();
+        let is_member = roster.is_some_and(|roster| roster.name(self.id).is_some());
+        let next_id = self.committed.next_queue_id();
+        let queues = self.committed.all_queues();
+        let existing: foldhash::HashSet<_> = queues.map(|def| def.queue.id).collect();
+        move |queue| is_member && queue < next_id && !existing.contains(&queue)
+    }
+
+    /// Whether the directory is waiting to be given its former place.
+    pub fn is_rejoining(&self) -> bool {
+        self.successor.is_some()
+    }
+
+    /// Whether the old members will stop when they meet this node, once it goes on alone.
+    pub fn would_supersede(&self) -> bool {
+        self.cluster.is_some() && !self.was_refused
+    }
+
+    /// The journal of a new cluster in which this node is the only member.
+    pub fn records_alone(&self, random: &mut Rng) -> anyhow::Result<Vec<Vec<u8>>> {
+        let mut catalog = self.catalog.clone();
+        catalog.continue_alone(self.id)?;
+        let mut superseded = self.superseded.clone();
+        superseded.extend(self.cluster.filter(|_| self.would_supersede()));
+        let identity = self.identity(self.id, Some(ClusterId(random.u64(..))));
+        let records = [
+            Record::Identity(identity),
+            Record::SecondRevision,
+            Record::Superseded(superseded),
+            Record::Snapshot(self.first_snapshot(catalog)),
+        ];
+        Ok(records.iter().map(Record::encode).collect())
+    }
+
+    /// The journal of a node that has promised nothing to anyone, and asks for this member's place.
+    pub fn records_to_rejoin(&self, random: &mut Rng) -> Vec<Vec<u8>> {
+        // The cluster may already have admitted the successor, and would refuse a second one.
+        let id = self.successor.unwrap_or_else(|| new_node_id(random));
+        let mut identity = self.identity(id, self.cluster);
+        if self.cluster.is_none() {
+            identity.banishment = Some(Expulsion::Unidentified);
+        }
+        let predecessor = Predecessor {
+            id: self.id,
+            was_refused: self.was_refused,
+            snapshot: self.first_snapshot(self.catalog.clone()),
+        };
+        let records = [
+            Record::Identity(identity),
+            Record::Superseded(self.superseded.clone()),
+            Record::Predecessor(predecessor),
+        ];
+        records.iter().map(Record::encode).collect()
+    }
+
+    fn identity(&self, id: NodeId, cluster: Option<ClusterId>) -> Identity {
+        Identity {
+            id,
+            cluster,
+            shard_count: self.log_count,
+            sponsor: None,
+            banishment: None,
+        }
+    }
+
+    /// A snapshot that begins a Raft log, with this member as its only voter.
+    fn first_snapshot(&self, catalog: Catalog) -> Vec<u8> {
+        let mut machine = StateMachine::new(self.id, catalog);
+        machine.voters = ConfState::from((vec![self.id.0], []));
+        machine.applied_index = 1;
+        machine.applied_term = 1;
+        storage::encode(&machine.snapshot())
+    }
+}
+
+impl Predecessor {
+    pub(super) fn catalog(&self, shard_count: u16) -> anyhow::Result<Catalog> {
+        let mut machine = StateMachine::new(self.id, empty_catalog(shard_count));
+        machine.install(&Snapshot::parse_from_bytes(&self.snapshot)?)?;
+        Ok(machine.catalog)
+    }
+}
+
+impl Parts {
+    fn of(records: &[Vec<u8>]) -> anyhow::Result<Self> {
+        let mut parts = Self::default();
+        for bytes in records {
+            let record = Record::decode(bytes)
+                .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?;
+            match record {
+                Record::Identity(identity) => parts.identity = Some(identity),
+                Record::Snapshot(bytes) => {
+                    parts.snapshot = Some(Snapshot::parse_from_bytes(&bytes)?);
+                    parts.entries.clear();
+                }
+                Record::Entry(bytes) => {
+                    let entry = Entry::parse_from_bytes(&bytes)?;
+                    let kept_count = parts.entries.partition_point(|it| it.index < entry.index);
+                    parts.entries.truncate(kept_count);
+                    parts.entries.push(entry);
+                }
+                Record::HardState { commit, .. } => parts.commit_index = commit,
+                Record::Predecessor(predecessor) => parts.predecessor = Some(predecessor),
+                Record::Superseded(clusters) => parts.superseded = clusters,
+                Record::SecondRevision => {}
+            }
+        }
+        Ok(parts)
+    }
+}
+
+/// Applies the entries, and returns the catalog as of the last that is known to be committed.
+fn replay(
+    machine: &mut StateMachine,
+    entries: &[Entry],
+    commit_index: u64,
+) -> anyhow::Result<Catalog> {
+    let mut committed = machine.catalog.clone();
+    for entry in entries {
+        // Commands give out queue ids in order, so after a lost one the rest would give wrong ids.
+        if machine.applied_index == 0 || entry.index != machine.applied_index + 1 {
+            break;
+        }
+        let before = machine.catalog.clone();
+        if entry.entry_type == EntryType::EntryNormal && !entry.data.is_empty() {
+            machine.apply(&entry.data)?;
+        }
+        let roster = machine.catalog.roster();
+        if roster.is_some_and(|roster| roster.retired().contains(&machine.me)) {
+            machine.catalog = before;
+            break;
+        }
+        machine.applied_index = entry.index;
+        if entry.index <= commit_index {
+            committed = machine.catalog.clone();
+        }
+    }
+    Ok(committed)
+}
+
+/// A member stores only snapshots that it made itself, and a snapshot begins with its author.
+fn author_of(snapshot: &Snapshot) -> Option<NodeId> {
+    postcard::from_bytes(&snapshot.data).ok()
+}
+
+fn empty_catalog(shard_count: u16) -> Catalog {
+    Catalog::new(BootEpoch::default(), shard_count, Defaults::default())
+}
+
+pub fn new_node_id(random: &mut Rng) -> NodeId {
+    // Raft takes 0 for nobody, and JSON's readers keep 53 bits of a number.
+    NodeId(random.u64(1..1 << 53))
+}

@@ -1,0 +1,77 @@
+//! The progress of replays: at most one for each queue, remembered for a minute after it ends.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use axum::http::StatusCode;
+use foldhash::HashMap;
+
+use super::lock;
+use crate::base::QueueId;
+use crate::management::direct_client::Replayed;
+use crate::management::{Error, Result};
+
+const REMEMBERED: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Replays(Mutex<HashMap<QueueId, Progress>>);
+
+#[derive(Clone, Copy, Default)]
+pub struct Progress {
+    pub done: Replayed,
+    pub ended_at: Option<Instant>,
+}
+
+/// A replay counts as running until this is dropped.
+pub struct Running<'a>(&'a Replays, QueueId);
+
+impl Replays {
+    pub fn begin(&self, queue: QueueId) -> Result<Running<'_>> {
+        let mut all = lock(&self.0);
+        all.retain(|_, progress| progress.is_remembered());
+        if all
+            .get(&queue)
+            .is_some_and(|progress| progress.ended_at.is_none())
+        {
+            return Err(Error::new(
+                StatusCode::CONFLICT,
+                "conflict",
+                "this queue is already being replayed",
+            ));
+        }
+        all.insert(queue, Progress::default());
+        Ok(Running(self, queue))
+    }
+
+    pub fn progress(&self, queue: QueueId) -> Option<Progress> {
+        lock(&self.0)
+            .get(&queue)
+            .copied()
+            .filter(Progress::is_remembered)
+    }
+}
+
+impl Progress {
+    fn is_remembered(&self) -> bool {
+        self.ended_at
+            .is_none_or(|ended_at| ended_at.elapsed() < REMEMBERED)
+    }
+}
+
+impl Running<'_> {
+    pub fn report(&self, done: Replayed) {
+        lock(&self.0.0).insert(
+            self.1,
+            Progress {
+                done,
+                ended_at: None,
+            },
+        );
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.0).entry(self.1).or_default().ended_at = Some(Instant::now());
+    }
+}

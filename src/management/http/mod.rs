@@ -1,0 +1,7 @@
+//! Serves HTTP: the management thread, its listeners, and what holds for every request.
+
+pub mod middleware;
+pub mod server;
+mod service;
+
+pub use self::service::{Running, Sockets};

@@ -1,0 +1,175 @@
+//! The management thread: its sockets, which are bound early so that a port in use stops the start at once, and the
+//! tasks that serve them.
+
+use std::io::ErrorKind;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{fs, io};
+
+use anyhow::{Context as _, anyhow};
+use tokio::sync::oneshot;
+
+use super::middleware;
+use super::server::{self, CONTROL_SOCKET};
+use crate::config::{Certificates, Config, Http};
+use crate::management::direct_client::DirectClient;
+use crate::management::rates::{Rates, sample_period};
+use crate::management::{ManagementState, api, console, diagnostics, prometheus, rpc};
+use crate::runtime;
+use crate::shard::{Listener, NodeState};
+
+const BACKLOG: u32 = 128;
+
+/// Bound, and not yet served.
+pub struct Sockets {
+    management: Vec<(TcpListener, Listener)>,
+    prometheus: Vec<(TcpListener, Listener)>,
+    control: UnixListener,
+}
+
+pub struct Running {
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+impl Sockets {
+    /// The data directory must be locked.
+    pub fn bind(config: &Config) -> anyhow::Result<Self> {
+        let cannot_listen = || {
+            format!(
+                "cannot listen on {}",
+                config.data_dir.join(CONTROL_SOCKET).display()
+            )
+        };
+        Ok(Self {
+            management: bind_service(&config.management, "management", ["http", "https"])?,
+            prometheus: bind_service(
+                &config.prometheus,
+                "prometheus",
+                ["http/prometheus", "https/prometheus"],
+            )?,
+            control: server::bind_control(&config.data_dir).with_context(cannot_listen)?,
+        })
+    }
+
+    pub fn listeners(&self) -> impl Iterator<Item = Listener> {
+        self.management
+            .iter()
+            .chain(&self.prometheus)
+            .map(|(_, listener)| listener.clone())
+    }
+
+    pub fn serve(self, broker: Arc<NodeState>) -> io::Result<Running> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let control_path = broker.config.data_dir.join(CONTROL_SOCKET);
+        runtime.block_on(async { self.spawn_tasks(broker) })?;
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::Builder::new()
+            .name("management".into())
+            .spawn(move || {
+                _ = runtime.block_on(stopped);
+                _ = fs::remove_file(control_path);
+            })?;
+        Ok(Running { stop, thread })
+    }
+
+    fn spawn_tasks(self, broker: Arc<NodeState>) -> io::Result<()> {
+        let (gateway, rates) = (DirectClient::start(broker.clone()), Rates::new(&broker));
+        let context = Arc::new(ManagementState {
+            broker,
+            gateway,
+            rates,
+            listings: Default::default(),
+            insight: Default::default(),
+        });
+        rpc::serve(&context);
+        let api = api::router(&context);
+        let management = middleware::public(
+            api.clone().merge(console::router(&context, api.clone())),
+            &context.config().api,
+        );
+        let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());
+        for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
+            for (socket, listener) in sockets {
+                tokio::spawn(server::serve(
+                    socket.try_into()?,
+                    listener.certificates,
+                    app.clone(),
+                ));
+            }
+        }
+        tokio::spawn(server::serve_control(
+            self.control.try_into()?,
+            middleware::forgiving(api),
+        ));
+        tokio::spawn(diagnostics::keep_sampling(context.clone()));
+        tokio::spawn(sample(context));
+        Ok(())
+    }
+}
+
+impl Running {
+    /// Drops the requests that are under way, which gives back any messages that they hold.
+    pub fn stop(self) {
+        drop(self.stop);
+        self.thread.join().expect("a panic ends the process");
+    }
+}
+
+async fn sample(context: Arc<ManagementState>) {
+    loop {
+        tokio::time::sleep(sample_period(context.config())).await;
+        context.rates.sample(&context.broker);
+        context.listings.forget_old();
+    }
+}
+
+fn bind_service(
+    http: &Http,
+    name: &str,
+    [plain, secure]: [&'static str; 2],
+) -> anyhow::Result<Vec<(TcpListener, Listener)>> {
+    let mut sockets = Vec::new();
+    if let Some(address) = http.tcp_listener {
+        sockets.push(bind(
+            address,
+            plain,
+            None,
+            &format!("--{name} or {name}.tcp.port"),
+        )?);
+    }
+    if let Some((address, tls)) = &http.tls_listener {
+        sockets.push(bind(
+            *address,
+            secure,
+            Some(Certificates::load(tls)?),
+            &format!("{name}.ssl.port"),
+        )?);
+    }
+    Ok(sockets)
+}
+
+fn bind(
+    address: SocketAddr,
+    protocol: &'static str,
+    certificates: Option<Certificates>,
+    setting: &str,
+) -> anyhow::Result<(TcpListener, Listener)> {
+    let socket = runtime::listen(address, BACKLOG).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("{address} is in use: stop what listens there, or change {setting}")
+        }
+        _ => anyhow!("cannot listen on {address}: {error}. Change {setting}"),
+    })?;
+    socket.set_nonblocking(true)?;
+    let listener = Listener {
+        protocol,
+        address: socket.local_addr()?,
+        certificates,
+    };
+    Ok((socket, listener))
+}

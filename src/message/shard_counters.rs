@@ -1,0 +1,75 @@
+//! What one shard has counted since the start, over all its channels and queues. It outlives them, so a metric that is
+//! read from here never goes down.
+
+use super::{Drops, QueueKind, QueueSettings};
+use crate::base::{Gauge, LocalCounters, SharedCounters};
+
+/// Only its shard writes to it.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct ShardCounters {
+    /// Each published body is in the first bucket that holds it. The last has no bound.
+    bodies_by_size: [Gauge; Self::BODY_BUCKETS.len() + 1],
+    body_bytes: Gauge,
+    by_queue: [[SharedCounters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
+    pub drops: Drops,
+}
+
+/// What becomes of a queue's dead messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeadLetterStrategy {
+    Disabled,
+    AtMostOnce,
+    AtLeastOnce,
+}
+
+impl DeadLetterStrategy {
+    pub const ALL: [Self; 3] = [Self::Disabled, Self::AtMostOnce, Self::AtLeastOnce];
+}
+
+impl ShardCounters {
+    /// Upper bounds in bytes.
+    pub const BODY_BUCKETS: [u64; 8] = [
+        100,
+        1_000,
+        10_000,
+        100_000,
+        1_000_000,
+        10_000_000,
+        50_000_000,
+        100_000_000,
+    ];
+
+    #[inline]
+    pub fn count_body(&self, bytes: u64) {
+        // With one writer a load and a store do, which spares each message two locked instructions.
+        let bucket = &self.bodies_by_size[Self::BODY_BUCKETS
+            .iter()
+            .take_while(|&&bound| bound < bytes)
+            .count()];
+        bucket.set(bucket.get() + 1);
+        self.body_bytes.set(self.body_bytes.get() + bytes);
+    }
+
+    /// Adds what a queue has counted in one batch.
+    pub fn count_queue(&self, settings: &QueueSettings, fresh: &LocalCounters) {
+        let strategy = match &settings.dead_letter {
+            None => DeadLetterStrategy::Disabled,
+            Some(target) if target.at_least_once => DeadLetterStrategy::AtLeastOnce,
+            Some(_) => DeadLetterStrategy::AtMostOnce,
+        };
+        self.of_queues(settings.kind, strategy).absorb(fresh);
+    }
+
+    pub fn bodies_by_size(&self) -> impl Iterator<Item = u64> {
+        self.bodies_by_size.iter().map(Gauge::get)
+    }
+
+    pub fn body_bytes(&self) -> u64 {
+        self.body_bytes.get()
+    }
+
+    pub fn of_queues(&self, kind: QueueKind, strategy: DeadLetterStrategy) -> &SharedCounters {
+        &self.by_queue[kind as usize][strategy as usize]
+    }
+}

@@ -1,0 +1,29 @@
+//! Remembers why an exchange's messages reach no queue, for the console.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+/// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.
+#[derive(Debug, Default)]
+pub struct UnroutableKeys(Mutex<VecDeque<String>>);
+
+impl UnroutableKeys {
+    pub const KEPT: usize = 5;
+
+    /// Skips the key if another thread is here, so that a shard never waits.
+    pub fn note(&self, key: &[u8]) {
+        if let Ok(mut keys) = self.0.try_lock() {
+            let key = String::from_utf8_lossy(key);
+            keys.retain(|known| *known != key);
+            keys.truncate(Self::KEPT - 1);
+            keys.push_front(key.into_owned());
+        }
+    }
+
+    pub fn newest_first(&self) -> Vec<String> {
+        self.0
+            .lock()
+            .map(|keys| keys.iter().cloned().collect())
+            .unwrap_or_default()
+    }
+}

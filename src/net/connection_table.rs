@@ -1,0 +1,289 @@
+//! A shard's connections, and whose turn it is: to be read, to finish a batch, or to be written.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+use std::{io, mem};
+
+use rustls::ServerConfig;
+
+use super::client_socket::ClientSocket;
+use super::reassembly_budget::ReassemblyBudget;
+use super::transport::{ReadBuffer, Transport};
+use crate::base::{ConnectionId, Deadline, LastKeyMap, ShardId, SteadyTime, Timers};
+use crate::client::{ConnectionReport, Peer, ShardContext};
+use crate::config::Amqp;
+use crate::protocols::amqp091::Connection;
+use crate::runtime::{AcceptedSocket, Inbox};
+
+/// How often hoarders are looked at while staging is over its budget.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct ConnectionTable {
+    shard: ShardId,
+    all: LastKeyMap<u64, Box<ClientSocket>>,
+    last_serial: u64,
+    tls_handshake_timeout: Duration,
+    buffer: ReadBuffer,
+    /// The sockets that the ring has found ready.
+    rung: Arc<Inbox<u64>>,
+    readable: VecDeque<u64>,
+    touched: Vec<u64>,
+    unwritten: Vec<u64>,
+    timers: Timers<u64>,
+    staging: ReassemblyBudget,
+    /// Those that have input and wait for room in staging.
+    postponed: Vec<u64>,
+    review_at: Option<SteadyTime>,
+}
+
+impl ConnectionTable {
+    pub fn new(shard: ShardId, settings: &Amqp) -> Self {
+        Self {
+            shard,
+            all: LastKeyMap::default(),
+            last_serial: 0,
+            tls_handshake_timeout: settings.tls_handshake_timeout,
+            buffer: ReadBuffer::default(),
+            rung: Arc::default(),
+            readable: VecDeque::new(),
+            touched: Vec::new(),
+            unwritten: Vec::new(),
+            timers: Timers::default(),
+            staging: ReassemblyBudget::new(settings.max_message_bytes),
+            postponed: Vec::new(),
+            review_at: None,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn check_invariants(&self) {
+        for line in self.all.values() {
+            line.connection.check_invariants();
+        }
+    }
+
+    pub fn readable_count(&self) -> usize {
+        self.readable.len()
+    }
+
+    pub fn next_timeout(&self) -> Deadline {
+        self.timers.next().or(Deadline::steady(self.review_at))
+    }
+
+    pub fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
+        if self.readable.is_empty() && self.touched.is_empty() {
+            self.rung.poll_ready(task)
+        } else {
+            Poll::Ready(())
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        socket: Box<dyn AcceptedSocket>,
+        tls: Option<Arc<ServerConfig>>,
+        context: &ShardContext,
+    ) -> io::Result<()> {
+        // A socket for both families shows an IPv4 client as `::ffff:a.b.c.d`.
+        let canonical =
+            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+        let peer = Peer {
+            remote: canonical(socket.remote_address()?),
+            local: canonical(socket.local_address()?),
+            tls: None,
+        };
+        self.last_serial += 1;
+        let id = ConnectionId {
+            shard: self.shard,
+            serial: self.last_serial,
+        };
+        let transport = Transport::new(socket.register(id.serial, self.rung.clone())?, tls)?;
+        let line = ClientSocket::new(
+            Connection::new(id, peer, context),
+            transport,
+            context.now.steady + self.tls_handshake_timeout,
+        );
+        self.all.insert(id.serial, line.into());
+        self.mark_dirty(id.serial);
+        Ok(())
+    }
+
+    /// A connection that is about to be told something, unless it has gone.
+    #[inline]
+    pub fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
+        self.mark_dirty(serial).map(|line| &mut line.connection)
+    }
+
+    pub fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.all.iter_mut().map(|(&serial, line)| {
+            enlist(&mut line.is_touched, &mut self.touched, serial);
+            &mut line.connection
+        })
+    }
+
+    /// Has every connection look again at the alarm and its permissions.
+    pub fn mark_all_dirty(&mut self) {
+        self.connections().for_each(drop);
+    }
+
+    pub fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
+        self.all
+            .values()
+            .filter_map(|line| line.connection.report(context))
+            .collect()
+    }
+
+    /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
+    pub fn wake(&mut self, context: &mut ShardContext) {
+        for serial in self.rung.take() {
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
+            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
+            if line.has_input() && !mem::replace(&mut line.is_readable, true) {
+                self.readable.push_back(serial);
+            }
+        }
+        while let Some(serial) = self.timers.due(context.now) {
+            let line = self
+                .all
+                .get_mut(&serial)
+                .expect("a closed line has no deadline");
+            self.timers.cancel(serial, &mut line.timer);
+            enlist(&mut line.is_touched, &mut self.touched, serial);
+            line.handle_timeout(context);
+        }
+        if self
+            .review_at
+            .take_if(|review_at| *review_at <= context.now.steady)
+            .is_some()
+        {
+            self.review_staging(context);
+        }
+    }
+
+    /// Reads once from the next connection in line. `refresh` is called between the read and its handling, so that
+    /// what a client sends meets a catalog no older than anything that the client can know of.
+    pub fn read_next(
+        &mut self,
+        context: &mut ShardContext,
+        refresh: impl FnOnce(&mut ShardContext),
+    ) {
+        let Some(serial) = self.readable.pop_front() else {
+            return;
+        };
+        let Some(line) = self.all.get_mut(&serial) else {
+            return;
+        };
+        line.is_postponed = !self.staging.admits(serial);
+        if line.is_postponed {
+            // The write step schedules the probes that notice a hang-up meanwhile.
+            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
+            return self.postponed.push(serial);
+        }
+        line.is_readable = false;
+        if !line.connection.wants_input() {
+            return;
+        }
+        enlist(&mut line.is_touched, &mut self.touched, serial);
+        let input = line.read(&mut self.buffer, context);
+        if !input.is_empty() {
+            refresh(context);
+            line.connection.handle_input(input, context);
+        }
+    }
+
+    /// Lets the connections that have been told something finish their batch.
+    pub fn advance(&mut self, context: &mut ShardContext) {
+        for serial in self.touched.drain(..) {
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
+            line.is_touched = false;
+            line.connection.advance(context);
+            let limit_bytes = self.staging.limit_bytes();
+            if line.connection.staged_bytes() > limit_bytes {
+                let reason =
+                    format!("over {limit_bytes} bytes of half-sent messages and open transactions");
+                line.connection.evict(reason, context);
+            }
+            // A large message counts until it is written, or each of many connections could leave one in memory.
+            self.staging.set(
+                serial,
+                line.connection.staged_bytes() + line.connection.overdraft_bytes(),
+                context.now.steady,
+            );
+            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
+        }
+        if self.staging.is_over_budget() {
+            self.review_at
+                .get_or_insert(context.now.steady + REVIEW_INTERVAL);
+        }
+        self.readable
+            .extend(self.postponed.extract_if(.., |&mut serial| {
+                self.staging.readmit(serial, context.now.steady)
+            }));
+    }
+
+    /// Writes what the connections have for their clients, and decides what each is to do next.
+    pub fn write(&mut self, context: &mut ShardContext) {
+        for serial in self.unwritten.drain(..) {
+            let Some(line) = self.all.get_mut(&serial) else {
+                continue;
+            };
+            line.is_unwritten = false;
+            let was_connected = line.is_connected();
+            line.write(context);
+            if line.is_finished() {
+                self.timers.cancel(serial, &mut line.timer);
+                self.all.remove(&serial);
+                continue;
+            }
+            if line.connection.can_catch_up() || was_connected != line.is_connected() {
+                enlist(&mut line.is_touched, &mut self.touched, serial);
+            }
+            if line.connection.wants_input()
+                && line.has_input()
+                && !mem::replace(&mut line.is_readable, true)
+            {
+                self.readable.push_back(serial);
+            }
+            line.schedule_probe(context.now.steady);
+            let deadline = Deadline::steady(line.next_timeout());
+            self.timers.schedule(serial, &mut line.timer, deadline);
+        }
+    }
+
+    #[inline]
+    fn mark_dirty(&mut self, serial: u64) -> Option<&mut ClientSocket> {
+        let line = self.all.get_mut(&serial)?;
+        enlist(&mut line.is_touched, &mut self.touched, serial);
+        Some(line)
+    }
+
+    fn review_staging(&mut self, context: &mut ShardContext) {
+        for serial in self.staging.stalled_connections(context.now.steady) {
+            let Some(line) = self.mark_dirty(serial) else {
+                continue;
+            };
+            if line.connection.wants_input() && !line.has_input() {
+                let reason = "a half-sent message or an open transaction has stalled, and others need its memory";
+                line.connection.evict(reason.into(), context);
+            }
+        }
+    }
+}
+
+/// Puts `serial` on a list, unless `is_listed` says that it is there.
+#[inline]
+fn enlist(is_listed: &mut bool, list: &mut Vec<u64>, serial: u64) {
+    if !mem::replace(is_listed, true) {
+        list.push(serial);
+    }
+}

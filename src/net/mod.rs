@@ -1,0 +1,10 @@
+//! A shard's client sockets: TLS, reading and writing, and the table of connections.
+
+mod client_socket;
+mod connection_table;
+mod probe;
+mod reassembly_budget;
+mod transport;
+
+pub use self::connection_table::ConnectionTable;
+pub use self::probe::Probe;

@@ -1,0 +1,140 @@
+//! A client's socket, with TLS or without. Either way it gives plain bytes and takes plain bytes, and never waits.
+
+use std::io::{self, BufRead, ErrorKind, Read, Write};
+use std::sync::Arc;
+
+use rustls::{ServerConfig, ServerConnection};
+
+use crate::client::TlsInfo;
+use crate::config::{PeerCertificate, cipher_name, hash_name, key_exchange_name, protocol_name};
+use crate::runtime::{PeerState, Socket};
+
+/// The most that one read takes. It bounds how long one connection keeps the others waiting.
+const READ_BYTES: usize = 256 << 10;
+
+#[derive(Debug)]
+pub struct Transport {
+    socket: Box<dyn Socket>,
+    tls: Option<Box<ServerConnection>>,
+}
+
+/// Where all of a shard's connections read into, so that an idle one has no buffer.
+pub struct ReadBuffer {
+    raw: Vec<u8>,
+    decrypted: Vec<u8>,
+}
+
+impl Default for ReadBuffer {
+    fn default() -> Self {
+        Self {
+            raw: vec![0; READ_BYTES],
+            decrypted: Vec::new(),
+        }
+    }
+}
+
+impl Transport {
+    pub fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let mut tls = tls
+            .map(ServerConnection::new)
+            .transpose()
+            .map_err(io::Error::other)?
+            .map(Box::new);
+        tls.iter_mut()
+            .for_each(|tls| tls.set_buffer_limit(Some(READ_BYTES)));
+        Ok(Self { socket, tls })
+    }
+
+    pub fn is_readable(&mut self) -> bool {
+        self.socket.is_readable()
+    }
+
+    pub fn peer_state(&self) -> io::Result<PeerState> {
+        self.socket.peer_state()
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.is_handshaking())
+    }
+
+    /// Whether the socket has all that `write` has taken.
+    pub fn is_flushed(&self) -> bool {
+        self.tls.as_ref().is_none_or(|tls| !tls.wants_write())
+    }
+
+    pub fn tls_info(&self) -> Option<TlsInfo> {
+        let tls = self.tls.as_ref()?;
+        let suite = tls.negotiated_cipher_suite()?;
+        Some(TlsInfo {
+            protocol: protocol_name(tls.protocol_version()?).into(),
+            cipher: cipher_name(suite).into(),
+            hash: hash_name(suite).into(),
+            key_exchange: key_exchange_name(suite).into(),
+            certificate: tls
+                .peer_certificates()
+                .and_then(|chain| PeerCertificate::parse(chain.first()?)),
+        })
+    }
+
+    /// What has arrived, which may be nothing. The end of the stream is the error `UnexpectedEof`.
+    pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
+        let mut raw = match unless_blocked(self.socket.read(&mut buffer.raw))? {
+            Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
+            count => &buffer.raw[..count.unwrap_or(0)],
+        };
+        let Some(tls) = &mut self.tls else {
+            return Ok(raw);
+        };
+        buffer.decrypted.clear();
+        while !raw.is_empty() && tls.read_tls(&mut raw)? > 0 {
+            if let Err(error) = tls.process_new_packets() {
+                // The alert tells the client why, if the socket will take it.
+                _ = tls.write_tls(&mut self.socket);
+                return Err(io::Error::new(ErrorKind::InvalidData, error));
+            }
+            let mut reader = tls.reader();
+            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+                buffer.decrypted.extend_from_slice(chunk);
+                let count = chunk.len();
+                reader.consume(count);
+            }
+        }
+        Ok(&buffer.decrypted)
+    }
+
+    /// Takes as much of `bytes` as it can, and returns how much that was.
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let Some(tls) = &mut self.tls else {
+            return if bytes.is_empty() {
+                Ok(0)
+            } else {
+                Ok(unless_blocked(self.socket.write(bytes))?.unwrap_or(0))
+            };
+        };
+        let mut taken = 0;
+        loop {
+            if !tls.wants_write() && taken < bytes.len() {
+                taken += tls.writer().write(&bytes[taken..])?;
+            }
+            if !tls.wants_write() || unless_blocked(tls.write_tls(&mut self.socket))?.is_none() {
+                return Ok(taken);
+            }
+        }
+    }
+}
+
+impl Drop for Transport {
+    fn drop(&mut self) {
+        if let Some(tls) = &mut self.tls {
+            tls.send_close_notify();
+            _ = tls.write_tls(&mut self.socket);
+        }
+    }
+}
+
+fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        result => result.map(Some),
+    }
+}

@@ -1,0 +1,107 @@
+//! Frames: a type, a channel and a length, then the payload and an end marker.
+
+use bytes::BufMut;
+
+use super::{AmqpError, ReplyCode};
+use crate::message::Reader;
+
+/// What a client sends first, and what the broker answers to any other greeting.
+pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
+
+/// What a frame adds to its payload.
+pub const FRAME_OVERHEAD_BYTES: usize = 8;
+
+pub(super) const FRAME_END: u8 = 0xCE;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum FrameKind {
+    Method = 1,
+    Header = 2,
+    Body = 3,
+    Heartbeat = 8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame<'a> {
+    pub kind: FrameKind,
+    pub channel: u16,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// The frame at the start of `input` and how many bytes it takes up, or `None` until all of it has arrived.
+    ///
+    /// A frame of an unknown type or over `frame_max` (0 for no limit) is refused from its first seven bytes. Some
+    /// clients leave the overhead out when they split a body, so, as in RabbitMQ, the limit applies to the payload.
+    #[inline(always)]
+    pub fn parse(input: &'a [u8], frame_max: u32) -> Result<Option<(Self, usize)>, AmqpError> {
+        let mut reader = Reader::new(input);
+        let (Ok(kind), Ok(channel), Ok(payload_bytes)) =
+            (reader.octet(), reader.short(), reader.long())
+        else {
+            return Ok(None);
+        };
+        let kind = match kind {
+            1 => FrameKind::Method,
+            2 => FrameKind::Header,
+            3 => FrameKind::Body,
+            8 => FrameKind::Heartbeat,
+            _ => return Err(unknown_kind(kind)),
+        };
+        if payload_bytes > frame_max && frame_max != 0 {
+            return Err(too_large(payload_bytes, frame_max));
+        }
+        match reader.rest.split_at_checked(payload_bytes as usize) {
+            Some((payload, [FRAME_END, ..])) => Ok(Some((
+                Self {
+                    kind,
+                    channel,
+                    payload,
+                },
+                payload.len() + FRAME_OVERHEAD_BYTES,
+            ))),
+            Some((_, &[end, ..])) => Err(bad_end(end)),
+            _ => Ok(None),
+        }
+    }
+
+    #[inline]
+    pub fn write(&self, out: &mut Vec<u8>) {
+        let [c0, c1] = self.channel.to_be_bytes();
+        let [l0, l1, l2, l3] = (self.payload.len() as u32).to_be_bytes();
+        out.put_slice(&[self.kind as u8, c0, c1, l0, l1, l2, l3]);
+        out.put_slice(self.payload);
+        out.put_u8(FRAME_END);
+    }
+}
+
+pub fn write_heartbeat(out: &mut Vec<u8>) {
+    Frame {
+        kind: FrameKind::Heartbeat,
+        channel: 0,
+        payload: &[],
+    }
+    .write(out);
+}
+
+#[cold]
+fn unknown_kind(kind: u8) -> AmqpError {
+    AmqpError::new(ReplyCode::FrameError, format!("unknown frame type {kind}"))
+}
+
+#[cold]
+fn too_large(payload_bytes: u32, frame_max: u32) -> AmqpError {
+    let text = format!(
+        "frame too large: a payload of {payload_bytes} bytes exceeds the frame_max of {frame_max}"
+    );
+    AmqpError::new(ReplyCode::FrameError, text)
+}
+
+#[cold]
+fn bad_end(end: u8) -> AmqpError {
+    AmqpError::new(
+        ReplyCode::FrameError,
+        format!("invalid frame end marker {end:#04x}, expected {FRAME_END:#04x}"),
+    )
+}

@@ -1,0 +1,15 @@
+//! The AMQP 0-9-1 codec, in RabbitMQ's dialect. Parsing borrows from its input and writing appends to a buffer.
+//! No input makes it panic, and it never allocates on a length that the peer declared.
+
+mod content;
+mod error;
+mod frame;
+mod method;
+#[cfg(test)]
+mod tests;
+
+pub use self::content::{ContentHeader, write_content, write_content_header};
+pub use self::error::{AmqpError, ReplyCode};
+pub use self::frame::{FRAME_OVERHEAD_BYTES, Frame, FrameKind, PROTOCOL_HEADER, write_heartbeat};
+pub use self::method::{Method, MethodId};
+use crate::message::{MAX_TABLE_DEPTH, Properties, Table, TableView, Value, ValueView};

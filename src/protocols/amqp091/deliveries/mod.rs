@@ -1,0 +1,802 @@
+//! The consuming half of a channel: its consumers, the deliveries that are not yet acknowledged, and their deadlines.
+
+mod withheld;
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use foldhash::{HashMap, HashSet};
+use indexmap::map::Entry;
+
+use self::withheld::Withheld;
+use super::channel_context::ChannelContext;
+use super::codec::{AmqpError, Method, ReplyCode};
+use super::output::Recipient;
+use super::pending_method::DESCRIBE_SERIAL;
+use crate::base::{
+    ChannelId, Counter, LastKeyMap, LocalCounters, Name, QueueId, QueueRef, Seq, SeqMap, SteadyTime,
+};
+use crate::catalog::QueueDef;
+use crate::client::{ConsumerReport, GlobalPrefetch, Window};
+use crate::message::{
+    ConsumerOptions, Delivery, Event, Message, Payload, QueueRequest, Settlement, Table,
+};
+
+/// The unit in which a delivery's time is kept. Thirty-two bits of it last thirteen years.
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub struct Deliveries {
+    channel: ChannelId,
+    holders: LastKeyMap<u32, ConsumerEntry>,
+    by_tag: HashMap<Box<[u8]>, u32>,
+    getters: HashMap<QueueId, u32>,
+    /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
+    unacked: SeqMap<Unacked>,
+    /// By holder, the messages that wait for the node's lease.
+    withheld: BTreeMap<u32, Vec<Withheld>>,
+    /// How many messages, unacknowledged or withheld, count against the channel-wide prefetch.
+    consumed_count: u64,
+    loans: GlobalPrefetch,
+    /// The consumers whose windows should be refilled when the socket has caught up.
+    thirsty: Vec<u32>,
+    last_tag: Seq,
+    last_serial: u32,
+    /// No holder times out before this.
+    check_at: Option<SteadyTime>,
+    awaited_releases: usize,
+    /// Whether its consumers get no more deliveries, because the client is leaving.
+    is_paused: bool,
+    pub tally: LocalCounters,
+}
+
+/// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed,
+/// waits for the answer to a get, or holds a message.
+#[derive(Debug)]
+struct ConsumerEntry {
+    queue: QueueRef,
+    queue_name: Name,
+    unacked_count: u64,
+    timeout: Duration,
+    is_getter: bool,
+    awaits_get: bool,
+    /// Whether it is a no-ack consumer, or a getter whose latest get is no-ack.
+    no_ack: bool,
+    /// The deliveries up to this tag were taken back by a failover.
+    requeued_through: Seq,
+    consumer: Option<Consumer>,
+}
+
+#[derive(Debug)]
+struct Consumer {
+    tag: Box<[u8]>,
+    options: ConsumerOptions,
+    arguments: Table,
+    has_own_timeout: bool,
+    window: Window,
+    /// What has been written since the window was last refilled.
+    spent_bytes: u32,
+    active: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Unacked {
+    seq: Seq,
+    holder: u32,
+    /// Ticks since the connection opened.
+    delivered_at: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Written {
+    Done,
+    AwaitsAck,
+}
+
+/// The end of one delivery.
+#[derive(Clone, Copy, Debug)]
+pub struct SettledDelivery {
+    tag: Seq,
+    unacked: Unacked,
+    outcome: Settlement,
+}
+
+/// A `basic.consume` that has been checked.
+#[derive(Debug)]
+pub struct ConsumeRequest {
+    pub tag: Box<[u8]>,
+    pub options: ConsumerOptions,
+    pub arguments: Table,
+    pub timeout: Option<Duration>,
+}
+
+/// A holder that has sat on a message for too long.
+#[derive(Clone, Copy, Debug)]
+pub struct Overdue {
+    pub serial: u32,
+    pub timeout: Duration,
+    pub is_subscribed: bool,
+}
+
+impl Deliveries {
+    pub fn new(channel: ChannelId) -> Self {
+        Self {
+            channel,
+            holders: LastKeyMap::default(),
+            by_tag: HashMap::default(),
+            getters: HashMap::default(),
+            unacked: SeqMap::default(),
+            withheld: BTreeMap::new(),
+            consumed_count: 0,
+            loans: GlobalPrefetch::default(),
+            thirsty: Vec::new(),
+            last_tag: Seq(0),
+            last_serial: 0,
+            check_at: None,
+            awaited_releases: 0,
+            is_paused: false,
+            tally: LocalCounters::default(),
+        }
+    }
+
+    pub fn consumer_count(&self) -> usize {
+        self.by_tag.len()
+    }
+
+    pub fn unacked_count(&self) -> u64 {
+        self.holders
+            .values()
+            .map(|holder| holder.unacked_count)
+            .sum()
+    }
+
+    pub fn serial_of(&self, tag: &[u8]) -> Option<u32> {
+        self.by_tag.get(tag).copied()
+    }
+
+    pub fn queue_name(&self, serial: u32) -> Option<&Name> {
+        self.holders.get(&serial).map(|holder| &holder.queue_name)
+    }
+
+    pub fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
+        self.by_tag
+            .values()
+            .filter_map(|&serial| self.queue_name(serial))
+    }
+
+    pub fn shared_prefetch(&self) -> u16 {
+        self.loans.limit()
+    }
+
+    pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut ChannelContext) {
+        if self.is_paused {
+            return;
+        }
+        self.loans.set_limit(limit, |serial, op| {
+            scope.send_request(self.channel, serial, self.holders[&serial].queue, op)
+        });
+    }
+
+    /// Asks a queue for deliveries. Returns the new consumer's serial.
+    pub fn subscribe(
+        &mut self,
+        queue: &QueueDef,
+        application: ConsumeRequest,
+        scope: &mut ChannelContext,
+    ) -> u32 {
+        let ConsumeRequest {
+            tag,
+            options: terms,
+            arguments,
+            timeout,
+        } = application;
+        let has_own_timeout = timeout.is_some();
+        let window = Window::open(scope.windows, scope.outbox.budget.window_pool_bytes());
+        let terms = ConsumerOptions {
+            window_bytes: window.bytes(),
+            ..terms
+        };
+        let consumer = Consumer {
+            tag: tag.clone(),
+            options: terms,
+            arguments,
+            has_own_timeout,
+            window,
+            spent_bytes: 0,
+            active: true,
+        };
+        let serial = self.add_holder(queue, timeout, Some(consumer), scope);
+        self.by_tag.insert(tag, serial);
+        if !terms.no_ack {
+            self.loans.add(serial);
+        }
+        scope.send_request(
+            self.channel,
+            serial,
+            queue.queue,
+            QueueRequest::Consume(terms),
+        );
+        if self.is_paused {
+            self.send_request(serial, QueueRequest::RevokeCredit, scope);
+        }
+        serial
+    }
+
+    /// Stops all deliveries for good, and leaves the consumers what they hold.
+    ///
+    /// A recall of their prefetch does that. A cancel would let a queue's next single active
+    /// consumer start before these messages were back in front of the others.
+    pub fn pause(&mut self, scope: &mut ChannelContext) {
+        if mem::replace(&mut self.is_paused, true) {
+            return;
+        }
+        for (&serial, holder) in self.holders.iter() {
+            if holder.consumer.is_some() {
+                scope.send_request(
+                    self.channel,
+                    serial,
+                    holder.queue,
+                    QueueRequest::RevokeCredit,
+                );
+            }
+        }
+    }
+
+    /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
+    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut ChannelContext) {
+        scope.send_request(
+            self.channel,
+            serial,
+            queue,
+            QueueRequest::Release(Settlement::Unsent),
+        );
+        self.awaited_releases += 1;
+    }
+
+    pub fn send_request(&self, serial: u32, op: QueueRequest, scope: &mut ChannelContext) {
+        scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
+    }
+
+    /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
+    pub fn unsubscribe(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, scope);
+        let consumer = self.holders.get_mut(&serial)?.consumer.take();
+        self.loans.remove(serial);
+        self.drop_if_idle(serial);
+        let consumer = consumer?;
+        scope.out.count_as_replies(consumer.spent_bytes as usize);
+        self.by_tag.remove(&consumer.tag);
+        Some(consumer.tag)
+    }
+
+    /// Asks a queue for one message. Returns the serial that will hold it.
+    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, scope: &mut ChannelContext) -> u32 {
+        let known = self.getters.get(&queue.queue.id).copied();
+        let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, scope));
+        self.getters.insert(queue.queue.id, serial);
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.no_ack = no_ack;
+            holder.awaits_get = true;
+        }
+        scope.send_request(
+            self.channel,
+            serial,
+            queue.queue,
+            QueueRequest::Get { no_ack },
+        );
+        serial
+    }
+
+    /// The queue has answered the get of the holder `serial`.
+    pub fn end_get(&mut self, serial: u32) {
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.awaits_get = false;
+        }
+        self.drop_if_idle(serial);
+    }
+
+    fn drop_if_idle(&mut self, serial: u32) {
+        if let Entry::Occupied(holder) = self.holders.entry(serial)
+            && holder.get().unacked_count == 0
+            && holder.get().consumer.is_none()
+            && !holder.get().awaits_get
+        {
+            let holder = holder.swap_remove();
+            if holder.is_getter {
+                self.getters.remove(&holder.queue.id);
+            }
+        }
+    }
+
+    /// Takes a message for a consumer. One for a consumer that has been released goes back to its queue.
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        payload: Payload,
+        scope: &mut ChannelContext,
+    ) {
+        let may_have_to_wait = !scope.has_lease | !self.withheld.is_empty();
+        if may_have_to_wait && self.try_withhold(serial, delivery, 0, payload, scope) {
+            return;
+        }
+        if self.write_delivery(serial, delivery, payload, scope) == Written::AwaitsAck {
+            self.charge_prefetch(serial);
+        }
+    }
+
+    /// Takes the answer to the get of the holder `serial`. It is written unless it is
+    /// [withheld](Self::is_withholding).
+    pub fn answer_get(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        remaining_count: u32,
+        payload: Payload,
+        scope: &mut ChannelContext,
+    ) {
+        if scope.has_lease || !self.try_withhold(serial, delivery, remaining_count, payload, scope)
+        {
+            self.write_get_ok(serial, delivery, remaining_count, payload, scope);
+        }
+    }
+
+    #[inline]
+    fn charge_prefetch(&mut self, serial: u32) {
+        self.consumed_count += 1;
+        self.loans.handle_delivery(serial);
+    }
+
+    #[inline(always)]
+    fn write_delivery(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        payload: Payload,
+        scope: &mut ChannelContext,
+    ) -> Written {
+        let Some(ConsumerEntry {
+            consumer: Some(consumer),
+            queue,
+            ..
+        }) = self.holders.get_mut(&serial)
+        else {
+            let event = Event::Deliver(delivery);
+            scope.handle_stray_event(self.channel, serial, event, payload.bytes);
+            return Written::Done;
+        };
+        let message = Message::read(payload.bytes);
+        self.last_tag = self.last_tag.next();
+        let method = Method::BasicDeliver {
+            consumer_tag: &consumer.tag,
+            delivery_tag: self.last_tag.0,
+            redelivered: delivery.redelivered,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
+        };
+        let recipient = Recipient {
+            channel: self.channel.number,
+            frame_max: scope.connection.login.tuning.frame_max,
+            no_ack_queue: consumer.options.no_ack.then_some(*queue),
+        };
+        scope.out.delivery(recipient, method, &message, payload);
+        let was_thirsty = consumer.needs_window_update();
+        consumer.spent_bytes += delivery.weight_bytes;
+        if consumer.needs_window_update() && !was_thirsty {
+            self.thirsty.push(serial);
+        }
+        self.tally
+            .add(Counter::Redelivered, delivery.redelivered.into());
+        if consumer.options.no_ack {
+            self.tally.add(Counter::DeliveredNoAck, 1);
+            Written::Done
+        } else {
+            self.tally.add(Counter::Delivered, 1);
+            self.await_ack(serial, delivery.seq, scope);
+            Written::AwaitsAck
+        }
+    }
+
+    fn write_get_ok(
+        &mut self,
+        serial: u32,
+        delivery: Delivery,
+        message_count: u32,
+        payload: Payload,
+        scope: &mut ChannelContext,
+    ) {
+        let ConsumerEntry { queue, no_ack, .. } = self.holders[&serial];
+        let message = Message::read(payload.bytes);
+        self.last_tag = self.last_tag.next();
+        let method = Method::BasicGetOk {
+            delivery_tag: self.last_tag.0,
+            redelivered: delivery.redelivered,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
+            message_count,
+        };
+        let recipient = Recipient {
+            channel: self.channel.number,
+            frame_max: scope.connection.login.tuning.frame_max,
+            no_ack_queue: no_ack.then_some(queue),
+        };
+        scope.out.delivery(recipient, method, &message, payload);
+        self.tally
+            .add(Counter::Redelivered, delivery.redelivered.into());
+        if no_ack {
+            self.tally.add(Counter::GotNoAck, 1);
+        } else {
+            self.tally.add(Counter::Got, 1);
+            self.await_ack(serial, delivery.seq, scope);
+        }
+        self.end_get(serial);
+    }
+
+    /// Takes what a queue says about a consumer's standing.
+    pub fn handle_consumer_event(&mut self, serial: u32, news: Event, scope: &ChannelContext) {
+        let Some(ConsumerEntry {
+            consumer: Some(consumer),
+            timeout,
+            ..
+        }) = self.holders.get_mut(&serial)
+        else {
+            return;
+        };
+        match news {
+            Event::PrefetchWanted | Event::CreditRevoked if self.is_paused => {}
+            Event::PrefetchWanted => self.loans.handle_prefetch_wanted(serial),
+            Event::CreditRevoked => self.loans.handle_credit_revoked(serial),
+            Event::Active(active) => consumer.active = active,
+            Event::ConsumerTimeout(by_queue) if !consumer.has_own_timeout => {
+                *timeout = by_queue.unwrap_or(scope.server.amqp.consumer_timeout);
+                self.check_at = Some(scope.now);
+            }
+            _ => {}
+        }
+    }
+
+    pub fn handle_requeued(&mut self, serial: u32, scope: &mut ChannelContext) {
+        self.forget_requeued(serial, scope);
+        if let Some(holder) = self.holders.get_mut(&serial) {
+            holder.requeued_through = self.last_tag;
+        }
+    }
+
+    /// Whether a settlement comes too late to keep its message from being delivered again.
+    pub fn was_requeued(&self, settlement: &SettledDelivery) -> bool {
+        self.holders
+            .get(&settlement.holder())
+            .is_none_or(|holder| settlement.tag <= holder.requeued_through)
+    }
+
+    /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
+    #[inline]
+    pub fn resolve(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        outcome: Settlement,
+        mut then: impl FnMut(&mut Self, SettledDelivery),
+    ) -> Result<(), AmqpError> {
+        let unknown = || {
+            AmqpError::new(
+                ReplyCode::PreconditionFailed,
+                format!("unknown delivery tag {tag}"),
+            )
+        };
+        if !multiple {
+            let unacked = self.unacked.remove(Seq(tag)).ok_or_else(unknown)?;
+            then(
+                self,
+                SettledDelivery {
+                    tag: Seq(tag),
+                    unacked,
+                    outcome,
+                },
+            );
+            return Ok(());
+        }
+        let last = if tag == 0 {
+            self.last_tag
+        } else {
+            self.unacked
+                .get(Seq(tag))
+                .map(|_| Seq(tag))
+                .ok_or_else(unknown)?
+        };
+        while let Some((tag, unacked)) = self.unacked.first().filter(|&(tag, _)| tag <= last) {
+            self.unacked.remove(tag);
+            then(
+                self,
+                SettledDelivery {
+                    tag,
+                    unacked,
+                    outcome,
+                },
+            );
+        }
+        Ok(())
+    }
+
+    /// Tells the queue how a delivery ended. Returns that queue, unless the delivery had timed out.
+    #[inline]
+    pub fn settle(
+        &mut self,
+        settlement: SettledDelivery,
+        scope: &mut ChannelContext,
+    ) -> Option<QueueRef> {
+        let SettledDelivery {
+            unacked:
+                Unacked {
+                    seq,
+                    holder: serial,
+                    ..
+                },
+            outcome,
+            ..
+        } = settlement;
+        let holder = self.holders.get_mut(&serial)?;
+        let queue = holder.queue;
+        scope.send_request(
+            self.channel,
+            serial,
+            queue,
+            QueueRequest::Settle {
+                first: seq,
+                count: 1,
+                outcome,
+            },
+        );
+        self.tally
+            .add(Counter::Acked, (outcome == Settlement::Acked).into());
+        self.consumed_count -= u64::from(!holder.is_getter);
+        holder.unacked_count -= 1;
+        if holder.consumer.is_none() {
+            self.drop_if_idle(serial);
+        }
+        Some(queue)
+    }
+
+    /// Undoes [`resolve`](Self::resolve), for a transaction that is rolled back.
+    pub fn reinstate(&mut self, settlement: SettledDelivery, now: SteadyTime) {
+        self.unacked.insert(settlement.tag, settlement.unacked);
+        self.check_at = Some(now);
+    }
+
+    /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
+    pub fn release(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, scope);
+        self.send_request(
+            serial,
+            QueueRequest::Release(Settlement::RequeuedAsFailed),
+            scope,
+        );
+        self.awaited_releases += 1;
+        let holder = self.holders.get_mut(&serial)?;
+        if holder.no_ack {
+            scope.expect_undelivered(self.channel, serial, holder.queue);
+        }
+        self.consumed_count -= if holder.is_getter {
+            0
+        } else {
+            holder.unacked_count
+        };
+        holder.unacked_count = 0;
+        holder.awaits_get = false;
+        self.unsubscribe(serial, scope)
+    }
+
+    /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
+    pub fn release_all(&mut self, scope: &mut ChannelContext) {
+        let mut serials: Vec<u32> = self.holders.keys().copied().collect();
+        serials.sort_unstable();
+        serials
+            .into_iter()
+            .for_each(|serial| _ = self.release(serial, scope));
+        self.check_at = None;
+    }
+
+    pub fn forget_delivery_tags(&mut self) {
+        self.unacked = SeqMap::default();
+    }
+
+    pub fn handle_released(&mut self) {
+        self.awaited_releases -= 1;
+    }
+
+    pub fn awaits_releases(&self) -> bool {
+        self.awaited_releases > 0
+    }
+
+    pub fn rebalance(&mut self, scope: &mut ChannelContext) {
+        if self.is_paused {
+            return;
+        }
+        let ask =
+            |serial, op| scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
+        self.loans.rebalance(self.consumed_count, ask);
+    }
+
+    pub fn needs_window_update(&self) -> bool {
+        !self.thirsty.is_empty()
+    }
+
+    /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
+    pub fn update_windows(&mut self, scope: &mut ChannelContext) {
+        for serial in self.thirsty.drain(..) {
+            if let Some(ConsumerEntry {
+                consumer: Some(consumer),
+                queue,
+                ..
+            }) = self.holders.get_mut(&serial)
+            {
+                let bytes = mem::take(&mut consumer.spent_bytes);
+                let pool_bytes = scope.outbox.budget.window_pool_bytes();
+                if let Some(bytes) = consumer.window.resize(bytes, pool_bytes) {
+                    scope.send_request(
+                        self.channel,
+                        serial,
+                        *queue,
+                        QueueRequest::ResizeWindow { bytes },
+                    );
+                }
+                scope.send_request(
+                    self.channel,
+                    serial,
+                    *queue,
+                    QueueRequest::WindowUpdate { bytes },
+                );
+            }
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        self.check_at
+    }
+
+    /// The holders whose oldest delivery is past its timeout.
+    pub fn take_overdue(&mut self, scope: &ChannelContext) -> Vec<Overdue> {
+        let mut overdue = Vec::new();
+        if self
+            .check_at
+            .take_if(|check_at| *check_at <= scope.now)
+            .is_none()
+        {
+            return overdue;
+        }
+        let mut unseen: HashSet<u32> = self
+            .holders
+            .iter()
+            .filter(|(_, holder)| holder.unacked_count > 0)
+            .map(|(&serial, _)| serial)
+            .collect();
+        let mut oldest_first = self.unacked.iter();
+        while !unseen.is_empty()
+            && let Some((
+                _,
+                Unacked {
+                    holder: serial,
+                    delivered_at,
+                    ..
+                },
+            )) = oldest_first.next()
+        {
+            if unseen.remove(&serial) {
+                let (timeout, is_subscribed) = (
+                    self.holders[&serial].timeout,
+                    self.holders[&serial].consumer.is_some(),
+                );
+                match scope.connection.opened_at + TICK * delivered_at + TICK + timeout {
+                    deadline if deadline <= scope.now => overdue.push(Overdue {
+                        serial,
+                        timeout,
+                        is_subscribed,
+                    }),
+                    deadline => self.check_at = Some(deadline.or_sooner(self.check_at)),
+                }
+            }
+        }
+        // Those that are left hold only what an open transaction has acknowledged.
+        for serial in unseen {
+            let deadline = scope.now + self.holders[&serial].timeout;
+            self.check_at = Some(deadline.or_sooner(self.check_at));
+        }
+        overdue
+    }
+
+    pub fn report(&self) -> Vec<ConsumerReport> {
+        let report = |holder: &ConsumerEntry| {
+            let Consumer {
+                tag,
+                options: terms,
+                arguments,
+                active,
+                ..
+            } = holder.consumer.as_ref()?;
+            Some(ConsumerReport {
+                tag: String::from_utf8_lossy(tag).into_owned(),
+                queue: holder.queue_name.clone(),
+                options: *terms,
+                arguments: arguments.clone(),
+                timeout: holder.timeout,
+                active: *active,
+                unacked_count: holder.unacked_count,
+            })
+        };
+        self.holders.values().filter_map(report).collect()
+    }
+
+    fn add_holder(
+        &mut self,
+        queue: &QueueDef,
+        timeout: Option<Duration>,
+        consumer: Option<Consumer>,
+        scope: &ChannelContext,
+    ) -> u32 {
+        let timeout = timeout
+            .or(queue.settings.consumer_timeout)
+            .unwrap_or(scope.server.amqp.consumer_timeout);
+        let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
+        // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
+        loop {
+            self.last_serial = self.last_serial % (DESCRIBE_SERIAL - 1) + 1;
+            if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
+                let (queue, lapsed_through) = (queue.queue, Seq(0));
+                place.insert(ConsumerEntry {
+                    queue,
+                    queue_name,
+                    unacked_count: 0,
+                    timeout,
+                    is_getter,
+                    awaits_get: false,
+                    no_ack: consumer.as_ref().is_some_and(|it| it.options.no_ack),
+                    requeued_through: lapsed_through,
+                    consumer,
+                });
+                return self.last_serial;
+            }
+        }
+    }
+
+    #[inline]
+    fn await_ack(&mut self, serial: u32, seq: Seq, scope: &ChannelContext) {
+        let Some(holder) = self.holders.get_mut(&serial) else {
+            return;
+        };
+        let ticks =
+            scope.now.0.saturating_sub(scope.connection.opened_at.0) / TICK.as_millis() as u64;
+        self.unacked.insert(
+            self.last_tag,
+            Unacked {
+                seq,
+                holder: serial,
+                delivered_at: ticks as u32,
+            },
+        );
+        holder.unacked_count += 1;
+        if holder.unacked_count == 1 {
+            let deadline = scope.now + TICK + holder.timeout;
+            self.check_at = Some(deadline.or_sooner(self.check_at));
+        }
+    }
+}
+
+impl SettledDelivery {
+    pub fn holder(&self) -> u32 {
+        self.unacked.holder
+    }
+}
+
+impl ConsumerEntry {
+    fn counts_against_prefetch(&self) -> bool {
+        !self.is_getter && !self.no_ack
+    }
+}
+
+impl Consumer {
+    fn needs_window_update(&self) -> bool {
+        self.spent_bytes >= self.window.bytes() / 4
+    }
+}

@@ -1,0 +1,82 @@
+//! An error together with the method that caused it, as `channel.close` and `connection.close` report it.
+
+use super::codec::{AmqpError, Frame, Method, MethodId, ReplyCode};
+use super::output::Output;
+
+#[derive(Debug)]
+pub struct MethodError {
+    pub error: AmqpError,
+    pub method: MethodId,
+}
+
+impl MethodError {
+    pub fn new(code: ReplyCode, method: MethodId, text: impl Into<String>) -> Self {
+        Self {
+            error: AmqpError::new(code, text),
+            method,
+        }
+    }
+
+    pub fn of<E: Into<AmqpError>>(method: MethodId) -> impl FnOnce(E) -> Self {
+        move |error| Self {
+            error: error.into(),
+            method,
+        }
+    }
+
+    /// Writes the close of `channel`, or of the connection if that is 0.
+    pub fn report(&self, channel: u16, out: &mut Output) {
+        let (reply_code, reply_text) = (self.error.code.number(), &self.error.reply_text());
+        let MethodId {
+            class: class_id,
+            method: method_id,
+        } = self.method;
+        out.method(
+            channel,
+            match channel {
+                0 => Method::ConnectionClose {
+                    reply_code,
+                    reply_text,
+                    class_id,
+                    method_id,
+                },
+                _ => Method::ChannelClose {
+                    reply_code,
+                    reply_text,
+                    class_id,
+                    method_id,
+                },
+            },
+        );
+    }
+}
+
+impl From<AmqpError> for MethodError {
+    fn from(error: AmqpError) -> Self {
+        Self {
+            error,
+            method: MethodId::NONE,
+        }
+    }
+}
+
+/// Takes the next whole frame off `input`.
+#[inline(always)]
+pub fn take_frame<'a>(
+    input: &mut &'a [u8],
+    frame_max: u32,
+) -> Result<Option<Frame<'a>>, AmqpError> {
+    Ok(Frame::parse(input, frame_max)?.map(|(frame, used)| {
+        *input = &input[used..];
+        frame
+    }))
+}
+
+/// Decodes a method frame, and blames the method that it claims to be if that fails.
+#[inline(always)]
+pub fn parse_method(payload: &[u8]) -> Result<Method<'_>, MethodError> {
+    Method::parse(payload).map_err(|error| MethodError {
+        error,
+        method: MethodId::peek(payload).unwrap_or_default(),
+    })
+}

@@ -1,0 +1,236 @@
+//! The forwarder between real queues and a real catalog. The test plays the targets' logs.
+
+use std::collections::BTreeSet;
+
+use super::memory::BUDGET_BYTES;
+use super::*;
+use crate::base::{BootEpoch, Now};
+use crate::catalog::{Binding, Catalog, Command, Defaults, Destination};
+use crate::client::Server;
+use crate::config::Config;
+use crate::message::{Meta, Request, Table, Value};
+use crate::queues::engine::{Effects, Queue, Stored, WorkBudget};
+
+const BODY_BYTES: usize = 100_000;
+
+struct Source {
+    def: Arc<QueueDef>,
+    queue: Queue,
+    letters: DeadLetterSource,
+}
+
+/// A copy of a letter for one target, which has not answered yet.
+struct Unanswered {
+    receipt: u64,
+    target: QueueId,
+}
+
+struct Rig {
+    forwarder: DeadLetterPublisher,
+    context: ShardContext,
+    sources: Vec<Source>,
+    stored: Vec<u8>,
+    unanswered: Vec<Unanswered>,
+    /// How many copies the last turn put into the outbox.
+    copy_count: usize,
+}
+
+impl Rig {
+    fn new(shard_count: u16) -> Self {
+        let catalog = Catalog::new(BootEpoch(1), shard_count, Defaults::default());
+        let frontage = Server::new(&Config::default()).into();
+        let mut stored = Vec::new();
+        let message = Message {
+            properties: &[0, 0],
+            body: &[0; BODY_BYTES],
+            ..Message::default()
+        };
+        message.write(&mut stored);
+        let mut rig = Self {
+            forwarder: DeadLetterPublisher::new(ShardId(0)),
+            context: ShardContext::new(frontage, catalog.into(), Now::from_millis(1000), 0),
+            sources: Vec::new(),
+            stored,
+            unanswered: Vec::new(),
+            copy_count: 0,
+        };
+        rig.apply(Command::PutVhost {
+            name: "/".into(),
+            description: None,
+            tags: None,
+            default_queue_type: None,
+            protected: None,
+            creator: None,
+        });
+        rig
+    }
+
+    fn apply(&mut self, command: Command) {
+        let catalog = Arc::make_mut(&mut self.context.catalog);
+        catalog.apply(&command, &mut Default::default()).unwrap();
+    }
+
+    fn declare(&mut self, name: &str, arguments: Table) -> Arc<QueueDef> {
+        self.apply(Command::DeclareQueue {
+            vhost: "/".into(),
+            name: name.into(),
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            server_named: false,
+            arguments,
+        });
+        let vhost = self.context.catalog.vhost("/").unwrap();
+        vhost.queue(name).unwrap().clone()
+    }
+
+    /// Adds a queue in which `count` messages have died.
+    fn add_source(&mut self, exchange: &str, key: &str, count: usize) {
+        let arguments = Table::from([
+            ("x-dead-letter-exchange", Value::from(exchange)),
+            ("x-dead-letter-routing-key", Value::from(key)),
+            ("x-max-length", Value::I64(0)),
+        ]);
+        let def = self.declare(&format!("source-{}", self.sources.len()), arguments);
+        let now = self.context.now;
+        let mut queue = Queue::new(def.settings.clone(), Stored::default(), Seq(0), now);
+        for _ in 0..count {
+            queue.enqueue(Meta::new(BODY_BYTES, 16), now, &mut Effects::new());
+        }
+        let letters = DeadLetterSource::default();
+        self.sources.push(Source {
+            def,
+            queue,
+            letters,
+        });
+    }
+
+    fn turn(&mut self) {
+        let (now, effects) = (self.context.now, &mut Effects::new());
+        for notice in self.forwarder.take_notices(&mut self.context) {
+            let mut sources = self.sources.iter_mut();
+            let source = sources.find(|it| it.def.queue == notice.source).unwrap();
+            source
+                .letters
+                .handle_notice(notice, &mut source.queue, now, effects);
+        }
+        for source in &mut self.sources {
+            let budget = &mut WorkBudget::for_turn();
+            source.queue.advance(now, budget, effects);
+            let mut outlet = DeadLetterContext {
+                def: &source.def,
+                forwarder: &mut self.forwarder,
+                context: &mut self.context,
+                budget,
+            };
+            source
+                .letters
+                .send(&mut source.queue, effects, &mut outlet, |_, look| {
+                    look(&self.stored);
+                    Some(())
+                });
+        }
+        self.copy_count = 0;
+        for (_, requests) in self.context.outbox.take_requests() {
+            for (_, request, cargo) in requests.iter() {
+                let Request::Publish(publish) = request else {
+                    panic!("the forwarder only publishes");
+                };
+                self.copy_count += 1;
+                for (receipt, &target) in (publish.publish_seq.unwrap().get()..).zip(cargo.targets)
+                {
+                    self.unanswered.push(Unanswered { receipt, target });
+                }
+            }
+        }
+    }
+
+    /// Has the targets for which `is_up` holds confirm all that they have been sent. Returns how many copies that is.
+    fn confirm(&mut self, is_up: impl Fn(QueueId) -> bool) -> usize {
+        let answered = self.unanswered.extract_if(.., |it| is_up(it.target));
+        let mut count = 0;
+        for Unanswered { receipt, .. } in answered {
+            let event = Event::Confirmed {
+                first: receipt,
+                count: 1,
+                accepted: true,
+            };
+            self.forwarder.handle_event(event, &self.context);
+            count += 1;
+        }
+        count
+    }
+
+    fn left_in(&self, source: usize) -> u64 {
+        self.sources[source].queue.dead_letter_count()
+    }
+}
+
+#[test]
+fn many_queues_with_a_fan_out_stay_within_one_budget_and_take_turns() {
+    let mut rig = Rig::new(4);
+    for number in 0..4 {
+        let name = format!("dead-{number}");
+        rig.declare(&name, Table::new());
+        rig.apply(Command::Bind(Binding {
+            vhost: "/".into(),
+            source: "amq.fanout".into(),
+            destination: Destination::Queue(name.into()),
+            routing_key: Default::default(),
+            arguments: Table::new(),
+        }));
+    }
+    (0..200).for_each(|_| rig.add_source("amq.fanout", "", 10));
+    let mut confirmed_count = 0;
+    for _ in 0..1000 {
+        rig.turn();
+        assert!((rig.copy_count * BODY_BYTES) as u64 <= BUDGET_BYTES + BODY_BYTES as u64);
+        confirmed_count += rig.confirm(|_| true);
+        // The first few queues found the budget free, and so had a head start.
+        let left: BTreeSet<_> = (10..200).map(|source| rig.left_in(source)).collect();
+        let has_starved_one = left.contains(&0) && left.contains(&10);
+        assert!(!has_starved_one);
+    }
+    assert_eq!(confirmed_count, 200 * 10 * 4);
+    assert!(rig.forwarder.is_idle());
+}
+
+#[test]
+fn a_target_that_never_answers_is_sent_a_bounded_amount_and_holds_up_no_other() {
+    let mut rig = Rig::new(1);
+    let hung = rig.declare("hung", Table::new()).queue.id;
+    rig.declare("well", Table::new());
+    (0..50).for_each(|_| rig.add_source("", "hung", 20));
+    rig.add_source("", "well", 20);
+    for _ in 0..200 {
+        rig.turn();
+        rig.confirm(|target| target != hung);
+        rig.context.now = rig.context.now + Duration::from_millis(100);
+    }
+    assert_eq!(rig.left_in(50), 0);
+    assert!((rig.unanswered.len() * BODY_BYTES) as u64 <= BUDGET_BYTES);
+
+    let mut confirmed_count = 0;
+    for _ in 0..200 {
+        confirmed_count += rig.confirm(|_| true);
+        rig.turn();
+        rig.context.now = rig.context.now + Duration::from_millis(100);
+    }
+    assert_eq!(confirmed_count, 50 * 20);
+}
+
+#[test]
+fn without_a_lease_a_letter_is_neither_routed_nor_dropped() {
+    let mut rig = Rig::new(1);
+    rig.context.has_lease = false;
+    rig.add_source("", "declared-elsewhere", 3);
+    (0..3).for_each(|_| rig.turn());
+    assert_eq!((rig.left_in(0), rig.unanswered.len()), (3, 0));
+    assert!(!rig.forwarder.has_work(&rig.context));
+
+    rig.declare("declared-elsewhere", Table::new());
+    rig.context.has_lease = true;
+    assert!(rig.forwarder.has_work(&rig.context));
+    (0..3).for_each(|_| rig.turn());
+    assert_eq!(rig.unanswered.len(), 3);
+}

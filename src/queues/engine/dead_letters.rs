@@ -1,0 +1,161 @@
+//! The messages that have died in a queue and whose targets have not yet taken them. Each keeps its record until then,
+//! so a crash may duplicate a dead letter but never loses one.
+
+use std::collections::VecDeque;
+use std::num::NonZeroU8;
+
+use super::parked::Parked;
+use super::{Blockage, WorkBudget};
+use crate::base::{Counter, QueueId, Seq, SteadyTime};
+use crate::message::Meta;
+
+/// Why a message died. The numbers are part of the data format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    Rejected = 1,
+    Expired = 2,
+    Maxlen = 3,
+    DeliveryLimit = 4,
+}
+
+impl Reason {
+    /// The name that `x-death` gives it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rejected => "rejected",
+            Self::Expired => "expired",
+            Self::Maxlen => "maxlen",
+            Self::DeliveryLimit => "delivery_limit",
+        }
+    }
+
+    pub(super) fn counter(self) -> Counter {
+        match self {
+            Self::Rejected => Counter::DeadRejected,
+            Self::Expired => Counter::DeadExpired,
+            Self::Maxlen => Counter::DeadMaxlen,
+            Self::DeliveryLimit => Counter::DeadDeliveryLimit,
+        }
+    }
+
+    pub(super) fn to_stored(self) -> Option<NonZeroU8> {
+        NonZeroU8::new(self as u8)
+    }
+
+    pub(super) fn from_stored(number: NonZeroU8) -> Self {
+        let known = [Self::Expired, Self::Maxlen, Self::DeliveryLimit];
+        known
+            .into_iter()
+            .find(|&reason| reason as u8 == number.get())
+            .unwrap_or(Self::Rejected)
+    }
+}
+
+/// A dead letter, or a delayed message that is due, as its queue offers it for publishing.
+#[derive(Clone, Copy, Debug)]
+pub struct DeadMessage<'a> {
+    pub seq: Seq,
+    pub reason: Reason,
+    pub weight_bytes: u32,
+    /// The targets that took it in earlier tries, sorted.
+    pub taken_by: &'a [QueueId],
+}
+
+/// What came of publishing a [`DeadMessage`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DeadLetterResult {
+    /// Its targets have it, or it is to be dropped.
+    Finished,
+    Blocked(Blockage),
+}
+
+#[derive(Debug, Default)]
+pub struct DeadLetters {
+    /// The next to be published. It does not change while its body is being read.
+    next: Option<(Seq, Reason)>,
+    /// Those that have never been offered, in the order of their deaths.
+    fresh: VecDeque<(Seq, Reason)>,
+    /// Boxed, since few queues ever park a letter.
+    parked: Option<Box<Parked>>,
+    count: u64,
+    body_bytes: u64,
+}
+
+impl DeadLetters {
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
+    /// How many have been offered, and could not be delivered yet.
+    pub fn blocked_count(&self) -> u64 {
+        self.parked.as_ref().map_or(0, |parked| parked.count())
+    }
+
+    pub fn body_bytes(&self) -> u64 {
+        self.body_bytes
+    }
+
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        self.parked.as_ref()?.next_timeout()
+    }
+
+    pub fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
+        self.fresh.push_back((seq, reason));
+        self.count += 1;
+        self.body_bytes += meta.body_bytes();
+    }
+
+    /// In the order in which they will be published.
+    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
+        let due = self.parked.iter().flat_map(|parked| parked.due());
+        let fresh = self.fresh.iter().map(|&(seq, _)| seq);
+        let next = self.next.map(|(seq, _)| seq);
+        next.into_iter().chain(due).chain(fresh)
+    }
+
+    pub fn peek(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<DeadMessage<'_>> {
+        if self.next.is_none() {
+            let retry = self.parked.as_mut().and_then(|parked| parked.pop_due());
+            self.next = retry.or_else(|| self.fresh.pop_front());
+        }
+        let (seq, reason) = self.next?;
+        let taken_by = match &self.parked {
+            Some(parked) => parked.taken_by(seq),
+            None => &[],
+        };
+        Some(DeadMessage {
+            seq,
+            reason,
+            weight_bytes: meta_of(seq).weight_bytes(),
+            taken_by,
+        })
+    }
+
+    pub fn mark_sent(&mut self) {
+        debug_assert!(self.next.is_some());
+        self.next = None;
+    }
+
+    pub fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
+        if let Some(parked) = &mut self.parked {
+            budget.repeat(|| parked.retry_one_group(now));
+        }
+    }
+
+    pub fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
+        let parked = self.parked.get_or_insert_default();
+        parked.handle_result(seq, reason, Some(blockage), now);
+    }
+
+    pub fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
+        if let Some(parked) = &mut self.parked {
+            parked.handle_result(seq, reason, None, now);
+        }
+        self.body_bytes -= meta.body_bytes();
+        self.count -= 1;
+        if self.count == 0 {
+            // Frees the room that a burst took.
+            *self = Self::default();
+        }
+    }
+}

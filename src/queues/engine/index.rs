@@ -1,0 +1,392 @@
+//! A queue's messages, and the order and deadlines of those that wait.
+//!
+//! A message that is neither ready nor delayed is *checked out*: it is with a client, or on its way
+//! to a dead-letter exchange. It keeps its place for when it comes back.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::Duration;
+
+use super::arrivals::Arrivals;
+use super::deadlines::{Deadlines, Search};
+use super::levels::{Position, PriorityLevels};
+use crate::base::{Deadline, Now, Seq, SeqMap, SeqSet, SteadyTime, Timestamp};
+use crate::message::{Meta, QueueKind, QueueSettings};
+
+/// The level of a quorum queue's messages that name no priority.
+const DEFAULT_QUORUM_PRIORITY: u8 = 4;
+
+/// Messages that sit out a retry delay. The key has the time to look at one again, which is early
+/// if it expires first. The value is the end of its delay.
+type Delayed = BTreeMap<(SteadyTime, Seq), SteadyTime>;
+
+/// After [`reconfigure`](Self::reconfigure), call [`reindex_one`](Self::reindex_one) until it returns
+/// false. Meanwhile messages may be added and counted, but none may be taken.
+#[derive(Debug)]
+pub struct MessageIndex {
+    rules: Rules,
+    metas: SeqMap<Meta>,
+    arrivals: Arrivals,
+    ready: PriorityLevels,
+    /// These two include the messages that are still to be indexed again.
+    ready_count: u64,
+    ready_bytes: u64,
+    /// The lowest and the highest level that a message has come in at.
+    levels_seen: (u8, u8),
+    /// For messages with a TTL of their own. The queue's TTL needs no index: it takes the oldest first.
+    deadlines: Deadlines,
+    delayed: Delayed,
+    /// Messages that were indexed under earlier rules.
+    outdated: Vec<Detached>,
+}
+
+/// Messages that have been taken out of the index in one piece, to be dealt with one by one.
+#[derive(Debug)]
+pub enum Detached {
+    Set(SeqSet),
+    Delayed(Delayed),
+}
+
+/// The settings that give a message its level and its deadline.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Rules {
+    max_priority: u8,
+    default_priority: u8,
+    message_ttl: Option<Duration>,
+    ignores_own_ttl: bool,
+}
+
+impl MessageIndex {
+    pub fn new(settings: &QueueSettings) -> Self {
+        Self {
+            rules: Rules::of(settings),
+            metas: SeqMap::default(),
+            arrivals: Arrivals::default(),
+            ready: PriorityLevels::default(),
+            ready_count: 0,
+            ready_bytes: 0,
+            levels_seen: (u8::MAX, 0),
+            deadlines: Deadlines::default(),
+            delayed: Delayed::new(),
+            outdated: Vec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn ready_count(&self) -> u64 {
+        self.ready_count
+    }
+
+    pub fn ready_bytes(&self) -> u64 {
+        self.ready_bytes
+    }
+
+    pub fn delayed_count(&self) -> u64 {
+        let mut count = self.delayed.len();
+        for messages in &self.outdated {
+            if let Detached::Delayed(delayed) = messages {
+                count += delayed.len();
+            }
+        }
+        count as u64
+    }
+
+    pub fn check_invariants(&self, checked_out_count: u64) {
+        assert_eq!(
+            self.metas.len() as u64,
+            self.ready_count + self.delayed_count() + checked_out_count,
+            "each message is ready, delayed or checked out"
+        );
+        let mut ready_count = 0;
+        let mut ready_bytes = 0;
+        for position in self.ready_from(Position::HEAD) {
+            ready_count += 1;
+            ready_bytes += self.meta(position.seq).body_bytes();
+        }
+        assert_eq!(
+            (self.ready_count, self.ready_bytes),
+            (ready_count, ready_bytes)
+        );
+    }
+
+    pub fn mixes_priorities(&self) -> bool {
+        self.levels_seen.0 < self.levels_seen.1
+    }
+
+    pub fn meta(&self, seq: Seq) -> Meta {
+        self.metas
+            .get(seq)
+            .expect("a message keeps its entry until it is forgotten")
+    }
+
+    /// The ready messages in delivery order, from `start` on.
+    pub fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
+        self.ready.iter_from(start)
+    }
+
+    pub fn oldest_enqueued_at(&self) -> Option<Timestamp> {
+        self.ready.oldest().map(|seq| self.meta(seq).enqueued_at())
+    }
+
+    /// Adds a message that is checked out. Sequence numbers must rise.
+    #[inline]
+    pub fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
+        self.note_level(meta);
+        self.note_arrival(seq, meta, now);
+        self.metas.insert(seq, meta);
+    }
+
+    #[inline]
+    pub fn note_level(&mut self, meta: Meta) {
+        let (lowest, highest) = self.levels_seen;
+        let level = self.rules.level(meta);
+        self.levels_seen = (lowest.min(level), highest.max(level));
+    }
+
+    #[inline]
+    pub fn note_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
+        self.arrivals.note(seq, meta, now.steady);
+    }
+
+    /// Takes over the entries of messages whose arrival has been noted. It spares a start-up the
+    /// copy that [`add`](Self::add) would make.
+    pub fn adopt(&mut self, metas: SeqMap<Meta>) {
+        debug_assert!(self.metas.is_empty());
+        self.metas = metas;
+    }
+
+    /// Drops a message that is checked out.
+    pub fn forget(&mut self, seq: Seq) -> Meta {
+        self.metas.remove(seq).expect("a message is forgotten once")
+    }
+
+    /// Puts a message that is checked out in its place among the ready.
+    pub fn make_ready(&mut self, seq: Seq, meta: Meta) {
+        self.ready.insert(self.rules.level(meta), seq);
+        self.ready_count += 1;
+        self.ready_bytes += meta.body_bytes();
+        if let Some(ttl) = self.rules.own_ttl(meta) {
+            let deadline = self.arrivals.deadline(seq, meta, ttl);
+            self.deadlines.insert(seq, deadline);
+        }
+    }
+
+    /// Keeps a message that is checked out from being ready before `until`, unless it expires first.
+    pub fn delay(&mut self, seq: Seq, meta: Meta, until: SteadyTime, now: Now) {
+        let expiry = self.expiry(seq, meta);
+        let expiry_by_wall = expiry.wall.map(|time| now.steady + time.since(now.wall));
+        let check_at = until.or_sooner(expiry.steady).or_sooner(expiry_by_wall);
+        self.delayed.insert((check_at, seq), until);
+    }
+
+    /// Looks at one delayed message whose time has come. Returns whether there was one.
+    pub fn release_delayed(&mut self, now: Now) -> bool {
+        let Some(entry) = self.delayed.first_entry() else {
+            return false;
+        };
+        let (check_at, seq) = *entry.key();
+        if now.steady < check_at {
+            return false;
+        }
+        let until = entry.remove();
+        let meta = self.meta(seq);
+        if until <= now.steady || self.has_expired(seq, meta, now) {
+            self.make_ready(seq, meta);
+        } else {
+            // It was to expire by now, but the system clock has been stepped back.
+            self.delay(seq, meta, until, now);
+        }
+        true
+    }
+
+    /// Checks out the message that is next to be delivered.
+    #[inline]
+    pub fn take_head(&mut self) -> Option<(Seq, Meta)> {
+        debug_assert!(self.outdated.is_empty());
+        let seq = self.ready.pop_head()?;
+        Some((seq, self.unlist(seq)))
+    }
+
+    /// Checks out the oldest message of the lowest level.
+    pub fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
+        let seq = self.ready.lowest()?;
+        Some((seq, self.take(seq)))
+    }
+
+    /// Checks out a message that is ready.
+    pub fn take(&mut self, seq: Seq) -> Meta {
+        let was_ready = self.ready.remove(self.rules.level(self.meta(seq)), seq);
+        debug_assert!(was_ready);
+        self.unlist(seq)
+    }
+
+    /// Checks out a message if it is ready, and returns whether it was.
+    pub fn take_if_ready(&mut self, seq: Seq) -> bool {
+        let Some(meta) = self.metas.get(seq) else {
+            return false;
+        };
+        let was_ready = self.ready.remove(self.rules.level(meta), seq);
+        if was_ready {
+            self.unlist(seq);
+        }
+        was_ready
+    }
+
+    /// Checks out all that is ready or delayed, without a step for each.
+    pub fn take_all(&mut self) -> Vec<Detached> {
+        self.ready_count = 0;
+        self.ready_bytes = 0;
+        self.deadlines = Deadlines::default();
+        let mut all = mem::take(&mut self.outdated);
+        all.extend(mem::take(&mut self.ready).into_sets().map(Detached::Set));
+        all.push(Detached::Delayed(mem::take(&mut self.delayed)));
+        all
+    }
+
+    /// Takes one step in the search for a ready message that has expired, wherever it stands.
+    pub fn search_expired(&mut self, now: Now) -> Search {
+        debug_assert!(self.outdated.is_empty());
+        let by_own_ttl = self.deadlines.search(now, &self.metas, &self.arrivals);
+        let (own, oldest) = match (by_own_ttl, self.expired_by_queue_ttl(now)) {
+            (Search::Expired(own), Some(oldest)) => (own, oldest),
+            (Search::NothingExpired, Some(oldest)) => return Search::Expired(oldest),
+            (search, _) => return search,
+        };
+        // Dead letters leave in the order of their deadlines.
+        let rank = |seq| (self.expiry(seq, self.meta(seq)).wall, seq);
+        Search::Expired(std::cmp::min_by_key(own, oldest, |&seq| rank(seq)))
+    }
+
+    #[inline]
+    pub fn has_expired(&self, seq: Seq, meta: Meta, now: Now) -> bool {
+        self.expiry(seq, meta).is_due(now)
+    }
+
+    /// When a message may next expire or end its delay.
+    pub fn next_timeout(&self) -> Deadline {
+        let delayed = self.delayed.keys().next().map(|&(check_at, _)| check_at);
+        let mut timeout = self.deadlines.next_check().or(Deadline::steady(delayed));
+        if self.rules.message_ttl.is_some() {
+            for seq in self.oldest_of_each_run() {
+                timeout = timeout.or(self.expiry(seq, self.meta(seq)));
+            }
+        }
+        timeout
+    }
+
+    /// Adopts new settings. Returns whether messages that already wait must be indexed again.
+    pub fn reconfigure(&mut self, settings: &QueueSettings) -> bool {
+        let old = mem::replace(&mut self.rules, Rules::of(settings));
+        if old.max_priority != self.rules.max_priority {
+            let levels = mem::take(&mut self.ready).into_sets();
+            self.outdated.extend(levels.map(Detached::Set));
+        }
+        if old.message_ttl != self.rules.message_ttl && !self.delayed.is_empty() {
+            let delayed = mem::take(&mut self.delayed);
+            self.outdated.push(Detached::Delayed(delayed));
+        }
+        !self.outdated.is_empty()
+    }
+
+    /// Takes one step of indexing messages under new settings. Returns whether there was one to take.
+    pub fn reindex_one(&mut self, now: Now) -> bool {
+        match self.outdated.last_mut() {
+            None => return false,
+            Some(Detached::Set(seqs)) => match seqs.pop_first() {
+                Some(seq) => self.ready.insert(self.rules.level(self.meta(seq)), seq),
+                None => drop(self.outdated.pop()),
+            },
+            Some(Detached::Delayed(delayed)) => match delayed.pop_first() {
+                Some(((_, seq), until)) => self.delay(seq, self.meta(seq), until, now),
+                None => drop(self.outdated.pop()),
+            },
+        }
+        true
+    }
+
+    fn expired_by_queue_ttl(&mut self, now: Now) -> Option<Seq> {
+        self.rules.message_ttl?;
+        let mut head = None;
+        if !self.arrivals.is_one_run() {
+            let oldest = self.metas.first().map(|(seq, _)| seq);
+            self.arrivals.forget_before(oldest);
+            // If runs were merged, the head may have expired although no run's oldest has.
+            head = self.ready_from(Position::HEAD).next().map(|head| head.seq);
+        }
+        self.oldest_of_each_run()
+            .chain(head)
+            .find(|&seq| self.has_expired(seq, self.meta(seq), now))
+    }
+
+    /// The ready messages that the queue's TTL may take next.
+    fn oldest_of_each_run(&self) -> impl Iterator<Item = Seq> {
+        let later_runs = self
+            .arrivals
+            .later_run_starts()
+            .filter_map(|start| self.ready.oldest_from(start));
+        self.ready.oldest().into_iter().chain(later_runs)
+    }
+
+    #[inline]
+    fn expiry(&self, seq: Seq, meta: Meta) -> Deadline {
+        match self.rules.ttl(meta) {
+            Some(ttl) => self.arrivals.deadline(seq, meta, ttl),
+            None => Deadline::NEVER,
+        }
+    }
+
+    #[inline]
+    fn unlist(&mut self, seq: Seq) -> Meta {
+        let meta = self.meta(seq);
+        self.ready_count -= 1;
+        self.ready_bytes -= meta.body_bytes();
+        if self.rules.own_ttl(meta).is_some() {
+            self.deadlines.remove(seq);
+        }
+        meta
+    }
+}
+
+impl Detached {
+    pub fn pop(&mut self) -> Option<Seq> {
+        match self {
+            Self::Set(seqs) => seqs.pop_first(),
+            Self::Delayed(delayed) => delayed.pop_first().map(|((_, seq), _)| seq),
+        }
+    }
+}
+
+impl Rules {
+    fn of(settings: &QueueSettings) -> Self {
+        let default_priority = if settings.kind == QueueKind::Quorum {
+            DEFAULT_QUORUM_PRIORITY
+        } else {
+            0
+        };
+        Self {
+            max_priority: settings.max_priority,
+            default_priority,
+            message_ttl: settings.message_ttl,
+            ignores_own_ttl: settings.is_salvaged,
+        }
+    }
+
+    fn level(self, meta: Meta) -> u8 {
+        meta.priority()
+            .unwrap_or(self.default_priority)
+            .min(self.max_priority)
+    }
+
+    #[inline]
+    fn own_ttl(self, meta: Meta) -> Option<Duration> {
+        meta.ttl().filter(|_| !self.ignores_own_ttl)
+    }
+
+    #[inline]
+    fn ttl(self, meta: Meta) -> Option<Duration> {
+        match (self.own_ttl(meta), self.message_ttl) {
+            (Some(own), Some(of_queue)) => Some(own.min(of_queue)),
+            (own, of_queue) => own.or(of_queue),
+        }
+    }
+}

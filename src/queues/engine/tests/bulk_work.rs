@@ -1,0 +1,185 @@
+//! No call does work that grows with the depth of the queue. These tests count work, and time nothing.
+
+use budget::{MINIMUM_STEPS, TURN_STEPS};
+
+use super::*;
+use crate::message::{DelayedRetry, RetryOn};
+
+const DEPTH: usize = 5 * SLICE;
+
+fn deep_queue(settings: QueueSettings) -> Bench {
+    let mut bench = Bench::new(settings);
+    bench.fill(DEPTH, small());
+    bench
+}
+
+fn with_ttl() -> QueueSettings {
+    QueueSettings {
+        message_ttl: Some(Duration::from_secs(1)),
+        ..<_>::default()
+    }
+}
+
+impl Bench {
+    /// Makes a request without the `advance` that follows it, and checks that it did little.
+    fn ask_briefly(&mut self, serial: u64, op: QueueRequest) {
+        self.queue
+            .handle(client(serial), op, self.now, &mut self.effects);
+        assert!(self.effects.len() <= MINIMUM_STEPS as usize + 1);
+    }
+
+    /// Advances the queue until it is idle, checks the effects of each turn, and counts the turns.
+    fn count_turns(&mut self) -> usize {
+        for turns in 1.. {
+            let before = self.seen.removed.len() + self.seen.handed.len();
+            self.advance();
+            let done = self.seen.removed.len() + self.seen.handed.len() - before;
+            assert!(
+                done <= SLICE + 2 * MINIMUM_STEPS as usize,
+                "{done} in a turn"
+            );
+            if !self.queue.next_timeout().is_due(self.now) {
+                return turns;
+            }
+        }
+        unreachable!()
+    }
+}
+
+#[test]
+fn a_get_passes_expired_messages_in_slices_and_returns_the_first_live_one() {
+    let mut bench = deep_queue(with_ttl());
+    bench.now = bench.now + Duration::from_millis(900);
+    bench.publish(small());
+    bench.now = bench.now + Duration::from_millis(200);
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: false });
+    assert!(bench.count_turns() >= 5);
+    let handed = bench.take().handed;
+    assert_eq!((handed.len(), handed[0].seq), (1, Seq(DEPTH as u64)));
+}
+
+#[test]
+fn publishes_under_a_new_length_limit_each_do_little() {
+    let mut bench = deep_queue(QueueSettings::default());
+    let limited = QueueSettings {
+        max_length: Some(1),
+        ..<_>::default()
+    };
+    bench.queue.reconfigure(limited, &mut bench.effects);
+    for _ in 0..10 {
+        bench.queue.enqueue(small(), bench.now, &mut bench.effects);
+    }
+    assert!(bench.effects.len() <= 10 * MINIMUM_STEPS as usize);
+    bench.effects.clear();
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
+    bench.count_turns();
+    assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64 + 9));
+}
+
+#[test]
+fn a_publish_does_not_clear_all_expired_messages_for_a_consumer() {
+    let mut bench = deep_queue(with_ttl());
+    bench.now = bench.now + Duration::from_secs(2);
+    bench.ask_briefly(1, QueueRequest::Consume(ConsumerOptions::default()));
+    bench.queue.enqueue(small(), bench.now, &mut bench.effects);
+    assert!(bench.effects.len() <= 2 * MINIMUM_STEPS as usize + 1);
+    bench.count_turns();
+    assert_eq!(bench.takers(), [1]);
+}
+
+#[test]
+fn new_priority_levels_are_sorted_in_slices_before_anything_is_delivered() {
+    let mut bench = deep_queue(QueueSettings::default());
+    bench.publish(small().with_priority(Some(5)));
+    let prioritised = QueueSettings {
+        max_priority: 9,
+        ..<_>::default()
+    };
+    bench.queue.reconfigure(prioritised, &mut bench.effects);
+    assert_eq!(bench.queue.ready_count() as usize, DEPTH + 1);
+    bench.ask_briefly(1, QueueRequest::Get { no_ack: true });
+    assert!(bench.count_turns() >= 5);
+    assert_eq!(bench.take().handed[0].seq, Seq(DEPTH as u64));
+}
+
+#[test]
+fn a_deep_peek_takes_several_turns_and_shows_the_right_messages() {
+    let mut bench = Bench::new(QueueSettings::default());
+    let depth = 3 * 64 * SLICE as u64;
+    for _ in 0..depth {
+        bench.queue.enqueue(small(), bench.now, &mut bench.effects);
+    }
+    let (offset, count) = (depth - 3, 2);
+    bench.ask_briefly(1, QueueRequest::Peek { offset, count });
+    assert!(bench.count_turns() >= 3);
+    let seen = bench.take();
+    let shown: Vec<_> = seen
+        .handed
+        .iter()
+        .map(|it| (it.seq.0, it.remaining))
+        .collect();
+    assert_eq!(shown, [(offset, Some(2)), (offset + 1, Some(1))]);
+    assert_eq!(seen.told, [(client(1), Event::Reply(Reply::Done))]);
+}
+
+#[test]
+fn a_mass_ack_and_a_purge_of_delayed_messages_are_done_in_slices() {
+    let hour = Duration::from_secs(3600);
+    let mut bench = deep_queue(QueueSettings {
+        delayed_retry: Some(DelayedRetry {
+            on: RetryOn::All,
+            min: hour,
+            max: hour,
+        }),
+        ..<_>::default()
+    });
+    (0..DEPTH).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
+    let half = DEPTH as u32 / 2;
+    for (first, outcome) in [(0, Settlement::Acked), (half, Settlement::Requeued)] {
+        let (first, count) = (Seq(first.into()), half);
+        bench.ask_briefly(
+            1,
+            QueueRequest::Settle {
+                first,
+                count,
+                outcome,
+            },
+        );
+    }
+    bench.ask_briefly(1, QueueRequest::Purge);
+    assert!(bench.count_turns() >= 7);
+    let seen = bench.take();
+    assert_eq!(seen.removed.len(), DEPTH);
+    assert_eq!(seen.told, [(client(1), Event::Reply(Reply::Removed(half)))]);
+}
+
+#[test]
+fn many_queues_share_one_turns_budget_and_each_gets_on() {
+    let mut benches: Vec<_> = (0..20).map(|_| deep_queue(with_ttl())).collect();
+    let mut budget = WorkBudget::for_turn();
+    let mut total = 0;
+    for Bench { queue, effects, .. } in &mut benches {
+        queue.advance(START + Duration::from_secs(2), &mut budget, effects);
+        assert!(effects.len() >= MINIMUM_STEPS as usize);
+        total += effects.len() as u32;
+    }
+    assert!(total <= TURN_STEPS + 20 * MINIMUM_STEPS);
+}
+
+#[test]
+fn a_new_leaders_index_is_built_in_slices() {
+    let first_seq = Seq(DEPTH as u64);
+    let mut queue = Queue::new(
+        QueueSettings::default(),
+        Stored::default(),
+        first_seq,
+        START,
+    );
+    let mut next = Some(Seq(0));
+    while let Some(start) = next {
+        let stored = (start.0..first_seq.0).map(|seq| (Seq(seq), small(), None));
+        next = queue.restore(stored, START, &mut WorkBudget::for_turn());
+        assert!(next.unwrap_or(first_seq).0 - start.0 <= SLICE as u64);
+    }
+    assert!(queue.upcoming().eq((0..first_seq.0).map(Seq)));
+}

@@ -1,0 +1,226 @@
+//! Fetches the bodies that this replica's disk has damaged from the other replicas.
+//!
+//! A sequence number names the same message on every replica of a generation, so any whole copy
+//! will do. Reads of a damaged message wait, and with them its delivery or the snapshot that needs
+//! it. Only the leader gives a message up, and only when every other member has said that it has no
+//! whole copy. A member that is down has not said so.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use raft::ProgressState;
+use serde::{Deserialize, Serialize};
+
+use super::Replica;
+use crate::base::{NodeId, Seq, SteadyTime};
+use crate::message::Meta;
+use crate::queues::quorum::ReplicaContext;
+use crate::queues::wire::ReplicaMessage;
+use crate::runtime::disk::Disk;
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A replica counts as damaged for this long after it last asked for a body.
+const DAMAGE_LIFETIME: Duration = Duration::from_millis(2500);
+/// Bounds what is asked for at once. The first message is asked for whatever its size.
+const WINDOW_COUNT: usize = 64;
+const WINDOW_BYTES: u64 = 4 << 20;
+/// A large body is asked for again only after the time that it takes at this rate.
+const SLOWEST_BYTES_PER_SECOND: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum BodyMessage {
+    /// The sender's copy is damaged.
+    Request,
+    /// The payload is the message.
+    Whole,
+    /// The sender's copy is damaged too, or it has removed the message.
+    Lacking,
+    /// The sender has not got as far as this message.
+    Behind,
+}
+
+#[derive(Default)]
+pub struct BodyRepair {
+    requests: BTreeMap<Seq, Request>,
+    /// The damaged messages that no replica has whole. Only a leader has any.
+    lost: BTreeSet<Seq>,
+    /// What others have asked for, until it has been read.
+    owed: BTreeSet<(Seq, NodeId)>,
+    /// Until when each replica that has asked counts as damaged.
+    damaged_until: BTreeMap<NodeId, SteadyTime>,
+}
+
+struct Request {
+    retry_at: SteadyTime,
+    /// The replicas that have no whole copy.
+    lacking: BTreeSet<NodeId>,
+}
+
+impl BodyRepair {
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        let retries = self.requests.values().map(|request| request.retry_at);
+        retries.chain(self.damaged_until.values().copied()).min()
+    }
+}
+
+impl Replica {
+    /// The damaged messages that no replica has whole, which the leader's queue must drop.
+    pub fn lost_messages(&self) -> &BTreeSet<Seq> {
+        &self.body_repair.lost
+    }
+
+    /// Whether a replica, which may be this one, is known to have damage that is not yet repaired.
+    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, around: &ReplicaContext<D>) -> bool {
+        if node == around.peers.me() {
+            !around.store.damaged(self.queue, 1).is_empty()
+        } else {
+            self.body_repair.damaged_until.contains_key(&node)
+        }
+    }
+
+    pub(super) fn note_damage_of(&mut self, node: NodeId, now: SteadyTime) {
+        let until = now + DAMAGE_LIFETIME;
+        self.body_repair.damaged_until.insert(node, until);
+    }
+
+    pub(super) fn handle_body_note<D: Disk>(
+        &mut self,
+        from: NodeId,
+        seq: Seq,
+        note: BodyMessage,
+        message: &[u8],
+        around: &mut ReplicaContext<D>,
+    ) {
+        if self.state.meta.generation != around.generation.number {
+            return;
+        }
+        match note {
+            BodyMessage::Request => {
+                self.note_damage_of(from, around.now.steady);
+                self.body_repair.owed.insert((seq, from));
+            }
+            BodyMessage::Whole => {
+                // Once the queue has been told to drop a message, it must stay unreadable.
+                if self.body_repair.requests.remove(&seq).is_some()
+                    && let Some(meta) = self.meta_of(seq)
+                {
+                    around.store.replace(self.queue, seq, message, meta);
+                    tracing::warn!(
+                        queue_id = self.queue.0,
+                        from_node = from.0,
+                        "repaired a damaged message from another replica"
+                    );
+                }
+            }
+            // A follower that is behind will get the message in an entry, unless it needs a snapshot.
+            BodyMessage::Behind if !self.needs_snapshot(from) => {}
+            BodyMessage::Lacking | BodyMessage::Behind => {
+                if let Some(request) = self.body_repair.requests.get_mut(&seq) {
+                    request.lacking.insert(from);
+                }
+            }
+        }
+    }
+
+    pub(super) fn repair_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        let now = around.now.steady;
+        let is_serving = self.serving_term().is_some();
+        let repair = &mut self.body_repair;
+        repair.damaged_until.retain(|_, until| now < *until);
+        if self.state.meta.generation != around.generation.number {
+            *repair = BodyRepair::default();
+            return;
+        }
+        let is_damaged = |seq| around.store.is_damaged(self.queue, seq);
+        repair.lost.retain(|&seq| is_serving && is_damaged(seq));
+        repair.requests.retain(|&seq, _| is_damaged(seq));
+        self.answer_body_requests(around);
+        self.request_bodies(around);
+        if is_serving && self.give_up_bodies(around) {
+            self.request_bodies(around);
+        }
+    }
+
+    fn answer_body_requests<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        let store = around.store;
+        for (seq, node) in std::mem::take(&mut self.body_repair.owed) {
+            let note = |note| ReplicaMessage::Body(seq, note);
+            let is_live = self.state.messages().contains(seq);
+            if !is_live && seq >= self.state.meta.next_seq {
+                around.send(node, self.queue, note(BodyMessage::Behind));
+            } else if !is_live || store.is_damaged(self.queue, seq) {
+                around.send(node, self.queue, note(BodyMessage::Lacking));
+            } else {
+                let send = |message: &[u8]| {
+                    around.send_payload(node, self.queue, note(BodyMessage::Whole), message)
+                };
+                if self.state.read(store, seq, send).is_none() {
+                    self.body_repair.owed.insert((seq, node));
+                }
+            }
+        }
+    }
+
+    fn request_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+        let now = around.now.steady;
+        let limit = self.body_repair.lost.len() + WINDOW_COUNT;
+        let mut window_bytes = 0;
+        for seq in around.store.damaged(self.queue, limit) {
+            let is_requested = self.body_repair.requests.contains_key(&seq);
+            let is_window_full =
+                window_bytes >= WINDOW_BYTES || self.body_repair.requests.len() >= WINDOW_COUNT;
+            if self.body_repair.lost.contains(&seq) || (is_window_full && !is_requested) {
+                continue;
+            }
+            window_bytes += self.meta_of(seq).map_or(0, |meta| meta.body_bytes());
+            let request = self.body_repair.requests.entry(seq).or_insert(Request {
+                retry_at: now,
+                lacking: BTreeSet::new(),
+            });
+            if request.retry_at <= now {
+                let transfer_time = Duration::from_secs(window_bytes / SLOWEST_BYTES_PER_SECOND);
+                request.retry_at = now + RETRY_INTERVAL + transfer_time;
+                // An answer holds for one round only: its sender may be repaired by the next.
+                request.lacking.clear();
+                around.broadcast(
+                    self.queue,
+                    ReplicaMessage::Body(seq, BodyMessage::Request),
+                    &[],
+                );
+            }
+        }
+        // Damage that was found since may have pushed a request out of the list above.
+        let requests = &mut self.body_repair.requests;
+        requests.retain(|_, request| now < request.retry_at);
+    }
+
+    /// Returns whether it gave up any.
+    fn give_up_bodies<D: Disk>(&mut self, around: &ReplicaContext<D>) -> bool {
+        let BodyRepair { requests, lost, .. } = &mut self.body_repair;
+        let members = &self.state.meta.members;
+        let lost_count = lost.len();
+        requests.retain(|&seq, request| {
+            let mut others = members.all_voters().chain(members.learners.iter().copied());
+            let may_exist = others.any(|node| {
+                node != around.peers.me()
+                    && !around.peers.is_retired(node)
+                    && !request.lacking.contains(&node)
+            });
+            if !may_exist {
+                lost.insert(seq);
+            }
+            may_exist
+        });
+        lost.len() > lost_count
+    }
+
+    fn meta_of(&self, seq: Seq) -> Option<Meta> {
+        let (found, meta) = self.state.messages().iter_from(seq).next()?;
+        (found == seq).then_some(meta)
+    }
+
+    fn needs_snapshot(&self, follower: NodeId) -> bool {
+        let progress = self.node.raft.prs().get(follower.0);
+        self.leads() && progress.is_some_and(|it| it.state == ProgressState::Snapshot)
+    }
+}

@@ -1,0 +1,69 @@
+//! Works out which messages a stopped replica has, from its stored messages and whatever is left of
+//! its Raft log. It must never leave out a message that may have been confirmed and not acked.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use raft::eraftpb::EntryType;
+
+use super::LogCommand;
+use super::raft_log::StoredLog;
+use crate::base::{Seq, SeqMap, SeqSet};
+use crate::message::{DeliveryState, Meta};
+use crate::queues::wire;
+
+/// What a replica's entries do to the messages that its last checkpoint left in the store.
+#[derive(Default)]
+pub struct Replayed {
+    pub removed: SeqSet,
+    /// The messages that lie only in entries.
+    pub added: BTreeMap<Seq, (Meta, Bytes)>,
+    pub returns: SeqMap<DeliveryState>,
+}
+
+/// Applies every entry, committed or not. `stored` are the whole messages in the store, and `records`
+/// the whole records of the Raft log, in order.
+pub fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
+    let log = StoredLog::read(records);
+    let summary = log.summary.as_ref();
+    let mut next_index = summary.map(|summary| summary.index + 1);
+    let mut next_seq = summary.map_or(Seq(0), |summary| summary.next_seq);
+    // A message's number follows from the count of those before it. Once an entry is missing, the
+    // numbers from here up are unknown, so later messages get new ones and their acks are ignored.
+    let mut unknown_from = None;
+    let mut replayed = Replayed::default();
+    for entry in &log.entries {
+        if unknown_from.is_none() && next_index != Some(entry.index) {
+            unknown_from = Some(next_seq);
+            next_seq = next_seq.max(stored.iter().last().map_or(Seq(1), Seq::next));
+        }
+        next_index = Some(entry.index + 1);
+        if entry.entry_type != EntryType::EntryNormal {
+            continue;
+        }
+        let is_known = |seq: Seq| unknown_from.is_none_or(|first| seq < first);
+        for (change, payload) in wire::frames(&entry.data) {
+            match change {
+                LogCommand::Publish { meta, .. } if !payload.is_empty() => {
+                    if !stored.contains(next_seq) {
+                        let message = entry.data.slice_ref(payload);
+                        replayed.added.insert(next_seq, (meta, message));
+                    }
+                    next_seq = next_seq.next();
+                }
+                LogCommand::Remove { first, count } => {
+                    let seqs = (first.0..first.0 + u64::from(count)).map(Seq);
+                    for seq in seqs.filter(|&seq| is_known(seq)) {
+                        replayed.added.remove(&seq);
+                        replayed.removed.insert(seq);
+                    }
+                }
+                LogCommand::SaveDeliveryState { seq, returns } if is_known(seq) => {
+                    replayed.returns.insert(seq, returns);
+                }
+                LogCommand::Publish { .. } | LogCommand::SaveDeliveryState { .. } => {}
+            }
+        }
+    }
+    replayed
+}

@@ -1,0 +1,272 @@
+//! Compares the logs of a group that has no leader, and has the catalog found it anew if that provably loses nothing.
+//!
+//! A replica without a leader reports its log to every node. If the group can never have a quorum again, because the
+//! catalog has retired too many of its voters, the replica with the best log takes two steps:
+//!
+//! 1. If the rule below holds, it has the catalog *seal* the generation. A sealed replica listens to nobody, retired or
+//!    not, and a restart does not change that. It reports once all of its log is synced, so that report is final.
+//! 2. If the rule holds for the sealed reports, it has the catalog begin the next generation with itself as founder.
+//!
+//! **The rule.** Call the intact replicas that reported the *survivors*, and the most up to date of their logs L. Take
+//! the configuration that L's replica has applied, and each that follows it in L. The *deciding set* of a joint one is
+//! its outgoing voters, and that of any other is its voters. Every majority of every deciding set must include a survivor.
+//!
+//! **Why L then has every entry that was or ever will be committed.** Otherwise take the first entry E, not in L, that a
+//! leader committed by counting replicas. The configuration C by which it counted was committed before E, so is in L. A
+//! leader is at most one change behind its own log, so C is the applied configuration, a later one, or the one just
+//! before. A quorum of each of these includes a majority of a deciding set: the one before a joint configuration has
+//! its outgoing voters, the one before the end of a joint change needs the new voters too, and a change of learners
+//! leaves the voters as they were. So a survivor stored E before it was sealed. L is at least as up to date as that
+//! survivor's log, and so has E by Raft's leader completeness.
+//!
+//! A pair that loses one node meets the rule. Three voters that lose two do not, and only an operator can decide to go on.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Replica, ReplicaContext};
+use crate::base::{NodeId, SteadyTime};
+use crate::catalog::{Command, Generation, QueueDef};
+use crate::message::{ReplicaReport, is_majority};
+use crate::queues::wire::{self, ReplicaMessage};
+use crate::runtime::disk::Disk;
+
+/// An ordinary election is over before the first report is due.
+const FIRST_REPORT_DELAY: Duration = Duration::from_secs(1);
+const REPORT_INTERVAL: Duration = Duration::from_millis(500);
+/// A replica that has not reported for this long has found a leader, or is down.
+const REPORT_LIFETIME: Duration = Duration::from_secs(3);
+/// How long a command may take before it is submitted again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// After this long without a leader, a queue is shown as unavailable whatever its members' state.
+const ELECTION_GRACE: Duration = Duration::from_secs(3);
+
+/// One node's view of one leaderless group. Call [`advance`](Self::advance) whenever the queue is advanced.
+#[derive(Default)]
+pub struct Survey {
+    /// `None` while there is a leader.
+    outage: Option<Box<Outage>>,
+    /// When a founder next tells the catalog that it leads.
+    confirm_at: SteadyTime,
+}
+
+struct Outage {
+    generation: Generation,
+    since: SteadyTime,
+    report_at: SteadyTime,
+    submit_at: SteadyTime,
+    /// With the time at which each arrived.
+    reports: BTreeMap<NodeId, (SteadyTime, ReplicaReport)>,
+}
+
+impl Survey {
+    /// The report must have been sent in the catalog's current generation.
+    pub fn handle_report(&mut self, report: ReplicaReport, now: SteadyTime) {
+        if let Some(outage) = &mut self.outage {
+            outage.reports.insert(report.node, (now, report));
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<SteadyTime> {
+        self.outage.as_ref().map(|outage| outage.report_at)
+    }
+
+    /// Reports this node's replica when that is due, and shows the reports of all in the queue's meters. Returns a
+    /// command for the catalog, if this node is to take a step of the recovery.
+    pub fn advance<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        has_leader: bool,
+        replica: Option<&Replica>,
+        around: &mut ReplicaContext<D>,
+    ) -> Option<Command> {
+        let now = around.now.steady;
+        let generation = around.generation;
+        if has_leader && !generation.is_sealed {
+            if self.outage.take().is_some() {
+                def.meters.is_leaderless.set(0);
+                def.meters.reports.store(None);
+            }
+            let has_founded = generation.founder == Some(around.peers.me())
+                && replica.is_some_and(|replica| replica.serving_term().is_some());
+            if has_founded && self.confirm_at <= now {
+                self.confirm_at = now + RETRY_INTERVAL;
+                return Some(def.founding_confirmation());
+            }
+            return None;
+        }
+        let outage = self.outage.get_or_insert_with(|| {
+            Box::new(Outage {
+                generation,
+                since: now,
+                report_at: now + FIRST_REPORT_DELAY,
+                submit_at: now,
+                reports: BTreeMap::new(),
+            })
+        });
+        if outage.generation != generation {
+            if outage.generation.number != generation.number {
+                outage.reports.clear();
+            }
+            outage.generation = generation;
+            outage.report_at = now;
+            outage.submit_at = now;
+        }
+        if now < outage.report_at {
+            return None;
+        }
+        outage.report_at = now + REPORT_INTERVAL;
+        def.meters
+            .is_leaderless
+            .set((outage.since + ELECTION_GRACE <= now).into());
+
+        if let Some(report) = replica.and_then(|replica| replica.report(around)) {
+            let mut payload = Vec::new();
+            wire::encode(&mut payload, &report);
+            around.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
+            outage.reports.insert(report.node, (now, report));
+        }
+        outage.reports.retain(|&node, (arrived_at, _)| {
+            around.peers.reaches(node) && now < *arrived_at + REPORT_LIFETIME
+        });
+        let reports: Vec<_> = outage
+            .reports
+            .values()
+            .map(|(_, report)| report.clone())
+            .collect();
+        let command = if outage.submit_at <= now {
+            next_command(def, &reports, around)
+        } else {
+            None
+        };
+        if command.is_some() {
+            outage.submit_at = now + RETRY_INTERVAL;
+        }
+        def.meters.reports.store(Some(Arc::new(reports)));
+        command
+    }
+}
+
+fn next_command<D: Disk>(
+    def: &QueueDef,
+    reports: &[ReplicaReport],
+    around: &ReplicaContext<D>,
+) -> Option<Command> {
+    let generation = around.generation;
+    let final_reports: Vec<_> = reports
+        .iter()
+        .filter(|report| report.is_sealed == generation.is_sealed)
+        .cloned()
+        .collect();
+    let best = best_replica(&final_reports, around.wanted)?;
+    if best.node != around.peers.me() || !is_lossless(best, &final_reports, generation.number) {
+        return None;
+    }
+    if generation.is_sealed {
+        return Some(def.refounding(best.node));
+    }
+    // A replica that is behind may still count on voters that the group has long done without.
+    let current = reports
+        .iter()
+        .filter(|report| report.generation == generation.number);
+    let latest = current.max_by_key(|report| report.applied_index)?;
+    let can_have_quorum = |report: &ReplicaReport| {
+        report
+            .members
+            .has_quorum(|node| !around.peers.is_retired(node))
+    };
+    (!can_have_quorum(best) || !can_have_quorum(latest)).then(|| def.sealing())
+}
+
+/// The replica to found the next generation from. Among equal logs, one that is `wanted` comes first.
+pub fn best_replica<'a>(
+    reports: &'a [ReplicaReport],
+    wanted: &[NodeId],
+) -> Option<&'a ReplicaReport> {
+    let with_data = reports
+        .iter()
+        .filter(|report| report.last.index > 0 || report.message_count > 0);
+    with_data.max_by_key(|report| {
+        // A part of a snapshot is no match for a whole log, even one of an earlier generation.
+        let has_log = report.last.index > 0;
+        (
+            has_log,
+            report.generation,
+            report.last,
+            wanted.contains(&report.node),
+            report.message_count,
+            Reverse(report.node),
+        )
+    })
+}
+
+/// Whether `best`, as [`best_replica`] chose it, has every entry that was committed in this generation.
+pub fn is_lossless(best: &ReplicaReport, reports: &[ReplicaReport], generation: u64) -> bool {
+    let is_survivor = |node: NodeId| {
+        reports.iter().any(|report| {
+            report.node == node && report.is_intact && report.generation == generation
+        })
+    };
+    let Some(sets) = &best.deciding_sets else {
+        return false;
+    };
+    is_survivor(best.node)
+        && sets
+            .iter()
+            .all(|voters| !is_majority(voters, |node| !is_survivor(node)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::{GroupMembers, LogPosition};
+
+    fn report(node: u64, index: u64, sets: &[&[u64]]) -> ReplicaReport {
+        let nodes = |ids: &&[u64]| ids.iter().copied().map(NodeId).collect();
+        ReplicaReport {
+            node: NodeId(node),
+            generation: 0,
+            is_sealed: true,
+            is_intact: true,
+            last: LogPosition { term: 2, index },
+            applied_index: 1,
+            members: GroupMembers::default(),
+            message_count: 0,
+            deciding_sets: Some(sets.iter().map(nodes).collect()),
+        }
+    }
+
+    fn lossless_founder(reports: &[ReplicaReport]) -> Option<u64> {
+        let best = best_replica(reports, &[])?;
+        is_lossless(best, reports, 0).then_some(best.node.0)
+    }
+
+    #[test]
+    fn one_of_two_voters_is_enough_and_one_of_three_is_not() {
+        assert_eq!(lossless_founder(&[report(2, 9, &[&[1, 2]])]), Some(2));
+        assert_eq!(lossless_founder(&[report(2, 9, &[&[1, 2, 3]])]), None);
+    }
+
+    #[test]
+    fn change_from_three_voters_to_two_needs_the_leaving_voter_too() {
+        let staying = report(2, 9, &[&[1, 2, 3], &[1, 2]]);
+        let leaving = report(3, 10, &[&[1, 2, 3], &[1, 2]]);
+        assert_eq!(lossless_founder(std::slice::from_ref(&staying)), None);
+        assert_eq!(lossless_founder(&[staying, leaving]), Some(3));
+    }
+
+    #[test]
+    fn replica_that_forgot_entries_or_missed_a_generation_proves_nothing() {
+        let whole = report(2, 9, &[&[1, 2]]);
+        assert!(!is_lossless(&whole, std::slice::from_ref(&whole), 1));
+        assert_eq!(
+            lossless_founder(&[ReplicaReport {
+                is_intact: false,
+                ..whole
+            }]),
+            None
+        );
+    }
+}

@@ -1,0 +1,161 @@
+//! All that a node's threads share. A shard reads it without a lock.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::{Inboxes, ResourceMonitor, ShardMessage};
+use crate::base::{AtomicCounter, Clock, Gauge, Now, SteadyTime};
+use crate::catalog::{CatalogHandle, Change};
+use crate::client::{Alarm, Server};
+use crate::cluster::Cluster;
+use crate::config::{Certificates, Config};
+use crate::message::{QueueKind, ShardCounters};
+use crate::storage::LogMetrics;
+
+pub struct NodeState {
+    pub config: Config,
+    clock: Arc<dyn Clock>,
+    started: SteadyTime,
+    pub catalog: CatalogHandle,
+    /// `None` on a lone node.
+    pub cluster: Option<Arc<Cluster>>,
+    pub inboxes: Inboxes,
+    pub server: Arc<Server>,
+    pub resources: ResourceMonitor,
+    /// By shard.
+    pub shard_meters: Vec<ShardMetrics>,
+    /// By log.
+    pub log_meters: Vec<Arc<LogMetrics>>,
+    pub queues_created: AtomicCounter,
+    pub queues_deleted: AtomicCounter,
+    /// Set once, before any client is served.
+    pub listeners: OnceLock<Vec<Listener>>,
+    is_drained: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct ShardMetrics {
+    /// The time spent working. Its rate is the shard's load.
+    pub busy_nanos: AtomicCounter,
+    pub connections: Gauge,
+    pub queues: Gauge,
+    /// 1 while a log of the shard cannot write for lack of room.
+    pub disk_full: Gauge,
+    pub totals: Arc<ShardCounters>,
+}
+
+#[derive(Clone)]
+pub struct Listener {
+    /// As RabbitMQ names it: `amqp`, `amqp/ssl`, `http`, `https`, `http/prometheus` or `https/prometheus`.
+    pub protocol: &'static str,
+    pub address: SocketAddr,
+    pub certificates: Option<Certificates>,
+}
+
+impl NodeState {
+    pub fn new(
+        config: Config,
+        clock: Arc<dyn Clock>,
+        catalog: CatalogHandle,
+        resources: ResourceMonitor,
+        shard_count: u16,
+        log_count: u16,
+    ) -> Self {
+        Self {
+            server: Server::new(&config).into(),
+            config,
+            started: Now::read(&*clock).steady,
+            clock,
+            catalog,
+            cluster: None,
+            inboxes: Inboxes::new(shard_count),
+            resources,
+            shard_meters: (0..shard_count).map(|_| ShardMetrics::default()).collect(),
+            log_meters: (0..log_count).map(|_| Arc::default()).collect(),
+            queues_created: AtomicCounter::default(),
+            queues_deleted: AtomicCounter::default(),
+            listeners: OnceLock::new(),
+            is_drained: AtomicBool::new(false),
+        }
+    }
+
+    pub fn now(&self) -> Now {
+        Now::read(&*self.clock)
+    }
+
+    pub fn uptime(&self) -> Duration {
+        self.now().steady.since(self.started)
+    }
+
+    /// Passes a change of the catalog to the shards that it concerns.
+    pub fn announce(&self, change: Change) {
+        let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
+            &change
+        else {
+            return self
+                .inboxes
+                .broadcast(|| ShardMessage::CatalogChange(Change::AccessChanged));
+        };
+        let is_listed = u64::from(matches!(
+            def.settings.kind,
+            QueueKind::Classic | QueueKind::Quorum
+        ));
+        match change {
+            Change::QueueCreated(_) => self.queues_created.add(is_listed),
+            Change::QueueDeleted(_) => self.queues_deleted.add(is_listed),
+            _ => {}
+        }
+        self.inboxes
+            .inbox(def.queue.log.shard(self.inboxes.shard_count()))
+            .send(ShardMessage::CatalogChange(change));
+    }
+
+    /// Measures memory, and raises or clears the alarms. It never waits for the disk.
+    pub fn check_resources(&self) {
+        self.resources.measure_memory();
+        self.review_alarms();
+        self.resources
+            .check_disk_health(&self.log_meters, self.uptime());
+    }
+
+    /// Raises or clears the alarms, by the latest measurements.
+    pub fn review_alarms(&self) {
+        let is_disk_full = self
+            .shard_meters
+            .iter()
+            .any(|meters| meters.disk_full.get() != 0);
+        self.resources.review_alarms(is_disk_full, &self.inboxes);
+    }
+
+    /// What blocks publishers: an alarm on this node, or on any other that is up.
+    pub fn alarm(&self) -> Option<Alarm> {
+        self.resources
+            .alarm()
+            .or_else(|| self.cluster.as_ref()?.links.alarm())
+    }
+
+    /// Whether the node is under maintenance, and refuses AMQP connections.
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Ordering::Acquire)
+    }
+
+    pub fn set_drained(&self, is_drained: bool) {
+        self.is_drained.store(is_drained, Ordering::Release);
+        self.cluster
+            .iter()
+            .for_each(|cluster| cluster.links.announce());
+        if is_drained {
+            self.inboxes.broadcast(|| {
+                ShardMessage::Close(None, "Node was put into maintenance mode".into())
+            });
+        }
+    }
+
+    /// Starts a clean stop, just as a service manager would.
+    pub fn request_stop(&self) -> std::io::Result<()> {
+        signal_hook::low_level::raise(signal_hook::consts::SIGTERM)
+    }
+}
