@@ -92,12 +92,12 @@ async fn publish(store: &Log, count: u64, batch: u64, window: usize, acks: bool)
     let mut unconfirmed = VecDeque::new();
     for first in (0..count).step_by(batch as usize) {
         (first..first + batch).for_each(|seq| append(store, 1, seq, &[7; 1024], true));
-        unconfirmed.push_back((store.ticket(), first));
+        unconfirmed.push_back((store.lsn(), first));
         while unconfirmed.len() >= window || first + batch >= count {
-            let Some((ticket, first)) = unconfirmed.pop_front() else {
+            let Some((lsn, first)) = unconfirmed.pop_front() else {
                 break;
             };
-            until(store, || store.synced() >= ticket).await;
+            until(store, || store.synced() >= lsn).await;
             (first..first + batch)
                 .filter(|_| acks)
                 .for_each(|seq| store.remove(QueueId(1), Seq(seq)));

@@ -29,17 +29,17 @@ const CLIENT: ConnectionId = ConnectionId {
 fn settle_all(queue: &mut Queue, now: Now, effects: &mut Effects) {
     while !effects.is_empty() {
         while let Some(effect) = effects.pop_front() {
-            if let Effect::Deliver(handover) = black_box(effect) {
+            if let Effect::Deliver(dispatch) = black_box(effect) {
                 let ack = QueueRequest::Settle {
-                    first: handover.seq,
+                    first: dispatch.seq,
                     count: 1,
-                    outcome: Settlement::Acked,
+                    settlement: Settlement::Acked,
                 };
                 let refill = QueueRequest::WindowUpdate {
-                    bytes: handover.weight_bytes,
+                    bytes: dispatch.weight_bytes,
                 };
-                queue.handle(handover.to, ack, now, effects);
-                queue.handle(handover.to, refill, now, effects);
+                queue.handle(dispatch.to, ack, now, effects);
+                queue.handle(dispatch.to, refill, now, effects);
             }
         }
         advance(queue, now, effects);

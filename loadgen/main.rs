@@ -4,7 +4,7 @@
 mod client;
 mod compare;
 mod engine;
-mod knobs;
+mod flags;
 mod report;
 mod scenario;
 mod session;

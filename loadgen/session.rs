@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::client::{Address, Broker, TlsOptions};
 use crate::engine::{Outcome, Plan};
-use crate::knobs::Flags;
+use crate::flags::Flags;
 use crate::report::{Document, Progress};
 use crate::scenario::Scenario;
 
@@ -54,7 +54,7 @@ pub struct Options {
     #[arg(long)]
     keep_queues: bool,
     #[command(flatten)]
-    knobs: Flags,
+    flags: Flags,
     #[command(flatten)]
     tls: TlsOptions,
     #[command(flatten)]
@@ -151,7 +151,7 @@ impl Session {
 
     pub fn plan(&self, scenario: &Scenario) -> Result<Plan> {
         let options = &self.options;
-        let scenario = options.knobs.apply(scenario).context(Usage)?;
+        let scenario = options.flags.apply(scenario).context(Usage)?;
         let load = &scenario.load;
         let is_counted = (load.publishers > 0 && load.publish_count.is_some())
             || (load.consumers > 0 && load.consume_count.is_some());

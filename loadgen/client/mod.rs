@@ -1,10 +1,10 @@
 //! Just enough of an AMQP client: where a broker is, and a connection to it with one channel.
 
 mod broker;
-mod link;
+mod connection;
 mod tls;
 mod transport;
 
 pub use broker::{Address, Broker};
-pub use link::{CHANNEL, Connection, Refusal};
+pub use connection::{CHANNEL, Connection, Refusal};
 pub use tls::TlsOptions;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::board::LoadBoard;
+use super::shared::LoadBoard;
 use super::topology::{Topology, depth};
 use crate::client::Connection;
 
@@ -22,12 +22,12 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn of(topology: &Topology, board: &LoadBoard, link: &mut Connection) -> Result<Self> {
-        let mut audit = Self::once(topology, board, link)?;
+    pub fn of(topology: &Topology, shared: &LoadBoard, link: &mut Connection) -> Result<Self> {
+        let mut audit = Self::once(topology, shared, link)?;
         let mut since = Instant::now();
         while audit.lost > 0 && since.elapsed() < SETTLING {
             thread::sleep(SETTLING / 40);
-            let later = Self::once(topology, board, link)?;
+            let later = Self::once(topology, shared, link)?;
             if later.lost < audit.lost {
                 since = Instant::now();
             }
@@ -36,9 +36,9 @@ impl Audit {
         Ok(audit)
     }
 
-    fn once(topology: &Topology, board: &LoadBoard, link: &mut Connection) -> Result<Self> {
+    fn once(topology: &Topology, shared: &LoadBoard, link: &mut Connection) -> Result<Self> {
         let mut audit = Self::default();
-        for (queue, flow) in topology.queues.iter().zip(&board.queues) {
+        for (queue, flow) in topology.queues.iter().zip(&shared.queues) {
             let missing = flow.accepted().saturating_sub(flow.left.get());
             audit.is_partial |= queue.has_other_consumers;
             if missing == 0 || queue.has_other_consumers {

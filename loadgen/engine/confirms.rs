@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyhow::{Result, ensure};
 
-use super::board::{NEVER, Nanos};
+use super::shared::{NEVER, Nanos};
 
 #[derive(Default)]
 pub struct Confirms {

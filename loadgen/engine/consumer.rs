@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use lepus::message::TableView;
 use lepus::protocols::amqp091::codec::{ContentHeader, Method};
 
-use super::board::LoadBoard;
+use super::payload_header::PayloadHeader;
 use super::recorder::Counts;
-use super::stamp::PayloadHeader;
+use super::shared::LoadBoard;
 use super::topology::Topology;
 use super::worker::Turn;
 use crate::client::CHANNEL;
@@ -20,14 +20,14 @@ pub struct Seat {
     pub load: usize,
     pub queue: usize,
     /// The queue's ledger among those of the worker.
-    pub ledger: usize,
+    pub delivery_tracker: usize,
     /// Its place among the queue's consumers.
     pub place: usize,
 }
 
 pub struct Consumer<'a> {
     load: &'a Load,
-    board: &'a LoadBoard,
+    shared: &'a LoadBoard,
     seat: Seat,
     delivery: Delivery,
     /// How many more messages it takes. Any beyond that stay unacked, and go back to the queue.
@@ -46,7 +46,7 @@ struct Delivery {
     redelivered: bool,
     body_bytes: u64,
     arrived_bytes: u64,
-    stamp: Option<PayloadHeader>,
+    payload_header: Option<PayloadHeader>,
 }
 
 impl<'a> Consumer<'a> {
@@ -54,7 +54,7 @@ impl<'a> Consumer<'a> {
     pub fn new(
         topology: &'a Topology,
         seat: Seat,
-        board: &'a LoadBoard,
+        shared: &'a LoadBoard,
         out: &mut Vec<u8>,
     ) -> Self {
         let load = &topology.load;
@@ -70,7 +70,7 @@ impl<'a> Consumer<'a> {
         .write(CHANNEL, out);
         Self {
             load,
-            board,
+            shared,
             seat,
             delivery: Delivery::default(),
             wanted: load.consume_count.unwrap_or(u64::MAX),
@@ -108,7 +108,7 @@ impl<'a> Consumer<'a> {
     #[inline]
     pub fn on_body(&mut self, payload: &[u8], out: &mut Vec<u8>, turn: &mut Turn) -> Result<()> {
         if self.delivery.arrived_bytes == 0 {
-            self.delivery.stamp = PayloadHeader::read(payload);
+            self.delivery.payload_header = PayloadHeader::read(payload);
         }
         self.delivery.arrived_bytes += payload.len() as u64;
         if self.delivery.arrived_bytes >= self.delivery.body_bytes {
@@ -129,12 +129,16 @@ impl<'a> Consumer<'a> {
             tag,
             redelivered,
             arrived_bytes,
-            stamp,
+            payload_header,
             ..
         } = self.delivery;
-        if let Some(stamp) = stamp
-            && turn.ledgers[self.seat.ledger].enter(stamp, self.seat.place, redelivered)
-            && stamp.lane.run() == turn.board.run_id
+        if let Some(payload_header) = payload_header
+            && turn.ledgers[self.seat.delivery_tracker].enter(
+                payload_header,
+                self.seat.place,
+                redelivered,
+            )
+            && payload_header.lane.run() == turn.shared.run_id
         {
             let sent_bytes = self.load.body_bytes as u64;
             ensure!(
@@ -142,9 +146,13 @@ impl<'a> Consumer<'a> {
                 "a body of {sent_bytes} bytes came back with {arrived_bytes}"
             );
             self.own_in_read += 1;
-            if stamp.due >= turn.recorder.measure_from {
+            if payload_header.due >= turn.recorder.measure_from {
                 let latencies = &mut turn.recorder.samples[self.seat.load].end_to_end;
-                latencies.record(stamp.lane.priority(), turn.now.saturating_sub(stamp.due), 1);
+                latencies.record(
+                    payload_header.lane.priority(),
+                    turn.now.saturating_sub(payload_header.due),
+                    1,
+                );
             }
         }
         if self.may_ack {
@@ -179,11 +187,11 @@ impl<'a> Consumer<'a> {
                 },
             );
             turn.has_made_room = true;
-            self.board.queues[self.seat.queue]
+            self.shared.queues[self.seat.queue]
                 .left
                 .add(mem::take(&mut self.own_in_read));
-            self.board.received.add(received);
-            self.board.consumers_done.add(self.has_had_enough().into());
+            self.shared.received.add(received);
+            self.shared.consumers_done.add(self.has_had_enough().into());
         }
     }
 

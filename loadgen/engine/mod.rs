@@ -2,25 +2,25 @@
 //! and gathers what they measured.
 
 mod audit;
-mod board;
 mod client;
 mod confirms;
 mod consumer;
-mod crew;
-mod ledger;
+mod delivery_tracker;
 mod outcome;
+mod payload_header;
 mod process;
 mod publisher;
 mod recorder;
 mod run;
-mod stamp;
+mod shared;
 mod supervisor;
 mod template;
 mod topology;
 mod worker;
+mod worker_pool;
 
 pub use outcome::{Latency, LoadOutcome, Outcome};
+pub use payload_header::STAMP_BYTES;
 pub use recorder::Sample;
 pub use run::{Observer, Plan, run};
-pub use stamp::STAMP_BYTES;
 pub use supervisor::Pulse;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::board::{Nanos, seconds};
 use super::recorder::{Counts, Latencies, Sample};
+use super::shared::{Nanos, seconds};
 use super::worker::Effort;
 use crate::scenario::Load;
 

@@ -4,7 +4,7 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 
-use super::board::Nanos;
+use super::shared::Nanos;
 
 /// The CPU time of the calling thread.
 pub fn thread_cpu() -> Nanos {

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 
-use super::board::{Flow, LoadBoard, Nanos};
 use super::confirms::Confirms;
+use super::payload_header::{Lane, PayloadHeader};
 use super::recorder::Counts;
-use super::stamp::{Lane, PayloadHeader};
+use super::shared::{Flow, LoadBoard, Nanos};
 use super::template::Template;
 use super::topology::Topology;
 use super::worker::Turn;
@@ -19,7 +19,7 @@ pub struct Publisher<'a> {
     load: &'a Load,
     load_index: usize,
     id: u16,
-    board: &'a LoadBoard,
+    shared: &'a LoadBoard,
     flows: &'a [Flow],
     template: Template,
     /// The part of the template's current batch that the socket has yet to take.
@@ -59,7 +59,7 @@ impl<'a> Publisher<'a> {
         topology: &'a Topology,
         load_index: usize,
         id: usize,
-        board: &'a LoadBoard,
+        shared: &'a LoadBoard,
         frame_max: u32,
     ) -> Self {
         let load = &topology.load;
@@ -71,8 +71,8 @@ impl<'a> Publisher<'a> {
             load,
             load_index,
             id: id as u16,
-            board,
-            flows: &board.queues[queues],
+            shared,
+            flows: &shared.queues[queues],
             batch_limit: template
                 .capacity()
                 .min(load.in_flight.unwrap_or(u64::MAX).div_ceil(sharing)),
@@ -117,7 +117,7 @@ impl<'a> Publisher<'a> {
         }
         if !self.is_done && self.settled == self.total {
             self.is_done = true;
-            self.board.publishers_done.add(1);
+            self.shared.publishers_done.add(1);
         }
         Ok(has_written)
     }
@@ -158,8 +158,8 @@ impl<'a> Publisher<'a> {
         let (mut number, mut priority) = (self.sent / levels, (self.sent % levels) as u8);
         let batch_bytes = self.template.fill(count as usize, || {
             let due = self.pace.map_or(now, |pace| pace.due(self.sent));
-            let stamp = PayloadHeader {
-                lane: Lane::new(turn.board.run_id, self.id, priority),
+            let payload_header = PayloadHeader {
+                lane: Lane::new(turn.shared.run_id, self.id, priority),
                 number,
                 due,
             };
@@ -171,11 +171,11 @@ impl<'a> Publisher<'a> {
             if priority == self.load.priorities {
                 (number, priority) = (number + 1, 0);
             }
-            stamp
+            payload_header
         });
         self.unwritten = 0..batch_bytes;
         self.flows.iter().for_each(|flow| flow.entered.add(count));
-        self.board.published.add(count);
+        self.shared.published.add(count);
         turn.recorder.count(
             self.load_index,
             now,
@@ -238,7 +238,7 @@ impl<'a> Publisher<'a> {
     pub fn on_nack(&mut self, tag: u64, multiple: bool) -> Result<()> {
         let count = self.confirms.settle(tag, multiple, |_, _| {})?;
         self.flows.iter().for_each(|flow| flow.refused.add(count));
-        self.board.nacked.add(count);
+        self.shared.nacked.add(count);
         Ok(())
     }
 
@@ -259,7 +259,7 @@ impl<'a> Publisher<'a> {
 
     fn report_settled(&mut self) {
         let settled = self.sent - self.confirms.outstanding();
-        self.board.settled.add(settled - self.settled);
+        self.shared.settled.add(settled - self.settled);
         self.settled = settled;
     }
 }

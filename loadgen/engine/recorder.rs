@@ -6,7 +6,7 @@ use std::ops::AddAssign;
 
 use hdrhistogram::Histogram;
 
-use super::board::Nanos;
+use super::shared::Nanos;
 
 /// Latencies in nanoseconds, to three digits, in one histogram for each priority.
 #[derive(Clone)]

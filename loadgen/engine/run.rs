@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::audit::Audit;
-use super::board::{Shared, nanos, seconds};
-use super::crew::{Links, Remains, WorkerPool};
 use super::outcome::{BrokerUse, Faults, Outcome, OwnUse, Totals};
 use super::process::Process;
+use super::shared::{Shared, nanos, seconds};
 use super::topology::Topology;
+use super::worker_pool::{Links, Remains, WorkerPool};
 use super::{Pulse, Sample};
 use crate::client::{Broker, Connection};
 use crate::scenario::Scenario;
@@ -82,17 +82,17 @@ fn apply_load(
     let server = control.server.clone();
     control.close()?;
 
-    let board = Shared::new(run_id, plan, topologies);
-    let mut crew = WorkerPool::new(plan, &board)?;
+    let shared = Shared::new(run_id, plan, topologies);
+    let mut worker_pool = WorkerPool::new(plan, &shared)?;
     for (index, topology) in topologies.iter().enumerate() {
-        crew.deal(index, topology, Links::open(broker, &topology.load, go_on)?)?;
+        worker_pool.deal(index, topology, Links::open(broker, &topology.load, go_on)?)?;
     }
-    let mut remains = crew.run(broker, process, observer)?;
+    let mut remains = worker_pool.run(broker, process, observer)?;
 
     let audits = remains
         .ending
         .is_orderly
-        .then(|| audit(broker, topologies, &board))
+        .then(|| audit(broker, topologies, &shared))
         .transpose();
     let audits = audits.unwrap_or_else(|error| {
         remains.ending.failure = Some(format!("{error:#}"));
@@ -102,18 +102,18 @@ fn apply_load(
         broker,
         plan,
         server,
-        &board,
+        &shared,
         remains,
         audits.as_deref(),
     ))
 }
 
-fn audit(broker: &Broker, topologies: &[Topology], board: &Shared) -> Result<Vec<Audit>> {
+fn audit(broker: &Broker, topologies: &[Topology], shared: &Shared) -> Result<Vec<Audit>> {
     let mut link = Connection::open(broker, "audit")?;
     let audits = topologies
         .iter()
-        .zip(&board.loads)
-        .map(|(topology, board)| Audit::of(topology, board, &mut link));
+        .zip(&shared.loads)
+        .map(|(topology, shared)| Audit::of(topology, shared, &mut link));
     let audits = audits
         .collect::<Result<_>>()
         .context("cannot count the messages left in the queues")?;
@@ -137,7 +137,7 @@ fn conclude(
     broker: &Broker,
     plan: &Plan,
     server: String,
-    board: &Shared,
+    shared: &Shared,
     Remains {
         ending,
         efforts,
@@ -148,13 +148,13 @@ fn conclude(
     let end = if ending.has_completed_count {
         ending.measurements[0].last_counted()
     } else {
-        board.stop_at()
+        shared.stop_at()
     };
-    let length = end.saturating_sub(board.measure_from);
+    let length = end.saturating_sub(shared.measure_from);
     let mut loads =
         plan.scenario
             .loads()
-            .zip(&board.loads)
+            .zip(&shared.loads)
             .enumerate()
             .map(|(index, (load, counts))| {
                 let mut faults = Faults {
@@ -162,10 +162,10 @@ fn conclude(
                     ..Faults::default()
                 };
                 let mut gaps = 0;
-                for (_, ledger) in ledgers.iter().filter(|(owner, _)| *owner == index) {
-                    faults.duplicated += ledger.duplicated;
-                    faults.out_of_order += ledger.out_of_order;
-                    gaps += ledger.gaps_outside(board.run_id);
+                for (_, delivery_tracker) in ledgers.iter().filter(|(owner, _)| *owner == index) {
+                    faults.duplicated += delivery_tracker.duplicated;
+                    faults.out_of_order += delivery_tracker.out_of_order;
+                    gaps += delivery_tracker.gaps_outside(shared.run_id);
                 }
                 let (published, received, nacked) = (
                     counts.published.get(),

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use mio::Waker;
 
-use super::board::{Flow, LoadBoard, Nanos, Shared, nanos, seconds};
 use super::outcome::{BrokerUse, Measurements};
 use super::process::Process;
+use super::shared::{Flow, LoadBoard, Nanos, Shared, nanos, seconds};
 use super::worker::Report;
 use super::{Observer, Plan};
 
@@ -45,7 +45,7 @@ pub struct Ending {
 
 pub struct Supervisor<'a> {
     plan: &'a Plan,
-    board: &'a Shared,
+    shared: &'a Shared,
     wakers: &'a [Waker],
     reports: Receiver<Report>,
     observer: &'a mut dyn Observer,
@@ -57,7 +57,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     pub fn new(
         plan: &'a Plan,
-        board: &'a Shared,
+        shared: &'a Shared,
         wakers: &'a [Waker],
         reports: Receiver<Report>,
         observer: &'a mut dyn Observer,
@@ -80,7 +80,7 @@ impl<'a> Supervisor<'a> {
         };
         Self {
             plan,
-            board,
+            shared,
             wakers,
             reports,
             observer,
@@ -92,13 +92,13 @@ impl<'a> Supervisor<'a> {
 
     /// Returns once every worker has ended.
     pub fn supervise(mut self, timeout: Duration) -> Ending {
-        self.board.wait_for_start();
+        self.shared.wait_for_start();
         let has_drained = self.watch(nanos(timeout));
-        self.board.stop_now();
+        self.shared.stop_now();
         let has_closed = self.ending.failure.is_none()
             && self.blocked_connections == 0
             && self.close(nanos(timeout));
-        self.board.abort();
+        self.shared.abort();
         self.wake_workers();
         while self.take_report() {}
         self.ending.is_orderly =
@@ -112,13 +112,13 @@ impl<'a> Supervisor<'a> {
         let (mut last_total, mut last_progress) = (0, 0);
         let mut give_up_at = Nanos::MAX;
         loop {
-            let (now, pulse) = (self.board.now(), self.pulse());
+            let (now, pulse) = (self.shared.now(), self.pulse());
             if let Some(gauge) = self
                 .gauge
                 .as_mut()
-                .filter(|_| now >= self.board.measure_from)
+                .filter(|_| now >= self.shared.measure_from)
             {
-                gauge.sample(now, self.board.stop_at());
+                gauge.sample(now, self.shared.stop_at());
             }
             self.observer.on_pulse(pulse);
             if self.observer.is_interrupted() && !self.ending.is_interrupted {
@@ -126,19 +126,19 @@ impl<'a> Supervisor<'a> {
                 give_up_at = now + INTERRUPT_GRACE;
                 self.stop();
             }
-            if now < self.board.stop_at() && self.has_completed_count() {
+            if now < self.shared.stop_at() && self.has_completed_count() {
                 self.ending.has_completed_count = true;
                 self.stop();
             }
-            if self.board.now() >= self.board.stop_at()
-                && (0..self.board.loads.len()).all(|load| self.is_drained(load))
+            if self.shared.now() >= self.shared.stop_at()
+                && (0..self.shared.loads.len()).all(|load| self.is_drained(load))
             {
                 return true;
             }
 
             let total = pulse.published + pulse.settled + pulse.received;
             let is_waiting = pulse.settled < pulse.published
-                || self.board.loads.iter().any(|load| backlog(load) > 0);
+                || self.shared.loads.iter().any(|load| backlog(load) > 0);
             if total != last_total || !is_waiting {
                 (last_total, last_progress) = (total, now);
             } else if now - last_progress > timeout {
@@ -157,17 +157,17 @@ impl<'a> Supervisor<'a> {
     }
 
     fn has_completed_count(&self) -> bool {
-        let (load, board) = (&self.plan.scenario.load, &self.board.loads[0]);
+        let (load, shared) = (&self.plan.scenario.load, &self.shared.loads[0]);
         let has_consumed =
-            load.consume_count.is_some() && board.consumers_done.get() == load.consumers as u64;
+            load.consume_count.is_some() && shared.consumers_done.get() == load.consumers as u64;
         (has_consumed && load.consumers > 0) || (load.publishers > 0 && self.is_drained(0))
     }
 
     fn is_drained(&self, index: usize) -> bool {
-        let board = &self.board.loads[index];
+        let shared = &self.shared.loads[index];
         self.plan.scenario.loads().nth(index).is_some_and(|load| {
-            board.publishers_done.get() == load.publishers as u64
-                && (backlog(board) == 0 || board.consumers_done.get() == load.consumers as u64)
+            shared.publishers_done.get() == load.publishers as u64
+                && (backlog(shared) == 0 || shared.consumers_done.get() == load.consumers as u64)
         })
     }
 
@@ -197,12 +197,12 @@ impl<'a> Supervisor<'a> {
             .loads()
             .any(|load| load.consumers == 0 && load.confirm_window.is_none());
         let timeout = if is_unbounded { 10 * timeout } else { timeout };
-        self.board.close();
+        self.shared.close();
         self.wake_workers();
-        let start = self.board.now();
+        let start = self.shared.now();
         while self.take_report() {
             self.ending.is_interrupted |= self.observer.is_interrupted();
-            let waited = self.board.now() - start;
+            let waited = self.shared.now() - start;
             if self.ending.failure.is_some()
                 || (self.ending.is_interrupted && waited > INTERRUPT_GRACE)
             {
@@ -247,7 +247,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn stop(&self) {
-        self.board.stop_now();
+        self.shared.stop_now();
         self.wake_workers();
     }
 
@@ -259,14 +259,14 @@ impl<'a> Supervisor<'a> {
     }
 
     fn pulse(&self) -> Pulse {
-        let now = self.board.now();
+        let now = self.shared.now();
         let stage = match now {
             _ if self.blocked_connections > 0 => "blocked",
-            now if now >= self.board.stop_at() => "draining",
-            now if now < self.board.measure_from => "warm-up",
+            now if now >= self.shared.stop_at() => "draining",
+            now if now < self.shared.measure_from => "warm-up",
             _ => "running",
         };
-        let sum = |count: fn(&LoadBoard) -> u64| self.board.loads.iter().map(count).sum();
+        let sum = |count: fn(&LoadBoard) -> u64| self.shared.loads.iter().map(count).sum();
         let (settled, received) = (
             sum(|load| load.settled.get()),
             sum(|load| load.received.get()),

@@ -4,7 +4,7 @@
 use lepus::message::Properties;
 use lepus::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, write_content};
 
-use super::stamp::{PayloadHeader, STAMP_BYTES};
+use super::payload_header::{PayloadHeader, STAMP_BYTES};
 use super::topology::{TopicKeys, Topology};
 use crate::client::CHANNEL;
 
@@ -15,7 +15,7 @@ const BATCH_BYTES: usize = 256 * 1024;
 pub struct Template {
     bytes: Vec<u8>,
     message_bytes: usize,
-    stamp_at: usize,
+    payload_header_at: usize,
     priority_at: Option<usize>,
     /// The keys to cycle through, and where in a message they go.
     keys: Option<(TopicKeys, usize)>,
@@ -58,7 +58,7 @@ impl Template {
         Self {
             message_bytes: bytes.len(),
             bytes,
-            stamp_at: header_end + FRAME_OVERHEAD_BYTES - 1,
+            payload_header_at: header_end + FRAME_OVERHEAD_BYTES - 1,
             priority_at: priority.map(|_| header_end - 2),
             keys: keys.map(|keys| (keys, key_at)),
         }
@@ -71,16 +71,21 @@ impl Template {
 
     /// Makes the first `count` copies into the next messages, and returns how many bytes they take up.
     #[inline]
-    pub fn fill(&mut self, count: usize, mut next_stamp: impl FnMut() -> PayloadHeader) -> usize {
+    pub fn fill(
+        &mut self,
+        count: usize,
+        mut next_payload_header: impl FnMut() -> PayloadHeader,
+    ) -> usize {
         let batch_bytes = count * self.message_bytes;
         while self.bytes.len() < batch_bytes {
             self.bytes.extend_from_within(..self.message_bytes);
         }
         for message in self.bytes[..batch_bytes].chunks_exact_mut(self.message_bytes) {
-            let stamp = next_stamp();
-            message[self.stamp_at..][..STAMP_BYTES].copy_from_slice(&stamp.to_bytes());
+            let payload_header = next_payload_header();
+            message[self.payload_header_at..][..STAMP_BYTES]
+                .copy_from_slice(&payload_header.to_bytes());
             if let Some(at) = self.priority_at {
-                message[at] = stamp.lane.priority();
+                message[at] = payload_header.lane.priority();
             }
             if let Some((keys, at)) = &mut self.keys {
                 keys.write_next(&mut message[*at..]);

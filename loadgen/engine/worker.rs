@@ -11,11 +11,11 @@ use mio::{Events, Poll, Token, Waker};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Plan;
-use super::board::{NEVER, Nanos, Shared, nanos};
 use super::client::{Client, Role};
-use super::ledger::DeliveryTracker;
+use super::delivery_tracker::DeliveryTracker;
 use super::process::thread_cpu;
 use super::recorder::{Recorder, Sample};
+use super::shared::{NEVER, Nanos, Shared, nanos};
 use crate::client::Connection;
 
 const WAKE: Token = Token(usize::MAX);
@@ -30,7 +30,7 @@ pub enum Report {
 
 /// What a connection may use and change during its turn.
 pub struct Turn<'a> {
-    pub board: &'a Shared,
+    pub shared: &'a Shared,
     /// As of the last read or batch.
     pub now: Nanos,
     pub is_closing: bool,
@@ -47,7 +47,7 @@ pub struct Turn<'a> {
 impl Turn<'_> {
     #[inline]
     pub fn read_clock(&mut self) -> Nanos {
-        self.now = self.board.now();
+        self.now = self.shared.now();
         self.now
     }
 
@@ -85,7 +85,7 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(
-        board: &'a Shared,
+        shared: &'a Shared,
         plan: &Plan,
         reports: Sender<Report>,
     ) -> io::Result<(Self, Waker)> {
@@ -93,13 +93,13 @@ impl<'a> Worker<'a> {
         let waker = Waker::new(poll.registry(), WAKE)?;
         let priorities = plan.scenario.loads().map(|load| load.priorities);
         let turn = Turn {
-            board,
+            shared,
             now: 0,
             is_closing: false,
             recorder: Recorder::new(
                 priorities,
-                board.measure_from,
-                board.stop_at(),
+                shared.measure_from,
+                shared.stop_at(),
                 nanos(plan.interval),
             ),
             ledgers: Vec::new(),
@@ -127,7 +127,7 @@ impl<'a> Worker<'a> {
         self.clients.len()
     }
 
-    pub fn add_ledger(&mut self) -> usize {
+    pub fn add_delivery_tracker(&mut self) -> usize {
         self.turn.ledgers.push(DeliveryTracker::default());
         self.turn.ledgers.len() - 1
     }
@@ -158,11 +158,11 @@ impl<'a> Worker<'a> {
     fn drive(&mut self, peers: &[&Waker]) -> Result<()> {
         // By default the kernel may let a sleep run 50 µs over, which would show as latency.
         rustix::thread::set_current_timer_slack(Some(NonZeroU64::MIN))?;
-        let board = self.turn.board;
-        board.wait_for_start();
+        let shared = self.turn.shared;
+        shared.wait_for_start();
         let mut first = 0;
         let mut idle_since = None;
-        while !board.is_aborted() && !self.clients.iter().all(Client::is_closed) {
+        while !shared.is_aborted() && !self.clients.iter().all(Client::is_closed) {
             let now = self.turn.read_clock();
             self.idle += idle_since.map_or(0, |since| now - since);
             self.follow_schedule();
@@ -188,11 +188,11 @@ impl<'a> Worker<'a> {
     }
 
     fn follow_schedule(&mut self) {
-        let Turn { board, now, .. } = self.turn;
-        self.turn.is_closing = board.is_closing();
-        self.turn.recorder.stop_at = board.stop_at();
+        let Turn { shared, now, .. } = self.turn;
+        self.turn.is_closing = shared.is_closing();
+        self.turn.recorder.stop_at = shared.stop_at();
         self.turn.next_due = NEVER;
-        if self.effort_at_start.is_none() && now >= board.measure_from {
+        if self.effort_at_start.is_none() && now >= shared.measure_from {
             self.effort_at_start = Some(self.effort());
         }
         if self.effort_at_stop.is_none() && now >= self.turn.recorder.stop_at {

@@ -120,7 +120,7 @@ impl Topology<'_> {
             return self.delete_queue(vhost, name, Some(id));
         };
         let draining = Arc::new(QueueDef {
-            meters: queue.meters.clone(),
+            metrics: queue.metrics.clone(),
             ..record.define()
         });
         let mut sources = Vec::new();

@@ -43,7 +43,7 @@ pub struct Exchange {
     pub alternate: Option<Name>,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
     pub delay_queue: Option<Arc<QueueDef>>,
-    pub meters: Arc<SharedCounters>,
+    pub metrics: Arc<SharedCounters>,
     pub unroutable_keys: Arc<UnroutableKeys>,
     pub matching: Matching,
     pub(super) router: Router,
@@ -137,7 +137,7 @@ impl ExchangeDeclare<'_> {
             policy: None,
             alternate: None,
             delay_queue: delay_queue.map(|queue| Arc::new(self.delay_queue(queue))),
-            meters: Arc::default(),
+            metrics: Arc::default(),
             unroutable_keys: Arc::default(),
             router: Router::new(&matching),
             matching,

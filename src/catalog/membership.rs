@@ -379,7 +379,7 @@ impl MembershipEditor<'_> {
         let new = Arc::new(QueueDef {
             queue,
             placement,
-            meters: Arc::default(),
+            metrics: Arc::default(),
             ..QueueDef::clone(old)
         });
         let vhost = self.catalog.vhost_mut(&old.vhost)?;

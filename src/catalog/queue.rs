@@ -33,7 +33,7 @@ pub struct QueueDef {
     pub policy: Option<Arc<Policy>>,
     pub operator_policy: Option<Arc<Policy>>,
     pub settings: QueueSettings,
-    pub meters: Arc<QueueMetrics>,
+    pub metrics: Arc<QueueMetrics>,
 }
 
 /// What a `queue.declare` asks for.
@@ -214,7 +214,7 @@ impl QueueDef {
             policy: None,
             operator_policy: None,
             settings,
-            meters: Arc::default(),
+            metrics: Arc::default(),
         }
     }
 

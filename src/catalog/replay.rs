@@ -49,13 +49,10 @@ impl Catalog {
             }
         }
         self.finish(&mut effects);
-        let mut allotter = self.allocator.clone();
+        let mut allocator = self.allocator.clone();
         self.all_queues()
-            .for_each(|def| *allotter.count_mut(def.queue.log) += 1);
-        Ok(Self {
-            allocator: allotter,
-            ..self
-        })
+            .for_each(|def| *allocator.count_mut(def.queue.log) += 1);
+        Ok(Self { allocator, ..self })
     }
 
     /// All that is durable, each thing after those it depends on.

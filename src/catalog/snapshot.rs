@@ -186,13 +186,13 @@ impl Catalog {
 
     /// Spreads the queues to come over this many logs.
     pub fn set_shard_count(&mut self, shard_count: u16) {
-        let mut allotter = QueueAllocator {
+        let mut allocator = QueueAllocator {
             queue_counts: vec![0; shard_count.into()].into(),
             ..self.allocator
         };
         self.all_queues()
-            .for_each(|def| *allotter.count_mut(def.queue.log) += 1);
-        self.allocator = allotter;
+            .for_each(|def| *allocator.count_mut(def.queue.log) += 1);
+        self.allocator = allocator;
     }
 
     /// No queue has this id or a higher one yet.
@@ -210,11 +210,11 @@ impl Catalog {
             let Ok(vhost) = self.vhost_mut(&old.name) else {
                 continue;
             };
-            (vhost.connections, vhost.meters) = (old.connections.clone(), old.meters.clone());
+            (vhost.connections, vhost.metrics) = (old.connections.clone(), old.metrics.clone());
             for old in old.exchanges() {
                 if let Some(mut exchange) = vhost.exchange(&old.name).cloned() {
-                    (exchange.meters, exchange.unroutable_keys) =
-                        (old.meters.clone(), old.unroutable_keys.clone());
+                    (exchange.metrics, exchange.unroutable_keys) =
+                        (old.metrics.clone(), old.unroutable_keys.clone());
                     vhost.put_exchange(exchange);
                 }
             }
@@ -324,7 +324,7 @@ impl Installer {
     fn localise(&mut self, mut def: QueueDef) -> Arc<QueueDef> {
         let former = self.former.remove(&def.queue.id);
         match &former {
-            Some(former) => (def.queue, def.meters) = (former.queue, former.meters.clone()),
+            Some(former) => (def.queue, def.metrics) = (former.queue, former.metrics.clone()),
             None if self.author == self.me => {}
             None => {
                 def.queue.log =

@@ -27,7 +27,7 @@ pub struct Vhost {
     pub max_connections: Option<u64>,
     pub max_queues: Option<u64>,
     pub connections: Quota,
-    pub meters: Arc<SharedCounters>,
+    pub metrics: Arc<SharedCounters>,
     pub(super) policies: Policies,
     exchanges: HashMap<Name, Arc<Exchange>>,
     /// The one without a name, which is also in `exchanges`. Most publishes go through it.
@@ -71,7 +71,7 @@ impl Vhost {
             max_connections: None,
             max_queues: None,
             connections: Quota::default(),
-            meters: Arc::default(),
+            metrics: Arc::default(),
             policies,
             queues: HashMap::default(),
             listed_queues: OrdMap::new(),

@@ -48,7 +48,7 @@ pub struct ShardContext {
 
 impl ShardContext {
     /// `seed` makes the names that the broker invents.
-    pub fn new(frontage: Arc<Server>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
+    pub fn new(server: Arc<Server>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
         let (outbox, routes, random) = (
             Outbox::default(),
             Routes::default(),
@@ -64,7 +64,7 @@ impl ShardContext {
             commands: Vec::new(),
             routes,
             counters: Arc::default(),
-            server: frontage,
+            server,
             random,
             undelivered: Undelivered::default(),
             windows: Arc::default(),
@@ -94,7 +94,7 @@ pub struct Server {
     pub connections: Quota,
     pub channels: Quota,
     pub churn: ConnectionChurn,
-    pub meters: SharedCounters,
+    pub metrics: SharedCounters,
 }
 
 #[derive(Debug, Default)]
@@ -142,7 +142,7 @@ impl Server {
             connections: Quota::default(),
             channels: Quota::default(),
             churn: ConnectionChurn::default(),
-            meters: SharedCounters::default(),
+            metrics: SharedCounters::default(),
         }
     }
 }

@@ -17,7 +17,7 @@ pub struct ExchangeCache(Vec<CachedExchange>);
 
 #[derive(Debug)]
 pub struct CachedExchange {
-    meters: Arc<SharedCounters>,
+    metrics: Arc<SharedCounters>,
     tally: LocalCounters,
     pub restricts_topics: bool,
 }
@@ -33,7 +33,7 @@ impl ExchangeCache {
         match self
             .0
             .iter()
-            .position(|visit| Arc::ptr_eq(&visit.meters, &exchange.meters))
+            .position(|cached| Arc::ptr_eq(&cached.metrics, &exchange.metrics))
         {
             Some(index) => Ok(&mut self.0[index]),
             None => self.insert(exchange, access),
@@ -41,8 +41,8 @@ impl ExchangeCache {
     }
 
     pub fn flush(&mut self) {
-        for visit in std::mem::take(&mut self.0) {
-            visit.meters.absorb(&visit.tally);
+        for cached in std::mem::take(&mut self.0) {
+            cached.metrics.absorb(&cached.tally);
         }
     }
 
@@ -57,7 +57,7 @@ impl ExchangeCache {
         }
         let restricts_topics = access.restricts_topics(exchange);
         Ok(self.0.push_mut(CachedExchange {
-            meters: exchange.meters.clone(),
+            metrics: exchange.metrics.clone(),
             tally: LocalCounters::default(),
             restricts_topics,
         }))

@@ -20,7 +20,7 @@ struct Share {
     lent: u32,
     /// Recalls that are not yet answered. Nothing is lent meanwhile, so that the answer settles the account.
     recalls: u32,
-    hungry: bool,
+    wants_prefetch: bool,
     last_turn: u64,
 }
 
@@ -45,7 +45,7 @@ impl GlobalPrefetch {
         self.borrowers.insert(
             serial,
             Share {
-                hungry: true,
+                wants_prefetch: true,
                 ..Share::default()
             },
         );
@@ -66,7 +66,7 @@ impl GlobalPrefetch {
 
     pub fn handle_prefetch_wanted(&mut self, serial: u32) {
         if let Some(borrower) = self.borrowers.get_mut(&serial) {
-            borrower.hungry = true;
+            borrower.wants_prefetch = true;
         }
     }
 
@@ -90,7 +90,12 @@ impl GlobalPrefetch {
         if free > 0 {
             self.lend(free as u32, &mut ask);
         }
-        if free < 0 || self.borrowers.values().any(|borrower| borrower.hungry) {
+        if free < 0
+            || self
+                .borrowers
+                .values()
+                .any(|borrower| borrower.wants_prefetch)
+        {
             let debtors = self
                 .borrowers
                 .iter_mut()
@@ -101,22 +106,28 @@ impl GlobalPrefetch {
 
     /// Shares `free` among the hungry and those who have nothing, or among all if none is hungry.
     fn lend(&mut self, mut free: u32, ask: &mut impl FnMut(u32, QueueRequest)) {
-        let any_hungry = self.borrowers.values().any(|borrower| borrower.hungry);
+        let any_wants_prefetch = self
+            .borrowers
+            .values()
+            .any(|borrower| borrower.wants_prefetch);
         let is_eligible = |borrower: &Share| {
-            borrower.recalls == 0 && (borrower.hungry || borrower.lent == 0 || !any_hungry)
+            borrower.recalls == 0
+                && (borrower.wants_prefetch || borrower.lent == 0 || !any_wants_prefetch)
         };
         let mut takers: Vec<_> = self
             .borrowers
             .iter_mut()
             .filter(|(_, borrower)| is_eligible(borrower))
             .collect();
-        takers.sort_by_key(|(_, borrower)| (!borrower.hungry, borrower.lent, borrower.last_turn));
+        takers.sort_by_key(|(_, borrower)| {
+            (!borrower.wants_prefetch, borrower.lent, borrower.last_turn)
+        });
         takers.truncate(free as usize);
         for (takers_left, (&serial, borrower)) in (1..=takers.len() as u32).rev().zip(takers) {
             let count = free.div_ceil(takers_left);
             free -= count;
             self.next_turn += 1;
-            (borrower.lent, borrower.hungry, borrower.last_turn) =
+            (borrower.lent, borrower.wants_prefetch, borrower.last_turn) =
                 (borrower.lent + count, false, self.next_turn);
             ask(serial, QueueRequest::GrantCredit { count });
         }
@@ -134,29 +145,35 @@ impl Share {
 mod tests {
     use super::*;
 
-    fn rebalance(loans: &mut GlobalPrefetch, held_count: u64) -> Vec<(u32, QueueRequest)> {
+    fn rebalance(
+        global_prefetch: &mut GlobalPrefetch,
+        held_count: u64,
+    ) -> Vec<(u32, QueueRequest)> {
         let mut asked = Vec::new();
-        loans.rebalance(held_count, |serial, op| asked.push((serial, op)));
+        global_prefetch.rebalance(held_count, |serial, op| asked.push((serial, op)));
         asked
     }
 
     #[test]
     fn an_unused_loan_is_shared_with_a_newcomer() {
-        let mut loans = GlobalPrefetch::default();
-        loans.set_limit(3, |_, _| unreachable!("there are no consumers yet"));
-        loans.add(1);
+        let mut global_prefetch = GlobalPrefetch::default();
+        global_prefetch.set_limit(3, |_, _| unreachable!("there are no consumers yet"));
+        global_prefetch.add(1);
         assert_eq!(
-            rebalance(&mut loans, 0),
+            rebalance(&mut global_prefetch, 0),
             [(1, QueueRequest::GrantCredit { count: 3 })]
         );
 
-        loans.add(2);
-        assert_eq!(rebalance(&mut loans, 0), [(1, QueueRequest::RevokeCredit)]);
-        loans.handle_delivery(1);
-        assert_eq!(rebalance(&mut loans, 1), []);
-        loans.handle_credit_revoked(1);
+        global_prefetch.add(2);
         assert_eq!(
-            rebalance(&mut loans, 1),
+            rebalance(&mut global_prefetch, 0),
+            [(1, QueueRequest::RevokeCredit)]
+        );
+        global_prefetch.handle_delivery(1);
+        assert_eq!(rebalance(&mut global_prefetch, 1), []);
+        global_prefetch.handle_credit_revoked(1);
+        assert_eq!(
+            rebalance(&mut global_prefetch, 1),
             [
                 (2, QueueRequest::GrantCredit { count: 1 }),
                 (1, QueueRequest::GrantCredit { count: 1 })

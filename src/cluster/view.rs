@@ -13,7 +13,7 @@ pub struct Cluster {
     me: NodeId,
     pub links: Links,
     catalog: CatalogHandle,
-    sponsor: OnceLock<Name>,
+    seed_node: OnceLock<Name>,
 }
 
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Member {
     /// Whether it serves clients, and this node has a link to it.
     pub is_up: bool,
     /// Blank for a node that is down, and for this one, which has them at first hand.
-    pub vitals: NodeStats,
+    pub stats: NodeStats,
 }
 
 impl Cluster {
@@ -32,7 +32,7 @@ impl Cluster {
             me,
             links,
             catalog,
-            sponsor: OnceLock::new(),
+            seed_node: OnceLock::new(),
         }
     }
 
@@ -44,15 +44,15 @@ impl Cluster {
     pub fn members(&self) -> Vec<Member> {
         let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
         let describe = |(id, name): (NodeId, &Name)| {
-            let vitals = peers
+            let stats = peers
                 .iter()
                 .find(|peer| peer.id == id)
-                .and_then(|peer| peer.vitals.clone());
+                .and_then(|peer| peer.stats.clone());
             Member {
                 id,
                 name: name.clone(),
-                is_up: id == self.me || vitals.is_some(),
-                vitals: vitals.unwrap_or_default(),
+                is_up: id == self.me || stats.is_some(),
+                stats: stats.unwrap_or_default(),
             }
         };
         let mut members: Vec<_> = catalog
@@ -84,8 +84,8 @@ impl Cluster {
 
     /// Checks that this node can join the cluster of `sponsor`, and arranges for it to do so when it next stops. Returns
     /// false if it is a member of that cluster as it is.
-    pub async fn prepare_to_join(&self, sponsor: NodeName) -> Result<bool, String> {
-        let (name, catalog) = (Name::from(sponsor.to_string()), self.catalog.snapshot());
+    pub async fn prepare_to_join(&self, seed_node: NodeName) -> Result<bool, String> {
+        let (name, catalog) = (Name::from(seed_node.to_string()), self.catalog.snapshot());
         let members = self.members();
         match members.iter().find(|member| member.name == name) {
             Some(member) if member.id == self.me => return Err("a node cannot join itself".into()),
@@ -104,7 +104,7 @@ impl Cluster {
         }
         match self
             .links
-            .probe(sponsor)
+            .probe(seed_node)
             .await
             .map_err(|why| format!("cannot join {name}: {why}"))?
         {
@@ -112,11 +112,11 @@ impl Cluster {
                 "cannot join {name}: the node there calls itself {}",
                 peer.name
             )),
-            peer if peer.vitals.is_none() => {
+            peer if peer.stats.is_none() => {
                 Err(format!("cannot join {name}: it is still starting"))
             }
             _ => self
-                .sponsor
+                .seed_node
                 .set(name)
                 .map(|()| true)
                 .map_err(|_| "this node is already joining a cluster".into()),
@@ -124,7 +124,7 @@ impl Cluster {
     }
 
     /// Whom this node is to join, after a stop.
-    pub fn sponsor(&self) -> Option<&Name> {
-        self.sponsor.get()
+    pub fn seed_node(&self) -> Option<&Name> {
+        self.seed_node.get()
     }
 }

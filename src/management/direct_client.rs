@@ -46,7 +46,7 @@ type Mailbox = mpsc::UnboundedSender<(Event, Vec<u8>)>;
 
 /// It checks permissions only where it is given an [`Access`].
 pub struct DirectClient {
-    broker: Arc<NodeState>,
+    node_state: Arc<NodeState>,
     mailboxes: Mutex<HashMap<u64, Mailbox>>,
     last_serial: AtomicU64,
 }
@@ -77,20 +77,20 @@ pub struct Replayed {
 
 impl DirectClient {
     /// Starts the task that takes the queues' events. Call it once, inside the runtime.
-    pub fn start(broker: Arc<NodeState>) -> Arc<Self> {
-        let gateway = Arc::new(Self {
-            broker,
+    pub fn start(node_state: Arc<NodeState>) -> Arc<Self> {
+        let direct_client = Arc::new(Self {
+            node_state,
             mailboxes: Mutex::default(),
             last_serial: AtomicU64::new(0),
         });
-        tokio::spawn(gateway.clone().sort_mail());
-        gateway
+        tokio::spawn(direct_client.clone().sort_mail());
+        direct_client
     }
 
     /// Changes the catalog. The current snapshot shows the change by the time this returns.
     pub async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
         let (reply, outcome) = oneshot::channel();
-        self.broker
+        self.node_state
             .catalog
             .submit(command, Box::new(|outcome| _ = reply.send(outcome)));
         outcome.await.unwrap_or_else(|_| {
@@ -104,7 +104,7 @@ impl DirectClient {
     /// The open connections of every shard, as they are now.
     pub async fn connections(&self) -> Vec<ConnectionReport> {
         let (reply, mut replies) = mpsc::unbounded_channel();
-        self.broker.inboxes.broadcast(move || {
+        self.node_state.inboxes.broadcast(move || {
             let reply = reply.clone();
             ShardMessage::Inspect(Box::new(move |reports| _ = reply.send(reports)))
         });
@@ -116,7 +116,7 @@ impl DirectClient {
     }
 
     pub fn close_connection(&self, id: ConnectionId, reason: &str) {
-        self.broker
+        self.node_state
             .inboxes
             .inbox(id.shard)
             .send(ShardMessage::Close(Some(id), reason.into()));
@@ -124,7 +124,7 @@ impl DirectClient {
 
     /// Publishes as a confirming client would. Returns whether the message reached a queue, once it is safe there.
     pub async fn publish(&self, access: &Access, message: Message<'_>) -> Result<bool, Error> {
-        let catalog = self.broker.catalog.snapshot();
+        let catalog = self.node_state.catalog.snapshot();
         let vhost = catalog.find_vhost(access.vhost())?;
         let exchange = vhost.find_exchange(message.exchange)?;
         access.check_publish(exchange)?;
@@ -150,9 +150,9 @@ impl DirectClient {
             exchange.unroutable_keys.note(message.routing_key);
         }
         [
-            &*exchange.meters,
-            &*vhost.meters,
-            &self.broker.server.meters,
+            &*exchange.metrics,
+            &*vhost.metrics,
+            &self.node_state.server.metrics,
         ]
         .iter()
         .for_each(|each| each.absorb(&tally));
@@ -163,9 +163,9 @@ impl DirectClient {
             &message,
             meta,
             routes.queues(),
-            visit.receipts.next_number(),
+            visit.unconfirmed.next_number(),
         );
-        visit.receipts.push(sent.log_count);
+        visit.unconfirmed.push(sent.log_count);
         match visit.verdicts().await?[..] {
             [true] => Ok(sent.log_count > 0),
             _ => Err(Error::new(
@@ -231,7 +231,7 @@ impl DirectClient {
         access.check(Permission::Write, Resource::Exchange(""))?;
         let mut visit = self.visit(Some(queue.queue));
         let mut done = Replayed {
-            total: queue.meters.ready.get().min(count.unwrap_or(u64::MAX)),
+            total: queue.metrics.ready.get().min(count.unwrap_or(u64::MAX)),
             ..Replayed::default()
         };
         let mut batch_count = 1;
@@ -263,7 +263,7 @@ impl DirectClient {
                 let ack = QueueRequest::Settle {
                     first: letter.seq,
                     count: 1,
-                    outcome: Settlement::Acked,
+                    settlement: Settlement::Acked,
                 };
                 visit.outbox.send_request(visit.client, queue.queue, ack);
                 (done.replayed, done.skipped) = (done.replayed + 1, done.skipped - 1);
@@ -281,18 +281,18 @@ impl DirectClient {
         let (mailbox, events) = mpsc::unbounded_channel();
         self.mailboxes().insert(serial, mailbox);
         let client = ConnectionId {
-            shard: self.broker.inboxes.management(),
+            shard: self.node_state.inboxes.management(),
             serial,
         }
         .into();
         DirectSession {
-            gateway: self,
+            direct_client: self,
             client,
             queue,
-            began_with_lease: has_lease(&self.broker),
+            began_with_lease: has_lease(&self.node_state),
             events,
             outbox: Outbox::default(),
-            receipts: Unconfirmed::default(),
+            unconfirmed: Unconfirmed::default(),
         }
     }
 
@@ -301,7 +301,10 @@ impl DirectClient {
     }
 
     async fn sort_mail(self: Arc<Self>) {
-        let inbox = self.broker.inboxes.inbox(self.broker.inboxes.management());
+        let inbox = self
+            .node_state
+            .inboxes
+            .inbox(self.node_state.inboxes.management());
         loop {
             poll_fn(|task| inbox.poll_ready(task)).await;
             for mail in inbox.take() {
@@ -322,14 +325,14 @@ impl DirectClient {
 /// One request's dealings with queues. If the request fails or is abandoned, what it holds goes back
 /// untouched, and its calls that have not reached the queue are withdrawn.
 struct DirectSession<'a> {
-    gateway: &'a DirectClient,
+    direct_client: &'a DirectClient,
     client: ConsumerAddress,
     queue: Option<QueueRef>,
     /// If not, the caller's permissions were checked against definitions that may be out of date.
     began_with_lease: bool,
     events: mpsc::UnboundedReceiver<(Event, Vec<u8>)>,
     outbox: Outbox,
-    receipts: Unconfirmed,
+    unconfirmed: Unconfirmed,
 }
 
 impl DirectSession<'_> {
@@ -371,7 +374,7 @@ impl DirectSession<'_> {
         let properties = message.decoded_properties();
         let (history, catalog) = (
             XDeath::of(&properties),
-            self.gateway.broker.catalog.snapshot(),
+            self.direct_client.node_state.catalog.snapshot(),
         );
         let target = catalog
             .vhost(&source.vhost)?
@@ -386,16 +389,16 @@ impl DirectSession<'_> {
             &message,
             meta,
             &[target],
-            self.receipts.next_number(),
+            self.unconfirmed.next_number(),
         );
-        self.receipts.push(sent.log_count);
+        self.unconfirmed.push(sent.log_count);
         Some(())
     }
 
     /// Whether each publish since the last call was accepted.
     async fn verdicts(&mut self) -> Result<Vec<bool>, Error> {
         let deadline = Instant::now() + CONFIRM_TIMEOUT;
-        while !self.receipts.are_all_answered() {
+        while !self.unconfirmed.are_all_answered() {
             let Ok((event, _)) = timeout_at(deadline, self.next_event()).await else {
                 let text = format!(
                     "a queue did not confirm the message within {} s, and may yet store it: \
@@ -410,10 +413,10 @@ impl DirectSession<'_> {
                 accepted,
             } = event
             {
-                self.receipts.handle_confirmed(first, count, accepted);
+                self.unconfirmed.handle_confirmed(first, count, accepted);
             }
         }
-        let verdicts = std::iter::from_fn(|| self.receipts.pop_confirm());
+        let verdicts = std::iter::from_fn(|| self.unconfirmed.pop_confirm());
         Ok(verdicts
             .flat_map(|verdict| std::iter::repeat_n(verdict.accepted, verdict.count as usize))
             .collect())
@@ -432,7 +435,7 @@ impl DirectSession<'_> {
             match next {
                 (Event::GetOk(delivery, _), _)
                     if !self.began_with_lease
-                        && !queue.meters.predates_lease_loss(delivery.seq) =>
+                        && !queue.metrics.predates_lease_loss(delivery.seq) =>
                 {
                     let text = format!(
                         "no message was taken from queue '{}': this node cannot reach a majority \
@@ -472,7 +475,10 @@ impl DirectSession<'_> {
     }
 
     async fn next_event(&mut self) -> (Event, Vec<u8>) {
-        self.gateway.broker.inboxes.dispatch(&mut self.outbox);
+        self.direct_client
+            .node_state
+            .inboxes
+            .dispatch(&mut self.outbox);
         self.events
             .recv()
             .await
@@ -482,7 +488,7 @@ impl DirectSession<'_> {
 
 impl Drop for DirectSession<'_> {
     fn drop(&mut self) {
-        self.gateway
+        self.direct_client
             .mailboxes()
             .remove(&self.client.connection.serial);
         if let Some(queue) = self.queue {
@@ -491,7 +497,10 @@ impl Drop for DirectSession<'_> {
                 queue,
                 QueueRequest::Release(Settlement::Released),
             );
-            self.gateway.broker.inboxes.dispatch(&mut self.outbox);
+            self.direct_client
+                .node_state
+                .inboxes
+                .dispatch(&mut self.outbox);
         }
     }
 }
@@ -502,7 +511,7 @@ fn current_timeout(queue: &QueueDef) -> Duration {
         ANSWER_TIMEOUT
     } else if has_client_hung_up() {
         HANG_UP_TIMEOUT
-    } else if queue.meters.leader.get() == 0 {
+    } else if queue.metrics.leader.get() == 0 {
         LEADER_TIMEOUT
     } else {
         ANSWER_TIMEOUT

@@ -28,7 +28,7 @@ struct LeadershipTransfer<'a> {
 impl RequestContext {
     /// Passes on the lead of each queue that has a replica on a node which is up and not drained.
     pub async fn give_up_leads(&self) {
-        let nodes = Nodes::of(&self.context.broker);
+        let nodes = Nodes::of(&self.context.node_state);
         self.transfer_leadership(plan(&nodes, self.replicated_queues(), |queue| {
             nodes.runs_here(queue)
         }))
@@ -97,7 +97,7 @@ impl RequestContext {
             voter == node || self.nodes.all().iter().all(|member| member.id != voter)
         };
         let depends = |queue: &&Arc<QueueDef>| {
-            let known = queue.meters.members.load();
+            let known = queue.metrics.members.load();
             if queue.placement.nodes() == [node] {
                 return self.nodes.voters(queue).any(|voter| voter.id != node);
             }
@@ -136,7 +136,7 @@ impl RequestContext {
                             vhost: queue.vhost.clone(),
                             queue: queue.name.clone(),
                             id: queue.queue.id,
-                            heir: to,
+                            transferee: to,
                         },
                     )
                     .await;
@@ -145,7 +145,7 @@ impl RequestContext {
             }
             tokio::time::sleep(POLL_INTERVAL).await;
             handovers.retain(|handover| {
-                [0, handover.from.0].contains(&handover.queue.meters.leader.get())
+                [0, handover.from.0].contains(&handover.queue.metrics.leader.get())
             });
         }
     }
@@ -159,7 +159,7 @@ async fn await_members(
     loop {
         queues.retain(|queue| {
             queue
-                .meters
+                .metrics
                 .members
                 .load()
                 .as_ref()
@@ -187,21 +187,21 @@ fn plan<'a>(
         .for_each(|(_, leader)| *counts.entry(leader.id).or_default() += 1);
     let mut handovers = Vec::new();
     for (queue, leader) in led.into_iter().filter(|(queue, _)| is_chosen(queue)) {
-        let can_lead = |node: &&Member| !node.vitals.is_drained;
-        let Some(heir) = nodes
+        let can_lead = |node: &&Member| !node.stats.is_drained;
+        let Some(transferee) = nodes
             .online_holders(queue)
             .filter(can_lead)
             .min_by_key(|node| counts[&node.id])
         else {
             continue;
         };
-        if leader.vitals.is_drained || counts[&heir.id] + 1 < counts[&leader.id] {
+        if leader.stats.is_drained || counts[&transferee.id] + 1 < counts[&leader.id] {
             *counts.entry(leader.id).or_default() -= 1;
-            *counts.entry(heir.id).or_default() += 1;
+            *counts.entry(transferee.id).or_default() += 1;
             handovers.push(LeadershipTransfer {
                 queue,
                 from: leader.id,
-                to: heir.id,
+                to: transferee.id,
             });
         }
     }

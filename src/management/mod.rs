@@ -42,19 +42,19 @@ use crate::shard::{Listener, NodeState};
 
 /// What all requests share.
 pub struct ManagementState {
-    pub broker: Arc<NodeState>,
-    pub gateway: Arc<DirectClient>,
+    pub node_state: Arc<NodeState>,
+    pub direct_client: Arc<DirectClient>,
     pub rates: Rates,
     listings: Listings,
-    insight: Diagnostics,
+    diagnostics: Diagnostics,
 }
 
 impl ManagementState {
     pub fn config(&self) -> &Config {
-        &self.broker.config
+        &self.node_state.config
     }
 
     pub fn listeners(&self) -> &[Listener] {
-        self.broker.listeners.get().map_or(&[], Vec::as_slice)
+        self.node_state.listeners.get().map_or(&[], Vec::as_slice)
     }
 }

@@ -25,13 +25,13 @@ pub enum Availability {
 }
 
 impl Nodes {
-    pub fn of(broker: &NodeState) -> Self {
-        let id = broker
+    pub fn of(node_state: &NodeState) -> Self {
+        let id = node_state
             .cluster
             .as_ref()
             .map_or(LONE_ID, |cluster| cluster.me());
-        let name = broker.config.node_name.as_str().into();
-        let mut members = broker
+        let name = node_state.config.node_name.as_str().into();
+        let mut members = node_state
             .cluster
             .as_ref()
             .map(|cluster| cluster.members())
@@ -44,7 +44,7 @@ impl Nodes {
                 id,
                 name,
                 is_up: true,
-                vitals: broker.vitals(),
+                stats: node_state.stats(),
             },
         );
         Self { members, own_index }
@@ -93,7 +93,7 @@ impl Nodes {
             Placement::Replicas { .. } if self.availability(queue) != Availability::Running => None,
             Placement::Replicas { .. } => self
                 .running()
-                .find(|member| member.id.0 == queue.meters.leader.get()),
+                .find(|member| member.id.0 == queue.metrics.leader.get()),
         }
     }
 
@@ -108,7 +108,7 @@ impl Nodes {
 
     /// Those whose word counts, which for a while after a change are not the [`holders`](Self::holders).
     pub fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
-        let known = queue.meters.members.load_full();
+        let known = queue.metrics.members.load_full();
         let is_local = queue.placement == Placement::Local;
         let votes = move |node: &NodeId| match &known {
             Some(members) => members.is_voter(*node),
@@ -124,14 +124,14 @@ impl Nodes {
     }
 
     pub fn availability(&self, queue: &QueueDef) -> Availability {
-        let has_quorum = match &*queue.meters.members.load() {
+        let has_quorum = match &*queue.metrics.members.load() {
             Some(members) => {
                 members.has_quorum(|node| self.running().any(|member| member.id == node))
             }
             None => self.online_holders(queue).count() >= majority_of(self.holders(queue).count()),
         };
         let is_leaderless =
-            queue.meters.is_leaderless.get() > 0 || queue.placement.generation().is_sealed;
+            queue.metrics.is_leaderless.get() > 0 || queue.placement.generation().is_sealed;
         match queue.placement {
             _ if has_quorum && !is_leaderless => Availability::Running,
             Placement::Replicas { .. } => Availability::Minority,

@@ -29,29 +29,29 @@ pub struct Reading {
 
 impl Reading {
     pub fn of_queue(queue: &QueueDef) -> Self {
-        let meters = &queue.meters;
+        let metrics = &queue.metrics;
         Self {
-            tally: meters.counters.read(),
-            ready: meters.ready.get(),
-            unacked: meters.unacked.get(),
-            delayed: meters.delayed.get(),
+            tally: metrics.counters.read(),
+            ready: metrics.ready.get(),
+            unacked: metrics.unacked.get(),
+            delayed: metrics.delayed.get(),
         }
     }
 
     pub fn of_vhost(vhost: &Vhost) -> Self {
         vhost
             .queues()
-            .fold(Self::of_meters(&vhost.meters), |mut sum, queue| {
-                sum.ready += queue.meters.ready.get();
-                sum.unacked += queue.meters.unacked.get();
-                sum.delayed += queue.meters.delayed.get();
+            .fold(Self::of_meters(&vhost.metrics), |mut sum, queue| {
+                sum.ready += queue.metrics.ready.get();
+                sum.unacked += queue.metrics.unacked.get();
+                sum.delayed += queue.metrics.delayed.get();
                 sum
             })
     }
 
-    fn of_meters(meters: &SharedCounters) -> Self {
+    fn of_meters(metrics: &SharedCounters) -> Self {
         Self {
-            tally: meters.read(),
+            tally: metrics.read(),
             ..Self::default()
         }
     }
@@ -168,15 +168,15 @@ struct Sample {
 }
 
 impl Rates {
-    pub fn new(broker: &NodeState) -> Self {
-        let first = Arc::new(Sample::of(broker));
+    pub fn new(node_state: &NodeState) -> Self {
+        let first = Arc::new(Sample::of(node_state));
         Self(ArcSwap::from_pointee([first.clone(), first]))
     }
 
-    pub fn sample(&self, broker: &NodeState) {
+    pub fn sample(&self, node_state: &NodeState) {
         let older = self.0.load()[1].clone();
         self.0
-            .store(Arc::new([older, Arc::new(Sample::of(broker))]));
+            .store(Arc::new([older, Arc::new(Sample::of(node_state))]));
     }
 
     pub fn of_queue(&self, queue: &QueueDef) -> Trend {
@@ -186,8 +186,8 @@ impl Rates {
     }
 
     pub fn of_exchange(&self, exchange: &Exchange) -> Trend {
-        self.trend(Reading::of_meters(&exchange.meters), |sample| {
-            sample.other(&exchange.meters)
+        self.trend(Reading::of_meters(&exchange.metrics), |sample| {
+            sample.other(&exchange.metrics)
         })
     }
 
@@ -196,7 +196,7 @@ impl Rates {
         let mut sum = self.trend(Reading::default(), |_| None);
         for vhost in vhosts {
             let trend = self.trend(Reading::of_vhost(vhost), |sample| {
-                sample.other(&vhost.meters)
+                sample.other(&vhost.metrics)
             });
             sum.now.absorb(&trend.now);
             sum.before.absorb(&trend.before);
@@ -204,9 +204,9 @@ impl Rates {
         sum
     }
 
-    pub fn describe_churn(&self, broker: &NodeState, fields: &mut Fields) {
+    pub fn describe_churn(&self, node_state: &NodeState, fields: &mut Fields) {
         let older = &self.0.load()[0];
-        for ((names, now), before) in churn(broker).into_iter().zip(older.churn) {
+        for ((names, now), before) in churn(node_state).into_iter().zip(older.churn) {
             fields.put_rated(names, now, || {
                 per_second(before, now, older.taken_at.elapsed())
             });
@@ -224,11 +224,11 @@ impl Rates {
 }
 
 impl Sample {
-    fn of(broker: &NodeState) -> Self {
-        let catalog = broker.catalog.snapshot();
+    fn of(node_state: &NodeState) -> Self {
+        let catalog = node_state.catalog.snapshot();
         let mut sample = Self {
             taken_at: Instant::now(),
-            churn: churn(broker).map(|(_, count)| count),
+            churn: churn(node_state).map(|(_, count)| count),
             queues: Default::default(),
             others: Default::default(),
         };
@@ -242,35 +242,33 @@ impl Sample {
                 .extend(queues.filter(|(_, reading)| is_used(reading)));
             let exchanges = vhost
                 .exchanges()
-                .map(|exchange| (&exchange.meters, Reading::of_meters(&exchange.meters)));
+                .map(|exchange| (&exchange.metrics, Reading::of_meters(&exchange.metrics)));
             let used = exchanges
-                .chain([(&vhost.meters, Reading::of_vhost(vhost))])
+                .chain([(&vhost.metrics, Reading::of_vhost(vhost))])
                 .filter(|(_, reading)| is_used(reading));
-            sample.others.extend(
-                used.map(|(meters, reading)| {
-                    (Arc::as_ptr(meters).addr(), (meters.clone(), reading))
-                }),
-            );
+            sample.others.extend(used.map(|(metrics, reading)| {
+                (Arc::as_ptr(metrics).addr(), (metrics.clone(), reading))
+            }));
         }
         sample
     }
 
-    fn other(&self, meters: &Arc<SharedCounters>) -> Option<Reading> {
+    fn other(&self, metrics: &Arc<SharedCounters>) -> Option<Reading> {
         self.others
-            .get(&Arc::as_ptr(meters).addr())
+            .get(&Arc::as_ptr(metrics).addr())
             .map(|&(_, reading)| reading)
     }
 }
 
-fn churn(broker: &NodeState) -> [([&'static str; 2], u64); 7] {
-    let churn = &broker.server.churn;
+fn churn(node_state: &NodeState) -> [([&'static str; 2], u64); 7] {
+    let churn = &node_state.server.churn;
     [
         (rated!("connection_created"), churn.connections_opened.get()),
         (rated!("connection_closed"), churn.connections_closed.get()),
         (rated!("channel_created"), churn.channels_opened.get()),
         (rated!("channel_closed"), churn.channels_closed.get()),
         (rated!("queue_declared"), churn.queues_declared.get()),
-        (rated!("queue_created"), broker.queues_created.get()),
-        (rated!("queue_deleted"), broker.queues_deleted.get()),
+        (rated!("queue_created"), node_state.queues_created.get()),
+        (rated!("queue_deleted"), node_state.queues_deleted.get()),
     ]
 }

@@ -31,7 +31,7 @@ pub struct RequestContext {
 impl RequestContext {
     pub fn new(context: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
         Self {
-            nodes: Nodes::of(&context.broker).into(),
+            nodes: Nodes::of(&context.node_state).into(),
             context,
             catalog,
             caller,
@@ -72,7 +72,7 @@ impl RequestContext {
         let config = self.context.config();
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
-        Ok(self.context.gateway.apply(command).await?)
+        Ok(self.context.direct_client.apply(command).await?)
     }
 
     /// Whether the message reached a queue. It is as safe there as a confirm would say.
@@ -105,7 +105,7 @@ impl RequestContext {
         };
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
         self.context
-            .gateway
+            .direct_client
             .publish(&self.access(vhost)?, message)
             .await
             .map_err(|error| match error.kind {
@@ -132,7 +132,7 @@ impl RequestContext {
     ) -> Result<Vec<Fetched>> {
         Ok(self
             .context
-            .gateway
+            .direct_client
             .get(self.queue(vhost, name, Permission::Read)?, count, outcome)
             .await?)
     }
@@ -141,7 +141,7 @@ impl RequestContext {
     pub async fn purge(&self, vhost: &str, name: &str) -> Result<u32> {
         Ok(self
             .context
-            .gateway
+            .direct_client
             .remove(
                 self.queue(vhost, name, Permission::Read)?,
                 QueueRequest::Purge,
@@ -159,11 +159,11 @@ impl RequestContext {
     ) -> Result<u32> {
         let queue = self.queue(vhost, name, Permission::Configure)?;
         if let Some(prelude) = queue.pre_delete_command() {
-            self.context.gateway.apply(prelude).await?;
+            self.context.direct_client.apply(prelude).await?;
         }
         Ok(self
             .context
-            .gateway
+            .direct_client
             .remove(
                 queue,
                 QueueRequest::Delete {

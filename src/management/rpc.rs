@@ -27,7 +27,7 @@ pub enum Question {
         vhost: Name,
         queue: Name,
         id: QueueId,
-        heir: NodeId,
+        transferee: NodeId,
     },
 }
 
@@ -41,7 +41,7 @@ pub enum Answer {
 
 /// Answers the other nodes from now on. It must be called within the management thread's runtime.
 pub fn serve(context: &Arc<ManagementState>) {
-    let Some(cluster) = &context.broker.cluster else {
+    let Some(cluster) = &context.node_state.cluster else {
         return;
     };
     let (context, runtime) = (Arc::downgrade(context), tokio::runtime::Handle::current());
@@ -58,7 +58,7 @@ pub fn serve(context: &Arc<ManagementState>) {
 impl RequestContext {
     /// Puts a question to one node, which may be this one.
     pub(super) async fn ask(&self, node: NodeId, question: Question) -> Option<Answer> {
-        match &self.context.broker.cluster {
+        match &self.context.node_state.cluster {
             Some(cluster) if node != cluster.me() => {
                 receive(
                     cluster.links.ask(node, encode(&question)),
@@ -74,7 +74,7 @@ impl RequestContext {
     pub(super) async fn ask_all(&self, question: Question) -> Vec<(&Member, Answer)> {
         let links = self
             .context
-            .broker
+            .node_state
             .cluster
             .as_ref()
             .map(|cluster| &cluster.links);
@@ -93,40 +93,40 @@ impl RequestContext {
 }
 
 async fn answer(context: &ManagementState, question: Question) -> Answer {
-    let (broker, catalog) = (&context.broker, context.broker.catalog.snapshot());
+    let (node_state, catalog) = (&context.node_state, context.node_state.catalog.snapshot());
     match question {
-        Question::Connections => Answer::Connections(context.gateway.connections().await),
+        Question::Connections => Answer::Connections(context.direct_client.connections().await),
         Question::Close { connection, reason } => {
             // The node may have restarted with fewer shards since it was listed.
-            if connection.shard.0 < broker.inboxes.shard_count() {
-                context.gateway.close_connection(connection, &reason);
+            if connection.shard.0 < node_state.inboxes.shard_count() {
+                context.direct_client.close_connection(connection, &reason);
             }
             Answer::Done
         }
         Question::ReplicasInSync => {
             let counts = catalog
                 .all_queues()
-                .map(|queue| (queue.queue.id, queue.meters.in_sync.get()));
+                .map(|queue| (queue.queue.id, queue.metrics.in_sync.get()));
             Answer::ReplicasInSync(counts.filter(|&(_, count)| count > 0).collect())
         }
         Question::PassLead {
             vhost,
             queue,
             id,
-            heir,
+            transferee,
         } => {
             if let Some(queue) = catalog
                 .vhost(&vhost)
                 .and_then(|vhost| vhost.queue_with_id(&queue, id))
                 .map(|def| def.queue)
             {
-                let shard = queue.log.shard(broker.inboxes.shard_count());
-                broker
+                let shard = queue.log.shard(node_state.inboxes.shard_count());
+                node_state
                     .inboxes
                     .inbox(shard)
                     .send(ShardMessage::TransferLeadership {
                         queue,
-                        to: Some(heir),
+                        to: Some(transferee),
                     });
             }
             Answer::Done

@@ -150,7 +150,7 @@ impl DeliveryBudget {
     ///
     /// What is in transit to other nodes does not count here. If it did, two nodes that were full
     /// of messages for each other would wait for ever.
-    pub fn admit_relay(&mut self, now: SteadyTime) -> bool {
+    pub fn admit_proxy(&mut self, now: SteadyTime) -> bool {
         let has_room = self.usage.held_bytes.load(Relaxed) < self.limit_bytes;
         if !has_room {
             self.note_contention(now);

@@ -39,7 +39,7 @@ pub enum Event {
     DeliveriesRequeued,
     /// The refusal of this publish, which follows, is only because a queue's node is down.
     TargetUnreachable {
-        receipt: u64,
+        publish_seq: u64,
     },
 }
 

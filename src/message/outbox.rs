@@ -53,7 +53,7 @@ impl Outbox {
         message: &Message,
         meta: Meta,
         queues: &[QueueRef],
-        receipt: u64,
+        publish_seq: u64,
     ) -> Sent {
         self.publish_count += 1;
         let mut sent = Sent::default();
@@ -72,7 +72,7 @@ impl Outbox {
                 meta,
                 message_bytes,
                 target_count: 1,
-                publish_seq: NonZeroU64::new(receipt),
+                publish_seq: NonZeroU64::new(publish_seq),
             };
             batch.items.push((from, Request::Publish(publish)));
             sent.log_count += 1;
@@ -87,7 +87,7 @@ impl Outbox {
         if let QueueRequest::Settle {
             first: next,
             count: more,
-            outcome: same,
+            settlement: same,
         } = op
             && let Some((
                 client,
@@ -96,11 +96,11 @@ impl Outbox {
                     QueueRequest::Settle {
                         first,
                         count,
-                        outcome,
+                        settlement,
                     },
                 ),
             )) = items.last_mut()
-            && (*client, *id, *outcome, first.0 + u64::from(*count))
+            && (*client, *id, *settlement, first.0 + u64::from(*count))
                 == (from, queue.id, same, next.0)
         {
             *count += more;
@@ -313,12 +313,12 @@ mod tests {
 
         let (mut seen, mut cost_bytes) = (Vec::new(), 0);
         for (log, batch) in outbox.take_requests() {
-            for (_, request, cargo) in batch.iter() {
+            for (_, request, payload) in batch.iter() {
                 let Request::Publish(publish) = request else {
                     panic!("{request:?}")
                 };
-                assert_eq!(Message::read(cargo.message), message);
-                seen.push((log.0, cargo.targets.to_vec()));
+                assert_eq!(Message::read(payload.message), message);
+                seen.push((log.0, payload.targets.to_vec()));
                 cost_bytes += publish.cost_bytes();
             }
         }
@@ -354,19 +354,19 @@ mod tests {
 
     #[test]
     fn only_neighbouring_settlements_with_one_outcome_merge() {
-        let settle = |first, count, outcome| QueueRequest::Settle {
+        let settle = |first, count, settlement| QueueRequest::Settle {
             first: Seq(first),
             count,
-            outcome,
+            settlement,
         };
         let mut outbox = Outbox::default();
-        for (seq, outcome) in [
+        for (seq, settlement) in [
             (1, Settlement::Acked),
             (2, Settlement::Acked),
             (3, Settlement::RequeuedAsFailed),
             (5, Settlement::RequeuedAsFailed),
         ] {
-            outbox.send_request(client(), queue(0, 1), settle(seq, 1, outcome));
+            outbox.send_request(client(), queue(0, 1), settle(seq, 1, settlement));
         }
         let (_, batch) = outbox.take_requests().next().unwrap();
         let expected = [

@@ -57,7 +57,7 @@ pub enum QueueRequest {
     Settle {
         first: Seq,
         count: u32,
-        outcome: Settlement,
+        settlement: Settlement,
     },
     /// The reply is `Removed`.
     Purge,
@@ -165,14 +165,14 @@ impl Requests {
             message: &self.bytes,
         };
         self.items.iter().map(move |&(from, request)| {
-            let mut cargo = PublishPayload::default();
+            let mut payload = PublishPayload::default();
             if let Request::Publish(publish) = request {
-                (cargo.targets, rest.targets) =
+                (payload.targets, rest.targets) =
                     rest.targets.split_at(publish.target_count as usize);
-                (cargo.message, rest.message) =
+                (payload.message, rest.message) =
                     rest.message.split_at(publish.message_bytes as usize);
             }
-            (from, request, cargo)
+            (from, request, payload)
         })
     }
 }

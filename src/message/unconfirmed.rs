@@ -37,7 +37,7 @@ impl Unconfirmed {
         self.open
             .iter()
             .rev()
-            .all(|receipt| receipt.awaited_logs == 0)
+            .all(|publish_seq| publish_seq.awaited_logs == 0)
     }
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
@@ -51,16 +51,16 @@ impl Unconfirmed {
     /// Takes one log's answer. One refusal is enough to refuse a publish.
     pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.closed - 1) as usize;
-        for receipt in self.open.range_mut(start..start + count as usize) {
-            receipt.awaited_logs -= 1;
-            receipt.accepted &= accepted;
+        for publish_seq in self.open.range_mut(start..start + count as usize) {
+            publish_seq.awaited_logs -= 1;
+            publish_seq.accepted &= accepted;
         }
     }
 
     pub fn has_confirm(&self) -> bool {
         self.open
             .front()
-            .is_some_and(|receipt| receipt.awaited_logs == 0)
+            .is_some_and(|publish_seq| publish_seq.awaited_logs == 0)
     }
 
     pub fn pop_confirm(&mut self) -> Option<Confirm> {
@@ -86,17 +86,17 @@ mod tests {
 
     #[test]
     fn a_verdict_waits_for_every_log_and_every_earlier_publish() {
-        let mut receipts = Unconfirmed::default();
+        let mut unconfirmed = Unconfirmed::default();
         [2, 1, 0, 1]
             .into_iter()
-            .for_each(|log_count| receipts.push(log_count));
-        receipts.handle_confirmed(1, 2, true);
-        receipts.handle_confirmed(4, 1, true);
-        assert_eq!(receipts.pop_confirm(), None);
+            .for_each(|log_count| unconfirmed.push(log_count));
+        unconfirmed.handle_confirmed(1, 2, true);
+        unconfirmed.handle_confirmed(4, 1, true);
+        assert_eq!(unconfirmed.pop_confirm(), None);
 
-        receipts.handle_confirmed(1, 1, false);
+        unconfirmed.handle_confirmed(1, 1, false);
         assert_eq!(
-            receipts.pop_confirm(),
+            unconfirmed.pop_confirm(),
             Some(Confirm {
                 last: 1,
                 count: 1,
@@ -104,13 +104,16 @@ mod tests {
             })
         );
         assert_eq!(
-            receipts.pop_confirm(),
+            unconfirmed.pop_confirm(),
             Some(Confirm {
                 last: 4,
                 count: 3,
                 accepted: true
             })
         );
-        assert_eq!((receipts.pop_confirm(), receipts.next_number()), (None, 5));
+        assert_eq!(
+            (unconfirmed.pop_confirm(), unconfirmed.next_number()),
+            (None, 5)
+        );
     }
 }

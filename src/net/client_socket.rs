@@ -17,7 +17,7 @@ pub struct ClientSocket {
     tls_deadline: Option<SteadyTime>,
     probe: Probe,
     pub timer: TimerHandle,
-    pub is_touched: bool,
+    pub is_dirty: bool,
     pub is_unwritten: bool,
     pub is_readable: bool,
     /// Whether it has input, and waits for room in the reassembly budget.
@@ -31,7 +31,7 @@ impl ClientSocket {
             tls_deadline: transport.is_handshaking().then_some(tls_deadline),
             transport: Some(transport),
             timer: TimerHandle::default(),
-            is_touched: false,
+            is_dirty: false,
             is_unwritten: false,
             is_readable: false,
             is_postponed: false,

@@ -28,12 +28,12 @@ pub struct ConnectionTable {
     tls_handshake_timeout: Duration,
     buffer: ReadBuffer,
     /// The sockets that the ring has found ready.
-    rung: Arc<Inbox<u64>>,
+    ready_sockets: Arc<Inbox<u64>>,
     readable: VecDeque<u64>,
-    touched: Vec<u64>,
+    dirty: Vec<u64>,
     unwritten: Vec<u64>,
     timers: Timers<u64>,
-    staging: ReassemblyBudget,
+    reassembly: ReassemblyBudget,
     /// Those that have input and wait for room in staging.
     postponed: Vec<u64>,
     review_at: Option<SteadyTime>,
@@ -47,12 +47,12 @@ impl ConnectionTable {
             last_serial: 0,
             tls_handshake_timeout: settings.tls_handshake_timeout,
             buffer: ReadBuffer::default(),
-            rung: Arc::default(),
+            ready_sockets: Arc::default(),
             readable: VecDeque::new(),
-            touched: Vec::new(),
+            dirty: Vec::new(),
             unwritten: Vec::new(),
             timers: Timers::default(),
-            staging: ReassemblyBudget::new(settings.max_message_bytes),
+            reassembly: ReassemblyBudget::new(settings.max_message_bytes),
             postponed: Vec::new(),
             review_at: None,
         }
@@ -63,8 +63,8 @@ impl ConnectionTable {
     }
 
     pub fn check_invariants(&self) {
-        for line in self.all.values() {
-            line.connection.check_invariants();
+        for client_socket in self.all.values() {
+            client_socket.connection.check_invariants();
         }
     }
 
@@ -77,8 +77,8 @@ impl ConnectionTable {
     }
 
     pub fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
-        if self.readable.is_empty() && self.touched.is_empty() {
-            self.rung.poll_ready(task)
+        if self.readable.is_empty() && self.dirty.is_empty() {
+            self.ready_sockets.poll_ready(task)
         } else {
             Poll::Ready(())
         }
@@ -103,13 +103,14 @@ impl ConnectionTable {
             shard: self.shard,
             serial: self.last_serial,
         };
-        let transport = Transport::new(socket.register(id.serial, self.rung.clone())?, tls)?;
-        let line = ClientSocket::new(
+        let transport =
+            Transport::new(socket.register(id.serial, self.ready_sockets.clone())?, tls)?;
+        let client_socket = ClientSocket::new(
             Connection::new(id, peer, context),
             transport,
             context.now.steady + self.tls_handshake_timeout,
         );
-        self.all.insert(id.serial, line.into());
+        self.all.insert(id.serial, client_socket.into());
         self.mark_dirty(id.serial);
         Ok(())
     }
@@ -117,13 +118,14 @@ impl ConnectionTable {
     /// A connection that is about to be told something, unless it has gone.
     #[inline]
     pub fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
-        self.mark_dirty(serial).map(|line| &mut line.connection)
+        self.mark_dirty(serial)
+            .map(|client_socket| &mut client_socket.connection)
     }
 
     pub fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.all.iter_mut().map(|(&serial, line)| {
-            enlist(&mut line.is_touched, &mut self.touched, serial);
-            &mut line.connection
+        self.all.iter_mut().map(|(&serial, client_socket)| {
+            enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
+            &mut client_socket.connection
         })
     }
 
@@ -135,36 +137,36 @@ impl ConnectionTable {
     pub fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
         self.all
             .values()
-            .filter_map(|line| line.connection.report(context))
+            .filter_map(|client_socket| client_socket.connection.report(context))
             .collect()
     }
 
     /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
     pub fn wake(&mut self, context: &mut ShardContext) {
-        for serial in self.rung.take() {
-            let Some(line) = self.all.get_mut(&serial) else {
+        for serial in self.ready_sockets.take() {
+            let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;
             };
-            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
-            if line.has_input() && !mem::replace(&mut line.is_readable, true) {
+            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
+            if client_socket.has_input() && !mem::replace(&mut client_socket.is_readable, true) {
                 self.readable.push_back(serial);
             }
         }
         while let Some(serial) = self.timers.due(context.now) {
-            let line = self
+            let client_socket = self
                 .all
                 .get_mut(&serial)
                 .expect("a closed line has no deadline");
-            self.timers.cancel(serial, &mut line.timer);
-            enlist(&mut line.is_touched, &mut self.touched, serial);
-            line.handle_timeout(context);
+            self.timers.cancel(serial, &mut client_socket.timer);
+            enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
+            client_socket.handle_timeout(context);
         }
         if self
             .review_at
             .take_if(|review_at| *review_at <= context.now.steady)
             .is_some()
         {
-            self.review_staging(context);
+            self.review_reassembly(context);
         }
     }
 
@@ -178,103 +180,107 @@ impl ConnectionTable {
         let Some(serial) = self.readable.pop_front() else {
             return;
         };
-        let Some(line) = self.all.get_mut(&serial) else {
+        let Some(client_socket) = self.all.get_mut(&serial) else {
             return;
         };
-        line.is_postponed = !self.staging.admits(serial);
-        if line.is_postponed {
+        client_socket.is_postponed = !self.reassembly.admits(serial);
+        if client_socket.is_postponed {
             // The write step schedules the probes that notice a hang-up meanwhile.
-            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
+            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
             return self.postponed.push(serial);
         }
-        line.is_readable = false;
-        if !line.connection.wants_input() {
+        client_socket.is_readable = false;
+        if !client_socket.connection.wants_input() {
             return;
         }
-        enlist(&mut line.is_touched, &mut self.touched, serial);
-        let input = line.read(&mut self.buffer, context);
+        enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
+        let input = client_socket.read(&mut self.buffer, context);
         if !input.is_empty() {
             refresh(context);
-            line.connection.handle_input(input, context);
+            client_socket.connection.handle_input(input, context);
         }
     }
 
     /// Lets the connections that have been told something finish their batch.
     pub fn advance(&mut self, context: &mut ShardContext) {
-        for serial in self.touched.drain(..) {
-            let Some(line) = self.all.get_mut(&serial) else {
+        for serial in self.dirty.drain(..) {
+            let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;
             };
-            line.is_touched = false;
-            line.connection.advance(context);
-            let limit_bytes = self.staging.limit_bytes();
-            if line.connection.staged_bytes() > limit_bytes {
+            client_socket.is_dirty = false;
+            client_socket.connection.advance(context);
+            let limit_bytes = self.reassembly.limit_bytes();
+            if client_socket.connection.staged_bytes() > limit_bytes {
                 let reason =
                     format!("over {limit_bytes} bytes of half-sent messages and open transactions");
-                line.connection.evict(reason, context);
+                client_socket.connection.evict(reason, context);
             }
             // A large message counts until it is written, or each of many connections could leave one in memory.
-            self.staging.set(
+            self.reassembly.set(
                 serial,
-                line.connection.staged_bytes() + line.connection.overdraft_bytes(),
+                client_socket.connection.staged_bytes()
+                    + client_socket.connection.overdraft_bytes(),
                 context.now.steady,
             );
-            enlist(&mut line.is_unwritten, &mut self.unwritten, serial);
+            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
         }
-        if self.staging.is_over_budget() {
+        if self.reassembly.is_over_budget() {
             self.review_at
                 .get_or_insert(context.now.steady + REVIEW_INTERVAL);
         }
         self.readable
             .extend(self.postponed.extract_if(.., |&mut serial| {
-                self.staging.readmit(serial, context.now.steady)
+                self.reassembly.readmit(serial, context.now.steady)
             }));
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.
     pub fn write(&mut self, context: &mut ShardContext) {
         for serial in self.unwritten.drain(..) {
-            let Some(line) = self.all.get_mut(&serial) else {
+            let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;
             };
-            line.is_unwritten = false;
-            let was_connected = line.is_connected();
-            line.write(context);
-            if line.is_finished() {
-                self.timers.cancel(serial, &mut line.timer);
+            client_socket.is_unwritten = false;
+            let was_connected = client_socket.is_connected();
+            client_socket.write(context);
+            if client_socket.is_finished() {
+                self.timers.cancel(serial, &mut client_socket.timer);
                 self.all.remove(&serial);
                 continue;
             }
-            if line.connection.can_catch_up() || was_connected != line.is_connected() {
-                enlist(&mut line.is_touched, &mut self.touched, serial);
+            if client_socket.connection.can_catch_up()
+                || was_connected != client_socket.is_connected()
+            {
+                enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
             }
-            if line.connection.wants_input()
-                && line.has_input()
-                && !mem::replace(&mut line.is_readable, true)
+            if client_socket.connection.wants_input()
+                && client_socket.has_input()
+                && !mem::replace(&mut client_socket.is_readable, true)
             {
                 self.readable.push_back(serial);
             }
-            line.schedule_probe(context.now.steady);
-            let deadline = Deadline::steady(line.next_timeout());
-            self.timers.schedule(serial, &mut line.timer, deadline);
+            client_socket.schedule_probe(context.now.steady);
+            let deadline = Deadline::steady(client_socket.next_timeout());
+            self.timers
+                .schedule(serial, &mut client_socket.timer, deadline);
         }
     }
 
     #[inline]
     fn mark_dirty(&mut self, serial: u64) -> Option<&mut ClientSocket> {
-        let line = self.all.get_mut(&serial)?;
-        enlist(&mut line.is_touched, &mut self.touched, serial);
-        Some(line)
+        let client_socket = self.all.get_mut(&serial)?;
+        enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
+        Some(client_socket)
     }
 
-    fn review_staging(&mut self, context: &mut ShardContext) {
-        for serial in self.staging.stalled_connections(context.now.steady) {
-            let Some(line) = self.mark_dirty(serial) else {
+    fn review_reassembly(&mut self, context: &mut ShardContext) {
+        for serial in self.reassembly.stalled_connections(context.now.steady) {
+            let Some(client_socket) = self.mark_dirty(serial) else {
                 continue;
             };
-            if line.connection.wants_input() && !line.has_input() {
+            if client_socket.connection.wants_input() && !client_socket.has_input() {
                 let reason = "a half-sent message or an open transaction has stalled, and others need its memory";
-                line.connection.evict(reason.into(), context);
+                client_socket.connection.evict(reason.into(), context);
             }
         }
     }

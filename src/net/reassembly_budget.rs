@@ -28,7 +28,7 @@ pub struct ReassemblyBudget {
 struct Usage {
     bytes: usize,
     /// When it last made progress, and what it held then.
-    milestone: (SteadyTime, usize),
+    last_progress: (SteadyTime, usize),
 }
 
 impl ReassemblyBudget {
@@ -59,13 +59,13 @@ impl ReassemblyBudget {
         }
         if bytes != 0 {
             let last = before
-                .map(|before| before.milestone)
+                .map(|before| before.last_progress)
                 .filter(|(_, then)| bytes.abs_diff(*then) < PROGRESS_BYTES);
             self.by_serial.insert(
                 serial,
                 Usage {
                     bytes,
-                    milestone: last.unwrap_or((now, bytes)),
+                    last_progress: last.unwrap_or((now, bytes)),
                 },
             );
             self.by_size.insert((bytes, serial));
@@ -89,7 +89,7 @@ impl ReassemblyBudget {
     pub fn readmit(&mut self, serial: u64, now: SteadyTime) -> bool {
         let is_admitted = self.admits(serial);
         if let Some(holding) = self.by_serial.get_mut(&serial).filter(|_| is_admitted) {
-            holding.milestone.0 = now;
+            holding.last_progress.0 = now;
         }
         is_admitted
     }
@@ -102,7 +102,8 @@ impl ReassemblyBudget {
             .map(|&(_, serial)| serial);
         large
             .filter(|serial| {
-                self.is_over_budget() && now.since(self.by_serial[serial].milestone.0) >= PATIENCE
+                self.is_over_budget()
+                    && now.since(self.by_serial[serial].last_progress.0) >= PATIENCE
             })
             .collect()
     }
@@ -118,36 +119,37 @@ mod tests {
 
     #[test]
     fn time_spent_waiting_for_room_is_no_stall() {
-        let mut staging = ReassemblyBudget::new(0);
-        staging.set(1, 40 << 20, SteadyTime(0));
-        staging.set(2, 41 << 20, SteadyTime(0));
-        assert!(!staging.readmit(1, SteadyTime(5000)));
-        assert!(staging.readmit(2, SteadyTime(5000)));
-        assert_eq!(staging.stalled_connections(SteadyTime(5999)), [1]);
-        assert_eq!(staging.stalled_connections(SteadyTime(6000)), [1, 2]);
+        let mut reassembly = ReassemblyBudget::new(0);
+        reassembly.set(1, 40 << 20, SteadyTime(0));
+        reassembly.set(2, 41 << 20, SteadyTime(0));
+        assert!(!reassembly.readmit(1, SteadyTime(5000)));
+        assert!(reassembly.readmit(2, SteadyTime(5000)));
+        assert_eq!(reassembly.stalled_connections(SteadyTime(5999)), [1]);
+        assert_eq!(reassembly.stalled_connections(SteadyTime(6000)), [1, 2]);
     }
 
     #[test]
     fn over_budget_only_the_leader_and_the_small_are_read() {
-        let mut staging = ReassemblyBudget::new(0);
-        (1..=8).for_each(|serial| staging.set(serial, (8 << 20) - serial as usize, SteadyTime(0)));
-        assert!((1..=9).all(|serial| staging.admits(serial)));
+        let mut reassembly = ReassemblyBudget::new(0);
+        (1..=8)
+            .for_each(|serial| reassembly.set(serial, (8 << 20) - serial as usize, SteadyTime(0)));
+        assert!((1..=9).all(|serial| reassembly.admits(serial)));
 
-        staging.set(9, 1 << 20, SteadyTime(0));
+        reassembly.set(9, 1 << 20, SteadyTime(0));
         assert_eq!(
             (1..=10)
-                .filter(|&serial| staging.admits(serial))
+                .filter(|&serial| reassembly.admits(serial))
                 .collect::<Vec<_>>(),
             [1, 9, 10]
         );
-        staging.set(7, (8 << 20) - 100, SteadyTime(900));
-        staging.set(8, (8 << 20) - PROGRESS_BYTES * 2, SteadyTime(900));
+        reassembly.set(7, (8 << 20) - 100, SteadyTime(900));
+        reassembly.set(8, (8 << 20) - PROGRESS_BYTES * 2, SteadyTime(900));
         assert_eq!(
-            staging.stalled_connections(SteadyTime(1000)),
+            reassembly.stalled_connections(SteadyTime(1000)),
             [7, 6, 5, 4, 3, 2, 1]
         );
 
-        staging.set(1, 0, SteadyTime(1000));
-        assert!(staging.admits(2) && staging.admits(8));
+        reassembly.set(1, 0, SteadyTime(1000));
+        assert!(reassembly.admits(2) && reassembly.admits(8));
     }
 }

@@ -56,24 +56,24 @@ impl Acceptor {
     }
 
     /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
-    pub fn spawn(self, broker: Arc<NodeState>) -> io::Result<()> {
+    pub fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
         thread::Builder::new()
             .name("acceptor".into())
-            .spawn(move || self.run(&broker))
+            .spawn(move || self.run(&node_state))
             .map(drop)
     }
 
-    fn run(self, broker: &NodeState) {
+    fn run(self, node_state: &NodeState) {
         let mut warned_at: Option<Instant> = None;
-        for shard in broker.inboxes.shards().cycle() {
-            match self.accept(broker) {
+        for shard in node_state.inboxes.shards().cycle() {
+            match self.accept(node_state) {
                 Ok(stream) => {
                     let tls = self
                         .listener
                         .certificates
                         .as_ref()
                         .map(Certificates::current);
-                    broker
+                    node_state
                         .inboxes
                         .inbox(shard)
                         .send(ShardMessage::Accepted(Box::new(stream), tls));
@@ -87,14 +87,14 @@ impl Acceptor {
         }
     }
 
-    fn accept(&self, broker: &NodeState) -> io::Result<TcpStream> {
+    fn accept(&self, node_state: &NodeState) -> io::Result<TcpStream> {
         let (mut stream, _) = self
             .socket
             .accept()
             .inspect_err(|_| thread::sleep(BACKOFF))?;
         // The kernel hands out the lowest free number, so refusing the highest ones keeps those for files.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * broker.log_meters.len() as u64;
+        let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * node_state.log_metrics.len() as u64;
         let is_reserved =
             |stream: &TcpStream| stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2);
         // `accept` took its number before it began to wait, and lower ones may have come free since.
@@ -106,8 +106,8 @@ impl Acceptor {
                 "nearly all {limit} file descriptors are in use; raise `ulimit -n`"
             )));
         }
-        stream.set_nodelay(broker.config.amqp.nodelay)?;
-        SockRef::from(&stream).set_keepalive(broker.config.amqp.keepalive)?;
+        stream.set_nodelay(node_state.config.amqp.nodelay)?;
+        SockRef::from(&stream).set_keepalive(node_state.config.amqp.keepalive)?;
         Ok(stream)
     }
 }

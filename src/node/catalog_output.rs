@@ -86,8 +86,8 @@ impl CatalogOutput {
         };
     }
 
-    pub fn serve(&mut self, broker: Arc<NodeState>) {
-        let before = mem::replace(&mut self.shards, Shards::Serving(broker.clone()));
+    pub fn serve(&mut self, node_state: Arc<NodeState>) {
+        let before = mem::replace(&mut self.shards, Shards::Serving(node_state.clone()));
         if let Shards::Restoring {
             latest: Some(catalog),
             changes,
@@ -97,17 +97,18 @@ impl CatalogOutput {
         }
         self.publisher.set_lease(self.lease_until);
         self.announce_lease();
-        self.links.open(broker.clone(), broker.catalog.snapshot());
+        self.links
+            .open(node_state.clone(), node_state.catalog.snapshot());
     }
 
     fn announce_lease(&self) {
-        if let Shards::Serving(broker) = &self.shards {
-            broker.inboxes.broadcast(|| ShardMessage::LeaseChanged);
+        if let Shards::Serving(node_state) = &self.shards {
+            node_state.inboxes.broadcast(|| ShardMessage::LeaseChanged);
         }
     }
 
     fn announce_deletions(&mut self) {
-        let Shards::Serving(broker) = &self.shards else {
+        let Shards::Serving(node_state) = &self.shards else {
             return;
         };
         let mut deleted = Vec::new();
@@ -118,7 +119,7 @@ impl CatalogOutput {
             if let Change::QueueDeleted(def) = &deletion.change {
                 deleted.push(def.queue.id);
             }
-            broker.announce(deletion.change);
+            node_state.announce(deletion.change);
         }
         if !deleted.is_empty() {
             self.links.reroute(Routes {
@@ -138,13 +139,13 @@ impl RaftOutput for CatalogOutput {
 
     /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.
     fn publish(&mut self, catalog: &Catalog, mut new_changes: Vec<Change>) {
-        let broker = match &mut self.shards {
+        let node_state = match &mut self.shards {
             Shards::NotStarted => return self.publisher.publish(catalog),
             Shards::Restoring { latest, changes } => {
                 *latest = Some(Box::new(catalog.clone()));
                 return changes.append(&mut new_changes);
             }
-            Shards::Serving(broker) => broker,
+            Shards::Serving(node_state) => node_state,
         };
         let mut created = Vec::new();
         let mut after_snapshot = Vec::new();
@@ -152,9 +153,9 @@ impl RaftOutput for CatalogOutput {
             match change {
                 Change::QueueCreated(ref def) => {
                     created.push(def.queue);
-                    broker.announce(change);
+                    node_state.announce(change);
                 }
-                Change::QueueChanged(_) if !change.ends_a_queue() => broker.announce(change),
+                Change::QueueChanged(_) if !change.ends_a_queue() => node_state.announce(change),
                 Change::QueueChanged(_) | Change::QueueDeleted(_) => {
                     self.deletions.push_back(Deletion {
                         change,
@@ -167,7 +168,7 @@ impl RaftOutput for CatalogOutput {
         }
         self.publisher.publish(catalog);
         for change in after_snapshot {
-            broker.announce(change);
+            node_state.announce(change);
         }
         self.next_queue_id = catalog.next_queue_id();
         self.links.reroute(Routes {

@@ -43,7 +43,7 @@ pub struct Boot {
 /// What a member's links start from.
 pub struct LinkSetup {
     pub own: Status,
-    pub standing: MembershipView,
+    pub membership: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     /// To be woken after each event that is sent to the service.
@@ -166,11 +166,11 @@ impl CatalogService {
     }
 
     /// To be called in [`Phase::Ready`], once the shards have restored their queues.
-    pub fn serve(&mut self, broker: Arc<NodeState>) {
+    pub fn serve(&mut self, node_state: Arc<NodeState>) {
         debug_assert_eq!(self.phase(), Phase::Ready);
         match &mut self.role {
-            Role::Lone(_, stage) => *stage = LoneStage::Serving(broker),
-            Role::Member(member) => member.serve(broker),
+            Role::Lone(_, stage) => *stage = LoneStage::Serving(node_state),
+            Role::Member(member) => member.serve(node_state),
             Role::Joining(_) | Role::Failed => {}
         }
     }
@@ -191,9 +191,11 @@ impl CatalogService {
         let batch = self.take_batch();
         match &mut self.role {
             Role::Lone(writer, stage) => {
-                if let LoneStage::Serving(broker) = stage {
+                if let LoneStage::Serving(node_state) = stage {
                     writer
-                        .apply_batch(batch.commands, now, &mut |change| broker.announce(change))
+                        .apply_batch(batch.commands, now, &mut |change| {
+                            node_state.announce(change)
+                        })
                         .context("the catalog cannot go on")?;
                     if batch.has_stop {
                         *stage = LoneStage::Stopped;

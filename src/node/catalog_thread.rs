@@ -32,7 +32,7 @@ pub struct CatalogThread {
 }
 
 struct HandOver {
-    broker: Arc<NodeState>,
+    node_state: Arc<NodeState>,
     done: Sender<()>,
 }
 
@@ -81,10 +81,10 @@ impl CatalogThread {
 
     /// To be called once the shards have restored their queues. Returns once the snapshot is
     /// current and a member's lease is in effect.
-    pub fn serve(&self, broker: Arc<NodeState>) {
+    pub fn serve(&self, node_state: Arc<NodeState>) {
         let (done, is_done) = mpsc::channel();
         // The thread ends only after `stop`, or with the process.
-        _ = self.hand_over.send(HandOver { broker, done });
+        _ = self.hand_over.send(HandOver { node_state, done });
         self.handle.wake();
         _ = is_done.recv();
     }
@@ -100,7 +100,7 @@ fn run(mut service: CatalogService, hand_overs: &Receiver<HandOver>) -> anyhow::
     while service.step(now())? != Phase::Stopped {
         // This comes after the step, which may have taken the wake-up that announces it.
         if let Ok(hand_over) = hand_overs.try_recv() {
-            service.serve(hand_over.broker);
+            service.serve(hand_over.node_state);
             _ = hand_over.done.send(());
         }
         wait(&mut service);
@@ -138,7 +138,7 @@ fn start_links(config: &Config, setup: LinkSetup) -> anyhow::Result<(Links, Rece
         listener,
         secret,
         own: setup.own,
-        standing: setup.standing,
+        membership: setup.membership,
         seeds: setup.seeds,
         on_event,
     };

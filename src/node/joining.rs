@@ -33,7 +33,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 pub struct Joining {
     config: Config,
     shard_count: u16,
-    ledger: RaftStorage,
+    storage: RaftStorage,
     /// What the node had as a lone one. A cluster that it founds begins with this.
     lone: Catalog,
     own: Status,
@@ -65,15 +65,15 @@ impl Joining {
         let mut random = Rng::with_seed(boot.seed);
         let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
         let has_data = !records.is_empty() && !metadata::is_member(records);
-        let mut ledger = if metadata::is_member(records) {
+        let mut storage = if metadata::is_member(records) {
             RaftStorage::load(journal, records)
                 .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
         } else {
             lone = lone.load(records)?;
             RaftStorage::blank(journal, new_identity(boot.shard_count, None, &mut random))
         };
-        if let Some(banishment) = ledger.identity().banishment {
-            return Err(banishment.into());
+        if let Some(expulsion) = storage.identity().expulsion {
+            return Err(expulsion.into());
         }
         if let Some(log) = &boot.emptied_log {
             bail!(
@@ -84,17 +84,17 @@ impl Joining {
         }
         // A directory that only ever waited to be admitted is as good as an empty one. If it went on
         // naming that cluster, it would draw other empty nodes into one that may no longer exist.
-        let is_empty = ledger.is_blank() && ledger.predecessor().is_none();
-        if is_empty && ledger.identity().cluster.is_some() {
-            ledger.edit_identity(|identity| identity.cluster = None);
+        let is_empty = storage.is_blank() && storage.predecessor().is_none();
+        if is_empty && storage.identity().cluster.is_some() {
+            storage.edit_identity(|identity| identity.cluster = None);
         }
         // Others may count on its id from the first greeting on. A lone node's records stay until
         // it founds a cluster.
         if !has_data {
-            ledger.save()?;
+            storage.save()?;
         }
 
-        let identity = ledger.identity().clone();
+        let identity = storage.identity().clone();
         let run = Incarnation {
             epoch: boot.epoch,
             nonce: random.u64(..),
@@ -105,19 +105,19 @@ impl Joining {
             run,
             cluster: identity.cluster,
             has_data,
-            vitals: None,
-            progress: KnownProgress::at_start(identity.id, run, ledger.saved_position()),
+            stats: None,
+            progress: KnownProgress::at_start(identity.id, run, storage.saved_position()),
         };
         let configured = config.clustering.members.iter();
         let mut seeds: Vec<Name> = configured.map(|name| name.to_string().into()).collect();
-        seeds.extend(identity.sponsor.clone());
+        seeds.extend(identity.seed_node.clone());
         let (handle, publisher) =
             CatalogHandle::new(Catalog::new(boot.epoch, 1, Defaults::default()));
         let (links, events) = start_links(LinkSetup {
             own: own.clone(),
-            standing: MembershipView {
+            membership: MembershipView {
                 cluster: own.cluster,
-                superseded: ledger.superseded(),
+                superseded: storage.superseded(),
                 ..MembershipView::default()
             },
             seeds: seeds.clone(),
@@ -127,10 +127,12 @@ impl Joining {
         let joining = Self {
             config: config.clone(),
             shard_count: boot.shard_count,
-            ledger,
+            storage,
             lone,
             own,
-            listed: identity.sponsor.map_or(seeds, |sponsor| vec![sponsor]),
+            listed: identity
+                .seed_node
+                .map_or(seeds, |seed_node| vec![seed_node]),
             peers: Arc::default(),
             output: CatalogOutput::new(links, publisher, now),
             events,
@@ -177,11 +179,11 @@ impl Joining {
                  start this node with an empty data directory, or without the list of nodes"
             ),
             Step::Join(cluster) => self
-                .ledger
+                .storage
                 .edit_identity(|identity| identity.cluster = Some(cluster)),
             Step::Found => self.found()?,
         }
-        self.ledger.save()?;
+        self.storage.save()?;
         Ok(Poll::Ready(()))
     }
 
@@ -194,13 +196,13 @@ impl Joining {
         let founders = self.peers.iter().chain([&self.own]);
         let roster = Members::new(founders.map(|node| (node.id, node.name.clone())));
         tracing::info!("founding a cluster");
-        self.ledger
+        self.storage
             .found(ClusterId(self.random.u64(..)), &self.lone, roster)
     }
 
     pub fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
         let mut group = MetadataRaft::new(
-            self.ledger,
+            self.storage,
             self.own.run,
             self.shard_count,
             self.random.u64(..),
@@ -256,12 +258,12 @@ pub fn explain(error: anyhow::Error) -> anyhow::Error {
     anyhow!("this node can no longer be a member: {why}. {remedy}")
 }
 
-pub fn new_identity(shard_count: u16, sponsor: Option<Name>, random: &mut Rng) -> Identity {
+pub fn new_identity(shard_count: u16, seed_node: Option<Name>, random: &mut Rng) -> Identity {
     Identity {
         id: metadata::new_node_id(random),
         cluster: None,
         shard_count,
-        sponsor,
-        banishment: None,
+        seed_node,
+        expulsion: None,
     }
 }

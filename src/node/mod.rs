@@ -61,7 +61,7 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     let (acceptors, http) = (bind(&config)?, management::Sockets::bind(&config)?);
 
     let resources = ResourceMonitor::new(&config.alarms, data_dir.path());
-    let mut broker = NodeState::new(
+    let mut node_state = NodeState::new(
         config,
         Arc::new(crate::base::SystemClock),
         catalog.handle.clone(),
@@ -69,44 +69,44 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
         shard_count,
         data_dir.log_count(),
     );
-    broker.cluster = catalog.cluster.clone();
-    let broker = Arc::new(broker);
-    let shards = Shards::start(&broker, &data_dir, &cpus)?;
-    data_dir.mark_logs_begun(broker.cluster.is_some())?;
-    let progress = match broker.cluster.clone() {
+    node_state.cluster = catalog.cluster.clone();
+    let node_state = Arc::new(node_state);
+    let shards = Shards::start(&node_state, &data_dir, &cpus)?;
+    data_dir.mark_logs_begun(node_state.cluster.is_some())?;
+    let progress = match node_state.cluster.clone() {
         Some(cluster) => Some(ProgressThreads::start(
             cluster,
-            broker.log_meters.to_vec(),
+            node_state.log_metrics.to_vec(),
             &data_dir,
         )?),
         None => None,
     };
-    catalog.serve(broker.clone());
-    watch_resources(broker.clone())?;
+    catalog.serve(node_state.clone());
+    watch_resources(node_state.clone())?;
 
     let listeners = acceptors
         .iter()
         .map(|each| each.listener.clone())
         .chain(http.listeners());
-    for listener in broker.listeners.get_or_init(|| listeners.collect()) {
+    for listener in node_state.listeners.get_or_init(|| listeners.collect()) {
         tracing::info!(protocol = %listener.protocol, address = %listener.address, "listening");
     }
     acceptors
         .into_iter()
-        .try_for_each(|acceptor| acceptor.spawn(broker.clone()))?;
-    let management = http.serve(broker.clone())?;
+        .try_for_each(|acceptor| acceptor.spawn(node_state.clone()))?;
+    let management = http.serve(node_state.clone())?;
     tracing::info!("ready");
     notify(NotifyState::Ready);
 
     for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
-        reload_certificates(&broker);
+        reload_certificates(&node_state);
     }
 
     tracing::info!("stopping");
-    if broker
+    if node_state
         .cluster
         .as_ref()
-        .is_none_or(|cluster| cluster.sponsor().is_none())
+        .is_none_or(|cluster| cluster.seed_node().is_none())
     {
         notify(NotifyState::Stopping);
     }
@@ -119,12 +119,12 @@ pub fn serve(config: Config) -> anyhow::Result<()> {
     }
     data_dir.mark_clean_stop()?;
     tracing::info!("stopped");
-    match broker
+    match node_state
         .cluster
         .as_ref()
-        .and_then(|cluster| cluster.sponsor())
+        .and_then(|cluster| cluster.seed_node())
     {
-        Some(sponsor) => start_over::start_over(&data_dir, sponsor),
+        Some(seed_node) => start_over::start_over(&data_dir, seed_node),
         None => Ok(()),
     }
 }
@@ -156,9 +156,9 @@ fn bind(config: &Config) -> anyhow::Result<Vec<Acceptor>> {
         .collect()
 }
 
-fn watch_resources(broker: Arc<NodeState>) -> std::io::Result<()> {
-    broker.check_resources();
-    let measured = broker.clone();
+fn watch_resources(node_state: Arc<NodeState>) -> std::io::Result<()> {
+    node_state.check_resources();
+    let measured = node_state.clone();
     let measure = move || {
         loop {
             thread::sleep(WATCH_INTERVAL);
@@ -171,7 +171,7 @@ fn watch_resources(broker: Arc<NodeState>) -> std::io::Result<()> {
     let watch = move || {
         loop {
             thread::sleep(WATCH_INTERVAL);
-            broker.check_resources();
+            node_state.check_resources();
         }
     };
     thread::Builder::new()
@@ -180,8 +180,8 @@ fn watch_resources(broker: Arc<NodeState>) -> std::io::Result<()> {
         .map(drop)
 }
 
-fn reload_certificates(broker: &NodeState) {
-    for listener in broker.listeners.get().into_iter().flatten() {
+fn reload_certificates(node_state: &NodeState) {
+    for listener in node_state.listeners.get().into_iter().flatten() {
         let (protocol, address) = (listener.protocol, listener.address);
         match listener.certificates.as_ref().map(Certificates::reload) {
             Some(Ok(())) => tracing::info!(%protocol, %address, "reloaded the certificates"),

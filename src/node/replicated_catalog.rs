@@ -34,7 +34,7 @@ pub struct ReplicatedCatalog {
     config: Config,
     stage: Stage,
     /// What the links were last told.
-    standing: MembershipView,
+    membership: MembershipView,
     tick_at: SteadyTime,
     /// The start-up has moved on, so the next step should not wait for a tick.
     has_work: bool,
@@ -83,13 +83,13 @@ impl ReplicatedCatalog {
             events,
             config,
             stage: Stage::Announcing(BootCommand::new(started)),
-            standing: MembershipView::default(),
+            membership: MembershipView::default(),
             tick_at: SteadyTime(0),
             has_work: true,
             import_retries: IMPORT_RETRIES,
             reminder,
         };
-        member.share_standing();
+        member.share_membership();
         member
     }
 
@@ -117,8 +117,8 @@ impl ReplicatedCatalog {
         }
     }
 
-    pub fn serve(&mut self, broker: Arc<NodeState>) {
-        self.output.serve(broker);
+    pub fn serve(&mut self, node_state: Arc<NodeState>) {
+        self.output.serve(node_state);
         self.stage = Stage::Serving { has_lease: true };
     }
 
@@ -148,7 +148,7 @@ impl ReplicatedCatalog {
                 }
                 // A member that this cluster has done away with cannot end it.
                 Event::Expelled(Expulsion::Superseded { by })
-                    if self.standing.retired.contains(&by) =>
+                    if self.membership.retired.contains(&by) =>
                 {
                     if self.reminder.take_if_due(now) {
                         tracing::warn!(
@@ -157,11 +157,11 @@ impl ReplicatedCatalog {
                         );
                     }
                 }
-                Event::Expelled(banishment) => return Err(self.group.expel(banishment)),
+                Event::Expelled(expulsion) => return Err(self.group.expel(expulsion)),
             }
         }
         self.group.advance(now, &mut self.output)?;
-        self.share_standing();
+        self.share_membership();
         self.advance_stage(now)
     }
 
@@ -255,18 +255,18 @@ impl ReplicatedCatalog {
         );
     }
 
-    fn share_standing(&mut self) {
+    fn share_membership(&mut self) {
         self.output
             .links
             .progress()
             .set_journal(self.group.saved_position());
-        let standing = self.group.membership();
-        if standing != self.standing {
-            if standing.members != self.standing.members {
-                tracing::info!(members = %standing.members.join(","), "the cluster has these members");
+        let membership = self.group.membership();
+        if membership != self.membership {
+            if membership.members != self.membership.members {
+                tracing::info!(members = %membership.members.join(","), "the cluster has these members");
             }
-            self.output.links.set_membership(standing.clone());
-            self.standing = standing;
+            self.output.links.set_membership(membership.clone());
+            self.membership = membership;
         }
     }
 }

@@ -12,23 +12,24 @@ use crate::storage::DataDir;
 const GRACE: Duration = Duration::from_secs(2);
 
 pub struct Shards {
-    broker: Arc<NodeState>,
+    node_state: Arc<NodeState>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
     pub fn start(
-        broker: &Arc<NodeState>,
+        node_state: &Arc<NodeState>,
         data_dir: &Arc<DataDir>,
         cpus: &[usize],
     ) -> anyhow::Result<Self> {
         let (report, reports) = mpsc::channel();
-        let (mut threads, shard_count) = (Vec::new(), usize::from(broker.inboxes.shard_count()));
+        let (mut threads, shard_count) =
+            (Vec::new(), usize::from(node_state.inboxes.shard_count()));
         let busy_poll = if shard_count > cpus.len() {
             Duration::ZERO
         } else {
-            broker.config.busy_poll
+            node_state.config.busy_poll
         };
         // A queue is on the same shard of every node, so nodes that share a machine must not pin their shards alike.
         let stride = if shard_count < cpus.len() {
@@ -36,19 +37,19 @@ impl Shards {
         } else {
             1
         };
-        let first_cpu = broker.config.clustering.node_name.port_offset() * stride % cpus.len();
-        for (id, &cpu) in broker
+        let first_cpu = node_state.config.clustering.node_name.port_offset() * stride % cpus.len();
+        for (id, &cpu) in node_state
             .inboxes
             .shards()
             .zip(cpus.iter().cycle().skip(first_cpu))
         {
-            let broker = broker.clone();
-            let setup = LogSetup::of(data_dir, broker.config.scrub);
+            let node_state = node_state.clone();
+            let setup = LogSetup::of(data_dir, node_state.config.scrub);
             let report = report.clone();
             let serve = move || {
                 let name = format!("shard-{}", id.0);
                 let result = runtime::run_pinned(&name, cpu, busy_poll, async {
-                    let shard = Shard::open(id, broker, &setup, Uring::default()).await?;
+                    let shard = Shard::open(id, node_state, &setup, Uring::default()).await?;
                     _ = report.send(Ok(()));
                     if let Err(error) = shard.run().await {
                         // Nobody knows what the disk holds now. A restart finds out.
@@ -72,7 +73,7 @@ impl Shards {
             .take(threads.len())
             .collect::<anyhow::Result<()>>()?;
         Ok(Self {
-            broker: broker.clone(),
+            node_state: node_state.clone(),
             threads,
         })
     }
@@ -80,7 +81,7 @@ impl Shards {
     /// Closes every connection, and waits until the dead letters in transit have arrived.
     pub fn quiesce(&self) {
         let (waiter, answers) = mpsc::channel();
-        self.broker
+        self.node_state
             .inboxes
             .broadcast(|| ShardMessage::Quiesce(waiter.clone()));
         let deadline = Instant::now() + GRACE;
@@ -91,7 +92,7 @@ impl Shards {
 
     /// Returns once every log is flushed.
     pub fn stop(self) {
-        self.broker.inboxes.broadcast(|| ShardMessage::Stop);
+        self.node_state.inboxes.broadcast(|| ShardMessage::Stop);
         self.threads
             .into_iter()
             .for_each(|thread| thread.join().expect("a panic ends the process"));

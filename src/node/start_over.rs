@@ -11,7 +11,7 @@ use crate::cluster::metadata::RaftStorage;
 use crate::storage::{DataDir, Journal};
 
 /// Makes a stopped node blank, and runs it again in this process, to join the cluster of `sponsor`.
-pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
+pub fn start_over(data_dir: &DataDir, seed_node: &Name) -> anyhow::Result<()> {
     data_dir.mark_logs_begun(false)?;
     // The logs still have traces of deleted queues, whose ids the other cluster may give to new ones.
     for path in (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log))) {
@@ -19,9 +19,9 @@ pub fn start_over(data_dir: &DataDir, sponsor: &Name) -> anyhow::Result<()> {
         fs::File::open(path)?.sync_all()?;
     }
     let mut random = fastrand::Rng::with_seed(getrandom::u64()?);
-    let identity = new_identity(data_dir.log_count(), Some(sponsor.clone()), &mut random);
+    let identity = new_identity(data_dir.log_count(), Some(seed_node.clone()), &mut random);
     RaftStorage::blank(Journal::open(data_dir)?.0, identity).save()?;
-    tracing::info!(node = %sponsor, "starting again, to join another node's cluster");
+    tracing::info!(node = %seed_node, "starting again, to join another node's cluster");
     Err(process::Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))
         .exec())

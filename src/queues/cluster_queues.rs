@@ -35,11 +35,11 @@ const ALLOWANCE_PERIOD: Duration = Duration::from_millis(100);
 pub struct ClusterQueues<D: Disk> {
     log: LogId,
     all: BTreeMap<QueueId, Box<ClusteredQueue>>,
-    touched: Vec<QueueId>,
+    dirty: Vec<QueueId>,
     /// Those that wait for a sync or for the disk to catch up, and how the store stood when they were last woken.
     disk_waiters: (BTreeSet<QueueId>, (Lsn, bool)),
     timers: Timers<QueueId>,
-    joins: PendingPublishes,
+    pending_publishes: PendingPublishes,
     guests: RemoteConsumerShard,
     /// Where the numbers of this boot start.
     first_seq: Seq,
@@ -51,7 +51,7 @@ pub struct ClusterQueues<D: Disk> {
 /// What the replicas of one log share.
 struct ReplicaResources<D: Disk> {
     store: Store<D>,
-    network: PeerOutbox,
+    peers: PeerOutbox,
     random: fastrand::Rng,
     limits: ReplicaLimits,
     held_bytes: usize,
@@ -69,19 +69,19 @@ impl<D: Disk> ClusterQueues<D> {
         limits: ReplicaLimits,
         seed: u64,
     ) -> Self {
-        let (network, random) = (PeerOutbox::new(me), fastrand::Rng::with_seed(seed));
+        let (peers, random) = (PeerOutbox::new(me), fastrand::Rng::with_seed(seed));
         Self {
             log,
             all: BTreeMap::new(),
-            touched: Vec::new(),
+            dirty: Vec::new(),
             disk_waiters: Default::default(),
             timers: Timers::default(),
-            joins: PendingPublishes::default(),
+            pending_publishes: PendingPublishes::default(),
             guests,
             first_seq,
             common: ReplicaResources {
                 store,
-                network,
+                peers,
                 random,
                 limits,
                 held_bytes: 0,
@@ -97,16 +97,20 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     pub fn check_invariants(&self) {
-        let held_bytes: usize = self.all.values().map(|site| site.held_bytes).sum();
+        let held_bytes: usize = self
+            .all
+            .values()
+            .map(|clustered_queue| clustered_queue.held_bytes)
+            .sum();
         assert_eq!(
             self.common.held_bytes, held_bytes,
             "the replicas' memory is miscounted"
         );
-        for site in self.all.values() {
-            if let Some(relay) = &site.relay {
-                relay.check_invariants();
+        for clustered_queue in self.all.values() {
+            if let Some(proxy) = &clustered_queue.proxy {
+                proxy.check_invariants();
             }
-            if let Some(group) = &site.group {
+            if let Some(group) = &clustered_queue.group {
                 group.check_invariants();
             }
         }
@@ -124,25 +128,25 @@ impl<D: Disk> ClusterQueues<D> {
         now: Now,
     ) -> bool {
         let id = def.queue.id;
-        let relay = |home| Some(QueueProxy::new(id, home, self.first_seq.0, now.steady));
-        let (relay, group) = match &def.placement {
+        let proxy = |home| Some(QueueProxy::new(id, home, self.first_seq.0, now.steady));
+        let (proxy, group) = match &def.placement {
             Placement::Local => return true,
             // A deleted classic queue drains at its home, and no other node has anything to ask it.
             Placement::Home(home) if def.settings.deleted_at.is_some() => {
-                return *home == self.common.network.me();
+                return *home == self.common.peers.me();
             }
-            Placement::Home(home) if *home == self.common.network.me() => (None, None),
-            Placement::Home(home) => (relay(Some(*home)), None),
+            Placement::Home(home) if *home == self.common.peers.me() => (None, None),
+            Placement::Home(home) => (proxy(Some(*home)), None),
             Placement::Replicas { initial, .. } => {
                 let loader = Loader::new(id, &found(log_id(id)), self.first_seq);
                 (
-                    relay(None),
+                    proxy(None),
                     Some(QuorumQueue::new(initial.clone(), loader, found(id))),
                 )
             }
         };
-        let (is_resident, sessions, timer) = (
-            relay.is_none(),
+        let (is_local_queue, sessions, timer) = (
+            proxy.is_none(),
             ProxySessions::new(id, self.guests),
             TimerHandle::default(),
         );
@@ -150,43 +154,43 @@ impl<D: Disk> ClusterQueues<D> {
             id,
             ClusteredQueue {
                 def,
-                relay,
+                proxy,
                 sessions,
                 group,
-                is_touched: false,
+                is_dirty: false,
                 timer,
                 held_bytes: 0,
             }
             .into(),
         );
         self.mark_dirty(id);
-        is_resident
+        is_local_queue
     }
 
     pub fn change(&mut self, def: &Arc<QueueDef>, now: Now) {
-        let Some(site) = mark_dirty(&mut self.all, &mut self.touched, def.queue.id) else {
+        let Some(clustered_queue) = mark_dirty(&mut self.all, &mut self.dirty, def.queue.id) else {
             return;
         };
         let generation = def.placement.generation();
-        if generation.number != site.def.placement.generation().number {
+        if generation.number != clustered_queue.def.placement.generation().number {
             tracing::warn!(
                 vhost = ?def.vhost,
                 queue = ?def.name,
                 generation = generation.number,
-                is_founder = generation.founder == Some(self.common.network.me()),
+                is_founder = generation.founder == Some(self.common.peers.me()),
                 "a quorum queue that had lost its majority starts again from one replica"
             );
         }
-        site.def = def.clone();
+        clustered_queue.def = def.clone();
         let Some(QuorumQueue {
             replica: Some(replica),
             leader,
             ..
-        }) = &mut site.group
+        }) = &mut clustered_queue.group
         else {
             return;
         };
-        replica.wake(&mut self.common.around(def, now));
+        replica.wake(&mut self.common.cx(def, now));
         if let Some(leader) = leader {
             leader.reconfigure(def, now);
         }
@@ -199,38 +203,38 @@ impl<D: Disk> ClusterQueues<D> {
         }
         self.change(def, now);
         // The relay keeps its session, by which this node knows the group's leader and voters.
-        if let Some(site) = self.all.get_mut(&def.queue.id)
-            && let Some(relay) = &mut site.relay
+        if let Some(clustered_queue) = self.all.get_mut(&def.queue.id)
+            && let Some(proxy) = &mut clustered_queue.proxy
         {
             let mut out = ProxyContext {
-                peers: &mut self.common.network,
+                peers: &mut self.common.peers,
                 outbox,
-                pending_publishes: &mut self.joins,
+                pending_publishes: &mut self.pending_publishes,
                 now: now.steady,
             };
-            relay.close(&def.meters, &mut out);
+            proxy.close(&def.metrics, &mut out);
         }
     }
 
     pub fn remove(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
-        let Some(mut site) = self.all.remove(&id) else {
+        let Some(mut clustered_queue) = self.all.remove(&id) else {
             return;
         };
-        self.timers.cancel(id, &mut site.timer);
-        self.common.held_bytes -= site.held_bytes;
-        if let Some(relay) = &mut site.relay {
-            let network = &mut self.common.network;
-            relay.close(
-                &site.def.meters,
+        self.timers.cancel(id, &mut clustered_queue.timer);
+        self.common.held_bytes -= clustered_queue.held_bytes;
+        if let Some(proxy) = &mut clustered_queue.proxy {
+            let peers = &mut self.common.peers;
+            proxy.close(
+                &clustered_queue.def.metrics,
                 &mut ProxyContext {
-                    peers: network,
+                    peers,
                     outbox,
-                    pending_publishes: &mut self.joins,
+                    pending_publishes: &mut self.pending_publishes,
                     now: now.steady,
                 },
             );
         }
-        if site.group.is_some() {
+        if clustered_queue.group.is_some() {
             [id, log_id(id)]
                 .into_iter()
                 .for_each(|id| self.common.store.drop_queue(id));
@@ -240,17 +244,23 @@ impl<D: Disk> ClusterQueues<D> {
     /// Notes a target of the publish at hand that is not a resident of the log.
     #[inline]
     pub fn add_target(&mut self, id: QueueId) {
-        let site = self.all.get(&id);
-        if site.is_some_and(|site| site.def.settings.deleted_at.is_none()) {
+        let clustered_queue = self.all.get(&id);
+        if clustered_queue
+            .is_some_and(|clustered_queue| clustered_queue.def.settings.deleted_at.is_none())
+        {
             self.targets.push(id);
         }
     }
 
     /// Whether a publish for a queue would be sent on at once, and not wait here in memory.
-    pub fn can_relay_now(&self, id: QueueId) -> bool {
-        self.all.get(&id).is_some_and(|site| {
-            let has_session = site.relay.as_ref().and_then(QueueProxy::server).is_some();
-            has_session && site.def.settings.deleted_at.is_none()
+    pub fn can_proxy_now(&self, id: QueueId) -> bool {
+        self.all.get(&id).is_some_and(|clustered_queue| {
+            let has_session = clustered_queue
+                .proxy
+                .as_ref()
+                .and_then(QueueProxy::server)
+                .is_some();
+            has_session && clustered_queue.def.settings.deleted_at.is_none()
         })
     }
 
@@ -259,7 +269,7 @@ impl<D: Disk> ClusterQueues<D> {
     #[inline]
     pub fn publish(
         &mut self,
-        join: PendingPublish,
+        pending: PendingPublish,
         meta: Meta,
         message: &[u8],
         now: Now,
@@ -267,30 +277,32 @@ impl<D: Disk> ClusterQueues<D> {
         if self.targets.is_empty() {
             return None;
         }
-        let is_forwarded = join.from.connection.serial == DeadLetterPublisher::SERIAL;
-        let (join, advanced_bytes) = self.joins.open(join, self.targets.len() as u32);
+        let is_forwarded = pending.from.connection.serial == DeadLetterPublisher::SERIAL;
+        let (pending, advanced_bytes) = self
+            .pending_publishes
+            .open(pending, self.targets.len() as u32);
         let message = Bytes::copy_from_slice(message);
         for id in self.targets.drain(..) {
             let Some(ClusteredQueue {
                 def,
-                relay: Some(relay),
+                proxy: Some(proxy),
                 ..
-            }) = mark_dirty(&mut self.all, &mut self.touched, id)
+            }) = mark_dirty(&mut self.all, &mut self.dirty, id)
             else {
                 unreachable!("a queue that is no resident is relayed");
             };
             let takes_refusal = is_forwarded && def.settings.overflow == Overflow::RejectPublishDlx;
             let publish = ProxiedPublish {
-                pending: join,
+                pending,
                 meta,
                 message: message.clone(),
                 takes_refusal,
             };
-            relay.publish(
+            proxy.publish(
                 publish,
                 now.steady,
-                &mut self.common.network,
-                &mut self.joins,
+                &mut self.common.peers,
+                &mut self.pending_publishes,
             );
         }
         Some(advanced_bytes)
@@ -299,68 +311,62 @@ impl<D: Disk> ClusterQueues<D> {
     /// Returns whether the queue has a relay to take the request.
     #[inline]
     pub fn handle_request(&mut self, from: ConsumerAddress, id: QueueId, op: QueueRequest) -> bool {
-        let relay = mark_dirty(&mut self.all, &mut self.touched, id)
-            .filter(|site| site.def.settings.deleted_at.is_none())
-            .and_then(|site| site.relay.as_mut());
-        relay
-            .map(|relay| relay.handle_request(from, op, &mut self.common.network))
+        let proxy = mark_dirty(&mut self.all, &mut self.dirty, id)
+            .filter(|clustered_queue| clustered_queue.def.settings.deleted_at.is_none())
+            .and_then(|clustered_queue| clustered_queue.proxy.as_mut());
+        proxy
+            .map(|proxy| proxy.handle_request(from, op, &mut self.common.peers))
             .is_some()
     }
 
-    pub fn handle_parcel(
-        &mut self,
-        from: NodeId,
-        parcel: PeerBatch,
-        now: Now,
-        outbox: &mut Outbox,
-    ) {
-        if let Some(site) = mark_dirty(&mut self.all, &mut self.touched, parcel.queue) {
-            let def = site.def.clone();
-            site.handle_peer_batch(
+    pub fn handle_batch(&mut self, from: NodeId, batch: PeerBatch, now: Now, outbox: &mut Outbox) {
+        if let Some(clustered_queue) = mark_dirty(&mut self.all, &mut self.dirty, batch.queue) {
+            let def = clustered_queue.def.clone();
+            clustered_queue.handle_peer_batch(
                 from,
-                &parcel.bytes.into(),
-                &mut self.common.around(&def, now),
-                (outbox, &mut self.joins),
+                &batch.bytes.into(),
+                &mut self.common.cx(&def, now),
+                (outbox, &mut self.pending_publishes),
             );
         }
     }
 
     pub fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Now, outbox: &mut Outbox) {
-        self.common.network.set_reachable(node, is_up);
-        for (&id, site) in &mut self.all {
-            let def = site.def.clone();
-            site.handle_peer(
+        self.common.peers.set_reachable(node, is_up);
+        for (&id, clustered_queue) in &mut self.all {
+            let def = clustered_queue.def.clone();
+            clustered_queue.handle_peer(
                 (node, is_up),
-                &mut self.common.around(&def, now),
-                (outbox, &mut self.joins),
+                &mut self.common.cx(&def, now),
+                (outbox, &mut self.pending_publishes),
             );
-            self.touched
-                .extend((!mem::replace(&mut site.is_touched, true)).then_some(id));
+            self.dirty
+                .extend((!mem::replace(&mut clustered_queue.is_dirty, true)).then_some(id));
         }
     }
 
     pub fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
-        self.common.network.set_retired(retired);
+        self.common.peers.set_retired(retired);
     }
 
     pub fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(group) = self
             .mark_dirty(notice.source.id)
-            .and_then(|site| site.group.as_mut())
+            .and_then(|clustered_queue| clustered_queue.group.as_mut())
         {
             group.handle_notice(notice, now);
         }
     }
 
     /// Passes the lead of a queue to `heir`, or without one, away from this node.
-    pub fn transfer_leadership(&mut self, id: QueueId, heir: Option<NodeId>, now: Now) {
+    pub fn transfer_leadership(&mut self, id: QueueId, transferee: Option<NodeId>, now: Now) {
         if let Some(ClusteredQueue {
             def,
             group: Some(group),
             ..
-        }) = mark_dirty(&mut self.all, &mut self.touched, id)
+        }) = mark_dirty(&mut self.all, &mut self.dirty, id)
         {
-            group.transfer_leadership(heir, &mut self.common.around(def, now));
+            group.transfer_leadership(transferee, &mut self.common.cx(def, now));
         }
     }
 
@@ -368,7 +374,7 @@ impl<D: Disk> ClusterQueues<D> {
         let led: Vec<_> = self
             .all
             .iter()
-            .filter(|(_, site)| site.is_serving())
+            .filter(|(_, clustered_queue)| clustered_queue.is_serving())
             .map(|(&id, _)| id)
             .collect();
         led.into_iter()
@@ -381,9 +387,9 @@ impl<D: Disk> ClusterQueues<D> {
             let Some(id) = self.timers.due(now) else {
                 break;
             };
-            let site = mark_dirty(&mut self.all, &mut self.touched, id)
+            let clustered_queue = mark_dirty(&mut self.all, &mut self.dirty, id)
                 .expect("a deleted queue has no deadline");
-            self.timers.cancel(id, &mut site.timer);
+            self.timers.cancel(id, &mut clustered_queue.timer);
         }
         loaded
             .iter()
@@ -393,7 +399,7 @@ impl<D: Disk> ClusterQueues<D> {
     /// Has the next flush look at a site, if the queue has one.
     #[inline]
     pub fn mark_dirty(&mut self, id: QueueId) -> Option<&mut ClusteredQueue> {
-        mark_dirty(&mut self.all, &mut self.touched, id)
+        mark_dirty(&mut self.all, &mut self.dirty, id)
     }
 
     /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
@@ -417,46 +423,46 @@ impl<D: Disk> ClusterQueues<D> {
                 now.steady + ALLOWANCE_PERIOD,
             );
         }
-        for id in &self.touched {
-            let Some(site) = self.all.get_mut(id) else {
+        for id in &self.dirty {
+            let Some(clustered_queue) = self.all.get_mut(id) else {
                 continue;
             };
-            let def = site.def.clone();
-            site.advance(
-                &mut self.common.around(&def, now),
-                &mut self.joins,
+            let def = clustered_queue.def.clone();
+            clustered_queue.advance(
+                &mut self.common.cx(&def, now),
+                &mut self.pending_publishes,
                 services,
             );
         }
         for PendingPublish {
             from,
-            publish_seq: receipt,
+            publish_seq,
             cost_bytes,
             accepted,
             needs_sync,
             is_target_unreachable: is_stranded,
-        } in self.joins.take_finished()
+        } in self.pending_publishes.take_finished()
         {
-            if let Some(receipt) = receipt
+            if let Some(publish_seq) = publish_seq
                 .filter(|_| is_stranded && from.connection.serial == DeadLetterPublisher::SERIAL)
             {
                 services.context.outbox.send_event(
                     from,
                     Event::TargetUnreachable {
-                        receipt: receipt.get(),
+                        publish_seq: publish_seq.get(),
                     },
                 );
             }
-            receipt.into_iter().for_each(|receipt| {
+            publish_seq.into_iter().for_each(|publish_seq| {
                 services
-                    .answers
-                    .confirm(from, receipt.get(), accepted, needs_sync)
+                    .confirms
+                    .confirm(from, publish_seq.get(), accepted, needs_sync)
             });
             if needs_sync {
-                services.answers.return_credit(from.connection, cost_bytes);
+                services.confirms.return_credit(from.connection, cost_bytes);
             } else {
                 services
-                    .answers
+                    .confirms
                     .return_transient_credit(from.connection, cost_bytes, || None);
             }
         }
@@ -464,56 +470,66 @@ impl<D: Disk> ClusterQueues<D> {
 
     /// The second half: all that the log's queues have told guests goes to their relays.
     pub fn flush(&mut self, now: Now, outbox: &mut Outbox) {
-        let network = &mut self.common.network;
+        let peers = &mut self.common.peers;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
             for (to, event, payload) in events.with_payloads() {
-                if let Some(site) = mark_dirty(
+                if let Some(clustered_queue) = mark_dirty(
                     &mut self.all,
-                    &mut self.touched,
+                    &mut self.dirty,
                     QueueId(to.connection.serial),
                 ) {
-                    site.sessions.send_event(to, event, payload, network);
+                    clustered_queue
+                        .sessions
+                        .send_event(to, event, payload, peers);
                 }
             }
             outbox.recycle_events(events);
         }
         let is_congested = self.disk_waiters.1.1;
-        for id in self.touched.drain(..) {
-            let Some(site) = self.all.get_mut(&id) else {
+        for id in self.dirty.drain(..) {
+            let Some(clustered_queue) = self.all.get_mut(&id) else {
                 continue;
             };
-            site.is_touched = false;
-            if site.is_serving() {
+            clustered_queue.is_dirty = false;
+            if clustered_queue.is_serving() {
                 // A verdict is another node's credit. A classic queue that its consumers keep short
                 // adds little to what waits for the disk, so its publishers need not wait.
                 let must_wait = is_congested
-                    && (site.group.is_some()
-                        || has_backlog(&site.def)
+                    && (clustered_queue.group.is_some()
+                        || has_backlog(&clustered_queue.def)
                         || self.common.store.transient_room() == TransientRoom::Exhausted);
-                site.sessions
-                    .flush(&site.def.meters, must_wait, now.steady, network);
+                clustered_queue.sessions.flush(
+                    &clustered_queue.def.metrics,
+                    must_wait,
+                    now.steady,
+                    peers,
+                );
             }
-            let replica = site.group.as_ref().and_then(|group| group.replica.as_ref());
-            if site.sessions.withholds_confirms()
+            let replica = clustered_queue
+                .group
+                .as_ref()
+                .and_then(|group| group.replica.as_ref());
+            if clustered_queue.sessions.withholds_confirms()
                 || replica.is_some_and(|replica| replica.awaits_disk())
             {
                 self.disk_waiters.0.insert(id);
             }
             let held_bytes = replica.map_or(0, |replica| replica.held_bytes());
             self.common.held_bytes = self.common.held_bytes + held_bytes
-                - mem::replace(&mut site.held_bytes, held_bytes);
-            let timeout = site.next_timeout(network);
-            self.timers.schedule(id, &mut site.timer, timeout);
+                - mem::replace(&mut clustered_queue.held_bytes, held_bytes);
+            let timeout = clustered_queue.next_timeout(peers);
+            self.timers
+                .schedule(id, &mut clustered_queue.timer, timeout);
         }
     }
 
-    pub fn take_parcels(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
-        self.common.network.take_batches()
+    pub fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
+        self.common.peers.take_batches()
     }
 }
 
 impl<D: Disk> ReplicaResources<D> {
-    fn around<'a>(&'a mut self, def: &'a QueueDef, now: Now) -> ReplicaContext<'a, D> {
+    fn cx<'a>(&'a mut self, def: &'a QueueDef, now: Now) -> ReplicaContext<'a, D> {
         let wanted = match &def.placement {
             Placement::Local => &[],
             Placement::Home(home) => std::slice::from_ref(home),
@@ -521,7 +537,7 @@ impl<D: Disk> ReplicaResources<D> {
         };
         let Self {
             store,
-            network,
+            peers,
             random,
             allowance_bytes,
             held_bytes,
@@ -530,7 +546,7 @@ impl<D: Disk> ReplicaResources<D> {
         } = self;
         ReplicaContext {
             store,
-            peers: network,
+            peers,
             wanted,
             generation: def.placement.generation(),
             now,
@@ -545,12 +561,12 @@ impl<D: Disk> ReplicaResources<D> {
 #[inline]
 fn mark_dirty<'a>(
     all: &'a mut BTreeMap<QueueId, Box<ClusteredQueue>>,
-    touched: &mut Vec<QueueId>,
+    dirty: &mut Vec<QueueId>,
     id: QueueId,
 ) -> Option<&'a mut ClusteredQueue> {
-    let site = all.get_mut(&id)?;
-    if !mem::replace(&mut site.is_touched, true) {
-        touched.push(id);
+    let clustered_queue = all.get_mut(&id)?;
+    if !mem::replace(&mut clustered_queue.is_dirty, true) {
+        dirty.push(id);
     }
-    Some(site)
+    Some(clustered_queue)
 }

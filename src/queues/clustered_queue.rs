@@ -17,11 +17,11 @@ use crate::runtime::disk::Disk;
 pub struct ClusteredQueue {
     pub def: Arc<QueueDef>,
     /// `None` at a classic queue's home, where clients reach the queue as on a lone node.
-    pub relay: Option<QueueProxy>,
+    pub proxy: Option<QueueProxy>,
     pub sessions: ProxySessions,
     /// `None` for a classic queue.
     pub group: Option<QuorumQueue>,
-    pub is_touched: bool,
+    pub is_dirty: bool,
     pub timer: TimerHandle,
     /// What its replica held in memory at the last flush.
     pub held_bytes: usize,
@@ -31,37 +31,37 @@ impl ClusteredQueue {
     pub fn handle_peer_batch<D: Disk>(
         &mut self,
         from: NodeId,
-        parcel: &Bytes,
-        around: &mut ReplicaContext<D>,
-        (outbox, joins): (&mut Outbox, &mut PendingPublishes),
+        batch: &Bytes,
+        cx: &mut ReplicaContext<D>,
+        (outbox, pending_publishes): (&mut Outbox, &mut PendingPublishes),
     ) {
         self.group
             .iter_mut()
-            .for_each(|group| group.open(&self.def, around));
-        for (note, payload) in wire::frames(parcel) {
-            match (note, &mut self.relay, &mut self.group) {
+            .for_each(|group| group.open(&self.def, cx));
+        for (note, payload) in wire::frames(batch) {
+            match (note, &mut self.proxy, &mut self.group) {
                 (PeerMessage::ProxyRequest(session, ask), ..) => {
-                    self.handle_ask((from, session), ask, payload, around.now, outbox)
+                    self.handle_ask((from, session), ask, payload, cx.now, outbox)
                 }
-                (PeerMessage::ProxyResponse(session, answer), Some(relay), _) => {
+                (PeerMessage::ProxyResponse(session, answer), Some(proxy), _) => {
                     let mut out = ProxyContext {
-                        peers: around.peers,
+                        peers: cx.peers,
                         outbox,
-                        pending_publishes: joins,
-                        now: around.now.steady,
+                        pending_publishes,
+                        now: cx.now.steady,
                     };
-                    relay.handle_response(
+                    proxy.handle_response(
                         (from, session),
                         answer,
                         payload,
-                        &self.def.meters,
+                        &self.def.metrics,
                         &mut out,
                     );
                 }
                 (PeerMessage::Replica(generation, note), _, Some(group))
-                    if generation == around.generation.number =>
+                    if generation == cx.generation.number =>
                 {
-                    group.handle_replica_message(from, note, parcel.slice_ref(payload), around);
+                    group.handle_replica_message(from, note, batch.slice_ref(payload), cx);
                 }
                 _ => {}
             }
@@ -71,90 +71,87 @@ impl ClusteredQueue {
     pub fn handle_peer<D: Disk>(
         &mut self,
         (node, is_up): (NodeId, bool),
-        around: &mut ReplicaContext<D>,
-        (outbox, joins): (&mut Outbox, &mut PendingPublishes),
+        cx: &mut ReplicaContext<D>,
+        (outbox, pending_publishes): (&mut Outbox, &mut PendingPublishes),
     ) {
         if !is_up && let Some(guest) = self.sessions.end(node) {
-            self.serve(guest, QueueRequest::Leave, around.now, outbox);
+            self.serve(guest, QueueRequest::Leave, cx.now, outbox);
         }
-        if let Some(relay) = &mut self.relay {
-            relay.handle_peer(
+        if let Some(proxy) = &mut self.proxy {
+            proxy.handle_peer(
                 node,
                 is_up,
                 &mut ProxyContext {
-                    peers: around.peers,
+                    peers: cx.peers,
                     outbox,
-                    pending_publishes: joins,
-                    now: around.now.steady,
+                    pending_publishes,
+                    now: cx.now.steady,
                 },
             );
         }
         if let Some(replica) = self.group.as_mut().and_then(|group| group.replica.as_mut()) {
-            replica.handle_peer(node, is_up, around);
+            replica.handle_peer(node, is_up, cx);
         }
     }
 
     pub fn advance<D: Disk>(
         &mut self,
-        around: &mut ReplicaContext<D>,
-        joins: &mut PendingPublishes,
+        cx: &mut ReplicaContext<D>,
+        pending_publishes: &mut PendingPublishes,
         services: &mut EffectContext<D>,
     ) {
-        let meters = &self.def.meters;
-        let (outbox, now) = (&mut services.context.outbox, around.now.steady);
-        if let (Placement::Home(home), Some(relay)) = (&self.def.placement, &mut self.relay) {
-            relay.set_home(*home, now);
+        let metrics = &self.def.metrics;
+        let (outbox, now) = (&mut services.context.outbox, cx.now.steady);
+        if let (Placement::Home(home), Some(proxy)) = (&self.def.placement, &mut self.proxy) {
+            proxy.set_home(*home, now);
         }
-        if let Some(relay) = &mut self.relay
-            && relay.advance(&mut ProxyContext {
-                peers: around.peers,
+        if let Some(proxy) = &mut self.proxy
+            && proxy.advance(&mut ProxyContext {
+                peers: cx.peers,
                 outbox,
-                pending_publishes: joins,
+                pending_publishes,
                 now,
             })
         {
             services.context.commands.push((None, self.def.deletion()));
         }
         if let Some(group) = &mut self.group {
-            group.advance(&self.def, &mut self.sessions, around, services);
-            meters.in_sync.set(
+            group.advance(&self.def, &mut self.sessions, cx, services);
+            metrics.in_sync.set(
                 group
                     .replica
                     .as_ref()
-                    .map_or(0, |replica| replica.in_sync_count(around)) as u64,
+                    .map_or(0, |replica| replica.in_sync_count(cx)) as u64,
             );
         }
         let server = if self.is_serving() {
-            Some(around.peers.me())
+            Some(cx.peers.me())
         } else {
-            self.relay.as_ref().and_then(QueueProxy::server)
+            self.proxy.as_ref().and_then(QueueProxy::server)
         };
         // While a leader is in touch, its word counts. This node's own replica may be behind.
         if let Some(replica) = self.group.as_ref().and_then(|group| group.replica.as_ref())
-            && server.is_none_or(|node| node == around.peers.me())
+            && server.is_none_or(|node| node == cx.peers.me())
             && !replica.members().voters.is_empty()
-            && meters.members.load().as_deref() != Some(replica.members())
+            && metrics.members.load().as_deref() != Some(replica.members())
         {
-            meters
+            metrics
                 .members
                 .store(Some(Arc::new(replica.members().clone())));
         }
         if let Some(group) = &mut self.group
-            && let Some(command) = group.survey.advance(
-                &self.def,
-                server.is_some(),
-                group.replica.as_deref(),
-                around,
-            )
+            && let Some(command) =
+                group
+                    .survey
+                    .advance(&self.def, server.is_some(), group.replica.as_deref(), cx)
         {
             services.context.commands.push((None, command));
         }
-        meters.leader.set(server.map_or(0, |node| node.0));
-        meters.online.set(
-            around
-                .wanted
+        metrics.leader.set(server.map_or(0, |node| node.0));
+        metrics.online.set(
+            cx.wanted
                 .iter()
-                .filter(|&&node| around.peers.reaches(node))
+                .filter(|&&node| cx.peers.reaches(node))
                 .count() as u64,
         );
     }
@@ -165,17 +162,17 @@ impl ClusteredQueue {
                 .leader
                 .as_ref()
                 .is_some_and(|leader| leader.is_ready()),
-            None => self.relay.is_none(),
+            None => self.proxy.is_none(),
         }
     }
 
-    pub fn next_timeout(&self, network: &PeerOutbox) -> Deadline {
-        let of_relay = self
-            .relay
+    pub fn next_timeout(&self, peers: &PeerOutbox) -> Deadline {
+        let of_proxy = self
+            .proxy
             .as_ref()
-            .and_then(|relay| relay.next_timeout(network));
+            .and_then(|proxy| proxy.next_timeout(peers));
         let of_group = self.group.as_ref().map(QuorumQueue::next_timeout);
-        Deadline::steady(of_relay)
+        Deadline::steady(of_proxy)
             .or(Deadline::steady(self.sessions.next_timeout()))
             .or(of_group.unwrap_or_default())
     }

@@ -26,9 +26,9 @@ const TIMEOUTS_PER_TURN: usize = 64;
 pub struct Partition<D: Disk> {
     pub store: Store<D>,
     /// `None` on a lone node.
-    pub sites: Option<Box<ClusterQueues<D>>>,
-    residents: QueueTable,
-    answers: PendingConfirms,
+    pub cluster_queues: Option<Box<ClusterQueues<D>>>,
+    local_queues: QueueTable,
+    confirms: PendingConfirms,
     timers: Timers<QueueId>,
     /// Where the sequence numbers of this boot start.
     first_seq: Seq,
@@ -43,7 +43,7 @@ pub struct Partition<D: Disk> {
 
 struct DeadLetterConfirm {
     to: ConsumerAddress,
-    receipt: u64,
+    publish_seq: u64,
     target: QueueId,
     enqueued: Enqueued,
 }
@@ -60,32 +60,32 @@ struct Enqueued {
 struct QueueTable {
     all: LastKeyMap<QueueId, Box<LocalQueue>>,
     /// Those that have been asked something since the last flush.
-    touched: Vec<QueueId>,
+    dirty: Vec<QueueId>,
 }
 
 impl QueueTable {
     #[inline]
     fn mark_dirty(&mut self, id: QueueId) -> Option<&mut LocalQueue> {
-        let resident = self.all.get_mut(&id)?;
-        if !mem::replace(&mut resident.is_touched, true) {
-            self.touched.push(id);
+        let local_queue = self.all.get_mut(&id)?;
+        if !mem::replace(&mut local_queue.is_dirty, true) {
+            self.dirty.push(id);
         }
-        Some(resident)
+        Some(local_queue)
     }
 }
 
 impl<D: Disk> Partition<D> {
     pub fn new(store: Store<D>, first_seq: Seq) -> Self {
-        let (residents, answers, timers) = (
+        let (local_queues, confirms, timers) = (
             QueueTable::default(),
             PendingConfirms::default(),
             Timers::default(),
         );
         Self {
             store,
-            sites: None,
-            residents,
-            answers,
+            cluster_queues: None,
+            local_queues,
+            confirms,
             timers,
             first_seq,
             targets: Vec::new(),
@@ -96,21 +96,24 @@ impl<D: Disk> Partition<D> {
     }
 
     pub fn queue_count(&self) -> usize {
-        self.residents.all.len()
+        self.local_queues.all.len()
     }
 
     pub fn check_invariants(&self) {
-        for resident in self.residents.all.values() {
-            resident.queue.check_invariants();
+        for local_queue in self.local_queues.all.values() {
+            local_queue.queue.check_invariants();
         }
-        if let Some(sites) = &self.sites {
-            sites.check_invariants();
+        if let Some(cluster_queues) = &self.cluster_queues {
+            cluster_queues.check_invariants();
         }
     }
 
     pub fn next_timeout(&self) -> Deadline {
-        let of_sites = self.sites.as_ref().map(|sites| sites.next_timeout());
-        self.timers.next().or(of_sites.unwrap_or_default())
+        let of_cluster_queues = self
+            .cluster_queues
+            .as_ref()
+            .map(|cluster_queues| cluster_queues.next_timeout());
+        self.timers.next().or(of_cluster_queues.unwrap_or_default())
     }
 
     /// Takes on a queue. `found` gives what the store has under an id.
@@ -122,14 +125,14 @@ impl<D: Disk> Partition<D> {
         now: Now,
     ) {
         if self
-            .sites
+            .cluster_queues
             .as_mut()
-            .is_some_and(|sites| !sites.add(def.clone(), &mut found, now))
+            .is_some_and(|cluster_queues| !cluster_queues.add(def.clone(), &mut found, now))
         {
             return;
         }
         // What was stored is older than the lease that the node must get before it admits clients.
-        def.meters.next_seq_under_lease.set(self.first_seq.0);
+        def.metrics.next_seq_under_lease.set(self.first_seq.0);
         let Recovered { messages, returns } = found(def.queue.id);
         let stored = Stored {
             messages,
@@ -140,35 +143,35 @@ impl<D: Disk> Partition<D> {
             def.queue.id,
             Queue::new(def.settings.clone(), stored, self.first_seq, now),
         );
-        self.residents
+        self.local_queues
             .all
             .insert(id, LocalQueue::new(queue, def).into());
-        self.residents.mark_dirty(id);
+        self.local_queues.mark_dirty(id);
     }
 
     pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
-        self.sites
+        self.cluster_queues
             .iter_mut()
-            .for_each(|sites| sites.change(&def, now));
-        if let Some(resident) = self.residents.mark_dirty(def.queue.id) {
-            resident
+            .for_each(|cluster_queues| cluster_queues.change(&def, now));
+        if let Some(local_queue) = self.local_queues.mark_dirty(def.queue.id) {
+            local_queue
                 .queue
-                .reconfigure(def.settings.clone(), &mut resident.effects);
-            resident.def = def;
+                .reconfigure(def.settings.clone(), &mut local_queue.effects);
+            local_queue.def = def;
         }
     }
 
     /// Ends a deleted queue's service to clients. The catalog keeps it until its dead letters have left.
     pub fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
-        if let Some(sites) = &mut self.sites {
-            sites.close(&def, now, outbox);
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.close(&def, now, outbox);
         }
-        if let Some(resident) = self.residents.mark_dirty(def.queue.id) {
-            resident
+        if let Some(local_queue) = self.local_queues.mark_dirty(def.queue.id) {
+            local_queue
                 .queue
-                .reconfigure(def.settings.clone(), &mut resident.effects);
-            resident.def = def;
-            resident.close(now, outbox);
+                .reconfigure(def.settings.clone(), &mut local_queue.effects);
+            local_queue.def = def;
+            local_queue.close(now, outbox);
         }
     }
 
@@ -176,42 +179,45 @@ impl<D: Disk> Partition<D> {
     /// messages are dropped with it here.
     pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
         let mut dropped_count = 0;
-        if let Some(sites) = &mut self.sites {
-            if let Some(site) = sites.mark_dirty(id)
-                && site.group.is_some()
-                && site.is_serving()
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            if let Some(clustered_queue) = cluster_queues.mark_dirty(id)
+                && clustered_queue.group.is_some()
+                && clustered_queue.is_serving()
             {
-                dropped_count = undelivered_count(&site.def);
+                dropped_count = undelivered_count(&clustered_queue.def);
             }
-            sites.remove(id, now, outbox);
+            cluster_queues.remove(id, now, outbox);
         }
-        if let Some(resident) = self.residents.mark_dirty(id) {
-            resident.close(now, outbox);
-            resident.is_removed = true;
-            if resident.def.settings.kind == QueueKind::Delay {
-                dropped_count = undelivered_count(&resident.def);
-            } else if resident.is_finished() {
-                dropped_count = resident.queue.dead_letter_count();
+        if let Some(local_queue) = self.local_queues.mark_dirty(id) {
+            local_queue.close(now, outbox);
+            local_queue.is_removed = true;
+            if local_queue.def.settings.kind == QueueKind::Delay {
+                dropped_count = undelivered_count(&local_queue.def);
+            } else if local_queue.is_finished() {
+                dropped_count = local_queue.queue.dead_letter_count();
             }
         }
         dropped_count
     }
 
     pub fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
-        for (from, request, cargo) in requests.iter() {
+        for (from, request, payload) in requests.iter() {
             match request {
                 Request::Publish(publish)
                     if from.connection.serial == DeadLetterPublisher::SERIAL =>
                 {
-                    self.publish_dead_letter(from, publish, cargo, now, outbox)
+                    self.publish_dead_letter(from, publish, payload, now, outbox)
                 }
-                Request::Publish(publish) => self.publish(from, publish, cargo, now, outbox),
-                Request::Queue(id, op) => match self.residents.mark_dirty(id) {
-                    Some(resident) => resident.queue.handle(from, op, now, &mut resident.effects),
-                    None if self
-                        .sites
-                        .as_mut()
-                        .is_some_and(|sites| sites.handle_request(from, id, op)) => {}
+                Request::Publish(publish) => self.publish(from, publish, payload, now, outbox),
+                Request::Queue(id, op) => match self.local_queues.mark_dirty(id) {
+                    Some(local_queue) => {
+                        local_queue
+                            .queue
+                            .handle(from, op, now, &mut local_queue.effects)
+                    }
+                    None if self.cluster_queues.as_mut().is_some_and(|cluster_queues| {
+                        cluster_queues.handle_request(from, id, op)
+                    }) => {}
                     None => op
                         .reply_if_gone()
                         .into_iter()
@@ -222,10 +228,10 @@ impl<D: Disk> Partition<D> {
     }
 
     pub fn handle_notice(&mut self, notice: Notice, now: Now) {
-        if let Some(resident) = self.residents.mark_dirty(notice.source.id) {
-            resident.handle_notice(notice, now);
-        } else if let Some(sites) = &mut self.sites {
-            sites.handle_notice(notice, now);
+        if let Some(local_queue) = self.local_queues.mark_dirty(notice.source.id) {
+            local_queue.handle_notice(notice, now);
+        } else if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.handle_notice(notice, now);
         }
     }
 
@@ -233,105 +239,105 @@ impl<D: Disk> Partition<D> {
     pub fn wake(&mut self, now: Now) {
         self.budget = WorkBudget::for_turn();
         for id in self.sync_waiters.drain(..) {
-            self.residents.mark_dirty(id);
+            self.local_queues.mark_dirty(id);
         }
         for _ in 0..TIMEOUTS_PER_TURN {
             let Some(id) = self.timers.due(now) else {
                 break;
             };
-            let resident = self
-                .residents
+            let local_queue = self
+                .local_queues
                 .mark_dirty(id)
                 .expect("a deleted queue has no deadline");
-            self.timers.cancel(id, &mut resident.timer);
+            self.timers.cancel(id, &mut local_queue.timer);
         }
         let mut loaded = Vec::new();
         self.store.take_loaded(&mut loaded);
-        self.sites
+        self.cluster_queues
             .iter_mut()
-            .for_each(|sites| sites.wake(&loaded, now));
+            .for_each(|cluster_queues| cluster_queues.wake(&loaded, now));
         loaded
             .into_iter()
-            .for_each(|id| _ = self.residents.mark_dirty(id));
+            .for_each(|id| _ = self.local_queues.mark_dirty(id));
     }
 
     /// Has the next flush go on with a queue that waited for room in the delivery budget.
     pub fn resume_deliveries(&mut self, id: QueueId) {
-        self.residents.mark_dirty(id);
-        if let Some(sites) = &mut self.sites {
-            sites.mark_dirty(id);
+        self.local_queues.mark_dirty(id);
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.mark_dirty(id);
         }
     }
 
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
     pub fn flush(
         &mut self,
-        forwarder: Option<&mut DeadLetterPublisher>,
+        dead_letter_publisher: Option<&mut DeadLetterPublisher>,
         context: &mut ShardContext,
     ) {
         let now = context.now;
         let earlier_command_count = context.commands.len();
         let mut services = EffectContext {
             store: &self.store,
-            answers: &mut self.answers,
-            forwarder,
+            confirms: &mut self.confirms,
+            dead_letter_publisher,
             context,
             budget: &mut self.budget,
         };
-        for id in self.residents.touched.drain(..) {
-            let Some(resident) = self.residents.all.get_mut(&id) else {
+        for id in self.local_queues.dirty.drain(..) {
+            let Some(local_queue) = self.local_queues.all.get_mut(&id) else {
                 continue;
             };
-            resident.is_touched = false;
-            resident.advance(&mut services);
+            local_queue.is_dirty = false;
+            local_queue.advance(&mut services);
             if services.context.has_lease {
-                let next_seq = resident.queue.next_seq();
-                resident.def.meters.next_seq_under_lease.set(next_seq.0);
+                let next_seq = local_queue.queue.next_seq();
+                local_queue.def.metrics.next_seq_under_lease.set(next_seq.0);
             }
-            if resident.awaits_sync() {
+            if local_queue.awaits_sync() {
                 self.sync_waiters.push(id);
             }
-            resident
+            local_queue
                 .queue
-                .report(&resident.def.meters, &services.context.counters);
+                .report(&local_queue.def.metrics, &services.context.counters);
             self.timers
-                .schedule(id, &mut resident.timer, resident.queue.next_timeout());
-            self.sites
+                .schedule(id, &mut local_queue.timer, local_queue.queue.next_timeout());
+            self.cluster_queues
                 .iter_mut()
-                .for_each(|sites| _ = sites.mark_dirty(id));
-            if resident.is_finished() {
-                self.timers.cancel(id, &mut resident.timer);
-                self.residents.all.remove(&id);
+                .for_each(|cluster_queues| _ = cluster_queues.mark_dirty(id));
+            if local_queue.is_finished() {
+                self.timers.cancel(id, &mut local_queue.timer);
+                self.local_queues.all.remove(&id);
                 self.store.drop_queue(id);
             }
         }
-        self.sites
+        self.cluster_queues
             .iter_mut()
-            .for_each(|sites| sites.advance(&mut services));
+            .for_each(|cluster_queues| cluster_queues.advance(&mut services));
         // Whether a queue, its leader or a relay asked for a deletion, it keeps the dead letters.
         for (_, command) in &mut context.commands[earlier_command_count..] {
             command.keep_dead_letters(now.wall);
         }
         self.confirm_dead_letters();
-        self.answers.send(&self.store, &mut context.outbox);
-        self.sites
+        self.confirms.send(&self.store, &mut context.outbox);
+        self.cluster_queues
             .iter_mut()
-            .for_each(|sites| sites.flush(now, &mut context.outbox));
+            .for_each(|cluster_queues| cluster_queues.flush(now, &mut context.outbox));
     }
 
     /// Records all that has been settled, and has the store flush and end.
     pub fn close(&mut self, context: &mut ShardContext) {
         let mut services = EffectContext {
             store: &self.store,
-            answers: &mut self.answers,
-            forwarder: None,
+            confirms: &mut self.confirms,
+            dead_letter_publisher: None,
             context,
             budget: &mut self.budget,
         };
-        self.residents
+        self.local_queues
             .all
             .values_mut()
-            .for_each(|resident| resident.prepare_to_stop(&mut services));
+            .for_each(|local_queue| local_queue.prepare_to_stop(&mut services));
         self.store.close();
     }
 
@@ -340,41 +346,43 @@ impl<D: Disk> Partition<D> {
         &mut self,
         from: ConsumerAddress,
         publish: Publish,
-        cargo: PublishPayload,
+        payload: PublishPayload,
         now: Now,
         outbox: &mut Outbox,
     ) {
         let (mut accepted, mut needs_sync) = (true, false);
         let meta = publish.meta.with_enqueued_at(now.wall);
         outbox.begin_fan_out();
-        for &id in cargo.targets {
-            if let Some(enqueued) = self.enqueue(id, cargo.message, meta, now, outbox) {
+        for &id in payload.targets {
+            if let Some(enqueued) = self.enqueue(id, payload.message, meta, now, outbox) {
                 accepted &= enqueued.accepted;
                 needs_sync |= enqueued.needs_sync;
-            } else if let Some(sites) = &mut self.sites {
-                sites.add_target(id);
+            } else if let Some(cluster_queues) = &mut self.cluster_queues {
+                cluster_queues.add_target(id);
             }
         }
-        self.store_for_targets(cargo.message, meta);
-        if let Some(sites) = &mut self.sites {
-            let (receipt, cost_bytes) = (publish.publish_seq, publish.cost_bytes());
-            let join = PendingPublish {
+        self.store_for_targets(payload.message, meta);
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            let (publish_seq, cost_bytes) = (publish.publish_seq, publish.cost_bytes());
+            let pending = PendingPublish {
                 from,
-                publish_seq: receipt,
+                publish_seq,
                 cost_bytes,
                 accepted,
                 needs_sync,
                 is_target_unreachable: false,
             };
-            if let Some(advanced_bytes) = sites.publish(join, meta, cargo.message, now) {
-                return self.return_credit(from, advanced_bytes, needs_sync, cargo.targets);
+            if let Some(advanced_bytes) =
+                cluster_queues.publish(pending, meta, payload.message, now)
+            {
+                return self.return_credit(from, advanced_bytes, needs_sync, payload.targets);
             }
         }
-        if let Some(receipt) = publish.publish_seq {
-            self.answers
-                .confirm(from, receipt.get(), accepted, needs_sync);
+        if let Some(publish_seq) = publish.publish_seq {
+            self.confirms
+                .confirm(from, publish_seq.get(), accepted, needs_sync);
         }
-        self.return_credit(from, publish.cost_bytes(), needs_sync, cargo.targets);
+        self.return_credit(from, publish.cost_bytes(), needs_sync, payload.targets);
     }
 
     #[inline(always)]
@@ -386,12 +394,14 @@ impl<D: Disk> Partition<D> {
         targets: &[QueueId],
     ) {
         if needs_sync {
-            return self.answers.return_credit(to.connection, bytes);
+            return self.confirms.return_credit(to.connection, bytes);
         }
-        self.answers
+        self.confirms
             .return_transient_credit(to.connection, bytes, || {
-                let residents = targets.iter().filter_map(|id| self.residents.all.get(id));
-                let defs = residents.map(|resident| &resident.def);
+                let local_queues = targets
+                    .iter()
+                    .filter_map(|id| self.local_queues.all.get(id));
+                let defs = local_queues.map(|local_queue| &local_queue.def);
                 defs.max_by_key(|def| depth_bytes(def)).cloned()
             });
     }
@@ -402,51 +412,51 @@ impl<D: Disk> Partition<D> {
         &mut self,
         from: ConsumerAddress,
         publish: Publish,
-        cargo: PublishPayload,
+        payload: PublishPayload,
         now: Now,
         outbox: &mut Outbox,
     ) {
         let meta = publish.meta.with_enqueued_at(now.wall);
-        let first_receipt = publish
+        let first_publish_seq = publish
             .publish_seq
             .expect("the forwarder asks for confirms");
         outbox.begin_fan_out();
-        for (receipt, &id) in (first_receipt.get()..).zip(cargo.targets) {
+        for (publish_seq, &id) in (first_publish_seq.get()..).zip(payload.targets) {
             let is_open_here = self
-                .residents
+                .local_queues
                 .all
                 .get(&id)
                 .is_some_and(|it| !it.queue.is_ending());
             if is_open_here
-                && let Some(enqueued) = self.enqueue(id, cargo.message, meta, now, outbox)
+                && let Some(enqueued) = self.enqueue(id, payload.message, meta, now, outbox)
             {
                 self.letter_confirms.push(DeadLetterConfirm {
                     to: from,
-                    receipt,
+                    publish_seq,
                     target: id,
                     enqueued,
                 });
-            } else if let Some(sites) = &mut self.sites
-                && sites.can_relay_now(id)
+            } else if let Some(cluster_queues) = &mut self.cluster_queues
+                && cluster_queues.can_proxy_now(id)
             {
-                let join = PendingPublish {
+                let pending = PendingPublish {
                     from,
-                    publish_seq: NonZeroU64::new(receipt),
+                    publish_seq: NonZeroU64::new(publish_seq),
                     cost_bytes: 0,
                     accepted: true,
                     needs_sync: false,
                     is_target_unreachable: false,
                 };
-                sites.add_target(id);
-                sites.publish(join, meta, cargo.message, now);
+                cluster_queues.add_target(id);
+                cluster_queues.publish(pending, meta, payload.message, now);
             } else {
                 // The target is out of reach, or has been deleted since the letter was routed. The
                 // letter waits in its own queue, where it takes no memory, and is routed again.
-                outbox.send_event(from, Event::TargetUnreachable { receipt });
-                self.answers.confirm(from, receipt, false, false);
+                outbox.send_event(from, Event::TargetUnreachable { publish_seq });
+                self.confirms.confirm(from, publish_seq, false, false);
             }
         }
-        self.store_for_targets(cargo.message, meta);
+        self.store_for_targets(payload.message, meta);
     }
 
     fn confirm_dead_letters(&mut self) {
@@ -458,20 +468,20 @@ impl<D: Disk> Partition<D> {
             if confirm.enqueued.needs_sync {
                 return !is_congested;
             }
-            let target = self.residents.all.get(&confirm.target);
-            !is_held_back(target.map(|resident| &*resident.def), room)
+            let target = self.local_queues.all.get(&confirm.target);
+            !is_held_back(target.map(|local_queue| &*local_queue.def), room)
         };
         for DeadLetterConfirm {
             to,
-            receipt,
+            publish_seq,
             enqueued,
             ..
         } in self.letter_confirms.extract_if(.., is_due)
         {
             // A full queue that dead-letters a letter has taken charge of it. Sending it again would only copy it.
             let is_taken = enqueued.accepted || enqueued.is_stored;
-            self.answers
-                .confirm(to, receipt, is_taken, enqueued.needs_sync);
+            self.confirms
+                .confirm(to, publish_seq, is_taken, enqueued.needs_sync);
         }
     }
 
@@ -485,13 +495,13 @@ impl<D: Disk> Partition<D> {
         now: Now,
         outbox: &mut Outbox,
     ) -> Option<Enqueued> {
-        let resident = self.residents.mark_dirty(id)?;
+        let local_queue = self.local_queues.mark_dirty(id)?;
         // In a delayed exchange's queue the delay stands in for the TTL, so that copy has an entry of its own.
-        let delayed = (resident.def.settings.kind == QueueKind::Delay)
+        let delayed = (local_queue.def.settings.kind == QueueKind::Delay)
             .then(|| meta.with_ttl(delay_of(&Message::read(message).decoded_properties())));
-        let (accepted, target) = resident.enqueue(message, delayed.unwrap_or(meta), now, outbox);
+        let (accepted, target) = local_queue.enqueue(message, delayed.unwrap_or(meta), now, outbox);
         if accepted && Message::is_dead_letter(message) {
-            let counters = &resident.def.meters.counters;
+            let counters = &local_queue.def.metrics.counters;
             counters.add(Counter::DeadLettersReceived, 1);
         }
         match (target, delayed) {
@@ -517,8 +527,8 @@ impl<D: Disk> Partition<D> {
 /// The dead letters of a queue, or the messages in a delayed exchange, as of the last flush.
 fn undelivered_count(def: &QueueDef) -> u64 {
     if def.settings.kind == QueueKind::Delay {
-        def.meters.delayed.get()
+        def.metrics.delayed.get()
     } else {
-        def.meters.pending_dead_letters.get()
+        def.metrics.pending_dead_letters.get()
     }
 }

@@ -17,7 +17,7 @@ pub struct PeerOutbox {
     reachable: BTreeSet<NodeId>,
     /// Those that were forgotten or replaced, and can never be reached again.
     retired: BTreeSet<NodeId>,
-    parcels: Vec<(NodeId, PeerBatch)>,
+    batches: Vec<(NodeId, PeerBatch)>,
     /// Where in `parcels` the last one for each addressee is.
     latest: HashMap<(NodeId, QueueId, Priority), usize>,
 }
@@ -28,7 +28,7 @@ impl PeerOutbox {
             me,
             reachable: [me].into(),
             retired: BTreeSet::new(),
-            parcels: Vec::new(),
+            batches: Vec::new(),
             latest: HashMap::default(),
         }
     }
@@ -62,7 +62,7 @@ impl PeerOutbox {
             self.reachable.insert(node);
         } else {
             self.reachable.remove(&node);
-            self.parcels.retain(|(to, _)| *to != node);
+            self.batches.retain(|(to, _)| *to != node);
             self.latest.clear();
         }
     }
@@ -102,12 +102,12 @@ impl PeerOutbox {
             .entry((to, queue, priority))
             .or_insert(usize::MAX);
         if self
-            .parcels
+            .batches
             .get(*index)
-            .is_none_or(|(_, parcel)| parcel.bytes.len() >= PARCEL_BYTES)
+            .is_none_or(|(_, batch)| batch.bytes.len() >= PARCEL_BYTES)
         {
-            *index = self.parcels.len();
-            self.parcels.push((
+            *index = self.batches.len();
+            self.batches.push((
                 to,
                 PeerBatch {
                     priority,
@@ -116,7 +116,7 @@ impl PeerOutbox {
                 },
             ));
         }
-        wire::put_with(&mut self.parcels[*index].1.bytes, &note, write);
+        wire::put_with(&mut self.batches[*index].1.bytes, &note, write);
     }
 
     pub fn broadcast(&mut self, queue: QueueId, note: PeerMessage) {
@@ -128,6 +128,6 @@ impl PeerOutbox {
 
     pub fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
         self.latest.clear();
-        self.parcels.drain(..)
+        self.batches.drain(..)
     }
 }

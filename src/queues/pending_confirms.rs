@@ -44,7 +44,7 @@ impl PendingConfirms {
     pub fn confirm(
         &mut self,
         to: ConsumerAddress,
-        receipt: u64,
+        publish_seq: u64,
         is_accepted: bool,
         needs_sync: bool,
     ) {
@@ -61,14 +61,14 @@ impl PendingConfirms {
                 accepted,
             },
         )) = batch.last_mut()
-            && (*client, *first + u64::from(*count), *accepted) == (to, receipt, is_accepted)
+            && (*client, *first + u64::from(*count), *accepted) == (to, publish_seq, is_accepted)
         {
             *count += 1;
         } else {
             batch.push((
                 to,
                 Event::Confirmed {
-                    first: receipt,
+                    first: publish_seq,
                     count: 1,
                     accepted: is_accepted,
                 },
@@ -117,12 +117,9 @@ impl PendingConfirms {
     pub fn send<D: Disk>(&mut self, store: &Store<D>, outbox: &mut Outbox) {
         if !self.unsynced.is_empty() {
             self.syncing
-                .push_back((store.ticket(), mem::take(&mut self.unsynced)));
+                .push_back((store.lsn(), mem::take(&mut self.unsynced)));
         }
-        while let Some((_, batch)) = self
-            .syncing
-            .pop_front_if(|(ticket, _)| *ticket <= store.synced())
-        {
+        while let Some((_, batch)) = self.syncing.pop_front_if(|(lsn, _)| *lsn <= store.synced()) {
             self.ready.extend(batch);
         }
         self.ready
@@ -165,9 +162,9 @@ pub fn has_backlog(queue: &QueueDef) -> bool {
 
 /// As of the queue's last batch.
 pub fn depth_bytes(queue: &QueueDef) -> u64 {
-    let meters = &queue.meters;
-    let count = meters.ready.get() + meters.unacked.get() + meters.delayed.get();
-    meters.ready_bytes.get() + meters.unacked_bytes.get() + count * MESSAGE_OVERHEAD_BYTES
+    let metrics = &queue.metrics;
+    let count = metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get();
+    metrics.ready_bytes.get() + metrics.unacked_bytes.get() + count * MESSAGE_OVERHEAD_BYTES
 }
 
 #[inline]

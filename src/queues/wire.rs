@@ -115,30 +115,30 @@ pub struct QueueStatus {
 }
 
 impl QueueStatus {
-    pub fn of(meters: &QueueMetrics) -> Self {
+    pub fn of(metrics: &QueueMetrics) -> Self {
         Self {
-            levels: gauges(meters).map(Gauge::get),
-            totals: meters.counters.read(),
-            members: meters.members.load_full(),
+            levels: gauges(metrics).map(Gauge::get),
+            totals: metrics.counters.read(),
+            members: metrics.members.load_full(),
         }
     }
 
     /// Sets the levels, and counts what has happened since `earlier`.
-    pub fn show(&self, earlier: Option<&Self>, meters: &QueueMetrics) {
-        gauges(meters)
+    pub fn show(&self, earlier: Option<&Self>, metrics: &QueueMetrics) {
+        gauges(metrics)
             .into_iter()
             .zip(self.levels)
             .for_each(|(gauge, level)| gauge.set(level));
-        meters
+        metrics
             .counters
             .absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
         if earlier.is_none_or(|earlier| earlier.members != self.members) {
-            meters.members.store(self.members.clone());
+            metrics.members.store(self.members.clone());
         }
     }
 }
 
-fn gauges(meters: &QueueMetrics) -> [&Gauge; 8] {
+fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
     let QueueMetrics {
         ready,
         ready_bytes,
@@ -148,7 +148,7 @@ fn gauges(meters: &QueueMetrics) -> [&Gauge; 8] {
         pending_dead_letters: dying,
         consumers,
         ..
-    } = meters;
+    } = metrics;
     [
         ready,
         ready_bytes,
@@ -157,7 +157,7 @@ fn gauges(meters: &QueueMetrics) -> [&Gauge; 8] {
         delayed,
         dying,
         consumers,
-        &meters.oldest_enqueued_at,
+        &metrics.oldest_enqueued_at,
     ]
 }
 

@@ -15,7 +15,7 @@ const CROWDED_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct BusyPoll {
     limit: Duration,
-    faith: u8,
+    score: u8,
     idle_since: Option<Instant>,
     paused_until: Option<Instant>,
 }
@@ -25,7 +25,7 @@ impl BusyPoll {
     pub fn new(limit: Duration) -> Self {
         Self {
             limit,
-            faith: 0,
+            score: 0,
             idle_since: None,
             paused_until: None,
         }
@@ -34,9 +34,9 @@ impl BusyPoll {
     pub fn handle_work(&mut self, now: Instant) {
         match self.idle_since.take() {
             Some(since) if now - since < self.limit => {
-                self.faith = (self.faith + 1).min(2 * ENOUGH_FAITH)
+                self.score = (self.score + 1).min(2 * ENOUGH_FAITH)
             }
-            Some(_) => self.faith = self.faith.saturating_sub(LONG_WAIT_PENALTY),
+            Some(_) => self.score = self.score.saturating_sub(LONG_WAIT_PENALTY),
             None => {}
         }
     }
@@ -44,7 +44,7 @@ impl BusyPoll {
     /// Whether to look once more. Ask each time that there is no work.
     pub fn keeps_looking(&mut self, now: Instant) -> bool {
         let since = *self.idle_since.get_or_insert(now);
-        self.faith >= ENOUGH_FAITH
+        self.score >= ENOUGH_FAITH
             && now - since < self.limit
             && self.paused_until.is_none_or(|until| until <= now)
     }
@@ -52,8 +52,8 @@ impl BusyPoll {
     /// The core was offered to other threads from `from` until `now`.
     pub fn handle_yield(&mut self, from: Instant, now: Instant) {
         if now - from > CROWDED_YIELD {
-            self.faith = self.faith.saturating_sub(CROWDING_PENALTY);
-            self.paused_until = (self.faith < ENOUGH_FAITH).then(|| now + CROWDED_PAUSE);
+            self.score = self.score.saturating_sub(CROWDING_PENALTY);
+            self.paused_until = (self.score < ENOUGH_FAITH).then(|| now + CROWDED_PAUSE);
         }
     }
 }
@@ -65,11 +65,11 @@ mod tests {
     const LIMIT: Duration = Duration::from_micros(400);
 
     /// Waits for each of `gaps_us` in turn, a hundred times over. Returns how many of the waits began with a look.
-    fn looks(vigil: &mut BusyPoll, now: &mut Instant, gaps_us: &[u64]) -> usize {
+    fn looks(busy_poll: &mut BusyPoll, now: &mut Instant, gaps_us: &[u64]) -> usize {
         let wait = |&gap_us: &&u64| {
-            let has_looked = vigil.keeps_looking(*now);
+            let has_looked = busy_poll.keeps_looking(*now);
             *now += Duration::from_micros(*gap_us);
-            vigil.handle_work(*now);
+            busy_poll.handle_work(*now);
             has_looked
         };
         gaps_us.repeat(100).iter().filter(wait).count()
@@ -77,32 +77,32 @@ mod tests {
 
     #[test]
     fn looks_only_while_most_waits_are_short() {
-        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        assert_eq!(looks(&mut vigil, &mut now, &[2000, 150, 50]), 0);
-        assert!(looks(&mut vigil, &mut now, &[200]) >= 84);
+        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
+        assert_eq!(looks(&mut busy_poll, &mut now, &[2000, 150, 50]), 0);
+        assert!(looks(&mut busy_poll, &mut now, &[200]) >= 84);
         assert_eq!(
-            looks(&mut vigil, &mut now, &[200, 200, 200, 200, 3000]),
+            looks(&mut busy_poll, &mut now, &[200, 200, 200, 200, 3000]),
             500
         );
-        assert!(looks(&mut vigil, &mut now, &[3000]) <= 5);
+        assert!(looks(&mut busy_poll, &mut now, &[3000]) <= 5);
     }
 
     #[test]
     fn one_look_ends_at_the_limit() {
-        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        looks(&mut vigil, &mut now, &[10]);
-        assert!(vigil.keeps_looking(now));
-        assert!(!vigil.keeps_looking(now + LIMIT));
+        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
+        looks(&mut busy_poll, &mut now, &[10]);
+        assert!(busy_poll.keeps_looking(now));
+        assert!(!busy_poll.keeps_looking(now + LIMIT));
         assert_eq!(looks(&mut BusyPoll::new(Duration::ZERO), &mut now, &[0]), 0);
     }
 
     #[test]
     fn crowded_core_is_left_to_the_others_for_a_while() {
-        let (mut vigil, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        looks(&mut vigil, &mut now, &[10]);
-        (0..3).for_each(|_| vigil.handle_yield(now - LIMIT, now));
-        assert_eq!(looks(&mut vigil, &mut now, &[10]), 0);
+        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
+        looks(&mut busy_poll, &mut now, &[10]);
+        (0..3).for_each(|_| busy_poll.handle_yield(now - LIMIT, now));
+        assert_eq!(looks(&mut busy_poll, &mut now, &[10]), 0);
         now += CROWDED_PAUSE;
-        assert_eq!(looks(&mut vigil, &mut now, &[10]), 100);
+        assert_eq!(looks(&mut busy_poll, &mut now, &[10]), 100);
     }
 }

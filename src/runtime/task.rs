@@ -56,10 +56,10 @@ impl Wake for Doorbell {
 /// ring is polled for as long as `vigil` sees fit.
 pub(super) async fn run_main<T>(
     main: impl Future<Output = T>,
-    mut vigil: BusyPoll,
+    mut busy_poll: BusyPoll,
 ) -> io::Result<T> {
     let doorbell = Arc::new(Doorbell(new_eventfd()?));
-    let (bell, mut ringing, mut look) = (
+    let (ready_waker, mut ringing, mut look) = (
         PollableFd::new(doorbell.0.as_raw_fd())?,
         PollState::new(),
         PollState::new(),
@@ -69,16 +69,16 @@ pub(super) async fn run_main<T>(
     let (mut main, mut is_looking) = (pin!(main), false);
     let main = poll_fn(|task| {
         MAIN_TASK.with_borrow_mut(|main| {
-            _ = main.get_or_insert_with(|| (bell.as_raw_fd(), task.waker().clone()))
+            _ = main.get_or_insert_with(|| (ready_waker.as_raw_fd(), task.waker().clone()))
         });
-        while bell.poll_readable(task, &mut ringing).is_ready() {
+        while ready_waker.poll_readable(task, &mut ringing).is_ready() {
             _ = rustix::io::read(&doorbell.0, &mut [0; 8]);
             HAS_RUNG.set(true);
         }
         _ = backstop.poll_until(SystemClock.steady() + BACKSTOP, task);
         let has_work = HAS_RUNG.take();
         if has_work {
-            vigil.handle_work(Instant::now());
+            busy_poll.handle_work(Instant::now());
         }
         if (has_work || !is_looking)
             && let Poll::Ready(result) = main.as_mut().poll(&mut Context::from_waker(&waker))
@@ -86,12 +86,12 @@ pub(super) async fn run_main<T>(
             return Poll::Ready(result);
         }
         let now = Instant::now();
-        is_looking = !HAS_RUNG.get() && vigil.keeps_looking(now);
+        is_looking = !HAS_RUNG.get() && busy_poll.keeps_looking(now);
         if is_looking && !has_work {
             std::thread::yield_now();
-            vigil.handle_yield(now, Instant::now());
+            busy_poll.handle_yield(now, Instant::now());
         }
-        while is_looking && bell.poll_writable(task, &mut look).is_ready() {}
+        while is_looking && ready_waker.poll_writable(task, &mut look).is_ready() {}
         Poll::Pending
     });
     let result = in_slices(main)?.await;

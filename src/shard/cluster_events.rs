@@ -6,10 +6,10 @@ use crate::client::Alarm;
 use crate::cluster::links::{Fence, LinkListener, NodeStats, PeerBatch};
 
 impl LinkListener for NodeState {
-    fn deliver(&self, from: NodeId, log: LogId, parcel: PeerBatch) {
+    fn deliver(&self, from: NodeId, log: LogId, batch: PeerBatch) {
         self.inboxes
             .inbox(log.shard(self.inboxes.shard_count()))
-            .send(ShardMessage::PeerBatch { from, log, parcel });
+            .send(ShardMessage::PeerBatch { from, log, batch });
     }
 
     fn peer_up(&self, node: NodeId) {
@@ -28,7 +28,7 @@ impl LinkListener for NodeState {
         self.inboxes.broadcast(|| ShardMessage::AlarmChanged);
     }
 
-    fn vitals(&self) -> NodeStats {
+    fn stats(&self) -> NodeStats {
         let resources = &self.resources;
         NodeStats {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -45,7 +45,7 @@ impl LinkListener for NodeState {
             disk_alarm: resources.is_raised(Alarm::Disk),
             disk_stalled_millis: resources.disk_health.stalled_millis.get(),
             recent_damage_count: resources.disk_health.recent_damage_count.get(),
-            unrepaired_count: (self.log_meters.iter())
+            unrepaired_count: (self.log_metrics.iter())
                 .map(|log| log.unrepaired_messages.get())
                 .sum(),
             is_drained: self.is_drained(),

@@ -24,7 +24,7 @@ pub enum ShardMessage {
     PeerBatch {
         from: NodeId,
         log: LogId,
-        parcel: PeerBatch,
+        batch: PeerBatch,
     },
     /// A link came up or went down. Parcels may have been lost at a `down`, and nowhere else.
     LinkChanged {
@@ -81,9 +81,9 @@ impl Inboxes {
         &self.inboxes[usize::from(shard.0)]
     }
 
-    pub fn broadcast(&self, mut mail: impl FnMut() -> ShardMessage) {
+    pub fn broadcast(&self, mut message: impl FnMut() -> ShardMessage) {
         self.shards()
-            .for_each(|shard| self.inbox(shard).send(mail()));
+            .for_each(|shard| self.inbox(shard).send(message()));
     }
 
     /// Sends each of the outbox's batches as one item.

@@ -39,11 +39,11 @@ const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'"
 /// Everything else reaches a shard as [`Mail`].
 pub struct Shard<R: Runtime> {
     id: ShardId,
-    broker: Arc<NodeState>,
+    node_state: Arc<NodeState>,
     context: ShardContext,
-    lines: ConnectionTable,
-    hosts: Partitions<R::Disk>,
-    forwarder: DeadLetterPublisher,
+    connections: ConnectionTable,
+    partitions: Partitions<R::Disk>,
+    dead_letter_publisher: DeadLetterPublisher,
     runtime: R,
     stage: Stage,
 }
@@ -60,30 +60,30 @@ impl<D: Disk> Partitions<D> {
     }
 
     /// None on a lone node.
-    fn sites(&mut self) -> impl Iterator<Item = &mut ClusterQueues<D>> {
+    fn cluster_queues(&mut self) -> impl Iterator<Item = &mut ClusterQueues<D>> {
         self.all
             .iter_mut()
-            .filter_map(|host| host.sites.as_deref_mut())
+            .filter_map(|partition| partition.cluster_queues.as_deref_mut())
     }
 
-    fn send_peer_batches(&mut self, broker: &NodeState) {
-        let Some(cluster) = &broker.cluster else {
+    fn send_peer_batches(&mut self, node_state: &NodeState) {
+        let Some(cluster) = &node_state.cluster else {
             return;
         };
-        for sites in self.sites() {
-            let log = sites.log();
-            for (to, parcel) in sites.take_parcels() {
+        for cluster_queues in self.cluster_queues() {
+            let log = cluster_queues.log();
+            for (to, batch) in cluster_queues.take_batches() {
                 if to == cluster.me() {
-                    broker
+                    node_state
                         .inboxes
-                        .inbox(log.shard(broker.inboxes.shard_count()))
+                        .inbox(log.shard(node_state.inboxes.shard_count()))
                         .send(ShardMessage::PeerBatch {
                             from: to,
                             log,
-                            parcel,
+                            batch,
                         });
                 } else {
-                    cluster.links.send(to, parcel);
+                    cluster.links.send(to, batch);
                 }
             }
         }
@@ -103,43 +103,43 @@ impl<R: Runtime> Shard<R> {
     /// Opens the shard's logs, and restores their queues.
     pub async fn open(
         id: ShardId,
-        broker: Arc<NodeState>,
+        node_state: Arc<NodeState>,
         setup: &LogSetup,
         mut runtime: R,
     ) -> anyhow::Result<Self> {
-        let shard_count = broker.inboxes.shard_count();
-        let mut hosts = Partitions {
+        let shard_count = node_state.inboxes.shard_count();
+        let mut partitions = Partitions {
             all: Vec::new(),
             shard_count,
         };
         for log in (id.0..setup.paths.len() as u16).step_by(shard_count.into()) {
-            hosts
+            partitions
                 .all
-                .push(recovery::restore(LogId(log), &broker, setup, &mut runtime).await?);
+                .push(recovery::restore(LogId(log), &node_state, setup, &mut runtime).await?);
         }
         let mut context = ShardContext::new(
-            broker.server.clone(),
-            broker.catalog.snapshot(),
-            broker.now(),
+            node_state.server.clone(),
+            node_state.catalog.snapshot(),
+            node_state.now(),
             runtime.random_seed()?,
         );
-        refresh(&mut context, &broker);
-        context.outbox.budget = delivery_budget(&broker);
-        context.counters = broker.shard_meters[usize::from(id.0)].totals.clone();
+        refresh(&mut context, &node_state);
+        context.outbox.budget = delivery_budget(&node_state);
+        context.counters = node_state.shard_metrics[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
-        let mut forwarder = DeadLetterPublisher::new(id);
-        hosts
+        let mut dead_letter_publisher = DeadLetterPublisher::new(id);
+        partitions
             .all
             .iter_mut()
-            .for_each(|host| host.flush(Some(&mut forwarder), &mut context));
-        let lines = ConnectionTable::new(id, &broker.config.amqp);
+            .for_each(|partition| partition.flush(Some(&mut dead_letter_publisher), &mut context));
+        let connections = ConnectionTable::new(id, &node_state.config.amqp);
         Ok(Self {
             id,
-            broker,
+            node_state,
             context,
-            lines,
-            hosts,
-            forwarder,
+            connections,
+            partitions,
+            dead_letter_publisher,
             runtime,
             stage: Stage::Serving,
         })
@@ -148,16 +148,16 @@ impl<R: Runtime> Shard<R> {
     /// Serves until told to stop, and returns once its logs are flushed. An error means that a log
     /// has failed, and the node must not go on.
     pub async fn run(mut self) -> Result<(), storage::Error> {
-        let broker = self.broker.clone();
-        let meters = &broker.shard_meters[usize::from(self.id.0)];
+        let node_state = self.node_state.clone();
+        let metrics = &node_state.shard_metrics[usize::from(self.id.0)];
         loop {
             let started = Instant::now();
-            self.turn(&broker);
+            self.turn(&node_state);
             if R::CHECKS_INVARIANTS {
                 self.check_invariants();
             }
-            self.update_meters(meters);
-            meters.busy_nanos.add(started.elapsed().as_nanos() as u64);
+            self.update_shard_metrics(metrics);
+            metrics.busy_nanos.add(started.elapsed().as_nanos() as u64);
             match self.stage {
                 Stage::Serving | Stage::Quiescing(_) => {}
                 Stage::Stopped => return self.close_logs().await,
@@ -169,31 +169,31 @@ impl<R: Runtime> Shard<R> {
     }
 
     fn check_invariants(&self) {
-        self.lines.check_invariants();
-        for host in &self.hosts.all {
-            host.check_invariants();
+        self.connections.check_invariants();
+        for partition in &self.partitions.all {
+            partition.check_invariants();
         }
     }
 
-    fn update_meters(&self, meters: &ShardMetrics) {
-        let hosts = &self.hosts.all;
-        let queue_count: usize = hosts.iter().map(Partition::queue_count).sum();
-        let is_disk_full = hosts.iter().any(|host| host.store.is_full());
-        meters.connections.set(self.lines.count() as u64);
-        meters.queues.set(queue_count as u64);
-        meters.disk_full.set(is_disk_full.into());
+    fn update_shard_metrics(&self, metrics: &ShardMetrics) {
+        let partitions = &self.partitions.all;
+        let queue_count: usize = partitions.iter().map(Partition::queue_count).sum();
+        let is_disk_full = partitions.iter().any(|partition| partition.store.is_full());
+        metrics.connections.set(self.connections.count() as u64);
+        metrics.queues.set(queue_count as u64);
+        metrics.disk_full.set(is_disk_full.into());
     }
 
     async fn close_logs(mut self) -> Result<(), storage::Error> {
-        for host in &mut self.hosts.all {
-            host.close(&mut self.context);
+        for partition in &mut self.partitions.all {
+            partition.close(&mut self.context);
         }
-        let inbox = self.broker.inboxes.inbox(self.id);
-        let mut open_count = self.hosts.all.len();
+        let inbox = self.node_state.inboxes.inbox(self.id);
+        let mut open_count = self.partitions.all.len();
         while open_count > 0 {
             poll_fn(|task| inbox.poll_ready(task)).await;
-            for mail in inbox.take() {
-                if let ShardMessage::LogEnded(result) = mail {
+            for message in inbox.take() {
+                if let ShardMessage::LogEnded(result) = message {
                     result?;
                     open_count -= 1;
                 }
@@ -203,59 +203,59 @@ impl<R: Runtime> Shard<R> {
     }
 
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
-        let hosts = &self.hosts.all;
+        let partitions = &self.partitions.all;
         let has_work = self
-            .broker
+            .node_state
             .inboxes
             .inbox(self.id)
             .poll_ready(task)
             .is_ready()
-            || self.forwarder.has_work(&self.context)
-            || self.lines.poll_ready(task).is_ready()
-            || hosts
+            || self.dead_letter_publisher.has_work(&self.context)
+            || self.connections.poll_ready(task).is_ready()
+            || partitions
                 .iter()
-                .any(|host| host.store.poll_progress(task).is_ready());
+                .any(|partition| partition.store.poll_progress(task).is_ready());
         if has_work {
             return Poll::Ready(());
         }
-        let mut deadline = hosts
+        let mut deadline = partitions
             .iter()
             .map(Partition::next_timeout)
-            .fold(self.lines.next_timeout(), Deadline::or)
-            .or(self.forwarder.next_timeout());
+            .fold(self.connections.next_timeout(), Deadline::or)
+            .or(self.dead_letter_publisher.next_timeout());
         if self.context.outbox.budget.has_waiters() {
             let poll_at = self.context.now.steady + BUDGET_POLL_INTERVAL;
             deadline = deadline.or(Deadline::steady(Some(poll_at)));
         }
-        match deadline.wake_at(self.broker.now()) {
+        match deadline.wake_at(self.node_state.now()) {
             Some(time) => self.runtime.poll_timer(Duration::from_millis(time.0), task),
             None => Poll::Pending,
         }
     }
 
     /// Reads once from each connection that has input, and does all that follows from it.
-    fn turn(&mut self, broker: &NodeState) {
-        refresh(&mut self.context, broker);
-        self.lines.wake(&mut self.context);
-        self.hosts
+    fn turn(&mut self, node_state: &NodeState) {
+        refresh(&mut self.context, node_state);
+        self.connections.wake(&mut self.context);
+        self.partitions
             .all
             .iter_mut()
-            .for_each(|host| host.wake(self.context.now));
+            .for_each(|partition| partition.wake(self.context.now));
         let budget = &mut self.context.outbox.budget;
         while let Some(queue) = budget.next_admitted(self.context.now.steady) {
-            self.hosts.of(queue.log).resume_deliveries(queue.id);
+            self.partitions.of(queue.log).resume_deliveries(queue.id);
         }
-        for _ in 0..self.lines.readable_count() {
-            self.lines
-                .read_next(&mut self.context, |context| refresh(context, broker));
+        for _ in 0..self.connections.readable_count() {
+            self.connections
+                .read_next(&mut self.context, |context| refresh(context, node_state));
             if self.context.outbox.publish_bytes() >= BATCH_BYTES {
-                self.process_and_flush(broker);
+                self.process_and_flush(node_state);
             }
         }
-        self.process_and_flush(broker);
+        self.process_and_flush(node_state);
         if let Stage::Quiescing(waiter) = &mut self.stage
-            && self.lines.count() == 0
-            && self.forwarder.is_idle()
+            && self.connections.count() == 0
+            && self.dead_letter_publisher.is_idle()
         {
             waiter
                 .take()
@@ -266,37 +266,40 @@ impl<R: Runtime> Shard<R> {
 
     /// Trades mail, and then writes. In that order, so whatever a client has been told is already in the inboxes, ahead
     /// of anything that it or another client does next.
-    fn process_and_flush(&mut self, broker: &NodeState) {
+    fn process_and_flush(&mut self, node_state: &NodeState) {
         for _ in 0..MAIL_ROUNDS {
-            self.dispatch(broker);
-            for mail in broker.inboxes.inbox(self.id).take() {
-                refresh(&mut self.context, broker);
-                self.handle(mail, broker);
+            self.dispatch(node_state);
+            for message in node_state.inboxes.inbox(self.id).take() {
+                refresh(&mut self.context, node_state);
+                self.handle(message, node_state);
             }
-            for notice in self.forwarder.take_notices(&mut self.context) {
-                self.hosts
+            for notice in self.dead_letter_publisher.take_notices(&mut self.context) {
+                self.partitions
                     .of(notice.source.log)
                     .handle_notice(notice, self.context.now);
             }
             let is_serving = matches!(self.stage, Stage::Serving);
-            for host in &mut self.hosts.all {
-                host.flush(is_serving.then_some(&mut self.forwarder), &mut self.context);
+            for partition in &mut self.partitions.all {
+                partition.flush(
+                    is_serving.then_some(&mut self.dead_letter_publisher),
+                    &mut self.context,
+                );
             }
-            self.lines.advance(&mut self.context);
+            self.connections.advance(&mut self.context);
             if self.context.outbox.is_empty() {
                 break;
             }
         }
-        self.dispatch(broker);
-        self.lines.write(&mut self.context);
-        self.dispatch(broker);
+        self.dispatch(node_state);
+        self.connections.write(&mut self.context);
+        self.dispatch(node_state);
     }
 
-    fn dispatch(&mut self, broker: &NodeState) {
-        broker.inboxes.dispatch(&mut self.context.outbox);
-        self.hosts.send_peer_batches(broker);
+    fn dispatch(&mut self, node_state: &NodeState) {
+        node_state.inboxes.dispatch(&mut self.context.outbox);
+        self.partitions.send_peer_batches(node_state);
         for (asker, command) in self.context.commands.drain(..) {
-            let sender = self.broker.clone();
+            let sender = self.node_state.clone();
             let reply = move |outcome: Result<_, _>| {
                 if let Some(to) = asker {
                     sender
@@ -305,19 +308,21 @@ impl<R: Runtime> Shard<R> {
                         .send(ShardMessage::CommandResult(to, outcome.map(drop)));
                 }
             };
-            let command = DeclareRules::from(broker.config.declares).attach(command);
-            broker.catalog.submit(command, Box::new(reply));
+            let command = DeclareRules::from(node_state.config.declares).attach(command);
+            node_state.catalog.submit(command, Box::new(reply));
         }
     }
 
-    fn handle(&mut self, mail: ShardMessage, broker: &NodeState) {
+    fn handle(&mut self, message: ShardMessage, node_state: &NodeState) {
         let context = &mut self.context;
-        match mail {
+        match message {
             _ if matches!(self.stage, Stage::Failed(_)) => {}
             ShardMessage::Requests(log, requests) => {
-                self.hosts
-                    .of(log)
-                    .handle_requests(&requests, context.now, &mut context.outbox);
+                self.partitions.of(log).handle_requests(
+                    &requests,
+                    context.now,
+                    &mut context.outbox,
+                );
                 context.outbox.recycle_requests(requests);
             }
             ShardMessage::Events(events) => {
@@ -326,59 +331,62 @@ impl<R: Runtime> Shard<R> {
             }
             ShardMessage::Accepted(socket, tls) => {
                 if matches!(self.stage, Stage::Serving)
-                    && !broker.is_drained()
-                    && let Err(error) = self.lines.add(socket, tls, context)
+                    && !node_state.is_drained()
+                    && let Err(error) = self.connections.add(socket, tls, context)
                 {
                     tracing::info!(target: "connection", "a new connection was lost at once: {error}");
                 }
             }
             ShardMessage::CatalogChange(change) => self.handle_change(change),
             ShardMessage::CommandResult(to, outcome) => {
-                if let Some(connection) = self.lines.connection(to.connection.serial) {
+                if let Some(connection) = self.connections.connection(to.connection.serial) {
                     connection.handle_outcome(to.consumer.channel, outcome, context);
                 }
             }
-            ShardMessage::PeerBatch { from, log, parcel } => {
-                if let Some(sites) = &mut self.hosts.of(log).sites {
-                    sites.handle_parcel(from, parcel, context.now, &mut context.outbox);
+            ShardMessage::PeerBatch { from, log, batch } => {
+                if let Some(cluster_queues) = &mut self.partitions.of(log).cluster_queues {
+                    cluster_queues.handle_batch(from, batch, context.now, &mut context.outbox);
                 }
             }
             ShardMessage::LinkChanged { node, is_up } => {
-                self.hosts.sites().for_each(|sites| {
-                    sites.handle_peer(node, is_up, context.now, &mut context.outbox)
+                self.partitions.cluster_queues().for_each(|cluster_queues| {
+                    cluster_queues.handle_peer(node, is_up, context.now, &mut context.outbox)
                 });
             }
-            ShardMessage::TransferLeadership { queue, to } => self
-                .hosts
-                .sites()
-                .for_each(|sites| sites.transfer_leadership(queue.id, to, context.now)),
-            ShardMessage::AlarmChanged | ShardMessage::LeaseChanged => self.lines.mark_all_dirty(),
+            ShardMessage::TransferLeadership { queue, to } => {
+                self.partitions.cluster_queues().for_each(|cluster_queues| {
+                    cluster_queues.transfer_leadership(queue.id, to, context.now)
+                })
+            }
+            ShardMessage::AlarmChanged | ShardMessage::LeaseChanged => {
+                self.connections.mark_all_dirty()
+            }
             ShardMessage::Fence(fence) => drop(fence),
             ShardMessage::ShrinkCaches => {
-                self.hosts
+                self.partitions
                     .all
                     .iter()
-                    .for_each(|host| host.store.shrink_cache());
+                    .for_each(|partition| partition.store.shrink_cache());
                 mimalloc::collect(true);
             }
-            ShardMessage::Inspect(reply) => reply(self.lines.report(context)),
+            ShardMessage::Inspect(reply) => reply(self.connections.report(context)),
             ShardMessage::Close(Some(id), reason) => {
-                self.lines
+                self.connections
                     .connection(id.serial)
                     .into_iter()
                     .for_each(|one| one.close(reason.clone(), context));
             }
             ShardMessage::Close(None, reason) => self
-                .lines
+                .connections
                 .connections()
                 .for_each(|each| each.close(reason.clone(), context)),
             ShardMessage::Quiesce(waiter) => {
-                self.lines
+                self.connections
                     .connections()
                     .for_each(|each| each.close(SHUTDOWN.into(), context));
-                self.hosts
-                    .sites()
-                    .for_each(|sites| sites.transfer_all_leaderships(context.now));
+                self.partitions.cluster_queues().for_each(|cluster_queues| {
+                    cluster_queues.transfer_all_leaderships(context.now)
+                });
                 self.stage = Stage::Quiescing(Some(waiter));
             }
             ShardMessage::Stop => self.stage = Stage::Stopped,
@@ -393,8 +401,9 @@ impl<R: Runtime> Shard<R> {
     fn handle_events(&mut self, events: &Events) {
         for (to, event, payload) in events.with_payloads() {
             if to.connection.serial == DeadLetterPublisher::SERIAL {
-                self.forwarder.handle_event(event, &self.context);
-            } else if let Some(connection) = self.lines.connection(to.connection.serial) {
+                self.dead_letter_publisher
+                    .handle_event(event, &self.context);
+            } else if let Some(connection) = self.connections.connection(to.connection.serial) {
                 connection.handle_event(to.consumer, event, payload, &mut self.context);
             } else {
                 self.context.handle_stray_event(to, event, payload.bytes);
@@ -405,42 +414,47 @@ impl<R: Runtime> Shard<R> {
     fn handle_change(&mut self, change: Change) {
         let now = self.context.now;
         match change {
-            Change::QueueCreated(def) => {
-                self.hosts
-                    .of(def.queue.log)
-                    .add_queue(def, |_| Recovered::default(), Seq(0), now)
-            }
+            Change::QueueCreated(def) => self.partitions.of(def.queue.log).add_queue(
+                def,
+                |_| Recovered::default(),
+                Seq(0),
+                now,
+            ),
             Change::QueueChanged(def) if def.settings.deleted_at.is_some() => {
-                let host = self.hosts.of(def.queue.log);
-                host.close_queue(def, now, &mut self.context.outbox);
+                let partition = self.partitions.of(def.queue.log);
+                partition.close_queue(def, now, &mut self.context.outbox);
             }
-            Change::QueueChanged(def) => self.hosts.of(def.queue.log).change_queue(def, now),
+            Change::QueueChanged(def) => self.partitions.of(def.queue.log).change_queue(def, now),
             Change::QueueDeleted(def) => {
-                let host = self.hosts.of(def.queue.log);
-                let count = host.remove_queue(def.queue.id, now, &mut self.context.outbox);
-                self.forwarder
-                    .count_dropped(&def, DropReason::Deleted, count, &self.context);
+                let partition = self.partitions.of(def.queue.log);
+                let count = partition.remove_queue(def.queue.id, now, &mut self.context.outbox);
+                self.dead_letter_publisher.count_dropped(
+                    &def,
+                    DropReason::Deleted,
+                    count,
+                    &self.context,
+                );
             }
-            Change::AccessChanged => self.lines.mark_all_dirty(),
+            Change::AccessChanged => self.connections.mark_all_dirty(),
         }
     }
 }
 
 /// All shards together may fill a quarter of the memory watermark with large deliveries.
-fn delivery_budget(broker: &NodeState) -> DeliveryBudget {
-    let node_bytes = broker.resources.memory_limit_bytes.get() as usize / 4;
-    let shard_bytes = node_bytes / usize::from(broker.inboxes.shard_count());
-    DeliveryBudget::new(shard_bytes, ShardId(broker.inboxes.management().0 + 1))
+fn delivery_budget(node_state: &NodeState) -> DeliveryBudget {
+    let node_bytes = node_state.resources.memory_limit_bytes.get() as usize / 4;
+    let shard_bytes = node_bytes / usize::from(node_state.inboxes.shard_count());
+    DeliveryBudget::new(shard_bytes, ShardId(node_state.inboxes.management().0 + 1))
 }
 
 /// Brings the time, the alarm, the lease and the catalog up to date.
-fn refresh(context: &mut ShardContext, broker: &NodeState) {
-    context.now = broker.now();
-    context.alarm = broker.alarm();
+fn refresh(context: &mut ShardContext, node_state: &NodeState) {
+    context.now = node_state.now();
+    context.alarm = node_state.alarm();
     // The lease is read before the snapshot, since it vouches only for a snapshot at least as new.
-    context.has_lease = context.now.steady < broker.catalog.lease_until();
-    if context.catalog.version() != broker.catalog.version() {
-        context.catalog = broker.catalog.snapshot();
+    context.has_lease = context.now.steady < node_state.catalog.lease_until();
+    if context.catalog.version() != node_state.catalog.version() {
+        context.catalog = node_state.catalog.snapshot();
     }
-    context.is_acknowledged = broker.catalog.is_acknowledged(&context.catalog);
+    context.is_acknowledged = node_state.catalog.is_acknowledged(&context.catalog);
 }

@@ -25,9 +25,9 @@ pub struct NodeState {
     pub server: Arc<Server>,
     pub resources: ResourceMonitor,
     /// By shard.
-    pub shard_meters: Vec<ShardMetrics>,
+    pub shard_metrics: Vec<ShardMetrics>,
     /// By log.
-    pub log_meters: Vec<Arc<LogMetrics>>,
+    pub log_metrics: Vec<Arc<LogMetrics>>,
     pub queues_created: AtomicCounter,
     pub queues_deleted: AtomicCounter,
     /// Set once, before any client is served.
@@ -73,8 +73,8 @@ impl NodeState {
             cluster: None,
             inboxes: Inboxes::new(shard_count),
             resources,
-            shard_meters: (0..shard_count).map(|_| ShardMetrics::default()).collect(),
-            log_meters: (0..log_count).map(|_| Arc::default()).collect(),
+            shard_metrics: (0..shard_count).map(|_| ShardMetrics::default()).collect(),
+            log_metrics: (0..log_count).map(|_| Arc::default()).collect(),
             queues_created: AtomicCounter::default(),
             queues_deleted: AtomicCounter::default(),
             listeners: OnceLock::new(),
@@ -118,15 +118,15 @@ impl NodeState {
         self.resources.measure_memory();
         self.review_alarms();
         self.resources
-            .check_disk_health(&self.log_meters, self.uptime());
+            .check_disk_health(&self.log_metrics, self.uptime());
     }
 
     /// Raises or clears the alarms, by the latest measurements.
     pub fn review_alarms(&self) {
         let is_disk_full = self
-            .shard_meters
+            .shard_metrics
             .iter()
-            .any(|meters| meters.disk_full.get() != 0);
+            .any(|metrics| metrics.disk_full.get() != 0);
         self.resources.review_alarms(is_disk_full, &self.inboxes);
     }
 

@@ -52,11 +52,11 @@ impl LogSetup {
 
 pub async fn restore<R: Runtime>(
     log: LogId,
-    broker: &Arc<NodeState>,
+    node_state: &Arc<NodeState>,
     setup: &LogSetup,
     runtime: &mut R,
 ) -> anyhow::Result<Partition<R::Disk>> {
-    let catalog = broker.catalog.snapshot();
+    let catalog = node_state.catalog.snapshot();
     let defs: BTreeMap<_, _> = catalog
         .all_queues()
         .filter(|def| def.queue.log == log)
@@ -68,17 +68,17 @@ pub async fn restore<R: Runtime>(
         .open_disk(path)
         .with_context(|| format!("cannot open {}", path.display()))?;
     let options = Options {
-        meters: broker.log_meters[usize::from(log.0)].clone(),
+        metrics: node_state.log_metrics[usize::from(log.0)].clone(),
         ..setup.store_options.clone()
     };
     let (store, mut recovered) =
         Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
 
     let first_seq = Seq(setup.epoch.first_id());
-    let mut host = Partition::new(store.clone(), first_seq);
-    if let Some(cluster) = &broker.cluster {
-        let guests = RemoteConsumerShard(ShardId(broker.inboxes.management().0 + 1 + log.0));
-        let sites = ClusterQueues::new(
+    let mut partition = Partition::new(store.clone(), first_seq);
+    if let Some(cluster) = &node_state.cluster {
+        let guests = RemoteConsumerShard(ShardId(node_state.inboxes.management().0 + 1 + log.0));
+        let cluster_queues = ClusterQueues::new(
             cluster.me(),
             (log, guests),
             store.clone(),
@@ -86,25 +86,25 @@ pub async fn restore<R: Runtime>(
             setup.replica_limits,
             runtime.random_seed()?,
         );
-        host.sites = Some(sites.into());
+        partition.cluster_queues = Some(cluster_queues.into());
     }
     for def in defs.into_values() {
-        host.add_queue(
+        partition.add_queue(
             def.clone(),
             |id| recovered.remove(&id).unwrap_or_default(),
             setup.maybe_delivered_below,
-            broker.now(),
+            node_state.now(),
         );
     }
 
-    let broker = broker.clone();
+    let node_state = node_state.clone();
     runtime.spawn(async move {
         let result = store.run().await;
-        let shard = log.shard(broker.inboxes.shard_count());
-        broker
+        let shard = log.shard(node_state.inboxes.shard_count());
+        node_state
             .inboxes
             .inbox(shard)
             .send(ShardMessage::LogEnded(result));
     })?;
-    Ok(host)
+    Ok(partition)
 }

@@ -89,7 +89,7 @@ impl ResourceMonitor {
 
     /// A measurement that fails, for want of a descriptor say, leaves the last one standing.
     pub(super) fn measure_memory(&self) {
-        if let Ok(used_bytes) = resident_bytes() {
+        if let Ok(used_bytes) = local_queue_bytes() {
             self.memory_used_bytes.set(used_bytes);
         }
     }
@@ -143,7 +143,7 @@ impl ResourceMonitor {
     }
 }
 
-fn resident_bytes() -> io::Result<u64> {
+fn local_queue_bytes() -> io::Result<u64> {
     let statm = fs::read_to_string("/proc/self/statm")?;
     let pages: u64 = statm
         .split(' ')
@@ -154,10 +154,10 @@ fn resident_bytes() -> io::Result<u64> {
 }
 
 fn total_memory_bytes() -> u64 {
-    let host = rustix::system::sysinfo();
+    let partition = rustix::system::sysinfo();
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     cgroup_limits(&groups, Path::new("/sys/fs/cgroup"))
-        .fold(host.totalram * u64::from(host.mem_unit), u64::min)
+        .fold(partition.totalram * u64::from(partition.mem_unit), u64::min)
 }
 
 /// The memory limits of the process's cgroup and of those above it. `groups` has a line for each hierarchy.

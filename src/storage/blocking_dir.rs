@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use super::IoWatch;
 
 /// Watches the blocking I/O on every real folder of this process, which includes the journal's.
-pub fn folder_io() -> &'static IoWatch {
+pub fn dir_io() -> &'static IoWatch {
     static WATCH: LazyLock<IoWatch> = LazyLock::new(IoWatch::default);
     &WATCH
 }
@@ -55,7 +55,7 @@ impl BlockingDir for LocalDir {
     }
 
     fn open(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         Ok(Box::new(
             File::options()
                 .read(true)
@@ -65,7 +65,7 @@ impl BlockingDir for LocalDir {
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn BlockingFile>> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         let mut options = File::options();
         Ok(Box::new(
             options
@@ -79,36 +79,36 @@ impl BlockingDir for LocalDir {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         fs::rename(self.path(from), self.path(to))
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         fs::remove_file(self.path(name))
     }
 
     fn sync(&self) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         self.directory.sync_all()
     }
 }
 
 impl BlockingFile for File {
     fn read_all(&self) -> io::Result<Vec<u8>> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         let mut bytes = vec![0; self.metadata()?.len() as usize];
         self.read_exact_at(&mut bytes, 0)?;
         Ok(bytes)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         self.write_all_at(bytes, offset)
     }
 
     fn allocate(&self, file_bytes: u64) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, file_bytes) {
             Err(rustix::io::Errno::OPNOTSUPP) => self.set_len(file_bytes),
             result => Ok(result?),
@@ -116,7 +116,7 @@ impl BlockingFile for File {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let _operation = folder_io().begin();
+        let _operation = dir_io().begin();
         self.sync_data()
     }
 }

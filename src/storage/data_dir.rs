@@ -167,7 +167,7 @@ impl DataDir {
         })
     }
 
-    pub(super) fn folder(&self) -> Result<LocalDir, Error> {
+    pub(super) fn dir(&self) -> Result<LocalDir, Error> {
         LocalDir::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))
     }
 }
@@ -217,17 +217,17 @@ impl Boot {
         })
     }
 
-    pub fn create(self, folder: &dyn BlockingDir) -> Result<(), Error> {
+    pub fn create(self, dir: &dyn BlockingDir) -> Result<(), Error> {
         let write = || {
-            self.write(&*folder.create(BOOT_NAME)?)
-                .and_then(|()| folder.sync())
+            self.write(&*dir.create(BOOT_NAME)?)
+                .and_then(|()| dir.sync())
         };
-        write().map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
+        write().map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
     }
 
-    pub fn overwrite(self, folder: &dyn BlockingDir) -> Result<(), Error> {
-        let written = folder.open(BOOT_NAME).and_then(|file| self.write(&*file));
-        written.map_err(|cause| Error::io("write", folder.path(BOOT_NAME), cause))
+    pub fn overwrite(self, dir: &dyn BlockingDir) -> Result<(), Error> {
+        let written = dir.open(BOOT_NAME).and_then(|file| self.write(&*file));
+        written.map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
     }
 
     /// Writes two copies in place, one after the other, so that a power cut leaves one whole.
@@ -310,17 +310,17 @@ pub(super) fn create_directories(path: &Path) -> io::Result<()> {
 
 /// The format file comes last, so a start that is interrupted here begins again.
 fn initialise(path: &Path) -> Result<(), Error> {
-    let folder = LocalDir::new(path).map_err(|cause| Error::io("open", path, cause))?;
-    Boot::default().create(&folder)?;
-    Journal::create_in(&folder)?;
+    let dir = LocalDir::new(path).map_err(|cause| Error::io("open", path, cause))?;
+    Boot::default().create(&dir)?;
+    Journal::create_in(&dir)?;
     let write_format = || {
-        let file = folder.create("format.next")?;
+        let file = dir.create("format.next")?;
         file.write(0, format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
         file.sync()?;
-        folder.rename("format.next", FORMAT_NAME)?;
-        folder.sync()
+        dir.rename("format.next", FORMAT_NAME)?;
+        dir.sync()
     };
-    write_format().map_err(|cause| Error::io("write", folder.path(FORMAT_NAME), cause))
+    write_format().map_err(|cause| Error::io("write", dir.path(FORMAT_NAME), cause))
 }
 
 fn has_blank_journal(data_dir: &Path) -> bool {

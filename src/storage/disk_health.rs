@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocking_dir::folder_io;
+use super::blocking_dir::dir_io;
 use super::{IoWatch, LogMetrics};
 use crate::base::Gauge;
 
@@ -38,7 +38,7 @@ impl DiskHealth {
         let of_logs = logs.iter().map(|log| log.io.check(uptime)).max();
         let waits = [
             (self.free_space_io.check(uptime), "measuring free space"),
-            (folder_io().check(uptime), "the journal of definitions"),
+            (dir_io().check(uptime), "the journal of definitions"),
             (of_logs.unwrap_or_default(), "a log of messages"),
         ];
         let (waited, waiter) = waits.into_iter().max().unwrap_or_default();

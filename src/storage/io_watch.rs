@@ -80,12 +80,12 @@ impl Drop for Operation<'_> {
 /// A disk whose operations all show in a log's [`IoWatch`].
 pub struct WatchedDisk<D> {
     disk: D,
-    meters: Arc<LogMetrics>,
+    metrics: Arc<LogMetrics>,
 }
 
 impl<D> WatchedDisk<D> {
-    pub fn new(disk: D, meters: Arc<LogMetrics>) -> Self {
-        Self { disk, meters }
+    pub fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
+        Self { disk, metrics }
     }
 }
 
@@ -97,42 +97,42 @@ impl<D: Disk> Disk for WatchedDisk<D> {
     }
 
     async fn list(&self) -> io::Result<Vec<(String, u64)>> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.list().await
     }
 
     async fn open(&self, name: &str) -> io::Result<D::File> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.open(name).await
     }
 
     async fn create(&self, name: &str) -> io::Result<D::File> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.create(name).await
     }
 
     async fn remove(&self, name: &str) -> io::Result<()> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.remove(name).await
     }
 
     async fn sync_names(&self) -> io::Result<()> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.sync_names().await
     }
 
     async fn allocate(&self, file: &D::File, file_bytes: u64) -> io::Result<()> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.allocate(file, file_bytes).await
     }
 
     async fn truncate(&self, file: &D::File, file_bytes: u64) -> io::Result<()> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.truncate(file, file_bytes).await
     }
 
     async fn sync(&self, file: &D::File) -> io::Result<()> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.sync(file).await
     }
 
@@ -143,12 +143,12 @@ impl<D: Disk> Disk for WatchedDisk<D> {
         bytes: usize,
         out: &mut Vec<u8>,
     ) -> io::Result<usize> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.read(file, offset, bytes, out).await
     }
 
     async fn write_synced(&self, file: &D::File, offset: u64, bytes: &[u8]) -> io::Result<usize> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.write_synced(file, offset, bytes).await
     }
 
@@ -158,7 +158,7 @@ impl<D: Disk> Disk for WatchedDisk<D> {
         offset: u64,
         blocks: &AlignedBuf,
     ) -> io::Result<usize> {
-        let _operation = self.meters.io.begin();
+        let _operation = self.metrics.io.begin();
         self.disk.write_blocks(file, offset, blocks).await
     }
 

@@ -20,7 +20,7 @@ const GROWTH_BYTES: usize = 256 << 10;
 const REWRITE_SLACK_BYTES: usize = 1 << 20;
 
 pub struct Journal {
-    folder: Box<dyn BlockingDir>,
+    dir: Box<dyn BlockingDir>,
     file: JournalFile,
     rewrite_at: usize,
     failed: bool,
@@ -36,21 +36,21 @@ struct JournalFile {
 impl Journal {
     /// Opens the journal and returns its records, oldest first.
     pub fn open(data_dir: &DataDir) -> Result<(Self, Vec<Vec<u8>>), Error> {
-        Self::open_in(Box::new(data_dir.folder()?))
+        Self::open_in(Box::new(data_dir.dir()?))
     }
 
     /// Puts an empty journal in `folder`, in place of any that is there.
-    pub fn create_in(folder: &dyn BlockingDir) -> Result<(), Error> {
-        Self::replace_in(folder, &[])
+    pub fn create_in(dir: &dyn BlockingDir) -> Result<(), Error> {
+        Self::replace_in(dir, &[])
     }
 
-    pub(super) fn replace_in(folder: &dyn BlockingDir, records: &[Vec<u8>]) -> Result<(), Error> {
-        JournalFile::replace(folder, records).map(drop)
+    pub(super) fn replace_in(dir: &dyn BlockingDir, records: &[Vec<u8>]) -> Result<(), Error> {
+        JournalFile::replace(dir, records).map(drop)
     }
 
-    pub fn open_in(folder: Box<dyn BlockingDir>) -> Result<(Self, Vec<Vec<u8>>), Error> {
-        let path = folder.path(NAME);
-        let handle = folder.open(NAME).map_err(|cause| match cause.kind() {
+    pub fn open_in(dir: Box<dyn BlockingDir>) -> Result<(Self, Vec<Vec<u8>>), Error> {
+        let path = dir.path(NAME);
+        let handle = dir.open(NAME).map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => Error::Damaged {
                 path: path.clone(),
                 offset: 0,
@@ -72,10 +72,10 @@ impl Journal {
         // What a killed process wrote can be read before it is on the disk.
         handle
             .sync()
-            .and_then(|()| folder.sync())
+            .and_then(|()| dir.sync())
             .map_err(|cause| Error::Sync { path, cause })?;
         // An unfinished rewrite only wastes space, and the next one replaces it.
-        let _ = folder.remove(NEXT_NAME);
+        let _ = dir.remove(NEXT_NAME);
         let file = JournalFile {
             handle,
             salt: contents.salt,
@@ -83,7 +83,7 @@ impl Journal {
             file_bytes: bytes.len(),
         };
         let mut journal = Self {
-            folder,
+            dir,
             file,
             rewrite_at: 2 * contents.rewritten_bytes,
             failed: false,
@@ -155,7 +155,7 @@ impl Journal {
                 .file
                 .end
                 .saturating_sub(REWRITE_SLACK_BYTES - RESERVE_BYTES / 8);
-            journal.file = JournalFile::replace(&*journal.folder, records)?;
+            journal.file = JournalFile::replace(&*journal.dir, records)?;
             journal.rewrite_at = 2 * journal.file.end;
             Ok(())
         })
@@ -226,26 +226,26 @@ impl Journal {
     }
 
     fn path(&self) -> PathBuf {
-        self.folder.path(NAME)
+        self.dir.path(NAME)
     }
 }
 
 impl JournalFile {
     fn replace(
-        folder: &dyn BlockingDir,
+        dir: &dyn BlockingDir,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<Self, Error> {
         let salt = frame::new_salt();
         let (bytes, end) = lay_out(salt, records);
         let file_bytes = bytes.len() + RESERVE_BYTES + GROWTH_BYTES;
-        let path = folder.path(NEXT_NAME);
+        let path = dir.path(NEXT_NAME);
         let write = || {
-            let handle = folder.create(NEXT_NAME)?;
+            let handle = dir.create(NEXT_NAME)?;
             handle.allocate(file_bytes as u64)?;
             handle.write(0, &bytes).map(|()| handle)
         };
         let abandon = |action, cause| {
-            let _ = folder.remove(NEXT_NAME);
+            let _ = dir.remove(NEXT_NAME);
             Error::io(action, &path, cause)
         };
         let handle = write().map_err(|cause| abandon("write", cause))?;
@@ -253,11 +253,10 @@ impl JournalFile {
             path: path.clone(),
             cause,
         })?;
-        folder
-            .rename(NEXT_NAME, NAME)
+        dir.rename(NEXT_NAME, NAME)
             .map_err(|cause| abandon("rename", cause))?;
-        folder.sync().map_err(|cause| Error::Sync {
-            path: folder.path(NAME),
+        dir.sync().map_err(|cause| Error::Sync {
+            path: dir.path(NAME),
             cause,
         })?;
         Ok(Self {

@@ -11,7 +11,7 @@ use super::{BlockingDir, DataDir, Error};
 const NAMES: [&str; 2] = ["peers-0", "peers-1"];
 
 pub struct PeersFile {
-    folder: Box<dyn BlockingDir>,
+    dir: Box<dyn BlockingDir>,
     next_copy: usize,
 }
 
@@ -27,7 +27,7 @@ impl PeersFile {
 
     pub fn open(data_dir: &DataDir) -> Result<Self, Error> {
         Ok(Self {
-            folder: Box::new(data_dir.folder()?),
+            dir: Box::new(data_dir.dir()?),
             next_copy: 0,
         })
     }
@@ -36,10 +36,10 @@ impl PeersFile {
     pub fn write(&mut self, contents: &[u8]) -> Result<(), Error> {
         let name = NAMES[self.next_copy];
         let write = || {
-            let file = match self.folder.open(name) {
+            let file = match self.dir.open(name) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    let file = self.folder.create(name)?;
-                    self.folder.sync()?;
+                    let file = self.dir.create(name)?;
+                    self.dir.sync()?;
                     file
                 }
                 opened => opened?,
@@ -47,7 +47,7 @@ impl PeersFile {
             file.write(0, &Frame::plain(Kind::Start, 0, 0, contents))?;
             file.sync()
         };
-        write().map_err(|cause| Error::io("write", self.folder.path(name), cause))?;
+        write().map_err(|cause| Error::io("write", self.dir.path(name), cause))?;
         self.next_copy = (self.next_copy + 1) % NAMES.len();
         Ok(())
     }

@@ -67,8 +67,8 @@ pub fn converse(input: &[u8]) -> Vec<u8> {
         assert_eq!(
             (
                 def.owner,
-                def.meters.consumers.get(),
-                def.meters.unacked.get()
+                def.metrics.consumers.get(),
+                def.metrics.unacked.get()
             ),
             (None, 0, 0)
         );
@@ -193,7 +193,7 @@ impl World {
     fn serve_requests(&mut self) {
         let ShardContext { now, outbox, .. } = &mut self.context;
         for (_, requests) in outbox.take_requests().collect::<Vec<_>>() {
-            for (from, request, cargo) in requests.iter() {
+            for (from, request, payload) in requests.iter() {
                 match request {
                     Request::Queue(id, op) => match self.queues.get_mut(&id) {
                         Some(hosted) => hosted.queue.handle(from, op, *now, &mut hosted.effects),
@@ -207,7 +207,7 @@ impl World {
                         for (_, hosted) in self
                             .queues
                             .iter_mut()
-                            .filter(|(id, _)| cargo.targets.contains(id))
+                            .filter(|(id, _)| payload.targets.contains(id))
                         {
                             let admission =
                                 hosted
@@ -215,14 +215,14 @@ impl World {
                                     .enqueue(publish.meta, *now, &mut hosted.effects);
                             hosted
                                 .bodies
-                                .extend(admission.seq.map(|seq| (seq, cargo.message.to_vec())));
+                                .extend(admission.seq.map(|seq| (seq, payload.message.to_vec())));
                             accepted &= admission.accepted;
                         }
-                        if let Some(receipt) = publish.publish_seq {
+                        if let Some(publish_seq) = publish.publish_seq {
                             outbox.send_event(
                                 from,
                                 Event::Confirmed {
-                                    first: receipt.get(),
+                                    first: publish_seq.get(),
                                     count: 1,
                                     accepted,
                                 },
@@ -308,9 +308,9 @@ impl Hosted {
         }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
-                Effect::Deliver(handover) => context.outbox.deliver(handover.to, |bytes| {
+                Effect::Deliver(dispatch) => context.outbox.deliver(dispatch.to, |bytes| {
                     let (seq, weight_bytes, redelivered) =
-                        (handover.seq, handover.weight_bytes, handover.redelivered);
+                        (dispatch.seq, dispatch.weight_bytes, dispatch.redelivered);
                     bytes.extend(&self.bodies[&seq]);
                     let delivery = Delivery {
                         seq,
@@ -318,7 +318,7 @@ impl Hosted {
                         weight_bytes,
                         redelivered,
                     };
-                    handover
+                    dispatch
                         .remaining
                         .map_or(Event::Deliver(delivery), |remaining| {
                             Event::GetOk(delivery, remaining)
@@ -342,6 +342,6 @@ impl Hosted {
                 }
             }
         }
-        self.queue.report(&self.def.meters, &context.counters);
+        self.queue.report(&self.def.metrics, &context.counters);
     }
 }

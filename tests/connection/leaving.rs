@@ -60,7 +60,7 @@ fn acks_and_publishes_behind_a_get_that_is_never_answered_are_carried_out() {
         ops_of(&asked, consumer)[..],
         [
             QueueRequest::Settle {
-                outcome: Settlement::Acked,
+                settlement: Settlement::Acked,
                 ..
             },
             RELEASE

@@ -48,9 +48,9 @@ impl Rig {
             pending_publishes: &mut PendingPublishes::default(),
             now: SteadyTime(0),
         };
-        let meters = QueueMetrics::default();
+        let metrics = QueueMetrics::default();
         self.relay
-            .handle_response((LEADER, self.session), answer, &[], &meters, &mut out);
+            .handle_response((LEADER, self.session), answer, &[], &metrics, &mut out);
     }
 
     fn reply(&mut self, reply: Reply) {
@@ -68,8 +68,8 @@ impl Rig {
 
     fn take_sent(&mut self) -> Vec<QueueRequest> {
         let mut ops = Vec::new();
-        for (_, parcel) in self.network.take_batches() {
-            for (note, _) in wire::frames(&parcel.bytes) {
+        for (_, batch) in self.network.take_batches() {
+            for (note, _) in wire::frames(&batch.bytes) {
                 if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { op, .. }) = note {
                     ops.push(op);
                 }

@@ -49,8 +49,8 @@ impl Script {
         catalog
             .apply(&seed, &mut catalog::Effects::default())
             .unwrap();
-        let frontage = Server::new(&config).into();
-        let context = ShardContext::new(frontage, catalog.into(), Now::from_millis(1 << 40), 1);
+        let server = Server::new(&config).into();
+        let context = ShardContext::new(server, catalog.into(), Now::from_millis(1 << 40), 1);
         let address = ([127, 0, 0, 1], 5672).into();
         let peer = Peer {
             remote: address,
@@ -300,13 +300,13 @@ impl Script {
             self.write(usize::MAX);
         }
         for (_, requests) in self.context.outbox.take_requests() {
-            for (from, request, cargo) in requests.iter() {
+            for (from, request, payload) in requests.iter() {
                 match request {
                     Request::Queue(queue, op) => self.asked.push(Asked { from, queue, op }),
                     Request::Publish(_) => self.published.push(Published {
                         from,
-                        queues: cargo.targets.to_vec(),
-                        body: String::from_utf8_lossy(Message::read(cargo.message).body).into(),
+                        queues: payload.targets.to_vec(),
+                        body: String::from_utf8_lossy(Message::read(payload.message).body).into(),
                     }),
                 }
             }

@@ -11,8 +11,7 @@ fn is_returned(script: &mut Script, no_ack: bool) -> bool {
     if no_ack {
         return script.take_published_bodies() == ["secret"];
     }
-    let is_put_back =
-        |op| matches!(op, QueueRequest::Settle { outcome, .. } if outcome == Settlement::Unsent);
+    let is_put_back = |op| matches!(op, QueueRequest::Settle { settlement, .. } if settlement == Settlement::Unsent);
     script.take_asked().iter().any(|it| is_put_back(it.op))
 }
 

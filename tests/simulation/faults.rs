@@ -424,10 +424,10 @@ impl Faults {
         let Some(def) = self.any_quorum_queue(broker) else {
             return;
         };
-        let heir = broker.cluster.as_ref().map(|cluster| cluster.me());
+        let transferee = broker.cluster.as_ref().map(|cluster| cluster.me());
         let mail = ShardMessage::TransferLeadership {
             queue: def.queue,
-            to: heir.filter(|_| self.random.bool()),
+            to: transferee.filter(|_| self.random.bool()),
         };
         broker
             .inboxes
@@ -445,7 +445,7 @@ impl Faults {
         let mut followers = Vec::new();
         for number in 0..cluster.nodes.len() {
             match roster.id(&node_name(number)) {
-                Some(id) if id.0 == queue.meters.leader.get() => leader = Some(number),
+                Some(id) if id.0 == queue.metrics.leader.get() => leader = Some(number),
                 Some(id) if queue.placement.nodes().contains(&id) => followers.push(number),
                 _ => {}
             }

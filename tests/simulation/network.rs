@@ -168,7 +168,7 @@ impl Network {
         let catalog = setup.catalog;
         let config = EndpointConfig {
             own: setup.own,
-            standing: setup.standing,
+            membership: setup.membership,
             seeds: setup.seeds,
             protocols: Protocols::SUPPORTED,
             on_event: Box::new(move |event| {

@@ -61,7 +61,7 @@ struct Process {
     stage: Stage,
     shard_count: u16,
     catalog: CatalogService,
-    broker: Option<Arc<NodeState>>,
+    node_state: Option<Arc<NodeState>>,
     shards: Vec<ShardThread>,
     /// For each thread, the time until which the kernel does not run it.
     descheduled_until: Vec<Duration>,
@@ -184,7 +184,7 @@ impl Node {
     pub fn serving_broker(&self) -> Option<&Arc<NodeState>> {
         let process = self.process.as_ref()?;
         process
-            .broker
+            .node_state
             .as_ref()
             .filter(|_| matches!(process.stage, Stage::Serving))
     }
@@ -228,7 +228,7 @@ impl Node {
                     stage: Stage::Joining,
                     shard_count,
                     catalog,
-                    broker: None,
+                    node_state: None,
                     shards: Vec::new(),
                     descheduled_until: vec![Duration::ZERO; usize::from(shard_count) + 1],
                 });
@@ -245,11 +245,11 @@ impl Node {
 
     /// Begins a clean stop, as SIGTERM does.
     pub fn stop(&mut self, now: Duration) {
-        let Some(broker) = self.serving_broker().cloned() else {
+        let Some(node_state) = self.serving_broker().cloned() else {
             return;
         };
         let (waiter, answers) = mpsc::channel();
-        broker
+        node_state
             .inboxes
             .broadcast(|| ShardMessage::Quiesce(waiter.clone()));
         let process = self.process.as_mut().expect("it serves");
@@ -261,10 +261,10 @@ impl Node {
     }
 
     pub fn crash(&mut self, crash: Crash, network: &mut Network) {
-        if let Some(broker) = self.process.take().and_then(|process| process.broker) {
+        if let Some(node_state) = self.process.take().and_then(|process| process.node_state) {
             // Unread mail holds sockets, which end with the process.
-            for shard in broker.inboxes.shards() {
-                broker.inboxes.inbox(shard).take().for_each(drop);
+            for shard in node_state.inboxes.shards() {
+                node_state.inboxes.inbox(shard).take().for_each(drop);
             }
         }
         self.is_frozen = false;
@@ -287,10 +287,10 @@ impl Node {
         };
         let _span = tracing::error_span!("node", number = self.number).entered();
         network.run_links(self.number);
-        if let Some(broker) = &process.broker
+        if let Some(node_state) = &process.node_state
             && now.as_millis().is_multiple_of(ALARM_INTERVAL_MS)
         {
-            broker.review_alarms();
+            node_state.review_alarms();
         }
         let result = self.run_threads(&mut process, now, step);
         if let Some(error) = process.shards.iter().find_map(ShardThread::take_failure) {
@@ -357,7 +357,7 @@ impl Node {
 
     fn advance_stage(&mut self, process: &mut Process, now: Duration, plan: &Plan) {
         let phase = process.catalog.phase();
-        let broker = || process.broker.clone().expect("the shards have started");
+        let node_state = || process.node_state.clone().expect("the shards have started");
         match &mut process.stage {
             Stage::Joining if phase == Phase::Ready => {
                 self.start_shards(process, plan);
@@ -366,7 +366,7 @@ impl Node {
             Stage::Restoring if process.shards.iter().all(ShardThread::has_opened) => {
                 tracing::info!("ready");
                 self.has_served = true;
-                process.catalog.serve(broker());
+                process.catalog.serve(node_state());
                 process.stage = Stage::Serving;
             }
             Stage::Quiescing {
@@ -381,7 +381,7 @@ impl Node {
                 }
             }
             Stage::StoppingCatalog if phase == Phase::Stopped => {
-                broker().inboxes.broadcast(|| ShardMessage::Stop);
+                node_state().inboxes.broadcast(|| ShardMessage::Stop);
                 process.stage = Stage::ClosingLogs;
             }
             Stage::ClosingLogs if process.shards.iter().all(ShardThread::has_ended) => {
@@ -396,7 +396,7 @@ impl Node {
         let mut resources = ResourceMonitor::new(&self.config.alarms, Path::new(""));
         resources.process_id = 1;
         make_room(&resources);
-        let mut broker = NodeState::new(
+        let mut node_state = NodeState::new(
             self.config.clone(),
             self.clock.clone(),
             process.catalog.handle(),
@@ -404,8 +404,8 @@ impl Node {
             process.shard_count,
             storage.log_count,
         );
-        broker.cluster = process.catalog.cluster();
-        let broker = Arc::new(broker);
+        node_state.cluster = process.catalog.cluster();
+        let node_state = Arc::new(node_state);
         let setup = LogSetup {
             paths: (0..storage.log_count)
                 .map(|log| log.to_string().into())
@@ -415,17 +415,17 @@ impl Node {
             store_options: plan.store_options.clone(),
             replica_limits: plan.replica_limits,
         };
-        for id in broker.inboxes.shards() {
+        for id in node_state.inboxes.shards() {
             process.shards.push(ShardThread::start(
                 id,
-                broker.clone(),
+                node_state.clone(),
                 setup.clone(),
                 self.clock.clone(),
                 storage.logs.clone(),
                 self.random.fork(),
             ));
         }
-        process.broker = Some(broker);
+        process.node_state = Some(node_state);
     }
 
     fn exit(&mut self, error: &anyhow::Error, network: &mut Network) {

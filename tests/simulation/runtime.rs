@@ -170,7 +170,7 @@ pub struct ShardThread {
 impl ShardThread {
     pub fn start(
         id: ShardId,
-        broker: Arc<NodeState>,
+        node_state: Arc<NodeState>,
         setup: LogSetup,
         clock: Arc<FakeClock>,
         disks: Vec<FakeDisk>,
@@ -191,7 +191,7 @@ impl ShardThread {
         };
         let shared = executor.clone();
         let main = Task::new(async move {
-            let shard = Shard::open(id, broker, &setup, runtime).await;
+            let shard = Shard::open(id, node_state, &setup, runtime).await;
             let shard = shard.unwrap_or_else(|error| panic!("a shard does not start: {error:#}"));
             shared.has_opened.set(true);
             shared.failure.set(shard.run().await.err());

@@ -68,7 +68,7 @@ impl Scenario {
     fn leads(&self, node: usize) -> bool {
         let leader = self
             .queue(node)
-            .map(|queue| NodeId(queue.meters.leader.get()));
+            .map(|queue| NodeId(queue.metrics.leader.get()));
         leader.is_some() && leader == self.id(node)
     }
 
@@ -169,13 +169,13 @@ impl Scenario {
             let Some(queue) = this.find_leader().and_then(|leader| this.queue(leader)) else {
                 return false;
             };
-            let group = queue.meters.members.load_full().unwrap_or_default();
+            let group = queue.metrics.members.load_full().unwrap_or_default();
             let voters = &group.voters;
             let is_voter = |&node: &usize| this.id(node).is_some_and(|id| voters.contains(&id));
             group.outgoing.is_empty()
                 && voters.len() == members.len()
                 && members.iter().all(is_voter)
-                && queue.meters.in_sync.get() == members.len() as u64
+                && queue.metrics.in_sync.get() == members.len() as u64
         });
     }
 
@@ -311,7 +311,7 @@ fn one_of_three_voters_waits_for_an_operator() {
         scenario.world.run_for(Duration::from_secs(8));
         let queue = scenario.queue(2).unwrap();
         assert_eq!(queue.placement.generation().number, 0);
-        assert_eq!(queue.meters.is_leaderless.get(), 1);
+        assert_eq!(queue.metrics.is_leaderless.get(), 1);
 
         scenario.refound_from(2);
         scenario.wipe(0);
@@ -324,7 +324,7 @@ fn a_founder_keeps_what_it_never_knew_to_be_committed() {
     for_each_seed(0..2, 5, |scenario| {
         scenario.set_members(&[0, 1, 2]);
         let [leader] = scenario.leader_first();
-        let committed_count = scenario.queue(leader).unwrap().meters.ready.get();
+        let committed_count = scenario.queue(leader).unwrap().metrics.ready.get();
         for follower in (0..3).filter(|&node| node != leader) {
             scenario.hang_disks(follower);
         }
@@ -338,7 +338,7 @@ fn a_founder_keeps_what_it_never_knew_to_be_committed() {
         scenario.refound_from(leader);
         scenario.run_until("the entries are gone", |this| {
             // The publishers send theirs again, and so each message is there twice.
-            this.queue(leader).unwrap().meters.ready.get() == committed_count + 6
+            this.queue(leader).unwrap().metrics.ready.get() == committed_count + 6
         });
     });
 }
@@ -409,7 +409,7 @@ fn a_follower_that_cannot_write_frees_what_is_consumed() {
         scenario.confirm(leader, 60);
         scenario.world.run_for(UNTIL_IDLE);
         let live_bytes = |this: &Scenario| -> u64 {
-            let logs = &this.broker(follower).unwrap().log_meters;
+            let logs = &this.broker(follower).unwrap().log_metrics;
             logs.iter().map(|log| log.live_bytes.get()).sum()
         };
         let before = live_bytes(scenario);

@@ -30,8 +30,8 @@ pub async fn until<D: Disk>(store: &Store<D>, mut holds: impl FnMut() -> bool) {
 }
 
 pub async fn sync<D: Disk>(store: &Store<D>) {
-    let ticket = store.ticket();
-    until(store, || store.synced() >= ticket).await;
+    let lsn = store.lsn();
+    until(store, || store.synced() >= lsn).await;
 }
 
 /// Appends `body(seq, bytes)`, as soon as the store is not congested.

@@ -87,15 +87,15 @@ async fn give_up_damaged(store: &Store<FakeDisk>, seqs: BTreeSet<u64>) -> Vec<u6
 
 fn assert_whole(disk: &FakeDisk, count: u64) {
     let options = scrubbed(1 << 30);
-    let meters = options.meters.clone();
+    let metrics = options.metrics.clone();
     session(disk, options, async |store, found| {
         assert_eq!(found.len() as u64, count);
         assert!(give_up_damaged(store, found).await.is_empty());
         disk.sleep(Duration::from_secs(5)).await;
     })
     .unwrap();
-    assert_eq!(meters.scrub_passes.get(), 1);
-    assert_eq!(meters.damaged_segments.get(), 0);
+    assert_eq!(metrics.scrub_passes.get(), 1);
+    assert_eq!(metrics.damaged_segments.get(), 0);
 }
 
 fn scrubbed(bytes_per_second: u64) -> Options {
@@ -222,19 +222,19 @@ fn loss_of_both_copies_of_an_index_refuses_the_start() {
 fn scrub_finds_what_nobody_reads_and_keeps_to_its_rate() {
     let disk = filled();
     let options = scrubbed(100_000);
-    let meters = options.meters.clone();
+    let metrics = options.metrics.clone();
     session(&disk, options, async |store, _| {
         flip_body(&disk, IN_A_SEALED_SEGMENT);
         flip_body(&disk, IN_THE_NEWEST_SEGMENT);
         disk.sleep(Duration::from_secs(7)).await;
-        assert!((400_000..600_000).contains(&meters.scrubbed_bytes.get()));
+        assert!((400_000..600_000).contains(&metrics.scrubbed_bytes.get()));
         disk.sleep(Duration::from_secs(20)).await;
         let expected = [IN_A_SEALED_SEGMENT, IN_THE_NEWEST_SEGMENT].map(Seq);
         assert_eq!(store.damaged(QUEUE, 9), expected);
 
-        let read_bytes = meters.read_bytes.get();
+        let read_bytes = metrics.read_bytes.get();
         disk.sleep(Duration::from_secs(60)).await;
-        assert_eq!(meters.read_bytes.get(), read_bytes);
+        assert_eq!(metrics.read_bytes.get(), read_bytes);
     })
     .unwrap();
 }
@@ -284,8 +284,8 @@ fn what_is_set_aside_is_bounded() {
 fn hung_disk_shows_and_leaves_room_for_transient_messages() {
     let disk = FakeDisk::new(1);
     let options = small();
-    let meters = options.meters.clone();
-    let waited = || meters.io.check(disk.device().now()).as_secs();
+    let metrics = options.metrics.clone();
+    let waited = || metrics.io.check(disk.device().now()).as_secs();
     session(&disk, options, async |store, _| {
         stillness().await;
         disk.device().hang();

@@ -104,21 +104,21 @@ fn durable_messages_of_any_size_return_and_nothing_else_does() {
 #[test]
 fn transient_messages_touch_the_disk_only_when_memory_is_short() {
     let (temp, options) = (directory(), small());
-    let meters = options.meters.clone();
+    let metrics = options.metrics.clone();
     session(temp.path(), options, async |store, _| {
-        let written_at_start = meters.written_bytes.get();
+        let written_at_start = metrics.written_bytes.get();
         for seq in 0..3000 {
             publish(store, 1, seq, 1000, false).await;
             store.remove(QueueId(1), Seq(seq));
             future::yield_now().await;
         }
-        assert_eq!(meters.written_bytes.get(), written_at_start);
+        assert_eq!(metrics.written_bytes.get(), written_at_start);
         for seq in 3000..6000 {
             publish(store, 1, seq, 1000, false).await;
         }
         for seq in 3000..6000 {
             assert_eq!(read(store, 1, seq).await, body(seq, 1000));
-            assert!(meters.cache_bytes.get() < 600 << 10);
+            assert!(metrics.cache_bytes.get() < 600 << 10);
         }
     })
     .unwrap();
@@ -193,8 +193,8 @@ fn loss_of_any_file_with_messages_is_noticed() {
     {
         let bytes = std::fs::read(&path).unwrap();
         if bytes.iter().any(|&byte| byte != 0) {
-            for remains in [&bytes[..8192], &[]] {
-                std::fs::write(&path, remains).unwrap();
+            for damaged in [&bytes[..8192], &[]] {
+                std::fs::write(&path, damaged).unwrap();
                 assert!(matches!(
                     session(temp.path(), small(), async |_, _| {}),
                     Err(Error::Damaged { .. })

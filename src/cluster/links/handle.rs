@@ -88,8 +88,8 @@ impl Links {
     }
 
     /// The parcel is dropped if the link is down.
-    pub fn send(&self, to: NodeId, parcel: PeerBatch) {
-        self.command(LinkCommand::SendParcel(to, parcel));
+    pub fn send(&self, to: NodeId, batch: PeerBatch) {
+        self.command(LinkCommand::SendParcel(to, batch));
     }
 
     /// Sends something to the catalog's thread on another node. Notes keep their order.
@@ -97,13 +97,13 @@ impl Links {
         self.command(LinkCommand::SendNote(to, note));
     }
 
-    pub fn set_membership(&self, standing: MembershipView) {
-        self.command(LinkCommand::SetStanding(standing));
+    pub fn set_membership(&self, membership: MembershipView) {
+        self.command(LinkCommand::SetStanding(membership));
     }
 
     /// Lets parcels through, now that the shards have the queues of `catalog`.
-    pub fn open(&self, tenant: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
-        self.command(LinkCommand::Open(tenant, catalog));
+    pub fn open(&self, link_listener: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
+        self.command(LinkCommand::Open(link_listener, catalog));
     }
 
     /// To be called once the shards have been sent the same news.

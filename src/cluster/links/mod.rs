@@ -57,11 +57,11 @@ pub type Fence = Arc<()>;
 
 /// The running broker, as the links see it. Its methods run on their thread, and must not block.
 pub trait LinkListener: Send + Sync {
-    fn deliver(&self, from: NodeId, log: LogId, parcel: PeerBatch);
+    fn deliver(&self, from: NodeId, log: LogId, batch: PeerBatch);
     fn peer_up(&self, node: NodeId);
     fn peer_down(&self, node: NodeId, fence: Fence);
     fn alarm_changed(&self);
-    fn vitals(&self) -> NodeStats;
+    fn stats(&self) -> NodeStats;
 }
 
 /// What the catalog's thread hears from the links.

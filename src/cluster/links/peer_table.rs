@@ -112,13 +112,13 @@ impl Link {
 
 /// What exists once the shards run.
 struct Serving {
-    tenant: Arc<dyn LinkListener>,
+    link_listener: Arc<dyn LinkListener>,
     router: BatchRouter,
 }
 
 pub struct PeerTable {
     own: Status,
-    standing: MembershipView,
+    membership: MembershipView,
     protocols: Protocols,
     handle: Links,
     on_event: Box<dyn Fn(Event) + Send>,
@@ -142,7 +142,7 @@ impl PeerTable {
             .begin(own.id, std::mem::take(&mut own.progress));
         Self {
             own,
-            standing: MembershipView::default(),
+            membership: MembershipView::default(),
             protocols,
             handle,
             on_event,
@@ -202,10 +202,13 @@ impl PeerTable {
     }
 
     pub fn heartbeat(&self) -> Heartbeat {
-        let cluster = self.standing.cluster;
+        let cluster = self.membership.cluster;
         let status = Status {
             cluster,
-            vitals: self.serving.as_ref().map(|serving| serving.tenant.vitals()),
+            stats: self
+                .serving
+                .as_ref()
+                .map(|serving| serving.link_listener.stats()),
             has_data: self.own.has_data && cluster.is_none(),
             progress: self.handle.progress().report(),
             ..self.own.clone()
@@ -233,27 +236,34 @@ impl PeerTable {
     fn refusal_of_member(&self, peer: &Status) -> Option<Refusal> {
         let is_old_copy = self.handle.progress().is_old_copy(peer.id, &peer.progress);
         let old_copy = is_old_copy.then_some(Refusal::Expelled(Expulsion::RolledBack));
-        self.standing.refusal(peer).or(old_copy)
+        self.membership.refusal(peer).or(old_copy)
     }
 
     pub fn notify(&self, event: Event) {
         (self.on_event)(event);
     }
 
-    pub fn set_membership(&mut self, standing: MembershipView) {
-        self.handle.progress().set_cluster(standing.cluster);
-        self.standing = standing;
+    pub fn set_membership(&mut self, membership: MembershipView) {
+        self.handle.progress().set_cluster(membership.cluster);
+        self.membership = membership;
         self.publish();
     }
 
-    pub fn open(&mut self, tenant: Arc<dyn LinkListener>, catalog: &Catalog) {
+    pub fn open(&mut self, link_listener: Arc<dyn LinkListener>, catalog: &Catalog) {
         let router = BatchRouter::new(catalog);
-        self.serving = Some(Serving { tenant, router });
+        self.serving = Some(Serving {
+            link_listener,
+            router,
+        });
     }
 
     pub fn reroute(&mut self, routes: Routes) {
-        if let Some(Serving { tenant, router }) = &mut self.serving {
-            router.update(routes, &**tenant);
+        if let Some(Serving {
+            link_listener,
+            router,
+        }) = &mut self.serving
+        {
+            router.update(routes, &**link_listener);
         }
     }
 
@@ -297,13 +307,16 @@ impl PeerTable {
         };
         tracing::warn!(node = %link.peer.name, "node is down: {why}");
         self.publish_news();
-        if let Some(Serving { tenant, router }) = &mut self.serving
+        if let Some(Serving {
+            link_listener,
+            router,
+        }) = &mut self.serving
             && link.is_open
         {
             router.forget(node);
             let fence = Fence::default();
             self.fences.insert(node, Arc::downgrade(&fence));
-            tenant.peer_down(node, fence);
+            link_listener.peer_down(node, fence);
         }
     }
 
@@ -327,10 +340,10 @@ impl PeerTable {
         if let Some(link) = self.links.get_mut(&node)
             && let Some(serving) = &self.serving
             && !link.is_open
-            && link.peer.vitals.is_some()
+            && link.peer.stats.is_some()
         {
             link.is_open = true;
-            serving.tenant.peer_up(node);
+            serving.link_listener.peer_up(node);
         }
         Ok(())
     }
@@ -349,10 +362,10 @@ impl PeerTable {
         }
     }
 
-    pub fn send_parcel(&mut self, to: NodeId, parcel: PeerBatch) -> Result<(), LinkError> {
+    pub fn send_batch(&mut self, to: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) if link.is_open => {
-                link.send(Lane::Queue(parcel.queue, parcel.priority), parcel.bytes)
+                link.send(Lane::Queue(batch.queue, batch.priority), batch.bytes)
             }
             _ => Ok(()),
         }
@@ -374,12 +387,15 @@ impl PeerTable {
         }
     }
 
-    pub fn handle_parcel(&mut self, from: NodeId, parcel: PeerBatch) -> Result<(), LinkError> {
+    pub fn handle_batch(&mut self, from: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         let is_open = self.links.get(&from).is_some_and(|link| link.is_open);
-        if let Some(Serving { tenant, router }) = &mut self.serving
+        if let Some(Serving {
+            link_listener,
+            router,
+        }) = &mut self.serving
             && is_open
         {
-            router.route(from, parcel, &**tenant);
+            router.route(from, batch, &**link_listener);
             if router.is_overfull() {
                 return Err(LinkError::CatalogBehind);
             }
@@ -427,7 +443,7 @@ impl PeerTable {
             return Err(LinkError::Violation("the status of another node"));
         }
         let is_news = peer.cluster != link.peer.cluster
-            || peer.vitals.is_some() != link.peer.vitals.is_some()
+            || peer.stats.is_some() != link.peer.stats.is_some()
             || peer.is_drained() != link.peer.is_drained();
         link.peer = peer;
         link.neighbors = heartbeat.neighbors;
@@ -438,7 +454,7 @@ impl PeerTable {
         let peer = &self.links[&from].peer;
         self.handle
             .progress()
-            .learn(peer.cluster, &peer.progress, &self.standing.retired);
+            .learn(peer.cluster, &peer.progress, &self.membership.retired);
         self.log_clock_offset(from);
         if is_news {
             self.publish_news();
@@ -505,7 +521,7 @@ impl PeerTable {
             None if *name == self.own.name => newest,
             None => oldest,
         };
-        let protocols = self.standing.members.iter().map(protocol_of);
+        let protocols = self.membership.members.iter().map(protocol_of);
         protocols.min().unwrap_or(oldest)
     }
 
@@ -513,9 +529,9 @@ impl PeerTable {
         let mut memory = false;
         let mut disk = false;
         for link in self.links.values() {
-            if let Some(vitals) = &link.peer.vitals {
-                memory |= vitals.memory_alarm;
-                disk |= vitals.disk_alarm;
+            if let Some(stats) = &link.peer.stats {
+                memory |= stats.memory_alarm;
+                disk |= stats.disk_alarm;
             }
         }
         let shared = &self.handle.shared;
@@ -534,7 +550,7 @@ impl PeerTable {
             tracing::info!("no other node has an alarm any more");
         }
         if let Some(serving) = &self.serving {
-            serving.tenant.alarm_changed();
+            serving.link_listener.alarm_changed();
         }
     }
 }

@@ -20,12 +20,12 @@ pub struct BatchRouter {
 
 struct EarlyParcel {
     from: NodeId,
-    parcel: PeerBatch,
+    batch: PeerBatch,
 }
 
 impl EarlyParcel {
     fn cost(&self) -> usize {
-        self.parcel.bytes.len() + size_of::<Self>()
+        self.batch.bytes.len() + size_of::<Self>()
     }
 }
 
@@ -50,11 +50,11 @@ impl BatchRouter {
         }
     }
 
-    pub fn route(&mut self, from: NodeId, parcel: PeerBatch, tenant: &dyn LinkListener) {
-        if let Some(&log) = self.logs.get(&parcel.queue) {
-            tenant.deliver(from, log, parcel);
-        } else if parcel.queue >= self.horizon {
-            let early = EarlyParcel { from, parcel };
+    pub fn route(&mut self, from: NodeId, batch: PeerBatch, link_listener: &dyn LinkListener) {
+        if let Some(&log) = self.logs.get(&batch.queue) {
+            link_listener.deliver(from, log, batch);
+        } else if batch.queue >= self.horizon {
+            let early = EarlyParcel { from, batch };
             self.early_bytes += early.cost();
             self.early.push(early);
         }
@@ -65,7 +65,7 @@ impl BatchRouter {
         self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
     }
 
-    pub fn update(&mut self, routes: Routes, tenant: &dyn LinkListener) {
+    pub fn update(&mut self, routes: Routes, link_listener: &dyn LinkListener) {
         for queue in &routes.created {
             self.logs.insert(queue.id, queue.log);
         }
@@ -75,7 +75,7 @@ impl BatchRouter {
         self.horizon = routes.horizon;
         self.early_bytes = 0;
         for early in std::mem::take(&mut self.early) {
-            self.route(early.from, early.parcel, tenant);
+            self.route(early.from, early.batch, link_listener);
         }
     }
 

@@ -28,7 +28,7 @@ pub struct Status {
     /// It was a lone node, so it can found a cluster but not join one.
     pub has_data: bool,
     /// `None` until its shards run.
-    pub vitals: Option<NodeStats>,
+    pub stats: Option<NodeStats>,
     /// How far it knows each member's disk to have got, its own among them.
     #[serde(skip)]
     pub progress: KnownProgress,
@@ -98,7 +98,7 @@ pub enum Refusal {
 }
 
 impl MembershipView {
-    pub fn banishment(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
+    pub fn expulsion(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
         let is_superseded = self
             .runs
             .get(&node)
@@ -114,13 +114,13 @@ impl MembershipView {
                 Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
                 None => Some(Refusal::OtherCluster),
             },
-            _ => self.banishment(peer.id, peer.run).map(Refusal::Expelled),
+            _ => self.expulsion(peer.id, peer.run).map(Refusal::Expelled),
         }
     }
 }
 
 impl Status {
     pub fn is_drained(&self) -> bool {
-        self.vitals.as_ref().is_some_and(|vitals| vitals.is_drained)
+        self.stats.as_ref().is_some_and(|stats| stats.is_drained)
     }
 }

@@ -129,11 +129,11 @@ impl Sections {
 impl Heartbeat {
     pub fn to_sections(&self) -> Sections {
         let mut identity = self.status.clone();
-        let vitals = identity.vitals.take();
+        let stats = identity.stats.take();
         let mut sections = Sections(Vec::new());
         sections.push(IDENTITY, &identity);
-        if let Some(vitals) = &vitals {
-            sections.push(VITALS, vitals);
+        if let Some(stats) = &stats {
+            sections.push(VITALS, stats);
         }
         sections.push(PROGRESS, &identity.progress);
         sections.push(NEIGHBORS, &self.neighbors);
@@ -147,7 +147,7 @@ impl Heartbeat {
         let mut status: Status = sections
             .get(IDENTITY)?
             .ok_or(LinkError::Violation("a status that names no node"))?;
-        status.vitals = sections.get(VITALS)?;
+        status.stats = sections.get(VITALS)?;
         status.progress = sections.get(PROGRESS)?.unwrap_or_default();
         Ok(Self {
             status,
@@ -174,7 +174,7 @@ mod tests {
     #[test]
     fn heartbeat_with_sections_and_fields_of_a_later_release_is_read() {
         let mut status = status(1);
-        status.vitals = Some(NodeStats::default());
+        status.stats = Some(NodeStats::default());
         let heartbeat = Heartbeat {
             status,
             neighbors: Vec::new(),

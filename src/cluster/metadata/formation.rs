@@ -59,7 +59,7 @@ mod tests {
             run,
             cluster: None,
             has_data: false,
-            vitals: None,
+            stats: None,
             progress: Default::default(),
         }
     }

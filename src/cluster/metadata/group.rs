@@ -53,7 +53,7 @@ pub struct MetadataRaft {
     node: RawNode<RaftStorage>,
     run: Incarnation,
     proposer: Proposer,
-    steward: MembershipReconciler,
+    reconciler: MembershipReconciler,
     leases: Leases,
     random: fastrand::Rng,
     election_ticks: usize,
@@ -87,16 +87,16 @@ struct Unsaved {
 impl MetadataRaft {
     /// Applies all that the ledger knows to be committed.
     pub fn new(
-        ledger: RaftStorage,
+        storage: RaftStorage,
         run: Incarnation,
         shard_count: u16,
         seed: u64,
         now: SteadyTime,
-        world: &mut impl RaftOutput,
+        output: &mut impl RaftOutput,
     ) -> anyhow::Result<Self> {
         let config = raft::Config {
-            id: ledger.identity().id.0,
-            applied: ledger.machine.applied_index,
+            id: storage.identity().id.0,
+            applied: storage.machine.applied_index,
             election_tick: ELECTION_TICKS,
             heartbeat_tick: HEARTBEAT_TICKS,
             max_size_per_msg: 1 << 20,
@@ -106,7 +106,7 @@ impl MetadataRaft {
         };
         let node = RawNode::new(
             &config,
-            ledger,
+            storage,
             &slog::Logger::root(slog::Discard, slog::o!()),
         )?;
         // The catalog is first shown when it is as new as it ever was.
@@ -115,7 +115,7 @@ impl MetadataRaft {
             node,
             run,
             proposer: Proposer::new(run),
-            steward: MembershipReconciler::default(),
+            reconciler: MembershipReconciler::default(),
             leases: Leases::new(NodeId(config.id), run, now),
             random: fastrand::Rng::with_seed(seed),
             election_ticks: ELECTION_TICKS,
@@ -127,7 +127,7 @@ impl MetadataRaft {
             applicants: BTreeMap::new(),
             would_lose: None,
         };
-        group.advance(now, world)?;
+        group.advance(now, output)?;
         group.node.mut_store().set_shard_count(shard_count);
         group.node.mut_store().save()?;
         Ok(group)
@@ -138,16 +138,16 @@ impl MetadataRaft {
     }
 
     pub fn membership(&self) -> MembershipView {
-        let (ledger, roster) = (
+        let (storage, roster) = (
             self.node.store(),
             self.catalog().roster().cloned().unwrap_or_default(),
         );
         MembershipView {
-            cluster: ledger.identity().cluster,
+            cluster: storage.identity().cluster,
             members: roster.members().map(|(_, name)| name.clone()).collect(),
             retired: roster.retired().clone(),
-            superseded: ledger.superseded(),
-            runs: ledger
+            superseded: storage.superseded(),
+            runs: storage
                 .machine
                 .marks
                 .iter()
@@ -219,21 +219,23 @@ impl MetadataRaft {
             .peers
             .keys()
             .filter(|node| self.is_leader() && progress.conf().voters().contains(node.0));
-        let heir = heirs
+        let transferee = heirs
             .max_by_key(|node| progress.get(node.0).map(|peer| peer.matched))
             .copied();
-        heir.map(|heir| self.node.transfer_leader(heir.0)).is_some()
+        transferee
+            .map(|transferee| self.node.transfer_leader(transferee.0))
+            .is_some()
     }
 
     /// Remembers that this node must never take part again, and returns the error to stop with.
-    pub fn expel(&mut self, banishment: Expulsion) -> anyhow::Error {
+    pub fn expel(&mut self, expulsion: Expulsion) -> anyhow::Error {
         self.node
             .mut_store()
-            .edit_identity(|identity| identity.banishment = Some(banishment));
+            .edit_identity(|identity| identity.expulsion = Some(expulsion));
         self.node
             .mut_store()
             .save()
-            .map_or_else(anyhow::Error::from, |()| banishment.into())
+            .map_or_else(anyhow::Error::from, |()| expulsion.into())
     }
 
     pub fn set_peers(&mut self, peers: &Arc<Vec<Status>>) {
@@ -279,7 +281,7 @@ impl MetadataRaft {
     }
 
     /// `now` must have been read after all the notes that were handled so far had arrived.
-    pub fn tick(&mut self, now: SteadyTime, world: &mut impl RaftOutput) {
+    pub fn tick(&mut self, now: SteadyTime, output: &mut impl RaftOutput) {
         if self.unsaved.is_none() {
             self.tick_raft();
         }
@@ -294,7 +296,7 @@ impl MetadataRaft {
         let (here, others): (Vec<_>, Vec<_>) = members.partition(|&node| node == me);
         // From a minority, it is the others who look dead.
         let is_down = |node: &NodeId| !self.peers.contains_key(node) && self.sees_majority();
-        self.steward
+        self.reconciler
             .watch(others.into_iter().filter(is_down).collect(), now);
         if here.is_empty() && now >= self.join_at && !self.peers.is_empty() {
             self.join_at = now + JOIN_INTERVAL;
@@ -304,7 +306,7 @@ impl MetadataRaft {
                 .predecessor()
                 .map_or(MetadataMessage::Join, MetadataMessage::Rejoin);
             for &peer in self.peers.keys() {
-                world.send(peer, &request);
+                output.send(peer, &request);
             }
         }
     }
@@ -321,27 +323,27 @@ impl MetadataRaft {
     }
 
     /// Does all that follows from the input so far. An error means that this node cannot go on.
-    pub fn advance(&mut self, now: SteadyTime, world: &mut impl RaftOutput) -> anyhow::Result<()> {
+    pub fn advance(&mut self, now: SteadyTime, output: &mut impl RaftOutput) -> anyhow::Result<()> {
         // A write to the journal may take long, and other nodes' leases should not wait for it.
-        self.send_lease_notes(world);
+        self.send_lease_notes(output);
         while let Some((applicant, has_data_of)) = self.applicants.pop_first() {
-            self.consider(applicant, has_data_of, now, world);
+            self.consider(applicant, has_data_of, now, output);
         }
-        while self.settle(now, world)? {
+        while self.settle(now, output)? {
             if self.can_commit() {
                 self.propose(now);
             }
             if !self.node.has_ready() {
                 break;
             }
-            self.take_ready(world)?;
+            self.take_ready(output)?;
         }
         let acknowledged_index = self.leases.acknowledged_index();
         while let Some(published) = self
             .unacknowledged
             .pop_front_if(|it| it.index <= acknowledged_index)
         {
-            world.acknowledge(published.version);
+            output.acknowledge(published.version);
         }
         self.proposer.answer(acknowledged_index, now);
         Ok(())
@@ -353,7 +355,7 @@ impl MetadataRaft {
         applicant: NodeId,
         has_data_of: Option<NodeId>,
         now: SteadyTime,
-        world: &mut impl RaftOutput,
+        output: &mut impl RaftOutput,
     ) {
         let catalog = self.catalog();
         let (Some(peer), Some(roster)) = (self.peers.get(&applicant), catalog.roster()) else {
@@ -365,7 +367,7 @@ impl MetadataRaft {
         }
         if let Some(predecessor) = has_data_of {
             if !roster.can_rejoin(&peer.name, predecessor) {
-                return world.send(applicant, &MetadataMessage::NoPlace);
+                return output.send(applicant, &MetadataMessage::NoPlace);
             }
             let rejoin = Membership::Rejoin {
                 node: applicant,
@@ -379,7 +381,7 @@ impl MetadataRaft {
             let losses = replacement::losses(catalog, member, |node| self.is_up(node));
             if !losses.is_empty() {
                 let summary = replacement::summarize(&losses, 0);
-                return world.send(applicant, &MetadataMessage::WouldLose(summary));
+                return output.send(applicant, &MetadataMessage::WouldLose(summary));
             }
         }
         let admit = Membership::AdmitWithoutLoss {
@@ -391,10 +393,10 @@ impl MetadataRaft {
     }
 
     /// The lease takes effect first, since the notes may promise that it has ended.
-    fn send_lease_notes(&mut self, world: &mut impl RaftOutput) {
-        world.set_lease(self.leases.lease_until());
+    fn send_lease_notes(&mut self, output: &mut impl RaftOutput) {
+        output.set_lease(self.leases.lease_until());
         for (to, note) in self.leases.take_messages() {
-            world.send(to, &MetadataMessage::Lease(note));
+            output.send(to, &MetadataMessage::Lease(note));
         }
     }
 
@@ -443,7 +445,7 @@ impl MetadataRaft {
         let (me, term) = (self.me(), self.node.raft.term);
         if self.is_leader() {
             self.change_voters();
-            while let Some(node) = self.steward.next_eviction(term, now) {
+            while let Some(node) = self.reconciler.next_eviction(term, now) {
                 self.submit(
                     Command::Membership(Membership::Evict(node)),
                     Box::new(drop),
@@ -467,23 +469,23 @@ impl MetadataRaft {
         }
     }
 
-    fn take_ready(&mut self, world: &mut impl RaftOutput) -> anyhow::Result<()> {
+    fn take_ready(&mut self, output: &mut impl RaftOutput) -> anyhow::Result<()> {
         let mut ready = self.node.ready();
         let mut messages = ready.take_messages();
         // A leader may send while it writes, but not in a term that it could forget.
         if self.node.raft.term == self.node.store().saved_term() {
-            self.send(std::mem::take(&mut messages), world);
+            self.send(std::mem::take(&mut messages), output);
         }
         messages.append(&mut ready.take_persisted_messages());
-        let ledger = self.node.mut_store();
+        let storage = self.node.mut_store();
         if !ready.snapshot().is_empty() {
-            ledger.install(ready.snapshot())?;
+            storage.install(ready.snapshot())?;
         }
-        ledger.append(ready.entries());
+        storage.append(ready.entries());
         ready
             .hs()
             .into_iter()
-            .for_each(|hard_state| ledger.set_hard_state(hard_state.clone()));
+            .for_each(|hard_state| storage.set_hard_state(hard_state.clone()));
         let (number, committed) = (ready.number(), ready.take_committed_entries());
         self.unsaved = Some(Unsaved {
             number,
@@ -496,7 +498,7 @@ impl MetadataRaft {
     }
 
     /// Syncs, and does what waited for that. Returns whether it could.
-    fn settle(&mut self, now: SteadyTime, world: &mut impl RaftOutput) -> anyhow::Result<bool> {
+    fn settle(&mut self, now: SteadyTime, output: &mut impl RaftOutput) -> anyhow::Result<bool> {
         if let Some(unsaved) = self.unsaved.take() {
             match self.node.mut_store().save() {
                 Err(error) if error.is_fatal() => return Err(error.into()),
@@ -512,7 +514,7 @@ impl MetadataRaft {
                 }
                 Ok(()) => self.node.on_persist_ready(unsaved.number),
             }
-            self.send(unsaved.messages, world);
+            self.send(unsaved.messages, output);
             unsaved
                 .committed
                 .iter()
@@ -522,7 +524,7 @@ impl MetadataRaft {
         let machine = &mut self.node.mut_store().machine;
         if self.published_index < machine.applied_index {
             self.published_index = machine.applied_index;
-            world.publish(&machine.catalog, std::mem::take(&mut machine.changes));
+            output.publish(&machine.catalog, std::mem::take(&mut machine.changes));
             self.unacknowledged.push_back(Published {
                 index: machine.applied_index,
                 version: machine.catalog.version(),
@@ -530,9 +532,9 @@ impl MetadataRaft {
             let members = machine.catalog.roster().into_iter().flat_map(Members::ids);
             self.leases
                 .set_applied(machine.applied_index, &machine.voters, members.collect());
-            self.send_lease_notes(world);
-            if let Some(banishment) = self.membership().banishment(self.me(), self.run) {
-                return Err(self.expel(banishment));
+            self.send_lease_notes(output);
+            if let Some(expulsion) = self.membership().expulsion(self.me(), self.run) {
+                return Err(self.expel(expulsion));
             }
             match self.node.mut_store().compact() {
                 Err(error) if error.is_fatal() => return Err(error.into()),
@@ -563,9 +565,9 @@ impl MetadataRaft {
         Ok(())
     }
 
-    fn send(&mut self, messages: Vec<Message>, world: &mut impl RaftOutput) {
+    fn send(&mut self, messages: Vec<Message>, output: &mut impl RaftOutput) {
         for message in messages {
-            world.send(
+            output.send(
                 NodeId(message.to),
                 &MetadataMessage::Raft(storage::encode(&message)),
             );

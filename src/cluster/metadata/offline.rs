@@ -67,7 +67,7 @@ impl StoredMember {
         let mut id = identity.map(|it| it.id).or(known_as.map(|(id, _)| id));
         let cluster = identity.map_or(known_as.map(|(_, cluster)| cluster), |it| it.cluster);
         let mut was_refused = identity
-            .and_then(|it| it.banishment)
+            .and_then(|it| it.expulsion)
             .is_some_and(|why| matches!(why, Expulsion::Retired | Expulsion::RolledBack));
         let mut successor = None;
         if let Some(predecessor) = parts.predecessor.filter(|_| parts.snapshot.is_none()) {
@@ -141,7 +141,7 @@ impl StoredMember {
         let id = self.successor.unwrap_or_else(|| new_node_id(random));
         let mut identity = self.identity(id, self.cluster);
         if self.cluster.is_none() {
-            identity.banishment = Some(Expulsion::Unidentified);
+            identity.expulsion = Some(Expulsion::Unidentified);
         }
         let predecessor = Predecessor {
             id: self.id,
@@ -161,8 +161,8 @@ impl StoredMember {
             id,
             cluster,
             shard_count: self.log_count,
-            sponsor: None,
-            banishment: None,
+            seed_node: None,
+            expulsion: None,
         }
     }
 

@@ -55,7 +55,7 @@ pub fn losses(catalog: &Catalog, node: NodeId, is_running: impl Fn(NodeId) -> bo
 
 fn depends_on(queue: &QueueDef, node: NodeId, survives: impl Fn(NodeId) -> bool) -> bool {
     let wanted = queue.placement.nodes();
-    let Some(applied) = queue.meters.members.load_full() else {
+    let Some(applied) = queue.metrics.members.load_full() else {
         return wanted.contains(&node);
     };
     // The voters follow the wanted replicas, and may have got there since this node last heard.

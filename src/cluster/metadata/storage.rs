@@ -31,8 +31,8 @@ pub struct Identity {
     /// The entries were applied with this many, and must be again for each queue to get the same log.
     pub shard_count: u16,
     /// The member that an operator told it to join.
-    pub sponsor: Option<Name>,
-    pub banishment: Option<Expulsion>,
+    pub seed_node: Option<Name>,
+    pub expulsion: Option<Expulsion>,
 }
 
 /// This is a released format: add a variant at the end, and change none. Raft's own types are in its protobuf.
@@ -110,23 +110,23 @@ impl RaftStorage {
         let Some(Record::Identity(identity)) = records.next().transpose()? else {
             anyhow::bail!("it names no node")
         };
-        let mut ledger = Self::blank(journal, identity);
+        let mut storage = Self::blank(journal, identity);
         for record in records {
             match record? {
-                Record::Identity(identity) => ledger.identity = identity,
-                Record::Snapshot(bytes) => ledger.install(&Snapshot::parse_from_bytes(&bytes)?)?,
-                Record::Entry(bytes) => ledger
+                Record::Identity(identity) => storage.identity = identity,
+                Record::Snapshot(bytes) => storage.install(&Snapshot::parse_from_bytes(&bytes)?)?,
+                Record::Entry(bytes) => storage
                     .put(Entry::parse_from_bytes(&bytes)?)
                     .context("it lacks an entry")?,
-                Record::SecondRevision => ledger.has_revision_record = true,
-                Record::Superseded(clusters) => ledger.superseded = clusters,
+                Record::SecondRevision => storage.has_revision_record = true,
+                Record::Superseded(clusters) => storage.superseded = clusters,
                 Record::Predecessor(predecessor) => {
                     // The cluster's snapshot leaves each queue in the log that it has here.
-                    ledger.machine.catalog = predecessor.catalog(ledger.identity.shard_count)?;
-                    ledger.predecessor = Some(predecessor);
+                    storage.machine.catalog = predecessor.catalog(storage.identity.shard_count)?;
+                    storage.predecessor = Some(predecessor);
                 }
                 Record::HardState { term, vote, commit } => {
-                    ledger.hard_state = HardState {
+                    storage.hard_state = HardState {
                         term,
                         vote,
                         commit,
@@ -137,8 +137,8 @@ impl RaftStorage {
         }
         Ok(Self {
             needs_rewrite: false,
-            saved_position: ledger.journal_position(),
-            ..ledger
+            saved_position: storage.journal_position(),
+            ..storage
         })
     }
 

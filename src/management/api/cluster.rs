@@ -36,15 +36,15 @@ pub async fn join(call: ApiRequest) -> Reply {
             "only the control socket can make a node join: run lepus ctl on its host",
         ));
     }
-    let broker = call.context.broker.clone();
-    let cluster = broker.cluster.as_ref().ok_or_else(|| {
+    let node_state = call.context.node_state.clone();
+    let cluster = node_state.cluster.as_ref().ok_or_else(|| {
         Error::bad_request(
             "this node has no cluster port: start it with --node-name and --cluster-secret-file",
         )
     })?;
-    let sponsor = parse_node(call.fields()?.required_text("node")?)?;
+    let seed_node = parse_node(call.fields()?.required_text("node")?)?;
     if !cluster
-        .prepare_to_join(sponsor)
+        .prepare_to_join(seed_node)
         .await
         .map_err(Error::bad_request)?
     {
@@ -52,7 +52,7 @@ pub async fn join(call: ApiRequest) -> Reply {
     }
     tokio::spawn(async move {
         tokio::time::sleep(ANSWER_TIME).await;
-        broker.request_stop()
+        node_state.request_stop()
     });
     Ok(StatusCode::ACCEPTED.into_response())
 }
@@ -236,7 +236,7 @@ fn list(changes: Vec<Change>) -> Reply {
 
 /// Whether a node has a replica, or one that is on its way in or out.
 fn is_on(node: NodeId, queue: &QueueDef) -> bool {
-    let members = queue.meters.members.load();
+    let members = queue.metrics.members.load();
     queue.placement.nodes().contains(&node)
         || members
             .as_ref()

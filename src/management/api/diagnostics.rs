@@ -41,7 +41,7 @@ pub async fn peek(call: ApiRequest) -> Reply {
     let presentation = Presentation::parse(&fields)?;
     let messages = call
         .context
-        .gateway
+        .direct_client
         .peek(readable_queue(&call)?, offset, count)
         .await?;
     let shown = request::joined(
@@ -64,10 +64,10 @@ pub async fn replay(call: ApiRequest) -> Reply {
     }
     let (access, count) = (call.access(&queue.vhost)?, fields.integer("count")?);
     access.check(Permission::Write, Resource::Exchange(""))?;
-    let running = call.context.insight.replays.begin(queue.queue.id)?;
+    let running = call.context.diagnostics.replays.begin(queue.queue.id)?;
     let done = call
         .context
-        .gateway
+        .direct_client
         .replay(&access, queue, count, |done| running.report(done))
         .await?;
     request::json(json!({ "replayed": done.replayed, "skipped": done.skipped }))
@@ -76,7 +76,7 @@ pub async fn replay(call: ApiRequest) -> Reply {
 pub async fn replay_progress(call: ApiRequest) -> Reply {
     let progress = call
         .context
-        .insight
+        .diagnostics
         .replays
         .progress(readable_queue(&call)?.queue.id);
     call.show(progress.map(|progress| {
@@ -178,7 +178,7 @@ fn queue_in_topology(queue: &QueueDef) -> Value {
         "messages": reading.messages(),
         "messages_ready": reading.ready,
         "messages_unacknowledged": reading.unacked,
-        "consumers": queue.meters.consumers.get(),
+        "consumers": queue.metrics.consumers.get(),
         "dead_letter_exchange": route.map(|route| &route.exchange),
         "dead_letter_routing_key": route.and_then(|route| route.routing_key.as_ref()),
     })

@@ -47,7 +47,7 @@ impl Document for ExchangeIn {
         }
         if let Some(waiting) = &exchange.delay_queue {
             fields.put("messages_delayed", Reading::of_queue(waiting).messages());
-            let counts = waiting.meters.counters.read();
+            let counts = waiting.metrics.counters.read();
             fields.put(
                 "delayed_messages_dropped",
                 counts.get(Counter::DeadLettersDropped),

@@ -59,11 +59,11 @@ pub async fn quorum_critical(call: ApiRequest) -> Reply {
 }
 
 fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
-    let of_node = |Member { name, vitals, .. }: &'a Member| {
+    let of_node = |Member { name, stats, .. }: &'a Member| {
         let alarms = [
-            (vitals.memory_alarm, "memory"),
-            (vitals.disk_alarm, "disk space"),
-            (vitals.disk_stalled_millis > 0, DISK_IO),
+            (stats.memory_alarm, "memory"),
+            (stats.disk_alarm, "disk space"),
+            (stats.disk_stalled_millis > 0, DISK_IO),
         ]
         .into_iter();
         alarms
@@ -192,24 +192,24 @@ pub async fn certificate_expiration(call: ApiRequest) -> Reply {
 
 fn drained(call: &ApiRequest) -> Option<&'static str> {
     call.context
-        .broker
+        .node_state
         .is_drained()
         .then_some("the node is under maintenance")
 }
 
 fn disk_stalled(call: &ApiRequest) -> Option<&'static str> {
-    let is_stalled = call.nodes.me().vitals.disk_stalled_millis > 0;
+    let is_stalled = call.nodes.me().stats.disk_stalled_millis > 0;
     is_stalled.then_some("the node's disk is not answering")
 }
 
 fn stale(call: &ApiRequest) -> Option<&'static str> {
-    (!has_lease(&call.context.broker)).then_some(
+    (!has_lease(&call.context.node_state)).then_some(
         "the node cannot reach a majority of the cluster, or lags behind it: its definitions may be out of date",
     )
 }
 
 fn at_limit(call: &ApiRequest) -> Option<&'static str> {
-    let open = call.context.broker.server.connections.taken();
+    let open = call.context.node_state.server.connections.taken();
     call.context
         .config()
         .amqp

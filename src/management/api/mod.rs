@@ -456,7 +456,7 @@ impl Table {
                 let catalog = if needs_lease {
                     context.await_current_catalog().await?
                 } else {
-                    context.broker.catalog.snapshot()
+                    context.node_state.catalog.snapshot()
                 };
                 ApiRequest::admit(context, catalog, rank, request).await
             };

@@ -58,7 +58,7 @@ impl Document for Overview {
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
         fields.nest("queue_totals", |fields| trend.describe_depths(fields));
         fields.nest("churn_rates", |fields| {
-            context.rates.describe_churn(&context.broker, fields)
+            context.rates.describe_churn(&context.node_state, fields)
         });
         fields.nest("object_totals", |fields| {
             let queues = actor.monitored_vhosts().flat_map(|vhost| vhost.queues());
@@ -67,7 +67,7 @@ impl Document for Overview {
             fields.put(
                 "consumers",
                 queues
-                    .map(|queue| queue.meters.consumers.get())
+                    .map(|queue| queue.metrics.consumers.get())
                     .sum::<u64>(),
             );
             fields.put(
@@ -106,26 +106,26 @@ impl Document for Member {
         if !self.is_up {
             return;
         }
-        let vitals = &self.vitals;
-        describe_versions(&vitals.version, fields);
-        fields.put("being_drained", vitals.is_drained);
+        let stats = &self.stats;
+        describe_versions(&stats.version, fields);
+        fields.put("being_drained", stats.is_drained);
         fields.put("partitions", json!([]));
         fields.put("enabled_plugins", json!([]));
-        fields.put("os_pid", vitals.os_pid.to_string());
-        fields.put("uptime", vitals.uptime_millis);
-        fields.put("processors", vitals.shard_count);
+        fields.put("os_pid", stats.os_pid.to_string());
+        fields.put("uptime", stats.uptime_millis);
+        fields.put("processors", stats.shard_count);
         // Erlang's again. Earlier releases of rabbitmqadmin need them, and a check may divide by the total.
         fields.put("run_queue", 0);
         fields.put("proc_used", 0);
         fields.put("proc_total", 1);
-        fields.put("mem_used", vitals.memory_used_bytes);
-        fields.put("mem_limit", vitals.memory_limit_bytes);
-        fields.put("mem_alarm", vitals.memory_alarm);
-        fields.put("disk_free", vitals.disk_free_bytes);
-        fields.put("disk_free_limit", vitals.disk_limit_bytes);
-        fields.put("disk_free_alarm", vitals.disk_alarm);
-        fields.put("disk_stalled", vitals.disk_stalled_millis > 0);
-        fields.put("sockets_used", vitals.connection_count);
+        fields.put("mem_used", stats.memory_used_bytes);
+        fields.put("mem_limit", stats.memory_limit_bytes);
+        fields.put("mem_alarm", stats.memory_alarm);
+        fields.put("disk_free", stats.disk_free_bytes);
+        fields.put("disk_free_limit", stats.disk_limit_bytes);
+        fields.put("disk_free_alarm", stats.disk_alarm);
+        fields.put("disk_stalled", stats.disk_stalled_millis > 0);
+        fields.put("sockets_used", stats.connection_count);
         if self.id == actor.nodes.me().id {
             let most_files = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
             fields.put("db_dir", actor.context.config().data_dir.to_string_lossy());
@@ -139,7 +139,7 @@ impl Document for Member {
             actor
                 .context
                 .rates
-                .describe_churn(&actor.context.broker, fields);
+                .describe_churn(&actor.context.node_state, fields);
         }
     }
 }
@@ -178,8 +178,8 @@ pub async fn overview(call: ApiRequest) -> Reply {
                 .running()
                 .fold(Overview(0, 0), |Overview(connections, channels), node| {
                     Overview(
-                        connections + node.vitals.connection_count,
-                        channels + node.vitals.channel_count,
+                        connections + node.stats.connection_count,
+                        channels + node.stats.channel_count,
                     )
                 })
         }
@@ -197,10 +197,10 @@ pub async fn show(call: ApiRequest) -> Reply {
 
 pub async fn memory(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
-    let broker = &call.context.broker;
-    let resident = broker.resources.memory_used_bytes.get();
-    let bodies: u64 = broker
-        .log_meters
+    let node_state = &call.context.node_state;
+    let resident = node_state.resources.memory_used_bytes.get();
+    let bodies: u64 = node_state
+        .log_metrics
         .iter()
         .map(|log| log.cache_bytes.get())
         .sum();
@@ -222,7 +222,7 @@ pub async fn memory(call: ApiRequest) -> Reply {
 
 pub async fn logins(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
-    let churn = &call.context.broker.server.churn;
+    let churn = &call.context.node_state.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     call.list([json!({
         "protocol": "amqp091",
@@ -240,26 +240,26 @@ pub async fn set_memory_watermark(call: ApiRequest) -> Reply {
         MemoryWatermark::Relative,
     )?;
     call.context
-        .broker
+        .node_state
         .resources
         .set_memory_watermark(watermark);
-    call.context.broker.check_resources();
+    call.context.node_state.check_resources();
     request::no_content()
 }
 
 pub async fn set_disk_limit(call: ApiRequest) -> Reply {
-    call.context.broker.resources.set_disk_limit(limit(
+    call.context.node_state.resources.set_disk_limit(limit(
         &call,
         f64::MAX,
         DiskLimit::Absolute,
         DiskLimit::Relative,
     )?);
-    call.context.broker.check_resources();
+    call.context.node_state.check_resources();
     request::no_content()
 }
 
 pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
-    call.context.broker.set_drained(is_drained);
+    call.context.node_state.set_drained(is_drained);
     if is_drained {
         call.give_up_leads().await;
     }
@@ -273,7 +273,7 @@ pub async fn stop(call: ApiRequest) -> Reply {
         ));
     }
     call.context
-        .broker
+        .node_state
         .request_stop()
         .map_err(|error| Error::unavailable(error.to_string()))?;
     request::no_content()

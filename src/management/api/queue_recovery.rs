@@ -82,7 +82,7 @@ pub async fn recover(call: ApiRequest) -> Reply {
     }
     let deadline = Instant::now() + PATIENCE;
     for recovery in recoveries.iter().filter(|recovery| recovery.plan.is_ok()) {
-        wait_until(deadline, || recovery.queue.meters.leader.get() != 0).await;
+        wait_until(deadline, || recovery.queue.metrics.leader.get() != 0).await;
     }
     list(&call, &recoveries, "ok")
 }
@@ -106,9 +106,9 @@ async fn survey(call: &ApiRequest) -> Result<Vec<Recovery<'_>>> {
             continue;
         }
         // An election may be under way, or a leader about to notice that it is alone.
-        let is_leaderless = || queue.meters.is_leaderless.get() > 0;
+        let is_leaderless = || queue.metrics.is_leaderless.get() > 0;
         let is_served = || {
-            queue.meters.leader.get() != 0
+            queue.metrics.leader.get() != 0
                 && call.nodes.availability(queue) == Availability::Running
         };
         wait_until(deadline, || is_leaderless() || is_served()).await;
@@ -140,7 +140,7 @@ fn queues_named<'a>(vhost: &'a Vhost, name: &str) -> Result<Vec<&'a Arc<QueueDef
 }
 
 fn first_plan(nodes: &Nodes, queue: &QueueDef) -> std::result::Result<Plan, String> {
-    let reports = queue.meters.reports.load_full().unwrap_or_default();
+    let reports = queue.metrics.reports.load_full().unwrap_or_default();
     for node in nodes.running() {
         let has_replica =
             queue.placement.nodes().contains(&node.id) || nodes.is_voter(node.id, queue);
@@ -157,7 +157,7 @@ fn first_plan(nodes: &Nodes, queue: &QueueDef) -> std::result::Result<Plan, Stri
 
 /// `None` until each replica of the first plan has reported that it is sealed.
 fn sealed_plan(queue: &QueueDef, first: &Plan) -> Option<Plan> {
-    let reports = queue.meters.reports.load_full()?;
+    let reports = queue.metrics.reports.load_full()?;
     let is_sealed = |&node: &NodeId| {
         reports
             .iter()
@@ -180,7 +180,7 @@ fn plan(queue: &QueueDef, reports: &[ReplicaReport]) -> Option<Plan> {
 
 /// Whether the catalog now has a later generation than `queue` shows.
 fn is_refounded(call: &ApiRequest, queue: &QueueDef) -> bool {
-    let catalog = call.context.broker.catalog.snapshot();
+    let catalog = call.context.node_state.catalog.snapshot();
     let Some(vhost) = catalog.vhost(&queue.vhost) else {
         return false;
     };

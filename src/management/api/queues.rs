@@ -28,9 +28,9 @@ impl Document for Arc<QueueDef> {
         Some(match path {
             "name" => Shortcut::Name,
             "messages" => Shortcut::Level(|queue| Reading::of_queue(queue).messages()),
-            "messages_ready" => Shortcut::Level(|queue| queue.meters.ready.get()),
-            "messages_unacknowledged" => Shortcut::Level(|queue| queue.meters.unacked.get()),
-            "consumers" => Shortcut::Level(|queue| queue.meters.consumers.get()),
+            "messages_ready" => Shortcut::Level(|queue| queue.metrics.ready.get()),
+            "messages_unacknowledged" => Shortcut::Level(|queue| queue.metrics.unacked.get()),
+            "consumers" => Shortcut::Level(|queue| queue.metrics.consumers.get()),
             _ => {
                 let wanted = path.strip_prefix("message_stats.")?.strip_suffix(".rate")?;
                 let &(_, counters) = QUEUE_STATS
@@ -84,32 +84,32 @@ impl Document for Arc<QueueDef> {
         let trend = actor.context.rates.of_queue(self);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS], fields);
-        describe_levels(&self.meters, trend.now.messages(), fields);
+        describe_levels(&self.metrics, trend.now.messages(), fields);
     }
 }
 
-fn describe_levels(meters: &QueueMetrics, messages: u64, fields: &mut Fields) {
-    let (ready_bytes, unacked_bytes) = (meters.ready_bytes.get(), meters.unacked_bytes.get());
-    let keeps_up = if meters.consumers.get() > 0 && meters.ready.get() == 0 {
+fn describe_levels(metrics: &QueueMetrics, messages: u64, fields: &mut Fields) {
+    let (ready_bytes, unacked_bytes) = (metrics.ready_bytes.get(), metrics.unacked_bytes.get());
+    let keeps_up = if metrics.consumers.get() > 0 && metrics.ready.get() == 0 {
         1.0
     } else {
         0.0
     };
-    fields.put("consumers", meters.consumers.get());
+    fields.put("consumers", metrics.consumers.get());
     fields.put("consumer_utilisation", keeps_up);
     fields.put("consumer_capacity", keeps_up);
-    fields.put("messages_delayed", meters.delayed.get());
-    fields.put("messages_dlx", meters.pending_dead_letters.get());
+    fields.put("messages_delayed", metrics.delayed.get());
+    fields.put("messages_dlx", metrics.pending_dead_letters.get());
     fields.put(
         "dead_letters_dropped",
-        meters.counters.read().get(Counter::DeadLettersDropped),
+        metrics.counters.read().get(Counter::DeadLettersDropped),
     );
     fields.put("message_bytes", ready_bytes + unacked_bytes);
     fields.put("message_bytes_ready", ready_bytes);
     fields.put("message_bytes_unacknowledged", unacked_bytes);
     fields.put(
         "head_message_timestamp",
-        Some(meters.oldest_enqueued_at.get() / 1000).filter(|&seconds| seconds > 0),
+        Some(metrics.oldest_enqueued_at.get() / 1000).filter(|&seconds| seconds > 0),
     );
     // Bodies belong to the log's cache, which queues share.
     fields.put(
@@ -132,7 +132,7 @@ pub async fn show(call: ApiRequest) -> Reply {
         .queue(call.part("name"))
         .ok_or_else(Error::not_found)?;
     let mut consumers = Vec::new();
-    if queue.meters.consumers.get() > 0 {
+    if queue.metrics.consumers.get() > 0 {
         consumers = call.consumers().await;
         consumers.retain(|consumer| {
             *consumer.vhost() == *queue.vhost && consumer.report().queue == queue.name
@@ -154,7 +154,7 @@ pub async fn show(call: ApiRequest) -> Reply {
 }
 
 pub async fn declare(call: ApiRequest) -> Reply {
-    call.context.broker.server.churn.queues_declared.add(1);
+    call.context.node_state.server.churn.queues_declared.add(1);
     call.answer(commands::queue(
         &call.own_vhost()?.name,
         call.part("name"),
@@ -181,7 +181,7 @@ pub async fn discard_draining(call: ApiRequest) -> Reply {
         return Err(Error::not_found());
     }
     for removal in removals {
-        call.context.gateway.apply(removal).await?;
+        call.context.direct_client.apply(removal).await?;
     }
     request::no_content()
 }

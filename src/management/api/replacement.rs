@@ -15,7 +15,7 @@ pub async fn replace(call: ApiRequest) -> Reply {
         call.require_replica_operations()?;
     }
     let name = node_name(call.part("name"))?;
-    let (Some(cluster), Some(roster)) = (&call.context.broker.cluster, call.catalog.roster())
+    let (Some(cluster), Some(roster)) = (&call.context.node_state.cluster, call.catalog.roster())
     else {
         return Err(Error::bad_request("this node is not part of a cluster"));
     };

@@ -85,13 +85,13 @@ fn node(vhost: &Vhost, node: &Node, place: Place, is_focus: bool) -> Markup {
     let (x, y) = (left_of(place), middle_of(place) - NODE_HEIGHT / 2.0);
     let (link, name, detail, has_waiting) = match node {
         Node::Queue(name) => {
-            let meters = vhost
+            let metrics = vhost
                 .queue(name)
-                .map(|queue| queue.meters.clone())
+                .map(|queue| queue.metrics.clone())
                 .unwrap_or_default();
             let (depth, consumers) = (
-                meters.ready.get() + meters.unacked.get(),
-                meters.consumers.get(),
+                metrics.ready.get() + metrics.unacked.get(),
+                metrics.consumers.get(),
             );
             let shown = if depth < 10_000 {
                 amount(depth)
@@ -103,7 +103,7 @@ fn node(vhost: &Vhost, node: &Node, place: Place, is_focus: bool) -> Markup {
                 Link::queue(&vhost.name, name),
                 &**name,
                 detail,
-                meters.ready.get() > 0,
+                metrics.ready.get() > 0,
             )
         }
         Node::Exchange(name) => {

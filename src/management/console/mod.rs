@@ -77,7 +77,7 @@ impl Console {
             .extensions
             .get::<Peer>()
             .expect("the server names the peer of every request");
-        let catalog = self.context.broker.catalog.snapshot();
+        let catalog = self.context.node_state.catalog.snapshot();
         let mut response =
             match self
                 .sessions
@@ -115,7 +115,7 @@ impl Console {
             .await
             .unwrap_or_default();
         let (catalog, auth) = (
-            self.context.broker.catalog.snapshot(),
+            self.context.node_state.catalog.snapshot(),
             &self.context.config().auth,
         );
         let caller = match form.get("action") {

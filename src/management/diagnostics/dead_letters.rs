@@ -25,7 +25,7 @@ impl Undelivered {
         let drops = recent_drops.iter().filter(|it| it.vhost == vhost.name);
         let mut found: Vec<_> = drops.cloned().map(Self::Dropped).collect();
 
-        let now = actor.context.broker.now().wall;
+        let now = actor.context.node_state.now().wall;
         let interval = actor.context.config().api.sample_interval;
         for queue in vhost.draining_queues() {
             let deleted_at = queue.settings.deleted_at.unwrap_or_default();
@@ -45,12 +45,12 @@ impl Undelivered {
 
     /// What this node's shards have dropped lately, with one entry for each source and reason.
     pub fn recent_drops(actor: &RequestContext) -> Vec<Dropped> {
-        let broker = &actor.context.broker;
+        let node_state = &actor.context.node_state;
         let lately = actor.context.config().api.sample_interval * LONG_STEPS;
-        let now = broker.now().steady;
+        let now = node_state.now().steady;
         let mut all: Vec<Dropped> = Vec::new();
-        for dropped in broker
-            .shard_meters
+        for dropped in node_state
+            .shard_metrics
             .iter()
             .flat_map(|it| it.totals.drops.recent())
         {

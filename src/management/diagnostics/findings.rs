@@ -59,7 +59,7 @@ impl Document for Finding {
 impl RequestContext {
     /// The most pressing first.
     pub fn findings(&self, subject: Subject) -> Vec<Finding> {
-        let (watch, mut findings) = (lock(&self.context.insight.watch), Vec::new());
+        let (watch, mut findings) = (lock(&self.context.diagnostics.watch), Vec::new());
         let mut drops = Undelivered::recent_drops(self);
         match subject {
             Subject::Queue(vhost, queue) => {
@@ -92,23 +92,23 @@ impl RequestContext {
     }
 
     fn examine_node(&self, watch: &Watch, findings: &mut Vec<Finding>) {
-        let (broker, config) = (&self.context.broker, self.context.config());
+        let (node_state, config) = (&self.context.node_state, self.context.config());
         for node in self.nodes.all() {
             let symptoms = [
                 (!node.is_up).then_some(Symptom::NodeDown),
-                node.vitals
+                node.stats
                     .memory_alarm
                     .then_some(Symptom::PublishersBlocked(Alarm::Memory)),
-                node.vitals
+                node.stats
                     .disk_alarm
                     .then_some(Symptom::PublishersBlocked(Alarm::Disk)),
-                (node.vitals.disk_stalled_millis > 0).then(|| Symptom::DiskStalled {
-                    waited: Duration::from_millis(node.vitals.disk_stalled_millis),
+                (node.stats.disk_stalled_millis > 0).then(|| Symptom::DiskStalled {
+                    waited: Duration::from_millis(node.stats.disk_stalled_millis),
                 }),
-                (node.vitals.recent_damage_count + node.vitals.unrepaired_count > 0).then_some(
+                (node.stats.recent_damage_count + node.stats.unrepaired_count > 0).then_some(
                     Symptom::DiskDamage {
-                        found: node.vitals.recent_damage_count,
-                        unrepaired: node.vitals.unrepaired_count,
+                        found: node.stats.recent_damage_count,
+                        unrepaired: node.stats.unrepaired_count,
                     },
                 ),
             ];
@@ -120,9 +120,9 @@ impl RequestContext {
             findings.extend(self.member_symptoms(node).into_iter().map(finding));
             findings.extend(symptoms.into_iter().flatten().map(finding));
         }
-        let open = broker.server.connections.taken();
+        let open = node_state.server.connections.taken();
         let churn = Symptom::of_churn(
-            watch.closed_connections(broker),
+            watch.closed_connections(node_state),
             open,
             config.api.sample_interval,
         );
@@ -154,9 +154,9 @@ impl RequestContext {
         queues: impl Iterator<Item = &'a QueueDef>,
         findings: &mut Vec<Finding>,
     ) {
-        let now = self.context.broker.now().wall;
+        let now = self.context.node_state.now().wall;
         let mut nodes = self.nodes.all().iter();
-        let has_recent_damage = nodes.any(|node| node.vitals.recent_damage_count > 0);
+        let has_recent_damage = nodes.any(|node| node.stats.recent_damage_count > 0);
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
             let finding = |symptom| Finding {
@@ -168,11 +168,12 @@ impl RequestContext {
                 findings.push(finding(outage));
                 continue;
             }
-            let (meters, settings) = (&queue.meters, &queue.settings);
-            if has_recent_damage && let count @ 1.. = meters.counters.read().get(Counter::Damaged) {
+            let (metrics, settings) = (&queue.metrics, &queue.settings);
+            if has_recent_damage && let count @ 1.. = metrics.counters.read().get(Counter::Damaged)
+            {
                 findings.push(finding(Symptom::MessagesLost { count }));
             }
-            if meters.ready.get() + meters.unacked.get() + meters.delayed.get() == 0 {
+            if metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get() == 0 {
                 continue;
             }
             let (window, held_since) = watch.window_of(queue);
@@ -180,12 +181,12 @@ impl RequestContext {
                 window,
                 interval: self.context.config().api.sample_interval,
                 role: role(queue, || dead_letter_targets.contains(&queue.name)),
-                consumers: meters.consumers.get(),
-                delayed: meters.delayed.get(),
+                consumers: metrics.consumers.get(),
+                delayed: metrics.delayed.get(),
                 held_for: now.since(held_since.unwrap_or(now)),
                 // Every quorum queue has priorities, whether or not anybody wants them.
                 uses_priorities: match settings.kind {
-                    QueueKind::Quorum => meters.mixes_priorities.get() != 0,
+                    QueueKind::Quorum => metrics.mixes_priorities.get() != 0,
                     _ => settings.max_priority > 0,
                 },
             };
@@ -226,7 +227,7 @@ fn examine_exchanges(watch: &Watch, vhost: &Vhost, findings: &mut Vec<Finding>) 
 
 /// Counters start from zero at a restart, so until something comes into a queue, only its bindings can tell.
 fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role {
-    let tally = queue.meters.counters.read();
+    let tally = queue.metrics.counters.read();
     let (published, dead_letters) = (
         tally.get(Counter::Published),
         tally.get(Counter::DeadLettersReceived),
@@ -234,7 +235,7 @@ fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role 
     let expires_messages =
         queue.settings.message_ttl.is_some() || tally.get(Counter::DeadExpired) > 0;
     match &queue.settings.dead_letter {
-        Some(_) if expires_messages && queue.meters.consumers.get() == 0 => Role::Retry,
+        Some(_) if expires_messages && queue.metrics.consumers.get() == 0 => Role::Retry,
         None if 2 * dead_letters > published || published == 0 && is_dead_letter_target() => {
             Role::DeadLetters
         }

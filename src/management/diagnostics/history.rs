@@ -116,14 +116,14 @@ impl History {
         match self
             .vhosts
             .get_mut(&vhost.name)
-            .filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters))
+            .filter(|(metrics, _)| Arc::ptr_eq(metrics, &vhost.metrics))
         {
             Some((_, series)) => series.record(point, self.sampled_at),
             None if point == zero => {}
             None => {
                 _ = self.vhosts.insert(
                     vhost.name.clone(),
-                    (vhost.meters.clone(), self.series_from(zero, point)),
+                    (vhost.metrics.clone(), self.series_from(zero, point)),
                 )
             }
         }
@@ -142,10 +142,10 @@ impl History {
         self.sampled_at = Some(now);
         self.queues
             .retain(|_, series| now.since(series.used_at) < KEPT);
-        self.vhosts.retain(|name, (meters, _)| {
+        self.vhosts.retain(|name, (metrics, _)| {
             catalog
                 .vhost(name)
-                .is_some_and(|vhost| Arc::ptr_eq(meters, &vhost.meters))
+                .is_some_and(|vhost| Arc::ptr_eq(metrics, &vhost.metrics))
         });
     }
 
@@ -158,7 +158,7 @@ impl History {
         match self
             .vhosts
             .get(&vhost.name)
-            .filter(|(meters, _)| Arc::ptr_eq(meters, &vhost.meters))
+            .filter(|(metrics, _)| Arc::ptr_eq(metrics, &vhost.metrics))
         {
             Some((_, series)) => Some(series.trace(self.sampled_at, point)),
             None => (point != zero).then(|| self.series_from(zero, point).trace(None, point)),

@@ -10,12 +10,12 @@ use crate::management::lease::has_lease;
 
 impl RequestContext {
     pub(super) fn member_symptoms(&self, member: &Member) -> Vec<Symptom> {
-        let broker = &self.context.broker;
-        let Some(cluster) = &broker.cluster else {
+        let node_state = &self.context.node_state;
+        let Some(cluster) = &node_state.cluster else {
             return Vec::new();
         };
         let mut symptoms = Vec::new();
-        if member.id == cluster.me() && !has_lease(broker) {
+        if member.id == cluster.me() && !has_lease(node_state) {
             symptoms.push(Symptom::DefinitionsStale);
         }
         if cluster

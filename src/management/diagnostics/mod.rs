@@ -69,13 +69,13 @@ impl Diagnostics {
         lock(&self.loads).shares.clone()
     }
 
-    async fn sample(&self, broker: &NodeState, catalog: &Catalog) {
-        let now = broker.now().wall;
-        let is_stirred = lock(&self.loads).measure(broker, now);
-        if lock(&self.watch).begin(broker, is_stirred) {
+    async fn sample(&self, node_state: &NodeState, catalog: &Catalog) {
+        let now = node_state.now().wall;
+        let is_stirred = lock(&self.loads).measure(node_state, now);
+        if lock(&self.watch).begin(node_state, is_stirred) {
             let mut sampled_count = 0;
             for vhost in catalog.vhosts() {
-                let mut total = Point::of_traffic(&vhost.meters.read(), now);
+                let mut total = Point::of_traffic(&vhost.metrics.read(), now);
                 for queue in vhost.queues() {
                     let point = Point::of_queue(queue, now);
                     (total.ready, total.unacked) =
@@ -104,19 +104,19 @@ pub async fn keep_sampling(context: Arc<ManagementState>) {
     loop {
         ticks.tick().await;
         context
-            .insight
-            .sample(&context.broker, &context.broker.catalog.snapshot())
+            .diagnostics
+            .sample(&context.node_state, &context.node_state.catalog.snapshot())
             .await;
     }
 }
 
 impl Loads {
     /// Returns whether any shard has worked since the last time.
-    fn measure(&mut self, broker: &NodeState, now: Timestamp) -> bool {
-        let busy_nanos: Vec<_> = broker
-            .shard_meters
+    fn measure(&mut self, node_state: &NodeState, now: Timestamp) -> bool {
+        let busy_nanos: Vec<_> = node_state
+            .shard_metrics
             .iter()
-            .map(|meters| meters.busy_nanos.get())
+            .map(|metrics| metrics.busy_nanos.get())
             .collect();
         let elapsed_nanos = now.since(self.sampled_at).as_nanos().max(1) as f64;
         self.busy_nanos.resize(busy_nanos.len(), 0);

@@ -59,14 +59,14 @@ struct Watched {
 
 struct Strays {
     /// Keeps the address from being reused.
-    meters: Arc<SharedCounters>,
+    metrics: Arc<SharedCounters>,
     count: u64,
     rose_sample: u64,
 }
 
 impl Counts {
     fn of(queue: &QueueDef) -> Self {
-        let tally = queue.meters.counters.read();
+        let tally = queue.metrics.counters.read();
         let sum = |counters: &[Counter]| counters.iter().map(|&counter| tally.get(counter)).sum();
         Self {
             published: tally.get(Counter::Published),
@@ -76,8 +76,8 @@ impl Counts {
             redelivered: tally.get(Counter::Redelivered),
             acked: tally.get(Counter::Acked),
             rejected: tally.get(Counter::DeadRejected),
-            ready: queue.meters.ready.get(),
-            unacked: queue.meters.unacked.get(),
+            ready: queue.metrics.ready.get(),
+            unacked: queue.metrics.unacked.get(),
         }
     }
 
@@ -93,10 +93,10 @@ impl Counts {
 
 impl Watch {
     /// Starts a sample, and returns whether it needs a look at the queues.
-    pub fn begin(&mut self, broker: &NodeState, is_stirred: bool) -> bool {
+    pub fn begin(&mut self, node_state: &NodeState, is_stirred: bool) -> bool {
         self.sample += 1;
         self.closed
-            .push_back(broker.server.churn.connections_closed.get());
+            .push_back(node_state.server.churn.connections_closed.get());
         self.closed
             .drain(..self.closed.len().saturating_sub(STEPS + 1));
         if is_stirred {
@@ -153,12 +153,12 @@ impl Watch {
             let count = unroutable_count(exchange);
             if count > self.strays_of(exchange).map_or(0, |strays| strays.count) {
                 let strays = Strays {
-                    meters: exchange.meters.clone(),
+                    metrics: exchange.metrics.clone(),
                     count,
                     rose_sample: self.sample,
                 };
                 self.strays
-                    .insert(Arc::as_ptr(&exchange.meters).addr(), strays);
+                    .insert(Arc::as_ptr(&exchange.metrics).addr(), strays);
             }
         }
     }
@@ -168,7 +168,7 @@ impl Watch {
         self.queues
             .retain(|_, watched| watched.seen_sample == self.sample);
         self.strays
-            .retain(|_, strays| Arc::strong_count(&strays.meters) > 1);
+            .retain(|_, strays| Arc::strong_count(&strays.metrics) > 1);
     }
 
     /// With the time since which its consumers have held messages and settled none.
@@ -187,8 +187,8 @@ impl Watch {
         )
     }
 
-    pub fn closed_connections(&self, broker: &NodeState) -> Window<u64> {
-        let now = broker.server.churn.connections_closed.get();
+    pub fn closed_connections(&self, node_state: &NodeState) -> Window<u64> {
+        let now = node_state.server.churn.connections_closed.get();
         std::array::from_fn(|index| {
             self.closed
                 .get((self.closed.len() + index).saturating_sub(STEPS + 1))
@@ -207,7 +207,7 @@ impl Watch {
     }
 
     fn strays_of(&self, exchange: &Exchange) -> Option<&Strays> {
-        self.strays.get(&Arc::as_ptr(&exchange.meters).addr())
+        self.strays.get(&Arc::as_ptr(&exchange.metrics).addr())
     }
 }
 
@@ -235,6 +235,6 @@ impl Watched {
 
 /// Those that were dropped and those that were returned.
 pub fn unroutable_count(exchange: &Exchange) -> u64 {
-    let tally = exchange.meters.read();
+    let tally = exchange.metrics.read();
     tally.get(Counter::UnroutableDropped) + tally.get(Counter::UnroutableReturned)
 }

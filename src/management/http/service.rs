@@ -61,12 +61,12 @@ impl Sockets {
             .map(|(_, listener)| listener.clone())
     }
 
-    pub fn serve(self, broker: Arc<NodeState>) -> io::Result<Running> {
+    pub fn serve(self, node_state: Arc<NodeState>) -> io::Result<Running> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
-        let control_path = broker.config.data_dir.join(CONTROL_SOCKET);
-        runtime.block_on(async { self.spawn_tasks(broker) })?;
+        let control_path = node_state.config.data_dir.join(CONTROL_SOCKET);
+        runtime.block_on(async { self.spawn_tasks(node_state) })?;
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new()
             .name("management".into())
@@ -77,14 +77,17 @@ impl Sockets {
         Ok(Running { stop, thread })
     }
 
-    fn spawn_tasks(self, broker: Arc<NodeState>) -> io::Result<()> {
-        let (gateway, rates) = (DirectClient::start(broker.clone()), Rates::new(&broker));
+    fn spawn_tasks(self, node_state: Arc<NodeState>) -> io::Result<()> {
+        let (direct_client, rates) = (
+            DirectClient::start(node_state.clone()),
+            Rates::new(&node_state),
+        );
         let context = Arc::new(ManagementState {
-            broker,
-            gateway,
+            node_state,
+            direct_client,
             rates,
             listings: Default::default(),
-            insight: Default::default(),
+            diagnostics: Default::default(),
         });
         rpc::serve(&context);
         let api = api::router(&context);
@@ -92,7 +95,8 @@ impl Sockets {
             api.clone().merge(console::router(&context, api.clone())),
             &context.config().api,
         );
-        let prometheus = prometheus::router(context.broker.clone(), context.gateway.clone());
+        let prometheus =
+            prometheus::router(context.node_state.clone(), context.direct_client.clone());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
             for (socket, listener) in sockets {
                 tokio::spawn(server::serve(
@@ -123,7 +127,7 @@ impl Running {
 async fn sample(context: Arc<ManagementState>) {
     loop {
         tokio::time::sleep(sample_period(context.config())).await;
-        context.rates.sample(&context.broker);
+        context.rates.sample(&context.node_state);
         context.listings.forget_old();
     }
 }

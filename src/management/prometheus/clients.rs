@@ -176,7 +176,7 @@ fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
     page.counts(
         &channels,
         |channel| channel.report.tally,
-        &scrape.broker.server.meters.read(),
+        &scrape.node_state.server.metrics.read(),
         counts,
     );
 }

@@ -18,14 +18,14 @@ pub fn all(scrape: &Scrape, page: &mut Page) {
     for node in nodes.all() {
         series.add(&[("node", &node.name)], u8::from(node.is_up));
     }
-    if let Some(cluster) = &scrape.broker.cluster {
+    if let Some(cluster) = &scrape.node_state.cluster {
         links(&cluster.links.reports(), page);
     }
     let lease = gauge(
         "lepus_definitions_current",
         "1 while this node knows that it has every acknowledged change to the definitions",
     );
-    page.single(lease, u8::from(has_lease(scrape.broker)));
+    page.single(lease, u8::from(has_lease(scrape.node_state)));
     let count = |wanted| {
         scrape
             .all_queues()

@@ -40,15 +40,15 @@ const DELAYED: Level<PlacedExchange> = (
             .def
             .delay_queue
             .as_ref()
-            .map_or(0, |queue| queue.meters.delayed.get())
+            .map_or(0, |queue| queue.metrics.delayed.get())
     },
 );
 
 pub fn publishes(scrape: &Scrape, page: &mut Page) {
-    let total = scrape.broker.server.meters.read();
+    let total = scrape.node_state.server.metrics.read();
     page.counts(
         &scrape.exchanges().collect(),
-        |exchange| exchange.def.meters.read(),
+        |exchange| exchange.def.metrics.read(),
         &total,
         &PUBLISHES,
     );

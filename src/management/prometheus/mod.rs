@@ -73,9 +73,9 @@ const ON_REQUEST: &[Family] = &[
 ];
 
 /// All that the Prometheus port serves.
-pub fn router(broker: Arc<NodeState>, gateway: Arc<DirectClient>) -> Router {
-    let path = &broker.config.metrics.path;
-    let usual = if broker.config.metrics.per_object {
+pub fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient>) -> Router {
+    let path = &node_state.config.metrics.path;
+    let usual = if node_state.config.metrics.per_object {
         Endpoint::PerObject
     } else {
         Endpoint::Aggregated
@@ -89,9 +89,15 @@ pub fn router(broker: Arc<NodeState>, gateway: Arc<DirectClient>) -> Router {
         ("/per-object", Endpoint::PerObject),
         ("/detailed", Endpoint::Detailed),
     ] {
-        let (broker, gateway) = (broker.clone(), gateway.clone());
+        let (node_state, direct_client) = (node_state.clone(), direct_client.clone());
         let handler = get(async move |RawQuery(query)| {
-            answer(&broker, &gateway, endpoint, &query.unwrap_or_default()).await
+            answer(
+                &node_state,
+                &direct_client,
+                endpoint,
+                &query.unwrap_or_default(),
+            )
+            .await
         });
         router = router
             .route(&format!("{path}{suffix}"), handler.clone())
@@ -101,8 +107,8 @@ pub fn router(broker: Arc<NodeState>, gateway: Arc<DirectClient>) -> Router {
 }
 
 async fn answer(
-    broker: &NodeState,
-    gateway: &DirectClient,
+    node_state: &NodeState,
+    direct_client: &DirectClient,
     endpoint: Endpoint,
     query: &str,
 ) -> Response {
@@ -117,12 +123,12 @@ async fn answer(
     let is_wanted = |family: &&Family| !is_detailed || is_named(family);
 
     let connections = match FROM_SHARDS.iter().any(|family| is_wanted(&family)) {
-        true => tokio::time::timeout(PATIENCE, gateway.connections())
+        true => tokio::time::timeout(PATIENCE, direct_client.connections())
             .await
             .ok(),
         false => None,
     };
-    let scrape = Scrape::new(broker, connections, &vhosts);
+    let scrape = Scrape::new(node_state, connections, &vhosts);
     let mut page = Page::new(endpoint);
     node::identity(&scrape, &mut page);
     let usual = FROM_METERS.iter().chain(FROM_SHARDS).filter(is_wanted);

@@ -12,7 +12,7 @@ use crate::management::parameters;
 
 /// Every panel of RabbitMQ's dashboards joins on these.
 pub fn identity(scrape: &Scrape, page: &mut Page) {
-    let config = &scrape.broker.config;
+    let config = &scrape.node_state.config;
     let versions = [
         ("rabbitmq_version", RABBITMQ_VERSION),
         ("prometheus_plugin_version", RABBITMQ_VERSION),
@@ -42,7 +42,7 @@ pub fn identity(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn churn(scrape: &Scrape, page: &mut Page) {
-    let (broker, churn) = (scrape.broker, &scrape.broker.server.churn);
+    let (node_state, churn) = (scrape.node_state, &scrape.node_state.server.churn);
     for (name, help, count) in [
         (
             "rabbitmq_connections_opened_total",
@@ -72,12 +72,12 @@ pub fn churn(scrape: &Scrape, page: &mut Page) {
         (
             "rabbitmq_queues_created_total",
             "Queues created",
-            &broker.queues_created,
+            &node_state.queues_created,
         ),
         (
             "rabbitmq_queues_deleted_total",
             "Queues deleted",
-            &broker.queues_deleted,
+            &node_state.queues_deleted,
         ),
     ] {
         page.single(counter(name, help), count.get());
@@ -85,7 +85,7 @@ pub fn churn(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn usage(scrape: &Scrape, page: &mut Page) {
-    let resources = &scrape.broker.resources;
+    let resources = &scrape.node_state.resources;
     if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
         page.single(
             gauge("rabbitmq_process_open_fds", "Open file descriptors"),
@@ -110,7 +110,7 @@ pub fn usage(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn limits(scrape: &Scrape, page: &mut Page) {
-    let resources = &scrape.broker.resources;
+    let resources = &scrape.node_state.resources;
     if let Some(most) = getrlimit(Resource::Nofile).current {
         page.single(
             gauge("rabbitmq_process_max_fds", "The limit on file descriptors"),
@@ -135,7 +135,7 @@ pub fn limits(scrape: &Scrape, page: &mut Page) {
         ),
         disk_bytes,
     );
-    let uptime = scrape.broker.uptime();
+    let uptime = scrape.node_state.uptime();
     page.single(
         gauge(
             "rabbitmq_erlang_uptime_seconds",
@@ -146,7 +146,7 @@ pub fn limits(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn logins(scrape: &Scrape, page: &mut Page) {
-    let churn = &scrape.broker.server.churn;
+    let churn = &scrape.node_state.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     for (name, help, count) in [
         (
@@ -170,8 +170,8 @@ pub fn logins(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn health(scrape: &Scrape, page: &mut Page) {
-    let broker = scrape.broker;
-    let is_raised = |alarm| u64::from(broker.resources.is_raised(alarm));
+    let node_state = scrape.node_state;
+    let is_raised = |alarm| u64::from(node_state.resources.is_raised(alarm));
     for (name, help, level) in [
         (
             "rabbitmq_alarms_memory_used_watermark",
@@ -191,18 +191,18 @@ pub fn health(scrape: &Scrape, page: &mut Page) {
         (
             "rabbitmq_connections",
             "Open connections",
-            broker.server.connections.taken(),
+            node_state.server.connections.taken(),
         ),
         (
             "rabbitmq_channels",
             "Open channels",
-            broker.server.channels.taken(),
+            node_state.server.channels.taken(),
         ),
         ("rabbitmq_queues", "Queues", scrape.queues().len() as u64),
         (
             "lepus_maintenance",
             "1 while the node is drained and refuses connections",
-            broker.is_drained().into(),
+            node_state.is_drained().into(),
         ),
     ] {
         page.single(gauge(name, help), level);

@@ -14,14 +14,14 @@ const DEPTHS: [Level<Queue>; 3] = [
             "rabbitmq_queue_messages_ready",
             "Messages ready for delivery",
         ),
-        |queue| queue.meters.ready.get(),
+        |queue| queue.metrics.ready.get(),
     ),
     (
         gauge(
             "rabbitmq_queue_messages_unacked",
             "Messages that await an ack",
         ),
-        |queue| queue.meters.unacked.get(),
+        |queue| queue.metrics.unacked.get(),
     ),
     (
         gauge(
@@ -29,28 +29,28 @@ const DEPTHS: [Level<Queue>; 3] = [
             "Ready, unacked and delayed messages",
         ),
         |queue| {
-            let meters = &queue.meters;
-            meters.ready.get() + meters.unacked.get() + meters.delayed.get()
+            let metrics = &queue.metrics;
+            metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get()
         },
     ),
 ];
 
 const CONSUMERS: Level<Queue> = (gauge("rabbitmq_queue_consumers", "Consumers"), |queue| {
-    queue.meters.consumers.get()
+    queue.metrics.consumers.get()
 });
 
 const BYTES: [Level<Queue>; 3] = [
     (
         gauge("rabbitmq_queue_messages_ready_bytes", "Ready bodies"),
-        |queue| queue.meters.ready_bytes.get(),
+        |queue| queue.metrics.ready_bytes.get(),
     ),
     (
         gauge("rabbitmq_queue_messages_unacked_bytes", "Unacked bodies"),
-        |queue| queue.meters.unacked_bytes.get(),
+        |queue| queue.metrics.unacked_bytes.get(),
     ),
     (
         gauge("rabbitmq_queue_messages_bytes", "Ready and unacked bodies"),
-        |queue| queue.meters.ready_bytes.get() + queue.meters.unacked_bytes.get(),
+        |queue| queue.metrics.ready_bytes.get() + queue.metrics.unacked_bytes.get(),
     ),
 ];
 
@@ -60,14 +60,14 @@ const WAITS: [Level<Queue>; 2] = [
             "lepus_queue_messages_delayed",
             "Messages that wait to be retried",
         ),
-        |queue| queue.meters.delayed.get(),
+        |queue| queue.metrics.delayed.get(),
     ),
     (
         gauge(
             "lepus_queue_messages_dying",
             "Dead letters that no target has yet taken",
         ),
-        |queue| queue.meters.pending_dead_letters.get(),
+        |queue| queue.metrics.pending_dead_letters.get(),
     ),
 ];
 
@@ -160,7 +160,7 @@ pub fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
-    let (queues, now) = (scrape.queues(), scrape.broker.now().wall);
+    let (queues, now) = (scrape.queues(), scrape.node_state.now().wall);
     let age = gauge(
         "lepus_queue_oldest_message_age_seconds",
         "How long the oldest ready message has waited",
@@ -184,7 +184,7 @@ pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
         ),
         queues,
         |queue| {
-            let tally = queue.meters.counters.read();
+            let tally = queue.metrics.counters.read();
             Some(
                 [DeadRejected, DeadExpired, DeadMaxlen, DeadDeliveryLimit]
                     .map(|why| tally.get(why))
@@ -199,7 +199,7 @@ pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
             "Dead letters that came in",
         ),
         queues,
-        |queue| Some(queue.meters.counters.read().get(DeadLettersReceived)),
+        |queue| Some(queue.metrics.counters.read().get(DeadLettersReceived)),
     );
     page.each(
         counter(
@@ -210,7 +210,7 @@ pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
         |queue| {
             Some(
                 queue
-                    .meters
+                    .metrics
                     .counters
                     .read()
                     .get(Counter::DeadLettersDropped),
@@ -235,7 +235,7 @@ fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
     );
     page.counts(
         scrape.queues(),
-        |queue| queue.meters.counters.read(),
+        |queue| queue.metrics.counters.read(),
         &total,
         counts,
     );
@@ -278,7 +278,7 @@ fn info(scrape: &Scrape, page: &mut Page) {
 }
 
 fn oldest_enqueued_at(queue: &Queue) -> Option<Timestamp> {
-    Some(queue.meters.oldest_enqueued_at.get())
+    Some(queue.metrics.oldest_enqueued_at.get())
         .filter(|&millis| millis > 0)
         .map(Timestamp)
 }

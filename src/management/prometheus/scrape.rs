@@ -15,7 +15,7 @@ use crate::shard::NodeState;
 pub type Queue = Arc<QueueDef>;
 
 pub struct Scrape<'a> {
-    pub broker: &'a NodeState,
+    pub node_state: &'a NodeState,
     pub catalog: Arc<Catalog>,
     pub nodes: Arc<Nodes>,
     /// `None` if the shards were not asked, or did not answer in time.
@@ -51,13 +51,13 @@ pub struct PlacedExchange {
 
 impl<'a> Scrape<'a> {
     pub fn new(
-        broker: &'a NodeState,
+        node_state: &'a NodeState,
         connections: Option<Vec<ConnectionReport>>,
         vhosts: &'a BTreeSet<String>,
     ) -> Self {
-        let (catalog, nodes) = (broker.catalog.snapshot(), Nodes::of(broker).into());
+        let (catalog, nodes) = (node_state.catalog.snapshot(), Nodes::of(node_state).into());
         let mut scrape = Self {
-            broker,
+            node_state,
             catalog,
             nodes,
             clients: None,
@@ -109,7 +109,7 @@ impl<'a> Scrape<'a> {
         strategies: &[DeadLetterStrategy],
     ) -> LocalCounters {
         let mut sum = LocalCounters::default();
-        for shard in &self.broker.shard_meters {
+        for shard in &self.node_state.shard_metrics {
             for &kind in kinds {
                 strategies.iter().for_each(|&strategy| {
                     sum.absorb(&shard.totals.of_queues(kind, strategy).read())

@@ -105,7 +105,7 @@ const LOGS: [Level<LogMetrics>; 13] = [
 ];
 
 pub fn load(scrape: &Scrape, page: &mut Page) {
-    let shards = || numbered(&scrape.broker.shard_meters);
+    let shards = || numbered(&scrape.node_state.shard_metrics);
     let mut busy = page.metric(counter(
         "lepus_shard_busy_seconds_total",
         "Time spent working; its rate is the load",
@@ -123,12 +123,12 @@ pub fn load(scrape: &Scrape, page: &mut Page) {
 }
 
 pub fn logs(scrape: &Scrape, page: &mut Page) {
-    let logs = || numbered(&scrape.broker.log_meters);
+    let logs = || numbered(&scrape.node_state.log_metrics);
     for (metric, read) in LOGS {
         let mut series = page.metric(metric);
         logs().for_each(|(number, log)| series.add(&[("log", &number)], read(log)));
     }
-    let stalled_millis = scrape.broker.resources.disk_health.stalled_millis.get();
+    let stalled_millis = scrape.node_state.resources.disk_health.stalled_millis.get();
     page.single(
         gauge(
             "lepus_disk_stalled_seconds",

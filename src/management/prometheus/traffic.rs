@@ -121,7 +121,7 @@ fn parties(scrape: &Scrape, page: &mut Page) {
     let consumers: u64 = scrape
         .queues()
         .iter()
-        .map(|queue| queue.meters.consumers.get())
+        .map(|queue| queue.metrics.consumers.get())
         .sum();
     page.single(gauge("rabbitmq_consumers", "Consumers"), consumers);
     page.metric(gauge("rabbitmq_global_consumers", "Consumers"))
@@ -141,13 +141,13 @@ fn parties(scrape: &Scrape, page: &mut Page) {
 }
 
 fn publishes(scrape: &Scrape, page: &mut Page) {
-    let tally = scrape.broker.server.meters.read();
+    let tally = scrape.node_state.server.metrics.read();
     for (name, help, what) in PUBLISHES {
         page.metric(counter(name, help))
             .add(&[PROTOCOL], tally.get(what));
     }
     let (mut counts, mut sum_bytes) = ([0; ShardCounters::BODY_BUCKETS.len() + 1], 0);
-    for shard in &scrape.broker.shard_meters {
+    for shard in &scrape.node_state.shard_metrics {
         counts
             .iter_mut()
             .zip(shard.totals.bodies_by_size())
@@ -190,7 +190,7 @@ fn drops(scrape: &Scrape, page: &mut Page) {
         "Dead letters and delayed messages that were dropped",
     ));
     for reason in DropReason::ALL {
-        let shards = scrape.broker.shard_meters.iter();
+        let shards = scrape.node_state.shard_metrics.iter();
         let count: u64 = shards.map(|shard| shard.totals.drops.count(reason)).sum();
         series.add(&[("reason", reason.name())], count);
     }

@@ -125,24 +125,24 @@ impl Channel {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let result = match (&self.state, frame.kind) {
             (State::Idle, FrameKind::Method) => {
                 let method = parse_method(frame.payload)?;
-                self.handle_method(method, input, scope)
+                self.handle_method(method, input, cx)
                     .map_err(MethodError::of(method.id()))
             }
             (State::Idle, _) => {
                 Err(AmqpError::new(ReplyCode::UnexpectedFrame, "expected a method frame").into())
             }
             (State::Receiving(_), _) => self
-                .receive(frame, scope)
+                .receive(frame, cx)
                 .map_err(MethodError::of(MethodId::BASIC_PUBLISH)),
             (_, kind) => {
                 match MethodId::peek(frame.payload).filter(|_| kind == FrameKind::Method) {
                     Some(MethodId::CHANNEL_CLOSE) => {
-                        scope.out.method(self.id.number, Method::ChannelCloseOk)
+                        cx.out.method(self.id.number, Method::ChannelCloseOk)
                     }
                     Some(MethodId::CHANNEL_CLOSE_OK) => self.state = State::Closed,
                     _ => {}
@@ -150,7 +150,7 @@ impl Channel {
                 Ok(())
             }
         };
-        result.or_else(|failure| self.fail(failure, scope))
+        result.or_else(|failure| self.fail(failure, cx))
     }
 
     #[inline]
@@ -159,45 +159,44 @@ impl Channel {
         serial: u32,
         event: Event,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         match event {
-            Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, payload, scope),
+            Event::Deliver(delivery) => self.deliveries.deliver(serial, delivery, payload, cx),
             Event::GetOk(delivery, remaining) if self.awaited_getter() == Some(serial) => {
                 self.deliveries
-                    .answer_get(serial, delivery, remaining, payload, scope);
+                    .answer_get(serial, delivery, remaining, payload, cx);
                 if !self.deliveries.is_withholding(serial) {
                     self.state = State::Idle;
                 }
             }
-            Event::GetOk(..) => scope.handle_stray_event(self.id, serial, event, payload.bytes),
+            Event::GetOk(..) => cx.handle_stray_event(self.id, serial, event, payload.bytes),
             Event::Confirmed {
                 first,
                 count,
                 accepted,
             } => {
-                self.publisher
-                    .handle_confirmed(first, count, accepted, scope);
-                return self.resume(scope, |caller, call| caller.handle_confirmed(call));
+                self.publisher.handle_confirmed(first, count, accepted, cx);
+                return self.resume(cx, |caller, call| caller.handle_confirmed(call));
             }
             Event::Reply(Reply::Released) => {
-                scope.handle_stray_event(self.id, serial, event, &[]);
+                cx.handle_stray_event(self.id, serial, event, &[]);
                 self.deliveries.handle_released();
-                self.finish_closing(scope);
+                self.finish_closing(cx);
             }
             Event::Reply(_) if self.has_stopped_reading && serial != 0 => {}
             Event::Reply(reply) => {
-                return self.resume(scope, |caller, call| caller.handle_reply(call, reply));
+                return self.resume(cx, |caller, call| caller.handle_reply(call, reply));
             }
             Event::DeliveriesRequeued => {
-                self.deliveries.handle_requeued(serial, scope);
-                return self.resume(scope, |caller, call| caller.handle_lapsed(call, serial));
+                self.deliveries.handle_requeued(serial, cx);
+                return self.resume(cx, |caller, call| caller.handle_lapsed(call, serial));
             }
             Event::ConsumerCancelled => {
-                let tag = self.deliveries.unsubscribe(serial, scope);
-                self.announce_cancel(serial, tag, scope);
+                let tag = self.deliveries.unsubscribe(serial, cx);
+                self.announce_cancel(serial, tag, cx);
             }
-            news => self.deliveries.handle_consumer_event(serial, news, scope),
+            news => self.deliveries.handle_consumer_event(serial, news, cx),
         }
         Ok(())
     }
@@ -206,31 +205,31 @@ impl Channel {
     pub fn handle_outcome(
         &mut self,
         outcome: Result<(), AmqpError>,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        self.resume(scope, |caller, call| {
+        self.resume(cx, |caller, call| {
             outcome.and_then(|()| caller.handle_applied(call))
         })
     }
 
     /// Takes back the messages of consumers that have sat on one for too long.
-    pub fn handle_timeout(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
+    pub fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if self.next_timeout().is_none() {
             return Ok(());
         }
-        for overdue in self.deliveries.take_overdue(scope) {
+        for overdue in self.deliveries.take_overdue(cx) {
             let (number, timeout_ms) = (self.id.number, overdue.timeout.as_millis());
             let text = format!(
                 "delivery acknowledgement on channel {number} timed out after {timeout_ms} ms"
             );
             // Where a cancel cannot tell the client, or would let half of a transaction commit, the channel must go.
             if !overdue.is_subscribed
-                || !scope.connection.consumer_cancel_notify
+                || !cx.connection.consumer_cancel_notify
                 || self.publisher.transaction().is_some()
             {
                 return self.fail(
                     AmqpError::new(ReplyCode::PreconditionFailed, text).into(),
-                    scope,
+                    cx,
                 );
             }
             let queue = self
@@ -238,27 +237,26 @@ impl Channel {
                 .queue_name(overdue.serial)
                 .map(|name| &**name);
             tracing::warn!(
-                user = &*scope.connection.login.user,
+                user = &*cx.connection.login.user,
                 queue,
                 "cancelling a consumer: {text}"
             );
-            let tag = self.deliveries.release(overdue.serial, scope);
-            self.announce_cancel(overdue.serial, tag, scope);
+            let tag = self.deliveries.release(overdue.serial, cx);
+            self.announce_cancel(overdue.serial, tag, cx);
         }
         Ok(())
     }
 
     /// Closes the channel if the client may no longer read a queue that it consumes, or that it has
     /// a get under way on.
-    pub fn review_access(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
-        self.check_reads(scope)
-            .or_else(|failure| self.fail(failure, scope))
+    pub fn review_access(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        self.check_reads(cx)
+            .or_else(|failure| self.fail(failure, cx))
     }
 
-    fn check_reads(&self, scope: &ChannelContext) -> Result<(), MethodError> {
+    fn check_reads(&self, cx: &ChannelContext) -> Result<(), MethodError> {
         let check = |name| {
-            scope
-                .connection
+            cx.connection
                 .access
                 .check(Permission::Read, Resource::Queue(name))
         };
@@ -276,36 +274,36 @@ impl Channel {
     }
 
     /// Does what is best done once a batch: confirms, loans and counts.
-    pub fn flush(&mut self, scope: &mut ChannelContext) {
+    pub fn flush(&mut self, cx: &mut ChannelContext) {
         if !matches!(self.state, State::Failed | State::Closed) {
-            self.publisher.write_confirms(scope);
-            self.deliveries.send_withheld(scope);
-            self.deliveries.rebalance(scope);
+            self.publisher.write_confirms(cx);
+            self.deliveries.send_withheld(cx);
+            self.deliveries.rebalance(cx);
         }
         let mut fresh = mem::take(&mut self.publisher.tally);
         fresh.absorb(&mem::take(&mut self.deliveries.tally));
         self.tally.absorb(&fresh);
-        scope.server.meters.absorb(&fresh);
-        if let Ok(vhost) = scope.vhost() {
-            vhost.meters.absorb(&fresh);
+        cx.server.metrics.absorb(&fresh);
+        if let Ok(vhost) = cx.vhost() {
+            vhost.metrics.absorb(&fresh);
         }
     }
 
-    pub fn update_windows(&mut self, scope: &mut ChannelContext) {
-        self.deliveries.update_windows(scope);
+    pub fn update_windows(&mut self, cx: &mut ChannelContext) {
+        self.deliveries.update_windows(cx);
     }
 
     /// Goes on with what waited for the lease, or refuses it if there is still none.
-    pub fn end_lease_wait(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
-        if let Err(error) = self.publisher.end_lease_wait(scope) {
-            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), scope);
+    pub fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        if let Err(error) = self.publisher.end_lease_wait(cx) {
+            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), cx);
         }
         if let Some(serial) = self.withheld_getter() {
-            if !scope.has_lease {
+            if !cx.has_lease {
                 let error = no_lease("basic.get was not carried out");
                 return Err(MethodError::of(MethodId::BASIC_GET)(error));
             }
-            self.deliveries.send_withheld_get(serial, scope);
+            self.deliveries.send_withheld_get(serial, cx);
             self.state = State::Idle;
         }
         let State::AwaitingLease(bytes) = &mut self.state else {
@@ -318,20 +316,20 @@ impl Channel {
             return Ok(());
         };
         let method = parse_method(frame.payload)?;
-        if !scope.has_lease && needs_lease(&method, &self.topology, scope.vhost()?) {
+        if !cx.has_lease && needs_lease(&method, &self.topology, cx.vhost()?) {
             let error = no_lease(&format!("{} was not carried out", method.id()));
             return Err(MethodError::of(method.id())(error));
         }
-        self.handle_frame(frame, &mut rest, scope)
+        self.handle_frame(frame, &mut rest, cx)
     }
 
-    pub fn pause_consumers(&mut self, scope: &mut ChannelContext) {
-        self.deliveries.pause(scope);
+    pub fn pause_consumers(&mut self, cx: &mut ChannelContext) {
+        self.deliveries.pause(cx);
     }
 
     /// Gives up the get, consume, cancel or request for counts that is under way, and passes over
     /// later ones. Their answers are of no use to a client that is leaving.
-    pub fn stop_reading(&mut self, scope: &mut ChannelContext) {
+    pub fn stop_reading(&mut self, cx: &mut ChannelContext) {
         self.has_stopped_reading = true;
         match &self.state {
             State::Calling { call, .. } => match call {
@@ -340,7 +338,7 @@ impl Channel {
                 | PendingMethod::Cancel { .. } => {}
                 PendingMethod::Describe { name, queue, .. } => {
                     self.topology.last_declared = Some(name.clone());
-                    self.deliveries.withdraw(DESCRIBE_SERIAL, *queue, scope);
+                    self.deliveries.withdraw(DESCRIBE_SERIAL, *queue, cx);
                 }
                 _ => return,
             },
@@ -351,24 +349,24 @@ impl Channel {
 
     /// Makes sure that a purge or a delete that has not reached its queue never does. The call
     /// still gets its answer.
-    pub fn withdraw_change(&mut self, scope: &mut ChannelContext) {
+    pub fn withdraw_change(&mut self, cx: &mut ChannelContext) {
         if let State::Calling {
             call: PendingMethod::Purge(_, queue) | PendingMethod::Delete(_, queue),
             ..
         } = self.state
         {
-            self.deliveries.withdraw(0, queue, scope);
+            self.deliveries.withdraw(0, queue, cx);
         }
     }
 
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
-    pub fn release_deliveries(&mut self, scope: &mut ChannelContext) {
+    pub fn release_deliveries(&mut self, cx: &mut ChannelContext) {
         debug_assert!(self.has_stopped_reading);
-        self.deliveries.release_all(scope);
+        self.deliveries.release_all(cx);
     }
 
     /// Fails the channel of a client that is leaving, if it still waits for a call.
-    pub fn abandon_call(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
+    pub fn abandon_call(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         let State::Calling { method, .. } = self.state else {
             return Ok(());
         };
@@ -378,15 +376,15 @@ impl Channel {
         );
         self.fail(
             MethodError::new(ReplyCode::PreconditionFailed, method, text),
-            scope,
+            cx,
         )
     }
 
     /// Gives back all that the channel holds, and ends it once its queues have that.
-    pub fn close(&mut self, answer: bool, scope: &mut ChannelContext) {
-        self.publisher.salvage_waiting(scope);
-        self.enter(State::Closing { answer }, scope);
-        self.finish_closing(scope);
+    pub fn close(&mut self, answer: bool, cx: &mut ChannelContext) {
+        self.publisher.salvage_waiting(cx);
+        self.enter(State::Closing { answer }, cx);
+        self.finish_closing(cx);
     }
 
     /// The bytes of its half-received message and its open transaction.
@@ -434,7 +432,7 @@ impl Channel {
         &mut self,
         method: Method,
         input: &mut &[u8],
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         match method {
             Method::BasicPublish {
@@ -444,8 +442,8 @@ impl Channel {
                 immediate: false,
             } => {
                 let (frame_max, max_bytes) = (
-                    scope.connection.login.tuning.frame_max,
-                    scope.server.amqp.max_message_bytes,
+                    cx.connection.login.tuning.frame_max,
+                    cx.server.amqp.max_message_bytes,
                 );
                 if let Some((properties, body)) =
                     take_content(input, self.id.number, frame_max, max_bytes)
@@ -457,7 +455,7 @@ impl Channel {
                         body,
                         ..Message::default()
                     };
-                    return self.publisher.publish(message, mandatory, scope);
+                    return self.publisher.publish(message, mandatory, cx);
                 }
                 self.state = State::Receiving(
                     ContentAssembler::new(exchange, routing_key, mandatory).into(),
@@ -467,18 +465,18 @@ impl Channel {
             Method::BasicAck {
                 delivery_tag,
                 multiple,
-            } => self.settle(delivery_tag, multiple, Settlement::Acked, scope),
-            _ => self.handle_rare_method(method, scope),
+            } => self.settle(delivery_tag, multiple, Settlement::Acked, cx),
+            _ => self.handle_rare_method(method, cx),
         }
     }
 
     fn handle_rare_method(
         &mut self,
         method: Method,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
-        if self.must_await_lease(&method, scope)? {
-            self.await_lease(method, scope);
+        if self.must_await_lease(&method, cx)? {
+            self.await_lease(method, cx);
             return Ok(());
         }
         let not_implemented = |what: &str| Err(AmqpError::new(ReplyCode::NotImplemented, what));
@@ -500,7 +498,7 @@ impl Channel {
                     delivery_tag,
                     multiple,
                     requeue_as(requeue, Settlement::Requeued),
-                    scope,
+                    cx,
                 );
             }
             Method::BasicReject {
@@ -511,7 +509,7 @@ impl Channel {
                     delivery_tag,
                     false,
                     requeue_as(requeue, Settlement::RequeuedAsFailed),
-                    scope,
+                    cx,
                 );
             }
             Method::BasicRecover { requeue: false }
@@ -521,7 +519,7 @@ impl Channel {
             Method::BasicRecover { .. } | Method::BasicRecoverAsync { .. } => {
                 self.deliveries
                     .resolve(0, true, Settlement::Requeued, |deliveries, one| {
-                        _ = deliveries.settle(one, scope)
+                        _ = deliveries.settle(one, cx)
                     })?;
                 matches!(method, Method::BasicRecover { .. }).then_some(Method::BasicRecoverOk)
             }
@@ -531,7 +529,7 @@ impl Channel {
                 global,
             } => {
                 self.deliveries
-                    .set_shared_prefetch(if global { prefetch_count } else { 0 }, scope);
+                    .set_shared_prefetch(if global { prefetch_count } else { 0 }, cx);
                 self.prefetch_count = if global {
                     self.prefetch_count
                 } else {
@@ -550,10 +548,10 @@ impl Channel {
                 .select_transactions()
                 .map(|()| Some(Method::TxSelectOk))?,
             Method::TxRollback => {
-                let settlements = self.publisher.take_transaction(scope)?.settlements;
+                let settlements = self.publisher.take_transaction(cx)?.settlements;
                 settlements
                     .into_iter()
-                    .for_each(|settlement| self.deliveries.reinstate(settlement, scope.now));
+                    .for_each(|settlement| self.deliveries.reinstate(settlement, cx.now));
                 Some(Method::TxRollbackOk)
             }
             Method::ChannelFlow { active: true } => Some(Method::ChannelFlowOk { active: true }),
@@ -565,43 +563,43 @@ impl Channel {
                 ));
             }
             Method::ChannelClose { .. } => {
-                self.close(true, scope);
+                self.close(true, cx);
                 None
             }
             Method::AccessRequest { .. } => Some(Method::AccessRequestOk { ticket: 1 }),
             _ => {
                 let prefetch_count = self.prefetch_count;
-                return self.call(method.id(), false, scope, |caller| {
+                return self.call(method.id(), false, cx, |caller| {
                     caller.start(method, prefetch_count)
                 });
             }
         };
         reply
             .into_iter()
-            .for_each(|reply| scope.out.method(self.id.number, reply));
+            .for_each(|reply| cx.out.method(self.id.number, reply));
         Ok(())
     }
 
     fn must_await_lease(
         &self,
         method: &Method,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<bool, AmqpError> {
         if self.publisher.awaits_lease() && !may_overtake_publishes(method) {
             return Ok(true);
         }
-        Ok(!scope.has_lease && needs_lease(method, &self.topology, scope.vhost()?))
+        Ok(!cx.has_lease && needs_lease(method, &self.topology, cx.vhost()?))
     }
 
     #[cold]
-    fn await_lease(&mut self, method: Method, scope: &mut ChannelContext) {
+    fn await_lease(&mut self, method: Method, cx: &mut ChannelContext) {
         if matches!(method, Method::ChannelClose { .. }) {
-            self.pause_consumers(scope);
+            self.pause_consumers(cx);
         }
         let mut frame = Vec::new();
         method.write(self.id.number, &mut frame);
         self.state = State::AwaitingLease(frame);
-        scope.start_lease_wait();
+        cx.start_lease_wait();
     }
 
     #[inline]
@@ -610,7 +608,7 @@ impl Channel {
         tag: u64,
         multiple: bool,
         outcome: Settlement,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         let mut transaction = self.publisher.transaction_mut();
         self.deliveries.resolve(
@@ -619,21 +617,21 @@ impl Channel {
             outcome,
             |deliveries, settlement: SettledDelivery| match &mut transaction {
                 Some(transaction) => transaction.settlements.push(settlement),
-                None => _ = deliveries.settle(settlement, scope),
+                None => _ = deliveries.settle(settlement, cx),
             },
         )
     }
 
-    fn receive(&mut self, frame: Frame, scope: &mut ChannelContext) -> Result<(), AmqpError> {
+    fn receive(&mut self, frame: Frame, cx: &mut ChannelContext) -> Result<(), AmqpError> {
         let State::Receiving(mut incoming) = mem::replace(&mut self.state, State::Idle) else {
             return Ok(());
         };
-        scope.connection.staged_bytes -= incoming.staged_bytes();
-        incoming.add(frame, scope.server.amqp.max_message_bytes)?;
+        cx.connection.staged_bytes -= incoming.staged_bytes();
+        incoming.add(frame, cx.server.amqp.max_message_bytes)?;
         if let Some(message) = incoming.message() {
-            return self.publisher.publish(message, incoming.mandatory, scope);
+            return self.publisher.publish(message, incoming.mandatory, cx);
         }
-        scope.connection.staged_bytes += incoming.staged_bytes();
+        cx.connection.staged_bytes += incoming.staged_bytes();
         self.state = State::Receiving(incoming);
         Ok(())
     }
@@ -643,7 +641,7 @@ impl Channel {
         &mut self,
         method: MethodId,
         nowait: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
         step: impl FnOnce(&mut MethodHandler) -> Progress,
     ) -> Result<(), AmqpError> {
         let Self {
@@ -661,7 +659,7 @@ impl Channel {
             topology,
             publisher,
             deliveries,
-            scope,
+            cx,
         };
         if let Some(call) = step(&mut caller)? {
             self.state = State::Calling {
@@ -676,7 +674,7 @@ impl Channel {
     /// Takes the next step of the call that is under way. An answer that comes after the channel failed is dropped.
     fn resume(
         &mut self,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
         step: impl FnOnce(&mut MethodHandler, PendingMethod) -> Progress,
     ) -> Result<(), MethodError> {
         match mem::replace(&mut self.state, State::Idle) {
@@ -685,8 +683,8 @@ impl Channel {
                 method,
                 nowait,
             } => self
-                .call(method, nowait, scope, |caller| step(caller, call))
-                .or_else(|error| self.fail(MethodError { error, method }, scope)),
+                .call(method, nowait, cx, |caller| step(caller, call))
+                .or_else(|error| self.fail(MethodError { error, method }, cx)),
             other => {
                 self.state = other;
                 Ok(())
@@ -695,11 +693,10 @@ impl Channel {
     }
 
     /// Tells the client that the broker has cancelled a consumer, unless the client is doing so itself.
-    fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, scope: &mut ChannelContext) {
+    fn announce_cancel(&self, serial: u32, tag: Option<Box<[u8]>>, cx: &mut ChannelContext) {
         let is_cancelling = matches!(self.state, State::Calling { call: PendingMethod::Cancel { serial: other, .. }, .. } if other == serial);
-        if let Some(tag) = tag.filter(|_| scope.connection.consumer_cancel_notify && !is_cancelling)
-        {
-            scope.out.method(
+        if let Some(tag) = tag.filter(|_| cx.connection.consumer_cancel_notify && !is_cancelling) {
+            cx.out.method(
                 self.id.number,
                 Method::BasicCancel {
                     consumer_tag: &tag,
@@ -711,18 +708,11 @@ impl Channel {
 
     /// Closes the channel for an error, or hands the error on if it must close the connection.
     #[cold]
-    fn fail(
-        &mut self,
-        failure: MethodError,
-        scope: &mut ChannelContext,
-    ) -> Result<(), MethodError> {
+    fn fail(&mut self, failure: MethodError, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if failure.error.code.closes_connection() {
             return Err(failure);
         }
-        let (user, vhost) = (
-            &*scope.connection.login.user,
-            &*scope.connection.login.vhost,
-        );
+        let (user, vhost) = (&*cx.connection.login.user, &*cx.connection.login.vhost);
         tracing::info!(
             user,
             vhost,
@@ -730,33 +720,33 @@ impl Channel {
             "closing a channel: {}",
             failure.error
         );
-        self.publisher.write_confirms(scope);
-        failure.report(self.id.number, scope.out);
-        self.enter(State::Failed, scope);
+        self.publisher.write_confirms(cx);
+        failure.report(self.id.number, cx.out);
+        self.enter(State::Failed, cx);
         Ok(())
     }
 
     /// Lets go of everything, on the way to an end.
-    fn enter(&mut self, end: State, scope: &mut ChannelContext) {
-        self.withdraw_change(scope);
-        self.stop_reading(scope);
-        self.publisher.drop_waiting(scope);
+    fn enter(&mut self, end: State, cx: &mut ChannelContext) {
+        self.withdraw_change(cx);
+        self.stop_reading(cx);
+        self.publisher.drop_waiting(cx);
         if let State::Receiving(incoming) = mem::replace(&mut self.state, end) {
-            scope.connection.staged_bytes -= incoming.staged_bytes();
+            cx.connection.staged_bytes -= incoming.staged_bytes();
         }
         // Without a transaction there is none to drop.
-        _ = self.publisher.take_transaction(scope);
-        self.deliveries.release_all(scope);
+        _ = self.publisher.take_transaction(cx);
+        self.deliveries.release_all(cx);
         self.deliveries.forget_delivery_tags();
     }
 
-    fn finish_closing(&mut self, scope: &mut ChannelContext) {
+    fn finish_closing(&mut self, cx: &mut ChannelContext) {
         if let State::Closing { answer } = self.state
             && !self.deliveries.awaits_releases()
         {
             if answer {
-                self.publisher.write_confirms(scope);
-                scope.out.method(self.id.number, Method::ChannelCloseOk);
+                self.publisher.write_confirms(cx);
+                cx.out.method(self.id.number, Method::ChannelCloseOk);
             }
             self.state = State::Closed;
         }

@@ -62,7 +62,7 @@ pub struct ChannelContext<'a> {
 impl<'a> ChannelContext<'a> {
     #[inline]
     pub fn new(
-        link: &'a mut ConnectionState,
+        connection: &'a mut ConnectionState,
         out: &'a mut Output,
         context: &'a mut ShardContext,
     ) -> Self {
@@ -75,7 +75,7 @@ impl<'a> ChannelContext<'a> {
             commands,
             routes,
             counters: totals,
-            server: frontage,
+            server,
             random,
             undelivered,
             windows,
@@ -85,9 +85,9 @@ impl<'a> ChannelContext<'a> {
             now: now.steady,
             has_lease: *has_lease,
             is_acknowledged: *is_acknowledged,
-            connection: link,
+            connection,
             out,
-            server: frontage,
+            server,
             catalog,
             outbox,
             routes,

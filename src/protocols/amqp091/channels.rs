@@ -15,9 +15,9 @@ pub struct Channels {
     open: LastKeyMap<u16, Box<ChannelSlot>>,
     opening_count: u32,
     /// The channels that something has happened to since the last flush.
-    touched: Vec<u16>,
+    dirty: Vec<u16>,
     /// The channels that have consumers to refill.
-    thirsty: Vec<u16>,
+    awaiting_window_update: Vec<u16>,
     deferred_bytes: usize,
     /// Whether held frames wait for the client to read the replies that it already has.
     is_stalled: bool,
@@ -31,8 +31,8 @@ struct ChannelSlot {
     deferred_frames: Vec<u8>,
     /// Set once the client has closed the channel or its connection, or has gone.
     departure: Option<Departure>,
-    is_touched: bool,
-    is_thirsty: bool,
+    is_dirty: bool,
+    needs_window_update: bool,
 }
 
 impl Channels {
@@ -51,7 +51,7 @@ impl Channels {
     pub fn await_confirms(&self) -> bool {
         self.open
             .values()
-            .any(|seat| seat.channel.awaits_confirms())
+            .any(|slot| slot.channel.awaits_confirms())
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
@@ -64,28 +64,28 @@ impl Channels {
         &mut self,
         frame: Frame,
         input: &mut &[u8],
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        let Some(seat) = self.open.get_mut(&frame.channel) else {
-            return self.open(frame, scope);
+        let Some(slot) = self.open.get_mut(&frame.channel) else {
+            return self.open(frame, cx);
         };
-        if seat.channel.is_busy() || !seat.deferred_frames.is_empty() {
-            let before = seat.deferred_frames.len();
-            frame.write(&mut seat.deferred_frames);
-            self.deferred_bytes += seat.deferred_frames.len() - before;
+        if slot.channel.is_busy() || !slot.deferred_frames.is_empty() {
+            let before = slot.deferred_frames.len();
+            frame.write(&mut slot.deferred_frames);
+            self.deferred_bytes += slot.deferred_frames.len() - before;
             if frame.kind == FrameKind::Method
                 && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE)
             {
-                seat.start_departure(&mut self.touched, scope);
+                slot.start_departure(&mut self.dirty, cx);
             }
             return Ok(());
         }
-        if seat.channel.is_closed() {
-            self.remove(frame.channel, scope);
-            return self.open(frame, scope);
+        if slot.channel.is_closed() {
+            self.remove(frame.channel, cx);
+            return self.open(frame, cx);
         }
-        seat.mark_dirty(&mut self.touched)
-            .handle_frame(frame, input, scope)
+        slot.mark_dirty(&mut self.dirty)
+            .handle_frame(frame, input, cx)
     }
 
     /// The channel that an event is for, unless it has gone since.
@@ -93,26 +93,26 @@ impl Channels {
     pub fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
         self.open
             .get_mut(&id.number)
-            .filter(|seat| seat.channel.id() == id)
-            .map(|seat| seat.mark_dirty(&mut self.touched))
+            .filter(|slot| slot.channel.id() == id)
+            .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
         self.open
             .values_mut()
-            .map(|seat| seat.mark_dirty(&mut self.touched))
+            .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
-    pub fn handle_timeout(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
+    pub fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if self
             .check_at
-            .take_if(|check_at| *check_at <= scope.now)
+            .take_if(|check_at| *check_at <= cx.now)
             .is_some()
         {
             self.all()
-                .try_for_each(|channel| channel.handle_timeout(scope))?;
+                .try_for_each(|channel| channel.handle_timeout(cx))?;
             for number in self.open.keys().copied().collect::<Vec<_>>() {
-                self.advance_departure(number, scope)?;
+                self.advance_departure(number, cx)?;
             }
         }
         Ok(())
@@ -124,87 +124,88 @@ impl Channels {
     }
 
     /// Pauses every consumer, and limits the time that each channel may wait.
-    pub fn start_departures(&mut self, scope: &mut ChannelContext) {
-        for seat in self.open.values_mut() {
-            seat.start_departure(&mut self.touched, scope);
+    pub fn start_departures(&mut self, cx: &mut ChannelContext) {
+        for slot in self.open.values_mut() {
+            slot.start_departure(&mut self.dirty, cx);
         }
     }
 
     /// Closes the channels that have nothing more to do, without a word to the client. Call it only
     /// when no more frames will come.
-    pub fn close_finished(&mut self, scope: &mut ChannelContext) {
-        for seat in self
+    pub fn close_finished(&mut self, cx: &mut ChannelContext) {
+        for slot in self
             .open
             .values_mut()
-            .filter(|seat| seat.deferred_frames.is_empty())
+            .filter(|slot| slot.deferred_frames.is_empty())
         {
-            if !seat.channel.is_busy() && !seat.channel.awaits_lease() {
-                seat.mark_dirty(&mut self.touched).close(false, scope);
-            } else if scope.connection.has_hung_up {
+            if !slot.channel.is_busy() && !slot.channel.awaits_lease() {
+                slot.mark_dirty(&mut self.dirty).close(false, cx);
+            } else if cx.connection.has_hung_up {
                 // No ack can come, and nobody waits for an answer.
-                let channel = seat.mark_dirty(&mut self.touched);
-                channel.stop_reading(scope);
-                channel.release_deliveries(scope);
+                let channel = slot.mark_dirty(&mut self.dirty);
+                channel.stop_reading(cx);
+                channel.release_deliveries(cx);
                 if !channel.is_busy() && !channel.awaits_lease() {
-                    channel.close(false, scope);
+                    channel.close(false, cx);
                 }
             }
         }
     }
 
     /// Closes every channel at once, and waits for nothing.
-    pub fn abort(&mut self, scope: &mut ChannelContext) {
-        self.all().for_each(|channel| channel.close(false, scope));
+    pub fn abort(&mut self, cx: &mut ChannelContext) {
+        self.all().for_each(|channel| channel.close(false, cx));
         for number in self.open.keys().copied().collect::<Vec<_>>() {
-            self.remove(number, scope);
+            self.remove(number, cx);
         }
     }
 
     /// Lets the channels that were touched go on with their held frames, and finish their batch.
-    pub fn flush(&mut self, scope: &mut ChannelContext) -> Result<(), MethodError> {
-        if !scope.out.is_backed_up() && mem::take(&mut self.is_stalled) {
+    pub fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        if !cx.out.is_backed_up() && mem::take(&mut self.is_stalled) {
             self.mark_all_dirty();
         }
-        while let Some(number) = self.touched.pop() {
-            if let Some(seat) = self.open.get_mut(&number)
-                && seat.channel.awaits_lease()
-                && scope.is_lease_wait_over()
+        while let Some(number) = self.dirty.pop() {
+            if let Some(slot) = self.open.get_mut(&number)
+                && slot.channel.awaits_lease()
+                && cx.is_lease_wait_over()
             {
-                seat.channel.end_lease_wait(scope)?;
+                slot.channel.end_lease_wait(cx)?;
             }
-            self.replay(number, scope)?;
-            let Some(seat) = self.open.get_mut(&number) else {
+            self.replay(number, cx)?;
+            let Some(slot) = self.open.get_mut(&number) else {
                 continue;
             };
-            seat.is_touched = false;
-            if seat.channel.is_closed() {
-                self.remove(number, scope);
+            slot.is_dirty = false;
+            if slot.channel.is_closed() {
+                self.remove(number, cx);
                 continue;
             }
-            seat.channel.flush(scope);
+            slot.channel.flush(cx);
             let timeouts = [
                 self.check_at,
-                seat.channel.next_timeout(),
-                seat.departure
+                slot.channel.next_timeout(),
+                slot.departure
                     .and_then(|departure| departure.next_timeout()),
-                scope
-                    .connection
+                cx.connection
                     .lease_deadline
-                    .filter(|_| seat.channel.awaits_lease()),
+                    .filter(|_| slot.channel.awaits_lease()),
             ];
             self.check_at = timeouts.into_iter().flatten().min();
-            if seat.channel.needs_window_update() && !mem::replace(&mut seat.is_thirsty, true) {
-                self.thirsty.push(number);
+            if slot.channel.needs_window_update()
+                && !mem::replace(&mut slot.needs_window_update, true)
+            {
+                self.awaiting_window_update.push(number);
             }
         }
         Ok(())
     }
 
-    pub fn refill(&mut self, scope: &mut ChannelContext) {
-        for number in self.thirsty.drain(..) {
-            if let Some(seat) = self.open.get_mut(&number) {
-                seat.is_thirsty = false;
-                seat.channel.update_windows(scope);
+    pub fn refill(&mut self, cx: &mut ChannelContext) {
+        for number in self.awaiting_window_update.drain(..) {
+            if let Some(slot) = self.open.get_mut(&number) {
+                slot.needs_window_update = false;
+                slot.channel.update_windows(cx);
             }
         }
     }
@@ -214,7 +215,7 @@ impl Channels {
         let held: usize = self
             .open
             .values()
-            .map(|seat| seat.deferred_frames.len())
+            .map(|slot| slot.deferred_frames.len())
             .sum();
         assert_eq!(
             self.deferred_bytes, held,
@@ -223,7 +224,7 @@ impl Channels {
         let staged: usize = self
             .open
             .values()
-            .map(|seat| seat.channel.staged_bytes())
+            .map(|slot| slot.channel.staged_bytes())
             .sum();
         assert_eq!(
             staged_bytes, staged,
@@ -235,7 +236,7 @@ impl Channels {
         let mut reports: Vec<_> = self
             .open
             .values()
-            .filter_map(|seat| seat.channel.report(connection))
+            .filter_map(|slot| slot.channel.report(connection))
             .collect();
         reports.sort_by_key(|report| report.number);
         reports
@@ -244,66 +245,66 @@ impl Channels {
     fn advance_departure(
         &mut self,
         number: u16,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
-        let Some(seat) = self.open.get_mut(&number) else {
+        let Some(slot) = self.open.get_mut(&number) else {
             return Ok(());
         };
-        let Some(departure) = &mut seat.departure else {
+        let Some(departure) = &mut slot.departure else {
             return Ok(());
         };
-        match departure.take_due_step(scope.now) {
+        match departure.take_due_step(cx.now) {
             Some(DepartureStep::Release) => {
-                let id = seat.channel.id();
-                seat.channel.withdraw_change(scope);
-                seat.channel.stop_reading(scope);
+                let id = slot.channel.id();
+                slot.channel.withdraw_change(cx);
+                slot.channel.stop_reading(cx);
                 // The acks that waited behind a read must reach their queues before the release.
-                self.replay(number, scope)?;
+                self.replay(number, cx)?;
                 if let Some(channel) = self.find(id) {
-                    channel.release_deliveries(scope);
+                    channel.release_deliveries(cx);
                 }
                 Ok(())
             }
-            Some(DepartureStep::Abandon) => seat.channel.abandon_call(scope),
+            Some(DepartureStep::Abandon) => slot.channel.abandon_call(cx),
             None => Ok(()),
         }
     }
 
-    fn replay(&mut self, number: u16, scope: &mut ChannelContext) -> Result<(), MethodError> {
-        let is_free = |seat: &ChannelSlot| !seat.channel.is_busy();
-        let Some(seat) = self
+    fn replay(&mut self, number: u16, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        let is_free = |slot: &ChannelSlot| !slot.channel.is_busy();
+        let Some(slot) = self
             .open
             .get_mut(&number)
-            .filter(|seat| is_free(seat) && !seat.deferred_frames.is_empty())
+            .filter(|slot| is_free(slot) && !slot.deferred_frames.is_empty())
         else {
             return Ok(());
         };
-        if scope.out.is_backed_up() && !seat.channel.is_closed() {
+        if cx.out.is_backed_up() && !slot.channel.is_closed() {
             self.is_stalled = true;
             return Ok(());
         }
-        if let Some(departure) = &mut seat.departure {
-            departure.note_progress(scope.now);
+        if let Some(departure) = &mut slot.departure {
+            departure.note_progress(cx.now);
         }
-        let mut held = mem::take(&mut seat.deferred_frames);
+        let mut held = mem::take(&mut slot.deferred_frames);
         let mut rest = &held[..];
-        while self.open.get(&number).is_none_or(|seat| is_free(seat))
+        while self.open.get(&number).is_none_or(|slot| is_free(slot))
             && let Some(frame) = take_frame(&mut rest, 0)?
         {
-            self.handle_frame(frame, &mut rest, scope)?;
+            self.handle_frame(frame, &mut rest, cx)?;
         }
         let used = held.len() - rest.len();
         self.deferred_bytes -= used;
-        if let Some(seat) = self.open.get_mut(&number).filter(|_| used < held.len()) {
+        if let Some(slot) = self.open.get_mut(&number).filter(|_| used < held.len()) {
             held.drain(..used);
-            seat.deferred_frames = held;
+            slot.deferred_frames = held;
         }
         Ok(())
     }
 
     #[cold]
-    fn open(&mut self, frame: Frame, scope: &mut ChannelContext) -> Result<(), MethodError> {
-        let (number, channel_max) = (frame.channel, scope.connection.login.tuning.channel_max);
+    fn open(&mut self, frame: Frame, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        let (number, channel_max) = (frame.channel, cx.connection.login.tuning.channel_max);
         let not_allowed =
             |method, text: String| MethodError::new(ReplyCode::NotAllowed, method, text);
         if number > channel_max {
@@ -335,15 +336,12 @@ impl Channels {
                 ));
             }
         }
-        let name = &scope.connection.login.user;
-        let of_user = scope
+        let name = &cx.connection.login.user;
+        let of_user = cx
             .catalog
             .user(name)
             .and_then(|user| user.channels.take(user.max_channels));
-        let of_node = scope
-            .server
-            .channels
-            .take(scope.server.amqp.channel_max_per_node);
+        let of_node = cx.server.channels.take(cx.server.amqp.channel_max_per_node);
         let full = |whose| {
             not_allowed(
                 MethodId::CHANNEL_OPEN,
@@ -368,40 +366,37 @@ impl Channels {
             ChannelSlot {
                 channel,
                 deferred_frames: Vec::new(),
-                departure: scope
-                    .connection
-                    .has_hung_up
-                    .then(|| Departure::new(scope.now)),
-                is_touched: false,
-                is_thirsty: false,
+                departure: cx.connection.has_hung_up.then(|| Departure::new(cx.now)),
+                is_dirty: false,
+                needs_window_update: false,
             }
             .into(),
         );
-        scope.server.churn.channels_opened.add(1);
-        scope.out.method(number, Method::ChannelOpenOk);
+        cx.server.churn.channels_opened.add(1);
+        cx.out.method(number, Method::ChannelOpenOk);
         Ok(())
     }
 
-    fn remove(&mut self, number: u16, scope: &mut ChannelContext) {
-        if let Some(mut seat) = self.open.remove(&number) {
-            seat.channel.flush(scope);
-            scope.server.churn.channels_closed.add(1);
+    fn remove(&mut self, number: u16, cx: &mut ChannelContext) {
+        if let Some(mut slot) = self.open.remove(&number) {
+            slot.channel.flush(cx);
+            cx.server.churn.channels_closed.add(1);
         }
     }
 }
 
 impl ChannelSlot {
-    fn start_departure(&mut self, touched: &mut Vec<u16>, scope: &mut ChannelContext) {
+    fn start_departure(&mut self, dirty: &mut Vec<u16>, cx: &mut ChannelContext) {
         if self.departure.is_none() {
-            self.departure = Some(Departure::new(scope.now));
-            self.mark_dirty(touched).pause_consumers(scope);
+            self.departure = Some(Departure::new(cx.now));
+            self.mark_dirty(dirty).pause_consumers(cx);
         }
     }
 
     #[inline]
-    fn mark_dirty(&mut self, touched: &mut Vec<u16>) -> &mut Channel {
-        if !mem::replace(&mut self.is_touched, true) {
-            touched.push(self.channel.id().number);
+    fn mark_dirty(&mut self, dirty: &mut Vec<u16>) -> &mut Channel {
+        if !mem::replace(&mut self.is_dirty, true) {
+            dirty.push(self.channel.id().number);
         }
         &mut self.channel
     }

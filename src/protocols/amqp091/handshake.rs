@@ -88,7 +88,7 @@ impl Handshake {
         out: &mut Output,
         context: &ShardContext,
     ) -> Result<Option<Login>, HandshakeError> {
-        let frontage = &*context.server;
+        let server = &*context.server;
         *self = match (std::mem::replace(self, Self::Header), method) {
             (
                 Self::StartOk,
@@ -100,27 +100,20 @@ impl Handshake {
                 },
             ) => {
                 let client_properties = client_properties.to_table();
-                let mechanism = offered(&frontage.auth, peer)
+                let mechanism = offered(&server.auth, peer)
                     .find(|known| known.name() == mechanism)
                     .ok_or_else(|| {
                         let text = format!("unknown authentication mechanism '{mechanism}'");
                         MethodError::new(ReplyCode::CommandInvalid, method.id(), text)
                     })?;
-                let user = match log_in(mechanism, response, peer, &frontage.auth, &context.catalog)
-                {
+                let user = match log_in(mechanism, response, peer, &server.auth, &context.catalog) {
                     Ok(user) => user,
                     Err(cause) => {
-                        return Err(refuse(
-                            mechanism,
-                            &cause,
-                            &client_properties,
-                            peer,
-                            frontage,
-                        ));
+                        return Err(refuse(mechanism, &cause, &client_properties, peer, server));
                     }
                 };
-                frontage.churn.logins_accepted.add(1);
-                let amqp = &frontage.amqp;
+                server.churn.logins_accepted.add(1);
+                let amqp = &server.amqp;
                 let (channel_max, frame_max, heartbeat) =
                     (amqp.channel_max, amqp.frame_max, amqp.heartbeat);
                 out.method(
@@ -154,7 +147,7 @@ impl Handshake {
                     frame_max,
                     heartbeat_seconds: heartbeat,
                 };
-                let tuning = agree(asked, frontage).map_err(MethodError::of(method.id()))?;
+                let tuning = agree(asked, server).map_err(MethodError::of(method.id()))?;
                 Self::Open(Login {
                     user,
                     vhost: Name::default(),
@@ -190,9 +183,7 @@ fn greet(
     peer: &Peer,
     out: &mut Output,
     ShardContext {
-        server: frontage,
-        catalog,
-        ..
+        server, catalog, ..
     }: &ShardContext,
 ) -> Result<(), HandshakeError> {
     // Older py-amqp and Qpid clients name 0-9-1 by its predecessor's header.
@@ -207,22 +198,19 @@ fn greet(
             text,
         )));
     }
-    let mechanisms = offered(&frontage.auth, peer)
+    let mechanisms = offered(&server.auth, peer)
         .map(Mechanism::name)
         .collect::<Vec<_>>()
         .join(" ");
     let renamed = catalog.cluster_name().map(|name| {
-        let mut properties = frontage.server_properties.view().to_table();
+        let mut properties = server.server_properties.view().to_table();
         properties.insert("cluster_name", name.as_str().into());
         properties.encoded()
     });
     let start = Method::ConnectionStart {
         version_major: 0,
         version_minor: 9,
-        server_properties: renamed
-            .as_ref()
-            .unwrap_or(&frontage.server_properties)
-            .view(),
+        server_properties: renamed.as_ref().unwrap_or(&server.server_properties).view(),
         mechanisms: mechanisms.as_bytes(),
         locales: b"en_US",
     };
@@ -301,9 +289,9 @@ fn refuse(
     cause: &str,
     client_properties: &Table,
     peer: &Peer,
-    frontage: &Server,
+    server: &Server,
 ) -> HandshakeError {
-    frontage.churn.logins_refused.add(1);
+    server.churn.logins_refused.add(1);
     tracing::warn!(target: "connection", connection = %peer, "{} login refused: {cause}", mechanism.name());
     let text = format!(
         "Login was refused using authentication mechanism {}. The broker's log has the cause.",
@@ -318,7 +306,7 @@ fn refuse(
 }
 
 /// A client may lower the broker's limits, and 0 leaves them as they are. Its heartbeat wins.
-fn agree(asked: Tuning, frontage: &Server) -> Result<Tuning, AmqpError> {
+fn agree(asked: Tuning, server: &Server) -> Result<Tuning, AmqpError> {
     let within = |name: &str, asked: u32, least: u32, most: u32| match asked {
         0 => Ok(most),
         _ if (least..=most).contains(&asked) => Ok(asked),
@@ -332,13 +320,13 @@ fn agree(asked: Tuning, frontage: &Server) -> Result<Tuning, AmqpError> {
             "channel_max",
             asked.channel_max.into(),
             1,
-            frontage.amqp.channel_max.into(),
+            server.amqp.channel_max.into(),
         )? as u16,
         frame_max: within(
             "frame_max",
             asked.frame_max,
             MIN_FRAME_MAX,
-            frontage.amqp.frame_max,
+            server.amqp.frame_max,
         )?,
         heartbeat_seconds: asked.heartbeat_seconds,
     })

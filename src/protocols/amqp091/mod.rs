@@ -103,8 +103,8 @@ impl Connection {
     }
 
     /// Says what the TLS handshake agreed on. It must come before the first input.
-    pub fn set_tls(&mut self, facts: TlsInfo) {
-        self.peer.tls = Some(facts.into());
+    pub fn set_tls(&mut self, info: TlsInfo) {
+        self.peer.tls = Some(info.into());
     }
 
     /// The next bytes to write. Once the socket has taken them all, there may be more.

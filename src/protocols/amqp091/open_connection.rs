@@ -28,7 +28,7 @@ const DEPARTURE_TIMEOUT: Duration = ABANDON_AFTER.saturating_add(Duration::from_
 
 #[derive(Debug)]
 pub struct OpenConnection {
-    link: ConnectionState,
+    connection: ConnectionState,
     channels: Channels,
     stage: Stage,
     access_version: u64,
@@ -53,9 +53,7 @@ impl OpenConnection {
     pub fn open(id: ConnectionId, login: Login, context: &ShardContext) -> Result<Self, AmqpError> {
         let (
             ShardContext {
-                catalog,
-                server: frontage,
-                ..
+                catalog, server, ..
             },
             user,
             vhost,
@@ -83,12 +81,12 @@ impl OpenConnection {
                 .connections
                 .take(account.max_connections)
                 .ok_or_else(|| full("the user"))?,
-            frontage
+            server
                 .connections
-                .take(frontage.amqp.connection_max)
+                .take(server.amqp.connection_max)
                 .ok_or_else(|| full("the node"))?,
         ];
-        let link = ConnectionState {
+        let connection = ConnectionState {
             id,
             access,
             consumer_cancel_notify: has_capability(
@@ -106,7 +104,7 @@ impl OpenConnection {
             lease_deadline: None,
         };
         Ok(Self {
-            link,
+            connection,
             channels: Channels::default(),
             stage: Stage::Open,
             access_version: catalog.access_version(),
@@ -118,7 +116,7 @@ impl OpenConnection {
     }
 
     pub fn state(&self) -> &ConnectionState {
-        &self.link
+        &self.connection
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -131,7 +129,7 @@ impl OpenConnection {
 
     /// By how much a large message has overdrawn the connection's credit.
     pub fn overdraft_bytes(&self) -> usize {
-        self.link.in_flight_bytes.saturating_sub(CREDIT_BYTES) as usize
+        self.connection.in_flight_bytes.saturating_sub(CREDIT_BYTES) as usize
     }
 
     pub fn is_over(&self) -> bool {
@@ -141,7 +139,7 @@ impl OpenConnection {
     /// Whether the broker is not ready for more frames, through no fault of the client.
     #[inline]
     pub fn is_paused(&self) -> bool {
-        is_spent(&self.link, &self.channels) || self.is_blocked || self.stage != Stage::Open
+        is_spent(&self.connection, &self.channels) || self.is_blocked || self.stage != Stage::Open
     }
 
     pub fn next_timeout(&self) -> Option<SteadyTime> {
@@ -158,28 +156,28 @@ impl OpenConnection {
     ) -> Result<(), MethodError> {
         self.review_access(out, context)?;
         let offered_bytes = input.len();
-        let (alarm, frame_max) = (context.alarm, self.link.login.tuning.frame_max);
-        let scope = &mut ChannelContext::new(&mut self.link, out, context);
+        let (alarm, frame_max) = (context.alarm, self.connection.login.tuning.frame_max);
+        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
         while self.stage == Stage::Open
-            && !is_spent(scope.connection, &self.channels)
-            && !scope.out.is_backed_up()
+            && !is_spent(cx.connection, &self.channels)
+            && !cx.out.is_backed_up()
         {
             let before = *input;
             let Some(frame) = take_frame(input, frame_max)? else {
                 break;
             };
             if frame.channel == 0 || frame.kind == FrameKind::Heartbeat {
-                self.stage = handle_control(frame, scope)?;
+                self.stage = handle_control(frame, cx)?;
             } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
                 *input = before;
                 self.is_blocked = true;
-                notify_blocked(alarm, scope.connection, scope.out);
+                notify_blocked(alarm, cx.connection, cx.out);
                 break;
             } else {
-                self.channels.handle_frame(frame, input, scope)?;
+                self.channels.handle_frame(frame, input, cx)?;
             }
         }
-        if self.link.in_flight_bytes >= CREDIT_BYTES {
+        if self.connection.in_flight_bytes >= CREDIT_BYTES {
             self.out_of_credit_at = Some(context.now.steady);
         }
         if input.len() < offered_bytes {
@@ -198,13 +196,13 @@ impl OpenConnection {
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
         if let Event::Credit { bytes } = event {
-            self.link.in_flight_bytes -= bytes;
+            self.connection.in_flight_bytes -= bytes;
             return Ok(());
         }
-        let scope = &mut ChannelContext::new(&mut self.link, out, context);
+        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
         match self.channels.find(to.channel) {
-            Some(channel) => channel.handle_event(to.serial, event, payload, scope)?,
-            None => scope.handle_stray_event(to.channel, to.serial, event, payload.bytes),
+            Some(channel) => channel.handle_event(to.serial, event, payload, cx)?,
+            None => cx.handle_stray_event(to.channel, to.serial, event, payload.bytes),
         }
         Ok(())
     }
@@ -221,7 +219,7 @@ impl OpenConnection {
         } else if let Some(channel) = self.channels.find(to) {
             channel.handle_outcome(
                 outcome,
-                &mut ChannelContext::new(&mut self.link, out, context),
+                &mut ChannelContext::new(&mut self.connection, out, context),
             )?;
         }
         Ok(())
@@ -238,7 +236,7 @@ impl OpenConnection {
         {
             tracing::warn!(
                 target: "connection",
-                user = &*self.link.login.user,
+                user = &*self.connection.login.user,
                 "a connection that was leaving has waited too long: what it had sent last is dropped"
             );
             let answer = matches!(
@@ -249,18 +247,18 @@ impl OpenConnection {
             return Ok(());
         }
         self.channels
-            .handle_timeout(&mut ChannelContext::new(&mut self.link, out, context))
+            .handle_timeout(&mut ChannelContext::new(&mut self.connection, out, context))
     }
 
     /// The socket has taken all the output.
     pub fn handle_drained(&mut self, out: &mut Output, context: &mut ShardContext) {
         self.channels
-            .refill(&mut ChannelContext::new(&mut self.link, out, context));
+            .refill(&mut ChannelContext::new(&mut self.connection, out, context));
     }
 
     /// The client has gone. Frames that it sent may still follow.
     pub fn handle_hang_up(&mut self, out: &mut Output, context: &mut ShardContext) {
-        self.link.has_hung_up = true;
+        self.connection.has_hung_up = true;
         self.start_departure(out, context);
     }
 
@@ -277,14 +275,14 @@ impl OpenConnection {
         match context.alarm {
             None if self.is_blocked => {
                 self.is_blocked = false;
-                notify_flow(Method::ConnectionUnblocked, &self.link, out);
+                notify_flow(Method::ConnectionUnblocked, &self.connection, out);
             }
             Some(Alarm::Disk)
                 if !self.is_blocked
-                    && (self.link.in_flight_bytes > 0 || self.channels.await_confirms()) =>
+                    && (self.connection.in_flight_bytes > 0 || self.channels.await_confirms()) =>
             {
                 self.is_blocked = true;
-                notify_blocked(Alarm::Disk, &self.link, out);
+                notify_blocked(Alarm::Disk, &self.connection, out);
             }
             _ => {}
         }
@@ -300,23 +298,23 @@ impl OpenConnection {
         if matches!(self.stage, Stage::ClosingChannels { .. }) {
             self.start_departure(out, context);
         }
-        if context.has_lease && self.link.lease_deadline.take().is_some() {
+        if context.has_lease && self.connection.lease_deadline.take().is_some() {
             self.channels.mark_all_dirty();
         }
         let held_bytes = self.channels.deferred_bytes();
         self.channels
-            .flush(&mut ChannelContext::new(&mut self.link, out, context))?;
+            .flush(&mut ChannelContext::new(&mut self.connection, out, context))?;
         if self.channels.deferred_bytes() < held_bytes {
             self.note_progress(context);
         }
-        let scope = &mut ChannelContext::new(&mut self.link, out, context);
-        scope.connection.exchange_cache.flush();
+        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
+        cx.connection.exchange_cache.flush();
         if let Stage::ClosingChannels { answer } = self.stage {
-            self.channels.close_finished(scope);
-            self.channels.flush(scope)?;
+            self.channels.close_finished(cx);
+            self.channels.flush(cx)?;
             if self.channels.is_empty() {
                 self.stage = Stage::DeletingQueues { answer };
-                if !delete_owned_queues(scope) {
+                if !delete_owned_queues(cx) {
                     self.finish(answer, out);
                 }
             }
@@ -326,18 +324,18 @@ impl OpenConnection {
 
     /// Lets go of everything at once, because the broker is closing the connection.
     pub fn abort(&mut self, out: &mut Output, context: &mut ShardContext) {
-        let scope = &mut ChannelContext::new(&mut self.link, out, context);
-        self.channels.abort(scope);
-        scope.connection.exchange_cache.flush();
-        delete_owned_queues(scope);
+        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
+        self.channels.abort(cx);
+        cx.connection.exchange_cache.flush();
+        delete_owned_queues(cx);
     }
 
     pub fn check_invariants(&self) {
-        self.channels.check_invariants(self.link.staged_bytes);
+        self.channels.check_invariants(self.connection.staged_bytes);
     }
 
     pub fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
-        let lacks_credit = self.link.in_flight_bytes >= CREDIT_BYTES
+        let lacks_credit = self.connection.in_flight_bytes >= CREDIT_BYTES
             || self
                 .out_of_credit_at
                 .is_some_and(|time| context.now.steady.since(time) < FLOW_STATE_HOLD);
@@ -362,8 +360,11 @@ impl OpenConnection {
     fn start_departure(&mut self, out: &mut Output, context: &mut ShardContext) {
         if self.departure_deadline.is_none() && !self.is_over() {
             self.departure_deadline = Some(context.now.steady + DEPARTURE_TIMEOUT);
-            self.channels
-                .start_departures(&mut ChannelContext::new(&mut self.link, out, context));
+            self.channels.start_departures(&mut ChannelContext::new(
+                &mut self.connection,
+                out,
+                context,
+            ));
         }
     }
 
@@ -394,7 +395,7 @@ impl OpenConnection {
     ) -> Result<(), MethodError> {
         let catalog = &context.catalog;
         self.access_version = catalog.access_version();
-        let Login { user, vhost, .. } = &self.link.login;
+        let Login { user, vhost, .. } = &self.connection.login;
         let forced = |text: String| AmqpError::new(ReplyCode::ConnectionForced, text);
         catalog
             .user(user)
@@ -407,18 +408,18 @@ impl OpenConnection {
                 "user '{user}' no longer has access to vhost '{vhost}'"
             ))
         };
-        self.link.access = catalog.access(user, vhost).ok_or_else(revoked)?;
-        self.link.exchange_cache.flush();
-        let scope = &mut ChannelContext::new(&mut self.link, out, context);
+        self.connection.access = catalog.access(user, vhost).ok_or_else(revoked)?;
+        self.connection.exchange_cache.flush();
+        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
         self.channels
             .all()
-            .try_for_each(|channel| channel.review_access(scope))
+            .try_for_each(|channel| channel.review_access(cx))
     }
 }
 
 #[inline]
-fn is_spent(link: &ConnectionState, channels: &Channels) -> bool {
-    link.in_flight_bytes >= CREDIT_BYTES || channels.deferred_bytes() >= MAX_HELD_BYTES
+fn is_spent(connection: &ConnectionState, channels: &Channels) -> bool {
+    connection.in_flight_bytes >= CREDIT_BYTES || channels.deferred_bytes() >= MAX_HELD_BYTES
 }
 
 fn starts_a_publish(frame: Frame) -> bool {
@@ -426,35 +427,35 @@ fn starts_a_publish(frame: Frame) -> bool {
         && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
 }
 
-fn notify_blocked(alarm: Alarm, link: &ConnectionState, out: &mut Output) {
+fn notify_blocked(alarm: Alarm, connection: &ConnectionState, out: &mut Output) {
     let reason = if alarm == Alarm::Memory {
         "low on memory"
     } else {
         "low on disk"
     };
-    notify_flow(Method::ConnectionBlocked { reason }, link, out);
+    notify_flow(Method::ConnectionBlocked { reason }, connection, out);
 }
 
-fn notify_flow(method: Method, link: &ConnectionState, out: &mut Output) {
-    if has_capability(&link.login.client_properties, "connection.blocked") {
+fn notify_flow(method: Method, connection: &ConnectionState, out: &mut Output) {
+    if has_capability(&connection.login.client_properties, "connection.blocked") {
         out.method(0, method);
     }
 }
 
 /// Returns whether there is anything to wait for.
-fn delete_owned_queues(scope: &mut ChannelContext) -> bool {
-    let owns_queues = std::mem::take(&mut scope.connection.owns_queues);
+fn delete_owned_queues(cx: &mut ChannelContext) -> bool {
+    let owns_queues = std::mem::take(&mut cx.connection.owns_queues);
     if owns_queues {
-        scope.submit(
+        cx.submit(
             ChannelId::default(),
-            Command::ReleaseOwner(scope.connection.id),
+            Command::ReleaseOwner(cx.connection.id),
         );
     }
     owns_queues
 }
 
 /// Handles a heartbeat or a frame on channel 0, and returns the stage that follows.
-fn handle_control(frame: Frame, scope: &mut ChannelContext) -> Result<Stage, MethodError> {
+fn handle_control(frame: Frame, cx: &mut ChannelContext) -> Result<Stage, MethodError> {
     let unexpected = |text: &str| Err(AmqpError::new(ReplyCode::UnexpectedFrame, text).into());
     match (frame.kind, frame.channel) {
         (FrameKind::Heartbeat, 0) => Ok(Stage::Open),
@@ -463,7 +464,7 @@ fn handle_control(frame: Frame, scope: &mut ChannelContext) -> Result<Stage, Met
         (FrameKind::Method, _) => match parse_method(frame.payload)? {
             Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels { answer: true }),
             Method::ConnectionUpdateSecret { .. } => {
-                scope.out.method(0, Method::ConnectionUpdateSecretOk);
+                cx.out.method(0, Method::ConnectionUpdateSecretOk);
                 Ok(Stage::Open)
             }
             method => {

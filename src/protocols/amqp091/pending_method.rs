@@ -56,7 +56,7 @@ pub enum PendingMethod {
     Commit {
         awaited_syncs: usize,
         /// Those whose deliveries it settles.
-        holders: Vec<u32>,
+        entries: Vec<u32>,
     },
 }
 
@@ -70,7 +70,7 @@ pub struct MethodHandler<'a, 'b> {
     pub topology: &'a mut Topology,
     pub publisher: &'a mut Publisher,
     pub deliveries: &'a mut Deliveries,
-    pub scope: &'a mut ChannelContext<'b>,
+    pub cx: &'a mut ChannelContext<'b>,
 }
 
 /// What is still to be waited for, if anything.
@@ -80,7 +80,7 @@ impl MethodHandler<'_, '_> {
     pub fn start(&mut self, method: Method, prefetch_count: u16) -> Progress {
         match method {
             Method::BasicConsume { .. } | Method::BasicGet { .. }
-                if self.has_stopped_reading || self.scope.connection.has_hung_up =>
+                if self.has_stopped_reading || self.cx.connection.has_hung_up =>
             {
                 Ok(None)
             }
@@ -92,9 +92,7 @@ impl MethodHandler<'_, '_> {
                 ..
             } if !exchange.is_empty() => {
                 self.nowait = nowait;
-                self.scope
-                    .vhost()?
-                    .find_exchange(&strip_newlines(exchange))?;
+                self.cx.vhost()?.find_exchange(&strip_newlines(exchange))?;
                 self.reply(Method::ExchangeDeclareOk)
             }
             Method::QueueDeclare {
@@ -107,7 +105,7 @@ impl MethodHandler<'_, '_> {
                 arguments,
             } => {
                 self.nowait = nowait;
-                self.scope.server.churn.queues_declared.add(1);
+                self.cx.server.churn.queues_declared.add(1);
                 if queue == REPLY_TO {
                     return self.reply(Method::QueueDeclareOk {
                         queue,
@@ -123,19 +121,19 @@ impl MethodHandler<'_, '_> {
                     return self.declare(self.topology.queue_name(queue)?, None);
                 }
                 let (vhost, server_named) = (
-                    self.scope.connection.login.vhost.clone(),
+                    self.cx.connection.login.vhost.clone(),
                     strip_newlines(queue).is_empty(),
                 );
                 let name = if server_named {
-                    self.scope.generate_name("amq.gen-").into()
+                    self.cx.generate_name("amq.gen-").into()
                 } else {
                     strip_newlines(queue)
                 };
                 let (owner, arguments) = (
-                    exclusive.then_some(self.scope.connection.id),
+                    exclusive.then_some(self.cx.connection.id),
                     arguments.to_table(),
                 );
-                self.scope.connection.owns_queues |= exclusive;
+                self.cx.connection.owns_queues |= exclusive;
                 let command = Command::DeclareQueue {
                     vhost,
                     name: name.clone(),
@@ -149,7 +147,7 @@ impl MethodHandler<'_, '_> {
             }
             Method::QueuePurge { queue, nowait } => {
                 self.nowait = nowait;
-                let queue = self.topology.readable_queue(queue, self.scope)?;
+                let queue = self.topology.readable_queue(queue, self.cx)?;
                 self.ask(
                     queue.queue,
                     QueueRequest::Purge,
@@ -174,7 +172,7 @@ impl MethodHandler<'_, '_> {
                 let Some(prelude) = def.and_then(QueueDef::pre_delete_command) else {
                     return self.delete(name, op);
                 };
-                self.scope.submit(self.id, prelude);
+                self.cx.submit(self.id, prelude);
                 Ok(Some(PendingMethod::PrepareDelete(name, op)))
             }
             Method::BasicConsume {
@@ -188,18 +186,18 @@ impl MethodHandler<'_, '_> {
             } => {
                 self.nowait = nowait;
                 let borrows = !no_ack && self.deliveries.shared_prefetch() != 0;
-                let terms = ConsumerOptions {
+                let options = ConsumerOptions {
                     no_ack,
                     exclusive,
                     prefetch_count,
                     uses_global_prefetch: borrows,
                     ..ConsumerOptions::default()
                 };
-                let application = self.check_application(consumer_tag, terms, arguments)?;
+                let application = self.check_application(consumer_tag, options, arguments)?;
                 if queue == REPLY_TO {
                     return self.consume_replies(application);
                 }
-                let queue = self.topology.readable_queue(queue, self.scope)?;
+                let queue = self.topology.readable_queue(queue, self.cx)?;
                 self.consume(queue, application)
             }
             Method::BasicCancel {
@@ -211,16 +209,16 @@ impl MethodHandler<'_, '_> {
                     return self.reply(Method::BasicCancelOk { consumer_tag });
                 };
                 self.deliveries
-                    .send_request(serial, QueueRequest::Cancel, self.scope);
+                    .send_request(serial, QueueRequest::Cancel, self.cx);
                 Ok(Some(PendingMethod::Cancel {
                     serial,
                     tag: consumer_tag.into(),
                 }))
             }
             Method::BasicGet { queue, no_ack } => {
-                let queue = self.topology.readable_queue(queue, self.scope)?;
+                let queue = self.topology.readable_queue(queue, self.cx)?;
                 Ok(Some(PendingMethod::Get {
-                    serial: self.deliveries.get(queue, no_ack, self.scope),
+                    serial: self.deliveries.get(queue, no_ack, self.cx),
                 }))
             }
             Method::TxCommit => self.commit(),
@@ -232,13 +230,13 @@ impl MethodHandler<'_, '_> {
     pub fn handle_applied(&mut self, call: PendingMethod) -> Progress {
         match call {
             PendingMethod::Command(reply) => self.reply(reply),
-            PendingMethod::Declare { name, command } => match self.scope.vhost()?.queue(&name) {
+            PendingMethod::Declare { name, command } => match self.cx.vhost()?.queue(&name) {
                 Some(queue) => self.describe(queue.queue, name, Some(command)),
                 None => self.declared(name, 0, 0),
             },
             PendingMethod::DeclareReplyQueue { .. } if self.has_stopped_reading => Ok(None),
             PendingMethod::DeclareReplyQueue { name, application } => {
-                let queue = self.scope.vhost()?.find_queue(&name)?;
+                let queue = self.cx.vhost()?.find_queue(&name)?;
                 self.publisher.reply_address = Some(name);
                 self.consume(queue, *application)
             }
@@ -253,7 +251,7 @@ impl MethodHandler<'_, '_> {
                 self.declared(name, ready, consumers)
             }
             (PendingMethod::Describe { name, .. }, Reply::Refused(_)) => self.refuse(&name, reply),
-            (PendingMethod::Describe { name, .. }, _) if !self.scope.has_lease => {
+            (PendingMethod::Describe { name, .. }, _) if !self.cx.has_lease => {
                 self.refuse(&name, reply)
             }
             (PendingMethod::Describe { name, command, .. }, _) => self.declare(name, command),
@@ -264,7 +262,7 @@ impl MethodHandler<'_, '_> {
                 if self.deliveries.queue_name(serial) == self.publisher.reply_address.as_ref() {
                     self.publisher.reply_address = None;
                 }
-                self.deliveries.unsubscribe(serial, self.scope);
+                self.deliveries.unsubscribe(serial, self.cx);
                 self.reply(Method::BasicCancelOk { consumer_tag: &tag })
             }
             (PendingMethod::Get { serial, .. }, Reply::Empty) => {
@@ -281,10 +279,10 @@ impl MethodHandler<'_, '_> {
             (
                 PendingMethod::Commit {
                     awaited_syncs,
-                    holders,
+                    entries,
                 },
                 _,
-            ) => self.finish_commit(awaited_syncs - 1, holders),
+            ) => self.finish_commit(awaited_syncs - 1, entries),
             (PendingMethod::Consume { serial, .. } | PendingMethod::Get { serial, .. }, _) => self
                 .refuse(
                     self.deliveries.queue_name(serial).map_or("", |name| name),
@@ -308,8 +306,8 @@ impl MethodHandler<'_, '_> {
         match call {
             PendingMethod::Commit {
                 awaited_syncs,
-                holders,
-            } => self.finish_commit(awaited_syncs, holders),
+                entries,
+            } => self.finish_commit(awaited_syncs, entries),
             call => Ok(Some(call)),
         }
     }
@@ -319,8 +317,8 @@ impl MethodHandler<'_, '_> {
         match &call {
             PendingMethod::Commit {
                 awaited_syncs: 1..,
-                holders,
-            } if serial == 0 || holders.contains(&serial) => {
+                entries,
+            } if serial == 0 || entries.contains(&serial) => {
                 let text = "partial tx completion: a failover may have lost its acknowledgements";
                 Err(AmqpError::new(ReplyCode::PreconditionFailed, text))
             }
@@ -329,14 +327,14 @@ impl MethodHandler<'_, '_> {
     }
 
     /// Ends a commit if its messages are confirmed and its acknowledgements are synced.
-    fn finish_commit(&mut self, awaited_syncs: usize, holders: Vec<u32>) -> Progress {
+    fn finish_commit(&mut self, awaited_syncs: usize, entries: Vec<u32>) -> Progress {
         match (awaited_syncs == 0)
             .then(|| self.publisher.commit_result())
             .flatten()
         {
             None => Ok(Some(PendingMethod::Commit {
                 awaited_syncs,
-                holders,
+                entries,
             })),
             Some(true) => self.reply(Method::TxCommitOk),
             Some(false) => Err(AmqpError::new(
@@ -359,20 +357,20 @@ impl MethodHandler<'_, '_> {
             nowait,
         } = self
             .topology
-            .change(method, &self.scope.connection.login.vhost)?
+            .change(method, &self.cx.connection.login.vhost)?
             .ok_or_else(unexpected)?;
         self.nowait = nowait;
         if self.may_skip(&command)? {
             return self.reply(reply);
         }
-        self.scope.submit(self.id, command);
+        self.cx.submit(self.id, command);
         Ok(Some(PendingMethod::Command(reply)))
     }
 
     /// Checks that the client may give a command, and returns whether every node already is as the
     /// command would make it.
     fn may_skip(&mut self, command: &Command) -> Result<bool, AmqpError> {
-        Ok(authorise(command, self.scope)? && self.scope.is_acknowledged)
+        Ok(authorise(command, self.cx)? && self.cx.is_acknowledged)
     }
 
     fn declare(&mut self, name: Name, command: Option<Box<Command>>) -> Progress {
@@ -380,14 +378,14 @@ impl MethodHandler<'_, '_> {
             && !self.may_skip(needed)?
         {
             let command = needed.clone();
-            self.scope.submit(self.id, Command::clone(needed));
+            self.cx.submit(self.id, Command::clone(needed));
             return Ok(Some(PendingMethod::Declare { name, command }));
         }
-        let queue = self.scope.vhost()?.find_queue(&name)?;
+        let queue = self.cx.vhost()?.find_queue(&name)?;
         if queue.settings.kind != QueueKind::Reply {
-            self.scope
+            self.cx
                 .vhost()?
-                .usable_queue(&name, Some(self.scope.connection.id))?;
+                .usable_queue(&name, Some(self.cx.connection.id))?;
         }
         self.describe(queue.queue, name, command)
     }
@@ -397,7 +395,7 @@ impl MethodHandler<'_, '_> {
             self.topology.last_declared = Some(name);
             return Ok(None);
         }
-        self.scope
+        self.cx
             .send_request(self.id, DESCRIBE_SERIAL, queue, QueueRequest::Describe);
         Ok(Some(PendingMethod::Describe {
             name,
@@ -419,32 +417,32 @@ impl MethodHandler<'_, '_> {
         let was_absent = Method::QueueDeleteOk { message_count: 0 };
         match self.deletable_queue(&name)?.map(|def| def.queue) {
             Some(queue) => self.ask(queue, op, PendingMethod::Delete(name, queue)),
-            None if self.scope.is_acknowledged => self.reply(was_absent),
+            None if self.cx.is_acknowledged => self.reply(was_absent),
             // Another node may still have the queue, until a change that comes after is acknowledged.
             None => {
                 let probe = Command::Membership(Membership::Probe);
-                self.scope.submit(self.id, probe);
+                self.cx.submit(self.id, probe);
                 Ok(Some(PendingMethod::Command(was_absent)))
             }
         }
     }
 
     fn deletable_queue(&mut self, name: &str) -> Result<Option<&QueueDef>, AmqpError> {
-        self.scope
+        self.cx
             .connection
             .access
             .check(Permission::Configure, Resource::Queue(name))?;
-        let vhost = self.scope.vhost()?;
+        let vhost = self.cx.vhost()?;
         vhost
             .queue(name)
-            .map(|_| Ok(&**vhost.usable_queue(name, Some(self.scope.connection.id))?))
+            .map(|_| Ok(&**vhost.usable_queue(name, Some(self.cx.connection.id))?))
             .transpose()
     }
 
     fn check_application(
         &mut self,
         tag: &[u8],
-        terms: ConsumerOptions,
+        options: ConsumerOptions,
         arguments: TableView,
     ) -> Result<ConsumeRequest, AmqpError> {
         if self.deliveries.serial_of(tag).is_some() {
@@ -454,7 +452,7 @@ impl MethodHandler<'_, '_> {
             );
             return Err(AmqpError::new(ReplyCode::NotAllowed, text));
         }
-        let limit = self.scope.server.amqp.consumer_max_per_channel;
+        let limit = self.cx.server.amqp.consumer_max_per_channel;
         if let Some(limit) = limit.filter(|&limit| self.deliveries.consumer_count() as u64 >= limit)
         {
             return Err(AmqpError::new(
@@ -488,13 +486,13 @@ impl MethodHandler<'_, '_> {
         }
         Ok(ConsumeRequest {
             tag: if tag.is_empty() {
-                self.scope.generate_name("amq.ctag-").into_bytes().into()
+                self.cx.generate_name("amq.ctag-").into_bytes().into()
             } else {
                 tag.into()
             },
             options: ConsumerOptions {
                 priority: priority.clamp(i32::MIN.into(), i32::MAX.into()) as i32,
-                ..terms
+                ..options
             },
             arguments: arguments.to_table(),
             timeout: timeout.map(|ms| Duration::from_millis(ms as u64)),
@@ -511,7 +509,7 @@ impl MethodHandler<'_, '_> {
         }
         let tag = application.tag.clone();
         Ok(Some(PendingMethod::Consume {
-            serial: self.deliveries.subscribe(queue, application, self.scope),
+            serial: self.deliveries.subscribe(queue, application, self.cx),
             tag,
         }))
     }
@@ -529,13 +527,13 @@ impl MethodHandler<'_, '_> {
                 "reply consumer cannot acknowledge",
             ));
         }
-        let name: Name = self.scope.generate_name(&format!("{REPLY_TO}.")).into();
+        let name: Name = self.cx.generate_name(&format!("{REPLY_TO}.")).into();
         let (vhost, owner) = (
-            self.scope.connection.login.vhost.clone(),
-            self.scope.connection.id,
+            self.cx.connection.login.vhost.clone(),
+            self.cx.connection.id,
         );
-        self.scope.connection.owns_queues = true;
-        self.scope.submit(
+        self.cx.connection.owns_queues = true;
+        self.cx.submit(
             self.id,
             Command::DeclareReplyQueue {
                 vhost,
@@ -550,7 +548,7 @@ impl MethodHandler<'_, '_> {
     }
 
     fn commit(&mut self) -> Progress {
-        let transaction = self.publisher.take_transaction(self.scope)?;
+        let transaction = self.publisher.take_transaction(self.cx)?;
         if transaction
             .settlements
             .iter()
@@ -559,14 +557,14 @@ impl MethodHandler<'_, '_> {
             let text = "the transaction was not committed: a failover or a timeout has requeued a message that it acknowledges";
             return Err(AmqpError::new(ReplyCode::PreconditionFailed, text));
         }
-        self.publisher.commit(&transaction, self.scope);
-        let mut holders: Vec<u32> = transaction
+        self.publisher.commit(&transaction, self.cx);
+        let mut entries: Vec<u32> = transaction
             .settlements
             .iter()
-            .map(SettledDelivery::holder)
+            .map(SettledDelivery::entry)
             .collect();
-        holders.dedup();
-        let settle = |settlement| self.deliveries.settle(settlement, self.scope);
+        entries.dedup();
+        let settle = |settlement| self.deliveries.settle(settlement, self.cx);
         let mut queues: Vec<QueueRef> = transaction
             .settlements
             .into_iter()
@@ -574,31 +572,30 @@ impl MethodHandler<'_, '_> {
             .collect();
         queues.sort_unstable();
         queues.dedup();
-        queues.iter().for_each(|&queue| {
-            self.scope
-                .send_request(self.id, 0, queue, QueueRequest::Sync)
-        });
-        self.finish_commit(queues.len(), holders)
+        queues
+            .iter()
+            .for_each(|&queue| self.cx.send_request(self.id, 0, queue, QueueRequest::Sync));
+        self.finish_commit(queues.len(), entries)
     }
 
     fn ask(&mut self, queue: QueueRef, op: QueueRequest, call: PendingMethod) -> Progress {
-        self.scope.send_request(self.id, 0, queue, op);
+        self.cx.send_request(self.id, 0, queue, op);
         Ok(Some(call))
     }
 
     fn reply(&mut self, method: Method) -> Progress {
         if !self.nowait {
-            self.scope.out.method(self.id.number, method);
+            self.cx.out.method(self.id.number, method);
         }
         Ok(None)
     }
 
     /// Ends a call that its queue has turned down.
     fn refuse(&self, queue: &str, reply: Reply) -> Progress {
-        if reply == Reply::Gone && !self.scope.has_lease {
+        if reply == Reply::Gone && !self.cx.has_lease {
             return Err(no_lease(&format!("queue '{queue}' could not be looked up")));
         }
-        reply.into_result(queue, &self.scope.connection.login.vhost)?;
+        reply.into_result(queue, &self.cx.connection.login.vhost)?;
         Ok(None)
     }
 }

@@ -19,7 +19,7 @@ pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 pub struct Publisher {
     channel: ChannelId,
     mode: Mode,
-    receipts: Unconfirmed,
+    unconfirmed: Unconfirmed,
     /// The publishes that wait for the lease, unrouted and in order. They take the connection's
     /// credit, which bounds them.
     waiting: VecDeque<WaitingPublish>,
@@ -55,7 +55,7 @@ impl Publisher {
         Self {
             channel,
             mode: Mode::Plain,
-            receipts: Unconfirmed::default(),
+            unconfirmed: Unconfirmed::default(),
             waiting: VecDeque::new(),
             sent_without_lease: BTreeMap::new(),
             reply_address: None,
@@ -73,7 +73,7 @@ impl Publisher {
         } else {
             0
         };
-        self.receipts.open_count() + waiting_count
+        self.unconfirmed.open_count() + waiting_count
     }
 
     pub fn awaits_lease(&self) -> bool {
@@ -122,10 +122,7 @@ impl Publisher {
     }
 
     /// Ends the open transaction and starts the next.
-    pub fn take_transaction(
-        &mut self,
-        scope: &mut ChannelContext,
-    ) -> Result<Transaction, AmqpError> {
+    pub fn take_transaction(&mut self, cx: &mut ChannelContext) -> Result<Transaction, AmqpError> {
         let not_selected = || {
             AmqpError::new(
                 ReplyCode::PreconditionFailed,
@@ -133,7 +130,7 @@ impl Publisher {
             )
         };
         let transaction = std::mem::take(self.transaction_mut().ok_or_else(not_selected)?);
-        scope.connection.staged_bytes -= transaction.staged_bytes();
+        cx.connection.staged_bytes -= transaction.staged_bytes();
         Ok(transaction)
     }
 
@@ -142,31 +139,31 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         // `|` and not `||`, so that this is a single branch.
-        if !scope.has_lease | self.awaits_lease() {
-            return self.publish_without_lease(message, mandatory, scope);
+        if !cx.has_lease | self.awaits_lease() {
+            return self.publish_without_lease(message, mandatory, cx);
         }
-        self.route_and_send(message, mandatory, scope)
+        self.route_and_send(message, mandatory, cx)
     }
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
     /// and the publisher is told in the way that its mode allows.
-    pub fn end_lease_wait(&mut self, scope: &mut ChannelContext) -> Result<(), AmqpError> {
+    pub fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), AmqpError> {
         let mut lost_count = 0;
         while let Some(waiting) = self.waiting.pop_front() {
-            scope.connection.in_flight_bytes -= waiting.cost_bytes();
+            cx.connection.in_flight_bytes -= waiting.cost_bytes();
             let message = Message::read(&waiting.message);
-            if scope.has_lease {
-                self.route_and_send(message, waiting.mandatory, scope)?;
+            if cx.has_lease {
+                self.route_and_send(message, waiting.mandatory, cx)?;
                 continue;
             }
             match self.mode {
                 Mode::Confirming => {
-                    let number = self.receipts.next_number();
-                    self.receipts.push(1);
-                    self.receipts.handle_confirmed(number, 1, false);
+                    let number = self.unconfirmed.next_number();
+                    self.unconfirmed.push(1);
+                    self.unconfirmed.handle_confirmed(number, 1, false);
                 }
                 Mode::Transactional(_) => {
                     return Err(no_lease("the transaction was not committed"));
@@ -174,10 +171,10 @@ impl Publisher {
                 // Nothing can make this publisher send it again, so a route that may be out of date
                 // is its best chance. It is never returned, since a route may exist elsewhere.
                 Mode::Plain => {
-                    let routed = self.route_and_send(message, false, scope);
+                    let routed = self.route_and_send(message, false, cx);
                     match routed {
                         Err(error) if error.code != ReplyCode::NotFound => return Err(error),
-                        Ok(()) if !scope.routes.queues().is_empty() => {}
+                        Ok(()) if !cx.routes.queues().is_empty() => {}
                         _ => lost_count += 1,
                     }
                 }
@@ -193,16 +190,16 @@ impl Publisher {
 
     /// Sends what still waits by the last known routes, if the publisher takes no confirms and the
     /// broker is closing its connection.
-    pub fn salvage_waiting(&mut self, scope: &mut ChannelContext) {
-        if matches!(self.mode, Mode::Plain) && !scope.has_lease {
+    pub fn salvage_waiting(&mut self, cx: &mut ChannelContext) {
+        if matches!(self.mode, Mode::Plain) && !cx.has_lease {
             // There is nobody left to tell of a message that has no route.
-            _ = self.end_lease_wait(scope);
+            _ = self.end_lease_wait(cx);
         }
     }
 
-    pub fn drop_waiting(&mut self, scope: &mut ChannelContext) {
+    pub fn drop_waiting(&mut self, cx: &mut ChannelContext) {
         for waiting in self.waiting.drain(..) {
-            scope.connection.in_flight_bytes -= waiting.cost_bytes();
+            cx.connection.in_flight_bytes -= waiting.cost_bytes();
         }
     }
 
@@ -211,14 +208,14 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
         if !self.awaits_lease()
             && self.transaction().is_none()
-            && let Some(queue) = sole_quorum_target(&message, scope.vhost()?)
+            && let Some(queue) = sole_quorum_target(&message, cx.vhost()?)
         {
-            let number = self.receipts.next_number();
-            self.route_and_send(message, mandatory, scope)?;
+            let number = self.unconfirmed.next_number();
+            self.route_and_send(message, mandatory, cx)?;
             if self.is_confirming() {
                 self.sent_without_lease.insert(number, queue.clone());
             }
@@ -229,8 +226,8 @@ impl Publisher {
             mandatory,
         };
         message.write(&mut waiting.message);
-        scope.connection.in_flight_bytes += waiting.cost_bytes();
-        scope.start_lease_wait();
+        cx.connection.in_flight_bytes += waiting.cost_bytes();
+        cx.start_lease_wait();
         self.waiting.push_back(waiting);
         Ok(())
     }
@@ -240,17 +237,19 @@ impl Publisher {
         &mut self,
         message: Message,
         mandatory: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Result<(), AmqpError> {
-        let vhost = scope.vhost()?;
+        let vhost = cx.vhost()?;
         let exchange = vhost.find_exchange(message.exchange)?;
-        let link = &mut *scope.connection;
-        let visit = link.exchange_cache.get_or_check(exchange, &link.access)?;
+        let connection = &mut *cx.connection;
+        let cached = connection
+            .exchange_cache
+            .get_or_check(exchange, &connection.access)?;
 
         let (mut readdressed, mut without_bcc) = (Vec::new(), Vec::new());
         let mut message = message;
         let properties = Properties::parse(message.properties)?;
-        link.access.check_user_id(&properties)?;
+        connection.access.check_user_id(&properties)?;
         if properties.reply_to == Some(REPLY_TO.as_bytes()) {
             let no_consumer = || {
                 AmqpError::new(
@@ -274,44 +273,47 @@ impl Publisher {
         }
         let meta = message.meta(&properties)?;
         let keys = message.routing_keys(&properties)?;
-        if visit.restricts_topics {
-            keys.iter()
-                .try_for_each(|key| link.access.check_topic(Permission::Write, exchange, key))?;
+        if cached.restricts_topics {
+            keys.iter().try_for_each(|key| {
+                connection
+                    .access
+                    .check_topic(Permission::Write, exchange, key)
+            })?;
         }
 
-        vhost.route(exchange, &keys, &properties, scope.routes);
-        visit.count(
+        vhost.route(exchange, &keys, &properties, cx.routes);
+        cached.count(
             exchange,
             message.routing_key,
-            scope.routes.queues().len(),
+            cx.routes.queues().len(),
             mandatory,
         );
         if let Mode::Transactional(transaction) = &mut self.mode {
-            let max_message_bytes = scope.server.amqp.max_message_bytes;
-            link.staged_bytes += transaction.stage(
+            let max_message_bytes = cx.server.amqp.max_message_bytes;
+            connection.staged_bytes += transaction.stage(
                 &message,
                 meta,
-                scope.routes.queues(),
+                cx.routes.queues(),
                 mandatory,
                 max_message_bytes,
             )?;
         } else {
-            self.send(&message, meta, None, mandatory, scope);
+            self.send(&message, meta, None, mandatory, cx);
         }
         Ok(())
     }
 
     /// Sends the messages of a transaction. [`commit_verdict`](Self::commit_verdict) says when they are safe.
-    pub fn commit(&mut self, transaction: &Transaction, scope: &mut ChannelContext) {
+    pub fn commit(&mut self, transaction: &Transaction, cx: &mut ChannelContext) {
         for (message, meta, queues, mandatory) in transaction.messages() {
-            self.send(&message, meta, Some(queues), mandatory, scope);
+            self.send(&message, meta, Some(queues), mandatory, cx);
         }
     }
 
     /// Whether every queue took the messages of the last commit, once all have answered.
     pub fn commit_result(&mut self) -> Option<bool> {
-        self.receipts.are_all_answered().then(|| {
-            std::iter::from_fn(|| self.receipts.pop_confirm())
+        self.unconfirmed.are_all_answered().then(|| {
+            std::iter::from_fn(|| self.unconfirmed.pop_confirm())
                 .filter(|verdict| !verdict.accepted)
                 .count()
                 == 0
@@ -323,31 +325,28 @@ impl Publisher {
         first: u64,
         count: u32,
         accepted: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) {
         if self.sent_without_lease.is_empty() {
-            return self.receipts.handle_confirmed(first, count, accepted);
+            return self.unconfirmed.handle_confirmed(first, count, accepted);
         }
         // A publish to a queue that has been deleted is accepted, as if it had come just before
         // that. Without a lease it may have come long after, when another queue had the name.
         for number in first..first + u64::from(count) {
             let target = self.sent_without_lease.remove(&number);
             let is_current = target.is_none_or(|target| {
-                let current = scope
-                    .vhost()
-                    .ok()
-                    .and_then(|vhost| vhost.queue(&target.name));
+                let current = cx.vhost().ok().and_then(|vhost| vhost.queue(&target.name));
                 current.is_some_and(|current| current.queue == target.queue)
             });
-            self.receipts
+            self.unconfirmed
                 .handle_confirmed(number, 1, accepted && is_current);
         }
     }
 
     /// Writes the confirms that are due, one frame for each run of the same verdict.
-    pub fn write_confirms(&mut self, scope: &mut ChannelContext) {
+    pub fn write_confirms(&mut self, cx: &mut ChannelContext) {
         while self.is_confirming()
-            && let Some(verdict) = self.receipts.pop_confirm()
+            && let Some(verdict) = self.unconfirmed.pop_confirm()
         {
             let (delivery_tag, multiple) = (verdict.last, verdict.count > 1);
             let confirm = if verdict.accepted {
@@ -363,7 +362,7 @@ impl Publisher {
                     requeue: false,
                 }
             };
-            scope.out.method(self.channel.number, confirm);
+            cx.out.method(self.channel.number, confirm);
         }
     }
 
@@ -375,32 +374,32 @@ impl Publisher {
         meta: Meta,
         queues: Option<&[QueueRef]>,
         mandatory: bool,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) {
-        let from = scope.client(self.channel, 0);
-        let queues = queues.unwrap_or(scope.routes.queues());
-        let wants_receipt = !matches!(self.mode, Mode::Plain);
-        let receipt = if wants_receipt {
-            self.receipts.next_number()
+        let from = cx.client(self.channel, 0);
+        let queues = queues.unwrap_or(cx.routes.queues());
+        let wants_publish_seq = !matches!(self.mode, Mode::Plain);
+        let publish_seq = if wants_publish_seq {
+            self.unconfirmed.next_number()
         } else {
             0
         };
-        let sent = scope.outbox.publish(from, message, meta, queues, receipt);
-        scope.connection.in_flight_bytes += sent.cost_bytes;
-        if wants_receipt {
-            self.receipts.push(sent.log_count);
+        let sent = cx.outbox.publish(from, message, meta, queues, publish_seq);
+        cx.connection.in_flight_bytes += sent.cost_bytes;
+        if wants_publish_seq {
+            self.unconfirmed.push(sent.log_count);
             self.tally
                 .add(Counter::PublishedForConfirm, self.is_confirming().into());
         }
-        scope.totals.count_body(message.body.len() as u64);
+        cx.totals.count_body(message.body.len() as u64);
         self.tally.add(Counter::Published, 1);
         self.tally.add(Counter::Routed, queues.len() as u64);
         if queues.is_empty() {
-            self.bounce(message, mandatory, scope);
+            self.bounce(message, mandatory, cx);
         }
     }
 
-    fn bounce(&mut self, message: &Message, mandatory: bool, scope: &mut ChannelContext) {
+    fn bounce(&mut self, message: &Message, mandatory: bool, cx: &mut ChannelContext) {
         self.tally.add(
             if mandatory {
                 Counter::UnroutableReturned
@@ -422,11 +421,11 @@ impl Publisher {
                 exchange,
                 routing_key,
             };
-            scope.out.message(
+            cx.out.message(
                 self.channel.number,
                 method,
                 message,
-                scope.connection.login.tuning.frame_max,
+                cx.connection.login.tuning.frame_max,
             );
         }
     }

@@ -36,16 +36,13 @@ impl Topology {
     pub fn readable_queue<'a>(
         &self,
         given: &str,
-        scope: &mut ChannelContext<'a>,
+        cx: &mut ChannelContext<'a>,
     ) -> Result<&'a Arc<QueueDef>, AmqpError> {
         let name = self.queue_name(given)?;
-        scope
-            .connection
+        cx.connection
             .access
             .check(Permission::Read, Resource::Queue(&name))?;
-        Ok(scope
-            .vhost()?
-            .usable_queue(&name, Some(scope.connection.id))?)
+        Ok(cx.vhost()?.usable_queue(&name, Some(cx.connection.id))?)
     }
 
     /// The change that `method` asks for, or `None` if it is another kind of method.
@@ -177,14 +174,14 @@ impl Topology {
 }
 
 /// Checks that the client may give a command. Returns whether the catalog already is as the command would make it.
-pub fn authorise(command: &Command, scope: &mut ChannelContext) -> Result<bool, AmqpError> {
-    let vhost = scope.vhost()?;
-    scope.connection.access.check_command(command, vhost)?;
+pub fn authorise(command: &Command, cx: &mut ChannelContext) -> Result<bool, AmqpError> {
+    let vhost = cx.vhost()?;
+    cx.connection.access.check_command(command, vhost)?;
     if let Command::Bind(binding) | Command::Unbind(binding) = command
         && let Destination::Queue(name) = &binding.destination
         && vhost.queue(name).is_some()
     {
-        vhost.usable_queue(name, Some(scope.connection.id))?;
+        vhost.usable_queue(name, Some(cx.connection.id))?;
     }
     Ok(vhost.is_noop(command)?)
 }

@@ -23,7 +23,7 @@ pub struct LocalQueue {
     pub queue: Queue,
     pub def: Arc<QueueDef>,
     pub effects: Effects,
-    pub is_touched: bool,
+    pub is_dirty: bool,
     pub timer: TimerHandle,
     dead_letters: DeadLetterSource,
     deletion: Option<UnsyncedDeletion>,
@@ -34,16 +34,16 @@ pub struct LocalQueue {
 /// A queue with dead letters is deleted only once the disk knows which messages those are.
 #[derive(Debug)]
 struct UnsyncedDeletion {
-    ticket: Lsn,
+    lsn: Lsn,
     give_up_at: SteadyTime,
 }
 
 /// What effects are carried out on.
 pub struct EffectContext<'a, D: Disk> {
     pub store: &'a Store<D>,
-    pub answers: &'a mut PendingConfirms,
+    pub confirms: &'a mut PendingConfirms,
     /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
-    pub forwarder: Option<&'a mut DeadLetterPublisher>,
+    pub dead_letter_publisher: Option<&'a mut DeadLetterPublisher>,
     pub context: &'a mut ShardContext,
     pub budget: &'a mut WorkBudget,
 }
@@ -56,7 +56,7 @@ impl<D: Disk> EffectContext<'_, D> {
     ) -> Option<DeadLetterContext<'a>> {
         Some(DeadLetterContext {
             def,
-            forwarder: self.forwarder.as_deref_mut()?,
+            dead_letter_publisher: self.dead_letter_publisher.as_deref_mut()?,
             context: self.context,
             budget: self.budget,
         })
@@ -69,7 +69,7 @@ impl LocalQueue {
             queue,
             def,
             effects: Effects::new(),
-            is_touched: false,
+            is_dirty: false,
             timer: TimerHandle::default(),
             dead_letters: DeadLetterSource::default(),
             deletion: None,
@@ -98,24 +98,24 @@ impl LocalQueue {
         // A message that goes straight to a consumer is sent from the bytes at hand, unless it would
         // overtake an earlier effect.
         if self.effects.is_empty()
-            && let Some(handover) = self.queue.try_deliver_directly(meta, now)
+            && let Some(dispatch) = self.queue.try_deliver_directly(meta, now)
         {
-            let Dispatch { to, seq, .. } = handover;
+            let Dispatch { to, seq, .. } = dispatch;
             if !outbox.can_fan_out(to, message) {
-                self.effects.push_back(Effect::Deliver(handover));
+                self.effects.push_back(Effect::Deliver(dispatch));
                 return (true, Some(target(seq)));
             }
             let delivery = Delivery {
                 seq,
                 message_bytes: message.len() as u32,
-                weight_bytes: handover.weight_bytes,
+                weight_bytes: dispatch.weight_bytes,
                 redelivered: false,
             };
             outbox.fan_out(to, Event::Deliver(delivery), message);
-            if handover.settled && durable {
+            if dispatch.settled && durable {
                 self.effects.push_back(Effect::Remove(seq));
             }
-            let must_be_stored = durable || !handover.settled;
+            let must_be_stored = durable || !dispatch.settled;
             return (true, must_be_stored.then(|| target(seq)));
         }
         let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
@@ -141,7 +141,7 @@ impl LocalQueue {
             drop_lost(&mut self.queue, &self.def, &damaged, now, &mut self.effects);
         }
         let (synced, now) = (services.store.synced(), services.context.now.steady);
-        let may_go = |it: &mut UnsyncedDeletion| it.ticket <= synced || it.give_up_at <= now;
+        let may_go = |it: &mut UnsyncedDeletion| it.lsn <= synced || it.give_up_at <= now;
         if self.deletion.take_if(may_go).is_some() {
             services.context.commands.push((None, self.def.deletion()));
         }
@@ -234,20 +234,20 @@ impl LocalQueue {
     ) -> Option<()> {
         let EffectContext {
             store,
-            answers,
+            confirms,
             context,
             ..
         } = services;
         let id = self.def.queue.id;
         match effect {
-            Effect::Deliver(handover) => {
-                deliver_within_budget(self.def.queue, handover, context, |outbox| {
-                    store.read(id, handover.seq, |stored| {
-                        send_delivery(handover, stored, outbox)
+            Effect::Deliver(dispatch) => {
+                deliver_within_budget(self.def.queue, dispatch, context, |outbox| {
+                    store.read(id, dispatch.seq, |stored| {
+                        send_delivery(dispatch, stored, outbox)
                     })
                 })?;
-                if handover.settled {
-                    store.remove(id, handover.seq);
+                if dispatch.settled {
+                    store.remove(id, dispatch.seq);
                 }
             }
             Effect::Remove(seq) => store.remove(id, seq),
@@ -257,10 +257,10 @@ impl LocalQueue {
             Effect::NotifyWhenSynced(to, event) if !self.def.settings.survives_restart => {
                 context.outbox.send_event(to, event)
             }
-            Effect::NotifyWhenSynced(to, event) => answers.send_when_synced(to, event),
+            Effect::NotifyWhenSynced(to, event) => confirms.send_when_synced(to, event),
             Effect::Delete if self.queue.dead_letter_count() > 0 => {
                 self.deletion.get_or_insert_with(|| UnsyncedDeletion {
-                    ticket: store.ticket(),
+                    lsn: store.lsn(),
                     give_up_at: context.now.steady + DELETION_SYNC_TIMEOUT,
                 });
             }
@@ -297,24 +297,24 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
 #[inline(always)]
 pub fn deliver_within_budget(
     queue: QueueRef,
-    handover: Dispatch,
+    dispatch: Dispatch,
     context: &mut ShardContext,
     read_and_send: impl FnOnce(&mut Outbox) -> Option<()>,
 ) -> Option<()> {
     let outbox = &mut context.outbox;
     if !outbox
         .budget
-        .reserve(queue, handover.weight_bytes, context.now.steady)
+        .reserve(queue, dispatch.weight_bytes, context.now.steady)
     {
         return None;
     }
     read_and_send(outbox)?;
-    outbox.budget.release(queue.id, handover.weight_bytes);
+    outbox.budget.release(queue.id, dispatch.weight_bytes);
     Some(())
 }
 
 #[inline(always)]
-pub fn send_delivery(handover: Dispatch, stored: &[u8], outbox: &mut Outbox) {
+pub fn send_delivery(dispatch: Dispatch, stored: &[u8], outbox: &mut Outbox) {
     let Dispatch {
         to,
         seq,
@@ -323,7 +323,7 @@ pub fn send_delivery(handover: Dispatch, stored: &[u8], outbox: &mut Outbox) {
         delivery_count,
         remaining,
         ..
-    } = handover;
+    } = dispatch;
     let describe = |message_bytes| {
         let delivery = Delivery {
             seq,

@@ -42,7 +42,7 @@ impl DropLog {
             last_at: context.now.steady,
         };
         source
-            .meters
+            .metrics
             .counters
             .add(Counter::DeadLettersDropped, count);
         context.counters.drops.add(&dropped);

@@ -53,9 +53,9 @@ pub struct DeadLetterPublisher {
     unsent: VecDeque<UnsentLetter>,
     /// By the receipt of their first target. Each target has a receipt of its own.
     publishes: BTreeMap<u64, PendingPublish>,
-    next_receipt: u64,
+    next_publish_seq: u64,
     /// The publishes below this receipt are overdue.
-    first_timely_receipt: u64,
+    first_timely_publish_seq: u64,
     /// How many overdue publishes each target has.
     overdue_targets: HashMap<QueueId, u32>,
     /// Numbers letters and sources.
@@ -157,8 +157,8 @@ impl DeadLetterPublisher {
             letters: HashMap::default(),
             unsent: VecDeque::new(),
             publishes: BTreeMap::new(),
-            next_receipt: 1,
-            first_timely_receipt: 1,
+            next_publish_seq: 1,
+            first_timely_publish_seq: 1,
             overdue_targets: HashMap::default(),
             last_serial: 0,
             notices: Vec::new(),
@@ -185,17 +185,17 @@ impl DeadLetterPublisher {
 
     pub fn handle_event(&mut self, event: Event, context: &ShardContext) {
         match event {
-            Event::TargetUnreachable { receipt } => {
-                let (first, publish) = self.publish_with(receipt);
-                publish.targets[(receipt - first) as usize].is_unreachable = true;
+            Event::TargetUnreachable { publish_seq } => {
+                let (first, publish) = self.publish_with(publish_seq);
+                publish.targets[(publish_seq - first) as usize].is_unreachable = true;
             }
             Event::Confirmed {
                 first,
                 count,
                 accepted,
             } => {
-                for receipt in first..first + u64::from(count) {
-                    self.handle_confirm(receipt, accepted, context);
+                for publish_seq in first..first + u64::from(count) {
+                    self.handle_confirm(publish_seq, accepted, context);
                 }
             }
             _ => {}
@@ -324,12 +324,12 @@ impl DeadLetterPublisher {
             return;
         }
         reservation.add_targets(queues.len());
-        let receipt = self.next_receipt;
-        self.next_receipt += queues.len() as u64;
+        let publish_seq = self.next_publish_seq;
+        self.next_publish_seq += queues.len() as u64;
         let message = Message::read(&routed.message);
         context
             .outbox
-            .publish(self.address, &message, routed.meta, &queues, receipt);
+            .publish(self.address, &message, routed.meta, &queues, publish_seq);
         let targets = queues.iter().map(|queue| Target {
             id: queue.id,
             is_unreachable: false,
@@ -341,19 +341,19 @@ impl DeadLetterPublisher {
             sent_at: context.now.steady,
             reservation,
         };
-        self.publishes.insert(receipt, publish);
+        self.publishes.insert(publish_seq, publish);
     }
 
     /// The publish that a receipt belongs to, and that publish's first receipt.
-    fn publish_with(&mut self, receipt: u64) -> (u64, &mut PendingPublish) {
-        let found = self.publishes.range_mut(..=receipt).next_back();
+    fn publish_with(&mut self, publish_seq: u64) -> (u64, &mut PendingPublish) {
+        let found = self.publishes.range_mut(..=publish_seq).next_back();
         let (&first, publish) = found.expect("a log answers each receipt once");
         (first, publish)
     }
 
-    fn handle_confirm(&mut self, receipt: u64, accepted: bool, context: &ShardContext) {
-        let (first, publish) = self.publish_with(receipt);
-        let target = publish.targets[(receipt - first) as usize];
+    fn handle_confirm(&mut self, publish_seq: u64, accepted: bool, context: &ShardContext) {
+        let (first, publish) = self.publish_with(publish_seq);
+        let target = publish.targets[(publish_seq - first) as usize];
         let letter = publish.letter;
         publish.unanswered_count -= 1;
         if publish.unanswered_count == 0 {
@@ -369,9 +369,10 @@ impl DeadLetterPublisher {
         self.answer(letter, target.id, status, context);
     }
 
-    fn end_publish(&mut self, first_receipt: u64) {
-        let publish = self.publishes.remove(&first_receipt);
-        let Some(publish) = publish.filter(|_| first_receipt < self.first_timely_receipt) else {
+    fn end_publish(&mut self, first_publish_seq: u64) {
+        let publish = self.publishes.remove(&first_publish_seq);
+        let Some(publish) = publish.filter(|_| first_publish_seq < self.first_timely_publish_seq)
+        else {
             return;
         };
         for target in &publish.targets {
@@ -406,16 +407,16 @@ impl DeadLetterPublisher {
     }
 
     fn oldest_timely(&self) -> Option<&PendingPublish> {
-        let mut timely = self.publishes.range(self.first_timely_receipt..);
+        let mut timely = self.publishes.range(self.first_timely_publish_seq..);
         timely.next().map(|(_, publish)| publish)
     }
 
     fn mark_overdue(&mut self, now: SteadyTime) {
-        for (&receipt, publish) in self.publishes.range_mut(self.first_timely_receipt..) {
+        for (&publish_seq, publish) in self.publishes.range_mut(self.first_timely_publish_seq..) {
             if now < publish.sent_at + OVERDUE_AFTER {
                 return;
             }
-            self.first_timely_receipt = receipt + 1;
+            self.first_timely_publish_seq = publish_seq + 1;
             publish.reservation.mark_overdue();
             for target in &publish.targets {
                 *self.overdue_targets.entry(target.id).or_default() += 1;

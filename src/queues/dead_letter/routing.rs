@@ -90,7 +90,7 @@ pub fn route(
     if targets.is_empty() {
         // A letter that is kept comes here again and again, and is not dropped.
         if !route.at_least_once {
-            exchange.meters.add(Counter::UnroutableDropped, 1);
+            exchange.metrics.add(Counter::UnroutableDropped, 1);
         }
         exchange.unroutable_keys.note(message.routing_key);
         return Err(DropReason::Unroutable);

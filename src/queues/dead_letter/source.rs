@@ -29,7 +29,7 @@ pub struct DeadLetterSource {
 /// What a queue's letters are sent with.
 pub struct DeadLetterContext<'a> {
     pub def: &'a Arc<QueueDef>,
-    pub forwarder: &'a mut DeadLetterPublisher,
+    pub dead_letter_publisher: &'a mut DeadLetterPublisher,
     pub context: &'a mut ShardContext,
     pub budget: &'a mut WorkBudget,
 }
@@ -89,7 +89,7 @@ impl DeadLetterSource {
         read: impl Fn(Seq, &mut dyn FnMut(&[u8])) -> Option<()>,
     ) -> SendReport {
         let given_up_count = queue.take_over_limit_count();
-        outlet.forwarder.count_dropped(
+        outlet.dead_letter_publisher.count_dropped(
             outlet.def,
             DropReason::DeliveryLimit,
             given_up_count,
@@ -132,14 +132,18 @@ impl DeadLetterSource {
         }
         self.reservation = None;
         if !self.awaits_grant {
-            let serial = self.serial.unwrap_or_else(|| outlet.forwarder.new_serial());
+            let serial = self
+                .serial
+                .unwrap_or_else(|| outlet.dead_letter_publisher.new_serial());
             self.serial = Some(serial);
             let request = MemoryRequest {
                 source: outlet.def.queue,
                 source_serial: serial,
                 bytes,
             };
-            self.reservation = outlet.forwarder.request_memory(request, outlet.context);
+            self.reservation = outlet
+                .dead_letter_publisher
+                .request_memory(request, outlet.context);
             self.awaits_grant = self.reservation.is_none();
         }
         self.reservation.is_some()
@@ -178,7 +182,7 @@ impl DeadLetterSource {
                 let reservation = held.split_off(bytes);
                 self.in_flight_bytes += bytes;
                 outlet
-                    .forwarder
+                    .dead_letter_publisher
                     .forward(letter, routed, reservation, outlet.context);
                 return queue.mark_dead_letter_sent();
             }
@@ -190,7 +194,7 @@ impl DeadLetterSource {
             }
             Err(why) => {
                 outlet
-                    .forwarder
+                    .dead_letter_publisher
                     .count_dropped(outlet.def, why, 1, outlet.context);
                 DeadLetterResult::Finished
             }

@@ -21,12 +21,12 @@ struct Source {
 
 /// A copy of a letter for one target, which has not answered yet.
 struct Unanswered {
-    receipt: u64,
+    publish_seq: u64,
     target: QueueId,
 }
 
 struct Rig {
-    forwarder: DeadLetterPublisher,
+    dead_letter_publisher: DeadLetterPublisher,
     context: ShardContext,
     sources: Vec<Source>,
     stored: Vec<u8>,
@@ -38,7 +38,7 @@ struct Rig {
 impl Rig {
     fn new(shard_count: u16) -> Self {
         let catalog = Catalog::new(BootEpoch(1), shard_count, Defaults::default());
-        let frontage = Server::new(&Config::default()).into();
+        let server = Server::new(&Config::default()).into();
         let mut stored = Vec::new();
         let message = Message {
             properties: &[0, 0],
@@ -47,8 +47,8 @@ impl Rig {
         };
         message.write(&mut stored);
         let mut rig = Self {
-            forwarder: DeadLetterPublisher::new(ShardId(0)),
-            context: ShardContext::new(frontage, catalog.into(), Now::from_millis(1000), 0),
+            dead_letter_publisher: DeadLetterPublisher::new(ShardId(0)),
+            context: ShardContext::new(server, catalog.into(), Now::from_millis(1000), 0),
             sources: Vec::new(),
             stored,
             unanswered: Vec::new(),
@@ -107,7 +107,7 @@ impl Rig {
 
     fn turn(&mut self) {
         let (now, effects) = (self.context.now, &mut Effects::new());
-        for notice in self.forwarder.take_notices(&mut self.context) {
+        for notice in self.dead_letter_publisher.take_notices(&mut self.context) {
             let mut sources = self.sources.iter_mut();
             let source = sources.find(|it| it.def.queue == notice.source).unwrap();
             source
@@ -119,7 +119,7 @@ impl Rig {
             source.queue.advance(now, budget, effects);
             let mut outlet = DeadLetterContext {
                 def: &source.def,
-                forwarder: &mut self.forwarder,
+                dead_letter_publisher: &mut self.dead_letter_publisher,
                 context: &mut self.context,
                 budget,
             };
@@ -132,14 +132,18 @@ impl Rig {
         }
         self.copy_count = 0;
         for (_, requests) in self.context.outbox.take_requests() {
-            for (_, request, cargo) in requests.iter() {
+            for (_, request, payload) in requests.iter() {
                 let Request::Publish(publish) = request else {
                     panic!("the forwarder only publishes");
                 };
                 self.copy_count += 1;
-                for (receipt, &target) in (publish.publish_seq.unwrap().get()..).zip(cargo.targets)
+                for (publish_seq, &target) in
+                    (publish.publish_seq.unwrap().get()..).zip(payload.targets)
                 {
-                    self.unanswered.push(Unanswered { receipt, target });
+                    self.unanswered.push(Unanswered {
+                        publish_seq,
+                        target,
+                    });
                 }
             }
         }
@@ -149,13 +153,14 @@ impl Rig {
     fn confirm(&mut self, is_up: impl Fn(QueueId) -> bool) -> usize {
         let answered = self.unanswered.extract_if(.., |it| is_up(it.target));
         let mut count = 0;
-        for Unanswered { receipt, .. } in answered {
+        for Unanswered { publish_seq, .. } in answered {
             let event = Event::Confirmed {
-                first: receipt,
+                first: publish_seq,
                 count: 1,
                 accepted: true,
             };
-            self.forwarder.handle_event(event, &self.context);
+            self.dead_letter_publisher
+                .handle_event(event, &self.context);
             count += 1;
         }
         count
@@ -192,11 +197,11 @@ fn many_queues_with_a_fan_out_stay_within_one_budget_and_take_turns() {
         assert!(!has_starved_one);
     }
     assert_eq!(confirmed_count, 200 * 10 * 4);
-    assert!(rig.forwarder.is_idle());
+    assert!(rig.dead_letter_publisher.is_idle());
 }
 
 #[test]
-fn a_target_that_never_answers_is_sent_a_bounded_amount_and_holds_up_no_other() {
+fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other() {
     let mut rig = Rig::new(1);
     let hung = rig.declare("hung", Table::new()).queue.id;
     rig.declare("well", Table::new());
@@ -226,11 +231,11 @@ fn without_a_lease_a_letter_is_neither_routed_nor_dropped() {
     rig.add_source("", "declared-elsewhere", 3);
     (0..3).for_each(|_| rig.turn());
     assert_eq!((rig.left_in(0), rig.unanswered.len()), (3, 0));
-    assert!(!rig.forwarder.has_work(&rig.context));
+    assert!(!rig.dead_letter_publisher.has_work(&rig.context));
 
     rig.declare("declared-elsewhere", Table::new());
     rig.context.has_lease = true;
-    assert!(rig.forwarder.has_work(&rig.context));
+    assert!(rig.dead_letter_publisher.has_work(&rig.context));
     (0..3).for_each(|_| rig.turn());
     assert_eq!(rig.unanswered.len(), 3);
 }

@@ -65,15 +65,15 @@ impl Queue {
         };
         let mut progress = Progress::Unfinished;
         match op {
-            BulkOp::Release(seqs, outcome) => match seqs.pop_first() {
-                Some(seq) => self.states.settle(seq, *outcome, now, effects),
+            BulkOp::Release(seqs, settlement) => match seqs.pop_first() {
+                Some(seq) => self.states.settle(seq, *settlement, now, effects),
                 None => progress = Progress::Finished,
             },
-            BulkOp::Settle(client, seqs, outcome) => {
+            BulkOp::Settle(client, seqs, settlement) => {
                 match (self.consumers.held_by(*client), seqs.next().map(Seq)) {
                     (Some(held), Some(seq)) => {
                         if held.remove(seq) {
-                            self.states.settle(seq, *outcome, now, effects);
+                            self.states.settle(seq, *settlement, now, effects);
                         }
                     }
                     _ => {

@@ -20,7 +20,7 @@ pub struct Consumers {
     /// Those that can take a message now.
     line: BTreeMap<Rank, ConsumerAddress>,
     /// Those that have used up their loan of the channel's prefetch, and have not asked for another.
-    starved: BTreeSet<ConsumerAddress>,
+    out_of_prefetch: BTreeSet<ConsumerAddress>,
     next_ticket: u64,
     has_exclusive: bool,
     single_active: Option<SingleActive>,
@@ -34,7 +34,7 @@ struct ConsumerState {
 
 #[derive(Debug)]
 struct Consumer {
-    terms: ConsumerOptions,
+    options: ConsumerOptions,
     /// What is left of `terms.window_bytes`.
     window_bytes: i64,
     loan: Option<u32>,
@@ -90,7 +90,7 @@ impl Consumers {
     pub fn held_count(&self) -> u64 {
         self.clients
             .values()
-            .map(|account| account.held.len() as u64)
+            .map(|state| state.held.len() as u64)
             .sum()
     }
 
@@ -101,36 +101,36 @@ impl Consumers {
     pub fn subscribe(
         &mut self,
         client: ConsumerAddress,
-        terms: ConsumerOptions,
+        options: ConsumerOptions,
         effects: &mut Effects,
     ) -> Result<(), Refusal> {
         if self.has_exclusive
-            || (terms.exclusive && (self.count() > 0 || self.single_active.is_some()))
+            || (options.exclusive && (self.count() > 0 || self.single_active.is_some()))
         {
             return Err(Refusal::InExclusiveUse);
         }
-        self.has_exclusive = terms.exclusive;
+        self.has_exclusive = options.exclusive;
         let by_priority = self
             .single_active
             .as_ref()
             .is_some_and(|single| single.by_priority);
         self.next_ticket += 1;
         let rank = (
-            Reverse(if by_priority { terms.priority } else { 0 }),
+            Reverse(if by_priority { options.priority } else { 0 }),
             self.next_ticket,
         );
         self.subscribed.insert(rank, client);
-        let loan = terms.uses_global_prefetch.then_some(0);
+        let loan = options.uses_global_prefetch.then_some(0);
         let consumer = Consumer {
-            terms,
-            window_bytes: terms.window_bytes.into(),
+            options,
+            window_bytes: options.window_bytes.into(),
             loan,
             rank,
             place_in_line: None,
         };
         self.clients.entry(client).or_default().consumer = Some(consumer);
-        if terms.uses_global_prefetch {
-            self.starved.insert(client);
+        if options.uses_global_prefetch {
+            self.out_of_prefetch.insert(client);
         }
         if self.single_active.is_some() {
             effects.push_back(Effect::Notify(client, Event::Active(false)));
@@ -144,12 +144,12 @@ impl Consumers {
         let Some(consumer) = self
             .clients
             .get_mut(&client)
-            .and_then(|account| account.consumer.take())
+            .and_then(|state| state.consumer.take())
         else {
             return false;
         };
         self.subscribed.remove(&consumer.rank);
-        self.starved.remove(&client);
+        self.out_of_prefetch.remove(&client);
         if let Some(place) = consumer.place_in_line {
             self.line.remove(&place);
         }
@@ -162,15 +162,15 @@ impl Consumers {
     pub fn release(&mut self, client: ConsumerAddress) -> SeqSet {
         self.clients
             .remove(&client)
-            .map(|account| account.held)
+            .map(|state| state.held)
             .unwrap_or_default()
     }
 
     /// Takes back what every client holds.
     pub fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
         let mut all = Vec::new();
-        for account in self.clients.values_mut() {
-            all.push(mem::take(&mut account.held));
+        for state in self.clients.values_mut() {
+            all.push(mem::take(&mut state.held));
         }
         // The map's order must not decide the order of effects.
         all.sort_by_key(SeqSet::first);
@@ -181,26 +181,26 @@ impl Consumers {
     #[inline(always)]
     pub fn select_consumer(&mut self, seq: Seq, weight_bytes: u32) -> Option<SelectedConsumer> {
         let (&place, &client) = self.line.first_key_value()?;
-        let account = self
+        let state = self
             .clients
             .get_mut(&client)
             .expect("whoever is in line has an account");
-        let consumer = account
+        let consumer = state
             .consumer
             .as_mut()
             .expect("whoever is in line is subscribed");
-        let no_ack = consumer.terms.no_ack;
+        let no_ack = consumer.options.no_ack;
         if !no_ack {
-            account.held.insert(seq);
+            state.held.insert(seq);
         }
         consumer.window_bytes -= i64::from(weight_bytes);
         if let Some(loan) = &mut consumer.loan {
             *loan -= 1;
             if *loan == 0 {
-                self.starved.insert(client);
+                self.out_of_prefetch.insert(client);
             }
         }
-        if !consumer.has_room(account.held.len()) {
+        if !consumer.has_room(state.held.len()) {
             self.line.pop_first();
             consumer.place_in_line = None;
         } else if self.line.len() > 1 {
@@ -221,9 +221,7 @@ impl Consumers {
 
     /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
     pub fn held_by(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
-        self.clients
-            .get_mut(&client)
-            .map(|account| &mut account.held)
+        self.clients.get_mut(&client).map(|state| &mut state.held)
     }
 
     pub fn update_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
@@ -235,7 +233,7 @@ impl Consumers {
 
     pub fn resize_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
         if let Some(consumer) = self.consumer(client) {
-            let old_bytes = mem::replace(&mut consumer.terms.window_bytes, bytes);
+            let old_bytes = mem::replace(&mut consumer.options.window_bytes, bytes);
             consumer.window_bytes += i64::from(bytes) - i64::from(old_bytes);
             self.reconsider(client, effects);
         }
@@ -263,16 +261,16 @@ impl Consumers {
         };
         consumer.loan = change(consumer.loan.unwrap_or(0));
         if consumer.loan == Some(0) {
-            self.starved.insert(client);
+            self.out_of_prefetch.insert(client);
         } else {
-            self.starved.remove(&client);
+            self.out_of_prefetch.remove(&client);
         }
         self.reconsider(client, effects);
     }
 
     /// Has each starved consumer that lacks nothing else ask its channel for a loan. Call it when messages are waiting.
     pub fn request_prefetch(&mut self, effects: &mut Effects) {
-        let mut starved = mem::take(&mut self.starved);
+        let mut out_of_prefetch = mem::take(&mut self.out_of_prefetch);
         let could_take = |client: &ConsumerAddress| {
             let ConsumerState { held, consumer } = &self.clients[client];
             self.has_the_floor(*client)
@@ -281,11 +279,11 @@ impl Consumers {
                     .is_some_and(|consumer| consumer.has_own_room(held.len()))
         };
         effects.extend(
-            starved
+            out_of_prefetch
                 .extract_if(.., could_take)
                 .map(|client| Effect::Notify(client, Event::PrefetchWanted)),
         );
-        self.starved = starved;
+        self.out_of_prefetch = out_of_prefetch;
     }
 
     /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
@@ -297,8 +295,8 @@ impl Consumers {
         let first = self.subscribed().next();
         let current = active
             .and_then(|active| self.clients.get(&active))
-            .filter(|account| account.consumer.is_some());
-        if active != first && current.is_none_or(|account| account.held.is_empty()) {
+            .filter(|state| state.consumer.is_some());
+        if active != first && current.is_none_or(|state| state.held.is_empty()) {
             effects.extend(
                 active
                     .filter(|_| current.is_some())
@@ -324,22 +322,22 @@ impl Consumers {
 
     fn update_line(&mut self, client: ConsumerAddress) {
         let has_the_floor = self.has_the_floor(client);
-        let Some(account) = self.clients.get_mut(&client) else {
+        let Some(state) = self.clients.get_mut(&client) else {
             return;
         };
-        let Some(consumer) = &mut account.consumer else {
-            if account.held.is_empty() {
+        let Some(consumer) = &mut state.consumer else {
+            if state.held.is_empty() {
                 self.clients.remove(&client);
             }
             return;
         };
         match (
-            has_the_floor && consumer.has_room(account.held.len()),
+            has_the_floor && consumer.has_room(state.held.len()),
             consumer.place_in_line,
         ) {
             (true, None) => {
                 self.next_ticket += 1;
-                let place = (Reverse(consumer.terms.priority), self.next_ticket);
+                let place = (Reverse(consumer.options.priority), self.next_ticket);
                 self.line
                     .insert(*consumer.place_in_line.insert(place), client);
             }
@@ -362,7 +360,7 @@ impl Consumer {
     }
 
     fn has_own_room(&self, held_count: usize) -> bool {
-        let prefetch_count = usize::from(self.terms.prefetch_count);
+        let prefetch_count = usize::from(self.options.prefetch_count);
         self.window_bytes > 0 && (prefetch_count == 0 || held_count < prefetch_count)
     }
 }

@@ -19,9 +19,9 @@ impl Queue {
         let mut index = 0;
         while let Some(&effect) = effects.get(index) {
             match effect {
-                Effect::Deliver(handover) if is_lost(handover.seq) => {
+                Effect::Deliver(dispatch) if is_lost(dispatch.seq) => {
                     effects.remove(index);
-                    dropped_count += u64::from(self.withdraw(handover, index, effects));
+                    dropped_count += u64::from(self.withdraw(dispatch, index, effects));
                     has_changed = true;
                 }
                 _ => index += 1,
@@ -50,9 +50,9 @@ impl Queue {
     }
 
     /// Undoes a handover that stood at `index` of `effects`. Returns whether that ends its message.
-    fn withdraw(&mut self, handover: Dispatch, index: usize, effects: &mut Effects) -> bool {
-        let Dispatch { to, seq, .. } = handover;
-        if handover.is_peek {
+    fn withdraw(&mut self, dispatch: Dispatch, index: usize, effects: &mut Effects) -> bool {
+        let Dispatch { to, seq, .. } = dispatch;
+        if dispatch.is_peek {
             return false;
         }
         let will_be_told = |event| {
@@ -70,21 +70,21 @@ impl Queue {
             .is_some_and(|held| held.remove(seq));
         if is_held {
             self.states.discard_unacked(seq, effects);
-        } else if handover.settled {
+        } else if dispatch.settled {
             effects.push_back(Effect::Remove(seq));
         }
-        let is_ended = is_held || handover.settled;
+        let is_ended = is_held || dispatch.settled;
 
-        if handover.remaining.is_none() {
+        if dispatch.remaining.is_none() {
             self.consumers
-                .update_window(to, handover.weight_bytes, effects);
+                .update_window(to, dispatch.weight_bytes, effects);
             // The channel writes off all that it has lent when it hears that the loan is repaid.
             if !is_recalled {
                 self.consumers.restore_credit(to, effects);
             }
         } else if is_ended && !is_released {
             // Ahead of any request that is deferred, since the get came before them.
-            let no_ack = handover.settled;
+            let no_ack = dispatch.settled;
             self.deferred.push_front((to, QueueRequest::Get { no_ack }));
         } else {
             effects.insert(index, reply(to, Reply::Empty));

@@ -343,13 +343,13 @@ impl Queue {
     }
 
     /// Brings the shared counts up to date.
-    pub fn report(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
+    pub fn report(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
         if self.is_closed() {
             // Other nodes answer a `queue.delete` with the last counts that they were told.
-            return self.states.report_dead_letters(meters, totals);
+            return self.states.report_dead_letters(metrics, totals);
         }
-        self.states.report(meters, totals);
-        meters.consumers.set(self.consumers.count() as u64);
+        self.states.report(metrics, totals);
+        metrics.consumers.set(self.consumers.count() as u64);
     }
 
     fn advance_open(&mut self, now: Now, slice: &mut WorkBudget, effects: &mut Effects) {
@@ -390,8 +390,8 @@ impl Queue {
                 };
                 self.reply(from, counts, effects);
             }
-            QueueRequest::Consume(terms) => {
-                let result = self.consumers.subscribe(from, terms, effects);
+            QueueRequest::Consume(options) => {
+                let result = self.consumers.subscribe(from, options, effects);
                 effects.push_back(reply(
                     from,
                     result.map_or_else(Reply::Refused, |()| Reply::Done),
@@ -401,10 +401,10 @@ impl Queue {
                 self.cancel(from, now, effects);
                 self.reply(from, Reply::Done, effects);
             }
-            QueueRequest::Release(outcome) => {
+            QueueRequest::Release(settlement) => {
                 self.cancel(from, now, effects);
                 let held = self.consumers.release(from);
-                self.start_bulk_op(BulkOp::Release(held, outcome), now, effects);
+                self.start_bulk_op(BulkOp::Release(held, settlement), now, effects);
                 self.reply(from, Reply::Released, effects);
             }
             QueueRequest::Leave => self.leave(from, now, effects),
@@ -416,8 +416,8 @@ impl Queue {
             QueueRequest::Settle {
                 first,
                 count,
-                outcome,
-            } => self.settle(from, first, count, outcome, now, effects),
+                settlement,
+            } => self.settle(from, first, count, settlement, now, effects),
             QueueRequest::Purge => self.purge(from, now, effects),
             QueueRequest::Delete {
                 if_unused,
@@ -517,27 +517,27 @@ impl Queue {
                 }
             } else {
                 let SelectedConsumer { client, no_ack } = self.select_consumer(seq, meta);
-                let handover = self.states.deliver(client, seq, meta, no_ack);
-                effects.push_back(Effect::Deliver(handover));
+                let dispatch = self.states.deliver(client, seq, meta, no_ack);
+                effects.push_back(Effect::Deliver(dispatch));
             }
         }
     }
 
     #[inline(always)]
     fn select_consumer(&mut self, seq: Seq, meta: Meta) -> SelectedConsumer {
-        let taker = self
+        let selected = self
             .consumers
             .select_consumer(seq, meta.weight_bytes())
             .expect("a consumer has room");
         self.states.tally.add(
-            if taker.no_ack {
+            if selected.no_ack {
                 Counter::DeliveredNoAck
             } else {
                 Counter::Delivered
             },
             1,
         );
-        taker
+        selected
     }
 
     fn get(&mut self, from: ConsumerAddress, no_ack: bool, now: Now, effects: &mut Effects) {
@@ -559,10 +559,10 @@ impl Queue {
             self.states.tally.add(Counter::Got, 1);
             self.consumers.hold(from, seq);
         }
-        let handover = self.states.deliver(from, seq, meta, no_ack);
+        let dispatch = self.states.deliver(from, seq, meta, no_ack);
         effects.push_back(Effect::Deliver(Dispatch {
             remaining: Some(self.ready_count()),
-            ..handover
+            ..dispatch
         }));
     }
 
@@ -571,7 +571,7 @@ impl Queue {
         from: ConsumerAddress,
         first: Seq,
         count: u32,
-        outcome: Settlement,
+        settlement: Settlement,
         now: Now,
         effects: &mut Effects,
     ) {
@@ -580,11 +580,13 @@ impl Queue {
         };
         let seqs = first.0..first.0 + u64::from(count);
         if count > MAX_DIRECT_SETTLE_COUNT {
-            return self.bulk_ops.push_back(BulkOp::Settle(from, seqs, outcome));
+            return self
+                .bulk_ops
+                .push_back(BulkOp::Settle(from, seqs, settlement));
         }
         for seq in seqs.map(Seq) {
             if held.remove(seq) {
-                self.states.settle(seq, outcome, now, effects);
+                self.states.settle(seq, settlement, now, effects);
             }
         }
         self.consumers.reconsider(from, effects);

@@ -86,18 +86,18 @@ impl MessageStates {
     /// Gives a client a message that is checked out. With `no_ack` that is the end of it.
     #[inline]
     pub fn deliver(&mut self, to: ConsumerAddress, seq: Seq, meta: Meta, no_ack: bool) -> Dispatch {
-        let handover = Dispatch {
+        let dispatch = Dispatch {
             settled: no_ack,
             ..self.describe_delivery(to, seq, meta)
         };
         self.tally
-            .add(Counter::Redelivered, handover.redelivered.into());
+            .add(Counter::Redelivered, dispatch.redelivered.into());
         if no_ack {
             self.forget(seq);
         } else {
             self.count_unacked(meta);
         }
-        handover
+        dispatch
     }
 
     /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
@@ -131,15 +131,15 @@ impl MessageStates {
 
     /// Ends the delivery of a message that a client held.
     #[inline]
-    pub fn settle(&mut self, seq: Seq, outcome: Settlement, now: Now, effects: &mut Effects) {
-        let meta = if outcome == Settlement::Acked {
+    pub fn settle(&mut self, seq: Seq, settlement: Settlement, now: Now, effects: &mut Effects) {
+        let meta = if settlement == Settlement::Acked {
             self.discard(seq, effects)
         } else {
             self.index.meta(seq)
         };
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
-        match outcome {
+        match settlement {
             Settlement::Acked => self.tally.add(Counter::Acked, 1),
             Settlement::Rejected => self.dead_letter(seq, meta, Reason::Rejected, effects),
             Settlement::Released => self.index.make_ready(seq, meta),
@@ -149,7 +149,7 @@ impl MessageStates {
                 self.index.make_ready(seq, meta);
             }
             Settlement::Requeued | Settlement::RequeuedAsFailed => {
-                self.requeue(seq, meta, outcome, now, effects)
+                self.requeue(seq, meta, settlement, now, effects)
             }
         }
     }
@@ -276,29 +276,29 @@ impl MessageStates {
     }
 
     /// Reports all that still concerns a queue once it is closed.
-    pub fn report_dead_letters(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
+    pub fn report_dead_letters(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
         totals.count_queue(&self.settings, &self.tally);
-        meters.counters.absorb(&std::mem::take(&mut self.tally));
-        meters.pending_dead_letters.set(self.dead_letters.count());
+        metrics.counters.absorb(&std::mem::take(&mut self.tally));
+        metrics.pending_dead_letters.set(self.dead_letters.count());
     }
 
-    pub fn report(&mut self, meters: &QueueMetrics, totals: &ShardCounters) {
+    pub fn report(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
         let (mut ready, mut delayed) = (self.index.ready_count(), self.index.delayed_count());
         if self.settings.kind == QueueKind::Delay {
             // A message that is due still waits in the exchange until its targets have it.
             delayed = ready + self.dead_letters.count();
             ready = 0;
         }
-        self.report_dead_letters(meters, totals);
-        meters.ready.set(ready);
-        meters.ready_bytes.set(self.index.ready_bytes());
-        meters.unacked.set(self.unacked_count);
-        meters.unacked_bytes.set(self.unacked_bytes);
-        meters.delayed.set(delayed);
-        meters
+        self.report_dead_letters(metrics, totals);
+        metrics.ready.set(ready);
+        metrics.ready_bytes.set(self.index.ready_bytes());
+        metrics.unacked.set(self.unacked_count);
+        metrics.unacked_bytes.set(self.unacked_bytes);
+        metrics.delayed.set(delayed);
+        metrics
             .mixes_priorities
             .set(self.index.mixes_priorities().into());
-        meters
+        metrics
             .oldest_enqueued_at
             .set(self.index.oldest_enqueued_at().unwrap_or_default().0);
     }
@@ -327,7 +327,7 @@ impl MessageStates {
         &mut self,
         seq: Seq,
         meta: Meta,
-        outcome: Settlement,
+        settlement: Settlement,
         now: Now,
         effects: &mut Effects,
     ) {
@@ -347,7 +347,7 @@ impl MessageStates {
             count,
             ..DeliveryState::default()
         };
-        match self.retry_delay(outcome, count) {
+        match self.retry_delay(settlement, count) {
             Duration::ZERO => self.index.make_ready(seq, meta),
             delay => {
                 returns.not_before = now.wall.at_least(delay);
@@ -358,11 +358,11 @@ impl MessageStates {
         effects.push_back(Effect::SaveDeliveryState(seq, returns));
     }
 
-    fn retry_delay(&self, outcome: Settlement, returns: u32) -> Duration {
+    fn retry_delay(&self, settlement: Settlement, returns: u32) -> Duration {
         let applies = |on| match on {
             RetryOn::All => true,
-            RetryOn::Failed => outcome == Settlement::RequeuedAsFailed,
-            RetryOn::Returned => outcome == Settlement::Requeued,
+            RetryOn::Failed => settlement == Settlement::RequeuedAsFailed,
+            RetryOn::Returned => settlement == Settlement::Requeued,
         };
         match self.settings.delayed_retry {
             Some(retry) if applies(retry.on) => self.delay_after(returns),

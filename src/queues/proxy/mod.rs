@@ -50,7 +50,7 @@ pub struct QueueProxy {
     waiting_bytes: u64,
     first_number: u64,
     /// By handle, which is how the queue's node knows a client.
-    accounts: BTreeMap<u32, ProxiedConsumer>,
+    consumers: BTreeMap<u32, ProxiedConsumer>,
     handles: HashMap<ConsumerAddress, u32>,
     last_handle: u32,
     status: Option<Box<QueueStatus>>,
@@ -78,7 +78,7 @@ pub struct ProxiedPublish {
 /// A client that is subscribed, holds messages or waits for an answer.
 struct ProxiedConsumer {
     client: ConsumerAddress,
-    terms: Option<ConsumerOptions>,
+    options: Option<ConsumerOptions>,
     /// Whether the next reply is to a resubscription, of which the client knows nothing.
     is_resuming: bool,
     calls: VecDeque<QueueRequest>,
@@ -113,7 +113,7 @@ impl QueueProxy {
             publishes: VecDeque::new(),
             waiting_bytes: 0,
             first_number,
-            accounts: BTreeMap::new(),
+            consumers: BTreeMap::new(),
             handles: HashMap::default(),
             last_handle: 0,
             status: None,
@@ -137,9 +137,9 @@ impl QueueProxy {
             self.waiting_bytes, waiting_bytes,
             "unconfirmed publishes are miscounted"
         );
-        assert_eq!(self.handles.len(), self.accounts.len());
-        for (handle, account) in &self.accounts {
-            assert_eq!(self.handles.get(&account.client), Some(handle));
+        assert_eq!(self.handles.len(), self.consumers.len());
+        for (handle, consumer) in &self.consumers {
+            assert_eq!(self.handles.get(&consumer.client), Some(handle));
         }
     }
 
@@ -151,54 +151,54 @@ impl QueueProxy {
         &mut self,
         publish: ProxiedPublish,
         now: SteadyTime,
-        network: &mut PeerOutbox,
-        joins: &mut PendingPublishes,
+        peers: &mut PeerOutbox,
+        pending_publishes: &mut PendingPublishes,
     ) {
         if self.server.is_none()
             && self.waiting_bytes > MAX_WAITING_BYTES
             && self.lost_at + PUBLISH_PATIENCE <= now
         {
-            return joins.answer(publish.pending, ProxyResult::Unreachable);
+            return pending_publishes.answer(publish.pending, ProxyResult::Unreachable);
         }
         self.waiting_bytes += u64::from(publish.meta.weight_bytes());
         self.publishes.push_back(Some(publish));
-        self.send_publish(self.publishes.len() - 1, network);
+        self.send_publish(self.publishes.len() - 1, peers);
     }
 
     pub fn handle_request(
         &mut self,
         from: ConsumerAddress,
         mut op: QueueRequest,
-        network: &mut PeerOutbox,
+        peers: &mut PeerOutbox,
     ) {
         let handle = self.handle_of(from);
-        let account = self
-            .accounts
+        let consumer = self
+            .consumers
             .get_mut(&handle)
             .expect("a handle has an account");
-        match (&mut op, &mut account.terms) {
+        match (&mut op, &mut consumer.options) {
             (QueueRequest::Settle { count, .. }, _) => {
-                account.held_count = account.held_count.saturating_sub((*count).into())
+                consumer.held_count = consumer.held_count.saturating_sub((*count).into())
             }
             (QueueRequest::WindowUpdate { bytes }, _) => {
-                *bytes = account.spent_bytes.min(*bytes);
-                account.spent_bytes -= *bytes;
+                *bytes = consumer.spent_bytes.min(*bytes);
+                consumer.spent_bytes -= *bytes;
             }
-            (QueueRequest::ResizeWindow { bytes }, Some(terms)) => terms.window_bytes = *bytes,
-            (QueueRequest::RevokeCredit, Some(terms)) => terms.uses_global_prefetch = true,
-            (QueueRequest::RemoveLimit, Some(terms)) => terms.uses_global_prefetch = false,
+            (QueueRequest::ResizeWindow { bytes }, Some(options)) => options.window_bytes = *bytes,
+            (QueueRequest::RevokeCredit, Some(options)) => options.uses_global_prefetch = true,
+            (QueueRequest::RemoveLimit, Some(options)) => options.uses_global_prefetch = false,
             (QueueRequest::Purge, _) if self.home.is_none() => {
-                account.purge = Some(PurgeStep::AwaitingSync)
+                consumer.purge = Some(PurgeStep::AwaitingSync)
             }
-            (QueueRequest::Delete { .. }, _) => account.has_sent_delete = self.server.is_some(),
-            (QueueRequest::Release(_), _) if account.purge == Some(PurgeStep::AwaitingSync) => {
-                account.purge = Some(PurgeStep::Withdrawn);
+            (QueueRequest::Delete { .. }, _) => consumer.has_sent_delete = self.server.is_some(),
+            (QueueRequest::Release(_), _) if consumer.purge == Some(PurgeStep::AwaitingSync) => {
+                consumer.purge = Some(PurgeStep::Withdrawn);
             }
             _ => {}
         }
-        account.calls.extend(op.reply_if_gone().map(|_| op));
-        let op = account.first_step(op);
-        self.send(ProxyRequest::Request { handle, op }, &[], network);
+        consumer.calls.extend(op.reply_if_gone().map(|_| op));
+        let op = consumer.first_step(op);
+        self.send(ProxyRequest::Request { handle, op }, &[], peers);
         self.forget_if_idle(handle);
     }
 
@@ -207,7 +207,7 @@ impl QueueProxy {
         (from, session): (NodeId, u32),
         answer: ProxyResponse,
         payload: &[u8],
-        meters: &QueueMetrics,
+        metrics: &QueueMetrics,
         out: &mut ProxyContext,
     ) {
         match answer {
@@ -239,7 +239,7 @@ impl QueueProxy {
             ProxyResponse::Event { handle, event } => self.pass_on(handle, event, payload, out),
             ProxyResponse::Status => {
                 let status: QueueStatus = wire::decode(payload);
-                status.show(self.status.as_deref(), meters);
+                status.show(self.status.as_deref(), metrics);
                 **self.status.get_or_insert_default() = status;
             }
         }
@@ -280,15 +280,15 @@ impl QueueProxy {
         if !has_waited || !self.awaits_deletion() {
             return false;
         }
-        for account in self.accounts.values_mut() {
-            account.has_sent_delete |= account.calls.contains(&FORCED_DELETE);
+        for consumer in self.consumers.values_mut() {
+            consumer.has_sent_delete |= consumer.calls.contains(&FORCED_DELETE);
         }
         true
     }
 
-    pub fn next_timeout(&self, network: &PeerOutbox) -> Option<SteadyTime> {
+    pub fn next_timeout(&self, peers: &PeerOutbox) -> Option<SteadyTime> {
         let has_hope =
-            || self.home.is_none_or(|home| network.reaches(home)) || self.awaits_deletion();
+            || self.home.is_none_or(|home| peers.reaches(home)) || self.awaits_deletion();
         let has_work = match self.server {
             Some(_) => self.received_large_count > 0,
             None => has_hope(),
@@ -297,17 +297,17 @@ impl QueueProxy {
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
-    pub fn close(&mut self, meters: &QueueMetrics, out: &mut ProxyContext) {
+    pub fn close(&mut self, metrics: &QueueMetrics, out: &mut ProxyContext) {
         let removed = Event::Reply(Reply::Removed(
-            (meters.ready.get() + meters.delayed.get()) as u32,
+            (metrics.ready.get() + metrics.delayed.get()) as u32,
         ));
         // What never reached a queue that is replaced by an empty one must not pass for stored.
-        let reception = if self.server.is_some() {
+        let result = if self.server.is_some() {
             ProxyResult::Accepted
         } else {
             ProxyResult::Unreachable
         };
-        self.give_up(reception, out, |op| {
+        self.give_up(result, out, |op| {
             if matches!(op, QueueRequest::Delete { .. }) {
                 Some(removed)
             } else {
@@ -321,7 +321,7 @@ impl QueueProxy {
         if self.received_large_count == 0 {
             return;
         }
-        if out.outbox.budget.admit_relay(out.now) {
+        if out.outbox.budget.admit_proxy(out.now) {
             let count = std::mem::take(&mut self.received_large_count);
             self.send(ProxyRequest::Received { count }, &[], out.peers);
         } else {
@@ -333,15 +333,15 @@ impl QueueProxy {
         self.let_leavers_go(out.outbox);
         self.server = Some(server);
         let (mut subscriptions, mut calls) = (Vec::new(), Vec::new());
-        for (&handle, account) in &mut self.accounts {
-            (account.is_resuming, account.spent_bytes) = (account.terms.is_some(), 0);
-            subscriptions.extend(account.terms.map(|terms| ProxyRequest::Request {
+        for (&handle, consumer) in &mut self.consumers {
+            (consumer.is_resuming, consumer.spent_bytes) = (consumer.options.is_some(), 0);
+            subscriptions.extend(consumer.options.map(|options| ProxyRequest::Request {
                 handle,
-                op: QueueRequest::Consume(terms),
+                op: QueueRequest::Consume(options),
             }));
-            for &op in &account.calls {
-                account.has_sent_delete |= matches!(op, QueueRequest::Delete { .. });
-                let op = account.first_step(op);
+            for &op in &consumer.calls {
+                consumer.has_sent_delete |= matches!(op, QueueRequest::Delete { .. });
+                let op = consumer.first_step(op);
                 calls.push(ProxyRequest::Request { handle, op });
             }
         }
@@ -357,28 +357,28 @@ impl QueueProxy {
     fn detach(&mut self, out: &mut ProxyContext) {
         (self.server, self.status, self.session) = (None, None, self.session.wrapping_add(1));
         (self.lost_at, self.retry_at) = (out.now, out.now);
-        for account in self
-            .accounts
+        for consumer in self
+            .consumers
             .values()
             .filter(|it| it.held_count > 0 || it.calls.contains(&QueueRequest::Sync))
         {
             out.outbox
-                .send_event(account.client, Event::DeliveriesRequeued);
+                .send_event(consumer.client, Event::DeliveriesRequeued);
         }
         // A classic queue cannot tell a resend from a new message.
         if self.home.is_some() {
             self.give_up(ProxyResult::Unreachable, out, answer_if_down);
         }
-        for account in self.accounts.values_mut() {
-            let refusal = match account.purge {
+        for consumer in self.consumers.values_mut() {
+            let refusal = match consumer.purge {
                 Some(PurgeStep::Sent) => Refusal::Interrupted,
                 Some(PurgeStep::Withdrawn) => Refusal::NoMajority,
                 Some(PurgeStep::AwaitingSync) | None => continue,
             };
-            account.purge = None;
-            account.end_call(|op| *op == QueueRequest::Purge);
+            consumer.purge = None;
+            consumer.end_call(|op| *op == QueueRequest::Purge);
             let reply = Event::Reply(Reply::Refused(refusal));
-            out.outbox.send_event(account.client, reply);
+            out.outbox.send_event(consumer.client, reply);
         }
         self.received_large_count = 0;
     }
@@ -386,56 +386,56 @@ impl QueueProxy {
     /// Gives every publish its verdict, ends the consumers, and ends the calls for which there is an `answer`.
     fn give_up(
         &mut self,
-        reception: ProxyResult,
+        result: ProxyResult,
         out: &mut ProxyContext,
         answer: impl Fn(QueueRequest) -> Option<Event>,
     ) {
         self.confirm(
             self.first_number,
             self.publishes.len() as u32,
-            reception,
+            result,
             out.pending_publishes,
         );
-        for account in self.accounts.values_mut() {
-            let is_leaving = account.is_leaving();
-            account.calls.retain(|&op| {
+        for consumer in self.consumers.values_mut() {
+            let is_leaving = consumer.is_leaving();
+            consumer.calls.retain(|&op| {
                 answer(op)
-                    .map(|event| out.outbox.send_event(account.client, event))
+                    .map(|event| out.outbox.send_event(consumer.client, event))
                     .is_none()
             });
-            if account.terms.take().is_some() && !is_leaving {
+            if consumer.options.take().is_some() && !is_leaving {
                 out.outbox
-                    .send_event(account.client, Event::ConsumerCancelled);
+                    .send_event(consumer.client, Event::ConsumerCancelled);
             }
-            account.held_count = 0;
+            consumer.held_count = 0;
         }
         self.forget_idle();
     }
 
     /// Without a session nobody is subscribed and nothing is held, so whoever is leaving has left.
     fn let_leavers_go(&mut self, outbox: &mut Outbox) {
-        for account in self
-            .accounts
+        for consumer in self
+            .consumers
             .values_mut()
-            .filter(|account| account.is_leaving())
+            .filter(|consumer| consumer.is_leaving())
         {
-            if account
+            if consumer
                 .calls
                 .iter()
                 .any(|op| matches!(op, QueueRequest::Release(_)))
             {
-                account.held_count = 0;
+                consumer.held_count = 0;
             }
-            account.terms = None;
-            account.purge = None;
-            for op in account.calls.drain(..) {
+            consumer.options = None;
+            consumer.purge = None;
+            for op in consumer.calls.drain(..) {
                 let refusal = match op {
-                    QueueRequest::Delete { .. } if account.has_sent_delete => Refusal::Interrupted,
+                    QueueRequest::Delete { .. } if consumer.has_sent_delete => Refusal::Interrupted,
                     _ if self.home.is_some() => Refusal::Unreachable,
                     _ => Refusal::NoMajority,
                 };
                 if let Some(event) = answer_without_queue(op, refusal) {
-                    outbox.send_event(account.client, event);
+                    outbox.send_event(consumer.client, event);
                 }
             }
         }
@@ -446,8 +446,8 @@ impl QueueProxy {
         &mut self,
         first: u64,
         count: u32,
-        reception: ProxyResult,
-        joins: &mut PendingPublishes,
+        result: ProxyResult,
+        pending_publishes: &mut PendingPublishes,
     ) {
         for number in first.max(self.first_number)..first + u64::from(count) {
             if let Some(publish) = self
@@ -456,13 +456,13 @@ impl QueueProxy {
                 .and_then(Option::take)
             {
                 self.waiting_bytes -= u64::from(publish.meta.weight_bytes());
-                let is_taken = reception == ProxyResult::Refused && publish.takes_refusal;
-                joins.answer(
+                let is_taken = result == ProxyResult::Refused && publish.takes_refusal;
+                pending_publishes.answer(
                     publish.pending,
                     if is_taken {
                         ProxyResult::Accepted
                     } else {
-                        reception
+                        result
                     },
                 );
             }
@@ -479,16 +479,16 @@ impl QueueProxy {
     #[inline]
     fn pass_on(&mut self, handle: u32, mut event: Event, message: &[u8], out: &mut ProxyContext) {
         self.received_large_count += u32::from(message.len() >= LARGE_MESSAGE_BYTES);
-        let Some(account) = self.accounts.get_mut(&handle) else {
+        let Some(consumer) = self.consumers.get_mut(&handle) else {
             return;
         };
         if let Event::Reply(reply) = event
             && reply != Reply::Released
-            && !account.is_resuming
+            && !consumer.is_resuming
         {
-            match account.purge.take() {
+            match consumer.purge.take() {
                 Some(PurgeStep::AwaitingSync) => {
-                    account.purge = Some(PurgeStep::Sent);
+                    consumer.purge = Some(PurgeStep::Sent);
                     let op = QueueRequest::Purge;
                     return self.send(ProxyRequest::Request { handle, op }, &[], out.peers);
                 }
@@ -498,15 +498,15 @@ impl QueueProxy {
                 Some(PurgeStep::Sent) | None => {}
             }
         }
-        if let Some(event) = account.note(event) {
-            out.outbox.deliver_stored(account.client, event, message);
+        if let Some(event) = consumer.note(event) {
+            out.outbox.deliver_stored(consumer.client, event, message);
         }
-        if account.terms.is_none() {
+        if consumer.options.is_none() {
             self.forget_if_idle(handle);
         }
     }
 
-    fn send_publish(&self, index: usize, network: &mut PeerOutbox) {
+    fn send_publish(&self, index: usize, peers: &mut PeerOutbox) {
         if let Some(ProxiedPublish { meta, message, .. }) = &self.publishes[index] {
             let (number, open_count) = (self.first_number + index as u64, index as u32 + 1);
             self.send(
@@ -516,14 +516,14 @@ impl QueueProxy {
                     meta: *meta,
                 },
                 message,
-                network,
+                peers,
             );
         }
     }
 
-    fn send(&self, ask: ProxyRequest, payload: &[u8], network: &mut PeerOutbox) {
+    fn send(&self, ask: ProxyRequest, payload: &[u8], peers: &mut PeerOutbox) {
         if let Some(server) = self.server {
-            network.send(
+            peers.send(
                 server,
                 self.queue,
                 PeerMessage::ProxyRequest(self.session, ask),
@@ -533,21 +533,21 @@ impl QueueProxy {
     }
 
     fn awaits_deletion(&self) -> bool {
-        self.accounts
+        self.consumers
             .values()
-            .any(|account| account.calls.contains(&FORCED_DELETE))
+            .any(|consumer| consumer.calls.contains(&FORCED_DELETE))
     }
 
     fn handle_of(&mut self, client: ConsumerAddress) -> u32 {
         *self.handles.entry(client).or_insert_with(|| {
             self.last_handle = self.last_handle.wrapping_add(1);
-            while self.accounts.contains_key(&self.last_handle) {
+            while self.consumers.contains_key(&self.last_handle) {
                 self.last_handle = self.last_handle.wrapping_add(1);
             }
             let calls = VecDeque::new();
-            let account = ProxiedConsumer {
+            let consumer = ProxiedConsumer {
                 client,
-                terms: None,
+                options: None,
                 is_resuming: false,
                 calls,
                 held_count: 0,
@@ -555,32 +555,35 @@ impl QueueProxy {
                 purge: None,
                 has_sent_delete: false,
             };
-            self.accounts.insert(self.last_handle, account);
+            self.consumers.insert(self.last_handle, consumer);
             self.last_handle
         })
     }
 
     fn forget_if_idle(&mut self, handle: u32) {
-        if let Some(account) = self
-            .accounts
+        if let Some(consumer) = self
+            .consumers
             .get(&handle)
-            .filter(|account| account.is_idle())
+            .filter(|consumer| consumer.is_idle())
         {
-            self.handles.remove(&account.client);
-            self.accounts.remove(&handle);
+            self.handles.remove(&consumer.client);
+            self.consumers.remove(&handle);
         }
     }
 
     fn forget_idle(&mut self) {
-        for (_, account) in self.accounts.extract_if(.., |_, account| account.is_idle()) {
-            self.handles.remove(&account.client);
+        for (_, consumer) in self
+            .consumers
+            .extract_if(.., |_, consumer| consumer.is_idle())
+        {
+            self.handles.remove(&consumer.client);
         }
     }
 }
 
 impl ProxiedConsumer {
     fn is_idle(&self) -> bool {
-        self.terms.is_none() && self.calls.is_empty() && self.held_count == 0
+        self.options.is_none() && self.calls.is_empty() && self.held_count == 0
     }
 
     /// What to send to the queue when a call begins.
@@ -602,7 +605,7 @@ impl ProxiedConsumer {
     fn note(&mut self, event: Event) -> Option<Event> {
         match event {
             Event::Deliver(delivery) => {
-                self.held_count += u64::from(self.terms.is_some_and(|terms| !terms.no_ack));
+                self.held_count += u64::from(self.options.is_some_and(|options| !options.no_ack));
                 self.spent_bytes = self.spent_bytes.saturating_add(delivery.weight_bytes);
             }
             Event::GetOk(..) => match self
@@ -621,22 +624,22 @@ impl ProxiedConsumer {
             Event::CreditRevoked => _ = self.end_call(|op| *op == QueueRequest::RevokeCredit),
             Event::Reply(reply) if std::mem::take(&mut self.is_resuming) => {
                 return self
-                    .terms
+                    .options
                     .take_if(|_| reply != Reply::Done)
                     .map(|_| Event::ConsumerCancelled);
             }
             Event::Reply(Reply::Released) => {
                 self.end_call(|op| matches!(op, QueueRequest::Release(_)));
-                (self.terms, self.held_count) = (None, 0);
+                (self.options, self.held_count) = (None, 0);
             }
             Event::Reply(reply) => {
                 match self.end_call(|op| {
                     !matches!(op, QueueRequest::Release(_) | QueueRequest::RevokeCredit)
                 }) {
-                    Some(QueueRequest::Consume(terms)) if reply == Reply::Done => {
-                        self.terms = Some(terms)
+                    Some(QueueRequest::Consume(options)) if reply == Reply::Done => {
+                        self.options = Some(options)
                     }
-                    Some(QueueRequest::Cancel) => self.terms = None,
+                    Some(QueueRequest::Cancel) => self.options = None,
                     _ => {}
                 }
             }

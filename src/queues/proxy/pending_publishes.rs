@@ -39,46 +39,46 @@ pub struct PendingPublishes {
 
 #[derive(Clone, Copy, Debug)]
 struct Open {
-    join: PendingPublish,
+    pending: PendingPublish,
     awaited_relays: u32,
     advanced_bytes: u32,
 }
 
 impl PendingPublishes {
     /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
-    pub fn open(&mut self, mut join: PendingPublish, relay_count: u32) -> (Seq, u64) {
-        let advanced_bytes = if self.advanced_bytes + join.cost_bytes <= MAX_ADVANCE_BYTES {
-            join.cost_bytes
+    pub fn open(&mut self, mut pending: PendingPublish, proxy_count: u32) -> (Seq, u64) {
+        let advanced_bytes = if self.advanced_bytes + pending.cost_bytes <= MAX_ADVANCE_BYTES {
+            pending.cost_bytes
         } else {
             0
         };
-        join.cost_bytes -= advanced_bytes;
+        pending.cost_bytes -= advanced_bytes;
         self.advanced_bytes += advanced_bytes;
         self.next = self.next.next();
         self.open.insert(
             self.next,
             Open {
-                join,
-                awaited_relays: relay_count,
+                pending,
+                awaited_relays: proxy_count,
                 advanced_bytes: advanced_bytes as u32,
             },
         );
         (self.next, advanced_bytes)
     }
 
-    pub fn answer(&mut self, number: Seq, reception: ProxyResult) {
+    pub fn answer(&mut self, number: Seq, result: ProxyResult) {
         let mut open = self
             .open
             .remove(number)
             .expect("a relay answers each publish once");
-        open.join.accepted &= reception == ProxyResult::Accepted;
-        open.join.is_target_unreachable |= reception == ProxyResult::Unreachable;
+        open.pending.accepted &= result == ProxyResult::Accepted;
+        open.pending.is_target_unreachable |= result == ProxyResult::Unreachable;
         open.awaited_relays -= 1;
         if open.awaited_relays > 0 {
             self.open.insert(number, open);
         } else {
             self.advanced_bytes -= u64::from(open.advanced_bytes);
-            self.finished.push(open.join);
+            self.finished.push(open.pending);
         }
     }
 

@@ -82,10 +82,10 @@ impl ProxySessions {
     }
 
     /// Sends every relay to look for the queue elsewhere.
-    pub fn close_all(&mut self, network: &mut PeerOutbox) {
+    pub fn close_all(&mut self, peers: &mut PeerOutbox) {
         for (node, session) in std::mem::take(&mut self.open) {
             self.closed.insert(node, session.number);
-            network.send(
+            peers.send(
                 node,
                 self.queue,
                 PeerMessage::ProxyResponse(session.number, ProxyResponse::Closed),
@@ -147,11 +147,11 @@ impl ProxySessions {
         to: ConsumerAddress,
         event: Event,
         payload: Payload,
-        network: &mut PeerOutbox,
+        peers: &mut PeerOutbox,
     ) {
-        let is_host =
+        let is_partition =
             |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
-        let Some((&node, session)) = self.open.iter_mut().find(is_host) else {
+        let Some((&node, session)) = self.open.iter_mut().find(is_partition) else {
             return;
         };
         session.quiet_until = SteadyTime(0);
@@ -167,7 +167,7 @@ impl ProxySessions {
                     handle: to.consumer.serial,
                     event,
                 };
-                network.send(
+                peers.send(
                     node,
                     self.queue,
                     PeerMessage::ProxyResponse(session.number, answer),
@@ -180,14 +180,14 @@ impl ProxySessions {
     /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
     pub fn flush(
         &mut self,
-        meters: &QueueMetrics,
+        metrics: &QueueMetrics,
         is_congested: bool,
         now: SteadyTime,
-        network: &mut PeerOutbox,
+        peers: &mut PeerOutbox,
     ) {
         while let Some((node, number)) = self.knocks.pop_first() {
             // The answer would be dropped, and the relay's later requests taken for repeats. It asks again.
-            if !network.reaches(node) {
+            if !peers.reaches(node) {
                 continue;
             }
             self.last_opening = self.last_opening.wrapping_add(1);
@@ -204,23 +204,23 @@ impl ProxySessions {
                     eager_until: now,
                 },
             );
-            network.send(
+            peers.send(
                 node,
                 self.queue,
                 PeerMessage::ProxyResponse(number, ProxyResponse::Opened),
                 &[],
             );
         }
-        let status = QueueStatus::of(meters);
+        let status = QueueStatus::of(metrics);
         self.status_due = None;
         for (&node, session) in &mut self.open {
             let note = |answer| PeerMessage::ProxyResponse(session.number, answer);
-            if node != network.me() && session.told.as_ref() != Some(&status) {
+            if node != peers.me() && session.told.as_ref() != Some(&status) {
                 if session.quiet_until <= now
                     || now < session.eager_until
                     || !session.verdicts.is_empty()
                 {
-                    network.send_with(node, self.queue, note(ProxyResponse::Status), |out| {
+                    peers.send_with(node, self.queue, note(ProxyResponse::Status), |out| {
                         wire::encode(out, &status)
                     });
                     (session.told, session.quiet_until) =
@@ -231,7 +231,7 @@ impl ProxySessions {
             }
             if !is_congested {
                 for event in session.verdicts.drain(..) {
-                    network.send(
+                    peers.send(
                         node,
                         self.queue,
                         note(ProxyResponse::Event { handle: 0, event }),
@@ -277,39 +277,39 @@ mod tests {
 
     const RELAY: NodeId = NodeId(2);
 
-    fn flush(sessions: &mut ProxySessions, network: &mut PeerOutbox) {
-        sessions.flush(&QueueMetrics::default(), false, SteadyTime(0), network);
+    fn flush(sessions: &mut ProxySessions, peers: &mut PeerOutbox) {
+        sessions.flush(&QueueMetrics::default(), false, SteadyTime(0), peers);
     }
 
     #[test]
     fn late_request_does_not_reopen_a_closed_session() {
-        let mut network = PeerOutbox::new(NodeId(1));
-        network.set_reachable(RELAY, true);
+        let mut peers = PeerOutbox::new(NodeId(1));
+        peers.set_reachable(RELAY, true);
         let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
         sessions.request_session(RELAY, 4);
-        flush(&mut sessions, &mut network);
-        sessions.close_all(&mut network);
+        flush(&mut sessions, &mut peers);
+        sessions.close_all(&mut peers);
 
         sessions.request_session(RELAY, 4);
-        flush(&mut sessions, &mut network);
+        flush(&mut sessions, &mut peers);
         assert!(sessions.local_address(RELAY, 4, 0).is_none());
         sessions.request_session(RELAY, 5);
-        flush(&mut sessions, &mut network);
+        flush(&mut sessions, &mut peers);
         assert!(sessions.local_address(RELAY, 5, 0).is_some());
     }
 
     #[test]
-    fn relay_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
-        let mut network = PeerOutbox::new(NodeId(1));
+    fn proxy_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
+        let mut peers = PeerOutbox::new(NodeId(1));
         let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
         sessions.request_session(RELAY, 0);
-        flush(&mut sessions, &mut network);
+        flush(&mut sessions, &mut peers);
 
-        network.set_reachable(RELAY, true);
+        peers.set_reachable(RELAY, true);
         sessions.request_session(RELAY, 0);
-        flush(&mut sessions, &mut network);
-        let (_, parcel) = network.take_batches().next().unwrap();
-        let (note, _) = wire::frames(&parcel.bytes).next().unwrap();
+        flush(&mut sessions, &mut peers);
+        let (_, batch) = peers.take_batches().next().unwrap();
+        let (note, _) = wire::frames(&batch.bytes).next().unwrap();
         assert!(matches!(
             note,
             PeerMessage::ProxyResponse(0, ProxyResponse::Opened)

@@ -56,50 +56,47 @@ impl Checkpoints {
 
     /// Whether a restart would find the members as they now are.
     pub fn have_the_members(&self, log: &RaftLog) -> bool {
-        !self.has_void_records && log.summary().index >= self.change_index
+        !self.has_void_records && log.snapshot_meta().index >= self.change_index
     }
 
     /// `is_resting` says that no more entries are to be expected.
     pub fn advance<D: Disk>(
         &mut self,
         log: &mut RaftLog,
-        contents: &mut ReplicaState,
+        state: &mut ReplicaState,
         is_resting: bool,
-        around: &ReplicaContext<D>,
+        cx: &ReplicaContext<D>,
     ) {
-        let store = around.store;
+        let store = cx.store;
         // First, or checkpoints that follow each other without a pause would each put it off again.
         let is_sweeping = log.purge_truncated(store);
         // The log is whole in memory, and a checkpoint takes the place of its damaged records.
-        let mut has_damage = !is_sweeping
-            && self.taken.is_none()
-            && log.has_damage_up_to(contents.meta.index, store);
+        let mut has_damage =
+            !is_sweeping && self.taken.is_none() && log.has_damage_up_to(state.meta.index, store);
         loop {
-            if let Some((_, checkpoint)) =
-                self.taken.take_if(|(ticket, _)| *ticket <= store.synced())
-            {
+            if let Some((_, checkpoint)) = self.taken.take_if(|(lsn, _)| *lsn <= store.synced()) {
                 log.save(checkpoint, store);
             }
             let is_urgent = is_resting
-                || around.is_over_soft_limit()
-                || log.summary().index < self.change_index;
+                || cx.is_over_soft_limit()
+                || log.snapshot_meta().index < self.change_index;
             let has_news = self.applied_bytes > 0 || self.mark.is_some();
             let due = match self.taken {
                 Some(_) => break,
                 None if has_damage || (is_urgent && has_news) => {
                     has_damage = false;
                     self.mark = None;
-                    Some(contents.meta.clone())
+                    Some(state.meta.clone())
                 }
-                None if self.applied_bytes >= INTERVAL_BYTES.min(around.limits.held_bytes / 4) => {
-                    self.mark.replace(contents.meta.clone())
+                None if self.applied_bytes >= INTERVAL_BYTES.min(cx.limits.held_bytes / 4) => {
+                    self.mark.replace(state.meta.clone())
                 }
                 None => break,
             };
             self.applied_bytes = 0;
-            if let Some(summary) = due {
-                contents.save(summary.next_seq, store);
-                self.taken = Some((store.ticket(), log.plan_checkpoint(summary)));
+            if let Some(snapshot_meta) = due {
+                state.save(snapshot_meta.next_seq, store);
+                self.taken = Some((store.lsn(), log.plan_checkpoint(snapshot_meta)));
             }
         }
         self.has_void_records = log.purge_truncated(store);

@@ -30,7 +30,7 @@ pub struct QuorumLeader {
     pub term: u64,
     pub queue: Queue,
     pub effects: Effects,
-    drafts: ProposalBuffer,
+    proposals: ProposalBuffer,
     /// For each node, the number after that of its last publish in this term.
     next_numbers: BTreeMap<NodeId, u64>,
     /// The count and the body bytes of the accepted publishes that are not yet in the queue.
@@ -41,7 +41,7 @@ pub struct QuorumLeader {
     last_publish: u64,
     /// Each after the entry that it waits for.
     deferred: VecDeque<(u64, ConsumerAddress, QueueRequest)>,
-    promised: VecDeque<(u64, ConsumerAddress, Event)>,
+    replies_after_commit: VecDeque<(u64, ConsumerAddress, Event)>,
     deletion: Option<Deletion>,
     /// A drained queue is removed once this entry is applied. That proves that no later leader knows of more dead letters.
     removal_after: Option<u64>,
@@ -82,8 +82,8 @@ struct ProposalBuffer {
 }
 
 impl QuorumLeader {
-    pub fn new(term: u64, def: &QueueDef, contents: &ReplicaState, now: Now) -> Self {
-        let first_seq = contents.next_seq();
+    pub fn new(term: u64, def: &QueueDef, state: &ReplicaState, now: Now) -> Self {
+        let first_seq = state.next_seq();
         let stored = Stored {
             maybe_delivered_below: first_seq,
             ..Stored::default()
@@ -92,13 +92,13 @@ impl QuorumLeader {
             term,
             queue: Queue::new(def.settings.clone(), stored, first_seq, now),
             effects: Effects::new(),
-            drafts: ProposalBuffer::default(),
+            proposals: ProposalBuffer::default(),
             next_numbers: BTreeMap::new(),
             incoming: (0, 0),
             applied_count: 0,
             last_publish: 0,
             deferred: VecDeque::new(),
-            promised: VecDeque::new(),
+            replies_after_commit: VecDeque::new(),
             deletion: None,
             removal_after: None,
             dead_letters: DeadLetterSource::default(),
@@ -122,7 +122,7 @@ impl QuorumLeader {
                 matches!(effect, Effect::Remove(_) | Effect::SaveDeliveryState(..))
             });
             self.deferred.clear();
-            self.promised.clear();
+            self.replies_after_commit.clear();
             self.deletion = None;
         }
     }
@@ -157,7 +157,7 @@ impl QuorumLeader {
         if accepted {
             self.incoming = (self.incoming.0 + 1, self.incoming.1 + meta.body_bytes());
             if Message::is_dead_letter(message) {
-                def.meters.counters.add(Counter::DeadLettersReceived, 1);
+                def.metrics.counters.add(Counter::DeadLettersReceived, 1);
             }
         }
         let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
@@ -168,8 +168,9 @@ impl QuorumLeader {
             meta: meta.with_enqueued_at(now.wall),
             accepted,
         };
-        self.drafts.add(change, if is_kept { message } else { &[] });
-        self.last_publish = self.drafts.count;
+        self.proposals
+            .add(change, if is_kept { message } else { &[] });
+        self.last_publish = self.proposals.count;
     }
 
     #[inline]
@@ -192,8 +193,8 @@ impl QuorumLeader {
         }
     }
 
-    pub fn handle_applied(&mut self, arrival: Applied, sessions: &mut ProxySessions, now: Now) {
-        match arrival {
+    pub fn handle_applied(&mut self, applied: Applied, sessions: &mut ProxySessions, now: Now) {
+        match applied {
             Applied::Publish {
                 node,
                 number,
@@ -223,21 +224,21 @@ impl QuorumLeader {
     pub fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        contents: &ReplicaState,
+        state: &ReplicaState,
         services: &mut EffectContext<D>,
     ) {
         let now = services.context.now;
         if let Some(start) = self.restore_from {
-            let stored = contents.stored_from(start);
+            let stored = state.stored_from(start);
             self.restore_from = self.queue.restore(stored, now, services.budget);
             if !self.is_ready() {
                 return;
             }
         }
         self.queue.advance(now, services.budget, &mut self.effects);
-        let letter_count = self.send_dead_letters(def, contents, services);
+        let letter_count = self.send_dead_letters(def, state, services);
         while let Some(&effect) = self.effects.front() {
-            if self.try_effect(effect, def, contents, services).is_none() {
+            if self.try_effect(effect, def, state, services).is_none() {
                 let wanted = self
                     .effects
                     .iter()
@@ -249,7 +250,7 @@ impl QuorumLeader {
             self.effects.pop_front();
         }
         while let Some((_, to, event)) = self
-            .promised
+            .replies_after_commit
             .pop_front_if(|(entry, ..)| *entry <= self.applied_count)
         {
             services.context.outbox.send_event(to, event);
@@ -272,7 +273,7 @@ impl QuorumLeader {
         {
             services.context.commands.push((None, def.removal()));
         }
-        self.queue.report(&def.meters, &services.context.counters);
+        self.queue.report(&def.metrics, &services.context.counters);
     }
 
     /// Drops the messages that no replica has whole. The queue then asks to be advanced again.
@@ -287,7 +288,7 @@ impl QuorumLeader {
     fn send_dead_letters<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        contents: &ReplicaState,
+        state: &ReplicaState,
         services: &mut EffectContext<D>,
     ) -> usize {
         if !self.dead_letters.has_work(&self.queue) {
@@ -301,7 +302,7 @@ impl QuorumLeader {
             &mut self.queue,
             &mut self.effects,
             &mut outlet,
-            |seq, look| contents.read(store, seq, look),
+            |seq, look| state.read(store, seq, look),
         );
         if report.awaits_body {
             store.prefetch(def.queue.id, self.queue.upcoming_dead_letters());
@@ -314,16 +315,16 @@ impl QuorumLeader {
         &mut self,
         all: bool,
         replica: &mut Replica,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
-        self.drafts.end_removals();
+        self.proposals.end_removals();
         while let Some(under_way) = replica.proposals_under_way()
             && let Some(entry) = self
-                .drafts
+                .proposals
                 .entries
                 .pop_front_if(|it| all || under_way < PIPELINE_ENTRIES || it.len() >= ENTRY_BYTES)
         {
-            replica.propose(entry, around);
+            replica.propose(entry, cx);
         }
     }
 
@@ -332,39 +333,41 @@ impl QuorumLeader {
         &mut self,
         effect: Effect,
         def: &QueueDef,
-        contents: &ReplicaState,
+        state: &ReplicaState,
         EffectContext { store, context, .. }: &mut EffectContext<D>,
     ) -> Option<()> {
         match effect {
-            Effect::Deliver(handover) => {
-                deliver_within_budget(def.queue, handover, context, |outbox| {
-                    contents.read(store, handover.seq, |stored| {
-                        send_delivery(handover, stored, outbox)
+            Effect::Deliver(dispatch) => {
+                deliver_within_budget(def.queue, dispatch, context, |outbox| {
+                    state.read(store, dispatch.seq, |stored| {
+                        send_delivery(dispatch, stored, outbox)
                     })
                 })?;
-                if handover.settled {
-                    self.drafts.remove(handover.seq);
+                if dispatch.settled {
+                    self.proposals.remove(dispatch.seq);
                 }
             }
-            Effect::Remove(seq) => self.drafts.remove(seq),
+            Effect::Remove(seq) => self.proposals.remove(seq),
             Effect::SaveDeliveryState(seq, returns) => self
-                .drafts
+                .proposals
                 .add(LogCommand::SaveDeliveryState { seq, returns }, &[]),
             // The answer waits for a new entry, so it also proves that this leader has a majority.
             Effect::NotifyWhenSynced(to, event) => {
-                self.drafts.begin_entry();
-                self.promised.push_back((self.drafts.count, to, event));
+                self.proposals.begin_entry();
+                self.replies_after_commit
+                    .push_back((self.proposals.count, to, event));
             }
             // A channel that has closed in good order is not sent again what it acknowledged.
             Effect::Notify(to, event @ Event::Reply(Reply::Released)) => {
-                self.drafts.end_removals();
-                self.promised.push_back((self.drafts.count, to, event));
+                self.proposals.end_removals();
+                self.replies_after_commit
+                    .push_back((self.proposals.count, to, event));
             }
             Effect::Notify(to, event) => context.outbox.send_event(to, event),
             Effect::Delete => {
                 let has_letters = self.queue.dead_letter_count() > 0;
                 let first = Deletion {
-                    after_entry: if has_letters { self.drafts.count } else { 0 },
+                    after_entry: if has_letters { self.proposals.count } else { 0 },
                     asked_at: context.now.steady,
                     flowed_at: context.now.steady,
                     is_asked: true,
@@ -372,8 +375,8 @@ impl QuorumLeader {
                 self.deletion.get_or_insert(first).is_asked = true;
             }
             Effect::Drained => {
-                self.drafts.begin_entry();
-                self.removal_after.get_or_insert(self.drafts.count);
+                self.proposals.begin_entry();
+                self.removal_after.get_or_insert(self.proposals.count);
             }
         }
         Some(())

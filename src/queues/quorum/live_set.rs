@@ -126,11 +126,11 @@ impl LiveSet {
 
 impl FromIterator<(Seq, Meta)> for LiveSet {
     fn from_iter<I: IntoIterator<Item = (Seq, Meta)>>(entries: I) -> Self {
-        let mut manifest = Self::default();
+        let mut live_set = Self::default();
         entries
             .into_iter()
-            .for_each(|(seq, meta)| _ = manifest.insert(seq, meta));
-        manifest
+            .for_each(|(seq, meta)| _ = live_set.insert(seq, meta));
+        live_set
     }
 }
 
@@ -173,18 +173,18 @@ mod tests {
         #![proptest_config(ProptestConfig::with_cases(32))]
         #[test]
         fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..4u8, 0..400u64, any::<[u64; 2]>()), 0..500)) {
-            let (mut manifest, mut plain) = (LiveSet::default(), BTreeMap::new());
+            let (mut live_set, mut plain) = (LiveSet::default(), BTreeMap::new());
             for (step, seq, words) in steps {
                 let (seq, meta) = (Seq(seq), Meta::from_words(words));
                 if step == 0 {
-                    manifest.remove(seq);
+                    live_set.remove(seq);
                     plain.remove(&seq);
                 } else {
-                    prop_assert_eq!(manifest.insert(seq, meta), plain.insert(seq, meta).is_none());
+                    prop_assert_eq!(live_set.insert(seq, meta), plain.insert(seq, meta).is_none());
                 }
-                prop_assert_eq!((manifest.contains(seq), manifest.is_empty()), (step != 0, plain.is_empty()));
-                prop_assert_eq!(manifest.next_from(seq), plain.range(seq..).next().map(|(&seq, _)| seq));
-                prop_assert!(manifest.iter_from(seq).eq(plain.range(seq..).map(|(&seq, &meta)| (seq, meta))));
+                prop_assert_eq!((live_set.contains(seq), live_set.is_empty()), (step != 0, plain.is_empty()));
+                prop_assert_eq!(live_set.next_from(seq), plain.range(seq..).next().map(|(&seq, _)| seq));
+                prop_assert!(live_set.iter_from(seq).eq(plain.range(seq..).map(|(&seq, &meta)| (seq, meta))));
             }
         }
     }

@@ -48,7 +48,7 @@ impl Reconciler {
         raft: &Raft<RaftLog>,
         members: &GroupMembers,
         wanted: &[NodeId],
-        network: &PeerOutbox,
+        peers: &PeerOutbox,
     ) -> Option<Step> {
         if members.is_joint() {
             // An empty change means "leave the joint configuration".
@@ -67,7 +67,7 @@ impl Reconciler {
 
         let goal_index = self.count_tick(raft.raft_log.committed);
         let has_caught_up = |node: NodeId| {
-            network.reaches(node)
+            peers.reaches(node)
                 && raft
                     .prs()
                     .get(node.0)
@@ -83,11 +83,11 @@ impl Reconciler {
         let is_anyone_behind = voters.len() < wanted.len()
             || voters
                 .iter()
-                .any(|&node| network.reaches(node) && !has_caught_up(node));
+                .any(|&node| peers.reaches(node) && !has_caught_up(node));
         let me = NodeId(raft.id);
         if is_anyone_behind || !is_majority(&voters, has_caught_up) {
             let is_working_leaver =
-                |node: &&NodeId| !wanted.contains(node) && network.reaches(**node);
+                |node: &&NodeId| !wanted.contains(node) && peers.reaches(**node);
             voters.extend(members.voters.iter().filter(is_working_leaver));
         } else if !voters.contains(&me) {
             if voters
@@ -102,7 +102,7 @@ impl Reconciler {
         voters.sort_unstable();
         let is_worthwhile = voters != members.voters
             && is_majority(&voters, has_caught_up)
-            && members.has_quorum(|node| network.reaches(node));
+            && members.has_quorum(|node| peers.reaches(node));
         is_worthwhile.then(|| Step::Propose(enter_joint(&members.voters, &voters)))
     }
 
@@ -193,13 +193,13 @@ pub fn transferee(
     raft: &Raft<RaftLog>,
     members: &GroupMembers,
     wanted: &[NodeId],
-    network: &PeerOutbox,
+    peers: &PeerOutbox,
 ) -> Option<NodeId> {
     let candidates = members
         .voters
         .iter()
         .copied()
-        .filter(|&node| node.0 != raft.id && is_near(raft, node, network));
+        .filter(|&node| node.0 != raft.id && is_near(raft, node, peers));
     candidates.max_by_key(|node| {
         (
             wanted.contains(node),
@@ -215,8 +215,8 @@ pub fn knows_commit(raft: &Raft<RaftLog>, node: NodeId, index: u64) -> bool {
 }
 
 /// Whether a replica is up, and lacks few of the committed entries.
-pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, network: &PeerOutbox) -> bool {
-    network.reaches(node)
+pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, peers: &PeerOutbox) -> bool {
+    peers.reaches(node)
         && raft.prs().get(node.0).is_some_and(|progress| {
             progress.state != ProgressState::Snapshot
                 && progress.matched > raft.raft_log.committed.saturating_sub(NEAR_ENTRIES)

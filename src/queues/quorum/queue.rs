@@ -36,15 +36,15 @@ impl QuorumQueue {
     }
 
     /// Starts the replica, if there is to be one and its log has been read.
-    pub fn open<D: Disk>(&mut self, def: &QueueDef, around: &mut ReplicaContext<D>) {
-        let me = around.peers.me();
+    pub fn open<D: Disk>(&mut self, def: &QueueDef, cx: &mut ReplicaContext<D>) {
+        let me = cx.peers.me();
         let is_ready = |(loader, found): &mut (Loader, Recovered)| {
             let has_data = !loader.is_empty() || !found.messages.is_empty();
-            (has_data || self.initial.contains(&me) || around.wanted.contains(&me))
-                && loader.advance(around.store)
+            (has_data || self.initial.contains(&me) || cx.wanted.contains(&me))
+                && loader.advance(cx.store)
         };
         if let Some(found) = self.unopened.take_if(is_ready) {
-            self.replica = Some(Replica::new(def.queue.id, found, &self.initial, around).into());
+            self.replica = Some(Replica::new(def.queue.id, found, &self.initial, cx).into());
         }
     }
 
@@ -53,13 +53,13 @@ impl QuorumQueue {
         from: NodeId,
         note: ReplicaMessage,
         payload: Bytes,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         if let ReplicaMessage::Report = note {
             self.survey
-                .handle_report(wire::decode(&payload), around.now.steady);
+                .handle_report(wire::decode(&payload), cx.now.steady);
         } else if let Some(replica) = &mut self.replica {
-            replica.handle_message(from, note, payload, around);
+            replica.handle_message(from, note, payload, cx);
         }
     }
 
@@ -72,55 +72,55 @@ impl QuorumQueue {
     /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
     pub fn transfer_leadership<D: Disk>(
         &mut self,
-        heir: Option<NodeId>,
-        around: &mut ReplicaContext<D>,
+        transferee: Option<NodeId>,
+        cx: &mut ReplicaContext<D>,
     ) {
         let Some(replica) = &mut self.replica else {
             return;
         };
         match &mut self.leader {
             Some(leader) if replica.serving_term() == Some(leader.term) => {
-                leader.propose(true, replica, around)
+                leader.propose(true, replica, cx)
             }
-            _ if heir.is_none() => return,
+            _ if transferee.is_none() => return,
             _ => {}
         }
-        replica.transfer_leadership(heir, around);
+        replica.transfer_leadership(transferee, cx);
     }
 
     pub fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
         sessions: &mut ProxySessions,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
         services: &mut EffectContext<D>,
     ) {
-        self.open(def, around);
+        self.open(def, cx);
         let Some(replica) = &mut self.replica else {
             return;
         };
-        let mut arrivals = Vec::new();
+        let mut applied_entries = Vec::new();
         loop {
-            replica.advance(&mut arrivals, around);
+            replica.advance(&mut applied_entries, cx);
             if let Some(command) = replica.take_repair_command(def) {
                 services.context.commands.push((None, command));
             }
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {
-                self.leader = term
-                    .map(|term| QuorumLeader::new(term, def, replica.state(), around.now).into());
-                sessions.close_all(around.peers);
-                arrivals.clear();
+                self.leader =
+                    term.map(|term| QuorumLeader::new(term, def, replica.state(), cx.now).into());
+                sessions.close_all(cx.peers);
+                applied_entries.clear();
             }
             let Some(leader) = &mut self.leader else {
                 return;
             };
-            arrivals
+            applied_entries
                 .drain(..)
-                .for_each(|arrival| leader.handle_applied(arrival, sessions, around.now));
+                .for_each(|applied| leader.handle_applied(applied, sessions, cx.now));
             leader.advance(def, replica.state(), services);
-            leader.drop_lost(def, replica.lost_messages(), around.now);
-            leader.propose(false, replica, around);
+            leader.drop_lost(def, replica.lost_messages(), cx.now);
+            leader.propose(false, replica, cx);
             if !replica.has_work() {
                 return;
             }

@@ -45,7 +45,7 @@ enum Record {
     StateV1 {
         term: u64,
         vote: u64,
-        summary: SnapshotMetaV1,
+        snapshot_meta: SnapshotMetaV1,
         first_record: Seq,
     },
     /// The last of these counts.
@@ -68,7 +68,7 @@ enum EntryKind {
 /// The store has all that the entries up to `summary.index` did, so the records before `first_record` are void.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Checkpoint {
-    pub summary: SnapshotMeta,
+    pub snapshot_meta: SnapshotMeta,
     first_record: Seq,
 }
 
@@ -86,7 +86,7 @@ pub struct RaftLog {
     records: SeqSet,
     next_record: Seq,
     /// The records that can go once a checkpoint is synced.
-    void: Option<(Lsn, Seq)>,
+    truncated: Option<(Lsn, Seq)>,
     /// If a record that was needed is damaged, the whole entries that follow it.
     entries_after_damage: Option<Vec<Entry>>,
 }
@@ -103,7 +103,7 @@ pub struct Loader {
 /// Whatever can be read of a stopped replica's log. Unlike a [`RaftLog`], it may have gaps.
 pub(super) struct StoredLog {
     /// The last checkpoint's.
-    pub summary: Option<SnapshotMeta>,
+    pub snapshot_meta: Option<SnapshotMeta>,
     /// The entries after that, with no more than their index, type and data.
     pub entries: Vec<Entry>,
 }
@@ -116,12 +116,12 @@ impl StoredLog {
             let (record, data) = wire::frames(bytes).next().expect("a record is one frame");
             match record {
                 Record::StateV1 {
-                    summary,
+                    snapshot_meta,
                     first_record,
                     ..
                 } => {
                     checkpoint = Some(Checkpoint {
-                        summary: summary.into(),
+                        snapshot_meta: snapshot_meta.into(),
                         first_record,
                     });
                 }
@@ -143,7 +143,7 @@ impl StoredLog {
         let first_record = checkpoint.as_ref().map_or(Seq(0), |it| it.first_record);
         entries.retain(|&(_, seq)| seq >= first_record);
         Self {
-            summary: checkpoint.map(|it| it.summary),
+            snapshot_meta: checkpoint.map(|it| it.snapshot_meta),
             entries: entries.into_iter().map(|(entry, _)| entry).collect(),
         }
     }
@@ -213,12 +213,12 @@ impl Loader {
                 Record::StateV1 {
                     term,
                     vote,
-                    summary,
+                    snapshot_meta,
                     first_record,
                 } => {
                     (hard_state.term, hard_state.vote) = (term, vote);
                     saved = Some(Checkpoint {
-                        summary: summary.into(),
+                        snapshot_meta: snapshot_meta.into(),
                         first_record,
                     });
                 }
@@ -250,10 +250,10 @@ impl Loader {
             }
         }
         let checkpoint = saved.unwrap_or(Checkpoint {
-            summary: initial,
+            snapshot_meta: initial,
             first_record: Seq(0),
         });
-        hard_state.commit = checkpoint.summary.index;
+        hard_state.commit = checkpoint.snapshot_meta.index;
         entries.retain(|&(_, seq, _)| seq >= checkpoint.first_record);
         let mut damaged = self.damaged.iter().copied();
         let first_damaged = damaged.find(|&seq| seq >= checkpoint.first_record);
@@ -261,8 +261,11 @@ impl Loader {
         let mut log = RaftLog {
             id: self.id,
             hard_state,
-            before: (checkpoint.summary.index, checkpoint.summary.term),
-            void: Some((Lsn::default(), checkpoint.first_record)),
+            before: (
+                checkpoint.snapshot_meta.index,
+                checkpoint.snapshot_meta.term,
+            ),
+            truncated: Some((Lsn::default(), checkpoint.first_record)),
             checkpoint,
             acknowledged,
             entries: VecDeque::new(),
@@ -293,8 +296,8 @@ impl Loader {
 }
 
 impl RaftLog {
-    pub fn summary(&self) -> &SnapshotMeta {
-        &self.checkpoint.summary
+    pub fn snapshot_meta(&self) -> &SnapshotMeta {
+        &self.checkpoint.snapshot_meta
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -373,10 +376,10 @@ impl RaftLog {
     }
 
     /// The checkpoint for what has been applied, to [`save`](Self::save) once the store has synced that.
-    pub fn plan_checkpoint(&self, summary: SnapshotMeta) -> Checkpoint {
+    pub fn plan_checkpoint(&self, snapshot_meta: SnapshotMeta) -> Checkpoint {
         Checkpoint {
-            first_record: self.first_record_after(summary.index),
-            summary,
+            first_record: self.first_record_after(snapshot_meta.index),
+            snapshot_meta,
         }
     }
 
@@ -388,16 +391,19 @@ impl RaftLog {
     pub fn save<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
         self.checkpoint = checkpoint;
         self.write_state(store);
-        self.void = Some((store.ticket(), self.checkpoint.first_record));
+        self.truncated = Some((store.lsn(), self.checkpoint.first_record));
     }
 
     /// Starts again after `summary`, with no entries.
-    pub fn reset<D: Disk>(&mut self, summary: SnapshotMeta, store: &Store<D>) {
-        (self.before, self.hard_state.commit) = ((summary.index, summary.term), summary.index);
+    pub fn reset<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
+        (self.before, self.hard_state.commit) = (
+            (snapshot_meta.index, snapshot_meta.term),
+            snapshot_meta.index,
+        );
         (self.entries, self.held_bytes) = (VecDeque::new(), 0);
         self.save(
             Checkpoint {
-                summary,
+                snapshot_meta,
                 first_record: self.next_record,
             },
             store,
@@ -405,29 +411,29 @@ impl RaftLog {
     }
 
     /// As [`reset`](Self::reset), and forgets the terms, votes and promises of the generation before.
-    pub fn begin_generation<D: Disk>(&mut self, summary: SnapshotMeta, store: &Store<D>) {
+    pub fn begin_generation<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
         self.hard_state = HardState {
-            term: summary.term,
+            term: snapshot_meta.term,
             ..HardState::default()
         };
         self.acknowledged = LogPosition::default();
-        self.reset(summary, store);
+        self.reset(snapshot_meta, store);
     }
 
     /// As [`reset`](Self::reset), for a log that is damaged. It votes for itself in `term`, so that
     /// it can vote for no other.
     pub fn start_over<D: Disk>(
         &mut self,
-        summary: SnapshotMeta,
+        snapshot_meta: SnapshotMeta,
         term: u64,
         me: NodeId,
         acknowledged: LogPosition,
         store: &Store<D>,
     ) {
-        self.hard_state.term = term.max(summary.term);
+        self.hard_state.term = term.max(snapshot_meta.term);
         self.hard_state.vote = me.0;
         self.acknowledged = acknowledged;
-        self.reset(summary, store);
+        self.reset(snapshot_meta, store);
     }
 
     /// Takes the log out of a Raft node that is about to be replaced.
@@ -439,18 +445,18 @@ impl RaftLog {
 
     /// Drops the records that a synced checkpoint has made void. Returns whether any still wait for that.
     pub fn purge_truncated<D: Disk>(&mut self, store: &Store<D>) -> bool {
-        if let Some((_, first_kept)) = self.void.take_if(|(ticket, _)| *ticket <= store.synced()) {
+        if let Some((_, first_kept)) = self.truncated.take_if(|(lsn, _)| *lsn <= store.synced()) {
             while let Some(seq) = self.records.first().filter(|&seq| seq < first_kept) {
                 store.remove(self.id, seq);
                 self.records.pop_first();
             }
         }
-        self.void.is_some()
+        self.truncated.is_some()
     }
 
     /// Frees the entries up to `index` that the checkpoint covers. Whoever lacks them then needs a snapshot.
     pub fn trim(&mut self, index: u64) {
-        let last = index.min(self.checkpoint.summary.index);
+        let last = index.min(self.checkpoint.snapshot_meta.index);
         while let Some((entry, _)) = self.entries.pop_front_if(|(entry, _)| entry.index <= last) {
             self.before = (entry.index, entry.term);
             self.held_bytes -= Self::weight_bytes(&entry);
@@ -512,11 +518,11 @@ impl RaftLog {
 }
 
 /// A snapshot as Raft sees it. Its messages travel apart.
-pub fn snapshot_of(summary: &SnapshotMeta) -> Snapshot {
+pub fn snapshot_of(snapshot_meta: &SnapshotMeta) -> Snapshot {
     let mut snapshot = Snapshot::default();
     let metadata = snapshot.mut_metadata();
-    (metadata.index, metadata.term) = (summary.index, summary.term);
-    metadata.set_conf_state(membership::to_conf_state(&summary.members));
+    (metadata.index, metadata.term) = (snapshot_meta.index, snapshot_meta.term);
+    metadata.set_conf_state(membership::to_conf_state(&snapshot_meta.members));
     snapshot
 }
 
@@ -524,7 +530,7 @@ impl raft::Storage for RaftLog {
     fn initial_state(&self) -> raft::Result<RaftState> {
         Ok(RaftState::new(
             self.hard_state.clone(),
-            membership::to_conf_state(&self.summary().members),
+            membership::to_conf_state(&self.snapshot_meta().members),
         ))
     }
 
@@ -574,7 +580,7 @@ impl raft::Storage for RaftLog {
     }
 
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
-        Ok(snapshot_of(self.summary()))
+        Ok(snapshot_of(self.snapshot_meta()))
     }
 }
 
@@ -615,22 +621,22 @@ mod tests {
             (conf_state.voters, conf_state.learners),
             (vec![7, 8], vec![9])
         );
-        assert_eq!(log.summary().next_seq, Seq(40));
+        assert_eq!(log.snapshot_meta().next_seq, Seq(40));
         let kinds: Vec<_> = log.entries_after(5).map(|entry| entry.entry_type).collect();
         assert_eq!(kinds, [EntryType::EntryConfChange]);
     }
 
     #[test]
     fn joint_configuration_survives_a_restart_and_a_snapshot() {
-        let mut summary = SnapshotMeta::founding(&[], Seq(1));
-        summary.members = GroupMembers {
+        let mut snapshot_meta = SnapshotMeta::founding(&[], Seq(1));
+        snapshot_meta.members = GroupMembers {
             voters: vec![NodeId(1), NodeId(2)],
             outgoing: vec![NodeId(1), NodeId(3)],
             learners: vec![NodeId(4)],
             learners_next: vec![NodeId(3)],
         };
         let checkpoint = Checkpoint {
-            summary: summary.clone(),
+            snapshot_meta: snapshot_meta.clone(),
             first_record: Seq(0),
         };
         let mut record = Vec::new();
@@ -647,7 +653,10 @@ mod tests {
         let log = load(vec![record]);
 
         let restarted = log.initial_state().unwrap().conf_state;
-        assert_eq!(membership::from_conf_state(&restarted), summary.members);
+        assert_eq!(
+            membership::from_conf_state(&restarted),
+            snapshot_meta.members
+        );
         assert_eq!(
             log.snapshot(0, 0).unwrap().get_metadata().get_conf_state(),
             &restarted

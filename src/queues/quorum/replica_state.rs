@@ -150,12 +150,12 @@ impl SnapshotMeta {
 impl ReplicaState {
     pub(super) fn new(
         queue: QueueId,
-        summary: SnapshotMeta,
+        snapshot_meta: SnapshotMeta,
         Recovered { messages, returns }: Recovered,
     ) -> Self {
         Self {
             queue,
-            meta: summary,
+            meta: snapshot_meta,
             messages: messages.iter().collect(),
             returns,
             unflushed: VecDeque::new(),
@@ -293,9 +293,9 @@ impl ReplicaState {
     }
 
     /// Goes on from `summary`, which need not follow from the present one. The store must have every message.
-    pub(super) fn restart(&mut self, summary: SnapshotMeta) {
+    pub(super) fn restart(&mut self, snapshot_meta: SnapshotMeta) {
         debug_assert!(self.unflushed.is_empty());
-        self.meta = summary;
+        self.meta = snapshot_meta;
         self.leader_low_water_mark = Seq(0);
     }
 
@@ -364,7 +364,7 @@ impl ReplicaState {
             .take_while(|&(seq, _)| seq < self.meta.next_seq)
     }
 
-    pub(super) fn inventory(&self) -> SnapshotIndex {
+    pub(super) fn snapshot_index(&self) -> SnapshotIndex {
         let mut live: Vec<Range<u64>> = Vec::new();
         for (Seq(seq), _) in self.applied_from(Seq(0)) {
             match live.last_mut() {
@@ -379,8 +379,8 @@ impl ReplicaState {
         }
     }
 
-    pub(super) fn first_missing(&self, inventory: &SnapshotIndex) -> Option<Seq> {
-        inventory
+    pub(super) fn first_missing(&self, snapshot_index: &SnapshotIndex) -> Option<Seq> {
+        snapshot_index
             .live
             .iter()
             .cloned()
@@ -390,13 +390,13 @@ impl ReplicaState {
     }
 
     /// Makes the store hold just what the inventory lists. None of that may be missing.
-    pub(super) fn conform<D: Disk>(&mut self, inventory: &SnapshotIndex, store: &Store<D>) {
+    pub(super) fn conform<D: Disk>(&mut self, snapshot_index: &SnapshotIndex, store: &Store<D>) {
         let mut from = Seq(0);
-        for run in inventory.live.iter().chain([&(u64::MAX..u64::MAX)]) {
+        for run in snapshot_index.live.iter().chain([&(u64::MAX..u64::MAX)]) {
             self.remove_all(from..Seq(run.start), store);
             from = Seq(run.end);
         }
-        inventory
+        snapshot_index
             .returns
             .iter()
             .for_each(|&(seq, returns)| self.set_returns(seq, returns, store));

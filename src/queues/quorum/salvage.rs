@@ -25,9 +25,9 @@ pub struct Replayed {
 /// the whole records of the Raft log, in order.
 pub fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
     let log = StoredLog::read(records);
-    let summary = log.summary.as_ref();
-    let mut next_index = summary.map(|summary| summary.index + 1);
-    let mut next_seq = summary.map_or(Seq(0), |summary| summary.next_seq);
+    let snapshot_meta = log.snapshot_meta.as_ref();
+    let mut next_index = snapshot_meta.map(|snapshot_meta| snapshot_meta.index + 1);
+    let mut next_seq = snapshot_meta.map_or(Seq(0), |snapshot_meta| snapshot_meta.next_seq);
     // A message's number follows from the count of those before it. Once an entry is missing, the
     // numbers from here up are unknown, so later messages get new ones and their acks are ignored.
     let mut unknown_from = None;

@@ -17,7 +17,7 @@ struct Transfer {
     /// An offer may be repeated, and is taken up once.
     offer: u64,
     /// Where the portion that is being read has got to, and how much more it takes.
-    portion: Option<(Seq, usize)>,
+    chunk: Option<(Seq, usize)>,
 }
 
 impl SnapshotSender {
@@ -26,21 +26,21 @@ impl SnapshotSender {
         &mut self,
         queue: QueueId,
         laggards: &[NodeId],
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         self.0.retain(|node, _| laggards.contains(node));
         for &node in laggards {
             if let Transfer {
                 offer: number,
-                portion: None,
+                chunk: None,
             } = *self.0.entry(node).or_default()
             {
-                around.send(node, queue, ReplicaMessage::SnapshotOffer { number });
+                cx.send(node, queue, ReplicaMessage::SnapshotOffer { number });
             }
         }
     }
 
-    pub fn handle_request(&mut self, node: NodeId, number: u64, portion: (Seq, usize)) {
+    pub fn handle_request(&mut self, node: NodeId, number: u64, chunk: (Seq, usize)) {
         if let Some(transfer) = self
             .0
             .get_mut(&node)
@@ -48,7 +48,7 @@ impl SnapshotSender {
         {
             *transfer = Transfer {
                 offer: number + 1,
-                portion: Some(portion),
+                chunk: Some(chunk),
             };
         }
     }
@@ -58,24 +58,24 @@ impl SnapshotSender {
         &mut self,
         queue: QueueId,
         term: u64,
-        contents: &ReplicaState,
-        around: &mut ReplicaContext<D>,
+        state: &ReplicaState,
+        cx: &mut ReplicaContext<D>,
     ) {
-        let generation = around.generation.number;
+        let generation = cx.generation.number;
         let ReplicaContext {
             store,
-            peers: network,
+            peers,
             rate_budget_bytes: allowance_bytes,
             ..
-        } = around;
-        'transfers: for (&node, Transfer { offer, portion }) in &mut self.0 {
-            let Some((next, room_bytes)) = portion else {
+        } = cx;
+        'transfers: for (&node, Transfer { offer, chunk }) in &mut self.0 {
+            let Some((next, room_bytes)) = chunk else {
                 continue;
             };
-            for (seq, meta) in contents.applied_from(*next) {
+            for (seq, meta) in state.applied_from(*next) {
                 if *room_bytes == 0 || **allowance_bytes == 0 {
                     if *room_bytes == 0 {
-                        network.send(
+                        peers.send(
                             node,
                             queue,
                             PeerMessage::Replica(
@@ -84,25 +84,23 @@ impl SnapshotSender {
                             ),
                             &[],
                         );
-                        *portion = None;
+                        *chunk = None;
                     }
                     continue 'transfers;
                 }
                 let copy = PeerMessage::Replica(
                     generation,
                     ReplicaMessage::SnapshotChunk {
-                        applied: contents.meta.index,
+                        applied: state.meta.index,
                         seq,
                         meta,
                     },
                 );
-                if contents
-                    .read(store, seq, |message| {
-                        network.send(node, queue, copy, message)
-                    })
+                if state
+                    .read(store, seq, |message| peers.send(node, queue, copy, message))
                     .is_none()
                 {
-                    store.prefetch(queue, contents.applied_from(seq).map(|(seq, _)| seq));
+                    store.prefetch(queue, state.applied_from(seq).map(|(seq, _)| seq));
                     continue 'transfers;
                 }
                 let bytes = meta.weight_bytes() as usize;
@@ -110,10 +108,10 @@ impl SnapshotSender {
                 **allowance_bytes = allowance_bytes.saturating_sub(bytes);
             }
             let finish = PeerMessage::Replica(generation, ReplicaMessage::SnapshotDone { term });
-            network.send_with(node, queue, finish, |out| {
-                wire::encode(out, &contents.inventory())
+            peers.send_with(node, queue, finish, |out| {
+                wire::encode(out, &state.snapshot_index())
             });
-            *portion = None;
+            *chunk = None;
         }
     }
 }

@@ -80,16 +80,16 @@ impl Survey {
         def: &QueueDef,
         has_leader: bool,
         replica: Option<&Replica>,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) -> Option<Command> {
-        let now = around.now.steady;
-        let generation = around.generation;
+        let now = cx.now.steady;
+        let generation = cx.generation;
         if has_leader && !generation.is_sealed {
             if self.outage.take().is_some() {
-                def.meters.is_leaderless.set(0);
-                def.meters.reports.store(None);
+                def.metrics.is_leaderless.set(0);
+                def.metrics.reports.store(None);
             }
-            let has_founded = generation.founder == Some(around.peers.me())
+            let has_founded = generation.founder == Some(cx.peers.me())
                 && replica.is_some_and(|replica| replica.serving_term().is_some());
             if has_founded && self.confirm_at <= now {
                 self.confirm_at = now + RETRY_INTERVAL;
@@ -118,18 +118,18 @@ impl Survey {
             return None;
         }
         outage.report_at = now + REPORT_INTERVAL;
-        def.meters
+        def.metrics
             .is_leaderless
             .set((outage.since + ELECTION_GRACE <= now).into());
 
-        if let Some(report) = replica.and_then(|replica| replica.report(around)) {
+        if let Some(report) = replica.and_then(|replica| replica.report(cx)) {
             let mut payload = Vec::new();
             wire::encode(&mut payload, &report);
-            around.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
+            cx.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
             outage.reports.insert(report.node, (now, report));
         }
         outage.reports.retain(|&node, (arrived_at, _)| {
-            around.peers.reaches(node) && now < *arrived_at + REPORT_LIFETIME
+            cx.peers.reaches(node) && now < *arrived_at + REPORT_LIFETIME
         });
         let reports: Vec<_> = outage
             .reports
@@ -137,14 +137,14 @@ impl Survey {
             .map(|(_, report)| report.clone())
             .collect();
         let command = if outage.submit_at <= now {
-            next_command(def, &reports, around)
+            next_command(def, &reports, cx)
         } else {
             None
         };
         if command.is_some() {
             outage.submit_at = now + RETRY_INTERVAL;
         }
-        def.meters.reports.store(Some(Arc::new(reports)));
+        def.metrics.reports.store(Some(Arc::new(reports)));
         command
     }
 }
@@ -152,16 +152,16 @@ impl Survey {
 fn next_command<D: Disk>(
     def: &QueueDef,
     reports: &[ReplicaReport],
-    around: &ReplicaContext<D>,
+    cx: &ReplicaContext<D>,
 ) -> Option<Command> {
-    let generation = around.generation;
+    let generation = cx.generation;
     let final_reports: Vec<_> = reports
         .iter()
         .filter(|report| report.is_sealed == generation.is_sealed)
         .cloned()
         .collect();
-    let best = best_replica(&final_reports, around.wanted)?;
-    if best.node != around.peers.me() || !is_lossless(best, &final_reports, generation.number) {
+    let best = best_replica(&final_reports, cx.wanted)?;
+    if best.node != cx.peers.me() || !is_lossless(best, &final_reports, generation.number) {
         return None;
     }
     if generation.is_sealed {
@@ -172,11 +172,8 @@ fn next_command<D: Disk>(
         .iter()
         .filter(|report| report.generation == generation.number);
     let latest = current.max_by_key(|report| report.applied_index)?;
-    let can_have_quorum = |report: &ReplicaReport| {
-        report
-            .members
-            .has_quorum(|node| !around.peers.is_retired(node))
-    };
+    let can_have_quorum =
+        |report: &ReplicaReport| report.members.has_quorum(|node| !cx.peers.is_retired(node));
     (!can_have_quorum(best) || !can_have_quorum(latest)).then(|| def.sealing())
 }
 

@@ -66,10 +66,10 @@ impl Ticker {
         self.stall.1 >= STALL_TICKS
     }
 
-    pub fn wake<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+    pub fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         // Replicas that one event wakes must not tick in step, or they would split the vote.
         self.tick_at.get_or_insert_with(|| {
-            around.now.steady + Duration::from_millis(around.random.u64(1..=TICK_MS))
+            cx.now.steady + Duration::from_millis(cx.random.u64(1..=TICK_MS))
         });
         self.idle_ticks = 0;
     }
@@ -84,10 +84,9 @@ impl Ticker {
     }
 
     /// Counts a tick that is due, and sets the next.
-    pub fn tick<D: Disk>(&mut self, raft: &Raft<RaftLog>, around: &mut ReplicaContext<D>) {
+    pub fn tick<D: Disk>(&mut self, raft: &Raft<RaftLog>, cx: &mut ReplicaContext<D>) {
         self.tick_at = Some(
-            around.now.steady
-                + Duration::from_millis(around.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
+            cx.now.steady + Duration::from_millis(cx.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
         );
         self.idle_ticks += 1;
         let synced = raft.raft_log.persisted;
@@ -99,7 +98,7 @@ impl Ticker {
             self.backoff_ticks = 0;
         } else if raft.term != self.term {
             let range_ticks = (RETRY_TICKS << self.unsettled_terms.min(8)) - RETRY_TICKS;
-            self.backoff_ticks = around.random.usize(..=range_ticks.min(MAX_BACKOFF_TICKS));
+            self.backoff_ticks = cx.random.usize(..=range_ticks.min(MAX_BACKOFF_TICKS));
             self.unsettled_terms += 1;
         }
         self.term = raft.term;
@@ -110,17 +109,17 @@ impl Ticker {
         &mut self,
         raft: &mut Raft<RaftLog>,
         members: &GroupMembers,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         let (granted, refused, _) = raft.prs().tally_votes();
         let reachable = members
             .all_voters()
-            .filter(|&node| around.peers.reaches(node))
+            .filter(|&node| cx.peers.reaches(node))
             .count();
         let is_split =
             raft.state == StateRole::Candidate && refused > 0 && granted + refused >= reachable;
         if is_split || raft.state == StateRole::PreCandidate {
-            let soon = self.timeout_ticks - around.random.usize(1..=RETRY_TICKS);
+            let soon = self.timeout_ticks - cx.random.usize(1..=RETRY_TICKS);
             raft.election_elapsed = raft.election_elapsed.max(soon);
         }
         raft.set_randomized_election_timeout(self.timeout_ticks);
@@ -132,7 +131,7 @@ impl Ticker {
         }
         // The crate lets nobody lead with entries that are not yet on its disk.
         if raft.raft_log.persisted == raft.raft_log.last_index() && raft.tick() {
-            self.timeout_ticks = around.random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
+            self.timeout_ticks = cx.random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
         }
     }
 }

@@ -35,7 +35,7 @@ pub const WRITE_CLASSES: [WriteClass; 3] =
 pub struct Commit {
     /// `None` if nothing that waited still needed writing, or had room.
     pub frame: Option<AlignedBuf>,
-    pub ticket: Lsn,
+    pub lsn: Lsn,
     pub retired: Vec<Slot>,
     pub has_messages: bool,
     /// For each cargo, the size of its next item if there was no room for that.
@@ -90,7 +90,7 @@ impl Builder {
             item_count: 0,
             commit: Commit {
                 frame: None,
-                ticket: Lsn::default(),
+                lsn: Lsn::default(),
                 retired: Vec::new(),
                 has_messages: false,
                 shortages: [None; 3],
@@ -113,7 +113,7 @@ impl Builder {
         }
         self.add_changes(&mut state.segments);
 
-        self.commit.ticket = state.committed();
+        self.commit.lsn = state.committed();
         let notes = Notes {
             entries: self.entries.bytes(),
             changes: &self.changes,
@@ -180,8 +180,8 @@ impl Builder {
             &mut state.queues,
             &mut state.segments,
         );
-        let meters = &state.options.meters;
-        meters.compacted_bytes.add(next.body.len() as u64);
+        let metrics = &state.options.metrics;
+        metrics.compacted_bytes.add(next.body.len() as u64);
         true
     }
 
@@ -286,7 +286,7 @@ impl Builder {
 
     fn has_room_for_message(
         &mut self,
-        cargo: WriteClass,
+        class: WriteClass,
         body_bytes: usize,
         segments: &Segments,
     ) -> bool {
@@ -297,18 +297,18 @@ impl Builder {
             self.frame.body_offset() as usize,
             self.segment_bytes,
         ) {
-            self.room[cargo as usize] = 0;
+            self.room[class as usize] = 0;
         }
-        self.has_room(cargo, body_bytes + CHECK_BYTES + 2 * notes_bytes)
+        self.has_room(class, body_bytes + CHECK_BYTES + 2 * notes_bytes)
     }
 
-    fn has_room(&mut self, cargo: WriteClass, item_bytes: usize) -> bool {
+    fn has_room(&mut self, class: WriteClass, item_bytes: usize) -> bool {
         let notes_bytes =
             self.entries.bytes().len() + self.changes.len() + MAX_CHANGE_BYTES * self.vacated.len();
         let fits =
-            self.frame.bodies_bytes() + 2 * notes_bytes + item_bytes <= self.room[cargo as usize];
+            self.frame.bodies_bytes() + 2 * notes_bytes + item_bytes <= self.room[class as usize];
         if !fits {
-            self.commit.shortages[cargo as usize].get_or_insert(item_bytes);
+            self.commit.shortages[class as usize].get_or_insert(item_bytes);
         }
         fits
     }

@@ -177,7 +177,7 @@ impl State {
             meta,
             targets: smallvec![target],
         });
-        self.options.meters.repaired_messages.add(1);
+        self.options.metrics.repaired_messages.add(1);
         self.wake_driver();
     }
 
@@ -186,7 +186,7 @@ impl State {
             return;
         };
         self.damage.set_status(id, Status::Confirmed);
-        self.options.meters.damaged_messages.add(1);
+        self.options.metrics.damaged_messages.add(1);
         match (status, self.cached_body(location)) {
             (Status::Suspect(Some(meta)), Some(body)) => self.replace_body(id, &body, meta),
             _ => self.reads.announce(id.0),

@@ -28,7 +28,7 @@ const CAREFUL_BYTES: usize = 256 << 10;
 
 pub struct Files<D: Disk> {
     pub disk: WatchedDisk<D>,
-    meters: Arc<LogMetrics>,
+    metrics: Arc<LogMetrics>,
     latest_first: RefCell<VecDeque<(Slot, Rc<D::File>)>>,
     /// Rises when a name comes to mean another file, so that an open which began before is not kept.
     generation: Cell<u64>,
@@ -37,10 +37,10 @@ pub struct Files<D: Disk> {
 }
 
 impl<D: Disk> Files<D> {
-    pub fn new(disk: D, meters: Arc<LogMetrics>) -> Self {
+    pub fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
         Self {
-            disk: WatchedDisk::new(disk, meters.clone()),
-            meters,
+            disk: WatchedDisk::new(disk, metrics.clone()),
+            metrics,
             latest_first: RefCell::default(),
             generation: Cell::new(0),
             unreadable_blocks: RefCell::default(),
@@ -61,7 +61,7 @@ impl<D: Disk> Files<D> {
 
     /// Reports damage to a segment's start, index, seal or notes that has cost nothing so far.
     pub fn log_damaged_frame(&self, slot: Slot, offset: usize, what: &'static str) {
-        self.meters.damaged_segments.add(1);
+        self.metrics.damaged_segments.add(1);
         let file = self.path(slot);
         tracing::error!(file = %file.display(), offset, "{what}: moving the segment's messages to a new one");
     }
@@ -198,7 +198,7 @@ impl<D: Disk> Files<D> {
                 }
             }
         }
-        self.meters.read_bytes.add(bytes.len() as u64);
+        self.metrics.read_bytes.add(bytes.len() as u64);
         Ok(bytes)
     }
 
@@ -300,7 +300,7 @@ impl<D: Disk> Files<D> {
                     });
                 }
             };
-            self.meters.count_sync(written_bytes, started.elapsed());
+            self.metrics.count_sync(written_bytes, started.elapsed());
             done += written_bytes;
         }
         Ok(())

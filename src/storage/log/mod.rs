@@ -57,7 +57,7 @@ pub struct Options {
     pub segment_bytes: usize,
     /// `None` turns the scrub off.
     pub scrub: Option<ScrubOptions>,
-    pub meters: Arc<LogMetrics>,
+    pub metrics: Arc<LogMetrics>,
 }
 
 impl Default for Options {
@@ -68,7 +68,7 @@ impl Default for Options {
             min_file_bytes: 256 << 10,
             segment_bytes: MAX_BODY_OFFSET,
             scrub: None,
-            meters: Arc::default(),
+            metrics: Arc::default(),
         }
     }
 }
@@ -134,12 +134,12 @@ impl<D: Disk> Store<D> {
             options.segment_bytes <= MAX_BODY_OFFSET,
             "the format has no room for larger offsets"
         );
-        let files = Files::new(disk, options.meters.clone());
+        let files = Files::new(disk, options.metrics.clone());
         let (mut state, driver_state, recovered) =
             recovery::recover(&files, &options, is_live).await?;
         state.update_metrics();
         let end = LogEnd::new(state.segments.head().number, state.head_end);
-        options.meters.end.set(end);
+        options.metrics.end.set(end);
         let log = Log {
             state: RefCell::new(state),
             files,
@@ -244,8 +244,8 @@ impl<D: Disk> Store<D> {
     }
 
     /// Covers every durable append, remove and `set_returns` so far, and asks for a prompt commit.
-    pub fn ticket(&self) -> Lsn {
-        self.0.state.borrow_mut().ticket()
+    pub fn lsn(&self) -> Lsn {
+        self.0.state.borrow_mut().lsn()
     }
 
     /// This ticket and all before it will survive a power cut.

@@ -116,7 +116,7 @@ pub async fn recover<D: Disk>(
     for (id, slot, offset) in survey.bad_bodies {
         state.report_bad_body(id, slot, offset, None);
     }
-    let set_aside = SetAside::new(&survey.listing, options.meters.clone());
+    let set_aside = SetAside::new(&survey.listing, options.metrics.clone());
     Ok((state, DriverState { head, set_aside }, recovered))
 }
 

@@ -46,7 +46,7 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
                 outcome?;
             }
         }
-        log.options.meters.scrub_passes.add(1);
+        log.options.metrics.scrub_passes.add(1);
         log.files.disk.sleep(options.interval).await;
     }
 }
@@ -121,7 +121,7 @@ impl<D: Disk> Scrub<'_, D> {
 
     /// Keeps to the rate, and waits longer while consumers or publishers wait for the disk.
     async fn pause_after(&self, bytes: usize) {
-        self.log.options.meters.scrubbed_bytes.add(bytes as u64);
+        self.log.options.metrics.scrubbed_bytes.add(bytes as u64);
         let pause = Duration::from_secs_f64(bytes as f64 / self.options.bytes_per_second as f64);
         for _ in 0..BUSY_SLOWDOWN {
             self.log.files.disk.sleep(pause).await;

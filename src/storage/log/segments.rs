@@ -20,7 +20,7 @@ const NOTE_BYTES: usize = 32;
 pub struct Segments {
     slots: Vec<Option<Segment>>,
     pending: VecDeque<(Lsn, Slot, Pending)>,
-    last_ticket: Lsn,
+    last_lsn: Lsn,
     sealed: Usage,
     head: Slot,
     retiring_bytes: usize,
@@ -244,16 +244,16 @@ impl Segments {
     }
 
     pub fn oldest_pending(&self) -> Option<Lsn> {
-        self.pending.front().map(|&(ticket, ..)| ticket)
+        self.pending.front().map(|&(lsn, ..)| lsn)
     }
 
-    pub fn last_ticket(&self) -> Lsn {
-        self.last_ticket
+    pub fn last_lsn(&self) -> Lsn {
+        self.last_lsn
     }
 
-    pub fn new_ticket(&mut self) -> Lsn {
-        self.last_ticket.0 += 1;
-        self.last_ticket
+    pub fn new_lsn(&mut self) -> Lsn {
+        self.last_lsn.0 += 1;
+        self.last_lsn
     }
 
     /// Sets a sealed segment that has no live entries on its way out.
@@ -285,8 +285,8 @@ impl Segments {
         let file_bytes = segment.usage.file_bytes;
         self.sealed.file_bytes -= file_bytes;
         self.retiring_bytes += file_bytes;
-        let ticket = self.new_ticket();
-        self.pending.push_back((ticket, slot, Pending::Retirement));
+        let lsn = self.new_lsn();
+        self.pending.push_back((lsn, slot, Pending::Retirement));
     }
 
     /// Gives up a segment whose retirement is synced.
@@ -310,8 +310,8 @@ impl Segments {
         if self.replace_holder(slot, topic, TombstoneLocation::Pending)
             != TombstoneLocation::Pending
         {
-            let ticket = self.new_ticket();
-            self.pending.push_back((ticket, slot, Pending::Note(topic)));
+            let lsn = self.new_lsn();
+            self.pending.push_back((lsn, slot, Pending::Note(topic)));
         }
     }
 

@@ -22,19 +22,19 @@ pub struct SetAside {
     files: BTreeMap<String, u64>,
     /// How many messages have not been kept since the last one that was.
     skipped_count: u64,
-    meters: Arc<LogMetrics>,
+    metrics: Arc<LogMetrics>,
 }
 
 impl SetAside {
     /// `listing` has the name and size of every file in the directory.
-    pub fn new(listing: &[(String, u64)], meters: Arc<LogMetrics>) -> Self {
+    pub fn new(listing: &[(String, u64)], metrics: Arc<LogMetrics>) -> Self {
         let kept = listing.iter().filter(|(name, _)| name.ends_with(SUFFIX));
         let set_aside = Self {
             files: kept.cloned().collect(),
             skipped_count: 0,
-            meters,
+            metrics,
         };
-        set_aside.meters.set_aside_bytes.set(set_aside.bytes());
+        set_aside.metrics.set_aside_bytes.set(set_aside.bytes());
         set_aside
     }
 
@@ -77,7 +77,7 @@ impl SetAside {
                 }
             }
         }
-        self.meters.set_aside_bytes.set(self.bytes());
+        self.metrics.set_aside_bytes.set(self.bytes());
     }
 
     fn bytes(&self) -> u64 {

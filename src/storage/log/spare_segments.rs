@@ -203,7 +203,7 @@ fn next_task(state: &mut State) -> Option<SpareTask> {
         return spares.take_smallest().map(SpareTask::Remove);
     }
     // Growing comes last and shrinking first, as the one may need the space that the other frees.
-    let chore = if let Some(spare) = spares.take_largest(max_bytes + 1) {
+    let task = if let Some(spare) = spares.take_largest(max_bytes + 1) {
         (spare, trimmed_bytes)
     } else if spares.count() < WANTED_SPARES {
         return Some(SpareTask::Create {
@@ -220,10 +220,10 @@ fn next_task(state: &mut State) -> Option<SpareTask> {
     } else {
         return None;
     };
-    spares.resizing = Some(chore.0.file_bytes);
+    spares.resizing = Some(task.0.file_bytes);
     Some(SpareTask::Resize {
-        spare: chore.0,
-        file_bytes: chore.1,
+        spare: task.0,
+        file_bytes: task.1,
     })
 }
 

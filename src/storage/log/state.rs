@@ -92,11 +92,11 @@ impl State {
 
     #[inline]
     pub fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
-        let (lane, ticket) = match targets.iter().any(|target| target.durable) {
-            true => (Lane::Durable, self.segments.new_ticket()),
+        let (lane, lsn) = match targets.iter().any(|target| target.durable) {
+            true => (Lane::Durable, self.segments.new_lsn()),
             false => (Lane::Transient, Lsn::default()),
         };
-        let location = self.write_buffer.push(lane, ticket, message, meta, targets);
+        let location = self.write_buffer.push(lane, lsn, message, meta, targets);
         for target in targets {
             let place = Location {
                 is_durable: target.durable,
@@ -225,8 +225,8 @@ impl State {
         }
     }
 
-    pub fn ticket(&mut self) -> Lsn {
-        self.asked = self.segments.last_ticket();
+    pub fn lsn(&mut self) -> Lsn {
+        self.asked = self.segments.last_lsn();
         if self.asked > self.synced {
             self.wake_driver();
         }
@@ -238,12 +238,12 @@ impl State {
         let staged = self
             .write_buffer
             .oldest(Lane::Durable)
-            .map(|staged| staged.ticket);
+            .map(|staged| staged.lsn);
         let oldest = staged
             .into_iter()
             .chain(self.segments.oldest_pending())
             .min();
-        oldest.map_or(self.segments.last_ticket(), |oldest| Lsn(oldest.0 - 1))
+        oldest.map_or(self.segments.last_lsn(), |oldest| Lsn(oldest.0 - 1))
     }
 
     pub fn must_spill(&self) -> bool {
@@ -287,22 +287,22 @@ impl State {
 
     /// Brings the meters and the shard up to date.
     pub fn update_metrics(&mut self) {
-        let (meters, sealed, head) = (
-            &self.options.meters,
+        let (metrics, sealed, head) = (
+            &self.options.metrics,
             self.segments.sealed(),
             self.segments.head().usage,
         );
         let unused_bytes = self.segments.retiring_bytes() + self.spares.bytes();
-        meters
+        metrics
             .disk_bytes
             .set((sealed.file_bytes + head.file_bytes + unused_bytes) as u64);
-        meters
+        metrics
             .live_bytes
             .set((sealed.live_bytes + head.live_bytes) as u64);
-        meters
+        metrics
             .cache_bytes
             .set((self.staged_bytes() + self.reads.cache.bytes()) as u64);
-        meters
+        metrics
             .unrepaired_messages
             .set(self.damage.message_count() as u64);
         self.observe();

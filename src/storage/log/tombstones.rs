@@ -169,15 +169,15 @@ mod tests {
     proptest! {
         #[test]
         fn body_dies_with_its_last_entry(counts in proptest::collection::vec(prop_oneof![1..4u32, 60..200u32], 1..6), seed: u64) {
-            let (mut ledger, mut entries, mut left) = (Tombstones::default(), Vec::new(), counts.clone());
+            let (mut tombstones, mut entries, mut left) = (Tombstones::default(), Vec::new(), counts.clone());
             for (body, &count) in counts.iter().enumerate() {
-                entries.extend((ledger.add_entries(count)..).take(count as usize).map(|entry| (entry, body)));
+                entries.extend((tombstones.add_entries(count)..).take(count as usize).map(|entry| (entry, body)));
             }
             fastrand::Rng::with_seed(seed).shuffle(&mut entries);
             for (entry, body) in entries {
-                ledger.kill(entry);
+                tombstones.kill(entry);
                 left[body] -= 1;
-                prop_assert_eq!(ledger.has_live_sibling(entry), left[body] > 0);
+                prop_assert_eq!(tombstones.has_live_sibling(entry), left[body] > 0);
             }
         }
     }

@@ -48,7 +48,7 @@ struct Chunk {
 
 #[derive(Clone, Copy)]
 struct Record {
-    ticket: Lsn,
+    lsn: Lsn,
     meta: Meta,
     bodies_end: u32,
     targets_end: u32,
@@ -57,7 +57,7 @@ struct Record {
 /// The oldest message of a lane. Some or all of its targets may have been removed.
 pub struct Staged<'a> {
     pub slot: Slot,
-    pub ticket: Lsn,
+    pub lsn: Lsn,
     pub meta: Meta,
     pub body: &'a [u8],
     pub targets: &'a [Target],
@@ -97,7 +97,7 @@ impl WriteBuffer {
     pub fn push(
         &mut self,
         lane: Lane,
-        ticket: Lsn,
+        lsn: Lsn,
         parts: &[&[u8]],
         meta: Meta,
         targets: &[Target],
@@ -117,7 +117,7 @@ impl WriteBuffer {
             .for_each(|part| chunk.bodies.extend_from_slice(part));
         let (bodies_end, targets_end) = (chunk.bodies.len() as u32, chunk.targets.len() as u32);
         chunk.records.push(Record {
-            ticket,
+            lsn,
             meta,
             bodies_end,
             targets_end,
@@ -152,7 +152,7 @@ impl WriteBuffer {
                     before.map_or((0, 0), |it| (it.bodies_end, it.targets_end));
                 Some(Staged {
                     slot,
-                    ticket: record.ticket,
+                    lsn: record.lsn,
                     meta: record.meta,
                     body: &chunk.bodies[body_start as usize..record.bodies_end as usize],
                     targets: &chunk.targets[targets_start as usize..record.targets_end as usize],

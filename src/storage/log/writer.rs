@@ -162,7 +162,7 @@ impl<D: Disk> Writer<'_, D> {
     async fn commit(&mut self) -> Result<(), Error> {
         let commit = {
             let state = &mut *self.log.state.borrow_mut();
-            let room = WRITE_CLASSES.map(|cargo| self.room(state, cargo));
+            let room = WRITE_CLASSES.map(|class| self.room(state, class));
             Builder::new(state, self.head.slot, self.head.end, room)
                 .build(state, &mut self.head.index)
         };
@@ -171,7 +171,7 @@ impl<D: Disk> Writer<'_, D> {
             None => yield_now().await,
         }
         self.log.change(|state| {
-            state.synced = commit.ticket;
+            state.synced = commit.lsn;
             state.is_idle &= !commit.has_messages;
             state.lacks_space &= commit.shortages[WriteClass::Messages as usize].is_some();
             for slot in commit.retired {
@@ -186,11 +186,11 @@ impl<D: Disk> Writer<'_, D> {
             }
             state.trim_cache();
         });
-        for (cargo, shortage) in WRITE_CLASSES.into_iter().zip(commit.shortages) {
-            if let Some(item_bytes) = shortage.filter(|_| !self.stalled[cargo as usize]) {
+        for (class, shortage) in WRITE_CLASSES.into_iter().zip(commit.shortages) {
+            if let Some(item_bytes) = shortage.filter(|_| !self.stalled[class as usize]) {
                 let version = self.log.state.borrow().spares.version();
-                if !self.make_room(cargo, item_bytes).await? {
-                    self.stall(cargo, version);
+                if !self.make_room(class, item_bytes).await? {
+                    self.stall(class, version);
                 }
             }
         }
@@ -229,7 +229,7 @@ impl<D: Disk> Writer<'_, D> {
         self.quiet.start(&self.log.files.disk, QUIET_PERIOD);
         let state = &mut *self.log.state.borrow_mut();
         state.head_end = end;
-        self.log.options.meters.end.set(LogEnd::new(number, end));
+        self.log.options.metrics.end.set(LogEnd::new(number, end));
         state.segments.get_mut(self.head.slot).warm_bytes = warm_bytes.max(warm_end);
         if frame.len() > state.options.cache_bytes / 4 {
             state.reads.cache.drop_extent((number, offset));
@@ -267,12 +267,12 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// How large a commit with this cargo may be.
-    fn room(&self, state: &State, cargo: WriteClass) -> usize {
+    fn room(&self, state: &State, class: WriteClass) -> usize {
         let file_bytes = state.segments.head().usage.file_bytes;
         let room = file_bytes.saturating_sub(self.used_bytes() + OVERHEAD_BYTES);
         let frees_a_file = state.segments.retiring_bytes() > 0;
-        match (cargo, state.spares.count()) {
-            (WriteClass::Messages, count) if count < kept_spares(cargo) => 0,
+        match (class, state.spares.count()) {
+            (WriteClass::Messages, count) if count < kept_spares(class) => 0,
             (WriteClass::Changes, _) if frees_a_file => room,
             // With no spare left, the end of the head is kept for the commit that retires a segment.
             (WriteClass::Changes, 0) if state.is_closing => room.saturating_sub(file_bytes / 8),
@@ -286,41 +286,41 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Returns whether another commit is worth trying.
-    async fn make_room(&mut self, cargo: WriteClass, item_bytes: usize) -> Result<bool, Error> {
+    async fn make_room(&mut self, class: WriteClass, item_bytes: usize) -> Result<bool, Error> {
         let segment_bytes = self.log.options.segment_bytes;
         let (room, takes_item) = {
             let state = self.log.state.borrow();
-            if cargo == WriteClass::Messages && state.spares.count() < kept_spares(cargo) {
+            if class == WriteClass::Messages && state.spares.count() < kept_spares(class) {
                 return Ok(false);
             }
             let takes_bodies =
                 commit::takes_bodies(&state.segments, self.head.end + HEADER_BYTES, segment_bytes);
             (
-                self.room(&state, cargo),
-                takes_bodies || cargo == WriteClass::Changes,
+                self.room(&state, class),
+                takes_bodies || class == WriteClass::Changes,
             )
         };
         if takes_item && room >= item_bytes {
             return Ok(true);
         }
         if !takes_item || self.used_bytes() + OVERHEAD_BYTES >= segment_bytes / 8 * 7 {
-            return self.roll(cargo, 0).await;
+            return self.roll(class, 0).await;
         }
         if self.grow(item_bytes - room).await?
             || self
-                .roll(cargo, BLOCK_BYTES + item_bytes + OVERHEAD_BYTES)
+                .roll(class, BLOCK_BYTES + item_bytes + OVERHEAD_BYTES)
                 .await?
         {
             return Ok(true);
         }
-        self.log.state.borrow_mut().lacks_space |= cargo == WriteClass::Messages;
+        self.log.state.borrow_mut().lacks_space |= class == WriteClass::Messages;
         Ok(false)
     }
 
-    fn stall(&mut self, cargo: WriteClass, spares_version: u64) {
-        self.stalled[cargo as usize] = true;
+    fn stall(&mut self, class: WriteClass, spares_version: u64) {
+        self.stalled[class as usize] = true;
         self.stalled_version = spares_version;
-        if cargo == WriteClass::Moves && self.log.state.borrow().is_full() {
+        if class == WriteClass::Moves && self.log.state.borrow().is_full() {
             self.log.change(|state| state.moves.refuse());
         }
     }
@@ -350,12 +350,12 @@ impl<D: Disk> Writer<'_, D> {
     }
 
     /// Goes on in a spare file of at least `min_bytes`, if this cargo may have one.
-    async fn roll(&mut self, cargo: WriteClass, min_bytes: usize) -> Result<bool, Error> {
+    async fn roll(&mut self, class: WriteClass, min_bytes: usize) -> Result<bool, Error> {
         let spare = {
             let state = &mut *self.log.state.borrow_mut();
             // A head with nothing live becomes a spare itself at once.
             let count = state.spares.count() + usize::from(state.segments.head().live_entries == 0);
-            (count > kept_spares(cargo))
+            (count > kept_spares(class))
                 .then(|| state.spares.take_largest(min_bytes))
                 .flatten()
         };
@@ -474,8 +474,8 @@ impl<D: Disk> Writer<'_, D> {
 }
 
 /// How many spare files a cargo must leave for those that free space.
-fn kept_spares(cargo: WriteClass) -> usize {
-    match cargo {
+fn kept_spares(class: WriteClass) -> usize {
+    match class {
         WriteClass::Messages => spare_segments::WANTED_SPARES - 1,
         WriteClass::Moves => 1,
         WriteClass::Changes => 0,

@@ -29,13 +29,13 @@ pub struct DamagedSegment {
 impl DamagedSegment {
     pub fn of(file: &[u8]) -> Self {
         let file = &file[..file.len() / BLOCK_BYTES * BLOCK_BYTES];
-        let mut remains = Self {
+        let mut damaged = Self {
             start: Start::parse(file),
             file_bytes: file.len(),
             ..Self::default()
         };
-        if remains.start.is_none() {
-            remains
+        if damaged.start.is_none() {
+            damaged
                 .damage
                 .push((0, "the first block fails its checksum"));
         }
@@ -46,7 +46,7 @@ impl DamagedSegment {
         else {
             return Self {
                 has_gap: true,
-                ..remains
+                ..damaged
             };
         };
         let commits_start = if first.kind == Kind::Start {
@@ -54,26 +54,26 @@ impl DamagedSegment {
         } else {
             BLOCK_BYTES
         };
-        (remains.salt, remains.has_frames) = (first.salt, true);
-        remains.seal = Seal::of(file, first.salt);
+        (damaged.salt, damaged.has_frames) = (first.salt, true);
+        damaged.seal = Seal::of(file, first.salt);
         let scan = Scan::new(
             file,
             first.salt,
             commits_start,
-            remains.seal.map(|seal| seal.commits_end),
+            damaged.seal.map(|seal| seal.commits_end),
         );
-        (remains.commits_end, remains.has_commits) = (scan.end, scan.end > commits_start);
-        remains.damage.extend(&scan.damage);
-        let index = remains.read_index(file).unwrap_or_else(|| {
+        (damaged.commits_end, damaged.has_commits) = (scan.end, scan.end > commits_start);
+        damaged.damage.extend(&scan.damage);
+        let index = damaged.read_index(file).unwrap_or_else(|| {
             let index = scan.index();
-            remains.has_gap = scan.has_gap;
-            if remains.damage.is_empty() && !index.fits(scan.end, file.len()) {
-                remains.damage.push((file.len(), "the file is cut short"));
+            damaged.has_gap = scan.has_gap;
+            if damaged.damage.is_empty() && !index.fits(scan.end, file.len()) {
+                damaged.damage.push((file.len(), "the file is cut short"));
             }
             index
         });
-        remains.read_notes(index, file);
-        remains
+        damaged.read_notes(index, file);
+        damaged
     }
 
     pub fn number(&self) -> Option<u64> {

@@ -218,7 +218,7 @@ impl Repair {
             .find(|path| !path.exists())
             .expect("the numbers do not run out");
         data_dir::create_directories(&kept).map_err(|cause| Error::io("create", &kept, cause))?;
-        let folder =
+        let dir =
             LocalDir::new(&self.path).map_err(|cause| Error::io("open", &self.path, cause))?;
         let has_gap = self.logs.iter().any(|log| log.has_gap);
         let has_new_records = records != self.records();
@@ -232,7 +232,7 @@ impl Repair {
                     log_count: self.log_count(),
                     ..Boot::default()
                 };
-                boot.create(&folder)?;
+                boot.create(&dir)?;
             }
             // Acked messages may come back, and as after a crash they must be flagged redelivered.
             Some(boot) if has_gap || has_new_records => {
@@ -242,13 +242,13 @@ impl Repair {
                     running: true,
                     ..boot
                 };
-                boot.overwrite(&folder)?;
+                boot.overwrite(&dir)?;
             }
             Some(_) => {}
         }
         if self.is_journal_damaged() || has_new_records {
             self.keep_copy(journal::NAME, &kept)?;
-            Journal::replace_in(&folder, records)?;
+            Journal::replace_in(&dir, records)?;
         }
         let total_bytes = self.damaged_logs().map(|(_, log)| log.needed_bytes()).sum();
         let advance = counter(total_bytes, progress);

@@ -53,7 +53,7 @@ impl Salvage {
         for change in salvage
             .segments
             .iter()
-            .flat_map(|(_, _, remains)| &remains.changes)
+            .flat_map(|(_, _, damaged)| &damaged.changes)
         {
             match *change {
                 Change::Dead {
@@ -75,17 +75,17 @@ impl Salvage {
     pub fn needed_bytes(&self) -> u64 {
         self.segments
             .iter()
-            .map(|(_, _, remains)| remains.file_bytes as u64)
+            .map(|(_, _, damaged)| damaged.file_bytes as u64)
             .sum()
     }
 
     /// A message that is there twice, because the note of its move is lost, counts once.
     pub fn messages(&self) -> BTreeMap<QueueId, Messages> {
         let mut queues = BTreeMap::<_, Messages>::new();
-        for (number, _, remains) in &self.segments {
-            let mut reader = EntryReader::new(&remains.entries);
+        for (number, _, damaged) in &self.segments {
+            let mut reader = EntryReader::new(&damaged.entries);
             while let Ok(Some(message)) = reader.next_message() {
-                let is_bad = remains.bad_bodies.contains(&message.offset);
+                let is_bad = damaged.bad_bodies.contains(&message.offset);
                 for (_, target) in self.live_entries(*number, &message) {
                     let queue = queues.entry(target.queue).or_default();
                     if !is_bad {
@@ -106,18 +106,18 @@ impl Salvage {
         is_wanted: impl Fn(QueueId) -> bool,
     ) -> Result<BTreeMap<QueueId, BTreeMap<Seq, Bytes>>, Error> {
         let mut queues = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for (number, slot, remains) in &self.segments {
+        for (number, slot, damaged) in &self.segments {
             let mut file = Vec::new();
-            let mut reader = EntryReader::new(&remains.entries);
+            let mut reader = EntryReader::new(&damaged.entries);
             while let Ok(Some(message)) = reader.next_message() {
                 for (_, target) in self.live_entries(*number, &message) {
-                    if !is_wanted(target.queue) || remains.bad_bodies.contains(&message.offset) {
+                    if !is_wanted(target.queue) || damaged.bad_bodies.contains(&message.offset) {
                         continue;
                     }
                     if file.is_empty() {
                         file = read_what_can_be(&self.file(*slot))?;
                     }
-                    let body = self.verify(*slot, remains, &file, &message)?;
+                    let body = self.verify(*slot, damaged, &file, &message)?;
                     let queue = queues.entry(target.queue).or_default();
                     queue.insert(target.seq, Bytes::copy_from_slice(body));
                 }
@@ -149,20 +149,20 @@ impl Salvage {
 
     fn copy_segment(
         &self,
-        &(number, slot, ref remains): &(u64, Slot, DamagedSegment),
+        &(number, slot, ref damaged): &(u64, Slot, DamagedSegment),
         store: &Store<DirectDisk>,
         copied: &mut HashMap<QueueId, SeqSet>,
     ) -> Result<(), Error> {
         let (file, mut reader) = (
             read_what_can_be(&self.file(slot))?,
-            EntryReader::new(&remains.entries),
+            EntryReader::new(&damaged.entries),
         );
         while let Ok(Some(message)) = reader.next_message() {
-            if remains.bad_bodies.contains(&message.offset) {
+            if damaged.bad_bodies.contains(&message.offset) {
                 continue;
             }
             // The new log gives the body a new checksum, so this reading of it must be checked too.
-            let body = self.verify(slot, remains, &file, &message)?;
+            let body = self.verify(slot, damaged, &file, &message)?;
             let mut targets = Vec::new();
             let mut all_returns = Vec::new();
             for (entry, mut target) in self.live_entries(number, &message) {
@@ -192,11 +192,11 @@ impl Salvage {
     fn verify<'a>(
         &self,
         slot: Slot,
-        remains: &DamagedSegment,
+        damaged: &DamagedSegment,
         file: &'a [u8],
         message: &Message,
     ) -> Result<&'a [u8], Error> {
-        remains.verify(file, message).ok_or_else(|| Error::Damaged {
+        damaged.verify(file, message).ok_or_else(|| Error::Damaged {
             path: self.file(slot),
             offset: message.offset as u64,
             what: "a message reads differently each time",
@@ -218,7 +218,7 @@ impl Salvage {
     fn choose_segments(&mut self, mut files: BTreeMap<Slot, DamagedSegment>) {
         let starts = files
             .iter()
-            .filter_map(|(&slot, remains)| Some((slot, remains.start.clone()?)));
+            .filter_map(|(&slot, damaged)| Some((slot, damaged.start.clone()?)));
         let newest = starts.max_by_key(|(_, start)| start.number);
         let number = newest.as_ref().map_or(0, |(_, start)| start.number);
         let mut needed: BTreeSet<Slot> = newest
@@ -242,29 +242,29 @@ impl Salvage {
         // A crash may leave the segment before an empty one unsealed, and the next start seals it.
         let first_unsealed =
             number - u64::from(newest.is_some_and(|slot| number > 0 && !files[&slot].has_commits));
-        let starts = files.values().filter_map(|remains| remains.start.as_ref());
+        let starts = files.values().filter_map(|damaged| damaged.start.as_ref());
         let ends: HashMap<_, _> = starts
             .map(|start| (start.number.wrapping_sub(1), start.previous_end))
             .collect();
         for slot in needed {
-            let Some(remains) = files.remove(&slot) else {
+            let Some(damaged) = files.remove(&slot) else {
                 self.lose(self.file(slot), "the file is missing");
                 continue;
             };
-            let own_number = remains
+            let own_number = damaged
                 .number()
                 .or(successors.contains(&slot).then_some(number + 1));
             let known_end = own_number.and_then(|number| ends.get(&number));
-            let is_short = remains.seal.is_none() && known_end != Some(&remains.commits_end);
+            let is_short = damaged.seal.is_none() && known_end != Some(&damaged.commits_end);
             let is_open =
                 own_number >= Some(number) || own_number == Some(first_unsealed) && !is_short;
             // Without its number, a segment cannot be matched with its acks.
-            self.has_gap |= remains.has_gap || own_number.is_none() || is_short && !is_open;
-            for (offset, what) in remains
+            self.has_gap |= damaged.has_gap || own_number.is_none() || is_short && !is_open;
+            for (offset, what) in damaged
                 .damage
                 .iter()
                 .copied()
-                .chain(remains.index_damage.filter(|_| !is_open))
+                .chain(damaged.index_damage.filter(|_| !is_open))
             {
                 self.faults.push(Fault {
                     path: self.file(slot),
@@ -272,7 +272,7 @@ impl Salvage {
                     what,
                 });
             }
-            self.segments.push((own_number.unwrap_or(0), slot, remains));
+            self.segments.push((own_number.unwrap_or(0), slot, damaged));
         }
         self.segments.sort_by_key(|&(number, ..)| number);
     }
@@ -290,9 +290,9 @@ impl Salvage {
         if !newest.map_or_else(was_started, |newest| newest.seal.is_some()) {
             return Vec::new();
         }
-        let is_newer = |slot: &Slot, remains: &DamagedSegment| match remains.number() {
+        let is_newer = |slot: &Slot, damaged: &DamagedSegment| match damaged.number() {
             Some(number) => Some(number) > newest.and_then(DamagedSegment::number),
-            None => remains.has_frames && !older.contains(slot),
+            None => damaged.has_frames && !older.contains(slot),
         };
         let slots: Vec<_> = files
             .iter()
@@ -340,8 +340,8 @@ impl QueueEdit {
 }
 
 async fn sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
-    let ticket = store.ticket();
-    while store.synced() < ticket {
+    let lsn = store.lsn();
+    while store.synced() < lsn {
         if store.is_full() {
             return Err(Error::Full {
                 path: path.to_owned(),

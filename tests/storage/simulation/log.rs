@@ -241,7 +241,7 @@ impl Model {
                     );
                     self.live.get_mut(&key).unwrap().returned.push(self.step);
                 }
-                (83..90, _) => self.tickets.push_back((store.ticket(), self.step)),
+                (83..90, _) => self.tickets.push_back((store.lsn(), self.step)),
                 (91..94, _) if let Some(rot) = &mut self.rot => {
                     rot.strike(&mut disk.device(), random);
                 }
@@ -359,10 +359,7 @@ impl Model {
     }
 
     fn confirm(&mut self, store: &Log) {
-        while let Some((_, step)) = self
-            .tickets
-            .pop_front_if(|(ticket, _)| *ticket <= store.synced())
-        {
+        while let Some((_, step)) = self.tickets.pop_front_if(|(lsn, _)| *lsn <= store.synced()) {
             self.confirmed = step;
         }
     }

@@ -138,9 +138,9 @@ fn rot_costs_only_the_messages_that_it_hits() {
 fn seeds_reach_compaction() {
     let compacts = |seed: &u64| {
         let world = World::new(*seed);
-        let meters = world.options.meters.clone();
+        let metrics = world.options.metrics.clone();
         log::simulate(world);
-        meters.compacted_bytes.get() > 0
+        metrics.compacted_bytes.get() > 0
     };
     assert!((0..20).filter(compacts).count() >= 5);
 }

@@ -44,7 +44,7 @@ pub struct Options {
     pub listener: std::net::TcpListener,
     pub secret: Secret,
     pub own: Status,
-    pub standing: MembershipView,
+    pub membership: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     pub on_event: Box<dyn Fn(Event) + Send>,
@@ -62,7 +62,7 @@ impl Links {
         let listener = runtime.block_on(async { TcpListener::from_std(options.listener) })?;
         let config = EndpointConfig {
             own: options.own,
-            standing: options.standing,
+            membership: options.membership,
             seeds: options.seeds,
             protocols: Protocols::SUPPORTED,
             on_event: options.on_event,

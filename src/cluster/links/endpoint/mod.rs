@@ -32,7 +32,7 @@ const MAX_CALLER_WARNINGS: usize = 64;
 
 pub struct EndpointConfig {
     pub own: Status,
-    pub standing: MembershipView,
+    pub membership: MembershipView,
     /// Whom to dial besides the members.
     pub seeds: Vec<Name>,
     /// [`Protocols::SUPPORTED`], except in a test.
@@ -94,7 +94,7 @@ impl Endpoint {
             last_serial: 0,
             warned_at: BTreeMap::new(),
         };
-        endpoint.set_standing(config.standing);
+        endpoint.set_membership(config.membership);
         (endpoint, links)
     }
 
@@ -214,15 +214,15 @@ impl Endpoint {
 
     fn obey(&mut self, command: LinkCommand) {
         match command {
-            LinkCommand::SendParcel(to, parcel) => {
-                if let Err(why) = self.peers.send_parcel(to, parcel) {
+            LinkCommand::SendParcel(to, batch) => {
+                if let Err(why) = self.peers.send_batch(to, batch) {
                     self.close_link(to, why);
                 }
             }
             LinkCommand::SendNote(to, note) => self.send(to, Lane::Metadata, note),
-            LinkCommand::SetStanding(standing) => self.set_standing(standing),
-            LinkCommand::Open(tenant, catalog) => {
-                self.peers.open(tenant, &catalog);
+            LinkCommand::SetStanding(membership) => self.set_membership(membership),
+            LinkCommand::Open(link_listener, catalog) => {
+                self.peers.open(link_listener, &catalog);
                 self.announce();
             }
             LinkCommand::Reroute(routes) => self.peers.reroute(routes),
@@ -250,10 +250,10 @@ impl Endpoint {
         }
     }
 
-    fn set_standing(&mut self, standing: MembershipView) {
+    fn set_membership(&mut self, membership: MembershipView) {
         self.dialer
-            .set_members(&standing.members, &self.peers.own().name);
-        self.peers.set_membership(standing);
+            .set_members(&membership.members, &self.peers.own().name);
+        self.peers.set_membership(membership);
         self.announce();
     }
 
@@ -359,8 +359,8 @@ impl Endpoint {
             // The peer needs this node's last frame to give the same reason in its own log.
             connection.drain();
             self.report_failure(&mut connection.origin, &why);
-            if let LinkError::RefusedByPeer(Refusal::Expelled(banishment)) = why {
-                self.peers.notify(Event::Expelled(banishment));
+            if let LinkError::RefusedByPeer(Refusal::Expelled(expulsion)) = why {
+                self.peers.notify(Event::Expelled(expulsion));
             }
         }
         let peer = connection.established().map(|(peer, _)| peer.status.id);
@@ -378,12 +378,12 @@ impl Endpoint {
         };
         match lane {
             Lane::Queue(queue, priority) => {
-                let parcel = PeerBatch {
+                let batch = PeerBatch {
                     queue,
                     priority,
                     bytes,
                 };
-                self.peers.handle_parcel(from, parcel)?;
+                self.peers.handle_batch(from, batch)?;
             }
             Lane::Metadata => self.peers.notify(Event::Metadata(from, bytes)),
             Lane::Question(number) => self.peers.handle_question(from, number, bytes),

@@ -28,7 +28,7 @@ pub fn status(node: usize) -> Status {
         },
         cluster: None,
         has_data: false,
-        vitals: None,
+        stats: None,
         progress: Default::default(),
     }
 }
@@ -39,12 +39,12 @@ fn queue(number: u64) -> QueueId {
 
 impl Network {
     fn send(&self, from: usize, to: usize, number: u64, priority: Priority, bytes: Vec<u8>) {
-        let parcel = PeerBatch {
+        let batch = PeerBatch {
             queue: queue(number),
             priority,
             bytes,
         };
-        self.nodes[from].links.send(id(to), parcel);
+        self.nodes[from].links.send(id(to), batch);
     }
 
     /// What `node` has heard from `peer` since the last look, in short.
@@ -52,7 +52,7 @@ impl Network {
         let describe = |heard| match heard {
             Heard::Up => "up".to_owned(),
             Heard::Down => "down".to_owned(),
-            Heard::Parcel(parcel) => format!("{} bytes", parcel.bytes.len()),
+            Heard::Parcel(batch) => format!("{} bytes", batch.bytes.len()),
             Heard::Note(note) => format!("note of {}", note.len()),
         };
         let heard = self.take_heard(node).into_iter();
@@ -77,7 +77,7 @@ impl Network {
 }
 
 #[test]
-fn parcels_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
+fn batches_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
     let mut network = Network::linked(2);
     network.nodes[B].links.reroute(Routes {
         deleted: vec![queue(0)],
@@ -129,7 +129,7 @@ fn question_gets_its_answer_or_fails_with_the_link() {
 }
 
 #[test]
-fn control_parcels_notes_and_other_queues_do_not_wait_for_large_messages() {
+fn control_batches_notes_and_other_queues_do_not_wait_for_large_messages() {
     let mut network = Network::linked(2);
     for number in 0..8 {
         network.send(A, B, number, Priority::Bulk, vec![0; 16 * MIB]);
@@ -164,7 +164,7 @@ fn large_note_holds_up_only_later_notes_and_is_not_starved_by_many_queues() {
 }
 
 #[test]
-fn flood_of_control_parcels_does_not_starve_bulk() {
+fn flood_of_control_batches_does_not_starve_bulk() {
     let mut network = Network::linked(2);
     for _ in 0..1000 {
         network.send(A, B, 0, Priority::Control, vec![0; 10_000]);
@@ -308,12 +308,12 @@ impl LinkModel {
                     ..Self::default()
                 };
             }
-            Heard::Parcel(parcel) => {
+            Heard::Parcel(batch) => {
                 let (generation, sequence): (u64, u64) =
-                    postcard::from_bytes(&parcel.bytes).unwrap();
+                    postcard::from_bytes(&batch.bytes).unwrap();
                 assert!(!self.is_down);
                 assert_eq!(*self.peer_generation.get_or_insert(generation), generation);
-                let received = self.received.entry(parcel.queue).or_default();
+                let received = self.received.entry(batch.queue).or_default();
                 assert_eq!(sequence, *received, "a gap or a duplicate");
                 *received += 1;
             }

@@ -38,8 +38,8 @@ impl Listener {
 }
 
 impl LinkListener for Listener {
-    fn deliver(&self, from: NodeId, _: LogId, parcel: PeerBatch) {
-        self.hear(from, Heard::Parcel(parcel));
+    fn deliver(&self, from: NodeId, _: LogId, batch: PeerBatch) {
+        self.hear(from, Heard::Parcel(batch));
     }
 
     fn peer_up(&self, node: NodeId) {
@@ -53,7 +53,7 @@ impl LinkListener for Listener {
 
     fn alarm_changed(&self) {}
 
-    fn vitals(&self) -> NodeStats {
+    fn stats(&self) -> NodeStats {
         NodeStats::default()
     }
 }
@@ -100,7 +100,7 @@ pub struct Network {
 impl Network {
     /// Nodes are known by their index, and the id of each is one more.
     pub fn new(protocols: &[Protocols]) -> Self {
-        let standing = MembershipView {
+        let membership = MembershipView {
             members: (0..protocols.len()).map(|node| status(node).name).collect(),
             ..MembershipView::default()
         };
@@ -109,7 +109,7 @@ impl Network {
             let catalog = listener.clone();
             let config = EndpointConfig {
                 own: status(node),
-                standing: standing.clone(),
+                membership: membership.clone(),
                 seeds: Vec::new(),
                 protocols,
                 on_event: Box::new(move |event| {

@@ -79,12 +79,12 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
 }
 
 pub fn history<'a>(visit: &PageRequest, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
-    let broker = &visit.context.broker;
-    let now = broker.now().wall;
-    let started_at = Timestamp(now.0.saturating_sub(broker.uptime().as_millis() as u64));
+    let node_state = &visit.context.node_state;
+    let now = node_state.now().wall;
+    let started_at = Timestamp(now.0.saturating_sub(node_state.uptime().as_millis() as u64));
     charts(
         visit,
-        &visit.context.insight.traces_of_vhosts(vhosts, now),
+        &visit.context.diagnostics.traces_of_vhosts(vhosts, now),
         &RATES,
         started_at,
         now,
@@ -119,8 +119,8 @@ fn figure(value: &Value, show: fn(u64) -> String) -> Markup {
 
 /// Each bar is full when its alarm goes off.
 fn node(visit: &PageRequest) -> Markup {
-    let broker = &visit.context.broker;
-    let resources = &broker.resources;
+    let node_state = &visit.context.node_state;
+    let resources = &node_state.resources;
     let (used, watermark) = (
         resources.memory_used_bytes.get(),
         resources.memory_limit_bytes.get(),
@@ -144,7 +144,7 @@ fn node(visit: &PageRequest) -> Markup {
         @if resources.is_raised(Alarm::Memory) { span.badge.bad { "memory alarm" } " " }
         @if resources.is_raised(Alarm::Disk) { span.badge.bad { "disk alarm" } " " }
         @if resources.alarm().is_none() { span.badge.good { "none" } " " }
-        @if broker.is_drained() { span.badge.warn { "under maintenance" } }
+        @if node_state.is_drained() { span.badge.warn { "under maintenance" } }
     };
     let memory = format!("{} used, alarm at {}", size(used), size(watermark));
     let disk = format!("{} free, alarm at {}", size(free), size(least));
@@ -153,20 +153,20 @@ fn node(visit: &PageRequest) -> Markup {
         (resource("Disk", Alarm::Disk, least, free, disk))
         (facts(&[
             ("Alarms", alarms),
-            ("Name", html! { (broker.config.node_name) }),
+            ("Name", html! { (node_state.config.node_name) }),
             ("Version", html! { "Lepus " (env!("CARGO_PKG_VERSION")) }),
-            ("Up for", html! { (span(broker.uptime())) }),
+            ("Up for", html! { (span(node_state.uptime())) }),
         ]))
     };
     card("Node", body)
 }
 
 fn shards(visit: &PageRequest) -> Markup {
-    let loads = visit.context.insight.shard_loads();
+    let loads = visit.context.diagnostics.shard_loads();
     let body = html! {
-        @for (index, (meters, load)) in visit.context.broker.shard_meters.iter().zip(loads).enumerate() {
-            @let queues = counted(meters.queues.get(), "queue");
-            @let connections = counted(meters.connections.get(), "connection");
+        @for (index, (metrics, load)) in visit.context.node_state.shard_metrics.iter().zip(loads).enumerate() {
+            @let queues = counted(metrics.queues.get(), "queue");
+            @let connections = counted(metrics.connections.get(), "connection");
             @let reading = format!("{:.0}% busy · {queues} · {connections}", load * 100.0);
             (gauge(&format!("Shard {index}"), load, &reading, if load > 0.9 { "warn" } else { "calm" }))
         }

@@ -108,14 +108,14 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
     }
     .embedded(visit)
     .await?;
-    let (home, now) = (visit.vhost(vhost)?, visit.context.broker.now().wall);
+    let (home, now) = (visit.vhost(vhost)?, visit.context.node_state.now().wall);
     let definition = home.find_queue(name)?;
     let found = visit.findings(Subject::Queue(home, definition));
     let found: Vec<_> = found
         .iter()
         .map(|finding| finding.to_json(visit, Columns::ALL, true))
         .collect();
-    let trace = visit.context.insight.trace_of_queue(definition, now);
+    let trace = visit.context.diagnostics.trace_of_queue(definition, now);
     let (since, consumers) = (trace.starts_at(), items(&queue["consumer_details"]));
     let summary = html! {
         (findings::cards(visit, &found))

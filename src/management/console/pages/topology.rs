@@ -33,7 +33,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
     if whole.as_ref().is_some_and(|whole| whole.truncated) {
         focus = vhost
             .queues()
-            .max_by_key(|queue| queue.meters.ready.get())
+            .max_by_key(|queue| queue.metrics.ready.get())
             .map(|queue| Node::Queue(queue.name.clone()));
     }
     let topology = focus

@@ -29,7 +29,7 @@ const TICK: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Deliveries {
     channel: ChannelId,
-    holders: LastKeyMap<u32, ConsumerEntry>,
+    entries: LastKeyMap<u32, ConsumerEntry>,
     by_tag: HashMap<Box<[u8]>, u32>,
     getters: HashMap<QueueId, u32>,
     /// By delivery tag. An entry whose holder is gone timed out, and acknowledging it does nothing.
@@ -38,9 +38,9 @@ pub struct Deliveries {
     withheld: BTreeMap<u32, Vec<Withheld>>,
     /// How many messages, unacknowledged or withheld, count against the channel-wide prefetch.
     consumed_count: u64,
-    loans: GlobalPrefetch,
+    global_prefetch: GlobalPrefetch,
     /// The consumers whose windows should be refilled when the socket has caught up.
-    thirsty: Vec<u32>,
+    awaiting_window_update: Vec<u32>,
     last_tag: Seq,
     last_serial: u32,
     /// No holder times out before this.
@@ -83,7 +83,7 @@ struct Consumer {
 #[derive(Clone, Copy, Debug)]
 struct Unacked {
     seq: Seq,
-    holder: u32,
+    entry: u32,
     /// Ticks since the connection opened.
     delivered_at: u32,
 }
@@ -123,14 +123,14 @@ impl Deliveries {
     pub fn new(channel: ChannelId) -> Self {
         Self {
             channel,
-            holders: LastKeyMap::default(),
+            entries: LastKeyMap::default(),
             by_tag: HashMap::default(),
             getters: HashMap::default(),
             unacked: SeqMap::default(),
             withheld: BTreeMap::new(),
             consumed_count: 0,
-            loans: GlobalPrefetch::default(),
-            thirsty: Vec::new(),
+            global_prefetch: GlobalPrefetch::default(),
+            awaiting_window_update: Vec::new(),
             last_tag: Seq(0),
             last_serial: 0,
             check_at: None,
@@ -145,10 +145,7 @@ impl Deliveries {
     }
 
     pub fn unacked_count(&self) -> u64 {
-        self.holders
-            .values()
-            .map(|holder| holder.unacked_count)
-            .sum()
+        self.entries.values().map(|entry| entry.unacked_count).sum()
     }
 
     pub fn serial_of(&self, tag: &[u8]) -> Option<u32> {
@@ -156,7 +153,7 @@ impl Deliveries {
     }
 
     pub fn queue_name(&self, serial: u32) -> Option<&Name> {
-        self.holders.get(&serial).map(|holder| &holder.queue_name)
+        self.entries.get(&serial).map(|entry| &entry.queue_name)
     }
 
     pub fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
@@ -166,15 +163,15 @@ impl Deliveries {
     }
 
     pub fn shared_prefetch(&self) -> u16 {
-        self.loans.limit()
+        self.global_prefetch.limit()
     }
 
-    pub fn set_shared_prefetch(&mut self, limit: u16, scope: &mut ChannelContext) {
+    pub fn set_shared_prefetch(&mut self, limit: u16, cx: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
-        self.loans.set_limit(limit, |serial, op| {
-            scope.send_request(self.channel, serial, self.holders[&serial].queue, op)
+        self.global_prefetch.set_limit(limit, |serial, op| {
+            cx.send_request(self.channel, serial, self.entries[&serial].queue, op)
         });
     }
 
@@ -183,42 +180,42 @@ impl Deliveries {
         &mut self,
         queue: &QueueDef,
         application: ConsumeRequest,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> u32 {
         let ConsumeRequest {
             tag,
-            options: terms,
+            options,
             arguments,
             timeout,
         } = application;
         let has_own_timeout = timeout.is_some();
-        let window = Window::open(scope.windows, scope.outbox.budget.window_pool_bytes());
-        let terms = ConsumerOptions {
+        let window = Window::open(cx.windows, cx.outbox.budget.window_pool_bytes());
+        let options = ConsumerOptions {
             window_bytes: window.bytes(),
-            ..terms
+            ..options
         };
         let consumer = Consumer {
             tag: tag.clone(),
-            options: terms,
+            options,
             arguments,
             has_own_timeout,
             window,
             spent_bytes: 0,
             active: true,
         };
-        let serial = self.add_holder(queue, timeout, Some(consumer), scope);
+        let serial = self.add_holder(queue, timeout, Some(consumer), cx);
         self.by_tag.insert(tag, serial);
-        if !terms.no_ack {
-            self.loans.add(serial);
+        if !options.no_ack {
+            self.global_prefetch.add(serial);
         }
-        scope.send_request(
+        cx.send_request(
             self.channel,
             serial,
             queue.queue,
-            QueueRequest::Consume(terms),
+            QueueRequest::Consume(options),
         );
         if self.is_paused {
-            self.send_request(serial, QueueRequest::RevokeCredit, scope);
+            self.send_request(serial, QueueRequest::RevokeCredit, cx);
         }
         serial
     }
@@ -227,16 +224,16 @@ impl Deliveries {
     ///
     /// A recall of their prefetch does that. A cancel would let a queue's next single active
     /// consumer start before these messages were back in front of the others.
-    pub fn pause(&mut self, scope: &mut ChannelContext) {
+    pub fn pause(&mut self, cx: &mut ChannelContext) {
         if mem::replace(&mut self.is_paused, true) {
             return;
         }
-        for (&serial, holder) in self.holders.iter() {
-            if holder.consumer.is_some() {
-                scope.send_request(
+        for (&serial, entry) in self.entries.iter() {
+            if entry.consumer.is_some() {
+                cx.send_request(
                     self.channel,
                     serial,
-                    holder.queue,
+                    entry.queue,
                     QueueRequest::RevokeCredit,
                 );
             }
@@ -244,8 +241,8 @@ impl Deliveries {
     }
 
     /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
-    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, scope: &mut ChannelContext) {
-        scope.send_request(
+    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, cx: &mut ChannelContext) {
+        cx.send_request(
             self.channel,
             serial,
             queue,
@@ -254,32 +251,32 @@ impl Deliveries {
         self.awaited_releases += 1;
     }
 
-    pub fn send_request(&self, serial: u32, op: QueueRequest, scope: &mut ChannelContext) {
-        scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
+    pub fn send_request(&self, serial: u32, op: QueueRequest, cx: &mut ChannelContext) {
+        cx.send_request(self.channel, serial, self.entries[&serial].queue, op);
     }
 
     /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
-    pub fn unsubscribe(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
-        self.return_withheld(serial, scope);
-        let consumer = self.holders.get_mut(&serial)?.consumer.take();
-        self.loans.remove(serial);
+    pub fn unsubscribe(&mut self, serial: u32, cx: &mut ChannelContext) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, cx);
+        let consumer = self.entries.get_mut(&serial)?.consumer.take();
+        self.global_prefetch.remove(serial);
         self.drop_if_idle(serial);
         let consumer = consumer?;
-        scope.out.count_as_replies(consumer.spent_bytes as usize);
+        cx.out.count_as_replies(consumer.spent_bytes as usize);
         self.by_tag.remove(&consumer.tag);
         Some(consumer.tag)
     }
 
     /// Asks a queue for one message. Returns the serial that will hold it.
-    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, scope: &mut ChannelContext) -> u32 {
+    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, cx: &mut ChannelContext) -> u32 {
         let known = self.getters.get(&queue.queue.id).copied();
-        let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, scope));
+        let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, cx));
         self.getters.insert(queue.queue.id, serial);
-        if let Some(holder) = self.holders.get_mut(&serial) {
-            holder.no_ack = no_ack;
-            holder.awaits_get = true;
+        if let Some(entry) = self.entries.get_mut(&serial) {
+            entry.no_ack = no_ack;
+            entry.awaits_get = true;
         }
-        scope.send_request(
+        cx.send_request(
             self.channel,
             serial,
             queue.queue,
@@ -290,21 +287,21 @@ impl Deliveries {
 
     /// The queue has answered the get of the holder `serial`.
     pub fn end_get(&mut self, serial: u32) {
-        if let Some(holder) = self.holders.get_mut(&serial) {
-            holder.awaits_get = false;
+        if let Some(entry) = self.entries.get_mut(&serial) {
+            entry.awaits_get = false;
         }
         self.drop_if_idle(serial);
     }
 
     fn drop_if_idle(&mut self, serial: u32) {
-        if let Entry::Occupied(holder) = self.holders.entry(serial)
-            && holder.get().unacked_count == 0
-            && holder.get().consumer.is_none()
-            && !holder.get().awaits_get
+        if let Entry::Occupied(entry) = self.entries.entry(serial)
+            && entry.get().unacked_count == 0
+            && entry.get().consumer.is_none()
+            && !entry.get().awaits_get
         {
-            let holder = holder.swap_remove();
-            if holder.is_getter {
-                self.getters.remove(&holder.queue.id);
+            let entry = entry.swap_remove();
+            if entry.is_getter {
+                self.getters.remove(&entry.queue.id);
             }
         }
     }
@@ -316,13 +313,13 @@ impl Deliveries {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) {
-        let may_have_to_wait = !scope.has_lease | !self.withheld.is_empty();
-        if may_have_to_wait && self.try_withhold(serial, delivery, 0, payload, scope) {
+        let may_have_to_wait = !cx.has_lease | !self.withheld.is_empty();
+        if may_have_to_wait && self.try_withhold(serial, delivery, 0, payload, cx) {
             return;
         }
-        if self.write_delivery(serial, delivery, payload, scope) == Written::AwaitsAck {
+        if self.write_delivery(serial, delivery, payload, cx) == Written::AwaitsAck {
             self.charge_prefetch(serial);
         }
     }
@@ -335,18 +332,17 @@ impl Deliveries {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) {
-        if scope.has_lease || !self.try_withhold(serial, delivery, remaining_count, payload, scope)
-        {
-            self.write_get_ok(serial, delivery, remaining_count, payload, scope);
+        if cx.has_lease || !self.try_withhold(serial, delivery, remaining_count, payload, cx) {
+            self.write_get_ok(serial, delivery, remaining_count, payload, cx);
         }
     }
 
     #[inline]
     fn charge_prefetch(&mut self, serial: u32) {
         self.consumed_count += 1;
-        self.loans.handle_delivery(serial);
+        self.global_prefetch.handle_delivery(serial);
     }
 
     #[inline(always)]
@@ -355,16 +351,16 @@ impl Deliveries {
         serial: u32,
         delivery: Delivery,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Written {
         let Some(ConsumerEntry {
             consumer: Some(consumer),
             queue,
             ..
-        }) = self.holders.get_mut(&serial)
+        }) = self.entries.get_mut(&serial)
         else {
             let event = Event::Deliver(delivery);
-            scope.handle_stray_event(self.channel, serial, event, payload.bytes);
+            cx.handle_stray_event(self.channel, serial, event, payload.bytes);
             return Written::Done;
         };
         let message = Message::read(payload.bytes);
@@ -378,14 +374,14 @@ impl Deliveries {
         };
         let recipient = Recipient {
             channel: self.channel.number,
-            frame_max: scope.connection.login.tuning.frame_max,
+            frame_max: cx.connection.login.tuning.frame_max,
             no_ack_queue: consumer.options.no_ack.then_some(*queue),
         };
-        scope.out.delivery(recipient, method, &message, payload);
-        let was_thirsty = consumer.needs_window_update();
+        cx.out.delivery(recipient, method, &message, payload);
+        let needed_window_update = consumer.needs_window_update();
         consumer.spent_bytes += delivery.weight_bytes;
-        if consumer.needs_window_update() && !was_thirsty {
-            self.thirsty.push(serial);
+        if consumer.needs_window_update() && !needed_window_update {
+            self.awaiting_window_update.push(serial);
         }
         self.tally
             .add(Counter::Redelivered, delivery.redelivered.into());
@@ -394,7 +390,7 @@ impl Deliveries {
             Written::Done
         } else {
             self.tally.add(Counter::Delivered, 1);
-            self.await_ack(serial, delivery.seq, scope);
+            self.await_ack(serial, delivery.seq, cx);
             Written::AwaitsAck
         }
     }
@@ -405,9 +401,9 @@ impl Deliveries {
         delivery: Delivery,
         message_count: u32,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) {
-        let ConsumerEntry { queue, no_ack, .. } = self.holders[&serial];
+        let ConsumerEntry { queue, no_ack, .. } = self.entries[&serial];
         let message = Message::read(payload.bytes);
         self.last_tag = self.last_tag.next();
         let method = Method::BasicGetOk {
@@ -419,56 +415,56 @@ impl Deliveries {
         };
         let recipient = Recipient {
             channel: self.channel.number,
-            frame_max: scope.connection.login.tuning.frame_max,
+            frame_max: cx.connection.login.tuning.frame_max,
             no_ack_queue: no_ack.then_some(queue),
         };
-        scope.out.delivery(recipient, method, &message, payload);
+        cx.out.delivery(recipient, method, &message, payload);
         self.tally
             .add(Counter::Redelivered, delivery.redelivered.into());
         if no_ack {
             self.tally.add(Counter::GotNoAck, 1);
         } else {
             self.tally.add(Counter::Got, 1);
-            self.await_ack(serial, delivery.seq, scope);
+            self.await_ack(serial, delivery.seq, cx);
         }
         self.end_get(serial);
     }
 
     /// Takes what a queue says about a consumer's standing.
-    pub fn handle_consumer_event(&mut self, serial: u32, news: Event, scope: &ChannelContext) {
+    pub fn handle_consumer_event(&mut self, serial: u32, news: Event, cx: &ChannelContext) {
         let Some(ConsumerEntry {
             consumer: Some(consumer),
             timeout,
             ..
-        }) = self.holders.get_mut(&serial)
+        }) = self.entries.get_mut(&serial)
         else {
             return;
         };
         match news {
             Event::PrefetchWanted | Event::CreditRevoked if self.is_paused => {}
-            Event::PrefetchWanted => self.loans.handle_prefetch_wanted(serial),
-            Event::CreditRevoked => self.loans.handle_credit_revoked(serial),
+            Event::PrefetchWanted => self.global_prefetch.handle_prefetch_wanted(serial),
+            Event::CreditRevoked => self.global_prefetch.handle_credit_revoked(serial),
             Event::Active(active) => consumer.active = active,
             Event::ConsumerTimeout(by_queue) if !consumer.has_own_timeout => {
-                *timeout = by_queue.unwrap_or(scope.server.amqp.consumer_timeout);
-                self.check_at = Some(scope.now);
+                *timeout = by_queue.unwrap_or(cx.server.amqp.consumer_timeout);
+                self.check_at = Some(cx.now);
             }
             _ => {}
         }
     }
 
-    pub fn handle_requeued(&mut self, serial: u32, scope: &mut ChannelContext) {
-        self.forget_requeued(serial, scope);
-        if let Some(holder) = self.holders.get_mut(&serial) {
-            holder.requeued_through = self.last_tag;
+    pub fn handle_requeued(&mut self, serial: u32, cx: &mut ChannelContext) {
+        self.forget_requeued(serial, cx);
+        if let Some(entry) = self.entries.get_mut(&serial) {
+            entry.requeued_through = self.last_tag;
         }
     }
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
     pub fn was_requeued(&self, settlement: &SettledDelivery) -> bool {
-        self.holders
-            .get(&settlement.holder())
-            .is_none_or(|holder| settlement.tag <= holder.requeued_through)
+        self.entries
+            .get(&settlement.entry())
+            .is_none_or(|entry| settlement.tag <= entry.requeued_through)
     }
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
@@ -525,35 +521,32 @@ impl Deliveries {
     pub fn settle(
         &mut self,
         settlement: SettledDelivery,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> Option<QueueRef> {
         let SettledDelivery {
-            unacked:
-                Unacked {
-                    seq,
-                    holder: serial,
-                    ..
-                },
+            unacked: Unacked {
+                seq, entry: serial, ..
+            },
             outcome,
             ..
         } = settlement;
-        let holder = self.holders.get_mut(&serial)?;
-        let queue = holder.queue;
-        scope.send_request(
+        let entry = self.entries.get_mut(&serial)?;
+        let queue = entry.queue;
+        cx.send_request(
             self.channel,
             serial,
             queue,
             QueueRequest::Settle {
                 first: seq,
                 count: 1,
-                outcome,
+                settlement: outcome,
             },
         );
         self.tally
             .add(Counter::Acked, (outcome == Settlement::Acked).into());
-        self.consumed_count -= u64::from(!holder.is_getter);
-        holder.unacked_count -= 1;
-        if holder.consumer.is_none() {
+        self.consumed_count -= u64::from(!entry.is_getter);
+        entry.unacked_count -= 1;
+        if entry.consumer.is_none() {
             self.drop_if_idle(serial);
         }
         Some(queue)
@@ -566,35 +559,35 @@ impl Deliveries {
     }
 
     /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
-    pub fn release(&mut self, serial: u32, scope: &mut ChannelContext) -> Option<Box<[u8]>> {
-        self.return_withheld(serial, scope);
+    pub fn release(&mut self, serial: u32, cx: &mut ChannelContext) -> Option<Box<[u8]>> {
+        self.return_withheld(serial, cx);
         self.send_request(
             serial,
             QueueRequest::Release(Settlement::RequeuedAsFailed),
-            scope,
+            cx,
         );
         self.awaited_releases += 1;
-        let holder = self.holders.get_mut(&serial)?;
-        if holder.no_ack {
-            scope.expect_undelivered(self.channel, serial, holder.queue);
+        let entry = self.entries.get_mut(&serial)?;
+        if entry.no_ack {
+            cx.expect_undelivered(self.channel, serial, entry.queue);
         }
-        self.consumed_count -= if holder.is_getter {
+        self.consumed_count -= if entry.is_getter {
             0
         } else {
-            holder.unacked_count
+            entry.unacked_count
         };
-        holder.unacked_count = 0;
-        holder.awaits_get = false;
-        self.unsubscribe(serial, scope)
+        entry.unacked_count = 0;
+        entry.awaits_get = false;
+        self.unsubscribe(serial, cx)
     }
 
     /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
-    pub fn release_all(&mut self, scope: &mut ChannelContext) {
-        let mut serials: Vec<u32> = self.holders.keys().copied().collect();
+    pub fn release_all(&mut self, cx: &mut ChannelContext) {
+        let mut serials: Vec<u32> = self.entries.keys().copied().collect();
         serials.sort_unstable();
         serials
             .into_iter()
-            .for_each(|serial| _ = self.release(serial, scope));
+            .for_each(|serial| _ = self.release(serial, cx));
         self.check_at = None;
     }
 
@@ -610,39 +603,39 @@ impl Deliveries {
         self.awaited_releases > 0
     }
 
-    pub fn rebalance(&mut self, scope: &mut ChannelContext) {
+    pub fn rebalance(&mut self, cx: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
         let ask =
-            |serial, op| scope.send_request(self.channel, serial, self.holders[&serial].queue, op);
-        self.loans.rebalance(self.consumed_count, ask);
+            |serial, op| cx.send_request(self.channel, serial, self.entries[&serial].queue, op);
+        self.global_prefetch.rebalance(self.consumed_count, ask);
     }
 
     pub fn needs_window_update(&self) -> bool {
-        !self.thirsty.is_empty()
+        !self.awaiting_window_update.is_empty()
     }
 
     /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
-    pub fn update_windows(&mut self, scope: &mut ChannelContext) {
-        for serial in self.thirsty.drain(..) {
+    pub fn update_windows(&mut self, cx: &mut ChannelContext) {
+        for serial in self.awaiting_window_update.drain(..) {
             if let Some(ConsumerEntry {
                 consumer: Some(consumer),
                 queue,
                 ..
-            }) = self.holders.get_mut(&serial)
+            }) = self.entries.get_mut(&serial)
             {
                 let bytes = mem::take(&mut consumer.spent_bytes);
-                let pool_bytes = scope.outbox.budget.window_pool_bytes();
+                let pool_bytes = cx.outbox.budget.window_pool_bytes();
                 if let Some(bytes) = consumer.window.resize(bytes, pool_bytes) {
-                    scope.send_request(
+                    cx.send_request(
                         self.channel,
                         serial,
                         *queue,
                         QueueRequest::ResizeWindow { bytes },
                     );
                 }
-                scope.send_request(
+                cx.send_request(
                     self.channel,
                     serial,
                     *queue,
@@ -657,19 +650,19 @@ impl Deliveries {
     }
 
     /// The holders whose oldest delivery is past its timeout.
-    pub fn take_overdue(&mut self, scope: &ChannelContext) -> Vec<Overdue> {
+    pub fn take_overdue(&mut self, cx: &ChannelContext) -> Vec<Overdue> {
         let mut overdue = Vec::new();
         if self
             .check_at
-            .take_if(|check_at| *check_at <= scope.now)
+            .take_if(|check_at| *check_at <= cx.now)
             .is_none()
         {
             return overdue;
         }
         let mut unseen: HashSet<u32> = self
-            .holders
+            .entries
             .iter()
-            .filter(|(_, holder)| holder.unacked_count > 0)
+            .filter(|(_, entry)| entry.unacked_count > 0)
             .map(|(&serial, _)| serial)
             .collect();
         let mut oldest_first = self.unacked.iter();
@@ -677,7 +670,7 @@ impl Deliveries {
             && let Some((
                 _,
                 Unacked {
-                    holder: serial,
+                    entry: serial,
                     delivered_at,
                     ..
                 },
@@ -685,11 +678,11 @@ impl Deliveries {
         {
             if unseen.remove(&serial) {
                 let (timeout, is_subscribed) = (
-                    self.holders[&serial].timeout,
-                    self.holders[&serial].consumer.is_some(),
+                    self.entries[&serial].timeout,
+                    self.entries[&serial].consumer.is_some(),
                 );
-                match scope.connection.opened_at + TICK * delivered_at + TICK + timeout {
-                    deadline if deadline <= scope.now => overdue.push(Overdue {
+                match cx.connection.opened_at + TICK * delivered_at + TICK + timeout {
+                    deadline if deadline <= cx.now => overdue.push(Overdue {
                         serial,
                         timeout,
                         is_subscribed,
@@ -700,32 +693,32 @@ impl Deliveries {
         }
         // Those that are left hold only what an open transaction has acknowledged.
         for serial in unseen {
-            let deadline = scope.now + self.holders[&serial].timeout;
+            let deadline = cx.now + self.entries[&serial].timeout;
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
         overdue
     }
 
     pub fn report(&self) -> Vec<ConsumerReport> {
-        let report = |holder: &ConsumerEntry| {
+        let report = |entry: &ConsumerEntry| {
             let Consumer {
                 tag,
-                options: terms,
+                options,
                 arguments,
                 active,
                 ..
-            } = holder.consumer.as_ref()?;
+            } = entry.consumer.as_ref()?;
             Some(ConsumerReport {
                 tag: String::from_utf8_lossy(tag).into_owned(),
-                queue: holder.queue_name.clone(),
-                options: *terms,
+                queue: entry.queue_name.clone(),
+                options: *options,
                 arguments: arguments.clone(),
-                timeout: holder.timeout,
+                timeout: entry.timeout,
                 active: *active,
-                unacked_count: holder.unacked_count,
+                unacked_count: entry.unacked_count,
             })
         };
-        self.holders.values().filter_map(report).collect()
+        self.entries.values().filter_map(report).collect()
     }
 
     fn add_holder(
@@ -733,16 +726,16 @@ impl Deliveries {
         queue: &QueueDef,
         timeout: Option<Duration>,
         consumer: Option<Consumer>,
-        scope: &ChannelContext,
+        cx: &ChannelContext,
     ) -> u32 {
         let timeout = timeout
             .or(queue.settings.consumer_timeout)
-            .unwrap_or(scope.server.amqp.consumer_timeout);
+            .unwrap_or(cx.server.amqp.consumer_timeout);
         let (queue_name, is_getter) = (queue.name.clone(), consumer.is_none());
         // A channel that polls makes a holder for each get, so serials can come round. Zero is the channel's own.
         loop {
             self.last_serial = self.last_serial % (DESCRIBE_SERIAL - 1) + 1;
-            if let Entry::Vacant(place) = self.holders.entry(self.last_serial) {
+            if let Entry::Vacant(place) = self.entries.entry(self.last_serial) {
                 let (queue, lapsed_through) = (queue.queue, Seq(0));
                 place.insert(ConsumerEntry {
                     queue,
@@ -761,31 +754,30 @@ impl Deliveries {
     }
 
     #[inline]
-    fn await_ack(&mut self, serial: u32, seq: Seq, scope: &ChannelContext) {
-        let Some(holder) = self.holders.get_mut(&serial) else {
+    fn await_ack(&mut self, serial: u32, seq: Seq, cx: &ChannelContext) {
+        let Some(entry) = self.entries.get_mut(&serial) else {
             return;
         };
-        let ticks =
-            scope.now.0.saturating_sub(scope.connection.opened_at.0) / TICK.as_millis() as u64;
+        let ticks = cx.now.0.saturating_sub(cx.connection.opened_at.0) / TICK.as_millis() as u64;
         self.unacked.insert(
             self.last_tag,
             Unacked {
                 seq,
-                holder: serial,
+                entry: serial,
                 delivered_at: ticks as u32,
             },
         );
-        holder.unacked_count += 1;
-        if holder.unacked_count == 1 {
-            let deadline = scope.now + TICK + holder.timeout;
+        entry.unacked_count += 1;
+        if entry.unacked_count == 1 {
+            let deadline = cx.now + TICK + entry.timeout;
             self.check_at = Some(deadline.or_sooner(self.check_at));
         }
     }
 }
 
 impl SettledDelivery {
-    pub fn holder(&self) -> u32 {
-        self.unacked.holder
+    pub fn entry(&self) -> u32 {
+        self.unacked.entry
     }
 }
 

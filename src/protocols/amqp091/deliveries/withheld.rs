@@ -46,18 +46,18 @@ impl Deliveries {
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        scope: &mut ChannelContext,
+        cx: &mut ChannelContext,
     ) -> bool {
-        let Some(holder) = self.holders.get(&serial) else {
+        let Some(entry) = self.entries.get(&serial) else {
             return false;
         };
-        let is_awaited = holder.consumer.is_some() || holder.awaits_get;
-        let is_safe = scope.has_lease || predates_lease_loss(holder, delivery, scope);
+        let is_awaited = entry.consumer.is_some() || entry.awaits_get;
+        let is_safe = cx.has_lease || predates_lease_loss(entry, delivery, cx);
         if !is_awaited || (is_safe && !self.is_withholding(serial)) {
             return false;
         }
         // The channel's prefetch must not be lent out again while the message waits.
-        if holder.counts_against_prefetch() {
+        if entry.counts_against_prefetch() {
             self.charge_prefetch(serial);
         }
         let message = match payload.shared {
@@ -69,7 +69,7 @@ impl Deliveries {
             remaining_count,
             message,
         });
-        scope.start_lease_wait();
+        cx.start_lease_wait();
         true
     }
 
@@ -79,58 +79,58 @@ impl Deliveries {
 
     /// Sends what was withheld from consumers, if the lease is back. The client's permissions must
     /// have been reviewed since the lease was read.
-    pub fn send_withheld(&mut self, scope: &mut ChannelContext) {
-        if self.withheld.is_empty() || !scope.has_lease {
+    pub fn send_withheld(&mut self, cx: &mut ChannelContext) {
+        if self.withheld.is_empty() || !cx.has_lease {
             return;
         }
         for (serial, messages) in mem::take(&mut self.withheld) {
-            let holder = &self.holders[&serial];
-            if holder.is_getter {
+            let entry = &self.entries[&serial];
+            if entry.is_getter {
                 self.withheld.insert(serial, messages);
                 continue;
             }
             for withheld in messages {
-                self.write_delivery(serial, withheld.delivery, withheld.payload(), scope);
+                self.write_delivery(serial, withheld.delivery, withheld.payload(), cx);
             }
         }
     }
 
     /// The same for the answer to a get.
-    pub fn send_withheld_get(&mut self, serial: u32, scope: &mut ChannelContext) {
-        debug_assert!(scope.has_lease);
+    pub fn send_withheld_get(&mut self, serial: u32, cx: &mut ChannelContext) {
+        debug_assert!(cx.has_lease);
         for withheld in self.withheld.remove(&serial).unwrap_or_default() {
             let (delivery, payload) = (withheld.delivery, withheld.payload());
-            self.write_get_ok(serial, delivery, withheld.remaining_count, payload, scope);
+            self.write_get_ok(serial, delivery, withheld.remaining_count, payload, cx);
         }
     }
 
     /// Gives what was withheld from a holder back to its queue, because the holder ends.
-    pub(super) fn return_withheld(&mut self, serial: u32, scope: &mut ChannelContext) {
+    pub(super) fn return_withheld(&mut self, serial: u32, cx: &mut ChannelContext) {
         for withheld in self.take_withheld(serial) {
-            let holder = &self.holders[&serial];
-            if holder.no_ack {
+            let entry = &self.entries[&serial];
+            if entry.no_ack {
                 let message = Message::read(withheld.payload().bytes);
-                requeue(holder.queue, &message, scope.outbox);
+                requeue(entry.queue, &message, cx.outbox);
             } else {
                 let put_back = QueueRequest::Settle {
                     first: withheld.delivery.seq,
                     count: 1,
-                    outcome: Settlement::Unsent,
+                    settlement: Settlement::Unsent,
                 };
-                self.send_request(serial, put_back, scope);
+                self.send_request(serial, put_back, cx);
             }
         }
     }
 
     /// Forgets the withheld messages that a failover has put back in their queue.
-    pub(super) fn forget_requeued(&mut self, serial: u32, scope: &mut ChannelContext) {
+    pub(super) fn forget_requeued(&mut self, serial: u32, cx: &mut ChannelContext) {
         // A queue has no copy of a no-ack message.
-        if !self.is_withholding(serial) || self.holders[&serial].no_ack {
+        if !self.is_withholding(serial) || self.entries[&serial].no_ack {
             return;
         }
         self.take_withheld(serial);
-        if self.holders[&serial].is_getter {
-            self.send_request(serial, QueueRequest::Get { no_ack: false }, scope);
+        if self.entries[&serial].is_getter {
+            self.send_request(serial, QueueRequest::Get { no_ack: false }, cx);
         }
     }
 
@@ -138,22 +138,18 @@ impl Deliveries {
         let Some(messages) = self.withheld.remove(&serial) else {
             return Vec::new();
         };
-        if self.holders[&serial].counts_against_prefetch() {
+        if self.entries[&serial].counts_against_prefetch() {
             self.consumed_count -= messages.len() as u64;
         }
         messages
     }
 }
 
-fn predates_lease_loss(
-    holder: &ConsumerEntry,
-    delivery: Delivery,
-    scope: &mut ChannelContext,
-) -> bool {
-    let Ok(vhost) = scope.vhost() else {
+fn predates_lease_loss(entry: &ConsumerEntry, delivery: Delivery, cx: &mut ChannelContext) -> bool {
+    let Ok(vhost) = cx.vhost() else {
         return false;
     };
-    vhost.queue(&holder.queue_name).is_some_and(|def| {
-        def.queue == holder.queue && def.meters.predates_lease_loss(delivery.seq)
+    vhost.queue(&entry.queue_name).is_some_and(|def| {
+        def.queue == entry.queue && def.metrics.predates_lease_loss(delivery.seq)
     })
 }

@@ -135,14 +135,14 @@ fn a_mass_ack_and_a_purge_of_delayed_messages_are_done_in_slices() {
     });
     (0..DEPTH).for_each(|_| bench.ask(1, QueueRequest::Get { no_ack: false }));
     let half = DEPTH as u32 / 2;
-    for (first, outcome) in [(0, Settlement::Acked), (half, Settlement::Requeued)] {
+    for (first, settlement) in [(0, Settlement::Acked), (half, Settlement::Requeued)] {
         let (first, count) = (Seq(first.into()), half);
         bench.ask_briefly(
             1,
             QueueRequest::Settle {
                 first,
                 count,
-                outcome,
+                settlement,
             },
         );
     }

@@ -101,11 +101,11 @@ impl Bench {
         }
         while let Some(effect) = self.effects.pop_front() {
             match effect {
-                Effect::Deliver(handover) => {
+                Effect::Deliver(dispatch) => {
                     self.seen
                         .removed
-                        .extend(handover.settled.then_some(handover.seq));
-                    self.seen.handed.push(handover);
+                        .extend(dispatch.settled.then_some(dispatch.seq));
+                    self.seen.handed.push(dispatch);
                 }
                 Effect::Remove(seq) => self.seen.removed.push(seq),
                 Effect::SaveDeliveryState(..) => {}
@@ -126,7 +126,7 @@ impl Bench {
         self.take()
             .handed
             .iter()
-            .map(|handover| handover.to.connection.serial)
+            .map(|dispatch| dispatch.to.connection.serial)
             .collect()
     }
 }
@@ -180,7 +180,7 @@ fn a_higher_priority_takes_over_a_quorum_queue_once_the_active_consumer_has_sett
         QueueRequest::Settle {
             first: Seq(0),
             count: 1,
-            outcome: Settlement::Acked,
+            settlement: Settlement::Acked,
         },
     );
     assert_eq!(bench.takers(), [2]);
@@ -238,7 +238,7 @@ fn a_mass_requeue_keeps_the_order_and_is_answered_when_it_is_done() {
     );
     bench.wait(0);
     let seen = bench.take();
-    assert!(seen.handed.iter().map(|handover| handover.seq.0).eq(0..3));
+    assert!(seen.handed.iter().map(|dispatch| dispatch.seq.0).eq(0..3));
     assert!(
         seen.told
             .contains(&(client(1), Event::Reply(Reply::Released)))
@@ -299,7 +299,7 @@ fn a_deleted_queue_still_sends_on_all_its_dead_letters() {
         QueueRequest::Settle {
             first: Seq(0),
             count: 2 * SLICE as u32,
-            outcome: Settlement::Rejected,
+            settlement: Settlement::Rejected,
         },
     );
     bench.queue.close(bench.now, &mut bench.effects);
@@ -319,7 +319,7 @@ fn a_request_sees_the_whole_of_a_mass_requeue_that_came_before_it() {
     let requeue = QueueRequest::Settle {
         first: Seq(0),
         count: 2 * SLICE as u32,
-        outcome: Settlement::Requeued,
+        settlement: Settlement::Requeued,
     };
     for op in [
         requeue,
@@ -364,7 +364,7 @@ fn a_borrower_that_is_at_its_own_prefetch_asks_for_no_loan() {
         QueueRequest::Settle {
             first: Seq(0),
             count: 1,
-            outcome: Settlement::Acked,
+            settlement: Settlement::Acked,
         },
     );
     assert_eq!(bench.take().told, [(client(1), Event::PrefetchWanted)]);

@@ -144,9 +144,9 @@ impl Model {
         !is_refused
     }
 
-    fn settle(&mut self, seq: u64, outcome: Settlement) {
+    fn settle(&mut self, seq: u64, settlement: Settlement) {
         let returns = self.entry(seq).returns + 1;
-        match outcome {
+        match settlement {
             Settlement::Acked => self.remove(seq, None),
             Settlement::Rejected => self.remove(seq, Some(Reason::Rejected)),
             Settlement::Released => self.entry(seq).place = Place::Ready,
@@ -158,7 +158,7 @@ impl Model {
                 self.remove(seq, Some(Reason::DeliveryLimit));
             }
             _ => {
-                let exempt = if outcome == Settlement::RequeuedAsFailed {
+                let exempt = if settlement == Settlement::RequeuedAsFailed {
                     RetryOn::Returned
                 } else {
                     RetryOn::Failed
@@ -275,7 +275,7 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
             else {
                 return;
             };
-            let outcome = random
+            let settlement = random
                 .choice([Acked, Rejected, Requeued, RequeuedAsFailed, Released])
                 .unwrap();
             bench.ask(
@@ -283,10 +283,10 @@ fn step(random: &mut fastrand::Rng, bench: &mut Bench, model: &mut Model) {
                 QueueRequest::Settle {
                     first: Seq(seq),
                     count: 1,
-                    outcome,
+                    settlement,
                 },
             );
-            model.settle(seq, outcome);
+            model.settle(seq, settlement);
         }
         75..80 if model.prefetch_count.take().is_some() => {
             bench.ask(CONSUMER, QueueRequest::Cancel)

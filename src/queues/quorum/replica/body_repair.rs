@@ -70,9 +70,9 @@ impl Replica {
     }
 
     /// Whether a replica, which may be this one, is known to have damage that is not yet repaired.
-    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, around: &ReplicaContext<D>) -> bool {
-        if node == around.peers.me() {
-            !around.store.damaged(self.queue, 1).is_empty()
+    pub(super) fn has_damage<D: Disk>(&self, node: NodeId, cx: &ReplicaContext<D>) -> bool {
+        if node == cx.peers.me() {
+            !cx.store.damaged(self.queue, 1).is_empty()
         } else {
             self.body_repair.damaged_until.contains_key(&node)
         }
@@ -89,14 +89,14 @@ impl Replica {
         seq: Seq,
         note: BodyMessage,
         message: &[u8],
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
-        if self.state.meta.generation != around.generation.number {
+        if self.state.meta.generation != cx.generation.number {
             return;
         }
         match note {
             BodyMessage::Request => {
-                self.note_damage_of(from, around.now.steady);
+                self.note_damage_of(from, cx.now.steady);
                 self.body_repair.owed.insert((seq, from));
             }
             BodyMessage::Whole => {
@@ -104,7 +104,7 @@ impl Replica {
                 if self.body_repair.requests.remove(&seq).is_some()
                     && let Some(meta) = self.meta_of(seq)
                 {
-                    around.store.replace(self.queue, seq, message, meta);
+                    cx.store.replace(self.queue, seq, message, meta);
                     tracing::warn!(
                         queue_id = self.queue.0,
                         from_node = from.0,
@@ -122,37 +122,37 @@ impl Replica {
         }
     }
 
-    pub(super) fn repair_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        let now = around.now.steady;
+    pub(super) fn repair_bodies<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let now = cx.now.steady;
         let is_serving = self.serving_term().is_some();
         let repair = &mut self.body_repair;
         repair.damaged_until.retain(|_, until| now < *until);
-        if self.state.meta.generation != around.generation.number {
+        if self.state.meta.generation != cx.generation.number {
             *repair = BodyRepair::default();
             return;
         }
-        let is_damaged = |seq| around.store.is_damaged(self.queue, seq);
+        let is_damaged = |seq| cx.store.is_damaged(self.queue, seq);
         repair.lost.retain(|&seq| is_serving && is_damaged(seq));
         repair.requests.retain(|&seq, _| is_damaged(seq));
-        self.answer_body_requests(around);
-        self.request_bodies(around);
-        if is_serving && self.give_up_bodies(around) {
-            self.request_bodies(around);
+        self.answer_body_requests(cx);
+        self.request_bodies(cx);
+        if is_serving && self.give_up_bodies(cx) {
+            self.request_bodies(cx);
         }
     }
 
-    fn answer_body_requests<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        let store = around.store;
+    fn answer_body_requests<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let store = cx.store;
         for (seq, node) in std::mem::take(&mut self.body_repair.owed) {
             let note = |note| ReplicaMessage::Body(seq, note);
             let is_live = self.state.messages().contains(seq);
             if !is_live && seq >= self.state.meta.next_seq {
-                around.send(node, self.queue, note(BodyMessage::Behind));
+                cx.send(node, self.queue, note(BodyMessage::Behind));
             } else if !is_live || store.is_damaged(self.queue, seq) {
-                around.send(node, self.queue, note(BodyMessage::Lacking));
+                cx.send(node, self.queue, note(BodyMessage::Lacking));
             } else {
                 let send = |message: &[u8]| {
-                    around.send_payload(node, self.queue, note(BodyMessage::Whole), message)
+                    cx.send_payload(node, self.queue, note(BodyMessage::Whole), message)
                 };
                 if self.state.read(store, seq, send).is_none() {
                     self.body_repair.owed.insert((seq, node));
@@ -161,11 +161,11 @@ impl Replica {
         }
     }
 
-    fn request_bodies<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        let now = around.now.steady;
+    fn request_bodies<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let now = cx.now.steady;
         let limit = self.body_repair.lost.len() + WINDOW_COUNT;
         let mut window_bytes = 0;
-        for seq in around.store.damaged(self.queue, limit) {
+        for seq in cx.store.damaged(self.queue, limit) {
             let is_requested = self.body_repair.requests.contains_key(&seq);
             let is_window_full =
                 window_bytes >= WINDOW_BYTES || self.body_repair.requests.len() >= WINDOW_COUNT;
@@ -182,7 +182,7 @@ impl Replica {
                 request.retry_at = now + RETRY_INTERVAL + transfer_time;
                 // An answer holds for one round only: its sender may be repaired by the next.
                 request.lacking.clear();
-                around.broadcast(
+                cx.broadcast(
                     self.queue,
                     ReplicaMessage::Body(seq, BodyMessage::Request),
                     &[],
@@ -195,15 +195,15 @@ impl Replica {
     }
 
     /// Returns whether it gave up any.
-    fn give_up_bodies<D: Disk>(&mut self, around: &ReplicaContext<D>) -> bool {
+    fn give_up_bodies<D: Disk>(&mut self, cx: &ReplicaContext<D>) -> bool {
         let BodyRepair { requests, lost, .. } = &mut self.body_repair;
         let members = &self.state.meta.members;
         let lost_count = lost.len();
         requests.retain(|&seq, request| {
             let mut others = members.all_voters().chain(members.learners.iter().copied());
             let may_exist = others.any(|node| {
-                node != around.peers.me()
-                    && !around.peers.is_retired(node)
+                node != cx.peers.me()
+                    && !cx.peers.is_retired(node)
                     && !request.lacking.contains(&node)
             });
             if !may_exist {

@@ -148,13 +148,13 @@ impl Replica {
 
     /// Counts a leader's tick. Returns whether it should step down, because its entries do not get through and the
     /// other voters could do without it.
-    pub(super) fn watch_commits<D: Disk>(&mut self, around: &ReplicaContext<D>) -> bool {
+    pub(super) fn watch_commits<D: Disk>(&mut self, cx: &ReplicaContext<D>) -> bool {
         let raft = &self.node.raft;
         let log = &raft.raft_log;
         let watch = &mut self.commit_watch;
-        let is_overdue = watch.tick(log.committed, log.last_index(), around.held_bytes);
+        let is_overdue = watch.tick(log.committed, log.last_index(), cx.held_bytes);
         let members = &self.state.meta.members;
-        let is_other = |node: NodeId| node.0 != raft.id && around.peers.reaches(node);
+        let is_other = |node: NodeId| node.0 != raft.id && cx.peers.reaches(node);
         if !is_overdue || !members.has_quorum(is_other) {
             return false;
         }

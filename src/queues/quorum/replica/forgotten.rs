@@ -56,7 +56,7 @@ impl Replica {
     pub(super) fn check_acknowledged<D: Disk>(
         &mut self,
         heartbeat: &mut Message,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         let raft = &self.node.raft;
         let log = &raft.raft_log;
@@ -84,19 +84,19 @@ impl Replica {
         if self
             .node
             .mut_store()
-            .raise_acknowledged(acknowledged, around.store)
+            .raise_acknowledged(acknowledged, cx.store)
         {
-            self.vote_ticket = around.store.ticket();
+            self.vote_lsn = cx.store.lsn();
             tracing::warn!(
                 queue_id = self.queue.0,
                 "a replica lacks entries that it had acknowledged, and cannot lead until it has them again"
             );
-        } else if self.vote_ticket <= around.store.synced() {
+        } else if self.vote_lsn <= cx.store.synced() {
             // Only now may the leader give up its own record of the position.
             let note = ReplicaMessage::Forgotten {
                 term: heartbeat.term,
             };
-            around.send(NodeId(heartbeat.from), self.queue, note);
+            cx.send(NodeId(heartbeat.from), self.queue, note);
         }
     }
 

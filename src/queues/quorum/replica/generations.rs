@@ -19,9 +19,9 @@ pub(super) const SEQ_GAP: u64 = 1 << 32;
 
 impl Replica {
     /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
-    pub(super) fn is_fenced<D: Disk>(&self, around: &ReplicaContext<D>) -> bool {
-        around.generation.is_sealed
-            || around.generation.number != self.state.meta.generation
+    pub(super) fn is_fenced<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
+        cx.generation.is_sealed
+            || cx.generation.number != self.state.meta.generation
             || self.log_repair.is_some()
     }
 
@@ -33,65 +33,69 @@ impl Replica {
     }
 
     /// Takes the next step into the catalog's generation, if this replica is of an earlier one.
-    pub(super) fn follow_generation<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        let number = around.generation.number;
+    pub(super) fn follow_generation<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let number = cx.generation.number;
         if self.state.meta.generation >= number || !self.is_synced() {
             return;
         }
-        if around.generation.founder == Some(around.peers.me()) {
+        if cx.generation.founder == Some(cx.peers.me()) {
             let tail = self.node.store().entries_after(self.state.meta.index);
             let changes = tail.filter(|entry| entry.entry_type == EntryType::EntryNormal);
             self.state
-                .apply_uncommitted(changes.map(|entry| &entry.data), around.store);
-            self.pause_until_synced(AfterSync::Found { generation: number }, around.store);
+                .apply_uncommitted(changes.map(|entry| &entry.data), cx.store);
+            self.pause_until_synced(AfterSync::Found { generation: number }, cx.store);
         } else if self.heard_generation < number {
             // Until a leader shows that the founder has survived its founding, this may be the best copy left.
         } else if self.state.meta.index > 0 {
-            self.erase(around);
+            self.erase(cx);
         } else if !self.state.messages().is_empty() {
-            self.remove_all_messages(around.store);
+            self.remove_all_messages(cx.store);
         } else {
-            self.begin_generation(SnapshotMeta::empty(number), around);
+            self.begin_generation(SnapshotMeta::empty(number), cx);
         }
     }
 
     /// The store has synced all that the log's entries did.
-    pub(super) fn found<D: Disk>(&mut self, generation: u64, around: &mut ReplicaContext<D>) {
+    pub(super) fn found<D: Disk>(&mut self, generation: u64, cx: &mut ReplicaContext<D>) {
         let raft = &self.node.raft;
-        let mut summary = self.state.meta.clone();
-        summary.generation = generation;
-        summary.index = raft.raft_log.last_index() + 1;
-        summary.term = raft.term + 1;
-        summary.members = Default::default();
-        summary.members.voters.push(around.peers.me());
-        summary.unjoint_term = 0;
-        summary.next_seq = Seq(self.state.end().0 + SEQ_GAP);
-        self.begin_generation(summary, around);
-        if !self.is_fenced(around) {
+        let mut snapshot_meta = self.state.meta.clone();
+        snapshot_meta.generation = generation;
+        snapshot_meta.index = raft.raft_log.last_index() + 1;
+        snapshot_meta.term = raft.term + 1;
+        snapshot_meta.members = Default::default();
+        snapshot_meta.members.voters.push(cx.peers.me());
+        snapshot_meta.unjoint_term = 0;
+        snapshot_meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
+        self.begin_generation(snapshot_meta, cx);
+        if !self.is_fenced(cx) {
             _ = self.node.campaign();
         }
     }
 
-    fn begin_generation<D: Disk>(&mut self, summary: SnapshotMeta, around: &mut ReplicaContext<D>) {
+    fn begin_generation<D: Disk>(
+        &mut self,
+        snapshot_meta: SnapshotMeta,
+        cx: &mut ReplicaContext<D>,
+    ) {
         let mut log = self.node.mut_store().take();
-        log.begin_generation(summary.clone(), around.store);
-        self.vote_ticket = around.store.ticket();
-        self.restart(log, summary, around);
+        log.begin_generation(snapshot_meta.clone(), cx.store);
+        self.vote_lsn = cx.store.lsn();
+        self.restart(log, snapshot_meta, cx);
     }
 
     /// `None` while the disk may have less than the log in memory.
-    pub fn report<D: Disk>(&self, around: &ReplicaContext<D>) -> Option<ReplicaReport> {
-        let summary = &self.state.meta;
+    pub fn report<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<ReplicaReport> {
+        let snapshot_meta = &self.state.meta;
         self.is_synced().then(|| ReplicaReport {
-            node: around.peers.me(),
-            generation: summary.generation,
-            is_sealed: around.generation.is_sealed,
-            is_intact: summary.index > 0
+            node: cx.peers.me(),
+            generation: snapshot_meta.generation,
+            is_sealed: cx.generation.is_sealed,
+            is_intact: snapshot_meta.index > 0
                 && !self.has_forgotten_entries()
                 && self.log_repair.is_none(),
             last: self.last_position(),
-            applied_index: summary.index,
-            members: summary.members.clone(),
+            applied_index: snapshot_meta.index,
+            members: snapshot_meta.members.clone(),
             message_count: self.state.messages().len() as u64,
             deciding_sets: self.deciding_sets(),
         })
@@ -103,18 +107,18 @@ impl Replica {
 
     /// The `survey` module defines these, and says what follows from them.
     fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
-        let summary = &self.state.meta;
-        if summary.term <= summary.unjoint_term {
+        let snapshot_meta = &self.state.meta;
+        if snapshot_meta.term <= snapshot_meta.unjoint_term {
             return None;
         }
-        let members = &summary.members;
+        let members = &snapshot_meta.members;
         let mut voters = members.voters.clone();
         let mut sets = vec![if members.is_joint() {
             members.outgoing.clone()
         } else {
             voters.clone()
         }];
-        for entry in self.node.store().entries_after(summary.index) {
+        for entry in self.node.store().entries_after(snapshot_meta.index) {
             if entry.entry_type == EntryType::EntryConfChange {
                 return None;
             }

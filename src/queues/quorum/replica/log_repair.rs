@@ -44,7 +44,7 @@ pub struct LogRepair {
     generation: u64,
     poll_at: SteadyTime,
     /// Covers what the entries before the damage did to the store.
-    applied_ticket: Option<Lsn>,
+    applied_lsn: Option<Lsn>,
     /// Until it has been submitted.
     catalog_step: Option<CatalogStep>,
 }
@@ -97,7 +97,7 @@ impl LogRepair {
             statuses: BTreeMap::new(),
             generation: 0,
             poll_at: now,
-            applied_ticket: None,
+            applied_lsn: None,
             catalog_step: None,
         }
     }
@@ -116,21 +116,17 @@ impl Replica {
         })
     }
 
-    pub(super) fn answer_log_poll<D: Disk>(
-        &mut self,
-        from: NodeId,
-        around: &mut ReplicaContext<D>,
-    ) {
+    pub(super) fn answer_log_poll<D: Disk>(&mut self, from: NodeId, cx: &mut ReplicaContext<D>) {
         // Until it has founded the generation, it would seem to have nothing of it.
-        if self.is_to_found(around) {
+        if self.is_to_found(cx) {
             return;
         }
-        self.note_damage_of(from, around.now.steady);
+        self.note_damage_of(from, cx.now.steady);
         // A leader at rest must notice when the other comes back with less than it had.
-        self.wake(around);
+        self.wake(cx);
         let mut payload = Vec::new();
-        wire::encode(&mut payload, &self.log_status(around));
-        around.send_payload(from, self.queue, ReplicaMessage::LogStatus, &payload);
+        wire::encode(&mut payload, &self.log_status(cx));
+        cx.send_payload(from, self.queue, ReplicaMessage::LogStatus, &payload);
     }
 
     pub(super) fn handle_log_status(&mut self, from: NodeId, status: LogStatus, generation: u64) {
@@ -142,74 +138,74 @@ impl Replica {
     }
 
     /// Call it only while the replica is not paused.
-    pub(super) fn repair_log<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        let me = around.peers.me();
-        let own_status = self.log_status(around);
-        if self.is_to_found(around) {
-            return self.found_from_salvage(around);
+    pub(super) fn repair_log<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let me = cx.peers.me();
+        let own_status = self.log_status(cx);
+        if self.is_to_found(cx) {
+            return self.found_from_salvage(cx);
         }
         let Some(repair) = &mut self.log_repair else {
             return;
         };
-        if repair.generation != around.generation.number {
-            repair.generation = around.generation.number;
+        if repair.generation != cx.generation.number {
+            repair.generation = cx.generation.number;
             repair.statuses.clear();
-            repair.poll_at = around.now.steady;
+            repair.poll_at = cx.now.steady;
         }
         repair.statuses.insert(me, own_status);
         // Rejoining saves a checkpoint, which may not reach the disk before what it covers.
-        let applied_ticket = *repair.applied_ticket.get_or_insert_with(|| {
-            self.state.save(Seq(u64::MAX), around.store);
-            around.store.ticket()
+        let applied_lsn = *repair.applied_lsn.get_or_insert_with(|| {
+            self.state.save(Seq(u64::MAX), cx.store);
+            cx.store.lsn()
         });
-        let is_due = repair.poll_at <= around.now.steady;
+        let is_due = repair.poll_at <= cx.now.steady;
         if is_due {
-            repair.poll_at = around.now.steady + POLL_INTERVAL;
-            around.broadcast(self.queue, ReplicaMessage::LogPoll, &[]);
+            repair.poll_at = cx.now.steady + POLL_INTERVAL;
+            cx.broadcast(self.queue, ReplicaMessage::LogPoll, &[]);
         }
 
-        let network = &*around.peers;
+        let peers = &*cx.peers;
         let statuses = &mut repair.statuses;
-        statuses.retain(|&node, _| node == me || !network.is_retired(node));
-        let mut awaited: BTreeSet<NodeId> = around.wanted.iter().copied().collect();
+        statuses.retain(|&node, _| node == me || !peers.is_retired(node));
+        let mut awaited: BTreeSet<NodeId> = cx.wanted.iter().copied().collect();
         awaited.extend(statuses.values().flat_map(|it| it.members.all_voters()));
-        awaited.retain(|&node| !statuses.contains_key(&node) && !network.is_retired(node));
-        if !awaited.is_empty() || around.store.synced() < applied_ticket {
+        awaited.retain(|&node| !statuses.contains_key(&node) && !peers.is_retired(node));
+        if !awaited.is_empty() || cx.store.synced() < applied_lsn {
             return;
         }
         match choose_remedy(statuses) {
-            Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, around),
+            Remedy::Rejoin { term, acknowledged } => self.rejoin(term, acknowledged, cx),
             Remedy::AskCatalog(step) if is_due => repair.catalog_step = Some(step),
             Remedy::AskCatalog(_) => {}
         }
     }
 
-    fn is_to_found<D: Disk>(&self, around: &ReplicaContext<D>) -> bool {
-        around.generation.founder == Some(around.peers.me())
-            && self.state.meta.generation < around.generation.number
+    fn is_to_found<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
+        cx.generation.founder == Some(cx.peers.me())
+            && self.state.meta.generation < cx.generation.number
     }
 
-    fn log_status<D: Disk>(&self, around: &ReplicaContext<D>) -> LogStatus {
-        let summary = &self.state.meta;
+    fn log_status<D: Disk>(&self, cx: &ReplicaContext<D>) -> LogStatus {
+        let snapshot_meta = &self.state.meta;
         let mut status = LogStatus {
-            is_sealed: around.generation.is_sealed,
-            members: summary.members.clone(),
+            is_sealed: cx.generation.is_sealed,
+            members: snapshot_meta.members.clone(),
             ..LogStatus::default()
         };
-        if summary.generation != around.generation.number {
+        if snapshot_meta.generation != cx.generation.number {
             return status;
         }
         status.term = self.node.raft.term;
         status.last = self.last_position();
         status.acknowledged = self.node.store().acknowledged();
         status.messages_end = self.state.end();
-        status.applied_index = summary.index;
+        status.applied_index = snapshot_meta.index;
         if let Some(repair) = &self.log_repair {
             status.condition = Condition::Damaged;
             if let Some(&Entry { term, index, .. }) = repair.later_entries.last() {
                 status.last = LogPosition { term, index };
             }
-        } else if summary.index > 0 && !self.has_forgotten_entries() {
+        } else if snapshot_meta.index > 0 && !self.has_forgotten_entries() {
             status.condition = Condition::Intact;
         }
         status
@@ -219,27 +215,27 @@ impl Replica {
         &mut self,
         term: u64,
         acknowledged: LogPosition,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         tracing::warn!(
             queue_id = self.queue.0,
             "a replica with a damaged Raft log is catching up from the others"
         );
         self.log_repair = None;
-        let me = around.peers.me();
-        let generation = around.generation.number;
+        let me = cx.peers.me();
+        let generation = cx.generation.number;
         let mut log = self.node.mut_store().take();
-        let mut summary = self.state.meta.clone();
-        if summary.generation != generation {
-            self.state.remove_all(Seq(0)..Seq(u64::MAX), around.store);
-            summary = SnapshotMeta::empty(generation);
+        let mut snapshot_meta = self.state.meta.clone();
+        if snapshot_meta.generation != generation {
+            self.state.remove_all(Seq(0)..Seq(u64::MAX), cx.store);
+            snapshot_meta = SnapshotMeta::empty(generation);
         }
-        log.start_over(summary.clone(), term, me, acknowledged, around.store);
-        self.restart(log, summary, around);
-        self.pause_until_synced(AfterSync::Resume, around.store);
+        log.start_over(snapshot_meta.clone(), term, me, acknowledged, cx.store);
+        self.restart(log, snapshot_meta, cx);
+        self.pause_until_synced(AfterSync::Resume, cx.store);
     }
 
-    fn found_from_salvage<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+    fn found_from_salvage<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let Some(repair) = self.log_repair.take() else {
             return;
         };
@@ -252,7 +248,7 @@ impl Replica {
         let numbered_end = self.state.end();
         let tail = self.node.store().entries_after(self.state.meta.index);
         let tail = tail.filter(has_changes).map(|entry| &entry.data);
-        self.state.apply_uncommitted(tail, around.store);
+        self.state.apply_uncommitted(tail, cx.store);
 
         // Nobody knows how many messages the lost entries had, so the later ones get new numbers.
         self.state.meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
@@ -260,9 +256,9 @@ impl Replica {
         let later: Vec<_> = later
             .map(|entry| changes_below(numbered_end, &entry.data))
             .collect();
-        self.state.apply_uncommitted(later.iter(), around.store);
-        let generation = around.generation.number;
-        self.pause_until_synced(AfterSync::Found { generation }, around.store);
+        self.state.apply_uncommitted(later.iter(), cx.store);
+        let generation = cx.generation.number;
+        self.pause_until_synced(AfterSync::Found { generation }, cx.store);
     }
 }
 
@@ -329,10 +325,10 @@ fn choose_remedy(statuses: &BTreeMap<NodeId, LogStatus>) -> Remedy {
     let is_being_sealed = statuses.values().any(|status| status.is_sealed);
     match complete {
         Some((_, complete)) if !is_being_sealed => {
-            let promised = statuses.values().map(|status| status.acknowledged);
+            let replies_after_commit = statuses.values().map(|status| status.acknowledged);
             Remedy::Rejoin {
                 term: statuses.values().map(|it| it.term).max().unwrap_or(0),
-                acknowledged: promised.fold(complete.last, LogPosition::max),
+                acknowledged: replies_after_commit.fold(complete.last, LogPosition::max),
             }
         }
         _ => Remedy::AskCatalog(CatalogStep::Seal),
@@ -427,10 +423,10 @@ mod tests {
 
     #[test]
     fn founder_is_chosen_only_once_no_log_can_grow() {
-        let mut answers = statuses(3, &[(Damaged, 9), (Intact, 7), (Incomplete, 5)]);
-        assert_eq!(choose_remedy(&answers), SEAL);
-        answers.get_mut(&NodeId(1)).unwrap().is_sealed = true;
-        assert_eq!(choose_remedy(&answers), SEAL);
+        let mut confirms = statuses(3, &[(Damaged, 9), (Intact, 7), (Incomplete, 5)]);
+        assert_eq!(choose_remedy(&confirms), SEAL);
+        confirms.get_mut(&NodeId(1)).unwrap().is_sealed = true;
+        assert_eq!(choose_remedy(&confirms), SEAL);
 
         // The other two elected a leader and committed more before they heard of the seal.
         let logs = [(Damaged, 9), (Intact, 12), (Intact, 12)];

@@ -41,7 +41,7 @@ pub struct Replica {
     /// Each `Ready` that waits for the disk: its number, and the messages that may go afterwards.
     unsynced: VecDeque<(Lsn, u64, Vec<Message>)>,
     /// Covers the current term and vote, and what the replica is known to have acknowledged.
-    vote_ticket: Lsn,
+    vote_lsn: Lsn,
     checkpoints: Checkpoints,
     /// Nothing happens until this is synced. A message that was removed must be gone from the disk before it can return.
     pause: Option<(Lsn, AfterSync)>,
@@ -64,7 +64,7 @@ enum AfterSync {
     /// Shows Raft a snapshot whose messages are in the store.
     Install {
         message: Box<Message>,
-        summary: Box<SnapshotMeta>,
+        snapshot_meta: Box<SnapshotMeta>,
     },
     Found {
         generation: u64,
@@ -77,14 +77,14 @@ impl Replica {
         queue: QueueId,
         (loader, found): (Loader, Recovered),
         initial: &[NodeId],
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) -> Self {
-        let me = around.peers.me();
+        let me = cx.peers.me();
         let is_founder = loader.is_empty() && initial.first() == Some(&me);
         let has_damage = loader.has_damage();
         let mut log = loader.finish(match initial.contains(&me) {
             // The damaged record may be its only checkpoint.
-            _ if has_damage => SnapshotMeta::empty(around.generation.number),
+            _ if has_damage => SnapshotMeta::empty(cx.generation.number),
             true => SnapshotMeta::founding(
                 initial,
                 found
@@ -100,30 +100,30 @@ impl Replica {
                 queue_id = queue.0,
                 "a replica's Raft log is damaged: it waits to hear from every other replica of its queue"
             );
-            Box::new(LogRepair::new(entries, around.now.steady))
+            Box::new(LogRepair::new(entries, cx.now.steady))
         });
-        let pulse = Ticker::new(log.summary().term, around.random);
+        let ticker = Ticker::new(log.snapshot_meta().term, cx.random);
         let mut replica = Self {
             queue,
-            state: ReplicaState::new(queue, log.summary().clone(), found),
+            state: ReplicaState::new(queue, log.snapshot_meta().clone(), found),
             node: raft_node(me, log),
             unsynced: VecDeque::new(),
-            vote_ticket: Lsn::default(),
+            vote_lsn: Lsn::default(),
             checkpoints: Checkpoints::default(),
             pause: None,
             snapshot_sender: SnapshotSender::default(),
             wanted_from: None,
-            ticker: pulse,
+            ticker,
             reconciler: Reconciler::default(),
             commit_watch: CommitWatch::default(),
             heard_generation: 0,
             body_repair: BodyRepair::default(),
             log_repair,
         };
-        replica.wake(around);
+        replica.wake(cx);
         let is_sole_voter = replica.members().all_voters().eq([me]);
         if (is_founder || is_sole_voter)
-            && !replica.is_fenced(around)
+            && !replica.is_fenced(cx)
             && !replica.has_forgotten_entries()
         {
             _ = replica.node.campaign();
@@ -152,32 +152,31 @@ impl Replica {
             .then(|| raft.raft_log.last_index() - raft.raft_log.applied)
     }
 
-    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, around: &mut ReplicaContext<D>) {
+    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, cx: &mut ReplicaContext<D>) {
         // It is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
         self.node
             .propose(Vec::new(), entry)
             .expect("a leader that is not handing over takes proposals");
-        self.wake(around);
+        self.wake(cx);
     }
 
     /// Passes the lead to `heir`, or to whoever is best placed.
     pub fn transfer_leadership<D: Disk>(
         &mut self,
-        heir: Option<NodeId>,
-        around: &mut ReplicaContext<D>,
+        transferee: Option<NodeId>,
+        cx: &mut ReplicaContext<D>,
     ) {
-        let best =
-            || membership::transferee(&self.node.raft, self.members(), around.wanted, around.peers);
-        if let Some(heir) = heir.or_else(best).filter(|_| self.pause.is_none()) {
-            self.node.transfer_leader(heir.0);
-            self.wake(around);
+        let best = || membership::transferee(&self.node.raft, self.members(), cx.wanted, cx.peers);
+        if let Some(transferee) = transferee.or_else(best).filter(|_| self.pause.is_none()) {
+            self.node.transfer_leader(transferee.0);
+            self.wake(cx);
         }
     }
 
     /// At the leader, how many of the wanted members vote, have caught up and have no damage. Operators
     /// stop a node on the strength of this, so it must never count a replica that cannot help elect a leader.
-    pub fn in_sync_count<D: Disk>(&self, around: &ReplicaContext<D>) -> usize {
+    pub fn in_sync_count<D: Disk>(&self, cx: &ReplicaContext<D>) -> usize {
         // A joint configuration also needs a majority of the outgoing voters, who may have none to spare.
         if !self.leads() || self.members().is_joint() {
             return 0;
@@ -189,10 +188,10 @@ impl Replica {
         for node in self.members().all_voters() {
             // A replica goes by the old voters until it knows that their change is committed.
             let knows_voters = membership::knows_commit(raft, node, change_index);
-            let is_near = membership::is_near(raft, node, around.peers);
-            if !around.wanted.contains(&node) {
+            let is_near = membership::is_near(raft, node, cx.peers);
+            if !cx.wanted.contains(&node) {
                 unwanted_count += 1;
-            } else if knows_voters && is_near && !self.has_damage(node, around) {
+            } else if knows_voters && is_near && !self.has_damage(node, cx) {
                 in_sync_count += 1;
             }
         }
@@ -202,7 +201,7 @@ impl Replica {
 
     pub fn check_invariants(&self) {
         let raft_log = &self.node.raft.raft_log;
-        let checkpoint = self.node.store().summary().index;
+        let checkpoint = self.node.store().snapshot_meta().index;
         let applied = self.state.meta.index;
         assert!(
             checkpoint <= applied,
@@ -237,17 +236,12 @@ impl Replica {
         self.pause.is_none() && self.node.has_ready()
     }
 
-    pub fn wake<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        self.ticker.wake(around);
+    pub fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        self.ticker.wake(cx);
     }
 
-    pub fn handle_peer<D: Disk>(
-        &mut self,
-        node: NodeId,
-        is_up: bool,
-        around: &mut ReplicaContext<D>,
-    ) {
-        self.wake(around);
+    pub fn handle_peer<D: Disk>(&mut self, node: NodeId, is_up: bool, cx: &mut ReplicaContext<D>) {
+        self.wake(cx);
         if !is_up {
             self.commit_watch.note_lost_link();
             self.node.report_unreachable(node.0);
@@ -263,38 +257,38 @@ impl Replica {
         from: NodeId,
         note: ReplicaMessage,
         payload: Bytes,
-        around: &mut ReplicaContext<D>,
+        cx: &mut ReplicaContext<D>,
     ) {
         // Repairs promise nothing to Raft, so they go on whatever state the replica is in.
         match note {
             ReplicaMessage::Body(seq, note) => {
-                return self.handle_body_note(from, seq, note, &payload, around);
+                return self.handle_body_note(from, seq, note, &payload, cx);
             }
-            ReplicaMessage::LogPoll => return self.answer_log_poll(from, around),
+            ReplicaMessage::LogPoll => return self.answer_log_poll(from, cx),
             ReplicaMessage::LogStatus => {
-                let generation = around.generation.number;
+                let generation = cx.generation.number;
                 return self.handle_log_status(from, wire::decode(&payload), generation);
             }
             _ => {}
         }
-        if self.is_fenced(around) {
+        if self.is_fenced(cx) {
             if matches!(note, ReplicaMessage::Raft | ReplicaMessage::Retire { .. })
-                && !around.generation.is_sealed
+                && !cx.generation.is_sealed
             {
-                self.heard_generation = around.generation.number;
+                self.heard_generation = cx.generation.number;
             }
             return;
         }
         let (raft, applied) = (&self.node.raft, &self.state.meta);
         let is_from_leader = raft.leader_id == from.0;
-        let is_wanted = around.wanted.contains(&around.peers.me());
+        let is_wanted = cx.wanted.contains(&cx.peers.me());
         match note {
             _ if self.pause.is_some() => {}
             ReplicaMessage::Raft => {
                 let message = Message::parse_from_carllerche_bytes(&payload);
                 self.step(
                     message.expect("all nodes of a cluster write one format"),
-                    around,
+                    cx,
                 );
             }
             ReplicaMessage::Quiesce { term, commit }
@@ -308,11 +302,11 @@ impl Replica {
             // Before that, a restart could bring back a configuration that needs its vote.
             ReplicaMessage::Unwanted
                 if self.serving_term().is_some()
-                    && around.generation.founder.is_none()
+                    && cx.generation.founder.is_none()
                     && raft.prs().get(from.0).is_none()
                     && self.checkpoints.have_the_members(self.node.store()) =>
             {
-                around.send(
+                cx.send(
                     from,
                     self.queue,
                     ReplicaMessage::Retire {
@@ -326,12 +320,12 @@ impl Replica {
                     && applied.index > 0
                     && (raft.raft_log.last_term(), raft.raft_log.last_index()) <= (term, index) =>
             {
-                self.erase(around);
+                self.erase(cx);
             }
             ReplicaMessage::SnapshotOffer { number }
-                if is_from_leader && !around.store.is_congested() =>
+                if is_from_leader && !cx.store.is_congested() =>
             {
-                around.send(
+                cx.send(
                     from,
                     self.queue,
                     ReplicaMessage::SnapshotRequest {
@@ -342,7 +336,7 @@ impl Replica {
             }
             ReplicaMessage::SnapshotRequest { number, from: seq } => self
                 .snapshot_sender
-                .handle_request(from, number, (seq, around.limits.chunk_bytes)),
+                .handle_request(from, number, (seq, cx.limits.chunk_bytes)),
             // Accept a snapshot message only if the leader read it at a later index than ours.
             // Otherwise it could bring back a message that we have removed.
             ReplicaMessage::SnapshotChunk {
@@ -350,20 +344,20 @@ impl Replica {
                 seq,
                 meta,
             } if is_from_leader && index > applied.index => {
-                self.state.add_copy(seq, meta, &payload, around.store);
+                self.state.add_copy(seq, meta, &payload, cx.store);
                 self.wanted_from = Some(seq.next());
-                self.wake(around);
+                self.wake(cx);
             }
             ReplicaMessage::Forgotten { term } if self.leads() && term == raft.term => {
                 self.handle_forgotten(from);
-                self.wake(around);
+                self.wake(cx);
             }
             ReplicaMessage::DiskBehind => self.commit_watch.excuse(),
             ReplicaMessage::LowWaterMark(floor) if is_from_leader => {
-                self.state.raise_floor(floor, around.store)
+                self.state.raise_floor(floor, cx.store)
             }
             ReplicaMessage::SnapshotDone { term } if is_from_leader && term == raft.term => {
-                self.finish_snapshot(wire::decode(&payload), around.store);
+                self.finish_snapshot(wire::decode(&payload), cx.store);
             }
             _ => {}
         }
@@ -372,37 +366,43 @@ impl Replica {
     /// Does all that is due. The changes that this replica proposed while serving are added to `arrivals`.
     pub fn advance<D: Disk>(
         &mut self,
-        arrivals: &mut Vec<Applied>,
-        around: &mut ReplicaContext<D>,
+        applied_entries: &mut Vec<Applied>,
+        cx: &mut ReplicaContext<D>,
     ) {
-        if self.is_fenced(around) {
+        if self.is_fenced(cx) {
             self.stand_down();
         }
-        let synced = around.store.synced();
+        let synced = cx.store.synced();
         let mut installed = None;
-        match self.pause.take_if(|(ticket, _)| *ticket <= synced) {
-            Some((_, AfterSync::Install { message, summary })) => {
+        match self.pause.take_if(|(lsn, _)| *lsn <= synced) {
+            Some((
+                _,
+                AfterSync::Install {
+                    message,
+                    snapshot_meta,
+                },
+            )) => {
                 _ = self.node.step(*message);
-                installed = Some(*summary);
+                installed = Some(*snapshot_meta);
             }
-            Some((_, AfterSync::Found { generation })) => self.found(generation, around),
-            None if self.pause.is_some() => return self.repair_bodies(around),
+            Some((_, AfterSync::Found { generation })) => self.found(generation, cx),
+            None if self.pause.is_some() => return self.repair_bodies(cx),
             Some((_, AfterSync::Resume)) | None => {}
         }
         if self
             .ticker
             .next_tick()
-            .is_some_and(|at| at <= around.now.steady)
+            .is_some_and(|at| at <= cx.now.steady)
             && installed.is_none()
         {
-            self.tick(around);
+            self.tick(cx);
         }
         loop {
             while let Some((_, number, messages)) =
-                self.unsynced.pop_front_if(|(ticket, ..)| *ticket <= synced)
+                self.unsynced.pop_front_if(|(lsn, ..)| *lsn <= synced)
             {
                 self.node.on_persist_ready(number);
-                self.send(messages, around);
+                self.send(messages, cx);
             }
             // A snapshot counts as applied only once it is synced.
             self.node
@@ -410,19 +410,19 @@ impl Replica {
             if !self.node.has_ready() {
                 break;
             }
-            self.handle_ready(&mut installed, arrivals, around);
+            self.handle_ready(&mut installed, applied_entries, cx);
         }
         if self.leads() {
             self.snapshot_sender
-                .advance(self.queue, self.node.raft.term, &self.state, around);
+                .advance(self.queue, self.node.raft.term, &self.state, cx);
         }
-        self.repair_bodies(around);
+        self.repair_bodies(cx);
         if self.log_repair.is_some() {
             // A checkpoint would remove the damaged record, and a restart would then trust the log.
-            return self.repair_log(around);
+            return self.repair_log(cx);
         }
-        self.reclaim(around);
-        self.follow_generation(around);
+        self.reclaim(cx);
+        self.follow_generation(cx);
     }
 
     fn leads(&self) -> bool {
@@ -430,10 +430,10 @@ impl Replica {
     }
 
     fn pause_until_synced<D: Disk>(&mut self, then: AfterSync, store: &Store<D>) {
-        self.pause = Some((store.ticket(), then));
+        self.pause = Some((store.lsn(), then));
     }
 
-    fn step<D: Disk>(&mut self, mut message: Message, around: &mut ReplicaContext<D>) {
+    fn step<D: Disk>(&mut self, mut message: Message, cx: &mut ReplicaContext<D>) {
         let kind = message.msg_type;
         let raft = &self.node.raft;
         let is_behind_disk = raft.raft_log.persisted < raft.raft_log.last_index();
@@ -447,7 +447,7 @@ impl Replica {
             }
             MessageType::MsgTimeoutNow => is_behind_disk || self.has_forgotten_entries(),
             MessageType::MsgAppend => {
-                around.store.is_full() || (around.is_over_hard_limit() && is_behind_disk)
+                cx.store.is_full() || (cx.is_over_hard_limit() && is_behind_disk)
             }
             MessageType::MsgAppendResponse => {
                 self.leads() && self.contradicts_acknowledged(&message)
@@ -459,9 +459,9 @@ impl Replica {
         }
         match kind {
             MessageType::MsgHeartbeat => {
-                self.check_acknowledged(&mut message, around);
-                if is_behind_disk || around.store.is_full() {
-                    around.send(NodeId(message.from), self.queue, ReplicaMessage::DiskBehind);
+                self.check_acknowledged(&mut message, cx);
+                if is_behind_disk || cx.store.is_full() {
+                    cx.send(NodeId(message.from), self.queue, ReplicaMessage::DiskBehind);
                 }
                 _ = self.node.step(message);
             }
@@ -472,30 +472,30 @@ impl Replica {
             _ => _ = self.node.step(message),
         }
         if kind != MessageType::MsgHeartbeatResponse || !self.leads() {
-            self.wake(around);
+            self.wake(cx);
         }
     }
 
-    fn tick<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        self.ticker.tick(&self.node.raft, around);
+    fn tick<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        self.ticker.tick(&self.node.raft, cx);
         if self.leads() {
             self.node.tick();
-            return self.lead(around);
+            return self.lead(cx);
         }
-        let is_wanted = around.wanted.contains(&around.peers.me());
-        let is_fenced = self.is_fenced(around);
+        let is_wanted = cx.wanted.contains(&cx.peers.me());
+        let is_fenced = self.is_fenced(cx);
         let has_log = self.state.meta.index > 0;
         let has_messages = !self.state.messages().is_empty();
         if !has_log && !is_fenced {
             self.ticker.quiesce();
             if !is_wanted && has_messages {
-                self.remove_all_messages(around.store);
+                self.remove_all_messages(cx.store);
             }
             return;
         }
         let is_to_be_erased = !is_wanted && (has_log || has_messages);
-        if is_to_be_erased && around.random.usize(..ELECTION_TICKS / 2) == 0 {
-            around.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
+        if is_to_be_erased && cx.random.usize(..ELECTION_TICKS / 2) == 0 {
+            cx.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
         }
         if is_fenced {
             if !is_to_be_erased {
@@ -506,60 +506,60 @@ impl Replica {
             self.node.raft.election_elapsed += 1;
         } else {
             self.ticker
-                .tick_election(&mut self.node.raft, &self.state.meta.members, around);
+                .tick_election(&mut self.node.raft, &self.state.meta.members, cx);
         }
     }
 
     /// What a leader does at each tick: it offers snapshots, steps down if it is stuck, changes the
     /// members, and stops ticking if the group is idle.
-    fn lead<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
-        self.offer_snapshots(around);
-        self.tell_floor(around);
-        if self.watch_commits(around) {
+    fn lead<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        self.offer_snapshots(cx);
+        self.tell_floor(cx);
+        if self.watch_commits(cx) {
             // No follower has its whole log, so the lead cannot be transferred.
             self.stand_down();
             self.ticker.abstain();
-            return self.wake(around);
+            return self.wake(cx);
         }
         let (raft, members) = (&self.node.raft, &self.state.meta.members);
         if self.ticker.has_disk_stalled()
-            && let Some(heir) = membership::transferee(raft, members, around.wanted, around.peers)
+            && let Some(transferee) = membership::transferee(raft, members, cx.wanted, cx.peers)
             && raft
                 .prs()
-                .get(heir.0)
+                .get(transferee.0)
                 .is_some_and(|progress| progress.matched > raft.raft_log.persisted)
         {
-            return self.transfer_leadership(Some(heir), around);
+            return self.transfer_leadership(Some(transferee), cx);
         }
         // A founder takes on no other replica while the catalog could still have it found the generation again.
         if self.serving_term().is_none()
-            || around.generation.founder.is_some()
+            || cx.generation.founder.is_some()
             || raft.has_pending_conf()
             || raft.lead_transferee.is_some()
         {
-            return self.wake(around);
+            return self.wake(cx);
         }
         match self
             .reconciler
-            .next_step(raft, members, around.wanted, around.peers)
+            .next_step(raft, members, cx.wanted, cx.peers)
         {
             Some(Step::Propose(change)) => {
                 _ = self.node.propose_conf_change(Vec::new(), change);
-                return self.wake(around);
+                return self.wake(cx);
             }
-            Some(Step::TransferLeadership) => return self.transfer_leadership(None, around),
+            Some(Step::TransferLeadership) => return self.transfer_leadership(None, cx),
             None => {}
         }
         let (term, commit) = (raft.term, raft.raft_log.last_index());
         let reachable = || {
             raft.prs()
                 .iter()
-                .filter(|&(&id, _)| around.peers.reaches(NodeId(id)))
+                .filter(|&(&id, _)| cx.peers.reaches(NodeId(id)))
         };
         if raft.raft_log.applied < commit
             || reachable().any(|(_, progress)| progress.matched < commit)
         {
-            self.ticker.wake(around);
+            self.ticker.wake(cx);
         } else if self.ticker.has_been_idle() {
             let followers: Vec<_> = reachable()
                 .map(|(&id, _)| NodeId(id))
@@ -568,14 +568,14 @@ impl Replica {
             // A heartbeat that followed the note would wake them again.
             self.node.raft.msgs.clear();
             for node in followers {
-                around.send(node, self.queue, ReplicaMessage::Quiesce { term, commit });
+                cx.send(node, self.queue, ReplicaMessage::Quiesce { term, commit });
             }
             self.ticker.quiesce();
         }
     }
 
     /// A follower that cannot take entries, for lack of room or because it is far behind, must still be able to free space.
-    fn tell_floor<D: Disk>(&self, around: &mut ReplicaContext<D>) {
+    fn tell_floor<D: Disk>(&self, cx: &mut ReplicaContext<D>) {
         let raft = &self.node.raft;
         let floor = ReplicaMessage::LowWaterMark(self.state.floor());
         for (&id, _) in raft
@@ -583,11 +583,11 @@ impl Replica {
             .iter()
             .filter(|(_, progress)| progress.matched < self.state.meta.index)
         {
-            around.send(NodeId(id), self.queue, floor);
+            cx.send(NodeId(id), self.queue, floor);
         }
     }
 
-    fn offer_snapshots<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+    fn offer_snapshots<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let laggards = self
             .node
             .raft
@@ -595,23 +595,23 @@ impl Replica {
             .iter()
             .filter(|(_, progress)| progress.state == ProgressState::Snapshot);
         let laggards: Vec<_> = laggards.map(|(&id, _)| NodeId(id)).collect();
-        self.snapshot_sender.offer(self.queue, &laggards, around);
+        self.snapshot_sender.offer(self.queue, &laggards, cx);
     }
 
     fn handle_ready<D: Disk>(
         &mut self,
         installed: &mut Option<SnapshotMeta>,
-        arrivals: &mut Vec<Applied>,
-        around: &mut ReplicaContext<D>,
+        applied_entries: &mut Vec<Applied>,
+        cx: &mut ReplicaContext<D>,
     ) {
         self.shorten_probes();
-        let (mut ready, store) = (self.node.ready(), around.store);
+        let (mut ready, store) = (self.node.ready(), cx.store);
         let log = self.node.mut_store();
         if ready
             .hs()
             .is_some_and(|hard_state| log.set_hard_state(hard_state.clone(), store))
         {
-            self.vote_ticket = store.ticket();
+            self.vote_lsn = store.lsn();
         }
         let is_restored = !ready.snapshot().is_empty();
         if is_restored {
@@ -632,29 +632,34 @@ impl Replica {
             .take_persisted_messages()
             .into_iter()
             .partition(is_free);
-        if self.vote_ticket <= store.synced() {
+        if self.vote_lsn <= store.synced() {
             &mut now
         } else {
             &mut later
         }
         .extend(ready.take_messages());
-        let earlier = self.unsynced.back().map(|&(ticket, ..)| ticket);
-        let ticket = if ready.must_sync() {
-            store.ticket()
+        let earlier = self.unsynced.back().map(|&(lsn, ..)| lsn);
+        let lsn = if ready.must_sync() {
+            store.lsn()
         } else {
             earlier.unwrap_or_default()
         };
-        self.unsynced.push_back((ticket, ready.number(), later));
+        self.unsynced.push_back((lsn, ready.number(), later));
 
         let committed = ready.take_committed_entries();
         self.node.advance_append_async(ready);
-        self.send(now, around);
+        self.send(now, cx);
         committed
             .iter()
-            .for_each(|entry| self.apply(entry, arrivals, store));
+            .for_each(|entry| self.apply(entry, applied_entries, store));
     }
 
-    fn apply<D: Disk>(&mut self, entry: &Entry, arrivals: &mut Vec<Applied>, store: &Store<D>) {
+    fn apply<D: Disk>(
+        &mut self,
+        entry: &Entry,
+        applied_entries: &mut Vec<Applied>,
+        store: &Store<D>,
+    ) {
         if let Some(change) = membership::change_in(entry) {
             let members = self
                 .node
@@ -672,16 +677,16 @@ impl Replica {
             }
         } else if !entry.data.is_empty() {
             let is_serving = self.serving_term().is_some();
-            self.state.apply(&entry.data, store, |arrival| {
-                arrivals.extend(is_serving.then_some(arrival))
+            self.state.apply(&entry.data, store, |applied| {
+                applied_entries.extend(is_serving.then_some(applied))
             });
         }
         (self.state.meta.index, self.state.meta.term) = (entry.index, entry.term);
         self.checkpoints.count_entry(RaftLog::weight_bytes(entry));
     }
 
-    fn send<D: Disk>(&mut self, messages: Vec<Message>, around: &mut ReplicaContext<D>) {
-        if self.is_fenced(around) {
+    fn send<D: Disk>(&mut self, messages: Vec<Message>, cx: &mut ReplicaContext<D>) {
+        if self.is_fenced(cx) {
             return;
         }
         for mut message in messages {
@@ -689,14 +694,14 @@ impl Replica {
                 self.add_acknowledged(&mut message);
             }
             if message.msg_type == MessageType::MsgSnapshot {
-                self.offer_snapshots(around);
+                self.offer_snapshots(cx);
                 continue;
             }
-            around.peers.send_at(
+            cx.peers.send_at(
                 flow::priority_of(&message),
                 NodeId(message.to),
                 self.queue,
-                PeerMessage::Replica(around.generation.number, ReplicaMessage::Raft),
+                PeerMessage::Replica(cx.generation.number, ReplicaMessage::Raft),
                 |out| {
                     out.reserve(message.compute_size() as usize + 256);
                     message
@@ -707,13 +712,13 @@ impl Replica {
         }
     }
 
-    fn finish_snapshot<D: Disk>(&mut self, inventory: SnapshotIndex, store: &Store<D>) {
-        if inventory.meta.index > self.state.meta.index {
-            self.wanted_from = self.state.first_missing(&inventory);
+    fn finish_snapshot<D: Disk>(&mut self, snapshot_index: SnapshotIndex, store: &Store<D>) {
+        if snapshot_index.meta.index > self.state.meta.index {
+            self.wanted_from = self.state.first_missing(&snapshot_index);
             if self.wanted_from.is_some() {
                 return;
             }
-            self.state.conform(&inventory, store);
+            self.state.conform(&snapshot_index, store);
         }
         let raft = &self.node.raft;
         let (from, to, term) = (raft.leader_id, raft.id, raft.term);
@@ -724,26 +729,26 @@ impl Replica {
             term,
             ..Message::default()
         };
-        message.set_snapshot(snapshot_of(&inventory.meta));
+        message.set_snapshot(snapshot_of(&snapshot_index.meta));
         let install = AfterSync::Install {
             message: message.into(),
-            summary: inventory.meta.into(),
+            snapshot_meta: snapshot_index.meta.into(),
         };
         self.pause_until_synced(install, store);
     }
 
     /// Forgets all but the term, the vote and how far it has acknowledged entries. The messages stay for now.
-    fn erase<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+    fn erase<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let hard_state = self.node.raft.hard_state();
         let last = self.last_position();
-        let summary = SnapshotMeta::empty(self.state.meta.generation);
+        let snapshot_meta = SnapshotMeta::empty(self.state.meta.generation);
         let mut log = self.node.mut_store().take();
-        log.set_hard_state(hard_state, around.store);
-        log.raise_acknowledged(last, around.store);
-        log.reset(summary.clone(), around.store);
-        self.state.save(Seq(u64::MAX), around.store);
-        self.restart(log, summary, around);
-        self.pause_until_synced(AfterSync::Resume, around.store);
+        log.set_hard_state(hard_state, cx.store);
+        log.raise_acknowledged(last, cx.store);
+        log.reset(snapshot_meta.clone(), cx.store);
+        self.state.save(Seq(u64::MAX), cx.store);
+        self.restart(log, snapshot_meta, cx);
+        self.pause_until_synced(AfterSync::Resume, cx.store);
     }
 
     /// Only for a replica whose erasure is synced.
@@ -758,32 +763,30 @@ impl Replica {
     fn restart<D: Disk>(
         &mut self,
         log: RaftLog,
-        summary: SnapshotMeta,
-        around: &mut ReplicaContext<D>,
+        snapshot_meta: SnapshotMeta,
+        cx: &mut ReplicaContext<D>,
     ) {
-        self.node = raft_node(around.peers.me(), log);
-        self.state.restart(summary);
+        self.node = raft_node(cx.peers.me(), log);
+        self.state.restart(snapshot_meta);
         self.unsynced.clear();
         self.checkpoints = Checkpoints::default();
         self.snapshot_sender = SnapshotSender::default();
         self.reconciler = Reconciler::default();
         self.wanted_from = None;
-        self.ticker = Ticker::new(self.node.raft.term, around.random);
-        self.wake(around);
+        self.ticker = Ticker::new(self.node.raft.term, cx.random);
+        self.wake(cx);
     }
 
     /// Takes checkpoints, and frees the entries that they cover.
-    fn reclaim<D: Disk>(&mut self, around: &mut ReplicaContext<D>) {
+    fn reclaim<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let is_resting = self.ticker.next_tick().is_none();
         self.checkpoints
-            .advance(self.node.mut_store(), &mut self.state, is_resting, around);
+            .advance(self.node.mut_store(), &mut self.state, is_resting, cx);
         let can_wait = self.leads()
-            && self.held_bytes() <= around.limits.held_bytes / 2
-            && !around.is_over_hard_limit();
+            && self.held_bytes() <= cx.limits.held_bytes / 2
+            && !cx.is_over_hard_limit();
         let awaited = self.node.raft.prs().iter().filter(|&(&id, progress)| {
-            can_wait
-                && progress.state == ProgressState::Replicate
-                && around.peers.reaches(NodeId(id))
+            can_wait && progress.state == ProgressState::Replicate && cx.peers.reaches(NodeId(id))
         });
         let index = awaited
             .map(|(_, progress)| progress.matched)
@@ -796,7 +799,7 @@ impl Replica {
 fn raft_node(me: NodeId, log: RaftLog) -> RawNode<RaftLog> {
     let config = raft::Config {
         id: me.0,
-        applied: log.summary().index,
+        applied: log.snapshot_meta().index,
         election_tick: ELECTION_TICKS,
         max_election_tick: MAX_ELECTION_TICKS,
         heartbeat_tick: 2,

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::stamp::{Lane, PayloadHeader};
+use super::payload_header::{Lane, PayloadHeader};
 
 #[derive(Default)]
 pub struct DeliveryTracker {
@@ -25,9 +25,9 @@ struct LaneRecord {
 impl DeliveryTracker {
     /// Enters a delivery to the consumer in `seat`, and returns whether the message is new.
     #[inline]
-    pub fn enter(&mut self, stamp: PayloadHeader, seat: usize, redelivered: bool) -> bool {
-        let lane = self.lanes.entry(stamp.lane).or_default();
-        if !lane.seen.insert(stamp.number) {
+    pub fn enter(&mut self, payload_header: PayloadHeader, seat: usize, redelivered: bool) -> bool {
+        let lane = self.lanes.entry(payload_header.lane).or_default();
+        if !lane.seen.insert(payload_header.number) {
             self.duplicated += 1;
             return false;
         }
@@ -36,8 +36,8 @@ impl DeliveryTracker {
             if lane.next_by_seat.len() <= seat {
                 lane.next_by_seat.resize(seat + 1, 0);
             }
-            self.out_of_order += u64::from(stamp.number < lane.next_by_seat[seat]);
-            lane.next_by_seat[seat] = stamp.number + 1;
+            self.out_of_order += u64::from(payload_header.number < lane.next_by_seat[seat]);
+            lane.next_by_seat[seat] = payload_header.number + 1;
         }
         true
     }
@@ -110,7 +110,7 @@ mod tests {
 
     use super::*;
 
-    fn stamp(priority: u8, number: u64) -> PayloadHeader {
+    fn payload_header(priority: u8, number: u64) -> PayloadHeader {
         PayloadHeader {
             lane: Lane::new(1, 0, priority),
             number,
@@ -133,18 +133,24 @@ mod tests {
 
     #[test]
     fn order_is_judged_within_one_consumer_and_one_priority() {
-        let mut ledger = DeliveryTracker::default();
+        let mut delivery_tracker = DeliveryTracker::default();
         for (priority, number, seat) in [(0, 1, 1), (0, 0, 0), (5, 0, 1), (0, 3, 1)] {
-            assert!(ledger.enter(stamp(priority, number), seat, false));
+            assert!(delivery_tracker.enter(payload_header(priority, number), seat, false));
         }
-        assert_eq!((ledger.out_of_order, ledger.gaps_outside(2)), (0, 1));
-        assert!(ledger.enter(stamp(0, 2), 1, false));
-        assert!(!ledger.enter(stamp(0, 2), 0, false));
         assert_eq!(
             (
-                ledger.out_of_order,
-                ledger.duplicated,
-                ledger.gaps_outside(2)
+                delivery_tracker.out_of_order,
+                delivery_tracker.gaps_outside(2)
+            ),
+            (0, 1)
+        );
+        assert!(delivery_tracker.enter(payload_header(0, 2), 1, false));
+        assert!(!delivery_tracker.enter(payload_header(0, 2), 0, false));
+        assert_eq!(
+            (
+                delivery_tracker.out_of_order,
+                delivery_tracker.duplicated,
+                delivery_tracker.gaps_outside(2)
             ),
             (1, 1, 0)
         );

@@ -1,6 +1,6 @@
 //! What a message says about itself, in the first bytes of its body.
 
-use super::board::Nanos;
+use super::shared::Nanos;
 
 pub const STAMP_BYTES: usize = 24;
 

@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use lepus::protocols::amqp091::codec::{Method, MethodId};
 use mio::Waker;
 
-use super::board::Shared;
 use super::client::Role;
 use super::consumer::{Consumer, Seat};
-use super::ledger::DeliveryTracker;
+use super::delivery_tracker::DeliveryTracker;
 use super::process::Process;
 use super::publisher::Publisher;
+use super::shared::Shared;
 use super::supervisor::{Ending, Supervisor};
 use super::topology::Topology;
 use super::worker::{Effort, Report, Worker};
@@ -67,12 +67,12 @@ impl Links {
 
 pub struct WorkerPool<'a> {
     plan: &'a Plan,
-    board: &'a Shared,
+    shared: &'a Shared,
     workers: Vec<Worker<'a>>,
     wakers: Vec<Waker>,
     has_publishers: Vec<bool>,
     /// For each worker, the load of each of its ledgers.
-    ledger_owners: Vec<Vec<usize>>,
+    delivery_tracker_owners: Vec<Vec<usize>>,
     reports: mpsc::Receiver<Report>,
 }
 
@@ -85,7 +85,7 @@ pub struct Remains {
 }
 
 impl<'a> WorkerPool<'a> {
-    pub fn new(plan: &'a Plan, board: &'a Shared) -> Result<Self> {
+    pub fn new(plan: &'a Plan, shared: &'a Shared) -> Result<Self> {
         let (sender, reports) = mpsc::channel();
         let units: usize = plan
             .scenario
@@ -93,25 +93,26 @@ impl<'a> WorkerPool<'a> {
             .map(|load| load.publishers + load.consumers.min(load.queues))
             .sum();
         let count = plan.threads.min(units);
-        let worker = |sender: Sender<Report>| Worker::new(board, plan, sender);
+        let worker = |sender: Sender<Report>| Worker::new(shared, plan, sender);
         let (workers, wakers) = vec![sender; count]
             .into_iter()
             .map(worker)
             .collect::<Result<_, _>>()?;
-        let (has_publishers, ledger_owners) = (vec![false; count], vec![Vec::new(); count]);
+        let (has_publishers, delivery_tracker_owners) =
+            (vec![false; count], vec![Vec::new(); count]);
         Ok(Self {
             plan,
-            board,
+            shared,
             workers,
             wakers,
             has_publishers,
-            ledger_owners,
+            delivery_tracker_owners,
             reports,
         })
     }
 
     pub fn deal(&mut self, load: usize, topology: &'a Topology, links: Links) -> Result<()> {
-        let board = &self.board.loads[load];
+        let shared = &self.shared.loads[load];
         for (queue, links) in links
             .consumers
             .into_iter()
@@ -119,18 +120,18 @@ impl<'a> WorkerPool<'a> {
             .filter(|(_, links)| !links.is_empty())
         {
             let worker = self.least_loaded();
-            let ledger = self.workers[worker].add_ledger();
-            self.ledger_owners[worker].push(load);
+            let delivery_tracker = self.workers[worker].add_delivery_tracker();
+            self.delivery_tracker_owners[worker].push(load);
             for (place, mut link) in links.into_iter().enumerate() {
                 let consumer = Consumer::new(
                     topology,
                     Seat {
                         load,
                         queue,
-                        ledger,
+                        delivery_tracker,
                         place,
                     },
-                    board,
+                    shared,
                     &mut link.out,
                 );
                 self.workers[worker].add(link, Role::Consumer(consumer))?;
@@ -139,7 +140,7 @@ impl<'a> WorkerPool<'a> {
         for (id, link) in links.publishers.into_iter().enumerate() {
             let worker = self.least_loaded();
             self.has_publishers[worker] = true;
-            let publisher = Publisher::new(topology, load, id, board, link.frame_max);
+            let publisher = Publisher::new(topology, load, id, shared, link.frame_max);
             self.workers[worker].add(link, Role::Publisher(publisher))?;
         }
         Ok(())
@@ -159,14 +160,14 @@ impl<'a> WorkerPool<'a> {
     ) -> Result<Remains> {
         let Self {
             plan,
-            board,
+            shared,
             workers,
             wakers,
             has_publishers,
-            ledger_owners,
+            delivery_tracker_owners,
             reports,
         } = self;
-        board.start_clock();
+        shared.start_clock();
         thread::scope(|scope| {
             let spawn = |(index, worker): (usize, Worker<'a>)| {
                 let peers = (0..wakers.len()).filter(|&peer| peer != index && has_publishers[peer]);
@@ -181,15 +182,15 @@ impl<'a> WorkerPool<'a> {
                 .map(spawn)
                 .collect::<Result<Vec<_>, _>>();
             let threads = threads
-                .inspect_err(|_| board.abort())
+                .inspect_err(|_| shared.abort())
                 .context("cannot start a worker thread")?;
-            let ending = Supervisor::new(plan, board, &wakers, reports, observer, process)
+            let ending = Supervisor::new(plan, shared, &wakers, reports, observer, process)
                 .supervise(broker.timeout);
             let (efforts, ledgers): (_, Vec<_>) = threads
                 .into_iter()
                 .map(|thread| thread.join().expect("a worker panicked"))
                 .unzip();
-            let ledgers = ledger_owners
+            let ledgers = delivery_tracker_owners
                 .into_iter()
                 .flatten()
                 .zip(ledgers.into_iter().flatten())

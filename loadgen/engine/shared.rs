@@ -93,7 +93,7 @@ impl Count {
 
 impl Shared {
     pub fn new(run_id: u32, plan: &Plan, topologies: &[Topology]) -> Self {
-        let load_board = |topology: &Topology| {
+        let load_shared = |topology: &Topology| {
             let flow = |(index, queue): (usize, &Queue)| Flow {
                 is_watched: topology.load.consumers_of(index).len() > 0
                     && !queue.has_other_consumers,
@@ -114,7 +114,7 @@ impl Shared {
                 .into(),
             closing: false.into(),
             aborted: false.into(),
-            loads: topologies.iter().map(load_board).collect(),
+            loads: topologies.iter().map(load_shared).collect(),
         }
     }
 
