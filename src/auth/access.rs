@@ -15,7 +15,7 @@ use crate::routing::Matching;
 
 /// Holds as of one [`access_version`](crate::catalog::Catalog::access_version).
 #[derive(Clone, Debug)]
-pub struct Access {
+pub(crate) struct Access {
     user: Name,
     vhost: Name,
     /// `None` allows everything.
@@ -25,21 +25,21 @@ pub struct Access {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Permission {
+pub(crate) enum Permission {
     Configure,
     Write,
     Read,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Resource<'a> {
+pub(crate) enum Resource<'a> {
     Queue(&'a str),
     Exchange(&'a str),
 }
 
 impl Catalog {
     /// `None` if the user may not open the vhost.
-    pub fn access(&self, user: &str, vhost: &str) -> Option<Access> {
+    pub(crate) fn access(&self, user: &str, vhost: &str) -> Option<Access> {
         Access::of(self.user(user)?, &self.vhost(vhost)?.name)
     }
 }
@@ -60,7 +60,7 @@ impl Access {
     }
 
     /// For whoever owns the data directory, and needs no user.
-    pub fn unrestricted(user: Name, vhost: Name) -> Self {
+    pub(crate) fn unrestricted(user: Name, vhost: Name) -> Self {
         Self {
             user,
             vhost,
@@ -70,15 +70,11 @@ impl Access {
         }
     }
 
-    pub fn user(&self) -> &Name {
-        &self.user
-    }
-
-    pub fn vhost(&self) -> &Name {
+    pub(crate) fn vhost(&self) -> &Name {
         &self.vhost
     }
 
-    pub fn check(&self, permission: Permission, resource: Resource) -> Result<(), Error> {
+    pub(crate) fn check(&self, permission: Permission, resource: Resource) -> Result<(), Error> {
         let Some(permissions) = &self.permissions else {
             return Ok(());
         };
@@ -100,7 +96,7 @@ impl Access {
     }
 
     /// Checks that the user may publish to `exchange` at all.
-    pub fn check_publish(&self, exchange: &Exchange) -> Result<(), Error> {
+    pub(crate) fn check_publish(&self, exchange: &Exchange) -> Result<(), Error> {
         self.check(Permission::Write, Resource::Exchange(&exchange.name))?;
         if exchange.internal {
             let text = format!(
@@ -114,7 +110,7 @@ impl Access {
 
     /// Checks that a message claims to come from this user, if it names one and the user is no impersonator.
     #[inline]
-    pub fn check_user_id(&self, properties: &Properties) -> Result<(), Error> {
+    pub(crate) fn check_user_id(&self, properties: &Properties) -> Result<(), Error> {
         let is_forged = |claimed: &&[u8]| !self.may_impersonate && *claimed != self.user.as_bytes();
         properties
             .user_id
@@ -129,11 +125,11 @@ impl Access {
     }
 
     /// Whether [`check_topic`](Self::check_topic) could refuse any key.
-    pub fn restricts_topics(&self, exchange: &Exchange) -> bool {
+    pub(crate) fn restricts_topics(&self, exchange: &Exchange) -> bool {
         self.topic_permissions(exchange).is_some()
     }
 
-    pub fn check_topic(
+    pub(crate) fn check_topic(
         &self,
         permission: Permission,
         exchange: &Exchange,
@@ -158,7 +154,7 @@ impl Access {
     }
 
     /// Checks all that a declare, delete, bind or unbind needs. No permission in a vhost allows administration.
-    pub fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
+    pub(crate) fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
         match command {
             Command::DeclareExchange {
                 name, arguments, ..

@@ -2,4 +2,4 @@
 
 mod access;
 
-pub use self::access::{Access, Permission, Resource};
+pub(crate) use self::access::{Access, Permission, Resource};

@@ -14,7 +14,7 @@ pub trait Clock: Send + Sync {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct SystemClock;
+pub(crate) struct SystemClock;
 
 impl Clock for SystemClock {
     /// Unlike the monotonic clock, this one counts the time for which the machine was suspended.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 /// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Counter {
+pub(crate) enum Counter {
     /// Messages that came in: from clients, or into an exchange or a queue.
     Published,
     PublishedForConfirm,
@@ -41,25 +41,25 @@ const COUNTERS: usize = Counter::Damaged as usize + 1;
 
 /// Counts that belong to one thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LocalCounters([u64; COUNTERS]);
+pub(crate) struct LocalCounters([u64; COUNTERS]);
 
 impl LocalCounters {
-    pub fn add(&mut self, counter: Counter, count: u64) {
+    pub(crate) fn add(&mut self, counter: Counter, count: u64) {
         self.0[counter as usize] += count;
     }
 
-    pub fn get(&self, counter: Counter) -> u64 {
+    pub(crate) fn get(&self, counter: Counter) -> u64 {
         self.0[counter as usize]
     }
 
     #[must_use]
-    pub fn since(&self, earlier: &Self) -> Self {
+    pub(crate) fn since(&self, earlier: &Self) -> Self {
         Self(std::array::from_fn(|index| {
             self.0[index].saturating_sub(earlier.0[index])
         }))
     }
 
-    pub fn absorb(&mut self, other: &Self) {
+    pub(crate) fn absorb(&mut self, other: &Self) {
         self.0
             .iter_mut()
             .zip(other.0)
@@ -69,21 +69,21 @@ impl LocalCounters {
 
 /// Counts that any thread may add to or read.
 #[derive(Debug, Default)]
-pub struct SharedCounters([AtomicCounter; COUNTERS]);
+pub(crate) struct SharedCounters([AtomicCounter; COUNTERS]);
 
 impl SharedCounters {
-    pub fn add(&self, counter: Counter, count: u64) {
+    pub(crate) fn add(&self, counter: Counter, count: u64) {
         self.0[counter as usize].add(count);
     }
 
-    pub fn absorb(&self, tally: &LocalCounters) {
+    pub(crate) fn absorb(&self, tally: &LocalCounters) {
         self.0
             .iter()
             .zip(tally.0)
             .for_each(|(meter, count)| meter.add(count));
     }
 
-    pub fn read(&self) -> LocalCounters {
+    pub(crate) fn read(&self) -> LocalCounters {
         LocalCounters(std::array::from_fn(|index| self.0[index].get()))
     }
 }
@@ -93,7 +93,7 @@ impl SharedCounters {
 pub struct AtomicCounter(AtomicU64);
 
 impl AtomicCounter {
-    pub fn add(&self, count: u64) {
+    pub(crate) fn add(&self, count: u64) {
         if count != 0 {
             self.0.fetch_add(count, Relaxed);
         }

@@ -4,13 +4,13 @@
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text}")]
 pub struct Error {
-    pub kind: ErrorKind,
+    pub(crate) kind: ErrorKind,
     /// Names the cause, for the person who reads the client's log.
-    pub text: String,
+    pub(crate) text: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ErrorKind {
+pub(crate) enum ErrorKind {
     /// The login failed, a permission is missing, or the name is reserved.
     AccessRefused,
     /// No such vhost, user, queue or exchange.
@@ -21,21 +21,15 @@ pub enum ErrorKind {
     PreconditionFailed,
     /// Bytes from the client cannot be decoded.
     Malformed,
-    /// A limit or a rule of the broker forbids it.
-    NotAllowed,
-    /// The broker does not have this feature.
-    NotImplemented,
     /// The broker lacks memory, disk space, a majority or a lease. A later attempt may work.
     Unavailable,
     /// The broker is stopping, or an operator has ended the client's connection or its access.
     Terminated,
-    /// The broker failed.
-    Internal,
 }
 
 impl Error {
     #[cold]
-    pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
         Self {
             kind,
             text: text.into(),

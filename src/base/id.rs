@@ -54,7 +54,7 @@ pub struct Seq(pub u64);
 
 impl Seq {
     #[must_use]
-    pub fn next(self) -> Self {
+    pub(crate) fn next(self) -> Self {
         Self(self.0 + 1)
     }
 }
@@ -69,15 +69,15 @@ pub struct ConnectionId {
 /// One opening of a channel, within its connection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId {
-    pub number: u16,
-    pub opening: u32,
+    pub(crate) number: u16,
+    pub(crate) opening: u32,
 }
 
 /// Whoever holds deliveries, within its connection: a consumer, or a channel's `basic.get`s from one queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerId {
     pub channel: ChannelId,
-    pub serial: u32,
+    pub(crate) serial: u32,
 }
 
 /// The sender of a request and the addressee of an event. What concerns a whole channel has the serial 0.

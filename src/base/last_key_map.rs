@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 type Entries<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
 
 #[derive(Debug)]
-pub struct LastKeyMap<K, V> {
+pub(crate) struct LastKeyMap<K, V> {
     entries: Entries<K, V>,
     /// Only a guess, so nothing that changes `entries` needs to keep it right.
     hint: usize,
@@ -24,7 +24,7 @@ impl<K, V> Default for LastKeyMap<K, V> {
 
 impl<K: Hash + Eq, V> LastKeyMap<K, V> {
     #[inline(always)]
-    pub fn get_mut(&mut self, key: &K) -> Option<&mut V> {
+    pub(crate) fn get_mut(&mut self, key: &K) -> Option<&mut V> {
         if !self.is_at(self.hint, key) {
             // A fan-out visits its queues and consumers in the order in which they were added.
             self.hint = if self.is_at(self.hint + 1, key) {
@@ -38,7 +38,7 @@ impl<K: Hash + Eq, V> LastKeyMap<K, V> {
             .map(|(_, value)| value)
     }
 
-    pub fn remove(&mut self, key: &K) -> Option<V> {
+    pub(crate) fn remove(&mut self, key: &K) -> Option<V> {
         self.entries.swap_remove(key)
     }
 

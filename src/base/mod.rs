@@ -12,16 +12,21 @@ mod seq_set;
 mod time;
 mod timers;
 
-pub use self::clock::{Clock, SystemClock};
-pub use self::counters::{AtomicCounter, Counter, Gauge, LocalCounters, SharedCounters};
-pub use self::error::{Error, ErrorKind};
+pub use self::clock::Clock;
+pub(crate) use self::clock::SystemClock;
+pub use self::counters::{AtomicCounter, Gauge};
+pub(crate) use self::counters::{Counter, LocalCounters, SharedCounters};
+pub use self::error::Error;
+pub(crate) use self::error::ErrorKind;
 pub use self::id::{
     BootEpoch, ChannelId, ConnectionId, ConsumerAddress, ConsumerId, LogId, Name, NodeId, QueueId,
     QueueRef, Seq, ShardId,
 };
-pub use self::last_key_map::LastKeyMap;
-pub use self::quota::{Permit, Quota};
+
+pub(crate) use self::last_key_map::LastKeyMap;
+pub(crate) use self::quota::Permit;
+pub use self::quota::Quota;
 pub use self::seq_map::SeqMap;
-pub use self::seq_set::SeqSet;
+pub(crate) use self::seq_set::SeqSet;
 pub use self::time::{Deadline, Now, SteadyTime, Timestamp};
-pub use self::timers::{TimerHandle, Timers};
+pub(crate) use self::timers::{TimerHandle, Timers};

@@ -31,7 +31,7 @@ pub(super) struct Pages<P> {
 impl<P: Page> Pages<P> {
     /// The page may be blank.
     #[inline(always)]
-    pub fn get(&self, number: u64) -> Option<&P> {
+    pub(crate) fn get(&self, number: u64) -> Option<&P> {
         self.window
             .get(self.place(number))
             .or_else(|| self.older.get(&number))
@@ -39,7 +39,7 @@ impl<P: Page> Pages<P> {
 
     /// The page may be blank, and must then stay so. Whoever makes it blank must [`remove`](Self::remove) it.
     #[inline(always)]
-    pub fn get_mut(&mut self, number: u64) -> Option<&mut P> {
+    pub(crate) fn get_mut(&mut self, number: u64) -> Option<&mut P> {
         self.window
             .get_mut(self.place(number))
             .or_else(|| self.older.get_mut(&number))
@@ -47,7 +47,7 @@ impl<P: Page> Pages<P> {
 
     /// The caller must not leave the page blank.
     #[inline(always)]
-    pub fn get_or_insert(&mut self, number: u64) -> &mut P {
+    pub(crate) fn get_or_insert(&mut self, number: u64) -> &mut P {
         let place = self.place(number);
         if self.window.get(place).is_some_and(|page| !page.is_blank()) {
             &mut self.window[place]
@@ -56,7 +56,7 @@ impl<P: Page> Pages<P> {
         }
     }
 
-    pub fn remove(&mut self, number: u64) {
+    pub(crate) fn remove(&mut self, number: u64) {
         match self.window.get_mut(self.place(number)) {
             Some(page) => (*page, self.filled_count) = (P::default(), self.filled_count - 1),
             None => drop(self.older.remove(&number)),
@@ -68,7 +68,7 @@ impl<P: Page> Pages<P> {
     }
 
     #[inline]
-    pub fn first(&self) -> Option<(u64, &P)> {
+    pub(crate) fn first(&self) -> Option<(u64, &P)> {
         match self.older.first_key_value() {
             Some((&number, page)) => Some((number, page)),
             None => Some((self.start, self.window.front()?)),
@@ -76,7 +76,7 @@ impl<P: Page> Pages<P> {
     }
 
     /// The pages at and after `first`, some of which may be blank.
-    pub fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &P)> {
+    pub(crate) fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &P)> {
         let skipped = first
             .saturating_sub(self.start)
             .min(self.window.len() as u64);
@@ -143,13 +143,13 @@ impl<P: Page> Pages<P> {
 
 /// The page that holds `seq`, and its bit there.
 #[inline(always)]
-pub fn locate(seq: Seq) -> (u64, u64) {
+pub(crate) fn locate(seq: Seq) -> (u64, u64) {
     (seq.0 >> 6, 1 << (seq.0 & 63))
 }
 
 /// The sequence numbers that a page's bitmap stands for, in order.
 #[inline]
-pub fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
+pub(crate) fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
     std::iter::from_fn(move || {
         (bits != 0).then(|| {
             let seq = Seq(page << 6 | u64::from(bits.trailing_zeros()));

@@ -10,10 +10,10 @@ pub struct Quota(Arc<AtomicU64>);
 
 /// One of some [`Slots`], until it is dropped.
 #[derive(Debug)]
-pub struct Permit(Arc<AtomicU64>);
+pub(crate) struct Permit(Arc<AtomicU64>);
 
 impl Quota {
-    pub fn take(&self, limit: Option<u64>) -> Option<Permit> {
+    pub(crate) fn take(&self, limit: Option<u64>) -> Option<Permit> {
         let one_more = |taken| limit.is_none_or(|limit| taken < limit).then_some(taken + 1);
         self.0
             .fetch_update(Ordering::AcqRel, Relaxed, one_more)

@@ -48,7 +48,7 @@ impl<T: Copy> SeqMap<T> {
         self.len
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
@@ -63,7 +63,7 @@ impl<T: Copy> SeqMap<T> {
 
     /// Returns the value that `seq` had before.
     #[inline]
-    pub fn insert(&mut self, seq: Seq, value: T) -> Option<T> {
+    pub(crate) fn insert(&mut self, seq: Seq, value: T) -> Option<T> {
         let (number, bit) = locate(seq);
         // A page that follows a well-filled one will probably fill too.
         let will_fill = bit == 1
@@ -81,7 +81,7 @@ impl<T: Copy> SeqMap<T> {
     }
 
     #[inline]
-    pub fn remove(&mut self, seq: Seq) -> Option<T> {
+    pub(crate) fn remove(&mut self, seq: Seq) -> Option<T> {
         let (number, bit) = locate(seq);
         let page = self.pages.get_mut(number)?;
         let value = page.remove(bit)?;
@@ -93,7 +93,7 @@ impl<T: Copy> SeqMap<T> {
     }
 
     #[inline]
-    pub fn first(&self) -> Option<(Seq, T)> {
+    pub(crate) fn first(&self) -> Option<(Seq, T)> {
         let (number, page) = self.pages.first()?;
         page.entries(number, page.live).next()
     }
@@ -103,7 +103,7 @@ impl<T: Copy> SeqMap<T> {
     }
 
     /// The entries at and after `start`, in order.
-    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
+    pub(crate) fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
         let (first, bit) = locate(start);
         self.pages.iter_from(first).flat_map(move |(number, page)| {
             page.entries(

@@ -5,7 +5,7 @@ use super::pages::{Page, Pages, locate, members};
 
 /// Sequence numbers as bitmaps of 64 neighbours.
 #[derive(Clone, Debug, Default)]
-pub struct SeqSet {
+pub(crate) struct SeqSet {
     pages: Pages<u64>,
     len: usize,
 }
@@ -17,22 +17,22 @@ impl Page for u64 {
 }
 
 impl SeqSet {
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    pub fn contains(&self, seq: Seq) -> bool {
+    pub(crate) fn contains(&self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         self.pages.get(page).is_some_and(|bits| bits & bit != 0)
     }
 
     /// Returns whether `seq` is new to the set.
     #[inline]
-    pub fn insert(&mut self, seq: Seq) -> bool {
+    pub(crate) fn insert(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         let bits = self.pages.get_or_insert(page);
         let new = *bits & bit == 0;
@@ -43,7 +43,7 @@ impl SeqSet {
 
     /// Returns whether `seq` was in the set.
     #[inline]
-    pub fn remove(&mut self, seq: Seq) -> bool {
+    pub(crate) fn remove(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         let Some(bits) = self.pages.get_mut(page).filter(|bits| **bits & bit != 0) else {
             return false;
@@ -57,25 +57,25 @@ impl SeqSet {
     }
 
     #[inline]
-    pub fn first(&self) -> Option<Seq> {
+    pub(crate) fn first(&self) -> Option<Seq> {
         self.pages
             .first()
             .and_then(|(page, &bits)| members(page, bits).next())
     }
 
     #[inline]
-    pub fn pop_first(&mut self) -> Option<Seq> {
+    pub(crate) fn pop_first(&mut self) -> Option<Seq> {
         self.first().inspect(|&seq| _ = self.remove(seq))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = Seq> + '_ {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = Seq> + '_ {
         self.pages
             .iter_from(0)
             .flat_map(|(page, &bits)| members(page, bits))
     }
 
     /// The members at and after `start`, in order.
-    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = Seq> + '_ {
+    pub(crate) fn iter_from(&self, start: Seq) -> impl Iterator<Item = Seq> + '_ {
         let (first_page, first_bit) = locate(start);
         self.pages
             .iter_from(first_page)

@@ -68,7 +68,7 @@ millisecond_arithmetic!(SteadyTime);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Now {
     pub steady: SteadyTime,
-    pub wall: Timestamp,
+    pub(crate) wall: Timestamp,
 }
 
 impl Now {
@@ -103,22 +103,22 @@ impl Add<Duration> for Now {
 /// never.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Deadline {
-    pub steady: Option<SteadyTime>,
-    pub wall: Option<Timestamp>,
+    pub(crate) steady: Option<SteadyTime>,
+    pub(crate) wall: Option<Timestamp>,
 }
 
 impl Deadline {
     pub const NEVER: Self = Self::steady(None);
-    pub const AT_ONCE: Self = Self::steady(Some(SteadyTime(0)));
+    pub(crate) const AT_ONCE: Self = Self::steady(Some(SteadyTime(0)));
 
-    pub const fn steady(time: Option<SteadyTime>) -> Self {
+    pub(crate) const fn steady(time: Option<SteadyTime>) -> Self {
         Self {
             steady: time,
             wall: None,
         }
     }
 
-    pub const fn wall(time: Option<Timestamp>) -> Self {
+    pub(crate) const fn wall(time: Option<Timestamp>) -> Self {
         Self {
             steady: None,
             wall: time,
@@ -127,21 +127,21 @@ impl Deadline {
 
     /// The deadline that comes when this or `other` does.
     #[must_use]
-    pub fn or(self, other: Self) -> Self {
+    pub(crate) fn or(self, other: Self) -> Self {
         Self {
             steady: earlier(self.steady, other.steady),
             wall: earlier(self.wall, other.wall),
         }
     }
 
-    pub fn is_due(self, now: Now) -> bool {
+    pub(crate) fn is_due(self, now: Now) -> bool {
         self.steady.is_some_and(|time| time <= now.steady)
             || self.wall.is_some_and(|time| time <= now.wall)
     }
 
     /// When to wake up and look at the deadline again. The system clock may be stepped forward
     /// during a sleep, so a time of day is approached in short steps.
-    pub fn wake_at(self, now: Now) -> Option<SteadyTime> {
+    pub(crate) fn wake_at(self, now: Now) -> Option<SteadyTime> {
         const LONGEST_STEP: Duration = Duration::from_secs(1);
         let by_wall = self
             .wall

@@ -8,14 +8,14 @@ use std::collections::BTreeSet;
 use super::{Deadline, Now, SteadyTime, Timestamp};
 
 #[derive(Debug)]
-pub struct Timers<K> {
+pub(crate) struct Timers<K> {
     steady: BTreeSet<(SteadyTime, K)>,
     wall: BTreeSet<(Timestamp, K)>,
 }
 
 /// The deadline that is scheduled for one owner. The owner keeps it.
 #[derive(Debug, Default)]
-pub struct TimerHandle(Deadline);
+pub(crate) struct TimerHandle(Deadline);
 
 impl<K> Default for Timers<K> {
     fn default() -> Self {
@@ -27,14 +27,14 @@ impl<K> Default for Timers<K> {
 }
 
 impl<K: Copy + Ord> Timers<K> {
-    pub fn next(&self) -> Deadline {
+    pub(crate) fn next(&self) -> Deadline {
         Deadline {
             steady: self.steady.first().map(|&(time, _)| time),
             wall: self.wall.first().map(|&(time, _)| time),
         }
     }
 
-    pub fn schedule(&mut self, key: K, handle: &mut TimerHandle, deadline: Deadline) {
+    pub(crate) fn schedule(&mut self, key: K, handle: &mut TimerHandle, deadline: Deadline) {
         let sooner = handle.0.or(deadline);
         if sooner == handle.0 {
             return;
@@ -49,7 +49,7 @@ impl<K: Copy + Ord> Timers<K> {
         }
     }
 
-    pub fn cancel(&mut self, key: K, handle: &mut TimerHandle) {
+    pub(crate) fn cancel(&mut self, key: K, handle: &mut TimerHandle) {
         if let Some(time) = handle.0.steady.take() {
             self.steady.remove(&(time, key));
         }
@@ -60,7 +60,7 @@ impl<K: Copy + Ord> Timers<K> {
 
     /// An owner whose time has come. It stays until its timer is cancelled. Timeouts come before
     /// times of day, so that a mass expiry cannot put off a heartbeat.
-    pub fn due(&self, now: Now) -> Option<K> {
+    pub(crate) fn due(&self, now: Now) -> Option<K> {
         match (self.steady.first(), self.wall.first()) {
             (Some(&(time, key)), _) if time <= now.steady => Some(key),
             (_, Some(&(time, key))) if time <= now.wall => Some(key),

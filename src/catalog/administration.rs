@@ -9,12 +9,12 @@ use super::{
 use crate::base::{Error, Name};
 
 pub(super) struct Administration<'a> {
-    pub catalog: &'a mut Catalog,
-    pub effects: &'a mut Effects,
+    pub(crate) catalog: &'a mut Catalog,
+    pub(crate) effects: &'a mut Effects,
 }
 
 impl Administration<'_> {
-    pub fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(crate) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
         match command.clone() {
             Command::PutVhost {
                 name,

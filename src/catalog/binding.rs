@@ -25,22 +25,22 @@ pub enum Destination {
 
 /// Two of these are equal if they are the same binding of a vhost.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BindingDef {
-    pub source: Name,
-    pub destination: Destination,
-    pub routing_key: Arc<[u8]>,
-    pub arguments: BindingArguments,
+pub(crate) struct BindingDef {
+    pub(crate) source: Name,
+    pub(crate) destination: Destination,
+    pub(crate) routing_key: Arc<[u8]>,
+    pub(crate) arguments: BindingArguments,
 }
 
 impl Destination {
-    pub fn name(&self) -> &Name {
+    pub(crate) fn name(&self) -> &Name {
         match self {
             Self::Queue(name) | Self::Exchange(name) => name,
         }
     }
 
     /// `queue` or `exchange`.
-    pub fn kind(&self) -> &'static str {
+    pub(crate) fn kind(&self) -> &'static str {
         match self {
             Self::Queue(_) => "queue",
             Self::Exchange(_) => "exchange",
@@ -49,7 +49,7 @@ impl Destination {
 }
 
 impl BindingDef {
-    pub fn to_binding(&self, vhost: &Name) -> Binding {
+    pub(crate) fn to_binding(&self, vhost: &Name) -> Binding {
         Binding {
             vhost: vhost.clone(),
             source: self.source.clone(),

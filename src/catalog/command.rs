@@ -198,7 +198,7 @@ pub enum Change {
 #[derive(Debug, Default)]
 pub struct Effects {
     /// To be synced before anybody sees the new snapshot. Transient things make none.
-    pub records: Vec<Record>,
+    pub(crate) records: Vec<Record>,
     pub changes: Vec<Change>,
     pub(super) stale_policies: BTreeSet<Name>,
     pub(super) access_changed: bool,
@@ -207,14 +207,14 @@ pub struct Effects {
 }
 
 impl Outcome {
-    pub fn is_change(self) -> bool {
+    pub(crate) fn is_change(self) -> bool {
         !matches!(self, Self::Unchanged | Self::Absent)
     }
 }
 
 impl Command {
     /// The form in which a member of a cluster proposes this command.
-    pub fn for_cluster(self) -> Self {
+    pub(crate) fn for_cluster(self) -> Self {
         if self.declares_delayed_exchange() {
             Self::ReplicatingDelays(Box::new(self))
         } else {

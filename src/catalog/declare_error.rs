@@ -9,18 +9,18 @@ use crate::routing::same_value;
 
 /// A queue or exchange that is being declared, as errors name it.
 pub(super) struct DeclareSubject<'a> {
-    pub kind: &'static str,
-    pub name: &'a str,
-    pub vhost: &'a str,
+    pub(crate) kind: &'static str,
+    pub(crate) name: &'a str,
+    pub(crate) vhost: &'a str,
 }
 
 impl DeclareSubject<'_> {
-    pub fn invalid(&self, argument: &str, why: impl fmt::Display) -> Error {
+    pub(crate) fn invalid(&self, argument: &str, why: impl fmt::Display) -> Error {
         precondition_failed(format!("invalid arg '{argument}' for {self}: {why}"))
     }
 
     /// Compares one field of a redeclare with what exists.
-    pub fn expect(
+    pub(crate) fn expect(
         &self,
         field: &str,
         received: Option<&Value>,
@@ -39,7 +39,7 @@ impl DeclareSubject<'_> {
         )))
     }
 
-    pub fn expect_same<T: PartialEq + Into<Value>>(
+    pub(crate) fn expect_same<T: PartialEq + Into<Value>>(
         &self,
         field: &str,
         received: T,

@@ -20,7 +20,7 @@ impl QueueDef {
     }
 
     /// Removes this draining queue, with any dead letters that it still has.
-    pub fn removal(&self) -> Command {
+    pub(crate) fn removal(&self) -> Command {
         Command::RemoveDrainingQueue {
             vhost: self.vhost.clone(),
             id: self.queue.id,
@@ -30,7 +30,7 @@ impl QueueDef {
 
 impl Command {
     /// Makes a queue's deletion keep the messages that have died by `now`. It leaves other commands as they are.
-    pub fn keep_dead_letters(&mut self, now: Timestamp) {
+    pub(crate) fn keep_dead_letters(&mut self, now: Timestamp) {
         if let Self::DeleteQueue { vhost, name, id } = self {
             *self = Self::DeleteAndDrainQueue {
                 vhost: vhost.clone(),
@@ -45,7 +45,7 @@ impl Command {
 impl Change {
     /// Whether a shard answers clients that a queue is gone when it hears of this. It must then not
     /// hear of it while a snapshot still shows the queue.
-    pub fn ends_a_queue(&self) -> bool {
+    pub(crate) fn ends_a_queue(&self) -> bool {
         match self {
             Self::QueueDeleted(_) => true,
             Self::QueueChanged(def) => def.is_draining(),

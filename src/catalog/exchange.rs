@@ -31,39 +31,39 @@ pub(super) const PREDECLARED: [(&str, &str); 7] = [
 
 #[derive(Clone, Debug)]
 pub struct Exchange {
-    pub name: Name,
+    pub(crate) name: Name,
     /// The type as declared, such as `topic`.
-    pub kind: Name,
-    pub durable: bool,
-    pub auto_delete: bool,
-    pub internal: bool,
-    pub arguments: Arc<Table>,
-    pub policy: Option<Arc<Policy>>,
+    pub(crate) kind: Name,
+    pub(crate) durable: bool,
+    pub(crate) auto_delete: bool,
+    pub(crate) internal: bool,
+    pub(crate) arguments: Arc<Table>,
+    pub(crate) policy: Option<Arc<Policy>>,
     /// Takes what matches no binding.
-    pub alternate: Option<Name>,
+    pub(crate) alternate: Option<Name>,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
-    pub delay_queue: Option<Arc<QueueDef>>,
-    pub metrics: Arc<SharedCounters>,
-    pub unroutable_keys: Arc<UnroutableKeys>,
-    pub matching: Matching,
+    pub(crate) delay_queue: Option<Arc<QueueDef>>,
+    pub(crate) metrics: Arc<SharedCounters>,
+    pub(crate) unroutable_keys: Arc<UnroutableKeys>,
+    pub(crate) matching: Matching,
     pub(super) router: Router,
     pub(super) bindings: OrdSet<Arc<BindingDef>>,
 }
 
 /// What an `exchange.declare` asks for.
 pub(super) struct ExchangeDeclare<'a> {
-    pub vhost: &'a Name,
-    pub name: &'a Name,
-    pub kind: &'a str,
-    pub durable: bool,
-    pub auto_delete: bool,
-    pub internal: bool,
-    pub arguments: &'a Table,
+    pub(crate) vhost: &'a Name,
+    pub(crate) name: &'a Name,
+    pub(crate) kind: &'a str,
+    pub(crate) durable: bool,
+    pub(crate) auto_delete: bool,
+    pub(crate) internal: bool,
+    pub(crate) arguments: &'a Table,
 }
 
 impl Exchange {
     /// The values of `type` that a declare may give.
-    pub const TYPES: [&str; 6] = [
+    pub(crate) const TYPES: [&str; 6] = [
         "direct",
         "fanout",
         "headers",
@@ -73,11 +73,11 @@ impl Exchange {
     ];
 
     /// The bindings whose source this is, by destination and key.
-    pub fn bindings(&self) -> impl ExactSizeIterator<Item = &Arc<BindingDef>> {
+    pub(crate) fn bindings(&self) -> impl ExactSizeIterator<Item = &Arc<BindingDef>> {
         self.bindings.iter()
     }
 
-    pub fn is_predeclared(&self) -> bool {
+    pub(crate) fn is_predeclared(&self) -> bool {
         self.name.is_empty() || self.name.starts_with("amq.")
     }
 
@@ -94,7 +94,7 @@ impl Exchange {
 }
 
 impl ExchangeDeclare<'_> {
-    pub fn check_equivalent(&self, current: &Exchange) -> Result<(), Error> {
+    pub(crate) fn check_equivalent(&self, current: &Exchange) -> Result<(), Error> {
         let subject = self.subject();
         subject.expect_same("type", self.kind, &current.kind)?;
         subject.expect_same("durable", self.durable, current.durable)?;
@@ -119,7 +119,7 @@ impl ExchangeDeclare<'_> {
     }
 
     /// Checks the declare and makes the exchange. `place` is called if it needs a queue for delayed messages.
-    pub fn define(
+    pub(crate) fn define(
         &self,
         policies: &Policies,
         place: impl FnOnce() -> Option<QueueRef>,
@@ -223,7 +223,7 @@ impl ExchangeDeclare<'_> {
 
 /// How long a message asks a delayed exchange to hold it: its `x-delay` header, if that is a positive number of
 /// milliseconds or the text of one.
-pub fn delay_of(properties: &Properties) -> Option<Duration> {
+pub(crate) fn delay_of(properties: &Properties) -> Option<Duration> {
     let header = properties.headers?.get("x-delay")?;
     let millis = match (header.as_i64(), header.as_bytes()) {
         (Some(millis), _) => millis,

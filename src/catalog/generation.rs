@@ -14,9 +14,9 @@ pub struct Generation {
     /// The node whose replica this generation starts from. It keeps every message that it has, committed or not,
     /// and is at first the only voter. The other replicas are erased and rebuilt from it. `None` in generation 0,
     /// and once the founding is on its disk: a founder that later lost its log must not found the generation again.
-    pub founder: Option<NodeId>,
+    pub(crate) founder: Option<NodeId>,
     /// The replicas have been told to stop, so that their logs can be compared. Only a later generation undoes this.
-    pub is_sealed: bool,
+    pub(crate) is_sealed: bool,
 }
 
 impl Placement {
@@ -29,7 +29,7 @@ impl Placement {
     }
 
     /// Returns whether that changed anything. It does not if the group has moved on from generation `number`.
-    pub fn seal(&mut self, number: u64) -> bool {
+    pub(crate) fn seal(&mut self, number: u64) -> bool {
         match self {
             Self::Replicas { generation, .. }
                 if generation.number == number && !generation.is_sealed =>
@@ -42,7 +42,7 @@ impl Placement {
     }
 
     /// Returns whether that changed anything.
-    pub fn confirm_founding(&mut self, number: u64) -> bool {
+    pub(crate) fn confirm_founding(&mut self, number: u64) -> bool {
         match self {
             Self::Replicas { generation, .. } if generation.number == number => {
                 generation.founder.take().is_some()
@@ -53,7 +53,7 @@ impl Placement {
 
     /// Begins generation `number`. Returns false if the group has already reached it, so that of two rival requests
     /// only the first counts.
-    pub fn refound(&mut self, number: u64, founder: NodeId) -> bool {
+    pub(crate) fn refound(&mut self, number: u64, founder: NodeId) -> bool {
         match self {
             Self::Replicas {
                 generation,
@@ -78,7 +78,7 @@ impl Placement {
 
 impl QueueDef {
     /// The command that stops the replicas of this queue's current generation.
-    pub fn sealing(&self) -> Command {
+    pub(crate) fn sealing(&self) -> Command {
         Command::Membership(Membership::SealQueue {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
@@ -88,7 +88,7 @@ impl QueueDef {
     }
 
     /// The command with which a founder says that it leads this queue's current generation.
-    pub fn founding_confirmation(&self) -> Command {
+    pub(crate) fn founding_confirmation(&self) -> Command {
         Command::Membership(Membership::ConfirmFounding {
             vhost: self.vhost.clone(),
             name: self.name.clone(),

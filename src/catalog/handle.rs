@@ -13,7 +13,7 @@ use crate::base::{Error, ErrorKind, SteadyTime};
 /// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
 
-pub enum CatalogMessage {
+pub(crate) enum CatalogMessage {
     Command(Command, Reply),
     /// There is something for the writer elsewhere.
     Wake,
@@ -27,9 +27,9 @@ pub struct CatalogHandle {
 }
 
 /// The writer's end of the handles.
-pub struct SnapshotWriter {
+pub(crate) struct SnapshotWriter {
     latest: Arc<Latest>,
-    pub inbox: Receiver<CatalogMessage>,
+    pub(crate) inbox: Receiver<CatalogMessage>,
 }
 
 struct Latest {
@@ -41,7 +41,7 @@ struct Latest {
 }
 
 impl CatalogHandle {
-    pub fn new(catalog: Catalog) -> (Self, SnapshotWriter) {
+    pub(crate) fn new(catalog: Catalog) -> (Self, SnapshotWriter) {
         let (writer, inbox) = mpsc::channel();
         let latest = Arc::new(Latest {
             version: catalog.version().into(),
@@ -63,20 +63,20 @@ impl CatalogHandle {
     }
 
     /// One atomic load. A snapshot taken after it is at least this new.
-    pub fn version(&self) -> u64 {
+    pub(crate) fn version(&self) -> u64 {
         self.latest.version.load(Ordering::Acquire)
     }
 
     /// Until this time, a snapshot taken after this call holds every change that any node has
     /// acknowledged. A lone node's lease never ends.
-    pub fn lease_until(&self) -> SteadyTime {
+    pub(crate) fn lease_until(&self) -> SteadyTime {
         SteadyTime(self.latest.lease_until.load(Ordering::Acquire))
     }
 
     /// Whether no node can serve a catalog older than this snapshot. Until then, a declare or bind
     /// that the snapshot already satisfies must be submitted all the same, since its client may at
     /// once rely on it at another node. On a lone node this always holds.
-    pub fn is_acknowledged(&self, snapshot: &Catalog) -> bool {
+    pub(crate) fn is_acknowledged(&self, snapshot: &Catalog) -> bool {
         snapshot.version() <= self.latest.acknowledged_version.load(Ordering::Acquire)
     }
 
@@ -104,17 +104,17 @@ impl CatalogHandle {
 
 impl SnapshotWriter {
     /// The snapshot that the lease vouches for must have been published first.
-    pub fn set_lease(&self, until: SteadyTime) {
+    pub(crate) fn set_lease(&self, until: SteadyTime) {
         self.latest.lease_until.store(until.0, Ordering::Release);
     }
 
-    pub fn set_acknowledged(&self, version: u64) {
+    pub(crate) fn set_acknowledged(&self, version: u64) {
         self.latest
             .acknowledged_version
             .store(version, Ordering::Release);
     }
 
-    pub fn publish(&self, catalog: &Catalog) {
+    pub(crate) fn publish(&self, catalog: &Catalog) {
         self.latest.snapshot.store(Arc::new(catalog.clone()));
         self.latest
             .version

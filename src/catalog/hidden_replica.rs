@@ -12,17 +12,17 @@ use crate::message::QueueKind;
 /// A cluster stores this inside a command, so never change a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HiddenReplica {
-    pub vhost: Name,
+    pub(crate) vhost: Name,
     /// That of the delayed exchange, or the one that the deleted queue had.
-    pub name: Name,
-    pub id: QueueId,
-    pub node: Name,
-    pub is_wanted: bool,
+    pub(crate) name: Name,
+    pub(crate) id: QueueId,
+    pub(crate) node: Name,
+    pub(crate) is_wanted: bool,
 }
 
 impl QueueDef {
     /// Whether clients cannot reach it by its name.
-    pub fn is_hidden(&self) -> bool {
+    pub(crate) fn is_hidden(&self) -> bool {
         self.settings.kind == QueueKind::Delay || self.is_draining()
     }
 }

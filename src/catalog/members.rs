@@ -20,42 +20,42 @@ pub struct Members {
 /// The node that proposed a command, and how it saw the others. It travels with the command, so that all nodes place a
 /// queue alike.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Origin {
-    pub node: NodeId,
+pub(crate) struct Origin {
+    pub(crate) node: NodeId,
     /// Itself among them.
-    pub up: Vec<NodeId>,
-    pub drained: Vec<NodeId>,
+    pub(crate) up: Vec<NodeId>,
+    pub(crate) drained: Vec<NodeId>,
 }
 
 /// What a catalog has only in a cluster.
 #[derive(Clone, Debug)]
 pub(super) struct ClusterState {
-    pub me: NodeId,
-    pub roster: Members,
+    pub(crate) me: NodeId,
+    pub(crate) roster: Members,
     /// How many of the quorum queues each node was to lead at first.
-    pub lead_counts: BTreeMap<NodeId, i64>,
-    pub configured: ConfiguredDefaults,
+    pub(crate) lead_counts: BTreeMap<NodeId, i64>,
+    pub(crate) configured: ConfiguredDefaults,
     /// Of the command being applied.
-    pub origin: Origin,
+    pub(crate) origin: Origin,
 }
 
 impl Members {
-    pub fn new(members: impl IntoIterator<Item = (NodeId, Name)>) -> Self {
+    pub(crate) fn new(members: impl IntoIterator<Item = (NodeId, Name)>) -> Self {
         Self {
             members: members.into_iter().collect(),
             ..Self::default()
         }
     }
 
-    pub fn members(&self) -> impl ExactSizeIterator<Item = (NodeId, &Name)> {
+    pub(crate) fn members(&self) -> impl ExactSizeIterator<Item = (NodeId, &Name)> {
         self.members.iter().map(|(id, name)| (*id, name))
     }
 
-    pub fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> {
+    pub(crate) fn ids(&self) -> impl ExactSizeIterator<Item = NodeId> {
         self.members.keys().copied()
     }
 
-    pub fn name(&self, node: NodeId) -> Option<&Name> {
+    pub(crate) fn name(&self, node: NodeId) -> Option<&Name> {
         self.members.get(&node)
     }
 
@@ -65,7 +65,7 @@ impl Members {
             .map(|(id, _)| id)
     }
 
-    pub fn find(&self, name: &str) -> Result<NodeId, Error> {
+    pub(crate) fn find(&self, name: &str) -> Result<NodeId, Error> {
         self.id(name).ok_or_else(|| {
             let members = self
                 .members
@@ -80,7 +80,7 @@ impl Members {
         })
     }
 
-    pub fn retired(&self) -> &BTreeSet<NodeId> {
+    pub(crate) fn retired(&self) -> &BTreeSet<NodeId> {
         &self.retired
     }
 }
@@ -92,7 +92,7 @@ impl Origin {
 }
 
 impl ClusterState {
-    pub fn new(me: NodeId, roster: Members) -> Arc<Self> {
+    pub(crate) fn new(me: NodeId, roster: Members) -> Arc<Self> {
         let origin = Origin {
             node: me,
             up: vec![me],
@@ -115,7 +115,7 @@ impl Catalog {
     }
 
     /// Like [`apply`](Self::apply), for a command that the cluster has agreed on.
-    pub fn apply_from(
+    pub(crate) fn apply_from(
         &mut self,
         origin: &Origin,
         mut command: Command,

@@ -82,12 +82,12 @@ pub enum Membership {
 
 impl QueueDef {
     /// Whether its messages are meant to outlive a restart, and no other node has them.
-    pub fn is_stored_only_on(&self, node: NodeId) -> bool {
+    pub(crate) fn is_stored_only_on(&self, node: NodeId) -> bool {
         self.settings.survives_restart && self.placement.nodes() == [node]
     }
 
     /// Deletes this queue, and not a later one of its name.
-    pub fn deletion(&self) -> Command {
+    pub(crate) fn deletion(&self) -> Command {
         Command::DeleteQueue {
             vhost: self.vhost.clone(),
             name: self.name.clone(),
@@ -97,7 +97,7 @@ impl QueueDef {
 
     /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
     /// is gone, so there had better be a majority.
-    pub fn pre_delete_command(&self) -> Option<Command> {
+    pub(crate) fn pre_delete_command(&self) -> Option<Command> {
         (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
     }
 }

@@ -37,24 +37,32 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-pub use self::binding::{Binding, BindingDef, Destination};
+pub(crate) use self::binding::BindingDef;
+pub use self::binding::{Binding, Destination};
 pub use self::command::{Change, Command, Effects, Entry, Limit, Outcome};
-pub use self::exchange::{Exchange, delay_of};
+pub use self::exchange::Exchange;
+pub(crate) use self::exchange::delay_of;
 pub use self::generation::Generation;
-pub use self::handle::{CatalogHandle, CatalogMessage, Reply, SnapshotWriter};
+pub use self::handle::{CatalogHandle, Reply};
+pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
 pub use self::hidden_replica::HiddenReplica;
-pub use self::members::{Members, Origin};
+pub use self::members::Members;
+pub(crate) use self::members::Origin;
 pub use self::membership::Membership;
-pub use self::password::{Hashing, Password};
-pub use self::pattern::Pattern;
+pub(crate) use self::password::Hashing;
+pub use self::password::Password;
+pub(crate) use self::pattern::Pattern;
 pub use self::placement::Placement;
-pub use self::policy::{ApplyTo, Policy, PolicyKind, PolicySpec};
-pub use self::queue::{QueueDef, queue_type_name, salvage_arguments};
+pub(crate) use self::policy::Policy;
+pub use self::policy::{ApplyTo, PolicyKind, PolicySpec};
+pub use self::queue::QueueDef;
+pub(crate) use self::queue::{queue_type_name, salvage_arguments};
 pub use self::record::Record;
 pub use self::replay::Unreadable;
-pub use self::route::{Explanation, Hop, Routes};
+pub(crate) use self::route::Hop;
+pub use self::route::Routes;
 pub use self::rules::DeclareRules;
-pub use self::snapshot::CatalogSnapshot;
+pub(crate) use self::snapshot::CatalogSnapshot;
 pub use self::user::{Permissions, TopicPermissions, User};
 pub use self::vhost::Vhost;
 use crate::base::{BootEpoch, ConnectionId, Error, ErrorKind, LogId, Name, QueueId, QueueRef};
@@ -62,9 +70,9 @@ use crate::config::{Config, PasswordHashing, QueueType};
 use crate::message::QueueKind;
 
 /// The global parameter that names the cluster.
-pub const CLUSTER_NAME: &str = "cluster_name";
+pub(crate) const CLUSTER_NAME: &str = "cluster_name";
 /// The longest name or binding key: what a short string of AMQP holds.
-pub const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_NAME_BYTES: usize = 255;
 
 /// A snapshot. Cloning it is O(1).
 #[derive(Clone, Debug)]
@@ -87,9 +95,9 @@ pub struct Catalog {
 /// What the configuration says about things that are yet to be made.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
-    pub default_queue_type: QueueKind,
-    pub vhost_max: Option<u64>,
-    pub hashing: Hashing,
+    pub(crate) default_queue_type: QueueKind,
+    pub(crate) vhost_max: Option<u64>,
+    pub(crate) hashing: Hashing,
 }
 
 impl From<&Config> for Defaults {
@@ -143,13 +151,13 @@ impl Catalog {
     }
 
     /// What importing each entry would do.
-    pub fn preview(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
+    pub(crate) fn preview(&self, entries: &[Entry]) -> Result<Vec<Outcome>, Error> {
         Entry::run_all(entries, &mut self.clone(), &mut Effects::default())
     }
 
     /// Carries out one entry of an import on a copy that will be thrown away, so nothing is stored or told and no
     /// policy is applied again. On an error nothing changes.
-    pub fn rehearse(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(crate) fn rehearse(&mut self, command: &Command) -> Result<Outcome, Error> {
         let mut next = self.clone();
         let outcome = command.run(&mut next, &mut Effects::default())?;
         *self = next;
@@ -157,16 +165,16 @@ impl Catalog {
     }
 
     /// Rises with every change.
-    pub fn version(&self) -> u64 {
+    pub(crate) fn version(&self) -> u64 {
         self.version
     }
 
     /// Rises when a user or a permission changes or a vhost goes, so that an [`Access`] may be out of date.
-    pub fn access_version(&self) -> u64 {
+    pub(crate) fn access_version(&self) -> u64 {
         self.access_version
     }
 
-    pub fn defaults(&self) -> Defaults {
+    pub(crate) fn defaults(&self) -> Defaults {
         self.defaults
     }
 
@@ -174,26 +182,26 @@ impl Catalog {
         self.vhosts.get(name).map(Arc::as_ref)
     }
 
-    pub fn find_vhost(&self, name: &str) -> Result<&Vhost, Error> {
+    pub(crate) fn find_vhost(&self, name: &str) -> Result<&Vhost, Error> {
         self.vhost(name).ok_or_else(|| no_vhost(name))
     }
 
     /// In the order of their names.
-    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+    pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.vhosts.values().map(Arc::as_ref)
     }
 
-    pub fn user(&self, name: &str) -> Option<&Arc<User>> {
+    pub(crate) fn user(&self, name: &str) -> Option<&Arc<User>> {
         self.users.get(name)
     }
 
     /// In the order of their names.
-    pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
+    pub(crate) fn users(&self) -> impl Iterator<Item = &Arc<User>> {
         self.users.values()
     }
 
     /// Takes as long for an unknown name as for a wrong password.
-    pub fn authenticate(&self, name: &str, password: &[u8]) -> Option<&Arc<User>> {
+    pub(crate) fn authenticate(&self, name: &str, password: &[u8]) -> Option<&Arc<User>> {
         let user = self.user(name);
         let nobody = Password::none(self.defaults.hashing);
         let admitted = user.map_or(&nobody, |user| &user.password).admits(password);
@@ -201,15 +209,15 @@ impl Catalog {
     }
 
     /// A global parameter, as JSON text.
-    pub fn parameter(&self, name: &str) -> Option<&str> {
+    pub(crate) fn parameter(&self, name: &str) -> Option<&str> {
         self.parameters.get(name).map(Arc::as_ref)
     }
 
-    pub fn cluster_name(&self) -> Option<String> {
+    pub(crate) fn cluster_name(&self) -> Option<String> {
         serde_json::from_str(self.parameter(CLUSTER_NAME)?).ok()
     }
 
-    pub fn parameters(&self) -> impl Iterator<Item = (&Name, &str)> {
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = (&Name, &str)> {
         self.parameters
             .iter()
             .map(|(name, json)| (name, json.as_ref()))
@@ -293,7 +301,7 @@ fn precondition_failed(text: impl Into<String>) -> Error {
     Error::new(ErrorKind::PreconditionFailed, text.into())
 }
 
-pub fn access_refused(text: impl Into<String>) -> Error {
+pub(crate) fn access_refused(text: impl Into<String>) -> Error {
     Error::new(ErrorKind::AccessRefused, text.into())
 }
 

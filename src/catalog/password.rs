@@ -10,7 +10,7 @@ use subtle::ConstantTimeEq;
 const SALT_BYTES: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Hashing {
+pub(crate) enum Hashing {
     #[default]
     Sha256,
     Sha512,
@@ -19,7 +19,7 @@ pub enum Hashing {
 
 impl Hashing {
     /// Takes the name of RabbitMQ's module, or just its end, in any case.
-    pub fn from_name(name: &str) -> Option<Self> {
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
         match name
             .to_ascii_lowercase()
             .trim_start_matches("rabbit_password_hashing_")
@@ -32,13 +32,13 @@ impl Hashing {
     }
 
     /// The one whose salted hashes are as long as this.
-    pub fn of_hash(hash: &[u8]) -> Option<Self> {
+    pub(crate) fn of_hash(hash: &[u8]) -> Option<Self> {
         [Self::Sha256, Self::Sha512, Self::Md5]
             .into_iter()
             .find(|hashing| SALT_BYTES + hashing.digest(b"", b"").len() == hash.len())
     }
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Sha256 => "rabbit_password_hashing_sha256",
             Self::Sha512 => "rabbit_password_hashing_sha512",
@@ -64,14 +64,14 @@ impl Hashing {
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Password {
-    pub hashing: Hashing,
+    pub(crate) hashing: Hashing,
     /// Empty for a user who cannot log in with a password.
-    pub hash: Vec<u8>,
+    pub(crate) hash: Vec<u8>,
 }
 
 impl Password {
     /// Hashes a password with a fresh salt.
-    pub fn new(hashing: Hashing, password: &[u8]) -> Self {
+    pub(crate) fn new(hashing: Hashing, password: &[u8]) -> Self {
         let salt: [u8; SALT_BYTES] = getrandom::u32()
             .expect("the kernel gives random bytes")
             .to_le_bytes();
@@ -81,7 +81,7 @@ impl Password {
         }
     }
 
-    pub fn none(hashing: Hashing) -> Self {
+    pub(crate) fn none(hashing: Hashing) -> Self {
         Self {
             hashing,
             hash: Vec::new(),
@@ -89,7 +89,7 @@ impl Password {
     }
 
     /// Compares in constant time. As in RabbitMQ, an empty password is never right.
-    pub fn admits(&self, password: &[u8]) -> bool {
+    pub(crate) fn admits(&self, password: &[u8]) -> bool {
         let (salt, digest) = self.hash.split_at_checked(SALT_BYTES).unwrap_or_default();
         bool::from(self.hashing.digest(salt, password).ct_eq(digest)) && !password.is_empty()
     }

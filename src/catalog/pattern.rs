@@ -14,7 +14,7 @@ const MAX_UNROLLED_ITEMS: usize = 100_000;
 const MAX_BACKTRACKS: usize = 100_000;
 
 #[derive(Clone, Debug)]
-pub struct Pattern {
+pub(crate) struct Pattern {
     source: Arc<str>,
     test: Test,
 }
@@ -27,7 +27,7 @@ enum Test {
 }
 
 impl Pattern {
-    pub fn new(source: &str) -> Result<Self, Error> {
+    pub(crate) fn new(source: &str) -> Result<Self, Error> {
         Self::compile(source, source)
     }
 
@@ -47,12 +47,12 @@ impl Pattern {
         })
     }
 
-    pub fn as_str(&self) -> &str {
+    pub(crate) fn as_str(&self) -> &str {
         &self.source
     }
 
     /// A search that backtracks past the limit finds nothing, so it never grants a permission.
-    pub fn matches(&self, text: &[u8]) -> bool {
+    pub(crate) fn matches(&self, text: &[u8]) -> bool {
         match &self.test {
             Test::Always => true,
             Test::IsEmpty => text.is_empty(),

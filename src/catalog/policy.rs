@@ -29,8 +29,8 @@ pub struct PolicySpec {
 }
 
 #[derive(Debug)]
-pub struct Policy {
-    pub spec: PolicySpec,
+pub(crate) struct Policy {
+    pub(crate) spec: PolicySpec,
     pattern: Pattern,
 }
 
@@ -46,7 +46,7 @@ pub enum ApplyTo {
 }
 
 impl ApplyTo {
-    pub const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::All,
         Self::Exchanges,
         Self::Queues,
@@ -55,13 +55,13 @@ impl ApplyTo {
         Self::Streams,
     ];
 
-    pub fn from_name(name: &str) -> Option<Self> {
+    pub(crate) fn from_name(name: &str) -> Option<Self> {
         Self::ALL
             .into_iter()
             .find(|apply_to| apply_to.name() == name)
     }
 
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::All => "all",
             Self::Exchanges => "exchanges",
@@ -97,7 +97,7 @@ impl PolicySpec {
 
     /// The key that keeps this policy from queues of that type. A policy whose `apply-to` names the type has none: its
     /// author cannot have meant it for another.
-    pub fn unsuitable_key(&self, queue: QueueKind) -> Option<&'static str> {
+    pub(crate) fn unsuitable_key(&self, queue: QueueKind) -> Option<&'static str> {
         if !matches!(self.apply_to, ApplyTo::All | ApplyTo::Queues) {
             return None;
         }
@@ -108,7 +108,7 @@ impl PolicySpec {
     }
 
     /// Whether a key is about the mirroring of classic queues, which RabbitMQ 4 removed.
-    pub fn is_retired_key(key: &str) -> bool {
+    pub(crate) fn is_retired_key(key: &str) -> bool {
         key.starts_with("ha-")
     }
 }
@@ -140,7 +140,7 @@ impl Policy {
     }
 
     /// Whether this policy, which is of that `kind`, would be the queue's own but for an unsuitable key.
-    pub fn is_passed_over_by(&self, kind: PolicyKind, queue: &QueueDef) -> bool {
+    pub(crate) fn is_passed_over_by(&self, kind: PolicyKind, queue: &QueueDef) -> bool {
         let applied = match kind {
             PolicyKind::Ordinary => &queue.policy,
             PolicyKind::Operator => &queue.operator_policy,
@@ -163,15 +163,15 @@ impl Policy {
 pub(super) struct Policies([OrdMap<Name, Arc<Policy>>; 2]);
 
 impl Policies {
-    pub fn of(&self, kind: PolicyKind) -> &OrdMap<Name, Arc<Policy>> {
+    pub(crate) fn of(&self, kind: PolicyKind) -> &OrdMap<Name, Arc<Policy>> {
         &self.0[kind as usize]
     }
 
-    pub fn of_mut(&mut self, kind: PolicyKind) -> &mut OrdMap<Name, Arc<Policy>> {
+    pub(crate) fn of_mut(&mut self, kind: PolicyKind) -> &mut OrdMap<Name, Arc<Policy>> {
         &mut self.0[kind as usize]
     }
 
-    pub fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
+    pub(crate) fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
         // The default exchange takes no policy.
         if name.is_empty() {
             return None;
@@ -181,7 +181,12 @@ impl Policies {
         })
     }
 
-    pub fn for_queue(&self, kind: PolicyKind, name: &str, queue: QueueKind) -> Option<Arc<Policy>> {
+    pub(crate) fn for_queue(
+        &self,
+        kind: PolicyKind,
+        name: &str,
+        queue: QueueKind,
+    ) -> Option<Arc<Policy>> {
         let of_its_type = match queue {
             QueueKind::Classic => ApplyTo::ClassicQueues,
             QueueKind::Quorum => ApplyTo::QuorumQueues,

@@ -27,28 +27,28 @@ pub struct QueueDef {
     pub placement: Placement,
     pub owner: Option<ConnectionId>,
     /// As declared. An exclusive queue may say so and still not survive a restart.
-    pub durable: bool,
+    pub(crate) durable: bool,
     /// As declared, and always with `x-queue-type`.
-    pub arguments: Table,
-    pub policy: Option<Arc<Policy>>,
-    pub operator_policy: Option<Arc<Policy>>,
+    pub(crate) arguments: Table,
+    pub(crate) policy: Option<Arc<Policy>>,
+    pub(crate) operator_policy: Option<Arc<Policy>>,
     pub settings: QueueSettings,
     pub metrics: Arc<QueueMetrics>,
 }
 
 /// What a `queue.declare` asks for.
 pub(super) struct QueueDeclare<'a> {
-    pub vhost: &'a Name,
-    pub name: &'a Name,
-    pub durable: bool,
-    pub auto_delete: bool,
-    pub owner: Option<ConnectionId>,
-    pub server_named: bool,
-    pub arguments: &'a Table,
+    pub(crate) vhost: &'a Name,
+    pub(crate) name: &'a Name,
+    pub(crate) durable: bool,
+    pub(crate) auto_delete: bool,
+    pub(crate) owner: Option<ConnectionId>,
+    pub(crate) server_named: bool,
+    pub(crate) arguments: &'a Table,
 }
 
 /// The value of `x-queue-type`.
-pub fn queue_type_name(kind: QueueKind) -> &'static str {
+pub(crate) fn queue_type_name(kind: QueueKind) -> &'static str {
     if kind == QueueKind::Quorum {
         "quorum"
     } else {
@@ -58,7 +58,7 @@ pub fn queue_type_name(kind: QueueKind) -> &'static str {
 
 impl QueueDeclare<'_> {
     /// A default of quorum holds only for a queue that could be one.
-    pub fn kind(&self, default: QueueKind) -> Result<QueueKind, Error> {
+    pub(crate) fn kind(&self, default: QueueKind) -> Result<QueueKind, Error> {
         let Some(asked) = self.arguments.get(QUEUE_TYPE) else {
             return Ok(if self.unfit_for_quorum().is_none() {
                 default
@@ -76,7 +76,7 @@ impl QueueDeclare<'_> {
         }
     }
 
-    pub fn check(&self, kind: QueueKind) -> Result<(), Error> {
+    pub(crate) fn check(&self, kind: QueueKind) -> Result<(), Error> {
         let subject = self.subject();
         if let Some(property) = self
             .unfit_for_quorum()
@@ -120,7 +120,11 @@ impl QueueDeclare<'_> {
     }
 
     /// Compares flags and the arguments that have a meaning.
-    pub fn check_equivalent(&self, kind: QueueKind, current: &QueueDef) -> Result<(), Error> {
+    pub(crate) fn check_equivalent(
+        &self,
+        kind: QueueKind,
+        current: &QueueDef,
+    ) -> Result<(), Error> {
         let subject = self.subject();
         subject.expect_same("durable", self.durable, current.durable)?;
         subject.expect_same(
@@ -149,7 +153,7 @@ impl QueueDeclare<'_> {
         Ok(())
     }
 
-    pub fn define(&self, kind: QueueKind, queue: QueueRef, policies: &Policies) -> QueueDef {
+    pub(crate) fn define(&self, kind: QueueKind, queue: QueueRef, policies: &Policies) -> QueueDef {
         let mut arguments = self.arguments.clone();
         arguments.insert(QUEUE_TYPE, Value::from(queue_type_name(kind)));
         let settings = QueueSettings {
@@ -187,7 +191,7 @@ impl QueueDeclare<'_> {
 
 impl QueueDef {
     /// What an operator is told that it is. A hidden queue may have the name of one in service.
-    pub fn kind_label(&self) -> &'static str {
+    pub(crate) fn kind_label(&self) -> &'static str {
         match self.settings.kind {
             _ if self.is_draining() => "deleted queue",
             QueueKind::Quorum => "quorum queue",
@@ -219,7 +223,7 @@ impl QueueDef {
     }
 
     /// What its policy and its operator policy say together.
-    pub fn effective_policy(&self) -> Table {
+    pub(crate) fn effective_policy(&self) -> Table {
         policy::merge(self.policy.as_deref(), self.operator_policy.as_deref())
     }
 
@@ -254,7 +258,7 @@ impl QueueDef {
 }
 
 /// The arguments of a queue that is declared for messages whose own queue is not in the catalog.
-pub fn salvage_arguments() -> Table {
+pub(crate) fn salvage_arguments() -> Table {
     Table::from([(SALVAGED, Value::Bool(true))])
 }
 

@@ -85,87 +85,87 @@ pub enum Record {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct VhostRecord {
-    pub name: Name,
-    pub description: String,
-    pub tags: Vec<String>,
+    pub(crate) name: Name,
+    pub(crate) description: String,
+    pub(crate) tags: Vec<String>,
     /// `classic` or `quorum`; without it, the node's default.
-    pub default_queue_type: Option<String>,
-    pub protected: bool,
-    pub max_connections: Option<u64>,
-    pub max_queues: Option<u64>,
+    pub(crate) default_queue_type: Option<String>,
+    pub(crate) protected: bool,
+    pub(crate) max_connections: Option<u64>,
+    pub(crate) max_queues: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct UserRecord {
-    pub name: Name,
+    pub(crate) name: Name,
     /// RabbitMQ's name for it.
-    pub hashing: String,
-    pub password_hash: Vec<u8>,
-    pub tags: Vec<String>,
-    pub max_connections: Option<u64>,
-    pub max_channels: Option<u64>,
+    pub(crate) hashing: String,
+    pub(crate) password_hash: Vec<u8>,
+    pub(crate) tags: Vec<String>,
+    pub(crate) max_connections: Option<u64>,
+    pub(crate) max_channels: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PolicyRecord {
-    pub vhost: Name,
-    pub operator: bool,
-    pub name: Name,
-    pub pattern: String,
-    pub apply_to: String,
-    pub priority: i64,
-    pub definition: Table,
+    pub(crate) vhost: Name,
+    pub(crate) operator: bool,
+    pub(crate) name: Name,
+    pub(crate) pattern: String,
+    pub(crate) apply_to: String,
+    pub(crate) priority: i64,
+    pub(crate) definition: Table,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ExchangeRecord {
-    pub vhost: Name,
-    pub name: Name,
-    pub kind: Name,
-    pub auto_delete: bool,
-    pub internal: bool,
-    pub arguments: Table,
+    pub(crate) vhost: Name,
+    pub(crate) name: Name,
+    pub(crate) kind: Name,
+    pub(crate) auto_delete: bool,
+    pub(crate) internal: bool,
+    pub(crate) arguments: Table,
     /// The log and id of the queue that holds its delayed messages.
-    pub delay_queue: Option<(u16, u64)>,
+    pub(crate) delay_queue: Option<(u16, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueueRecord {
-    pub vhost: Name,
-    pub name: Name,
-    pub log: u16,
-    pub id: u64,
-    pub auto_delete: bool,
+    pub(crate) vhost: Name,
+    pub(crate) name: Name,
+    pub(crate) log: u16,
+    pub(crate) id: u64,
+    pub(crate) auto_delete: bool,
     /// Always with `x-queue-type`.
-    pub arguments: Table,
+    pub(crate) arguments: Table,
 }
 
 /// Its settings are those that held at its deletion, since no policy applies to it any more.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DrainingQueueRecord {
-    pub vhost: Name,
-    pub name: Name,
-    pub log: u16,
-    pub id: u64,
-    pub placement: Placement,
-    pub is_quorum: bool,
+    pub(crate) vhost: Name,
+    pub(crate) name: Name,
+    pub(crate) log: u16,
+    pub(crate) id: u64,
+    pub(crate) placement: Placement,
+    pub(crate) is_quorum: bool,
     /// The messages that had expired by then are dead letters.
-    pub deleted_at_ms: u64,
-    pub message_ttl_ms: Option<u64>,
-    pub max_priority: u8,
-    pub dead_letter_exchange: Name,
-    pub dead_letter_routing_key: Option<Name>,
-    pub at_least_once: bool,
+    pub(crate) deleted_at_ms: u64,
+    pub(crate) message_ttl_ms: Option<u64>,
+    pub(crate) max_priority: u8,
+    pub(crate) dead_letter_exchange: Name,
+    pub(crate) dead_letter_routing_key: Option<Name>,
+    pub(crate) at_least_once: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BindingRecord {
-    pub vhost: Name,
-    pub source: Name,
-    pub to_exchange: bool,
-    pub destination: Name,
-    pub routing_key: Vec<u8>,
-    pub arguments: Table,
+    pub(crate) vhost: Name,
+    pub(crate) source: Name,
+    pub(crate) to_exchange: bool,
+    pub(crate) destination: Name,
+    pub(crate) routing_key: Vec<u8>,
+    pub(crate) arguments: Table,
 }
 
 impl Record {
@@ -173,7 +173,7 @@ impl Record {
         postcard::to_stdvec(self).expect("records have known lengths")
     }
 
-    pub fn decode(entry: &[u8]) -> postcard::Result<Self> {
+    pub(crate) fn decode(entry: &[u8]) -> postcard::Result<Self> {
         postcard::from_bytes(entry)
     }
 

@@ -25,23 +25,23 @@ impl Routes {
 
 /// Where a message would go, and why.
 #[derive(Debug)]
-pub struct Explanation {
+pub(crate) struct Explanation {
     /// In the order of their names. The hidden queue of a delayed exchange is not among them.
-    pub queues: Vec<Name>,
+    pub(crate) queues: Vec<Name>,
     /// In the order in which they are visited.
-    pub hops: Vec<Hop>,
+    pub(crate) hops: Vec<Hop>,
 }
 
 /// What one exchange does with a message.
 #[derive(Debug)]
-pub struct Hop {
-    pub exchange: Name,
-    pub matched: Vec<Arc<BindingDef>>,
-    pub unmatched: Vec<Arc<BindingDef>>,
+pub(crate) struct Hop {
+    pub(crate) exchange: Name,
+    pub(crate) matched: Vec<Arc<BindingDef>>,
+    pub(crate) unmatched: Vec<Arc<BindingDef>>,
     /// Where it went because nothing matched. That exchange may not exist.
-    pub alternate: Option<Name>,
+    pub(crate) alternate: Option<Name>,
     /// The exchange holds it back, and looks at its bindings only when the delay is over.
-    pub delayed: bool,
+    pub(crate) delayed: bool,
 }
 
 enum Step<'a> {
@@ -65,7 +65,7 @@ impl Vhost {
         self.walk(exchange, keys, properties, routes, &mut |_| ());
     }
 
-    pub fn explain(
+    pub(crate) fn explain(
         &self,
         exchange: &Exchange,
         keys: &[&[u8]],

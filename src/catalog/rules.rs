@@ -37,7 +37,7 @@ impl From<Declares> for DeclareRules {
 impl DeclareRules {
     /// Puts a declare under these rules, and leaves any other command as it is. Whoever submits a client's or an
     /// operator's declare must call this first.
-    pub fn attach(self, command: Command) -> Command {
+    pub(crate) fn attach(self, command: Command) -> Command {
         let is_declare = matches!(
             command,
             Command::DeclareQueue { .. } | Command::DeclareExchange { .. }

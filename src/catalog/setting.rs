@@ -108,7 +108,7 @@ pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str
 }
 
 pub(super) struct Setting {
-    pub name: &'static str,
+    pub(crate) name: &'static str,
     values: Values,
     set_by: u8,
     /// Of two values the lower holds, whoever set it.
@@ -142,19 +142,19 @@ impl Setting {
         }
     }
 
-    pub fn of_argument(argument: &str) -> Option<&'static Self> {
+    pub(crate) fn of_argument(argument: &str) -> Option<&'static Self> {
         Self::named(argument.strip_prefix("x-")?, ARGUMENT)
     }
 
-    pub fn of_policy(key: &str) -> Option<&'static Self> {
+    pub(crate) fn of_policy(key: &str) -> Option<&'static Self> {
         Self::named(key, POLICY)
     }
 
-    pub fn of_operator_policy(key: &str) -> Option<&'static Self> {
+    pub(crate) fn of_operator_policy(key: &str) -> Option<&'static Self> {
         Self::named(key, OPERATOR)
     }
 
-    pub fn is_unimplemented_argument(argument: &str) -> bool {
+    pub(crate) fn is_unimplemented_argument(argument: &str) -> bool {
         UNIMPLEMENTED_ARGUMENTS.contains(&argument)
     }
 
@@ -165,7 +165,7 @@ impl Setting {
     }
 
     /// The error says what is allowed.
-    pub fn check(&self, value: &Value) -> Result<(), String> {
+    pub(crate) fn check(&self, value: &Value) -> Result<(), String> {
         let allowed = match self.values {
             Values::Integer(min, max) => value
                 .as_i64()
@@ -188,7 +188,7 @@ impl Setting {
     }
 
     /// The value that holds when two sources set this: the lower of two limits, or else the preferred one.
-    pub fn resolve<'a>(&self, preferred: &'a Value, other: &'a Value) -> &'a Value {
+    pub(crate) fn resolve<'a>(&self, preferred: &'a Value, other: &'a Value) -> &'a Value {
         let bound = |value: &Value| {
             value
                 .as_i64()

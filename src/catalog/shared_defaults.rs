@@ -8,23 +8,23 @@ use super::{Catalog, Defaults, queue_type_name};
 use crate::base::{Error, NodeId};
 
 /// What each member's configuration said at its last start.
-pub type ConfiguredDefaults = BTreeMap<NodeId, Defaults>;
+pub(crate) type ConfiguredDefaults = BTreeMap<NodeId, Defaults>;
 
 impl Catalog {
-    pub fn configured_defaults(&self) -> ConfiguredDefaults {
+    pub(crate) fn configured_defaults(&self) -> ConfiguredDefaults {
         let site = self.cluster.as_ref();
         site.map(|it| it.configured.clone()).unwrap_or_default()
     }
 
     /// To be called after [`install`](Self::install), since an image does not hold these.
-    pub fn restore_configured_defaults(&mut self, configured: ConfiguredDefaults) {
+    pub(crate) fn restore_configured_defaults(&mut self, configured: ConfiguredDefaults) {
         if let Some(site) = &mut self.cluster {
             Arc::make_mut(site).configured = configured;
         }
     }
 
     /// Names the settings of a member that are not in effect, if there are any.
-    pub fn unmet_defaults(&self, node: NodeId) -> Option<String> {
+    pub(crate) fn unmet_defaults(&self, node: NodeId) -> Option<String> {
         let configured = self.cluster.as_ref()?.configured.get(&node)?;
         let mut differences = Vec::new();
         for ((key, wanted), (_, in_effect)) in

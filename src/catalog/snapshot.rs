@@ -18,7 +18,7 @@ use crate::base::{ConnectionId, Error, LogId, Name, NodeId, QueueId, QueueRef};
 use crate::message::{QueueKind, QueueSettings, Table};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct CatalogSnapshot {
+pub(crate) struct CatalogSnapshot {
     /// The logs and owners below are as this node knows them.
     author: NodeId,
     roster: Members,
@@ -47,13 +47,13 @@ struct QueueSnapshot {
 
 impl Catalog {
     /// The image of a cluster's catalog.
-    pub fn to_snapshot(&self) -> CatalogSnapshot {
+    pub(crate) fn to_snapshot(&self) -> CatalogSnapshot {
         let site = self.cluster.as_ref().expect("a lone node stores records");
         self.to_snapshot_by(site.me, site.roster.clone())
     }
 
     /// Turns a lone node's catalog into the first image of a cluster, in which that node keeps all its queues.
-    pub fn to_snapshot_by(&self, author: NodeId, roster: Members) -> CatalogSnapshot {
+    pub(crate) fn to_snapshot_by(&self, author: NodeId, roster: Members) -> CatalogSnapshot {
         let placed = |def: &QueueDef| match (&def.placement, def.settings.kind) {
             (Placement::Local, QueueKind::Quorum) => Placement::replicas(vec![author]),
             (Placement::Local, _) => Placement::Home(author),
@@ -123,7 +123,7 @@ impl Catalog {
     }
 
     /// Becomes what `image` shows, as node `me`. What was here before keeps its log and its counts.
-    pub fn install(
+    pub(crate) fn install(
         &mut self,
         image: CatalogSnapshot,
         me: NodeId,
@@ -185,7 +185,7 @@ impl Catalog {
     }
 
     /// Spreads the queues to come over this many logs.
-    pub fn set_shard_count(&mut self, shard_count: u16) {
+    pub(crate) fn set_shard_count(&mut self, shard_count: u16) {
         let mut allocator = QueueAllocator {
             queue_counts: vec![0; shard_count.into()].into(),
             ..self.allocator
@@ -196,7 +196,7 @@ impl Catalog {
     }
 
     /// No queue has this id or a higher one yet.
-    pub fn next_queue_id(&self) -> QueueId {
+    pub(crate) fn next_queue_id(&self) -> QueueId {
         QueueId(self.allocator.next_id)
     }
 

@@ -14,7 +14,7 @@ use crate::message::{QueueKind, QueueSettings, Table};
 impl Vhost {
     /// Whether a command would change nothing, as with an equivalent redeclare, and so need not go to the writer.
     /// The error is the one that the writer would give.
-    pub fn is_noop(&self, command: &Command) -> Result<bool, Error> {
+    pub(crate) fn is_noop(&self, command: &Command) -> Result<bool, Error> {
         if let Some(declare) = command.as_queue_declare() {
             let Some(current) = self.queue(declare.name) else {
                 return Ok(false);
@@ -88,12 +88,12 @@ impl Command {
 }
 
 pub(super) struct Topology<'a> {
-    pub catalog: &'a mut Catalog,
-    pub effects: &'a mut Effects,
+    pub(crate) catalog: &'a mut Catalog,
+    pub(crate) effects: &'a mut Effects,
 }
 
 impl Topology<'_> {
-    pub fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(crate) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
         if let Command::DeclareQueue { vhost, .. }
         | Command::DeclareExchange { vhost, .. }
         | Command::Bind(Binding { vhost, .. }) = command
@@ -213,7 +213,11 @@ impl Topology<'_> {
     }
 
     /// Deletes those of `sources` that go with their last binding and have just lost it, then likewise their sources.
-    pub fn auto_delete(&mut self, vhost: &Name, mut sources: Vec<Name>) -> Result<Outcome, Error> {
+    pub(crate) fn auto_delete(
+        &mut self,
+        vhost: &Name,
+        mut sources: Vec<Name>,
+    ) -> Result<Outcome, Error> {
         while let Some(name) = sources.pop() {
             let source = self.catalog.find_vhost(vhost)?.exchange(&name);
             if source.is_some_and(|source| source.auto_delete && source.bindings.is_empty()) {
@@ -294,7 +298,7 @@ impl Topology<'_> {
         Ok(Outcome::Created)
     }
 
-    pub fn delete_queue(
+    pub(crate) fn delete_queue(
         &mut self,
         vhost: &Name,
         name: &Name,
@@ -325,7 +329,7 @@ impl Topology<'_> {
     }
 
     /// Accounts for a queue that has left its vhost.
-    pub fn retire(&mut self, queue: &Arc<QueueDef>) {
+    pub(crate) fn retire(&mut self, queue: &Arc<QueueDef>) {
         *self.catalog.allocator.count_mut(queue.queue.log) -= 1;
         self.catalog.count_lead(&queue.placement, -1);
         if let Some(owner) = queue.owner {

@@ -9,32 +9,32 @@ use crate::base::{Error, Name, Quota};
 
 #[derive(Clone, Debug)]
 pub struct User {
-    pub name: Name,
-    pub password: Password,
-    pub tags: Vec<String>,
-    pub max_connections: Option<u64>,
-    pub max_channels: Option<u64>,
-    pub connections: Quota,
-    pub channels: Quota,
+    pub(crate) name: Name,
+    pub(crate) password: Password,
+    pub(crate) tags: Vec<String>,
+    pub(crate) max_connections: Option<u64>,
+    pub(crate) max_channels: Option<u64>,
+    pub(crate) connections: Quota,
+    pub(crate) channels: Quota,
     /// By vhost. A user may open only these.
-    pub permissions: OrdMap<Name, Arc<Permissions>>,
+    pub(crate) permissions: OrdMap<Name, Arc<Permissions>>,
     /// By vhost, then by exchange. An exchange that is not here takes any key.
-    pub topic_permissions: OrdMap<Name, OrdMap<Name, Arc<TopicPermissions>>>,
+    pub(crate) topic_permissions: OrdMap<Name, OrdMap<Name, Arc<TopicPermissions>>>,
 }
 
 /// Patterns for the names of queues and exchanges.
 #[derive(Debug, PartialEq)]
 pub struct Permissions {
-    pub configure: Pattern,
-    pub write: Pattern,
-    pub read: Pattern,
+    pub(crate) configure: Pattern,
+    pub(crate) write: Pattern,
+    pub(crate) read: Pattern,
 }
 
 /// Patterns for the keys that may be published to a topic exchange, and bound to it.
 #[derive(Debug, PartialEq)]
 pub struct TopicPermissions {
-    pub write: Pattern,
-    pub read: Pattern,
+    pub(crate) write: Pattern,
+    pub(crate) read: Pattern,
 }
 
 impl User {
@@ -52,7 +52,7 @@ impl User {
         }
     }
 
-    pub fn has_tag(&self, tag: &str) -> bool {
+    pub(crate) fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|held| held == tag)
     }
 

@@ -16,18 +16,18 @@ use crate::routing::{HashMap, SmallMap, Target};
 
 #[derive(Clone, Debug)]
 pub struct Vhost {
-    pub name: Name,
-    pub description: Arc<str>,
-    pub tags: Arc<[String]>,
+    pub(crate) name: Name,
+    pub(crate) description: Arc<str>,
+    pub(crate) tags: Arc<[String]>,
     /// Its own choice, or else the node's.
-    pub default_queue_type: QueueKind,
+    pub(crate) default_queue_type: QueueKind,
     pub(super) chose_queue_type: bool,
     /// Against deletion.
-    pub protected: bool,
-    pub max_connections: Option<u64>,
-    pub max_queues: Option<u64>,
-    pub connections: Quota,
-    pub metrics: Arc<SharedCounters>,
+    pub(crate) protected: bool,
+    pub(crate) max_connections: Option<u64>,
+    pub(crate) max_queues: Option<u64>,
+    pub(crate) connections: Quota,
+    pub(crate) metrics: Arc<SharedCounters>,
     pub(super) policies: Policies,
     exchanges: HashMap<Name, Arc<Exchange>>,
     /// The one without a name, which is also in `exchanges`. Most publishes go through it.
@@ -92,18 +92,18 @@ impl Vhost {
         self.queues.get(name)
     }
 
-    pub fn find_exchange(&self, name: &str) -> Result<&Exchange, Error> {
+    pub(crate) fn find_exchange(&self, name: &str) -> Result<&Exchange, Error> {
         self.exchange(name)
             .ok_or_else(|| self.not_found("exchange", name))
     }
 
-    pub fn find_queue(&self, name: &str) -> Result<&Arc<QueueDef>, Error> {
+    pub(crate) fn find_queue(&self, name: &str) -> Result<&Arc<QueueDef>, Error> {
         self.queue(name)
             .ok_or_else(|| self.not_found("queue", name))
     }
 
     /// The queue, unless it is exclusive to a connection other than `by`.
-    pub fn usable_queue(
+    pub(crate) fn usable_queue(
         &self,
         name: &str,
         by: Option<ConnectionId>,
@@ -117,28 +117,28 @@ impl Vhost {
     }
 
     /// In no particular order.
-    pub fn exchanges(&self) -> impl ExactSizeIterator<Item = &Arc<Exchange>> {
+    pub(crate) fn exchanges(&self) -> impl ExactSizeIterator<Item = &Arc<Exchange>> {
         self.exchanges.values()
     }
 
     /// The queues that clients declared, in the order of their names.
-    pub fn queues(&self) -> impl ExactSizeIterator<Item = &Arc<QueueDef>> {
+    pub(crate) fn queues(&self) -> impl ExactSizeIterator<Item = &Arc<QueueDef>> {
         self.listed_queues.values()
     }
 
     /// The deleted queues that may still hold dead letters, oldest first.
-    pub fn draining_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+    pub(crate) fn draining_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.draining_queues.values()
     }
 
     /// The queues of its delayed exchanges, in no particular order.
-    pub fn delay_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
+    pub(crate) fn delay_queues(&self) -> impl Iterator<Item = &Arc<QueueDef>> {
         self.exchanges()
             .filter_map(|exchange| exchange.delay_queue.as_ref())
     }
 
     /// Finds a hidden queue too. That of a delayed exchange has the exchange's name.
-    pub fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
+    pub(crate) fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
         let delay_queue = self.exchange(name).and_then(|it| it.delay_queue.as_ref());
         [self.queue(name), delay_queue, self.draining_queues.get(&id)]
             .into_iter()
@@ -154,7 +154,7 @@ impl Vhost {
     }
 
     /// The bindings that lead to a queue or exchange, by source and key.
-    pub fn bindings_to(&self, destination: &Destination) -> Vec<&Arc<BindingDef>> {
+    pub(crate) fn bindings_to(&self, destination: &Destination) -> Vec<&Arc<BindingDef>> {
         let mut bindings = Vec::new();
         if let Some(inbound) = self.inbound.get(destination) {
             inbound.for_each(|binding, ()| bindings.push(binding));
@@ -163,14 +163,14 @@ impl Vhost {
         bindings
     }
 
-    pub fn has_binding(&self, binding: &BindingDef) -> bool {
+    pub(crate) fn has_binding(&self, binding: &BindingDef) -> bool {
         self.inbound
             .get(&binding.destination)
             .is_some_and(|inbound| inbound.get(binding).is_some())
     }
 
     /// Whether both ends outlive a restart.
-    pub fn is_durable(&self, binding: &BindingDef) -> bool {
+    pub(crate) fn is_durable(&self, binding: &BindingDef) -> bool {
         let is_durable = |name| self.exchange(name).is_some_and(|exchange| exchange.durable);
         is_durable(&binding.source)
             && match &binding.destination {
@@ -181,12 +181,12 @@ impl Vhost {
             }
     }
 
-    pub fn policy(&self, kind: PolicyKind, name: &str) -> Option<&Arc<Policy>> {
+    pub(crate) fn policy(&self, kind: PolicyKind, name: &str) -> Option<&Arc<Policy>> {
         self.policies.of(kind).get(name)
     }
 
     /// In the order of their names.
-    pub fn policies(&self, kind: PolicyKind) -> impl Iterator<Item = &Arc<Policy>> {
+    pub(crate) fn policies(&self, kind: PolicyKind) -> impl Iterator<Item = &Arc<Policy>> {
         self.policies.of(kind).values()
     }
 

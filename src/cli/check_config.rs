@@ -17,7 +17,7 @@ Examples:
 /// Check a rabbitmq.conf and print the settings that result
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Args {
     /// The main file; conf.d/*.conf beside it and the RABBITMQ_* variables apply too
     file: Option<PathBuf>,
 
@@ -25,7 +25,7 @@ pub struct Args {
     overrides: Overrides,
 }
 
-pub fn run(Args { file, overrides }: Args) -> ExitCode {
+pub(crate) fn run(Args { file, overrides }: Args) -> ExitCode {
     let overrides = Overrides {
         config_file: file.or(overrides.config_file),
         ..overrides

@@ -27,7 +27,7 @@ const SLOW_SYNC: Duration = Duration::from_millis(5);
 /// Check this host, and say what to change
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Args {
     /// The directory whose disk to test [default: as for serve]
     #[arg(long, env = "LEPUS_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -44,7 +44,7 @@ enum Finding {
 
 use Finding::{Advice, Failure, Good};
 
-pub fn run(args: Args) -> ExitCode {
+pub(crate) fn run(args: Args) -> ExitCode {
     let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
     let data_dir = std::path::absolute(&data_dir).unwrap_or(data_dir);
     let mut findings = vec![

@@ -26,7 +26,7 @@ const CLUSTER_OFFSET: u16 = 20_000;
 
 /// Run a cluster of three nodes on this machine, to try one out
 #[derive(clap::Args)]
-pub struct Args {
+pub(crate) struct Args {
     /// Where the nodes keep their data [default: ~/.local/share/lepus-cluster]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -48,7 +48,7 @@ enum Event {
     Interrupted,
 }
 
-pub fn run(args: Args) -> ExitCode {
+pub(crate) fn run(args: Args) -> ExitCode {
     let mut processes = Vec::new();
     let outcome = supervise(args, &mut processes);
     let mut running: Vec<_> = processes.into_iter().flatten().collect();

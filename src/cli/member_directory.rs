@@ -20,17 +20,17 @@ use crate::storage::repair::{MessageCounts, Messages, QueueEdit, Repair};
 /// uncertain, and a leader that sends a snapshot must not take one of them for one of its own.
 const SEQ_OFFSETS: Range<u64> = 1 << 41..1 << 42;
 
-pub struct MemberDirectory {
-    pub repair: Repair,
-    pub stored: StoredMember,
+pub(crate) struct MemberDirectory {
+    pub(crate) repair: Repair,
+    pub(crate) stored: StoredMember,
     /// The durable or replicated queues that have a copy here.
-    pub queues: Vec<QueueRow>,
+    pub(crate) queues: Vec<QueueRow>,
     path: PathBuf,
     random: Rng,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Recovery {
+pub(crate) enum Recovery {
     /// Serve without the other members, as a new cluster of one
     Alone,
     /// Go back to the running cluster as a new member, and keep the queues that only this node has
@@ -45,7 +45,7 @@ struct Found {
 }
 
 impl MemberDirectory {
-    pub fn is_one(path: &Path, repair: &Repair) -> bool {
+    pub(crate) fn is_one(path: &Path, repair: &Repair) -> bool {
         if repair.records().is_empty() {
             repair.has_served_in_cluster() || SavedProgress::read(path).next().is_some()
         } else {
@@ -53,7 +53,7 @@ impl MemberDirectory {
         }
     }
 
-    pub fn read(path: &Path, repair: Repair) -> anyhow::Result<Self> {
+    pub(crate) fn read(path: &Path, repair: Repair) -> anyhow::Result<Self> {
         let mut random = Rng::with_seed(getrandom::u64()?);
         let known_as = SavedProgress::read(path)
             .next()
@@ -88,14 +88,14 @@ impl MemberDirectory {
     }
 
     /// The durable queues that have no copy here.
-    pub fn absent_queues(&self) -> impl Iterator<Item = &QueueDef> {
+    pub(crate) fn absent_queues(&self) -> impl Iterator<Item = &QueueDef> {
         let present: BTreeSet<_> = self.queues.iter().map(|row| row.def.queue.id).collect();
         let all = self.stored.catalog.all_queues().map(AsRef::as_ref);
         all.filter(move |def| def.settings.survives_restart && !present.contains(&def.queue.id))
     }
 
     /// The names of the members other than this one.
-    pub fn other_members(&self) -> Vec<&str> {
+    pub(crate) fn other_members(&self) -> Vec<&str> {
         let members = self
             .stored
             .catalog
@@ -109,7 +109,7 @@ impl MemberDirectory {
     }
 
     /// `None` if the node has lost nothing that it promised, and can start as it is.
-    pub fn way_back_after_repair(&self) -> Option<Recovery> {
+    pub(crate) fn way_back_after_repair(&self) -> Option<Recovery> {
         if self.repair.is_journal_damaged() {
             Some(Recovery::Rejoin)
         } else if !self.repair.has_damaged_logs() || !self.stored.has_catalog {
@@ -122,7 +122,7 @@ impl MemberDirectory {
     }
 
     /// Replaces the journal in one step, and then the damaged logs. Returns where the old ones are kept.
-    pub fn apply(mut self, recovery: Option<Recovery>) -> anyhow::Result<PathBuf> {
+    pub(crate) fn apply(mut self, recovery: Option<Recovery>) -> anyhow::Result<PathBuf> {
         let records = match recovery {
             Some(Recovery::Alone) => self.stored.records_alone(&mut self.random)?,
             Some(Recovery::Rejoin) => self.stored.records_to_rejoin(&mut self.random),

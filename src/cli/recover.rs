@@ -23,7 +23,7 @@ Examples:
 /// Make a stopped cluster member serve again: without its majority, or from an old copy
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Args {
     /// How the node is to go on
     how: Recovery,
 
@@ -36,7 +36,7 @@ pub struct Args {
     apply: bool,
 }
 
-pub fn run(args: Args) -> ExitCode {
+pub(crate) fn run(args: Args) -> ExitCode {
     let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
     recover(&data_dir, args.how, args.apply).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");

@@ -30,7 +30,7 @@ const SALVAGE_VHOST: &str = "/";
 /// Check a stopped broker's data directory, and salvage a damaged one
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-pub struct Args {
+pub(crate) struct Args {
     /// The directory to check [default: as for serve]
     #[arg(long, env = "LEPUS_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
@@ -42,13 +42,13 @@ pub struct Args {
 
 /// One line of a report.
 pub(super) struct QueueRow {
-    pub def: Arc<QueueDef>,
-    pub tally: MessageCounts,
+    pub(crate) def: Arc<QueueDef>,
+    pub(crate) tally: MessageCounts,
     /// More may be lost than the tally shows, and acked messages may come back.
-    pub has_uncounted_loss: bool,
+    pub(crate) has_uncounted_loss: bool,
 }
 
-pub fn run(args: Args) -> ExitCode {
+pub(crate) fn run(args: Args) -> ExitCode {
     let data_dir = Environment::new(std::env::vars_os()).data_dir(args.data_dir.as_deref());
     repair(&data_dir, args.apply).unwrap_or_else(|error| {
         eprintln!("error: {error}");

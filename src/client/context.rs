@@ -10,7 +10,7 @@ use crate::config::{Amqp, Auth, Config};
 use crate::message::{EncodedTable, Event, Outbox, ShardCounters, Table, Value};
 
 /// The RabbitMQ release whose behaviour Lepus follows. Clients choose their ways by it.
-pub const RABBITMQ_VERSION: &str = "4.2.5";
+pub(crate) const RABBITMQ_VERSION: &str = "4.2.5";
 
 const CAPABILITIES: [&str; 9] = [
     "publisher_confirms",
@@ -33,17 +33,17 @@ pub struct ShardContext {
     pub has_lease: bool,
     /// Whether no other node can be serving an older catalog. Until then, a method that `catalog`
     /// already satisfies goes to the cluster all the same, and so is answered once that holds.
-    pub is_acknowledged: bool,
+    pub(crate) is_acknowledged: bool,
     pub alarm: Option<Alarm>,
     pub outbox: Outbox,
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
     pub commands: Vec<(Option<ConsumerAddress>, Command)>,
-    pub routes: Routes,
+    pub(crate) routes: Routes,
     pub counters: Arc<ShardCounters>,
-    pub server: Arc<Server>,
-    pub random: fastrand::Rng,
-    pub undelivered: Undelivered,
-    pub windows: Arc<WindowPool>,
+    pub(crate) server: Arc<Server>,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) undelivered: Undelivered,
+    pub(crate) windows: Arc<WindowPool>,
 }
 
 impl ShardContext {
@@ -72,7 +72,7 @@ impl ShardContext {
     }
 
     /// Takes an event for a channel or a connection that has gone.
-    pub fn handle_stray_event(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn handle_stray_event(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         self.undelivered
             .handle_event(to, event, message, &mut self.outbox);
     }
@@ -88,24 +88,24 @@ pub enum Alarm {
 /// What all of a node's connections have in common: the terms they are offered, and the counts they add to.
 #[derive(Debug)]
 pub struct Server {
-    pub amqp: Amqp,
-    pub auth: Auth,
-    pub server_properties: EncodedTable,
+    pub(crate) amqp: Amqp,
+    pub(crate) auth: Auth,
+    pub(crate) server_properties: EncodedTable,
     pub connections: Quota,
-    pub channels: Quota,
-    pub churn: ConnectionChurn,
-    pub metrics: SharedCounters,
+    pub(crate) channels: Quota,
+    pub(crate) churn: ConnectionChurn,
+    pub(crate) metrics: SharedCounters,
 }
 
 #[derive(Debug, Default)]
-pub struct ConnectionChurn {
-    pub connections_opened: AtomicCounter,
-    pub connections_closed: AtomicCounter,
-    pub channels_opened: AtomicCounter,
-    pub channels_closed: AtomicCounter,
-    pub queues_declared: AtomicCounter,
-    pub logins_accepted: AtomicCounter,
-    pub logins_refused: AtomicCounter,
+pub(crate) struct ConnectionChurn {
+    pub(crate) connections_opened: AtomicCounter,
+    pub(crate) connections_closed: AtomicCounter,
+    pub(crate) channels_opened: AtomicCounter,
+    pub(crate) channels_closed: AtomicCounter,
+    pub(crate) queues_declared: AtomicCounter,
+    pub(crate) logins_accepted: AtomicCounter,
+    pub(crate) logins_refused: AtomicCounter,
 }
 
 impl Server {

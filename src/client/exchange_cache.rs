@@ -13,19 +13,19 @@ use crate::message::UnroutableKeys;
 const MAX_EXCHANGES: usize = 16;
 
 #[derive(Debug, Default)]
-pub struct ExchangeCache(Vec<CachedExchange>);
+pub(crate) struct ExchangeCache(Vec<CachedExchange>);
 
 #[derive(Debug)]
-pub struct CachedExchange {
+pub(crate) struct CachedExchange {
     metrics: Arc<SharedCounters>,
     tally: LocalCounters,
-    pub restricts_topics: bool,
+    pub(crate) restricts_topics: bool,
 }
 
 impl ExchangeCache {
     /// Checks that the client may publish to `exchange`.
     #[inline]
-    pub fn get_or_check(
+    pub(crate) fn get_or_check(
         &mut self,
         exchange: &Exchange,
         access: &Access,
@@ -40,7 +40,7 @@ impl ExchangeCache {
         }
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         for cached in std::mem::take(&mut self.0) {
             cached.metrics.absorb(&cached.tally);
         }
@@ -66,7 +66,7 @@ impl ExchangeCache {
 
 impl CachedExchange {
     #[inline]
-    pub fn count(
+    pub(crate) fn count(
         &mut self,
         exchange: &Exchange,
         routing_key: &[u8],

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use crate::message::QueueRequest;
 
 #[derive(Debug, Default)]
-pub struct GlobalPrefetch {
+pub(crate) struct GlobalPrefetch {
     /// 0 is no limit.
     limit: u16,
     /// The consumers that acknowledge, by serial.
@@ -25,11 +25,11 @@ struct Share {
 }
 
 impl GlobalPrefetch {
-    pub fn limit(&self) -> u16 {
+    pub(crate) fn limit(&self) -> u16 {
         self.limit
     }
 
-    pub fn set_limit(&mut self, limit: u16, mut ask: impl FnMut(u32, QueueRequest)) {
+    pub(crate) fn set_limit(&mut self, limit: u16, mut ask: impl FnMut(u32, QueueRequest)) {
         let was_limited = std::mem::replace(&mut self.limit, limit) != 0;
         for (&serial, borrower) in &mut self.borrowers {
             match (was_limited, limit != 0) {
@@ -41,7 +41,7 @@ impl GlobalPrefetch {
     }
 
     /// A newcomer counts as hungry, so that it has its share before its first message comes.
-    pub fn add(&mut self, serial: u32) {
+    pub(crate) fn add(&mut self, serial: u32) {
         self.borrowers.insert(
             serial,
             Share {
@@ -51,12 +51,12 @@ impl GlobalPrefetch {
         );
     }
 
-    pub fn remove(&mut self, serial: u32) {
+    pub(crate) fn remove(&mut self, serial: u32) {
         self.borrowers.remove(&serial);
     }
 
     #[inline]
-    pub fn handle_delivery(&mut self, serial: u32) {
+    pub(crate) fn handle_delivery(&mut self, serial: u32) {
         if self.limit != 0
             && let Some(borrower) = self.borrowers.get_mut(&serial)
         {
@@ -64,20 +64,20 @@ impl GlobalPrefetch {
         }
     }
 
-    pub fn handle_prefetch_wanted(&mut self, serial: u32) {
+    pub(crate) fn handle_prefetch_wanted(&mut self, serial: u32) {
         if let Some(borrower) = self.borrowers.get_mut(&serial) {
             borrower.wants_prefetch = true;
         }
     }
 
-    pub fn handle_credit_revoked(&mut self, serial: u32) {
+    pub(crate) fn handle_credit_revoked(&mut self, serial: u32) {
         if let Some(borrower) = self.borrowers.get_mut(&serial) {
             (borrower.lent, borrower.recalls) = (0, borrower.recalls - 1);
         }
     }
 
     /// Lends what is free, given that the consumers hold `held_count` messages, and recalls what is needed elsewhere.
-    pub fn rebalance(&mut self, held_count: u64, mut ask: impl FnMut(u32, QueueRequest)) {
+    pub(crate) fn rebalance(&mut self, held_count: u64, mut ask: impl FnMut(u32, QueueRequest)) {
         if self.limit == 0 {
             return;
         }

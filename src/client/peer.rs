@@ -20,11 +20,11 @@ pub struct Peer {
 /// What a TLS handshake agreed on, in RabbitMQ's words.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TlsInfo {
-    pub protocol: Cow<'static, str>,
-    pub cipher: Cow<'static, str>,
-    pub hash: Cow<'static, str>,
-    pub key_exchange: Cow<'static, str>,
-    pub certificate: Option<PeerCertificate>,
+    pub(crate) protocol: Cow<'static, str>,
+    pub(crate) cipher: Cow<'static, str>,
+    pub(crate) hash: Cow<'static, str>,
+    pub(crate) key_exchange: Cow<'static, str>,
+    pub(crate) certificate: Option<PeerCertificate>,
 }
 
 /// The connection's name, which tools build for themselves in order to close it.
@@ -35,23 +35,23 @@ impl fmt::Display for Peer {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Login {
-    pub user: Name,
-    pub vhost: Name,
-    pub mechanism: Mechanism,
-    pub client_properties: Table,
-    pub tuning: Tuning,
+pub(crate) struct Login {
+    pub(crate) user: Name,
+    pub(crate) vhost: Name,
+    pub(crate) mechanism: Mechanism,
+    pub(crate) client_properties: Table,
+    pub(crate) tuning: Tuning,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Tuning {
-    pub channel_max: u16,
-    pub frame_max: u32,
-    pub heartbeat_seconds: u16,
+pub(crate) struct Tuning {
+    pub(crate) channel_max: u16,
+    pub(crate) frame_max: u32,
+    pub(crate) heartbeat_seconds: u16,
 }
 
 /// Whether a client says that it understands something that not all do.
-pub fn has_capability(client_properties: &Table, name: &str) -> bool {
+pub(crate) fn has_capability(client_properties: &Table, name: &str) -> bool {
     let capabilities = client_properties
         .get("capabilities")
         .and_then(Value::as_table);

@@ -10,47 +10,47 @@ use crate::message::{ConsumerOptions, Table};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ConnectionReport {
-    pub id: ConnectionId,
-    pub peer: Peer,
-    pub login: Login,
-    pub connected_at: Timestamp,
-    pub state: ConnectionStatus,
-    pub received_bytes: u64,
-    pub sent_bytes: u64,
-    pub unsent_bytes: usize,
-    pub channels: Vec<ChannelReport>,
+    pub(crate) id: ConnectionId,
+    pub(crate) peer: Peer,
+    pub(crate) login: Login,
+    pub(crate) connected_at: Timestamp,
+    pub(crate) state: ConnectionStatus,
+    pub(crate) received_bytes: u64,
+    pub(crate) sent_bytes: u64,
+    pub(crate) unsent_bytes: usize,
+    pub(crate) channels: Vec<ChannelReport>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ChannelReport {
-    pub number: u16,
-    pub state: ConnectionStatus,
-    pub confirming: bool,
-    pub transactional: bool,
-    pub prefetch_count: u16,
-    pub shared_prefetch_count: u16,
-    pub unacked_count: u64,
-    pub unconfirmed_count: usize,
-    pub uncommitted_message_count: usize,
-    pub uncommitted_ack_count: usize,
-    pub tally: LocalCounters,
-    pub consumers: Vec<ConsumerReport>,
+pub(crate) struct ChannelReport {
+    pub(crate) number: u16,
+    pub(crate) state: ConnectionStatus,
+    pub(crate) confirming: bool,
+    pub(crate) transactional: bool,
+    pub(crate) prefetch_count: u16,
+    pub(crate) shared_prefetch_count: u16,
+    pub(crate) unacked_count: u64,
+    pub(crate) unconfirmed_count: usize,
+    pub(crate) uncommitted_message_count: usize,
+    pub(crate) uncommitted_ack_count: usize,
+    pub(crate) tally: LocalCounters,
+    pub(crate) consumers: Vec<ConsumerReport>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ConsumerReport {
-    pub tag: String,
-    pub queue: Name,
-    pub options: ConsumerOptions,
-    pub arguments: Table,
-    pub timeout: Duration,
+pub(crate) struct ConsumerReport {
+    pub(crate) tag: String,
+    pub(crate) queue: Name,
+    pub(crate) options: ConsumerOptions,
+    pub(crate) arguments: Table,
+    pub(crate) timeout: Duration,
     /// False while it waits its turn to be the single active consumer.
-    pub active: bool,
-    pub unacked_count: u64,
+    pub(crate) active: bool,
+    pub(crate) unacked_count: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum ConnectionStatus {
+pub(crate) enum ConnectionStatus {
     Running,
     /// It has lately run out of credit: it publishes faster than its queues or the disk take.
     Flow,
@@ -62,7 +62,7 @@ pub enum ConnectionStatus {
 
 impl ConnectionStatus {
     /// RabbitMQ's word for it.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Running => "running",
             Self::Flow => "flow",

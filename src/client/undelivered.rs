@@ -18,18 +18,18 @@ const NOBODY: ConnectionId = ConnectionId {
 /// The no-ack consumers and gets of one shard that have been released, and whose queues have not
 /// yet answered. It outlives their channels and connections.
 #[derive(Debug, Default)]
-pub struct Undelivered {
+pub(crate) struct Undelivered {
     queues: HashMap<ConsumerAddress, QueueRef>,
 }
 
 impl Undelivered {
     /// Call it when a no-ack client sends `Op::Release`.
-    pub fn expect(&mut self, client: ConsumerAddress, queue: QueueRef) {
+    pub(crate) fn expect(&mut self, client: ConsumerAddress, queue: QueueRef) {
         self.queues.insert(client, queue);
     }
 
     /// Takes each `Reply::Released`, and each event whose addressee is gone.
-    pub fn handle_event(
+    pub(crate) fn handle_event(
         &mut self,
         to: ConsumerAddress,
         event: Event,
@@ -48,7 +48,7 @@ impl Undelivered {
     }
 }
 
-pub fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
+pub(crate) fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
     // This cannot fail: the same properties were checked when the message was published.
     if let Ok(meta) = message.meta(&message.decoded_properties()) {
         outbox.publish(NOBODY.into(), message, meta, &[queue], 0);

@@ -17,13 +17,13 @@ const SHARE_DIVISOR: usize = 16;
 
 /// What the windows of one shard have borrowed. Only that shard's thread uses it.
 #[derive(Debug, Default)]
-pub struct WindowPool {
+pub(crate) struct WindowPool {
     borrowed_bytes: AtomicUsize,
 }
 
 /// One consumer's window. Dropping it gives back what it has borrowed.
 #[derive(Debug)]
-pub struct Window {
+pub(crate) struct Window {
     borrowed_bytes: u32,
     pool: Arc<WindowPool>,
 }
@@ -31,7 +31,7 @@ pub struct Window {
 impl Window {
     /// A shard's first consumers start with full windows. Later ones start small, so that many idle
     /// consumers leave most of the pool to the busy ones.
-    pub fn open(pool: &Arc<WindowPool>, pool_bytes: usize) -> Self {
+    pub(crate) fn open(pool: &Arc<WindowPool>, pool_bytes: usize) -> Self {
         let mut window = Self {
             borrowed_bytes: 0,
             pool: pool.clone(),
@@ -42,13 +42,13 @@ impl Window {
         window
     }
 
-    pub fn bytes(&self) -> u32 {
+    pub(crate) fn bytes(&self) -> u32 {
         MIN_WINDOW_BYTES + self.borrowed_bytes
     }
 
     /// Grows by the bytes that the socket has taken, as far as the window's share of the pool goes,
     /// or shrinks to that share. Returns the new size if it has changed.
-    pub fn resize(&mut self, sent_bytes: u32, pool_bytes: usize) -> Option<u32> {
+    pub(crate) fn resize(&mut self, sent_bytes: u32, pool_bytes: usize) -> Option<u32> {
         let others_bytes = self.pool.borrowed_bytes.load(Relaxed) - self.borrowed_bytes as usize;
         let share_bytes = pool_bytes.saturating_sub(others_bytes) / SHARE_DIVISOR;
         let allowed_bytes = share_bytes.min(MAX_BORROWED_BYTES as usize) as u32;

@@ -5,5 +5,6 @@ pub mod metadata;
 pub mod progress;
 mod view;
 
-pub use self::links::{Links, PeerBatch, Priority};
-pub use self::view::{Cluster, Member};
+pub use self::links::{Links, PeerBatch};
+pub use self::view::Cluster;
+pub(crate) use self::view::Member;

@@ -16,41 +16,41 @@ use crate::storage::{DataDir, LogEnd, LogMetrics, PeersFile};
 
 /// No part of it ever falls, for as long as a node keeps its id in one cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DiskPosition {
-    pub journal: JournalPosition,
-    pub logs: Vec<LogEnd>,
+pub(crate) struct DiskPosition {
+    pub(crate) journal: JournalPosition,
+    pub(crate) logs: Vec<LogEnd>,
 }
 
 /// Of the catalog's Raft group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JournalPosition {
-    pub term: u64,
-    pub commit_index: u64,
+pub(crate) struct JournalPosition {
+    pub(crate) term: u64,
+    pub(crate) commit_index: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
-    pub run: Incarnation,
+pub(crate) struct Progress {
+    pub(crate) run: Incarnation,
     /// What the node found on its disk. This is compared and never believed: it may not be synced.
-    pub at_start: DiskPosition,
-    pub synced: DiskPosition,
+    pub(crate) at_start: DiskPosition,
+    pub(crate) synced: DiskPosition,
 }
 
 /// This is part of the data format, with all that it holds.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct KnownProgress(BTreeMap<NodeId, Progress>);
+pub(crate) struct KnownProgress(BTreeMap<NodeId, Progress>);
 
 /// What a member keeps in its [`PeersFile`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SavedProgress {
-    pub node: NodeId,
-    pub cluster: ClusterId,
-    pub of_others: KnownProgress,
+pub(crate) struct SavedProgress {
+    pub(crate) node: NodeId,
+    pub(crate) cluster: ClusterId,
+    pub(crate) of_others: KnownProgress,
 }
 
 /// One node's knowledge, shared by its threads.
 #[derive(Default)]
-pub struct ProgressTracker(Mutex<Tracked>);
+pub(crate) struct ProgressTracker(Mutex<Tracked>);
 
 #[derive(Default)]
 struct Tracked {
@@ -62,7 +62,7 @@ struct Tracked {
 
 impl DiskPosition {
     /// Whether a disk at this position has all that one at `other` had.
-    pub fn covers(&self, other: &Self) -> bool {
+    pub(crate) fn covers(&self, other: &Self) -> bool {
         let mut highest = self.clone();
         highest.raise_to(other);
         highest == *self
@@ -106,7 +106,7 @@ impl Progress {
 
 impl KnownProgress {
     /// What a starting node knows from its journal.
-    pub fn at_start(node: NodeId, run: Incarnation, journal: JournalPosition) -> Self {
+    pub(crate) fn at_start(node: NodeId, run: Incarnation, journal: JournalPosition) -> Self {
         let progress = Progress {
             run,
             at_start: DiskPosition {
@@ -119,7 +119,12 @@ impl KnownProgress {
     }
 
     /// Adds what it finds in the rest of its directory. This blocks on the disk.
-    pub fn read_directory(&mut self, node: NodeId, cluster: Option<ClusterId>, data_dir: &DataDir) {
+    pub(crate) fn read_directory(
+        &mut self,
+        node: NodeId,
+        cluster: Option<ClusterId>,
+        data_dir: &DataDir,
+    ) {
         if let Some(own) = self.0.get_mut(&node) {
             let paths = (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log)));
             own.at_start.logs = paths.map(|path| LogEnd::of_files(&path)).collect();
@@ -133,11 +138,11 @@ impl KnownProgress {
         }
     }
 
-    pub fn of(&self, node: NodeId) -> Option<&Progress> {
+    pub(crate) fn of(&self, node: NodeId) -> Option<&Progress> {
         self.0.get(&node)
     }
 
-    pub fn merge(&mut self, other: &Self) {
+    pub(crate) fn merge(&mut self, other: &Self) {
         for (&node, progress) in &other.0 {
             match self.0.get_mut(&node) {
                 Some(known) => known.merge(progress),
@@ -149,40 +154,40 @@ impl KnownProgress {
 
 impl SavedProgress {
     /// The copies that can be read. They need not be of the directory's present id and cluster.
-    pub fn read(data_dir: &Path) -> impl Iterator<Item = Self> + use<> {
+    pub(crate) fn read(data_dir: &Path) -> impl Iterator<Item = Self> + use<> {
         let copies = PeersFile::read(data_dir).into_iter();
         copies.filter_map(|bytes| postcard::from_bytes(&bytes).ok())
     }
 
-    pub fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("positions have known lengths")
     }
 }
 
 impl ProgressTracker {
     /// To be called before `node` greets any other, with all that it knows at its start.
-    pub fn begin(&self, node: NodeId, mut known: KnownProgress) {
+    pub(crate) fn begin(&self, node: NodeId, mut known: KnownProgress) {
         let mut tracked = self.lock();
         tracked.own = known.0.remove(&node).map(|own| (node, own));
         tracked.of_others = known;
     }
 
-    pub fn set_cluster(&self, cluster: Option<ClusterId>) {
+    pub(crate) fn set_cluster(&self, cluster: Option<ClusterId>) {
         self.lock().cluster = cluster;
     }
 
-    pub fn set_journal(&self, synced: JournalPosition) {
+    pub(crate) fn set_journal(&self, synced: JournalPosition) {
         if let Some((_, own)) = &mut self.lock().own {
             own.synced.journal = synced;
         }
     }
 
-    pub fn follow_logs(&self, logs: Vec<Arc<LogMetrics>>) {
+    pub(crate) fn follow_logs(&self, logs: Vec<Arc<LogMetrics>>) {
         self.lock().logs = logs;
     }
 
     /// What to tell the others.
-    pub fn report(&self) -> KnownProgress {
+    pub(crate) fn report(&self) -> KnownProgress {
         let tracked = self.lock();
         let mut known = tracked.of_others.clone();
         if let Some((node, mut own)) = tracked.own.clone() {
@@ -193,7 +198,7 @@ impl ProgressTracker {
     }
 
     /// Takes in the report of a peer that has not been refused.
-    pub fn learn(
+    pub(crate) fn learn(
         &self,
         cluster: Option<ClusterId>,
         report: &KnownProgress,
@@ -209,7 +214,7 @@ impl ProgressTracker {
     }
 
     /// Whether `node`, by its own report, has started with less than it once had.
-    pub fn is_old_copy(&self, node: NodeId, report: &KnownProgress) -> bool {
+    pub(crate) fn is_old_copy(&self, node: NodeId, report: &KnownProgress) -> bool {
         let tracked = self.lock();
         match (report.of(node), tracked.of_others.of(node)) {
             (Some(now), Some(known)) => now.has_lost(known),
@@ -218,7 +223,7 @@ impl ProgressTracker {
     }
 
     /// `None` until the node has a cluster.
-    pub fn to_save(&self) -> Option<SavedProgress> {
+    pub(crate) fn to_save(&self) -> Option<SavedProgress> {
         let tracked = self.lock();
         Some(SavedProgress {
             node: tracked.own.as_ref()?.0,

@@ -11,23 +11,23 @@ use crate::config::NodeName;
 
 pub struct Cluster {
     me: NodeId,
-    pub links: Links,
+    pub(crate) links: Links,
     catalog: CatalogHandle,
     seed_node: OnceLock<Name>,
 }
 
 #[derive(Clone, Debug)]
-pub struct Member {
-    pub id: NodeId,
-    pub name: Name,
+pub(crate) struct Member {
+    pub(crate) id: NodeId,
+    pub(crate) name: Name,
     /// Whether it serves clients, and this node has a link to it.
-    pub is_up: bool,
+    pub(crate) is_up: bool,
     /// Blank for a node that is down, and for this one, which has them at first hand.
-    pub stats: NodeStats,
+    pub(crate) stats: NodeStats,
 }
 
 impl Cluster {
-    pub fn new(me: NodeId, links: Links, catalog: CatalogHandle) -> Self {
+    pub(crate) fn new(me: NodeId, links: Links, catalog: CatalogHandle) -> Self {
         Self {
             me,
             links,
@@ -41,7 +41,7 @@ impl Cluster {
     }
 
     /// In the order of their names, this node among them.
-    pub fn members(&self) -> Vec<Member> {
+    pub(crate) fn members(&self) -> Vec<Member> {
         let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
         let describe = |(id, name): (NodeId, &Name)| {
             let stats = peers
@@ -66,7 +66,7 @@ impl Cluster {
     }
 
     /// The empty node that has started under a member's name, and waits to take its place.
-    pub fn waiting_successor(&self, member: NodeId, catalog: &Catalog) -> Option<NodeId> {
+    pub(crate) fn waiting_successor(&self, member: NodeId, catalog: &Catalog) -> Option<NodeId> {
         let peers = self.links.peers();
         let mut of_this_cluster = peers.iter().filter(|peer| peer.cluster.is_some());
         of_this_cluster
@@ -75,7 +75,7 @@ impl Cluster {
     }
 
     /// What an empty node would give up by taking a member's place.
-    pub fn losses_without(&self, member: NodeId, catalog: &Catalog) -> Vec<Loss> {
+    pub(crate) fn losses_without(&self, member: NodeId, catalog: &Catalog) -> Vec<Loss> {
         let peers = self.links.peers();
         replacement::losses(catalog, member, |node| {
             node == self.me || peers.iter().any(|peer| peer.id == node)
@@ -84,7 +84,7 @@ impl Cluster {
 
     /// Checks that this node can join the cluster of `sponsor`, and arranges for it to do so when it next stops. Returns
     /// false if it is a member of that cluster as it is.
-    pub async fn prepare_to_join(&self, seed_node: NodeName) -> Result<bool, String> {
+    pub(crate) async fn prepare_to_join(&self, seed_node: NodeName) -> Result<bool, String> {
         let (name, catalog) = (Name::from(seed_node.to_string()), self.catalog.snapshot());
         let members = self.members();
         match members.iter().find(|member| member.name == name) {
@@ -124,7 +124,7 @@ impl Cluster {
     }
 
     /// Whom this node is to join, after a stop.
-    pub fn seed_node(&self) -> Option<&Name> {
+    pub(crate) fn seed_node(&self) -> Option<&Name> {
         self.seed_node.get()
     }
 }

@@ -5,15 +5,15 @@ use super::value::Size;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Alarms {
-    pub memory_watermark: MemoryWatermark,
-    pub disk_limit: DiskLimit,
+    pub(crate) memory_watermark: MemoryWatermark,
+    pub(crate) disk_limit: DiskLimit,
     /// Stands in for the total that the host or the cgroup reports.
     pub total_memory_bytes: Option<u64>,
 }
 
 /// How much memory the broker may use.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum MemoryWatermark {
+pub(crate) enum MemoryWatermark {
     /// A share of the total, from 0 to 1.
     Relative(f64),
     Absolute(u64),
@@ -21,7 +21,7 @@ pub enum MemoryWatermark {
 
 impl MemoryWatermark {
     /// Never more than there is.
-    pub fn bytes(self, total_memory: u64) -> u64 {
+    pub(crate) fn bytes(self, total_memory: u64) -> u64 {
         match self {
             MemoryWatermark::Relative(share) => (total_memory as f64 * share) as u64,
             MemoryWatermark::Absolute(bytes) => bytes,
@@ -32,14 +32,14 @@ impl MemoryWatermark {
 
 /// How much of the data directory's disk must stay free.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum DiskLimit {
+pub(crate) enum DiskLimit {
     /// A multiple of the total memory.
     Relative(f64),
     Absolute(u64),
 }
 
 impl DiskLimit {
-    pub fn bytes(self, total_memory: u64) -> u64 {
+    pub(crate) fn bytes(self, total_memory: u64) -> u64 {
         match self {
             DiskLimit::Relative(multiple) => (total_memory as f64 * multiple) as u64,
             DiskLimit::Absolute(bytes) => bytes,

@@ -15,26 +15,26 @@ const MAX_MESSAGE_BYTES: u64 = 512 << 20;
 #[derive(Clone, Debug)]
 pub struct Amqp {
     /// `[::]` stands for every interface, IPv6 and IPv4: see [`Config`](super::Config).
-    pub tcp_listeners: Vec<SocketAddr>,
-    pub tls_listeners: Vec<SocketAddr>,
-    pub backlog: u32,
-    pub nodelay: bool,
-    pub keepalive: bool,
+    pub(crate) tcp_listeners: Vec<SocketAddr>,
+    pub(crate) tls_listeners: Vec<SocketAddr>,
+    pub(crate) backlog: u32,
+    pub(crate) nodelay: bool,
+    pub(crate) keepalive: bool,
     /// In seconds; 0 offers none.
-    pub heartbeat: u16,
+    pub(crate) heartbeat: u16,
     /// Never 0.
-    pub frame_max: u32,
+    pub(crate) frame_max: u32,
     /// Never 0.
-    pub channel_max: u16,
-    pub max_message_bytes: u64,
-    pub consumer_timeout: Duration,
-    pub handshake_timeout: Duration,
-    pub tls_handshake_timeout: Duration,
-    pub connection_max: Option<u64>,
-    pub channel_max_per_node: Option<u64>,
-    pub consumer_max_per_channel: Option<u64>,
+    pub(crate) channel_max: u16,
+    pub(crate) max_message_bytes: u64,
+    pub(crate) consumer_timeout: Duration,
+    pub(crate) handshake_timeout: Duration,
+    pub(crate) tls_handshake_timeout: Duration,
+    pub(crate) connection_max: Option<u64>,
+    pub(crate) channel_max_per_node: Option<u64>,
+    pub(crate) consumer_max_per_channel: Option<u64>,
     /// These replace the broker's own of the same name in `connection.start`.
-    pub server_properties: Vec<(String, String)>,
+    pub(crate) server_properties: Vec<(String, String)>,
 }
 
 impl Amqp {

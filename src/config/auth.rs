@@ -9,17 +9,17 @@ use super::{CertificateLogin, SanType, Secret};
 #[derive(Clone, Debug)]
 pub struct Auth {
     /// In the order they are offered. `Anonymous` is here only if `anonymous` is set.
-    pub mechanisms: Vec<Mechanism>,
+    pub(crate) mechanisms: Vec<Mechanism>,
     /// Users who may log in only from this host.
-    pub loopback_users: Vec<String>,
+    pub(crate) loopback_users: Vec<String>,
     /// The user and password that an `ANONYMOUS` login stands for.
-    pub anonymous: Option<(String, Secret)>,
-    pub certificate_login: CertificateLogin,
-    pub password_hashing: PasswordHashing,
+    pub(crate) anonymous: Option<(String, Secret)>,
+    pub(crate) certificate_login: CertificateLogin,
+    pub(crate) password_hashing: PasswordHashing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Mechanism {
+pub(crate) enum Mechanism {
     Plain,
     AmqPlain,
     Anonymous,
@@ -30,7 +30,7 @@ keywords!(Mechanism { Plain = "PLAIN", AmqPlain = "AMQPLAIN", Anonymous = "ANONY
 
 impl Mechanism {
     /// Its name in SASL.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Mechanism::Plain => "PLAIN",
             Mechanism::AmqPlain => "AMQPLAIN",
@@ -42,7 +42,7 @@ impl Mechanism {
 
 /// How new passwords are hashed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PasswordHashing {
+pub(crate) enum PasswordHashing {
     Sha256,
     Sha512,
     Md5,
@@ -135,13 +135,13 @@ fn read_certificate_login(settings: &mut Settings) -> CertificateLogin {
 /// What the first start creates, unless definitions are to be imported.
 #[derive(Clone, Debug)]
 pub struct Seed {
-    pub user: String,
-    pub password: Secret,
-    pub tags: Vec<String>,
-    pub vhost: String,
-    pub configure: String,
-    pub write: String,
-    pub read: String,
+    pub(crate) user: String,
+    pub(crate) password: Secret,
+    pub(crate) tags: Vec<String>,
+    pub(crate) vhost: String,
+    pub(crate) configure: String,
+    pub(crate) write: String,
+    pub(crate) read: String,
 }
 
 impl Seed {

@@ -21,7 +21,7 @@ use super::{ClientCertificates, Tls};
 
 /// The TLS identity of a listener. Clones share it, so a reload reaches every thread.
 #[derive(Clone)]
-pub struct Certificates {
+pub(crate) struct Certificates {
     tls: Arc<Tls>,
     loaded: Arc<ArcSwap<Loaded>>,
 }
@@ -33,22 +33,22 @@ struct Loaded {
 
 /// When one certificate stops being valid.
 #[derive(Clone, Debug)]
-pub struct Expiry {
+pub(crate) struct Expiry {
     /// `certfile` or `cacertfile`.
-    pub setting: &'static str,
-    pub file: PathBuf,
-    pub expires_on: jiff::Timestamp,
+    pub(crate) setting: &'static str,
+    pub(crate) file: PathBuf,
+    pub(crate) expires_on: jiff::Timestamp,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", file.display())]
-pub struct CertificateError {
+pub(crate) struct CertificateError {
     file: PathBuf,
     problem: String,
 }
 
 impl Certificates {
-    pub fn load(tls: &Tls) -> Result<Certificates, CertificateError> {
+    pub(crate) fn load(tls: &Tls) -> Result<Certificates, CertificateError> {
         Ok(Certificates {
             loaded: Arc::new(ArcSwap::from_pointee(load(tls)?)),
             tls: Arc::new(tls.clone()),
@@ -56,23 +56,19 @@ impl Certificates {
     }
 
     /// The configuration for the next connection.
-    pub fn current(&self) -> Arc<ServerConfig> {
+    pub(crate) fn current(&self) -> Arc<ServerConfig> {
         self.loaded.load().server.clone()
     }
 
     /// Reads the files again. Open connections keep what they have.
-    pub fn reload(&self) -> Result<(), CertificateError> {
+    pub(crate) fn reload(&self) -> Result<(), CertificateError> {
         self.loaded.store(Arc::new(load(&self.tls)?));
         Ok(())
     }
 
     /// One for each certificate in use, the listener's own first.
-    pub fn expiries(&self) -> Vec<Expiry> {
+    pub(crate) fn expiries(&self) -> Vec<Expiry> {
         self.loaded.load().expiries.clone()
-    }
-
-    pub fn settings(&self) -> &Tls {
-        &self.tls
     }
 }
 
@@ -154,15 +150,15 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
 }
 
 pub(super) struct Certificate {
-    pub der: CertificateDer<'static>,
+    pub(crate) der: CertificateDer<'static>,
     file: PathBuf,
     subject: Vec<u8>,
     issuer: Vec<u8>,
     public_key: Vec<u8>,
     key_id: Option<Vec<u8>>,
     issuer_key_id: Option<Vec<u8>>,
-    pub valid_from: jiff::Timestamp,
-    pub expires_on: jiff::Timestamp,
+    pub(crate) valid_from: jiff::Timestamp,
+    pub(crate) expires_on: jiff::Timestamp,
 }
 
 impl Certificate {
@@ -192,7 +188,7 @@ impl Certificate {
     }
 
     /// Whether this is no root, and names `other` as its issuer.
-    pub fn is_intermediate_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_intermediate_of(&self, other: &Self) -> bool {
         // An authority that was given a new key often keeps its name.
         let keys_agree = match (&self.issuer_key_id, &other.key_id) {
             (Some(named), Some(actual)) => named == actual,

@@ -50,7 +50,7 @@ struct DatedVerifier {
 }
 
 impl ClientVerifier {
-    pub fn new(
+    pub(crate) fn new(
         tls: &Tls,
         certificates: &[Certificate],
         provider: Arc<CryptoProvider>,

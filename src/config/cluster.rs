@@ -22,12 +22,12 @@ const MAX_SECRET_FILE_BYTES: u64 = 4096;
 #[derive(Clone, Debug)]
 pub struct Clustering {
     pub node_name: NodeName,
-    pub secret: Option<Secret>,
+    pub(crate) secret: Option<Secret>,
     /// Whether a node that is not yet a member should become one. A cookie alone does not ask for that, since many a
     /// lone RabbitMQ is given one.
     pub is_wanted: bool,
     pub members: Vec<NodeName>,
-    pub listener: SocketAddr,
+    pub(crate) listener: SocketAddr,
 }
 
 /// `NAME@HOST:PORT`. It is shown without the default port, so that a node has one spelling.
@@ -35,8 +35,8 @@ pub struct Clustering {
 pub struct NodeName {
     name: String,
     /// A host name or an IP address, without brackets.
-    pub host: String,
-    pub port: u16,
+    pub(crate) host: String,
+    pub(crate) port: u16,
 }
 
 impl Clustering {
@@ -117,7 +117,7 @@ fn read_secret(path: &Path) -> Result<Secret, String> {
 
 impl NodeName {
     /// How far its port is from the default, which is what tells the nodes of one machine apart.
-    pub fn port_offset(&self) -> usize {
+    pub(crate) fn port_offset(&self) -> usize {
         self.port.abs_diff(DEFAULT_PORT).into()
     }
 

@@ -7,15 +7,15 @@ const GROUP_SIZE: &str = "quorum_queue.initial_cluster_size";
 #[derive(Clone, Copy, Debug)]
 pub struct Declares {
     /// For a quorum queue that does not say. At least 1.
-    pub quorum_group_size: Option<u16>,
+    pub(crate) quorum_group_size: Option<u16>,
     /// The most queues in all vhosts together.
-    pub queue_limit: Option<u64>,
+    pub(crate) queue_limit: Option<u64>,
     /// The same for exchanges, the predeclared ones included.
-    pub exchange_limit: Option<u64>,
-    pub allows_classic_queues: bool,
-    pub allows_quorum_queues: bool,
+    pub(crate) exchange_limit: Option<u64>,
+    pub(crate) allows_classic_queues: bool,
+    pub(crate) allows_quorum_queues: bool,
     /// Whether a queue may be neither durable nor exclusive.
-    pub allows_transient_shared_queues: bool,
+    pub(crate) allows_transient_shared_queues: bool,
 }
 
 impl Declares {

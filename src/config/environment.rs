@@ -64,18 +64,18 @@ const BEARING_ON_SAFETY: &[&str] = &[
 
 /// It holds passwords, so it has no `Debug`.
 #[derive(Default)]
-pub struct Environment(BTreeMap<String, String>);
+pub(crate) struct Environment(BTreeMap<String, String>);
 
 impl Environment {
     /// An empty variable counts as unset, which is what a compose file leaves for one that it was not given.
-    pub fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Environment {
+    pub(crate) fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Environment {
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let set = variables.into_iter().filter(|(_, value)| !value.is_empty());
         Environment(set.map(|(name, value)| (text(name), text(value))).collect())
     }
 
     /// The data directory. Under RabbitMQ's own it is a subdirectory, so that the two brokers' files never mix.
-    pub fn data_dir(&self, flag: Option<&Path>) -> PathBuf {
+    pub(crate) fn data_dir(&self, flag: Option<&Path>) -> PathBuf {
         let rabbitmq = self
             .get("RABBITMQ_MNESIA_DIR")
             .or(self.get("RABBITMQ_MNESIA_BASE"))

@@ -18,13 +18,13 @@ pub(super) enum Term {
 
 impl Term {
     /// The terms of a text that has them side by side. `None` if a bracket or a quote is not closed.
-    pub fn parse_all(text: &str) -> Option<Vec<Term>> {
+    pub(crate) fn parse_all(text: &str) -> Option<Vec<Term>> {
         let mut parser = Parser { rest: text };
         let terms = parser.sequence(0)?;
         parser.rest.is_empty().then_some(terms)
     }
 
-    pub fn as_atom(&self) -> Option<&str> {
+    pub(crate) fn as_atom(&self) -> Option<&str> {
         match self {
             Self::Word(name) | Self::QuotedAtom(name) => Some(name),
             _ => None,
@@ -32,7 +32,7 @@ impl Term {
     }
 
     /// The members of `[{name, Value}, ...]`.
-    pub fn as_properties(&self) -> Option<Vec<(&str, &Term)>> {
+    pub(crate) fn as_properties(&self) -> Option<Vec<(&str, &Term)>> {
         let Self::List(items) = self else {
             return None;
         };

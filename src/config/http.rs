@@ -17,8 +17,8 @@ const REPLICAS_LOCK: &str = "management.restrictions.quorum_queue_replica_operat
 /// Where one HTTP service listens. `[::]` stands for every interface: see [`Config`](super::Config).
 #[derive(Clone, Debug)]
 pub struct Http {
-    pub tcp_listener: Option<SocketAddr>,
-    pub tls_listener: Option<(SocketAddr, Tls)>,
+    pub(crate) tcp_listener: Option<SocketAddr>,
+    pub(crate) tls_listener: Option<(SocketAddr, Tls)>,
 }
 
 impl Http {
@@ -147,21 +147,21 @@ fn read_address(settings: &mut Settings, family: &str, default: SocketAddr) -> S
 #[derive(Clone, Debug)]
 pub struct Api {
     /// Empty, or a path that starts with a slash and does not end with one.
-    pub path_prefix: String,
+    pub(crate) path_prefix: String,
     /// Origins that may call the API from a browser. `*` is any.
-    pub cors_origins: Vec<String>,
-    pub cors_max_age: Duration,
-    pub max_body_bytes: u64,
+    pub(crate) cors_origins: Vec<String>,
+    pub(crate) cors_max_age: Duration,
+    pub(crate) max_body_bytes: u64,
     /// How long a login to the console lasts.
-    pub session_timeout: Duration,
+    pub(crate) session_timeout: Duration,
     /// The value of `Strict-Transport-Security`. It is fit for a header.
-    pub hsts_policy: Option<String>,
+    pub(crate) hsts_policy: Option<String>,
     /// How often counts are sampled for rates, charts and findings. At least 100 ms.
-    pub sample_interval: Duration,
+    pub(crate) sample_interval: Duration,
     /// Whether only the control socket may change operator policies.
-    pub locks_operator_policies: bool,
+    pub(crate) locks_operator_policies: bool,
     /// Whether only the control socket may add and remove the replicas of quorum queues.
-    pub locks_replicas: bool,
+    pub(crate) locks_replicas: bool,
 }
 
 impl Api {
@@ -199,9 +199,9 @@ impl Api {
 #[derive(Clone, Debug)]
 pub struct Metrics {
     /// Starts with a slash and does not end with one.
-    pub path: String,
+    pub(crate) path: String,
     /// Whether `path` itself gives a series for each object.
-    pub per_object: bool,
+    pub(crate) per_object: bool,
 }
 
 impl Metrics {

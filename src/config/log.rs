@@ -18,23 +18,23 @@ use super::value::{Value, keywords};
 
 #[derive(Clone, Debug)]
 pub struct Log {
-    pub console: Option<LogOutput>,
+    pub(crate) console: Option<LogOutput>,
     /// Whether the console is standard output, and not standard error.
-    pub console_is_stdout: bool,
-    pub colours: bool,
-    pub file: Option<(PathBuf, LogOutput)>,
+    pub(crate) console_is_stdout: bool,
+    pub(crate) colours: bool,
+    pub(crate) file: Option<(PathBuf, LogOutput)>,
     /// A further limit on events whose target is `connection`.
-    pub connection_level: LevelFilter,
+    pub(crate) connection_level: LevelFilter,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct LogOutput {
-    pub level: LevelFilter,
-    pub format: LogFormat,
+pub(crate) struct LogOutput {
+    pub(crate) level: LevelFilter,
+    pub(crate) format: LogFormat,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
+pub(crate) enum LogFormat {
     Plain,
     Json,
 }
@@ -91,7 +91,7 @@ impl Log {
     }
 
     /// Sends this process's `tracing` events to the log. It fails if the file cannot be opened, or on a second call.
-    pub fn install(&self) -> io::Result<()> {
+    pub(crate) fn install(&self) -> io::Result<()> {
         let console = self.console.map(|output| {
             let (sink, is_terminal) = match self.console_is_stdout {
                 true => (Sink::Stdout, io::stdout().is_terminal()),
@@ -212,12 +212,12 @@ impl<S: Subscriber> Layer<S> for Lines {
 /// The words of one event.
 #[derive(Default)]
 pub(super) struct Text {
-    pub message: String,
-    pub fields: Vec<(&'static str, String)>,
+    pub(crate) message: String,
+    pub(crate) fields: Vec<(&'static str, String)>,
 }
 
 impl Text {
-    pub fn plain(&self, time: &str, level: Level, colours: bool) -> String {
+    pub(crate) fn plain(&self, time: &str, level: Level, colours: bool) -> String {
         let name = level_name(level);
         let colour = match level {
             Level::ERROR => 31,
@@ -234,7 +234,7 @@ impl Text {
         }
     }
 
-    pub fn json(&self, time: &str, level: Level) -> String {
+    pub(crate) fn json(&self, time: &str, level: Level) -> String {
         let fields = self
             .fields
             .iter()

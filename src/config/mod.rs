@@ -32,29 +32,33 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use self::alarms::{Alarms, DiskLimit, MemoryWatermark};
+pub use self::alarms::Alarms;
+pub(crate) use self::alarms::{DiskLimit, MemoryWatermark};
 pub use self::amqp::Amqp;
-pub use self::auth::{Auth, Mechanism, PasswordHashing, Seed};
-pub use self::certificates::{CertificateError, Certificates, Expiry, crypto_provider};
+pub use self::auth::{Auth, Seed};
+pub(crate) use self::auth::{Mechanism, PasswordHashing};
+pub(crate) use self::certificates::Certificates;
+pub use self::certificates::crypto_provider;
 pub use self::cluster::{Clustering, NodeName};
 pub use self::declares::Declares;
-pub use self::environment::Environment;
+pub(crate) use self::environment::Environment;
 pub use self::http::{Api, Http, Metrics};
-pub use self::log::{Log, LogFormat, LogOutput};
-pub use self::overrides::{ListenerFlag, Overrides};
-pub use self::peer::{
+pub use self::log::Log;
+pub(crate) use self::overrides::{ListenerFlag, Overrides};
+pub(crate) use self::peer::{
     CertificateLogin, PeerCertificate, SanType, cipher_name, hash_name, key_exchange_name,
     protocol_name,
 };
-pub use self::problem::{Error, Warning};
+
+pub(crate) use self::problem::{Error, Warning};
 pub use self::scrub::Scrub;
 use self::settings::Settings;
-pub use self::tls::{ClientCertificates, Tls};
+pub(crate) use self::tls::ClientCertificates;
+pub use self::tls::Tls;
 use self::value::keywords;
-pub use self::value::{Secret, parse_size};
-pub use self::vhost_defaults::{
-    DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector,
-};
+pub(crate) use self::value::{Secret, parse_size};
+pub use self::vhost_defaults::VhostDefaults;
+pub(crate) use self::vhost_defaults::{DefaultLimits, DefaultPolicy, DefaultUser, VhostSelector};
 
 const BUSY_POLL: &str = "busy_poll_us";
 
@@ -99,8 +103,8 @@ pub struct Config {
 #[derive(Clone, Debug)]
 pub struct Definitions {
     /// A JSON file, or a directory of them.
-    pub path: PathBuf,
-    pub skip_if_unchanged: bool,
+    pub(crate) path: PathBuf,
+    pub(crate) skip_if_unchanged: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +117,7 @@ keywords!(QueueType { Classic = "classic" | "rabbit_classic_queue", Quorum = "qu
 
 impl Config {
     /// Reads the files that `overrides` and `env` name. The process's own `env` is `std::env::vars_os()`.
-    pub fn load(
+    pub(crate) fn load(
         overrides: Overrides,
         env: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<(Config, Vec<Warning>), Error> {

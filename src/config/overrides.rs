@@ -8,43 +8,43 @@ use super::NodeName;
 use super::value::Value;
 
 #[derive(Clone, Debug, Default, clap::Args)]
-pub struct Overrides {
+pub(crate) struct Overrides {
     /// A file in the format of rabbitmq.conf; conf.d/*.conf beside it is read too
     #[arg(long = "config", env = "LEPUS_CONFIG", value_name = "FILE")]
-    pub config_file: Option<PathBuf>,
+    pub(crate) config_file: Option<PathBuf>,
 
     /// Where messages and definitions are kept [default: ~/.local/share/lepus]
     #[arg(long, env = "LEPUS_DATA_DIR", value_name = "DIR")]
-    pub data_dir: Option<PathBuf>,
+    pub(crate) data_dir: Option<PathBuf>,
 
     /// Where to listen for AMQP: PORT, IP:PORT, HOST:PORT or none [default: 5672]
     #[arg(long, env = "LEPUS_AMQP", value_name = "ADDR")]
-    pub amqp: Option<ListenerFlag>,
+    pub(crate) amqp: Option<ListenerFlag>,
 
     /// Where to serve the HTTP API and the console [default: 15672]
     #[arg(long, env = "LEPUS_MANAGEMENT", value_name = "ADDR")]
-    pub management: Option<ListenerFlag>,
+    pub(crate) management: Option<ListenerFlag>,
 
     /// Where to serve Prometheus metrics [default: 127.0.0.1:15692]
     #[arg(long, env = "LEPUS_PROMETHEUS", value_name = "ADDR")]
-    pub prometheus: Option<ListenerFlag>,
+    pub(crate) prometheus: Option<ListenerFlag>,
 
     /// How many shards to run [default: one for each CPU that this process may use]
     #[arg(long, env = "LEPUS_SHARDS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    pub shards: Option<u16>,
+    pub(crate) shards: Option<u16>,
 
     /// This node's name, and where the other nodes of a cluster reach it [default: lepus@HOSTNAME:25672]
     #[arg(long, env = "LEPUS_NODE_NAME", value_name = "NAME@HOST:PORT")]
-    pub node_name: Option<NodeName>,
+    pub(crate) node_name: Option<NodeName>,
 
     /// A file with the secret that the nodes of a cluster share; with it, this node opens its cluster port
     #[arg(long, env = "LEPUS_CLUSTER_SECRET_FILE", value_name = "FILE")]
-    pub cluster_secret_file: Option<PathBuf>,
+    pub(crate) cluster_secret_file: Option<PathBuf>,
 }
 
 /// What replaces a protocol's plain listeners.
 #[derive(Clone, Copy, Debug)]
-pub enum ListenerFlag {
+pub(crate) enum ListenerFlag {
     Off,
     Port(u16),
     Address(SocketAddr),

@@ -15,7 +15,7 @@ use super::value::keywords;
 
 /// The part of a certificate that names the user in an `EXTERNAL` login.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CertificateLogin {
+pub(crate) enum CertificateLogin {
     #[default]
     DistinguishedName,
     CommonName,
@@ -27,7 +27,7 @@ pub enum CertificateLogin {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SanType {
+pub(crate) enum SanType {
     Dns,
     Ip,
     Email,
@@ -39,19 +39,19 @@ keywords!(SanType { Dns = "dns", Ip = "ip", Email = "email", Uri = "uri", OtherN
 
 /// A client's certificate, which the handshake has already verified.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PeerCertificate {
+pub(crate) struct PeerCertificate {
     /// As RFC 4514 writes it: `CN=shop-orders,O=Shop`.
-    pub subject: String,
-    pub issuer: String,
+    pub(crate) subject: String,
+    pub(crate) issuer: String,
     /// `2026-01-01T00:00:00Z - 2027-01-01T00:00:00Z`
-    pub validity: String,
+    pub(crate) validity: String,
     common_names: Vec<String>,
     #[serde(skip)]
     alternative_names: Vec<(SanType, String)>,
 }
 
 impl PeerCertificate {
-    pub fn parse(der: &[u8]) -> Option<PeerCertificate> {
+    pub(crate) fn parse(der: &[u8]) -> Option<PeerCertificate> {
         let (_, certificate) = x509_parser::parse_x509_certificate(der).ok()?;
         let validity = certificate.validity();
         let extension = certificate.subject_alternative_name().ok().flatten();
@@ -76,7 +76,7 @@ impl PeerCertificate {
     }
 
     /// `None` if the certificate lacks that part.
-    pub fn login_name(&self, from: CertificateLogin) -> Option<String> {
+    pub(crate) fn login_name(&self, from: CertificateLogin) -> Option<String> {
         let name = match from {
             CertificateLogin::DistinguishedName => self.subject.clone(),
             CertificateLogin::CommonName => self.common_names.join(","),
@@ -93,7 +93,7 @@ impl PeerCertificate {
 }
 
 /// `tlsv1.3`
-pub fn protocol_name(version: ProtocolVersion) -> &'static str {
+pub(crate) fn protocol_name(version: ProtocolVersion) -> &'static str {
     if version == ProtocolVersion::TLSv1_3 {
         "tlsv1.3"
     } else {
@@ -102,7 +102,7 @@ pub fn protocol_name(version: ProtocolVersion) -> &'static str {
 }
 
 /// `aes_256_gcm`
-pub fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
+pub(crate) fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
     pick(
         suite,
         &[("AES_128", "aes_128_gcm"), ("AES_256", "aes_256_gcm")],
@@ -111,12 +111,12 @@ pub fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
 }
 
 /// `sha384`
-pub fn hash_name(suite: SupportedCipherSuite) -> &'static str {
+pub(crate) fn hash_name(suite: SupportedCipherSuite) -> &'static str {
     pick(suite, &[("SHA384", "sha384")], "sha256")
 }
 
 /// `ecdhe_rsa`, or `any` in TLS 1.3, whose suites leave it open.
-pub fn key_exchange_name(suite: SupportedCipherSuite) -> &'static str {
+pub(crate) fn key_exchange_name(suite: SupportedCipherSuite) -> &'static str {
     pick(
         suite,
         &[("ECDHE_RSA", "ecdhe_rsa"), ("ECDHE_ECDSA", "ecdhe_ecdsa")],

@@ -16,7 +16,7 @@ pub(super) enum Origin {
 
 /// Something that an operator should know about a setting.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Warning {
+pub(crate) struct Warning {
     pub(super) origin: Origin,
     pub(super) text: String,
 }
@@ -35,7 +35,7 @@ impl fmt::Display for Warning {
 
 /// All that keeps a configuration from being used, a line each, so that one edit can mend it.
 #[derive(Debug)]
-pub struct Error(pub(super) Vec<Warning>);
+pub(crate) struct Error(pub(super) Vec<Warning>);
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

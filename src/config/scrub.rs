@@ -11,9 +11,9 @@ const INTERVAL: &str = "scrub.interval_seconds";
 #[derive(Clone, Copy, Debug)]
 pub struct Scrub {
     /// For the whole node. 0 turns the scrub off.
-    pub bytes_per_second: u64,
+    pub(crate) bytes_per_second: u64,
     /// The pause between two passes over a log.
-    pub interval: Duration,
+    pub(crate) interval: Duration,
 }
 
 impl Scrub {

@@ -14,8 +14,8 @@ use super::{Error, Warning};
 const MAX_ERRORS: usize = 20;
 
 pub(super) struct Entry {
-    pub text: String,
-    pub origin: Origin,
+    pub(crate) text: String,
+    pub(crate) origin: Origin,
 }
 
 #[derive(Default)]
@@ -30,7 +30,7 @@ pub(super) struct Settings {
 }
 
 impl Settings {
-    pub fn insert(&mut self, key: &str, text: &str, origin: Origin) {
+    pub(crate) fn insert(&mut self, key: &str, text: &str, origin: Origin) {
         self.origins.insert(key.to_owned(), origin.clone());
         self.unread.insert(
             key.to_owned(),
@@ -42,7 +42,7 @@ impl Settings {
     }
 
     /// Makes `old`, and each key under it, a second spelling of `new`. Where both are written, `new` wins.
-    pub fn rename(&mut self, old: &str, new: &str) {
+    pub(crate) fn rename(&mut self, old: &str, new: &str) {
         self.known.insert(old.to_owned());
         for key in self.keys_under(old).into_iter().chain([old.to_owned()]) {
             let Some(entry) = self.unread.remove(&key) else {
@@ -61,12 +61,12 @@ impl Settings {
     }
 
     /// Whether `key`, or any key under it, is written and not yet taken.
-    pub fn has(&self, key: &str) -> bool {
+    pub(crate) fn has(&self, key: &str) -> bool {
         self.unread.contains_key(key) || !self.keys_under(key).is_empty()
     }
 
     /// Takes `key` if its value is the word `word`, which stands in for a value of the key's usual kind.
-    pub fn take_word(&mut self, key: &str, word: &str) -> bool {
+    pub(crate) fn take_word(&mut self, key: &str, word: &str) -> bool {
         let matches = self
             .unread
             .get(key)
@@ -78,28 +78,28 @@ impl Settings {
         matches
     }
 
-    pub fn optional<T: Value>(&mut self, key: &str) -> Option<T> {
+    pub(crate) fn optional<T: Value>(&mut self, key: &str) -> Option<T> {
         self.known.insert(key.to_owned());
         self.take(key)
     }
 
-    pub fn get<T: Value>(&mut self, key: &str, default: T) -> T {
+    pub(crate) fn get<T: Value>(&mut self, key: &str, default: T) -> T {
         self.optional(key).unwrap_or_else(|| {
             self.record(key, default.show());
             default
         })
     }
 
-    pub fn duration(&mut self, key: &str, default_millis: u64) -> Duration {
+    pub(crate) fn duration(&mut self, key: &str, default_millis: u64) -> Duration {
         Duration::from_millis(self.get(key, Millis(default_millis)).0)
     }
 
-    pub fn limit(&mut self, key: &str) -> Option<u64> {
+    pub(crate) fn limit(&mut self, key: &str) -> Option<u64> {
         self.get(key, Limit(None)).0
     }
 
     /// The items `key.LABEL`, numbered ones in order. It is empty for `key = none`, and `None` if nothing is written.
-    pub fn labelled<T: Value>(&mut self, key: &str) -> Option<Vec<(String, T)>> {
+    pub(crate) fn labelled<T: Value>(&mut self, key: &str) -> Option<Vec<(String, T)>> {
         self.known.insert(format!("{key}.*"));
         let mut keys = self.keys_under(key);
         if self.take_word(key, "none") {
@@ -122,7 +122,7 @@ impl Settings {
     }
 
     /// The distinct labels of the keys `key.LABEL.*` as they are written, numbered ones in order.
-    pub fn group_labels(&self, key: &str) -> Vec<String> {
+    pub(crate) fn group_labels(&self, key: &str) -> Vec<String> {
         let mut labels = BTreeSet::new();
         for item in self.keys_under(key) {
             let rest = &item[key.len() + 1..];
@@ -136,7 +136,7 @@ impl Settings {
         labels
     }
 
-    pub fn list<T: Value>(&mut self, key: &str, default: Vec<T>) -> Vec<T> {
+    pub(crate) fn list<T: Value>(&mut self, key: &str, default: Vec<T>) -> Vec<T> {
         if let Some(items) = self.labelled(key) {
             return items.into_iter().map(|(_, item)| item).collect();
         }
@@ -147,7 +147,7 @@ impl Settings {
     }
 
     /// Notes an error unless `value`, which was read from `key`, is in `range`.
-    pub fn require_within(&mut self, key: &str, value: u64, range: RangeInclusive<u64>) {
+    pub(crate) fn require_within(&mut self, key: &str, value: u64, range: RangeInclusive<u64>) {
         if !range.contains(&value) {
             self.fail(
                 key,
@@ -161,11 +161,11 @@ impl Settings {
     }
 
     /// Says what `key` came to in the end.
-    pub fn record(&mut self, key: &str, shown: String) {
+    pub(crate) fn record(&mut self, key: &str, shown: String) {
         self.effective.insert(key.to_owned(), shown);
     }
 
-    pub fn record_list<T: Value>(&mut self, key: &str, items: &[T]) {
+    pub(crate) fn record_list<T: Value>(&mut self, key: &str, items: &[T]) {
         self.unrecord(key);
         if items.is_empty() {
             self.record(key, "none".to_owned());
@@ -176,47 +176,47 @@ impl Settings {
     }
 
     /// Says that `key`, and all under it, came to nothing.
-    pub fn unrecord(&mut self, key: &str) {
+    pub(crate) fn unrecord(&mut self, key: &str) {
         self.effective
             .retain(|recorded, _| !is_within(recorded, key));
     }
 
     /// Drops `key`, and all under it, in favour of a setting of higher precedence.
-    pub fn discard(&mut self, key: &str) {
+    pub(crate) fn discard(&mut self, key: &str) {
         self.unread.retain(|written, _| !is_within(written, key));
     }
 
-    pub fn fail(&mut self, key: &str, text: String) {
+    pub(crate) fn fail(&mut self, key: &str, text: String) {
         self.fail_at(self.origin(key), text);
     }
 
-    pub fn fail_at(&mut self, origin: Origin, text: String) {
+    pub(crate) fn fail_at(&mut self, origin: Origin, text: String) {
         if !self.has_failed_enough() {
             self.errors.push(Warning { origin, text });
         }
     }
 
-    pub fn has_failed_enough(&self) -> bool {
+    pub(crate) fn has_failed_enough(&self) -> bool {
         self.errors.len() == MAX_ERRORS
     }
 
-    pub fn warn(&mut self, key: &str, text: String) {
+    pub(crate) fn warn(&mut self, key: &str, text: String) {
         self.warn_at(self.origin(key), text);
     }
 
-    pub fn warn_at(&mut self, origin: Origin, text: String) {
+    pub(crate) fn warn_at(&mut self, origin: Origin, text: String) {
         self.warnings.push(Warning { origin, text });
     }
 
-    pub fn take_unread(&mut self) -> BTreeMap<String, Entry> {
+    pub(crate) fn take_unread(&mut self) -> BTreeMap<String, Entry> {
         mem::take(&mut self.unread)
     }
 
-    pub fn known_keys(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn known_keys(&self) -> impl Iterator<Item = &str> {
         self.known.iter().map(String::as_str)
     }
 
-    pub fn finish(mut self) -> Result<(BTreeMap<String, String>, Vec<Warning>), Error> {
+    pub(crate) fn finish(mut self) -> Result<(BTreeMap<String, String>, Vec<Warning>), Error> {
         self.errors.sort();
         self.warnings.sort();
         if self.errors.is_empty() {

@@ -12,23 +12,23 @@ use super::value::keywords;
 
 #[derive(Clone, Debug)]
 pub struct Tls {
-    pub certfile: PathBuf,
-    pub keyfile: PathBuf,
-    pub cacertfile: Option<PathBuf>,
+    pub(crate) certfile: PathBuf,
+    pub(crate) keyfile: PathBuf,
+    pub(crate) cacertfile: Option<PathBuf>,
     /// Decrypts the key.
-    pub password: Option<Secret>,
-    pub client_certificates: ClientCertificates,
+    pub(crate) password: Option<Secret>,
+    pub(crate) client_certificates: ClientCertificates,
     /// How many intermediate certificates may stand between a client's and a trusted one.
-    pub depth: u8,
+    pub(crate) depth: u8,
     /// Those of the allowed protocol versions only, so this also says which versions are spoken.
-    pub cipher_suites: Vec<SupportedCipherSuite>,
-    pub honor_cipher_order: bool,
+    pub(crate) cipher_suites: Vec<SupportedCipherSuite>,
+    pub(crate) honor_cipher_order: bool,
     /// Whether sessions may be resumed. They never are where clients are asked for certificates.
-    pub reuse_sessions: bool,
+    pub(crate) reuse_sessions: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ClientCertificates {
+pub(crate) enum ClientCertificates {
     NotAsked,
     /// A client may show none, but one that it shows must be trusted.
     Optional,

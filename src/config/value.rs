@@ -34,14 +34,14 @@ pub(super) use keywords;
 
 /// A password. It has no `Display`, and its `Debug` shows nothing of it.
 #[derive(Clone)]
-pub struct Secret(String);
+pub(crate) struct Secret(String);
 
 impl Secret {
-    pub fn new(text: impl Into<String>) -> Secret {
+    pub(crate) fn new(text: impl Into<String>) -> Secret {
         Secret(text.into())
     }
 
-    pub fn expose(&self) -> &str {
+    pub(crate) fn expose(&self) -> &str {
         &self.0
     }
 }
@@ -200,7 +200,7 @@ impl Value for Size {
 }
 
 /// Reads bytes from a size with an optional unit, in any case: `MB` or `M` is a power of 1000, `MiB` or `Mi` of 1024.
-pub fn parse_size(text: &str) -> Option<u64> {
+pub(crate) fn parse_size(text: &str) -> Option<u64> {
     let text = text.trim();
     let (number, unit) = text.split_at(
         text.find(|c: char| !c.is_ascii_digit() && c != '.')

@@ -8,46 +8,46 @@ use super::{Secret, parse_size};
 #[derive(Clone, Debug)]
 pub struct VhostDefaults {
     /// Only the first that matches applies.
-    pub limits: Vec<DefaultLimits>,
-    pub policies: Vec<DefaultPolicy>,
-    pub users: Vec<DefaultUser>,
+    pub(crate) limits: Vec<DefaultLimits>,
+    pub(crate) policies: Vec<DefaultPolicy>,
+    pub(crate) users: Vec<DefaultUser>,
 }
 
 /// Which vhosts a default is for.
 #[derive(Clone, Debug)]
-pub struct VhostSelector {
+pub(crate) struct VhostSelector {
     /// What the default's keys start with, such as `default_users.monitor`.
-    pub family: String,
-    pub pattern: String,
+    pub(crate) family: String,
+    pub(crate) pattern: String,
 }
 
 #[derive(Clone, Debug)]
-pub struct DefaultLimits {
-    pub vhosts: VhostSelector,
-    pub max_connections: Option<u64>,
-    pub max_queues: Option<u64>,
+pub(crate) struct DefaultLimits {
+    pub(crate) vhosts: VhostSelector,
+    pub(crate) max_connections: Option<u64>,
+    pub(crate) max_queues: Option<u64>,
 }
 
 #[derive(Clone, Debug)]
-pub struct DefaultPolicy {
-    pub vhosts: VhostSelector,
-    pub name: String,
-    pub queue_pattern: String,
-    pub apply_to: String,
+pub(crate) struct DefaultPolicy {
+    pub(crate) vhosts: VhostSelector,
+    pub(crate) name: String,
+    pub(crate) queue_pattern: String,
+    pub(crate) apply_to: String,
     /// By the names that a policy has for them.
-    pub definition: Vec<(String, i64)>,
+    pub(crate) definition: Vec<(String, i64)>,
 }
 
 #[derive(Clone, Debug)]
-pub struct DefaultUser {
-    pub vhosts: VhostSelector,
-    pub name: String,
+pub(crate) struct DefaultUser {
+    pub(crate) vhosts: VhostSelector,
+    pub(crate) name: String,
     /// This and the tags are for a user who does not exist yet.
-    pub password: Option<Secret>,
-    pub tags: Vec<String>,
-    pub configure: String,
-    pub write: String,
-    pub read: String,
+    pub(crate) password: Option<Secret>,
+    pub(crate) tags: Vec<String>,
+    pub(crate) configure: String,
+    pub(crate) write: String,
+    pub(crate) read: String,
 }
 
 impl VhostDefaults {

@@ -13,7 +13,7 @@ use crate::catalog::{Catalog, User};
 use crate::config::Auth;
 
 #[derive(Clone, Debug)]
-pub enum Caller {
+pub(crate) enum Caller {
     User(Arc<User>),
     /// Whoever can open the control socket. It is an administrator with every permission.
     Owner,
@@ -21,7 +21,7 @@ pub enum Caller {
 
 /// What a route asks of a user's tags. Any of the last three includes the first, and the last includes all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum UserTag {
+pub(crate) enum UserTag {
     Management,
     Policymaker,
     Monitoring,
@@ -29,7 +29,7 @@ pub enum UserTag {
 }
 
 impl UserTag {
-    pub fn tag(self) -> &'static str {
+    pub(crate) fn tag(self) -> &'static str {
         match self {
             Self::Management => "management",
             Self::Policymaker => "policymaker",
@@ -41,7 +41,7 @@ impl UserTag {
 
 impl Caller {
     /// By the socket that a request came through, or else by its Basic credentials.
-    pub fn of_request(
+    pub(crate) fn of_request(
         catalog: &Catalog,
         auth: &Auth,
         peer: Peer,
@@ -55,7 +55,7 @@ impl Caller {
         Self::log_in(catalog, auth, peer, &name, &password)
     }
 
-    pub fn log_in(
+    pub(crate) fn log_in(
         catalog: &Catalog,
         auth: &Auth,
         peer: Peer,
@@ -72,7 +72,7 @@ impl Caller {
     }
 
     /// For a user who has already proved who it is.
-    pub fn admit(user: &Arc<User>, auth: &Auth, peer: Peer) -> Result<Self> {
+    pub(crate) fn admit(user: &Arc<User>, auth: &Auth, peer: Peer) -> Result<Self> {
         if !peer.is_local() && auth.loopback_users.iter().any(|name| **name == *user.name) {
             return Err(Error::not_authorized("User can only log in via localhost"));
         }
@@ -80,19 +80,19 @@ impl Caller {
         caller.require(UserTag::Management).map(|()| caller)
     }
 
-    pub fn user(&self) -> Option<&Arc<User>> {
+    pub(crate) fn user(&self) -> Option<&Arc<User>> {
         match self {
             Self::User(user) => Some(user),
             Self::Owner => None,
         }
     }
 
-    pub fn name(&self) -> Name {
+    pub(crate) fn name(&self) -> Name {
         self.user()
             .map_or_else(|| "(control socket)".into(), |user| user.name.clone())
     }
 
-    pub fn is(&self, rank: UserTag) -> bool {
+    pub(crate) fn is(&self, rank: UserTag) -> bool {
         let Self::User(user) = self else { return true };
         let has = |rank: UserTag| user.has_tag(rank.tag());
         has(rank)
@@ -101,7 +101,7 @@ impl Caller {
                 && (has(UserTag::Policymaker) || has(UserTag::Monitoring))
     }
 
-    pub fn require(&self, rank: UserTag) -> Result<()> {
+    pub(crate) fn require(&self, rank: UserTag) -> Result<()> {
         if self.is(rank) {
             return Ok(());
         }
@@ -113,7 +113,7 @@ impl Caller {
     }
 
     /// Whether it may look inside a vhost. Changing anything there also takes [`access`](Self::access).
-    pub fn may_enter(&self, vhost: &str) -> bool {
+    pub(crate) fn may_enter(&self, vhost: &str) -> bool {
         self.is(UserTag::Administrator)
             || self
                 .user()
@@ -121,17 +121,17 @@ impl Caller {
     }
 
     /// Whether it may know of a vhost and its totals.
-    pub fn may_monitor(&self, vhost: &str) -> bool {
+    pub(crate) fn may_monitor(&self, vhost: &str) -> bool {
         self.is(UserTag::Monitoring) || self.may_enter(vhost)
     }
 
     /// Whether it may see a user's connections and channels.
-    pub fn may_watch(&self, user: &str) -> bool {
+    pub(crate) fn may_watch(&self, user: &str) -> bool {
         self.is(UserTag::Monitoring) || *self.name() == *user
     }
 
     /// Its permissions in a vhost. No tag stands in for them.
-    pub fn access(&self, catalog: &Catalog, vhost: &Name) -> Result<Access> {
+    pub(crate) fn access(&self, catalog: &Catalog, vhost: &Name) -> Result<Access> {
         match self {
             Self::User(user) => catalog
                 .access(&user.name, vhost)

@@ -20,9 +20,9 @@ use crate::cluster::Member;
 const LISTING_KEPT: Duration = Duration::from_secs(120);
 
 #[derive(Clone)]
-pub struct Connection {
-    pub name: Arc<str>,
-    pub report: Arc<ConnectionReport>,
+pub(crate) struct Connection {
+    pub(crate) name: Arc<str>,
+    pub(crate) report: Arc<ConnectionReport>,
     node: NodeId,
     node_name: Name,
     earlier: Option<Arc<ConnectionReport>>,
@@ -30,20 +30,20 @@ pub struct Connection {
 }
 
 #[derive(Clone)]
-pub struct Channel {
-    pub name: Arc<str>,
-    pub connection: Connection,
+pub(crate) struct Channel {
+    pub(crate) name: Arc<str>,
+    pub(crate) connection: Connection,
     index: usize,
 }
 
-pub struct Consumer {
-    pub channel: Channel,
+pub(crate) struct Consumer {
+    pub(crate) channel: Channel,
     index: usize,
 }
 
 /// The last two listings that were an interval apart, the older first.
 #[derive(Default)]
-pub struct Listings(Mutex<[Option<Arc<Listing>>; 2]>);
+pub(crate) struct Listings(Mutex<[Option<Arc<Listing>>; 2]>);
 
 struct Listing {
     taken_at: Instant,
@@ -125,14 +125,14 @@ impl RequestContext {
     }
 
     /// The caller's own or, for a monitor, everybody's.
-    pub async fn connections(&self) -> Vec<Connection> {
+    pub(crate) async fn connections(&self) -> Vec<Connection> {
         let mut connections = self.all_connections().await;
         connections.retain(|connection| self.caller.may_watch(&connection.report.login.user));
         connections
     }
 
     /// Those in the vhosts that the caller may enter.
-    pub async fn consumers(&self) -> Vec<Consumer> {
+    pub(crate) async fn consumers(&self) -> Vec<Consumer> {
         let connections = self.all_connections().await;
         let visible = connections
             .iter()
@@ -144,7 +144,11 @@ impl RequestContext {
     }
 
     /// Anybody may close its own connections, and an administrator any.
-    pub async fn close_connection(&self, connection: &Connection, reason: &str) -> Result<()> {
+    pub(crate) async fn close_connection(
+        &self,
+        connection: &Connection,
+        reason: &str,
+    ) -> Result<()> {
         if self.caller.name() != connection.report.login.user {
             self.caller.require(UserTag::Administrator)?;
         }
@@ -162,7 +166,7 @@ impl RequestContext {
 }
 
 impl Connection {
-    pub fn channels(&self) -> Vec<Channel> {
+    pub(crate) fn channels(&self) -> Vec<Channel> {
         let channel = |(index, report): (usize, &ChannelReport)| Channel {
             name: format!("{} ({})", self.name, report.number).into(),
             connection: self.clone(),
@@ -246,11 +250,11 @@ impl Document for Connection {
 }
 
 impl Channel {
-    pub fn report(&self) -> &ChannelReport {
+    pub(crate) fn report(&self) -> &ChannelReport {
         &self.connection.report.channels[self.index]
     }
 
-    pub fn consumers(&self) -> Vec<Consumer> {
+    pub(crate) fn consumers(&self) -> Vec<Consumer> {
         (0..self.report().consumers.len())
             .map(|index| Consumer {
                 channel: self.clone(),
@@ -259,7 +263,7 @@ impl Channel {
             .collect()
     }
 
-    pub fn trend(&self) -> Trend {
+    pub(crate) fn trend(&self) -> Trend {
         let reading = |report: &ChannelReport| Reading {
             tally: report.tally,
             ..Reading::default()
@@ -335,11 +339,11 @@ impl Document for Channel {
 }
 
 impl Consumer {
-    pub fn report(&self) -> &ConsumerReport {
+    pub(crate) fn report(&self) -> &ConsumerReport {
         &self.channel.report().consumers[self.index]
     }
 
-    pub fn vhost(&self) -> &str {
+    pub(crate) fn vhost(&self) -> &str {
         &self.channel.connection.report.login.vhost
     }
 }

@@ -12,17 +12,17 @@ use crate::catalog::{
 };
 use crate::message::QueueKind;
 
-pub const VHOST_LIMITS: [(&str, Limit); 2] = [
+pub(crate) const VHOST_LIMITS: [(&str, Limit); 2] = [
     ("max-connections", Limit::VhostConnections),
     ("max-queues", Limit::VhostQueues),
 ];
-pub const USER_LIMITS: [(&str, Limit); 2] = [
+pub(crate) const USER_LIMITS: [(&str, Limit); 2] = [
     ("max-connections", Limit::UserConnections),
     ("max-channels", Limit::UserChannels),
 ];
 
 /// An export has some fields twice, once under `metadata`.
-pub fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Command> {
+pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Command> {
     if fields.flag("tracing")? == Some(true) {
         return Err(Error::bad_request(
             "Lepus has no message tracing; bind a queue to the exchange instead",
@@ -53,7 +53,7 @@ pub fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Comma
 }
 
 /// As in RabbitMQ, giving neither a password nor a hash leaves the user without one.
-pub fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Command> {
+pub(crate) fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Command> {
     let tags = fields.list("tags")?.ok_or_else(|| missing("tags"))?;
     let known = |name: String| {
         Hashing::from_name(&name)
@@ -94,7 +94,7 @@ pub fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Command> {
     })
 }
 
-pub fn permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> {
+pub(crate) fn permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> {
     Ok(Command::SetPermissions {
         vhost: vhost.into(),
         user: user.into(),
@@ -104,7 +104,7 @@ pub fn permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> 
     })
 }
 
-pub fn topic_permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> {
+pub(crate) fn topic_permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> {
     Ok(Command::SetTopicPermissions {
         vhost: vhost.into(),
         user: user.into(),
@@ -115,7 +115,7 @@ pub fn topic_permissions(vhost: &str, user: &str, fields: &Object) -> Result<Com
 }
 
 /// A negative value, like none, lifts the limit.
-pub fn limit(
+pub(crate) fn limit(
     known: [(&str, Limit); 2],
     of: &str,
     name: &str,
@@ -139,7 +139,7 @@ pub fn limit(
 }
 
 /// Sets those that `values` names.
-pub fn limits(known: [(&str, Limit); 2], of: &str, values: &Object) -> Result<Vec<Command>> {
+pub(crate) fn limits(known: [(&str, Limit); 2], of: &str, values: &Object) -> Result<Vec<Command>> {
     values
         .0
         .keys()
@@ -147,7 +147,12 @@ pub fn limits(known: [(&str, Limit); 2], of: &str, values: &Object) -> Result<Ve
         .collect()
 }
 
-pub fn policy(vhost: &str, kind: PolicyKind, name: &str, fields: &Object) -> Result<Command> {
+pub(crate) fn policy(
+    vhost: &str,
+    kind: PolicyKind,
+    name: &str,
+    fields: &Object,
+) -> Result<Command> {
     let scope = fields.word("apply-to")?.unwrap_or_else(|| "all".into());
     let scopes = || ApplyTo::ALL.map(ApplyTo::name).join(", ");
     let policy = PolicySpec {
@@ -165,7 +170,7 @@ pub fn policy(vhost: &str, kind: PolicyKind, name: &str, fields: &Object) -> Res
     })
 }
 
-pub fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
+pub(crate) fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     Ok(Command::DeclareExchange {
         vhost: vhost.into(),
         name: name.into(),
@@ -177,7 +182,7 @@ pub fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     })
 }
 
-pub fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
+pub(crate) fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     let mut arguments = fields.settings("arguments")?;
     if let Some(kind) = fields
         .word("type")?
@@ -196,7 +201,7 @@ pub fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     })
 }
 
-pub fn binding(
+pub(crate) fn binding(
     vhost: &str,
     source: &str,
     destination: Destination,
@@ -211,11 +216,11 @@ pub fn binding(
     })
 }
 
-pub fn one_of(field: &str, allowed: &str, found: &str) -> Error {
+pub(crate) fn one_of(field: &str, allowed: &str, found: &str) -> Error {
     Error::bad_request(format!("'{field}' must be {allowed}, not '{found:.60}'"))
 }
 
-pub fn unknown_component(component: &str) -> Error {
+pub(crate) fn unknown_component(component: &str) -> Error {
     Error::bad_request(format!(
         "Lepus has no parameters of the component '{component}', only vhost-limits and operator_policy"
     ))

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::json::from_table;
 use crate::catalog::{BindingDef, Catalog, Policy, PolicyKind, User, Vhost, queue_type_name};
 
-pub fn user(user: &User) -> Value {
+pub(crate) fn user(user: &User) -> Value {
     json!({
         "name": user.name,
         "password_hash": BASE64_STANDARD.encode(&user.password.hash),
@@ -16,14 +16,14 @@ pub fn user(user: &User) -> Value {
     })
 }
 
-pub fn user_limits(user: &User) -> Option<Value> {
+pub(crate) fn user_limits(user: &User) -> Option<Value> {
     limits([
         ("max-connections", user.max_connections),
         ("max-channels", user.max_channels),
     ])
 }
 
-pub fn vhost_limits(vhost: &Vhost) -> Option<Value> {
+pub(crate) fn vhost_limits(vhost: &Vhost) -> Option<Value> {
     limits([
         ("max-connections", vhost.max_connections),
         ("max-queues", vhost.max_queues),
@@ -38,7 +38,7 @@ fn limits(limits: [(&str, Option<u64>); 2]) -> Option<Value> {
     (!set.is_empty()).then(|| Value::from_iter(set))
 }
 
-pub fn vhost_metadata(vhost: &Vhost) -> Value {
+pub(crate) fn vhost_metadata(vhost: &Vhost) -> Value {
     let queue_type = queue_type_name(vhost.default_queue_type);
     let mut metadata = json!({ "description": vhost.description, "tags": vhost.tags, "default_queue_type": queue_type });
     if vhost.protected {
@@ -48,7 +48,7 @@ pub fn vhost_metadata(vhost: &Vhost) -> Value {
 }
 
 /// All of a user's, or those in one vhost.
-pub fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
+pub(crate) fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
     let held = user
         .permissions
         .iter()
@@ -61,7 +61,7 @@ pub fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
 }
 
 /// All of a user's, or those in one vhost.
-pub fn topic_permissions(user: &User, only: Option<&str>) -> Vec<Value> {
+pub(crate) fn topic_permissions(user: &User, only: Option<&str>) -> Vec<Value> {
     let held = user
         .topic_permissions
         .iter()
@@ -75,7 +75,7 @@ pub fn topic_permissions(user: &User, only: Option<&str>) -> Vec<Value> {
     .collect()
 }
 
-pub fn policy(vhost: &Vhost, policy: &Policy) -> Value {
+pub(crate) fn policy(vhost: &Vhost, policy: &Policy) -> Value {
     let mut entry = policy_value(policy);
     entry["vhost"] = json!(vhost.name);
     entry["name"] = json!(policy.spec.name);
@@ -88,7 +88,7 @@ fn policy_value(Policy { spec, .. }: &Policy) -> Value {
 }
 
 /// RabbitMQ keeps a vhost's limits and its operator policies as runtime parameters.
-pub fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
+pub(crate) fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
     let entry = |component, name: &str, value: Value| {
         let vhost = &vhost.name;
         json!({ "vhost": vhost, "component": component, "name": name, "value": value })
@@ -99,14 +99,14 @@ pub fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
     policies.chain(vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits)))
 }
 
-pub fn global_parameters(catalog: &Catalog) -> impl Iterator<Item = Value> {
+pub(crate) fn global_parameters(catalog: &Catalog) -> impl Iterator<Item = Value> {
     let public = catalog
         .parameters()
         .filter(|(name, _)| !super::parameters::is_private(name));
     public.map(|(name, _)| json!({ "name": name, "value": super::parameters::get(catalog, name) }))
 }
 
-pub fn binding(vhost: &str, binding: &BindingDef) -> Value {
+pub(crate) fn binding(vhost: &str, binding: &BindingDef) -> Value {
     json!({
         "source": binding.source,
         "vhost": vhost,

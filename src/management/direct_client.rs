@@ -45,7 +45,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 type Mailbox = mpsc::UnboundedSender<(Event, Vec<u8>)>;
 
 /// It checks permissions only where it is given an [`Access`].
-pub struct DirectClient {
+pub(crate) struct DirectClient {
     node_state: Arc<NodeState>,
     mailboxes: Mutex<HashMap<u64, Mailbox>>,
     last_serial: AtomicU64,
@@ -53,31 +53,31 @@ pub struct DirectClient {
 
 /// A message from a get or a peek.
 #[derive(Debug)]
-pub struct Fetched {
+pub(crate) struct Fetched {
     stored: Vec<u8>,
     seq: Seq,
-    pub redelivered: bool,
+    pub(crate) redelivered: bool,
     /// How many ready messages were behind it.
-    pub remaining: u32,
+    pub(crate) remaining: u32,
 }
 
 impl Fetched {
-    pub fn message(&self) -> Message<'_> {
+    pub(crate) fn message(&self) -> Message<'_> {
         Message::read(&self.stored)
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Replayed {
-    pub replayed: u64,
-    pub skipped: u64,
+pub(crate) struct Replayed {
+    pub(crate) replayed: u64,
+    pub(crate) skipped: u64,
     /// How many it set out to look at.
-    pub total: u64,
+    pub(crate) total: u64,
 }
 
 impl DirectClient {
     /// Starts the task that takes the queues' events. Call it once, inside the runtime.
-    pub fn start(node_state: Arc<NodeState>) -> Arc<Self> {
+    pub(crate) fn start(node_state: Arc<NodeState>) -> Arc<Self> {
         let direct_client = Arc::new(Self {
             node_state,
             mailboxes: Mutex::default(),
@@ -88,7 +88,7 @@ impl DirectClient {
     }
 
     /// Changes the catalog. The current snapshot shows the change by the time this returns.
-    pub async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
+    pub(crate) async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
         let (reply, outcome) = oneshot::channel();
         self.node_state
             .catalog
@@ -102,7 +102,7 @@ impl DirectClient {
     }
 
     /// The open connections of every shard, as they are now.
-    pub async fn connections(&self) -> Vec<ConnectionReport> {
+    pub(crate) async fn connections(&self) -> Vec<ConnectionReport> {
         let (reply, mut replies) = mpsc::unbounded_channel();
         self.node_state.inboxes.broadcast(move || {
             let reply = reply.clone();
@@ -115,7 +115,7 @@ impl DirectClient {
         all
     }
 
-    pub fn close_connection(&self, id: ConnectionId, reason: &str) {
+    pub(crate) fn close_connection(&self, id: ConnectionId, reason: &str) {
         self.node_state
             .inboxes
             .inbox(id.shard)
@@ -123,7 +123,11 @@ impl DirectClient {
     }
 
     /// Publishes as a confirming client would. Returns whether the message reached a queue, once it is safe there.
-    pub async fn publish(&self, access: &Access, message: Message<'_>) -> Result<bool, Error> {
+    pub(crate) async fn publish(
+        &self,
+        access: &Access,
+        message: Message<'_>,
+    ) -> Result<bool, Error> {
         let catalog = self.node_state.catalog.snapshot();
         let vhost = catalog.find_vhost(access.vhost())?;
         let exchange = vhost.find_exchange(message.exchange)?;
@@ -176,7 +180,7 @@ impl DirectClient {
     }
 
     /// Takes up to `count` messages, and then settles them all with `outcome`.
-    pub async fn get(
+    pub(crate) async fn get(
         &self,
         queue: &QueueDef,
         count: u64,
@@ -196,7 +200,7 @@ impl DirectClient {
     }
 
     /// Lists ready messages in delivery order, and changes nothing.
-    pub async fn peek(
+    pub(crate) async fn peek(
         &self,
         queue: &QueueDef,
         offset: u64,
@@ -209,7 +213,7 @@ impl DirectClient {
     }
 
     /// Carries out `Op::Purge` or `Op::Delete`, and returns how many ready messages went.
-    pub async fn remove(&self, queue: &QueueDef, op: QueueRequest) -> Result<u32, Error> {
+    pub(crate) async fn remove(&self, queue: &QueueDef, op: QueueRequest) -> Result<u32, Error> {
         let (_, reply) = self.visit(Some(queue.queue)).call(queue, op).await?;
         Ok(if let Reply::Removed(count) = reply {
             count
@@ -220,7 +224,7 @@ impl DirectClient {
 
     /// Returns dead letters to the queues that they last died in. Each leaves `queue` only once it is safe in the other,
     /// and one that has nowhere to go keeps its place. It looks at those that are ready at the start, or at `count`.
-    pub async fn replay(
+    pub(crate) async fn replay(
         &self,
         access: &Access,
         queue: &QueueDef,

@@ -9,16 +9,16 @@ use crate::base::{Error as BrokerError, ErrorKind};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
-pub struct Error {
-    pub status: StatusCode,
-    pub kind: &'static str,
-    pub reason: String,
+pub(crate) struct Error {
+    pub(crate) status: StatusCode,
+    pub(crate) kind: &'static str,
+    pub(crate) reason: String,
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    pub fn new(status: StatusCode, kind: &'static str, reason: impl Into<String>) -> Self {
+    pub(crate) fn new(status: StatusCode, kind: &'static str, reason: impl Into<String>) -> Self {
         Self {
             status,
             kind,
@@ -26,24 +26,24 @@ impl Error {
         }
     }
 
-    pub fn bad_request(reason: impl Into<String>) -> Self {
+    pub(crate) fn bad_request(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", reason)
     }
 
-    pub fn not_authorized(reason: impl Into<String>) -> Self {
+    pub(crate) fn not_authorized(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::UNAUTHORIZED, "not_authorized", reason)
     }
 
-    pub fn forbidden(reason: impl Into<String>) -> Self {
+    pub(crate) fn forbidden(reason: impl Into<String>) -> Self {
         Self::new(StatusCode::FORBIDDEN, "forbidden", reason)
     }
 
     /// Tools compare this body word for word.
-    pub fn not_found() -> Self {
+    pub(crate) fn not_found() -> Self {
         Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
     }
 
-    pub fn unavailable(reason: impl Into<String>) -> Self {
+    pub(crate) fn unavailable(reason: impl Into<String>) -> Self {
         Self::new(
             StatusCode::SERVICE_UNAVAILABLE,
             "service_unavailable",
@@ -53,7 +53,7 @@ impl Error {
 
     /// For when what is missing was named in the body, and is not what the path stands for.
     #[must_use]
-    pub fn blaming_body(self) -> Self {
+    pub(crate) fn blaming_body(self) -> Self {
         if self.status == StatusCode::NOT_FOUND {
             Self::bad_request(self.reason)
         } else {
@@ -63,7 +63,7 @@ impl Error {
 
     /// Says in what the fault lies.
     #[must_use]
-    pub fn within(self, what: &str) -> Self {
+    pub(crate) fn within(self, what: &str) -> Self {
         Self {
             reason: format!("{what}: {}", self.reason),
             ..self
@@ -77,9 +77,7 @@ impl From<BrokerError> for Error {
         match kind {
             ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
             ErrorKind::AccessRefused => Self::not_authorized(text),
-            ErrorKind::Unavailable | ErrorKind::Terminated | ErrorKind::Internal => {
-                Self::unavailable(text)
-            }
+            ErrorKind::Unavailable | ErrorKind::Terminated => Self::unavailable(text),
             _ => Self::bad_request(text),
         }
     }

@@ -5,12 +5,12 @@ use std::time::Duration;
 use indicatif::HumanCount;
 
 /// `1,234,567`.
-pub fn amount(count: u64) -> String {
+pub(crate) fn amount(count: u64) -> String {
     HumanCount(count).to_string()
 }
 
 /// `1 queue`, `2 queues`.
-pub fn counted(count: u64, noun: &str) -> String {
+pub(crate) fn counted(count: u64, noun: &str) -> String {
     format!(
         "{} {noun}{}",
         amount(count),
@@ -19,7 +19,7 @@ pub fn counted(count: u64, noun: &str) -> String {
 }
 
 /// `0.4`, `12`, `1,234`.
-pub fn rounded(number: f64) -> String {
+pub(crate) fn rounded(number: f64) -> String {
     if number < 9.95 {
         ((number * 10.0).round() / 10.0).to_string()
     } else {
@@ -28,7 +28,7 @@ pub fn rounded(number: f64) -> String {
 }
 
 /// `950`, `1.5k`, `20M`.
-pub fn brief(number: f64) -> String {
+pub(crate) fn brief(number: f64) -> String {
     let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
     let (size, unit) = units
         .into_iter()
@@ -38,7 +38,7 @@ pub fn brief(number: f64) -> String {
 }
 
 /// `512 B`, `1.5 MiB`.
-pub fn size(bytes: u64) -> String {
+pub(crate) fn size(bytes: u64) -> String {
     let power = (bytes.max(1).ilog2() / 10).min(4);
     format!(
         "{} {}",
@@ -48,7 +48,7 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// In the largest unit of which there are two: `90 seconds`, `3 hours`.
-pub fn span(duration: Duration) -> String {
+pub(crate) fn span(duration: Duration) -> String {
     let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
     let seconds = duration.as_secs_f64().round() as u64;
     let (length, unit) = units

@@ -8,7 +8,7 @@ use super::{Error, Result};
 use crate::message::{self, Table};
 
 /// The text of a body or file. A byte order mark decides the encoding, which is otherwise UTF-8.
-pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text),
         (text, ..) => {
@@ -24,17 +24,17 @@ pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     }
 }
 
-pub fn not_json(why: serde_json::Error) -> Error {
+pub(crate) fn not_json(why: serde_json::Error) -> Error {
     Error::bad_request(format!("not valid JSON: {why}"))
 }
 
 /// A JSON object. A field that is null counts as absent.
 #[derive(Clone, Debug, Default)]
-pub struct Object(pub Map<String, Value>);
+pub(crate) struct Object(pub Map<String, Value>);
 
 impl Object {
     /// No bytes at all are an empty object.
-    pub fn parse(bytes: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         match decode(bytes)?.trim() {
             "" => Ok(Self::default()),
             text => Self::new(serde_json::from_str(text).map_err(not_json)?),
@@ -42,7 +42,7 @@ impl Object {
     }
 
     /// RabbitMQ writes an empty object as `[]` in places.
-    pub fn new(value: Value) -> Result<Self> {
+    pub(crate) fn new(value: Value) -> Result<Self> {
         match value {
             Value::Object(fields) => Ok(Self(fields)),
             Value::Array(items) if items.is_empty() => Ok(Self::default()),
@@ -53,33 +53,33 @@ impl Object {
         }
     }
 
-    pub fn get(&self, name: &str) -> Option<&Value> {
+    pub(crate) fn get(&self, name: &str) -> Option<&Value> {
         self.0.get(name).filter(|value| !value.is_null())
     }
 
-    pub fn text(&self, name: &str) -> Result<Option<&str>> {
+    pub(crate) fn text(&self, name: &str) -> Result<Option<&str>> {
         self.read(name, "a string", Value::as_str)
     }
 
-    pub fn required_text(&self, name: &str) -> Result<&str> {
+    pub(crate) fn required_text(&self, name: &str) -> Result<&str> {
         self.text(name)?.ok_or_else(|| missing(name))
     }
 
     /// A string that is one of a few words, in lower case and without the spaces around it. A blank one is absent.
-    pub fn word(&self, name: &str) -> Result<Option<String>> {
+    pub(crate) fn word(&self, name: &str) -> Result<Option<String>> {
         Ok(self
             .text(name)?
             .map(|word| word.trim().to_ascii_lowercase())
             .filter(|word| !word.is_empty()))
     }
 
-    pub fn flag(&self, name: &str) -> Result<Option<bool>> {
+    pub(crate) fn flag(&self, name: &str) -> Result<Option<bool>> {
         self.read(name, "true or false", |value| {
             value.as_bool().or_else(|| parse_flag(value.as_str()?))
         })
     }
 
-    pub fn integer<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn integer<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
         let number = self.read(name, "an integer", |value| {
             whole(value).or_else(|| value.as_str()?.trim().parse().ok())
         })?;
@@ -91,14 +91,14 @@ impl Object {
         number.map(fit).transpose()
     }
 
-    pub fn object(&self, name: &str) -> Result<Self> {
+    pub(crate) fn object(&self, name: &str) -> Result<Self> {
         self.get(name).map_or(Ok(Self::default()), |value| {
             Self::new(value.clone()).map_err(|error| error.within(name))
         })
     }
 
     /// A list of strings, or one string with commas.
-    pub fn list(&self, name: &str) -> Result<Option<Vec<String>>> {
+    pub(crate) fn list(&self, name: &str) -> Result<Option<Vec<String>>> {
         self.read(name, "a list of strings", |value| {
             let items: Vec<_> = match value {
                 Value::String(text) => text.split(',').collect(),
@@ -120,12 +120,12 @@ impl Object {
     }
 
     /// Empty if it is absent.
-    pub fn table(&self, name: &str) -> Result<Table> {
+    pub(crate) fn table(&self, name: &str) -> Result<Table> {
         self.object(name)?.to_checked_table(name)
     }
 
     /// A table of queue arguments or policy keys, in which `60000.0` can only mean the integer.
-    pub fn settings(&self, name: &str) -> Result<Table> {
+    pub(crate) fn settings(&self, name: &str) -> Result<Table> {
         let mut fields = self.object(name)?;
         for value in fields.0.values_mut() {
             if let Some(number) = whole(value).filter(|_| value.is_f64()) {
@@ -165,11 +165,11 @@ impl Object {
     }
 }
 
-pub fn missing(name: &str) -> Error {
+pub(crate) fn missing(name: &str) -> Error {
     Error::bad_request(format!("'{name}' is missing"))
 }
 
-pub fn parse_flag(text: &str) -> Option<bool> {
+pub(crate) fn parse_flag(text: &str) -> Option<bool> {
     text.trim().to_ascii_lowercase().parse().ok()
 }
 
@@ -212,7 +212,7 @@ fn to_field(value: &Value) -> message::Value {
     }
 }
 
-pub fn from_table(table: &Table) -> Value {
+pub(crate) fn from_table(table: &Table) -> Value {
     Value::Object(
         table
             .iter()
@@ -221,7 +221,7 @@ pub fn from_table(table: &Table) -> Value {
     )
 }
 
-pub fn from_field(value: &message::Value) -> Value {
+pub(crate) fn from_field(value: &message::Value) -> Value {
     match value {
         message::Value::Bool(truth) => (*truth).into(),
         message::Value::F32(number) => (*number).into(),

@@ -27,7 +27,7 @@ struct LeadershipTransfer<'a> {
 
 impl RequestContext {
     /// Passes on the lead of each queue that has a replica on a node which is up and not drained.
-    pub async fn give_up_leads(&self) {
+    pub(crate) async fn give_up_leads(&self) {
         let nodes = Nodes::of(&self.context.node_state);
         self.transfer_leadership(plan(&nodes, self.replicated_queues(), |queue| {
             nodes.runs_here(queue)
@@ -36,13 +36,13 @@ impl RequestContext {
     }
 
     /// Evens out how many queues each node leads, moving only those that are chosen.
-    pub async fn rebalance(&self, is_chosen: impl Fn(&QueueDef) -> bool) {
+    pub(crate) async fn rebalance(&self, is_chosen: impl Fn(&QueueDef) -> bool) {
         let handovers = plan(&self.nodes, self.replicated_queues(), is_chosen);
         self.transfer_leadership(handovers).await;
     }
 
     /// The queues with a replica here that have no replica to spare. One that is still catching up does not count.
-    pub async fn queues_at_minimum_quorum(&self) -> Vec<&Arc<QueueDef>> {
+    pub(crate) async fn queues_at_minimum_quorum(&self) -> Vec<&Arc<QueueDef>> {
         let mut in_sync = HashMap::default();
         for (_, answer) in self.ask_all(Question::ReplicasInSync).await {
             if let Answer::ReplicasInSync(counts) = answer {
@@ -67,7 +67,7 @@ impl RequestContext {
     }
 
     /// Waits a while for each queue to have a voter, other than `node`, that is to stay. Returns those that still have none.
-    pub async fn await_successors<'a>(
+    pub(crate) async fn await_successors<'a>(
         &self,
         node: NodeId,
         queues: Vec<&'a QueueDef>,
@@ -82,7 +82,7 @@ impl RequestContext {
     }
 
     /// Waits a while for queues to do without a node that is no longer to hold them. Returns those that still cannot.
-    pub async fn await_departure<'a>(
+    pub(crate) async fn await_departure<'a>(
         &self,
         node: NodeId,
         queues: Vec<&'a QueueDef>,
@@ -92,7 +92,7 @@ impl RequestContext {
     }
 
     /// A queue that has replicas elsewhere, and without `node` could neither have a majority nor recover by itself.
-    pub fn queue_that_depends_on(&self, node: NodeId) -> Option<&Arc<QueueDef>> {
+    pub(crate) fn queue_that_depends_on(&self, node: NodeId) -> Option<&Arc<QueueDef>> {
         let is_gone = |voter: NodeId| {
             voter == node || self.nodes.all().iter().all(|member| member.id != voter)
         };
@@ -114,7 +114,7 @@ impl RequestContext {
         self.replicated_queues().into_iter().find(depends)
     }
 
-    pub fn replicated_queues(&self) -> Vec<&Arc<QueueDef>> {
+    pub(crate) fn replicated_queues(&self) -> Vec<&Arc<QueueDef>> {
         self.catalog
             .all_queues()
             .filter(|queue| matches!(queue.placement, Placement::Replicas { .. }))

@@ -15,13 +15,13 @@ const LEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Always true on a lone node.
-pub fn has_lease(node_state: &NodeState) -> bool {
+pub(crate) fn has_lease(node_state: &NodeState) -> bool {
     node_state.now().steady < node_state.catalog.lease_until()
 }
 
 impl ManagementState {
     /// A snapshot with every change that any node had acknowledged when this was called.
-    pub fn current_catalog(&self) -> Result<Arc<Catalog>> {
+    pub(crate) fn current_catalog(&self) -> Result<Arc<Catalog>> {
         // The lease covers only a snapshot that is taken after it is read.
         if has_lease(&self.node_state) {
             return Ok(self.node_state.catalog.snapshot());
@@ -33,7 +33,7 @@ impl ManagementState {
     }
 
     /// The same, but it waits a while for a lease.
-    pub async fn await_current_catalog(&self) -> Result<Arc<Catalog>> {
+    pub(crate) async fn await_current_catalog(&self) -> Result<Arc<Catalog>> {
         let deadline = Instant::now() + LEASE_TIMEOUT;
         while !has_lease(&self.node_state) && Instant::now() < deadline {
             sleep(POLL_INTERVAL).await;

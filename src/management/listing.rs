@@ -17,26 +17,26 @@ const FILTER_BUDGET: Duration = Duration::from_secs(2);
 
 /// Which part of a list is wanted, and in what order.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Selection<'a> {
+pub(crate) struct Selection<'a> {
     /// Part of a name, in any case.
-    pub name: &'a str,
-    pub use_regex: bool,
+    pub(crate) name: &'a str,
+    pub(crate) use_regex: bool,
     /// The path of a field, such as `message_stats.publish`. Without one the list keeps its order.
-    pub sort: &'a str,
-    pub sort_reverse: bool,
+    pub(crate) sort: &'a str,
+    pub(crate) sort_reverse: bool,
     /// The page's number, from 1, and its size.
-    pub page: Option<(usize, usize)>,
+    pub(crate) page: Option<(usize, usize)>,
 }
 
-pub struct Page<T> {
-    pub items: Vec<T>,
-    pub total_count: usize,
-    pub filtered_count: usize,
-    pub page_count: usize,
+pub(crate) struct Page<T> {
+    pub(crate) items: Vec<T>,
+    pub(crate) total_count: usize,
+    pub(crate) filtered_count: usize,
+    pub(crate) page_count: usize,
 }
 
 impl Selection<'_> {
-    pub fn select<T: Document, Item: Borrow<T>>(
+    pub(crate) fn select<T: Document, Item: Borrow<T>>(
         &self,
         actor: &RequestContext,
         items: Vec<Item>,

@@ -11,15 +11,15 @@ use crate::catalog::MAX_NAME_BYTES;
 use crate::message::{Message, Properties};
 
 /// What the body of a publish asks for.
-pub struct Outgoing {
-    pub routing_key: String,
+pub(crate) struct Outgoing {
+    pub(crate) routing_key: String,
     /// In wire form.
-    pub properties: Vec<u8>,
-    pub body: Vec<u8>,
+    pub(crate) properties: Vec<u8>,
+    pub(crate) body: Vec<u8>,
 }
 
 impl Outgoing {
-    pub fn parse(fields: &Object) -> Result<Self> {
+    pub(crate) fn parse(fields: &Object) -> Result<Self> {
         let routing_key = short("routing_key", fields.required_text("routing_key")?)?.into();
         let payload = fields.required_text("payload")?;
         let body = match fields.word("payload_encoding")?.as_deref() {
@@ -41,7 +41,7 @@ impl Outgoing {
 }
 
 /// The wire form of an object with `content_type`, `headers` and so on.
-pub fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
+pub(crate) fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
     // Tools give `expiration` and the ids as numbers too.
     let spelt = |(name, value): (&String, &Value)| {
         (
@@ -93,14 +93,14 @@ fn short<'a>(name: &str, text: &'a str) -> Result<&'a str> {
 
 /// How a body is to be shown.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Presentation {
+pub(crate) struct Presentation {
     /// Otherwise a body is text if it is UTF-8.
-    pub always_base64: bool,
-    pub truncate_bytes: Option<usize>,
+    pub(crate) always_base64: bool,
+    pub(crate) truncate_bytes: Option<usize>,
 }
 
 impl Presentation {
-    pub fn parse(fields: &Object) -> Result<Self> {
+    pub(crate) fn parse(fields: &Object) -> Result<Self> {
         let always_base64 = match fields.word("encoding")?.as_deref() {
             None | Some("auto") => false,
             Some("base64") => true,
@@ -112,7 +112,7 @@ impl Presentation {
         })
     }
 
-    pub fn show(self, fetched: &Fetched) -> Value {
+    pub(crate) fn show(self, fetched: &Fetched) -> Value {
         let message @ Message { body, .. } = fetched.message();
         let shown = &body[..body.len().min(self.truncate_bytes.unwrap_or(usize::MAX))];
         let (payload, encoding) = match str::from_utf8(shown) {

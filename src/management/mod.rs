@@ -28,33 +28,34 @@ mod rpc;
 
 use std::sync::Arc;
 
-pub use self::caller::{Caller, UserTag};
+pub(crate) use self::caller::{Caller, UserTag};
 use self::clients::Listings;
-pub use self::definitions::{boot_command, check_first_start};
+pub use self::definitions::boot_command;
+pub(crate) use self::definitions::check_first_start;
 use self::diagnostics::Diagnostics;
 use self::direct_client::DirectClient;
-pub use self::error::{Error, Result};
-pub use self::http::{Running, Sockets};
+pub(crate) use self::error::{Error, Result};
+pub(crate) use self::http::Sockets;
 use self::rates::Rates;
-pub use self::request_context::RequestContext;
+pub(crate) use self::request_context::RequestContext;
 use crate::config::Config;
 use crate::shard::{Listener, NodeState};
 
 /// What all requests share.
-pub struct ManagementState {
-    pub node_state: Arc<NodeState>,
-    pub direct_client: Arc<DirectClient>,
-    pub rates: Rates,
+pub(crate) struct ManagementState {
+    pub(crate) node_state: Arc<NodeState>,
+    pub(crate) direct_client: Arc<DirectClient>,
+    pub(crate) rates: Rates,
     listings: Listings,
     diagnostics: Diagnostics,
 }
 
 impl ManagementState {
-    pub fn config(&self) -> &Config {
+    pub(crate) fn config(&self) -> &Config {
         &self.node_state.config
     }
 
-    pub fn listeners(&self) -> &[Listener] {
+    pub(crate) fn listeners(&self) -> &[Listener] {
         self.node_state.listeners.get().map_or(&[], Vec::as_slice)
     }
 }

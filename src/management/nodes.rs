@@ -9,14 +9,14 @@ use crate::shard::NodeState;
 
 const LONE_ID: NodeId = NodeId(1);
 
-pub struct Nodes {
+pub(crate) struct Nodes {
     /// In the order of their names.
     members: Vec<Member>,
     own_index: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Availability {
+pub(crate) enum Availability {
     Running,
     /// Too few of a quorum queue's voters are up, or they elect no leader.
     Minority,
@@ -25,7 +25,7 @@ pub enum Availability {
 }
 
 impl Nodes {
-    pub fn of(node_state: &NodeState) -> Self {
+    pub(crate) fn of(node_state: &NodeState) -> Self {
         let id = node_state
             .cluster
             .as_ref()
@@ -50,44 +50,47 @@ impl Nodes {
         Self { members, own_index }
     }
 
-    pub fn me(&self) -> &Member {
+    pub(crate) fn me(&self) -> &Member {
         &self.members[self.own_index]
     }
 
-    pub fn all(&self) -> &[Member] {
+    pub(crate) fn all(&self) -> &[Member] {
         &self.members
     }
 
-    pub fn is_lone(&self) -> bool {
+    pub(crate) fn is_lone(&self) -> bool {
         self.members.len() == 1
     }
 
-    pub fn running(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn running(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.is_up)
     }
 
-    pub fn running_others(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn running_others(&self) -> impl Iterator<Item = &Member> {
         self.running().filter(|member| member.id != self.me().id)
     }
 
-    pub fn down(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn down(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| !member.is_up)
     }
 
     /// Those that keep the queue's messages: its home, or its replicas.
-    pub fn holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+    pub(crate) fn holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
         let is_local = queue.placement == Placement::Local;
         self.members
             .iter()
             .filter(move |member| is_local || queue.placement.nodes().contains(&member.id))
     }
 
-    pub fn online_holders<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+    pub(crate) fn online_holders<'a>(
+        &'a self,
+        queue: &'a QueueDef,
+    ) -> impl Iterator<Item = &'a Member> {
         self.holders(queue).filter(|member| member.is_up)
     }
 
     /// The node that runs the queue: its home, up or not, or its leader if it has one.
-    pub fn server<'a>(&'a self, queue: &'a QueueDef) -> Option<&'a Member> {
+    pub(crate) fn server<'a>(&'a self, queue: &'a QueueDef) -> Option<&'a Member> {
         match queue.placement {
             Placement::Local | Placement::Home(_) => self.holders(queue).next(),
             Placement::Replicas { .. } if self.availability(queue) != Availability::Running => None,
@@ -97,17 +100,17 @@ impl Nodes {
         }
     }
 
-    pub fn runs_here(&self, queue: &QueueDef) -> bool {
+    pub(crate) fn runs_here(&self, queue: &QueueDef) -> bool {
         self.server(queue)
             .is_some_and(|server| server.id == self.me().id)
     }
 
-    pub fn is_held_here(&self, queue: &QueueDef) -> bool {
+    pub(crate) fn is_held_here(&self, queue: &QueueDef) -> bool {
         self.holders(queue).any(|holder| holder.id == self.me().id)
     }
 
     /// Those whose word counts, which for a while after a change are not the [`holders`](Self::holders).
-    pub fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
+    pub(crate) fn voters<'a>(&'a self, queue: &'a QueueDef) -> impl Iterator<Item = &'a Member> {
         let known = queue.metrics.members.load_full();
         let is_local = queue.placement == Placement::Local;
         let votes = move |node: &NodeId| match &known {
@@ -119,11 +122,11 @@ impl Nodes {
             .filter(move |member| is_local || votes(&member.id))
     }
 
-    pub fn is_voter(&self, node: NodeId, queue: &QueueDef) -> bool {
+    pub(crate) fn is_voter(&self, node: NodeId, queue: &QueueDef) -> bool {
         self.voters(queue).any(|voter| voter.id == node)
     }
 
-    pub fn availability(&self, queue: &QueueDef) -> Availability {
+    pub(crate) fn availability(&self, queue: &QueueDef) -> Availability {
         let has_quorum = match &*queue.metrics.members.load() {
             Some(members) => {
                 members.has_quorum(|node| self.running().any(|member| member.id == node))
@@ -142,7 +145,7 @@ impl Nodes {
 
 impl Availability {
     /// RabbitMQ's word for it.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Running => "running",
             Self::Minority => "minority",
@@ -151,6 +154,6 @@ impl Availability {
     }
 }
 
-pub fn majority_of(count: usize) -> usize {
+pub(crate) fn majority_of(count: usize) -> usize {
     count / 2 + 1
 }

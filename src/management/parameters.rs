@@ -5,44 +5,44 @@ use serde_json::{Map, Value, json};
 use crate::catalog::{CLUSTER_NAME, Catalog, Command};
 use crate::config::Config;
 
-pub const CLUSTER_TAGS: &str = "cluster_tags";
+pub(crate) const CLUSTER_TAGS: &str = "cluster_tags";
 /// A digest of the definitions that were last imported at a start.
-pub const IMPORTED_DIGEST: &str = "imported_definition_hash_value";
+pub(crate) const IMPORTED_DIGEST: &str = "imported_definition_hash_value";
 
 /// Whether only an administrator may set it.
-pub fn is_reserved(name: &str) -> bool {
+pub(crate) fn is_reserved(name: &str) -> bool {
     name == CLUSTER_NAME || is_private(name)
 }
 
 /// Whether it describes one broker, and so is neither exported nor imported.
-pub fn is_private(name: &str) -> bool {
+pub(crate) fn is_private(name: &str) -> bool {
     name == IMPORTED_DIGEST || name == "internal_cluster_id"
 }
 
-pub fn get(catalog: &Catalog, name: &str) -> Option<Value> {
+pub(crate) fn get(catalog: &Catalog, name: &str) -> Option<Value> {
     serde_json::from_str(catalog.parameter(name)?).ok()
 }
 
-pub fn set(name: &str, value: &Value) -> Command {
+pub(crate) fn set(name: &str, value: &Value) -> Command {
     Command::SetParameter {
         name: name.into(),
         json: Some(value.to_string().into()),
     }
 }
 
-pub fn cluster_name(catalog: &Catalog, config: &Config) -> String {
+pub(crate) fn cluster_name(catalog: &Catalog, config: &Config) -> String {
     catalog
         .cluster_name()
         .unwrap_or_else(|| config.cluster_name.clone())
 }
 
-pub fn cluster_tags(catalog: &Catalog) -> Value {
+pub(crate) fn cluster_tags(catalog: &Catalog) -> Value {
     get(catalog, CLUSTER_TAGS)
         .filter(Value::is_object)
         .unwrap_or(json!({}))
 }
 
-pub fn tags(pairs: &[(String, String)]) -> Value {
+pub(crate) fn tags(pairs: &[(String, String)]) -> Value {
     pairs
         .iter()
         .map(|(name, value)| (name.clone(), value.as_str().into()))

@@ -8,7 +8,7 @@ use crate::base::Counter;
 use serde_json::{Map, Value, json};
 
 /// Something that the API lists.
-pub trait Document: Send + 'static {
+pub(crate) trait Document: Send + 'static {
     /// What the name filter looks at.
     fn name(&self) -> &str;
 
@@ -33,7 +33,7 @@ pub trait Document: Send + 'static {
     }
 }
 
-pub enum Shortcut<T> {
+pub(crate) enum Shortcut<T> {
     Name,
     Level(fn(&T) -> u64),
     Rate(fn(&T, &RequestContext) -> Trend, &'static [Counter]),
@@ -54,14 +54,14 @@ impl Document for Value {
 
 /// A choice of fields, each with a choice of its own. An empty one chooses all.
 #[derive(Debug, Default)]
-pub struct Columns(Vec<(String, Columns)>);
+pub(crate) struct Columns(Vec<(String, Columns)>);
 
 impl Columns {
-    pub const ALL: &Self = &Self(Vec::new());
+    pub(crate) const ALL: &Self = &Self(Vec::new());
     const MAX_DEPTH: usize = 8;
 
     /// From paths such as `name,message_stats.publish`.
-    pub fn parse(paths: &str) -> Self {
+    pub(crate) fn parse(paths: &str) -> Self {
         let mut root = Self::default();
         for path in paths
             .split(',')
@@ -106,23 +106,23 @@ impl Columns {
     }
 }
 
-pub struct Fields<'a> {
+pub(crate) struct Fields<'a> {
     columns: &'a Columns,
     /// False if the caller wants no rates or message counts.
-    pub with_stats: bool,
+    pub(crate) with_stats: bool,
     values: Map<String, Value>,
 }
 
 impl Fields<'_> {
-    pub fn wants(&self, name: &str) -> bool {
+    pub(crate) fn wants(&self, name: &str) -> bool {
         self.columns.below(name).is_some()
     }
 
-    pub fn put(&mut self, name: &str, value: impl Into<Value>) {
+    pub(crate) fn put(&mut self, name: &str, value: impl Into<Value>) {
         self.put_with(name, || value);
     }
 
-    pub fn put_with<V: Into<Value>>(&mut self, name: &str, value: impl FnOnce() -> V) {
+    pub(crate) fn put_with<V: Into<Value>>(&mut self, name: &str, value: impl FnOnce() -> V) {
         if let Some(below) = self.columns.below(name) {
             let mut value = value().into();
             below.prune(&mut value);
@@ -131,7 +131,7 @@ impl Fields<'_> {
     }
 
     /// A number, and its change a second under `details`.
-    pub fn put_rated(
+    pub(crate) fn put_rated(
         &mut self,
         [name, details]: [&str; 2],
         value: u64,
@@ -143,7 +143,7 @@ impl Fields<'_> {
         }
     }
 
-    pub fn nest(&mut self, name: &str, describe: impl FnOnce(&mut Fields)) {
+    pub(crate) fn nest(&mut self, name: &str, describe: impl FnOnce(&mut Fields)) {
         if let Some(columns) = self.columns.below(name) {
             let mut nested = Fields {
                 columns,

@@ -13,22 +13,22 @@ use crate::config::Config;
 use crate::shard::NodeState;
 
 /// The time between samples. A rate covers between one and two of these, so never more than the configured interval.
-pub fn sample_period(config: &Config) -> Duration {
+pub(crate) fn sample_period(config: &Config) -> Duration {
     config.api.sample_interval / 2
 }
 
 /// The counters and depths of something at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Reading {
-    pub tally: LocalCounters,
-    pub ready: u64,
-    pub unacked: u64,
+pub(crate) struct Reading {
+    pub(crate) tally: LocalCounters,
+    pub(crate) ready: u64,
+    pub(crate) unacked: u64,
     /// Waiting for a retry.
-    pub delayed: u64,
+    pub(crate) delayed: u64,
 }
 
 impl Reading {
-    pub fn of_queue(queue: &QueueDef) -> Self {
+    pub(crate) fn of_queue(queue: &QueueDef) -> Self {
         let metrics = &queue.metrics;
         Self {
             tally: metrics.counters.read(),
@@ -38,7 +38,7 @@ impl Reading {
         }
     }
 
-    pub fn of_vhost(vhost: &Vhost) -> Self {
+    pub(crate) fn of_vhost(vhost: &Vhost) -> Self {
         vhost
             .queues()
             .fold(Self::of_meters(&vhost.metrics), |mut sum, queue| {
@@ -56,11 +56,11 @@ impl Reading {
         }
     }
 
-    pub fn messages(&self) -> u64 {
+    pub(crate) fn messages(&self) -> u64 {
         self.ready + self.unacked + self.delayed
     }
 
-    pub fn sum(&self, counters: &[Counter]) -> u64 {
+    pub(crate) fn sum(&self, counters: &[Counter]) -> u64 {
         counters
             .iter()
             .map(|&counter| self.tally.get(counter))
@@ -77,19 +77,19 @@ impl Reading {
 
 /// Two readings of one thing.
 #[derive(Clone, Copy, Debug)]
-pub struct Trend {
-    pub now: Reading,
-    pub before: Reading,
-    pub elapsed: Duration,
+pub(crate) struct Trend {
+    pub(crate) now: Reading,
+    pub(crate) before: Reading,
+    pub(crate) elapsed: Duration,
 }
 
 impl Trend {
     /// The change a second in what `measure` reads, to one decimal place.
-    pub fn rate(&self, measure: impl Fn(&Reading) -> u64) -> f64 {
+    pub(crate) fn rate(&self, measure: impl Fn(&Reading) -> u64) -> f64 {
         per_second(measure(&self.before), measure(&self.now), self.elapsed)
     }
 
-    pub fn describe_depths(&self, fields: &mut Fields) {
+    pub(crate) fn describe_depths(&self, fields: &mut Fields) {
         fields.put_rated(rated!("messages"), self.now.messages(), || {
             self.rate(Reading::messages)
         });
@@ -101,7 +101,7 @@ impl Trend {
         });
     }
 
-    pub fn describe_stats(&self, stats: &[&[Stat]], fields: &mut Fields) {
+    pub(crate) fn describe_stats(&self, stats: &[&[Stat]], fields: &mut Fields) {
         if fields.with_stats {
             fields.nest("message_stats", |fields| {
                 for &(names, counters) in stats.iter().copied().flatten() {
@@ -114,16 +114,16 @@ impl Trend {
     }
 }
 
-pub fn per_second(before: u64, now: u64, elapsed: Duration) -> f64 {
+pub(crate) fn per_second(before: u64, now: u64, elapsed: Duration) -> f64 {
     // Just after a start, a moment's worth would be blown up into a rate that never was.
     let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(0.05);
     (rate * 10.0).round() / 10.0
 }
 
 /// A field of `message_stats`, and the counters that add up to it.
-pub type Stat = ([&'static str; 2], &'static [Counter]);
+pub(crate) type Stat = ([&'static str; 2], &'static [Counter]);
 
-pub const QUEUE_STATS: &[Stat] = &[
+pub(crate) const QUEUE_STATS: &[Stat] = &[
     (rated!("publish"), &[Counter::Published]),
     (rated!("deliver"), &[Counter::Delivered]),
     (rated!("deliver_no_ack"), &[Counter::DeliveredNoAck]),
@@ -143,13 +143,13 @@ pub const QUEUE_STATS: &[Stat] = &[
     (rated!("ack"), &[Counter::Acked]),
 ];
 
-pub const PUBLISHER_STATS: &[Stat] = &[
+pub(crate) const PUBLISHER_STATS: &[Stat] = &[
     (rated!("confirm"), &[Counter::Confirmed]),
     (rated!("drop_unroutable"), &[Counter::UnroutableDropped]),
     (rated!("return_unroutable"), &[Counter::UnroutableReturned]),
 ];
 
-pub const EXCHANGE_STATS: &[Stat] = &[
+pub(crate) const EXCHANGE_STATS: &[Stat] = &[
     (rated!("publish_in"), &[Counter::Published]),
     (rated!("publish_out"), &[Counter::Routed]),
     (rated!("drop_unroutable"), &[Counter::UnroutableDropped]),
@@ -157,7 +157,7 @@ pub const EXCHANGE_STATS: &[Stat] = &[
 ];
 
 /// The last two samples, the older first.
-pub struct Rates(ArcSwap<[Arc<Sample>; 2]>);
+pub(crate) struct Rates(ArcSwap<[Arc<Sample>; 2]>);
 
 struct Sample {
     taken_at: Instant,
@@ -168,31 +168,31 @@ struct Sample {
 }
 
 impl Rates {
-    pub fn new(node_state: &NodeState) -> Self {
+    pub(crate) fn new(node_state: &NodeState) -> Self {
         let first = Arc::new(Sample::of(node_state));
         Self(ArcSwap::from_pointee([first.clone(), first]))
     }
 
-    pub fn sample(&self, node_state: &NodeState) {
+    pub(crate) fn sample(&self, node_state: &NodeState) {
         let older = self.0.load()[1].clone();
         self.0
             .store(Arc::new([older, Arc::new(Sample::of(node_state))]));
     }
 
-    pub fn of_queue(&self, queue: &QueueDef) -> Trend {
+    pub(crate) fn of_queue(&self, queue: &QueueDef) -> Trend {
         self.trend(Reading::of_queue(queue), |sample| {
             sample.queues.get(&queue.queue.id).copied()
         })
     }
 
-    pub fn of_exchange(&self, exchange: &Exchange) -> Trend {
+    pub(crate) fn of_exchange(&self, exchange: &Exchange) -> Trend {
         self.trend(Reading::of_meters(&exchange.metrics), |sample| {
             sample.other(&exchange.metrics)
         })
     }
 
     /// Their sum. It reads every queue in them.
-    pub fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
+    pub(crate) fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
         let mut sum = self.trend(Reading::default(), |_| None);
         for vhost in vhosts {
             let trend = self.trend(Reading::of_vhost(vhost), |sample| {
@@ -204,7 +204,7 @@ impl Rates {
         sum
     }
 
-    pub fn describe_churn(&self, node_state: &NodeState, fields: &mut Fields) {
+    pub(crate) fn describe_churn(&self, node_state: &NodeState, fields: &mut Fields) {
         let older = &self.0.load()[0];
         for ((names, now), before) in churn(node_state).into_iter().zip(older.churn) {
             fields.put_rated(names, now, || {

@@ -21,15 +21,19 @@ const CONTENT_HEADER_OVERHEAD_BYTES: usize = 8 + 12;
 
 /// A caller, with the catalog and the nodes as they were when the request came.
 #[derive(Clone)]
-pub struct RequestContext {
-    pub context: Arc<ManagementState>,
-    pub catalog: Arc<Catalog>,
-    pub caller: Caller,
+pub(crate) struct RequestContext {
+    pub(crate) context: Arc<ManagementState>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) caller: Caller,
     pub(super) nodes: Arc<Nodes>,
 }
 
 impl RequestContext {
-    pub fn new(context: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
+    pub(crate) fn new(
+        context: Arc<ManagementState>,
+        catalog: Arc<Catalog>,
+        caller: Caller,
+    ) -> Self {
         Self {
             nodes: Nodes::of(&context.node_state).into(),
             context,
@@ -39,7 +43,7 @@ impl RequestContext {
     }
 
     /// The vhost, if the caller may look inside it.
-    pub fn vhost(&self, name: &str) -> Result<&Vhost> {
+    pub(crate) fn vhost(&self, name: &str) -> Result<&Vhost> {
         let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
         if self.caller.may_enter(name) {
             Ok(vhost)
@@ -49,25 +53,25 @@ impl RequestContext {
     }
 
     /// Those that the caller may look inside.
-    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+    pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.catalog
             .vhosts()
             .filter(|vhost| self.caller.may_enter(&vhost.name))
     }
 
     /// Those whose totals the caller may see.
-    pub fn monitored_vhosts(&self) -> impl Iterator<Item = &Vhost> {
+    pub(crate) fn monitored_vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.catalog
             .vhosts()
             .filter(|vhost| self.caller.may_monitor(&vhost.name))
     }
 
-    pub fn access(&self, vhost: &str) -> Result<Access> {
+    pub(crate) fn access(&self, vhost: &str) -> Result<Access> {
         self.caller.access(&self.catalog, &self.vhost(vhost)?.name)
     }
 
     /// Carries out a command if the caller may give it. It is synced by the time this returns.
-    pub async fn run(&self, command: Command) -> Result<Outcome> {
+    pub(crate) async fn run(&self, command: Command) -> Result<Outcome> {
         self.authorize(&command)?;
         let config = self.context.config();
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
@@ -76,7 +80,12 @@ impl RequestContext {
     }
 
     /// Whether the message reached a queue. It is as safe there as a confirm would say.
-    pub async fn publish(&self, vhost: &str, exchange: &str, outgoing: &Outgoing) -> Result<bool> {
+    pub(crate) async fn publish(
+        &self,
+        vhost: &str,
+        exchange: &str,
+        outgoing: &Outgoing,
+    ) -> Result<bool> {
         let Outgoing {
             routing_key,
             properties,
@@ -115,7 +124,12 @@ impl RequestContext {
     }
 
     /// The queue, if the caller has that permission on it and no connection has it to itself.
-    pub fn queue(&self, vhost: &str, name: &str, permission: Permission) -> Result<&Arc<QueueDef>> {
+    pub(crate) fn queue(
+        &self,
+        vhost: &str,
+        name: &str,
+        permission: Permission,
+    ) -> Result<&Arc<QueueDef>> {
         let (access, vhost) = (self.access(vhost)?, self.vhost(vhost)?);
         vhost.queue(name).ok_or_else(Error::not_found)?;
         access.check(permission, Resource::Queue(name))?;
@@ -123,7 +137,7 @@ impl RequestContext {
     }
 
     /// Takes up to `count` messages, and settles them all in one way.
-    pub async fn get(
+    pub(crate) async fn get(
         &self,
         vhost: &str,
         name: &str,
@@ -138,7 +152,7 @@ impl RequestContext {
     }
 
     /// How many ready messages went.
-    pub async fn purge(&self, vhost: &str, name: &str) -> Result<u32> {
+    pub(crate) async fn purge(&self, vhost: &str, name: &str) -> Result<u32> {
         Ok(self
             .context
             .direct_client
@@ -150,7 +164,7 @@ impl RequestContext {
     }
 
     /// How many ready messages went with it.
-    pub async fn delete_queue(
+    pub(crate) async fn delete_queue(
         &self,
         vhost: &str,
         name: &str,
@@ -174,14 +188,14 @@ impl RequestContext {
             .await?)
     }
 
-    pub fn require_operator_policy_changes(&self) -> Result<()> {
+    pub(crate) fn require_operator_policy_changes(&self) -> Result<()> {
         self.unless_restricted(
             self.context.config().api.locks_operator_policies,
             "Broker settings disallow editing of operator policies.",
         )
     }
 
-    pub fn require_replica_operations(&self) -> Result<()> {
+    pub(crate) fn require_replica_operations(&self) -> Result<()> {
         self.unless_restricted(
             self.context.config().api.locks_replicas,
             "Broker settings disallow quorum queue replica operations.",

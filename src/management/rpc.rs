@@ -16,7 +16,7 @@ use crate::shard::ShardMessage;
 const PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Question {
+pub(crate) enum Question {
     Connections,
     Close {
         connection: ConnectionId,
@@ -32,7 +32,7 @@ pub enum Question {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub(crate) enum Answer {
     Done,
     Connections(Vec<ConnectionReport>),
     /// For each queue that the node leads.
@@ -40,7 +40,7 @@ pub enum Answer {
 }
 
 /// Answers the other nodes from now on. It must be called within the management thread's runtime.
-pub fn serve(context: &Arc<ManagementState>) {
+pub(crate) fn serve(context: &Arc<ManagementState>) {
     let Some(cluster) = &context.node_state.cluster else {
         return;
     };

@@ -17,7 +17,7 @@ use crate::base::{ConsumerAddress, QueueId, QueueRef, ShardId, SteadyTime};
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
 /// Memory is freed on other threads, which wake nobody, so whoever waits for it looks this often.
-pub const BUDGET_POLL_INTERVAL: Duration = Duration::from_millis(5);
+pub(crate) const BUDGET_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 const MIN_LIMIT_BYTES: usize = 48 << 20;
 /// A reservation lapses after this long, since its queue may have been deleted or lost its lead.
@@ -33,7 +33,7 @@ const SAMPLE_BYTES: usize = 1024;
 /// [`release`](Self::release) once it has sent it. If `reserve` fails, the queue waits until
 /// [`next_admitted`](Self::next_admitted) names it. Queues are admitted in the order they asked.
 #[derive(Debug)]
-pub struct DeliveryBudget {
+pub(crate) struct DeliveryBudget {
     limit_bytes: usize,
     /// Consumers on other nodes have addresses from this shard number on.
     first_remote_shard: ShardId,
@@ -62,7 +62,7 @@ struct Reservation {
 
 /// A large message in its stored form. It counts against the budget until its last clone is dropped.
 #[derive(Clone, Debug)]
-pub struct SharedMessage {
+pub(crate) struct SharedMessage {
     content: Arc<Content>,
     transit_charge: Option<Arc<TransitCharge>>,
 }
@@ -75,7 +75,7 @@ struct Content {
 
 /// Stands for the copy of a large message that a link carries to another node, until it is dropped.
 #[derive(Debug)]
-pub struct TransitCharge {
+pub(crate) struct TransitCharge {
     bytes: usize,
     usage: Arc<Usage>,
 }
@@ -87,7 +87,7 @@ impl Default for DeliveryBudget {
 }
 
 impl DeliveryBudget {
-    pub fn new(limit_bytes: usize, first_remote_shard: ShardId) -> Self {
+    pub(crate) fn new(limit_bytes: usize, first_remote_shard: ShardId) -> Self {
         Self {
             limit_bytes: limit_bytes.max(MIN_LIMIT_BYTES),
             first_remote_shard,
@@ -101,36 +101,36 @@ impl DeliveryBudget {
     }
 
     /// Whether a large message may be sent now, without passing a queue that waits.
-    pub fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.waiting.is_empty() && !self.is_full()
     }
 
     /// How much the windows of the shard's consumers may borrow, which bounds the small messages.
-    pub fn window_pool_bytes(&self) -> usize {
+    pub(crate) fn window_pool_bytes(&self) -> usize {
         self.limit_bytes / 2
     }
 
-    pub fn has_waiters(&self) -> bool {
+    pub(crate) fn has_waiters(&self) -> bool {
         !self.waiting.is_empty()
     }
 
     /// Returns whether `queue` may read and send a message of this size. If not, it joins the line.
     #[inline]
-    pub fn reserve(&mut self, queue: QueueRef, weight_bytes: u32, now: SteadyTime) -> bool {
+    pub(crate) fn reserve(&mut self, queue: QueueRef, weight_bytes: u32, now: SteadyTime) -> bool {
         let bytes = weight_bytes as usize;
         bytes < LARGE_MESSAGE_BYTES || self.reserve_large(queue, bytes, now)
     }
 
     /// Ends the reservation for a message that `queue` has sent.
     #[inline]
-    pub fn release(&mut self, queue: QueueId, weight_bytes: u32) {
+    pub(crate) fn release(&mut self, queue: QueueId, weight_bytes: u32) {
         if weight_bytes as usize >= LARGE_MESSAGE_BYTES {
             self.reservations.remove(&queue);
         }
     }
 
     /// Reserves room for the queue that has waited longest, if there is room, and returns it.
-    pub fn next_admitted(&mut self, now: SteadyTime) -> Option<QueueRef> {
+    pub(crate) fn next_admitted(&mut self, now: SteadyTime) -> Option<QueueRef> {
         if self.waiting.is_empty() {
             return None;
         }
@@ -150,7 +150,7 @@ impl DeliveryBudget {
     ///
     /// What is in transit to other nodes does not count here. If it did, two nodes that were full
     /// of messages for each other would wait for ever.
-    pub fn admit_proxy(&mut self, now: SteadyTime) -> bool {
+    pub(crate) fn admit_proxy(&mut self, now: SteadyTime) -> bool {
         let has_room = self.usage.held_bytes.load(Relaxed) < self.limit_bytes;
         if !has_room {
             self.note_contention(now);
@@ -243,17 +243,17 @@ impl DeliveryBudget {
 }
 
 impl SharedMessage {
-    pub fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.content.bytes
     }
 
     /// Whether other deliveries wait for the memory that this message takes.
-    pub fn is_in_the_way(&self, now: SteadyTime) -> bool {
+    pub(crate) fn is_in_the_way(&self, now: SteadyTime) -> bool {
         now.0 < self.content.usage.contended_until.load(Relaxed)
     }
 
     /// What to keep until the addressee's node has taken the message, if that is another node.
-    pub fn transit_charge(&self) -> Option<Arc<TransitCharge>> {
+    pub(crate) fn transit_charge(&self) -> Option<Arc<TransitCharge>> {
         self.transit_charge.clone()
     }
 }

@@ -9,7 +9,7 @@ use crate::base::{AtomicCounter, Name, SteadyTime};
 const MAX_RECENT: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DropReason {
+pub(crate) enum DropReason {
     MissingExchange,
     Unroutable,
     Cycle,
@@ -19,7 +19,7 @@ pub enum DropReason {
 }
 
 impl DropReason {
-    pub const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::MissingExchange,
         Self::Unroutable,
         Self::Cycle,
@@ -29,7 +29,7 @@ impl DropReason {
     ];
 
     /// The value of a metric's label.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::MissingExchange => "missing_exchange",
             Self::Unroutable => "unroutable",
@@ -40,7 +40,7 @@ impl DropReason {
         }
     }
 
-    pub fn explanation(self) -> &'static str {
+    pub(crate) fn explanation(self) -> &'static str {
         match self {
             Self::MissingExchange => "the dead-letter exchange does not exist",
             Self::Unroutable => "the exchange found no queue for them",
@@ -56,18 +56,18 @@ impl DropReason {
 
 /// Some messages of one queue or delayed exchange that were dropped for one reason.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Dropped {
-    pub vhost: Name,
-    pub name: Name,
+pub(crate) struct Dropped {
+    pub(crate) vhost: Name,
+    pub(crate) name: Name,
     /// Whether `name` is that of a delayed exchange, and not of a queue.
-    pub is_delayed: bool,
-    pub reason: DropReason,
-    pub count: u64,
-    pub last_at: SteadyTime,
+    pub(crate) is_delayed: bool,
+    pub(crate) reason: DropReason,
+    pub(crate) count: u64,
+    pub(crate) last_at: SteadyTime,
 }
 
 impl Dropped {
-    pub fn has_same_cause(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_cause(&self, other: &Self) -> bool {
         self.reason == other.reason
             && self.is_delayed == other.is_delayed
             && self.name == other.name
@@ -77,14 +77,14 @@ impl Dropped {
 
 /// It outlives the queues and exchanges that it tells of.
 #[derive(Debug, Default)]
-pub struct Drops {
+pub(crate) struct Drops {
     by_reason: [AtomicCounter; DropReason::ALL.len()],
     /// Newest first.
     recent: Mutex<VecDeque<Dropped>>,
 }
 
 impl Drops {
-    pub fn add(&self, dropped: &Dropped) {
+    pub(crate) fn add(&self, dropped: &Dropped) {
         self.by_reason[dropped.reason as usize].add(dropped.count);
         let mut recent = self.lock();
         let position = recent.iter().position(|it| it.has_same_cause(dropped));
@@ -96,11 +96,11 @@ impl Drops {
         });
     }
 
-    pub fn count(&self, reason: DropReason) -> u64 {
+    pub(crate) fn count(&self, reason: DropReason) -> u64 {
         self.by_reason[reason as usize].get()
     }
 
-    pub fn recent(&self) -> Vec<Dropped> {
+    pub(crate) fn recent(&self) -> Vec<Dropped> {
         self.lock().iter().cloned().collect()
     }
 

@@ -33,7 +33,7 @@ pub struct Message<'a> {
 }
 
 /// All the keys that a message is routed by.
-pub type RoutingKeys<'a> = smallvec::SmallVec<[&'a [u8]; 2]>;
+pub(crate) type RoutingKeys<'a> = smallvec::SmallVec<[&'a [u8]; 2]>;
 
 impl<'a> Message<'a> {
     /// Reads what [`write`](Self::write) wrote. The log's checksums vouch for bytes that come from disk.
@@ -58,7 +58,7 @@ impl<'a> Message<'a> {
 
     /// [`has_died`](Self::has_died) of a message in its stored form, at the cost of reading one byte.
     #[inline]
-    pub fn is_dead_letter(stored: &[u8]) -> bool {
+    pub(crate) fn is_dead_letter(stored: &[u8]) -> bool {
         stored.first().is_some_and(|flags| flags & HAS_DIED != 0)
     }
 
@@ -100,13 +100,13 @@ impl<'a> Message<'a> {
     }
 
     /// The properties of a message that the broker has accepted, and so has checked.
-    pub fn decoded_properties(&self) -> Properties<'a> {
+    pub(crate) fn decoded_properties(&self) -> Properties<'a> {
         Properties::parse(self.properties).unwrap_or_default()
     }
 
     /// What a queue needs to know of the message. `properties` are its own, decoded.
     #[inline]
-    pub fn meta(&self, properties: &Properties) -> Result<Meta, Error> {
+    pub(crate) fn meta(&self, properties: &Properties) -> Result<Meta, Error> {
         Ok(Meta::new(self.body.len(), self.envelope_bytes())
             .with_persistent(properties.delivery_mode == Some(2))
             .with_priority(properties.priority)
@@ -115,7 +115,10 @@ impl<'a> Message<'a> {
 
     /// The routing key, then those of `CC` and `BCC`.
     #[inline]
-    pub fn routing_keys(&self, properties: &Properties<'a>) -> Result<RoutingKeys<'a>, Error> {
+    pub(crate) fn routing_keys(
+        &self,
+        properties: &Properties<'a>,
+    ) -> Result<RoutingKeys<'a>, Error> {
         let mut keys = RoutingKeys::new();
         keys.push(self.routing_key);
         if properties.headers.is_some() {
@@ -131,7 +134,7 @@ impl<'a> Message<'a> {
     }
 
     /// Moves a `BCC` header out of sight. The message then borrows its properties from `scratch`.
-    pub fn hide_bcc(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
+    pub(crate) fn hide_bcc(&mut self, scratch: &'a mut Vec<u8>) -> Result<(), Error> {
         let properties = &self.decoded_properties();
         let Some(headers) = properties
             .headers
@@ -153,7 +156,7 @@ impl<'a> Message<'a> {
     }
 
     /// Sets one header. The message then borrows its properties from `scratch`.
-    pub fn set_header(&mut self, name: &str, value: Value, scratch: &'a mut Vec<u8>) {
+    pub(crate) fn set_header(&mut self, name: &str, value: Value, scratch: &'a mut Vec<u8>) {
         let properties = self.decoded_properties();
         let mut headers = properties.headers.unwrap_or_default().to_table();
         headers.insert(name, value);
@@ -171,7 +174,7 @@ impl<'a> Message<'a> {
 }
 
 /// The strings in the header `CC` or `BCC`. As in RabbitMQ, its other items are passed over.
-pub fn header_keys<'a>(
+pub(crate) fn header_keys<'a>(
     properties: &Properties<'a>,
     header: &str,
 ) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, Error> {

@@ -83,7 +83,7 @@ pub enum Refusal {
 
 impl Reply {
     /// The reply, or the error that it amounts to for the queue that it came from.
-    pub fn into_result(self, queue: &str, vhost: &str) -> Result<Self, Error> {
+    pub(crate) fn into_result(self, queue: &str, vhost: &str) -> Result<Self, Error> {
         let refusal = |code, state| {
             Err(Error::new(
                 code,
@@ -129,9 +129,9 @@ pub struct Events {
 /// The message that travels with an event, in its stored form. It is empty if there is none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Payload<'a> {
-    pub bytes: &'a [u8],
+    pub(crate) bytes: &'a [u8],
     /// The owner of `bytes`, if the message is large.
-    pub shared: Option<&'a SharedMessage>,
+    pub(crate) shared: Option<&'a SharedMessage>,
 }
 
 impl<'a> From<&'a [u8]> for Payload<'a> {

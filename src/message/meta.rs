@@ -37,7 +37,7 @@ impl Meta {
     }
 
     #[must_use]
-    pub fn with_enqueued_at(mut self, time: Timestamp) -> Self {
+    pub(crate) fn with_enqueued_at(mut self, time: Timestamp) -> Self {
         self.0[0] = self.0[0] & !TIME_MASK | time.0 & TIME_MASK;
         self
     }
@@ -52,7 +52,7 @@ impl Meta {
     }
 
     #[must_use]
-    pub fn with_persistent(mut self, persistent: bool) -> Self {
+    pub(crate) fn with_persistent(mut self, persistent: bool) -> Self {
         self.0[0] = self.0[0] & !PERSISTENT | if persistent { PERSISTENT } else { 0 };
         self
     }
@@ -66,45 +66,40 @@ impl Meta {
         self
     }
 
-    pub fn enqueued_at(self) -> Timestamp {
+    pub(crate) fn enqueued_at(self) -> Timestamp {
         Timestamp(self.0[0] & TIME_MASK)
     }
 
-    pub fn priority(self) -> Option<u8> {
+    pub(crate) fn priority(self) -> Option<u8> {
         (self.0[0] & HAS_PRIORITY != 0).then_some((self.0[0] >> PRIORITY_SHIFT) as u8)
     }
 
-    pub fn is_persistent(self) -> bool {
+    pub(crate) fn is_persistent(self) -> bool {
         self.0[0] & PERSISTENT != 0
     }
 
     /// The message's own `expiration`, or its delay while it waits in a delayed exchange.
-    pub fn ttl(self) -> Option<Duration> {
+    pub(crate) fn ttl(self) -> Option<Duration> {
         let stored = (self.0[0] >> TTL_TOP_SHIFT) << TTL_LOW_BITS | self.0[1] >> BODY_BITS;
         stored.checked_sub(1).map(Duration::from_millis)
     }
 
-    /// When its own TTL runs out.
-    pub fn expires_at(self) -> Option<Timestamp> {
-        self.ttl().map(|ttl| self.enqueued_at().at_least(ttl))
-    }
-
-    pub fn body_bytes(self) -> u64 {
+    pub(crate) fn body_bytes(self) -> u64 {
         self.0[1] & ((1 << BODY_BITS) - 1)
     }
 
     /// An upper estimate of the memory that a copy in transit takes, for flow control.
-    pub fn weight_bytes(self) -> u32 {
+    pub(crate) fn weight_bytes(self) -> u32 {
         const BOOKKEEPING_BYTES: u32 = 64;
         self.body_bytes() as u32 + (1 << (self.0[0] >> ENVELOPE_SHIFT & 31)) + BOOKKEEPING_BYTES
     }
 
     /// The stored form. It is part of the data format.
-    pub fn to_words(self) -> [u64; 2] {
+    pub(crate) fn to_words(self) -> [u64; 2] {
         self.0
     }
 
-    pub fn from_words(words: [u64; 2]) -> Self {
+    pub(crate) fn from_words(words: [u64; 2]) -> Self {
         Self(words)
     }
 }

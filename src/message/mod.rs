@@ -17,26 +17,34 @@ mod shard_counters;
 mod unconfirmed;
 mod unroutable_keys;
 
-pub use self::delivery_budget::{
-    BUDGET_POLL_INTERVAL, DeliveryBudget, LARGE_MESSAGE_BYTES, SharedMessage, TransitCharge,
+pub use self::delivery_budget::LARGE_MESSAGE_BYTES;
+pub(crate) use self::delivery_budget::{
+    BUDGET_POLL_INTERVAL, DeliveryBudget, SharedMessage, TransitCharge,
 };
-pub use self::drops::{DropReason, Dropped, Drops};
-pub use self::envelope::{Message, RoutingKeys, header_keys};
+
+pub(crate) use self::drops::{DropReason, Dropped, Drops};
+pub use self::envelope::Message;
+pub(crate) use self::envelope::header_keys;
 pub use self::event::{Delivery, Event, Events, Payload, Refusal, Reply};
 pub use self::fields::{
-    ArrayView, EncodedTable, Fault, MAX_SHORT_STRING_BYTES, MAX_TABLE_DEPTH, Reader, Table,
-    TableView, Value, ValueView, Writer,
+    ArrayView, EncodedTable, MAX_SHORT_STRING_BYTES, Table, TableView, Value, ValueView,
 };
+pub(crate) use self::fields::{Fault, Reader, Writer};
+
 pub use self::meta::{DeliveryState, Meta};
-pub use self::outbox::{Outbox, Sent};
+pub use self::outbox::Outbox;
 pub use self::properties::Properties;
 pub use self::queue_metrics::QueueMetrics;
-pub use self::replicas::{GroupMembers, LogPosition, ReplicaReport, is_majority};
+pub use self::replicas::GroupMembers;
+pub(crate) use self::replicas::{LogPosition, ReplicaReport, is_majority};
+pub(crate) use self::request::WINDOW_BYTES;
 pub use self::request::{
     ConsumerOptions, Publish, PublishPayload, QueueRequest, Request, Requests, Settlement,
-    WINDOW_BYTES,
 };
-pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings, RetryOn};
-pub use self::shard_counters::{DeadLetterStrategy, ShardCounters};
-pub use self::unconfirmed::{Confirm, Unconfirmed};
-pub use self::unroutable_keys::UnroutableKeys;
+
+pub(crate) use self::settings::RetryOn;
+pub use self::settings::{DeadLetter, DelayedRetry, Overflow, QueueKind, QueueSettings};
+pub(crate) use self::shard_counters::DeadLetterStrategy;
+pub use self::shard_counters::ShardCounters;
+pub(crate) use self::unconfirmed::Unconfirmed;
+pub(crate) use self::unroutable_keys::UnroutableKeys;

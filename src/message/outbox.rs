@@ -15,7 +15,7 @@ const MAX_SPARE_BYTES: usize = 2 << 20;
 #[derive(Debug, Default)]
 pub struct Outbox {
     /// Accounts for the large messages that leave through this outbox.
-    pub budget: DeliveryBudget,
+    pub(crate) budget: DeliveryBudget,
     /// By log, each with the number of the last publish that it got.
     requests: Vec<(Requests, u64)>,
     /// By shard, each with the last fan-out that it got.
@@ -37,17 +37,17 @@ struct FanOut {
 
 /// What a publish has set in motion.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sent {
+pub(crate) struct Sent {
     /// How many logs it went to. Each will confirm it, if it has a receipt.
-    pub log_count: u16,
+    pub(crate) log_count: u16,
     /// The credit that will come back.
-    pub cost_bytes: u64,
+    pub(crate) cost_bytes: u64,
 }
 
 impl Outbox {
     /// Sends a message to `queues`, as one copy for each log.
     #[inline]
-    pub fn publish(
+    pub(crate) fn publish(
         &mut self,
         from: ConsumerAddress,
         message: &Message,
@@ -82,7 +82,12 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub fn send_request(&mut self, from: ConsumerAddress, queue: QueueRef, op: QueueRequest) {
+    pub(crate) fn send_request(
+        &mut self,
+        from: ConsumerAddress,
+        queue: QueueRef,
+        op: QueueRequest,
+    ) {
         let items = &mut grown_to(&mut self.requests, queue.log.0).0.items;
         if let QueueRequest::Settle {
             first: next,
@@ -134,7 +139,7 @@ impl Outbox {
 
     /// Sends an event with the stored message that it describes.
     #[inline(always)]
-    pub fn deliver_stored(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn deliver_stored(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             let shared = self.budget.share(message);
             return self.deliver_shared(to, event, &shared);
@@ -146,13 +151,13 @@ impl Outbox {
 
     /// Starts a run of [`fan_out`](Self::fan_out) calls for one message. No batch may be taken during the run.
     #[inline]
-    pub fn begin_fan_out(&mut self) {
+    pub(crate) fn begin_fan_out(&mut self) {
         self.fan_out_count += 1;
     }
 
     /// Whether the budget lets the message of the current run go to `to` now.
     #[inline(always)]
-    pub fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
+    pub(crate) fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
         let costs_nothing = || self.current_large_fan_out().is_some() && !self.budget.is_remote(to);
         message.len() < LARGE_MESSAGE_BYTES || costs_nothing() || self.budget.has_room()
     }
@@ -160,7 +165,7 @@ impl Outbox {
     /// Sends an event with the message of the current run. A small one is copied once for each
     /// shard, and a large one once.
     #[inline(always)]
-    pub fn fan_out(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+    pub(crate) fn fan_out(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
         if message.len() >= LARGE_MESSAGE_BYTES {
             return self.fan_out_large(to, event, message);
         }
@@ -197,7 +202,7 @@ impl Outbox {
     }
 
     /// The bytes of the messages that wait to be published.
-    pub fn publish_bytes(&self) -> usize {
+    pub(crate) fn publish_bytes(&self) -> usize {
         self.requests
             .iter()
             .map(|(batch, _)| batch.bytes.len())
@@ -248,7 +253,7 @@ impl Outbox {
     }
 
     /// Keeps the buffers of a batch that has been dealt with, for a later one.
-    pub fn recycle_requests(&mut self, mut batch: Requests) {
+    pub(crate) fn recycle_requests(&mut self, mut batch: Requests) {
         if batch.bytes.capacity() <= MAX_SPARE_BYTES
             && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES
         {
@@ -259,7 +264,7 @@ impl Outbox {
         }
     }
 
-    pub fn recycle_events(&mut self, mut batch: Events) {
+    pub(crate) fn recycle_events(&mut self, mut batch: Events) {
         if batch.bytes.capacity() <= MAX_SPARE_BYTES
             && size_of_val(&batch.items[..]) <= MAX_SPARE_BYTES
         {

@@ -8,27 +8,27 @@ use crate::base::{Gauge, Seq, SharedCounters};
 /// A queue's state as of its shard's last batch, which is before any client hears of that batch.
 #[derive(Debug, Default)]
 pub struct QueueMetrics {
-    pub counters: SharedCounters,
+    pub(crate) counters: SharedCounters,
     pub ready: Gauge,
-    pub ready_bytes: Gauge,
+    pub(crate) ready_bytes: Gauge,
     pub unacked: Gauge,
-    pub unacked_bytes: Gauge,
+    pub(crate) unacked_bytes: Gauge,
     /// Messages that wait for a retry delay, or in a delayed exchange.
-    pub delayed: Gauge,
+    pub(crate) delayed: Gauge,
     /// Dead letters that their targets have not yet taken.
-    pub pending_dead_letters: Gauge,
+    pub(crate) pending_dead_letters: Gauge,
     pub consumers: Gauge,
     /// 1 once the queue has been given messages of different priority levels.
-    pub mixes_priorities: Gauge,
+    pub(crate) mixes_priorities: Gauge,
     /// When the oldest ready message was enqueued, as a [`Timestamp`](crate::base::Timestamp). Zero if there is none.
-    pub oldest_enqueued_at: Gauge,
+    pub(crate) oldest_enqueued_at: Gauge,
     /// For a classic queue on this node, the [`Seq`] that its next message was to get when it was
     /// last served under the lease. Zero for any other queue.
-    pub next_seq_under_lease: Gauge,
+    pub(crate) next_seq_under_lease: Gauge,
     /// In a cluster, the [`NodeId`](crate::base::NodeId) of the node that serves the queue. Zero if this one knows of none.
     pub leader: Gauge,
     /// In a cluster, how many of the nodes that are to hold the queue this one can reach.
-    pub online: Gauge,
+    pub(crate) online: Gauge,
     /// At a quorum queue's leader, how many of those nodes vote and have caught up. Zero elsewhere.
     pub in_sync: Gauge,
     /// A quorum queue's Raft configuration, as last heard. It follows the nodes that are to hold it, a step at a time.
@@ -36,14 +36,14 @@ pub struct QueueMetrics {
     /// 1 once this node has known of no leader for a quorum queue for longer than an election takes.
     pub is_leaderless: Gauge,
     /// While a quorum queue has no leader, what the replicas that this node reaches have on their disks.
-    pub reports: ArcSwapOption<Vec<ReplicaReport>>,
+    pub(crate) reports: ArcSwapOption<Vec<ReplicaReport>>,
 }
 
 impl QueueMetrics {
     /// Whether the message was in a classic queue of this node while the node still had its lease.
     /// No revocation that the node has missed was acknowledged by then, so the permissions that it
     /// knows are good enough for this message. That is what lets a node left alone be drained.
-    pub fn predates_lease_loss(&self, seq: Seq) -> bool {
+    pub(crate) fn predates_lease_loss(&self, seq: Seq) -> bool {
         seq.0 < self.next_seq_under_lease.get()
     }
 }

@@ -8,7 +8,7 @@ use super::{Event, Meta, Reply};
 use crate::base::{ConsumerAddress, QueueId, Seq};
 
 /// The most bytes of deliveries that a consumer may have on their way to its socket.
-pub const WINDOW_BYTES: u32 = 512 << 10;
+pub(crate) const WINDOW_BYTES: u32 = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
@@ -20,8 +20,8 @@ pub enum Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publish {
     pub meta: Meta,
-    pub message_bytes: u32,
-    pub target_count: u32,
+    pub(crate) message_bytes: u32,
+    pub(crate) target_count: u32,
     /// The number to confirm it by, if the publisher wants to know.
     pub publish_seq: Option<NonZeroU64>,
 }
@@ -102,15 +102,15 @@ impl QueueRequest {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ConsumerOptions {
-    pub no_ack: bool,
-    pub exclusive: bool,
-    pub priority: i32,
+    pub(crate) no_ack: bool,
+    pub(crate) exclusive: bool,
+    pub(crate) priority: i32,
     /// How many messages it may hold, or 0 for any number.
-    pub prefetch_count: u16,
+    pub(crate) prefetch_count: u16,
     /// Whether it also needs a loan of its channel's prefetch.
-    pub uses_global_prefetch: bool,
+    pub(crate) uses_global_prefetch: bool,
     /// How many bytes of deliveries may be on their way to its socket. One message may overdraw that.
-    pub window_bytes: u32,
+    pub(crate) window_bytes: u32,
 }
 
 impl Default for ConsumerOptions {

@@ -46,7 +46,7 @@ pub enum QueueKind {
 
 impl QueueKind {
     /// Whether a message is kept across a restart whatever its delivery mode.
-    pub fn persists_everything(self) -> bool {
+    pub(crate) fn persists_everything(self) -> bool {
         self == Self::Quorum
     }
 }
@@ -72,13 +72,13 @@ pub struct DeadLetter {
 /// A returned message waits `min` × its returns so far, and at most `max`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DelayedRetry {
-    pub on: RetryOn,
-    pub min: Duration,
-    pub max: Duration,
+    pub(crate) on: RetryOn,
+    pub(crate) min: Duration,
+    pub(crate) max: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RetryOn {
+pub(crate) enum RetryOn {
     All,
     /// `basic.reject`, or a lost channel.
     Failed,

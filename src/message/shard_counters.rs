@@ -12,24 +12,24 @@ pub struct ShardCounters {
     bodies_by_size: [Gauge; Self::BODY_BUCKETS.len() + 1],
     body_bytes: Gauge,
     by_queue: [[SharedCounters; DeadLetterStrategy::ALL.len()]; QueueKind::Reply as usize + 1],
-    pub drops: Drops,
+    pub(crate) drops: Drops,
 }
 
 /// What becomes of a queue's dead messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DeadLetterStrategy {
+pub(crate) enum DeadLetterStrategy {
     Disabled,
     AtMostOnce,
     AtLeastOnce,
 }
 
 impl DeadLetterStrategy {
-    pub const ALL: [Self; 3] = [Self::Disabled, Self::AtMostOnce, Self::AtLeastOnce];
+    pub(crate) const ALL: [Self; 3] = [Self::Disabled, Self::AtMostOnce, Self::AtLeastOnce];
 }
 
 impl ShardCounters {
     /// Upper bounds in bytes.
-    pub const BODY_BUCKETS: [u64; 8] = [
+    pub(crate) const BODY_BUCKETS: [u64; 8] = [
         100,
         1_000,
         10_000,
@@ -41,7 +41,7 @@ impl ShardCounters {
     ];
 
     #[inline]
-    pub fn count_body(&self, bytes: u64) {
+    pub(crate) fn count_body(&self, bytes: u64) {
         // With one writer a load and a store do, which spares each message two locked instructions.
         let bucket = &self.bodies_by_size[Self::BODY_BUCKETS
             .iter()
@@ -52,7 +52,7 @@ impl ShardCounters {
     }
 
     /// Adds what a queue has counted in one batch.
-    pub fn count_queue(&self, settings: &QueueSettings, fresh: &LocalCounters) {
+    pub(crate) fn count_queue(&self, settings: &QueueSettings, fresh: &LocalCounters) {
         let strategy = match &settings.dead_letter {
             None => DeadLetterStrategy::Disabled,
             Some(target) if target.at_least_once => DeadLetterStrategy::AtLeastOnce,
@@ -61,15 +61,19 @@ impl ShardCounters {
         self.of_queues(settings.kind, strategy).absorb(fresh);
     }
 
-    pub fn bodies_by_size(&self) -> impl Iterator<Item = u64> {
+    pub(crate) fn bodies_by_size(&self) -> impl Iterator<Item = u64> {
         self.bodies_by_size.iter().map(Gauge::get)
     }
 
-    pub fn body_bytes(&self) -> u64 {
+    pub(crate) fn body_bytes(&self) -> u64 {
         self.body_bytes.get()
     }
 
-    pub fn of_queues(&self, kind: QueueKind, strategy: DeadLetterStrategy) -> &SharedCounters {
+    pub(crate) fn of_queues(
+        &self,
+        kind: QueueKind,
+        strategy: DeadLetterStrategy,
+    ) -> &SharedCounters {
         &self.by_queue[kind as usize][strategy as usize]
     }
 }

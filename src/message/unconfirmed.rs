@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 #[derive(Debug, Default)]
-pub struct Unconfirmed {
+pub(crate) struct Unconfirmed {
     /// How many have come out. The first one in `open` has the next number.
     closed: u64,
     open: VecDeque<PendingPublish>,
@@ -17,23 +17,23 @@ struct PendingPublish {
 
 /// The verdict on `count` publishes, up to and including the one numbered `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Confirm {
-    pub last: u64,
-    pub count: u64,
-    pub accepted: bool,
+pub(crate) struct Confirm {
+    pub(crate) last: u64,
+    pub(crate) count: u64,
+    pub(crate) accepted: bool,
 }
 
 impl Unconfirmed {
     /// The number that the next publish will have. The first is 1.
-    pub fn next_number(&self) -> u64 {
+    pub(crate) fn next_number(&self) -> u64 {
         self.closed + self.open.len() as u64 + 1
     }
 
-    pub fn open_count(&self) -> usize {
+    pub(crate) fn open_count(&self) -> usize {
         self.open.len()
     }
 
-    pub fn are_all_answered(&self) -> bool {
+    pub(crate) fn are_all_answered(&self) -> bool {
         self.open
             .iter()
             .rev()
@@ -41,7 +41,7 @@ impl Unconfirmed {
     }
 
     /// Records a publish that went to `log_count` logs. With none, it is accepted at once.
-    pub fn push(&mut self, log_count: u16) {
+    pub(crate) fn push(&mut self, log_count: u16) {
         self.open.push_back(PendingPublish {
             awaited_logs: log_count,
             accepted: true,
@@ -49,7 +49,7 @@ impl Unconfirmed {
     }
 
     /// Takes one log's answer. One refusal is enough to refuse a publish.
-    pub fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
+    pub(crate) fn handle_confirmed(&mut self, first: u64, count: u32, accepted: bool) {
         let start = (first - self.closed - 1) as usize;
         for publish_seq in self.open.range_mut(start..start + count as usize) {
             publish_seq.awaited_logs -= 1;
@@ -57,13 +57,7 @@ impl Unconfirmed {
         }
     }
 
-    pub fn has_confirm(&self) -> bool {
-        self.open
-            .front()
-            .is_some_and(|publish_seq| publish_seq.awaited_logs == 0)
-    }
-
-    pub fn pop_confirm(&mut self) -> Option<Confirm> {
+    pub(crate) fn pop_confirm(&mut self) -> Option<Confirm> {
         let accepted = self.open.front()?.accepted;
         let count = self
             .open

@@ -5,13 +5,13 @@ use std::sync::Mutex;
 
 /// The routing keys of an exchange's last few unroutable messages. A shard adds only a few a batch.
 #[derive(Debug, Default)]
-pub struct UnroutableKeys(Mutex<VecDeque<String>>);
+pub(crate) struct UnroutableKeys(Mutex<VecDeque<String>>);
 
 impl UnroutableKeys {
-    pub const KEPT: usize = 5;
+    pub(crate) const KEPT: usize = 5;
 
     /// Skips the key if another thread is here, so that a shard never waits.
-    pub fn note(&self, key: &[u8]) {
+    pub(crate) fn note(&self, key: &[u8]) {
         if let Ok(mut keys) = self.0.try_lock() {
             let key = String::from_utf8_lossy(key);
             keys.retain(|known| *known != key);
@@ -20,7 +20,7 @@ impl UnroutableKeys {
         }
     }
 
-    pub fn newest_first(&self) -> Vec<String> {
+    pub(crate) fn newest_first(&self) -> Vec<String> {
         self.0
             .lock()
             .map(|keys| keys.iter().cloned().collect())

@@ -9,23 +9,27 @@ use crate::client::ShardContext;
 use crate::protocols::amqp091::Connection;
 
 #[derive(Debug)]
-pub struct ClientSocket {
-    pub connection: Connection,
+pub(crate) struct ClientSocket {
+    pub(crate) connection: Connection,
     /// `None` once all of the client's input has been read, or given up. The connection may still have work to finish.
     transport: Option<Transport>,
     /// When the TLS handshake must be over, until it is.
     tls_deadline: Option<SteadyTime>,
     probe: Probe,
-    pub timer: TimerHandle,
-    pub is_dirty: bool,
-    pub is_unwritten: bool,
-    pub is_readable: bool,
+    pub(crate) timer: TimerHandle,
+    pub(crate) is_dirty: bool,
+    pub(crate) is_unwritten: bool,
+    pub(crate) is_readable: bool,
     /// Whether it has input, and waits for room in the reassembly budget.
-    pub is_postponed: bool,
+    pub(crate) is_postponed: bool,
 }
 
 impl ClientSocket {
-    pub fn new(connection: Connection, transport: Transport, tls_deadline: SteadyTime) -> Self {
+    pub(crate) fn new(
+        connection: Connection,
+        transport: Transport,
+        tls_deadline: SteadyTime,
+    ) -> Self {
         Self {
             connection,
             tls_deadline: transport.is_handshaking().then_some(tls_deadline),
@@ -40,20 +44,20 @@ impl ClientSocket {
     }
 
     /// Whether the client may have sent something that has not been read.
-    pub fn has_input(&mut self) -> bool {
+    pub(crate) fn has_input(&mut self) -> bool {
         self.transport.as_mut().is_some_and(Transport::is_readable)
     }
 
-    pub fn is_connected(&self) -> bool {
+    pub(crate) fn is_connected(&self) -> bool {
         self.transport.is_some() && !self.connection.has_hung_up()
     }
 
-    pub fn is_finished(&self) -> bool {
+    pub(crate) fn is_finished(&self) -> bool {
         let is_flushed = self.transport.as_ref().is_none_or(Transport::is_flushed);
         self.connection.is_finished() && (is_flushed || !self.is_connected())
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let times = [
             self.tls_deadline,
             self.probe.next_timeout(),
@@ -63,7 +67,7 @@ impl ClientSocket {
     }
 
     /// Call it after each write, before [`next_timeout`](Self::next_timeout).
-    pub fn schedule_probe(&mut self, now: SteadyTime) {
+    pub(crate) fn schedule_probe(&mut self, now: SteadyTime) {
         let is_connected = self.is_connected();
         let is_paused = self.is_postponed || !self.connection.wants_input();
         let is_sending_large = self.connection.has_large_output();
@@ -72,7 +76,11 @@ impl ClientSocket {
             .set_sending_large(is_connected && is_sending_large, now);
     }
 
-    pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer, context: &ShardContext) -> &'a [u8] {
+    pub(crate) fn read<'a>(
+        &mut self,
+        buffer: &'a mut ReadBuffer,
+        context: &ShardContext,
+    ) -> &'a [u8] {
         let Some(transport) = &mut self.transport else {
             return &[];
         };
@@ -91,7 +99,7 @@ impl ClientSocket {
     }
 
     /// Writes until the output is empty or the socket is full.
-    pub fn write(&mut self, context: &mut ShardContext) {
+    pub(crate) fn write(&mut self, context: &mut ShardContext) {
         if self.connection.has_hung_up() {
             return;
         }
@@ -115,7 +123,7 @@ impl ClientSocket {
         }
     }
 
-    pub fn handle_timeout(&mut self, context: &mut ShardContext) {
+    pub(crate) fn handle_timeout(&mut self, context: &mut ShardContext) {
         if self
             .tls_deadline
             .is_some_and(|deadline| deadline <= context.now.steady)

@@ -21,7 +21,7 @@ use crate::runtime::{AcceptedSocket, Inbox};
 /// How often hoarders are looked at while staging is over its budget.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct ConnectionTable {
+pub(crate) struct ConnectionTable {
     shard: ShardId,
     all: LastKeyMap<u64, Box<ClientSocket>>,
     last_serial: u64,
@@ -40,7 +40,7 @@ pub struct ConnectionTable {
 }
 
 impl ConnectionTable {
-    pub fn new(shard: ShardId, settings: &Amqp) -> Self {
+    pub(crate) fn new(shard: ShardId, settings: &Amqp) -> Self {
         Self {
             shard,
             all: LastKeyMap::default(),
@@ -58,25 +58,25 @@ impl ConnectionTable {
         }
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.all.len()
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         for client_socket in self.all.values() {
             client_socket.connection.check_invariants();
         }
     }
 
-    pub fn readable_count(&self) -> usize {
+    pub(crate) fn readable_count(&self) -> usize {
         self.readable.len()
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         self.timers.next().or(Deadline::steady(self.review_at))
     }
 
-    pub fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
+    pub(crate) fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
         if self.readable.is_empty() && self.dirty.is_empty() {
             self.ready_sockets.poll_ready(task)
         } else {
@@ -84,7 +84,7 @@ impl ConnectionTable {
         }
     }
 
-    pub fn add(
+    pub(crate) fn add(
         &mut self,
         socket: Box<dyn AcceptedSocket>,
         tls: Option<Arc<ServerConfig>>,
@@ -117,12 +117,12 @@ impl ConnectionTable {
 
     /// A connection that is about to be told something, unless it has gone.
     #[inline]
-    pub fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
+    pub(crate) fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
         self.mark_dirty(serial)
             .map(|client_socket| &mut client_socket.connection)
     }
 
-    pub fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
+    pub(crate) fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
         self.all.iter_mut().map(|(&serial, client_socket)| {
             enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
             &mut client_socket.connection
@@ -130,11 +130,11 @@ impl ConnectionTable {
     }
 
     /// Has every connection look again at the alarm and its permissions.
-    pub fn mark_all_dirty(&mut self) {
+    pub(crate) fn mark_all_dirty(&mut self) {
         self.connections().for_each(drop);
     }
 
-    pub fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
+    pub(crate) fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
         self.all
             .values()
             .filter_map(|client_socket| client_socket.connection.report(context))
@@ -142,7 +142,7 @@ impl ConnectionTable {
     }
 
     /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
-    pub fn wake(&mut self, context: &mut ShardContext) {
+    pub(crate) fn wake(&mut self, context: &mut ShardContext) {
         for serial in self.ready_sockets.take() {
             let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;
@@ -172,7 +172,7 @@ impl ConnectionTable {
 
     /// Reads once from the next connection in line. `refresh` is called between the read and its handling, so that
     /// what a client sends meets a catalog no older than anything that the client can know of.
-    pub fn read_next(
+    pub(crate) fn read_next(
         &mut self,
         context: &mut ShardContext,
         refresh: impl FnOnce(&mut ShardContext),
@@ -202,7 +202,7 @@ impl ConnectionTable {
     }
 
     /// Lets the connections that have been told something finish their batch.
-    pub fn advance(&mut self, context: &mut ShardContext) {
+    pub(crate) fn advance(&mut self, context: &mut ShardContext) {
         for serial in self.dirty.drain(..) {
             let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;
@@ -235,7 +235,7 @@ impl ConnectionTable {
     }
 
     /// Writes what the connections have for their clients, and decides what each is to do next.
-    pub fn write(&mut self, context: &mut ShardContext) {
+    pub(crate) fn write(&mut self, context: &mut ShardContext) {
         for serial in self.unwritten.drain(..) {
             let Some(client_socket) = self.all.get_mut(&serial) else {
                 continue;

@@ -6,5 +6,5 @@ mod probe;
 mod reassembly_budget;
 mod transport;
 
-pub use self::connection_table::ConnectionTable;
-pub use self::probe::Probe;
+pub(crate) use self::connection_table::ConnectionTable;
+pub(crate) use self::probe::Probe;

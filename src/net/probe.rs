@@ -17,7 +17,7 @@ const PROGRESS_BYTES: u64 = 64 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
-pub struct Probe {
+pub(crate) struct Probe {
     due_at: Option<SteadyTime>,
     /// Since when the socket has not been read, if it is not.
     paused_at: Option<SteadyTime>,
@@ -32,11 +32,11 @@ struct Progress {
 }
 
 impl Probe {
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.due_at
     }
 
-    pub fn set_paused(&mut self, is_paused: bool, now: SteadyTime) {
+    pub(crate) fn set_paused(&mut self, is_paused: bool, now: SteadyTime) {
         if is_paused {
             self.paused_at.get_or_insert(now);
             self.due_at.get_or_insert(now + INTERVAL);
@@ -45,7 +45,7 @@ impl Probe {
         }
     }
 
-    pub fn set_sending_large(&mut self, is_sending: bool, now: SteadyTime) {
+    pub(crate) fn set_sending_large(&mut self, is_sending: bool, now: SteadyTime) {
         if is_sending {
             self.due_at.get_or_insert(now + INTERVAL);
         } else {
@@ -54,16 +54,16 @@ impl Probe {
     }
 
     /// Returns whether it is time to ask the kernel. The setters schedule the next time.
-    pub fn take_due(&mut self, now: SteadyTime) -> bool {
+    pub(crate) fn take_due(&mut self, now: SteadyTime) -> bool {
         self.due_at.take_if(|due_at| *due_at <= now).is_some()
     }
 
-    pub fn is_long_pause(&self, now: SteadyTime) -> bool {
+    pub(crate) fn is_long_pause(&self, now: SteadyTime) -> bool {
         self.paused_at
             .is_some_and(|paused_at| now.since(paused_at) >= LONG_PAUSE)
     }
 
-    pub fn note_progress(&mut self, peer: PeerState, now: SteadyTime) {
+    pub(crate) fn note_progress(&mut self, peer: PeerState, now: SteadyTime) {
         let acked_bytes = peer.acked_bytes;
         let has_progressed = |last: Progress| acked_bytes >= last.acked_bytes + PROGRESS_BYTES;
         if self.progress.is_none_or(has_progressed) {
@@ -74,7 +74,7 @@ impl Probe {
         }
     }
 
-    pub fn has_stalled(&self, now: SteadyTime) -> bool {
+    pub(crate) fn has_stalled(&self, now: SteadyTime) -> bool {
         self.progress
             .is_some_and(|last| now.since(last.at) >= STALL_TIMEOUT)
     }

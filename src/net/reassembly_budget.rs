@@ -17,7 +17,7 @@ const PROGRESS_BYTES: usize = 64 << 10;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub struct ReassemblyBudget {
+pub(crate) struct ReassemblyBudget {
     budget_bytes: usize,
     total_bytes: usize,
     by_serial: HashMap<u64, Usage>,
@@ -32,7 +32,7 @@ struct Usage {
 }
 
 impl ReassemblyBudget {
-    pub fn new(max_message_bytes: u64) -> Self {
+    pub(crate) fn new(max_message_bytes: u64) -> Self {
         let budget_bytes = MIN_BUDGET_BYTES.max(2 * max_message_bytes as usize);
         Self {
             budget_bytes,
@@ -42,16 +42,16 @@ impl ReassemblyBudget {
         }
     }
 
-    pub fn is_over_budget(&self) -> bool {
+    pub(crate) fn is_over_budget(&self) -> bool {
         self.total_bytes > self.budget_bytes
     }
 
     /// The most that one connection may hold, over all its channels.
-    pub fn limit_bytes(&self) -> usize {
+    pub(crate) fn limit_bytes(&self) -> usize {
         2 * self.budget_bytes
     }
 
-    pub fn set(&mut self, serial: u64, bytes: usize, now: SteadyTime) {
+    pub(crate) fn set(&mut self, serial: u64, bytes: usize, now: SteadyTime) {
         let before = self.by_serial.remove(&serial);
         if let Some(before) = before {
             self.by_size.remove(&(before.bytes, serial));
@@ -73,7 +73,7 @@ impl ReassemblyBudget {
         }
     }
 
-    pub fn admits(&self, serial: u64) -> bool {
+    pub(crate) fn admits(&self, serial: u64) -> bool {
         !self.is_over_budget()
             || self
                 .by_serial
@@ -86,7 +86,7 @@ impl ReassemblyBudget {
     }
 
     /// Admits a connection that was kept waiting, if it can. That wait was no stall of its own, so its time starts again.
-    pub fn readmit(&mut self, serial: u64, now: SteadyTime) -> bool {
+    pub(crate) fn readmit(&mut self, serial: u64, now: SteadyTime) -> bool {
         let is_admitted = self.admits(serial);
         if let Some(holding) = self.by_serial.get_mut(&serial).filter(|_| is_admitted) {
             holding.last_progress.0 = now;
@@ -95,7 +95,7 @@ impl ReassemblyBudget {
     }
 
     /// The connections that hold more than a fair share while the shard is over its budget, and have stalled.
-    pub fn stalled_connections(&self, now: SteadyTime) -> Vec<u64> {
+    pub(crate) fn stalled_connections(&self, now: SteadyTime) -> Vec<u64> {
         let large = self
             .by_size
             .range((self.share_bytes(), 0)..)

@@ -13,13 +13,13 @@ use crate::runtime::{PeerState, Socket};
 const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub struct Transport {
+pub(crate) struct Transport {
     socket: Box<dyn Socket>,
     tls: Option<Box<ServerConnection>>,
 }
 
 /// Where all of a shard's connections read into, so that an idle one has no buffer.
-pub struct ReadBuffer {
+pub(crate) struct ReadBuffer {
     raw: Vec<u8>,
     decrypted: Vec<u8>,
 }
@@ -34,7 +34,7 @@ impl Default for ReadBuffer {
 }
 
 impl Transport {
-    pub fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+    pub(crate) fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
         let mut tls = tls
             .map(ServerConnection::new)
             .transpose()
@@ -45,24 +45,24 @@ impl Transport {
         Ok(Self { socket, tls })
     }
 
-    pub fn is_readable(&mut self) -> bool {
+    pub(crate) fn is_readable(&mut self) -> bool {
         self.socket.is_readable()
     }
 
-    pub fn peer_state(&self) -> io::Result<PeerState> {
+    pub(crate) fn peer_state(&self) -> io::Result<PeerState> {
         self.socket.peer_state()
     }
 
-    pub fn is_handshaking(&self) -> bool {
+    pub(crate) fn is_handshaking(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.is_handshaking())
     }
 
     /// Whether the socket has all that `write` has taken.
-    pub fn is_flushed(&self) -> bool {
+    pub(crate) fn is_flushed(&self) -> bool {
         self.tls.as_ref().is_none_or(|tls| !tls.wants_write())
     }
 
-    pub fn tls_info(&self) -> Option<TlsInfo> {
+    pub(crate) fn tls_info(&self) -> Option<TlsInfo> {
         let tls = self.tls.as_ref()?;
         let suite = tls.negotiated_cipher_suite()?;
         Some(TlsInfo {
@@ -77,7 +77,7 @@ impl Transport {
     }
 
     /// What has arrived, which may be nothing. The end of the stream is the error `UnexpectedEof`.
-    pub fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
+    pub(crate) fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
         let mut raw = match unless_blocked(self.socket.read(&mut buffer.raw))? {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
             count => &buffer.raw[..count.unwrap_or(0)],
@@ -103,7 +103,7 @@ impl Transport {
     }
 
     /// Takes as much of `bytes` as it can, and returns how much that was.
-    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else {
             return if bytes.is_empty() {
                 Ok(0)

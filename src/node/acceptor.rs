@@ -24,13 +24,13 @@ const BACKOFF: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A bound socket that is not yet served.
-pub struct Acceptor {
+pub(crate) struct Acceptor {
     socket: TcpListener,
-    pub listener: Listener,
+    pub(crate) listener: Listener,
 }
 
 impl Acceptor {
-    pub fn bind(
+    pub(crate) fn bind(
         address: SocketAddr,
         certificates: Option<Certificates>,
         backlog: u32,
@@ -56,7 +56,7 @@ impl Acceptor {
     }
 
     /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
-    pub fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
+    pub(crate) fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
         thread::Builder::new()
             .name("acceptor".into())
             .spawn(move || self.run(&node_state))

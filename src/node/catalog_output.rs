@@ -12,8 +12,8 @@ use crate::cluster::links::{Links, Routes};
 use crate::cluster::metadata::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
 use crate::shard::{NodeState, ShardMessage};
 
-pub struct CatalogOutput {
-    pub links: Links,
+pub(crate) struct CatalogOutput {
+    pub(crate) links: Links,
     publisher: SnapshotWriter,
     shards: Shards,
     /// The time of the present step.
@@ -48,7 +48,7 @@ struct Deletion {
 }
 
 impl CatalogOutput {
-    pub fn new(links: Links, publisher: SnapshotWriter, now: SteadyTime) -> Self {
+    pub(crate) fn new(links: Links, publisher: SnapshotWriter, now: SteadyTime) -> Self {
         publisher.set_lease(SteadyTime(0));
         publisher.set_acknowledged(0);
         Self {
@@ -64,11 +64,11 @@ impl CatalogOutput {
         }
     }
 
-    pub fn inbox(&self) -> &Receiver<catalog::CatalogMessage> {
+    pub(crate) fn inbox(&self) -> &Receiver<catalog::CatalogMessage> {
         &self.publisher.inbox
     }
 
-    pub fn begin_step(&mut self, now: SteadyTime) {
+    pub(crate) fn begin_step(&mut self, now: SteadyTime) {
         self.now = now;
         // The last step may have run for long after its time was read, and the shards may have
         // seen the lease end just before it was extended.
@@ -79,14 +79,14 @@ impl CatalogOutput {
     }
 
     /// Keeps the snapshot as it is until [`serve`](Self::serve).
-    pub fn hold_snapshot(&mut self) {
+    pub(crate) fn hold_snapshot(&mut self) {
         self.shards = Shards::Restoring {
             latest: None,
             changes: Vec::new(),
         };
     }
 
-    pub fn serve(&mut self, node_state: Arc<NodeState>) {
+    pub(crate) fn serve(&mut self, node_state: Arc<NodeState>) {
         let before = mem::replace(&mut self.shards, Shards::Serving(node_state.clone()));
         if let Shards::Restoring {
             latest: Some(catalog),

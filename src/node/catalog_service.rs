@@ -94,12 +94,12 @@ enum LoneStage {
 /// One step's share of the mail.
 #[derive(Default)]
 pub(super) struct Batch {
-    pub commands: Vec<(Command, Reply)>,
-    pub has_stop: bool,
+    pub(crate) commands: Vec<(Command, Reply)>,
+    pub(crate) has_stop: bool,
 }
 
 impl Boot {
-    pub fn of(data_dir: &DataDir, shard_count: u16, seed: u64) -> Self {
+    pub(crate) fn of(data_dir: &DataDir, shard_count: u16, seed: u64) -> Self {
         Self {
             epoch: data_dir.epoch(),
             is_new: data_dir.is_new(),

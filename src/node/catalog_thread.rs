@@ -21,12 +21,12 @@ use crate::storage::{DataDir, Journal};
 /// A signal came while the node was waiting for others.
 #[derive(Debug, thiserror::Error)]
 #[error("stopped before it had joined its cluster")]
-pub struct Interrupted;
+pub(crate) struct Interrupted;
 
-pub struct CatalogThread {
-    pub handle: CatalogHandle,
+pub(crate) struct CatalogThread {
+    pub(crate) handle: CatalogHandle,
     /// `None` on a lone node.
-    pub cluster: Option<Arc<Cluster>>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
     hand_over: Sender<HandOver>,
     thread: JoinHandle<()>,
 }
@@ -39,7 +39,7 @@ struct HandOver {
 impl CatalogThread {
     /// In a cluster this waits for a majority, or until `is_interrupted`. The snapshot then stays
     /// as it is until [`serve`](Self::serve).
-    pub fn start(
+    pub(crate) fn start(
         config: &Config,
         data_dir: &DataDir,
         shard_count: u16,
@@ -81,7 +81,7 @@ impl CatalogThread {
 
     /// To be called once the shards have restored their queues. Returns once the snapshot is
     /// current and a member's lease is in effect.
-    pub fn serve(&self, node_state: Arc<NodeState>) {
+    pub(crate) fn serve(&self, node_state: Arc<NodeState>) {
         let (done, is_done) = mpsc::channel();
         // The thread ends only after `stop`, or with the process.
         _ = self.hand_over.send(HandOver { node_state, done });
@@ -90,7 +90,7 @@ impl CatalogThread {
     }
 
     /// Returns once all that was submitted before has been answered, or has been given up on.
-    pub fn stop(self) {
+    pub(crate) fn stop(self) {
         self.handle.stop();
         self.thread.join().expect("a panic ends the process");
     }

@@ -15,7 +15,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A [`storage::Error`] that a method returns is fatal. After a failed sync nobody knows what the disk
 /// holds, so neither a success nor a refusal would be true, and the batch gets no answers.
-pub struct CatalogWriter {
+pub(crate) struct CatalogWriter {
     /// Always what was last published.
     catalog: Catalog,
     journal: Journal,
@@ -28,7 +28,7 @@ pub struct CatalogWriter {
 type Verdict = Result<Outcome, Error>;
 
 impl CatalogWriter {
-    pub fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
+    pub(crate) fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
         let (handle, publisher) = CatalogHandle::new(catalog.clone());
         let writer = Self {
             catalog,
@@ -40,24 +40,24 @@ impl CatalogWriter {
         (writer, handle)
     }
 
-    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
+    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
         &self.publisher.inbox
     }
 
     /// For use before the shards start. They find its queues in the snapshot, so nobody is told.
-    pub fn apply_now(&mut self, command: Command) -> Result<Verdict, storage::Error> {
+    pub(crate) fn apply_now(&mut self, command: Command) -> Result<Verdict, storage::Error> {
         let verdict = self.commit_alone(&command, &mut drop)?;
         self.compact()?;
         Ok(verdict)
     }
 
     /// When [`apply_batch`](Self::apply_batch) should be called even if there are no commands.
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         (!self.unreleased.is_empty()).then_some(self.retry_at)
     }
 
     /// `on_change` hears of a new queue before any snapshot shows it, and of a deleted one once none does.
-    pub fn apply_batch(
+    pub(crate) fn apply_batch(
         &mut self,
         commands: Vec<(Command, Reply)>,
         now: SteadyTime,

@@ -30,7 +30,7 @@ const LOOK_AROUND: Duration = Duration::from_secs(1);
 const FIRST_REMINDER: Duration = Duration::from_secs(2);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 
-pub struct Joining {
+pub(crate) struct Joining {
     config: Config,
     shard_count: u16,
     storage: RaftStorage,
@@ -49,12 +49,12 @@ pub struct Joining {
 }
 
 /// Paces the log lines that say what a starting node is waiting for.
-pub struct Reminder {
+pub(crate) struct Reminder {
     due_at: SteadyTime,
 }
 
 impl Joining {
-    pub fn open(
+    pub(crate) fn open(
         config: &Config,
         boot: Boot,
         journal: Journal,
@@ -146,16 +146,16 @@ impl Joining {
         Ok((joining, handle, cluster))
     }
 
-    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
+    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
-    pub fn next_timeout(&self) -> SteadyTime {
+    pub(crate) fn next_timeout(&self) -> SteadyTime {
         self.look_again_at
     }
 
     /// Is ready once the node has a cluster, and then [`into_member`](Self::into_member) is due.
-    pub fn step(&mut self, now: SteadyTime) -> anyhow::Result<Poll<()>> {
+    pub(crate) fn step(&mut self, now: SteadyTime) -> anyhow::Result<Poll<()>> {
         if self.own.cluster.is_some() {
             return Ok(Poll::Ready(()));
         }
@@ -200,7 +200,7 @@ impl Joining {
             .found(ClusterId(self.random.u64(..)), &self.lone, roster)
     }
 
-    pub fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
+    pub(crate) fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
         let mut group = MetadataRaft::new(
             self.storage,
             self.own.run,
@@ -223,7 +223,7 @@ impl Joining {
 
 impl Reminder {
     /// Returns whether a line is due, and if so schedules the next.
-    pub fn take_if_due(&mut self, now: SteadyTime) -> bool {
+    pub(crate) fn take_if_due(&mut self, now: SteadyTime) -> bool {
         let is_due = now >= self.due_at;
         if is_due {
             self.due_at = now + REMINDER_INTERVAL;
@@ -241,7 +241,7 @@ fn log_wait(missing: &[Name]) {
 }
 
 /// Adds the remedy to an error that has one.
-pub fn explain(error: anyhow::Error) -> anyhow::Error {
+pub(crate) fn explain(error: anyhow::Error) -> anyhow::Error {
     let Some(why) = error.downcast_ref::<Expulsion>() else {
         return error;
     };
@@ -258,7 +258,11 @@ pub fn explain(error: anyhow::Error) -> anyhow::Error {
     anyhow!("this node can no longer be a member: {why}. {remedy}")
 }
 
-pub fn new_identity(shard_count: u16, seed_node: Option<Name>, random: &mut Rng) -> Identity {
+pub(crate) fn new_identity(
+    shard_count: u16,
+    seed_node: Option<Name>,
+    random: &mut Rng,
+) -> Identity {
     Identity {
         id: metadata::new_node_id(random),
         cluster: None,

@@ -35,7 +35,7 @@ use crate::{management, runtime};
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs a broker until SIGTERM or SIGINT.
-pub fn serve(config: Config) -> anyhow::Result<()> {
+pub(crate) fn serve(config: Config) -> anyhow::Result<()> {
     abort_on_panic();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
     let files = getrlimit(Resource::Nofile);

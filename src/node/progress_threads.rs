@@ -17,7 +17,7 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a stop waits for the others to have heard where the logs end.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct ProgressThreads {
+pub(crate) struct ProgressThreads {
     cluster: Arc<Cluster>,
     /// Dropping it ends the saver.
     stop_signal: Sender<()>,
@@ -27,7 +27,7 @@ pub struct ProgressThreads {
 struct Unpark(Thread);
 
 impl ProgressThreads {
-    pub fn start(
+    pub(crate) fn start(
         cluster: Arc<Cluster>,
         logs: Vec<Arc<LogMetrics>>,
         data_dir: &DataDir,
@@ -52,7 +52,7 @@ impl ProgressThreads {
     }
 
     /// To be called once the logs are closed.
-    pub fn stop(self) {
+    pub(crate) fn stop(self) {
         let links = &self.cluster.links;
         let me = self.cluster.me();
         let report = links.progress().report();

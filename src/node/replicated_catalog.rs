@@ -27,7 +27,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
 const IMPORT_RETRIES: u8 = 3;
 
-pub struct ReplicatedCatalog {
+pub(crate) struct ReplicatedCatalog {
     group: MetadataRaft,
     output: CatalogOutput,
     events: Receiver<Event>,
@@ -66,7 +66,7 @@ struct BootCommand {
 }
 
 impl ReplicatedCatalog {
-    pub fn new(
+    pub(crate) fn new(
         group: MetadataRaft,
         output: CatalogOutput,
         events: Receiver<Event>,
@@ -93,11 +93,11 @@ impl ReplicatedCatalog {
         member
     }
 
-    pub fn inbox(&self) -> &Receiver<CatalogMessage> {
+    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
-    pub fn phase(&self) -> Phase {
+    pub(crate) fn phase(&self) -> Phase {
         match self.stage {
             Stage::Announcing(_) | Stage::LoadingDefinitions(_) | Stage::AwaitingLease => {
                 Phase::Starting
@@ -109,7 +109,7 @@ impl ReplicatedCatalog {
         }
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         match self.stage {
             Stage::Stopped => None,
             _ if self.has_work => Some(SteadyTime(0)),
@@ -117,12 +117,12 @@ impl ReplicatedCatalog {
         }
     }
 
-    pub fn serve(&mut self, node_state: Arc<NodeState>) {
+    pub(crate) fn serve(&mut self, node_state: Arc<NodeState>) {
         self.output.serve(node_state);
         self.stage = Stage::Serving { has_lease: true };
     }
 
-    pub fn step(&mut self, batch: Batch, now: SteadyTime) -> anyhow::Result<()> {
+    pub(crate) fn step(&mut self, batch: Batch, now: SteadyTime) -> anyhow::Result<()> {
         self.has_work = false;
         self.output.begin_step(now);
         // The tick comes before the notes, because some of those may have arrived after `now`.

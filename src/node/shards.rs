@@ -11,14 +11,14 @@ use crate::storage::DataDir;
 /// How long clients get to answer `connection.close` at a stop.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub struct Shards {
+pub(crate) struct Shards {
     node_state: Arc<NodeState>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Shards {
     /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
-    pub fn start(
+    pub(crate) fn start(
         node_state: &Arc<NodeState>,
         data_dir: &Arc<DataDir>,
         cpus: &[usize],
@@ -79,7 +79,7 @@ impl Shards {
     }
 
     /// Closes every connection, and waits until the dead letters in transit have arrived.
-    pub fn quiesce(&self) {
+    pub(crate) fn quiesce(&self) {
         let (waiter, answers) = mpsc::channel();
         self.node_state
             .inboxes
@@ -91,7 +91,7 @@ impl Shards {
     }
 
     /// Returns once every log is flushed.
-    pub fn stop(self) {
+    pub(crate) fn stop(self) {
         self.node_state.inboxes.broadcast(|| ShardMessage::Stop);
         self.threads
             .into_iter()

@@ -11,7 +11,7 @@ use crate::cluster::metadata::RaftStorage;
 use crate::storage::{DataDir, Journal};
 
 /// Makes a stopped node blank, and runs it again in this process, to join the cluster of `sponsor`.
-pub fn start_over(data_dir: &DataDir, seed_node: &Name) -> anyhow::Result<()> {
+pub(crate) fn start_over(data_dir: &DataDir, seed_node: &Name) -> anyhow::Result<()> {
     data_dir.mark_logs_begun(false)?;
     // The logs still have traces of deleted queues, whose ids the other cluster may give to new ones.
     for path in (0..data_dir.log_count()).map(|log| data_dir.log_path(LogId(log))) {

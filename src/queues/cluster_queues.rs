@@ -32,7 +32,7 @@ const TIMEOUTS_PER_TURN: usize = 256;
 const ALLOWANCE_PORTIONS: usize = 8;
 const ALLOWANCE_PERIOD: Duration = Duration::from_millis(100);
 
-pub struct ClusterQueues<D: Disk> {
+pub(crate) struct ClusterQueues<D: Disk> {
     log: LogId,
     all: BTreeMap<QueueId, Box<ClusteredQueue>>,
     dirty: Vec<QueueId>,
@@ -61,7 +61,7 @@ struct ReplicaResources<D: Disk> {
 
 impl<D: Disk> ClusterQueues<D> {
     /// `seed` spreads the elections.
-    pub fn new(
+    pub(crate) fn new(
         me: NodeId,
         (log, guests): (LogId, RemoteConsumerShard),
         store: Store<D>,
@@ -92,11 +92,11 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn log(&self) -> LogId {
+    pub(crate) fn log(&self) -> LogId {
         self.log
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         let held_bytes: usize = self
             .all
             .values()
@@ -116,12 +116,12 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         self.timers.next()
     }
 
     /// Returns whether the queue lives here as on a lone node. If not, `found` gives what the store has under an id.
-    pub fn add(
+    pub(crate) fn add(
         &mut self,
         def: Arc<QueueDef>,
         mut found: impl FnMut(QueueId) -> Recovered,
@@ -167,7 +167,7 @@ impl<D: Disk> ClusterQueues<D> {
         is_local_queue
     }
 
-    pub fn change(&mut self, def: &Arc<QueueDef>, now: Now) {
+    pub(crate) fn change(&mut self, def: &Arc<QueueDef>, now: Now) {
         let Some(clustered_queue) = mark_dirty(&mut self.all, &mut self.dirty, def.queue.id) else {
             return;
         };
@@ -197,7 +197,7 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     /// Answers all who wait for a queue that has been deleted, and stays only to send on its dead letters.
-    pub fn close(&mut self, def: &Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn close(&mut self, def: &Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
         if !matches!(def.placement, Placement::Replicas { .. }) {
             return self.remove(def.queue.id, now, outbox);
         }
@@ -216,7 +216,7 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn remove(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn remove(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) {
         let Some(mut clustered_queue) = self.all.remove(&id) else {
             return;
         };
@@ -243,7 +243,7 @@ impl<D: Disk> ClusterQueues<D> {
 
     /// Notes a target of the publish at hand that is not a resident of the log.
     #[inline]
-    pub fn add_target(&mut self, id: QueueId) {
+    pub(crate) fn add_target(&mut self, id: QueueId) {
         let clustered_queue = self.all.get(&id);
         if clustered_queue
             .is_some_and(|clustered_queue| clustered_queue.def.settings.deleted_at.is_none())
@@ -253,7 +253,7 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     /// Whether a publish for a queue would be sent on at once, and not wait here in memory.
-    pub fn can_proxy_now(&self, id: QueueId) -> bool {
+    pub(crate) fn can_proxy_now(&self, id: QueueId) -> bool {
         self.all.get(&id).is_some_and(|clustered_queue| {
             let has_session = clustered_queue
                 .proxy
@@ -267,7 +267,7 @@ impl<D: Disk> ClusterQueues<D> {
     /// Relays a message to the noted targets. If there were any, the verdict must wait, and this returns the credit that
     /// need not.
     #[inline]
-    pub fn publish(
+    pub(crate) fn publish(
         &mut self,
         pending: PendingPublish,
         meta: Meta,
@@ -310,7 +310,12 @@ impl<D: Disk> ClusterQueues<D> {
 
     /// Returns whether the queue has a relay to take the request.
     #[inline]
-    pub fn handle_request(&mut self, from: ConsumerAddress, id: QueueId, op: QueueRequest) -> bool {
+    pub(crate) fn handle_request(
+        &mut self,
+        from: ConsumerAddress,
+        id: QueueId,
+        op: QueueRequest,
+    ) -> bool {
         let proxy = mark_dirty(&mut self.all, &mut self.dirty, id)
             .filter(|clustered_queue| clustered_queue.def.settings.deleted_at.is_none())
             .and_then(|clustered_queue| clustered_queue.proxy.as_mut());
@@ -319,7 +324,13 @@ impl<D: Disk> ClusterQueues<D> {
             .is_some()
     }
 
-    pub fn handle_batch(&mut self, from: NodeId, batch: PeerBatch, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn handle_batch(
+        &mut self,
+        from: NodeId,
+        batch: PeerBatch,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
         if let Some(clustered_queue) = mark_dirty(&mut self.all, &mut self.dirty, batch.queue) {
             let def = clustered_queue.def.clone();
             clustered_queue.handle_peer_batch(
@@ -331,7 +342,7 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn handle_peer(&mut self, node: NodeId, is_up: bool, now: Now, outbox: &mut Outbox) {
         self.common.peers.set_reachable(node, is_up);
         for (&id, clustered_queue) in &mut self.all {
             let def = clustered_queue.def.clone();
@@ -345,11 +356,11 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
+    pub(crate) fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
         self.common.peers.set_retired(retired);
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(group) = self
             .mark_dirty(notice.source.id)
             .and_then(|clustered_queue| clustered_queue.group.as_mut())
@@ -359,7 +370,12 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     /// Passes the lead of a queue to `heir`, or without one, away from this node.
-    pub fn transfer_leadership(&mut self, id: QueueId, transferee: Option<NodeId>, now: Now) {
+    pub(crate) fn transfer_leadership(
+        &mut self,
+        id: QueueId,
+        transferee: Option<NodeId>,
+        now: Now,
+    ) {
         if let Some(ClusteredQueue {
             def,
             group: Some(group),
@@ -370,7 +386,7 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn transfer_all_leaderships(&mut self, now: Now) {
+    pub(crate) fn transfer_all_leaderships(&mut self, now: Now) {
         let led: Vec<_> = self
             .all
             .iter()
@@ -382,7 +398,7 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     /// Notes the sites whose deadlines have come, or whose bodies have been `loaded`, for the next flush.
-    pub fn wake(&mut self, loaded: &[QueueId], now: Now) {
+    pub(crate) fn wake(&mut self, loaded: &[QueueId], now: Now) {
         for _ in 0..TIMEOUTS_PER_TURN {
             let Some(id) = self.timers.due(now) else {
                 break;
@@ -398,12 +414,12 @@ impl<D: Disk> ClusterQueues<D> {
 
     /// Has the next flush look at a site, if the queue has one.
     #[inline]
-    pub fn mark_dirty(&mut self, id: QueueId) -> Option<&mut ClusteredQueue> {
+    pub(crate) fn mark_dirty(&mut self, id: QueueId) -> Option<&mut ClusteredQueue> {
         mark_dirty(&mut self.all, &mut self.dirty, id)
     }
 
     /// The first half of a flush: relays, replicas and leaders do what is due, and finished publishes are answered.
-    pub fn advance(&mut self, services: &mut EffectContext<D>) {
+    pub(crate) fn advance(&mut self, services: &mut EffectContext<D>) {
         let (store, now) = (services.store, services.context.now);
         services
             .context
@@ -469,7 +485,7 @@ impl<D: Disk> ClusterQueues<D> {
     }
 
     /// The second half: all that the log's queues have told guests goes to their relays.
-    pub fn flush(&mut self, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn flush(&mut self, now: Now, outbox: &mut Outbox) {
         let peers = &mut self.common.peers;
         if let Some(events) = outbox.take_events_for(self.guests.0) {
             for (to, event, payload) in events.with_payloads() {
@@ -523,7 +539,7 @@ impl<D: Disk> ClusterQueues<D> {
         }
     }
 
-    pub fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
+    pub(crate) fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
         self.common.peers.take_batches()
     }
 }

@@ -14,21 +14,21 @@ use crate::catalog::{Placement, QueueDef};
 use crate::message::{Message, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 
-pub struct ClusteredQueue {
-    pub def: Arc<QueueDef>,
+pub(crate) struct ClusteredQueue {
+    pub(crate) def: Arc<QueueDef>,
     /// `None` at a classic queue's home, where clients reach the queue as on a lone node.
-    pub proxy: Option<QueueProxy>,
-    pub sessions: ProxySessions,
+    pub(crate) proxy: Option<QueueProxy>,
+    pub(crate) sessions: ProxySessions,
     /// `None` for a classic queue.
-    pub group: Option<QuorumQueue>,
-    pub is_dirty: bool,
-    pub timer: TimerHandle,
+    pub(crate) group: Option<QuorumQueue>,
+    pub(crate) is_dirty: bool,
+    pub(crate) timer: TimerHandle,
     /// What its replica held in memory at the last flush.
-    pub held_bytes: usize,
+    pub(crate) held_bytes: usize,
 }
 
 impl ClusteredQueue {
-    pub fn handle_peer_batch<D: Disk>(
+    pub(crate) fn handle_peer_batch<D: Disk>(
         &mut self,
         from: NodeId,
         batch: &Bytes,
@@ -68,7 +68,7 @@ impl ClusteredQueue {
         }
     }
 
-    pub fn handle_peer<D: Disk>(
+    pub(crate) fn handle_peer<D: Disk>(
         &mut self,
         (node, is_up): (NodeId, bool),
         cx: &mut ReplicaContext<D>,
@@ -94,7 +94,7 @@ impl ClusteredQueue {
         }
     }
 
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         cx: &mut ReplicaContext<D>,
         pending_publishes: &mut PendingPublishes,
@@ -156,7 +156,7 @@ impl ClusteredQueue {
         );
     }
 
-    pub fn is_serving(&self) -> bool {
+    pub(crate) fn is_serving(&self) -> bool {
         match &self.group {
             Some(group) => group
                 .leader
@@ -166,7 +166,7 @@ impl ClusteredQueue {
         }
     }
 
-    pub fn next_timeout(&self, peers: &PeerOutbox) -> Deadline {
+    pub(crate) fn next_timeout(&self, peers: &PeerOutbox) -> Deadline {
         let of_proxy = self
             .proxy
             .as_ref()

@@ -13,6 +13,6 @@ pub mod proxy;
 pub mod quorum;
 pub mod wire;
 
-pub use self::cluster_queues::ClusterQueues;
-pub use self::partition::Partition;
+pub(crate) use self::cluster_queues::ClusterQueues;
+pub(crate) use self::partition::Partition;
 pub use self::peer_outbox::PeerOutbox;

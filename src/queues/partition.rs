@@ -23,10 +23,10 @@ use crate::storage::{Recovered, Store};
 /// How many queues' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 64;
 
-pub struct Partition<D: Disk> {
-    pub store: Store<D>,
+pub(crate) struct Partition<D: Disk> {
+    pub(crate) store: Store<D>,
     /// `None` on a lone node.
-    pub cluster_queues: Option<Box<ClusterQueues<D>>>,
+    pub(crate) cluster_queues: Option<Box<ClusterQueues<D>>>,
     local_queues: QueueTable,
     confirms: PendingConfirms,
     timers: Timers<QueueId>,
@@ -75,7 +75,7 @@ impl QueueTable {
 }
 
 impl<D: Disk> Partition<D> {
-    pub fn new(store: Store<D>, first_seq: Seq) -> Self {
+    pub(crate) fn new(store: Store<D>, first_seq: Seq) -> Self {
         let (local_queues, confirms, timers) = (
             QueueTable::default(),
             PendingConfirms::default(),
@@ -95,11 +95,11 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    pub fn queue_count(&self) -> usize {
+    pub(crate) fn queue_count(&self) -> usize {
         self.local_queues.all.len()
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         for local_queue in self.local_queues.all.values() {
             local_queue.queue.check_invariants();
         }
@@ -108,7 +108,7 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         let of_cluster_queues = self
             .cluster_queues
             .as_ref()
@@ -117,7 +117,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Takes on a queue. `found` gives what the store has under an id.
-    pub fn add_queue(
+    pub(crate) fn add_queue(
         &mut self,
         def: Arc<QueueDef>,
         mut found: impl FnMut(QueueId) -> Recovered,
@@ -149,7 +149,7 @@ impl<D: Disk> Partition<D> {
         self.local_queues.mark_dirty(id);
     }
 
-    pub fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
+    pub(crate) fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
         self.cluster_queues
             .iter_mut()
             .for_each(|cluster_queues| cluster_queues.change(&def, now));
@@ -162,7 +162,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Ends a deleted queue's service to clients. The catalog keeps it until its dead letters have left.
-    pub fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
         if let Some(cluster_queues) = &mut self.cluster_queues {
             cluster_queues.close(&def, now, outbox);
         }
@@ -177,7 +177,7 @@ impl<D: Disk> Partition<D> {
 
     /// Lets go of a queue that the catalog no longer has. Returns how many dead letters or delayed
     /// messages are dropped with it here.
-    pub fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
+    pub(crate) fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
         let mut dropped_count = 0;
         if let Some(cluster_queues) = &mut self.cluster_queues {
             if let Some(clustered_queue) = cluster_queues.mark_dirty(id)
@@ -200,7 +200,7 @@ impl<D: Disk> Partition<D> {
         dropped_count
     }
 
-    pub fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         for (from, request, payload) in requests.iter() {
             match request {
                 Request::Publish(publish)
@@ -227,7 +227,7 @@ impl<D: Disk> Partition<D> {
         }
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(local_queue) = self.local_queues.mark_dirty(notice.source.id) {
             local_queue.handle_notice(notice, now);
         } else if let Some(cluster_queues) = &mut self.cluster_queues {
@@ -236,7 +236,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Begins a turn. Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
-    pub fn wake(&mut self, now: Now) {
+    pub(crate) fn wake(&mut self, now: Now) {
         self.budget = WorkBudget::for_turn();
         for id in self.sync_waiters.drain(..) {
             self.local_queues.mark_dirty(id);
@@ -262,7 +262,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Has the next flush go on with a queue that waited for room in the delivery budget.
-    pub fn resume_deliveries(&mut self, id: QueueId) {
+    pub(crate) fn resume_deliveries(&mut self, id: QueueId) {
         self.local_queues.mark_dirty(id);
         if let Some(cluster_queues) = &mut self.cluster_queues {
             cluster_queues.mark_dirty(id);
@@ -270,7 +270,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Finishes a batch. Each queue's counts are current before anything that it says is sent.
-    pub fn flush(
+    pub(crate) fn flush(
         &mut self,
         dead_letter_publisher: Option<&mut DeadLetterPublisher>,
         context: &mut ShardContext,
@@ -326,7 +326,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Records all that has been settled, and has the store flush and end.
-    pub fn close(&mut self, context: &mut ShardContext) {
+    pub(crate) fn close(&mut self, context: &mut ShardContext) {
         let mut services = EffectContext {
             store: &self.store,
             confirms: &mut self.confirms,

@@ -33,25 +33,25 @@ impl PeerOutbox {
         }
     }
 
-    pub fn me(&self) -> NodeId {
+    pub(crate) fn me(&self) -> NodeId {
         self.me
     }
 
-    pub fn reaches(&self, node: NodeId) -> bool {
+    pub(crate) fn reaches(&self, node: NodeId) -> bool {
         self.reachable.contains(&node)
     }
 
     /// This node is among them.
-    pub fn reachable(&self) -> Vec<NodeId> {
+    pub(crate) fn reachable(&self) -> Vec<NodeId> {
         self.reachable.iter().copied().collect()
     }
 
-    pub fn is_retired(&self, node: NodeId) -> bool {
+    pub(crate) fn is_retired(&self, node: NodeId) -> bool {
         self.retired.contains(&node)
     }
 
     /// The set only grows.
-    pub fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
+    pub(crate) fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
         if retired.len() != self.retired.len() {
             self.retired.clone_from(retired);
         }
@@ -68,13 +68,13 @@ impl PeerOutbox {
     }
 
     #[inline]
-    pub fn send(&mut self, to: NodeId, queue: QueueId, note: PeerMessage, payload: &[u8]) {
+    pub(crate) fn send(&mut self, to: NodeId, queue: QueueId, note: PeerMessage, payload: &[u8]) {
         self.send_with(to, queue, note, |out| wire::extend(out, payload));
     }
 
     /// Sends a note whose payload `write` appends, if the addressee can be reached.
     #[inline]
-    pub fn send_with(
+    pub(crate) fn send_with(
         &mut self,
         to: NodeId,
         queue: QueueId,
@@ -86,7 +86,7 @@ impl PeerOutbox {
 
     /// As [`send_with`](Self::send_with). Only notes of one priority keep their order.
     #[inline]
-    pub fn send_at(
+    pub(crate) fn send_at(
         &mut self,
         priority: Priority,
         to: NodeId,
@@ -119,7 +119,7 @@ impl PeerOutbox {
         wire::put_with(&mut self.batches[*index].1.bytes, &note, write);
     }
 
-    pub fn broadcast(&mut self, queue: QueueId, note: PeerMessage) {
+    pub(crate) fn broadcast(&mut self, queue: QueueId, note: PeerMessage) {
         self.reachable
             .clone()
             .into_iter()

@@ -18,7 +18,7 @@ const MESSAGE_OVERHEAD_BYTES: u64 = 128;
 type Batch = Vec<(ConsumerAddress, Event)>;
 
 #[derive(Debug, Default)]
-pub struct PendingConfirms {
+pub(crate) struct PendingConfirms {
     ready: Batch,
     unsynced: Batch,
     syncing: VecDeque<(Lsn, Batch)>,
@@ -41,7 +41,7 @@ struct WithheldCredit {
 
 impl PendingConfirms {
     #[inline]
-    pub fn confirm(
+    pub(crate) fn confirm(
         &mut self,
         to: ConsumerAddress,
         publish_seq: u64,
@@ -76,20 +76,20 @@ impl PendingConfirms {
         }
     }
 
-    pub fn send_when_synced(&mut self, to: ConsumerAddress, event: Event) {
+    pub(crate) fn send_when_synced(&mut self, to: ConsumerAddress, event: Event) {
         self.unsynced.push((to, event));
     }
 
     /// Owes the credit for a publish that needs a sync.
     #[inline]
-    pub fn return_credit(&mut self, to: ConnectionId, bytes: u64) {
+    pub(crate) fn return_credit(&mut self, to: ConnectionId, bytes: u64) {
         add_credit(&mut self.durable_credit, to, bytes);
     }
 
     /// Owes the credit for a publish that needs no sync of this log, so that a disk that is behind
     /// or hung does not hold it up. `deepest_queue` is called only while memory is short.
     #[inline]
-    pub fn return_transient_credit(
+    pub(crate) fn return_transient_credit(
         &mut self,
         to: ConnectionId,
         bytes: u64,
@@ -114,7 +114,7 @@ impl PendingConfirms {
     }
 
     /// Asks for the sync that the latest answers need, and sends all that need wait no longer.
-    pub fn send<D: Disk>(&mut self, store: &Store<D>, outbox: &mut Outbox) {
+    pub(crate) fn send<D: Disk>(&mut self, store: &Store<D>, outbox: &mut Outbox) {
         if !self.unsynced.is_empty() {
             self.syncing
                 .push_back((store.lsn(), mem::take(&mut self.unsynced)));
@@ -148,7 +148,7 @@ impl PendingConfirms {
 }
 
 /// Whether those who publish transient messages to `queue` must wait for the disk.
-pub fn is_held_back(queue: Option<&QueueDef>, room: TransientRoom) -> bool {
+pub(crate) fn is_held_back(queue: Option<&QueueDef>, room: TransientRoom) -> bool {
     match room {
         TransientRoom::Ample => false,
         TransientRoom::Scarce => queue.is_some_and(has_backlog),
@@ -156,12 +156,12 @@ pub fn is_held_back(queue: Option<&QueueDef>, room: TransientRoom) -> bool {
     }
 }
 
-pub fn has_backlog(queue: &QueueDef) -> bool {
+pub(crate) fn has_backlog(queue: &QueueDef) -> bool {
     depth_bytes(queue) > BACKLOG_BYTES
 }
 
 /// As of the queue's last batch.
-pub fn depth_bytes(queue: &QueueDef) -> u64 {
+pub(crate) fn depth_bytes(queue: &QueueDef) -> u64 {
     let metrics = &queue.metrics;
     let count = metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get();
     metrics.ready_bytes.get() + metrics.unacked_bytes.get() + count * MESSAGE_OVERHEAD_BYTES

@@ -95,7 +95,7 @@ pub enum ReplicaMessage {
 impl ReplicaMessage {
     /// Each note names the term, index or offer that it is valid for, so any of them is safe to overtake. The parts
     /// of a snapshot keep their order only so that none has to be sent twice.
-    pub fn priority(self) -> Priority {
+    pub(crate) fn priority(self) -> Priority {
         match self {
             // `Rest` stands in for heartbeats, so the followers would hold an election if it were late.
             Self::Quiesce { .. } | Self::Forgotten { .. } | Self::DiskBehind | Self::Report => {
@@ -108,14 +108,14 @@ impl ReplicaMessage {
 
 /// A queue's counts, as its node tells them to the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueueStatus {
+pub(crate) struct QueueStatus {
     levels: [u64; 8],
     totals: LocalCounters,
     members: Option<Arc<GroupMembers>>,
 }
 
 impl QueueStatus {
-    pub fn of(metrics: &QueueMetrics) -> Self {
+    pub(crate) fn of(metrics: &QueueMetrics) -> Self {
         Self {
             levels: gauges(metrics).map(Gauge::get),
             totals: metrics.counters.read(),
@@ -124,7 +124,7 @@ impl QueueStatus {
     }
 
     /// Sets the levels, and counts what has happened since `earlier`.
-    pub fn show(&self, earlier: Option<&Self>, metrics: &QueueMetrics) {
+    pub(crate) fn show(&self, earlier: Option<&Self>, metrics: &QueueMetrics) {
         gauges(metrics)
             .into_iter()
             .zip(self.levels)
@@ -162,12 +162,12 @@ fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
 }
 
 #[inline]
-pub fn put(out: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
+pub(crate) fn put(out: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
     put_with(out, head, |out| extend(out, payload));
 }
 
 /// Shows `take` the pieces of a frame, without copying its payload.
-pub fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
+pub(crate) fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]])) {
     let mut encoded = Vec::new();
     encode(&mut encoded, head);
     take(&[&(payload.len() as u32).to_le_bytes(), payload, &encoded]);
@@ -175,7 +175,7 @@ pub fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(&[&[u8]
 
 /// Appends a payload. A buffer that has to grow is copied, so it grows in long strides.
 #[inline]
-pub fn extend(out: &mut Vec<u8>, payload: &[u8]) {
+pub(crate) fn extend(out: &mut Vec<u8>, payload: &[u8]) {
     let needed_bytes = payload.len() + USUAL_HEAD_BYTES;
     if out.capacity() - out.len() < needed_bytes {
         out.reserve(needed_bytes + MAX_STRIDE_BYTES.min(7 * out.len()));
@@ -185,7 +185,7 @@ pub fn extend(out: &mut Vec<u8>, payload: &[u8]) {
 
 /// Appends a frame whose payload `write` appends.
 #[inline]
-pub fn put_with(out: &mut Vec<u8>, head: &impl Serialize, write: impl FnOnce(&mut Vec<u8>)) {
+pub(crate) fn put_with(out: &mut Vec<u8>, head: &impl Serialize, write: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     out.extend_from_slice(&[0; 4]);
     write(out);
@@ -195,7 +195,7 @@ pub fn put_with(out: &mut Vec<u8>, head: &impl Serialize, write: impl FnOnce(&mu
 }
 
 #[inline]
-pub fn encode(out: &mut Vec<u8>, value: &impl Serialize) {
+pub(crate) fn encode(out: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, out).expect("plain data can be written to memory");
 }
 
@@ -211,6 +211,6 @@ pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, 
     })
 }
 
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> T {
     postcard::from_bytes(bytes).expect("all nodes of a cluster write one format")
 }

@@ -4,29 +4,29 @@
 use crate::message::{EncodedTable, Table, Value};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BindingArguments(EncodedTable);
+pub(crate) struct BindingArguments(EncodedTable);
 
 impl BindingArguments {
-    pub fn new(table: &Table) -> Self {
+    pub(crate) fn new(table: &Table) -> Self {
         Self(canonical_table(table).encoded())
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.view().is_empty()
     }
 
-    pub fn to_table(&self) -> Table {
+    pub(crate) fn to_table(&self) -> Table {
         self.0.view().to_table()
     }
 
     /// Equal for equal arguments, in every run.
-    pub fn as_bytes(&self) -> &[u8] {
+    pub(crate) fn as_bytes(&self) -> &[u8] {
         self.0.view().as_bytes()
     }
 }
 
 /// Whether two values differ at most in the width of their numbers and the order of their fields.
-pub fn same_value(a: &Value, b: &Value) -> bool {
+pub(crate) fn same_value(a: &Value, b: &Value) -> bool {
     canonical(a) == canonical(b)
 }
 

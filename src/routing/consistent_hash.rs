@@ -11,7 +11,7 @@ pub(super) const MAX_WEIGHT: u32 = 1_000_000;
 
 /// The part of a message that is hashed. Messages that lack it all go the same way.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HashOn {
+pub(crate) enum HashOn {
     RoutingKey,
     Header(Name),
     MessageId,
@@ -49,7 +49,7 @@ struct Member {
 }
 
 impl Members {
-    pub fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
+    pub(crate) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
         let peers = self.0.get_or_insert(
             weight(rule.key).ok_or(InvalidRule::Weight)?,
             SmallMap::default,
@@ -63,7 +63,7 @@ impl Members {
         Ok(())
     }
 
-    pub fn remove(&mut self, rule: Rule) {
+    pub(crate) fn remove(&mut self, rule: Rule) {
         let Some(weight) = weight(rule.key) else {
             return;
         };
@@ -76,7 +76,7 @@ impl Members {
         });
     }
 
-    pub fn choose(&self, hash: u64) -> Option<&Target> {
+    pub(crate) fn choose(&self, hash: u64) -> Option<&Target> {
         let mut winner = (f64::INFINITY, None);
         self.0.for_each(|&weight, peers| {
             let mut best = (0, None);

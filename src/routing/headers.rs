@@ -10,7 +10,7 @@ pub(super) struct Condition {
 }
 
 impl Condition {
-    pub fn parse(arguments: &Table) -> Result<Self, InvalidRule> {
+    pub(crate) fn parse(arguments: &Table) -> Result<Self, InvalidRule> {
         let (needs_all, with_x) = match arguments.get("x-match").map(Value::as_str) {
             None | Some(Some("all")) => (true, false),
             Some(Some("any")) => (false, false),
@@ -28,7 +28,7 @@ impl Condition {
         })
     }
 
-    pub fn holds(&self, headers: Option<TableView>) -> bool {
+    pub(crate) fn holds(&self, headers: Option<TableView>) -> bool {
         let matches = |(name, wanted): (&[u8], &Value)| {
             headers
                 .and_then(|headers| headers.get(name))

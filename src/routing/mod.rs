@@ -13,24 +13,24 @@ mod topic;
 
 use std::sync::Arc;
 
-pub use self::arguments::{BindingArguments, same_value};
-pub use self::consistent_hash::HashOn;
+pub(crate) use self::arguments::{BindingArguments, same_value};
+pub(crate) use self::consistent_hash::HashOn;
 use self::consistent_hash::Members;
 use self::headers::Condition;
-pub use self::seen::Seen;
-pub use self::small_map::SmallMap;
-pub use self::target::Target;
+pub(crate) use self::seen::Seen;
+pub(crate) use self::small_map::SmallMap;
+pub(crate) use self::target::Target;
 use self::target::Targets;
 use self::topic::Trie;
 use crate::message::Properties;
 
 /// A persistent hash map with a fast hasher that is seeded at random.
-pub type HashMap<K, V> =
+pub(crate) type HashMap<K, V> =
     imbl::GenericHashMap<K, V, foldhash::fast::RandomState, imbl::shared_ptr::DefaultSharedPtr>;
 
 /// How an exchange chooses among its bindings.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Matching {
+pub(crate) enum Matching {
     Direct,
     Fanout,
     Topic,
@@ -40,17 +40,17 @@ pub enum Matching {
 
 /// One binding, as a router needs it.
 #[derive(Clone, Copy, Debug)]
-pub struct Rule<'a> {
-    pub key: &'a [u8],
-    pub arguments: &'a BindingArguments,
-    pub target: &'a Target,
+pub(crate) struct Rule<'a> {
+    pub(crate) key: &'a [u8],
+    pub(crate) arguments: &'a BindingArguments,
+    pub(crate) target: &'a Target,
     /// The name of the queue or exchange. Unlike a queue's id, it is the same wherever the topology is declared.
-    pub target_name: &'a str,
+    pub(crate) target_name: &'a str,
 }
 
 /// Why an exchange cannot take a binding.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum InvalidRule {
+pub(crate) enum InvalidRule {
     #[error("invalid x-match: expected the string all, any, all-with-x or any-with-x")]
     MatchMode,
     #[error(
@@ -61,7 +61,7 @@ pub enum InvalidRule {
 }
 
 #[derive(Clone, Debug)]
-pub struct Router(Index);
+pub(crate) struct Router(Index);
 
 #[derive(Clone, Debug)]
 enum Index {
@@ -73,7 +73,7 @@ enum Index {
 }
 
 impl Router {
-    pub fn new(matching: &Matching) -> Self {
+    pub(crate) fn new(matching: &Matching) -> Self {
         Self(match matching {
             Matching::Direct => Index::Direct(SmallMap::default()),
             Matching::Fanout => Index::Fanout(Targets::default()),
@@ -84,7 +84,7 @@ impl Router {
     }
 
     /// Adds a rule, or changes nothing. A rule that is added twice must be removed twice.
-    pub fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
+    pub(crate) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
         match &mut self.0 {
             Index::Direct(keys) => keys
                 .get_or_insert(rule.key.into(), Targets::default)
@@ -103,7 +103,7 @@ impl Router {
         Ok(())
     }
 
-    pub fn remove(&mut self, rule: Rule) {
+    pub(crate) fn remove(&mut self, rule: Rule) {
         match &mut self.0 {
             Index::Direct(keys) => keys.retain_if(rule.key, |targets| targets.remove(rule.target)),
             Index::Fanout(targets) => drop(targets.remove(rule.target)),
@@ -118,7 +118,7 @@ impl Router {
     /// Calls `found` with the target of each matching rule, so perhaps more than once with the same one.
     /// `keys` holds the routing key, then those of the CC and BCC headers.
     #[inline]
-    pub fn route<'a>(
+    pub(crate) fn route<'a>(
         &'a self,
         keys: &[&[u8]],
         properties: &Properties,

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 const SCANNED: usize = 16;
 
 #[derive(Debug)]
-pub struct Seen<T> {
+pub(crate) struct Seen<T> {
     items: SmallVec<[T; SCANNED]>,
     /// Holds the items after the first `SCANNED`.
     index: Option<foldhash::HashSet<T>>,
@@ -25,7 +25,7 @@ impl<T> Default for Seen<T> {
 impl<T: Clone + Eq + Hash> Seen<T> {
     /// Adds the item unless it is there, and tells whether it was new.
     #[inline]
-    pub fn insert(&mut self, item: &T) -> bool {
+    pub(crate) fn insert(&mut self, item: &T) -> bool {
         let is_new = !self.items.iter().take(SCANNED).any(|known| known == item)
             && (self.items.len() < SCANNED
                 || self.index.get_or_insert_default().insert(item.clone()));
@@ -36,13 +36,13 @@ impl<T: Clone + Eq + Hash> Seen<T> {
     }
 
     /// The items, in the order of their first insertion.
-    pub fn as_slice(&self) -> &[T] {
+    pub(crate) fn as_slice(&self) -> &[T] {
         &self.items
     }
 
     /// Empties the list and keeps its memory.
     #[inline]
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         if self.items.len() > SCANNED
             && let Some(index) = &mut self.index
         {

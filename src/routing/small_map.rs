@@ -11,7 +11,7 @@ use super::HashMap;
 const FEW: usize = 4;
 
 #[derive(Clone, Debug)]
-pub struct SmallMap<K: Hash + Eq, V>(Entries<K, V>);
+pub(crate) struct SmallMap<K: Hash + Eq, V>(Entries<K, V>);
 
 #[derive(Clone, Debug)]
 enum Entries<K: Hash + Eq, V> {
@@ -26,7 +26,7 @@ impl<K: Hash + Eq, V> Default for SmallMap<K, V> {
 }
 
 impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         match &self.0 {
             Entries::Few(few) => few.is_empty(),
             Entries::Many(many) => many.is_empty(),
@@ -34,7 +34,7 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
     }
 
     #[inline]
-    pub fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<&V>
+    pub(crate) fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<&V>
     where
         K: Borrow<Q>,
     {
@@ -47,7 +47,7 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
         }
     }
 
-    pub fn get_or_insert(&mut self, key: K, new: impl FnOnce() -> V) -> &mut V {
+    pub(crate) fn get_or_insert(&mut self, key: K, new: impl FnOnce() -> V) -> &mut V {
         if let Entries::Few(few) = &self.0
             && few.len() == FEW
             && self.get(&key).is_none()
@@ -70,8 +70,11 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
     }
 
     /// Lets `keep` change the value of `key`, if there is one, and removes the entry if it returns false.
-    pub fn retain_if<Q: Hash + Eq + ?Sized>(&mut self, key: &Q, keep: impl FnOnce(&mut V) -> bool)
-    where
+    pub(crate) fn retain_if<Q: Hash + Eq + ?Sized>(
+        &mut self,
+        key: &Q,
+        keep: impl FnOnce(&mut V) -> bool,
+    ) where
         K: Borrow<Q>,
     {
         match &mut self.0 {
@@ -103,7 +106,7 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
 
     /// Visits the entries in no particular order.
     #[inline]
-    pub fn for_each<'a>(&'a self, mut visit: impl FnMut(&'a K, &'a V)) {
+    pub(crate) fn for_each<'a>(&'a self, mut visit: impl FnMut(&'a K, &'a V)) {
         match &self.0 {
             Entries::Few(few) => few.iter().for_each(|(key, value)| visit(key, value)),
             Entries::Many(many) => many.iter().for_each(|(key, value)| visit(key, value)),

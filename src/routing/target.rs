@@ -4,7 +4,7 @@ use super::SmallMap;
 use crate::base::{Name, QueueRef};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Target {
+pub(crate) enum Target {
     Queue(QueueRef),
     Exchange(Name),
 }
@@ -14,12 +14,12 @@ pub enum Target {
 pub(super) struct Targets(SmallMap<Target, u32>);
 
 impl Targets {
-    pub fn add(&mut self, target: &Target) {
+    pub(crate) fn add(&mut self, target: &Target) {
         *self.0.get_or_insert(target.clone(), || 0) += 1;
     }
 
     /// Takes one binding away, and tells whether any target is left.
-    pub fn remove(&mut self, target: &Target) -> bool {
+    pub(crate) fn remove(&mut self, target: &Target) -> bool {
         self.0.retain_if(target, |bindings| {
             *bindings -= 1;
             *bindings > 0
@@ -27,12 +27,12 @@ impl Targets {
         !self.is_empty()
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     #[inline]
-    pub fn for_each<'a>(&'a self, found: &mut impl FnMut(&'a Target)) {
+    pub(crate) fn for_each<'a>(&'a self, found: &mut impl FnMut(&'a Target)) {
         self.0.for_each(|target, _| found(target));
     }
 }

@@ -25,7 +25,7 @@ struct Node {
 }
 
 impl Trie {
-    pub fn add(&mut self, pattern: &[u8], target: &Target) {
+    pub(crate) fn add(&mut self, pattern: &[u8], target: &Target) {
         let end = words(pattern)
             .into_iter()
             .fold(Arc::make_mut(&mut self.0), |node, word| {
@@ -38,11 +38,11 @@ impl Trie {
         end.targets.add(target);
     }
 
-    pub fn remove(&mut self, pattern: &[u8], target: &Target) {
+    pub(crate) fn remove(&mut self, pattern: &[u8], target: &Target) {
         remove(&mut self.0, &words(pattern), target);
     }
 
-    pub fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a Target)) {
+    pub(crate) fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a Target)) {
         Search {
             found,
             entered: Seen::default(),

@@ -14,7 +14,7 @@ pub struct AlignedBuf {
 }
 
 impl AlignedBuf {
-    pub fn with_capacity(bytes: usize) -> Self {
+    pub(crate) fn with_capacity(bytes: usize) -> Self {
         Self {
             buffer: glommio::allocate_dma_buffer_global(bytes.max(1)).into(),
             len: 0,
@@ -22,13 +22,13 @@ impl AlignedBuf {
         }
     }
 
-    pub fn allocated_bytes(&self) -> usize {
+    pub(crate) fn allocated_bytes(&self) -> usize {
         self.allocated_bytes
     }
 
     /// Makes room for `bytes` more. If it must grow for that, it grows by `spare_bytes` besides.
     #[inline]
-    pub fn reserve(&mut self, bytes: usize, spare_bytes: usize) {
+    pub(crate) fn reserve(&mut self, bytes: usize, spare_bytes: usize) {
         if self.len + bytes > self.buffer.len() {
             let old = std::mem::replace(self, Self::with_capacity(self.len + bytes + spare_bytes));
             self.extend(&old);
@@ -37,14 +37,14 @@ impl AlignedBuf {
 
     /// There must be room.
     #[inline]
-    pub fn extend(&mut self, bytes: &[u8]) {
+    pub(crate) fn extend(&mut self, bytes: &[u8]) {
         let start = self.len;
         self.len += bytes.len();
         self[start..].copy_from_slice(bytes);
     }
 
     /// Ends its growth, which lets it be written without a copy.
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         let len = self.len;
         self.own().trim_to_size(len);
     }

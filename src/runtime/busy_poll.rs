@@ -13,7 +13,7 @@ const CROWDED_YIELD: Duration = Duration::from_micros(100);
 const CROWDED_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub struct BusyPoll {
+pub(crate) struct BusyPoll {
     limit: Duration,
     score: u8,
     idle_since: Option<Instant>,
@@ -22,7 +22,7 @@ pub struct BusyPoll {
 
 impl BusyPoll {
     /// It never looks for longer than `limit` at a stretch.
-    pub fn new(limit: Duration) -> Self {
+    pub(crate) fn new(limit: Duration) -> Self {
         Self {
             limit,
             score: 0,
@@ -31,7 +31,7 @@ impl BusyPoll {
         }
     }
 
-    pub fn handle_work(&mut self, now: Instant) {
+    pub(crate) fn handle_work(&mut self, now: Instant) {
         match self.idle_since.take() {
             Some(since) if now - since < self.limit => {
                 self.score = (self.score + 1).min(2 * ENOUGH_FAITH)
@@ -42,7 +42,7 @@ impl BusyPoll {
     }
 
     /// Whether to look once more. Ask each time that there is no work.
-    pub fn keeps_looking(&mut self, now: Instant) -> bool {
+    pub(crate) fn keeps_looking(&mut self, now: Instant) -> bool {
         let since = *self.idle_since.get_or_insert(now);
         self.score >= ENOUGH_FAITH
             && now - since < self.limit
@@ -50,7 +50,7 @@ impl BusyPoll {
     }
 
     /// The core was offered to other threads from `from` until `now`.
-    pub fn handle_yield(&mut self, from: Instant, now: Instant) {
+    pub(crate) fn handle_yield(&mut self, from: Instant, now: Instant) {
         if now - from > CROWDED_YIELD {
             self.score = self.score.saturating_sub(CROWDING_PENALTY);
             self.paused_until = (self.score < ENOUGH_FAITH).then(|| now + CROWDED_PAUSE);

@@ -32,13 +32,13 @@ const LOCAL_FILE_SYSTEMS: [u32; 7] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OpenMode {
+pub(crate) enum OpenMode {
     Existing,
     /// Makes the file, or empties it.
     Create,
 }
 
-pub struct FileOpener {
+pub(crate) struct FileOpener {
     /// On tmpfs, for which glommio never picks its busy-polled ring.
     placeholder: DmaFile,
     /// Whether `flock` is answered from memory. Elsewhere it may wait for a server.
@@ -52,7 +52,7 @@ pub struct DirectFile {
 
 impl FileOpener {
     /// For the files in `directory`.
-    pub async fn new(directory: &File) -> io::Result<Self> {
+    pub(crate) async fn new(directory: &File) -> io::Result<Self> {
         let file_system = fstatfs(directory)?.f_type as u32;
         let in_memory = memfd_create("lepus-placeholder", MemfdFlags::CLOEXEC)?;
         let path = format!("/proc/self/fd/{}", in_memory.as_raw_fd());
@@ -69,7 +69,11 @@ impl FileOpener {
         })
     }
 
-    pub async fn open(self: &Rc<Self>, path: &Path, mode: OpenMode) -> io::Result<DirectFile> {
+    pub(crate) async fn open(
+        self: &Rc<Self>,
+        path: &Path,
+        mode: OpenMode,
+    ) -> io::Result<DirectFile> {
         let dma = self.placeholder.dup().map_err(with_errno)?;
         let opened = OpenOptions::new()
             .read(true)

@@ -19,7 +19,7 @@ const MIN_LOCKED_BYTES: u64 = 512 << 10;
 const RING_DEPTH: usize = 512;
 
 #[derive(Debug, thiserror::Error)]
-pub enum StartError {
+pub(crate) enum StartError {
     #[error(
         "too little locked memory for io_uring: raise the limit with `ulimit -l 8192`, \
          LimitMEMLOCK=8M in systemd, or --ulimit memlock=8388608 in Docker"
@@ -35,7 +35,7 @@ pub enum StartError {
 }
 
 /// The CPUs to run on: those of the affinity mask, and no more of them than the cgroup's quota pays for.
-pub fn usable_cpus() -> io::Result<Vec<usize>> {
+pub(crate) fn usable_cpus() -> io::Result<Vec<usize>> {
     let allowed = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
     Ok(allowed
         .into_iter()
@@ -48,7 +48,7 @@ pub fn usable_cpus() -> io::Result<Vec<usize>> {
 /// do, the thread looks for work for at most `busy_poll` before it sleeps.
 ///
 /// The thread takes `name` only after glommio has started its helper thread, which keeps the earlier one.
-pub fn run_pinned<T>(
+pub(crate) fn run_pinned<T>(
     name: &str,
     cpu: usize,
     busy_poll: Duration,

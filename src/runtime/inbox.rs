@@ -32,7 +32,7 @@ impl<T> Inbox<T> {
         (0..self.items.len()).map_while(|_| self.items.pop())
     }
 
-    pub fn poll_ready(&self, context: &mut Context) -> Poll<()> {
+    pub(crate) fn poll_ready(&self, context: &mut Context) -> Poll<()> {
         if self.items.is_empty() {
             self.reader.register(context.waker());
         }

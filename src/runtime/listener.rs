@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use socket2::{Domain, Socket, Type};
 
 /// Listens on `address`, where `[::]` stands for every interface: IPv6 and IPv4, or IPv4 on a host that has no other.
-pub fn listen(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
+pub(crate) fn listen(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
     let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
     let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
         Err(error) if is_everywhere && error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {

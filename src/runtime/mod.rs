@@ -21,11 +21,11 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 pub use self::aligned_buf::AlignedBuf;
-pub use self::executor::{StartError, run_pinned, usable_cpus};
+pub(crate) use self::executor::{run_pinned, usable_cpus};
 pub use self::inbox::Inbox;
-pub use self::listener::listen;
+pub(crate) use self::listener::listen;
 pub use self::socket::{AcceptedSocket, PeerState, Socket};
-pub use self::uring::Uring;
+pub(crate) use self::uring::Uring;
 
 /// What one shard needs of the thread that it runs on.
 pub trait Runtime: 'static {

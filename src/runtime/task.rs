@@ -100,7 +100,7 @@ pub(super) async fn run_main<T>(
 }
 
 /// Starts a task that ends by itself, since glommio leaks one that is cancelled. Its waker must stay on this thread.
-pub fn spawn(task: impl Future<Output = ()> + 'static) -> io::Result<()> {
+pub(crate) fn spawn(task: impl Future<Output = ()> + 'static) -> io::Result<()> {
     glommio::spawn_local(in_slices(task)?).detach();
     Ok(())
 }

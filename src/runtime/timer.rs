@@ -10,13 +10,13 @@ use crate::base::{Clock, SystemClock};
 const MAX_SLEEP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Default)]
-pub struct Timer {
+pub(crate) struct Timer {
     armed: Option<(Duration, glommio::timer::Timer)>,
 }
 
 impl Timer {
     /// Ready once the steady clock has reached `deadline`. The task may also be woken before that.
-    pub fn poll_until(&mut self, deadline: Duration, context: &mut Context) -> Poll<()> {
+    pub(crate) fn poll_until(&mut self, deadline: Duration, context: &mut Context) -> Poll<()> {
         let now = SystemClock.steady();
         if deadline <= now {
             return Poll::Ready(());

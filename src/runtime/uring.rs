@@ -11,7 +11,7 @@ use super::{Runtime, task};
 
 /// It works only inside [`run_pinned`](super::run_pinned).
 #[derive(Debug, Default)]
-pub struct Uring {
+pub(crate) struct Uring {
     timer: Timer,
 }
 

@@ -59,7 +59,7 @@ pub struct Inboxes {
 }
 
 impl Inboxes {
-    pub fn new(shard_count: u16) -> Self {
+    pub(crate) fn new(shard_count: u16) -> Self {
         Self {
             inboxes: (0..=shard_count).map(|_| Inbox::default()).collect(),
         }
@@ -73,7 +73,7 @@ impl Inboxes {
         (0..self.shard_count()).map(ShardId)
     }
 
-    pub fn management(&self) -> ShardId {
+    pub(crate) fn management(&self) -> ShardId {
         ShardId(self.shard_count())
     }
 
@@ -87,7 +87,7 @@ impl Inboxes {
     }
 
     /// Sends each of the outbox's batches as one item.
-    pub fn dispatch(&self, outbox: &mut Outbox) {
+    pub(crate) fn dispatch(&self, outbox: &mut Outbox) {
         for (log, requests) in outbox.take_requests() {
             self.inbox(log.shard(self.shard_count()))
                 .send(ShardMessage::Requests(log, requests));

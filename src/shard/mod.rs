@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use futures_lite::future::yield_now;
 
 pub use self::inboxes::{Inboxes, ShardMessage};
-pub use self::node_state::{Listener, NodeState, ShardMetrics};
+pub use self::node_state::NodeState;
+pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::recovery::LogSetup;
 pub use self::resource_monitor::ResourceMonitor;
 use crate::base::{Deadline, LogId, Seq, ShardId};

@@ -15,7 +15,7 @@ use crate::message::{QueueKind, ShardCounters};
 use crate::storage::LogMetrics;
 
 pub struct NodeState {
-    pub config: Config,
+    pub(crate) config: Config,
     clock: Arc<dyn Clock>,
     started: SteadyTime,
     pub catalog: CatalogHandle,
@@ -25,34 +25,34 @@ pub struct NodeState {
     pub server: Arc<Server>,
     pub resources: ResourceMonitor,
     /// By shard.
-    pub shard_metrics: Vec<ShardMetrics>,
+    pub(crate) shard_metrics: Vec<ShardMetrics>,
     /// By log.
     pub log_metrics: Vec<Arc<LogMetrics>>,
-    pub queues_created: AtomicCounter,
-    pub queues_deleted: AtomicCounter,
+    pub(crate) queues_created: AtomicCounter,
+    pub(crate) queues_deleted: AtomicCounter,
     /// Set once, before any client is served.
-    pub listeners: OnceLock<Vec<Listener>>,
+    pub(crate) listeners: OnceLock<Vec<Listener>>,
     is_drained: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct ShardMetrics {
+pub(crate) struct ShardMetrics {
     /// The time spent working. Its rate is the shard's load.
-    pub busy_nanos: AtomicCounter,
-    pub connections: Gauge,
-    pub queues: Gauge,
+    pub(crate) busy_nanos: AtomicCounter,
+    pub(crate) connections: Gauge,
+    pub(crate) queues: Gauge,
     /// 1 while a log of the shard cannot write for lack of room.
-    pub disk_full: Gauge,
-    pub totals: Arc<ShardCounters>,
+    pub(crate) disk_full: Gauge,
+    pub(crate) totals: Arc<ShardCounters>,
 }
 
 #[derive(Clone)]
-pub struct Listener {
+pub(crate) struct Listener {
     /// As RabbitMQ names it: `amqp`, `amqp/ssl`, `http`, `https`, `http/prometheus` or `https/prometheus`.
-    pub protocol: &'static str,
-    pub address: SocketAddr,
-    pub certificates: Option<Certificates>,
+    pub(crate) protocol: &'static str,
+    pub(crate) address: SocketAddr,
+    pub(crate) certificates: Option<Certificates>,
 }
 
 impl NodeState {
@@ -82,16 +82,16 @@ impl NodeState {
         }
     }
 
-    pub fn now(&self) -> Now {
+    pub(crate) fn now(&self) -> Now {
         Now::read(&*self.clock)
     }
 
-    pub fn uptime(&self) -> Duration {
+    pub(crate) fn uptime(&self) -> Duration {
         self.now().steady.since(self.started)
     }
 
     /// Passes a change of the catalog to the shards that it concerns.
-    pub fn announce(&self, change: Change) {
+    pub(crate) fn announce(&self, change: Change) {
         let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
             &change
         else {
@@ -114,7 +114,7 @@ impl NodeState {
     }
 
     /// Measures memory, and raises or clears the alarms. It never waits for the disk.
-    pub fn check_resources(&self) {
+    pub(crate) fn check_resources(&self) {
         self.resources.measure_memory();
         self.review_alarms();
         self.resources
@@ -131,14 +131,14 @@ impl NodeState {
     }
 
     /// What blocks publishers: an alarm on this node, or on any other that is up.
-    pub fn alarm(&self) -> Option<Alarm> {
+    pub(crate) fn alarm(&self) -> Option<Alarm> {
         self.resources
             .alarm()
             .or_else(|| self.cluster.as_ref()?.links.alarm())
     }
 
     /// Whether the node is under maintenance, and refuses AMQP connections.
-    pub fn is_drained(&self) -> bool {
+    pub(crate) fn is_drained(&self) -> bool {
         self.is_drained.load(Ordering::Acquire)
     }
 
@@ -155,7 +155,7 @@ impl NodeState {
     }
 
     /// Starts a clean stop, just as a service manager would.
-    pub fn request_stop(&self) -> std::io::Result<()> {
+    pub(crate) fn request_stop(&self) -> std::io::Result<()> {
         signal_hook::low_level::raise(signal_hook::consts::SIGTERM)
     }
 }

@@ -29,7 +29,7 @@ pub struct LogSetup {
 }
 
 impl LogSetup {
-    pub fn of(data_dir: &DataDir, scrub: Scrub) -> Self {
+    pub(crate) fn of(data_dir: &DataDir, scrub: Scrub) -> Self {
         let log_count = u64::from(data_dir.log_count());
         let scrub = (scrub.bytes_per_second > 0).then(|| ScrubOptions {
             bytes_per_second: scrub.bytes_per_second.div_ceil(log_count),
@@ -50,7 +50,7 @@ impl LogSetup {
     }
 }
 
-pub async fn restore<R: Runtime>(
+pub(crate) async fn restore<R: Runtime>(
     log: LogId,
     node_state: &Arc<NodeState>,
     setup: &LogSetup,

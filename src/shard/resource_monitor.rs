@@ -20,12 +20,12 @@ pub struct ResourceMonitor {
     data_dir: PathBuf,
     pub process_id: u32,
     /// The host's memory, or the cgroup's limit if that is less.
-    pub total_memory_bytes: u64,
+    pub(crate) total_memory_bytes: u64,
     pub memory_used_bytes: Gauge,
-    pub memory_limit_bytes: Gauge,
+    pub(crate) memory_limit_bytes: Gauge,
     pub disk_free_bytes: Gauge,
-    pub disk_limit_bytes: Gauge,
-    pub disk_health: DiskHealth,
+    pub(crate) disk_limit_bytes: Gauge,
+    pub(crate) disk_health: DiskHealth,
     memory_alarm: AtomicBool,
     disk_alarm: AtomicBool,
     /// Lets one thread check at a time. No shard takes it.
@@ -54,28 +54,28 @@ impl ResourceMonitor {
     }
 
     /// It takes effect at the next [`Broker::check_resources`](super::Broker::check_resources).
-    pub fn set_memory_watermark(&self, watermark: MemoryWatermark) {
+    pub(crate) fn set_memory_watermark(&self, watermark: MemoryWatermark) {
         self.memory_limit_bytes
             .set(watermark.bytes(self.total_memory_bytes));
     }
 
-    pub fn set_disk_limit(&self, limit: DiskLimit) {
+    pub(crate) fn set_disk_limit(&self, limit: DiskLimit) {
         self.disk_limit_bytes
             .set(limit.bytes(self.total_memory_bytes));
     }
 
-    pub fn is_raised(&self, alarm: Alarm) -> bool {
+    pub(crate) fn is_raised(&self, alarm: Alarm) -> bool {
         self.flag(alarm).load(Ordering::Acquire)
     }
 
-    pub fn alarm(&self) -> Option<Alarm> {
+    pub(crate) fn alarm(&self) -> Option<Alarm> {
         [Alarm::Memory, Alarm::Disk]
             .into_iter()
             .find(|&alarm| self.is_raised(alarm))
     }
 
     /// It may block for as long as the disk hangs, so it needs a thread of its own.
-    pub fn measure_free_space(&self) {
+    pub(crate) fn measure_free_space(&self) {
         let _operation = self.disk_health.free_space_io.begin();
         if let Ok(disk) = rustix::fs::statvfs(&self.data_dir) {
             self.disk_free_bytes.set(disk.f_bavail * disk.f_frsize);

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use super::IoWatch;
 
 /// Watches the blocking I/O on every real folder of this process, which includes the journal's.
-pub fn dir_io() -> &'static IoWatch {
+pub(crate) fn dir_io() -> &'static IoWatch {
     static WATCH: LazyLock<IoWatch> = LazyLock::new(IoWatch::default);
     &WATCH
 }
@@ -35,13 +35,13 @@ pub trait BlockingFile: Send {
 }
 
 /// A real directory. It stays open, so a sync needs no new file descriptor.
-pub struct LocalDir {
+pub(crate) struct LocalDir {
     path: PathBuf,
     directory: File,
 }
 
 impl LocalDir {
-    pub fn new(path: &Path) -> io::Result<Self> {
+    pub(crate) fn new(path: &Path) -> io::Result<Self> {
         Ok(Self {
             path: path.to_owned(),
             directory: File::open(path)?,

@@ -96,7 +96,7 @@ impl DataDir {
         })
     }
 
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
@@ -105,7 +105,7 @@ impl DataDir {
     }
 
     /// The most shards that the directory has ever been opened with.
-    pub fn log_count(&self) -> u16 {
+    pub(crate) fn log_count(&self) -> u16 {
         self.boot.log_count
     }
 
@@ -114,22 +114,22 @@ impl DataDir {
     }
 
     /// Whether the journal had never had a record when the directory was opened.
-    pub fn is_new(&self) -> bool {
+    pub(crate) fn is_new(&self) -> bool {
         self.is_new
     }
 
     /// Messages below this were there during a crash, so they may have been delivered with no record of it.
-    pub fn maybe_delivered_below(&self) -> Seq {
+    pub(crate) fn maybe_delivered_below(&self) -> Seq {
         Seq(self.boot.after_last_crash.first_id())
     }
 
     /// To be called once every log has been closed.
-    pub fn mark_clean_stop(&self) -> Result<(), Error> {
+    pub(crate) fn mark_clean_stop(&self) -> Result<(), Error> {
         self.write_boot(false)
     }
 
     /// Records that all the logs have files, or that none need have.
-    pub fn mark_logs_begun(&self, are_begun: bool) -> Result<(), Error> {
+    pub(crate) fn mark_logs_begun(&self, are_begun: bool) -> Result<(), Error> {
         let count = if are_begun { self.log_count() } else { 0 };
         if self.begun_count.swap(count, Relaxed) == count {
             Ok(())
@@ -139,7 +139,7 @@ impl DataDir {
     }
 
     /// A log that had files and has none, as when its volume is not mounted. It would pass for a new one.
-    pub fn emptied_log(&self) -> Option<PathBuf> {
+    pub(crate) fn emptied_log(&self) -> Option<PathBuf> {
         let is_segment = |file: fs::DirEntry| {
             file.file_name()
                 .to_str()
@@ -175,12 +175,12 @@ impl DataDir {
 /// What one start hands to the next.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Boot {
-    pub epoch: BootEpoch,
-    pub after_last_crash: BootEpoch,
-    pub log_count: u16,
-    pub running: bool,
+    pub(crate) epoch: BootEpoch,
+    pub(crate) after_last_crash: BootEpoch,
+    pub(crate) log_count: u16,
+    pub(crate) running: bool,
     /// How many of the logs are known to have files. Only the members of a cluster keep count.
-    pub begun_count: u16,
+    pub(crate) begun_count: u16,
 }
 
 impl Boot {
@@ -201,7 +201,7 @@ impl Boot {
     }
 
     /// The first copy is written first, so it is the newer if it is whole.
-    pub fn read(data_dir: &Path) -> Option<Self> {
+    pub(crate) fn read(data_dir: &Path) -> Option<Self> {
         let file = fs::read(data_dir.join(BOOT_NAME)).ok()?;
         [0, BLOCK_BYTES].into_iter().find_map(|offset| {
             let mut fields = Header::at(&file, offset, 0)?
@@ -217,7 +217,7 @@ impl Boot {
         })
     }
 
-    pub fn create(self, dir: &dyn BlockingDir) -> Result<(), Error> {
+    pub(crate) fn create(self, dir: &dyn BlockingDir) -> Result<(), Error> {
         let write = || {
             self.write(&*dir.create(BOOT_NAME)?)
                 .and_then(|()| dir.sync())
@@ -225,7 +225,7 @@ impl Boot {
         write().map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
     }
 
-    pub fn overwrite(self, dir: &dyn BlockingDir) -> Result<(), Error> {
+    pub(crate) fn overwrite(self, dir: &dyn BlockingDir) -> Result<(), Error> {
         let written = dir.open(BOOT_NAME).and_then(|file| self.write(&*file));
         written.map_err(|cause| Error::io("write", dir.path(BOOT_NAME), cause))
     }

@@ -11,14 +11,14 @@ use crate::base::Gauge;
 
 /// One thread at a time calls [`check`](Self::check), at short intervals. Any may read the results.
 #[derive(Debug, Default)]
-pub struct DiskHealth {
+pub(crate) struct DiskHealth {
     /// How long the oldest disk operation has waited, if that is [`STALL_TIME`](Self::STALL_TIME)
     /// or more. Otherwise 0.
-    pub stalled_millis: Gauge,
+    pub(crate) stalled_millis: Gauge,
     /// The damaged messages and segments found since the last whole day without any.
-    pub recent_damage_count: Gauge,
+    pub(crate) recent_damage_count: Gauge,
     /// Watches the measuring of free space.
-    pub free_space_io: IoWatch,
+    pub(crate) free_space_io: IoWatch,
     /// All damage up to the last check, and the uptime in seconds at which that last rose.
     damage_count: Gauge,
     damaged_at_seconds: Gauge,
@@ -26,10 +26,10 @@ pub struct DiskHealth {
 
 impl DiskHealth {
     /// A disk that takes this long for one operation counts as hung.
-    pub const STALL_TIME: Duration = Duration::from_secs(10);
+    pub(crate) const STALL_TIME: Duration = Duration::from_secs(10);
     const DAMAGE_MEMORY: Duration = Duration::from_secs(24 * 3600);
 
-    pub fn check(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
+    pub(crate) fn check(&self, logs: &[Arc<LogMetrics>], uptime: Duration) {
         self.check_for_stall(logs, uptime);
         self.check_for_damage(logs, uptime);
     }

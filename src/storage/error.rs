@@ -68,7 +68,7 @@ pub enum Error {
 
 impl Error {
     /// Whether the broker must stop. After any other error the operation did not happen, and may be tried again.
-    pub fn is_fatal(&self) -> bool {
+    pub(crate) fn is_fatal(&self) -> bool {
         match self {
             Self::Full { .. } => false,
             Self::Io { cause, .. } => !lacks_descriptors(cause),

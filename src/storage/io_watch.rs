@@ -34,14 +34,14 @@ struct Running {
 }
 
 /// One operation, until it is dropped.
-pub struct Operation<'a> {
+pub(crate) struct Operation<'a> {
     watch: &'a IoWatch,
     number: u64,
 }
 
 impl IoWatch {
     #[must_use]
-    pub fn begin(&self) -> Operation<'_> {
+    pub(crate) fn begin(&self) -> Operation<'_> {
         let mut running = self.lock();
         running.last_number += 1;
         let number = running.last_number;
@@ -78,13 +78,13 @@ impl Drop for Operation<'_> {
 }
 
 /// A disk whose operations all show in a log's [`IoWatch`].
-pub struct WatchedDisk<D> {
+pub(crate) struct WatchedDisk<D> {
     disk: D,
     metrics: Arc<LogMetrics>,
 }
 
 impl<D> WatchedDisk<D> {
-    pub fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
+    pub(crate) fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
         Self { disk, metrics }
     }
 }

@@ -35,7 +35,7 @@ struct JournalFile {
 
 impl Journal {
     /// Opens the journal and returns its records, oldest first.
-    pub fn open(data_dir: &DataDir) -> Result<(Self, Vec<Vec<u8>>), Error> {
+    pub(crate) fn open(data_dir: &DataDir) -> Result<(Self, Vec<Vec<u8>>), Error> {
         Self::open_in(Box::new(data_dir.dir()?))
     }
 
@@ -108,7 +108,7 @@ impl Journal {
     }
 
     /// Appends `records` and syncs them. Unless the error [is fatal](Error::is_fatal), the journal stays usable.
-    pub fn commit(
+    pub(crate) fn commit(
         &mut self,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<(), Error> {
@@ -140,12 +140,12 @@ impl Journal {
     }
 
     /// Whether the journal has doubled since it was last rewritten.
-    pub fn wants_rewrite(&self) -> bool {
+    pub(crate) fn wants_rewrite(&self) -> bool {
         self.file.end > self.rewrite_at + REWRITE_SLACK_BYTES
     }
 
     /// Replaces all records at once. Unless the error [is fatal](Error::is_fatal), the old ones stay in use.
-    pub fn rewrite(
+    pub(crate) fn rewrite(
         &mut self,
         records: impl IntoIterator<Item = impl AsRef<[u8]>>,
     ) -> Result<(), Error> {
@@ -313,9 +313,9 @@ fn put_record(changes: &mut Vec<u8>, record: &[u8]) {
 /// All that can be read from a journal's bytes.
 #[derive(Default)]
 pub(super) struct Contents {
-    pub records: Vec<Vec<u8>>,
+    pub(crate) records: Vec<Vec<u8>>,
     /// The offset and nature of each fault in what had been synced.
-    pub damage: Vec<(u64, &'static str)>,
+    pub(crate) damage: Vec<(u64, &'static str)>,
     salt: u64,
     end: usize,
     rewritten_bytes: usize,
@@ -323,14 +323,14 @@ pub(super) struct Contents {
 }
 
 impl Contents {
-    pub fn missing() -> Self {
+    pub(crate) fn missing() -> Self {
         Self {
             damage: vec![(0, "the file is missing")],
             ..Self::default()
         }
     }
 
-    pub fn read(file: &[u8]) -> Self {
+    pub(crate) fn read(file: &[u8]) -> Self {
         let mut contents = Self {
             end: BLOCK_BYTES,
             ..Self::default()

@@ -16,11 +16,11 @@ use super::format::segment::{self, Scan, Seal, Start};
 
 /// The newest segment's number, and below it the count of blocks that its commits end at.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct LogEnd(u64);
+pub(crate) struct LogEnd(u64);
 
 /// The end of what a running log has synced, for other threads.
 #[derive(Debug, Default)]
-pub struct SyncedEnd {
+pub(crate) struct SyncedEnd {
     end: AtomicU64,
     watcher: AtomicWaker,
 }
@@ -37,7 +37,7 @@ impl LogEnd {
     }
 
     /// Reads the start of each file of a log that is not open, and all of the newest. It blocks.
-    pub fn of_files(log: &Path) -> Self {
+    pub(crate) fn of_files(log: &Path) -> Self {
         Self::find(log).ok().flatten().unwrap_or(Self::UNKNOWN)
     }
 
@@ -77,12 +77,12 @@ impl LogEnd {
 impl RefUnwindSafe for SyncedEnd {}
 
 impl SyncedEnd {
-    pub fn get(&self) -> LogEnd {
+    pub(crate) fn get(&self) -> LogEnd {
         LogEnd(self.end.load(Ordering::Acquire))
     }
 
     /// Has `waker` woken once, at the next change.
-    pub fn watch(&self, waker: &Waker) {
+    pub(crate) fn watch(&self, waker: &Waker) {
         self.watcher.register(waker);
     }
 

@@ -16,11 +16,11 @@ pub mod repair;
 
 pub use self::blocking_dir::{BlockingDir, BlockingFile};
 pub use self::data_dir::DataDir;
-pub use self::disk_health::DiskHealth;
+pub(crate) use self::disk_health::DiskHealth;
 pub use self::error::Error;
 pub use self::format::Target;
 pub use self::io_watch::IoWatch;
 pub use self::journal::Journal;
 pub use self::log::{LogMetrics, Lsn, Options, Recovered, ScrubOptions, Store, TransientRoom};
-pub use self::log_end::{LogEnd, SyncedEnd};
-pub use self::peers_file::PeersFile;
+pub(crate) use self::log_end::{LogEnd, SyncedEnd};
+pub(crate) use self::peers_file::PeersFile;

@@ -10,14 +10,14 @@ use super::{BlockingDir, DataDir, Error};
 
 const NAMES: [&str; 2] = ["peers-0", "peers-1"];
 
-pub struct PeersFile {
+pub(crate) struct PeersFile {
     dir: Box<dyn BlockingDir>,
     next_copy: usize,
 }
 
 impl PeersFile {
     /// The contents of the copies that are whole.
-    pub fn read(data_dir: &Path) -> Vec<Vec<u8>> {
+    pub(crate) fn read(data_dir: &Path) -> Vec<Vec<u8>> {
         let read_copy = |name: &&str| {
             let file = fs::read(data_dir.join(name)).ok()?;
             Some(Header::at(&file, 0, 0)?.notes(&file)?.changes.to_vec())
@@ -25,7 +25,7 @@ impl PeersFile {
         NAMES.iter().filter_map(read_copy).collect()
     }
 
-    pub fn open(data_dir: &DataDir) -> Result<Self, Error> {
+    pub(crate) fn open(data_dir: &DataDir) -> Result<Self, Error> {
         Ok(Self {
             dir: Box::new(data_dir.dir()?),
             next_copy: 0,
@@ -33,7 +33,7 @@ impl PeersFile {
     }
 
     /// Returns once `contents` are synced. After an error, the next call goes to the same copy.
-    pub fn write(&mut self, contents: &[u8]) -> Result<(), Error> {
+    pub(crate) fn write(&mut self, contents: &[u8]) -> Result<(), Error> {
         let name = NAMES[self.next_copy];
         let write = || {
             let file = match self.dir.open(name) {

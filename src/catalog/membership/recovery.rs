@@ -21,14 +21,14 @@ const SALVAGE_VHOST: &str = "/";
 
 impl Catalog {
     /// Makes an empty catalog that of a member, which stands in for one that cannot be read.
-    pub fn for_unknown_cluster(mut self, me: NodeId) -> Self {
+    pub(crate) fn for_unknown_cluster(mut self, me: NodeId) -> Self {
         self.cluster = Some(ClusterState::new(me, Members::default()));
         self
     }
 
     /// Retires every member but `me`, which takes over all queues. Those that had no copy there are
     /// empty, and keep their bindings.
-    pub fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
+    pub(crate) fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
         let roster = self.roster().expect("only a member has others").clone();
         // As this node sees the cluster, no other is up.
         let before = ClusterState::new(me, roster);
@@ -56,7 +56,7 @@ impl Catalog {
     }
 
     /// Declares `salvaged-ID` on `me`, for messages whose own queue is not in the catalog.
-    pub fn declare_salvaged(
+    pub(crate) fn declare_salvaged(
         &mut self,
         queue: QueueRef,
         kind: QueueKind,
@@ -92,7 +92,7 @@ impl Catalog {
     }
 
     /// Says which of this node's logs a queue's messages are in, where the catalog has that wrong.
-    pub fn correct_log(&mut self, def: &QueueDef, queue: QueueRef) -> Result<(), Error> {
+    pub(crate) fn correct_log(&mut self, def: &QueueDef, queue: QueueRef) -> Result<(), Error> {
         let before = self
             .cluster
             .clone()
@@ -112,7 +112,7 @@ impl Catalog {
 
 impl Members {
     /// Whether `predecessor` still has the place that a node of this name asks to take over.
-    pub fn can_rejoin(&self, name: &str, predecessor: NodeId) -> bool {
+    pub(crate) fn can_rejoin(&self, name: &str, predecessor: NodeId) -> bool {
         let is_name_free = self.id(name).is_none_or(|holder| holder == predecessor);
         self.name(predecessor).is_some() && is_name_free
     }

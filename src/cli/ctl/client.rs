@@ -26,7 +26,7 @@ use super::failure::{Failure, Result, Status};
 const SOCKET_NAME: &str = "control.sock";
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-pub enum Client {
+pub(crate) enum Client {
     Local {
         data_dir: PathBuf,
     },
@@ -36,7 +36,7 @@ pub enum Client {
     },
 }
 
-pub struct Request {
+pub(crate) struct Request {
     method: Method,
     path: Vec<String>,
     query: Vec<String>,
@@ -46,7 +46,7 @@ pub struct Request {
 
 impl Request {
     /// `path` is what follows `/api/`, a name to a segment.
-    pub fn new(method: Method, path: &[&str]) -> Request {
+    pub(crate) fn new(method: Method, path: &[&str]) -> Request {
         let path = path
             .iter()
             .map(|segment| utf8_percent_encode(segment, RESERVED).to_string())
@@ -60,7 +60,7 @@ impl Request {
         }
     }
 
-    pub fn query(mut self, name: &str, value: impl ToString) -> Request {
+    pub(crate) fn query(mut self, name: &str, value: impl ToString) -> Request {
         self.query.push(format!(
             "{name}={}",
             utf8_percent_encode(&value.to_string(), RESERVED)
@@ -68,7 +68,7 @@ impl Request {
         self
     }
 
-    pub fn body(self, body: impl Into<Bytes>) -> Request {
+    pub(crate) fn body(self, body: impl Into<Bytes>) -> Request {
         Request {
             body: body.into(),
             ..self
@@ -76,7 +76,7 @@ impl Request {
     }
 
     /// What a client whose connection is closed will be told.
-    pub fn reason(self, reason: &str) -> Request {
+    pub(crate) fn reason(self, reason: &str) -> Request {
         Request {
             reason: Some(reason.replace(char::is_control, " ")),
             ..self
@@ -114,14 +114,14 @@ impl Request {
     }
 }
 
-pub struct Response {
-    pub status: StatusCode,
-    pub body: Bytes,
+pub(crate) struct Response {
+    pub(crate) status: StatusCode,
+    pub(crate) body: Bytes,
 }
 
 impl Response {
     /// The body of a success, which is `null` if it is empty.
-    pub fn json(self) -> Result<Value> {
+    pub(crate) fn json(self) -> Result<Value> {
         let code = self.status;
         let body = if self.body.is_empty() {
             Ok(Value::Null)
@@ -150,7 +150,7 @@ impl Response {
 }
 
 impl Client {
-    pub fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
+    pub(crate) fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build();
@@ -175,7 +175,7 @@ impl Client {
     }
 
     /// The host in the URL, if there is one.
-    pub fn remote_host(&self) -> Option<String> {
+    pub(crate) fn remote_host(&self) -> Option<String> {
         let Client::Remote { url, .. } = self else {
             return None;
         };
@@ -183,7 +183,7 @@ impl Client {
     }
 
     /// The process behind the control socket, if this one can see it.
-    pub fn local_process(&self) -> Option<rustix::process::Pid> {
+    pub(crate) fn local_process(&self) -> Option<rustix::process::Pid> {
         let Client::Local { data_dir } = self else {
             return None;
         };

@@ -27,7 +27,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Make this node a member of another node's cluster
     #[command(after_help = JOIN_EXAMPLE)]
     JoinCluster {
@@ -96,7 +96,7 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub(crate) struct Choice {
     /// Only in the vhosts that match this regular expression
     #[arg(long, default_value = ".*")]
     vhost_pattern: String,
@@ -106,7 +106,7 @@ pub struct Choice {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::JoinCluster { member } => join(ctl, &member),
             Verb::ForgetClusterNode { member } => {

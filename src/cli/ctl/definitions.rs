@@ -14,7 +14,7 @@ use super::session::Session;
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Save users, vhosts, permissions, policies, exchanges, queues and bindings as JSON
     ExportDefinitions {
         /// - is standard output
@@ -37,13 +37,13 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Format {
+pub(crate) struct Format {
     #[arg(long, value_parser = ["json"], ignore_case = true, hide = true)]
     format: Option<String>,
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::ExportDefinitions { file, .. } => export(ctl, &file),
             Verb::ImportDefinitions { file, dry_run, .. } => import(ctl, &file, dry_run),

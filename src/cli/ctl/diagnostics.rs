@@ -19,7 +19,7 @@ Examples:
   lepus ctl explain reports '' --headers '{\"format\": \"pdf\"}'";
 
 #[derive(clap::Subcommand)]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Show waiting messages in delivery order, without touching them
     #[command(after_help = "Example:\n  lepus ctl peek orders.dead --count 5 --formatter json")]
     Peek {
@@ -63,7 +63,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         let vhost = ctl.vhost();
         match self {
             Verb::Peek {

@@ -1,10 +1,10 @@
 //! Why a verb failed, and the exit status that scripts written for RabbitMQ expect of that.
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
 /// From `sysexits.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Status {
+pub(crate) enum Status {
     Usage = 64,
     BadData = 65,
     NoUser = 67,
@@ -15,7 +15,7 @@ pub enum Status {
 }
 
 impl Status {
-    pub fn because(self, text: impl Into<String>) -> Failure {
+    pub(crate) fn because(self, text: impl Into<String>) -> Failure {
         Failure {
             status: self,
             text: text.into(),
@@ -25,14 +25,14 @@ impl Status {
 }
 
 #[derive(Debug)]
-pub struct Failure {
-    pub status: Status,
-    pub text: String,
-    pub is_not_found: bool,
+pub(crate) struct Failure {
+    pub(crate) status: Status,
+    pub(crate) text: String,
+    pub(crate) is_not_found: bool,
 }
 
 /// What to make of the API's 404, which does not say what is missing.
-pub trait NotFound<T> {
+pub(crate) trait NotFound<T> {
     fn optional(self) -> Result<Option<T>>;
 
     fn or_missing(self, status: Status, what: impl AsRef<str>) -> Result<T>

@@ -16,7 +16,7 @@ const QUEUES_NAMED: usize = 10;
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Check that the broker answers
     Ping,
     /// Check that the broker has finished starting, and that its definitions are current
@@ -59,7 +59,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         let passed = |sentence: String| Ok(Output::sentence(sentence));
         match self {
             // The cheapest request there is, since a probe may ask every second.
@@ -138,7 +138,7 @@ impl Verb {
     }
 }
 
-pub fn alarms(node: &Value) -> Vec<Value> {
+pub(crate) fn alarms(node: &Value) -> Vec<Value> {
     let flags = [
         ("mem_alarm", "memory"),
         ("disk_free_alarm", "disk"),
@@ -166,7 +166,7 @@ fn refuse_alarms(alarms: &[Value]) -> Result<()> {
     }
 }
 
-pub fn alarm_line(alarm: &Value) -> String {
+pub(crate) fn alarm_line(alarm: &Value) -> String {
     let resource = match text(&alarm["resource"]) {
         "memory" => "Memory",
         "disk_io" => "Hung disk",
@@ -176,7 +176,7 @@ pub fn alarm_line(alarm: &Value) -> String {
 }
 
 /// Those of the node that answered.
-pub fn listeners(overview: &Value) -> Vec<Value> {
+pub(crate) fn listeners(overview: &Value) -> Vec<Value> {
     let describe = |listener: &Value| {
         let (address, protocol) = (text(&listener["ip_address"]), text(&listener["protocol"]));
         let purpose = match protocol {
@@ -203,7 +203,7 @@ pub fn listeners(overview: &Value) -> Vec<Value> {
         .collect()
 }
 
-pub fn listener_line(listener: &Value) -> String {
+pub(crate) fn listener_line(listener: &Value) -> String {
     let [interface, port, protocol, purpose] = ["interface", "port", "protocol", "purpose"]
         .map(|field| Style::Plain.text(&listener[field]));
     format!("Interface: {interface}, port: {port}, protocol: {protocol}, purpose: {purpose}")

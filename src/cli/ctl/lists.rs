@@ -15,7 +15,7 @@ use super::session::Session;
     clippy::enum_variant_names,
     reason = "the variants' names are the verbs"
 )]
-pub enum Verb {
+pub(crate) enum Verb {
     /// List a vhost's queues
     #[command(
         after_help = "Example:\n  lepus ctl list_queues -p shop name messages_ready messages_unacknowledged"
@@ -71,7 +71,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::ListQueues {
                 columns,

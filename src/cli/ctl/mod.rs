@@ -43,7 +43,7 @@ Exit status: 64 usage, 65 bad data, 67 no such user, 69 broker down or check fai
 /// Inspect and manage a running broker, with the verbs of rabbitmqctl and rabbitmq-diagnostics
 #[derive(Parser)]
 #[command(after_help = EXAMPLES, subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
-pub struct Args {
+pub(crate) struct Args {
     #[command(subcommand)]
     verb: Verb,
     #[command(flatten)]
@@ -127,7 +127,7 @@ enum Verb {
     Plugins(plugins::Verb),
 }
 
-pub fn run(Args { verb, flags }: Args) -> ExitCode {
+pub(crate) fn run(Args { verb, flags }: Args) -> ExitCode {
     let session = Session::new(flags);
     let result = session.check_node_flag().and_then(|()| match verb {
         Verb::Node(verb) => verb.run(&session),
@@ -152,7 +152,7 @@ pub fn run(Args { verb, flags }: Args) -> ExitCode {
 }
 
 /// Acts as one of RabbitMQ's tools, if that is the name this program was started under.
-pub fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
+pub(crate) fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
     let (program, rest) = arguments.split_first()?;
     let implied = match Path::new(program).file_name()?.to_str()? {
         "rabbitmqctl" | "rabbitmq-diagnostics" | "rabbitmq-queues" | "rabbitmq-upgrade" => None,
@@ -167,7 +167,7 @@ pub fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
 }
 
 /// Reports a bad command line, or prints the help that was asked for, with rabbitmqctl's exit status.
-pub fn usage(error: clap::Error) -> ExitCode {
+pub(crate) fn usage(error: clap::Error) -> ExitCode {
     let _ = error.print();
     if error.use_stderr() {
         ExitCode::from(Status::Usage as u8)

@@ -27,7 +27,7 @@ Examples:
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Show the broker's version, alarms, memory, disk, totals and listeners
     Status,
     /// Show the cluster's name and nodes
@@ -75,7 +75,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::Status => status(ctl),
             Verb::ClusterStatus => cluster_status(ctl),

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
-pub enum Formatter {
+pub(crate) enum Formatter {
     #[default]
     Table,
     PrettyTable,
@@ -15,12 +15,12 @@ pub enum Formatter {
 }
 
 impl Formatter {
-    pub fn is_for_people(self) -> bool {
+    pub(crate) fn is_for_people(self) -> bool {
         matches!(self, Formatter::Table | Formatter::PrettyTable)
     }
 }
 
-pub enum Output {
+pub(crate) enum Output {
     Nothing,
     /// Lines for a person, and the same facts for a program.
     Report {
@@ -33,7 +33,7 @@ pub enum Output {
 }
 
 impl Output {
-    pub fn sentence(sentence: impl Into<String>) -> Output {
+    pub(crate) fn sentence(sentence: impl Into<String>) -> Output {
         let sentence = sentence.into();
         Output::Report {
             json: json!({ "result": "ok", "message": sentence }),
@@ -42,11 +42,11 @@ impl Output {
     }
 
     /// A row for each object of `list`.
-    pub fn table(list: &Value, columns: &[Column]) -> Output {
+    pub(crate) fn table(list: &Value, columns: &[Column]) -> Output {
         Output::Table(Table::new(list, columns))
     }
 
-    pub fn render(self, formatter: Formatter, with_header: bool) -> Vec<u8> {
+    pub(crate) fn render(self, formatter: Formatter, with_header: bool) -> Vec<u8> {
         let lines = match (self, formatter) {
             (Output::Verbatim(bytes), _) => return bytes,
             (Output::Nothing, Formatter::Json) => vec![json!({ "result": "ok" }).to_string()],
@@ -73,15 +73,15 @@ impl Output {
 
 /// One column of a table: its heading, and where the API has it.
 #[derive(Clone, Copy)]
-pub struct Column {
-    pub name: &'static str,
+pub(crate) struct Column {
+    pub(crate) name: &'static str,
     /// Dots lead into nested objects.
     field: &'static str,
     style: Style,
 }
 
 #[derive(Clone, Copy)]
-pub enum Style {
+pub(crate) enum Style {
     Plain,
     /// `[a, b]`
     Words,
@@ -93,7 +93,7 @@ pub enum Style {
     Always(&'static str),
 }
 
-pub const fn column(name: &'static str) -> Column {
+pub(crate) const fn column(name: &'static str) -> Column {
     Column {
         name,
         field: name,
@@ -102,30 +102,30 @@ pub const fn column(name: &'static str) -> Column {
 }
 
 impl Column {
-    pub const fn from(self, field: &'static str) -> Column {
+    pub(crate) const fn from(self, field: &'static str) -> Column {
         Column { field, ..self }
     }
 
-    pub const fn styled(self, style: Style) -> Column {
+    pub(crate) const fn styled(self, style: Style) -> Column {
         Column { style, ..self }
     }
 
     /// The field of the API's object that it is in.
-    pub fn top_field(&self) -> &'static str {
+    pub(crate) fn top_field(&self) -> &'static str {
         self.field
             .split_once('.')
             .map_or(self.field, |(top, _)| top)
     }
 }
 
-pub struct Table {
+pub(crate) struct Table {
     columns: Vec<Column>,
     rows: Vec<Vec<Value>>,
-    pub is_drawn: bool,
+    pub(crate) is_drawn: bool,
 }
 
 impl Table {
-    pub fn new(list: &Value, columns: &[Column]) -> Table {
+    pub(crate) fn new(list: &Value, columns: &[Column]) -> Table {
         let cell = |item: &Value, column: &Column| {
             column
                 .field
@@ -232,7 +232,7 @@ impl Table {
 }
 
 impl Style {
-    pub fn text(self, value: &Value) -> String {
+    pub(crate) fn text(self, value: &Value) -> String {
         match (self, value) {
             (Style::Always(text), _) => text.to_owned(),
             (Style::Encoded, _) => value.to_string(),
@@ -289,7 +289,7 @@ fn amqp_type(value: &Value) -> &'static str {
 }
 
 /// `text` with its control characters spelt out.
-pub fn one_line(text: &str) -> Cow<'_, str> {
+pub(crate) fn one_line(text: &str) -> Cow<'_, str> {
     if !text.contains(char::is_control) {
         return text.into();
     }
@@ -305,11 +305,11 @@ pub fn one_line(text: &str) -> Cow<'_, str> {
 }
 
 /// A string of the API's, or nothing.
-pub fn text(value: &Value) -> &str {
+pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
 /// A list of the API's, or nothing.
-pub fn items(value: &Value) -> &[Value] {
+pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

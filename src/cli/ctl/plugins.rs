@@ -35,7 +35,7 @@ const ERLANG_VERBS: [&str; 13] = [
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Act as rabbitmq-plugins: Lepus has no plugins, but has some built in
     #[command(subcommand)]
     Plugins(PluginVerb),
@@ -48,14 +48,14 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Unread {
+pub(crate) struct Unread {
     #[arg(allow_hyphen_values = true)]
     arguments: Vec<String>,
 }
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum PluginVerb {
+pub(crate) enum PluginVerb {
     /// List the plugins whose work is built in
     List {
         /// Only names that match this regular expression
@@ -74,7 +74,7 @@ pub enum PluginVerb {
 }
 
 #[derive(clap::Args)]
-pub struct Names {
+pub(crate) struct Names {
     #[arg(required = true)]
     plugins: Vec<String>,
     #[arg(long, alias = "online", hide = true)]
@@ -93,7 +93,7 @@ impl Names {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::Eval(_) => Err(Status::Usage.because("this verb is about Erlang, which Lepus does not run on")),
             Verb::StopApp(_) => Err(Status::Usage.because(

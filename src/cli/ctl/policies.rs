@@ -15,7 +15,7 @@ Example:
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// List a vhost's policies
     ListPolicies,
     /// Create or replace a policy
@@ -48,7 +48,7 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Policy {
+pub(crate) struct Policy {
     name: String,
     /// A regular expression for the names that it applies to
     pattern: String,
@@ -63,7 +63,7 @@ pub struct Policy {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         let vhost = ctl.vhost();
         match self {
             Verb::ListPolicies => list(ctl, "policies"),

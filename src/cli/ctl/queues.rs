@@ -11,7 +11,7 @@ use super::session::Session;
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Drop a queue's ready messages
     PurgeQueue { queue: String },
     /// Delete a queue
@@ -43,7 +43,7 @@ pub enum Verb {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         match self {
             Verb::PurgeQueue { queue } => {
                 ctl.banner(format!("Purging {}", describe(ctl, &queue)));
@@ -83,7 +83,7 @@ impl Verb {
     }
 }
 
-pub fn describe(ctl: &Session, queue: &str) -> String {
+pub(crate) fn describe(ctl: &Session, queue: &str) -> String {
     format!("queue '{queue}' in vhost '{}'", ctl.vhost())
 }
 

@@ -16,7 +16,7 @@ use crate::config::{Environment, NodeName};
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Clone, Copy)]
-pub struct Timeout(Duration);
+pub(crate) struct Timeout(Duration);
 
 impl FromStr for Timeout {
     type Err = &'static str;
@@ -32,8 +32,8 @@ impl FromStr for Timeout {
     }
 }
 
-pub struct Session {
-    pub client: Client,
+pub(crate) struct Session {
+    pub(crate) client: Client,
     flags: Flags,
 }
 
@@ -51,18 +51,18 @@ impl Session {
         Session { client, flags }
     }
 
-    pub fn vhost(&self) -> &str {
+    pub(crate) fn vhost(&self) -> &str {
         &self.flags.vhost
     }
 
-    pub fn timeout_or(&self, default: Duration) -> Duration {
+    pub(crate) fn timeout_or(&self, default: Duration) -> Duration {
         self.flags
             .timeout
             .map_or(default, |Timeout(timeout)| timeout)
     }
 
     /// Tries again for as long as the broker is unavailable, until the timeout.
-    pub fn persist<T>(
+    pub(crate) fn persist<T>(
         &self,
         default_timeout: Duration,
         attempt: impl Fn() -> Result<T>,
@@ -81,25 +81,25 @@ impl Session {
     }
 
     /// Says what is about to be done, unless a script is reading.
-    pub fn banner(&self, what: impl AsRef<str>) {
+    pub(crate) fn banner(&self, what: impl AsRef<str>) {
         if !self.flags.quiet && !self.flags.silent && self.flags.formatter.is_for_people() {
             crate::cli::print(format!("{} ...\n", one_line(what.as_ref())));
         }
     }
 
-    pub fn render(&self, output: Output) -> Vec<u8> {
+    pub(crate) fn render(&self, output: Output) -> Vec<u8> {
         output.render(
             self.flags.formatter,
             !self.flags.silent && !self.flags.no_table_headers,
         )
     }
 
-    pub fn wants_json(&self) -> bool {
+    pub(crate) fn wants_json(&self) -> bool {
         self.flags.formatter == Formatter::Json
     }
 
     /// `rabbitmqctl -n rabbit@elsewhere stop` must not stop the broker here.
-    pub fn check_node_flag(&self) -> Result<()> {
+    pub(crate) fn check_node_flag(&self) -> Result<()> {
         self.flags
             .node
             .iter()
@@ -154,62 +154,62 @@ impl Session {
         }
     }
 
-    pub fn send_raw(&self, request: Request) -> Result<Response> {
+    pub(crate) fn send_raw(&self, request: Request) -> Result<Response> {
         self.client
             .send(request, self.timeout_or(Duration::from_secs(60)))
     }
 
-    pub fn send(&self, request: Request) -> Result<Value> {
+    pub(crate) fn send(&self, request: Request) -> Result<Value> {
         self.send_raw(request)?.json()
     }
 
-    pub fn get(&self, path: &[&str]) -> Result<Value> {
+    pub(crate) fn get(&self, path: &[&str]) -> Result<Value> {
         self.send(Request::new(Method::GET, path))
     }
 
-    pub fn put(&self, path: &[&str], body: Value) -> Result<Value> {
+    pub(crate) fn put(&self, path: &[&str], body: Value) -> Result<Value> {
         self.send(Request::new(Method::PUT, path).body(body.to_string()))
     }
 
-    pub fn post(&self, path: &[&str], body: Value) -> Result<Value> {
+    pub(crate) fn post(&self, path: &[&str], body: Value) -> Result<Value> {
         self.send(Request::new(Method::POST, path).body(body.to_string()))
     }
 
-    pub fn delete(&self, path: &[&str]) -> Result<Value> {
+    pub(crate) fn delete(&self, path: &[&str]) -> Result<Value> {
         self.send(Request::new(Method::DELETE, path))
     }
 
     /// The node that answers.
-    pub fn node(&self) -> Result<Value> {
+    pub(crate) fn node(&self) -> Result<Value> {
         match items(&self.get(&["nodes"])?) {
             [only] => Ok(only.clone()),
             _ => self.get(&["nodes", text(&self.get(&["overview"])?["node"])]),
         }
     }
 
-    pub fn node_name(&self) -> Result<String> {
+    pub(crate) fn node_name(&self) -> Result<String> {
         Ok(text(&self.node()?["name"]).to_owned())
     }
 
     /// For a request whose 404 can only mean that the vhost is missing.
-    pub fn in_vhost(&self, result: Result<Value>) -> Result<Value> {
+    pub(crate) fn in_vhost(&self, result: Result<Value>) -> Result<Value> {
         result.or_missing(Status::BadData, format!("Virtual host '{}'", self.vhost()))
     }
 
     /// To be called before a verb reads what it then changes or decides on. A node that is cut off
     /// still shows its last definitions.
-    pub fn require_current_definitions(&self) -> Result<()> {
+    pub(crate) fn require_current_definitions(&self) -> Result<()> {
         self.get(&["health", "checks", "metadata-store", "initialized"])
             .optional()
             .map(drop)
     }
 
-    pub fn require_vhost(&self, otherwise: Status) -> Result<Value> {
+    pub(crate) fn require_vhost(&self, otherwise: Status) -> Result<Value> {
         self.get(&["vhosts", self.vhost()])
             .or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))
     }
 
-    pub fn require_user(&self, name: &str, otherwise: Status) -> Result<Value> {
+    pub(crate) fn require_user(&self, name: &str, otherwise: Status) -> Result<Value> {
         self.get(&["users", name])
             .or_missing(otherwise, format!("User \"{name}\""))
     }

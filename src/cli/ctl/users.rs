@@ -17,7 +17,7 @@ const TOPIC_PATTERNS: [Column; 3] = [column("exchange"), column("write"), column
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// List users and their tags
     ListUsers,
     /// Create a user
@@ -107,7 +107,7 @@ impl Verb {
         )
     }
 
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         if self.changes_definitions() {
             ctl.require_current_definitions()?;
         }

@@ -9,7 +9,7 @@ use super::{done, json_argument};
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
-pub enum Verb {
+pub(crate) enum Verb {
     /// Create a virtual host
     AddVhost {
         name: String,
@@ -69,7 +69,7 @@ pub enum Verb {
 }
 
 #[derive(clap::Args)]
-pub struct Metadata {
+pub(crate) struct Metadata {
     #[arg(long)]
     description: Option<String>,
     /// Separated by commas
@@ -94,7 +94,7 @@ impl Metadata {
 }
 
 impl Verb {
-    pub fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
         if !matches!(
             self,
             Verb::ListVhostLimits { .. } | Verb::ListUserLimits { .. }

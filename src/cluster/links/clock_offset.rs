@@ -12,7 +12,7 @@ use super::wire::ClockReading;
 use crate::base::Timestamp;
 
 /// Nodes whose clocks are further apart are reported.
-pub const MAX_CLOCK_OFFSET: Duration = Duration::from_secs(2);
+pub(crate) const MAX_CLOCK_OFFSET: Duration = Duration::from_secs(2);
 /// The best of this many samples counts, since a delayed heartbeat understates the lead.
 const SAMPLE_COUNT: usize = 10;
 
@@ -23,7 +23,7 @@ pub(super) struct ClockOffset {
 }
 
 impl ClockOffset {
-    pub fn record(&mut self, reading: ClockReading, received_at: Timestamp) {
+    pub(crate) fn record(&mut self, reading: ClockReading, received_at: Timestamp) {
         if self.peer_leads_millis.len() == SAMPLE_COUNT {
             self.peer_leads_millis.pop_front();
         }
@@ -33,7 +33,7 @@ impl ClockOffset {
     }
 
     /// What to put in a heartbeat for the peer.
-    pub fn reading(&self, now: Timestamp) -> ClockReading {
+    pub(crate) fn reading(&self, now: Timestamp) -> ClockReading {
         ClockReading {
             sent_at: now,
             receiver_lead_millis: self.peer_lead_millis(),
@@ -41,7 +41,7 @@ impl ClockOffset {
     }
 
     /// Positive if the peer is ahead.
-    pub fn millis(&self) -> i64 {
+    pub(crate) fn millis(&self) -> i64 {
         let signed = |millis| i64::try_from(millis).unwrap_or(i64::MAX);
         signed(self.peer_lead_millis()) - signed(self.own_lead_millis)
     }

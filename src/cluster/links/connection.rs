@@ -31,7 +31,7 @@ static PROBE: [u8; 10 << 10] = [0; _];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
-pub enum Origin {
+pub(crate) enum Origin {
     Dialed(Name),
     Accepted(IpAddr),
     /// Opened by the peer, through a relay.
@@ -42,13 +42,13 @@ pub enum Origin {
 
 /// The node at the other end.
 #[derive(Clone)]
-pub struct Peer {
+pub(crate) struct Peer {
     /// As of the handshake.
-    pub status: Status,
-    pub protocols: Protocols,
+    pub(crate) status: Status,
+    pub(crate) protocols: Protocols,
 }
 
-pub enum State {
+pub(crate) enum State {
     Connecting,
     AwaitingVersions,
     AwaitingHello(Protocols),
@@ -60,7 +60,7 @@ pub enum State {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub(crate) enum Role {
     Standby,
     /// `Start` has gone one way, and has yet to come back.
     Starting {
@@ -69,20 +69,20 @@ pub enum Role {
     Carrying,
 }
 
-pub struct Connection {
-    pub origin: Origin,
+pub(crate) struct Connection {
+    pub(crate) origin: Origin,
     /// `None` for a direct connection.
-    pub tunnel: Option<Tunnel>,
-    pub state: State,
-    pub decoder: Decoder,
-    pub output: FrameBuffer,
+    pub(crate) tunnel: Option<Tunnel>,
+    pub(crate) state: State,
+    pub(crate) decoder: Decoder,
+    pub(crate) output: FrameBuffer,
     /// Since it was dialed, connected, established or set to drain, whichever was last.
-    pub age_ticks: u32,
-    pub silent_ticks: u32,
+    pub(crate) age_ticks: u32,
+    pub(crate) silent_ticks: u32,
 }
 
 impl Connection {
-    pub fn new(origin: Origin, tunnel: Option<Tunnel>) -> Self {
+    pub(crate) fn new(origin: Origin, tunnel: Option<Tunnel>) -> Self {
         Self {
             origin,
             tunnel,
@@ -94,16 +94,16 @@ impl Connection {
         }
     }
 
-    pub fn is_direct(&self) -> bool {
+    pub(crate) fn is_direct(&self) -> bool {
         self.tunnel.is_none()
     }
 
-    pub fn relay(&self) -> Option<NodeId> {
+    pub(crate) fn relay(&self) -> Option<NodeId> {
         self.tunnel.as_ref().map(|tunnel| tunnel.id.relay)
     }
 
     /// The peer and the role, once it is established.
-    pub fn established(&self) -> Option<(&Peer, Role)> {
+    pub(crate) fn established(&self) -> Option<(&Peer, Role)> {
         match &self.state {
             State::Established(peer, role) => Some((peer, *role)),
             _ => None,
@@ -111,7 +111,7 @@ impl Connection {
     }
 
     /// The peer whose link this connection carries.
-    pub fn carried_link(&self) -> Option<NodeId> {
+    pub(crate) fn carried_link(&self) -> Option<NodeId> {
         match &self.state {
             State::Established(peer, Role::Carrying) => Some(peer.status.id),
             _ => None,
@@ -119,7 +119,7 @@ impl Connection {
     }
 
     /// Whether it leads to the node of this name, or is an attempt to.
-    pub fn leads_to(&self, name: &Name) -> bool {
+    pub(crate) fn leads_to(&self, name: &Name) -> bool {
         match (&self.origin, &self.state) {
             (Origin::Dialed(dialed), _) => dialed == name,
             (_, State::Established(peer, _)) => peer.status.name == *name,
@@ -127,18 +127,18 @@ impl Connection {
         }
     }
 
-    pub fn set_role(&mut self, new_role: Role) {
+    pub(crate) fn set_role(&mut self, new_role: Role) {
         debug_assert!(self.established().is_some());
         if let State::Established(_, role) = &mut self.state {
             *role = new_role;
         }
     }
 
-    pub fn send(&mut self, frame: &ControlFrame) {
+    pub(crate) fn send(&mut self, frame: &ControlFrame) {
         self.output.push(FrameKind::Control, frame.encode());
     }
 
-    pub fn begin_handshake(&mut self, protocols: Protocols) {
+    pub(crate) fn begin_handshake(&mut self, protocols: Protocols) {
         self.state = State::AwaitingVersions;
         self.age_ticks = 0;
         self.send(&ControlFrame::Versions {
@@ -147,13 +147,13 @@ impl Connection {
         });
     }
 
-    pub fn drain(&mut self) {
+    pub(crate) fn drain(&mut self) {
         self.state = State::Draining;
         self.age_ticks = 0;
     }
 
     /// Takes the next frame of the handshake. After an error the connection is draining.
-    pub fn handle_handshake(
+    pub(crate) fn handle_handshake(
         &mut self,
         frame: ControlFrame,
         peers: &PeerTable,
@@ -241,7 +241,7 @@ impl Connection {
     }
 
     /// Counts a tick, and sends a sign of life. Fails if the connection's time is up.
-    pub fn tick(&mut self) -> Result<(), LinkError> {
+    pub(crate) fn tick(&mut self) -> Result<(), LinkError> {
         self.age_ticks = self.age_ticks.saturating_add(1);
         self.silent_ticks += 1;
         if let Some(tunnel) = &mut self.tunnel {
@@ -263,7 +263,7 @@ impl Connection {
 
     /// Whether the handshake has long been stuck at its first full-size packets. Either end may be
     /// the first to give up on it.
-    pub fn is_stuck_at_probe(&self) -> bool {
+    pub(crate) fn is_stuck_at_probe(&self) -> bool {
         let is_past_small_packets = matches!(
             self.state,
             State::AwaitingHello(_) | State::AwaitingVerdict(..)

@@ -14,7 +14,7 @@ const RELAY_DELAY_TICKS: u32 = 2;
 
 /// How long a direct connection must stay healthy before a relayed link moves to it. That is longer
 /// than it takes to find that full-size packets are lost.
-pub const PROBATION_TICKS: u32 = 15;
+pub(crate) const PROBATION_TICKS: u32 = 15;
 /// A link goes down each time that its direct connection fails, so the probation doubles with each
 /// move, up to this often.
 const MAX_PROBATION_DOUBLINGS: u32 = 3;
@@ -30,21 +30,21 @@ struct Target {
     ticks_since_move: u32,
 }
 
-pub struct Dialer {
+pub(crate) struct Dialer {
     seeds: Vec<Name>,
     /// The seeds and the members, without this node.
     targets: BTreeMap<Name, Target>,
 }
 
 impl Dialer {
-    pub fn new(seeds: Vec<Name>) -> Self {
+    pub(crate) fn new(seeds: Vec<Name>) -> Self {
         Self {
             seeds,
             targets: BTreeMap::new(),
         }
     }
 
-    pub fn set_members(&mut self, members: &[Name], own_name: &Name) {
+    pub(crate) fn set_members(&mut self, members: &[Name], own_name: &Name) {
         let mut old = std::mem::take(&mut self.targets);
         for name in self.seeds.iter().chain(members) {
             if name != own_name && !self.targets.contains_key(name) {
@@ -54,7 +54,7 @@ impl Dialer {
         }
     }
 
-    pub fn tick(&mut self, needs_relay: impl Fn(&Name) -> bool) {
+    pub(crate) fn tick(&mut self, needs_relay: impl Fn(&Name) -> bool) {
         for (name, target) in &mut self.targets {
             target.pause_ticks = target.pause_ticks.saturating_sub(1);
             target.relayable_ticks = if needs_relay(name) {
@@ -69,16 +69,16 @@ impl Dialer {
         }
     }
 
-    pub fn names(&self) -> Vec<Name> {
+    pub(crate) fn names(&self) -> Vec<Name> {
         self.targets.keys().cloned().collect()
     }
 
-    pub fn may_dial(&self, name: &Name) -> bool {
+    pub(crate) fn may_dial(&self, name: &Name) -> bool {
         let target = self.targets.get(name);
         target.is_some_and(|target| target.pause_ticks == 0)
     }
 
-    pub fn pause(&mut self, name: &Name) {
+    pub(crate) fn pause(&mut self, name: &Name) {
         if let Some(target) = self.targets.get_mut(name) {
             target.pause_ticks = REFUSAL_PAUSE_TICKS;
         }
@@ -86,7 +86,7 @@ impl Dialer {
 
     /// Picks the relay for a new tunnel, if it is time for one. Each attempt takes the next of
     /// `routes`, so that one bad relay does not keep two nodes apart.
-    pub fn pick_route(&mut self, name: &Name, routes: &[Route]) -> Option<Route> {
+    pub(crate) fn pick_route(&mut self, name: &Name, routes: &[Route]) -> Option<Route> {
         let target = self.targets.get_mut(name)?;
         if routes.is_empty() || target.relayable_ticks <= RELAY_DELAY_TICKS {
             return None;
@@ -95,12 +95,12 @@ impl Dialer {
         Some(routes[target.tunnel_count % routes.len()])
     }
 
-    pub fn probation_ticks(&self, name: &Name) -> u32 {
+    pub(crate) fn probation_ticks(&self, name: &Name) -> u32 {
         let target = self.targets.get(name);
         PROBATION_TICKS << target.map_or(0, |target| target.recent_moves)
     }
 
-    pub fn record_move(&mut self, name: &Name) {
+    pub(crate) fn record_move(&mut self, name: &Name) {
         if let Some(target) = self.targets.get_mut(name) {
             target.recent_moves = MAX_PROBATION_DOUBLINGS.min(target.recent_moves + 1);
             target.ticks_since_move = 0;
@@ -110,7 +110,7 @@ impl Dialer {
 
 /// A way to `peer` through a node that has direct links to both.
 #[derive(Clone, Copy)]
-pub struct Route {
-    pub relay: NodeId,
-    pub peer: NodeId,
+pub(crate) struct Route {
+    pub(crate) relay: NodeId,
+    pub(crate) peer: NodeId,
 }

@@ -17,14 +17,14 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use super::{LinkError, Priority};
 use crate::base::{NodeId, QueueId};
 
-pub const HEADER_BYTES: usize = 17;
-pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+pub(crate) const HEADER_BYTES: usize = 17;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 1 << 30;
 /// Far above what a node sends, so that a later version may send longer frames.
 const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 
 /// A sequence of messages that keeps its order. The lanes of a link take turns, chunk by chunk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Lane {
+pub(crate) enum Lane {
     /// For the catalog's Raft group.
     Metadata,
     Question(u64),
@@ -37,7 +37,7 @@ pub enum Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FrameKind {
+pub(crate) enum FrameKind {
     /// One whole [`ControlFrame`](super::wire::ControlFrame).
     Control,
     /// Shows that the sender lives, and that packets of this size get through.
@@ -49,7 +49,7 @@ pub enum FrameKind {
 }
 
 impl FrameKind {
-    pub fn header(self, payload_bytes: usize) -> [u8; HEADER_BYTES] {
+    pub(crate) fn header(self, payload_bytes: usize) -> [u8; HEADER_BYTES] {
         debug_assert!(payload_bytes <= MAX_PAYLOAD_BYTES);
         let (kind, id, message_bytes) = match self {
             Self::Control => (0, 0, 0),
@@ -116,22 +116,22 @@ impl OpenFrame {
     }
 }
 
-pub enum Decoded<'a> {
+pub(crate) enum Decoded<'a> {
     Control(Vec<u8>),
     /// As much of a chunk as has come. It borrows from the input, so that the only copy is the one
     /// into its message.
     Fragment(Fragment<'a>),
 }
 
-pub struct Fragment<'a> {
-    pub lane: Lane,
+pub(crate) struct Fragment<'a> {
+    pub(crate) lane: Lane,
     message_bytes: usize,
     bytes: &'a [u8],
 }
 
 /// Reads frames from a stream that may be cut anywhere.
 #[derive(Default)]
-pub struct Decoder {
+pub(crate) struct Decoder {
     header: [u8; HEADER_BYTES],
     header_bytes: usize,
     frame: Option<OpenFrame>,
@@ -140,7 +140,10 @@ pub struct Decoder {
 
 impl Decoder {
     /// Takes bytes from the front of `input`. Returns `None` once it has used them all.
-    pub fn decode<'a>(&mut self, input: &mut &'a [u8]) -> Result<Option<Decoded<'a>>, LinkError> {
+    pub(crate) fn decode<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+    ) -> Result<Option<Decoded<'a>>, LinkError> {
         while !input.is_empty() {
             let mut frame = match self.frame.take() {
                 Some(frame) => frame,
@@ -194,13 +197,13 @@ fn take<'a>(input: &mut &'a [u8], count: usize) -> &'a [u8] {
 
 /// The messages that have partly arrived on a link: at most one for each lane.
 #[derive(Default)]
-pub struct Reassembler {
+pub(crate) struct Reassembler {
     partial: BTreeMap<Lane, Vec<u8>>,
 }
 
 impl Reassembler {
     /// Returns the message, if this fragment completes it.
-    pub fn push(&mut self, fragment: Fragment) -> Result<Option<Vec<u8>>, LinkError> {
+    pub(crate) fn push(&mut self, fragment: Fragment) -> Result<Option<Vec<u8>>, LinkError> {
         let mut message = match self.partial.remove(&fragment.lane) {
             Some(message) => message,
             None => Vec::with_capacity(fragment.message_bytes),
@@ -220,7 +223,7 @@ impl Reassembler {
 /// Whole frames that wait to be written. Headers and short payloads are gathered in one buffer,
 /// and a long payload stays in the buffer of its message.
 #[derive(Default)]
-pub struct FrameBuffer {
+pub(crate) struct FrameBuffer {
     sealed: VecDeque<Bytes>,
     /// Comes after all of `sealed`.
     open: BytesMut,
@@ -231,15 +234,15 @@ impl FrameBuffer {
     const MAX_COPIED_BYTES: usize = 2 << 10;
     const ALLOCATION_BYTES: usize = 16 << 10;
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    pub fn push(&mut self, kind: FrameKind, payload: Bytes) {
+    pub(crate) fn push(&mut self, kind: FrameKind, payload: Bytes) {
         self.len += HEADER_BYTES + payload.len();
         self.copy(&kind.header(payload.len()));
         if payload.len() <= Self::MAX_COPIED_BYTES {
@@ -251,7 +254,7 @@ impl FrameBuffer {
     }
 
     /// Takes up to `max_bytes` from the front.
-    pub fn take(&mut self, max_bytes: usize) -> Vec<Bytes> {
+    pub(crate) fn take(&mut self, max_bytes: usize) -> Vec<Bytes> {
         self.seal();
         let mut taken = Vec::new();
         let mut room = max_bytes;

@@ -25,29 +25,29 @@ pub struct Links {
 /// What the endpoint shows to other threads.
 #[derive(Default)]
 pub(super) struct Shared {
-    pub peers: ArcSwap<Vec<Status>>,
-    pub reports: ArcSwap<Vec<LinkReport>>,
-    pub lowest_protocol: AtomicU32,
-    pub memory_alarm: AtomicBool,
-    pub disk_alarm: AtomicBool,
-    pub answerer: OnceLock<Answerer>,
-    pub progress: ProgressTracker,
+    pub(crate) peers: ArcSwap<Vec<Status>>,
+    pub(crate) reports: ArcSwap<Vec<LinkReport>>,
+    pub(crate) lowest_protocol: AtomicU32,
+    pub(crate) memory_alarm: AtomicBool,
+    pub(crate) disk_alarm: AtomicBool,
+    pub(crate) answerer: OnceLock<Answerer>,
+    pub(crate) progress: ProgressTracker,
 }
 
 /// What an operator may want to know about a link that is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LinkReport {
-    pub peer: Name,
+pub(crate) struct LinkReport {
+    pub(crate) peer: Name,
     /// The third node that carries the link, if it is not direct.
-    pub relayed_by: Option<Name>,
+    pub(crate) relayed_by: Option<Name>,
     /// By how much the peer's time of day is ahead of this node's, at the least.
-    pub clock_offset_millis: i64,
+    pub(crate) clock_offset_millis: i64,
     /// The version of the cluster protocol that the two nodes agreed on.
-    pub protocol: u32,
+    pub(crate) protocol: u32,
 }
 
 impl LinkReport {
-    pub fn clocks_disagree(&self) -> bool {
+    pub(crate) fn clocks_disagree(&self) -> bool {
         u128::from(self.clock_offset_millis.unsigned_abs()) > MAX_CLOCK_OFFSET.as_millis()
     }
 }
@@ -88,43 +88,43 @@ impl Links {
     }
 
     /// The parcel is dropped if the link is down.
-    pub fn send(&self, to: NodeId, batch: PeerBatch) {
+    pub(crate) fn send(&self, to: NodeId, batch: PeerBatch) {
         self.command(LinkCommand::SendParcel(to, batch));
     }
 
     /// Sends something to the catalog's thread on another node. Notes keep their order.
-    pub fn send_metadata(&self, to: NodeId, note: Vec<u8>) {
+    pub(crate) fn send_metadata(&self, to: NodeId, note: Vec<u8>) {
         self.command(LinkCommand::SendNote(to, note));
     }
 
-    pub fn set_membership(&self, membership: MembershipView) {
+    pub(crate) fn set_membership(&self, membership: MembershipView) {
         self.command(LinkCommand::SetStanding(membership));
     }
 
     /// Lets parcels through, now that the shards have the queues of `catalog`.
-    pub fn open(&self, link_listener: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
+    pub(crate) fn open(&self, link_listener: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
         self.command(LinkCommand::Open(link_listener, catalog));
     }
 
     /// To be called once the shards have been sent the same news.
-    pub fn reroute(&self, routes: Routes) {
+    pub(crate) fn reroute(&self, routes: Routes) {
         self.command(LinkCommand::Reroute(routes));
     }
 
     /// Sends this node's vitals now, without waiting for the next heartbeat.
-    pub fn announce(&self) {
+    pub(crate) fn announce(&self) {
         self.command(LinkCommand::Announce);
     }
 
-    pub fn peers(&self) -> Arc<Vec<Status>> {
+    pub(crate) fn peers(&self) -> Arc<Vec<Status>> {
         self.shared.peers.load_full()
     }
 
-    pub fn progress(&self) -> &ProgressTracker {
+    pub(crate) fn progress(&self) -> &ProgressTracker {
         &self.shared.progress
     }
 
-    pub fn reports(&self) -> Arc<Vec<LinkReport>> {
+    pub(crate) fn reports(&self) -> Arc<Vec<LinkReport>> {
         self.shared.reports.load_full()
     }
 
@@ -133,12 +133,19 @@ impl Links {
     /// A member that is down may come back with any release, so it counts as the oldest version
     /// that this node accepts. The value can therefore fall, and a feature that must not stop again
     /// records in the catalog that it has started.
-    pub fn lowest_protocol(&self) -> u32 {
+    #[cfg_attr(
+        not(test),
+        expect(
+            dead_code,
+            reason = "no feature needs more than the oldest version yet"
+        )
+    )]
+    pub(crate) fn lowest_protocol(&self) -> u32 {
         self.shared.lowest_protocol.load(Ordering::Acquire)
     }
 
     /// The alarm of another node. That of one which is down does not count.
-    pub fn alarm(&self) -> Option<Alarm> {
+    pub(crate) fn alarm(&self) -> Option<Alarm> {
         if self.shared.memory_alarm.load(Ordering::Acquire) {
             Some(Alarm::Memory)
         } else if self.shared.disk_alarm.load(Ordering::Acquire) {
@@ -150,7 +157,7 @@ impl Links {
 
     /// Puts a question to another node's [`Answerer`]. The receiver fails if the link is or goes
     /// down.
-    pub fn ask(&self, node: NodeId, question: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
+    pub(crate) fn ask(&self, node: NodeId, question: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
         let (reply, answer) = oneshot::channel();
         self.command(LinkCommand::Ask {
             to: node,
@@ -161,12 +168,12 @@ impl Links {
     }
 
     /// Only the first call counts.
-    pub fn answer_with(&self, answerer: Answerer) {
+    pub(crate) fn answer_with(&self, answerer: Answerer) {
         _ = self.shared.answerer.set(answerer);
     }
 
     /// Finds out who has this name, whatever its cluster, without linking to it.
-    pub async fn probe(&self, name: NodeName) -> Result<Status, String> {
+    pub(crate) async fn probe(&self, name: NodeName) -> Result<Status, String> {
         let (reply, answer) = oneshot::channel();
         self.command(LinkCommand::Probe(name.to_string().into(), reply));
         answer.await.map_err(|error| error.to_string())?

@@ -23,30 +23,31 @@ mod wire;
 
 use std::sync::Arc;
 
-pub use self::clock_offset::MAX_CLOCK_OFFSET;
+pub(crate) use self::clock_offset::MAX_CLOCK_OFFSET;
 pub use self::connection::StreamId;
-pub use self::driver::Options;
+pub(crate) use self::driver::Options;
 pub use self::endpoint::{Action, Endpoint, EndpointConfig};
 pub use self::error::LinkError;
-pub use self::handle::{LinkReport, Links};
-pub use self::router::Routes;
-pub use self::status::{
-    ClusterId, Expulsion, Incarnation, MembershipView, NodeStats, Refusal, Status,
-};
+pub(crate) use self::handle::LinkReport;
+pub use self::handle::Links;
+pub(crate) use self::router::Routes;
+pub(crate) use self::status::{ClusterId, Incarnation, NodeStats};
+pub use self::status::{Expulsion, MembershipView, Refusal, Status};
+
 pub use self::wire::Protocols;
 use crate::base::{LogId, NodeId, QueueId};
 
 /// One queue's batch for its counterpart on another node. The link does not look inside.
 #[derive(Clone, Debug)]
 pub struct PeerBatch {
-    pub queue: QueueId,
-    pub priority: Priority,
+    pub(crate) queue: QueueId,
+    pub(crate) priority: Priority,
     pub bytes: Vec<u8>,
 }
 
 /// Parcels of one queue and one priority arrive in the order they were sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Priority {
+pub(crate) enum Priority {
     /// Votes, heartbeats and the like: small, and free to overtake any bulk parcel.
     Control,
     Bulk,
@@ -56,7 +57,7 @@ pub enum Priority {
 pub type Fence = Arc<()>;
 
 /// The running broker, as the links see it. Its methods run on their thread, and must not block.
-pub trait LinkListener: Send + Sync {
+pub(crate) trait LinkListener: Send + Sync {
     fn deliver(&self, from: NodeId, log: LogId, batch: PeerBatch);
     fn peer_up(&self, node: NodeId);
     fn peer_down(&self, node: NodeId, fence: Fence);
@@ -73,4 +74,4 @@ pub enum Event {
 }
 
 /// Takes another node's question, and what sends the answer. It must not block.
-pub type Answerer = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;
+pub(crate) type Answerer = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;

@@ -27,16 +27,16 @@ use crate::catalog::Catalog;
 /// Senders keep to their credit, so only a peer that talks and does not listen gets here.
 const MAX_QUEUED_BYTES: usize = 768 << 20;
 
-pub struct Link {
-    pub peer: Status,
-    pub serial: u64,
-    pub stream: StreamId,
+pub(crate) struct Link {
+    pub(crate) peer: Status,
+    pub(crate) serial: u64,
+    pub(crate) stream: StreamId,
     /// The node that carries it, if it is not direct.
-    pub relay: Option<NodeId>,
-    pub flow: Flow,
-    pub neighbors: Vec<Neighbor>,
-    pub scheduler: Scheduler,
-    pub reassembler: Reassembler,
+    pub(crate) relay: Option<NodeId>,
+    pub(crate) flow: Flow,
+    pub(crate) neighbors: Vec<Neighbor>,
+    pub(crate) scheduler: Scheduler,
+    pub(crate) reassembler: Reassembler,
     protocols: Protocols,
     /// Whether the shards have been told that it is up.
     is_open: bool,
@@ -49,7 +49,7 @@ pub struct Link {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
+pub(crate) enum Flow {
     Running,
     /// This node has sent `Pause`, and moves the link to `target` when the peer agrees.
     Moving {
@@ -60,7 +60,7 @@ pub enum Flow {
 }
 
 impl Link {
-    pub fn new(peer: Peer, serial: u64, stream: StreamId, relay: Option<NodeId>) -> Self {
+    pub(crate) fn new(peer: Peer, serial: u64, stream: StreamId, relay: Option<NodeId>) -> Self {
         Self {
             peer: peer.status,
             serial,
@@ -79,16 +79,16 @@ impl Link {
         }
     }
 
-    pub fn is_direct(&self) -> bool {
+    pub(crate) fn is_direct(&self) -> bool {
         self.relay.is_none()
     }
 
-    pub fn has_output(&self) -> bool {
+    pub(crate) fn has_output(&self) -> bool {
         self.flow == Flow::Running && (self.unsent_status.is_some() || !self.scheduler.is_empty())
     }
 
     /// Moves frames to `out` until it holds `target_bytes`, or nothing waits.
-    pub fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
+    pub(crate) fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
         if self.flow != Flow::Running || out.len() >= target_bytes {
             return;
         }
@@ -116,7 +116,7 @@ struct Serving {
     router: BatchRouter,
 }
 
-pub struct PeerTable {
+pub(crate) struct PeerTable {
     own: Status,
     membership: MembershipView,
     protocols: Protocols,
@@ -131,7 +131,7 @@ pub struct PeerTable {
 }
 
 impl PeerTable {
-    pub fn new(
+    pub(crate) fn new(
         mut own: Status,
         protocols: Protocols,
         handle: Links,
@@ -154,40 +154,40 @@ impl PeerTable {
     }
 
     /// Who this node is. The parts that change are in [`Self::heartbeat`].
-    pub fn own(&self) -> &Status {
+    pub(crate) fn own(&self) -> &Status {
         &self.own
     }
 
-    pub fn own_id(&self) -> NodeId {
+    pub(crate) fn own_id(&self) -> NodeId {
         self.own.id
     }
 
-    pub fn protocols(&self) -> Protocols {
+    pub(crate) fn protocols(&self) -> Protocols {
         self.protocols
     }
 
-    pub fn link(&self, node: NodeId) -> Option<&Link> {
+    pub(crate) fn link(&self, node: NodeId) -> Option<&Link> {
         self.links.get(&node)
     }
 
-    pub fn link_mut(&mut self, node: NodeId) -> Option<&mut Link> {
+    pub(crate) fn link_mut(&mut self, node: NodeId) -> Option<&mut Link> {
         self.links.get_mut(&node)
     }
 
-    pub fn nodes(&self) -> Vec<NodeId> {
+    pub(crate) fn nodes(&self) -> Vec<NodeId> {
         self.links.keys().copied().collect()
     }
 
-    pub fn link_named(&self, name: &Name) -> Option<&Link> {
+    pub(crate) fn link_named(&self, name: &Name) -> Option<&Link> {
         self.links.values().find(|link| link.peer.name == *name)
     }
 
-    pub fn name_of(&self, node: NodeId) -> Option<Name> {
+    pub(crate) fn name_of(&self, node: NodeId) -> Option<Name> {
         self.link(node).map(|link| link.peer.name.clone())
     }
 
     /// The ways to the node of this name through one other.
-    pub fn routes_to(&self, name: &Name) -> Vec<Route> {
+    pub(crate) fn routes_to(&self, name: &Name) -> Vec<Route> {
         let mut routes = Vec::new();
         for (&relay, link) in &self.links {
             let neighbor = link.neighbors.iter().find(|each| each.name == *name);
@@ -201,7 +201,7 @@ impl PeerTable {
         routes
     }
 
-    pub fn heartbeat(&self) -> Heartbeat {
+    pub(crate) fn heartbeat(&self) -> Heartbeat {
         let cluster = self.membership.cluster;
         let status = Status {
             cluster,
@@ -225,7 +225,7 @@ impl PeerTable {
         }
     }
 
-    pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
+    pub(crate) fn refusal(&self, peer: &Status) -> Option<Refusal> {
         let namesake = self.link_named(&peer.name);
         let is_name_taken =
             peer.name == self.own.name || namesake.is_some_and(|link| link.peer.id != peer.id);
@@ -239,17 +239,17 @@ impl PeerTable {
         self.membership.refusal(peer).or(old_copy)
     }
 
-    pub fn notify(&self, event: Event) {
+    pub(crate) fn notify(&self, event: Event) {
         (self.on_event)(event);
     }
 
-    pub fn set_membership(&mut self, membership: MembershipView) {
+    pub(crate) fn set_membership(&mut self, membership: MembershipView) {
         self.handle.progress().set_cluster(membership.cluster);
         self.membership = membership;
         self.publish();
     }
 
-    pub fn open(&mut self, link_listener: Arc<dyn LinkListener>, catalog: &Catalog) {
+    pub(crate) fn open(&mut self, link_listener: Arc<dyn LinkListener>, catalog: &Catalog) {
         let router = BatchRouter::new(catalog);
         self.serving = Some(Serving {
             link_listener,
@@ -257,7 +257,7 @@ impl PeerTable {
         });
     }
 
-    pub fn reroute(&mut self, routes: Routes) {
+    pub(crate) fn reroute(&mut self, routes: Routes) {
         if let Some(Serving {
             link_listener,
             router,
@@ -267,12 +267,12 @@ impl PeerTable {
         }
     }
 
-    pub fn is_fenced(&self, node: NodeId) -> bool {
+    pub(crate) fn is_fenced(&self, node: NodeId) -> bool {
         self.fences.contains_key(&node)
     }
 
     /// The peers whose fences every shard has dropped.
-    pub fn dropped_fences(&self) -> Vec<NodeId> {
+    pub(crate) fn dropped_fences(&self) -> Vec<NodeId> {
         let dropped = self.fences.iter();
         let dropped = dropped.filter(|(_, fence)| fence.strong_count() == 0);
         let nodes = dropped.map(|(node, _)| *node).collect();
@@ -281,12 +281,12 @@ impl PeerTable {
         nodes
     }
 
-    pub fn lift_fence(&mut self, node: NodeId) {
+    pub(crate) fn lift_fence(&mut self, node: NodeId) {
         self.fences.remove(&node);
     }
 
     /// The caller announces this node's status next, which opens the link.
-    pub fn add(&mut self, link: Link) {
+    pub(crate) fn add(&mut self, link: Link) {
         let node = link.peer.id;
         debug_assert!(!self.is_fenced(node) && !self.links.contains_key(&node));
         match link.relay.and_then(|relay| self.name_of(relay)) {
@@ -301,7 +301,7 @@ impl PeerTable {
         self.publish_news();
     }
 
-    pub fn remove(&mut self, node: NodeId, why: &LinkError) {
+    pub(crate) fn remove(&mut self, node: NodeId, why: &LinkError) {
         let Some(link) = self.links.remove(&node) else {
             return;
         };
@@ -321,7 +321,7 @@ impl PeerTable {
     }
 
     /// Makes a status the next frame on every link.
-    pub fn announce(&mut self, now: Timestamp) {
+    pub(crate) fn announce(&mut self, now: Timestamp) {
         let mut heartbeat = self.heartbeat();
         for link in self.links.values_mut() {
             heartbeat.clock = Some(link.clock_offset.reading(now));
@@ -330,7 +330,7 @@ impl PeerTable {
     }
 
     /// Fails if the peer does not belong, and opens the link once the shards run at both ends.
-    pub fn review(&mut self, node: NodeId) -> Result<(), LinkError> {
+    pub(crate) fn review(&mut self, node: NodeId) -> Result<(), LinkError> {
         if let Some(refusal) = self
             .link(node)
             .and_then(|link| self.refusal_of_member(&link.peer))
@@ -348,21 +348,26 @@ impl PeerTable {
         Ok(())
     }
 
-    pub fn forget_abandoned_questions(&mut self) {
+    pub(crate) fn forget_abandoned_questions(&mut self) {
         for link in self.links.values_mut() {
             link.questions.retain(|_, reply| !reply.is_closed());
         }
     }
 
     /// The message is dropped if the link is down.
-    pub fn send(&mut self, to: NodeId, lane: Lane, message: Vec<u8>) -> Result<(), LinkError> {
+    pub(crate) fn send(
+        &mut self,
+        to: NodeId,
+        lane: Lane,
+        message: Vec<u8>,
+    ) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) => link.send(lane, message),
             None => Ok(()),
         }
     }
 
-    pub fn send_batch(&mut self, to: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
+    pub(crate) fn send_batch(&mut self, to: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) if link.is_open => {
                 link.send(Lane::Queue(batch.queue, batch.priority), batch.bytes)
@@ -371,7 +376,7 @@ impl PeerTable {
         }
     }
 
-    pub fn ask(
+    pub(crate) fn ask(
         &mut self,
         to: NodeId,
         question: Vec<u8>,
@@ -387,7 +392,7 @@ impl PeerTable {
         }
     }
 
-    pub fn handle_batch(&mut self, from: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
+    pub(crate) fn handle_batch(&mut self, from: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         let is_open = self.links.get(&from).is_some_and(|link| link.is_open);
         if let Some(Serving {
             link_listener,
@@ -403,7 +408,7 @@ impl PeerTable {
         Ok(())
     }
 
-    pub fn handle_question(&self, from: NodeId, number: u64, question: Vec<u8>) {
+    pub(crate) fn handle_question(&self, from: NodeId, number: u64, question: Vec<u8>) {
         let (Some(link), Some(answerer)) = (self.link(from), self.handle.shared.answerer.get())
         else {
             return;
@@ -421,7 +426,7 @@ impl PeerTable {
         answerer(question, Box::new(reply));
     }
 
-    pub fn handle_answer(&mut self, from: NodeId, number: u64, answer: Vec<u8>) {
+    pub(crate) fn handle_answer(&mut self, from: NodeId, number: u64, answer: Vec<u8>) {
         if let Some(link) = self.links.get_mut(&from)
             && let Some(reply) = link.questions.remove(&number)
         {
@@ -429,7 +434,7 @@ impl PeerTable {
         }
     }
 
-    pub fn handle_heartbeat(
+    pub(crate) fn handle_heartbeat(
         &mut self,
         from: NodeId,
         heartbeat: Heartbeat,
@@ -501,7 +506,7 @@ impl PeerTable {
     }
 
     /// Shows other threads the peers as they now are.
-    pub fn publish(&self) {
+    pub(crate) fn publish(&self) {
         let shared = &self.handle.shared;
         let peers = self.links.values().map(|link| link.peer.clone());
         shared.peers.store(Arc::new(peers.collect()));

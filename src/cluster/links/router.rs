@@ -10,7 +10,7 @@ use crate::catalog::Catalog;
 /// Reached only while the catalog is stuck. The link is then reset, which tells the senders.
 const MAX_EARLY_BYTES: usize = 64 << 20;
 
-pub struct BatchRouter {
+pub(crate) struct BatchRouter {
     logs: HashMap<QueueId, LogId>,
     /// An unknown id below this is of a deleted queue.
     horizon: QueueId,
@@ -30,14 +30,14 @@ impl EarlyParcel {
 }
 
 /// What one step of the catalog did to the set of queues.
-pub struct Routes {
-    pub created: Vec<QueueRef>,
-    pub deleted: Vec<QueueId>,
-    pub horizon: QueueId,
+pub(crate) struct Routes {
+    pub(crate) created: Vec<QueueRef>,
+    pub(crate) deleted: Vec<QueueId>,
+    pub(crate) horizon: QueueId,
 }
 
 impl BatchRouter {
-    pub fn new(catalog: &Catalog) -> Self {
+    pub(crate) fn new(catalog: &Catalog) -> Self {
         let logs = catalog
             .all_queues()
             .map(|def| (def.queue.id, def.queue.log))
@@ -50,7 +50,12 @@ impl BatchRouter {
         }
     }
 
-    pub fn route(&mut self, from: NodeId, batch: PeerBatch, link_listener: &dyn LinkListener) {
+    pub(crate) fn route(
+        &mut self,
+        from: NodeId,
+        batch: PeerBatch,
+        link_listener: &dyn LinkListener,
+    ) {
         if let Some(&log) = self.logs.get(&batch.queue) {
             link_listener.deliver(from, log, batch);
         } else if batch.queue >= self.horizon {
@@ -61,11 +66,11 @@ impl BatchRouter {
     }
 
     /// One parcel alone is never too much, or a very large one could never get through.
-    pub fn is_overfull(&self) -> bool {
+    pub(crate) fn is_overfull(&self) -> bool {
         self.early_bytes > MAX_EARLY_BYTES && self.early.len() > 1
     }
 
-    pub fn update(&mut self, routes: Routes, link_listener: &dyn LinkListener) {
+    pub(crate) fn update(&mut self, routes: Routes, link_listener: &dyn LinkListener) {
         for queue in &routes.created {
             self.logs.insert(queue.id, queue.log);
         }
@@ -80,7 +85,7 @@ impl BatchRouter {
     }
 
     /// Drops what came on a link that has gone down.
-    pub fn forget(&mut self, node: NodeId) {
+    pub(crate) fn forget(&mut self, node: NodeId) {
         self.early.retain(|early| early.from != node);
         self.early_bytes = self.early.iter().map(EarlyParcel::cost).sum();
     }

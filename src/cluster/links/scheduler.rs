@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::Priority;
 use super::frame::{FrameBuffer, FrameKind, HEADER_BYTES, Lane};
 
-pub const CHUNK_BYTES: usize = 32 << 10;
+pub(crate) const CHUNK_BYTES: usize = 32 << 10;
 /// Urgent lanes give way for one turn after this much, so that a flood of them starves nothing.
 const MAX_URGENT_STREAK_BYTES: usize = 8 * CHUNK_BYTES;
 /// What a waiting message costs besides its bytes.
@@ -69,7 +69,7 @@ impl Admission {
 }
 
 /// Each lane that has messages is in exactly one of the three classes' lists, or waits for admission.
-pub struct Scheduler {
+pub(crate) struct Scheduler {
     lanes: HashMap<Lane, LaneQueue>,
     urgent: VecDeque<Lane>,
     preferred: VecDeque<Lane>,
@@ -82,7 +82,7 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             lanes: HashMap::default(),
             urgent: VecDeque::new(),
@@ -96,20 +96,20 @@ impl Scheduler {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.lanes.is_empty()
     }
 
     /// The memory that waiting messages take.
-    pub fn queued_bytes(&self) -> usize {
+    pub(crate) fn queued_bytes(&self) -> usize {
         self.queued_bytes
     }
 
-    pub fn queued_bytes_in(&self, lane: Lane) -> usize {
+    pub(crate) fn queued_bytes_in(&self, lane: Lane) -> usize {
         self.lanes.get(&lane).map_or(0, |queue| queue.queued_bytes)
     }
 
-    pub fn push(&mut self, lane: Lane, message: Vec<u8>) {
+    pub(crate) fn push(&mut self, lane: Lane, message: Vec<u8>) {
         let message_bytes = message.len();
         let cost = message_bytes + MESSAGE_OVERHEAD_BYTES;
         self.queued_bytes += cost;
@@ -124,7 +124,7 @@ impl Scheduler {
     }
 
     /// Moves frames to `out` until it holds `target_bytes`, or nothing waits.
-    pub fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
+    pub(crate) fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
         while out.len() < target_bytes {
             let Some(class) = self.next_class() else {
                 debug_assert!(self.lanes.is_empty());

@@ -9,65 +9,65 @@ use crate::cluster::progress::KnownProgress;
 
 /// Random, and chosen by the node that founds the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ClusterId(pub u64);
+pub(crate) struct ClusterId(pub u64);
 
 /// One start of a node. Two copies of a data directory count the same epochs, but draw other nonces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Incarnation {
-    pub epoch: BootEpoch,
-    pub nonce: u64,
+pub(crate) struct Incarnation {
+    pub(crate) epoch: BootEpoch,
+    pub(crate) nonce: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
-    pub id: NodeId,
-    pub name: Name,
-    pub run: Incarnation,
+    pub(crate) id: NodeId,
+    pub(crate) name: Name,
+    pub(crate) run: Incarnation,
     /// `None` until it has found or founded one.
-    pub cluster: Option<ClusterId>,
+    pub(crate) cluster: Option<ClusterId>,
     /// It was a lone node, so it can found a cluster but not join one.
-    pub has_data: bool,
+    pub(crate) has_data: bool,
     /// `None` until its shards run.
-    pub stats: Option<NodeStats>,
+    pub(crate) stats: Option<NodeStats>,
     /// How far it knows each member's disk to have got, its own among them.
     #[serde(skip)]
-    pub progress: KnownProgress,
+    pub(crate) progress: KnownProgress,
 }
 
 /// A running node's state, at most a heartbeat old.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct NodeStats {
-    pub version: String,
-    pub os_pid: u32,
-    pub uptime_millis: u64,
-    pub shard_count: u16,
-    pub connection_count: u64,
-    pub channel_count: u64,
-    pub memory_used_bytes: u64,
-    pub memory_limit_bytes: u64,
-    pub disk_free_bytes: u64,
-    pub disk_limit_bytes: u64,
-    pub memory_alarm: bool,
-    pub disk_alarm: bool,
+pub(crate) struct NodeStats {
+    pub(crate) version: String,
+    pub(crate) os_pid: u32,
+    pub(crate) uptime_millis: u64,
+    pub(crate) shard_count: u16,
+    pub(crate) connection_count: u64,
+    pub(crate) channel_count: u64,
+    pub(crate) memory_used_bytes: u64,
+    pub(crate) memory_limit_bytes: u64,
+    pub(crate) disk_free_bytes: u64,
+    pub(crate) disk_limit_bytes: u64,
+    pub(crate) memory_alarm: bool,
+    pub(crate) disk_alarm: bool,
     /// 0 unless the disk counts as hung.
-    pub disk_stalled_millis: u64,
+    pub(crate) disk_stalled_millis: u64,
     /// Damaged messages and segments that were found lately.
-    pub recent_damage_count: u64,
+    pub(crate) recent_damage_count: u64,
     /// Damaged messages that are neither repaired nor removed.
-    pub unrepaired_count: u64,
-    pub is_drained: bool,
+    pub(crate) unrepaired_count: u64,
+    pub(crate) is_drained: bool,
 }
 
 /// What the catalog says about who belongs.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MembershipView {
-    pub cluster: Option<ClusterId>,
-    pub members: Vec<Name>,
-    pub retired: BTreeSet<NodeId>,
+    pub(crate) cluster: Option<ClusterId>,
+    pub(crate) members: Vec<Name>,
+    pub(crate) retired: BTreeSet<NodeId>,
     /// The latest that each member is known to have had.
-    pub runs: BTreeMap<NodeId, Incarnation>,
+    pub(crate) runs: BTreeMap<NodeId, Incarnation>,
     /// The clusters that this node has left by going on alone, each with the id that it had there.
-    pub superseded: BTreeMap<ClusterId, NodeId>,
+    pub(crate) superseded: BTreeMap<ClusterId, NodeId>,
 }
 
 /// Why a node may never again take part as it is.
@@ -98,7 +98,7 @@ pub enum Refusal {
 }
 
 impl MembershipView {
-    pub fn expulsion(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
+    pub(crate) fn expulsion(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
         let is_superseded = self
             .runs
             .get(&node)
@@ -108,7 +108,7 @@ impl MembershipView {
     }
 
     /// A stranger is welcome, because this node may be the one that is behind.
-    pub fn refusal(&self, peer: &Status) -> Option<Refusal> {
+    pub(crate) fn refusal(&self, peer: &Status) -> Option<Refusal> {
         match (self.cluster, peer.cluster) {
             (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {
                 Some(&by) => Some(Refusal::Expelled(Expulsion::Superseded { by })),
@@ -120,7 +120,7 @@ impl MembershipView {
 }
 
 impl Status {
-    pub fn is_drained(&self) -> bool {
+    pub(crate) fn is_drained(&self) -> bool {
         self.stats.as_ref().is_some_and(|stats| stats.is_drained)
     }
 }

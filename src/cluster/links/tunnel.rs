@@ -14,20 +14,20 @@ use crate::base::NodeId;
 const MIN_WINDOW_BYTES: usize = 128 << 10;
 const MAX_WINDOW_BYTES: usize = 4 << 20;
 /// What a relay holds for one pair of nodes and one direction. The window keeps a sender below it.
-pub const MAX_RELAYED_BYTES: usize = 4 * MAX_WINDOW_BYTES;
+pub(crate) const MAX_RELAYED_BYTES: usize = 4 * MAX_WINDOW_BYTES;
 
 const HEADER_BYTES: usize = 9;
 const MAX_DATA_BYTES: usize = CHUNK_BYTES - HEADER_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TunnelId {
-    pub relay: NodeId,
-    pub peer: NodeId,
+pub(crate) struct TunnelId {
+    pub(crate) relay: NodeId,
+    pub(crate) peer: NodeId,
     /// Chosen by the end that opens the tunnel.
-    pub number: u64,
+    pub(crate) number: u64,
 }
 
-pub enum TunnelMessage<'a> {
+pub(crate) enum TunnelMessage<'a> {
     Open,
     Data(&'a [u8]),
     /// This many more bytes of data have arrived.
@@ -36,7 +36,7 @@ pub enum TunnelMessage<'a> {
 }
 
 impl<'a> TunnelMessage<'a> {
-    pub fn encode(&self, number: u64) -> Vec<u8> {
+    pub(crate) fn encode(&self, number: u64) -> Vec<u8> {
         let mut out = Vec::new();
         out.put_u64_le(number);
         match self {
@@ -55,7 +55,7 @@ impl<'a> TunnelMessage<'a> {
     }
 
     /// Returns the tunnel's number too.
-    pub fn decode(mut bytes: &'a [u8]) -> Result<(u64, Self), LinkError> {
+    pub(crate) fn decode(mut bytes: &'a [u8]) -> Result<(u64, Self), LinkError> {
         let malformed = || LinkError::Violation("a relayed message that cannot be read");
         let number = bytes.try_get_u64_le().map_err(|_| malformed())?;
         let message = match bytes.try_get_u8() {
@@ -70,15 +70,15 @@ impl<'a> TunnelMessage<'a> {
 }
 
 /// One end of a tunnel.
-pub struct Tunnel {
-    pub id: TunnelId,
+pub(crate) struct Tunnel {
+    pub(crate) id: TunnelId,
     unacked_bytes: usize,
     window_bytes: usize,
     acked_this_tick: usize,
 }
 
 impl Tunnel {
-    pub fn new(id: TunnelId) -> Self {
+    pub(crate) fn new(id: TunnelId) -> Self {
         Self {
             id,
             unacked_bytes: 0,
@@ -88,13 +88,13 @@ impl Tunnel {
     }
 
     /// How much the next message of data may carry.
-    pub fn room(&self) -> usize {
+    pub(crate) fn room(&self) -> usize {
         let free_bytes = self.window_bytes.saturating_sub(self.unacked_bytes);
         free_bytes.min(MAX_DATA_BYTES)
     }
 
     /// Makes a message of data, and counts it against the window.
-    pub fn wrap(&mut self, buffers: &[Bytes]) -> Vec<u8> {
+    pub(crate) fn wrap(&mut self, buffers: &[Bytes]) -> Vec<u8> {
         let byte_count = buffers.iter().map(Bytes::len).sum();
         debug_assert!(byte_count <= self.room());
         self.unacked_bytes += byte_count;
@@ -106,7 +106,7 @@ impl Tunnel {
         message
     }
 
-    pub fn handle_ack(&mut self, byte_count: usize) {
+    pub(crate) fn handle_ack(&mut self, byte_count: usize) {
         self.unacked_bytes = self.unacked_bytes.saturating_sub(byte_count);
         self.acked_this_tick += byte_count;
     }
@@ -114,7 +114,7 @@ impl Tunnel {
     /// Nothing overtakes what is already in a tunnel, so the window is what a vote may have to wait
     /// for. Setting it to what got through in the last tick keeps that wait near one tick on a slow
     /// path, and lets the window grow on a fast one.
-    pub fn tick(&mut self) {
+    pub(crate) fn tick(&mut self) {
         let acked_bytes = std::mem::take(&mut self.acked_this_tick);
         self.window_bytes = acked_bytes.clamp(MIN_WINDOW_BYTES, MAX_WINDOW_BYTES);
     }

@@ -12,8 +12,8 @@ use crate::base::{Name, NodeId, Timestamp};
 /// The versions of the cluster protocol that a node speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Protocols {
-    pub oldest: u32,
-    pub newest: u32,
+    pub(crate) oldest: u32,
+    pub(crate) newest: u32,
 }
 
 impl Protocols {
@@ -70,7 +70,7 @@ pub(super) enum ControlFrame {
 }
 
 impl ControlFrame {
-    pub fn encode(&self) -> Bytes {
+    pub(crate) fn encode(&self) -> Bytes {
         encode(self).into()
     }
 }
@@ -78,23 +78,23 @@ impl ControlFrame {
 /// A node that the sender has a direct link to, and will relay to.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Neighbor {
-    pub id: NodeId,
-    pub name: Name,
+    pub(crate) id: NodeId,
+    pub(crate) name: Name,
 }
 
 /// What a node tells one peer about itself.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Heartbeat {
-    pub status: Status,
-    pub neighbors: Vec<Neighbor>,
-    pub clock: Option<ClockReading>,
+    pub(crate) status: Status,
+    pub(crate) neighbors: Vec<Neighbor>,
+    pub(crate) clock: Option<ClockReading>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct ClockReading {
-    pub sent_at: Timestamp,
+    pub(crate) sent_at: Timestamp,
     /// By how much the sender has found the receiver's clock to be ahead of its own.
-    pub receiver_lead_millis: u64,
+    pub(crate) receiver_lead_millis: u64,
 }
 
 /// A [`Heartbeat`] on the wire. It can grow without a new version of the protocol: a reader skips
@@ -127,7 +127,7 @@ impl Sections {
 }
 
 impl Heartbeat {
-    pub fn to_sections(&self) -> Sections {
+    pub(crate) fn to_sections(&self) -> Sections {
         let mut identity = self.status.clone();
         let stats = identity.stats.take();
         let mut sections = Sections(Vec::new());
@@ -143,7 +143,7 @@ impl Heartbeat {
         sections
     }
 
-    pub fn from_sections(sections: &Sections) -> Result<Self, LinkError> {
+    pub(crate) fn from_sections(sections: &Sections) -> Result<Self, LinkError> {
         let mut status: Status = sections
             .get(IDENTITY)?
             .ok_or(LinkError::Violation("a status that names no node"))?;

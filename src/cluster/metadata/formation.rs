@@ -7,7 +7,7 @@ use crate::base::Name;
 use crate::cluster::links::{ClusterId, Status};
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub(crate) enum Step {
     /// For these nodes to be reached, or else for another to found the cluster.
     Wait(Vec<Name>),
     Found,
@@ -17,7 +17,7 @@ pub enum Step {
 }
 
 /// `has_looked` says that the nodes which are running have had time to answer.
-pub fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
+pub(crate) fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
     if let Some(rival) = peers
         .iter()
         .find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some()))

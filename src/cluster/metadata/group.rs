@@ -20,12 +20,12 @@ use crate::cluster::links::{Expulsion, Incarnation, MembershipView, Status};
 use crate::cluster::progress::JournalPosition;
 
 /// How often [`Group::tick`] must be called.
-pub const TICK: Duration = Duration::from_millis(100);
+pub(crate) const TICK: Duration = Duration::from_millis(100);
 const HEARTBEAT_TICKS: usize = 2;
 const ELECTION_TICKS: usize = 10;
 const JOIN_INTERVAL: Duration = Duration::from_millis(500);
 
-pub trait RaftOutput {
+pub(crate) trait RaftOutput {
     fn send(&mut self, to: NodeId, note: &MetadataMessage);
     /// All of this is synced.
     fn publish(&mut self, catalog: &Catalog, changes: Vec<Change>);
@@ -36,7 +36,7 @@ pub trait RaftOutput {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum MetadataMessage {
+pub(crate) enum MetadataMessage {
     Raft(Vec<u8>),
     Lease(LeaseMessage),
     /// The sender asks to be admitted.
@@ -49,7 +49,7 @@ pub enum MetadataMessage {
     NoPlace,
 }
 
-pub struct MetadataRaft {
+pub(crate) struct MetadataRaft {
     node: RawNode<RaftStorage>,
     run: Incarnation,
     proposer: Proposer,
@@ -86,7 +86,7 @@ struct Unsaved {
 
 impl MetadataRaft {
     /// Applies all that the ledger knows to be committed.
-    pub fn new(
+    pub(crate) fn new(
         storage: RaftStorage,
         run: Incarnation,
         shard_count: u16,
@@ -133,11 +133,11 @@ impl MetadataRaft {
         Ok(group)
     }
 
-    pub fn catalog(&self) -> &Catalog {
+    pub(crate) fn catalog(&self) -> &Catalog {
         &self.node.store().machine.catalog
     }
 
-    pub fn membership(&self) -> MembershipView {
+    pub(crate) fn membership(&self) -> MembershipView {
         let (storage, roster) = (
             self.node.store(),
             self.catalog().roster().cloned().unwrap_or_default(),
@@ -157,55 +157,55 @@ impl MetadataRaft {
     }
 
     /// A node that is being promoted counts only once the joint configuration has been left.
-    pub fn is_voter(&self) -> bool {
+    pub(crate) fn is_voter(&self) -> bool {
         let applied = &self.node.store().machine.voters;
         let me = self.me().0;
         applied.voters.contains(&me)
             && (applied.voters_outgoing.is_empty() || applied.voters_outgoing.contains(&me))
     }
 
-    pub fn is_leader(&self) -> bool {
+    pub(crate) fn is_leader(&self) -> bool {
         self.node.raft.state == StateRole::Leader
     }
 
-    pub fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.proposer.is_idle()
     }
 
     /// While this node waits to take a member's place, what would be lost by that.
-    pub fn would_lose(&self) -> Option<&str> {
+    pub(crate) fn would_lose(&self) -> Option<&str> {
         let is_admitted = self.catalog().roster().is_some();
         self.would_lose.as_deref().filter(|_| !is_admitted)
     }
 
     /// Whether this node waits to be given back its former place.
-    pub fn is_rejoining(&self) -> bool {
+    pub(crate) fn is_rejoining(&self) -> bool {
         self.node.store().predecessor().is_some()
     }
 
-    pub fn saved_position(&self) -> JournalPosition {
+    pub(crate) fn saved_position(&self) -> JournalPosition {
         self.node.store().saved_position()
     }
 
-    pub fn lease_until(&self) -> SteadyTime {
+    pub(crate) fn lease_until(&self) -> SteadyTime {
         self.leases.lease_until()
     }
 
     /// To be called at a clean stop, once the node serves no client.
-    pub fn release_lease(&mut self) {
+    pub(crate) fn release_lease(&mut self) {
         self.leases.release();
     }
 
-    pub fn is_release_known(&self) -> bool {
+    pub(crate) fn is_release_known(&self) -> bool {
         self.leases.is_release_known()
     }
 
-    pub fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
+    pub(crate) fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
         self.proposer.submit(command, reply, now);
     }
 
     /// Spares the cluster the wait for an election, where nobody else can be leading.
-    pub fn campaign_if_alone(&mut self) {
+    pub(crate) fn campaign_if_alone(&mut self) {
         let is_new = self.node.raft.raft_log.last_index() == 1 && self.node.raft.term == 1;
         if self.is_voter() && (is_new || self.node.store().machine.voters.voters.len() == 1) {
             _ = self.node.campaign();
@@ -213,7 +213,7 @@ impl MetadataRaft {
     }
 
     /// Hands the lead to another node, before a stop. Returns whether there is one to hand it to.
-    pub fn resign(&mut self) -> bool {
+    pub(crate) fn resign(&mut self) -> bool {
         let progress = self.node.raft.prs();
         let heirs = self
             .peers
@@ -228,7 +228,7 @@ impl MetadataRaft {
     }
 
     /// Remembers that this node must never take part again, and returns the error to stop with.
-    pub fn expel(&mut self, expulsion: Expulsion) -> anyhow::Error {
+    pub(crate) fn expel(&mut self, expulsion: Expulsion) -> anyhow::Error {
         self.node
             .mut_store()
             .edit_identity(|identity| identity.expulsion = Some(expulsion));
@@ -238,7 +238,7 @@ impl MetadataRaft {
             .map_or_else(anyhow::Error::from, |()| expulsion.into())
     }
 
-    pub fn set_peers(&mut self, peers: &Arc<Vec<Status>>) {
+    pub(crate) fn set_peers(&mut self, peers: &Arc<Vec<Status>>) {
         let cluster = self.node.store().identity().cluster;
         self.peers = peers
             .iter()
@@ -249,7 +249,11 @@ impl MetadataRaft {
             .set_linked(self.peers.values().map(|peer| (peer.id, peer.run)));
     }
 
-    pub fn handle_message(&mut self, from: NodeId, note: MetadataMessage) -> anyhow::Result<()> {
+    pub(crate) fn handle_message(
+        &mut self,
+        from: NodeId,
+        note: MetadataMessage,
+    ) -> anyhow::Result<()> {
         if !self.peers.contains_key(&from) {
             return Ok(());
         }
@@ -281,7 +285,7 @@ impl MetadataRaft {
     }
 
     /// `now` must have been read after all the notes that were handled so far had arrived.
-    pub fn tick(&mut self, now: SteadyTime, output: &mut impl RaftOutput) {
+    pub(crate) fn tick(&mut self, now: SteadyTime, output: &mut impl RaftOutput) {
         if self.unsaved.is_none() {
             self.tick_raft();
         }
@@ -323,7 +327,11 @@ impl MetadataRaft {
     }
 
     /// Does all that follows from the input so far. An error means that this node cannot go on.
-    pub fn advance(&mut self, now: SteadyTime, output: &mut impl RaftOutput) -> anyhow::Result<()> {
+    pub(crate) fn advance(
+        &mut self,
+        now: SteadyTime,
+        output: &mut impl RaftOutput,
+    ) -> anyhow::Result<()> {
         // A write to the journal may take long, and other nodes' leases should not wait for it.
         self.send_lease_notes(output);
         while let Some((applicant, has_data_of)) = self.applicants.pop_first() {
@@ -579,7 +587,7 @@ impl MetadataRaft {
         }
     }
 
-    pub fn me(&self) -> NodeId {
+    pub(crate) fn me(&self) -> NodeId {
         NodeId(self.node.raft.id)
     }
 }

@@ -30,7 +30,7 @@ use crate::base::{NodeId, SteadyTime};
 use crate::cluster::links::Incarnation;
 
 /// How long a grant lasts for its holder. A node that dies delays changes for about this long.
-pub const LEASE: Duration = Duration::from_secs(3);
+pub(crate) const LEASE: Duration = Duration::from_secs(3);
 /// How long the voter honours a grant. The excess allows for clocks that run at different rates.
 const GRANT_HONOURED_FOR: Duration = Duration::from_millis(3150);
 const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
@@ -39,7 +39,7 @@ const LAG_SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Any of these may be lost, repeated or reordered.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum LeaseMessage {
+pub(crate) enum LeaseMessage {
     Request(Request, Progress),
     Grant {
         request: Request,
@@ -52,7 +52,7 @@ pub enum LeaseMessage {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Request {
+pub(crate) struct Request {
     /// With the run, a restarted node does not take a grant that was meant for its predecessor.
     run: Incarnation,
     /// The requester's steady time. Only the requester interprets it.
@@ -60,7 +60,7 @@ pub struct Request {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Progress {
+pub(crate) struct Progress {
     /// The sender serves no snapshot older than this index.
     applied: u64,
     floor: u64,
@@ -71,7 +71,7 @@ pub struct Progress {
 /// Feed it with the `set_` and `handle_` methods, and with [`tick`](Self::tick). After any of those,
 /// put [`lease_until`](Self::lease_until) into effect *before* sending what
 /// [`take_notes`](Self::take_notes) returns: the notes promise that a shortened lease has ended.
-pub struct Leases {
+pub(crate) struct Leases {
     me: NodeId,
     run: Incarnation,
     started_at: SteadyTime,
@@ -120,7 +120,7 @@ struct LagSamples {
 }
 
 impl Leases {
-    pub fn new(me: NodeId, run: Incarnation, now: SteadyTime) -> Self {
+    pub(crate) fn new(me: NodeId, run: Incarnation, now: SteadyTime) -> Self {
         Self {
             me,
             run,
@@ -140,7 +140,12 @@ impl Leases {
 
     /// To be called once the snapshot of `index` is published. The first call must be for an index
     /// no lower than any that this node applied before it restarted.
-    pub fn set_applied(&mut self, index: u64, voters: &ConfState, members: BTreeSet<NodeId>) {
+    pub(crate) fn set_applied(
+        &mut self,
+        index: u64,
+        voters: &ConfState,
+        members: BTreeSet<NodeId>,
+    ) {
         debug_assert!(index > self.applied);
         if self.applied == 0 {
             self.assume_earlier_grants(voters, &members);
@@ -172,7 +177,7 @@ impl Leases {
         }
     }
 
-    pub fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Incarnation)>) {
+    pub(crate) fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Incarnation)>) {
         for peer in self.peers.values_mut() {
             peer.is_linked = false;
         }
@@ -187,7 +192,7 @@ impl Leases {
         self.announced = None;
     }
 
-    pub fn handle_message(&mut self, from: NodeId, note: LeaseMessage) {
+    pub(crate) fn handle_message(&mut self, from: NodeId, note: LeaseMessage) {
         let Some(peer) = self.peers.get_mut(&from) else {
             return;
         };
@@ -220,7 +225,7 @@ impl Leases {
     }
 
     /// `now` must have been read after all the notes that were handled so far had arrived.
-    pub fn tick(&mut self, now: SteadyTime) {
+    pub(crate) fn tick(&mut self, now: SteadyTime) {
         for peer in self.peers.values_mut() {
             peer.given.retain_mut(|grant| {
                 *grant.expires_at.get_or_insert(now + GRANT_HONOURED_FOR) > now
@@ -259,13 +264,13 @@ impl Leases {
     }
 
     /// Gives up the lease for good, so that nobody waits for it to run out after a clean stop.
-    pub fn release(&mut self) {
+    pub(crate) fn release(&mut self) {
         self.is_released = true;
         self.send_release();
     }
 
     /// Whether every linked node has heard of the release.
-    pub fn is_release_known(&self) -> bool {
+    pub(crate) fn is_release_known(&self) -> bool {
         self.peers
             .values()
             .all(|peer| peer.knows_of_release || !peer.is_linked)
@@ -280,7 +285,7 @@ impl Leases {
     }
 
     /// This moves back as well as forward, since only the present voters' grants count.
-    pub fn lease_until(&self) -> SteadyTime {
+    pub(crate) fn lease_until(&self) -> SteadyTime {
         if self.is_released || !self.members.contains(&self.me) {
             return SteadyTime(0);
         }
@@ -296,7 +301,7 @@ impl Leases {
     }
 
     /// Every node has applied the entries up to this index, or cannot hold a lease until it has.
-    pub fn acknowledged_index(&self) -> u64 {
+    pub(crate) fn acknowledged_index(&self) -> u64 {
         let floor_of = |voter: NodeId| {
             if voter == self.me {
                 return self.floor();
@@ -309,11 +314,11 @@ impl Leases {
     }
 
     /// Whether no node can still hold a lease by an earlier set of members or voters.
-    pub fn is_membership_acknowledged(&self) -> bool {
+    pub(crate) fn is_membership_acknowledged(&self) -> bool {
         self.acknowledged_index() >= self.membership_changed_at
     }
 
-    pub fn take_messages(&mut self) -> Vec<(NodeId, LeaseMessage)> {
+    pub(crate) fn take_messages(&mut self) -> Vec<(NodeId, LeaseMessage)> {
         let progress = self.progress();
         if self.announced.replace(progress) != Some(progress) {
             self.broadcast(LeaseMessage::Progress(progress));

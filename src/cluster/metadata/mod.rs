@@ -11,8 +11,7 @@ pub mod replacement;
 mod state_machine;
 mod storage;
 
-pub use self::group::{MetadataMessage, MetadataRaft, RaftOutput, TICK};
-pub use self::lease::LEASE;
-pub use self::offline::{StoredMember, new_node_id};
-pub use self::proposer::ACKNOWLEDGEMENT_TIMEOUT;
-pub use self::storage::{Identity, RaftStorage, is_member};
+pub(crate) use self::group::{MetadataMessage, MetadataRaft, RaftOutput, TICK};
+pub(crate) use self::offline::{StoredMember, new_node_id};
+pub(crate) use self::proposer::ACKNOWLEDGEMENT_TIMEOUT;
+pub(crate) use self::storage::{Identity, RaftStorage, is_member};

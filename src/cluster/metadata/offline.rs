@@ -17,25 +17,25 @@ use crate::cluster::links::{ClusterId, Expulsion};
 /// The member that a directory was, kept until the cluster has given its place to the directory's
 /// new id. This is part of the data format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Predecessor {
-    pub id: NodeId,
+pub(crate) struct Predecessor {
+    pub(crate) id: NodeId,
     was_refused: bool,
     /// Its catalog, which tells the log that each queue's messages are in.
     snapshot: Vec<u8>,
 }
 
-pub struct StoredMember {
+pub(crate) struct StoredMember {
     /// The member whose data the directory has.
-    pub id: NodeId,
+    pub(crate) id: NodeId,
     /// `None` if the journal has lost it, or the node never found a cluster.
-    pub cluster: Option<ClusterId>,
+    pub(crate) cluster: Option<ClusterId>,
     /// With every entry applied, since the others may have committed those that this node had not.
     /// An entry that retires this member is left out, with all after it.
-    pub catalog: Catalog,
+    pub(crate) catalog: Catalog,
     /// Whether the journal had a catalog at all.
-    pub has_catalog: bool,
+    pub(crate) has_catalog: bool,
     /// Its cluster has refused the directory, and so was still running without it.
-    pub was_refused: bool,
+    pub(crate) was_refused: bool,
     committed: Catalog,
     /// The id under which it is already asking to rejoin.
     successor: Option<NodeId>,
@@ -56,7 +56,7 @@ struct Parts {
 
 impl StoredMember {
     /// `known_as` is the node's id and its cluster's from elsewhere, for a journal that has lost them.
-    pub fn read(
+    pub(crate) fn read(
         records: &[Vec<u8>],
         known_as: Option<(NodeId, ClusterId)>,
         log_count: u16,
@@ -100,7 +100,7 @@ impl StoredMember {
 
     /// Tells whether a queue is known to have been deleted on purpose, so that messages which are
     /// still on disk under its id are not to be kept.
-    pub fn deleted_queues(&self) -> impl Fn(QueueId) -> bool + use<> {
+    pub(crate) fn deleted_queues(&self) -> impl Fn(QueueId) -> bool + use<> {
         let roster = self.committed.roster();
         let is_member = roster.is_some_and(|roster| roster.name(self.id).is_some());
         let next_id = self.committed.next_queue_id();
@@ -110,17 +110,17 @@ impl StoredMember {
     }
 
     /// Whether the directory is waiting to be given its former place.
-    pub fn is_rejoining(&self) -> bool {
+    pub(crate) fn is_rejoining(&self) -> bool {
         self.successor.is_some()
     }
 
     /// Whether the old members will stop when they meet this node, once it goes on alone.
-    pub fn would_supersede(&self) -> bool {
+    pub(crate) fn would_supersede(&self) -> bool {
         self.cluster.is_some() && !self.was_refused
     }
 
     /// The journal of a new cluster in which this node is the only member.
-    pub fn records_alone(&self, random: &mut Rng) -> anyhow::Result<Vec<Vec<u8>>> {
+    pub(crate) fn records_alone(&self, random: &mut Rng) -> anyhow::Result<Vec<Vec<u8>>> {
         let mut catalog = self.catalog.clone();
         catalog.continue_alone(self.id)?;
         let mut superseded = self.superseded.clone();
@@ -136,7 +136,7 @@ impl StoredMember {
     }
 
     /// The journal of a node that has promised nothing to anyone, and asks for this member's place.
-    pub fn records_to_rejoin(&self, random: &mut Rng) -> Vec<Vec<u8>> {
+    pub(crate) fn records_to_rejoin(&self, random: &mut Rng) -> Vec<Vec<u8>> {
         // The cluster may already have admitted the successor, and would refuse a second one.
         let id = self.successor.unwrap_or_else(|| new_node_id(random));
         let mut identity = self.identity(id, self.cluster);
@@ -250,7 +250,7 @@ fn empty_catalog(shard_count: u16) -> Catalog {
     Catalog::new(BootEpoch::default(), shard_count, Defaults::default())
 }
 
-pub fn new_node_id(random: &mut Rng) -> NodeId {
+pub(crate) fn new_node_id(random: &mut Rng) -> NodeId {
     // Raft takes 0 for nobody, and JSON's readers keep 53 bits of a number.
     NodeId(random.u64(1..1 << 53))
 }

@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const RESEND_INTERVAL: Duration = Duration::from_millis(1500);
 /// How long an applied change may wait to be acknowledged. A lagging node gets its last grant within
 /// 2 s and a lease lasts 3 s, so this runs out only if the majority is lost meanwhile.
-pub const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(6);
+pub(crate) const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(6);
 const BATCH_COMMANDS: usize = 512;
 
 const REFUSED: &str =
@@ -22,7 +22,7 @@ const REFUSED: &str =
 const IN_DOUBT: &str =
     "a majority of the cluster did not confirm the change in time; it may yet take effect";
 
-pub struct Proposer {
+pub(crate) struct Proposer {
     last: ProposalId,
     waiting: VecDeque<Call>,
     flight: Option<PendingProposal>,
@@ -52,7 +52,7 @@ struct Applied {
 }
 
 impl Proposer {
-    pub fn new(run: Incarnation) -> Self {
+    pub(crate) fn new(run: Incarnation) -> Self {
         Self {
             last: ProposalId { run, serial: 0 },
             waiting: VecDeque::new(),
@@ -61,7 +61,7 @@ impl Proposer {
         }
     }
 
-    pub fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
+    pub(crate) fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
         self.waiting.push_back(Call {
             command: command.for_cluster(),
             reply,
@@ -69,12 +69,12 @@ impl Proposer {
         });
     }
 
-    pub fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.flight.is_none() && self.applied.is_empty()
     }
 
     /// What to propose to the leader of `term`, if anything.
-    pub fn poll(
+    pub(crate) fn poll(
         &mut self,
         term: u64,
         now: SteadyTime,
@@ -108,7 +108,7 @@ impl Proposer {
         Some(data)
     }
 
-    pub fn handle_applied(
+    pub(crate) fn handle_applied(
         &mut self,
         mark: ProposalId,
         outcomes: Outcomes,
@@ -126,7 +126,7 @@ impl Proposer {
     }
 
     /// Gives the answers that are due.
-    pub fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
+    pub(crate) fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
         while let Some(due) = self
             .applied
             .pop_front_if(|it| it.index <= acknowledged_index)

@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(5);
 const CAUGHT_UP_ENTRIES: u64 = 16;
 
 #[derive(Default)]
-pub struct MembershipReconciler {
+pub(crate) struct MembershipReconciler {
     outages: BTreeMap<NodeId, Outage>,
 }
 
@@ -28,7 +28,7 @@ struct Outage {
 }
 
 impl MembershipReconciler {
-    pub fn watch(&mut self, down: Vec<NodeId>, now: SteadyTime) {
+    pub(crate) fn watch(&mut self, down: Vec<NodeId>, now: SteadyTime) {
         self.outages.retain(|node, _| down.contains(node));
         down.into_iter().for_each(|node| {
             _ = self.outages.entry(node).or_insert(Outage {
@@ -39,7 +39,7 @@ impl MembershipReconciler {
     }
 
     /// A node to evict. Each is named once in a term.
-    pub fn next_eviction(&mut self, term: u64, now: SteadyTime) -> Option<NodeId> {
+    pub(crate) fn next_eviction(&mut self, term: u64, now: SteadyTime) -> Option<NodeId> {
         let is_due =
             |outage: &Outage| now >= outage.since + GRACE && outage.evicted_in != Some(term);
         let (node, outage) = self.outages.iter_mut().find(|(_, outage)| is_due(outage))?;
@@ -52,7 +52,7 @@ impl MembershipReconciler {
 ///
 /// A newcomer is a learner until it has caught up. Voters change only by joint consensus, even one
 /// at a time, because leases rely on the overlap that this gives.
-pub fn next_change(
+pub(crate) fn next_change(
     raft: &Raft<impl Storage>,
     applied: &ConfState,
     roster: &Members,

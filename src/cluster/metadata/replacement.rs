@@ -12,13 +12,13 @@ use crate::cluster::links::Status;
 const NAMED_QUEUES: usize = 20;
 
 #[derive(Clone, Debug)]
-pub struct Loss {
-    pub queue: Arc<QueueDef>,
-    pub cause: Cause,
+pub(crate) struct Loss {
+    pub(crate) queue: Arc<QueueDef>,
+    pub(crate) cause: Cause,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
+pub(crate) enum Cause {
     /// No other node is meant to have the queue's messages.
     OnlyCopy,
     /// Other nodes have replicas, but those within reach are not known to have all that was committed.
@@ -26,7 +26,7 @@ pub enum Cause {
 }
 
 /// The member whose place `peer` asks for, if it is an empty node with a member's name.
-pub fn predecessor_of(peer: &Status, catalog: &Catalog) -> Option<NodeId> {
+pub(crate) fn predecessor_of(peer: &Status, catalog: &Catalog) -> Option<NodeId> {
     let roster = catalog.roster()?;
     let is_known = roster.name(peer.id).is_some() || roster.retired().contains(&peer.id);
     roster.id(&peer.name).filter(|_| !is_known)
@@ -34,7 +34,11 @@ pub fn predecessor_of(peer: &Status, catalog: &Catalog) -> Option<NodeId> {
 
 /// The queues that would or might lose messages without `node`, in the order of their vhosts and
 /// names. `is_running` tells which other nodes are within reach.
-pub fn losses(catalog: &Catalog, node: NodeId, is_running: impl Fn(NodeId) -> bool) -> Vec<Loss> {
+pub(crate) fn losses(
+    catalog: &Catalog,
+    node: NodeId,
+    is_running: impl Fn(NodeId) -> bool,
+) -> Vec<Loss> {
     let is_member = |other| catalog.roster().is_some_and(|it| it.name(other).is_some());
     let survives = |other| other != node && is_member(other) && is_running(other);
     let mut losses = Vec::new();
@@ -74,7 +78,7 @@ fn every_majority_has(voters: &[NodeId], survives: impl Fn(NodeId) -> bool) -> b
 }
 
 /// One clause for each loss, up to a limit. `unnamed_count` more are only counted.
-pub fn summarize(losses: &[Loss], unnamed_count: usize) -> String {
+pub(crate) fn summarize(losses: &[Loss], unnamed_count: usize) -> String {
     let named = &losses[..losses.len().min(NAMED_QUEUES)];
     let mut clauses: Vec<String> = named.iter().map(Loss::to_string).collect();
     match unnamed_count + losses.len() - named.len() {
@@ -86,11 +90,11 @@ pub fn summarize(losses: &[Loss], unnamed_count: usize) -> String {
 }
 
 impl Loss {
-    pub fn kind(&self) -> &'static str {
+    pub(crate) fn kind(&self) -> &'static str {
         self.queue.kind_label()
     }
 
-    pub fn extent(&self) -> &'static str {
+    pub(crate) fn extent(&self) -> &'static str {
         match self.cause {
             Cause::OnlyCopy => "all messages",
             Cause::TooFewReplicas => "any messages that its other replicas lack",

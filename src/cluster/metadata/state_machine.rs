@@ -10,37 +10,37 @@ use crate::base::{Error, NodeId};
 use crate::catalog::{Catalog, CatalogSnapshot, Change, Command, Effects, Origin, Outcome};
 use crate::cluster::links::Incarnation;
 
-pub struct StateMachine {
-    pub me: NodeId,
-    pub catalog: Catalog,
-    pub marks: BTreeMap<NodeId, ProposalId>,
-    pub voters: ConfState,
-    pub applied_index: u64,
-    pub applied_term: u64,
+pub(crate) struct StateMachine {
+    pub(crate) me: NodeId,
+    pub(crate) catalog: Catalog,
+    pub(crate) marks: BTreeMap<NodeId, ProposalId>,
+    pub(crate) voters: ConfState,
+    pub(crate) applied_index: u64,
+    pub(crate) applied_term: u64,
     /// What the shards have yet to hear.
-    pub changes: Vec<Change>,
+    pub(crate) changes: Vec<Change>,
 }
 
 /// The data of one entry.
 #[derive(Serialize, Deserialize)]
-pub struct Proposal {
-    pub origin: Origin,
-    pub mark: ProposalId,
-    pub commands: Vec<Command>,
+pub(crate) struct Proposal {
+    pub(crate) origin: Origin,
+    pub(crate) mark: ProposalId,
+    pub(crate) commands: Vec<Command>,
 }
 
 /// A proposal's place among those of its node. One that is not past the last applied is a repeat, or was given up on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ProposalId {
-    pub run: Incarnation,
-    pub serial: u64,
+pub(crate) struct ProposalId {
+    pub(crate) run: Incarnation,
+    pub(crate) serial: u64,
 }
 
-pub type Outcomes = Vec<Result<Outcome, Error>>;
+pub(crate) type Outcomes = Vec<Result<Outcome, Error>>;
 
 impl StateMachine {
     /// `catalog` is empty, and there for its shard count.
-    pub fn new(me: NodeId, catalog: Catalog) -> Self {
+    pub(crate) fn new(me: NodeId, catalog: Catalog) -> Self {
         let (marks, voters, changes) = Default::default();
         Self {
             me,
@@ -54,7 +54,7 @@ impl StateMachine {
     }
 
     /// Returns the mark and the outcomes, if the proposal was this node's own.
-    pub fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<(ProposalId, Outcomes)>> {
+    pub(crate) fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<(ProposalId, Outcomes)>> {
         let Proposal {
             origin,
             mark,
@@ -83,7 +83,7 @@ impl StateMachine {
         Ok((origin.node == self.me).then_some((mark, outcomes)))
     }
 
-    pub fn snapshot(&self) -> Snapshot {
+    pub(crate) fn snapshot(&self) -> Snapshot {
         let mut snapshot = snapshot(
             &self.catalog.to_snapshot(),
             &self.marks,
@@ -96,7 +96,7 @@ impl StateMachine {
         snapshot
     }
 
-    pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+    pub(crate) fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         let ((image, marks), rest) = postcard::take_from_bytes(&snapshot.data)
             .context("cannot read a snapshot of the catalog")?;
         self.catalog.install(image, self.me, &mut self.changes)?;
@@ -113,7 +113,7 @@ impl StateMachine {
     }
 }
 
-pub fn snapshot(
+pub(crate) fn snapshot(
     image: &CatalogSnapshot,
     marks: &BTreeMap<NodeId, ProposalId>,
     voters: ConfState,

@@ -25,14 +25,14 @@ const TAG: u8 = 0x7f;
 const SPARE_ENTRIES: u64 = 256;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Identity {
-    pub id: NodeId,
-    pub cluster: Option<ClusterId>,
+pub(crate) struct Identity {
+    pub(crate) id: NodeId,
+    pub(crate) cluster: Option<ClusterId>,
     /// The entries were applied with this many, and must be again for each queue to get the same log.
-    pub shard_count: u16,
+    pub(crate) shard_count: u16,
     /// The member that an operator told it to join.
-    pub seed_node: Option<Name>,
-    pub expulsion: Option<Expulsion>,
+    pub(crate) seed_node: Option<Name>,
+    pub(crate) expulsion: Option<Expulsion>,
 }
 
 /// This is a released format: add a variant at the end, and change none. Raft's own types are in its protobuf.
@@ -56,10 +56,10 @@ pub(super) enum Record {
     Predecessor(Predecessor),
 }
 
-pub struct RaftStorage {
+pub(crate) struct RaftStorage {
     journal: Journal,
     identity: Identity,
-    pub machine: StateMachine,
+    pub(crate) machine: StateMachine,
     hard_state: HardState,
     /// The index and term of the entry before `entries`.
     base: (u64, u64),
@@ -73,7 +73,7 @@ pub struct RaftStorage {
 }
 
 /// Whether these records of a journal are those of a cluster's member.
-pub fn is_member(records: &[Vec<u8>]) -> bool {
+pub(crate) fn is_member(records: &[Vec<u8>]) -> bool {
     records
         .first()
         .is_some_and(|record| record.first() == Some(&TAG))
@@ -81,7 +81,7 @@ pub fn is_member(records: &[Vec<u8>]) -> bool {
 
 impl RaftStorage {
     /// One with nothing in it, which replaces all that is in `journal` when it is saved.
-    pub fn blank(journal: Journal, identity: Identity) -> Self {
+    pub(crate) fn blank(journal: Journal, identity: Identity) -> Self {
         let catalog = Catalog::new(
             BootEpoch::default(),
             identity.shard_count,
@@ -105,7 +105,7 @@ impl RaftStorage {
         }
     }
 
-    pub fn load(journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<Self> {
+    pub(crate) fn load(journal: Journal, records: &[Vec<u8>]) -> anyhow::Result<Self> {
         let mut records = records.iter().map(|bytes| Record::decode(bytes));
         let Some(Record::Identity(identity)) = records.next().transpose()? else {
             anyhow::bail!("it names no node")
@@ -143,7 +143,7 @@ impl RaftStorage {
     }
 
     /// Begins a cluster of `roster`, with what this node has as a lone one.
-    pub fn found(
+    pub(crate) fn found(
         &mut self,
         cluster: ClusterId,
         catalog: &Catalog,
@@ -160,40 +160,40 @@ impl RaftStorage {
         ))
     }
 
-    pub fn identity(&self) -> &Identity {
+    pub(crate) fn identity(&self) -> &Identity {
         &self.identity
     }
 
     /// Whether the node has never voted, nor been sent any of the catalog.
-    pub fn is_blank(&self) -> bool {
+    pub(crate) fn is_blank(&self) -> bool {
         self.hard_state == HardState::default() && self.entries.is_empty()
     }
 
     /// The clusters that this node has left by going on alone, each with the node's id.
-    pub fn superseded(&self) -> BTreeMap<ClusterId, NodeId> {
+    pub(crate) fn superseded(&self) -> BTreeMap<ClusterId, NodeId> {
         let clusters = self.superseded.iter();
         clusters.map(|&it| (it, self.identity.id)).collect()
     }
 
     /// The member whose data this node has, until the cluster has given it that member's place.
-    pub fn predecessor(&self) -> Option<NodeId> {
+    pub(crate) fn predecessor(&self) -> Option<NodeId> {
         self.predecessor.as_ref().map(|predecessor| predecessor.id)
     }
 
-    pub fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
+    pub(crate) fn edit_identity(&mut self, edit: impl FnOnce(&mut Identity)) {
         edit(&mut self.identity);
         self.unsaved
             .push(Record::Identity(self.identity.clone()).encode());
     }
 
     /// To be called only when all that is known to be committed has been applied.
-    pub fn set_shard_count(&mut self, shard_count: u16) {
+    pub(crate) fn set_shard_count(&mut self, shard_count: u16) {
         self.needs_rewrite |= shard_count != self.identity.shard_count;
         self.identity.shard_count = shard_count;
         self.machine.catalog.set_shard_count(shard_count);
     }
 
-    pub fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+    pub(crate) fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
         self.machine.install(snapshot)?;
         self.predecessor = None;
         self.base = (self.machine.applied_index, self.machine.applied_term);
@@ -204,7 +204,7 @@ impl RaftStorage {
         Ok(())
     }
 
-    pub fn append(&mut self, entries: &[Entry]) {
+    pub(crate) fn append(&mut self, entries: &[Entry]) {
         if !entries.is_empty() && !self.has_revision_record {
             self.has_revision_record = true;
             self.unsaved.push(Record::SecondRevision.encode());
@@ -215,13 +215,13 @@ impl RaftStorage {
         }
     }
 
-    pub fn set_hard_state(&mut self, hard_state: HardState) {
+    pub(crate) fn set_hard_state(&mut self, hard_state: HardState) {
         self.hard_state = hard_state;
         self.unsaved.push(self.hard_state_record().encode());
     }
 
     /// How far the journal has synced. The other members hold the node to that.
-    pub fn saved_position(&self) -> JournalPosition {
+    pub(crate) fn saved_position(&self) -> JournalPosition {
         self.saved_position
     }
 
@@ -234,12 +234,12 @@ impl RaftStorage {
         }
     }
 
-    pub fn saved_term(&self) -> u64 {
+    pub(crate) fn saved_term(&self) -> u64 {
         self.hard_state.term
     }
 
     /// Syncs all changes. After an error that is not fatal, they are still there to be saved.
-    pub fn save(&mut self) -> Result<(), storage::Error> {
+    pub(crate) fn save(&mut self) -> Result<(), storage::Error> {
         if self.needs_rewrite {
             self.rewrite()?;
         } else if let Err(error) = self.journal.commit(&self.unsaved) {
@@ -254,7 +254,7 @@ impl RaftStorage {
     }
 
     /// Drops what is no longer needed. To be called when all is saved.
-    pub fn compact(&mut self) -> Result<(), storage::Error> {
+    pub(crate) fn compact(&mut self) -> Result<(), storage::Error> {
         let needed_from = self.machine.applied_index.saturating_sub(SPARE_ENTRIES);
         while let Some(entry) = self.entries.pop_front_if(|entry| entry.index < needed_from) {
             self.base = (entry.index, entry.term);
@@ -374,7 +374,7 @@ impl Record {
     }
 }
 
-pub fn encode(message: &impl Message) -> Vec<u8> {
+pub(crate) fn encode(message: &impl Message) -> Vec<u8> {
     message
         .write_to_bytes()
         .expect("Raft's messages have no required field")

@@ -31,7 +31,7 @@ impl Document for BindingIn {
 }
 
 /// What tells a binding from the others between the same two ends: its key, and a digest of any arguments.
-pub fn properties_key(binding: &BindingDef) -> String {
+pub(crate) fn properties_key(binding: &BindingDef) -> String {
     let key = percent_encode(&binding.routing_key, ESCAPED)
         .to_string()
         .replace("%20", "+");
@@ -47,7 +47,7 @@ pub fn properties_key(binding: &BindingDef) -> String {
     }
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     let in_vhost = |vhost| {
         super::ExchangeIn::all(vhost)
             .into_iter()
@@ -56,7 +56,7 @@ pub async fn list(call: ApiRequest) -> Reply {
     call.list(call.scope()?.into_iter().flat_map(in_vhost))
 }
 
-pub async fn from_exchange(call: ApiRequest) -> Reply {
+pub(crate) async fn from_exchange(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     call.list(outbound(
         vhost,
@@ -66,29 +66,29 @@ pub async fn from_exchange(call: ApiRequest) -> Reply {
     ))
 }
 
-pub async fn to_exchange(call: ApiRequest) -> Reply {
+pub(crate) async fn to_exchange(call: ApiRequest) -> Reply {
     call.list(inbound(
         call.own_vhost()?,
         Destination::Exchange(call.exchange_part("name").into()),
     )?)
 }
 
-pub async fn to_queue(call: ApiRequest) -> Reply {
+pub(crate) async fn to_queue(call: ApiRequest) -> Reply {
     call.list(inbound(
         call.own_vhost()?,
         Destination::Queue(call.part("name").into()),
     )?)
 }
 
-pub async fn list_between(call: ApiRequest) -> Reply {
+pub(crate) async fn list_between(call: ApiRequest) -> Reply {
     call.list(between(&call)?)
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call)?))
 }
 
-pub async fn bind(call: ApiRequest) -> Reply {
+pub(crate) async fn bind(call: ApiRequest) -> Reply {
     let (vhost, source) = (&call.own_vhost()?.name, call.exchange_part("source"));
     let binding = commands::binding(vhost, source, destination(&call)?, &call.fields()?)?;
     let parts = [call.part("name").into(), properties_key(&(&binding).into())];
@@ -99,7 +99,7 @@ pub async fn bind(call: ApiRequest) -> Reply {
     Ok((StatusCode::CREATED, [(header::LOCATION, location)]).into_response())
 }
 
-pub async fn unbind(call: ApiRequest) -> Reply {
+pub(crate) async fn unbind(call: ApiRequest) -> Reply {
     let BindingIn(vhost, binding) = named(&call)?;
     call.answer(Command::Unbind(binding.to_binding(&vhost)))
         .await

@@ -30,7 +30,7 @@ struct Change<'a> {
 }
 
 /// Answers 202 if the node is about to erase itself and start again, and 204 if it is a member as it is.
-pub async fn join(call: ApiRequest) -> Reply {
+pub(crate) async fn join(call: ApiRequest) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can make a node join: run lepus ctl on its host",
@@ -57,7 +57,7 @@ pub async fn join(call: ApiRequest) -> Reply {
     Ok(StatusCode::ACCEPTED.into_response())
 }
 
-pub async fn forget(call: ApiRequest) -> Reply {
+pub(crate) async fn forget(call: ApiRequest) -> Reply {
     // The node's replicas go with it.
     call.require_replica_operations()?;
     let name = node_name(call.part("name"))?;
@@ -73,7 +73,7 @@ pub async fn forget(call: ApiRequest) -> Reply {
         .await
 }
 
-pub async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
+pub(crate) async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
     call.require_replica_operations()?;
     let queue = call.own_vhost()?.find_queue(call.part("name"))?;
     let name = node_name(call.fields()?.required_text("node")?)?;
@@ -100,7 +100,7 @@ pub async fn set_replica(call: ApiRequest, is_wanted: bool) -> Reply {
     }
 }
 
-pub async fn grow(call: ApiRequest) -> Reply {
+pub(crate) async fn grow(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     let fields = call.fields()?;
     let only_even = match fields.text("strategy")?.unwrap_or("all") {
@@ -123,7 +123,7 @@ pub async fn grow(call: ApiRequest) -> Reply {
     list(changes)
 }
 
-pub async fn shrink(call: ApiRequest) -> Reply {
+pub(crate) async fn shrink(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     let name = node_name(call.part("node"))?;
     let node = find_node(&call, &name)?;
@@ -135,7 +135,7 @@ pub async fn shrink(call: ApiRequest) -> Reply {
     list(remove_replicas(&call, (node, &name), queues.collect()).await?)
 }
 
-pub async fn rebalance(call: ApiRequest) -> Reply {
+pub(crate) async fn rebalance(call: ApiRequest) -> Reply {
     let fields = if call.body.is_empty() {
         Object::new(json!({}))
     } else {

@@ -7,21 +7,21 @@ use crate::management::clients::{Connection, Consumer};
 use crate::management::projection::{Columns, Document};
 use crate::management::{Error, Result, UserTag};
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list(scope(&call).await?)
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call, call.part("name")).await?))
 }
 
-pub async fn close(call: ApiRequest) -> Reply {
+pub(crate) async fn close(call: ApiRequest) -> Reply {
     call.close_connection(&named(&call, call.part("name")).await?, &reason(&call))
         .await?;
     request::no_content()
 }
 
-pub async fn close_all_of_user(call: ApiRequest) -> Reply {
+pub(crate) async fn close_all_of_user(call: ApiRequest) -> Reply {
     if *call.caller.name() != *call.part("user") {
         call.caller.require(UserTag::Administrator)?;
     }
@@ -31,15 +31,15 @@ pub async fn close_all_of_user(call: ApiRequest) -> Reply {
     request::no_content()
 }
 
-pub async fn channels(call: ApiRequest) -> Reply {
+pub(crate) async fn channels(call: ApiRequest) -> Reply {
     call.list(scope(&call).await?.iter().flat_map(Connection::channels))
 }
 
-pub async fn channels_of_connection(call: ApiRequest) -> Reply {
+pub(crate) async fn channels_of_connection(call: ApiRequest) -> Reply {
     call.list(named(&call, call.part("name")).await?.channels())
 }
 
-pub async fn channel(call: ApiRequest) -> Reply {
+pub(crate) async fn channel(call: ApiRequest) -> Reply {
     let (connection, _) = call
         .part("name")
         .rsplit_once(" (")
@@ -52,7 +52,7 @@ pub async fn channel(call: ApiRequest) -> Reply {
     call.show(Some(with_consumers(&call, channel, &channel.consumers())?))
 }
 
-pub async fn consumers(call: ApiRequest) -> Reply {
+pub(crate) async fn consumers(call: ApiRequest) -> Reply {
     call.scope()?;
     let in_scope = |consumer: &Consumer| {
         call.optional_part("vhost")

@@ -9,7 +9,7 @@ use super::request::{self, ApiRequest, Reply};
 use crate::management::json::missing;
 use crate::management::{Error, Result, definitions};
 
-pub async fn export(call: ApiRequest) -> Reply {
+pub(crate) async fn export(call: ApiRequest) -> Reply {
     let mut response = request::streamed(definitions::export(&call, call.optional_part("vhost"))?);
     if call.query("download").is_some() {
         let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
@@ -20,7 +20,7 @@ pub async fn export(call: ApiRequest) -> Reply {
     Ok(response)
 }
 
-pub async fn import(call: ApiRequest) -> Reply {
+pub(crate) async fn import(call: ApiRequest) -> Reply {
     let dry_run = call.query_flag("dry_run")? || call.query_flag("dry-run")?;
     let report = call
         .import(&file(&call).await?, call.optional_part("vhost"), dry_run)

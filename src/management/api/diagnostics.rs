@@ -20,7 +20,7 @@ const MAX_TOPOLOGY_NODES: usize = 500;
 /// Of each exchange's bindings that matched, and of those that did not.
 const MAX_EXPLAINED_BINDINGS: usize = 1000;
 
-pub async fn peek(call: ApiRequest) -> Reply {
+pub(crate) async fn peek(call: ApiRequest) -> Reply {
     let given = |name| Some((String::from(name), call.query(name)?.into()));
     let fields = Object(
         ["offset", "count", "encoding", "truncate"]
@@ -54,7 +54,7 @@ pub async fn peek(call: ApiRequest) -> Reply {
     ))
 }
 
-pub async fn replay(call: ApiRequest) -> Reply {
+pub(crate) async fn replay(call: ApiRequest) -> Reply {
     let (queue, fields) = (readable_queue(&call)?, call.fields()?);
     // A misspelt `count` must not replay everything.
     if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
@@ -73,7 +73,7 @@ pub async fn replay(call: ApiRequest) -> Reply {
     request::json(json!({ "replayed": done.replayed, "skipped": done.skipped }))
 }
 
-pub async fn replay_progress(call: ApiRequest) -> Reply {
+pub(crate) async fn replay_progress(call: ApiRequest) -> Reply {
     let progress = call
         .context
         .diagnostics
@@ -85,7 +85,7 @@ pub async fn replay_progress(call: ApiRequest) -> Reply {
     }))
 }
 
-pub async fn explain(call: ApiRequest) -> Reply {
+pub(crate) async fn explain(call: ApiRequest) -> Reply {
     let (vhost, fields) = (call.own_vhost()?, call.fields()?);
     let exchange = vhost.find_exchange(call.exchange_part("name"))?;
     let mut properties = fields.object("properties")?;
@@ -115,7 +115,7 @@ pub async fn explain(call: ApiRequest) -> Reply {
     request::json(json!({ "queues": explanation.queues, "path": path }))
 }
 
-pub async fn topology(call: ApiRequest) -> Reply {
+pub(crate) async fn topology(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     let topology = match Topology::focus(vhost, call.query("queue"), call.query("exchange"))? {
         Some(focus) => Topology::around(vhost, focus, MAX_TOPOLOGY_NODES),
@@ -140,7 +140,7 @@ pub async fn topology(call: ApiRequest) -> Reply {
     )
 }
 
-pub async fn findings(call: ApiRequest) -> Reply {
+pub(crate) async fn findings(call: ApiRequest) -> Reply {
     call.list(call.findings(Subject::Everything))
 }
 

@@ -14,11 +14,11 @@ use crate::management::rates::{EXCHANGE_STATS, Reading};
 use crate::management::{Error, RequestContext, commands, diagnostics};
 
 /// An exchange, with the name of its vhost.
-pub struct ExchangeIn(pub Name, pub Arc<Exchange>);
+pub(crate) struct ExchangeIn(pub Name, pub Arc<Exchange>);
 
 impl ExchangeIn {
     /// In the order of their names.
-    pub fn all(vhost: &Vhost) -> Vec<Self> {
+    pub(crate) fn all(vhost: &Vhost) -> Vec<Self> {
         let mut all: Vec<_> = vhost
             .exchanges()
             .map(|exchange| Self(vhost.name.clone(), exchange.clone()))
@@ -67,17 +67,17 @@ impl Document for ExchangeIn {
     }
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list(call.scope()?.into_iter().flat_map(ExchangeIn::all))
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     let exchange = vhost.exchange(call.exchange_part("name"));
     call.show(exchange.map(|exchange| ExchangeIn(vhost.name.clone(), Arc::new(exchange.clone()))))
 }
 
-pub async fn declare(call: ApiRequest) -> Reply {
+pub(crate) async fn declare(call: ApiRequest) -> Reply {
     call.answer(commands::exchange(
         &call.own_vhost()?.name,
         call.exchange_part("name"),
@@ -86,7 +86,7 @@ pub async fn declare(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn delete(call: ApiRequest) -> Reply {
+pub(crate) async fn delete(call: ApiRequest) -> Reply {
     let vhost = call.own_vhost()?;
     let name = vhost
         .exchange(call.exchange_part("name"))
@@ -101,7 +101,7 @@ pub async fn delete(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn publish(call: ApiRequest) -> Reply {
+pub(crate) async fn publish(call: ApiRequest) -> Reply {
     let routed = call
         .publish(
             &call.own_vhost()?.name,

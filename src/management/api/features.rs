@@ -26,11 +26,11 @@ const FLAGS: [(&str, &str); 8] = [
     ("virtual_host_metadata", "Descriptions and tags of vhosts"),
 ];
 
-pub async fn cluster_name(call: ApiRequest) -> Reply {
+pub(crate) async fn cluster_name(call: ApiRequest) -> Reply {
     request::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
 }
 
-pub async fn rename_cluster(call: ApiRequest) -> Reply {
+pub(crate) async fn rename_cluster(call: ApiRequest) -> Reply {
     call.run(parameters::set(
         crate::catalog::CLUSTER_NAME,
         &call.fields()?.required_text("name")?.into(),
@@ -39,7 +39,7 @@ pub async fn rename_cluster(call: ApiRequest) -> Reply {
     request::no_content()
 }
 
-pub async fn flags(call: ApiRequest) -> Reply {
+pub(crate) async fn flags(call: ApiRequest) -> Reply {
     call.list(FLAGS.map(|(name, desc)| {
         json!({
             "name": name,
@@ -52,7 +52,7 @@ pub async fn flags(call: ApiRequest) -> Reply {
     }))
 }
 
-pub async fn enable(call: ApiRequest) -> Reply {
+pub(crate) async fn enable(call: ApiRequest) -> Reply {
     match call.part("name") {
         name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => {
             request::no_content()
@@ -64,6 +64,6 @@ pub async fn enable(call: ApiRequest) -> Reply {
 }
 
 /// Lepus has no plugins, and deprecates nothing.
-pub async fn none(call: ApiRequest) -> Reply {
+pub(crate) async fn none(call: ApiRequest) -> Reply {
     call.list::<Value>([])
 }

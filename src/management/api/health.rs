@@ -16,7 +16,7 @@ use crate::management::nodes::majority_of;
 const DISK_IO: &str = "disk I/O";
 
 /// Also stands for the checks of a vhost, with which nothing else can be wrong on a node that answers.
-pub async fn definitions_current(call: ApiRequest) -> Reply {
+pub(crate) async fn definitions_current(call: ApiRequest) -> Reply {
     let fault = stale(&call);
     if fault.is_none() {
         call.scope()?;
@@ -24,16 +24,16 @@ pub async fn definitions_current(call: ApiRequest) -> Reply {
     verdict(fault, json!({}))
 }
 
-pub async fn cluster_alarms(call: ApiRequest) -> Reply {
+pub(crate) async fn cluster_alarms(call: ApiRequest) -> Reply {
     alarms(call.nodes.running())
 }
 
-pub async fn local_alarms(call: ApiRequest) -> Reply {
+pub(crate) async fn local_alarms(call: ApiRequest) -> Reply {
     alarms([call.nodes.me()].into_iter())
 }
 
 /// Whether stopping this node would take the majority from a quorum queue, or from the cluster's definitions.
-pub async fn quorum_critical(call: ApiRequest) -> Reply {
+pub(crate) async fn quorum_critical(call: ApiRequest) -> Reply {
     let nodes = &call.nodes;
     if nodes.is_lone() {
         return verdict(None, json!({}));
@@ -82,16 +82,16 @@ fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
     verdict(Some(reason), json!({ "alarms": raised }))
 }
 
-pub async fn in_service(call: ApiRequest) -> Reply {
+pub(crate) async fn in_service(call: ApiRequest) -> Reply {
     let fault = drained(&call).or(disk_stalled(&call)).or(stale(&call));
     verdict(fault, json!({}))
 }
 
-pub async fn below_connection_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn below_connection_limit(call: ApiRequest) -> Reply {
     verdict(at_limit(&call), json!({}))
 }
 
-pub async fn ready(call: ApiRequest) -> Reply {
+pub(crate) async fn ready(call: ApiRequest) -> Reply {
     let is_deaf = !call
         .context
         .listeners()
@@ -107,7 +107,7 @@ pub async fn ready(call: ApiRequest) -> Reply {
     )
 }
 
-pub async fn port_listener(call: ApiRequest) -> Reply {
+pub(crate) async fn port_listener(call: ApiRequest) -> Reply {
     let port: u16 = call
         .part("port")
         .parse()
@@ -127,7 +127,7 @@ pub async fn port_listener(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn protocol_listener(call: ApiRequest) -> Reply {
+pub(crate) async fn protocol_listener(call: ApiRequest) -> Reply {
     let active: Vec<_> = call
         .context
         .listeners()
@@ -149,7 +149,7 @@ pub async fn protocol_listener(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn certificate_expiration(call: ApiRequest) -> Reply {
+pub(crate) async fn certificate_expiration(call: ApiRequest) -> Reply {
     let count: u32 = call
         .part("count")
         .parse()

@@ -27,8 +27,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, on};
 
-pub use self::bindings::properties_key;
-pub use self::exchanges::ExchangeIn;
+pub(crate) use self::exchanges::ExchangeIn;
 use self::request::{ApiRequest, Reply};
 use super::{Error, ManagementState, UserTag};
 use crate::catalog::PolicyKind::{Operator, Ordinary};
@@ -38,7 +37,7 @@ const PUT: MethodFilter = MethodFilter::PUT;
 const POST: MethodFilter = MethodFilter::POST;
 const DELETE: MethodFilter = MethodFilter::DELETE;
 
-pub fn router(context: &Arc<ManagementState>) -> Router {
+pub(crate) fn router(context: &Arc<ManagementState>) -> Router {
     let table = Table {
         context: context.clone(),
         rank: UserTag::Management,

@@ -155,7 +155,7 @@ fn describe_versions(version: &str, fields: &mut Fields) {
     fields.put("rates_mode", "basic");
 }
 
-pub async fn overview(call: ApiRequest) -> Reply {
+pub(crate) async fn overview(call: ApiRequest) -> Reply {
     let overview = match call
         .caller
         .user()
@@ -187,15 +187,15 @@ pub async fn overview(call: ApiRequest) -> Reply {
     call.show(Some(overview))
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list(call.nodes.all().to_vec())
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     call.show(Some(named(&call)?.clone()))
 }
 
-pub async fn memory(call: ApiRequest) -> Reply {
+pub(crate) async fn memory(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
     let node_state = &call.context.node_state;
     let resident = node_state.resources.memory_used_bytes.get();
@@ -220,7 +220,7 @@ pub async fn memory(call: ApiRequest) -> Reply {
     request::json(json!({ "memory": memory }))
 }
 
-pub async fn logins(call: ApiRequest) -> Reply {
+pub(crate) async fn logins(call: ApiRequest) -> Reply {
     require_this_node(&call)?;
     let churn = &call.context.node_state.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
@@ -232,7 +232,7 @@ pub async fn logins(call: ApiRequest) -> Reply {
     })])
 }
 
-pub async fn set_memory_watermark(call: ApiRequest) -> Reply {
+pub(crate) async fn set_memory_watermark(call: ApiRequest) -> Reply {
     let watermark = limit(
         &call,
         1.0,
@@ -247,7 +247,7 @@ pub async fn set_memory_watermark(call: ApiRequest) -> Reply {
     request::no_content()
 }
 
-pub async fn set_disk_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn set_disk_limit(call: ApiRequest) -> Reply {
     call.context.node_state.resources.set_disk_limit(limit(
         &call,
         f64::MAX,
@@ -258,7 +258,7 @@ pub async fn set_disk_limit(call: ApiRequest) -> Reply {
     request::no_content()
 }
 
-pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
+pub(crate) async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
     call.context.node_state.set_drained(is_drained);
     if is_drained {
         call.give_up_leads().await;
@@ -266,7 +266,7 @@ pub async fn drain(call: ApiRequest, is_drained: bool) -> Reply {
     request::no_content()
 }
 
-pub async fn stop(call: ApiRequest) -> Reply {
+pub(crate) async fn stop(call: ApiRequest) -> Reply {
     if !matches!(call.caller, Caller::Owner) {
         return Err(Error::forbidden(
             "only the control socket can stop the broker: run lepus ctl on its host",

@@ -8,7 +8,7 @@ use crate::management::commands::{self, VHOST_LIMITS};
 use crate::management::json::{Object, missing};
 use crate::management::{Error, Result, definition_json, parameters};
 
-pub async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
+pub(crate) async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
     let scope = call.scope()?;
     call.list(scope.iter().flat_map(|vhost| {
         vhost
@@ -17,7 +17,7 @@ pub async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
     }))
 }
 
-pub async fn show(call: ApiRequest, kind: PolicyKind) -> Reply {
+pub(crate) async fn show(call: ApiRequest, kind: PolicyKind) -> Reply {
     let vhost = call.own_vhost()?;
     call.show(
         vhost
@@ -26,7 +26,7 @@ pub async fn show(call: ApiRequest, kind: PolicyKind) -> Reply {
     )
 }
 
-pub async fn put(call: ApiRequest, kind: PolicyKind) -> Reply {
+pub(crate) async fn put(call: ApiRequest, kind: PolicyKind) -> Reply {
     call.answer(commands::policy(
         &call.own_vhost()?.name,
         kind,
@@ -36,7 +36,7 @@ pub async fn put(call: ApiRequest, kind: PolicyKind) -> Reply {
     .await
 }
 
-pub async fn delete(call: ApiRequest, kind: PolicyKind) -> Reply {
+pub(crate) async fn delete(call: ApiRequest, kind: PolicyKind) -> Reply {
     call.answer(Command::DeletePolicy {
         vhost: call.own_vhost()?.name.clone(),
         kind,
@@ -45,15 +45,15 @@ pub async fn delete(call: ApiRequest, kind: PolicyKind) -> Reply {
     .await
 }
 
-pub async fn parameters(call: ApiRequest) -> Reply {
+pub(crate) async fn parameters(call: ApiRequest) -> Reply {
     call.list(matching_parameters(&call)?)
 }
 
-pub async fn parameter(call: ApiRequest) -> Reply {
+pub(crate) async fn parameter(call: ApiRequest) -> Reply {
     call.show(matching_parameters(&call)?.pop())
 }
 
-pub async fn put_parameter(call: ApiRequest) -> Reply {
+pub(crate) async fn put_parameter(call: ApiRequest) -> Reply {
     let (vhost, value) = (&call.own_vhost()?.name, call.fields()?.object("value")?);
     match call.part("component") {
         "vhost-limits" => replace_limits(&call, vhost, &value).await,
@@ -70,7 +70,7 @@ pub async fn put_parameter(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn delete_parameter(call: ApiRequest) -> Reply {
+pub(crate) async fn delete_parameter(call: ApiRequest) -> Reply {
     matching_parameters(&call)?
         .pop()
         .ok_or_else(Error::not_found)?;
@@ -80,18 +80,18 @@ pub async fn delete_parameter(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn globals(call: ApiRequest) -> Reply {
+pub(crate) async fn globals(call: ApiRequest) -> Reply {
     call.list(definition_json::global_parameters(&call.catalog))
 }
 
-pub async fn global(call: ApiRequest) -> Reply {
+pub(crate) async fn global(call: ApiRequest) -> Reply {
     call.show(
         definition_json::global_parameters(&call.catalog)
             .find(|entry| entry["name"] == call.part("name")),
     )
 }
 
-pub async fn put_global(call: ApiRequest) -> Reply {
+pub(crate) async fn put_global(call: ApiRequest) -> Reply {
     call.answer(parameters::set(
         call.part("name"),
         call.fields()?
@@ -101,7 +101,7 @@ pub async fn put_global(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn delete_global(call: ApiRequest) -> Reply {
+pub(crate) async fn delete_global(call: ApiRequest) -> Reply {
     call.answer(Command::SetParameter {
         name: call.part("name").into(),
         json: None,

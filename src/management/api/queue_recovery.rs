@@ -36,12 +36,12 @@ struct Recovery<'a> {
     plan: std::result::Result<Plan, String>,
 }
 
-pub async fn preview(call: ApiRequest) -> Reply {
+pub(crate) async fn preview(call: ApiRequest) -> Reply {
     let recoveries = survey(&call).await?;
     list(&call, &recoveries, "ready")
 }
 
-pub async fn recover(call: ApiRequest) -> Reply {
+pub(crate) async fn recover(call: ApiRequest) -> Reply {
     call.require_replica_operations()?;
     if call.body.is_empty() || call.fields()?.flag("confirm")? != Some(true) {
         return Err(Error::bad_request(

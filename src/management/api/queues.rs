@@ -119,14 +119,14 @@ fn describe_levels(metrics: &QueueMetrics, messages: u64, fields: &mut Fields) {
     );
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list_borrowed(
         call.scope()?.into_iter().flat_map(Vhost::queues).collect(),
         Arc::clone,
     )
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     let queue = call
         .own_vhost()?
         .queue(call.part("name"))
@@ -153,7 +153,7 @@ pub async fn show(call: ApiRequest) -> Reply {
     call.show(Some(document))
 }
 
-pub async fn declare(call: ApiRequest) -> Reply {
+pub(crate) async fn declare(call: ApiRequest) -> Reply {
     call.context.node_state.server.churn.queues_declared.add(1);
     call.answer(commands::queue(
         &call.own_vhost()?.name,
@@ -163,7 +163,7 @@ pub async fn declare(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn delete(call: ApiRequest) -> Reply {
+pub(crate) async fn delete(call: ApiRequest) -> Reply {
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
     call.delete_queue(call.part("vhost"), call.part("name"), if_unused, if_empty)
         .await?;
@@ -171,7 +171,7 @@ pub async fn delete(call: ApiRequest) -> Reply {
 }
 
 /// Gives up the dead letters that deleted queues of this name still hold.
-pub async fn discard_draining(call: ApiRequest) -> Reply {
+pub(crate) async fn discard_draining(call: ApiRequest) -> Reply {
     let (vhost, name) = (call.own_vhost()?, call.part("name"));
     let access = call.access(&vhost.name)?;
     access.check(Permission::Configure, Resource::Queue(name))?;
@@ -186,12 +186,12 @@ pub async fn discard_draining(call: ApiRequest) -> Reply {
     request::no_content()
 }
 
-pub async fn purge(call: ApiRequest) -> Reply {
+pub(crate) async fn purge(call: ApiRequest) -> Reply {
     call.purge(call.part("vhost"), call.part("name")).await?;
     request::no_content()
 }
 
-pub async fn get(call: ApiRequest) -> Reply {
+pub(crate) async fn get(call: ApiRequest) -> Reply {
     let (vhost, fields) = (&call.own_vhost()?.name, call.fields()?);
     let outcome = match fields
         .word("ackmode")?

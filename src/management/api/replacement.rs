@@ -9,7 +9,7 @@ use crate::cluster::metadata::replacement::Loss;
 use crate::management::Error;
 
 /// Lists what is given up. With `dry_run` it changes nothing, and needs no node to be waiting.
-pub async fn replace(call: ApiRequest) -> Reply {
+pub(crate) async fn replace(call: ApiRequest) -> Reply {
     let is_dry_run = call.query_flag("dry_run")?;
     if !is_dry_run {
         call.require_replica_operations()?;

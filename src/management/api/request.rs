@@ -26,12 +26,12 @@ const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_QUERY_BYTES: usize = 8 * 1024;
 const CHUNK_BYTES: usize = 32 * 1024;
 
-pub type Reply = Result<Response>;
+pub(crate) type Reply = Result<Response>;
 
-pub struct ApiRequest {
-    pub actor: RequestContext,
-    pub headers: HeaderMap,
-    pub body: Bytes,
+pub(crate) struct ApiRequest {
+    pub(crate) actor: RequestContext,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: Bytes,
     path: HashMap<String, String>,
     query: HashMap<String, String>,
 }
@@ -89,40 +89,40 @@ impl ApiRequest {
     }
 
     /// A part of the path, by its name in the route. Empty if the route has none of that name.
-    pub fn part(&self, name: &str) -> &str {
+    pub(crate) fn part(&self, name: &str) -> &str {
         self.optional_part(name).unwrap_or_default()
     }
 
-    pub fn optional_part(&self, name: &str) -> Option<&str> {
+    pub(crate) fn optional_part(&self, name: &str) -> Option<&str> {
         self.path.get(name).map(String::as_str)
     }
 
     /// A part of the path that names an exchange. The default one goes by `amq.default`.
-    pub fn exchange_part(&self, name: &str) -> &str {
+    pub(crate) fn exchange_part(&self, name: &str) -> &str {
         Some(self.part(name))
             .filter(|name| *name != "amq.default")
             .unwrap_or_default()
     }
 
     /// The vhost in the path, if the caller may look inside it.
-    pub fn own_vhost(&self) -> Result<&Vhost> {
+    pub(crate) fn own_vhost(&self) -> Result<&Vhost> {
         self.vhost(self.part("vhost"))
     }
 
     /// The vhost in the path or, in a route without one, all that the caller may look inside.
-    pub fn scope(&self) -> Result<Vec<&Vhost>> {
+    pub(crate) fn scope(&self) -> Result<Vec<&Vhost>> {
         match self.optional_part("vhost") {
             Some(name) => Ok(vec![self.vhost(name)?]),
             None => Ok(self.vhosts().collect()),
         }
     }
 
-    pub fn query(&self, name: &str) -> Option<&str> {
+    pub(crate) fn query(&self, name: &str) -> Option<&str> {
         self.query.get(name).map(String::as_str)
     }
 
     /// False if it is absent. A value that is neither true nor false is refused: `dry_run=1` must not import.
-    pub fn query_flag(&self, name: &str) -> Result<bool> {
+    pub(crate) fn query_flag(&self, name: &str) -> Result<bool> {
         let parse = |text| {
             parse_flag(text)
                 .ok_or_else(|| crate::management::commands::one_of(name, "true or false", text))
@@ -130,12 +130,12 @@ impl ApiRequest {
         self.query(name).map_or(Ok(false), parse)
     }
 
-    pub fn fields(&self) -> Result<Object> {
+    pub(crate) fn fields(&self) -> Result<Object> {
         Object::parse(&self.body)
     }
 
     /// Runs a command, and answers 201 if it made something, 404 if it found nothing to delete, and otherwise 204.
-    pub async fn answer(&self, command: Command) -> Reply {
+    pub(crate) async fn answer(&self, command: Command) -> Reply {
         match self.run(command).await? {
             Outcome::Created => Ok(StatusCode::CREATED.into_response()),
             Outcome::Absent => Err(Error::not_found()),
@@ -144,18 +144,18 @@ impl ApiRequest {
     }
 
     /// One object, or 404.
-    pub fn show(&self, object: Option<impl Document>) -> Reply {
+    pub(crate) fn show(&self, object: Option<impl Document>) -> Reply {
         let object = object.ok_or_else(Error::not_found)?;
         json(object.to_json(self, &self.columns(), !self.query_flag("disable_stats")?))
     }
 
     /// A list, or a page of it. It is written as the socket takes it, so a long one is never in memory whole.
-    pub fn list<T: Document>(&self, items: impl IntoIterator<Item = T>) -> Reply {
+    pub(crate) fn list<T: Document>(&self, items: impl IntoIterator<Item = T>) -> Reply {
         self.list_borrowed::<T, T>(Vec::from_iter(items), identity)
     }
 
     /// The same, where only the items that are shown are worth the cost of `own`.
-    pub fn list_borrowed<T: Document, Item: Borrow<T>>(
+    pub(crate) fn list_borrowed<T: Document, Item: Borrow<T>>(
         &self,
         items: Vec<Item>,
         own: fn(Item) -> T,
@@ -219,16 +219,16 @@ impl ApiRequest {
     }
 }
 
-pub fn json(value: Value) -> Reply {
+pub(crate) fn json(value: Value) -> Reply {
     Ok(Json(value).into_response())
 }
 
-pub fn no_content() -> Reply {
+pub(crate) fn no_content() -> Reply {
     Ok(StatusCode::NO_CONTENT.into_response())
 }
 
 /// JSON that is made a piece at a time. Other requests are served between the pieces.
-pub fn streamed(mut pieces: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Response {
+pub(crate) fn streamed(mut pieces: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Response {
     let mut next_chunk = move || {
         let mut chunk = pieces.next()?;
         while chunk.len() < CHUNK_BYTES
@@ -252,7 +252,7 @@ pub fn streamed(mut pieces: impl Iterator<Item = Vec<u8>> + Send + 'static) -> R
 }
 
 /// The items of a JSON list, with commas between them.
-pub fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
+pub(crate) fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
     items.enumerate().map(|(index, item)| {
         let mut piece = if index == 0 { Vec::new() } else { vec![b','] };
         serde_json::to_writer(&mut piece, &item).expect("a JSON value can be written to memory");
@@ -261,7 +261,7 @@ pub fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8
 }
 
 /// Refuses a body that is too long by its declared length, or else as soon as it has become so.
-pub async fn read_body(body: Body, max_bytes: u64) -> Result<Bytes> {
+pub(crate) async fn read_body(body: Body, max_bytes: u64) -> Result<Bytes> {
     let too_large = || {
         let reason = format!(
             "the body is larger than {max_bytes} bytes, which is management.http.max_body_size"

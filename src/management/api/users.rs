@@ -10,7 +10,7 @@ use crate::management::commands::{self, USER_LIMITS};
 use crate::management::json::missing;
 use crate::management::{Error, Result, UserTag, definition_json};
 
-pub async fn whoami(call: ApiRequest) -> Reply {
+pub(crate) async fn whoami(call: ApiRequest) -> Reply {
     let tags = call.caller.user().map_or_else(
         || json!([UserTag::Administrator.tag()]),
         |user| json!(user.tags),
@@ -18,11 +18,11 @@ pub async fn whoami(call: ApiRequest) -> Reply {
     request::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list(call.catalog.users().map(|user| definition_json::user(user)))
 }
 
-pub async fn without_permissions(call: ApiRequest) -> Reply {
+pub(crate) async fn without_permissions(call: ApiRequest) -> Reply {
     call.list(
         call.catalog
             .users()
@@ -31,11 +31,11 @@ pub async fn without_permissions(call: ApiRequest) -> Reply {
     )
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     call.show(Some(definition_json::user(named(&call)?)))
 }
 
-pub async fn put(call: ApiRequest) -> Reply {
+pub(crate) async fn put(call: ApiRequest) -> Reply {
     call.answer(commands::user(
         call.part("user"),
         &call.fields()?,
@@ -44,14 +44,14 @@ pub async fn put(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn delete(call: ApiRequest) -> Reply {
+pub(crate) async fn delete(call: ApiRequest) -> Reply {
     call.answer(Command::DeleteUser {
         name: call.part("user").into(),
     })
     .await
 }
 
-pub async fn delete_many(call: ApiRequest) -> Reply {
+pub(crate) async fn delete_many(call: ApiRequest) -> Reply {
     let names = call
         .fields()?
         .list("users")?
@@ -66,14 +66,14 @@ pub async fn delete_many(call: ApiRequest) -> Reply {
         .await
 }
 
-pub async fn limits(call: ApiRequest) -> Reply {
+pub(crate) async fn limits(call: ApiRequest) -> Reply {
     let limits = |user: &Arc<User>| {
         Some(json!({ "user": user.name, "value": definition_json::user_limits(user)? }))
     };
     call.list(scope(&call)?.into_iter().filter_map(limits))
 }
 
-pub async fn set_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn set_limit(call: ApiRequest) -> Reply {
     let value = call
         .fields()?
         .integer("value")?
@@ -87,7 +87,7 @@ pub async fn set_limit(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn lift_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn lift_limit(call: ApiRequest) -> Reply {
     call.answer(commands::limit(
         USER_LIMITS,
         &named(&call)?.name,
@@ -97,20 +97,20 @@ pub async fn lift_limit(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn permissions(call: ApiRequest) -> Reply {
+pub(crate) async fn permissions(call: ApiRequest) -> Reply {
     call.list(held(&call, definition_json::permissions)?)
 }
 
-pub async fn permission(call: ApiRequest) -> Reply {
+pub(crate) async fn permission(call: ApiRequest) -> Reply {
     call.show(held(&call, definition_json::permissions)?.pop())
 }
 
-pub async fn permit(call: ApiRequest) -> Reply {
+pub(crate) async fn permit(call: ApiRequest) -> Reply {
     let command = commands::permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
     call.answer(command).await.map_err(Error::blaming_body)
 }
 
-pub async fn revoke(call: ApiRequest) -> Reply {
+pub(crate) async fn revoke(call: ApiRequest) -> Reply {
     call.answer(Command::ClearPermissions {
         vhost: call.part("vhost").into(),
         user: call.part("user").into(),
@@ -118,7 +118,7 @@ pub async fn revoke(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn topic_permissions(call: ApiRequest) -> Reply {
+pub(crate) async fn topic_permissions(call: ApiRequest) -> Reply {
     let held = held(&call, definition_json::topic_permissions)?;
     let names_both = call
         .optional_part("vhost")
@@ -131,13 +131,13 @@ pub async fn topic_permissions(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn permit_topics(call: ApiRequest) -> Reply {
+pub(crate) async fn permit_topics(call: ApiRequest) -> Reply {
     let command =
         commands::topic_permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
     call.answer(command).await.map_err(Error::blaming_body)
 }
 
-pub async fn revoke_topics(call: ApiRequest) -> Reply {
+pub(crate) async fn revoke_topics(call: ApiRequest) -> Reply {
     let (vhost, user) = (call.part("vhost").into(), call.part("user").into());
     call.answer(Command::ClearTopicPermissions {
         vhost,

@@ -39,11 +39,11 @@ impl Document for Vhost {
     }
 }
 
-pub async fn list(call: ApiRequest) -> Reply {
+pub(crate) async fn list(call: ApiRequest) -> Reply {
     call.list(call.monitored_vhosts().cloned())
 }
 
-pub async fn show(call: ApiRequest) -> Reply {
+pub(crate) async fn show(call: ApiRequest) -> Reply {
     match call.catalog.vhost(call.part("name")) {
         Some(vhost) if !call.caller.may_monitor(&vhost.name) => {
             Err(call.caller.shut_out_of(&vhost.name))
@@ -52,7 +52,7 @@ pub async fn show(call: ApiRequest) -> Reply {
     }
 }
 
-pub async fn put(call: ApiRequest) -> Reply {
+pub(crate) async fn put(call: ApiRequest) -> Reply {
     let creator = call.caller.user().map(|user| user.name.clone());
     call.answer(commands::vhost(
         call.part("name"),
@@ -62,7 +62,7 @@ pub async fn put(call: ApiRequest) -> Reply {
     .await
 }
 
-pub async fn delete(call: ApiRequest) -> Reply {
+pub(crate) async fn delete(call: ApiRequest) -> Reply {
     call.answer(Command::DeleteVhost {
         name: call.part("name").into(),
     })
@@ -77,7 +77,7 @@ pub async fn delete(call: ApiRequest) -> Reply {
     })
 }
 
-pub async fn protect(call: ApiRequest, protected: bool) -> Reply {
+pub(crate) async fn protect(call: ApiRequest, protected: bool) -> Reply {
     let (name, protected) = (call.vhost(call.part("name"))?.name.clone(), Some(protected));
     call.answer(Command::PutVhost {
         name,
@@ -90,14 +90,14 @@ pub async fn protect(call: ApiRequest, protected: bool) -> Reply {
     .await
 }
 
-pub async fn limits(call: ApiRequest) -> Reply {
+pub(crate) async fn limits(call: ApiRequest) -> Reply {
     let limits = |vhost: &Vhost| {
         Some(json!({ "vhost": vhost.name, "value": definition_json::vhost_limits(vhost)? }))
     };
     call.list(call.scope()?.into_iter().filter_map(limits))
 }
 
-pub async fn set_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn set_limit(call: ApiRequest) -> Reply {
     let value = call
         .fields()?
         .integer("value")?
@@ -112,7 +112,7 @@ pub async fn set_limit(call: ApiRequest) -> Reply {
     no_content()
 }
 
-pub async fn lift_limit(call: ApiRequest) -> Reply {
+pub(crate) async fn lift_limit(call: ApiRequest) -> Reply {
     call.answer(commands::limit(
         VHOST_LIMITS,
         &call.own_vhost()?.name,

@@ -12,9 +12,9 @@ use crate::management::{Error, RequestContext, Result};
 const PATIENCE: Duration = Duration::from_millis(500);
 
 /// In each text, `{name}` stands for that field of the form.
-pub struct Action {
+pub(crate) struct Action {
     /// On its button. No two actions have the same.
-    pub label: &'static str,
+    pub(crate) label: &'static str,
     /// A method, and a path of the API.
     route: &'static str,
     body: Body,
@@ -22,15 +22,15 @@ pub struct Action {
     question: Option<&'static str>,
     is_harmless: fn(&Form) -> bool,
     runs_long: bool,
-    pub done: &'static str,
-    pub next: Next,
+    pub(crate) done: &'static str,
+    pub(crate) next: Next,
 }
 
 type Body = fn(&Form, &RequestContext) -> Result<Vec<u8>>;
 
 /// Where a success leads. A failure always stays with its form.
 #[derive(Clone, Copy)]
-pub enum Next {
+pub(crate) enum Next {
     Return,
     Go(&'static str),
     /// To the same page, which shows the API's answer.
@@ -38,7 +38,7 @@ pub enum Next {
 }
 
 impl Action {
-    pub const fn new(label: &'static str, route: &'static str, done: &'static str) -> Self {
+    pub(crate) const fn new(label: &'static str, route: &'static str, done: &'static str) -> Self {
         let (body, is_harmless): (Body, fn(&Form) -> bool) = (|_, _| Ok(Vec::new()), |_| false);
         Self {
             label,
@@ -52,11 +52,11 @@ impl Action {
         }
     }
 
-    pub const fn sending(self, body: Body) -> Self {
+    pub(crate) const fn sending(self, body: Body) -> Self {
         Self { body, ..self }
     }
 
-    pub const fn asking(self, question: &'static str) -> Self {
+    pub(crate) const fn asking(self, question: &'static str) -> Self {
         Self {
             question: Some(question),
             ..self
@@ -64,7 +64,7 @@ impl Action {
     }
 
     /// The question is not asked if this holds.
-    pub const fn unless(self, is_harmless: fn(&Form) -> bool) -> Self {
+    pub(crate) const fn unless(self, is_harmless: fn(&Form) -> bool) -> Self {
         Self {
             is_harmless,
             ..self
@@ -72,29 +72,29 @@ impl Action {
     }
 
     /// It goes on after its page has been sent.
-    pub const fn running_long(self) -> Self {
+    pub(crate) const fn running_long(self) -> Self {
         Self {
             runs_long: true,
             ..self
         }
     }
 
-    pub const fn then(self, next: Next) -> Self {
+    pub(crate) const fn then(self, next: Next) -> Self {
         Self { next, ..self }
     }
 
-    pub fn destroys(&self) -> bool {
+    pub(crate) fn destroys(&self) -> bool {
         self.question.is_some()
     }
 
     /// What must be answered before this form is acted on.
-    pub fn question(&self, form: &Form) -> Option<String> {
+    pub(crate) fn question(&self, form: &Form) -> Option<String> {
         self.question
             .filter(|_| !form.has("confirmed") && !(self.is_harmless)(form))
             .map(|text| form.fill_text(text))
     }
 
-    pub async fn perform(&self, visit: &PageRequest, form: &Form) -> Result<Value> {
+    pub(crate) async fn perform(&self, visit: &PageRequest, form: &Form) -> Result<Value> {
         let (method, template) = self
             .route
             .split_once(' ')

@@ -21,14 +21,14 @@ const ALL: [&Action; 31] = [
     &PUT_POLICY, &DELETE_POLICY, &PUT_OPERATOR_POLICY, &DELETE_OPERATOR_POLICY, &PREVIEW, &IMPORT,
 ];
 
-pub fn named(label: &str) -> Result<&'static Action> {
+pub(crate) fn named(label: &str) -> Result<&'static Action> {
     let unknown = || Error::bad_request(format!("There is no action '{label:.60}'"));
     ALL.into_iter()
         .find(|action| action.label == label)
         .ok_or_else(unknown)
 }
 
-pub static DECLARE_QUEUE: Action = Action::new(
+pub(crate) static DECLARE_QUEUE: Action = Action::new(
     "Declare queue",
     "PUT queues/{vhost}/{name}",
     "Declared queue '{name}'.",
@@ -36,14 +36,14 @@ pub static DECLARE_QUEUE: Action = Action::new(
 .sending(queue)
 .then(Go("queue?vhost={vhost}&name={name}"));
 
-pub static PURGE: Action = Action::new(
+pub(crate) static PURGE: Action = Action::new(
     "Purge queue",
     "DELETE queues/{vhost}/{name}/contents",
     "Purged queue '{name}'.",
 )
 .asking("Purge queue '{name}' in vhost '{vhost}'? Every ready message in it is lost.");
 
-pub static DELETE_QUEUE: Action = Action::new(
+pub(crate) static DELETE_QUEUE: Action = Action::new(
     "Delete queue",
     "DELETE queues/{vhost}/{name}",
     "Deleted queue '{name}'.",
@@ -53,7 +53,7 @@ pub static DELETE_QUEUE: Action = Action::new(
 )
 .then(Go("queues"));
 
-pub static DECLARE_EXCHANGE: Action = Action::new(
+pub(crate) static DECLARE_EXCHANGE: Action = Action::new(
     "Declare exchange",
     "PUT exchanges/{vhost}/{name}",
     "Declared exchange '{name}'.",
@@ -61,12 +61,12 @@ pub static DECLARE_EXCHANGE: Action = Action::new(
 .sending(exchange)
 .then(Go("exchange?vhost={vhost}&name={name}"));
 
-pub static DELETE_EXCHANGE: Action =
+pub(crate) static DELETE_EXCHANGE: Action =
     Action::new("Delete exchange", "DELETE exchanges/{vhost}/{name}", "Deleted exchange '{name}'.")
         .asking("Delete exchange '{name}' in vhost '{vhost}'? Its bindings are lost, and publishing to it will fail.")
         .then(Go("exchanges"));
 
-pub static BIND: Action = Action::new(
+pub(crate) static BIND: Action = Action::new(
     "Bind",
     "POST bindings/{vhost}/e/{source}/{kind}/{destination}",
     "Bound '{destination}' to '{source}'.",
@@ -75,7 +75,7 @@ pub static BIND: Action = Action::new(
     body(json!({ "routing_key": form.get("routing_key"), "arguments": form.table("arguments")? }))
 });
 
-pub static UNBIND: Action = Action::new(
+pub(crate) static UNBIND: Action = Action::new(
     "Unbind",
     "DELETE bindings/{vhost}/e/{source}/{kind}/{destination}/{key}",
     "Unbound '{destination}' from '{source}'.",
@@ -84,12 +84,12 @@ pub static UNBIND: Action = Action::new(
     "Unbind '{destination}' from '{source}'? Messages that only the key '{routing_key}' routes there no longer arrive.",
 );
 
-pub static PUBLISH: Action =
+pub(crate) static PUBLISH: Action =
     Action::new("Publish", "POST exchanges/{vhost}/{exchange}/publish", "")
         .sending(message)
         .then(Show);
 
-pub static GET: Action = Action::new("Get messages", "POST queues/{vhost}/{name}/get", "")
+pub(crate) static GET: Action = Action::new("Get messages", "POST queues/{vhost}/{name}/get", "")
     .sending(|form, _| {
         let (count, mode) = (form.get("count"), form.get("ackmode"));
         body(json!({ "count": count, "ackmode": mode, "encoding": "base64", "truncate": super::message_view::SHOWN_BYTES }))
@@ -98,30 +98,31 @@ pub static GET: Action = Action::new("Get messages", "POST queues/{vhost}/{name}
     .unless(|form| form.get("ackmode").ends_with("requeue_true"))
     .then(Show);
 
-pub static REPLAY: Action = Action::new("Replay", "POST queues/{vhost}/{name}/replay", "")
+pub(crate) static REPLAY: Action = Action::new("Replay", "POST queues/{vhost}/{name}/replay", "")
     .sending(|form, _| body(form.pick_given(&["count"])))
     .running_long();
 
-pub static CLOSE: Action = Action::new("Close connection", "DELETE connections/{name}", "Closed connection {name}.")
+pub(crate) static CLOSE: Action = Action::new("Close connection", "DELETE connections/{name}", "Closed connection {name}.")
     .asking("Close connection {name}? Its unacked messages are requeued, and its exclusive queues are deleted.")
     .then(Go("connections"));
 
-pub static ADD_USER: Action = Action::new("Add user", "PUT users/{name}", "Added user '{name}'.")
-    .sending(
-        |form, actor| match administered(actor)?.user(form.get("name")) {
-            Some(user) => Err(Error::bad_request(format!(
-                "There already is a user '{}'",
-                user.name
-            ))),
-            None => body(form.pick(&["password", "tags"])),
-        },
-    )
-    .then(Go("user?name={name}"));
+pub(crate) static ADD_USER: Action =
+    Action::new("Add user", "PUT users/{name}", "Added user '{name}'.")
+        .sending(
+            |form, actor| match administered(actor)?.user(form.get("name")) {
+                Some(user) => Err(Error::bad_request(format!(
+                    "There already is a user '{}'",
+                    user.name
+                ))),
+                None => body(form.pick(&["password", "tags"])),
+            },
+        )
+        .then(Go("user?name={name}"));
 
-pub static UPDATE_USER: Action =
+pub(crate) static UPDATE_USER: Action =
     Action::new("Update user", "PUT users/{name}", "Updated user '{name}'.").sending(user);
 
-pub static DELETE_USER: Action = Action::new(
+pub(crate) static DELETE_USER: Action = Action::new(
     "Delete user",
     "DELETE users/{name}",
     "Deleted user '{name}'.",
@@ -129,14 +130,14 @@ pub static DELETE_USER: Action = Action::new(
 .asking("Delete user '{name}'? Its permissions are lost, and its connections are closed.")
 .then(Go("users"));
 
-pub static PERMIT: Action = Action::new(
+pub(crate) static PERMIT: Action = Action::new(
     "Set permissions",
     "PUT permissions/{vhost}/{user}",
     "Set the permissions of '{user}' in '{vhost}'.",
 )
 .sending(|form, _| body(form.pick(&["configure", "write", "read"])));
 
-pub static REVOKE: Action = Action::new(
+pub(crate) static REVOKE: Action = Action::new(
     "Revoke",
     "DELETE permissions/{vhost}/{user}",
     "Revoked the permissions of '{user}' in '{vhost}'.",
@@ -145,14 +146,14 @@ pub static REVOKE: Action = Action::new(
     "Revoke the permissions of user '{user}' in vhost '{vhost}'? It can no longer connect there.",
 );
 
-pub static PERMIT_TOPICS: Action = Action::new(
+pub(crate) static PERMIT_TOPICS: Action = Action::new(
     "Set topic permissions",
     "PUT topic-permissions/{vhost}/{user}",
     "Restricted '{user}' on '{exchange}'.",
 )
 .sending(|form, _| body(form.pick(&["exchange", "write", "read"])));
 
-pub static REVOKE_TOPICS: Action = Action::new(
+pub(crate) static REVOKE_TOPICS: Action = Action::new(
     "Clear",
     "DELETE topic-permissions/{vhost}/{user}/{exchange}",
     "Cleared the topic permissions of '{user}' on '{exchange}'.",
@@ -161,7 +162,7 @@ pub static REVOKE_TOPICS: Action = Action::new(
     "Clear the topic permissions of user '{user}' on exchange '{exchange}'? It may then use any routing key there.",
 );
 
-pub static ADD_VHOST: Action =
+pub(crate) static ADD_VHOST: Action =
     Action::new("Add vhost", "PUT vhosts/{name}", "Added vhost '{name}'.")
         .sending(
             |form, actor| match administered(actor)?.vhost(form.get("name")) {
@@ -174,53 +175,53 @@ pub static ADD_VHOST: Action =
         )
         .then(Go("vhost?name={name}"));
 
-pub static UPDATE_VHOST: Action = Action::new(
+pub(crate) static UPDATE_VHOST: Action = Action::new(
     "Update vhost",
     "PUT vhosts/{name}",
     "Updated vhost '{name}'.",
 )
 .sending(vhost);
 
-pub static DELETE_VHOST: Action = Action::new("Delete vhost", "DELETE vhosts/{name}", "Deleted vhost '{name}'.")
+pub(crate) static DELETE_VHOST: Action = Action::new("Delete vhost", "DELETE vhosts/{name}", "Deleted vhost '{name}'.")
     .asking("Delete vhost '{name}'? All its messages and definitions are lost, and its connections are closed.")
     .then(Go("vhosts"));
 
-pub static LIMIT_VHOST: Action = Action::new(
+pub(crate) static LIMIT_VHOST: Action = Action::new(
     "Set vhost limit",
     "PUT vhost-limits/{name}/{limit}",
     "Set {limit} of '{name}' to {value}.",
 )
 .sending(|form, _| body(form.pick(&["value"])));
 
-pub static UNLIMIT_VHOST: Action = Action::new(
+pub(crate) static UNLIMIT_VHOST: Action = Action::new(
     "Lift vhost limit",
     "DELETE vhost-limits/{name}/{limit}",
     "Lifted {limit} of '{name}'.",
 )
 .asking("Lift the limit {limit} of vhost '{name}'?");
 
-pub static LIMIT_USER: Action = Action::new(
+pub(crate) static LIMIT_USER: Action = Action::new(
     "Set user limit",
     "PUT user-limits/{name}/{limit}",
     "Set {limit} of '{name}' to {value}.",
 )
 .sending(|form, _| body(form.pick(&["value"])));
 
-pub static UNLIMIT_USER: Action = Action::new(
+pub(crate) static UNLIMIT_USER: Action = Action::new(
     "Lift user limit",
     "DELETE user-limits/{name}/{limit}",
     "Lifted {limit} of '{name}'.",
 )
 .asking("Lift the limit {limit} of user '{name}'?");
 
-pub static PUT_POLICY: Action = Action::new(
+pub(crate) static PUT_POLICY: Action = Action::new(
     "Save policy",
     "PUT policies/{vhost}/{name}",
     "Saved policy '{name}'.",
 )
 .sending(policy);
 
-pub static DELETE_POLICY: Action = Action::new(
+pub(crate) static DELETE_POLICY: Action = Action::new(
     "Delete policy",
     "DELETE policies/{vhost}/{name}",
     "Deleted policy '{name}'.",
@@ -228,14 +229,14 @@ pub static DELETE_POLICY: Action = Action::new(
 .asking("Delete policy '{name}' in vhost '{vhost}'? What it sets stops applying at once.")
 .then(Go("policies"));
 
-pub static PUT_OPERATOR_POLICY: Action = Action::new(
+pub(crate) static PUT_OPERATOR_POLICY: Action = Action::new(
     "Save operator policy",
     "PUT operator-policies/{vhost}/{name}",
     "Saved operator policy '{name}'.",
 )
 .sending(policy);
 
-pub static DELETE_OPERATOR_POLICY: Action = Action::new(
+pub(crate) static DELETE_OPERATOR_POLICY: Action = Action::new(
     "Delete operator policy",
     "DELETE operator-policies/{vhost}/{name}",
     "Deleted operator policy '{name}'.",
@@ -243,7 +244,7 @@ pub static DELETE_OPERATOR_POLICY: Action = Action::new(
 .asking("Delete operator policy '{name}' in vhost '{vhost}'? What it sets stops applying at once.")
 .then(Go("operator-policies"));
 
-pub static PREVIEW: Action = Action::new(
+pub(crate) static PREVIEW: Action = Action::new(
     "Preview changes",
     "POST definitions{/into}?dry_run=true",
     "",
@@ -251,7 +252,7 @@ pub static PREVIEW: Action = Action::new(
 .sending(|form, _| Ok(form.file.to_vec()))
 .then(Show);
 
-pub static IMPORT: Action = Action::new(
+pub(crate) static IMPORT: Action = Action::new(
     "Import",
     "POST definitions{/into}",
     "Imported the definitions.",

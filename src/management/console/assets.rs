@@ -24,11 +24,11 @@ const FILES: [(&str, &str, &str); 3] = [
 static DIGEST: LazyLock<u32> =
     LazyLock::new(|| crc32fast::hash(FILES.map(|(.., text)| text).concat().as_bytes()));
 
-pub fn link(name: &str) -> String {
+pub(crate) fn link(name: &str) -> String {
     format!("assets/{name}?{:08x}", *DIGEST)
 }
 
-pub fn router() -> Router {
+pub(crate) fn router() -> Router {
     FILES
         .into_iter()
         .fold(Router::new(), |router, (name, kind, text)| {

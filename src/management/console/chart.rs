@@ -22,9 +22,9 @@ const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 100.0;
 
 /// A label, and what to read.
-pub type Measure = (&'static str, fn(&Point) -> u64);
+pub(crate) type Measure = (&'static str, fn(&Point) -> u64);
 
-pub const RATES: [Measure; 4] = [
+pub(crate) const RATES: [Measure; 4] = [
     ("Publish", |point| point.published),
     ("Deliver", |point| point.delivered),
     ("Ack", |point| point.acked),
@@ -43,7 +43,7 @@ struct Axis {
 }
 
 /// The rates and the depths of the sum of `traces`, from `since` until `now`.
-pub fn charts(
+pub(crate) fn charts(
     visit: &PageRequest,
     traces: &[Trace],
     rates: &[Measure],

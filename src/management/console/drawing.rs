@@ -23,7 +23,7 @@ const LEAN_WIDTH: f64 = 44.0;
 const NAME_CHARS: usize = 19;
 const LABEL_CHARS: usize = 13;
 
-pub fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup {
+pub(crate) fn draw(vhost: &Vhost, topology: &Topology, focus: Option<&Node>) -> Markup {
     // Starting from where clients publish makes a retry loop read in the order in which a message goes round it.
     let mut nodes: Vec<_> = topology.nodes.iter().collect();
     nodes.sort_by_cached_key(|node| {

@@ -7,7 +7,7 @@ use super::page_request::PageRequest;
 use super::widgets::problem;
 
 #[derive(Clone)]
-pub struct Field {
+pub(crate) struct Field {
     name: &'static str,
     label: &'static str,
     control: Control,
@@ -28,40 +28,40 @@ enum Control {
 }
 
 impl Field {
-    pub fn hidden(name: &'static str, value: &str) -> Self {
+    pub(crate) fn hidden(name: &'static str, value: &str) -> Self {
         Self::new(name, "", Control::Hidden).value(value)
     }
 
-    pub fn text(name: &'static str, label: &'static str) -> Self {
+    pub(crate) fn text(name: &'static str, label: &'static str) -> Self {
         Self::new(name, label, Control::Line("text"))
     }
 
-    pub fn number(name: &'static str, label: &'static str) -> Self {
+    pub(crate) fn number(name: &'static str, label: &'static str) -> Self {
         Self::new(name, label, Control::Line("number"))
     }
 
-    pub fn password(name: &'static str, label: &'static str) -> Self {
+    pub(crate) fn password(name: &'static str, label: &'static str) -> Self {
         Self::new(name, label, Control::Line("password"))
     }
 
-    pub fn file(label: &'static str) -> Self {
+    pub(crate) fn file(label: &'static str) -> Self {
         Self::new("file", label, Control::Line("file")).required()
     }
 
-    pub fn area(name: &'static str, label: &'static str) -> Self {
+    pub(crate) fn area(name: &'static str, label: &'static str) -> Self {
         Self::new(name, label, Control::Area)
     }
 
     /// For what [`parse_table`](super::form::parse_table) reads.
-    pub fn table(name: &'static str, label: &'static str) -> Self {
+    pub(crate) fn table(name: &'static str, label: &'static str) -> Self {
         Self::area(name, label).hint("One name = value on each line, or a JSON object")
     }
 
-    pub fn tick(name: &'static str, label: &'static str, is_ticked: bool) -> Self {
+    pub(crate) fn tick(name: &'static str, label: &'static str, is_ticked: bool) -> Self {
         Self::new(name, label, Control::Tick).value(if is_ticked { "on" } else { "" })
     }
 
-    pub fn choice<'a>(
+    pub(crate) fn choice<'a>(
         name: &'static str,
         label: &'static str,
         values: impl IntoIterator<Item = &'a str>,
@@ -69,7 +69,7 @@ impl Field {
         Self::labelled_choice(name, label, values.into_iter().map(|value| (value, value)))
     }
 
-    pub fn labelled_choice<'a>(
+    pub(crate) fn labelled_choice<'a>(
         name: &'static str,
         label: &'static str,
         options: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -81,7 +81,7 @@ impl Field {
     }
 
     #[must_use]
-    pub fn value(self, value: &str) -> Self {
+    pub(crate) fn value(self, value: &str) -> Self {
         Self {
             value: value.into(),
             ..self
@@ -89,12 +89,12 @@ impl Field {
     }
 
     #[must_use]
-    pub fn hint(self, hint: &'static str) -> Self {
+    pub(crate) fn hint(self, hint: &'static str) -> Self {
         Self { hint, ..self }
     }
 
     #[must_use]
-    pub fn required(self) -> Self {
+    pub(crate) fn required(self) -> Self {
         Self {
             is_required: true,
             ..self
@@ -113,7 +113,7 @@ impl Field {
     }
 
     /// `typed` takes the place of its first value.
-    pub fn render(&self, typed: Option<&str>) -> Markup {
+    pub(crate) fn render(&self, typed: Option<&str>) -> Markup {
         let (name, value, is_required) =
             (self.name, typed.unwrap_or(&self.value), self.is_required);
         let control = match &self.control {
@@ -150,7 +150,7 @@ impl Field {
 }
 
 impl PageRequest {
-    pub fn form(&self, action: &Action, fields: &[Field]) -> Markup {
+    pub(crate) fn form(&self, action: &Action, fields: &[Field]) -> Markup {
         let sent = self.submission(action);
         let has_file = fields.iter().any(|field| field.name == "file");
         html! {
@@ -164,14 +164,14 @@ impl PageRequest {
     }
 
     /// A form that is folded away until it is wanted.
-    pub fn folded_form(&self, title: &str, action: &Action, fields: &[Field]) -> Markup {
+    pub(crate) fn folded_form(&self, title: &str, action: &Action, fields: &[Field]) -> Markup {
         html! {
             details.fold open[self.submission(action).is_some()] { summary { (title) } (self.form(action, fields)) }
         }
     }
 
     /// A form with nothing to fill in.
-    pub fn button(&self, action: &Action, fields: &[(&str, &str)]) -> Markup {
+    pub(crate) fn button(&self, action: &Action, fields: &[(&str, &str)]) -> Markup {
         html! {
             form.inline method="post" action=(self.here()) {
                 input type="hidden" name="token" value=(self.form_token);
@@ -182,7 +182,7 @@ impl PageRequest {
     }
 
     /// A choice among the vhosts that the caller may enter.
-    pub fn vhost_field(&self) -> Field {
+    pub(crate) fn vhost_field(&self) -> Field {
         Field::choice("vhost", "Vhost", self.vhosts().map(|vhost| &*vhost.name))
             .value(self.query("vhost"))
     }

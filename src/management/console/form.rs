@@ -17,14 +17,14 @@ use crate::management::{Error, Result};
 const MAX_FIELDS: usize = 64;
 
 #[derive(Default)]
-pub struct Form {
+pub(crate) struct Form {
     fields: BTreeMap<String, String>,
     /// The field called `file`.
-    pub file: Bytes,
+    pub(crate) file: Bytes,
 }
 
 impl Form {
-    pub async fn read(head: &Parts, body: Body, max_bytes: u64) -> Result<Self> {
+    pub(crate) async fn read(head: &Parts, body: Body, max_bytes: u64) -> Result<Self> {
         let (bytes, mut form) = (read_body(body, max_bytes).await?, Self::default());
         let kind = head.headers.get(header::CONTENT_TYPE);
         let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data"))
@@ -72,20 +72,20 @@ impl Form {
     }
 
     /// Empty if it is absent, as a box that is not ticked is.
-    pub fn get(&self, name: &str) -> &str {
+    pub(crate) fn get(&self, name: &str) -> &str {
         self.fields.get(name).map_or("", String::as_str)
     }
 
-    pub fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         !self.get(name).is_empty()
     }
 
-    pub fn fields(&self) -> impl Iterator<Item = (&String, &String)> {
+    pub(crate) fn fields(&self) -> impl Iterator<Item = (&String, &String)> {
         self.fields.iter()
     }
 
     /// These fields, as strings.
-    pub fn pick(&self, names: &[&str]) -> Map<String, Value> {
+    pub(crate) fn pick(&self, names: &[&str]) -> Map<String, Value> {
         names
             .iter()
             .map(|&name| (name.into(), self.get(name).into()))
@@ -93,19 +93,19 @@ impl Form {
     }
 
     /// Those of these fields that were filled in.
-    pub fn pick_given(&self, names: &[&str]) -> Map<String, Value> {
+    pub(crate) fn pick_given(&self, names: &[&str]) -> Map<String, Value> {
         self.pick(names)
             .into_iter()
             .filter(|(_, value)| value != "")
             .collect()
     }
 
-    pub fn table(&self, name: &str) -> Result<Map<String, Value>> {
+    pub(crate) fn table(&self, name: &str) -> Result<Map<String, Value>> {
         parse_table(self.get(name)).map_err(|error| error.within(name))
     }
 
     /// Puts fields in place of `{name}`.
-    pub fn fill_text(&self, template: &str) -> String {
+    pub(crate) fn fill_text(&self, template: &str) -> String {
         let parts = template.split(['{', '}']).enumerate();
         parts
             .map(|(index, part)| if index % 2 == 0 { part } else { self.get(part) })
@@ -113,7 +113,7 @@ impl Form {
     }
 
     /// The same for a link, where a field must not be empty. `{/name}` may be, and is a whole segment if it is not.
-    pub fn fill_link(&self, template: &str) -> Result<String> {
+    pub(crate) fn fill_link(&self, template: &str) -> Result<String> {
         let fill = |(index, part): (usize, &str)| match part.strip_prefix('/') {
             _ if index % 2 == 0 => Ok(part.to_owned()),
             Some(name) if self.has(name) => Ok(format!("/{}", escape(self.get(name)))),
@@ -127,7 +127,7 @@ impl Form {
 
 /// Arguments or headers as people type them: a JSON object, or lines of `name = value`, where a value that is not JSON
 /// is a string.
-pub fn parse_table(text: &str) -> Result<Map<String, Value>> {
+pub(crate) fn parse_table(text: &str) -> Result<Map<String, Value>> {
     if text.trim_start().starts_with('{') {
         return Ok(Object::parse(text.as_bytes())?.0);
     }

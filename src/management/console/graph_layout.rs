@@ -3,25 +3,25 @@
 
 /// A column, and a height in rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Place {
-    pub column: usize,
-    pub row: f64,
+pub(crate) struct Place {
+    pub(crate) column: usize,
+    pub(crate) row: f64,
 }
 
-pub struct Layout {
+pub(crate) struct Layout {
     /// By node.
-    pub nodes: Vec<Place>,
+    pub(crate) nodes: Vec<Place>,
     /// By link: its places from left to right, ends included. A link from a node to itself has one.
-    pub routes: Vec<Vec<Place>>,
-    pub column_count: usize,
-    pub row_count: f64,
+    pub(crate) routes: Vec<Vec<Place>>,
+    pub(crate) column_count: usize,
+    pub(crate) row_count: f64,
 }
 
 /// A lane is this much of a row.
 const LANE_ROWS: f64 = 0.5;
 
 /// `links` are pairs of indexes below `node_count`. In a cycle, the node that comes first is drawn first.
-pub fn arrange(node_count: usize, links: &[(usize, usize)]) -> Layout {
+pub(crate) fn arrange(node_count: usize, links: &[(usize, usize)]) -> Layout {
     let mut columns = columns(node_count, links);
     // Lanes are numbered after the nodes.
     let chain = |&(from, to): &(usize, usize)| {

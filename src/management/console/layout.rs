@@ -13,10 +13,10 @@ use super::pages::{Page, ROUTES};
 use super::widgets::problem;
 use crate::management::{Error, parameters};
 
-pub const LOG_IN: &str = "Log in";
-pub const LOG_OUT: &str = "Log out";
+pub(crate) const LOG_IN: &str = "Log in";
+pub(crate) const LOG_OUT: &str = "Log out";
 
-pub fn page(visit: &PageRequest, page: &Page, notice: Option<String>) -> Html<String> {
+pub(crate) fn page(visit: &PageRequest, page: &Page, notice: Option<String>) -> Html<String> {
     let config = visit.context.config();
     let body = html! {
         a.skip href={ (visit.here()) "#main" } { "Skip to the content" }
@@ -46,7 +46,7 @@ pub fn page(visit: &PageRequest, page: &Page, notice: Option<String>) -> Html<St
     document(&config.api.path_prefix, &page.title, "console", &body)
 }
 
-pub fn login(prefix: &str, user: &str, error: Option<&Error>) -> Html<String> {
+pub(crate) fn login(prefix: &str, user: &str, error: Option<&Error>) -> Html<String> {
     let body = html! {
         main.card {
             h1.brand { img src=(assets::link("icon.svg")) alt="" width="36" height="36"; "Lepus" }
@@ -69,7 +69,12 @@ pub fn login(prefix: &str, user: &str, error: Option<&Error>) -> Html<String> {
 }
 
 /// Sends the same form again, with the answer.
-pub fn confirmation(visit: &PageRequest, action: &Action, question: &str, form: &Form) -> Response {
+pub(crate) fn confirmation(
+    visit: &PageRequest,
+    action: &Action,
+    question: &str,
+    form: &Form,
+) -> Response {
     let body = html! {
         form.card.question method="post" action=(visit.here()) {
             p { (question) }
@@ -83,7 +88,7 @@ pub fn confirmation(visit: &PageRequest, action: &Action, question: &str, form: 
     page(visit, &Page::new("Are you sure?", body), None).into_response()
 }
 
-pub fn failure(visit: &PageRequest, error: &Error) -> Response {
+pub(crate) fn failure(visit: &PageRequest, error: &Error) -> Response {
     let title = match error.status {
         StatusCode::NOT_FOUND => "Not found",
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => "Not allowed",
@@ -95,7 +100,7 @@ pub fn failure(visit: &PageRequest, error: &Error) -> Response {
 }
 
 /// A 401 would have to offer the browser a way to log in.
-pub fn status_of(error: &Error) -> StatusCode {
+pub(crate) fn status_of(error: &Error) -> StatusCode {
     if error.status == StatusCode::UNAUTHORIZED {
         StatusCode::FORBIDDEN
     } else {

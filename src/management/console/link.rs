@@ -6,24 +6,24 @@ use maud::{Markup, Render, html};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use url::form_urlencoded;
 
-pub const DEFAULT_EXCHANGE: &str = "amq.default";
+pub(crate) const DEFAULT_EXCHANGE: &str = "amq.default";
 
 /// Relative to the console's root.
 #[derive(Clone, Debug)]
-pub struct Link {
+pub(crate) struct Link {
     path: String,
     query: Vec<(String, String)>,
 }
 
 impl Link {
-    pub fn to(path: &str) -> Self {
+    pub(crate) fn to(path: &str) -> Self {
         Self {
             path: path.into(),
             query: Vec::new(),
         }
     }
 
-    pub fn parse(path: &str, query: &str) -> Self {
+    pub(crate) fn parse(path: &str, query: &str) -> Self {
         Self {
             path: path.into(),
             query: form_urlencoded::parse(query.as_bytes())
@@ -33,35 +33,35 @@ impl Link {
     }
 
     /// A route of the API. Each `{}` of the template takes one of `names`.
-    pub fn api(template: &str, names: &[&str]) -> Self {
+    pub(crate) fn api(template: &str, names: &[&str]) -> Self {
         Self::to(&names.iter().fold(template.to_owned(), |path, name| {
             path.replacen("{}", &escape(name), 1)
         }))
     }
 
     /// The page at `path` for something in a vhost.
-    pub fn within(path: &str, vhost: &str, name: &str) -> Self {
+    pub(crate) fn within(path: &str, vhost: &str, name: &str) -> Self {
         Self::to(path).with("vhost", vhost).with("name", name)
     }
 
-    pub fn queue(vhost: &str, name: &str) -> Self {
+    pub(crate) fn queue(vhost: &str, name: &str) -> Self {
         Self::within("queue", vhost, name)
     }
 
-    pub fn exchange(vhost: &str, name: &str) -> Self {
+    pub(crate) fn exchange(vhost: &str, name: &str) -> Self {
         Self::within("exchange", vhost, exchange_name(name))
     }
 
-    pub fn named(path: &str, name: &str) -> Self {
+    pub(crate) fn named(path: &str, name: &str) -> Self {
         Self::to(path).with("name", name)
     }
 
-    pub fn path(&self) -> &str {
+    pub(crate) fn path(&self) -> &str {
         &self.path
     }
 
     /// Empty if it is absent.
-    pub fn get(&self, name: &str) -> &str {
+    pub(crate) fn get(&self, name: &str) -> &str {
         self.query
             .iter()
             .find(|(known, _)| known == name)
@@ -70,14 +70,14 @@ impl Link {
 
     /// An empty value removes the parameter.
     #[must_use]
-    pub fn with(mut self, name: &str, value: impl ToString) -> Self {
+    pub(crate) fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.query.retain(|(known, _)| known != name);
         self.query
             .extend(Some((name.into(), value.to_string())).filter(|(_, value)| !value.is_empty()));
         self
     }
 
-    pub fn labelled(&self, text: &str) -> Markup {
+    pub(crate) fn labelled(&self, text: &str) -> Markup {
         html! { a href=(self) { (text) } }
     }
 }
@@ -109,11 +109,11 @@ impl Render for Link {
 }
 
 /// Escaping even hyphens keeps a user called `without-permissions` from being taken for that route.
-pub fn escape(name: &str) -> String {
+pub(crate) fn escape(name: &str) -> String {
     utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
 }
 
-pub fn exchange_name(name: &str) -> &str {
+pub(crate) fn exchange_name(name: &str) -> &str {
     if name.is_empty() {
         DEFAULT_EXCHANGE
     } else {

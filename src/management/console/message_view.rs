@@ -11,12 +11,12 @@ use super::widgets::{badges, facts, items, literal, moment, pairs, text, whole, 
 use crate::management::format::{amount, size};
 
 /// How much of a body a page shows.
-pub const SHOWN_BYTES: usize = 32 * 1024;
+pub(crate) const SHOWN_BYTES: usize = 32 * 1024;
 const HEX_BYTES: usize = 1024;
 const DEATH_SUMMARIES: [&str; 2] = ["x-first-death-", "x-last-death-"];
 
 /// `message` is from a get or a peek, in base64, and `position` counts from 1.
-pub fn letter(vhost: &str, position: u64, message: &Value) -> Markup {
+pub(crate) fn letter(vhost: &str, position: u64, message: &Value) -> Markup {
     let mut properties = message["properties"]
         .as_object()
         .cloned()

@@ -51,7 +51,7 @@ struct Console {
 }
 
 /// `api` has the routes under `/api`.
-pub fn router(context: &Arc<ManagementState>, api: Router) -> Router {
+pub(crate) fn router(context: &Arc<ManagementState>, api: Router) -> Router {
     let sessions = Sessions::new(&context.config().api);
     let console = Arc::new(Console {
         context: context.clone(),

@@ -17,27 +17,27 @@ use super::link::Link;
 use super::pages::Route;
 use crate::management::{Caller, Error, RequestContext, Result};
 
-pub struct PageRequest {
+pub(crate) struct PageRequest {
     actor: RequestContext,
-    pub api: Api,
-    pub route: &'static Route,
+    pub(crate) api: Api,
+    pub(crate) route: &'static Route,
     here: Link,
-    pub form_token: String,
+    pub(crate) form_token: String,
     submission: Option<Submission>,
 }
 
 /// The API, as one caller.
 #[derive(Clone)]
-pub struct Api {
+pub(crate) struct Api {
     router: Router,
     caller: Caller,
 }
 
 /// A form that was sent, and what came of it.
-pub struct Submission {
+pub(crate) struct Submission {
     action: &'static Action,
-    pub form: Form,
-    pub outcome: Result<Value>,
+    pub(crate) form: Form,
+    pub(crate) outcome: Result<Value>,
     is_shown: AtomicBool,
 }
 
@@ -50,7 +50,7 @@ impl Deref for PageRequest {
 }
 
 impl PageRequest {
-    pub fn new(
+    pub(crate) fn new(
         actor: RequestContext,
         router: Router,
         route: &'static Route,
@@ -74,17 +74,17 @@ impl PageRequest {
         }
     }
 
-    pub fn here(&self) -> Link {
+    pub(crate) fn here(&self) -> Link {
         self.here.clone()
     }
 
     /// Empty if it is absent.
-    pub fn query(&self, name: &str) -> &str {
+    pub(crate) fn query(&self, name: &str) -> &str {
         self.here.get(name)
     }
 
     /// One object from the API. The parameters `names` of this page fill the template, and the last is its name.
-    pub async fn fetch(&self, noun: &str, template: &str, names: &[&str]) -> Result<Value> {
+    pub(crate) async fn fetch(&self, noun: &str, template: &str, names: &[&str]) -> Result<Value> {
         let names: Vec<_> = names.iter().map(|name| self.query(name)).collect();
         let found = if names.contains(&"") {
             Err(Error::not_found())
@@ -97,7 +97,7 @@ impl PageRequest {
         })
     }
 
-    pub fn remember(&mut self, action: &'static Action, form: Form, outcome: Result<Value>) {
+    pub(crate) fn remember(&mut self, action: &'static Action, form: Form, outcome: Result<Value>) {
         self.submission = Some(Submission {
             action,
             form,
@@ -107,23 +107,23 @@ impl PageRequest {
     }
 
     /// What was sent, if it was for this action.
-    pub fn submission(&self, action: &Action) -> Option<&Submission> {
+    pub(crate) fn submission(&self, action: &Action) -> Option<&Submission> {
         self.submission
             .as_ref()
             .filter(|submission| submission.action.label == action.label)
     }
 
     /// The API's answer, if this action has just succeeded.
-    pub fn answer(&self, action: &Action) -> Option<&Value> {
+    pub(crate) fn answer(&self, action: &Action) -> Option<&Value> {
         self.submission(action)?.outcome.as_ref().ok()
     }
 
-    pub fn failure(&self) -> Option<&Error> {
+    pub(crate) fn failure(&self) -> Option<&Error> {
         self.submission.as_ref()?.outcome.as_ref().err()
     }
 
     /// Gives the failure once, so that it is shown in its form if the page has that, and else at the top.
-    pub fn take_failure(&self) -> Option<&Error> {
+    pub(crate) fn take_failure(&self) -> Option<&Error> {
         self.failure().filter(|_| {
             self.submission
                 .iter()
@@ -133,17 +133,17 @@ impl PageRequest {
 }
 
 impl Api {
-    pub async fn get(&self, link: &Link) -> Result<Value> {
+    pub(crate) async fn get(&self, link: &Link) -> Result<Value> {
         self.call("GET", &link.to_string(), Vec::new()).await
     }
 
     /// `Null` if the answer has no body.
-    pub async fn call(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Value> {
+    pub(crate) async fn call(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Value> {
         Ok(json_of(self.send(method, path, body).await?).await)
     }
 
     /// The answer, if it is a success.
-    pub async fn send(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Response> {
+    pub(crate) async fn send(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Response> {
         let request = Request::builder()
             .method(method)
             .uri(format!("/api/{path}"))
@@ -168,7 +168,7 @@ impl Api {
     }
 }
 
-pub fn absent(noun: &str, name: &str) -> Error {
+pub(crate) fn absent(noun: &str, name: &str) -> Error {
     Error::new(
         StatusCode::NOT_FOUND,
         "not_found",

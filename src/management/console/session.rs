@@ -18,25 +18,25 @@ use crate::management::{Caller, Error, Result};
 /// One more ends the oldest.
 const MAX_SESSIONS_PER_USER: usize = 256;
 
-pub struct Sessions {
+pub(crate) struct Sessions {
     /// By the secret in their cookies.
     open: Mutex<HashMap<String, Arc<Session>>>,
     lifetime: Duration,
     cookie_path: String,
 }
 
-pub struct Session {
+pub(crate) struct Session {
     /// As it was at the login.
     user: Arc<User>,
     opened_at: Instant,
     /// Every form carries it, and another site cannot read it.
-    pub form_token: String,
+    pub(crate) form_token: String,
     /// What the last action did, for the page that follows it.
     notice: Mutex<Option<String>>,
 }
 
 impl Sessions {
-    pub fn new(settings: &config::Api) -> Self {
+    pub(crate) fn new(settings: &config::Api) -> Self {
         let cookie_path = if settings.path_prefix.is_empty() {
             "/".into()
         } else {
@@ -50,7 +50,7 @@ impl Sessions {
     }
 
     /// Returns the value of `Set-Cookie`.
-    pub fn open(&self, caller: &Caller, peer: Peer, headers: &HeaderMap) -> Result<String> {
+    pub(crate) fn open(&self, caller: &Caller, peer: Peer, headers: &HeaderMap) -> Result<String> {
         let user = caller
             .user()
             .ok_or_else(|| Error::not_authorized("only a user can log in"))?
@@ -86,7 +86,7 @@ impl Sessions {
         Ok(self.cookie(headers, &id, self.lifetime) + secure)
     }
 
-    pub fn resume(
+    pub(crate) fn resume(
         &self,
         headers: &HeaderMap,
         catalog: &Catalog,
@@ -102,7 +102,7 @@ impl Sessions {
     }
 
     /// Returns the value of `Set-Cookie`.
-    pub fn close(&self, headers: &HeaderMap) -> String {
+    pub(crate) fn close(&self, headers: &HeaderMap) -> String {
         lock(&self.open).remove(presented_id(headers).unwrap_or_default());
         self.cookie(headers, "", Duration::ZERO)
     }
@@ -114,7 +114,7 @@ impl Sessions {
 }
 
 impl Session {
-    pub fn check_form_token(&self, token: &str) -> Result<()> {
+    pub(crate) fn check_form_token(&self, token: &str) -> Result<()> {
         if token.as_bytes().ct_eq(self.form_token.as_bytes()).into() {
             return Ok(());
         }
@@ -123,11 +123,11 @@ impl Session {
         ))
     }
 
-    pub fn leave_notice(&self, text: String) {
+    pub(crate) fn leave_notice(&self, text: String) {
         *lock(&self.notice) = Some(text).filter(|text| !text.is_empty());
     }
 
-    pub fn take_notice(&self) -> Option<String> {
+    pub(crate) fn take_notice(&self) -> Option<String> {
         lock(&self.notice).take()
     }
 }

@@ -13,7 +13,7 @@ use crate::management::format::amount;
 const PAGE_SIZE: u64 = 50;
 
 #[derive(Clone, Copy)]
-pub struct Column {
+pub(crate) struct Column {
     title: &'static str,
     /// The field that it sorts by. Empty if it does not.
     field: &'static str,
@@ -26,27 +26,27 @@ pub struct Column {
 type Cell = fn(&PageRequest, &Value) -> Markup;
 
 /// A list of the API.
-pub struct Table<'a> {
+pub(crate) struct Table<'a> {
     /// In the plural.
-    pub noun: &'a str,
-    pub source: Link,
-    pub columns: &'a [Column],
+    pub(crate) noun: &'a str,
+    pub(crate) source: Link,
+    pub(crate) columns: &'a [Column],
 }
 
 impl Column {
     /// It is shown only where there is more than one.
-    pub const VHOST: Self =
+    pub(crate) const VHOST: Self =
         Self::text("Vhost", "vhost", |_, row| html! { (text(&row["vhost"])) }).minor();
 
     /// It is shown only in a cluster.
-    pub const NODE: Self = Self::text(
+    pub(crate) const NODE: Self = Self::text(
         "Node",
         "node",
         |visit, row| html! { @if !visit.nodes.is_lone() { (text(&row["node"])) } },
     )
     .minor();
 
-    pub const fn text(title: &'static str, field: &'static str, cell: Cell) -> Self {
+    pub(crate) const fn text(title: &'static str, field: &'static str, cell: Cell) -> Self {
         Self {
             title,
             field,
@@ -56,14 +56,14 @@ impl Column {
         }
     }
 
-    pub const fn number(title: &'static str, field: &'static str, cell: Cell) -> Self {
+    pub(crate) const fn number(title: &'static str, field: &'static str, cell: Cell) -> Self {
         Self {
             is_number: true,
             ..Self::text(title, field, cell)
         }
     }
 
-    pub const fn minor(self) -> Self {
+    pub(crate) const fn minor(self) -> Self {
         Self {
             is_minor: true,
             ..self
@@ -73,7 +73,7 @@ impl Column {
 
 impl Table<'_> {
     /// As the whole of a page, with a search. `in_vhost` is the list's route for one vhost, if it has one.
-    pub async fn searchable(
+    pub(crate) async fn searchable(
         mut self,
         visit: &PageRequest,
         in_vhost: Option<&str>,
@@ -108,7 +108,7 @@ impl Table<'_> {
     }
 
     /// As one of several on a page. Each has its own order and page in the URL.
-    pub async fn embedded(self, visit: &PageRequest) -> Result<Markup> {
+    pub(crate) async fn embedded(self, visit: &PageRequest) -> Result<Markup> {
         self.render(visit, &format!("{}-", self.noun.replace(' ', "-")))
             .await
     }
@@ -167,7 +167,7 @@ impl Table<'_> {
 }
 
 /// Rows that are already at hand.
-pub fn rows(visit: &PageRequest, columns: &[Column], rows: &[Value]) -> Markup {
+pub(crate) fn rows(visit: &PageRequest, columns: &[Column], rows: &[Value]) -> Markup {
     if rows.is_empty() {
         return html! { p.empty { "None." } };
     }

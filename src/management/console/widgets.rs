@@ -7,35 +7,35 @@ use super::link::Link;
 use crate::management::format::{amount, rounded};
 
 /// Empty unless it is a string.
-pub fn text(value: &Value) -> &str {
+pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-pub fn items(value: &Value) -> &[Value] {
+pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-pub fn whole(value: &Value) -> u64 {
+pub(crate) fn whole(value: &Value) -> u64 {
     value.as_u64().unwrap_or_default()
 }
 
 /// A list of strings, with commas.
-pub fn words(value: &Value) -> String {
+pub(crate) fn words(value: &Value) -> String {
     items(value).iter().map(text).collect::<Vec<_>>().join(", ")
 }
 
-pub fn count(value: &Value) -> Markup {
+pub(crate) fn count(value: &Value) -> Markup {
     html! { span.zero[whole(value) == 0] { (amount(whole(value))) } }
 }
 
 /// From a field such as `publish_details`.
-pub fn rate(details: &Value) -> Markup {
+pub(crate) fn rate(details: &Value) -> Markup {
     let rate = details["rate"].as_f64().unwrap_or_default();
     html! { span.zero[rate == 0.0] { (rounded(rate)) } }
 }
 
 /// A count in which zero means that there is no limit.
-pub fn limit(value: &Value) -> Markup {
+pub(crate) fn limit(value: &Value) -> Markup {
     if whole(value) == 0 {
         "unlimited".render()
     } else {
@@ -44,12 +44,12 @@ pub fn limit(value: &Value) -> Markup {
 }
 
 /// A routing key or a pattern, which may be empty.
-pub fn literal(text: &str) -> Markup {
+pub(crate) fn literal(text: &str) -> Markup {
     html! { @if text.is_empty() { span.zero { "empty" } } @else { code { (text) } } }
 }
 
 /// Any value, as text.
-pub fn plain(value: &Value) -> Markup {
+pub(crate) fn plain(value: &Value) -> Markup {
     match value {
         Value::Null => Markup::default(),
         Value::String(text) => text.render(),
@@ -59,7 +59,7 @@ pub fn plain(value: &Value) -> Markup {
 }
 
 /// Arguments, headers and the like. Strings keep their quotes, since `"1"` is not `1` to a broker.
-pub fn pairs(value: &Value) -> Markup {
+pub(crate) fn pairs(value: &Value) -> Markup {
     html! {
         @for (name, value) in value.as_object().into_iter().flatten() {
             code.pair { b { (name) } " " (value.to_string()) } " "
@@ -68,11 +68,11 @@ pub fn pairs(value: &Value) -> Markup {
 }
 
 /// Those of the labels whose condition holds.
-pub fn badges(labels: &[(bool, &str)]) -> Markup {
+pub(crate) fn badges(labels: &[(bool, &str)]) -> Markup {
     html! { @for (_, label) in labels.iter().filter(|(holds, _)| *holds) { span.badge { (label) } " " } }
 }
 
-pub fn state(value: &Value) -> Markup {
+pub(crate) fn state(value: &Value) -> Markup {
     let tone = match text(value) {
         "running" | "up" | "single_active" => "good",
         "blocked" | "closing" | "down" | "minority" => "bad",
@@ -82,7 +82,7 @@ pub fn state(value: &Value) -> Markup {
 }
 
 /// The script shows it in the reader's time zone.
-pub fn moment(unix_millis: u64) -> Markup {
+pub(crate) fn moment(unix_millis: u64) -> Markup {
     let time = i64::try_from(unix_millis / 1000)
         .ok()
         .and_then(|seconds| jiff::Timestamp::from_second(seconds).ok());
@@ -90,7 +90,7 @@ pub fn moment(unix_millis: u64) -> Markup {
 }
 
 /// Labels with their values. Those without a value are left out.
-pub fn facts(facts: &[(&str, Markup)]) -> Markup {
+pub(crate) fn facts(facts: &[(&str, Markup)]) -> Markup {
     html! {
         dl.facts {
             @for (label, value) in facts.iter().filter(|(_, value)| !value.0.is_empty()) {
@@ -101,16 +101,16 @@ pub fn facts(facts: &[(&str, Markup)]) -> Markup {
 }
 
 /// The few figures that matter most.
-pub fn tiles(tiles: &[(&str, Markup)]) -> Markup {
+pub(crate) fn tiles(tiles: &[(&str, Markup)]) -> Markup {
     html! { dl.tiles { @for (label, value) in tiles { div { dt { (label) } dd { (value) } } } } }
 }
 
-pub fn card(title: &str, body: Markup) -> Markup {
+pub(crate) fn card(title: &str, body: Markup) -> Markup {
     html! { section.card { h2 { (title) } (body) } }
 }
 
 /// `share` runs from 0 to 1.
-pub fn gauge(label: &str, share: f64, reading: &str, tone: &str) -> Markup {
+pub(crate) fn gauge(label: &str, share: f64, reading: &str, tone: &str) -> Markup {
     html! {
         .gauge.(tone) {
             span { (label) }
@@ -121,7 +121,7 @@ pub fn gauge(label: &str, share: f64, reading: &str, tone: &str) -> Markup {
 }
 
 /// Views of one thing, each with a URL. The one whose title is `current` is marked.
-pub fn tabs(label: &str, tabs: &[(&str, Link)], current: &str) -> Markup {
+pub(crate) fn tabs(label: &str, tabs: &[(&str, Link)], current: &str) -> Markup {
     html! {
         nav.tabs aria-label=(label) {
             @for (title, link) in tabs {
@@ -132,11 +132,11 @@ pub fn tabs(label: &str, tabs: &[(&str, Link)], current: &str) -> Markup {
 }
 
 /// A part of the page that the script keeps current.
-pub fn live(id: &str, body: Markup) -> Markup {
+pub(crate) fn live(id: &str, body: Markup) -> Markup {
     html! { .stack id=(id) data-live { (body) } }
 }
 
 /// It takes the focus, which also scrolls to it.
-pub fn problem(reason: &str) -> Markup {
+pub(crate) fn problem(reason: &str) -> Markup {
     html! { p.problem.whole role="alert" tabindex="-1" autofocus { (reason) } }
 }

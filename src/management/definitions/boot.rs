@@ -25,7 +25,7 @@ pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow:
 }
 
 /// Does what a start on a new data directory would, and changes nothing. Returns the warnings.
-pub fn check_first_start(config: &Config) -> anyhow::Result<Vec<String>> {
+pub(crate) fn check_first_start(config: &Config) -> anyhow::Result<Vec<String>> {
     let mut catalog = empty_catalog(config.into());
     let (command, warnings) = prepare(config, &catalog, true)?;
     catalog

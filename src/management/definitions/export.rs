@@ -12,7 +12,7 @@ use crate::management::{RequestContext, Result, UserTag, definition_json, parame
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 
 /// The file for one vhost or for the whole broker, in pieces that are made as they are taken.
-pub fn export(
+pub(crate) fn export(
     actor: &RequestContext,
     only: Option<&str>,
 ) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {

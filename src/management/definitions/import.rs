@@ -32,7 +32,7 @@ const SECTIONS: [(&str, &str); 10] = [
 /// The sections that only a file for the whole broker has come before this.
 const FIRST_VHOST_SECTION: usize = 5;
 
-pub struct Import<'a> {
+pub(crate) struct Import<'a> {
     catalog: &'a Catalog,
     vhost_defaults: &'a VhostDefaults,
     /// Takes every entry, whatever vhost it names.
@@ -45,14 +45,19 @@ pub struct Import<'a> {
 
 /// What an import did or would do, in words.
 #[derive(Debug, serde::Serialize)]
-pub struct Report {
-    pub changes: Vec<String>,
-    pub warnings: Vec<String>,
+pub(crate) struct Report {
+    pub(crate) changes: Vec<String>,
+    pub(crate) warnings: Vec<String>,
 }
 
 impl RequestContext {
     /// Imports a file into one vhost or into the whole broker, or only says what that would change.
-    pub async fn import(&self, file: &[u8], into: Option<&str>, dry_run: bool) -> Result<Report> {
+    pub(crate) async fn import(
+        &self,
+        file: &[u8],
+        into: Option<&str>,
+        dry_run: bool,
+    ) -> Result<Report> {
         self.caller.require(UserTag::Administrator)?;
         into.map(|name| self.vhost(name)).transpose()?;
         let config = self.context.config();
@@ -95,7 +100,7 @@ fn refusal(error: Error) -> Error {
 }
 
 impl<'a> Import<'a> {
-    pub fn new(
+    pub(crate) fn new(
         catalog: &'a Catalog,
         vhost_defaults: &'a VhostDefaults,
         into: Option<&'a str>,
@@ -112,7 +117,7 @@ impl<'a> Import<'a> {
     }
 
     /// Adds a file. Only one of its entries at a time is held as a JSON tree, which is many times its size.
-    pub fn read(&mut self, file: &[u8]) -> Result<()> {
+    pub(crate) fn read(&mut self, file: &[u8]) -> Result<()> {
         let text = with_lower_case_literals(&json::decode(file)?);
         let sections: BTreeMap<String, &RawValue> =
             serde_json::from_str(&text).map_err(json::not_json)?;
@@ -154,7 +159,7 @@ impl<'a> Import<'a> {
     }
 
     /// The entries in the order in which they must be applied, and the warnings.
-    pub fn finish(self) -> (Vec<Entry>, Vec<String>) {
+    pub(crate) fn finish(self) -> (Vec<Entry>, Vec<String>) {
         (self.entries.into_iter().flatten().collect(), self.warnings)
     }
 

@@ -69,11 +69,11 @@ impl Remainder {
 }
 
 impl DroppedKeys {
-    pub fn skips_policy(&self) -> bool {
+    pub(crate) fn skips_policy(&self) -> bool {
         matches!(self.remainder, Remainder::Empty | Remainder::Unused)
     }
 
-    pub fn warning(&self, label: &str) -> String {
+    pub(crate) fn warning(&self, label: &str) -> String {
         let rest = match self.remainder {
             Remainder::Empty => "; nothing else was in it, so it is skipped",
             Remainder::Unused => "; with those keys it applied to no queue, so it is skipped",

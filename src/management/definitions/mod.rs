@@ -7,7 +7,8 @@ mod mirroring;
 mod plan;
 mod vhost_defaults;
 
-pub use self::boot::{boot_command, check_first_start};
-pub use self::export::export;
-pub use self::import::{Import, Report};
-pub use self::vhost_defaults::with_defaults;
+pub use self::boot::boot_command;
+pub(crate) use self::boot::check_first_start;
+pub(crate) use self::export::export;
+pub(crate) use self::import::Import;
+pub(crate) use self::vhost_defaults::with_defaults;

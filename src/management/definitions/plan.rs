@@ -10,24 +10,24 @@ use crate::management::{Error, Result};
 
 /// What becomes of an entry that the catalog refuses, other than for a queue or exchange that differs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnRefusal {
+pub(crate) enum OnRefusal {
     Fail,
     /// For a file that is known to be sound, so that what stands in its way is the state of the broker.
     Skip,
 }
 
 #[derive(Default)]
-pub struct Plan {
+pub(crate) struct Plan {
     /// What to submit as one `Import`.
-    pub entries: Vec<Entry>,
+    pub(crate) entries: Vec<Entry>,
     /// In words, one for each entry of the file that changes something.
-    pub changes: Vec<String>,
-    pub warnings: Vec<String>,
-    pub changes_operator_policies: bool,
+    pub(crate) changes: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) changes_operator_policies: bool,
 }
 
 impl Plan {
-    pub fn new(
+    pub(crate) fn new(
         catalog: &Catalog,
         entries: Vec<Entry>,
         rules: DeclareRules,

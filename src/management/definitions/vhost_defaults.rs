@@ -12,7 +12,11 @@ use crate::management::{Error, Result};
 use crate::message::Value;
 
 /// Adds the defaults to a `PutVhost`, for the case that the vhost is new. Any other command stays as it is.
-pub fn with_defaults(put: Command, defaults: &VhostDefaults, catalog: &Catalog) -> Result<Command> {
+pub(crate) fn with_defaults(
+    put: Command,
+    defaults: &VhostDefaults,
+    catalog: &Catalog,
+) -> Result<Command> {
     let Command::PutVhost { name, .. } = &put else {
         return Ok(put);
     };
@@ -46,7 +50,7 @@ pub fn with_defaults(put: Command, defaults: &VhostDefaults, catalog: &Catalog) 
 
 /// Tries every default on a vhost that exists only for this, so that a faulty one stops the start. Otherwise it would
 /// come to light only when somebody makes a vhost.
-pub fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
+pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
     let vhost = Name::from("example");
     let put = Command::PutVhost {
         name: vhost.clone(),

@@ -9,7 +9,7 @@ use crate::management::nodes::Availability;
 use crate::message::{DropReason, Dropped};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Undelivered {
+pub(crate) enum Undelivered {
     Dropped(Dropped),
     /// A deleted queue has been draining for longer than a sample.
     InDeletedQueue {
@@ -21,7 +21,11 @@ pub enum Undelivered {
 }
 
 impl Undelivered {
-    pub fn find(actor: &RequestContext, vhost: &Vhost, recent_drops: &[Dropped]) -> Vec<Self> {
+    pub(crate) fn find(
+        actor: &RequestContext,
+        vhost: &Vhost,
+        recent_drops: &[Dropped],
+    ) -> Vec<Self> {
         let drops = recent_drops.iter().filter(|it| it.vhost == vhost.name);
         let mut found: Vec<_> = drops.cloned().map(Self::Dropped).collect();
 
@@ -44,7 +48,7 @@ impl Undelivered {
     }
 
     /// What this node's shards have dropped lately, with one entry for each source and reason.
-    pub fn recent_drops(actor: &RequestContext) -> Vec<Dropped> {
+    pub(crate) fn recent_drops(actor: &RequestContext) -> Vec<Dropped> {
         let node_state = &actor.context.node_state;
         let lately = actor.context.config().api.sample_interval * LONG_STEPS;
         let now = node_state.now().steady;
@@ -65,7 +69,7 @@ impl Undelivered {
         all
     }
 
-    pub fn name(&self) -> &Name {
+    pub(crate) fn name(&self) -> &Name {
         match self {
             Self::Dropped(dropped) => &dropped.name,
             Self::InDeletedQueue { queue } => queue,
@@ -74,7 +78,7 @@ impl Undelivered {
     }
 
     /// As `Symptom::kind`.
-    pub fn kind(&self) -> (u8, &'static str) {
+    pub(crate) fn kind(&self) -> (u8, &'static str) {
         match self {
             Self::DelayedExchangeDown { .. } => (2, "delayed_exchange_down"),
             Self::Dropped(dropped) if dropped.is_delayed => (4, "delayed_messages_dropped"),
@@ -83,7 +87,7 @@ impl Undelivered {
         }
     }
 
-    pub fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         match self {
             Self::Dropped(dropped) => describe_drop(dropped),
             Self::InDeletedQueue { queue } => format!(

@@ -19,7 +19,7 @@ use crate::management::nodes::Availability;
 use crate::management::projection::{Document, Fields};
 use crate::message::QueueKind;
 
-pub struct Finding {
+pub(crate) struct Finding {
     /// None if it concerns the node.
     vhost: Option<Name>,
     name: Name,
@@ -28,7 +28,7 @@ pub struct Finding {
 
 /// What to look at.
 #[derive(Clone, Copy)]
-pub enum Subject<'a> {
+pub(crate) enum Subject<'a> {
     Everything,
     Queue(&'a Vhost, &'a QueueDef),
 }
@@ -58,7 +58,7 @@ impl Document for Finding {
 
 impl RequestContext {
     /// The most pressing first.
-    pub fn findings(&self, subject: Subject) -> Vec<Finding> {
+    pub(crate) fn findings(&self, subject: Subject) -> Vec<Finding> {
         let (watch, mut findings) = (lock(&self.context.diagnostics.watch), Vec::new());
         let mut drops = Undelivered::recent_drops(self);
         match subject {

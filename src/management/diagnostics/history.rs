@@ -19,18 +19,18 @@ const MAX_QUEUES: usize = 500;
 
 /// The totals and depths of something at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Point {
-    pub at: Timestamp,
-    pub published: u64,
-    pub delivered: u64,
-    pub acked: u64,
-    pub confirmed: u64,
-    pub ready: u64,
-    pub unacked: u64,
+pub(crate) struct Point {
+    pub(crate) at: Timestamp,
+    pub(crate) published: u64,
+    pub(crate) delivered: u64,
+    pub(crate) acked: u64,
+    pub(crate) confirmed: u64,
+    pub(crate) ready: u64,
+    pub(crate) unacked: u64,
 }
 
 /// Points in the order of time, at least one. Between two, a value changed evenly.
-pub struct Trace(Vec<Point>);
+pub(crate) struct Trace(Vec<Point>);
 
 #[derive(Default)]
 pub(super) struct History {
@@ -93,11 +93,11 @@ impl Point {
 }
 
 impl Trace {
-    pub fn starts_at(&self) -> Timestamp {
+    pub(crate) fn starts_at(&self) -> Timestamp {
         self.0[0].at
     }
 
-    pub fn value_at(&self, at: Timestamp, read: fn(&Point) -> u64) -> f64 {
+    pub(crate) fn value_at(&self, at: Timestamp, read: fn(&Point) -> u64) -> f64 {
         let index = self.0.partition_point(|point| point.at <= at);
         let before = &self.0[index.saturating_sub(1)];
         let Some(after) = self.0.get(index).filter(|_| index > 0) else {
@@ -111,7 +111,7 @@ impl Trace {
 }
 
 impl History {
-    pub fn note_vhost(&mut self, vhost: &Vhost, point: Point) {
+    pub(crate) fn note_vhost(&mut self, vhost: &Vhost, point: Point) {
         let zero = Point::default().moved_to(point.at);
         match self
             .vhosts
@@ -130,7 +130,7 @@ impl History {
     }
 
     /// For a queue that has changed. `before` is how it was at the last sample.
-    pub fn note_queue(&mut self, id: QueueId, before: Point, point: Point) {
+    pub(crate) fn note_queue(&mut self, id: QueueId, before: Point, point: Point) {
         if let Some(series) = self.queues.get_mut(&id) {
             series.record(point, self.sampled_at);
         } else if self.queues.len() < MAX_QUEUES {
@@ -138,7 +138,7 @@ impl History {
         }
     }
 
-    pub fn finish(&mut self, catalog: &Catalog, now: Timestamp) {
+    pub(crate) fn finish(&mut self, catalog: &Catalog, now: Timestamp) {
         self.sampled_at = Some(now);
         self.queues
             .retain(|_, series| now.since(series.used_at) < KEPT);
@@ -150,7 +150,7 @@ impl History {
     }
 
     /// `None` if it has never been used.
-    pub fn of_vhost(&self, vhost: &Vhost, now: Timestamp) -> Option<Trace> {
+    pub(crate) fn of_vhost(&self, vhost: &Vhost, now: Timestamp) -> Option<Trace> {
         let (point, zero) = (
             Point::of_reading(Reading::of_vhost(vhost), now),
             Point::default().moved_to(now),
@@ -165,7 +165,7 @@ impl History {
         }
     }
 
-    pub fn of_queue(&mut self, queue: &QueueDef, now: Timestamp) -> Trace {
+    pub(crate) fn of_queue(&mut self, queue: &QueueDef, now: Timestamp) -> Trace {
         let (id, point) = (queue.queue.id, Point::of_queue(queue, now));
         if self.queues.len() >= MAX_QUEUES
             && !self.queues.contains_key(&id)

@@ -15,13 +15,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use tokio::time::MissedTickBehavior;
 
-pub use self::findings::Subject;
+pub(crate) use self::findings::Subject;
 use self::history::History;
-pub use self::history::{Point, Trace};
-pub use self::replays::Replays;
-pub use self::topology::{Node, Topology, Via};
+pub(crate) use self::history::{Point, Trace};
+pub(crate) use self::replays::Replays;
+pub(crate) use self::topology::{Node, Topology, Via};
 use self::watch::Watch;
-pub use self::watch::unroutable_count;
+pub(crate) use self::watch::unroutable_count;
 use super::ManagementState;
 use crate::base::Timestamp;
 use crate::catalog::{Catalog, QueueDef, Vhost};
@@ -31,11 +31,11 @@ use crate::shard::NodeState;
 const SLICE_COUNT: usize = 2048;
 
 #[derive(Default)]
-pub struct Diagnostics {
+pub(crate) struct Diagnostics {
     watch: Mutex<Watch>,
     history: Mutex<History>,
     loads: Mutex<Loads>,
-    pub replays: Replays,
+    pub(crate) replays: Replays,
 }
 
 /// The share of the last interval that each shard spent working.
@@ -48,7 +48,7 @@ struct Loads {
 
 impl Diagnostics {
     /// The sum of some vhosts, up to `now`.
-    pub fn traces_of_vhosts<'a>(
+    pub(crate) fn traces_of_vhosts<'a>(
         &self,
         vhosts: impl Iterator<Item = &'a Vhost>,
         now: Timestamp,
@@ -60,12 +60,12 @@ impl Diagnostics {
     }
 
     /// Asking for a queue's history starts one, if it has none.
-    pub fn trace_of_queue(&self, queue: &QueueDef, now: Timestamp) -> Trace {
+    pub(crate) fn trace_of_queue(&self, queue: &QueueDef, now: Timestamp) -> Trace {
         lock(&self.history).of_queue(queue, now)
     }
 
     /// From 0 to 1, by shard.
-    pub fn shard_loads(&self) -> Vec<f64> {
+    pub(crate) fn shard_loads(&self) -> Vec<f64> {
         lock(&self.loads).shares.clone()
     }
 
@@ -98,7 +98,7 @@ impl Diagnostics {
 }
 
 /// Runs for as long as the management thread does.
-pub async fn keep_sampling(context: Arc<ManagementState>) {
+pub(crate) async fn keep_sampling(context: Arc<ManagementState>) {
     let mut ticks = tokio::time::interval(context.config().api.sample_interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {

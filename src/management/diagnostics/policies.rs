@@ -7,8 +7,8 @@ use crate::message::QueueKind;
 
 /// One policy, and the queues of one type that it would apply to but for one key.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PassedOver {
-    pub policy: Name,
+pub(crate) struct PassedOver {
+    pub(crate) policy: Name,
     kind: PolicyKind,
     key: &'static str,
     queue_type: QueueKind,
@@ -18,7 +18,7 @@ pub struct PassedOver {
 
 impl PassedOver {
     /// Looks at `only` that queue, or else at all of the vhost's.
-    pub fn find(vhost: &Vhost, only: Option<&QueueDef>) -> Vec<Self> {
+    pub(crate) fn find(vhost: &Vhost, only: Option<&QueueDef>) -> Vec<Self> {
         let mut found = Vec::new();
         for kind in [PolicyKind::Ordinary, PolicyKind::Operator] {
             for policy in vhost.policies(kind) {
@@ -50,7 +50,7 @@ impl PassedOver {
         found
     }
 
-    pub fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let Self {
             policy,
             key,

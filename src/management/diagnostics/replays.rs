@@ -14,19 +14,19 @@ use crate::management::{Error, Result};
 const REMEMBERED: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Replays(Mutex<HashMap<QueueId, Progress>>);
+pub(crate) struct Replays(Mutex<HashMap<QueueId, Progress>>);
 
 #[derive(Clone, Copy, Default)]
-pub struct Progress {
-    pub done: Replayed,
-    pub ended_at: Option<Instant>,
+pub(crate) struct Progress {
+    pub(crate) done: Replayed,
+    pub(crate) ended_at: Option<Instant>,
 }
 
 /// A replay counts as running until this is dropped.
-pub struct Running<'a>(&'a Replays, QueueId);
+pub(crate) struct Running<'a>(&'a Replays, QueueId);
 
 impl Replays {
-    pub fn begin(&self, queue: QueueId) -> Result<Running<'_>> {
+    pub(crate) fn begin(&self, queue: QueueId) -> Result<Running<'_>> {
         let mut all = lock(&self.0);
         all.retain(|_, progress| progress.is_remembered());
         if all
@@ -43,7 +43,7 @@ impl Replays {
         Ok(Running(self, queue))
     }
 
-    pub fn progress(&self, queue: QueueId) -> Option<Progress> {
+    pub(crate) fn progress(&self, queue: QueueId) -> Option<Progress> {
         lock(&self.0)
             .get(&queue)
             .copied()
@@ -59,7 +59,7 @@ impl Progress {
 }
 
 impl Running<'_> {
-    pub fn report(&self, done: Replayed) {
+    pub(crate) fn report(&self, done: Replayed) {
         lock(&self.0.0).insert(
             self.1,
             Progress {

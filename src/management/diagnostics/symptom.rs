@@ -14,7 +14,7 @@ const LEAST_COUNT: u64 = 10;
 const LEAST_CLOSED_CONNECTIONS: u64 = 30;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Symptom {
+pub(crate) enum Symptom {
     NodeDown,
     DefinitionsStale,
     EmptyNodeWaiting {
@@ -86,7 +86,7 @@ pub enum Symptom {
 
 /// What a queue is for, as far as can be told.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub(crate) enum Role {
     Work,
     /// Messages are meant to wait in it until they expire into another queue.
     Retry,
@@ -94,20 +94,20 @@ pub enum Role {
 }
 
 /// All that a queue is judged on.
-pub struct Evidence {
-    pub window: Window<Counts>,
-    pub interval: Duration,
-    pub role: Role,
-    pub consumers: u64,
+pub(crate) struct Evidence {
+    pub(crate) window: Window<Counts>,
+    pub(crate) interval: Duration,
+    pub(crate) role: Role,
+    pub(crate) consumers: u64,
     /// How many wait for a retry delay.
-    pub delayed: u64,
+    pub(crate) delayed: u64,
     /// How long consumers have held messages and settled none.
-    pub held_for: Duration,
-    pub uses_priorities: bool,
+    pub(crate) held_for: Duration,
+    pub(crate) uses_priorities: bool,
 }
 
 impl Evidence {
-    pub fn symptoms(&self) -> impl Iterator<Item = Symptom> + use<> {
+    pub(crate) fn symptoms(&self) -> impl Iterator<Item = Symptom> + use<> {
         [
             self.looping(),
             self.stuck(),
@@ -222,7 +222,7 @@ impl Evidence {
 
 impl Symptom {
     /// A restart of some clients closes their connections once. Churn goes on, or far outnumbers those that are open.
-    pub fn of_churn(closed: Window<u64>, open: u64, interval: Duration) -> Option<Self> {
+    pub(crate) fn of_churn(closed: Window<u64>, open: u64, interval: Duration) -> Option<Self> {
         let goes_on = closed.windows(2).filter(|pair| pair[1] > pair[0]).count() >= 4;
         let closed = closed[STEPS + 1] - closed[0];
         (closed >= LEAST_CLOSED_CONNECTIONS && closed > if goes_on { open / 10 } else { open * 2 })
@@ -233,7 +233,7 @@ impl Symptom {
     }
 
     /// Its place in a list, the most pressing first, and its name in the API.
-    pub fn kind(&self) -> (u8, &'static str) {
+    pub(crate) fn kind(&self) -> (u8, &'static str) {
         match self {
             Self::NodeDown => (0, "node_down"),
             Self::DefinitionsStale => (0, "definitions_stale"),
@@ -261,7 +261,7 @@ impl Symptom {
     }
 
     /// What is wrong with the queue, exchange or node called `name`, and the next step.
-    pub fn describe(&self, name: &str) -> String {
+    pub(crate) fn describe(&self, name: &str) -> String {
         match *self {
             Self::NodeDown => format!(
                 "Node '{name}' is stopped or out of reach. Start it, or mend the network. If it is gone for good, \

@@ -12,22 +12,22 @@ use crate::management::{Error, Result};
 /// How many links a node may have on average, so that one queue with a million bindings is cut short too.
 const LINKS_PER_NODE: usize = 20;
 
-pub type Node = Destination;
+pub(crate) type Node = Destination;
 
-pub struct Topology {
-    pub nodes: BTreeSet<Node>,
+pub(crate) struct Topology {
+    pub(crate) nodes: BTreeSet<Node>,
     /// Both ends of each are among the nodes.
-    pub links: Vec<Link>,
-    pub truncated: bool,
+    pub(crate) links: Vec<Link>,
+    pub(crate) truncated: bool,
 }
 
-pub struct Link {
-    pub from: Node,
-    pub to: Node,
-    pub via: Via,
+pub(crate) struct Link {
+    pub(crate) from: Node,
+    pub(crate) to: Node,
+    pub(crate) via: Via,
 }
 
-pub enum Via {
+pub(crate) enum Via {
     Binding(Arc<BindingDef>),
     Alternate,
     /// With the key that dead letters are given.
@@ -36,7 +36,7 @@ pub enum Via {
 
 impl Topology {
     /// The queue or exchange that a query names, if it names one.
-    pub fn focus(
+    pub(crate) fn focus(
         vhost: &Vhost,
         queue: Option<&str>,
         exchange: Option<&str>,
@@ -55,7 +55,7 @@ impl Topology {
     }
 
     /// The whole vhost if it fits in `max_nodes`. Predeclared exchanges that nothing is linked to are left out.
-    pub fn of_vhost(vhost: &Vhost, max_nodes: usize) -> Self {
+    pub(crate) fn of_vhost(vhost: &Vhost, max_nodes: usize) -> Self {
         let mut survey = Survey::new(vhost, max_nodes);
         let mut exchanges: Vec<_> = vhost
             .exchanges()
@@ -74,7 +74,7 @@ impl Topology {
     }
 
     /// What is linked to `focus`, nearest first. No exchange on the way may fill the room with its other queues.
-    pub fn around(vhost: &Vhost, focus: Node, max_nodes: usize) -> Self {
+    pub(crate) fn around(vhost: &Vhost, focus: Node, max_nodes: usize) -> Self {
         let mut survey = Survey::new(vhost, max_nodes);
         survey.admit(&focus);
         let mut waiting = VecDeque::from([(focus, max_nodes * 3 / 4)]);

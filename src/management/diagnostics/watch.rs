@@ -13,28 +13,28 @@ use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::shard::NodeState;
 
 /// How many intervals a trend is judged over.
-pub const STEPS: usize = 6;
+pub(crate) const STEPS: usize = 6;
 /// How many intervals count as a long time.
-pub const LONG_STEPS: u32 = 12;
+pub(crate) const LONG_STEPS: u32 = 12;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    pub published: u64,
+pub(crate) struct Counts {
+    pub(crate) published: u64,
     /// To consumers and gets that are to acknowledge it.
-    pub lent: u64,
+    pub(crate) lent: u64,
     /// To those that are not.
-    pub given: u64,
+    pub(crate) given: u64,
     /// Every `basic.get`, also those that found nothing.
-    pub polls: u64,
-    pub redelivered: u64,
-    pub acked: u64,
-    pub rejected: u64,
-    pub ready: u64,
-    pub unacked: u64,
+    pub(crate) polls: u64,
+    pub(crate) redelivered: u64,
+    pub(crate) acked: u64,
+    pub(crate) rejected: u64,
+    pub(crate) ready: u64,
+    pub(crate) unacked: u64,
 }
 
 /// The last `STEPS` + 1 samples of something, oldest first, and then its present state.
-pub type Window<T> = [T; STEPS + 2];
+pub(crate) type Window<T> = [T; STEPS + 2];
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -82,7 +82,7 @@ impl Counts {
     }
 
     /// The deliveries that have ended, in whatever way.
-    pub fn settled(&self) -> u64 {
+    pub(crate) fn settled(&self) -> u64 {
         self.lent.saturating_sub(self.unacked)
     }
 
@@ -93,7 +93,7 @@ impl Counts {
 
 impl Watch {
     /// Starts a sample, and returns whether it needs a look at the queues.
-    pub fn begin(&mut self, node_state: &NodeState, is_stirred: bool) -> bool {
+    pub(crate) fn begin(&mut self, node_state: &NodeState, is_stirred: bool) -> bool {
         self.sample += 1;
         self.closed
             .push_back(node_state.server.churn.connections_closed.get());
@@ -107,7 +107,7 @@ impl Watch {
     }
 
     /// Returns how the queue was before, if it has changed.
-    pub fn note_queue(&mut self, queue: &QueueDef, now: Timestamp) -> Option<Point> {
+    pub(crate) fn note_queue(&mut self, queue: &QueueDef, now: Timestamp) -> Option<Point> {
         let (counts, sample) = (Counts::of(queue), self.sample);
         if counts == Counts::default() && !self.queues.contains_key(&queue.queue.id) {
             return None;
@@ -148,7 +148,7 @@ impl Watch {
         })
     }
 
-    pub fn note_exchanges(&mut self, vhost: &Vhost) {
+    pub(crate) fn note_exchanges(&mut self, vhost: &Vhost) {
         for exchange in vhost.exchanges() {
             let count = unroutable_count(exchange);
             if count > self.strays_of(exchange).map_or(0, |strays| strays.count) {
@@ -164,7 +164,7 @@ impl Watch {
     }
 
     /// Ends a sample in which every queue was noted.
-    pub fn forget_deleted(&mut self) {
+    pub(crate) fn forget_deleted(&mut self) {
         self.queues
             .retain(|_, watched| watched.seen_sample == self.sample);
         self.strays
@@ -172,7 +172,7 @@ impl Watch {
     }
 
     /// With the time since which its consumers have held messages and settled none.
-    pub fn window_of(&self, queue: &QueueDef) -> (Window<Counts>, Option<Timestamp>) {
+    pub(crate) fn window_of(&self, queue: &QueueDef) -> (Window<Counts>, Option<Timestamp>) {
         let (now, watched) = (Counts::of(queue), self.queues.get(&queue.queue.id));
         let window: Window<_> = std::array::from_fn(|index| match watched {
             _ if index > STEPS => now,
@@ -187,7 +187,7 @@ impl Watch {
         )
     }
 
-    pub fn closed_connections(&self, node_state: &NodeState) -> Window<u64> {
+    pub(crate) fn closed_connections(&self, node_state: &NodeState) -> Window<u64> {
         let now = node_state.server.churn.connections_closed.get();
         std::array::from_fn(|index| {
             self.closed
@@ -198,7 +198,7 @@ impl Watch {
     }
 
     /// Its whole count of unroutable messages, if that has risen lately.
-    pub fn lately_unroutable(&self, exchange: &Exchange) -> Option<u64> {
+    pub(crate) fn lately_unroutable(&self, exchange: &Exchange) -> Option<u64> {
         let count = unroutable_count(exchange);
         let is_recent = |strays: &Strays| {
             count > strays.count || self.sample < strays.rose_sample + u64::from(LONG_STEPS)
@@ -234,7 +234,7 @@ impl Watched {
 }
 
 /// Those that were dropped and those that were returned.
-pub fn unroutable_count(exchange: &Exchange) -> u64 {
+pub(crate) fn unroutable_count(exchange: &Exchange) -> u64 {
     let tally = exchange.metrics.read();
     tally.get(Counter::UnroutableDropped) + tally.get(Counter::UnroutableReturned)
 }

@@ -14,7 +14,7 @@ use crate::config;
 use crate::management::Error;
 
 /// `routes` under the configured prefix, with all of the above.
-pub fn public(routes: Router, settings: &config::Api) -> Router {
+pub(crate) fn public(routes: Router, settings: &config::Api) -> Router {
     let prefixed = match settings.path_prefix.as_str() {
         "" => routes,
         prefix => Router::new().nest(prefix, routes),
@@ -31,7 +31,7 @@ pub fn public(routes: Router, settings: &config::Api) -> Router {
 }
 
 /// Takes the paths that RabbitMQ takes, and answers any other with JSON.
-pub fn forgiving(routes: Router) -> Router {
+pub(crate) fn forgiving(routes: Router) -> Router {
     let routes = routes.fallback(async || Error::not_found());
     // A layer of the router itself would run after the route has been chosen.
     Router::new()

@@ -24,7 +24,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::config::Certificates;
 
-pub const CONTROL_SOCKET: &str = "control.sock";
+pub(crate) const CONTROL_SOCKET: &str = "control.sock";
 
 const MAX_CONNECTIONS: usize = 1024;
 const MAX_HEAD_BYTES: usize = 64 * 1024;
@@ -42,7 +42,7 @@ tokio::task_local! {
 ///
 /// A request is not cancelled then, since some clients still read the reply. One that waits for
 /// long must look.
-pub fn has_client_hung_up() -> bool {
+pub(crate) fn has_client_hung_up() -> bool {
     let Ok(descriptor) = SOCKET.try_with(|descriptor| *descriptor) else {
         return false;
     };
@@ -54,7 +54,7 @@ pub fn has_client_hung_up() -> bool {
 
 /// Where a request came from. Every request carries one among its extensions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peer {
+pub(crate) enum Peer {
     Network {
         address: IpAddr,
         tls: bool,
@@ -64,7 +64,7 @@ pub enum Peer {
 }
 
 impl Peer {
-    pub fn is_local(self) -> bool {
+    pub(crate) fn is_local(self) -> bool {
         match self {
             Self::Network { address, .. } => address.is_loopback(),
             Self::Owner => true,
@@ -82,7 +82,7 @@ impl fmt::Display for Peer {
 }
 
 /// The caller holds the directory's lock, so a socket that is there was left by a crash.
-pub fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListener> {
+pub(crate) fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListener> {
     let path = data_dir.join(CONTROL_SOCKET);
     let _ = fs::remove_file(&path);
     // A socket's address holds only 107 bytes, which a data directory's path may exceed.
@@ -96,7 +96,7 @@ pub fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListe
     Ok(listener)
 }
 
-pub async fn serve(listener: TcpListener, certificates: Option<Certificates>, app: Router) {
+pub(crate) async fn serve(listener: TcpListener, certificates: Option<Certificates>, app: Router) {
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = room.clone().acquire_owned().await {
         let Ok((stream, address)) = listener.accept().await else {
@@ -117,7 +117,7 @@ pub async fn serve(listener: TcpListener, certificates: Option<Certificates>, ap
     }
 }
 
-pub async fn serve_control(listener: UnixListener, app: Router) {
+pub(crate) async fn serve_control(listener: UnixListener, app: Router) {
     let owner = rustix::process::geteuid().as_raw();
     loop {
         match listener.accept().await {

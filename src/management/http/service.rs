@@ -23,20 +23,20 @@ use crate::shard::{Listener, NodeState};
 const BACKLOG: u32 = 128;
 
 /// Bound, and not yet served.
-pub struct Sockets {
+pub(crate) struct Sockets {
     management: Vec<(TcpListener, Listener)>,
     prometheus: Vec<(TcpListener, Listener)>,
     control: UnixListener,
 }
 
-pub struct Running {
+pub(crate) struct Running {
     stop: oneshot::Sender<()>,
     thread: JoinHandle<()>,
 }
 
 impl Sockets {
     /// The data directory must be locked.
-    pub fn bind(config: &Config) -> anyhow::Result<Self> {
+    pub(crate) fn bind(config: &Config) -> anyhow::Result<Self> {
         let cannot_listen = || {
             format!(
                 "cannot listen on {}",
@@ -54,14 +54,14 @@ impl Sockets {
         })
     }
 
-    pub fn listeners(&self) -> impl Iterator<Item = Listener> {
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = Listener> {
         self.management
             .iter()
             .chain(&self.prometheus)
             .map(|(_, listener)| listener.clone())
     }
 
-    pub fn serve(self, node_state: Arc<NodeState>) -> io::Result<Running> {
+    pub(crate) fn serve(self, node_state: Arc<NodeState>) -> io::Result<Running> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
@@ -118,7 +118,7 @@ impl Sockets {
 
 impl Running {
     /// Drops the requests that are under way, which gives back any messages that they hold.
-    pub fn stop(self) {
+    pub(crate) fn stop(self) {
         drop(self.stop);
         self.thread.join().expect("a panic ends the process");
     }

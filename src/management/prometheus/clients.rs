@@ -125,7 +125,7 @@ const DELIVERIES: [(Metric, Counter); 7] = [
     ),
 ];
 
-pub fn connection_bytes(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn connection_bytes(scrape: &Scrape, page: &mut Page) {
     let Some(Clients { connections, .. }) = &scrape.clients else {
         return;
     };
@@ -139,7 +139,7 @@ pub fn connection_bytes(scrape: &Scrape, page: &mut Page) {
     });
 }
 
-pub fn connection_channels(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn connection_channels(scrape: &Scrape, page: &mut Page) {
     let Some(Clients { connections, .. }) = &scrape.clients else {
         return;
     };
@@ -152,18 +152,18 @@ pub fn connection_channels(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn channel_levels(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn channel_levels(scrape: &Scrape, page: &mut Page) {
     let Some(Clients { channels, .. }) = &scrape.clients else {
         return;
     };
     page.levels(channels, &LEVELS);
 }
 
-pub fn channel_publishes(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn channel_publishes(scrape: &Scrape, page: &mut Page) {
     counts(scrape, page, &PUBLISHES);
 }
 
-pub fn channel_deliveries(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn channel_deliveries(scrape: &Scrape, page: &mut Page) {
     counts(scrape, page, &DELIVERIES);
 }
 

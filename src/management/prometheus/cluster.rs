@@ -9,7 +9,7 @@ use crate::cluster::links::LinkReport;
 use crate::management::lease::has_lease;
 use crate::management::nodes::Availability;
 
-pub fn all(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
     let nodes = &scrape.nodes;
     let mut series = page.metric(gauge(
         "lepus_cluster_node_up",

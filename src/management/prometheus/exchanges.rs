@@ -44,7 +44,7 @@ const DELAYED: Level<PlacedExchange> = (
     },
 );
 
-pub fn publishes(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn publishes(scrape: &Scrape, page: &mut Page) {
     let total = scrape.node_state.server.metrics.read();
     page.counts(
         &scrape.exchanges().collect(),
@@ -54,7 +54,7 @@ pub fn publishes(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn delayed(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn delayed(scrape: &Scrape, page: &mut Page) {
     let is_here = |exchange: &PlacedExchange| {
         exchange
             .def
@@ -65,7 +65,7 @@ pub fn delayed(scrape: &Scrape, page: &mut Page) {
     page.levels(&scrape.exchanges().filter(is_here).collect(), &[DELAYED]);
 }
 
-pub fn bindings(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn bindings(scrape: &Scrape, page: &mut Page) {
     let metric = gauge(
         "rabbitmq_cluster_exchange_bindings",
         "Bindings from an exchange",
@@ -75,7 +75,7 @@ pub fn bindings(scrape: &Scrape, page: &mut Page) {
     });
 }
 
-pub fn names(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn names(scrape: &Scrape, page: &mut Page) {
     page.each(
         gauge("rabbitmq_cluster_exchange_name", "1 for each exchange"),
         &typed(scrape),
@@ -83,7 +83,7 @@ pub fn names(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn vhosts(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn vhosts(scrape: &Scrape, page: &mut Page) {
     let mut series = page.metric(gauge(
         "rabbitmq_cluster_vhost_status",
         "1 for each vhost that is running",

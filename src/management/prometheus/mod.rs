@@ -73,7 +73,7 @@ const ON_REQUEST: &[Family] = &[
 ];
 
 /// All that the Prometheus port serves.
-pub fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient>) -> Router {
+pub(crate) fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient>) -> Router {
     let path = &node_state.config.metrics.path;
     let usual = if node_state.config.metrics.per_object {
         Endpoint::PerObject

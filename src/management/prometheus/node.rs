@@ -11,7 +11,7 @@ use crate::client::{Alarm, RABBITMQ_VERSION};
 use crate::management::parameters;
 
 /// Every panel of RabbitMQ's dashboards joins on these.
-pub fn identity(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn identity(scrape: &Scrape, page: &mut Page) {
     let config = &scrape.node_state.config;
     let versions = [
         ("rabbitmq_version", RABBITMQ_VERSION),
@@ -41,7 +41,7 @@ pub fn identity(scrape: &Scrape, page: &mut Page) {
     .add(&names, 1);
 }
 
-pub fn churn(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn churn(scrape: &Scrape, page: &mut Page) {
     let (node_state, churn) = (scrape.node_state, &scrape.node_state.server.churn);
     for (name, help, count) in [
         (
@@ -84,7 +84,7 @@ pub fn churn(scrape: &Scrape, page: &mut Page) {
     }
 }
 
-pub fn usage(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn usage(scrape: &Scrape, page: &mut Page) {
     let resources = &scrape.node_state.resources;
     if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
         page.single(
@@ -109,7 +109,7 @@ pub fn usage(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn limits(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn limits(scrape: &Scrape, page: &mut Page) {
     let resources = &scrape.node_state.resources;
     if let Some(most) = getrlimit(Resource::Nofile).current {
         page.single(
@@ -145,7 +145,7 @@ pub fn limits(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn logins(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn logins(scrape: &Scrape, page: &mut Page) {
     let churn = &scrape.node_state.server.churn;
     let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
     for (name, help, count) in [
@@ -169,7 +169,7 @@ pub fn logins(scrape: &Scrape, page: &mut Page) {
     }
 }
 
-pub fn health(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn health(scrape: &Scrape, page: &mut Page) {
     let node_state = scrape.node_state;
     let is_raised = |alarm| u64::from(node_state.resources.is_raised(alarm));
     for (name, help, level) in [

@@ -17,7 +17,7 @@ const NEVER_DETAILED: [&str; 3] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Endpoint {
+pub(crate) enum Endpoint {
     Aggregated,
     PerObject,
     /// Per object too, but under other names, so that it can be scraped beside the aggregated one.
@@ -25,13 +25,13 @@ pub enum Endpoint {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Metric {
+pub(crate) struct Metric {
     kind: &'static str,
     name: &'static str,
     help: &'static str,
 }
 
-pub const fn gauge(name: &'static str, help: &'static str) -> Metric {
+pub(crate) const fn gauge(name: &'static str, help: &'static str) -> Metric {
     Metric {
         kind: "gauge",
         name,
@@ -39,7 +39,7 @@ pub const fn gauge(name: &'static str, help: &'static str) -> Metric {
     }
 }
 
-pub const fn counter(name: &'static str, help: &'static str) -> Metric {
+pub(crate) const fn counter(name: &'static str, help: &'static str) -> Metric {
     Metric {
         kind: "counter",
         name,
@@ -47,7 +47,7 @@ pub const fn counter(name: &'static str, help: &'static str) -> Metric {
     }
 }
 
-pub const fn histogram(name: &'static str, help: &'static str) -> Metric {
+pub(crate) const fn histogram(name: &'static str, help: &'static str) -> Metric {
     Metric {
         kind: "histogram",
         name,
@@ -56,17 +56,17 @@ pub const fn histogram(name: &'static str, help: &'static str) -> Metric {
 }
 
 /// A gauge, and how to read it from one object.
-pub type Level<T> = (Metric, fn(&T) -> u64);
+pub(crate) type Level<T> = (Metric, fn(&T) -> u64);
 
-pub type Labels<'a> = [(&'static str, &'a str)];
+pub(crate) type Labels<'a> = [(&'static str, &'a str)];
 
 /// Something that has series of its own, such as a queue.
-pub trait Object: Send + Sync + 'static {
+pub(crate) trait Object: Send + Sync + 'static {
     fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)>;
 }
 
-pub struct Page {
-    pub endpoint: Endpoint,
+pub(crate) struct Page {
+    pub(crate) endpoint: Endpoint,
     sections: Vec<Box<dyn Iterator<Item = String> + Send>>,
     /// What follows the sections.
     text: String,
@@ -74,7 +74,7 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn new(endpoint: Endpoint) -> Self {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoint,
             sections: Vec::new(),
@@ -83,12 +83,12 @@ impl Page {
         }
     }
 
-    pub fn is_aggregated(&self) -> bool {
+    pub(crate) fn is_aggregated(&self) -> bool {
         self.endpoint == Endpoint::Aggregated
     }
 
     /// Starts a metric, whose series must follow before the next.
-    pub fn metric(&mut self, metric: Metric) -> Series<'_> {
+    pub(crate) fn metric(&mut self, metric: Metric) -> Series<'_> {
         let name = self.declare(metric);
         Series {
             name,
@@ -97,12 +97,12 @@ impl Page {
     }
 
     /// A metric with one series and no labels.
-    pub fn single(&mut self, metric: Metric, value: impl Display) {
+    pub(crate) fn single(&mut self, metric: Metric, value: impl Display) {
         self.metric(metric).add(&[], value);
     }
 
     /// A series for each object that has a value. An aggregated page has none.
-    pub fn each<T: Object, V: Display>(
+    pub(crate) fn each<T: Object, V: Display>(
         &mut self,
         metric: Metric,
         objects: &Arc<[T]>,
@@ -130,7 +130,7 @@ impl Page {
     }
 
     /// Gauges for each object, or on an aggregated page their sums.
-    pub fn levels<T: Object>(&mut self, objects: &Arc<[T]>, levels: &[Level<T>]) {
+    pub(crate) fn levels<T: Object>(&mut self, objects: &Arc<[T]>, levels: &[Level<T>]) {
         for &(metric, read) in levels {
             if !self.is_aggregated() {
                 self.each(metric, objects, move |object| Some(read(object)));
@@ -141,7 +141,7 @@ impl Page {
     }
 
     /// Counters for each object, or on an aggregated page those of `total`. A sum would fall when an object went.
-    pub fn counts<T: Object>(
+    pub(crate) fn counts<T: Object>(
         &mut self,
         objects: &Arc<[T]>,
         tally: fn(&T) -> LocalCounters,
@@ -159,7 +159,7 @@ impl Page {
         }
     }
 
-    pub fn into_chunks(self) -> impl Iterator<Item = String> + Send {
+    pub(crate) fn into_chunks(self) -> impl Iterator<Item = String> + Send {
         self.sections.into_iter().flatten().chain([self.text])
     }
 
@@ -179,18 +179,18 @@ impl Page {
 }
 
 /// The series of one metric.
-pub struct Series<'a> {
+pub(crate) struct Series<'a> {
     name: String,
     text: &'a mut String,
 }
 
 impl Series<'_> {
-    pub fn add(&mut self, labels: &Labels, value: impl Display) {
+    pub(crate) fn add(&mut self, labels: &Labels, value: impl Display) {
         write_series(self.text, &self.name, labels.iter().copied(), value);
     }
 
     /// `counts` has the observations of each bucket alone: one for each bound, then those above all of them.
-    pub fn add_histogram(
+    pub(crate) fn add_histogram(
         &mut self,
         labels: &Labels,
         bounds: &[impl Display],

@@ -111,17 +111,17 @@ const DELIVERIES: [(Metric, Counter); 7] = [
     ),
 ];
 
-pub fn depths(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn depths(scrape: &Scrape, page: &mut Page) {
     page.levels(scrape.queues(), &DEPTHS);
     info(scrape, page);
 }
 
-pub fn consumers(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn consumers(scrape: &Scrape, page: &mut Page) {
     page.levels(scrape.queues(), &[CONSUMERS]);
     info(scrape, page);
 }
 
-pub fn contents(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn contents(scrape: &Scrape, page: &mut Page) {
     consumers(scrape, page);
     page.levels(scrape.queues(), &BYTES);
     let head = gauge(
@@ -133,11 +133,11 @@ pub fn contents(scrape: &Scrape, page: &mut Page) {
     });
 }
 
-pub fn deliveries(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn deliveries(scrape: &Scrape, page: &mut Page) {
     counts(scrape, page, &DELIVERIES);
 }
 
-pub fn arrivals(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn arrivals(scrape: &Scrape, page: &mut Page) {
     let metric = counter(
         "rabbitmq_queue_exchange_messages_published_total",
         "Messages that came in",
@@ -145,7 +145,7 @@ pub fn arrivals(scrape: &Scrape, page: &mut Page) {
     counts(scrape, page, &[(metric, Published)]);
 }
 
-pub fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
     counts(
         scrape,
         page,
@@ -159,7 +159,7 @@ pub fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
     let (queues, now) = (scrape.queues(), scrape.node_state.now().wall);
     let age = gauge(
         "lepus_queue_oldest_message_age_seconds",
@@ -219,7 +219,7 @@ pub fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
     );
 }
 
-pub fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
+pub(crate) fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
     let module = match kind {
         QueueKind::Classic | QueueKind::Delay => "rabbit_classic_queue",
         QueueKind::Quorum => "rabbit_quorum_queue",

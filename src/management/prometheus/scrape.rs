@@ -12,45 +12,45 @@ use crate::management::nodes::Nodes;
 use crate::message::{DeadLetterStrategy, QueueKind};
 use crate::shard::NodeState;
 
-pub type Queue = Arc<QueueDef>;
+pub(crate) type Queue = Arc<QueueDef>;
 
-pub struct Scrape<'a> {
-    pub node_state: &'a NodeState,
-    pub catalog: Arc<Catalog>,
-    pub nodes: Arc<Nodes>,
+pub(crate) struct Scrape<'a> {
+    pub(crate) node_state: &'a NodeState,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) nodes: Arc<Nodes>,
     /// `None` if the shards were not asked, or did not answer in time.
-    pub clients: Option<Clients>,
+    pub(crate) clients: Option<Clients>,
     /// Empty for all.
     vhosts: &'a BTreeSet<String>,
     queues: OnceCell<Arc<[Queue]>>,
 }
 
-pub struct Clients {
-    pub connections: Arc<[Connection]>,
-    pub channels: Arc<[Channel]>,
+pub(crate) struct Clients {
+    pub(crate) connections: Arc<[Connection]>,
+    pub(crate) channels: Arc<[Channel]>,
 }
 
-pub struct Connection {
+pub(crate) struct Connection {
     name: String,
     vhost: Name,
-    pub received_bytes: u64,
-    pub sent_bytes: u64,
-    pub channel_count: u64,
+    pub(crate) received_bytes: u64,
+    pub(crate) sent_bytes: u64,
+    pub(crate) channel_count: u64,
 }
 
-pub struct Channel {
+pub(crate) struct Channel {
     name: String,
     vhost: Name,
-    pub report: ChannelReport,
+    pub(crate) report: ChannelReport,
 }
 
-pub struct PlacedExchange {
-    pub vhost: Name,
-    pub def: Arc<Exchange>,
+pub(crate) struct PlacedExchange {
+    pub(crate) vhost: Name,
+    pub(crate) def: Arc<Exchange>,
 }
 
 impl<'a> Scrape<'a> {
-    pub fn new(
+    pub(crate) fn new(
         node_state: &'a NodeState,
         connections: Option<Vec<ConnectionReport>>,
         vhosts: &'a BTreeSet<String>,
@@ -73,14 +73,14 @@ impl<'a> Scrape<'a> {
         scrape
     }
 
-    pub fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+    pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
         self.catalog
             .vhosts()
             .filter(|vhost| self.covers(&vhost.name))
     }
 
     /// Those that run on this node, so that a sum over the nodes counts each once.
-    pub fn queues(&self) -> &Arc<[Queue]> {
+    pub(crate) fn queues(&self) -> &Arc<[Queue]> {
         self.queues.get_or_init(|| {
             self.all_queues()
                 .filter(|queue| self.nodes.runs_here(queue))
@@ -89,11 +89,11 @@ impl<'a> Scrape<'a> {
         })
     }
 
-    pub fn all_queues(&self) -> impl Iterator<Item = &Queue> {
+    pub(crate) fn all_queues(&self) -> impl Iterator<Item = &Queue> {
         self.vhosts().flat_map(Vhost::queues)
     }
 
-    pub fn exchanges(&self) -> impl Iterator<Item = PlacedExchange> {
+    pub(crate) fn exchanges(&self) -> impl Iterator<Item = PlacedExchange> {
         self.vhosts().flat_map(|vhost| {
             vhost.exchanges().map(|def| PlacedExchange {
                 vhost: vhost.name.clone(),
@@ -103,7 +103,7 @@ impl<'a> Scrape<'a> {
     }
 
     /// What all such queues have counted since the start, deleted ones included.
-    pub fn queue_totals(
+    pub(crate) fn queue_totals(
         &self,
         kinds: &[QueueKind],
         strategies: &[DeadLetterStrategy],

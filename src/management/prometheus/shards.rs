@@ -104,7 +104,7 @@ const LOGS: [Level<LogMetrics>; 13] = [
     ),
 ];
 
-pub fn load(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn load(scrape: &Scrape, page: &mut Page) {
     let shards = || numbered(&scrape.node_state.shard_metrics);
     let mut busy = page.metric(counter(
         "lepus_shard_busy_seconds_total",
@@ -122,7 +122,7 @@ pub fn load(scrape: &Scrape, page: &mut Page) {
     }
 }
 
-pub fn logs(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn logs(scrape: &Scrape, page: &mut Page) {
     let logs = || numbered(&scrape.node_state.log_metrics);
     for (metric, read) in LOGS {
         let mut series = page.metric(metric);

@@ -6,7 +6,7 @@ use super::scrape::Scrape;
 use crate::base::Counter::{self, *};
 use crate::message::{DeadLetterStrategy, DropReason, QueueKind, ShardCounters};
 
-pub const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
+pub(crate) const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 
 const KINDS: [QueueKind; 3] = [QueueKind::Classic, QueueKind::Quorum, QueueKind::Reply];
 
@@ -109,7 +109,7 @@ const DEATHS: [(&str, &str, Counter); 4] = [
     ),
 ];
 
-pub fn all(scrape: &Scrape, page: &mut Page) {
+pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
     parties(scrape, page);
     publishes(scrape, page);
     deliveries(scrape, page);

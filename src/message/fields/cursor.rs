@@ -17,7 +17,7 @@ pub const MAX_SHORT_STRING_BYTES: usize = 255;
 
 /// Why bytes do not decode.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Fault {
+pub(crate) enum Fault {
     #[error("it ends in the middle of a field")]
     Truncated,
     #[error("bytes are left over after its last field")]
@@ -34,22 +34,22 @@ pub enum Fault {
 
 impl Fault {
     #[cold]
-    pub fn in_a(self, subject: impl Display) -> Error {
+    pub(crate) fn in_a(self, subject: impl Display) -> Error {
         Error::new(ErrorKind::Malformed, format!("malformed {subject}: {self}"))
     }
 }
 
 /// Takes fields off the front of a payload that has arrived whole.
 #[derive(Clone, Copy)]
-pub struct Reader<'a> {
-    pub rest: &'a [u8],
+pub(crate) struct Reader<'a> {
+    pub(crate) rest: &'a [u8],
     /// Adjacent bit fields share an octet, lowest bit first. No method has more than eight, or two runs of them.
     bits: Option<u8>,
 }
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub fn new(input: &'a [u8]) -> Self {
+    pub(crate) fn new(input: &'a [u8]) -> Self {
         Self {
             rest: input,
             bits: None,
@@ -74,7 +74,7 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub fn bit(&mut self) -> Result<bool, Fault> {
+    pub(crate) fn bit(&mut self) -> Result<bool, Fault> {
         let bits = match self.bits {
             Some(bits) => bits,
             None => self.octet()?,
@@ -84,40 +84,40 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub fn octet(&mut self) -> Result<u8, Fault> {
+    pub(crate) fn octet(&mut self) -> Result<u8, Fault> {
         self.run(be_u8)
     }
 
     #[inline]
-    pub fn short(&mut self) -> Result<u16, Fault> {
+    pub(crate) fn short(&mut self) -> Result<u16, Fault> {
         self.run(be_u16)
     }
 
     #[inline]
-    pub fn long(&mut self) -> Result<u32, Fault> {
+    pub(crate) fn long(&mut self) -> Result<u32, Fault> {
         self.run(be_u32)
     }
 
     #[inline]
-    pub fn longlong(&mut self) -> Result<u64, Fault> {
+    pub(crate) fn longlong(&mut self) -> Result<u64, Fault> {
         self.run(be_u64)
     }
 
     #[inline]
-    pub fn shortstr(&mut self) -> Result<&'a [u8], Fault> {
+    pub(crate) fn shortstr(&mut self) -> Result<&'a [u8], Fault> {
         let length = self.octet()?;
         self.slice(length as usize)
     }
 
     #[inline]
-    pub fn longstr(&mut self) -> Result<&'a [u8], Fault> {
+    pub(crate) fn longstr(&mut self) -> Result<&'a [u8], Fault> {
         let length = self.long()?;
         self.slice(length as usize)
     }
 
     /// A short string that must be UTF-8.
     #[inline]
-    pub fn name(&mut self) -> Result<&'a str, Fault> {
+    pub(crate) fn name(&mut self) -> Result<&'a str, Fault> {
         match self.shortstr()? {
             // SAFETY: ASCII is valid UTF-8. Nearly every name is ASCII, and only this check is inlined.
             bytes if bytes.is_ascii() => Ok(unsafe { str::from_utf8_unchecked(bytes) }),
@@ -126,7 +126,7 @@ impl<'a> Reader<'a> {
     }
 
     /// A short string that is only for people to read. A peer that cut it inside a character still gets to close.
-    pub fn prose(&mut self) -> Result<&'a str, Fault> {
+    pub(crate) fn prose(&mut self) -> Result<&'a str, Fault> {
         Ok(self
             .shortstr()?
             .utf8_chunks()
@@ -135,12 +135,12 @@ impl<'a> Reader<'a> {
     }
 
     #[inline]
-    pub fn table(&mut self) -> Result<TableView<'a>, Fault> {
+    pub(crate) fn table(&mut self) -> Result<TableView<'a>, Fault> {
         TableView::validate(self.longstr()?, MAX_TABLE_DEPTH)
     }
 
     #[inline]
-    pub fn end(self) -> Result<(), Fault> {
+    pub(crate) fn end(self) -> Result<(), Fault> {
         if self.rest.is_empty() {
             Ok(())
         } else {
@@ -150,19 +150,19 @@ impl<'a> Reader<'a> {
 }
 
 /// Appends fields to a buffer. It mirrors [`Reader`], and cannot fail.
-pub struct Writer<'a> {
-    pub out: &'a mut Vec<u8>,
+pub(crate) struct Writer<'a> {
+    pub(crate) out: &'a mut Vec<u8>,
     bit_count: u8,
 }
 
 impl<'a> Writer<'a> {
     #[inline]
-    pub fn new(out: &'a mut Vec<u8>) -> Self {
+    pub(crate) fn new(out: &'a mut Vec<u8>) -> Self {
         Self { out, bit_count: 0 }
     }
 
     #[inline(always)]
-    pub fn bit(&mut self, value: bool) {
+    pub(crate) fn bit(&mut self, value: bool) {
         match self.out.last_mut() {
             Some(bits) if self.bit_count > 0 => *bits |= u8::from(value) << self.bit_count,
             _ => self.out.put_u8(value.into()),
@@ -171,28 +171,28 @@ impl<'a> Writer<'a> {
     }
 
     #[inline]
-    pub fn octet(&mut self, value: u8) {
+    pub(crate) fn octet(&mut self, value: u8) {
         self.out.put_u8(value);
     }
 
     #[inline]
-    pub fn short(&mut self, value: u16) {
+    pub(crate) fn short(&mut self, value: u16) {
         self.out.put_u16(value);
     }
 
     #[inline]
-    pub fn long(&mut self, value: u32) {
+    pub(crate) fn long(&mut self, value: u32) {
         self.out.put_u32(value);
     }
 
     #[inline]
-    pub fn longlong(&mut self, value: u64) {
+    pub(crate) fn longlong(&mut self, value: u64) {
         self.out.put_u64(value);
     }
 
     /// Cuts a value that is too long, since its length would otherwise wrap and corrupt the frame.
     #[inline(always)]
-    pub fn shortstr(&mut self, value: &[u8]) {
+    pub(crate) fn shortstr(&mut self, value: &[u8]) {
         let value = if value.len() > MAX_SHORT_STRING_BYTES {
             cut_short(value)
         } else {
@@ -204,26 +204,26 @@ impl<'a> Writer<'a> {
         }
     }
 
-    pub fn longstr(&mut self, value: &[u8]) {
+    pub(crate) fn longstr(&mut self, value: &[u8]) {
         self.sized(|writer| writer.out.put_slice(value));
     }
 
     #[inline]
-    pub fn name(&mut self, value: &str) {
+    pub(crate) fn name(&mut self, value: &str) {
         self.shortstr(value.as_bytes());
     }
 
-    pub fn prose(&mut self, value: &str) {
+    pub(crate) fn prose(&mut self, value: &str) {
         self.name(value);
     }
 
-    pub fn table(&mut self, value: TableView) {
+    pub(crate) fn table(&mut self, value: TableView) {
         self.longstr(value.as_bytes());
     }
 
     /// Writes `content` after its 32-bit length.
     #[inline(always)]
-    pub fn sized(&mut self, content: impl FnOnce(&mut Self)) {
+    pub(crate) fn sized(&mut self, content: impl FnOnce(&mut Self)) {
         self.out.put_u32(0);
         let start = self.out.len();
         content(self);

@@ -6,6 +6,8 @@ mod input;
 mod table;
 mod view;
 
-pub use self::cursor::{Fault, MAX_SHORT_STRING_BYTES, Reader, Writer};
+pub use self::cursor::MAX_SHORT_STRING_BYTES;
+pub(crate) use self::cursor::{Fault, Reader, Writer};
 pub use self::table::{EncodedTable, Table, Value};
-pub use self::view::{ArrayView, MAX_TABLE_DEPTH, TableView, ValueView};
+pub(crate) use self::view::MAX_TABLE_DEPTH;
+pub use self::view::{ArrayView, TableView, ValueView};

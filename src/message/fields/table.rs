@@ -19,20 +19,16 @@ impl Table {
         Self(Vec::new())
     }
 
-    pub fn len(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// The first value of that name.
-    pub fn get(&self, name: impl AsRef<[u8]>) -> Option<&Value> {
+    pub(crate) fn get(&self, name: impl AsRef<[u8]>) -> Option<&Value> {
         self.position(name.as_ref()).map(|index| &self.0[index].1)
     }
 
-    pub fn get_mut(&mut self, name: impl AsRef<[u8]>) -> Option<&mut Value> {
+    pub(crate) fn get_mut(&mut self, name: impl AsRef<[u8]>) -> Option<&mut Value> {
         self.position(name.as_ref())
             .map(|index| &mut self.0[index].1)
     }
@@ -47,19 +43,19 @@ impl Table {
     }
 
     /// Removes every value of that name, and returns the first.
-    pub fn remove(&mut self, name: impl AsRef<[u8]>) -> Option<Value> {
+    pub(crate) fn remove(&mut self, name: impl AsRef<[u8]>) -> Option<Value> {
         let first = mem::replace(self.get_mut(&name)?, Value::Void);
         self.0
             .retain(|(candidate, _)| **candidate != *name.as_ref());
         Some(first)
     }
 
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], &Value)> + Clone {
+    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (&[u8], &Value)> + Clone {
         self.0.iter().map(|(name, value)| (&**name, value))
     }
 
     /// A copy ordered by name, for comparing tables whose order means nothing.
-    pub fn sorted(&self) -> Self {
+    pub(crate) fn sorted(&self) -> Self {
         let mut entries = self.0.clone();
         entries.sort_by(|(left, _), (right, _)| left.cmp(right));
         Self(entries)
@@ -73,7 +69,7 @@ impl Table {
     }
 
     /// Refuses a table that did not come off the wire, such as one made from JSON, if it could not have.
-    pub fn check_limits(&self) -> Result<(), Error> {
+    pub(crate) fn check_limits(&self) -> Result<(), Error> {
         self.fits(MAX_TABLE_DEPTH)
             .map_err(|text| Error::new(ErrorKind::PreconditionFailed, text))
     }
@@ -199,7 +195,7 @@ enum Identity<'a> {
 
 impl Value {
     /// An integer of any width.
-    pub fn as_i64(&self) -> Option<i64> {
+    pub(crate) fn as_i64(&self) -> Option<i64> {
         match *self {
             Self::I8(number) => Some(number.into()),
             Self::U8(number) => Some(number.into()),
@@ -212,7 +208,7 @@ impl Value {
         }
     }
 
-    pub fn as_bool(&self) -> Option<bool> {
+    pub(crate) fn as_bool(&self) -> Option<bool> {
         if let Self::Bool(value) = self {
             Some(*value)
         } else {
@@ -221,7 +217,7 @@ impl Value {
     }
 
     /// A string or a byte array.
-    pub fn as_bytes(&self) -> Option<&[u8]> {
+    pub(crate) fn as_bytes(&self) -> Option<&[u8]> {
         if let Self::String(bytes) | Self::Bytes(bytes) = self {
             Some(bytes)
         } else {
@@ -230,7 +226,7 @@ impl Value {
     }
 
     /// A string that is valid UTF-8.
-    pub fn as_str(&self) -> Option<&str> {
+    pub(crate) fn as_str(&self) -> Option<&str> {
         if let Self::String(bytes) = self {
             str::from_utf8(bytes).ok()
         } else {
@@ -238,7 +234,7 @@ impl Value {
         }
     }
 
-    pub fn as_array(&self) -> Option<&[Value]> {
+    pub(crate) fn as_array(&self) -> Option<&[Value]> {
         if let Self::Array(values) = self {
             Some(values)
         } else {
@@ -246,17 +242,12 @@ impl Value {
         }
     }
 
-    pub fn as_table(&self) -> Option<&Table> {
+    pub(crate) fn as_table(&self) -> Option<&Table> {
         if let Self::Table(table) = self {
             Some(table)
         } else {
             None
         }
-    }
-
-    /// RabbitMQ's name for the type, as its error texts give it.
-    pub fn type_name(&self) -> &'static str {
-        self.wire_type().1
     }
 
     fn wire_type(&self) -> (u8, &'static str) {

@@ -7,7 +7,7 @@ use super::table::{Table, Value};
 use crate::base::Error;
 
 /// How deep tables and arrays may nest, the outermost table included. It bounds every recursion over them.
-pub const MAX_TABLE_DEPTH: usize = 64;
+pub(crate) const MAX_TABLE_DEPTH: usize = 64;
 
 /// A well-formed field table in wire form. Two views are equal if their bytes are.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -17,7 +17,7 @@ impl<'a> TableView<'a> {
     pub const EMPTY: Self = Self(&[]);
 
     /// Checks a table's entries, without the length that precedes them in a frame. An AMQPLAIN response has this form.
-    pub fn parse(entries: &'a [u8]) -> Result<Self, Error> {
+    pub(crate) fn parse(entries: &'a [u8]) -> Result<Self, Error> {
         Self::validate(entries, MAX_TABLE_DEPTH).map_err(|fault| fault.in_a("field table"))
     }
 
@@ -26,11 +26,11 @@ impl<'a> TableView<'a> {
     }
 
     /// The entries, as [`parse`](Self::parse) takes them.
-    pub fn as_bytes(self) -> &'a [u8] {
+    pub(crate) fn as_bytes(self) -> &'a [u8] {
         self.0
     }
 
-    pub fn is_empty(self) -> bool {
+    pub(crate) fn is_empty(self) -> bool {
         self.0.is_empty()
     }
 
@@ -42,12 +42,12 @@ impl<'a> TableView<'a> {
     }
 
     #[inline]
-    pub fn iter(self) -> impl Iterator<Item = (&'a [u8], ValueView<'a>)> + Clone {
+    pub(crate) fn iter(self) -> impl Iterator<Item = (&'a [u8], ValueView<'a>)> + Clone {
         let mut reader = Reader::new(self.0);
         iter::from_fn(move || Some((reader.shortstr().ok()?, ValueView::read(&mut reader).ok()?)))
     }
 
-    pub fn to_table(self) -> Table {
+    pub(crate) fn to_table(self) -> Table {
         self.iter()
             .map(|(name, value)| (name, value.to_value()))
             .collect()
@@ -59,7 +59,7 @@ impl<'a> TableView<'a> {
 pub struct ArrayView<'a>(&'a [u8]);
 
 impl<'a> ArrayView<'a> {
-    pub fn iter(self) -> Self {
+    pub(crate) fn iter(self) -> Self {
         self
     }
 }
@@ -128,7 +128,7 @@ impl<'a> ValueView<'a> {
     }
 
     /// An integer of any width.
-    pub fn as_i64(self) -> Option<i64> {
+    pub(crate) fn as_i64(self) -> Option<i64> {
         match self {
             Self::I8(number) => Some(number.into()),
             Self::U8(number) => Some(number.into()),
@@ -141,16 +141,8 @@ impl<'a> ValueView<'a> {
         }
     }
 
-    pub fn as_bool(self) -> Option<bool> {
-        if let Self::Bool(value) = self {
-            Some(value)
-        } else {
-            None
-        }
-    }
-
     /// A string or a byte array.
-    pub fn as_bytes(self) -> Option<&'a [u8]> {
+    pub(crate) fn as_bytes(self) -> Option<&'a [u8]> {
         if let Self::String(bytes) | Self::Bytes(bytes) = self {
             Some(bytes)
         } else {
@@ -167,7 +159,7 @@ impl<'a> ValueView<'a> {
         }
     }
 
-    pub fn as_array(self) -> Option<ArrayView<'a>> {
+    pub(crate) fn as_array(self) -> Option<ArrayView<'a>> {
         if let Self::Array(array) = self {
             Some(array)
         } else {
@@ -175,7 +167,7 @@ impl<'a> ValueView<'a> {
         }
     }
 
-    pub fn as_table(self) -> Option<TableView<'a>> {
+    pub(crate) fn as_table(self) -> Option<TableView<'a>> {
         if let Self::Table(table) = self {
             Some(table)
         } else {
@@ -183,7 +175,7 @@ impl<'a> ValueView<'a> {
         }
     }
 
-    pub fn to_value(self) -> Value {
+    pub(crate) fn to_value(self) -> Value {
         match self {
             Self::Bool(value) => Value::Bool(value),
             Self::I8(number) => Value::I8(number),

@@ -17,7 +17,7 @@ use crate::client::{ChannelReport, ConnectionStatus};
 use crate::message::{Event, Message, Payload, Reply, Settlement};
 
 #[derive(Debug)]
-pub struct Channel {
+pub(crate) struct Channel {
     id: ChannelId,
     state: State,
     topology: Topology,
@@ -52,7 +52,7 @@ enum State {
 }
 
 impl Channel {
-    pub fn new(id: ChannelId, slots: [Permit; 2]) -> Self {
+    pub(crate) fn new(id: ChannelId, slots: [Permit; 2]) -> Self {
         Self {
             id,
             state: State::Idle,
@@ -66,37 +66,37 @@ impl Channel {
         }
     }
 
-    pub fn id(&self) -> ChannelId {
+    pub(crate) fn id(&self) -> ChannelId {
         self.id
     }
 
     /// Whether its next frame must wait.
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         matches!(
             self.state,
             State::Calling { .. } | State::AwaitingLease(_) | State::Closing { .. }
         )
     }
 
-    pub fn awaits_lease(&self) -> bool {
+    pub(crate) fn awaits_lease(&self) -> bool {
         self.publisher.awaits_lease()
             || matches!(self.state, State::AwaitingLease(_))
             || self.withheld_getter().is_some()
     }
 
-    pub fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed)
     }
 
-    pub fn awaits_confirms(&self) -> bool {
+    pub(crate) fn awaits_confirms(&self) -> bool {
         !matches!(self.state, State::Failed) && self.publisher.unconfirmed_count() > 0
     }
 
-    pub fn needs_window_update(&self) -> bool {
+    pub(crate) fn needs_window_update(&self) -> bool {
         self.deliveries.needs_window_update()
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let is_getting = self.awaited_getter().is_some();
         self.deliveries.next_timeout().filter(|_| !is_getting)
     }
@@ -121,7 +121,7 @@ impl Channel {
     /// Handles a frame, and those that follow it in `input` if they complete a message. It must not be busy.
     /// An error that is returned ends the connection.
     #[inline]
-    pub fn handle_frame(
+    pub(crate) fn handle_frame(
         &mut self,
         frame: Frame,
         input: &mut &[u8],
@@ -154,7 +154,7 @@ impl Channel {
     }
 
     #[inline]
-    pub fn handle_event(
+    pub(crate) fn handle_event(
         &mut self,
         serial: u32,
         event: Event,
@@ -202,7 +202,7 @@ impl Channel {
     }
 
     /// Takes the catalog's answer to the channel's command.
-    pub fn handle_outcome(
+    pub(crate) fn handle_outcome(
         &mut self,
         outcome: Result<(), AmqpError>,
         cx: &mut ChannelContext,
@@ -213,7 +213,7 @@ impl Channel {
     }
 
     /// Takes back the messages of consumers that have sat on one for too long.
-    pub fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if self.next_timeout().is_none() {
             return Ok(());
         }
@@ -249,7 +249,7 @@ impl Channel {
 
     /// Closes the channel if the client may no longer read a queue that it consumes, or that it has
     /// a get under way on.
-    pub fn review_access(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn review_access(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         self.check_reads(cx)
             .or_else(|failure| self.fail(failure, cx))
     }
@@ -274,7 +274,7 @@ impl Channel {
     }
 
     /// Does what is best done once a batch: confirms, loans and counts.
-    pub fn flush(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn flush(&mut self, cx: &mut ChannelContext) {
         if !matches!(self.state, State::Failed | State::Closed) {
             self.publisher.write_confirms(cx);
             self.deliveries.send_withheld(cx);
@@ -289,12 +289,12 @@ impl Channel {
         }
     }
 
-    pub fn update_windows(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn update_windows(&mut self, cx: &mut ChannelContext) {
         self.deliveries.update_windows(cx);
     }
 
     /// Goes on with what waited for the lease, or refuses it if there is still none.
-    pub fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if let Err(error) = self.publisher.end_lease_wait(cx) {
             return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), cx);
         }
@@ -323,13 +323,13 @@ impl Channel {
         self.handle_frame(frame, &mut rest, cx)
     }
 
-    pub fn pause_consumers(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn pause_consumers(&mut self, cx: &mut ChannelContext) {
         self.deliveries.pause(cx);
     }
 
     /// Gives up the get, consume, cancel or request for counts that is under way, and passes over
     /// later ones. Their answers are of no use to a client that is leaving.
-    pub fn stop_reading(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn stop_reading(&mut self, cx: &mut ChannelContext) {
         self.has_stopped_reading = true;
         match &self.state {
             State::Calling { call, .. } => match call {
@@ -349,7 +349,7 @@ impl Channel {
 
     /// Makes sure that a purge or a delete that has not reached its queue never does. The call
     /// still gets its answer.
-    pub fn withdraw_change(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn withdraw_change(&mut self, cx: &mut ChannelContext) {
         if let State::Calling {
             call: PendingMethod::Purge(_, queue) | PendingMethod::Delete(_, queue),
             ..
@@ -360,13 +360,13 @@ impl Channel {
     }
 
     /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
-    pub fn release_deliveries(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn release_deliveries(&mut self, cx: &mut ChannelContext) {
         debug_assert!(self.has_stopped_reading);
         self.deliveries.release_all(cx);
     }
 
     /// Fails the channel of a client that is leaving, if it still waits for a call.
-    pub fn abandon_call(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn abandon_call(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         let State::Calling { method, .. } = self.state else {
             return Ok(());
         };
@@ -381,14 +381,14 @@ impl Channel {
     }
 
     /// Gives back all that the channel holds, and ends it once its queues have that.
-    pub fn close(&mut self, answer: bool, cx: &mut ChannelContext) {
+    pub(crate) fn close(&mut self, answer: bool, cx: &mut ChannelContext) {
         self.publisher.salvage_waiting(cx);
         self.enter(State::Closing { answer }, cx);
         self.finish_closing(cx);
     }
 
     /// The bytes of its half-received message and its open transaction.
-    pub fn staged_bytes(&self) -> usize {
+    pub(crate) fn staged_bytes(&self) -> usize {
         let incoming = match &self.state {
             State::Receiving(incoming) => incoming.staged_bytes(),
             _ => 0,
@@ -397,7 +397,7 @@ impl Channel {
         incoming + transaction.map_or(0, |transaction| transaction.staged_bytes())
     }
 
-    pub fn report(&self, connection: ConnectionStatus) -> Option<ChannelReport> {
+    pub(crate) fn report(&self, connection: ConnectionStatus) -> Option<ChannelReport> {
         let transaction = self.publisher.transaction();
         let is_held_back =
             connection == ConnectionStatus::Flow && self.tally.get(Counter::Published) > 0;

@@ -19,40 +19,40 @@ use crate::message::{Event, Outbox, QueueRequest, ShardCounters};
 
 /// The state that the channels of one connection share.
 #[derive(Debug)]
-pub struct ConnectionState {
-    pub id: ConnectionId,
-    pub login: Login,
-    pub access: Access,
-    pub consumer_cancel_notify: bool,
-    pub opened_at: SteadyTime,
+pub(crate) struct ConnectionState {
+    pub(crate) id: ConnectionId,
+    pub(crate) login: Login,
+    pub(crate) access: Access,
+    pub(crate) consumer_cancel_notify: bool,
+    pub(crate) opened_at: SteadyTime,
     /// The same moment as a time of day, for reports.
-    pub connected_at: Timestamp,
+    pub(crate) connected_at: Timestamp,
     /// The cost of the publishes that queues have not yet given back.
-    pub in_flight_bytes: u64,
+    pub(crate) in_flight_bytes: u64,
     /// The bytes of half-received messages and open transactions.
-    pub staged_bytes: usize,
+    pub(crate) staged_bytes: usize,
     /// Whether it has ever asked for a queue that must go when it does.
-    pub owns_queues: bool,
-    pub exchange_cache: ExchangeCache,
-    pub has_hung_up: bool,
+    pub(crate) owns_queues: bool,
+    pub(crate) exchange_cache: ExchangeCache,
+    pub(crate) has_hung_up: bool,
     /// When its channels stop waiting for the lease, if one has waited since the node last had it.
-    pub lease_deadline: Option<SteadyTime>,
+    pub(crate) lease_deadline: Option<SteadyTime>,
 }
 
-pub struct ChannelContext<'a> {
-    pub now: SteadyTime,
+pub(crate) struct ChannelContext<'a> {
+    pub(crate) now: SteadyTime,
     /// See [`Context::has_lease`].
-    pub has_lease: bool,
+    pub(crate) has_lease: bool,
     /// See [`Context::is_acknowledged`].
-    pub is_acknowledged: bool,
-    pub connection: &'a mut ConnectionState,
-    pub out: &'a mut Output,
-    pub server: &'a Server,
-    pub catalog: &'a Catalog,
-    pub outbox: &'a mut Outbox,
-    pub routes: &'a mut Routes,
-    pub totals: &'a ShardCounters,
-    pub windows: &'a Arc<WindowPool>,
+    pub(crate) is_acknowledged: bool,
+    pub(crate) connection: &'a mut ConnectionState,
+    pub(crate) out: &'a mut Output,
+    pub(crate) server: &'a Server,
+    pub(crate) catalog: &'a Catalog,
+    pub(crate) outbox: &'a mut Outbox,
+    pub(crate) routes: &'a mut Routes,
+    pub(crate) totals: &'a ShardCounters,
+    pub(crate) windows: &'a Arc<WindowPool>,
     undelivered: &'a mut Undelivered,
     commands: &'a mut Vec<(Option<ConsumerAddress>, Command)>,
     random: &'a mut fastrand::Rng,
@@ -61,7 +61,7 @@ pub struct ChannelContext<'a> {
 
 impl<'a> ChannelContext<'a> {
     #[inline]
-    pub fn new(
+    pub(crate) fn new(
         connection: &'a mut ConnectionState,
         out: &'a mut Output,
         context: &'a mut ShardContext,
@@ -101,7 +101,7 @@ impl<'a> ChannelContext<'a> {
     }
 
     #[inline]
-    pub fn vhost(&mut self) -> Result<&'a Vhost, AmqpError> {
+    pub(crate) fn vhost(&mut self) -> Result<&'a Vhost, AmqpError> {
         if self.vhost.is_none() {
             self.vhost = self.catalog.vhost(&self.connection.login.vhost);
         }
@@ -111,7 +111,7 @@ impl<'a> ChannelContext<'a> {
     }
 
     #[inline]
-    pub fn client(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
+    pub(crate) fn client(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
         ConsumerAddress {
             connection: self.connection.id,
             consumer: ConsumerId { channel, serial },
@@ -119,7 +119,7 @@ impl<'a> ChannelContext<'a> {
     }
 
     #[inline]
-    pub fn send_request(
+    pub(crate) fn send_request(
         &mut self,
         channel: ChannelId,
         serial: u32,
@@ -131,14 +131,14 @@ impl<'a> ChannelContext<'a> {
     }
 
     /// Has the no-ack messages that are on their way to a released client put back in `queue`.
-    pub fn expect_undelivered(&mut self, channel: ChannelId, serial: u32, queue: QueueRef) {
+    pub(crate) fn expect_undelivered(&mut self, channel: ChannelId, serial: u32, queue: QueueRef) {
         let client = self.client(channel, serial);
         self.undelivered.expect(client, queue);
     }
 
     /// Takes an event for a client that has been released.
     #[cold]
-    pub fn handle_stray_event(
+    pub(crate) fn handle_stray_event(
         &mut self,
         channel: ChannelId,
         serial: u32,
@@ -150,14 +150,14 @@ impl<'a> ChannelContext<'a> {
             .handle_event(client, event, message, self.outbox);
     }
 
-    pub fn start_lease_wait(&mut self) {
+    pub(crate) fn start_lease_wait(&mut self) {
         self.connection
             .lease_deadline
             .get_or_insert(self.now + LEASE_TIMEOUT);
     }
 
     /// Whether the lease has come back, or the time to wait for it has run out.
-    pub fn is_lease_wait_over(&self) -> bool {
+    pub(crate) fn is_lease_wait_over(&self) -> bool {
         self.has_lease
             || self
                 .connection
@@ -165,12 +165,12 @@ impl<'a> ChannelContext<'a> {
                 .is_some_and(|deadline| deadline <= self.now)
     }
 
-    pub fn submit(&mut self, channel: ChannelId, command: Command) {
+    pub(crate) fn submit(&mut self, channel: ChannelId, command: Command) {
         self.commands.push((Some(self.client(channel, 0)), command));
     }
 
     /// A name that nobody else has.
-    pub fn generate_name(&mut self, prefix: &str) -> String {
+    pub(crate) fn generate_name(&mut self, prefix: &str) -> String {
         format!(
             "{prefix}{}",
             BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes())

@@ -11,7 +11,7 @@ use crate::base::{ChannelId, LastKeyMap, SteadyTime};
 use crate::client::{ChannelReport, ConnectionStatus};
 
 #[derive(Debug, Default)]
-pub struct Channels {
+pub(crate) struct Channels {
     open: LastKeyMap<u16, Box<ChannelSlot>>,
     opening_count: u32,
     /// The channels that something has happened to since the last flush.
@@ -36,31 +36,31 @@ struct ChannelSlot {
 }
 
 impl Channels {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.open.is_empty()
     }
 
-    pub fn deferred_bytes(&self) -> usize {
+    pub(crate) fn deferred_bytes(&self) -> usize {
         self.deferred_bytes
     }
 
-    pub fn is_stalled(&self) -> bool {
+    pub(crate) fn is_stalled(&self) -> bool {
         self.is_stalled
     }
 
-    pub fn await_confirms(&self) -> bool {
+    pub(crate) fn await_confirms(&self) -> bool {
         self.open
             .values()
             .any(|slot| slot.channel.awaits_confirms())
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.check_at
     }
 
     /// Handles a frame, and those that follow it in `input` if they complete a message.
     #[inline]
-    pub fn handle_frame(
+    pub(crate) fn handle_frame(
         &mut self,
         frame: Frame,
         input: &mut &[u8],
@@ -90,20 +90,20 @@ impl Channels {
 
     /// The channel that an event is for, unless it has gone since.
     #[inline]
-    pub fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
+    pub(crate) fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
         self.open
             .get_mut(&id.number)
             .filter(|slot| slot.channel.id() == id)
             .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
-    pub fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
+    pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
         self.open
             .values_mut()
             .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
-    pub fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if self
             .check_at
             .take_if(|check_at| *check_at <= cx.now)
@@ -119,12 +119,12 @@ impl Channels {
     }
 
     /// Has the next flush look at every channel.
-    pub fn mark_all_dirty(&mut self) {
+    pub(crate) fn mark_all_dirty(&mut self) {
         self.all().for_each(drop);
     }
 
     /// Pauses every consumer, and limits the time that each channel may wait.
-    pub fn start_departures(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn start_departures(&mut self, cx: &mut ChannelContext) {
         for slot in self.open.values_mut() {
             slot.start_departure(&mut self.dirty, cx);
         }
@@ -132,7 +132,7 @@ impl Channels {
 
     /// Closes the channels that have nothing more to do, without a word to the client. Call it only
     /// when no more frames will come.
-    pub fn close_finished(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn close_finished(&mut self, cx: &mut ChannelContext) {
         for slot in self
             .open
             .values_mut()
@@ -153,7 +153,7 @@ impl Channels {
     }
 
     /// Closes every channel at once, and waits for nothing.
-    pub fn abort(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn abort(&mut self, cx: &mut ChannelContext) {
         self.all().for_each(|channel| channel.close(false, cx));
         for number in self.open.keys().copied().collect::<Vec<_>>() {
             self.remove(number, cx);
@@ -161,7 +161,7 @@ impl Channels {
     }
 
     /// Lets the channels that were touched go on with their held frames, and finish their batch.
-    pub fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    pub(crate) fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if !cx.out.is_backed_up() && mem::take(&mut self.is_stalled) {
             self.mark_all_dirty();
         }
@@ -201,7 +201,7 @@ impl Channels {
         Ok(())
     }
 
-    pub fn refill(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn refill(&mut self, cx: &mut ChannelContext) {
         for number in self.awaiting_window_update.drain(..) {
             if let Some(slot) = self.open.get_mut(&number) {
                 slot.needs_window_update = false;
@@ -211,7 +211,7 @@ impl Channels {
     }
 
     /// `staged_bytes` is the connection's running total.
-    pub fn check_invariants(&self, staged_bytes: usize) {
+    pub(crate) fn check_invariants(&self, staged_bytes: usize) {
         let held: usize = self
             .open
             .values()
@@ -232,7 +232,7 @@ impl Channels {
         );
     }
 
-    pub fn report(&self, connection: ConnectionStatus) -> Vec<ChannelReport> {
+    pub(crate) fn report(&self, connection: ConnectionStatus) -> Vec<ChannelReport> {
         let mut reports: Vec<_> = self
             .open
             .values()

@@ -6,17 +6,17 @@ use crate::message::Message;
 
 /// A message whose frames did not come in one piece.
 #[derive(Debug)]
-pub struct ContentAssembler {
+pub(crate) struct ContentAssembler {
     exchange: String,
     routing_key: Vec<u8>,
-    pub mandatory: bool,
+    pub(crate) mandatory: bool,
     /// The properties, and the size of the body, once the header frame has come.
     header: Option<(Vec<u8>, usize)>,
     body: Vec<u8>,
 }
 
 impl ContentAssembler {
-    pub fn new(exchange: &str, routing_key: &[u8], mandatory: bool) -> Self {
+    pub(crate) fn new(exchange: &str, routing_key: &[u8], mandatory: bool) -> Self {
         Self {
             exchange: exchange.into(),
             routing_key: routing_key.into(),
@@ -26,14 +26,14 @@ impl ContentAssembler {
         }
     }
 
-    pub fn staged_bytes(&self) -> usize {
+    pub(crate) fn staged_bytes(&self) -> usize {
         self.header
             .as_ref()
             .map_or(0, |(properties, _)| properties.len())
             + self.body.len()
     }
 
-    pub fn add(&mut self, frame: Frame, max_message_bytes: u64) -> Result<(), AmqpError> {
+    pub(crate) fn add(&mut self, frame: Frame, max_message_bytes: u64) -> Result<(), AmqpError> {
         let unexpected = |expected| {
             AmqpError::new(
                 ReplyCode::UnexpectedFrame,
@@ -74,7 +74,7 @@ impl ContentAssembler {
     }
 
     /// The message, once all of it is here.
-    pub fn message(&self) -> Option<Message<'_>> {
+    pub(crate) fn message(&self) -> Option<Message<'_>> {
         let (properties, _) = self
             .header
             .as_ref()
@@ -93,7 +93,7 @@ impl ContentAssembler {
 /// The usual case, which needs no copy: takes a header and one body frame off `input`, if they are next and are a whole
 /// and acceptable message. Returns its properties and its body. Anything else is left for [`Incoming`] to judge.
 #[inline(always)]
-pub fn take_content<'a>(
+pub(crate) fn take_content<'a>(
     input: &mut &'a [u8],
     channel: u16,
     frame_max: u32,

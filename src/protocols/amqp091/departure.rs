@@ -9,17 +9,17 @@ use crate::base::SteadyTime;
 
 const RELEASE_AFTER: Duration = Duration::from_secs(2);
 /// It outlasts the wait for a lease, so publishes that wait for one are settled first.
-pub const ABANDON_AFTER: Duration = Duration::from_secs(12);
+pub(crate) const ABANDON_AFTER: Duration = Duration::from_secs(12);
 
 /// Both limits count from the channel's last progress, so a long backlog of frames is carried out.
 #[derive(Clone, Copy, Debug)]
-pub struct Departure {
+pub(crate) struct Departure {
     progress_at: SteadyTime,
     next_step: Option<DepartureStep>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DepartureStep {
+pub(crate) enum DepartureStep {
     /// Give the channel's messages back to their queues, and withdraw its request.
     Release,
     /// Stop waiting, and drop the frames that are left.
@@ -27,7 +27,7 @@ pub enum DepartureStep {
 }
 
 impl Departure {
-    pub fn new(now: SteadyTime) -> Self {
+    pub(crate) fn new(now: SteadyTime) -> Self {
         Self {
             progress_at: now,
             next_step: Some(DepartureStep::Release),
@@ -35,11 +35,11 @@ impl Departure {
     }
 
     /// The channel has gone on to later frames. What it waits for next gets the same treatment.
-    pub fn note_progress(&mut self, now: SteadyTime) {
+    pub(crate) fn note_progress(&mut self, now: SteadyTime) {
         *self = Self::new(now);
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let limit = match self.next_step? {
             DepartureStep::Release => RELEASE_AFTER,
             DepartureStep::Abandon => ABANDON_AFTER,
@@ -47,7 +47,7 @@ impl Departure {
         Some(self.progress_at + limit)
     }
 
-    pub fn take_due_step(&mut self, now: SteadyTime) -> Option<DepartureStep> {
+    pub(crate) fn take_due_step(&mut self, now: SteadyTime) -> Option<DepartureStep> {
         if now < self.next_timeout()? {
             return None;
         }

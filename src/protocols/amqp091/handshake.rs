@@ -16,7 +16,7 @@ const MIN_FRAME_MAX: u32 = 4096;
 
 /// What the broker waits for next.
 #[derive(Debug)]
-pub enum Handshake {
+pub(crate) enum Handshake {
     Header,
     StartOk,
     TuneOk {
@@ -29,7 +29,7 @@ pub enum Handshake {
 
 /// Why a handshake ends without a session.
 #[derive(Debug)]
-pub enum HandshakeError {
+pub(crate) enum HandshakeError {
     /// The client is told with `connection.close`.
     Close(MethodError),
     /// The client would not understand that, so only the log is told.
@@ -44,7 +44,7 @@ impl<F: Into<MethodError>> From<F> for HandshakeError {
 
 impl Handshake {
     /// Reads what it can of `input`. Returns the login once the client has asked for a vhost.
-    pub fn handle(
+    pub(crate) fn handle(
         &mut self,
         input: &mut &[u8],
         peer: &Peer,

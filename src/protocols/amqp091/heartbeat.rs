@@ -11,15 +11,15 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
-pub struct Heartbeat {
+pub(crate) struct Heartbeat {
     /// The agreed timeout, if there is one.
-    pub timeout: Option<Duration>,
-    pub heard_at: SteadyTime,
-    pub spoke_at: SteadyTime,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) heard_at: SteadyTime,
+    pub(crate) spoke_at: SteadyTime,
 }
 
 impl Heartbeat {
-    pub fn new(now: SteadyTime) -> Self {
+    pub(crate) fn new(now: SteadyTime) -> Self {
         Self {
             timeout: None,
             heard_at: now,
@@ -27,20 +27,20 @@ impl Heartbeat {
         }
     }
 
-    pub fn speak_at(&self) -> Option<SteadyTime> {
+    pub(crate) fn speak_at(&self) -> Option<SteadyTime> {
         self.timeout.map(|timeout| self.spoke_at + timeout / 2)
     }
 
-    pub fn probe_at(&self) -> SteadyTime {
+    pub(crate) fn probe_at(&self) -> SteadyTime {
         self.spoke_at + PROBE_INTERVAL
     }
 
-    pub fn give_up_at(&self) -> Option<SteadyTime> {
+    pub(crate) fn give_up_at(&self) -> Option<SteadyTime> {
         self.timeout.map(|_| self.heard_at + self.silence_limit())
     }
 
     /// A client may wait a whole timeout between beats and be late besides. RabbitMQ too allows it up to three.
-    pub fn silence_limit(&self) -> Duration {
+    pub(crate) fn silence_limit(&self) -> Duration {
         self.timeout
             .map_or(DEFAULT_SILENCE_LIMIT, |timeout| timeout * 3)
     }

@@ -16,9 +16,9 @@ use crate::message::{Message, QueueKind, header_keys};
 
 /// How long a connection waits for the lease, from its first wait. It is several elections long.
 /// After that it is refused at once, until the lease has come back.
-pub const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const LEASE_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub fn no_lease(consequence: &str) -> AmqpError {
+pub(crate) fn no_lease(consequence: &str) -> AmqpError {
     let text = format!(
         "{consequence}: this node cannot reach a majority of the cluster, \
          so its definitions may be out of date"
@@ -27,7 +27,7 @@ pub fn no_lease(consequence: &str) -> AmqpError {
 }
 
 /// Whether the answer to `method` could be wrong if `vhost` is out of date.
-pub fn needs_lease(method: &Method, topology: &Topology, vhost: &Vhost) -> bool {
+pub(crate) fn needs_lease(method: &Method, topology: &Topology, vhost: &Vhost) -> bool {
     match *method {
         // Nobody can delete or replace the built-in exchanges.
         Method::ExchangeDeclare {
@@ -53,7 +53,7 @@ pub fn needs_lease(method: &Method, topology: &Topology, vhost: &Vhost) -> bool 
 }
 
 /// Whether `method` may be carried out ahead of earlier publishes that wait for the lease.
-pub fn may_overtake_publishes(method: &Method) -> bool {
+pub(crate) fn may_overtake_publishes(method: &Method) -> bool {
     matches!(
         method,
         Method::BasicNack { .. }
@@ -71,7 +71,10 @@ pub fn may_overtake_publishes(method: &Method) -> bool {
 ///
 /// Such a message needs no lease. No binding bears on it, and only a queue that still has a
 /// majority can confirm it. A classic queue would confirm it even after it had been replaced.
-pub fn sole_quorum_target<'a>(message: &Message, vhost: &'a Vhost) -> Option<&'a Arc<QueueDef>> {
+pub(crate) fn sole_quorum_target<'a>(
+    message: &Message,
+    vhost: &'a Vhost,
+) -> Option<&'a Arc<QueueDef>> {
     if !message.exchange.is_empty() {
         return None;
     }

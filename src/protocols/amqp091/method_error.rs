@@ -4,20 +4,20 @@ use super::codec::{AmqpError, Frame, Method, MethodId, ReplyCode};
 use super::output::Output;
 
 #[derive(Debug)]
-pub struct MethodError {
-    pub error: AmqpError,
-    pub method: MethodId,
+pub(crate) struct MethodError {
+    pub(crate) error: AmqpError,
+    pub(crate) method: MethodId,
 }
 
 impl MethodError {
-    pub fn new(code: ReplyCode, method: MethodId, text: impl Into<String>) -> Self {
+    pub(crate) fn new(code: ReplyCode, method: MethodId, text: impl Into<String>) -> Self {
         Self {
             error: AmqpError::new(code, text),
             method,
         }
     }
 
-    pub fn of<E: Into<AmqpError>>(method: MethodId) -> impl FnOnce(E) -> Self {
+    pub(crate) fn of<E: Into<AmqpError>>(method: MethodId) -> impl FnOnce(E) -> Self {
         move |error| Self {
             error: error.into(),
             method,
@@ -25,7 +25,7 @@ impl MethodError {
     }
 
     /// Writes the close of `channel`, or of the connection if that is 0.
-    pub fn report(&self, channel: u16, out: &mut Output) {
+    pub(crate) fn report(&self, channel: u16, out: &mut Output) {
         let (reply_code, reply_text) = (self.error.code.number(), &self.error.reply_text());
         let MethodId {
             class: class_id,
@@ -62,7 +62,7 @@ impl From<AmqpError> for MethodError {
 
 /// Takes the next whole frame off `input`.
 #[inline(always)]
-pub fn take_frame<'a>(
+pub(crate) fn take_frame<'a>(
     input: &mut &'a [u8],
     frame_max: u32,
 ) -> Result<Option<Frame<'a>>, AmqpError> {
@@ -74,7 +74,7 @@ pub fn take_frame<'a>(
 
 /// Decodes a method frame, and blames the method that it claims to be if that fails.
 #[inline(always)]
-pub fn parse_method(payload: &[u8]) -> Result<Method<'_>, MethodError> {
+pub(crate) fn parse_method(payload: &[u8]) -> Result<Method<'_>, MethodError> {
     Method::parse(payload).map_err(|error| MethodError {
         error,
         method: MethodId::peek(payload).unwrap_or_default(),

@@ -98,12 +98,12 @@ impl Connection {
         }
     }
 
-    pub fn peer(&self) -> &Peer {
+    pub(crate) fn peer(&self) -> &Peer {
         &self.peer
     }
 
     /// Says what the TLS handshake agreed on. It must come before the first input.
-    pub fn set_tls(&mut self, info: TlsInfo) {
+    pub(crate) fn set_tls(&mut self, info: TlsInfo) {
         self.peer.tls = Some(info.into());
     }
 
@@ -112,26 +112,26 @@ impl Connection {
         self.out.pending()
     }
 
-    pub fn has_large_output(&self) -> bool {
+    pub(crate) fn has_large_output(&self) -> bool {
         self.out.has_large_messages()
     }
 
     /// Whether other consumers wait for memory that its output takes.
-    pub fn is_in_the_way(&self, now: SteadyTime) -> bool {
+    pub(crate) fn is_in_the_way(&self, now: SteadyTime) -> bool {
         self.out.is_in_the_way(now)
     }
 
-    pub fn has_hung_up(&self) -> bool {
+    pub(crate) fn has_hung_up(&self) -> bool {
         self.presence != Presence::Connected
     }
 
     /// For how long the client may give no sign of life.
-    pub fn silence_limit(&self) -> Duration {
+    pub(crate) fn silence_limit(&self) -> Duration {
         self.heartbeat.silence_limit()
     }
 
     /// Writes a heartbeat unless something was written lately. Call it while the socket is not read.
-    pub fn send_probe(&mut self, context: &ShardContext) {
+    pub(crate) fn send_probe(&mut self, context: &ShardContext) {
         let is_due = self.heartbeat.probe_at() <= context.now.steady;
         if is_due && self.session().is_some() && self.output().is_empty() {
             self.out.heartbeat();
@@ -155,18 +155,18 @@ impl Connection {
     }
 
     /// The bytes of half-received messages and open transactions.
-    pub fn staged_bytes(&self) -> usize {
+    pub(crate) fn staged_bytes(&self) -> usize {
         self.session()
             .map_or(0, |session| session.state().staged_bytes)
     }
 
     /// The bytes of whole messages, beyond its credit, that its queues have yet to take.
-    pub fn overdraft_bytes(&self) -> usize {
+    pub(crate) fn overdraft_bytes(&self) -> usize {
         self.session().map_or(0, OpenConnection::overdraft_bytes)
     }
 
     /// The client has sent something that the shard has not yet read, so it is alive.
-    pub fn handle_unread_input(&mut self, context: &ShardContext) {
+    pub(crate) fn handle_unread_input(&mut self, context: &ShardContext) {
         self.heartbeat.heard_at = context.now.steady;
     }
 
@@ -239,7 +239,7 @@ impl Connection {
 
     /// The client has gone, so its consumers stop and the output is discarded. Go on reading while
     /// it [wants input](Self::wants_input): what the client sent in full is still carried out.
-    pub fn handle_hang_up(&mut self, context: &ShardContext) {
+    pub(crate) fn handle_hang_up(&mut self, context: &ShardContext) {
         if self.presence == Presence::Connected {
             self.presence = Presence::HungUp;
         }
@@ -345,7 +345,7 @@ impl Connection {
     }
 
     /// Closes the connection with 320, as an operator or a shutdown does.
-    pub fn close(&mut self, reason: String, context: &mut ShardContext) {
+    pub(crate) fn close(&mut self, reason: String, context: &mut ShardContext) {
         self.fail(
             AmqpError::new(ReplyCode::ConnectionForced, reason).into(),
             context,
@@ -353,20 +353,20 @@ impl Connection {
     }
 
     /// Closes the connection with 506, because it holds memory that others need.
-    pub fn evict(&mut self, reason: String, context: &mut ShardContext) {
+    pub(crate) fn evict(&mut self, reason: String, context: &mut ShardContext) {
         self.fail(
             AmqpError::new(ReplyCode::ResourceError, reason).into(),
             context,
         );
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         if let Some(session) = self.session() {
             session.check_invariants();
         }
     }
 
-    pub fn report(&self, context: &ShardContext) -> Option<ConnectionReport> {
+    pub(crate) fn report(&self, context: &ShardContext) -> Option<ConnectionReport> {
         let session = self.session()?;
         let (state, channels) = session.report(context);
         Some(ConnectionReport {

@@ -27,7 +27,7 @@ const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
 const DEPARTURE_TIMEOUT: Duration = ABANDON_AFTER.saturating_add(Duration::from_secs(3));
 
 #[derive(Debug)]
-pub struct OpenConnection {
+pub(crate) struct OpenConnection {
     connection: ConnectionState,
     channels: Channels,
     stage: Stage,
@@ -50,7 +50,11 @@ enum Stage {
 }
 
 impl OpenConnection {
-    pub fn open(id: ConnectionId, login: Login, context: &ShardContext) -> Result<Self, AmqpError> {
+    pub(crate) fn open(
+        id: ConnectionId,
+        login: Login,
+        context: &ShardContext,
+    ) -> Result<Self, AmqpError> {
         let (
             ShardContext {
                 catalog, server, ..
@@ -115,40 +119,40 @@ impl OpenConnection {
         })
     }
 
-    pub fn state(&self) -> &ConnectionState {
+    pub(crate) fn state(&self) -> &ConnectionState {
         &self.connection
     }
 
-    pub fn is_blocked(&self) -> bool {
+    pub(crate) fn is_blocked(&self) -> bool {
         self.is_blocked
     }
 
-    pub fn is_stalled(&self) -> bool {
+    pub(crate) fn is_stalled(&self) -> bool {
         self.channels.is_stalled()
     }
 
     /// By how much a large message has overdrawn the connection's credit.
-    pub fn overdraft_bytes(&self) -> usize {
+    pub(crate) fn overdraft_bytes(&self) -> usize {
         self.connection.in_flight_bytes.saturating_sub(CREDIT_BYTES) as usize
     }
 
-    pub fn is_over(&self) -> bool {
+    pub(crate) fn is_over(&self) -> bool {
         self.stage == Stage::Over
     }
 
     /// Whether the broker is not ready for more frames, through no fault of the client.
     #[inline]
-    pub fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         is_spent(&self.connection, &self.channels) || self.is_blocked || self.stage != Stage::Open
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let times = [self.channels.next_timeout(), self.departure_deadline];
         times.into_iter().flatten().min()
     }
 
     /// Handles frames until `input` has no whole one left, or the session pauses.
-    pub fn handle_frames(
+    pub(crate) fn handle_frames(
         &mut self,
         input: &mut &[u8],
         out: &mut Output,
@@ -187,7 +191,7 @@ impl OpenConnection {
     }
 
     #[inline]
-    pub fn handle_event(
+    pub(crate) fn handle_event(
         &mut self,
         to: ConsumerId,
         event: Event,
@@ -207,7 +211,7 @@ impl OpenConnection {
         Ok(())
     }
 
-    pub fn handle_outcome(
+    pub(crate) fn handle_outcome(
         &mut self,
         to: ChannelId,
         outcome: Result<(), AmqpError>,
@@ -225,7 +229,7 @@ impl OpenConnection {
         Ok(())
     }
 
-    pub fn handle_timeout(
+    pub(crate) fn handle_timeout(
         &mut self,
         out: &mut Output,
         context: &mut ShardContext,
@@ -251,19 +255,19 @@ impl OpenConnection {
     }
 
     /// The socket has taken all the output.
-    pub fn handle_drained(&mut self, out: &mut Output, context: &mut ShardContext) {
+    pub(crate) fn handle_drained(&mut self, out: &mut Output, context: &mut ShardContext) {
         self.channels
             .refill(&mut ChannelContext::new(&mut self.connection, out, context));
     }
 
     /// The client has gone. Frames that it sent may still follow.
-    pub fn handle_hang_up(&mut self, out: &mut Output, context: &mut ShardContext) {
+    pub(crate) fn handle_hang_up(&mut self, out: &mut Output, context: &mut ShardContext) {
         self.connection.has_hung_up = true;
         self.start_departure(out, context);
     }
 
     /// No more frames will follow a hang-up.
-    pub fn handle_end_of_input(&mut self) {
+    pub(crate) fn handle_end_of_input(&mut self) {
         if self.stage == Stage::Open {
             self.stage = Stage::ClosingChannels { answer: false };
         }
@@ -271,7 +275,7 @@ impl OpenConnection {
 
     /// Lets a blocked session go on if the alarm has cleared. On a full disk, a publisher that waits for its confirms
     /// would never publish again, and so never learn why: it is blocked at once.
-    pub fn review_alarm(&mut self, out: &mut Output, context: &ShardContext) {
+    pub(crate) fn review_alarm(&mut self, out: &mut Output, context: &ShardContext) {
         match context.alarm {
             None if self.is_blocked => {
                 self.is_blocked = false;
@@ -289,7 +293,7 @@ impl OpenConnection {
     }
 
     /// Finishes a batch of frames and events.
-    pub fn flush(
+    pub(crate) fn flush(
         &mut self,
         out: &mut Output,
         context: &mut ShardContext,
@@ -323,18 +327,18 @@ impl OpenConnection {
     }
 
     /// Lets go of everything at once, because the broker is closing the connection.
-    pub fn abort(&mut self, out: &mut Output, context: &mut ShardContext) {
+    pub(crate) fn abort(&mut self, out: &mut Output, context: &mut ShardContext) {
         let cx = &mut ChannelContext::new(&mut self.connection, out, context);
         self.channels.abort(cx);
         cx.connection.exchange_cache.flush();
         delete_owned_queues(cx);
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         self.channels.check_invariants(self.connection.staged_bytes);
     }
 
-    pub fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
+    pub(crate) fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
         let lacks_credit = self.connection.in_flight_bytes >= CREDIT_BYTES
             || self
                 .out_of_credit_at
@@ -376,7 +380,7 @@ impl OpenConnection {
 
     /// Applies a change of users or permissions, to running consumers too.
     #[inline]
-    pub fn review_access(
+    pub(crate) fn review_access(
         &mut self,
         out: &mut Output,
         context: &mut ShardContext,

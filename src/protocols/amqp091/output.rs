@@ -24,7 +24,7 @@ const CHUNK_BYTES: usize = 192 << 10;
 
 /// Write [`pending`](Self::pending) and call [`advance`](Self::advance) until nothing is pending.
 #[derive(Debug, Default)]
-pub struct Output {
+pub(crate) struct Output {
     /// What is to be written before `tail`, in order.
     large: VecDeque<LargeDelivery>,
     /// How many bytes of `large` count as replies.
@@ -66,47 +66,47 @@ struct LargeDelivery {
 
 /// How a message from a queue is to be sent.
 #[derive(Clone, Copy, Debug)]
-pub struct Recipient {
-    pub channel: u16,
-    pub frame_max: u32,
+pub(crate) struct Recipient {
+    pub(crate) channel: u16,
+    pub(crate) frame_max: u32,
     /// The queue that it came from, if that expects no ack and so has no copy left.
-    pub no_ack_queue: Option<QueueRef>,
+    pub(crate) no_ack_queue: Option<QueueRef>,
 }
 
 impl Output {
     /// The next bytes to write. It is empty only if nothing at all is left.
-    pub fn pending(&self) -> &[u8] {
+    pub(crate) fn pending(&self) -> &[u8] {
         match self.large.front() {
             Some(delivery) => delivery.frames.unwritten(),
             None => self.tail.unwritten(),
         }
     }
 
-    pub fn unsent_bytes(&self) -> usize {
+    pub(crate) fn unsent_bytes(&self) -> usize {
         let of_large = |it: &LargeDelivery| it.frames.unwritten().len() + it.unframed().len();
         self.large.iter().map(of_large).sum::<usize>() + self.tail.unwritten().len()
     }
 
-    pub fn is_backed_up(&self) -> bool {
+    pub(crate) fn is_backed_up(&self) -> bool {
         self.large_reply_bytes + self.tail.reply_bytes() > MAX_REPLY_BYTES
     }
 
     /// A consumer has ended, so its window no longer bounds the `bytes` that it may have here. They
     /// count as replies instead, or a client could fill the output with one new window after another.
-    pub fn count_as_replies(&mut self, bytes: usize) {
+    pub(crate) fn count_as_replies(&mut self, bytes: usize) {
         self.tail.delivery_bytes = self.tail.delivery_bytes.saturating_sub(bytes);
     }
 
-    pub fn has_large_messages(&self) -> bool {
+    pub(crate) fn has_large_messages(&self) -> bool {
         !self.large.is_empty()
     }
 
     /// Whether other consumers wait for memory that the messages here take.
-    pub fn is_in_the_way(&self, now: SteadyTime) -> bool {
+    pub(crate) fn is_in_the_way(&self, now: SteadyTime) -> bool {
         self.large.iter().any(|it| it.message.is_in_the_way(now))
     }
 
-    pub fn advance(&mut self, written: usize) {
+    pub(crate) fn advance(&mut self, written: usize) {
         if self.has_large_messages() {
             return self.advance_large(written);
         }
@@ -119,21 +119,27 @@ impl Output {
         }
     }
 
-    pub fn raw(&mut self, bytes: &[u8]) {
+    pub(crate) fn raw(&mut self, bytes: &[u8]) {
         self.buffer().extend_from_slice(bytes);
     }
 
-    pub fn heartbeat(&mut self) {
+    pub(crate) fn heartbeat(&mut self) {
         write_heartbeat(self.buffer());
     }
 
-    pub fn method(&mut self, channel: u16, method: Method) {
+    pub(crate) fn method(&mut self, channel: u16, method: Method) {
         method.write(channel, self.buffer());
     }
 
     /// Appends a method and a copy of its message.
     #[inline(always)]
-    pub fn message(&mut self, channel: u16, method: Method, message: &Message, frame_max: u32) {
+    pub(crate) fn message(
+        &mut self,
+        channel: u16,
+        method: Method,
+        message: &Message,
+        frame_max: u32,
+    ) {
         let bytes = self.buffer();
         method.write(channel, bytes);
         write_content(channel, message.properties, message.body, frame_max, bytes);
@@ -141,7 +147,7 @@ impl Output {
 
     /// Appends a `basic.deliver` or a `basic.get-ok`. `message` is the decoded form of `payload`.
     #[inline(always)]
-    pub fn delivery(
+    pub(crate) fn delivery(
         &mut self,
         recipient: Recipient,
         method: Method,
@@ -179,7 +185,7 @@ impl Output {
 
     /// Empties the output, because nobody will read it. `requeue` is shown each no-ack message that
     /// the socket has not taken in full.
-    pub fn discard(&mut self, mut requeue: impl FnMut(QueueRef, &Message)) {
+    pub(crate) fn discard(&mut self, mut requeue: impl FnMut(QueueRef, &Message)) {
         let Self { large, tail, .. } = mem::take(self);
         for delivery in large {
             delivery.frames.unwritten_no_ack_messages(&mut requeue);

@@ -16,11 +16,11 @@ use crate::message::{ConsumerOptions, QueueKind, QueueRequest, Reply, TableView}
 
 /// The serial under which a channel asks for a queue's counts. Calls that change something use 0,
 /// so the late reply to a read that was given up is never taken for theirs.
-pub const DESCRIBE_SERIAL: u32 = u32::MAX;
+pub(crate) const DESCRIBE_SERIAL: u32 = u32::MAX;
 
 /// What a channel is waiting for.
 #[derive(Debug)]
-pub enum PendingMethod {
+pub(crate) enum PendingMethod {
     /// The catalog's outcome, and then this reply.
     Command(Method<'static>),
     /// The catalog's outcome, and then the queue's counts.
@@ -61,23 +61,23 @@ pub enum PendingMethod {
 }
 
 /// The parts of a channel that calls work on.
-pub struct MethodHandler<'a, 'b> {
-    pub id: ChannelId,
+pub(crate) struct MethodHandler<'a, 'b> {
+    pub(crate) id: ChannelId,
     /// Whether the client asked for no reply.
-    pub nowait: bool,
+    pub(crate) nowait: bool,
     /// Whether the client is leaving, and the calls that only read are passed over.
-    pub has_stopped_reading: bool,
-    pub topology: &'a mut Topology,
-    pub publisher: &'a mut Publisher,
-    pub deliveries: &'a mut Deliveries,
-    pub cx: &'a mut ChannelContext<'b>,
+    pub(crate) has_stopped_reading: bool,
+    pub(crate) topology: &'a mut Topology,
+    pub(crate) publisher: &'a mut Publisher,
+    pub(crate) deliveries: &'a mut Deliveries,
+    pub(crate) cx: &'a mut ChannelContext<'b>,
 }
 
 /// What is still to be waited for, if anything.
-pub type Progress = Result<Option<PendingMethod>, AmqpError>;
+pub(crate) type Progress = Result<Option<PendingMethod>, AmqpError>;
 
 impl MethodHandler<'_, '_> {
-    pub fn start(&mut self, method: Method, prefetch_count: u16) -> Progress {
+    pub(crate) fn start(&mut self, method: Method, prefetch_count: u16) -> Progress {
         match method {
             Method::BasicConsume { .. } | Method::BasicGet { .. }
                 if self.has_stopped_reading || self.cx.connection.has_hung_up =>
@@ -227,7 +227,7 @@ impl MethodHandler<'_, '_> {
     }
 
     /// Goes on once the catalog has carried out the call's command.
-    pub fn handle_applied(&mut self, call: PendingMethod) -> Progress {
+    pub(crate) fn handle_applied(&mut self, call: PendingMethod) -> Progress {
         match call {
             PendingMethod::Command(reply) => self.reply(reply),
             PendingMethod::Declare { name, command } => match self.cx.vhost()?.queue(&name) {
@@ -245,7 +245,7 @@ impl MethodHandler<'_, '_> {
         }
     }
 
-    pub fn handle_reply(&mut self, call: PendingMethod, reply: Reply) -> Progress {
+    pub(crate) fn handle_reply(&mut self, call: PendingMethod, reply: Reply) -> Progress {
         match (call, reply) {
             (PendingMethod::Describe { name, .. }, Reply::Counts { ready, consumers }) => {
                 self.declared(name, ready, consumers)
@@ -302,7 +302,7 @@ impl MethodHandler<'_, '_> {
     }
 
     /// Goes on once some of the channel's publishes have their verdicts.
-    pub fn handle_confirmed(&mut self, call: PendingMethod) -> Progress {
+    pub(crate) fn handle_confirmed(&mut self, call: PendingMethod) -> Progress {
         match call {
             PendingMethod::Commit {
                 awaited_syncs,
@@ -313,7 +313,7 @@ impl MethodHandler<'_, '_> {
     }
 
     /// A queue has lost what the holder `serial` had of it. With the serial 0, it has lost a sync that was under way.
-    pub fn handle_lapsed(&mut self, call: PendingMethod, serial: u32) -> Progress {
+    pub(crate) fn handle_lapsed(&mut self, call: PendingMethod, serial: u32) -> Progress {
         match &call {
             PendingMethod::Commit {
                 awaited_syncs: 1..,

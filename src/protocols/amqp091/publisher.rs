@@ -13,10 +13,10 @@ use crate::catalog::QueueDef;
 use crate::message::{Message, Meta, Properties, Unconfirmed};
 
 /// The name that stands for a channel's own address in direct reply-to.
-pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+pub(crate) const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 #[derive(Debug)]
-pub struct Publisher {
+pub(crate) struct Publisher {
     channel: ChannelId,
     mode: Mode,
     unconfirmed: Unconfirmed,
@@ -26,8 +26,8 @@ pub struct Publisher {
     /// The queues of the unconfirmed publishes that were sent without a lease, by publish number.
     sent_without_lease: BTreeMap<u64, Arc<QueueDef>>,
     /// The queue that the channel's direct replies go to, while it consumes them.
-    pub reply_address: Option<Name>,
-    pub tally: LocalCounters,
+    pub(crate) reply_address: Option<Name>,
+    pub(crate) tally: LocalCounters,
 }
 
 #[derive(Debug)]
@@ -51,7 +51,7 @@ enum Mode {
 }
 
 impl Publisher {
-    pub fn new(channel: ChannelId) -> Self {
+    pub(crate) fn new(channel: ChannelId) -> Self {
         Self {
             channel,
             mode: Mode::Plain,
@@ -63,11 +63,11 @@ impl Publisher {
         }
     }
 
-    pub fn is_confirming(&self) -> bool {
+    pub(crate) fn is_confirming(&self) -> bool {
         matches!(self.mode, Mode::Confirming)
     }
 
-    pub fn unconfirmed_count(&self) -> usize {
+    pub(crate) fn unconfirmed_count(&self) -> usize {
         let waiting_count = if self.is_confirming() {
             self.waiting.len()
         } else {
@@ -76,11 +76,11 @@ impl Publisher {
         self.unconfirmed.open_count() + waiting_count
     }
 
-    pub fn awaits_lease(&self) -> bool {
+    pub(crate) fn awaits_lease(&self) -> bool {
         !self.waiting.is_empty()
     }
 
-    pub fn transaction(&self) -> Option<&Transaction> {
+    pub(crate) fn transaction(&self) -> Option<&Transaction> {
         if let Mode::Transactional(transaction) = &self.mode {
             Some(transaction)
         } else {
@@ -88,7 +88,7 @@ impl Publisher {
         }
     }
 
-    pub fn transaction_mut(&mut self) -> Option<&mut Transaction> {
+    pub(crate) fn transaction_mut(&mut self) -> Option<&mut Transaction> {
         if let Mode::Transactional(transaction) = &mut self.mode {
             Some(transaction)
         } else {
@@ -96,7 +96,7 @@ impl Publisher {
         }
     }
 
-    pub fn select_confirms(&mut self) -> Result<(), AmqpError> {
+    pub(crate) fn select_confirms(&mut self) -> Result<(), AmqpError> {
         if self.transaction().is_some() {
             return Err(AmqpError::new(
                 ReplyCode::PreconditionFailed,
@@ -107,7 +107,7 @@ impl Publisher {
         Ok(())
     }
 
-    pub fn select_transactions(&mut self) -> Result<(), AmqpError> {
+    pub(crate) fn select_transactions(&mut self) -> Result<(), AmqpError> {
         match self.mode {
             Mode::Plain => self.mode = Mode::Transactional(Box::default()),
             Mode::Confirming => {
@@ -122,7 +122,10 @@ impl Publisher {
     }
 
     /// Ends the open transaction and starts the next.
-    pub fn take_transaction(&mut self, cx: &mut ChannelContext) -> Result<Transaction, AmqpError> {
+    pub(crate) fn take_transaction(
+        &mut self,
+        cx: &mut ChannelContext,
+    ) -> Result<Transaction, AmqpError> {
         let not_selected = || {
             AmqpError::new(
                 ReplyCode::PreconditionFailed,
@@ -135,7 +138,7 @@ impl Publisher {
     }
 
     #[inline]
-    pub fn publish(
+    pub(crate) fn publish(
         &mut self,
         message: Message,
         mandatory: bool,
@@ -150,7 +153,7 @@ impl Publisher {
 
     /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
     /// and the publisher is told in the way that its mode allows.
-    pub fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), AmqpError> {
+    pub(crate) fn end_lease_wait(&mut self, cx: &mut ChannelContext) -> Result<(), AmqpError> {
         let mut lost_count = 0;
         while let Some(waiting) = self.waiting.pop_front() {
             cx.connection.in_flight_bytes -= waiting.cost_bytes();
@@ -190,14 +193,14 @@ impl Publisher {
 
     /// Sends what still waits by the last known routes, if the publisher takes no confirms and the
     /// broker is closing its connection.
-    pub fn salvage_waiting(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn salvage_waiting(&mut self, cx: &mut ChannelContext) {
         if matches!(self.mode, Mode::Plain) && !cx.has_lease {
             // There is nobody left to tell of a message that has no route.
             _ = self.end_lease_wait(cx);
         }
     }
 
-    pub fn drop_waiting(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn drop_waiting(&mut self, cx: &mut ChannelContext) {
         for waiting in self.waiting.drain(..) {
             cx.connection.in_flight_bytes -= waiting.cost_bytes();
         }
@@ -304,14 +307,14 @@ impl Publisher {
     }
 
     /// Sends the messages of a transaction. [`commit_verdict`](Self::commit_verdict) says when they are safe.
-    pub fn commit(&mut self, transaction: &Transaction, cx: &mut ChannelContext) {
+    pub(crate) fn commit(&mut self, transaction: &Transaction, cx: &mut ChannelContext) {
         for (message, meta, queues, mandatory) in transaction.messages() {
             self.send(&message, meta, Some(queues), mandatory, cx);
         }
     }
 
     /// Whether every queue took the messages of the last commit, once all have answered.
-    pub fn commit_result(&mut self) -> Option<bool> {
+    pub(crate) fn commit_result(&mut self) -> Option<bool> {
         self.unconfirmed.are_all_answered().then(|| {
             std::iter::from_fn(|| self.unconfirmed.pop_confirm())
                 .filter(|verdict| !verdict.accepted)
@@ -320,7 +323,7 @@ impl Publisher {
         })
     }
 
-    pub fn handle_confirmed(
+    pub(crate) fn handle_confirmed(
         &mut self,
         first: u64,
         count: u32,
@@ -344,7 +347,7 @@ impl Publisher {
     }
 
     /// Writes the confirms that are due, one frame for each run of the same verdict.
-    pub fn write_confirms(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn write_confirms(&mut self, cx: &mut ChannelContext) {
         while self.is_confirming()
             && let Some(verdict) = self.unconfirmed.pop_confirm()
         {

@@ -11,19 +11,19 @@ use crate::message::TableView;
 
 /// What a channel remembers of the topology: the queue that an empty name stands for.
 #[derive(Debug, Default)]
-pub struct Topology {
-    pub last_declared: Option<Name>,
+pub(crate) struct Topology {
+    pub(crate) last_declared: Option<Name>,
 }
 
 /// A method that the catalog alone can carry out.
-pub struct TopologyChange {
-    pub command: Command,
-    pub reply: Method<'static>,
-    pub nowait: bool,
+pub(crate) struct TopologyChange {
+    pub(crate) command: Command,
+    pub(crate) reply: Method<'static>,
+    pub(crate) nowait: bool,
 }
 
 impl Topology {
-    pub fn queue_name(&self, given: &str) -> Result<Name, AmqpError> {
+    pub(crate) fn queue_name(&self, given: &str) -> Result<Name, AmqpError> {
         let none = || AmqpError::new(ReplyCode::NotFound, "no previously declared queue");
         if given.is_empty() {
             self.last_declared.clone().ok_or_else(none)
@@ -33,7 +33,7 @@ impl Topology {
     }
 
     /// The queue that a get, consume or purge names, if the client may read it.
-    pub fn readable_queue<'a>(
+    pub(crate) fn readable_queue<'a>(
         &self,
         given: &str,
         cx: &mut ChannelContext<'a>,
@@ -46,7 +46,7 @@ impl Topology {
     }
 
     /// The change that `method` asks for, or `None` if it is another kind of method.
-    pub fn change(
+    pub(crate) fn change(
         &self,
         method: Method,
         vhost: &Name,
@@ -174,7 +174,7 @@ impl Topology {
 }
 
 /// Checks that the client may give a command. Returns whether the catalog already is as the command would make it.
-pub fn authorise(command: &Command, cx: &mut ChannelContext) -> Result<bool, AmqpError> {
+pub(crate) fn authorise(command: &Command, cx: &mut ChannelContext) -> Result<bool, AmqpError> {
     let vhost = cx.vhost()?;
     cx.connection.access.check_command(command, vhost)?;
     if let Command::Bind(binding) | Command::Unbind(binding) = command
@@ -187,6 +187,6 @@ pub fn authorise(command: &Command, cx: &mut ChannelContext) -> Result<bool, Amq
 }
 
 /// A name without line breaks, which RabbitMQ drops too.
-pub fn strip_newlines(name: &str) -> Name {
+pub(crate) fn strip_newlines(name: &str) -> Name {
     name.replace(['\r', '\n'], "").into()
 }

@@ -9,11 +9,11 @@ use crate::message::{Message, Meta};
 const MAX_TRANSACTION_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, Default)]
-pub struct Transaction {
+pub(crate) struct Transaction {
     entries: Vec<Entry>,
     bytes: Vec<u8>,
     queues: Vec<QueueRef>,
-    pub settlements: Vec<SettledDelivery>,
+    pub(crate) settlements: Vec<SettledDelivery>,
 }
 
 #[derive(Debug)]
@@ -25,16 +25,16 @@ struct Entry {
 }
 
 impl Transaction {
-    pub fn message_count(&self) -> usize {
+    pub(crate) fn message_count(&self) -> usize {
         self.entries.len()
     }
 
-    pub fn staged_bytes(&self) -> usize {
+    pub(crate) fn staged_bytes(&self) -> usize {
         self.bytes.len() + size_of_val(&self.entries[..]) + size_of_val(&self.queues[..])
     }
 
     /// Adds a routed message, and returns by how many bytes the transaction grew.
-    pub fn stage(
+    pub(crate) fn stage(
         &mut self,
         message: &Message,
         meta: Meta,
@@ -62,7 +62,7 @@ impl Transaction {
     }
 
     /// Each message with its index entry, its queues and whether it is mandatory.
-    pub fn messages(&self) -> impl Iterator<Item = (Message<'_>, Meta, &[QueueRef], bool)> {
+    pub(crate) fn messages(&self) -> impl Iterator<Item = (Message<'_>, Meta, &[QueueRef], bool)> {
         let (mut bytes, mut queues) = (&self.bytes[..], &self.queues[..]);
         self.entries.iter().map(move |entry| {
             let (message, targets);

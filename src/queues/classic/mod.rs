@@ -19,16 +19,16 @@ use crate::storage::{Lsn, Store};
 const DELETION_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
-pub struct LocalQueue {
-    pub queue: Queue,
-    pub def: Arc<QueueDef>,
-    pub effects: Effects,
-    pub is_dirty: bool,
-    pub timer: TimerHandle,
+pub(crate) struct LocalQueue {
+    pub(crate) queue: Queue,
+    pub(crate) def: Arc<QueueDef>,
+    pub(crate) effects: Effects,
+    pub(crate) is_dirty: bool,
+    pub(crate) timer: TimerHandle,
     dead_letters: DeadLetterSource,
     deletion: Option<UnsyncedDeletion>,
     /// Whether the catalog no longer has the queue, even as one that drains.
-    pub is_removed: bool,
+    pub(crate) is_removed: bool,
 }
 
 /// A queue with dead letters is deleted only once the disk knows which messages those are.
@@ -39,18 +39,18 @@ struct UnsyncedDeletion {
 }
 
 /// What effects are carried out on.
-pub struct EffectContext<'a, D: Disk> {
-    pub store: &'a Store<D>,
-    pub confirms: &'a mut PendingConfirms,
+pub(crate) struct EffectContext<'a, D: Disk> {
+    pub(crate) store: &'a Store<D>,
+    pub(crate) confirms: &'a mut PendingConfirms,
     /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
-    pub dead_letter_publisher: Option<&'a mut DeadLetterPublisher>,
-    pub context: &'a mut ShardContext,
-    pub budget: &'a mut WorkBudget,
+    pub(crate) dead_letter_publisher: Option<&'a mut DeadLetterPublisher>,
+    pub(crate) context: &'a mut ShardContext,
+    pub(crate) budget: &'a mut WorkBudget,
 }
 
 impl<D: Disk> EffectContext<'_, D> {
     /// What a queue's dead letters are sent with, unless the shard is stopping.
-    pub fn dead_letter_context<'a>(
+    pub(crate) fn dead_letter_context<'a>(
         &'a mut self,
         def: &'a Arc<QueueDef>,
     ) -> Option<DeadLetterContext<'a>> {
@@ -64,7 +64,7 @@ impl<D: Disk> EffectContext<'_, D> {
 }
 
 impl LocalQueue {
-    pub fn new(queue: Queue, def: Arc<QueueDef>) -> Self {
+    pub(crate) fn new(queue: Queue, def: Arc<QueueDef>) -> Self {
         Self {
             queue,
             def,
@@ -79,7 +79,7 @@ impl LocalQueue {
 
     /// Returns whether the queue accepted the message, and where to store it, if it must be. A fan-out must have begun.
     #[inline(always)]
-    pub fn enqueue(
+    pub(crate) fn enqueue(
         &mut self,
         message: &[u8],
         meta: Meta,
@@ -122,13 +122,13 @@ impl LocalQueue {
         (accepted, seq.map(target))
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
         self.dead_letters
             .handle_notice(notice, &mut self.queue, now, &mut self.effects);
     }
 
     /// Does a slice of the queue's work, and carries out the effects.
-    pub fn advance<D: Disk>(&mut self, services: &mut EffectContext<D>) {
+    pub(crate) fn advance<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         self.queue
             .advance(services.context.now, services.budget, &mut self.effects);
         if self.dead_letters.has_work(&self.queue) {
@@ -148,13 +148,13 @@ impl LocalQueue {
     }
 
     /// Whether it must be advanced again when the store has synced more.
-    pub fn awaits_sync(&self) -> bool {
+    pub(crate) fn awaits_sync(&self) -> bool {
         self.deletion.is_some()
     }
 
     /// Whether the queue can be dropped with all that the store has of it. If the catalog kept it to
     /// drain and has now let it go, the dead letters that are left go too.
-    pub fn is_finished(&self) -> bool {
+    pub(crate) fn is_finished(&self) -> bool {
         self.is_removed && (self.queue.is_drained() || self.def.settings.deleted_at.is_some())
     }
 
@@ -190,7 +190,7 @@ impl LocalQueue {
     }
 
     /// Carries out all that needs no body, because the shard is stopping.
-    pub fn prepare_to_stop<D: Disk>(&mut self, services: &mut EffectContext<D>) {
+    pub(crate) fn prepare_to_stop<D: Disk>(&mut self, services: &mut EffectContext<D>) {
         // The clients of this node have left by now, but those of other nodes have not.
         self.queue.release_all();
         loop {
@@ -206,7 +206,7 @@ impl LocalQueue {
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted. Only its dead letters are left to send.
-    pub fn close(&mut self, now: Now, outbox: &mut Outbox) {
+    pub(crate) fn close(&mut self, now: Now, outbox: &mut Outbox) {
         self.deletion = None;
         self.queue.close(now, &mut self.effects);
         self.effects.retain(|&effect| {
@@ -273,7 +273,13 @@ impl LocalQueue {
 
 /// Has a queue drop the messages whose bodies are `lost` for good, and logs that.
 #[cold]
-pub fn drop_lost(queue: &mut Queue, def: &QueueDef, lost: &[Seq], now: Now, effects: &mut Effects) {
+pub(crate) fn drop_lost(
+    queue: &mut Queue,
+    def: &QueueDef,
+    lost: &[Seq],
+    now: Now,
+    effects: &mut Effects,
+) {
     let count = queue.drop_lost(lost, now, effects);
     if count > 0 {
         tracing::error!(
@@ -285,7 +291,7 @@ pub fn drop_lost(queue: &mut Queue, def: &QueueDef, lost: &[Seq], now: Now, effe
     }
 }
 
-pub fn needed_body(effect: &Effect) -> Option<Seq> {
+pub(crate) fn needed_body(effect: &Effect) -> Option<Seq> {
     match *effect {
         Effect::Deliver(Dispatch { seq, .. }) => Some(seq),
         _ => None,
@@ -295,7 +301,7 @@ pub fn needed_body(effect: &Effect) -> Option<Seq> {
 /// Runs `read_and_send` once the shard's budget has room for the message, so that a message that
 /// must wait is not even loaded. Returns `None` if it must wait, for room or for the disk.
 #[inline(always)]
-pub fn deliver_within_budget(
+pub(crate) fn deliver_within_budget(
     queue: QueueRef,
     dispatch: Dispatch,
     context: &mut ShardContext,
@@ -314,7 +320,7 @@ pub fn deliver_within_budget(
 }
 
 #[inline(always)]
-pub fn send_delivery(dispatch: Dispatch, stored: &[u8], outbox: &mut Outbox) {
+pub(crate) fn send_delivery(dispatch: Dispatch, stored: &[u8], outbox: &mut Outbox) {
     let Dispatch {
         to,
         seq,

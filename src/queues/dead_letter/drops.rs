@@ -16,14 +16,14 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_LINES: usize = 10;
 
 #[derive(Debug, Default)]
-pub struct DropLog {
+pub(crate) struct DropLog {
     unlogged: BTreeMap<(QueueId, DropReason), Dropped>,
     other_count: u64,
     quiet_until: SteadyTime,
 }
 
 impl DropLog {
-    pub fn count(
+    pub(crate) fn count(
         &mut self,
         source: &Arc<QueueDef>,
         reason: DropReason,
@@ -56,11 +56,11 @@ impl DropLog {
         }
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         (!self.unlogged.is_empty()).then_some(self.quiet_until)
     }
 
-    pub fn log_if_due(&mut self, now: SteadyTime) {
+    pub(crate) fn log_if_due(&mut self, now: SteadyTime) {
         if self.next_timeout().is_some_and(|due| due <= now) {
             self.quiet_until = now + LOG_INTERVAL;
             self.log();

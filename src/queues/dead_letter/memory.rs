@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 /// A single letter may be larger. It then has the budget to itself.
-pub const BUDGET_BYTES: u64 = 8 << 20;
+pub(crate) const BUDGET_BYTES: u64 = 8 << 20;
 /// This much may wait for targets that do not answer without taking from the budget.
 const OVERDUE_ALLOWANCE_BYTES: u64 = 32 << 20;
 /// The headers that a dead letter gains, and the bookkeeping for it.
@@ -13,7 +13,7 @@ const LETTER_OVERHEAD_BYTES: u64 = 512;
 const TARGET_BYTES: u64 = 128;
 
 #[derive(Debug, Default)]
-pub struct MemoryBudget(Rc<Usage>);
+pub(crate) struct MemoryBudget(Rc<Usage>);
 
 #[derive(Debug, Default)]
 struct Usage {
@@ -23,26 +23,26 @@ struct Usage {
 
 /// A part of the budget. It returns when it is dropped, so a queue that goes away leaks none.
 #[derive(Debug)]
-pub struct Reservation {
+pub(crate) struct Reservation {
     usage: Rc<Usage>,
     bytes: u64,
     is_overdue: bool,
 }
 
 /// What one copy of a letter takes.
-pub fn letter_bytes(weight_bytes: u32) -> u64 {
+pub(crate) fn letter_bytes(weight_bytes: u32) -> u64 {
     u64::from(weight_bytes) + LETTER_OVERHEAD_BYTES
 }
 
 impl MemoryBudget {
-    pub fn has_room(&self, bytes: u64) -> bool {
+    pub(crate) fn has_room(&self, bytes: u64) -> bool {
         let timely_bytes = self.0.timely_bytes.get();
         let overdue_bytes = self.0.overdue_bytes.get();
         let used_bytes = timely_bytes + overdue_bytes.saturating_sub(OVERDUE_ALLOWANCE_BYTES);
         timely_bytes == 0 || used_bytes + bytes <= BUDGET_BYTES
     }
 
-    pub fn reserve(&self, bytes: u64) -> Reservation {
+    pub(crate) fn reserve(&self, bytes: u64) -> Reservation {
         self.0.timely_bytes.update(|used| used + bytes);
         Reservation {
             usage: self.0.clone(),
@@ -53,11 +53,11 @@ impl MemoryBudget {
 }
 
 impl Reservation {
-    pub fn bytes(&self) -> u64 {
+    pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    pub fn split_off(&mut self, bytes: u64) -> Self {
+    pub(crate) fn split_off(&mut self, bytes: u64) -> Self {
         self.bytes -= bytes;
         Self {
             usage: self.usage.clone(),
@@ -67,13 +67,13 @@ impl Reservation {
     }
 
     /// Grows by the cost of a fan-out, which is known only after routing. It may overdraw the budget.
-    pub fn add_targets(&mut self, count: usize) {
+    pub(crate) fn add_targets(&mut self, count: usize) {
         let bytes = count as u64 * TARGET_BYTES;
         self.bytes += bytes;
         self.counter().update(|used| used + bytes);
     }
 
-    pub fn mark_overdue(&mut self) {
+    pub(crate) fn mark_overdue(&mut self) {
         self.counter().update(|used| used - self.bytes);
         self.is_overdue = true;
         self.counter().update(|used| used + self.bytes);

@@ -25,7 +25,7 @@ use smallvec::SmallVec;
 use self::drops::DropLog;
 use self::memory::{MemoryBudget, Reservation};
 use self::routing::Routed;
-pub use self::source::{DeadLetterContext, DeadLetterSource};
+pub(crate) use self::source::{DeadLetterContext, DeadLetterSource};
 use super::engine::{Blockage, DeadLetterResult, Reason};
 use crate::base::{
     ConnectionId, ConsumerAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime,
@@ -43,7 +43,7 @@ const TURN_BYTES: u64 = 64 << 10;
 /// In each round the shard passes its events to [`handle_event`](Self::handle_event), calls
 /// [`take_notices`](Self::take_notices), and gives each notice to its queue's [`DeadLetterSource`].
 #[derive(Debug)]
-pub struct DeadLetterPublisher {
+pub(crate) struct DeadLetterPublisher {
     address: ConsumerAddress,
     memory: MemoryBudget,
     /// The queues that wait for memory or for the lease, in the order in which they asked.
@@ -66,8 +66,8 @@ pub struct DeadLetterPublisher {
 
 /// What the forwarder tells a queue.
 #[derive(Debug)]
-pub struct Notice {
-    pub source: QueueRef,
+pub(crate) struct Notice {
+    pub(crate) source: QueueRef,
     /// A quorum queue's next leader has another, and ignores what was meant for the last.
     source_serial: u64,
     kind: NoticeKind,
@@ -143,9 +143,9 @@ enum Status {
 
 impl DeadLetterPublisher {
     /// The serial that no connection has.
-    pub const SERIAL: u64 = 0;
+    pub(crate) const SERIAL: u64 = 0;
 
-    pub fn new(shard: ShardId) -> Self {
+    pub(crate) fn new(shard: ShardId) -> Self {
         let connection = ConnectionId {
             shard,
             serial: Self::SERIAL,
@@ -167,23 +167,23 @@ impl DeadLetterPublisher {
     }
 
     /// Whether no answer is expected soon. A clean stop waits for that, so as not to duplicate letters.
-    pub fn is_idle(&self) -> bool {
+    pub(crate) fn is_idle(&self) -> bool {
         self.unsent.is_empty() && self.oldest_timely().is_none() && self.notices.is_empty()
     }
 
     /// Whether [`take_notices`](Self::take_notices) has something to do now.
-    pub fn has_work(&self, context: &ShardContext) -> bool {
+    pub(crate) fn has_work(&self, context: &ShardContext) -> bool {
         !self.notices.is_empty() || self.can_send() || self.can_grant_next(context)
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         let overdue_at = self
             .oldest_timely()
             .map(|publish| publish.sent_at + OVERDUE_AFTER);
         Deadline::steady(overdue_at).or(Deadline::steady(self.drops.next_timeout()))
     }
 
-    pub fn handle_event(&mut self, event: Event, context: &ShardContext) {
+    pub(crate) fn handle_event(&mut self, event: Event, context: &ShardContext) {
         match event {
             Event::TargetUnreachable { publish_seq } => {
                 let (first, publish) = self.publish_with(publish_seq);
@@ -203,7 +203,7 @@ impl DeadLetterPublisher {
     }
 
     /// Sends what there is memory for, and returns what the queues must hear.
-    pub fn take_notices(&mut self, context: &mut ShardContext) -> Vec<Notice> {
+    pub(crate) fn take_notices(&mut self, context: &mut ShardContext) -> Vec<Notice> {
         self.mark_overdue(context.now.steady);
         self.send_unsent(context);
         while self.can_grant_next(context)
@@ -220,7 +220,7 @@ impl DeadLetterPublisher {
     }
 
     /// Counts and logs letters that will never reach a target.
-    pub fn count_dropped(
+    pub(crate) fn count_dropped(
         &mut self,
         source: &Arc<QueueDef>,
         reason: DropReason,

@@ -11,10 +11,10 @@ use crate::message::{DropReason, Message, Meta, QueueKind, Value};
 use crate::queues::engine::{DeadMessage, DeathRecord, XDeath};
 
 #[derive(Debug)]
-pub struct Routed {
+pub(crate) struct Routed {
     /// In its stored form.
-    pub message: Vec<u8>,
-    pub meta: Meta,
+    pub(crate) message: Vec<u8>,
+    pub(crate) meta: Meta,
     /// Those that it has yet to be sent to. They are taken from the end, where each log's are together.
     targets: SmallVec<[QueueRef; 2]>,
     /// On a lone node the targets of one log share a copy. In a cluster each may need its own.
@@ -22,11 +22,11 @@ pub struct Routed {
 }
 
 impl Routed {
-    pub fn target_count(&self) -> usize {
+    pub(crate) fn target_count(&self) -> usize {
         self.targets.len()
     }
 
-    pub fn is_last_copy(&self) -> bool {
+    pub(crate) fn is_last_copy(&self) -> bool {
         match &self.targets[..] {
             [first, .., last] => self.shares_copies && first.log == last.log,
             _ => true,
@@ -34,7 +34,7 @@ impl Routed {
     }
 
     /// The targets of the next copy.
-    pub fn take_next_targets(&mut self) -> SmallVec<[QueueRef; 1]> {
+    pub(crate) fn take_next_targets(&mut self) -> SmallVec<[QueueRef; 1]> {
         let mut next = SmallVec::<[QueueRef; 1]>::new();
         while let Some(&target) = self.targets.last() {
             if next
@@ -51,7 +51,7 @@ impl Routed {
 }
 
 /// The result leaves out the targets that have the letter from an earlier try, and so may have none.
-pub fn route(
+pub(crate) fn route(
     source: &QueueDef,
     dead: DeadMessage,
     stored: &[u8],

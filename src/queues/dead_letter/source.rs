@@ -17,7 +17,7 @@ const WINDOW_BYTES: u64 = 1 << 20;
 const STEPS_PER_LETTER: u32 = 8;
 
 #[derive(Debug, Default)]
-pub struct DeadLetterSource {
+pub(crate) struct DeadLetterSource {
     /// Given by the forwarder when the queue first has a letter.
     serial: Option<u64>,
     /// Between turns it is held only while the next letter's body is being read.
@@ -27,31 +27,31 @@ pub struct DeadLetterSource {
 }
 
 /// What a queue's letters are sent with.
-pub struct DeadLetterContext<'a> {
-    pub def: &'a Arc<QueueDef>,
-    pub dead_letter_publisher: &'a mut DeadLetterPublisher,
-    pub context: &'a mut ShardContext,
-    pub budget: &'a mut WorkBudget,
+pub(crate) struct DeadLetterContext<'a> {
+    pub(crate) def: &'a Arc<QueueDef>,
+    pub(crate) dead_letter_publisher: &'a mut DeadLetterPublisher,
+    pub(crate) context: &'a mut ShardContext,
+    pub(crate) budget: &'a mut WorkBudget,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct SendReport {
-    pub sent_count: usize,
+pub(crate) struct SendReport {
+    pub(crate) sent_count: usize,
     /// The next letter's body is not in memory. Call `send` again once it has been loaded.
-    pub awaits_body: bool,
+    pub(crate) awaits_body: bool,
 }
 
 impl DeadLetterSource {
     /// Whether [`send`](Self::send) must be called. It also frees the memory that was reserved for
     /// a letter which has since turned out to be damaged.
     #[inline]
-    pub fn has_work(&self, queue: &Queue) -> bool {
+    pub(crate) fn has_work(&self, queue: &Queue) -> bool {
         queue.dead_letter_count() > 0
             || queue.has_discarded_over_limit()
             || self.reservation.is_some()
     }
 
-    pub fn handle_notice(
+    pub(crate) fn handle_notice(
         &mut self,
         notice: Notice,
         queue: &mut Queue,
@@ -81,7 +81,7 @@ impl DeadLetterSource {
 
     /// Publishes the queue's letters as far as its window and the shard's budgets go. `read` shows a
     /// message's bytes to the function that it is given, or returns `None` and has them loaded.
-    pub fn send(
+    pub(crate) fn send(
         &mut self,
         queue: &mut Queue,
         effects: &mut Effects,

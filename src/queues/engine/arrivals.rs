@@ -18,7 +18,7 @@ const MAX_RUNS: usize = 16;
 
 /// Divides a queue's messages into runs, within which stamps rise with sequence numbers.
 #[derive(Debug, Default)]
-pub struct Arrivals {
+pub(crate) struct Arrivals {
     /// All runs but the current one, oldest first. It is empty while the clocks behave.
     ended_runs: Vec<Run>,
     last_stamp: Timestamp,
@@ -35,7 +35,7 @@ struct Run {
 impl Arrivals {
     /// Call it for each message, in the order of their sequence numbers.
     #[inline]
-    pub fn note(&mut self, seq: Seq, meta: Meta, now: SteadyTime) {
+    pub(crate) fn note(&mut self, seq: Seq, meta: Meta, now: SteadyTime) {
         if meta.enqueued_at() < self.last_stamp {
             self.end_run(seq);
         }
@@ -45,7 +45,7 @@ impl Arrivals {
 
     /// When a message has been in the queue for `ttl`.
     #[inline]
-    pub fn deadline(&self, seq: Seq, meta: Meta, ttl: Duration) -> Deadline {
+    pub(crate) fn deadline(&self, seq: Seq, meta: Meta, ttl: Duration) -> Deadline {
         let run = self.ended_runs.iter().find(|run| seq < run.end);
         let arrived_by = run.map_or(self.last_arrival, |run| run.last_arrival);
         Deadline {
@@ -54,17 +54,17 @@ impl Arrivals {
         }
     }
 
-    pub fn is_one_run(&self) -> bool {
+    pub(crate) fn is_one_run(&self) -> bool {
         self.ended_runs.is_empty()
     }
 
     /// Where each run but the first starts.
-    pub fn later_run_starts(&self) -> impl Iterator<Item = Seq> {
+    pub(crate) fn later_run_starts(&self) -> impl Iterator<Item = Seq> {
         self.ended_runs.iter().map(|run| run.end)
     }
 
     /// Forgets the runs that have no message left. `oldest` is the queue's oldest, if it has any.
-    pub fn forget_before(&mut self, oldest: Option<Seq>) {
+    pub(crate) fn forget_before(&mut self, oldest: Option<Seq>) {
         self.ended_runs
             .retain(|run| oldest.is_some_and(|oldest| oldest < run.end));
     }

@@ -4,9 +4,9 @@
 //! mass expiry, a purge or a new length limit never keeps the shard from its other clients.
 
 /// What all queues share in one turn. A step is about the work of moving one index entry.
-pub const TURN_STEPS: u32 = 4096;
+pub(crate) const TURN_STEPS: u32 = 4096;
 /// What a request or a queue may always do, so that small jobs never wait for large ones.
-pub const MINIMUM_STEPS: u32 = 32;
+pub(crate) const MINIMUM_STEPS: u32 = 32;
 
 #[derive(Debug)]
 pub struct WorkBudget {
@@ -26,30 +26,30 @@ impl WorkBudget {
     }
 
     /// Splits off one queue's share: half of what is left, so that later queues get some too.
-    pub fn take_slice(&mut self) -> Self {
+    pub(crate) fn take_slice(&mut self) -> Self {
         let steps = MINIMUM_STEPS.max(self.steps / 2);
         self.spend(steps);
         Self { steps }
     }
 
     /// Returns the unused part of a slice.
-    pub fn give_back(&mut self, slice: Self) {
+    pub(crate) fn give_back(&mut self, slice: Self) {
         self.steps += slice.steps;
     }
 
     #[inline]
-    pub fn has_steps(&self) -> bool {
+    pub(crate) fn has_steps(&self) -> bool {
         self.steps > 0
     }
 
     #[inline]
-    pub fn spend(&mut self, steps: u32) {
+    pub(crate) fn spend(&mut self, steps: u32) {
         self.steps = self.steps.saturating_sub(steps);
     }
 
     /// Calls `step` until it returns false, which means that it found no work, or the budget is spent.
     #[inline]
-    pub fn repeat(&mut self, mut step: impl FnMut() -> bool) {
+    pub(crate) fn repeat(&mut self, mut step: impl FnMut() -> bool) {
         while self.has_steps() && step() {
             self.steps -= 1;
         }

@@ -18,7 +18,7 @@ const MAX_PEEK_BYTES: u64 = 32 << 20;
 const SKIPS_PER_STEP: u64 = 64;
 
 #[derive(Debug)]
-pub enum BulkOp {
+pub(crate) enum BulkOp {
     /// Settles what a client held when it left.
     Release(SeqSet, Settlement),
     /// Settles those in a range that the client holds.
@@ -32,8 +32,8 @@ pub enum BulkOp {
 }
 
 #[derive(Debug)]
-pub struct Peek {
-    pub client: ConsumerAddress,
+pub(crate) struct Peek {
+    pub(crate) client: ConsumerAddress,
     next: Position,
     to_skip: u64,
     to_show: u32,
@@ -105,7 +105,7 @@ impl Queue {
 }
 
 impl Peek {
-    pub fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
+    pub(crate) fn new(client: ConsumerAddress, offset: u64, count: u32, ready_count: u64) -> Self {
         Self {
             client,
             next: Position::HEAD,

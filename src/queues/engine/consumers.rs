@@ -12,7 +12,7 @@ use crate::message::{ConsumerOptions, Event, QueueKind, QueueSettings, Refusal};
 type Rank = (Reverse<i32>, u64);
 
 #[derive(Debug, Default)]
-pub struct Consumers {
+pub(crate) struct Consumers {
     /// Every client that is subscribed or holds a message.
     clients: LastKeyMap<ConsumerAddress, ConsumerState>,
     /// The subscribed, in the order in which they would become the single active consumer.
@@ -51,13 +51,13 @@ struct SingleActive {
 
 /// The consumer that gets a message.
 #[derive(Clone, Copy, Debug)]
-pub struct SelectedConsumer {
-    pub client: ConsumerAddress,
-    pub no_ack: bool,
+pub(crate) struct SelectedConsumer {
+    pub(crate) client: ConsumerAddress,
+    pub(crate) no_ack: bool,
 }
 
 impl Consumers {
-    pub fn new(settings: &QueueSettings) -> Self {
+    pub(crate) fn new(settings: &QueueSettings) -> Self {
         let by_priority = settings.kind == QueueKind::Quorum;
         let single_active = settings.single_active_consumer.then_some(SingleActive {
             active: None,
@@ -69,15 +69,15 @@ impl Consumers {
         }
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.subscribed.len()
     }
 
-    pub fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
+    pub(crate) fn subscribed(&self) -> impl Iterator<Item = ConsumerAddress> {
         self.subscribed.values().copied()
     }
 
-    pub fn on_channel_of(&self, one: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
+    pub(crate) fn on_channel_of(&self, one: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
         let channel = |client: &ConsumerAddress| (client.connection, client.consumer.channel);
         self.clients
             .keys()
@@ -87,18 +87,18 @@ impl Consumers {
     }
 
     /// How many messages all clients together hold.
-    pub fn held_count(&self) -> u64 {
+    pub(crate) fn held_count(&self) -> u64 {
         self.clients
             .values()
             .map(|state| state.held.len() as u64)
             .sum()
     }
 
-    pub fn has_ready_consumer(&self) -> bool {
+    pub(crate) fn has_ready_consumer(&self) -> bool {
         !self.line.is_empty()
     }
 
-    pub fn subscribe(
+    pub(crate) fn subscribe(
         &mut self,
         client: ConsumerAddress,
         options: ConsumerOptions,
@@ -140,7 +140,7 @@ impl Consumers {
     }
 
     /// Returns whether the client was subscribed. It keeps what it holds.
-    pub fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
+    pub(crate) fn cancel(&mut self, client: ConsumerAddress, effects: &mut Effects) -> bool {
         let Some(consumer) = self
             .clients
             .get_mut(&client)
@@ -159,7 +159,7 @@ impl Consumers {
     }
 
     /// Takes back all that a client holds, once it has cancelled.
-    pub fn release(&mut self, client: ConsumerAddress) -> SeqSet {
+    pub(crate) fn release(&mut self, client: ConsumerAddress) -> SeqSet {
         self.clients
             .remove(&client)
             .map(|state| state.held)
@@ -167,7 +167,7 @@ impl Consumers {
     }
 
     /// Takes back what every client holds.
-    pub fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
+    pub(crate) fn release_all(&mut self) -> impl Iterator<Item = SeqSet> + use<> {
         let mut all = Vec::new();
         for state in self.clients.values_mut() {
             all.push(mem::take(&mut state.held));
@@ -179,7 +179,11 @@ impl Consumers {
 
     /// Picks who gets the next message and charges it, or `None` if all are full.
     #[inline(always)]
-    pub fn select_consumer(&mut self, seq: Seq, weight_bytes: u32) -> Option<SelectedConsumer> {
+    pub(crate) fn select_consumer(
+        &mut self,
+        seq: Seq,
+        weight_bytes: u32,
+    ) -> Option<SelectedConsumer> {
         let (&place, &client) = self.line.first_key_value()?;
         let state = self
             .clients
@@ -215,23 +219,33 @@ impl Consumers {
     }
 
     /// Notes that a client holds a message from a get.
-    pub fn hold(&mut self, client: ConsumerAddress, seq: Seq) {
+    pub(crate) fn hold(&mut self, client: ConsumerAddress, seq: Seq) {
         self.clients.entry(client).or_default().held.insert(seq);
     }
 
     /// The messages that a client holds, to settle some. Call [`reconsider`](Self::reconsider) afterwards.
-    pub fn held_by(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
+    pub(crate) fn held_by(&mut self, client: ConsumerAddress) -> Option<&mut SeqSet> {
         self.clients.get_mut(&client).map(|state| &mut state.held)
     }
 
-    pub fn update_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
+    pub(crate) fn update_window(
+        &mut self,
+        client: ConsumerAddress,
+        bytes: u32,
+        effects: &mut Effects,
+    ) {
         if let Some(consumer) = self.consumer(client) {
             consumer.window_bytes += i64::from(bytes);
             self.reconsider(client, effects);
         }
     }
 
-    pub fn resize_window(&mut self, client: ConsumerAddress, bytes: u32, effects: &mut Effects) {
+    pub(crate) fn resize_window(
+        &mut self,
+        client: ConsumerAddress,
+        bytes: u32,
+        effects: &mut Effects,
+    ) {
         if let Some(consumer) = self.consumer(client) {
             let old_bytes = mem::replace(&mut consumer.options.window_bytes, bytes);
             consumer.window_bytes += i64::from(bytes) - i64::from(old_bytes);
@@ -240,7 +254,7 @@ impl Consumers {
     }
 
     /// Gives back the share of its channel's prefetch that a consumer spent on a message it never got.
-    pub fn restore_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+    pub(crate) fn restore_credit(&mut self, client: ConsumerAddress, effects: &mut Effects) {
         if self
             .consumer(client)
             .is_some_and(|consumer| consumer.loan.is_some())
@@ -250,7 +264,7 @@ impl Consumers {
     }
 
     /// Changes how much of its channel's prefetch a consumer has. `None` is no limit.
-    pub fn set_credit(
+    pub(crate) fn set_credit(
         &mut self,
         client: ConsumerAddress,
         change: impl FnOnce(u32) -> Option<u32>,
@@ -269,7 +283,7 @@ impl Consumers {
     }
 
     /// Has each starved consumer that lacks nothing else ask its channel for a loan. Call it when messages are waiting.
-    pub fn request_prefetch(&mut self, effects: &mut Effects) {
+    pub(crate) fn request_prefetch(&mut self, effects: &mut Effects) {
         let mut out_of_prefetch = mem::take(&mut self.out_of_prefetch);
         let could_take = |client: &ConsumerAddress| {
             let ConsumerState { held, consumer } = &self.clients[client];
@@ -287,7 +301,7 @@ impl Consumers {
     }
 
     /// Puts a client in or out of the line after a change, and forgets it if nothing is left of it.
-    pub fn reconsider(&mut self, client: ConsumerAddress, effects: &mut Effects) {
+    pub(crate) fn reconsider(&mut self, client: ConsumerAddress, effects: &mut Effects) {
         self.update_line(client);
         let Some(SingleActive { active, .. }) = self.single_active else {
             return;

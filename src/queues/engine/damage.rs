@@ -10,7 +10,7 @@ impl Queue {
     /// later call if it is still there when its body is needed.
     ///
     /// `effects` are those that have not been carried out. Call [`advance`](Self::advance) afterwards.
-    pub fn drop_lost(&mut self, lost: &[Seq], now: Now, effects: &mut Effects) -> u64 {
+    pub(crate) fn drop_lost(&mut self, lost: &[Seq], now: Now, effects: &mut Effects) -> u64 {
         debug_assert!(lost.is_sorted());
         let is_lost = |seq: Seq| lost.binary_search(&seq).is_ok();
         let mut dropped_count = 0;

@@ -20,7 +20,7 @@ pub enum Reason {
 
 impl Reason {
     /// The name that `x-death` gives it.
-    pub fn name(self) -> &'static str {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Rejected => "rejected",
             Self::Expired => "expired",
@@ -56,9 +56,9 @@ impl Reason {
 pub struct DeadMessage<'a> {
     pub seq: Seq,
     pub reason: Reason,
-    pub weight_bytes: u32,
+    pub(crate) weight_bytes: u32,
     /// The targets that took it in earlier tries, sorted.
-    pub taken_by: &'a [QueueId],
+    pub(crate) taken_by: &'a [QueueId],
 }
 
 /// What came of publishing a [`DeadMessage`].
@@ -70,7 +70,7 @@ pub enum DeadLetterResult {
 }
 
 #[derive(Debug, Default)]
-pub struct DeadLetters {
+pub(crate) struct DeadLetters {
     /// The next to be published. It does not change while its body is being read.
     next: Option<(Seq, Reason)>,
     /// Those that have never been offered, in the order of their deaths.
@@ -82,38 +82,38 @@ pub struct DeadLetters {
 }
 
 impl DeadLetters {
-    pub fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.count
     }
 
     /// How many have been offered, and could not be delivered yet.
-    pub fn blocked_count(&self) -> u64 {
+    pub(crate) fn blocked_count(&self) -> u64 {
         self.parked.as_ref().map_or(0, |parked| parked.count())
     }
 
-    pub fn body_bytes(&self) -> u64 {
+    pub(crate) fn body_bytes(&self) -> u64 {
         self.body_bytes
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.parked.as_ref()?.next_timeout()
     }
 
-    pub fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
+    pub(crate) fn push(&mut self, seq: Seq, meta: Meta, reason: Reason) {
         self.fresh.push_back((seq, reason));
         self.count += 1;
         self.body_bytes += meta.body_bytes();
     }
 
     /// In the order in which they will be published.
-    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
+    pub(crate) fn upcoming(&self) -> impl Iterator<Item = Seq> {
         let due = self.parked.iter().flat_map(|parked| parked.due());
         let fresh = self.fresh.iter().map(|&(seq, _)| seq);
         let next = self.next.map(|(seq, _)| seq);
         next.into_iter().chain(due).chain(fresh)
     }
 
-    pub fn peek(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<DeadMessage<'_>> {
+    pub(crate) fn peek(&mut self, meta_of: impl FnOnce(Seq) -> Meta) -> Option<DeadMessage<'_>> {
         if self.next.is_none() {
             let retry = self.parked.as_mut().and_then(|parked| parked.pop_due());
             self.next = retry.or_else(|| self.fresh.pop_front());
@@ -131,23 +131,23 @@ impl DeadLetters {
         })
     }
 
-    pub fn mark_sent(&mut self) {
+    pub(crate) fn mark_sent(&mut self) {
         debug_assert!(self.next.is_some());
         self.next = None;
     }
 
-    pub fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
+    pub(crate) fn retry_due(&mut self, now: SteadyTime, budget: &mut WorkBudget) {
         if let Some(parked) = &mut self.parked {
             budget.repeat(|| parked.retry_one_group(now));
         }
     }
 
-    pub fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
+    pub(crate) fn park(&mut self, seq: Seq, reason: Reason, blockage: Blockage, now: SteadyTime) {
         let parked = self.parked.get_or_insert_default();
         parked.handle_result(seq, reason, Some(blockage), now);
     }
 
-    pub fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
+    pub(crate) fn finish(&mut self, seq: Seq, reason: Reason, meta: Meta, now: SteadyTime) {
         if let Some(parked) = &mut self.parked {
             parked.handle_result(seq, reason, None, now);
         }

@@ -12,7 +12,7 @@ use crate::base::{Deadline, Now, Seq, SeqMap, SteadyTime, Timestamp};
 use crate::message::Meta;
 
 #[derive(Debug, Default)]
-pub struct Deadlines {
+pub(crate) struct Deadlines {
     /// By their number.
     pages: BTreeMap<u64, Page>,
     order: Order,
@@ -33,7 +33,7 @@ struct Order {
 
 /// The result of one step of the search for an expired message.
 #[derive(Clone, Copy, Debug)]
-pub enum Search {
+pub(crate) enum Search {
     Expired(Seq),
     /// A page's time had come too early, and has been corrected. Search again.
     Unfinished,
@@ -42,14 +42,14 @@ pub enum Search {
 
 impl Deadlines {
     /// Nothing expires before this.
-    pub fn next_check(&self) -> Deadline {
+    pub(crate) fn next_check(&self) -> Deadline {
         Deadline {
             steady: self.order.by_steady.first().map(|&(time, _)| time),
             wall: self.order.by_wall.first().map(|&(time, _)| time),
         }
     }
 
-    pub fn insert(&mut self, seq: Seq, deadline: Deadline) {
+    pub(crate) fn insert(&mut self, seq: Seq, deadline: Deadline) {
         let (number, bit) = locate(seq);
         let page = self.pages.entry(number).or_default();
         page.members |= bit;
@@ -57,7 +57,7 @@ impl Deadlines {
         self.order.reschedule(number, page, sooner);
     }
 
-    pub fn remove(&mut self, seq: Seq) {
+    pub(crate) fn remove(&mut self, seq: Seq) {
         let (number, bit) = locate(seq);
         let Some(page) = self.pages.get_mut(&number) else {
             return;
@@ -70,7 +70,7 @@ impl Deadlines {
     }
 
     /// Looks into one page for the message with the earliest deadline, if that has come.
-    pub fn search(&mut self, now: Now, metas: &SeqMap<Meta>, arrivals: &Arrivals) -> Search {
+    pub(crate) fn search(&mut self, now: Now, metas: &SeqMap<Meta>, arrivals: &Arrivals) -> Search {
         // Of the page's two times, `due` has only the one that has come.
         let (number, due) = match (self.order.by_wall.first(), self.order.by_steady.first()) {
             (Some(&(time, number)), _) if time <= now.wall => (number, Deadline::wall(Some(time))),

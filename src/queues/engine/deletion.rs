@@ -17,7 +17,7 @@ use crate::message::{Event, QueueKind, Refusal, Reply};
 const ASK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub enum Lifecycle {
+pub(crate) enum Lifecycle {
     Open,
     /// The queue has asked the catalog to delete it.
     Deleting {
@@ -38,12 +38,12 @@ pub enum Lifecycle {
 impl Queue {
     /// Whether the queue has decided on its deletion, or has been deleted.
     #[inline]
-    pub fn is_ending(&self) -> bool {
+    pub(crate) fn is_ending(&self) -> bool {
         !matches!(self.lifecycle, Lifecycle::Open)
     }
 
     #[inline]
-    pub fn is_closed(&self) -> bool {
+    pub(crate) fn is_closed(&self) -> bool {
         matches!(
             self.lifecycle,
             Lifecycle::Closing { .. } | Lifecycle::Draining { .. }
@@ -51,7 +51,7 @@ impl Queue {
     }
 
     /// Whether it is closed, and has no dead letter left.
-    pub fn is_drained(&self) -> bool {
+    pub(crate) fn is_drained(&self) -> bool {
         match self.lifecycle {
             // A deleted exchange can route nothing more.
             Lifecycle::Draining { .. } if self.settings().kind == QueueKind::Delay => true,

@@ -31,11 +31,11 @@ pub struct Dispatch {
     pub weight_bytes: u32,
     pub redelivered: bool,
     /// The value of `x-delivery-count`, or 0 to leave it out.
-    pub delivery_count: u32,
+    pub(crate) delivery_count: u32,
     /// For a get or a peek, how many messages stay ready.
     pub remaining: Option<u32>,
     /// The message is only shown, and stays ready.
-    pub is_peek: bool,
+    pub(crate) is_peek: bool,
     /// No ack will come, so the body can be forgotten once it is sent.
-    pub settled: bool,
+    pub(crate) settled: bool,
 }

@@ -23,7 +23,7 @@ type Delayed = BTreeMap<(SteadyTime, Seq), SteadyTime>;
 /// After [`reconfigure`](Self::reconfigure), call [`reindex_one`](Self::reindex_one) until it returns
 /// false. Meanwhile messages may be added and counted, but none may be taken.
 #[derive(Debug)]
-pub struct MessageIndex {
+pub(crate) struct MessageIndex {
     rules: Rules,
     metas: SeqMap<Meta>,
     arrivals: Arrivals,
@@ -42,7 +42,7 @@ pub struct MessageIndex {
 
 /// Messages that have been taken out of the index in one piece, to be dealt with one by one.
 #[derive(Debug)]
-pub enum Detached {
+pub(crate) enum Detached {
     Set(SeqSet),
     Delayed(Delayed),
 }
@@ -57,7 +57,7 @@ struct Rules {
 }
 
 impl MessageIndex {
-    pub fn new(settings: &QueueSettings) -> Self {
+    pub(crate) fn new(settings: &QueueSettings) -> Self {
         Self {
             rules: Rules::of(settings),
             metas: SeqMap::default(),
@@ -73,15 +73,15 @@ impl MessageIndex {
     }
 
     #[inline]
-    pub fn ready_count(&self) -> u64 {
+    pub(crate) fn ready_count(&self) -> u64 {
         self.ready_count
     }
 
-    pub fn ready_bytes(&self) -> u64 {
+    pub(crate) fn ready_bytes(&self) -> u64 {
         self.ready_bytes
     }
 
-    pub fn delayed_count(&self) -> u64 {
+    pub(crate) fn delayed_count(&self) -> u64 {
         let mut count = self.delayed.len();
         for messages in &self.outdated {
             if let Detached::Delayed(delayed) = messages {
@@ -91,7 +91,7 @@ impl MessageIndex {
         count as u64
     }
 
-    pub fn check_invariants(&self, checked_out_count: u64) {
+    pub(crate) fn check_invariants(&self, checked_out_count: u64) {
         assert_eq!(
             self.metas.len() as u64,
             self.ready_count + self.delayed_count() + checked_out_count,
@@ -109,59 +109,59 @@ impl MessageIndex {
         );
     }
 
-    pub fn mixes_priorities(&self) -> bool {
+    pub(crate) fn mixes_priorities(&self) -> bool {
         self.levels_seen.0 < self.levels_seen.1
     }
 
-    pub fn meta(&self, seq: Seq) -> Meta {
+    pub(crate) fn meta(&self, seq: Seq) -> Meta {
         self.metas
             .get(seq)
             .expect("a message keeps its entry until it is forgotten")
     }
 
     /// The ready messages in delivery order, from `start` on.
-    pub fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
+    pub(crate) fn ready_from(&self, start: Position) -> impl Iterator<Item = Position> {
         self.ready.iter_from(start)
     }
 
-    pub fn oldest_enqueued_at(&self) -> Option<Timestamp> {
+    pub(crate) fn oldest_enqueued_at(&self) -> Option<Timestamp> {
         self.ready.oldest().map(|seq| self.meta(seq).enqueued_at())
     }
 
     /// Adds a message that is checked out. Sequence numbers must rise.
     #[inline]
-    pub fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
+    pub(crate) fn add(&mut self, seq: Seq, meta: Meta, now: Now) {
         self.note_level(meta);
         self.note_arrival(seq, meta, now);
         self.metas.insert(seq, meta);
     }
 
     #[inline]
-    pub fn note_level(&mut self, meta: Meta) {
+    pub(crate) fn note_level(&mut self, meta: Meta) {
         let (lowest, highest) = self.levels_seen;
         let level = self.rules.level(meta);
         self.levels_seen = (lowest.min(level), highest.max(level));
     }
 
     #[inline]
-    pub fn note_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
+    pub(crate) fn note_arrival(&mut self, seq: Seq, meta: Meta, now: Now) {
         self.arrivals.note(seq, meta, now.steady);
     }
 
     /// Takes over the entries of messages whose arrival has been noted. It spares a start-up the
     /// copy that [`add`](Self::add) would make.
-    pub fn adopt(&mut self, metas: SeqMap<Meta>) {
+    pub(crate) fn adopt(&mut self, metas: SeqMap<Meta>) {
         debug_assert!(self.metas.is_empty());
         self.metas = metas;
     }
 
     /// Drops a message that is checked out.
-    pub fn forget(&mut self, seq: Seq) -> Meta {
+    pub(crate) fn forget(&mut self, seq: Seq) -> Meta {
         self.metas.remove(seq).expect("a message is forgotten once")
     }
 
     /// Puts a message that is checked out in its place among the ready.
-    pub fn make_ready(&mut self, seq: Seq, meta: Meta) {
+    pub(crate) fn make_ready(&mut self, seq: Seq, meta: Meta) {
         self.ready.insert(self.rules.level(meta), seq);
         self.ready_count += 1;
         self.ready_bytes += meta.body_bytes();
@@ -172,7 +172,7 @@ impl MessageIndex {
     }
 
     /// Keeps a message that is checked out from being ready before `until`, unless it expires first.
-    pub fn delay(&mut self, seq: Seq, meta: Meta, until: SteadyTime, now: Now) {
+    pub(crate) fn delay(&mut self, seq: Seq, meta: Meta, until: SteadyTime, now: Now) {
         let expiry = self.expiry(seq, meta);
         let expiry_by_wall = expiry.wall.map(|time| now.steady + time.since(now.wall));
         let check_at = until.or_sooner(expiry.steady).or_sooner(expiry_by_wall);
@@ -180,7 +180,7 @@ impl MessageIndex {
     }
 
     /// Looks at one delayed message whose time has come. Returns whether there was one.
-    pub fn release_delayed(&mut self, now: Now) -> bool {
+    pub(crate) fn release_delayed(&mut self, now: Now) -> bool {
         let Some(entry) = self.delayed.first_entry() else {
             return false;
         };
@@ -201,27 +201,27 @@ impl MessageIndex {
 
     /// Checks out the message that is next to be delivered.
     #[inline]
-    pub fn take_head(&mut self) -> Option<(Seq, Meta)> {
+    pub(crate) fn take_head(&mut self) -> Option<(Seq, Meta)> {
         debug_assert!(self.outdated.is_empty());
         let seq = self.ready.pop_head()?;
         Some((seq, self.unlist(seq)))
     }
 
     /// Checks out the oldest message of the lowest level.
-    pub fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
+    pub(crate) fn take_lowest(&mut self) -> Option<(Seq, Meta)> {
         let seq = self.ready.lowest()?;
         Some((seq, self.take(seq)))
     }
 
     /// Checks out a message that is ready.
-    pub fn take(&mut self, seq: Seq) -> Meta {
+    pub(crate) fn take(&mut self, seq: Seq) -> Meta {
         let was_ready = self.ready.remove(self.rules.level(self.meta(seq)), seq);
         debug_assert!(was_ready);
         self.unlist(seq)
     }
 
     /// Checks out a message if it is ready, and returns whether it was.
-    pub fn take_if_ready(&mut self, seq: Seq) -> bool {
+    pub(crate) fn take_if_ready(&mut self, seq: Seq) -> bool {
         let Some(meta) = self.metas.get(seq) else {
             return false;
         };
@@ -233,7 +233,7 @@ impl MessageIndex {
     }
 
     /// Checks out all that is ready or delayed, without a step for each.
-    pub fn take_all(&mut self) -> Vec<Detached> {
+    pub(crate) fn take_all(&mut self) -> Vec<Detached> {
         self.ready_count = 0;
         self.ready_bytes = 0;
         self.deadlines = Deadlines::default();
@@ -244,7 +244,7 @@ impl MessageIndex {
     }
 
     /// Takes one step in the search for a ready message that has expired, wherever it stands.
-    pub fn search_expired(&mut self, now: Now) -> Search {
+    pub(crate) fn search_expired(&mut self, now: Now) -> Search {
         debug_assert!(self.outdated.is_empty());
         let by_own_ttl = self.deadlines.search(now, &self.metas, &self.arrivals);
         let (own, oldest) = match (by_own_ttl, self.expired_by_queue_ttl(now)) {
@@ -258,12 +258,12 @@ impl MessageIndex {
     }
 
     #[inline]
-    pub fn has_expired(&self, seq: Seq, meta: Meta, now: Now) -> bool {
+    pub(crate) fn has_expired(&self, seq: Seq, meta: Meta, now: Now) -> bool {
         self.expiry(seq, meta).is_due(now)
     }
 
     /// When a message may next expire or end its delay.
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         let delayed = self.delayed.keys().next().map(|&(check_at, _)| check_at);
         let mut timeout = self.deadlines.next_check().or(Deadline::steady(delayed));
         if self.rules.message_ttl.is_some() {
@@ -275,7 +275,7 @@ impl MessageIndex {
     }
 
     /// Adopts new settings. Returns whether messages that already wait must be indexed again.
-    pub fn reconfigure(&mut self, settings: &QueueSettings) -> bool {
+    pub(crate) fn reconfigure(&mut self, settings: &QueueSettings) -> bool {
         let old = mem::replace(&mut self.rules, Rules::of(settings));
         if old.max_priority != self.rules.max_priority {
             let levels = mem::take(&mut self.ready).into_sets();
@@ -289,7 +289,7 @@ impl MessageIndex {
     }
 
     /// Takes one step of indexing messages under new settings. Returns whether there was one to take.
-    pub fn reindex_one(&mut self, now: Now) -> bool {
+    pub(crate) fn reindex_one(&mut self, now: Now) -> bool {
         match self.outdated.last_mut() {
             None => return false,
             Some(Detached::Set(seqs)) => match seqs.pop_first() {
@@ -348,7 +348,7 @@ impl MessageIndex {
 }
 
 impl Detached {
-    pub fn pop(&mut self) -> Option<Seq> {
+    pub(crate) fn pop(&mut self) -> Option<Seq> {
         match self {
             Self::Set(seqs) => seqs.pop_first(),
             Self::Delayed(delayed) => delayed.pop_first().map(|((_, seq), _)| seq),

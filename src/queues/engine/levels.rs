@@ -3,7 +3,7 @@
 use crate::base::{Seq, SeqSet};
 
 #[derive(Debug, Default)]
-pub struct PriorityLevels {
+pub(crate) struct PriorityLevels {
     /// Lowest first. One that has emptied stays, since a busy queue empties its highest levels all the time.
     levels: Vec<(u8, SeqSet)>,
     /// The levels from this index on are empty.
@@ -12,18 +12,18 @@ pub struct PriorityLevels {
 
 /// A place in the delivery order. It stays valid while messages come and go.
 #[derive(Clone, Copy, Debug)]
-pub struct Position {
+pub(crate) struct Position {
     level: u8,
-    pub seq: Seq,
+    pub(crate) seq: Seq,
 }
 
 impl Position {
-    pub const HEAD: Self = Self {
+    pub(crate) const HEAD: Self = Self {
         level: u8::MAX,
         seq: Seq(0),
     };
 
-    pub fn successor(self) -> Self {
+    pub(crate) fn successor(self) -> Self {
         Self {
             seq: self.seq.next(),
             ..self
@@ -33,7 +33,7 @@ impl Position {
 
 impl PriorityLevels {
     #[inline]
-    pub fn insert(&mut self, level: u8, seq: Seq) {
+    pub(crate) fn insert(&mut self, level: u8, seq: Seq) {
         let index = self.find(level).unwrap_or_else(|index| {
             self.levels.reserve_exact(1);
             self.levels.insert(index, (level, SeqSet::default()));
@@ -44,14 +44,14 @@ impl PriorityLevels {
         self.end = self.end.max(index + 1);
     }
 
-    pub fn remove(&mut self, level: u8, seq: Seq) -> bool {
+    pub(crate) fn remove(&mut self, level: u8, seq: Seq) -> bool {
         self.find(level)
             .is_ok_and(|index| self.levels[index].1.remove(seq))
     }
 
     /// Takes the oldest message of the highest level.
     #[inline]
-    pub fn pop_head(&mut self) -> Option<Seq> {
+    pub(crate) fn pop_head(&mut self) -> Option<Seq> {
         loop {
             if let Some(seq) = self.levels[..self.end].last_mut()?.1.pop_first() {
                 return Some(seq);
@@ -61,23 +61,23 @@ impl PriorityLevels {
     }
 
     /// The oldest message of the lowest level.
-    pub fn lowest(&self) -> Option<Seq> {
+    pub(crate) fn lowest(&self) -> Option<Seq> {
         self.sets().find_map(SeqSet::first)
     }
 
-    pub fn oldest(&self) -> Option<Seq> {
+    pub(crate) fn oldest(&self) -> Option<Seq> {
         self.sets().filter_map(SeqSet::first).min()
     }
 
     /// The oldest message at or after `start`, whatever its level.
-    pub fn oldest_from(&self, start: Seq) -> Option<Seq> {
+    pub(crate) fn oldest_from(&self, start: Seq) -> Option<Seq> {
         self.sets()
             .filter_map(|members| members.iter_from(start).next())
             .min()
     }
 
     /// The messages in delivery order, from `start` on.
-    pub fn iter_from(&self, start: Position) -> impl Iterator<Item = Position> {
+    pub(crate) fn iter_from(&self, start: Position) -> impl Iterator<Item = Position> {
         let levels = self.levels[..self.end].iter().rev();
         levels
             .filter(move |&&(level, _)| level <= start.level)
@@ -93,7 +93,7 @@ impl PriorityLevels {
             })
     }
 
-    pub fn into_sets(self) -> impl Iterator<Item = SeqSet> {
+    pub(crate) fn into_sets(self) -> impl Iterator<Item = SeqSet> {
         self.levels.into_iter().map(|(_, members)| members)
     }
 

@@ -30,7 +30,7 @@ use self::levels::Position;
 pub use self::parked::Blockage;
 use self::states::MessageStates;
 pub use self::states::Stored;
-pub use self::x_death::{DeathRecord, XDeath};
+pub(crate) use self::x_death::{DeathRecord, XDeath};
 use crate::base::{ConsumerAddress, Counter, Deadline, Now, Seq, SteadyTime};
 use crate::message::{
     DeliveryState, Event, Meta, Overflow, QueueMetrics, QueueRequest, QueueSettings, Reply,
@@ -95,7 +95,7 @@ impl Queue {
 
     /// Adds stored messages, in the order of their sequence numbers, as far as the budget goes. The
     /// queue must not be used before it has them all. Returns the first that is left.
-    pub fn restore(
+    pub(crate) fn restore(
         &mut self,
         messages: impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)>,
         now: Now,
@@ -116,7 +116,7 @@ impl Queue {
     }
 
     /// It takes time in proportion to the queue's length.
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         // A bulk operation keeps messages of its own, which are in no state meanwhile.
         if self.bulk_ops.is_empty() && !self.is_closed() {
             self.states.check_invariants(self.consumers.held_count());
@@ -124,15 +124,15 @@ impl Queue {
     }
 
     /// The number that the next message will get.
-    pub fn next_seq(&self) -> Seq {
+    pub(crate) fn next_seq(&self) -> Seq {
         self.next_seq
     }
 
-    pub fn settings(&self) -> &QueueSettings {
+    pub(crate) fn settings(&self) -> &QueueSettings {
         &self.states.settings
     }
 
-    pub fn reconfigure(&mut self, settings: QueueSettings, effects: &mut Effects) {
+    pub(crate) fn reconfigure(&mut self, settings: QueueSettings, effects: &mut Effects) {
         if settings.consumer_timeout != self.states.settings.consumer_timeout {
             let news = Event::ConsumerTimeout(settings.consumer_timeout);
             effects.extend(
@@ -172,7 +172,7 @@ impl Queue {
     /// A short cut for [`enqueue`](Self::enqueue), for a message that a consumer takes at once.
     /// Returns `None`, and changes nothing, if the message would wait or be refused.
     #[inline(always)]
-    pub fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Dispatch> {
+    pub(crate) fn try_deliver_directly(&mut self, meta: Meta, now: Now) -> Option<Dispatch> {
         if !self.can_skip_index() || self.states.refuses(meta, (0, 0)) {
             return None;
         }
@@ -182,7 +182,7 @@ impl Queue {
 
     /// The first half of an enqueue. `incoming` is the count and the body bytes of those that are between the halves.
     #[inline]
-    pub fn check_length_limits(
+    pub(crate) fn check_length_limits(
         &mut self,
         meta: Meta,
         incoming: (u64, u64),
@@ -197,7 +197,13 @@ impl Queue {
 
     /// The second half, for a message that has its enqueue time. One that was not accepted is dead-lettered.
     #[inline(always)]
-    pub fn admit(&mut self, meta: Meta, accepted: bool, now: Now, effects: &mut Effects) -> Seq {
+    pub(crate) fn admit(
+        &mut self,
+        meta: Meta,
+        accepted: bool,
+        now: Now,
+        effects: &mut Effects,
+    ) -> Seq {
         let seq = self.take_next_seq();
         if accepted && self.can_skip_index() {
             effects.push_back(Effect::Deliver(self.deliver_directly(seq, meta, now)));
@@ -257,7 +263,7 @@ impl Queue {
     }
 
     /// Asks for another [`advance`](Self::advance) as soon as other queues have had their turn.
-    pub fn pause(&mut self, now: Now) {
+    pub(crate) fn pause(&mut self, now: Now) {
         self.paused_at = Some(now.steady);
     }
 
@@ -279,12 +285,12 @@ impl Queue {
 
     /// Whether requeues, a purge or the like are still under way. A clean stop waits for them.
     #[inline]
-    pub fn has_bulk_work(&self) -> bool {
+    pub(crate) fn has_bulk_work(&self) -> bool {
         !self.bulk_ops.is_empty() || !self.deferred.is_empty()
     }
 
     /// The ready messages in delivery order, for read-ahead.
-    pub fn upcoming(&self) -> impl Iterator<Item = Seq> {
+    pub(crate) fn upcoming(&self) -> impl Iterator<Item = Seq> {
         let ready = self.states.index.ready_from(Position::HEAD);
         ready.map(|position| position.seq)
     }
@@ -316,29 +322,29 @@ impl Queue {
     }
 
     /// The dead letters that are still to be published, in order, for read-ahead.
-    pub fn upcoming_dead_letters(&self) -> impl Iterator<Item = Seq> {
+    pub(crate) fn upcoming_dead_letters(&self) -> impl Iterator<Item = Seq> {
         self.states.dead_letters.upcoming()
     }
 
     /// How many messages have died and are not yet with all their targets.
     #[inline]
-    pub fn dead_letter_count(&self) -> u64 {
+    pub(crate) fn dead_letter_count(&self) -> u64 {
         self.states.dead_letters.count()
     }
 
     /// Whether [`take_given_up_count`](Self::take_given_up_count) has any to report.
     #[inline]
-    pub fn has_discarded_over_limit(&self) -> bool {
+    pub(crate) fn has_discarded_over_limit(&self) -> bool {
         self.states.given_up_count > 0
     }
 
     /// How many messages were discarded for passing the delivery limit since the last call.
-    pub fn take_over_limit_count(&mut self) -> u64 {
+    pub(crate) fn take_over_limit_count(&mut self) -> u64 {
         std::mem::take(&mut self.states.given_up_count).into()
     }
 
     /// Whether any dead letter has yet to be offered to its targets for the first time, or answered.
-    pub fn may_have_dead_letters_to_send(&self) -> bool {
+    pub(crate) fn may_have_dead_letters_to_send(&self) -> bool {
         self.has_bulk_work() || self.dead_letter_count() > self.states.dead_letters.blocked_count()
     }
 
@@ -612,7 +618,7 @@ impl Queue {
     }
 
     /// Takes back what every client holds, so that it is marked as redelivered after a restart.
-    pub fn release_all(&mut self) {
+    pub(crate) fn release_all(&mut self) {
         let held = self.consumers.release_all();
         self.bulk_ops
             .extend(held.map(|seqs| BulkOp::Release(seqs, Settlement::RequeuedAsFailed)));

@@ -25,13 +25,13 @@ const SWEEP_EVERY: u32 = 8;
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Blockage {
     /// The targets that are full or out of reach. It is empty if the letter has no route.
-    pub blocked_by: Vec<QueueId>,
+    pub(crate) blocked_by: Vec<QueueId>,
     /// The targets that have the letter. They are not sent it again.
-    pub taken_by: Vec<QueueId>,
+    pub(crate) taken_by: Vec<QueueId>,
 }
 
 #[derive(Debug, Default)]
-pub struct Parked {
+pub(crate) struct Parked {
     groups: BTreeMap<Arc<Blockage>, Group>,
     timers: BTreeSet<(SteadyTime, Arc<Blockage>)>,
     /// The letters that are due to be offered again.
@@ -53,24 +53,24 @@ struct Group {
 }
 
 impl Parked {
-    pub fn count(&self) -> u64 {
+    pub(crate) fn count(&self) -> u64 {
         self.count
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.timers.first().map(|&(time, _)| time)
     }
 
-    pub fn due(&self) -> impl Iterator<Item = Seq> {
+    pub(crate) fn due(&self) -> impl Iterator<Item = Seq> {
         self.due.iter().map(|&(seq, _)| seq)
     }
 
-    pub fn pop_due(&mut self) -> Option<(Seq, Reason)> {
+    pub(crate) fn pop_due(&mut self) -> Option<(Seq, Reason)> {
         self.due.pop_front()
     }
 
     /// The targets that took a letter in earlier tries.
-    pub fn taken_by(&self, seq: Seq) -> &[QueueId] {
+    pub(crate) fn taken_by(&self, seq: Seq) -> &[QueueId] {
         match self.retrying.get(&seq) {
             Some(blockage) => &blockage.taken_by,
             None => &[],
@@ -78,7 +78,7 @@ impl Parked {
     }
 
     /// Starts the next try of one group whose time has come. Returns whether there was one.
-    pub fn retry_one_group(&mut self, now: SteadyTime) -> bool {
+    pub(crate) fn retry_one_group(&mut self, now: SteadyTime) -> bool {
         if self.next_timeout().is_none_or(|time| now < time) {
             return false;
         }
@@ -105,7 +105,7 @@ impl Parked {
     }
 
     /// Takes the result of offering a letter, whether or not it was parked before.
-    pub fn handle_result(
+    pub(crate) fn handle_result(
         &mut self,
         seq: Seq,
         reason: Reason,

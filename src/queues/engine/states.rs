@@ -15,20 +15,20 @@ use crate::message::{
 /// What a queue finds on disk at start-up. The default is nothing.
 #[derive(Debug, Default)]
 pub struct Stored {
-    pub messages: SeqMap<Meta>,
-    pub returns: SeqMap<DeliveryState>,
+    pub(crate) messages: SeqMap<Meta>,
+    pub(crate) returns: SeqMap<DeliveryState>,
     /// Messages below this were in the queue at a crash, so they may have been delivered.
-    pub maybe_delivered_below: Seq,
+    pub(crate) maybe_delivered_below: Seq,
 }
 
 #[derive(Debug)]
-pub struct MessageStates {
-    pub settings: QueueSettings,
-    pub index: MessageIndex,
-    pub tally: LocalCounters,
+pub(crate) struct MessageStates {
+    pub(crate) settings: QueueSettings,
+    pub(crate) index: MessageIndex,
+    pub(crate) tally: LocalCounters,
     /// How many passed the delivery limit with no dead-letter exchange, and have yet to be reported.
-    pub given_up_count: u32,
-    pub dead_letters: DeadLetters,
+    pub(crate) given_up_count: u32,
+    pub(crate) dead_letters: DeadLetters,
     returns: SeqMap<DeliveryState>,
     maybe_delivered_below: Seq,
     unacked_count: u64,
@@ -36,7 +36,7 @@ pub struct MessageStates {
 }
 
 impl MessageStates {
-    pub fn new(settings: QueueSettings, stored: Stored, now: Now) -> Self {
+    pub(crate) fn new(settings: QueueSettings, stored: Stored, now: Now) -> Self {
         let mut states = Self {
             index: MessageIndex::new(&settings),
             settings,
@@ -57,7 +57,13 @@ impl MessageStates {
     }
 
     /// Adds a message that was stored before this queue was made. Sequence numbers must rise.
-    pub fn restore(&mut self, seq: Seq, meta: Meta, returns: Option<DeliveryState>, now: Now) {
+    pub(crate) fn restore(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        returns: Option<DeliveryState>,
+        now: Now,
+    ) {
         if let Some(returns) = returns {
             self.returns.insert(seq, returns);
         }
@@ -67,7 +73,7 @@ impl MessageStates {
 
     /// Describes a message as a client is to see it.
     #[inline]
-    pub fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
+    pub(crate) fn describe_delivery(&self, to: ConsumerAddress, seq: Seq, meta: Meta) -> Dispatch {
         let returns = self.returns.get(seq);
         let shows_count =
             self.settings.kind == QueueKind::Quorum || self.settings.delivery_limit.is_some();
@@ -85,7 +91,13 @@ impl MessageStates {
 
     /// Gives a client a message that is checked out. With `no_ack` that is the end of it.
     #[inline]
-    pub fn deliver(&mut self, to: ConsumerAddress, seq: Seq, meta: Meta, no_ack: bool) -> Dispatch {
+    pub(crate) fn deliver(
+        &mut self,
+        to: ConsumerAddress,
+        seq: Seq,
+        meta: Meta,
+        no_ack: bool,
+    ) -> Dispatch {
         let dispatch = Dispatch {
             settled: no_ack,
             ..self.describe_delivery(to, seq, meta)
@@ -102,7 +114,7 @@ impl MessageStates {
 
     /// Gives a client a message that has only just come. With `no_ack` it never needs an entry.
     #[inline]
-    pub fn deliver_new(
+    pub(crate) fn deliver_new(
         &mut self,
         to: ConsumerAddress,
         seq: Seq,
@@ -131,7 +143,13 @@ impl MessageStates {
 
     /// Ends the delivery of a message that a client held.
     #[inline]
-    pub fn settle(&mut self, seq: Seq, settlement: Settlement, now: Now, effects: &mut Effects) {
+    pub(crate) fn settle(
+        &mut self,
+        seq: Seq,
+        settlement: Settlement,
+        now: Now,
+        effects: &mut Effects,
+    ) {
         let meta = if settlement == Settlement::Acked {
             self.discard(seq, effects)
         } else {
@@ -156,20 +174,26 @@ impl MessageStates {
 
     /// Removes a message that is checked out, for good.
     #[inline]
-    pub fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
+    pub(crate) fn discard(&mut self, seq: Seq, effects: &mut Effects) -> Meta {
         effects.push_back(Effect::Remove(seq));
         self.forget(seq)
     }
 
     /// Removes a message that counts as delivered, and that its client will never get.
-    pub fn discard_unacked(&mut self, seq: Seq, effects: &mut Effects) {
+    pub(crate) fn discard_unacked(&mut self, seq: Seq, effects: &mut Effects) {
         let meta = self.discard(seq, effects);
         self.unacked_count -= 1;
         self.unacked_bytes -= meta.body_bytes();
     }
 
     /// Dead-letters a message that is checked out, or drops it if the queue has no dead-letter exchange.
-    pub fn dead_letter(&mut self, seq: Seq, meta: Meta, reason: Reason, effects: &mut Effects) {
+    pub(crate) fn dead_letter(
+        &mut self,
+        seq: Seq,
+        meta: Meta,
+        reason: Reason,
+        effects: &mut Effects,
+    ) {
         if self.settings.kind != QueueKind::Delay {
             self.tally.add(reason.counter(), 1);
         }
@@ -194,7 +218,7 @@ impl MessageStates {
 
     /// Whether the queue refuses publishes when full, and would be over its limit with this one and the `incoming`.
     #[inline]
-    pub fn refuses(&self, meta: Meta, (incoming_count, incoming_bytes): (u64, u64)) -> bool {
+    pub(crate) fn refuses(&self, meta: Meta, (incoming_count, incoming_bytes): (u64, u64)) -> bool {
         if !matches!(
             self.settings.overflow,
             Overflow::RejectPublish | Overflow::RejectPublishDlx
@@ -212,7 +236,7 @@ impl MessageStates {
 
     /// Drops one message if the queue is over its limit and may drop. Returns whether it did.
     #[inline]
-    pub fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
+    pub(crate) fn drop_overflow(&mut self, effects: &mut Effects) -> bool {
         if !self.exceeds_limits(self.index.ready_count(), self.index.ready_bytes()) {
             return false;
         }
@@ -229,7 +253,7 @@ impl MessageStates {
     }
 
     /// Takes one step towards ending the messages that have expired. Returns whether there was one to take.
-    pub fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
+    pub(crate) fn expire_one(&mut self, now: Now, effects: &mut Effects) -> bool {
         match self.index.search_expired(now) {
             Search::Expired(seq) => {
                 let meta = self.index.take(seq);
@@ -241,7 +265,7 @@ impl MessageStates {
         }
     }
 
-    pub fn handle_dead_letter_result(
+    pub(crate) fn handle_dead_letter_result(
         &mut self,
         seq: Seq,
         reason: Reason,
@@ -261,7 +285,7 @@ impl MessageStates {
     }
 
     /// `held_count` is the number of messages that clients hold.
-    pub fn check_invariants(&self, held_count: u64) {
+    pub(crate) fn check_invariants(&self, held_count: u64) {
         assert_eq!(
             self.unacked_count, held_count,
             "unacknowledged messages are miscounted"
@@ -270,19 +294,19 @@ impl MessageStates {
         self.index.check_invariants(checked_out_count);
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         let retry = Deadline::steady(self.dead_letters.next_timeout());
         self.index.next_timeout().or(retry)
     }
 
     /// Reports all that still concerns a queue once it is closed.
-    pub fn report_dead_letters(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
+    pub(crate) fn report_dead_letters(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
         totals.count_queue(&self.settings, &self.tally);
         metrics.counters.absorb(&std::mem::take(&mut self.tally));
         metrics.pending_dead_letters.set(self.dead_letters.count());
     }
 
-    pub fn report(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
+    pub(crate) fn report(&mut self, metrics: &QueueMetrics, totals: &ShardCounters) {
         let (mut ready, mut delayed) = (self.index.ready_count(), self.index.delayed_count());
         if self.settings.kind == QueueKind::Delay {
             // A message that is due still waits in the exchange until its targets have it.

@@ -8,20 +8,24 @@ use crate::message::{
 
 /// One message's death in one queue.
 #[derive(Clone, Copy, Debug)]
-pub struct DeathRecord<'a> {
-    pub queue: &'a str,
-    pub reason: Reason,
-    pub time: Timestamp,
-    pub route: &'a DeadLetter,
+pub(crate) struct DeathRecord<'a> {
+    pub(crate) queue: &'a str,
+    pub(crate) reason: Reason,
+    pub(crate) time: Timestamp,
+    pub(crate) route: &'a DeadLetter,
 }
 
 /// The entries of `x-death`, newest first: one for each queue and reason.
 #[derive(Debug, Default)]
-pub struct XDeath(Vec<Table>);
+pub(crate) struct XDeath(Vec<Table>);
 
 impl<'a> DeathRecord<'a> {
     /// The dead letter that `message` becomes, with its properties in `scratch`, and its history.
-    pub fn apply(&self, message: Message<'a>, scratch: &'a mut Vec<u8>) -> (Message<'a>, XDeath) {
+    pub(crate) fn apply(
+        &self,
+        message: Message<'a>,
+        scratch: &'a mut Vec<u8>,
+    ) -> (Message<'a>, XDeath) {
         let properties = message.decoded_properties();
         // As in RabbitMQ 4, a history that a client published is not believed, and starts afresh.
         let mut history = if message.is_dead_lettered {
@@ -114,7 +118,7 @@ impl<'a> DeathRecord<'a> {
 }
 
 impl XDeath {
-    pub fn of(properties: &Properties) -> Self {
+    pub(crate) fn of(properties: &Properties) -> Self {
         let entries = properties
             .headers
             .and_then(|headers| headers.get("x-death")?.as_array());
@@ -127,12 +131,12 @@ impl XDeath {
         )
     }
 
-    pub fn last_queue(&self) -> Option<&str> {
+    pub(crate) fn last_queue(&self) -> Option<&str> {
         text(self.0.first()?, "queue")
     }
 
     /// The exchange and the routing key by which the message came to the queue that it last died in.
-    pub fn last_address(&self) -> Option<(&str, &[u8])> {
+    pub(crate) fn last_address(&self) -> Option<(&str, &[u8])> {
         let entry = self.0.first()?;
         let (exchange, key) = (
             text(entry, "exchange")?,
@@ -142,7 +146,7 @@ impl XDeath {
     }
 
     /// The queues that the message has died in since a client last rejected it. To enter one again would be a cycle.
-    pub fn cycle_queues(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn cycle_queues(&self) -> impl Iterator<Item = &str> {
         let by_the_broker = |entry: &&Table| text(entry, "reason") != Some(Reason::Rejected.name());
         self.0
             .iter()

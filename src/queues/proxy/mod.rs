@@ -13,8 +13,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-pub use self::pending_publishes::{PendingPublish, PendingPublishes, ProxyResult};
-pub use self::sessions::{ProxySessions, RemoteConsumerShard};
+pub use self::pending_publishes::PendingPublishes;
+pub(crate) use self::pending_publishes::{PendingPublish, ProxyResult};
+pub(crate) use self::sessions::{ProxySessions, RemoteConsumerShard};
 use super::peer_outbox::PeerOutbox;
 use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, QueueStatus};
 use crate::base::{ConsumerAddress, NodeId, QueueId, Seq, SteadyTime};
@@ -67,12 +68,12 @@ pub struct ProxyContext<'a> {
 }
 
 /// A publish that waits for its verdict.
-pub struct ProxiedPublish {
-    pub pending: Seq,
-    pub meta: Meta,
-    pub message: Bytes,
+pub(crate) struct ProxiedPublish {
+    pub(crate) pending: Seq,
+    pub(crate) meta: Meta,
+    pub(crate) message: Bytes,
     /// A full queue that dead-letters a dead letter has taken charge of it. Sending it again would only copy it.
-    pub takes_refusal: bool,
+    pub(crate) takes_refusal: bool,
 }
 
 /// A client that is subscribed, holds messages or waits for an answer.
@@ -122,13 +123,13 @@ impl QueueProxy {
     }
 
     /// Follows a classic queue whose node has rejoined under a new id. Its old id was down by then.
-    pub fn set_home(&mut self, home: NodeId, now: SteadyTime) {
+    pub(crate) fn set_home(&mut self, home: NodeId, now: SteadyTime) {
         if self.home.replace(home) != Some(home) {
             self.retry_at = now;
         }
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         let waiting = self.publishes.iter().flatten();
         let waiting_bytes: u64 = waiting
             .map(|publish| u64::from(publish.meta.weight_bytes()))
@@ -143,11 +144,11 @@ impl QueueProxy {
         }
     }
 
-    pub fn server(&self) -> Option<NodeId> {
+    pub(crate) fn server(&self) -> Option<NodeId> {
         self.server
     }
 
-    pub fn publish(
+    pub(crate) fn publish(
         &mut self,
         publish: ProxiedPublish,
         now: SteadyTime,
@@ -245,7 +246,7 @@ impl QueueProxy {
         }
     }
 
-    pub fn handle_peer(&mut self, node: NodeId, is_up: bool, out: &mut ProxyContext) {
+    pub(crate) fn handle_peer(&mut self, node: NodeId, is_up: bool, out: &mut ProxyContext) {
         match self.server {
             Some(server) if server == node && !is_up => self.detach(out),
             Some(_) => {}
@@ -255,7 +256,7 @@ impl QueueProxy {
 
     /// Seeks a session if there is none, and answers what need not wait for one. Returns whether to have the catalog
     /// delete the queue, because a client wants that and the queue cannot be asked.
-    pub fn advance(&mut self, out: &mut ProxyContext) -> bool {
+    pub(crate) fn advance(&mut self, out: &mut ProxyContext) -> bool {
         if self.server.is_some() {
             self.report_received(out);
             return false;
@@ -286,7 +287,7 @@ impl QueueProxy {
         true
     }
 
-    pub fn next_timeout(&self, peers: &PeerOutbox) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self, peers: &PeerOutbox) -> Option<SteadyTime> {
         let has_hope =
             || self.home.is_none_or(|home| peers.reaches(home)) || self.awaits_deletion();
         let has_work = match self.server {
@@ -297,7 +298,7 @@ impl QueueProxy {
     }
 
     /// Answers everyone who waits for the queue, which the catalog has deleted.
-    pub fn close(&mut self, metrics: &QueueMetrics, out: &mut ProxyContext) {
+    pub(crate) fn close(&mut self, metrics: &QueueMetrics, out: &mut ProxyContext) {
         let removed = Event::Reply(Reply::Removed(
             (metrics.ready.get() + metrics.delayed.get()) as u32,
         ));

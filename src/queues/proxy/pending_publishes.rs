@@ -10,20 +10,20 @@ const MAX_ADVANCE_BYTES: u64 = 4 << 20;
 
 /// What is owed to a publisher once its message's last relay has answered.
 #[derive(Clone, Copy, Debug)]
-pub struct PendingPublish {
-    pub from: ConsumerAddress,
-    pub publish_seq: Option<NonZeroU64>,
-    pub cost_bytes: u64,
-    pub accepted: bool,
+pub(crate) struct PendingPublish {
+    pub(crate) from: ConsumerAddress,
+    pub(crate) publish_seq: Option<NonZeroU64>,
+    pub(crate) cost_bytes: u64,
+    pub(crate) accepted: bool,
     /// Whether the message also went to a durable queue of this log.
-    pub needs_sync: bool,
+    pub(crate) needs_sync: bool,
     /// Whether it was refused because a queue could not be reached.
-    pub is_target_unreachable: bool,
+    pub(crate) is_target_unreachable: bool,
 }
 
 /// What one relay made of a publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ProxyResult {
+pub(crate) enum ProxyResult {
     Accepted,
     Refused,
     Unreachable,
@@ -46,7 +46,7 @@ struct Open {
 
 impl PendingPublishes {
     /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
-    pub fn open(&mut self, mut pending: PendingPublish, proxy_count: u32) -> (Seq, u64) {
+    pub(crate) fn open(&mut self, mut pending: PendingPublish, proxy_count: u32) -> (Seq, u64) {
         let advanced_bytes = if self.advanced_bytes + pending.cost_bytes <= MAX_ADVANCE_BYTES {
             pending.cost_bytes
         } else {
@@ -66,7 +66,7 @@ impl PendingPublishes {
         (self.next, advanced_bytes)
     }
 
-    pub fn answer(&mut self, number: Seq, result: ProxyResult) {
+    pub(crate) fn answer(&mut self, number: Seq, result: ProxyResult) {
         let mut open = self
             .open
             .remove(number)
@@ -82,7 +82,7 @@ impl PendingPublishes {
         }
     }
 
-    pub fn take_finished(&mut self) -> impl Iterator<Item = PendingPublish> {
+    pub(crate) fn take_finished(&mut self) -> impl Iterator<Item = PendingPublish> {
         self.finished.drain(..)
     }
 }

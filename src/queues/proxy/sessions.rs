@@ -19,9 +19,9 @@ const FAREWELL: Duration = Duration::from_secs(1);
 
 /// The shard number that one log's guests go by, and under which their events gather in the outbox.
 #[derive(Clone, Copy, Debug)]
-pub struct RemoteConsumerShard(pub ShardId);
+pub(crate) struct RemoteConsumerShard(pub ShardId);
 
-pub struct ProxySessions {
+pub(crate) struct ProxySessions {
     queue: QueueId,
     guests: RemoteConsumerShard,
     open: BTreeMap<NodeId, Session>,
@@ -47,7 +47,7 @@ struct Session {
 }
 
 impl ProxySessions {
-    pub fn new(queue: QueueId, guests: RemoteConsumerShard) -> Self {
+    pub(crate) fn new(queue: QueueId, guests: RemoteConsumerShard) -> Self {
         Self {
             queue,
             guests,
@@ -60,7 +60,7 @@ impl ProxySessions {
     }
 
     /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
-    pub fn request_session(&mut self, from: NodeId, number: u32) -> Option<ConsumerAddress> {
+    pub(crate) fn request_session(&mut self, from: NodeId, number: u32) -> Option<ConsumerAddress> {
         // A relay repeats its request until the answer arrives, so on a slow link one can outlive its session. To open
         // that again would take in publishes whose predecessors were dropped, and those would then pass for stored.
         let is_over = self.closed.get(&from) == Some(&number);
@@ -73,7 +73,7 @@ impl ProxySessions {
     }
 
     /// Returns a guest of the node's session, which must now leave.
-    pub fn end(&mut self, node: NodeId) -> Option<ConsumerAddress> {
+    pub(crate) fn end(&mut self, node: NodeId) -> Option<ConsumerAddress> {
         self.knocks.remove(&node);
         self.closed.remove(&node);
         self.open
@@ -82,7 +82,7 @@ impl ProxySessions {
     }
 
     /// Sends every relay to look for the queue elsewhere.
-    pub fn close_all(&mut self, peers: &mut PeerOutbox) {
+    pub(crate) fn close_all(&mut self, peers: &mut PeerOutbox) {
         for (node, session) in std::mem::take(&mut self.open) {
             self.closed.insert(node, session.number);
             peers.send(
@@ -97,14 +97,19 @@ impl ProxySessions {
 
     /// Who a relay's client is to the queue, if the session is open.
     #[inline]
-    pub fn local_address(&self, from: NodeId, number: u32, handle: u32) -> Option<ConsumerAddress> {
+    pub(crate) fn local_address(
+        &self,
+        from: NodeId,
+        number: u32,
+        handle: u32,
+    ) -> Option<ConsumerAddress> {
         self.open
             .get(&from)
             .filter(|session| session.number == number)
             .map(|session| self.client(session, handle))
     }
 
-    pub fn handle_received(&mut self, from: NodeId, number: u32, count: u32) {
+    pub(crate) fn handle_received(&mut self, from: NodeId, number: u32, count: u32) {
         if let Some(session) = self.open.get_mut(&from)
             && session.number == number
         {
@@ -113,14 +118,14 @@ impl ProxySessions {
         }
     }
 
-    pub fn expect_deletion(&mut self, node: NodeId, now: SteadyTime) {
+    pub(crate) fn expect_deletion(&mut self, node: NodeId, now: SteadyTime) {
         self.open
             .entry(node)
             .and_modify(|session| session.eager_until = now + FAREWELL);
     }
 
     #[inline]
-    pub fn confirm(&mut self, node: NodeId, number: u64, is_accepted: bool) {
+    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, is_accepted: bool) {
         let Some(Session { verdicts, .. }) = self.open.get_mut(&node) else {
             return;
         };
@@ -142,7 +147,7 @@ impl ProxySessions {
 
     /// Passes on what the queue tells a guest.
     #[inline]
-    pub fn send_event(
+    pub(crate) fn send_event(
         &mut self,
         to: ConsumerAddress,
         event: Event,
@@ -178,7 +183,7 @@ impl ProxySessions {
     }
 
     /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
-    pub fn flush(
+    pub(crate) fn flush(
         &mut self,
         metrics: &QueueMetrics,
         is_congested: bool,
@@ -242,13 +247,13 @@ impl ProxySessions {
         }
     }
 
-    pub fn withholds_confirms(&self) -> bool {
+    pub(crate) fn withholds_confirms(&self) -> bool {
         self.open
             .values()
             .any(|session| !session.verdicts.is_empty())
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.status_due
     }
 

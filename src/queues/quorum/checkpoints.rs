@@ -12,7 +12,7 @@ use crate::storage::Lsn;
 /// How much is applied between two marks.
 const INTERVAL_BYTES: usize = 3 << 20;
 
-pub struct Checkpoints {
+pub(crate) struct Checkpoints {
     /// What has been applied since the last mark.
     applied_bytes: usize,
     mark: Option<SnapshotMeta>,
@@ -37,30 +37,30 @@ impl Default for Checkpoints {
 }
 
 impl Checkpoints {
-    pub fn count_entry(&mut self, bytes: usize) {
+    pub(crate) fn count_entry(&mut self, bytes: usize) {
         self.applied_bytes += bytes;
     }
 
-    pub fn note_change_of_members(&mut self, index: u64) {
+    pub(crate) fn note_change_of_members(&mut self, index: u64) {
         self.change_index = index;
     }
 
     /// The index of the last change of members that was applied since the replica started, or 0.
-    pub fn last_change_of_members(&self) -> u64 {
+    pub(crate) fn last_change_of_members(&self) -> u64 {
         self.change_index
     }
 
-    pub fn await_disk(&self) -> bool {
+    pub(crate) fn await_disk(&self) -> bool {
         self.taken.is_some() || self.has_void_records
     }
 
     /// Whether a restart would find the members as they now are.
-    pub fn have_the_members(&self, log: &RaftLog) -> bool {
+    pub(crate) fn have_the_members(&self, log: &RaftLog) -> bool {
         !self.has_void_records && log.snapshot_meta().index >= self.change_index
     }
 
     /// `is_resting` says that no more entries are to be expected.
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         log: &mut RaftLog,
         state: &mut ReplicaState,

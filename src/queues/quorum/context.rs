@@ -26,29 +26,29 @@ impl Default for ReplicaLimits {
 }
 
 /// What a replica is given with each call.
-pub struct ReplicaContext<'a, D: Disk> {
-    pub store: &'a Store<D>,
-    pub peers: &'a mut PeerOutbox,
+pub(crate) struct ReplicaContext<'a, D: Disk> {
+    pub(crate) store: &'a Store<D>,
+    pub(crate) peers: &'a mut PeerOutbox,
     /// The members that the catalog wants.
-    pub wanted: &'a [NodeId],
+    pub(crate) wanted: &'a [NodeId],
     /// As the catalog has it.
-    pub generation: Generation,
-    pub now: Now,
-    pub random: &'a mut fastrand::Rng,
+    pub(crate) generation: Generation,
+    pub(crate) now: Now,
+    pub(crate) random: &'a mut fastrand::Rng,
     /// How much more the log's snapshots may send for now.
-    pub rate_budget_bytes: &'a mut usize,
+    pub(crate) rate_budget_bytes: &'a mut usize,
     /// What the log's replicas together hold of their entries in memory.
-    pub held_bytes: usize,
-    pub limits: ReplicaLimits,
+    pub(crate) held_bytes: usize,
+    pub(crate) limits: ReplicaLimits,
 }
 
 impl<D: Disk> ReplicaContext<'_, D> {
     /// Sends a note to another replica of this generation.
-    pub fn send(&mut self, to: NodeId, queue: QueueId, note: ReplicaMessage) {
+    pub(crate) fn send(&mut self, to: NodeId, queue: QueueId, note: ReplicaMessage) {
         self.send_payload(to, queue, note, &[]);
     }
 
-    pub fn send_payload(
+    pub(crate) fn send_payload(
         &mut self,
         to: NodeId,
         queue: QueueId,
@@ -63,7 +63,7 @@ impl<D: Disk> ReplicaContext<'_, D> {
     }
 
     /// Sends a note to every other node that can be reached.
-    pub fn broadcast(&mut self, queue: QueueId, note: ReplicaMessage, payload: &[u8]) {
+    pub(crate) fn broadcast(&mut self, queue: QueueId, note: ReplicaMessage, payload: &[u8]) {
         for node in self.peers.reachable() {
             if node != self.peers.me() {
                 self.send_payload(node, queue, note, payload);
@@ -71,12 +71,12 @@ impl<D: Disk> ReplicaContext<'_, D> {
         }
     }
 
-    pub fn is_over_soft_limit(&self) -> bool {
+    pub(crate) fn is_over_soft_limit(&self) -> bool {
         self.held_bytes > self.limits.held_bytes
     }
 
     /// Whether checkpoints alone do not keep the entries within bounds, because a disk or a follower is behind.
-    pub fn is_over_hard_limit(&self) -> bool {
+    pub(crate) fn is_over_hard_limit(&self) -> bool {
         self.held_bytes > 2 * self.limits.held_bytes
     }
 }

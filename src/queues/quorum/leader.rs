@@ -26,10 +26,10 @@ const PIPELINE_ENTRIES: u64 = 3;
 const STALL_PATIENCE: Duration = Duration::from_secs(5);
 const FLOW_PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct QuorumLeader {
-    pub term: u64,
-    pub queue: Queue,
-    pub effects: Effects,
+pub(crate) struct QuorumLeader {
+    pub(crate) term: u64,
+    pub(crate) queue: Queue,
+    pub(crate) effects: Effects,
     proposals: ProposalBuffer,
     /// For each node, the number after that of its last publish in this term.
     next_numbers: BTreeMap<NodeId, u64>,
@@ -63,12 +63,12 @@ struct Deletion {
 }
 
 /// A relay's publish.
-pub struct RelayedPublish<'a> {
-    pub node: NodeId,
-    pub number: u64,
-    pub open_count: u32,
-    pub meta: Meta,
-    pub message: &'a [u8],
+pub(crate) struct RelayedPublish<'a> {
+    pub(crate) node: NodeId,
+    pub(crate) number: u64,
+    pub(crate) open_count: u32,
+    pub(crate) meta: Meta,
+    pub(crate) message: &'a [u8],
 }
 
 /// The entries that are still to be proposed.
@@ -82,7 +82,7 @@ struct ProposalBuffer {
 }
 
 impl QuorumLeader {
-    pub fn new(term: u64, def: &QueueDef, state: &ReplicaState, now: Now) -> Self {
+    pub(crate) fn new(term: u64, def: &QueueDef, state: &ReplicaState, now: Now) -> Self {
         let first_seq = state.next_seq();
         let stored = Stored {
             maybe_delivered_below: first_seq,
@@ -108,11 +108,11 @@ impl QuorumLeader {
 
     /// Whether the queue has been given all the replica's messages, which takes a deep one many turns. No session may be
     /// opened before that. Without one nothing is proposed, and so the replica's messages stay as they are.
-    pub fn is_ready(&self) -> bool {
+    pub(crate) fn is_ready(&self) -> bool {
         self.restore_from.is_none()
     }
 
-    pub fn reconfigure(&mut self, def: &QueueDef, now: Now) {
+    pub(crate) fn reconfigure(&mut self, def: &QueueDef, now: Now) {
         self.queue
             .reconfigure(def.settings.clone(), &mut self.effects);
         if def.settings.deleted_at.is_some() && !self.queue.is_closed() {
@@ -127,14 +127,14 @@ impl QuorumLeader {
         }
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
         self.dead_letters
             .handle_notice(notice, &mut self.queue, now, &mut self.effects);
     }
 
     /// Takes a publish that no applied entry has. A resend of one that is under way is dropped.
     #[inline]
-    pub fn publish(&mut self, offered: RelayedPublish, def: &QueueDef, now: Now) {
+    pub(crate) fn publish(&mut self, offered: RelayedPublish, def: &QueueDef, now: Now) {
         let RelayedPublish {
             node,
             number,
@@ -174,7 +174,7 @@ impl QuorumLeader {
     }
 
     #[inline]
-    pub fn handle_request(&mut self, from: ConsumerAddress, op: QueueRequest, now: Now) {
+    pub(crate) fn handle_request(&mut self, from: ConsumerAddress, op: QueueRequest, now: Now) {
         if self.queue.is_closed() {
             return;
         }
@@ -193,7 +193,12 @@ impl QuorumLeader {
         }
     }
 
-    pub fn handle_applied(&mut self, applied: Applied, sessions: &mut ProxySessions, now: Now) {
+    pub(crate) fn handle_applied(
+        &mut self,
+        applied: Applied,
+        sessions: &mut ProxySessions,
+        now: Now,
+    ) {
         match applied {
             Applied::Publish {
                 node,
@@ -221,7 +226,7 @@ impl QuorumLeader {
     }
 
     /// Advances the queue, and carries out its effects up to one whose body must first come from the disk.
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
         state: &ReplicaState,
@@ -277,7 +282,7 @@ impl QuorumLeader {
     }
 
     /// Drops the messages that no replica has whole. The queue then asks to be advanced again.
-    pub fn drop_lost(&mut self, def: &QueueDef, lost: &BTreeSet<Seq>, now: Now) {
+    pub(crate) fn drop_lost(&mut self, def: &QueueDef, lost: &BTreeSet<Seq>, now: Now) {
         if !lost.is_empty() && self.is_ready() {
             let lost: Vec<Seq> = lost.iter().copied().collect();
             drop_lost(&mut self.queue, def, &lost, now, &mut self.effects);
@@ -311,7 +316,7 @@ impl QuorumLeader {
     }
 
     /// Proposes the entries that are due, or with `all`, every one.
-    pub fn propose<D: Disk>(
+    pub(crate) fn propose<D: Disk>(
         &mut self,
         all: bool,
         replica: &mut Replica,

@@ -13,7 +13,7 @@ use crate::queues::wire;
 const MAX_LOOSE: usize = if cfg!(test) { 70 } else { 2048 };
 
 #[derive(Default)]
-pub struct LiveSet {
+pub(crate) struct LiveSet {
     /// Each page is before all that is loose.
     packed: BTreeMap<u64, Packed>,
     loose: SeqMap<Meta>,
@@ -27,12 +27,12 @@ struct Packed {
 }
 
 impl LiveSet {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.packed.is_empty() && self.loose.is_empty()
     }
 
     /// Takes time in proportion to the number of pages.
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         let packed = self
             .packed
             .values()
@@ -40,7 +40,7 @@ impl LiveSet {
         packed.sum::<usize>() + self.loose.len()
     }
 
-    pub fn contains(&self, seq: Seq) -> bool {
+    pub(crate) fn contains(&self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         self.loose.get(seq).is_some()
             || self
@@ -51,7 +51,7 @@ impl LiveSet {
 
     /// Returns whether the message is new.
     #[inline]
-    pub fn insert(&mut self, seq: Seq, meta: Meta) -> bool {
+    pub(crate) fn insert(&mut self, seq: Seq, meta: Meta) -> bool {
         let (page, _) = locate(seq);
         if self
             .packed
@@ -77,7 +77,7 @@ impl LiveSet {
     }
 
     #[inline]
-    pub fn remove(&mut self, seq: Seq) {
+    pub(crate) fn remove(&mut self, seq: Seq) {
         let (page, bit) = locate(seq);
         if self.loose.remove(seq).is_none()
             && let Entry::Occupied(mut packed) = self.packed.entry(page)
@@ -90,7 +90,7 @@ impl LiveSet {
     }
 
     /// The first message at or after `start`.
-    pub fn next_from(&self, start: Seq) -> Option<Seq> {
+    pub(crate) fn next_from(&self, start: Seq) -> Option<Seq> {
         let packed = self
             .packed
             .range(locate(start).0..)
@@ -100,7 +100,7 @@ impl LiveSet {
             .find(|&seq| seq >= start)
     }
 
-    pub fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
+    pub(crate) fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
         let packed = self
             .packed
             .range(locate(start).0..)

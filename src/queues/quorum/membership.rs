@@ -24,7 +24,7 @@ const NEAR_ENTRIES: u64 = 64;
 /// A replica has caught up if it gets all that was committed at the start of a round within that round.
 const ROUND_TICKS: usize = 20;
 
-pub enum Step {
+pub(crate) enum Step {
     Propose(ConfChangeV2),
     /// The leader itself has to go.
     TransferLeadership,
@@ -32,7 +32,7 @@ pub enum Step {
 
 /// Chooses a leader's changes of members. Call [`next_step`](Self::next_step) at each tick at which no change is under way.
 #[derive(Default)]
-pub struct Reconciler {
+pub(crate) struct Reconciler {
     /// `None` while the voters are those that are wanted.
     round: Option<Round>,
 }
@@ -43,7 +43,7 @@ struct Round {
 }
 
 impl Reconciler {
-    pub fn next_step(
+    pub(crate) fn next_step(
         &mut self,
         raft: &Raft<RaftLog>,
         members: &GroupMembers,
@@ -152,7 +152,7 @@ fn single(change_type: ConfChangeType, node: NodeId) -> ConfChangeSingle {
 }
 
 /// The change of members that an entry holds, if it is one.
-pub fn change_in(entry: &Entry) -> Option<ConfChangeV2> {
+pub(crate) fn change_in(entry: &Entry) -> Option<ConfChangeV2> {
     let change = match entry.entry_type {
         EntryType::EntryNormal => return None,
         // Data format 1 changed one voter at a time.
@@ -163,7 +163,7 @@ pub fn change_in(entry: &Entry) -> Option<ConfChangeV2> {
     Some(change.expect("a leader wrote the change"))
 }
 
-pub fn from_conf_state(state: &ConfState) -> GroupMembers {
+pub(crate) fn from_conf_state(state: &ConfState) -> GroupMembers {
     let sorted = |ids: &[u64]| {
         let mut nodes: Vec<_> = ids.iter().copied().map(NodeId).collect();
         nodes.sort_unstable();
@@ -177,7 +177,7 @@ pub fn from_conf_state(state: &ConfState) -> GroupMembers {
     }
 }
 
-pub fn to_conf_state(members: &GroupMembers) -> ConfState {
+pub(crate) fn to_conf_state(members: &GroupMembers) -> ConfState {
     let ids = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect();
     ConfState {
         voters: ids(&members.voters),
@@ -189,7 +189,7 @@ pub fn to_conf_state(members: &GroupMembers) -> ConfState {
 }
 
 /// The voter that is best placed to take the lead.
-pub fn transferee(
+pub(crate) fn transferee(
     raft: &Raft<RaftLog>,
     members: &GroupMembers,
     wanted: &[NodeId],
@@ -209,13 +209,13 @@ pub fn transferee(
 }
 
 /// Whether a replica has told the leader that it knows the entry at `index` to be committed.
-pub fn knows_commit(raft: &Raft<RaftLog>, node: NodeId, index: u64) -> bool {
+pub(crate) fn knows_commit(raft: &Raft<RaftLog>, node: NodeId, index: u64) -> bool {
     let progress = raft.prs().get(node.0);
     progress.is_some_and(|progress| progress.committed_index >= index)
 }
 
 /// Whether a replica is up, and lacks few of the committed entries.
-pub fn is_near(raft: &Raft<RaftLog>, node: NodeId, peers: &PeerOutbox) -> bool {
+pub(crate) fn is_near(raft: &Raft<RaftLog>, node: NodeId, peers: &PeerOutbox) -> bool {
     peers.reaches(node)
         && raft.prs().get(node.0).is_some_and(|progress| {
             progress.state != ProgressState::Snapshot

@@ -15,17 +15,17 @@ use crate::queues::wire::{self, ReplicaMessage};
 use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
 
-pub struct QuorumQueue {
+pub(crate) struct QuorumQueue {
     initial: Vec<NodeId>,
     /// What is on the disk, until it has been read and this node is a member.
     unopened: Option<(Loader, Recovered)>,
-    pub replica: Option<Box<Replica>>,
-    pub leader: Option<Box<QuorumLeader>>,
-    pub survey: Survey,
+    pub(crate) replica: Option<Box<Replica>>,
+    pub(crate) leader: Option<Box<QuorumLeader>>,
+    pub(crate) survey: Survey,
 }
 
 impl QuorumQueue {
-    pub fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
+    pub(crate) fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
         Self {
             initial,
             unopened: Some((loader, found)),
@@ -36,7 +36,7 @@ impl QuorumQueue {
     }
 
     /// Starts the replica, if there is to be one and its log has been read.
-    pub fn open<D: Disk>(&mut self, def: &QueueDef, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn open<D: Disk>(&mut self, def: &QueueDef, cx: &mut ReplicaContext<D>) {
         let me = cx.peers.me();
         let is_ready = |(loader, found): &mut (Loader, Recovered)| {
             let has_data = !loader.is_empty() || !found.messages.is_empty();
@@ -48,7 +48,7 @@ impl QuorumQueue {
         }
     }
 
-    pub fn handle_replica_message<D: Disk>(
+    pub(crate) fn handle_replica_message<D: Disk>(
         &mut self,
         from: NodeId,
         note: ReplicaMessage,
@@ -63,14 +63,14 @@ impl QuorumQueue {
         }
     }
 
-    pub fn handle_notice(&mut self, notice: Notice, now: Now) {
+    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
         if let Some(leader) = &mut self.leader {
             leader.handle_notice(notice, now);
         }
     }
 
     /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
-    pub fn transfer_leadership<D: Disk>(
+    pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,
         transferee: Option<NodeId>,
         cx: &mut ReplicaContext<D>,
@@ -88,7 +88,7 @@ impl QuorumQueue {
         replica.transfer_leadership(transferee, cx);
     }
 
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
         sessions: &mut ProxySessions,
@@ -127,7 +127,7 @@ impl QuorumQueue {
         }
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         if let Some(replica) = &self.replica {
             replica.check_invariants();
         }
@@ -145,7 +145,7 @@ impl QuorumQueue {
         }
     }
 
-    pub fn next_timeout(&self) -> Deadline {
+    pub(crate) fn next_timeout(&self) -> Deadline {
         let of_replica = self
             .replica
             .as_ref()

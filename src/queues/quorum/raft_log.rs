@@ -22,12 +22,12 @@ const HIDDEN: u64 = 1 << 63;
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 /// The hidden queue that holds a queue's Raft log.
-pub fn log_id(queue: QueueId) -> QueueId {
+pub(crate) fn log_id(queue: QueueId) -> QueueId {
     QueueId(queue.0 | HIDDEN)
 }
 
 /// The queue that the store's records under `id` belong to.
-pub fn owner_of(id: QueueId) -> QueueId {
+pub(crate) fn owner_of(id: QueueId) -> QueueId {
     QueueId(id.0 & !HIDDEN)
 }
 
@@ -67,12 +67,12 @@ enum EntryKind {
 
 /// The store has all that the entries up to `summary.index` did, so the records before `first_record` are void.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Checkpoint {
-    pub snapshot_meta: SnapshotMeta,
+pub(crate) struct Checkpoint {
+    pub(crate) snapshot_meta: SnapshotMeta,
     first_record: Seq,
 }
 
-pub struct RaftLog {
+pub(crate) struct RaftLog {
     id: QueueId,
     hard_state: HardState,
     checkpoint: Checkpoint,
@@ -92,7 +92,7 @@ pub struct RaftLog {
 }
 
 /// Reads a log back, as fast as the store loads its records.
-pub struct Loader {
+pub(crate) struct Loader {
     id: QueueId,
     unread: SeqSet,
     read: Vec<(Seq, Bytes)>,
@@ -103,13 +103,13 @@ pub struct Loader {
 /// Whatever can be read of a stopped replica's log. Unlike a [`RaftLog`], it may have gaps.
 pub(super) struct StoredLog {
     /// The last checkpoint's.
-    pub snapshot_meta: Option<SnapshotMeta>,
+    pub(crate) snapshot_meta: Option<SnapshotMeta>,
     /// The entries after that, with no more than their index, type and data.
-    pub entries: Vec<Entry>,
+    pub(crate) entries: Vec<Entry>,
 }
 
 impl StoredLog {
-    pub fn read(records: &[(Seq, Bytes)]) -> Self {
+    pub(crate) fn read(records: &[(Seq, Bytes)]) -> Self {
         let mut checkpoint = None;
         let mut entries: Vec<(Entry, Seq)> = Vec::new();
         for (seq, bytes) in records {
@@ -161,7 +161,7 @@ impl From<EntryKind> for EntryType {
 
 impl Loader {
     /// New records will be numbered from `first_record`.
-    pub fn new(queue: QueueId, found: &Recovered, first_record: Seq) -> Self {
+    pub(crate) fn new(queue: QueueId, found: &Recovered, first_record: Seq) -> Self {
         let unread = found.messages.iter().map(|(seq, _)| seq).collect();
         Self {
             id: log_id(queue),
@@ -172,16 +172,16 @@ impl Loader {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.unread.is_empty() && self.read.is_empty() && self.damaged.is_empty()
     }
 
-    pub fn has_damage(&self) -> bool {
+    pub(crate) fn has_damage(&self) -> bool {
         !self.damaged.is_empty()
     }
 
     /// Returns whether all has been read. If not, call it again when the store has loaded more.
-    pub fn advance<D: Disk>(&mut self, store: &Store<D>) -> bool {
+    pub(crate) fn advance<D: Disk>(&mut self, store: &Store<D>) -> bool {
         while let Some(seq) = self.unread.first() {
             match store.read(self.id, seq, Bytes::copy_from_slice) {
                 Some(record) => self.read.push((seq, record)),
@@ -296,31 +296,35 @@ impl Loader {
 }
 
 impl RaftLog {
-    pub fn snapshot_meta(&self) -> &SnapshotMeta {
+    pub(crate) fn snapshot_meta(&self) -> &SnapshotMeta {
         &self.checkpoint.snapshot_meta
     }
 
-    pub fn held_bytes(&self) -> usize {
+    pub(crate) fn held_bytes(&self) -> usize {
         self.held_bytes
     }
 
     /// `None` unless the log was damaged when it was read.
-    pub fn take_entries_after_damage(&mut self) -> Option<Vec<Entry>> {
+    pub(crate) fn take_entries_after_damage(&mut self) -> Option<Vec<Entry>> {
         self.entries_after_damage.take()
     }
 
     /// Whether the store has found damage in a record that a checkpoint at `index` would make void.
-    pub fn has_damage_up_to<D: Disk>(&self, index: u64, store: &Store<D>) -> bool {
+    pub(crate) fn has_damage_up_to<D: Disk>(&self, index: u64, store: &Store<D>) -> bool {
         let first_damaged = store.damaged(self.id, 1).pop();
         first_damaged.is_some_and(|seq| seq < self.first_record_after(index))
     }
 
-    pub fn acknowledged(&self) -> LogPosition {
+    pub(crate) fn acknowledged(&self) -> LogPosition {
         self.acknowledged
     }
 
     /// Returns whether the position is new, and so has to be synced.
-    pub fn raise_acknowledged<D: Disk>(&mut self, position: LogPosition, store: &Store<D>) -> bool {
+    pub(crate) fn raise_acknowledged<D: Disk>(
+        &mut self,
+        position: LogPosition,
+        store: &Store<D>,
+    ) -> bool {
         let is_new = position > self.acknowledged;
         if is_new {
             self.acknowledged = position;
@@ -329,19 +333,23 @@ impl RaftLog {
         is_new
     }
 
-    pub fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
+    pub(crate) fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
         self.entries
             .iter()
             .map(|(entry, _)| entry)
             .skip_while(move |entry| entry.index <= index)
     }
 
-    pub fn weight_bytes(entry: &Entry) -> usize {
+    pub(crate) fn weight_bytes(entry: &Entry) -> usize {
         entry.data.len() + ENTRY_OVERHEAD_BYTES
     }
 
     /// Returns whether the term or the vote is new, and so has to be synced.
-    pub fn set_hard_state<D: Disk>(&mut self, hard_state: HardState, store: &Store<D>) -> bool {
+    pub(crate) fn set_hard_state<D: Disk>(
+        &mut self,
+        hard_state: HardState,
+        store: &Store<D>,
+    ) -> bool {
         let old = std::mem::replace(&mut self.hard_state, hard_state);
         let is_new = (old.term, old.vote) != (self.hard_state.term, self.hard_state.vote);
         if is_new {
@@ -350,7 +358,7 @@ impl RaftLog {
         is_new
     }
 
-    pub fn append<D: Disk>(&mut self, entry: Entry, store: &Store<D>) {
+    pub(crate) fn append<D: Disk>(&mut self, entry: Entry, store: &Store<D>) {
         // With the commit index on disk, a restart never leaves a replica two changes of membership behind its log.
         let (term, index, commit) = (
             entry.term,
@@ -376,7 +384,7 @@ impl RaftLog {
     }
 
     /// The checkpoint for what has been applied, to [`save`](Self::save) once the store has synced that.
-    pub fn plan_checkpoint(&self, snapshot_meta: SnapshotMeta) -> Checkpoint {
+    pub(crate) fn plan_checkpoint(&self, snapshot_meta: SnapshotMeta) -> Checkpoint {
         Checkpoint {
             first_record: self.first_record_after(snapshot_meta.index),
             snapshot_meta,
@@ -388,14 +396,14 @@ impl RaftLog {
         next.map_or(self.next_record, |&(_, seq)| seq)
     }
 
-    pub fn save<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
+    pub(crate) fn save<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
         self.checkpoint = checkpoint;
         self.write_state(store);
         self.truncated = Some((store.lsn(), self.checkpoint.first_record));
     }
 
     /// Starts again after `summary`, with no entries.
-    pub fn reset<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
+    pub(crate) fn reset<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
         (self.before, self.hard_state.commit) = (
             (snapshot_meta.index, snapshot_meta.term),
             snapshot_meta.index,
@@ -411,7 +419,11 @@ impl RaftLog {
     }
 
     /// As [`reset`](Self::reset), and forgets the terms, votes and promises of the generation before.
-    pub fn begin_generation<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
+    pub(crate) fn begin_generation<D: Disk>(
+        &mut self,
+        snapshot_meta: SnapshotMeta,
+        store: &Store<D>,
+    ) {
         self.hard_state = HardState {
             term: snapshot_meta.term,
             ..HardState::default()
@@ -422,7 +434,7 @@ impl RaftLog {
 
     /// As [`reset`](Self::reset), for a log that is damaged. It votes for itself in `term`, so that
     /// it can vote for no other.
-    pub fn start_over<D: Disk>(
+    pub(crate) fn start_over<D: Disk>(
         &mut self,
         snapshot_meta: SnapshotMeta,
         term: u64,
@@ -437,14 +449,14 @@ impl RaftLog {
     }
 
     /// Takes the log out of a Raft node that is about to be replaced.
-    pub fn take(&mut self) -> Self {
+    pub(crate) fn take(&mut self) -> Self {
         let blank = Loader::new(self.id, &Recovered::default(), self.next_record)
             .finish(SnapshotMeta::default());
         std::mem::replace(self, blank)
     }
 
     /// Drops the records that a synced checkpoint has made void. Returns whether any still wait for that.
-    pub fn purge_truncated<D: Disk>(&mut self, store: &Store<D>) -> bool {
+    pub(crate) fn purge_truncated<D: Disk>(&mut self, store: &Store<D>) -> bool {
         if let Some((_, first_kept)) = self.truncated.take_if(|(lsn, _)| *lsn <= store.synced()) {
             while let Some(seq) = self.records.first().filter(|&seq| seq < first_kept) {
                 store.remove(self.id, seq);
@@ -455,7 +467,7 @@ impl RaftLog {
     }
 
     /// Frees the entries up to `index` that the checkpoint covers. Whoever lacks them then needs a snapshot.
-    pub fn trim(&mut self, index: u64) {
+    pub(crate) fn trim(&mut self, index: u64) {
         let last = index.min(self.checkpoint.snapshot_meta.index);
         while let Some((entry, _)) = self.entries.pop_front_if(|(entry, _)| entry.index <= last) {
             self.before = (entry.index, entry.term);
@@ -518,7 +530,7 @@ impl RaftLog {
 }
 
 /// A snapshot as Raft sees it. Its messages travel apart.
-pub fn snapshot_of(snapshot_meta: &SnapshotMeta) -> Snapshot {
+pub(crate) fn snapshot_of(snapshot_meta: &SnapshotMeta) -> Snapshot {
     let mut snapshot = Snapshot::default();
     let metadata = snapshot.mut_metadata();
     (metadata.index, metadata.term) = (snapshot_meta.index, snapshot_meta.term);

@@ -19,7 +19,7 @@ use crate::storage::{Recovered, Store};
 
 /// One frame of an entry. This is part of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum LogCommand {
+pub(crate) enum LogCommand {
     /// The leader's verdict on a relay's publish. The payload is the message, or empty if the queue does not keep it.
     Publish {
         node: NodeId,
@@ -40,7 +40,7 @@ pub enum LogCommand {
 
 /// What the leader is told of its entries as they are applied.
 #[derive(Clone, Copy, Debug)]
-pub enum Applied {
+pub(crate) enum Applied {
     Publish {
         node: NodeId,
         number: u64,
@@ -52,22 +52,22 @@ pub enum Applied {
 
 /// A replica's state as of one entry, without its messages. This is part of the data format.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct SnapshotMeta {
+pub(crate) struct SnapshotMeta {
     /// 0 for a replica that has nothing yet.
-    pub index: u64,
-    pub term: u64,
-    pub members: GroupMembers,
-    pub next_seq: Seq,
+    pub(crate) index: u64,
+    pub(crate) term: u64,
+    pub(crate) members: GroupMembers,
+    pub(crate) next_seq: Seq,
     publishers: BTreeMap<NodeId, DedupState>,
     /// The number of the [`Generation`](crate::catalog::Generation) that this data belongs to.
-    pub generation: u64,
+    pub(crate) generation: u64,
     /// The last term in which the voters may have changed without joint consensus, as they did in data format 1.
-    pub unjoint_term: u64,
+    pub(crate) unjoint_term: u64,
 }
 
 /// A [`Summary`] as data format 1 stored it.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct SnapshotMetaV1 {
+pub(crate) struct SnapshotMetaV1 {
     index: u64,
     term: u64,
     voters: Vec<NodeId>,
@@ -105,13 +105,13 @@ struct DedupState {
 
 /// All of a snapshot but its bodies.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct SnapshotIndex {
-    pub meta: SnapshotMeta,
+pub(crate) struct SnapshotIndex {
+    pub(crate) meta: SnapshotMeta,
     live: Vec<Range<u64>>,
     returns: Vec<(Seq, DeliveryState)>,
 }
 
-pub struct ReplicaState {
+pub(crate) struct ReplicaState {
     queue: QueueId,
     pub(super) meta: SnapshotMeta,
     messages: LiveSet,
@@ -123,7 +123,7 @@ pub struct ReplicaState {
 
 impl SnapshotMeta {
     /// The state that a new queue's first members agree on without a word.
-    pub fn founding(members: &[NodeId], next_seq: Seq) -> Self {
+    pub(crate) fn founding(members: &[NodeId], next_seq: Seq) -> Self {
         let mut voters = members.to_vec();
         voters.sort_unstable();
         Self {
@@ -139,7 +139,7 @@ impl SnapshotMeta {
     }
 
     /// That of a replica which waits for its first snapshot.
-    pub fn empty(generation: u64) -> Self {
+    pub(crate) fn empty(generation: u64) -> Self {
         Self {
             generation,
             ..Self::default()
@@ -163,17 +163,17 @@ impl ReplicaState {
         }
     }
 
-    pub fn messages(&self) -> &LiveSet {
+    pub(crate) fn messages(&self) -> &LiveSet {
         &self.messages
     }
 
     /// The sequence number of the next message to be committed.
-    pub fn next_seq(&self) -> Seq {
+    pub(crate) fn next_seq(&self) -> Seq {
         self.meta.next_seq
     }
 
     /// The live messages at and after `start`, as a new leader's queue takes them over.
-    pub fn stored_from(
+    pub(crate) fn stored_from(
         &self,
         start: Seq,
     ) -> impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)> {
@@ -182,7 +182,7 @@ impl ReplicaState {
     }
 
     /// Whether a publish was accepted, if it has been applied.
-    pub fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
+    pub(crate) fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
         let publisher = self
             .meta
             .publishers
@@ -199,7 +199,7 @@ impl ReplicaState {
 
     /// As `Store::read`.
     #[inline]
-    pub fn read<D: Disk, R>(
+    pub(crate) fn read<D: Disk, R>(
         &self,
         store: &Store<D>,
         seq: Seq,

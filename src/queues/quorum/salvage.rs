@@ -14,16 +14,16 @@ use crate::queues::wire;
 
 /// What a replica's entries do to the messages that its last checkpoint left in the store.
 #[derive(Default)]
-pub struct Replayed {
-    pub removed: SeqSet,
+pub(crate) struct Replayed {
+    pub(crate) removed: SeqSet,
     /// The messages that lie only in entries.
-    pub added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub returns: SeqMap<DeliveryState>,
+    pub(crate) added: BTreeMap<Seq, (Meta, Bytes)>,
+    pub(crate) returns: SeqMap<DeliveryState>,
 }
 
 /// Applies every entry, committed or not. `stored` are the whole messages in the store, and `records`
 /// the whole records of the Raft log, in order.
-pub fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
+pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
     let log = StoredLog::read(records);
     let snapshot_meta = log.snapshot_meta.as_ref();
     let mut next_index = snapshot_meta.map(|snapshot_meta| snapshot_meta.index + 1);

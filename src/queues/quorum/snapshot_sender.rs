@@ -10,7 +10,7 @@ use crate::runtime::disk::Disk;
 
 /// The snapshots that a leader is sending.
 #[derive(Default)]
-pub struct SnapshotSender(BTreeMap<NodeId, Transfer>);
+pub(crate) struct SnapshotSender(BTreeMap<NodeId, Transfer>);
 
 #[derive(Default)]
 struct Transfer {
@@ -22,7 +22,7 @@ struct Transfer {
 
 impl SnapshotSender {
     /// Makes or repeats an offer to each of `laggards`, and ends the transfers to all others.
-    pub fn offer<D: Disk>(
+    pub(crate) fn offer<D: Disk>(
         &mut self,
         queue: QueueId,
         laggards: &[NodeId],
@@ -40,7 +40,7 @@ impl SnapshotSender {
         }
     }
 
-    pub fn handle_request(&mut self, node: NodeId, number: u64, chunk: (Seq, usize)) {
+    pub(crate) fn handle_request(&mut self, node: NodeId, number: u64, chunk: (Seq, usize)) {
         if let Some(transfer) = self
             .0
             .get_mut(&node)
@@ -54,7 +54,7 @@ impl SnapshotSender {
     }
 
     /// Sends as much as is in memory and the log's allowance permits.
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         queue: QueueId,
         term: u64,

@@ -45,7 +45,7 @@ const ELECTION_GRACE: Duration = Duration::from_secs(3);
 
 /// One node's view of one leaderless group. Call [`advance`](Self::advance) whenever the queue is advanced.
 #[derive(Default)]
-pub struct Survey {
+pub(crate) struct Survey {
     /// `None` while there is a leader.
     outage: Option<Box<Outage>>,
     /// When a founder next tells the catalog that it leads.
@@ -63,19 +63,19 @@ struct Outage {
 
 impl Survey {
     /// The report must have been sent in the catalog's current generation.
-    pub fn handle_report(&mut self, report: ReplicaReport, now: SteadyTime) {
+    pub(crate) fn handle_report(&mut self, report: ReplicaReport, now: SteadyTime) {
         if let Some(outage) = &mut self.outage {
             outage.reports.insert(report.node, (now, report));
         }
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.outage.as_ref().map(|outage| outage.report_at)
     }
 
     /// Reports this node's replica when that is due, and shows the reports of all in the queue's meters. Returns a
     /// command for the catalog, if this node is to take a step of the recovery.
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         def: &QueueDef,
         has_leader: bool,
@@ -178,7 +178,7 @@ fn next_command<D: Disk>(
 }
 
 /// The replica to found the next generation from. Among equal logs, one that is `wanted` comes first.
-pub fn best_replica<'a>(
+pub(crate) fn best_replica<'a>(
     reports: &'a [ReplicaReport],
     wanted: &[NodeId],
 ) -> Option<&'a ReplicaReport> {
@@ -200,7 +200,11 @@ pub fn best_replica<'a>(
 }
 
 /// Whether `best`, as [`best_replica`] chose it, has every entry that was committed in this generation.
-pub fn is_lossless(best: &ReplicaReport, reports: &[ReplicaReport], generation: u64) -> bool {
+pub(crate) fn is_lossless(
+    best: &ReplicaReport,
+    reports: &[ReplicaReport],
+    generation: u64,
+) -> bool {
     let is_survivor = |node: NodeId| {
         reports.iter().any(|report| {
             report.node == node && report.is_intact && report.generation == generation

@@ -11,8 +11,8 @@ use crate::message::GroupMembers;
 use crate::runtime::disk::Disk;
 
 const TICK_MS: u64 = 100;
-pub const ELECTION_TICKS: usize = 10;
-pub const MAX_ELECTION_TICKS: usize = 15;
+pub(crate) const ELECTION_TICKS: usize = 10;
+pub(crate) const MAX_ELECTION_TICKS: usize = 15;
 /// A pre-vote disturbs nobody and a split vote leads nowhere, so either is repeated within this.
 const RETRY_TICKS: usize = 3;
 /// Each term that passes without a leader doubles the range of a random delay before the next campaign, up to this.
@@ -25,7 +25,7 @@ const REST_TICKS: usize = 2 * ELECTION_TICKS + 1;
 /// A disk that has synced none of the entries that wait for this long is full or hung.
 const STALL_TICKS: usize = 2 * ELECTION_TICKS;
 
-pub struct Ticker {
+pub(crate) struct Ticker {
     /// `None` at rest.
     tick_at: Option<SteadyTime>,
     idle_ticks: usize,
@@ -41,7 +41,7 @@ pub struct Ticker {
 }
 
 impl Ticker {
-    pub fn new(term: u64, random: &mut fastrand::Rng) -> Self {
+    pub(crate) fn new(term: u64, random: &mut fastrand::Rng) -> Self {
         let timeout_ticks = random.usize(ELECTION_TICKS..MAX_ELECTION_TICKS);
         Self {
             tick_at: None,
@@ -54,19 +54,19 @@ impl Ticker {
         }
     }
 
-    pub fn next_tick(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_tick(&self) -> Option<SteadyTime> {
         self.tick_at
     }
 
-    pub fn has_been_idle(&self) -> bool {
+    pub(crate) fn has_been_idle(&self) -> bool {
         self.idle_ticks >= REST_TICKS
     }
 
-    pub fn has_disk_stalled(&self) -> bool {
+    pub(crate) fn has_disk_stalled(&self) -> bool {
         self.stall.1 >= STALL_TICKS
     }
 
-    pub fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         // Replicas that one event wakes must not tick in step, or they would split the vote.
         self.tick_at.get_or_insert_with(|| {
             cx.now.steady + Duration::from_millis(cx.random.u64(1..=TICK_MS))
@@ -74,17 +74,17 @@ impl Ticker {
         self.idle_ticks = 0;
     }
 
-    pub fn quiesce(&mut self) {
+    pub(crate) fn quiesce(&mut self) {
         self.tick_at = None;
     }
 
     /// Leaves the next election to the others.
-    pub fn abstain(&mut self) {
+    pub(crate) fn abstain(&mut self) {
         self.backoff_ticks = ABSTAIN_TICKS;
     }
 
     /// Counts a tick that is due, and sets the next.
-    pub fn tick<D: Disk>(&mut self, raft: &Raft<RaftLog>, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn tick<D: Disk>(&mut self, raft: &Raft<RaftLog>, cx: &mut ReplicaContext<D>) {
         self.tick_at = Some(
             cx.now.steady + Duration::from_millis(cx.random.u64(TICK_MS * 3 / 4..TICK_MS * 5 / 4)),
         );
@@ -105,7 +105,7 @@ impl Ticker {
     }
 
     /// Passes a tick to a replica that does not lead.
-    pub fn tick_election<D: Disk>(
+    pub(crate) fn tick_election<D: Disk>(
         &mut self,
         raft: &mut Raft<RaftLog>,
         members: &GroupMembers,

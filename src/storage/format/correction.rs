@@ -13,12 +13,12 @@ const POLYNOMIAL: u32 = 0xedb8_8320;
 const MAX_CORRECTED_BYTES: usize = 64 << 10;
 
 /// Corrects the start frame that `file` begins with. Returns whether it changed a bit.
-pub fn correct_start(file: &mut [u8]) -> bool {
+pub(crate) fn correct_start(file: &mut [u8]) -> bool {
     correct_header(file, 0) | correct_notes(file, 0)
 }
 
 /// Corrects the commits from `offset` on, and returns the offsets of those that it changed.
-pub fn correct_commits(file: &mut [u8], salt: u64, mut offset: usize) -> Vec<usize> {
+pub(crate) fn correct_commits(file: &mut [u8], salt: u64, mut offset: usize) -> Vec<usize> {
     let mut corrected = Vec::new();
     while offset < file.len() {
         let mut is_corrected = correct_header(file, offset);

@@ -10,7 +10,7 @@ use crate::runtime::AlignedBuf;
 pub const BLOCK_BYTES: usize = 4096;
 pub const HEADER_BYTES: usize = 44;
 /// The checksum that follows each body.
-pub const CHECK_BYTES: usize = 4;
+pub(crate) const CHECK_BYTES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -34,7 +34,7 @@ pub struct Header {
     entries_bytes: u32,
     changes_bytes: u32,
     /// The checksum of the bodies' own checksums, which ties them to this frame.
-    pub bodies_check: u32,
+    pub(crate) bodies_check: u32,
     pub(super) notes_check: u32,
 }
 
@@ -78,14 +78,14 @@ impl Header {
     }
 
     /// The first header past `offset`. A frame is written only once all before it is synced, so it proves that.
-    pub fn after(file: &[u8], offset: usize, salt: u64) -> Option<Self> {
+    pub(crate) fn after(file: &[u8], offset: usize, salt: u64) -> Option<Self> {
         (offset + BLOCK_BYTES..file.len())
             .step_by(BLOCK_BYTES)
             .find_map(|offset| Self::at(file, offset, salt))
     }
 
     /// The frame's size with its padding.
-    pub fn frame_bytes(&self) -> usize {
+    pub(crate) fn frame_bytes(&self) -> usize {
         padded(
             self.bodies_bytes as usize + self.entries_bytes as usize + self.changes_bytes as usize,
         )
@@ -126,7 +126,7 @@ impl Frame {
     }
 
     /// A whole frame that has nothing but a changes section.
-    pub fn plain(kind: Kind, salt: u64, offset: u64, changes: &[u8]) -> Vec<u8> {
+    pub(crate) fn plain(kind: Kind, salt: u64, offset: u64, changes: &[u8]) -> Vec<u8> {
         Self::new(salt, offset)
             .finish(
                 kind,
@@ -138,16 +138,16 @@ impl Frame {
             .to_vec()
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
+    pub(crate) fn reserve(&mut self, bytes: usize) {
         self.bytes.reserve(bytes, 0);
     }
 
-    pub fn bodies_bytes(&self) -> usize {
+    pub(crate) fn bodies_bytes(&self) -> usize {
         self.bytes.len() - HEADER_BYTES
     }
 
     /// Where in the file the next body goes.
-    pub fn body_offset(&self) -> u64 {
+    pub(crate) fn body_offset(&self) -> u64 {
         self.offset + self.bytes.len() as u64
     }
 
@@ -193,7 +193,7 @@ impl Frame {
 }
 
 /// The body of `record`, which is a body and its checksum as read from `offset`, if it is whole.
-pub fn verify_body(salt: u64, offset: u64, record: &[u8]) -> Option<&[u8]> {
+pub(crate) fn verify_body(salt: u64, offset: u64, record: &[u8]) -> Option<&[u8]> {
     let (body, check) = record.split_last_chunk()?;
     (body_check(salt, offset, body) == *check).then_some(body)
 }
@@ -205,10 +205,10 @@ fn body_check(salt: u64, offset: u64, body: &[u8]) -> [u8; CHECK_BYTES] {
 }
 
 /// The size of a frame whose sections come to `section_bytes`.
-pub fn padded(section_bytes: usize) -> usize {
+pub(crate) fn padded(section_bytes: usize) -> usize {
     (HEADER_BYTES + section_bytes).next_multiple_of(BLOCK_BYTES)
 }
 
-pub fn new_salt() -> u64 {
+pub(crate) fn new_salt() -> u64 {
     getrandom::u64().expect("the kernel gives random bytes")
 }

@@ -12,12 +12,12 @@ use crate::base::{QueueId, Seq, Timestamp};
 use crate::message::{DeliveryState, Meta};
 
 /// A segment's entries are numbered from zero in the order they were written, and stay below this.
-pub const MAX_ENTRIES: u32 = 1 << 21;
+pub(crate) const MAX_ENTRIES: u32 = 1 << 21;
 /// A body starts before this offset, though it may end far past it.
-pub const MAX_BODY_OFFSET: usize = 1 << 23;
-pub const MAX_BODY_BYTES: usize = 1 << 30;
-pub const MAX_TARGETS: usize = 1 << 16;
-pub const MAX_CHANGE_BYTES: usize = 32;
+pub(crate) const MAX_BODY_OFFSET: usize = 1 << 23;
+pub(crate) const MAX_BODY_BYTES: usize = 1 << 30;
+pub(crate) const MAX_TARGETS: usize = 1 << 16;
+pub(crate) const MAX_CHANGE_BYTES: usize = 32;
 
 const BASE: u8 = 1;
 const MESSAGE: u8 = 2;
@@ -48,22 +48,22 @@ struct Previous {
 
 /// Writes the entries of one commit.
 #[derive(Default)]
-pub struct EntryWriter {
+pub(crate) struct EntryWriter {
     bytes: Vec<u8>,
     previous: Previous,
 }
 
 impl EntryWriter {
-    pub fn max_bytes(target_count: usize) -> usize {
+    pub(crate) fn max_bytes(target_count: usize) -> usize {
         48 + 20 * target_count
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
     /// Notes the body that follows the last one. Durable targets must come first.
-    pub fn push(&mut self, message: &Message) {
+    pub(crate) fn push(&mut self, message: &Message) {
         let &Message {
             offset,
             body_bytes,
@@ -109,7 +109,7 @@ impl Message<'_> {
         self.offset..self.offset + self.body_bytes + CHECK_BYTES
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = (u32, Target)> {
+    pub(crate) fn entries(&self) -> impl Iterator<Item = (u32, Target)> {
         (self.first_entry..).zip(self.targets.iter().copied())
     }
 }
@@ -184,7 +184,7 @@ impl<'a> EntryReader<'a> {
 
 /// Something that happened to a segment, which is named by its number. A later note on the same thing replaces an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
+pub(crate) enum Change {
     /// Which of the 64 entries from `64 * word` on are gone.
     Dead { segment: u64, word: u32, bits: u64 },
     Returned {
@@ -197,7 +197,7 @@ pub enum Change {
 }
 
 impl Change {
-    pub fn write(self, out: &mut Vec<u8>) {
+    pub(crate) fn write(self, out: &mut Vec<u8>) {
         match self {
             Self::Dead {
                 segment,
@@ -233,7 +233,7 @@ impl Change {
     }
 
     /// Takes the next change from `input`.
-    pub fn read(input: &mut &[u8]) -> Result<Option<Self>, Malformed> {
+    pub(crate) fn read(input: &mut &[u8]) -> Result<Option<Self>, Malformed> {
         let Ok(tag) = input.try_get_u8() else {
             return Ok(None);
         };

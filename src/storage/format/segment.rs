@@ -9,9 +9,9 @@ use super::notes::EntryReader;
 
 pub type Slot = u32;
 
-pub const MAX_SLOTS: Slot = 1 << 20;
+pub(crate) const MAX_SLOTS: Slot = 1 << 20;
 /// An empty file whose presence says that the log has had a segment.
-pub const STARTED_NAME: &str = "started";
+pub(crate) const STARTED_NAME: &str = "started";
 
 pub fn file_name(slot: Slot) -> String {
     format!("{slot:07}.segment")
@@ -25,7 +25,7 @@ pub fn slot_of(name: &str) -> Option<Slot> {
 }
 
 /// Where the first commit of a file is. If its start is damaged, that is taken to be one block.
-pub fn commits_start(file: &[u8]) -> usize {
+pub(crate) fn commits_start(file: &[u8]) -> usize {
     Header::parse(file, 0).map_or(BLOCK_BYTES, |header| header.frame_bytes())
 }
 
@@ -55,7 +55,7 @@ impl Start {
         }
     }
 
-    pub fn parse(file: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(file: &[u8]) -> Option<Self> {
         let header = Header::parse(file, 0).filter(|header| header.kind == Kind::Start)?;
         let mut fields = header.notes(file)?.changes;
         let number = fields
@@ -80,11 +80,11 @@ impl Start {
         Frame::plain(Kind::Start, self.salt, 0, &fields)
     }
 
-    pub fn frame_bytes(&self) -> usize {
+    pub(crate) fn frame_bytes(&self) -> usize {
         frame::padded(12 + self.in_use.len())
     }
 
-    pub fn slots_in_use(&self) -> impl Iterator<Item = Slot> {
+    pub(crate) fn slots_in_use(&self) -> impl Iterator<Item = Slot> {
         (0..self.in_use.len() as Slot * 8)
             .filter(|slot| self.in_use[*slot as usize / 8] & 1 << (slot % 8) != 0)
     }
@@ -93,13 +93,13 @@ impl Start {
 /// The notes of all of a segment's commits.
 #[derive(Clone, Debug, Default)]
 pub struct Index {
-    pub entries: Vec<u8>,
-    pub changes: Vec<u8>,
+    pub(crate) entries: Vec<u8>,
+    pub(crate) changes: Vec<u8>,
 }
 
 impl Index {
     /// Reads the frame that a [`Seal`] points to.
-    pub fn parse(frame: &[u8], offset: usize, salt: u64) -> Option<Self> {
+    pub(crate) fn parse(frame: &[u8], offset: usize, salt: u64) -> Option<Self> {
         let header = Header::parse(frame, offset as u64)
             .filter(|it| it.salt == salt && it.kind == Kind::Index)?;
         let notes = header.notes(frame)?;
@@ -110,7 +110,7 @@ impl Index {
     }
 
     /// Finds a file's index without the help of its seal.
-    pub fn search(file: &[u8], salt: u64) -> Option<Self> {
+    pub(crate) fn search(file: &[u8], salt: u64) -> Option<Self> {
         (0..file.len())
             .step_by(BLOCK_BYTES)
             .rev()
@@ -119,7 +119,7 @@ impl Index {
 
     /// Joins the notes of the commits from `offset` up to the first that is missing or damaged, and
     /// returns where that is. Bodies are not checked.
-    pub fn of_commits(file: &[u8], salt: u64, mut offset: usize) -> (Self, usize) {
+    pub(crate) fn of_commits(file: &[u8], salt: u64, mut offset: usize) -> (Self, usize) {
         let mut index = Self::default();
         while let Some(header) = Header::at(file, offset, salt)
             && header.kind == Kind::Commit
@@ -132,7 +132,7 @@ impl Index {
     }
 
     /// `None` if the entries are malformed.
-    pub fn entry_count(&self) -> Option<u32> {
+    pub(crate) fn entry_count(&self) -> Option<u32> {
         let mut reader = EntryReader::new(&self.entries);
         let mut count = 0;
         while let Some(message) = reader.next_message().ok()? {
@@ -141,7 +141,7 @@ impl Index {
         Some(count)
     }
 
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.entries.len() + self.changes.len()
     }
 
@@ -178,21 +178,21 @@ impl Index {
     }
 
     /// Whether a file has room after `end` for a mark, this index and a seal.
-    pub fn fits(&self, end: usize, file_bytes: usize) -> bool {
+    pub(crate) fn fits(&self, end: usize, file_bytes: usize) -> bool {
         end + frame::padded(self.bytes()) + 2 * BLOCK_BYTES <= file_bytes
     }
 }
 
 /// A sealed segment's last block.
 #[derive(Clone, Copy, Debug)]
-pub struct Seal {
-    pub number: u64,
-    pub commits_end: usize,
-    pub index_offset: usize,
+pub(crate) struct Seal {
+    pub(crate) number: u64,
+    pub(crate) commits_end: usize,
+    pub(crate) index_offset: usize,
 }
 
 impl Seal {
-    pub fn parse(block: &[u8], offset: usize, salt: u64) -> Option<Self> {
+    pub(crate) fn parse(block: &[u8], offset: usize, salt: u64) -> Option<Self> {
         let header = Header::parse(block, offset as u64)
             .filter(|it| it.salt == salt && it.kind == Kind::Seal)?;
         let mut fields = header.notes(block)?.changes;
@@ -206,7 +206,7 @@ impl Seal {
         })
     }
 
-    pub fn of(file: &[u8], salt: u64) -> Option<Self> {
+    pub(crate) fn of(file: &[u8], salt: u64) -> Option<Self> {
         let offset = file.len().checked_sub(BLOCK_BYTES)?;
         Self::parse(&file[offset..], offset, salt)
     }
@@ -214,23 +214,23 @@ impl Seal {
 
 /// What a walk through a segment's commits finds.
 #[derive(Default)]
-pub struct Scan<'a> {
+pub(crate) struct Scan<'a> {
     /// The notes of each commit, if they are whole.
     commits: Vec<Notes<'a>>,
     /// The offset and nature of each fault in what had been synced.
-    pub damage: Vec<(usize, &'static str)>,
+    pub(crate) damage: Vec<(usize, &'static str)>,
     /// The first of those faults that is more than a bad body, and leaves the log's state unknown.
-    pub fatal_damage: Option<(usize, &'static str)>,
+    pub(crate) fatal_damage: Option<(usize, &'static str)>,
     /// Whether the notes of some commits are lost.
-    pub has_gap: bool,
-    pub end: usize,
-    pub is_torn: bool,
-    pub is_marked: bool,
+    pub(crate) has_gap: bool,
+    pub(crate) end: usize,
+    pub(crate) is_torn: bool,
+    pub(crate) is_marked: bool,
 }
 
 impl<'a> Scan<'a> {
     /// Walks from `start` to `known_end`, or else to the last commit that was written whole.
-    pub fn new(file: &'a [u8], salt: u64, start: usize, known_end: Option<usize>) -> Self {
+    pub(crate) fn new(file: &'a [u8], salt: u64, start: usize, known_end: Option<usize>) -> Self {
         let mut scan = Self {
             end: start,
             ..Self::default()
@@ -241,7 +241,7 @@ impl<'a> Scan<'a> {
         scan
     }
 
-    pub fn index(&self) -> Index {
+    pub(crate) fn index(&self) -> Index {
         let mut index = Index::default();
         self.commits.iter().for_each(|&notes| index.extend(notes));
         index

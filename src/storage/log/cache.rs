@@ -7,10 +7,10 @@ use std::ops::{Deref, Range};
 use crate::runtime::AlignedBuf;
 
 /// A segment's number and an offset in it.
-pub type Address = (u64, usize);
+pub(crate) type Address = (u64, usize);
 
 #[derive(Default)]
-pub struct Cache {
+pub(crate) struct Cache {
     extents: BTreeMap<Address, Extent>,
     /// The extents that may be dropped.
     oldest_first: VecDeque<Address>,
@@ -25,7 +25,7 @@ struct Extent {
     is_from_disk: bool,
 }
 
-pub enum Lookup<'a> {
+pub(crate) enum Lookup<'a> {
     /// What has come from the disk must be checked before it is used.
     Found {
         bytes: Cow<'a, [u8]>,
@@ -37,11 +37,11 @@ pub enum Lookup<'a> {
 }
 
 impl Cache {
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub fn lookup(&self, segment: u64, range: Range<usize>) -> Lookup<'_> {
+    pub(crate) fn lookup(&self, segment: u64, range: Range<usize>) -> Lookup<'_> {
         let (mut parts, mut at) = (Vec::new(), range.start);
         while at < range.end {
             let Some((start, extent)) = self.covering(segment, at) else {
@@ -67,7 +67,7 @@ impl Cache {
     }
 
     /// Claims the first stretch of `range` that is not here, for a read of at most `max_bytes`.
-    pub fn claim(
+    pub(crate) fn claim(
         &mut self,
         segment: u64,
         mut range: Range<usize>,
@@ -102,7 +102,7 @@ impl Cache {
     }
 
     /// Completes a claim, unless its segment has been forgotten.
-    pub fn fill(&mut self, address: Address, bytes: Vec<u8>) {
+    pub(crate) fn fill(&mut self, address: Address, bytes: Vec<u8>) {
         if let Some(extent) = self.extents.get_mut(&address) {
             self.bytes += bytes.capacity();
             extent.allocated_bytes = bytes.capacity();
@@ -112,7 +112,7 @@ impl Cache {
     }
 
     /// Adds a commit that is about to be written. It stays at least until [`unpin`](Self::unpin).
-    pub fn pin(&mut self, address: Address, frame: AlignedBuf) {
+    pub(crate) fn pin(&mut self, address: Address, frame: AlignedBuf) {
         let (end, allocated_bytes) = (address.1 + frame.len(), frame.allocated_bytes());
         self.bytes += allocated_bytes;
         self.extents.insert(
@@ -126,11 +126,11 @@ impl Cache {
         );
     }
 
-    pub fn unpin(&mut self, address: Address) {
+    pub(crate) fn unpin(&mut self, address: Address) {
         self.oldest_first.push_back(address);
     }
 
-    pub fn evict_to(&mut self, max_bytes: usize) {
+    pub(crate) fn evict_to(&mut self, max_bytes: usize) {
         while self.bytes > max_bytes
             && let Some(address) = self.oldest_first.pop_front()
         {
@@ -138,14 +138,14 @@ impl Cache {
         }
     }
 
-    pub fn forget_segment(&mut self, segment: u64) {
+    pub(crate) fn forget_segment(&mut self, segment: u64) {
         while let Some((&address, _)) = self.extents.range((segment, 0)..(segment + 1, 0)).next() {
             self.drop_extent(address);
         }
         self.oldest_first.retain(|address| address.0 != segment);
     }
 
-    pub fn drop_extent(&mut self, address: Address) {
+    pub(crate) fn drop_extent(&mut self, address: Address) {
         self.bytes -= self
             .extents
             .remove(&address)

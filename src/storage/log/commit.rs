@@ -19,30 +19,30 @@ use crate::storage::format::notes::{
 use crate::storage::format::segment::{Index, Slot};
 
 /// Bounds the time that a commit takes to build, for messages and for changes.
-pub const MAX_ITEMS: usize = 4096;
+pub(crate) const MAX_ITEMS: usize = 4096;
 
 /// What a commit carries, in the order in which they lose their claim to a nearly full disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WriteClass {
+pub(crate) enum WriteClass {
     Messages,
     Moves,
     Changes,
 }
 
-pub const WRITE_CLASSES: [WriteClass; 3] =
+pub(crate) const WRITE_CLASSES: [WriteClass; 3] =
     [WriteClass::Messages, WriteClass::Moves, WriteClass::Changes];
 
-pub struct Commit {
+pub(crate) struct Commit {
     /// `None` if nothing that waited still needed writing, or had room.
-    pub frame: Option<AlignedBuf>,
-    pub lsn: Lsn,
-    pub retired: Vec<Slot>,
-    pub has_messages: bool,
+    pub(crate) frame: Option<AlignedBuf>,
+    pub(crate) lsn: Lsn,
+    pub(crate) retired: Vec<Slot>,
+    pub(crate) has_messages: bool,
     /// For each cargo, the size of its next item if there was no room for that.
-    pub shortages: [Option<usize>; 3],
+    pub(crate) shortages: [Option<usize>; 3],
 }
 
-pub struct Builder {
+pub(crate) struct Builder {
     slot: Slot,
     offset: usize,
     /// For each cargo, how large the commit may get, with its notes counted twice for the index.
@@ -61,7 +61,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(state: &State, slot: Slot, offset: usize, room: [usize; 3]) -> Self {
+    pub(crate) fn new(state: &State, slot: Slot, offset: usize, room: [usize; 3]) -> Self {
         let mut frame = Frame::new(state.segments.head().salt, offset as u64);
         let spill_bytes = if state.must_spill() {
             state.write_buffer.bytes(Lane::Transient)
@@ -99,7 +99,7 @@ impl Builder {
     }
 
     /// Also adds the commit's notes to `index`.
-    pub fn build(mut self, state: &mut State, index: &mut Index) -> Commit {
+    pub(crate) fn build(mut self, state: &mut State, index: &mut Index) -> Commit {
         let commit_bytes = state.options.commit_bytes;
         if !state.is_closing {
             self.add_moves(state, commit_bytes / 2);
@@ -315,7 +315,7 @@ impl Builder {
 }
 
 /// Whether a location could name one more message, at `offset` of the head segment.
-pub fn takes_bodies(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
+pub(crate) fn takes_bodies(segments: &Segments, offset: usize, segment_bytes: usize) -> bool {
     offset < segment_bytes
         && segments.head().tombstones.entry_count() <= MAX_ENTRIES - MAX_TARGETS as u32
 }

@@ -15,7 +15,7 @@ use crate::runtime::disk::Disk;
 use crate::storage::{Error, Target};
 
 /// How many messages either loop handles before it lets the shard run.
-pub const SLICE_MESSAGES: usize = 2048;
+pub(crate) const SLICE_MESSAGES: usize = 2048;
 /// Compaction starts when sealed segments take 1.5 times their live bytes, and this many segments more.
 const SLACK_SEGMENTS: usize = 3;
 /// Publishers wait when they take 1.75 times their live bytes, and this many segments more.
@@ -23,42 +23,42 @@ const MAX_SLACK_SEGMENTS: usize = 6;
 
 /// Messages that have been read from a sparse segment and wait for a commit.
 #[derive(Default)]
-pub struct Moves {
+pub(crate) struct Moves {
     queue: VecDeque<Move>,
     bytes: usize,
     is_due: bool,
     was_refused: bool,
 }
 
-pub struct Move {
-    pub body: Vec<u8>,
-    pub meta: Meta,
-    pub targets: SmallVec<[Target; 1]>,
+pub(crate) struct Move {
+    pub(crate) body: Vec<u8>,
+    pub(crate) meta: Meta,
+    pub(crate) targets: SmallVec<[Target; 1]>,
 }
 
 impl Moves {
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }
 
-    pub fn is_due(&self) -> bool {
+    pub(crate) fn is_due(&self) -> bool {
         self.is_due && !self.queue.is_empty()
     }
 
-    pub fn pop(&mut self) -> Option<Move> {
+    pub(crate) fn pop(&mut self) -> Option<Move> {
         let next = self.queue.pop_front()?;
         self.bytes -= next.bytes();
         Some(next)
     }
 
     /// Takes back the last one popped, for which the commit had no room.
-    pub fn put_back(&mut self, next: Move) {
+    pub(crate) fn put_back(&mut self, next: Move) {
         self.bytes += next.bytes();
         self.queue.push_front(next);
     }
 
     /// There is no room for them, so the compactor must give up its segment for now.
-    pub fn refuse(&mut self) {
+    pub(crate) fn refuse(&mut self) {
         *self = Self {
             was_refused: true,
             ..Self::default()
@@ -72,7 +72,7 @@ impl Move {
     }
 }
 
-pub fn lags(state: &State) -> bool {
+pub(crate) fn lags(state: &State) -> bool {
     let sealed = movable_usage(state);
     sealed.file_bytes + state.segments.retiring_bytes()
         > sealed.live_bytes / 4 * 7 + MAX_SLACK_SEGMENTS * state.options.segment_bytes
@@ -91,7 +91,7 @@ fn movable_usage(state: &State) -> Usage {
     usage
 }
 
-pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
         let victim = log.until(|state| choose(state)).await;
         let outcome = copy_forward(log, victim).await;
@@ -177,7 +177,7 @@ async fn hand_to_writer<D: Disk>(log: &Log<D>) {
 }
 
 /// Removes the messages of dropped queues, a slice at a time.
-pub async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+pub(crate) async fn sweep<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
         log.until(|state| (!state.dropped.is_empty()).then_some(()))
             .await;

@@ -23,12 +23,12 @@ use crate::storage::format::segment::Slot;
 use crate::storage::{Error, Target};
 
 #[derive(Default)]
-pub struct Damage {
+pub(crate) struct Damage {
     messages: BTreeMap<MessageId, BadMessage>,
     /// May name messages that have been removed since.
     suspects: VecDeque<MessageId>,
     /// Whole bodies that wait for a commit, which moves their messages as compaction would.
-    pub replacements: VecDeque<Move>,
+    pub(crate) replacements: VecDeque<Move>,
     /// For each segment that has any, how many of `messages` are in it.
     counts: BTreeMap<Slot, u32>,
     /// Segments with a damaged start, index or notes, whose messages should move to a new one.
@@ -54,16 +54,16 @@ enum Status {
 impl Damage {
     /// Whether the message must not be read from where it is.
     #[inline]
-    pub fn contains(&self, id: MessageId) -> bool {
+    pub(crate) fn contains(&self, id: MessageId) -> bool {
         !self.messages.is_empty() && self.messages.contains_key(&id)
     }
 
-    pub fn is_confirmed(&self, id: MessageId) -> bool {
+    pub(crate) fn is_confirmed(&self, id: MessageId) -> bool {
         let message = self.messages.get(&id);
         message.is_some_and(|message| message.status == Status::Confirmed)
     }
 
-    pub fn confirmed_in(&self, queue: QueueId) -> impl Iterator<Item = Seq> {
+    pub(crate) fn confirmed_in(&self, queue: QueueId) -> impl Iterator<Item = Seq> {
         self.messages
             .range((queue, Seq(0))..=(queue, Seq(u64::MAX)))
             .filter(|(_, message)| message.status == Status::Confirmed)
@@ -71,13 +71,13 @@ impl Damage {
     }
 
     #[inline]
-    pub fn message_count(&self) -> usize {
+    pub(crate) fn message_count(&self) -> usize {
         self.messages.len()
     }
 
     /// Call it when a message is removed or moved. Returns whether it was damaged or suspect.
     #[inline]
-    pub fn forget_message(&mut self, id: MessageId) -> bool {
+    pub(crate) fn forget_message(&mut self, id: MessageId) -> bool {
         if self.messages.is_empty() {
             return false;
         }
@@ -93,34 +93,34 @@ impl Damage {
         true
     }
 
-    pub fn forget_segment(&mut self, slot: Slot) {
+    pub(crate) fn forget_segment(&mut self, slot: Slot) {
         debug_assert!(!self.counts.contains_key(&slot));
         self.to_rewrite.remove(&slot);
         self.unmovable.remove(&slot);
     }
 
     /// Whether compaction cannot empty the segment for now.
-    pub fn pins(&self, slot: Slot) -> bool {
+    pub(crate) fn pins(&self, slot: Slot) -> bool {
         self.counts.contains_key(&slot) || self.unmovable.contains(&slot)
     }
 
-    pub fn pinned_slots(&self) -> impl Iterator<Item = Slot> {
+    pub(crate) fn pinned_slots(&self) -> impl Iterator<Item = Slot> {
         let others = self.unmovable.iter();
         let others = others.filter(|slot| !self.counts.contains_key(slot));
         self.counts.keys().chain(others).copied()
     }
 
-    pub fn slots_to_rewrite(&self) -> &BTreeSet<Slot> {
+    pub(crate) fn slots_to_rewrite(&self) -> &BTreeSet<Slot> {
         &self.to_rewrite
     }
 
     /// Returns whether that is news.
-    pub fn rewrite(&mut self, slot: Slot) -> bool {
+    pub(crate) fn rewrite(&mut self, slot: Slot) -> bool {
         self.to_rewrite.insert(slot)
     }
 
     /// Returns whether that is news.
-    pub fn give_up_moving(&mut self, slot: Slot) -> bool {
+    pub(crate) fn give_up_moving(&mut self, slot: Slot) -> bool {
         self.unmovable.insert(slot)
     }
 
@@ -138,7 +138,7 @@ impl Damage {
 
 impl State {
     /// Reports that the body at `offset` of a segment failed its checksum.
-    pub fn report_bad_body(
+    pub(crate) fn report_bad_body(
         &mut self,
         id: MessageId,
         slot: Slot,
@@ -162,7 +162,7 @@ impl State {
     }
 
     /// Does nothing unless the message is confirmed as damaged.
-    pub fn replace_body(&mut self, id: MessageId, body: &[u8], meta: Meta) {
+    pub(crate) fn replace_body(&mut self, id: MessageId, body: &[u8], meta: Meta) {
         if !self.damage.is_confirmed(id) {
             return;
         }
@@ -205,7 +205,7 @@ impl State {
 }
 
 /// Ends when the log closes.
-pub async fn run<D: Disk>(log: &Log<D>, mut set_aside: SetAside) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>, mut set_aside: SetAside) -> Result<(), Error> {
     loop {
         log.until(|state| (state.is_closing || !state.damage.suspects.is_empty()).then_some(()))
             .await;

@@ -19,15 +19,15 @@ use crate::storage::format::segment::{self, Index, Seal, Slot};
 use crate::storage::io_watch::WatchedDisk;
 
 /// How long to wait for disk space or a file descriptor before asking again.
-pub const RETRY_DELAY: Duration = Duration::from_millis(100);
+pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_OPEN_FILES: usize = 8;
 /// How often a block is tried alone before it counts as unreadable.
 const BLOCK_ATTEMPTS: usize = 3;
 /// After a read has failed, so much of it is done block by block.
 const CAREFUL_BYTES: usize = 256 << 10;
 
-pub struct Files<D: Disk> {
-    pub disk: WatchedDisk<D>,
+pub(crate) struct Files<D: Disk> {
+    pub(crate) disk: WatchedDisk<D>,
     metrics: Arc<LogMetrics>,
     latest_first: RefCell<VecDeque<(Slot, Rc<D::File>)>>,
     /// Rises when a name comes to mean another file, so that an open which began before is not kept.
@@ -37,7 +37,7 @@ pub struct Files<D: Disk> {
 }
 
 impl<D: Disk> Files<D> {
-    pub fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
+    pub(crate) fn new(disk: D, metrics: Arc<LogMetrics>) -> Self {
         Self {
             disk: WatchedDisk::new(disk, metrics.clone()),
             metrics,
@@ -47,11 +47,11 @@ impl<D: Disk> Files<D> {
         }
     }
 
-    pub fn path(&self, slot: Slot) -> PathBuf {
+    pub(crate) fn path(&self, slot: Slot) -> PathBuf {
         self.disk.path(&segment::file_name(slot))
     }
 
-    pub fn damaged(&self, slot: Slot, offset: usize, what: &'static str) -> Error {
+    pub(crate) fn damaged(&self, slot: Slot, offset: usize, what: &'static str) -> Error {
         Error::Damaged {
             path: self.path(slot),
             offset: offset as u64,
@@ -60,13 +60,13 @@ impl<D: Disk> Files<D> {
     }
 
     /// Reports damage to a segment's start, index, seal or notes that has cost nothing so far.
-    pub fn log_damaged_frame(&self, slot: Slot, offset: usize, what: &'static str) {
+    pub(crate) fn log_damaged_frame(&self, slot: Slot, offset: usize, what: &'static str) {
         self.metrics.damaged_segments.add(1);
         let file = self.path(slot);
         tracing::error!(file = %file.display(), offset, "{what}: moving the segment's messages to a new one");
     }
 
-    pub async fn open(&self, slot: Slot) -> Result<Rc<D::File>, Error> {
+    pub(crate) async fn open(&self, slot: Slot) -> Result<Rc<D::File>, Error> {
         let known = self
             .latest_first
             .borrow()
@@ -93,7 +93,7 @@ impl<D: Disk> Files<D> {
     }
 
     /// Makes a file that will be there after a power cut. Returns false, and leaves none, if there is no space.
-    pub async fn create(&self, slot: Slot, file_bytes: usize) -> Result<bool, Error> {
+    pub(crate) async fn create(&self, slot: Slot, file_bytes: usize) -> Result<bool, Error> {
         let name = segment::file_name(slot);
         match self
             .with_descriptor(async || self.disk.create(&name).await)
@@ -112,14 +112,14 @@ impl<D: Disk> Files<D> {
         .map(|()| has_space)
     }
 
-    pub async fn remove(&self, slot: Slot) -> Result<(), Error> {
+    pub(crate) async fn remove(&self, slot: Slot) -> Result<(), Error> {
         let removed = self.disk.remove(&segment::file_name(slot)).await;
         self.forget(slot);
         removed.map_err(|cause| Error::io("remove", self.path(slot), cause))
     }
 
     /// Returns false, with the file as long as it was, if there is no space.
-    pub async fn resize(
+    pub(crate) async fn resize(
         &self,
         slot: Slot,
         from_bytes: usize,
@@ -139,7 +139,7 @@ impl<D: Disk> Files<D> {
         self.sync(slot).await.map(|()| file_bytes == to_bytes)
     }
 
-    pub async fn sync(&self, slot: Slot) -> Result<(), Error> {
+    pub(crate) async fn sync(&self, slot: Slot) -> Result<(), Error> {
         let file = self.open(slot).await?;
         self.disk.sync(&file).await.map_err(|cause| Error::Sync {
             path: self.path(slot),
@@ -147,7 +147,7 @@ impl<D: Disk> Files<D> {
         })
     }
 
-    pub async fn sync_names(&self) -> Result<(), Error> {
+    pub(crate) async fn sync_names(&self) -> Result<(), Error> {
         self.disk.sync_names().await.map_err(|cause| Error::Sync {
             path: self.disk.path(""),
             cause,
@@ -156,7 +156,7 @@ impl<D: Disk> Files<D> {
 
     /// What a bad sector or a shortened file has lost reads as zeros, and so fails its checksum.
     /// An error means that the disk as a whole does not answer, which says nothing about the data.
-    pub async fn read(&self, slot: Slot, range: Range<usize>) -> Result<Vec<u8>, Error> {
+    pub(crate) async fn read(&self, slot: Slot, range: Range<usize>) -> Result<Vec<u8>, Error> {
         let file = self.open(slot).await?;
         let mut bytes = Vec::with_capacity(range.len());
         let mut careful_end = 0;
@@ -227,7 +227,7 @@ impl<D: Disk> Files<D> {
     }
 
     /// The bytes of a file's first frame, which may be damaged.
-    pub async fn read_start(&self, slot: Slot, file_bytes: usize) -> Result<Vec<u8>, Error> {
+    pub(crate) async fn read_start(&self, slot: Slot, file_bytes: usize) -> Result<Vec<u8>, Error> {
         let block = self.read(slot, 0..BLOCK_BYTES).await?;
         match Header::parse(&block, 0).map(|header| header.frame_bytes()) {
             Some(bytes) if bytes > BLOCK_BYTES => self.read(slot, 0..bytes.min(file_bytes)).await,
@@ -236,7 +236,7 @@ impl<D: Disk> Files<D> {
     }
 
     /// The index of a sealed segment.
-    pub async fn read_index(
+    pub(crate) async fn read_index(
         &self,
         slot: Slot,
         salt: u64,
@@ -256,12 +256,12 @@ impl<D: Disk> Files<D> {
     }
 
     /// Writes and syncs. After [`Error::Full`] the same bytes may be written again; after any other error, nothing.
-    pub async fn write(&self, slot: Slot, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+    pub(crate) async fn write(&self, slot: Slot, offset: usize, bytes: &[u8]) -> Result<(), Error> {
         self.write_blocks(slot, offset, &AlignedBuf::from(bytes))
             .await
     }
 
-    pub async fn write_blocks(
+    pub(crate) async fn write_blocks(
         &self,
         slot: Slot,
         offset: usize,
@@ -314,7 +314,7 @@ impl<D: Disk> Files<D> {
     }
 
     /// Gives up one of this log's own descriptors, or else waits, for as long as the process has none to spare.
-    pub async fn with_descriptor(
+    pub(crate) async fn with_descriptor(
         &self,
         open: impl AsyncFn() -> io::Result<D::File>,
     ) -> io::Result<D::File> {

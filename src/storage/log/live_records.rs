@@ -20,7 +20,7 @@ use crate::storage::format::segment::{self, Index};
 use crate::storage::format::{correction, frame};
 use crate::storage::{Error, Target};
 
-pub struct LiveRecords<'a, D: Disk> {
+pub(crate) struct LiveRecords<'a, D: Disk> {
     log: &'a Log<D>,
     segment: SegmentId,
     entries: EntryReader<'a>,
@@ -36,14 +36,14 @@ struct Record {
 }
 
 /// Neighbouring messages that were read at once.
-pub struct Run {
+pub(crate) struct Run {
     /// Those that are whole.
-    pub messages: Vec<Move>,
-    pub read_bytes: usize,
+    pub(crate) messages: Vec<Move>,
+    pub(crate) read_bytes: usize,
 }
 
 impl<'a, D: Disk> LiveRecords<'a, D> {
-    pub fn new(log: &'a Log<D>, segment: SegmentId, index: &'a Index) -> Self {
+    pub(crate) fn new(log: &'a Log<D>, segment: SegmentId, index: &'a Index) -> Self {
         Self {
             log,
             segment,
@@ -54,7 +54,7 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
     }
 
     /// Returns `None` at the end, or once nothing in the segment is live.
-    pub async fn read_run(&mut self) -> Result<Option<Run>, Error> {
+    pub(crate) async fn read_run(&mut self) -> Result<Option<Run>, Error> {
         let records = self.plan_run().await?;
         let (Some(first), Some(last)) = (records.first(), records.last()) else {
             return Ok(None);
@@ -141,7 +141,10 @@ impl<'a, D: Disk> LiveRecords<'a, D> {
 
 /// The index of a sealed segment. A damaged one is rebuilt from the commits, and `None` means that
 /// those are damaged too, or that the segment is gone.
-pub async fn load_index<D: Disk>(log: &Log<D>, segment: SegmentId) -> Result<Option<Index>, Error> {
+pub(crate) async fn load_index<D: Disk>(
+    log: &Log<D>,
+    segment: SegmentId,
+) -> Result<Option<Index>, Error> {
     let SegmentId { slot, salt, .. } = segment;
     let file_bytes = match log.state.borrow().segments.find(slot, segment.number) {
         Some(found) => found.usage.file_bytes,
@@ -178,7 +181,7 @@ pub async fn load_index<D: Disk>(log: &Log<D>, segment: SegmentId) -> Result<Opt
 }
 
 /// Reports damage to something other than a body, and has the segment's messages moved.
-pub fn report_damaged_frame<D: Disk>(
+pub(crate) fn report_damaged_frame<D: Disk>(
     log: &Log<D>,
     segment: SegmentId,
     offset: usize,

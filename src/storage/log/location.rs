@@ -7,39 +7,39 @@ use crate::storage::format::frame::CHECK_BYTES;
 use crate::storage::format::segment::Slot;
 
 /// Only queues that have messages are here.
-pub type Queues = LastKeyMap<QueueId, QueueIndex>;
+pub(crate) type Queues = LastKeyMap<QueueId, QueueIndex>;
 
 #[derive(Default)]
-pub struct QueueIndex {
-    pub places: SeqMap<Packed>,
-    pub read_ahead: Option<ReadAhead>,
+pub(crate) struct QueueIndex {
+    pub(crate) places: SeqMap<Packed>,
+    pub(crate) read_ahead: Option<ReadAhead>,
 }
 
 /// Once the queue reads `trigger`, its messages from `resume` on are loaded.
 #[derive(Clone, Copy)]
-pub struct ReadAhead {
-    pub trigger: Seq,
-    pub resume: Seq,
+pub(crate) struct ReadAhead {
+    pub(crate) trigger: Seq,
+    pub(crate) resume: Seq,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Location {
-    pub is_staged: bool,
-    pub is_durable: bool,
+pub(crate) struct Location {
+    pub(crate) is_staged: bool,
+    pub(crate) is_durable: bool,
     /// A chunk's slot if the message is staged, and else a segment's.
-    pub slot: Slot,
-    pub entry: u32,
-    pub offset: usize,
-    pub body_bytes: usize,
+    pub(crate) slot: Slot,
+    pub(crate) entry: u32,
+    pub(crate) offset: usize,
+    pub(crate) body_bytes: usize,
 }
 
 impl Location {
     /// Where the body and its checksum are in the segment.
-    pub fn record(self) -> Range<usize> {
+    pub(crate) fn record(self) -> Range<usize> {
         self.offset..self.offset + self.body_bytes + CHECK_BYTES
     }
 
-    pub fn pack(self) -> Packed {
+    pub(crate) fn pack(self) -> Packed {
         let place = u64::from(self.slot) << 44 | u64::from(self.entry) << 23 | self.offset as u64;
         let flags = u32::from(self.is_staged) << 31 | u32::from(self.is_durable) << 30;
         Packed([
@@ -52,10 +52,10 @@ impl Location {
 
 /// Offset (23 bits), entry (21), slot (20), body bytes (30) and the two flags.
 #[derive(Clone, Copy)]
-pub struct Packed([u32; 3]);
+pub(crate) struct Packed([u32; 3]);
 
 impl Packed {
-    pub fn unpack(self) -> Location {
+    pub(crate) fn unpack(self) -> Location {
         let [low, high, size] = self.0;
         let place = u64::from(high) << 32 | u64::from(low);
         Location {
@@ -69,6 +69,6 @@ impl Packed {
     }
 }
 
-pub fn locate(queues: &Queues, queue: QueueId, seq: Seq) -> Option<Location> {
+pub(crate) fn locate(queues: &Queues, queue: QueueId, seq: Seq) -> Option<Location> {
     queues.get(&queue)?.places.get(seq).map(Packed::unpack)
 }

@@ -8,7 +8,7 @@ use crate::storage::{IoWatch, SyncedEnd};
 #[derive(Debug, Default)]
 pub struct LogMetrics {
     /// The size of all files, spare ones included.
-    pub disk_bytes: Gauge,
+    pub(crate) disk_bytes: Gauge,
     /// The part of that which is still needed.
     pub live_bytes: Gauge,
     pub cache_bytes: Gauge,
@@ -17,29 +17,29 @@ pub struct LogMetrics {
     /// Bodies that compaction has copied forward.
     pub compacted_bytes: AtomicCounter,
     /// Messages whose bodies were found damaged. One that is in several queues counts for each.
-    pub damaged_messages: AtomicCounter,
+    pub(crate) damaged_messages: AtomicCounter,
     /// Those of them that were stored again, from the cache or from another replica.
-    pub repaired_messages: AtomicCounter,
+    pub(crate) repaired_messages: AtomicCounter,
     /// Those that are neither repaired nor removed yet.
-    pub unrepaired_messages: Gauge,
+    pub(crate) unrepaired_messages: Gauge,
     /// Segments found with a damaged start, index, seal or commit notes.
     pub damaged_segments: AtomicCounter,
     /// The size of the files in which damaged messages are kept.
-    pub set_aside_bytes: Gauge,
+    pub(crate) set_aside_bytes: Gauge,
     pub scrubbed_bytes: AtomicCounter,
     pub scrub_passes: AtomicCounter,
     pub io: IoWatch,
-    pub end: SyncedEnd,
-    pub syncs: AtomicCounter,
+    pub(crate) end: SyncedEnd,
+    pub(crate) syncs: AtomicCounter,
     /// The time that all syncs together took.
-    pub sync_micros: AtomicCounter,
+    pub(crate) sync_micros: AtomicCounter,
     /// Syncs by duration, each in the first bucket of [`SYNC_BUCKETS`](Self::SYNC_BUCKETS) that holds it, or in none.
-    pub syncs_by_duration: [AtomicCounter; Self::SYNC_BUCKETS.len()],
+    pub(crate) syncs_by_duration: [AtomicCounter; Self::SYNC_BUCKETS.len()],
 }
 
 impl LogMetrics {
     /// Upper bounds in microseconds.
-    pub const SYNC_BUCKETS: [u64; 12] = [
+    pub(crate) const SYNC_BUCKETS: [u64; 12] = [
         100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 1_000_000,
     ];
 

@@ -181,7 +181,7 @@ impl<D: Disk> Store<D> {
 
     /// As [`append`](Self::append), for a message that is not in one piece.
     #[inline]
-    pub fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
+    pub(crate) fn append_parts(&self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let mut state = self.0.state.borrow_mut();
         targets
             .chunks(MAX_TARGETS)
@@ -262,7 +262,7 @@ impl<D: Disk> Store<D> {
         self.0.state.borrow_mut().observe().transient_room
     }
 
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.0.state.borrow_mut().observe().is_full
     }
 

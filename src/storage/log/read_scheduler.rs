@@ -14,28 +14,28 @@ use crate::storage::format::frame::{self, BLOCK_BYTES, CHECK_BYTES};
 use crate::storage::format::segment::Slot;
 
 /// Reading through a gap this small is cheaper than a second read.
-pub const MAX_GAP_BYTES: usize = 64 << 10;
+pub(crate) const MAX_GAP_BYTES: usize = 64 << 10;
 const MAX_EXTENT_BYTES: usize = 256 << 10;
 const MAX_WINDOW_MESSAGES: usize = 4096;
 /// One read in this many goes to the highest address, so that none waits forever.
 const FAIR_TURN: u32 = 8;
 
-pub type MessageId = (QueueId, Seq);
+pub(crate) type MessageId = (QueueId, Seq);
 
 /// One read from a segment.
-pub struct Load {
-    pub slot: Slot,
-    pub segment: u64,
-    pub range: Range<usize>,
+pub(crate) struct Load {
+    pub(crate) slot: Slot,
+    pub(crate) segment: u64,
+    pub(crate) range: Range<usize>,
     /// Set if the read is for this message alone, and bypasses the cache.
     only: Option<(MessageId, Location)>,
 }
 
 #[derive(Default)]
-pub struct ReadScheduler {
-    pub cache: Cache,
+pub(crate) struct ReadScheduler {
+    pub(crate) cache: Cache,
     /// The messages that failed their checksums, until the state has taken note of them.
-    pub bad_bodies: Vec<(MessageId, Location)>,
+    pub(crate) bad_bodies: Vec<(MessageId, Location)>,
     cache_bytes: usize,
     /// Misses, and their bodies once they have come.
     missed: HashMap<MessageId, Option<Vec<u8>>>,
@@ -57,7 +57,7 @@ struct Readers {
 }
 
 impl ReadScheduler {
-    pub fn new(cache_bytes: usize) -> Self {
+    pub(crate) fn new(cache_bytes: usize) -> Self {
         Self {
             cache_bytes,
             ..Self::default()
@@ -65,7 +65,7 @@ impl ReadScheduler {
     }
 
     /// Shows a written message to `look`, or else sees that it gets loaded.
-    pub fn read<R>(
+    pub(crate) fn read<R>(
         &mut self,
         id: MessageId,
         location: Location,
@@ -105,7 +105,7 @@ impl ReadScheduler {
     }
 
     /// Loads the first of a queue's `upcoming` messages, and says how to go on if they come in their stored order.
-    pub fn read_ahead(
+    pub(crate) fn read_ahead(
         &mut self,
         queue: QueueId,
         upcoming: impl Iterator<Item = (Seq, Location)>,
@@ -155,12 +155,12 @@ impl ReadScheduler {
         })
     }
 
-    pub fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         !self.extent_loads.is_empty() || !self.message_loads.is_empty()
     }
 
     /// Low addresses go first. That lets queues that lag catch up with the rest, after which they share every read.
-    pub fn next_load(&mut self) -> Option<Load> {
+    pub(crate) fn next_load(&mut self) -> Option<Load> {
         self.message_loads.pop_front().or_else(|| {
             self.turn = (self.turn + u32::from(!self.extent_loads.is_empty())) % FAIR_TURN;
             let next = if self.turn == 0 {
@@ -173,7 +173,7 @@ impl ReadScheduler {
     }
 
     /// Takes the outcome of a load, which is `None` if its segment is gone.
-    pub fn finish(
+    pub(crate) fn finish(
         &mut self,
         load: Load,
         bytes: Option<Vec<u8>>,
@@ -203,24 +203,24 @@ impl ReadScheduler {
     }
 
     /// Whether any read for a queue is planned or under way.
-    pub fn is_busy(&self) -> bool {
+    pub(crate) fn is_busy(&self) -> bool {
         self.loading_bytes > 0 || self.has_work()
     }
 
     /// Tells a queue that a read which failed is worth another try, or that it has damage.
-    pub fn announce(&mut self, queue: QueueId) {
+    pub(crate) fn announce(&mut self, queue: QueueId) {
         self.loaded.push(queue);
     }
 
-    pub fn has_loaded(&self) -> bool {
+    pub(crate) fn has_loaded(&self) -> bool {
         !self.loaded.is_empty()
     }
 
-    pub fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
+    pub(crate) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
         queues.append(&mut self.loaded);
     }
 
-    pub fn forget_message(&mut self, id: MessageId) {
+    pub(crate) fn forget_message(&mut self, id: MessageId) {
         if !self.missed.is_empty() {
             self.missed.remove(&id);
         }
@@ -313,6 +313,6 @@ impl Readers {
 }
 
 /// The whole blocks that hold `range`.
-pub fn blocks(range: Range<usize>) -> Range<usize> {
+pub(crate) fn blocks(range: Range<usize>) -> Range<usize> {
     range.start / BLOCK_BYTES * BLOCK_BYTES..range.end.next_multiple_of(BLOCK_BYTES)
 }

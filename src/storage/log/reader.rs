@@ -12,7 +12,7 @@ use crate::storage::Error;
 const MAX_READS: usize = 16;
 const MAX_READING_BYTES: usize = 1 << 20;
 
-pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     let mut reads = Vec::new();
     poll_fn(|cx| {
         loop {

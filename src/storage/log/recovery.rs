@@ -51,7 +51,7 @@ struct Survey<'a, D: Disk> {
     mending: Vec<(Slot, usize, Vec<u8>)>,
 }
 
-pub async fn recover<D: Disk>(
+pub(crate) async fn recover<D: Disk>(
     files: &Files<D>,
     options: &Options,
     is_live: impl Fn(QueueId) -> bool,

@@ -33,7 +33,7 @@ struct Scrub<'a, D: Disk> {
     options: ScrubOptions,
 }
 
-pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     let Some(options) = log.options.scrub else {
         return pending().await;
     };

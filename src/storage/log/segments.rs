@@ -17,7 +17,7 @@ use crate::storage::format::segment::Slot;
 const NOTE_BYTES: usize = 32;
 
 #[derive(Default)]
-pub struct Segments {
+pub(crate) struct Segments {
     slots: Vec<Option<Segment>>,
     pending: VecDeque<(Lsn, Slot, Pending)>,
     last_lsn: Lsn,
@@ -27,17 +27,17 @@ pub struct Segments {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Usage {
-    pub file_bytes: usize,
-    pub live_bytes: usize,
+pub(crate) struct Usage {
+    pub(crate) file_bytes: usize,
+    pub(crate) live_bytes: usize,
 }
 
 /// Names a segment across a wait, during which its file may be recycled.
 #[derive(Clone, Copy, Debug)]
-pub struct SegmentId {
-    pub slot: Slot,
-    pub number: u64,
-    pub salt: u64,
+pub(crate) struct SegmentId {
+    pub(crate) slot: Slot,
+    pub(crate) number: u64,
+    pub(crate) salt: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -53,14 +53,14 @@ enum Phase {
     Retiring,
 }
 
-pub struct Segment {
-    pub number: u64,
-    pub salt: u64,
-    pub usage: Usage,
+pub(crate) struct Segment {
+    pub(crate) number: u64,
+    pub(crate) salt: u64,
+    pub(crate) usage: Usage,
     /// How much of the file has ever been written, and so is quick to write again.
-    pub warm_bytes: usize,
-    pub tombstones: Tombstones,
-    pub live_entries: u32,
+    pub(crate) warm_bytes: usize,
+    pub(crate) tombstones: Tombstones,
+    pub(crate) live_entries: u32,
     phase: Phase,
     /// An entry's share of the notes, known once the segment is sealed.
     entry_bytes: usize,
@@ -70,7 +70,7 @@ pub struct Segment {
 
 impl Segments {
     /// Makes a new segment the one that commits go to.
-    pub fn begin(&mut self, slot: Slot, number: u64, salt: u64, file_bytes: usize) {
+    pub(crate) fn begin(&mut self, slot: Slot, number: u64, salt: u64, file_bytes: usize) {
         if self.slots.len() <= slot as usize {
             self.slots.resize_with(slot as usize + 1, || None);
         }
@@ -92,7 +92,7 @@ impl Segments {
     }
 
     /// `entries_bytes` is the size of the entries in the segment's index.
-    pub fn seal(&mut self, slot: Slot, entries_bytes: usize) {
+    pub(crate) fn seal(&mut self, slot: Slot, entries_bytes: usize) {
         let segment = self.get_mut(slot);
         segment.tombstones.shrink();
         segment.entry_bytes =
@@ -105,60 +105,60 @@ impl Segments {
         self.retire_if_cheap(slot);
     }
 
-    pub fn get(&self, slot: Slot) -> &Segment {
+    pub(crate) fn get(&self, slot: Slot) -> &Segment {
         self.slots[slot as usize]
             .as_ref()
             .expect("the slot is in use")
     }
 
-    pub fn get_mut(&mut self, slot: Slot) -> &mut Segment {
+    pub(crate) fn get_mut(&mut self, slot: Slot) -> &mut Segment {
         self.slots[slot as usize]
             .as_mut()
             .expect("the slot is in use")
     }
 
     /// The segment, unless its file has since been given up. What was read from that file then means nothing.
-    pub fn find(&self, slot: Slot, number: u64) -> Option<&Segment> {
+    pub(crate) fn find(&self, slot: Slot, number: u64) -> Option<&Segment> {
         self.slots[slot as usize]
             .as_ref()
             .filter(|segment| segment.number == number)
     }
 
-    pub fn id(&self, slot: Slot) -> SegmentId {
+    pub(crate) fn id(&self, slot: Slot) -> SegmentId {
         let Segment { number, salt, .. } = *self.get(slot);
         SegmentId { slot, number, salt }
     }
 
-    pub fn has(&self, id: SegmentId) -> bool {
+    pub(crate) fn has(&self, id: SegmentId) -> bool {
         self.find(id.slot, id.number).is_some()
     }
 
     /// Whether the segment is sealed and not on its way out.
-    pub fn is_sealed(&self, slot: Slot) -> bool {
+    pub(crate) fn is_sealed(&self, slot: Slot) -> bool {
         self.get(slot).phase == Phase::Sealed
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Slot, &Segment)> {
         (0..)
             .zip(&self.slots)
             .filter_map(|(slot, segment)| Some((slot, segment.as_ref()?)))
     }
 
-    pub fn head(&self) -> &Segment {
+    pub(crate) fn head(&self) -> &Segment {
         self.get(self.head)
     }
 
     /// The sum over segments that are sealed and not on their way out.
-    pub fn sealed(&self) -> Usage {
+    pub(crate) fn sealed(&self) -> Usage {
         self.sealed
     }
 
-    pub fn retiring_bytes(&self) -> usize {
+    pub(crate) fn retiring_bytes(&self) -> usize {
         self.retiring_bytes
     }
 
     /// Of the sealed segments that are `eligible`, the one with the least share of live bytes.
-    pub fn emptiest(&self, eligible: impl Fn(Slot) -> bool) -> Option<(Slot, &Segment)> {
+    pub(crate) fn emptiest(&self, eligible: impl Fn(Slot) -> bool) -> Option<(Slot, &Segment)> {
         let sealed = self
             .iter()
             .filter(|&(slot, segment)| segment.phase == Phase::Sealed && eligible(slot));
@@ -166,14 +166,19 @@ impl Segments {
     }
 
     /// Adds a body's entries to an open segment, and returns the first.
-    pub fn add_message(&mut self, slot: Slot, body_bytes: usize, target_count: usize) -> u32 {
+    pub(crate) fn add_message(
+        &mut self,
+        slot: Slot,
+        body_bytes: usize,
+        target_count: usize,
+    ) -> u32 {
         let segment = self.get_mut(slot);
         segment.usage.live_bytes += body_bytes + CHECK_BYTES;
         segment.live_entries += target_count as u32;
         segment.tombstones.add_entries(target_count as u32)
     }
 
-    pub fn remove(&mut self, location: Location) {
+    pub(crate) fn remove(&mut self, location: Location) {
         if location.is_durable {
             self.enqueue(location.slot, TombstoneKey::DeadWord(location.entry / 64));
         }
@@ -181,7 +186,7 @@ impl Segments {
     }
 
     /// Ends an entry in memory. Whether the disk hears of it is the caller's business.
-    pub fn kill(&mut self, slot: Slot, entry: u32, body_bytes: usize) {
+    pub(crate) fn kill(&mut self, slot: Slot, entry: u32, body_bytes: usize) {
         self.bury(slot, entry);
         let segment = self.get_mut(slot);
         segment.live_entries -= 1;
@@ -198,12 +203,12 @@ impl Segments {
     }
 
     /// Marks an entry dead that is not counted as live.
-    pub fn bury(&mut self, slot: Slot, entry: u32) {
+    pub(crate) fn bury(&mut self, slot: Slot, entry: u32) {
         let returns_holder = self.get_mut(slot).tombstones.kill(entry);
         self.release(returns_holder);
     }
 
-    pub fn set_returns(&mut self, location: Location, returns: DeliveryState) {
+    pub(crate) fn set_returns(&mut self, location: Location, returns: DeliveryState) {
         self.get_mut(location.slot)
             .tombstones
             .set_returns(location.entry, returns);
@@ -211,7 +216,7 @@ impl Segments {
     }
 
     /// Records that the open segment `holder` has the latest note on a topic.
-    pub fn hold(&mut self, holder: Slot, slot: Slot, topic: TombstoneKey) {
+    pub(crate) fn hold(&mut self, holder: Slot, slot: Slot, topic: TombstoneKey) {
         self.replace_holder(slot, topic, TombstoneLocation::Segment(holder));
         let holder = self.get_mut(holder);
         holder.usage.live_bytes += NOTE_BYTES;
@@ -219,7 +224,7 @@ impl Segments {
     }
 
     /// The note on a topic, for the commit that is being built.
-    pub fn note(&mut self, slot: Slot, topic: TombstoneKey) -> Change {
+    pub(crate) fn note(&mut self, slot: Slot, topic: TombstoneKey) -> Change {
         if self.get(slot).phase != Phase::Retiring {
             self.hold(self.head, slot, topic);
         }
@@ -228,7 +233,7 @@ impl Segments {
     }
 
     /// Takes the oldest pending change for the commit that is being built. `None` if it has become needless.
-    pub fn take_pending(&mut self) -> Option<Change> {
+    pub(crate) fn take_pending(&mut self) -> Option<Change> {
         let (_, slot, pending) = self.pending.pop_front()?;
         let segment = self.get_mut(slot);
         match pending {
@@ -239,25 +244,25 @@ impl Segments {
         }
     }
 
-    pub fn pending_count(&self) -> usize {
+    pub(crate) fn pending_count(&self) -> usize {
         self.pending.len()
     }
 
-    pub fn oldest_pending(&self) -> Option<Lsn> {
+    pub(crate) fn oldest_pending(&self) -> Option<Lsn> {
         self.pending.front().map(|&(lsn, ..)| lsn)
     }
 
-    pub fn last_lsn(&self) -> Lsn {
+    pub(crate) fn last_lsn(&self) -> Lsn {
         self.last_lsn
     }
 
-    pub fn new_lsn(&mut self) -> Lsn {
+    pub(crate) fn new_lsn(&mut self) -> Lsn {
         self.last_lsn.0 += 1;
         self.last_lsn
     }
 
     /// Sets a sealed segment that has no live entries on its way out.
-    pub fn retire(&mut self, slot: Slot) {
+    pub(crate) fn retire(&mut self, slot: Slot) {
         if self.get(slot).phase != Phase::Sealed {
             return;
         }
@@ -290,7 +295,7 @@ impl Segments {
     }
 
     /// Gives up a segment whose retirement is synced.
-    pub fn forget(&mut self, slot: Slot) -> Segment {
+    pub(crate) fn forget(&mut self, slot: Slot) -> Segment {
         let segment = self.slots[slot as usize]
             .take()
             .expect("the slot is in use");

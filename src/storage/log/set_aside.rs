@@ -17,7 +17,7 @@ const MAX_FILES: usize = 256;
 /// The file that passes this bound is still kept, so that a message of any size can be.
 const MAX_BYTES: u64 = 64 << 20;
 
-pub struct SetAside {
+pub(crate) struct SetAside {
     /// The size of each file, by name.
     files: BTreeMap<String, u64>,
     /// How many messages have not been kept since the last one that was.
@@ -27,7 +27,7 @@ pub struct SetAside {
 
 impl SetAside {
     /// `listing` has the name and size of every file in the directory.
-    pub fn new(listing: &[(String, u64)], metrics: Arc<LogMetrics>) -> Self {
+    pub(crate) fn new(listing: &[(String, u64)], metrics: Arc<LogMetrics>) -> Self {
         let kept = listing.iter().filter(|(name, _)| name.ends_with(SUFFIX));
         let set_aside = Self {
             files: kept.cloned().collect(),
@@ -39,7 +39,7 @@ impl SetAside {
     }
 
     /// Logs the damage, and keeps `body` if there is room.
-    pub async fn keep<D: Disk>(
+    pub(crate) async fn keep<D: Disk>(
         &mut self,
         files: &Files<D>,
         segment: SegmentId,

@@ -11,18 +11,18 @@ use crate::runtime::disk::Disk;
 use crate::storage::Error;
 use crate::storage::format::segment::{MAX_SLOTS, Slot};
 
-pub const WANTED_SPARES: usize = 3;
+pub(crate) const WANTED_SPARES: usize = 3;
 const MAX_SPARES: usize = 5;
 
 #[derive(Clone, Copy)]
-pub struct Spare {
-    pub slot: Slot,
-    pub file_bytes: usize,
-    pub warm_bytes: usize,
+pub(crate) struct Spare {
+    pub(crate) slot: Slot,
+    pub(crate) file_bytes: usize,
+    pub(crate) warm_bytes: usize,
 }
 
 #[derive(Default)]
-pub struct Spares {
+pub(crate) struct Spares {
     smallest_first: Vec<Spare>,
     /// The size of the spare that the keeper is resizing.
     resizing: Option<usize>,
@@ -52,7 +52,7 @@ enum SpareTask {
 
 impl Spares {
     /// `slots` are those of all files, in order.
-    pub fn new(slots: &[Slot]) -> Self {
+    pub(crate) fn new(slots: &[Slot]) -> Self {
         let slot_count = slots.last().map_or(0, |last| last + 1);
         let vacant = (0..slot_count)
             .rev()
@@ -65,11 +65,11 @@ impl Spares {
         }
     }
 
-    pub fn count(&self) -> usize {
+    pub(crate) fn count(&self) -> usize {
         self.smallest_first.len() + usize::from(self.resizing.is_some())
     }
 
-    pub fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.smallest_first
             .iter()
             .map(|spare| spare.file_bytes)
@@ -78,20 +78,20 @@ impl Spares {
     }
 
     /// Rises whenever there is a spare that was not there before.
-    pub fn version(&self) -> u64 {
+    pub(crate) fn version(&self) -> u64 {
         self.version
     }
 
-    pub fn is_starved(&self) -> bool {
+    pub(crate) fn is_starved(&self) -> bool {
         self.was_refused && self.count() < WANTED_SPARES
     }
 
     /// Whether the keeper is about to bring a spare.
-    pub fn expects_more(&self) -> bool {
+    pub(crate) fn expects_more(&self) -> bool {
         self.resizing.is_some() || self.count() < WANTED_SPARES && !self.was_refused
     }
 
-    pub fn put(&mut self, spare: Spare) {
+    pub(crate) fn put(&mut self, spare: Spare) {
         let place = self
             .smallest_first
             .partition_point(|other| other.file_bytes <= spare.file_bytes);
@@ -101,17 +101,17 @@ impl Spares {
         self.was_refused &= self.count() < WANTED_SPARES;
     }
 
-    pub fn take_largest(&mut self, min_bytes: usize) -> Option<Spare> {
+    pub(crate) fn take_largest(&mut self, min_bytes: usize) -> Option<Spare> {
         self.smallest_first
             .pop_if(|spare| spare.file_bytes >= min_bytes)
     }
 
-    pub fn take_smallest(&mut self) -> Option<Spare> {
+    pub(crate) fn take_smallest(&mut self) -> Option<Spare> {
         (!self.smallest_first.is_empty()).then(|| self.smallest_first.remove(0))
     }
 
     /// Has a spare deleted, to give its space to a write that the disk refused.
-    pub fn free_one(&mut self) {
+    pub(crate) fn free_one(&mut self) {
         self.owes_one = true;
     }
 
@@ -126,13 +126,13 @@ impl Spares {
 }
 
 /// The reserve grows with the log, until one spare can take all that is live in any segment.
-pub fn wanted_spare_bytes(state: &State) -> usize {
+pub(crate) fn wanted_spare_bytes(state: &State) -> usize {
     let (min_bytes, max_bytes) = (state.options.min_file_bytes, state.options.segment_bytes);
     (state.segments.sealed().file_bytes / 4 / min_bytes * min_bytes).clamp(min_bytes, max_bytes)
 }
 
 /// The largest that a file with little in it stays while the log is idle or the disk is full.
-pub fn max_idle_bytes(state: &State) -> usize {
+pub(crate) fn max_idle_bytes(state: &State) -> usize {
     let leeway = if state.spares.is_starved() { 1 } else { 2 };
     state
         .options
@@ -140,7 +140,7 @@ pub fn max_idle_bytes(state: &State) -> usize {
         .min(leeway * wanted_spare_bytes(state))
 }
 
-pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
     loop {
         match log.until(next_task).await {
             SpareTask::Create { slot, file_bytes } => create(log, slot, file_bytes).await?,
@@ -162,7 +162,7 @@ pub async fn run<D: Disk>(log: &Log<D>) -> Result<(), Error> {
 }
 
 /// Leaves the spare as it is if there is no space.
-pub async fn resize<D: Disk>(
+pub(crate) async fn resize<D: Disk>(
     files: &Files<D>,
     spare: Spare,
     file_bytes: usize,

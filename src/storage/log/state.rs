@@ -16,44 +16,44 @@ use crate::base::{QueueId, Seq, SeqMap};
 use crate::message::{DeliveryState, Meta};
 use crate::storage::Target;
 
-pub struct State {
-    pub queues: Queues,
+pub(crate) struct State {
+    pub(crate) queues: Queues,
     /// The messages of dropped queues, which are still to be swept away.
-    pub dropped: Vec<(QueueId, SeqMap<Packed>)>,
-    pub write_buffer: WriteBuffer,
-    pub staged_returns: HashMap<(QueueId, Seq), DeliveryState>,
-    pub segments: Segments,
-    pub reads: ReadScheduler,
-    pub moves: Moves,
-    pub spares: Spares,
-    pub damage: Damage,
+    pub(crate) dropped: Vec<(QueueId, SeqMap<Packed>)>,
+    pub(crate) write_buffer: WriteBuffer,
+    pub(crate) staged_returns: HashMap<(QueueId, Seq), DeliveryState>,
+    pub(crate) segments: Segments,
+    pub(crate) reads: ReadScheduler,
+    pub(crate) moves: Moves,
+    pub(crate) spares: Spares,
+    pub(crate) damage: Damage,
     /// Where the synced commits of the newest segment end.
-    pub head_end: usize,
-    pub options: Options,
-    pub asked: Lsn,
-    pub synced: Lsn,
+    pub(crate) head_end: usize,
+    pub(crate) options: Options,
+    pub(crate) asked: Lsn,
+    pub(crate) synced: Lsn,
     /// Transient messages are spilled, however little room they take, until none is left.
-    pub spills_all: bool,
+    pub(crate) spills_all: bool,
     /// Messages wait for disk space.
-    pub lacks_space: bool,
+    pub(crate) lacks_space: bool,
     /// The disk refuses the write that is under way.
-    pub is_write_refused: bool,
+    pub(crate) is_write_refused: bool,
     /// No message has been written for a while.
-    pub is_idle: bool,
-    pub is_closing: bool,
-    pub is_closed: bool,
+    pub(crate) is_idle: bool,
+    pub(crate) is_closing: bool,
+    pub(crate) is_closed: bool,
     driver: Option<Waker>,
     watcher: Watcher,
 }
 
 /// What the shard watches.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Progress {
+pub(crate) struct Progress {
     synced: Lsn,
     has_loaded: bool,
-    pub is_congested: bool,
-    pub is_full: bool,
-    pub transient_room: TransientRoom,
+    pub(crate) is_congested: bool,
+    pub(crate) is_full: bool,
+    pub(crate) transient_room: TransientRoom,
 }
 
 #[derive(Default)]
@@ -64,7 +64,12 @@ struct Watcher {
 }
 
 impl State {
-    pub fn new(options: Options, queues: Queues, segments: Segments, spares: Spares) -> Self {
+    pub(crate) fn new(
+        options: Options,
+        queues: Queues,
+        segments: Segments,
+        spares: Spares,
+    ) -> Self {
         Self {
             queues,
             dropped: Vec::new(),
@@ -91,7 +96,7 @@ impl State {
     }
 
     #[inline]
-    pub fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
+    pub(crate) fn append(&mut self, message: &[&[u8]], meta: Meta, targets: &[Target]) {
         let (lane, lsn) = match targets.iter().any(|target| target.durable) {
             true => (Lane::Durable, self.segments.new_lsn()),
             false => (Lane::Transient, Lsn::default()),
@@ -122,7 +127,7 @@ impl State {
         }
     }
 
-    pub fn read<R>(
+    pub(crate) fn read<R>(
         &mut self,
         queue: QueueId,
         seq: Seq,
@@ -158,18 +163,18 @@ impl State {
         seen
     }
 
-    pub fn note_bad_bodies(&mut self) {
+    pub(crate) fn note_bad_bodies(&mut self) {
         for (id, location) in std::mem::take(&mut self.reads.bad_bodies) {
             self.report_bad_body(id, location.slot, location.offset, None);
         }
     }
 
     /// Whether a consumer or a publisher is waiting for the disk.
-    pub fn is_disk_awaited(&self) -> bool {
+    pub(crate) fn is_disk_awaited(&self) -> bool {
         self.reads.is_busy() || self.asked > self.synced || self.must_spill()
     }
 
-    pub fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
+    pub(crate) fn prefetch(&mut self, queue: QueueId, upcoming: impl Iterator<Item = Seq>) {
         if let Some(index) = self.queues.get_mut(&queue) {
             let upcoming = upcoming.filter_map(|seq| Some((seq, index.places.get(seq)?.unpack())));
             index.read_ahead = self.reads.read_ahead(queue, upcoming, &self.segments);
@@ -177,7 +182,7 @@ impl State {
         }
     }
 
-    pub fn remove(&mut self, queue: QueueId, seq: Seq) {
+    pub(crate) fn remove(&mut self, queue: QueueId, seq: Seq) {
         let Some(index) = self.queues.get_mut(&queue) else {
             return;
         };
@@ -191,7 +196,7 @@ impl State {
     }
 
     /// Lets go of a message that its queue's index no longer has.
-    pub fn release(&mut self, queue: QueueId, seq: Seq, location: Location) {
+    pub(crate) fn release(&mut self, queue: QueueId, seq: Seq, location: Location) {
         if location.is_staged {
             self.write_buffer.release(location.slot, 1);
             if !self.staged_returns.is_empty() {
@@ -207,7 +212,7 @@ impl State {
         }
     }
 
-    pub fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: DeliveryState) {
+    pub(crate) fn set_returns(&mut self, queue: QueueId, seq: Seq, returns: DeliveryState) {
         match locate(&self.queues, queue, seq).filter(|location| location.is_durable) {
             Some(location) if location.is_staged => {
                 self.staged_returns.insert((queue, seq), returns);
@@ -218,14 +223,14 @@ impl State {
         self.wake_driver();
     }
 
-    pub fn drop_queue(&mut self, queue: QueueId) {
+    pub(crate) fn drop_queue(&mut self, queue: QueueId) {
         if let Some(index) = self.queues.remove(&queue) {
             self.dropped.push((queue, index.places));
             self.wake_driver();
         }
     }
 
-    pub fn lsn(&mut self) -> Lsn {
+    pub(crate) fn lsn(&mut self) -> Lsn {
         self.asked = self.segments.last_lsn();
         if self.asked > self.synced {
             self.wake_driver();
@@ -234,7 +239,7 @@ impl State {
     }
 
     /// The last ticket for which nothing is left to put into a commit.
-    pub fn committed(&self) -> Lsn {
+    pub(crate) fn committed(&self) -> Lsn {
         let staged = self
             .write_buffer
             .oldest(Lane::Durable)
@@ -246,7 +251,7 @@ impl State {
         oldest.map_or(self.segments.last_lsn(), |oldest| Lsn(oldest.0 - 1))
     }
 
-    pub fn must_spill(&self) -> bool {
+    pub(crate) fn must_spill(&self) -> bool {
         self.write_buffer.bytes(Lane::Transient)
             > if self.spills_all {
                 0
@@ -255,18 +260,18 @@ impl State {
             }
     }
 
-    pub fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.lacks_space || self.is_write_refused || self.spares.is_starved()
     }
 
-    pub fn shrink_cache(&mut self) {
+    pub(crate) fn shrink_cache(&mut self) {
         self.reads.cache.evict_to(0);
         self.write_buffer.free_kept_chunks();
         self.spills_all = true;
         self.wake_driver();
     }
 
-    pub fn trim_cache(&mut self) {
+    pub(crate) fn trim_cache(&mut self) {
         let cache_bytes = self.options.cache_bytes;
         self.reads.cache.evict_to(
             cache_bytes
@@ -275,18 +280,18 @@ impl State {
         );
     }
 
-    pub fn wake_driver(&mut self) {
+    pub(crate) fn wake_driver(&mut self) {
         if let Some(driver) = self.driver.take() {
             driver.wake();
         }
     }
 
-    pub fn set_driver(&mut self, waker: &Waker) {
+    pub(crate) fn set_driver(&mut self, waker: &Waker) {
         self.driver.get_or_insert_with(|| waker.clone());
     }
 
     /// Brings the meters and the shard up to date.
-    pub fn update_metrics(&mut self) {
+    pub(crate) fn update_metrics(&mut self) {
         let (metrics, sealed, head) = (
             &self.options.metrics,
             self.segments.sealed(),
@@ -309,7 +314,7 @@ impl State {
     }
 
     /// Whoever looks may act on what they see, so each change from one look to the next is news.
-    pub fn observe(&mut self) -> Progress {
+    pub(crate) fn observe(&mut self) -> Progress {
         let cache_bytes = self.options.cache_bytes;
         let is_full = self.is_full();
         let is_congested = is_full
@@ -338,12 +343,12 @@ impl State {
         now
     }
 
-    pub fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
+    pub(crate) fn take_loaded(&mut self, queues: &mut Vec<QueueId>) {
         self.reads.take_loaded(queues);
         self.watcher.seen.has_loaded = false;
     }
 
-    pub fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn poll_progress(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.observe();
         if std::mem::take(&mut self.watcher.has_news) {
             return Poll::Ready(());

@@ -8,14 +8,14 @@ use crate::storage::format::segment::Slot;
 
 /// What one change note is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TombstoneKey {
+pub(crate) enum TombstoneKey {
     DeadWord(u32),
     Returns(u32),
 }
 
 /// Where the latest note on a topic is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum TombstoneLocation {
+pub(crate) enum TombstoneLocation {
     #[default]
     Nobody,
     /// It waits for a commit.
@@ -24,7 +24,7 @@ pub enum TombstoneLocation {
 }
 
 #[derive(Default)]
-pub struct Tombstones {
+pub(crate) struct Tombstones {
     words: Vec<Word>,
     returns: BTreeMap<u32, (DeliveryState, TombstoneLocation)>,
     entry_count: u32,
@@ -40,12 +40,12 @@ struct Word {
 }
 
 impl Tombstones {
-    pub fn entry_count(&self) -> u32 {
+    pub(crate) fn entry_count(&self) -> u32 {
         self.entry_count
     }
 
     /// Adds the entries of one body, and returns the first.
-    pub fn add_entries(&mut self, count: u32) -> u32 {
+    pub(crate) fn add_entries(&mut self, count: u32) -> u32 {
         let first = self.entry_count;
         self.entry_count += count;
         self.word_mut((self.entry_count - 1) / 64);
@@ -55,12 +55,12 @@ impl Tombstones {
         first
     }
 
-    pub fn is_dead(&self, entry: u32) -> bool {
+    pub(crate) fn is_dead(&self, entry: u32) -> bool {
         self.word(entry).dead & 1 << (entry % 64) != 0
     }
 
     /// Returns who held a note of the entry's returns.
-    pub fn kill(&mut self, entry: u32) -> TombstoneLocation {
+    pub(crate) fn kill(&mut self, entry: u32) -> TombstoneLocation {
         self.words[entry as usize / 64].dead |= 1 << (entry % 64);
         self.returns
             .remove(&entry)
@@ -68,7 +68,7 @@ impl Tombstones {
     }
 
     /// Whether a live entry shares the body of this dead one.
-    pub fn has_live_sibling(&self, entry: u32) -> bool {
+    pub(crate) fn has_live_sibling(&self, entry: u32) -> bool {
         let is_joined = |entry: u32| self.word(entry).joined & 1 << (entry % 64) != 0;
         // A run of dead, joined entries ends at a live sibling or at the edge of the body's entries.
         let run_ends = |entry: u32| !(self.word(entry).dead & self.word(entry).joined);
@@ -86,20 +86,20 @@ impl Tombstones {
         !self.is_dead(before - (run_ends(before) << (63 - before % 64)).leading_zeros())
     }
 
-    pub fn returns(&self, entry: u32) -> Option<DeliveryState> {
+    pub(crate) fn returns(&self, entry: u32) -> Option<DeliveryState> {
         self.returns.get(&entry).map(|&(returns, _)| returns)
     }
 
-    pub fn set_returns(&mut self, entry: u32, returns: DeliveryState) {
+    pub(crate) fn set_returns(&mut self, entry: u32, returns: DeliveryState) {
         self.returns.entry(entry).or_default().0 = returns;
     }
 
-    pub fn add_dead(&mut self, word: u32, bits: u64) {
+    pub(crate) fn add_dead(&mut self, word: u32, bits: u64) {
         self.word_mut(word).dead |= bits;
     }
 
     /// `None` if there is no longer anything to say on the topic.
-    pub fn holder_mut(&mut self, topic: TombstoneKey) -> Option<&mut TombstoneLocation> {
+    pub(crate) fn holder_mut(&mut self, topic: TombstoneKey) -> Option<&mut TombstoneLocation> {
         match topic {
             TombstoneKey::DeadWord(word) => self
                 .words
@@ -110,7 +110,7 @@ impl Tombstones {
     }
 
     /// The topics whose notes are in a segment, with its slot.
-    pub fn held_topics(&self) -> impl Iterator<Item = (TombstoneKey, Slot)> {
+    pub(crate) fn held_topics(&self) -> impl Iterator<Item = (TombstoneKey, Slot)> {
         let words = (0..)
             .zip(&self.words)
             .map(|(index, word)| (TombstoneKey::DeadWord(index), word.holder));
@@ -126,7 +126,7 @@ impl Tombstones {
             })
     }
 
-    pub fn note(&self, segment: u64, topic: TombstoneKey) -> Change {
+    pub(crate) fn note(&self, segment: u64, topic: TombstoneKey) -> Change {
         match topic {
             TombstoneKey::DeadWord(word) => Change::Dead {
                 segment,
@@ -141,7 +141,7 @@ impl Tombstones {
         }
     }
 
-    pub fn shrink(&mut self) {
+    pub(crate) fn shrink(&mut self) {
         self.words.shrink_to_fit();
     }
 

@@ -12,7 +12,7 @@ const MAX_CHUNK_BYTES: usize = 256 << 10;
 const KEPT_CHUNKS: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Lane {
+pub(crate) enum Lane {
     /// Messages with a durable target, which go into the next commit.
     #[default]
     Durable,
@@ -20,7 +20,7 @@ pub enum Lane {
     Transient,
 }
 
-pub struct WriteBuffer {
+pub(crate) struct WriteBuffer {
     chunks: Vec<Chunk>,
     /// The chunks that are in no lane. Only the last few have kept their memory.
     free: Vec<Slot>,
@@ -55,16 +55,16 @@ struct Record {
 }
 
 /// The oldest message of a lane. Some or all of its targets may have been removed.
-pub struct Staged<'a> {
-    pub slot: Slot,
-    pub lsn: Lsn,
-    pub meta: Meta,
-    pub body: &'a [u8],
-    pub targets: &'a [Target],
+pub(crate) struct Staged<'a> {
+    pub(crate) slot: Slot,
+    pub(crate) lsn: Lsn,
+    pub(crate) meta: Meta,
+    pub(crate) body: &'a [u8],
+    pub(crate) targets: &'a [Target],
 }
 
 impl WriteBuffer {
-    pub fn new(cache_bytes: usize) -> Self {
+    pub(crate) fn new(cache_bytes: usize) -> Self {
         let chunk_bytes = MAX_CHUNK_BYTES.min(cache_bytes / 16);
         Self {
             chunks: Vec::new(),
@@ -74,12 +74,12 @@ impl WriteBuffer {
         }
     }
 
-    pub fn bytes(&self, lane: Lane) -> usize {
+    pub(crate) fn bytes(&self, lane: Lane) -> usize {
         self.lanes[lane as usize].bytes
     }
 
     /// About the size of the largest of the next few durable messages, by which a commit may overshoot.
-    pub fn largest_bytes(&self) -> usize {
+    pub(crate) fn largest_bytes(&self) -> usize {
         let next = self.lanes[Lane::Durable as usize]
             .oldest_first
             .iter()
@@ -94,7 +94,7 @@ impl WriteBuffer {
 
     /// Returns a location that is right for every target but for its `is_durable`.
     #[inline(always)]
-    pub fn push(
+    pub(crate) fn push(
         &mut self,
         lane: Lane,
         lsn: Lsn,
@@ -133,11 +133,11 @@ impl WriteBuffer {
         }
     }
 
-    pub fn body(&self, location: Location) -> &[u8] {
+    pub(crate) fn body(&self, location: Location) -> &[u8] {
         &self.chunks[location.slot as usize].bodies[location.offset..][..location.body_bytes]
     }
 
-    pub fn oldest(&self, lane: Lane) -> Option<Staged<'_>> {
+    pub(crate) fn oldest(&self, lane: Lane) -> Option<Staged<'_>> {
         self.lanes[lane as usize]
             .oldest_first
             .iter()
@@ -161,12 +161,12 @@ impl WriteBuffer {
     }
 
     /// Passes over the oldest message, whose `target_count` live targets now point into a segment.
-    pub fn take(&mut self, slot: Slot, target_count: usize) {
+    pub(crate) fn take(&mut self, slot: Slot, target_count: usize) {
         self.chunks[slot as usize].taken += 1;
         self.release(slot, target_count);
     }
 
-    pub fn release(&mut self, slot: Slot, target_count: usize) {
+    pub(crate) fn release(&mut self, slot: Slot, target_count: usize) {
         let chunk = &mut self.chunks[slot as usize];
         chunk.live -= target_count;
         if chunk.live > 0 {
@@ -186,7 +186,7 @@ impl WriteBuffer {
         }
     }
 
-    pub fn free_kept_chunks(&mut self) {
+    pub(crate) fn free_kept_chunks(&mut self) {
         self.free
             .iter()
             .for_each(|&slot| self.chunks[slot as usize] = Chunk::default());

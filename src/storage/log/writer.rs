@@ -33,10 +33,10 @@ const SMALL_COMMIT_RUN: u32 = 16;
 const WARMING_BYTES: usize = (1 << 20) - SMALL_COMMIT_BYTES;
 
 /// The segment that commits go to.
-pub struct Head {
-    pub slot: Slot,
-    pub end: usize,
-    pub index: Index,
+pub(crate) struct Head {
+    pub(crate) slot: Slot,
+    pub(crate) end: usize,
+    pub(crate) index: Index,
 }
 
 struct Writer<'a, D: Disk> {
@@ -70,7 +70,7 @@ enum Backlog {
     Due,
 }
 
-pub async fn run<D: Disk>(log: &Log<D>, head: Head) -> Result<(), Error> {
+pub(crate) async fn run<D: Disk>(log: &Log<D>, head: Head) -> Result<(), Error> {
     let mut writer = Writer {
         log,
         head,

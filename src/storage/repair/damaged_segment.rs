@@ -8,22 +8,22 @@ use crate::storage::format::segment::{Index, Scan, Seal, Start};
 
 #[derive(Default)]
 pub struct DamagedSegment {
-    pub start: Option<Start>,
-    pub seal: Option<Seal>,
+    pub(crate) start: Option<Start>,
+    pub(crate) seal: Option<Seal>,
     salt: u64,
-    pub file_bytes: usize,
-    pub commits_end: usize,
-    pub has_frames: bool,
-    pub has_commits: bool,
-    pub entries: Vec<u8>,
-    pub changes: Vec<Change>,
+    pub(crate) file_bytes: usize,
+    pub(crate) commits_end: usize,
+    pub(crate) has_frames: bool,
+    pub(crate) has_commits: bool,
+    pub(crate) entries: Vec<u8>,
+    pub(crate) changes: Vec<Change>,
     /// The offsets of the bodies that fail their checksums.
-    pub bad_bodies: HashSet<usize>,
-    pub damage: Vec<(usize, &'static str)>,
+    pub(crate) bad_bodies: HashSet<usize>,
+    pub(crate) damage: Vec<(usize, &'static str)>,
     /// What is wrong with the seal or the index, if the segment should have them.
-    pub index_damage: Option<(usize, &'static str)>,
+    pub(crate) index_damage: Option<(usize, &'static str)>,
     /// Whether some notes are lost, so that nobody can say what they held.
-    pub has_gap: bool,
+    pub(crate) has_gap: bool,
 }
 
 impl DamagedSegment {
@@ -76,7 +76,7 @@ impl DamagedSegment {
         damaged
     }
 
-    pub fn number(&self) -> Option<u64> {
+    pub(crate) fn number(&self) -> Option<u64> {
         self.start
             .as_ref()
             .map(|start| start.number)
@@ -84,7 +84,7 @@ impl DamagedSegment {
     }
 
     /// The body of one of this segment's messages, if it is whole.
-    pub fn verify<'a>(&self, file: &'a [u8], message: &Message) -> Option<&'a [u8]> {
+    pub(crate) fn verify<'a>(&self, file: &'a [u8], message: &Message) -> Option<&'a [u8]> {
         frame::verify_body(
             self.salt,
             message.offset as u64,

@@ -38,7 +38,7 @@ pub struct Repair {
 pub struct Fault {
     pub path: PathBuf,
     pub offset: u64,
-    pub what: &'static str,
+    pub(crate) what: &'static str,
 }
 
 /// The messages of one queue.
@@ -50,19 +50,19 @@ pub struct MessageCounts {
 
 /// The live messages of one queue, by whether their bodies can be read.
 #[derive(Clone, Debug, Default)]
-pub struct Messages {
-    pub whole: SeqSet,
-    pub lost: SeqSet,
+pub(crate) struct Messages {
+    pub(crate) whole: SeqSet,
+    pub(crate) lost: SeqSet,
 }
 
 /// Changes to a queue's messages, to be made while its damaged log is copied.
 #[derive(Default)]
-pub struct QueueEdit {
-    pub removed: SeqSet,
-    pub added: BTreeMap<Seq, (Meta, Bytes)>,
-    pub returns: SeqMap<DeliveryState>,
+pub(crate) struct QueueEdit {
+    pub(crate) removed: SeqSet,
+    pub(crate) added: BTreeMap<Seq, (Meta, Bytes)>,
+    pub(crate) returns: SeqMap<DeliveryState>,
     /// Is added to every message's number in the copy.
-    pub seq_offset: u64,
+    pub(crate) seq_offset: u64,
 }
 
 /// Is told how many bytes are done, and of how many.
@@ -133,29 +133,29 @@ impl Repair {
     }
 
     /// The catalog's records that are whole.
-    pub fn records(&self) -> &[Vec<u8>] {
+    pub(crate) fn records(&self) -> &[Vec<u8>] {
         &self.journal.records
     }
 
-    pub fn is_journal_damaged(&self) -> bool {
+    pub(crate) fn is_journal_damaged(&self) -> bool {
         !self.journal.damage.is_empty()
     }
 
     /// Whether the directory has served as a cluster's member, whatever its journal says.
-    pub fn has_served_in_cluster(&self) -> bool {
+    pub(crate) fn has_served_in_cluster(&self) -> bool {
         self.boot.is_some_and(|boot| boot.begun_count > 0)
     }
 
-    pub fn log_count(&self) -> u16 {
+    pub(crate) fn log_count(&self) -> u16 {
         self.logs.len() as u16
     }
 
-    pub fn has_damaged_logs(&self) -> bool {
+    pub(crate) fn has_damaged_logs(&self) -> bool {
         self.damaged_logs().next().is_some()
     }
 
     /// Every queue that has messages, whether or not the catalog knows it.
-    pub fn messages(&self) -> BTreeMap<QueueRef, Messages> {
+    pub(crate) fn messages(&self) -> BTreeMap<QueueRef, Messages> {
         let mut queues = BTreeMap::new();
         for (log, salvage) in (0..).map(LogId).zip(&self.logs) {
             for (id, messages) in salvage.messages() {
@@ -176,7 +176,7 @@ impl Repair {
     }
 
     /// Loads the whole messages of some of a log's queues.
-    pub fn read(
+    pub(crate) fn read(
         &self,
         log: LogId,
         is_wanted: impl Fn(QueueId) -> bool,
@@ -185,7 +185,7 @@ impl Repair {
     }
 
     /// Has [`apply`](Self::apply) change a queue whose log is damaged.
-    pub fn edit(&mut self, queue: QueueRef, edit: QueueEdit) {
+    pub(crate) fn edit(&mut self, queue: QueueRef, edit: QueueEdit) {
         let log = &mut self.logs[usize::from(queue.log.0)];
         debug_assert!(!log.faults.is_empty(), "only a damaged log is copied");
         log.edits.insert(queue.id, edit);

@@ -15,22 +15,26 @@ use crate::storage::format::segment::{self, STARTED_NAME, Slot};
 use crate::storage::{Error, Options, Store, Target};
 
 #[derive(Default)]
-pub struct Salvage {
+pub(crate) struct Salvage {
     path: PathBuf,
     /// The needed segments with their numbers, oldest first.
     segments: Vec<(u64, Slot, DamagedSegment)>,
     dead: HashMap<(u64, u32), u64>,
     returns: HashMap<(u64, u32), DeliveryState>,
-    pub faults: Vec<Fault>,
+    pub(crate) faults: Vec<Fault>,
     /// Whether messages or acks are lost without a trace.
-    pub has_gap: bool,
+    pub(crate) has_gap: bool,
     /// How the copy is to differ from what is whole.
-    pub edits: BTreeMap<QueueId, QueueEdit>,
+    pub(crate) edits: BTreeMap<QueueId, QueueEdit>,
 }
 
 impl Salvage {
     /// Reads every file, and tells `advance` the size of each.
-    pub fn survey(path: &Path, had_files: bool, advance: &dyn Fn(u64)) -> Result<Self, Error> {
+    pub(crate) fn survey(
+        path: &Path,
+        had_files: bool,
+        advance: &dyn Fn(u64),
+    ) -> Result<Self, Error> {
         let mut salvage = Self {
             path: path.to_owned(),
             ..Self::default()
@@ -72,7 +76,7 @@ impl Salvage {
         Ok(salvage)
     }
 
-    pub fn needed_bytes(&self) -> u64 {
+    pub(crate) fn needed_bytes(&self) -> u64 {
         self.segments
             .iter()
             .map(|(_, _, damaged)| damaged.file_bytes as u64)
@@ -80,7 +84,7 @@ impl Salvage {
     }
 
     /// A message that is there twice, because the note of its move is lost, counts once.
-    pub fn messages(&self) -> BTreeMap<QueueId, Messages> {
+    pub(crate) fn messages(&self) -> BTreeMap<QueueId, Messages> {
         let mut queues = BTreeMap::<_, Messages>::new();
         for (number, _, damaged) in &self.segments {
             let mut reader = EntryReader::new(&damaged.entries);
@@ -101,7 +105,7 @@ impl Salvage {
     }
 
     /// Loads the whole messages of some queues.
-    pub fn read(
+    pub(crate) fn read(
         &self,
         is_wanted: impl Fn(QueueId) -> bool,
     ) -> Result<BTreeMap<QueueId, BTreeMap<Seq, Bytes>>, Error> {
@@ -127,7 +131,7 @@ impl Salvage {
     }
 
     /// Writes the whole messages to a new log in the empty directory `to`.
-    pub async fn copy(&self, to: &Path, advance: &dyn Fn(u64)) -> Result<(), Error> {
+    pub(crate) async fn copy(&self, to: &Path, advance: &dyn Fn(u64)) -> Result<(), Error> {
         let disk = DirectDisk::open(to).map_err(|cause| Error::io("open", to, cause))?;
         let (store, _) = Store::open(disk, Options::default(), |_| true).await?;
         let copy = async {
@@ -352,7 +356,7 @@ async fn sync(store: &Store<DirectDisk>, path: &Path) -> Result<(), Error> {
     Ok(())
 }
 
-pub fn slots(log: &Path) -> Result<Vec<Slot>, Error> {
+pub(crate) fn slots(log: &Path) -> Result<Vec<Slot>, Error> {
     let names = || {
         log.read_dir()?
             .map(|entry| Ok(entry?.file_name()))

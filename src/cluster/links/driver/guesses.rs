@@ -23,7 +23,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 const MAX_SUSPECTS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub(crate) enum Verdict {
     Right,
     Wrong,
     /// The caller must not learn whether it was right.
@@ -47,13 +47,13 @@ impl Debt {
 }
 
 #[derive(Default)]
-pub struct GuessLimiter {
+pub(crate) struct GuessLimiter {
     suspects: BTreeMap<IpAddr, Debt>,
     shared: Debt,
 }
 
 impl GuessLimiter {
-    pub fn judge(&mut self, from: IpAddr, is_right: bool, now: SteadyTime) -> Verdict {
+    pub(crate) fn judge(&mut self, from: IpAddr, is_right: bool, now: SteadyTime) -> Verdict {
         self.suspects
             .retain(|_, debt| now.since(debt.paid_at) < MEMORY);
         let address = network_of(from);

@@ -40,19 +40,19 @@ const MAX_UNPROVEN_CALLERS: usize = 64;
 const ACCEPT_INTERVAL: Duration = Duration::from_millis(2);
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(200);
 
-pub struct Options {
-    pub listener: std::net::TcpListener,
-    pub secret: Secret,
-    pub own: Status,
-    pub membership: MembershipView,
+pub(crate) struct Options {
+    pub(crate) listener: std::net::TcpListener,
+    pub(crate) secret: Secret,
+    pub(crate) own: Status,
+    pub(crate) membership: MembershipView,
     /// Whom to dial besides the members.
-    pub seeds: Vec<Name>,
-    pub on_event: Box<dyn Fn(Event) + Send>,
+    pub(crate) seeds: Vec<Name>,
+    pub(crate) on_event: Box<dyn Fn(Event) + Send>,
 }
 
 impl Links {
     /// Starts an endpoint on a thread of its own, which lasts as long as the process.
-    pub fn start(options: Options) -> io::Result<Self> {
+    pub(crate) fn start(options: Options) -> io::Result<Self> {
         let tls = Tls::new().map_err(io::Error::other)?;
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()

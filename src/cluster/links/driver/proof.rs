@@ -27,7 +27,7 @@ const RIGHT: u8 = 0;
 const WRONG: u8 = 1;
 const NOT_CHECKED: u8 = 2;
 
-pub async fn as_dialer(stream: &mut Stream, secret: &Secret) -> Result<(), LinkError> {
+pub(crate) async fn as_dialer(stream: &mut Stream, secret: &Secret) -> Result<(), LinkError> {
     let inputs = Inputs::new(stream, secret)?;
     let (spake, share) = Spake2::start_a(&inputs.password, &inputs.dialer, &inputs.listener);
     send(stream, &share).await?;
@@ -49,7 +49,7 @@ pub async fn as_dialer(stream: &mut Stream, secret: &Secret) -> Result<(), LinkE
 }
 
 /// `judge` is told whether the dialer's secret is right, and decides what the dialer hears.
-pub async fn as_listener(
+pub(crate) async fn as_listener(
     stream: &mut Stream,
     secret: &Secret,
     judge: impl FnOnce(bool) -> Verdict,

@@ -32,7 +32,7 @@ const BATCHES_PER_PERIOD: usize = 8;
 const TURN_BYTES: usize = 512 << 10;
 
 /// Runs until the socket fails, and returns why.
-pub async fn run(
+pub(crate) async fn run(
     driver: &Rc<LinkDriver>,
     stream: StreamId,
     socket: Stream,

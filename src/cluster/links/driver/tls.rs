@@ -32,15 +32,15 @@ const READ_BUFFER_BYTES: usize = 256 << 10;
 /// A TLS record with the fatal alert `protocol_version`.
 const PROTOCOL_VERSION_ALERT: [u8; 7] = [21, 3, 3, 0, 2, 2, 70];
 
-pub type Stream = TlsStream<BufReader<TcpStream>>;
+pub(crate) type Stream = TlsStream<BufReader<TcpStream>>;
 
-pub struct Tls {
+pub(crate) struct Tls {
     client: TlsConnector,
     server: Arc<ServerConfig>,
 }
 
 impl Tls {
-    pub fn new() -> Result<Self, Error> {
+    pub(crate) fn new() -> Result<Self, Error> {
         let provider = Arc::new(crypto_provider());
         let pkcs8 = Ed25519KeyPair::generate_pkcs8(&SystemRandom::new())
             .map_err(|_| Error::FailedToGetRandomBytes)?;
@@ -73,7 +73,7 @@ impl Tls {
         })
     }
 
-    pub async fn connect(&self, socket: TcpStream) -> Result<Stream, LinkError> {
+    pub(crate) async fn connect(&self, socket: TcpStream) -> Result<Stream, LinkError> {
         let server = ServerName::from(socket.peer_addr()?.ip());
         let connect = self.client.connect_with(server, buffered(socket)?, |tls| {
             // The writer limits what it hands over.
@@ -92,7 +92,7 @@ impl Tls {
         }
     }
 
-    pub async fn accept(&self, socket: TcpStream) -> Result<Stream, LinkError> {
+    pub(crate) async fn accept(&self, socket: TcpStream) -> Result<Stream, LinkError> {
         let mut start = LazyConfigAcceptor::new(Acceptor::default(), buffered(socket)?).await?;
         let hello = start.client_hello();
         let is_lepus = hello
@@ -113,7 +113,7 @@ impl Tls {
 }
 
 /// A value that the two ends of one TLS session share, and no other session has (RFC 8446, 7.5).
-pub fn exporter(stream: &Stream) -> Result<[u8; 32], LinkError> {
+pub(crate) fn exporter(stream: &Stream) -> Result<[u8; 32], LinkError> {
     const LABEL: &[u8] = b"EXPORTER-lepus-cluster-secret";
     let output = [0; 32];
     let result = match stream {

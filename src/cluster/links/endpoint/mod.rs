@@ -115,7 +115,7 @@ impl Endpoint {
     }
 
     /// A caller was turned away before it had a stream. This only logs it.
-    pub fn handle_rejected(&mut self, from: IpAddr, why: &LinkError, now: Now) {
+    pub(crate) fn handle_rejected(&mut self, from: IpAddr, why: &LinkError, now: Now) {
         self.now = now;
         self.report_failure(&mut Origin::Accepted(from), why);
     }
@@ -159,7 +159,7 @@ impl Endpoint {
         Poll::Ready(())
     }
 
-    pub fn poll_timeout(&self) -> SteadyTime {
+    pub(crate) fn poll_timeout(&self) -> SteadyTime {
         self.next_tick
     }
 

@@ -18,7 +18,7 @@ fn id(node: usize) -> NodeId {
     NodeId(node as u64 + 1)
 }
 
-pub fn status(node: usize) -> Status {
+pub(crate) fn status(node: usize) -> Status {
     Status {
         id: id(node),
         name: format!("lepus@node{node}").into(),

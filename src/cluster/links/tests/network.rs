@@ -11,12 +11,12 @@ use crate::cluster::links::*;
 
 const STEP_MILLIS: u64 = 10;
 /// 100 Mbit/s.
-pub const DEFAULT_BYTES_PER_STEP: usize = 125_000;
+pub(crate) const DEFAULT_BYTES_PER_STEP: usize = 125_000;
 const SMALL_PACKET_BYTES: usize = 1400;
-pub const QUEUE_COUNT: u64 = 100;
+pub(crate) const QUEUE_COUNT: u64 = 100;
 
 #[derive(Debug)]
-pub enum Heard {
+pub(crate) enum Heard {
     Up,
     Down,
     Parcel(PeerBatch),
@@ -25,7 +25,7 @@ pub enum Heard {
 
 /// What a node's shards and catalog have been told.
 #[derive(Default)]
-pub struct Listener {
+pub(crate) struct Listener {
     heard: Mutex<Vec<(NodeId, Heard)>>,
     /// Dropped at each step, unless the node holds them.
     fences: Mutex<Vec<Fence>>,
@@ -58,16 +58,16 @@ impl LinkListener for Listener {
     }
 }
 
-pub struct Node {
-    pub endpoint: Endpoint,
-    pub links: Links,
-    pub holds_fences: bool,
-    pub clock_lead_millis: u64,
+pub(crate) struct Node {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) links: Links,
+    pub(crate) holds_fences: bool,
+    pub(crate) clock_lead_millis: u64,
     listener: Arc<Listener>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Path {
+pub(crate) enum Path {
     /// Carries this many bytes in a step.
     Open(usize),
     Cut,
@@ -89,9 +89,9 @@ struct Pipe {
     is_closed: bool,
 }
 
-pub struct Network {
-    pub nodes: Vec<Node>,
-    pub millis: u64,
+pub(crate) struct Network {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) millis: u64,
     paths: BTreeMap<(usize, usize), Path>,
     pipes: Vec<Pipe>,
     random: fastrand::Rng,
@@ -99,7 +99,7 @@ pub struct Network {
 
 impl Network {
     /// Nodes are known by their index, and the id of each is one more.
-    pub fn new(protocols: &[Protocols]) -> Self {
+    pub(crate) fn new(protocols: &[Protocols]) -> Self {
         let membership = MembershipView {
             members: (0..protocols.len()).map(|node| status(node).name).collect(),
             ..MembershipView::default()
@@ -140,7 +140,7 @@ impl Network {
     }
 
     /// All links are up, and all that was heard so far is forgotten.
-    pub fn linked(node_count: usize) -> Self {
+    pub(crate) fn linked(node_count: usize) -> Self {
         let mut network = Self::new(&vec![Protocols::SUPPORTED; node_count]);
         network.run(500);
         for node in 0..node_count {
@@ -149,40 +149,40 @@ impl Network {
         network
     }
 
-    pub fn set_path(&mut self, from: usize, to: usize, path: Path) {
+    pub(crate) fn set_path(&mut self, from: usize, to: usize, path: Path) {
         self.paths.insert((from, to), path);
     }
 
-    pub fn set_both_ways(&mut self, one: usize, other: usize, path: Path) {
+    pub(crate) fn set_both_ways(&mut self, one: usize, other: usize, path: Path) {
         self.set_path(one, other, path);
         self.set_path(other, one, path);
     }
 
     /// Resets the TCP connections between two nodes.
-    pub fn reset(&mut self, one: usize, other: usize) {
+    pub(crate) fn reset(&mut self, one: usize, other: usize) {
         for pipe in &mut self.pipes {
             let ends = [pipe.from.node, pipe.to.node];
             pipe.is_closed |= ends.contains(&one) && ends.contains(&other);
         }
     }
 
-    pub fn take_heard(&mut self, node: usize) -> Vec<(NodeId, Heard)> {
+    pub(crate) fn take_heard(&mut self, node: usize) -> Vec<(NodeId, Heard)> {
         std::mem::take(&mut self.nodes[node].listener.heard.lock().unwrap())
     }
 
-    pub fn report(&self, node: usize, peer: usize) -> Option<LinkReport> {
+    pub(crate) fn report(&self, node: usize, peer: usize) -> Option<LinkReport> {
         let reports = self.nodes[node].links.reports();
         let name = status(peer).name;
         reports.iter().find(|report| report.peer == name).cloned()
     }
 
-    pub fn run(&mut self, millis: u64) {
+    pub(crate) fn run(&mut self, millis: u64) {
         for _ in 0..millis / STEP_MILLIS {
             self.step();
         }
     }
 
-    pub fn step(&mut self) {
+    pub(crate) fn step(&mut self) {
         self.millis += STEP_MILLIS;
         for index in 0..self.nodes.len() {
             let now = self.now(index);
@@ -278,7 +278,7 @@ impl Network {
 }
 
 /// The news that the queues of these numbers, and no later ones, exist.
-pub fn created(numbers: std::ops::Range<u64>) -> Routes {
+pub(crate) fn created(numbers: std::ops::Range<u64>) -> Routes {
     let horizon = queue(numbers.end);
     let created = numbers.map(|number| QueueRef {
         log: LogId(0),

@@ -14,19 +14,19 @@ use crate::management::console::table::{Column, Table};
 use crate::management::console::widgets::{card, facts, literal, pairs, text};
 
 const SOURCE: Column = Column::text("From", "source", |_, row| source(row));
-pub const DESTINATION: Column = Column::text("To", "destination", |_, row| destination(row));
-pub const KEY: Column = Column::text("Routing key", "routing_key", |_, row| {
+pub(crate) const DESTINATION: Column = Column::text("To", "destination", |_, row| destination(row));
+pub(crate) const KEY: Column = Column::text("Routing key", "routing_key", |_, row| {
     let key = literal(text(&row["routing_key"]));
     html! { @if row["properties_key"].is_string() { a href=(link(row)) { (key) } } @else { (key) } }
 });
-pub const ARGUMENTS: Column =
+pub(crate) const ARGUMENTS: Column =
     Column::text("Arguments", "", |_, row| pairs(&row["arguments"])).minor();
 const REMOVE: Column = Column::number("", "", unbind);
 
-pub const INBOUND: [Column; 4] = [SOURCE, KEY, ARGUMENTS, REMOVE];
-pub const OUTBOUND: [Column; 4] = [DESTINATION, KEY, ARGUMENTS, REMOVE];
+pub(crate) const INBOUND: [Column; 4] = [SOURCE, KEY, ARGUMENTS, REMOVE];
+pub(crate) const OUTBOUND: [Column; 4] = [DESTINATION, KEY, ARGUMENTS, REMOVE];
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let columns = [
         SOURCE,
         Column::VHOST,
@@ -56,7 +56,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let names = ["vhost", "source", "kind", "destination", "key"];
     let title = format!("{} → {}", visit.query("source"), visit.query("destination"));
     let binding = match visit
@@ -82,7 +82,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
 }
 
 /// `ends` has the fields `source`, `kind` and `destination`.
-pub fn fields(vhost: Field, ends: [Field; 3]) -> Vec<Field> {
+pub(crate) fn fields(vhost: Field, ends: [Field; 3]) -> Vec<Field> {
     let rule = [
         Field::text("routing_key", "Binding key"),
         Field::table("arguments", "Arguments"),
@@ -90,7 +90,7 @@ pub fn fields(vhost: Field, ends: [Field; 3]) -> Vec<Field> {
     [vhost].into_iter().chain(ends).chain(rule).collect()
 }
 
-pub fn destination_fields() -> [Field; 2] {
+pub(crate) fn destination_fields() -> [Field; 2] {
     [
         Field::labelled_choice("kind", "To", [("q", "a queue"), ("e", "an exchange")]),
         Field::text("destination", "Named").required(),

@@ -79,7 +79,7 @@ const CHANNELS: [Column; 10] = [
     .minor(),
 ];
 
-pub const CONSUMERS: [Column; 7] = [
+pub(crate) const CONSUMERS: [Column; 7] = [
     Column::text("Tag", "consumer_tag", |_, row| {
         let link = Link::within("consumer", text(&row["queue"]["vhost"]), text(&row["consumer_tag"]));
         link.with("channel", text(&row["channel_details"]["name"])).labelled(text(&row["consumer_tag"]))
@@ -96,7 +96,7 @@ pub const CONSUMERS: [Column; 7] = [
     UNACKED,
 ];
 
-pub async fn connections(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn connections(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "connections",
         source: Link::to("connections"),
@@ -110,7 +110,7 @@ pub async fn connections(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn channels(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn channels(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "channels",
         source: Link::to("channels"),
@@ -122,7 +122,7 @@ pub async fn channels(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn consumers(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn consumers(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "consumers",
         source: Link::to("consumers"),
@@ -134,7 +134,7 @@ pub async fn consumers(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn connection(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn connection(visit: &PageRequest) -> Result<Page> {
     let (name, connection) = (
         visit.query("name"),
         visit
@@ -207,7 +207,7 @@ pub async fn connection(visit: &PageRequest) -> Result<Page> {
     Ok(page.with_tools(visit.button(&CLOSE, &[("name", name)])))
 }
 
-pub async fn channel(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn channel(visit: &PageRequest) -> Result<Page> {
     let channel = visit.fetch("channel", "channels/{}", &["name"]).await?;
     let (stats, consumers) = (
         &channel["message_stats"],
@@ -250,7 +250,7 @@ pub async fn channel(visit: &PageRequest) -> Result<Page> {
         .about("Channel", text(&channel["vhost"])))
 }
 
-pub async fn consumer(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn consumer(visit: &PageRequest) -> Result<Page> {
     let (vhost, tag) = (visit.query("vhost"), visit.query("name"));
     let namesakes = visit
         .api

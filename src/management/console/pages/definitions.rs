@@ -17,7 +17,7 @@ use crate::management::format::{amount, counted};
 
 const MAX_LINES_SHOWN: usize = 1000;
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let scope = |name, label| {
         let vhosts = visit.vhosts().map(|vhost| (&*vhost.name, &*vhost.name));
         Field::labelled_choice(
@@ -43,7 +43,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
     Ok(Page::new("Definitions", body))
 }
 
-pub async fn download(visit: &PageRequest) -> Result<Response> {
+pub(crate) async fn download(visit: &PageRequest) -> Result<Response> {
     let source = match visit.query("vhost") {
         "" => Link::to("definitions"),
         vhost => Link::api("definitions/{}", &[vhost]),

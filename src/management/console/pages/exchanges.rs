@@ -41,7 +41,7 @@ const COLUMNS: [Column; 6] = [
     }),
 ];
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "exchanges",
         source: Link::to("exchanges"),
@@ -65,7 +65,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let exchange = visit
         .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
@@ -121,7 +121,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
 }
 
 /// What the views of one exchange share.
-pub fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
+pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let views = [
         ("Summary", Link::exchange(vhost, name)),
@@ -145,7 +145,7 @@ pub fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
 }
 
 /// How many there were, and their last keys, each a link to its explanation.
-pub fn unroutable(visit: &PageRequest, exchange: &Value) -> Markup {
+pub(crate) fn unroutable(visit: &PageRequest, exchange: &Value) -> Markup {
     let explain =
         Link::within("explain", visit.query("vhost"), visit.query("name")).with("asked", "yes");
     let keys = html! {

@@ -16,7 +16,7 @@ use crate::management::format::counted;
 const COLUMNS: [Column; 3] = [bindings::KEY, bindings::ARGUMENTS, bindings::DESTINATION];
 const MAX_QUEUES_SHOWN: usize = 50;
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let exchange = visit
         .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
         .await?;

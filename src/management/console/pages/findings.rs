@@ -26,7 +26,7 @@ struct Advice {
     link: Link,
 }
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "findings",
         source: Link::to("findings"),
@@ -35,7 +35,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     Ok(Page::new("Findings", table.searchable(visit, None).await?))
 }
 
-pub fn cards(visit: &PageRequest, findings: &[Value]) -> Markup {
+pub(crate) fn cards(visit: &PageRequest, findings: &[Value]) -> Markup {
     html! {
         ul.findings aria-label="Findings" hidden[findings.is_empty()] {
             @for finding in findings {
@@ -53,7 +53,7 @@ pub fn cards(visit: &PageRequest, findings: &[Value]) -> Markup {
     }
 }
 
-pub fn all_clear() -> Markup {
+pub(crate) fn all_clear() -> Markup {
     html! { p.notice { "Nothing looks wrong." } }
 }
 

@@ -22,7 +22,7 @@ const ACK_MODES: [(&str, &str); 4] = [
     ("reject_requeue_false", "Reject: dead-letter or drop"),
 ];
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let ready = whole(
         &visit
@@ -82,7 +82,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
 }
 
 /// The form that publishes to an exchange, and what came of it.
-pub fn publishing(visit: &PageRequest, exchange: &str, routing_key: Field) -> Markup {
+pub(crate) fn publishing(visit: &PageRequest, exchange: &str, routing_key: Field) -> Markup {
     let vhost = visit.query("vhost");
     let fields = [
         Field::hidden("vhost", vhost),

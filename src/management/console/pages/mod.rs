@@ -27,13 +27,13 @@ use crate::catalog::PolicyKind::{Operator, Ordinary};
 use crate::management::Result;
 use crate::management::UserTag::{self, Administrator, Management};
 
-pub struct Route {
-    pub path: &'static str,
+pub(crate) struct Route {
+    pub(crate) path: &'static str,
     /// The entry of the menu that it belongs to.
-    pub section: &'static str,
+    pub(crate) section: &'static str,
     /// The heading that it has in the menu. Empty if it is not in the menu itself.
-    pub group: &'static str,
-    pub rank: UserTag,
+    pub(crate) group: &'static str,
+    pub(crate) rank: UserTag,
     view: View,
 }
 
@@ -46,17 +46,17 @@ type Render =
     for<'a> fn(&'a PageRequest) -> Pin<Box<dyn Future<Output = Result<Page>> + Send + 'a>>;
 
 #[derive(Default)]
-pub struct Page {
-    pub title: String,
+pub(crate) struct Page {
+    pub(crate) title: String,
     /// Above the title: what kind of thing this is, and where.
-    pub context: Markup,
+    pub(crate) context: Markup,
     /// Beside the title.
-    pub tools: Markup,
-    pub body: Markup,
+    pub(crate) tools: Markup,
+    pub(crate) body: Markup,
 }
 
 #[rustfmt::skip]
-pub static ROUTES: [Route; 27] = [
+pub(crate) static ROUTES: [Route; 27] = [
     Route::new("", "Overview", |visit| Box::pin(overview::show(visit))).under("Status"),
     Route::new("findings", "Findings", |visit| Box::pin(findings::list(visit))).under("Status"),
     Route::new("topology", "Topology", |visit| Box::pin(topology::show(visit))).under("Status"),
@@ -88,7 +88,7 @@ pub static ROUTES: [Route; 27] = [
 ];
 
 /// `notice` says what the last action did.
-pub async fn render(visit: &PageRequest, notice: Option<String>) -> Response {
+pub(crate) async fn render(visit: &PageRequest, notice: Option<String>) -> Response {
     let attempt = async {
         visit.caller.require(visit.route.rank)?;
         let page = match visit.route.view {
@@ -127,7 +127,7 @@ impl Route {
 }
 
 impl Page {
-    pub fn new(title: &str, body: Markup) -> Self {
+    pub(crate) fn new(title: &str, body: Markup) -> Self {
         Self {
             title: title.into(),
             body,

@@ -37,7 +37,7 @@ const NODES: [Column; 7] = [
     .minor(),
 ];
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let overview = visit.api.get(&Link::to("overview")).await?;
     let found = visit
         .api
@@ -78,7 +78,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
     Ok(Page::new("Overview", live("overview", body)))
 }
 
-pub fn history<'a>(visit: &PageRequest, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
+pub(crate) fn history<'a>(visit: &PageRequest, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
     let node_state = &visit.context.node_state;
     let now = node_state.now().wall;
     let started_at = Timestamp(now.0.saturating_sub(node_state.uptime().as_millis() as u64));

@@ -61,7 +61,7 @@ const COLUMNS: [Column; 6] = [
     Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
 ];
 
-pub async fn list(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
     let kind = &KINDS[usize::from(kind == PolicyKind::Operator)];
     let table = Table {
         noun: "policies",
@@ -84,7 +84,7 @@ pub async fn list(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
     Ok(Page::new("Policies", body))
 }
 
-pub async fn show(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
     let (kind, vhost, name) = (
         &KINDS[usize::from(kind == PolicyKind::Operator)],
         visit.query("vhost"),

@@ -60,7 +60,7 @@ const COLUMNS: [Column; 11] = [
     .minor(),
 ];
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "queues",
         source: Link::to("queues"),
@@ -95,7 +95,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let queue = visit
         .fetch("queue", "queues/{}/{}", &["vhost", "name"])
@@ -145,7 +145,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
 }
 
 /// What the views of one queue share.
-pub fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
+pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
     let (vhost, name) = (visit.query("vhost"), visit.query("name"));
     let views = [
         ("Summary", Link::queue(vhost, name)),

@@ -13,7 +13,7 @@ use crate::management::diagnostics::{Node, Topology};
 
 const MAX_NODES: usize = 40;
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let given = |name| Some(visit.query(name)).filter(|value| !value.is_empty());
     let Some(vhost) = given("vhost").or_else(|| visit.vhosts().next().map(|vhost| &*vhost.name))
     else {

@@ -42,7 +42,7 @@ const VHOST: Column = Column::text("Vhost", "vhost", |_, row| {
     Link::named("vhost", text(&row["vhost"])).labelled(text(&row["vhost"]))
 });
 
-pub const PERMISSIONS: [Column; 6] = [
+pub(crate) const PERMISSIONS: [Column; 6] = [
     Column::text("User", "user", |_, row| {
         Link::named("user", text(&row["user"])).labelled(text(&row["user"]))
     }),
@@ -73,7 +73,7 @@ const TOPIC_PERMISSIONS: [Column; 5] = [
     }),
 ];
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "users",
         source: Link::to("users"),
@@ -92,7 +92,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     ))
 }
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let (name, user) = (
         visit.query("name"),
         visit.fetch("user", "users/{}", &["name"]).await?,
@@ -145,7 +145,7 @@ pub async fn show(visit: &PageRequest) -> Result<Page> {
         .with_tools(visit.button(&DELETE_USER, &[("name", name)])))
 }
 
-pub fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Markup {
+pub(crate) fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Markup {
     let pattern = |name, label| {
         Field::text(name, label)
             .value(".*")
@@ -162,7 +162,7 @@ pub fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Markup {
 }
 
 /// The limits of the user or vhost that the page is about. `actions` set and lift one, if the caller may.
-pub fn limits(
+pub(crate) fn limits(
     visit: &PageRequest,
     values: &Value,
     known: [&str; 2],

@@ -43,7 +43,7 @@ const COLUMNS: [Column; 6] = [
     .minor(),
 ];
 
-pub async fn list(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
     let table = Table {
         noun: "vhosts",
         source: Link::to("vhosts"),
@@ -59,7 +59,7 @@ pub async fn list(visit: &PageRequest) -> Result<Page> {
     Ok(Page::new("Vhosts", body))
 }
 
-pub async fn show(visit: &PageRequest) -> Result<Page> {
+pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let (name, vhost) = (
         visit.query("name"),
         visit.fetch("vhost", "vhosts/{}", &["name"]).await?,

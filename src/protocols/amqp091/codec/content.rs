@@ -63,7 +63,12 @@ pub fn write_content(
 
 /// Appends only the header frame, for a caller that frames the body itself.
 #[inline(always)]
-pub fn write_content_header(channel: u16, properties: &[u8], body_bytes: u64, out: &mut Vec<u8>) {
+pub(crate) fn write_content_header(
+    channel: u16,
+    properties: &[u8],
+    body_bytes: u64,
+    out: &mut Vec<u8>,
+) {
     // Assembled on the stack, so that the buffer's capacity is checked once.
     let mut head = [0; 7 + HEADER_PREFIX_BYTES];
     head[0] = FrameKind::Header as u8;

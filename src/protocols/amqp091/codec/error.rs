@@ -7,13 +7,13 @@ use crate::message::MAX_SHORT_STRING_BYTES;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{} - {text}", code.name())]
 pub struct AmqpError {
-    pub code: ReplyCode,
-    pub text: String,
+    pub(crate) code: ReplyCode,
+    pub(crate) text: String,
 }
 
 impl AmqpError {
     #[cold]
-    pub fn new(code: ReplyCode, text: impl Into<String>) -> Self {
+    pub(crate) fn new(code: ReplyCode, text: impl Into<String>) -> Self {
         Self {
             code,
             text: text.into(),
@@ -21,7 +21,7 @@ impl AmqpError {
     }
 
     /// The code's name and the text, cut at a character boundary to fit a short string.
-    pub fn reply_text(&self) -> String {
+    pub(crate) fn reply_text(&self) -> String {
         const ELLIPSIS: &str = "...";
         let mut text = self.to_string();
         if text.len() > MAX_SHORT_STRING_BYTES {
@@ -41,11 +41,8 @@ impl From<Error> for AmqpError {
             ErrorKind::Locked => ReplyCode::ResourceLocked,
             ErrorKind::PreconditionFailed => ReplyCode::PreconditionFailed,
             ErrorKind::Malformed => ReplyCode::FrameError,
-            ErrorKind::NotAllowed => ReplyCode::NotAllowed,
-            ErrorKind::NotImplemented => ReplyCode::NotImplemented,
             ErrorKind::Unavailable => ReplyCode::ResourceError,
             ErrorKind::Terminated => ReplyCode::ConnectionForced,
-            ErrorKind::Internal => ReplyCode::InternalError,
         };
         Self::new(code, error.text)
     }
@@ -125,7 +122,7 @@ impl ReplyCode {
     }
 
     /// Whether the error ends the whole connection. The others end only their channel.
-    pub const fn closes_connection(self) -> bool {
+    pub(crate) const fn closes_connection(self) -> bool {
         matches!(self, Self::ConnectionForced | Self::InvalidPath) || self.number() >= 500
     }
 }

@@ -67,7 +67,7 @@ impl<'a> Frame<'a> {
     }
 
     #[inline]
-    pub fn write(&self, out: &mut Vec<u8>) {
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
         let [c0, c1] = self.channel.to_be_bytes();
         let [l0, l1, l2, l3] = (self.payload.len() as u32).to_be_bytes();
         out.put_slice(&[self.kind as u8, c0, c1, l0, l1, l2, l3]);

@@ -12,13 +12,13 @@ use crate::message::{Fault, Reader, TableView, Writer};
 /// A method's class and number, as a close reports them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct MethodId {
-    pub class: u16,
-    pub method: u16,
+    pub(crate) class: u16,
+    pub(crate) method: u16,
 }
 
 impl MethodId {
     /// For a close that no method caused.
-    pub const NONE: Self = Self {
+    pub(crate) const NONE: Self = Self {
         class: 0,
         method: 0,
     };

@@ -8,8 +8,8 @@ mod method;
 #[cfg(test)]
 mod tests;
 
-pub use self::content::{ContentHeader, write_content, write_content_header};
+pub(crate) use self::content::write_content_header;
+pub use self::content::{ContentHeader, write_content};
 pub use self::error::{AmqpError, ReplyCode};
 pub use self::frame::{FRAME_OVERHEAD_BYTES, Frame, FrameKind, PROTOCOL_HEADER, write_heartbeat};
 pub use self::method::{Method, MethodId};
-use crate::message::{MAX_TABLE_DEPTH, Properties, Table, TableView, Value, ValueView};

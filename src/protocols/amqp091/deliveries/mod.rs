@@ -27,7 +27,7 @@ use crate::message::{
 const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub struct Deliveries {
+pub(crate) struct Deliveries {
     channel: ChannelId,
     entries: LastKeyMap<u32, ConsumerEntry>,
     by_tag: HashMap<Box<[u8]>, u32>,
@@ -48,7 +48,7 @@ pub struct Deliveries {
     awaited_releases: usize,
     /// Whether its consumers get no more deliveries, because the client is leaving.
     is_paused: bool,
-    pub tally: LocalCounters,
+    pub(crate) tally: LocalCounters,
 }
 
 /// A consumer, or all of the channel's gets from one queue. It lasts while it is subscribed,
@@ -96,7 +96,7 @@ enum Written {
 
 /// The end of one delivery.
 #[derive(Clone, Copy, Debug)]
-pub struct SettledDelivery {
+pub(crate) struct SettledDelivery {
     tag: Seq,
     unacked: Unacked,
     outcome: Settlement,
@@ -104,23 +104,23 @@ pub struct SettledDelivery {
 
 /// A `basic.consume` that has been checked.
 #[derive(Debug)]
-pub struct ConsumeRequest {
-    pub tag: Box<[u8]>,
-    pub options: ConsumerOptions,
-    pub arguments: Table,
-    pub timeout: Option<Duration>,
+pub(crate) struct ConsumeRequest {
+    pub(crate) tag: Box<[u8]>,
+    pub(crate) options: ConsumerOptions,
+    pub(crate) arguments: Table,
+    pub(crate) timeout: Option<Duration>,
 }
 
 /// A holder that has sat on a message for too long.
 #[derive(Clone, Copy, Debug)]
-pub struct Overdue {
-    pub serial: u32,
-    pub timeout: Duration,
-    pub is_subscribed: bool,
+pub(crate) struct Overdue {
+    pub(crate) serial: u32,
+    pub(crate) timeout: Duration,
+    pub(crate) is_subscribed: bool,
 }
 
 impl Deliveries {
-    pub fn new(channel: ChannelId) -> Self {
+    pub(crate) fn new(channel: ChannelId) -> Self {
         Self {
             channel,
             entries: LastKeyMap::default(),
@@ -140,33 +140,33 @@ impl Deliveries {
         }
     }
 
-    pub fn consumer_count(&self) -> usize {
+    pub(crate) fn consumer_count(&self) -> usize {
         self.by_tag.len()
     }
 
-    pub fn unacked_count(&self) -> u64 {
+    pub(crate) fn unacked_count(&self) -> u64 {
         self.entries.values().map(|entry| entry.unacked_count).sum()
     }
 
-    pub fn serial_of(&self, tag: &[u8]) -> Option<u32> {
+    pub(crate) fn serial_of(&self, tag: &[u8]) -> Option<u32> {
         self.by_tag.get(tag).copied()
     }
 
-    pub fn queue_name(&self, serial: u32) -> Option<&Name> {
+    pub(crate) fn queue_name(&self, serial: u32) -> Option<&Name> {
         self.entries.get(&serial).map(|entry| &entry.queue_name)
     }
 
-    pub fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
+    pub(crate) fn consumed_queues(&self) -> impl Iterator<Item = &Name> {
         self.by_tag
             .values()
             .filter_map(|&serial| self.queue_name(serial))
     }
 
-    pub fn shared_prefetch(&self) -> u16 {
+    pub(crate) fn shared_prefetch(&self) -> u16 {
         self.global_prefetch.limit()
     }
 
-    pub fn set_shared_prefetch(&mut self, limit: u16, cx: &mut ChannelContext) {
+    pub(crate) fn set_shared_prefetch(&mut self, limit: u16, cx: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
@@ -176,7 +176,7 @@ impl Deliveries {
     }
 
     /// Asks a queue for deliveries. Returns the new consumer's serial.
-    pub fn subscribe(
+    pub(crate) fn subscribe(
         &mut self,
         queue: &QueueDef,
         application: ConsumeRequest,
@@ -224,7 +224,7 @@ impl Deliveries {
     ///
     /// A recall of their prefetch does that. A cancel would let a queue's next single active
     /// consumer start before these messages were back in front of the others.
-    pub fn pause(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn pause(&mut self, cx: &mut ChannelContext) {
         if mem::replace(&mut self.is_paused, true) {
             return;
         }
@@ -241,7 +241,7 @@ impl Deliveries {
     }
 
     /// Withdraws the call that `serial` has sent to a queue, if that has not reached the queue.
-    pub fn withdraw(&mut self, serial: u32, queue: QueueRef, cx: &mut ChannelContext) {
+    pub(crate) fn withdraw(&mut self, serial: u32, queue: QueueRef, cx: &mut ChannelContext) {
         cx.send_request(
             self.channel,
             serial,
@@ -251,12 +251,16 @@ impl Deliveries {
         self.awaited_releases += 1;
     }
 
-    pub fn send_request(&self, serial: u32, op: QueueRequest, cx: &mut ChannelContext) {
+    pub(crate) fn send_request(&self, serial: u32, op: QueueRequest, cx: &mut ChannelContext) {
         cx.send_request(self.channel, serial, self.entries[&serial].queue, op);
     }
 
     /// Forgets a consumer that its queue no longer has, and returns its tag. What it holds stays unacknowledged.
-    pub fn unsubscribe(&mut self, serial: u32, cx: &mut ChannelContext) -> Option<Box<[u8]>> {
+    pub(crate) fn unsubscribe(
+        &mut self,
+        serial: u32,
+        cx: &mut ChannelContext,
+    ) -> Option<Box<[u8]>> {
         self.return_withheld(serial, cx);
         let consumer = self.entries.get_mut(&serial)?.consumer.take();
         self.global_prefetch.remove(serial);
@@ -268,7 +272,7 @@ impl Deliveries {
     }
 
     /// Asks a queue for one message. Returns the serial that will hold it.
-    pub fn get(&mut self, queue: &QueueDef, no_ack: bool, cx: &mut ChannelContext) -> u32 {
+    pub(crate) fn get(&mut self, queue: &QueueDef, no_ack: bool, cx: &mut ChannelContext) -> u32 {
         let known = self.getters.get(&queue.queue.id).copied();
         let serial = known.unwrap_or_else(|| self.add_holder(queue, None, None, cx));
         self.getters.insert(queue.queue.id, serial);
@@ -286,7 +290,7 @@ impl Deliveries {
     }
 
     /// The queue has answered the get of the holder `serial`.
-    pub fn end_get(&mut self, serial: u32) {
+    pub(crate) fn end_get(&mut self, serial: u32) {
         if let Some(entry) = self.entries.get_mut(&serial) {
             entry.awaits_get = false;
         }
@@ -308,7 +312,7 @@ impl Deliveries {
 
     /// Takes a message for a consumer. One for a consumer that has been released goes back to its queue.
     #[inline]
-    pub fn deliver(
+    pub(crate) fn deliver(
         &mut self,
         serial: u32,
         delivery: Delivery,
@@ -326,7 +330,7 @@ impl Deliveries {
 
     /// Takes the answer to the get of the holder `serial`. It is written unless it is
     /// [withheld](Self::is_withholding).
-    pub fn answer_get(
+    pub(crate) fn answer_get(
         &mut self,
         serial: u32,
         delivery: Delivery,
@@ -431,7 +435,7 @@ impl Deliveries {
     }
 
     /// Takes what a queue says about a consumer's standing.
-    pub fn handle_consumer_event(&mut self, serial: u32, news: Event, cx: &ChannelContext) {
+    pub(crate) fn handle_consumer_event(&mut self, serial: u32, news: Event, cx: &ChannelContext) {
         let Some(ConsumerEntry {
             consumer: Some(consumer),
             timeout,
@@ -453,7 +457,7 @@ impl Deliveries {
         }
     }
 
-    pub fn handle_requeued(&mut self, serial: u32, cx: &mut ChannelContext) {
+    pub(crate) fn handle_requeued(&mut self, serial: u32, cx: &mut ChannelContext) {
         self.forget_requeued(serial, cx);
         if let Some(entry) = self.entries.get_mut(&serial) {
             entry.requeued_through = self.last_tag;
@@ -461,7 +465,7 @@ impl Deliveries {
     }
 
     /// Whether a settlement comes too late to keep its message from being delivered again.
-    pub fn was_requeued(&self, settlement: &SettledDelivery) -> bool {
+    pub(crate) fn was_requeued(&self, settlement: &SettledDelivery) -> bool {
         self.entries
             .get(&settlement.entry())
             .is_none_or(|entry| settlement.tag <= entry.requeued_through)
@@ -469,7 +473,7 @@ impl Deliveries {
 
     /// Takes the deliveries that an ack, nack or reject names off the list. `then` settles each, now or at a commit.
     #[inline]
-    pub fn resolve(
+    pub(crate) fn resolve(
         &mut self,
         tag: u64,
         multiple: bool,
@@ -518,7 +522,7 @@ impl Deliveries {
 
     /// Tells the queue how a delivery ended. Returns that queue, unless the delivery had timed out.
     #[inline]
-    pub fn settle(
+    pub(crate) fn settle(
         &mut self,
         settlement: SettledDelivery,
         cx: &mut ChannelContext,
@@ -553,13 +557,13 @@ impl Deliveries {
     }
 
     /// Undoes [`resolve`](Self::resolve), for a transaction that is rolled back.
-    pub fn reinstate(&mut self, settlement: SettledDelivery, now: SteadyTime) {
+    pub(crate) fn reinstate(&mut self, settlement: SettledDelivery, now: SteadyTime) {
         self.unacked.insert(settlement.tag, settlement.unacked);
         self.check_at = Some(now);
     }
 
     /// Gives a holder's messages back to its queue, and ends it. Returns its tag if it was subscribed.
-    pub fn release(&mut self, serial: u32, cx: &mut ChannelContext) -> Option<Box<[u8]>> {
+    pub(crate) fn release(&mut self, serial: u32, cx: &mut ChannelContext) -> Option<Box<[u8]>> {
         self.return_withheld(serial, cx);
         self.send_request(
             serial,
@@ -582,7 +586,7 @@ impl Deliveries {
     }
 
     /// Releases every holder. Their delivery tags stay known, and acknowledging one does nothing.
-    pub fn release_all(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn release_all(&mut self, cx: &mut ChannelContext) {
         let mut serials: Vec<u32> = self.entries.keys().copied().collect();
         serials.sort_unstable();
         serials
@@ -591,19 +595,19 @@ impl Deliveries {
         self.check_at = None;
     }
 
-    pub fn forget_delivery_tags(&mut self) {
+    pub(crate) fn forget_delivery_tags(&mut self) {
         self.unacked = SeqMap::default();
     }
 
-    pub fn handle_released(&mut self) {
+    pub(crate) fn handle_released(&mut self) {
         self.awaited_releases -= 1;
     }
 
-    pub fn awaits_releases(&self) -> bool {
+    pub(crate) fn awaits_releases(&self) -> bool {
         self.awaited_releases > 0
     }
 
-    pub fn rebalance(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn rebalance(&mut self, cx: &mut ChannelContext) {
         if self.is_paused {
             return;
         }
@@ -612,12 +616,12 @@ impl Deliveries {
         self.global_prefetch.rebalance(self.consumed_count, ask);
     }
 
-    pub fn needs_window_update(&self) -> bool {
+    pub(crate) fn needs_window_update(&self) -> bool {
         !self.awaiting_window_update.is_empty()
     }
 
     /// Lets queues deliver again as much as has been written. Call it when the socket has taken everything.
-    pub fn update_windows(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn update_windows(&mut self, cx: &mut ChannelContext) {
         for serial in self.awaiting_window_update.drain(..) {
             if let Some(ConsumerEntry {
                 consumer: Some(consumer),
@@ -645,12 +649,12 @@ impl Deliveries {
         }
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.check_at
     }
 
     /// The holders whose oldest delivery is past its timeout.
-    pub fn take_overdue(&mut self, cx: &ChannelContext) -> Vec<Overdue> {
+    pub(crate) fn take_overdue(&mut self, cx: &ChannelContext) -> Vec<Overdue> {
         let mut overdue = Vec::new();
         if self
             .check_at
@@ -699,7 +703,7 @@ impl Deliveries {
         overdue
     }
 
-    pub fn report(&self) -> Vec<ConsumerReport> {
+    pub(crate) fn report(&self) -> Vec<ConsumerReport> {
         let report = |entry: &ConsumerEntry| {
             let Consumer {
                 tag,
@@ -776,7 +780,7 @@ impl Deliveries {
 }
 
 impl SettledDelivery {
-    pub fn entry(&self) -> u32 {
+    pub(crate) fn entry(&self) -> u32 {
         self.unacked.entry
     }
 }

@@ -73,13 +73,13 @@ impl Deliveries {
         true
     }
 
-    pub fn is_withholding(&self, serial: u32) -> bool {
+    pub(crate) fn is_withholding(&self, serial: u32) -> bool {
         self.withheld.contains_key(&serial)
     }
 
     /// Sends what was withheld from consumers, if the lease is back. The client's permissions must
     /// have been reviewed since the lease was read.
-    pub fn send_withheld(&mut self, cx: &mut ChannelContext) {
+    pub(crate) fn send_withheld(&mut self, cx: &mut ChannelContext) {
         if self.withheld.is_empty() || !cx.has_lease {
             return;
         }
@@ -96,7 +96,7 @@ impl Deliveries {
     }
 
     /// The same for the answer to a get.
-    pub fn send_withheld_get(&mut self, serial: u32, cx: &mut ChannelContext) {
+    pub(crate) fn send_withheld_get(&mut self, serial: u32, cx: &mut ChannelContext) {
         debug_assert!(cx.has_lease);
         for withheld in self.withheld.remove(&serial).unwrap_or_default() {
             let (delivery, payload) = (withheld.delivery, withheld.payload());

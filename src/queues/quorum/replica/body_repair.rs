@@ -40,7 +40,7 @@ pub enum BodyMessage {
 }
 
 #[derive(Default)]
-pub struct BodyRepair {
+pub(crate) struct BodyRepair {
     requests: BTreeMap<Seq, Request>,
     /// The damaged messages that no replica has whole. Only a leader has any.
     lost: BTreeSet<Seq>,
@@ -57,7 +57,7 @@ struct Request {
 }
 
 impl BodyRepair {
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let retries = self.requests.values().map(|request| request.retry_at);
         retries.chain(self.damaged_until.values().copied()).min()
     }
@@ -65,7 +65,7 @@ impl BodyRepair {
 
 impl Replica {
     /// The damaged messages that no replica has whole, which the leader's queue must drop.
-    pub fn lost_messages(&self) -> &BTreeSet<Seq> {
+    pub(crate) fn lost_messages(&self) -> &BTreeSet<Seq> {
         &self.body_repair.lost
     }
 

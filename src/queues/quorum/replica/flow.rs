@@ -23,7 +23,7 @@ const MAX_DOUBLINGS: u32 = 6;
 
 /// For how long a leader's entries have been getting nowhere.
 #[derive(Default)]
-pub struct CommitWatch {
+pub(crate) struct CommitWatch {
     committed: u64,
     stalled_ticks: usize,
     /// Whether a link has broken during the wait. A link that stays up is moving data, however slowly.
@@ -34,11 +34,11 @@ pub struct CommitWatch {
 
 impl CommitWatch {
     /// Something other than the leader's links explains the wait.
-    pub fn excuse(&mut self) {
+    pub(crate) fn excuse(&mut self) {
         self.stalled_ticks = 0;
     }
 
-    pub fn note_lost_link(&mut self) {
+    pub(crate) fn note_lost_link(&mut self) {
         self.has_lost_link = true;
     }
 
@@ -63,7 +63,7 @@ impl CommitWatch {
 }
 
 /// Entries travel in order, and everything else may overtake them. Raft tolerates any reordering.
-pub fn priority_of(message: &Message) -> Priority {
+pub(crate) fn priority_of(message: &Message) -> Priority {
     match message.msg_type {
         MessageType::MsgAppend => Priority::Bulk,
         _ => Priority::Control,

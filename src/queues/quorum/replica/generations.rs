@@ -84,7 +84,7 @@ impl Replica {
     }
 
     /// `None` while the disk may have less than the log in memory.
-    pub fn report<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<ReplicaReport> {
+    pub(crate) fn report<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<ReplicaReport> {
         let snapshot_meta = &self.state.meta;
         self.is_synced().then(|| ReplicaReport {
             node: cx.peers.me(),

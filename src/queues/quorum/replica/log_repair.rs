@@ -36,7 +36,7 @@ use crate::storage::Lsn;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub struct LogRepair {
+pub(crate) struct LogRepair {
     /// The whole entries that follow the damage, in order, with gaps.
     later_entries: Vec<Entry>,
     /// The answers, and the generation in which they were given.
@@ -51,7 +51,7 @@ pub struct LogRepair {
 
 /// What a replica has of the catalog's generation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct LogStatus {
+pub(crate) struct LogStatus {
     term: u64,
     condition: Condition,
     /// It knows that the generation is sealed, so its log can no longer grow.
@@ -91,7 +91,7 @@ enum CatalogStep {
 }
 
 impl LogRepair {
-    pub fn new(later_entries: Vec<Entry>, now: SteadyTime) -> Self {
+    pub(crate) fn new(later_entries: Vec<Entry>, now: SteadyTime) -> Self {
         Self {
             later_entries,
             statuses: BTreeMap::new(),
@@ -102,14 +102,14 @@ impl LogRepair {
         }
     }
 
-    pub fn next_timeout(&self) -> SteadyTime {
+    pub(crate) fn next_timeout(&self) -> SteadyTime {
         self.poll_at
     }
 }
 
 impl Replica {
     /// What the repair of this replica's Raft log needs of the catalog, if anything is due.
-    pub fn take_repair_command(&mut self, def: &QueueDef) -> Option<Command> {
+    pub(crate) fn take_repair_command(&mut self, def: &QueueDef) -> Option<Command> {
         Some(match self.log_repair.as_mut()?.catalog_step.take()? {
             CatalogStep::Seal => def.sealing(),
             CatalogStep::Refound(founder) => def.refounding(founder),

@@ -34,7 +34,7 @@ use crate::storage::{Lsn, Recovered, Store};
 /// Feed it with [`handle_note`](Self::handle_note), [`handle_peer`](Self::handle_peer) and [`propose`](Self::propose),
 /// and then call [`advance`](Self::advance). Call that also at [`next_timeout`](Self::next_timeout), when the catalog
 /// changes the queue, and when the store has synced while [`awaits_disk`](Self::awaits_disk).
-pub struct Replica {
+pub(crate) struct Replica {
     queue: QueueId,
     node: RawNode<RaftLog>,
     state: ReplicaState,
@@ -73,7 +73,7 @@ enum AfterSync {
 
 impl Replica {
     /// One of the queue's `initial` members starts as a voter. Any other waits for a snapshot.
-    pub fn new<D: Disk>(
+    pub(crate) fn new<D: Disk>(
         queue: QueueId,
         (loader, found): (Loader, Recovered),
         initial: &[NodeId],
@@ -131,28 +131,28 @@ impl Replica {
         replica
     }
 
-    pub fn state(&self) -> &ReplicaState {
+    pub(crate) fn state(&self) -> &ReplicaState {
         &self.state
     }
 
     /// As this replica has applied them. One that has nothing yet knows of none.
-    pub fn members(&self) -> &GroupMembers {
+    pub(crate) fn members(&self) -> &GroupMembers {
         &self.state.meta.members
     }
 
     /// The term in which this replica leads, once it has applied all that earlier leaders committed.
-    pub fn serving_term(&self) -> Option<u64> {
+    pub(crate) fn serving_term(&self) -> Option<u64> {
         Some(self.node.raft.term).filter(|&term| self.leads() && self.state.meta.term == term)
     }
 
     /// How many entries are on their way to being applied, or `None` while nothing may be proposed.
-    pub fn proposals_under_way(&self) -> Option<u64> {
+    pub(crate) fn proposals_under_way(&self) -> Option<u64> {
         let raft = &self.node.raft;
         (self.leads() && raft.lead_transferee.is_none())
             .then(|| raft.raft_log.last_index() - raft.raft_log.applied)
     }
 
-    pub fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, cx: &mut ReplicaContext<D>) {
         // It is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
         self.node
@@ -162,7 +162,7 @@ impl Replica {
     }
 
     /// Passes the lead to `heir`, or to whoever is best placed.
-    pub fn transfer_leadership<D: Disk>(
+    pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,
         transferee: Option<NodeId>,
         cx: &mut ReplicaContext<D>,
@@ -176,7 +176,7 @@ impl Replica {
 
     /// At the leader, how many of the wanted members vote, have caught up and have no damage. Operators
     /// stop a node on the strength of this, so it must never count a replica that cannot help elect a leader.
-    pub fn in_sync_count<D: Disk>(&self, cx: &ReplicaContext<D>) -> usize {
+    pub(crate) fn in_sync_count<D: Disk>(&self, cx: &ReplicaContext<D>) -> usize {
         // A joint configuration also needs a majority of the outgoing voters, who may have none to spare.
         if !self.leads() || self.members().is_joint() {
             return 0;
@@ -199,7 +199,7 @@ impl Replica {
         in_sync_count.saturating_sub(unwanted_count)
     }
 
-    pub fn check_invariants(&self) {
+    pub(crate) fn check_invariants(&self) {
         let raft_log = &self.node.raft.raft_log;
         let checkpoint = self.node.store().snapshot_meta().index;
         let applied = self.state.meta.index;
@@ -217,30 +217,35 @@ impl Replica {
         );
     }
 
-    pub fn held_bytes(&self) -> usize {
+    pub(crate) fn held_bytes(&self) -> usize {
         self.node.store().held_bytes()
     }
 
-    pub fn awaits_disk(&self) -> bool {
+    pub(crate) fn awaits_disk(&self) -> bool {
         !self.unsynced.is_empty() || self.checkpoints.await_disk() || self.pause.is_some()
     }
 
-    pub fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         let next_poll = self.log_repair.as_ref().map(|repair| repair.next_timeout());
         let of_raft = self.ticker.next_tick().into_iter().chain(next_poll);
         let of_raft = of_raft.filter(|_| self.pause.is_none());
         of_raft.chain(self.body_repair.next_timeout()).min()
     }
 
-    pub fn has_work(&self) -> bool {
+    pub(crate) fn has_work(&self) -> bool {
         self.pause.is_none() && self.node.has_ready()
     }
 
-    pub fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         self.ticker.wake(cx);
     }
 
-    pub fn handle_peer<D: Disk>(&mut self, node: NodeId, is_up: bool, cx: &mut ReplicaContext<D>) {
+    pub(crate) fn handle_peer<D: Disk>(
+        &mut self,
+        node: NodeId,
+        is_up: bool,
+        cx: &mut ReplicaContext<D>,
+    ) {
         self.wake(cx);
         if !is_up {
             self.commit_watch.note_lost_link();
@@ -252,7 +257,7 @@ impl Replica {
     }
 
     /// The note must have been sent in the catalog's current generation.
-    pub fn handle_message<D: Disk>(
+    pub(crate) fn handle_message<D: Disk>(
         &mut self,
         from: NodeId,
         note: ReplicaMessage,
@@ -364,7 +369,7 @@ impl Replica {
     }
 
     /// Does all that is due. The changes that this replica proposed while serving are added to `arrivals`.
-    pub fn advance<D: Disk>(
+    pub(crate) fn advance<D: Disk>(
         &mut self,
         applied_entries: &mut Vec<Applied>,
         cx: &mut ReplicaContext<D>,
