@@ -59,7 +59,7 @@ impl Seq {
     }
 }
 
-/// Whoever sends requests to queues and gets their events. It names the inbox that those go to.
+/// A client's connection, within its node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId {
     pub shard: ShardId,
@@ -78,31 +78,4 @@ pub struct ChannelId {
 pub struct ConsumerId {
     pub channel: ChannelId,
     pub(crate) serial: u32,
-}
-
-/// The sender of a request and the addressee of an event. What concerns a whole channel has the serial 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConsumerAddress {
-    pub connection: ConnectionId,
-    pub consumer: ConsumerId,
-}
-
-impl From<ConnectionId> for ConsumerAddress {
-    fn from(connection: ConnectionId) -> Self {
-        Self {
-            connection,
-            consumer: ConsumerId::default(),
-        }
-    }
-}
-
-/// A queue looks a client up for each message, so its five fields are folded into one write.
-impl std::hash::Hash for ConsumerAddress {
-    #[inline]
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        let connection = self.connection.serial ^ u64::from(self.connection.shard.0) << 48;
-        let consumer =
-            u64::from(self.consumer.channel.opening) << 32 | u64::from(self.consumer.serial);
-        state.write_u128(u128::from(connection) << 64 | u128::from(consumer));
-    }
 }

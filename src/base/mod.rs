@@ -1,5 +1,6 @@
 //! Identifiers, time, errors, counters and collections. Nothing here knows about messages or queues.
 
+mod address;
 mod clock;
 mod counters;
 mod error;
@@ -12,6 +13,7 @@ mod seq_set;
 mod time;
 mod timers;
 
+pub use self::address::{Address, ChannelAddress, ConsumerAddress};
 pub use self::clock::Clock;
 pub(crate) use self::clock::SystemClock;
 pub use self::counters::{AtomicCounter, Gauge};
@@ -19,8 +21,8 @@ pub(crate) use self::counters::{Counter, LocalCounters, SharedCounters};
 pub use self::error::Error;
 pub(crate) use self::error::ErrorKind;
 pub use self::id::{
-    BootEpoch, ChannelId, ConnectionId, ConsumerAddress, ConsumerId, LogId, Name, NodeId, QueueId,
-    QueueRef, Seq, ShardId,
+    BootEpoch, ChannelId, ConnectionId, ConsumerId, LogId, Name, NodeId, QueueId, QueueRef, Seq,
+    ShardId,
 };
 
 pub(crate) use self::last_key_map::LastKeyMap;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
-use crate::base::{AtomicCounter, ConsumerAddress, Now, Quota, SharedCounters};
+use crate::base::{AtomicCounter, ChannelAddress, ConsumerAddress, Now, Quota, SharedCounters};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::config::{Amqp, Auth, Config};
 use crate::message::{EncodedTable, Event, Outbox, ShardCounters, Table, Value};
@@ -37,7 +37,7 @@ pub struct ShardContext {
     pub alarm: Option<Alarm>,
     pub outbox: Outbox,
     /// Changes for the catalog. The result is for `handle_outcome` of the connection that is named, if one is.
-    pub commands: Vec<(Option<ConsumerAddress>, Command)>,
+    pub commands: Vec<(Option<ChannelAddress>, Command)>,
     pub(crate) routes: Routes,
     pub counters: Arc<ShardCounters>,
     pub(crate) server: Arc<Server>,

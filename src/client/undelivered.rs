@@ -5,15 +5,8 @@
 
 use foldhash::HashMap;
 
-use crate::base::{ConnectionId, ConsumerAddress, QueueRef, ShardId};
+use crate::base::{Address, ConsumerAddress, QueueRef};
 use crate::message::{Event, Message, Outbox, Reply};
-
-/// The sender of the requeued messages. No connection has this serial, so the credit that the
-/// queues return for them goes to nobody.
-const NOBODY: ConnectionId = ConnectionId {
-    shard: ShardId(0),
-    serial: u64::MAX,
-};
 
 /// The no-ack consumers and gets of one shard that have been released, and whose queues have not
 /// yet answered. It outlives their channels and connections.
@@ -51,6 +44,6 @@ impl Undelivered {
 pub(crate) fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
     // This cannot fail: the same properties were checked when the message was published.
     if let Ok(meta) = message.meta(&message.decoded_properties()) {
-        outbox.publish(NOBODY.into(), message, meta, &[queue], 0);
+        outbox.publish(Address::Nobody.into(), message, meta, &[queue], 0);
     }
 }

@@ -13,7 +13,7 @@ use super::http::server::has_client_hung_up;
 use super::lease::has_lease;
 use crate::auth::{Access, Permission, Resource};
 use crate::base::{
-    ConnectionId, ConsumerAddress, Counter, Error, ErrorKind, LocalCounters, QueueRef, Seq,
+    Address, ConnectionId, ConsumerAddress, Counter, Error, ErrorKind, LocalCounters, QueueRef, Seq,
 };
 use crate::catalog::{self, Command, Placement, QueueDef, Routes};
 use crate::client::ConnectionReport;
@@ -284,11 +284,7 @@ impl DirectClient {
         let serial = self.last_serial.fetch_add(1, Ordering::Relaxed) + 1;
         let (mailbox, events) = mpsc::unbounded_channel();
         self.mailboxes().insert(serial, mailbox);
-        let client = ConnectionId {
-            shard: self.node_state.inboxes.management(),
-            serial,
-        }
-        .into();
+        let client = Address::Management { session: serial }.into();
         DirectSession {
             direct_client: self,
             client,
@@ -305,21 +301,16 @@ impl DirectClient {
     }
 
     async fn sort_mail(self: Arc<Self>) {
-        let inbox = self
-            .node_state
-            .inboxes
-            .inbox(self.node_state.inboxes.management());
+        let inbox = self.node_state.inboxes.management();
         loop {
             poll_fn(|task| inbox.poll_ready(task)).await;
-            for mail in inbox.take() {
-                let ShardMessage::Events(events) = mail else {
-                    continue;
-                };
+            for events in inbox.take() {
                 for (to, event, message) in events.iter() {
-                    _ = self
-                        .mailboxes()
-                        .get(&to.connection.serial)
-                        .map(|mailbox| mailbox.send((event, message.into())));
+                    if let Address::Management { session } = to.owner
+                        && let Some(mailbox) = self.mailboxes().get(&session)
+                    {
+                        _ = mailbox.send((event, message.into()));
+                    }
                 }
             }
         }
@@ -492,9 +483,9 @@ impl DirectSession<'_> {
 
 impl Drop for DirectSession<'_> {
     fn drop(&mut self) {
-        self.direct_client
-            .mailboxes()
-            .remove(&self.client.connection.serial);
+        if let Address::Management { session } = self.client.owner {
+            self.direct_client.mailboxes().remove(&session);
+        }
         if let Some(queue) = self.queue {
             self.outbox.send_request(
                 self.client,

@@ -12,7 +12,7 @@ use std::time::Duration;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
-use crate::base::{ConsumerAddress, QueueId, QueueRef, ShardId, SteadyTime};
+use crate::base::{Address, ConsumerAddress, QueueId, QueueRef, SteadyTime};
 
 /// A message of this size is shared by reference. A smaller one is cheaper to copy.
 pub const LARGE_MESSAGE_BYTES: usize = 128 << 10;
@@ -35,8 +35,7 @@ const SAMPLE_BYTES: usize = 1024;
 #[derive(Debug)]
 pub(crate) struct DeliveryBudget {
     limit_bytes: usize,
-    /// Consumers on other nodes have addresses from this shard number on.
-    first_remote_shard: ShardId,
+
     usage: Arc<Usage>,
     reservations: BTreeMap<QueueId, Reservation>,
     waiting: VecDeque<(QueueRef, usize)>,
@@ -82,15 +81,15 @@ pub(crate) struct TransitCharge {
 
 impl Default for DeliveryBudget {
     fn default() -> Self {
-        Self::new(0, ShardId(u16::MAX))
+        Self::new(0)
     }
 }
 
 impl DeliveryBudget {
-    pub(crate) fn new(limit_bytes: usize, first_remote_shard: ShardId) -> Self {
+    pub(crate) fn new(limit_bytes: usize) -> Self {
         Self {
             limit_bytes: limit_bytes.max(MIN_LIMIT_BYTES),
-            first_remote_shard,
+
             usage: Arc::default(),
             reservations: BTreeMap::new(),
             waiting: VecDeque::new(),
@@ -158,10 +157,6 @@ impl DeliveryBudget {
         has_room
     }
 
-    pub(super) fn is_remote(&self, client: ConsumerAddress) -> bool {
-        client.connection.shard >= self.first_remote_shard
-    }
-
     /// Returns the shared copy of `message`, and makes one if none is on its way.
     ///
     /// Twins are found by content. The queues of a fan-out read the same message from the store at
@@ -185,7 +180,7 @@ impl DeliveryBudget {
     /// A reference to `message` for one client. If that is on another node, the link needs a copy.
     pub(super) fn address(&self, message: &SharedMessage, to: ConsumerAddress) -> SharedMessage {
         let mut addressed = message.clone();
-        if self.is_remote(to) {
+        if matches!(to.owner, Address::Proxy { .. }) {
             let bytes = message.bytes().len();
             self.usage.in_transit_bytes.fetch_add(bytes, Relaxed);
             let usage = self.usage.clone();

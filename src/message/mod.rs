@@ -26,6 +26,8 @@ pub(crate) use self::drops::{DropReason, Dropped, Drops};
 pub use self::envelope::Message;
 pub(crate) use self::envelope::header_keys;
 pub use self::event::{Delivery, Event, Events, Payload, Refusal, Reply};
+#[cfg(test)]
+pub(crate) use self::fields::MAX_TABLE_DEPTH;
 pub use self::fields::{
     ArrayView, EncodedTable, MAX_SHORT_STRING_BYTES, Table, TableView, Value, ValueView,
 };

@@ -7,7 +7,7 @@ use super::{
     DeliveryBudget, Event, Events, LARGE_MESSAGE_BYTES, Message, Meta, Publish, QueueRequest,
     Request, Requests, SharedMessage,
 };
-use crate::base::{ConsumerAddress, LogId, QueueRef, ShardId};
+use crate::base::{Address, ConsumerAddress, LogId, QueueRef, ShardId};
 
 /// A batch whose buffer grew past this is not kept for reuse.
 const MAX_SPARE_BYTES: usize = 2 << 20;
@@ -18,14 +18,42 @@ pub struct Outbox {
     pub(crate) budget: DeliveryBudget,
     /// By log, each with the number of the last publish that it got.
     requests: Vec<(Requests, u64)>,
-    /// By shard, each with the last fan-out that it got.
-    events: Vec<(Events, FanOut)>,
+    events: EventBatches,
     publish_count: u64,
     fan_out_count: u64,
     /// The message of the latest large fan-out, with that run's number, until its batches are taken.
     large_fan_out: Option<(u64, SharedMessage)>,
     spare_requests: Option<Requests>,
     spare_events: Option<Events>,
+}
+
+/// A batch of events for each place that they can go to, each with the last fan-out that it got.
+#[derive(Debug, Default)]
+struct EventBatches {
+    by_shard: Vec<(Events, FanOut)>,
+    management: (Events, FanOut),
+    /// For the clients of other nodes, by the log of their queue.
+    by_proxied_log: Vec<(Events, FanOut)>,
+}
+
+impl EventBatches {
+    #[inline(always)]
+    fn of(&mut self, to: ConsumerAddress) -> &mut (Events, FanOut) {
+        match to.owner {
+            Address::Connection { shard, .. } | Address::DeadLetters(shard) => {
+                grown_to(&mut self.by_shard, shard.0)
+            }
+            Address::Management { .. } => &mut self.management,
+            Address::Proxy { log, .. } => grown_to(&mut self.by_proxied_log, log.0),
+            Address::Nobody => unreachable!("nobody subscribes without an address"),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        let batches = self.by_shard.iter().chain(&self.by_proxied_log);
+        let mut batches = batches.chain([&self.management]);
+        batches.all(|(batch, _)| batch.items.is_empty())
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -116,17 +144,17 @@ impl Outbox {
 
     #[inline]
     pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
-        grown_to(&mut self.events, to.connection.shard.0)
-            .0
-            .items
-            .push((to, event, 0));
+        if to.owner != Address::Nobody {
+            let (batch, _) = self.events.of(to);
+            batch.items.push((to, event, 0));
+        }
     }
 
     /// Sends an event with a message that has to be encoded first. `write` appends the message's
     /// bytes, and returns the event that describes them.
     #[inline(always)]
     pub fn deliver(&mut self, to: ConsumerAddress, write: impl FnOnce(&mut Vec<u8>) -> Event) {
-        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        let (batch, _) = self.events.of(to);
         let start = batch.bytes.len();
         let event = write(&mut batch.bytes);
         if batch.bytes.len() - start < LARGE_MESSAGE_BYTES {
@@ -144,7 +172,7 @@ impl Outbox {
             let shared = self.budget.share(message);
             return self.deliver_shared(to, event, &shared);
         }
-        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        let (batch, _) = self.events.of(to);
         batch.items.push((to, event, batch.bytes.len()));
         batch.bytes.extend_from_slice(message);
     }
@@ -158,7 +186,8 @@ impl Outbox {
     /// Whether the budget lets the message of the current run go to `to` now.
     #[inline(always)]
     pub(crate) fn can_fan_out(&self, to: ConsumerAddress, message: &[u8]) -> bool {
-        let costs_nothing = || self.current_large_fan_out().is_some() && !self.budget.is_remote(to);
+        let costs_nothing =
+            || self.current_large_fan_out().is_some() && !matches!(to.owner, Address::Proxy { .. });
         message.len() < LARGE_MESSAGE_BYTES || costs_nothing() || self.budget.has_room()
     }
 
@@ -169,7 +198,7 @@ impl Outbox {
         if message.len() >= LARGE_MESSAGE_BYTES {
             return self.fan_out_large(to, event, message);
         }
-        let (batch, last) = grown_to(&mut self.events, to.connection.shard.0);
+        let (batch, last) = self.events.of(to);
         if last.number != self.fan_out_count {
             *last = FanOut {
                 number: self.fan_out_count,
@@ -196,7 +225,7 @@ impl Outbox {
     }
 
     fn deliver_shared(&mut self, to: ConsumerAddress, event: Event, message: &SharedMessage) {
-        let (batch, _) = grown_to(&mut self.events, to.connection.shard.0);
+        let (batch, _) = self.events.of(to);
         batch.items.push((to, event, batch.large.len()));
         batch.large.push(self.budget.address(message, to));
     }
@@ -213,7 +242,7 @@ impl Outbox {
         self.requests
             .iter()
             .all(|(batch, _)| batch.items.is_empty())
-            && self.events.iter().all(|(batch, _)| batch.items.is_empty())
+            && self.events.is_empty()
     }
 
     pub fn take_requests(&mut self) -> impl Iterator<Item = (LogId, Requests)> {
@@ -231,7 +260,7 @@ impl Outbox {
     pub fn take_events(&mut self) -> impl Iterator<Item = (ShardId, Events)> {
         self.large_fan_out = None;
         let filled = (0..)
-            .zip(&mut self.events)
+            .zip(&mut self.events.by_shard)
             .filter(|(_, (batch, _))| !batch.items.is_empty());
         filled.map(|(shard, (batch, _))| {
             (
@@ -241,15 +270,15 @@ impl Outbox {
         })
     }
 
-    pub fn take_events_for(&mut self, shard: ShardId) -> Option<Events> {
-        let (batch, _) = self
-            .events
-            .get_mut(usize::from(shard.0))
-            .filter(|(batch, _)| !batch.items.is_empty())?;
-        Some(mem::replace(
-            batch,
-            self.spare_events.take().unwrap_or_default(),
-        ))
+    pub(crate) fn take_management_events(&mut self) -> Option<Events> {
+        let (batch, _) = &mut self.events.management;
+        take_if_filled(batch, &mut self.spare_events)
+    }
+
+    /// The events for the clients that other nodes have on the queues of `log`.
+    pub(crate) fn take_proxy_events(&mut self, log: LogId) -> Option<Events> {
+        let (batch, _) = self.events.by_proxied_log.get_mut(usize::from(log.0))?;
+        take_if_filled(batch, &mut self.spare_events)
     }
 
     /// Keeps the buffers of a batch that has been dealt with, for a later one.
@@ -274,6 +303,13 @@ impl Outbox {
             self.spare_events = Some(batch);
         }
     }
+}
+
+fn take_if_filled(batch: &mut Events, spare: &mut Option<Events>) -> Option<Events> {
+    if batch.items.is_empty() {
+        return None;
+    }
+    Some(mem::replace(batch, spare.take().unwrap_or_default()))
 }
 
 #[inline]

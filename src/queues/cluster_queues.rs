@@ -9,16 +9,16 @@ use bytes::Bytes;
 
 use super::classic::EffectContext;
 use super::clustered_queue::ClusteredQueue;
-use super::dead_letter::{DeadLetterPublisher, Notice};
+use super::dead_letter::Notice;
 use super::peer_outbox::PeerOutbox;
 use super::pending_confirms::has_backlog;
 use super::proxy::{
     PendingPublish, PendingPublishes, ProxiedPublish, ProxyContext, ProxySessions, QueueProxy,
-    RemoteConsumerShard,
 };
 use super::quorum::{Loader, QuorumQueue, ReplicaContext, ReplicaLimits, log_id, owner_of};
 use crate::base::{
-    ConsumerAddress, Deadline, LogId, NodeId, Now, QueueId, Seq, SteadyTime, TimerHandle, Timers,
+    Address, ConsumerAddress, Deadline, LogId, NodeId, Now, QueueId, QueueRef, Seq, SteadyTime,
+    TimerHandle, Timers,
 };
 use crate::catalog::{Placement, QueueDef};
 use crate::cluster::links::PeerBatch;
@@ -40,7 +40,7 @@ pub(crate) struct ClusterQueues<D: Disk> {
     disk_waiters: (BTreeSet<QueueId>, (Lsn, bool)),
     timers: Timers<QueueId>,
     pending_publishes: PendingPublishes,
-    guests: RemoteConsumerShard,
+
     /// Where the numbers of this boot start.
     first_seq: Seq,
     common: ReplicaResources<D>,
@@ -63,7 +63,7 @@ impl<D: Disk> ClusterQueues<D> {
     /// `seed` spreads the elections.
     pub(crate) fn new(
         me: NodeId,
-        (log, guests): (LogId, RemoteConsumerShard),
+        log: LogId,
         store: Store<D>,
         first_seq: Seq,
         limits: ReplicaLimits,
@@ -77,7 +77,6 @@ impl<D: Disk> ClusterQueues<D> {
             disk_waiters: Default::default(),
             timers: Timers::default(),
             pending_publishes: PendingPublishes::default(),
-            guests,
             first_seq,
             common: ReplicaResources {
                 store,
@@ -147,7 +146,7 @@ impl<D: Disk> ClusterQueues<D> {
         };
         let (is_local_queue, sessions, timer) = (
             proxy.is_none(),
-            ProxySessions::new(id, self.guests),
+            ProxySessions::new(QueueRef { log: self.log, id }),
             TimerHandle::default(),
         );
         self.all.insert(
@@ -277,7 +276,7 @@ impl<D: Disk> ClusterQueues<D> {
         if self.targets.is_empty() {
             return None;
         }
-        let is_forwarded = pending.from.connection.serial == DeadLetterPublisher::SERIAL;
+        let is_forwarded = matches!(pending.from.owner, Address::DeadLetters(_));
         let (pending, advanced_bytes) = self
             .pending_publishes
             .open(pending, self.targets.len() as u32);
@@ -459,8 +458,8 @@ impl<D: Disk> ClusterQueues<D> {
             is_target_unreachable: is_stranded,
         } in self.pending_publishes.take_finished()
         {
-            if let Some(publish_seq) = publish_seq
-                .filter(|_| is_stranded && from.connection.serial == DeadLetterPublisher::SERIAL)
+            if let Some(publish_seq) =
+                publish_seq.filter(|_| is_stranded && matches!(from.owner, Address::DeadLetters(_)))
             {
                 services.context.outbox.send_event(
                     from,
@@ -475,11 +474,11 @@ impl<D: Disk> ClusterQueues<D> {
                     .confirm(from, publish_seq.get(), accepted, needs_sync)
             });
             if needs_sync {
-                services.confirms.return_credit(from.connection, cost_bytes);
+                services.confirms.return_credit(from.owner, cost_bytes);
             } else {
                 services
                     .confirms
-                    .return_transient_credit(from.connection, cost_bytes, || None);
+                    .return_transient_credit(from.owner, cost_bytes, || None);
             }
         }
     }
@@ -487,13 +486,11 @@ impl<D: Disk> ClusterQueues<D> {
     /// The second half: all that the log's queues have told guests goes to their relays.
     pub(crate) fn flush(&mut self, now: Now, outbox: &mut Outbox) {
         let peers = &mut self.common.peers;
-        if let Some(events) = outbox.take_events_for(self.guests.0) {
+        if let Some(events) = outbox.take_proxy_events(self.log) {
             for (to, event, payload) in events.with_payloads() {
-                if let Some(clustered_queue) = mark_dirty(
-                    &mut self.all,
-                    &mut self.dirty,
-                    QueueId(to.connection.serial),
-                ) {
+                if let Address::Proxy { queue, .. } = to.owner
+                    && let Some(clustered_queue) = mark_dirty(&mut self.all, &mut self.dirty, queue)
+                {
                     clustered_queue
                         .sessions
                         .send_event(to, event, payload, peers);

@@ -10,7 +10,9 @@ use super::dead_letter::{DeadLetterPublisher, Notice};
 use super::engine::{Queue, Stored, WorkBudget};
 use super::pending_confirms::{PendingConfirms, depth_bytes, is_held_back};
 use super::proxy::PendingPublish;
-use crate::base::{ConsumerAddress, Counter, Deadline, LastKeyMap, Now, QueueId, Seq, Timers};
+use crate::base::{
+    Address, ConsumerAddress, Counter, Deadline, LastKeyMap, Now, QueueId, Seq, Timers,
+};
 use crate::catalog::{QueueDef, delay_of};
 use crate::client::ShardContext;
 use crate::message::{
@@ -203,9 +205,7 @@ impl<D: Disk> Partition<D> {
     pub(crate) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
         for (from, request, payload) in requests.iter() {
             match request {
-                Request::Publish(publish)
-                    if from.connection.serial == DeadLetterPublisher::SERIAL =>
-                {
+                Request::Publish(publish) if matches!(from.owner, Address::DeadLetters(_)) => {
                     self.publish_dead_letter(from, publish, payload, now, outbox)
                 }
                 Request::Publish(publish) => self.publish(from, publish, payload, now, outbox),
@@ -394,16 +394,15 @@ impl<D: Disk> Partition<D> {
         targets: &[QueueId],
     ) {
         if needs_sync {
-            return self.confirms.return_credit(to.connection, bytes);
+            return self.confirms.return_credit(to.owner, bytes);
         }
-        self.confirms
-            .return_transient_credit(to.connection, bytes, || {
-                let local_queues = targets
-                    .iter()
-                    .filter_map(|id| self.local_queues.all.get(id));
-                let defs = local_queues.map(|local_queue| &local_queue.def);
-                defs.max_by_key(|def| depth_bytes(def)).cloned()
-            });
+        self.confirms.return_transient_credit(to.owner, bytes, || {
+            let local_queues = targets
+                .iter()
+                .filter_map(|id| self.local_queues.all.get(id));
+            let defs = local_queues.map(|local_queue| &local_queue.def);
+            defs.max_by_key(|def| depth_bytes(def)).cloned()
+        });
     }
 
     /// Takes a dead letter or a released message from the forwarder. Each target answers under a

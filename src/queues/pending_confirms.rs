@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use crate::base::{ConnectionId, ConsumerAddress};
+use crate::base::{Address, ConsumerAddress};
 use crate::catalog::QueueDef;
 use crate::message::{Event, Outbox};
 use crate::runtime::disk::Disk;
@@ -23,9 +23,9 @@ pub(crate) struct PendingConfirms {
     unsynced: Batch,
     syncing: VecDeque<(Lsn, Batch)>,
     /// The credit for publishes that need a sync. It waits while the store is congested.
-    durable_credit: Vec<(ConnectionId, u64)>,
+    durable_credit: Vec<(Address, u64)>,
     /// The credit for other publishes, which waits only if it was owed while memory was short.
-    transient_credit: Vec<(ConnectionId, u64)>,
+    transient_credit: Vec<(Address, u64)>,
     withheld_credit: Vec<WithheldCredit>,
     /// As of the last [`send`](Self::send).
     transient_room: TransientRoom,
@@ -33,7 +33,7 @@ pub(crate) struct PendingConfirms {
 
 #[derive(Debug)]
 struct WithheldCredit {
-    to: ConnectionId,
+    to: Address,
     bytes: u64,
     /// The deepest of the log's queues that the publishes went to.
     queue: Option<Arc<QueueDef>>,
@@ -82,7 +82,7 @@ impl PendingConfirms {
 
     /// Owes the credit for a publish that needs a sync.
     #[inline]
-    pub(crate) fn return_credit(&mut self, to: ConnectionId, bytes: u64) {
+    pub(crate) fn return_credit(&mut self, to: Address, bytes: u64) {
         add_credit(&mut self.durable_credit, to, bytes);
     }
 
@@ -91,7 +91,7 @@ impl PendingConfirms {
     #[inline]
     pub(crate) fn return_transient_credit(
         &mut self,
-        to: ConnectionId,
+        to: Address,
         bytes: u64,
         deepest_queue: impl FnOnce() -> Option<Arc<QueueDef>>,
     ) {
@@ -103,7 +103,7 @@ impl PendingConfirms {
     }
 
     #[cold]
-    fn withhold(&mut self, to: ConnectionId, bytes: u64, queue: Option<Arc<QueueDef>>) {
+    fn withhold(&mut self, to: Address, bytes: u64, queue: Option<Arc<QueueDef>>) {
         let id = |queue: &Option<Arc<QueueDef>>| queue.as_ref().map(|def| def.queue.id);
         match self.withheld_credit.last_mut() {
             Some(last) if last.to == to && id(&last.queue) == id(&queue) => last.bytes += bytes,
@@ -168,7 +168,7 @@ pub(crate) fn depth_bytes(queue: &QueueDef) -> u64 {
 }
 
 #[inline]
-fn add_credit(credit: &mut Vec<(ConnectionId, u64)>, to: ConnectionId, bytes: u64) {
+fn add_credit(credit: &mut Vec<(Address, u64)>, to: Address, bytes: u64) {
     match credit.last_mut() {
         Some((connection, owed_bytes)) if *connection == to => *owed_bytes += bytes,
         _ if bytes == 0 => {}

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use rustls::ServerConfig;
 
-use crate::base::{ConnectionId, ConsumerAddress, Error, LogId, NodeId, QueueRef, ShardId};
+use crate::base::{ChannelAddress, ConnectionId, Error, LogId, NodeId, QueueRef, ShardId};
 use crate::catalog::Change;
 use crate::client::ConnectionReport;
 use crate::cluster::links::{Fence, PeerBatch};
@@ -19,7 +19,7 @@ pub enum ShardMessage {
     Accepted(Box<dyn AcceptedSocket>, Option<Arc<ServerConfig>>),
     CatalogChange(Change),
     /// The catalog's answer to a connection's command.
-    CommandResult(ConsumerAddress, Result<(), Error>),
+    CommandResult(ChannelAddress, Result<(), Error>),
     /// What the queue's counterpart on another node sent.
     PeerBatch {
         from: NodeId,
@@ -53,28 +53,30 @@ pub enum ShardMessage {
     LogEnded(Result<(), storage::Error>),
 }
 
-/// An inbox for each shard, and one more for the management thread, which queues take for one more shard.
+/// An inbox for each shard, and one for the events that queues send to the management thread.
 pub struct Inboxes {
     inboxes: Vec<Inbox<ShardMessage>>,
+    management: Inbox<Events>,
 }
 
 impl Inboxes {
     pub(crate) fn new(shard_count: u16) -> Self {
         Self {
-            inboxes: (0..=shard_count).map(|_| Inbox::default()).collect(),
+            inboxes: (0..shard_count).map(|_| Inbox::default()).collect(),
+            management: Inbox::default(),
         }
     }
 
     pub fn shard_count(&self) -> u16 {
-        self.inboxes.len() as u16 - 1
+        self.inboxes.len() as u16
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
         (0..self.shard_count()).map(ShardId)
     }
 
-    pub(crate) fn management(&self) -> ShardId {
-        ShardId(self.shard_count())
+    pub(crate) fn management(&self) -> &Inbox<Events> {
+        &self.management
     }
 
     pub fn inbox(&self, shard: ShardId) -> &Inbox<ShardMessage> {
@@ -94,6 +96,9 @@ impl Inboxes {
         }
         for (shard, events) in outbox.take_events() {
             self.inbox(shard).send(ShardMessage::Events(events));
+        }
+        if let Some(events) = outbox.take_management_events() {
+            self.management.send(events);
         }
     }
 }

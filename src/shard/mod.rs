@@ -19,7 +19,7 @@ pub use self::node_state::NodeState;
 pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::recovery::LogSetup;
 pub use self::resource_monitor::ResourceMonitor;
-use crate::base::{Deadline, LogId, Seq, ShardId};
+use crate::base::{Address, Deadline, LogId, Seq, ShardId};
 use crate::catalog::{Change, DeclareRules};
 use crate::client::ShardContext;
 use crate::message::{BUDGET_POLL_INTERVAL, DeliveryBudget, DropReason, Events};
@@ -341,7 +341,7 @@ impl<R: Runtime> Shard<R> {
             ShardMessage::CatalogChange(change) => self.handle_change(change),
             ShardMessage::CommandResult(to, outcome) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
-                    connection.handle_outcome(to.consumer.channel, outcome, context);
+                    connection.handle_outcome(to.channel, outcome, context);
                 }
             }
             ShardMessage::PeerBatch { from, log, batch } => {
@@ -401,10 +401,13 @@ impl<R: Runtime> Shard<R> {
     #[inline(never)]
     fn handle_events(&mut self, events: &Events) {
         for (to, event, payload) in events.with_payloads() {
-            if to.connection.serial == DeadLetterPublisher::SERIAL {
+            let Address::Connection { serial, .. } = to.owner else {
+                debug_assert_eq!(to.owner, Address::DeadLetters(self.id));
                 self.dead_letter_publisher
                     .handle_event(event, &self.context);
-            } else if let Some(connection) = self.connections.connection(to.connection.serial) {
+                continue;
+            };
+            if let Some(connection) = self.connections.connection(serial) {
                 connection.handle_event(to.consumer, event, payload, &mut self.context);
             } else {
                 self.context.handle_stray_event(to, event, payload.bytes);
@@ -445,7 +448,7 @@ impl<R: Runtime> Shard<R> {
 fn delivery_budget(node_state: &NodeState) -> DeliveryBudget {
     let node_bytes = node_state.resources.memory_limit_bytes.get() as usize / 4;
     let shard_bytes = node_bytes / usize::from(node_state.inboxes.shard_count());
-    DeliveryBudget::new(shard_bytes, ShardId(node_state.inboxes.management().0 + 1))
+    DeliveryBudget::new(shard_bytes)
 }
 
 /// Brings the time, the alarm, the lease and the catalog up to date.

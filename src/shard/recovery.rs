@@ -8,9 +8,8 @@ use std::sync::Arc;
 use anyhow::Context;
 
 use super::{NodeState, ShardMessage};
-use crate::base::{BootEpoch, LogId, Seq, ShardId};
+use crate::base::{BootEpoch, LogId, Seq};
 use crate::config::Scrub;
-use crate::queues::proxy::RemoteConsumerShard;
 use crate::queues::quorum::{ReplicaLimits, owner_of};
 use crate::queues::{ClusterQueues, Partition};
 use crate::runtime::Runtime;
@@ -77,10 +76,9 @@ pub(crate) async fn restore<R: Runtime>(
     let first_seq = Seq(setup.epoch.first_id());
     let mut partition = Partition::new(store.clone(), first_seq);
     if let Some(cluster) = &node_state.cluster {
-        let guests = RemoteConsumerShard(ShardId(node_state.inboxes.management().0 + 1 + log.0));
         let cluster_queues = ClusterQueues::new(
             cluster.me(),
-            (log, guests),
+            log,
             store.clone(),
             first_seq,
             setup.replica_limits,

@@ -167,10 +167,6 @@ impl World {
             self.serve_commands();
             for (_, events) in self.context.outbox.take_events().collect::<Vec<_>>() {
                 for (to, event, message) in events.iter() {
-                    // Requeued no-ack messages earn credit for a sender that does not exist.
-                    if to.connection.serial != 1 {
-                        continue;
-                    }
                     self.connection
                         .handle_event(to.consumer, event, message, &mut self.context);
                 }
@@ -282,11 +278,8 @@ impl World {
                 }
             }
             if let Some(to) = asker {
-                self.connection.handle_outcome(
-                    to.consumer.channel,
-                    outcome.map(drop),
-                    &mut self.context,
-                );
+                self.connection
+                    .handle_outcome(to.channel, outcome.map(drop), &mut self.context);
             }
         }
     }

@@ -79,7 +79,7 @@ impl Rig {
     }
 
     fn take_told(&mut self) -> Vec<Event> {
-        let Some(events) = self.outbox.take_events_for(CLIENT.shard) else {
+        let Some((_, events)) = self.outbox.take_events().next() else {
             return Vec::new();
         };
         events.iter().map(|(_, event, _)| event).collect()

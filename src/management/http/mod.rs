@@ -4,4 +4,4 @@ pub mod middleware;
 pub mod server;
 mod service;
 
-pub(crate) use self::service::{Running, Sockets};
+pub(crate) use self::service::Sockets;

@@ -9,5 +9,6 @@ mod view;
 pub use self::cursor::MAX_SHORT_STRING_BYTES;
 pub(crate) use self::cursor::{Fault, Reader, Writer};
 pub use self::table::{EncodedTable, Table, Value};
+#[cfg(test)]
 pub(crate) use self::view::MAX_TABLE_DEPTH;
 pub use self::view::{ArrayView, TableView, ValueView};

@@ -10,7 +10,8 @@ use super::lease::LEASE_TIMEOUT;
 use super::output::Output;
 use crate::auth::Access;
 use crate::base::{
-    ChannelId, ConnectionId, ConsumerAddress, ConsumerId, QueueRef, SteadyTime, Timestamp,
+    ChannelAddress, ChannelId, ConnectionId, ConsumerAddress, ConsumerId, QueueRef, SteadyTime,
+    Timestamp,
 };
 use crate::catalog::{Catalog, Command, Routes, Vhost};
 use crate::client::undelivered::Undelivered;
@@ -54,7 +55,7 @@ pub(crate) struct ChannelContext<'a> {
     pub(crate) totals: &'a ShardCounters,
     pub(crate) windows: &'a Arc<WindowPool>,
     undelivered: &'a mut Undelivered,
-    commands: &'a mut Vec<(Option<ConsumerAddress>, Command)>,
+    commands: &'a mut Vec<(Option<ChannelAddress>, Command)>,
     random: &'a mut fastrand::Rng,
     vhost: Option<&'a Vhost>,
 }
@@ -113,7 +114,7 @@ impl<'a> ChannelContext<'a> {
     #[inline]
     pub(crate) fn client(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
         ConsumerAddress {
-            connection: self.connection.id,
+            owner: self.connection.id.into(),
             consumer: ConsumerId { channel, serial },
         }
     }
@@ -166,7 +167,14 @@ impl<'a> ChannelContext<'a> {
     }
 
     pub(crate) fn submit(&mut self, channel: ChannelId, command: Command) {
-        self.commands.push((Some(self.client(channel, 0)), command));
+        let connection = self.connection.id;
+        self.commands.push((
+            Some(ChannelAddress {
+                connection,
+                channel,
+            }),
+            command,
+        ));
     }
 
     /// A name that nobody else has.

@@ -200,7 +200,7 @@ impl Connection {
         self.with_session(context, OpenConnection::review_access);
         if self.session().is_none() {
             let client = ConsumerAddress {
-                connection: self.id,
+                owner: self.id.into(),
                 consumer: to,
             };
             return context.handle_stray_event(client, event, payload.bytes);

@@ -28,7 +28,7 @@ use self::routing::Routed;
 pub(crate) use self::source::{DeadLetterContext, DeadLetterSource};
 use super::engine::{Blockage, DeadLetterResult, Reason};
 use crate::base::{
-    ConnectionId, ConsumerAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime,
+    Address, ConsumerAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime,
 };
 use crate::catalog::QueueDef;
 use crate::client::ShardContext;
@@ -142,16 +142,9 @@ enum Status {
 }
 
 impl DeadLetterPublisher {
-    /// The serial that no connection has.
-    pub(crate) const SERIAL: u64 = 0;
-
     pub(crate) fn new(shard: ShardId) -> Self {
-        let connection = ConnectionId {
-            shard,
-            serial: Self::SERIAL,
-        };
         Self {
-            address: connection.into(),
+            address: Address::DeadLetters(shard).into(),
             memory: MemoryBudget::default(),
             waiting: VecDeque::new(),
             letters: HashMap::default(),

@@ -78,7 +78,7 @@ impl Consumers {
     }
 
     pub(crate) fn on_channel_of(&self, one: ConsumerAddress) -> BTreeSet<ConsumerAddress> {
-        let channel = |client: &ConsumerAddress| (client.connection, client.consumer.channel);
+        let channel = |client: &ConsumerAddress| (client.owner, client.consumer.channel);
         self.clients
             .keys()
             .copied()

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 
 pub use self::pending_publishes::PendingPublishes;
 pub(crate) use self::pending_publishes::{PendingPublish, ProxyResult};
-pub(crate) use self::sessions::{ProxySessions, RemoteConsumerShard};
+pub(crate) use self::sessions::ProxySessions;
 use super::peer_outbox::PeerOutbox;
 use super::wire::{self, PeerMessage, ProxyRequest, ProxyResponse, QueueStatus};
 use crate::base::{ConsumerAddress, NodeId, QueueId, Seq, SteadyTime};

@@ -1,12 +1,12 @@
-//! The serving end of a queue's relays. Their clients appear to the queue as guests: all of one session's are on one
-//! channel, of a connection that has the queue's id for its serial, on a shard that does not exist.
+//! The serving end of a queue's proxies. To the queue, all the clients of one session are consumers
+//! on one channel of [`Address::Proxy`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::base::{
-    ChannelId, ConnectionId, ConsumerAddress, ConsumerId, NodeId, QueueId, ShardId, SteadyTime,
+    Address, ChannelId, ConsumerAddress, ConsumerId, LogId, NodeId, QueueId, QueueRef, SteadyTime,
 };
 use crate::message::{Event, Payload, QueueMetrics, TransitCharge};
 use crate::queues::peer_outbox::PeerOutbox;
@@ -17,13 +17,9 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(100);
 /// How long after asking for a deletion a relay is told each change at once. It answers with the last counts it had.
 const FAREWELL: Duration = Duration::from_secs(1);
 
-/// The shard number that one log's guests go by, and under which their events gather in the outbox.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RemoteConsumerShard(pub ShardId);
-
 pub(crate) struct ProxySessions {
     queue: QueueId,
-    guests: RemoteConsumerShard,
+    log: LogId,
     open: BTreeMap<NodeId, Session>,
     /// The relays that have asked for a session, with its number.
     knocks: BTreeMap<NodeId, u32>,
@@ -47,10 +43,10 @@ struct Session {
 }
 
 impl ProxySessions {
-    pub(crate) fn new(queue: QueueId, guests: RemoteConsumerShard) -> Self {
+    pub(crate) fn new(queue: QueueRef) -> Self {
         Self {
-            queue,
-            guests,
+            queue: queue.id,
+            log: queue.log,
             open: BTreeMap::new(),
             knocks: BTreeMap::new(),
             closed: BTreeMap::new(),
@@ -154,9 +150,9 @@ impl ProxySessions {
         payload: Payload,
         peers: &mut PeerOutbox,
     ) {
-        let is_partition =
+        let is_addressee =
             |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
-        let Some((&node, session)) = self.open.iter_mut().find(is_partition) else {
+        let Some((&node, session)) = self.open.iter_mut().find(is_addressee) else {
             return;
         };
         session.quiet_until = SteadyTime(0);
@@ -262,12 +258,11 @@ impl ProxySessions {
             number: 0,
             opening: session.opening,
         };
-        let connection = ConnectionId {
-            shard: self.guests.0,
-            serial: self.queue.0,
-        };
         ConsumerAddress {
-            connection,
+            owner: Address::Proxy {
+                log: self.log,
+                queue: self.queue,
+            },
             consumer: ConsumerId {
                 channel,
                 serial: handle,
@@ -281,6 +276,10 @@ mod tests {
     use super::*;
 
     const RELAY: NodeId = NodeId(2);
+    const QUEUE: QueueRef = QueueRef {
+        log: LogId(0),
+        id: QueueId(1),
+    };
 
     fn flush(sessions: &mut ProxySessions, peers: &mut PeerOutbox) {
         sessions.flush(&QueueMetrics::default(), false, SteadyTime(0), peers);
@@ -290,7 +289,7 @@ mod tests {
     fn late_request_does_not_reopen_a_closed_session() {
         let mut peers = PeerOutbox::new(NodeId(1));
         peers.set_reachable(RELAY, true);
-        let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
+        let mut sessions = ProxySessions::new(QUEUE);
         sessions.request_session(RELAY, 4);
         flush(&mut sessions, &mut peers);
         sessions.close_all(&mut peers);
@@ -306,7 +305,7 @@ mod tests {
     #[test]
     fn proxy_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
         let mut peers = PeerOutbox::new(NodeId(1));
-        let mut sessions = ProxySessions::new(QueueId(1), RemoteConsumerShard(ShardId(9)));
+        let mut sessions = ProxySessions::new(QUEUE);
         sessions.request_session(RELAY, 0);
         flush(&mut sessions, &mut peers);
 

@@ -9,7 +9,7 @@ mod model;
 use std::time::Duration;
 
 use super::*;
-use crate::base::{ConnectionId, ShardId};
+use crate::base::{Address, ConnectionId, ShardId};
 use crate::message::{ConsumerOptions, DeadLetter, QueueKind, Refusal};
 
 const START: Now = Now::from_millis(1_000_000);
@@ -43,6 +43,13 @@ fn client(serial: u64) -> ConsumerAddress {
         serial,
     }
     .into()
+}
+
+fn serial_of(client: ConsumerAddress) -> u64 {
+    match client.owner {
+        Address::Connection { serial, .. } => serial,
+        other => panic!("{other:?} is no connection"),
+    }
 }
 
 fn dead_letter(at_least_once: bool) -> Option<DeadLetter> {
@@ -126,7 +133,7 @@ impl Bench {
         self.take()
             .handed
             .iter()
-            .map(|dispatch| dispatch.to.connection.serial)
+            .map(|dispatch| serial_of(dispatch.to))
             .collect()
     }
 }

@@ -349,7 +349,7 @@ fn run(seed: u64) {
         let handed: Vec<_> = seen
             .handed
             .iter()
-            .map(|h| (h.to.connection.serial, h.seq.0, h.redelivered))
+            .map(|h| (serial_of(h.to), h.seq.0, h.redelivered))
             .collect();
         seen.dead.sort_by_key(|&(seq, _)| seq);
         model.dead.sort_by_key(|&(seq, _)| seq);
