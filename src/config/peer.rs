@@ -15,6 +15,10 @@ use super::value::keywords;
 
 /// The part of a certificate that names the user in an `EXTERNAL` login.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[expect(
+    clippy::enum_variant_names,
+    reason = "they are the values of the setting"
+)]
 pub(crate) enum CertificateLogin {
     #[default]
     DistinguishedName,
