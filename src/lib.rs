@@ -10,6 +10,7 @@ pub mod cli;
 pub mod client;
 pub mod cluster;
 pub mod config;
+pub mod definitions;
 pub mod management;
 pub mod message;
 pub mod net;

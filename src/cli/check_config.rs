@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use crate::config::{Certificates, Config, Overrides};
-use crate::management;
+use crate::definitions;
 
 const EXAMPLES: &str = "\
 Settings go to standard output, with secrets hidden; warnings and errors go to standard error.
@@ -51,7 +51,7 @@ pub(crate) fn run(Args { file, overrides }: Args) -> ExitCode {
         .collect();
     let printed = super::print(lines);
     let mut problems = unusable_certificates(&config);
-    match management::check_first_start(&config) {
+    match definitions::check_first_start(&config) {
         Ok(warnings) => {
             for warning in warnings {
                 eprintln!("warning: {}", warning.replace(char::is_control, " "));

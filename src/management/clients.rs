@@ -8,7 +8,6 @@ use std::time::{Duration, Instant, SystemTime};
 
 use serde_json::{Value, json};
 
-use super::json::from_table;
 use super::projection::{Document, Fields, rated};
 use super::rates::{PUBLISHER_STATS, QUEUE_STATS, Reading, Trend, per_second, sample_period};
 use super::rpc::{Answer, Question};
@@ -16,6 +15,7 @@ use super::{Error, RequestContext, Result, UserTag};
 use crate::base::{ConnectionId, Name, NodeId};
 use crate::client::{ChannelReport, ConnectionReport, ConsumerReport};
 use crate::cluster::Member;
+use crate::definitions::json::from_table;
 
 const LISTING_KEPT: Duration = Duration::from_secs(120);
 

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
 use crate::base::{Error as BrokerError, ErrorKind};
+use crate::definitions;
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
@@ -80,6 +81,12 @@ impl From<BrokerError> for Error {
             ErrorKind::Unavailable | ErrorKind::Terminated => Self::unavailable(text),
             _ => Self::bad_request(text),
         }
+    }
+}
+
+impl From<definitions::Error> for Error {
+    fn from(error: definitions::Error) -> Self {
+        Self::bad_request(error.reason)
     }
 }
 

@@ -3,11 +3,11 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value, json};
 
-use super::commands::one_of;
 use super::direct_client::Fetched;
-use super::json::{Object, from_table};
 use super::{Error, Result};
 use crate::catalog::MAX_NAME_BYTES;
+use crate::definitions::commands::one_of;
+use crate::definitions::json::{Object, from_table};
 use crate::message::{Message, Properties};
 
 /// What the body of a publish asks for.
@@ -30,7 +30,7 @@ impl Outgoing {
                     .decode(unwrapped)
                     .map_err(|_| Error::bad_request("'payload' is not base64"))?
             }
-            Some(other) => return Err(one_of("payload_encoding", "string or base64", other)),
+            Some(other) => return Err(one_of("payload_encoding", "string or base64", other).into()),
         };
         Ok(Self {
             routing_key,
@@ -104,7 +104,7 @@ impl Presentation {
         let always_base64 = match fields.word("encoding")?.as_deref() {
             None | Some("auto") => false,
             Some("base64") => true,
-            Some(other) => return Err(one_of("encoding", "auto or base64", other)),
+            Some(other) => return Err(one_of("encoding", "auto or base64", other).into()),
         };
         Ok(Self {
             always_base64,

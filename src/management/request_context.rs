@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 
-use super::definitions::with_defaults;
 use super::direct_client::Fetched;
 use super::messages::Outgoing;
 use super::nodes::Nodes;
@@ -14,6 +13,7 @@ use crate::base::ErrorKind;
 use crate::catalog::{
     Binding, Catalog, Command, DeclareRules, Destination, Outcome, PolicyKind, QueueDef, Vhost,
 };
+use crate::definitions::{parameters, with_defaults};
 use crate::message::{self, Message, QueueRequest};
 
 /// A frame's header and end, and the class, weight and body size that come before the properties.
@@ -249,7 +249,7 @@ impl RequestContext {
                 self.caller.require(UserTag::Administrator)?;
                 self.require_operator_policy_changes()
             }
-            Command::SetParameter { name, .. } if !super::parameters::is_reserved(name) => {
+            Command::SetParameter { name, .. } if !parameters::is_reserved(name) => {
                 self.caller.require(UserTag::Policymaker)
             }
             _ => self.caller.require(UserTag::Administrator),

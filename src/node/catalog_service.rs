@@ -19,7 +19,7 @@ use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Command, Reply};
 use crate::cluster::links::{Event, Links, MembershipView, Status};
 use crate::cluster::{Cluster, metadata};
 use crate::config::Config;
-use crate::management;
+use crate::definitions;
 use crate::shard::NodeState;
 use crate::storage::{DataDir, Journal};
 
@@ -134,7 +134,7 @@ impl CatalogService {
         }
         let empty = Catalog::new(boot.epoch, boot.shard_count, config.into());
         let (mut writer, handle) = CatalogWriter::new(empty.load(records)?, journal);
-        let definitions = management::boot_command(config, &handle.snapshot(), boot.is_new)?;
+        let definitions = definitions::boot_command(config, &handle.snapshot(), boot.is_new)?;
         writer
             .apply_now(definitions)?
             .map_err(|error| anyhow!("cannot apply the configured definitions: {}", error.text))?;

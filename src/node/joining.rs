@@ -22,7 +22,7 @@ use crate::cluster::metadata::formation::{self, Step};
 use crate::cluster::metadata::{self, Identity, MetadataRaft, RaftStorage, TICK};
 use crate::cluster::progress::KnownProgress;
 use crate::config::Config;
-use crate::management;
+use crate::definitions;
 use crate::storage::Journal;
 
 /// How long a node with data looks for an existing cluster before it founds one.
@@ -189,7 +189,7 @@ impl Joining {
 
     fn found(&mut self) -> anyhow::Result<()> {
         if !self.own.has_data && self.config.definitions.is_none() {
-            let default_user_and_vhost = management::boot_command(&self.config, &self.lone, true)?;
+            let default_user_and_vhost = definitions::boot_command(&self.config, &self.lone, true)?;
             self.lone
                 .apply(&default_user_and_vhost, &mut Effects::default())?;
         }

@@ -18,7 +18,7 @@ use crate::catalog::{CatalogMessage, Command, Membership, Outcome};
 use crate::cluster::links::{Event, Expulsion, MembershipView};
 use crate::cluster::metadata::{MetadataRaft, TICK};
 use crate::config::Config;
-use crate::management;
+use crate::definitions;
 use crate::shard::NodeState;
 
 /// How long a stop waits for the last commands, for the others to hear that the lease is released,
@@ -185,7 +185,7 @@ impl ReplicatedCatalog {
                         );
                     }
                     let definitions =
-                        management::boot_command(&self.config, self.group.catalog(), false)?;
+                        definitions::boot_command(&self.config, self.group.catalog(), false)?;
                     self.stage = Stage::LoadingDefinitions(BootCommand::new(definitions));
                     self.has_work = true;
                 }
@@ -197,7 +197,7 @@ impl ReplicatedCatalog {
                 if progress.is_err() && self.import_retries > 0 {
                     self.import_retries -= 1;
                     let definitions =
-                        management::boot_command(&self.config, self.group.catalog(), false)?;
+                        definitions::boot_command(&self.config, self.group.catalog(), false)?;
                     *command = BootCommand::new(definitions);
                     self.has_work = true;
                     return Ok(());

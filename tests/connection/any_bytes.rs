@@ -23,7 +23,7 @@ static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
         Config::default(),
         Catalog::new(BootEpoch(1), 1, Defaults::default()),
     );
-    let seed = lepus::management::definitions::boot_command(&config, &catalog, true).unwrap();
+    let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
     catalog
         .apply(&seed, &mut catalog::Effects::default())
         .unwrap();

@@ -45,7 +45,7 @@ impl Script {
     pub fn new() -> Self {
         let config = Config::default();
         let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
-        let seed = lepus::management::definitions::boot_command(&config, &catalog, true).unwrap();
+        let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
         catalog
             .apply(&seed, &mut catalog::Effects::default())
             .unwrap();

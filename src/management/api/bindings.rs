@@ -11,8 +11,9 @@ use sha2::{Digest, Sha256};
 use super::request::{ApiRequest, Reply};
 use crate::base::Name;
 use crate::catalog::{BindingDef, Command, Destination, Exchange, Vhost};
+use crate::definitions::{commands, definition_json};
 use crate::management::projection::{Document, Fields};
-use crate::management::{Error, RequestContext, Result, commands, definition_json};
+use crate::management::{Error, RequestContext, Result};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 

@@ -12,8 +12,8 @@ use super::request::{self, ApiRequest, Reply};
 use crate::base::{Name, NodeId};
 use crate::catalog::{Command, HiddenReplica, Membership, Outcome, Pattern, Placement, QueueDef};
 use crate::config::NodeName;
-use crate::management::commands::one_of;
-use crate::management::json::Object;
+use crate::definitions::commands::one_of;
+use crate::definitions::json::Object;
 use crate::management::{Caller, Error, Result};
 
 /// A stop drops the requests that are under way, so the answer gets a head start.
@@ -106,7 +106,7 @@ pub(crate) async fn grow(call: ApiRequest) -> Reply {
     let only_even = match fields.text("strategy")?.unwrap_or("all") {
         "all" => false,
         "even" => true,
-        other => return Err(one_of("strategy", "all or even", other)),
+        other => return Err(one_of("strategy", "all or even", other).into()),
     };
     let matches = chooser(&fields)?;
     let name = node_name(call.part("node"))?;
@@ -137,10 +137,10 @@ pub(crate) async fn shrink(call: ApiRequest) -> Reply {
 
 pub(crate) async fn rebalance(call: ApiRequest) -> Reply {
     let fields = if call.body.is_empty() {
-        Object::new(json!({}))
+        Object::new(json!({}))?
     } else {
-        call.fields()
-    }?;
+        call.fields()?
+    };
     call.rebalance(chooser(&fields)?).await;
     request::no_content()
 }

@@ -6,7 +6,7 @@ use axum::http::{HeaderValue, header};
 use serde_json::json;
 
 use super::request::{self, ApiRequest, Reply};
-use crate::management::json::missing;
+use crate::definitions::json::missing;
 use crate::management::{Error, Result, definitions};
 
 pub(crate) async fn export(call: ApiRequest) -> Reply {
@@ -58,5 +58,5 @@ async fn file(call: &ApiRequest) -> Result<Bytes> {
                 .map_err(|why| Error::bad_request(why.body_text()));
         }
     }
-    Err(missing("file"))
+    Err(missing("file").into())
 }

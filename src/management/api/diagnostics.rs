@@ -7,11 +7,12 @@ use serde_json::{Value, json};
 use super::request::{self, ApiRequest, Reply};
 use crate::auth::{Permission, Resource};
 use crate::catalog::{BindingDef, Hop, QueueDef, Vhost};
+use crate::definitions::definition_json;
+use crate::definitions::json::{Object, joined};
 use crate::management::diagnostics::{Node, Subject, Topology, Via};
-use crate::management::json::Object;
 use crate::management::messages::{Outgoing, Presentation};
 use crate::management::rates::Reading;
-use crate::management::{Error, Result, definition_json};
+use crate::management::{Error, Result};
 use crate::message::{Message, Properties};
 
 const DEFAULT_PEEK_COUNT: u32 = 20;
@@ -44,7 +45,7 @@ pub(crate) async fn peek(call: ApiRequest) -> Reply {
         .direct_client
         .peek(readable_queue(&call)?, offset, count)
         .await?;
-    let shown = request::joined(
+    let shown = joined(
         messages
             .into_iter()
             .map(move |fetched| presentation.show(&fetched)),

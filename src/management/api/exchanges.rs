@@ -7,11 +7,12 @@ use serde_json::json;
 use super::request::{self, ApiRequest, Reply};
 use crate::base::{Counter, Name};
 use crate::catalog::{Command, Exchange, Vhost};
-use crate::management::json::from_table;
+use crate::definitions::commands;
+use crate::definitions::json::from_table;
 use crate::management::messages::Outgoing;
 use crate::management::projection::{Document, Fields};
 use crate::management::rates::{EXCHANGE_STATS, Reading};
-use crate::management::{Error, RequestContext, commands, diagnostics};
+use crate::management::{Error, RequestContext, diagnostics};
 
 /// An exchange, with the name of its vhost.
 pub(crate) struct ExchangeIn(pub Name, pub Arc<Exchange>);

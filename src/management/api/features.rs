@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::request::{self, ApiRequest, Reply};
-use crate::management::{Error, parameters};
+use crate::definitions::parameters;
+use crate::management::Error;
 
 /// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
 const FLAGS: [(&str, &str); 8] = [

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::request::{self, ApiRequest, Reply};
 use crate::cluster::Member;
-use crate::management::commands::one_of;
+use crate::definitions::commands::one_of;
 use crate::management::format::counted;
 use crate::management::lease::has_lease;
 use crate::management::nodes::majority_of;
@@ -159,7 +159,7 @@ pub(crate) async fn certificate_expiration(call: ApiRequest) -> Reply {
         "weeks" => 7,
         "months" => 30,
         "years" => 365,
-        other => return Err(one_of("unit", "days, weeks, months or years", other)),
+        other => return Err(one_of("unit", "days, weeks, months or years", other).into()),
     };
     let within = SignedDuration::from_hours(i64::from(count) * unit_days * 24);
     let mut expiring = Vec::new();

@@ -9,9 +9,10 @@ use crate::catalog::{Exchange, queue_type_name};
 use crate::client::RABBITMQ_VERSION;
 use crate::cluster::Member;
 use crate::config::{DiskLimit, MemoryWatermark};
+use crate::definitions::parameters;
 use crate::management::projection::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
-use crate::management::{Caller, Error, RequestContext, Result, UserTag, parameters};
+use crate::management::{Caller, Error, RequestContext, Result, UserTag};
 use crate::message::Meta;
 
 /// Tools insist on a version of Erlang, and some parse it. This is no real one.

@@ -4,9 +4,10 @@ use serde_json::Value;
 
 use super::request::{ApiRequest, Reply};
 use crate::catalog::{Command, Entry, PolicyKind};
-use crate::management::commands::{self, VHOST_LIMITS};
-use crate::management::json::{Object, missing};
-use crate::management::{Error, Result, definition_json, parameters};
+use crate::definitions::commands::{self, VHOST_LIMITS};
+use crate::definitions::json::{Object, missing};
+use crate::definitions::{definition_json, parameters};
+use crate::management::{Error, Result};
 
 pub(crate) async fn list(call: ApiRequest, kind: PolicyKind) -> Reply {
     let scope = call.scope()?;
@@ -66,7 +67,7 @@ pub(crate) async fn put_parameter(call: ApiRequest) -> Reply {
             )?)
             .await
         }
-        other => Err(commands::unknown_component(other)),
+        other => Err(commands::unknown_component(other).into()),
     }
 }
 

@@ -11,12 +11,13 @@ use crate::base::Counter;
 use crate::catalog::{QueueDef, Vhost, queue_type_name};
 use crate::client::ConsumerReport;
 use crate::cluster::Member;
+use crate::definitions::commands;
+use crate::definitions::json::{from_table, joined, missing};
 use crate::management::clients::Consumer;
-use crate::management::json::{from_table, missing};
 use crate::management::messages::Presentation;
 use crate::management::projection::{Document, Fields, Shortcut};
 use crate::management::rates::{QUEUE_STATS, Reading};
-use crate::management::{Error, RequestContext, commands};
+use crate::management::{Error, RequestContext};
 use crate::message::{Meta, QueueKind, QueueMetrics, Settlement};
 
 impl Document for Arc<QueueDef> {
@@ -207,7 +208,8 @@ pub(crate) async fn get(call: ApiRequest) -> Reply {
                 "ackmode",
                 "ack_requeue_true, ack_requeue_false, reject_requeue_true or reject_requeue_false",
                 other,
-            ));
+            )
+            .into());
         }
     };
     let (count, presentation) = (
@@ -215,7 +217,7 @@ pub(crate) async fn get(call: ApiRequest) -> Reply {
         Presentation::parse(&fields)?,
     );
     let fetched = call.get(vhost, call.part("name"), count, outcome).await?;
-    let shown = request::joined(
+    let shown = joined(
         fetched
             .into_iter()
             .map(move |fetched| presentation.show(&fetched)),

@@ -16,8 +16,8 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::Value;
 
 use crate::catalog::{Catalog, Command, Outcome, Vhost};
+use crate::definitions::json::{Object, joined, parse_flag};
 use crate::management::http::server::Peer;
-use crate::management::json::{Object, parse_flag};
 use crate::management::listing::{Page, Selection, invalid_paging};
 use crate::management::projection::{Columns, Document};
 use crate::management::{Caller, Error, ManagementState, RequestContext, Result, UserTag};
@@ -125,13 +125,13 @@ impl ApiRequest {
     pub(crate) fn query_flag(&self, name: &str) -> Result<bool> {
         let parse = |text| {
             parse_flag(text)
-                .ok_or_else(|| crate::management::commands::one_of(name, "true or false", text))
+                .ok_or_else(|| crate::definitions::commands::one_of(name, "true or false", text))
         };
-        self.query(name).map_or(Ok(false), parse)
+        Ok(self.query(name).map_or(Ok(false), parse)?)
     }
 
     pub(crate) fn fields(&self) -> Result<Object> {
-        Object::parse(&self.body)
+        Ok(Object::parse(&self.body)?)
     }
 
     /// Runs a command, and answers 201 if it made something, 404 if it found nothing to delete, and otherwise 204.
@@ -249,15 +249,6 @@ pub(crate) fn streamed(mut pieces: impl Iterator<Item = Vec<u8>> + Send + 'stati
         }))
     };
     ([(header::CONTENT_TYPE, "application/json")], body).into_response()
-}
-
-/// The items of a JSON list, with commas between them.
-pub(crate) fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
-    items.enumerate().map(|(index, item)| {
-        let mut piece = if index == 0 { Vec::new() } else { vec![b','] };
-        serde_json::to_writer(&mut piece, &item).expect("a JSON value can be written to memory");
-        piece
-    })
 }
 
 /// Refuses a body that is too long by its declared length, or else as soon as it has become so.

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 
 use super::request::{self, ApiRequest, Reply};
 use crate::catalog::{Command, Entry, User};
-use crate::management::commands::{self, USER_LIMITS};
-use crate::management::json::missing;
-use crate::management::{Error, Result, UserTag, definition_json};
+use crate::definitions::commands::{self, USER_LIMITS};
+use crate::definitions::definition_json;
+use crate::definitions::json::missing;
+use crate::management::{Error, Result, UserTag};
 
 pub(crate) async fn whoami(call: ApiRequest) -> Reply {
     let tags = call.caller.user().map_or_else(

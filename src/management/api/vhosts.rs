@@ -5,11 +5,12 @@ use serde_json::json;
 
 use super::request::{ApiRequest, Reply, no_content};
 use crate::catalog::{Command, Vhost, queue_type_name};
-use crate::management::commands::{self, VHOST_LIMITS};
-use crate::management::json::missing;
+use crate::definitions::commands::{self, VHOST_LIMITS};
+use crate::definitions::definition_json;
+use crate::definitions::json::missing;
 use crate::management::projection::{Document, Fields};
 use crate::management::rates::{PUBLISHER_STATS, QUEUE_STATS};
-use crate::management::{Error, RequestContext, definition_json};
+use crate::management::{Error, RequestContext};
 
 impl Document for Vhost {
     fn name(&self) -> &str {

@@ -9,8 +9,9 @@ use super::action::Action;
 use super::action::Next::{Go, Show};
 use super::form::Form;
 use crate::catalog::Catalog;
-use crate::management::json::Object;
-use crate::management::{Error, RequestContext, Result, UserTag, definition_json};
+use crate::definitions::definition_json;
+use crate::definitions::json::Object;
+use crate::management::{Error, RequestContext, Result, UserTag};
 
 #[rustfmt::skip]
 const ALL: [&Action; 31] = [

@@ -10,8 +10,8 @@ use serde_json::{Map, Value};
 use url::form_urlencoded;
 
 use super::link::escape;
+use crate::definitions::json::Object;
 use crate::management::api::request::read_body;
-use crate::management::json::Object;
 use crate::management::{Error, Result};
 
 const MAX_FIELDS: usize = 64;

@@ -11,7 +11,8 @@ use super::link::Link;
 use super::page_request::PageRequest;
 use super::pages::{Page, ROUTES};
 use super::widgets::problem;
-use crate::management::{Error, parameters};
+use crate::definitions::parameters;
+use crate::management::Error;
 
 pub(crate) const LOG_IN: &str = "Log in";
 pub(crate) const LOG_OUT: &str = "Log out";

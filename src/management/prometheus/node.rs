@@ -8,7 +8,7 @@ use super::page::{Endpoint, Page, counter, gauge};
 use super::scrape::Scrape;
 use super::traffic::PROTOCOL;
 use crate::client::{Alarm, RABBITMQ_VERSION};
-use crate::management::parameters;
+use crate::definitions::parameters;
 
 /// Every panel of RabbitMQ's dashboards joins on these.
 pub(crate) fn identity(scrape: &Scrape, page: &mut Page) {

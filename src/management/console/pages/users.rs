@@ -4,8 +4,8 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::Page;
+use crate::definitions::commands::USER_LIMITS;
 use crate::management::Result;
-use crate::management::commands::USER_LIMITS;
 use crate::management::console::action::Action;
 use crate::management::console::actions::{
     ADD_USER, DELETE_USER, LIMIT_USER, PERMIT, PERMIT_TOPICS, REVOKE, REVOKE_TOPICS, UNLIMIT_USER,

@@ -4,7 +4,7 @@ use maud::html;
 use serde_json::Value;
 
 use super::{Page, overview, users};
-use crate::management::commands::VHOST_LIMITS;
+use crate::definitions::commands::VHOST_LIMITS;
 use crate::management::console::actions::{
     ADD_VHOST, DELETE_VHOST, LIMIT_VHOST, UNLIMIT_VHOST, UPDATE_VHOST,
 };

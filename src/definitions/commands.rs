@@ -24,7 +24,7 @@ pub(crate) const USER_LIMITS: [(&str, Limit); 2] = [
 /// An export has some fields twice, once under `metadata`.
 pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Command> {
     if fields.flag("tracing")? == Some(true) {
-        return Err(Error::bad_request(
+        return Err(Error::new(
             "Lepus has no message tracing; bind a queue to the exchange instead",
         ));
     }
@@ -68,7 +68,7 @@ pub(crate) fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Com
         ("", hash) => {
             let hash = BASE64_STANDARD
                 .decode(hash.trim())
-                .map_err(|_| Error::bad_request("'password_hash' is not base64"))?;
+                .map_err(|_| Error::new("'password_hash' is not base64"))?;
             Password {
                 hashing: stated.or(Hashing::of_hash(&hash)).unwrap_or(hashing),
                 hash,
@@ -82,7 +82,7 @@ pub(crate) fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Com
             _ => Password::new(hashing, password.as_bytes()),
         },
         _ => {
-            return Err(Error::bad_request(
+            return Err(Error::new(
                 "give either 'password' or 'password_hash', not both",
             ));
         }
@@ -122,7 +122,7 @@ pub(crate) fn limit(
     value: Option<i64>,
 ) -> Result<Command> {
     let unknown = || {
-        Error::bad_request(format!(
+        Error::new(format!(
             "there is no limit '{name}', only {} and {}",
             known[0].0, known[1].0
         ))
@@ -217,11 +217,11 @@ pub(crate) fn binding(
 }
 
 pub(crate) fn one_of(field: &str, allowed: &str, found: &str) -> Error {
-    Error::bad_request(format!("'{field}' must be {allowed}, not '{found:.60}'"))
+    Error::new(format!("'{field}' must be {allowed}, not '{found:.60}'"))
 }
 
 pub(crate) fn unknown_component(component: &str) -> Error {
-    Error::bad_request(format!(
+    Error::new(format!(
         "Lepus has no parameters of the component '{component}', only vhost-limits and operator_policy"
     ))
 }

@@ -3,41 +3,41 @@
 
 use serde_json::{Value, json};
 
-use crate::catalog::{BindingDef, Destination, Exchange, PolicyKind, Vhost};
-use crate::client::RABBITMQ_VERSION;
-use crate::management::api::request::joined;
-use crate::management::json::from_table;
-use crate::management::{RequestContext, Result, UserTag, definition_json, parameters};
+use super::definition_json;
+use super::json::{from_table, joined};
+use crate::catalog::{BindingDef, Catalog, Destination, Exchange, PolicyKind, Vhost};
+
+/// What an export covers.
+#[derive(Clone, Copy)]
+pub(crate) enum ExportScope<'a> {
+    Cluster { catalog: &'a Catalog, name: &'a str },
+    Vhost(&'a Vhost),
+}
 
 type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
 
 /// The file for one vhost or for the whole broker, in pieces that are made as they are taken.
 pub(crate) fn export(
-    actor: &RequestContext,
-    only: Option<&str>,
-) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
-    actor.caller.require(UserTag::Administrator)?;
-    let (mut head, mut sections, vhosts) = match only {
-        Some(name) => (
-            vhost_head(actor.vhost(name)?),
-            Vec::new(),
-            vec![actor.vhost(name)?],
-        ),
-        None => (
-            cluster_head(actor),
-            cluster_sections(actor),
-            actor.vhosts().collect(),
+    scope: ExportScope<'_>,
+    rabbitmq_version: &str,
+) -> impl Iterator<Item = Vec<u8>> + Send + use<> {
+    let (mut head, mut sections, vhosts) = match scope {
+        ExportScope::Vhost(vhost) => (vhost_head(vhost), Vec::new(), vec![vhost]),
+        ExportScope::Cluster { catalog, name } => (
+            cluster_head(name),
+            cluster_sections(catalog),
+            catalog.vhosts().collect(),
         ),
     };
     for field in ["rabbit_version", "rabbitmq_version", "product_version"] {
-        head[field] = RABBITMQ_VERSION.into();
+        head[field] = rabbitmq_version.into();
     }
     head["product_name"] = "RabbitMQ".into();
     sections.extend(vhost_sections(&vhosts));
 
     let mut opening = head.to_string().into_bytes();
     opening.pop();
-    let is_portable = only.is_some();
+    let is_portable = matches!(scope, ExportScope::Vhost(_));
     let sections = sections.into_iter().flat_map(move |(name, entries)| {
         let entries = entries.map(move |mut entry| {
             if is_portable && let Some(fields) = entry.as_object_mut() {
@@ -50,11 +50,10 @@ pub(crate) fn export(
             .chain(joined(entries))
             .chain([b"]".into()])
     });
-    Ok([opening].into_iter().chain(sections).chain([b"}\n".into()]))
+    [opening].into_iter().chain(sections).chain([b"}\n".into()])
 }
 
-fn cluster_head(actor: &RequestContext) -> Value {
-    let name = parameters::cluster_name(&actor.catalog, actor.context.config());
+fn cluster_head(name: &str) -> Value {
     let explanation = format!("Definitions of cluster '{name}'");
     json!({ "rabbitmq_definition_format": "cluster", "original_cluster_name": name, "explanation": explanation })
 }
@@ -69,7 +68,7 @@ fn vhost_head(vhost: &Vhost) -> Value {
     })
 }
 
-fn cluster_sections(RequestContext { catalog, .. }: &RequestContext) -> Vec<Section> {
+fn cluster_sections(catalog: &Catalog) -> Vec<Section> {
     let vhost = |vhost: &Vhost| {
         let metadata = definition_json::vhost_metadata(vhost);
         json!({ "name": vhost.name, "description": vhost.description, "tags": vhost.tags, "metadata": metadata })

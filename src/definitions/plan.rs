@@ -4,9 +4,9 @@
 
 use foldhash::HashSet;
 
+use super::{Error, Result};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, DeclareRules, Destination, Entry, Outcome, PolicyKind};
-use crate::management::{Error, Result};
 
 /// What becomes of an entry that the catalog refuses, other than for a queue or exchange that differs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,7 +96,7 @@ impl Planner {
                     .push(format!("skipped {label}: {}", error.text));
             }
             // Whatever an entry is refused for, it is the file that is at fault.
-            Err(error) => return Err(Error::bad_request(error.text).within(&label)),
+            Err(error) => return Err(Error::new(error.text).within(&label)),
         }
         Ok(())
     }

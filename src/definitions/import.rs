@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::plan::{OnRefusal, Plan};
+use super::{Error, Result, parameters};
 use super::{mirroring, with_defaults};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
 use crate::config::VhostDefaults;
-use crate::management::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
-use crate::management::json::{self, Object, missing};
-use crate::management::{Error, RequestContext, Result, UserTag, parameters};
+use crate::definitions::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
+use crate::definitions::json::{self, Object, missing};
 
 /// Each after those it depends on, with what one of its entries is called.
 const SECTIONS: [(&str, &str); 10] = [
@@ -41,62 +40,6 @@ pub(crate) struct Import<'a> {
     importer: Option<Name>,
     entries: [Vec<Entry>; SECTIONS.len()],
     warnings: Vec<String>,
-}
-
-/// What an import did or would do, in words.
-#[derive(Debug, serde::Serialize)]
-pub(crate) struct Report {
-    pub(crate) changes: Vec<String>,
-    pub(crate) warnings: Vec<String>,
-}
-
-impl RequestContext {
-    /// Imports a file into one vhost or into the whole broker, or only says what that would change.
-    pub(crate) async fn import(
-        &self,
-        file: &[u8],
-        into: Option<&str>,
-        dry_run: bool,
-    ) -> Result<Report> {
-        self.caller.require(UserTag::Administrator)?;
-        into.map(|name| self.vhost(name)).transpose()?;
-        let config = self.context.config();
-        let importer = self.caller.user().map(|user| user.name.clone());
-        let mut import = Import::new(&self.catalog, &config.vhost_defaults, into, importer);
-        import.read(file)?;
-        let (entries, mut warnings) = import.finish();
-        let mut plan = Plan::new(
-            &self.catalog,
-            entries,
-            config.declares.into(),
-            OnRefusal::Fail,
-        )?;
-        warnings.append(&mut plan.warnings);
-        if plan.changes_operator_policies {
-            self.require_operator_policy_changes()?;
-        }
-        if !dry_run {
-            self.run(Command::Import(plan.entries))
-                .await
-                .map_err(refusal)?;
-            for warning in &warnings {
-                tracing::warn!(?warning, "imported definitions");
-            }
-        }
-        Ok(Report {
-            changes: plan.changes,
-            warnings,
-        })
-    }
-}
-
-/// Whatever an entry is refused for, it is the file that is at fault.
-fn refusal(error: Error) -> Error {
-    if error.status.is_client_error() {
-        Error::bad_request(error.reason)
-    } else {
-        error
-    }
 }
 
 impl<'a> Import<'a> {
@@ -133,7 +76,7 @@ impl<'a> Import<'a> {
                 continue;
             };
             let list: Option<Vec<&RawValue>> = serde_json::from_str(list.get())
-                .map_err(|_| Error::bad_request(format!("'{section}' must be a list")))?;
+                .map_err(|_| Error::new(format!("'{section}' must be a list")))?;
             if self.into.is_some() && index < FIRST_VHOST_SECTION {
                 self.warnings.push(format!(
                     "skipped '{section}', which an import into one vhost does not take"

@@ -2,13 +2,13 @@
 //!
 //! They become part of the command that makes the vhost, so the other nodes of a cluster need no such configuration.
 
+use super::{Error, Result};
 use crate::base::Name;
 use crate::catalog::{
     ApplyTo, Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec,
 };
 use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
-use crate::management::commands::one_of;
-use crate::management::{Error, Result};
+use crate::definitions::commands::one_of;
 use crate::message::Value;
 
 /// Adds the defaults to a `PutVhost`, for the case that the vhost is new. Any other command stays as it is.
@@ -75,12 +75,14 @@ pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
         pattern(&user.vhosts)?;
         entries.extend(user_entries(user, &vhost, empty));
     }
-    empty.preview(&entries)?;
+    empty
+        .preview(&entries)
+        .map_err(|error| Error::new(error.text))?;
     Ok(())
 }
 
 fn pattern(vhosts: &VhostSelector) -> Result<Pattern> {
-    Pattern::new(&vhosts.pattern).map_err(|error| Error::from(error).within(&vhosts.family))
+    Pattern::new(&vhosts.pattern).map_err(|error| Error::new(error.text).within(&vhosts.family))
 }
 
 fn entry(vhosts: &VhostSelector, command: Command) -> Entry {

@@ -17,7 +17,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
                 .position(|line| line.contains(char::REPLACEMENT_CHARACTER))
                 .unwrap_or(0)
                 + 1;
-            Err(Error::bad_request(format!(
+            Err(Error::new(format!(
                 "line {line} is not valid UTF-8; save the text as UTF-8"
             )))
         }
@@ -25,7 +25,7 @@ pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
 }
 
 pub(crate) fn not_json(why: serde_json::Error) -> Error {
-    Error::bad_request(format!("not valid JSON: {why}"))
+    Error::new(format!("not valid JSON: {why}"))
 }
 
 /// A JSON object. A field that is null counts as absent.
@@ -46,7 +46,7 @@ impl Object {
         match value {
             Value::Object(fields) => Ok(Self(fields)),
             Value::Array(items) if items.is_empty() => Ok(Self::default()),
-            other => Err(Error::bad_request(format!(
+            other => Err(Error::new(format!(
                 "expected a JSON object, not {}",
                 shown(&other)
             ))),
@@ -86,7 +86,7 @@ impl Object {
         let fit = |number: i64| {
             number
                 .try_into()
-                .map_err(|_| Error::bad_request(format!("'{name}' cannot be {number}")))
+                .map_err(|_| Error::new(format!("'{name}' cannot be {number}")))
         };
         number.map(fit).transpose()
     }
@@ -139,7 +139,7 @@ impl Object {
         let table = to_table(&self.0);
         table
             .check_limits()
-            .map_err(|error| Error::bad_request(error.text).within(name))?;
+            .map_err(|error| Error::new(error.text).within(name))?;
         Ok(table)
     }
 
@@ -159,14 +159,14 @@ impl Object {
                 shown(value)
             }
         };
-        read(value).map(Some).ok_or_else(|| {
-            Error::bad_request(format!("'{name}' must be {expected}, not {}", found()))
-        })
+        read(value)
+            .map(Some)
+            .ok_or_else(|| Error::new(format!("'{name}' must be {expected}, not {}", found())))
     }
 }
 
 pub(crate) fn missing(name: &str) -> Error {
-    Error::bad_request(format!("'{name}' is missing"))
+    Error::new(format!("'{name}' is missing"))
 }
 
 pub(crate) fn parse_flag(text: &str) -> Option<bool> {
@@ -237,4 +237,13 @@ pub(crate) fn from_field(value: &message::Value) -> Value {
         message::Value::Table(table) => from_table(table),
         other => other.as_i64().into(),
     }
+}
+
+/// The items of a JSON list, with commas between them.
+pub(crate) fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
+    items.enumerate().map(|(index, item)| {
+        let mut piece = if index == 0 { Vec::new() } else { vec![b','] };
+        serde_json::to_writer(&mut piece, &item).expect("a JSON value can be written to memory");
+        piece
+    })
 }

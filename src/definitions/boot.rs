@@ -13,7 +13,7 @@ use super::{Import, vhost_defaults, with_defaults};
 use crate::base::BootEpoch;
 use crate::catalog::{CLUSTER_NAME, Catalog, Command, Defaults, Entry, Password};
 use crate::config::{Config, Definitions, Seed};
-use crate::management::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
+use crate::definitions::parameters::{self, CLUSTER_TAGS, IMPORTED_DIGEST};
 
 /// One command, so that a crash or a faulty entry leaves nothing half done.
 pub fn boot_command(config: &Config, catalog: &Catalog, is_new: bool) -> anyhow::Result<Command> {
