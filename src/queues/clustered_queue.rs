@@ -101,7 +101,7 @@ impl ClusteredQueue {
         services: &mut EffectContext<D>,
     ) {
         let metrics = &self.def.metrics;
-        let (outbox, now) = (&mut services.context.outbox, cx.now.steady);
+        let (outbox, now) = (&mut *services.context.outbox, cx.now.steady);
         if let (Placement::Home(home), Some(proxy)) = (&self.def.placement, &mut self.proxy) {
             proxy.set_home(*home, now);
         }
@@ -113,7 +113,7 @@ impl ClusteredQueue {
                 now,
             })
         {
-            services.context.commands.push((None, self.def.deletion()));
+            services.context.submit(self.def.deletion());
         }
         if let Some(group) = &mut self.group {
             group.advance(&self.def, &mut self.sessions, cx, services);
@@ -145,7 +145,7 @@ impl ClusteredQueue {
                     .survey
                     .advance(&self.def, server.is_some(), group.replica.as_deref(), cx)
         {
-            services.context.commands.push((None, command));
+            services.context.submit(command);
         }
         metrics.leader.set(server.map_or(0, |node| node.0));
         metrics.online.set(

@@ -4,6 +4,7 @@
 pub mod classic;
 mod cluster_queues;
 mod clustered_queue;
+mod context;
 pub mod dead_letter;
 pub mod engine;
 mod partition;
@@ -11,8 +12,10 @@ mod peer_outbox;
 mod pending_confirms;
 pub mod proxy;
 pub mod quorum;
+mod shard_queues;
 pub mod wire;
 
-pub(crate) use self::cluster_queues::ClusterQueues;
-pub(crate) use self::partition::Partition;
+pub(crate) use self::context::QueueContext;
+pub(crate) use self::partition::{ClusterSetup, Partition, PartitionSetup};
 pub use self::peer_outbox::PeerOutbox;
+pub(crate) use self::shard_queues::{DeadLetterMode, ShardQueues};

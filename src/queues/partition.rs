@@ -1,5 +1,6 @@
 //! One log and the queues that belong to it. It joins each queue's index to the bodies in the store.
 
+use std::collections::BTreeMap;
 use std::mem;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -10,25 +11,28 @@ use super::dead_letter::{DeadLetterPublisher, Notice};
 use super::engine::{Queue, Stored, WorkBudget};
 use super::pending_confirms::{PendingConfirms, depth_bytes, is_held_back};
 use super::proxy::PendingPublish;
+use super::quorum::{ReplicaLimits, owner_of};
 use crate::base::{
-    Address, ConsumerAddress, Counter, Deadline, LastKeyMap, Now, QueueId, Seq, Timers,
+    Address, ConsumerAddress, Counter, Deadline, LastKeyMap, LogId, NodeId, Now, QueueId, Seq,
+    Timers,
 };
-use crate::catalog::{QueueDef, delay_of};
-use crate::client::ShardContext;
+use crate::catalog::{Catalog, QueueDef, delay_of};
+use crate::cluster::links::PeerBatch;
 use crate::message::{
     Event, Message, Meta, Outbox, Publish, PublishPayload, QueueKind, Request, Requests,
 };
+use crate::queues::QueueContext;
 use crate::runtime::disk::Disk;
 use crate::storage::format::notes::Target;
-use crate::storage::{Recovered, Store};
+use crate::storage::{self, Options, Recovered, Store};
 
 /// How many queues' deadlines one turn attends to.
 const TIMEOUTS_PER_TURN: usize = 64;
 
 pub(crate) struct Partition<D: Disk> {
-    pub(crate) store: Store<D>,
+    store: Store<D>,
     /// `None` on a lone node.
-    pub(crate) cluster_queues: Option<Box<ClusterQueues<D>>>,
+    cluster_queues: Option<Box<ClusterQueues<D>>>,
     local_queues: QueueTable,
     confirms: PendingConfirms,
     timers: Timers<QueueId>,
@@ -41,6 +45,25 @@ pub(crate) struct Partition<D: Disk> {
     letter_confirms: Vec<DeadLetterConfirm>,
     /// The queues whose deletion waits for a sync.
     sync_waiters: Vec<QueueId>,
+}
+
+/// What is needed to open one log.
+pub(crate) struct PartitionSetup {
+    pub(crate) log: LogId,
+    pub(crate) store_options: Options,
+    /// Where the sequence numbers of this boot start.
+    pub(crate) first_seq: Seq,
+    /// Messages below this were there during a crash, so they may have been delivered.
+    pub(crate) maybe_delivered_below: Seq,
+    /// `None` on a lone node.
+    pub(crate) cluster: Option<ClusterSetup>,
+}
+
+pub(crate) struct ClusterSetup {
+    pub(crate) me: NodeId,
+    pub(crate) replica_limits: ReplicaLimits,
+    /// Spreads the election timeouts.
+    pub(crate) seed: u64,
 }
 
 struct DeadLetterConfirm {
@@ -77,7 +100,99 @@ impl QueueTable {
 }
 
 impl<D: Disk> Partition<D> {
-    pub(crate) fn new(store: Store<D>, first_seq: Seq) -> Self {
+    /// Reads the log, and gives each of its queues in `catalog` the stored messages. The caller
+    /// must then run the task of the [`store`](Self::store).
+    pub(crate) async fn open(
+        disk: D,
+        setup: PartitionSetup,
+        catalog: &Catalog,
+        read_clock: impl Fn() -> Now,
+    ) -> Result<Self, storage::Error> {
+        let defs: BTreeMap<_, _> = catalog
+            .all_queues()
+            .filter(|def| def.queue.log == setup.log)
+            .map(|def| (def.queue.id, def))
+            .collect();
+        let is_live = |id| defs.contains_key(&owner_of(id));
+        let (store, mut recovered) = Store::open(disk, setup.store_options, is_live).await?;
+        let mut partition = Self::new(store.clone(), setup.first_seq);
+        if let Some(cluster) = setup.cluster {
+            let cluster_queues = ClusterQueues::new(
+                cluster.me,
+                setup.log,
+                store,
+                setup.first_seq,
+                cluster.replica_limits,
+                cluster.seed,
+            );
+            partition.cluster_queues = Some(cluster_queues.into());
+        }
+        for def in defs.into_values() {
+            let found = |id| recovered.remove(&id).unwrap_or_default();
+            partition.add_queue(
+                def.clone(),
+                found,
+                setup.maybe_delivered_below,
+                read_clock(),
+            );
+        }
+        Ok(partition)
+    }
+
+    pub(crate) fn store(&self) -> &Store<D> {
+        &self.store
+    }
+
+    pub(crate) fn create_queue(&mut self, def: Arc<QueueDef>, now: Now) {
+        self.add_queue(def, |_| Recovered::default(), Seq(0), now);
+    }
+
+    pub(crate) fn handle_peer_batch(
+        &mut self,
+        from: NodeId,
+        batch: PeerBatch,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.handle_batch(from, batch, now, outbox);
+        }
+    }
+
+    pub(crate) fn handle_link_change(
+        &mut self,
+        node: NodeId,
+        is_up: bool,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.handle_peer(node, is_up, now, outbox);
+        }
+    }
+
+    pub(crate) fn transfer_leadership(&mut self, id: QueueId, to: Option<NodeId>, now: Now) {
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.transfer_leadership(id, to, now);
+        }
+    }
+
+    pub(crate) fn transfer_all_leaderships(&mut self, now: Now) {
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            cluster_queues.transfer_all_leaderships(now);
+        }
+    }
+
+    pub(crate) fn send_peer_batches(&mut self, mut send: impl FnMut(NodeId, LogId, PeerBatch)) {
+        if let Some(cluster_queues) = &mut self.cluster_queues {
+            let log = cluster_queues.log();
+            for (to, batch) in cluster_queues.take_batches() {
+                send(to, log, batch);
+            }
+        }
+    }
+
+    fn new(store: Store<D>, first_seq: Seq) -> Self {
         let (local_queues, confirms, timers) = (
             QueueTable::default(),
             PendingConfirms::default(),
@@ -119,7 +234,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Takes on a queue. `found` gives what the store has under an id.
-    pub(crate) fn add_queue(
+    fn add_queue(
         &mut self,
         def: Arc<QueueDef>,
         mut found: impl FnMut(QueueId) -> Recovered,
@@ -236,7 +351,7 @@ impl<D: Disk> Partition<D> {
     }
 
     /// Begins a turn. Notes the queues whose deadlines have come, or whose bodies have been loaded, for the next flush.
-    pub(crate) fn wake(&mut self, now: Now) {
+    pub(crate) fn begin_turn(&mut self, now: Now) {
         self.budget = WorkBudget::for_turn();
         for id in self.sync_waiters.drain(..) {
             self.local_queues.mark_dirty(id);
@@ -273,15 +388,14 @@ impl<D: Disk> Partition<D> {
     pub(crate) fn flush(
         &mut self,
         dead_letter_publisher: Option<&mut DeadLetterPublisher>,
-        context: &mut ShardContext,
+        context: &mut QueueContext,
     ) {
         let now = context.now;
-        let earlier_command_count = context.commands.len();
         let mut services = EffectContext {
             store: &self.store,
             confirms: &mut self.confirms,
             dead_letter_publisher,
-            context,
+            context: context.reborrow(),
             budget: &mut self.budget,
         };
         for id in self.local_queues.dirty.drain(..) {
@@ -299,7 +413,7 @@ impl<D: Disk> Partition<D> {
             }
             local_queue
                 .queue
-                .report(&local_queue.def.metrics, &services.context.counters);
+                .report(&local_queue.def.metrics, services.context.counters);
             self.timers
                 .schedule(id, &mut local_queue.timer, local_queue.queue.next_timeout());
             self.cluster_queues
@@ -314,24 +428,20 @@ impl<D: Disk> Partition<D> {
         self.cluster_queues
             .iter_mut()
             .for_each(|cluster_queues| cluster_queues.advance(&mut services));
-        // Whether a queue, its leader or a relay asked for a deletion, it keeps the dead letters.
-        for (_, command) in &mut context.commands[earlier_command_count..] {
-            command.keep_dead_letters(now.wall);
-        }
         self.confirm_dead_letters();
-        self.confirms.send(&self.store, &mut context.outbox);
+        self.confirms.send(&self.store, context.outbox);
         self.cluster_queues
             .iter_mut()
-            .for_each(|cluster_queues| cluster_queues.flush(now, &mut context.outbox));
+            .for_each(|cluster_queues| cluster_queues.flush(now, context.outbox));
     }
 
     /// Records all that has been settled, and has the store flush and end.
-    pub(crate) fn close(&mut self, context: &mut ShardContext) {
+    pub(crate) fn close(&mut self, context: &mut QueueContext) {
         let mut services = EffectContext {
             store: &self.store,
             confirms: &mut self.confirms,
             dead_letter_publisher: None,
-            context,
+            context: context.reborrow(),
             budget: &mut self.budget,
         };
         self.local_queues

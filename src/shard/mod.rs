@@ -19,16 +19,14 @@ pub use self::node_state::NodeState;
 pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::recovery::LogSetup;
 pub use self::resource_monitor::ResourceMonitor;
-use crate::base::{Address, Deadline, LogId, Seq, ShardId};
+use crate::base::{Address, LogId, ShardId};
 use crate::catalog::{Change, DeclareRules};
 use crate::client::ShardContext;
-use crate::message::{BUDGET_POLL_INTERVAL, DeliveryBudget, DropReason, Events};
+use crate::message::{DeliveryBudget, Events};
 use crate::net::ConnectionTable;
-use crate::queues::dead_letter::DeadLetterPublisher;
-use crate::queues::{ClusterQueues, Partition};
+use crate::queues::{DeadLetterMode, QueueContext, ShardQueues};
 use crate::runtime::Runtime;
-use crate::runtime::disk::Disk;
-use crate::storage::{self, Recovered};
+use crate::storage;
 
 /// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
 const BATCH_BYTES: usize = 128 << 10;
@@ -43,52 +41,9 @@ pub struct Shard<R: Runtime> {
     node_state: Arc<NodeState>,
     context: ShardContext,
     connections: ConnectionTable,
-    partitions: Partitions<R::Disk>,
-    dead_letter_publisher: DeadLetterPublisher,
+    queues: ShardQueues<R::Disk>,
     runtime: R,
     stage: Stage,
-}
-
-/// The logs whose number is the shard's, modulo the shard count, in order.
-struct Partitions<D: Disk> {
-    all: Vec<Partition<D>>,
-    shard_count: u16,
-}
-
-impl<D: Disk> Partitions<D> {
-    fn of(&mut self, log: LogId) -> &mut Partition<D> {
-        &mut self.all[usize::from(log.0 / self.shard_count)]
-    }
-
-    /// None on a lone node.
-    fn cluster_queues(&mut self) -> impl Iterator<Item = &mut ClusterQueues<D>> {
-        self.all
-            .iter_mut()
-            .filter_map(|partition| partition.cluster_queues.as_deref_mut())
-    }
-
-    fn send_peer_batches(&mut self, node_state: &NodeState) {
-        let Some(cluster) = &node_state.cluster else {
-            return;
-        };
-        for cluster_queues in self.cluster_queues() {
-            let log = cluster_queues.log();
-            for (to, batch) in cluster_queues.take_batches() {
-                if to == cluster.me() {
-                    node_state
-                        .inboxes
-                        .inbox(log.shard(node_state.inboxes.shard_count()))
-                        .send(ShardMessage::PeerBatch {
-                            from: to,
-                            log,
-                            batch,
-                        });
-                } else {
-                    cluster.links.send(to, batch);
-                }
-            }
-        }
-    }
 }
 
 enum Stage {
@@ -109,14 +64,9 @@ impl<R: Runtime> Shard<R> {
         mut runtime: R,
     ) -> anyhow::Result<Self> {
         let shard_count = node_state.inboxes.shard_count();
-        let mut partitions = Partitions {
-            all: Vec::new(),
-            shard_count,
-        };
+        let mut partitions = Vec::new();
         for log in (id.0..setup.paths.len() as u16).step_by(shard_count.into()) {
-            partitions
-                .all
-                .push(recovery::restore(LogId(log), &node_state, setup, &mut runtime).await?);
+            partitions.push(recovery::restore(LogId(log), &node_state, setup, &mut runtime).await?);
         }
         let mut context = ShardContext::new(
             node_state.server.clone(),
@@ -128,19 +78,15 @@ impl<R: Runtime> Shard<R> {
         context.outbox.budget = delivery_budget(&node_state);
         context.counters = node_state.shard_metrics[usize::from(id.0)].totals.clone();
         // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
-        let mut dead_letter_publisher = DeadLetterPublisher::new(id);
-        partitions
-            .all
-            .iter_mut()
-            .for_each(|partition| partition.flush(Some(&mut dead_letter_publisher), &mut context));
+        let mut queues = ShardQueues::new(id, shard_count, partitions);
+        queues.flush(DeadLetterMode::Publish, &mut queue_context(&mut context));
         let connections = ConnectionTable::new(id, &node_state.config.amqp);
         Ok(Self {
             id,
             node_state,
             context,
             connections,
-            partitions,
-            dead_letter_publisher,
+            queues,
             runtime,
             stage: Stage::Serving,
         })
@@ -171,26 +117,19 @@ impl<R: Runtime> Shard<R> {
 
     fn check_invariants(&self) {
         self.connections.check_invariants();
-        for partition in &self.partitions.all {
-            partition.check_invariants();
-        }
+        self.queues.check_invariants();
     }
 
     fn update_shard_metrics(&self, metrics: &ShardMetrics) {
-        let partitions = &self.partitions.all;
-        let queue_count: usize = partitions.iter().map(Partition::queue_count).sum();
-        let is_disk_full = partitions.iter().any(|partition| partition.store.is_full());
         metrics.connections.set(self.connections.count() as u64);
-        metrics.queues.set(queue_count as u64);
-        metrics.disk_full.set(is_disk_full.into());
+        metrics.queues.set(self.queues.queue_count() as u64);
+        metrics.disk_full.set(self.queues.is_disk_full().into());
     }
 
     async fn close_logs(mut self) -> Result<(), storage::Error> {
-        for partition in &mut self.partitions.all {
-            partition.close(&mut self.context);
-        }
+        self.queues.close(&mut queue_context(&mut self.context));
         let inbox = self.node_state.inboxes.inbox(self.id);
-        let mut open_count = self.partitions.all.len();
+        let mut open_count = self.queues.log_count();
         while open_count > 0 {
             poll_fn(|task| inbox.poll_ready(task)).await;
             for message in inbox.take() {
@@ -204,30 +143,22 @@ impl<R: Runtime> Shard<R> {
     }
 
     fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
-        let partitions = &self.partitions.all;
+        let context = queue_context(&mut self.context);
         let has_work = self
             .node_state
             .inboxes
             .inbox(self.id)
             .poll_ready(task)
             .is_ready()
-            || self.dead_letter_publisher.has_work(&self.context)
             || self.connections.poll_ready(task).is_ready()
-            || partitions
-                .iter()
-                .any(|partition| partition.store.poll_progress(task).is_ready());
+            || self.queues.poll_ready(task, &context).is_ready();
         if has_work {
             return Poll::Ready(());
         }
-        let mut deadline = partitions
-            .iter()
-            .map(Partition::next_timeout)
-            .fold(self.connections.next_timeout(), Deadline::or)
-            .or(self.dead_letter_publisher.next_timeout());
-        if self.context.outbox.budget.has_waiters() {
-            let poll_at = self.context.now.steady + BUDGET_POLL_INTERVAL;
-            deadline = deadline.or(Deadline::steady(Some(poll_at)));
-        }
+        let deadline = self
+            .connections
+            .next_timeout()
+            .or(self.queues.next_timeout(&context));
         match deadline.wake_at(self.node_state.now()) {
             Some(time) => self.runtime.poll_timer(Duration::from_millis(time.0), task),
             None => Poll::Pending,
@@ -238,14 +169,8 @@ impl<R: Runtime> Shard<R> {
     fn turn(&mut self, node_state: &NodeState) {
         refresh(&mut self.context, node_state);
         self.connections.wake(&mut self.context);
-        self.partitions
-            .all
-            .iter_mut()
-            .for_each(|partition| partition.wake(self.context.now));
-        let budget = &mut self.context.outbox.budget;
-        while let Some(queue) = budget.next_admitted(self.context.now.steady) {
-            self.partitions.of(queue.log).resume_deliveries(queue.id);
-        }
+        self.queues
+            .begin_turn(&mut queue_context(&mut self.context));
         for _ in 0..self.connections.readable_count() {
             self.connections
                 .read_next(&mut self.context, |context| refresh(context, node_state));
@@ -256,7 +181,7 @@ impl<R: Runtime> Shard<R> {
         self.process_and_flush(node_state);
         if let Stage::Quiescing(waiter) = &mut self.stage
             && self.connections.count() == 0
-            && self.dead_letter_publisher.is_idle()
+            && self.queues.is_idle()
         {
             waiter
                 .take()
@@ -274,18 +199,12 @@ impl<R: Runtime> Shard<R> {
                 refresh(&mut self.context, node_state);
                 self.handle(message, node_state);
             }
-            for notice in self.dead_letter_publisher.take_notices(&mut self.context) {
-                self.partitions
-                    .of(notice.source.log)
-                    .handle_notice(notice, self.context.now);
-            }
-            let is_serving = matches!(self.stage, Stage::Serving);
-            for partition in &mut self.partitions.all {
-                partition.flush(
-                    is_serving.then_some(&mut self.dead_letter_publisher),
-                    &mut self.context,
-                );
-            }
+            let mode = match self.stage {
+                Stage::Serving => DeadLetterMode::Publish,
+                _ => DeadLetterMode::Keep,
+            };
+            self.queues
+                .flush(mode, &mut queue_context(&mut self.context));
             self.connections.advance(&mut self.context);
             if self.context.outbox.is_empty() {
                 break;
@@ -298,7 +217,7 @@ impl<R: Runtime> Shard<R> {
 
     fn dispatch(&mut self, node_state: &NodeState) {
         node_state.inboxes.dispatch(&mut self.context.outbox);
-        self.partitions.send_peer_batches(node_state);
+        self.send_peer_batches(node_state);
         for (asker, command) in self.context.commands.drain(..) {
             let sender = self.node_state.clone();
             let reply = move |outcome: Result<_, _>| {
@@ -314,16 +233,31 @@ impl<R: Runtime> Shard<R> {
         }
     }
 
+    fn send_peer_batches(&mut self, node_state: &NodeState) {
+        let Some(cluster) = &node_state.cluster else {
+            return;
+        };
+        let own_inbox = node_state.inboxes.inbox(self.id);
+        self.queues.send_peer_batches(|to, log, batch| {
+            if to == cluster.me() {
+                own_inbox.send(ShardMessage::PeerBatch {
+                    from: to,
+                    log,
+                    batch,
+                });
+            } else {
+                cluster.links.send(to, batch);
+            }
+        });
+    }
+
     fn handle(&mut self, message: ShardMessage, node_state: &NodeState) {
         let context = &mut self.context;
         match message {
             _ if matches!(self.stage, Stage::Failed(_)) => {}
             ShardMessage::Requests(log, requests) => {
-                self.partitions.of(log).handle_requests(
-                    &requests,
-                    context.now,
-                    &mut context.outbox,
-                );
+                self.queues
+                    .handle_requests(log, &requests, &mut queue_context(context));
                 context.outbox.recycle_requests(requests);
             }
             ShardMessage::Events(events) => {
@@ -338,36 +272,32 @@ impl<R: Runtime> Shard<R> {
                     tracing::info!(target: "connection", "a new connection was lost at once: {error}");
                 }
             }
-            ShardMessage::CatalogChange(change) => self.handle_change(change),
+            ShardMessage::CatalogChange(Change::AccessChanged) => self.connections.mark_all_dirty(),
+            ShardMessage::CatalogChange(change) => self
+                .queues
+                .handle_catalog_change(change, &mut queue_context(context)),
             ShardMessage::CommandResult(to, outcome) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
                     connection.handle_outcome(to.channel, outcome, context);
                 }
             }
             ShardMessage::PeerBatch { from, log, batch } => {
-                if let Some(cluster_queues) = &mut self.partitions.of(log).cluster_queues {
-                    cluster_queues.handle_batch(from, batch, context.now, &mut context.outbox);
-                }
+                self.queues
+                    .handle_peer_batch(from, log, batch, &mut queue_context(context));
             }
             ShardMessage::LinkChanged { node, is_up } => {
-                self.partitions.cluster_queues().for_each(|cluster_queues| {
-                    cluster_queues.handle_peer(node, is_up, context.now, &mut context.outbox)
-                });
+                self.queues
+                    .handle_link_change(node, is_up, &mut queue_context(context));
             }
             ShardMessage::TransferLeadership { queue, to } => {
-                self.partitions.cluster_queues().for_each(|cluster_queues| {
-                    cluster_queues.transfer_leadership(queue.id, to, context.now)
-                })
+                self.queues.transfer_leadership(queue, to, context.now);
             }
             ShardMessage::AlarmChanged | ShardMessage::LeaseChanged => {
                 self.connections.mark_all_dirty()
             }
             ShardMessage::Fence(fence) => drop(fence),
             ShardMessage::ShrinkCaches => {
-                self.partitions
-                    .all
-                    .iter()
-                    .for_each(|partition| partition.store.shrink_cache());
+                self.queues.shrink_caches();
                 mimalloc::collect(true);
             }
             ShardMessage::Inspect(reply) => reply(self.connections.report(context)),
@@ -385,9 +315,7 @@ impl<R: Runtime> Shard<R> {
                 self.connections
                     .connections()
                     .for_each(|each| each.close(SHUTDOWN.into(), context));
-                self.partitions.cluster_queues().for_each(|cluster_queues| {
-                    cluster_queues.transfer_all_leaderships(context.now)
-                });
+                self.queues.transfer_all_leaderships(context.now);
                 self.stage = Stage::Quiescing(Some(waiter));
             }
             ShardMessage::Stop => self.stage = Stage::Stopped,
@@ -403,8 +331,8 @@ impl<R: Runtime> Shard<R> {
         for (to, event, payload) in events.with_payloads() {
             let Address::Connection { serial, .. } = to.owner else {
                 debug_assert_eq!(to.owner, Address::DeadLetters(self.id));
-                self.dead_letter_publisher
-                    .handle_event(event, &self.context);
+                self.queues
+                    .handle_dead_letter_event(event, &queue_context(&mut self.context));
                 continue;
             };
             if let Some(connection) = self.connections.connection(serial) {
@@ -414,33 +342,18 @@ impl<R: Runtime> Shard<R> {
             }
         }
     }
+}
 
-    fn handle_change(&mut self, change: Change) {
-        let now = self.context.now;
-        match change {
-            Change::QueueCreated(def) => self.partitions.of(def.queue.log).add_queue(
-                def,
-                |_| Recovered::default(),
-                Seq(0),
-                now,
-            ),
-            Change::QueueChanged(def) if def.settings.deleted_at.is_some() => {
-                let partition = self.partitions.of(def.queue.log);
-                partition.close_queue(def, now, &mut self.context.outbox);
-            }
-            Change::QueueChanged(def) => self.partitions.of(def.queue.log).change_queue(def, now),
-            Change::QueueDeleted(def) => {
-                let partition = self.partitions.of(def.queue.log);
-                let count = partition.remove_queue(def.queue.id, now, &mut self.context.outbox);
-                self.dead_letter_publisher.count_dropped(
-                    &def,
-                    DropReason::Deleted,
-                    count,
-                    &self.context,
-                );
-            }
-            Change::AccessChanged => self.connections.mark_all_dirty(),
-        }
+/// Lends the queues the parts of the context that they share with the connections.
+fn queue_context(context: &mut ShardContext) -> QueueContext<'_> {
+    QueueContext {
+        now: context.now,
+        catalog: &context.catalog,
+        has_lease: context.has_lease,
+        outbox: &mut context.outbox,
+        commands: &mut context.commands,
+        routes: &mut context.routes,
+        counters: &context.counters,
     }
 }
 

@@ -1,7 +1,6 @@
 //! Brings one log back at start-up: opens its store, gives each queue its messages, and starts the
 //! store's task.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -10,10 +9,10 @@ use anyhow::Context;
 use super::{NodeState, ShardMessage};
 use crate::base::{BootEpoch, LogId, Seq};
 use crate::config::Scrub;
-use crate::queues::quorum::{ReplicaLimits, owner_of};
-use crate::queues::{ClusterQueues, Partition};
+use crate::queues::quorum::ReplicaLimits;
+use crate::queues::{ClusterSetup, Partition, PartitionSetup};
 use crate::runtime::Runtime;
-use crate::storage::{DataDir, Options, ScrubOptions, Store};
+use crate::storage::{DataDir, Options, ScrubOptions};
 
 /// What the shards need to know in order to open their logs.
 #[derive(Clone, Debug)]
@@ -55,46 +54,32 @@ pub(crate) async fn restore<R: Runtime>(
     setup: &LogSetup,
     runtime: &mut R,
 ) -> anyhow::Result<Partition<R::Disk>> {
-    let catalog = node_state.catalog.snapshot();
-    let defs: BTreeMap<_, _> = catalog
-        .all_queues()
-        .filter(|def| def.queue.log == log)
-        .map(|def| (def.queue.id, def))
-        .collect();
-
     let path = &setup.paths[usize::from(log.0)];
     let disk = runtime
         .open_disk(path)
         .with_context(|| format!("cannot open {}", path.display()))?;
-    let options = Options {
-        metrics: node_state.log_metrics[usize::from(log.0)].clone(),
-        ..setup.store_options.clone()
+    let cluster = match &node_state.cluster {
+        Some(cluster) => Some(ClusterSetup {
+            me: cluster.me(),
+            replica_limits: setup.replica_limits,
+            seed: runtime.random_seed()?,
+        }),
+        None => None,
     };
-    let (store, mut recovered) =
-        Store::open(disk, options, |id| defs.contains_key(&owner_of(id))).await?;
+    let partition_setup = PartitionSetup {
+        log,
+        store_options: Options {
+            metrics: node_state.log_metrics[usize::from(log.0)].clone(),
+            ..setup.store_options.clone()
+        },
+        first_seq: Seq(setup.epoch.first_id()),
+        maybe_delivered_below: setup.maybe_delivered_below,
+        cluster,
+    };
+    let catalog = node_state.catalog.snapshot();
+    let partition = Partition::open(disk, partition_setup, &catalog, || node_state.now()).await?;
 
-    let first_seq = Seq(setup.epoch.first_id());
-    let mut partition = Partition::new(store.clone(), first_seq);
-    if let Some(cluster) = &node_state.cluster {
-        let cluster_queues = ClusterQueues::new(
-            cluster.me(),
-            log,
-            store.clone(),
-            first_seq,
-            setup.replica_limits,
-            runtime.random_seed()?,
-        );
-        partition.cluster_queues = Some(cluster_queues.into());
-    }
-    for def in defs.into_values() {
-        partition.add_queue(
-            def.clone(),
-            |id| recovered.remove(&id).unwrap_or_default(),
-            setup.maybe_delivered_below,
-            node_state.now(),
-        );
-    }
-
+    let store = partition.store().clone();
     let node_state = node_state.clone();
     runtime.spawn(async move {
         let result = store.run().await;

@@ -9,8 +9,8 @@ use super::engine::{Admission, Dispatch, Effect, Effects, Queue, WorkBudget};
 use super::pending_confirms::PendingConfirms;
 use crate::base::{Now, QueueRef, Seq, SteadyTime, TimerHandle};
 use crate::catalog::QueueDef;
-use crate::client::ShardContext;
 use crate::message::{Delivery, Event, Message, Meta, Outbox, Reply, Value};
+use crate::queues::QueueContext;
 use crate::runtime::disk::Disk;
 use crate::storage::format::notes::Target;
 use crate::storage::{Lsn, Store};
@@ -44,7 +44,7 @@ pub(crate) struct EffectContext<'a, D: Disk> {
     pub(crate) confirms: &'a mut PendingConfirms,
     /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
     pub(crate) dead_letter_publisher: Option<&'a mut DeadLetterPublisher>,
-    pub(crate) context: &'a mut ShardContext,
+    pub(crate) context: QueueContext<'a>,
     pub(crate) budget: &'a mut WorkBudget,
 }
 
@@ -57,7 +57,7 @@ impl<D: Disk> EffectContext<'_, D> {
         Some(DeadLetterContext {
             def,
             dead_letter_publisher: self.dead_letter_publisher.as_deref_mut()?,
-            context: self.context,
+            context: self.context.reborrow(),
             budget: self.budget,
         })
     }
@@ -143,7 +143,7 @@ impl LocalQueue {
         let (synced, now) = (services.store.synced(), services.context.now.steady);
         let may_go = |it: &mut UnsyncedDeletion| it.lsn <= synced || it.give_up_at <= now;
         if self.deletion.take_if(may_go).is_some() {
-            services.context.commands.push((None, self.def.deletion()));
+            services.context.submit(self.def.deletion());
         }
     }
 
@@ -264,8 +264,8 @@ impl LocalQueue {
                     give_up_at: context.now.steady + DELETION_SYNC_TIMEOUT,
                 });
             }
-            Effect::Delete => context.commands.push((None, self.def.deletion())),
-            Effect::Drained => context.commands.push((None, self.def.removal())),
+            Effect::Delete => context.submit(self.def.deletion()),
+            Effect::Drained => context.submit(self.def.removal()),
         }
         Some(())
     }
@@ -304,10 +304,10 @@ pub(crate) fn needed_body(effect: &Effect) -> Option<Seq> {
 pub(crate) fn deliver_within_budget(
     queue: QueueRef,
     dispatch: Dispatch,
-    context: &mut ShardContext,
+    context: &mut QueueContext,
     read_and_send: impl FnOnce(&mut Outbox) -> Option<()>,
 ) -> Option<()> {
-    let outbox = &mut context.outbox;
+    let outbox = &mut *context.outbox;
     if !outbox
         .budget
         .reserve(queue, dispatch.weight_bytes, context.now.steady)

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use crate::base::{Counter, QueueId, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::client::ShardContext;
 use crate::message::{DropReason, Dropped, QueueKind};
+use crate::queues::QueueContext;
 
 /// A shard logs its first drop at once, and then at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
@@ -28,7 +28,7 @@ impl DropLog {
         source: &Arc<QueueDef>,
         reason: DropReason,
         count: u64,
-        context: &ShardContext,
+        context: &QueueContext,
     ) {
         if count == 0 {
             return;

@@ -31,8 +31,8 @@ use crate::base::{
     Address, ConsumerAddress, Deadline, QueueId, QueueRef, Seq, ShardId, SteadyTime,
 };
 use crate::catalog::QueueDef;
-use crate::client::ShardContext;
 use crate::message::{DropReason, Event, Message};
+use crate::queues::QueueContext;
 
 /// A target that takes longer than this to answer is sent nothing more until it does, and what it has
 /// been sent makes way for other letters.
@@ -165,7 +165,7 @@ impl DeadLetterPublisher {
     }
 
     /// Whether [`take_notices`](Self::take_notices) has something to do now.
-    pub(crate) fn has_work(&self, context: &ShardContext) -> bool {
+    pub(crate) fn has_work(&self, context: &QueueContext) -> bool {
         !self.notices.is_empty() || self.can_send() || self.can_grant_next(context)
     }
 
@@ -176,7 +176,7 @@ impl DeadLetterPublisher {
         Deadline::steady(overdue_at).or(Deadline::steady(self.drops.next_timeout()))
     }
 
-    pub(crate) fn handle_event(&mut self, event: Event, context: &ShardContext) {
+    pub(crate) fn handle_event(&mut self, event: Event, context: &QueueContext) {
         match event {
             Event::TargetUnreachable { publish_seq } => {
                 let (first, publish) = self.publish_with(publish_seq);
@@ -196,7 +196,7 @@ impl DeadLetterPublisher {
     }
 
     /// Sends what there is memory for, and returns what the queues must hear.
-    pub(crate) fn take_notices(&mut self, context: &mut ShardContext) -> Vec<Notice> {
+    pub(crate) fn take_notices(&mut self, context: &mut QueueContext) -> Vec<Notice> {
         self.mark_overdue(context.now.steady);
         self.send_unsent(context);
         while self.can_grant_next(context)
@@ -218,7 +218,7 @@ impl DeadLetterPublisher {
         source: &Arc<QueueDef>,
         reason: DropReason,
         count: u64,
-        context: &ShardContext,
+        context: &QueueContext,
     ) {
         self.drops.count(source, reason, count, context);
     }
@@ -232,7 +232,7 @@ impl DeadLetterPublisher {
     fn request_memory(
         &mut self,
         mut request: MemoryRequest,
-        context: &ShardContext,
+        context: &QueueContext,
     ) -> Option<Reservation> {
         request.bytes = request.bytes.max(TURN_BYTES);
         if self.waiting.is_empty() && self.can_grant(request.bytes, context) {
@@ -242,11 +242,11 @@ impl DeadLetterPublisher {
         None
     }
 
-    fn can_grant(&self, bytes: u64, context: &ShardContext) -> bool {
+    fn can_grant(&self, bytes: u64, context: &QueueContext) -> bool {
         context.has_lease && self.unsent.is_empty() && self.memory.has_room(bytes)
     }
 
-    fn can_grant_next(&self, context: &ShardContext) -> bool {
+    fn can_grant_next(&self, context: &QueueContext) -> bool {
         let next = self.waiting.front();
         next.is_some_and(|request| self.can_grant(request.bytes, context))
     }
@@ -257,7 +257,7 @@ impl DeadLetterPublisher {
         letter: PendingLetter,
         routed: Routed,
         reservation: Reservation,
-        context: &mut ShardContext,
+        context: &mut QueueContext,
     ) {
         let serial = self.new_serial();
         self.letters.insert(serial, letter);
@@ -279,7 +279,7 @@ impl DeadLetterPublisher {
             || self.oldest_timely().is_none()
     }
 
-    fn send_unsent(&mut self, context: &mut ShardContext) {
+    fn send_unsent(&mut self, context: &mut QueueContext) {
         while self.can_send()
             && let Some(mut letter) = self.unsent.pop_front()
         {
@@ -303,7 +303,7 @@ impl DeadLetterPublisher {
         letter: u64,
         routed: &mut Routed,
         mut reservation: Reservation,
-        context: &mut ShardContext,
+        context: &mut QueueContext,
     ) {
         let mut queues = SmallVec::<[QueueRef; 1]>::new();
         for queue in routed.take_next_targets() {
@@ -344,7 +344,7 @@ impl DeadLetterPublisher {
         (first, publish)
     }
 
-    fn handle_confirm(&mut self, publish_seq: u64, accepted: bool, context: &ShardContext) {
+    fn handle_confirm(&mut self, publish_seq: u64, accepted: bool, context: &QueueContext) {
         let (first, publish) = self.publish_with(publish_seq);
         let target = publish.targets[(publish_seq - first) as usize];
         let letter = publish.letter;
@@ -378,7 +378,7 @@ impl DeadLetterPublisher {
     }
 
     /// Takes one target's answer, and reports the letter once it has them all.
-    fn answer(&mut self, serial: u64, target: QueueId, status: Status, context: &ShardContext) {
+    fn answer(&mut self, serial: u64, target: QueueId, status: Status, context: &QueueContext) {
         let letter = self.letters.get_mut(&serial);
         let letter = letter.expect("a letter stays until all its targets have answered");
         match status {

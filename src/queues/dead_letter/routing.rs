@@ -6,8 +6,8 @@ use smallvec::SmallVec;
 
 use crate::base::{Counter, QueueRef};
 use crate::catalog::{QueueDef, delay_of};
-use crate::client::ShardContext;
 use crate::message::{DropReason, Message, Meta, QueueKind, Value};
+use crate::queues::QueueContext;
 use crate::queues::engine::{DeadMessage, DeathRecord, XDeath};
 
 #[derive(Debug)]
@@ -55,7 +55,7 @@ pub(crate) fn route(
     source: &QueueDef,
     dead: DeadMessage,
     stored: &[u8],
-    context: &mut ShardContext,
+    context: &mut QueueContext,
 ) -> Result<Routed, DropReason> {
     debug_assert!(context.has_lease);
     let vhost = context.catalog.vhost(&source.vhost);
@@ -85,7 +85,7 @@ pub(crate) fn route(
         return Err(DropReason::Unroutable);
     };
 
-    vhost.route(exchange, &keys, &properties, &mut context.routes);
+    vhost.route(exchange, &keys, &properties, context.routes);
     let mut targets = SmallVec::<[QueueRef; 2]>::from_slice(context.routes.queues());
     if targets.is_empty() {
         // A letter that is kept comes here again and again, and is not dropped.

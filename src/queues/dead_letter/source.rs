@@ -7,8 +7,8 @@ use super::routing::route;
 use super::{DeadLetterPublisher, MemoryRequest, Notice, NoticeKind, PendingLetter};
 use crate::base::{Now, Seq};
 use crate::catalog::QueueDef;
-use crate::client::ShardContext;
 use crate::message::{DropReason, QueueKind};
+use crate::queues::QueueContext;
 use crate::queues::engine::{Blockage, DeadLetterResult, Effects, Queue, WorkBudget};
 
 /// How much of the shard's budget one queue may have on its way.
@@ -30,7 +30,7 @@ pub(crate) struct DeadLetterSource {
 pub(crate) struct DeadLetterContext<'a> {
     pub(crate) def: &'a Arc<QueueDef>,
     pub(crate) dead_letter_publisher: &'a mut DeadLetterPublisher,
-    pub(crate) context: &'a mut ShardContext,
+    pub(crate) context: QueueContext<'a>,
     pub(crate) budget: &'a mut WorkBudget,
 }
 
@@ -93,7 +93,7 @@ impl DeadLetterSource {
             outlet.def,
             DropReason::DeliveryLimit,
             given_up_count,
-            outlet.context,
+            &outlet.context,
         );
         let mut report = SendReport::default();
         let mut slice = outlet.budget.take_slice();
@@ -143,7 +143,7 @@ impl DeadLetterSource {
             };
             self.reservation = outlet
                 .dead_letter_publisher
-                .request_memory(request, outlet.context);
+                .request_memory(request, &outlet.context);
             self.awaits_grant = self.reservation.is_none();
         }
         self.reservation.is_some()
@@ -164,7 +164,7 @@ impl DeadLetterSource {
         let dead = queue.next_dead_letter().expect("its body has been read");
         let (seq, reason) = (dead.seq, dead.reason);
 
-        let result = match route(outlet.def, dead, stored, outlet.context) {
+        let result = match route(outlet.def, dead, stored, &mut outlet.context) {
             Ok(routed) if routed.target_count() > 0 => {
                 let bytes = letter_bytes(dead.weight_bytes);
                 let letter = PendingLetter {
@@ -181,9 +181,12 @@ impl DeadLetterSource {
                 let held = self.reservation.as_mut().expect("memory is reserved");
                 let reservation = held.split_off(bytes);
                 self.in_flight_bytes += bytes;
-                outlet
-                    .dead_letter_publisher
-                    .forward(letter, routed, reservation, outlet.context);
+                outlet.dead_letter_publisher.forward(
+                    letter,
+                    routed,
+                    reservation,
+                    &mut outlet.context,
+                );
                 return queue.mark_dead_letter_sent();
             }
             Ok(_) => DeadLetterResult::Finished,
@@ -195,7 +198,7 @@ impl DeadLetterSource {
             Err(why) => {
                 outlet
                     .dead_letter_publisher
-                    .count_dropped(outlet.def, why, 1, outlet.context);
+                    .count_dropped(outlet.def, why, 1, &outlet.context);
                 DeadLetterResult::Finished
             }
         };

@@ -4,11 +4,9 @@ use std::collections::BTreeSet;
 
 use super::memory::BUDGET_BYTES;
 use super::*;
-use crate::base::{BootEpoch, Now};
-use crate::catalog::{Binding, Catalog, Command, Defaults, Destination};
-use crate::client::Server;
-use crate::config::Config;
-use crate::message::{Meta, Request, Table, Value};
+use crate::base::{BootEpoch, ChannelAddress, Now};
+use crate::catalog::{Binding, Catalog, Command, Defaults, Destination, Routes};
+use crate::message::{Meta, Outbox, Request, ShardCounters, Table, Value};
 use crate::queues::engine::{Effects, Queue, Stored, WorkBudget};
 
 const BODY_BYTES: usize = 100_000;
@@ -25,9 +23,46 @@ struct Unanswered {
     target: QueueId,
 }
 
+/// What a shard would lend to its queues.
+struct ShardState {
+    now: Now,
+    catalog: Catalog,
+    has_lease: bool,
+    outbox: Outbox,
+    commands: Vec<(Option<ChannelAddress>, Command)>,
+    routes: Routes,
+    counters: ShardCounters,
+}
+
+impl ShardState {
+    fn new(shard_count: u16) -> Self {
+        Self {
+            now: Now::from_millis(1000),
+            catalog: Catalog::new(BootEpoch(1), shard_count, Defaults::default()),
+            has_lease: true,
+            outbox: Outbox::default(),
+            commands: Vec::new(),
+            routes: Routes::default(),
+            counters: ShardCounters::default(),
+        }
+    }
+
+    fn context(&mut self) -> QueueContext<'_> {
+        QueueContext {
+            now: self.now,
+            catalog: &self.catalog,
+            has_lease: self.has_lease,
+            outbox: &mut self.outbox,
+            commands: &mut self.commands,
+            routes: &mut self.routes,
+            counters: &self.counters,
+        }
+    }
+}
+
 struct Rig {
     dead_letter_publisher: DeadLetterPublisher,
-    context: ShardContext,
+    shard: ShardState,
     sources: Vec<Source>,
     stored: Vec<u8>,
     unanswered: Vec<Unanswered>,
@@ -37,8 +72,6 @@ struct Rig {
 
 impl Rig {
     fn new(shard_count: u16) -> Self {
-        let catalog = Catalog::new(BootEpoch(1), shard_count, Defaults::default());
-        let server = Server::new(&Config::default()).into();
         let mut stored = Vec::new();
         let message = Message {
             properties: &[0, 0],
@@ -48,7 +81,7 @@ impl Rig {
         message.write(&mut stored);
         let mut rig = Self {
             dead_letter_publisher: DeadLetterPublisher::new(ShardId(0)),
-            context: ShardContext::new(server, catalog.into(), Now::from_millis(1000), 0),
+            shard: ShardState::new(shard_count),
             sources: Vec::new(),
             stored,
             unanswered: Vec::new(),
@@ -66,7 +99,7 @@ impl Rig {
     }
 
     fn apply(&mut self, command: Command) {
-        let catalog = Arc::make_mut(&mut self.context.catalog);
+        let catalog = &mut self.shard.catalog;
         catalog.apply(&command, &mut Default::default()).unwrap();
     }
 
@@ -80,7 +113,7 @@ impl Rig {
             server_named: false,
             arguments,
         });
-        let vhost = self.context.catalog.vhost("/").unwrap();
+        let vhost = self.shard.catalog.vhost("/").unwrap();
         vhost.queue(name).unwrap().clone()
     }
 
@@ -92,7 +125,7 @@ impl Rig {
             ("x-max-length", Value::I64(0)),
         ]);
         let def = self.declare(&format!("source-{}", self.sources.len()), arguments);
-        let now = self.context.now;
+        let now = self.shard.now;
         let mut queue = Queue::new(def.settings.clone(), Stored::default(), Seq(0), now);
         for _ in 0..count {
             queue.enqueue(Meta::new(BODY_BYTES, 16), now, &mut Effects::new());
@@ -106,8 +139,11 @@ impl Rig {
     }
 
     fn turn(&mut self) {
-        let (now, effects) = (self.context.now, &mut Effects::new());
-        for notice in self.dead_letter_publisher.take_notices(&mut self.context) {
+        let (now, effects) = (self.shard.now, &mut Effects::new());
+        for notice in self
+            .dead_letter_publisher
+            .take_notices(&mut self.shard.context())
+        {
             let mut sources = self.sources.iter_mut();
             let source = sources.find(|it| it.def.queue == notice.source).unwrap();
             source
@@ -120,7 +156,7 @@ impl Rig {
             let mut outlet = DeadLetterContext {
                 def: &source.def,
                 dead_letter_publisher: &mut self.dead_letter_publisher,
-                context: &mut self.context,
+                context: self.shard.context(),
                 budget,
             };
             source
@@ -131,7 +167,7 @@ impl Rig {
                 });
         }
         self.copy_count = 0;
-        for (_, requests) in self.context.outbox.take_requests() {
+        for (_, requests) in self.shard.outbox.take_requests() {
             for (_, request, payload) in requests.iter() {
                 let Request::Publish(publish) = request else {
                     panic!("the forwarder only publishes");
@@ -160,7 +196,7 @@ impl Rig {
                 accepted: true,
             };
             self.dead_letter_publisher
-                .handle_event(event, &self.context);
+                .handle_event(event, &self.shard.context());
             count += 1;
         }
         count
@@ -210,7 +246,7 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
     for _ in 0..200 {
         rig.turn();
         rig.confirm(|target| target != hung);
-        rig.context.now = rig.context.now + Duration::from_millis(100);
+        rig.shard.now = rig.shard.now + Duration::from_millis(100);
     }
     assert_eq!(rig.left_in(50), 0);
     assert!((rig.unanswered.len() * BODY_BYTES) as u64 <= BUDGET_BYTES);
@@ -219,7 +255,7 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
     for _ in 0..200 {
         confirmed_count += rig.confirm(|_| true);
         rig.turn();
-        rig.context.now = rig.context.now + Duration::from_millis(100);
+        rig.shard.now = rig.shard.now + Duration::from_millis(100);
     }
     assert_eq!(confirmed_count, 50 * 20);
 }
@@ -227,15 +263,15 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
 #[test]
 fn without_a_lease_a_letter_is_neither_routed_nor_dropped() {
     let mut rig = Rig::new(1);
-    rig.context.has_lease = false;
+    rig.shard.has_lease = false;
     rig.add_source("", "declared-elsewhere", 3);
     (0..3).for_each(|_| rig.turn());
     assert_eq!((rig.left_in(0), rig.unanswered.len()), (3, 0));
-    assert!(!rig.dead_letter_publisher.has_work(&rig.context));
+    assert!(!rig.dead_letter_publisher.has_work(&rig.shard.context()));
 
     rig.declare("declared-elsewhere", Table::new());
-    rig.context.has_lease = true;
-    assert!(rig.dead_letter_publisher.has_work(&rig.context));
+    rig.shard.has_lease = true;
+    assert!(rig.dead_letter_publisher.has_work(&rig.shard.context()));
     (0..3).for_each(|_| rig.turn());
     assert_eq!(rig.unanswered.len(), 3);
 }

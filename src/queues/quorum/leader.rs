@@ -268,7 +268,7 @@ impl QuorumLeader {
                 now.steady,
             )
         {
-            services.context.commands.push((None, def.deletion()));
+            services.context.submit(def.deletion());
         }
         let applied_count = self.applied_count;
         if self
@@ -276,9 +276,9 @@ impl QuorumLeader {
             .take_if(|entry| *entry <= applied_count)
             .is_some()
         {
-            services.context.commands.push((None, def.removal()));
+            services.context.submit(def.removal());
         }
-        self.queue.report(&def.metrics, &services.context.counters);
+        self.queue.report(&def.metrics, services.context.counters);
     }
 
     /// Drops the messages that no replica has whole. The queue then asks to be advanced again.

@@ -103,7 +103,7 @@ impl QuorumQueue {
         loop {
             replica.advance(&mut applied_entries, cx);
             if let Some(command) = replica.take_repair_command(def) {
-                services.context.commands.push((None, command));
+                services.context.submit(command);
             }
             let term = replica.serving_term();
             if self.leader.as_ref().map(|leader| leader.term) != term {
