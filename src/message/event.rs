@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{LARGE_MESSAGE_BYTES, SharedMessage};
-use crate::base::{ConsumerAddress, Error, ErrorKind, Seq};
+use crate::base::{Address, ConsumerAddress, Error, ErrorKind, Seq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
@@ -126,6 +126,26 @@ pub struct Events {
     pub(super) large: Vec<SharedMessage>,
 }
 
+/// Consecutive events of a batch that go to the same [`Address`]. A run is never empty.
+#[derive(Clone, Copy, Debug)]
+pub struct EventRun<'a> {
+    batch: &'a Events,
+    items: &'a [(ConsumerAddress, Event, usize)],
+}
+
+impl<'a> EventRun<'a> {
+    #[inline]
+    pub(crate) fn owner(self) -> Address {
+        let (to, ..) = &self.items[0];
+        to.owner
+    }
+
+    #[inline]
+    pub(crate) fn iter(self) -> impl Iterator<Item = (ConsumerAddress, Event, Payload<'a>)> {
+        self.items.iter().map(|item| self.batch.resolve(item))
+    }
+}
+
 /// The message that travels with an event, in its stored form. It is empty if there is none.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Payload<'a> {
@@ -154,15 +174,29 @@ impl Events {
     /// As [`iter`](Self::iter), for a reader that keeps large messages without copying them.
     #[inline]
     pub fn with_payloads(&self) -> impl Iterator<Item = (ConsumerAddress, Event, Payload<'_>)> {
-        self.items.iter().map(|&(to, event, place)| {
-            let payload = match event {
-                Event::Deliver(delivery) | Event::GetOk(delivery, _) => {
-                    self.payload(place, delivery.message_bytes as usize)
-                }
-                _ => Payload::default(),
-            };
-            (to, event, payload)
-        })
+        self.items.iter().map(|item| self.resolve(item))
+    }
+
+    /// Splits the batch, in order, wherever the addressee changes.
+    #[inline]
+    pub fn runs(&self) -> impl Iterator<Item = EventRun<'_>> {
+        self.items
+            .chunk_by(|(a, ..), (b, ..)| a.owner == b.owner)
+            .map(|items| EventRun { batch: self, items })
+    }
+
+    #[inline(always)]
+    fn resolve(
+        &self,
+        &(to, event, place): &(ConsumerAddress, Event, usize),
+    ) -> (ConsumerAddress, Event, Payload<'_>) {
+        let payload = match event {
+            Event::Deliver(delivery) | Event::GetOk(delivery, _) => {
+                self.payload(place, delivery.message_bytes as usize)
+            }
+            _ => Payload::default(),
+        };
+        (to, event, payload)
     }
 
     #[inline]

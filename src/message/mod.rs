@@ -25,7 +25,7 @@ pub(crate) use self::delivery_budget::{
 pub(crate) use self::drops::{DropReason, Dropped, Drops};
 pub use self::envelope::Message;
 pub(crate) use self::envelope::header_keys;
-pub use self::event::{Delivery, Event, Events, Payload, Refusal, Reply};
+pub use self::event::{Delivery, Event, EventRun, Events, Payload, Refusal, Reply};
 #[cfg(test)]
 pub(crate) use self::fields::MAX_TABLE_DEPTH;
 pub use self::fields::{

@@ -1,295 +1,357 @@
-//! A shard's connections, and whose turn it is: to be read, to finish a batch, or to be written.
+//! A shard's connections, and the lists of those that need to be read, advanced or written.
+//!
+//! A turn visits only the connections on those lists, so an idle connection costs no time.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{self, Poll};
 use std::time::Duration;
-use std::{io, mem};
 
 use rustls::ServerConfig;
 
 use super::client_socket::ClientSocket;
 use super::reassembly_budget::ReassemblyBudget;
 use super::transport::{ReadBuffer, Transport};
-use crate::base::{ConnectionId, Deadline, LastKeyMap, ShardId, SteadyTime, Timers};
+use super::{CloseReason, Protocol};
+use crate::base::{ConnectionId, Deadline, LastKeyMap, ShardId, SteadyTime, TimerHandle, Timers};
 use crate::client::{ConnectionReport, Peer, ShardContext};
 use crate::config::Amqp;
-use crate::protocols::amqp091::Connection;
 use crate::runtime::{AcceptedSocket, Inbox};
 
-/// How often hoarders are looked at while staging is over its budget.
-const REVIEW_INTERVAL: Duration = Duration::from_millis(100);
+/// How often to look for stalled connections while the reassembly budget is exceeded.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-pub(crate) struct ConnectionTable {
+/// The part of a [`ConnectionId`] that is unique within its shard. It is never reused.
+type Serial = u64;
+
+/// Drives each connection of a shard in the order that [`Protocol`] requires.
+///
+/// In each turn the shard calls:
+///
+/// 1. [`begin_turn`](Self::begin_turn), once.
+/// 2. [`read_next`](Self::read_next), [`readable_count`](Self::readable_count) times.
+/// 3. [`connection`](Self::connection), to pass on events and the results of commands.
+/// 4. [`advance`](Self::advance).
+/// 5. [`write`](Self::write), after it has dispatched the outbox.
+///
+/// Steps 3 to 5 may be repeated, also between reads. The shard may then sleep until
+/// [`poll_ready`](Self::poll_ready) wakes it, or until [`next_timeout`](Self::next_timeout).
+pub(crate) struct ConnectionTable<P> {
     shard: ShardId,
-    all: LastKeyMap<u64, Box<ClientSocket>>,
-    last_serial: u64,
+    entries: LastKeyMap<Serial, Box<Entry<P>>>,
+    last_serial: Serial,
     tls_handshake_timeout: Duration,
-    buffer: ReadBuffer,
-    /// The sockets that the ring has found ready.
-    ready_sockets: Arc<Inbox<u64>>,
-    readable: VecDeque<u64>,
-    dirty: Vec<u64>,
-    unwritten: Vec<u64>,
-    timers: Timers<u64>,
+    read_buffer: ReadBuffer,
+    /// The sockets that the runtime has found ready for a read or a write.
+    ready_sockets: Arc<Inbox<Serial>>,
+    /// The connections to read, in turn. This and the next lists may name one that has gone.
+    to_read: VecDeque<Serial>,
+    /// The connections to advance.
+    dirty: Vec<Serial>,
+    to_write: Vec<Serial>,
+    /// The connections that have input, and wait for room in the reassembly budget.
+    postponed: Vec<Serial>,
+    timers: Timers<Serial>,
     reassembly: ReassemblyBudget,
-    /// Those that have input and wait for room in staging.
-    postponed: Vec<u64>,
-    review_at: Option<SteadyTime>,
+    stall_check_at: Option<SteadyTime>,
 }
 
-impl ConnectionTable {
+/// A connection, with the flags that keep it from being on one of the table's lists twice.
+struct Entry<P> {
+    serial: Serial,
+    socket: ClientSocket<P>,
+    timer: TimerHandle,
+    /// Whether it is in `to_read` or in `postponed`.
+    is_to_read: bool,
+    is_dirty: bool,
+    is_to_write: bool,
+    /// Whether its last read was put off for lack of room in the reassembly budget.
+    is_postponed: bool,
+}
+
+impl<P: Protocol> ConnectionTable<P> {
     pub(crate) fn new(shard: ShardId, settings: &Amqp) -> Self {
         Self {
             shard,
-            all: LastKeyMap::default(),
+            entries: LastKeyMap::default(),
             last_serial: 0,
             tls_handshake_timeout: settings.tls_handshake_timeout,
-            buffer: ReadBuffer::default(),
+            read_buffer: ReadBuffer::default(),
             ready_sockets: Arc::default(),
-            readable: VecDeque::new(),
+            to_read: VecDeque::new(),
             dirty: Vec::new(),
-            unwritten: Vec::new(),
+            to_write: Vec::new(),
+            postponed: Vec::new(),
             timers: Timers::default(),
             reassembly: ReassemblyBudget::new(settings.max_message_bytes),
-            postponed: Vec::new(),
-            review_at: None,
+            stall_check_at: None,
         }
     }
 
-    pub(crate) fn count(&self) -> usize {
-        self.all.len()
-    }
-
-    pub(crate) fn check_invariants(&self) {
-        for client_socket in self.all.values() {
-            client_socket.connection.check_invariants();
-        }
-    }
-
-    pub(crate) fn readable_count(&self) -> usize {
-        self.readable.len()
-    }
-
-    pub(crate) fn next_timeout(&self) -> Deadline {
-        self.timers.next().or(Deadline::steady(self.review_at))
-    }
-
-    pub(crate) fn poll_ready(&self, task: &mut std::task::Context) -> Poll<()> {
-        if self.readable.is_empty() && self.dirty.is_empty() {
-            self.ready_sockets.poll_ready(task)
-        } else {
-            Poll::Ready(())
-        }
-    }
-
+    /// Takes over a new socket. `new_protocol` makes the state machine that will serve it.
     pub(crate) fn add(
         &mut self,
         socket: Box<dyn AcceptedSocket>,
         tls: Option<Arc<ServerConfig>>,
+        new_protocol: impl FnOnce(ConnectionId, Peer, &ShardContext) -> P,
         context: &ShardContext,
     ) -> io::Result<()> {
-        // A socket for both families shows an IPv4 client as `::ffff:a.b.c.d`.
-        let canonical =
-            |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
         let peer = Peer {
             remote: canonical(socket.remote_address()?),
             local: canonical(socket.local_address()?),
             tls: None,
         };
         self.last_serial += 1;
+        let serial = self.last_serial;
         let id = ConnectionId {
             shard: self.shard,
-            serial: self.last_serial,
+            serial,
         };
-        let transport =
-            Transport::new(socket.register(id.serial, self.ready_sockets.clone())?, tls)?;
-        let client_socket = ClientSocket::new(
-            Connection::new(id, peer, context),
-            transport,
-            context.now.steady + self.tls_handshake_timeout,
-        );
-        self.all.insert(id.serial, client_socket.into());
-        self.mark_dirty(id.serial);
+        let socket = socket.register(serial, self.ready_sockets.clone())?;
+        let transport = Transport::new(socket, tls)?;
+        let tls_deadline = context.now.steady + self.tls_handshake_timeout;
+        let mut entry = Box::new(Entry {
+            serial,
+            socket: ClientSocket::new(new_protocol(id, peer, context), transport, tls_deadline),
+            timer: TimerHandle::default(),
+            is_to_read: false,
+            is_dirty: false,
+            is_to_write: false,
+            is_postponed: false,
+        });
+        entry.mark_dirty(&mut self.dirty);
+        self.entries.insert(serial, entry);
         Ok(())
     }
 
-    /// A connection that is about to be told something, unless it has gone.
-    #[inline]
-    pub(crate) fn connection(&mut self, serial: u64) -> Option<&mut Connection> {
-        self.mark_dirty(serial)
-            .map(|client_socket| &mut client_socket.connection)
-    }
-
-    pub(crate) fn connections(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.all.iter_mut().map(|(&serial, client_socket)| {
-            enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
-            &mut client_socket.connection
-        })
-    }
-
-    /// Has every connection look again at the alarm and its permissions.
-    pub(crate) fn mark_all_dirty(&mut self) {
-        self.connections().for_each(drop);
-    }
-
-    pub(crate) fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
-        self.all
-            .values()
-            .filter_map(|client_socket| client_socket.connection.report(context))
-            .collect()
-    }
-
-    /// Notes the connections whose sockets are ready, and serves those whose deadlines have come.
-    pub(crate) fn wake(&mut self, context: &mut ShardContext) {
+    /// Lists the connections whose sockets are ready, and handles the timeouts that are due.
+    pub(crate) fn begin_turn(&mut self, context: &mut ShardContext) {
         for serial in self.ready_sockets.take() {
-            let Some(client_socket) = self.all.get_mut(&serial) else {
+            let Some(entry) = self.entries.get_mut(&serial) else {
                 continue;
             };
-            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
-            if client_socket.has_input() && !mem::replace(&mut client_socket.is_readable, true) {
-                self.readable.push_back(serial);
+            // The runtime does not say in which direction the socket is ready.
+            entry.schedule_write(&mut self.to_write);
+            if entry.socket.poll_readable() {
+                entry.schedule_read(&mut self.to_read);
             }
         }
         while let Some(serial) = self.timers.due(context.now) {
-            let client_socket = self
-                .all
+            let entry = self
+                .entries
                 .get_mut(&serial)
-                .expect("a closed line has no deadline");
-            self.timers.cancel(serial, &mut client_socket.timer);
-            enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
-            client_socket.handle_timeout(context);
+                .expect("a connection's timer is cancelled when it is removed");
+            self.timers.cancel(serial, &mut entry.timer);
+            entry.mark_dirty(&mut self.dirty);
+            entry.socket.handle_timeout(context);
         }
-        if self
-            .review_at
-            .take_if(|review_at| *review_at <= context.now.steady)
-            .is_some()
-        {
-            self.review_reassembly(context);
+        let now = context.now.steady;
+        if self.stall_check_at.is_some_and(|time| time <= now) {
+            self.stall_check_at = None;
+            self.evict_stalled(context);
         }
     }
 
-    /// Reads once from the next connection in line. `refresh` is called between the read and its handling, so that
-    /// what a client sends meets a catalog no older than anything that the client can know of.
+    /// Reads once from the connection whose turn it is.
+    ///
+    /// `refresh` is called after the read and before the input is handled, so that the input meets
+    /// a catalog with every definition that the client can know of.
     pub(crate) fn read_next(
         &mut self,
         context: &mut ShardContext,
         refresh: impl FnOnce(&mut ShardContext),
     ) {
-        let Some(serial) = self.readable.pop_front() else {
+        let Some(serial) = self.to_read.pop_front() else {
             return;
         };
-        let Some(client_socket) = self.all.get_mut(&serial) else {
+        let Some(entry) = self.entries.get_mut(&serial) else {
             return;
         };
-        client_socket.is_postponed = !self.reassembly.admits(serial);
-        if client_socket.is_postponed {
+        entry.is_postponed = !self.reassembly.admits(serial);
+        if entry.is_postponed {
             // The write step schedules the probes that notice a hang-up meanwhile.
-            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
-            return self.postponed.push(serial);
-        }
-        client_socket.is_readable = false;
-        if !client_socket.connection.wants_input() {
+            entry.schedule_write(&mut self.to_write);
+            self.postponed.push(serial);
             return;
         }
-        enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
-        let input = client_socket.read(&mut self.buffer, context);
+        entry.is_to_read = false;
+        if !entry.socket.wants_input() {
+            return;
+        }
+        entry.mark_dirty(&mut self.dirty);
+        let input = entry.socket.read(&mut self.read_buffer, context);
         if !input.is_empty() {
             refresh(context);
-            client_socket.connection.handle_input(input, context);
+            entry.socket.protocol.handle_input(input, context);
         }
     }
 
-    /// Lets the connections that have been told something finish their batch.
+    /// Returns a connection's state machine, unless it has gone, and marks it as dirty.
+    #[inline]
+    pub(crate) fn connection(&mut self, serial: Serial) -> Option<&mut P> {
+        let entry = self.entries.get_mut(&serial)?;
+        entry.mark_dirty(&mut self.dirty);
+        Some(&mut entry.socket.protocol)
+    }
+
+    /// Makes every connection review the alarm, the lease and its user's access.
+    pub(crate) fn mark_all_dirty(&mut self) {
+        for entry in self.entries.values_mut() {
+            entry.mark_dirty(&mut self.dirty);
+        }
+    }
+
+    pub(crate) fn close_all(&mut self, reason: CloseReason, context: &mut ShardContext) {
+        for entry in self.entries.values_mut() {
+            entry.mark_dirty(&mut self.dirty);
+            entry.socket.protocol.close(reason, context);
+        }
+    }
+
+    /// Lets the dirty connections finish their batch, and charges them for the memory they hold.
     pub(crate) fn advance(&mut self, context: &mut ShardContext) {
+        let now = context.now.steady;
         for serial in self.dirty.drain(..) {
-            let Some(client_socket) = self.all.get_mut(&serial) else {
+            let Some(entry) = self.entries.get_mut(&serial) else {
                 continue;
             };
-            client_socket.is_dirty = false;
-            client_socket.connection.advance(context);
-            let limit_bytes = self.reassembly.limit_bytes();
-            if client_socket.connection.staged_bytes() > limit_bytes {
+            entry.is_dirty = false;
+            let protocol = &mut entry.socket.protocol;
+            protocol.advance(context);
+            let limit_bytes = self.reassembly.connection_limit_bytes();
+            if protocol.status().staged_bytes > limit_bytes {
                 let reason =
                     format!("over {limit_bytes} bytes of half-sent messages and open transactions");
-                client_socket.connection.evict(reason, context);
+                protocol.close(CloseReason::Evicted(&reason), context);
             }
-            // A large message counts until it is written, or each of many connections could leave one in memory.
-            self.reassembly.set(
-                serial,
-                client_socket.connection.staged_bytes()
-                    + client_socket.connection.overdraft_bytes(),
-                context.now.steady,
-            );
-            enlist(&mut client_socket.is_unwritten, &mut self.unwritten, serial);
+            // A complete large message counts until its queues have taken it. Otherwise each of
+            // many connections could leave one in memory.
+            let status = protocol.status();
+            let held_bytes = status.staged_bytes + status.over_credit_bytes;
+            self.reassembly.set_usage(serial, held_bytes, now);
+            entry.schedule_write(&mut self.to_write);
         }
-        if self.reassembly.is_over_budget() {
-            self.review_at
-                .get_or_insert(context.now.steady + REVIEW_INTERVAL);
+        if self.reassembly.is_over_budget() && self.stall_check_at.is_none() {
+            self.stall_check_at = Some(now + STALL_CHECK_INTERVAL);
         }
-        self.readable
-            .extend(self.postponed.extract_if(.., |&mut serial| {
-                self.reassembly.readmit(serial, context.now.steady)
-            }));
+        let readmitted = self
+            .postponed
+            .extract_if(.., |&mut serial| self.reassembly.try_readmit(serial, now));
+        self.to_read.extend(readmitted);
     }
 
-    /// Writes what the connections have for their clients, and decides what each is to do next.
+    /// Writes what the connections have for their clients. Then it removes those that have
+    /// finished, and schedules the next step of the others.
     pub(crate) fn write(&mut self, context: &mut ShardContext) {
-        for serial in self.unwritten.drain(..) {
-            let Some(client_socket) = self.all.get_mut(&serial) else {
+        for serial in self.to_write.drain(..) {
+            let Some(entry) = self.entries.get_mut(&serial) else {
                 continue;
             };
-            client_socket.is_unwritten = false;
-            let was_connected = client_socket.is_connected();
-            client_socket.write(context);
-            if client_socket.is_finished() {
-                self.timers.cancel(serial, &mut client_socket.timer);
-                self.all.remove(&serial);
+            entry.is_to_write = false;
+            let was_connected = entry.socket.is_connected();
+            entry.socket.write(context);
+            if entry.socket.is_finished() {
+                self.timers.cancel(serial, &mut entry.timer);
+                self.entries.remove(&serial);
                 continue;
             }
-            if client_socket.connection.can_catch_up()
-                || was_connected != client_socket.is_connected()
-            {
-                enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
+            let status = entry.socket.protocol.status();
+            let has_just_hung_up = was_connected && !entry.socket.is_connected();
+            if status.can_advance || has_just_hung_up {
+                entry.mark_dirty(&mut self.dirty);
             }
-            if client_socket.connection.wants_input()
-                && client_socket.has_input()
-                && !mem::replace(&mut client_socket.is_readable, true)
-            {
-                self.readable.push_back(serial);
+            if status.wants_input && entry.socket.poll_readable() {
+                entry.schedule_read(&mut self.to_read);
             }
-            client_socket.schedule_probe(context.now.steady);
-            let deadline = Deadline::steady(client_socket.next_timeout());
-            self.timers
-                .schedule(serial, &mut client_socket.timer, deadline);
+            entry
+                .socket
+                .schedule_probe(entry.is_postponed, context.now.steady);
+            let deadline = Deadline::steady(entry.socket.next_timeout());
+            self.timers.schedule(serial, &mut entry.timer, deadline);
         }
     }
 
-    #[inline]
-    fn mark_dirty(&mut self, serial: u64) -> Option<&mut ClientSocket> {
-        let client_socket = self.all.get_mut(&serial)?;
-        enlist(&mut client_socket.is_dirty, &mut self.dirty, serial);
-        Some(client_socket)
+    /// Ready if another turn is needed now. Otherwise a socket that becomes ready wakes the task.
+    pub(crate) fn poll_ready(&self, task: &mut task::Context) -> Poll<()> {
+        if self.to_read.is_empty() && self.dirty.is_empty() {
+            self.ready_sockets.poll_ready(task)
+        } else {
+            Poll::Ready(())
+        }
     }
 
-    fn review_reassembly(&mut self, context: &mut ShardContext) {
+    pub(crate) fn next_timeout(&self) -> Deadline {
+        self.timers.next().or(Deadline::steady(self.stall_check_at))
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(crate) fn readable_count(&self) -> usize {
+        self.to_read.len()
+    }
+
+    pub(crate) fn report(&self, context: &ShardContext) -> Vec<ConnectionReport> {
+        self.entries
+            .values()
+            .filter_map(|entry| entry.socket.protocol.report(context))
+            .collect()
+    }
+
+    pub(crate) fn check_invariants(&self) {
+        for entry in self.entries.values() {
+            entry.socket.protocol.check_invariants();
+        }
+    }
+
+    /// Closes the connections that hold much of the reassembly budget and have stopped sending.
+    fn evict_stalled(&mut self, context: &mut ShardContext) {
+        const REASON: &str =
+            "a half-sent message or an open transaction has stalled, and others need its memory";
         for serial in self.reassembly.stalled_connections(context.now.steady) {
-            let Some(client_socket) = self.mark_dirty(serial) else {
+            let Some(entry) = self.entries.get_mut(&serial) else {
                 continue;
             };
-            if client_socket.connection.wants_input() && !client_socket.has_input() {
-                let reason = "a half-sent message or an open transaction has stalled, and others need its memory";
-                client_socket.connection.evict(reason.into(), context);
+            entry.mark_dirty(&mut self.dirty);
+            // The client is not to blame if it is the broker that has stopped reading.
+            let socket = &mut entry.socket;
+            if socket.wants_input() && !socket.poll_readable() {
+                socket.protocol.close(CloseReason::Evicted(REASON), context);
             }
         }
     }
 }
 
-/// Puts `serial` on a list, unless `is_listed` says that it is there.
-#[inline]
-fn enlist(is_listed: &mut bool, list: &mut Vec<u64>, serial: u64) {
-    if !mem::replace(is_listed, true) {
-        list.push(serial);
+impl<P> Entry<P> {
+    #[inline]
+    fn schedule_read(&mut self, to_read: &mut VecDeque<Serial>) {
+        if !self.is_to_read {
+            self.is_to_read = true;
+            to_read.push_back(self.serial);
+        }
     }
+
+    #[inline]
+    fn mark_dirty(&mut self, dirty: &mut Vec<Serial>) {
+        if !self.is_dirty {
+            self.is_dirty = true;
+            dirty.push(self.serial);
+        }
+    }
+
+    #[inline]
+    fn schedule_write(&mut self, to_write: &mut Vec<Serial>) {
+        if !self.is_to_write {
+            self.is_to_write = true;
+            to_write.push(self.serial);
+        }
+    }
+}
+
+/// Turns `::ffff:a.b.c.d`, which is how a dual-stack socket shows an IPv4 address, into `a.b.c.d`.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

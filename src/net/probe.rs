@@ -1,8 +1,7 @@
-//! Finds out about a client that reading and writing say nothing about.
+//! Decides when to ask the kernel about a client's socket, because reads and writes reveal nothing.
 //!
-//! A socket that is not read never shows its end of file, and its missed heartbeats do not count.
-//! A socket that is full shows nothing of a slow reader's progress for a long time. So while either
-//! lasts, the kernel is asked at intervals.
+//! That happens in two cases. While a socket is not read, its end of file is not seen and missed
+//! heartbeats do not count. While a socket is full, a slow reader looks like one that has stopped.
 
 use std::time::Duration;
 
@@ -17,11 +16,11 @@ const PROGRESS_BYTES: u64 = 64 << 10;
 const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Default)]
-pub(crate) struct Probe {
+pub(super) struct Probe {
     due_at: Option<SteadyTime>,
-    /// Since when the socket has not been read, if it is not.
+    /// When the broker stopped reading the socket. `None` while it reads.
     paused_at: Option<SteadyTime>,
-    /// The reader's last progress, while large messages wait for it.
+    /// The client's last progress in reading. It is tracked while large messages wait for it.
     progress: Option<Progress>,
 }
 
@@ -32,11 +31,11 @@ struct Progress {
 }
 
 impl Probe {
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         self.due_at
     }
 
-    pub(crate) fn set_paused(&mut self, is_paused: bool, now: SteadyTime) {
+    pub(super) fn set_paused(&mut self, is_paused: bool, now: SteadyTime) {
         if is_paused {
             self.paused_at.get_or_insert(now);
             self.due_at.get_or_insert(now + INTERVAL);
@@ -45,7 +44,7 @@ impl Probe {
         }
     }
 
-    pub(crate) fn set_sending_large(&mut self, is_sending: bool, now: SteadyTime) {
+    pub(super) fn set_sending_large(&mut self, is_sending: bool, now: SteadyTime) {
         if is_sending {
             self.due_at.get_or_insert(now + INTERVAL);
         } else {
@@ -53,17 +52,17 @@ impl Probe {
         }
     }
 
-    /// Returns whether it is time to ask the kernel. The setters schedule the next time.
-    pub(crate) fn take_due(&mut self, now: SteadyTime) -> bool {
+    /// Clears the timer if it is due, and returns whether it was. The setters start it again.
+    pub(super) fn take_due(&mut self, now: SteadyTime) -> bool {
         self.due_at.take_if(|due_at| *due_at <= now).is_some()
     }
 
-    pub(crate) fn is_long_pause(&self, now: SteadyTime) -> bool {
+    pub(super) fn is_long_pause(&self, now: SteadyTime) -> bool {
         self.paused_at
             .is_some_and(|paused_at| now.since(paused_at) >= LONG_PAUSE)
     }
 
-    pub(crate) fn note_progress(&mut self, peer: PeerState, now: SteadyTime) {
+    pub(super) fn record_progress(&mut self, peer: PeerState, now: SteadyTime) {
         let acked_bytes = peer.acked_bytes;
         let has_progressed = |last: Progress| acked_bytes >= last.acked_bytes + PROGRESS_BYTES;
         if self.progress.is_none_or(has_progressed) {
@@ -74,7 +73,7 @@ impl Probe {
         }
     }
 
-    pub(crate) fn has_stalled(&self, now: SteadyTime) -> bool {
+    pub(super) fn has_stalled(&self, now: SteadyTime) -> bool {
         self.progress
             .is_some_and(|last| now.since(last.at) >= STALL_TIMEOUT)
     }

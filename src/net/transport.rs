@@ -1,4 +1,5 @@
-//! A client's socket, with TLS or without. Either way it gives plain bytes and takes plain bytes, and never waits.
+//! A client's socket, with or without TLS. Either way it reads and writes plaintext, and never
+//! waits.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
 use std::sync::Arc;
@@ -13,13 +14,13 @@ use crate::runtime::{PeerState, Socket};
 const READ_BYTES: usize = 256 << 10;
 
 #[derive(Debug)]
-pub(crate) struct Transport {
+pub(super) struct Transport {
     socket: Box<dyn Socket>,
     tls: Option<Box<ServerConnection>>,
 }
 
-/// Where all of a shard's connections read into, so that an idle one has no buffer.
-pub(crate) struct ReadBuffer {
+/// The one buffer that all of a shard's connections read into, so that an idle one needs none.
+pub(super) struct ReadBuffer {
     raw: Vec<u8>,
     decrypted: Vec<u8>,
 }
@@ -34,35 +35,36 @@ impl Default for ReadBuffer {
 }
 
 impl Transport {
-    pub(crate) fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
-        let mut tls = tls
-            .map(ServerConnection::new)
-            .transpose()
-            .map_err(io::Error::other)?
-            .map(Box::new);
-        tls.iter_mut()
-            .for_each(|tls| tls.set_buffer_limit(Some(READ_BYTES)));
+    pub(super) fn new(socket: Box<dyn Socket>, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let tls = match tls {
+            Some(config) => {
+                let mut tls = ServerConnection::new(config).map_err(io::Error::other)?;
+                tls.set_buffer_limit(Some(READ_BYTES));
+                Some(Box::new(tls))
+            }
+            None => None,
+        };
         Ok(Self { socket, tls })
     }
 
-    pub(crate) fn is_readable(&mut self) -> bool {
+    pub(super) fn poll_readable(&mut self) -> bool {
         self.socket.is_readable()
     }
 
-    pub(crate) fn peer_state(&self) -> io::Result<PeerState> {
+    pub(super) fn peer_state(&self) -> io::Result<PeerState> {
         self.socket.peer_state()
     }
 
-    pub(crate) fn is_handshaking(&self) -> bool {
+    pub(super) fn is_handshaking(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.is_handshaking())
     }
 
-    /// Whether the socket has all that `write` has taken.
-    pub(crate) fn is_flushed(&self) -> bool {
+    /// Whether all that [`write`](Self::write) has accepted has been passed to the socket.
+    pub(super) fn is_flushed(&self) -> bool {
         self.tls.as_ref().is_none_or(|tls| !tls.wants_write())
     }
 
-    pub(crate) fn tls_info(&self) -> Option<TlsInfo> {
+    pub(super) fn tls_info(&self) -> Option<TlsInfo> {
         let tls = self.tls.as_ref()?;
         let suite = tls.negotiated_cipher_suite()?;
         Some(TlsInfo {
@@ -76,11 +78,13 @@ impl Transport {
         })
     }
 
-    /// What has arrived, which may be nothing. The end of the stream is the error `UnexpectedEof`.
-    pub(crate) fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
+    /// Returns what has arrived, which may be nothing. The end of the stream is reported as the
+    /// error `UnexpectedEof`.
+    pub(super) fn read<'a>(&mut self, buffer: &'a mut ReadBuffer) -> io::Result<&'a [u8]> {
         let mut raw = match unless_blocked(self.socket.read(&mut buffer.raw))? {
             Some(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            count => &buffer.raw[..count.unwrap_or(0)],
+            Some(count) => &buffer.raw[..count],
+            None => &[],
         };
         let Some(tls) = &mut self.tls else {
             return Ok(raw);
@@ -93,7 +97,9 @@ impl Transport {
                 return Err(io::Error::new(ErrorKind::InvalidData, error));
             }
             let mut reader = tls.reader();
-            while let Ok(chunk @ [_, ..]) = reader.fill_buf() {
+            while let Ok(chunk) = reader.fill_buf()
+                && !chunk.is_empty()
+            {
                 buffer.decrypted.extend_from_slice(chunk);
                 let count = chunk.len();
                 reader.consume(count);
@@ -103,20 +109,24 @@ impl Transport {
     }
 
     /// Takes as much of `bytes` as it can, and returns how much that was.
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    pub(super) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let Some(tls) = &mut self.tls else {
-            return if bytes.is_empty() {
-                Ok(0)
-            } else {
-                Ok(unless_blocked(self.socket.write(bytes))?.unwrap_or(0))
-            };
+            if bytes.is_empty() {
+                return Ok(0);
+            }
+            return Ok(unless_blocked(self.socket.write(bytes))?.unwrap_or(0));
         };
         let mut taken = 0;
         loop {
+            // Encrypt more only once the socket has the last records, so that TLS buffers little.
             if !tls.wants_write() && taken < bytes.len() {
                 taken += tls.writer().write(&bytes[taken..])?;
             }
-            if !tls.wants_write() || unless_blocked(tls.write_tls(&mut self.socket))?.is_none() {
+            if !tls.wants_write() {
+                return Ok(taken);
+            }
+            let is_socket_full = unless_blocked(tls.write_tls(&mut self.socket))?.is_none();
+            if is_socket_full {
                 return Ok(taken);
             }
         }
@@ -132,6 +142,7 @@ impl Drop for Transport {
     }
 }
 
+/// Turns `WouldBlock` into `None`.
 fn unless_blocked(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),

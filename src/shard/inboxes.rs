@@ -1,4 +1,7 @@
-//! What shards are sent, and the inboxes that it goes to. Local requests take the same way as those of other shards.
+//! The messages that a shard can be sent, and the inboxes that carry them.
+//!
+//! A request for a queue on the same shard goes through the inbox too, so that local and remote
+//! queues behave alike.
 
 use std::sync::{Arc, mpsc};
 
@@ -20,18 +23,18 @@ pub enum ShardMessage {
     CatalogChange(Change),
     /// The catalog's answer to a connection's command.
     CommandResult(ChannelAddress, Result<(), Error>),
-    /// What the queue's counterpart on another node sent.
+    /// Messages from the replicas and proxies of `log`'s queues on the node `from`.
     PeerBatch {
         from: NodeId,
         log: LogId,
         batch: PeerBatch,
     },
-    /// A link came up or went down. Parcels may have been lost at a `down`, and nowhere else.
+    /// A link came up or went down. Peer batches can be lost only when a link goes down.
     LinkChanged {
         node: NodeId,
         is_up: bool,
     },
-    /// Passes the lead of a quorum queue to a member, or with `None`, to any other if this node has it.
+    /// Passes the lead of a quorum queue to the node `to`, or with `None`, away from this node.
     TransferLeadership {
         queue: QueueRef,
         to: Option<NodeId>,
@@ -39,15 +42,19 @@ pub enum ShardMessage {
     AlarmChanged,
     /// The node has a lease on its catalog again, so what waited for that can go on.
     LeaseChanged,
+    /// Memory is running short.
     ShrinkCaches,
-    /// Follows a `down`. There is no new link to that node until every shard has dropped it.
+    /// Follows the loss of a link. No new link to that node starts until every shard has dropped
+    /// its fence, and so has handled the loss.
     Fence(Fence),
+    /// Asks for a report on each open connection.
     Inspect(Box<dyn FnOnce(Vec<ConnectionReport>) + Send>),
-    /// Closes one connection, or all, with 320 and this reason.
+    /// Closes one connection, or with `None` all of them, and gives the client this reason.
     Close(Option<ConnectionId>, String),
-    /// The first step of a stop: close the connections, and start nothing new. The shard answers once it is quiet.
+    /// The first step of a stop: close the connections, and start nothing new. The shard answers
+    /// once it is quiet.
     Quiesce(mpsc::Sender<()>),
-    /// The second, once all shards are quiet: flush the logs and end.
+    /// The second step, once all shards are quiet: flush the logs and end.
     Stop,
     /// One of the shard's logs has been closed and flushed, or has failed.
     LogEnded(Result<(), storage::Error>),
@@ -55,20 +62,20 @@ pub enum ShardMessage {
 
 /// An inbox for each shard, and one for the events that queues send to the management thread.
 pub struct Inboxes {
-    inboxes: Vec<Inbox<ShardMessage>>,
+    shards: Vec<Inbox<ShardMessage>>,
     management: Inbox<Events>,
 }
 
 impl Inboxes {
     pub(crate) fn new(shard_count: u16) -> Self {
         Self {
-            inboxes: (0..shard_count).map(|_| Inbox::default()).collect(),
+            shards: (0..shard_count).map(|_| Inbox::default()).collect(),
             management: Inbox::default(),
         }
     }
 
     pub fn shard_count(&self) -> u16 {
-        self.inboxes.len() as u16
+        self.shards.len() as u16
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + Clone + use<> {
@@ -80,12 +87,13 @@ impl Inboxes {
     }
 
     pub fn inbox(&self, shard: ShardId) -> &Inbox<ShardMessage> {
-        &self.inboxes[usize::from(shard.0)]
+        &self.shards[usize::from(shard.0)]
     }
 
     pub fn broadcast(&self, mut message: impl FnMut() -> ShardMessage) {
-        self.shards()
-            .for_each(|shard| self.inbox(shard).send(message()));
+        for inbox in &self.shards {
+            inbox.send(message());
+        }
     }
 
     /// Sends each of the outbox's batches as one item.

@@ -1,5 +1,8 @@
-//! One core's loop. It joins sockets to connections and queues to their logs, and trades batches with other shards.
-//! It is a single task that never waits in the middle of a turn, so nothing in it needs a lock.
+//! One core's loop. It drives the shard's connections and queues, and carries batches between them
+//! and other shards.
+//!
+//! A shard is a single task that never waits in the middle of a turn, so it needs no lock. It makes
+//! no decision about a message: those belong to the protocols and the queues.
 
 mod cluster_events;
 mod inboxes;
@@ -9,7 +12,7 @@ mod resource_monitor;
 
 use std::future::poll_fn;
 use std::sync::{Arc, mpsc};
-use std::task::Poll;
+use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
@@ -19,28 +22,41 @@ pub use self::node_state::NodeState;
 pub(crate) use self::node_state::{Listener, ShardMetrics};
 pub use self::recovery::LogSetup;
 pub use self::resource_monitor::ResourceMonitor;
-use crate::base::{Address, LogId, ShardId};
-use crate::catalog::{Change, DeclareRules};
+use crate::base::{Address, ChannelAddress, LogId, ShardId};
+use crate::catalog::{Change, Command, DeclareRules};
 use crate::client::ShardContext;
 use crate::message::{DeliveryBudget, Events};
-use crate::net::ConnectionTable;
+use crate::net::{CloseReason, ConnectionTable, Protocol};
+use crate::protocols::AnyProtocol;
 use crate::queues::{DeadLetterMode, QueueContext, ShardQueues};
 use crate::runtime::Runtime;
 use crate::storage;
 
-/// Publishes are passed on once this much has been read, while their bytes are still in the CPU's cache.
+/// Publishes are passed on once this much has been read, while they are still in the CPU's cache.
 const BATCH_BYTES: usize = 128 << 10;
-/// Enough for a request to reach a local queue and its answer to come back within one turn.
-const MAIL_ROUNDS: usize = 3;
-const SHUTDOWN: &str = "broker forced connection closure with reason 'shutdown'";
+/// How often the inbox is emptied before a write. It is enough for a request to reach a local queue
+/// and for the reply to come back.
+const INBOX_ROUNDS: usize = 3;
+const SHUTDOWN_REASON: &str = "broker forced connection closure with reason 'shutdown'";
 
-/// Call [`open`](Self::open), and then poll [`run`](Self::run) to its end on the same thread.
-/// Everything else reaches a shard as [`Mail`].
+/// The connections and queues of one core.
+///
+/// Call [`open`](Self::open), and then poll [`run`](Self::run) to its end on the same thread. Other
+/// threads reach a shard only by sending it a [`ShardMessage`]. To stop a node, send every shard
+/// [`ShardMessage::Quiesce`], wait for all to answer, and then send [`ShardMessage::Stop`].
+///
+/// In each turn a shard:
+///
+/// 1. handles the timeouts that are due;
+/// 2. reads once from each connection that has input;
+/// 3. dispatches the resulting requests, as one batch for each log;
+/// 4. empties its inbox of requests for its queues and events for its connections;
+/// 5. writes to each socket that has output.
 pub struct Shard<R: Runtime> {
     id: ShardId,
     node_state: Arc<NodeState>,
     context: ShardContext,
-    connections: ConnectionTable,
+    connections: ConnectionTable<AnyProtocol>,
     queues: ShardQueues<R::Disk>,
     runtime: R,
     stage: Stage,
@@ -48,8 +64,10 @@ pub struct Shard<R: Runtime> {
 
 enum Stage {
     Serving,
-    /// Whom to tell once the shard is quiet, until it has.
-    Quiescing(Option<mpsc::Sender<()>>),
+    /// The connections are closing. The sender is told once they have gone and the queues are idle.
+    Quiescing(mpsc::Sender<()>),
+    /// The shard goes on serving the other shards, which may not be quiet yet.
+    Quiet,
     Stopped,
     /// A log has failed, so nothing more may be confirmed.
     Failed(storage::Error),
@@ -77,7 +95,8 @@ impl<R: Runtime> Shard<R> {
         refresh(&mut context, &node_state);
         context.outbox.budget = delivery_budget(&node_state);
         context.counters = node_state.shard_metrics[usize::from(id.0)].totals.clone();
-        // Counts are right from the first request on. What fell due meanwhile goes out when the shards run.
+        // This flush makes the queues' counts right before the first request can ask for them. Its
+        // output stays in the outbox until the shard runs.
         let mut queues = ShardQueues::new(id, shard_count, partitions);
         queues.flush(DeadLetterMode::Publish, &mut queue_context(&mut context));
         let connections = ConnectionTable::new(id, &node_state.config.amqp);
@@ -106,10 +125,11 @@ impl<R: Runtime> Shard<R> {
             self.update_shard_metrics(metrics);
             metrics.busy_nanos.add(started.elapsed().as_nanos() as u64);
             match self.stage {
-                Stage::Serving | Stage::Quiescing(_) => {}
+                Stage::Serving | Stage::Quiescing(_) | Stage::Quiet => {}
                 Stage::Stopped => return self.close_logs().await,
                 Stage::Failed(error) => return Err(error),
             }
+            // Even a shard that always has work must let its stores and the ring run.
             yield_now().await;
             poll_fn(|task| self.poll_work(task)).await;
         }
@@ -126,6 +146,7 @@ impl<R: Runtime> Shard<R> {
         metrics.disk_full.set(self.queues.is_disk_full().into());
     }
 
+    /// Tells the logs to flush and close, and waits until all have. Other messages are dropped.
     async fn close_logs(mut self) -> Result<(), storage::Error> {
         self.queues.close(&mut queue_context(&mut self.context));
         let inbox = self.node_state.inboxes.inbox(self.id);
@@ -142,14 +163,11 @@ impl<R: Runtime> Shard<R> {
         Ok(())
     }
 
-    fn poll_work(&mut self, task: &mut std::task::Context) -> Poll<()> {
+    /// Ready if another turn is needed now. Otherwise the task is woken when one is.
+    fn poll_work(&mut self, task: &mut task::Context) -> Poll<()> {
         let context = queue_context(&mut self.context);
-        let has_work = self
-            .node_state
-            .inboxes
-            .inbox(self.id)
-            .poll_ready(task)
-            .is_ready()
+        let inbox = self.node_state.inboxes.inbox(self.id);
+        let has_work = inbox.poll_ready(task).is_ready()
             || self.connections.poll_ready(task).is_ready()
             || self.queues.poll_ready(task, &context).is_ready();
         if has_work {
@@ -168,7 +186,7 @@ impl<R: Runtime> Shard<R> {
     /// Reads once from each connection that has input, and does all that follows from it.
     fn turn(&mut self, node_state: &NodeState) {
         refresh(&mut self.context, node_state);
-        self.connections.wake(&mut self.context);
+        self.connections.begin_turn(&mut self.context);
         self.queues
             .begin_turn(&mut queue_context(&mut self.context));
         for _ in 0..self.connections.readable_count() {
@@ -179,23 +197,25 @@ impl<R: Runtime> Shard<R> {
             }
         }
         self.process_and_flush(node_state);
-        if let Stage::Quiescing(waiter) = &mut self.stage
+        if let Stage::Quiescing(waiter) = &self.stage
             && self.connections.count() == 0
             && self.queues.is_idle()
         {
-            waiter
-                .take()
-                .into_iter()
-                .for_each(|waiter| _ = waiter.send(()));
+            _ = waiter.send(());
+            self.stage = Stage::Quiet;
         }
     }
 
-    /// Trades mail, and then writes. In that order, so whatever a client has been told is already in the inboxes, ahead
-    /// of anything that it or another client does next.
+    /// Dispatches the outbox, handles the inbox, and only then writes to the sockets.
+    ///
+    /// By that order, the requests behind any reply are in their inboxes before a client can read
+    /// the reply. So whatever any client does next reaches a queue after them.
     fn process_and_flush(&mut self, node_state: &NodeState) {
-        for _ in 0..MAIL_ROUNDS {
+        for _ in 0..INBOX_ROUNDS {
             self.dispatch(node_state);
             for message in node_state.inboxes.inbox(self.id).take() {
+                // A refresh after a message has arrived gives a catalog at least as new as its
+                // sender's. `Protocol` relies on that for events.
                 refresh(&mut self.context, node_state);
                 self.handle(message, node_state);
             }
@@ -212,24 +232,16 @@ impl<R: Runtime> Shard<R> {
         }
         self.dispatch(node_state);
         self.connections.write(&mut self.context);
+        // A socket that has taken all its output gives its consumers more credit.
         self.dispatch(node_state);
     }
 
+    /// Sends all that the connections and queues have produced for shards, nodes and the catalog.
     fn dispatch(&mut self, node_state: &NodeState) {
         node_state.inboxes.dispatch(&mut self.context.outbox);
         self.send_peer_batches(node_state);
-        for (asker, command) in self.context.commands.drain(..) {
-            let sender = self.node_state.clone();
-            let reply = move |outcome: Result<_, _>| {
-                if let Some(to) = asker {
-                    sender
-                        .inboxes
-                        .inbox(to.connection.shard)
-                        .send(ShardMessage::CommandResult(to, outcome.map(drop)));
-                }
-            };
-            let command = DeclareRules::from(node_state.config.declares).attach(command);
-            node_state.catalog.submit(command, Box::new(reply));
+        for (reply_to, command) in self.context.commands.drain(..) {
+            submit_command(&self.node_state, command, reply_to);
         }
     }
 
@@ -252,9 +264,11 @@ impl<R: Runtime> Shard<R> {
     }
 
     fn handle(&mut self, message: ShardMessage, node_state: &NodeState) {
+        if matches!(self.stage, Stage::Failed(_)) {
+            return;
+        }
         let context = &mut self.context;
         match message {
-            _ if matches!(self.stage, Stage::Failed(_)) => {}
             ShardMessage::Requests(log, requests) => {
                 self.queues
                     .handle_requests(log, &requests, &mut queue_context(context));
@@ -265,20 +279,27 @@ impl<R: Runtime> Shard<R> {
                 self.context.outbox.recycle_events(events);
             }
             ShardMessage::Accepted(socket, tls) => {
-                if matches!(self.stage, Stage::Serving)
-                    && !node_state.is_drained()
-                    && let Err(error) = self.connections.add(socket, tls, context)
-                {
-                    tracing::info!(target: "connection", "a new connection was lost at once: {error}");
+                let is_accepting = matches!(self.stage, Stage::Serving) && !node_state.is_drained();
+                if !is_accepting {
+                    return;
+                }
+                let added = self
+                    .connections
+                    .add(socket, tls, AnyProtocol::amqp091, context);
+                if let Err(error) = added {
+                    tracing::info!(
+                        target: "connection",
+                        "a new connection was lost at once: {error}"
+                    );
                 }
             }
             ShardMessage::CatalogChange(Change::AccessChanged) => self.connections.mark_all_dirty(),
             ShardMessage::CatalogChange(change) => self
                 .queues
                 .handle_catalog_change(change, &mut queue_context(context)),
-            ShardMessage::CommandResult(to, outcome) => {
+            ShardMessage::CommandResult(to, result) => {
                 if let Some(connection) = self.connections.connection(to.connection.serial) {
-                    connection.handle_outcome(to.channel, outcome, context);
+                    connection.handle_completion(to.channel, result, context);
                 }
             }
             ShardMessage::PeerBatch { from, log, batch } => {
@@ -302,21 +323,19 @@ impl<R: Runtime> Shard<R> {
             }
             ShardMessage::Inspect(reply) => reply(self.connections.report(context)),
             ShardMessage::Close(Some(id), reason) => {
-                self.connections
-                    .connection(id.serial)
-                    .into_iter()
-                    .for_each(|one| one.close(reason.clone(), context));
+                if let Some(connection) = self.connections.connection(id.serial) {
+                    connection.close(CloseReason::Forced(&reason), context);
+                }
             }
-            ShardMessage::Close(None, reason) => self
-                .connections
-                .connections()
-                .for_each(|each| each.close(reason.clone(), context)),
+            ShardMessage::Close(None, reason) => {
+                self.connections
+                    .close_all(CloseReason::Forced(&reason), context);
+            }
             ShardMessage::Quiesce(waiter) => {
                 self.connections
-                    .connections()
-                    .for_each(|each| each.close(SHUTDOWN.into(), context));
+                    .close_all(CloseReason::Forced(SHUTDOWN_REASON), context);
                 self.queues.transfer_all_leaderships(context.now);
-                self.stage = Stage::Quiescing(Some(waiter));
+                self.stage = Stage::Quiescing(waiter);
             }
             ShardMessage::Stop => self.stage = Stage::Stopped,
             ShardMessage::LogEnded(Err(error)) => self.stage = Stage::Failed(error),
@@ -328,20 +347,37 @@ impl<R: Runtime> Shard<R> {
 
     #[inline(never)]
     fn handle_events(&mut self, events: &Events) {
-        for (to, event, payload) in events.with_payloads() {
-            let Address::Connection { serial, .. } = to.owner else {
-                debug_assert_eq!(to.owner, Address::DeadLetters(self.id));
-                self.queues
-                    .handle_dead_letter_event(event, &queue_context(&mut self.context));
+        for run in events.runs() {
+            let Address::Connection { serial, .. } = run.owner() else {
+                debug_assert_eq!(run.owner(), Address::DeadLetters(self.id));
+                let context = queue_context(&mut self.context);
+                for (_, event, _) in run.iter() {
+                    self.queues.handle_dead_letter_event(event, &context);
+                }
                 continue;
             };
             if let Some(connection) = self.connections.connection(serial) {
-                connection.handle_event(to.consumer, event, payload, &mut self.context);
+                connection.handle_events(run, &mut self.context);
             } else {
-                self.context.handle_stray_event(to, event, payload.bytes);
+                for (to, event, payload) in run.iter() {
+                    self.context.handle_stray_event(to, event, payload.bytes);
+                }
             }
         }
     }
+}
+
+/// Sends a command to the catalog's thread. Its result comes back through the shard's inbox.
+fn submit_command(node_state: &Arc<NodeState>, command: Command, reply_to: Option<ChannelAddress>) {
+    let command = DeclareRules::from(node_state.config.declares).attach(command);
+    let shared = node_state.clone();
+    let reply = move |result: Result<_, _>| {
+        if let Some(to) = reply_to {
+            let inbox = shared.inboxes.inbox(to.connection.shard);
+            inbox.send(ShardMessage::CommandResult(to, result.map(drop)));
+        }
+    };
+    node_state.catalog.submit(command, Box::new(reply));
 }
 
 /// Lends the queues the parts of the context that they share with the connections.
@@ -368,7 +404,7 @@ fn delivery_budget(node_state: &NodeState) -> DeliveryBudget {
 fn refresh(context: &mut ShardContext, node_state: &NodeState) {
     context.now = node_state.now();
     context.alarm = node_state.alarm();
-    // The lease is read before the snapshot, since it vouches only for a snapshot at least as new.
+    // Read the lease first: it covers only a snapshot that is at least as new as the lease.
     context.has_lease = context.now.steady < node_state.catalog.lease_until();
     if context.catalog.version() != node_state.catalog.version() {
         context.catalog = node_state.catalog.snapshot();

@@ -11,6 +11,7 @@ use lepus::catalog::{self, Catalog, Change, Command, Defaults, QueueDef};
 use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
 use lepus::message::{Delivery, Event, Request, Table, TableView, Value};
+use lepus::net::Protocol;
 use lepus::protocols::amqp091::Connection;
 use lepus::protocols::amqp091::codec::{Frame, Method, PROTOCOL_HEADER};
 use lepus::queues::engine::{
@@ -62,7 +63,7 @@ pub fn converse(input: &[u8]) -> Vec<u8> {
     world.settle();
     world.wait(Duration::from_secs(60));
 
-    assert!(world.connection.is_finished());
+    assert!(world.connection.status().is_finished);
     for Hosted { def, .. } in world.queues.values() {
         assert_eq!(
             (
@@ -139,7 +140,7 @@ impl World {
     }
 
     fn feed(&mut self, bytes: &[u8]) {
-        if self.connection.wants_input() {
+        if self.connection.status().wants_input {
             self.connection.handle_input(bytes, &mut self.context);
             self.settle();
         }
@@ -149,7 +150,7 @@ impl World {
         self.context.now = self.context.now + time;
         if self
             .connection
-            .next_timeout()
+            .poll_timeout()
             .is_some_and(|timeout| timeout <= self.context.now.steady)
         {
             self.connection.handle_timeout(&mut self.context);
@@ -166,20 +167,19 @@ impl World {
                 .for_each(|hosted| hosted.flush(&mut self.context));
             self.serve_commands();
             for (_, events) in self.context.outbox.take_events().collect::<Vec<_>>() {
-                for (to, event, message) in events.iter() {
-                    self.connection
-                        .handle_event(to.consumer, event, message, &mut self.context);
+                for run in events.runs() {
+                    self.connection.handle_events(run, &mut self.context);
                 }
             }
             self.connection.advance(&mut self.context);
-            let written = self.connection.output().len();
-            self.output.extend(self.connection.output());
+            let written = self.connection.poll_transmit().len();
+            self.output.extend(self.connection.poll_transmit());
             if written > 0 {
                 self.connection.handle_written(written, &mut self.context);
             }
             if self.context.outbox.is_empty()
                 && self.context.commands.is_empty()
-                && !self.connection.can_catch_up()
+                && !self.connection.status().can_advance
             {
                 return;
             }
@@ -279,7 +279,7 @@ impl World {
             }
             if let Some(to) = asker {
                 self.connection
-                    .handle_outcome(to.channel, outcome.map(drop), &mut self.context);
+                    .handle_completion(to.channel, outcome.map(drop), &mut self.context);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use lepus::catalog::Command;
 use lepus::message::{Event, QueueRequest, Table};
+use lepus::net::Protocol;
 use lepus::protocols::amqp091::codec::{Method, MethodId};
 
 use crate::script::{Script, ack, get};
@@ -62,9 +63,9 @@ fn waiting_publishes_let_acks_pass_and_are_bounded_by_credit() {
     ));
 
     script.publish(1, "b", &"x".repeat(512 << 10));
-    assert!(!script.connection.wants_input());
+    assert!(!script.connection.status().wants_input);
     script.wait(TIMEOUT_SECONDS);
-    assert!(script.connection.wants_input());
+    assert!(script.connection.status().wants_input);
 }
 
 #[test]

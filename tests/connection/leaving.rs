@@ -3,6 +3,7 @@
 use lepus::base::ConsumerAddress;
 use lepus::client::Alarm;
 use lepus::message::{Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement};
+use lepus::net::Protocol;
 use lepus::protocols::amqp091::codec::{FrameKind, Method, MethodId};
 
 use crate::script::{Asked, CHANNEL_CLOSE, CONNECTION_CLOSE, Script, ack, get};
@@ -35,7 +36,7 @@ fn hang_up_releases_consumers_at_once_while_a_get_waits() {
     assert!(ops_of(&asked, consumer).contains(&RELEASE));
     assert_eq!(ops_of(&asked, getter), [RELEASE]);
     answer_releases(&mut script, &asked);
-    assert!(script.connection.is_finished());
+    assert!(script.connection.status().is_finished);
 }
 
 #[test]
@@ -115,7 +116,7 @@ fn connection_that_has_hung_up_ends_even_if_nothing_ever_answers() {
     script.wait(2);
     assert!(ops_of(&script.take_asked(), consumer).contains(&RELEASE));
     script.wait(13);
-    assert!(script.connection.is_finished());
+    assert!(script.connection.status().is_finished);
 }
 
 #[test]
@@ -171,7 +172,7 @@ fn no_ack_messages_that_were_never_written_in_full_go_back_to_their_queue() {
     let acking = script.consume("b", false);
     script.is_writable = false;
     script.deliver(consumer, "written");
-    let first_bytes = script.connection.output().len();
+    let first_bytes = script.connection.poll_transmit().len();
     script.deliver(consumer, "half written");
     script.deliver(acking, "still in its queue");
     script.deliver(consumer, &large);
@@ -197,7 +198,7 @@ fn large_messages_keep_their_place_however_the_socket_cuts_the_output() {
         for body in bodies {
             script.deliver(consumer, body);
         }
-        while !script.connection.output().is_empty() {
+        while !script.connection.poll_transmit().is_empty() {
             script.write(step_bytes);
         }
         let written = script.take_payloads(FrameKind::Body).concat();
@@ -211,7 +212,7 @@ fn client_that_consumes_and_cancels_without_reading_is_no_longer_read() {
     script.is_writable = false;
     let body = "x".repeat(100_000);
     let mut round_count = 0;
-    while script.connection.wants_input() {
+    while script.connection.status().wants_input {
         round_count += 1;
         assert!(round_count < 20, "the output grows without bound");
         let consumer = script.consume_as("a", b"tag", false);
@@ -225,5 +226,5 @@ fn client_that_consumes_and_cancels_without_reading_is_no_longer_read() {
         script.take_asked();
     }
     script.write(usize::MAX);
-    assert!(script.connection.wants_input());
+    assert!(script.connection.status().wants_input);
 }

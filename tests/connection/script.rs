@@ -8,6 +8,7 @@ use lepus::catalog::{self, Catalog, Command, Defaults};
 use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
 use lepus::message::{Delivery, Event, Message, QueueRequest, Reply, Request, Table};
+use lepus::net::Protocol;
 use lepus::protocols::amqp091::Connection;
 use lepus::protocols::amqp091::codec::{
     Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, write_content,
@@ -202,9 +203,9 @@ impl Script {
     /// Lets time pass, and stops at each timeout that the connection asks for.
     pub fn wait(&mut self, seconds: u64) {
         let end = self.context.now.steady + Duration::from_secs(seconds);
-        while let Some(timeout) = self.connection.next_timeout()
+        while let Some(timeout) = self.connection.poll_timeout()
             && timeout <= end
-            && !self.connection.is_finished()
+            && !self.connection.status().is_finished
         {
             self.context.now = self.context.now + timeout.since(self.context.now.steady);
             self.connection.handle_timeout(&mut self.context);
@@ -252,7 +253,7 @@ impl Script {
 
     /// Has the socket take at most this much.
     pub fn write(&mut self, max_bytes: usize) {
-        let output = self.connection.output();
+        let output = self.connection.poll_transmit();
         let taken = output.len().min(max_bytes);
         self.output.extend(&output[..taken]);
         self.connection.handle_written(taken, &mut self.context);
@@ -290,13 +291,12 @@ impl Script {
     fn run(&mut self) {
         let batches: Vec<_> = self.context.outbox.take_events().collect();
         for (_, events) in batches {
-            for (to, event, payload) in events.with_payloads() {
-                self.connection
-                    .handle_event(to.consumer, event, payload, &mut self.context);
+            for run in events.runs() {
+                self.connection.handle_events(run, &mut self.context);
             }
         }
         self.connection.advance(&mut self.context);
-        while self.is_writable && !self.connection.output().is_empty() {
+        while self.is_writable && !self.connection.poll_transmit().is_empty() {
             self.write(usize::MAX);
         }
         for (_, requests) in self.context.outbox.take_requests() {

@@ -1,4 +1,4 @@
-//! When to show the client that the broker is alive, and when to conclude that the client is not.
+//! When to send the client a heartbeat, and when to conclude from its silence that it is dead.
 
 use std::time::Duration;
 
@@ -10,38 +10,68 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// For how long the host of a client without heartbeats may leave data unacknowledged.
 const DEFAULT_SILENCE_LIMIT: Duration = Duration::from_secs(60);
 
+/// Any traffic counts as a heartbeat, in either direction.
 #[derive(Debug)]
-pub(crate) struct Heartbeat {
-    /// The agreed timeout, if there is one.
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) heard_at: SteadyTime,
-    pub(crate) spoke_at: SteadyTime,
+pub(super) struct Heartbeat {
+    /// `None` until the connection is open, and if the client has turned heartbeats off.
+    timeout: Option<Duration>,
+    last_received_at: SteadyTime,
+    last_sent_at: SteadyTime,
 }
 
 impl Heartbeat {
-    pub(crate) fn new(now: SteadyTime) -> Self {
+    pub(super) fn new(now: SteadyTime) -> Self {
         Self {
             timeout: None,
-            heard_at: now,
-            spoke_at: now,
+            last_received_at: now,
+            last_sent_at: now,
         }
     }
 
-    pub(crate) fn speak_at(&self) -> Option<SteadyTime> {
-        self.timeout.map(|timeout| self.spoke_at + timeout / 2)
+    /// Takes the timeout from `connection.tune-ok`, where 0 turns heartbeats off.
+    pub(super) fn set_timeout(&mut self, seconds: u16) {
+        self.timeout = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
     }
 
-    pub(crate) fn probe_at(&self) -> SteadyTime {
-        self.spoke_at + PROBE_INTERVAL
+    /// Starts the silence limit again.
+    pub(super) fn mark_client_alive(&mut self, now: SteadyTime) {
+        self.last_received_at = now;
     }
 
-    pub(crate) fn give_up_at(&self) -> Option<SteadyTime> {
-        self.timeout.map(|_| self.heard_at + self.silence_limit())
+    pub(super) fn mark_sent(&mut self, now: SteadyTime) {
+        self.last_sent_at = now;
     }
 
-    /// A client may wait a whole timeout between beats and be late besides. RabbitMQ too allows it up to three.
-    pub(crate) fn silence_limit(&self) -> Duration {
+    pub(super) fn is_send_due(&self, now: SteadyTime) -> bool {
+        self.send_at().is_some_and(|time| time <= now)
+    }
+
+    pub(super) fn is_probe_due(&self, now: SteadyTime) -> bool {
+        self.last_sent_at + PROBE_INTERVAL <= now
+    }
+
+    pub(super) fn is_client_dead(&self, now: SteadyTime) -> bool {
+        self.give_up_at().is_some_and(|time| time <= now)
+    }
+
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
+        Some(self.send_at()?.min(self.give_up_at()?))
+    }
+
+    /// A client may wait a whole timeout between heartbeats and be late besides. RabbitMQ too
+    /// allows it up to three.
+    #[inline]
+    pub(super) fn silence_limit(&self) -> Duration {
         self.timeout
-            .map_or(DEFAULT_SILENCE_LIMIT, |timeout| timeout * 3)
+            .map_or(DEFAULT_SILENCE_LIMIT, |timeout| timeout.saturating_mul(3))
+    }
+
+    fn send_at(&self) -> Option<SteadyTime> {
+        self.timeout.map(|timeout| self.last_sent_at + timeout / 2)
+    }
+
+    fn give_up_at(&self) -> Option<SteadyTime> {
+        self.timeout
+            .map(|_| self.last_received_at + self.silence_limit())
     }
 }
