@@ -1,5 +1,8 @@
-//! Turns RabbitMQ's JSON for one thing into a command for the catalog. A request's body and an entry of a definitions
-//! file have the same fields, so both come here.
+//! Turns RabbitMQ's JSON for one object into a catalog command. The body of an API request and an
+//! entry of a definitions file have the same fields, so both are read here.
+//!
+//! These functions check only the shape of the JSON. The catalog decides whether a command is
+//! valid.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
@@ -12,16 +15,19 @@ use crate::catalog::{
 };
 use crate::message::QueueKind;
 
-pub(crate) const VHOST_LIMITS: [(&str, Limit); 2] = [
+/// The limits that a vhost or a user can have, each with its name in JSON.
+pub(crate) type LimitNames = [(&'static str, Limit); 2];
+
+pub(crate) const VHOST_LIMITS: LimitNames = [
     ("max-connections", Limit::VhostConnections),
     ("max-queues", Limit::VhostQueues),
 ];
-pub(crate) const USER_LIMITS: [(&str, Limit); 2] = [
+pub(crate) const USER_LIMITS: LimitNames = [
     ("max-connections", Limit::UserConnections),
     ("max-channels", Limit::UserChannels),
 ];
 
-/// An export has some fields twice, once under `metadata`.
+/// An export has some fields twice, at the top and under `metadata`. The one at the top wins.
 pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Result<Command> {
     if fields.flag("tracing")? == Some(true) {
         return Err(Error::new(
@@ -29,69 +35,85 @@ pub(crate) fn vhost(name: &str, fields: &Object, creator: Option<Name>) -> Resul
         ));
     }
     let metadata = fields.object("metadata")?;
-    let stated = |word: Option<String>| word.filter(|word| word != "undefined");
-    let queue_type =
-        stated(fields.word("default_queue_type")?).or(stated(metadata.word("default_queue_type")?));
+    let queue_type = stated_queue_type(fields)?.or(stated_queue_type(&metadata)?);
+    let description = fields
+        .text("description")?
+        .or(metadata.text("description")?);
+    let tags = fields.list("tags")?.or(metadata.list("tags")?);
+    let default_queue_type = match queue_type.as_deref() {
+        None => None,
+        Some("classic" | "rabbit_classic_queue") => Some(QueueKind::Classic),
+        Some("quorum" | "rabbit_quorum_queue") => Some(QueueKind::Quorum),
+        Some(other) => return Err(one_of("default_queue_type", "classic or quorum", other)),
+    };
+    let protected = fields
+        .flag("protected_from_deletion")?
+        .or(metadata.flag("protected_from_deletion")?);
     Ok(Command::PutVhost {
         name: name.into(),
-        description: fields
-            .text("description")?
-            .or(metadata.text("description")?)
-            .map(String::from),
-        tags: fields.list("tags")?.or(metadata.list("tags")?),
-        default_queue_type: match queue_type.as_deref() {
-            None => None,
-            Some("classic" | "rabbit_classic_queue") => Some(QueueKind::Classic),
-            Some("quorum" | "rabbit_quorum_queue") => Some(QueueKind::Quorum),
-            Some(other) => return Err(one_of("default_queue_type", "classic or quorum", other)),
-        },
-        protected: fields
-            .flag("protected_from_deletion")?
-            .or(metadata.flag("protected_from_deletion")?),
+        description: description.map(String::from),
+        tags,
+        default_queue_type,
+        protected,
         creator,
     })
 }
 
-/// As in RabbitMQ, giving neither a password nor a hash leaves the user without one.
+/// RabbitMQ writes `undefined` for a vhost that has no default queue type.
+fn stated_queue_type(fields: &Object) -> Result<Option<String>> {
+    let queue_type = fields.word("default_queue_type")?;
+    Ok(queue_type.filter(|name| name != "undefined"))
+}
+
 pub(crate) fn user(name: &str, fields: &Object, catalog: &Catalog) -> Result<Command> {
     let tags = fields.list("tags")?.ok_or_else(|| missing("tags"))?;
-    let known = |name: String| {
-        Hashing::from_name(&name)
-            .ok_or_else(|| one_of("hashing_algorithm", "sha256, sha512 or md5", &name))
-    };
-    let stated = fields.word("hashing_algorithm")?.map(known).transpose()?;
-    let hashing = stated.unwrap_or(catalog.defaults().hashing);
-    let password = match (
-        fields.text("password")?.unwrap_or_default(),
-        fields.text("password_hash")?.unwrap_or_default(),
-    ) {
-        ("", hash) => {
-            let hash = BASE64_STANDARD
-                .decode(hash.trim())
-                .map_err(|_| Error::new("'password_hash' is not base64"))?;
-            Password {
-                hashing: stated.or(Hashing::of_hash(&hash)).unwrap_or(hashing),
-                hash,
-            }
-        }
-        // Keeping the salt lets the same file be imported again without a change.
-        (password, "") => match catalog.user(name).map(|user| &user.password) {
-            Some(current) if current.hashing == hashing && current.admits(password.as_bytes()) => {
-                current.clone()
-            }
-            _ => Password::new(hashing, password.as_bytes()),
-        },
-        _ => {
-            return Err(Error::new(
-                "give either 'password' or 'password_hash', not both",
-            ));
-        }
-    };
     Ok(Command::PutUser {
         name: name.into(),
-        password: Some(password),
+        password: Some(user_password(name, fields, catalog)?),
         tags: Some(tags),
     })
+}
+
+/// As in RabbitMQ, giving neither a password nor a hash leaves the user without a password: the
+/// hash is then empty.
+fn user_password(user: &str, fields: &Object, catalog: &Catalog) -> Result<Password> {
+    let stated_hashing = stated_hashing(fields)?;
+    let hashing = stated_hashing.unwrap_or(catalog.defaults().hashing);
+    let password = fields.text("password")?.unwrap_or_default();
+    let encoded_hash = fields.text("password_hash")?.unwrap_or_default();
+
+    if password.is_empty() {
+        let hash = BASE64_STANDARD
+            .decode(encoded_hash.trim())
+            .map_err(|_| Error::new("'password_hash' is not base64"))?;
+        let hashing = stated_hashing
+            .or(Hashing::of_hash(&hash))
+            .unwrap_or(hashing);
+        return Ok(Password { hashing, hash });
+    }
+    if !encoded_hash.is_empty() {
+        return Err(Error::new(
+            "give either 'password' or 'password_hash', not both",
+        ));
+    }
+    // Keeping the current salt lets the same file be imported again without a change.
+    if let Some(existing) = catalog.user(user)
+        && existing.password.hashing == hashing
+        && existing.password.admits(password.as_bytes())
+    {
+        return Ok(existing.password.clone());
+    }
+    Ok(Password::new(hashing, password.as_bytes()))
+}
+
+fn stated_hashing(fields: &Object) -> Result<Option<Hashing>> {
+    let Some(name) = fields.word("hashing_algorithm")? else {
+        return Ok(None);
+    };
+    match Hashing::from_name(&name) {
+        Some(hashing) => Ok(Some(hashing)),
+        None => Err(one_of("hashing_algorithm", "sha256, sha512 or md5", &name)),
+    }
 }
 
 pub(crate) fn permissions(vhost: &str, user: &str, fields: &Object) -> Result<Command> {
@@ -114,36 +136,32 @@ pub(crate) fn topic_permissions(vhost: &str, user: &str, fields: &Object) -> Res
     })
 }
 
-/// A negative value, like none, lifts the limit.
+/// Sets the limit `name` of `owner`, which is a vhost or a user. A negative value, like none, lifts
+/// the limit.
 pub(crate) fn limit(
-    known: [(&str, Limit); 2],
-    of: &str,
+    known: LimitNames,
+    owner: &str,
     name: &str,
     value: Option<i64>,
 ) -> Result<Command> {
-    let unknown = || {
-        Error::new(format!(
-            "there is no limit '{name}', only {} and {}",
-            known[0].0, known[1].0
-        ))
+    let Some(&(_, limit)) = known.iter().find(|(known_name, _)| *known_name == name) else {
+        let [(first, _), (second, _)] = known;
+        return Err(Error::new(format!(
+            "there is no limit '{name}', only {first} and {second}"
+        )));
     };
-    let &(_, limit) = known
-        .iter()
-        .find(|(known, _)| *known == name)
-        .ok_or_else(unknown)?;
     Ok(Command::SetLimit {
         limit,
-        of: of.into(),
-        value: value.and_then(|value| value.try_into().ok()),
+        of: owner.into(),
+        value: value.and_then(|value| u64::try_from(value).ok()),
     })
 }
 
-/// Sets those that `values` names.
-pub(crate) fn limits(known: [(&str, Limit); 2], of: &str, values: &Object) -> Result<Vec<Command>> {
-    values
-        .0
-        .keys()
-        .map(|name| limit(known, of, name, values.integer(name)?))
+/// Sets each limit that `values` names, and leaves the others as they are.
+pub(crate) fn limits(known: LimitNames, owner: &str, values: &Object) -> Result<Vec<Command>> {
+    let names = values.0.keys();
+    names
+        .map(|name| limit(known, owner, name, values.integer(name)?))
         .collect()
 }
 
@@ -153,13 +171,11 @@ pub(crate) fn policy(
     name: &str,
     fields: &Object,
 ) -> Result<Command> {
-    let scope = fields.word("apply-to")?.unwrap_or_else(|| "all".into());
-    let scopes = || ApplyTo::ALL.map(ApplyTo::name).join(", ");
+    let apply_to = fields.word("apply-to")?.unwrap_or_else(|| "all".into());
     let policy = PolicySpec {
         name: name.into(),
         pattern: fields.required_text("pattern")?.into(),
-        apply_to: ApplyTo::from_name(&scope)
-            .ok_or_else(|| one_of("apply-to", &scopes(), &scope))?,
+        apply_to: parse_apply_to("apply-to", &apply_to)?,
         priority: fields.integer("priority")?.unwrap_or(0),
         definition: fields.settings("definition")?,
     };
@@ -167,6 +183,14 @@ pub(crate) fn policy(
         vhost: vhost.into(),
         kind,
         policy,
+    })
+}
+
+/// `field` is what the input calls this setting, for the error.
+pub(super) fn parse_apply_to(field: &str, name: &str) -> Result<ApplyTo> {
+    ApplyTo::from_name(name).ok_or_else(|| {
+        let allowed = ApplyTo::ALL.map(ApplyTo::name).join(", ");
+        one_of(field, &allowed, name)
     })
 }
 
@@ -182,11 +206,11 @@ pub(crate) fn exchange(vhost: &str, name: &str, fields: &Object) -> Result<Comma
     })
 }
 
+/// The field `type` stands for the argument `x-queue-type`, which wins if both are given.
 pub(crate) fn queue(vhost: &str, name: &str, fields: &Object) -> Result<Command> {
     let mut arguments = fields.settings("arguments")?;
-    if let Some(kind) = fields
-        .word("type")?
-        .filter(|_| arguments.get("x-queue-type").is_none())
+    if let Some(kind) = fields.word("type")?
+        && arguments.get("x-queue-type").is_none()
     {
         arguments.insert("x-queue-type", kind.as_str().into());
     }
@@ -216,6 +240,7 @@ pub(crate) fn binding(
     })
 }
 
+/// The error for a field whose value is not among those allowed.
 pub(crate) fn one_of(field: &str, allowed: &str, found: &str) -> Error {
     Error::new(format!("'{field}' must be {allowed}, not '{found:.60}'"))
 }

@@ -1,9 +1,11 @@
-//! RabbitMQ's JSON for the things that have no statistics, which the API and a definitions file show alike.
+//! Writes RabbitMQ's JSON for the objects that have no statistics, and so look the same in the API
+//! and in a definitions file.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::json::from_table;
+use super::parameters;
 use crate::catalog::{BindingDef, Catalog, Policy, PolicyKind, User, Vhost, queue_type_name};
 
 pub(crate) fn user(user: &User) -> Value {
@@ -30,49 +32,72 @@ pub(crate) fn vhost_limits(vhost: &Vhost) -> Option<Value> {
     ])
 }
 
+/// An object of the limits that are set, or `None` if none is.
 fn limits(limits: [(&str, Option<u64>); 2]) -> Option<Value> {
-    let set: Vec<_> = limits
-        .into_iter()
-        .filter_map(|(name, limit)| Some((name, limit?)))
-        .collect();
-    (!set.is_empty()).then(|| Value::from_iter(set))
+    let mut fields = Map::new();
+    for (name, limit) in limits {
+        if let Some(limit) = limit {
+            fields.insert(name.into(), limit.into());
+        }
+    }
+    if fields.is_empty() {
+        None
+    } else {
+        Some(fields.into())
+    }
 }
 
 pub(crate) fn vhost_metadata(vhost: &Vhost) -> Value {
-    let queue_type = queue_type_name(vhost.default_queue_type);
-    let mut metadata = json!({ "description": vhost.description, "tags": vhost.tags, "default_queue_type": queue_type });
+    let mut metadata = json!({
+        "description": vhost.description,
+        "tags": vhost.tags,
+        "default_queue_type": queue_type_name(vhost.default_queue_type),
+    });
     if vhost.protected {
         metadata["protected_from_deletion"] = true.into();
     }
     metadata
 }
 
-/// All of a user's, or those in one vhost.
-pub(crate) fn permissions(user: &User, only: Option<&str>) -> Vec<Value> {
-    let held = user
-        .permissions
-        .iter()
-        .filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
-    held.map(|(vhost, held)| {
-        let (configure, write, read) = (held.configure.as_str(), held.write.as_str(), held.read.as_str());
-        json!({ "user": user.name, "vhost": vhost, "configure": configure, "write": write, "read": read })
-    })
-    .collect()
+/// A user's permissions in one vhost, or in all.
+pub(crate) fn permissions(user: &User, only_vhost: Option<&str>) -> Vec<Value> {
+    let mut entries = Vec::new();
+    for (vhost, patterns) in user.permissions.iter() {
+        if is_selected(vhost, only_vhost) {
+            entries.push(json!({
+                "user": user.name,
+                "vhost": vhost,
+                "configure": patterns.configure.as_str(),
+                "write": patterns.write.as_str(),
+                "read": patterns.read.as_str(),
+            }));
+        }
+    }
+    entries
 }
 
-/// All of a user's, or those in one vhost.
-pub(crate) fn topic_permissions(user: &User, only: Option<&str>) -> Vec<Value> {
-    let held = user
-        .topic_permissions
-        .iter()
-        .filter(|(vhost, _)| only.is_none_or(|only| ***vhost == *only));
-    held.flat_map(|(vhost, exchanges)| {
-        exchanges.iter().map(move |(exchange, held)| {
-            let (write, read) = (held.write.as_str(), held.read.as_str());
-            json!({ "user": user.name, "vhost": vhost, "exchange": exchange, "write": write, "read": read })
-        })
-    })
-    .collect()
+/// A user's topic permissions in one vhost, or in all.
+pub(crate) fn topic_permissions(user: &User, only_vhost: Option<&str>) -> Vec<Value> {
+    let mut entries = Vec::new();
+    for (vhost, exchanges) in user.topic_permissions.iter() {
+        if !is_selected(vhost, only_vhost) {
+            continue;
+        }
+        for (exchange, patterns) in exchanges.iter() {
+            entries.push(json!({
+                "user": user.name,
+                "vhost": vhost,
+                "exchange": exchange,
+                "write": patterns.write.as_str(),
+                "read": patterns.read.as_str(),
+            }));
+        }
+    }
+    entries
+}
+
+fn is_selected(vhost: &str, only_vhost: Option<&str>) -> bool {
+    only_vhost.is_none_or(|only| vhost == only)
 }
 
 pub(crate) fn policy(vhost: &Vhost, policy: &Policy) -> Value {
@@ -82,9 +107,14 @@ pub(crate) fn policy(vhost: &Vhost, policy: &Policy) -> Value {
     entry
 }
 
-fn policy_value(Policy { spec, .. }: &Policy) -> Value {
-    let (apply_to, definition) = (spec.apply_to.name(), from_table(&spec.definition));
-    json!({ "pattern": spec.pattern, "apply-to": apply_to, "definition": definition, "priority": spec.priority })
+fn policy_value(policy: &Policy) -> Value {
+    let spec = &policy.spec;
+    json!({
+        "pattern": spec.pattern,
+        "apply-to": spec.apply_to.name(),
+        "definition": from_table(&spec.definition),
+        "priority": spec.priority,
+    })
 }
 
 /// RabbitMQ keeps a vhost's limits and its operator policies as runtime parameters.
@@ -93,17 +123,19 @@ pub(crate) fn parameters(vhost: &Vhost) -> impl Iterator<Item = Value> {
         let vhost = &vhost.name;
         json!({ "vhost": vhost, "component": component, "name": name, "value": value })
     };
-    let policies = vhost.policies(PolicyKind::Operator);
-    let policies = policies
+    let operator_policies = vhost
+        .policies(PolicyKind::Operator)
         .map(move |policy| entry("operator_policy", &policy.spec.name, policy_value(policy)));
-    policies.chain(vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits)))
+    let limits = vhost_limits(vhost).map(|limits| entry("vhost-limits", "limits", limits));
+    operator_policies.chain(limits)
 }
 
+/// All but the private ones.
 pub(crate) fn global_parameters(catalog: &Catalog) -> impl Iterator<Item = Value> {
     let public = catalog
         .parameters()
-        .filter(|(name, _)| !super::parameters::is_private(name));
-    public.map(|(name, _)| json!({ "name": name, "value": super::parameters::get(catalog, name) }))
+        .filter(|(name, _)| !parameters::is_private(name));
+    public.map(|(name, _)| json!({ "name": name, "value": parameters::get(catalog, name) }))
 }
 
 pub(crate) fn binding(vhost: &str, binding: &BindingDef) -> Value {

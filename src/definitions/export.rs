@@ -1,11 +1,17 @@
-//! Writes definitions. What the broker makes by itself is left out: `amq.` exchanges, the default exchange's bindings,
-//! and exclusive queues with theirs.
+//! Writes a definitions file. It leaves out what the broker creates by itself or for one
+//! connection: `amq.` exchanges, the default exchange's bindings, and exclusive queues with their
+//! bindings.
+
+use std::iter;
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
 use super::definition_json;
 use super::json::{from_table, joined};
-use crate::catalog::{BindingDef, Catalog, Destination, Exchange, PolicyKind, Vhost};
+use crate::catalog::{
+    BindingDef, Catalog, Destination, Exchange, PolicyKind, QueueDef, User, Vhost,
+};
 
 /// What an export covers.
 #[derive(Clone, Copy)]
@@ -14,48 +20,91 @@ pub(crate) enum ExportScope<'a> {
     Vhost(&'a Vhost),
 }
 
-type Section = (&'static str, Box<dyn Iterator<Item = Value> + Send>);
+/// One list of the file.
+struct Section {
+    key: &'static str,
+    entries: Box<dyn Iterator<Item = Value> + Send>,
+}
 
-/// The file for one vhost or for the whole broker, in pieces that are made as they are taken.
+impl Section {
+    /// A section whose JSON is made at once, for objects of which there are few.
+    fn eager(key: &'static str, entries: impl Iterator<Item = Value>) -> Self {
+        Self::lazy(key, entries.collect(), |entry| entry)
+    }
+
+    /// A section that makes the JSON for an object only when it is written.
+    fn lazy<T: Send + 'static>(
+        key: &'static str,
+        objects: Vec<T>,
+        to_json: fn(T) -> Value,
+    ) -> Self {
+        let entries = Box::new(objects.into_iter().map(to_json));
+        Self { key, entries }
+    }
+
+    /// Makes the entries fit to be imported into any vhost.
+    fn without_vhost(self) -> Self {
+        let entries = self.entries.map(|mut entry| {
+            if let Some(fields) = entry.as_object_mut() {
+                fields.remove("vhost");
+            }
+            entry
+        });
+        Self {
+            key: self.key,
+            entries: Box::new(entries),
+        }
+    }
+
+    /// Starts with a comma, since a section always follows another field.
+    fn into_pieces(self) -> impl Iterator<Item = Vec<u8>> + Send {
+        let opening = format!(",\n\"{}\":[", self.key).into_bytes();
+        iter::once(opening)
+            .chain(joined(self.entries))
+            .chain([b"]".to_vec()])
+    }
+}
+
+/// The file, in pieces that are made on demand, so that a large one is never in memory whole. It
+/// shows the catalog as it is now, however late the pieces are taken.
+///
+/// The file claims to come from RabbitMQ in the given version.
 pub(crate) fn export(
     scope: ExportScope<'_>,
     rabbitmq_version: &str,
 ) -> impl Iterator<Item = Vec<u8>> + Send + use<> {
-    let (mut head, mut sections, vhosts) = match scope {
-        ExportScope::Vhost(vhost) => (vhost_head(vhost), Vec::new(), vec![vhost]),
-        ExportScope::Cluster { catalog, name } => (
-            cluster_head(name),
-            cluster_sections(catalog),
-            catalog.vhosts().collect(),
-        ),
+    let mut sections = Vec::new();
+    let mut head = match scope {
+        ExportScope::Vhost(vhost) => {
+            sections.extend(vhost_sections(&[vhost]).map(Section::without_vhost));
+            vhost_head(vhost)
+        }
+        ExportScope::Cluster { catalog, name } => {
+            let vhosts: Vec<&Vhost> = catalog.vhosts().collect();
+            sections.extend(cluster_sections(catalog));
+            sections.extend(vhost_sections(&vhosts));
+            cluster_head(name)
+        }
     };
     for field in ["rabbit_version", "rabbitmq_version", "product_version"] {
         head[field] = rabbitmq_version.into();
     }
     head["product_name"] = "RabbitMQ".into();
-    sections.extend(vhost_sections(&vhosts));
 
+    // The sections are further fields of the same object, so its closing brace moves to the end.
     let mut opening = head.to_string().into_bytes();
     opening.pop();
-    let is_portable = matches!(scope, ExportScope::Vhost(_));
-    let sections = sections.into_iter().flat_map(move |(name, entries)| {
-        let entries = entries.map(move |mut entry| {
-            if is_portable && let Some(fields) = entry.as_object_mut() {
-                fields.remove("vhost");
-            }
-            entry
-        });
-        [format!(",\n\"{name}\":[").into_bytes()]
-            .into_iter()
-            .chain(joined(entries))
-            .chain([b"]".into()])
-    });
-    [opening].into_iter().chain(sections).chain([b"}\n".into()])
+    iter::once(opening)
+        .chain(sections.into_iter().flat_map(Section::into_pieces))
+        .chain([b"}\n".to_vec()])
 }
 
 fn cluster_head(name: &str) -> Value {
-    let explanation = format!("Definitions of cluster '{name}'");
-    json!({ "rabbitmq_definition_format": "cluster", "original_cluster_name": name, "explanation": explanation })
+    json!({
+        "rabbitmq_definition_format": "cluster",
+        "original_cluster_name": name,
+        "explanation": format!("Definitions of cluster '{name}'"),
+    })
 }
 
 fn vhost_head(vhost: &Vhost) -> Value {
@@ -68,90 +117,83 @@ fn vhost_head(vhost: &Vhost) -> Value {
     })
 }
 
-fn cluster_sections(catalog: &Catalog) -> Vec<Section> {
-    let vhost = |vhost: &Vhost| {
-        let metadata = definition_json::vhost_metadata(vhost);
-        json!({ "name": vhost.name, "description": vhost.description, "tags": vhost.tags, "metadata": metadata })
-    };
-    vec![
-        section("users", catalog.users().cloned(), |user| {
+fn cluster_sections(catalog: &Catalog) -> [Section; 5] {
+    let users = catalog.users().cloned().collect();
+    let permissions = catalog
+        .users()
+        .flat_map(|user| definition_json::permissions(user, None));
+    let topic_permissions = catalog
+        .users()
+        .flat_map(|user| definition_json::topic_permissions(user, None));
+    let global_parameters = definition_json::global_parameters(catalog);
+    [
+        Section::lazy("users", users, |user: Arc<User>| {
             definition_json::user(&user)
         }),
-        section("vhosts", catalog.vhosts().map(vhost), Value::from),
-        section(
-            "permissions",
-            catalog
-                .users()
-                .flat_map(|user| definition_json::permissions(user, None)),
-            Value::from,
-        ),
-        section(
-            "topic_permissions",
-            catalog
-                .users()
-                .flat_map(|user| definition_json::topic_permissions(user, None)),
-            Value::from,
-        ),
-        section(
-            "global_parameters",
-            definition_json::global_parameters(catalog),
-            Value::from,
-        ),
+        Section::eager("vhosts", catalog.vhosts().map(vhost_entry)),
+        Section::eager("permissions", permissions),
+        Section::eager("topic_permissions", topic_permissions),
+        Section::eager("global_parameters", global_parameters),
     ]
 }
 
 fn vhost_sections(vhosts: &[&Vhost]) -> [Section; 5] {
-    let (mut policies, mut queues, mut exchanges, mut bindings) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut parameters = Vec::new();
+    let mut policies = Vec::new();
+    let mut queues = Vec::new();
+    let mut exchanges = Vec::new();
+    let mut bindings = Vec::new();
     for &vhost in vhosts {
-        policies.extend(
-            vhost
-                .policies(PolicyKind::Ordinary)
-                .map(|policy| definition_json::policy(vhost, policy)),
-        );
-        queues.extend(
-            vhost
-                .queues()
-                .filter(|queue| queue.owner.is_none())
-                .cloned(),
-        );
-        let mut sorted: Vec<_> = vhost.exchanges().collect();
-        sorted.sort_unstable_by_key(|exchange| &exchange.name);
-        for exchange in sorted {
-            exchanges.extend(
-                (!exchange.is_predeclared()).then(|| (vhost.name.clone(), exchange.clone())),
-            );
-            let shared = exchange
-                .bindings()
-                .filter(|binding| !is_exclusive(vhost, binding));
-            bindings.extend(shared.map(|binding| (vhost.name.clone(), binding.clone())));
+        parameters.extend(definition_json::parameters(vhost));
+        for policy in vhost.policies(PolicyKind::Ordinary) {
+            policies.push(definition_json::policy(vhost, policy));
+        }
+        let shared_queues = vhost.queues().filter(|queue| queue.owner.is_none());
+        queues.extend(shared_queues.cloned());
+
+        let mut sorted_exchanges: Vec<_> = vhost.exchanges().collect();
+        sorted_exchanges.sort_unstable_by_key(|exchange| &exchange.name);
+        for exchange in sorted_exchanges {
+            if !exchange.is_predeclared() {
+                exchanges.push((vhost.name.clone(), exchange.clone()));
+            }
+            for binding in exchange.bindings() {
+                if !binds_exclusive_queue(vhost, binding) {
+                    bindings.push((vhost.name.clone(), binding.clone()));
+                }
+            }
         }
     }
     [
-        section(
-            "parameters",
-            vhosts
-                .iter()
-                .flat_map(|vhost| definition_json::parameters(vhost)),
-            Value::from,
-        ),
-        section("policies", policies, Value::from),
-        section("queues", queues, |queue| {
-            json!({
-                "name": queue.name,
-                "vhost": queue.vhost,
-                "durable": queue.durable,
-                "auto_delete": queue.settings.auto_delete,
-                "arguments": from_table(&queue.arguments),
-            })
-        }),
-        section("exchanges", exchanges, |(vhost, exchange)| {
+        Section::eager("parameters", parameters.into_iter()),
+        Section::eager("policies", policies.into_iter()),
+        Section::lazy("queues", queues, |queue| queue_entry(&queue)),
+        Section::lazy("exchanges", exchanges, |(vhost, exchange)| {
             exchange_entry(&vhost, &exchange)
         }),
-        section("bindings", bindings, |(vhost, binding)| {
+        Section::lazy("bindings", bindings, |(vhost, binding)| {
             definition_json::binding(&vhost, &binding)
         }),
     ]
+}
+
+fn vhost_entry(vhost: &Vhost) -> Value {
+    json!({
+        "name": vhost.name,
+        "description": vhost.description,
+        "tags": vhost.tags,
+        "metadata": definition_json::vhost_metadata(vhost),
+    })
+}
+
+fn queue_entry(queue: &QueueDef) -> Value {
+    json!({
+        "name": queue.name,
+        "vhost": queue.vhost,
+        "durable": queue.durable,
+        "auto_delete": queue.settings.auto_delete,
+        "arguments": from_table(&queue.arguments),
+    })
 }
 
 fn exchange_entry(vhost: &str, exchange: &Exchange) -> Value {
@@ -166,14 +208,9 @@ fn exchange_entry(vhost: &str, exchange: &Exchange) -> Value {
     })
 }
 
-fn is_exclusive(vhost: &Vhost, binding: &BindingDef) -> bool {
-    matches!(&binding.destination, Destination::Queue(name) if vhost.usable_queue(name, None).is_err())
-}
-
-fn section<T: Send + 'static>(
-    name: &'static str,
-    items: impl IntoIterator<Item = T>,
-    entry: fn(T) -> Value,
-) -> Section {
-    (name, Box::new(Vec::from_iter(items).into_iter().map(entry)))
+fn binds_exclusive_queue(vhost: &Vhost, binding: &BindingDef) -> bool {
+    match &binding.destination {
+        Destination::Queue(name) => vhost.usable_queue(name, None).is_err(),
+        Destination::Exchange(_) => false,
+    }
 }

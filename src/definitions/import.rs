@@ -1,44 +1,89 @@
-//! Reads definitions into one command that the catalog carries out whole or not at all. An import adds and updates,
-//! and never removes.
+//! Reads definitions files into catalog commands. An import adds and updates, and never removes.
 
 use std::collections::BTreeMap;
 
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Error, Result, parameters};
-use super::{mirroring, with_defaults};
+use super::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
+use super::json::{self, Object, missing};
+use super::{Error, Result, mirroring, parameters, with_defaults};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, Destination, Entry, PolicyKind};
 use crate::config::VhostDefaults;
-use crate::definitions::commands::{self, USER_LIMITS, VHOST_LIMITS, one_of};
-use crate::definitions::json::{self, Object, missing};
 
-/// Each after those it depends on, with what one of its entries is called.
-const SECTIONS: [(&str, &str); 10] = [
-    ("users", "user"),
-    ("vhosts", "vhost"),
-    ("permissions", "permissions"),
-    ("topic_permissions", "topic permissions"),
-    ("global_parameters", "global parameter"),
-    ("parameters", "parameter"),
-    ("policies", "policy"),
-    ("exchanges", "exchange"),
-    ("queues", "queue"),
-    ("bindings", "binding"),
-];
+/// A list in a definitions file. Sections are applied in this order, in which each comes after
+/// those that it depends on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Section {
+    Users,
+    Vhosts,
+    Permissions,
+    TopicPermissions,
+    GlobalParameters,
+    Parameters,
+    Policies,
+    Exchanges,
+    Queues,
+    Bindings,
+}
 
-/// The sections that only a file for the whole broker has come before this.
-const FIRST_VHOST_SECTION: usize = 5;
+impl Section {
+    const ALL: [Self; 10] = [
+        Self::Users,
+        Self::Vhosts,
+        Self::Permissions,
+        Self::TopicPermissions,
+        Self::GlobalParameters,
+        Self::Parameters,
+        Self::Policies,
+        Self::Exchanges,
+        Self::Queues,
+        Self::Bindings,
+    ];
 
+    /// The section's key in the file.
+    fn key(self) -> &'static str {
+        match self {
+            Self::Users => "users",
+            Self::Vhosts => "vhosts",
+            Self::Permissions => "permissions",
+            Self::TopicPermissions => "topic_permissions",
+            Self::GlobalParameters => "global_parameters",
+            Self::Parameters => "parameters",
+            Self::Policies => "policies",
+            Self::Exchanges => "exchanges",
+            Self::Queues => "queues",
+            Self::Bindings => "bindings",
+        }
+    }
+
+    /// Whether only an import into the whole cluster takes the section.
+    fn is_cluster_wide(self) -> bool {
+        matches!(
+            self,
+            Self::Users
+                | Self::Vhosts
+                | Self::Permissions
+                | Self::TopicPermissions
+                | Self::GlobalParameters
+        )
+    }
+}
+
+/// Collects the entries of one or more files.
+///
+/// Call [`read`](Self::read) for each file, and then [`finish`](Self::finish). The entries have not
+/// been tried on the catalog yet: give them to [`Plan::new`](super::Plan::new).
 pub(crate) struct Import<'a> {
     catalog: &'a Catalog,
     vhost_defaults: &'a VhostDefaults,
-    /// Takes every entry, whatever vhost it names.
-    into: Option<&'a str>,
-    /// Gets all permissions in the vhosts that are new.
+    /// If set, every entry goes into this vhost, whatever vhost it names.
+    target_vhost: Option<&'a str>,
+    /// The user who gets all permissions in the vhosts that the import creates.
     importer: Option<Name>,
-    entries: [Vec<Entry>; SECTIONS.len()],
+    /// Kept by section, so that a binding in one file can name a queue in a later one.
+    entries: BTreeMap<Section, Vec<Entry>>,
     warnings: Vec<String>,
 }
 
@@ -46,56 +91,34 @@ impl<'a> Import<'a> {
     pub(crate) fn new(
         catalog: &'a Catalog,
         vhost_defaults: &'a VhostDefaults,
-        into: Option<&'a str>,
+        target_vhost: Option<&'a str>,
         importer: Option<Name>,
     ) -> Self {
         Self {
             catalog,
             vhost_defaults,
-            into,
+            target_vhost,
             importer,
-            entries: Default::default(),
+            entries: BTreeMap::new(),
             warnings: Vec::new(),
         }
     }
 
-    /// Adds a file. Only one of its entries at a time is held as a JSON tree, which is many times its size.
+    /// Adds a file. A JSON tree is many times the size of its text, so only one entry at a time is
+    /// parsed into one.
     pub(crate) fn read(&mut self, file: &[u8]) -> Result<()> {
         let text = with_lower_case_literals(&json::decode(file)?);
-        let sections: BTreeMap<String, &RawValue> =
+        let top_level: BTreeMap<String, &RawValue> =
             serde_json::from_str(&text).map_err(json::not_json)?;
-        let misspelt = sections.iter().filter(|(name, value)| {
-            value.get().starts_with('[')
-                && *name != "limits"
-                && SECTIONS.iter().all(|(known, _)| known != name)
-        });
-        self.warnings
-            .extend(misspelt.map(|(name, _)| format!("skipped the unknown section '{name}'")));
-        for (index, (section, noun)) in SECTIONS.into_iter().enumerate() {
-            let Some(list) = sections.get(section) else {
-                continue;
-            };
-            let list: Option<Vec<&RawValue>> = serde_json::from_str(list.get())
-                .map_err(|_| Error::new(format!("'{section}' must be a list")))?;
-            if self.into.is_some() && index < FIRST_VHOST_SECTION {
-                self.warnings.push(format!(
-                    "skipped '{section}', which an import into one vhost does not take"
-                ));
-                continue;
+        for (key, value) in &top_level {
+            if is_unknown_section(key, value) {
+                self.warnings
+                    .push(format!("skipped the unknown section '{key}'"));
             }
-            for (number, raw) in (1..).zip(list.unwrap_or_default()) {
-                let fields = Object::parse(raw.get().as_bytes())
-                    .map_err(|error| error.within(&format!("entry {number} of '{section}'")))?;
-                let label = self
-                    .label(noun, &fields)
-                    .unwrap_or_else(|| format!("entry {number} of '{section}'"));
-                let commands = self
-                    .commands(section, &fields, &label)
-                    .map_err(|error| error.within(&label))?;
-                self.entries[index].extend(commands.into_iter().map(|command| Entry {
-                    label: label.clone(),
-                    command,
-                }));
+        }
+        for section in Section::ALL {
+            if let Some(list) = top_level.get(section.key()) {
+                self.read_section(section, list)?;
             }
         }
         Ok(())
@@ -103,145 +126,237 @@ impl<'a> Import<'a> {
 
     /// The entries in the order in which they must be applied, and the warnings.
     pub(crate) fn finish(self) -> (Vec<Entry>, Vec<String>) {
-        (self.entries.into_iter().flatten().collect(), self.warnings)
+        let entries = self.entries.into_values().flatten().collect();
+        (entries, self.warnings)
     }
 
-    fn label(&self, noun: &str, fields: &Object) -> Option<String> {
+    fn read_section(&mut self, section: Section, list: &RawValue) -> Result<()> {
+        let key = section.key();
+        let list: Option<Vec<&RawValue>> = serde_json::from_str(list.get())
+            .map_err(|_| Error::new(format!("'{key}' must be a list")))?;
+        if self.target_vhost.is_some() && section.is_cluster_wide() {
+            self.warnings.push(format!(
+                "skipped '{key}', which an import into one vhost does not take"
+            ));
+            return Ok(());
+        }
+        for (index, raw) in list.unwrap_or_default().into_iter().enumerate() {
+            let position = || format!("entry {} of '{key}'", index + 1);
+            let fields =
+                Object::parse(raw.get().as_bytes()).map_err(|error| error.within(&position()))?;
+            let label = self.label(section, &fields).unwrap_or_else(position);
+            let commands = self
+                .commands(section, &fields, &label)
+                .map_err(|error| error.within(&label))?;
+            let entries = self.entries.entry(section).or_default();
+            for command in commands {
+                let label = label.clone();
+                entries.push(Entry { label, command });
+            }
+        }
+        Ok(())
+    }
+
+    /// What errors, warnings and the list of changes call an entry. `None` if the entry lacks the
+    /// fields that identify it.
+    fn label(&self, section: Section, fields: &Object) -> Option<String> {
         let text = |name| fields.get(name).and_then(Value::as_str);
-        let what = match noun {
-            "binding" => format!(
-                "from '{}' to '{}' with key '{}'",
+        let object = match section {
+            Section::Users => format!("user '{}'", text("name")?),
+            Section::Vhosts => format!("vhost '{}'", text("name")?),
+            Section::Permissions => format!("permissions of user '{}'", text("user")?),
+            Section::TopicPermissions => format!("topic permissions of user '{}'", text("user")?),
+            Section::GlobalParameters => format!("global parameter '{}'", text("name")?),
+            Section::Parameters => {
+                format!("parameter '{}' of {}", text("name")?, text("component")?)
+            }
+            Section::Policies => format!("policy '{}'", text("name")?),
+            Section::Exchanges => format!("exchange '{}'", text("name")?),
+            Section::Queues => format!("queue '{}'", text("name")?),
+            Section::Bindings => format!(
+                "binding from '{}' to '{}' with key '{}'",
                 text("source")?,
                 text("destination")?,
                 text("routing_key").unwrap_or_default()
             ),
-            "permissions" | "topic permissions" => format!("of user '{}'", text("user")?),
-            "parameter" => format!("'{}' of {}", text("name")?, text("component")?),
-            _ => format!("'{}'", text("name")?),
         };
-        Some(match self.into.or(text("vhost")) {
-            Some(vhost) => format!("{noun} {what} in vhost '{vhost}'"),
-            None => format!("{noun} {what}"),
-        })
-    }
-
-    fn commands(&mut self, section: &str, fields: &Object, label: &str) -> Result<Vec<Command>> {
-        let into = self.into;
-        let name = || fields.required_text("name");
-        let vhost = || into.map_or_else(|| fields.required_text("vhost"), Ok);
-        let with_limits = |command, known| {
-            Ok([
-                vec![command],
-                commands::limits(known, name()?, &fields.object("limits")?)?,
-            ]
-            .concat())
-        };
-        let command = match section {
-            "users" => {
-                return with_limits(
-                    commands::user(name()?, &with_tags(fields), self.catalog)?,
-                    USER_LIMITS,
-                );
-            }
-            "vhosts" => {
-                let put = commands::vhost(name()?, fields, self.importer.clone())?;
-                let put = with_defaults(put, self.vhost_defaults, self.catalog)?;
-                return with_limits(put, VHOST_LIMITS);
-            }
-            "permissions" => {
-                commands::permissions(vhost()?, fields.required_text("user")?, fields)?
-            }
-            "topic_permissions" => {
-                commands::topic_permissions(vhost()?, fields.required_text("user")?, fields)?
-            }
-            "global_parameters" if parameters::is_private(name()?) => return Ok(Vec::new()),
-            "global_parameters" => parameters::set(
-                name()?,
-                fields.get("value").ok_or_else(|| missing("value"))?,
-            ),
-            "parameters" => match fields.required_text("component")?.trim() {
-                "vhost-limits" => {
-                    return commands::limits(VHOST_LIMITS, vhost()?, &fields.object("value")?);
-                }
-                "operator_policy" => commands::policy(
-                    vhost()?,
-                    PolicyKind::Operator,
-                    name()?,
-                    &fields.object("value")?,
-                )?,
-                other => return Err(commands::unknown_component(other)),
-            },
-            "policies" => commands::policy(vhost()?, PolicyKind::Ordinary, name()?, fields)?,
-            "exchanges" if name()?.is_empty() || name()?.starts_with("amq.") => {
-                self.warnings
-                    .push(format!("skipped {label}: the name is reserved"));
-                return Ok(Vec::new());
-            }
-            "exchanges" => commands::exchange(vhost()?, name()?, fields)?,
-            "queues" => commands::queue(vhost()?, name()?, fields)?,
-            _ if fields.required_text("source")?.is_empty() => return Ok(Vec::new()),
-            _ => Command::Bind(commands::binding(
-                vhost()?,
-                fields.required_text("source")?,
-                destination(fields)?,
-                fields,
-            )?),
-        };
-        Ok(Vec::from_iter(self.adapt(command, label)))
-    }
-
-    /// Allows for what an export holds and a request may not.
-    fn adapt(&mut self, mut command: Command, label: &str) -> Option<Command> {
-        match &mut command {
-            Command::DeclareQueue {
-                name, server_named, ..
-            } => *server_named = name.starts_with("amq.gen-"),
-            Command::PutPolicy { policy, .. } => {
-                if let Some(dropped) = mirroring::drop_keys(policy) {
-                    self.warnings.push(dropped.warning(label));
-                    if dropped.skips_policy() {
-                        return None;
-                    }
-                }
-            }
-            _ => {}
+        match self.target_vhost.or(text("vhost")) {
+            Some(vhost) => Some(format!("{object} in vhost '{vhost}'")),
+            None => Some(object),
         }
-        Some(command)
     }
+
+    /// The commands for one entry of the file. There are none if the entry is skipped.
+    fn commands(&mut self, section: Section, fields: &Object, label: &str) -> Result<Vec<Command>> {
+        let commands = match section {
+            Section::Users => self.user(fields)?,
+            Section::Vhosts => self.vhost(fields)?,
+            Section::Permissions => {
+                let vhost = self.vhost_of(fields)?;
+                let user = fields.required_text("user")?;
+                vec![commands::permissions(vhost, user, fields)?]
+            }
+            Section::TopicPermissions => {
+                let vhost = self.vhost_of(fields)?;
+                let user = fields.required_text("user")?;
+                vec![commands::topic_permissions(vhost, user, fields)?]
+            }
+            Section::GlobalParameters => global_parameter(fields)?,
+            Section::Parameters => self.parameter(fields, label)?,
+            Section::Policies => {
+                let vhost = self.vhost_of(fields)?;
+                let name = fields.required_text("name")?;
+                let put = commands::policy(vhost, PolicyKind::Ordinary, name, fields)?;
+                self.without_mirroring(put, label)
+            }
+            Section::Exchanges => self.exchange(fields, label)?,
+            Section::Queues => vec![self.queue(fields)?],
+            Section::Bindings => self.binding(fields)?,
+        };
+        Ok(commands)
+    }
+
+    fn vhost_of<'f>(&self, fields: &'f Object) -> Result<&'f str>
+    where
+        'a: 'f,
+    {
+        match self.target_vhost {
+            Some(vhost) => Ok(vhost),
+            None => fields.required_text("vhost"),
+        }
+    }
+
+    fn user(&self, fields: &Object) -> Result<Vec<Command>> {
+        let name = fields.required_text("name")?;
+        // Unlike a request, a file need not give a user's tags.
+        let mut fields = fields.clone();
+        fields.0.entry("tags").or_insert(json!([]));
+
+        let mut commands = vec![commands::user(name, &fields, self.catalog)?];
+        let limits = fields.object("limits")?;
+        commands.extend(commands::limits(USER_LIMITS, name, &limits)?);
+        Ok(commands)
+    }
+
+    fn vhost(&self, fields: &Object) -> Result<Vec<Command>> {
+        let name = fields.required_text("name")?;
+        let put = commands::vhost(name, fields, self.importer.clone())?;
+        let mut commands = vec![with_defaults(put, self.vhost_defaults, self.catalog)?];
+        let limits = fields.object("limits")?;
+        commands.extend(commands::limits(VHOST_LIMITS, name, &limits)?);
+        Ok(commands)
+    }
+
+    fn parameter(&mut self, fields: &Object, label: &str) -> Result<Vec<Command>> {
+        match fields.required_text("component")?.trim() {
+            "vhost-limits" => {
+                let vhost = self.vhost_of(fields)?;
+                commands::limits(VHOST_LIMITS, vhost, &fields.object("value")?)
+            }
+            "operator_policy" => {
+                let vhost = self.vhost_of(fields)?;
+                let name = fields.required_text("name")?;
+                let value = fields.object("value")?;
+                let put = commands::policy(vhost, PolicyKind::Operator, name, &value)?;
+                Ok(self.without_mirroring(put, label))
+            }
+            other => Err(commands::unknown_component(other)),
+        }
+    }
+
+    /// Drops a policy's `ha-*` keys, and the whole policy if it has no use without them.
+    fn without_mirroring(&mut self, mut put: Command, label: &str) -> Vec<Command> {
+        if let Command::PutPolicy { policy, .. } = &mut put
+            && let Some(dropped) = mirroring::drop_keys(policy)
+        {
+            self.warnings.push(dropped.warning(label));
+            if dropped.skips_policy() {
+                return Vec::new();
+            }
+        }
+        vec![put]
+    }
+
+    fn exchange(&mut self, fields: &Object, label: &str) -> Result<Vec<Command>> {
+        let name = fields.required_text("name")?;
+        if name.is_empty() || name.starts_with("amq.") {
+            self.warnings
+                .push(format!("skipped {label}: the name is reserved"));
+            return Ok(Vec::new());
+        }
+        let vhost = self.vhost_of(fields)?;
+        Ok(vec![commands::exchange(vhost, name, fields)?])
+    }
+
+    fn queue(&self, fields: &Object) -> Result<Command> {
+        let vhost = self.vhost_of(fields)?;
+        let name = fields.required_text("name")?;
+        let mut declare = commands::queue(vhost, name, fields)?;
+        // An export may hold a queue that the broker named, though no client may ask for the name.
+        if let Command::DeclareQueue { server_named, .. } = &mut declare {
+            *server_named = name.starts_with("amq.gen-");
+        }
+        Ok(declare)
+    }
+
+    fn binding(&self, fields: &Object) -> Result<Vec<Command>> {
+        let source = fields.required_text("source")?;
+        // Every queue is bound to the default exchange already.
+        if source.is_empty() {
+            return Ok(Vec::new());
+        }
+        let vhost = self.vhost_of(fields)?;
+        let binding = commands::binding(vhost, source, destination(fields)?, fields)?;
+        Ok(vec![Command::Bind(binding)])
+    }
+}
+
+/// A list under an unknown key is probably a misspelt section. `limits` is not: RabbitMQ's export
+/// of one vhost has it.
+fn is_unknown_section(key: &str, value: &RawValue) -> bool {
+    let is_list = value.get().starts_with('[');
+    let is_known = key == "limits" || Section::ALL.iter().any(|section| section.key() == key);
+    is_list && !is_known
+}
+
+fn global_parameter(fields: &Object) -> Result<Vec<Command>> {
+    let name = fields.required_text("name")?;
+    if parameters::is_private(name) {
+        return Ok(Vec::new());
+    }
+    let value = fields.get("value").ok_or_else(|| missing("value"))?;
+    Ok(vec![parameters::set(name, value)])
 }
 
 fn destination(fields: &Object) -> Result<Destination> {
     let name = fields.required_text("destination")?.into();
-    match fields
-        .word("destination_type")?
-        .ok_or_else(|| missing("destination_type"))?
-        .as_str()
-    {
-        "queue" => Ok(Destination::Queue(name)),
-        "exchange" => Ok(Destination::Exchange(name)),
-        other => Err(one_of("destination_type", "queue or exchange", other)),
+    match fields.word("destination_type")?.as_deref() {
+        Some("queue") => Ok(Destination::Queue(name)),
+        Some("exchange") => Ok(Destination::Exchange(name)),
+        Some(other) => Err(one_of("destination_type", "queue or exchange", other)),
+        None => Err(missing("destination_type")),
     }
 }
 
-/// A file need not give a user's tags.
-fn with_tags(fields: &Object) -> Object {
-    let mut fields = fields.clone();
-    fields.0.entry("tags").or_insert(json!([]));
-    fields
-}
-
-/// Lets `TRUE` and `False` pass. Outside its strings, the case of JSON means nothing else.
+/// Lowers the case of everything outside strings, so that `TRUE` and `False` are accepted. That
+/// changes the meaning of no valid JSON.
 fn with_lower_case_literals(text: &str) -> String {
-    let (mut in_string, mut escaped) = (false, false);
-    text.chars()
-        .map(|letter| {
-            in_string ^= letter == '"' && !escaped;
-            escaped = in_string && letter == '\\' && !escaped;
-            if in_string {
-                letter
-            } else {
-                letter.to_ascii_lowercase()
-            }
-        })
-        .collect()
+    let mut lowered = String::with_capacity(text.len());
+    let mut in_string = false;
+    let mut is_escaped = false;
+    for character in text.chars() {
+        if is_escaped {
+            is_escaped = false;
+        } else if character == '"' {
+            in_string = !in_string;
+        } else if character == '\\' && in_string {
+            is_escaped = true;
+        }
+        lowered.push(if in_string {
+            character
+        } else {
+            character.to_ascii_lowercase()
+        });
+    }
+    lowered
 }

@@ -1,4 +1,5 @@
-//! Reads the JSON that people and tools send, with errors that name the field, and converts field tables both ways.
+//! Reads the JSON that people and tools send, with errors that name the field, and converts between
+//! JSON and field tables. An error must never quote a password.
 
 use std::borrow::Cow;
 
@@ -7,33 +8,33 @@ use serde_json::{Map, Value};
 use super::{Error, Result};
 use crate::message::{self, Table};
 
-/// The text of a body or file. A byte order mark decides the encoding, which is otherwise UTF-8.
+/// The text of a request body or a file. It is UTF-8 unless a byte order mark says otherwise.
 pub(crate) fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
-    match encoding_rs::UTF_8.decode(bytes) {
-        (text, _, false) => Ok(text),
-        (text, ..) => {
-            let line = text
-                .lines()
-                .position(|line| line.contains(char::REPLACEMENT_CHARACTER))
-                .unwrap_or(0)
-                + 1;
-            Err(Error::new(format!(
-                "line {line} is not valid UTF-8; save the text as UTF-8"
-            )))
-        }
+    let (text, _encoding, has_errors) = encoding_rs::UTF_8.decode(bytes);
+    if !has_errors {
+        return Ok(text);
     }
+    let is_garbled = |line: &str| line.contains(char::REPLACEMENT_CHARACTER);
+    let line = text.lines().position(is_garbled).unwrap_or(0) + 1;
+    Err(Error::new(format!(
+        "line {line} is not valid UTF-8; save the text as UTF-8"
+    )))
 }
 
-pub(crate) fn not_json(why: serde_json::Error) -> Error {
-    Error::new(format!("not valid JSON: {why}"))
+pub(crate) fn not_json(error: serde_json::Error) -> Error {
+    Error::new(format!("not valid JSON: {error}"))
 }
 
-/// A JSON object. A field that is null counts as absent.
+/// A JSON object, with a typed reader for each kind of field.
+///
+/// A field that is null counts as absent. A reader returns `Ok(None)` or an empty value for an
+/// absent field, and an error for one of the wrong type. Booleans and integers may be given as
+/// strings.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Object(pub Map<String, Value>);
 
 impl Object {
-    /// No bytes at all are an empty object.
+    /// Blank input is an empty object.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self> {
         match decode(bytes)?.trim() {
             "" => Ok(Self::default()),
@@ -48,7 +49,7 @@ impl Object {
             Value::Array(items) if items.is_empty() => Ok(Self::default()),
             other => Err(Error::new(format!(
                 "expected a JSON object, not {}",
-                shown(&other)
+                describe(&other)
             ))),
         }
     }
@@ -65,7 +66,7 @@ impl Object {
         self.text(name)?.ok_or_else(|| missing(name))
     }
 
-    /// A string that is one of a few words, in lower case and without the spaces around it. A blank one is absent.
+    /// A keyword, trimmed and in lower case. A blank one counts as absent.
     pub(crate) fn word(&self, name: &str) -> Result<Option<String>> {
         Ok(self
             .text(name)?
@@ -80,46 +81,42 @@ impl Object {
     }
 
     pub(crate) fn integer<T: TryFrom<i64>>(&self, name: &str) -> Result<Option<T>> {
-        let number = self.read(name, "an integer", |value| {
-            whole(value).or_else(|| value.as_str()?.trim().parse().ok())
+        let number = self.read(name, "an integer", |value| match value {
+            Value::String(text) => text.trim().parse().ok(),
+            _ => whole_number(value),
         })?;
-        let fit = |number: i64| {
-            number
-                .try_into()
-                .map_err(|_| Error::new(format!("'{name}' cannot be {number}")))
+        let Some(number) = number else {
+            return Ok(None);
         };
-        number.map(fit).transpose()
+        match T::try_from(number) {
+            Ok(number) => Ok(Some(number)),
+            Err(_) => Err(Error::new(format!("'{name}' cannot be {number}"))),
+        }
     }
 
+    /// Empty if the field is absent.
     pub(crate) fn object(&self, name: &str) -> Result<Self> {
-        self.get(name).map_or(Ok(Self::default()), |value| {
-            Self::new(value.clone()).map_err(|error| error.within(name))
-        })
+        match self.get(name) {
+            Some(value) => Self::new(value.clone()).map_err(|error| error.within(name)),
+            None => Ok(Self::default()),
+        }
     }
 
-    /// A list of strings, or one string with commas.
+    /// A list of strings, or one string with commas. Blank items are left out.
     pub(crate) fn list(&self, name: &str) -> Result<Option<Vec<String>>> {
         self.read(name, "a list of strings", |value| {
-            let items: Vec<_> = match value {
+            let items: Vec<&str> = match value {
                 Value::String(text) => text.split(',').collect(),
-                _ => value
-                    .as_array()?
-                    .iter()
-                    .map(Value::as_str)
-                    .collect::<Option<_>>()?,
+                Value::Array(items) => items.iter().map(Value::as_str).collect::<Option<_>>()?,
+                _ => return None,
             };
-            Some(
-                items
-                    .into_iter()
-                    .map(str::trim)
-                    .filter(|item| !item.is_empty())
-                    .map(String::from)
-                    .collect(),
-            )
+            let trimmed = items.into_iter().map(str::trim);
+            let not_blank = trimmed.filter(|item| !item.is_empty());
+            Some(not_blank.map(String::from).collect())
         })
     }
 
-    /// Empty if it is absent.
+    /// A field table, which is empty if the field is absent.
     pub(crate) fn table(&self, name: &str) -> Result<Table> {
         self.object(name)?.to_checked_table(name)
     }
@@ -128,7 +125,9 @@ impl Object {
     pub(crate) fn settings(&self, name: &str) -> Result<Table> {
         let mut fields = self.object(name)?;
         for value in fields.0.values_mut() {
-            if let Some(number) = whole(value).filter(|_| value.is_f64()) {
+            if value.is_f64()
+                && let Some(number) = whole_number(value)
+            {
                 *value = number.into();
             }
         }
@@ -143,25 +142,28 @@ impl Object {
         Ok(table)
     }
 
+    /// Reads a field with `convert`, which returns `None` for a value that is not as `expected`.
     fn read<'a, T>(
         &'a self,
         name: &str,
         expected: &str,
-        read: impl Fn(&'a Value) -> Option<T>,
+        convert: impl Fn(&'a Value) -> Option<T>,
     ) -> Result<Option<T>> {
         let Some(value) = self.get(name) else {
             return Ok(None);
         };
-        let found = || {
-            if name.contains("password") {
-                "another type".into()
-            } else {
-                shown(value)
-            }
+        if let Some(converted) = convert(value) {
+            return Ok(Some(converted));
+        }
+        // A password that was given as a number must not end up in a log.
+        let found = if name.contains("password") {
+            "another type".into()
+        } else {
+            describe(value)
         };
-        read(value)
-            .map(Some)
-            .ok_or_else(|| Error::new(format!("'{name}' must be {expected}, not {}", found())))
+        Err(Error::new(format!(
+            "'{name}' must be {expected}, not {found}"
+        )))
     }
 }
 
@@ -173,16 +175,18 @@ pub(crate) fn parse_flag(text: &str) -> Option<bool> {
     text.trim().to_ascii_lowercase().parse().ok()
 }
 
-fn whole(value: &Value) -> Option<i64> {
-    value.as_i64().or_else(|| {
-        value
-            .as_f64()
-            .filter(|&number| number as i64 as f64 == number)
-            .map(|number| number as i64)
-    })
+/// An integer, or a float such as `5.0` that equals one.
+fn whole_number(value: &Value) -> Option<i64> {
+    if let Some(integer) = value.as_i64() {
+        return Some(integer);
+    }
+    let float = value.as_f64()?;
+    let truncated = float as i64;
+    (truncated as f64 == float).then_some(truncated)
 }
 
-fn shown(value: &Value) -> String {
+/// A short form of a value, for an error.
+fn describe(value: &Value) -> String {
     match value {
         Value::Array(_) => "a list".into(),
         Value::Object(_) => "an object".into(),
@@ -201,29 +205,29 @@ fn to_table(fields: &Map<String, Value>) -> Table {
 fn to_field(value: &Value) -> message::Value {
     match value {
         Value::Null => message::Value::Void,
-        Value::Bool(truth) => message::Value::Bool(*truth),
-        Value::Number(number) => number.as_i64().map_or_else(
-            || message::Value::F64(number.as_f64().unwrap_or_default()),
-            message::Value::I64,
-        ),
+        Value::Bool(flag) => message::Value::Bool(*flag),
+        Value::Number(number) => match number.as_i64() {
+            Some(integer) => message::Value::I64(integer),
+            None => message::Value::F64(number.as_f64().unwrap_or_default()),
+        },
         Value::String(text) => text.as_str().into(),
         Value::Array(items) => message::Value::Array(items.iter().map(to_field).collect()),
         Value::Object(fields) => message::Value::Table(to_table(fields)),
     }
 }
 
+/// Bytes that are not UTF-8 are replaced, so the conversion cannot always be undone.
 pub(crate) fn from_table(table: &Table) -> Value {
-    Value::Object(
-        table
-            .iter()
-            .map(|(name, value)| (String::from_utf8_lossy(name).into(), from_field(value)))
-            .collect(),
-    )
+    let mut fields = Map::new();
+    for (name, value) in table.iter() {
+        fields.insert(String::from_utf8_lossy(name).into(), from_field(value));
+    }
+    Value::Object(fields)
 }
 
 pub(crate) fn from_field(value: &message::Value) -> Value {
     match value {
-        message::Value::Bool(truth) => (*truth).into(),
+        message::Value::Bool(flag) => (*flag).into(),
         message::Value::F32(number) => (*number).into(),
         message::Value::F64(number) => (*number).into(),
         message::Value::Decimal { scale, value } => {
@@ -235,11 +239,12 @@ pub(crate) fn from_field(value: &message::Value) -> Value {
         message::Value::Timestamp(seconds) => (*seconds).into(),
         message::Value::Array(items) => items.iter().map(from_field).collect(),
         message::Value::Table(table) => from_table(table),
+        // An integer of any width, or void, which becomes null.
         other => other.as_i64().into(),
     }
 }
 
-/// The items of a JSON list, with commas between them.
+/// Encodes the items of a JSON list one at a time, with commas between them and no brackets.
 pub(crate) fn joined(items: impl Iterator<Item = Value>) -> impl Iterator<Item = Vec<u8>> {
     items.enumerate().map(|(index, item)| {
         let mut piece = if index == 0 { Vec::new() } else { vec![b','] };

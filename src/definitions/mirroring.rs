@@ -1,11 +1,12 @@
-//! Imports a policy that mirrored classic queues in RabbitMQ 3.
+//! Adapts a policy that mirrored classic queues in RabbitMQ 3, so that it can be imported.
 //!
-//! Its `ha-*` keys are dropped. They made quorum queues pass over the policy, so what is left must
-//! still be kept from those queues, or its limits would start to drop their messages.
+//! Its `ha-*` keys are dropped. Quorum queues ignored the whole policy because of those keys, and
+//! must go on ignoring the rest of it, or its limits would start to drop their messages.
 
 use crate::catalog::{ApplyTo, PolicySpec};
 use crate::message::{QueueKind, Value};
 
+/// What [`drop_keys`] did to a policy.
 pub(super) struct DroppedKeys {
     keys: Vec<String>,
     remainder: Remainder,
@@ -14,18 +15,20 @@ pub(super) struct DroppedKeys {
 /// What becomes of the rest of the policy.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Remainder {
+    /// It has no other keys.
     Empty,
     /// It applied to no queue and no exchange.
     Unused,
-    /// It does not reach quorum queues as it is.
+    /// It does not apply to quorum queues even without the dropped keys.
     Unchanged,
+    /// Its `apply-to` is narrowed to classic queues.
     ForClassicQueues,
-    /// No `apply-to` stands for exchanges and classic queues. A key that has no effect, and that
-    /// quorum queues pass over, takes the place of the dropped ones.
+    /// It must apply to exchanges and classic queues, which no `apply-to` can say. So it gains
+    /// `queue-mode`, a key that has no effect but makes quorum queues ignore the policy.
     WithQueueMode,
 }
 
-/// `None` if the policy has no such keys.
+/// Removes the mirroring keys and adapts the rest. `None` if the policy has no such keys.
 pub(super) fn drop_keys(policy: &mut PolicySpec) -> Option<DroppedKeys> {
     let keys: Vec<String> = policy
         .definition
@@ -55,7 +58,7 @@ impl Remainder {
         if policy.definition.is_empty() {
             return Self::Empty;
         }
-        let suits = |queue| policy.unsuitable_key(queue).is_none();
+        let suits = |kind| policy.unsuitable_key(kind).is_none();
         let has_key_for_exchanges = policy.definition.get("alternate-exchange").is_some();
         match policy.apply_to {
             ApplyTo::Exchanges | ApplyTo::ClassicQueues | ApplyTo::Streams => Self::Unchanged,
@@ -69,11 +72,11 @@ impl Remainder {
 }
 
 impl DroppedKeys {
-    pub(crate) fn skips_policy(&self) -> bool {
+    pub(super) fn skips_policy(&self) -> bool {
         matches!(self.remainder, Remainder::Empty | Remainder::Unused)
     }
 
-    pub(crate) fn warning(&self, label: &str) -> String {
+    pub(super) fn warning(&self, label: &str) -> String {
         let rest = match self.remainder {
             Remainder::Empty => "; nothing else was in it, so it is skipped",
             Remainder::Unused => "; with those keys it applied to no queue, so it is skipped",

@@ -1,4 +1,5 @@
-//! The global parameters that mean something to the broker itself.
+//! Reads and sets global parameters, which the catalog stores as JSON text, and names those that
+//! mean something to the broker itself.
 
 use serde_json::{Map, Value, json};
 
@@ -9,12 +10,12 @@ pub(crate) const CLUSTER_TAGS: &str = "cluster_tags";
 /// A digest of the definitions that were last imported at a start.
 pub(crate) const IMPORTED_DIGEST: &str = "imported_definition_hash_value";
 
-/// Whether only an administrator may set it.
+/// Whether only an administrator may set the parameter.
 pub(crate) fn is_reserved(name: &str) -> bool {
     name == CLUSTER_NAME || is_private(name)
 }
 
-/// Whether it describes one broker, and so is neither exported nor imported.
+/// Whether the parameter describes this very cluster, and so is neither exported nor imported.
 pub(crate) fn is_private(name: &str) -> bool {
     name == IMPORTED_DIGEST || name == "internal_cluster_id"
 }
@@ -30,6 +31,7 @@ pub(crate) fn set(name: &str, value: &Value) -> Command {
     }
 }
 
+/// The name in the catalog, or else the configured one.
 pub(crate) fn cluster_name(catalog: &Catalog, config: &Config) -> String {
     catalog
         .cluster_name()
@@ -42,6 +44,7 @@ pub(crate) fn cluster_tags(catalog: &Catalog) -> Value {
         .unwrap_or(json!({}))
 }
 
+/// Configured node or cluster tags, as a JSON object.
 pub(crate) fn tags(pairs: &[(String, String)]) -> Value {
     pairs
         .iter()

@@ -1,6 +1,8 @@
-//! Tries the entries of an import on a copy of the catalog, to tell what they would change and which must be left out.
+//! Tries the entries of an import on a copy of the catalog, to tell what they would change and
+//! which must be left out.
 //!
-//! As in RabbitMQ, a queue or exchange that exists is never a reason to refuse an import, however it differs.
+//! As in RabbitMQ, an existing queue or exchange is never a reason to refuse an import, however it
+//! differs from the file's.
 
 use foldhash::HashSet;
 
@@ -8,21 +10,26 @@ use super::{Error, Result};
 use crate::base::Name;
 use crate::catalog::{Catalog, Command, DeclareRules, Destination, Entry, Outcome, PolicyKind};
 
-/// What becomes of an entry that the catalog refuses, other than for a queue or exchange that differs.
+/// What becomes of an entry that the catalog refuses, other than for a queue or exchange that
+/// differs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OnRefusal {
+    /// The whole import fails.
     Fail,
-    /// For a file that is known to be sound, so that what stands in its way is the state of the broker.
+    /// The entry is skipped with a warning. This is for a file that is known to be sound, so that
+    /// only the state of the broker can be the cause.
     Skip,
 }
 
+/// What an import would do. Nothing has changed until `entries` are submitted.
 #[derive(Default)]
 pub(crate) struct Plan {
-    /// What to submit as one `Import`.
+    /// What to submit as one [`Command::Import`].
     pub(crate) entries: Vec<Entry>,
     /// In words, one for each entry of the file that changes something.
     pub(crate) changes: Vec<String>,
     pub(crate) warnings: Vec<String>,
+    /// The configuration can forbid such a change, which the caller must check.
     pub(crate) changes_operator_policies: bool,
 }
 
@@ -38,7 +45,7 @@ impl Plan {
             rules,
             on_refusal,
             differing_exchanges: HashSet::default(),
-            last_changed: String::new(),
+            last_changed_label: String::new(),
             plan: Self::default(),
         };
         for entry in entries {
@@ -49,35 +56,37 @@ impl Plan {
 }
 
 struct Planner {
-    /// As the entries so far would leave it.
+    /// A copy of the catalog, with the entries so far applied.
     catalog: Catalog,
     rules: DeclareRules,
     on_refusal: OnRefusal,
-    /// By vhost and name.
+    /// The existing exchanges that differ from the file's, by vhost and name.
     differing_exchanges: HashSet<(Name, Name)>,
-    /// The label of the last entry that changed something. One entry of the file may have become several commands.
-    last_changed: String,
+    /// The label of the last entry that changed something. One entry of the file may have become
+    /// several commands.
+    last_changed_label: String,
     plan: Plan,
 }
 
 impl Planner {
     fn add(&mut self, Entry { label, command }: Entry) -> Result<()> {
-        // The binding is meant for the file's queue, and would hand its messages to whichever client holds the name.
+        // The binding is meant for the file's queue, and would hand its messages to whichever
+        // client holds the name.
         if self.binds_exclusive_queue(&command) {
             let warning =
                 format!("skipped {label}: a connection has a queue of that name to itself");
             self.plan.warnings.push(warning);
             return Ok(());
         }
-        let attached = self.rules.attach(command.clone());
-        match self.catalog.rehearse(&attached) {
+        let with_rules = self.rules.attach(command.clone());
+        match self.catalog.rehearse(&with_rules) {
             Ok(outcome) => {
                 if outcome.is_change() {
-                    self.note_change(&label, &command, outcome);
+                    self.record_change(&label, &command, outcome);
                 }
                 self.plan.entries.push(Entry {
                     label,
-                    command: attached,
+                    command: with_rules,
                 });
             }
             Err(error) if self.declares_what_exists(&command) => {
@@ -95,13 +104,12 @@ impl Planner {
                     .warnings
                     .push(format!("skipped {label}: {}", error.text));
             }
-            // Whatever an entry is refused for, it is the file that is at fault.
             Err(error) => return Err(Error::new(error.text).within(&label)),
         }
         Ok(())
     }
 
-    fn note_change(&mut self, label: &str, command: &Command, outcome: Outcome) {
+    fn record_change(&mut self, label: &str, command: &Command, outcome: Outcome) {
         self.plan.changes_operator_policies |= matches!(
             command,
             Command::PutPolicy {
@@ -109,13 +117,13 @@ impl Planner {
                 ..
             }
         );
-        if self.last_changed != label {
+        if self.last_changed_label != label {
             let verb = match outcome {
                 Outcome::Created => "create",
                 _ => "update",
             };
             self.plan.changes.push(format!("{verb} {label}"));
-            label.clone_into(&mut self.last_changed);
+            label.clone_into(&mut self.last_changed_label);
         }
     }
 
@@ -146,7 +154,8 @@ impl Planner {
             .is_some_and(|queue| queue.owner.is_some())
     }
 
-    /// An exchange of another type may refuse a key that the file's would take.
+    /// An existing exchange of another type may refuse a binding key that is valid for the type in
+    /// the file.
     fn binds_differing_exchange(&self, command: &Command) -> bool {
         let Command::Bind(binding) = command else {
             return false;

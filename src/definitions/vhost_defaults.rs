@@ -1,17 +1,18 @@
-//! Gives a new vhost the limits, operator policies and users that this node's configuration has for its name.
+//! Gives a new vhost the limits, operator policies and users that this node's configuration has for
+//! its name.
 //!
-//! They become part of the command that makes the vhost, so the other nodes of a cluster need no such configuration.
+//! They become part of the command that makes the vhost, so the other nodes of a cluster need no
+//! such configuration.
 
+use super::commands::parse_apply_to;
 use super::{Error, Result};
 use crate::base::Name;
-use crate::catalog::{
-    ApplyTo, Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec,
-};
+use crate::catalog::{Catalog, Command, Entry, Limit, Password, Pattern, PolicyKind, PolicySpec};
 use crate::config::{DefaultLimits, DefaultPolicy, DefaultUser, VhostDefaults, VhostSelector};
-use crate::definitions::commands::one_of;
 use crate::message::Value;
 
-/// Adds the defaults to a `PutVhost`, for the case that the vhost is new. Any other command stays as it is.
+/// Adds the defaults to a `PutVhost`. They take effect only if that command creates the vhost. Any
+/// other command is returned as it is.
 pub(crate) fn with_defaults(
     put: Command,
     defaults: &VhostDefaults,
@@ -20,22 +21,21 @@ pub(crate) fn with_defaults(
     let Command::PutVhost { name, .. } = &put else {
         return Ok(put);
     };
-    let selects =
-        |vhosts: &VhostSelector| Ok::<_, Error>(pattern(vhosts)?.matches(name.as_bytes()));
     let mut if_created = Vec::new();
+    // Only the first limits that match apply, but all matching policies and users do.
     for limits in &defaults.limits {
-        if selects(&limits.vhosts)? {
+        if selects(&limits.vhosts, name)? {
             if_created.extend(limit_entries(limits, name));
             break;
         }
     }
     for policy in &defaults.policies {
-        if selects(&policy.vhosts)? {
+        if selects(&policy.vhosts, name)? {
             if_created.push(policy_entry(policy, name)?);
         }
     }
     for user in &defaults.users {
-        if selects(&user.vhosts)? {
+        if selects(&user.vhosts, name)? {
             if_created.extend(user_entries(user, name, catalog));
         }
     }
@@ -48,8 +48,8 @@ pub(crate) fn with_defaults(
     })
 }
 
-/// Tries every default on a vhost that exists only for this, so that a faulty one stops the start. Otherwise it would
-/// come to light only when somebody makes a vhost.
+/// Tries every default on a scratch vhost in an `empty` catalog, so that a faulty default stops the
+/// start. Otherwise it would be noticed only when somebody creates a vhost.
 pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
     let vhost = Name::from("example");
     let put = Command::PutVhost {
@@ -65,14 +65,14 @@ pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
         command: put,
     }];
     for limits in &defaults.limits {
-        pattern(&limits.vhosts)?;
+        compile_pattern(&limits.vhosts)?;
     }
     for policy in &defaults.policies {
-        pattern(&policy.vhosts)?;
+        compile_pattern(&policy.vhosts)?;
         entries.push(policy_entry(policy, &vhost)?);
     }
     for user in &defaults.users {
-        pattern(&user.vhosts)?;
+        compile_pattern(&user.vhosts)?;
         entries.extend(user_entries(user, &vhost, empty));
     }
     empty
@@ -81,10 +81,15 @@ pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
     Ok(())
 }
 
-fn pattern(vhosts: &VhostSelector) -> Result<Pattern> {
+fn selects(vhosts: &VhostSelector, vhost: &str) -> Result<bool> {
+    Ok(compile_pattern(vhosts)?.matches(vhost.as_bytes()))
+}
+
+fn compile_pattern(vhosts: &VhostSelector) -> Result<Pattern> {
     Pattern::new(&vhosts.pattern).map_err(|error| Error::new(error.text).within(&vhosts.family))
 }
 
+/// An entry that an error names by the setting that it comes from.
 fn entry(vhosts: &VhostSelector, command: Command) -> Entry {
     Entry {
         label: vhosts.family.clone(),
@@ -104,10 +109,8 @@ fn limit_entries(limits: &DefaultLimits, vhost: &Name) -> [Entry; 2] {
 }
 
 fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<Entry> {
-    let apply_to = ApplyTo::from_name(&policy.apply_to).ok_or_else(|| {
-        let scopes = ApplyTo::ALL.map(ApplyTo::name).join(", ");
-        one_of("apply_to", &scopes, &policy.apply_to).within(&policy.vhosts.family)
-    })?;
+    let apply_to = parse_apply_to("apply_to", &policy.apply_to)
+        .map_err(|error| error.within(&policy.vhosts.family))?;
     let spec = PolicySpec {
         name: policy.name.as_str().into(),
         pattern: policy.queue_pattern.clone(),
@@ -130,12 +133,12 @@ fn policy_entry(policy: &DefaultPolicy, vhost: &Name) -> Result<Entry> {
 /// A user who exists already keeps the password and the tags, and only gains the permissions.
 fn user_entries(user: &DefaultUser, vhost: &Name, catalog: &Catalog) -> [Entry; 2] {
     let name = Name::from(user.name.as_str());
-    let make_if_absent = Command::PutUser {
+    let create_if_absent = Command::PutUser {
         name: name.clone(),
         password: None,
         tags: None,
     };
-    let fill_in = Command::PutUser {
+    let set_password_and_tags = Command::PutUser {
         name: name.clone(),
         password: user
             .password
@@ -144,15 +147,18 @@ fn user_entries(user: &DefaultUser, vhost: &Name, catalog: &Catalog) -> [Entry; 
         tags: Some(user.tags.clone()),
     };
     let provision = Command::Provision {
-        put: Box::new(make_if_absent),
-        if_created: vec![entry(&user.vhosts, fill_in)],
+        put: Box::new(create_if_absent),
+        if_created: vec![entry(&user.vhosts, set_password_and_tags)],
     };
-    let permit = Command::SetPermissions {
+    let set_permissions = Command::SetPermissions {
         vhost: vhost.clone(),
         user: name,
         configure: user.configure.clone(),
         write: user.write.clone(),
         read: user.read.clone(),
     };
-    [entry(&user.vhosts, provision), entry(&user.vhosts, permit)]
+    [
+        entry(&user.vhosts, provision),
+        entry(&user.vhosts, set_permissions),
+    ]
 }
