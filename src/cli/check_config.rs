@@ -1,4 +1,5 @@
-//! `lepus check-config`: reads a configuration as a start would, and prints what it comes to. It changes nothing.
+//! `lepus check-config`: reads a configuration as a start would, and prints what it comes to. It
+//! changes nothing.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -33,23 +34,22 @@ pub(crate) fn run(Args { file, overrides }: Args) -> ExitCode {
     let (config, warnings) = match Config::load(overrides, std::env::vars_os()) {
         Ok(loaded) => loaded,
         Err(error) => {
-            error
-                .to_string()
-                .lines()
-                .for_each(|line| eprintln!("error: {line}"));
+            for line in error.to_string().lines() {
+                eprintln!("error: {line}");
+            }
             return ExitCode::FAILURE;
         }
     };
-    warnings
-        .iter()
-        .for_each(|warning| eprintln!("warning: {warning}"));
+    for warning in warnings {
+        eprintln!("warning: {warning}");
+    }
 
     let lines: String = config
         .effective
         .iter()
         .map(|(key, value)| format!("{key} = {}\n", quoted(value)))
         .collect();
-    let printed = super::print(lines);
+    let print_status = super::print(lines);
     let mut problems = unusable_certificates(&config);
     match definitions::check_first_start(&config) {
         Ok(warnings) => {
@@ -59,11 +59,11 @@ pub(crate) fn run(Args { file, overrides }: Args) -> ExitCode {
         }
         Err(error) => problems.push(format!("{error:#}")),
     }
-    problems
-        .iter()
-        .for_each(|problem| eprintln!("error: {problem}"));
+    for problem in &problems {
+        eprintln!("error: {problem}");
+    }
     if problems.is_empty() {
-        printed
+        print_status
     } else {
         ExitCode::FAILURE
     }
@@ -80,14 +80,17 @@ fn quoted(value: &str) -> String {
     }
 }
 
+/// An error for each TLS listener whose certificates cannot be loaded.
 fn unusable_certificates(config: &Config) -> Vec<String> {
-    let http = [&config.management, &config.prometheus]
+    let http_tls = [&config.management, &config.prometheus]
         .into_iter()
-        .flat_map(|http| &http.tls_listener);
-    let certificates = config
-        .tls
-        .iter()
-        .chain(http.map(|(_, tls)| tls))
-        .filter_map(|tls| Certificates::load(tls).err());
-    certificates.map(|error| error.to_string()).collect()
+        .flat_map(|http| &http.tls_listener)
+        .map(|(_address, tls)| tls);
+    let mut errors = Vec::new();
+    for tls in config.tls.iter().chain(http_tls) {
+        if let Err(error) = Certificates::load(tls) {
+            errors.push(error.to_string());
+        }
+    }
+    errors
 }

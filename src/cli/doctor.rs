@@ -1,7 +1,5 @@
-//! `lepus doctor`: checks whether this host can run the broker, and run it fast, and says what to change.
-//! It changes nothing itself, and leaves no file behind.
-
-use crate::config::Environment;
+//! `lepus doctor`: checks whether this host can run the broker, and run it fast, and says what to
+//! change. It changes nothing itself, and leaves no file behind.
 
 use std::fs::{self, File};
 use std::io;
@@ -11,7 +9,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use rustix::fs::StatFs;
 use rustix::process::{Resource, getrlimit};
+
+use crate::config::Environment;
 
 const EXAMPLES: &str = "\
 Run it as the broker's user and under its limits. The exit status is 1 if a check fails, and 0 if there is only advice.
@@ -21,6 +22,9 @@ Example:
 
 const MIN_KERNEL: (u32, u32) = (5, 8);
 const MIN_LOCKED_BYTES: u64 = 512 << 10;
+const ADVISED_OPEN_FILES: u64 = 16_384;
+const ADVISED_FREE_BYTES: u64 = 1_000_000_000;
+const ADVISED_BACKLOG: u32 = 4096;
 const BLOCK_BYTES: usize = 4096;
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
@@ -33,7 +37,7 @@ pub(crate) struct Args {
     data_dir: Option<PathBuf>,
 }
 
-/// What a check saw, and what to do about it.
+/// The result of a check: what it saw and, unless that is good, the remedy.
 enum Finding {
     Good(String),
     /// The broker runs, but could run better.
@@ -68,14 +72,14 @@ pub(crate) fn run(args: Args) -> ExitCode {
         Advice(seen, remedy) => format!("warn  {name:15} {seen}\n{:22}{remedy}\n", ""),
         Failure(seen, remedy) => format!("FAIL  {name:15} {seen}\n{:22}{remedy}\n", ""),
     };
-    let printed = super::print(findings.iter().map(line).collect::<String>());
-    if findings
+    let print_status = super::print(findings.iter().map(line).collect::<String>());
+    let has_failure = findings
         .iter()
-        .any(|(_, finding)| matches!(finding, Failure(..)))
-    {
+        .any(|(_, finding)| matches!(finding, Failure(..)));
+    if has_failure {
         ExitCode::FAILURE
     } else {
-        printed
+        print_status
     }
 }
 
@@ -84,15 +88,19 @@ fn kernel(release: &str) -> Finding {
         .split(|c: char| !c.is_ascii_digit())
         .map(|number| number.parse().unwrap_or(0));
     let seen = format!("Linux {release}");
-    match (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= MIN_KERNEL {
-        true => Good(seen),
-        false => Failure(seen, "Lepus needs the io_uring of Linux 5.8 or later."),
+    let major = numbers.next().unwrap_or(0);
+    let minor = numbers.next().unwrap_or(0);
+    if (major, minor) >= MIN_KERNEL {
+        Good(seen)
+    } else {
+        Failure(seen, "Lepus needs the io_uring of Linux 5.8 or later.")
     }
 }
 
 fn io_uring() -> Finding {
     let mut parameters = [0_u64; 15];
-    // SAFETY: the kernel reads and writes a `struct io_uring_params`, which is 120 bytes and valid when all zero.
+    // SAFETY: the kernel reads and writes a `struct io_uring_params`, which is 120 bytes and valid
+    // when all zero.
     let ring = unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, parameters.as_mut_ptr()) };
     if ring >= 0 {
         // SAFETY: the call has just made this descriptor, and nothing else has it.
@@ -100,9 +108,9 @@ fn io_uring() -> Finding {
         return Good("available".to_owned());
     }
     let error = io::Error::last_os_error();
-    let remedy = if kernel_setting("/proc/sys/kernel/io_uring_disabled")
-        .is_some_and(|setting| setting != "0")
-    {
+    let is_disabled =
+        kernel_setting("/proc/sys/kernel/io_uring_disabled").is_some_and(|setting| setting != "0");
+    let remedy = if is_disabled {
         "Allow it with `sysctl kernel.io_uring_disabled=0`."
     } else if error.raw_os_error() == Some(libc::ENOMEM) {
         "Raise the limit on locked memory: `ulimit -l`, or LimitMEMLOCK= under systemd."
@@ -133,74 +141,67 @@ fn open_files() -> Finding {
     const REMEDY: &str = "Each connection and log segment takes one. Raise it: `ulimit -n`, or LimitNOFILE= under systemd.";
     match getrlimit(Resource::Nofile).maximum {
         None => Good("unlimited".to_owned()),
-        Some(count) if count >= 16_384 => Good(format!("up to {count}")),
+        Some(count) if count >= ADVISED_OPEN_FILES => Good(format!("up to {count}")),
         Some(count) => Advice(format!("up to {count}"), REMEDY),
     }
 }
 
+/// Checks free space, direct I/O and sync latency, as far as each earlier check allows.
 fn disk(data_dir: &Path) -> Vec<(&'static str, Finding)> {
+    const USE_REAL_DISK: &str = "Put the data directory on a local disk with ext4 or XFS.";
+
     // A directory that is yet to be made will be on its nearest ancestor's disk.
     let existing = data_dir
         .ancestors()
         .find(|path| path.exists())
         .unwrap_or(data_dir);
-    let unusable = |error: io::Error| {
-        let remedy = "Give this user a directory there, or choose another with --data-dir.";
-        vec![(
-            "data directory",
-            Failure(
-                format!("cannot write in {}: {error}", existing.display()),
-                remedy,
-            ),
-        )]
+    let (file, file_system) = match scratch_file(existing) {
+        Ok(opened) => opened,
+        Err(error) => {
+            let seen = format!("cannot write in {}: {error}", existing.display());
+            let remedy = "Give this user a directory there, or choose another with --data-dir.";
+            return vec![("data directory", Failure(seen, remedy))];
+        }
     };
-    let (file, system) =
-        match scratch_file(existing).and_then(|file| Ok((rustix::fs::fstatfs(&file)?, file))) {
-            Ok((system, file)) => (file, system),
-            Err(error) => return unusable(error),
-        };
+    let mut findings = vec![("data directory", free_space(data_dir, &file_system))];
 
-    let free_bytes = system.f_bavail.saturating_mul(system.f_frsize as u64);
-    let seen = format!(
-        "{}, with {:.1} GB free",
-        data_dir.display(),
-        free_bytes as f64 / 1e9
-    );
-    let space = match free_bytes >= 1_000_000_000 {
-        true => Good(seen),
-        false => Advice(
-            seen,
-            "Publishers are blocked when the disk is nearly full. Free some space.",
-        ),
-    };
-    let mut findings = vec![("data directory", space)];
-
-    const REAL_DISK: &str = "Put the data directory on a local disk with ext4 or XFS.";
-    if system.f_type == libc::TMPFS_MAGIC {
-        findings.push((
-            "direct I/O",
-            Advice(
-                "this is a tmpfs, so a reboot loses every message".to_owned(),
-                REAL_DISK,
-            ),
-        ));
+    if file_system.f_type == libc::TMPFS_MAGIC {
+        let seen = "this is a tmpfs, so a reboot loses every message".to_owned();
+        findings.push(("direct I/O", Advice(seen, USE_REAL_DISK)));
         return findings;
     }
     match time_syncs(&file) {
-        Ok(times) => findings.extend([
-            ("direct I/O", Good("works".to_owned())),
-            ("sync latency", sync_latency(times)),
-        ]),
-        Err(error) => findings.push((
-            "direct I/O",
-            Failure(format!("a direct write fails: {error}"), REAL_DISK),
-        )),
+        Ok(times) => {
+            findings.push(("direct I/O", Good("works".to_owned())));
+            findings.push(("sync latency", sync_latency(times)));
+        }
+        Err(error) => {
+            let seen = format!("a direct write fails: {error}");
+            findings.push(("direct I/O", Failure(seen, USE_REAL_DISK)));
+        }
     }
     findings
 }
 
-/// A file that has already lost its name.
-fn scratch_file(directory: &Path) -> io::Result<File> {
+fn free_space(data_dir: &Path, file_system: &StatFs) -> Finding {
+    let free_bytes = file_system
+        .f_bavail
+        .saturating_mul(file_system.f_frsize as u64);
+    let gigabytes = free_bytes as f64 / 1e9;
+    let seen = format!("{}, with {gigabytes:.1} GB free", data_dir.display());
+    if free_bytes >= ADVISED_FREE_BYTES {
+        Good(seen)
+    } else {
+        Advice(
+            seen,
+            "Publishers are blocked when the disk is nearly full. Free some space.",
+        )
+    }
+}
+
+/// Creates a file and unlinks it at once, so that nothing is left behind. Returns it with the
+/// statistics of its file system.
+fn scratch_file(directory: &Path) -> io::Result<(File, StatFs)> {
     let path = directory.join(format!(".lepus-doctor-{}", std::process::id()));
     let file = File::options()
         .write(true)
@@ -208,49 +209,58 @@ fn scratch_file(directory: &Path) -> io::Result<File> {
         .mode(0o600)
         .open(&path)?;
     fs::remove_file(path)?;
-    Ok(file)
+    let file_system = rustix::fs::fstatfs(&file)?;
+    Ok((file, file_system))
 }
 
-/// Times what a lone publisher waits for: a direct write of one block, and a sync. It gives at least one time.
+/// Times what a lone publisher waits for: a direct write of one block, and a sync. Returns at least
+/// one measurement.
 fn time_syncs(file: &File) -> io::Result<Vec<Duration>> {
-    const ROUNDS: usize = 200;
+    const MAX_ROUNDS: usize = 200;
+    const MAX_DURATION: Duration = Duration::from_secs(2);
     #[repr(align(4096))]
     struct Block([u8; BLOCK_BYTES]);
 
     rustix::fs::fcntl_setfl(file, rustix::fs::OFlags::DIRECT)?;
     let block = Block([0xa5; BLOCK_BYTES]);
-    let (mut times, begun) = (Vec::new(), Instant::now());
-    while times.is_empty() || (times.len() < ROUNDS && begun.elapsed() < Duration::from_secs(2)) {
+    let mut times = Vec::new();
+    let test_started = Instant::now();
+    for round in 0..MAX_ROUNDS {
         let started = Instant::now();
-        file.write_all_at(&block.0, (times.len() * BLOCK_BYTES) as u64)?;
+        file.write_all_at(&block.0, (round * BLOCK_BYTES) as u64)?;
         file.sync_data()?;
         times.push(started.elapsed());
+        if test_started.elapsed() >= MAX_DURATION {
+            break;
+        }
     }
     Ok(times)
 }
 
 fn sync_latency(mut times: Vec<Duration>) -> Finding {
     times.sort();
-    let (median, slowest) = (times[times.len() / 2], times[times.len() - 1]);
+    let median = times[times.len() / 2];
+    let slowest = times[times.len() - 1];
     let seen = format!(
         "median {median:.1?}, slowest {slowest:.1?}, over {} appends of 4 KiB",
         times.len()
     );
-    match median < SLOW_SYNC {
-        true => Good(seen),
-        false => Advice(
+    if median < SLOW_SYNC {
+        Good(seen)
+    } else {
+        Advice(
             seen,
             "Every confirm waits for a sync. Use a local SSD, or keep many messages unconfirmed.",
-        ),
+        )
     }
 }
 
 fn governor() -> Finding {
-    let paths = glob::glob("/sys/devices/system/cpu/cpufreq/policy*/scaling_governor")
-        .into_iter()
-        .flatten()
-        .flatten();
-    let governors: Vec<String> = paths.filter_map(kernel_setting).collect();
+    let pattern = "/sys/devices/system/cpu/cpufreq/policy*/scaling_governor";
+    let paths = glob::glob(pattern).expect("the pattern is valid");
+    let governors: Vec<String> = paths
+        .filter_map(|path| kernel_setting(path.ok()?))
+        .collect();
     match governors.iter().find(|governor| *governor != "performance") {
         Some(other) => Advice(
             other.clone(),
@@ -275,10 +285,16 @@ fn clock_source() -> Finding {
 
 fn backlog() -> Finding {
     match kernel_setting("/proc/sys/net/core/somaxconn") {
-        Some(length) if length.parse().is_ok_and(|length: u32| length < 4096) => Advice(
-            length,
-            "Clients that reconnect together will be kept waiting: `sysctl net.core.somaxconn=4096`.",
-        ),
+        Some(length)
+            if length
+                .parse()
+                .is_ok_and(|length: u32| length < ADVISED_BACKLOG) =>
+        {
+            Advice(
+                length,
+                "Clients that reconnect together will be kept waiting: `sysctl net.core.somaxconn=4096`.",
+            )
+        }
         length => Good(length.unwrap_or_else(|| "not shown here".to_owned())),
     }
 }

@@ -1,5 +1,5 @@
-//! `lepus local-cluster`: three nodes on this machine's loopback, for trying a cluster out. Each is an ordinary
-//! `lepus serve` that ends with this process.
+//! `lepus local-cluster`: three nodes on this machine's loopback, for trying a cluster out. Each is
+//! an ordinary `lepus serve` that ends with this process.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::{env, fs, thread};
 
 use anyhow::{Context, bail};
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustix::process::{Pid, Signal};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -39,11 +39,14 @@ pub(crate) struct Args {
 struct Node {
     name: &'static str,
     port: u16,
+    /// The directory that all three nodes share.
     home: PathBuf,
 }
 
 enum Event {
+    /// A node has logged that it serves clients.
     Ready,
+    /// The node with this index has closed its output.
     Ended(usize),
     Interrupted,
 }
@@ -52,10 +55,13 @@ pub(crate) fn run(args: Args) -> ExitCode {
     let mut processes = Vec::new();
     let outcome = supervise(args, &mut processes);
     let mut running: Vec<_> = processes.into_iter().flatten().collect();
-    running.iter().for_each(|process| {
-        _ = rustix::process::kill_process(Pid::from_child(process), Signal::TERM)
-    });
-    running.iter_mut().for_each(|process| _ = process.wait());
+    // All are signalled before any is waited for, so that they stop side by side.
+    for process in &running {
+        _ = rustix::process::kill_process(Pid::from_child(process), Signal::TERM);
+    }
+    for process in &mut running {
+        _ = process.wait();
+    }
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -65,7 +71,8 @@ pub(crate) fn run(args: Args) -> ExitCode {
     }
 }
 
-/// Leaves in `processes` those that still run.
+/// Runs the nodes until a signal comes or all have ended. `processes` gets a place for each node,
+/// which is emptied when the node ends, so the caller can stop the rest even after an error.
 fn supervise(args: Args, processes: &mut Vec<Option<Child>>) -> anyhow::Result<()> {
     let beside_lone_node = || {
         Environment::new(env::vars_os())
@@ -82,23 +89,30 @@ fn supervise(args: Args, processes: &mut Vec<Option<Child>>) -> anyhow::Result<(
             home: home.clone(),
         })
         .collect();
-    prepare(&home, &nodes)
+    write_shared_files(&home, &nodes)
         .with_context(|| format!("cannot write to {}. Change --data-dir", home.display()))?;
 
     let (sender, events) = mpsc::channel();
-    let (mut signals, interrupt) = (Signals::new([SIGTERM, SIGINT, SIGHUP])?, sender.clone());
-    thread::spawn(move || {
-        signals
-            .forever()
-            .try_for_each(|_| interrupt.send(Event::Interrupted).ok())
-    });
+    forward_signals(sender.clone())?;
     for (index, node) in nodes.iter().enumerate() {
-        processes.push(Some(
-            node.spawn(index, sender.clone())
-                .context("cannot start a node")?,
-        ));
+        let process = node
+            .spawn(index, sender.clone())
+            .context("cannot start a node")?;
+        processes.push(Some(process));
     }
     watch(&nodes, processes, &events)
+}
+
+fn forward_signals(events: Sender<Event>) -> io::Result<()> {
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP])?;
+    thread::spawn(move || {
+        for _signal in signals.forever() {
+            if events.send(Event::Interrupted).is_err() {
+                break;
+            }
+        }
+    });
+    Ok(())
 }
 
 fn watch(
@@ -118,22 +132,21 @@ fn watch(
             }
             Event::Ended(index) => {
                 let node = &nodes[index];
-                processes[index]
-                    .take()
-                    .map(|mut process| process.wait())
-                    .transpose()?;
+                if let Some(mut process) = processes[index].take() {
+                    process.wait()?;
+                }
                 if ready_count < nodes.len() {
                     bail!(
                         "node {} did not start, for the reason above. If a port is in use, change --port",
                         node.name
                     );
                 }
-                let command = node
+                let words: Vec<_> = node
                     .arguments()
                     .iter()
-                    .map(|word| quoted(word))
-                    .collect::<Vec<_>>()
-                    .join(" ");
+                    .map(|word| shell_quoted(word))
+                    .collect();
+                let command = words.join(" ");
                 super::print(format!(
                     "\nNode {} has ended. To start it again:\n  lepus {command}\n\n",
                     node.name
@@ -145,7 +158,7 @@ fn watch(
 }
 
 /// Writes the list of members, and a secret unless an earlier run has.
-fn prepare(home: &Path, nodes: &[Node]) -> anyhow::Result<()> {
+fn write_shared_files(home: &Path, nodes: &[Node]) -> anyhow::Result<()> {
     fs::create_dir_all(home)?;
     let member = |node: &Node| {
         format!(
@@ -159,20 +172,21 @@ fn prepare(home: &Path, nodes: &[Node]) -> anyhow::Result<()> {
         home.join("rabbitmq.conf"),
         format!("distribution.listener.interface = {HOST}\n{members}"),
     )?;
+    write_secret_if_absent(&home.join("secret"))
+}
+
+fn write_secret_if_absent(path: &Path) -> anyhow::Result<()> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret)?;
-    match fs::OpenOptions::new()
+    let created = fs::OpenOptions::new()
         .write(true)
         .create_new(true)
         .mode(0o600)
-        .open(home.join("secret"))
-    {
+        .open(path);
+    match created {
+        Ok(mut file) => Ok(writeln!(file, "{}", BASE64_STANDARD.encode(secret))?),
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        file => Ok(writeln!(
-            file?,
-            "{}",
-            base64::engine::general_purpose::STANDARD.encode(secret)
-        )?),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -201,14 +215,11 @@ impl Node {
             ("--management", self.address(MANAGEMENT_OFFSET)),
             ("--prometheus", self.address(PROMETHEUS_OFFSET)),
         ];
-        ["serve".into()]
-            .into_iter()
-            .chain(
-                flags
-                    .into_iter()
-                    .flat_map(|(flag, value)| [flag.into(), value]),
-            )
-            .collect()
+        let mut arguments = vec!["serve".to_owned()];
+        for (flag, value) in flags {
+            arguments.extend([flag.to_owned(), value]);
+        }
+        arguments
     }
 
     /// Starts the process, and a thread that passes on its log.
@@ -220,23 +231,23 @@ impl Node {
             .stdin(Stdio::null())
             .stdout(writer.try_clone()?)
             .stderr(writer);
-        // These describe one node, and would set the three against each other.
-        for (name, _) in
-            env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"RABBITMQ_"))
-        {
-            command.env_remove(name);
+        // `RABBITMQ_*` variables describe one node, so the three would clash over them.
+        for (name, _) in env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"RABBITMQ_") {
+                command.env_remove(name);
+            }
         }
-        // Ctrl-C then reaches this process alone, which can tell it from a node's death.
+        // In a process group of its own, a node does not get the terminal's Ctrl-C. Otherwise its
+        // exit could be reported as a failure.
         command.process_group(0);
-        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe {
-            command.pre_exec(|| {
-                Ok(rustix::process::set_parent_process_death_signal(Some(
-                    Signal::TERM,
-                ))?)
-            })
+        let stop_with_parent = || -> io::Result<()> {
+            rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?;
+            Ok(())
         };
-        let (process, name) = (command.spawn()?, self.name);
+        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(stop_with_parent) };
+        let process = command.spawn()?;
+        let name = self.name;
         thread::spawn(move || {
             for line in BufReader::new(log).lines().map_while(Result::ok) {
                 _ = writeln!(io::stdout(), "{name} | {line}");
@@ -251,28 +262,24 @@ impl Node {
 }
 
 fn welcome(nodes: &[Node], processes: &[Option<Child>]) -> String {
-    let row = |(node, process): (&Node, &Child)| {
-        let (amqp, console) = (node.address(0), node.address(MANAGEMENT_OFFSET));
-        format!(
-            "  {}  amqp://{amqp}  http://{console}  pid {}\n",
-            node.name,
-            process.id()
-        )
-    };
-    let rows: String = nodes
-        .iter()
-        .zip(processes.iter().flatten())
-        .map(row)
-        .collect();
-    let data_dir = quoted(&nodes[0].path(nodes[0].name));
+    let mut rows = String::new();
+    for (node, process) in nodes.iter().zip(processes.iter().flatten()) {
+        let amqp = node.address(0);
+        let console = node.address(MANAGEMENT_OFFSET);
+        let pid = process.id();
+        rows += &format!(
+            "  {}  amqp://{amqp}  http://{console}  pid {pid}\n",
+            node.name
+        );
+    }
+    let data_dir = shell_quoted(&nodes[0].path(nodes[0].name));
     format!(
         "\nThe cluster is ready. Log in as guest, password guest. Ctrl-C stops it.\n\n{rows}\n  \
          lepus ctl --data-dir {data_dir} cluster_status\n\n"
     )
 }
 
-/// As a shell must be given it.
-fn quoted(word: &str) -> String {
+fn shell_quoted(word: &str) -> String {
     let is_plain = word
         .chars()
         .all(|c| c.is_alphanumeric() || "/.-_@:".contains(c));

@@ -1,5 +1,5 @@
-//! The data directory of a cluster's stopped member, as `lepus repair` and `lepus recover` see it: its
-//! catalog, matched with the messages that are really in its logs.
+//! The data directory of a cluster's stopped member, as `lepus repair` and `lepus recover` see it:
+//! its catalog, matched with the messages that are really in its logs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -20,6 +20,8 @@ use crate::storage::repair::{MessageCounts, Messages, QueueEdit, Repair};
 /// uncertain, and a leader that sends a snapshot must not take one of them for one of its own.
 const SEQ_OFFSETS: Range<u64> = 1 << 41..1 << 42;
 
+/// A locked directory that has been read. [`read`](Self::read) works out in memory what a repair
+/// would do, and only [`apply`](Self::apply) changes the disk.
 pub(crate) struct MemberDirectory {
     pub(crate) repair: Repair,
     pub(crate) stored: StoredMember,
@@ -37,15 +39,17 @@ pub(crate) enum Recovery {
     Rejoin,
 }
 
-/// What the logs have of one queue.
+/// What the logs hold of one queue.
 #[derive(Default)]
-struct Found {
+struct StoredQueue {
     messages: Messages,
+    /// A replica's Raft entries, which are stored as the messages of a second queue id.
     raft_log: Option<Messages>,
 }
 
 impl MemberDirectory {
-    pub(crate) fn is_one(path: &Path, repair: &Repair) -> bool {
+    /// If the journal is lost, the other files of the directory decide.
+    pub(crate) fn belongs_to_cluster(path: &Path, repair: &Repair) -> bool {
         if repair.records().is_empty() {
             repair.has_served_in_cluster() || SavedProgress::read(path).next().is_some()
         } else {
@@ -57,19 +61,10 @@ impl MemberDirectory {
         let mut random = Rng::with_seed(getrandom::u64()?);
         let known_as = SavedProgress::read(path)
             .next()
-            .map(|it| (it.node, it.cluster));
+            .map(|progress| (progress.node, progress.cluster));
         let log_count = repair.log_count();
         let stored = StoredMember::read(repair.records(), known_as, log_count, &mut random)?;
-        let mut found = BTreeMap::<QueueRef, Found>::new();
-        for (queue, messages) in repair.messages() {
-            let id = owner_of(queue.id);
-            let owner = found.entry(QueueRef { id, ..queue }).or_default();
-            if id == queue.id {
-                owner.messages = messages;
-            } else {
-                owner.raft_log = Some(messages);
-            }
-        }
+        let found = stored_queues(&repair);
         let mut member = Self {
             repair,
             stored,
@@ -77,9 +72,9 @@ impl MemberDirectory {
             path: path.to_owned(),
             random,
         };
-        member.match_catalog(&found)?;
+        member.align_catalog_with_logs(&found)?;
         for log in (0..log_count).map(LogId) {
-            member.count_messages(log, &found)?;
+            member.examine_log(log, &found)?;
         }
         member
             .queues
@@ -94,34 +89,48 @@ impl MemberDirectory {
         all.filter(move |def| def.settings.survives_restart && !present.contains(&def.queue.id))
     }
 
-    /// The names of the members other than this one.
+    /// The names of the members other than this one, sorted.
     pub(crate) fn other_members(&self) -> Vec<&str> {
-        let members = self
-            .stored
-            .catalog
-            .roster()
-            .into_iter()
-            .flat_map(|it| it.members());
-        let others = members.filter(|&(id, _)| id != self.stored.id);
-        let mut names: Vec<_> = others.map(|(_, name)| &**name).collect();
+        let Some(roster) = self.stored.catalog.roster() else {
+            return Vec::new();
+        };
+        let others = roster.members().filter(|&(id, _)| id != self.stored.id);
+        let mut names: Vec<&str> = others.map(|(_, name)| &**name).collect();
         names.sort_unstable();
         names
     }
 
-    /// `None` if the node has lost nothing that it promised, and can start as it is.
-    pub(crate) fn way_back_after_repair(&self) -> Option<Recovery> {
+    /// The names of the members that hold a queue.
+    pub(crate) fn holder_names(&self, def: &QueueDef) -> Vec<&str> {
+        let Some(roster) = self.stored.catalog.roster() else {
+            return Vec::new();
+        };
+        let holders = def.placement.nodes().iter();
+        let names = holders.filter_map(|&node| roster.name(node));
+        names.map(|name| &**name).collect()
+    }
+
+    /// A node that is waiting to rejoin may have lost the list of members, but does have others.
+    fn is_only_member(&self) -> bool {
+        self.other_members().is_empty() && !self.stored.is_rejoining()
+    }
+
+    /// How the node must come back once it is repaired. `None` if it has lost nothing that it
+    /// acknowledged, and can start as it is.
+    pub(crate) fn recovery_after_repair(&self) -> Option<Recovery> {
         if self.repair.is_journal_damaged() {
             Some(Recovery::Rejoin)
         } else if !self.repair.has_damaged_logs() || !self.stored.has_catalog {
             None
-        } else if self.other_members().is_empty() && !self.stored.is_rejoining() {
+        } else if self.is_only_member() {
             Some(Recovery::Alone)
         } else {
             Some(Recovery::Rejoin)
         }
     }
 
-    /// Replaces the journal in one step, and then the damaged logs. Returns where the old ones are kept.
+    /// Replaces the journal in one step, and then the damaged logs. Returns where the old ones are
+    /// kept.
     pub(crate) fn apply(mut self, recovery: Option<Recovery>) -> anyhow::Result<PathBuf> {
         let records = match recovery {
             Some(Recovery::Alone) => self.stored.records_alone(&mut self.random)?,
@@ -131,9 +140,12 @@ impl MemberDirectory {
         repair::apply_as_owner(&self.path, &self.repair, &records, &self.stored.catalog)
     }
 
-    /// A start discards the messages that it does not find where the catalog says. So a journal that is
-    /// damaged, or older than the logs, is made to agree with them.
-    fn match_catalog(&mut self, found: &BTreeMap<QueueRef, Found>) -> anyhow::Result<()> {
+    /// A start discards the messages that it does not find where the catalog says. So a journal
+    /// that is damaged, or older than the logs, is made to agree with them.
+    fn align_catalog_with_logs(
+        &mut self,
+        found: &BTreeMap<QueueRef, StoredQueue>,
+    ) -> anyhow::Result<()> {
         let is_deleted = self.stored.deleted_queues();
         let catalog = &mut self.stored.catalog;
         let defs: BTreeMap<_, _> = catalog
@@ -156,22 +168,16 @@ impl MemberDirectory {
         Ok(())
     }
 
-    /// Adds the rows of one log's queues. A replica that has lost anything cannot load its Raft log, so
-    /// a repair turns what is left of that into plain messages.
-    fn count_messages(
+    /// Adds the rows of one log's queues, and stages the edits for its damaged replicas.
+    fn examine_log(
         &mut self,
         log: LogId,
-        found: &BTreeMap<QueueRef, Found>,
+        found: &BTreeMap<QueueRef, StoredQueue>,
     ) -> anyhow::Result<()> {
         let mut raft_logs = self.repair.read(log, |id| id != owner_of(id))?;
-        let nothing = Found::default();
-        for def in self
-            .stored
-            .catalog
-            .all_queues()
-            .filter(|def| def.queue.log == log)
-        {
-            let Found { messages, raft_log } = found.get(&def.queue).unwrap_or(&nothing);
+        let nothing = StoredQueue::default();
+        let all_queues = self.stored.catalog.all_queues();
+        for def in all_queues.filter(|def| def.queue.log == log) {
             let is_placed_here = def.placement.nodes().contains(&self.stored.id);
             let is_here = is_placed_here || found.contains_key(&def.queue);
             // A start loads every replica's Raft log, even that of a transient delayed exchange.
@@ -180,49 +186,72 @@ impl MemberDirectory {
             if !is_stored || !is_here {
                 continue;
             }
+
+            let StoredQueue { messages, raft_log } = found.get(&def.queue).unwrap_or(&nothing);
             let raft_log_id = log_id(def.queue.id);
-            let records: Vec<_> = raft_logs
+            let raft_records: Vec<_> = raft_logs
                 .remove(&raft_log_id)
                 .into_iter()
                 .flatten()
                 .collect();
-            let replayed = salvage::replay(&messages.whole, &records);
+            // The Raft log may add messages to those that are stored, and remove others.
+            let replayed = salvage::replay(&messages.whole, &raft_records);
             let is_live = |seq: &_| !replayed.removed.contains(*seq);
-            let lost = messages.lost.iter().filter(is_live);
-            let tally = MessageCounts {
-                whole: (messages.whole.iter().filter(is_live).count() + replayed.added.len())
-                    as u64,
-                lost: lost.filter(|seq| !replayed.added.contains_key(seq)).count() as u64,
-            };
-            let has_lost_records = raft_log.as_ref().is_some_and(|it| !it.lost.is_empty());
-            let has_uncounted_loss = has_lost_records || self.repair.has_gap(log);
+            let whole_count = messages.whole.iter().filter(is_live).count() + replayed.added.len();
+            let damaged = messages.lost.iter().filter(is_live);
+            let lost_count = damaged
+                .filter(|seq| !replayed.added.contains_key(seq))
+                .count();
+            let has_lost_raft_records = raft_log
+                .as_ref()
+                .is_some_and(|records| !records.lost.is_empty());
+            let has_uncounted_loss = has_lost_raft_records || self.repair.has_gap(log);
             self.queues.push(QueueRow {
                 def: def.clone(),
-                tally,
+                counts: MessageCounts {
+                    whole: whole_count as u64,
+                    lost: lost_count as u64,
+                },
                 has_uncounted_loss,
             });
 
-            if is_replica && (has_uncounted_loss || !messages.lost.is_empty()) {
-                let as_plain_messages = QueueEdit {
+            // A replica that has lost anything cannot load its Raft log. So a repair stores what
+            // the log amounts to as plain messages, and erases the log.
+            let has_loss = has_uncounted_loss || !messages.lost.is_empty();
+            if is_replica && has_loss {
+                let store_as_plain_messages = QueueEdit {
                     removed: replayed.removed,
                     added: replayed.added,
                     returns: replayed.returns,
                     seq_offset: self.random.u64(SEQ_OFFSETS),
                 };
-                self.repair.edit(def.queue, as_plain_messages);
-                let erased = QueueEdit {
-                    removed: records.iter().map(|&(seq, _)| seq).collect(),
+                self.repair.edit(def.queue, store_as_plain_messages);
+                let erase = QueueEdit {
+                    removed: raft_records.iter().map(|&(seq, _)| seq).collect(),
                     ..QueueEdit::default()
                 };
-                self.repair.edit(
-                    QueueRef {
-                        log,
-                        id: raft_log_id,
-                    },
-                    erased,
-                );
+                let raft_log_ref = QueueRef {
+                    log,
+                    id: raft_log_id,
+                };
+                self.repair.edit(raft_log_ref, erase);
             }
         }
         Ok(())
     }
+}
+
+/// Pairs each queue's messages with its Raft log.
+fn stored_queues(repair: &Repair) -> BTreeMap<QueueRef, StoredQueue> {
+    let mut found = BTreeMap::<QueueRef, StoredQueue>::new();
+    for (queue, messages) in repair.messages() {
+        let id = owner_of(queue.id);
+        let owner = found.entry(QueueRef { id, ..queue }).or_default();
+        if id == queue.id {
+            owner.messages = messages;
+        } else {
+            owner.raft_log = Some(messages);
+        }
+    }
+    found
 }

@@ -1,4 +1,5 @@
-//! The command line. Each command is a module with its clap `Args` and a `run` that gives the exit status.
+//! The command line. Each command is a module with its clap `Args`, and a `run` that returns the
+//! exit status. The doc comments on arguments are the text of `--help`.
 
 mod check_config;
 mod ctl;
@@ -48,8 +49,9 @@ pub fn main() -> ExitCode {
     }
     let command = match Command::try_parse_from(&arguments) {
         Ok(command) => command,
+        // Scripts expect rabbitmqctl's exit status for a bad command line, which is not clap's.
         Err(error) if arguments.get(1).is_some_and(|command| command == "ctl") => {
-            return ctl::usage(error);
+            return ctl::report_usage(error);
         }
         Err(error) => error.exit(),
     };
@@ -72,10 +74,10 @@ pub fn main() -> ExitCode {
 /// Writes a command's result. A reader that has seen enough, such as `head`, is no failure.
 fn print(output: impl AsRef<[u8]>) -> ExitCode {
     let mut stdout = io::stdout();
-    match stdout
+    let written = stdout
         .write_all(output.as_ref())
-        .and_then(|()| stdout.flush())
-    {
+        .and_then(|()| stdout.flush());
+    match written {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             eprintln!("error: cannot write the output: {error}");
             ExitCode::FAILURE

@@ -1,5 +1,5 @@
-//! `lepus recover`: makes the data directory of a cluster's stopped member serve again, when it cannot
-//! simply be started. It says what may be lost, and changes nothing without `--apply`.
+//! `lepus recover`: makes the data directory of a cluster's stopped member serve again, when it
+//! cannot simply be started. It says what may be lost, and changes nothing without `--apply`.
 
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -44,11 +44,11 @@ pub(crate) fn run(args: Args) -> ExitCode {
     })
 }
 
-fn recover(data_dir: &Path, how: Recovery, apply: bool) -> anyhow::Result<ExitCode> {
+fn recover(data_dir: &Path, recovery: Recovery, apply: bool) -> anyhow::Result<ExitCode> {
     let repair = repair::check(data_dir)?;
     let path = data_dir.display();
     ensure!(
-        MemberDirectory::is_one(data_dir, &repair),
+        MemberDirectory::belongs_to_cluster(data_dir, &repair),
         "{path} does not belong to a cluster, and needs no recovery. If it is damaged, run `lepus repair`"
     );
     ensure!(
@@ -62,7 +62,7 @@ fn recover(data_dir: &Path, how: Recovery, apply: bool) -> anyhow::Result<ExitCo
     );
 
     let mut text = describe_queues(&member)?;
-    let next_step = match how {
+    let next_step = match recovery {
         Recovery::Alone => {
             text += &describe_going_alone(&member)?;
             "Start the node with its usual settings. To add members, start them empty, and then run `lepus ctl grow`."
@@ -81,10 +81,10 @@ fn recover(data_dir: &Path, how: Recovery, apply: bool) -> anyhow::Result<ExitCo
         super::print("\nNothing was changed. To go ahead, run this again with --apply.\n");
         return Ok(ExitCode::FAILURE);
     }
-    let kept = member.apply(Some(how))?;
+    let backup_dir = member.apply(Some(recovery))?;
     Ok(super::print(format!(
         "\nDone. The old journal is kept in {}.\n{next_step}\n",
-        kept.display()
+        backup_dir.display()
     )))
 }
 
@@ -105,7 +105,7 @@ fn describe_queues(member: &MemberDirectory) -> anyhow::Result<String> {
         "messages"
     );
     for row in &member.queues {
-        writeln!(text, "{:>10}  {}", row.tally.whole, name_of(&row.def))?;
+        writeln!(text, "{:>10}  {}", row.counts.whole, name_of(&row.def))?;
     }
     Ok(text)
 }
@@ -113,14 +113,8 @@ fn describe_queues(member: &MemberDirectory) -> anyhow::Result<String> {
 fn describe_going_alone(member: &MemberDirectory) -> anyhow::Result<String> {
     let mut text = String::from("\nWhat may be lost:\n");
     for def in member.absent_queues() {
-        let roster = member.stored.catalog.roster();
-        let holders = def.placement.nodes().iter();
-        let holders: Vec<_> = holders
-            .filter_map(|&node| roster?.name(node))
-            .map(|name| &**name)
-            .collect();
         let name = name_of(def);
-        let holders = holders.join(", ");
+        let holders = member.holder_names(def).join(", ");
         if def.is_draining() {
             writeln!(
                 text,

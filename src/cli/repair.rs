@@ -1,4 +1,5 @@
-//! `lepus repair`: checks a stopped broker's directory, says queue by queue what is lost, and salvages the rest.
+//! `lepus repair`: checks a stopped broker's directory, reports what each queue has lost, and
+//! salvages the rest. It must change nothing without `--apply`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -43,8 +44,9 @@ pub(crate) struct Args {
 /// One line of a report.
 pub(super) struct QueueRow {
     pub(crate) def: Arc<QueueDef>,
-    pub(crate) tally: MessageCounts,
-    /// More may be lost than the tally shows, and acked messages may come back.
+    pub(crate) counts: MessageCounts,
+    /// Part of the log is missing, so more may be lost than `counts` shows, and acked messages may
+    /// come back.
     pub(crate) has_uncounted_loss: bool,
 }
 
@@ -58,19 +60,19 @@ pub(crate) fn run(args: Args) -> ExitCode {
 
 fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
     let repair = check(data_dir)?;
-    if MemberDirectory::is_one(data_dir, &repair) {
+    if MemberDirectory::belongs_to_cluster(data_dir, &repair) {
         return repair_member(MemberDirectory::read(data_dir, repair)?, apply);
     }
-    let tallies = repair.tallies();
+    let counts_by_queue = repair.tallies();
     let records = if repair.is_journal_damaged() {
-        mend(repair.records(), &tallies)?
+        add_lost_declarations(repair.records(), &counts_by_queue)?
     } else {
         repair.records().to_vec()
     };
     let catalog = blank_catalog().load(&records)?;
     let rows = catalog.all_queues().map(|def| QueueRow {
         def: def.clone(),
-        tally: tallies.get(&def.queue).copied().unwrap_or_default(),
+        counts: counts_by_queue.get(&def.queue).copied().unwrap_or_default(),
         has_uncounted_loss: repair.has_gap(def.queue.log),
     });
     super::print(report(&repair, &rows.collect::<Vec<_>>())?);
@@ -78,8 +80,8 @@ fn repair(data_dir: &Path, apply: bool) -> anyhow::Result<ExitCode> {
     if repair.faults().is_empty() {
         Ok(super::print("No damage was found.\n"))
     } else if apply {
-        let kept = apply_as_owner(data_dir, &repair, &records, &catalog)?;
-        Ok(print_repaired(&kept))
+        let backup_dir = apply_as_owner(data_dir, &repair, &records, &catalog)?;
+        Ok(print_repaired(&backup_dir))
     } else {
         Ok(print_unchanged())
     }
@@ -92,8 +94,8 @@ fn repair_member(member: MemberDirectory, apply: bool) -> anyhow::Result<ExitCod
     if member.repair.faults().is_empty() {
         return Ok(super::print("No damage was found.\n"));
     }
-    let way_back = member.way_back_after_repair();
-    if way_back == Some(Recovery::Rejoin) {
+    let recovery = member.recovery_after_repair();
+    if recovery == Some(Recovery::Rejoin) {
         super::print(
             "This node is a member of a cluster. Once repaired, it rejoins as a new member when it starts: it keeps\n\
              its classic queues, and what its replicas lack comes from the others. That needs a majority without it.\n\
@@ -101,16 +103,16 @@ fn repair_member(member: MemberDirectory, apply: bool) -> anyhow::Result<ExitCod
         );
     }
     if apply {
-        Ok(print_repaired(&member.apply(way_back)?))
+        Ok(print_repaired(&member.apply(recovery)?))
     } else {
         Ok(print_unchanged())
     }
 }
 
-fn print_repaired(kept: &Path) -> ExitCode {
+fn print_repaired(backup_dir: &Path) -> ExitCode {
     super::print(format!(
         "Repaired. The damaged files are kept in {}.\n",
-        kept.display()
+        backup_dir.display()
     ))
 }
 
@@ -131,8 +133,11 @@ pub(super) fn check(data_dir: &Path) -> anyhow::Result<Repair> {
     Ok(Repair::check(data_dir, &progress_bar("checking"))?)
 }
 
-/// If root runs this on another user's directory, it first becomes that user, or the broker could not
-/// open the new files.
+/// Makes `records` the journal, and salvages the damaged logs. Returns the directory in which the
+/// old files are kept.
+///
+/// If root runs this on another user's directory, the process first becomes that user. Otherwise
+/// the broker could not open the new files.
 pub(super) fn apply_as_owner(
     data_dir: &Path,
     repair: &Repair,
@@ -148,12 +153,9 @@ pub(super) fn apply_as_owner(
             return Err(io::Error::last_os_error()).context("cannot act as the directory's owner");
         }
     }
-    let last_id = catalog.all_queues().map(|def| def.queue.id.0).max();
-    Ok(repair.apply(
-        records,
-        last_id.unwrap_or_default(),
-        &progress_bar("salvaging"),
-    )?)
+    let queue_ids = catalog.all_queues().map(|def| def.queue.id.0);
+    let highest_queue_id = queue_ids.max().unwrap_or_default();
+    Ok(repair.apply(records, highest_queue_id, &progress_bar("salvaging"))?)
 }
 
 fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
@@ -168,21 +170,14 @@ fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
         )?;
     }
     writeln!(text, "{:>10} {:>10}  queue", "whole", "lost")?;
-    for QueueRow {
-        def,
-        tally,
-        has_uncounted_loss,
-    } in queues
-    {
-        let lost = format!(
-            "{}{}",
-            tally.lost,
-            if *has_uncounted_loss { "+" } else { "" }
-        );
+    for row in queues {
+        let def = &row.def;
+        let marker = if row.has_uncounted_loss { "+" } else { "" };
+        let lost = format!("{}{marker}", row.counts.lost);
         write!(
             text,
             "{:>10} {lost:>10}  {:?} in vhost {:?}",
-            tally.whole, def.name, def.vhost
+            row.counts.whole, def.name, def.vhost
         )?;
         if def.is_hidden() {
             write!(text, " ({})", def.kind_label())?;
@@ -200,33 +195,23 @@ fn report(repair: &Repair, queues: &[QueueRow]) -> anyhow::Result<String> {
     Ok(text)
 }
 
-/// Adds records for the vhosts and queues whose own are lost, or the next start would discard their messages.
-fn mend(
-    whole: &[Vec<u8>],
-    tallies: &BTreeMap<QueueRef, MessageCounts>,
+/// Returns the journal's intact records, with new ones for the vhosts and queues whose records are
+/// lost. Without those, the next start would discard the queues' messages.
+fn add_lost_declarations(
+    intact: &[Vec<u8>],
+    counts_by_queue: &BTreeMap<QueueRef, MessageCounts>,
 ) -> anyhow::Result<Vec<Vec<u8>>> {
-    let vhosts: BTreeSet<Name> = whole
-        .iter()
-        .filter_map(|bytes| match Record::decode(bytes) {
-            Ok(Record::Queue(queue)) => Some(queue.vhost),
-            Ok(Record::Exchange(exchange)) => Some(exchange.vhost),
-            _ => None,
-        })
-        .collect();
-    let (mut scratch, mut effects) = (blank_catalog(), Effects::default());
-    for name in vhosts {
-        scratch.apply(&put_vhost(name), &mut effects)?;
-    }
-    let mut records: Vec<_> = effects
-        .records
-        .drain(..)
-        .map(|record| record.encode())
-        .chain(whole.to_vec())
-        .collect();
+    // These come first, so that a vhost's own record replaces them if it is intact.
+    let mut records = records_for_named_vhosts(intact)?;
+    records.extend_from_slice(intact);
 
+    let mut effects = Effects::default();
     let mut catalog = blank_catalog().load(&records)?;
     let known: BTreeSet<_> = catalog.all_queues().map(|def| def.queue).collect();
-    for queue in tallies.keys().filter(|queue| !known.contains(queue)) {
+    for queue in counts_by_queue
+        .keys()
+        .filter(|queue| !known.contains(queue))
+    {
         let (vhost, name) = (
             Name::from(SALVAGE_VHOST),
             format!("salvaged-{}", queue.id.0).into(),
@@ -246,12 +231,32 @@ fn mend(
         catalog.apply(&declare, &mut effects)?;
         for mut record in effects.records.drain(..) {
             if let Record::Queue(record) = &mut record {
-                (record.log, record.id) = (queue.log.0, queue.id.0);
+                // The declare chose a new id and log, but the messages are stored under the old.
+                record.log = queue.log.0;
+                record.id = queue.id.0;
             }
             records.push(record.encode());
         }
     }
     Ok(records)
+}
+
+/// A record for each vhost that a queue or an exchange names.
+fn records_for_named_vhosts(records: &[Vec<u8>]) -> anyhow::Result<Vec<Vec<u8>>> {
+    let vhosts: BTreeSet<Name> = records
+        .iter()
+        .filter_map(|bytes| match Record::decode(bytes) {
+            Ok(Record::Queue(queue)) => Some(queue.vhost),
+            Ok(Record::Exchange(exchange)) => Some(exchange.vhost),
+            _ => None,
+        })
+        .collect();
+    let mut scratch = blank_catalog();
+    let mut effects = Effects::default();
+    for name in vhosts {
+        scratch.apply(&put_vhost(name), &mut effects)?;
+    }
+    Ok(effects.records.iter().map(Record::encode).collect())
 }
 
 fn put_vhost(name: Name) -> Command {
@@ -269,10 +274,11 @@ fn blank_catalog() -> Catalog {
     Catalog::new(BootEpoch::default(), 1, Defaults::default())
 }
 
-/// Draws on standard error, if that is a terminal, until it is dropped.
+/// Returns a callback for bytes done and bytes in all. It draws on standard error, if that is a
+/// terminal, until it is dropped.
 fn progress_bar(activity: &'static str) -> impl Fn(u64, u64) {
     let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")
-        .expect("it is valid");
+        .expect("the template is valid");
     let bar = ProgressBar::new(0)
         .with_style(style)
         .with_message(activity)

@@ -25,8 +25,8 @@ pub(crate) fn run(args: Args) -> ExitCode {
 fn serve(args: Args) -> anyhow::Result<()> {
     let (config, warnings) = Config::load(args.overrides, std::env::vars_os())?;
     config.log.install()?;
-    warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     node::serve(config)
 }

@@ -1,4 +1,5 @@
-//! Blocking requests to the management API, over the control socket or a URL. No message holds the URL's password.
+//! Blocking requests to the management API, over the control socket or a URL. An error must never
+//! show the URL's password.
 
 use std::io;
 use std::os::fd::AsRawFd;
@@ -6,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
@@ -24,12 +25,13 @@ use url::Url;
 use super::failure::{Failure, Result, Status};
 
 const SOCKET_NAME: &str = "control.sock";
+/// The characters that are escaped in a path segment or a query value.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub(crate) enum Client {
-    Local {
-        data_dir: PathBuf,
-    },
+    /// Through the control socket in a data directory, which needs no login.
+    Local { data_dir: PathBuf },
+    /// Through a management port.
     Remote {
         url: String,
         cacert: Option<PathBuf>,
@@ -116,36 +118,42 @@ impl Request {
 
 pub(crate) struct Response {
     pub(crate) status: StatusCode,
-    pub(crate) body: Bytes,
+    body: Bytes,
 }
 
 impl Response {
-    /// The body of a success, which is `null` if it is empty.
+    /// The body of a success, which is `null` if it is empty. Any other response is a failure.
     pub(crate) fn json(self) -> Result<Value> {
-        let code = self.status;
-        let body = if self.body.is_empty() {
-            Ok(Value::Null)
-        } else {
-            serde_json::from_slice(&self.body)
-        };
-        let status = match code.as_u16() {
-            200..300 => {
-                return body
-                    .map_err(|_| Status::Other.because("the answer is not the management API's"));
-            }
+        if !self.status.is_success() {
+            return Err(self.failure());
+        }
+        if self.body.is_empty() {
+            return Ok(Value::Null);
+        }
+        serde_json::from_slice(&self.body)
+            .map_err(|_| Status::Other.because("the answer is not the management API's"))
+    }
+
+    /// The body whatever the status, or `null` if it is not JSON.
+    pub(crate) fn body_or_null(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
+    fn failure(&self) -> Failure {
+        let status = match self.status.as_u16() {
             401 | 403 => Status::NotAllowed,
             400..500 | 503 => Status::Unavailable,
             _ => Status::Other,
         };
-        let reason = body
-            .ok()
-            .and_then(|body| Some(body["reason"].as_str()?.trim().to_owned()));
-        let text = reason.unwrap_or_else(|| format!("the broker answered {code}"));
-        Err(Failure {
+        let text = match self.body_or_null()["reason"].as_str() {
+            Some(reason) => reason.trim().to_owned(),
+            None => format!("the broker answered {}", self.status),
+        };
+        Failure {
             status,
             text,
-            is_not_found: code == StatusCode::NOT_FOUND,
-        })
+            is_not_found: self.status == StatusCode::NOT_FOUND,
+        }
     }
 }
 
@@ -153,9 +161,9 @@ impl Client {
     pub(crate) fn send(&self, request: Request, timeout: Duration) -> Result<Response> {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
-            .build();
-        let runtime = runtime.map_err(|error| Status::Other.because(error.to_string()))?;
-        let exchange = async {
+            .build()
+            .map_err(|error| Status::Other.because(error.to_string()))?;
+        let sending = async {
             match self {
                 Client::Local { data_dir } => send_local(data_dir, request).await,
                 Client::Remote { url, cacert } => {
@@ -163,15 +171,19 @@ impl Client {
                 }
             }
         };
-        let late = |_| {
+        let timed_out = |_| {
             Status::Unavailable.because(format!(
                 "no answer within {timeout:?}; --timeout allows longer"
             ))
         };
-        let response = runtime.block_on(async { tokio::time::timeout(timeout, exchange).await });
+        let response = runtime.block_on(async { tokio::time::timeout(timeout, sending).await });
         // Dropping the runtime would wait for a name lookup that has already taken too long.
         runtime.shutdown_background();
-        response.map_err(late)?
+        response.map_err(timed_out)?
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self, Client::Local { .. })
     }
 
     /// The host in the URL, if there is one.
@@ -191,20 +203,16 @@ impl Client {
             .enable_io()
             .build()
             .ok()?;
-        rustix::process::Pid::from_raw(
-            runtime
-                .block_on(connect_local(data_dir))
-                .ok()?
-                .peer_cred()
-                .ok()?
-                .pid()?,
-        )
+        let socket = runtime.block_on(connect_local(data_dir)).ok()?;
+        let pid = socket.peer_cred().ok()?.pid()?;
+        rustix::process::Pid::from_raw(pid)
     }
 }
 
 async fn connect_local(data_dir: &Path) -> io::Result<UnixStream> {
     match UnixStream::connect(data_dir.join(SOCKET_NAME)).await {
-        // A socket's address holds only 107 bytes of path.
+        // A socket's address holds only 107 bytes of path. The directory's descriptor has a shorter
+        // one.
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
             let directory =
                 rustix::fs::open(data_dir, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
@@ -220,19 +228,27 @@ async fn connect_local(data_dir: &Path) -> io::Result<UnixStream> {
 
 async fn send_local(data_dir: &Path, request: Request) -> Result<Response> {
     let request = request.build("", &[(HOST, "localhost")])?;
+    let stream = connect_local(data_dir)
+        .await
+        .map_err(|error| local_failure(data_dir, &error))?;
+    round_trip(stream, request).await
+}
+
+fn local_failure(data_dir: &Path, error: &io::Error) -> Failure {
     let socket = data_dir.join(SOCKET_NAME);
     let socket = socket.display();
-    let stream = connect_local(data_dir).await.map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => {
-            Status::NotAllowed.because(format!("only the broker's own user may open {socket}; run as it, or use --url"))
-        }
-        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Status::Unavailable.because(format!(
-            "no broker answers at {socket}. Start one, or say where it is with --data-dir or --url. \
-                 One that is still starting, or waits for its cluster, says so in its log"
+    match error.kind() {
+        io::ErrorKind::PermissionDenied => Status::NotAllowed.because(format!(
+            "only the broker's own user may open {socket}; run as it, or use --url"
         )),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            Status::Unavailable.because(format!(
+                "no broker answers at {socket}. Start one, or say where it is with --data-dir \
+                 or --url. One that is still starting, or waits for its cluster, says so in its log"
+            ))
+        }
         _ => Status::Unavailable.because(format!("cannot open {socket}: {error}")),
-    })?;
-    exchange(stream, request).await
+    }
 }
 
 fn parse_url(text: &str) -> Result<Url> {
@@ -242,10 +258,10 @@ fn parse_url(text: &str) -> Result<Url> {
         format!("http://{text}")
     };
     // A raw # or ? in a password would make the user's name pass for the host's.
-    let is_sound = |url: &Url| {
+    let is_valid = |url: &Url| {
         matches!(url.scheme(), "http" | "https") && !url[url::Position::BeforePath..].contains('@')
     };
-    Url::parse(&text).ok().filter(is_sound).ok_or_else(|| {
+    Url::parse(&text).ok().filter(is_valid).ok_or_else(|| {
         Status::Usage
             .because("--url must be http[s]://USER:PASSWORD@HOST:PORT, with / ? # in a password as %2F %3F %23")
     })
@@ -255,44 +271,43 @@ fn host_of(url: &Url) -> &str {
     url.host_str().unwrap_or_default().trim_matches(['[', ']'])
 }
 
-async fn send_remote(url: &Url, cacert: Option<&Path>, request: Request) -> Result<Response> {
+/// The `Authorization` header for the login in the URL, which defaults to `guest`.
+fn basic_authorization(url: &Url) -> String {
     let login = match url.username() {
         "" => "guest:guest".to_owned(),
         user => format!("{user}:{}", url.password().unwrap_or_default()),
     };
-    let login = base64::engine::general_purpose::STANDARD
-        .encode(percent_decode_str(&login).collect::<Vec<_>>());
+    let unescaped: Vec<u8> = percent_decode_str(&login).collect();
+    format!("Basic {}", BASE64_STANDARD.encode(unescaped))
+}
+
+async fn send_remote(url: &Url, cacert: Option<&Path>, request: Request) -> Result<Response> {
+    let authorization = basic_authorization(url);
     let authority = &url[url::Position::BeforeHost..url::Position::AfterPort];
     let prefix = url.path().trim_end_matches('/');
     let prefix = prefix.strip_suffix("/api").unwrap_or(prefix);
     let request = request.build(
         prefix,
-        &[
-            (HOST, authority),
-            (AUTHORIZATION, &format!("Basic {login}")),
-        ],
+        &[(HOST, authority), (AUTHORIZATION, &authorization)],
     )?;
 
     let unreachable = |error: io::Error| {
         Status::Unavailable.because(format!("cannot reach {authority}: {error}"))
     };
-    let address = (
-        host_of(url),
-        url.port_or_known_default().unwrap_or_default(),
-    );
-    let stream = TcpStream::connect(address).await.map_err(unreachable)?;
+    let host = host_of(url);
+    let port = url.port_or_known_default().unwrap_or_default();
+    let stream = TcpStream::connect((host, port))
+        .await
+        .map_err(unreachable)?;
     if url.scheme() == "http" {
-        return exchange(stream, request).await;
+        return round_trip(stream, request).await;
     }
-    let name = ServerName::try_from(host_of(url).to_owned())
+    let name = ServerName::try_from(host.to_owned())
         .map_err(|error| unreachable(io::Error::other(error)))?;
     let connector = tls_connector(cacert)
         .map_err(|error| Status::Usage.because(format!("--cacert: {error}")))?;
-    exchange(
-        connector.connect(name, stream).await.map_err(unreachable)?,
-        request,
-    )
-    .await
+    let stream = connector.connect(name, stream).await.map_err(unreachable)?;
+    round_trip(stream, request).await
 }
 
 fn tls_connector(cacert: Option<&Path>) -> anyhow::Result<tokio_rustls::TlsConnector> {
@@ -312,7 +327,7 @@ fn tls_connector(cacert: Option<&Path>) -> anyhow::Result<tokio_rustls::TlsConne
     Ok(Arc::new(config).into())
 }
 
-async fn exchange(
+async fn round_trip(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: hyper::Request<Full<Bytes>>,
 ) -> Result<Response> {

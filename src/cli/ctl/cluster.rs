@@ -6,10 +6,8 @@ use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::client::Request;
-use super::done;
 use super::failure::{Result, Status};
-use super::output::{Output, Table, column, items, text};
-use super::queues::describe;
+use super::output::{Output, column, items, text};
 use super::session::Session;
 
 const JOIN_EXAMPLE: &str = "\
@@ -39,7 +37,8 @@ pub(crate) enum Verb {
         #[arg(value_name = "NODE")]
         member: String,
     },
-    /// Let the empty node that waits under a member's name take its place, and list the data that this gives up
+    /// Let the empty node that waits under a member's name take its place, and list the data that
+    /// this gives up
     #[command(after_help = "Example:\n  lepus ctl replace_cluster_node lepus@mq3 --dry-run")]
     ReplaceClusterNode {
         #[arg(value_name = "NODE")]
@@ -67,14 +66,15 @@ pub(crate) enum Verb {
         #[arg(value_parser = ["all", "even"])]
         strategy: String,
         #[command(flatten)]
-        choice: Choice,
+        filter: QueueFilter,
     },
     /// Remove the replicas of all quorum queues from a node
     Shrink {
         #[arg(value_name = "NODE")]
         member: String,
     },
-    /// Show how a quorum queue without a majority could go on from its best replica, and with --confirm do that
+    /// Show how a quorum queue without a majority could go on from its best replica, and with
+    /// --confirm do that
     #[command(after_help = RECOVER_EXAMPLE)]
     RecoverQueue {
         #[arg(required_unless_present = "all", conflicts_with = "all")]
@@ -91,12 +91,12 @@ pub(crate) enum Verb {
         #[arg(value_parser = ["all", "classic", "quorum", "stream"], default_value = "all")]
         kind: String,
         #[command(flatten)]
-        choice: Choice,
+        filter: QueueFilter,
     },
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Choice {
+pub(crate) struct QueueFilter {
     /// Only in the vhosts that match this regular expression
     #[arg(long, default_value = ".*")]
     vhost_pattern: String,
@@ -106,15 +106,16 @@ pub(crate) struct Choice {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::JoinCluster { member } => join(ctl, &member),
+            Verb::JoinCluster { member } => join(session, &member),
             Verb::ForgetClusterNode { member } => {
-                ctl.banner(format!("Removing node {member} from the cluster"));
-                ctl.delete(&["nodes", &member]).map(done)
+                session.banner(format!("Removing node {member} from the cluster"));
+                session.delete(&["nodes", &member])?;
+                Ok(Output::Nothing)
             }
             Verb::ReplaceClusterNode { member, dry_run } => {
-                ctl.banner(if dry_run {
+                session.banner(if dry_run {
                     format!("Listing what replacing node {member} would give up")
                 } else {
                     format!("Replacing node {member}, and listing what that gives up")
@@ -122,104 +123,113 @@ impl Verb {
                 let request = Request::new(Method::POST, &["nodes", &member, "replace"])
                     .query("dry_run", dry_run);
                 let columns = ["vhost", "name", "kind", "given_up"].map(column);
-                Ok(Output::table(&ctl.send(request)?, &columns))
+                Ok(Output::table(&session.send(request)?, &columns))
             }
             Verb::AddMember { queue, member } => {
-                ctl.banner(format!(
+                session.banner(format!(
                     "Adding a replica of {} on node {member}",
-                    describe(ctl, &queue)
-                ));
-                let path = ["queues", "quorum", ctl.vhost(), &queue, "replicas", "add"];
-                ctl.post(&path, json!({ "node": member })).map(done)
-            }
-            Verb::DeleteMember { queue, member } => {
-                ctl.banner(format!(
-                    "Deleting the replica of {} on node {member}",
-                    describe(ctl, &queue)
+                    session.describe_queue(&queue)
                 ));
                 let path = [
                     "queues",
                     "quorum",
-                    ctl.vhost(),
+                    session.vhost(),
+                    &queue,
+                    "replicas",
+                    "add",
+                ];
+                session.post(&path, json!({ "node": member }))?;
+                Ok(Output::Nothing)
+            }
+            Verb::DeleteMember { queue, member } => {
+                session.banner(format!(
+                    "Deleting the replica of {} on node {member}",
+                    session.describe_queue(&queue)
+                ));
+                let path = [
+                    "queues",
+                    "quorum",
+                    session.vhost(),
                     &queue,
                     "replicas",
                     "delete",
                 ];
-                ctl.send(
-                    Request::new(Method::DELETE, &path).body(json!({ "node": member }).to_string()),
-                )
-                .map(done)
+                let body = json!({ "node": member }).to_string();
+                session.send(Request::new(Method::DELETE, &path).body(body))?;
+                Ok(Output::Nothing)
             }
             Verb::Grow {
                 member,
                 strategy,
-                choice,
+                filter,
             } => {
-                ctl.banner(format!("Growing {strategy} quorum queues on {member}"));
-                let mut body = choice.into_json();
+                session.banner(format!("Growing {strategy} quorum queues on {member}"));
+                let mut body = filter.into_json();
                 body["strategy"] = strategy.into();
-                resized(&ctl.post(
-                    &["queues", "quorum", "replicas", "on", &member, "grow"],
-                    body,
-                )?)
+                let path = ["queues", "quorum", "replicas", "on", &member, "grow"];
+                resize_table(&session.post(&path, body)?)
             }
             Verb::Shrink { member } => {
-                ctl.banner(format!("Shrinking quorum queues on {member}"));
-                resized(&ctl.delete(&["queues", "quorum", "replicas", "on", &member, "shrink"])?)
+                session.banner(format!("Shrinking quorum queues on {member}"));
+                let path = ["queues", "quorum", "replicas", "on", &member, "shrink"];
+                resize_table(&session.delete(&path)?)
             }
             Verb::RecoverQueue { queue, confirm, .. } => {
-                let mut path = vec!["recovery", "queues"];
-                if let Some(queue) = &queue {
-                    path.extend([ctl.vhost(), queue]);
-                }
-                if confirm {
-                    ctl.banner("Starting quorum queues again from their best replicas");
-                    let results = ctl.post(&path, json!({ "confirm": true }))?;
-                    require_all_ok(&results)?;
-                    Ok(recovery_table(&results))
-                } else {
-                    ctl.banner(
-                        "Listing what a recovery would do. Nothing is changed without --confirm",
-                    );
-                    Ok(recovery_table(&ctl.get(&path)?))
-                }
+                recover(session, queue.as_deref(), confirm)
             }
-            Verb::Rebalance { kind, choice } => {
-                ctl.banner("Re-balancing leaders of queues");
+            Verb::Rebalance { kind, filter } => {
+                session.banner("Re-balancing leaders of queues");
                 if matches!(kind.as_str(), "all" | "quorum") {
-                    ctl.post(&["rebalance", "queues"], choice.into_json())?;
+                    session.post(&["rebalance", "queues"], filter.into_json())?;
                 }
-                leaders(ctl)
+                leader_counts(session)
             }
         }
     }
 }
 
-impl Choice {
+impl QueueFilter {
     fn into_json(self) -> Value {
         json!({ "vhost_pattern": self.vhost_pattern, "queue_pattern": self.queue_pattern })
     }
 }
 
 /// Returns once the node serves again, as a member.
-fn join(ctl: &Session, member: &str) -> Result<Output> {
-    ctl.banner(format!(
+fn join(session: &Session, member: &str) -> Result<Output> {
+    session.banner(format!(
         "Clustering node {} with {member}",
-        ctl.node_name()?
+        session.node_name()?
     ));
     let request =
         Request::new(Method::POST, &["node", "join"]).body(json!({ "node": member }).to_string());
-    let response = ctl.send_raw(request)?;
+    let response = session.send_raw(request)?;
     if response.status != StatusCode::ACCEPTED {
-        return response
-            .json()
-            .map(|_| Output::sentence("The node is already a member of this cluster"));
+        response.json()?;
+        return Ok(Output::sentence(
+            "The node is already a member of this cluster",
+        ));
     }
-    ctl.persist(Duration::from_secs(60), || match ctl.get(&["nodes"]) {
+    session.retry_while_unavailable(Duration::from_secs(60), || match session.get(&["nodes"]) {
         Ok(nodes) if items(&nodes).len() > 1 => Ok(Output::Nothing),
         _ => Err(Status::Unavailable
             .because("the node has not joined yet, and keeps trying: see its log")),
     })
+}
+
+/// Without a name, it covers every quorum queue that has no leader.
+fn recover(session: &Session, queue: Option<&str>, is_confirmed: bool) -> Result<Output> {
+    let mut path = vec!["recovery", "queues"];
+    if let Some(queue) = queue {
+        path.extend([session.vhost(), queue]);
+    }
+    if !is_confirmed {
+        session.banner("Listing what a recovery would do. Nothing is changed without --confirm");
+        return Ok(recovery_table(&session.get(&path)?));
+    }
+    session.banner("Starting quorum queues again from their best replicas");
+    let results = session.post(&path, json!({ "confirm": true }))?;
+    require_all_ok(&results)?;
+    Ok(recovery_table(&results))
 }
 
 fn recovery_table(results: &Value) -> Output {
@@ -236,7 +246,7 @@ fn recovery_table(results: &Value) -> Output {
     Output::table(results, &columns.map(column))
 }
 
-fn resized(results: &Value) -> Result<Output> {
+fn resize_table(results: &Value) -> Result<Output> {
     require_all_ok(results)?;
     Ok(Output::table(
         results,
@@ -252,25 +262,23 @@ fn require_all_ok(results: &Value) -> Result<()> {
     let Some(first) = failures.next() else {
         return Ok(());
     };
-    let (failed, all, why) = (
-        failures.count() + 1,
-        items(results).len(),
-        text(&first["result"]),
-    );
+    let failed = 1 + failures.count();
+    let all = items(results).len();
+    let why = text(&first["result"]);
     Err(Status::Unavailable.because(format!(
         "{failed} of {all} queues were not changed; the first because {why}"
     )))
 }
 
-fn leaders(ctl: &Session) -> Result<Output> {
-    let nodes = ctl.get(&["nodes"])?;
+fn leader_counts(session: &Session) -> Result<Output> {
+    let nodes = session.get(&["nodes"])?;
     if let [only] = items(&nodes) {
         return Ok(Output::sentence(format!(
             "Nothing to move: {} is the only node",
             text(&only["name"])
         )));
     }
-    let queues = ctl.send(Request::new(Method::GET, &["queues"]).query("columns", "leader"))?;
+    let queues = session.send(Request::new(Method::GET, &["queues"]).query("columns", "leader"))?;
     let row = |node: &Value| {
         let count = items(&queues)
             .iter()
@@ -279,7 +287,6 @@ fn leaders(ctl: &Session) -> Result<Output> {
         json!({ "Node name": node["name"], "Number of quorum queues": count })
     };
     let rows = items(&nodes).iter().map(row).collect();
-    let mut table = Table::new(&rows, &["Node name", "Number of quorum queues"].map(column));
-    table.is_drawn = true;
-    Ok(Output::Table(table))
+    let columns = ["Node name", "Number of quorum queues"].map(column);
+    Ok(Output::bordered_table(&rows, &columns))
 }

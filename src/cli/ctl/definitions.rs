@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use hyper::{Method, StatusCode};
 
 use super::client::Request;
-use super::failure::{Failure, Result, Status};
+use super::failure::{Result, Status};
 use super::output::{Output, items, one_line, text};
 use super::session::Session;
 
@@ -36,6 +36,7 @@ pub(crate) enum Verb {
     },
 }
 
+// Scripts pass `--format json`, which is the only format there is.
 #[derive(clap::Args)]
 pub(crate) struct Format {
     #[arg(long, value_parser = ["json"], ignore_case = true, hide = true)]
@@ -43,20 +44,20 @@ pub(crate) struct Format {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::ExportDefinitions { file, .. } => export(ctl, &file),
-            Verb::ImportDefinitions { file, dry_run, .. } => import(ctl, &file, dry_run),
+            Verb::ExportDefinitions { file, .. } => export(session, &file),
+            Verb::ImportDefinitions { file, dry_run, .. } => import(session, &file, dry_run),
         }
     }
 }
 
-fn export(ctl: &Session, file: &Path) -> Result<Output> {
-    let json = format!("{:#}\n", ctl.get(&["definitions"])?).into_bytes();
+fn export(session: &Session, file: &Path) -> Result<Output> {
+    let json = format!("{:#}\n", session.get(&["definitions"])?).into_bytes();
     if file == "-" {
         return Ok(Output::Verbatim(json));
     }
-    ctl.banner(format!(
+    session.banner(format!(
         "Exporting definitions in JSON to a file at \"{}\"",
         file.display()
     ));
@@ -66,12 +67,13 @@ fn export(ctl: &Session, file: &Path) -> Result<Output> {
     Ok(Output::Nothing)
 }
 
-/// A new file is for its owner alone, as it holds password hashes. An earlier backup survives a write that fails.
+/// Replaces the file by a rename, so that an earlier backup survives a write that fails. A new file
+/// is readable by its owner alone, since it holds password hashes.
 fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
     let existing = file.symlink_metadata().ok();
-    if existing
-        .as_ref()
-        .is_some_and(|metadata| !metadata.is_file())
+    // A rename would replace a link, a pipe or a device, and not write to it.
+    if let Some(metadata) = &existing
+        && !metadata.is_file()
     {
         return fs::write(file, bytes);
     }
@@ -81,59 +83,64 @@ fn save(file: &Path, bytes: &[u8]) -> io::Result<()> {
         .create_new(true)
         .mode(0o600)
         .open(&partial)?;
-    let finish = || {
-        existing.map_or(Ok(()), |metadata| {
-            output.set_permissions(metadata.permissions())
-        })?;
+    let write_and_rename = || {
+        if let Some(metadata) = existing {
+            output.set_permissions(metadata.permissions())?;
+        }
         output.write_all(bytes)?;
         output.sync_all()?;
         fs::rename(&partial, file)
     };
-    finish().inspect_err(|_| drop(fs::remove_file(&partial)))
+    let result = write_and_rename();
+    if result.is_err() {
+        _ = fs::remove_file(&partial);
+    }
+    result
 }
 
-fn import(ctl: &Session, file: &Path, dry_run: bool) -> Result<Output> {
-    ctl.banner(format!(
-        "{} definitions from \"{}\"",
-        if dry_run { "Checking" } else { "Importing" },
+/// `-` is standard input.
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    if file != "-" {
+        return fs::read(file);
+    }
+    let mut bytes = Vec::new();
+    io::stdin().read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn import(session: &Session, file: &Path, dry_run: bool) -> Result<Output> {
+    let activity = if dry_run { "Checking" } else { "Importing" };
+    session.banner(format!(
+        "{activity} definitions from \"{}\"",
         file.display()
     ));
-    let mut bytes = Vec::new();
-    let read = match file == "-" {
-        true => io::stdin().read_to_end(&mut bytes),
-        false => File::open(file).and_then(|mut file| file.read_to_end(&mut bytes)),
-    };
-    read.map_err(|error| {
+    let bytes = read(file).map_err(|error| {
         Status::BadData.because(format!("cannot read {}: {error}", file.display()))
     })?;
 
     let mut request = Request::new(Method::POST, &["definitions"]).body(bytes);
     if dry_run {
-        // RabbitMQ would pass over the parameter, and import for real.
-        if ctl.get(&["overview"])?["lepus_version"].is_null() {
+        // RabbitMQ would ignore the parameter, and import for real.
+        if session.get(&["overview"])?["lepus_version"].is_null() {
             return Err(Status::Usage.because("this broker is not Lepus, and has no dry run"));
         }
         request = request.query("dry_run", true);
     }
-    let response = ctl.send_raw(request)?;
-    let is_refused = matches!(
+    let response = session.send_raw(request)?;
+    let is_file_refused = matches!(
         response.status,
         StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE
     );
-    let json = response.json().map_err(|why| {
-        if is_refused {
-            Failure {
-                status: Status::BadData,
-                ..why
-            }
-        } else {
-            why
+    let json = response.json().map_err(|mut failure| {
+        if is_file_refused {
+            failure.status = Status::BadData;
         }
+        failure
     })?;
 
-    items(&json["warnings"])
-        .iter()
-        .for_each(|warning| eprintln!("Warning: {}", one_line(text(warning))));
+    for warning in items(&json["warnings"]) {
+        eprintln!("Warning: {}", one_line(text(warning)));
+    }
     if !dry_run {
         return Ok(Output::Nothing);
     }

@@ -9,8 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::client::Request;
 use super::failure::{NotFound, Result, Status};
-use super::output::{Output, Style, column, items, text};
-use super::queues::describe;
+use super::output::{Column, Output, Style, column, items, text};
 use super::session::Session;
 
 const EXPLAIN_EXAMPLES: &str = "\
@@ -63,66 +62,25 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
-        let vhost = ctl.vhost();
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
             Verb::Peek {
                 queue,
                 offset,
                 count,
-            } => {
-                ctl.banner(format!("Peeking at {}", describe(ctl, &queue)));
-                let request = Request::new(Method::GET, &["queues", vhost, &queue, "peek"]);
-                let messages = ctl.send(request.query("offset", offset).query("count", count));
-                let messages = messages.or_missing(Status::BadData, describe(ctl, &queue))?;
-                let columns = "exchange routing_key redelivered properties payload_bytes payload_encoding payload";
-                Ok(table_or_whole(ctl, messages, columns))
-            }
-            Verb::Replay { queue, count } => replay(ctl, &queue, count),
+            } => peek(session, &queue, offset, count),
+            Verb::Replay { queue, count } => replay(session, &queue, count),
             Verb::Explain {
                 exchange,
                 routing_key,
                 headers,
-            } => {
-                let path = ["exchanges", vhost, exchange_name(&exchange), "explain"];
-                let json = ctl.post(
-                    &path,
-                    json!({ "routing_key": routing_key, "headers": headers }),
-                );
-                let json = json.or_missing(
-                    Status::BadData,
-                    format!("exchange '{exchange}' in vhost '{vhost}'"),
-                )?;
-                Ok(Output::Report {
-                    lines: explanation(&json),
-                    json,
-                })
-            }
-            Verb::Topology { queue, exchange } => {
-                let request = Request::new(Method::GET, &["topology", vhost]);
-                let (request, what) = match queue
-                    .map(|name| ("queue", name))
-                    .or(exchange.map(|name| ("exchange", name)))
-                {
-                    Some((kind, name)) => (
-                        request.query(kind, &name),
-                        format!("{kind} '{name}' in vhost '{vhost}'"),
-                    ),
-                    None => (request, format!("Virtual host '{vhost}'")),
-                };
-                let json = ctl.send(request).or_missing(Status::BadData, what)?;
-                Ok(Output::Report {
-                    lines: topology(&json),
-                    json,
-                })
-            }
+            } => explain(session, &exchange, &routing_key, headers),
+            Verb::Topology { queue, exchange } => topology(session, queue, exchange),
             Verb::Findings => {
-                ctl.banner("Listing findings");
-                Ok(table_or_whole(
-                    ctl,
-                    ctl.get(&["findings"])?,
-                    "kind vhost name message",
-                ))
+                session.banner("Listing findings");
+                let findings = session.get(&["findings"])?;
+                let columns = ["kind", "vhost", "name", "message"].map(column);
+                Ok(table_or_whole_json(session, findings, &columns))
             }
         }
     }
@@ -136,139 +94,147 @@ fn exchange_name(name: &str) -> &str {
     if name.is_empty() { "amq.default" } else { name }
 }
 
-fn table_or_whole(ctl: &Session, list: Value, columns: &'static str) -> Output {
-    if ctl.wants_json() {
+fn table_or_whole_json(session: &Session, list: Value, columns: &[Column]) -> Output {
+    if session.wants_json() {
         return Output::Report {
             lines: Vec::new(),
             json: list,
         };
     }
-    Output::table(&list, &columns.split(' ').map(column).collect::<Vec<_>>())
+    Output::table(&list, columns)
 }
 
-fn replay(ctl: &Session, queue: &str, count: Option<u64>) -> Result<Output> {
-    ctl.banner(format!(
+fn peek(session: &Session, queue: &str, offset: u64, count: u64) -> Result<Output> {
+    session.banner(format!("Peeking at {}", session.describe_queue(queue)));
+    let request = Request::new(Method::GET, &["queues", session.vhost(), queue, "peek"])
+        .query("offset", offset)
+        .query("count", count);
+    let messages = session
+        .send(request)
+        .or_missing(Status::BadData, session.describe_queue(queue))?;
+    let columns = [
+        "exchange",
+        "routing_key",
+        "redelivered",
+        "properties",
+        "payload_bytes",
+        "payload_encoding",
+        "payload",
+    ];
+    Ok(table_or_whole_json(session, messages, &columns.map(column)))
+}
+
+fn replay(session: &Session, queue: &str, count: Option<u64>) -> Result<Output> {
+    session.banner(format!(
         "Replaying dead letters from {}",
-        describe(ctl, queue)
+        session.describe_queue(queue)
     ));
     let body = count.map_or(json!({}), |count| json!({ "count": count }));
-    let request = Request::new(Method::POST, &["queues", ctl.vhost(), queue, "replay"])
+    let request = Request::new(Method::POST, &["queues", session.vhost(), queue, "replay"])
         .body(body.to_string());
-    // It takes as long as the queue is deep.
-    let response = ctl
-        .client
-        .send(request, ctl.timeout_or(Duration::from_hours(24)))?;
+    // The answer comes when the replay is over, which takes long for a deep queue.
+    let timeout = session.timeout_or(Duration::from_hours(24));
+    let response = session.client.send(request, timeout)?;
     let json = response
         .json()
-        .or_missing(Status::BadData, describe(ctl, queue))?;
+        .or_missing(Status::BadData, session.describe_queue(queue))?;
+    let summary = format!("Replayed {}, skipped {}", json["replayed"], json["skipped"]);
     Ok(Output::Report {
-        lines: vec![format!(
-            "Replayed {}, skipped {}",
-            json["replayed"], json["skipped"]
-        )],
+        lines: vec![summary],
         json,
     })
 }
 
-fn binding(binding: &Value) -> String {
-    let has_arguments = binding["arguments"]
-        .as_object()
-        .is_some_and(|arguments| !arguments.is_empty());
-    let arguments = if has_arguments {
-        format!(" {}", binding["arguments"])
-    } else {
-        String::new()
-    };
-    let (kind, destination) = (
-        text(&binding["destination_type"]),
-        text(&binding["destination"]),
-    );
-    format!(
-        "'{}'{arguments} -> {kind} {destination}",
-        text(&binding["routing_key"])
-    )
+fn explain(
+    session: &Session,
+    exchange: &str,
+    routing_key: &str,
+    headers: Map<String, Value>,
+) -> Result<Output> {
+    let vhost = session.vhost();
+    let path = ["exchanges", vhost, exchange_name(exchange), "explain"];
+    let body = json!({ "routing_key": routing_key, "headers": headers });
+    let subject = format!("exchange '{exchange}' in vhost '{vhost}'");
+    let json = session
+        .post(&path, body)
+        .or_missing(Status::BadData, subject)?;
+    let lines = explanation_lines(&json);
+    Ok(Output::Report { lines, json })
 }
 
-fn explanation(answer: &Value) -> Vec<String> {
+fn explanation_lines(answer: &Value) -> Vec<String> {
     let mut lines = Vec::new();
     for hop in items(&answer["path"]) {
-        lines.push(format!(
-            "exchange {}",
-            exchange_name(text(&hop["exchange"]))
-        ));
-        lines.extend(
-            items(&hop["matched"])
-                .iter()
-                .map(|each| format!("  matches   {}", binding(each))),
-        );
-        lines.extend(
-            items(&hop["unmatched"])
-                .iter()
-                .map(|each| format!("  no match  {}", binding(each))),
-        );
-        lines.extend(
-            hop["alternate_exchange"]
-                .as_str()
-                .map(|name| format!("  passes it to alternate exchange {name}")),
-        );
-        lines.extend(
-            (hop["delayed"] == true).then(|| "  holds it until its delay is over".to_owned()),
-        );
+        let exchange = exchange_name(text(&hop["exchange"]));
+        lines.push(format!("exchange {exchange}"));
+        for binding in items(&hop["matched"]) {
+            lines.push(format!("  matches   {}", describe_binding(binding)));
+        }
+        for binding in items(&hop["unmatched"]) {
+            lines.push(format!("  no match  {}", describe_binding(binding)));
+        }
+        if let Some(alternate) = hop["alternate_exchange"].as_str() {
+            lines.push(format!("  passes it to alternate exchange {alternate}"));
+        }
+        if hop["delayed"] == true {
+            lines.push("  holds it until its delay is over".to_owned());
+        }
     }
     lines.push(match items(&answer["queues"]) {
         [] => "Reaches no queue".to_owned(),
-        _ => format!("Reaches {}", Style::Words.text(&answer["queues"])),
+        _ => format!("Reaches {}", Style::List.text(&answer["queues"])),
     });
     lines
 }
 
-fn topology(answer: &Value) -> Vec<String> {
-    let mut bindings: HashMap<&str, Vec<&Value>> = HashMap::new();
-    for each in items(&answer["bindings"]) {
-        bindings
-            .entry(text(&each["source"]))
-            .or_default()
-            .push(each);
+fn topology(session: &Session, queue: Option<String>, exchange: Option<String>) -> Result<Output> {
+    let vhost = session.vhost();
+    let mut request = Request::new(Method::GET, &["topology", vhost]);
+    let mut subject = format!("Virtual host '{vhost}'");
+    if let Some(queue) = queue {
+        request = request.query("queue", &queue);
+        subject = session.describe_queue(&queue);
+    } else if let Some(exchange) = exchange {
+        request = request.query("exchange", &exchange);
+        subject = format!("exchange '{exchange}' in vhost '{vhost}'");
     }
+    let json = session.send(request).or_missing(Status::BadData, subject)?;
+    let lines = topology_lines(&json);
+    Ok(Output::Report { lines, json })
+}
+
+fn topology_lines(answer: &Value) -> Vec<String> {
+    let mut bindings_by_source: HashMap<&str, Vec<&Value>> = HashMap::new();
+    for binding in items(&answer["bindings"]) {
+        let source = text(&binding["source"]);
+        bindings_by_source.entry(source).or_default().push(binding);
+    }
+
     let mut lines = Vec::new();
     for exchange in items(&answer["exchanges"]) {
         let name = text(&exchange["name"]);
-        lines.push(format!(
-            "exchange {} ({})",
-            exchange_name(name),
-            text(&exchange["type"])
-        ));
-        lines.extend(
-            bindings
-                .get(name)
-                .into_iter()
-                .flatten()
-                .map(|each| format!("  {}", binding(each))),
-        );
-        lines.extend(
-            exchange["alternate_exchange"]
-                .as_str()
-                .map(|name| format!("  unroutable -> exchange {name}")),
-        );
+        let kind = text(&exchange["type"]);
+        lines.push(format!("exchange {} ({kind})", exchange_name(name)));
+        for binding in bindings_by_source.remove(name).unwrap_or_default() {
+            lines.push(format!("  {}", describe_binding(binding)));
+        }
+        if let Some(alternate) = exchange["alternate_exchange"].as_str() {
+            lines.push(format!("  unroutable -> exchange {alternate}"));
+        }
     }
     for queue in items(&answer["queues"]) {
-        let (name, messages, consumers) = (
-            text(&queue["name"]),
-            &queue["messages"],
-            &queue["consumers"],
-        );
+        let name = text(&queue["name"]);
+        let messages = &queue["messages"];
+        let consumers = &queue["consumers"];
         lines.push(format!(
             "queue {name} ({messages} messages, {consumers} consumers)"
         ));
         if let Some(exchange) = queue["dead_letter_exchange"].as_str() {
-            let key = queue["dead_letter_routing_key"]
-                .as_str()
-                .map(|key| format!(" as '{key}'"))
-                .unwrap_or_default();
-            lines.push(format!(
-                "  dead letters{key} -> exchange {}",
-                exchange_name(exchange)
-            ));
+            let exchange = exchange_name(exchange);
+            lines.push(match queue["dead_letter_routing_key"].as_str() {
+                Some(key) => format!("  dead letters as '{key}' -> exchange {exchange}"),
+                None => format!("  dead letters -> exchange {exchange}"),
+            });
         }
     }
     if answer["truncated"] == true {
@@ -277,4 +243,19 @@ fn topology(answer: &Value) -> Vec<String> {
         );
     }
     lines
+}
+
+fn describe_binding(binding: &Value) -> String {
+    let key = text(&binding["routing_key"]);
+    let kind = text(&binding["destination_type"]);
+    let destination = text(&binding["destination"]);
+    let arguments = &binding["arguments"];
+    let has_arguments = arguments
+        .as_object()
+        .is_some_and(|fields| !fields.is_empty());
+    if has_arguments {
+        format!("'{key}' {arguments} -> {kind} {destination}")
+    } else {
+        format!("'{key}' -> {kind} {destination}")
+    }
 }

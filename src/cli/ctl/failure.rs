@@ -2,13 +2,14 @@
 
 pub(crate) type Result<T> = std::result::Result<T, Failure>;
 
-/// From `sysexits.h`.
+/// An exit status, numbered as in `sysexits.h`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     Usage = 64,
     BadData = 65,
     NoUser = 67,
-    /// The broker is down or a check failed. RabbitMQ also says this of most things that the broker refuses.
+    /// The broker is down or a check failed. RabbitMQ also says this of most things that the broker
+    /// refuses.
     Unavailable = 69,
     Other = 70,
     NotAllowed = 77,
@@ -28,13 +29,16 @@ impl Status {
 pub(crate) struct Failure {
     pub(crate) status: Status,
     pub(crate) text: String,
+    /// Whether the API answered 404. See [`NotFound`].
     pub(crate) is_not_found: bool,
 }
 
-/// What to make of the API's 404, which does not say what is missing.
+/// Gives a meaning to the API's 404, which does not say what is missing.
 pub(crate) trait NotFound<T> {
+    /// Turns a 404 into `None`.
     fn optional(self) -> Result<Option<T>>;
 
+    /// Turns a 404 into a failure with this status, which says that `what` does not exist.
     fn or_missing(self, status: Status, what: impl AsRef<str>) -> Result<T>
     where
         Self: Sized,

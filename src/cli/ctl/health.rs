@@ -1,4 +1,5 @@
-//! The checks of `rabbitmq-diagnostics`. One that fails exits with 69, which is what container probes read.
+//! The checks of `rabbitmq-diagnostics`. One that fails exits with 69, which is what container
+//! probes read.
 
 use std::io;
 use std::net::{IpAddr, TcpStream, ToSocketAddrs};
@@ -12,7 +13,9 @@ use super::failure::{Result, Status};
 use super::output::{Output, Style, items, text};
 use super::session::Session;
 
-const QUEUES_NAMED: usize = 10;
+/// How many queues a failed quorum check names.
+const MAX_QUEUES_NAMED: usize = 10;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
@@ -59,60 +62,62 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         let passed = |sentence: String| Ok(Output::sentence(sentence));
         match self {
             // The cheapest request there is, since a probe may ask every second.
-            Verb::Ping => ctl
-                .get(&["whoami"])
-                .map(|_| Output::sentence("Ping succeeded")),
+            Verb::Ping => {
+                session.get(&["whoami"])?;
+                Ok(Output::sentence("Ping succeeded"))
+            }
             Verb::CheckRunning => {
-                ctl.require_current_definitions()?;
-                let name = ctl.node_name()?;
+                session.require_current_definitions()?;
+                let name = session.node_name()?;
                 passed(format!("Node {name} is fully booted and running"))
             }
             Verb::CheckAlarms => {
-                refuse_alarms(&all_alarms(ctl)?)?;
+                require_no_alarms(&all_alarms(session)?)?;
                 passed(format!(
                     "Node {} reported no alarms, local or clusterwide",
-                    ctl.node_name()?
+                    session.node_name()?
                 ))
             }
             Verb::CheckLocalAlarms => {
-                let node = ctl.node()?;
-                refuse_alarms(&alarms(&node))?;
+                let node = session.node()?;
+                require_no_alarms(&alarms(&node))?;
                 passed(format!(
                     "Node {} reported no local alarms",
                     text(&node["name"])
                 ))
             }
             Verb::CheckPortConnectivity { address } => {
-                let ports = connect_to_all(
-                    &listeners(&ctl.get(&["overview"])?),
-                    address.or(ctl.client.remote_host()),
-                )?;
+                let overview = session.get(&["overview"])?;
+                let host = address.or(session.client.remote_host());
+                let ports = connect_to_all(&listeners(&overview), host.as_deref())?;
                 passed(format!("Successfully connected to ports {ports}"))
             }
-            Verb::CheckPortListener { port } => find_listener(ctl, "port", port.into()),
+            Verb::CheckPortListener { port } => find_listener(session, "port", port.into()),
             Verb::CheckProtocolListener { protocol } => {
-                find_listener(ctl, "protocol", protocol_name(&protocol).into())
+                find_listener(session, "protocol", protocol_name(&protocol).into())
             }
             Verb::CheckVirtualHosts => {
-                ctl.get(&["health", "checks", "virtual-hosts"])?;
+                session.get(&["health", "checks", "virtual-hosts"])?;
                 passed(format!(
                     "Node {} reported all vhosts as running",
-                    ctl.node_name()?
+                    session.node_name()?
                 ))
             }
             Verb::CheckCertificateExpiration { within, unit } => {
-                passed(check_certificates(ctl, within, &unit)?)
+                passed(check_certificates(session, within, &unit)?)
             }
-            Verb::CheckIfNodeIsQuorumCritical => passed(check_quorums(ctl)?),
-            Verb::AwaitOnlineQuorumPlusOne => {
-                passed(ctl.persist(Duration::from_secs(120), || check_quorums(ctl))?)
-            }
+            Verb::CheckIfNodeIsQuorumCritical => passed(check_quorums(session)?),
+            Verb::AwaitOnlineQuorumPlusOne => passed(
+                session
+                    .retry_while_unavailable(Duration::from_secs(120), || check_quorums(session))?,
+            ),
             Verb::Alarms => {
-                let (name, alarms) = (ctl.node_name()?, all_alarms(ctl)?);
+                let name = session.node_name()?;
+                let alarms = all_alarms(session)?;
                 let none = format!("Node {name} reported no alarms, local or clusterwide");
                 let lines = if alarms.is_empty() {
                     vec![none]
@@ -125,7 +130,7 @@ impl Verb {
                 })
             }
             Verb::Listeners => {
-                let overview = ctl.get(&["overview"])?;
+                let overview = session.get(&["overview"])?;
                 let listeners = listeners(&overview);
                 let json =
                     json!({ "result": "ok", "node": overview["node"], "listeners": listeners });
@@ -138,26 +143,34 @@ impl Verb {
     }
 }
 
+/// A node's alarms, in the form that `rabbitmq-diagnostics` gives them.
 pub(crate) fn alarms(node: &Value) -> Vec<Value> {
     let flags = [
         ("mem_alarm", "memory"),
         ("disk_free_alarm", "disk"),
         ("disk_stalled", "disk_io"),
     ];
-    let raised = flags.into_iter().filter(|(flag, _)| node[flag] == true);
-    raised
-        .map(|(_, resource)| json!({ "type": "resource_limit", "resource": resource, "node": node["name"] }))
-        .collect()
+    let mut alarms = Vec::new();
+    for (flag, resource) in flags {
+        if node[flag] == true {
+            alarms.push(json!({
+                "type": "resource_limit",
+                "resource": resource,
+                "node": node["name"],
+            }));
+        }
+    }
+    alarms
 }
 
-fn all_alarms(ctl: &Session) -> Result<Vec<Value>> {
-    Ok(items(&ctl.get(&["nodes"])?)
+fn all_alarms(session: &Session) -> Result<Vec<Value>> {
+    Ok(items(&session.get(&["nodes"])?)
         .iter()
         .flat_map(alarms)
         .collect())
 }
 
-fn refuse_alarms(alarms: &[Value]) -> Result<()> {
+fn require_no_alarms(alarms: &[Value]) -> Result<()> {
     let lines: Vec<_> = alarms.iter().map(alarm_line).collect();
     if lines.is_empty() {
         Ok(())
@@ -175,10 +188,11 @@ pub(crate) fn alarm_line(alarm: &Value) -> String {
     format!("{resource} alarm on node {}", text(&alarm["node"]))
 }
 
-/// Those of the node that answered.
+/// The listeners of the node that answered, in the form that `rabbitmq-diagnostics` gives them.
 pub(crate) fn listeners(overview: &Value) -> Vec<Value> {
     let describe = |listener: &Value| {
-        let (address, protocol) = (text(&listener["ip_address"]), text(&listener["protocol"]));
+        let address = text(&listener["ip_address"]);
+        let protocol = text(&listener["protocol"]);
         let purpose = match protocol {
             "amqp" => "AMQP 0-9-1",
             "amqp/ssl" => "AMQP 0-9-1 over TLS",
@@ -193,8 +207,13 @@ pub(crate) fn listeners(overview: &Value) -> Vec<Value> {
         } else {
             address.to_owned()
         };
-        let (node, port) = (&listener["node"], &listener["port"]);
-        json!({ "node": node, "interface": interface, "port": port, "protocol": protocol, "purpose": purpose })
+        json!({
+            "node": listener["node"],
+            "interface": interface,
+            "port": listener["port"],
+            "protocol": protocol,
+            "purpose": purpose,
+        })
     };
     items(&overview["listeners"])
         .iter()
@@ -209,6 +228,7 @@ pub(crate) fn listener_line(listener: &Value) -> String {
     format!("Interface: {interface}, port: {port}, protocol: {protocol}, purpose: {purpose}")
 }
 
+/// The API's name for a protocol that may have been given by an alias.
 fn protocol_name(given: &str) -> String {
     match given.to_ascii_lowercase().as_str() {
         "amqp091" | "amqp0-9-1" | "amqp0_9_1" => "amqp",
@@ -220,11 +240,12 @@ fn protocol_name(given: &str) -> String {
     .to_owned()
 }
 
-fn find_listener(ctl: &Session, field: &str, wanted: Value) -> Result<Output> {
-    let overview = ctl.get(&["overview"])?;
+fn find_listener(session: &Session, field: &str, wanted: Value) -> Result<Output> {
+    let overview = session.get(&["overview"])?;
     let listeners = listeners(&overview);
     if listeners.iter().any(|listener| listener[field] == wanted) {
-        let (wanted, node) = (Style::Plain.text(&wanted), text(&overview["node"]));
+        let wanted = Style::Plain.text(&wanted);
+        let node = text(&overview["node"]);
         return Ok(Output::sentence(format!(
             "A listener for {field} {wanted} is running on node {node}."
         )));
@@ -239,20 +260,12 @@ fn find_listener(ctl: &Session, field: &str, wanted: Value) -> Result<Output> {
     )))
 }
 
-/// Returns the ports, as a list for a sentence.
-fn connect_to_all(listeners: &[Value], host: Option<String>) -> Result<String> {
+/// Connects to each listener, on `host` or else on its own address. Returns the ports as text.
+fn connect_to_all(listeners: &[Value], host: Option<&str>) -> Result<String> {
     let mut ports = Vec::new();
     for listener in listeners {
-        let own = text(&listener["interface"]).trim_matches(['[', ']']);
-        let own = if own.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified()) {
-            "localhost"
-        } else {
-            own
-        };
-        let (host, port) = (
-            host.as_deref().unwrap_or(own),
-            listener["port"].as_u64().unwrap_or(0) as u16,
-        );
+        let host = host.unwrap_or_else(|| own_host(listener));
+        let port = listener["port"].as_u64().unwrap_or(0) as u16;
         connect(host, port).map_err(|error| {
             Status::Unavailable.because(format!("cannot connect to port {port} of {host}: {error}"))
         })?;
@@ -261,39 +274,50 @@ fn connect_to_all(listeners: &[Value], host: Option<String>) -> Result<String> {
     Ok(ports.join(", "))
 }
 
-fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
-    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in (host, port).to_socket_addrs()? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, Duration::from_secs(5)));
-    }
-    outcome
+/// Where a listener can be reached from its own machine.
+fn own_host(listener: &Value) -> &str {
+    let interface = text(&listener["interface"]).trim_matches(['[', ']']);
+    let is_wildcard = interface
+        .parse()
+        .is_ok_and(|ip: IpAddr| ip.is_unspecified());
+    if is_wildcard { "localhost" } else { interface }
 }
 
-fn check_quorums(ctl: &Session) -> Result<String> {
-    let response = ctl.send_raw(Request::new(
-        Method::GET,
-        &["health", "checks", "node-is-quorum-critical"],
-    ))?;
-    let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
-    let named = items(&answer["queues"])
-        .iter()
-        .take(QUEUES_NAMED)
-        .map(|queue| text(&queue["readable_name"]));
-    match (response.json(), named.collect::<Vec<_>>()) {
-        (Ok(_), _) => Ok(format!(
-            "Node {} reported no queues with minimum quorum",
-            ctl.node_name()?
-        )),
-        (Err(failure), named) if named.is_empty() => Err(failure),
-        (Err(failure), named) => {
-            Err(failure
-                .status
-                .because(format!("{}, such as {}", failure.text, named.join(", "))))
+/// Tries each of the host's addresses until one accepts.
+fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
+    let mut last_error = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for address in (host, port).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+            Ok(stream) => return Ok(stream),
+            Err(error) => last_error = error,
         }
     }
+    Err(last_error)
 }
 
-fn check_certificates(ctl: &Session, within: u32, unit: &str) -> Result<String> {
+fn check_quorums(session: &Session) -> Result<String> {
+    let path = ["health", "checks", "node-is-quorum-critical"];
+    let response = session.send_raw(Request::new(Method::GET, &path))?;
+    let answer = response.body_or_null();
+    let Err(failure) = response.json() else {
+        let node = session.node_name()?;
+        return Ok(format!(
+            "Node {node} reported no queues with minimum quorum"
+        ));
+    };
+    let critical_queues: Vec<&str> = items(&answer["queues"])
+        .iter()
+        .take(MAX_QUEUES_NAMED)
+        .map(|queue| text(&queue["readable_name"]))
+        .collect();
+    if critical_queues.is_empty() {
+        return Err(failure);
+    }
+    let reason = format!("{}, such as {}", failure.text, critical_queues.join(", "));
+    Err(failure.status.because(reason))
+}
+
+fn check_certificates(session: &Session, within: u32, unit: &str) -> Result<String> {
     let path = [
         "health",
         "checks",
@@ -301,25 +325,23 @@ fn check_certificates(ctl: &Session, within: u32, unit: &str) -> Result<String> 
         &within.to_string(),
         unit,
     ];
-    let response = ctl.send_raw(Request::new(Method::GET, &path))?;
+    let response = session.send_raw(Request::new(Method::GET, &path))?;
     if response.status != StatusCode::SERVICE_UNAVAILABLE {
-        return response
-            .json()
-            .map(|_| format!("No certificates are expiring within {within} {unit}."));
+        response.json()?;
+        return Ok(format!(
+            "No certificates are expiring within {within} {unit}."
+        ));
     }
-    let answer: Value = serde_json::from_slice(&response.body).unwrap_or_default();
+    let answer = response.body_or_null();
     let mut expiring = Vec::new();
     for listener in items(&answer["expired"]) {
         for setting in ["certfile", "cacertfile"] {
             let dates = &listener[format!("{setting}_expires_on")];
-            let date = items(dates).first().unwrap_or(dates).as_str();
-            expiring.extend(date.map(|date| {
-                format!(
-                    "{} (port {}) on {date}",
-                    text(&listener[setting]),
-                    listener["port"]
-                )
-            }));
+            // The field is one date, or a list of them.
+            if let Some(date) = items(dates).first().unwrap_or(dates).as_str() {
+                let file = text(&listener[setting]);
+                expiring.push(format!("{file} (port {}) on {date}", listener["port"]));
+            }
         }
     }
     Err(Status::Unavailable.because(format!(

@@ -40,22 +40,22 @@ pub(crate) enum Verb {
     },
     /// List a vhost's bindings
     ListBindings {
-        #[arg(value_parser = BINDINGS.names(), value_delimiter = ',', default_values = BINDINGS.first(6))]
+        #[arg(value_parser = BINDINGS.names(), value_delimiter = ',', default_values = BINDINGS.first_names(6))]
         columns: Vec<String>,
     },
     /// List a vhost's consumers
     ListConsumers {
-        #[arg(value_parser = CONSUMERS.names(), value_delimiter = ',', default_values = CONSUMERS.first(7))]
+        #[arg(value_parser = CONSUMERS.names(), value_delimiter = ',', default_values = CONSUMERS.first_names(7))]
         columns: Vec<String>,
     },
     /// List the connections to all vhosts
     ListConnections {
-        #[arg(value_parser = CONNECTIONS.names(), value_delimiter = ',', default_values = CONNECTIONS.first(4))]
+        #[arg(value_parser = CONNECTIONS.names(), value_delimiter = ',', default_values = CONNECTIONS.first_names(4))]
         columns: Vec<String>,
     },
     /// List the channels in all vhosts
     ListChannels {
-        #[arg(value_parser = CHANNELS.names(), value_delimiter = ',', default_values = CHANNELS.first(4))]
+        #[arg(value_parser = CHANNELS.names(), value_delimiter = ',', default_values = CHANNELS.first_names(4))]
         columns: Vec<String>,
     },
     /// List virtual hosts
@@ -71,42 +71,46 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::ListQueues {
-                columns,
-                local: true,
-                ..
-            } => {
-                let node = ctl.node_name()?;
-                QUEUES.list_some(ctl, &columns, Some("node"), |queue| queue["node"] == node)
-            }
             Verb::ListQueues {
                 columns,
                 online,
                 offline,
-                ..
-            } if online || offline => QUEUES.list_some(ctl, &columns, Some("state"), |queue| {
-                (queue["state"] == "running") == online
-            }),
-            Verb::ListQueues { columns, .. } => QUEUES.list(ctl, &columns),
-            Verb::ListExchanges { columns } => EXCHANGES.list(ctl, &columns),
-            Verb::ListBindings { columns } => BINDINGS.list(ctl, &columns),
-            Verb::ListConsumers { columns } => CONSUMERS.list(ctl, &columns),
-            Verb::ListConnections { columns } => CONNECTIONS.list(ctl, &columns),
-            Verb::ListChannels { columns } => CHANNELS.list(ctl, &columns),
-            Verb::ListVhosts { columns } => VHOSTS.list(ctl, &columns),
-            Verb::ListFeatureFlags { columns } => FEATURE_FLAGS.list(ctl, &columns),
+                local,
+            } => {
+                if local {
+                    let node = session.node_name()?;
+                    QUEUES.list_where(session, &columns, "node", |queue_node| *queue_node == node)
+                } else if online {
+                    QUEUES.list_where(session, &columns, "state", |state| state == "running")
+                } else if offline {
+                    QUEUES.list_where(session, &columns, "state", |state| state != "running")
+                } else {
+                    QUEUES.list(session, &columns)
+                }
+            }
+            Verb::ListExchanges { columns } => EXCHANGES.list(session, &columns),
+            Verb::ListBindings { columns } => BINDINGS.list(session, &columns),
+            Verb::ListConsumers { columns } => CONSUMERS.list(session, &columns),
+            Verb::ListConnections { columns } => CONNECTIONS.list(session, &columns),
+            Verb::ListChannels { columns } => CHANNELS.list(session, &columns),
+            Verb::ListVhosts { columns } => VHOSTS.list(session, &columns),
+            Verb::ListFeatureFlags { columns } => FEATURE_FLAGS.list(session, &columns),
         }
     }
 }
 
-/// Where RabbitMQ has an Erlang `pid`, the column holds the object's name, which is what `close_connection` takes.
+/// The route and the columns of one `list_` verb.
+///
+/// Where RabbitMQ has an Erlang `pid`, the column holds the object's name, which is what
+/// `close_connection` takes.
 struct Listing {
     route: &'static str,
     is_per_vhost: bool,
+    /// Columns that need a field or a style, and those that are shown by default.
     columns: &'static [Column],
-    /// More columns, which the API has under the same name and which need no styling.
+    /// The names of more columns, separated by spaces. The API has these under the same names.
     plain: &'static str,
 }
 
@@ -120,8 +124,8 @@ const QUEUES: Listing = Listing {
         column("effective_policy_definition").styled(Style::Arguments),
         column("pid").from("name"),
         column("owner_pid").from("owner_pid_details.name"),
-        column("members").styled(Style::Words),
-        column("online").styled(Style::Words),
+        column("members").styled(Style::List),
+        column("online").styled(Style::List),
     ],
     plain: "name type state durable auto_delete exclusive policy operator_policy messages messages_ready \
             messages_unacknowledged messages_persistent messages_ram messages_ready_ram messages_unacknowledged_ram \
@@ -142,7 +146,7 @@ const BINDINGS: Listing = Listing {
     is_per_vhost: true,
     columns: &[
         column("source_name").from("source"),
-        column("source_kind").styled(Style::Always("exchange")),
+        column("source_kind").styled(Style::Constant("exchange")),
         column("destination_name").from("destination"),
         column("destination_kind").from("destination_type"),
         column("routing_key"),
@@ -200,7 +204,7 @@ const VHOSTS: Listing = Listing {
     route: "vhosts",
     is_per_vhost: false,
     columns: &[
-        column("tags").styled(Style::Words),
+        column("tags").styled(Style::List),
         column("cluster_state").styled(Style::Arguments),
     ],
     plain: "name tracing description default_queue_type protected_from_deletion",
@@ -214,7 +218,7 @@ const FEATURE_FLAGS: Listing = Listing {
 };
 
 impl Listing {
-    fn all(&self) -> impl Iterator<Item = Column> {
+    fn all_columns(&self) -> impl Iterator<Item = Column> {
         self.plain
             .split_whitespace()
             .map(column)
@@ -222,49 +226,60 @@ impl Listing {
     }
 
     fn names(&self) -> PossibleValuesParser {
-        PossibleValuesParser::new(self.all().map(|column| column.name))
+        PossibleValuesParser::new(self.all_columns().map(|column| column.name))
     }
 
-    fn first(&self, count: usize) -> Vec<&'static str> {
+    fn first_names(&self, count: usize) -> Vec<&'static str> {
         self.columns[..count]
             .iter()
             .map(|column| column.name)
             .collect()
     }
 
-    fn list(&self, ctl: &Session, names: &[String]) -> Result<Output> {
-        self.list_some(ctl, names, None, |_| true)
+    fn select_columns(&self, names: &[String]) -> Vec<Column> {
+        let find = |name: &String| self.all_columns().find(|column| column.name == name);
+        names.iter().filter_map(find).collect()
     }
 
-    /// `is_kept` may look at the field `judged`.
-    fn list_some(
-        &self,
-        ctl: &Session,
-        names: &[String],
-        judged: Option<&str>,
-        is_kept: impl Fn(&Value) -> bool,
-    ) -> Result<Output> {
-        let columns: Vec<Column> = names
-            .iter()
-            .filter_map(|name| self.all().find(|each| each.name == name))
-            .collect();
-        let fields: Vec<&str> = judged
-            .into_iter()
-            .chain(columns.iter().map(|column| column.top_field()))
-            .collect();
-        let get = |path: &[&str]| {
-            ctl.send(Request::new(Method::GET, path).query("columns", fields.join(",")))
-        };
-        let mut list = if self.is_per_vhost {
-            ctl.banner(format!("Listing {} for vhost {}", self.route, ctl.vhost()));
-            ctl.in_vhost(get(&[self.route, ctl.vhost()]))?
-        } else {
-            ctl.banner(format!("Listing {}", self.route.replace('-', " ")));
-            get(&[self.route])?
-        };
-        list.as_array_mut()
-            .into_iter()
-            .for_each(|list| list.retain(&is_kept));
+    fn list(&self, session: &Session, names: &[String]) -> Result<Output> {
+        let columns = self.select_columns(names);
+        let fields: Vec<&str> = columns.iter().map(Column::top_field).collect();
+        let list = self.fetch(session, &fields)?;
         Ok(Output::table(&list, &columns))
+    }
+
+    /// Lists the objects whose `field` satisfies `is_wanted`. The field need not be shown.
+    fn list_where(
+        &self,
+        session: &Session,
+        names: &[String],
+        field: &str,
+        is_wanted: impl Fn(&Value) -> bool,
+    ) -> Result<Output> {
+        let columns = self.select_columns(names);
+        let mut fields = vec![field];
+        fields.extend(columns.iter().map(|column| column.top_field()));
+        let mut list = self.fetch(session, &fields)?;
+        if let Some(objects) = list.as_array_mut() {
+            objects.retain(|object| is_wanted(&object[field]));
+        }
+        Ok(Output::table(&list, &columns))
+    }
+
+    fn fetch(&self, session: &Session, fields: &[&str]) -> Result<Value> {
+        let get = |path: &[&str]| {
+            session.send(Request::new(Method::GET, path).query("columns", fields.join(",")))
+        };
+        if self.is_per_vhost {
+            session.banner(format!(
+                "Listing {} for vhost {}",
+                self.route,
+                session.vhost()
+            ));
+            session.in_vhost(get(&[self.route, session.vhost()]))
+        } else {
+            session.banner(format!("Listing {}", self.route.replace('-', " ")));
+            get(&[self.route])
+        }
     }
 }

@@ -1,5 +1,8 @@
-//! `lepus ctl`: the verbs, output and exit statuses of RabbitMQ's command-line tools. It is only a client of the
-//! management API, and never opens the broker's data.
+//! `lepus ctl`: the verbs, output and exit statuses of RabbitMQ's command-line tools. It is only a
+//! client of the management API, and never opens the broker's data.
+//!
+//! Each group of verbs is a module with a `Verb` enum. Its `run` makes requests through a
+//! [`Session`], and returns an [`Output`] or a failure, which [`run`] prints.
 
 mod client;
 mod cluster;
@@ -14,6 +17,7 @@ mod plugins;
 mod policies;
 mod queues;
 mod session;
+mod status;
 mod users;
 mod vhosts;
 
@@ -114,7 +118,7 @@ enum Verb {
     #[command(flatten)]
     Queues(queues::Verb),
     #[command(flatten)]
-    Insight(diagnostics::Verb),
+    Diagnostics(diagnostics::Verb),
     #[command(flatten)]
     Users(users::Verb),
     #[command(flatten)]
@@ -127,21 +131,27 @@ enum Verb {
     Plugins(plugins::Verb),
 }
 
+impl Verb {
+    fn run(self, session: &Session) -> Result<Output> {
+        match self {
+            Verb::Node(verb) => verb.run(session),
+            Verb::Cluster(verb) => verb.run(session),
+            Verb::Health(verb) => verb.run(session),
+            Verb::Lists(verb) => verb.run(session),
+            Verb::Queues(verb) => verb.run(session),
+            Verb::Diagnostics(verb) => verb.run(session),
+            Verb::Users(verb) => verb.run(session),
+            Verb::Vhosts(verb) => verb.run(session),
+            Verb::Policies(verb) => verb.run(session),
+            Verb::Definitions(verb) => verb.run(session),
+            Verb::Plugins(verb) => verb.run(session),
+        }
+    }
+}
+
 pub(crate) fn run(Args { verb, flags }: Args) -> ExitCode {
     let session = Session::new(flags);
-    let result = session.check_node_flag().and_then(|()| match verb {
-        Verb::Node(verb) => verb.run(&session),
-        Verb::Cluster(verb) => verb.run(&session),
-        Verb::Health(verb) => verb.run(&session),
-        Verb::Lists(verb) => verb.run(&session),
-        Verb::Queues(verb) => verb.run(&session),
-        Verb::Insight(verb) => verb.run(&session),
-        Verb::Users(verb) => verb.run(&session),
-        Verb::Vhosts(verb) => verb.run(&session),
-        Verb::Policies(verb) => verb.run(&session),
-        Verb::Definitions(verb) => verb.run(&session),
-        Verb::Plugins(verb) => verb.run(&session),
-    });
+    let result = session.check_node_flag().and_then(|()| verb.run(&session));
     match result {
         Ok(output) => super::print(session.render(output)),
         Err(failure) => {
@@ -154,20 +164,21 @@ pub(crate) fn run(Args { verb, flags }: Args) -> ExitCode {
 /// Acts as one of RabbitMQ's tools, if that is the name this program was started under.
 pub(crate) fn run_if_linked(arguments: &[OsString]) -> Option<ExitCode> {
     let (program, rest) = arguments.split_first()?;
-    let implied = match Path::new(program).file_name()?.to_str()? {
+    let implied_verb = match Path::new(program).file_name()?.to_str()? {
         "rabbitmqctl" | "rabbitmq-diagnostics" | "rabbitmq-queues" | "rabbitmq-upgrade" => None,
         "rabbitmq-plugins" => Some(OsStr::new("plugins")),
         _ => return None,
     };
     let arguments = [program.as_os_str()]
         .into_iter()
-        .chain(implied)
+        .chain(implied_verb)
         .chain(rest.iter().map(OsString::as_os_str));
-    Some(Args::try_parse_from(arguments).map_or_else(usage, run))
+    Some(Args::try_parse_from(arguments).map_or_else(report_usage, run))
 }
 
-/// Reports a bad command line, or prints the help that was asked for, with rabbitmqctl's exit status.
-pub(crate) fn usage(error: clap::Error) -> ExitCode {
+/// Reports a bad command line, or prints the help that was asked for, with rabbitmqctl's exit
+/// status.
+pub(crate) fn report_usage(error: clap::Error) -> ExitCode {
     let _ = error.print();
     if error.use_stderr() {
         ExitCode::from(Status::Usage as u8)
@@ -180,9 +191,4 @@ pub(crate) fn usage(error: clap::Error) -> ExitCode {
 fn json_argument(text: &str) -> Result<serde_json::Value> {
     serde_json::from_str(text)
         .map_err(|error| Status::Unavailable.because(format!("{text} is not JSON: {error}")))
-}
-
-/// What a verb that only changes something has to say.
-fn done<T>(_: T) -> Output {
-    Output::Nothing
 }

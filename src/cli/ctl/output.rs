@@ -1,4 +1,5 @@
-//! What a verb has to say, and its forms as text, JSON and CSV. In text, a name can add no row, column or escape code.
+//! What a verb returns, and its forms as text, JSON and CSV. Clients choose the names that are
+//! shown, so in text a name must never be able to add a row, a column or a terminal escape code.
 
 use std::borrow::Cow;
 
@@ -21,6 +22,7 @@ impl Formatter {
 }
 
 pub(crate) enum Output {
+    /// The verb only changed something.
     Nothing,
     /// Lines for a person, and the same facts for a program.
     Report {
@@ -46,6 +48,14 @@ impl Output {
         Output::Table(Table::new(list, columns))
     }
 
+    /// As [`table`](Self::table), but with borders by default.
+    pub(crate) fn bordered_table(list: &Value, columns: &[Column]) -> Output {
+        Output::Table(Table {
+            has_borders: true,
+            ..Table::new(list, columns)
+        })
+    }
+
     pub(crate) fn render(self, formatter: Formatter, with_header: bool) -> Vec<u8> {
         let lines = match (self, formatter) {
             (Output::Verbatim(bytes), _) => return bytes,
@@ -59,15 +69,16 @@ impl Output {
             (Output::Table(table), Formatter::Json) => table.json(),
             (Output::Table(table), _) if table.rows.is_empty() => Vec::new(),
             (Output::Table(table), Formatter::Csv) => return table.csv(with_header),
-            (Output::Table(table), Formatter::PrettyTable) => table.drawn(),
-            (Output::Table(table), Formatter::Table) if table.is_drawn => table.drawn(),
-            (Output::Table(table), Formatter::Table) => table.tabbed(with_header),
+            (Output::Table(table), Formatter::PrettyTable) => table.bordered(),
+            (Output::Table(table), Formatter::Table) if table.has_borders => table.bordered(),
+            (Output::Table(table), Formatter::Table) => table.tab_separated(with_header),
         };
-        lines
-            .iter()
-            .flat_map(|line| [line.as_bytes(), b"\n"])
-            .collect::<Vec<_>>()
-            .concat()
+        let mut text = String::new();
+        for line in lines {
+            text += &line;
+            text.push('\n');
+        }
+        text.into_bytes()
     }
 }
 
@@ -84,13 +95,13 @@ pub(crate) struct Column {
 pub(crate) enum Style {
     Plain,
     /// `[a, b]`
-    Words,
+    List,
     /// `[{"x-queue-type","quorum"}]`
     Arguments,
-    /// JSON, even within JSON.
-    Encoded,
-    /// This text, for what the API takes for granted.
-    Always(&'static str),
+    /// JSON text, which `--formatter json` then shows as a string.
+    JsonText,
+    /// The same text in every row, for a column that the API has no field for.
+    Constant(&'static str),
 }
 
 pub(crate) const fn column(name: &'static str) -> Column {
@@ -102,6 +113,7 @@ pub(crate) const fn column(name: &'static str) -> Column {
 }
 
 impl Column {
+    /// Reads the column from a field of another name.
     pub(crate) const fn from(self, field: &'static str) -> Column {
         Column { field, ..self }
     }
@@ -110,133 +122,134 @@ impl Column {
         Column { style, ..self }
     }
 
-    /// The field of the API's object that it is in.
+    /// The top-level field that the API must send for this column.
     pub(crate) fn top_field(&self) -> &'static str {
         self.field
             .split_once('.')
             .map_or(self.field, |(top, _)| top)
+    }
+
+    fn read(&self, object: &Value) -> Value {
+        let mut value = object;
+        for key in self.field.split('.') {
+            value = &value[key];
+        }
+        value.clone()
     }
 }
 
 pub(crate) struct Table {
     columns: Vec<Column>,
     rows: Vec<Vec<Value>>,
-    pub(crate) is_drawn: bool,
+    has_borders: bool,
 }
 
 impl Table {
-    pub(crate) fn new(list: &Value, columns: &[Column]) -> Table {
-        let cell = |item: &Value, column: &Column| {
-            column
-                .field
-                .split('.')
-                .fold(item, |value, key| &value[key])
-                .clone()
-        };
+    fn new(list: &Value, columns: &[Column]) -> Table {
         let rows = items(list)
             .iter()
-            .map(|item| columns.iter().map(|column| cell(item, column)).collect())
+            .map(|item| columns.iter().map(|column| column.read(item)).collect())
             .collect();
         Table {
             columns: columns.to_vec(),
             rows,
-            is_drawn: false,
+            has_borders: false,
         }
     }
 
-    fn texts(&self, with_header: bool) -> impl Iterator<Item = Vec<String>> {
-        let header = with_header.then(|| {
-            self.columns
-                .iter()
-                .map(|column| column.name.to_owned())
-                .collect()
-        });
-        let row = |row: &Vec<Value>| {
-            self.columns
-                .iter()
-                .zip(row)
-                .map(|(column, cell)| column.style.text(cell))
-                .collect()
-        };
-        header.into_iter().chain(self.rows.iter().map(row))
+    fn text_rows(&self, with_header: bool) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        if with_header {
+            let headings = self.columns.iter().map(|column| column.name.to_owned());
+            rows.push(headings.collect());
+        }
+        for row in &self.rows {
+            let cells = self.columns.iter().zip(row);
+            rows.push(
+                cells
+                    .map(|(column, cell)| column.style.text(cell))
+                    .collect(),
+            );
+        }
+        rows
     }
 
-    fn escaped(&self, with_header: bool) -> impl Iterator<Item = Vec<String>> {
-        self.texts(with_header)
-            .map(|row| row.iter().map(|cell| one_line(cell).into_owned()).collect())
+    fn escaped_rows(&self, with_header: bool) -> Vec<Vec<String>> {
+        let mut rows = self.text_rows(with_header);
+        for cell in rows.iter_mut().flatten() {
+            *cell = one_line(cell).into_owned();
+        }
+        rows
     }
 
-    fn tabbed(&self, with_header: bool) -> Vec<String> {
-        self.escaped(with_header)
-            .map(|row| row.join("\t"))
-            .collect()
+    fn tab_separated(&self, with_header: bool) -> Vec<String> {
+        let rows = self.escaped_rows(with_header);
+        rows.iter().map(|row| row.join("\t")).collect()
     }
 
-    fn drawn(&self) -> Vec<String> {
-        let rows: Vec<Vec<String>> = self.escaped(true).collect();
-        let width = |index: usize| {
-            rows.iter()
-                .map(|row| row[index].chars().count())
-                .max()
-                .unwrap_or(0)
-        };
-        let widths: Vec<usize> = (0..self.columns.len()).map(width).collect();
-        let rule = |left: &str, middle: &str, right: &str| {
+    /// A table with borders always has its header.
+    fn bordered(&self) -> Vec<String> {
+        let rows = self.escaped_rows(true);
+        let mut widths = vec![0; self.columns.len()];
+        for row in &rows {
+            for (width, cell) in widths.iter_mut().zip(row) {
+                *width = cell.chars().count().max(*width);
+            }
+        }
+        let border = |left: &str, middle: &str, right: &str| {
             let bars: Vec<String> = widths.iter().map(|width| "─".repeat(width + 2)).collect();
             format!("{left}{}{right}", bars.join(middle))
         };
-        let pad = |(cell, width): (&String, &usize)| {
-            format!(" {cell}{} │", " ".repeat(width - cell.chars().count()))
-        };
         let line = |row: &Vec<String>| {
-            format!("│{}", row.iter().zip(&widths).map(pad).collect::<String>())
+            let mut line = String::from("│");
+            for (cell, width) in row.iter().zip(&widths) {
+                let padding = " ".repeat(width - cell.chars().count());
+                line += &format!(" {cell}{padding} │");
+            }
+            line
         };
-        let head = [rule("┌", "┬", "┐"), line(&rows[0]), rule("├", "┼", "┤")];
-        head.into_iter()
-            .chain(rows[1..].iter().map(line))
-            .chain([rule("└", "┴", "┘")])
-            .collect()
+
+        let mut lines = vec![border("┌", "┬", "┐"), line(&rows[0]), border("├", "┼", "┤")];
+        lines.extend(rows[1..].iter().map(line));
+        lines.push(border("└", "┴", "┘"));
+        lines
     }
 
     fn csv(&self, with_header: bool) -> Vec<u8> {
         let mut writer = csv::WriterBuilder::new()
             .quote_style(csv::QuoteStyle::Always)
             .from_writer(Vec::new());
-        self.texts(with_header)
-            .for_each(|row| writer.write_record(row).expect("rows are of one length"));
+        for row in self.text_rows(with_header) {
+            writer.write_record(row).expect("rows are of one length");
+        }
         writer.into_inner().expect("a vector takes every write")
     }
 
-    /// A row to a line, with its keys in the order of the columns.
+    /// One row to a line, with its keys in the order of the columns.
     fn json(&self) -> Vec<String> {
         if self.rows.is_empty() {
             return vec!["[]".to_owned()];
         }
-        let member = |(column, cell): (&Column, &Value)| {
-            format!("\"{}\":{}", column.name, column.style.json(cell))
-        };
-        let rows = self.rows.iter().enumerate().map(|(index, row)| {
-            let members: Vec<String> = self.columns.iter().zip(row).map(member).collect();
-            format!(
-                "{}{{{}}}",
-                if index == 0 { "" } else { "," },
-                members.join(",")
-            )
-        });
-        ["[".to_owned()]
-            .into_iter()
-            .chain(rows)
-            .chain(["]".to_owned()])
-            .collect()
+        let mut lines = vec!["[".to_owned()];
+        for (index, row) in self.rows.iter().enumerate() {
+            let mut fields = Vec::new();
+            for (column, cell) in self.columns.iter().zip(row) {
+                fields.push(format!("\"{}\":{}", column.name, column.style.json(cell)));
+            }
+            let separator = if index == 0 { "" } else { "," };
+            lines.push(format!("{separator}{{{}}}", fields.join(",")));
+        }
+        lines.push("]".to_owned());
+        lines
     }
 }
 
 impl Style {
     pub(crate) fn text(self, value: &Value) -> String {
         match (self, value) {
-            (Style::Always(text), _) => text.to_owned(),
-            (Style::Encoded, _) => value.to_string(),
-            (Style::Words, _) => format!(
+            (Style::Constant(text), _) => text.to_owned(),
+            (Style::JsonText, _) => value.to_string(),
+            (Style::List, _) => format!(
                 "[{}]",
                 items(value).iter().map(text).collect::<Vec<_>>().join(", ")
             ),
@@ -250,7 +263,7 @@ impl Style {
 
     fn json(self, value: &Value) -> Value {
         match (self, value) {
-            (Style::Encoded | Style::Always(_), _) | (Style::Plain, Value::Null) => {
+            (Style::JsonText | Style::Constant(_), _) | (Style::Plain, Value::Null) => {
                 self.text(value).into()
             }
             (Style::Arguments, _) => {
@@ -264,6 +277,7 @@ impl Style {
     }
 }
 
+/// An object as a list of `{name,value}` pairs, which is how rabbitmqctl prints a table.
 fn erlang_term(value: &Value) -> String {
     let parts: Vec<String> = match value {
         Value::Object(fields) => fields
@@ -288,28 +302,28 @@ fn amqp_type(value: &Value) -> &'static str {
     }
 }
 
-/// `text` with its control characters spelt out.
+/// Escapes the control characters in `text`.
 pub(crate) fn one_line(text: &str) -> Cow<'_, str> {
     if !text.contains(char::is_control) {
         return text.into();
     }
-    text.chars()
-        .map(|c| {
-            if c.is_control() {
-                c.escape_default().to_string()
-            } else {
-                c.to_string()
-            }
-        })
-        .collect()
+    let mut line = String::new();
+    for character in text.chars() {
+        if character.is_control() {
+            line.extend(character.escape_default());
+        } else {
+            line.push(character);
+        }
+    }
+    line.into()
 }
 
-/// A string of the API's, or nothing.
+/// The string in `value`, or an empty one if it is anything else.
 pub(crate) fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-/// A list of the API's, or nothing.
+/// The list in `value`, or an empty one if it is anything else.
 pub(crate) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }

@@ -1,5 +1,6 @@
 //! Verbs about plugins and Erlang. Lepus has neither, and each of these says so.
 
+use fancy_regex::Regex;
 use serde_json::json;
 
 use super::failure::{Result, Status};
@@ -40,15 +41,15 @@ pub(crate) enum Verb {
     #[command(subcommand)]
     Plugins(PluginVerb),
     #[command(hide = true, aliases = ERLANG_VERBS)]
-    Eval(Unread),
+    Eval(IgnoredArguments),
     #[command(hide = true, aliases = ["start_app", "reset", "force_reset"])]
-    StopApp(Unread),
+    StopApp(IgnoredArguments),
     #[command(hide = true)]
-    ForceBoot(Unread),
+    ForceBoot(IgnoredArguments),
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Unread {
+pub(crate) struct IgnoredArguments {
     #[arg(allow_hyphen_values = true)]
     arguments: Vec<String>,
 }
@@ -59,7 +60,7 @@ pub(crate) enum PluginVerb {
     /// List the plugins whose work is built in
     List {
         /// Only names that match this regular expression
-        pattern: Option<fancy_regex::Regex>,
+        pattern: Option<Regex>,
         /// Print only names
         #[arg(short, long)]
         minimal: bool,
@@ -81,46 +82,75 @@ pub(crate) struct Names {
     offline: bool,
 }
 
-impl Names {
-    fn those(&self, built_in: bool) -> Option<String> {
-        let names = self
-            .plugins
-            .iter()
-            .map(String::as_str)
-            .filter(|name| BUILT_IN.contains(name) == built_in);
-        Some(names.collect::<Vec<_>>().join(", ")).filter(|names| !names.is_empty())
+impl Verb {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
+        let refusal = match self {
+            Verb::Plugins(verb) => return verb.run(session),
+            Verb::Eval(_) => "this verb is about Erlang, which Lepus does not run on",
+            Verb::StopApp(_) => {
+                "Lepus has no Erlang runtime that outlives the broker. \
+                 Use stop and `lepus serve`; to reset it, remove its data directory in between"
+            }
+            Verb::ForceBoot(_) => {
+                "a member serves only with a majority, and that cannot be forced: \
+                 start the other nodes"
+            }
+        };
+        Err(Status::Usage.because(refusal))
     }
 }
 
-impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+impl PluginVerb {
+    fn run(self, session: &Session) -> Result<Output> {
         match self {
-            Verb::Eval(_) => Err(Status::Usage.because("this verb is about Erlang, which Lepus does not run on")),
-            Verb::StopApp(_) => Err(Status::Usage.because(
-                "Lepus has no Erlang runtime that outlives the broker. \
-                 Use stop and `lepus serve`; to reset it, remove its data directory in between",
-            )),
-            Verb::ForceBoot(_) => Err(Status::Usage
-                .because("a member serves only with a majority, and that cannot be forced: start the other nodes")),
-            Verb::Plugins(PluginVerb::List { pattern, minimal, .. }) => {
-                ctl.banner("Listing plugins: Lepus has none, but has the work of these built in");
-                let matches = |name: &&str| pattern.as_ref().is_none_or(|regex| regex.is_match(*name).unwrap_or(false));
-                let names = BUILT_IN.iter().copied().filter(matches);
-                let lines = names.clone().map(|name| format!("{}{name}", if minimal { "" } else { "[E*] " })).collect();
-                let plugins = names.map(|name| json!({ "name": name, "enabled": "enabled", "running": true }));
-                Ok(Output::Report {
-                    lines,
-                    json: json!({ "status": "running", "plugins": plugins.collect::<Vec<_>>() }),
-                })
+            PluginVerb::List {
+                pattern, minimal, ..
+            } => {
+                session
+                    .banner("Listing plugins: Lepus has none, but has the work of these built in");
+                Ok(list(pattern.as_ref(), minimal))
             }
-            Verb::Plugins(PluginVerb::Enable(names)) => match names.those(false) {
-                Some(lacking) => Err(Status::Unavailable.because(format!("Lepus has no plugins, and lacks {lacking}"))),
-                None => Ok(Output::sentence("Lepus has no plugins; these are built in and always on")),
-            },
-            Verb::Plugins(PluginVerb::Disable(names)) => match names.those(true) {
-                Some(fixed) => Err(Status::Unavailable.because(format!("Lepus has no plugins; {fixed} is built in"))),
-                None => Ok(Output::sentence("Lepus has no plugins; there is nothing to disable")),
-            },
+            PluginVerb::Enable(names) => enable(names.plugins),
+            PluginVerb::Disable(names) => disable(names.plugins),
         }
     }
+}
+
+fn list(pattern: Option<&Regex>, only_names: bool) -> Output {
+    // This is how rabbitmq-plugins marks a plugin that is enabled and running.
+    let marker = if only_names { "" } else { "[E*] " };
+    let mut lines = Vec::new();
+    let mut plugins = Vec::new();
+    for &name in BUILT_IN {
+        if pattern.is_none_or(|regex| regex.is_match(name).unwrap_or(false)) {
+            lines.push(format!("{marker}{name}"));
+            plugins.push(json!({ "name": name, "enabled": "enabled", "running": true }));
+        }
+    }
+    let json = json!({ "status": "running", "plugins": plugins });
+    Output::Report { lines, json }
+}
+
+fn enable(mut names: Vec<String>) -> Result<Output> {
+    names.retain(|name| !BUILT_IN.contains(&name.as_str()));
+    let lacking = names.join(", ");
+    if !lacking.is_empty() {
+        let reason = format!("Lepus has no plugins, and lacks {lacking}");
+        return Err(Status::Unavailable.because(reason));
+    }
+    Ok(Output::sentence(
+        "Lepus has no plugins; these are built in and always on",
+    ))
+}
+
+fn disable(mut names: Vec<String>) -> Result<Output> {
+    names.retain(|name| BUILT_IN.contains(&name.as_str()));
+    let built_in = names.join(", ");
+    if !built_in.is_empty() {
+        let reason = format!("Lepus has no plugins; {built_in} is built in");
+        return Err(Status::Unavailable.because(reason));
+    }
+    Ok(Output::sentence(
+        "Lepus has no plugins; there is nothing to disable",
+    ))
 }

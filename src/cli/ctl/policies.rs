@@ -3,11 +3,11 @@
 use serde_json::json;
 
 use super::failure::{NotFound, Result, Status};
+use super::json_argument;
 use super::output::{Column, Output, Style, column};
 use super::session::Session;
-use super::{done, json_argument};
 
-const VALUE: Column = column("value").styled(Style::Encoded);
+const VALUE: Column = column("value").styled(Style::JsonText);
 
 const POLICY_EXAMPLE: &str = "\
 Example:
@@ -63,78 +63,68 @@ pub(crate) struct Policy {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
-        let vhost = ctl.vhost();
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
+        let vhost = session.vhost();
         match self {
-            Verb::ListPolicies => list(ctl, "policies"),
-            Verb::ListOperatorPolicies => list(ctl, "operator-policies"),
-            Verb::SetPolicy(policy) => policy.set(ctl, "policies", "all"),
-            Verb::SetOperatorPolicy(policy) => policy.set(ctl, "operator-policies", "queues"),
-            Verb::ClearPolicy { name } => clear(
-                ctl,
-                &["policies", vhost, &name],
-                format!("policy \"{name}\""),
-            ),
-            Verb::ClearOperatorPolicy { name } => clear(
-                ctl,
-                &["operator-policies", vhost, &name],
-                format!("operator policy \"{name}\""),
-            ),
+            Verb::ListPolicies => list_policies(session, "policies"),
+            Verb::ListOperatorPolicies => list_policies(session, "operator-policies"),
+            Verb::SetPolicy(policy) => policy.set(session, "policies", "all"),
+            Verb::SetOperatorPolicy(policy) => policy.set(session, "operator-policies", "queues"),
+            Verb::ClearPolicy { name } => {
+                let path = ["policies", vhost, &name];
+                clear(session, &path, format!("policy \"{name}\""))
+            }
+            Verb::ClearOperatorPolicy { name } => {
+                let path = ["operator-policies", vhost, &name];
+                clear(session, &path, format!("operator policy \"{name}\""))
+            }
             Verb::ListParameters => {
-                ctl.banner(format!("Listing runtime parameters for vhost \"{vhost}\""));
-                ctl.require_vhost(Status::BadData)?;
-                let mut list = ctl.get(&["parameters"])?;
-                list.as_array_mut()
-                    .into_iter()
-                    .for_each(|list| list.retain(|each| each["vhost"] == vhost));
-                Ok(Output::table(
-                    &list,
-                    &[column("component"), column("name"), VALUE],
-                ))
+                session.banner(format!("Listing runtime parameters for vhost \"{vhost}\""));
+                session.require_vhost(Status::BadData)?;
+                let mut list = session.get(&["parameters"])?;
+                if let Some(parameters) = list.as_array_mut() {
+                    parameters.retain(|parameter| parameter["vhost"] == vhost);
+                }
+                let columns = [column("component"), column("name"), VALUE];
+                Ok(Output::table(&list, &columns))
             }
             Verb::SetParameter {
                 component,
                 name,
                 json,
             } => {
-                ctl.banner(format!(
+                session.banner(format!(
                     "Setting parameter \"{name}\" of component \"{component}\" in vhost \"{vhost}\""
                 ));
                 let body = json!({ "value": json_argument(&json)? });
-                ctl.in_vhost(ctl.put(&["parameters", &component, vhost, &name], body))
-                    .map(done)
+                session.in_vhost(session.put(&["parameters", &component, vhost, &name], body))?;
+                Ok(Output::Nothing)
             }
-            Verb::ClearParameter { component, name } => clear(
-                ctl,
-                &["parameters", &component, vhost, &name],
-                format!("parameter \"{name}\""),
-            ),
+            Verb::ClearParameter { component, name } => {
+                let path = ["parameters", &component, vhost, &name];
+                clear(session, &path, format!("parameter \"{name}\""))
+            }
             Verb::ListGlobalParameters => {
-                ctl.banner("Listing global runtime parameters");
-                Ok(Output::table(
-                    &ctl.get(&["global-parameters"])?,
-                    &[column("name"), VALUE],
-                ))
+                session.banner("Listing global runtime parameters");
+                let list = session.get(&["global-parameters"])?;
+                Ok(Output::table(&list, &[column("name"), VALUE]))
             }
             Verb::SetGlobalParameter { name, json } => {
-                ctl.banner(format!("Setting global runtime parameter \"{name}\""));
-                ctl.put(
-                    &["global-parameters", &name],
-                    json!({ "value": json_argument(&json)? }),
-                )
-                .map(done)
+                session.banner(format!("Setting global runtime parameter \"{name}\""));
+                let body = json!({ "value": json_argument(&json)? });
+                session.put(&["global-parameters", &name], body)?;
+                Ok(Output::Nothing)
             }
-            Verb::ClearGlobalParameter { name } => clear(
-                ctl,
-                &["global-parameters", &name],
-                format!("global parameter \"{name}\""),
-            ),
+            Verb::ClearGlobalParameter { name } => {
+                let path = ["global-parameters", &name];
+                clear(session, &path, format!("global parameter \"{name}\""))
+            }
         }
     }
 }
 
 impl Policy {
-    fn set(self, ctl: &Session, route: &str, default_kind: &str) -> Result<Output> {
+    fn set(self, session: &Session, route: &str, default_apply_to: &str) -> Result<Output> {
         let Policy {
             name,
             pattern,
@@ -142,28 +132,28 @@ impl Policy {
             priority,
             apply_to,
         } = self;
-        ctl.banner(format!(
+        session.banner(format!(
             "Setting policy \"{name}\" for pattern \"{pattern}\" in vhost \"{}\"",
-            ctl.vhost()
+            session.vhost()
         ));
         let body = json!({
             "pattern": pattern,
             "definition": json_argument(&definition)?,
             "priority": priority,
-            "apply-to": apply_to.as_deref().unwrap_or(default_kind),
+            "apply-to": apply_to.as_deref().unwrap_or(default_apply_to),
         });
-        ctl.in_vhost(ctl.put(&[route, ctl.vhost(), &name], body))
-            .map(done)
+        session.in_vhost(session.put(&[route, session.vhost(), &name], body))?;
+        Ok(Output::Nothing)
     }
 }
 
-fn list(ctl: &Session, route: &str) -> Result<Output> {
-    ctl.banner(format!(
+fn list_policies(session: &Session, route: &str) -> Result<Output> {
+    session.banner(format!(
         "Listing {} for vhost \"{}\"",
         route.replace('-', " "),
-        ctl.vhost()
+        session.vhost()
     ));
-    let definition = column("definition").styled(Style::Encoded);
+    let definition = column("definition").styled(Style::JsonText);
     let columns = [
         column("vhost"),
         column("name"),
@@ -172,15 +162,12 @@ fn list(ctl: &Session, route: &str) -> Result<Output> {
         definition,
         column("priority"),
     ];
-    Ok(Output::table(
-        &ctl.in_vhost(ctl.get(&[route, ctl.vhost()]))?,
-        &columns,
-    ))
+    let policies = session.in_vhost(session.get(&[route, session.vhost()]))?;
+    Ok(Output::table(&policies, &columns))
 }
 
-fn clear(ctl: &Session, path: &[&str], what: String) -> Result<Output> {
-    ctl.banner(format!("Clearing {what}"));
-    ctl.delete(path)
-        .or_missing(Status::Unavailable, what)
-        .map(done)
+fn clear(session: &Session, path: &[&str], what: String) -> Result<Output> {
+    session.banner(format!("Clearing {what}"));
+    session.delete(path).or_missing(Status::Unavailable, what)?;
+    Ok(Output::Nothing)
 }

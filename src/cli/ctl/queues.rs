@@ -4,9 +4,8 @@ use hyper::Method;
 use serde_json::{Value, json};
 
 use super::client::Request;
-use super::done;
 use super::failure::{NotFound, Result, Status};
-use super::output::{Output, Table, column, items, text};
+use super::output::{Output, column, items, text};
 use super::session::Session;
 
 #[derive(clap::Subcommand)]
@@ -43,26 +42,26 @@ pub(crate) enum Verb {
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         match self {
             Verb::PurgeQueue { queue } => {
-                ctl.banner(format!("Purging {}", describe(ctl, &queue)));
-                let purged = ctl.delete(&["queues", ctl.vhost(), &queue, "contents"]);
-                purged
-                    .or_missing(Status::BadData, describe(ctl, &queue))
-                    .map(done)
+                session.banner(format!("Purging {}", session.describe_queue(&queue)));
+                session
+                    .delete(&["queues", session.vhost(), &queue, "contents"])
+                    .or_missing(Status::BadData, session.describe_queue(&queue))?;
+                Ok(Output::Nothing)
             }
             Verb::DeleteQueue {
                 queue,
                 if_empty,
                 if_unused,
-            } => delete(ctl, &queue, if_empty, if_unused),
-            Verb::QuorumStatus { queue } => quorum_status(ctl, &queue),
+            } => delete(session, &queue, if_empty, if_unused),
+            Verb::QuorumStatus { queue } => quorum_status(session, &queue),
             Verb::CloseConnection { name, reason } => {
-                ctl.banner(format!("Closing connection {name}, reason: {reason}"));
-                close(ctl, &name, &reason)
-                    .or_missing(Status::Unavailable, format!("connection '{name}'"))
-                    .map(done)
+                session.banner(format!("Closing connection {name}, reason: {reason}"));
+                close(session, &name, &reason)
+                    .or_missing(Status::Unavailable, format!("connection '{name}'"))?;
+                Ok(Output::Nothing)
             }
             Verb::CloseAllConnections {
                 reason,
@@ -70,12 +69,12 @@ impl Verb {
                 limit,
             } => {
                 let limit = if limit == 0 { usize::MAX } else { limit };
-                close_all(ctl, &reason, limit, |connection| {
-                    global || connection["vhost"] == ctl.vhost()
+                close_all(session, &reason, limit, |connection| {
+                    global || connection["vhost"] == session.vhost()
                 })
             }
             Verb::CloseAllUserConnections { user, reason } => {
-                close_all(ctl, &reason, usize::MAX, |connection| {
+                close_all(session, &reason, usize::MAX, |connection| {
                     connection["user"] == user
                 })
             }
@@ -83,17 +82,13 @@ impl Verb {
     }
 }
 
-pub(crate) fn describe(ctl: &Session, queue: &str) -> String {
-    format!("queue '{queue}' in vhost '{}'", ctl.vhost())
-}
-
-fn delete(ctl: &Session, queue: &str, if_empty: bool, if_unused: bool) -> Result<Output> {
-    ctl.banner(format!("Deleting {}", describe(ctl, queue)));
-    let path = ["queues", ctl.vhost(), queue];
-    let existing = ctl
+fn delete(session: &Session, queue: &str, if_empty: bool, if_unused: bool) -> Result<Output> {
+    session.banner(format!("Deleting {}", session.describe_queue(queue)));
+    let path = ["queues", session.vhost(), queue];
+    let existing = session
         .get(&path)
-        .or_missing(Status::Usage, describe(ctl, queue))?;
-    ctl.send(
+        .or_missing(Status::Usage, session.describe_queue(queue))?;
+    session.send(
         Request::new(Method::DELETE, &path)
             .query("if-empty", if_empty)
             .query("if-unused", if_unused),
@@ -104,78 +99,67 @@ fn delete(ctl: &Session, queue: &str, if_empty: bool, if_unused: bool) -> Result
     )))
 }
 
-fn quorum_status(ctl: &Session, name: &str) -> Result<Output> {
-    ctl.banner(format!("Status of quorum {}", describe(ctl, name)));
-    let queue = ctl
-        .get(&["queues", ctl.vhost(), name])
-        .or_missing(Status::BadData, describe(ctl, name))?;
+fn quorum_status(session: &Session, name: &str) -> Result<Output> {
+    session.banner(format!("Status of quorum {}", session.describe_queue(name)));
+    let queue = session
+        .get(&["queues", session.vhost(), name])
+        .or_missing(Status::BadData, session.describe_queue(name))?;
     if queue["type"] != "quorum" {
-        return Err(
-            Status::BadData.because(format!("{} is not a quorum queue", describe(ctl, name)))
-        );
+        return Err(Status::BadData.because(format!(
+            "{} is not a quorum queue",
+            session.describe_queue(name)
+        )));
     }
-    let nodes = ctl.get(&["nodes"])?;
-    let member = |node: &Value| {
+    let nodes = session.get(&["nodes"])?;
+    let members = items(&queue["members"]);
+    let voters = items(&queue["voters"]);
+    let row = |member: &Value| {
         let is_online = items(&nodes)
             .iter()
-            .any(|each| each["name"] == *node && each["running"] == true);
-        let membership = if items(&queue["voters"]).contains(node) {
-            "voter"
-        } else {
-            "promotable"
-        };
-        let state = if *node == queue["leader"] {
+            .any(|node| node["name"] == *member && node["running"] == true);
+        let state = if *member == queue["leader"] {
             "leader"
         } else if is_online {
             "follower"
         } else {
             "noproc"
         };
-        json!({ "Node Name": node, "Raft State": state, "Membership": membership })
+        let membership = if voters.contains(member) {
+            "voter"
+        } else {
+            "promotable"
+        };
+        json!({ "Node Name": member, "Raft State": state, "Membership": membership })
     };
-    let leavers = items(&queue["voters"])
-        .iter()
-        .filter(|voter| !items(&queue["members"]).contains(voter));
-    let members = items(&queue["members"])
-        .iter()
-        .chain(leavers)
-        .map(member)
-        .collect();
-    let mut table = Table::new(
-        &members,
-        &[
-            column("Node Name"),
-            column("Raft State"),
-            column("Membership"),
-        ],
-    );
-    table.is_drawn = true;
-    Ok(Output::Table(table))
+    // A replica that is being removed is no longer a member, but votes until the group lets it go.
+    let leaving = voters.iter().filter(|voter| !members.contains(voter));
+    let rows = members.iter().chain(leaving).map(row).collect();
+    let columns = ["Node Name", "Raft State", "Membership"].map(column);
+    Ok(Output::bordered_table(&rows, &columns))
 }
 
-fn close(ctl: &Session, name: &str, reason: &str) -> Result<Value> {
-    ctl.send(Request::new(Method::DELETE, &["connections", name]).reason(reason))
+fn close(session: &Session, name: &str, reason: &str) -> Result<Value> {
+    session.send(Request::new(Method::DELETE, &["connections", name]).reason(reason))
 }
 
 fn close_all(
-    ctl: &Session,
+    session: &Session,
     reason: &str,
     limit: usize,
     is_chosen: impl Fn(&Value) -> bool,
 ) -> Result<Output> {
-    ctl.banner(format!("Closing connections, reason: {reason}"));
-    let connections = ctl.get(&["connections"])?;
+    session.banner(format!("Closing connections, reason: {reason}"));
+    let connections = session.get(&["connections"])?;
     let mut closed = 0;
-    for connection in items(&connections)
+    let chosen = items(&connections)
         .iter()
-        .filter(|connection| is_chosen(connection))
-        .take(limit)
-    {
-        closed += usize::from(
-            close(ctl, text(&connection["name"]), reason)
-                .optional()?
-                .is_some(),
-        );
+        .filter(|connection| is_chosen(connection));
+    for connection in chosen.take(limit) {
+        // It may have closed by itself since it was listed.
+        let answer = close(session, text(&connection["name"]), reason).optional()?;
+        if answer.is_some() {
+            closed += 1;
+        }
     }
     Ok(Output::sentence(format!("Closed {closed} connections")))
 }

@@ -15,6 +15,8 @@ use crate::config::{Environment, NodeName};
 /// Long enough to be for ever, and short enough to add to a clock.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
 #[derive(Clone, Copy)]
 pub(crate) struct Timeout(Duration);
 
@@ -22,16 +24,16 @@ impl FromStr for Timeout {
     type Err = &'static str;
 
     fn from_str(text: &str) -> std::result::Result<Timeout, Self::Err> {
-        match text {
-            "infinity" => Ok(Timeout(FOR_EVER)),
-            _ => text
-                .parse()
-                .map(|seconds| Timeout(FOR_EVER.min(Duration::from_secs(seconds))))
-                .or(Err("expected seconds")),
+        if text == "infinity" {
+            return Ok(Timeout(FOR_EVER));
         }
+        let seconds = text.parse().map_err(|_| "expected seconds")?;
+        Ok(Timeout(Duration::from_secs(seconds).min(FOR_EVER)))
     }
 }
 
+/// What a verb works with. A `path` is what follows `/api/`, with one name to a segment and nothing
+/// escaped. Each request makes a connection of its own.
 pub(crate) struct Session {
     pub(crate) client: Client,
     flags: Flags,
@@ -62,7 +64,7 @@ impl Session {
     }
 
     /// Tries again for as long as the broker is unavailable, until the timeout.
-    pub(crate) fn persist<T>(
+    pub(crate) fn retry_while_unavailable<T>(
         &self,
         default_timeout: Duration,
         attempt: impl Fn() -> Result<T>,
@@ -73,7 +75,7 @@ impl Session {
                 Err(failure)
                     if failure.status == Status::Unavailable && Instant::now() < deadline =>
                 {
-                    std::thread::sleep(Duration::from_millis(50));
+                    std::thread::sleep(RETRY_PAUSE);
                 }
                 outcome => return outcome,
             }
@@ -88,77 +90,72 @@ impl Session {
     }
 
     pub(crate) fn render(&self, output: Output) -> Vec<u8> {
-        output.render(
-            self.flags.formatter,
-            !self.flags.silent && !self.flags.no_table_headers,
-        )
+        let with_header = !self.flags.silent && !self.flags.no_table_headers;
+        output.render(self.flags.formatter, with_header)
     }
 
     pub(crate) fn wants_json(&self) -> bool {
         self.flags.formatter == Formatter::Json
     }
 
-    /// `rabbitmqctl -n rabbit@elsewhere stop` must not stop the broker here.
+    /// Fails if `--node` names another node than the one that answers. `rabbitmqctl -n
+    /// rabbit@elsewhere stop` must not stop the broker here.
     pub(crate) fn check_node_flag(&self) -> Result<()> {
-        self.flags
-            .node
-            .iter()
-            .try_for_each(|meant| self.refuse_other_member(meant))?;
-        let short_host = |node: &str| {
-            Some(
-                node.split_once('@')?
-                    .1
-                    .split(['.', ':'])
-                    .next()?
-                    .to_ascii_lowercase(),
-            )
-        };
-        let Some((meant, host)) = self
-            .flags
-            .node
-            .as_ref()
-            .and_then(|node| Some((node, short_host(node)?)))
-        else {
+        let Some(meant) = &self.flags.node else {
             return Ok(());
         };
-        let this_host = format!("@{}", rustix::system::uname().nodename().to_string_lossy());
-        let is_local = matches!(self.client, Client::Local { .. });
-        if is_local && (host == "localhost" || short_host(&this_host).as_ref() == Some(&host)) {
-            return Ok(());
-        }
-        match self.node_name()? {
-            name if short_host(&name) == Some(host) => Ok(()),
-            name => Err(Status::Unavailable
-                .because(format!("this broker is {name}; use --url to reach {meant}"))),
-        }
+        self.refuse_other_member(meant)?;
+        self.refuse_other_host(meant)
     }
 
-    /// The nodes of a cluster may share a host.
+    /// The members of a cluster may share a host, so comparing hosts is not enough.
     fn refuse_other_member(&self, meant: &str) -> Result<()> {
+        // A broker that does not answer is left for the verb to report, or to wait for.
         let Ok(nodes) = self.get(&["nodes"]) else {
             return Ok(());
         };
-        let exact = meant
+        let full_name = meant
             .parse::<NodeName>()
             .map(|name| name.to_string())
             .unwrap_or_default();
-        let names = items(&nodes).iter().map(|node| text(&node["name"]));
-        let fitting: Vec<_> = names
-            .filter(|name| *name == exact || name.split('@').next() == Some(meant))
+        let members = items(&nodes).iter().map(|node| text(&node["name"]));
+        let matching: Vec<&str> = members
+            .filter(|name| *name == full_name || name.split('@').next() == Some(meant))
             .collect();
-        match self.node_name()? {
-            name if fitting.is_empty() || fitting.contains(&name.as_str()) => Ok(()),
-            name => Err(Status::Unavailable.because(format!(
-                "this broker is {name}; use --data-dir or --url to reach {meant}"
-            ))),
+        let name = self.node_name()?;
+        if matching.is_empty() || matching.contains(&name.as_str()) {
+            return Ok(());
         }
+        Err(Status::Unavailable.because(format!(
+            "this broker is {name}; use --data-dir or --url to reach {meant}"
+        )))
     }
 
+    /// Only the host is compared, so that a script may go on saying `rabbit@HOST`.
+    fn refuse_other_host(&self, meant: &str) -> Result<()> {
+        let Some(meant_host) = host_of_node(meant) else {
+            return Ok(());
+        };
+        let this_host = short_host(&rustix::system::uname().nodename().to_string_lossy());
+        let is_this_host = meant_host == "localhost" || meant_host == this_host;
+        if self.client.is_local() && is_this_host {
+            return Ok(());
+        }
+        let name = self.node_name()?;
+        if host_of_node(&name) == Some(meant_host) {
+            return Ok(());
+        }
+        Err(Status::Unavailable
+            .because(format!("this broker is {name}; use --url to reach {meant}")))
+    }
+
+    /// For a verb that needs the HTTP status, or the body of a failure.
     pub(crate) fn send_raw(&self, request: Request) -> Result<Response> {
         self.client
             .send(request, self.timeout_or(Duration::from_secs(60)))
     }
 
+    /// Returns the JSON of a success.
     pub(crate) fn send(&self, request: Request) -> Result<Value> {
         self.send_raw(request)?.json()
     }
@@ -181,14 +178,20 @@ impl Session {
 
     /// The node that answers.
     pub(crate) fn node(&self) -> Result<Value> {
-        match items(&self.get(&["nodes"])?) {
-            [only] => Ok(only.clone()),
-            _ => self.get(&["nodes", text(&self.get(&["overview"])?["node"])]),
+        if let [only] = items(&self.get(&["nodes"])?) {
+            return Ok(only.clone());
         }
+        let overview = self.get(&["overview"])?;
+        self.get(&["nodes", text(&overview["node"])])
     }
 
     pub(crate) fn node_name(&self) -> Result<String> {
         Ok(text(&self.node()?["name"]).to_owned())
+    }
+
+    /// How a message names a queue of the session's vhost.
+    pub(crate) fn describe_queue(&self, queue: &str) -> String {
+        format!("queue '{queue}' in vhost '{}'", self.vhost())
     }
 
     /// For a request whose 404 can only mean that the vhost is missing.
@@ -199,18 +202,32 @@ impl Session {
     /// To be called before a verb reads what it then changes or decides on. A node that is cut off
     /// still shows its last definitions.
     pub(crate) fn require_current_definitions(&self) -> Result<()> {
+        // A broker without this check has nothing to report.
         self.get(&["health", "checks", "metadata-store", "initialized"])
-            .optional()
-            .map(drop)
+            .optional()?;
+        Ok(())
     }
 
-    pub(crate) fn require_vhost(&self, otherwise: Status) -> Result<Value> {
+    /// The vhost that `--vhost` names.
+    pub(crate) fn require_vhost(&self, if_missing: Status) -> Result<Value> {
         self.get(&["vhosts", self.vhost()])
-            .or_missing(otherwise, format!("Virtual host '{}'", self.vhost()))
+            .or_missing(if_missing, format!("Virtual host '{}'", self.vhost()))
     }
 
-    pub(crate) fn require_user(&self, name: &str, otherwise: Status) -> Result<Value> {
+    pub(crate) fn require_user(&self, name: &str, if_missing: Status) -> Result<Value> {
         self.get(&["users", name])
-            .or_missing(otherwise, format!("User \"{name}\""))
+            .or_missing(if_missing, format!("User \"{name}\""))
     }
+}
+
+/// `mq1` for `rabbit@MQ1.example:25672`. `None` if the name has no host.
+fn host_of_node(node: &str) -> Option<String> {
+    let (_, host) = node.split_once('@')?;
+    Some(short_host(host))
+}
+
+/// A host's name in lower case, without its domain and port.
+fn short_host(host: &str) -> String {
+    let first_label = host.split(['.', ':']).next().unwrap_or_default();
+    first_label.to_ascii_lowercase()
 }

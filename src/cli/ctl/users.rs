@@ -6,14 +6,30 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 
-use super::done;
 use super::failure::{NotFound, Result, Status};
 use super::output::{Column, Output, Style, column, items, text};
 use super::session::Session;
 use crate::catalog::{Hashing, Password};
 
-const PATTERNS: [Column; 3] = [column("configure"), column("write"), column("read")];
-const TOPIC_PATTERNS: [Column; 3] = [column("exchange"), column("write"), column("read")];
+/// One of the two kinds of permission.
+struct PermissionKind {
+    route: &'static str,
+    /// What a banner calls it.
+    noun: &'static str,
+    columns: [Column; 3],
+}
+
+const PERMISSIONS: PermissionKind = PermissionKind {
+    route: "permissions",
+    noun: "permissions",
+    columns: [column("configure"), column("write"), column("read")],
+};
+
+const TOPIC_PERMISSIONS: PermissionKind = PermissionKind {
+    route: "topic-permissions",
+    noun: "topic permissions",
+    columns: [column("exchange"), column("write"), column("read")],
+};
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
@@ -107,90 +123,88 @@ impl Verb {
         )
     }
 
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
         if self.changes_definitions() {
-            ctl.require_current_definitions()?;
+            session.require_current_definitions()?;
         }
         match self {
             Verb::ListUsers => {
-                ctl.banner("Listing users");
+                session.banner("Listing users");
                 let columns = [
                     column("user").from("name"),
-                    column("tags").styled(Style::Words),
+                    column("tags").styled(Style::List),
                 ];
-                Ok(Output::table(&ctl.get(&["users"])?, &columns))
+                Ok(Output::table(&session.get(&["users"])?, &columns))
             }
             Verb::AddUser {
                 user,
                 password,
                 pre_hashed_password,
-            } => add(ctl, &user, given_or_read(password)?, pre_hashed_password),
+            } => {
+                let password = given_or_read(password)?;
+                add_user(session, &user, password, pre_hashed_password)
+            }
             Verb::DeleteUser { user } => {
-                ctl.banner(format!("Deleting user \"{user}\""));
-                ctl.delete(&["users", &user]).optional().map(done)
+                session.banner(format!("Deleting user \"{user}\""));
+                session.delete(&["users", &user]).optional()?;
+                Ok(Output::Nothing)
             }
             Verb::ChangePassword { user, password } => {
-                ctl.banner(format!("Changing password for user \"{user}\""));
-                set_password(ctl, &user, given_or_read(password)?)
+                session.banner(format!("Changing password for user \"{user}\""));
+                set_password(session, &user, given_or_read(password)?)
             }
             Verb::ClearPassword { user } => {
-                ctl.banner(format!("Clearing password for user \"{user}\""));
-                set_password(ctl, &user, String::new())
+                session.banner(format!("Clearing password for user \"{user}\""));
+                set_password(session, &user, String::new())
             }
             Verb::AuthenticateUser { user, password } => {
-                authenticate(ctl, &user, &given_or_read(password)?)
+                authenticate(session, &user, &given_or_read(password)?)
             }
             Verb::HashPassword {
                 password,
                 hashing_algorithm,
             } => {
                 let hashing = Hashing::from_name(&hashing_algorithm).unwrap_or_default();
-                Ok(Output::sentence(BASE64.encode(
-                    Password::new(hashing, given_or_read(password)?.as_bytes()).hash,
-                )))
+                let password = Password::new(hashing, given_or_read(password)?.as_bytes());
+                Ok(Output::sentence(BASE64.encode(password.hash)))
             }
-            Verb::SetUserTags { user, tags } => set_tags(ctl, &user, tags),
-            Verb::ListPermissions => list_in_vhost(ctl, "permissions", PATTERNS),
-            Verb::ListTopicPermissions => list_in_vhost(ctl, "topic-permissions", TOPIC_PATTERNS),
-            Verb::ListUserPermissions { user } => list_of_user(ctl, &user, "permissions", PATTERNS),
+            Verb::SetUserTags { user, tags } => set_tags(session, &user, tags),
+            Verb::ListPermissions => PERMISSIONS.list_in_vhost(session),
+            Verb::ListTopicPermissions => TOPIC_PERMISSIONS.list_in_vhost(session),
+            Verb::ListUserPermissions { user } => PERMISSIONS.list_of_user(session, &user),
             Verb::ListUserTopicPermissions { user } => {
-                list_of_user(ctl, &user, "topic-permissions", TOPIC_PATTERNS)
+                TOPIC_PERMISSIONS.list_of_user(session, &user)
             }
             Verb::SetPermissions {
                 user,
                 configure,
                 write,
                 read,
-            } => grant(
-                ctl,
-                &user,
-                "permissions",
-                json!({ "configure": configure, "write": write, "read": read }),
-            ),
+            } => {
+                let patterns = json!({ "configure": configure, "write": write, "read": read });
+                PERMISSIONS.grant(session, &user, patterns)
+            }
             Verb::SetPermissionsGlobally {
                 user,
                 configure,
                 write,
                 read,
-            } => grant_everywhere(
-                ctl,
-                &user,
-                json!({ "configure": configure, "write": write, "read": read }),
-            ),
+            } => {
+                let patterns = json!({ "configure": configure, "write": write, "read": read });
+                grant_everywhere(session, &user, patterns)
+            }
             Verb::SetTopicPermissions {
                 user,
                 exchange,
                 write,
                 read,
-            } => grant(
-                ctl,
-                &user,
-                "topic-permissions",
-                json!({ "exchange": exchange, "write": write, "read": read }),
-            ),
-            Verb::ClearPermissions { user } => revoke(ctl, &user, "permissions", None),
+            } => {
+                let patterns = json!({ "exchange": exchange, "write": write, "read": read });
+                TOPIC_PERMISSIONS.grant(session, &user, patterns)
+            }
+            Verb::ClearPermissions { user } => PERMISSIONS.revoke(session, &user, None),
             Verb::ClearTopicPermissions { user, exchange } => {
-                revoke(ctl, &user, "topic-permissions", exchange.as_deref())
+                TOPIC_PERMISSIONS.revoke(session, &user, exchange.as_deref())
             }
         }
     }
@@ -214,6 +228,7 @@ fn given_or_read(password: Option<String>) -> Result<String> {
     }
 }
 
+/// The body that sets a user's password. An empty hash is how the API is told to clear it.
 fn credentials(password: String, is_hash: bool, tags: &Value) -> Value {
     let field = if is_hash || password.is_empty() {
         "password_hash"
@@ -223,120 +238,124 @@ fn credentials(password: String, is_hash: bool, tags: &Value) -> Value {
     json!({ field: password, "tags": tags })
 }
 
-fn add(ctl: &Session, user: &str, password: String, is_hash: bool) -> Result<Output> {
-    ctl.banner(format!("Adding user \"{user}\""));
-    if ctl.get(&["users", user]).optional()?.is_some() {
+fn add_user(session: &Session, user: &str, password: String, is_hash: bool) -> Result<Output> {
+    session.banner(format!("Adding user \"{user}\""));
+    if session.get(&["users", user]).optional()?.is_some() {
         return Err(Status::Other.because(format!("User \"{user}\" already exists")));
     }
-    ctl.put(&["users", user], credentials(password, is_hash, &json!([])))
-        .map(done)
+    session.put(&["users", user], credentials(password, is_hash, &json!([])))?;
+    Ok(Output::Nothing)
 }
 
-fn set_password(ctl: &Session, user: &str, password: String) -> Result<Output> {
-    let existing = ctl.require_user(user, Status::NoUser)?;
-    ctl.put(
-        &["users", user],
-        credentials(password, false, &existing["tags"]),
-    )
-    .map(done)
+fn set_password(session: &Session, user: &str, password: String) -> Result<Output> {
+    let existing = session.require_user(user, Status::NoUser)?;
+    let body = credentials(password, false, &existing["tags"]);
+    session.put(&["users", user], body)?;
+    Ok(Output::Nothing)
 }
 
-fn set_tags(ctl: &Session, user: &str, tags: Vec<String>) -> Result<Output> {
-    ctl.banner(format!(
+fn set_tags(session: &Session, user: &str, tags: Vec<String>) -> Result<Output> {
+    session.banner(format!(
         "Setting tags for user \"{user}\" to [{}]",
         tags.join(", ")
     ));
-    let existing = ctl.require_user(user, Status::NoUser)?;
+    let existing = session.require_user(user, Status::NoUser)?;
     let tags: Vec<&str> = tags
         .iter()
         .flat_map(|tag| tag.split([',', ' ']))
         .filter(|tag| !tag.is_empty())
         .collect();
-    let (hash, algorithm) = (&existing["password_hash"], &existing["hashing_algorithm"]);
-    ctl.put(
-        &["users", user],
-        json!({ "password_hash": hash, "hashing_algorithm": algorithm, "tags": tags }),
-    )
-    .map(done)
+    // A PUT without a password would clear it, so the hash is sent again.
+    let body = json!({
+        "password_hash": existing["password_hash"],
+        "hashing_algorithm": existing["hashing_algorithm"],
+        "tags": tags,
+    });
+    session.put(&["users", user], body)?;
+    Ok(Output::Nothing)
 }
 
 /// Checked here against the stored hash, since a user without tags cannot log in to the API.
-fn authenticate(ctl: &Session, user: &str, password: &str) -> Result<Output> {
-    ctl.banner(format!("Authenticating user \"{user}\""));
-    let stored = ctl.get(&["users", user]).optional()?.and_then(|user| {
-        let hashing = Hashing::from_name(text(&user["hashing_algorithm"]))?;
-        Some(Password {
-            hashing,
-            hash: BASE64.decode(text(&user["password_hash"])).ok()?,
-        })
-    });
-    match stored.is_some_and(|stored| stored.admits(password.as_bytes())) {
-        true => Ok(Output::sentence("Success")),
-        false => Err(Status::BadData.because(format!(
-            "failed to authenticate user \"{user}\": invalid credentials"
-        ))),
+fn authenticate(session: &Session, user: &str, password: &str) -> Result<Output> {
+    session.banner(format!("Authenticating user \"{user}\""));
+    let existing = session.get(&["users", user]).optional()?;
+    let stored = existing.as_ref().and_then(stored_password);
+    if stored.is_some_and(|stored| stored.admits(password.as_bytes())) {
+        return Ok(Output::sentence("Success"));
+    }
+    Err(Status::BadData.because(format!(
+        "failed to authenticate user \"{user}\": invalid credentials"
+    )))
+}
+
+fn stored_password(user: &Value) -> Option<Password> {
+    let hashing = Hashing::from_name(text(&user["hashing_algorithm"]))?;
+    let hash = BASE64.decode(text(&user["password_hash"])).ok()?;
+    Some(Password { hashing, hash })
+}
+
+impl PermissionKind {
+    fn list_in_vhost(&self, session: &Session) -> Result<Output> {
+        let vhost = session.vhost();
+        session.banner(format!("Listing {} for vhost \"{vhost}\"", self.noun));
+        let list = session.in_vhost(session.get(&["vhosts", vhost, self.route]))?;
+        Ok(self.table(&list, "user"))
+    }
+
+    fn list_of_user(&self, session: &Session, user: &str) -> Result<Output> {
+        session.banner(format!("Listing {} for user \"{user}\"", self.noun));
+        let list = session
+            .get(&["users", user, self.route])
+            .or_missing(Status::Unavailable, format!("User \"{user}\""))?;
+        Ok(self.table(&list, "vhost"))
+    }
+
+    fn table(&self, list: &Value, first_column: &'static str) -> Output {
+        let mut columns = vec![column(first_column)];
+        columns.extend(self.columns);
+        Output::table(list, &columns)
+    }
+
+    fn grant(&self, session: &Session, user: &str, patterns: Value) -> Result<Output> {
+        let vhost = session.vhost();
+        session.banner(format!(
+            "Setting {} for user \"{user}\" in vhost \"{vhost}\"",
+            self.noun
+        ));
+        session.require_user(user, Status::NoUser)?;
+        session.require_vhost(Status::Unavailable)?;
+        session.put(&[self.route, vhost, user], patterns)?;
+        Ok(Output::Nothing)
+    }
+
+    /// Revoking what the user does not have is no failure.
+    fn revoke(&self, session: &Session, user: &str, exchange: Option<&str>) -> Result<Output> {
+        let vhost = session.vhost();
+        session.banner(format!(
+            "Clearing {} for user \"{user}\" in vhost \"{vhost}\"",
+            self.noun
+        ));
+        session.require_user(user, Status::NoUser)?;
+        session.require_vhost(Status::Unavailable)?;
+        let mut path = vec![self.route, vhost, user];
+        if let Some(exchange) = exchange {
+            path.push(exchange);
+        }
+        session.delete(&path).optional()?;
+        Ok(Output::Nothing)
     }
 }
 
-fn list_in_vhost(ctl: &Session, kind: &str, [a, b, c]: [Column; 3]) -> Result<Output> {
-    ctl.banner(format!(
-        "Listing {} for vhost \"{}\"",
-        kind.replace('-', " "),
-        ctl.vhost()
-    ));
-    Ok(Output::table(
-        &ctl.in_vhost(ctl.get(&["vhosts", ctl.vhost(), kind]))?,
-        &[column("user"), a, b, c],
-    ))
-}
-
-fn list_of_user(ctl: &Session, user: &str, kind: &str, [a, b, c]: [Column; 3]) -> Result<Output> {
-    ctl.banner(format!(
-        "Listing {} for user \"{user}\"",
-        kind.replace('-', " ")
-    ));
-    let list = ctl
-        .get(&["users", user, kind])
-        .or_missing(Status::Unavailable, format!("User \"{user}\""))?;
-    Ok(Output::table(&list, &[column("vhost"), a, b, c]))
-}
-
-fn grant(ctl: &Session, user: &str, kind: &str, patterns: Value) -> Result<Output> {
-    ctl.banner(format!(
-        "Setting {} for user \"{user}\" in vhost \"{}\"",
-        kind.replace('-', " "),
-        ctl.vhost()
-    ));
-    ctl.require_user(user, Status::NoUser)?;
-    ctl.require_vhost(Status::Unavailable)?;
-    ctl.put(&[kind, ctl.vhost(), user], patterns).map(done)
-}
-
-fn grant_everywhere(ctl: &Session, user: &str, patterns: Value) -> Result<Output> {
-    ctl.banner(format!(
+fn grant_everywhere(session: &Session, user: &str, patterns: Value) -> Result<Output> {
+    session.banner(format!(
         "Setting permissions for user \"{user}\" in all virtual hosts"
     ));
-    ctl.require_user(user, Status::NoUser)?;
-    for vhost in items(&ctl.get(&["vhosts"])?) {
-        ctl.put(
+    session.require_user(user, Status::NoUser)?;
+    for vhost in items(&session.get(&["vhosts"])?) {
+        session.put(
             &["permissions", text(&vhost["name"]), user],
             patterns.clone(),
         )?;
     }
     Ok(Output::Nothing)
-}
-
-fn revoke(ctl: &Session, user: &str, kind: &str, exchange: Option<&str>) -> Result<Output> {
-    ctl.banner(format!(
-        "Clearing {} for user \"{user}\" in vhost \"{}\"",
-        kind.replace('-', " "),
-        ctl.vhost()
-    ));
-    ctl.require_user(user, Status::NoUser)?;
-    ctl.require_vhost(Status::Unavailable)?;
-    let path: Vec<&str> = [kind, ctl.vhost(), user]
-        .into_iter()
-        .chain(exchange)
-        .collect();
-    ctl.delete(&path).optional().map(done)
 }

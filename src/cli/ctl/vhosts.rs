@@ -3,9 +3,9 @@
 use serde_json::{Map, Value, json};
 
 use super::failure::{NotFound, Result, Status};
+use super::json_argument;
 use super::output::{Output, Style, column, items};
 use super::session::Session;
-use super::{done, json_argument};
 
 #[derive(clap::Subcommand)]
 #[command(rename_all = "snake_case")]
@@ -81,96 +81,98 @@ pub(crate) struct Metadata {
 }
 
 impl Metadata {
+    /// Those that were given, as the API names them.
     fn fields(self) -> Map<String, Value> {
-        let all = [
+        let mut fields = Map::new();
+        for (name, value) in [
             ("description", self.description),
             ("tags", self.tags),
             ("default_queue_type", self.default_queue_type),
-        ];
-        all.into_iter()
-            .filter_map(|(name, value)| Some((name.to_owned(), value?.into())))
-            .collect()
+        ] {
+            if let Some(value) = value {
+                fields.insert(name.to_owned(), value.into());
+            }
+        }
+        fields
     }
 }
 
 impl Verb {
-    pub(crate) fn run(self, ctl: &Session) -> Result<Output> {
-        if !matches!(
+    pub(crate) fn run(self, session: &Session) -> Result<Output> {
+        let only_lists = matches!(
             self,
             Verb::ListVhostLimits { .. } | Verb::ListUserLimits { .. }
-        ) {
-            ctl.require_current_definitions()?;
+        );
+        if !only_lists {
+            session.require_current_definitions()?;
         }
         match self {
             Verb::AddVhost { name, metadata } => {
-                ctl.banner(format!("Adding vhost \"{name}\""));
-                put(
-                    ctl,
-                    &name,
-                    ctl.get(&["vhosts", &name]).optional()?.unwrap_or_default(),
-                    metadata.fields(),
-                )
+                session.banner(format!("Adding vhost \"{name}\""));
+                let existing = session
+                    .get(&["vhosts", &name])
+                    .optional()?
+                    .unwrap_or_default();
+                put_vhost(session, &name, &existing, metadata.fields())
             }
             Verb::UpdateVhostMetadata { name, metadata } => {
-                ctl.banner(format!("Updating metadata of vhost \"{name}\""));
-                put(
-                    ctl,
-                    &name,
-                    named(ctl.get(&["vhosts", &name]), &name)?,
-                    metadata.fields(),
-                )
+                session.banner(format!("Updating metadata of vhost \"{name}\""));
+                let existing = or_missing_vhost(session.get(&["vhosts", &name]), &name)?;
+                put_vhost(session, &name, &existing, metadata.fields())
             }
             Verb::DeleteVhost { name } => {
-                ctl.banner(format!("Deleting vhost \"{name}\""));
-                named(ctl.delete(&["vhosts", &name]), &name).map(done)
+                session.banner(format!("Deleting vhost \"{name}\""));
+                or_missing_vhost(session.delete(&["vhosts", &name]), &name)?;
+                Ok(Output::Nothing)
             }
-            Verb::ProtectVhost { name } => named(
-                ctl.post(&["vhosts", &name, "deletion", "protection"], json!({})),
-                &name,
-            )
-            .map(done),
-            Verb::UnprotectVhost { name } => named(
-                ctl.delete(&["vhosts", &name, "deletion", "protection"]),
-                &name,
-            )
-            .map(done),
-            Verb::TraceOn => trace(ctl, true),
-            Verb::TraceOff => trace(ctl, false),
+            Verb::ProtectVhost { name } => {
+                let path = ["vhosts", &name, "deletion", "protection"];
+                or_missing_vhost(session.post(&path, json!({})), &name)?;
+                Ok(Output::Nothing)
+            }
+            Verb::UnprotectVhost { name } => {
+                let path = ["vhosts", &name, "deletion", "protection"];
+                or_missing_vhost(session.delete(&path), &name)?;
+                Ok(Output::Nothing)
+            }
+            Verb::TraceOn => set_tracing(session, true),
+            Verb::TraceOff => set_tracing(session, false),
             Verb::ListVhostLimits { global: true } => {
-                Limits::list_all(ctl, "vhost-limits", "vhost")
+                Limits::list_all(session, "vhost-limits", "vhost")
             }
             Verb::ListUserLimits { global: true, .. } => {
-                Limits::list_all(ctl, "user-limits", "user")
+                Limits::list_all(session, "user-limits", "user")
             }
-            Verb::ListVhostLimits { global: false } => Limits::of_vhost(ctl, "Listing")?.list(),
+            Verb::ListVhostLimits { global: false } => Limits::of_vhost(session, "Listing")?.list(),
             Verb::ListUserLimits {
                 user,
                 global: false,
-            } => Limits::of_user(ctl, "Listing", &user)?.list(),
+            } => Limits::of_user(session, "Listing", &user)?.list(),
             Verb::SetVhostLimits { json } => {
-                let limits = Limits::of_vhost(ctl, "Setting")?;
+                let limits = Limits::of_vhost(session, "Setting")?;
                 let given = limits.set(&json)?;
                 limits.clear(|name| !given.contains_key(name))
             }
             Verb::SetUserLimits { user, json } => {
-                Limits::of_user(ctl, "Setting", &user)?.set(&json).map(done)
+                Limits::of_user(session, "Setting", &user)?.set(&json)?;
+                Ok(Output::Nothing)
             }
-            Verb::ClearVhostLimits => Limits::of_vhost(ctl, "Clearing")?.clear(|_| true),
-            Verb::ClearUserLimits { user, limit } => Limits::of_user(ctl, "Clearing", &user)?
+            Verb::ClearVhostLimits => Limits::of_vhost(session, "Clearing")?.clear(|_| true),
+            Verb::ClearUserLimits { user, limit } => Limits::of_user(session, "Clearing", &user)?
                 .clear(|name| limit == "all" || name == limit),
         }
     }
 }
 
-fn named(result: Result<Value>, name: &str) -> Result<Value> {
+fn or_missing_vhost(result: Result<Value>, name: &str) -> Result<Value> {
     result.or_missing(Status::BadData, format!("Virtual host '{name}'"))
 }
 
 /// A PUT replaces what it leaves out, so the fields that are not to change are sent again.
-fn put(
-    ctl: &Session,
+fn put_vhost(
+    session: &Session,
     name: &str,
-    existing: Value,
+    existing: &Value,
     mut changes: Map<String, Value>,
 ) -> Result<Output> {
     for field in ["description", "tags", "default_queue_type", "tracing"] {
@@ -178,67 +180,67 @@ fn put(
             changes.entry(field).or_insert_with(|| value.clone());
         }
     }
-    ctl.put(&["vhosts", name], changes.into()).map(done)
+    session.put(&["vhosts", name], changes.into())?;
+    Ok(Output::Nothing)
 }
 
-fn trace(ctl: &Session, on: bool) -> Result<Output> {
-    ctl.banner(format!(
-        "{} tracing for vhost \"{}\"",
-        if on { "Starting" } else { "Stopping" },
-        ctl.vhost()
+fn set_tracing(session: &Session, is_on: bool) -> Result<Output> {
+    let activity = if is_on { "Starting" } else { "Stopping" };
+    session.banner(format!(
+        "{activity} tracing for vhost \"{}\"",
+        session.vhost()
     ));
-    put(
-        ctl,
-        ctl.vhost(),
-        ctl.require_vhost(Status::BadData)?,
-        Map::from_iter([("tracing".to_owned(), on.into())]),
-    )
+    let existing = session.require_vhost(Status::BadData)?;
+    let changes = Map::from_iter([("tracing".to_owned(), is_on.into())]);
+    put_vhost(session, session.vhost(), &existing, changes)
 }
 
-/// The limits of one vhost or user.
+/// The limits of one vhost or user. Each constructor prints the banner, which starts with
+/// `activity`, and checks that the owner exists.
 struct Limits<'a> {
-    ctl: &'a Session,
+    session: &'a Session,
     route: &'static str,
     owner: &'a str,
     names: [&'static str; 2],
 }
 
 impl<'a> Limits<'a> {
-    fn of_vhost(ctl: &'a Session, doing: &str) -> Result<Limits<'a>> {
-        ctl.banner(format!("{doing} limits for vhost \"{}\"", ctl.vhost()));
-        ctl.require_vhost(Status::BadData)?;
+    fn of_vhost(session: &'a Session, activity: &str) -> Result<Limits<'a>> {
+        session.banner(format!(
+            "{activity} limits for vhost \"{}\"",
+            session.vhost()
+        ));
+        session.require_vhost(Status::BadData)?;
         Ok(Limits {
-            ctl,
+            session,
             route: "vhost-limits",
-            owner: ctl.vhost(),
+            owner: session.vhost(),
             names: ["max-connections", "max-queues"],
         })
     }
 
-    fn of_user(ctl: &'a Session, doing: &str, user: &'a str) -> Result<Limits<'a>> {
-        ctl.banner(format!("{doing} limits for user \"{user}\""));
-        ctl.require_user(user, Status::NoUser)?;
+    fn of_user(session: &'a Session, activity: &str, user: &'a str) -> Result<Limits<'a>> {
+        session.banner(format!("{activity} limits for user \"{user}\""));
+        session.require_user(user, Status::NoUser)?;
         Ok(Limits {
-            ctl,
+            session,
             route: "user-limits",
             owner: user,
             names: ["max-connections", "max-channels"],
         })
     }
 
-    fn list_all(ctl: &Session, route: &str, owner: &'static str) -> Result<Output> {
-        ctl.banner(format!("Listing limits for all {owner}s"));
-        Ok(Output::table(
-            &ctl.get(&[route])?,
-            &[
-                column(owner),
-                column("limits").from("value").styled(Style::Encoded),
-            ],
-        ))
+    fn list_all(session: &Session, route: &str, owner: &'static str) -> Result<Output> {
+        session.banner(format!("Listing limits for all {owner}s"));
+        let columns = [
+            column(owner),
+            column("limits").from("value").styled(Style::JsonText),
+        ];
+        Ok(Output::table(&session.get(&[route])?, &columns))
     }
 
     fn current(&self) -> Result<Map<String, Value>> {
-        let list = self.ctl.get(&[self.route, self.owner])?;
+        let list = self.session.get(&[self.route, self.owner])?;
         Ok(items(&list)
             .first()
             .and_then(|entry| entry["value"].as_object())
@@ -254,23 +256,23 @@ impl<'a> Limits<'a> {
         })
     }
 
-    /// Each limit is a request of its own, so all are checked before the first is sent.
+    /// Returns the limits that were set. Each limit is a request of its own, so all are checked
+    /// before the first is sent.
     fn set(&self, json: &str) -> Result<Map<String, Value>> {
         let is_limit = |(name, value): (&String, &Value)| {
             self.names.contains(&name.as_str()) && value.is_i64()
         };
-        let given = json_argument(json)?
-            .as_object()
-            .filter(|given| given.iter().all(is_limit))
-            .cloned();
-        let given = given.ok_or_else(|| {
-            Status::Unavailable.because(format!(
-                "limits are an object of {} with whole numbers",
-                self.names.join(" or ")
-            ))
-        })?;
+        let given = match json_argument(json)? {
+            Value::Object(given) if given.iter().all(is_limit) => given,
+            _ => {
+                let names = self.names.join(" or ");
+                return Err(Status::Unavailable.because(format!(
+                    "limits are an object of {names} with whole numbers"
+                )));
+            }
+        };
         for (name, value) in &given {
-            self.ctl
+            self.session
                 .put(&[self.route, self.owner, name], json!({ "value": value }))?;
         }
         Ok(given)
@@ -278,7 +280,7 @@ impl<'a> Limits<'a> {
 
     fn clear(&self, is_chosen: impl Fn(&str) -> bool) -> Result<Output> {
         for name in self.current()?.keys().filter(|name| is_chosen(name)) {
-            self.ctl.delete(&[self.route, self.owner, name])?;
+            self.session.delete(&[self.route, self.owner, name])?;
         }
         Ok(Output::Nothing)
     }
