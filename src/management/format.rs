@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Formats numbers for people, in findings and in the console.
 
 use std::time::Duration;
 
@@ -11,11 +11,8 @@ pub(crate) fn amount(count: u64) -> String {
 
 /// `1 queue`, `2 queues`.
 pub(crate) fn counted(count: u64, noun: &str) -> String {
-    format!(
-        "{} {noun}{}",
-        amount(count),
-        if count == 1 { "" } else { "s" }
-    )
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{plural}", amount(count))
 }
 
 /// `0.4`, `12`, `1,234`.
@@ -39,15 +36,13 @@ pub(crate) fn brief(number: f64) -> String {
 
 /// `512 B`, `1.5 MiB`.
 pub(crate) fn size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10).min(4);
-    format!(
-        "{} {}",
-        rounded(bytes as f64 / 1024_f64.powi(power as i32)),
-        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
-    )
+    const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+    let power = (bytes.max(1).ilog(1024) as usize).min(UNITS.len() - 1);
+    let scaled = bytes as f64 / 1024_f64.powi(power as i32);
+    format!("{} {}", rounded(scaled), UNITS[power])
 }
 
-/// In the largest unit of which there are two: `90 seconds`, `3 hours`.
+/// In the largest unit of which there are at least two: `90 seconds`, `3 hours`.
 pub(crate) fn span(duration: Duration) -> String {
     let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
     let seconds = duration.as_secs_f64().round() as u64;

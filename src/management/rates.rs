@@ -1,5 +1,7 @@
-//! Rates, from counters that only rise. A rate runs from an earlier sample until the moment it is asked for, so it is
-//! as current as the counts beside it. Things that have never counted anything take no room in a sample.
+//! Turns counters, which only rise, into rates for the API.
+//!
+//! A rate runs from an earlier sample until the moment it is asked for, so it is as current as the
+//! counts beside it. An object that has never counted anything must take no room in a sample.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,12 +14,13 @@ use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::config::Config;
 use crate::shard::NodeState;
 
-/// The time between samples. A rate covers between one and two of these, so never more than the configured interval.
+/// The time between samples. A rate covers between one and two of these, so never more than the
+/// configured interval.
 pub(crate) fn sample_period(config: &Config) -> Duration {
     config.api.sample_interval / 2
 }
 
-/// The counters and depths of something at one moment.
+/// The counters and depths of a queue, an exchange or a vhost at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Reading {
     pub(crate) tally: LocalCounters,
@@ -38,18 +41,18 @@ impl Reading {
         }
     }
 
+    /// A vhost has counters of its own, but its depths are the sums of its queues'.
     pub(crate) fn of_vhost(vhost: &Vhost) -> Self {
-        vhost
-            .queues()
-            .fold(Self::of_meters(&vhost.metrics), |mut sum, queue| {
-                sum.ready += queue.metrics.ready.get();
-                sum.unacked += queue.metrics.unacked.get();
-                sum.delayed += queue.metrics.delayed.get();
-                sum
-            })
+        let mut reading = Self::of_counters(&vhost.metrics);
+        for queue in vhost.queues() {
+            reading.ready += queue.metrics.ready.get();
+            reading.unacked += queue.metrics.unacked.get();
+            reading.delayed += queue.metrics.delayed.get();
+        }
+        reading
     }
 
-    fn of_meters(metrics: &SharedCounters) -> Self {
+    fn of_counters(metrics: &SharedCounters) -> Self {
         Self {
             tally: metrics.read(),
             ..Self::default()
@@ -67,6 +70,10 @@ impl Reading {
             .sum()
     }
 
+    fn is_zero(&self) -> bool {
+        *self == Self::default()
+    }
+
     fn absorb(&mut self, other: &Self) {
         self.tally.absorb(&other.tally);
         self.ready += other.ready;
@@ -75,7 +82,7 @@ impl Reading {
     }
 }
 
-/// Two readings of one thing.
+/// Two readings of one object, `elapsed` apart.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Trend {
     pub(crate) now: Reading,
@@ -84,7 +91,7 @@ pub(crate) struct Trend {
 }
 
 impl Trend {
-    /// The change a second in what `measure` reads, to one decimal place.
+    /// The change per second in what `measure` reads, to one decimal place.
     pub(crate) fn rate(&self, measure: impl Fn(&Reading) -> u64) -> f64 {
         per_second(measure(&self.before), measure(&self.now), self.elapsed)
     }
@@ -101,26 +108,31 @@ impl Trend {
         });
     }
 
-    pub(crate) fn describe_stats(&self, stats: &[&[Stat]], fields: &mut Fields) {
-        if fields.with_stats {
-            fields.nest("message_stats", |fields| {
-                for &(names, counters) in stats.iter().copied().flatten() {
-                    fields.put_rated(names, self.now.sum(counters), || {
-                        self.rate(|reading| reading.sum(counters))
-                    });
-                }
-            });
+    /// Writes `message_stats`, with the fields of each group, unless the request disables
+    /// statistics.
+    pub(crate) fn describe_stats(&self, groups: &[&[Stat]], fields: &mut Fields) {
+        if !fields.with_stats {
+            return;
         }
+        fields.nest("message_stats", |fields| {
+            for &(names, counters) in groups.iter().copied().flatten() {
+                let rate = || self.rate(|reading| reading.sum(counters));
+                fields.put_rated(names, self.now.sum(counters), rate);
+            }
+        });
     }
 }
 
 pub(crate) fn per_second(before: u64, now: u64, elapsed: Duration) -> f64 {
-    // Just after a start, a moment's worth would be blown up into a rate that never was.
-    let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(0.05);
+    // Just after a start, dividing by the few milliseconds that have passed would give an absurd
+    // rate.
+    const MIN_SECONDS: f64 = 0.05;
+    let rate = (now as f64 - before as f64) / elapsed.as_secs_f64().max(MIN_SECONDS);
     (rate * 10.0).round() / 10.0
 }
 
-/// A field of `message_stats`, and the counters that add up to it.
+/// A field of `message_stats`: the names of its count and of its rate, and the counters that add up
+/// to it.
 pub(crate) type Stat = ([&'static str; 2], &'static [Counter]);
 
 pub(crate) const QUEUE_STATS: &[Stat] = &[
@@ -156,27 +168,44 @@ pub(crate) const EXCHANGE_STATS: &[Stat] = &[
     (rated!("return_unroutable"), &[Counter::UnroutableReturned]),
 ];
 
-/// The last two samples, the older first.
-pub(crate) struct Rates(ArcSwap<[Arc<Sample>; 2]>);
+/// The last two samples. A task calls [`sample`](Self::sample) once each [`sample_period`], and
+/// requests read trends at any time.
+pub(crate) struct Rates(ArcSwap<Samples>);
+
+struct Samples {
+    /// Rates start here, because the newer sample may be only a moment old.
+    older: Arc<Sample>,
+    newer: Arc<Sample>,
+}
 
 struct Sample {
     taken_at: Instant,
+    /// In the order of [`churn`].
     churn: [u64; 7],
     queues: foldhash::HashMap<QueueId, Reading>,
-    /// Of vhosts and exchanges, by the address of their meters. Holding those keeps the address from being reused.
-    others: foldhash::HashMap<usize, (Arc<SharedCounters>, Reading)>,
+    /// Vhosts and exchanges have no id, so the key is the address of their counters.
+    vhosts_and_exchanges: foldhash::HashMap<usize, PinnedReading>,
+}
+
+struct PinnedReading {
+    /// Holding the counters keeps their address from being reused.
+    _counters: Arc<SharedCounters>,
+    reading: Reading,
 }
 
 impl Rates {
     pub(crate) fn new(node_state: &NodeState) -> Self {
         let first = Arc::new(Sample::of(node_state));
-        Self(ArcSwap::from_pointee([first.clone(), first]))
+        Self(ArcSwap::from_pointee(Samples {
+            older: first.clone(),
+            newer: first,
+        }))
     }
 
     pub(crate) fn sample(&self, node_state: &NodeState) {
-        let older = self.0.load()[1].clone();
-        self.0
-            .store(Arc::new([older, Arc::new(Sample::of(node_state))]));
+        let older = self.0.load().newer.clone();
+        let newer = Arc::new(Sample::of(node_state));
+        self.0.store(Arc::new(Samples { older, newer }));
     }
 
     pub(crate) fn of_queue(&self, queue: &QueueDef) -> Trend {
@@ -186,17 +215,17 @@ impl Rates {
     }
 
     pub(crate) fn of_exchange(&self, exchange: &Exchange) -> Trend {
-        self.trend(Reading::of_meters(&exchange.metrics), |sample| {
-            sample.other(&exchange.metrics)
+        self.trend(Reading::of_counters(&exchange.metrics), |sample| {
+            sample.reading_of(&exchange.metrics)
         })
     }
 
-    /// Their sum. It reads every queue in them.
+    /// The sum of some vhosts. This reads every queue in them.
     pub(crate) fn of_vhosts<'a>(&self, vhosts: impl IntoIterator<Item = &'a Vhost>) -> Trend {
         let mut sum = self.trend(Reading::default(), |_| None);
         for vhost in vhosts {
             let trend = self.trend(Reading::of_vhost(vhost), |sample| {
-                sample.other(&vhost.metrics)
+                sample.reading_of(&vhost.metrics)
             });
             sum.now.absorb(&trend.now);
             sum.before.absorb(&trend.before);
@@ -205,7 +234,7 @@ impl Rates {
     }
 
     pub(crate) fn describe_churn(&self, node_state: &NodeState, fields: &mut Fields) {
-        let older = &self.0.load()[0];
+        let older = &self.0.load().older;
         for ((names, now), before) in churn(node_state).into_iter().zip(older.churn) {
             fields.put_rated(names, now, || {
                 per_second(before, now, older.taken_at.elapsed())
@@ -213,8 +242,9 @@ impl Rates {
         }
     }
 
+    /// `find` looks the object up in a sample. An object that is not there had counted nothing.
     fn trend(&self, now: Reading, find: impl FnOnce(&Sample) -> Option<Reading>) -> Trend {
-        let older = &self.0.load()[0];
+        let older = &self.0.load().older;
         Trend {
             now,
             before: find(older).unwrap_or_default(),
@@ -230,36 +260,42 @@ impl Sample {
             taken_at: Instant::now(),
             churn: churn(node_state).map(|(_, count)| count),
             queues: Default::default(),
-            others: Default::default(),
+            vhosts_and_exchanges: Default::default(),
         };
-        let is_used = |reading: &Reading| *reading != Reading::default();
         for vhost in catalog.vhosts() {
-            let queues = vhost
-                .queues()
-                .map(|queue| (queue.queue.id, Reading::of_queue(queue)));
-            sample
-                .queues
-                .extend(queues.filter(|(_, reading)| is_used(reading)));
-            let exchanges = vhost
-                .exchanges()
-                .map(|exchange| (&exchange.metrics, Reading::of_meters(&exchange.metrics)));
-            let used = exchanges
-                .chain([(&vhost.metrics, Reading::of_vhost(vhost))])
-                .filter(|(_, reading)| is_used(reading));
-            sample.others.extend(used.map(|(metrics, reading)| {
-                (Arc::as_ptr(metrics).addr(), (metrics.clone(), reading))
-            }));
+            for queue in vhost.queues() {
+                let reading = Reading::of_queue(queue);
+                if !reading.is_zero() {
+                    sample.queues.insert(queue.queue.id, reading);
+                }
+            }
+            for exchange in vhost.exchanges() {
+                sample.record(&exchange.metrics, Reading::of_counters(&exchange.metrics));
+            }
+            sample.record(&vhost.metrics, Reading::of_vhost(vhost));
         }
         sample
     }
 
-    fn other(&self, metrics: &Arc<SharedCounters>) -> Option<Reading> {
-        self.others
-            .get(&Arc::as_ptr(metrics).addr())
-            .map(|&(_, reading)| reading)
+    fn record(&mut self, counters: &Arc<SharedCounters>, reading: Reading) {
+        if reading.is_zero() {
+            return;
+        }
+        let address = Arc::as_ptr(counters).addr();
+        let pinned = PinnedReading {
+            _counters: counters.clone(),
+            reading,
+        };
+        self.vhosts_and_exchanges.insert(address, pinned);
+    }
+
+    fn reading_of(&self, counters: &Arc<SharedCounters>) -> Option<Reading> {
+        let address = Arc::as_ptr(counters).addr();
+        Some(self.vhosts_and_exchanges.get(&address)?.reading)
     }
 }
 
+/// The fields of `churn_rates`, each with its present count.
 fn churn(node_state: &NodeState) -> [([&'static str; 2], u64); 7] {
     let churn = &node_state.server.churn;
     [

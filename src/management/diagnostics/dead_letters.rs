@@ -1,6 +1,7 @@
 //! Findings about dead letters and delayed messages that were dropped, or that wait out of sight.
 
-use super::watch::LONG_STEPS;
+use super::recent::LONG_STEPS;
+use super::symptom::SymptomKind;
 use crate::base::Name;
 use crate::catalog::Vhost;
 use crate::management::RequestContext;
@@ -11,7 +12,7 @@ use crate::message::{DropReason, Dropped};
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Undelivered {
     Dropped(Dropped),
-    /// A deleted queue has been draining for longer than a sample.
+    /// A deleted queue has been draining for longer than a sample interval.
     InDeletedQueue {
         queue: Name,
     },
@@ -22,15 +23,17 @@ pub(crate) enum Undelivered {
 
 impl Undelivered {
     pub(crate) fn find(
-        actor: &RequestContext,
+        request: &RequestContext,
         vhost: &Vhost,
         recent_drops: &[Dropped],
     ) -> Vec<Self> {
-        let drops = recent_drops.iter().filter(|it| it.vhost == vhost.name);
+        let drops = recent_drops
+            .iter()
+            .filter(|dropped| dropped.vhost == vhost.name);
         let mut found: Vec<_> = drops.cloned().map(Self::Dropped).collect();
 
-        let now = actor.context.node_state.now().wall;
-        let interval = actor.context.config().api.sample_interval;
+        let now = request.context.node_state.now().wall;
+        let interval = request.context.config().api.sample_interval;
         for queue in vhost.draining_queues() {
             let deleted_at = queue.settings.deleted_at.unwrap_or_default();
             if now.since(deleted_at) >= interval {
@@ -39,7 +42,7 @@ impl Undelivered {
             }
         }
         for queue in vhost.delay_queues() {
-            if !matches!(actor.nodes.availability(queue), Availability::Running) {
+            if !matches!(request.nodes.availability(queue), Availability::Running) {
                 let exchange = queue.name.clone();
                 found.push(Self::DelayedExchangeDown { exchange });
             }
@@ -48,17 +51,14 @@ impl Undelivered {
     }
 
     /// What this node's shards have dropped lately, with one entry for each source and reason.
-    pub(crate) fn recent_drops(actor: &RequestContext) -> Vec<Dropped> {
-        let node_state = &actor.context.node_state;
-        let lately = actor.context.config().api.sample_interval * LONG_STEPS;
+    pub(crate) fn recent_drops(request: &RequestContext) -> Vec<Dropped> {
+        let node_state = &request.context.node_state;
+        let max_age = request.context.config().api.sample_interval * LONG_STEPS;
         let now = node_state.now().steady;
         let mut all: Vec<Dropped> = Vec::new();
-        for dropped in node_state
-            .shard_metrics
-            .iter()
-            .flat_map(|it| it.totals.drops.recent())
-        {
-            if now.since(dropped.last_at) >= lately {
+        let shards = node_state.shard_metrics.iter();
+        for dropped in shards.flat_map(|shard| shard.totals.drops.recent()) {
+            if now.since(dropped.last_at) >= max_age {
                 continue;
             }
             match all.iter_mut().find(|known| known.has_same_cause(&dropped)) {
@@ -77,26 +77,28 @@ impl Undelivered {
         }
     }
 
-    /// As `Symptom::kind`.
-    pub(crate) fn kind(&self) -> (u8, &'static str) {
-        match self {
+    pub(crate) fn kind(&self) -> SymptomKind {
+        let (rank, name) = match self {
             Self::DelayedExchangeDown { .. } => (2, "delayed_exchange_down"),
             Self::Dropped(dropped) if dropped.is_delayed => (4, "delayed_messages_dropped"),
             Self::Dropped(_) => (4, "dead_letters_dropped"),
             Self::InDeletedQueue { .. } => (9, "deleted_queue_draining"),
-        }
+        };
+        SymptomKind { rank, name }
     }
 
     pub(crate) fn describe(&self) -> String {
         match self {
             Self::Dropped(dropped) => describe_drop(dropped),
             Self::InDeletedQueue { queue } => format!(
-                "Queue '{queue}' was deleted, and stays out of sight until its dead letters have left. Bring back its \
-                 nodes and those of its targets, make room in a full target, or restore its dead-letter route."
+                "Queue '{queue}' was deleted, and stays out of sight until its dead letters have \
+                 left. Bring back its nodes and those of its targets, make room in a full target, \
+                 or restore its dead-letter route."
             ),
             Self::DelayedExchangeDown { exchange } => format!(
-                "Too few of the nodes that hold the messages of delayed exchange '{exchange}' are within reach, so it \
-                 takes and releases none. Bring them back, and it goes on by itself."
+                "Too few of the nodes that hold the messages of delayed exchange '{exchange}' are \
+                 within reach, so it takes and releases none. Bring them back, and it goes on by \
+                 itself."
             ),
         }
     }

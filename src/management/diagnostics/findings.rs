@@ -1,5 +1,5 @@
-//! Lists what is wrong in the vhosts that a caller may enter. Each finding is judged when it is asked for, on the
-//! present counts and the last few samples, so it goes as soon as its cause does.
+//! Lists what is wrong in the vhosts that a caller may enter. Each finding is judged when it is
+//! asked for, on the present counts and the last few samples, so it goes as soon as its cause does.
 
 use std::cell::LazyCell;
 use std::time::Duration;
@@ -9,19 +9,22 @@ use foldhash::HashSet;
 use super::dead_letters::Undelivered;
 use super::lock;
 use super::policies::PassedOver;
-use super::symptom::{Evidence, Role, Symptom};
-use super::watch::Watch;
+use super::recent::RecentSamples;
+use super::rules::{self, Evidence, Role};
+use super::symptom::Symptom;
 use crate::base::{Counter, Name};
 use crate::catalog::{Destination, QueueDef, Vhost};
 use crate::client::Alarm;
+use crate::cluster::Member;
 use crate::management::RequestContext;
 use crate::management::nodes::Availability;
 use crate::management::projection::{Document, Fields};
 use crate::message::QueueKind;
 
 pub(crate) struct Finding {
-    /// None if it concerns the node.
+    /// `None` if the finding is about a node.
     vhost: Option<Name>,
+    /// The name of the node, queue, exchange or policy.
     name: Name,
     symptom: Symptom,
 }
@@ -34,12 +37,25 @@ pub(crate) enum Subject<'a> {
 }
 
 impl Finding {
-    fn of_undelivered(vhost: &Vhost, undelivered: Undelivered) -> Self {
+    fn of_node(name: &Name, symptom: Symptom) -> Self {
+        Self {
+            vhost: None,
+            name: name.clone(),
+            symptom,
+        }
+    }
+
+    fn in_vhost(vhost: &Vhost, name: Name, symptom: Symptom) -> Self {
         Self {
             vhost: Some(vhost.name.clone()),
-            name: undelivered.name().clone(),
-            symptom: Symptom::Undelivered(undelivered),
+            name,
+            symptom,
         }
+    }
+
+    fn of_undelivered(vhost: &Vhost, undelivered: Undelivered) -> Self {
+        let name = undelivered.name().clone();
+        Self::in_vhost(vhost, name, Symptom::Undelivered(undelivered))
     }
 }
 
@@ -49,7 +65,7 @@ impl Document for Finding {
     }
 
     fn describe(&self, _: &RequestContext, fields: &mut Fields) {
-        fields.put("kind", self.symptom.kind().1);
+        fields.put("kind", self.symptom.kind().name);
         fields.put("vhost", self.vhost.as_deref());
         fields.put("name", &*self.name);
         fields.put_with("message", || self.symptom.describe(&self.name));
@@ -57,29 +73,31 @@ impl Document for Finding {
 }
 
 impl RequestContext {
-    /// The most pressing first.
+    /// The most pressing come first.
     pub(crate) fn findings(&self, subject: Subject) -> Vec<Finding> {
-        let (watch, mut findings) = (lock(&self.context.diagnostics.watch), Vec::new());
-        let mut drops = Undelivered::recent_drops(self);
+        let recent = lock(&self.context.diagnostics.recent);
+        let drops = Undelivered::recent_drops(self);
+        let mut findings = Vec::new();
         match subject {
             Subject::Queue(vhost, queue) => {
-                self.examine_queues(&watch, vhost, [queue].into_iter(), &mut findings);
+                self.examine_queues(&recent, vhost, [queue].into_iter(), &mut findings);
                 examine_policies(vhost, Some(queue), &mut findings);
-                drops
-                    .retain(|it| !it.is_delayed && it.name == queue.name && it.vhost == vhost.name);
-                let undelivered = drops.into_iter().map(Undelivered::Dropped);
-                findings.extend(undelivered.map(|it| Finding::of_undelivered(vhost, it)));
+                for dropped in drops {
+                    let is_of_queue = !dropped.is_delayed
+                        && dropped.name == queue.name
+                        && dropped.vhost == vhost.name;
+                    if is_of_queue {
+                        let undelivered = Undelivered::Dropped(dropped);
+                        findings.push(Finding::of_undelivered(vhost, undelivered));
+                    }
+                }
             }
             Subject::Everything => {
-                self.examine_node(&watch, &mut findings);
+                self.examine_nodes(&recent, &mut findings);
                 for vhost in self.vhosts() {
-                    self.examine_queues(
-                        &watch,
-                        vhost,
-                        vhost.queues().map(|queue| &**queue),
-                        &mut findings,
-                    );
-                    examine_exchanges(&watch, vhost, &mut findings);
+                    let queues = vhost.queues().map(|queue| &**queue);
+                    self.examine_queues(&recent, vhost, queues, &mut findings);
+                    examine_exchanges(&recent, vhost, &mut findings);
                     examine_policies(vhost, None, &mut findings);
                     for undelivered in Undelivered::find(self, vhost, &drops) {
                         findings.push(Finding::of_undelivered(vhost, undelivered));
@@ -87,50 +105,27 @@ impl RequestContext {
                 }
             }
         }
-        findings.sort_by_key(|finding| finding.symptom.kind().0);
+        findings.sort_by_key(|finding| finding.symptom.kind().rank);
         findings
     }
 
-    fn examine_node(&self, watch: &Watch, findings: &mut Vec<Finding>) {
-        let (node_state, config) = (&self.context.node_state, self.context.config());
+    fn examine_nodes(&self, recent: &RecentSamples, findings: &mut Vec<Finding>) {
         for node in self.nodes.all() {
-            let symptoms = [
-                (!node.is_up).then_some(Symptom::NodeDown),
-                node.stats
-                    .memory_alarm
-                    .then_some(Symptom::PublishersBlocked(Alarm::Memory)),
-                node.stats
-                    .disk_alarm
-                    .then_some(Symptom::PublishersBlocked(Alarm::Disk)),
-                (node.stats.disk_stalled_millis > 0).then(|| Symptom::DiskStalled {
-                    waited: Duration::from_millis(node.stats.disk_stalled_millis),
-                }),
-                (node.stats.recent_damage_count + node.stats.unrepaired_count > 0).then_some(
-                    Symptom::DiskDamage {
-                        found: node.stats.recent_damage_count,
-                        unrepaired: node.stats.unrepaired_count,
-                    },
-                ),
-            ];
-            let finding = |symptom| Finding {
-                vhost: None,
-                name: node.name.clone(),
-                symptom,
-            };
-            findings.extend(self.member_symptoms(node).into_iter().map(finding));
-            findings.extend(symptoms.into_iter().flatten().map(finding));
+            let mut symptoms = self.member_symptoms(node);
+            symptoms.extend(health_symptoms(node));
+            for symptom in symptoms {
+                findings.push(Finding::of_node(&node.name, symptom));
+            }
         }
+
+        // Only this node's connections are sampled.
+        let node_state = &self.context.node_state;
+        let closed = recent.closed_connections(node_state);
         let open = node_state.server.connections.taken();
-        let churn = Symptom::of_churn(
-            watch.closed_connections(node_state),
-            open,
-            config.api.sample_interval,
-        );
-        findings.extend(churn.map(|symptom| Finding {
-            vhost: None,
-            name: self.nodes.me().name.clone(),
-            symptom,
-        }));
+        let interval = self.context.config().api.sample_interval;
+        if let Some(churn) = rules::connection_churn(closed, open, interval) {
+            findings.push(Finding::of_node(&self.nodes.me().name, churn));
+        }
     }
 
     fn outage(&self, queue: &QueueDef) -> Option<Symptom> {
@@ -149,7 +144,7 @@ impl RequestContext {
 
     fn examine_queues<'a>(
         &self,
-        watch: &Watch,
+        recent: &RecentSamples,
         vhost: &Vhost,
         queues: impl Iterator<Item = &'a QueueDef>,
         findings: &mut Vec<Finding>,
@@ -159,110 +154,139 @@ impl RequestContext {
         let has_recent_damage = nodes.any(|node| node.stats.recent_damage_count > 0);
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
         for queue in queues {
-            let finding = |symptom| Finding {
-                vhost: Some(vhost.name.clone()),
-                name: queue.name.clone(),
-                symptom,
-            };
+            let finding = |symptom| Finding::in_vhost(vhost, queue.name.clone(), symptom);
             if let Some(outage) = self.outage(queue) {
                 findings.push(finding(outage));
                 continue;
             }
-            let (metrics, settings) = (&queue.metrics, &queue.settings);
-            if has_recent_damage && let count @ 1.. = metrics.counters.read().get(Counter::Damaged)
-            {
-                findings.push(finding(Symptom::MessagesLost { count }));
+            let metrics = &queue.metrics;
+            // The count never falls, so it is reported only while some node reports recent damage.
+            if has_recent_damage {
+                let count = metrics.counters.read().get(Counter::Damaged);
+                if count > 0 {
+                    findings.push(finding(Symptom::MessagesLost { count }));
+                }
             }
             if metrics.ready.get() + metrics.unacked.get() + metrics.delayed.get() == 0 {
                 continue;
             }
-            let (window, held_since) = watch.window_of(queue);
+            let window = recent.window_of(queue);
+            let unsettled_since = recent.unsettled_since(queue, &window);
             let evidence = Evidence {
                 window,
                 interval: self.context.config().api.sample_interval,
                 role: role(queue, || dead_letter_targets.contains(&queue.name)),
                 consumers: metrics.consumers.get(),
                 delayed: metrics.delayed.get(),
-                held_for: now.since(held_since.unwrap_or(now)),
-                // Every quorum queue has priorities, whether or not anybody wants them.
-                uses_priorities: match settings.kind {
-                    QueueKind::Quorum => metrics.mixes_priorities.get() != 0,
-                    _ => settings.max_priority > 0,
-                },
+                unsettled_for: now.since(unsettled_since.unwrap_or(now)),
+                uses_priorities: uses_priorities(queue),
             };
-            findings.extend(evidence.symptoms().map(finding));
+            findings.extend(evidence.symptoms().into_iter().map(finding));
         }
+    }
+}
+
+/// What is wrong with a node's own state: being down, its alarms and its disk.
+fn health_symptoms(node: &Member) -> Vec<Symptom> {
+    let stats = &node.stats;
+    let mut symptoms = Vec::new();
+    if !node.is_up {
+        symptoms.push(Symptom::NodeDown);
+    }
+    if stats.memory_alarm {
+        symptoms.push(Symptom::PublishersBlocked(Alarm::Memory));
+    }
+    if stats.disk_alarm {
+        symptoms.push(Symptom::PublishersBlocked(Alarm::Disk));
+    }
+    if stats.disk_stalled_millis > 0 {
+        let waited = Duration::from_millis(stats.disk_stalled_millis);
+        symptoms.push(Symptom::DiskStalled { waited });
+    }
+    if stats.recent_damage_count > 0 || stats.unrepaired_count > 0 {
+        symptoms.push(Symptom::DiskDamage {
+            found: stats.recent_damage_count,
+            unrepaired: stats.unrepaired_count,
+        });
+    }
+    symptoms
+}
+
+fn uses_priorities(queue: &QueueDef) -> bool {
+    match queue.settings.kind {
+        // Every quorum queue has priorities, so only its messages show whether they are used.
+        QueueKind::Quorum => queue.metrics.mixes_priorities.get() != 0,
+        _ => queue.settings.max_priority > 0,
     }
 }
 
 fn examine_policies(vhost: &Vhost, only: Option<&QueueDef>, findings: &mut Vec<Finding>) {
     for passed_over in PassedOver::find(vhost, only) {
-        findings.push(Finding {
-            vhost: Some(vhost.name.clone()),
-            name: passed_over.policy.clone(),
-            symptom: Symptom::PolicyPassedOver(passed_over),
-        });
+        let name = passed_over.policy.clone();
+        let symptom = Symptom::PolicyPassedOver(passed_over);
+        findings.push(Finding::in_vhost(vhost, name, symptom));
     }
 }
 
-fn examine_exchanges(watch: &Watch, vhost: &Vhost, findings: &mut Vec<Finding>) {
+fn examine_exchanges(recent: &RecentSamples, vhost: &Vhost, findings: &mut Vec<Finding>) {
     for exchange in vhost.exchanges() {
-        let Some(count) = watch.lately_unroutable(exchange) else {
+        let Some(count) = recent.lately_unroutable(exchange) else {
             continue;
         };
-        findings.push(Finding {
-            vhost: Some(vhost.name.clone()),
-            name: if exchange.name.is_empty() {
-                "amq.default".into()
-            } else {
-                exchange.name.clone()
-            },
-            symptom: Symptom::UnroutableMessages {
-                count,
-                last_key: exchange.unroutable_keys.newest_first().into_iter().next(),
-            },
-        });
+        let name = if exchange.name.is_empty() {
+            "amq.default".into()
+        } else {
+            exchange.name.clone()
+        };
+        let last_key = exchange.unroutable_keys.newest_first().into_iter().next();
+        let symptom = Symptom::UnroutableMessages { count, last_key };
+        findings.push(Finding::in_vhost(vhost, name, symptom));
     }
 }
 
-/// Counters start from zero at a restart, so until something comes into a queue, only its bindings can tell.
+/// `is_dead_letter_target` is costly, and is called only if the counters cannot tell.
 fn role(queue: &QueueDef, is_dead_letter_target: impl FnOnce() -> bool) -> Role {
-    let tally = queue.metrics.counters.read();
-    let (published, dead_letters) = (
-        tally.get(Counter::Published),
-        tally.get(Counter::DeadLettersReceived),
-    );
-    let expires_messages =
-        queue.settings.message_ttl.is_some() || tally.get(Counter::DeadExpired) > 0;
-    match &queue.settings.dead_letter {
-        Some(_) if expires_messages && queue.metrics.consumers.get() == 0 => Role::Retry,
-        None if 2 * dead_letters > published || published == 0 && is_dead_letter_target() => {
-            Role::DeadLetters
-        }
-        _ => Role::Work,
+    let counters = queue.metrics.counters.read();
+    if queue.settings.dead_letter.is_some() {
+        let expires_messages =
+            queue.settings.message_ttl.is_some() || counters.get(Counter::DeadExpired) > 0;
+        let is_retry = expires_messages && queue.metrics.consumers.get() == 0;
+        return if is_retry { Role::Retry } else { Role::Work };
+    }
+    let published = counters.get(Counter::Published);
+    let is_mostly_dead_letters = 2 * counters.get(Counter::DeadLettersReceived) > published;
+    // Counters start from zero at a restart. Until a message comes, only the routes can tell.
+    if is_mostly_dead_letters || (published == 0 && is_dead_letter_target()) {
+        Role::DeadLetters
+    } else {
+        Role::Work
     }
 }
 
-/// The queues that are one step from a dead-letter route, leaving out the routes by which retries come back.
+/// The queues that a dead-letter route leads to directly. The routes of queues with a TTL are left
+/// out, since those are how retries come back to a work queue.
 fn dead_letter_targets(vhost: &Vhost) -> HashSet<&Name> {
-    let sources = vhost
+    let routes = vhost
         .queues()
-        .filter(|queue| queue.settings.message_ttl.is_none());
-    let (mut targets, mut seen) = (HashSet::default(), HashSet::default());
-    let routes: HashSet<_> = sources
-        .filter_map(|queue| queue.settings.dead_letter.as_ref())
-        .map(|route| (&route.exchange, route.routing_key.as_ref()))
-        .collect();
-    for (exchange, key) in routes {
-        if exchange.is_empty() {
-            targets.extend(key);
-        } else if let Some(exchange) = vhost.exchange(exchange).filter(|_| seen.insert(exchange)) {
-            let destinations = exchange.bindings().map(|binding| &binding.destination);
-            targets.extend(
-                destinations
-                    .filter(|to| matches!(to, Destination::Queue(_)))
-                    .map(Destination::name),
-            );
+        .filter(|queue| queue.settings.message_ttl.is_none())
+        .filter_map(|queue| queue.settings.dead_letter.as_ref());
+    let mut targets = HashSet::default();
+    let mut exchanges = HashSet::default();
+    for route in routes {
+        if !route.exchange.is_empty() {
+            exchanges.insert(&route.exchange);
+        } else if let Some(queue) = &route.routing_key {
+            targets.insert(queue);
+        }
+    }
+    for exchange in exchanges
+        .into_iter()
+        .filter_map(|name| vhost.exchange(name))
+    {
+        for binding in exchange.bindings() {
+            if let Destination::Queue(queue) = &binding.destination {
+                targets.insert(queue);
+            }
         }
     }
     targets

@@ -22,6 +22,7 @@ impl RequestContext {
             .waiting_successor(member.id, &self.catalog)
             .is_some()
         {
+            // Queues in vhosts that the caller may not enter are counted, but not named.
             let (visible, hidden): (Vec<_>, Vec<_>) = cluster
                 .losses_without(member.id, &self.catalog)
                 .into_iter()

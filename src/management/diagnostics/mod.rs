@@ -1,15 +1,19 @@
-//! What the broker can say about itself beyond its counts: an hour's history, findings, and the shape of a vhost.
-//! One task samples the shared meters. It never asks a shard, and does nothing while the shards do nothing.
+//! What the broker can tell about itself beyond its counts: an hour of history for charts, findings
+//! about what looks wrong, and the topology of a vhost.
+//!
+//! One task samples the shared counters. It never sends a request to a shard, and it skips the
+//! queues while the shards are idle. Findings are worked out only when somebody asks for them.
 
 mod dead_letters;
 mod findings;
 mod history;
 mod members;
 mod policies;
+mod recent;
 mod replays;
+mod rules;
 mod symptom;
 mod topology;
-mod watch;
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -18,36 +22,36 @@ use tokio::time::MissedTickBehavior;
 pub(crate) use self::findings::Subject;
 use self::history::History;
 pub(crate) use self::history::{Point, Trace};
+use self::recent::RecentSamples;
+pub(crate) use self::recent::unroutable_count;
 pub(crate) use self::replays::Replays;
 pub(crate) use self::topology::{Node, Topology, Via};
-use self::watch::Watch;
-pub(crate) use self::watch::unroutable_count;
 use super::ManagementState;
 use crate::base::Timestamp;
 use crate::catalog::{Catalog, QueueDef, Vhost};
 use crate::shard::NodeState;
 
 /// How many queues are sampled before requests get a turn.
-const SLICE_COUNT: usize = 2048;
+const QUEUES_PER_TURN: usize = 2048;
 
 #[derive(Default)]
 pub(crate) struct Diagnostics {
-    watch: Mutex<Watch>,
+    recent: Mutex<RecentSamples>,
     history: Mutex<History>,
-    loads: Mutex<Loads>,
+    loads: Mutex<ShardLoads>,
     pub(crate) replays: Replays,
 }
 
 /// The share of the last interval that each shard spent working.
 #[derive(Default)]
-struct Loads {
+struct ShardLoads {
     sampled_at: Timestamp,
     busy_nanos: Vec<u64>,
     shares: Vec<f64>,
 }
 
 impl Diagnostics {
-    /// The sum of some vhosts, up to `now`.
+    /// A trace up to `now` for each of the vhosts that has been used.
     pub(crate) fn traces_of_vhosts<'a>(
         &self,
         vhosts: impl Iterator<Item = &'a Vhost>,
@@ -64,36 +68,47 @@ impl Diagnostics {
         lock(&self.history).of_queue(queue, now)
     }
 
-    /// From 0 to 1, by shard.
+    /// Each shard's load, from 0 to 1.
     pub(crate) fn shard_loads(&self) -> Vec<f64> {
         lock(&self.loads).shares.clone()
     }
 
     async fn sample(&self, node_state: &NodeState, catalog: &Catalog) {
         let now = node_state.now().wall;
-        let is_stirred = lock(&self.loads).measure(node_state, now);
-        if lock(&self.watch).begin(node_state, is_stirred) {
-            let mut sampled_count = 0;
-            for vhost in catalog.vhosts() {
-                let mut total = Point::of_traffic(&vhost.metrics.read(), now);
-                for queue in vhost.queues() {
-                    let point = Point::of_queue(queue, now);
-                    (total.ready, total.unacked) =
-                        (total.ready + point.ready, total.unacked + point.unacked);
-                    if let Some(before) = lock(&self.watch).note_queue(queue, now) {
-                        lock(&self.history).note_queue(queue.queue.id, before, point);
-                    }
-                    sampled_count += 1;
-                    if sampled_count % SLICE_COUNT == 0 {
-                        tokio::task::yield_now().await;
-                    }
-                }
-                lock(&self.watch).note_exchanges(vhost);
-                lock(&self.history).note_vhost(vhost, total);
-            }
-            lock(&self.watch).forget_deleted();
+        let shards_have_worked = lock(&self.loads).measure(node_state, now);
+        let needs_scan = {
+            let mut recent = lock(&self.recent);
+            recent.begin_sample(node_state, shards_have_worked);
+            recent.needs_scan()
+        };
+        if needs_scan {
+            self.scan(catalog, now).await;
         }
-        lock(&self.history).finish(catalog, now);
+        lock(&self.history).finish_sample(catalog, now);
+    }
+
+    /// Records every queue, exchange and vhost. Requests run on the same thread and take the same
+    /// locks, so no lock may be held across the yield.
+    async fn scan(&self, catalog: &Catalog, now: Timestamp) {
+        let mut scanned_count = 0;
+        for vhost in catalog.vhosts() {
+            let mut total = Point::of_traffic(&vhost.metrics.read(), now);
+            for queue in vhost.queues() {
+                let point = Point::of_queue(queue, now);
+                total.ready += point.ready;
+                total.unacked += point.unacked;
+                if let Some(before) = lock(&self.recent).record_queue(queue, now) {
+                    lock(&self.history).record_queue(queue.queue.id, before, point);
+                }
+                scanned_count += 1;
+                if scanned_count % QUEUES_PER_TURN == 0 {
+                    tokio::task::yield_now().await;
+                }
+            }
+            lock(&self.recent).record_exchanges(vhost);
+            lock(&self.history).record_vhost(vhost, total);
+        }
+        lock(&self.recent).forget_deleted();
     }
 }
 
@@ -103,15 +118,14 @@ pub(crate) async fn keep_sampling(context: Arc<ManagementState>) {
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        context
-            .diagnostics
-            .sample(&context.node_state, &context.node_state.catalog.snapshot())
-            .await;
+        let node_state = &context.node_state;
+        let catalog = node_state.catalog.snapshot();
+        context.diagnostics.sample(node_state, &catalog).await;
     }
 }
 
-impl Loads {
-    /// Returns whether any shard has worked since the last time.
+impl ShardLoads {
+    /// Takes a new measurement. Returns whether any shard has worked since the last one.
     fn measure(&mut self, node_state: &NodeState, now: Timestamp) -> bool {
         let busy_nanos: Vec<_> = node_state
             .shard_metrics
@@ -123,7 +137,9 @@ impl Loads {
         let share = |(now, before): (&u64, &u64)| ((now - before) as f64 / elapsed_nanos).min(1.0);
         self.shares = busy_nanos.iter().zip(&self.busy_nanos).map(share).collect();
         self.sampled_at = now;
-        std::mem::replace(&mut self.busy_nanos, busy_nanos) != self.busy_nanos
+        let has_worked = busy_nanos != self.busy_nanos;
+        self.busy_nanos = busy_nanos;
+        has_worked
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds the policies that queues pass over because a key does not suit their type.
+//! Finds the policies that queues ignore because one of their keys does not suit the queue type.
 
 use crate::base::Name;
 use crate::catalog::{PolicyKind, QueueDef, Vhost, queue_type_name};
@@ -17,7 +17,7 @@ pub(crate) struct PassedOver {
 }
 
 impl PassedOver {
-    /// Looks at `only` that queue, or else at all of the vhost's.
+    /// Looks at one queue if `only` names it, and otherwise at all of the vhost's.
     pub(crate) fn find(vhost: &Vhost, only: Option<&QueueDef>) -> Vec<Self> {
         let mut found = Vec::new();
         for kind in [PolicyKind::Ordinary, PolicyKind::Operator] {
@@ -67,9 +67,9 @@ impl PassedOver {
         };
         let queue_type = queue_type_name(self.queue_type);
         format!(
-            "{noun} '{policy}' matches queue '{first_queue}'{others}, but none of it applies there, because its key \
-             '{key}' does not suit {queue_type} queues. Give each type of queue a policy of its own, with apply-to \
-             classic_queues or quorum_queues."
+            "{noun} '{policy}' matches queue '{first_queue}'{others}, but none of it applies \
+             there, because its key '{key}' does not suit {queue_type} queues. Give each type of \
+             queue a policy of its own, with apply-to classic_queues or quorum_queues."
         )
     }
 }

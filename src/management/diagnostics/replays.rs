@@ -1,4 +1,5 @@
-//! The progress of replays: at most one for each queue, remembered for a minute after it ends.
+//! The progress of dead-letter replays. A queue has at most one at a time, which is remembered for
+//! a minute after it ends.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -23,9 +24,13 @@ pub(crate) struct Progress {
 }
 
 /// A replay counts as running until this is dropped.
-pub(crate) struct Running<'a>(&'a Replays, QueueId);
+pub(crate) struct Running<'a> {
+    replays: &'a Replays,
+    queue: QueueId,
+}
 
 impl Replays {
+    /// Fails if the queue is being replayed already.
     pub(crate) fn begin(&self, queue: QueueId) -> Result<Running<'_>> {
         let mut all = lock(&self.0);
         all.retain(|_, progress| progress.is_remembered());
@@ -40,7 +45,10 @@ impl Replays {
             ));
         }
         all.insert(queue, Progress::default());
-        Ok(Running(self, queue))
+        Ok(Running {
+            replays: self,
+            queue,
+        })
     }
 
     pub(crate) fn progress(&self, queue: QueueId) -> Option<Progress> {
@@ -60,18 +68,17 @@ impl Progress {
 
 impl Running<'_> {
     pub(crate) fn report(&self, done: Replayed) {
-        lock(&self.0.0).insert(
-            self.1,
-            Progress {
-                done,
-                ended_at: None,
-            },
-        );
+        let progress = Progress {
+            done,
+            ended_at: None,
+        };
+        lock(&self.replays.0).insert(self.queue, progress);
     }
 }
 
 impl Drop for Running<'_> {
     fn drop(&mut self) {
-        lock(&self.0.0).entry(self.1).or_default().ended_at = Some(Instant::now());
+        let mut all = lock(&self.replays.0);
+        all.entry(self.queue).or_default().ended_at = Some(Instant::now());
     }
 }

@@ -1,4 +1,5 @@
-//! A vhost as a graph of exchanges and queues, or as much of it as lies nearest to one of them.
+//! A vhost as a graph of exchanges and queues, or the part of it that is nearest to one of them.
+//! The graph is bounded in size, however large the vhost is.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -9,15 +10,18 @@ use crate::base::Name;
 use crate::catalog::{BindingDef, Destination, Exchange, QueueDef, Vhost};
 use crate::management::{Error, Result};
 
-/// How many links a node may have on average, so that one queue with a million bindings is cut short too.
+/// How many links a node may have on average, so that one queue with a million bindings is cut
+/// short too.
 const LINKS_PER_NODE: usize = 20;
 
+/// A vertex of the graph: an exchange or a queue.
 pub(crate) type Node = Destination;
 
 pub(crate) struct Topology {
     pub(crate) nodes: BTreeSet<Node>,
     /// Both ends of each are among the nodes.
     pub(crate) links: Vec<Link>,
+    /// Whether nodes or links were left out for lack of room.
     pub(crate) truncated: bool,
 }
 
@@ -29,8 +33,9 @@ pub(crate) struct Link {
 
 pub(crate) enum Via {
     Binding(Arc<BindingDef>),
+    /// From an exchange to its alternate exchange.
     Alternate,
-    /// With the key that dead letters are given.
+    /// From a queue to where its dead letters go, with the routing key that they are given.
     DeadLetter(Option<Name>),
 }
 
@@ -54,72 +59,82 @@ impl Topology {
         })
     }
 
-    /// The whole vhost if it fits in `max_nodes`. Predeclared exchanges that nothing is linked to are left out.
+    /// The whole vhost if it fits in `max_nodes`. Predeclared exchanges that nothing is linked to
+    /// are left out.
     pub(crate) fn of_vhost(vhost: &Vhost, max_nodes: usize) -> Self {
-        let mut survey = Survey::new(vhost, max_nodes);
+        let mut builder = GraphBuilder::new(vhost, max_nodes);
         let mut exchanges: Vec<_> = vhost
             .exchanges()
-            .filter(|exchange| survey.is_of_interest(exchange))
+            .filter(|exchange| builder.is_of_interest(exchange))
             .collect();
         exchanges.sort_unstable_by_key(|exchange| &exchange.name);
         let exchanges = exchanges
             .into_iter()
             .map(|exchange| Node::Exchange(exchange.name.clone()));
-        for node in exchanges.chain(vhost.queues().map(|queue| Node::Queue(queue.name.clone()))) {
-            if !survey.admit(&node) && survey.truncated {
+        let queues = vhost.queues().map(|queue| Node::Queue(queue.name.clone()));
+        for node in exchanges.chain(queues) {
+            builder.try_add(&node);
+            if builder.truncated {
                 break;
             }
         }
-        survey.finish()
+        builder.finish()
     }
 
-    /// What is linked to `focus`, nearest first. No exchange on the way may fill the room with its other queues.
+    /// What is linked to `focus`, nearest first. Each node may add only a share of `max_nodes`, so
+    /// that one exchange on the way cannot fill the graph with its other queues.
     pub(crate) fn around(vhost: &Vhost, focus: Node, max_nodes: usize) -> Self {
-        let mut survey = Survey::new(vhost, max_nodes);
-        survey.admit(&focus);
-        let mut waiting = VecDeque::from([(focus, max_nodes * 3 / 4)]);
-        while let Some((node, share)) = waiting.pop_front() {
-            let strangers: Vec<_> = survey
+        let share_of_focus = max_nodes * 3 / 4;
+        let share_of_others = max_nodes / 5;
+        let mut builder = GraphBuilder::new(vhost, max_nodes);
+        builder.try_add(&focus);
+        let mut to_visit = VecDeque::from([(focus, share_of_focus)]);
+        while let Some((node, share)) = to_visit.pop_front() {
+            // One more than the share is taken, to learn whether any are left out.
+            let mut new_neighbours: Vec<_> = builder
                 .neighbours(&node)
-                .filter(|other| !survey.nodes.contains(other))
+                .filter(|other| !builder.nodes.contains(other))
                 .take(share + 1)
                 .collect();
-            survey.truncated |= strangers.len() > share;
-            let admitted = strangers
-                .into_iter()
-                .take(share)
-                .filter(|other| survey.admit(other));
-            waiting.extend(admitted.map(|other| (other, max_nodes / 5)));
+            if new_neighbours.len() > share {
+                builder.truncated = true;
+                new_neighbours.truncate(share);
+            }
+            for neighbour in new_neighbours {
+                if builder.try_add(&neighbour) {
+                    to_visit.push_back((neighbour, share_of_others));
+                }
+            }
         }
-        survey.finish()
+        builder.finish()
     }
 }
 
-struct Survey<'a> {
+struct GraphBuilder<'a> {
     vhost: &'a Vhost,
-    /// Where dead letters and unroutable messages come from. The catalog does not index that.
-    feeders: HashMap<Node, Vec<Node>>,
+    /// For each node, the nodes that send it their dead letters or unroutable messages. The catalog
+    /// has no index in that direction.
+    fallback_sources: HashMap<Node, Vec<Node>>,
     max_nodes: usize,
     nodes: BTreeSet<Node>,
     truncated: bool,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> GraphBuilder<'a> {
     fn new(vhost: &'a Vhost, max_nodes: usize) -> Self {
-        let mut feeders: HashMap<_, Vec<_>> = HashMap::default();
+        let mut fallback_sources: HashMap<_, Vec<_>> = HashMap::default();
         let dead_letters = vhost
             .queues()
             .filter_map(|queue| dead_letter_link(vhost, queue));
-        for link in dead_letters.chain(
-            vhost
-                .exchanges()
-                .filter_map(|exchange| alternate_link(vhost, exchange)),
-        ) {
-            feeders.entry(link.to).or_default().push(link.from);
+        let alternates = vhost
+            .exchanges()
+            .filter_map(|exchange| alternate_link(vhost, exchange));
+        for link in dead_letters.chain(alternates) {
+            fallback_sources.entry(link.to).or_default().push(link.from);
         }
         Self {
             vhost,
-            feeders,
+            fallback_sources,
             max_nodes,
             nodes: BTreeSet::new(),
             truncated: false,
@@ -134,42 +149,57 @@ impl<'a> Survey<'a> {
                 .is_some()
     }
 
-    /// Returns whether it is new, and there was room.
-    fn admit(&mut self, node: &Node) -> bool {
-        let has_room = self.nodes.len() < self.max_nodes;
-        self.truncated |= !has_room && !self.nodes.contains(node);
-        has_room && self.nodes.insert(node.clone())
+    /// Returns whether the node was added, which it is if it is new and there is room.
+    fn try_add(&mut self, node: &Node) -> bool {
+        if self.nodes.contains(node) {
+            return false;
+        }
+        if self.nodes.len() >= self.max_nodes {
+            self.truncated = true;
+            return false;
+        }
+        self.nodes.insert(node.clone())
     }
 
+    /// The nodes that are linked to `node` in either direction. Lazy, as an exchange may have very
+    /// many.
     fn neighbours(&self, node: &Node) -> impl Iterator<Item = Node> {
         let sources = self
             .vhost
             .bindings_to(node)
             .into_iter()
             .map(|binding| Node::Exchange(binding.source.clone()));
-        let exchange = self
-            .vhost
-            .exchange(node.name())
-            .filter(|_| matches!(node, Node::Exchange(_)));
+        let exchange = match node {
+            Node::Exchange(name) => self.vhost.exchange(name),
+            Node::Queue(_) => None,
+        };
         let destinations = exchange
             .into_iter()
             .flat_map(Exchange::bindings)
             .map(|binding| binding.destination.clone());
-        let feeders = self.feeders.get(node).into_iter().flatten().cloned();
-        let all = self
-            .fallback(node)
-            .map(|link| link.to)
+        let fallback_sources = self
+            .fallback_sources
+            .get(node)
+            .into_iter()
+            .flatten()
+            .cloned();
+        let fallback_target = self.fallback_link(node).map(|link| link.to);
+        let all = fallback_target
             .into_iter()
             .chain(sources)
             .chain(destinations)
-            .chain(feeders);
-        // Bindings between the same two ends come together.
-        let mut last = None;
-        all.filter(move |other| last.replace(other.clone()).as_ref() != Some(other))
+            .chain(fallback_sources);
+        // Bindings between the same two ends are adjacent, so this drops their repeats.
+        let mut previous = None;
+        all.filter(move |neighbour| {
+            let is_repeat = previous.as_ref() == Some(neighbour);
+            previous = Some(neighbour.clone());
+            !is_repeat
+        })
     }
 
-    /// Where a node sends what it cannot deal with.
-    fn fallback(&self, node: &Node) -> Option<Link> {
+    /// A queue's dead-letter route, or an exchange's alternate exchange.
+    fn fallback_link(&self, node: &Node) -> Option<Link> {
         match node {
             Node::Queue(name) => dead_letter_link(self.vhost, self.vhost.queue(name)?),
             Node::Exchange(name) => alternate_link(self.vhost, self.vhost.exchange(name)?),
@@ -177,7 +207,10 @@ impl<'a> Survey<'a> {
     }
 
     fn finish(self) -> Topology {
-        let fallbacks = self.nodes.iter().filter_map(|node| self.fallback(node));
+        let fallbacks = self
+            .nodes
+            .iter()
+            .filter_map(|node| self.fallback_link(node));
         let bindings = self
             .nodes
             .iter()
@@ -206,20 +239,17 @@ impl<'a> Survey<'a> {
 /// A route through the default exchange leads straight to the queue that its key names.
 fn dead_letter_link(vhost: &Vhost, queue: &QueueDef) -> Option<Link> {
     let route = queue.settings.dead_letter.as_ref()?;
-    let (to, key) = match &route.routing_key {
-        Some(key) if route.exchange.is_empty() => {
-            (Node::Queue(vhost.queue(key)?.name.clone()), None)
-        }
-        key => (
-            Node::Exchange(vhost.exchange(&route.exchange)?.name.clone()),
-            key.clone(),
-        ),
-    };
-    Some(Link {
-        from: Node::Queue(queue.name.clone()),
-        to,
-        via: Via::DeadLetter(key),
-    })
+    let from = Node::Queue(queue.name.clone());
+    if route.exchange.is_empty()
+        && let Some(key) = &route.routing_key
+    {
+        let to = Node::Queue(vhost.queue(key)?.name.clone());
+        let via = Via::DeadLetter(None);
+        return Some(Link { from, to, via });
+    }
+    let to = Node::Exchange(vhost.exchange(&route.exchange)?.name.clone());
+    let via = Via::DeadLetter(route.routing_key.clone());
+    Some(Link { from, to, via })
 }
 
 fn alternate_link(vhost: &Vhost, exchange: &Exchange) -> Option<Link> {

@@ -1,5 +1,5 @@
-//! What holds for every request to the management port, whichever route answers it: the path prefix, CORS, response
-//! headers, and the refusal of requests that another site made a browser send.
+//! What applies to every request to the management port, whichever route answers it: the path
+//! prefix, CORS, security headers, and the refusal of cross-site request forgeries.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use tower_http::cors::{AllowOrigin, CorsLayer};
 use crate::config;
 use crate::management::Error;
 
-/// `routes` under the configured prefix, with all of the above.
-pub(crate) fn public(routes: Router, settings: &config::Api) -> Router {
+/// Puts `routes` under the configured prefix, and adds every layer of this module.
+pub(crate) fn for_management_port(routes: Router, settings: &config::Api) -> Router {
     let prefixed = match settings.path_prefix.as_str() {
         "" => routes,
         prefix => Router::new().nest(prefix, routes),
     };
-    let guarded = forgiving(prefixed).layer(middleware::from_fn_with_state(
+    let guarded = with_lenient_paths(prefixed).layer(middleware::from_fn_with_state(
         Arc::new(settings.clone()),
         guard,
     ));
@@ -30,49 +30,55 @@ pub(crate) fn public(routes: Router, settings: &config::Api) -> Router {
     }
 }
 
-/// Takes the paths that RabbitMQ takes, and answers any other with JSON.
-pub(crate) fn forgiving(routes: Router) -> Router {
+/// Accepts the spellings of a path that RabbitMQ accepts, and answers an unknown path with JSON.
+pub(crate) fn with_lenient_paths(routes: Router) -> Router {
     let routes = routes.fallback(async || Error::not_found());
-    // A layer of the router itself would run after the route has been chosen.
+    // A layer runs after its router has chosen a route, so the path is rewritten by an outer
+    // router.
     Router::new()
         .fallback_service(routes)
         .layer(middleware::map_request(async |mut request: Request| {
             let uri = request.uri();
-            if let Some(path) = tidy(uri.path())
-                && let Ok(tidied) = format!("{path}?{}", uri.query().unwrap_or_default()).parse()
+            if let Some(path) = normalize_path(uri.path())
+                && let Ok(normalized) =
+                    format!("{path}?{}", uri.query().unwrap_or_default()).parse()
             {
-                *request.uri_mut() = tidied;
+                *request.uri_mut() = normalized;
             }
             request
         }))
 }
 
-/// A slash at the end means nothing, and an empty name between two is the default exchange.
-fn tidy(path: &str) -> Option<String> {
+/// Drops a trailing slash, and spells an empty exchange name as `amq.default`. `None` if the path
+/// needs no change.
+fn normalize_path(path: &str) -> Option<String> {
     let trimmed = path
         .strip_suffix('/')
         .filter(|trimmed| !trimmed.is_empty())
         .unwrap_or(path);
-    let named = match trimmed.split_once("/api/exchanges/") {
+    let normalized = match trimmed.split_once("/api/exchanges/") {
         Some((before, after)) => format!(
             "{before}/api/exchanges/{}",
             after.replacen("//", "/amq.default/", 1)
         ),
         None => trimmed.into(),
     };
-    (named != path).then_some(named)
+    (normalized != path).then_some(normalized)
 }
 
 async fn guard(State(settings): State<Arc<config::Api>>, request: Request, next: Next) -> Response {
-    let mut response = match is_forged(request.method(), request.headers(), &settings.cors_origins)
-    {
-        true => Error::forbidden(
-            "the request comes from another site; see management.cors.allow_origins",
-        )
-        .into_response(),
-        false => next.run(request).await,
+    let mut response = if is_forged(request.method(), request.headers(), &settings.cors_origins) {
+        let reason = "the request comes from another site; see management.cors.allow_origins";
+        Error::forbidden(reason).into_response()
+    } else {
+        next.run(request).await
     };
-    let headers = response.headers_mut();
+    add_security_headers(response.headers_mut(), &settings);
+    response
+}
+
+/// A route may have set its own caching and content policy, which are kept.
+fn add_security_headers(headers: &mut HeaderMap, settings: &config::Api) {
     headers
         .entry(header::CACHE_CONTROL)
         .or_insert(HeaderValue::from_static("no-store"));
@@ -85,38 +91,53 @@ async fn guard(State(settings): State<Arc<config::Api>>, request: Request, next:
         header::X_CONTENT_TYPE_OPTIONS,
         HeaderValue::from_static("nosniff"),
     );
-    if let Some(policy) = settings
-        .hsts_policy
-        .as_ref()
-        .and_then(|policy| policy.parse().ok())
+    if let Some(policy) = &settings.hsts_policy
+        && let Ok(policy) = policy.parse()
     {
         headers.insert(header::STRICT_TRANSPORT_SECURITY, policy);
     }
-    response
 }
 
-/// A browser adds remembered credentials to a request that any page makes, but it also says where that page is from.
-/// Other clients send neither header.
+/// Whether a page of another site, which is not allowed to, made a browser ask for a change. A
+/// browser adds remembered credentials to such a request.
 fn is_forged(method: &Method, headers: &HeaderMap, allowed_origins: &[String]) -> bool {
-    let text = |name: &str| {
-        headers
-            .get(name)
-            .map(|value| value.to_str().unwrap_or_default())
+    if method.is_safe() || !is_cross_site(headers) {
+        return false;
+    }
+    let origin = header_text(headers, "origin");
+    let is_listed = allowed_origins
+        .iter()
+        .any(|allowed| Some(allowed.as_str()) == origin);
+
+    // `*` admits only requests that need a CORS preflight, because the answer to that keeps the
+    // browser from adding credentials. A form's POST is sent without one.
+    let allows_any = allowed_origins.iter().any(|allowed| allowed == "*");
+    let is_json = header_text(headers, "content-type")
+        .is_some_and(|kind| kind.starts_with("application/json"));
+    let needs_preflight = method != Method::POST || is_json;
+
+    let is_allowed = is_listed || (allows_any && needs_preflight);
+    !is_allowed
+}
+
+/// A browser says where the requesting page is from. Other clients send neither header.
+fn is_cross_site(headers: &HeaderMap) -> bool {
+    if let Some(site) = header_text(headers, "sec-fetch-site") {
+        return !matches!(site, "same-origin" | "none");
+    }
+    let Some(origin) = header_text(headers, "origin") else {
+        return false;
     };
-    let is_foreign = match (text("sec-fetch-site"), text("origin")) {
-        (Some(site), _) => !matches!(site, "same-origin" | "none"),
-        (None, Some(origin)) => origin
-            .split_once("://")
-            .is_none_or(|(_, host)| Some(host) != text("host")),
-        (None, None) => false,
-    };
-    // Under `*`, only what needs a preflight is let in, since that keeps remembered credentials out of it.
-    let needs_preflight = method != Method::POST
-        || text("content-type").is_some_and(|kind| kind.starts_with("application/json"));
-    let allows = |allowed: &String| {
-        Some(allowed.as_str()) == text("origin") || allowed == "*" && needs_preflight
-    };
-    is_foreign && !method.is_safe() && !allowed_origins.iter().any(allows)
+    match origin.split_once("://") {
+        Some((_scheme, host)) => Some(host) != header_text(headers, "host"),
+        None => true,
+    }
+}
+
+/// A header that is not ASCII counts as present and empty.
+fn header_text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    let value = headers.get(name)?;
+    Some(value.to_str().unwrap_or_default())
 }
 
 fn cors(settings: &config::Api) -> CorsLayer {

@@ -1,5 +1,5 @@
-//! Serves an axum router over TCP, TLS or the control socket. Connections are bounded in number, and one that says
-//! nothing is closed.
+//! Serves an axum router over TCP, TLS or the control socket. A listener has a bounded number of
+//! connections, and a silent connection is closed.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
@@ -40,8 +40,8 @@ tokio::task_local! {
 
 /// Whether the client of the request at hand has closed its socket, or at least its sending half.
 ///
-/// A request is not cancelled then, since some clients still read the reply. One that waits for
-/// long must look.
+/// A request is not cancelled then, since some clients still read the response. So a request that
+/// waits for long must call this from time to time.
 pub(crate) fn has_client_hung_up() -> bool {
     let Ok(descriptor) = SOCKET.try_with(|descriptor| *descriptor) else {
         return false;
@@ -81,66 +81,73 @@ impl fmt::Display for Peer {
     }
 }
 
-/// The caller holds the directory's lock, so a socket that is there was left by a crash.
+/// Binds the control socket. The caller holds the directory's lock, so an existing socket was left
+/// by a crash and can be removed.
 pub(crate) fn bind_control(data_dir: &Path) -> io::Result<std::os::unix::net::UnixListener> {
     let path = data_dir.join(CONTROL_SOCKET);
     let _ = fs::remove_file(&path);
     // A socket's address holds only 107 bytes, which a data directory's path may exceed.
     let directory = fs::File::open(data_dir)?;
-    let listener = std::os::unix::net::UnixListener::bind(format!(
-        "/proc/self/fd/{}/{CONTROL_SOCKET}",
-        directory.as_raw_fd()
-    ))?;
+    let short_path = format!("/proc/self/fd/{}/{CONTROL_SOCKET}", directory.as_raw_fd());
+    let listener = std::os::unix::net::UnixListener::bind(short_path)?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
 
-pub(crate) async fn serve(listener: TcpListener, certificates: Option<Certificates>, app: Router) {
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = room.clone().acquire_owned().await {
+/// Never returns. At [`MAX_CONNECTIONS`], further clients wait in the accept backlog.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    certificates: Option<Certificates>,
+    router: Router,
+) {
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let Ok((stream, address)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let (certificates, app) = (certificates.clone(), app.clone());
+        let certificates = certificates.clone();
+        let router = router.clone();
         tokio::spawn(async move {
             let served = SOCKET.scope(
                 stream.as_raw_fd(),
-                greet(stream, address, certificates, app),
+                serve_tcp_connection(stream, address, certificates, router),
             );
             if let Err(error) = served.await {
                 tracing::debug!(%address, %error, "an HTTP connection failed");
             }
-            drop(place);
+            drop(permit);
         });
     }
 }
 
-pub(crate) async fn serve_control(listener: UnixListener, app: Router) {
+/// Never returns. Serves only the broker's own user and root, who then need no login.
+pub(crate) async fn serve_control(listener: UnixListener, router: Router) {
+    const ROOT: u32 = 0;
     let owner = rustix::process::geteuid().as_raw();
     loop {
-        match listener.accept().await {
-            // The socket had wider permissions for a moment after it was bound.
-            Ok((stream, _))
-                if stream
-                    .peer_cred()
-                    .is_ok_and(|peer| [owner, 0].contains(&peer.uid())) =>
-            {
-                let descriptor = stream.as_raw_fd();
-                tokio::spawn(SOCKET.scope(descriptor, converse(stream, Peer::Owner, app.clone())));
-            }
-            Ok(_) => {}
-            Err(_) => tokio::time::sleep(ACCEPT_PAUSE).await,
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        // The socket's mode is not enough, since it was wider for a moment after the bind.
+        let is_owner = stream
+            .peer_cred()
+            .is_ok_and(|peer| peer.uid() == owner || peer.uid() == ROOT);
+        if is_owner {
+            let descriptor = stream.as_raw_fd();
+            let served = serve_requests(stream, Peer::Owner, router.clone());
+            tokio::spawn(SOCKET.scope(descriptor, served));
         }
     }
 }
 
-async fn greet(
+async fn serve_tcp_connection(
     stream: TcpStream,
     address: SocketAddr,
     certificates: Option<Certificates>,
-    app: Router,
+    router: Router,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let peer = Peer::Network {
@@ -148,36 +155,33 @@ async fn greet(
         tls: certificates.is_some(),
     };
     let Some(certificates) = certificates else {
-        return converse(stream, peer, app).await;
+        return serve_requests(stream, peer, router).await;
     };
     let handshake = TlsAcceptor::from(certificates.current()).accept(stream);
-    converse(
-        tokio::time::timeout(SILENCE_TIMEOUT, handshake).await??,
-        peer,
-        app,
-    )
-    .await
+    let stream = tokio::time::timeout(SILENCE_TIMEOUT, handshake).await??;
+    serve_requests(stream, peer, router).await
 }
 
-async fn converse(
+async fn serve_requests(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     peer: Peer,
-    app: Router,
+    router: Router,
 ) -> io::Result<()> {
-    let app = TowerToHyperService::new(app);
+    let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: Request<Incoming>| {
         request.extensions_mut().insert(peer);
         let has_body = !request.body().is_end_stream();
-        let reply = app.call(request);
+        let response = router.call(request);
         async move {
-            reply.await.map(|mut reply| {
-                // hyper hangs up on a body that a refusal left unread. A client that is not told would send more.
-                if has_body && reply.status().is_client_error() {
-                    reply
+            response.await.map(|mut response| {
+                // hyper closes the connection if a refusal left the body unread. Without this
+                // header, the client would send its next request on it.
+                if has_body && response.status().is_client_error() {
+                    response
                         .headers_mut()
                         .insert(CONNECTION, HeaderValue::from_static("close"));
                 }
-                reply
+                response
             })
         }
     });

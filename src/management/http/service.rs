@@ -1,5 +1,4 @@
-//! The management thread: its sockets, which are bound early so that a port in use stops the start at once, and the
-//! tasks that serve them.
+//! The management thread: its sockets, and the tasks that serve them.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
@@ -22,13 +21,20 @@ use crate::shard::{Listener, NodeState};
 
 const BACKLOG: u32 = 128;
 
-/// Bound, and not yet served.
+/// The HTTP sockets. A node calls [`bind`](Self::bind) early, so that a port in use stops the start
+/// at once, and [`serve`](Self::serve) when its shards are running.
 pub(crate) struct Sockets {
-    management: Vec<(TcpListener, Listener)>,
-    prometheus: Vec<(TcpListener, Listener)>,
+    management: Vec<BoundSocket>,
+    prometheus: Vec<BoundSocket>,
     control: UnixListener,
 }
 
+struct BoundSocket {
+    socket: TcpListener,
+    listener: Listener,
+}
+
+/// The handle of the management thread.
 pub(crate) struct Running {
     stop: oneshot::Sender<()>,
     thread: JoinHandle<()>,
@@ -58,7 +64,7 @@ impl Sockets {
         self.management
             .iter()
             .chain(&self.prometheus)
-            .map(|(_, listener)| listener.clone())
+            .map(|bound| bound.listener.clone())
     }
 
     pub(crate) fn serve(self, node_state: Arc<NodeState>) -> io::Result<Running> {
@@ -66,6 +72,8 @@ impl Sockets {
             .enable_all()
             .build()?;
         let control_path = node_state.config.data_dir.join(CONTROL_SOCKET);
+        // The tasks are spawned on this thread so that an error can be returned. They run on the
+        // new one.
         runtime.block_on(async { self.spawn_tasks(node_state) })?;
         let (stop, stopped) = oneshot::channel();
         let thread = thread::Builder::new()
@@ -78,10 +86,8 @@ impl Sockets {
     }
 
     fn spawn_tasks(self, node_state: Arc<NodeState>) -> io::Result<()> {
-        let (direct_client, rates) = (
-            DirectClient::start(node_state.clone()),
-            Rates::new(&node_state),
-        );
+        let direct_client = DirectClient::start(node_state.clone());
+        let rates = Rates::new(&node_state);
         let context = Arc::new(ManagementState {
             node_state,
             direct_client,
@@ -91,14 +97,14 @@ impl Sockets {
         });
         rpc::serve(&context);
         let api = api::router(&context);
-        let management = middleware::public(
+        let management = middleware::for_management_port(
             api.clone().merge(console::router(&context, api.clone())),
             &context.config().api,
         );
         let prometheus =
             prometheus::router(context.node_state.clone(), context.direct_client.clone());
         for (sockets, app) in [(self.management, management), (self.prometheus, prometheus)] {
-            for (socket, listener) in sockets {
+            for BoundSocket { socket, listener } in sockets {
                 tokio::spawn(server::serve(
                     socket.try_into()?,
                     listener.certificates,
@@ -108,10 +114,10 @@ impl Sockets {
         }
         tokio::spawn(server::serve_control(
             self.control.try_into()?,
-            middleware::forgiving(api),
+            middleware::with_lenient_paths(api),
         ));
         tokio::spawn(diagnostics::keep_sampling(context.clone()));
-        tokio::spawn(sample(context));
+        tokio::spawn(sample_rates(context));
         Ok(())
     }
 }
@@ -124,7 +130,7 @@ impl Running {
     }
 }
 
-async fn sample(context: Arc<ManagementState>) {
+async fn sample_rates(context: Arc<ManagementState>) {
     loop {
         tokio::time::sleep(sample_period(context.config())).await;
         context.rates.sample(&context.node_state);
@@ -132,27 +138,22 @@ async fn sample(context: Arc<ManagementState>) {
     }
 }
 
+/// Binds a service's plain and TLS listeners. `name` is the prefix of its settings, and the array
+/// has the protocol names under which the two are listed.
 fn bind_service(
     http: &Http,
     name: &str,
     [plain, secure]: [&'static str; 2],
-) -> anyhow::Result<Vec<(TcpListener, Listener)>> {
+) -> anyhow::Result<Vec<BoundSocket>> {
     let mut sockets = Vec::new();
     if let Some(address) = http.tcp_listener {
-        sockets.push(bind(
-            address,
-            plain,
-            None,
-            &format!("--{name} or {name}.tcp.port"),
-        )?);
+        let setting = format!("--{name} or {name}.tcp.port");
+        sockets.push(bind(address, plain, None, &setting)?);
     }
     if let Some((address, tls)) = &http.tls_listener {
-        sockets.push(bind(
-            *address,
-            secure,
-            Some(Certificates::load(tls)?),
-            &format!("{name}.ssl.port"),
-        )?);
+        let certificates = Certificates::load(tls)?;
+        let setting = format!("{name}.ssl.port");
+        sockets.push(bind(*address, secure, Some(certificates), &setting)?);
     }
     Ok(sockets)
 }
@@ -162,7 +163,7 @@ fn bind(
     protocol: &'static str,
     certificates: Option<Certificates>,
     setting: &str,
-) -> anyhow::Result<(TcpListener, Listener)> {
+) -> anyhow::Result<BoundSocket> {
     let socket = runtime::listen(address, BACKLOG).map_err(|error| match error.kind() {
         ErrorKind::AddrInUse => {
             anyhow!("{address} is in use: stop what listens there, or change {setting}")
@@ -175,5 +176,5 @@ fn bind(
         address: socket.local_addr()?,
         certificates,
     };
-    Ok((socket, listener))
+    Ok(BoundSocket { socket, listener })
 }

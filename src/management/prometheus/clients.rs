@@ -1,8 +1,8 @@
-//! Connections and channels, as their shards describe them. Without that description these metrics are left out, since
-//! a zero would be a lie.
+//! Connections and channels, as their shards describe them. If the shards did not answer, the
+//! gauges are left out, since a zero would be wrong.
 
 use super::page::{Level, Metric, Page, counter, gauge};
-use super::scrape::{Channel, Clients, Scrape};
+use super::scrape::{Channel, Clients, Connection, Scrape};
 use crate::base::Counter::{self, *};
 
 const LEVELS: [Level<Channel>; 7] = [
@@ -130,11 +130,11 @@ pub(crate) fn connection_bytes(scrape: &Scrape, page: &mut Page) {
         return;
     };
     let incoming = counter("rabbitmq_connection_incoming_bytes_total", "Bytes received");
-    page.each(incoming, connections, |connection| {
+    page.per_object(incoming, connections, |connection| {
         Some(connection.received_bytes)
     });
     let outgoing = counter("rabbitmq_connection_outgoing_bytes_total", "Bytes sent");
-    page.each(outgoing, connections, |connection| {
+    page.per_object(outgoing, connections, |connection| {
         Some(connection.sent_bytes)
     });
 }
@@ -143,13 +143,11 @@ pub(crate) fn connection_channels(scrape: &Scrape, page: &mut Page) {
     let Some(Clients { connections, .. }) = &scrape.clients else {
         return;
     };
-    page.levels(
-        connections,
-        &[(
-            gauge("rabbitmq_connection_channels", "Open channels"),
-            |each| each.channel_count,
-        )],
+    let open_channels: Level<Connection> = (
+        gauge("rabbitmq_connection_channels", "Open channels"),
+        |connection| connection.channel_count,
     );
+    page.levels(connections, &[open_channels]);
 }
 
 pub(crate) fn channel_levels(scrape: &Scrape, page: &mut Page) {
@@ -167,6 +165,7 @@ pub(crate) fn channel_deliveries(scrape: &Scrape, page: &mut Page) {
     counts(scrape, page, &DELIVERIES);
 }
 
+/// The aggregated totals are the node's own, so they are written even if the shards did not answer.
 fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
     let channels = scrape
         .clients

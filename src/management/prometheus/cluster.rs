@@ -45,6 +45,11 @@ pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
         count(Availability::Down),
     );
 
+    replicas(scrape, page);
+}
+
+fn replicas(scrape: &Scrape, page: &mut Page) {
+    let nodes = &scrape.nodes;
     let held = scrape
         .all_queues()
         .filter(|queue| nodes.is_held_here(queue));
@@ -52,13 +57,13 @@ pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
         .filter(|queue| matches!(queue.placement, Placement::Replicas { .. }))
         .cloned()
         .collect();
-    page.each(
+    page.per_object(
         gauge("lepus_queue_replicas", "Replicas"),
         &queues,
         |queue| Some(queue.placement.nodes().len()),
     );
     let nodes = nodes.clone();
-    page.each(
+    page.per_object(
         gauge("lepus_queue_replicas_online", "Replicas within reach"),
         &queues,
         move |queue| Some(nodes.online_holders(queue).count()),

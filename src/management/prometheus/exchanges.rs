@@ -70,15 +70,17 @@ pub(crate) fn bindings(scrape: &Scrape, page: &mut Page) {
         "rabbitmq_cluster_exchange_bindings",
         "Bindings from an exchange",
     );
-    page.each(metric, &typed(scrape), |Typed(exchange)| {
-        Some(exchange.def.bindings().len())
-    });
+    page.per_object(
+        metric,
+        &typed_exchanges(scrape),
+        |TypedExchange(exchange)| Some(exchange.def.bindings().len()),
+    );
 }
 
 pub(crate) fn names(scrape: &Scrape, page: &mut Page) {
-    page.each(
+    page.per_object(
         gauge("rabbitmq_cluster_exchange_name", "1 for each exchange"),
-        &typed(scrape),
+        &typed_exchanges(scrape),
         |_| Some(1),
     );
 }
@@ -88,14 +90,15 @@ pub(crate) fn vhosts(scrape: &Scrape, page: &mut Page) {
         "rabbitmq_cluster_vhost_status",
         "1 for each vhost that is running",
     ));
-    scrape
-        .vhosts()
-        .for_each(|vhost| series.add(&[("vhost", &vhost.name)], 1));
+    for vhost in scrape.vhosts() {
+        series.add(&[("vhost", &vhost.name)], 1);
+    }
 }
 
-struct Typed(PlacedExchange);
+/// An exchange that is also labelled with its type.
+struct TypedExchange(PlacedExchange);
 
-impl Object for Typed {
+impl Object for TypedExchange {
     fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
         self.0
             .labels()
@@ -105,10 +108,10 @@ impl Object for Typed {
 }
 
 /// All but the default exchanges, as RabbitMQ lists them.
-fn typed(scrape: &Scrape) -> Arc<[Typed]> {
+fn typed_exchanges(scrape: &Scrape) -> Arc<[TypedExchange]> {
     scrape
         .exchanges()
         .filter(|exchange| !exchange.def.name.is_empty())
-        .map(Typed)
+        .map(TypedExchange)
         .collect()
 }

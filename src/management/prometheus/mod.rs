@@ -1,5 +1,5 @@
-//! Prometheus metrics under RabbitMQ's names, with Lepus's own beside them. A scrape needs no login, so it must never
-//! show a message or a secret.
+//! Prometheus metrics under RabbitMQ's names, with Lepus's own beside them. A scrape needs no
+//! login, so it must never show a message or a secret.
 
 mod clients;
 mod cluster;
@@ -29,13 +29,16 @@ use self::scrape::Scrape;
 use super::direct_client::DirectClient;
 use crate::shard::NodeState;
 
-/// How long shards have to describe their connections. The rest matters most just when one of them is stuck.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long shards have to describe their connections. After that the page goes out without those
+/// metrics, since the others matter most just when a shard is stuck.
+const SHARD_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Some metrics, and the name by which `/metrics/detailed?family=` asks for them.
+/// A group of metrics: the name by which `/metrics/detailed?family=` asks for it, and the function
+/// that writes it.
 type Family = (&'static str, fn(&Scrape, &mut Page));
 
-const FROM_METERS: &[Family] = &[
+/// These only read shared counters.
+const FROM_COUNTERS: &[Family] = &[
     ("connection_churn_metrics", node::churn),
     ("node_coarse_metrics", node::usage),
     ("node_metrics", node::limits),
@@ -50,14 +53,14 @@ const FROM_METERS: &[Family] = &[
         queues::arrivals_from_channels,
     ),
     ("exchange_metrics", exchanges::publishes),
-    ("lepus_queue_metrics", queues::waits_and_deaths),
+    ("lepus_queue_metrics", queues::waits_and_dead_letters),
     ("lepus_exchange_metrics", exchanges::delayed),
     ("lepus_cluster_metrics", cluster::all),
     ("lepus_shard_metrics", shards::load),
     ("lepus_log_metrics", shards::logs),
 ];
 
-/// These take a question to every shard.
+/// These need a request to every shard.
 const FROM_SHARDS: &[Family] = &[
     ("connection_coarse_metrics", clients::connection_bytes),
     ("connection_metrics", clients::connection_channels),
@@ -66,6 +69,7 @@ const FROM_SHARDS: &[Family] = &[
     ("channel_queue_metrics", clients::channel_deliveries),
 ];
 
+/// These are written only if they are asked for by name.
 const ON_REQUEST: &[Family] = &[
     ("vhost_status", exchanges::vhosts),
     ("exchange_bindings", exchanges::bindings),
@@ -75,29 +79,25 @@ const ON_REQUEST: &[Family] = &[
 /// All that the Prometheus port serves.
 pub(crate) fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient>) -> Router {
     let path = &node_state.config.metrics.path;
-    let usual = if node_state.config.metrics.per_object {
+    let default_endpoint = if node_state.config.metrics.per_object {
         Endpoint::PerObject
     } else {
         Endpoint::Aggregated
     };
-    let missing = format!(
+    let not_found = format!(
         "Not found. Try {path}, {path}/per-object or {path}/detailed?family=queue_coarse_metrics\n"
     );
-    let mut router = Router::new().fallback(async move || (StatusCode::NOT_FOUND, missing));
+    let mut router = Router::new().fallback(async move || (StatusCode::NOT_FOUND, not_found));
     for (suffix, endpoint) in [
-        ("", usual),
+        ("", default_endpoint),
         ("/per-object", Endpoint::PerObject),
         ("/detailed", Endpoint::Detailed),
     ] {
-        let (node_state, direct_client) = (node_state.clone(), direct_client.clone());
+        let node_state = node_state.clone();
+        let direct_client = direct_client.clone();
         let handler = get(async move |RawQuery(query)| {
-            answer(
-                &node_state,
-                &direct_client,
-                endpoint,
-                &query.unwrap_or_default(),
-            )
-            .await
+            let selection = Selection::new(endpoint, &query.unwrap_or_default());
+            stream_page(write_page(&node_state, &direct_client, &selection).await)
         });
         router = router
             .route(&format!("{path}{suffix}"), handler.clone())
@@ -106,55 +106,84 @@ pub(crate) fn router(node_state: Arc<NodeState>, direct_client: Arc<DirectClient
     router
 }
 
-async fn answer(
+/// What a scrape asks for. Only the detailed endpoint reads its query.
+struct Selection {
+    endpoint: Endpoint,
+    /// As in RabbitMQ, an unknown family is ignored, so a scrape configuration carries over as it
+    /// is.
+    families: BTreeSet<String>,
+    /// Empty for all.
+    vhosts: BTreeSet<String>,
+}
+
+impl Selection {
+    fn new(endpoint: Endpoint, query: &str) -> Self {
+        let query = if endpoint == Endpoint::Detailed {
+            query
+        } else {
+            ""
+        };
+        Self {
+            endpoint,
+            families: query_values(query, "family"),
+            vhosts: query_values(query, "vhost"),
+        }
+    }
+
+    fn is_detailed(&self) -> bool {
+        self.endpoint == Endpoint::Detailed
+    }
+
+    /// Whether the page has a family that is not [`ON_REQUEST`].
+    fn includes(&self, family: &str) -> bool {
+        !self.is_detailed() || self.families.contains(family)
+    }
+}
+
+async fn write_page(
     node_state: &NodeState,
     direct_client: &DirectClient,
-    endpoint: Endpoint,
-    query: &str,
-) -> Response {
-    let is_detailed = endpoint == Endpoint::Detailed;
-    let (named, vhosts) = if is_detailed {
-        (values(query, "family"), values(query, "vhost"))
+    selection: &Selection,
+) -> Page {
+    let needs_shards = FROM_SHARDS.iter().any(|(name, _)| selection.includes(name));
+    let connections = if needs_shards {
+        let reports = tokio::time::timeout(SHARD_TIMEOUT, direct_client.connections());
+        reports.await.ok()
     } else {
-        <_>::default()
+        None
     };
-    // As in RabbitMQ, a family that does not exist is ignored, so a scrape configuration carries over as it is.
-    let is_named = |(name, _): &&Family| named.contains(*name);
-    let is_wanted = |family: &&Family| !is_detailed || is_named(family);
-
-    let connections = match FROM_SHARDS.iter().any(|family| is_wanted(&family)) {
-        true => tokio::time::timeout(PATIENCE, direct_client.connections())
-            .await
-            .ok(),
-        false => None,
-    };
-    let scrape = Scrape::new(node_state, connections, &vhosts);
-    let mut page = Page::new(endpoint);
+    let scrape = Scrape::new(node_state, connections, &selection.vhosts);
+    let mut page = Page::new(selection.endpoint);
     node::identity(&scrape, &mut page);
-    let usual = FROM_METERS.iter().chain(FROM_SHARDS).filter(is_wanted);
-    for (_, write) in usual.chain(ON_REQUEST.iter().filter(is_named)) {
-        write(&scrape, &mut page);
+    for &(name, write) in FROM_COUNTERS.iter().chain(FROM_SHARDS) {
+        if selection.includes(name) {
+            write(&scrape, &mut page);
+        }
     }
-    if !is_detailed {
+    for &(name, write) in ON_REQUEST {
+        if selection.families.contains(name) {
+            write(&scrape, &mut page);
+        }
+    }
+    if !selection.is_detailed() {
         node::health(&scrape, &mut page);
         traffic::all(&scrape, &mut page);
     }
+    page
+}
+
+fn stream_page(page: Page) -> Response {
+    const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
     let body = Body::from_stream(stream::iter(page.into_chunks()).then(async |chunk| {
-        // A quick reader never makes the socket wait, and would keep the thread from the API's requests.
+        // With a fast reader the socket is never full, so without this the API's requests would
+        // wait for the whole page.
         tokio::task::yield_now().await;
         Ok::<_, Infallible>(chunk)
     }));
-    (
-        [(
-            header::CONTENT_TYPE,
-            "text/plain; version=0.0.4; charset=utf-8",
-        )],
-        body,
-    )
-        .into_response()
+    ([(header::CONTENT_TYPE, CONTENT_TYPE)], body).into_response()
 }
 
-fn values(query: &str, key: &str) -> BTreeSet<String> {
+fn query_values(query: &str, key: &str) -> BTreeSet<String> {
     let pairs = url::form_urlencoded::parse(query.as_bytes());
     pairs
         .filter(|(name, _)| name == key)

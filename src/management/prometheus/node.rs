@@ -42,7 +42,8 @@ pub(crate) fn identity(scrape: &Scrape, page: &mut Page) {
 }
 
 pub(crate) fn churn(scrape: &Scrape, page: &mut Page) {
-    let (node_state, churn) = (scrape.node_state, &scrape.node_state.server.churn);
+    let node_state = scrape.node_state;
+    let churn = &node_state.server.churn;
     for (name, help, count) in [
         (
             "rabbitmq_connections_opened_total",
@@ -92,10 +93,8 @@ pub(crate) fn usage(scrape: &Scrape, page: &mut Page) {
             descriptors.count(),
         );
     }
-    let (used_bytes, free_bytes) = (
-        resources.memory_used_bytes.get(),
-        resources.disk_free_bytes.get(),
-    );
+    let used_bytes = resources.memory_used_bytes.get();
+    let free_bytes = resources.disk_free_bytes.get();
     page.single(
         gauge("rabbitmq_process_resident_memory_bytes", "Resident memory"),
         used_bytes,
@@ -111,16 +110,14 @@ pub(crate) fn usage(scrape: &Scrape, page: &mut Page) {
 
 pub(crate) fn limits(scrape: &Scrape, page: &mut Page) {
     let resources = &scrape.node_state.resources;
-    if let Some(most) = getrlimit(Resource::Nofile).current {
+    if let Some(max_fds) = getrlimit(Resource::Nofile).current {
         page.single(
             gauge("rabbitmq_process_max_fds", "The limit on file descriptors"),
-            most,
+            max_fds,
         );
     }
-    let (memory_bytes, disk_bytes) = (
-        resources.memory_limit_bytes.get(),
-        resources.disk_limit_bytes.get(),
-    );
+    let memory_bytes = resources.memory_limit_bytes.get();
+    let disk_bytes = resources.disk_limit_bytes.get();
     page.single(
         gauge(
             "rabbitmq_resident_memory_limit_bytes",
@@ -147,7 +144,8 @@ pub(crate) fn limits(scrape: &Scrape, page: &mut Page) {
 
 pub(crate) fn logins(scrape: &Scrape, page: &mut Page) {
     let churn = &scrape.node_state.server.churn;
-    let (accepted, refused) = (churn.logins_accepted.get(), churn.logins_refused.get());
+    let accepted = churn.logins_accepted.get();
+    let refused = churn.logins_refused.get();
     for (name, help, count) in [
         (
             "rabbitmq_auth_attempts_total",

@@ -1,5 +1,6 @@
-//! Prometheus's text format. The series of single objects are written only as the client reads them, so a page for any
-//! number of queues is never whole in memory, and other requests are served between its chunks.
+//! Prometheus's text format. The series of single objects are written only as the client reads
+//! them, so a page for any number of queues is never whole in memory, and other requests are served
+//! between its chunks.
 
 use std::fmt::{Display, Write};
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use crate::base::{Counter, LocalCounters};
 
 const OBJECTS_PER_CHUNK: usize = 256;
 
-/// These keep their names on the detailed endpoint.
+/// Metrics that start with one of these keep their names on the detailed endpoint.
 const NEVER_DETAILED: [&str; 3] = [
     "rabbitmq_build_info",
     "rabbitmq_identity_info",
@@ -18,7 +19,9 @@ const NEVER_DETAILED: [&str; 3] = [
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Endpoint {
+    /// One series for each metric, summed over all objects.
     Aggregated,
+    /// One series for each queue, exchange, connection or channel.
     PerObject,
     /// Per object too, but under other names, so that it can be scraped beside the aggregated one.
     Detailed,
@@ -55,7 +58,7 @@ pub(crate) const fn histogram(name: &'static str, help: &'static str) -> Metric 
     }
 }
 
-/// A gauge, and how to read it from one object.
+/// A metric, and how to read it from one object.
 pub(crate) type Level<T> = (Metric, fn(&T) -> u64);
 
 pub(crate) type Labels<'a> = [(&'static str, &'a str)];
@@ -65,11 +68,18 @@ pub(crate) trait Object: Send + Sync + 'static {
     fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)>;
 }
 
+/// The answer to one scrape. Add metrics in the order in which they are to appear, and then call
+/// [`into_chunks`](Self::into_chunks).
+///
+/// [`metric`](Self::metric) and [`single`](Self::single) write at once.
+/// [`per_object`](Self::per_object) reads its objects only when their chunks are taken.
 pub(crate) struct Page {
     pub(crate) endpoint: Endpoint,
+    /// The start of the page, which is produced on demand.
     sections: Vec<Box<dyn Iterator<Item = String> + Send>>,
-    /// What follows the sections.
+    /// What has been written since the last section.
     text: String,
+    /// The metrics that the page has so far.
     declared: Vec<&'static str>,
 }
 
@@ -102,7 +112,7 @@ impl Page {
     }
 
     /// A series for each object that has a value. An aggregated page has none.
-    pub(crate) fn each<T: Object, V: Display>(
+    pub(crate) fn per_object<T: Object, V: Display>(
         &mut self,
         metric: Metric,
         objects: &Arc<[T]>,
@@ -112,7 +122,8 @@ impl Page {
         if self.is_aggregated() || self.declared.contains(&metric.name) {
             return;
         }
-        let (name, objects) = (self.declare(metric), objects.clone());
+        let name = self.declare(metric);
+        let objects = objects.clone();
         let chunks = (0..objects.len())
             .step_by(OBJECTS_PER_CHUNK)
             .map(move |start| {
@@ -124,27 +135,28 @@ impl Page {
                 }
                 text
             });
-        self.sections.push(Box::new(
-            iter::once(mem::take(&mut self.text)).chain(chunks),
-        ));
+        let text_so_far = mem::take(&mut self.text);
+        self.sections
+            .push(Box::new(iter::once(text_so_far).chain(chunks)));
     }
 
     /// Gauges for each object, or on an aggregated page their sums.
     pub(crate) fn levels<T: Object>(&mut self, objects: &Arc<[T]>, levels: &[Level<T>]) {
         for &(metric, read) in levels {
             if !self.is_aggregated() {
-                self.each(metric, objects, move |object| Some(read(object)));
+                self.per_object(metric, objects, move |object| Some(read(object)));
             } else if !self.declared.contains(&metric.name) {
                 self.single(metric, objects.iter().map(read).sum::<u64>());
             }
         }
     }
 
-    /// Counters for each object, or on an aggregated page those of `total`. A sum would fall when an object went.
+    /// Counters for each object, or on an aggregated page those of `total`. A sum over the objects
+    /// would fall when one was deleted, which a counter must not.
     pub(crate) fn counts<T: Object>(
         &mut self,
         objects: &Arc<[T]>,
-        tally: fn(&T) -> LocalCounters,
+        read_counters: fn(&T) -> LocalCounters,
         total: &LocalCounters,
         counts: &[(Metric, Counter)],
     ) {
@@ -152,8 +164,8 @@ impl Page {
             if self.is_aggregated() {
                 self.single(metric, total.get(counter));
             } else {
-                self.each(metric, objects, move |object| {
-                    Some(tally(object).get(counter))
+                self.per_object(metric, objects, move |object| {
+                    Some(read_counters(object).get(counter))
                 });
             }
         }
@@ -163,11 +175,11 @@ impl Page {
         self.sections.into_iter().flatten().chain([self.text])
     }
 
-    /// Returns the metric's name on this page.
+    /// Writes a metric's `HELP` and `TYPE` lines, and returns its name on this page.
     fn declare(&mut self, Metric { kind, name, help }: Metric) -> String {
         self.declared.push(name);
         let is_renamed = self.endpoint == Endpoint::Detailed
-            && !NEVER_DETAILED.iter().any(|it| name.starts_with(it));
+            && !NEVER_DETAILED.iter().any(|prefix| name.starts_with(prefix));
         let name = if is_renamed {
             name.replacen('_', "_detailed_", 1)
         } else {
@@ -189,7 +201,8 @@ impl Series<'_> {
         write_series(self.text, &self.name, labels.iter().copied(), value);
     }
 
-    /// `counts` has the observations of each bucket alone: one for each bound, then those above all of them.
+    /// `counts` has the observations of each bucket alone: one for each bound, then those above all
+    /// of them.
     pub(crate) fn add_histogram(
         &mut self,
         labels: &Labels,
@@ -201,28 +214,17 @@ impl Series<'_> {
             .iter()
             .map(ToString::to_string)
             .chain(["+Inf".to_owned()]);
-        let (bucket, mut count) = (format!("{}_bucket", self.name), 0);
-        for (bound, more) in bounds.zip(counts) {
-            count += more;
-            write_series(
-                self.text,
-                &bucket,
-                labels.iter().copied().chain([("le", &*bound)]),
-                count,
-            );
+        let name = &self.name;
+        let labels = || labels.iter().copied();
+        let bucket_name = format!("{name}_bucket");
+        let mut cumulative = 0;
+        for (bound, count) in bounds.zip(counts) {
+            cumulative += count;
+            let bucket_labels = labels().chain([("le", &*bound)]);
+            write_series(self.text, &bucket_name, bucket_labels, cumulative);
         }
-        write_series(
-            self.text,
-            &format!("{}_sum", self.name),
-            labels.iter().copied(),
-            sum,
-        );
-        write_series(
-            self.text,
-            &format!("{}_count", self.name),
-            labels.iter().copied(),
-            count,
-        );
+        write_series(self.text, &format!("{name}_sum"), labels(), sum);
+        write_series(self.text, &format!("{name}_count"), labels(), cumulative);
     }
 }
 
@@ -233,29 +235,33 @@ fn write_series<'a>(
     value: impl Display,
 ) {
     text.push_str(name);
-    let mut separator = '{';
+    let mut has_labels = false;
     for (label, value) in labels {
-        text.push(mem::replace(&mut separator, ','));
+        text.push(if has_labels { ',' } else { '{' });
+        has_labels = true;
         text.push_str(label);
         text.push_str("=\"");
         write_escaped(text, value);
         text.push('"');
     }
-    text.push_str(if separator == ',' { "} " } else { " " });
-    _ = writeln!(text, "{value}");
+    if has_labels {
+        text.push('}');
+    }
+    _ = writeln!(text, " {value}");
 }
 
-fn write_escaped(text: &mut String, mut value: &str) {
-    while let Some(at) = memchr::memchr3(b'\\', b'"', b'\n', value.as_bytes()) {
-        let special = &value[at..=at];
-        text.extend([
-            &value[..at],
-            "\\",
-            if special == "\n" { "n" } else { special },
-        ]);
-        value = &value[at + 1..];
+/// Writes a label's value, escaping backslashes, quotes and newlines.
+fn write_escaped(text: &mut String, mut rest: &str) {
+    while let Some(at) = memchr::memchr3(b'\\', b'"', b'\n', rest.as_bytes()) {
+        text.push_str(&rest[..at]);
+        text.push('\\');
+        text.push(match rest.as_bytes()[at] {
+            b'\n' => 'n',
+            other => char::from(other),
+        });
+        rest = &rest[at + 1..];
     }
-    text.push_str(value);
+    text.push_str(rest);
 }
 
 #[cfg(test)]
@@ -324,7 +330,7 @@ mod tests {
         static READS: AtomicUsize = AtomicUsize::new(0);
         let names: Arc<[String]> = (0..1000).map(|number| number.to_string()).collect();
         let mut page = Page::new(Endpoint::PerObject);
-        page.each(LENGTH.0, &names, |_| {
+        page.per_object(LENGTH.0, &names, |_| {
             Some(READS.fetch_add(1, Ordering::Relaxed))
         });
         let mut chunks = page.into_chunks();

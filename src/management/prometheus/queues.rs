@@ -111,6 +111,31 @@ const DELIVERIES: [(Metric, Counter); 7] = [
     ),
 ];
 
+/// Each metric is the sum of its counters.
+const DEAD_LETTERS: [(Metric, &[Counter]); 3] = [
+    (
+        counter(
+            "lepus_queue_messages_died_total",
+            "Messages dead-lettered or dropped",
+        ),
+        &[DeadRejected, DeadExpired, DeadMaxlen, DeadDeliveryLimit],
+    ),
+    (
+        counter(
+            "lepus_queue_dead_letters_received_total",
+            "Dead letters that came in",
+        ),
+        &[DeadLettersReceived],
+    ),
+    (
+        counter(
+            "lepus_queue_dead_letters_dropped_total",
+            "Dead letters of this queue that were dropped",
+        ),
+        &[DeadLettersDropped],
+    ),
+];
+
 pub(crate) fn depths(scrape: &Scrape, page: &mut Page) {
     page.levels(scrape.queues(), &DEPTHS);
     info(scrape, page);
@@ -128,7 +153,7 @@ pub(crate) fn contents(scrape: &Scrape, page: &mut Page) {
         "rabbitmq_queue_head_message_timestamp",
         "When the oldest ready message came, in Unix seconds",
     );
-    page.each(head, scrape.queues(), |queue| {
+    page.per_object(head, scrape.queues(), |queue| {
         Some(oldest_enqueued_at(queue)?.0 / 1000)
     });
 }
@@ -146,79 +171,44 @@ pub(crate) fn arrivals(scrape: &Scrape, page: &mut Page) {
 }
 
 pub(crate) fn arrivals_from_channels(scrape: &Scrape, page: &mut Page) {
-    counts(
-        scrape,
-        page,
-        &[(
-            counter(
-                "rabbitmq_queue_messages_published_total",
-                "Messages that came in",
-            ),
-            Published,
-        )],
+    let metric = counter(
+        "rabbitmq_queue_messages_published_total",
+        "Messages that came in",
     );
+    counts(scrape, page, &[(metric, Published)]);
 }
 
-pub(crate) fn waits_and_deaths(scrape: &Scrape, page: &mut Page) {
-    let (queues, now) = (scrape.queues(), scrape.node_state.now().wall);
-    let age = gauge(
+pub(crate) fn waits_and_dead_letters(scrape: &Scrape, page: &mut Page) {
+    oldest_message_age(scrape, page);
+    page.levels(scrape.queues(), &WAITS);
+    for (metric, parts) in DEAD_LETTERS {
+        page.per_object(metric, scrape.queues(), move |queue| {
+            let counters = queue.metrics.counters.read();
+            Some(parts.iter().map(|&part| counters.get(part)).sum::<u64>())
+        });
+    }
+}
+
+/// An aggregated page has the greatest age, as a sum would mean nothing.
+fn oldest_message_age(scrape: &Scrape, page: &mut Page) {
+    let metric = gauge(
         "lepus_queue_oldest_message_age_seconds",
         "How long the oldest ready message has waited",
     );
-    let seconds_since =
-        move |oldest: Option<Timestamp>| now.since(oldest.unwrap_or(now)).as_secs_f64();
+    let queues = scrape.queues();
+    let now = scrape.node_state.now().wall;
+    let age = move |oldest: Option<Timestamp>| now.since(oldest.unwrap_or(now)).as_secs_f64();
     if page.is_aggregated() {
-        page.single(
-            age,
-            seconds_since(queues.iter().filter_map(oldest_enqueued_at).min()),
-        );
+        let oldest = queues.iter().filter_map(oldest_enqueued_at).min();
+        page.single(metric, age(oldest));
+    } else {
+        page.per_object(metric, queues, move |queue| {
+            Some(age(oldest_enqueued_at(queue)))
+        });
     }
-    page.each(age, queues, move |queue| {
-        Some(seconds_since(oldest_enqueued_at(queue)))
-    });
-    page.levels(queues, &WAITS);
-    page.each(
-        counter(
-            "lepus_queue_messages_died_total",
-            "Messages dead-lettered or dropped",
-        ),
-        queues,
-        |queue| {
-            let tally = queue.metrics.counters.read();
-            Some(
-                [DeadRejected, DeadExpired, DeadMaxlen, DeadDeliveryLimit]
-                    .map(|why| tally.get(why))
-                    .iter()
-                    .sum::<u64>(),
-            )
-        },
-    );
-    page.each(
-        counter(
-            "lepus_queue_dead_letters_received_total",
-            "Dead letters that came in",
-        ),
-        queues,
-        |queue| Some(queue.metrics.counters.read().get(DeadLettersReceived)),
-    );
-    page.each(
-        counter(
-            "lepus_queue_dead_letters_dropped_total",
-            "Dead letters of this queue that were dropped",
-        ),
-        queues,
-        |queue| {
-            Some(
-                queue
-                    .metrics
-                    .counters
-                    .read()
-                    .get(Counter::DeadLettersDropped),
-            )
-        },
-    );
 }
 
+/// RabbitMQ labels a queue's type with the name of its Erlang module.
 pub(crate) fn type_label(kind: QueueKind) -> (&'static str, &'static str) {
     let module = match kind {
         QueueKind::Classic | QueueKind::Delay => "rabbit_classic_queue",
@@ -241,44 +231,48 @@ fn counts(scrape: &Scrape, page: &mut Page, counts: &[(Metric, Counter)]) {
     );
 }
 
-fn info(scrape: &Scrape, page: &mut Page) {
-    struct Typed(Queue, &'static str);
+/// A queue that has a copy on this node, labelled with its type and this node's role.
+struct HeldQueue {
+    queue: Queue,
+    membership: &'static str,
+}
 
-    impl Object for Typed {
-        fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
-            self.0
-                .labels()
-                .into_iter()
-                .chain([type_label(self.0.settings.kind), ("membership", self.1)])
-        }
-    }
-
-    if !page.is_aggregated() {
-        let typed = |queue: &Queue| {
-            Typed(
-                queue.clone(),
-                if scrape.nodes.runs_here(queue) {
-                    "leader"
-                } else {
-                    "follower"
-                },
-            )
-        };
-        let queues: Arc<[_]> = scrape
-            .all_queues()
-            .filter(|queue| scrape.nodes.is_held_here(queue))
-            .map(typed)
-            .collect();
-        page.each(
-            gauge("rabbitmq_queue_info", "A queue's type"),
-            &queues,
-            |_| Some(1),
-        );
+impl Object for HeldQueue {
+    fn labels(&self) -> impl IntoIterator<Item = (&'static str, &str)> {
+        let more = [
+            type_label(self.queue.settings.kind),
+            ("membership", self.membership),
+        ];
+        self.queue.labels().into_iter().chain(more)
     }
 }
 
+/// Unlike the other metrics, this one also covers the replicas that do not lead.
+fn info(scrape: &Scrape, page: &mut Page) {
+    if page.is_aggregated() {
+        return;
+    }
+    let nodes = &scrape.nodes;
+    let queues: Arc<[HeldQueue]> = scrape
+        .all_queues()
+        .filter(|queue| nodes.is_held_here(queue))
+        .map(|queue| HeldQueue {
+            queue: queue.clone(),
+            membership: if nodes.runs_here(queue) {
+                "leader"
+            } else {
+                "follower"
+            },
+        })
+        .collect();
+    let metric = gauge("rabbitmq_queue_info", "A queue's type");
+    page.per_object(metric, &queues, |_| Some(1));
+}
+
+/// `None` if the queue has no ready message, for which the gauge holds 0.
 fn oldest_enqueued_at(queue: &Queue) -> Option<Timestamp> {
-    Some(queue.metrics.oldest_enqueued_at.get())
-        .filter(|&millis| millis > 0)
-        .map(Timestamp)
+    match queue.metrics.oldest_enqueued_at.get() {
+        0 => None,
+        millis => Some(Timestamp(millis)),
+    }
 }

@@ -1,4 +1,5 @@
-//! The objects that one scrape describes. Which they are is fixed at its start; their meters are read as it goes.
+//! The objects that one scrape describes. Which they are is fixed at its start; their counters are
+//! read as it goes.
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
@@ -20,7 +21,7 @@ pub(crate) struct Scrape<'a> {
     pub(crate) nodes: Arc<Nodes>,
     /// `None` if the shards were not asked, or did not answer in time.
     pub(crate) clients: Option<Clients>,
-    /// Empty for all.
+    /// The vhosts that were asked for. Empty for all.
     vhosts: &'a BTreeSet<String>,
     queues: OnceCell<Arc<[Queue]>>,
 }
@@ -44,6 +45,7 @@ pub(crate) struct Channel {
     pub(crate) report: ChannelReport,
 }
 
+/// An exchange does not know its vhost, which its labels need.
 pub(crate) struct PlacedExchange {
     pub(crate) vhost: Name,
     pub(crate) def: Arc<Exchange>,
@@ -55,21 +57,18 @@ impl<'a> Scrape<'a> {
         connections: Option<Vec<ConnectionReport>>,
         vhosts: &'a BTreeSet<String>,
     ) -> Self {
-        let (catalog, nodes) = (node_state.catalog.snapshot(), Nodes::of(node_state).into());
         let mut scrape = Self {
             node_state,
-            catalog,
-            nodes,
+            catalog: node_state.catalog.snapshot(),
+            nodes: Arc::new(Nodes::of(node_state)),
             clients: None,
             vhosts,
             queues: OnceCell::new(),
         };
-        scrape.clients = connections.map(|all| {
-            Clients::new(
-                all.into_iter()
-                    .filter(|each| scrape.covers(&each.login.vhost)),
-            )
-        });
+        if let Some(mut reports) = connections {
+            reports.retain(|report| scrape.covers(&report.login.vhost));
+            scrape.clients = Some(Clients::new(reports));
+        }
         scrape
     }
 
@@ -79,7 +78,7 @@ impl<'a> Scrape<'a> {
             .filter(|vhost| self.covers(&vhost.name))
     }
 
-    /// Those that run on this node, so that a sum over the nodes counts each once.
+    /// The queues that run on this node, so that a sum over the nodes counts each once.
     pub(crate) fn queues(&self) -> &Arc<[Queue]> {
         self.queues.get_or_init(|| {
             self.all_queues()
@@ -102,7 +101,8 @@ impl<'a> Scrape<'a> {
         })
     }
 
-    /// What all such queues have counted since the start, deleted ones included.
+    /// What all queues of these kinds and strategies have counted since the start, deleted ones
+    /// included.
     pub(crate) fn queue_totals(
         &self,
         kinds: &[QueueKind],
@@ -111,9 +111,9 @@ impl<'a> Scrape<'a> {
         let mut sum = LocalCounters::default();
         for shard in &self.node_state.shard_metrics {
             for &kind in kinds {
-                strategies.iter().for_each(|&strategy| {
-                    sum.absorb(&shard.totals.of_queues(kind, strategy).read())
-                });
+                for &strategy in strategies {
+                    sum.absorb(&shard.totals.of_queues(kind, strategy).read());
+                }
             }
         }
         sum
@@ -125,29 +125,25 @@ impl<'a> Scrape<'a> {
 }
 
 impl Clients {
-    fn new(reports: impl Iterator<Item = ConnectionReport>) -> Self {
-        let (mut connections, mut channels) = (Vec::new(), Vec::new());
-        for ConnectionReport {
-            peer,
-            login,
-            received_bytes,
-            sent_bytes,
-            channels: reports,
-            ..
-        } in reports
-        {
-            let (name, vhost, channel_count) =
-                (peer.to_string(), login.vhost, reports.len() as u64);
-            channels.extend(reports.into_iter().map(|report| Channel {
-                name: format!("{name} ({})", report.number),
-                vhost: vhost.clone(),
-                report,
-            }));
+    fn new(reports: Vec<ConnectionReport>) -> Self {
+        let mut connections = Vec::new();
+        let mut channels = Vec::new();
+        for connection in reports {
+            let name = connection.peer.to_string();
+            let vhost = connection.login.vhost;
+            let channel_count = connection.channels.len() as u64;
+            for report in connection.channels {
+                channels.push(Channel {
+                    name: format!("{name} ({})", report.number),
+                    vhost: vhost.clone(),
+                    report,
+                });
+            }
             connections.push(Connection {
                 name,
                 vhost,
-                received_bytes,
-                sent_bytes,
+                received_bytes: connection.received_bytes,
+                sent_bytes: connection.sent_bytes,
                 channel_count,
             });
         }

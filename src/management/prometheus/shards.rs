@@ -118,7 +118,9 @@ pub(crate) fn load(scrape: &Scrape, page: &mut Page) {
     }
     for (metric, read) in SHARDS {
         let mut series = page.metric(metric);
-        shards().for_each(|(number, shard)| series.add(&[("shard", &number)], read(shard)));
+        for (number, shard) in shards() {
+            series.add(&[("shard", &number)], read(shard));
+        }
     }
 }
 
@@ -126,7 +128,9 @@ pub(crate) fn logs(scrape: &Scrape, page: &mut Page) {
     let logs = || numbered(&scrape.node_state.log_metrics);
     for (metric, read) in LOGS {
         let mut series = page.metric(metric);
-        logs().for_each(|(number, log)| series.add(&[("log", &number)], read(log)));
+        for (number, log) in logs() {
+            series.add(&[("log", &number)], read(log));
+        }
     }
     let stalled_millis = scrape.node_state.resources.disk_health.stalled_millis.get();
     page.single(
@@ -136,17 +140,22 @@ pub(crate) fn logs(scrape: &Scrape, page: &mut Page) {
         ),
         stalled_millis / 1000,
     );
+    sync_durations(scrape, page);
+}
+
+fn sync_durations(scrape: &Scrape, page: &mut Page) {
     let seconds = |micros: u64| micros as f64 / 1e6;
     let mut syncs = page.metric(histogram(
         "lepus_log_sync_duration_seconds",
         "How long a commit took to be durable",
     ));
-    for (number, log) in logs() {
+    for (number, log) in numbered(&scrape.node_state.log_metrics) {
         let mut counts: Vec<u64> = log
             .syncs_by_duration
             .iter()
             .map(AtomicCounter::get)
             .collect();
+        // The syncs that fell in no bucket were slower than the last bound.
         counts.push(log.syncs.get().saturating_sub(counts.iter().sum()));
         let bounds = LogMetrics::SYNC_BUCKETS.map(seconds);
         syncs.add_histogram(
@@ -158,6 +167,7 @@ pub(crate) fn logs(scrape: &Scrape, page: &mut Page) {
     }
 }
 
+/// Each item with its index, as the text of a label.
 fn numbered<T>(all: &[T]) -> impl Iterator<Item = (String, &T)> {
     all.iter()
         .enumerate()

@@ -1,4 +1,5 @@
-//! RabbitMQ's global counters: all that has happened to messages since the start, whatever has been deleted since.
+//! RabbitMQ's global counters: all that has happened to messages since the start, whatever has been
+//! deleted since.
 
 use super::page::{Page, counter, gauge, histogram};
 use super::queues::type_label;
@@ -9,6 +10,8 @@ use crate::message::{DeadLetterStrategy, DropReason, QueueKind, ShardCounters};
 pub(crate) const PROTOCOL: (&str, &str) = ("protocol", "amqp091");
 
 const KINDS: [QueueKind; 3] = [QueueKind::Classic, QueueKind::Quorum, QueueKind::Reply];
+
+// Each row of these tables is a metric's name, its help text, and what it counts.
 
 const PUBLISHES: [(&str, &str, Counter); 6] = [
     (
@@ -86,7 +89,7 @@ const DELIVERIES: [(&str, &str, &[Counter]); 8] = [
     ),
 ];
 
-const DEATHS: [(&str, &str, Counter); 4] = [
+const DEAD_LETTERS: [(&str, &str, Counter); 4] = [
     (
         "rabbitmq_global_messages_dead_lettered_expired_total",
         "Messages that expired",
@@ -110,14 +113,14 @@ const DEATHS: [(&str, &str, Counter); 4] = [
 ];
 
 pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
-    parties(scrape, page);
+    consumers_and_publishers(scrape, page);
     publishes(scrape, page);
     deliveries(scrape, page);
-    deaths(scrape, page);
+    dead_letters(scrape, page);
     drops(scrape, page);
 }
 
-fn parties(scrape: &Scrape, page: &mut Page) {
+fn consumers_and_publishers(scrape: &Scrape, page: &mut Page) {
     let consumers: u64 = scrape
         .queues()
         .iter()
@@ -141,17 +144,18 @@ fn parties(scrape: &Scrape, page: &mut Page) {
 }
 
 fn publishes(scrape: &Scrape, page: &mut Page) {
-    let tally = scrape.node_state.server.metrics.read();
-    for (name, help, what) in PUBLISHES {
+    let totals = scrape.node_state.server.metrics.read();
+    for (name, help, counted) in PUBLISHES {
         page.metric(counter(name, help))
-            .add(&[PROTOCOL], tally.get(what));
+            .add(&[PROTOCOL], totals.get(counted));
     }
-    let (mut counts, mut sum_bytes) = ([0; ShardCounters::BODY_BUCKETS.len() + 1], 0);
+
+    let mut counts = [0; ShardCounters::BODY_BUCKETS.len() + 1];
+    let mut sum_bytes = 0;
     for shard in &scrape.node_state.shard_metrics {
-        counts
-            .iter_mut()
-            .zip(shard.totals.bodies_by_size())
-            .for_each(|(count, more)| *count += more);
+        for (total, count) in counts.iter_mut().zip(shard.totals.bodies_by_size()) {
+            *total += count;
+        }
         sum_bytes += shard.totals.body_bytes();
     }
     let mut sizes = page.metric(histogram(
@@ -167,7 +171,7 @@ fn publishes(scrape: &Scrape, page: &mut Page) {
 }
 
 fn deliveries(scrape: &Scrape, page: &mut Page) {
-    let tallies = KINDS.map(|kind| {
+    let totals_by_type = KINDS.map(|kind| {
         (
             type_label(kind),
             scrape.queue_totals(&[kind], &DeadLetterStrategy::ALL),
@@ -175,10 +179,10 @@ fn deliveries(scrape: &Scrape, page: &mut Page) {
     });
     for (name, help, parts) in DELIVERIES {
         let mut series = page.metric(counter(name, help));
-        for (queue_type, tally) in &tallies {
+        for (queue_type, totals) in &totals_by_type {
             series.add(
                 &[PROTOCOL, *queue_type],
-                parts.iter().map(|&part| tally.get(part)).sum::<u64>(),
+                parts.iter().map(|&part| totals.get(part)).sum::<u64>(),
             );
         }
     }
@@ -196,17 +200,20 @@ fn drops(scrape: &Scrape, page: &mut Page) {
     }
 }
 
-fn deaths(scrape: &Scrape, page: &mut Page) {
-    for (name, help, what) in DEATHS {
+fn dead_letters(scrape: &Scrape, page: &mut Page) {
+    for (name, help, counted) in DEAD_LETTERS {
         let mut series = page.metric(counter(name, help));
         for kind in [QueueKind::Classic, QueueKind::Quorum] {
-            for (strategy, word) in [
+            for (strategy, strategy_name) in [
                 (DeadLetterStrategy::Disabled, "disabled"),
                 (DeadLetterStrategy::AtMostOnce, "at_most_once"),
                 (DeadLetterStrategy::AtLeastOnce, "at_least_once"),
             ] {
-                let count = scrape.queue_totals(&[kind], &[strategy]).get(what);
-                series.add(&[type_label(kind), ("dead_letter_strategy", word)], count);
+                let count = scrape.queue_totals(&[kind], &[strategy]).get(counted);
+                series.add(
+                    &[type_label(kind), ("dead_letter_strategy", strategy_name)],
+                    count,
+                );
             }
         }
     }
