@@ -292,7 +292,8 @@ fn backlog() -> Finding {
         {
             Advice(
                 length,
-                "Clients that reconnect together will be kept waiting: `sysctl net.core.somaxconn=4096`.",
+                "Clients that reconnect together will be kept waiting: `sysctl \
+                 net.core.somaxconn=4096`.",
             )
         }
         length => Good(length.unwrap_or_else(|| "not shown here".to_owned())),

@@ -137,7 +137,8 @@ fn watch(
                 }
                 if ready_count < nodes.len() {
                     bail!(
-                        "node {} did not start, for the reason above. If a port is in use, change --port",
+                        "node {} did not start, for the reason above. If a port is in use, change \
+                         --port",
                         node.name
                     );
                 }

@@ -49,7 +49,8 @@ fn recover(data_dir: &Path, recovery: Recovery, apply: bool) -> anyhow::Result<E
     let path = data_dir.display();
     ensure!(
         MemberDirectory::belongs_to_cluster(data_dir, &repair),
-        "{path} does not belong to a cluster, and needs no recovery. If it is damaged, run `lepus repair`"
+        "{path} does not belong to a cluster, and needs no recovery. If it is damaged, run `lepus \
+         repair`"
     );
     ensure!(
         repair.faults().is_empty(),
@@ -65,7 +66,8 @@ fn recover(data_dir: &Path, recovery: Recovery, apply: bool) -> anyhow::Result<E
     let next_step = match recovery {
         Recovery::Alone => {
             text += &describe_going_alone(&member)?;
-            "Start the node with its usual settings. To add members, start them empty, and then run `lepus ctl grow`."
+            "Start the node with its usual settings. To add members, start them empty, and then \
+             run `lepus ctl grow`."
         }
         Recovery::Rejoin => {
             ensure!(
@@ -73,7 +75,8 @@ fn recover(data_dir: &Path, recovery: Recovery, apply: bool) -> anyhow::Result<E
                 "{path} no longer says which cluster it belongs to. Use `lepus recover alone`"
             );
             text += REJOINING;
-            "Start the node with its usual settings, while a majority of the other members is running."
+            "Start the node with its usual settings, while a majority of the other members is \
+             running."
         }
     };
     super::print(text);
@@ -123,7 +126,8 @@ fn describe_going_alone(member: &MemberDirectory) -> anyhow::Result<String> {
         } else {
             writeln!(
                 text,
-                "- All messages of {name}, which lived on {holders:?}. It comes back empty, with its bindings."
+                "- All messages of {name}, which lived on {holders:?}. It comes back empty, with \
+                 its bindings."
             )?;
         }
     }
