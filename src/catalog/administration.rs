@@ -1,5 +1,7 @@
-//! Carries out the commands about vhosts, users, permissions, limits, policies and parameters. All of these are
-//! durable, so each command works out the record that it wants, and commits it unless the catalog says so already.
+//! Carries out the commands about vhosts, users, permissions, limits, policies and parameters.
+//!
+//! All of these are durable. So each command works out the record that it wants, compares that with
+//! the record of what exists, and applies it if the two differ.
 
 use super::record::{UserRecord, VhostRecord};
 use super::{
@@ -8,13 +10,14 @@ use super::{
 };
 use crate::base::{Error, Name};
 
+/// Edits a catalog for the length of one command.
 pub(super) struct Administration<'a> {
-    pub(crate) catalog: &'a mut Catalog,
-    pub(crate) effects: &'a mut Effects,
+    pub(super) catalog: &'a mut Catalog,
+    pub(super) effects: &'a mut Effects,
 }
 
 impl Administration<'_> {
-    pub(crate) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(super) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
         match command.clone() {
             Command::PutVhost {
                 name,
@@ -48,11 +51,11 @@ impl Administration<'_> {
                 write,
                 read,
             } => {
-                let held = self
+                let granted = self
                     .catalog
                     .user(&user)
                     .and_then(|user| user.permissions.get(&vhost));
-                let current = held.map(|held| Record::permissions(&vhost, &user, held));
+                let current = granted.map(|granted| Record::permissions(&vhost, &user, granted));
                 self.put(
                     current,
                     Record::Permissions {
@@ -79,12 +82,12 @@ impl Administration<'_> {
                 read,
             } => {
                 check_name("an exchange's name", &exchange)?;
-                let held = self
+                let granted = self
                     .catalog
                     .user(&user)
                     .and_then(|user| user.topic_permissions.get(&vhost)?.get(&exchange));
-                let current =
-                    held.map(|held| Record::topic_permissions(&vhost, &user, &exchange, held));
+                let current = granted
+                    .map(|granted| Record::topic_permissions(&vhost, &user, &exchange, granted));
                 self.put(
                     current,
                     Record::TopicPermissions {
@@ -101,12 +104,14 @@ impl Administration<'_> {
                 user,
                 exchange,
             } => {
-                let held = self
+                let granted = self
                     .catalog
                     .user(&user)
                     .and_then(|user| user.topic_permissions.get(&vhost));
-                let exists = held.is_some_and(|held| {
-                    exchange.as_ref().is_none_or(|name| held.contains_key(name))
+                let exists = granted.is_some_and(|granted| {
+                    exchange
+                        .as_ref()
+                        .is_none_or(|name| granted.contains_key(name))
                 });
                 self.delete(
                     exists,
@@ -170,35 +175,28 @@ impl Administration<'_> {
             );
         }
         check_name("a vhost's name", &name)?;
-        if let Some(limit) = self
-            .catalog
-            .defaults
-            .vhost_max
-            .filter(|&limit| self.catalog.vhosts.len() as u64 >= limit)
+        if let Some(limit) = self.catalog.defaults.vhost_max
+            && self.catalog.vhosts.len() as u64 >= limit
         {
             return Err(precondition_failed(format!(
                 "cannot create vhost '{name}': vhost limit of {limit} is reached"
             )));
         }
-        self.put(
-            None,
-            Record::Vhost(edit(VhostRecord {
-                name: name.clone(),
-                ..VhostRecord::default()
-            })),
-        )?;
-        if let Some(user) = creator.filter(|user| self.catalog.user(user).is_some()) {
-            let [configure, write, read] = [".*"; 3].map(String::from);
-            self.put(
-                None,
-                Record::Permissions {
-                    vhost: name,
-                    user,
-                    configure,
-                    write,
-                    read,
-                },
-            )?;
+        let blank = VhostRecord {
+            name: name.clone(),
+            ..VhostRecord::default()
+        };
+        self.apply_record(Record::Vhost(edit(blank)))?;
+        if let Some(user) = creator
+            && self.catalog.user(&user).is_some()
+        {
+            self.apply_record(Record::Permissions {
+                vhost: name,
+                user,
+                configure: ".*".into(),
+                write: ".*".into(),
+                read: ".*".into(),
+            })?;
         }
         Ok(Outcome::Created)
     }
@@ -221,30 +219,42 @@ impl Administration<'_> {
             ..UserRecord::default()
         });
         if let Some(Password { hashing, hash }) = password {
-            (wanted.hashing, wanted.password_hash) = (hashing.name().into(), hash);
+            wanted.hashing = hashing.name().into();
+            wanted.password_hash = hash;
         }
         wanted.tags = tags.unwrap_or(wanted.tags);
         self.put(current.map(Record::User), Record::User(wanted))
     }
 
     fn set_limit(&mut self, limit: Limit, of: &str, value: Option<u64>) -> Result<Outcome, Error> {
-        let current = match limit {
-            Limit::VhostConnections | Limit::VhostQueues => {
-                Record::Vhost(self.catalog.find_vhost(of)?.into())
-            }
-            Limit::UserConnections | Limit::UserChannels => {
-                Record::User((&*self.catalog.user_mut(of)?).into())
-            }
-        };
-        let mut wanted = current.clone();
-        match (&mut wanted, limit) {
-            (Record::Vhost(vhost), Limit::VhostQueues) => vhost.max_queues = value,
-            (Record::Vhost(vhost), _) => vhost.max_connections = value,
-            (Record::User(user), Limit::UserChannels) => user.max_channels = value,
-            (Record::User(user), _) => user.max_connections = value,
-            _ => {}
+        match limit {
+            Limit::VhostConnections => self.edit_vhost(of, |vhost| vhost.max_connections = value),
+            Limit::VhostQueues => self.edit_vhost(of, |vhost| vhost.max_queues = value),
+            Limit::UserConnections => self.edit_user(of, |user| user.max_connections = value),
+            Limit::UserChannels => self.edit_user(of, |user| user.max_channels = value),
         }
-        self.put(Some(current), wanted)
+    }
+
+    fn edit_vhost(
+        &mut self,
+        name: &str,
+        edit: impl FnOnce(&mut VhostRecord),
+    ) -> Result<Outcome, Error> {
+        let current = VhostRecord::from(self.catalog.find_vhost(name)?);
+        let mut wanted = current.clone();
+        edit(&mut wanted);
+        self.put(Some(Record::Vhost(current)), Record::Vhost(wanted))
+    }
+
+    fn edit_user(
+        &mut self,
+        name: &str,
+        edit: impl FnOnce(&mut UserRecord),
+    ) -> Result<Outcome, Error> {
+        let current = UserRecord::from(&*self.catalog.user_mut(name)?);
+        let mut wanted = current.clone();
+        edit(&mut wanted);
+        self.put(Some(Record::User(current)), Record::User(wanted))
     }
 
     fn put_policy(
@@ -264,20 +274,20 @@ impl Administration<'_> {
     fn put(&mut self, current: Option<Record>, wanted: Record) -> Result<Outcome, Error> {
         match current {
             Some(current) if current == wanted => Ok(Outcome::Unchanged),
-            Some(_) => self.commit(wanted).map(|()| Outcome::Updated),
-            None => self.commit(wanted).map(|()| Outcome::Created),
+            Some(_) => self.apply_record(wanted).map(|()| Outcome::Updated),
+            None => self.apply_record(wanted).map(|()| Outcome::Created),
         }
     }
 
     fn delete(&mut self, exists: bool, record: Record) -> Result<Outcome, Error> {
         if exists {
-            self.commit(record).map(|()| Outcome::Deleted)
+            self.apply_record(record).map(|()| Outcome::Deleted)
         } else {
             Ok(Outcome::Absent)
         }
     }
 
-    fn commit(&mut self, record: Record) -> Result<(), Error> {
+    fn apply_record(&mut self, record: Record) -> Result<(), Error> {
         self.effects.access_changed |= matches!(
             record,
             Record::User(_)
@@ -287,6 +297,6 @@ impl Administration<'_> {
                 | Record::TopicPermissions { .. }
                 | Record::TopicPermissionsCleared { .. }
         );
-        self.catalog.commit(record, self.effects)
+        self.catalog.apply_record(record, self.effects)
     }
 }

@@ -8,6 +8,7 @@ use crate::base::Name;
 use crate::message::Table;
 use crate::routing::{BindingArguments, Rule, Target};
 
+/// A binding as a command states it. A cluster stores this, so never change a field.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Binding {
     pub vhost: Name,
@@ -23,7 +24,8 @@ pub enum Destination {
     Queue(Name),
 }
 
-/// Two of these are equal if they are the same binding of a vhost.
+/// A binding as its vhost keeps it. The arguments are in canonical form, so two of these are equal
+/// exactly if they are the same binding.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct BindingDef {
     pub(crate) source: Name,

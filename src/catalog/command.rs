@@ -1,7 +1,10 @@
-//! What the catalog can be told to do, and what comes of it. The same commands in the same order give the same
-//! catalog: whatever is random, such as a salt or a generated name, is chosen by the caller.
+//! The changes that can be asked of the catalog, and their results.
 //!
-//! A cluster stores and sends commands, so never reorder or change a variant: add one at the end.
+//! The same commands in the same order give the same catalog. Whatever is random, such as a salt or
+//! a generated name, is chosen by the caller.
+//!
+//! A cluster stores commands in its Raft log and replays them at each start. So never reorder a
+//! variant, change its fields, or change what it does: add a variant at the end.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -44,13 +47,14 @@ pub enum Command {
         server_named: bool,
         arguments: Table,
     },
-    /// Makes the hidden queue that holds one channel's direct replies.
+    /// Creates the hidden queue that holds one channel's direct replies.
     DeclareReplyQueue {
         vhost: Name,
         name: Name,
         owner: ConnectionId,
     },
-    /// Deletes only that incarnation. Whether it is empty or unused is for the queue to say.
+    /// Deletes the queue only if it still has this id, so a later queue of the same name is safe.
+    /// The conditions `if-empty` and `if-unused` are checked beforehand, by the queue itself.
     DeleteQueue {
         vhost: Name,
         name: Name,
@@ -60,7 +64,7 @@ pub enum Command {
     ReleaseOwner(ConnectionId),
     Bind(Binding),
     Unbind(Binding),
-    /// Makes or updates a vhost. What is `None` stays as it is.
+    /// Creates or updates a vhost. A field that is `None` stays as it is.
     PutVhost {
         name: Name,
         description: Option<String>,
@@ -73,7 +77,7 @@ pub enum Command {
     DeleteVhost {
         name: Name,
     },
-    /// Makes or updates a user. What is `None` stays as it is.
+    /// Creates or updates a user. A field that is `None` stays as it is.
     PutUser {
         name: Name,
         password: Option<Password>,
@@ -100,7 +104,7 @@ pub enum Command {
         write: String,
         read: String,
     },
-    /// Clears those for one exchange, or for all.
+    /// Clears a user's topic permissions for one exchange, or with `None` for all.
     ClearTopicPermissions {
         vhost: Name,
         user: Name,
@@ -135,24 +139,27 @@ pub enum Command {
         rules: DeclareRules,
         declare: Box<Command>,
     },
-    /// Carries out `put`, and `if_created` too if that made something new. The outcome is that of `put`.
+    /// Carries out `put`, and then `if_created` if `put` created something. The outcome is that of
+    /// `put`.
     Provision {
         put: Box<Command>,
         if_created: Vec<Entry>,
     },
-    /// Like `DeleteQueue`, but a durable queue with a dead-letter exchange stays, hidden, until it has drained.
+    /// Like `DeleteQueue`, but a durable queue with a dead-letter exchange stays, hidden, until its
+    /// dead letters have left.
     DeleteAndDrainQueue {
         vhost: Name,
         name: Name,
         id: QueueId,
         deleted_at: Timestamp,
     },
+    /// Removes the hidden queue that `DeleteAndDrainQueue` left.
     RemoveDrainingQueue {
         vhost: Name,
         id: QueueId,
     },
-    /// Carries out a command, and gives the delayed exchanges that it declares replicated queues. A bare
-    /// declare keeps the messages on one node, and must go on doing so for the journals that hold one.
+    /// Carries out a command, and replicates the queue of each delayed exchange that it declares.
+    /// Without this wrapper that queue is on one node, which is how older logs must still replay.
     ReplicatingDelays(Box<Command>),
     SetHiddenReplica(HiddenReplica),
 }
@@ -168,7 +175,7 @@ pub enum Limit {
 /// One step of an import.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
-    /// What an error calls it.
+    /// The name of this step in an error message.
     pub label: String,
     pub command: Command,
 }
@@ -177,29 +184,33 @@ pub struct Entry {
 pub enum Outcome {
     Created,
     Updated,
-    /// It was already as the command wanted it.
+    /// The catalog was already as the command wanted it.
     Unchanged,
     Deleted,
     /// There was nothing to delete.
     Absent,
 }
 
-/// What the shards must hear of.
+/// A change that the shards must be told of.
 #[derive(Clone, Debug)]
 pub enum Change {
     QueueCreated(Arc<QueueDef>),
-    /// A policy changed its settings, it gained or lost a replica, or it was deleted and now drains.
+    /// A policy changed the queue's settings, its placement changed, or it was deleted and now
+    /// drains.
     QueueChanged(Arc<QueueDef>),
     QueueDeleted(Arc<QueueDef>),
     /// Connections must look their user, vhost and permissions up again.
     AccessChanged,
 }
 
+/// What the writer must do after applying commands. The `pub(super)` fields are working state, and
+/// matter only while one command runs.
 #[derive(Debug, Default)]
 pub struct Effects {
-    /// To be synced before anybody sees the new snapshot. Transient things make none.
+    /// To be synced before anybody sees the new catalog. Transient definitions have no records.
     pub(crate) records: Vec<Record>,
     pub changes: Vec<Change>,
+    /// The vhosts whose policies changed, and must be applied again to their queues and exchanges.
     pub(super) stale_policies: BTreeSet<Name>,
     pub(super) access_changed: bool,
     /// Set while a [`Command::ReplicatingDelays`] runs.
@@ -233,7 +244,7 @@ impl Command {
         }
     }
 
-    /// May leave half of its work behind on an error.
+    /// An error may leave `catalog` and `effects` half changed, so the caller must discard them.
     pub(super) fn run(
         &self,
         catalog: &mut Catalog,
@@ -241,14 +252,12 @@ impl Command {
     ) -> Result<Outcome, Error> {
         match self {
             Self::Import(entries) => {
-                let changed = Entry::run_all(entries, catalog, effects)?
-                    .into_iter()
-                    .any(Outcome::is_change);
-                Ok(if changed {
-                    Outcome::Updated
+                let outcomes = Entry::run_all(entries, catalog, effects)?;
+                if outcomes.into_iter().any(Outcome::is_change) {
+                    Ok(Outcome::Updated)
                 } else {
-                    Outcome::Unchanged
-                })
+                    Ok(Outcome::Unchanged)
+                }
             }
             Self::Membership(command) => command.run(catalog, effects),
             Self::SetHiddenReplica(change) => change.run(catalog, effects),
@@ -277,18 +286,30 @@ impl Command {
             | Self::Bind(_)
             | Self::Unbind(_)
             | Self::DeleteVhost { .. } => Topology { catalog, effects }.run(self),
-            _ => Administration { catalog, effects }.run(self),
+            Self::PutVhost { .. }
+            | Self::PutUser { .. }
+            | Self::DeleteUser { .. }
+            | Self::SetPermissions { .. }
+            | Self::ClearPermissions { .. }
+            | Self::SetTopicPermissions { .. }
+            | Self::ClearTopicPermissions { .. }
+            | Self::SetLimit { .. }
+            | Self::PutPolicy { .. }
+            | Self::DeletePolicy { .. }
+            | Self::SetParameter { .. } => Administration { catalog, effects }.run(self),
         }
     }
 }
 
 impl Entry {
+    /// Stops at the first error, and puts that entry's label in front of its text.
     pub(super) fn run_all(
-        all: &[Self],
+        entries: &[Self],
         catalog: &mut Catalog,
         effects: &mut Effects,
     ) -> Result<Vec<Outcome>, Error> {
-        all.iter()
+        entries
+            .iter()
             .map(|Self { label, command }| {
                 command
                     .run(catalog, effects)

@@ -19,8 +19,8 @@ impl DeclareSubject<'_> {
         precondition_failed(format!("invalid arg '{argument}' for {self}: {why}"))
     }
 
-    /// Compares one field of a redeclare with what exists.
-    pub(crate) fn expect(
+    /// Compares one argument of a redeclare with that of the queue or exchange that exists.
+    pub(crate) fn check_same_argument(
         &self,
         field: &str,
         received: Option<&Value>,
@@ -39,7 +39,8 @@ impl DeclareSubject<'_> {
         )))
     }
 
-    pub(crate) fn expect_same<T: PartialEq + Into<Value>>(
+    /// Compares one flag or the type.
+    pub(crate) fn check_same<T: PartialEq + Into<Value>>(
         &self,
         field: &str,
         received: T,
@@ -48,7 +49,7 @@ impl DeclareSubject<'_> {
         if received == current {
             return Ok(());
         }
-        self.expect(field, Some(&received.into()), Some(&current.into()))
+        self.check_same_argument(field, Some(&received.into()), Some(&current.into()))
     }
 }
 
@@ -72,7 +73,7 @@ impl fmt::Display for Shown<'_> {
             Some(Value::String(text)) => {
                 write!(formatter, "'{:.80}'", String::from_utf8_lossy(text))
             }
-            Some(Value::Bool(truth)) => write!(formatter, "'{truth}'"),
+            Some(Value::Bool(flag)) => write!(formatter, "'{flag}'"),
             Some(Value::F32(_) | Value::F64(_) | Value::Decimal { .. }) => {
                 write!(formatter, "a fraction")
             }

@@ -2,7 +2,7 @@
 //!
 //! Deleting a durable queue that has a dead-letter exchange frees its name and removes its bindings
 //! at once. But the catalog keeps it, hidden, so that its log records and its replicas outlive a
-//! restart or a failover. The queue has itself removed once its dead letters have left.
+//! restart or a failover. The queue asks to be removed once its dead letters have left.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,7 +29,8 @@ impl QueueDef {
 }
 
 impl Command {
-    /// Makes a queue's deletion keep the messages that have died by `now`. It leaves other commands as they are.
+    /// Turns a queue's deletion into one that keeps the messages which are dead letters by `now`.
+    /// Other commands stay as they are.
     pub(crate) fn keep_dead_letters(&mut self, now: Timestamp) {
         if let Self::DeleteQueue { vhost, name, id } = self {
             *self = Self::DeleteAndDrainQueue {
@@ -43,8 +44,8 @@ impl Command {
 }
 
 impl Change {
-    /// Whether a shard answers clients that a queue is gone when it hears of this. It must then not
-    /// hear of it while a snapshot still shows the queue.
+    /// Whether a shard that is told of this change answers clients that a queue is gone. Such a
+    /// change must not reach the shards while the published catalog still shows the queue.
     pub(crate) fn ends_a_queue(&self) -> bool {
         match self {
             Self::QueueDeleted(_) => true,
@@ -58,7 +59,7 @@ impl DrainingQueueRecord {
     /// `None` for a queue that has no dead letters to keep across a restart.
     pub(super) fn of(def: &QueueDef, deleted_at: Timestamp) -> Option<Self> {
         let settings = &def.settings;
-        let route = settings.dead_letter.as_ref()?;
+        let dead_letter = settings.dead_letter.as_ref()?;
         settings.survives_restart.then(|| Self {
             vhost: def.vhost.clone(),
             name: def.name.clone(),
@@ -69,9 +70,9 @@ impl DrainingQueueRecord {
             deleted_at_ms: deleted_at.0,
             message_ttl_ms: settings.message_ttl.map(|ttl| ttl.as_millis() as u64),
             max_priority: settings.max_priority,
-            dead_letter_exchange: route.exchange.clone(),
-            dead_letter_routing_key: route.routing_key.clone(),
-            at_least_once: route.at_least_once,
+            dead_letter_exchange: dead_letter.exchange.clone(),
+            dead_letter_routing_key: dead_letter.routing_key.clone(),
+            at_least_once: dead_letter.at_least_once,
         })
     }
 
@@ -112,7 +113,10 @@ impl Topology<'_> {
         id: QueueId,
         deleted_at: Timestamp,
     ) -> Result<Outcome, Error> {
-        let current = self.catalog.vhost(vhost).and_then(|it| it.queue(name));
+        let current = self
+            .catalog
+            .vhost(vhost)
+            .and_then(|vhost| vhost.queue(name));
         let Some(queue) = current.filter(|queue| queue.queue.id == id) else {
             return Ok(Outcome::Absent);
         };
@@ -123,25 +127,27 @@ impl Topology<'_> {
             metrics: queue.metrics.clone(),
             ..record.define()
         });
-        let mut sources = Vec::new();
-        let host = self.catalog.vhost_mut(vhost)?;
-        host.take_queue(name, &mut sources);
-        host.put_queue(draining.clone());
+        let vhost_state = self.catalog.vhost_mut(vhost)?;
+        let sources = vhost_state.remove_queue(name);
+        vhost_state.put_queue(draining.clone());
         self.effects.records.push(Record::DrainingQueue(record));
         self.effects.changes.push(Change::QueueChanged(draining));
-        self.auto_delete(vhost, sources)
+        self.auto_delete_exchanges(vhost, sources)?;
+        Ok(Outcome::Deleted)
     }
 
     pub(super) fn remove_draining_queue(&mut self, vhost: &Name, id: QueueId) -> Outcome {
-        let host = self.catalog.vhost_mut(vhost).ok();
-        let Some(queue) = host.and_then(|host| host.take_draining_queue(id)) else {
+        let Ok(vhost_state) = self.catalog.vhost_mut(vhost) else {
+            return Outcome::Absent;
+        };
+        let Some(queue) = vhost_state.remove_draining_queue(id) else {
             return Outcome::Absent;
         };
         self.effects.records.push(Record::DrainingQueueRemoved {
             vhost: vhost.clone(),
             id: id.0,
         });
-        self.retire(&queue);
+        self.queue_removed(&queue);
         Outcome::Deleted
     }
 }

@@ -7,7 +7,7 @@ use imbl::OrdSet;
 
 use super::declare_error::{DeclareSubject, Shown};
 use super::policy::Policies;
-use super::{BindingDef, MAX_NAME_BYTES, Policy, QueueDef, precondition_failed};
+use super::{BindingDef, MAX_NAME_BYTES, Placement, Policy, QueueDef, precondition_failed};
 use crate::base::{Error, Name, QueueRef, SharedCounters};
 use crate::message::{
     DeadLetter, Properties, QueueKind, QueueSettings, Table, UnroutableKeys, Value,
@@ -18,7 +18,7 @@ pub(super) const DELAYED: &str = "x-delayed-message";
 const ALTERNATE: &str = "alternate-exchange";
 const ROUTING_TYPES: &str = "direct, fanout, topic, headers or x-consistent-hash";
 
-/// What every vhost has, with their types. The last is internal.
+/// The name and type of each exchange that every vhost has. The last is internal.
 pub(super) const PREDECLARED: [(&str, &str); 7] = [
     ("", "direct"),
     ("amq.direct", "direct"),
@@ -39,13 +39,14 @@ pub struct Exchange {
     pub(crate) internal: bool,
     pub(crate) arguments: Arc<Table>,
     pub(crate) policy: Option<Arc<Policy>>,
-    /// Takes what matches no binding.
+    /// The exchange that gets the messages which match no binding.
     pub(crate) alternate: Option<Name>,
     /// Holds the waiting messages of an `x-delayed-message` exchange.
     pub(crate) delay_queue: Option<Arc<QueueDef>>,
     pub(crate) metrics: Arc<SharedCounters>,
     pub(crate) unroutable_keys: Arc<UnroutableKeys>,
     pub(crate) matching: Matching,
+    /// `bindings`, indexed for matching.
     pub(super) router: Router,
     pub(super) bindings: OrdSet<Arc<BindingDef>>,
 }
@@ -81,6 +82,34 @@ impl Exchange {
         self.name.is_empty() || self.name.starts_with("amq.")
     }
 
+    pub(super) fn is_delayed(&self) -> bool {
+        *self.kind == *DELAYED
+    }
+
+    /// Gives a delayed exchange the hidden queue in which its messages wait. When a delay is over,
+    /// the message is dead-lettered back to the exchange.
+    pub(super) fn attach_delay_queue(
+        &mut self,
+        vhost: &Name,
+        queue: QueueRef,
+        placement: Placement,
+    ) {
+        debug_assert!(self.is_delayed());
+        let settings = QueueSettings {
+            kind: QueueKind::Delay,
+            survives_restart: self.durable,
+            dead_letter: Some(DeadLetter {
+                exchange: self.name.clone(),
+                routing_key: None,
+                at_least_once: false,
+            }),
+            ..QueueSettings::default()
+        };
+        let def = QueueDef::new(vhost, &self.name, queue, None, settings);
+        self.delay_queue = Some(Arc::new(QueueDef { placement, ..def }));
+    }
+
+    /// An argument takes precedence over a policy.
     pub(super) fn apply_policies(&mut self, policies: &Policies) {
         self.policy = policies.for_exchange(&self.name);
         let by_policy = || self.policy.as_ref()?.spec.definition.get(ALTERNATE);
@@ -94,14 +123,16 @@ impl Exchange {
 }
 
 impl ExchangeDeclare<'_> {
+    /// Checks a redeclare against the exchange that exists. Arguments that its type ignores may
+    /// differ.
     pub(crate) fn check_equivalent(&self, current: &Exchange) -> Result<(), Error> {
         let subject = self.subject();
-        subject.expect_same("type", self.kind, &current.kind)?;
-        subject.expect_same("durable", self.durable, current.durable)?;
-        subject.expect_same("auto_delete", self.auto_delete, current.auto_delete)?;
-        subject.expect_same("internal", self.internal, current.internal)?;
+        subject.check_same("type", self.kind, &current.kind)?;
+        subject.check_same("durable", self.durable, current.durable)?;
+        subject.check_same("auto_delete", self.auto_delete, current.auto_delete)?;
+        subject.check_same("internal", self.internal, current.internal)?;
         let compare = |argument| {
-            subject.expect(
+            subject.check_same_argument(
                 argument,
                 self.arguments.get(argument),
                 current.arguments.get(argument),
@@ -118,15 +149,12 @@ impl ExchangeDeclare<'_> {
         Ok(())
     }
 
-    /// Checks the declare and makes the exchange. `place` is called if it needs a queue for delayed messages.
-    pub(crate) fn define(
-        &self,
-        policies: &Policies,
-        place: impl FnOnce() -> Option<QueueRef>,
-    ) -> Result<Exchange, Error> {
-        self.text(ALTERNATE)?;
+    /// Checks the arguments and builds the exchange. If it is a delayed one, the caller must go on
+    /// to call [`Exchange::attach_delay_queue`].
+    pub(crate) fn define(&self, policies: &Policies) -> Result<Exchange, Error> {
+        // Only checked here. `apply_policies` reads it.
+        self.string_argument(ALTERNATE)?;
         let matching = self.matching()?;
-        let delay_queue = if self.kind == DELAYED { place() } else { None };
         let mut exchange = Exchange {
             name: self.name.clone(),
             kind: self.kind.into(),
@@ -136,7 +164,7 @@ impl ExchangeDeclare<'_> {
             arguments: Arc::new(self.arguments.clone()),
             policy: None,
             alternate: None,
-            delay_queue: delay_queue.map(|queue| Arc::new(self.delay_queue(queue))),
+            delay_queue: None,
             metrics: Arc::default(),
             unroutable_keys: Arc::default(),
             router: Router::new(&matching),
@@ -149,7 +177,7 @@ impl ExchangeDeclare<'_> {
 
     fn matching(&self) -> Result<Matching, Error> {
         let kind = if self.kind == DELAYED {
-            self.text("x-delayed-type")?
+            self.string_argument("x-delayed-type")?
         } else {
             Some(self.kind)
         };
@@ -171,7 +199,10 @@ impl ExchangeDeclare<'_> {
 
     fn hash_on(&self) -> Result<HashOn, Error> {
         let invalid = |why| Err(self.subject().invalid("hash-property", why));
-        match (self.text("hash-header")?, self.text("hash-property")?) {
+        match (
+            self.string_argument("hash-header")?,
+            self.string_argument("hash-property")?,
+        ) {
             (None, None) => Ok(HashOn::RoutingKey),
             (Some(header), None) => Ok(HashOn::Header(header.into())),
             (None, Some("message_id")) => Ok(HashOn::MessageId),
@@ -182,34 +213,21 @@ impl ExchangeDeclare<'_> {
         }
     }
 
-    /// A message leaves this queue as a dead letter would, back to the exchange.
-    fn delay_queue(&self, queue: QueueRef) -> QueueDef {
-        let settings = QueueSettings {
-            kind: QueueKind::Delay,
-            survives_restart: self.durable,
-            dead_letter: Some(DeadLetter {
-                exchange: self.name.clone(),
-                routing_key: None,
-                at_least_once: false,
-            }),
-            ..QueueSettings::default()
-        };
-        QueueDef::new(self.vhost, self.name, queue, None, settings)
-    }
-
-    fn text(&self, argument: &str) -> Result<Option<&str>, Error> {
+    /// The value of an argument that must be a short string if it is given.
+    fn string_argument(&self, argument: &str) -> Result<Option<&str>, Error> {
         let Some(value) = self.arguments.get(argument) else {
             return Ok(None);
         };
-        let why = || {
-            format!(
-                "expected a string of at most {MAX_NAME_BYTES} bytes, not {}",
-                Shown(Some(value))
-            )
-        };
-        let text = value.as_str().filter(|text| text.len() <= MAX_NAME_BYTES);
-        text.map(Some)
-            .ok_or_else(|| self.subject().invalid(argument, why()))
+        if let Some(text) = value.as_str()
+            && text.len() <= MAX_NAME_BYTES
+        {
+            return Ok(Some(text));
+        }
+        let why = format!(
+            "expected a string of at most {MAX_NAME_BYTES} bytes, not {}",
+            Shown(Some(value))
+        );
+        Err(self.subject().invalid(argument, why))
     }
 
     fn subject(&self) -> DeclareSubject<'_> {
@@ -221,8 +239,8 @@ impl ExchangeDeclare<'_> {
     }
 }
 
-/// How long a message asks a delayed exchange to hold it: its `x-delay` header, if that is a positive number of
-/// milliseconds or the text of one.
+/// How long a message asks a delayed exchange to hold it: its `x-delay` header, if that is a
+/// positive number of milliseconds or the text of one.
 pub(crate) fn delay_of(properties: &Properties) -> Option<Duration> {
     let header = properties.headers?.get("x-delay")?;
     let millis = match (header.as_i64(), header.as_bytes()) {

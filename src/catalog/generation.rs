@@ -1,21 +1,25 @@
-//! Generations of a quorum queue's Raft group. A group that has lost its majority for good is founded anew from one
-//! survivor's log, and the catalog records that here, so that all nodes agree on which replicas count.
+//! Generations of a quorum queue's Raft group. A group that has lost its majority for good is
+//! founded anew from one survivor's log, and the catalog records that here, so that all nodes agree
+//! on which replicas count.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Command, Membership, Placement, QueueDef};
 use crate::base::NodeId;
 
-/// A replica takes part in its group only while its data is of the catalog's generation, and that is not sealed.
+/// A replica takes part in its group only while its data is of the generation that the catalog
+/// names, and that generation is not sealed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Generation {
     /// 0 for a group that has never been founded anew.
     pub number: u64,
-    /// The node whose replica this generation starts from. It keeps every message that it has, committed or not,
-    /// and is at first the only voter. The other replicas are erased and rebuilt from it. `None` in generation 0,
-    /// and once the founding is on its disk: a founder that later lost its log must not found the generation again.
+    /// The node whose replica this generation starts from. It keeps every message that it has,
+    /// committed or not, and is at first the only voter. The other replicas are erased and rebuilt
+    /// from it. `None` in generation 0, and once the founding is on its disk: a founder that later
+    /// lost its log must not found the generation again.
     pub(crate) founder: Option<NodeId>,
-    /// The replicas have been told to stop, so that their logs can be compared. Only a later generation undoes this.
+    /// The replicas have been told to stop, so that their logs can be compared. Only a later
+    /// generation undoes this.
     pub(crate) is_sealed: bool,
 }
 
@@ -28,7 +32,7 @@ impl Placement {
         }
     }
 
-    /// Returns whether that changed anything. It does not if the group has moved on from generation `number`.
+    /// Seals generation `number`, unless the group has moved on. Returns whether anything changed.
     pub(crate) fn seal(&mut self, number: u64) -> bool {
         match self {
             Self::Replicas { generation, .. }
@@ -41,7 +45,7 @@ impl Placement {
         }
     }
 
-    /// Returns whether that changed anything.
+    /// Clears the founder of generation `number`. Returns whether anything changed.
     pub(crate) fn confirm_founding(&mut self, number: u64) -> bool {
         match self {
             Self::Replicas { generation, .. } if generation.number == number => {
@@ -51,8 +55,8 @@ impl Placement {
         }
     }
 
-    /// Begins generation `number`. Returns false if the group has already reached it, so that of two rival requests
-    /// only the first counts.
+    /// Begins generation `number`. Returns false if the group has already reached it, so that of
+    /// two rival requests only the first counts.
     pub(crate) fn refound(&mut self, number: u64, founder: NodeId) -> bool {
         match self {
             Self::Replicas {
@@ -65,7 +69,8 @@ impl Placement {
                     founder: Some(founder),
                     is_sealed: false,
                 };
-                // A queue is deleted with the last of its members, so the node with the only copy must be one.
+                // A queue is deleted with the last of its members, so the node with the only copy
+                // must be one.
                 if !members.contains(&founder) {
                     members.push(founder);
                 }
@@ -97,8 +102,9 @@ impl QueueDef {
         })
     }
 
-    /// The command that founds this queue's next generation from whatever `founder` has on its disk: a voter's log, a
-    /// learner's, that of a replica that was being removed, a part of a snapshot, or nothing.
+    /// The command that founds this queue's next generation from whatever `founder` has on its
+    /// disk: a voter's log, a learner's, that of a replica that was being removed, a part of a
+    /// snapshot, or nothing.
     pub fn refounding(&self, founder: NodeId) -> Command {
         Command::Membership(Membership::RefoundQueue {
             vhost: self.vhost.clone(),

@@ -1,5 +1,5 @@
-//! How other threads reach the catalog's writer: they read its latest snapshot without a lock, and send it commands
-//! without waiting.
+//! How other threads reach the catalog's writer: they read its latest snapshot without a lock, and
+//! send it commands without waiting.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,23 +10,24 @@ use arc_swap::ArcSwap;
 use super::{Catalog, Command, Outcome};
 use crate::base::{Error, ErrorKind, SteadyTime};
 
-/// Runs on the writer's thread, once the snapshot shows the outcome. It must not block.
+/// Runs on the writer's thread, once the published catalog shows the outcome. It must not block.
 pub type Reply = Box<dyn FnOnce(Result<Outcome, Error>) + Send>;
 
 pub(crate) enum CatalogMessage {
     Command(Command, Reply),
-    /// There is something for the writer elsewhere.
+    /// The writer has input on another channel, such as a message from a peer.
     Wake,
     Stop,
 }
 
+/// Any thread's access to the catalog. Clones share one writer.
 #[derive(Clone)]
 pub struct CatalogHandle {
     latest: Arc<Latest>,
     writer: Sender<CatalogMessage>,
 }
 
-/// The writer's end of the handles.
+/// The writer's side of a [`CatalogHandle`]: it receives commands, and publishes catalogs.
 pub(crate) struct SnapshotWriter {
     latest: Arc<Latest>,
     pub(crate) inbox: Receiver<CatalogMessage>,
@@ -34,9 +35,11 @@ pub(crate) struct SnapshotWriter {
 
 struct Latest {
     snapshot: ArcSwap<Catalog>,
+    /// The version of `snapshot`, which can be polled without touching a reference count.
     version: AtomicU64,
     /// A [`SteadyTime`].
     lease_until: AtomicU64,
+    /// No node serves a catalog older than this version.
     acknowledged_version: AtomicU64,
 }
 
@@ -49,13 +52,11 @@ impl CatalogHandle {
             acknowledged_version: u64::MAX.into(),
             snapshot: ArcSwap::from_pointee(catalog),
         });
-        (
-            Self {
-                latest: latest.clone(),
-                writer,
-            },
-            SnapshotWriter { latest, inbox },
-        )
+        let handle = Self {
+            latest: latest.clone(),
+            writer,
+        };
+        (handle, SnapshotWriter { latest, inbox })
     }
 
     pub fn snapshot(&self) -> Arc<Catalog> {
@@ -80,6 +81,8 @@ impl CatalogHandle {
         snapshot.version() <= self.latest.acknowledged_version.load(Ordering::Acquire)
     }
 
+    /// Queues a command for the writer. If the writer has ended, `reply` runs at once with an
+    /// error.
     pub fn submit(&self, command: Command, reply: Reply) {
         if let Err(SendError(CatalogMessage::Command(_, reply))) =
             self.writer.send(CatalogMessage::Command(command, reply))
@@ -103,7 +106,7 @@ impl CatalogHandle {
 }
 
 impl SnapshotWriter {
-    /// The snapshot that the lease vouches for must have been published first.
+    /// Publish the catalog that the lease covers before calling this.
     pub(crate) fn set_lease(&self, until: SteadyTime) {
         self.latest.lease_until.store(until.0, Ordering::Release);
     }

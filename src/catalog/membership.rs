@@ -1,12 +1,15 @@
-//! Carries out the commands about a cluster's members and a queue's replicas, and what follows for the queues of a node
-//! that restarts, dies, leaves or is replaced.
+//! Carries out the commands about a cluster's members and a queue's replicas. That includes what
+//! happens to the queues of a node that restarts, dies, leaves or is replaced.
 
 mod recovery;
+mod replicas;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::replicas::HiddenReplica;
+use self::replicas::ReplicaChange;
 use super::members::ClusterState;
 use super::topology::Topology;
 use super::{
@@ -16,17 +19,18 @@ use super::{
 use crate::base::{Error, Name, NodeId, QueueId};
 use crate::message::QueueKind;
 
+/// Part of [`Command`], and stored like it: only add variants, at the end.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Membership {
-    /// Like `Booted`, but the proposer's defaults become the cluster's at once. Nodes no longer propose
-    /// this, and it is here for the journals that hold it.
+    /// Like `Booted`, but the proposer's defaults become the cluster's at once. No node proposes
+    /// this, but older logs hold it.
     Started { name: Name, defaults: Defaults },
-    /// Adds a node. It succeeds a member of the same name, whatever is lost by that, so this takes an
-    /// operator's word.
+    /// Adds a node. It replaces a member of the same name even if messages are lost by that, so
+    /// only an operator may ask for this.
     Admit { node: NodeId, name: Name },
     /// Removes a member that is down, and the queues that it alone held.
     Forget { name: Name },
-    /// Deletes the queues that cannot outlive a node which has been down for a while.
+    /// Deletes the transient queues of a node that has been down for a while.
     Evict(NodeId),
     AddReplica {
         vhost: Name,
@@ -38,7 +42,7 @@ pub enum Membership {
         queue: Name,
         node: Name,
     },
-    /// Changes nothing, and so only shows that there is a majority.
+    /// Changes nothing. That it commits shows that there is a majority.
     Probe,
     /// See [`QueueDef::sealing`].
     SealQueue {
@@ -47,7 +51,8 @@ pub enum Membership {
         id: QueueId,
         generation: u64,
     },
-    /// See [`QueueDef::refounding`]. `generation` is the number of the new one, and may be any above the current.
+    /// See [`QueueDef::refounding`]. `generation` is the number of the new one, and may be any
+    /// above the current.
     RefoundQueue {
         vhost: Name,
         name: Name,
@@ -64,8 +69,8 @@ pub enum Membership {
         name: Name,
         predecessor: Option<NodeId>,
     },
-    /// Adds a node that has an old or repaired copy of `predecessor`'s data directory, in its place.
-    /// The queues that only the predecessor held move to it with their messages.
+    /// Adds a node that has an old or repaired copy of `predecessor`'s data directory, in its
+    /// place. The queues that only the predecessor held move to it with their messages.
     Rejoin {
         node: NodeId,
         name: Name,
@@ -95,8 +100,8 @@ impl QueueDef {
         }
     }
 
-    /// What must be applied before a queue in a cluster is asked to delete itself. Once asked, it serves nobody until it
-    /// is gone, so there had better be a majority.
+    /// The command that must succeed before a queue in a cluster is asked to delete itself. Once
+    /// asked, a queue serves nobody until the catalog has deleted it, and that needs a majority.
     pub(crate) fn pre_delete_command(&self) -> Option<Command> {
         (self.placement != Placement::Local).then_some(Command::Membership(Membership::Probe))
     }
@@ -108,48 +113,45 @@ impl Membership {
         catalog: &mut Catalog,
         effects: &mut Effects,
     ) -> Result<Outcome, Error> {
-        let site = catalog
-            .cluster
-            .clone()
-            .ok_or_else(|| precondition_failed("this node is not part of a cluster"))?;
-        let mut members = MembershipEditor {
+        let before = catalog.find_cluster()?;
+        let mut editor = MembershipEditor {
             catalog,
             effects,
-            before: &site,
+            before: &before,
         };
         match self {
             Self::Started { name, defaults } => {
-                members.catalog.adopt_defaults(*defaults)?;
-                members.start(name)
+                editor.catalog.adopt_defaults(*defaults)?;
+                editor.start(name)
             }
             Self::Booted { name, defaults } => {
-                let configured = &mut members.site().configured;
-                configured.insert(site.origin.node, *defaults);
-                members.catalog.adopt_defaults_if_agreed()?;
-                members.start(name)
+                let configured = &mut editor.cluster_mut().configured;
+                configured.insert(before.origin.node, *defaults);
+                editor.catalog.adopt_defaults_if_agreed()?;
+                editor.start(name)
             }
             Self::AdmitWithoutLoss {
                 node,
                 name,
                 predecessor,
-            } => members.admit_without_loss(*node, name, *predecessor),
+            } => editor.admit_without_loss(*node, name, *predecessor),
             Self::Rejoin {
                 node,
                 name,
                 predecessor,
-            } => members.rejoin(*node, name, *predecessor),
-            Self::Admit { node, name } => members.admit(*node, name),
+            } => editor.rejoin(*node, name, *predecessor),
+            Self::Admit { node, name } => editor.admit(*node, name),
             Self::Forget { name } => {
-                members.retire(site.roster.find(name)?, name, None)?;
-                members.catalog.adopt_defaults_if_agreed()?;
+                editor.retire(before.members.find(name)?, name, None)?;
+                editor.catalog.adopt_defaults_if_agreed()?;
                 Ok(Outcome::Deleted)
             }
-            Self::Evict(node) => members.evict(*node),
+            Self::Evict(node) => editor.evict(*node),
             Self::AddReplica { vhost, queue, node } => {
-                members.set_replica(vhost, queue, node, true)
+                editor.change_replica(vhost, queue, node, ReplicaChange::Add)
             }
             Self::DeleteReplica { vhost, queue, node } => {
-                members.set_replica(vhost, queue, node, false)
+                editor.change_replica(vhost, queue, node, ReplicaChange::Delete)
             }
             Self::Probe => Ok(Outcome::Unchanged),
             Self::SealQueue {
@@ -157,15 +159,13 @@ impl Membership {
                 name,
                 id,
                 generation,
-            } => {
-                members.change_placement(vhost, name, *id, |placement| placement.seal(*generation))
-            }
+            } => editor.change_placement(vhost, name, *id, |placement| placement.seal(*generation)),
             Self::ConfirmFounding {
                 vhost,
                 name,
                 id,
                 generation,
-            } => members.change_placement(vhost, name, *id, |placement| {
+            } => editor.change_placement(vhost, name, *id, |placement| {
                 placement.confirm_founding(*generation)
             }),
             Self::RefoundQueue {
@@ -175,12 +175,12 @@ impl Membership {
                 generation,
                 founder,
             } => {
-                if site.roster.name(*founder).is_none() {
+                if before.members.name(*founder).is_none() {
                     return Err(precondition_failed(format!(
                         "the node that was to found queue '{name}' anew has left the cluster"
                     )));
                 }
-                members.change_placement(vhost, name, *id, |placement| {
+                editor.change_placement(vhost, name, *id, |placement| {
                     placement.refound(*generation, *founder)
                 })
             }
@@ -188,27 +188,36 @@ impl Membership {
     }
 }
 
+impl Catalog {
+    fn find_cluster(&self) -> Result<Arc<ClusterState>, Error> {
+        self.cluster
+            .clone()
+            .ok_or_else(|| precondition_failed("this node is not part of a cluster"))
+    }
+}
+
+/// Edits the members and the placement of queues, for the length of one command.
 struct MembershipEditor<'a> {
     catalog: &'a mut Catalog,
     effects: &'a mut Effects,
+    /// The cluster as it was when the command began.
     before: &'a ClusterState,
 }
 
 impl MembershipEditor<'_> {
+    /// Records the name that the proposer has started with, and deletes the transient queues of its
+    /// previous run.
     fn start(&mut self, name: &Name) -> Result<Outcome, Error> {
         let node = self.before.origin.node;
-        if self
-            .before
-            .roster
-            .id(name)
-            .is_some_and(|holder| holder != node)
-        {
+        let holder = self.before.members.id(name);
+        if holder.is_some_and(|holder| holder != node) {
             return Err(precondition_failed(format!(
                 "another member of the cluster has the name '{name}'"
             )));
         }
-        self.site().roster.members.insert(node, name.clone());
-        self.evict(node).map(|_| Outcome::Updated)
+        self.cluster_mut().members.names.insert(node, name.clone());
+        self.evict(node)?;
+        Ok(Outcome::Updated)
     }
 
     fn admit_without_loss(
@@ -221,7 +230,7 @@ impl MembershipEditor<'_> {
             let mut queues = self.catalog.all_queues();
             queues.any(|def| def.is_stored_only_on(member))
         };
-        if self.before.roster.id(name) != predecessor || predecessor.is_some_and(holds_data) {
+        if self.before.members.id(name) != predecessor || predecessor.is_some_and(holds_data) {
             return Err(precondition_failed(format!(
                 "node '{name}' cannot be replaced without a loss"
             )));
@@ -230,27 +239,30 @@ impl MembershipEditor<'_> {
     }
 
     fn admit(&mut self, node: NodeId, name: &Name) -> Result<Outcome, Error> {
-        let roster = &self.before.roster;
-        if roster.name(node).is_some() || roster.retired.contains(&node) {
+        let members = &self.before.members;
+        if members.has_ever_included(node) {
             return Ok(Outcome::Unchanged);
         }
-        if let Some(predecessor) = roster.id(name) {
+        if let Some(predecessor) = members.id(name) {
             self.retire(predecessor, name, Some(node))?;
         }
-        self.site().roster.members.insert(node, name.clone());
+        self.cluster_mut().members.names.insert(node, name.clone());
         Ok(Outcome::Created)
     }
 
     fn evict(&mut self, node: NodeId) -> Result<Outcome, Error> {
-        let queues = self.queues_on(node);
-        let mut doomed = queues
-            .iter()
-            .filter(|def| !def.settings.survives_restart && !is_delay(def));
-        doomed.try_fold(Outcome::Absent, |_, def| self.delete(def))
+        let mut outcome = Outcome::Absent;
+        for def in self.queues_on(node) {
+            // The queue of a delayed exchange stays for as long as the exchange does.
+            if !def.settings.survives_restart && !is_delay(&def) {
+                outcome = self.delete(&def)?;
+            }
+        }
+        Ok(outcome)
     }
 
-    /// Removes a member for good. Its replicas, and the queues that it alone held, pass to `successor`
-    /// if there is one, but without their messages.
+    /// Removes a member for good. If there is a `successor`, it takes over the member's replicas,
+    /// and the queues that the member alone held. Those lose their messages.
     fn retire(
         &mut self,
         node: NodeId,
@@ -262,70 +274,40 @@ impl MembershipEditor<'_> {
                 "node '{name}' is running: stop it first"
             )));
         }
-        self.site().roster.members.remove(&node);
-        self.site().roster.retired.insert(node);
-        self.site().configured.remove(&node);
+        self.cluster_mut().members.names.remove(&node);
+        self.cluster_mut().members.retired.insert(node);
+        self.cluster_mut().configured.remove(&node);
         self.evict(node)?;
         for def in self.queues_on(node) {
-            let others: Vec<_> = def
-                .placement
-                .nodes()
-                .iter()
-                .copied()
-                .filter(|&other| other != node)
-                .collect();
-            match successor {
-                _ if !others.is_empty() => {
-                    self.set_members(&def, others.into_iter().chain(successor).collect())?
-                }
-                // Nothing is published to a deleted queue, so it needs no empty one in its place.
-                _ if def.is_draining() => {
-                    self.topology()
-                        .remove_draining_queue(&def.vhost, def.queue.id);
-                }
-                Some(successor) => self.remake(&def, successor)?,
-                // An exchange belongs to no node, and must have somewhere to keep its waiting messages.
-                None if is_delay(&def) => self.remake(&def, self.before.origin.node)?,
-                None => drop(self.delete(&def)?),
-            }
+            self.remove_from_queue(&def, node, successor)?;
         }
         Ok(())
     }
 
-    fn set_replica(
+    fn remove_from_queue(
         &mut self,
-        vhost: &str,
-        queue: &str,
-        name: &str,
-        is_wanted: bool,
-    ) -> Result<Outcome, Error> {
-        let (def, node) = (
-            self.catalog.find_vhost(vhost)?.find_queue(queue)?.clone(),
-            self.before.roster.find(name)?,
-        );
-        let subject = format!("queue '{queue}' in vhost '{vhost}'");
-        let Placement::Replicas { members, .. } = &def.placement else {
-            return Err(precondition_failed(format!(
-                "{subject} is not a quorum queue"
-            )));
-        };
-        let others = members.iter().copied().filter(|&other| other != node);
-        match (members.contains(&node), is_wanted) {
-            (true, true) => Ok(Outcome::Unchanged),
-            (false, false) => Ok(Outcome::Absent),
-            (false, true) if !self.before.origin.up.contains(&node) => Err(precondition_failed(
-                format!("node '{name}' is down, and cannot take a replica of {subject}"),
-            )),
-            (false, true) => self
-                .set_members(&def, others.chain([node]).collect())
-                .map(|()| Outcome::Created),
-            (true, false) if members.len() == 1 => Err(precondition_failed(format!(
-                "node '{name}' has the only replica of {subject}"
-            ))),
-            (true, false) => self
-                .set_members(&def, others.collect())
-                .map(|()| Outcome::Deleted),
+        def: &Arc<QueueDef>,
+        node: NodeId,
+        successor: Option<NodeId>,
+    ) -> Result<(), Error> {
+        let mut remaining = def.placement.nodes().to_vec();
+        remaining.retain(|&other| other != node);
+        if !remaining.is_empty() {
+            remaining.extend(successor);
+            self.set_members(def, remaining)?;
+        } else if def.is_draining() {
+            // Nothing is published to a deleted queue, so it needs no empty one in its place.
+            self.topology()
+                .remove_draining_queue(&def.vhost, def.queue.id);
+        } else if let Some(successor) = successor {
+            self.recreate_empty(def, successor)?;
+        } else if is_delay(def) {
+            // An exchange belongs to no node, and must have somewhere to keep its waiting messages.
+            self.recreate_empty(def, self.before.origin.node)?;
+        } else {
+            self.delete(def)?;
         }
+        Ok(())
     }
 
     fn set_members(&mut self, def: &QueueDef, wanted: Vec<NodeId>) -> Result<(), Error> {
@@ -336,7 +318,8 @@ impl MembershipEditor<'_> {
         self.set_placement(def, placement)
     }
 
-    /// Applies `change`, which returns whether it changed anything, to the queue with this name and id.
+    /// Applies `change`, which returns whether it changed anything, to the queue with this name and
+    /// id.
     fn change_placement(
         &mut self,
         vhost: &str,
@@ -368,14 +351,15 @@ impl MembershipEditor<'_> {
         Ok(())
     }
 
-    /// Puts an empty queue on `node` in place of one whose messages are lost, with the same settings and bindings.
-    fn remake(&mut self, old: &Arc<QueueDef>, node: NodeId) -> Result<(), Error> {
+    /// Puts an empty queue on `node` in place of one whose messages are lost, with the same
+    /// settings and bindings.
+    fn recreate_empty(&mut self, old: &Arc<QueueDef>, node: NodeId) -> Result<(), Error> {
         let placement = match old.placement {
             Placement::Replicas { .. } => Placement::replicas(vec![node]),
             _ => Placement::Home(node),
         };
-        self.catalog.count_lead(&placement, 1);
-        let queue = self.catalog.allocator.place(None);
+        self.catalog.adjust_leader_count(&placement, 1);
+        let queue = self.catalog.allocator.allocate();
         let new = Arc::new(QueueDef {
             queue,
             placement,
@@ -393,13 +377,14 @@ impl MembershipEditor<'_> {
                 .into_iter()
                 .map(|binding| binding.as_ref().clone())
                 .collect();
-            vhost.take_queue(&old.name, &mut Vec::new());
+            // The new queue has a new id, and routers hold ids, so it must be bound afresh.
+            vhost.remove_queue(&old.name);
             vhost.put_queue(new.clone());
-            bindings
-                .into_iter()
-                .try_for_each(|binding| vhost.bind(binding))?;
+            for binding in bindings {
+                vhost.bind(binding)?;
+            }
         }
-        self.topology().retire(old);
+        self.topology().queue_removed(old);
         self.effects.changes.push(Change::QueueCreated(new));
         Ok(())
     }
@@ -409,7 +394,7 @@ impl MembershipEditor<'_> {
             .delete_queue(&def.vhost, &def.name, Some(def.queue.id))
     }
 
-    /// In an order that all nodes agree on.
+    /// The queues that have messages on `node`, in an order that all nodes agree on.
     fn queues_on(&self, node: NodeId) -> Vec<Arc<QueueDef>> {
         let held = self
             .catalog
@@ -427,8 +412,13 @@ impl MembershipEditor<'_> {
         }
     }
 
-    fn site(&mut self) -> &mut ClusterState {
-        Arc::make_mut(self.catalog.cluster.as_mut().expect("it was there before"))
+    fn cluster_mut(&mut self) -> &mut ClusterState {
+        Arc::make_mut(
+            self.catalog
+                .cluster
+                .as_mut()
+                .expect("only a cluster has members to edit"),
+        )
     }
 }
 

@@ -1,9 +1,20 @@
-//! What exists: vhosts, users, permissions, policies, exchanges, bindings and the definitions of queues.
+//! The definitions: vhosts, users, permissions, policies, exchanges, bindings and queues.
 //!
-//! One writer applies deterministic commands and publishes immutable snapshots, which share all that did not change.
-//! Nothing here touches a disk, a clock or a message.
+//! One thread, the writer, applies [`Command`]s and publishes each new [`Catalog`] through a
+//! [`CatalogHandle`]. Nothing here does I/O, reads a clock or stores a message, and the same
+//! commands in the same order give the same definitions on every node.
+//!
+//! | To learn | Read |
+//! |---|---|
+//! | What is defined | `vhost`, `exchange`, `queue`, `binding`, `user`, `policy`, `setting` |
+//! | How it changes | `command`, then `topology`, `administration` and `membership` |
+//! | How a message finds its queues | `route` |
+//! | Which nodes and which log hold a queue | `placement`, `allocator`, `generation` |
+//! | How a lone node stores it | `record`, `replay` |
+//! | How a cluster stores it | `command`, `snapshot` |
 
 mod administration;
+mod allocator;
 mod binding;
 mod command;
 mod declare_error;
@@ -11,9 +22,9 @@ mod draining;
 mod exchange;
 mod generation;
 mod handle;
-mod hidden_replica;
 mod members;
 mod membership;
+mod owner;
 mod password;
 mod pattern;
 mod placement;
@@ -34,9 +45,10 @@ mod vhost;
 
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use self::allocator::QueueAllocator;
 pub(crate) use self::binding::BindingDef;
 pub use self::binding::{Binding, Destination};
 pub use self::command::{Change, Command, Effects, Entry, Limit, Outcome};
@@ -45,10 +57,10 @@ pub(crate) use self::exchange::delay_of;
 pub use self::generation::Generation;
 pub use self::handle::{CatalogHandle, Reply};
 pub(crate) use self::handle::{CatalogMessage, SnapshotWriter};
-pub use self::hidden_replica::HiddenReplica;
 pub use self::members::Members;
 pub(crate) use self::members::Origin;
-pub use self::membership::Membership;
+pub use self::membership::{HiddenReplica, Membership};
+use self::owner::ExclusiveQueues;
 pub(crate) use self::password::Hashing;
 pub use self::password::Password;
 pub(crate) use self::pattern::Pattern;
@@ -65,7 +77,7 @@ pub use self::rules::DeclareRules;
 pub(crate) use self::snapshot::CatalogSnapshot;
 pub use self::user::{Permissions, TopicPermissions, User};
 pub use self::vhost::Vhost;
-use crate::base::{BootEpoch, ConnectionId, Error, ErrorKind, LogId, Name, QueueId, QueueRef};
+use crate::base::{BootEpoch, Error, ErrorKind, Name, QueueId};
 use crate::config::{Config, PasswordHashing, QueueType};
 use crate::message::QueueKind;
 
@@ -74,7 +86,18 @@ pub(crate) const CLUSTER_NAME: &str = "cluster_name";
 /// The longest name or binding key: what a short string of AMQP holds.
 pub(crate) const MAX_NAME_BYTES: usize = 255;
 
-/// A snapshot. Cloning it is O(1).
+/// One version of all the definitions.
+///
+/// A clone costs O(1) and shares all that neither copy changes, so readers hold a version for as
+/// long as they like, and take no lock.
+///
+/// The writer starts from [`new`](Self::new), and fills it with [`load`](Self::load) on a lone node
+/// or [`install`](Self::install) in a cluster. For each command it then:
+///
+/// 1. calls [`apply`](Self::apply), or [`apply_from`](Self::apply_from) in a cluster;
+/// 2. on a lone node, syncs the records of the [`Effects`];
+/// 3. tells the shards of the [`Change`]s, and publishes the new version;
+/// 4. replies.
 #[derive(Clone, Debug)]
 pub struct Catalog {
     version: u64,
@@ -84,15 +107,17 @@ pub struct Catalog {
     users: OrdMap<Name, Arc<User>>,
     /// Global parameters, as JSON text.
     parameters: OrdMap<Name, Arc<str>>,
-    /// The owner, vhost and name of each exclusive queue.
-    owned: OrdSet<(ConnectionId, Name, Name)>,
+    exclusive_queues: ExclusiveQueues,
     allocator: QueueAllocator,
+    /// `None` on a lone node.
     cluster: Option<Arc<members::ClusterState>>,
-    /// What the [`DeclareRules`] of the command being applied say. `None` between commands.
+    /// The quorum group size in the [`DeclareRules`] of the command being applied. `None` between
+    /// commands.
     default_group_size: Option<u16>,
 }
 
-/// What the configuration says about things that are yet to be made.
+/// The configuration that applies to new vhosts, queues and users. A cluster stores this inside
+/// commands and snapshots, so never change a field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Defaults {
     pub(crate) default_queue_type: QueueKind,
@@ -127,25 +152,25 @@ impl Catalog {
             vhosts: OrdMap::new(),
             users: OrdMap::new(),
             parameters: OrdMap::new(),
-            owned: OrdSet::new(),
+            exclusive_queues: ExclusiveQueues::default(),
             cluster: None,
             default_group_size: None,
-            allocator: QueueAllocator {
-                next_id: epoch.first_id(),
-                queue_counts: vec![0; shard_count.into()].into(),
-            },
+            allocator: QueueAllocator::new(QueueId(epoch.first_id()), shard_count.into()),
         }
     }
 
-    /// Carries out a command, and adds to `effects` what must be stored and told. On an error neither changes.
+    /// Carries out a command, and adds to `effects` what must be stored and what the shards must be
+    /// told. After an error, the catalog and `effects` are as they were.
     pub fn apply(&mut self, command: &Command, effects: &mut Effects) -> Result<Outcome, Error> {
-        let (mut next, mut caused) = (self.clone(), Effects::default());
-        let outcome = command.run(&mut next, &mut caused)?;
+        // A command may fail halfway, so it runs on a copy.
+        let mut next = self.clone();
+        let mut new_effects = Effects::default();
+        let outcome = command.run(&mut next, &mut new_effects)?;
         if outcome.is_change() {
-            next.finish(&mut caused);
+            next.finish_command(&mut new_effects);
             *self = next;
-            effects.records.append(&mut caused.records);
-            effects.changes.append(&mut caused.changes);
+            effects.records.append(&mut new_effects.records);
+            effects.changes.append(&mut new_effects.changes);
         }
         Ok(outcome)
     }
@@ -155,8 +180,8 @@ impl Catalog {
         Entry::run_all(entries, &mut self.clone(), &mut Effects::default())
     }
 
-    /// Carries out one entry of an import on a copy that will be thrown away, so nothing is stored or told and no
-    /// policy is applied again. On an error nothing changes.
+    /// Carries out one entry of an import's dry run. Call it only on a copy that will be thrown
+    /// away: the effects are dropped, and policies are not applied again. An error changes nothing.
     pub(crate) fn rehearse(&mut self, command: &Command) -> Result<Outcome, Error> {
         let mut next = self.clone();
         let outcome = command.run(&mut next, &mut Effects::default())?;
@@ -169,7 +194,8 @@ impl Catalog {
         self.version
     }
 
-    /// Rises when a user or a permission changes or a vhost goes, so that an [`Access`] may be out of date.
+    /// Rises when a user or a permission changes or a vhost is deleted. Permissions that were
+    /// looked up under an earlier value must be looked up again.
     pub(crate) fn access_version(&self) -> u64 {
         self.access_version
     }
@@ -203,9 +229,9 @@ impl Catalog {
     /// Takes as long for an unknown name as for a wrong password.
     pub(crate) fn authenticate(&self, name: &str, password: &[u8]) -> Option<&Arc<User>> {
         let user = self.user(name);
-        let nobody = Password::none(self.defaults.hashing);
-        let admitted = user.map_or(&nobody, |user| &user.password).admits(password);
-        user.filter(|_| admitted)
+        let no_password = Password::none(self.defaults.hashing);
+        let stored = user.map_or(&no_password, |user| &user.password);
+        if stored.admits(password) { user } else { None }
     }
 
     /// A global parameter, as JSON text.
@@ -243,8 +269,9 @@ impl Catalog {
             .ok_or_else(no_user)
     }
 
-    /// Does once for a whole command what would be wasteful to do for each of its steps.
-    fn finish(&mut self, effects: &mut Effects) {
+    /// Raises the versions, and does once the work that would be wasteful after each step of a
+    /// command, such as applying policies to every queue.
+    fn finish_command(&mut self, effects: &mut Effects) {
         for name in std::mem::take(&mut effects.stale_policies) {
             if let Ok(vhost) = self.vhost_mut(&name) {
                 vhost.reapply_policies(&mut effects.changes);
@@ -255,41 +282,6 @@ impl Catalog {
             self.access_version += 1;
             effects.changes.push(Change::AccessChanged);
         }
-    }
-}
-
-/// Gives each new queue its id and its log.
-#[derive(Clone, Debug)]
-struct QueueAllocator {
-    next_id: u64,
-    /// For each shard.
-    queue_counts: Arc<[u64]>,
-}
-
-impl QueueAllocator {
-    fn place(&mut self, log: Option<LogId>) -> QueueRef {
-        let least_loaded = || {
-            (0..)
-                .zip(self.queue_counts.iter())
-                .min_by_key(|&(_, count)| count)
-                .map(|(log, _)| log)
-        };
-        let log = LogId(
-            log.map(|log| log.0)
-                .or_else(least_loaded)
-                .unwrap_or_default(),
-        );
-        self.next_id += 1;
-        *self.count_mut(log) += 1;
-        QueueRef {
-            log,
-            id: QueueId(self.next_id - 1),
-        }
-    }
-
-    fn count_mut(&mut self, log: LogId) -> &mut u64 {
-        let shard = usize::from(log.0) % self.queue_counts.len();
-        &mut Arc::make_mut(&mut self.queue_counts)[shard]
     }
 }
 
@@ -305,7 +297,7 @@ pub(crate) fn access_refused(text: impl Into<String>) -> Error {
     Error::new(ErrorKind::AccessRefused, text.into())
 }
 
-/// AMQP cannot carry a longer name, but HTTP can.
+/// Refuses a name that AMQP could not carry. Such a name can arrive over HTTP.
 fn check_name(what: &str, name: &str) -> Result<(), Error> {
     match name.len() {
         1..=MAX_NAME_BYTES => Ok(()),

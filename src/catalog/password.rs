@@ -1,5 +1,5 @@
-//! Passwords, stored as RabbitMQ stores them so that exported users work on either broker: four bytes of salt, then
-//! the digest of the salt and the password.
+//! Passwords, stored as RabbitMQ stores them so that exported users work on either broker: four
+//! bytes of salt, then the digest of the salt and the password.
 
 use std::fmt;
 
@@ -31,7 +31,7 @@ impl Hashing {
         }
     }
 
-    /// The one whose salted hashes are as long as this.
+    /// Tells the hash function from the length of a salted hash.
     pub(crate) fn of_hash(hash: &[u8]) -> Option<Self> {
         [Self::Sha256, Self::Sha512, Self::Md5]
             .into_iter()
@@ -81,6 +81,7 @@ impl Password {
         }
     }
 
+    /// A password that nothing matches.
     pub(crate) fn none(hashing: Hashing) -> Self {
         Self {
             hashing,

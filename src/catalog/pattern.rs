@@ -1,5 +1,5 @@
-//! Regular expressions that users supply. As in RabbitMQ they are unanchored, work on bytes and may look around.
-//! None can hold a thread for long.
+//! Regular expressions that users supply. As in RabbitMQ they are unanchored, work on bytes and may
+//! look around. None can hold a thread for long.
 
 use std::sync::Arc;
 
@@ -16,13 +16,14 @@ const MAX_BACKTRACKS: usize = 100_000;
 #[derive(Clone, Debug)]
 pub(crate) struct Pattern {
     source: Arc<str>,
-    test: Test,
+    matcher: Matcher,
 }
 
+/// The commonest patterns need no regular expression.
 #[derive(Clone, Debug)]
-enum Test {
+enum Matcher {
     Always,
-    IsEmpty,
+    OnlyEmpty,
     Regex(Arc<Regex>),
 }
 
@@ -31,7 +32,7 @@ impl Pattern {
         Self::compile(source, source)
     }
 
-    /// In a permission, an empty pattern grants nothing.
+    /// In a permission, an empty pattern matches only the empty name, and so grants nothing.
     pub(super) fn permission(source: &str) -> Result<Self, Error> {
         Self::compile(source, if source.is_empty() { "^$" } else { source })
     }
@@ -53,20 +54,20 @@ impl Pattern {
 
     /// A search that backtracks past the limit finds nothing, so it never grants a permission.
     pub(crate) fn matches(&self, text: &[u8]) -> bool {
-        match &self.test {
-            Test::Always => true,
-            Test::IsEmpty => text.is_empty(),
-            Test::Regex(regex) => regex.is_match(text).unwrap_or(false),
+        match &self.matcher {
+            Matcher::Always => true,
+            Matcher::OnlyEmpty => text.is_empty(),
+            Matcher::Regex(regex) => regex.is_match(text).unwrap_or(false),
         }
     }
 
     fn compile(source: &str, expression: &str) -> Result<Self, Error> {
         check_length(expression)?;
-        let test = match expression {
-            "" | ".*" | "^.*" => Test::Always,
-            "^$" => Test::IsEmpty,
+        let matcher = match expression {
+            "" | ".*" | "^.*" => Matcher::Always,
+            "^$" => Matcher::OnlyEmpty,
             _ => bounded_regex(expression)
-                .map(|regex| Test::Regex(Arc::new(regex)))
+                .map(|regex| Matcher::Regex(Arc::new(regex)))
                 .map_err(|why| {
                     precondition_failed(format!(
                         "'{source}' is not a valid regular expression: {why}"
@@ -75,7 +76,7 @@ impl Pattern {
         };
         Ok(Self {
             source: source.into(),
-            test,
+            matcher,
         })
     }
 }
@@ -86,8 +87,11 @@ impl PartialEq for Pattern {
     }
 }
 
-/// The engine limits backtracking, but neither the copies that it makes of a group that is called, nor the steps
-/// forward through repeats of something that consumes no text. A few bytes of either could take all memory or time.
+/// Compiles an expression whose cost is bounded.
+///
+/// The engine limits backtracking. It does not limit the copies that it makes of a group that is
+/// called as a subroutine, nor the steps through repeats of something that consumes no text. A few
+/// bytes of either could take all memory or time, so both are checked here.
 fn bounded_regex(expression: &str) -> Result<Regex, String> {
     const NO_FLAGS: u32 = 0;
     let tree = Expr::parse_tree_with_flags(expression, NO_FLAGS)
@@ -109,7 +113,7 @@ fn bounded_regex(expression: &str) -> Result<Regex, String> {
         .map_err(|why| why.to_string())
 }
 
-/// Its length with every counted repeat spelt out.
+/// The number of items in an expression, once every counted repeat is written out.
 fn unrolled_items(expression: &Expr) -> usize {
     let copies = match *expression {
         Expr::Repeat {

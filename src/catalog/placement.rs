@@ -1,28 +1,34 @@
-//! Which nodes hold a queue, and which of this node's logs stands for it.
+//! Chooses the nodes that hold a new queue, and the log that stores or proxies it on this node.
+//!
+//! Every node makes the choice for itself, as it applies the declare. So the choice of nodes must
+//! depend only on the catalog and on the command's [`Origin`](super::Origin).
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::members::ClusterState;
+use super::owner::local_shard;
 use super::{Catalog, Generation};
-use crate::base::{ConnectionId, LogId, NodeId, QueueRef, ShardId};
+use crate::base::{ConnectionId, LogId, NodeId, QueueRef};
 use crate::message::{QueueKind, Table, Value};
 
 const DEFAULT_GROUP_SIZE: usize = 3;
-/// Marks an owner as a connection of another node.
-const FOREIGN_SHARD: u16 = 1 << 15;
 
+/// Which nodes hold a queue's messages.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "StoredPlacement", into = "StoredPlacement")]
 pub enum Placement {
     /// On a lone node.
     Local,
-    /// On this node. It changes only when the node rejoins under a new id.
+    /// On one node of a cluster. The id changes only when that node rejoins under a new one.
     Home(NodeId),
     Replicas {
-        /// The group as it began. The first should lead at first. Any other node starts empty and waits for a snapshot.
+        /// The Raft group's first members, of which the first should be the first leader. Any other
+        /// node starts empty and waits for a snapshot.
         initial: Vec<NodeId>,
-        /// The group as it should be. Its leader brings Raft's membership to this, a step at a time.
+        /// The members that the group should have. Its leader changes Raft's membership to match, a
+        /// step at a time.
         members: Vec<NodeId>,
         generation: Generation,
     },
@@ -110,89 +116,91 @@ impl Placement {
 }
 
 impl Catalog {
-    /// The node that asked for the command being applied.
-    pub(super) fn home(&self) -> Placement {
-        self.cluster
-            .as_ref()
-            .map_or(Placement::Local, |site| Placement::Home(site.origin.node))
-    }
-
+    /// Allocates a new queue, and chooses its nodes.
     pub(super) fn place(
         &mut self,
         kind: QueueKind,
         owner: Option<ConnectionId>,
         arguments: &Table,
-    ) -> Place {
-        let Some(site) = self.cluster.as_ref().filter(|_| kind == QueueKind::Quorum) else {
-            let log = owner
-                .filter(|owner| owner.shard.0 < FOREIGN_SHARD)
-                .map(|owner| LogId(owner.shard.0));
-            return (self.allocator.place(log), self.home());
+    ) -> (QueueRef, Placement) {
+        let placement = match self.cluster.clone() {
+            None => Placement::Local,
+            Some(cluster) if kind == QueueKind::Quorum => {
+                return self.place_replicas(&cluster, arguments);
+            }
+            Some(cluster) => Placement::Home(cluster.origin.node),
         };
-        // The lead goes to the node that was given the fewest. Among equals the client's own saves each message a hop.
-        let is_local = arguments
-            .get("x-queue-leader-locator")
-            .and_then(Value::as_str)
-            == Some("client-local");
-        let lead_count = |node: NodeId| site.lead_counts.get(&node).copied().unwrap_or(0);
-        let (mut nodes, resting): (Vec<_>, Vec<_>) = site
-            .roster
+        // An exclusive queue goes to the shard of its connection, the only one that can consume.
+        let queue = match owner.and_then(local_shard) {
+            Some(shard) => self.allocator.allocate_on(LogId(shard.0)),
+            None => self.allocator.allocate(),
+        };
+        (queue, placement)
+    }
+
+    fn place_replicas(
+        &mut self,
+        cluster: &ClusterState,
+        arguments: &Table,
+    ) -> (QueueRef, Placement) {
+        let origin = &cluster.origin;
+        let (mut nodes, unavailable): (Vec<_>, Vec<_>) = cluster
+            .members
             .ids()
-            .partition(|node| site.origin.can_lead(*node));
+            .partition(|&node| origin.can_lead(node));
+
+        // The leader is the node that has been given the fewest queues to lead. Among equals it is
+        // the client's own node, which saves each message a hop.
+        let locator = arguments.get("x-queue-leader-locator");
+        let is_client_local = locator.and_then(Value::as_str) == Some("client-local");
         let rank = |node: NodeId| {
-            (
-                if is_local { 0 } else { lead_count(node) },
-                node != site.origin.node,
-            )
+            let load = if is_client_local {
+                0
+            } else {
+                cluster.leader_count(node)
+            };
+            let is_remote = node != origin.node;
+            (load, is_remote)
         };
-        let first = (0..nodes.len())
+        let leader_index = (0..nodes.len())
             .min_by_key(|&index| rank(nodes[index]))
             .unwrap_or(0);
-        nodes.rotate_left(first);
-        nodes.extend(resting);
-        let size = arguments
-            .get("x-quorum-initial-group-size")
-            .and_then(Value::as_i64);
-        let default_size = self
-            .default_group_size
-            .map_or(DEFAULT_GROUP_SIZE, usize::from);
-        nodes.truncate(
-            size.and_then(|size| size.try_into().ok())
-                .unwrap_or(default_size),
-        );
-        // A node's leaders go round its shards, and each node starts at another.
-        let turn = first
-            + nodes
-                .first()
-                .map_or(0, |&leader| lead_count(leader) as usize);
-        let (log, placement) = (
-            LogId((turn % self.allocator.queue_counts.len()) as u16),
-            Placement::replicas(nodes),
-        );
-        self.count_lead(&placement, 1);
-        (self.allocator.place(Some(log)), placement)
+
+        // The followers are the nodes after the leader. Those that are down or drained come last.
+        nodes.rotate_left(leader_index);
+        nodes.extend(unavailable);
+        nodes.truncate(self.group_size(arguments));
+
+        // The queues that one node leads go to its logs in turn, and each node starts at another.
+        let already_led = nodes
+            .first()
+            .map_or(0, |&leader| cluster.leader_count(leader));
+        let log = (leader_index + already_led as usize) % self.allocator.shard_count();
+
+        let placement = Placement::replicas(nodes);
+        self.adjust_leader_count(&placement, 1);
+        (self.allocator.allocate_on(LogId(log as u16)), placement)
     }
 
-    /// Notes that a queue has come or gone.
-    pub(super) fn count_lead(&mut self, placement: &Placement, change: i64) {
-        if let (Some(site), Placement::Replicas { initial, .. }) = (&mut self.cluster, placement)
+    fn group_size(&self, arguments: &Table) -> usize {
+        arguments
+            .get("x-quorum-initial-group-size")
+            .and_then(Value::as_i64)
+            .and_then(|size| usize::try_from(size).ok())
+            .or(self.default_group_size.map(usize::from))
+            .unwrap_or(DEFAULT_GROUP_SIZE)
+    }
+
+    /// Counts a replicated queue that was added (1) or removed (-1) against its first leader.
+    pub(super) fn adjust_leader_count(&mut self, placement: &Placement, change: i64) {
+        if let Some(cluster) = &mut self.cluster
+            && let Placement::Replicas { initial, .. } = placement
             && let Some(&leader) = initial.first()
         {
-            *Arc::make_mut(site).lead_counts.entry(leader).or_default() += change;
+            *Arc::make_mut(cluster)
+                .leader_counts
+                .entry(leader)
+                .or_default() += change;
         }
-    }
-}
-
-type Place = (QueueRef, Placement);
-
-/// Turns a connection of `node` into what `viewer` calls it, or back. Connection ids are only unique on their node, so
-/// those of others are mixed with the node's id, which is random.
-pub(super) fn translate(owner: ConnectionId, node: NodeId, viewer: NodeId) -> ConnectionId {
-    if node == viewer {
-        return owner;
-    }
-    ConnectionId {
-        shard: ShardId(owner.shard.0 ^ FOREIGN_SHARD),
-        serial: owner.serial ^ node.0,
     }
 }

@@ -1,6 +1,6 @@
-//! Policies, which set arguments on all the queues and exchanges whose names they match. One ordinary policy and one
-//! operator policy apply to each: those with the highest priority. As in RabbitMQ, a queue passes over
-//! a whole policy that has a key which does not suit its type.
+//! Policies, which set arguments on all the queues and exchanges whose names they match. One
+//! ordinary policy and one operator policy apply to each: those with the highest priority. As in
+//! RabbitMQ, a queue skips a whole policy that has a key which does not suit its type.
 
 use std::sync::Arc;
 
@@ -19,6 +19,8 @@ pub enum PolicyKind {
     Operator,
 }
 
+/// A policy as an operator states it. A cluster stores this inside a command, so never change a
+/// field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PolicySpec {
     pub name: Name,
@@ -28,6 +30,7 @@ pub struct PolicySpec {
     pub definition: Table,
 }
 
+/// A policy with its pattern compiled.
 #[derive(Debug)]
 pub(crate) struct Policy {
     pub(crate) spec: PolicySpec,
@@ -92,11 +95,12 @@ impl PolicySpec {
             let setting = setting.ok_or_else(|| invalid(key, why_unknown(key).into()))?;
             setting.check(value).map_err(|why| invalid(key, why))?;
         }
-        check_retry_delays(&self.definition, "").map_err(|(key, why)| invalid(&key, why))
+        check_retry_delays(&self.definition, "")
+            .map_err(|setting| invalid(&setting.name, setting.why))
     }
 
-    /// The key that keeps this policy from queues of that type. A policy whose `apply-to` names the type has none: its
-    /// author cannot have meant it for another.
+    /// The key, if any, that makes queues of this type skip the policy. A policy whose `apply-to`
+    /// names one type is never skipped, since its author cannot have meant it for another.
     pub(crate) fn unsuitable_key(&self, queue: QueueKind) -> Option<&'static str> {
         if !matches!(self.apply_to, ApplyTo::All | ApplyTo::Queues) {
             return None;
@@ -139,7 +143,8 @@ impl Policy {
         })
     }
 
-    /// Whether this policy, which is of that `kind`, would be the queue's own but for an unsuitable key.
+    /// Whether this policy, which is of `kind`, would apply to the queue if it had no unsuitable
+    /// key.
     pub(crate) fn is_passed_over_by(&self, kind: PolicyKind, queue: &QueueDef) -> bool {
         let applied = match kind {
             PolicyKind::Ordinary => &queue.policy,
@@ -160,15 +165,24 @@ impl Policy {
 
 /// The policies of one vhost, by name.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Policies([OrdMap<Name, Arc<Policy>>; 2]);
+pub(super) struct Policies {
+    ordinary: OrdMap<Name, Arc<Policy>>,
+    operator: OrdMap<Name, Arc<Policy>>,
+}
 
 impl Policies {
     pub(crate) fn of(&self, kind: PolicyKind) -> &OrdMap<Name, Arc<Policy>> {
-        &self.0[kind as usize]
+        match kind {
+            PolicyKind::Ordinary => &self.ordinary,
+            PolicyKind::Operator => &self.operator,
+        }
     }
 
     pub(crate) fn of_mut(&mut self, kind: PolicyKind) -> &mut OrdMap<Name, Arc<Policy>> {
-        &mut self.0[kind as usize]
+        match kind {
+            PolicyKind::Ordinary => &mut self.ordinary,
+            PolicyKind::Operator => &mut self.operator,
+        }
     }
 
     pub(crate) fn for_exchange(&self, name: &str) -> Option<Arc<Policy>> {
@@ -235,6 +249,7 @@ pub(super) fn merge(ordinary: Option<&Policy>, operator: Option<&Policy>) -> Tab
     merged
 }
 
+/// Compares by identity, which is enough because a changed policy is a new allocation.
 pub(super) fn is_same(a: Option<&Arc<Policy>>, b: Option<&Arc<Policy>>) -> bool {
     a.map(Arc::as_ptr) == b.map(Arc::as_ptr)
 }

@@ -1,4 +1,5 @@
-//! The definition of a queue: what a declare may ask for, and the settings that follow from it and from the policies.
+//! The definition of a queue: what a declare may ask for, and the settings that follow from its
+//! arguments and the policies.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,12 +20,16 @@ const SALVAGED: &str = "x-salvaged";
 const QUORUM_MAX_PRIORITY: u8 = 31;
 const QUORUM_DELIVERY_LIMIT: i64 = 20;
 
+/// What a queue is, apart from its messages and consumers. It is immutable: a change makes a new
+/// one.
 #[derive(Clone, Debug)]
 pub struct QueueDef {
     pub vhost: Name,
     pub name: Name,
+    /// The id is the same on every node of a cluster, but the log is this node's own.
     pub queue: QueueRef,
     pub placement: Placement,
+    /// The connection of an exclusive queue. The module `owner` says how one on another node looks.
     pub owner: Option<ConnectionId>,
     /// As declared. An exclusive queue may say so and still not survive a restart.
     pub(crate) durable: bool,
@@ -32,6 +37,7 @@ pub struct QueueDef {
     pub(crate) arguments: Table,
     pub(crate) policy: Option<Arc<Policy>>,
     pub(crate) operator_policy: Option<Arc<Policy>>,
+    /// What is in effect, given the arguments and both policies.
     pub settings: QueueSettings,
     pub metrics: Arc<QueueMetrics>,
 }
@@ -56,8 +62,22 @@ pub(crate) fn queue_type_name(kind: QueueKind) -> &'static str {
     }
 }
 
-impl QueueDeclare<'_> {
-    /// A default of quorum holds only for a queue that could be one.
+impl<'a> QueueDeclare<'a> {
+    /// The declare of a durable queue that has no other flag set.
+    pub(crate) fn durable(vhost: &'a Name, name: &'a Name, arguments: &'a Table) -> Self {
+        Self {
+            vhost,
+            name,
+            durable: true,
+            auto_delete: false,
+            owner: None,
+            server_named: false,
+            arguments,
+        }
+    }
+
+    /// The type in `x-queue-type`, or else `default`. A queue that cannot be a quorum queue is
+    /// classic whatever the default is.
     pub(crate) fn kind(&self, default: QueueKind) -> Result<QueueKind, Error> {
         let Some(asked) = self.arguments.get(QUEUE_TYPE) else {
             return Ok(if self.unfit_for_quorum().is_none() {
@@ -76,11 +96,11 @@ impl QueueDeclare<'_> {
         }
     }
 
+    /// Checks the flags and arguments of a queue that does not exist yet.
     pub(crate) fn check(&self, kind: QueueKind) -> Result<(), Error> {
         let subject = self.subject();
-        if let Some(property) = self
-            .unfit_for_quorum()
-            .filter(|_| kind == QueueKind::Quorum)
+        if kind == QueueKind::Quorum
+            && let Some(property) = self.unfit_for_quorum()
         {
             return Err(precondition_failed(format!(
                 "invalid property '{property}' for quorum {subject}"
@@ -99,51 +119,50 @@ impl QueueDeclare<'_> {
                     .map_err(|why| subject.invalid(argument, why))?;
             }
         }
-        let needs = |argument: &str, other: &str| match (
-            self.arguments.get(argument),
-            self.arguments.get(other),
-        ) {
-            (Some(_), None) => Err(subject.invalid(argument, format!("it needs {other} too"))),
-            _ => Ok(()),
-        };
-        needs("x-dead-letter-routing-key", "x-dead-letter-exchange")?;
-        if self
-            .arguments
-            .get("x-delayed-retry-type")
-            .and_then(Value::as_str)
-            != Some("disabled")
-        {
-            needs("x-delayed-retry-type", "x-delayed-retry-min")?;
+        self.check_needs("x-dead-letter-routing-key", "x-dead-letter-exchange")?;
+        let retry_type = self.arguments.get("x-delayed-retry-type");
+        if retry_type.and_then(Value::as_str) != Some("disabled") {
+            self.check_needs("x-delayed-retry-type", "x-delayed-retry-min")?;
         }
         check_retry_delays(self.arguments, "x-")
-            .map_err(|(argument, why)| subject.invalid(&argument, why))
+            .map_err(|invalid| subject.invalid(&invalid.name, invalid.why))
     }
 
-    /// Compares flags and the arguments that have a meaning.
+    fn check_needs(&self, argument: &str, needed: &str) -> Result<(), Error> {
+        if self.arguments.get(argument).is_some() && self.arguments.get(needed).is_none() {
+            return Err(self
+                .subject()
+                .invalid(argument, format!("it needs {needed} too")));
+        }
+        Ok(())
+    }
+
+    /// Checks a redeclare against the queue that exists. Arguments that are unknown may differ.
     pub(crate) fn check_equivalent(
         &self,
         kind: QueueKind,
         current: &QueueDef,
     ) -> Result<(), Error> {
         let subject = self.subject();
-        subject.expect_same("durable", self.durable, current.durable)?;
-        subject.expect_same(
+        subject.check_same("durable", self.durable, current.durable)?;
+        subject.check_same(
             "auto_delete",
             self.auto_delete,
             current.settings.auto_delete,
         )?;
-        subject.expect_same(
+        subject.check_same(
             QUEUE_TYPE,
             queue_type_name(kind),
             queue_type_name(current.settings.kind),
         )?;
+        // A quorum queue always has all priorities, whatever it was declared with.
         let is_ignored = |argument: &str| kind == QueueKind::Quorum && argument == "x-max-priority";
         let mut compared = Seen::default();
         for (argument, _) in named_fields(self.arguments).chain(named_fields(&current.arguments)) {
             let is_known = Setting::of_argument(argument).is_some()
                 || Setting::is_unimplemented_argument(argument);
             if is_known && !is_ignored(argument) && compared.insert(&argument) {
-                subject.expect(
+                subject.check_same_argument(
                     argument,
                     self.arguments.get(argument),
                     current.arguments.get(argument),
@@ -153,6 +172,7 @@ impl QueueDeclare<'_> {
         Ok(())
     }
 
+    /// Builds the definition without checking the declare, and with [`Placement::Local`].
     pub(crate) fn define(&self, kind: QueueKind, queue: QueueRef, policies: &Policies) -> QueueDef {
         let mut arguments = self.arguments.clone();
         arguments.insert(QUEUE_TYPE, Value::from(queue_type_name(kind)));
@@ -163,21 +183,25 @@ impl QueueDeclare<'_> {
             ..QueueSettings::default()
         };
         let mut def = QueueDef::new(self.vhost, self.name, queue, self.owner, settings);
-        (def.durable, def.arguments) = (self.durable, arguments);
+        def.durable = self.durable;
+        def.arguments = arguments;
         def.apply_policies(policies);
         def
     }
 
+    /// The first property of this declare that a quorum queue cannot have, in RabbitMQ's words.
     fn unfit_for_quorum(&self) -> Option<&'static str> {
-        let faults = [
-            (!self.durable, "non-durable"),
-            (self.owner.is_some(), "exclusive-owner"),
-            (self.auto_delete, "auto-delete"),
-            (self.server_named, "server-named"),
-        ];
-        faults
-            .into_iter()
-            .find_map(|(is_so, fault)| is_so.then_some(fault))
+        if !self.durable {
+            Some("non-durable")
+        } else if self.owner.is_some() {
+            Some("exclusive-owner")
+        } else if self.auto_delete {
+            Some("auto-delete")
+        } else if self.server_named {
+            Some("server-named")
+        } else {
+            None
+        }
     }
 
     fn subject(&self) -> DeclareSubject<'_> {
@@ -190,7 +214,13 @@ impl QueueDeclare<'_> {
 }
 
 impl QueueDef {
-    /// What an operator is told that it is. A hidden queue may have the name of one in service.
+    /// Whether this is a delayed exchange's queue or a draining one, which no name leads to.
+    pub(crate) fn is_hidden(&self) -> bool {
+        self.settings.kind == QueueKind::Delay || self.is_draining()
+    }
+
+    /// The kind of queue, for a message to an operator. The name alone is ambiguous, because a
+    /// hidden queue may share it with a visible one.
     pub(crate) fn kind_label(&self) -> &'static str {
         match self.settings.kind {
             _ if self.is_draining() => "deleted queue",
@@ -222,23 +252,32 @@ impl QueueDef {
         }
     }
 
+    /// The hidden queue that holds one channel's direct replies.
+    pub(super) fn reply_queue(
+        vhost: &Name,
+        name: &Name,
+        queue: QueueRef,
+        owner: Option<ConnectionId>,
+    ) -> Self {
+        let settings = QueueSettings {
+            kind: QueueKind::Reply,
+            auto_delete: true,
+            ..QueueSettings::default()
+        };
+        Self::new(vhost, name, queue, owner, settings)
+    }
+
     /// What its policy and its operator policy say together.
     pub(crate) fn effective_policy(&self) -> Table {
         policy::merge(self.policy.as_deref(), self.operator_policy.as_deref())
     }
 
-    /// The definition under these policies, unless that is this one.
+    /// The definition under these policies, or `None` if the same two still apply to the queue.
     pub(super) fn with_policies(&self, policies: &Policies) -> Option<Self> {
-        let holds = |kind, held: &Option<Arc<Policy>>| {
-            policy::is_same(
-                policies
-                    .for_queue(kind, &self.name, self.settings.kind)
-                    .as_ref(),
-                held.as_ref(),
-            )
-        };
-        if holds(PolicyKind::Ordinary, &self.policy)
-            && holds(PolicyKind::Operator, &self.operator_policy)
+        let ordinary = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
+        let operator = policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
+        if policy::is_same(ordinary.as_ref(), self.policy.as_ref())
+            && policy::is_same(operator.as_ref(), self.operator_policy.as_ref())
         {
             return None;
         }
@@ -251,8 +290,9 @@ impl QueueDef {
         self.policy = policies.for_queue(PolicyKind::Ordinary, &self.name, self.settings.kind);
         self.operator_policy =
             policies.for_queue(PolicyKind::Operator, &self.name, self.settings.kind);
-        self.settings = Resolved::new(&self.arguments, self.effective_policy(), self.settings.kind)
-            .over(&self.settings);
+        let values =
+            SettingValues::new(&self.arguments, self.effective_policy(), self.settings.kind);
+        self.settings = values.to_settings(&self.settings);
         self.settings.is_salvaged = self.arguments.get(SALVAGED) == Some(&Value::Bool(true));
     }
 }
@@ -262,10 +302,10 @@ pub(crate) fn salvage_arguments() -> Table {
     Table::from([(SALVAGED, Value::Bool(true))])
 }
 
-/// The value of each setting, by its name in a policy, once arguments and policies have had their say.
-struct Resolved(Table);
+/// The value in effect for each setting, by the name that the setting has in a policy.
+struct SettingValues(Table);
 
-impl Resolved {
+impl SettingValues {
     fn new(arguments: &Table, mut policy: Table, kind: QueueKind) -> Self {
         for (argument, asked) in named_fields(arguments) {
             let Some(setting) = Setting::of_argument(argument) else {
@@ -282,8 +322,8 @@ impl Resolved {
         Self(policy)
     }
 
-    /// Keeps the kind and flags of `declared`.
-    fn over(&self, declared: &QueueSettings) -> QueueSettings {
+    /// What no argument or policy can set, such as the kind, is copied from `declared`.
+    fn to_settings(&self, declared: &QueueSettings) -> QueueSettings {
         let is_quorum = declared.kind == QueueKind::Quorum;
         let delivery_limit = self
             .integer("delivery-limit")
@@ -313,6 +353,7 @@ impl Resolved {
                     routing_key: self.text("dead-letter-routing-key").map(Name::from),
                     at_least_once: self.text("dead-letter-strategy") == Some("at-least-once"),
                 }),
+            // A negative limit means none.
             delivery_limit: delivery_limit.and_then(|limit| limit.try_into().ok()),
             delayed_retry: self.delayed_retry(),
             consumer_timeout: self.duration("consumer-timeout"),

@@ -1,27 +1,31 @@
-//! The stored form of the catalog. A record states a fact, such as "this queue exists and has this id", and never
-//! repeats a request, so what an old journal means does not depend on today's rules.
+//! The stored form of the catalog. A record states a fact, such as "this queue exists and has this
+//! id", and never repeats a request, so what an old journal means does not depend on today's rules.
 //!
-//! This is a released format (see `docs/storage.md`). Never reorder, remove or change a variant or a field: add a
-//! variant at the end.
+//! This is a released format (see `docs/storage.md`). Never reorder, remove or change a variant or
+//! a field: add a variant at the end.
 
 use serde::{Deserialize, Serialize};
 
+use super::exchange::ExchangeDeclare;
+use super::policy::Policies;
+use super::queue::QueueDeclare;
 use super::{
     BindingDef, Destination, Exchange, Permissions, Placement, PolicyKind, PolicySpec, QueueDef,
     TopicPermissions, User, Vhost, queue_type_name,
 };
-use crate::base::Name;
-use crate::message::Table;
+use crate::base::{Error, LogId, Name, QueueId, QueueRef};
+use crate::message::{QueueKind, Table};
+use crate::routing::BindingArguments;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Record {
     Vhost(VhostRecord),
-    /// Takes all that is in it, and the permissions for it.
+    /// Also deletes all that is in the vhost, and the permissions for it.
     VhostDeleted {
         name: Name,
     },
     User(UserRecord),
-    /// Takes its permissions.
+    /// Also deletes the user's permissions.
     UserDeleted {
         name: Name,
     },
@@ -62,20 +66,20 @@ pub enum Record {
         name: Name,
     },
     Exchange(ExchangeRecord),
-    /// Takes the bindings from it and to it.
+    /// Also deletes the bindings from and to the exchange.
     ExchangeDeleted {
         vhost: Name,
         name: Name,
     },
     Queue(QueueRecord),
-    /// Takes the bindings to it.
+    /// Also deletes the bindings to the queue.
     QueueDeleted {
         vhost: Name,
         name: Name,
     },
     Bound(BindingRecord),
     Unbound(BindingRecord),
-    /// A queue was deleted, and stays until its dead letters have left. Takes the bindings to it.
+    /// A queue was deleted, and stays until its dead letters have left. Its bindings are deleted.
     DrainingQueue(DrainingQueueRecord),
     DrainingQueueRemoved {
         vhost: Name,
@@ -98,7 +102,7 @@ pub struct VhostRecord {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct UserRecord {
     pub(crate) name: Name,
-    /// RabbitMQ's name for it.
+    /// RabbitMQ's name for the hash function.
     pub(crate) hashing: String,
     pub(crate) password_hash: Vec<u8>,
     pub(crate) tags: Vec<String>,
@@ -140,7 +144,7 @@ pub struct QueueRecord {
     pub(crate) arguments: Table,
 }
 
-/// Its settings are those that held at its deletion, since no policy applies to it any more.
+/// The settings are those that the queue had when it was deleted. No policy applies to it any more.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DrainingQueueRecord {
     pub(crate) vhost: Name,
@@ -215,18 +219,7 @@ impl Record {
     }
 
     pub(super) fn exchange(vhost: &Name, exchange: &Exchange) -> Self {
-        Self::Exchange(ExchangeRecord {
-            vhost: vhost.clone(),
-            name: exchange.name.clone(),
-            kind: exchange.kind.clone(),
-            auto_delete: exchange.auto_delete,
-            internal: exchange.internal,
-            arguments: Table::clone(&exchange.arguments),
-            delay_queue: exchange
-                .delay_queue
-                .as_ref()
-                .map(|def| (def.queue.log.0, def.queue.id.0)),
-        })
+        Self::Exchange(ExchangeRecord::new(vhost, exchange))
     }
 
     pub(super) fn queue(def: &QueueDef) -> Self {
@@ -244,15 +237,87 @@ impl Record {
     pub(super) fn draining_queue(def: &QueueDef) -> Option<Self> {
         DrainingQueueRecord::of(def, def.settings.deleted_at?).map(Self::DrainingQueue)
     }
+}
 
-    pub(super) fn binding(vhost: &Name, binding: &BindingDef) -> BindingRecord {
-        BindingRecord {
+impl ExchangeRecord {
+    pub(super) fn new(vhost: &Name, exchange: &Exchange) -> Self {
+        let delay_queue = exchange.delay_queue.as_ref();
+        Self {
+            vhost: vhost.clone(),
+            name: exchange.name.clone(),
+            kind: exchange.kind.clone(),
+            auto_delete: exchange.auto_delete,
+            internal: exchange.internal,
+            arguments: Table::clone(&exchange.arguments),
+            delay_queue: delay_queue.map(|def| (def.queue.log.0, def.queue.id.0)),
+        }
+    }
+
+    /// Rebuilds the exchange, without bindings. The record does not say whether it is durable,
+    /// because a journal holds only durable exchanges.
+    pub(super) fn define(&self, durable: bool, policies: &Policies) -> Result<Exchange, Error> {
+        let declare = ExchangeDeclare {
+            vhost: &self.vhost,
+            name: &self.name,
+            kind: &self.kind,
+            durable,
+            auto_delete: self.auto_delete,
+            internal: self.internal,
+            arguments: &self.arguments,
+        };
+        let mut exchange = declare.define(policies)?;
+        if let Some((log, id)) = self.delay_queue {
+            let queue = QueueRef {
+                log: LogId(log),
+                id: QueueId(id),
+            };
+            exchange.attach_delay_queue(&self.vhost, queue, Placement::Local);
+        }
+        Ok(exchange)
+    }
+}
+
+impl QueueRecord {
+    /// Rebuilds the queue's definition.
+    pub(super) fn define(&self, vhost: &Vhost) -> Result<QueueDef, Error> {
+        let declare = QueueDeclare {
+            auto_delete: self.auto_delete,
+            ..QueueDeclare::durable(&vhost.name, &self.name, &self.arguments)
+        };
+        let kind = declare.kind(QueueKind::Classic)?;
+        let queue = QueueRef {
+            log: LogId(self.log),
+            id: QueueId(self.id),
+        };
+        Ok(declare.define(kind, queue, &vhost.policies))
+    }
+}
+
+impl BindingRecord {
+    pub(super) fn new(vhost: &Name, binding: &BindingDef) -> Self {
+        Self {
             vhost: vhost.clone(),
             source: binding.source.clone(),
             to_exchange: matches!(binding.destination, Destination::Exchange(_)),
             destination: binding.destination.name().clone(),
             routing_key: binding.routing_key.to_vec(),
             arguments: binding.arguments.to_table(),
+        }
+    }
+}
+
+impl From<&BindingRecord> for BindingDef {
+    fn from(record: &BindingRecord) -> Self {
+        let name = record.destination.clone();
+        Self {
+            source: record.source.clone(),
+            destination: if record.to_exchange {
+                Destination::Exchange(name)
+            } else {
+                Destination::Queue(name)
+            },
+            routing_key: record.routing_key.as_slice().into(),
+            arguments: BindingArguments::new(&record.arguments),
         }
     }
 }
@@ -264,7 +329,7 @@ impl From<&Vhost> for VhostRecord {
             description: vhost.description.to_string(),
             tags: vhost.tags.to_vec(),
             default_queue_type: vhost
-                .chose_queue_type
+                .has_own_queue_type
                 .then(|| queue_type_name(vhost.default_queue_type).into()),
             protected: vhost.protected,
             max_connections: vhost.max_connections,

@@ -1,92 +1,75 @@
-//! Turns records into a catalog, and a catalog into the fewest records that give it back.
+//! Turns records into a catalog, and a catalog into the fewest records that restore it.
 
 use std::sync::Arc;
 
-use super::exchange::ExchangeDeclare;
-use super::queue::QueueDeclare;
-use super::record::{
-    BindingRecord, ExchangeRecord, PolicyRecord, QueueRecord, UserRecord, VhostRecord,
-};
+use super::record::{BindingRecord, PolicyRecord, UserRecord, VhostRecord};
 use super::{
-    ApplyTo, BindingDef, Catalog, Destination, Effects, Hashing, Password, Permissions, Policy,
-    PolicyKind, PolicySpec, Record, TopicPermissions, User, Vhost, precondition_failed,
+    ApplyTo, Catalog, Effects, Hashing, Password, Permissions, Policy, PolicyKind, PolicySpec,
+    Record, TopicPermissions, User, Vhost, precondition_failed,
 };
-use crate::base::{Error, ErrorKind, LogId, Name, QueueId, QueueRef};
+use crate::base::{Error, ErrorKind, QueueId};
 use crate::message::QueueKind;
-use crate::routing::BindingArguments;
 
 /// An entry of the journal passed its checksum and still makes no sense.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "entry {entry} of the catalog's journal cannot be used ({why}). Was it written by a newer release of Lepus?"
 )]
+/// An entry of the journal passed its checksum, but cannot be decoded or applied.
 pub struct Unreadable {
     entry: usize,
     why: String,
 }
 
 impl Catalog {
-    /// Fills an empty catalog from the entries of a journal. A repaired one has gaps, so a record about something
-    /// absent is skipped, and a queue or exchange replaces one whose deletion was lost.
+    /// Fills an empty catalog from the entries of a journal.
+    ///
+    /// A repaired journal has gaps. So a record that refers to something absent is skipped, and a
+    /// queue or exchange replaces an earlier one whose deletion was lost.
     pub fn load(mut self, entries: &[impl AsRef<[u8]>]) -> Result<Self, Unreadable> {
         let mut effects = Effects::default();
         for (entry, bytes) in entries.iter().enumerate() {
-            let record = Record::decode(bytes.as_ref()).map_err(|why| Unreadable {
-                entry,
-                why: why.to_string(),
-            })?;
+            let unreadable = |why| Unreadable { entry, why };
+            let record =
+                Record::decode(bytes.as_ref()).map_err(|why| unreadable(why.to_string()))?;
             match self.replay(&record, &mut effects) {
-                Err(Error {
-                    kind: ErrorKind::NotFound,
-                    text,
-                }) => {
-                    tracing::warn!(entry, why = text, "skipped a record of the catalog")
+                Ok(()) => {}
+                Err(error) if error.kind == ErrorKind::NotFound => {
+                    tracing::warn!(entry, why = error.text, "skipped a record of the catalog");
                 }
-                replayed => replayed.map_err(|error| Unreadable {
-                    entry,
-                    why: error.text,
-                })?,
+                Err(error) => return Err(unreadable(error.text)),
             }
         }
-        self.finish(&mut effects);
-        let mut allocator = self.allocator.clone();
-        self.all_queues()
-            .for_each(|def| *allocator.count_mut(def.queue.log) += 1);
-        Ok(Self { allocator, ..self })
+        self.finish_command(&mut effects);
+        self.recount_queues(self.allocator.shard_count());
+        Ok(self)
     }
 
-    /// All that is durable, each thing after those it depends on.
+    /// The records of all that is durable. Each comes after those that it depends on.
     pub fn records(&self) -> Vec<Record> {
-        let mut records: Vec<_> = self
-            .parameters
-            .iter()
-            .map(|(name, json)| Record::Parameter {
+        let mut records = Vec::new();
+        for (name, json) in &self.parameters {
+            records.push(Record::Parameter {
                 name: name.clone(),
                 json: json.clone(),
-            })
-            .collect();
-        self.vhosts()
-            .for_each(|vhost| vhost_records(vhost, &mut records));
+            });
+        }
+        for vhost in self.vhosts() {
+            push_vhost_records(vhost, &mut records);
+        }
         for user in self.users() {
-            records.push(Record::User(user.as_ref().into()));
-            records.extend(
-                user.permissions
-                    .iter()
-                    .map(|(vhost, held)| Record::permissions(vhost, &user.name, held)),
-            );
-            for (vhost, exchanges) in &user.topic_permissions {
-                records.extend(
-                    exchanges.iter().map(|(name, held)| {
-                        Record::topic_permissions(vhost, &user.name, name, held)
-                    }),
-                );
-            }
+            push_user_records(user, &mut records);
         }
         records
     }
 
-    /// Makes a change by the very record that will bring it back after a restart.
-    pub(super) fn commit(&mut self, record: Record, effects: &mut Effects) -> Result<(), Error> {
+    /// Makes a change by replaying the record that stores it, so that a restart cannot give another
+    /// result.
+    pub(super) fn apply_record(
+        &mut self,
+        record: Record,
+        effects: &mut Effects,
+    ) -> Result<(), Error> {
         self.replay(&record, effects)?;
         effects.records.push(record);
         Ok(())
@@ -95,9 +78,11 @@ impl Catalog {
     fn replay(&mut self, record: &Record, effects: &mut Effects) -> Result<(), Error> {
         match record {
             Record::Vhost(vhost) => self.restore_vhost(vhost),
-            Record::VhostDeleted { name } => self.forget_vhost(name)?,
+            Record::VhostDeleted { name } => self.remove_vhost(name)?,
             Record::User(user) => self.restore_user(user)?,
-            Record::UserDeleted { name } => drop(self.users.remove(name)),
+            Record::UserDeleted { name } => {
+                self.users.remove(name);
+            }
             Record::Permissions {
                 vhost,
                 user,
@@ -111,7 +96,7 @@ impl Catalog {
                     .insert(vhost, Arc::new(Permissions::new(configure, write, read)?));
             }
             Record::PermissionsCleared { vhost, user } => {
-                drop(self.user_mut(user)?.permissions.remove(vhost))
+                self.user_mut(user)?.permissions.remove(vhost);
             }
             Record::TopicPermissions {
                 vhost,
@@ -152,31 +137,40 @@ impl Catalog {
                 effects.stale_policies.insert(vhost.clone());
             }
             Record::Parameter { name, json } => {
-                drop(self.parameters.insert(name.clone(), json.clone()))
+                self.parameters.insert(name.clone(), json.clone());
             }
-            Record::ParameterCleared { name } => drop(self.parameters.remove(name)),
-            Record::Exchange(exchange) => {
-                restore_exchange(self.vhost_mut(&exchange.vhost)?, exchange)?
+            Record::ParameterCleared { name } => {
+                self.parameters.remove(name);
+            }
+            Record::Exchange(record) => {
+                let vhost = self.vhost_mut(&record.vhost)?;
+                vhost.remove_exchange(&record.name);
+                vhost.put_exchange(record.define(true, &vhost.policies)?);
             }
             Record::ExchangeDeleted { vhost, name } => {
-                drop(self.vhost_mut(vhost)?.take_exchange(name, &mut Vec::new()))
+                self.vhost_mut(vhost)?.remove_exchange(name);
             }
-            Record::Queue(queue) => restore_queue(self.vhost_mut(&queue.vhost)?, queue)?,
+            Record::Queue(record) => {
+                let vhost = self.vhost_mut(&record.vhost)?;
+                if vhost.queue(&record.name).is_some() {
+                    vhost.remove_queue(&record.name);
+                }
+                vhost.put_queue(Arc::new(record.define(vhost)?));
+            }
             Record::QueueDeleted { vhost, name } => {
-                drop(self.vhost_mut(vhost)?.take_queue(name, &mut Vec::new()))
+                self.vhost_mut(vhost)?.remove_queue(name);
             }
             Record::DrainingQueue(record) => {
                 let vhost = self.vhost_mut(&record.vhost)?;
-                if vhost
-                    .queue(&record.name)
-                    .is_some_and(|def| def.queue.id.0 == record.id)
-                {
-                    vhost.take_queue(&record.name, &mut Vec::new());
+                // In a rewritten journal, the queue of this name may be a later one.
+                let namesake = vhost.queue(&record.name);
+                if namesake.is_some_and(|def| def.queue.id.0 == record.id) {
+                    vhost.remove_queue(&record.name);
                 }
                 vhost.put_queue(Arc::new(record.define()));
             }
             Record::DrainingQueueRemoved { vhost, id } => {
-                self.vhost_mut(vhost)?.take_draining_queue(QueueId(*id));
+                self.vhost_mut(vhost)?.remove_draining_queue(QueueId(*id));
             }
             Record::Bound(binding) => self.vhost_mut(&binding.vhost)?.bind(binding.into())?,
             Record::Unbound(binding) => self.vhost_mut(&binding.vhost)?.unbind(&binding.into()),
@@ -190,17 +184,18 @@ impl Catalog {
         let vhost = Arc::make_mut(self.vhosts.entry(record.name.clone()).or_insert_with(new));
         vhost.description = record.description.as_str().into();
         vhost.tags = record.tags.as_slice().into();
-        vhost.chose_queue_type = record.default_queue_type.is_some();
+        vhost.has_own_queue_type = record.default_queue_type.is_some();
         vhost.default_queue_type = match record.default_queue_type.as_deref() {
             Some("quorum") => QueueKind::Quorum,
             Some(_) => QueueKind::Classic,
             None => default,
         };
         vhost.protected = record.protected;
-        (vhost.max_connections, vhost.max_queues) = (record.max_connections, record.max_queues);
+        vhost.max_connections = record.max_connections;
+        vhost.max_queues = record.max_queues;
     }
 
-    fn forget_vhost(&mut self, vhost: &str) -> Result<(), Error> {
+    fn remove_vhost(&mut self, vhost: &str) -> Result<(), Error> {
         self.vhosts.remove(vhost);
         for user in self.users.clone().values() {
             if user.permissions.contains_key(vhost) || user.topic_permissions.contains_key(vhost) {
@@ -222,45 +217,64 @@ impl Catalog {
             hash: record.password_hash.clone(),
         };
         user.tags.clone_from(&record.tags);
-        (user.max_connections, user.max_channels) = (record.max_connections, record.max_channels);
+        user.max_connections = record.max_connections;
+        user.max_channels = record.max_channels;
         Ok(())
     }
 }
 
-fn vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
+fn push_vhost_records(vhost: &Vhost, records: &mut Vec<Record>) {
     records.push(Record::Vhost(vhost.into()));
     for kind in [PolicyKind::Ordinary, PolicyKind::Operator] {
-        records.extend(
-            vhost
-                .policies(kind)
-                .map(|policy| Record::policy(&vhost.name, kind, &policy.spec)),
-        );
+        for policy in vhost.policies(kind) {
+            records.push(Record::policy(&vhost.name, kind, &policy.spec));
+        }
     }
+
     let mut exchanges: Vec<_> = vhost
         .exchanges()
         .filter(|exchange| exchange.durable)
         .collect();
     exchanges.sort_unstable_by_key(|exchange| &exchange.name);
-    let declared = exchanges
-        .iter()
-        .filter(|exchange| !exchange.is_predeclared());
-    records.extend(declared.map(|exchange| Record::exchange(&vhost.name, exchange)));
-    records.extend(
-        vhost
-            .queues()
-            .filter(|queue| queue.settings.survives_restart)
-            .map(|queue| Record::queue(queue)),
-    );
+    for exchange in &exchanges {
+        if !exchange.is_predeclared() {
+            records.push(Record::exchange(&vhost.name, exchange));
+        }
+    }
+
+    for queue in vhost.queues() {
+        if queue.settings.survives_restart {
+            records.push(Record::queue(queue));
+        }
+    }
     records.extend(
         vhost
             .draining_queues()
             .filter_map(|queue| Record::draining_queue(queue)),
     );
-    let bindings = exchanges
-        .iter()
-        .flat_map(|exchange| exchange.bindings())
-        .filter(|binding| vhost.is_durable(binding));
-    records.extend(bindings.map(|binding| Record::Bound(Record::binding(&vhost.name, binding))));
+
+    for binding in exchanges.iter().flat_map(|exchange| exchange.bindings()) {
+        if vhost.is_durable(binding) {
+            records.push(Record::Bound(BindingRecord::new(&vhost.name, binding)));
+        }
+    }
+}
+
+fn push_user_records(user: &User, records: &mut Vec<Record>) {
+    records.push(Record::User(user.into()));
+    for (vhost, permissions) in &user.permissions {
+        records.push(Record::permissions(vhost, &user.name, permissions));
+    }
+    for (vhost, exchanges) in &user.topic_permissions {
+        for (exchange, permissions) in exchanges {
+            records.push(Record::topic_permissions(
+                vhost,
+                &user.name,
+                exchange,
+                permissions,
+            ));
+        }
+    }
 }
 
 fn restore_policy(vhost: &mut Vhost, record: &PolicyRecord) -> Result<(), Error> {
@@ -276,85 +290,6 @@ fn restore_policy(vhost: &mut Vhost, record: &PolicyRecord) -> Result<(), Error>
         .of_mut(policy_kind(record.operator))
         .insert(record.name.clone(), Arc::new(policy));
     Ok(())
-}
-
-fn restore_exchange(vhost: &mut Vhost, record: &ExchangeRecord) -> Result<(), Error> {
-    vhost.take_exchange(&record.name, &mut Vec::new());
-    let &ExchangeRecord {
-        ref name,
-        ref kind,
-        auto_delete,
-        internal,
-        ref arguments,
-        delay_queue,
-        ..
-    } = record;
-    let declare = ExchangeDeclare {
-        vhost: &vhost.name,
-        name,
-        kind,
-        durable: true,
-        auto_delete,
-        internal,
-        arguments,
-    };
-    let place = || {
-        delay_queue.map(|(log, id)| QueueRef {
-            log: LogId(log),
-            id: QueueId(id),
-        })
-    };
-    vhost.put_exchange(declare.define(&vhost.policies, place)?);
-    Ok(())
-}
-
-fn restore_queue(vhost: &mut Vhost, record: &QueueRecord) -> Result<(), Error> {
-    if vhost.queue(&record.name).is_some() {
-        vhost.take_queue(&record.name, &mut Vec::new());
-    }
-    let &QueueRecord {
-        ref name,
-        log,
-        id,
-        auto_delete,
-        ref arguments,
-        ..
-    } = record;
-    let declare = QueueDeclare {
-        vhost: &vhost.name,
-        name,
-        durable: true,
-        auto_delete,
-        owner: None,
-        server_named: false,
-        arguments,
-    };
-    let queue = QueueRef {
-        log: LogId(log),
-        id: QueueId(id),
-    };
-    vhost.put_queue(Arc::new(declare.define(
-        declare.kind(QueueKind::Classic)?,
-        queue,
-        &vhost.policies,
-    )));
-    Ok(())
-}
-
-impl From<&BindingRecord> for BindingDef {
-    fn from(record: &BindingRecord) -> Self {
-        let destination: fn(Name) -> Destination = if record.to_exchange {
-            Destination::Exchange
-        } else {
-            Destination::Queue
-        };
-        Self {
-            source: record.source.clone(),
-            destination: destination(record.destination.clone()),
-            routing_key: record.routing_key.as_slice().into(),
-            arguments: BindingArguments::new(&record.arguments),
-        }
-    }
 }
 
 fn policy_kind(operator: bool) -> PolicyKind {

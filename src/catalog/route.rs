@@ -1,23 +1,26 @@
-//! Follows a message from exchange to exchange until it has reached its queues. Explaining a route walks the same
-//! code with an observer, so an explanation cannot differ from what a publish does.
+//! Follows a message from exchange to exchange until it has reached its queues.
+//!
+//! Explaining a route runs the same code with an observer, so an explanation cannot differ from
+//! what a publish does.
 
 use std::sync::Arc;
 
-use super::{BindingDef, Exchange, Vhost, delay_of};
+use super::{BindingDef, Destination, Exchange, Vhost, delay_of};
 use crate::base::{Name, QueueRef};
 use crate::message::Properties;
 use crate::routing::{Router, Seen, Target};
 
-/// The queues of one message. Keep one and use it again, and routing does not allocate.
+/// The queues that one message was routed to. Reuse one for many messages, so that routing does not
+/// allocate.
 #[derive(Debug, Default)]
 pub struct Routes {
     queues: Seen<QueueRef>,
-    /// Those reached from the first one. Each is visited once, which ends cycles.
+    /// The exchanges that were reached from the first one. Each is visited once, which ends cycles.
     exchanges: Seen<Name>,
 }
 
 impl Routes {
-    /// Each once.
+    /// No queue appears twice.
     pub fn queues(&self) -> &[QueueRef] {
         self.queues.as_slice()
     }
@@ -38,12 +41,13 @@ pub(crate) struct Hop {
     pub(crate) exchange: Name,
     pub(crate) matched: Vec<Arc<BindingDef>>,
     pub(crate) unmatched: Vec<Arc<BindingDef>>,
-    /// Where it went because nothing matched. That exchange may not exist.
+    /// The alternate exchange that got the message because nothing matched. It may not exist.
     pub(crate) alternate: Option<Name>,
-    /// The exchange holds it back, and looks at its bindings only when the delay is over.
+    /// The exchange holds the message back, and matches its bindings only when the delay is over.
     pub(crate) delayed: bool,
 }
 
+/// What routing reports to its observer.
 enum Step<'a> {
     Entered(&'a Exchange),
     Delayed,
@@ -54,7 +58,8 @@ enum Step<'a> {
 }
 
 impl Vhost {
-    /// Replaces `routes` with the queues of a message. `keys` holds its routing key, then those of CC and BCC.
+    /// Replaces `routes` with the queues of a message. `keys` holds its routing key, then those of
+    /// CC and BCC.
     pub fn route(
         &self,
         exchange: &Exchange,
@@ -71,54 +76,54 @@ impl Vhost {
         keys: &[&[u8]],
         properties: &Properties,
     ) -> Explanation {
-        let (mut queues, mut visits) = (
-            Vec::new(),
-            Vec::<(&Exchange, foldhash::HashSet<&Target>, Hop)>::new(),
-        );
+        let mut trace = Trace::default();
         self.walk(
             exchange,
             keys,
             properties,
             &mut Routes::default(),
-            &mut |step| match (step, visits.last_mut()) {
-                (Step::Entered(exchange), _) => {
-                    visits.push((exchange, Default::default(), Hop::through(exchange)))
-                }
-                (Step::Named(queue), _) => queues.push(queue.clone()),
-                (Step::Matched(target), Some((_, reached, _))) => drop(reached.insert(target)),
-                (Step::Alternate(name), Some((.., hop))) => hop.alternate = Some(name.clone()),
-                (Step::Delayed, Some((.., hop))) => hop.delayed = true,
-                (_, None) => {}
-            },
+            &mut |step| trace.record(step),
         );
-        for (exchange, reached, hop) in visits.iter_mut().filter(|(.., hop)| !hop.delayed) {
-            for binding in exchange.bindings() {
-                let target = self
-                    .target(&binding.destination)
-                    .ok()
-                    .filter(|target| reached.contains(target));
-                match target
-                    .filter(|target| matches_alone(exchange, binding, target, keys, properties))
-                {
-                    Some(target) => {
-                        queues.extend(
-                            matches!(target, Target::Queue(_))
-                                .then(|| binding.destination.name().clone()),
-                        );
-                        hop.matched.push(binding.clone());
-                    }
-                    None => hop.unmatched.push(binding.clone()),
+
+        let mut queues = trace.named_queues;
+        let mut hops = Vec::new();
+        for mut visit in trace.visits {
+            if !visit.hop.delayed {
+                self.classify_bindings(&mut visit, keys, properties);
+            }
+            for binding in &visit.hop.matched {
+                if let Destination::Queue(name) = &binding.destination {
+                    queues.push(name.clone());
                 }
             }
+            hops.push(visit.hop);
         }
         queues.sort_unstable();
         queues.dedup();
-        Explanation {
-            queues,
-            hops: visits.into_iter().map(|(.., hop)| hop).collect(),
+        Explanation { queues, hops }
+    }
+
+    /// Sorts the bindings of a visited exchange into those that matched and those that did not.
+    fn classify_bindings(
+        &self,
+        visit: &mut TracedExchange,
+        keys: &[&[u8]],
+        properties: &Properties,
+    ) {
+        for binding in visit.exchange.bindings() {
+            let is_match = self.target(&binding.destination).is_ok_and(|target| {
+                visit.reached.contains(&target)
+                    && matches_alone(visit.exchange, binding, &target, keys, properties)
+            });
+            if is_match {
+                visit.hop.matched.push(binding.clone());
+            } else {
+                visit.hop.unmatched.push(binding.clone());
+            }
         }
     }
 
+    /// Visits `first`, and then breadth first the exchanges that the message reaches from there.
     #[inline]
     fn walk<'a>(
         &'a self,
@@ -134,9 +139,9 @@ impl Vhost {
         let mut visited = 0;
         while let Some(name) = routes.exchanges.as_slice().get(visited) {
             visited += 1;
-            if let Some(exchange) = self
-                .exchange(name)
-                .filter(|exchange| exchange.name != first.name)
+            // An alternate exchange may not exist, and a cycle may lead back to the first exchange.
+            if let Some(exchange) = self.exchange(name)
+                && exchange.name != first.name
             {
                 self.visit(exchange, keys, properties, routes, observe);
             }
@@ -153,6 +158,7 @@ impl Vhost {
         observe: &mut impl FnMut(Step<'a>),
     ) {
         observe(Step::Entered(exchange));
+        // The default exchange has no bindings: each key is the name of a queue.
         if exchange.name.is_empty() {
             for queue in keys
                 .iter()
@@ -163,13 +169,11 @@ impl Vhost {
             }
             return;
         }
-        if let Some(waiting) = exchange
-            .delay_queue
-            .as_ref()
-            .filter(|_| delay_of(properties).is_some())
+        if let Some(delay_queue) = &exchange.delay_queue
+            && delay_of(properties).is_some()
         {
             observe(Step::Delayed);
-            routes.queues.insert(&waiting.queue);
+            routes.queues.insert(&delay_queue.queue);
             return;
         }
         let mut matched = false;
@@ -181,27 +185,59 @@ impl Vhost {
                 Target::Exchange(name) => routes.exchanges.insert(name),
             };
         });
-        if let Some(alternate) = exchange.alternate.as_ref().filter(|_| !matched) {
+        if !matched && let Some(alternate) = &exchange.alternate {
             observe(Step::Alternate(alternate));
             routes.exchanges.insert(alternate);
         }
     }
 }
 
-impl Hop {
-    fn through(exchange: &Exchange) -> Self {
-        let exchange = exchange.name.clone();
-        Self {
-            exchange,
-            matched: Vec::new(),
-            unmatched: Vec::new(),
-            alternate: None,
-            delayed: false,
+/// The steps of one message, collected for an [`Explanation`].
+#[derive(Default)]
+struct Trace<'a> {
+    /// The queues that the default exchange found.
+    named_queues: Vec<Name>,
+    visits: Vec<TracedExchange<'a>>,
+}
+
+struct TracedExchange<'a> {
+    exchange: &'a Exchange,
+    reached: foldhash::HashSet<&'a Target>,
+    hop: Hop,
+}
+
+impl<'a> Trace<'a> {
+    fn record(&mut self, step: Step<'a>) {
+        match step {
+            Step::Entered(exchange) => self.visits.push(TracedExchange {
+                exchange,
+                reached: foldhash::HashSet::default(),
+                hop: Hop {
+                    exchange: exchange.name.clone(),
+                    matched: Vec::new(),
+                    unmatched: Vec::new(),
+                    alternate: None,
+                    delayed: false,
+                },
+            }),
+            Step::Named(queue) => self.named_queues.push(queue.clone()),
+            Step::Matched(target) => {
+                self.current().reached.insert(target);
+            }
+            Step::Alternate(name) => self.current().hop.alternate = Some(name.clone()),
+            Step::Delayed => self.current().hop.delayed = true,
         }
+    }
+
+    fn current(&mut self) -> &mut TracedExchange<'a> {
+        self.visits
+            .last_mut()
+            .expect("the first step enters an exchange")
     }
 }
 
-/// A router tells only which targets were reached. Of several bindings to one, this finds those that did it.
+/// Whether the message would match if this were the exchange's only binding. A router reports only
+/// targets, and several bindings may lead to the same one.
 fn matches_alone(
     exchange: &Exchange,
     binding: &BindingDef,
@@ -209,7 +245,8 @@ fn matches_alone(
     keys: &[&[u8]],
     properties: &Properties,
 ) -> bool {
-    let (mut router, mut matched) = (Router::new(&exchange.matching), false);
+    let mut router = Router::new(&exchange.matching);
+    let mut matched = false;
     if router.add(binding.rule(target)).is_ok() {
         router.route(keys, properties, &mut |_| matched = true);
     }

@@ -1,6 +1,7 @@
 //! What a node's configuration says about the queues and exchanges that are declared through it.
 //!
-//! The rules travel with the command, so every node of a cluster judges it alike whatever its own configuration is.
+//! The rules travel with the command, so every node of a cluster judges it alike whatever its own
+//! configuration is.
 
 use serde::{Deserialize, Serialize};
 
@@ -35,8 +36,8 @@ impl From<Declares> for DeclareRules {
 }
 
 impl DeclareRules {
-    /// Puts a declare under these rules, and leaves any other command as it is. Whoever submits a client's or an
-    /// operator's declare must call this first.
+    /// Puts a declare under these rules, and leaves any other command as it is. Whoever submits a
+    /// client's or an operator's declare must call this first.
     pub(crate) fn attach(self, command: Command) -> Command {
         let is_declare = matches!(
             command,
@@ -65,29 +66,24 @@ impl DeclareRules {
             return outcome;
         }
         // Only now is a queue's type known. An error undoes the whole command.
-        let (noun, vhost, name, objection) = match declare {
+        match declare {
             Command::DeclareQueue { vhost, name, .. } => {
                 let queue = catalog.find_vhost(vhost)?.find_queue(name)?;
-                (
-                    "queue",
-                    vhost,
-                    name,
-                    self.objection_to_queue(queue, catalog),
-                )
+                if let Some(why) = self.objection_to_queue(queue, catalog) {
+                    return Err(cannot_declare("queue", name, vhost, &why));
+                }
             }
             Command::DeclareExchange { vhost, name, .. } => {
-                ("exchange", vhost, name, self.objection_to_exchange(catalog))
+                if let Some(why) = self.objection_to_exchange(catalog) {
+                    return Err(cannot_declare("exchange", name, vhost, &why));
+                }
             }
-            _ => return outcome,
-        };
-        match objection {
-            Some(why) => Err(precondition_failed(format!(
-                "cannot declare {noun} '{name}' in vhost '{vhost}': {why}"
-            ))),
-            None => outcome,
+            _ => {}
         }
+        outcome
     }
 
+    /// The rule that a new queue breaks. `catalog` already holds the queue, and so counts it.
     fn objection_to_queue(self, queue: &QueueDef, catalog: &Catalog) -> Option<String> {
         let kind = queue.settings.kind;
         if kind == QueueKind::Classic && self.forbids_classic_queues {
@@ -111,4 +107,10 @@ impl DeclareRules {
         let count: usize = catalog.vhosts().map(|vhost| vhost.exchanges().len()).sum();
         (count as u64 > limit).then(|| format!("cluster_exchange_limit ({limit}) is reached"))
     }
+}
+
+fn cannot_declare(noun: &str, name: &str, vhost: &str, why: &str) -> Error {
+    precondition_failed(format!(
+        "cannot declare {noun} '{name}' in vhost '{vhost}': {why}"
+    ))
 }

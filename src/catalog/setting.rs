@@ -1,5 +1,5 @@
-//! The one list of what queue arguments and policies may say: each setting's values, who may set it, and who wins
-//! when several do. An argument's name is the setting's with `x-` in front.
+//! The one list of what queue arguments and policies may say: each setting's values, who may set
+//! it, and who wins when several do. An argument's name is the setting's with `x-` in front.
 
 use std::fmt;
 
@@ -26,6 +26,7 @@ const LOCATOR: Values = Values::OneOf(&[
     "min-masters",
 ]);
 
+// Where a setting may be given, as bits: in a declare, in a policy, or in an operator policy.
 const ARGUMENT: u8 = 1;
 const POLICY: u8 = 2;
 const OPERATOR: u8 = 4;
@@ -57,7 +58,8 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("delayed-retry-max", MILLIS, ANYONE),
     Setting::choice("single-active-consumer", Values::Boolean, ARGUMENT),
     Setting::choice("alternate-exchange", Values::Name, POLICY),
-    // These tune RabbitMQ's storage or its placement of replicas. They are accepted and have no effect.
+    // These tune RabbitMQ's storage or its placement of replicas. They are accepted and have no
+    // effect.
     Setting::choice(
         "queue-mode",
         Values::OneOf(&["default", "lazy"]),
@@ -80,7 +82,8 @@ const SETTINGS: &[Setting] = &[
     Setting::choice("max-in-memory-bytes", COUNT, POLICY | OPERATOR),
 ];
 
-/// Arguments of RabbitMQ that are refused, so that nobody relies on one. Names it does not know either are ignored.
+/// Arguments of RabbitMQ that are refused, so that nobody relies on one. An argument that RabbitMQ
+/// does not know either is ignored.
 const UNIMPLEMENTED_ARGUMENTS: &[&str] = &[
     "x-max-age",
     "x-stream-max-segment-size-bytes",
@@ -91,8 +94,9 @@ const UNIMPLEMENTED_ARGUMENTS: &[&str] = &[
     "x-max-in-memory-bytes",
 ];
 
-/// The keys for which RabbitMQ 4.2 passes over a policy, by the type of the queue. Its lists also have the keys of
-/// streams and of mirroring, which no policy here can hold, and `max-priority`, which only Lepus takes in a policy.
+/// The keys for which RabbitMQ 4.2 skips a policy, by the type of the queue. Its lists also have
+/// the keys of streams and of mirroring, which no policy here can hold, and `max-priority`, which
+/// only Lepus takes in a policy.
 pub(super) fn unsuitable_policy_keys(queue: QueueKind) -> &'static [&'static str] {
     match queue {
         QueueKind::Classic => &[
@@ -111,12 +115,14 @@ pub(super) struct Setting {
     pub(crate) name: &'static str,
     values: Values,
     set_by: u8,
-    /// Of two values the lower holds, whoever set it.
+    /// If it is set in two places, the lower value applies, whichever place has precedence.
     is_limit: bool,
 }
 
+/// The values that a setting may have.
 #[derive(Clone, Copy)]
 enum Values {
+    /// The lowest and the highest that are allowed.
     Integer(i64, i64),
     OneOf(&'static [&'static str]),
     Name,
@@ -187,8 +193,10 @@ impl Setting {
         }
     }
 
-    /// The value that holds when two sources set this: the lower of two limits, or else the preferred one.
+    /// The value that holds when two sources set this: the lower of two limits, or else the
+    /// preferred one.
     pub(crate) fn resolve<'a>(&self, preferred: &'a Value, other: &'a Value) -> &'a Value {
+        // A negative value means no limit.
         let bound = |value: &Value| {
             value
                 .as_i64()
@@ -210,18 +218,26 @@ pub(super) fn named_fields(table: &Table) -> impl Iterator<Item = (&str, &Value)
         .filter_map(|(name, value)| Some((str::from_utf8(name).ok()?, value)))
 }
 
-/// A retry's delays make sense only together. The error gives the name at fault and what is wrong.
-pub(super) fn check_retry_delays(table: &Table, prefix: &str) -> Result<(), (String, String)> {
-    let [min, max] = ["min", "max"].map(|end| format!("{prefix}delayed-retry-{end}"));
-    match (
-        table.get(&min).and_then(Value::as_i64),
-        table.get(&max).and_then(Value::as_i64),
-    ) {
-        (Some(low), Some(high)) if high < low => {
-            Err((max, format!("expected at least {min}, which is {low}")))
-        }
-        _ => Ok(()),
+pub(super) struct InvalidSetting {
+    pub(super) name: String,
+    pub(super) why: String,
+}
+
+/// Checks that the longest retry delay is not below the shortest. `prefix` is `x-` for arguments,
+/// and empty for a policy.
+pub(super) fn check_retry_delays(table: &Table, prefix: &str) -> Result<(), InvalidSetting> {
+    let min_name = format!("{prefix}delayed-retry-min");
+    let max_name = format!("{prefix}delayed-retry-max");
+    if let Some(min) = table.get(&min_name).and_then(Value::as_i64)
+        && let Some(max) = table.get(&max_name).and_then(Value::as_i64)
+        && max < min
+    {
+        return Err(InvalidSetting {
+            name: max_name,
+            why: format!("expected at least {min_name}, which is {min}"),
+        });
     }
+    Ok(())
 }
 
 impl fmt::Display for Values {

@@ -12,14 +12,16 @@ pub(crate) type ConfiguredDefaults = BTreeMap<NodeId, Defaults>;
 
 impl Catalog {
     pub(crate) fn configured_defaults(&self) -> ConfiguredDefaults {
-        let site = self.cluster.as_ref();
-        site.map(|it| it.configured.clone()).unwrap_or_default()
+        let cluster = self.cluster.as_ref();
+        cluster
+            .map(|cluster| cluster.configured.clone())
+            .unwrap_or_default()
     }
 
-    /// To be called after [`install`](Self::install), since an image does not hold these.
+    /// To be called after [`install`](Self::install), since a snapshot does not hold these.
     pub(crate) fn restore_configured_defaults(&mut self, configured: ConfiguredDefaults) {
-        if let Some(site) = &mut self.cluster {
-            Arc::make_mut(site).configured = configured;
+        if let Some(cluster) = &mut self.cluster {
+            Arc::make_mut(cluster).configured = configured;
         }
     }
 
@@ -39,17 +41,19 @@ impl Catalog {
         (!differences.is_empty()).then(|| differences.join(", and "))
     }
 
+    /// Adopts the members' configured defaults, if every member has started with the same.
     pub(super) fn adopt_defaults_if_agreed(&mut self) -> Result<(), Error> {
-        let Some(site) = &self.cluster else {
+        let Some(cluster) = &self.cluster else {
             return Ok(());
         };
-        let mut of_members = site.roster.ids().map(|node| site.configured.get(&node));
-        let Some(&first) = of_members.next().flatten() else {
-            return Ok(());
-        };
-        let is_agreed = of_members.all(|other| other == Some(&first));
-        drop(of_members);
-        if is_agreed {
+        let configured: Vec<Option<Defaults>> = cluster
+            .members
+            .ids()
+            .map(|node| cluster.configured.get(&node).copied())
+            .collect();
+        if let Some(&Some(first)) = configured.first()
+            && configured.iter().all(|&other| other == Some(first))
+        {
             self.adopt_defaults(first)?;
         }
         Ok(())
@@ -58,7 +62,8 @@ impl Catalog {
     pub(super) fn adopt_defaults(&mut self, defaults: Defaults) -> Result<(), Error> {
         self.defaults = defaults;
         for vhost in self.vhosts.clone().values() {
-            if !vhost.chose_queue_type && vhost.default_queue_type != defaults.default_queue_type {
+            if !vhost.has_own_queue_type && vhost.default_queue_type != defaults.default_queue_type
+            {
                 self.vhost_mut(&vhost.name)?.default_queue_type = defaults.default_queue_type;
             }
         }

@@ -1,35 +1,45 @@
-//! A cluster's whole catalog as plain data, transient things included: what a node stores in place of old commands, and
-//! what it sends to one that is far behind.
+//! A cluster's whole catalog as plain data, transient definitions included. This is the Raft
+//! snapshot of the metadata group: a node stores it in place of old commands, and sends it to a
+//! node that is far behind.
+//!
+//! The types here are a stored format. Never reorder, add or change a field.
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::exchange::ExchangeDeclare;
 use super::members::ClusterState;
-use super::placement::translate;
+use super::owner::Owner;
 use super::queue::QueueDeclare;
 use super::record::{BindingRecord, ExchangeRecord};
 use super::{
     Catalog, Change, Defaults, Effects, Members, Placement, QueueAllocator, QueueDef, Record, Vhost,
 };
 use crate::base::{ConnectionId, Error, LogId, Name, NodeId, QueueId, QueueRef};
-use crate::message::{QueueKind, QueueSettings, Table};
+use crate::message::{QueueKind, Table};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct CatalogSnapshot {
-    /// The logs and owners below are as this node knows them.
+    /// The node that took the snapshot. A queue's log and its owner's id differ from node to node,
+    /// and those below are the author's.
     author: NodeId,
-    roster: Members,
+    members: Members,
     defaults: Defaults,
     next_id: u64,
-    /// All but exchanges, bindings and the queues in service.
-    administration: Vec<Record>,
-    /// With whether each is durable, and where its delayed messages wait.
-    exchanges: Vec<(ExchangeRecord, bool, Option<Placement>)>,
+    /// Parameters, vhosts, policies, users, permissions and draining queues.
+    records: Vec<Record>,
+    exchanges: Vec<ExchangeSnapshot>,
+    /// Without draining queues and those of delayed exchanges, which are above.
     queues: Vec<QueueSnapshot>,
     bindings: Vec<BindingRecord>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct ExchangeSnapshot {
+    record: ExchangeRecord,
+    durable: bool,
+    delay_queue_placement: Option<Placement>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -46,21 +56,27 @@ struct QueueSnapshot {
 }
 
 impl Catalog {
-    /// The image of a cluster's catalog.
+    /// Takes a snapshot of a cluster member's catalog.
     pub(crate) fn to_snapshot(&self) -> CatalogSnapshot {
-        let site = self.cluster.as_ref().expect("a lone node stores records");
-        self.to_snapshot_by(site.me, site.roster.clone())
+        let cluster = self.cluster.as_ref().expect("a lone node stores records");
+        self.to_snapshot_by(cluster.me, cluster.members.clone())
     }
 
-    /// Turns a lone node's catalog into the first image of a cluster, in which that node keeps all its queues.
-    pub(crate) fn to_snapshot_by(&self, author: NodeId, roster: Members) -> CatalogSnapshot {
-        let placed = |def: &QueueDef| match (&def.placement, def.settings.kind) {
-            (Placement::Local, QueueKind::Quorum) => Placement::replicas(vec![author]),
-            (Placement::Local, _) => Placement::Home(author),
-            (placement, _) => placement.clone(),
+    /// Takes a snapshot as the node `author`. From a lone node's catalog this makes the first
+    /// snapshot of a cluster, in which that node keeps all its queues.
+    pub(crate) fn to_snapshot_by(&self, author: NodeId, members: Members) -> CatalogSnapshot {
+        let mut snapshot = CatalogSnapshot {
+            author,
+            members,
+            defaults: self.defaults,
+            next_id: self.next_queue_id().0,
+            records: self.records(),
+            exchanges: Vec::new(),
+            queues: Vec::new(),
+            bindings: Vec::new(),
         };
-        let mut administration = self.records();
-        administration.retain(|record| {
+        // These records leave out what is transient, and where a queue is placed in a cluster.
+        snapshot.records.retain(|record| {
             !matches!(
                 record,
                 Record::Exchange(_)
@@ -69,152 +85,83 @@ impl Catalog {
                     | Record::DrainingQueue(_)
             )
         });
-        for def in self.vhosts().flat_map(Vhost::draining_queues) {
-            administration.extend(Record::draining_queue(&QueueDef {
-                placement: placed(def),
-                ..QueueDef::clone(def)
-            }));
-        }
-        let (mut exchanges, mut bindings) = (Vec::new(), Vec::new());
         for vhost in self.vhosts() {
-            for exchange in vhost.exchanges() {
-                if let (Record::Exchange(record), false) = (
-                    Record::exchange(&vhost.name, exchange),
-                    exchange.is_predeclared(),
-                ) {
-                    exchanges.push((
-                        record,
-                        exchange.durable,
-                        exchange.delay_queue.as_deref().map(placed),
-                    ));
-                }
-                bindings.extend(
-                    exchange
-                        .bindings()
-                        .map(|binding| Record::binding(&vhost.name, binding)),
-                );
-            }
+            snapshot.add_exchanges(vhost);
+            snapshot.add_queues(vhost);
         }
-        let queues = self
-            .all_queues()
-            .filter(|def| def.settings.kind != QueueKind::Delay && !def.is_draining())
-            .map(|def| QueueSnapshot {
-                vhost: def.vhost.clone(),
-                name: def.name.clone(),
-                queue: def.queue,
-                placement: placed(def),
-                kind: def.settings.kind,
-                owner: def.owner,
-                durable: def.durable,
-                auto_delete: def.settings.auto_delete,
-                arguments: def.arguments.clone(),
-            });
-        let (defaults, next_id) = (self.defaults, self.allocator.next_id);
-        CatalogSnapshot {
-            author,
-            roster,
-            defaults,
-            next_id,
-            administration,
-            exchanges,
-            queues: queues.collect(),
-            bindings,
-        }
+        snapshot
     }
 
-    /// Becomes what `image` shows, as node `me`. What was here before keeps its log and its counts.
+    /// Replaces this catalog, which is that of node `me`, with the snapshot's. Adds the differences
+    /// to `changes`. A queue that was here before keeps its log, and all counters keep their
+    /// values.
     pub(crate) fn install(
         &mut self,
-        image: CatalogSnapshot,
+        snapshot: CatalogSnapshot,
         me: NodeId,
         changes: &mut Vec<Change>,
     ) -> Result<(), Error> {
-        let queue_counts = vec![0; self.allocator.queue_counts.len()].into();
-        let next = Self {
-            version: self.version + 1,
-            access_version: self.access_version + 1,
-            allocator: QueueAllocator {
-                next_id: image.next_id,
-                queue_counts,
-            },
-            cluster: Some(ClusterState::new(me, image.roster)),
-            ..Self::new(Default::default(), 1, image.defaults)
-        };
-        let former = self
-            .all_queues()
-            .map(|def| (def.queue.id, def.clone()))
-            .collect();
         let mut installer = Installer {
-            next,
-            former,
-            author: image.author,
+            catalog: Self {
+                version: self.version + 1,
+                access_version: self.access_version + 1,
+                allocator: QueueAllocator::new(
+                    QueueId(snapshot.next_id),
+                    self.allocator.shard_count(),
+                ),
+                cluster: Some(ClusterState::new(me, snapshot.members)),
+                ..Self::new(Default::default(), 1, snapshot.defaults)
+            },
+            old_queues: self
+                .all_queues()
+                .map(|def| (def.queue.id, def.clone()))
+                .collect(),
+            author: snapshot.author,
             me,
             changes: Vec::new(),
         };
-        let mut effects = Effects::default();
-        for record in image.administration {
-            if let Record::DrainingQueue(queue) = &record {
-                let def = installer.localise(queue.define());
-                installer.next.vhost_mut(&queue.vhost)?.put_queue(def);
-            } else {
-                installer.next.commit(record, &mut effects)?;
-            }
+        for record in snapshot.records {
+            installer.add_record(record)?;
         }
-        for (record, durable, placement) in image.exchanges {
-            installer.add_exchange(&record, durable, placement)?;
+        for exchange in snapshot.exchanges {
+            installer.add_exchange(exchange)?;
         }
-        image
-            .queues
-            .into_iter()
-            .try_for_each(|queue| installer.add_queue(queue))?;
-        let Installer {
-            mut next,
-            former,
-            changes: mut caused,
-            ..
-        } = installer;
-        image
-            .bindings
-            .iter()
-            .try_for_each(|binding| next.vhost_mut(&binding.vhost)?.bind(binding.into()))?;
-        next.inherit_counts(self);
-        caused.extend(former.into_values().map(Change::QueueDeleted));
-        changes.extend(caused.into_iter().chain([Change::AccessChanged]));
-        *self = next;
+        for queue in snapshot.queues {
+            installer.add_queue(queue)?;
+        }
+        for binding in &snapshot.bindings {
+            installer
+                .catalog
+                .vhost_mut(&binding.vhost)?
+                .bind(binding.into())?;
+        }
+        installer.catalog.inherit_counters(self);
+
+        changes.extend(installer.changes);
+        changes.extend(installer.old_queues.into_values().map(Change::QueueDeleted));
+        changes.push(Change::AccessChanged);
+        *self = installer.catalog;
         Ok(())
     }
 
-    /// Spreads the queues to come over this many logs.
-    pub(crate) fn set_shard_count(&mut self, shard_count: u16) {
-        let mut allocator = QueueAllocator {
-            queue_counts: vec![0; shard_count.into()].into(),
-            ..self.allocator
-        };
-        self.all_queues()
-            .for_each(|def| *allocator.count_mut(def.queue.log) += 1);
-        self.allocator = allocator;
-    }
-
-    /// No queue has this id or a higher one yet.
-    pub(crate) fn next_queue_id(&self) -> QueueId {
-        QueueId(self.allocator.next_id)
-    }
-
-    fn inherit_counts(&mut self, before: &Self) {
-        for old in before.users() {
-            if let Ok(user) = self.user_mut(&old.name) {
-                (user.connections, user.channels) = (old.connections.clone(), old.channels.clone());
+    /// Takes over the metrics and the counts of open connections, which are in no snapshot.
+    fn inherit_counters(&mut self, old: &Self) {
+        for old_user in old.users() {
+            if let Ok(user) = self.user_mut(&old_user.name) {
+                user.connections = old_user.connections.clone();
+                user.channels = old_user.channels.clone();
             }
         }
-        for old in before.vhosts() {
-            let Ok(vhost) = self.vhost_mut(&old.name) else {
+        for old_vhost in old.vhosts() {
+            let Ok(vhost) = self.vhost_mut(&old_vhost.name) else {
                 continue;
             };
-            (vhost.connections, vhost.metrics) = (old.connections.clone(), old.metrics.clone());
-            for old in old.exchanges() {
-                if let Some(mut exchange) = vhost.exchange(&old.name).cloned() {
-                    (exchange.metrics, exchange.unroutable_keys) =
-                        (old.metrics.clone(), old.unroutable_keys.clone());
+            vhost.connections = old_vhost.connections.clone();
+            vhost.metrics = old_vhost.metrics.clone();
+            for old_exchange in old_vhost.exchanges() {
+                if let Some(mut exchange) = vhost.exchange(&old_exchange.name).cloned() {
+                    exchange.metrics = old_exchange.metrics.clone();
+                    exchange.unroutable_keys = old_exchange.unroutable_keys.clone();
                     vhost.put_exchange(exchange);
                 }
             }
@@ -222,121 +169,150 @@ impl Catalog {
     }
 }
 
+impl CatalogSnapshot {
+    fn add_exchanges(&mut self, vhost: &Vhost) {
+        for exchange in vhost.exchanges() {
+            if !exchange.is_predeclared() {
+                let delay_queue = exchange.delay_queue.as_deref();
+                let delay_queue_placement = delay_queue.map(|def| self.placement_of(def));
+                self.exchanges.push(ExchangeSnapshot {
+                    record: ExchangeRecord::new(&vhost.name, exchange),
+                    durable: exchange.durable,
+                    delay_queue_placement,
+                });
+            }
+            for binding in exchange.bindings() {
+                self.bindings.push(BindingRecord::new(&vhost.name, binding));
+            }
+        }
+    }
+
+    fn add_queues(&mut self, vhost: &Vhost) {
+        for def in vhost.all_queues() {
+            let placement = self.placement_of(def);
+            if def.is_draining() {
+                let placed = QueueDef {
+                    placement,
+                    ..QueueDef::clone(def)
+                };
+                self.records.extend(Record::draining_queue(&placed));
+            } else if def.settings.kind != QueueKind::Delay {
+                self.queues.push(QueueSnapshot {
+                    vhost: def.vhost.clone(),
+                    name: def.name.clone(),
+                    queue: def.queue,
+                    placement,
+                    kind: def.settings.kind,
+                    owner: def.owner,
+                    durable: def.durable,
+                    auto_delete: def.settings.auto_delete,
+                    arguments: def.arguments.clone(),
+                });
+            }
+        }
+    }
+
+    /// A lone node's queue is placed on the author.
+    fn placement_of(&self, def: &QueueDef) -> Placement {
+        match (&def.placement, def.settings.kind) {
+            (Placement::Local, QueueKind::Quorum) => Placement::replicas(vec![self.author]),
+            (Placement::Local, _) => Placement::Home(self.author),
+            (placement, _) => placement.clone(),
+        }
+    }
+}
+
+/// Builds a catalog from a snapshot, and works out how its queues differ from the old catalog's.
 struct Installer {
-    next: Catalog,
-    /// The queues that were there before, and have not yet been met in the image.
-    former: HashMap<QueueId, Arc<QueueDef>>,
+    catalog: Catalog,
+    /// The old catalog's queues that have not been found in the snapshot so far.
+    old_queues: HashMap<QueueId, Arc<QueueDef>>,
     author: NodeId,
     me: NodeId,
     changes: Vec<Change>,
 }
 
 impl Installer {
-    fn add_exchange(
-        &mut self,
-        record: &ExchangeRecord,
-        durable: bool,
-        home: Option<Placement>,
-    ) -> Result<(), Error> {
-        let &ExchangeRecord {
-            ref vhost,
-            ref name,
-            ref kind,
-            auto_delete,
-            internal,
-            ref arguments,
-            delay_queue,
-        } = record;
-        let declare = ExchangeDeclare {
-            vhost,
-            name,
-            kind,
-            durable,
-            auto_delete,
-            internal,
-            arguments,
-        };
-        let place = || {
-            delay_queue.map(|(log, id)| QueueRef {
-                log: LogId(log),
-                id: QueueId(id),
-            })
-        };
-        let mut exchange = declare.define(&self.next.find_vhost(vhost)?.policies, place)?;
-        exchange.delay_queue = exchange.delay_queue.zip(home).map(|(def, placement)| {
-            self.localise(QueueDef {
+    fn add_record(&mut self, record: Record) -> Result<(), Error> {
+        if let Record::DrainingQueue(queue) = &record {
+            let def = self.adopt_queue(queue.define());
+            self.catalog.vhost_mut(&queue.vhost)?.put_queue(def);
+            return Ok(());
+        }
+        // The effects can be dropped. The snapshot is already stored, and policies are added before
+        // the queues and exchanges that they apply to.
+        self.catalog.apply_record(record, &mut Effects::default())
+    }
+
+    fn add_exchange(&mut self, snapshot: ExchangeSnapshot) -> Result<(), Error> {
+        let record = &snapshot.record;
+        let policies = &self.catalog.find_vhost(&record.vhost)?.policies;
+        let mut exchange = record.define(snapshot.durable, policies)?;
+        if let Some(def) = exchange.delay_queue.take()
+            && let Some(placement) = snapshot.delay_queue_placement
+        {
+            let def = QueueDef {
                 placement,
                 ..Arc::unwrap_or_clone(def)
-            })
-        });
-        self.next.vhost_mut(vhost)?.put_exchange(exchange);
+            };
+            exchange.delay_queue = Some(self.adopt_queue(def));
+        }
+        self.catalog
+            .vhost_mut(&record.vhost)?
+            .put_exchange(exchange);
         Ok(())
     }
 
-    fn add_queue(&mut self, image: QueueSnapshot) -> Result<(), Error> {
-        let QueueSnapshot {
-            ref vhost,
-            ref name,
-            queue,
-            placement,
-            kind,
-            owner,
-            durable,
-            auto_delete,
-            ref arguments,
-        } = image;
-        let owner = owner.zip(placement.nodes().first());
-        let owner = owner
-            .map(|(owner, &home)| translate(translate(owner, home, self.author), home, self.me));
-        let def = if kind == QueueKind::Reply {
-            QueueDef::new(
-                vhost,
-                name,
-                queue,
-                owner,
-                QueueSettings {
-                    kind,
-                    auto_delete,
-                    ..QueueSettings::default()
-                },
-            )
+    fn add_queue(&mut self, snapshot: QueueSnapshot) -> Result<(), Error> {
+        let owner = self.owner_here(&snapshot);
+        let def = if snapshot.kind == QueueKind::Reply {
+            QueueDef::reply_queue(&snapshot.vhost, &snapshot.name, snapshot.queue, owner)
         } else {
             let declare = QueueDeclare {
-                vhost,
-                name,
-                durable,
-                auto_delete,
+                vhost: &snapshot.vhost,
+                name: &snapshot.name,
+                durable: snapshot.durable,
+                auto_delete: snapshot.auto_delete,
                 owner,
                 server_named: false,
-                arguments,
+                arguments: &snapshot.arguments,
             };
-            declare.define(kind, queue, &self.next.find_vhost(vhost)?.policies)
+            let policies = &self.catalog.find_vhost(&snapshot.vhost)?.policies;
+            declare.define(snapshot.kind, snapshot.queue, policies)
         };
-        let def = self.localise(QueueDef { placement, ..def });
-        self.next
-            .owned
-            .extend(owner.map(|owner| (owner, vhost.clone(), name.clone())));
-        self.next.vhost_mut(vhost)?.put_queue(def);
+        let def = self.adopt_queue(QueueDef {
+            placement: snapshot.placement,
+            ..def
+        });
+        self.catalog.exclusive_queues.insert(&def);
+        self.catalog.vhost_mut(&snapshot.vhost)?.put_queue(def);
         Ok(())
     }
 
-    /// Gives a queue its log on this node, and notes what the shards must hear of it.
-    fn localise(&mut self, mut def: QueueDef) -> Arc<QueueDef> {
-        let former = self.former.remove(&def.queue.id);
-        match &former {
-            Some(former) => (def.queue, def.metrics) = (former.queue, former.metrics.clone()),
-            None if self.author == self.me => {}
-            None => {
-                def.queue.log =
-                    LogId(def.queue.log.0 % self.next.allocator.queue_counts.len() as u16)
-            }
+    /// The id that an exclusive queue's owner has in this node's catalog.
+    fn owner_here(&self, snapshot: &QueueSnapshot) -> Option<ConnectionId> {
+        // An exclusive queue is on the node of its connection.
+        let node = *snapshot.placement.nodes().first()?;
+        Some(Owner::from_id_at(self.author, snapshot.owner?, node).id_at(self.me))
+    }
+
+    /// Gives a queue its log on this node, counts it, and notes the change for the shards.
+    fn adopt_queue(&mut self, mut def: QueueDef) -> Arc<QueueDef> {
+        let old = self.old_queues.remove(&def.queue.id);
+        if let Some(old) = &old {
+            def.queue = old.queue;
+            def.metrics = old.metrics.clone();
+        } else if self.author != self.me {
+            // The author may have more logs than this node.
+            let shard_count = self.catalog.allocator.shard_count() as u16;
+            def.queue.log = LogId(def.queue.log.0 % shard_count);
         }
-        *self.next.allocator.count_mut(def.queue.log) += 1;
-        self.next.count_lead(&def.placement, 1);
+        self.catalog.allocator.count_added(def.queue.log);
+        self.catalog.adjust_leader_count(&def.placement, 1);
+
         let def = Arc::new(def);
-        match former {
-            Some(former)
-                if former.settings == def.settings && former.placement == def.placement => {}
+        match old {
+            Some(old) if old.settings == def.settings && old.placement == def.placement => {}
             Some(_) => self.changes.push(Change::QueueChanged(def.clone())),
             None => self.changes.push(Change::QueueCreated(def.clone())),
         }

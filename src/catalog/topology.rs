@@ -1,37 +1,38 @@
-//! Carries out the commands that make and remove exchanges, queues and bindings, by the rules of AMQP.
+//! Carries out the commands that create and delete exchanges, queues and bindings, by AMQP's rules.
 
 use std::sync::Arc;
 
 use super::exchange::ExchangeDeclare;
 use super::queue::QueueDeclare;
+use super::record::BindingRecord;
 use super::{
     Binding, BindingDef, Catalog, Change, Command, Destination, Effects, MAX_NAME_BYTES, Outcome,
     QueueDef, Record, Vhost, access_refused, check_name, precondition_failed,
 };
 use crate::base::{ConnectionId, Error, Name, QueueId};
-use crate::message::{QueueKind, QueueSettings, Table};
+use crate::message::{QueueKind, Table};
 
 impl Vhost {
-    /// Whether a command would change nothing, as with an equivalent redeclare, and so need not go to the writer.
-    /// The error is the one that the writer would give.
+    /// Whether a declare or bind would change nothing, and so need not go to the writer. If a
+    /// redeclare is not equivalent, the error is the one that the writer would give.
     pub(crate) fn is_noop(&self, command: &Command) -> Result<bool, Error> {
         if let Some(declare) = command.as_queue_declare() {
             let Some(current) = self.queue(declare.name) else {
                 return Ok(false);
             };
             if current.owner != declare.owner {
-                return Err(self.locked(declare.name));
+                return Err(self.locked_error(declare.name));
             }
-            return declare
-                .check_equivalent(declare.kind(self.default_queue_type)?, current)
-                .map(|()| true);
+            declare.check_equivalent(declare.kind(self.default_queue_type)?, current)?;
+            return Ok(true);
         }
         if let Some(declare) = command.as_exchange_declare() {
             refuse_default_exchange(declare.name)?;
-            let current = self.exchange(declare.name);
-            return current.map_or(Ok(false), |current| {
-                declare.check_equivalent(current).map(|()| true)
-            });
+            let Some(current) = self.exchange(declare.name) else {
+                return Ok(false);
+            };
+            declare.check_equivalent(current)?;
+            return Ok(true);
         }
         Ok(matches!(command, Command::Bind(binding) if self.has_binding(&binding.into())))
     }
@@ -87,13 +88,14 @@ impl Command {
     }
 }
 
+/// Edits the exchanges, queues and bindings of a catalog, for the length of one command.
 pub(super) struct Topology<'a> {
-    pub(crate) catalog: &'a mut Catalog,
-    pub(crate) effects: &'a mut Effects,
+    pub(super) catalog: &'a mut Catalog,
+    pub(super) effects: &'a mut Effects,
 }
 
 impl Topology<'_> {
-    pub(crate) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
+    pub(super) fn run(&mut self, command: &Command) -> Result<Outcome, Error> {
         if let Command::DeclareQueue { vhost, .. }
         | Command::DeclareExchange { vhost, .. }
         | Command::Bind(Binding { vhost, .. }) = command
@@ -126,7 +128,7 @@ impl Topology<'_> {
             Command::RemoveDrainingQueue { vhost, id } => {
                 Ok(self.remove_draining_queue(vhost, *id))
             }
-            Command::ReleaseOwner(owner) => self.release(*owner),
+            Command::ReleaseOwner(owner) => self.delete_exclusive_queues(*owner),
             Command::Bind(binding) => self.bind(binding),
             Command::Unbind(binding) => self.unbind(binding),
             Command::DeleteVhost { name } => self.delete_vhost(name),
@@ -137,29 +139,26 @@ impl Topology<'_> {
     fn declare_exchange(&mut self, declare: ExchangeDeclare) -> Result<Outcome, Error> {
         check_name("an exchange's name", declare.name)?;
         refuse_reserved_name("exchange", declare.name)?;
-        let policies = self.catalog.find_vhost(declare.vhost)?.policies.clone();
-        let mut placement = self.catalog.home();
-        let mut exchange = declare.define(&policies, || {
-            if !self.effects.replicates_delays {
-                return Some(self.catalog.allocator.place(None));
-            }
-            let (queue, replicas) = self
-                .catalog
-                .place(QueueKind::Quorum, None, &Table::default());
-            placement = replicas;
-            Some(queue)
-        })?;
-        if let Some(queue) = &mut exchange.delay_queue {
-            Arc::make_mut(queue).placement = placement;
+        let mut exchange = declare.define(&self.catalog.find_vhost(declare.vhost)?.policies)?;
+        if exchange.is_delayed() {
+            let kind = if self.effects.replicates_delays {
+                QueueKind::Quorum
+            } else {
+                QueueKind::Classic
+            };
+            let (queue, placement) = self.catalog.place(kind, None, &Table::default());
+            exchange.attach_delay_queue(declare.vhost, queue, placement);
         }
         if exchange.durable {
             self.effects
                 .records
                 .push(Record::exchange(declare.vhost, &exchange));
         }
-        self.effects
-            .changes
-            .extend(exchange.delay_queue.clone().map(Change::QueueCreated));
+        if let Some(queue) = &exchange.delay_queue {
+            self.effects
+                .changes
+                .push(Change::QueueCreated(queue.clone()));
+        }
         self.catalog
             .vhost_mut(declare.vhost)?
             .put_exchange(exchange);
@@ -186,45 +185,43 @@ impl Topology<'_> {
                 "exchange '{name}' in vhost '{vhost}' in use"
             )));
         }
-        let mut sources = Vec::new();
-        self.remove_exchange(vhost, name, &mut sources)?;
-        self.auto_delete(vhost, sources)
+        let sources = self.remove_exchange(vhost, name)?;
+        self.auto_delete_exchanges(vhost, sources)?;
+        Ok(Outcome::Deleted)
     }
 
-    fn remove_exchange(
-        &mut self,
-        vhost: &Name,
-        name: &Name,
-        sources: &mut Vec<Name>,
-    ) -> Result<(), Error> {
-        if let Some(exchange) = self.catalog.vhost_mut(vhost)?.take_exchange(name, sources) {
+    /// Returns the exchanges that were bound to it.
+    fn remove_exchange(&mut self, vhost: &Name, name: &Name) -> Result<Vec<Name>, Error> {
+        let vhost_state = self.catalog.vhost_mut(vhost)?;
+        let sources = vhost_state.unbind_all(&Destination::Exchange(name.clone()));
+        if let Some(exchange) = vhost_state.remove_exchange(name) {
             if exchange.durable {
                 self.effects.records.push(Record::ExchangeDeleted {
                     vhost: vhost.clone(),
                     name: name.clone(),
                 });
             }
-            exchange
-                .delay_queue
-                .iter()
-                .for_each(|queue| self.retire(queue));
+            if let Some(queue) = &exchange.delay_queue {
+                self.queue_removed(queue);
+            }
         }
-        Ok(())
+        Ok(sources)
     }
 
-    /// Deletes those of `sources` that go with their last binding and have just lost it, then likewise their sources.
-    pub(crate) fn auto_delete(
+    /// Given exchanges that have just lost a binding, deletes those that are auto-delete and have
+    /// none left. That removes the bindings to them, so more exchanges may follow.
+    pub(super) fn auto_delete_exchanges(
         &mut self,
         vhost: &Name,
         mut sources: Vec<Name>,
-    ) -> Result<Outcome, Error> {
+    ) -> Result<(), Error> {
         while let Some(name) = sources.pop() {
             let source = self.catalog.find_vhost(vhost)?.exchange(&name);
             if source.is_some_and(|source| source.auto_delete && source.bindings.is_empty()) {
-                self.remove_exchange(vhost, &name, &mut sources)?;
+                sources.extend(self.remove_exchange(vhost, &name)?);
             }
         }
-        Ok(Outcome::Deleted)
+        Ok(())
     }
 
     fn declare_queue(&mut self, declare: QueueDeclare) -> Result<Outcome, Error> {
@@ -235,9 +232,8 @@ impl Topology<'_> {
         let vhost = self.catalog.find_vhost(declare.vhost)?;
         let kind = declare.kind(vhost.default_queue_type)?;
         declare.check(kind)?;
-        if let Some(limit) = vhost
-            .max_queues
-            .filter(|&limit| vhost.queues().len() as u64 >= limit)
+        if let Some(limit) = vhost.max_queues
+            && vhost.queues().len() as u64 >= limit
         {
             let QueueDeclare { name, vhost, .. } = declare;
             let text = format!(
@@ -247,11 +243,12 @@ impl Topology<'_> {
         }
         let (queue, placement) = self.catalog.place(kind, declare.owner, declare.arguments);
         let vhost = self.catalog.find_vhost(declare.vhost)?;
-        let def = QueueDeclare {
+        // With the vhost's own copy of its name, all its queues share one allocation.
+        let declare = QueueDeclare {
             vhost: &vhost.name,
             ..declare
-        }
-        .define(kind, queue, &vhost.policies);
+        };
+        let def = declare.define(kind, queue, &vhost.policies);
         self.add_queue(QueueDef { placement, ..def })
     }
 
@@ -261,24 +258,16 @@ impl Topology<'_> {
         name: &Name,
         owner: ConnectionId,
     ) -> Result<Outcome, Error> {
-        let host = self.catalog.find_vhost(vhost)?;
-        if host.queue(name).is_some() {
-            return host
-                .usable_queue(name, Some(owner))
-                .map(|_| Outcome::Unchanged);
+        let vhost_state = self.catalog.find_vhost(vhost)?;
+        if vhost_state.queue(name).is_some() {
+            vhost_state.usable_queue(name, Some(owner))?;
+            return Ok(Outcome::Unchanged);
         }
-        let settings = QueueSettings {
-            kind: QueueKind::Reply,
-            auto_delete: true,
-            ..QueueSettings::default()
-        };
-        let (queue, placement) = self
-            .catalog
-            .place(settings.kind, Some(owner), &Table::default());
-        self.add_queue(QueueDef {
-            placement,
-            ..QueueDef::new(vhost, name, queue, Some(owner), settings)
-        })
+        let (queue, placement) =
+            self.catalog
+                .place(QueueKind::Reply, Some(owner), &Table::default());
+        let def = QueueDef::reply_queue(vhost, name, queue, Some(owner));
+        self.add_queue(QueueDef { placement, ..def })
     }
 
     fn add_queue(&mut self, queue: QueueDef) -> Result<Outcome, Error> {
@@ -286,11 +275,7 @@ impl Topology<'_> {
         self.catalog
             .vhost_mut(&queue.vhost)?
             .put_queue(queue.clone());
-        if let Some(owner) = queue.owner {
-            self.catalog
-                .owned
-                .insert((owner, queue.vhost.clone(), queue.name.clone()));
-        }
+        self.catalog.exclusive_queues.insert(&queue);
         if queue.settings.survives_restart {
             self.effects.records.push(Record::queue(&queue));
         }
@@ -298,7 +283,8 @@ impl Topology<'_> {
         Ok(Outcome::Created)
     }
 
-    pub(crate) fn delete_queue(
+    /// With an `id`, deletes the queue only if it has that id.
+    pub(super) fn delete_queue(
         &mut self,
         vhost: &Name,
         name: &Name,
@@ -308,91 +294,73 @@ impl Topology<'_> {
             .catalog
             .vhost(vhost)
             .and_then(|vhost| vhost.queue(name));
-        let Some(queue) = current
-            .filter(|queue| id.is_none_or(|id| queue.queue.id == id))
-            .cloned()
-        else {
+        let Some(def) = current.cloned() else {
             return Ok(Outcome::Absent);
         };
-        let mut sources = Vec::new();
-        self.catalog
-            .vhost_mut(vhost)?
-            .take_queue(name, &mut sources);
-        if queue.settings.survives_restart {
+        if id.is_some_and(|id| id != def.queue.id) {
+            return Ok(Outcome::Absent);
+        }
+        let sources = self.catalog.vhost_mut(vhost)?.remove_queue(name);
+        if def.settings.survives_restart {
             self.effects.records.push(Record::QueueDeleted {
                 vhost: vhost.clone(),
                 name: name.clone(),
             });
         }
-        self.retire(&queue);
-        self.auto_delete(vhost, sources)
+        self.queue_removed(&def);
+        self.auto_delete_exchanges(vhost, sources)?;
+        Ok(Outcome::Deleted)
     }
 
-    /// Accounts for a queue that has left its vhost.
-    pub(crate) fn retire(&mut self, queue: &Arc<QueueDef>) {
-        *self.catalog.allocator.count_mut(queue.queue.log) -= 1;
-        self.catalog.count_lead(&queue.placement, -1);
-        if let Some(owner) = queue.owner {
-            self.catalog
-                .owned
-                .remove(&(owner, queue.vhost.clone(), queue.name.clone()));
+    /// Takes a queue that has left its vhost out of the catalog's counts, and tells the shards.
+    pub(super) fn queue_removed(&mut self, def: &Arc<QueueDef>) {
+        self.catalog.allocator.count_removed(def.queue.log);
+        self.catalog.adjust_leader_count(&def.placement, -1);
+        self.catalog.exclusive_queues.remove(def);
+        self.effects.changes.push(Change::QueueDeleted(def.clone()));
+    }
+
+    fn delete_exclusive_queues(&mut self, owner: ConnectionId) -> Result<Outcome, Error> {
+        let mut outcome = Outcome::Absent;
+        for queue in self.catalog.exclusive_queues.owned_by(owner) {
+            outcome = self.delete_queue(&queue.vhost, &queue.name, None)?;
         }
-        self.effects
-            .changes
-            .push(Change::QueueDeleted(queue.clone()));
-    }
-
-    fn release(&mut self, owner: ConnectionId) -> Result<Outcome, Error> {
-        let from_here = self
-            .catalog
-            .owned
-            .range((owner, Name::default(), Name::default())..);
-        let owned: Vec<_> = from_here
-            .take_while(|(holder, ..)| *holder == owner)
-            .cloned()
-            .collect();
-        owned
-            .iter()
-            .try_fold(Outcome::Absent, |_, (_, vhost, name)| {
-                self.delete_queue(vhost, name, None)
-            })
+        Ok(outcome)
     }
 
     fn bind(&mut self, binding: &Binding) -> Result<Outcome, Error> {
-        check_ends(binding)?;
+        refuse_default_exchange_in(binding)?;
         if binding.routing_key.len() > MAX_NAME_BYTES {
             return Err(precondition_failed(format!(
                 "a binding key may have at most {MAX_NAME_BYTES} bytes"
             )));
         }
-        let (vhost, def) = (
-            self.catalog.vhost_mut(&binding.vhost)?,
-            BindingDef::from(binding),
-        );
+        let vhost = self.catalog.vhost_mut(&binding.vhost)?;
+        let def = BindingDef::from(binding);
         if vhost.is_durable(&def) {
             self.effects
                 .records
-                .push(Record::Bound(Record::binding(&vhost.name, &def)));
+                .push(Record::Bound(BindingRecord::new(&vhost.name, &def)));
         }
-        vhost.bind(def).map(|()| Outcome::Created)
+        vhost.bind(def)?;
+        Ok(Outcome::Created)
     }
 
     fn unbind(&mut self, binding: &Binding) -> Result<Outcome, Error> {
-        check_ends(binding)?;
-        let (vhost, def) = (
-            self.catalog.vhost_mut(&binding.vhost)?,
-            BindingDef::from(binding),
-        );
+        refuse_default_exchange_in(binding)?;
+        let vhost = self.catalog.vhost_mut(&binding.vhost)?;
+        let def = BindingDef::from(binding);
         if !vhost.has_binding(&def) {
             return Ok(Outcome::Absent);
         }
         if vhost.is_durable(&def) {
             self.effects
                 .records
-                .push(Record::Unbound(Record::binding(&vhost.name, &def)));
+                .push(Record::Unbound(BindingRecord::new(&vhost.name, &def)));
         }
         vhost.unbind(&def);
-        self.auto_delete(&binding.vhost, vec![def.source])
+        self.auto_delete_exchanges(&binding.vhost, vec![def.source])?;
+        Ok(Outcome::Deleted)
     }
 
     fn delete_vhost(&mut self, name: &Name) -> Result<Outcome, Error> {
@@ -404,17 +372,20 @@ impl Topology<'_> {
                 "vhost '{name}' is protected from deletion"
             )));
         }
+        // Sorted, because the order of a hash map must not decide the order of the changes.
         let mut queues: Vec<_> = vhost.all_queues().collect();
         queues.sort_unstable_by_key(|queue| queue.queue.id);
-        queues.into_iter().for_each(|queue| self.retire(queue));
+        for queue in queues {
+            self.queue_removed(queue);
+        }
         self.catalog
-            .commit(Record::VhostDeleted { name: name.clone() }, self.effects)?;
+            .apply_record(Record::VhostDeleted { name: name.clone() }, self.effects)?;
         self.effects.access_changed = true;
         Ok(Outcome::Deleted)
     }
 }
 
-fn check_ends(binding: &Binding) -> Result<(), Error> {
+fn refuse_default_exchange_in(binding: &Binding) -> Result<(), Error> {
     refuse_default_exchange(&binding.source)?;
     match &binding.destination {
         Destination::Exchange(name) => refuse_default_exchange(name),

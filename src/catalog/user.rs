@@ -53,19 +53,23 @@ impl User {
     }
 
     pub(crate) fn has_tag(&self, tag: &str) -> bool {
-        self.tags.iter().any(|held| held == tag)
+        self.tags.iter().any(|own| own == tag)
     }
 
-    /// Clears the topic permissions for one exchange or for all, and tells whether there were any.
-    pub(super) fn clear_topic_permissions(&mut self, vhost: &str, exchange: Option<&str>) -> bool {
+    /// Clears the topic permissions for one exchange, or with `None` for all.
+    pub(super) fn clear_topic_permissions(&mut self, vhost: &str, exchange: Option<&str>) {
         let Some(exchanges) = self.topic_permissions.get_mut(vhost) else {
-            return false;
+            return;
         };
-        let found = exchange.is_none_or(|exchange| exchanges.remove(exchange).is_some());
-        if exchange.is_none() || exchanges.is_empty() {
+        match exchange {
+            Some(exchange) => {
+                exchanges.remove(exchange);
+            }
+            None => exchanges.clear(),
+        }
+        if exchanges.is_empty() {
             self.topic_permissions.remove(vhost);
         }
-        found
     }
 }
 

@@ -1,5 +1,7 @@
-//! A vhost: its exchanges, queues and bindings, and the indexes over them. The methods that change it keep those in
-//! step and judge nothing, so that live commands and the replay of stored ones can share them.
+//! A vhost: its exchanges, queues and bindings, and the indexes over them.
+//!
+//! The methods that change a vhost keep the indexes in step, and enforce none of AMQP's rules. That
+//! is left to `topology`, so that live commands and the replay of records can share these methods.
 
 use std::sync::Arc;
 
@@ -19,10 +21,10 @@ pub struct Vhost {
     pub(crate) name: Name,
     pub(crate) description: Arc<str>,
     pub(crate) tags: Arc<[String]>,
-    /// Its own choice, or else the node's.
+    /// The vhost's own choice if `has_own_queue_type`, and otherwise the node's default.
     pub(crate) default_queue_type: QueueKind,
-    pub(super) chose_queue_type: bool,
-    /// Against deletion.
+    pub(super) has_own_queue_type: bool,
+    /// Whether the vhost is protected from deletion.
     pub(crate) protected: bool,
     pub(crate) max_connections: Option<u64>,
     pub(crate) max_queues: Option<u64>,
@@ -30,20 +32,23 @@ pub struct Vhost {
     pub(crate) metrics: Arc<SharedCounters>,
     pub(super) policies: Policies,
     exchanges: HashMap<Name, Arc<Exchange>>,
-    /// The one without a name, which is also in `exchanges`. Most publishes go through it.
+    /// The exchange without a name. It is in `exchanges` too, but most publishes go through it, and
+    /// this saves them a look-up.
     default_exchange: Arc<Exchange>,
     queues: HashMap<Name, Arc<QueueDef>>,
-    /// The same but for reply queues, so that a page of a listing needs no sort.
+    /// `queues` without the reply queues, in order, so that a page of a listing needs no sort.
     listed_queues: OrdMap<Name, Arc<QueueDef>>,
     /// Deleted queues that may still hold dead letters. Several may have had the same name.
     draining_queues: OrdMap<QueueId, Arc<QueueDef>>,
+    /// The bindings by destination. Each exchange holds those of which it is the source.
     inbound: HashMap<Destination, SmallMap<Arc<BindingDef>, ()>>,
 }
 
 impl Vhost {
     pub(super) fn new(name: Name, default_queue_type: QueueKind) -> Self {
         let policies = Policies::default();
-        let exchanges = PREDECLARED.into_iter().filter_map(|(exchange, kind)| {
+        let mut exchanges: HashMap<Name, Arc<Exchange>> = HashMap::default();
+        for (exchange, kind) in PREDECLARED {
             let declare = ExchangeDeclare {
                 vhost: &name,
                 name: &exchange.into(),
@@ -53,12 +58,11 @@ impl Vhost {
                 internal: exchange.starts_with("amq.rabbitmq."),
                 arguments: &Table::default(),
             };
-            Some((
-                declare.name.clone(),
-                Arc::new(declare.define(&policies, || None).ok()?),
-            ))
-        });
-        let exchanges: HashMap<Name, Arc<Exchange>> = exchanges.collect();
+            let exchange = declare
+                .define(&policies)
+                .expect("the predeclared exchanges are valid");
+            exchanges.insert(exchange.name.clone(), Arc::new(exchange));
+        }
         Self {
             default_exchange: exchanges[""].clone(),
             exchanges,
@@ -66,7 +70,7 @@ impl Vhost {
             description: Arc::default(),
             tags: Arc::default(),
             default_queue_type,
-            chose_queue_type: false,
+            has_own_queue_type: false,
             protected: false,
             max_connections: None,
             max_queues: None,
@@ -112,7 +116,7 @@ impl Vhost {
         if queue.owner.is_none() || queue.owner == by {
             Ok(queue)
         } else {
-            Err(self.locked(name))
+            Err(self.locked_error(name))
         }
     }
 
@@ -137,9 +141,11 @@ impl Vhost {
             .filter_map(|exchange| exchange.delay_queue.as_ref())
     }
 
-    /// Finds a hidden queue too. That of a delayed exchange has the exchange's name.
+    /// Finds a queue that may be hidden. The queue of a delayed exchange has that exchange's name.
     pub(crate) fn queue_with_id(&self, name: &str, id: QueueId) -> Option<&Arc<QueueDef>> {
-        let delay_queue = self.exchange(name).and_then(|it| it.delay_queue.as_ref());
+        let delay_queue = self
+            .exchange(name)
+            .and_then(|exchange| exchange.delay_queue.as_ref());
         [self.queue(name), delay_queue, self.draining_queues.get(&id)]
             .into_iter()
             .flatten()
@@ -216,39 +222,34 @@ impl Vhost {
         self.queues.insert(queue.name.clone(), queue);
     }
 
-    /// Removes an exchange and its bindings, and adds the exchanges that were bound to it to `sources`.
-    pub(super) fn take_exchange(
-        &mut self,
-        name: &Name,
-        sources: &mut Vec<Name>,
-    ) -> Option<Arc<Exchange>> {
-        self.unbind_all(&Destination::Exchange(name.clone()), sources);
+    /// Removes an exchange, and the bindings from it and to it.
+    pub(super) fn remove_exchange(&mut self, name: &Name) -> Option<Arc<Exchange>> {
+        self.unbind_all(&Destination::Exchange(name.clone()));
         let exchange = self.exchanges.remove(name)?;
-        exchange
-            .bindings()
-            .for_each(|binding| self.forget_inbound(binding));
+        for binding in exchange.bindings() {
+            self.remove_inbound(binding);
+        }
         Some(exchange)
     }
 
-    /// Removes a queue and its bindings, and adds the exchanges that were bound to it to `sources`.
-    pub(super) fn take_queue(
-        &mut self,
-        name: &Name,
-        sources: &mut Vec<Name>,
-    ) -> Option<Arc<QueueDef>> {
-        self.unbind_all(&Destination::Queue(name.clone()), sources);
+    /// Removes a queue and its bindings, and returns the exchanges that it was bound to.
+    pub(super) fn remove_queue(&mut self, name: &Name) -> Vec<Name> {
+        let sources = self.unbind_all(&Destination::Queue(name.clone()));
         self.listed_queues.remove(name);
-        self.queues.remove(name)
+        self.queues.remove(name);
+        sources
     }
 
-    pub(super) fn take_draining_queue(&mut self, id: QueueId) -> Option<Arc<QueueDef>> {
+    pub(super) fn remove_draining_queue(&mut self, id: QueueId) -> Option<Arc<QueueDef>> {
         self.draining_queues.remove(&id)
     }
 
+    /// Fails if either end is missing, or if the source's type cannot take this binding.
     pub(super) fn bind(&mut self, mut binding: BindingDef) -> Result<(), Error> {
         if self.has_binding(&binding) {
             return Ok(());
         }
+        // With the exchange's own copy of its name, all its bindings share one allocation.
         binding.source = self.find_exchange(&binding.source)?.name.clone();
         let target = self.target(&binding.destination)?;
         if let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut) {
@@ -266,17 +267,28 @@ impl Vhost {
         Ok(())
     }
 
+    /// Removes the bindings that lead to `destination`, and returns the source of each.
+    pub(super) fn unbind_all(&mut self, destination: &Destination) -> Vec<Name> {
+        let bindings: Vec<_> = self.bindings_to(destination).into_iter().cloned().collect();
+        let mut sources = Vec::new();
+        for binding in bindings {
+            self.unbind(&binding);
+            sources.push(binding.source.clone());
+        }
+        sources
+    }
+
     pub(super) fn unbind(&mut self, binding: &BindingDef) {
         if let Ok(target) = self.target(&binding.destination)
             && let Some(source) = self.exchanges.get_mut(&binding.source).map(Arc::make_mut)
             && source.bindings.remove(binding).is_some()
         {
             source.router.remove(binding.rule(&target));
-            self.forget_inbound(binding);
+            self.remove_inbound(binding);
         }
     }
 
-    /// Brings every queue and exchange under the policies as they now are.
+    /// Applies the current policies to every queue and exchange.
     pub(super) fn reapply_policies(&mut self, changes: &mut Vec<Change>) {
         for queue in self.listed_queues.clone().values() {
             if let Some(changed) = queue.with_policies(&self.policies).map(Arc::new) {
@@ -287,10 +299,8 @@ impl Vhost {
             }
         }
         for exchange in self.exchanges.clone().values() {
-            if !policy::is_same(
-                self.policies.for_exchange(&exchange.name).as_ref(),
-                exchange.policy.as_ref(),
-            ) {
+            let policy = self.policies.for_exchange(&exchange.name);
+            if !policy::is_same(policy.as_ref(), exchange.policy.as_ref()) {
                 let mut changed = Exchange::clone(exchange);
                 changed.apply_policies(&self.policies);
                 self.put_exchange(changed);
@@ -298,6 +308,8 @@ impl Vhost {
         }
     }
 
+    /// Resolves the destination of a binding. A reply queue cannot be bound, so it counts as
+    /// absent.
     pub(super) fn target(&self, destination: &Destination) -> Result<Target, Error> {
         match destination {
             Destination::Queue(name) => {
@@ -314,7 +326,7 @@ impl Vhost {
         }
     }
 
-    pub(super) fn locked(&self, queue: &str) -> Error {
+    pub(super) fn locked_error(&self, queue: &str) -> Error {
         let text = format!(
             "cannot obtain exclusive access to locked queue '{queue}' in vhost '{}'. It could be originally declared \
              on another connection or the exclusive property value does not match that of the original declaration.",
@@ -323,19 +335,11 @@ impl Vhost {
         Error::new(ErrorKind::Locked, text)
     }
 
-    fn unbind_all(&mut self, destination: &Destination, sources: &mut Vec<Name>) {
-        let bindings: Vec<_> = self.bindings_to(destination).into_iter().cloned().collect();
-        for binding in bindings {
-            self.unbind(&binding);
-            sources.push(binding.source.clone());
-        }
-    }
-
-    fn forget_inbound(&mut self, binding: &BindingDef) {
+    fn remove_inbound(&mut self, binding: &BindingDef) {
         let Some(inbound) = self.inbound.get_mut(&binding.destination) else {
             return;
         };
-        inbound.retain_if(binding, |()| false);
+        inbound.remove(binding);
         if inbound.is_empty() {
             self.inbound.remove(&binding.destination);
         }

@@ -1,5 +1,5 @@
-//! The arguments of a binding in one canonical form, so that neither their order nor the width that a client chose
-//! for an integer makes two bindings differ.
+//! The arguments of a binding in one canonical form, so that neither their order nor the width that
+//! a client chose for an integer makes two bindings differ.
 
 use crate::message::{EncodedTable, Table, Value};
 

@@ -1,7 +1,9 @@
-//! Weighted rendezvous hashing: each member draws a number from its name and the message's hash, and the best draw
-//! wins. Shares follow the weights, and a key moves only to a member that joins or from one that leaves.
+//! Weighted rendezvous hashing: each member draws a number from its name and the message's hash,
+//! and the best draw wins. Shares follow the weights, and a key moves only to a member that joins
+//! or from one that leaves.
 //!
-//! The functions here decide which queue holds which key, so a change to them reorders users' messages on upgrade.
+//! The functions here decide which queue holds which key, so a change to them reorders users'
+//! messages on upgrade.
 
 use super::{InvalidRule, Rule, SmallMap, Target};
 use crate::base::Name;
@@ -38,26 +40,26 @@ impl HashOn {
     }
 }
 
-/// By weight, because among equal weights the highest draw wins, and only that one needs a logarithm.
+/// The members, grouped by weight. Within a group the highest draw wins, so only one draw in each
+/// group needs a logarithm.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Members(SmallMap<u32, SmallMap<Target, Member>>);
+pub(super) struct WeightedTargets(SmallMap<u32, SmallMap<Target, Member>>);
 
 #[derive(Clone, Debug)]
 struct Member {
     seed: u64,
+    /// How many bindings with this weight lead to the member.
     bindings: u32,
 }
 
-impl Members {
+impl WeightedTargets {
     pub(crate) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
-        let peers = self.0.get_or_insert(
-            weight(rule.key).ok_or(InvalidRule::Weight)?,
-            SmallMap::default,
-        );
-        // A queue and an exchange may share a name.
-        let seed = mix(hash_bytes(rule.target_name.as_bytes())
-            ^ u64::from(matches!(rule.target, Target::Queue(_))));
-        peers
+        let weight = weight(rule.key).ok_or(InvalidRule::Weight)?;
+        let members = self.0.get_or_insert(weight, SmallMap::default);
+        // A queue and an exchange may share a name, and must still draw different numbers.
+        let is_queue = matches!(rule.target, Target::Queue(_));
+        let seed = mix(hash_bytes(rule.target_name.as_bytes()) ^ u64::from(is_queue));
+        members
             .get_or_insert(rule.target.clone(), || Member { seed, bindings: 0 })
             .bindings += 1;
         Ok(())
@@ -67,33 +69,38 @@ impl Members {
         let Some(weight) = weight(rule.key) else {
             return;
         };
-        self.0.retain_if(&weight, |peers| {
-            peers.retain_if(rule.target, |member| {
+        self.0.update_or_remove(&weight, |members| {
+            members.update_or_remove(rule.target, |member| {
                 member.bindings -= 1;
                 member.bindings > 0
             });
-            !peers.is_empty()
+            !members.is_empty()
         });
     }
 
     pub(crate) fn choose(&self, hash: u64) -> Option<&Target> {
-        let mut winner = (f64::INFINITY, None);
-        self.0.for_each(|&weight, peers| {
-            let mut best = (0, None);
-            peers.for_each(|target, member| {
+        let mut winner = None;
+        let mut lowest_score = f64::INFINITY;
+        self.0.for_each(|&weight, members| {
+            let mut group_winner = None;
+            let mut highest_draw = 0;
+            members.for_each(|target, member| {
                 let draw = mix(hash ^ member.seed);
-                if draw >= best.0 {
-                    best = (draw, Some(target));
+                if draw >= highest_draw {
+                    highest_draw = draw;
+                    group_winner = Some(target);
                 }
             });
-            // An exponential variate whose rate is the weight: the least of several is each one's in that proportion.
-            let uniform = (best.0 as f64 + 1.0) / u64::MAX as f64;
-            let wait = -uniform.ln() / f64::from(weight);
-            if wait < winner.0 {
-                winner = (wait, best.1);
+            // A score is exponentially distributed, with the weight as its rate. The chance that it
+            // is the lowest of several is then in proportion to that weight.
+            let uniform = (highest_draw as f64 + 1.0) / u64::MAX as f64;
+            let score = -uniform.ln() / f64::from(weight);
+            if score < lowest_score {
+                lowest_score = score;
+                winner = group_winner;
             }
         });
-        winner.1
+        winner
     }
 }
 
@@ -109,7 +116,7 @@ fn hash_value(value: &Value) -> u64 {
     let chain = |hash: u64, value| mix(hash.rotate_left(1) ^ hash_value(value));
     match value {
         Value::String(bytes) | Value::Bytes(bytes) => hash_bytes(bytes),
-        Value::Bool(truth) => mix(u64::from(*truth)),
+        Value::Bool(flag) => mix(u64::from(*flag)),
         Value::Timestamp(seconds) => mix(*seconds),
         Value::F32(number) => mix(f64::from(*number).to_bits()),
         Value::F64(number) => mix(number.to_bits()),

@@ -1,23 +1,73 @@
-//! The condition that a binding of a headers exchange puts on a message.
+//! The bindings of a headers exchange, and the conditions that they put on a message.
 
-use super::{InvalidRule, same_value};
+use std::sync::Arc;
+
+use super::target::Targets;
+use super::{BindingArguments, InvalidRule, Rule, SmallMap, Target, same_value};
 use crate::message::{Table, TableView, Value};
 
+/// Bindings with the same arguments are grouped, so that each condition is tested once.
+#[derive(Clone, Debug, Default)]
+pub(super) struct HeaderBindings(SmallMap<BindingArguments, Group>);
+
+#[derive(Clone, Debug)]
+struct Group {
+    condition: Arc<Condition>,
+    targets: Targets,
+}
+
+impl HeaderBindings {
+    pub(super) fn add(&mut self, rule: Rule) -> Result<(), InvalidRule> {
+        let condition = Arc::new(Condition::parse(&rule.arguments.to_table())?);
+        let group = self.0.get_or_insert(rule.arguments.clone(), || Group {
+            condition,
+            targets: Targets::default(),
+        });
+        group.targets.add(rule.target);
+        Ok(())
+    }
+
+    pub(super) fn remove(&mut self, rule: Rule) {
+        self.0.update_or_remove(rule.arguments, |group| {
+            group.targets.remove(rule.target);
+            !group.targets.is_empty()
+        });
+    }
+
+    #[inline]
+    pub(super) fn route<'a>(
+        &'a self,
+        headers: Option<TableView>,
+        found: &mut impl FnMut(&'a Target),
+    ) {
+        self.0.for_each(|_, group| {
+            if group.condition.holds(headers) {
+                group.targets.for_each(found);
+            }
+        });
+    }
+}
+
 #[derive(Debug)]
-pub(super) struct Condition {
+struct Condition {
+    /// Whether all of `fields` must match, or any one.
     needs_all: bool,
     fields: Table,
 }
 
 impl Condition {
-    pub(crate) fn parse(arguments: &Table) -> Result<Self, InvalidRule> {
-        let (needs_all, with_x) = match arguments.get("x-match").map(Value::as_str) {
-            None | Some(Some("all")) => (true, false),
-            Some(Some("any")) => (false, false),
-            Some(Some("all-with-x")) => (true, true),
-            Some(Some("any-with-x")) => (false, true),
-            Some(_) => return Err(InvalidRule::MatchMode),
+    fn parse(arguments: &Table) -> Result<Self, InvalidRule> {
+        let mode = match arguments.get("x-match") {
+            Some(mode) => mode.as_str().ok_or(InvalidRule::MatchMode)?,
+            None => "all",
         };
+        let needs_all = match mode {
+            "all" | "all-with-x" => true,
+            "any" | "any-with-x" => false,
+            _ => return Err(InvalidRule::MatchMode),
+        };
+        // Arguments that start with `x-` are compared only if the mode asks for that.
+        let with_x = mode.ends_with("-with-x");
         let fields = arguments
             .iter()
             .filter(|&(name, _)| name != b"x-match" && (with_x || !name.starts_with(b"x-")))
@@ -28,7 +78,7 @@ impl Condition {
         })
     }
 
-    pub(crate) fn holds(&self, headers: Option<TableView>) -> bool {
+    fn holds(&self, headers: Option<TableView>) -> bool {
         let matches = |(name, wanted): (&[u8], &Value)| {
             headers
                 .and_then(|headers| headers.get(name))

@@ -1,5 +1,6 @@
-//! Matches a message against the bindings of one exchange. A router is persistent: a clone is O(1) and shares its
-//! structure, and a change costs O(log n). Following a match to the next exchange is the catalog's job.
+//! Matches a message against the bindings of one exchange. A router is persistent: a clone is O(1)
+//! and shares its structure, and a change costs O(log n). Following a match to the next exchange is
+//! the catalog's job.
 
 mod arguments;
 mod consistent_hash;
@@ -15,8 +16,8 @@ use std::sync::Arc;
 
 pub(crate) use self::arguments::{BindingArguments, same_value};
 pub(crate) use self::consistent_hash::HashOn;
-use self::consistent_hash::Members;
-use self::headers::Condition;
+use self::consistent_hash::WeightedTargets;
+use self::headers::HeaderBindings;
 pub(crate) use self::seen::Seen;
 pub(crate) use self::small_map::SmallMap;
 pub(crate) use self::target::Target;
@@ -44,7 +45,8 @@ pub(crate) struct Rule<'a> {
     pub(crate) key: &'a [u8],
     pub(crate) arguments: &'a BindingArguments,
     pub(crate) target: &'a Target,
-    /// The name of the queue or exchange. Unlike a queue's id, it is the same wherever the topology is declared.
+    /// The name of the queue or exchange. Unlike a queue's id, it is the same wherever the topology
+    /// is declared.
     pub(crate) target_name: &'a str,
 }
 
@@ -60,6 +62,7 @@ pub(crate) enum InvalidRule {
     Weight,
 }
 
+/// The bindings of one exchange, indexed in the way that suits its type.
 #[derive(Clone, Debug)]
 pub(crate) struct Router(Index);
 
@@ -68,8 +71,8 @@ enum Index {
     Direct(SmallMap<Arc<[u8]>, Targets>),
     Fanout(Targets),
     Topic(Trie),
-    Headers(SmallMap<BindingArguments, (Arc<Condition>, Targets)>),
-    ConsistentHash(HashOn, Members),
+    Headers(HeaderBindings),
+    ConsistentHash(HashOn, WeightedTargets),
 }
 
 impl Router {
@@ -78,8 +81,10 @@ impl Router {
             Matching::Direct => Index::Direct(SmallMap::default()),
             Matching::Fanout => Index::Fanout(Targets::default()),
             Matching::Topic => Index::Topic(Trie::default()),
-            Matching::Headers => Index::Headers(SmallMap::default()),
-            Matching::ConsistentHash(on) => Index::ConsistentHash(on.clone(), Members::default()),
+            Matching::Headers => Index::Headers(HeaderBindings::default()),
+            Matching::ConsistentHash(on) => {
+                Index::ConsistentHash(on.clone(), WeightedTargets::default())
+            }
         })
     }
 
@@ -91,32 +96,27 @@ impl Router {
                 .add(rule.target),
             Index::Fanout(targets) => targets.add(rule.target),
             Index::Topic(trie) => trie.add(rule.key, rule.target),
-            Index::Headers(conditions) => {
-                let condition = Arc::new(Condition::parse(&rule.arguments.to_table())?);
-                conditions
-                    .get_or_insert(rule.arguments.clone(), || (condition, Targets::default()))
-                    .1
-                    .add(rule.target);
-            }
-            Index::ConsistentHash(_, members) => members.add(rule)?,
+            Index::Headers(bindings) => bindings.add(rule)?,
+            Index::ConsistentHash(_, targets) => targets.add(rule)?,
         }
         Ok(())
     }
 
     pub(crate) fn remove(&mut self, rule: Rule) {
         match &mut self.0 {
-            Index::Direct(keys) => keys.retain_if(rule.key, |targets| targets.remove(rule.target)),
-            Index::Fanout(targets) => drop(targets.remove(rule.target)),
+            Index::Direct(keys) => keys.update_or_remove(rule.key, |targets| {
+                targets.remove(rule.target);
+                !targets.is_empty()
+            }),
+            Index::Fanout(targets) => targets.remove(rule.target),
             Index::Topic(trie) => trie.remove(rule.key, rule.target),
-            Index::Headers(conditions) => {
-                conditions.retain_if(rule.arguments, |(_, targets)| targets.remove(rule.target));
-            }
-            Index::ConsistentHash(_, members) => members.remove(rule),
+            Index::Headers(bindings) => bindings.remove(rule),
+            Index::ConsistentHash(_, targets) => targets.remove(rule),
         }
     }
 
-    /// Calls `found` with the target of each matching rule, so perhaps more than once with the same one.
-    /// `keys` holds the routing key, then those of the CC and BCC headers.
+    /// Calls `found` with the target of each matching rule, so perhaps more than once with the same
+    /// one. `keys` holds the routing key, then those of the CC and BCC headers.
     #[inline]
     pub(crate) fn route<'a>(
         &'a self,
@@ -125,24 +125,25 @@ impl Router {
         found: &mut impl FnMut(&'a Target),
     ) {
         match &self.0 {
-            Index::Direct(bound) => {
-                keys.iter()
-                    .filter_map(|&key| bound.get(key))
-                    .for_each(|targets| targets.for_each(found));
+            Index::Direct(targets_by_key) => {
+                for &key in keys {
+                    if let Some(targets) = targets_by_key.get(key) {
+                        targets.for_each(found);
+                    }
+                }
             }
             Index::Fanout(targets) => targets.for_each(found),
-            Index::Topic(trie) => keys.iter().for_each(|key| trie.route(key, found)),
-            Index::Headers(conditions) => conditions.for_each(|_, (condition, targets)| {
-                if condition.holds(properties.headers) {
-                    targets.for_each(found);
+            Index::Topic(trie) => {
+                for key in keys {
+                    trie.route(key, found);
                 }
-            }),
-            Index::ConsistentHash(on, members) => {
-                let key = keys.first().copied().unwrap_or_default();
-                members
-                    .choose(on.hash(key, properties))
-                    .into_iter()
-                    .for_each(found);
+            }
+            Index::Headers(bindings) => bindings.route(properties.headers, found),
+            Index::ConsistentHash(on, targets) => {
+                let routing_key = keys.first().copied().unwrap_or_default();
+                if let Some(target) = targets.choose(on.hash(routing_key, properties)) {
+                    found(target);
+                }
             }
         }
     }

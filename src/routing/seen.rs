@@ -1,9 +1,11 @@
-//! A list without repeats that costs next to nothing while it is short, and stays linear when it is long.
+//! An ordered set that neither hashes nor allocates while it is small, and inserts in constant time
+//! when it is large.
 
 use std::hash::Hash;
 
 use smallvec::SmallVec;
 
+/// The first this many items are stored inline, and found by comparing each.
 const SCANNED: usize = 16;
 
 #[derive(Debug)]
@@ -26,13 +28,14 @@ impl<T: Clone + Eq + Hash> Seen<T> {
     /// Adds the item unless it is there, and tells whether it was new.
     #[inline]
     pub(crate) fn insert(&mut self, item: &T) -> bool {
-        let is_new = !self.items.iter().take(SCANNED).any(|known| known == item)
-            && (self.items.len() < SCANNED
-                || self.index.get_or_insert_default().insert(item.clone()));
-        if is_new {
-            self.items.push(item.clone());
+        if self.items.iter().take(SCANNED).any(|known| known == item) {
+            return false;
         }
-        is_new
+        if self.items.len() >= SCANNED && !self.index.get_or_insert_default().insert(item.clone()) {
+            return false;
+        }
+        self.items.push(item.clone());
+        true
     }
 
     /// The items, in the order of their first insertion.

@@ -1,5 +1,6 @@
-//! A persistent map for the many places that nearly always hold one or two entries, and now and then 100,000.
-//! A tree node has room for dozens, which would be most of a binding's memory.
+//! A persistent map for the many places that nearly always hold one or two entries, and now and
+//! then 100,000. A node of a persistent hash map has room for dozens of entries, which would be
+//! most of a binding's memory. So a few entries are kept in a plain slice.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 
 use super::HashMap;
 
-/// Up to here, comparing each key is quicker than hashing one.
+/// Up to this many entries, comparing each key is quicker than hashing one.
 const FEW: usize = 4;
 
 #[derive(Clone, Debug)]
@@ -69,8 +70,9 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
         }
     }
 
-    /// Lets `keep` change the value of `key`, if there is one, and removes the entry if it returns false.
-    pub(crate) fn retain_if<Q: Hash + Eq + ?Sized>(
+    /// Lets `keep` change the value of `key`, if there is one, and removes the entry if it returns
+    /// false.
+    pub(crate) fn update_or_remove<Q: Hash + Eq + ?Sized>(
         &mut self,
         key: &Q,
         keep: impl FnOnce(&mut V) -> bool,
@@ -102,6 +104,13 @@ impl<K: Clone + Hash + Eq, V: Clone> SmallMap<K, V> {
                 }
             }
         }
+    }
+
+    pub(crate) fn remove<Q: Hash + Eq + ?Sized>(&mut self, key: &Q)
+    where
+        K: Borrow<Q>,
+    {
+        self.update_or_remove(key, |_| false);
     }
 
     /// Visits the entries in no particular order.

@@ -18,13 +18,12 @@ impl Targets {
         *self.0.get_or_insert(target.clone(), || 0) += 1;
     }
 
-    /// Takes one binding away, and tells whether any target is left.
-    pub(crate) fn remove(&mut self, target: &Target) -> bool {
-        self.0.retain_if(target, |bindings| {
+    /// Removes one binding to `target`, and the target with its last binding.
+    pub(crate) fn remove(&mut self, target: &Target) {
+        self.0.update_or_remove(target, |bindings| {
             *bindings -= 1;
             *bindings > 0
         });
-        !self.is_empty()
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -1,5 +1,5 @@
-//! Topic patterns in a persistent trie. A match visits each node at most once for each word of the key, however many
-//! `#` the patterns hold.
+//! Topic patterns in a persistent trie. A match visits each node at most once for each word of the
+//! key, however many `#` the patterns hold.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ pub(super) struct Trie(Arc<Node>);
 
 #[derive(Clone, Debug, Default)]
 struct Node {
-    /// Of the patterns that end here.
+    /// The targets of the patterns that end here.
     targets: Targets,
     literals: SmallMap<Arc<[u8]>, Arc<Node>>,
     /// What follows `*`.
@@ -26,28 +26,28 @@ struct Node {
 
 impl Trie {
     pub(crate) fn add(&mut self, pattern: &[u8], target: &Target) {
-        let end = words(pattern)
-            .into_iter()
-            .fold(Arc::make_mut(&mut self.0), |node, word| {
-                Arc::make_mut(match word {
-                    b"*" => node.one_word.get_or_insert_default(),
-                    b"#" => node.any_words.get_or_insert_default(),
-                    literal => node.literals.get_or_insert(literal.into(), Arc::default),
-                })
-            });
-        end.targets.add(target);
+        let mut node = Arc::make_mut(&mut self.0);
+        for word in words(pattern) {
+            let child = match word {
+                b"*" => node.one_word.get_or_insert_default(),
+                b"#" => node.any_words.get_or_insert_default(),
+                literal => node.literals.get_or_insert(literal.into(), Arc::default),
+            };
+            node = Arc::make_mut(child);
+        }
+        node.targets.add(target);
     }
 
     pub(crate) fn remove(&mut self, pattern: &[u8], target: &Target) {
-        remove(&mut self.0, &words(pattern), target);
+        Arc::make_mut(&mut self.0).remove(&words(pattern), target);
     }
 
     pub(crate) fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a Target)) {
-        Search {
+        let mut search = Search {
             found,
             entered: Seen::default(),
-        }
-        .descend(&self.0, &words(key));
+        };
+        search.descend(&self.0, &words(key));
     }
 }
 
@@ -55,26 +55,35 @@ impl Node {
     fn is_leaf(&self) -> bool {
         self.literals.is_empty() && self.one_word.is_none() && self.any_words.is_none()
     }
-}
 
-/// Removes a pattern below `node`, and tells whether the node is still needed.
-fn remove(node: &mut Arc<Node>, pattern: &[&[u8]], target: &Target) -> bool {
-    let node = Arc::make_mut(node);
-    match pattern {
-        [] => drop(node.targets.remove(target)),
-        [b"*", rest @ ..] => drop(node.one_word.take_if(|child| !remove(child, rest, target))),
-        [b"#", rest @ ..] => drop(node.any_words.take_if(|child| !remove(child, rest, target))),
-        [literal, rest @ ..] => node
-            .literals
-            .retain_if(*literal, |child| remove(child, rest, target)),
+    /// Removes a pattern below this node, and the nodes that no other pattern needs.
+    fn remove(&mut self, pattern: &[&[u8]], target: &Target) {
+        let Some((&word, rest)) = pattern.split_first() else {
+            self.targets.remove(target);
+            return;
+        };
+        // Returns whether the child is still needed.
+        let remove_below = |child: &mut Arc<Node>| {
+            Arc::make_mut(child).remove(rest, target);
+            !child.is_leaf() || !child.targets.is_empty()
+        };
+        let wildcard = match word {
+            b"*" => &mut self.one_word,
+            b"#" => &mut self.any_words,
+            literal => return self.literals.update_or_remove(literal, remove_below),
+        };
+        if let Some(child) = wildcard
+            && !remove_below(child)
+        {
+            *wildcard = None;
+        }
     }
-    !(node.is_leaf() && node.targets.is_empty())
 }
 
 struct Search<'f, F> {
     found: &'f mut F,
-    /// The `#` nodes that have been searched. Suffixes are tried longest first, so the first visit to such a node
-    /// tries all that a later one could.
+    /// The `#` nodes that have been searched. Suffixes are tried longest first, so the first visit
+    /// to such a node tries all that a later one could.
     entered: Seen<*const Node>,
 }
 
@@ -84,8 +93,12 @@ impl<'a, F: FnMut(&'a Target)> Search<'_, F> {
         if let Some(child) = &node.any_words
             && self.entered.insert(&Arc::as_ptr(child))
         {
-            let first = if child.is_leaf() { key.len() } else { 0 };
-            (first..=key.len()).for_each(|skipped| self.descend(child, &key[skipped..]));
+            // `#` skips any number of words. At the end of a pattern it must skip all that are
+            // left.
+            let fewest = if child.is_leaf() { key.len() } else { 0 };
+            for skipped in fewest..key.len() + 1 {
+                self.descend(child, &key[skipped..]);
+            }
         }
         let Some((&word, rest)) = key.split_first() else {
             return node.targets.for_each(self.found);

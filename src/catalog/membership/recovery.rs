@@ -1,5 +1,6 @@
 //! What becomes of a cluster's queues when an operator recovers one member's data directory: the
-//! member goes on alone, or rejoins under a new id. Neither may drop a queue that has messages there.
+//! member goes on alone, or rejoins under a new id. Neither may drop a queue that has messages
+//! there.
 
 use std::sync::Arc;
 
@@ -20,7 +21,7 @@ const GENERATION_GAP: u64 = 1 << 20;
 const SALVAGE_VHOST: &str = "/";
 
 impl Catalog {
-    /// Makes an empty catalog that of a member, which stands in for one that cannot be read.
+    /// Turns an empty catalog into that of a cluster member, to replace one that cannot be read.
     pub(crate) fn for_unknown_cluster(mut self, me: NodeId) -> Self {
         self.cluster = Some(ClusterState::new(me, Members::default()));
         self
@@ -29,29 +30,30 @@ impl Catalog {
     /// Retires every member but `me`, which takes over all queues. Those that had no copy there are
     /// empty, and keep their bindings.
     pub(crate) fn continue_alone(&mut self, me: NodeId) -> Result<(), Error> {
-        let roster = self.roster().expect("only a member has others").clone();
+        let members = self.roster().expect("only a member has others").clone();
         // As this node sees the cluster, no other is up.
-        let before = ClusterState::new(me, roster);
-        let mut members = MembershipEditor {
+        let before = ClusterState::new(me, members);
+        let mut editor = MembershipEditor {
             catalog: self,
             effects: &mut Effects::default(),
             before: &before,
         };
-        // Also where the catalog wants no replica here, since one that was being removed has messages.
-        let queues: Vec<_> = members.catalog.all_queues().cloned().collect();
+        // This includes queues that should have no replica here: one that was being removed may
+        // still have messages.
+        let queues: Vec<_> = editor.catalog.all_queues().cloned().collect();
         for def in queues {
             if matches!(def.placement, Placement::Replicas { .. }) {
-                members.move_to(&def, me, GENERATION_GAP)?;
+                editor.move_to(&def, me, GENERATION_GAP)?;
             }
         }
-        for (node, name) in before.roster.members().filter(|&(node, _)| node != me) {
-            members.retire(node, name, Some(me))?;
+        for (node, name) in before.members.members().filter(|&(node, _)| node != me) {
+            editor.retire(node, name, Some(me))?;
         }
 
-        let roster = &mut members.site().roster;
-        roster.retired.remove(&me);
+        let members = &mut editor.cluster_mut().members;
+        members.retired.remove(&me);
         // The node's next start gives it its name, if the catalog has lost that.
-        roster.members.entry(me).or_default();
+        members.names.entry(me).or_default();
         Ok(())
     }
 
@@ -72,22 +74,16 @@ impl Catalog {
             creator: None,
         };
         self.apply(&put_vhost, &mut Effects::default())?;
-        let declare = QueueDeclare {
-            vhost: &vhost,
-            name: &format!("salvaged-{}", queue.id.0).into(),
-            durable: true,
-            auto_delete: false,
-            owner: None,
-            server_named: false,
-            arguments: &salvage_arguments(),
-        };
+        let name = Name::from(format!("salvaged-{}", queue.id.0));
+        let arguments = salvage_arguments();
+        let declare = QueueDeclare::durable(&vhost, &name, &arguments);
         let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
         def.placement = match kind {
             QueueKind::Quorum => Placement::replicas(vec![me]),
             _ => Placement::Home(me),
         };
         self.vhost_mut(&vhost)?.put_queue(Arc::new(def));
-        self.allocator.next_id = self.allocator.next_id.max(queue.id.0 + 1);
+        self.allocator.reserve(queue.id);
         Ok(())
     }
 
@@ -101,17 +97,17 @@ impl Catalog {
             queue,
             ..def.clone()
         };
-        let mut members = MembershipEditor {
+        let mut editor = MembershipEditor {
             catalog: self,
             effects: &mut Effects::default(),
             before: &before,
         };
-        members.set_placement(&moved, def.placement.clone())
+        editor.set_placement(&moved, def.placement.clone())
     }
 }
 
 impl Members {
-    /// Whether `predecessor` still has the place that a node of this name asks to take over.
+    /// Whether `predecessor` is still a member, and no other member has taken this name.
     pub(crate) fn can_rejoin(&self, name: &str, predecessor: NodeId) -> bool {
         let is_name_free = self.id(name).is_none_or(|holder| holder == predecessor);
         self.name(predecessor).is_some() && is_name_free
@@ -125,11 +121,11 @@ impl MembershipEditor<'_> {
         name: &Name,
         predecessor: NodeId,
     ) -> Result<Outcome, Error> {
-        let roster = &self.before.roster;
-        if roster.name(node).is_some() || roster.retired.contains(&node) {
+        let members = &self.before.members;
+        if members.has_ever_included(node) {
             return Ok(Outcome::Unchanged);
         }
-        if !roster.can_rejoin(name, predecessor) {
+        if !members.can_rejoin(name, predecessor) {
             return Err(precondition_failed(format!(
                 "node '{name}' has no place in the cluster to go back to"
             )));
@@ -142,7 +138,7 @@ impl MembershipEditor<'_> {
             }
         }
         self.retire(predecessor, name, Some(node))?;
-        self.site().roster.members.insert(node, name.clone());
+        self.cluster_mut().members.names.insert(node, name.clone());
         Ok(Outcome::Created)
     }
 

@@ -3,14 +3,14 @@ use crate::auth::{Permission, Resource};
 
 #[test]
 fn only_the_right_password_of_a_known_user_is_admitted() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for hashing in [Hashing::Sha256, Hashing::Sha512, Hashing::Md5] {
-        rig.all([Command::PutUser {
+        fixture.apply_all([Command::PutUser {
             name: "bob".into(),
             password: Some(Password::new(hashing, b"pw")),
             tags: None,
         }]);
-        let catalog = rig.restarted().catalog;
+        let catalog = fixture.restarted().catalog;
         let admits = |name, password: &[u8]| catalog.authenticate(name, password).is_some();
         assert_eq!(
             [
@@ -27,12 +27,12 @@ fn only_the_right_password_of_a_known_user_is_admitted() {
 
 #[test]
 fn patterns_are_unanchored_may_look_ahead_and_fail_closed() {
-    let mut rig = Rig::new();
-    rig.all([permit(
+    let mut fixture = Fixture::new();
+    fixture.apply_all([permit(
         "ann",
         [r"^(?!amq\.)é?\w{1,200}$", "orders", r"^(a|aa)+\1(?=b)"],
     )]);
-    let access = rig.catalog.access("ann", "/").unwrap();
+    let access = fixture.catalog.access("ann", "/").unwrap();
     let may = |permission, name: &str| access.check(permission, Resource::Queue(name)).is_ok();
     assert!(may(Permission::Configure, "émail") && !may(Permission::Configure, "amq.x"));
     assert!(may(Permission::Write, "eu.orders.new") && !may(Permission::Write, "ORDERS"));
@@ -43,24 +43,24 @@ fn patterns_are_unanchored_may_look_ahead_and_fail_closed() {
         "((a{1000}){1000}){1000}".into(),
         "(".repeat(5000),
     ] {
-        rig.refuses(permit("ann", [&pattern, "", ""]), 406);
+        fixture.refuses(permit("ann", [&pattern, "", ""]), 406);
     }
 }
 
 #[test]
 fn a_name_in_a_topic_permission_is_text_and_not_a_pattern() {
-    let mut rig = Rig::new();
-    rig.all([
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
         user("a.b"),
         permit("a.b", [".*"; 3]),
         permit_topics("a.b", "^{username}-{vhost}$"),
     ]);
-    let access = rig.catalog.access("a.b", "/").unwrap();
+    let access = fixture.catalog.access("a.b", "/").unwrap();
     let may = |exchange, key: &[u8]| {
         access
             .check_topic(
                 Permission::Write,
-                rig.vhost().exchange(exchange).unwrap(),
+                fixture.vhost().exchange(exchange).unwrap(),
                 key,
             )
             .is_ok()
@@ -75,30 +75,33 @@ fn a_name_in_a_topic_permission_is_text_and_not_a_pattern() {
     );
     assert!(
         access
-            .check_command(&bind("amq.topic", "q", "#"), rig.vhost())
+            .check_command(&bind("amq.topic", "q", "#"), fixture.vhost())
             .is_err()
     );
 }
 
 #[test]
 fn a_deleted_vhost_takes_its_queues_and_permissions() {
-    let mut rig = Rig::new();
-    rig.all([
-        queue("q", NONE),
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
+        queue("q", NO_ARGUMENTS),
         user("bob"),
         permit("bob", [".*"; 3]),
         permit_topics("bob", ""),
     ]);
-    let before = rig.catalog.access_version();
-    rig.all([Command::DeleteVhost { name: "/".into() }]);
+    let before = fixture.catalog.access_version();
+    fixture.apply_all([Command::DeleteVhost { name: "/".into() }]);
     assert!(matches!(
-        &rig.changes[..],
+        &fixture.changes[..],
         [Change::QueueDeleted(_), Change::AccessChanged]
     ));
-    rig.all([vhost("/")]);
-    assert!(rig.catalog.access_version() > before && rig.catalog.access("bob", "/").is_none());
+    fixture.apply_all([vhost("/")]);
     assert!(
-        rig.catalog
+        fixture.catalog.access_version() > before && fixture.catalog.access("bob", "/").is_none()
+    );
+    assert!(
+        fixture
+            .catalog
             .user("bob")
             .unwrap()
             .topic_permissions

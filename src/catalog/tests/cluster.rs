@@ -18,10 +18,10 @@ struct Pair {
 
 impl Pair {
     fn new() -> Self {
-        let roster = Members::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
-        let lone = Rig::new().catalog;
+        let members = Members::new([(A, "a".into()), (B, "b".into()), (C, "c".into())]);
+        let lone = Fixture::new().catalog;
         Self {
-            catalogs: [A, B].map(|me| installed(lone.to_snapshot_by(A, roster.clone()), me)),
+            catalogs: [A, B].map(|me| installed(lone.to_snapshot_by(A, members.clone()), me)),
             up: vec![A, B, C],
         }
     }
@@ -41,10 +41,10 @@ impl Pair {
         one
     }
 
-    fn all(&mut self, node: NodeId, commands: impl IntoIterator<Item = Command>) {
-        commands
-            .into_iter()
-            .for_each(|command| _ = self.apply(node, command).unwrap());
+    fn apply_all(&mut self, node: NodeId, commands: impl IntoIterator<Item = Command>) {
+        for command in commands {
+            self.apply(node, command).unwrap();
+        }
     }
 
     fn nodes(&self, queue: &str) -> Option<Vec<NodeId>> {
@@ -55,9 +55,9 @@ impl Pair {
     }
 }
 
-fn installed(image: CatalogSnapshot, me: NodeId) -> Catalog {
+fn installed(snapshot: CatalogSnapshot, me: NodeId) -> Catalog {
     let mut catalog = empty(9);
-    catalog.install(image, me, &mut Vec::new()).unwrap();
+    catalog.install(snapshot, me, &mut Vec::new()).unwrap();
     catalog
 }
 
@@ -65,8 +65,8 @@ fn quorum(name: &str) -> Command {
     queue(name, table! { "x-queue-type": "quorum" })
 }
 
-/// One of each kind, all of which C holds.
-fn furnished() -> Pair {
+/// One queue of each kind, all of which C holds. C is down.
+fn with_queues_on_c() -> Pair {
     let mut pair = Pair::new();
     let delayed = exchange(
         "xd",
@@ -74,28 +74,34 @@ fn furnished() -> Pair {
         table! { "x-delayed-type": "direct" },
     );
     let transient = [
-        queue_with("transient", false, None, NONE),
-        queue_with("own", true, Some(connection(1)), NONE),
+        queue_with("transient", false, None, NO_ARGUMENTS),
+        queue_with("own", true, Some(connection(1)), NO_ARGUMENTS),
     ];
-    pair.all(
+    pair.apply_all(
         C,
         [
-            queue("classic", NONE),
+            queue("classic", NO_ARGUMENTS),
             quorum("quorum"),
             delayed,
             bind("amq.direct", "classic", "k"),
         ],
     );
-    pair.all(C, transient);
+    pair.apply_all(C, transient);
     pair.up = vec![A, B];
     pair
 }
 
 #[test]
-fn same_connection_id_on_two_nodes_is_two_owners_even_through_an_image() {
+fn same_connection_id_on_two_nodes_is_two_owners_even_through_a_snapshot() {
     let mut pair = Pair::new();
-    pair.all(A, [queue_with("of-a", false, Some(connection(1)), NONE)]);
-    pair.all(B, [queue_with("of-b", false, Some(connection(1)), NONE)]);
+    pair.apply_all(
+        A,
+        [queue_with("of-a", false, Some(connection(1)), NO_ARGUMENTS)],
+    );
+    pair.apply_all(
+        B,
+        [queue_with("of-b", false, Some(connection(1)), NO_ARGUMENTS)],
+    );
     pair.catalogs[1] = installed(pair.catalogs[0].to_snapshot(), B);
     let may_use = |catalog: &Catalog| {
         ["of-a", "of-b"].map(|name| {
@@ -110,7 +116,7 @@ fn same_connection_id_on_two_nodes_is_two_owners_even_through_an_image() {
         pair.catalogs.each_ref().map(may_use),
         [[true, false], [false, true]]
     );
-    pair.all(B, [Command::ReleaseOwner(connection(1))]);
+    pair.apply_all(B, [Command::ReleaseOwner(connection(1))]);
     assert_eq!(
         (pair.nodes("of-a"), pair.nodes("of-b")),
         (Some(vec![A]), None)
@@ -120,13 +126,13 @@ fn same_connection_id_on_two_nodes_is_two_owners_even_through_an_image() {
 #[test]
 fn leaders_are_spread_over_nodes_and_logs_and_avoid_a_node_that_is_down() {
     let mut pair = Pair::new();
-    pair.all(A, (0..6).map(|number| quorum(&format!("q{number}"))));
+    pair.apply_all(A, (0..6).map(|number| quorum(&format!("q{number}"))));
     let places = pair.catalogs[0]
         .all_queues()
         .map(|def| (def.placement.nodes()[0], def.queue.log));
     assert_eq!(places.collect::<BTreeSet<_>>().len(), 6);
     pair.up = vec![A, B];
-    pair.all(A, ["r", "s"].map(quorum));
+    pair.apply_all(A, ["r", "s"].map(quorum));
     assert_eq!(
         [pair.nodes("r").unwrap(), pair.nodes("s").unwrap()],
         [[A, B, C], [B, A, C]]
@@ -135,7 +141,7 @@ fn leaders_are_spread_over_nodes_and_logs_and_avoid_a_node_that_is_down() {
 
 #[test]
 fn forgotten_node_takes_only_what_it_alone_held() {
-    let mut pair = furnished();
+    let mut pair = with_queues_on_c();
     assert!(
         pair.apply(
             A,
@@ -143,7 +149,7 @@ fn forgotten_node_takes_only_what_it_alone_held() {
         )
         .is_err()
     );
-    pair.all(
+    pair.apply_all(
         A,
         [Command::Membership(Membership::Forget { name: "c".into() })],
     );
@@ -153,7 +159,7 @@ fn forgotten_node_takes_only_what_it_alone_held() {
 
 #[test]
 fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
-    let mut pair = furnished();
+    let mut pair = with_queues_on_c();
     let old = pair.catalogs[0]
         .vhost("/")
         .unwrap()
@@ -161,7 +167,7 @@ fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
         .unwrap()
         .queue
         .id;
-    pair.all(
+    pair.apply_all(
         A,
         [Command::Membership(Membership::Admit {
             node: D,
@@ -173,29 +179,29 @@ fn successor_gets_the_replicas_and_new_classic_queues_with_the_old_bindings() {
         left,
         [Some(vec![D]), Some(vec![A, B, D]), Some(vec![D]), None]
     );
-    let rig = Rig {
+    let fixture = Fixture {
         catalog: pair.catalogs[1].clone(),
         journal: Vec::new(),
         changes: Vec::new(),
     };
-    assert_ne!(rig.vhost().queue("classic").unwrap().queue.id, old);
-    assert_eq!(rig.route("amq.direct", "k", NONE), ["classic"]);
+    assert_ne!(fixture.vhost().queue("classic").unwrap().queue.id, old);
+    assert_eq!(fixture.route("amq.direct", "k", NO_ARGUMENTS), ["classic"]);
 }
 
 #[test]
-fn image_tells_the_shards_only_what_differs() {
-    let mut pair = furnished();
+fn snapshot_tells_the_shards_only_what_differs() {
+    let mut pair = with_queues_on_c();
     let mut behind = pair.catalogs[1].clone();
     let drop_replica = Membership::DeleteReplica {
         vhost: "/".into(),
         queue: "quorum".into(),
         node: "c".into(),
     };
-    pair.all(
+    pair.apply_all(
         A,
         [Membership::Evict(C), drop_replica].map(Command::Membership),
     );
-    pair.all(A, [queue("new", NONE)]);
+    pair.apply_all(A, [queue("new", NO_ARGUMENTS)]);
     let mut changes = Vec::new();
     behind
         .install(pair.catalogs[0].to_snapshot(), B, &mut changes)
@@ -215,8 +221,8 @@ fn image_tells_the_shards_only_what_differs() {
 }
 
 #[test]
-fn first_of_two_rival_refoundings_counts_and_survives_an_image() {
-    let mut pair = furnished();
+fn first_of_two_rival_refoundings_counts_and_survives_a_snapshot() {
+    let mut pair = with_queues_on_c();
     let find = |catalog: &Catalog| catalog.vhost("/").unwrap().queue("quorum").unwrap().clone();
     let def = find(&pair.catalogs[0]);
     assert_eq!(pair.apply(A, def.sealing()), Ok(Outcome::Updated));
@@ -250,10 +256,13 @@ fn admission_without_an_operator_gives_up_no_queue() {
             predecessor,
         })
     };
-    assert!(furnished().apply(A, admit(Some(C))).is_err());
+    assert!(with_queues_on_c().apply(A, admit(Some(C))).is_err());
 
     let mut pair = Pair::new();
-    pair.all(C, [quorum("quorum"), queue_with("t", false, None, NONE)]);
+    pair.apply_all(
+        C,
+        [quorum("quorum"), queue_with("t", false, None, NO_ARGUMENTS)],
+    );
     pair.up = vec![A, B];
     assert!(pair.apply(A, admit(None)).is_err());
     assert_eq!(pair.apply(A, admit(Some(C))), Ok(Outcome::Created));
@@ -275,14 +284,14 @@ fn defaults_change_when_the_last_member_that_differed_is_forgotten() {
         (B, "b", limited()),
     ] {
         let name = name.into();
-        pair.all(
+        pair.apply_all(
             node,
             [Command::Membership(Membership::Booted { name, defaults })],
         );
     }
     assert_eq!(pair.catalogs[0].defaults(), Defaults::default());
     pair.up = vec![A, B];
-    pair.all(
+    pair.apply_all(
         A,
         [Command::Membership(Membership::Forget { name: "c".into() })],
     );
@@ -296,6 +305,6 @@ fn start_in_an_old_journal_still_sets_the_defaults_at_once() {
         name: "c".into(),
         defaults: limited(),
     };
-    pair.all(C, [Command::Membership(started)]);
+    pair.apply_all(C, [Command::Membership(started)]);
     assert_eq!(pair.catalogs[0].defaults(), limited());
 }

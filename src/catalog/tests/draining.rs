@@ -17,9 +17,9 @@ fn deletion(def: &QueueDef) -> Command {
     command
 }
 
-fn delete(rig: &mut Rig, name: &str) -> Arc<QueueDef> {
-    let def = rig.vhost().queue(name).unwrap().clone();
-    rig.all([deletion(&def)]);
+fn delete(fixture: &mut Fixture, name: &str) -> Arc<QueueDef> {
+    let def = fixture.vhost().queue(name).unwrap().clone();
+    fixture.apply_all([deletion(&def)]);
     def
 }
 
@@ -30,10 +30,10 @@ fn draining(catalog: &Catalog) -> Vec<(QueueRef, QueueSettings)> {
 
 /// Node A's catalog, once it has formed a cluster with B.
 fn clustered(lone: &Catalog) -> Catalog {
-    let roster = Members::new([(A, "a".into()), (B, "b".into())]);
+    let members = Members::new([(A, "a".into()), (B, "b".into())]);
     let mut catalog = empty(9);
-    let image = lone.to_snapshot_by(A, roster);
-    catalog.install(image, A, &mut Vec::new()).unwrap();
+    let snapshot = lone.to_snapshot_by(A, members);
+    catalog.install(snapshot, A, &mut Vec::new()).unwrap();
     catalog
 }
 
@@ -49,43 +49,48 @@ fn apply_from(catalog: &mut Catalog, node: NodeId, up: &[NodeId], command: Comma
 
 #[test]
 fn deleted_queue_frees_its_name_and_drains_across_restarts_until_it_is_removed() {
-    let mut rig = Rig::new();
-    rig.all([queue("q", with_dead_letters()), bind("amq.fanout", "q", "")]);
-    let deleted = delete(&mut rig, "q");
-    assert!(matches!(&rig.changes[..], [change] if change.ends_a_queue()));
-    rig.all([queue("q", NONE), deletion(&deleted)]);
+    let mut fixture = Fixture::new();
+    fixture.apply_all([queue("q", with_dead_letters()), bind("amq.fanout", "q", "")]);
+    let deleted = delete(&mut fixture, "q");
+    assert!(matches!(&fixture.changes[..], [change] if change.ends_a_queue()));
+    fixture.apply_all([queue("q", NO_ARGUMENTS), deletion(&deleted)]);
 
-    let expected = draining(&rig.catalog);
+    let expected = draining(&fixture.catalog);
     assert_eq!(expected.len(), 1);
-    let mut compacted = rig.restarted();
-    compacted.journal = rig.catalog.records().iter().map(Record::encode).collect();
-    for mut rig in [rig.restarted(), compacted.restarted()] {
-        assert_eq!(draining(&rig.catalog), expected);
-        assert_eq!(rig.route("", "q", NONE), ["q"]);
-        assert_eq!(rig.route("amq.fanout", "", NONE), [""; 0]);
-        rig.all([deleted.removal()]);
-        assert_eq!(draining(&rig.restarted().catalog), []);
+    let mut compacted = fixture.restarted();
+    compacted.journal = fixture
+        .catalog
+        .records()
+        .iter()
+        .map(Record::encode)
+        .collect();
+    for mut fixture in [fixture.restarted(), compacted.restarted()] {
+        assert_eq!(draining(&fixture.catalog), expected);
+        assert_eq!(fixture.route("", "q", NO_ARGUMENTS), ["q"]);
+        assert_eq!(fixture.route("amq.fanout", "", NO_ARGUMENTS), [""; 0]);
+        fixture.apply_all([deleted.removal()]);
+        assert_eq!(draining(&fixture.restarted().catalog), []);
     }
 }
 
 #[test]
 fn queue_that_can_keep_no_dead_letters_is_deleted_in_one_step() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let transient = queue_with("transient", false, None, with_dead_letters());
-    rig.all([queue("plain", NONE), transient]);
+    fixture.apply_all([queue("plain", NO_ARGUMENTS), transient]);
     for name in ["plain", "transient"] {
-        delete(&mut rig, name);
-        assert!(matches!(rig.changes[..], [Change::QueueDeleted(_)]));
+        delete(&mut fixture, name);
+        assert!(matches!(fixture.changes[..], [Change::QueueDeleted(_)]));
     }
 }
 
 #[test]
 fn draining_queue_is_in_a_clusters_image_and_goes_with_its_only_node() {
-    let mut rig = Rig::new();
-    rig.all([queue("q", with_dead_letters())]);
-    delete(&mut rig, "q");
-    let mut catalog = clustered(&rig.catalog);
-    assert_eq!(draining(&catalog), draining(&rig.catalog));
+    let mut fixture = Fixture::new();
+    fixture.apply_all([queue("q", with_dead_letters())]);
+    delete(&mut fixture, "q");
+    let mut catalog = clustered(&fixture.catalog);
+    assert_eq!(draining(&catalog), draining(&fixture.catalog));
     assert_eq!(catalog.all_queues().count(), 1);
 
     let forget = Membership::Forget { name: "a".into() };
@@ -102,7 +107,7 @@ fn delayed_exchange_is_replicated_unless_an_old_journal_declared_it() {
             table!("x-delayed-type": "fanout"),
         )
     };
-    let mut catalog = clustered(&Rig::new().catalog);
+    let mut catalog = clustered(&Fixture::new().catalog);
     apply_from(&mut catalog, A, &[A, B], declare("old"));
     apply_from(&mut catalog, A, &[A, B], declare("new").for_cluster());
     let nodes = |catalog: &Catalog, name: &str| {

@@ -8,26 +8,26 @@ mod settings;
 mod topology;
 
 use super::*;
-use crate::base::ShardId;
+use crate::base::{ConnectionId, LogId, QueueRef, ShardId};
 use crate::message::{Properties, QueueSettings, Table, Value};
 use crate::protocols::amqp091::codec::AmqpError;
 
-struct Rig {
+struct Fixture {
     catalog: Catalog,
     journal: Vec<Vec<u8>>,
     /// Of the last command.
     changes: Vec<Change>,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
-        let mut rig = Self {
+        let mut fixture = Self {
             catalog: empty(1),
             journal: Vec::new(),
             changes: Vec::new(),
         };
-        rig.all([user("ann"), vhost("/")]);
-        rig
+        fixture.apply_all([user("ann"), vhost("/")]);
+        fixture
     }
 
     fn apply(&mut self, command: Command) -> Result<Outcome, Error> {
@@ -40,13 +40,14 @@ impl Rig {
     }
 
     #[track_caller]
-    fn all(&mut self, commands: impl IntoIterator<Item = Command>) {
+    fn apply_all(&mut self, commands: impl IntoIterator<Item = Command>) {
         for command in commands {
             self.apply(command).unwrap();
         }
     }
 
-    /// The text of the error.
+    /// Checks that a command fails with this reply code and changes nothing. Returns the error's
+    /// text.
     #[track_caller]
     fn refuses(&mut self, command: Command, code: u16) -> String {
         let version = self.catalog.version();
@@ -84,7 +85,7 @@ impl Rig {
             .vhost("/")
             .and_then(|vhost| vhost.queue(name))
             .map_or(QueueId(0), |def| def.queue.id);
-        self.all([Command::DeleteQueue {
+        self.apply_all([Command::DeleteQueue {
             vhost: "/".into(),
             name: name.into(),
             id,
@@ -93,7 +94,8 @@ impl Rig {
 
     /// The names of the queues that a message reaches, sorted.
     fn route(&self, exchange: &str, key: &str, headers: Table) -> Vec<String> {
-        let (mut routes, headers) = (Routes::default(), headers.encoded());
+        let mut routes = Routes::default();
+        let headers = headers.encoded();
         let properties = Properties {
             headers: Some(headers.view()),
             ..Properties::default()
@@ -123,7 +125,7 @@ macro_rules! table {
 }
 use table;
 
-const NONE: Table = Table::new();
+const NO_ARGUMENTS: Table = Table::new();
 
 fn empty(epoch: u32) -> Catalog {
     Catalog::new(BootEpoch(epoch), 2, Defaults::default())
@@ -137,14 +139,13 @@ fn connection(serial: u64) -> ConnectionId {
 }
 
 fn vhost(name: &str) -> Command {
-    let (name, creator) = (name.into(), Some("ann".into()));
     Command::PutVhost {
-        name,
+        name: name.into(),
         description: None,
         tags: None,
         default_queue_type: None,
         protected: None,
-        creator,
+        creator: Some("ann".into()),
     }
 }
 
@@ -157,10 +158,9 @@ fn user(name: &str) -> Command {
 }
 
 fn queue_with(name: &str, durable: bool, owner: Option<ConnectionId>, arguments: Table) -> Command {
-    let (vhost, name) = ("/".into(), name.into());
     Command::DeclareQueue {
-        vhost,
-        name,
+        vhost: "/".into(),
+        name: name.into(),
         durable,
         auto_delete: false,
         owner,
@@ -180,11 +180,10 @@ fn exchange_with(
     auto_delete: bool,
     arguments: Table,
 ) -> Command {
-    let (vhost, name, kind) = ("/".into(), name.into(), kind.into());
     Command::DeclareExchange {
-        vhost,
-        name,
-        kind,
+        vhost: "/".into(),
+        name: name.into(),
+        kind: kind.into(),
         durable,
         auto_delete,
         internal: false,
@@ -203,13 +202,12 @@ fn binding(source: &str, destination: &str, key: &str) -> Binding {
     } else {
         Destination::Queue
     };
-    let (source, destination) = (source.into(), kind(destination.into()));
     Binding {
         vhost: "/".into(),
-        source,
-        destination,
+        source: source.into(),
+        destination: kind(destination.into()),
         routing_key: key.into(),
-        arguments: NONE,
+        arguments: NO_ARGUMENTS,
     }
 }
 
@@ -239,22 +237,20 @@ fn policy(
 }
 
 fn permit(user: &str, [configure, write, read]: [&str; 3]) -> Command {
-    let (configure, write, read) = (configure.into(), write.into(), read.into());
     Command::SetPermissions {
         vhost: "/".into(),
         user: user.into(),
-        configure,
-        write,
-        read,
+        configure: configure.into(),
+        write: write.into(),
+        read: read.into(),
     }
 }
 
 fn permit_topics(user: &str, write: &str) -> Command {
-    let (vhost, user, exchange) = ("/".into(), user.into(), "amq.topic".into());
     Command::SetTopicPermissions {
-        vhost,
-        user,
-        exchange,
+        vhost: "/".into(),
+        user: user.into(),
+        exchange: "amq.topic".into(),
         write: write.into(),
         read: String::new(),
     }

@@ -4,34 +4,34 @@ use super::*;
 
 #[test]
 fn transient_things_touch_no_disk() {
-    let mut rig = Rig::new();
-    let entries = rig.journal.len();
-    rig.all([
-        queue_with("q", false, None, NONE),
-        queue_with("mine", true, Some(connection(1)), NONE),
+    let mut fixture = Fixture::new();
+    let entries = fixture.journal.len();
+    fixture.apply_all([
+        queue_with("q", false, None, NO_ARGUMENTS),
+        queue_with("mine", true, Some(connection(1)), NO_ARGUMENTS),
     ]);
-    rig.all([
-        exchange_with("x", "fanout", false, true, NONE),
+    fixture.apply_all([
+        exchange_with("x", "fanout", false, true, NO_ARGUMENTS),
         bind("x", "q", ""),
         bind("amq.topic", "mine", "#"),
     ]);
-    rig.all([
+    fixture.apply_all([
         bind("amq.topic", "x", "#"),
         Command::ReleaseOwner(connection(1)),
     ]);
-    rig.delete_queue("q");
-    assert_eq!(rig.journal.len(), entries);
+    fixture.delete_queue("q");
+    assert_eq!(fixture.journal.len(), entries);
 }
 
-fn step(rig: &mut Rig, (action, first, second, flag): (u8, u8, u8, bool)) {
+fn step(fixture: &mut Fixture, (action, first, second, flag): (u8, u8, u8, bool)) {
     let (q, x, y) = (
         &format!("q{first}"),
         &format!("x{second}"),
         &format!("x{first}"),
     );
     let command = match action {
-        0 | 1 => queue_with(q, flag, (second == 0).then(|| connection(1)), NONE),
-        2 => exchange_with(x, "topic", flag, first == 0, NONE),
+        0 | 1 => queue_with(q, flag, (second == 0).then(|| connection(1)), NO_ARGUMENTS),
+        2 => exchange_with(x, "topic", flag, first == 0, NO_ARGUMENTS),
         3 => exchange_with(
             x,
             "x-delayed-message",
@@ -47,7 +47,7 @@ fn step(rig: &mut Rig, (action, first, second, flag): (u8, u8, u8, bool)) {
             name: x.as_str().into(),
             if_unused: flag,
         },
-        10 => return rig.delete_queue(q),
+        10 => return fixture.delete_queue(q),
         11 => Command::ReleaseOwner(connection(1)),
         12 => policy(
             PolicyKind::Ordinary,
@@ -65,7 +65,7 @@ fn step(rig: &mut Rig, (action, first, second, flag): (u8, u8, u8, bool)) {
         _ => vhost("/"),
     };
     // Many are refused, which must leave no trace either.
-    let _ = rig.apply(command);
+    let _ = fixture.apply(command);
 }
 
 proptest! {
@@ -75,17 +75,17 @@ proptest! {
     fn a_journal_and_its_rewrite_both_give_back_all_that_is_durable(
         steps in prop::collection::vec((0..16u8, 0..3u8, 0..3u8, prop::bool::weighted(0.7)), 0..120),
     ) {
-        let mut rig = Rig::new();
-        steps.into_iter().for_each(|each| step(&mut rig, each));
-        let durable = rig.catalog.records();
+        let mut fixture = Fixture::new();
+        steps.into_iter().for_each(|each| step(&mut fixture, each));
+        let durable = fixture.catalog.records();
         let rewritten: Vec<_> = durable.iter().map(Record::encode).collect();
-        for loaded in [rig.restarted().catalog, empty(2).load(&rewritten).unwrap()] {
+        for loaded in [fixture.restarted().catalog, empty(2).load(&rewritten).unwrap()] {
             prop_assert_eq!(&loaded.records(), &durable);
             let queues = |catalog: &Catalog, all: bool| -> OrdMap<QueueRef, QueueSettings> {
                 let kept = catalog.all_queues().filter(|def| all || def.settings.survives_restart);
                 kept.map(|def| (def.queue, def.settings.clone())).collect()
             };
-            prop_assert_eq!(queues(&loaded, true), queues(&rig.catalog, false));
+            prop_assert_eq!(queues(&loaded, true), queues(&fixture.catalog, false));
         }
     }
 }
@@ -93,7 +93,7 @@ proptest! {
 /// A failure here means that existing data directories would be misread.
 #[test]
 fn records_keep_their_released_encoding() {
-    let mut rig = Rig {
+    let mut fixture = Fixture {
         catalog: empty(1),
         journal: Vec::new(),
         changes: Vec::new(),
@@ -103,7 +103,7 @@ fn records_keep_their_released_encoding() {
         hash: vec![1, 2],
     });
     let (vhost_name, ann) = (Name::from("/"), Name::from("ann"));
-    rig.all([
+    fixture.apply_all([
         Command::PutUser {
             name: ann.clone(),
             password,
@@ -134,7 +134,7 @@ fn records_keep_their_released_encoding() {
             json: Some("1".into()),
         },
         exchange("x", "x-delayed-message", table! {"x-delayed-type": "topic"}),
-        queue("q", NONE),
+        queue("q", NO_ARGUMENTS),
         bind("x", "q", "k"),
         Command::Unbind(binding("x", "q", "k")),
         Command::DeleteQueue {
@@ -168,13 +168,13 @@ fn records_keep_their_released_encoding() {
         Command::DeleteUser { name: ann },
         Command::DeleteVhost { name: vhost_name },
     ]);
-    let written: String = rig
+    let written: String = fixture
         .journal
         .iter()
         .map(|entry| format!("[{}]\n", entry.escape_ascii()))
         .collect();
     assert_eq!(written, include_str!("records.txt"));
-    assert!(rig.restarted().catalog.records().is_empty());
+    assert!(fixture.restarted().catalog.records().is_empty());
 }
 
 #[test]
@@ -190,17 +190,17 @@ fn an_unknown_record_stops_the_load() {
 
 #[test]
 fn a_journal_that_lost_any_one_record_still_loads_and_routes() {
-    let mut rig = Rig::new();
-    rig.all([queue("q", NONE), bind("amq.fanout", "q", "")]);
-    rig.delete_queue("q");
-    rig.all([queue("q", NONE), bind("amq.fanout", "q", "")]);
-    for lost in 0..rig.journal.len() {
-        let mut repaired = rig.restarted();
+    let mut fixture = Fixture::new();
+    fixture.apply_all([queue("q", NO_ARGUMENTS), bind("amq.fanout", "q", "")]);
+    fixture.delete_queue("q");
+    fixture.apply_all([queue("q", NO_ARGUMENTS), bind("amq.fanout", "q", "")]);
+    for lost in 0..fixture.journal.len() {
+        let mut repaired = fixture.restarted();
         repaired.journal.remove(lost);
         let repaired = repaired.restarted();
         assert!(
             repaired.catalog.vhost("/").is_none()
-                || repaired.route("amq.fanout", "", NONE).len() <= 1
+                || repaired.route("amq.fanout", "", NO_ARGUMENTS).len() <= 1
         );
     }
 }

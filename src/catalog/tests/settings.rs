@@ -7,7 +7,7 @@ use crate::message::{DelayedRetry, Overflow, RetryOn};
 
 #[test]
 fn an_invalid_argument_is_named_and_makes_nothing() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     for arguments in [
         table! {"x-message-ttl": "1000"},
         table! {"x-message-ttl": i64::MAX},
@@ -24,7 +24,8 @@ fn an_invalid_argument_is_named_and_makes_nothing() {
     ] {
         let name = String::from_utf8_lossy(arguments.iter().next().unwrap().0).into_owned();
         assert!(
-            rig.refuses(queue("q", arguments), 406)
+            fixture
+                .refuses(queue("q", arguments), 406)
                 .starts_with(&format!("invalid arg '{name}'")),
             "{name}"
         );
@@ -33,43 +34,43 @@ fn an_invalid_argument_is_named_and_makes_nothing() {
 
 #[test]
 fn a_quorum_queue_has_its_own_priorities_and_delivery_limit() {
-    let mut rig = Rig::new();
-    rig.all([
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
         queue(
             "plain",
             table! {"x-queue-type": "quorum", "x-max-priority": 3},
         ),
-        queue("classic", NONE),
+        queue("classic", NO_ARGUMENTS),
     ]);
-    rig.all([queue(
+    fixture.apply_all([queue(
         "endless",
         table! {"x-queue-type": "quorum", "x-delivery-limit": -1},
     )]);
     let of = |name| {
         (
-            rig.settings(name).max_priority,
-            rig.settings(name).delivery_limit,
+            fixture.settings(name).max_priority,
+            fixture.settings(name).delivery_limit,
         )
     };
     assert_eq!(
         [of("plain"), of("endless"), of("classic")],
         [(31, Some(20)), (31, None), (0, None)]
     );
-    rig.all([policy(
+    fixture.apply_all([policy(
         Operator,
         "cap",
         "",
         0,
         table! {"delivery-limit": 50},
     )]);
-    assert_eq!(rig.settings("endless").delivery_limit, Some(50));
+    assert_eq!(fixture.settings("endless").delivery_limit, Some(50));
 }
 
 #[test]
 fn a_default_of_quorum_spares_queues_that_cannot_be_one() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let (name, default_queue_type) = ("/".into(), Some(QueueKind::Quorum));
-    rig.all([Command::PutVhost {
+    fixture.apply_all([Command::PutVhost {
         name,
         description: None,
         tags: None,
@@ -77,28 +78,31 @@ fn a_default_of_quorum_spares_queues_that_cannot_be_one() {
         protected: None,
         creator: None,
     }]);
-    rig.all([
-        queue("durable", NONE),
-        queue_with("transient", false, None, NONE),
+    fixture.apply_all([
+        queue("durable", NO_ARGUMENTS),
+        queue_with("transient", false, None, NO_ARGUMENTS),
     ]);
     assert_eq!(
-        (rig.settings("durable").kind, rig.settings("transient").kind),
+        (
+            fixture.settings("durable").kind,
+            fixture.settings("transient").kind
+        ),
         (QueueKind::Quorum, QueueKind::Classic)
     );
 }
 
 #[test]
 fn the_lowest_limit_holds_and_otherwise_the_argument() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let arguments = table! {"x-max-length": 5, "x-message-ttl": 1, "x-overflow": "reject-publish", "x-delayed-retry-min": 7};
     let high = table! {
         "max-length": 4, "message-ttl": 9, "overflow": "drop-head", "max-priority": 9, "delayed-retry-type": "failed"
     };
-    rig.all([
+    fixture.apply_all([
         queue("q", arguments),
         policy(Ordinary, "low", "q", 1, table! {"expires": 1}),
     ]);
-    rig.all([
+    fixture.apply_all([
         policy(Ordinary, "high", "q", 2, high),
         policy(
             Operator,
@@ -123,40 +127,40 @@ fn the_lowest_limit_holds_and_otherwise_the_argument() {
         ..QueueSettings::default()
     };
     assert_eq!(
-        (rig.settings("q"), rig.restarted().settings("q")),
+        (fixture.settings("q"), fixture.restarted().settings("q")),
         (&expected, &expected)
     );
 }
 
 #[test]
 fn shards_hear_only_of_the_queues_that_a_policy_changes() {
-    let mut rig = Rig::new();
-    rig.all([
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
         queue("tight", table! {"x-max-length": 1}),
-        queue("loose", NONE),
-        exchange("x", "direct", NONE),
+        queue("loose", NO_ARGUMENTS),
+        exchange("x", "direct", NO_ARGUMENTS),
     ]);
-    rig.all([policy(
+    fixture.apply_all([policy(
         Ordinary,
         "p",
         ".*",
         0,
         table! {"max-length": 2, "alternate-exchange": "amq.fanout"},
     )]);
-    assert!(matches!(&rig.changes[..], [Change::QueueChanged(def)] if &*def.name == "loose"));
+    assert!(matches!(&fixture.changes[..], [Change::QueueChanged(def)] if &*def.name == "loose"));
     assert_eq!(
-        rig.vhost().exchange("x").unwrap().alternate.as_deref(),
+        fixture.vhost().exchange("x").unwrap().alternate.as_deref(),
         Some("amq.fanout")
     );
-    rig.all([Command::DeletePolicy {
+    fixture.apply_all([Command::DeletePolicy {
         vhost: "/".into(),
         kind: Ordinary,
         name: "p".into(),
     }]);
     assert_eq!(
         (
-            rig.settings("loose").max_length,
-            &rig.vhost().exchange("x").unwrap().alternate
+            fixture.settings("loose").max_length,
+            &fixture.vhost().exchange("x").unwrap().alternate
         ),
         (None, &None)
     );
@@ -189,15 +193,15 @@ fn a_policy_with_a_key_for_another_type_is_passed_over_whole() {
         for definition in definitions {
             let mut definition = definition.clone();
             definition.insert("max-length", Value::from(1));
-            let mut rig = Rig::new();
-            rig.all([
-                queue("classic", NONE),
+            let mut fixture = Fixture::new();
+            fixture.apply_all([
+                queue("classic", NO_ARGUMENTS),
                 policy(Ordinary, "high", "", 9, definition.clone()),
                 policy(Ordinary, "low", "", 1, table! {"max-length": 3}),
                 queue("quorum", table! {"x-queue-type": "quorum"}),
             ]);
-            for rig in [&rig, &rig.restarted()] {
-                let limits = ["classic", "quorum"].map(|name| rig.settings(name).max_length);
+            for fixture in [&fixture, &fixture.restarted()] {
+                let limits = ["classic", "quorum"].map(|name| fixture.settings(name).max_length);
                 assert_eq!(limits, expected.map(Some), "{definition:?}");
             }
         }

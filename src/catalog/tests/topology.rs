@@ -2,44 +2,44 @@ use super::*;
 
 #[test]
 fn cycles_and_alternates_deliver_one_copy() {
-    let mut rig = Rig::new();
-    rig.all([
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
         exchange("x1", "topic", table! {"alternate-exchange": "x3"}),
-        exchange("x2", "fanout", NONE),
+        exchange("x2", "fanout", NO_ARGUMENTS),
     ]);
-    rig.all([
+    fixture.apply_all([
         exchange("x3", "direct", table! {"alternate-exchange": "x1"}),
-        queue("q", NONE),
-        queue("spare", NONE),
+        queue("q", NO_ARGUMENTS),
+        queue("spare", NO_ARGUMENTS),
     ]);
-    rig.all([
+    fixture.apply_all([
         bind("x1", "x2", "a.*"),
         bind("x2", "x1", ""),
         bind("x2", "q", ""),
         bind("x1", "q", "*.b"),
     ]);
-    rig.all([bind("x3", "spare", "lost")]);
-    assert_eq!(rig.route("x1", "a.b", NONE), ["q"]);
-    assert_eq!(rig.route("x1", "lost", NONE), ["spare"]);
-    assert_eq!(rig.route("", "q", NONE), ["q"]);
-    assert!(rig.route("x1", "nowhere", NONE).is_empty());
+    fixture.apply_all([bind("x3", "spare", "lost")]);
+    assert_eq!(fixture.route("x1", "a.b", NO_ARGUMENTS), ["q"]);
+    assert_eq!(fixture.route("x1", "lost", NO_ARGUMENTS), ["spare"]);
+    assert_eq!(fixture.route("", "q", NO_ARGUMENTS), ["q"]);
+    assert!(fixture.route("x1", "nowhere", NO_ARGUMENTS).is_empty());
 }
 
 #[test]
 fn an_explanation_gives_the_path_and_the_bindings_that_did_not_match() {
-    let mut rig = Rig::new();
-    rig.all([
+    let mut fixture = Fixture::new();
+    fixture.apply_all([
         exchange("x1", "direct", table! {"alternate-exchange": "x2"}),
-        exchange("x2", "topic", NONE),
+        exchange("x2", "topic", NO_ARGUMENTS),
     ]);
-    rig.all([
-        queue("q", NONE),
+    fixture.apply_all([
+        queue("q", NO_ARGUMENTS),
         bind("x1", "q", "other"),
         bind("x2", "q", "a.#"),
         bind("x2", "q", "b.#"),
     ]);
-    let explained = rig.vhost().explain(
-        rig.vhost().exchange("x1").unwrap(),
+    let explained = fixture.vhost().explain(
+        fixture.vhost().exchange("x1").unwrap(),
         &[b"a.z"],
         &Properties::default(),
     );
@@ -66,15 +66,18 @@ fn an_explanation_gives_the_path_and_the_bindings_that_did_not_match() {
 
 #[test]
 fn a_long_chain_of_auto_delete_exchanges_routes_and_goes_with_its_queue() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let name = |link: usize| format!("x{link}");
-    rig.all((0..=2000).map(|link| exchange_with(&name(link), "fanout", false, true, NONE)));
-    rig.all((0..2000).map(|link| bind(&name(link), &name(link + 1), "")));
-    rig.all([queue("q", NONE), bind("x2000", "q", "")]);
-    assert_eq!(rig.route("x0", "", NONE), ["q"]);
-    rig.delete_queue("q");
+    fixture.apply_all(
+        (0..=2000).map(|link| exchange_with(&name(link), "fanout", false, true, NO_ARGUMENTS)),
+    );
+    fixture.apply_all((0..2000).map(|link| bind(&name(link), &name(link + 1), "")));
+    fixture.apply_all([queue("q", NO_ARGUMENTS), bind("x2000", "q", "")]);
+    assert_eq!(fixture.route("x0", "", NO_ARGUMENTS), ["q"]);
+    fixture.delete_queue("q");
     assert!(
-        rig.vhost()
+        fixture
+            .vhost()
             .exchanges()
             .all(|exchange| exchange.is_predeclared())
     );
@@ -82,18 +85,19 @@ fn a_long_chain_of_auto_delete_exchanges_routes_and_goes_with_its_queue() {
 
 #[test]
 fn a_delayed_exchange_holds_only_messages_with_a_positive_delay() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     assert!(
-        rig.refuses(exchange("x", "x-delayed-message", NONE), 406)
+        fixture
+            .refuses(exchange("x", "x-delayed-message", NO_ARGUMENTS), 406)
             .contains("x-delayed-type")
     );
-    rig.all([
+    fixture.apply_all([
         exchange(
             "x",
             "x-delayed-message",
             table! {"x-delayed-type": "direct"},
         ),
-        queue("q", NONE),
+        queue("q", NO_ARGUMENTS),
         bind("x", "q", "k"),
     ]);
     for (delay, queue) in [
@@ -103,70 +107,81 @@ fn a_delayed_exchange_holds_only_messages_with_a_positive_delay() {
         (Value::from("soon"), "q"),
     ] {
         assert_eq!(
-            rig.route("x", "k", Table::from([("x-delay", delay)])),
+            fixture.route("x", "k", Table::from([("x-delay", delay)])),
             [queue]
         );
     }
-    assert!(rig.vhost().queue("x").is_none());
-    rig.all([Command::DeleteExchange {
+    assert!(fixture.vhost().queue("x").is_none());
+    fixture.apply_all([Command::DeleteExchange {
         vhost: "/".into(),
         name: "x".into(),
         if_unused: false,
     }]);
     assert!(
-        matches!(&rig.changes[..], [Change::QueueDeleted(def)] if def.settings.kind == QueueKind::Delay)
+        matches!(&fixture.changes[..], [Change::QueueDeleted(def)] if def.settings.kind == QueueKind::Delay)
     );
 }
 
 #[test]
 fn releasing_an_owner_deletes_its_queues_and_no_others() {
-    let mut rig = Rig::new();
-    rig.all(
-        [1, 2, 3]
-            .map(|serial| queue_with(&format!("q{serial}"), true, Some(connection(serial)), NONE)),
-    );
-    rig.all([Command::DeclareReplyQueue {
+    let mut fixture = Fixture::new();
+    fixture.apply_all([1, 2, 3].map(|serial| {
+        queue_with(
+            &format!("q{serial}"),
+            true,
+            Some(connection(serial)),
+            NO_ARGUMENTS,
+        )
+    }));
+    fixture.apply_all([Command::DeclareReplyQueue {
         vhost: "/".into(),
         name: "reply".into(),
         owner: connection(2),
     }]);
-    rig.refuses(queue("q2", NONE), 405);
-    rig.refuses(bind("amq.direct", "reply", ""), 404);
+    fixture.refuses(queue("q2", NO_ARGUMENTS), 405);
+    fixture.refuses(bind("amq.direct", "reply", ""), 404);
     assert_eq!(
         (
-            rig.vhost().queues().len(),
-            rig.vhost().queue("q2").unwrap().queue.log
+            fixture.vhost().queues().len(),
+            fixture.vhost().queue("q2").unwrap().queue.log
         ),
         (3, LogId(1))
     );
-    rig.all([Command::ReleaseOwner(connection(2))]);
-    assert_eq!(rig.changes.len(), 2);
-    assert!(rig.vhost().queues().map(|def| &*def.name).eq(["q1", "q3"]));
+    fixture.apply_all([Command::ReleaseOwner(connection(2))]);
+    assert_eq!(fixture.changes.len(), 2);
+    assert!(
+        fixture
+            .vhost()
+            .queues()
+            .map(|def| &*def.name)
+            .eq(["q1", "q3"])
+    );
 }
 
 #[test]
 fn a_late_delete_spares_the_next_queue_of_that_name() {
-    let mut rig = Rig::new();
-    rig.all([queue("q", NONE), bind("amq.fanout", "q", "")]);
+    let mut fixture = Fixture::new();
+    fixture.apply_all([queue("q", NO_ARGUMENTS), bind("amq.fanout", "q", "")]);
     let late = Command::DeleteQueue {
         vhost: "/".into(),
         name: "q".into(),
-        id: rig.vhost().queue("q").unwrap().queue.id,
+        id: fixture.vhost().queue("q").unwrap().queue.id,
     };
-    rig.all([late.clone(), queue("q", NONE)]);
-    assert_eq!(rig.apply(late), Ok(Outcome::Absent));
-    assert!(rig.route("amq.fanout", "", NONE).is_empty());
+    fixture.apply_all([late.clone(), queue("q", NO_ARGUMENTS)]);
+    assert_eq!(fixture.apply(late), Ok(Outcome::Absent));
+    assert!(fixture.route("amq.fanout", "", NO_ARGUMENTS).is_empty());
 }
 
 #[test]
 fn a_queue_goes_to_the_log_with_the_fewest() {
-    let mut rig = Rig::new();
-    rig.all(["a", "b", "c", "d"].map(|name| queue(name, NONE)));
-    rig.delete_queue("b");
-    let mut rig = rig.restarted();
-    rig.all([queue("e", NONE)]);
+    let mut fixture = Fixture::new();
+    fixture.apply_all(["a", "b", "c", "d"].map(|name| queue(name, NO_ARGUMENTS)));
+    fixture.delete_queue("b");
+    let mut fixture = fixture.restarted();
+    fixture.apply_all([queue("e", NO_ARGUMENTS)]);
     assert!(
-        rig.vhost()
+        fixture
+            .vhost()
             .queues()
             .map(|def| def.queue.log.0)
             .eq([0, 0, 1, 1])
@@ -175,39 +190,42 @@ fn a_queue_goes_to_the_log_with_the_fewest() {
 
 #[test]
 fn the_order_and_width_of_arguments_do_not_make_another_binding() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let with = |arguments| Binding {
         arguments,
         ..binding("amq.headers", "q", "")
     };
-    rig.all([
-        queue("q", NONE),
+    fixture.apply_all([
+        queue("q", NO_ARGUMENTS),
         Command::Bind(with(Table::from([("a", Value::U8(1)), ("b", Value::Void)]))),
     ]);
     let same = with(Table::from([("b", Value::Void), ("a", Value::I64(1))]));
-    assert_eq!(rig.vhost().is_noop(&Command::Bind(same.clone())), Ok(true));
-    assert_eq!(rig.apply(Command::Unbind(same)), Ok(Outcome::Deleted));
+    assert_eq!(
+        fixture.vhost().is_noop(&Command::Bind(same.clone())),
+        Ok(true)
+    );
+    assert_eq!(fixture.apply(Command::Unbind(same)), Ok(Outcome::Deleted));
 }
 
 #[test]
 fn an_import_is_all_or_nothing_and_names_the_entry_at_fault() {
-    let mut rig = Rig::new();
+    let mut fixture = Fixture::new();
     let entry = |label: &str, command| Entry {
         label: label.into(),
         command,
     };
     let mut entries = vec![
         entry("first", vhost("/")),
-        entry("second", queue("q", NONE)),
+        entry("second", queue("q", NO_ARGUMENTS)),
     ];
     assert_eq!(
-        rig.catalog.preview(&entries),
+        fixture.catalog.preview(&entries),
         Ok(vec![Outcome::Unchanged, Outcome::Created])
     );
     entries.push(entry("third", bind("absent", "q", "")));
     assert_eq!(
-        rig.refuses(Command::Import(entries), 404),
+        fixture.refuses(Command::Import(entries), 404),
         "third: no exchange 'absent' in vhost '/'"
     );
-    assert!(rig.vhost().queue("q").is_none() && rig.changes.is_empty());
+    assert!(fixture.vhost().queue("q").is_none() && fixture.changes.is_empty());
 }
