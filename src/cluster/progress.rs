@@ -1,8 +1,9 @@
-//! How far each member's disk is known to have got, so that a member which starts from an old copy is
-//! recognised before it can break a promise.
+//! Tracks how far each member's disk is known to be synced. A member that starts from an old copy
+//! of its data directory has forgotten votes and entries that it acknowledged, and must be
+//! recognised before it takes part in Raft again.
 //!
-//! Every status carries all that its sender knows, of itself and of the others. Only synced positions
-//! are passed on, so a node that has merely crashed is never behind what is known of it.
+//! Every status carries all that its sender knows, of itself and of the others. Only synced
+//! positions are passed on, so a node that has merely crashed is never behind what is known of it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -14,29 +15,32 @@ use super::links::{ClusterId, Incarnation};
 use crate::base::{LogId, NodeId};
 use crate::storage::{DataDir, LogEnd, LogMetrics, PeersFile};
 
-/// No part of it ever falls, for as long as a node keeps its id in one cluster.
+/// The end of a node's journal and of each of its logs. No part of it ever falls, for as long as
+/// the node keeps its id in one cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct DiskPosition {
     pub(crate) journal: JournalPosition,
     pub(crate) logs: Vec<LogEnd>,
 }
 
-/// Of the catalog's Raft group.
+/// How far a node's journal has got in the catalog's Raft group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct JournalPosition {
     pub(crate) term: u64,
     pub(crate) commit_index: u64,
 }
 
+/// What is known of one run of a node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub(crate) run: Incarnation,
-    /// What the node found on its disk. This is compared and never believed: it may not be synced.
+    /// What the node found on its disk when it started. It may not be synced, so it is only
+    /// compared with what earlier runs synced, and later runs are never held to it.
     pub(crate) at_start: DiskPosition,
     pub(crate) synced: DiskPosition,
 }
 
-/// This is part of the data format, with all that it holds.
+/// The progress of each node. This is stored, so neither it nor the types in it may change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct KnownProgress(BTreeMap<NodeId, Progress>);
 
@@ -48,16 +52,22 @@ pub(crate) struct SavedProgress {
     pub(crate) of_others: KnownProgress,
 }
 
-/// One node's knowledge, shared by its threads.
+/// What this node knows of all members' progress, shared by its threads.
 #[derive(Default)]
 pub(crate) struct ProgressTracker(Mutex<Tracked>);
 
 #[derive(Default)]
 struct Tracked {
-    own: Option<(NodeId, Progress)>,
+    own: Option<OwnProgress>,
     logs: Vec<Arc<LogMetrics>>,
     cluster: Option<ClusterId>,
     of_others: KnownProgress,
+}
+
+#[derive(Clone)]
+struct OwnProgress {
+    node: NodeId,
+    progress: Progress,
 }
 
 impl DiskPosition {
@@ -86,7 +96,8 @@ impl Progress {
         self.run != other.run && !self.at_start.covers(&other.synced)
     }
 
-    /// Keeps the later run, unless that began from an old copy. The earlier is then the evidence.
+    /// Keeps the later of the two runs. If that one began from an old copy, keeps the earlier
+    /// instead, since its position is the proof.
     fn merge(&mut self, other: &Self) {
         let is_other_later = other.run.epoch > self.run.epoch;
         let (earlier, later) = if is_other_later {
@@ -118,7 +129,8 @@ impl KnownProgress {
         Self(BTreeMap::from([(node, progress)]))
     }
 
-    /// Adds what it finds in the rest of its directory. This blocks on the disk.
+    /// Adds the ends of the node's logs, and what it saved about the others. This blocks on the
+    /// disk.
     pub(crate) fn read_directory(
         &mut self,
         node: NodeId,
@@ -146,14 +158,17 @@ impl KnownProgress {
         for (&node, progress) in &other.0 {
             match self.0.get_mut(&node) {
                 Some(known) => known.merge(progress),
-                None => _ = self.0.insert(node, progress.clone()),
+                None => {
+                    self.0.insert(node, progress.clone());
+                }
             }
         }
     }
 }
 
 impl SavedProgress {
-    /// The copies that can be read. They need not be of the directory's present id and cluster.
+    /// The saved copies that can be read. They may be from an earlier id or cluster of the
+    /// directory.
     pub(crate) fn read(data_dir: &Path) -> impl Iterator<Item = Self> + use<> {
         let copies = PeersFile::read(data_dir).into_iter();
         copies.filter_map(|bytes| postcard::from_bytes(&bytes).ok())
@@ -165,10 +180,13 @@ impl SavedProgress {
 }
 
 impl ProgressTracker {
-    /// To be called before `node` greets any other, with all that it knows at its start.
+    /// Must be called before `node` connects to any other, with all that it knows at its start.
     pub(crate) fn begin(&self, node: NodeId, mut known: KnownProgress) {
         let mut tracked = self.lock();
-        tracked.own = known.0.remove(&node).map(|own| (node, own));
+        tracked.own = known
+            .0
+            .remove(&node)
+            .map(|progress| OwnProgress { node, progress });
         tracked.of_others = known;
     }
 
@@ -177,11 +195,12 @@ impl ProgressTracker {
     }
 
     pub(crate) fn set_journal(&self, synced: JournalPosition) {
-        if let Some((_, own)) = &mut self.lock().own {
-            own.synced.journal = synced;
+        if let Some(own) = &mut self.lock().own {
+            own.progress.synced.journal = synced;
         }
     }
 
+    /// Sets where the synced ends of this node's logs are read from.
     pub(crate) fn follow_logs(&self, logs: Vec<Arc<LogMetrics>>) {
         self.lock().logs = logs;
     }
@@ -190,9 +209,9 @@ impl ProgressTracker {
     pub(crate) fn report(&self) -> KnownProgress {
         let tracked = self.lock();
         let mut known = tracked.of_others.clone();
-        if let Some((node, mut own)) = tracked.own.clone() {
-            own.synced.logs = tracked.logs.iter().map(|log| log.end.get()).collect();
-            known.0.insert(node, own);
+        if let Some(OwnProgress { node, mut progress }) = tracked.own.clone() {
+            progress.synced.logs = tracked.logs.iter().map(|log| log.end.get()).collect();
+            known.0.insert(node, progress);
         }
         known
     }
@@ -206,7 +225,7 @@ impl ProgressTracker {
     ) {
         let tracked = &mut *self.lock();
         if cluster.is_some() && cluster == tracked.cluster {
-            let me = tracked.own.as_ref().map(|(node, _)| *node);
+            let me = tracked.own.as_ref().map(|own| own.node);
             tracked.of_others.merge(report);
             let others = &mut tracked.of_others.0;
             others.retain(|node, _| Some(*node) != me && !retired.contains(node));
@@ -226,7 +245,7 @@ impl ProgressTracker {
     pub(crate) fn to_save(&self) -> Option<SavedProgress> {
         let tracked = self.lock();
         Some(SavedProgress {
-            node: tracked.own.as_ref()?.0,
+            node: tracked.own.as_ref()?.node,
             cluster: tracked.cluster?,
             of_others: tracked.of_others.clone(),
         })

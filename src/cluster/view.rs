@@ -9,6 +9,7 @@ use crate::base::{Name, NodeId};
 use crate::catalog::{Catalog, CatalogHandle};
 use crate::config::NodeName;
 
+/// A node's view of its cluster, which combines the catalog's members with the state of the links.
 pub struct Cluster {
     me: NodeId,
     pub(crate) links: Links,
@@ -22,7 +23,7 @@ pub(crate) struct Member {
     pub(crate) name: Name,
     /// Whether it serves clients, and this node has a link to it.
     pub(crate) is_up: bool,
-    /// Blank for a node that is down, and for this one, which has them at first hand.
+    /// Blank for a node that is down. Also blank for this node, whose own figures are at hand.
     pub(crate) stats: NodeStats,
 }
 
@@ -42,25 +43,22 @@ impl Cluster {
 
     /// In the order of their names, this node among them.
     pub(crate) fn members(&self) -> Vec<Member> {
-        let (catalog, peers) = (self.catalog.snapshot(), self.links.peers());
-        let describe = |(id, name): (NodeId, &Name)| {
-            let stats = peers
-                .iter()
-                .find(|peer| peer.id == id)
-                .and_then(|peer| peer.stats.clone());
-            Member {
+        let catalog = self.catalog.snapshot();
+        let peers = self.links.peers();
+        let Some(roster) = catalog.roster() else {
+            return Vec::new();
+        };
+        let mut members = Vec::new();
+        for (id, name) in roster.members() {
+            let peer = peers.iter().find(|peer| peer.id == id);
+            let stats = peer.and_then(|peer| peer.stats.clone());
+            members.push(Member {
                 id,
                 name: name.clone(),
                 is_up: id == self.me || stats.is_some(),
                 stats: stats.unwrap_or_default(),
-            }
-        };
-        let mut members: Vec<_> = catalog
-            .roster()
-            .iter()
-            .flat_map(|roster| roster.members())
-            .map(describe)
-            .collect();
+            });
+        }
         members.sort_unstable_by(|one, other| one.name.cmp(&other.name));
         members
     }
@@ -74,7 +72,7 @@ impl Cluster {
             .map(|peer| peer.id)
     }
 
-    /// What an empty node would give up by taking a member's place.
+    /// What would be lost if an empty node took a member's place.
     pub(crate) fn losses_without(&self, member: NodeId, catalog: &Catalog) -> Vec<Loss> {
         let peers = self.links.peers();
         replacement::losses(catalog, member, |node| {
@@ -82,10 +80,11 @@ impl Cluster {
         })
     }
 
-    /// Checks that this node can join the cluster of `sponsor`, and arranges for it to do so when it next stops. Returns
-    /// false if it is a member of that cluster as it is.
+    /// Checks that this node can join the cluster of `seed_node`, and arranges for it to do so when
+    /// it next stops. Returns false if it is already a member of that cluster.
     pub(crate) async fn prepare_to_join(&self, seed_node: NodeName) -> Result<bool, String> {
-        let (name, catalog) = (Name::from(seed_node.to_string()), self.catalog.snapshot());
+        let name = Name::from(seed_node.to_string());
+        let catalog = self.catalog.snapshot();
         let members = self.members();
         match members.iter().find(|member| member.name == name) {
             Some(member) if member.id == self.me => return Err("a node cannot join itself".into()),
@@ -102,28 +101,24 @@ impl Cluster {
             }
             None => {}
         }
-        match self
-            .links
-            .probe(seed_node)
-            .await
-            .map_err(|why| format!("cannot join {name}: {why}"))?
-        {
-            peer if peer.name != name => Err(format!(
+        let probed = self.links.probe(seed_node).await;
+        let peer = probed.map_err(|why| format!("cannot join {name}: {why}"))?;
+        if peer.name != name {
+            return Err(format!(
                 "cannot join {name}: the node there calls itself {}",
                 peer.name
-            )),
-            peer if peer.stats.is_none() => {
-                Err(format!("cannot join {name}: it is still starting"))
-            }
-            _ => self
-                .seed_node
-                .set(name)
-                .map(|()| true)
-                .map_err(|_| "this node is already joining a cluster".into()),
+            ));
         }
+        if peer.stats.is_none() {
+            return Err(format!("cannot join {name}: it is still starting"));
+        }
+        if self.seed_node.set(name).is_err() {
+            return Err("this node is already joining a cluster".into());
+        }
+        Ok(true)
     }
 
-    /// Whom this node is to join, after a stop.
+    /// The node whose cluster this one is to join once it has stopped.
     pub(crate) fn seed_node(&self) -> Option<&Name> {
         self.seed_node.get()
     }

@@ -19,6 +19,7 @@ const SAMPLE_COUNT: usize = 10;
 #[derive(Default)]
 pub(super) struct ClockOffset {
     peer_leads_millis: VecDeque<u64>,
+    /// By how much this node's clock is ahead, as the peer last measured it.
     own_lead_millis: u64,
 }
 

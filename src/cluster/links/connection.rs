@@ -18,19 +18,20 @@ use crate::base::{Name, NodeId};
 /// Time is counted in ticks, and a tick that comes late counts once. So a node that stalls does not
 /// blame its peers for the silence.
 const MAX_SILENT_TICKS: u32 = 6;
-/// For connecting, and again for the handshake.
+/// The time allowed for connecting, and again for the handshake.
 const HANDSHAKE_TICKS: u32 = 15;
 const DRAIN_TICKS: u32 = 5;
-const PROBE_INTERVAL_TICKS: u32 = 5;
+const MTU_PROBE_INTERVAL_TICKS: u32 = 5;
 
 /// Longer than a jumbo frame, so that it makes a full-size packet. TCP delivers nothing that
 /// follows a lost packet, so on a path that drops such packets the peer hears silence.
-static PROBE: [u8; 10 << 10] = [0; _];
+static MTU_PROBE: [u8; 10 << 10] = [0; _];
 
 /// Names a byte stream for as long as its [`Endpoint`](super::Endpoint) lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
+/// Who opened a connection, and why.
 pub(crate) enum Origin {
     Dialed(Name),
     Accepted(IpAddr),
@@ -52,6 +53,7 @@ pub(crate) enum State {
     Connecting,
     AwaitingVersions,
     AwaitingHello(Protocols),
+    /// With the verdict that this node has sent.
     AwaitingVerdict(Peer, Option<Refusal>),
     /// Each end accepts the other, and full-size packets have passed both ways.
     Established(Peer, Role),
@@ -59,8 +61,10 @@ pub(crate) enum State {
     Draining,
 }
 
+/// What an established connection does for the link to its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
+    /// It carries no link, and is kept in case it is needed.
     Standby,
     /// `Start` has gone one way, and has yet to come back.
     Starting {
@@ -76,8 +80,9 @@ pub(crate) struct Connection {
     pub(crate) state: State,
     pub(crate) decoder: Decoder,
     pub(crate) output: FrameBuffer,
-    /// Since it was dialed, connected, established or set to drain, whichever was last.
+    /// The ticks since it was dialed, connected, established or set to drain, whichever was last.
     pub(crate) age_ticks: u32,
+    /// The ticks since the last input.
     pub(crate) silent_ticks: u32,
 }
 
@@ -166,21 +171,7 @@ impl Connection {
                 self.handle_hello(protocols, hello, peers)
             }
             (State::AwaitingVerdict(peer, ours), ControlFrame::Verdict(theirs)) => {
-                match (ours, theirs) {
-                    // An expelled node must learn of it, whatever it has against the peer.
-                    (_, Some(refusal @ Refusal::Expelled(_))) | (None, Some(refusal)) => {
-                        Err(LinkError::RefusedByPeer(refusal))
-                    }
-                    (Some(refusal), _) => Err(LinkError::Refused(refusal)),
-                    (None, None) if peer.status.id == peers.own_id() => {
-                        Err(LinkError::SameIdentity)
-                    }
-                    (None, None) => {
-                        self.state = State::Established(peer, Role::Standby);
-                        self.age_ticks = 0;
-                        Ok(())
-                    }
-                }
+                self.handle_verdict(peer, ours, theirs, peers)
             }
             _ => Err(LinkError::Violation("a frame out of turn")),
         }
@@ -200,8 +191,8 @@ impl Connection {
                 ours,
             });
         }
-        // The peer reads the hello only if the probe got through, and its verdict then says so.
-        self.send_probe();
+        // The peer reads the hello only if the MTU probe got through, and its verdict then says so.
+        self.send_mtu_probe();
         let hello = match self.origin {
             Origin::Probe(_) => None,
             _ => Some(peers.heartbeat().to_sections()),
@@ -240,6 +231,31 @@ impl Connection {
         Ok(())
     }
 
+    fn handle_verdict(
+        &mut self,
+        peer: Peer,
+        ours: Option<Refusal>,
+        theirs: Option<Refusal>,
+        peers: &PeerTable,
+    ) -> Result<(), LinkError> {
+        // An expelled node must learn that it is, even if it refuses the peer too.
+        if let Some(refusal @ Refusal::Expelled(_)) = theirs {
+            return Err(LinkError::RefusedByPeer(refusal));
+        }
+        if let Some(refusal) = ours {
+            return Err(LinkError::Refused(refusal));
+        }
+        if let Some(refusal) = theirs {
+            return Err(LinkError::RefusedByPeer(refusal));
+        }
+        if peer.status.id == peers.own_id() {
+            return Err(LinkError::SameIdentity);
+        }
+        self.state = State::Established(peer, Role::Standby);
+        self.age_ticks = 0;
+        Ok(())
+    }
+
     /// Counts a tick, and sends a sign of life. Fails if the connection's time is up.
     pub(crate) fn tick(&mut self) -> Result<(), LinkError> {
         self.age_ticks = self.age_ticks.saturating_add(1);
@@ -263,7 +279,7 @@ impl Connection {
 
     /// Whether the handshake has long been stuck at its first full-size packets. Either end may be
     /// the first to give up on it.
-    pub(crate) fn is_stuck_at_probe(&self) -> bool {
+    pub(crate) fn is_stuck_at_mtu_probe(&self) -> bool {
         let is_past_small_packets = matches!(
             self.state,
             State::AwaitingHello(_) | State::AwaitingVerdict(..)
@@ -272,20 +288,25 @@ impl Connection {
     }
 
     fn keep_alive(&mut self) {
-        // Frames that already wait will do as well.
-        if self.output.len() >= PROBE.len() {
+        // The frames that already wait will make full-size packets, and show that this node is
+        // alive.
+        if self.output.len() >= MTU_PROBE.len() {
             return;
         }
-        if self.age_ticks.is_multiple_of(PROBE_INTERVAL_TICKS) {
-            self.send_probe();
+        if self.age_ticks.is_multiple_of(MTU_PROBE_INTERVAL_TICKS) {
+            self.send_mtu_probe();
         } else {
             self.output.push(FrameKind::Padding, Bytes::new());
         }
     }
 
-    fn send_probe(&mut self) {
+    fn send_mtu_probe(&mut self) {
         // A tunnel's packets are those of two direct connections, which have their own probes.
-        let padding = if self.is_direct() { &PROBE[..] } else { &[] };
+        let padding = if self.is_direct() {
+            &MTU_PROBE[..]
+        } else {
+            &[]
+        };
         self.output
             .push(FrameKind::Padding, Bytes::from_static(padding));
     }

@@ -4,28 +4,33 @@ use std::collections::BTreeMap;
 
 use crate::base::{Name, NodeId};
 
-/// Before a node that was reached, and would not link, is dialed again. It also limits how fast a
-/// fake listener can try guesses at the secret.
+/// The wait before dialing again a node that was reached but would not link. It also limits how
+/// fast a fake listener can try guesses at the secret.
 const REFUSAL_PAUSE_TICKS: u32 = 5;
 /// How long another node must reach a node that this one does not, before it is asked to relay.
 /// That gives a direct connection the first chance, and the relay time to find that the node is
 /// down for it too.
 const RELAY_DELAY_TICKS: u32 = 2;
 
-/// How long a direct connection must stay healthy before a relayed link moves to it. That is longer
-/// than it takes to find that full-size packets are lost.
+/// How long a direct connection must stay healthy before a relayed link moves to it. It is longer
+/// than it takes to detect that full-size packets are lost.
 pub(crate) const PROBATION_TICKS: u32 = 15;
 /// A link goes down each time that its direct connection fails, so the probation doubles with each
-/// move, up to this often.
+/// move, up to this many times.
 const MAX_PROBATION_DOUBLINGS: u32 = 3;
 /// The probation is back to its shortest after five minutes without a move.
 const MOVE_MEMORY_TICKS: u32 = 1500;
 
+/// The state of this node's attempts to reach one other node.
 #[derive(Default)]
 struct Target {
+    /// The ticks until it may be dialed again.
     pause_ticks: u32,
+    /// For how many ticks in a row it has had no link to this node, but one to a possible relay.
     relayable_ticks: u32,
+    /// How many tunnels have been opened to it.
     tunnel_count: usize,
+    /// How often its link has lately moved from a tunnel to a direct connection.
     recent_moves: u32,
     ticks_since_move: u32,
 }

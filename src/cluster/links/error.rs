@@ -56,7 +56,8 @@ pub enum LinkError {
 }
 
 impl LinkError {
-    /// Whether the other end was reached and would not do, so that trying again at once is no use.
+    /// Whether the peer was reached and the failure is not the network's, so that dialing again at
+    /// once would be of no use.
     pub(super) fn is_refusal(&self) -> bool {
         !matches!(
             self,

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | 1 | kind |
 //! | 4 | length of the payload |
-//! | 8 | the queue, node or question that the lane belongs to |
+//! | 8 | the queue, node or call that the lane belongs to |
 //! | 4 | length of the whole message, of which the payload is one chunk |
 
 use std::collections::{BTreeMap, VecDeque};
@@ -27,12 +27,13 @@ const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 pub(crate) enum Lane {
     /// For the catalog's Raft group.
     Metadata,
-    Question(u64),
-    Answer(u64),
+    /// The request of the call with this number.
+    Request(u64),
+    Response(u64),
     Queue(QueueId, Priority),
-    /// What the receiver is to pass on to this node.
+    /// Tunnel messages that the receiver is to relay to that node.
     RelayTo(NodeId),
-    /// What the sender passes on from this node.
+    /// Tunnel messages that the sender relays from that node.
     RelayFrom(NodeId),
 }
 
@@ -40,7 +41,7 @@ pub(crate) enum Lane {
 pub(crate) enum FrameKind {
     /// One whole [`ControlFrame`](super::wire::ControlFrame).
     Control,
-    /// Shows that the sender lives, and that packets of this size get through.
+    /// Shows that the sender is alive, and that packets of this size get through.
     Padding,
     Chunk {
         lane: Lane,
@@ -59,8 +60,8 @@ impl FrameKind {
                 message_bytes,
             } => match lane {
                 Lane::Metadata => (2, 0, message_bytes),
-                Lane::Question(number) => (3, number, message_bytes),
-                Lane::Answer(number) => (4, number, message_bytes),
+                Lane::Request(number) => (3, number, message_bytes),
+                Lane::Response(number) => (4, number, message_bytes),
                 Lane::Queue(queue, Priority::Control) => (5, queue.0, message_bytes),
                 Lane::Queue(queue, Priority::Bulk) => (6, queue.0, message_bytes),
                 Lane::RelayTo(node) => (7, node.0, message_bytes),
@@ -101,8 +102,8 @@ impl OpenFrame {
             0 => FrameKind::Control,
             1 => FrameKind::Padding,
             2 => chunk(Lane::Metadata),
-            3 => chunk(Lane::Question(id)),
-            4 => chunk(Lane::Answer(id)),
+            3 => chunk(Lane::Request(id)),
+            4 => chunk(Lane::Response(id)),
             5 => chunk(Lane::Queue(QueueId(id), Priority::Control)),
             6 => chunk(Lane::Queue(QueueId(id), Priority::Bulk)),
             7 => chunk(Lane::RelayTo(NodeId(id))),
@@ -118,8 +119,8 @@ impl OpenFrame {
 
 pub(crate) enum Decoded<'a> {
     Control(Vec<u8>),
-    /// As much of a chunk as has come. It borrows from the input, so that the only copy is the one
-    /// into its message.
+    /// The part of a chunk that has arrived. It borrows from the input, so the bytes are copied
+    /// only once, into their message.
     Fragment(Fragment<'a>),
 }
 
@@ -135,6 +136,7 @@ pub(crate) struct Decoder {
     header: [u8; HEADER_BYTES],
     header_bytes: usize,
     frame: Option<OpenFrame>,
+    /// The payload so far, if `frame` is a control frame.
     control: Vec<u8>,
 }
 
@@ -280,6 +282,7 @@ impl FrameBuffer {
         self.open.extend_from_slice(bytes);
     }
 
+    /// Moves what `open` holds to the end of `sealed`.
     fn seal(&mut self) {
         if !self.open.is_empty() {
             self.sealed.push_back(self.open.split().freeze());

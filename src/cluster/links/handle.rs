@@ -15,7 +15,7 @@ use crate::client::Alarm;
 use crate::cluster::progress::ProgressTracker;
 use crate::config::NodeName;
 
-/// A handle to a node's [`Endpoint`](super::Endpoint), which obeys its calls in order.
+/// A handle to a node's [`Endpoint`](super::Endpoint), which carries out the calls in order.
 #[derive(Clone)]
 pub struct Links {
     commands: mpsc::UnboundedSender<LinkCommand>,
@@ -55,24 +55,24 @@ impl LinkReport {
 pub(super) type ProbeReply = oneshot::Sender<Result<Status, String>>;
 
 pub(super) enum LinkCommand {
-    SendParcel(NodeId, PeerBatch),
-    SendNote(NodeId, Vec<u8>),
-    SetStanding(MembershipView),
+    SendBatch(NodeId, PeerBatch),
+    SendMetadata(NodeId, Vec<u8>),
+    SetMembership(MembershipView),
     Open(Arc<dyn LinkListener>, Arc<Catalog>),
     Reroute(Routes),
     Announce,
-    Ask {
+    Request {
         to: NodeId,
-        question: Vec<u8>,
+        request: Vec<u8>,
         reply: oneshot::Sender<Vec<u8>>,
     },
-    Answer {
+    Response {
         to: NodeId,
-        /// The link on which the question came. A later one may lead to a restarted node, which
-        /// numbers its questions from the start.
+        /// The link on which the request came. A later one may lead to a restarted node, which
+        /// numbers its requests from the start.
         link_serial: u64,
         number: u64,
-        answer: Vec<u8>,
+        response: Vec<u8>,
     },
     Probe(Name, ProbeReply),
 }
@@ -87,31 +87,32 @@ impl Links {
         (Self { commands, shared }, receiver)
     }
 
-    /// The parcel is dropped if the link is down.
+    /// The batch is dropped if the link is down.
     pub(crate) fn send(&self, to: NodeId, batch: PeerBatch) {
-        self.command(LinkCommand::SendParcel(to, batch));
+        self.command(LinkCommand::SendBatch(to, batch));
     }
 
-    /// Sends something to the catalog's thread on another node. Notes keep their order.
-    pub(crate) fn send_metadata(&self, to: NodeId, note: Vec<u8>) {
-        self.command(LinkCommand::SendNote(to, note));
+    /// Sends something to the catalog's thread on another node. Such messages keep their order.
+    pub(crate) fn send_metadata(&self, to: NodeId, message: Vec<u8>) {
+        self.command(LinkCommand::SendMetadata(to, message));
     }
 
     pub(crate) fn set_membership(&self, membership: MembershipView) {
-        self.command(LinkCommand::SetStanding(membership));
+        self.command(LinkCommand::SetMembership(membership));
     }
 
-    /// Lets parcels through, now that the shards have the queues of `catalog`.
-    pub(crate) fn open(&self, link_listener: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
-        self.command(LinkCommand::Open(link_listener, catalog));
+    /// Lets batches through, now that the shards have the queues of `catalog`.
+    pub(crate) fn open(&self, listener: Arc<dyn LinkListener>, catalog: Arc<Catalog>) {
+        self.command(LinkCommand::Open(listener, catalog));
     }
 
-    /// To be called once the shards have been sent the same news.
+    /// Tells the links which queues exist. Call it only after sending the same changes to the
+    /// shards, so that a shard knows of a queue before any batch for it arrives.
     pub(crate) fn reroute(&self, routes: Routes) {
         self.command(LinkCommand::Reroute(routes));
     }
 
-    /// Sends this node's vitals now, without waiting for the next heartbeat.
+    /// Sends this node's status now, without waiting for the next heartbeat.
     pub(crate) fn announce(&self) {
         self.command(LinkCommand::Announce);
     }
@@ -144,7 +145,7 @@ impl Links {
         self.shared.lowest_protocol.load(Ordering::Acquire)
     }
 
-    /// The alarm of another node. That of one which is down does not count.
+    /// An alarm that another node has raised. Nodes that are down do not count.
     pub(crate) fn alarm(&self) -> Option<Alarm> {
         if self.shared.memory_alarm.load(Ordering::Acquire) {
             Some(Alarm::Memory)
@@ -155,28 +156,28 @@ impl Links {
         }
     }
 
-    /// Puts a question to another node's [`Answerer`]. The receiver fails if the link is or goes
+    /// Sends a request to another node's [`Answerer`]. The receiver fails if the link is or goes
     /// down.
-    pub(crate) fn ask(&self, node: NodeId, question: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
-        let (reply, answer) = oneshot::channel();
-        self.command(LinkCommand::Ask {
+    pub(crate) fn ask(&self, node: NodeId, request: Vec<u8>) -> oneshot::Receiver<Vec<u8>> {
+        let (reply, response) = oneshot::channel();
+        self.command(LinkCommand::Request {
             to: node,
-            question,
+            request,
             reply,
         });
-        answer
+        response
     }
 
-    /// Only the first call counts.
+    /// Sets what serves other nodes' requests. Only the first call has an effect.
     pub(crate) fn answer_with(&self, answerer: Answerer) {
         _ = self.shared.answerer.set(answerer);
     }
 
-    /// Finds out who has this name, whatever its cluster, without linking to it.
+    /// Gets the status of the node that has this name, whatever its cluster, without linking to it.
     pub(crate) async fn probe(&self, name: NodeName) -> Result<Status, String> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.command(LinkCommand::Probe(name.to_string().into(), reply));
-        answer.await.map_err(|error| error.to_string())?
+        response.await.map_err(|error| error.to_string())?
     }
 
     pub(super) fn command(&self, command: LinkCommand) {

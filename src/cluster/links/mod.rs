@@ -1,8 +1,19 @@
-//! The links between nodes. A link carries parcels for queues, notes for the catalog, and questions
-//! for the management API. It loses something only by going down, which both ends are told.
+//! The links between nodes. There is one link for each pair of nodes, and it carries batches for
+//! queues, messages for the metadata group, and calls for the management API. A link loses a
+//! message only by going down, and both ends are then told.
 //!
 //! [`Endpoint`] is all of the logic, with no I/O and no clock. The `driver` module gives it a
 //! thread and authenticated sockets, and other threads reach it through [`Links`].
+//!
+//! | Term | Meaning | Module |
+//! |---|---|---|
+//! | stream | Reliable, ordered bytes between two nodes: a socket or a tunnel | `driver`, `tunnel` |
+//! | tunnel | A stream that a third node, the *relay*, passes on | `tunnel` |
+//! | connection | A stream and its handshake. Two nodes may have several. | `connection` |
+//! | link | What the rest of the broker sees. One connection at a time carries it. | `link` |
+//! | lane | Messages on a link that keep their order | `frame`, `scheduler` |
+//! | fence | Keeps a new link from starting until every shard knows that the old one is down | `peer_table` |
+//! | tick | 200 ms, the unit of every timeout here | `endpoint` |
 
 mod clock_offset;
 mod connection;
@@ -12,6 +23,7 @@ mod endpoint;
 mod error;
 mod frame;
 mod handle;
+mod link;
 mod peer_table;
 mod router;
 mod scheduler;
@@ -45,33 +57,42 @@ pub struct PeerBatch {
     pub bytes: Vec<u8>,
 }
 
-/// Parcels of one queue and one priority arrive in the order they were sent.
+/// Batches of one queue and one priority arrive in the order they were sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Priority {
-    /// Votes, heartbeats and the like: small, and free to overtake any bulk parcel.
+    /// Votes, heartbeats and the like: small, and free to overtake any bulk batch.
     Control,
     Bulk,
 }
 
-/// Holds back the next link to a peer for as long as a clone of it lives.
+/// Comes with the news that a link is down. No new link to that peer starts while a clone of the
+/// fence lives, so drop it after sending the last batch that was meant for the old link.
 pub type Fence = Arc<()>;
 
-/// The running broker, as the links see it. Its methods run on their thread, and must not block.
+/// The running broker, as the links see it. The methods run on the links' thread, and must not
+/// block.
+///
+/// For each peer the calls come in this order: `peer_up`, any number of `deliver`, `peer_down`.
 pub(crate) trait LinkListener: Send + Sync {
     fn deliver(&self, from: NodeId, log: LogId, batch: PeerBatch);
     fn peer_up(&self, node: NodeId);
     fn peer_down(&self, node: NodeId, fence: Fence);
+    /// [`Links::alarm`] has a new value.
     fn alarm_changed(&self);
+    /// This node's state, for its next heartbeat.
     fn stats(&self) -> NodeStats;
 }
 
 /// What the catalog's thread hears from the links.
 pub enum Event {
-    /// All that there is a link to.
+    /// The status of every node to which there is a link.
     Peers(Arc<Vec<Status>>),
+    /// What that node gave to [`Links::send_metadata`].
     Metadata(NodeId, Vec<u8>),
+    /// A peer refused this node for good.
     Expelled(Expulsion),
 }
 
-/// Takes another node's question, and what sends the answer. It must not block.
+/// Serves [`Links::ask`]. It gets the request, and a function to call with the response from any
+/// thread. It must not block.
 pub(crate) type Answerer = Box<dyn Fn(Vec<u8>, Box<dyn FnOnce(Vec<u8>) + Send>) + Send + Sync>;

@@ -1,137 +1,51 @@
-//! The links that are up: what waits to be sent on each, where what arrives goes, and who must hear
-//! when one comes or goes. It never touches a connection. Where a method fails, the caller closes
-//! the link's connection, and then calls [`PeerTable::remove`].
+//! The table of links that are up. It passes on what arrives, and tells the shards and the
+//! catalog's thread when a link comes or goes.
+//!
+//! It never touches a connection. When a method returns an error, the caller must close the link's
+//! connection and then call [`PeerTable::remove`].
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
 use tokio::sync::oneshot;
 
-use super::clock_offset::ClockOffset;
-use super::connection::Peer;
 use super::dialer::Route;
-use super::frame::{FrameBuffer, FrameKind, Lane, MAX_MESSAGE_BYTES, Reassembler};
+use super::frame::Lane;
 use super::handle::LinkCommand;
+use super::link::Link;
 use super::router::BatchRouter;
-use super::scheduler::Scheduler;
 use super::wire::{ControlFrame, Heartbeat, Neighbor};
 use super::{
     Event, Expulsion, Fence, LinkError, LinkListener, LinkReport, Links, MembershipView, PeerBatch,
-    Protocols, Refusal, Routes, Status, StreamId,
+    Protocols, Refusal, Routes, Status,
 };
 use crate::base::{Name, NodeId, Timestamp};
 use crate::catalog::Catalog;
 
-/// Senders keep to their credit, so only a peer that talks and does not listen gets here.
-const MAX_QUEUED_BYTES: usize = 768 << 20;
-
-pub(crate) struct Link {
-    pub(crate) peer: Status,
-    pub(crate) serial: u64,
-    pub(crate) stream: StreamId,
-    /// The node that carries it, if it is not direct.
-    pub(crate) relay: Option<NodeId>,
-    pub(crate) flow: Flow,
-    pub(crate) neighbors: Vec<Neighbor>,
-    pub(crate) scheduler: Scheduler,
-    pub(crate) reassembler: Reassembler,
-    protocols: Protocols,
-    /// Whether the shards have been told that it is up.
-    is_open: bool,
-    /// Goes ahead of all that is scheduled, so that the peer has opened its end of the link before
-    /// any parcel comes. A newer one replaces it.
-    unsent_status: Option<Bytes>,
-    questions: BTreeMap<u64, oneshot::Sender<Vec<u8>>>,
-    clock_offset: ClockOffset,
-    has_clock_warning: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Flow {
-    Running,
-    /// This node has sent `Pause`, and moves the link to `target` when the peer agrees.
-    Moving {
-        target: StreamId,
-    },
-    /// This node has agreed to a `Pause`, and waits for `Resume`.
-    Paused,
-}
-
-impl Link {
-    pub(crate) fn new(peer: Peer, serial: u64, stream: StreamId, relay: Option<NodeId>) -> Self {
-        Self {
-            peer: peer.status,
-            serial,
-            stream,
-            relay,
-            flow: Flow::Running,
-            neighbors: Vec::new(),
-            scheduler: Scheduler::new(),
-            reassembler: Reassembler::default(),
-            protocols: peer.protocols,
-            is_open: false,
-            unsent_status: None,
-            questions: BTreeMap::new(),
-            clock_offset: ClockOffset::default(),
-            has_clock_warning: false,
-        }
-    }
-
-    pub(crate) fn is_direct(&self) -> bool {
-        self.relay.is_none()
-    }
-
-    pub(crate) fn has_output(&self) -> bool {
-        self.flow == Flow::Running && (self.unsent_status.is_some() || !self.scheduler.is_empty())
-    }
-
-    /// Moves frames to `out` until it holds `target_bytes`, or nothing waits.
-    pub(crate) fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
-        if self.flow != Flow::Running || out.len() >= target_bytes {
-            return;
-        }
-        if let Some(status) = self.unsent_status.take() {
-            out.push(FrameKind::Control, status);
-        }
-        self.scheduler.fill(out, target_bytes);
-    }
-
-    fn send(&mut self, lane: Lane, message: Vec<u8>) -> Result<(), LinkError> {
-        if self.scheduler.queued_bytes() > MAX_QUEUED_BYTES {
-            return Err(LinkError::NotReading);
-        }
-        if message.len() > MAX_MESSAGE_BYTES {
-            return Err(LinkError::Io("a message for it is too long".into()));
-        }
-        self.scheduler.push(lane, message);
-        Ok(())
-    }
-}
-
 /// What exists once the shards run.
 struct Serving {
-    link_listener: Arc<dyn LinkListener>,
+    listener: Arc<dyn LinkListener>,
     router: BatchRouter,
 }
 
-pub(crate) struct PeerTable {
+pub(super) struct PeerTable {
     own: Status,
     membership: MembershipView,
     protocols: Protocols,
     handle: Links,
     on_event: Box<dyn Fn(Event) + Send>,
     links: BTreeMap<NodeId, Link>,
-    /// For each peer whose link went down, what is alive until every shard knows. Until then there
-    /// is no new link, so nothing that was meant for the old one can cross it.
+    /// The fence of each peer whose link went down. It is alive until every shard has heard of
+    /// that, and until then no new link starts. So nothing meant for the old link can cross the new
+    /// one.
     fences: BTreeMap<NodeId, Weak<()>>,
     serving: Option<Serving>,
-    last_question: u64,
+    last_call_number: u64,
 }
 
 impl PeerTable {
-    pub(crate) fn new(
+    pub(super) fn new(
         mut own: Status,
         protocols: Protocols,
         handle: Links,
@@ -149,45 +63,45 @@ impl PeerTable {
             links: BTreeMap::new(),
             fences: BTreeMap::new(),
             serving: None,
-            last_question: 0,
+            last_call_number: 0,
         }
     }
 
-    /// Who this node is. The parts that change are in [`Self::heartbeat`].
-    pub(crate) fn own(&self) -> &Status {
+    /// This node's status as it was at the start. [`Self::heartbeat`] has the current one.
+    pub(super) fn own(&self) -> &Status {
         &self.own
     }
 
-    pub(crate) fn own_id(&self) -> NodeId {
+    pub(super) fn own_id(&self) -> NodeId {
         self.own.id
     }
 
-    pub(crate) fn protocols(&self) -> Protocols {
+    pub(super) fn protocols(&self) -> Protocols {
         self.protocols
     }
 
-    pub(crate) fn link(&self, node: NodeId) -> Option<&Link> {
+    pub(super) fn link(&self, node: NodeId) -> Option<&Link> {
         self.links.get(&node)
     }
 
-    pub(crate) fn link_mut(&mut self, node: NodeId) -> Option<&mut Link> {
+    pub(super) fn link_mut(&mut self, node: NodeId) -> Option<&mut Link> {
         self.links.get_mut(&node)
     }
 
-    pub(crate) fn nodes(&self) -> Vec<NodeId> {
+    pub(super) fn nodes(&self) -> Vec<NodeId> {
         self.links.keys().copied().collect()
     }
 
-    pub(crate) fn link_named(&self, name: &Name) -> Option<&Link> {
+    pub(super) fn link_named(&self, name: &Name) -> Option<&Link> {
         self.links.values().find(|link| link.peer.name == *name)
     }
 
-    pub(crate) fn name_of(&self, node: NodeId) -> Option<Name> {
+    pub(super) fn name_of(&self, node: NodeId) -> Option<Name> {
         self.link(node).map(|link| link.peer.name.clone())
     }
 
-    /// The ways to the node of this name through one other.
-    pub(crate) fn routes_to(&self, name: &Name) -> Vec<Route> {
+    /// The possible relays to the node of this name.
+    pub(super) fn routes_to(&self, name: &Name) -> Vec<Route> {
         let mut routes = Vec::new();
         for (&relay, link) in &self.links {
             let neighbor = link.neighbors.iter().find(|each| each.name == *name);
@@ -201,14 +115,14 @@ impl PeerTable {
         routes
     }
 
-    pub(crate) fn heartbeat(&self) -> Heartbeat {
+    pub(super) fn heartbeat(&self) -> Heartbeat {
         let cluster = self.membership.cluster;
         let status = Status {
             cluster,
             stats: self
                 .serving
                 .as_ref()
-                .map(|serving| serving.link_listener.stats()),
+                .map(|serving| serving.listener.stats()),
             has_data: self.own.has_data && cluster.is_none(),
             progress: self.handle.progress().report(),
             ..self.own.clone()
@@ -225,7 +139,7 @@ impl PeerTable {
         }
     }
 
-    pub(crate) fn refusal(&self, peer: &Status) -> Option<Refusal> {
+    pub(super) fn refusal(&self, peer: &Status) -> Option<Refusal> {
         let namesake = self.link_named(&peer.name);
         let is_name_taken =
             peer.name == self.own.name || namesake.is_some_and(|link| link.peer.id != peer.id);
@@ -234,59 +148,57 @@ impl PeerTable {
     }
 
     fn refusal_of_member(&self, peer: &Status) -> Option<Refusal> {
+        if let Some(refusal) = self.membership.refusal(peer) {
+            return Some(refusal);
+        }
         let is_old_copy = self.handle.progress().is_old_copy(peer.id, &peer.progress);
-        let old_copy = is_old_copy.then_some(Refusal::Expelled(Expulsion::RolledBack));
-        self.membership.refusal(peer).or(old_copy)
+        is_old_copy.then_some(Refusal::Expelled(Expulsion::RolledBack))
     }
 
-    pub(crate) fn notify(&self, event: Event) {
+    pub(super) fn notify(&self, event: Event) {
         (self.on_event)(event);
     }
 
-    pub(crate) fn set_membership(&mut self, membership: MembershipView) {
+    pub(super) fn set_membership(&mut self, membership: MembershipView) {
         self.handle.progress().set_cluster(membership.cluster);
         self.membership = membership;
         self.publish();
     }
 
-    pub(crate) fn open(&mut self, link_listener: Arc<dyn LinkListener>, catalog: &Catalog) {
+    pub(super) fn open(&mut self, listener: Arc<dyn LinkListener>, catalog: &Catalog) {
         let router = BatchRouter::new(catalog);
-        self.serving = Some(Serving {
-            link_listener,
-            router,
-        });
+        self.serving = Some(Serving { listener, router });
     }
 
-    pub(crate) fn reroute(&mut self, routes: Routes) {
-        if let Some(Serving {
-            link_listener,
-            router,
-        }) = &mut self.serving
-        {
-            router.update(routes, &**link_listener);
+    pub(super) fn reroute(&mut self, routes: Routes) {
+        if let Some(Serving { listener, router }) = &mut self.serving {
+            router.update(routes, &**listener);
         }
     }
 
-    pub(crate) fn is_fenced(&self, node: NodeId) -> bool {
+    pub(super) fn is_fenced(&self, node: NodeId) -> bool {
         self.fences.contains_key(&node)
     }
 
     /// The peers whose fences every shard has dropped.
-    pub(crate) fn dropped_fences(&self) -> Vec<NodeId> {
-        let dropped = self.fences.iter();
-        let dropped = dropped.filter(|(_, fence)| fence.strong_count() == 0);
-        let nodes = dropped.map(|(node, _)| *node).collect();
+    pub(super) fn dropped_fences(&self) -> Vec<NodeId> {
+        let nodes = self
+            .fences
+            .iter()
+            .filter(|(_, fence)| fence.strong_count() == 0)
+            .map(|(node, _)| *node)
+            .collect();
         // Makes visible all that a shard sent before it dropped its fence.
         std::sync::atomic::fence(Ordering::Acquire);
         nodes
     }
 
-    pub(crate) fn lift_fence(&mut self, node: NodeId) {
+    pub(super) fn lift_fence(&mut self, node: NodeId) {
         self.fences.remove(&node);
     }
 
-    /// The caller announces this node's status next, which opens the link.
-    pub(crate) fn add(&mut self, link: Link) {
+    /// The caller must announce this node's status next, which lets the peer open its end.
+    pub(super) fn add(&mut self, link: Link) {
         let node = link.peer.id;
         debug_assert!(!self.is_fenced(node) && !self.links.contains_key(&node));
         match link.relay.and_then(|relay| self.name_of(relay)) {
@@ -298,30 +210,27 @@ impl PeerTable {
             None => tracing::info!(node = %link.peer.name, "node is up"),
         }
         self.links.insert(node, link);
-        self.publish_news();
+        self.publish_and_notify();
     }
 
-    pub(crate) fn remove(&mut self, node: NodeId, why: &LinkError) {
+    pub(super) fn remove(&mut self, node: NodeId, why: &LinkError) {
         let Some(link) = self.links.remove(&node) else {
             return;
         };
         tracing::warn!(node = %link.peer.name, "node is down: {why}");
-        self.publish_news();
-        if let Some(Serving {
-            link_listener,
-            router,
-        }) = &mut self.serving
+        self.publish_and_notify();
+        if let Some(Serving { listener, router }) = &mut self.serving
             && link.is_open
         {
             router.forget(node);
             let fence = Fence::default();
             self.fences.insert(node, Arc::downgrade(&fence));
-            link_listener.peer_down(node, fence);
+            listener.peer_down(node, fence);
         }
     }
 
     /// Makes a status the next frame on every link.
-    pub(crate) fn announce(&mut self, now: Timestamp) {
+    pub(super) fn announce(&mut self, now: Timestamp) {
         let mut heartbeat = self.heartbeat();
         for link in self.links.values_mut() {
             heartbeat.clock = Some(link.clock_offset.reading(now));
@@ -329,8 +238,9 @@ impl PeerTable {
         }
     }
 
-    /// Fails if the peer does not belong, and opens the link once the shards run at both ends.
-    pub(crate) fn review(&mut self, node: NodeId) -> Result<(), LinkError> {
+    /// Fails if the peer no longer belongs. Otherwise opens the link, if the shards run at both
+    /// ends.
+    pub(super) fn admit_or_refuse(&mut self, node: NodeId) -> Result<(), LinkError> {
         if let Some(refusal) = self
             .link(node)
             .and_then(|link| self.refusal_of_member(&link.peer))
@@ -343,19 +253,19 @@ impl PeerTable {
             && link.peer.stats.is_some()
         {
             link.is_open = true;
-            serving.link_listener.peer_up(node);
+            serving.listener.peer_up(node);
         }
         Ok(())
     }
 
-    pub(crate) fn forget_abandoned_questions(&mut self) {
+    pub(super) fn forget_abandoned_calls(&mut self) {
         for link in self.links.values_mut() {
-            link.questions.retain(|_, reply| !reply.is_closed());
+            link.pending_calls.retain(|_, reply| !reply.is_closed());
         }
     }
 
     /// The message is dropped if the link is down.
-    pub(crate) fn send(
+    pub(super) fn send(
         &mut self,
         to: NodeId,
         lane: Lane,
@@ -367,7 +277,7 @@ impl PeerTable {
         }
     }
 
-    pub(crate) fn send_batch(&mut self, to: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
+    pub(super) fn send_batch(&mut self, to: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) if link.is_open => {
                 link.send(Lane::Queue(batch.queue, batch.priority), batch.bytes)
@@ -376,31 +286,28 @@ impl PeerTable {
         }
     }
 
-    pub(crate) fn ask(
+    pub(super) fn send_request(
         &mut self,
         to: NodeId,
-        question: Vec<u8>,
+        request: Vec<u8>,
         reply: oneshot::Sender<Vec<u8>>,
     ) -> Result<(), LinkError> {
         match self.links.get_mut(&to) {
             Some(link) if link.is_open => {
-                self.last_question += 1;
-                link.questions.insert(self.last_question, reply);
-                link.send(Lane::Question(self.last_question), question)
+                self.last_call_number += 1;
+                link.pending_calls.insert(self.last_call_number, reply);
+                link.send(Lane::Request(self.last_call_number), request)
             }
             _ => Ok(()),
         }
     }
 
-    pub(crate) fn handle_batch(&mut self, from: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
+    pub(super) fn handle_batch(&mut self, from: NodeId, batch: PeerBatch) -> Result<(), LinkError> {
         let is_open = self.links.get(&from).is_some_and(|link| link.is_open);
-        if let Some(Serving {
-            link_listener,
-            router,
-        }) = &mut self.serving
+        if let Some(Serving { listener, router }) = &mut self.serving
             && is_open
         {
-            router.route(from, batch, &**link_listener);
+            router.route(from, batch, &**listener);
             if router.is_overfull() {
                 return Err(LinkError::CatalogBehind);
             }
@@ -408,33 +315,33 @@ impl PeerTable {
         Ok(())
     }
 
-    pub(crate) fn handle_question(&self, from: NodeId, number: u64, question: Vec<u8>) {
+    pub(super) fn handle_request(&self, from: NodeId, number: u64, request: Vec<u8>) {
         let (Some(link), Some(answerer)) = (self.link(from), self.handle.shared.answerer.get())
         else {
             return;
         };
         let handle = self.handle.clone();
         let link_serial = link.serial;
-        let reply = move |answer| {
-            handle.command(LinkCommand::Answer {
+        let reply = move |response| {
+            handle.command(LinkCommand::Response {
                 to: from,
                 link_serial,
                 number,
-                answer,
+                response,
             });
         };
-        answerer(question, Box::new(reply));
+        answerer(request, Box::new(reply));
     }
 
-    pub(crate) fn handle_answer(&mut self, from: NodeId, number: u64, answer: Vec<u8>) {
+    pub(super) fn handle_response(&mut self, from: NodeId, number: u64, response: Vec<u8>) {
         if let Some(link) = self.links.get_mut(&from)
-            && let Some(reply) = link.questions.remove(&number)
+            && let Some(reply) = link.pending_calls.remove(&number)
         {
-            _ = reply.send(answer);
+            _ = reply.send(response);
         }
     }
 
-    pub(crate) fn handle_heartbeat(
+    pub(super) fn handle_heartbeat(
         &mut self,
         from: NodeId,
         heartbeat: Heartbeat,
@@ -447,7 +354,7 @@ impl PeerTable {
         if peer.id != from {
             return Err(LinkError::Violation("the status of another node"));
         }
-        let is_news = peer.cluster != link.peer.cluster
+        let concerns_catalog = peer.cluster != link.peer.cluster
             || peer.stats.is_some() != link.peer.stats.is_some()
             || peer.is_drained() != link.peer.is_drained();
         link.peer = peer;
@@ -455,14 +362,14 @@ impl PeerTable {
         if let Some(reading) = heartbeat.clock {
             link.clock_offset.record(reading, now);
         }
-        self.review(from)?;
+        self.admit_or_refuse(from)?;
         let peer = &self.links[&from].peer;
         self.handle
             .progress()
             .learn(peer.cluster, &peer.progress, &self.membership.retired);
         self.log_clock_offset(from);
-        if is_news {
-            self.publish_news();
+        if concerns_catalog {
+            self.publish_and_notify();
         } else {
             self.publish();
         }
@@ -500,13 +407,13 @@ impl PeerTable {
     }
 
     /// Publishes the peers, and wakes the catalog's thread for them.
-    fn publish_news(&self) {
+    fn publish_and_notify(&self) {
         self.publish();
         self.notify(Event::Peers(self.handle.peers()));
     }
 
     /// Shows other threads the peers as they now are.
-    pub(crate) fn publish(&self) {
+    pub(super) fn publish(&self) {
         let shared = &self.handle.shared;
         let peers = self.links.values().map(|link| link.peer.clone());
         shared.peers.store(Arc::new(peers.collect()));
@@ -555,7 +462,7 @@ impl PeerTable {
             tracing::info!("no other node has an alarm any more");
         }
         if let Some(serving) = &self.serving {
-            serving.link_listener.alarm_changed();
+            serving.listener.alarm_changed();
         }
     }
 }

@@ -16,19 +16,22 @@ const MAX_URGENT_STREAK_BYTES: usize = 8 * CHUNK_BYTES;
 /// What a waiting message costs besides its bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 64;
 
-/// The receiver holds a buffer for each message that it has a part of, so only so many bulk
-/// messages are under way at once. Large ones are counted apart, and never keep out the others.
+/// The receiver allocates a whole message's buffer when its first chunk arrives, so only so many
+/// bulk messages of several chunks are under way at once. Large ones have a limit of their own, so
+/// that they never keep out the others.
 const MAX_MEDIUM_MESSAGES: usize = 32;
 const MAX_LARGE_MESSAGES: usize = 4;
 const LARGE_MESSAGE_BYTES: usize = 1 << 20;
 
-/// Follows from a lane and the length of its first message. The lanes of a class take turns.
+/// The urgency of a lane, which depends on the length of its first message. The lanes of one class
+/// take turns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Class {
-    /// Control parcels, notes, questions and answers that fit in a chunk. They go first.
+    /// Control batches, metadata messages and calls that fit in a chunk. They go first.
     Urgent,
-    /// Longer ones, and relayed links. Together they get half of what is left, however many queues
-    /// are busy, because urgent messages may wait behind them in their lanes.
+    /// The same kinds of message when they are longer, and tunnels. Urgent messages may wait behind
+    /// these in their lanes, so together they get half of what is left, however many queues are
+    /// busy.
     Preferred,
     Bulk,
 }
@@ -68,7 +71,8 @@ impl Admission {
     }
 }
 
-/// Each lane that has messages is in exactly one of the three classes' lists, or waits for admission.
+/// Each lane that has messages is in exactly one of the three classes' lists, or waits for
+/// admission.
 pub(crate) struct Scheduler {
     lanes: HashMap<Lane, LaneQueue>,
     urgent: VecDeque<Lane>,
@@ -77,6 +81,7 @@ pub(crate) struct Scheduler {
     medium: Admission,
     large: Admission,
     urgent_streak_bytes: usize,
+    /// Makes the preferred and the bulk class alternate.
     is_bulk_next: bool,
     queued_bytes: usize,
 }
@@ -126,7 +131,7 @@ impl Scheduler {
     /// Moves frames to `out` until it holds `target_bytes`, or nothing waits.
     pub(crate) fn fill(&mut self, out: &mut FrameBuffer, target_bytes: usize) {
         while out.len() < target_bytes {
-            let Some(class) = self.next_class() else {
+            let Some(class) = self.choose_class() else {
                 debug_assert!(self.lanes.is_empty());
                 return;
             };
@@ -141,26 +146,33 @@ impl Scheduler {
         }
     }
 
-    fn next_class(&mut self) -> Option<Class> {
-        let other = match (self.preferred.is_empty(), self.bulk.is_empty()) {
-            (true, true) => None,
-            (false, true) => Some(Class::Preferred),
-            (false, false) if !self.is_bulk_next => Some(Class::Preferred),
-            (_, false) => Some(Class::Bulk),
+    fn choose_class(&mut self) -> Option<Class> {
+        let has_preferred = !self.preferred.is_empty();
+        let has_bulk = !self.bulk.is_empty();
+        let non_urgent = if has_bulk && (self.is_bulk_next || !has_preferred) {
+            Some(Class::Bulk)
+        } else if has_preferred {
+            Some(Class::Preferred)
+        } else {
+            None
         };
-        if other.is_none() {
+        // A streak counts only while it keeps another lane waiting.
+        if non_urgent.is_none() {
             self.urgent_streak_bytes = 0;
         }
         if !self.urgent.is_empty() && self.urgent_streak_bytes < MAX_URGENT_STREAK_BYTES {
             return Some(Class::Urgent);
         }
-        other
+        non_urgent
     }
 
     /// Sends about a chunk's worth from the first lane of `class`: a part of one message, or
     /// several short ones.
     fn take_turn(&mut self, class: Class, out: &mut FrameBuffer) {
-        let lane = self.turns(class).pop_front().expect("the class has a lane");
+        let lane = self
+            .ready_lanes(class)
+            .pop_front()
+            .expect("the class has a lane");
         let mut budget = CHUNK_BYTES;
         loop {
             let queue = self.lanes.get_mut(&lane).expect("the lane has messages");
@@ -175,7 +187,7 @@ impl Scheduler {
             out.push(kind, chunk);
             if end < message_bytes {
                 queue.offset = end;
-                self.turns(class).push_back(lane);
+                self.ready_lanes(class).push_back(lane);
                 return;
             }
 
@@ -198,7 +210,7 @@ impl Scheduler {
         }
     }
 
-    /// Lines up a lane whose first message has not been started.
+    /// Makes a lane ready whose first message has not been started, or has it wait for admission.
     fn schedule(&mut self, lane: Lane, message_bytes: usize) {
         if let Some(admission) = self.admission(lane, message_bytes) {
             if admission.free == 0 {
@@ -207,10 +219,11 @@ impl Scheduler {
             }
             admission.free -= 1;
         }
-        self.turns(Class::of(lane, message_bytes)).push_back(lane);
+        self.ready_lanes(Class::of(lane, message_bytes))
+            .push_back(lane);
     }
 
-    /// Passes on the admission of a message that has been sent.
+    /// Gives the admission of a message that has been sent to the next lane that waits for one.
     fn release(&mut self, lane: Lane, message_bytes: usize) {
         let Some(admission) = self.admission(lane, message_bytes) else {
             return;
@@ -221,6 +234,7 @@ impl Scheduler {
         }
     }
 
+    /// The limit that applies to such a message, if any.
     fn admission(&mut self, lane: Lane, message_bytes: usize) -> Option<&mut Admission> {
         if Class::of(lane, message_bytes) != Class::Bulk || message_bytes <= CHUNK_BYTES {
             None
@@ -231,7 +245,7 @@ impl Scheduler {
         }
     }
 
-    fn turns(&mut self, class: Class) -> &mut VecDeque<Lane> {
+    fn ready_lanes(&mut self, class: Class) -> &mut VecDeque<Lane> {
         match class {
             Class::Urgent => &mut self.urgent,
             Class::Preferred => &mut self.preferred,

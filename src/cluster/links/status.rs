@@ -11,25 +11,28 @@ use crate::cluster::progress::KnownProgress;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct ClusterId(pub u64);
 
-/// One start of a node. Two copies of a data directory count the same epochs, but draw other nonces.
+/// Identifies one start of a node. Two copies of a data directory reach the same epoch, and only
+/// the random nonce tells them apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Incarnation {
     pub(crate) epoch: BootEpoch,
     pub(crate) nonce: u64,
 }
 
+/// What a node says of itself in the handshake and in each heartbeat.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub(crate) id: NodeId,
     pub(crate) name: Name,
     pub(crate) run: Incarnation,
-    /// `None` until it has found or founded one.
+    /// `None` until the node has joined or founded a cluster.
     pub(crate) cluster: Option<ClusterId>,
-    /// It was a lone node, so it can found a cluster but not join one.
+    /// The node has a lone node's data, so it can found a cluster but not join one.
     pub(crate) has_data: bool,
     /// `None` until its shards run.
     pub(crate) stats: Option<NodeStats>,
-    /// How far it knows each member's disk to have got, its own among them.
+    /// What the node knows of how far each member's disk is synced, its own included. A heartbeat
+    /// carries this in a section of its own.
     #[serde(skip)]
     pub(crate) progress: KnownProgress,
 }
@@ -58,19 +61,20 @@ pub(crate) struct NodeStats {
     pub(crate) is_drained: bool,
 }
 
-/// What the catalog says about who belongs.
+/// What the links need to know of the catalog: whom to dial, and whom to refuse.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MembershipView {
     pub(crate) cluster: Option<ClusterId>,
     pub(crate) members: Vec<Name>,
     pub(crate) retired: BTreeSet<NodeId>,
-    /// The latest that each member is known to have had.
+    /// The latest incarnation that each member is known to have had.
     pub(crate) runs: BTreeMap<NodeId, Incarnation>,
-    /// The clusters that this node has left by going on alone, each with the id that it had there.
+    /// The clusters that this node left when it was recovered alone, each with the id that it had
+    /// there.
     pub(crate) superseded: BTreeMap<ClusterId, NodeId>,
 }
 
-/// Why a node may never again take part as it is.
+/// Why a node may never again take part with its present data directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Expulsion {
     #[error("it was removed from the cluster, or replaced by another node of its name")]
@@ -85,6 +89,7 @@ pub enum Expulsion {
     Unidentified,
 }
 
+/// Why one node will not link with another.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Refusal {
     #[error("it belongs to another cluster")]
@@ -99,15 +104,17 @@ pub enum Refusal {
 
 impl MembershipView {
     pub(crate) fn expulsion(&self, node: NodeId, run: Incarnation) -> Option<Expulsion> {
-        let is_superseded = self
-            .runs
-            .get(&node)
-            .is_some_and(|latest| run.epoch <= latest.epoch && run != *latest);
-        (self.retired.contains(&node).then_some(Expulsion::Retired))
-            .or(is_superseded.then_some(Expulsion::RolledBack))
+        if self.retired.contains(&node) {
+            return Some(Expulsion::Retired);
+        }
+        // Each start raises the epoch, so a different start with no higher one is from an old copy.
+        let latest = self.runs.get(&node)?;
+        let is_rolled_back = run != *latest && run.epoch <= latest.epoch;
+        is_rolled_back.then_some(Expulsion::RolledBack)
     }
 
-    /// A stranger is welcome, because this node may be the one that is behind.
+    /// A peer that is not a known member is accepted, because this node's catalog may be out of
+    /// date.
     pub(crate) fn refusal(&self, peer: &Status) -> Option<Refusal> {
         match (self.cluster, peer.cluster) {
             (Some(ours), Some(theirs)) if ours != theirs => match self.superseded.get(&theirs) {

@@ -13,7 +13,8 @@ use crate::base::NodeId;
 
 const MIN_WINDOW_BYTES: usize = 128 << 10;
 const MAX_WINDOW_BYTES: usize = 4 << 20;
-/// What a relay holds for one pair of nodes and one direction. The window keeps a sender below it.
+/// The most that a relay holds for one pair of nodes in one direction. A sender that keeps to its
+/// window stays below it.
 pub(crate) const MAX_RELAYED_BYTES: usize = 4 * MAX_WINDOW_BYTES;
 
 const HEADER_BYTES: usize = 9;
@@ -87,13 +88,13 @@ impl Tunnel {
         }
     }
 
-    /// How much the next message of data may carry.
+    /// How many bytes the next data message may carry.
     pub(crate) fn room(&self) -> usize {
         let free_bytes = self.window_bytes.saturating_sub(self.unacked_bytes);
         free_bytes.min(MAX_DATA_BYTES)
     }
 
-    /// Makes a message of data, and counts it against the window.
+    /// Encodes a data message, and counts it against the window.
     pub(crate) fn wrap(&mut self, buffers: &[Bytes]) -> Vec<u8> {
         let byte_count = buffers.iter().map(Bytes::len).sum();
         debug_assert!(byte_count <= self.room());

@@ -1,4 +1,4 @@
-//! The frames that nodes send for the sake of the link itself, and the protocol's versions.
+//! The control frames with which nodes manage a link, and the versions of the cluster protocol.
 
 use std::fmt;
 
@@ -17,9 +17,9 @@ pub struct Protocols {
 }
 
 impl Protocols {
-    /// Raise `newest` with any change to frames, notes, commands or parcels that the last release
-    /// could not read, and send the new form only to nodes that speak it. `oldest` must stay at or
-    /// below the last release's `newest`, or an upgrade cannot roll.
+    /// Raise `newest` with any change to frames, metadata messages, commands or batches that the
+    /// last release could not read, and send the new form only to nodes that speak it. `oldest`
+    /// must stay at or below the last release's `newest`, or an upgrade cannot roll.
     pub const SUPPORTED: Self = Self {
         oldest: 3,
         newest: 3,
@@ -52,21 +52,18 @@ pub(super) enum ControlFrame {
     },
     /// `None` from a node that only wants to know who is there.
     Hello(Option<Sections>),
+    /// `None` accepts the peer.
     Verdict(Option<Refusal>),
     /// Makes this connection carry a new link. The node with the lower id asks, and the other
     /// agrees with the same frame. `serial` rises with each link that the asking node starts.
-    Start {
-        serial: u64,
-    },
+    Start { serial: u64 },
     /// Sent on a link at each change, and at each tick.
     Status(Sections),
     /// The sender will put no more of the link's frames on this connection until `Resume`. The node
     /// with the lower id asks, and the other agrees with the same frame.
     Pause,
     /// The paused link continues on this connection.
-    Resume {
-        serial: u64,
-    },
+    Resume { serial: u64 },
 }
 
 impl ControlFrame {
@@ -108,8 +105,9 @@ struct Section {
     bytes: Vec<u8>,
 }
 
+// The tags of sections.
 const IDENTITY: u32 = 0;
-const VITALS: u32 = 1;
+const STATS: u32 = 1;
 const NEIGHBORS: u32 = 2;
 const CLOCK: u32 = 3;
 const PROGRESS: u32 = 4;
@@ -133,7 +131,7 @@ impl Heartbeat {
         let mut sections = Sections(Vec::new());
         sections.push(IDENTITY, &identity);
         if let Some(stats) = &stats {
-            sections.push(VITALS, stats);
+            sections.push(STATS, stats);
         }
         sections.push(PROGRESS, &identity.progress);
         sections.push(NEIGHBORS, &self.neighbors);
@@ -147,7 +145,7 @@ impl Heartbeat {
         let mut status: Status = sections
             .get(IDENTITY)?
             .ok_or(LinkError::Violation("a status that names no node"))?;
-        status.stats = sections.get(VITALS)?;
+        status.stats = sections.get(STATS)?;
         status.progress = sections.get(PROGRESS)?.unwrap_or_default();
         Ok(Self {
             status,

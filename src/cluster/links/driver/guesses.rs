@@ -10,16 +10,16 @@ use std::time::Duration;
 
 use crate::base::SteadyTime;
 
-/// Each wrong guess costs its address this much time. A node with the wrong secret calls once a
-/// second, so a few of those do not use up what their address is allowed.
+/// What each wrong guess adds to its address's bucket. A node with the wrong secret calls once a
+/// second, so a few such nodes do not fill it.
 const ADDRESS_COST: Duration = Duration::from_millis(200);
-/// It costs all suspect addresses together this much.
+/// What a wrong guess from a suspect address adds to the bucket that all suspects share.
 const SHARED_COST: Duration = Duration::from_millis(50);
-/// No guess is checked while more than this is owed.
-const MAX_DEBT: Duration = Duration::from_secs(1);
+/// No guess is checked while a bucket that applies to it holds this much.
+const BUCKET_CAPACITY: Duration = Duration::from_secs(1);
 /// How long an address is suspect after a wrong guess.
-const MEMORY: Duration = Duration::from_secs(600);
-/// Once this many are, every address is.
+const SUSPECT_FOR: Duration = Duration::from_secs(600);
+/// Once this many addresses are suspect, every address counts as suspect.
 const MAX_SUSPECTS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,36 +32,37 @@ pub(crate) enum Verdict {
 
 /// A leaky bucket, kept as the time at which it will be empty.
 #[derive(Clone, Copy, Default)]
-struct Debt {
-    paid_at: SteadyTime,
+struct Bucket {
+    empty_at: SteadyTime,
 }
 
-impl Debt {
+impl Bucket {
     fn is_over_limit(self, now: SteadyTime) -> bool {
-        self.paid_at.since(now) >= MAX_DEBT
+        self.empty_at.since(now) >= BUCKET_CAPACITY
     }
 
     fn add(&mut self, cost: Duration, now: SteadyTime) {
-        self.paid_at = self.paid_at.max(now) + cost;
+        self.empty_at = self.empty_at.max(now) + cost;
     }
 }
 
 #[derive(Default)]
 pub(crate) struct GuessLimiter {
-    suspects: BTreeMap<IpAddr, Debt>,
-    shared: Debt,
+    suspects: BTreeMap<IpAddr, Bucket>,
+    shared: Bucket,
 }
 
 impl GuessLimiter {
+    /// Records a guess from this address, and returns what the caller may be told of it.
     pub(crate) fn judge(&mut self, from: IpAddr, is_right: bool, now: SteadyTime) -> Verdict {
         self.suspects
-            .retain(|_, debt| now.since(debt.paid_at) < MEMORY);
+            .retain(|_, bucket| now.since(bucket.empty_at) < SUSPECT_FOR);
         let address = network_of(from);
-        let debt = self.suspects.get(&address).copied();
-        let is_full = self.suspects.len() >= MAX_SUSPECTS;
-        let is_suspect = debt.is_some() || is_full;
+        let bucket = self.suspects.get(&address).copied();
+        let is_table_full = self.suspects.len() >= MAX_SUSPECTS;
+        let is_suspect = bucket.is_some() || is_table_full;
 
-        let is_over_own_limit = debt.is_some_and(|debt| debt.is_over_limit(now));
+        let is_over_own_limit = bucket.is_some_and(|bucket| bucket.is_over_limit(now));
         let is_over_shared_limit = is_suspect && self.shared.is_over_limit(now);
         if is_over_own_limit || is_over_shared_limit {
             return Verdict::NotChecked;
@@ -72,9 +73,9 @@ impl GuessLimiter {
         if is_suspect {
             self.shared.add(SHARED_COST, now);
         }
-        if debt.is_some() || !is_full {
-            let debt = self.suspects.entry(address).or_default();
-            debt.add(ADDRESS_COST, now);
+        if bucket.is_some() || !is_table_full {
+            let bucket = self.suspects.entry(address).or_default();
+            bucket.add(ADDRESS_COST, now);
         }
         Verdict::Wrong
     }

@@ -34,9 +34,10 @@ use crate::config::{NodeName, Secret};
 const PROOF_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long each address of a host but the last gets to answer.
 const ADDRESS_TIMEOUT: Duration = Duration::from_secs(1);
-/// How many callers may be at that at once.
+/// How many callers may be proving that they know the secret at one time.
 const MAX_UNPROVEN_CALLERS: usize = 64;
-/// Each caller costs some arithmetic, and a flood of them must leave time for the links.
+/// The pause after each accept. A caller costs a key exchange, and a flood of callers must leave
+/// time for the links.
 const ACCEPT_INTERVAL: Duration = Duration::from_millis(2);
 const ACCEPT_ERROR_PAUSE: Duration = Duration::from_millis(200);
 
@@ -111,13 +112,13 @@ struct Caller {
 impl LinkDriver {
     async fn run(self: Rc<Self>, listener: TcpListener) {
         spawn_local(self.clone().listen(listener));
-        spawn_local(self.clone().keep_time());
+        spawn_local(self.clone().run_timer());
         loop {
             poll_fn(|cx| self.update(|endpoint, now| endpoint.poll_commands(cx, now))).await;
         }
     }
 
-    async fn keep_time(self: Rc<Self>) {
+    async fn run_timer(self: Rc<Self>) {
         loop {
             self.update(Endpoint::handle_timeout);
             let next = self.endpoint.borrow().poll_timeout();
@@ -125,7 +126,7 @@ impl LinkDriver {
         }
     }
 
-    /// Tells the endpoint of something, and then does what it asks.
+    /// Makes a call to the endpoint, and then carries out the actions that follow from it.
     fn update<T>(self: &Rc<Self>, handle: impl FnOnce(&mut Endpoint, Now) -> T) -> T {
         let result = handle(&mut self.endpoint.borrow_mut(), now());
         self.carry_out_actions();
@@ -197,21 +198,21 @@ impl LinkDriver {
                 evict_one(&mut callers);
             }
             let from = from.ip().to_canonical();
-            let task = spawn_local(self.clone().answer(socket, from)).abort_handle();
+            let task = spawn_local(self.clone().authenticate_caller(socket, from)).abort_handle();
             callers.push(Caller { from, task });
             sleep(ACCEPT_INTERVAL).await;
         }
     }
 
-    async fn answer(self: Rc<Self>, socket: TcpStream, from: IpAddr) {
+    async fn authenticate_caller(self: Rc<Self>, socket: TcpStream, from: IpAddr) {
         let authenticate = async {
             let mut socket = self.tls.accept(socket).await?;
-            let limit = |is_right| {
+            let judge = |is_right| {
                 self.guesses
                     .borrow_mut()
                     .judge(from, is_right, now().steady)
             };
-            proof::as_listener(&mut socket, &self.secret, limit).await?;
+            proof::as_listener(&mut socket, &self.secret, judge).await?;
             Ok::<_, LinkError>(socket)
         };
         match timeout(PROOF_TIMEOUT, authenticate).await {
@@ -240,7 +241,8 @@ async fn connect(to: &NodeName, interface: IpAddr) -> io::Result<TcpStream> {
     connect_to_any(&addresses, interface).await
 }
 
-/// An address that drops packets must leave time for those behind it.
+/// Tries the addresses in order. Each but the last has a timeout, so that one which drops packets
+/// leaves time for the others.
 async fn connect_to_any(addresses: &[SocketAddr], interface: IpAddr) -> io::Result<TcpStream> {
     let Some((&last, earlier)) = addresses.split_last() else {
         return Err(io::Error::other("its host has no address"));

@@ -25,7 +25,7 @@ use tokio_rustls::{LazyConfigAcceptor, TlsConnector, TlsStream};
 use crate::cluster::links::LinkError;
 use crate::config::crypto_provider;
 
-/// Stands for the way in which the secret is proved. Versions of all that follows the proof are
+/// Identifies the way in which the secret is proved. The version of all that follows the proof is
 /// negotiated by the endpoint.
 const ALPN: &[u8] = b"lepus-cluster";
 const READ_BUFFER_BYTES: usize = 256 << 10;
@@ -83,7 +83,7 @@ impl Tls {
             Ok(stream) if stream.get_ref().1.alpn_protocol() == Some(ALPN) => Ok(stream.into()),
             Ok(_) => Err(LinkError::Foreign("it is another TLS server".into())),
             Err(error) => match tls_error(&error) {
-                // A node of protocol 2 ends the handshake so when it is offered no client key.
+                // This is how a node of protocol 2 ends a handshake in which it gets no client key.
                 Some(Error::AlertReceived(AlertDescription::HandshakeFailure)) => {
                     Err(LinkError::Protocol2)
                 }

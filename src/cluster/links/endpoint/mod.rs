@@ -1,9 +1,11 @@
 //! All of a node's links, as one state machine. It does no I/O, reads no clock, and draws no random
 //! numbers, so the same calls always have the same results.
 
+mod input;
 mod relaying;
 mod selection;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::task::{Context, Poll};
@@ -14,14 +16,11 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::connection::{Connection, Origin, State};
 use super::dialer::Dialer;
-use super::frame::{Decoded, Fragment, Lane};
+use super::frame::Lane;
 use super::handle::LinkCommand;
 use super::peer_table::PeerTable;
 use super::tunnel::TunnelMessage;
-use super::wire::{self, ControlFrame, Heartbeat};
-use super::{
-    Event, LinkError, Links, MembershipView, PeerBatch, Protocols, Refusal, Status, StreamId,
-};
+use super::{Event, LinkError, Links, MembershipView, Protocols, Status, StreamId};
 use crate::base::{Name, NodeId, Now, SteadyTime};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -62,11 +61,11 @@ pub enum Action {
 ///    than the network takes at once: a heartbeat cannot overtake what has been handed out.
 ///
 /// A call about a stream that is closed does nothing. The endpoint calls the
-/// [`Tenant`](super::Tenant) and `on_event` from inside the `handle_` methods.
+/// [`LinkListener`](super::LinkListener) and `on_event` from inside the `handle_` methods.
 pub struct Endpoint {
     peers: PeerTable,
     dialer: Dialer,
-    /// Both those with a socket and those in a tunnel. The owner knows only the former.
+    /// Those over a socket and those in a tunnel. The endpoint's owner knows only the former.
     connections: BTreeMap<StreamId, Connection>,
     commands: UnboundedReceiver<LinkCommand>,
     actions: VecDeque<Action>,
@@ -75,6 +74,7 @@ pub struct Endpoint {
     next_tick: SteadyTime,
     last_stream: u64,
     last_serial: u64,
+    /// When each recent warning was logged, by its text.
     warned_at: BTreeMap<String, SteadyTime>,
 }
 
@@ -109,7 +109,7 @@ impl Endpoint {
 
     /// Another node has called. `from` is only for the log.
     pub fn handle_accepted(&mut self, from: IpAddr, now: Now) -> StreamId {
-        let stream = self.insert(Connection::new(Origin::Accepted(from), None));
+        let stream = self.add_connection(Connection::new(Origin::Accepted(from), None));
         self.handle_connected(stream, now);
         stream
     }
@@ -123,7 +123,7 @@ impl Endpoint {
     /// A stream has ended, or could not be dialed. No [`Action::Close`] follows.
     pub fn handle_closed(&mut self, stream: StreamId, why: LinkError, now: Now) {
         self.now = now;
-        self.remove(stream, why);
+        self.remove_connection(stream, why);
     }
 
     /// Takes the next bytes of a stream, which may be cut anywhere.
@@ -132,15 +132,16 @@ impl Endpoint {
         self.receive(stream, bytes);
     }
 
-    /// Obeys all that was asked through the [`Links`] handles. Returns whether there was anything.
+    /// Carries out all that was asked through the [`Links`] handles. Returns whether there was
+    /// anything.
     pub fn handle_commands(&mut self, now: Now) -> bool {
         self.now = now;
-        // A shard sends its last parcel for an old link before it drops the fence. So a fence is
+        // A shard sends its last batch for an old link before it drops the fence. So a fence is
         // lifted only after the commands that were given before it was dropped.
         let dropped_fences = self.peers.dropped_fences();
         let mut has_worked = !dropped_fences.is_empty();
         while let Ok(command) = self.commands.try_recv() {
-            self.obey(command);
+            self.handle_command(command);
             has_worked = true;
         }
         for node in dropped_fences {
@@ -154,7 +155,7 @@ impl Endpoint {
     pub(super) fn poll_commands(&mut self, cx: &mut Context, now: Now) -> Poll<()> {
         let command = std::task::ready!(self.commands.poll_recv(cx));
         self.now = now;
-        self.obey(command.expect("the peer table holds a sender"));
+        self.handle_command(command.expect("the peer table holds a sender"));
         self.handle_commands(now);
         Poll::Ready(())
     }
@@ -177,9 +178,9 @@ impl Endpoint {
                 self.close(stream, why);
             }
         }
-        self.review_standbys();
+        self.promote_or_close_standbys();
         self.dial_missing();
-        self.peers.forget_abandoned_questions();
+        self.peers.forget_abandoned_calls();
         self.announce();
     }
 
@@ -212,38 +213,34 @@ impl Endpoint {
         connection.output.take(max_bytes)
     }
 
-    fn obey(&mut self, command: LinkCommand) {
+    fn handle_command(&mut self, command: LinkCommand) {
         match command {
-            LinkCommand::SendParcel(to, batch) => {
+            LinkCommand::SendBatch(to, batch) => {
                 if let Err(why) = self.peers.send_batch(to, batch) {
                     self.close_link(to, why);
                 }
             }
-            LinkCommand::SendNote(to, note) => self.send(to, Lane::Metadata, note),
-            LinkCommand::SetStanding(membership) => self.set_membership(membership),
-            LinkCommand::Open(link_listener, catalog) => {
-                self.peers.open(link_listener, &catalog);
+            LinkCommand::SendMetadata(to, message) => self.send(to, Lane::Metadata, message),
+            LinkCommand::SetMembership(membership) => self.set_membership(membership),
+            LinkCommand::Open(listener, catalog) => {
+                self.peers.open(listener, &catalog);
                 self.announce();
             }
             LinkCommand::Reroute(routes) => self.peers.reroute(routes),
             LinkCommand::Announce => self.announce(),
-            LinkCommand::Ask {
-                to,
-                question,
-                reply,
-            } => {
-                if let Err(why) = self.peers.ask(to, question, reply) {
+            LinkCommand::Request { to, request, reply } => {
+                if let Err(why) = self.peers.send_request(to, request, reply) {
                     self.close_link(to, why);
                 }
             }
-            LinkCommand::Answer {
+            LinkCommand::Response {
                 to,
                 link_serial,
                 number,
-                answer,
+                response,
             } => {
                 if self.peers.link(to).map(|link| link.serial) == Some(link_serial) {
-                    self.send(to, Lane::Answer(number), answer);
+                    self.send(to, Lane::Response(number), response);
                 }
             }
             LinkCommand::Probe(name, reply) => self.dial(name, Origin::Probe(Some(reply))),
@@ -257,11 +254,12 @@ impl Endpoint {
         self.announce();
     }
 
-    /// Sends this node's status to all peers, and opens or ends the links that it decides.
+    /// Sends this node's status to all peers. Then opens the links that have become usable, and
+    /// closes those to peers that no longer belong.
     fn announce(&mut self) {
         self.peers.announce(self.now.wall);
         for node in self.peers.nodes() {
-            if let Err(why) = self.peers.review(node) {
+            if let Err(why) = self.peers.admit_or_refuse(node) {
                 self.close_link(node, why);
             }
         }
@@ -298,106 +296,11 @@ impl Endpoint {
     }
 
     fn dial(&mut self, name: Name, origin: Origin) {
-        let stream = self.insert(Connection::new(origin, None));
+        let stream = self.add_connection(Connection::new(origin, None));
         self.actions.push_back(Action::Dial { stream, name });
     }
 
-    fn receive(&mut self, stream: StreamId, bytes: &[u8]) {
-        if let Err(why) = self.decode(stream, bytes) {
-            self.close(stream, why);
-        }
-    }
-
-    fn decode(&mut self, stream: StreamId, mut bytes: &[u8]) -> Result<(), LinkError> {
-        // Any frame may close the connection, so it is looked up again for each.
-        while let Some(connection) = self.connections.get_mut(&stream) {
-            if matches!(connection.state, State::Draining) {
-                break;
-            }
-            connection.silent_ticks = 0;
-            let carried_link = connection.carried_link();
-            match (connection.decoder.decode(&mut bytes)?, carried_link) {
-                (None, _) => break,
-                (Some(Decoded::Control(frame)), _) => {
-                    self.handle_control(stream, wire::decode(&frame)?)?;
-                }
-                (Some(Decoded::Fragment(fragment)), Some(from)) => {
-                    self.handle_fragment(from, fragment)?;
-                }
-                (Some(Decoded::Fragment(_)), None) => {
-                    return Err(LinkError::Violation("a message before the link was up"));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn handle_control(&mut self, stream: StreamId, frame: ControlFrame) -> Result<(), LinkError> {
-        let connection = self.connections.get_mut(&stream).expect("it has input");
-        if connection.established().is_none() {
-            self.handle_handshake(stream, frame);
-            return Ok(());
-        }
-        match (frame, connection.carried_link()) {
-            (ControlFrame::Status(sections), Some(from)) => {
-                let heartbeat = Heartbeat::from_sections(&sections)?;
-                self.peers
-                    .handle_heartbeat(from, heartbeat, self.now.wall)?;
-                self.close_broken_tunnels(from);
-                Ok(())
-            }
-            (ControlFrame::Start { serial }, None) => self.handle_start(stream, serial),
-            (ControlFrame::Pause, Some(from)) => self.handle_pause(from),
-            (ControlFrame::Resume { serial }, _) => self.handle_resume(stream, serial),
-            _ => Err(LinkError::Violation("a frame out of turn")),
-        }
-    }
-
-    fn handle_handshake(&mut self, stream: StreamId, frame: ControlFrame) {
-        let mut connection = self.connections.remove(&stream).expect("it has input");
-        if let Err(why) = connection.handle_handshake(frame, &self.peers) {
-            // The peer needs this node's last frame to give the same reason in its own log.
-            connection.drain();
-            self.report_failure(&mut connection.origin, &why);
-            if let LinkError::RefusedByPeer(Refusal::Expelled(expulsion)) = why {
-                self.peers.notify(Event::Expelled(expulsion));
-            }
-        }
-        let peer = connection.established().map(|(peer, _)| peer.status.id);
-        self.connections.insert(stream, connection);
-        if let Some(node) = peer {
-            self.start_link(node);
-        }
-    }
-
-    fn handle_fragment(&mut self, from: NodeId, fragment: Fragment) -> Result<(), LinkError> {
-        let lane = fragment.lane;
-        let link = self.peers.link_mut(from).expect("its connection is open");
-        let Some(bytes) = link.reassembler.push(fragment)? else {
-            return Ok(());
-        };
-        match lane {
-            Lane::Queue(queue, priority) => {
-                let batch = PeerBatch {
-                    queue,
-                    priority,
-                    bytes,
-                };
-                self.peers.handle_batch(from, batch)?;
-            }
-            Lane::Metadata => self.peers.notify(Event::Metadata(from, bytes)),
-            Lane::Question(number) => self.peers.handle_question(from, number, bytes),
-            Lane::Answer(number) => self.peers.handle_answer(from, number, bytes),
-            Lane::RelayTo(_) | Lane::RelayFrom(_) if !link.is_direct() => {
-                return Err(LinkError::Violation("a tunnel inside a tunnel"));
-            }
-            Lane::RelayTo(to) => self.forward(from, to, bytes)?,
-            Lane::RelayFrom(peer) => self.handle_relayed(from, peer, &bytes)?,
-        }
-        Ok(())
-    }
-
-    fn insert(&mut self, connection: Connection) -> StreamId {
+    fn add_connection(&mut self, connection: Connection) -> StreamId {
         self.last_stream += 1;
         let stream = StreamId(self.last_stream);
         self.connections.insert(stream, connection);
@@ -405,9 +308,11 @@ impl Endpoint {
     }
 
     fn streams_where(&self, is_wanted: impl Fn(&Connection) -> bool) -> Vec<StreamId> {
-        let connections = self.connections.iter();
-        let wanted = connections.filter(|(_, connection)| is_wanted(connection));
-        wanted.map(|(stream, _)| *stream).collect()
+        self.connections
+            .iter()
+            .filter(|(_, connection)| is_wanted(connection))
+            .map(|(stream, _)| *stream)
+            .collect()
     }
 
     fn close_link(&mut self, node: NodeId, why: LinkError) {
@@ -422,7 +327,7 @@ impl Endpoint {
             return;
         };
         let tunnel = connection.tunnel.as_ref().map(|tunnel| tunnel.id);
-        self.remove(stream, why);
+        self.remove_connection(stream, why);
         match tunnel {
             Some(tunnel) => self.send_in_tunnel(tunnel, &TunnelMessage::Close),
             None => self.actions.push_back(Action::Close(stream)),
@@ -430,31 +335,35 @@ impl Endpoint {
     }
 
     /// Forgets a connection, and takes down the link that it carried.
-    fn remove(&mut self, stream: StreamId, why: LinkError) {
+    fn remove_connection(&mut self, stream: StreamId, why: LinkError) {
         let Some(mut connection) = self.connections.remove(&stream) else {
             return;
         };
         let node = match &connection.state {
             State::Established(peer, _) => peer.status.id,
             State::Draining => return,
-            _ if connection.is_stuck_at_probe() => {
+            _ if connection.is_stuck_at_mtu_probe() => {
                 return self.report_failure(&mut connection.origin, &LinkError::NoFullSizePackets);
             }
             _ => return self.report_failure(&mut connection.origin, &why),
         };
         if connection.carried_link().is_some() {
-            let name = self.peers.name_of(node).expect("it had a connection");
+            let name = self
+                .peers
+                .name_of(node)
+                .expect("the link is still in the table");
             self.peers.remove(node, &why);
             for tunnel in self.streams_where(|other| other.relay() == Some(node)) {
-                self.remove(tunnel, LinkError::RelayLost(name.clone()));
+                self.remove_connection(tunnel, LinkError::RelayLost(name.clone()));
             }
-            // Tells those whose links this node relayed.
+            // The new status tells the other peers that this node can no longer relay to `node`.
             self.announce();
         }
         self.start_link(node);
     }
 
-    /// Tells whoever should know that a connection did not get through its handshake.
+    /// Reports a connection that failed before the end of its handshake: to whoever asked for a
+    /// probe, or else in the log. A node that refused is not dialed again at once.
     fn report_failure(&mut self, origin: &mut Origin, why: &LinkError) {
         let now = self.now.steady;
         self.warned_at
@@ -481,9 +390,9 @@ impl Endpoint {
             }
             Origin::Accepted(_) | Origin::Relayed => return,
         };
-        self.warned_at.entry(text).or_insert_with_key(|text| {
-            tracing::warn!("{text}");
-            now
-        });
+        if let Entry::Vacant(entry) = self.warned_at.entry(text) {
+            tracing::warn!("{}", entry.key());
+            entry.insert(now);
+        }
     }
 }

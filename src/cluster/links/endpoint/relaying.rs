@@ -10,8 +10,8 @@ use crate::cluster::links::{LinkError, StreamId};
 
 impl Endpoint {
     pub(super) fn open_tunnel(&mut self, name: Name, route: Route) {
-        // The nonce sets the number apart from those of this node's earlier runs, and the lowest
-        // bit from those that the peer chooses.
+        // The number must not be that of another tunnel. The nonce sets it apart from those of this
+        // node's earlier runs, and the lowest bit from those that the peer chooses.
         let own = self.peers.own();
         let unique = own.run.nonce.wrapping_add(self.last_stream);
         let id = TunnelId {
@@ -26,7 +26,7 @@ impl Endpoint {
     fn add_tunnel(&mut self, id: TunnelId, origin: Origin) {
         let mut connection = Connection::new(origin, Some(Tunnel::new(id)));
         connection.begin_handshake(self.peers.protocols());
-        self.insert(connection);
+        self.add_connection(connection);
     }
 
     pub(super) fn send_in_tunnel(&mut self, id: TunnelId, message: &TunnelMessage) {
@@ -103,7 +103,9 @@ impl Endpoint {
                 let tunnel = self.tunnel(stream).expect("it was just found");
                 tunnel.handle_ack(byte_count as usize);
             }
-            (TunnelMessage::Close, Some(stream)) => self.remove(stream, LinkError::Closed),
+            (TunnelMessage::Close, Some(stream)) => {
+                self.remove_connection(stream, LinkError::Closed)
+            }
             (TunnelMessage::Ack(_) | TunnelMessage::Close, None) => {}
         }
         Ok(())

@@ -1,5 +1,8 @@
 //! Which connection carries the link to a peer. There may be several, because both nodes dial, and
-//! both may open tunnels. The node with the lower id chooses, and the other follows.
+//! both may open tunnels. The node with the lower id is the *chooser*, and the other is the
+//! *follower*.
+//!
+//! To start a link, the chooser sends `Start` on a connection, and the follower sends it back.
 //!
 //! A relayed link moves to a direct connection without going down, in three frames:
 //!
@@ -11,14 +14,14 @@ use super::Endpoint;
 use crate::base::NodeId;
 use crate::cluster::links::connection::{Connection, Peer, Role};
 use crate::cluster::links::dialer::PROBATION_TICKS;
-use crate::cluster::links::peer_table::{Flow, Link};
+use crate::cluster::links::link::{Flow, Link};
 use crate::cluster::links::wire::ControlFrame;
 use crate::cluster::links::{LinkError, StreamId};
 
 const OUT_OF_TURN: LinkError = LinkError::Violation("a frame out of turn");
 
 impl Endpoint {
-    fn chooses_for(&self, node: NodeId) -> bool {
+    fn is_chooser_for(&self, node: NodeId) -> bool {
         self.peers.own_id() < node
     }
 
@@ -37,9 +40,10 @@ impl Endpoint {
                 _ => {}
             }
         }
-        if !self.chooses_for(node) {
+        if !self.is_chooser_for(node) {
+            // The follower only agrees to a `Start`, which may have had to wait for a fence.
             if let Some((stream, serial)) = starting {
-                self.connection(stream)
+                self.connection_mut(stream)
                     .send(&ControlFrame::Start { serial });
                 self.add_link(stream, serial);
             }
@@ -47,12 +51,14 @@ impl Endpoint {
         }
         // The newest direct connection is the likeliest to work.
         let rank = |stream: &StreamId| (self.connections[stream].is_direct(), *stream);
+        let best = standbys.into_iter().max_by_key(rank);
         if starting.is_none()
-            && let Some(stream) = standbys.into_iter().max_by_key(rank)
+            && let Some(stream) = best
         {
             self.last_serial += 1;
+            // The epoch makes serials rise across restarts too.
             let serial = self.peers.own().run.epoch.first_id() + self.last_serial;
-            let connection = self.connection(stream);
+            let connection = self.connection_mut(stream);
             connection.set_role(Role::Starting { serial });
             connection.send(&ControlFrame::Start { serial });
         }
@@ -61,7 +67,7 @@ impl Endpoint {
     pub(super) fn handle_start(&mut self, stream: StreamId, serial: u64) -> Result<(), LinkError> {
         let (peer, role) = self.established(stream);
         let node = peer.status.id;
-        if self.chooses_for(node) {
+        if self.is_chooser_for(node) {
             if role != (Role::Starting { serial }) {
                 return Err(OUT_OF_TURN);
             }
@@ -96,7 +102,7 @@ impl Endpoint {
         if let Some(refusal) = self.peers.refusal(&peer.status) {
             return self.close(stream, LinkError::Refused(refusal));
         }
-        let connection = self.connection(stream);
+        let connection = self.connection_mut(stream);
         connection.set_role(Role::Carrying);
         let relay = connection.relay();
         self.peers.add(Link::new(peer, serial, stream, relay));
@@ -105,7 +111,7 @@ impl Endpoint {
 
     /// Moves relayed links to direct connections that have proved themselves, and closes the
     /// connections that no link needs.
-    pub(super) fn review_standbys(&mut self) {
+    pub(super) fn promote_or_close_standbys(&mut self) {
         let is_standby = |each: &Connection| matches!(each.established(), Some((_, Role::Standby)));
         for stream in self.streams_where(is_standby) {
             let Some(connection) = self.connections.get(&stream) else {
@@ -118,7 +124,7 @@ impl Endpoint {
             let Some(link) = self.peers.link(node) else {
                 continue;
             };
-            if !self.chooses_for(node) || link.flow != Flow::Running {
+            if !self.is_chooser_for(node) || link.flow != Flow::Running {
                 continue;
             }
             let is_better =
@@ -137,24 +143,25 @@ impl Endpoint {
         let link = self.peers.link_mut(node).expect("the link is up");
         link.flow = flow;
         let stream = link.stream;
-        self.connection(stream).send(&ControlFrame::Pause);
+        self.connection_mut(stream).send(&ControlFrame::Pause);
     }
 
     pub(super) fn handle_pause(&mut self, node: NodeId) -> Result<(), LinkError> {
         let link = self.peers.link(node).expect("its connection is open");
         match link.flow {
-            Flow::Running if !self.chooses_for(node) => self.pause(node, Flow::Paused),
+            Flow::Running if !self.is_chooser_for(node) => self.pause(node, Flow::Paused),
             Flow::Moving { target } => {
                 let serial = link.serial;
                 let old = link.stream;
                 // If the direct connection has failed meanwhile, the link goes on where it was.
                 let has_target = self.connections.contains_key(&target);
                 let new = if has_target { target } else { old };
-                self.connection(new).send(&ControlFrame::Resume { serial });
+                self.connection_mut(new)
+                    .send(&ControlFrame::Resume { serial });
                 if new != old {
                     // The follower closes it. Until it has read `Resume`, a close from here would
                     // take its link down.
-                    self.connection(old).drain();
+                    self.connection_mut(old).drain();
                 }
                 self.resume(node, new);
             }
@@ -172,7 +179,7 @@ impl Endpoint {
         let link = self.peers.link(status.id).filter(is_paused_link);
         let old = link.ok_or(LinkError::Replaced)?.stream;
         if stream != old {
-            self.connection(old).drain();
+            self.connection_mut(old).drain();
         }
         self.resume(status.id, stream);
         if stream != old {
@@ -182,7 +189,7 @@ impl Endpoint {
     }
 
     fn resume(&mut self, node: NodeId, stream: StreamId) {
-        let connection = self.connection(stream);
+        let connection = self.connection_mut(stream);
         connection.set_role(Role::Carrying);
         let relay = connection.relay();
         let link = self.peers.link_mut(node).expect("the link is up");
@@ -196,8 +203,10 @@ impl Endpoint {
         self.announce();
     }
 
-    fn connection(&mut self, stream: StreamId) -> &mut Connection {
-        self.connections.get_mut(&stream).expect("it is open")
+    fn connection_mut(&mut self, stream: StreamId) -> &mut Connection {
+        self.connections
+            .get_mut(&stream)
+            .expect("the connection is open")
     }
 
     fn established(&self, stream: StreamId) -> (Peer, Role) {

@@ -48,12 +48,12 @@ impl Network {
     }
 
     /// What `node` has heard from `peer` since the last look, in short.
-    fn news(&mut self, node: usize, peer: usize) -> Vec<String> {
+    fn take_news(&mut self, node: usize, peer: usize) -> Vec<String> {
         let describe = |heard| match heard {
             Heard::Up => "up".to_owned(),
             Heard::Down => "down".to_owned(),
-            Heard::Parcel(batch) => format!("{} bytes", batch.bytes.len()),
-            Heard::Note(note) => format!("note of {}", note.len()),
+            Heard::Batch(batch) => format!("{} bytes", batch.bytes.len()),
+            Heard::Metadata(message) => format!("metadata of {}", message.len()),
         };
         let heard = self.take_heard(node).into_iter();
         let from_peer = heard.filter(|(from, _)| *from == id(peer));
@@ -66,12 +66,12 @@ impl Network {
     }
 
     /// Three nodes, of which A and B reach each other only through C.
-    fn bridged() -> Self {
+    fn relayed() -> Self {
         let mut network = Self::linked(3);
         network.set_both_ways(A, B, Path::Cut);
         network.run(2500);
-        assert_eq!(network.news(A, B), ["down", "up"]);
-        assert_eq!(network.news(B, A), ["down", "up"]);
+        assert_eq!(network.take_news(A, B), ["down", "up"]);
+        assert_eq!(network.take_news(B, A), ["down", "up"]);
         network
     }
 }
@@ -87,11 +87,11 @@ fn batches_keep_their_order_and_wait_for_a_queue_that_is_yet_to_come() {
         network.send(A, B, number, Priority::Bulk, vec![0; length]);
     }
     network.run(500);
-    assert_eq!(network.news(B, A), ["1048576 bytes", "3 bytes"]);
+    assert_eq!(network.take_news(B, A), ["1048576 bytes", "3 bytes"]);
     let routes = created(QUEUE_COUNT..QUEUE_COUNT + 1);
     network.nodes[B].links.reroute(routes);
     network.step();
-    assert_eq!(network.news(B, A), ["1 bytes", "0 bytes"]);
+    assert_eq!(network.take_news(B, A), ["1 bytes", "0 bytes"]);
 }
 
 #[test]
@@ -101,35 +101,35 @@ fn both_ends_hear_of_a_reset_and_nothing_sent_behind_the_fence_crosses_the_next_
         network.nodes[fenced].holds_fences = true;
         network.reset(A, B);
         network.run(5000);
-        assert_eq!(network.news(fenced, other), ["down"]);
-        assert_eq!(network.news(other, fenced), ["down"]);
+        assert_eq!(network.take_news(fenced, other), ["down"]);
+        assert_eq!(network.take_news(other, fenced), ["down"]);
         network.send(fenced, other, 0, Priority::Bulk, vec![0]);
         network.nodes[fenced].holds_fences = false;
         network.run(500);
         network.send(fenced, other, 0, Priority::Bulk, vec![0; 2]);
         network.run(100);
-        assert_eq!(network.news(other, fenced), ["up", "2 bytes"]);
+        assert_eq!(network.take_news(other, fenced), ["up", "2 bytes"]);
     }
 }
 
 #[test]
-fn question_gets_its_answer_or_fails_with_the_link() {
+fn request_gets_its_response_or_fails_with_the_link() {
     let mut network = Network::linked(2);
-    let answerer: Answerer = Box::new(|question, reply| reply(question.repeat(2)));
+    let answerer: Answerer = Box::new(|request, reply| reply(request.repeat(2)));
     network.nodes[B].links.answer_with(answerer);
-    let mut answer = network.nodes[A].links.ask(id(B), vec![5]);
+    let mut response = network.nodes[A].links.ask(id(B), vec![5]);
     network.run(100);
-    assert_eq!(answer.try_recv(), Ok(vec![5, 5]));
+    assert_eq!(response.try_recv(), Ok(vec![5, 5]));
 
     network.set_both_ways(A, B, Path::Cut);
-    let mut answer = network.nodes[A].links.ask(id(B), vec![5]);
+    let mut response = network.nodes[A].links.ask(id(B), vec![5]);
     network.run(2000);
     let closed = tokio::sync::oneshot::error::TryRecvError::Closed;
-    assert_eq!(answer.try_recv(), Err(closed));
+    assert_eq!(response.try_recv(), Err(closed));
 }
 
 #[test]
-fn control_batches_notes_and_other_queues_do_not_wait_for_large_messages() {
+fn control_batches_metadata_and_other_queues_do_not_wait_for_large_messages() {
     let mut network = Network::linked(2);
     for number in 0..8 {
         network.send(A, B, number, Priority::Bulk, vec![0; 16 * MIB]);
@@ -140,13 +140,13 @@ fn control_batches_notes_and_other_queues_do_not_wait_for_large_messages() {
     network.send(A, B, 9, Priority::Bulk, vec![0; 3]);
     network.send(A, B, 10, Priority::Bulk, vec![0; 100_000]);
     network.step();
-    assert_eq!(network.news(B, A)[..2], ["1 bytes", "note of 2"]);
+    assert_eq!(network.take_news(B, A)[..2], ["1 bytes", "metadata of 2"]);
     network.run(100);
-    assert_eq!(network.news(B, A).last().unwrap(), "100000 bytes");
+    assert_eq!(network.take_news(B, A).last().unwrap(), "100000 bytes");
 }
 
 #[test]
-fn large_note_holds_up_only_later_notes_and_is_not_starved_by_many_queues() {
+fn large_metadata_holds_up_only_later_metadata_and_is_not_starved_by_many_queues() {
     let mut network = Network::linked(2);
     for number in 0..QUEUE_COUNT {
         network.send(A, B, number, Priority::Bulk, vec![0; MIB]);
@@ -158,9 +158,12 @@ fn large_note_holds_up_only_later_notes_and_is_not_starved_by_many_queues() {
     network.run(100);
     network.send(A, B, 0, Priority::Control, vec![0; 1]);
     network.step();
-    assert_eq!(network.news(B, A), ["1 bytes"]);
+    assert_eq!(network.take_news(B, A), ["1 bytes"]);
     network.run(700);
-    assert_eq!(network.news(B, A), ["note of 4194304", "note of 2"]);
+    assert_eq!(
+        network.take_news(B, A),
+        ["metadata of 4194304", "metadata of 2"]
+    );
 }
 
 #[test]
@@ -171,7 +174,7 @@ fn flood_of_control_batches_does_not_starve_bulk() {
     }
     network.send(A, B, 0, Priority::Bulk, vec![0; 1]);
     network.run(100);
-    assert!(network.news(B, A).contains(&"1 bytes".to_owned()));
+    assert!(network.take_news(B, A).contains(&"1 bytes".to_owned()));
 }
 
 #[test]
@@ -180,19 +183,19 @@ fn link_that_loses_large_packets_either_way_goes_down_and_stays_down_until_mende
         let mut network = Network::linked(2);
         network.set_path(from, to, Path::DropsLargePackets);
         network.run(3000);
-        assert_eq!(network.news(A, B), ["down"]);
-        assert_eq!(network.news(B, A), ["down"]);
+        assert_eq!(network.take_news(A, B), ["down"]);
+        assert_eq!(network.take_news(B, A), ["down"]);
         network.run(20_000);
         assert!(network.take_heard(A).is_empty() && network.take_heard(B).is_empty());
         network.set_path(from, to, OPEN);
         network.run(4000);
-        assert_eq!(network.news(A, B), ["up"]);
+        assert_eq!(network.take_news(A, B), ["up"]);
     }
 }
 
 #[test]
 fn relayed_link_returns_to_direct_under_load_without_going_down_or_losing_anything() {
-    let mut network = Network::bridged();
+    let mut network = Network::relayed();
     assert_eq!(
         network.report(A, B).unwrap().relayed_by,
         Some(status(C).name)
@@ -207,43 +210,43 @@ fn relayed_link_returns_to_direct_under_load_without_going_down_or_losing_anythi
     }
     network.run(2000);
     assert!(!network.is_relayed(A, B) && !network.is_relayed(B, A));
-    assert_eq!(network.news(A, B), expected);
-    assert_eq!(network.news(B, A), expected);
+    assert_eq!(network.take_news(A, B), expected);
+    assert_eq!(network.take_news(B, A), expected);
 }
 
 #[test]
 fn relayed_link_goes_down_at_both_ends_when_the_relay_loses_either() {
     for lost in [A, B] {
-        let mut network = Network::bridged();
+        let mut network = Network::relayed();
         network.set_both_ways(lost, C, Path::Cut);
         network.run(2000);
-        assert_eq!(network.news(A, B), ["down"]);
-        assert_eq!(network.news(B, A), ["down"]);
+        assert_eq!(network.take_news(A, B), ["down"]);
+        assert_eq!(network.take_news(B, A), ["down"]);
     }
 }
 
 #[test]
 fn relay_to_a_slow_node_holds_little_and_control_still_gets_through() {
-    let mut network = Network::bridged();
+    let mut network = Network::relayed();
     // 10 Mbit/s. A relay that held more than its bound would end the link.
     network.set_path(C, B, Path::Open(12_500));
     network.send(A, B, 0, Priority::Bulk, vec![0; 64 * MIB]);
     network.run(5000);
     network.send(A, B, 0, Priority::Control, vec![0; 1]);
     network.run(400);
-    assert_eq!(network.news(B, A), ["1 bytes"]);
+    assert_eq!(network.take_news(B, A), ["1 bytes"]);
 }
 
 #[test]
 fn direct_path_that_keeps_failing_does_not_disturb_a_relayed_link() {
-    let mut network = Network::bridged();
+    let mut network = Network::relayed();
     for _ in 0..10 {
         network.set_both_ways(A, B, OPEN);
         network.run(1500);
         network.set_both_ways(A, B, Path::Cut);
         network.run(2000);
     }
-    assert!(network.news(A, B).is_empty());
+    assert!(network.take_news(A, B).is_empty());
 }
 
 #[test]
@@ -260,10 +263,10 @@ fn nodes_agree_on_the_highest_shared_protocol_and_know_the_lowest_of_all() {
     network.run(5000);
     assert!(network.take_heard(A).is_empty() && network.take_heard(B).is_empty());
     let probe = network.nodes[A].links.clone();
-    let (reply, mut answer) = tokio::sync::oneshot::channel();
+    let (reply, mut response) = tokio::sync::oneshot::channel();
     probe.command(handle::LinkCommand::Probe(status(B).name, reply));
     network.run(100);
-    let why = answer.try_recv().unwrap().unwrap_err();
+    let why = response.try_recv().unwrap().unwrap_err();
     assert!(why.ends_with("cluster protocol 5 to 6, and this node speaks 3 to 4"));
 }
 
@@ -290,7 +293,7 @@ fn both_nodes_see_that_their_clocks_disagree_and_a_delay_is_not_taken_for_that()
 #[derive(Default)]
 struct LinkModel {
     is_down: bool,
-    /// Counts the links, so that the peer can tell which one a parcel was sent on.
+    /// Counts the links, so that the peer can tell which one a batch was sent on.
     generation: u64,
     sent: BTreeMap<u64, u64>,
     peer_generation: Option<u64>,
@@ -308,7 +311,7 @@ impl LinkModel {
                     ..Self::default()
                 };
             }
-            Heard::Parcel(batch) => {
+            Heard::Batch(batch) => {
                 let (generation, sequence): (u64, u64) =
                     postcard::from_bytes(&batch.bytes).unwrap();
                 assert!(!self.is_down);
@@ -317,7 +320,7 @@ impl LinkModel {
                 assert_eq!(sequence, *received, "a gap or a duplicate");
                 *received += 1;
             }
-            Heard::Note(_) => {}
+            Heard::Metadata(_) => {}
         }
     }
 }

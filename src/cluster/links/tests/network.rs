@@ -19,8 +19,8 @@ pub(crate) const QUEUE_COUNT: u64 = 100;
 pub(crate) enum Heard {
     Up,
     Down,
-    Parcel(PeerBatch),
-    Note(Vec<u8>),
+    Batch(PeerBatch),
+    Metadata(Vec<u8>),
 }
 
 /// What a node's shards and catalog have been told.
@@ -39,7 +39,7 @@ impl Listener {
 
 impl LinkListener for Listener {
     fn deliver(&self, from: NodeId, _: LogId, batch: PeerBatch) {
-        self.hear(from, Heard::Parcel(batch));
+        self.hear(from, Heard::Batch(batch));
     }
 
     fn peer_up(&self, node: NodeId) {
@@ -85,7 +85,7 @@ struct Pipe {
     from: Socket,
     to: Socket,
     /// Sent and lost, so that nothing later arrives until the path is mended.
-    stuck: Vec<u8>,
+    in_flight: Vec<u8>,
     is_closed: bool,
 }
 
@@ -113,8 +113,8 @@ impl Network {
                 seeds: Vec::new(),
                 protocols,
                 on_event: Box::new(move |event| {
-                    if let Event::Metadata(from, note) = event {
-                        catalog.hear(from, Heard::Note(note));
+                    if let Event::Metadata(from, message) = event {
+                        catalog.hear(from, Heard::Metadata(message));
                     }
                 }),
             };
@@ -227,7 +227,7 @@ impl Network {
                     self.pipes.push(Pipe {
                         from,
                         to,
-                        stuck: Vec::new(),
+                        in_flight: Vec::new(),
                         is_closed: false,
                     });
                 }
@@ -246,16 +246,17 @@ impl Network {
             Path::Open(bytes) => bytes,
             Path::Cut | Path::DropsLargePackets => DEFAULT_BYTES_PER_STEP,
         };
-        if pipe.stuck.is_empty() {
+        if pipe.in_flight.is_empty() {
             let endpoint = &mut self.nodes[pipe.from.node].endpoint;
-            pipe.stuck = endpoint.poll_transmit(pipe.from.stream, max_bytes).concat();
-            assert!(pipe.stuck.len() <= max_bytes);
+            pipe.in_flight = endpoint.poll_transmit(pipe.from.stream, max_bytes).concat();
+            assert!(pipe.in_flight.len() <= max_bytes);
         }
-        let is_too_large = path == Path::DropsLargePackets && pipe.stuck.len() > SMALL_PACKET_BYTES;
+        let is_too_large =
+            path == Path::DropsLargePackets && pipe.in_flight.len() > SMALL_PACKET_BYTES;
         if path == Path::Cut || is_too_large {
             return;
         }
-        let bytes = std::mem::take(&mut pipe.stuck);
+        let bytes = std::mem::take(&mut pipe.in_flight);
         let (first, second) = bytes.split_at(self.random.usize(..=bytes.len()));
         let now = self.now(pipe.to.node);
         for part in [first, second].into_iter().filter(|part| !part.is_empty()) {
