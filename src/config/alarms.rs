@@ -7,7 +7,7 @@ use super::value::Size;
 pub struct Alarms {
     pub(crate) memory_watermark: MemoryWatermark,
     pub(crate) disk_limit: DiskLimit,
-    /// Stands in for the total that the host or the cgroup reports.
+    /// Replaces the total memory that the host or the cgroup reports.
     pub total_memory_bytes: Option<u64>,
 }
 
@@ -20,13 +20,13 @@ pub(crate) enum MemoryWatermark {
 }
 
 impl MemoryWatermark {
-    /// Never more than there is.
+    /// The watermark in bytes, which is at most `total_memory`.
     pub(crate) fn bytes(self, total_memory: u64) -> u64 {
-        match self {
+        let bytes = match self {
             MemoryWatermark::Relative(share) => (total_memory as f64 * share) as u64,
             MemoryWatermark::Absolute(bytes) => bytes,
-        }
-        .min(total_memory)
+        };
+        bytes.min(total_memory)
     }
 }
 
@@ -57,6 +57,7 @@ impl Alarms {
                 format!("{SHARE} is {share}, but must be from 0 to 1, such as 0.6 for 60%"),
             );
         }
+        // For both limits, the absolute form takes precedence over the relative one.
         let memory_watermark = match settings.optional("vm_memory_high_watermark.absolute") {
             Some(Size(bytes)) => {
                 settings.unrecord(SHARE);

@@ -1,4 +1,4 @@
-//! Where AMQP clients connect, and what they are offered and held to.
+//! The AMQP listeners, and the limits and timeouts of their connections.
 
 use std::collections::HashSet;
 use std::net::SocketAddr;
@@ -20,7 +20,7 @@ pub struct Amqp {
     pub(crate) backlog: u32,
     pub(crate) nodelay: bool,
     pub(crate) keepalive: bool,
-    /// In seconds; 0 offers none.
+    /// The interval that is proposed to clients, in seconds. 0 proposes no heartbeats.
     pub(crate) heartbeat: u16,
     /// Never 0.
     pub(crate) frame_max: u32,
@@ -46,13 +46,15 @@ impl Amqp {
             settings.record_list("listeners.tcp", &tcp_listeners);
         }
 
-        // To AMQP, a limit of 0 is no limit.
-        let frame_max = Some(settings.get("frame_max", 131_072))
-            .filter(|&max| max != 0)
-            .unwrap_or(MAX_FRAME_BYTES);
-        let channel_max = Some(settings.get("channel_max", 2047))
-            .filter(|&max| max != 0)
-            .unwrap_or(u16::MAX);
+        // In AMQP, a limit of 0 means no limit.
+        let frame_max = match settings.get("frame_max", 131_072) {
+            0 => MAX_FRAME_BYTES,
+            max => max,
+        };
+        let channel_max = match settings.get("channel_max", 2047) {
+            0 => u16::MAX,
+            max => max,
+        };
         let max_message_bytes = settings.get("max_message_size", Size(16 << 20)).0;
         settings.require_within(
             "frame_max",
@@ -79,10 +81,7 @@ impl Amqp {
             connection_max: read_connection_max(settings),
             channel_max_per_node: settings.limit("channel_max_per_node"),
             consumer_max_per_channel: settings.limit("consumer_max_per_channel"),
-            server_properties: [("product", "product.name"), ("version", "product.version")]
-                .into_iter()
-                .filter_map(|(property, key)| Some((property.to_owned(), settings.optional(key)?)))
-                .collect(),
+            server_properties: read_server_properties(settings),
         }
     }
 }
@@ -93,7 +92,17 @@ impl Default for Amqp {
     }
 }
 
-/// RabbitMQ has a second limit on connections, in its socket library. The lower holds.
+fn read_server_properties(settings: &mut Settings) -> Vec<(String, String)> {
+    let mut properties = Vec::new();
+    for (property, key) in [("product", "product.name"), ("version", "product.version")] {
+        if let Some(value) = settings.optional(key) {
+            properties.push((property.to_owned(), value));
+        }
+    }
+    properties
+}
+
+/// RabbitMQ has a second limit on connections, in its socket library. The lower one applies.
 fn read_connection_max(settings: &mut Settings) -> Option<u64> {
     let of_sockets = settings
         .optional("ranch_connection_max")
@@ -105,15 +114,16 @@ fn read_connection_max(settings: &mut Settings) -> Option<u64> {
 /// Leaves out an address that another in the list already covers, since binding both would fail.
 fn read_listeners(settings: &mut Settings, key: &str, default: Vec<SocketAddr>) -> Vec<SocketAddr> {
     let mut listeners = settings.list(key, default);
-    let everywhere: HashSet<u16> = listeners
+    let wildcard_ports: HashSet<u16> = listeners
         .iter()
-        .filter(|each| each.ip() == ANY)
+        .filter(|address| address.ip() == ANY)
         .map(SocketAddr::port)
         .collect();
     let mut seen = HashSet::new();
-    listeners.retain(|each| {
-        let covered = each.ip() != ANY && everywhere.contains(&each.port());
-        each.port() == 0 || (!covered && seen.insert(*each))
+    listeners.retain(|address| {
+        let covered = address.ip() != ANY && wildcard_ports.contains(&address.port());
+        // Port 0 asks for any free port, so such listeners never clash.
+        address.port() == 0 || (!covered && seen.insert(*address))
     });
     listeners
 }

@@ -57,12 +57,12 @@ keywords!(PasswordHashing {
 impl Auth {
     pub(super) fn read(settings: &mut Settings) -> Auth {
         let password = settings.get("anonymous_login_pass", Secret::new("guest"));
-        let anonymous = (!settings.take_word("anonymous_login_user", "none")).then(|| {
-            (
-                settings.get("anonymous_login_user", "guest".to_owned()),
-                password,
-            )
-        });
+        let anonymous = if settings.take_word("anonymous_login_user", "none") {
+            None
+        } else {
+            let user = settings.get("anonymous_login_user", "guest".to_owned());
+            Some((user, password))
+        };
 
         let default = vec![Mechanism::Plain, Mechanism::AmqPlain, Mechanism::Anonymous];
         let mut mechanisms = settings.list("auth_mechanisms", default);
@@ -85,7 +85,8 @@ impl Default for Auth {
     }
 }
 
-/// Only `none` or `guest = false` lets guest in from afar. Naming another user does not.
+/// `guest` is held to loopback unless the file says `loopback_users = none` or
+/// `loopback_users.guest = false`. Listing other users does not lift that.
 fn read_loopback_users(settings: &mut Settings) -> Vec<String> {
     let written = settings.labelled::<bool>("loopback_users");
     let is_none = written.as_ref().is_some_and(Vec::is_empty);

@@ -1,5 +1,5 @@
-//! Loads a listener's certificates and key into a rustls configuration, and loads them again when they are renewed.
-//! A failed reload changes nothing.
+//! Loads a listener's certificates and key into a rustls configuration, and loads them again when
+//! they are renewed. A failed reload changes nothing.
 
 use std::fmt::Display;
 use std::fs;
@@ -12,7 +12,7 @@ use rustls::crypto::{CryptoProvider, ring};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::{CertifiedKey, SigningKey, SingleCertAndKey};
 use x509_parser::certificate::X509Certificate;
 use x509_parser::extensions::ParsedExtension;
 
@@ -94,25 +94,7 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
         .transpose()?
         .unwrap_or_default();
 
-    let key = provider.key_provider.load_private_key(read_key(tls)?);
-    let key = key.map_err(|_| {
-        error(
-            &tls.keyfile,
-            "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519",
-        )
-    })?;
-    if key
-        .public_key()
-        .is_some_and(|public| *public != *own[0].public_key)
-    {
-        return Err(error(
-            &tls.keyfile,
-            format!(
-                "this is not the key of the certificate {}",
-                tls.certfile.display()
-            ),
-        ));
-    }
+    let key = load_signing_key(tls, &provider, &own[0])?;
 
     let verifier = match &tls.cacertfile {
         Some(file) if tls.client_certificates != ClientCertificates::NotAsked => {
@@ -128,7 +110,8 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(identity));
     server.ignore_client_order = tls.honor_cipher_order;
-    // A resumed session carries the client's certificate over without verifying it, so it would outlast its dates.
+    // A resumed session takes over the client's certificate without verifying it again, so an
+    // expired certificate would still be accepted.
     if tls.client_certificates != ClientCertificates::NotAsked || !tls.reuse_sessions {
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
@@ -139,9 +122,15 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
         file: of.file.clone(),
         expires_on: of.expires_on,
     };
-    let expiries = own.iter().map(|each| expiry("certfile", each));
+    let expiries = own
+        .iter()
+        .map(|certificate| expiry("certfile", certificate));
     let expiries = expiries
-        .chain(authorities.iter().map(|each| expiry("cacertfile", each)))
+        .chain(
+            authorities
+                .iter()
+                .map(|certificate| expiry("cacertfile", certificate)),
+        )
         .collect();
     Ok(Loaded {
         server: Arc::new(server),
@@ -149,6 +138,30 @@ fn load(tls: &Tls) -> Result<Loaded, CertificateError> {
     })
 }
 
+/// Loads the private key, and checks that it belongs to `certificate`.
+fn load_signing_key(
+    tls: &Tls,
+    provider: &CryptoProvider,
+    certificate: &Certificate,
+) -> Result<Arc<dyn SigningKey>, CertificateError> {
+    let Ok(key) = provider.key_provider.load_private_key(read_key(tls)?) else {
+        let problem = "the key must be RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519";
+        return Err(error(&tls.keyfile, problem));
+    };
+    let is_another_key = key
+        .public_key()
+        .is_some_and(|public| *public != *certificate.public_key);
+    if is_another_key {
+        let problem = format!(
+            "this is not the key of the certificate {}",
+            tls.certfile.display()
+        );
+        return Err(error(&tls.keyfile, problem));
+    }
+    Ok(key)
+}
+
+/// A certificate from a file, with the fields that are needed to build and date a chain.
 pub(super) struct Certificate {
     pub(crate) der: CertificateDer<'static>,
     file: PathBuf,
@@ -187,7 +200,7 @@ impl Certificate {
         }
     }
 
-    /// Whether this is no root, and names `other` as its issuer.
+    /// Whether this is not a root, and names `other` as its issuer.
     pub(crate) fn is_intermediate_of(&self, other: &Self) -> bool {
         // An authority that was given a new key often keeps its name.
         let keys_agree = match (&self.issuer_key_id, &other.key_id) {
@@ -198,14 +211,14 @@ impl Certificate {
     }
 }
 
-/// At least one.
+/// Fails unless the file has at least one.
 fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> {
     let mut certificates = Vec::new();
     for der in CertificateDer::pem_slice_iter(read_pem(file)?.as_bytes()) {
         let der = der.map_err(|_| error(file, "a PEM section is damaged or cut short"))?;
-        let parsed = x509_parser::parse_x509_certificate(&der)
+        let (_, parsed) = x509_parser::parse_x509_certificate(&der)
             .map_err(|_| error(file, "a certificate is damaged"))?;
-        certificates.push(Certificate::new(&parsed.1, &der, file));
+        certificates.push(Certificate::new(&parsed, &der, file));
     }
     if certificates.is_empty() {
         return Err(error(
@@ -216,20 +229,25 @@ fn read_certificates(file: &Path) -> Result<Vec<Certificate>, CertificateError> 
     Ok(certificates)
 }
 
-/// RabbitMQ's files often keep the intermediate certificates in `cacertfile`, and clients must still be sent them.
+/// The certificates that clients are sent: those of `certfile`, and then their issuers from
+/// `cacertfile`, where RabbitMQ's users often keep the intermediate certificates.
 fn chain(own: &[Certificate], authorities: &[Certificate]) -> Vec<CertificateDer<'static>> {
     let mut chain: Vec<&Certificate> = own.iter().collect();
     let mut spare: Vec<&Certificate> = authorities
         .iter()
-        .filter(|each| each.subject != each.issuer)
+        .filter(|certificate| certificate.subject != certificate.issuer)
         .collect();
-    while let Some(next) = spare
-        .iter()
-        .position(|each| chain.last().is_some_and(|last| last.issuer == each.subject))
-    {
+    while let Some(next) = spare.iter().position(|certificate| {
+        chain
+            .last()
+            .is_some_and(|last| last.issuer == certificate.subject)
+    }) {
         chain.push(spare.remove(next));
     }
-    chain.into_iter().map(|each| each.der.clone()).collect()
+    chain
+        .into_iter()
+        .map(|certificate| certificate.der.clone())
+        .collect()
 }
 
 fn read_key(tls: &Tls) -> Result<PrivateKeyDer<'static>, CertificateError> {

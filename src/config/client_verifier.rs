@@ -1,7 +1,8 @@
-//! Verifies a client's certificate against the authorities that are valid at the time of the handshake.
+//! Verifies a client's certificate against the authorities that are valid at the time of the
+//! handshake.
 //!
-//! webpki checks the dates of the certificates that a client sends, but takes an authority on trust whatever its dates
-//! are. So it must only ever be shown the authorities that are in date.
+//! webpki checks the dates of the certificates that a client sends, but takes an authority on trust
+//! whatever its dates are. So it must only ever be shown the authorities that are in date.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -23,9 +24,10 @@ use super::{ClientCertificates, Tls};
 pub(super) struct ClientVerifier {
     authorities: Vec<Authority>,
     provider: Arc<CryptoProvider>,
-    /// Trusts every authority whatever its dates, so it never admits a certificate.
+    /// Trusts every authority whatever its dates. It is never used to accept a certificate, only to
+    /// check signatures and to find the reason for a refusal.
     undated: Arc<dyn ClientCertVerifier>,
-    /// Built again when an authority's period begins or ends.
+    /// A cache, which is rebuilt when an authority's period of validity begins or ends.
     dated: ArcSwapOption<DatedVerifier>,
     /// The most intermediate certificates that a client's chain may have.
     depth: usize,
@@ -66,7 +68,7 @@ impl ClientVerifier {
             })
             .collect();
         Ok(Self {
-            undated: trusting(authorities.iter(), &provider)?,
+            undated: verifier_trusting(authorities.iter(), &provider)?,
             dated: ArcSwapOption::empty(),
             authorities,
             provider,
@@ -75,7 +77,8 @@ impl ClientVerifier {
         })
     }
 
-    /// For each authority, whether it is in date and so is the chain above it, as far as the file has that chain.
+    /// For each authority, whether it is in date and so is the chain above it, as far as the file
+    /// has that chain.
     fn trusted_at(&self, now: UnixTime) -> Vec<bool> {
         let now = i64::try_from(now.as_secs()).unwrap_or(i64::MAX);
         let mut trusted: Vec<bool> = self
@@ -111,7 +114,7 @@ impl ClientVerifier {
             .iter()
             .zip(trusted)
             .filter_map(|(authority, is_trusted)| is_trusted.then_some(authority));
-        let verifier = trusting(authorities, &self.provider).ok()?;
+        let verifier = verifier_trusting(authorities, &self.provider).ok()?;
         self.dated.store(Some(Arc::new(DatedVerifier {
             trusted: trusted.to_vec(),
             verifier: verifier.clone(),
@@ -121,7 +124,7 @@ impl ClientVerifier {
 }
 
 /// Fails if there is no authority.
-fn trusting<'a>(
+fn verifier_trusting<'a>(
     authorities: impl Iterator<Item = &'a Authority>,
     provider: &Arc<CryptoProvider>,
 ) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
@@ -143,12 +146,13 @@ impl ClientCertVerifier for ClientVerifier {
         let intermediates = &intermediates[..intermediates.len().min(self.depth)];
         let trusted = self.trusted_at(now);
         if let Some(verifier) = self.verifier_for(&trusted) {
-            let verdict = verifier.verify_client_cert(end_entity, intermediates, now);
-            if verdict.is_ok() || !trusted.contains(&false) {
-                return verdict;
+            let result = verifier.verify_client_cert(end_entity, intermediates, now);
+            if result.is_ok() || !trusted.contains(&false) {
+                return result;
             }
         }
-        // The client is refused. If only an authority's dates are at fault, the alert and the log should say so.
+        // The client is refused. If only an authority's dates are at fault, the alert and the log
+        // should say so.
         self.undated
             .verify_client_cert(end_entity, intermediates, now)?;
         Err(CertificateError::Expired.into())

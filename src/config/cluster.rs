@@ -1,4 +1,5 @@
-//! This node's name, the secret that it shares with the rest of its cluster, and where to find them.
+//! This node's name, the secret that it shares with the rest of its cluster, and where to find
+//! them.
 
 use std::io::Read;
 use std::net::{Ipv6Addr, SocketAddr};
@@ -15,16 +16,17 @@ const DEFAULT_PORT: u16 = 25672;
 pub(super) const MEMBERS: &str = "cluster_formation.classic_config.nodes";
 const COOKIE: &str = "RABBITMQ_ERLANG_COOKIE";
 const NODE_NAME: &str = "RABBITMQ_NODENAME";
-/// Whoever can reach the cluster port can try a few guesses each second, so a shorter secret gets a warning.
-const SOUND_SECRET_BYTES: usize = 16;
+/// Whoever can reach the cluster port can try a few guesses each second, so a shorter secret gets a
+/// warning.
+const SAFE_SECRET_BYTES: usize = 16;
 const MAX_SECRET_FILE_BYTES: u64 = 4096;
 
 #[derive(Clone, Debug)]
 pub struct Clustering {
     pub node_name: NodeName,
     pub(crate) secret: Option<Secret>,
-    /// Whether a node that is not yet a member should become one. A cookie alone does not ask for that, since many a
-    /// lone RabbitMQ is given one.
+    /// Whether a node that is not yet a member should become one. A cookie alone does not ask for
+    /// that, since lone RabbitMQ nodes are often given one.
     pub is_wanted: bool,
     pub members: Vec<NodeName>,
     pub(crate) listener: SocketAddr,
@@ -41,43 +43,31 @@ pub struct NodeName {
 
 impl Clustering {
     pub(super) fn read(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> Self {
-        let from_env = || match env.get(NODE_NAME)?.parse() {
-            Ok(name) => Some(name),
-            Err(why) => {
-                settings.fail_at(Origin::Variable(NODE_NAME.into()), why);
-                None
-            }
-        };
-        let node_name = overrides
-            .node_name
-            .clone()
-            .or_else(from_env)
-            .unwrap_or_else(|| NodeName::here("lepus"));
+        let node_name = read_node_name(settings, overrides, env);
         let members = settings.list(MEMBERS, Vec::new());
-        let secret = match &overrides.cluster_secret_file {
-            Some(path) => read_secret(path)
-                .map_err(|why| settings.fail_at(Origin::File(path.as_path().into()), why))
-                .ok(),
-            None => env.get(COOKIE).map(|cookie| Secret::new(cookie.trim())),
-        };
-        let is_named = overrides.node_name.is_some()
+        let secret = read_secret(settings, overrides, env);
+
+        let has_secret_file = overrides.cluster_secret_file.is_some();
+        let has_members = !members.is_empty();
+        // RabbitMQ's node names have no port, so one that has was written for a Lepus cluster.
+        let is_named_for_cluster = overrides.node_name.is_some()
             || env.get(NODE_NAME).is_some_and(|name| name.contains(':'));
-        let is_wanted = overrides.cluster_secret_file.is_some()
-            || !members.is_empty()
-            || is_named && secret.is_some();
-        if !members.is_empty() && secret.is_none() && overrides.cluster_secret_file.is_none() {
+        let is_wanted =
+            has_secret_file || has_members || (is_named_for_cluster && secret.is_some());
+
+        // A secret file that cannot be read has been reported already.
+        if has_members && secret.is_none() && !has_secret_file {
             settings.fail(
                 MEMBERS,
                 format!("a cluster needs a secret: pass --cluster-secret-file, or set {COOKIE}"),
             );
         }
         if is_wanted
-            && secret
-                .as_ref()
-                .is_some_and(|secret| secret.expose().len() < SOUND_SECRET_BYTES)
+            && let Some(secret) = &secret
+            && secret.expose().len() < SAFE_SECRET_BYTES
         {
             let text = format!(
-                "the cluster's secret can be guessed: make it {SOUND_SECRET_BYTES} random characters or more"
+                "the cluster's secret can be guessed: make it {SAFE_SECRET_BYTES} random characters or more"
             );
             settings.warn_at(Origin::Nowhere, text);
         }
@@ -97,22 +87,56 @@ impl Clustering {
     }
 }
 
-fn read_secret(path: &Path) -> Result<Secret, String> {
+fn read_node_name(settings: &mut Settings, overrides: &Overrides, env: &Environment) -> NodeName {
+    if let Some(name) = &overrides.node_name {
+        return name.clone();
+    }
+    if let Some(text) = env.get(NODE_NAME) {
+        match text.parse() {
+            Ok(name) => return name,
+            Err(why) => settings.fail_at(Origin::Variable(NODE_NAME.into()), why),
+        }
+    }
+    NodeName::on_this_host("lepus")
+}
+
+fn read_secret(
+    settings: &mut Settings,
+    overrides: &Overrides,
+    env: &Environment,
+) -> Option<Secret> {
+    let Some(path) = &overrides.cluster_secret_file else {
+        return env.get(COOKIE).map(|cookie| Secret::new(cookie.trim()));
+    };
+    match read_secret_file(path) {
+        Ok(secret) => Some(secret),
+        Err(why) => {
+            settings.fail_at(Origin::File(path.as_path().into()), why);
+            None
+        }
+    }
+}
+
+fn read_secret_file(path: &Path) -> Result<Secret, String> {
     let cannot_read = |error| format!("cannot read the cluster's secret: {error}");
     let mut text = String::new();
     let file = fs::File::open(path).map_err(cannot_read)?;
     file.take(MAX_SECRET_FILE_BYTES + 1)
         .read_to_string(&mut text)
         .map_err(cannot_read)?;
-    match text.trim_start_matches('\u{feff}').trim() {
-        _ if text.len() as u64 > MAX_SECRET_FILE_BYTES => Err(format!(
+    if text.len() as u64 > MAX_SECRET_FILE_BYTES {
+        return Err(format!(
             "the cluster's secret may have at most {MAX_SECRET_FILE_BYTES} bytes"
-        )),
-        "" => {
-            Err("the cluster's secret is empty; `openssl rand -base64 32` prints a good one".into())
-        }
-        secret => Ok(Secret::new(secret)),
+        ));
     }
+    // An editor may have put a byte order mark in front.
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    if secret.is_empty() {
+        return Err(
+            "the cluster's secret is empty; `openssl rand -base64 32` prints a good one".into(),
+        );
+    }
+    Ok(Secret::new(secret))
 }
 
 impl NodeName {
@@ -121,7 +145,35 @@ impl NodeName {
         self.port.abs_diff(DEFAULT_PORT).into()
     }
 
-    fn here(name: &str) -> Self {
+    fn from_text(text: &str) -> Option<Self> {
+        let Some((name, address)) = text.split_once('@') else {
+            return is_word(text).then(|| Self::on_this_host(text));
+        };
+        // The colons inside the brackets of an IPv6 address do not start a port.
+        let (host, port) = match address.rsplit_once(':') {
+            Some((host, port)) if !address.ends_with(']') => (host, port.parse().ok()?),
+            _ => (address, DEFAULT_PORT),
+        };
+        let bracketed = host
+            .strip_prefix('[')
+            .and_then(|host| host.strip_suffix(']'));
+        let host = match bracketed {
+            Some(address) => address.parse::<Ipv6Addr>().ok()?.to_string(),
+            None if is_word(host) => host.to_owned(),
+            None => return None,
+        };
+        if !is_word(name) || port == 0 {
+            return None;
+        }
+        Some(Self {
+            name: name.into(),
+            host,
+            port,
+        })
+    }
+
+    /// A node on this host, which is known by its short name.
+    fn on_this_host(name: &str) -> Self {
         let system = rustix::system::uname();
         let host = system
             .nodename()
@@ -138,6 +190,13 @@ impl NodeName {
     }
 }
 
+fn is_word(text: &str) -> bool {
+    (1..=255).contains(&text.len())
+        && text
+            .chars()
+            .all(|c| c.is_alphanumeric() || "-_.".contains(c))
+}
+
 impl FromStr for NodeName {
     type Err = String;
 
@@ -148,34 +207,8 @@ impl FromStr for NodeName {
 
 impl Value for NodeName {
     fn parse(text: &str) -> Result<Self, String> {
-        let is_word = |word: &str| {
-            (1..=255).contains(&word.len())
-                && word
-                    .chars()
-                    .all(|c| c.is_alphanumeric() || "-_.".contains(c))
-        };
-        let parse = || {
-            let Some((name, address)) = text.split_once('@') else {
-                return is_word(text).then(|| Self::here(text));
-            };
-            let (host, port) = match address.rsplit_once(':').filter(|_| !address.ends_with(']')) {
-                Some((host, port)) => (host, port.parse().ok().filter(|&port| port != 0)?),
-                None => (address, DEFAULT_PORT),
-            };
-            let host = match host
-                .strip_prefix('[')
-                .and_then(|host| host.strip_suffix(']'))
-            {
-                Some(address) => address.parse::<Ipv6Addr>().ok()?.to_string(),
-                None => is_word(host).then(|| host.to_owned())?,
-            };
-            is_word(name).then(|| Self {
-                name: name.into(),
-                host,
-                port,
-            })
-        };
-        parse().ok_or_else(|| "NAME@HOST or NAME@HOST:PORT, with a port from 1 to 65535".to_owned())
+        Self::from_text(text)
+            .ok_or_else(|| "NAME@HOST or NAME@HOST:PORT, with a port from 1 to 65535".to_owned())
     }
 
     fn show(&self) -> String {
@@ -187,14 +220,13 @@ impl fmt::Display for NodeName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { name, host, port } = self;
         if host.contains(':') {
-            write!(f, "{name}@[{host}]")
+            write!(f, "{name}@[{host}]")?;
         } else {
-            write!(f, "{name}@{host}")
-        }?;
-        if *port == DEFAULT_PORT {
-            Ok(())
-        } else {
-            write!(f, ":{port}")
+            write!(f, "{name}@{host}")?;
         }
+        if *port != DEFAULT_PORT {
+            write!(f, ":{port}")?;
+        }
+        Ok(())
     }
 }

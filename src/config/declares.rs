@@ -6,7 +6,7 @@ const GROUP_SIZE: &str = "quorum_queue.initial_cluster_size";
 
 #[derive(Clone, Copy, Debug)]
 pub struct Declares {
-    /// For a quorum queue that does not say. At least 1.
+    /// The number of replicas for a quorum queue whose declare does not give one. At least 1.
     pub(crate) quorum_group_size: Option<u16>,
     /// The most queues in all vhosts together.
     pub(crate) queue_limit: Option<u64>,

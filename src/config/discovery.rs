@@ -1,4 +1,5 @@
-//! Refuses the ways of forming a cluster that Lepus lacks. To pass over one would leave each node a broker of its own.
+//! Refuses the ways of forming a cluster that Lepus lacks. If one were ignored, each node would
+//! start as a separate broker.
 
 use super::cluster::MEMBERS;
 use super::settings::Settings;
@@ -24,7 +25,8 @@ pub(super) fn check(settings: &mut Settings, member_count: usize, imports_defini
         );
         settings.fail(BACKEND, text);
     }
-    // RabbitMQ holds the import back until that many nodes have joined, so that quorum queues get their replicas.
+    // RabbitMQ holds the import back until that many nodes have joined, so that quorum queues get
+    // their replicas.
     if let Some(size) = settings.optional::<u16>(SIZE_HINT)
         && imports_definitions
         && usize::from(size) > member_count.max(1)

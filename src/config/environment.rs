@@ -17,8 +17,8 @@ const KEYS: &[(&str, &str)] = &[
     ("RABBITMQ_LOG_BASE", "log.dir"),
 ];
 
-/// Beginnings of variables that the image has retired, each with what replaces it. To pass over one would leave a
-/// broker with a default password or without TLS.
+/// Prefixes of the variables that the Docker image has retired, each with the key that replaces it.
+/// Ignoring one could leave a broker with a default password or without TLS.
 const RETIRED: &[(&str, &str)] = &[
     ("RABBITMQ_DEFAULT_USER_FILE", "default_user"),
     ("RABBITMQ_DEFAULT_PASS_FILE", "default_pass"),
@@ -49,11 +49,12 @@ const ERLANG_ARGUMENTS: &[&str] = &[
 /// Arguments for every Erlang program on the host.
 const SHARED_ERLANG_ARGUMENTS: &[&str] = &["ERL_AFLAGS", "ERL_FLAGS", "ERL_ZFLAGS"];
 
-/// Names a volume for quorum queues, which may be the only one that lasts.
+/// Names a directory for quorum queues. It may be the only persistent volume, so it cannot be
+/// ignored.
 const QUORUM_DIR: &str = "RABBITMQ_QUORUM_DIR";
 
-/// Beginnings of the variables that say who may connect, where, and where the data is kept.
-const BEARING_ON_SAFETY: &[&str] = &[
+/// Prefixes of the variables that say who may connect, where, and where the data is kept.
+const SAFETY_RELEVANT: &[&str] = &[
     "RABBITMQ_ADVANCED_CONFIG_FILE",
     "RABBITMQ_CONFIG_FILE",
     "RABBITMQ_DEFAULT_",
@@ -62,119 +63,126 @@ const BEARING_ON_SAFETY: &[&str] = &[
     QUORUM_DIR,
 ];
 
-/// It holds passwords, so it has no `Debug`.
+/// The variables that are set. They may hold passwords, so this has no `Debug`.
 #[derive(Default)]
 pub(crate) struct Environment(BTreeMap<String, String>);
 
 impl Environment {
-    /// An empty variable counts as unset, which is what a compose file leaves for one that it was not given.
+    /// An empty variable counts as unset, which is what a compose file leaves for one that it was
+    /// not given.
     pub(crate) fn new(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Environment {
         let text = |text: OsString| text.to_string_lossy().into_owned();
         let set = variables.into_iter().filter(|(_, value)| !value.is_empty());
         Environment(set.map(|(name, value)| (text(name), text(value))).collect())
     }
 
-    /// The data directory. Under RabbitMQ's own it is a subdirectory, so that the two brokers' files never mix.
+    /// The data directory. Under RabbitMQ's own it is a subdirectory, so that the two brokers'
+    /// files never mix.
     pub(crate) fn data_dir(&self, flag: Option<&Path>) -> PathBuf {
-        let rabbitmq = self
+        if let Some(path) = flag {
+            return path.to_owned();
+        }
+        let rabbitmq_dir = self
             .get("RABBITMQ_MNESIA_DIR")
-            .or(self.get("RABBITMQ_MNESIA_BASE"))
-            .map(PathBuf::from);
-        let parent = || {
-            rabbitmq
-                .or_else(dirs::data_dir)
-                .unwrap_or_else(|| "/var/lib".into())
-        };
-        flag.map_or_else(|| parent().join("lepus"), Path::to_owned)
+            .or(self.get("RABBITMQ_MNESIA_BASE"));
+        let parent = rabbitmq_dir
+            .map(PathBuf::from)
+            .or_else(dirs::data_dir)
+            .unwrap_or_else(|| "/var/lib".into());
+        parent.join("lepus")
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
 
-    /// Judges `rabbitmq-env.conf`. It is a shell script, which Lepus does not run. As in RabbitMQ, a name there may lack
-    /// `RABBITMQ_`, and the environment beats the file.
-    pub(super) fn judge_env_file(&self, text: &str, path: &Path, settings: &mut Settings) {
+    /// Checks `rabbitmq-env.conf`, a shell script that Lepus does not run. Erlang arguments in it
+    /// are read, a variable that bears on safety stops the start, and any other gets a warning.
+    pub(super) fn check_env_file(&self, text: &str, path: &Path, settings: &mut Settings) {
         for (index, line) in text.lines().enumerate() {
-            let origin = Origin::Line(path.into(), index + 1);
             let line = line.trim();
-            if line.is_empty() || line.starts_with('#') {
-                continue;
+            if !line.is_empty() && !line.starts_with('#') {
+                self.check_env_line(line, Origin::Line(path.into(), index + 1), settings);
             }
-            let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
-            let Some((written, value)) = assignment.filter(|(name, _)| is_name(name.trim())) else {
-                let text = "Lepus does not run this file, and cannot tell what this line sets. \
-                            Set the variables in the environment, and remove the line";
-                settings.fail_at(origin, text.to_owned());
-                continue;
-            };
-            let written = written.trim();
-            let name = format!("RABBITMQ_{}", written.trim_start_matches("RABBITMQ_"));
-            if self.get(&name).is_some() {
-                continue;
-            }
-            if ERLANG_ARGUMENTS.contains(&name.as_str()) {
-                // What the shell would expand is not known here.
-                if !value.contains(['$', '`', '\\']) {
-                    erlang::read_arguments(value, &origin, settings);
-                    continue;
-                }
-            } else if !BEARING_ON_SAFETY
-                .iter()
-                .any(|start| name.starts_with(start))
-            {
-                let text = format!("{written} has no effect, as Lepus does not run this file");
-                settings.warn_at(origin, text);
-                continue;
-            }
+        }
+    }
+
+    fn check_env_line(&self, line: &str, origin: Origin, settings: &mut Settings) {
+        let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
+        let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
+        let Some((written, value)) = assignment.filter(|(name, _)| is_name(name.trim())) else {
+            let text = "Lepus does not run this file, and cannot tell what this line sets. \
+                        Set the variables in the environment, and remove the line";
+            settings.fail_at(origin, text.to_owned());
+            return;
+        };
+        // As in RabbitMQ, a name here may lack its prefix, and the environment takes precedence.
+        let written = written.trim();
+        let name = format!("RABBITMQ_{}", written.trim_start_matches("RABBITMQ_"));
+        if self.get(&name).is_some() {
+            return;
+        }
+
+        let has_erlang_arguments = ERLANG_ARGUMENTS.contains(&name.as_str());
+        let needs_shell = value.contains(['$', '`', '\\']);
+        let is_safety_relevant = SAFETY_RELEVANT
+            .iter()
+            .any(|prefix| name.starts_with(prefix));
+        if has_erlang_arguments && !needs_shell {
+            erlang::read_arguments(value, &origin, settings);
+        } else if has_erlang_arguments || is_safety_relevant {
             let text = format!(
                 "{written} cannot be honoured, as Lepus does not run this file. Set {name} in the environment instead"
             );
             settings.fail_at(origin, text);
+        } else {
+            let text = format!("{written} has no effect, as Lepus does not run this file");
+            settings.warn_at(origin, text);
         }
     }
 
-    /// Lays the variables over the files' settings.
+    /// Adds the variables to the settings, in place of what the files say.
     pub(super) fn apply(&self, settings: &mut Settings) {
-        let origin = |name: &str| Origin::Variable(name.to_owned());
         for name in SHARED_ERLANG_ARGUMENTS {
             if let Some(arguments) = self.get(name) {
-                erlang::read_shared_arguments(arguments, &origin(name), settings);
+                erlang::read_shared_arguments(arguments, &variable(name), settings);
             }
         }
         for name in ERLANG_ARGUMENTS {
             if let Some(arguments) = self.get(name) {
-                erlang::read_arguments(arguments, &origin(name), settings);
+                erlang::read_arguments(arguments, &variable(name), settings);
             }
         }
         for (name, value) in &self.0 {
             if let Some((_, key)) = KEYS.iter().find(|(known, _)| known == name) {
-                settings.insert(key, value, origin(name));
+                settings.insert(key, value, variable(name));
             } else if let Some((_, key)) = RETIRED
                 .iter()
                 .find(|(retired, _)| name.starts_with(retired))
             {
                 settings.fail_at(
-                    origin(name),
+                    variable(name),
                     format!("this variable is retired: set {key} in the file instead"),
                 );
             } else if name == QUORUM_DIR {
                 let text = "this variable cannot be honoured: Lepus keeps all queues in its data directory. \
                             Put that on the volume with --data-dir, and unset the variable";
-                settings.fail_at(origin(name), text.to_owned());
+                settings.fail_at(variable(name), text.to_owned());
             } else if WITHOUT_EFFECT.contains(&name.as_str()) {
                 settings.warn_at(
-                    origin(name),
+                    variable(name),
                     "this variable has no effect in Lepus".to_owned(),
                 );
             }
         }
 
-        let (ip, port) = (
-            self.get("RABBITMQ_NODE_IP_ADDRESS"),
-            self.get("RABBITMQ_NODE_PORT"),
-        );
+        self.apply_listener(settings);
+        self.apply_log_target(settings);
+    }
+
+    fn apply_listener(&self, settings: &mut Settings) {
+        let ip = self.get("RABBITMQ_NODE_IP_ADDRESS");
+        let port = self.get("RABBITMQ_NODE_PORT");
         if ip.is_some() || port.is_some() {
             let address = format!("{}:{}", ip.unwrap_or_default(), port.unwrap_or("5672"));
             let name = if port.is_some() {
@@ -183,21 +191,27 @@ impl Environment {
                 "RABBITMQ_NODE_IP_ADDRESS"
             };
             settings.discard("listeners.tcp");
-            settings.insert("listeners.tcp.1", &address, origin(name));
+            settings.insert("listeners.tcp.1", &address, variable(name));
         }
+    }
 
+    fn apply_log_target(&self, settings: &mut Settings) {
         if let Some(target) = self.get("RABBITMQ_LOGS") {
             let to_console = matches!(target, "-" | "-stderr");
             settings.insert(
                 "log.file",
                 if to_console { "false" } else { target },
-                origin("RABBITMQ_LOGS"),
+                variable("RABBITMQ_LOGS"),
             );
             settings.insert(
                 "log.console",
                 &to_console.to_string(),
-                origin("RABBITMQ_LOGS"),
+                variable("RABBITMQ_LOGS"),
             );
         }
     }
+}
+
+fn variable(name: &str) -> Origin {
+    Origin::Variable(name.to_owned())
 }

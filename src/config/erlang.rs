@@ -1,8 +1,9 @@
-//! Judges the settings that RabbitMQ takes in Erlang's own forms: `advanced.config`, the older `rabbitmq.config`, and
-//! the arguments of the virtual machine.
+//! Reads the settings that RabbitMQ takes in Erlang's own forms: `advanced.config`, the older
+//! `rabbitmq.config`, and the arguments of the virtual machine.
 //!
-//! A simple setting that `rabbitmq.conf` also has is honoured, and one that is known to be harmless is a warning. Any
-//! other stops the start, since it may be what keeps the broker safe. No message quotes a value: it may be a password.
+//! A simple setting that `rabbitmq.conf` also has is honoured, and one that is known to be harmless
+//! is a warning. Any other stops the start, since it may be what keeps the broker safe. No message
+//! quotes a value: it may be a password.
 
 use super::erlang_term::Term;
 use super::problem::Origin;
@@ -35,7 +36,8 @@ const SAME_NAME: &[&str] = &[
     "vhost_max",
 ];
 
-/// Applications that only tune or watch Erlang, or that serve something which is off unless another setting asks for it.
+/// Applications that only tune or watch Erlang, or that serve something which is off unless another
+/// setting asks for it.
 const HARMLESS_APPLICATIONS: &[&str] = &[
     "amqp_client",
     "aten",
@@ -59,7 +61,8 @@ const HARMLESS_APPLICATIONS: &[&str] = &[
     "sysmon_handler",
 ];
 
-/// Beginnings of the harmless parameters of `rabbit`, beside those that `rabbitmq.conf` has under the same name.
+/// Prefixes of the harmless parameters of `rabbit`, beside those that `rabbitmq.conf` has under the
+/// same name.
 const HARMLESS_IN_RABBIT: &[&str] = &[
     "channel_operation_timeout",
     "channel_tick_interval",
@@ -81,7 +84,8 @@ const HARMLESS_IN_RABBIT: &[&str] = &[
     "writer_gc_threshold",
 ];
 
-/// Beginnings of the harmless parameters of `kernel`. The others say where the cluster port is, among other things.
+/// Prefixes of the harmless parameters of `kernel`. The others say where the cluster port is, among
+/// other things.
 const HARMLESS_IN_KERNEL: &[&str] = &[
     "inet_default_",
     "inetrc",
@@ -91,8 +95,8 @@ const HARMLESS_IN_KERNEL: &[&str] = &[
     "shell_",
 ];
 
-/// Flags of `erl` that change nothing for a client. So do all that start with `+`. A cookie is here because a cluster
-/// that has no other secret does not start.
+/// Flags of `erl` that change nothing for a client, as is true of all that start with `+`. Ignoring
+/// `-setcookie` is safe, because a cluster that has no other secret does not start.
 const HARMLESS_FLAGS: &[&str] = &[
     "-boot",
     "-emu_flavor",
@@ -158,7 +162,8 @@ pub(super) fn read_arguments(text: &str, origin: &Origin, settings: &mut Setting
     }
 }
 
-/// The same for a variable that every Erlang program reads, where only what names RabbitMQ is meant for the broker.
+/// Like [`read_arguments`], for a variable that every Erlang program reads. Only the flags that
+/// name a RabbitMQ application are meant for the broker.
 pub(super) fn read_shared_arguments(text: &str, origin: &Origin, settings: &mut Settings) {
     for (flag, values) in split_flags(text) {
         if flag.starts_with("-rabbit") {
@@ -222,30 +227,36 @@ fn read_parameter(
 ) {
     let name = format!("{application}.{parameter}");
     if let Some(key) = conf_key(application, parameter) {
-        let limit = match key.rsplit_once('.') {
-            Some((limit, "absolute" | "relative")) => Some(limit),
-            _ => None,
-        };
-        let Some(text) = conf_value(key, value) else {
-            let key = limit.map_or(key.to_owned(), |it| {
-                format!("{it}.absolute or {it}.relative")
-            });
-            let text = format!(
-                "Lepus cannot read the value of {name}. Write it as {key} in rabbitmq.conf, and remove it here"
-            );
-            return settings.fail_at(origin.clone(), text);
-        };
-        // In RabbitMQ this one parameter replaces both forms of the limit.
-        if let Some(limit) = limit {
-            settings.discard(limit);
-        }
-        settings.insert(key, &text, origin.clone());
+        insert_as_key(&name, key, value, origin, settings);
     } else if is_harmless(application, parameter) {
         settings.warn_at(origin.clone(), format!("{name} has no effect in Lepus"));
     } else {
         let text = format!("{name} cannot be honoured here, and may bear on safety. {ADVICE}");
         settings.fail_at(origin.clone(), text);
     }
+}
+
+/// Sets `key` of `rabbitmq.conf` to the value of the Erlang parameter `name`.
+fn insert_as_key(name: &str, key: &str, value: &Term, origin: &Origin, settings: &mut Settings) {
+    // The memory and disk limits have two keys each, and one parameter.
+    let limit = key
+        .strip_suffix(".absolute")
+        .or(key.strip_suffix(".relative"));
+    let Some(text) = conf_value(key, value) else {
+        let keys = match limit {
+            Some(limit) => format!("{limit}.absolute or {limit}.relative"),
+            None => key.to_owned(),
+        };
+        let text = format!(
+            "Lepus cannot read the value of {name}. Write it as {keys} in rabbitmq.conf, and remove it here"
+        );
+        return settings.fail_at(origin.clone(), text);
+    };
+    // As in RabbitMQ, the parameter replaces both keys.
+    if let Some(limit) = limit {
+        settings.discard(limit);
+    }
+    settings.insert(key, &text, origin.clone());
 }
 
 /// The key of `rabbitmq.conf` that means the same as a parameter with a simple value.
@@ -282,12 +293,13 @@ fn is_harmless(application: &str, parameter: &str) -> bool {
         "rabbit" => {
             parameter == "log"
                 || starts_with_any(HARMLESS_IN_RABBIT)
-                || unsupported_keys::is_idle(parameter)
+                || unsupported_keys::is_ignored(parameter)
         }
         "rabbitmq_management" => {
-            parameter == "sample_retention_policies"
-                || unsupported_keys::is_idle(&format!("management.{parameter}"))
-                    && !parameter.starts_with("oauth")
+            let key = format!("management.{parameter}");
+            let is_ignored_key =
+                unsupported_keys::is_ignored(&key) && !parameter.starts_with("oauth");
+            is_ignored_key || parameter == "sample_retention_policies"
         }
         "kernel" => starts_with_any(HARMLESS_IN_KERNEL),
         "mnesia" => parameter != "dir",

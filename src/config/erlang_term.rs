@@ -1,5 +1,6 @@
-//! Reads the shape of Erlang terms: enough to tell which settings a text has, and the values of the simple ones.
-//! Nothing is evaluated, and whatever is not plainly one of the known shapes is [`Term::Other`].
+//! Reads the shape of Erlang terms: enough to tell which settings a text has, and the values of the
+//! simple ones. Nothing is evaluated, and whatever is not plainly one of the known shapes is
+//! [`Term::Other`].
 
 const MAX_DEPTH: usize = 64;
 
@@ -7,9 +8,11 @@ const MAX_DEPTH: usize = 64;
 pub(super) enum Term {
     /// A number, or an atom without quotes.
     Word(String),
-    /// `'text'`, `"text"` and `<<"text">>`, without escapes.
+    /// `'text'`. This and the next two hold only text that has no escapes.
     QuotedAtom(String),
+    /// `"text"`
     String(String),
+    /// `<<"text">>`
     Binary(String),
     List(Vec<Term>),
     Tuple(Vec<Term>),
@@ -17,7 +20,8 @@ pub(super) enum Term {
 }
 
 impl Term {
-    /// The terms of a text that has them side by side. `None` if a bracket or a quote is not closed.
+    /// The terms of a text that has them side by side. `None` if a bracket or a quote is not
+    /// closed.
     pub(crate) fn parse_all(text: &str) -> Option<Vec<Term>> {
         let mut parser = Parser { rest: text };
         let terms = parser.sequence(0)?;
@@ -141,6 +145,7 @@ impl Parser<'_> {
         Term::Word(word.into())
     }
 
+    /// Skips `token` if it comes next, and returns whether it did.
     fn take(&mut self, token: &str) -> bool {
         let rest = self.rest.strip_prefix(token);
         self.rest = rest.unwrap_or(self.rest);

@@ -1,5 +1,5 @@
-//! Finds the configuration files and reads their lines. It knows the syntax of `rabbitmq.conf` and none of its keys.
-//! A line may hold a password, so no message quotes a value.
+//! Finds the configuration files and reads their lines. It knows the syntax of `rabbitmq.conf` and
+//! none of its keys. A line may hold a password, so no message quotes a value.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -13,7 +13,8 @@ use super::{Environment, erlang, unsupported_keys};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 const MAX_KEY_BYTES: usize = 512;
 
-/// Reads the main file and then `conf.d` in name order, so that later files win, and then RabbitMQ's other files.
+/// Reads the main file and then `conf.d` in name order, so that later files win, and then
+/// RabbitMQ's other files.
 pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Settings) {
     let main = flag
         .map(Path::to_owned)
@@ -26,36 +27,46 @@ pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Se
                 "RABBITMQ_CONFIG_FILE names no file".to_owned(),
             );
         }
-        Some(path) => read_one(path, env, settings),
+        Some(path) => read_conf_file(path, env, settings),
         None => {}
     }
 
-    let beside_main = |name| main.as_ref().map(|path| path.with_file_name(name));
-    let extra = match env.get("RABBITMQ_CONFIG_FILES") {
-        Some(directory) if Path::new(directory).is_dir() => conf_files_in(Path::new(directory)),
-        Some(pattern) => files_matching(pattern),
-        None => beside_main("conf.d").map_or(Ok(Vec::new()), |directory| conf_files_in(&directory)),
-    };
-    match extra {
+    match extra_files(main.as_deref(), env) {
         Ok(paths) => {
-            let others = paths.iter().filter(|path| Some(*path) != main.as_ref());
-            others.for_each(|path| read_one(path, env, settings));
+            for path in paths.iter().filter(|path| Some(*path) != main.as_ref()) {
+                read_conf_file(path, env, settings);
+            }
         }
         Err(error) => settings.fail_at(
             Origin::Nowhere,
             format!("cannot list the extra configuration files: {error}"),
         ),
     }
+    read_other_formats(main.as_deref(), env, settings);
+}
 
+/// The files that `RABBITMQ_CONFIG_FILES` names, or else those in `conf.d` beside the main file.
+fn extra_files(main: Option<&Path>, env: &Environment) -> io::Result<Vec<PathBuf>> {
+    match (env.get("RABBITMQ_CONFIG_FILES"), main) {
+        (Some(directory), _) if Path::new(directory).is_dir() => {
+            conf_files_in(Path::new(directory))
+        }
+        (Some(pattern), _) => files_matching(pattern),
+        (None, Some(main)) => conf_files_in(&main.with_file_name("conf.d")),
+        (None, None) => Ok(Vec::new()),
+    }
+}
+
+/// Reads `rabbitmq.config`, `advanced.config` and `rabbitmq-env.conf`, where they exist.
+fn read_other_formats(main: Option<&Path>, env: &Environment, settings: &mut Settings) {
     let named_or_beside = |variable, name| {
         let named = env.get(variable).map(PathBuf::from);
-        named.or_else(|| beside_main(name))
+        named.or_else(|| main.map(|path| path.with_file_name(name)))
     };
     // RabbitMQ takes the older form of the main file, in Erlang terms, if it finds one.
     let older = main
-        .as_ref()
         .map(|path| path.with_extension("config"))
-        .filter(|path| Some(path) != main.as_ref());
+        .filter(|path| Some(path.as_path()) != main);
     let advanced = named_or_beside("RABBITMQ_ADVANCED_CONFIG_FILE", "advanced.config");
     for path in [older, advanced].into_iter().flatten() {
         if let Some(text) = read_if_present(&path, settings) {
@@ -65,11 +76,11 @@ pub(super) fn read_all(flag: Option<&Path>, env: &Environment, settings: &mut Se
     if let Some(path) = named_or_beside("RABBITMQ_CONF_ENV_FILE", "rabbitmq-env.conf")
         && let Some(text) = read_if_present(&path, settings)
     {
-        env.judge_env_file(&text, &path, settings);
+        env.check_env_file(&text, &path, settings);
     }
 }
 
-/// A file that may be there but is out of reach is an error, since nobody knows what it sets.
+/// It is an error if the file may exist but cannot be read, since its settings may bear on safety.
 fn read_if_present(path: &Path, settings: &mut Settings) -> Option<String> {
     match path.try_exists() {
         Ok(false) => None,
@@ -120,7 +131,7 @@ fn read_text(path: &Path, settings: &mut Settings) -> Option<String> {
     None
 }
 
-fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
+fn read_conf_file(path: &Path, env: &Environment, settings: &mut Settings) {
     let Some(text) = read_text(path, settings) else {
         return;
     };
@@ -137,7 +148,8 @@ fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
         .enumerate()
     {
         let origin = Origin::Line(path.clone(), index + 1);
-        // Joining files leaves their byte order marks in the middle, and copying from a page leaves zero-width spaces.
+        // Joining files leaves their byte order marks in the middle, and copying from a page leaves
+        // zero-width spaces.
         let line =
             line.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'));
         if line.is_empty() || line.starts_with('#') {
@@ -147,39 +159,43 @@ fn read_one(path: &Path, env: &Environment, settings: &mut Settings) {
             let text = "this looks like Erlang terms, JSON or an INI section, but Lepus reads only `key = value` lines";
             return settings.fail_at(origin, text.to_owned());
         }
-        match Line::parse(line).and_then(|line| Ok((substitute(&line, env)?, line))) {
-            Ok((
-                value,
-                Line {
-                    key,
-                    comment_touches_value,
-                    ..
-                },
-            )) => {
-                if comment_touches_value {
-                    let text = format!(
-                        "the value of {key} ends at the #; put it in single quotes to keep the rest"
-                    );
-                    settings.warn_at(origin.clone(), text);
-                }
-                let is_password = key.ends_with("_pass") || key.ends_with(".password");
-                if is_password && value.starts_with("encrypted:") && !unsupported_keys::is_idle(key)
-                {
-                    let text = format!(
-                        "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
-                    );
-                    settings.fail_at(origin.clone(), text);
-                }
-                settings.insert(key, &value, origin);
-            }
-            Err(text) => settings.fail_at(origin, text),
+        if let Err(text) = read_setting(line, &origin, env, settings) {
+            settings.fail_at(origin, text);
         }
     }
+}
+
+/// Adds the setting of one line. Fails if the line cannot be parsed.
+fn read_setting(
+    text: &str,
+    origin: &Origin,
+    env: &Environment,
+    settings: &mut Settings,
+) -> Result<(), String> {
+    let line = Line::parse(text)?;
+    let value = substitute(&line, env)?;
+    let key = line.key;
+    if line.comment_touches_value {
+        let text =
+            format!("the value of {key} ends at the #; put it in single quotes to keep the rest");
+        settings.warn_at(origin.clone(), text);
+    }
+    let is_password = key.ends_with("_pass") || key.ends_with(".password");
+    if is_password && value.starts_with("encrypted:") && !unsupported_keys::is_ignored(key) {
+        let text = format!(
+            "{key} cannot be honoured: Lepus does not decrypt values. Give it in a variable, as $(NAME)"
+        );
+        settings.fail_at(origin.clone(), text);
+    }
+    settings.insert(key, &value, origin.clone());
+    Ok(())
 }
 
 struct Line<'a> {
     key: &'a str,
     value: &'a str,
+    /// A `#` follows the value with no space between, so it may have been meant as part of the
+    /// value.
     comment_touches_value: bool,
 }
 
@@ -200,23 +216,17 @@ impl<'a> Line<'a> {
             .filter(|(key, _)| is_key(key))
             .ok_or("expected `key = value`")?;
 
-        let (value, comment_touches_value) = if let Some(quoted) = rest.strip_prefix('\'') {
-            (
-                until_closing_quote(quoted)
-                    .ok_or_else(|| format!("the quote around {key}'s value is not closed"))?,
-                false,
-            )
+        let mut comment_touches_value = false;
+        let value = if let Some(quoted) = rest.strip_prefix('\'') {
+            until_closing_quote(quoted)
+                .ok_or_else(|| format!("the quote around {key}'s value is not closed"))?
+        } else if rest.is_empty() || rest.starts_with('#') {
+            return Err(format!("{key} has no value"));
+        } else if let Some((value, _comment)) = rest.split_once('#') {
+            comment_touches_value = !value.ends_with(char::is_whitespace);
+            value.trim_end()
         } else {
-            let (value, comment) = rest
-                .split_once('#')
-                .map_or((rest, false), |(value, _)| (value, true));
-            if value.is_empty() {
-                return Err(format!("{key} has no value"));
-            }
-            (
-                value.trim_end(),
-                comment && !value.ends_with(char::is_whitespace),
-            )
+            rest.trim_end()
         };
         if key.contains(char::REPLACEMENT_CHARACTER) || value.contains(char::REPLACEMENT_CHARACTER)
         {
@@ -244,9 +254,8 @@ fn until_closing_quote(text: &str) -> Option<&str> {
 fn substitute(line: &Line, env: &Environment) -> Result<String, String> {
     let mut value = String::new();
     let mut rest = line.value;
-    while let Some((before, (name, after))) = rest
-        .split_once("$(")
-        .and_then(|(a, b)| Some((a, b.split_once(')')?)))
+    while let Some((before, reference)) = rest.split_once("$(")
+        && let Some((name, after)) = reference.split_once(')')
     {
         let name = name.trim();
         let unset = || {

@@ -1,4 +1,5 @@
-//! The two HTTP services, management and Prometheus: where each listens, and what is particular to it.
+//! The two HTTP services, management and Prometheus: where each listens, and what is particular to
+//! it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -8,13 +9,15 @@ use super::settings::Settings;
 use super::value::{ANY, Size, Value, keywords};
 use super::{Environment, ListenerFlag, Tls};
 
-/// The interface for metrics where the files name none. The container sets it, and a file can still narrow it.
+/// The interface for metrics where the files name none. The container sets it, and a file can still
+/// narrow it.
 const PROMETHEUS_IP: &str = "LEPUS_PROMETHEUS_IP";
 
 const OPERATOR_POLICIES_LOCK: &str = "management.restrictions.operator_policy_changes.disabled";
 const REPLICAS_LOCK: &str = "management.restrictions.quorum_queue_replica_operations.disabled";
 
-/// Where one HTTP service listens. `[::]` stands for every interface: see [`Config`](super::Config).
+/// Where one HTTP service listens. `[::]` stands for every interface: see
+/// [`Config`](super::Config).
 #[derive(Clone, Debug)]
 pub struct Http {
     pub(crate) tcp_listener: Option<SocketAddr>,
@@ -24,7 +27,7 @@ pub struct Http {
 impl Http {
     pub(super) fn read_management(settings: &mut Settings, flag: Option<ListenerFlag>) -> Http {
         // RabbitMQ's older spelling has a single listener, with a switch for TLS.
-        let older = if settings.optional("management.listener.ssl") == Some(true) {
+        let legacy_transport = if settings.optional("management.listener.ssl") == Some(true) {
             "ssl"
         } else {
             "tcp"
@@ -32,31 +35,35 @@ impl Http {
         settings.unrecord("management.listener.ssl");
         settings.rename(
             "management.listener.port",
-            &format!("management.{older}.port"),
+            &format!("management.{legacy_transport}.port"),
         );
-        settings.rename("management.listener.ip", &format!("management.{older}.ip"));
-        if older == "ssl" {
+        settings.rename(
+            "management.listener.ip",
+            &format!("management.{legacy_transport}.ip"),
+        );
+        if legacy_transport == "ssl" {
             settings.rename("management.listener.ssl_opts", "management.ssl");
         }
 
         // As in RabbitMQ, TLS replaces this plain listener unless both are written.
-        let wants_tls = older == "ssl" || is_written(settings, "management.ssl");
+        let wants_tls = legacy_transport == "ssl" || is_written(settings, "management.ssl");
         let wants_tcp = !wants_tls || is_written(settings, "management.tcp");
         let plain = read_address(settings, "management.tcp", SocketAddr::new(ANY, 15672));
-        let flagged = flag.map(|flag| flag.address(ANY));
+        let enabled = read_tcp_enabled(settings, "management.tcp");
+        let tcp_listener = match flag {
+            Some(flag) => flag.address(ANY),
+            None => (wants_tcp && enabled).then_some(plain),
+        };
+        record_tcp_listener(settings, "management.tcp", tcp_listener);
         let secure = SocketAddr::new(ANY, 15671);
         Http {
-            tcp_listener: choose_tcp_listener(
-                settings,
-                "management.tcp",
-                wants_tcp.then_some(plain),
-                flagged,
-            ),
+            tcp_listener,
             tls_listener: read_tls_listener(settings, "management.ssl", secure, wants_tls),
         }
     }
 
-    /// Metrics need no login, so a listener stays on loopback until a setting or a flag asks for it.
+    /// Metrics need no login, so a listener stays on loopback until a setting or a flag asks for
+    /// it.
     pub(super) fn read_prometheus(
         settings: &mut Settings,
         flag: Option<ListenerFlag>,
@@ -64,18 +71,8 @@ impl Http {
     ) -> Http {
         let wants_tcp = flag.is_some() || is_written(settings, "prometheus.tcp");
         let wants_tls = is_written(settings, "prometheus.ssl");
-        let mut named = None;
-        match env.get(PROMETHEUS_IP).map(<IpAddr as Value>::parse) {
-            Some(Ok(interface)) => named = Some(interface),
-            Some(Err(expected)) => {
-                settings.fail_at(
-                    Origin::Variable(PROMETHEUS_IP.into()),
-                    format!("expected {expected}"),
-                );
-            }
-            None => {}
-        }
-        let usual = if wants_tcp {
+        let env_ip = read_prometheus_ip(settings, env);
+        let default_ip = if wants_tcp {
             ANY
         } else {
             Ipv4Addr::LOCALHOST.into()
@@ -83,12 +80,17 @@ impl Http {
         let plain = read_address(
             settings,
             "prometheus.tcp",
-            SocketAddr::new(named.unwrap_or(usual), 15692),
+            SocketAddr::new(env_ip.unwrap_or(default_ip), 15692),
         );
-        let flagged = flag.map(|flag| flag.address(plain.ip()));
-        let secure = SocketAddr::new(named.unwrap_or(ANY), 15691);
+        let enabled = read_tcp_enabled(settings, "prometheus.tcp");
+        let tcp_listener = match flag {
+            Some(flag) => flag.address(plain.ip()),
+            None => enabled.then_some(plain),
+        };
+        record_tcp_listener(settings, "prometheus.tcp", tcp_listener);
+        let secure = SocketAddr::new(env_ip.unwrap_or(ANY), 15691);
         Http {
-            tcp_listener: choose_tcp_listener(settings, "prometheus.tcp", Some(plain), flagged),
+            tcp_listener,
             tls_listener: read_tls_listener(settings, "prometheus.ssl", secure, wants_tls),
         }
     }
@@ -100,22 +102,33 @@ fn is_written(settings: &Settings, listener: &str) -> bool {
         .any(|key| settings.has(&format!("{listener}.{key}")))
 }
 
-/// `flagged` is what a flag puts in place of `written`, if there is a flag.
-fn choose_tcp_listener(
-    settings: &mut Settings,
-    family: &str,
-    written: Option<SocketAddr>,
-    flagged: Option<Option<SocketAddr>>,
-) -> Option<SocketAddr> {
+fn read_prometheus_ip(settings: &mut Settings, env: &Environment) -> Option<IpAddr> {
+    match <IpAddr as Value>::parse(env.get(PROMETHEUS_IP)?) {
+        Ok(ip) => Some(ip),
+        Err(expected) => {
+            settings.fail_at(
+                Origin::Variable(PROMETHEUS_IP.into()),
+                format!("expected {expected}"),
+            );
+            None
+        }
+    }
+}
+
+/// Takes `FAMILY.listener`, whose only value is `none`.
+fn read_tcp_enabled(settings: &mut Settings, family: &str) -> bool {
     enum Switch {
         Off,
     }
     keywords!(Switch { Off = "none" });
 
-    let is_off = settings
+    settings
         .optional::<Switch>(&format!("{family}.listener"))
-        .is_some();
-    let listener = flagged.unwrap_or(written.filter(|_| !is_off));
+        .is_none()
+}
+
+/// Records the listener that is in effect, in place of the keys that were written.
+fn record_tcp_listener(settings: &mut Settings, family: &str, listener: Option<SocketAddr>) {
     settings.unrecord(family);
     match listener {
         Some(address) => {
@@ -124,7 +137,6 @@ fn choose_tcp_listener(
         }
         None => settings.record(&format!("{family}.listener"), "none".to_owned()),
     }
-    listener
 }
 
 fn read_tls_listener(
@@ -133,7 +145,10 @@ fn read_tls_listener(
     default: SocketAddr,
     is_wanted: bool,
 ) -> Option<(SocketAddr, Tls)> {
-    Some(read_address(settings, family, default)).zip(Tls::read(settings, family, is_wanted))
+    // The keys are taken and checked even if there is to be no listener.
+    let address = read_address(settings, family, default);
+    let tls = Tls::read(settings, family, is_wanted)?;
+    Some((address, tls))
 }
 
 fn read_address(settings: &mut Settings, family: &str, default: SocketAddr) -> SocketAddr {
@@ -154,7 +169,7 @@ pub struct Api {
     pub(crate) max_body_bytes: u64,
     /// How long a login to the console lasts.
     pub(crate) session_timeout: Duration,
-    /// The value of `Strict-Transport-Security`. It is fit for a header.
+    /// The value of `Strict-Transport-Security`. It is printable ASCII.
     pub(crate) hsts_policy: Option<String>,
     /// How often counts are sampled for rates, charts and findings. At least 100 ms.
     pub(crate) sample_interval: Duration,

@@ -1,4 +1,5 @@
-//! Where the log goes and how it is written. An event is always one line, whatever text a client put in it.
+//! Where the log goes and how it is written. An event is always one line, whatever text a client
+//! put in it.
 
 use std::fmt::{self, Write as _};
 use std::fs::{DirBuilder, File};
@@ -58,7 +59,8 @@ impl Log {
             level: settings.get(&format!("{name}.level"), level),
             format: settings.get(&format!("{name}.formatter"), LogFormat::Plain),
         };
-        let (console, file) = (output("log.console"), output("log.file"));
+        let console = output("log.console");
+        let file = output("log.file");
 
         let directory: Option<PathBuf> = settings.optional("log.dir");
         let name = if settings.take_word("log.file", "false") {
@@ -90,12 +92,14 @@ impl Log {
         }
     }
 
-    /// Sends this process's `tracing` events to the log. It fails if the file cannot be opened, or on a second call.
+    /// Sends this process's `tracing` events to the log. It fails if the file cannot be opened, or
+    /// on a second call.
     pub(crate) fn install(&self) -> io::Result<()> {
         let console = self.console.map(|output| {
-            let (sink, is_terminal) = match self.console_is_stdout {
-                true => (Sink::Stdout, io::stdout().is_terminal()),
-                false => (Sink::Stderr, io::stderr().is_terminal()),
+            let (sink, is_terminal) = if self.console_is_stdout {
+                (Sink::Stdout, io::stdout().is_terminal())
+            } else {
+                (Sink::Stderr, io::stderr().is_terminal())
             };
             let colours = self.colours && is_terminal && std::env::var_os("NO_COLOR").is_none();
             self.layer(sink, output, colours)
@@ -115,6 +119,7 @@ impl Log {
         output: LogOutput,
         colours: bool,
     ) -> impl Layer<tracing_subscriber::Registry> + use<> {
+        // Other crates are heard only at the level of warnings and above.
         let targets = Targets::new()
             .with_default(output.level.min(LevelFilter::WARN))
             .with_target("lepus", output.level)
@@ -200,7 +205,7 @@ impl<S: Subscriber> Layer<S> for Lines {
             LogFormat::Plain => text.plain(&time, level, self.colours),
             LogFormat::Json => text.json(&time, level),
         };
-        // A broker must outlive its log's reader and its log's disk.
+        // A closed pipe or a full disk must not stop the broker, and there is nowhere to report it.
         let _ = match &self.sink {
             Sink::Stdout => io::stdout().write_all(line.as_bytes()),
             Sink::Stderr => io::stderr().write_all(line.as_bytes()),
@@ -209,7 +214,7 @@ impl<S: Subscriber> Layer<S> for Lines {
     }
 }
 
-/// The words of one event.
+/// The message and the fields of one event.
 #[derive(Default)]
 pub(super) struct Text {
     pub(crate) message: String,
@@ -225,12 +230,11 @@ impl Text {
             Level::INFO => 32,
             _ => 34,
         };
-        match colours {
-            true => format!(
-                "\x1b[2m{time}\x1b[0m \x1b[{colour}m[{name}]\x1b[0m {}\n",
-                self.sentence()
-            ),
-            false => format!("{time} [{name}] {}\n", self.sentence()),
+        let sentence = self.sentence();
+        if colours {
+            format!("\x1b[2m{time}\x1b[0m \x1b[{colour}m[{name}]\x1b[0m {sentence}\n")
+        } else {
+            format!("{time} [{name}] {sentence}\n")
         }
     }
 
@@ -246,8 +250,10 @@ impl Text {
         format!("{}\n", serde_json::Value::Object(object))
     }
 
-    /// The message, then `name=value` for each field. A value that could pass for more than one field is quoted.
+    /// The message, then `name=value` for each field. A value that could pass for more than one
+    /// field is quoted.
     fn sentence(&self) -> String {
+        // Besides control characters, these are Unicode's line separators and direction overrides.
         let breaks_line = |c: char| {
             c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
         };

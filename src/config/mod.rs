@@ -1,5 +1,14 @@
-//! The broker's settings, read once at start from `rabbitmq.conf`, the environment and the flags, in rising precedence.
-//! A setting is honoured, reported as having no effect, or refused. None is dropped in silence.
+//! The broker's settings, read once at start from `rabbitmq.conf`, the environment and the flags,
+//! in rising precedence. A setting is honoured, reported as having no effect, or refused. None is
+//! ever dropped in silence.
+//!
+//! [`Config::load`] works in three steps:
+//!
+//! 1. `file`, `environment` and `erlang` collect keys and values, as text, in a `Settings`.
+//! 2. The `read` function of each section, such as [`Amqp`], takes its keys out and parses them.
+//! 3. `unsupported_keys` warns of or refuses each key that is left.
+//!
+//! To add a setting, add a field to its section and take its key in that section's `read`.
 
 mod alarms;
 mod amqp;
@@ -64,8 +73,9 @@ const BUSY_POLL: &str = "busy_poll_us";
 
 /// Every setting, checked and with its default filled in.
 ///
-/// In any list of listeners, the address `[::]` stands for **every interface, IPv6 and IPv4**: bind it with
-/// `IPV6_V6ONLY` off, or bind `0.0.0.0` on a host without IPv6. Any other address means just itself.
+/// In any list of listeners, the address `[::]` stands for **every interface, IPv6 and IPv4**: bind
+/// it with `IPV6_V6ONLY` off, or bind `0.0.0.0` on a host without IPv6. Any other address means
+/// just itself.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub data_dir: PathBuf,
@@ -116,7 +126,8 @@ pub enum QueueType {
 keywords!(QueueType { Classic = "classic" | "rabbit_classic_queue", Quorum = "quorum" | "rabbit_quorum_queue" });
 
 impl Config {
-    /// Reads the files that `overrides` and `env` name. The process's own `env` is `std::env::vars_os()`.
+    /// Reads the files that `overrides` and `env` name. For the process's own environment, pass
+    /// `std::env::vars_os()`.
     pub(crate) fn load(
         overrides: Overrides,
         env: impl IntoIterator<Item = (OsString, OsString)>,
@@ -127,7 +138,7 @@ impl Config {
         env.apply(&mut settings);
 
         let mut config = Config::read(&mut settings, &overrides, &env);
-        unsupported_keys::judge_unread(&mut settings);
+        unsupported_keys::check_unread(&mut settings);
         let (effective, warnings) = settings.finish()?;
         config.effective = effective;
         Ok((config, warnings))

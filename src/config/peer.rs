@@ -84,19 +84,20 @@ impl PeerCertificate {
         let name = match from {
             CertificateLogin::DistinguishedName => self.subject.clone(),
             CertificateLogin::CommonName => self.common_names.join(","),
-            CertificateLogin::SubjectAlternativeName { kind, index } => self
-                .alternative_names
-                .iter()
-                .filter(|(each, _)| *each == kind)
-                .nth(index)?
-                .1
-                .clone(),
+            CertificateLogin::SubjectAlternativeName { kind, index } => {
+                let mut of_kind = self
+                    .alternative_names
+                    .iter()
+                    .filter(|(other, _)| *other == kind);
+                let (_, name) = of_kind.nth(index)?;
+                name.clone()
+            }
         };
         Some(name).filter(|name| !name.is_empty())
     }
 }
 
-/// `tlsv1.3`
+/// Such as `tlsv1.3`.
 pub(crate) fn protocol_name(version: ProtocolVersion) -> &'static str {
     if version == ProtocolVersion::TLSv1_3 {
         "tlsv1.3"
@@ -105,30 +106,31 @@ pub(crate) fn protocol_name(version: ProtocolVersion) -> &'static str {
     }
 }
 
-/// `aes_256_gcm`
+/// Such as `aes_256_gcm`.
 pub(crate) fn cipher_name(suite: SupportedCipherSuite) -> &'static str {
-    pick(
+    name_by_iana_part(
         suite,
         &[("AES_128", "aes_128_gcm"), ("AES_256", "aes_256_gcm")],
         "chacha20_poly1305",
     )
 }
 
-/// `sha384`
+/// Such as `sha384`.
 pub(crate) fn hash_name(suite: SupportedCipherSuite) -> &'static str {
-    pick(suite, &[("SHA384", "sha384")], "sha256")
+    name_by_iana_part(suite, &[("SHA384", "sha384")], "sha256")
 }
 
 /// `ecdhe_rsa`, or `any` in TLS 1.3, whose suites leave it open.
 pub(crate) fn key_exchange_name(suite: SupportedCipherSuite) -> &'static str {
-    pick(
+    name_by_iana_part(
         suite,
         &[("ECDHE_RSA", "ecdhe_rsa"), ("ECDHE_ECDSA", "ecdhe_ecdsa")],
         "any",
     )
 }
 
-fn pick(
+/// The name paired with the first part that occurs in the suite's IANA name.
+fn name_by_iana_part(
     suite: SupportedCipherSuite,
     names: &[(&str, &'static str)],
     otherwise: &'static str,
@@ -182,10 +184,12 @@ fn attribute(attribute: &AttributeTypeAndValue) -> String {
         .map_or(oid.as_str(), |(_, name)| name);
     let mut written = format!("{name}=");
     let Some(value) = text(attribute.attr_value()) else {
-        return attribute
-            .as_slice()
-            .iter()
-            .fold(written + "#", |hex, byte| hex + &format!("{byte:02X}"));
+        // RFC 4514 writes a value that is not text in hexadecimal.
+        written.push('#');
+        for byte in attribute.as_slice() {
+            let _ = write!(written, "{byte:02X}");
+        }
+        return written;
     };
     for (at, c) in value.char_indices() {
         let at_edge = (at == 0 && matches!(c, ' ' | '#')) || (at + 1 == value.len() && c == ' ');
@@ -219,20 +223,16 @@ fn alternative_name(name: &GeneralName) -> Option<(SanType, String)> {
         GeneralName::RFC822Name(address) => (SanType::Email, address.to_owned()),
         GeneralName::URI(uri) => (SanType::Uri, uri.to_owned()),
         GeneralName::IPAddress(bytes) => {
-            let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-            (
-                SanType::Ip,
-                v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
-                    .ok()?
-                    .to_string(),
-            )
+            let address = match <[u8; 4]>::try_from(bytes) {
+                Ok(v4) => IpAddr::from(v4),
+                Err(_) => IpAddr::from(<[u8; 16]>::try_from(bytes).ok()?),
+            };
+            (SanType::Ip, address.to_string())
         }
         GeneralName::OtherName(_, tagged) => {
             let (_, wrapper) = Any::from_der(tagged).ok()?;
-            (
-                SanType::OtherName,
-                text(&Any::from_der(wrapper.data).ok()?.1)?,
-            )
+            let (_, value) = Any::from_der(wrapper.data).ok()?;
+            (SanType::OtherName, text(&value)?)
         }
         _ => return None,
     })

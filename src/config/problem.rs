@@ -33,7 +33,8 @@ impl fmt::Display for Warning {
     }
 }
 
-/// All that keeps a configuration from being used, a line each, so that one edit can mend it.
+/// Every problem that keeps a configuration from being used, one to a line, so that all can be
+/// fixed in one edit.
 #[derive(Debug)]
 pub(crate) struct Error(pub(super) Vec<Warning>);
 

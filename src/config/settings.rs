@@ -1,5 +1,4 @@
-//! The keys and values as written, from which each section takes its own. A bad value is noted and its default used,
-//! so that one pass finds every problem. What is never taken is for `foreign` to judge.
+//! The keys and values as they were written, from which each section takes its own.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -18,12 +17,26 @@ pub(super) struct Entry {
     pub(crate) origin: Origin,
 }
 
+/// The state of one reading of the configuration.
+///
+/// 1. [`insert`](Self::insert) each written key, in rising precedence.
+/// 2. Take keys with [`get`](Self::get), [`optional`](Self::optional), [`list`](Self::list) and the
+///    like. A key can be taken only once. A bad value is noted as an error and treated as absent, so
+///    that one pass finds every problem.
+/// 3. Deal with the keys that are left, from [`take_unread`](Self::take_unread).
+/// 4. Call [`finish`](Self::finish).
+///
+/// Taking a key also *records* its value as the one in effect. A section that then decides
+/// otherwise corrects that with [`record`](Self::record) or [`unrecord`](Self::unrecord).
 #[derive(Default)]
 pub(super) struct Settings {
     unread: BTreeMap<String, Entry>,
+    /// Where each key was written. It stays here after the key is taken.
     origins: BTreeMap<String, Origin>,
-    /// Every key asked for, written or not. A list appears as `key.*`.
+    /// Every key that a section asked for, written or not, to suggest in place of a misspelt one. A
+    /// list appears as `key.*`.
     known: BTreeSet<String>,
+    /// The value in effect for each key, with secrets hidden.
     effective: BTreeMap<String, String>,
     errors: Vec<Warning>,
     warnings: Vec<Warning>,
@@ -41,7 +54,8 @@ impl Settings {
         );
     }
 
-    /// Makes `old`, and each key under it, a second spelling of `new`. Where both are written, `new` wins.
+    /// Makes `old`, and each key under it, a second spelling of `new`. Where both are written,
+    /// `new` wins.
     pub(crate) fn rename(&mut self, old: &str, new: &str) {
         self.known.insert(old.to_owned());
         for key in self.keys_under(old).into_iter().chain([old.to_owned()]) {
@@ -65,7 +79,8 @@ impl Settings {
         self.unread.contains_key(key) || !self.keys_under(key).is_empty()
     }
 
-    /// Takes `key` if its value is the word `word`, which stands in for a value of the key's usual kind.
+    /// Takes `key` if its value is the word `word`, which stands in for a value of the key's usual
+    /// kind.
     pub(crate) fn take_word(&mut self, key: &str, word: &str) -> bool {
         let matches = self
             .unread
@@ -98,7 +113,8 @@ impl Settings {
         self.get(key, Limit(None)).0
     }
 
-    /// The items `key.LABEL`, numbered ones in order. It is empty for `key = none`, and `None` if nothing is written.
+    /// The items `key.LABEL`, numbered ones in order. It is empty for `key = none`, and `None` if
+    /// nothing is written.
     pub(crate) fn labelled<T: Value>(&mut self, key: &str) -> Option<Vec<(String, T)>> {
         self.known.insert(format!("{key}.*"));
         let mut keys = self.keys_under(key);
@@ -160,7 +176,7 @@ impl Settings {
         }
     }
 
-    /// Says what `key` came to in the end.
+    /// Records the value that is in effect for `key`.
     pub(crate) fn record(&mut self, key: &str, shown: String) {
         self.effective.insert(key.to_owned(), shown);
     }
@@ -175,7 +191,7 @@ impl Settings {
         }
     }
 
-    /// Says that `key`, and all under it, came to nothing.
+    /// Records that neither `key` nor any key under it is in effect.
     pub(crate) fn unrecord(&mut self, key: &str) {
         self.effective
             .retain(|recorded, _| !is_within(recorded, key));
@@ -186,17 +202,18 @@ impl Settings {
         self.unread.retain(|written, _| !is_within(written, key));
     }
 
+    /// Notes an error at the place where `key` was written. Reading goes on.
     pub(crate) fn fail(&mut self, key: &str, text: String) {
         self.fail_at(self.origin(key), text);
     }
 
     pub(crate) fn fail_at(&mut self, origin: Origin, text: String) {
-        if !self.has_failed_enough() {
+        if !self.is_at_error_limit() {
             self.errors.push(Warning { origin, text });
         }
     }
 
-    pub(crate) fn has_failed_enough(&self) -> bool {
+    pub(crate) fn is_at_error_limit(&self) -> bool {
         self.errors.len() == MAX_ERRORS
     }
 
@@ -216,6 +233,7 @@ impl Settings {
         self.known.iter().map(String::as_str)
     }
 
+    /// Returns the values in effect and the warnings, unless there were errors.
     pub(crate) fn finish(mut self) -> Result<(BTreeMap<String, String>, Vec<Warning>), Error> {
         self.errors.sort();
         self.warnings.sort();
@@ -228,11 +246,9 @@ impl Settings {
 
     fn take<T: Value>(&mut self, key: &str) -> Option<T> {
         let Entry { text, origin } = self.unread.remove(key)?;
-        if T::VERBATIM
-            && matches!(origin, Origin::Line(..))
-            && text.starts_with('"')
-            && text.ends_with('"')
-        {
+        let is_in_file = matches!(origin, Origin::Line(..));
+        let has_double_quotes = text.starts_with('"') && text.ends_with('"');
+        if T::VERBATIM && is_in_file && has_double_quotes {
             self.warn(key, format!("the double quotes are part of the value of {key}; only single quotes are dropped"));
         }
         match T::parse(if T::VERBATIM { &text } else { bare(&text) }) {
@@ -252,7 +268,7 @@ impl Settings {
     }
 
     fn keys_under(&self, key: &str) -> Vec<String> {
-        // A slash is the character after a dot.
+        // `/` follows `.` in ASCII, so this range holds exactly the keys that start with `key.`.
         self.unread
             .range(format!("{key}.")..format!("{key}/"))
             .map(|(key, _)| key.clone())

@@ -61,8 +61,8 @@ impl Tls {
         let keyfile = settings.optional(&key("keyfile"));
         let cacertfile = settings.optional(&key("cacertfile"));
         let password = settings.optional(&key("password"));
-        let verifies = settings.get(&key("verify"), Verify::Nobody) == Verify::Peer;
-        let requires = settings.get(&key("fail_if_no_peer_cert"), verifies);
+        let verifies_peer = settings.get(&key("verify"), Verify::Nobody) == Verify::Peer;
+        let requires_certificate = settings.get(&key("fail_if_no_peer_cert"), verifies_peer);
         let depth = settings.get(&key("depth"), 10);
         let honor_cipher_order = settings.get(&key("honor_cipher_order"), false);
         let reuse_sessions = settings.optional(&key("reuse_sessions")).unwrap_or(true);
@@ -78,12 +78,12 @@ impl Tls {
             settings.unrecord(family);
             return None;
         }
-        if requires && !verifies {
+        if requires_certificate && !verifies_peer {
             let text =
                 format!("{family}.fail_if_no_peer_cert = true needs {family}.verify = verify_peer");
             settings.fail(&key("fail_if_no_peer_cert"), text);
         }
-        if verifies && cacertfile.is_none() {
+        if verifies_peer && cacertfile.is_none() {
             settings.fail(
                 &key("verify"),
                 format!("verify_peer needs {family}.cacertfile, to say whom to trust"),
@@ -96,7 +96,7 @@ impl Tls {
             );
             return None;
         };
-        let client_certificates = match (verifies, requires) {
+        let client_certificates = match (verifies_peer, requires_certificate) {
             (false, _) => ClientCertificates::NotAsked,
             (true, false) => ClientCertificates::Optional,
             (true, true) => ClientCertificates::Required,
@@ -116,7 +116,8 @@ impl Tls {
     }
 }
 
-/// Both lists say what is allowed, so to offer only the part of them that rustls has is safe.
+/// The versions and the ciphers are both lists of what is allowed, so it is safe to offer only
+/// those of them that rustls has.
 fn read_cipher_suites(
     settings: &mut Settings,
     versions_key: &str,
@@ -176,11 +177,11 @@ fn read_cipher_suites(
 /// Whether `name` is IANA's or OpenSSL's name for `suite`.
 fn is_named(suite: CipherSuite, name: &str) -> bool {
     let iana = suite.as_str().unwrap_or_default().replace("TLS13_", "TLS_");
-    let openssl = (iana
+    let openssl = iana
         .replace("TLS_", "")
         .replace("WITH_", "")
-        .replace("AES_", "AES"))
-    .replace("POLY1305_SHA256", "POLY1305")
-    .replace('_', "-");
+        .replace("AES_", "AES")
+        .replace("POLY1305_SHA256", "POLY1305")
+        .replace('_', "-");
     name.eq_ignore_ascii_case(&iana) || name.eq_ignore_ascii_case(&openssl)
 }

@@ -1,20 +1,24 @@
-//! Judges the keys that no section took. One of RabbitMQ's that means nothing here is a warning. One that would have
-//! kept somebody out or kept messages safe, or that nobody knows, stops the start.
+//! Deals with the keys that no section took.
+//!
+//! A key of RabbitMQ's that means nothing here gets a warning. One that would have kept somebody
+//! out or kept messages safe stops the start, and so does a key that RabbitMQ does not know either.
 
 use std::sync::LazyLock;
 
 use super::settings::{Entry, Settings, bare};
 
-/// In a family's patterns, `*` stands for one or more parts of a key, and `{a,b}` for either word.
+/// Keys that are handled alike. In a pattern, `*` stands for one or more parts of a key, `{a,b}`
+/// for either word, and `TLS` for the prefix of any listener's TLS settings.
 struct Family {
     patterns: &'static [&'static str],
-    verdict: Verdict,
+    handling: Handling,
 }
 
-enum Verdict {
+enum Handling {
     /// Has no effect, for this reason.
-    Idle(&'static str),
-    /// Asks for what Lepus lacks, unless its value is one of those that describe what Lepus does anyway.
+    Ignored(&'static str),
+    /// Asks for what Lepus lacks, unless its value is one of those that describe what Lepus does
+    /// anyway.
     Refused {
         lacks: &'static str,
         unless: &'static [&'static str],
@@ -110,14 +114,14 @@ const FAMILIES: &[Family] = &[
             "rabbit_definitions_import_local_filesystem",
         ],
     ),
-    idle(
+    ignored(
         &[
             "{auth_ldap,auth_http,auth_oauth2,auth_cache}.*",
             "management.oauth_*",
         ],
         "only the internal backend is in use",
     ),
-    idle(
+    ignored(
         &[
             "{mqtt,web_mqtt,stomp,web_stomp,stream,amqp1_0,shovel,federation,event_exchange,tracing,aws}.*",
             "{session_max_per_connection,link_max_per_session}",
@@ -125,7 +129,7 @@ const FAMILIES: &[Family] = &[
         ],
         "Lepus lacks that protocol or plugin",
     ),
-    idle(
+    ignored(
         &[
             "{cluster_partition_handling,raft,metadata_store}.*",
             "cluster_formation.{aws,consul,dns,etcd,k8s,node_cleanup,proxy,randomized_startup_delay_range}.*",
@@ -140,7 +144,7 @@ const FAMILIES: &[Family] = &[
         ],
         "it is about RabbitMQ's clustering",
     ),
-    idle(
+    ignored(
         &[
             "collect_statistics",
             "management.{rates_mode,disable_stats,enable_queue_totals,db_cache_multiplier,delegate_count}",
@@ -149,7 +153,7 @@ const FAMILIES: &[Family] = &[
         ],
         "counts are always kept, and current",
     ),
-    idle(
+    ignored(
         &[
             "{num_acceptors.tcp,num_acceptors.ssl,socket_writer.gc_threshold,initial_frame_max}",
             "{erlang,sysmon_handler,credentials_obfuscation}.*",
@@ -166,7 +170,7 @@ const FAMILIES: &[Family] = &[
         ],
         "it tunes RabbitMQ's runtime",
     ),
-    idle(
+    ignored(
         &[
             "TLS.{honor_ecc_order,client_renegotiation,secure_renegotiate,bypass_pem_cache}",
             "TLS.{dh,dhfile,log_level,log_alert}",
@@ -174,18 +178,18 @@ const FAMILIES: &[Family] = &[
         ],
         "it tunes Erlang's TLS",
     ),
-    idle(
+    ignored(
         &["management.listener.{ssl_opts,ssl_opts.*}"],
         "management.listener.ssl is not true",
     ),
-    idle(
+    ignored(
         &[
             "management.csp.policy",
             "management.headers.{content_type_options,xss_protection,frame_options}",
         ],
         "the console always sends strict headers of its own",
     ),
-    idle(
+    ignored(
         &[
             "log.{exchange,journald,syslog,summarize_process_state,error_logger_format_depth}",
             "log.{exchange,journald,syslog,channel,queue,mirroring,federation,upgrade,ra}.*",
@@ -195,7 +199,7 @@ const FAMILIES: &[Family] = &[
         ],
         "Lepus writes one log, to the console or a file, and does not rotate it",
     ),
-    idle(
+    ignored(
         &[
             "{deprecated_features.permit,runtime_parameters.limits,definitions.tls}.*",
             "{definitions.hashing.algorithm,definitions.https.url,management.require_auth_for_api_reference}",
@@ -205,10 +209,10 @@ const FAMILIES: &[Family] = &[
     ),
 ];
 
-const fn idle(patterns: &'static [&'static str], reason: &'static str) -> Family {
+const fn ignored(patterns: &'static [&'static str], reason: &'static str) -> Family {
     Family {
         patterns,
-        verdict: Verdict::Idle(reason),
+        handling: Handling::Ignored(reason),
     }
 }
 
@@ -219,48 +223,48 @@ const fn refused(
 ) -> Family {
     Family {
         patterns,
-        verdict: Verdict::Refused { lacks, unless },
+        handling: Handling::Refused { lacks, unless },
     }
 }
 
 /// Every family's patterns, with their braces spelt out.
-static PATTERNS: LazyLock<Vec<(String, &Verdict)>> = LazyLock::new(|| {
+static PATTERNS: LazyLock<Vec<(String, &Handling)>> = LazyLock::new(|| {
     let mut patterns = Vec::new();
     for family in FAMILIES {
         let spelt = family
             .patterns
             .iter()
             .flat_map(|pattern| expand(&pattern.replace("TLS", TLS)));
-        patterns.extend(spelt.map(|pattern| (pattern, &family.verdict)));
+        patterns.extend(spelt.map(|pattern| (pattern, &family.handling)));
     }
     patterns
 });
 
-fn verdict(key: &str) -> Option<&'static Verdict> {
-    let (_, verdict) = PATTERNS.iter().find(|(pattern, _)| matches(pattern, key))?;
-    Some(verdict)
+fn handling_of(key: &str) -> Option<&'static Handling> {
+    let (_, handling) = PATTERNS.iter().find(|(pattern, _)| matches(pattern, key))?;
+    Some(handling)
 }
 
-/// Whether `key` is one of RabbitMQ's that is safe to pass over, whatever its value.
-pub(super) fn is_idle(key: &str) -> bool {
-    matches!(verdict(key), Some(Verdict::Idle(_)))
+/// Whether `key` is one of RabbitMQ's that is safe to ignore, whatever its value.
+pub(super) fn is_ignored(key: &str) -> bool {
+    matches!(handling_of(key), Some(Handling::Ignored(_)))
 }
 
-pub(super) fn judge_unread(settings: &mut Settings) {
+pub(super) fn check_unread(settings: &mut Settings) {
     for (key, Entry { text, origin }) in settings.take_unread() {
-        match verdict(&key) {
-            Some(Verdict::Idle(reason)) => {
+        match handling_of(&key) {
+            Some(Handling::Ignored(reason)) => {
                 settings.warn_at(origin, format!("{key} has no effect: {reason}"))
             }
-            Some(Verdict::Refused { unless, .. })
+            Some(Handling::Refused { unless, .. })
                 if unless.iter().any(|ok| ok.eq_ignore_ascii_case(bare(&text))) => {}
-            Some(Verdict::Refused { lacks, .. }) => {
+            Some(Handling::Refused { lacks, .. }) => {
                 settings.fail_at(
                     origin,
                     format!("{key} cannot be honoured: Lepus {lacks}. Remove it to start without"),
                 );
             }
-            None if settings.has_failed_enough() => return,
+            None if settings.is_at_error_limit() => return,
             None => {
                 let candidates = settings
                     .known_keys()
@@ -274,17 +278,18 @@ pub(super) fn judge_unread(settings: &mut Settings) {
     }
 }
 
+/// Turns `a.{b,c}` into `a.b` and `a.c`.
 fn expand(pattern: &str) -> Vec<String> {
-    let Some((before, (words, after))) = pattern
-        .split_once('{')
-        .and_then(|(a, b)| Some((a, b.split_once('}')?)))
-    else {
-        return vec![pattern.to_owned()];
-    };
-    words
-        .split(',')
-        .flat_map(|word| expand(&format!("{before}{word}{after}")))
-        .collect()
+    if let Some((before, rest)) = pattern.split_once('{')
+        && let Some((words, after)) = rest.split_once('}')
+    {
+        words
+            .split(',')
+            .flat_map(|word| expand(&format!("{before}{word}{after}")))
+            .collect()
+    } else {
+        vec![pattern.to_owned()]
+    }
 }
 
 fn matches(pattern: &str, key: &str) -> bool {
@@ -296,24 +301,22 @@ fn matches(pattern: &str, key: &str) -> bool {
     })
 }
 
-/// The candidate that takes the least retyping, with a list's label carried over from `key`.
+/// Turns the list pattern `family.*` into a key, with the label that `key` has in that place.
+fn with_label_of(key: &str, candidate: &str) -> String {
+    let Some(family) = candidate.strip_suffix('*') else {
+        return candidate.to_owned();
+    };
+    let part_count = family.matches('.').count();
+    let label = key.splitn(part_count + 1, '.').nth(part_count);
+    let label = label.filter(|label| !label.is_empty()).unwrap_or("1");
+    format!("{family}{label}")
+}
+
+/// The candidate that is the fewest edits away from `key`.
 fn nearest<'a>(key: &str, candidates: impl Iterator<Item = &'a str>) -> Option<String> {
     let lowercase = key.to_lowercase();
-    let spell = |candidate: &str| match candidate.strip_suffix('*') {
-        Some(family) => {
-            let parts = family.matches('.').count();
-            format!(
-                "{family}{}",
-                key.splitn(parts + 1, '.')
-                    .nth(parts)
-                    .filter(|rest| !rest.is_empty())
-                    .unwrap_or("1")
-            )
-        }
-        None => candidate.to_owned(),
-    };
     let distance = |candidate: &String| {
-        // Half of a key, such as `disk_free_limit`, is nearest to the whole.
+        // The start of a key, such as `disk_free_limit`, counts as one edit from the whole.
         let is_start = candidate
             .strip_prefix(&lowercase)
             .is_some_and(|rest| rest.starts_with('.'));
@@ -324,7 +327,7 @@ fn nearest<'a>(key: &str, candidates: impl Iterator<Item = &'a str>) -> Option<S
         }
     };
     candidates
-        .map(spell)
+        .map(|candidate| with_label_of(key, candidate))
         .filter(|candidate| candidate != key)
         .min_by_key(distance)
 }

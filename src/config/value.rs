@@ -4,8 +4,10 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
+/// A type that a setting can have.
 pub(super) trait Value: Sized {
-    /// Whether every character counts. Otherwise, double quotes and spaces around the value are dropped.
+    /// Whether every character counts. Otherwise, double quotes and spaces around the value are
+    /// dropped.
     const VERBATIM: bool = false;
 
     /// The error says what was expected.
@@ -13,7 +15,8 @@ pub(super) trait Value: Sized {
     fn show(&self) -> String;
 }
 
-/// Implements [`Value`] for an enum whose variants are words, in any case. A variant's first word is its proper one.
+/// Implements [`Value`] for an enum whose variants are words, in any case. A variant's first word
+/// is the one that is shown, and the others are aliases.
 macro_rules! keywords {
     ($type:ident { $($variant:ident = $word:literal $(| $alias:literal)*),+ $(,)? }) => {
         impl $crate::config::value::Value for $type {
@@ -76,7 +79,7 @@ impl Value for String {
     }
 }
 
-/// A keyword that is judged elsewhere, in lower case.
+/// A keyword in lower case. Whoever reads it checks that it is one of theirs.
 pub(super) struct Word(pub String);
 
 impl Value for Word {
@@ -199,7 +202,8 @@ impl Value for Size {
     }
 }
 
-/// Reads bytes from a size with an optional unit, in any case: `MB` or `M` is a power of 1000, `MiB` or `Mi` of 1024.
+/// Reads bytes from a size with an optional unit, in any case: `MB` or `M` is a power of 1000,
+/// `MiB` or `Mi` of 1024.
 pub(crate) fn parse_size(text: &str) -> Option<u64> {
     let text = text.trim();
     let (number, unit) = text.split_at(
@@ -219,7 +223,7 @@ pub(crate) fn parse_size(text: &str) -> Option<u64> {
 
     match number.split_once('.') {
         None => number.parse::<u64>().ok()?.checked_mul(unit_bytes),
-        // To half of the world, 1.500 is fifteen hundred.
+        // Refuses a fraction of a byte, and `1.500MB`, which in many countries means 1500 MB.
         Some((_, fraction)) if power == 0 || fraction.len() == 3 => None,
         Some(_) => {
             let bytes = (number.parse::<f64>().ok()? * unit_bytes as f64).round();
@@ -237,7 +241,7 @@ impl Value for IpAddr {
             .strip_prefix('[')
             .and_then(|rest| rest.strip_suffix(']'))
             .unwrap_or(text);
-        // The resolver would take `127.1` or `5672` for an address, where a person has made a slip.
+        // The resolver would take `127.1` or `5672` for an address, when it is surely a mistake.
         let is_name = host.contains(|c: char| c.is_ascii_alphabetic());
         let resolve = || {
             (host, 0)

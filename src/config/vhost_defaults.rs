@@ -1,4 +1,5 @@
-//! The limits, operator policies and users that a new vhost is given if its name matches their pattern.
+//! The limits, operator policies and users that a new vhost is given if its name matches their
+//! pattern.
 
 use super::auth::read_pattern;
 use super::settings::{Settings, unescape};
@@ -34,7 +35,7 @@ pub(crate) struct DefaultPolicy {
     pub(crate) name: String,
     pub(crate) queue_pattern: String,
     pub(crate) apply_to: String,
-    /// By the names that a policy has for them.
+    /// The policy's keys, such as `max-length`, with their values.
     pub(crate) definition: Vec<(String, i64)>,
 }
 
@@ -42,7 +43,7 @@ pub(crate) struct DefaultPolicy {
 pub(crate) struct DefaultUser {
     pub(crate) vhosts: VhostSelector,
     pub(crate) name: String,
-    /// This and the tags are for a user who does not exist yet.
+    /// The password and the tags are used only if the user does not exist yet.
     pub(crate) password: Option<Secret>,
     pub(crate) tags: Vec<String>,
     pub(crate) configure: String,
@@ -98,7 +99,9 @@ impl DefaultPolicy {
         let key = |name: &str| format!("{family}.{name}");
         let mut definition = Vec::new();
         let mut set = |name: &str, value: Option<i64>| {
-            definition.extend(value.map(|value| (name.replace('_', "-"), value)));
+            if let Some(value) = value {
+                definition.push((name.replace('_', "-"), value));
+            }
         };
         for name in ["expires", "message_ttl"] {
             set(
@@ -155,6 +158,8 @@ impl DefaultUser {
 struct Span(i64);
 
 impl Span {
+    /// Each unit with its length in milliseconds. `ms` must come before `m`, and `f` is a
+    /// fortnight.
     const UNITS: [(&str, u64); 7] = [
         ("ms", 1),
         ("s", 1000),
@@ -198,16 +203,18 @@ impl Value for Span {
     }
 }
 
-/// A size in bytes. In these keys, unlike its others, RabbitMQ takes `KB`, `MB` and `GB` for powers of 1024.
+/// A size in bytes. In these keys, unlike its others, RabbitMQ takes `KB`, `MB` and `GB` for powers
+/// of 1024.
 struct BinarySize(i64);
 
 impl Value for BinarySize {
     fn parse(text: &str) -> Result<Self, String> {
         let text = text.to_ascii_lowercase();
         let stem = text.strip_suffix('b').unwrap_or(&text);
-        let bytes = match stem.ends_with(['k', 'm', 'g', 't', 'p']) {
-            true => parse_size(&format!("{stem}i")),
-            false => parse_size(&text),
+        let bytes = if stem.ends_with(['k', 'm', 'g', 't', 'p']) {
+            parse_size(&format!("{stem}i"))
+        } else {
+            parse_size(&text)
         };
         match bytes.map(i64::try_from) {
             Some(Ok(bytes @ 1..)) => Ok(Self(bytes)),
