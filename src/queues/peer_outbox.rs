@@ -1,4 +1,7 @@
-//! One log's view of the other nodes: which can be reached, and the parcels that wait to go to them.
+//! One log's view of the other nodes: which can be reached, and the batches that wait to go to them.
+//!
+//! Nothing is kept for a node that cannot be reached. Both ends of a link are told when it goes
+//! down, and they start afresh when it returns.
 
 use std::collections::BTreeSet;
 
@@ -8,18 +11,26 @@ use super::wire::{self, PeerMessage};
 use crate::base::{NodeId, QueueId};
 use crate::cluster::links::{PeerBatch, Priority};
 
-/// A parcel takes no more notes once it is this large.
-const PARCEL_BYTES: usize = 512 << 10;
+/// A batch takes no more messages once it is this large.
+const BATCH_BYTES: usize = 512 << 10;
 
 pub struct PeerOutbox {
     me: NodeId,
-    /// It includes this node, whose parcels to itself take the same way as any others.
+    /// It includes this node, whose batches to itself take the same way as any others.
     reachable: BTreeSet<NodeId>,
     /// Those that were forgotten or replaced, and can never be reached again.
     retired: BTreeSet<NodeId>,
     batches: Vec<(NodeId, PeerBatch)>,
-    /// Where in `parcels` the last one for each addressee is.
-    latest: HashMap<(NodeId, QueueId, Priority), usize>,
+    /// Where in `batches` the last one of each lane is.
+    last_batches: HashMap<Lane, usize>,
+}
+
+/// The messages of one lane keep their order.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Lane {
+    to: NodeId,
+    queue: QueueId,
+    priority: Priority,
 }
 
 impl PeerOutbox {
@@ -29,7 +40,7 @@ impl PeerOutbox {
             reachable: [me].into(),
             retired: BTreeSet::new(),
             batches: Vec::new(),
-            latest: HashMap::default(),
+            last_batches: HashMap::default(),
         }
     }
 
@@ -50,8 +61,8 @@ impl PeerOutbox {
         self.retired.contains(&node)
     }
 
-    /// The set only grows.
     pub(crate) fn set_retired(&mut self, retired: &BTreeSet<NodeId>) {
+        // The set only grows, so its size tells whether it has changed.
         if retired.len() != self.retired.len() {
             self.retired.clone_from(retired);
         }
@@ -63,71 +74,80 @@ impl PeerOutbox {
         } else {
             self.reachable.remove(&node);
             self.batches.retain(|(to, _)| *to != node);
-            self.latest.clear();
+            // The other batches have moved, so each lane begins a new one.
+            self.last_batches.clear();
         }
     }
 
     #[inline]
-    pub(crate) fn send(&mut self, to: NodeId, queue: QueueId, note: PeerMessage, payload: &[u8]) {
-        self.send_with(to, queue, note, |out| wire::extend(out, payload));
+    pub(crate) fn send(
+        &mut self,
+        to: NodeId,
+        queue: QueueId,
+        message: PeerMessage,
+        payload: &[u8],
+    ) {
+        self.send_with(to, queue, message, |bytes| wire::extend(bytes, payload));
     }
 
-    /// Sends a note whose payload `write` appends, if the addressee can be reached.
+    /// Sends a message whose payload `write` appends, if the node can be reached.
     #[inline]
     pub(crate) fn send_with(
         &mut self,
         to: NodeId,
         queue: QueueId,
-        note: PeerMessage,
+        message: PeerMessage,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
-        self.send_at(Priority::Bulk, to, queue, note, write);
+        self.send_at(Priority::Bulk, to, queue, message, write);
     }
 
-    /// As [`send_with`](Self::send_with). Only notes of one priority keep their order.
+    /// As [`send_with`](Self::send_with). Only messages of one priority keep their order.
     #[inline]
     pub(crate) fn send_at(
         &mut self,
         priority: Priority,
         to: NodeId,
         queue: QueueId,
-        note: PeerMessage,
+        message: PeerMessage,
         write: impl FnOnce(&mut Vec<u8>),
     ) {
-        if !self.reaches(to) {
-            return;
-        }
-        let index = self
-            .latest
-            .entry((to, queue, priority))
-            .or_insert(usize::MAX);
-        if self
-            .batches
-            .get(*index)
-            .is_none_or(|(_, batch)| batch.bytes.len() >= PARCEL_BYTES)
-        {
-            *index = self.batches.len();
-            self.batches.push((
+        if self.reaches(to) {
+            let batch = self.batch_with_room(Lane {
                 to,
-                PeerBatch {
-                    priority,
-                    queue,
-                    bytes: Vec::with_capacity(128),
-                },
-            ));
+                queue,
+                priority,
+            });
+            wire::put_with(&mut batch.bytes, &message, write);
         }
-        wire::put_with(&mut self.batches[*index].1.bytes, &note, write);
     }
 
-    pub(crate) fn broadcast(&mut self, queue: QueueId, note: PeerMessage) {
-        self.reachable
-            .clone()
-            .into_iter()
-            .for_each(|to| self.send(to, queue, note, &[]));
+    /// Sends a message to every node that can be reached, including this one.
+    pub(crate) fn broadcast(&mut self, queue: QueueId, message: PeerMessage) {
+        for to in self.reachable() {
+            self.send(to, queue, message, &[]);
+        }
     }
 
     pub fn take_batches(&mut self) -> impl Iterator<Item = (NodeId, PeerBatch)> {
-        self.latest.clear();
+        self.last_batches.clear();
         self.batches.drain(..)
+    }
+
+    #[inline]
+    fn batch_with_room(&mut self, lane: Lane) -> &mut PeerBatch {
+        let end = self.batches.len();
+        let index = self.last_batches.entry(lane).or_insert(end);
+        let last = self.batches.get(*index);
+        if last.is_none_or(|(_, batch)| batch.bytes.len() >= BATCH_BYTES) {
+            *index = end;
+            let batch = PeerBatch {
+                priority: lane.priority,
+                queue: lane.queue,
+                bytes: Vec::with_capacity(128),
+            };
+            self.batches.push((lane.to, batch));
+        }
+        &mut self.batches[*index].1
     }
 }

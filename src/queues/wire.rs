@@ -1,6 +1,8 @@
-//! What the nodes say to each other about one queue, and the framing that parcels and Raft's entries share.
+//! What the nodes say to each other about one queue, and the framing that peer batches and Raft
+//! entries share.
 //!
-//! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's encoding.
+//! A frame is a payload's length (4 bytes, little-endian), the payload, and a head in postcard's
+//! encoding. postcard encodes by position, so never reorder the variants or fields of these types.
 
 use std::sync::Arc;
 
@@ -12,14 +14,18 @@ use crate::base::{Gauge, LocalCounters, Seq};
 use crate::cluster::links::Priority;
 use crate::message::{Event, GroupMembers, Meta, QueueMetrics, QueueRequest};
 
+/// Room for a frame's head, which is reserved along with that for its payload.
 const USUAL_HEAD_BYTES: usize = 64;
-const MAX_STRIDE_BYTES: usize = 256 << 10;
+/// A buffer that must grow reserves this many times its length, up to `MAX_GROWTH_BYTES`.
+const GROWTH_FACTOR: usize = 7;
+const MAX_GROWTH_BYTES: usize = 256 << 10;
 
+/// The head of a frame in a peer batch.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum PeerMessage {
-    /// From a relay, in its session of this number.
+    /// From a proxy, in its session of this number.
     ProxyRequest(u32, ProxyRequest),
-    /// To a relay, in its session of this number.
+    /// To a proxy, in its session of this number.
     ProxyResponse(u32, ProxyResponse),
     /// Between the replicas of the generation with this number.
     Replica(u64, ReplicaMessage),
@@ -27,34 +33,37 @@ pub enum PeerMessage {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum ProxyRequest {
+    /// Asks for a session. The node that serves the queue answers, now or once it does.
     Open,
-    /// The payload is the message. The relay has had the verdicts on all but the last `open_count` up to this one.
-    Publish {
-        number: u64,
-        open_count: u32,
-        meta: Meta,
-    },
-    Request {
-        handle: u32,
-        op: QueueRequest,
-    },
-    /// The relay has taken this many more large messages, and its shard has room for others.
-    Received {
-        count: u32,
-    },
+    /// The payload is the message.
+    Publish(PublishHeader),
+    /// A request of the client that the proxy calls `handle`.
+    Request { handle: u32, request: QueueRequest },
+    /// The proxy has taken this many more large messages, and its shard has room for others.
+    Received { count: u32 },
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PublishHeader {
+    /// Rises with each publish of one node to one queue, even across restarts.
+    pub(crate) number: u64,
+    /// The proxy has had the confirms of all but the last `open_count` publishes up to this one, so
+    /// it will never repeat an earlier one.
+    pub(crate) open_count: u32,
+    pub(crate) meta: Meta,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum ProxyResponse {
     Opened,
-    /// The session's clients have been released.
+    /// The queue's leader has changed, and the session's clients have been released.
     Closed,
     /// The payload is the event's message, if it has one.
     Event {
         handle: u32,
         event: Event,
     },
-    /// The payload is a [`Status`].
+    /// The payload is a `QueueStatus`.
     Status,
 }
 
@@ -62,7 +71,7 @@ pub enum ProxyResponse {
 pub enum ReplicaMessage {
     /// The payload is one of Raft's own messages.
     Raft,
-    /// The leader sends no more heartbeats. The link vouches for it instead.
+    /// The leader sends no more heartbeats. The link's failure detector watches it instead.
     Quiesce { term: u64, commit: u64 },
     /// The sender has a replica that the catalog does not want.
     Unwanted,
@@ -74,11 +83,12 @@ pub enum ReplicaMessage {
     SnapshotRequest { number: u64, from: Seq },
     /// The payload is a message that was live when the entry `applied` had been applied.
     SnapshotChunk { applied: u64, seq: Seq, meta: Meta },
-    /// The payload is a snapshot's inventory.
+    /// The payload is a snapshot's index of live messages.
     SnapshotDone { term: u64 },
     /// The removal of every message before this is committed.
     LowWaterMark(Seq),
-    /// The sender lacks entries that it acknowledged to the leader of this term, and has stored that fact.
+    /// The sender lacks entries that it acknowledged to the leader of this term, and has stored
+    /// that fact.
     Forgotten { term: u64 },
     /// The sender's disk, and not the link, is why it has not acknowledged more.
     DiskBehind,
@@ -93,11 +103,11 @@ pub enum ReplicaMessage {
 }
 
 impl ReplicaMessage {
-    /// Each note names the term, index or offer that it is valid for, so any of them is safe to overtake. The parts
-    /// of a snapshot keep their order only so that none has to be sent twice.
+    /// Each message names the term, index or offer that it is valid for, so any of them is safe to
+    /// overtake. The parts of a snapshot keep their order only so that none has to be sent twice.
     pub(crate) fn priority(self) -> Priority {
         match self {
-            // `Rest` stands in for heartbeats, so the followers would hold an election if it were late.
+            // `Quiesce` stands in for heartbeats, so if it were late there would be an election.
             Self::Quiesce { .. } | Self::Forgotten { .. } | Self::DiskBehind | Self::Report => {
                 Priority::Control
             }
@@ -106,10 +116,10 @@ impl ReplicaMessage {
     }
 }
 
-/// A queue's counts, as its node tells them to the others.
+/// A queue's counts, as the node that serves it sends them to the others.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct QueueStatus {
-    levels: [u64; 8],
+    gauges: [u64; 8],
     totals: LocalCounters,
     members: Option<Arc<GroupMembers>>,
 }
@@ -117,53 +127,44 @@ pub(crate) struct QueueStatus {
 impl QueueStatus {
     pub(crate) fn of(metrics: &QueueMetrics) -> Self {
         Self {
-            levels: gauges(metrics).map(Gauge::get),
+            gauges: gauges(metrics).map(Gauge::get),
             totals: metrics.counters.read(),
             members: metrics.members.load_full(),
         }
     }
 
-    /// Sets the levels, and counts what has happened since `earlier`.
-    pub(crate) fn show(&self, earlier: Option<&Self>, metrics: &QueueMetrics) {
-        gauges(metrics)
-            .into_iter()
-            .zip(self.levels)
-            .for_each(|(gauge, level)| gauge.set(level));
-        metrics
-            .counters
-            .absorb(&self.totals.since(&earlier.unwrap_or(self).totals));
-        if earlier.is_none_or(|earlier| earlier.members != self.members) {
+    /// Brings this node's metrics of the queue up to date. `previous` is the session's last status.
+    pub(crate) fn update_metrics(&self, previous: Option<&Self>, metrics: &QueueMetrics) {
+        for (gauge, value) in gauges(metrics).into_iter().zip(self.gauges) {
+            gauge.set(value);
+        }
+        // Each node has totals of its own, so a session's first status only sets the starting point.
+        let start = previous.unwrap_or(self);
+        metrics.counters.absorb(&self.totals.since(&start.totals));
+        if previous.is_none_or(|previous| previous.members != self.members) {
             metrics.members.store(self.members.clone());
         }
     }
 }
 
+/// Their order is part of the protocol.
 fn gauges(metrics: &QueueMetrics) -> [&Gauge; 8] {
-    let QueueMetrics {
-        ready,
-        ready_bytes,
-        unacked,
-        unacked_bytes,
-        delayed,
-        pending_dead_letters: dying,
-        consumers,
-        ..
-    } = metrics;
     [
-        ready,
-        ready_bytes,
-        unacked,
-        unacked_bytes,
-        delayed,
-        dying,
-        consumers,
+        &metrics.ready,
+        &metrics.ready_bytes,
+        &metrics.unacked,
+        &metrics.unacked_bytes,
+        &metrics.delayed,
+        &metrics.pending_dead_letters,
+        &metrics.consumers,
         &metrics.oldest_enqueued_at,
     ]
 }
 
+/// Appends a frame.
 #[inline]
-pub(crate) fn put(out: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
-    put_with(out, head, |out| extend(out, payload));
+pub(crate) fn put(buffer: &mut Vec<u8>, head: &impl Serialize, payload: &[u8]) {
+    put_with(buffer, head, |buffer| extend(buffer, payload));
 }
 
 /// Shows `take` the pieces of a frame, without copying its payload.
@@ -173,40 +174,45 @@ pub(crate) fn in_parts(head: &impl Serialize, payload: &[u8], take: impl FnOnce(
     take(&[&(payload.len() as u32).to_le_bytes(), payload, &encoded]);
 }
 
-/// Appends a payload. A buffer that has to grow is copied, so it grows in long strides.
+/// Appends a payload. A buffer that has to grow is copied, so it grows by much at a time.
 #[inline]
-pub(crate) fn extend(out: &mut Vec<u8>, payload: &[u8]) {
+pub(crate) fn extend(buffer: &mut Vec<u8>, payload: &[u8]) {
     let needed_bytes = payload.len() + USUAL_HEAD_BYTES;
-    if out.capacity() - out.len() < needed_bytes {
-        out.reserve(needed_bytes + MAX_STRIDE_BYTES.min(7 * out.len()));
+    if buffer.capacity() - buffer.len() < needed_bytes {
+        buffer.reserve(needed_bytes + MAX_GROWTH_BYTES.min(GROWTH_FACTOR * buffer.len()));
     }
-    out.extend_from_slice(payload);
+    buffer.extend_from_slice(payload);
 }
 
 /// Appends a frame whose payload `write` appends.
 #[inline]
-pub(crate) fn put_with(out: &mut Vec<u8>, head: &impl Serialize, write: impl FnOnce(&mut Vec<u8>)) {
-    let start = out.len();
-    out.extend_from_slice(&[0; 4]);
-    write(out);
-    let payload_bytes = (out.len() - start - 4) as u32;
-    out[start..start + 4].copy_from_slice(&payload_bytes.to_le_bytes());
-    encode(out, head);
+pub(crate) fn put_with(
+    buffer: &mut Vec<u8>,
+    head: &impl Serialize,
+    write: impl FnOnce(&mut Vec<u8>),
+) {
+    let start = buffer.len();
+    buffer.extend_from_slice(&[0; 4]);
+    write(buffer);
+    let payload_bytes = (buffer.len() - start - 4) as u32;
+    buffer[start..start + 4].copy_from_slice(&payload_bytes.to_le_bytes());
+    encode(buffer, head);
 }
 
 #[inline]
-pub(crate) fn encode(out: &mut Vec<u8>, value: &impl Serialize) {
-    postcard::to_io(value, out).expect("plain data can be written to memory");
+pub(crate) fn encode(buffer: &mut Vec<u8>, value: &impl Serialize) {
+    postcard::to_io(value, buffer).expect("plain data can be written to memory");
 }
 
-/// Each frame's head and payload. Checksums and the links' encryption vouch for the bytes.
+/// Each frame's head and payload. It panics on bytes that are not frames, so they must have passed
+/// the store's checksums or a link's authentication.
 pub fn frames<T: DeserializeOwned>(mut rest: &[u8]) -> impl Iterator<Item = (T, &[u8])> {
     std::iter::from_fn(move || {
         let (length, after) = rest.split_first_chunk()?;
         let (payload, after) = after.split_at(u32::from_le_bytes(*length) as usize);
-        let head;
-        (head, rest) =
+        let (head, after) =
             postcard::take_from_bytes(after).expect("all nodes of a cluster write one format");
+        rest = after;
         Some((head, payload))
     })
 }

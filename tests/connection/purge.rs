@@ -3,7 +3,7 @@
 use lepus::base::{ConnectionId, ConsumerAddress, NodeId, QueueId, ShardId, SteadyTime};
 use lepus::message::{Event, Outbox, QueueMetrics, QueueRequest, Refusal, Reply, Settlement};
 use lepus::queues::PeerOutbox;
-use lepus::queues::proxy::{PendingPublishes, ProxyContext, QueueProxy};
+use lepus::queues::proxy::{PendingPublishes, ProxyContext, ProxyTarget, QueueProxy, SessionId};
 use lepus::queues::wire::{self, PeerMessage, ProxyRequest, ProxyResponse};
 
 const LEADER: NodeId = NodeId(2);
@@ -25,7 +25,7 @@ impl Rig {
     /// A relay with a session, whose client has just asked for a purge.
     fn purging() -> Self {
         let mut rig = Self {
-            relay: QueueProxy::new(QueueId(1), None, 1, SteadyTime(0)),
+            relay: QueueProxy::new(QueueId(1), ProxyTarget::Leader, 1, SteadyTime(0)),
             network: PeerOutbox::new(NodeId(1)),
             outbox: Outbox::default(),
             session: 0,
@@ -49,8 +49,16 @@ impl Rig {
             now: SteadyTime(0),
         };
         let metrics = QueueMetrics::default();
-        self.relay
-            .handle_response((LEADER, self.session), answer, &[], &metrics, &mut out);
+        self.relay.handle_response(
+            SessionId {
+                node: LEADER,
+                number: self.session,
+            },
+            answer,
+            &[],
+            &metrics,
+            &mut out,
+        );
     }
 
     fn reply(&mut self, reply: Reply) {
@@ -70,8 +78,8 @@ impl Rig {
         let mut ops = Vec::new();
         for (_, batch) in self.network.take_batches() {
             for (note, _) in wire::frames(&batch.bytes) {
-                if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { op, .. }) = note {
-                    ops.push(op);
+                if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { request, .. }) = note {
+                    ops.push(request);
                 }
             }
         }

@@ -1,353 +1,315 @@
-//! A queue on its shard: the state machine, and the effects that it has asked for. They are carried out in order, and
-//! stop at one whose body must first come from the disk.
+//! A queue that runs on this node alone: a classic queue at its home, or any queue of a lone node.
+//!
+//! This node's clients reach it directly. Those of other nodes come through their proxies, whose
+//! requests join the same inbox, so the path of a message never asks whether there is a cluster.
+
+mod backend;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::dead_letter::{DeadLetterContext, DeadLetterPublisher, DeadLetterSource, Notice};
-use super::engine::{Admission, Dispatch, Effect, Effects, Queue, WorkBudget};
-use super::pending_confirms::PendingConfirms;
-use crate::base::{Now, QueueRef, Seq, SteadyTime, TimerHandle};
+use self::backend::{StoreBackend, UnsyncedDeletion};
+use super::QueueContext;
+use super::cluster_resources::ClusterResources;
+use super::confirms::{PendingConfirms, has_backlog};
+use super::dead_letter::Notice;
+use super::driver::{EffectContext, QueueDriver};
+use super::engine::{Dispatch, Effect, Queue, Stored};
+use super::proxy::{ClientInput, ConfirmFlow, ProxySessions, SessionId};
+use super::slot::Wakeup;
+use super::wire::{self, PeerMessage};
+use crate::base::{ConsumerAddress, Deadline, NodeId, Now, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::message::{Delivery, Event, Message, Meta, Outbox, Reply, Value};
-use crate::queues::QueueContext;
+use crate::message::{Delivery, Event, Message, Meta, Outbox, QueueRequest};
 use crate::runtime::disk::Disk;
 use crate::storage::format::notes::Target;
-use crate::storage::{Lsn, Store};
+use crate::storage::{Store, TransientRoom};
 
-/// A full or hung disk puts a deletion off for no longer than this.
-const DELETION_SYNC_TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Debug)]
-pub(crate) struct LocalQueue {
-    pub(crate) queue: Queue,
-    pub(crate) def: Arc<QueueDef>,
-    pub(crate) effects: Effects,
-    pub(crate) is_dirty: bool,
-    pub(crate) timer: TimerHandle,
-    dead_letters: DeadLetterSource,
+/// Its end has two steps. [`close`](Self::close) ends the service to clients, after which the
+/// queue only sends its dead letters. [`remove`](Self::remove) follows once the catalog has
+/// forgotten the queue, and it may be dropped when it [is finished](Self::is_finished).
+pub(crate) struct ClassicQueue {
+    driver: QueueDriver,
+    /// The sessions of other nodes' proxies. `None` on a lone node, and once the queue is closed.
+    sessions: Option<Box<ProxySessions>>,
     deletion: Option<UnsyncedDeletion>,
     /// Whether the catalog no longer has the queue, even as one that drains.
-    pub(crate) is_removed: bool,
+    is_removed: bool,
 }
 
-/// A queue with dead letters is deleted only once the disk knows which messages those are.
-#[derive(Debug)]
-struct UnsyncedDeletion {
-    lsn: Lsn,
-    give_up_at: SteadyTime,
+/// What a queue made of a published message.
+#[derive(Clone, Copy)]
+pub(crate) struct Enqueued {
+    pub(super) is_accepted: bool,
+    /// What to store the message under. `None` if it has already left for good, or was refused. A
+    /// refused message is stored too if it is to be dead-lettered.
+    pub(super) target: Option<Target>,
 }
 
-/// What effects are carried out on.
-pub(crate) struct EffectContext<'a, D: Disk> {
-    pub(crate) store: &'a Store<D>,
-    pub(crate) confirms: &'a mut PendingConfirms,
-    /// `None` once the shard is stopping. Dead letters then stay in their queues for the next start.
-    pub(crate) dead_letter_publisher: Option<&'a mut DeadLetterPublisher>,
-    pub(crate) context: QueueContext<'a>,
-    pub(crate) budget: &'a mut WorkBudget,
-}
-
-impl<D: Disk> EffectContext<'_, D> {
-    /// What a queue's dead letters are sent with, unless the shard is stopping.
-    pub(crate) fn dead_letter_context<'a>(
-        &'a mut self,
-        def: &'a Arc<QueueDef>,
-    ) -> Option<DeadLetterContext<'a>> {
-        Some(DeadLetterContext {
-            def,
-            dead_letter_publisher: self.dead_letter_publisher.as_deref_mut()?,
-            context: self.context.reborrow(),
-            budget: self.budget,
-        })
+impl Enqueued {
+    #[inline(always)]
+    pub(super) fn needs_sync(self) -> bool {
+        self.target.is_some_and(|target| target.durable)
     }
 }
 
-impl LocalQueue {
-    pub(crate) fn new(queue: Queue, def: Arc<QueueDef>) -> Self {
+impl ClassicQueue {
+    /// `first_seq` is where the sequence numbers of this boot start.
+    pub(super) fn new(def: &QueueDef, stored: Stored, first_seq: Seq, now: Now) -> Self {
+        // What was stored is older than the lease that the node must get before it admits clients.
+        def.metrics.next_seq_under_lease.set(first_seq.0);
         Self {
-            queue,
-            def,
-            effects: Effects::new(),
-            is_dirty: false,
-            timer: TimerHandle::default(),
-            dead_letters: DeadLetterSource::default(),
+            driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
+            sessions: None,
             deletion: None,
             is_removed: false,
         }
     }
 
-    /// Returns whether the queue accepted the message, and where to store it, if it must be. A fan-out must have begun.
+    /// Lets other nodes' proxies open sessions.
+    pub(super) fn serve_proxies(&mut self, def: &QueueDef) {
+        self.sessions = Some(Box::new(ProxySessions::new(def.queue)));
+    }
+
+    pub(super) fn serves_proxies(&self) -> bool {
+        self.sessions.is_some()
+    }
+
+    pub(super) fn queue(&self) -> &Queue {
+        &self.driver.queue
+    }
+
+    /// Takes a published message. The caller must have begun a fan-out in `outbox`, and must store
+    /// the message under the returned target before the next [`advance`](Self::advance).
     #[inline(always)]
-    pub(crate) fn enqueue(
+    pub(super) fn enqueue(
         &mut self,
+        def: &QueueDef,
         message: &[u8],
         meta: Meta,
         now: Now,
         outbox: &mut Outbox,
-    ) -> (bool, Option<Target>) {
-        let settings = &self.def.settings;
-        let durable = settings.survives_restart
-            && (meta.is_persistent() || settings.kind.persists_everything());
-        let queue = self.def.queue.id;
+    ) -> Enqueued {
+        let QueueDriver { queue, effects, .. } = &mut self.driver;
+        let is_persistent = meta.is_persistent() || def.settings.kind.persists_everything();
+        let durable = def.settings.survives_restart && is_persistent;
         let target = |seq| Target {
-            queue,
+            queue: def.queue.id,
             seq,
             durable,
         };
-        // A message that goes straight to a consumer is sent from the bytes at hand, unless it would
-        // overtake an earlier effect.
-        if self.effects.is_empty()
-            && let Some(dispatch) = self.queue.try_deliver_directly(meta, now)
+
+        // A message that goes straight to a consumer is sent from the bytes at hand, unless it
+        // would overtake an earlier effect.
+        if effects.is_empty()
+            && let Some(dispatch) = queue.try_deliver_directly(meta, now)
         {
-            let Dispatch { to, seq, .. } = dispatch;
-            if !outbox.can_fan_out(to, message) {
-                self.effects.push_back(Effect::Deliver(dispatch));
-                return (true, Some(target(seq)));
-            }
-            let delivery = Delivery {
-                seq,
-                message_bytes: message.len() as u32,
-                weight_bytes: dispatch.weight_bytes,
-                redelivered: false,
+            let must_be_stored = if outbox.can_fan_out(dispatch.to, message) {
+                fan_out(dispatch, message, outbox);
+                if dispatch.settled && durable {
+                    effects.push_back(Effect::Remove(dispatch.seq));
+                }
+                durable || !dispatch.settled
+            } else {
+                // The delivery budget is full, so the message waits in the store.
+                effects.push_back(Effect::Deliver(dispatch));
+                true
             };
-            outbox.fan_out(to, Event::Deliver(delivery), message);
-            if dispatch.settled && durable {
-                self.effects.push_back(Effect::Remove(seq));
-            }
-            let must_be_stored = durable || !dispatch.settled;
-            return (true, must_be_stored.then(|| target(seq)));
+            return Enqueued {
+                is_accepted: true,
+                target: must_be_stored.then(|| target(dispatch.seq)),
+            };
         }
-        let Admission { accepted, seq } = self.queue.enqueue(meta, now, &mut self.effects);
-        (accepted, seq.map(target))
-    }
 
-    pub(crate) fn handle_notice(&mut self, notice: Notice, now: Now) {
-        self.dead_letters
-            .handle_notice(notice, &mut self.queue, now, &mut self.effects);
-    }
-
-    /// Does a slice of the queue's work, and carries out the effects.
-    pub(crate) fn advance<D: Disk>(&mut self, services: &mut EffectContext<D>) {
-        self.queue
-            .advance(services.context.now, services.budget, &mut self.effects);
-        if self.dead_letters.has_work(&self.queue) {
-            self.send_dead_letters(services);
-        }
-        self.apply_effects(services);
-        let damaged = services.store.damaged(self.def.queue.id, usize::MAX);
-        if !damaged.is_empty() {
-            let now = services.context.now;
-            drop_lost(&mut self.queue, &self.def, &damaged, now, &mut self.effects);
-        }
-        let (synced, now) = (services.store.synced(), services.context.now.steady);
-        let may_go = |it: &mut UnsyncedDeletion| it.lsn <= synced || it.give_up_at <= now;
-        if self.deletion.take_if(may_go).is_some() {
-            services.context.submit(self.def.deletion());
+        let admission = queue.enqueue(meta, now, effects);
+        Enqueued {
+            is_accepted: admission.accepted,
+            target: admission.seq.map(target),
         }
     }
 
-    /// Whether it must be advanced again when the store has synced more.
-    pub(crate) fn awaits_sync(&self) -> bool {
-        self.deletion.is_some()
+    #[inline]
+    pub(super) fn handle_request(
+        &mut self,
+        from: ConsumerAddress,
+        request: QueueRequest,
+        now: Now,
+    ) {
+        self.driver.handle_request(from, request, now);
     }
 
-    /// Whether the queue can be dropped with all that the store has of it. If the catalog kept it to
-    /// drain and has now let it go, the dead letters that are left go too.
-    pub(crate) fn is_finished(&self) -> bool {
-        self.is_removed && (self.queue.is_drained() || self.def.settings.deleted_at.is_some())
+    pub(super) fn handle_notice(&mut self, notice: Notice, now: Now) {
+        self.driver.handle_notice(notice, now);
     }
 
-    fn send_dead_letters<D: Disk>(&mut self, services: &mut EffectContext<D>) {
-        let (store, id) = (services.store, self.def.queue.id);
-        let Some(mut outlet) = services.dead_letter_context(&self.def) else {
+    /// Turns what the proxy on `node` has sent into requests like those of a local client.
+    pub(super) fn handle_peer_batch(
+        &mut self,
+        def: &QueueDef,
+        node: NodeId,
+        batch: &[u8],
+        now: SteadyTime,
+        outbox: &mut Outbox,
+    ) {
+        let Some(sessions) = &mut self.sessions else {
             return;
         };
-        let report = self.dead_letters.send(
-            &mut self.queue,
-            &mut self.effects,
-            &mut outlet,
-            |seq, look| store.read(id, seq, look),
-        );
-        if report.awaits_body {
-            store.prefetch(id, self.queue.upcoming_dead_letters());
-        }
-    }
-
-    fn apply_effects<D: Disk>(&mut self, services: &mut EffectContext<D>) {
-        while let Some(&effect) = self.effects.front() {
-            if self.try_effect(effect, services).is_none() {
-                let wanted = self
-                    .effects
-                    .iter()
-                    .filter_map(needed_body)
-                    .chain(self.queue.upcoming());
-                return services.store.prefetch(self.def.queue.id, wanted);
-            }
-            self.effects.pop_front();
-        }
-        self.effects = Effects::new();
-    }
-
-    /// Carries out all that needs no body, because the shard is stopping.
-    pub(crate) fn prepare_to_stop<D: Disk>(&mut self, services: &mut EffectContext<D>) {
-        // The clients of this node have left by now, but those of other nodes have not.
-        self.queue.release_all();
-        loop {
-            self.effects.retain(|effect| needed_body(effect).is_none());
-            self.apply_effects(services);
-            if !self.queue.has_bulk_work() {
-                return;
-            }
-            let budget = &mut WorkBudget::for_turn();
-            self.queue
-                .advance(services.context.now, budget, &mut self.effects);
-        }
-    }
-
-    /// Answers everyone who waits for the queue, which the catalog has deleted. Only its dead letters are left to send.
-    pub(crate) fn close(&mut self, now: Now, outbox: &mut Outbox) {
-        self.deletion = None;
-        self.queue.close(now, &mut self.effects);
-        self.effects.retain(|&effect| {
-            match effect {
-                Effect::Notify(to, event) | Effect::NotifyWhenSynced(to, event) => {
-                    outbox.send_event(to, event)
+        for (message, payload) in wire::frames(batch) {
+            let PeerMessage::ProxyRequest(number, request) = message else {
+                continue;
+            };
+            match sessions.handle_request(SessionId { node, number }, request, now) {
+                Some(ClientInput::Request { from, request }) => {
+                    outbox.send_request(from, def.queue, request);
                 }
-                Effect::Deliver(Dispatch {
-                    to,
-                    remaining: Some(_),
-                    ..
-                }) => outbox.send_event(to, Event::Reply(Reply::Gone)),
-                _ => {}
+                Some(ClientInput::Publish { from, header }) => {
+                    let message = Message::read(payload);
+                    outbox.publish(from, &message, header.meta, &[def.queue], header.number);
+                }
+                None => {}
             }
-            matches!(effect, Effect::Remove(_) | Effect::SaveDeliveryState(..))
-        });
+        }
     }
 
-    /// Returns `None` if the effect must wait for a body.
-    #[inline]
-    fn try_effect<D: Disk>(
+    /// Releases the clients of a node that can no longer be reached.
+    pub(super) fn handle_link_down(&mut self, def: &QueueDef, node: NodeId, outbox: &mut Outbox) {
+        if let Some(sessions) = &mut self.sessions
+            && let Some(channel) = sessions.end(node)
+        {
+            outbox.send_request(channel, def.queue, QueueRequest::Leave);
+        }
+    }
+
+    pub(super) fn sessions(&mut self) -> Option<&mut ProxySessions> {
+        self.sessions.as_deref_mut()
+    }
+
+    pub(super) fn reconfigure(&mut self, def: &QueueDef) {
+        self.driver.reconfigure(def);
+    }
+
+    /// Answers this node's clients that wait for the queue, which the catalog has deleted. Each
+    /// proxy answers its own clients, once its node's catalog shows the deletion.
+    pub(super) fn close(&mut self, now: Now, outbox: &mut Outbox) {
+        self.sessions = None;
+        self.deletion = None;
+        for (to, event) in self.driver.close(now) {
+            outbox.send_event(to, event);
+        }
+    }
+
+    pub(super) fn remove(&mut self, now: Now, outbox: &mut Outbox) {
+        self.close(now, outbox);
+        self.is_removed = true;
+    }
+
+    /// Whether the queue can be dropped, with all that the store has of it.
+    pub(super) fn is_finished(&self, def: &QueueDef) -> bool {
+        // If the catalog kept the queue to drain and has now let it go, the dead letters that are
+        // left go too. Any other queue sends them first.
+        let was_kept_to_drain = def.settings.deleted_at.is_some();
+        self.is_removed && (was_kept_to_drain || self.driver.queue.is_drained())
+    }
+
+    /// Does a slice of the queue's work, carries out the effects, and updates the metrics.
+    pub(super) fn advance<D: Disk>(
         &mut self,
-        effect: Effect,
-        services: &mut EffectContext<D>,
-    ) -> Option<()> {
-        let EffectContext {
+        def: &Arc<QueueDef>,
+        store: &Store<D>,
+        confirms: &mut PendingConfirms,
+        context: &mut EffectContext,
+    ) {
+        let now = context.shard.now;
+        let mut backend = StoreBackend {
+            def,
             store,
             confirms,
-            context,
-            ..
-        } = services;
-        let id = self.def.queue.id;
-        match effect {
-            Effect::Deliver(dispatch) => {
-                deliver_within_budget(self.def.queue, dispatch, context, |outbox| {
-                    store.read(id, dispatch.seq, |stored| {
-                        send_delivery(dispatch, stored, outbox)
-                    })
-                })?;
-                if dispatch.settled {
-                    store.remove(id, dispatch.seq);
-                }
-            }
-            Effect::Remove(seq) => store.remove(id, seq),
-            Effect::SaveDeliveryState(seq, returns) => store.set_returns(id, seq, returns),
-            Effect::Notify(to, event) => context.outbox.send_event(to, event),
-            // A queue that ends with the process has nothing to sync, and need not wait for the disk.
-            Effect::NotifyWhenSynced(to, event) if !self.def.settings.survives_restart => {
-                context.outbox.send_event(to, event)
-            }
-            Effect::NotifyWhenSynced(to, event) => confirms.send_when_synced(to, event),
-            Effect::Delete if self.queue.dead_letter_count() > 0 => {
-                self.deletion.get_or_insert_with(|| UnsyncedDeletion {
-                    lsn: store.lsn(),
-                    give_up_at: context.now.steady + DELETION_SYNC_TIMEOUT,
-                });
-            }
-            Effect::Delete => context.submit(self.def.deletion()),
-            Effect::Drained => context.submit(self.def.removal()),
-        }
-        Some(())
-    }
-}
-
-/// Has a queue drop the messages whose bodies are `lost` for good, and logs that.
-#[cold]
-pub(crate) fn drop_lost(
-    queue: &mut Queue,
-    def: &QueueDef,
-    lost: &[Seq],
-    now: Now,
-    effects: &mut Effects,
-) {
-    let count = queue.drop_lost(lost, now, effects);
-    if count > 0 {
-        tracing::error!(
-            vhost = &*def.vhost,
-            queue = &*def.name,
-            count,
-            "dropped damaged messages, of which there is no whole copy"
-        );
-    }
-}
-
-pub(crate) fn needed_body(effect: &Effect) -> Option<Seq> {
-    match *effect {
-        Effect::Deliver(Dispatch { seq, .. }) => Some(seq),
-        _ => None,
-    }
-}
-
-/// Runs `read_and_send` once the shard's budget has room for the message, so that a message that
-/// must wait is not even loaded. Returns `None` if it must wait, for room or for the disk.
-#[inline(always)]
-pub(crate) fn deliver_within_budget(
-    queue: QueueRef,
-    dispatch: Dispatch,
-    context: &mut QueueContext,
-    read_and_send: impl FnOnce(&mut Outbox) -> Option<()>,
-) -> Option<()> {
-    let outbox = &mut *context.outbox;
-    if !outbox
-        .budget
-        .reserve(queue, dispatch.weight_bytes, context.now.steady)
-    {
-        return None;
-    }
-    read_and_send(outbox)?;
-    outbox.budget.release(queue.id, dispatch.weight_bytes);
-    Some(())
-}
-
-#[inline(always)]
-pub(crate) fn send_delivery(dispatch: Dispatch, stored: &[u8], outbox: &mut Outbox) {
-    let Dispatch {
-        to,
-        seq,
-        weight_bytes,
-        redelivered,
-        delivery_count,
-        remaining,
-        ..
-    } = dispatch;
-    let describe = |message_bytes| {
-        let delivery = Delivery {
-            seq,
-            message_bytes,
-            weight_bytes,
-            redelivered,
+            deletion: &mut self.deletion,
         };
-        match remaining {
-            Some(remaining) => Event::GetOk(delivery, remaining),
-            None => Event::Deliver(delivery),
+        self.driver.advance(def, &mut backend, context);
+
+        // There is no other copy from which a damaged body could be repaired.
+        let damaged = store.damaged(def.queue.id, usize::MAX);
+        if !damaged.is_empty() {
+            self.driver.drop_lost(def, &damaged, now);
         }
-    };
-    if delivery_count == 0 {
-        return outbox.deliver_stored(to, describe(stored.len() as u32), stored);
+        if let Some(deletion) = &self.deletion
+            && deletion.is_due(store.synced(), now.steady)
+        {
+            self.deletion = None;
+            context.shard.submit(def.deletion());
+        }
+
+        let queue = &mut self.driver.queue;
+        if context.shard.has_lease {
+            def.metrics.next_seq_under_lease.set(queue.next_seq().0);
+        }
+        queue.report(&def.metrics, context.shard.counters);
     }
-    let mut properties = Vec::new();
-    let mut message = Message::read(stored);
-    let count = Value::I64(delivery_count.into());
-    message.set_header("x-delivery-count", count, &mut properties);
-    outbox.deliver(to, |bytes| describe(message.write(bytes)));
+
+    /// Sends other nodes' proxies their confirms and the queue's counts.
+    pub(super) fn flush_sessions<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        is_congested: bool,
+        cluster: &mut ClusterResources<D>,
+        now: SteadyTime,
+    ) {
+        let Some(sessions) = &mut self.sessions else {
+            return;
+        };
+        // A queue that its consumers keep short adds little to what waits for the disk, so its
+        // publishers need not wait until memory runs out.
+        let is_out_of_memory = || cluster.store.transient_room() == TransientRoom::Exhausted;
+        let flow = if is_congested && (has_backlog(def) || is_out_of_memory()) {
+            ConfirmFlow::Withhold
+        } else {
+            ConfirmFlow::Send
+        };
+        sessions.flush(&def.metrics, flow, now, &mut cluster.peers);
+    }
+
+    pub(super) fn wakeup(&self) -> Wakeup {
+        let mut wakeup = Wakeup {
+            deadline: self.driver.queue.next_timeout(),
+            awaits_disk: false,
+        };
+        if let Some(deletion) = &self.deletion {
+            wakeup.add_deadline(Deadline::steady(Some(deletion.give_up_at)));
+            wakeup.awaits_disk = true;
+        }
+        if let Some(sessions) = &self.sessions {
+            wakeup.add_deadline(Deadline::steady(sessions.next_timeout()));
+            wakeup.awaits_disk |= sessions.has_unsent_confirms();
+        }
+        wakeup
+    }
+
+    /// Records all that has been settled, and marks what clients hold as delivered.
+    pub(super) fn prepare_to_stop<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        store: &Store<D>,
+        confirms: &mut PendingConfirms,
+        context: &mut QueueContext,
+    ) {
+        let mut backend = StoreBackend {
+            def,
+            store,
+            confirms,
+            deletion: &mut self.deletion,
+        };
+        self.driver.prepare_to_stop(def, &mut backend, context);
+    }
+}
+
+/// Delivers a message that has just been published. All its consumers on one shard share a copy.
+#[inline(always)]
+fn fan_out(dispatch: Dispatch, message: &[u8], outbox: &mut Outbox) {
+    let delivery = Delivery {
+        seq: dispatch.seq,
+        message_bytes: message.len() as u32,
+        weight_bytes: dispatch.weight_bytes,
+        redelivered: false,
+    };
+    outbox.fan_out(dispatch.to, Event::Deliver(delivery), message);
 }

@@ -1,4 +1,4 @@
-//! Counts each letter that is dropped, and logs the counts from time to time.
+//! Counts each dead letter that is dropped, and logs the counts from time to time.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -12,18 +12,19 @@ use crate::queues::QueueContext;
 
 /// A shard logs its first drop at once, and then at most this often.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
-/// Further sources share one line.
+/// How many sources and reasons get a line of their own each time. The others share one.
 const MAX_LINES: usize = 10;
 
 #[derive(Debug, Default)]
-pub(crate) struct DropLog {
+pub(super) struct DropLog {
     unlogged: BTreeMap<(QueueId, DropReason), Dropped>,
+    /// The drops for which `unlogged` had no room.
     other_count: u64,
     quiet_until: SteadyTime,
 }
 
 impl DropLog {
-    pub(crate) fn count(
+    pub(super) fn count(
         &mut self,
         source: &Arc<QueueDef>,
         reason: DropReason,
@@ -56,11 +57,11 @@ impl DropLog {
         }
     }
 
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         (!self.unlogged.is_empty()).then_some(self.quiet_until)
     }
 
-    pub(crate) fn log_if_due(&mut self, now: SteadyTime) {
+    pub(super) fn log_if_due(&mut self, now: SteadyTime) {
         if self.next_timeout().is_some_and(|due| due <= now) {
             self.quiet_until = now + LOG_INTERVAL;
             self.log();

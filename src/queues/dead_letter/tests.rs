@@ -1,12 +1,16 @@
-//! The forwarder between real queues and a real catalog. The test plays the targets' logs.
+//! The publisher between real queues and a real catalog. The test plays the targets' logs.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::memory::BUDGET_BYTES;
 use super::*;
-use crate::base::{BootEpoch, ChannelAddress, Now};
-use crate::catalog::{Binding, Catalog, Command, Defaults, Destination, Routes};
-use crate::message::{Meta, Outbox, Request, ShardCounters, Table, Value};
+use crate::base::{BootEpoch, ChannelAddress, Now, QueueId, ShardId};
+use crate::catalog::{Binding, Catalog, Command, Defaults, Destination, QueueDef, Routes};
+use crate::message::{Event, Message, Meta, Outbox, Request, ShardCounters, Table, Value};
+use crate::queues::QueueContext;
+use crate::queues::body_source::BodySource;
 use crate::queues::engine::{Effects, Queue, Stored, WorkBudget};
 
 const BODY_BYTES: usize = 100_000;
@@ -14,11 +18,22 @@ const BODY_BYTES: usize = 100_000;
 struct Source {
     def: Arc<QueueDef>,
     queue: Queue,
-    letters: DeadLetterSource,
+    dead_letters: DeadLetterSource,
 }
 
-/// A copy of a letter for one target, which has not answered yet.
-struct Unanswered {
+/// Every message has these bytes, and is always in memory.
+struct SameBody(Vec<u8>);
+
+impl BodySource for SameBody {
+    fn read<R>(&self, _: Seq, visit: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        Some(visit(&self.0))
+    }
+
+    fn prefetch(&self, _: impl Iterator<Item = Seq>) {}
+}
+
+/// A copy of a dead letter for one target, which has not confirmed it yet.
+struct Unconfirmed {
     publish_seq: u64,
     target: QueueId,
 }
@@ -61,11 +76,11 @@ impl ShardState {
 }
 
 struct Rig {
-    dead_letter_publisher: DeadLetterPublisher,
+    publisher: DeadLetterPublisher,
     shard: ShardState,
     sources: Vec<Source>,
-    stored: Vec<u8>,
-    unanswered: Vec<Unanswered>,
+    bodies: SameBody,
+    unconfirmed: Vec<Unconfirmed>,
     /// How many copies the last turn put into the outbox.
     copy_count: usize,
 }
@@ -80,11 +95,11 @@ impl Rig {
         };
         message.write(&mut stored);
         let mut rig = Self {
-            dead_letter_publisher: DeadLetterPublisher::new(ShardId(0)),
+            publisher: DeadLetterPublisher::new(ShardId(0)),
             shard: ShardState::new(shard_count),
             sources: Vec::new(),
-            stored,
-            unanswered: Vec::new(),
+            bodies: SameBody(stored),
+            unconfirmed: Vec::new(),
             copy_count: 0,
         };
         rig.apply(Command::PutVhost {
@@ -130,53 +145,50 @@ impl Rig {
         for _ in 0..count {
             queue.enqueue(Meta::new(BODY_BYTES, 16), now, &mut Effects::new());
         }
-        let letters = DeadLetterSource::default();
+        let dead_letters = DeadLetterSource::default();
         self.sources.push(Source {
             def,
             queue,
-            letters,
+            dead_letters,
         });
     }
 
     fn turn(&mut self) {
-        let (now, effects) = (self.shard.now, &mut Effects::new());
-        for notice in self
-            .dead_letter_publisher
-            .take_notices(&mut self.shard.context())
-        {
+        let now = self.shard.now;
+        let effects = &mut Effects::new();
+        for notice in self.publisher.take_notices(&mut self.shard.context()) {
             let mut sources = self.sources.iter_mut();
-            let source = sources.find(|it| it.def.queue == notice.source).unwrap();
+            let source = sources
+                .find(|source| source.def.queue == notice.source)
+                .unwrap();
             source
-                .letters
+                .dead_letters
                 .handle_notice(notice, &mut source.queue, now, effects);
         }
         for source in &mut self.sources {
             let budget = &mut WorkBudget::for_turn();
             source.queue.advance(now, budget, effects);
-            let mut outlet = DeadLetterContext {
+            let mut context = DeadLetterContext {
                 def: &source.def,
-                dead_letter_publisher: &mut self.dead_letter_publisher,
-                context: self.shard.context(),
+                publisher: &mut self.publisher,
+                shard: self.shard.context(),
                 budget,
             };
             source
-                .letters
-                .send(&mut source.queue, effects, &mut outlet, |_, look| {
-                    look(&self.stored);
-                    Some(())
-                });
+                .dead_letters
+                .send(&mut source.queue, effects, &self.bodies, &mut context);
         }
         self.copy_count = 0;
         for (_, requests) in self.shard.outbox.take_requests() {
             for (_, request, payload) in requests.iter() {
                 let Request::Publish(publish) = request else {
-                    panic!("the forwarder only publishes");
+                    panic!("dead letters are only published");
                 };
                 self.copy_count += 1;
                 for (publish_seq, &target) in
                     (publish.publish_seq.unwrap().get()..).zip(payload.targets)
                 {
-                    self.unanswered.push(Unanswered {
+                    self.unconfirmed.push(Unconfirmed {
                         publish_seq,
                         target,
                     });
@@ -185,18 +197,18 @@ impl Rig {
         }
     }
 
-    /// Has the targets for which `is_up` holds confirm all that they have been sent. Returns how many copies that is.
+    /// Has the targets for which `is_up` holds confirm all that they have been sent. Returns how
+    /// many copies that is.
     fn confirm(&mut self, is_up: impl Fn(QueueId) -> bool) -> usize {
-        let answered = self.unanswered.extract_if(.., |it| is_up(it.target));
+        let confirmed = self.unconfirmed.extract_if(.., |copy| is_up(copy.target));
         let mut count = 0;
-        for Unanswered { publish_seq, .. } in answered {
+        for Unconfirmed { publish_seq, .. } in confirmed {
             let event = Event::Confirmed {
                 first: publish_seq,
                 count: 1,
                 accepted: true,
             };
-            self.dead_letter_publisher
-                .handle_event(event, &self.shard.context());
+            self.publisher.handle_event(event, &self.shard.context());
             count += 1;
         }
         count
@@ -221,7 +233,9 @@ fn many_queues_with_a_fan_out_stay_within_one_budget_and_take_turns() {
             arguments: Table::new(),
         }));
     }
-    (0..200).for_each(|_| rig.add_source("amq.fanout", "", 10));
+    for _ in 0..200 {
+        rig.add_source("amq.fanout", "", 10);
+    }
     let mut confirmed_count = 0;
     for _ in 0..1000 {
         rig.turn();
@@ -233,7 +247,7 @@ fn many_queues_with_a_fan_out_stay_within_one_budget_and_take_turns() {
         assert!(!has_starved_one);
     }
     assert_eq!(confirmed_count, 200 * 10 * 4);
-    assert!(rig.dead_letter_publisher.is_idle());
+    assert!(rig.publisher.is_idle());
 }
 
 #[test]
@@ -241,7 +255,9 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
     let mut rig = Rig::new(1);
     let hung = rig.declare("hung", Table::new()).queue.id;
     rig.declare("well", Table::new());
-    (0..50).for_each(|_| rig.add_source("", "hung", 20));
+    for _ in 0..50 {
+        rig.add_source("", "hung", 20);
+    }
     rig.add_source("", "well", 20);
     for _ in 0..200 {
         rig.turn();
@@ -249,7 +265,7 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
         rig.shard.now = rig.shard.now + Duration::from_millis(100);
     }
     assert_eq!(rig.left_in(50), 0);
-    assert!((rig.unanswered.len() * BODY_BYTES) as u64 <= BUDGET_BYTES);
+    assert!((rig.unconfirmed.len() * BODY_BYTES) as u64 <= BUDGET_BYTES);
 
     let mut confirmed_count = 0;
     for _ in 0..200 {
@@ -261,17 +277,21 @@ fn a_target_that_never_confirms_is_sent_a_bounded_amount_and_holds_up_no_other()
 }
 
 #[test]
-fn without_a_lease_a_letter_is_neither_routed_nor_dropped() {
+fn without_a_lease_a_dead_letter_is_neither_routed_nor_dropped() {
     let mut rig = Rig::new(1);
     rig.shard.has_lease = false;
     rig.add_source("", "declared-elsewhere", 3);
-    (0..3).for_each(|_| rig.turn());
-    assert_eq!((rig.left_in(0), rig.unanswered.len()), (3, 0));
-    assert!(!rig.dead_letter_publisher.has_work(&rig.shard.context()));
+    for _ in 0..3 {
+        rig.turn();
+    }
+    assert_eq!((rig.left_in(0), rig.unconfirmed.len()), (3, 0));
+    assert!(!rig.publisher.has_work(&rig.shard.context()));
 
     rig.declare("declared-elsewhere", Table::new());
     rig.shard.has_lease = true;
-    assert!(rig.dead_letter_publisher.has_work(&rig.shard.context()));
-    (0..3).for_each(|_| rig.turn());
-    assert_eq!(rig.unanswered.len(), 3);
+    assert!(rig.publisher.has_work(&rig.shard.context()));
+    for _ in 0..3 {
+        rig.turn();
+    }
+    assert_eq!(rig.unconfirmed.len(), 3);
 }

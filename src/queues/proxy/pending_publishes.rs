@@ -1,84 +1,86 @@
-//! The publishes that wait for relays. A log gives one verdict on a publish, however many of its queues are elsewhere.
+//! The publishes that wait for proxies. A log gives one confirm for a publish, however many of its
+//! targets are reached through one.
 
 use std::num::NonZeroU64;
 
 use crate::base::{ConsumerAddress, Seq, SeqMap};
+use crate::queues::confirms::Confirm;
 
-/// How much credit a log gives back ahead of the verdicts. A connection's own covers a hop between cores, and would leave
-/// a round of replication mostly empty.
-const MAX_ADVANCE_BYTES: u64 = 4 << 20;
+/// How much credit a log returns ahead of the confirms. A connection's own credit covers a hop
+/// between cores, and would leave a round of replication mostly empty.
+const MAX_ADVANCED_CREDIT_BYTES: u64 = 4 << 20;
 
-/// What is owed to a publisher once its message's last relay has answered.
+/// What a publisher is owed once every proxy of its message has had a confirm.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PendingPublish {
     pub(crate) from: ConsumerAddress,
+    /// `None` if the publisher wants no confirm.
     pub(crate) publish_seq: Option<NonZeroU64>,
-    pub(crate) cost_bytes: u64,
-    pub(crate) accepted: bool,
-    /// Whether the message also went to a durable queue of this log.
+    pub(crate) credit_bytes: u64,
+    /// That of all the targets which have answered so far.
+    pub(crate) confirm: Confirm,
+    /// Whether the message also went to a durable classic queue of this log.
     pub(crate) needs_sync: bool,
-    /// Whether it was refused because a queue could not be reached.
-    pub(crate) is_target_unreachable: bool,
 }
 
-/// What one relay made of a publish.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ProxyResult {
-    Accepted,
-    Refused,
-    Unreachable,
+/// Names one publish among the [`PendingPublishes`] of a log.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PendingId(Seq);
+
+pub(crate) struct OpenedPublish {
+    pub(crate) id: PendingId,
+    /// The credit that the publisher may have back at once.
+    pub(crate) advanced_credit_bytes: u64,
 }
 
 #[derive(Debug, Default)]
 pub struct PendingPublishes {
-    open: SeqMap<Open>,
-    next: Seq,
-    advanced_bytes: u64,
+    waiting: SeqMap<Waiting>,
+    last_id: Seq,
+    /// The credit that has been returned for the publishes in `waiting`.
+    advanced_credit_bytes: u64,
     finished: Vec<PendingPublish>,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Open {
-    pending: PendingPublish,
-    awaited_relays: u32,
-    advanced_bytes: u32,
+struct Waiting {
+    publish: PendingPublish,
+    unconfirmed_proxy_count: u32,
+    advanced_credit_bytes: u32,
 }
 
 impl PendingPublishes {
-    /// Returns the number that each of the relays is to answer, and the credit that the publisher may have back at once.
-    pub(crate) fn open(&mut self, mut pending: PendingPublish, proxy_count: u32) -> (Seq, u64) {
-        let advanced_bytes = if self.advanced_bytes + pending.cost_bytes <= MAX_ADVANCE_BYTES {
-            pending.cost_bytes
-        } else {
-            0
+    /// Each of the `proxy_count` proxies must then [`confirm`](Self::confirm) it exactly once.
+    pub(crate) fn open(&mut self, mut publish: PendingPublish, proxy_count: u32) -> OpenedPublish {
+        debug_assert!(proxy_count > 0);
+        let mut advanced_credit_bytes = 0;
+        if self.advanced_credit_bytes + publish.credit_bytes <= MAX_ADVANCED_CREDIT_BYTES {
+            advanced_credit_bytes = std::mem::take(&mut publish.credit_bytes);
+            self.advanced_credit_bytes += advanced_credit_bytes;
+        }
+        self.last_id = self.last_id.next();
+        let waiting = Waiting {
+            publish,
+            unconfirmed_proxy_count: proxy_count,
+            advanced_credit_bytes: advanced_credit_bytes as u32,
         };
-        pending.cost_bytes -= advanced_bytes;
-        self.advanced_bytes += advanced_bytes;
-        self.next = self.next.next();
-        self.open.insert(
-            self.next,
-            Open {
-                pending,
-                awaited_relays: proxy_count,
-                advanced_bytes: advanced_bytes as u32,
-            },
-        );
-        (self.next, advanced_bytes)
+        self.waiting.insert(self.last_id, waiting);
+        OpenedPublish {
+            id: PendingId(self.last_id),
+            advanced_credit_bytes,
+        }
     }
 
-    pub(crate) fn answer(&mut self, number: Seq, result: ProxyResult) {
-        let mut open = self
-            .open
-            .remove(number)
-            .expect("a relay answers each publish once");
-        open.pending.accepted &= result == ProxyResult::Accepted;
-        open.pending.is_target_unreachable |= result == ProxyResult::Unreachable;
-        open.awaited_relays -= 1;
-        if open.awaited_relays > 0 {
-            self.open.insert(number, open);
+    pub(super) fn confirm(&mut self, id: PendingId, confirm: Confirm) {
+        let waiting = self.waiting.remove(id.0);
+        let mut waiting = waiting.expect("a proxy confirms each publish once");
+        waiting.publish.confirm = waiting.publish.confirm.max(confirm);
+        waiting.unconfirmed_proxy_count -= 1;
+        if waiting.unconfirmed_proxy_count > 0 {
+            self.waiting.insert(id.0, waiting);
         } else {
-            self.advanced_bytes -= u64::from(open.advanced_bytes);
-            self.finished.push(open.pending);
+            self.advanced_credit_bytes -= u64::from(waiting.advanced_credit_bytes);
+            self.finished.push(waiting.publish);
         }
     }
 

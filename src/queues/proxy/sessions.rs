@@ -1,147 +1,162 @@
-//! The serving end of a queue's proxies. To the queue, all the clients of one session are consumers
-//! on one channel of [`Address::Proxy`].
+//! The serving end of a queue's proxies.
+//!
+//! To the queue, the clients of one session are consumers on one channel of [`Address::Proxy`].
+//! Each session gets a new channel, so an event for an earlier session can never reach a later one.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::base::{
-    Address, ChannelId, ConsumerAddress, ConsumerId, LogId, NodeId, QueueId, QueueRef, SteadyTime,
-};
-use crate::message::{Event, Payload, QueueMetrics, TransitCharge};
+use super::SessionId;
+use crate::base::{Address, ChannelId, ConsumerAddress, ConsumerId, NodeId, QueueRef, SteadyTime};
+use crate::message::{Event, Payload, QueueMetrics, QueueRequest, TransitCharge};
+use crate::queues::confirms::Confirm;
 use crate::queues::peer_outbox::PeerOutbox;
-use crate::queues::wire::{self, PeerMessage, ProxyResponse, QueueStatus};
+use crate::queues::wire::{
+    self, PeerMessage, ProxyRequest, ProxyResponse, PublishHeader, QueueStatus,
+};
 
-/// A relay that is told nothing else is told the counts at most this often.
+/// A proxy that is sent nothing else is sent the queue's counts at most this often.
 const STATUS_INTERVAL: Duration = Duration::from_millis(100);
-/// How long after asking for a deletion a relay is told each change at once. It answers with the last counts it had.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// For how long after asking for a deletion a proxy is sent each change of the counts at once. It
+/// answers its client with the last counts that it had.
+const EAGER_STATUS_PERIOD: Duration = Duration::from_secs(1);
+/// The handle for what concerns a whole session.
+const NO_CLIENT: u32 = 0;
 
+/// Pass it each proxy's requests, and the queue's events for those proxies. While the queue is
+/// served here, and only then, end each batch with [`flush`](Self::flush), which opens sessions.
 pub(crate) struct ProxySessions {
-    queue: QueueId,
-    log: LogId,
+    queue: QueueRef,
     open: BTreeMap<NodeId, Session>,
-    /// The relays that have asked for a session, with its number.
-    knocks: BTreeMap<NodeId, u32>,
+    /// The nodes whose proxies have asked for a session, each with its number.
+    requested: BTreeMap<NodeId, u32>,
     /// For each node, the number of the last session that was closed from this end.
     closed: BTreeMap<NodeId, u32>,
-    last_opening: u32,
+    last_channel: u32,
+    /// When a change of the counts that was held back is to be sent.
     status_due: Option<SteadyTime>,
 }
 
 struct Session {
     number: u32,
-    opening: u32,
-    /// They stand for credit too, so they wait while the disk is behind.
-    verdicts: Vec<Event>,
-    /// One for each large message that the relay has yet to take. They count against the shard's
-    /// delivery budget, which so bounds what waits in the link and on the relay's node.
+    /// Tells its channel from those of all other sessions.
+    channel: u32,
+    unsent_confirms: Vec<Event>,
+    /// One for each large message that the proxy has yet to take. They count against the shard's
+    /// delivery budget, which so bounds what waits in the link and on the proxy's node.
     in_transit: VecDeque<Option<Arc<TransitCharge>>>,
-    told: Option<QueueStatus>,
-    quiet_until: SteadyTime,
-    eager_until: SteadyTime,
+    last_status: Option<QueueStatus>,
+    /// Until then a change of the counts alone is not worth a message.
+    next_status_at: SteadyTime,
+    eager_status_until: SteadyTime,
+}
+
+/// What a proxy's request means for the queue.
+pub(crate) enum ClientInput {
+    Request {
+        from: ConsumerAddress,
+        request: QueueRequest,
+    },
+    /// The request's payload is the message.
+    Publish {
+        from: ConsumerAddress,
+        header: PublishHeader,
+    },
+}
+
+/// A confirm also returns a publisher's credit on the proxy's node, so withholding confirms is how
+/// a disk that is behind slows other nodes' publishers down.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ConfirmFlow {
+    Send,
+    Withhold,
 }
 
 impl ProxySessions {
     pub(crate) fn new(queue: QueueRef) -> Self {
         Self {
-            queue: queue.id,
-            log: queue.log,
+            queue,
             open: BTreeMap::new(),
-            knocks: BTreeMap::new(),
+            requested: BTreeMap::new(),
             closed: BTreeMap::new(),
-            last_opening: 0,
+            last_channel: 0,
             status_due: None,
         }
     }
 
-    /// Notes that a relay wants a session. Returns a guest of its previous one, which must now leave.
-    pub(crate) fn request_session(&mut self, from: NodeId, number: u32) -> Option<ConsumerAddress> {
-        // A relay repeats its request until the answer arrives, so on a slow link one can outlive its session. To open
-        // that again would take in publishes whose predecessors were dropped, and those would then pass for stored.
-        let is_over = self.closed.get(&from) == Some(&number);
-        if is_over || self.local_address(from, number, 0).is_some() {
-            return None;
+    /// Takes a proxy's request, and returns what the queue must be given for it. A request from a
+    /// session that is not open is dropped.
+    #[inline]
+    pub(crate) fn handle_request(
+        &mut self,
+        id: SessionId,
+        request: ProxyRequest,
+        now: SteadyTime,
+    ) -> Option<ClientInput> {
+        let queue = self.queue;
+        match request {
+            ProxyRequest::Open => {
+                let previous_channel = self.request_session(id)?;
+                Some(ClientInput::Request {
+                    from: previous_channel,
+                    request: QueueRequest::Leave,
+                })
+            }
+            ProxyRequest::Publish(header) => {
+                let from = self.session(id)?.client_address(queue, NO_CLIENT);
+                Some(ClientInput::Publish { from, header })
+            }
+            ProxyRequest::Request { handle, request } => {
+                let session = self.session(id)?;
+                if let QueueRequest::Delete { .. } = request {
+                    session.eager_status_until = now + EAGER_STATUS_PERIOD;
+                }
+                let from = session.client_address(queue, handle);
+                Some(ClientInput::Request { from, request })
+            }
+            ProxyRequest::Received { count } => {
+                let in_transit = &mut self.session(id)?.in_transit;
+                in_transit.drain(..in_transit.len().min(count as usize));
+                None
+            }
         }
-        let previous = self.end(from);
-        self.knocks.insert(from, number);
-        previous
     }
 
-    /// Returns a guest of the node's session, which must now leave.
+    /// Forgets a node. If it had a session, this returns that session's channel, which must now
+    /// leave the queue.
     pub(crate) fn end(&mut self, node: NodeId) -> Option<ConsumerAddress> {
-        self.knocks.remove(&node);
+        self.requested.remove(&node);
         self.closed.remove(&node);
-        self.open
-            .remove(&node)
-            .map(|session| self.client(&session, 0))
+        let session = self.open.remove(&node)?;
+        Some(session.client_address(self.queue, NO_CLIENT))
     }
 
-    /// Sends every relay to look for the queue elsewhere.
+    /// Sends every proxy to look for the queue afresh.
     pub(crate) fn close_all(&mut self, peers: &mut PeerOutbox) {
         for (node, session) in std::mem::take(&mut self.open) {
             self.closed.insert(node, session.number);
-            peers.send(
-                node,
-                self.queue,
-                PeerMessage::ProxyResponse(session.number, ProxyResponse::Closed),
-                &[],
-            );
+            let closed = session.response(ProxyResponse::Closed);
+            peers.send(node, self.queue.id, closed, &[]);
         }
         self.status_due = None;
     }
 
-    /// Who a relay's client is to the queue, if the session is open.
+    /// Confirms the publish that the proxy on `node` gave this number.
     #[inline]
-    pub(crate) fn local_address(
-        &self,
-        from: NodeId,
-        number: u32,
-        handle: u32,
-    ) -> Option<ConsumerAddress> {
-        self.open
-            .get(&from)
-            .filter(|session| session.number == number)
-            .map(|session| self.client(session, handle))
-    }
-
-    pub(crate) fn handle_received(&mut self, from: NodeId, number: u32, count: u32) {
-        if let Some(session) = self.open.get_mut(&from)
-            && session.number == number
-        {
-            let count = session.in_transit.len().min(count as usize);
-            session.in_transit.drain(..count);
-        }
-    }
-
-    pub(crate) fn expect_deletion(&mut self, node: NodeId, now: SteadyTime) {
-        self.open
-            .entry(node)
-            .and_modify(|session| session.eager_until = now + FAREWELL);
-    }
-
-    #[inline]
-    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, is_accepted: bool) {
-        let Some(Session { verdicts, .. }) = self.open.get_mut(&node) else {
+    pub(crate) fn confirm(&mut self, node: NodeId, number: u64, confirm: Confirm) {
+        let Some(session) = self.open.get_mut(&node) else {
             return;
         };
-        match verdicts.last_mut() {
-            Some(Event::Confirmed {
-                first,
-                count,
-                accepted,
-            }) if (*first + u64::from(*count), *accepted) == (number, is_accepted) => {
-                *count += 1;
-            }
-            _ => verdicts.push(Event::Confirmed {
-                first: number,
-                count: 1,
-                accepted: is_accepted,
-            }),
+        if let Some(last) = session.unsent_confirms.last_mut()
+            && confirm.try_merge_into(last, number)
+        {
+            return;
         }
+        session.unsent_confirms.push(confirm.to_event(number));
     }
 
-    /// Passes on what the queue tells a guest.
+    /// Passes on one of the queue's events for a proxy's client.
     #[inline]
     pub(crate) fn send_event(
         &mut self,
@@ -150,118 +165,145 @@ impl ProxySessions {
         payload: Payload,
         peers: &mut PeerOutbox,
     ) {
-        let is_addressee =
-            |(_, session): &(_, &mut Session)| session.opening == to.consumer.channel.opening;
-        let Some((&node, session)) = self.open.iter_mut().find(is_addressee) else {
+        let channel = to.consumer.channel.opening;
+        let mut open = self.open.iter_mut();
+        let Some((&node, session)) = open.find(|(_, session)| session.channel == channel) else {
             return;
         };
-        session.quiet_until = SteadyTime(0);
+        // A client that hears from the queue may look at its counts next.
+        session.next_status_at = SteadyTime(0);
         match event {
-            Event::Confirmed { .. } => session.verdicts.push(event),
-            // A relay tells its clients of a deletion itself, once its own catalog shows that.
-            Event::Credit { .. } | Event::ConsumerCancelled => {}
+            Event::Confirmed { .. } => session.unsent_confirms.push(event),
+            // The proxy's node returns credit itself, with the confirm.
+            Event::Credit { .. } => {}
+            // A proxy tells its clients of a deletion itself, once its own catalog shows that.
+            Event::ConsumerCancelled => {}
             _ => {
                 if let Some(shared) = payload.shared {
                     session.in_transit.push_back(shared.transit_charge());
                 }
-                let answer = ProxyResponse::Event {
-                    handle: to.consumer.serial,
-                    event,
-                };
-                peers.send(
-                    node,
-                    self.queue,
-                    PeerMessage::ProxyResponse(session.number, answer),
-                    payload.bytes,
-                );
+                let handle = to.consumer.serial;
+                let response = session.response(ProxyResponse::Event { handle, event });
+                peers.send(node, self.queue.id, response, payload.bytes);
             }
         }
     }
 
-    /// Opens the sessions that are wanted, and sends verdicts and counts. Call it only while the queue is served here.
+    /// Opens the sessions that are wanted, and sends the queue's counts and the confirms.
     pub(crate) fn flush(
         &mut self,
         metrics: &QueueMetrics,
-        is_congested: bool,
+        flow: ConfirmFlow,
         now: SteadyTime,
         peers: &mut PeerOutbox,
     ) {
-        while let Some((node, number)) = self.knocks.pop_first() {
-            // The answer would be dropped, and the relay's later requests taken for repeats. It asks again.
-            if !peers.reaches(node) {
-                continue;
-            }
-            self.last_opening = self.last_opening.wrapping_add(1);
-            let (opening, verdicts) = (self.last_opening, Vec::new());
-            self.open.insert(
-                node,
-                Session {
-                    number,
-                    opening,
-                    verdicts,
-                    in_transit: VecDeque::new(),
-                    told: None,
-                    quiet_until: now,
-                    eager_until: now,
-                },
-            );
-            peers.send(
-                node,
-                self.queue,
-                PeerMessage::ProxyResponse(number, ProxyResponse::Opened),
-                &[],
-            );
-        }
+        self.open_requested(now, peers);
+        let queue = self.queue.id;
         let status = QueueStatus::of(metrics);
         self.status_due = None;
         for (&node, session) in &mut self.open {
-            let note = |answer| PeerMessage::ProxyResponse(session.number, answer);
-            if node != peers.me() && session.told.as_ref() != Some(&status) {
-                if session.quiet_until <= now
-                    || now < session.eager_until
-                    || !session.verdicts.is_empty()
-                {
-                    peers.send_with(node, self.queue, note(ProxyResponse::Status), |out| {
-                        wire::encode(out, &status)
-                    });
-                    (session.told, session.quiet_until) =
-                        (Some(status.clone()), now + STATUS_INTERVAL);
+            // This node's own proxy shares the queue's metrics. The counts go ahead of the
+            // confirms, so that a publisher who has its confirm finds its message counted.
+            if node != peers.me() && session.last_status.as_ref() != Some(&status) {
+                if session.is_status_due(now) {
+                    let response = session.response(ProxyResponse::Status);
+                    peers.send_with(node, queue, response, |bytes| wire::encode(bytes, &status));
+                    session.last_status = Some(status.clone());
+                    session.next_status_at = now + STATUS_INTERVAL;
                 } else {
-                    self.status_due = Some(session.quiet_until.or_sooner(self.status_due));
+                    self.status_due = Some(session.next_status_at.or_sooner(self.status_due));
                 }
             }
-            if !is_congested {
-                for event in session.verdicts.drain(..) {
-                    peers.send(
-                        node,
-                        self.queue,
-                        note(ProxyResponse::Event { handle: 0, event }),
-                        &[],
-                    );
+            if flow == ConfirmFlow::Send {
+                for &event in &session.unsent_confirms {
+                    let handle = NO_CLIENT;
+                    let response = session.response(ProxyResponse::Event { handle, event });
+                    peers.send(node, queue, response, &[]);
                 }
+                session.unsent_confirms.clear();
             }
         }
     }
 
-    pub(crate) fn withholds_confirms(&self) -> bool {
+    pub(crate) fn has_unsent_confirms(&self) -> bool {
         self.open
             .values()
-            .any(|session| !session.verdicts.is_empty())
+            .any(|session| !session.unsent_confirms.is_empty())
     }
 
     pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
         self.status_due
     }
 
-    fn client(&self, session: &Session, handle: u32) -> ConsumerAddress {
+    /// The session, if it is open.
+    #[inline]
+    fn session(&mut self, id: SessionId) -> Option<&mut Session> {
+        let session = self.open.get_mut(&id.node)?;
+        (session.number == id.number).then_some(session)
+    }
+
+    /// Notes that a proxy wants a session. Returns the channel of its previous one, which must now
+    /// leave the queue.
+    fn request_session(&mut self, id: SessionId) -> Option<ConsumerAddress> {
+        // A proxy repeats its request until the answer arrives, so on a slow link a request can
+        // outlive its session. To open that again would take in publishes whose predecessors were
+        // dropped, and those would then pass for stored.
+        let is_over = self.closed.get(&id.node) == Some(&id.number);
+        if is_over || self.session(id).is_some() {
+            return None;
+        }
+        let previous_channel = self.end(id.node);
+        self.requested.insert(id.node, id.number);
+        previous_channel
+    }
+
+    fn open_requested(&mut self, now: SteadyTime, peers: &mut PeerOutbox) {
+        while let Some((node, number)) = self.requested.pop_first() {
+            // A request can arrive before the news that its link is up. The answer would then be
+            // dropped, and the proxy's later requests taken for repeats. So let it ask again.
+            if !peers.reaches(node) {
+                continue;
+            }
+            self.last_channel = self.last_channel.wrapping_add(1);
+            let session = Session {
+                number,
+                channel: self.last_channel,
+                unsent_confirms: Vec::new(),
+                in_transit: VecDeque::new(),
+                last_status: None,
+                next_status_at: now,
+                eager_status_until: now,
+            };
+            let opened = session.response(ProxyResponse::Opened);
+            peers.send(node, self.queue.id, opened, &[]);
+            self.open.insert(node, session);
+        }
+    }
+}
+
+impl Session {
+    #[inline]
+    fn response(&self, response: ProxyResponse) -> PeerMessage {
+        PeerMessage::ProxyResponse(self.number, response)
+    }
+
+    fn is_status_due(&self, now: SteadyTime) -> bool {
+        self.next_status_at <= now
+            || now < self.eager_status_until
+            || !self.unsent_confirms.is_empty()
+    }
+
+    /// Who the proxy's client with this handle is to the queue.
+    #[inline]
+    fn client_address(&self, queue: QueueRef, handle: u32) -> ConsumerAddress {
         let channel = ChannelId {
             number: 0,
-            opening: session.opening,
+            opening: self.channel,
         };
         ConsumerAddress {
             owner: Address::Proxy {
-                log: self.log,
-                queue: self.queue,
+                log: queue.log,
+                queue: queue.id,
             },
             consumer: ConsumerId {
                 channel,
@@ -274,48 +316,53 @@ impl ProxySessions {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::{LogId, QueueId};
 
-    const RELAY: NodeId = NodeId(2);
+    const PROXY_NODE: NodeId = NodeId(2);
     const QUEUE: QueueRef = QueueRef {
         log: LogId(0),
         id: QueueId(1),
     };
 
-    fn flush(sessions: &mut ProxySessions, peers: &mut PeerOutbox) {
-        sessions.flush(&QueueMetrics::default(), false, SteadyTime(0), peers);
+    fn session_id(number: u32) -> SessionId {
+        SessionId {
+            node: PROXY_NODE,
+            number,
+        }
+    }
+
+    fn request_and_flush(sessions: &mut ProxySessions, number: u32, peers: &mut PeerOutbox) {
+        let now = SteadyTime(0);
+        sessions.handle_request(session_id(number), ProxyRequest::Open, now);
+        sessions.flush(&QueueMetrics::default(), ConfirmFlow::Send, now, peers);
     }
 
     #[test]
     fn late_request_does_not_reopen_a_closed_session() {
         let mut peers = PeerOutbox::new(NodeId(1));
-        peers.set_reachable(RELAY, true);
+        peers.set_reachable(PROXY_NODE, true);
         let mut sessions = ProxySessions::new(QUEUE);
-        sessions.request_session(RELAY, 4);
-        flush(&mut sessions, &mut peers);
+        request_and_flush(&mut sessions, 4, &mut peers);
         sessions.close_all(&mut peers);
 
-        sessions.request_session(RELAY, 4);
-        flush(&mut sessions, &mut peers);
-        assert!(sessions.local_address(RELAY, 4, 0).is_none());
-        sessions.request_session(RELAY, 5);
-        flush(&mut sessions, &mut peers);
-        assert!(sessions.local_address(RELAY, 5, 0).is_some());
+        request_and_flush(&mut sessions, 4, &mut peers);
+        assert!(sessions.session(session_id(4)).is_none());
+        request_and_flush(&mut sessions, 5, &mut peers);
+        assert!(sessions.session(session_id(5)).is_some());
     }
 
     #[test]
     fn proxy_that_asked_before_its_link_was_seen_is_answered_when_it_asks_again() {
         let mut peers = PeerOutbox::new(NodeId(1));
         let mut sessions = ProxySessions::new(QUEUE);
-        sessions.request_session(RELAY, 0);
-        flush(&mut sessions, &mut peers);
+        request_and_flush(&mut sessions, 0, &mut peers);
 
-        peers.set_reachable(RELAY, true);
-        sessions.request_session(RELAY, 0);
-        flush(&mut sessions, &mut peers);
+        peers.set_reachable(PROXY_NODE, true);
+        request_and_flush(&mut sessions, 0, &mut peers);
         let (_, batch) = peers.take_batches().next().unwrap();
-        let (note, _) = wire::frames(&batch.bytes).next().unwrap();
+        let (message, _) = wire::frames(&batch.bytes).next().unwrap();
         assert!(matches!(
-            note,
+            message,
             PeerMessage::ProxyResponse(0, ProxyResponse::Opened)
         ));
     }

@@ -19,7 +19,6 @@ mod ticker;
 
 pub(crate) use self::context::ReplicaContext;
 pub use self::context::ReplicaLimits;
-pub(crate) use self::leader::RelayedPublish;
 pub(crate) use self::live_set::LiveSet;
 pub(crate) use self::queue::QuorumQueue;
 pub(crate) use self::raft_log::{Loader, log_id, owner_of};

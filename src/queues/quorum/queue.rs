@@ -1,65 +1,160 @@
-//! A node's share of one quorum queue: its replica, if it has one, and the queue itself while that replica leads.
+//! What one node has of one quorum queue: a proxy for its own clients, a replica if it is a member,
+//! and the queue itself while that replica leads.
+//!
+//! Clients never call the leader directly, even on its own node. The proxy numbers their publishes
+//! and remembers their subscriptions, and so can repeat both to the next leader. That is what hides
+//! a failover from them, and the lead may move at any moment.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::leader::QuorumLeader;
-use super::{Loader, Replica, ReplicaContext, Survey};
-use crate::base::{Deadline, NodeId, Now};
+use super::{Loader, Replica, ReplicaContext, Survey, log_id};
+use crate::base::{Deadline, NodeId, Now, QueueId, Seq, SteadyTime};
 use crate::catalog::QueueDef;
-use crate::queues::classic::EffectContext;
+use crate::message::{Outbox, QueueRequest};
+use crate::queues::cluster_resources::ClusterResources;
+use crate::queues::confirms::Confirm;
 use crate::queues::dead_letter::Notice;
-use crate::queues::proxy::ProxySessions;
-use crate::queues::wire::{self, ReplicaMessage};
+use crate::queues::driver::EffectContext;
+use crate::queues::peer_outbox::PeerOutbox;
+use crate::queues::proxy::{
+    ClientInput, ConfirmFlow, ProxySessions, ProxyTarget, QueueProxy, SessionId,
+};
+use crate::queues::slot::Wakeup;
+use crate::queues::wire::{self, PeerMessage, ProxyRequest, ReplicaMessage};
 use crate::runtime::disk::Disk;
 use crate::storage::Recovered;
 
+/// After any input, and at its [`wakeup`](Self::wakeup), advance its proxy, and then call
+/// [`advance`](Self::advance) and [`finish_flush`](Self::finish_flush).
 pub(crate) struct QuorumQueue {
-    initial: Vec<NodeId>,
+    proxy: QueueProxy,
+    /// The sessions of all proxies, this node's too. They are opened only while it serves.
+    sessions: ProxySessions,
     /// What is on the disk, until it has been read and this node is a member.
-    unopened: Option<(Loader, Recovered)>,
-    pub(crate) replica: Option<Box<Replica>>,
-    pub(crate) leader: Option<Box<QuorumLeader>>,
-    pub(crate) survey: Survey,
+    unopened: Option<UnopenedReplica>,
+    replica: Option<Box<Replica>>,
+    /// Exists only while `replica` leads, and only for one term.
+    leader: Option<Box<QuorumLeader>>,
+    survey: Survey,
+    /// What the replica held of its Raft log in memory at the last flush.
+    replica_bytes: usize,
+}
+
+struct UnopenedReplica {
+    /// The members with which the group began.
+    initial_members: Vec<NodeId>,
+    raft_log: Loader,
+    messages: Recovered,
 }
 
 impl QuorumQueue {
-    pub(crate) fn new(initial: Vec<NodeId>, loader: Loader, found: Recovered) -> Self {
+    /// `take_recovered` gives what the store has under an id. `first_seq` is where the sequence
+    /// numbers of this boot start.
+    pub(crate) fn new(
+        def: &QueueDef,
+        initial_members: Vec<NodeId>,
+        mut take_recovered: impl FnMut(QueueId) -> Recovered,
+        first_seq: Seq,
+        now: Now,
+    ) -> Self {
+        let id = def.queue.id;
+        let unopened = UnopenedReplica {
+            initial_members,
+            raft_log: Loader::new(id, &take_recovered(log_id(id)), first_seq),
+            messages: take_recovered(id),
+        };
         Self {
-            initial,
-            unopened: Some((loader, found)),
+            proxy: QueueProxy::new(id, ProxyTarget::Leader, first_seq.0, now.steady),
+            sessions: ProxySessions::new(def.queue),
+            unopened: Some(unopened),
             replica: None,
             leader: None,
             survey: Survey::default(),
+            replica_bytes: 0,
         }
     }
 
-    /// Starts the replica, if there is to be one and its log has been read.
-    pub(crate) fn open<D: Disk>(&mut self, def: &QueueDef, cx: &mut ReplicaContext<D>) {
-        let me = cx.peers.me();
-        let is_ready = |(loader, found): &mut (Loader, Recovered)| {
-            let has_data = !loader.is_empty() || !found.messages.is_empty();
-            (has_data || self.initial.contains(&me) || cx.wanted.contains(&me))
-                && loader.advance(cx.store)
-        };
-        if let Some(found) = self.unopened.take_if(is_ready) {
-            self.replica = Some(Replica::new(def.queue.id, found, &self.initial, cx).into());
-        }
+    pub(crate) fn proxy(&self) -> &QueueProxy {
+        &self.proxy
     }
 
-    pub(crate) fn handle_replica_message<D: Disk>(
+    #[inline]
+    pub(crate) fn proxy_mut(&mut self) -> &mut QueueProxy {
+        &mut self.proxy
+    }
+
+    #[inline]
+    pub(crate) fn sessions(&mut self) -> &mut ProxySessions {
+        &mut self.sessions
+    }
+
+    pub(crate) fn replica_bytes(&self) -> usize {
+        self.replica_bytes
+    }
+
+    /// Whether this node leads the group, and is ready for clients.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.is_ready())
+    }
+
+    /// Takes what the proxy or the replica on `node` has sent. That may be this node.
+    pub(crate) fn handle_peer_batch<D: Disk>(
         &mut self,
-        from: NodeId,
-        note: ReplicaMessage,
-        payload: Bytes,
-        cx: &mut ReplicaContext<D>,
+        def: &QueueDef,
+        node: NodeId,
+        batch: &Bytes,
+        cluster: &mut ClusterResources<D>,
+        now: Now,
+        outbox: &mut Outbox,
     ) {
-        if let ReplicaMessage::Report = note {
-            self.survey
-                .handle_report(wire::decode(&payload), cx.now.steady);
-        } else if let Some(replica) = &mut self.replica {
-            replica.handle_message(from, note, payload, cx);
+        // A new queue's first election may be in this very batch.
+        self.open_replica(def, &mut cluster.replica_context(def, now));
+        for (message, payload) in wire::frames(batch) {
+            match message {
+                PeerMessage::ProxyRequest(number, request) => {
+                    let session = SessionId { node, number };
+                    self.handle_proxy_request(def, session, request, payload, now);
+                }
+                PeerMessage::ProxyResponse(number, response) => {
+                    let session = SessionId { node, number };
+                    let context = &mut cluster.proxy_context(now, outbox);
+                    self.proxy
+                        .handle_response(session, response, payload, &def.metrics, context);
+                }
+                PeerMessage::Replica(generation, message) => {
+                    // Each generation is a Raft group of its own.
+                    if generation == def.placement.generation().number {
+                        let context = &mut cluster.replica_context(def, now);
+                        let payload = batch.slice_ref(payload);
+                        self.handle_replica_message(node, message, payload, context);
+                    }
+                }
+            }
+        }
+    }
+
+    pub(crate) fn handle_link_change<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        node: NodeId,
+        is_up: bool,
+        cluster: &mut ClusterResources<D>,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        if !is_up {
+            let channel = self.sessions.end(node);
+            if let (Some(channel), Some(leader)) = (channel, &mut self.leader) {
+                leader.handle_request(channel, QueueRequest::Leave, now);
+            }
+        }
+        self.proxy
+            .handle_link_change(node, is_up, &mut cluster.proxy_context(now, outbox));
+        if let Some(replica) = &mut self.replica {
+            replica.handle_peer(node, is_up, &mut cluster.replica_context(def, now));
         }
     }
 
@@ -69,93 +164,272 @@ impl QuorumQueue {
         }
     }
 
-    /// Passes the lead to `heir`. Without one, passes it to any other member if it is here.
+    /// Follows a change of the queue's definition from `old` to `new`.
+    pub(crate) fn reconfigure<D: Disk>(
+        &mut self,
+        old: &QueueDef,
+        new: &QueueDef,
+        cluster: &mut ClusterResources<D>,
+        now: Now,
+    ) {
+        let generation = new.placement.generation();
+        if generation.number != old.placement.generation().number {
+            tracing::warn!(
+                vhost = ?new.vhost,
+                queue = ?new.name,
+                generation = generation.number,
+                is_founder = generation.founder == Some(cluster.peers.me()),
+                "a quorum queue that had lost its majority starts again from one replica"
+            );
+        }
+        // The wanted members may have changed, which a quiescent group would not notice.
+        if let Some(replica) = &mut self.replica {
+            replica.wake(&mut cluster.replica_context(new, now));
+        }
+        if let Some(leader) = &mut self.leader {
+            leader.reconfigure(new, now);
+        }
+    }
+
+    /// Passes the lead to `transferee`. Without one, passes it to any other member if it is here.
     pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,
         transferee: Option<NodeId>,
-        cx: &mut ReplicaContext<D>,
+        context: &mut ReplicaContext<D>,
     ) {
         let Some(replica) = &mut self.replica else {
             return;
         };
-        match &mut self.leader {
-            Some(leader) if replica.serving_term() == Some(leader.term) => {
-                leader.propose(true, replica, cx)
-            }
-            _ if transferee.is_none() => return,
-            _ => {}
+        if let Some(leader) = &mut self.leader
+            && replica.serving_term() == Some(leader.term())
+        {
+            // Nothing can be proposed during the transfer, and an ack that is left behind would
+            // have its message delivered again.
+            leader.propose_all(replica, context);
+        } else if transferee.is_none() {
+            return;
         }
-        replica.transfer_leadership(transferee, cx);
+        replica.transfer_leadership(transferee, context);
     }
 
+    /// Does all that is due for the replica and the leader, and updates the queue's metrics.
     pub(crate) fn advance<D: Disk>(
         &mut self,
         def: &Arc<QueueDef>,
-        sessions: &mut ProxySessions,
-        cx: &mut ReplicaContext<D>,
-        services: &mut EffectContext<D>,
+        cluster: &mut ClusterResources<D>,
+        effect_context: &mut EffectContext,
     ) {
-        self.open(def, cx);
+        let context = &mut cluster.replica_context(def, effect_context.shard.now);
+        self.open_replica(def, context);
+        self.advance_replica(def, context, effect_context);
+
+        let server = if self.is_serving() {
+            Some(context.peers.me())
+        } else {
+            self.proxy.server()
+        };
+        self.report_replica(def, server, context);
+        let has_leader = server.is_some();
+        let replica = self.replica.as_deref();
+        if let Some(command) = self.survey.advance(def, has_leader, replica, context) {
+            effect_context.shard.submit(command);
+        }
+        cluster.report_availability(def, server);
+    }
+
+    /// Sends the proxies their confirms and the queue's counts, and accounts for the replica's
+    /// memory.
+    pub(crate) fn finish_flush<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        is_congested: bool,
+        cluster: &mut ClusterResources<D>,
+        now: SteadyTime,
+    ) {
+        if self.is_serving() {
+            let flow = if is_congested {
+                ConfirmFlow::Withhold
+            } else {
+                ConfirmFlow::Send
+            };
+            self.sessions
+                .flush(&def.metrics, flow, now, &mut cluster.peers);
+        }
+        cluster.replica_bytes -= self.replica_bytes;
+        self.replica_bytes = self.replica.as_deref().map_or(0, Replica::held_bytes);
+        cluster.replica_bytes += self.replica_bytes;
+    }
+
+    pub(crate) fn wakeup(&self, peers: &PeerOutbox) -> Wakeup {
+        let mut wakeup = Wakeup {
+            deadline: Deadline::steady(self.proxy.next_timeout(peers)),
+            awaits_disk: self.sessions.has_unsent_confirms(),
+        };
+        wakeup.add_deadline(Deadline::steady(self.sessions.next_timeout()));
+        wakeup.add_deadline(Deadline::steady(self.survey.next_timeout()));
+        if let Some(replica) = &self.replica {
+            wakeup.add_deadline(Deadline::steady(replica.next_timeout()));
+            wakeup.awaits_disk |= replica.awaits_disk();
+        }
+        if let Some(leader) = &self.leader {
+            wakeup.add_deadline(leader.queue().next_timeout());
+        }
+        wakeup
+    }
+
+    /// Discards the messages and the Raft log of a queue that the catalog no longer has.
+    pub(crate) fn discard<D: Disk>(&mut self, def: &QueueDef, cluster: &mut ClusterResources<D>) {
+        cluster.replica_bytes -= std::mem::take(&mut self.replica_bytes);
+        cluster.store.drop_queue(def.queue.id);
+        cluster.store.drop_queue(log_id(def.queue.id));
+    }
+
+    pub(crate) fn check_invariants(&self) {
+        self.proxy.check_invariants();
+        if let Some(replica) = &self.replica {
+            replica.check_invariants();
+        }
+        if let Some(leader) = &self.leader {
+            leader.queue().check_invariants();
+            assert_eq!(
+                self.replica.as_deref().and_then(Replica::serving_term),
+                Some(leader.term()),
+                "a queue is served without the lead"
+            );
+        }
+    }
+
+    /// Starts the replica, if this node is to have one and its Raft log has been read.
+    fn open_replica<D: Disk>(&mut self, def: &QueueDef, context: &mut ReplicaContext<D>) {
+        let Some(unopened) = &mut self.unopened else {
+            return;
+        };
+        let me = context.peers.me();
+        // A former member needs its replica until the group has removed it.
+        let has_data = !unopened.raft_log.is_empty() || !unopened.messages.messages.is_empty();
+        let is_member = unopened.initial_members.contains(&me) || context.wanted.contains(&me);
+        if !has_data && !is_member {
+            return;
+        }
+        let is_loaded = unopened.raft_log.advance(context.store);
+        if is_loaded && let Some(unopened) = self.unopened.take() {
+            let stored = (unopened.raft_log, unopened.messages);
+            let replica = Replica::new(def.queue.id, stored, &unopened.initial_members, context);
+            self.replica = Some(Box::new(replica));
+        }
+    }
+
+    #[inline]
+    fn handle_proxy_request(
+        &mut self,
+        def: &QueueDef,
+        session: SessionId,
+        request: ProxyRequest,
+        payload: &[u8],
+        now: Now,
+    ) {
+        // A request for a session is remembered even by a follower, in case it comes to lead.
+        let Some(input) = self.sessions.handle_request(session, request, now.steady) else {
+            return;
+        };
+        let (Some(replica), Some(leader)) = (&self.replica, &mut self.leader) else {
+            return;
+        };
+        match input {
+            ClientInput::Request { from, request } => leader.handle_request(from, request, now),
+            ClientInput::Publish { header, .. } => {
+                match replica.state().verdict(session.node, header.number) {
+                    // The proxy repeats a publish that was committed, perhaps by an earlier leader.
+                    Some(is_accepted) => {
+                        let confirm = Confirm::from_accepted(is_accepted);
+                        self.sessions.confirm(session.node, header.number, confirm);
+                    }
+                    None => leader.publish(def, session.node, header, payload, now),
+                }
+            }
+        }
+    }
+
+    fn handle_replica_message<D: Disk>(
+        &mut self,
+        from: NodeId,
+        message: ReplicaMessage,
+        payload: Bytes,
+        context: &mut ReplicaContext<D>,
+    ) {
+        if let ReplicaMessage::Report = message {
+            self.survey
+                .handle_report(wire::decode(&payload), context.now.steady);
+        } else if let Some(replica) = &mut self.replica {
+            replica.handle_message(from, message, payload, context);
+        }
+    }
+
+    /// Lets the replica and the leader feed each other until neither has more to do: applied
+    /// entries make effects, and effects make proposals.
+    fn advance_replica<D: Disk>(
+        &mut self,
+        def: &Arc<QueueDef>,
+        context: &mut ReplicaContext<D>,
+        effect_context: &mut EffectContext,
+    ) {
         let Some(replica) = &mut self.replica else {
             return;
         };
-        let mut applied_entries = Vec::new();
+        let now = context.now;
+        let mut applied_changes = Vec::new();
         loop {
-            replica.advance(&mut applied_entries, cx);
+            replica.advance(&mut applied_changes, context);
             if let Some(command) = replica.take_repair_command(def) {
-                services.context.submit(command);
+                effect_context.shard.submit(command);
             }
+
             let term = replica.serving_term();
-            if self.leader.as_ref().map(|leader| leader.term) != term {
+            if self.leader.as_deref().map(QuorumLeader::term) != term {
+                // A new leader starts from the replica's state, which has all that was applied.
+                // It knows no consumers, so every proxy must start afresh.
                 self.leader =
-                    term.map(|term| QuorumLeader::new(term, def, replica.state(), cx.now).into());
-                sessions.close_all(cx.peers);
-                applied_entries.clear();
+                    term.map(|term| Box::new(QuorumLeader::new(term, def, replica.state(), now)));
+                self.sessions.close_all(context.peers);
+                applied_changes.clear();
             }
             let Some(leader) = &mut self.leader else {
                 return;
             };
-            applied_entries
-                .drain(..)
-                .for_each(|applied| leader.handle_applied(applied, sessions, cx.now));
-            leader.advance(def, replica.state(), services);
-            leader.drop_lost(def, replica.lost_messages(), cx.now);
-            leader.propose(false, replica, cx);
+
+            for applied in applied_changes.drain(..) {
+                leader.handle_applied(applied, &mut self.sessions, now);
+            }
+            leader.advance(def, replica.state(), context.store, effect_context);
+            leader.drop_lost(def, replica.lost_messages(), now);
+            leader.propose_due(replica, context);
             if !replica.has_work() {
                 return;
             }
         }
     }
 
-    pub(crate) fn check_invariants(&self) {
-        if let Some(replica) = &self.replica {
-            replica.check_invariants();
-        }
-        if let Some(leader) = &self.leader {
-            leader.queue.check_invariants();
-            let term = self
-                .replica
-                .as_ref()
-                .and_then(|replica| replica.serving_term());
-            assert_eq!(
-                term,
-                Some(leader.term),
-                "a queue is served without the lead"
-            );
-        }
-    }
+    fn report_replica<D: Disk>(
+        &self,
+        def: &QueueDef,
+        server: Option<NodeId>,
+        context: &ReplicaContext<D>,
+    ) {
+        let metrics = &def.metrics;
+        let Some(replica) = &self.replica else {
+            metrics.in_sync.set(0);
+            return;
+        };
+        metrics.in_sync.set(replica.in_sync_count(context) as u64);
 
-    pub(crate) fn next_timeout(&self) -> Deadline {
-        let of_replica = self
-            .replica
-            .as_ref()
-            .and_then(|replica| replica.next_timeout());
-        let of_queue = self
-            .leader
-            .as_ref()
-            .map(|leader| leader.queue.next_timeout());
-        Deadline::steady(of_replica)
-            .or(Deadline::steady(self.survey.next_timeout()))
-            .or(of_queue.unwrap_or_default())
+        // A leader on another node reports the members itself. This replica may be behind it.
+        let is_served_elsewhere = server.is_some_and(|node| node != context.peers.me());
+        let members = replica.members();
+        if is_served_elsewhere || members.voters.is_empty() {
+            return;
+        }
+        if metrics.members.load().as_deref() != Some(members) {
+            metrics.members.store(Some(Arc::new(members.clone())));
+        }
     }
 }

@@ -1,0 +1,145 @@
+//! How a partition follows the catalog: it adds, changes, closes and removes queues, and never
+//! decides any of that itself.
+
+use std::sync::Arc;
+
+use super::Partition;
+use crate::base::{Now, QueueId, Seq};
+use crate::catalog::{Placement, QueueDef};
+use crate::message::{Outbox, QueueKind};
+use crate::queues::classic::ClassicQueue;
+use crate::queues::engine::Stored;
+use crate::queues::proxy::{ProxyTarget, QueueProxy};
+use crate::queues::quorum::QuorumQueue;
+use crate::queues::slot::{QueueSlot, expect_cluster};
+use crate::runtime::disk::Disk;
+use crate::storage::Recovered;
+
+impl<D: Disk> Partition<D> {
+    pub(crate) fn create_queue(&mut self, def: Arc<QueueDef>, now: Now) {
+        self.add_queue(def, |_| Recovered::default(), Seq(0), now);
+    }
+
+    /// `take_recovered` gives what the store has under an id.
+    pub(super) fn add_queue(
+        &mut self,
+        def: Arc<QueueDef>,
+        mut take_recovered: impl FnMut(QueueId) -> Recovered,
+        maybe_delivered_below: Seq,
+        now: Now,
+    ) {
+        let id = def.queue.id;
+        let first_seq = self.first_seq;
+        let me = self.cluster.as_ref().map(|cluster| cluster.peers.me());
+        let is_deleted = def.settings.deleted_at.is_some();
+        let slot = match (&def.placement, me) {
+            (Placement::Replicas { initial, .. }, Some(_)) => {
+                let quorum =
+                    QuorumQueue::new(&def, initial.clone(), take_recovered, first_seq, now);
+                QueueSlot::Quorum(Box::new(quorum))
+            }
+            (&Placement::Home(home), Some(me)) if home != me => {
+                // A deleted classic queue drains at its home, and serves no other node.
+                if is_deleted {
+                    return;
+                }
+                let proxy = QueueProxy::new(id, ProxyTarget::Home(home), first_seq.0, now.steady);
+                QueueSlot::Proxy(Box::new(proxy))
+            }
+            (placement, _) => {
+                let Recovered { messages, returns } = take_recovered(id);
+                let stored = Stored {
+                    messages,
+                    returns,
+                    maybe_delivered_below,
+                };
+                let mut classic = ClassicQueue::new(&def, stored, first_seq, now);
+                let is_in_cluster = me.is_some() && *placement != Placement::Local;
+                if is_in_cluster && !is_deleted {
+                    classic.serve_proxies(&def);
+                }
+                QueueSlot::Classic(Box::new(classic))
+            }
+        };
+        self.queues.insert(def, slot);
+    }
+
+    pub(crate) fn change_queue(&mut self, def: Arc<QueueDef>, now: Now) {
+        if let Some(entry) = self.queues.mark_dirty(def.queue.id) {
+            entry
+                .slot
+                .reconfigure(&entry.def, &def, &mut self.cluster, now);
+            entry.def = def;
+        }
+    }
+
+    /// Ends a deleted queue's service to clients. The catalog keeps the queue, hidden, until its
+    /// dead letters have left.
+    pub(crate) fn close_queue(&mut self, def: Arc<QueueDef>, now: Now, outbox: &mut Outbox) {
+        let id = def.queue.id;
+        self.change_queue(def, now);
+        let Some(entry) = self.queues.mark_dirty(id) else {
+            return;
+        };
+        if let Some(proxy) = entry.slot.proxy() {
+            let context = &mut expect_cluster(&mut self.cluster).proxy_context(now, outbox);
+            proxy.close(&entry.def.metrics, context);
+        }
+        match &mut entry.slot {
+            QueueSlot::Classic(classic) => classic.close(now, outbox),
+            // The group lives on to send the dead letters. Its proxy keeps its session, by which
+            // this node knows the group's leader and voters.
+            QueueSlot::Quorum(_) => {}
+            QueueSlot::Proxy(_) => self.queues.remove(id),
+        }
+    }
+
+    /// Lets go of a queue that the catalog no longer has. Returns how many dead letters or delayed
+    /// messages are dropped with it. Only the node that serves the queue counts them.
+    pub(crate) fn remove_queue(&mut self, id: QueueId, now: Now, outbox: &mut Outbox) -> u64 {
+        let Some(entry) = self.queues.mark_dirty(id) else {
+            return 0;
+        };
+        let def = &entry.def;
+        if let Some(proxy) = entry.slot.proxy() {
+            let context = &mut expect_cluster(&mut self.cluster).proxy_context(now, outbox);
+            proxy.close(&def.metrics, context);
+        }
+        match &mut entry.slot {
+            // It leaves the table in the flush that finds it finished.
+            QueueSlot::Classic(classic) => {
+                classic.remove(now, outbox);
+                if def.settings.kind == QueueKind::Delay {
+                    unsent_count(def)
+                } else if classic.is_finished(def) {
+                    classic.queue().dead_letter_count()
+                } else {
+                    0
+                }
+            }
+            QueueSlot::Quorum(quorum) => {
+                let dropped_count = if quorum.is_serving() {
+                    unsent_count(def)
+                } else {
+                    0
+                };
+                quorum.discard(def, expect_cluster(&mut self.cluster));
+                self.queues.remove(id);
+                dropped_count
+            }
+            QueueSlot::Proxy(_) => {
+                self.queues.remove(id);
+                0
+            }
+        }
+    }
+}
+
+/// The dead letters of a queue, or the messages in a delayed exchange, as of the last flush.
+fn unsent_count(def: &QueueDef) -> u64 {
+    if def.settings.kind == QueueKind::Delay {
+        def.metrics.delayed.get()
+    } else {
+        def.metrics.pending_dead_letters.get()
+    }
+}

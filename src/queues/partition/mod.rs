@@ -1,0 +1,336 @@
+//! One log and the queues that belong to it.
+//!
+//! Input only changes state and marks queues as dirty. The work that follows from it is done once
+//! for a whole batch, by the flush, so a busy queue pays for it once for many messages.
+
+mod lifecycle;
+mod publish;
+mod table;
+
+use std::collections::BTreeMap;
+
+use self::publish::{DeadLetterConfirm, is_dead_letter_publisher};
+use self::table::{AfterVisit, DiskState, QueueTable};
+use super::QueueContext;
+use super::cluster_resources::{ClusterResources, ClusterSetup};
+use super::confirms::PendingConfirms;
+use super::dead_letter::{DeadLetterPublisher, Notice};
+use super::driver::EffectContext;
+use super::engine::WorkBudget;
+use super::quorum::owner_of;
+use super::slot::{QueueSlot, reply_that_queue_is_gone};
+use crate::base::{Address, Deadline, LogId, NodeId, Now, QueueId, Seq};
+use crate::catalog::Catalog;
+use crate::cluster::links::PeerBatch;
+use crate::message::{Outbox, Request, Requests};
+use crate::runtime::disk::Disk;
+use crate::storage::format::notes::Target;
+use crate::storage::{self, Options, Store};
+
+/// The shard [opens](Self::open) it, and gives it to `ShardQueues`, whose calling contract holds
+/// for each partition too.
+pub(crate) struct Partition<D: Disk> {
+    log: LogId,
+    store: Store<D>,
+    queues: QueueTable,
+    /// `None` on a lone node.
+    cluster: Option<ClusterResources<D>>,
+    confirms: PendingConfirms,
+    dead_letter_confirms: Vec<DeadLetterConfirm>,
+    /// Where the sequence numbers of this boot start.
+    first_seq: Seq,
+    /// What is left of this turn's work on queues.
+    budget: WorkBudget,
+    /// The targets of the publish at hand that share its record in the store.
+    stored_targets: Vec<Target>,
+    /// The targets of the publish at hand that are reached through a proxy.
+    proxied_targets: Vec<QueueId>,
+}
+
+/// What is needed to open one log.
+pub(crate) struct PartitionSetup {
+    pub(crate) log: LogId,
+    pub(crate) store_options: Options,
+    /// Where the sequence numbers of this boot start.
+    pub(crate) first_seq: Seq,
+    /// Messages below this were there during a crash, so they may have been delivered.
+    pub(crate) maybe_delivered_below: Seq,
+    /// `None` on a lone node.
+    pub(crate) cluster: Option<ClusterSetup>,
+}
+
+impl<D: Disk> Partition<D> {
+    /// Reads the log, and gives each of its queues in `catalog` the stored messages. The caller
+    /// must then run the task of the [`store`](Self::store).
+    pub(crate) async fn open(
+        disk: D,
+        setup: PartitionSetup,
+        catalog: &Catalog,
+        read_clock: impl Fn() -> Now,
+    ) -> Result<Self, storage::Error> {
+        let defs: BTreeMap<_, _> = catalog
+            .all_queues()
+            .filter(|def| def.queue.log == setup.log)
+            .map(|def| (def.queue.id, def))
+            .collect();
+        let is_live = |id| defs.contains_key(&owner_of(id));
+        let (store, mut recovered) = Store::open(disk, setup.store_options, is_live).await?;
+        let cluster = setup
+            .cluster
+            .map(|cluster| ClusterResources::new(cluster, store.clone()));
+        let mut partition = Self {
+            log: setup.log,
+            store,
+            queues: QueueTable::default(),
+            cluster,
+            confirms: PendingConfirms::default(),
+            dead_letter_confirms: Vec::new(),
+            first_seq: setup.first_seq,
+            budget: WorkBudget::for_turn(),
+            stored_targets: Vec::new(),
+            proxied_targets: Vec::new(),
+        };
+        for def in defs.into_values() {
+            let take_recovered = |id| recovered.remove(&id).unwrap_or_default();
+            // Indexing a deep queue takes long, and must not count as the next one's idle time.
+            let now = read_clock();
+            partition.add_queue(
+                def.clone(),
+                take_recovered,
+                setup.maybe_delivered_below,
+                now,
+            );
+        }
+        Ok(partition)
+    }
+
+    pub(crate) fn store(&self) -> &Store<D> {
+        &self.store
+    }
+
+    /// How many queues run here without replication.
+    pub(super) fn queue_count(&self) -> usize {
+        self.queues.classic_count()
+    }
+
+    pub(super) fn next_timeout(&self) -> Deadline {
+        self.queues.next_timeout()
+    }
+
+    /// Renews the work budget, and marks as dirty the queues whose deadlines have come or whose
+    /// bodies have been loaded.
+    pub(super) fn begin_turn(&mut self, now: Now) {
+        self.budget = WorkBudget::for_turn();
+        self.queues.wake_due(now);
+        let mut loaded = Vec::new();
+        self.store.take_loaded(&mut loaded);
+        for id in loaded {
+            // A replica keeps its Raft log in the store under an id of its own.
+            self.queues.mark_dirty(owner_of(id));
+        }
+    }
+
+    /// Has the next flush go on with a queue that waited for room in the delivery budget.
+    pub(super) fn resume_deliveries(&mut self, id: QueueId) {
+        self.queues.mark_dirty(id);
+    }
+
+    pub(super) fn handle_requests(&mut self, requests: &Requests, now: Now, outbox: &mut Outbox) {
+        for (from, request, payload) in requests.iter() {
+            match request {
+                Request::Publish(publish) if is_dead_letter_publisher(from) => {
+                    self.publish_dead_letter(from, publish, payload, now, outbox);
+                }
+                Request::Publish(publish) => self.publish(from, publish, payload, now, outbox),
+                Request::Queue(id, request) => {
+                    let Some(entry) = self.queues.mark_dirty(id) else {
+                        reply_that_queue_is_gone(from, request, outbox);
+                        continue;
+                    };
+                    let slot = &mut entry.slot;
+                    slot.handle_request(&entry.def, from, request, &mut self.cluster, now, outbox);
+                }
+            }
+        }
+    }
+
+    pub(super) fn handle_notice(&mut self, notice: Notice, now: Now) {
+        if let Some(entry) = self.queues.mark_dirty(notice.source.id) {
+            entry.slot.handle_notice(notice, now);
+        }
+    }
+
+    pub(super) fn handle_peer_batch(
+        &mut self,
+        from: NodeId,
+        batch: PeerBatch,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        if let Some(cluster) = &mut self.cluster
+            && let Some(entry) = self.queues.mark_dirty(batch.queue)
+        {
+            let slot = &mut entry.slot;
+            slot.handle_peer_batch(&entry.def, from, batch, cluster, now, outbox);
+        }
+    }
+
+    pub(super) fn handle_link_change(
+        &mut self,
+        node: NodeId,
+        is_up: bool,
+        now: Now,
+        outbox: &mut Outbox,
+    ) {
+        let Some(cluster) = &mut self.cluster else {
+            return;
+        };
+        cluster.peers.set_reachable(node, is_up);
+        for entry in self.queues.mark_all_dirty() {
+            let slot = &mut entry.slot;
+            slot.handle_link_change(&entry.def, node, is_up, cluster, now, outbox);
+        }
+    }
+
+    /// Passes the lead of a quorum queue to `to`, or with `None`, away from this node.
+    pub(super) fn transfer_leadership(&mut self, id: QueueId, to: Option<NodeId>, now: Now) {
+        if let Some(cluster) = &mut self.cluster
+            && let Some(entry) = self.queues.mark_dirty(id)
+            && let QueueSlot::Quorum(quorum) = &mut entry.slot
+        {
+            quorum.transfer_leadership(to, &mut cluster.replica_context(&entry.def, now));
+        }
+    }
+
+    pub(super) fn transfer_all_leaderships(&mut self, now: Now) {
+        let mut served_here = Vec::new();
+        for entry in self.queues.entries() {
+            if let QueueSlot::Quorum(quorum) = &entry.slot
+                && quorum.is_serving()
+            {
+                served_here.push(entry.def.queue.id);
+            }
+        }
+        for id in served_here {
+            self.transfer_leadership(id, None, now);
+        }
+    }
+
+    /// Finishes a batch. Each queue's counts are current before the shard sends any of its events.
+    pub(super) fn flush(
+        &mut self,
+        dead_letter_publisher: Option<&mut DeadLetterPublisher>,
+        context: &mut QueueContext,
+    ) {
+        let disk_state = DiskState {
+            synced: self.store.synced(),
+            is_congested: self.store.is_congested(),
+        };
+        self.queues.wake_disk_waiters(disk_state);
+        if let Some(cluster) = &mut self.cluster {
+            cluster.begin_flush(context);
+        }
+        self.advance_dirty_queues(dead_letter_publisher, context);
+
+        self.confirm_proxied_publishes(context.outbox);
+        self.confirm_dead_letters();
+        self.confirms.send(&self.store, context.outbox);
+
+        // This comes last, because some of those confirms are for other nodes' proxies.
+        self.flush_to_proxies(disk_state, context);
+    }
+
+    /// Gives `send` each batch that waits for a node.
+    pub(super) fn send_peer_batches(&mut self, mut send: impl FnMut(NodeId, LogId, PeerBatch)) {
+        if let Some(cluster) = &mut self.cluster {
+            for (to, batch) in cluster.peers.take_batches() {
+                send(to, self.log, batch);
+            }
+        }
+    }
+
+    /// Records all that has been settled, and tells the store to flush and end its task.
+    pub(super) fn close(&mut self, context: &mut QueueContext) {
+        // A quorum queue needs nothing: its next leader takes every message as maybe delivered.
+        for entry in self.queues.mark_all_dirty() {
+            if let QueueSlot::Classic(classic) = &mut entry.slot {
+                classic.prepare_to_stop(&entry.def, &self.store, &mut self.confirms, context);
+            }
+        }
+        self.store.close();
+    }
+
+    pub(super) fn check_invariants(&self) {
+        self.queues.check_invariants();
+        let Some(cluster) = &self.cluster else {
+            return;
+        };
+        let mut replica_bytes = 0;
+        for entry in self.queues.entries() {
+            if let QueueSlot::Quorum(quorum) = &entry.slot {
+                replica_bytes += quorum.replica_bytes();
+            }
+        }
+        assert_eq!(
+            cluster.replica_bytes, replica_bytes,
+            "the replicas' memory is miscounted"
+        );
+    }
+
+    /// Leaves dirty only the queues that `flush_to_proxies` must see, which on a lone node is none.
+    fn advance_dirty_queues(
+        &mut self,
+        dead_letter_publisher: Option<&mut DeadLetterPublisher>,
+        context: &mut QueueContext,
+    ) {
+        let mut context = EffectContext {
+            shard: context.reborrow(),
+            dead_letter_publisher,
+            budget: &mut self.budget,
+        };
+        self.queues.visit_dirty(|entry| {
+            entry.slot.advance(
+                &entry.def,
+                &self.store,
+                &mut self.confirms,
+                &mut self.cluster,
+                &mut context,
+            );
+            match &entry.slot {
+                QueueSlot::Classic(classic) if classic.is_finished(&entry.def) => {
+                    self.store.drop_queue(entry.def.queue.id);
+                    AfterVisit::Remove
+                }
+                QueueSlot::Classic(classic) if !classic.serves_proxies() => {
+                    AfterVisit::Sleep(classic.wakeup())
+                }
+                _ => AfterVisit::StayDirty,
+            }
+        });
+    }
+
+    /// Moves the events for proxies' clients from the outbox into peer batches, and adds each
+    /// session's confirms and its queue's counts.
+    fn flush_to_proxies(&mut self, disk_state: DiskState, context: &mut QueueContext) {
+        let Some(cluster) = &mut self.cluster else {
+            return;
+        };
+        if let Some(events) = context.outbox.take_proxy_events(self.log) {
+            for (to, event, payload) in events.with_payloads() {
+                if let Address::Proxy { queue, .. } = to.owner
+                    && let Some(entry) = self.queues.mark_dirty(queue)
+                    && let Some(sessions) = entry.slot.sessions()
+                {
+                    sessions.send_event(to, event, payload, &mut cluster.peers);
+                }
+            }
+            context.outbox.recycle_events(events);
+        }
+        self.queues.visit_dirty(|entry| {
+            let slot = &mut entry.slot;
+            let wakeup =
+                slot.finish_flush(&entry.def, disk_state.is_congested, cluster, context.now);
+            AfterVisit::Sleep(wakeup)
+        });
+    }
+}

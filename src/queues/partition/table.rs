@@ -1,0 +1,186 @@
+//! The queues of one log, and which of them need attention.
+//!
+//! A flush looks only at the dirty queues, so its cost never grows with the idle ones. A queue
+//! becomes dirty when it gets input, when its deadline comes, or when the disk that it waits for
+//! makes progress.
+
+use std::collections::BTreeSet;
+use std::mem;
+use std::sync::Arc;
+
+use crate::base::{Deadline, LastKeyMap, Now, QueueId, TimerHandle, Timers};
+use crate::catalog::QueueDef;
+use crate::queues::slot::{QueueSlot, Wakeup};
+use crate::storage::Lsn;
+
+/// How many deadlines one turn attends to, if they are those of proxies and quorum queues. Most of
+/// those are cheap, and a Raft group's ticks must not fall behind.
+const TIMEOUTS_PER_TURN: usize = 256;
+/// A classic queue's deadline counts as this many, since it usually starts a slice of bulk work.
+const CLASSIC_TIMEOUT_COST: usize = 4;
+
+#[derive(Default)]
+pub(super) struct QueueTable {
+    /// Its order depends only on what was added and removed, so a simulation replays exactly.
+    entries: LastKeyMap<QueueId, QueueEntry>,
+    /// Each dirty queue once. It may also name queues that have since been removed.
+    dirty: Vec<QueueId>,
+    timers: Timers<QueueId>,
+    /// The queues that wait for `disk_state` to change.
+    disk_waiters: BTreeSet<QueueId>,
+    disk_state: DiskState,
+    classic_count: usize,
+}
+
+pub(super) struct QueueEntry {
+    pub(super) def: Arc<QueueDef>,
+    pub(super) slot: QueueSlot,
+    is_dirty: bool,
+    timer: TimerHandle,
+}
+
+/// What a queue can wait for in the store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct DiskState {
+    pub(super) synced: Lsn,
+    pub(super) is_congested: bool,
+}
+
+/// What becomes of a dirty queue that has been visited.
+pub(super) enum AfterVisit {
+    StayDirty,
+    Sleep(Wakeup),
+    Remove,
+}
+
+impl QueueTable {
+    /// A new queue is dirty.
+    pub(super) fn insert(&mut self, def: Arc<QueueDef>, slot: QueueSlot) {
+        let id = def.queue.id;
+        let entry = QueueEntry {
+            def,
+            slot,
+            is_dirty: false,
+            timer: TimerHandle::default(),
+        };
+        self.classic_count += usize::from(entry.is_classic());
+        let replaced = self.entries.insert(id, entry);
+        debug_assert!(replaced.is_none(), "a queue's id is never used again");
+        self.mark_dirty(id);
+    }
+
+    pub(super) fn remove(&mut self, id: QueueId) {
+        if let Some(mut entry) = self.entries.remove(&id) {
+            self.timers.cancel(id, &mut entry.timer);
+            self.classic_count -= usize::from(entry.is_classic());
+        }
+    }
+
+    pub(super) fn get(&self, id: QueueId) -> Option<&QueueEntry> {
+        self.entries.get(&id)
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &QueueEntry> {
+        self.entries.values()
+    }
+
+    pub(super) fn classic_count(&self) -> usize {
+        self.classic_count
+    }
+
+    pub(super) fn next_timeout(&self) -> Deadline {
+        self.timers.next()
+    }
+
+    /// The only way to change a queue, so that no change can miss the next flush.
+    #[inline]
+    pub(super) fn mark_dirty(&mut self, id: QueueId) -> Option<&mut QueueEntry> {
+        let entry = self.entries.get_mut(&id)?;
+        if !entry.is_dirty {
+            entry.is_dirty = true;
+            self.dirty.push(id);
+        }
+        Some(entry)
+    }
+
+    /// Marks every queue as dirty, and returns them all.
+    pub(super) fn mark_all_dirty(&mut self) -> impl Iterator<Item = &mut QueueEntry> {
+        for (&id, entry) in self.entries.iter_mut() {
+            if !entry.is_dirty {
+                entry.is_dirty = true;
+                self.dirty.push(id);
+            }
+        }
+        self.entries.values_mut()
+    }
+
+    /// Marks as dirty the queues whose deadlines have come, as many as one turn can afford.
+    pub(super) fn wake_due(&mut self, now: Now) {
+        let mut spent = 0;
+        while spent < TIMEOUTS_PER_TURN
+            && let Some(id) = self.timers.due(now)
+        {
+            let entry = self.entries.get_mut(&id);
+            let entry = entry.expect("a removed queue has no deadline");
+            self.timers.cancel(id, &mut entry.timer);
+            spent += if entry.is_classic() {
+                CLASSIC_TIMEOUT_COST
+            } else {
+                1
+            };
+            self.mark_dirty(id);
+        }
+    }
+
+    /// Marks as dirty the queues that wait for the disk, if its state has changed.
+    pub(super) fn wake_disk_waiters(&mut self, state: DiskState) {
+        if self.disk_state != state {
+            self.disk_state = state;
+            for id in mem::take(&mut self.disk_waiters) {
+                self.mark_dirty(id);
+            }
+        }
+    }
+
+    /// Visits the dirty queues, in the order in which they became so.
+    #[inline]
+    pub(super) fn visit_dirty(&mut self, mut visit: impl FnMut(&mut QueueEntry) -> AfterVisit) {
+        let mut still_dirty_count = 0;
+        for index in 0..self.dirty.len() {
+            let id = self.dirty[index];
+            let Some(entry) = self.entries.get_mut(&id) else {
+                continue;
+            };
+            match visit(entry) {
+                AfterVisit::StayDirty => {
+                    self.dirty[still_dirty_count] = id;
+                    still_dirty_count += 1;
+                }
+                AfterVisit::Sleep(wakeup) => {
+                    entry.is_dirty = false;
+                    self.timers.schedule(id, &mut entry.timer, wakeup.deadline);
+                    if wakeup.awaits_disk {
+                        self.disk_waiters.insert(id);
+                    }
+                }
+                AfterVisit::Remove => self.remove(id),
+            }
+        }
+        self.dirty.truncate(still_dirty_count);
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let classic_count = self.entries().filter(|entry| entry.is_classic()).count();
+        assert_eq!(self.classic_count, classic_count);
+        for (id, entry) in self.entries.iter() {
+            debug_assert_eq!(entry.is_dirty, self.dirty.contains(id));
+            entry.slot.check_invariants();
+        }
+    }
+}
+
+impl QueueEntry {
+    pub(super) fn is_classic(&self) -> bool {
+        matches!(self.slot, QueueSlot::Classic(_))
+    }
+}

@@ -1,0 +1,186 @@
+//! How a quorum queue's effects reach its Raft log. A change is durable once its entry is applied.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::proposals::{EntryNumber, ProposalBuffer};
+use crate::base::{ConsumerAddress, QueueId, Seq, SteadyTime};
+use crate::catalog::QueueDef;
+use crate::message::{DeliveryState, Event, Outbox, Reply};
+use crate::queues::QueueContext;
+use crate::queues::body_source::BodySource;
+use crate::queues::driver::Backend;
+use crate::queues::quorum::{LogCommand, ReplicaState};
+use crate::runtime::disk::Disk;
+use crate::storage::Store;
+
+/// How long a deletion waits for dead letters while none leaves.
+const STALLED_DELETION_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long it waits for them in all.
+const DELETION_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub(super) struct RaftBackend<'a, D: Disk> {
+    pub(super) queue: QueueId,
+    pub(super) state: &'a ReplicaState,
+    pub(super) store: &'a Store<D>,
+    pub(super) proposals: &'a mut ProposalBuffer,
+    pub(super) after_commit: &'a mut AfterCommit,
+}
+
+/// What a leader will do once certain entries have been applied. If it loses the lead first, none
+/// of this happens, and the proxies ask the next leader.
+#[derive(Default)]
+pub(super) struct AfterCommit {
+    replies: VecDeque<PendingReply>,
+    deletion: Option<PendingDeletion>,
+    /// A drained queue is removed once this entry is applied, which proves that no later leader
+    /// knows of more dead letters.
+    removal: Option<EntryNumber>,
+}
+
+struct PendingReply {
+    after: EntryNumber,
+    to: ConsumerAddress,
+    event: Event,
+}
+
+/// A deletion waits while dead letters flow, so that its client usually finds them in their
+/// targets. Those that cannot leave are drained afterwards.
+struct PendingDeletion {
+    /// The entry with the last rejection. The next leader must have it, to keep that dead letter.
+    after: EntryNumber,
+    first_requested_at: SteadyTime,
+    last_dead_letter_at: SteadyTime,
+    /// Whether the catalog has had the latest request. The queue repeats it each second.
+    is_submitted: bool,
+}
+
+/// How far a queue has got with its dead letters.
+#[derive(Clone, Copy)]
+pub(super) struct DeadLetterProgress {
+    /// How many have just been sent.
+    pub(super) sent_count: usize,
+    /// Whether any is left that is not known to be blocked.
+    pub(super) may_send_more: bool,
+}
+
+impl<D: Disk> BodySource for RaftBackend<'_, D> {
+    #[inline(always)]
+    fn read<R>(&self, seq: Seq, visit: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        self.state.read(self.store, seq, visit)
+    }
+
+    fn prefetch(&self, upcoming: impl Iterator<Item = Seq>) {
+        self.store.prefetch(self.queue, upcoming);
+    }
+}
+
+impl<D: Disk> Backend for RaftBackend<'_, D> {
+    #[inline(always)]
+    fn remove(&mut self, seq: Seq) {
+        self.proposals.remove(seq);
+    }
+
+    #[inline]
+    fn save_delivery_state(&mut self, seq: Seq, returns: DeliveryState) {
+        self.proposals
+            .add(LogCommand::SaveDeliveryState { seq, returns }, &[]);
+    }
+
+    #[inline]
+    fn notify(&mut self, to: ConsumerAddress, event: Event, outbox: &mut Outbox) {
+        if event == Event::Reply(Reply::Released) {
+            // This reply lets a channel close. It waits for the channel's acks to be committed, so
+            // that after a failover nobody is sent again what a closed channel had acknowledged.
+            self.proposals.end_removals();
+            let after = self.proposals.last_entry();
+            let reply = PendingReply { after, to, event };
+            self.after_commit.replies.push_back(reply);
+        } else {
+            outbox.send_event(to, event);
+        }
+    }
+
+    fn notify_when_durable(&mut self, to: ConsumerAddress, event: Event, _: &mut Outbox) {
+        let after = self.proposals.barrier();
+        let reply = PendingReply { after, to, event };
+        self.after_commit.replies.push_back(reply);
+    }
+
+    fn request_deletion(&mut self, dead_letter_count: u64, context: &mut QueueContext) {
+        if let Some(deletion) = &mut self.after_commit.deletion {
+            deletion.is_submitted = false;
+            return;
+        }
+        let after = if dead_letter_count > 0 {
+            self.proposals.last_entry()
+        } else {
+            EntryNumber::default()
+        };
+        self.after_commit.deletion = Some(PendingDeletion {
+            after,
+            first_requested_at: context.now.steady,
+            last_dead_letter_at: context.now.steady,
+            is_submitted: false,
+        });
+    }
+
+    fn request_removal(&mut self, _: &mut QueueContext) {
+        let after = self.proposals.barrier();
+        self.after_commit.removal.get_or_insert(after);
+    }
+}
+
+impl AfterCommit {
+    /// Does what waited for the entries up to `last_applied`.
+    pub(super) fn advance(
+        &mut self,
+        def: &QueueDef,
+        last_applied: EntryNumber,
+        dead_letters: DeadLetterProgress,
+        context: &mut QueueContext,
+    ) {
+        while let Some(reply) = self
+            .replies
+            .pop_front_if(|reply| reply.after <= last_applied)
+        {
+            context.outbox.send_event(reply.to, reply.event);
+        }
+        if let Some(deletion) = &mut self.deletion
+            && deletion.after <= last_applied
+        {
+            deletion.advance(def, dead_letters, context);
+        }
+        if self.removal.is_some_and(|after| after <= last_applied) {
+            self.removal = None;
+            context.submit(def.removal());
+        }
+    }
+
+    /// Forgets the replies and the deletion, because the catalog has deleted the queue.
+    pub(super) fn close(&mut self) {
+        self.replies.clear();
+        self.deletion = None;
+    }
+}
+
+impl PendingDeletion {
+    fn advance(
+        &mut self,
+        def: &QueueDef,
+        dead_letters: DeadLetterProgress,
+        context: &mut QueueContext,
+    ) {
+        let now = context.now.steady;
+        if dead_letters.sent_count > 0 {
+            self.last_dead_letter_at = now;
+        }
+        let has_stalled = self.last_dead_letter_at + STALLED_DELETION_TIMEOUT <= now;
+        let has_timed_out = self.first_requested_at + DELETION_TIMEOUT <= now;
+        let is_due = !dead_letters.may_send_more || has_stalled || has_timed_out;
+        if is_due && !self.is_submitted {
+            self.is_submitted = true;
+            context.submit(def.deletion());
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! A quorum queue at its leader, the only node that runs the queue's state machine.
+//!
+//! A publish is first proposed, and enters the queue only when its entry is applied, so nothing is
+//! confirmed or delivered that a majority does not have. What the queue then decides about a
+//! message, such as its removal, goes into later entries.
+
+mod backend;
+mod proposals;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use self::backend::{AfterCommit, DeadLetterProgress, RaftBackend};
+use self::proposals::{EntryNumber, ProposalBuffer};
+use super::{Applied, LogCommand, Replica, ReplicaContext, ReplicaState};
+use crate::base::{ConsumerAddress, NodeId, Now, Seq};
+use crate::catalog::QueueDef;
+use crate::message::{Overflow, QueueKind, QueueRequest};
+use crate::queues::confirms::Confirm;
+use crate::queues::dead_letter::Notice;
+use crate::queues::driver::{EffectContext, QueueDriver, count_if_dead_letter, with_delay_as_ttl};
+use crate::queues::engine::{Queue, Stored};
+use crate::queues::proxy::ProxySessions;
+use crate::queues::wire::PublishHeader;
+use crate::runtime::disk::Disk;
+use crate::storage::Store;
+
+/// It lives for one term. In each batch, call in this order:
+///
+/// 1. [`publish`](Self::publish) and [`handle_request`](Self::handle_request), for the proxies'
+///    input.
+/// 2. [`handle_applied`](Self::handle_applied), for each of its changes that the replica applies.
+/// 3. [`advance`](Self::advance), and then [`propose_due`](Self::propose_due).
+pub(super) struct QuorumLeader {
+    term: u64,
+    driver: QueueDriver,
+    proposals: ProposalBuffer,
+    after_commit: AfterCommit,
+    /// For each node, the number after that of its last publish in this term.
+    next_publish_numbers: BTreeMap<NodeId, u64>,
+    /// The accepted publishes that are not yet applied. They count against the length limits.
+    incoming_count: u64,
+    incoming_body_bytes: u64,
+    last_applied: EntryNumber,
+    /// The entry with the latest publish.
+    last_publish: EntryNumber,
+    /// Requests that must see the publishes which came before them, and the requests behind those.
+    deferred: VecDeque<DeferredRequest>,
+    /// The next of the replica's messages that the queue has yet to be given.
+    restore_from: Option<Seq>,
+}
+
+struct DeferredRequest {
+    after: EntryNumber,
+    from: ConsumerAddress,
+    request: QueueRequest,
+}
+
+impl QuorumLeader {
+    pub(super) fn new(term: u64, def: &QueueDef, state: &ReplicaState, now: Now) -> Self {
+        let first_seq = state.next_seq();
+        // Deliveries are not replicated, so an earlier leader may have delivered any message.
+        let stored = Stored {
+            maybe_delivered_below: first_seq,
+            ..Stored::default()
+        };
+        Self {
+            term,
+            driver: QueueDriver::new(Queue::new(def.settings.clone(), stored, first_seq, now)),
+            proposals: ProposalBuffer::default(),
+            after_commit: AfterCommit::default(),
+            next_publish_numbers: BTreeMap::new(),
+            incoming_count: 0,
+            incoming_body_bytes: 0,
+            last_applied: EntryNumber::default(),
+            last_publish: EntryNumber::default(),
+            deferred: VecDeque::new(),
+            restore_from: Some(Seq(0)),
+        }
+    }
+
+    pub(super) fn term(&self) -> u64 {
+        self.term
+    }
+
+    pub(super) fn queue(&self) -> &Queue {
+        &self.driver.queue
+    }
+
+    /// Whether the queue has been given all the replica's messages, which takes a deep one many
+    /// turns. No session may be opened before that. Without one nothing is proposed, and so the
+    /// replica's messages stay as they are meanwhile.
+    pub(super) fn is_ready(&self) -> bool {
+        self.restore_from.is_none()
+    }
+
+    pub(super) fn reconfigure(&mut self, def: &QueueDef, now: Now) {
+        self.driver.reconfigure(def);
+        if def.settings.deleted_at.is_some() && !self.queue().is_closed() {
+            // The last events are not sent. Each proxy answers its own clients, once its node's
+            // catalog shows the deletion.
+            self.driver.close(now);
+            self.deferred.clear();
+            self.after_commit.close();
+        }
+    }
+
+    pub(super) fn handle_notice(&mut self, notice: Notice, now: Now) {
+        self.driver.handle_notice(notice, now);
+    }
+
+    /// Takes a publish from the proxy on `node` that no applied entry has. A repeat of one that is
+    /// under way is dropped: the confirm of the first serves for both.
+    #[inline]
+    pub(super) fn publish(
+        &mut self,
+        def: &QueueDef,
+        node: NodeId,
+        header: PublishHeader,
+        message: &[u8],
+        now: Now,
+    ) {
+        let QueueDriver { queue, effects, .. } = &mut self.driver;
+        let next_number = self.next_publish_numbers.entry(node).or_default();
+        if header.number < *next_number || queue.is_closed() {
+            return;
+        }
+        *next_number = header.number + 1;
+
+        let mut meta = header.meta;
+        if def.settings.kind == QueueKind::Delay {
+            meta = with_delay_as_ttl(meta, message);
+        }
+        let incoming = (self.incoming_count, self.incoming_body_bytes);
+        let accepted = queue.check_length_limits(meta, incoming, now, effects);
+        if accepted {
+            self.incoming_count += 1;
+            self.incoming_body_bytes += meta.body_bytes();
+            count_if_dead_letter(def, message);
+        }
+
+        // A nack is replicated too, so that a repeat gets the same confirm from the next leader.
+        // Its message is needed only if it is to be dead-lettered.
+        let is_kept = accepted || def.settings.overflow != Overflow::RejectPublish;
+        let command = LogCommand::Publish {
+            node,
+            number: header.number,
+            open_count: header.open_count,
+            meta: meta.with_enqueued_at(now.wall),
+            accepted,
+        };
+        self.proposals
+            .add(command, if is_kept { message } else { &[] });
+        self.last_publish = self.proposals.last_entry();
+    }
+
+    #[inline]
+    pub(super) fn handle_request(
+        &mut self,
+        from: ConsumerAddress,
+        request: QueueRequest,
+        now: Now,
+    ) {
+        if self.queue().is_closed() {
+            return;
+        }
+        // These concern only messages that were delivered, so they need not see later publishes.
+        let is_about_deliveries = matches!(
+            request,
+            QueueRequest::Settle { .. }
+                | QueueRequest::WindowUpdate { .. }
+                | QueueRequest::ResizeWindow { .. }
+        );
+        let awaits_publishes = !is_about_deliveries && self.last_applied < self.last_publish;
+        if awaits_publishes || !self.deferred.is_empty() {
+            self.deferred.push_back(DeferredRequest {
+                after: self.last_publish,
+                from,
+                request,
+            });
+        } else {
+            self.driver.handle_request(from, request, now);
+        }
+    }
+
+    pub(super) fn handle_applied(
+        &mut self,
+        applied: Applied,
+        sessions: &mut ProxySessions,
+        now: Now,
+    ) {
+        match applied {
+            Applied::Publish {
+                node,
+                number,
+                kept,
+                accepted,
+            } => {
+                sessions.confirm(node, number, Confirm::from_accepted(accepted));
+                let Some(meta) = kept else { return };
+                if accepted {
+                    self.incoming_count -= 1;
+                    self.incoming_body_bytes -= meta.body_bytes();
+                }
+                let QueueDriver { queue, effects, .. } = &mut self.driver;
+                queue.admit(meta, accepted, now, effects);
+            }
+            Applied::EndOfEntry => {
+                self.last_applied.0 += 1;
+                debug_assert!(self.last_applied <= self.proposals.last_entry());
+                let is_due = |deferred: &mut DeferredRequest| deferred.after <= self.last_applied;
+                while let Some(deferred) = self.deferred.pop_front_if(is_due) {
+                    self.driver
+                        .handle_request(deferred.from, deferred.request, now);
+                }
+            }
+        }
+    }
+
+    /// Does a slice of the queue's work, carries out the effects, and updates the metrics.
+    pub(super) fn advance<D: Disk>(
+        &mut self,
+        def: &Arc<QueueDef>,
+        state: &ReplicaState,
+        store: &Store<D>,
+        context: &mut EffectContext,
+    ) {
+        if let Some(start) = self.restore_from {
+            let messages = state.stored_from(start);
+            let queue = &mut self.driver.queue;
+            self.restore_from = queue.restore(messages, context.shard.now, context.budget);
+            if !self.is_ready() {
+                return;
+            }
+        }
+        let mut backend = RaftBackend {
+            queue: def.queue.id,
+            state,
+            store,
+            proposals: &mut self.proposals,
+            after_commit: &mut self.after_commit,
+        };
+        let advanced = self.driver.advance(def, &mut backend, context);
+
+        let queue = &mut self.driver.queue;
+        let dead_letters = DeadLetterProgress {
+            sent_count: advanced.sent_dead_letter_count,
+            may_send_more: queue.may_have_dead_letters_to_send(),
+        };
+        self.after_commit
+            .advance(def, self.last_applied, dead_letters, &mut context.shard);
+        queue.report(&def.metrics, context.shard.counters);
+    }
+
+    /// Drops the messages that no replica has whole.
+    pub(super) fn drop_lost(&mut self, def: &QueueDef, lost: &BTreeSet<Seq>, now: Now) {
+        if !lost.is_empty() && self.is_ready() {
+            let lost: Vec<Seq> = lost.iter().copied().collect();
+            self.driver.drop_lost(def, &lost, now);
+        }
+    }
+
+    /// Proposes the entries that are full, or that the pipeline has room for.
+    pub(super) fn propose_due<D: Disk>(
+        &mut self,
+        replica: &mut Replica,
+        context: &mut ReplicaContext<D>,
+    ) {
+        self.proposals.end_removals();
+        while let Some(under_way_count) = replica.proposals_under_way()
+            && let Some(entry) = self.proposals.take_due(under_way_count)
+        {
+            replica.propose(entry, context);
+        }
+    }
+
+    /// Proposes every entry, if the replica takes proposals at all.
+    pub(super) fn propose_all<D: Disk>(
+        &mut self,
+        replica: &mut Replica,
+        context: &mut ReplicaContext<D>,
+    ) {
+        self.proposals.end_removals();
+        while replica.proposals_under_way().is_some()
+            && let Some(entry) = self.proposals.take_next()
+        {
+            replica.propose(entry, context);
+        }
+    }
+}
