@@ -1,4 +1,5 @@
-//! Decides whether one user may do something in one vhost. AMQP and HTTP both ask here, so they cannot disagree.
+//! Decides whether one user may do something in one vhost. Every protocol and the HTTP API ask
+//! here, so they cannot disagree.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,14 +14,17 @@ use crate::catalog::{
 use crate::message::{Properties, Table, Value};
 use crate::routing::Matching;
 
-/// Holds as of one [`access_version`](crate::catalog::Catalog::access_version).
+/// One user's permissions in one vhost. It is a copy, and is out of date once the catalog's
+/// [`access_version`](Catalog::access_version) has changed.
 #[derive(Clone, Debug)]
 pub(crate) struct Access {
     user: Name,
     vhost: Name,
     /// `None` allows everything.
     permissions: Option<Arc<Permissions>>,
+    /// By exchange. An exchange that is not here takes any key.
     topics: OrdMap<Name, Arc<TopicPermissions>>,
+    /// Whether the user may put another user's name in a message's `user_id`.
     may_impersonate: bool,
 }
 
@@ -45,7 +49,7 @@ impl Catalog {
 }
 
 impl Access {
-    fn of(user: &User, vhost: &Name) -> Option<Self> {
+    pub(super) fn of(user: &User, vhost: &Name) -> Option<Self> {
         Some(Self {
             permissions: Some(user.permissions.get(vhost)?.clone()),
             topics: user
@@ -59,7 +63,7 @@ impl Access {
         })
     }
 
-    /// For whoever owns the data directory, and needs no user.
+    /// Allows everything. It is for the owner of the data directory, who needs no user.
     pub(crate) fn unrestricted(user: Name, vhost: Name) -> Self {
         Self {
             user,
@@ -80,6 +84,7 @@ impl Access {
         };
         let (kind, name) = match resource {
             Resource::Queue(name) => ("queue", name),
+            // As in RabbitMQ, patterns know the default exchange by this name.
             Resource::Exchange("") => ("exchange", "amq.default"),
             Resource::Exchange(name) => ("exchange", name),
         };
@@ -108,20 +113,21 @@ impl Access {
         Ok(())
     }
 
-    /// Checks that a message claims to come from this user, if it names one and the user is no impersonator.
+    /// Checks that a message does not claim to come from another user.
     #[inline]
     pub(crate) fn check_user_id(&self, properties: &Properties) -> Result<(), Error> {
-        let is_forged = |claimed: &&[u8]| !self.may_impersonate && *claimed != self.user.as_bytes();
-        properties
-            .user_id
-            .filter(is_forged)
-            .map_or(Ok(()), |claimed| {
-                let (claimed, user) = (String::from_utf8_lossy(claimed), &self.user);
-                let text = format!(
-                    "user_id property set to '{claimed}' but authenticated user was '{user}'"
-                );
-                Err(Error::new(ErrorKind::PreconditionFailed, text))
-            })
+        let Some(claimed) = properties.user_id else {
+            return Ok(());
+        };
+        if self.may_impersonate || claimed == self.user.as_bytes() {
+            return Ok(());
+        }
+        let text = format!(
+            "user_id property set to '{}' but authenticated user was '{}'",
+            String::from_utf8_lossy(claimed),
+            self.user
+        );
+        Err(Error::new(ErrorKind::PreconditionFailed, text))
     }
 
     /// Whether [`check_topic`](Self::check_topic) could refuse any key.
@@ -129,6 +135,7 @@ impl Access {
         self.topic_permissions(exchange).is_some()
     }
 
+    /// Checks a key that is bound (`Read`) or published (`Write`) to `exchange`.
     pub(crate) fn check_topic(
         &self,
         permission: Permission,
@@ -153,7 +160,8 @@ impl Access {
         Err(self.refusal(permission, &topic, &exchange.name))
     }
 
-    /// Checks all that a declare, delete, bind or unbind needs. No permission in a vhost allows administration.
+    /// Checks all that a declare, delete, bind or unbind needs. Any other command is refused, since
+    /// no permission in a vhost allows administration.
     pub(crate) fn check_command(&self, command: &Command, vhost: &Vhost) -> Result<(), Error> {
         match command {
             Command::DeclareExchange {
@@ -175,10 +183,13 @@ impl Access {
                 };
                 self.check(Permission::Write, destination)?;
                 self.check(Permission::Read, Resource::Exchange(&binding.source))?;
-                let source = vhost.exchange(&binding.source);
-                source.map_or(Ok(()), |source| {
-                    self.check_topic(Permission::Read, source, &binding.routing_key)
-                })
+                match vhost.exchange(&binding.source) {
+                    Some(source) => {
+                        self.check_topic(Permission::Read, source, &binding.routing_key)
+                    }
+                    // The catalog refuses a binding from an exchange that does not exist.
+                    None => Ok(()),
+                }
             }
             Command::DeclareReplyQueue { .. } | Command::ReleaseOwner(_) => Ok(()),
             _ => Err(access_refused(format!(
@@ -188,15 +199,16 @@ impl Access {
         }
     }
 
-    /// An argument that passes messages on to an exchange needs what a binding to it would.
+    /// `exchange_argument` is the argument that can name an exchange to forward messages to. Using
+    /// it needs the same permissions as a binding to that exchange.
     fn check_declare(
         &self,
         declared: Resource,
         arguments: &Table,
-        passes_on: &str,
+        exchange_argument: &str,
     ) -> Result<(), Error> {
         self.check(Permission::Configure, declared)?;
-        if let Some(exchange) = arguments.get(passes_on).and_then(Value::as_str) {
+        if let Some(exchange) = arguments.get(exchange_argument).and_then(Value::as_str) {
             self.check(Permission::Read, declared)?;
             self.check(Permission::Write, Resource::Exchange(exchange))?;
         }

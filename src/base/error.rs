@@ -25,6 +25,10 @@ pub(crate) enum ErrorKind {
     Unavailable,
     /// The broker is stopping, or an operator has ended the client's connection or its access.
     Terminated,
+    /// A limit is reached, the vhost is closed to the user, or a consumer tag is in use.
+    NotAllowed,
+    /// The broker does not have this feature.
+    NotImplemented,
 }
 
 impl Error {

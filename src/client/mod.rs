@@ -1,20 +1,48 @@
-//! What every client does, whatever its protocol. Nothing here reads or writes a frame.
+//! What every client does, whatever its protocol: log in, declare, publish, subscribe and settle.
+//!
+//! Nothing here reads or writes a frame, does I/O or reads a clock. A protocol decodes its input,
+//! calls this module, and encodes what comes back as return values or through its [`Sink`].
+//!
+//! | Type | One for each | Job |
+//! |---|---|---|
+//! | [`ShardContext`] | shard | The time, the catalog, and the outgoing requests and commands |
+//! | [`ClientSession`] | connection | Login, limits, permissions, credit and exclusive queues |
+//! | [`ClientChannel`] | channel | Takes events, runs one [`Call`] at a time, owns the next three |
+//! | `Topology` | channel | Declares, binds, deletes, and finds queues by name |
+//! | [`Publisher`] | channel | Authorises, routes and confirms publishes; transactions |
+//! | `Subscriptions` | channel | Consumers, unacknowledged deliveries, prefetch and timeouts |
+//!
+//! A protocol without channels opens one [`ClientChannel`] for each connection.
 
-mod context;
-mod exchange_cache;
-mod global_prefetch;
+mod call;
+mod channel;
+mod client_context;
+mod lease;
 mod peer;
+mod publisher;
 mod report;
+mod server;
+mod session;
+mod shard_context;
+mod sink;
+mod subscriptions;
+mod topology;
 pub mod undelivered;
 mod window;
 
-pub(crate) use self::context::RABBITMQ_VERSION;
-pub use self::context::{Alarm, Server, ShardContext};
-pub(crate) use self::exchange_cache::ExchangeCache;
-pub(crate) use self::global_prefetch::GlobalPrefetch;
-pub(crate) use self::peer::{Login, Tuning, has_capability};
+pub(crate) use self::call::{
+    Answer, BindingRequest, Call, ConsumeRequest, ExchangeDeclaration, QueueDeclaration,
+};
+pub(crate) use self::channel::ClientChannel;
+pub(crate) use self::client_context::ClientContext;
+pub(crate) use self::lease::no_lease;
 pub use self::peer::{Peer, TlsInfo};
+pub(crate) use self::publisher::{DirectPublisher, Publisher};
 pub use self::report::ConnectionReport;
-pub(crate) use self::report::{ChannelReport, ConnectionStatus, ConsumerReport};
-pub(crate) use self::undelivered::requeue;
-pub(crate) use self::window::{Window, WindowPool};
+pub(crate) use self::report::{ChannelReport, ConnectionStatus, ConsumerReport, Login, Tuning};
+pub(crate) use self::server::RABBITMQ_VERSION;
+pub use self::server::Server;
+pub(crate) use self::session::{Cleanup, ClientSession};
+pub use self::shard_context::{Alarm, ShardContext};
+pub(crate) use self::sink::{OutgoingDelivery, Sink};
+pub(crate) use self::subscriptions::DeliveryTags;

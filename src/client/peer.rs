@@ -1,4 +1,4 @@
-//! Who is at the other end of a connection: what the socket says, and what the handshake established.
+//! The other end of a connection, as the socket and the TLS handshake show it.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -6,9 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::base::Name;
-use crate::config::{Mechanism, PeerCertificate};
-use crate::message::{Table, Value};
+use crate::config::PeerCertificate;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Peer {
@@ -27,33 +25,16 @@ pub struct TlsInfo {
     pub(crate) certificate: Option<PeerCertificate>,
 }
 
+impl Peer {
+    /// The client certificate that the TLS handshake verified.
+    pub(crate) fn certificate(&self) -> Option<&PeerCertificate> {
+        self.tls.as_ref()?.certificate.as_ref()
+    }
+}
+
 /// The connection's name, which tools build for themselves in order to close it.
 impl fmt::Display for Peer {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(formatter, "{} -> {}", self.remote, self.local)
     }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Login {
-    pub(crate) user: Name,
-    pub(crate) vhost: Name,
-    pub(crate) mechanism: Mechanism,
-    pub(crate) client_properties: Table,
-    pub(crate) tuning: Tuning,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Tuning {
-    pub(crate) channel_max: u16,
-    pub(crate) frame_max: u32,
-    pub(crate) heartbeat_seconds: u16,
-}
-
-/// Whether a client says that it understands something that not all do.
-pub(crate) fn has_capability(client_properties: &Table, name: &str) -> bool {
-    let capabilities = client_properties
-        .get("capabilities")
-        .and_then(Value::as_table);
-    capabilities.and_then(|capabilities| capabilities.get(name)?.as_bool()) == Some(true)
 }

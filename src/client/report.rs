@@ -1,11 +1,14 @@
 //! A connection's state at one moment, copied out for the management API.
+//!
+//! Nodes send reports to each other, and postcard encodes by position: keep the order of the fields.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Login, Peer};
+use super::Peer;
 use crate::base::{ConnectionId, LocalCounters, Name, Timestamp};
+use crate::config::Mechanism;
 use crate::message::{ConsumerOptions, Table};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -21,18 +24,39 @@ pub struct ConnectionReport {
     pub(crate) channels: Vec<ChannelReport>,
 }
 
+/// What the client said of itself, and agreed to, when it connected.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Login {
+    pub(crate) user: Name,
+    pub(crate) vhost: Name,
+    pub(crate) mechanism: Mechanism,
+    pub(crate) client_properties: Table,
+    pub(crate) tuning: Tuning,
+}
+
+/// The negotiated limits, which the API shows for a connection of any protocol.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Tuning {
+    pub(crate) channel_max: u16,
+    pub(crate) frame_max: u32,
+    pub(crate) heartbeat_seconds: u16,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ChannelReport {
     pub(crate) number: u16,
     pub(crate) state: ConnectionStatus,
     pub(crate) confirming: bool,
     pub(crate) transactional: bool,
+    /// The prefetch of each new consumer.
     pub(crate) prefetch_count: u16,
+    /// The prefetch that all of its consumers share.
     pub(crate) shared_prefetch_count: u16,
     pub(crate) unacked_count: u64,
     pub(crate) unconfirmed_count: usize,
     pub(crate) uncommitted_message_count: usize,
     pub(crate) uncommitted_ack_count: usize,
+    /// The counts since it opened.
     pub(crate) tally: LocalCounters,
     pub(crate) consumers: Vec<ConsumerReport>,
 }
@@ -56,6 +80,7 @@ pub(crate) enum ConnectionStatus {
     Flow,
     /// There is an alarm, and its next publish will block it.
     Blocking,
+    /// It has tried to publish during an alarm, and is not read until that clears.
     Blocked,
     Closing,
 }

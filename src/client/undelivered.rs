@@ -16,9 +16,9 @@ pub(crate) struct Undelivered {
 }
 
 impl Undelivered {
-    /// Call it when a no-ack client sends `Op::Release`.
-    pub(crate) fn expect(&mut self, client: ConsumerAddress, queue: QueueRef) {
-        self.queues.insert(client, queue);
+    /// Call it when a no-ack consumer or getter sends `QueueRequest::Release`.
+    pub(crate) fn expect(&mut self, consumer: ConsumerAddress, queue: QueueRef) {
+        self.queues.insert(consumer, queue);
     }
 
     /// Takes each `Reply::Released`, and each event whose addressee is gone.
@@ -35,12 +35,16 @@ impl Undelivered {
                     requeue(queue, &Message::read(message), outbox);
                 }
             }
-            Event::Reply(Reply::Released) => _ = self.queues.remove(&to),
+            // The reply follows the last message that was on its way.
+            Event::Reply(Reply::Released) => {
+                self.queues.remove(&to);
+            }
             _ => {}
         }
     }
 }
 
+/// Publishes a no-ack message to its queue again.
 pub(crate) fn requeue(queue: QueueRef, message: &Message, outbox: &mut Outbox) {
     // This cannot fail: the same properties were checked when the message was published.
     if let Ok(meta) = message.meta(&message.decoded_properties()) {

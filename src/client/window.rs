@@ -37,7 +37,7 @@ impl Window {
             pool: pool.clone(),
         };
         if pool.borrowed_bytes.load(Relaxed) < pool_bytes / 3 {
-            window.borrow(MAX_BORROWED_BYTES);
+            window.set_borrowed(MAX_BORROWED_BYTES);
         }
         window
     }
@@ -57,12 +57,11 @@ impl Window {
         if borrowed_bytes == self.borrowed_bytes {
             return None;
         }
-        self.borrow(borrowed_bytes);
+        self.set_borrowed(borrowed_bytes);
         Some(self.bytes())
     }
 
-    /// Makes `bytes` all that the window has borrowed.
-    fn borrow(&mut self, bytes: u32) {
+    fn set_borrowed(&mut self, bytes: u32) {
         let total = &self.pool.borrowed_bytes;
         total.fetch_sub(self.borrowed_bytes as usize, Relaxed);
         total.fetch_add(bytes as usize, Relaxed);
@@ -72,7 +71,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.borrow(0);
+        self.set_borrowed(0);
     }
 }
 

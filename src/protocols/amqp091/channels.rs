@@ -1,26 +1,32 @@
-//! The channels of one connection. Frames for a busy channel wait here, so that it holds up no other.
+//! The channels of one connection. Frames for a busy channel wait here, so that it holds up no
+//! other channel.
 
 use std::mem;
 
-use super::channel::Channel;
+use super::channel::{Channel, CloseReply};
 use super::channel_context::ChannelContext;
 use super::codec::{Frame, FrameKind, Method, MethodId, ReplyCode};
 use super::departure::{Departure, DepartureStep};
 use super::method_error::{MethodError, parse_method, take_frame};
 use crate::base::{ChannelId, LastKeyMap, SteadyTime};
-use crate::client::{ChannelReport, ConnectionStatus};
+use crate::client::{ChannelReport, ClientChannel, ConnectionStatus};
 
+/// A channel is marked dirty whenever it is handed out or given a frame. [`flush`](Self::flush)
+/// must end each batch, and visits only the dirty channels, so idle ones cost nothing.
 #[derive(Debug, Default)]
-pub(crate) struct Channels {
+pub(super) struct Channels {
+    /// By channel number.
     open: LastKeyMap<u16, Box<ChannelSlot>>,
+    /// How many channels have been opened. It tells two channels with the same number apart.
     opening_count: u32,
-    /// The channels that something has happened to since the last flush.
     dirty: Vec<u16>,
-    /// The channels that have consumers to refill.
+    /// The channels that have consumers whose windows should be refilled.
     awaiting_window_update: Vec<u16>,
+    /// The sum of the channels' deferred frames.
     deferred_bytes: usize,
-    /// Whether held frames wait for the client to read the replies that it already has.
+    /// Whether deferred frames wait for the client to read the replies that it already has.
     is_stalled: bool,
+    /// No channel has a timeout before this.
     check_at: Option<SteadyTime>,
 }
 
@@ -31,148 +37,160 @@ struct ChannelSlot {
     deferred_frames: Vec<u8>,
     /// Set once the client has closed the channel or its connection, or has gone.
     departure: Option<Departure>,
+    /// Whether it is in the list `dirty`.
     is_dirty: bool,
-    needs_window_update: bool,
+    /// Whether it is in the list `awaiting_window_update`.
+    awaits_window_update: bool,
 }
 
 impl Channels {
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.open.is_empty()
     }
 
-    pub(crate) fn deferred_bytes(&self) -> usize {
+    pub(super) fn deferred_bytes(&self) -> usize {
         self.deferred_bytes
     }
 
-    pub(crate) fn is_stalled(&self) -> bool {
+    pub(super) fn is_stalled(&self) -> bool {
         self.is_stalled
     }
 
-    pub(crate) fn await_confirms(&self) -> bool {
+    pub(super) fn any_awaits_confirms(&self) -> bool {
         self.open
             .values()
             .any(|slot| slot.channel.awaits_confirms())
     }
 
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         self.check_at
     }
 
     /// Handles a frame, and those that follow it in `input` if they complete a message.
     #[inline]
-    pub(crate) fn handle_frame(
+    pub(super) fn handle_frame(
         &mut self,
         frame: Frame,
         input: &mut &[u8],
         cx: &mut ChannelContext,
     ) -> Result<(), MethodError> {
         let Some(slot) = self.open.get_mut(&frame.channel) else {
-            return self.open(frame, cx);
+            return self.open_channel(frame, cx);
         };
         if slot.channel.is_busy() || !slot.deferred_frames.is_empty() {
-            let before = slot.deferred_frames.len();
+            let bytes_before = slot.deferred_frames.len();
             frame.write(&mut slot.deferred_frames);
-            self.deferred_bytes += slot.deferred_frames.len() - before;
-            if frame.kind == FrameKind::Method
-                && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE)
-            {
+            self.deferred_bytes += slot.deferred_frames.len() - bytes_before;
+            let is_close = frame.kind == FrameKind::Method
+                && MethodId::peek(frame.payload) == Some(MethodId::CHANNEL_CLOSE);
+            if is_close {
                 slot.start_departure(&mut self.dirty, cx);
             }
             return Ok(());
         }
+        // The client may use the number again before a flush has removed the old channel.
         if slot.channel.is_closed() {
             self.remove(frame.channel, cx);
-            return self.open(frame, cx);
+            return self.open_channel(frame, cx);
         }
         slot.mark_dirty(&mut self.dirty)
             .handle_frame(frame, input, cx)
     }
 
-    /// The channel that an event is for, unless it has gone since.
+    /// The channel that an event is for, unless it has gone since. It is marked dirty.
     #[inline]
-    pub(crate) fn find(&mut self, id: ChannelId) -> Option<&mut Channel> {
+    pub(super) fn get_mut(&mut self, id: ChannelId) -> Option<&mut Channel> {
         self.open
             .get_mut(&id.number)
             .filter(|slot| slot.channel.id() == id)
             .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
-    pub(crate) fn all(&mut self) -> impl Iterator<Item = &mut Channel> {
+    /// Each channel that it yields is marked dirty.
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Channel> {
         self.open
             .values_mut()
             .map(|slot| slot.mark_dirty(&mut self.dirty))
     }
 
-    pub(crate) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+    /// Has the next flush look at every channel.
+    pub(super) fn mark_all_dirty(&mut self) {
+        for slot in self.open.values_mut() {
+            slot.mark_dirty(&mut self.dirty);
+        }
+    }
+
+    /// The flush that follows works out the next timeout.
+    pub(super) fn handle_timeout(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
         if self
             .check_at
-            .take_if(|check_at| *check_at <= cx.now)
-            .is_some()
+            .is_none_or(|check_at| cx.client.now < check_at)
         {
-            self.all()
-                .try_for_each(|channel| channel.handle_timeout(cx))?;
-            for number in self.open.keys().copied().collect::<Vec<_>>() {
-                self.advance_departure(number, cx)?;
-            }
+            return Ok(());
+        }
+        self.check_at = None;
+        for channel in self.iter_mut() {
+            channel.handle_timeout(cx)?;
+        }
+        for number in self.numbers() {
+            self.advance_departure(number, cx)?;
         }
         Ok(())
     }
 
-    /// Has the next flush look at every channel.
-    pub(crate) fn mark_all_dirty(&mut self) {
-        self.all().for_each(drop);
-    }
-
     /// Pauses every consumer, and limits the time that each channel may wait.
-    pub(crate) fn start_departures(&mut self, cx: &mut ChannelContext) {
+    pub(super) fn start_departures(&mut self, cx: &mut ChannelContext) {
         for slot in self.open.values_mut() {
             slot.start_departure(&mut self.dirty, cx);
         }
     }
 
-    /// Closes the channels that have nothing more to do, without a word to the client. Call it only
+    /// Closes the channels that have nothing more to do, without telling the client. Call it only
     /// when no more frames will come.
-    pub(crate) fn close_finished(&mut self, cx: &mut ChannelContext) {
-        for slot in self
-            .open
-            .values_mut()
-            .filter(|slot| slot.deferred_frames.is_empty())
-        {
-            if !slot.channel.is_busy() && !slot.channel.awaits_lease() {
-                slot.mark_dirty(&mut self.dirty).close(false, cx);
-            } else if cx.connection.has_hung_up {
+    pub(super) fn close_finished(&mut self, cx: &mut ChannelContext) {
+        let is_waiting = |channel: &Channel| channel.is_busy() || channel.awaits_lease();
+        for slot in self.open.values_mut() {
+            if !slot.deferred_frames.is_empty() {
+                continue;
+            }
+            if is_waiting(&slot.channel) && cx.client.session.has_hung_up {
                 // No ack can come, and nobody waits for an answer.
                 let channel = slot.mark_dirty(&mut self.dirty);
                 channel.stop_reading(cx);
                 channel.release_deliveries(cx);
-                if !channel.is_busy() && !channel.awaits_lease() {
-                    channel.close(false, cx);
-                }
+            }
+            if !is_waiting(&slot.channel) {
+                slot.mark_dirty(&mut self.dirty)
+                    .close(CloseReply::NotExpected, cx);
             }
         }
     }
 
     /// Closes every channel at once, and waits for nothing.
-    pub(crate) fn abort(&mut self, cx: &mut ChannelContext) {
-        self.all().for_each(|channel| channel.close(false, cx));
-        for number in self.open.keys().copied().collect::<Vec<_>>() {
+    pub(super) fn abort(&mut self, cx: &mut ChannelContext) {
+        for channel in self.iter_mut() {
+            channel.close(CloseReply::NotExpected, cx);
+        }
+        for number in self.numbers() {
             self.remove(number, cx);
         }
     }
 
-    /// Lets the channels that were touched go on with their held frames, and finish their batch.
-    pub(crate) fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        if !cx.out.is_backed_up() && mem::take(&mut self.is_stalled) {
+    /// Lets the dirty channels go on with their deferred frames, and ends their batch.
+    pub(super) fn flush(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        if self.is_stalled && !cx.writer.output.is_backed_up() {
+            self.is_stalled = false;
             self.mark_all_dirty();
         }
         while let Some(number) = self.dirty.pop() {
             if let Some(slot) = self.open.get_mut(&number)
                 && slot.channel.awaits_lease()
-                && cx.is_lease_wait_over()
+                && cx.client.is_lease_wait_over()
             {
                 slot.channel.end_lease_wait(cx)?;
             }
-            self.replay(number, cx)?;
+            self.handle_deferred_frames(number, cx)?;
+
             let Some(slot) = self.open.get_mut(&number) else {
                 continue;
             };
@@ -182,57 +200,43 @@ impl Channels {
                 continue;
             }
             slot.channel.flush(cx);
-            let timeouts = [
-                self.check_at,
-                slot.channel.next_timeout(),
-                slot.departure
-                    .and_then(|departure| departure.next_timeout()),
-                cx.connection
-                    .lease_deadline
-                    .filter(|_| slot.channel.awaits_lease()),
-            ];
-            self.check_at = timeouts.into_iter().flatten().min();
-            if slot.channel.needs_window_update()
-                && !mem::replace(&mut slot.needs_window_update, true)
-            {
+            if let Some(timeout) = slot.next_timeout(cx) {
+                self.check_at = Some(timeout.or_sooner(self.check_at));
+            }
+            if slot.channel.needs_window_update() && !slot.awaits_window_update {
+                slot.awaits_window_update = true;
                 self.awaiting_window_update.push(number);
             }
         }
         Ok(())
     }
 
-    pub(crate) fn refill(&mut self, cx: &mut ChannelContext) {
+    /// Refills consumers' windows. Call it when the socket has taken all the output.
+    pub(super) fn update_windows(&mut self, cx: &mut ChannelContext) {
         for number in self.awaiting_window_update.drain(..) {
             if let Some(slot) = self.open.get_mut(&number) {
-                slot.needs_window_update = false;
+                slot.awaits_window_update = false;
                 slot.channel.update_windows(cx);
             }
         }
     }
 
-    /// `staged_bytes` is the connection's running total.
-    pub(crate) fn check_invariants(&self, staged_bytes: usize) {
-        let held: usize = self
-            .open
-            .values()
-            .map(|slot| slot.deferred_frames.len())
-            .sum();
+    /// `staged_bytes` is the session's running total.
+    pub(super) fn check_invariants(&self, staged_bytes: usize) {
+        let slots = || self.open.values();
+        let deferred: usize = slots().map(|slot| slot.deferred_frames.len()).sum();
         assert_eq!(
-            self.deferred_bytes, held,
+            self.deferred_bytes, deferred,
             "the deferred frames are miscounted"
         );
-        let staged: usize = self
-            .open
-            .values()
-            .map(|slot| slot.channel.staged_bytes())
-            .sum();
+        let staged: usize = slots().map(|slot| slot.channel.staged_bytes()).sum();
         assert_eq!(
             staged_bytes, staged,
             "half-received messages and transactions are miscounted"
         );
     }
 
-    pub(crate) fn report(&self, connection: ConnectionStatus) -> Vec<ChannelReport> {
+    pub(super) fn report(&self, connection: ConnectionStatus) -> Vec<ChannelReport> {
         let mut reports: Vec<_> = self
             .open
             .values()
@@ -240,6 +244,10 @@ impl Channels {
             .collect();
         reports.sort_by_key(|report| report.number);
         reports
+    }
+
+    fn numbers(&self) -> Vec<u16> {
+        self.open.keys().copied().collect()
     }
 
     fn advance_departure(
@@ -253,14 +261,14 @@ impl Channels {
         let Some(departure) = &mut slot.departure else {
             return Ok(());
         };
-        match departure.take_due_step(cx.now) {
+        match departure.take_due_step(cx.client.now) {
             Some(DepartureStep::Release) => {
                 let id = slot.channel.id();
                 slot.channel.withdraw_change(cx);
                 slot.channel.stop_reading(cx);
                 // The acks that waited behind a read must reach their queues before the release.
-                self.replay(number, cx)?;
-                if let Some(channel) = self.find(id) {
+                self.handle_deferred_frames(number, cx)?;
+                if let Some(channel) = self.get_mut(id) {
                     channel.release_deliveries(cx);
                 }
                 Ok(())
@@ -270,132 +278,128 @@ impl Channels {
         }
     }
 
-    fn replay(&mut self, number: u16, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        let is_free = |slot: &ChannelSlot| !slot.channel.is_busy();
-        let Some(slot) = self
-            .open
-            .get_mut(&number)
-            .filter(|slot| is_free(slot) && !slot.deferred_frames.is_empty())
-        else {
+    /// Handles a channel's deferred frames until they run out or it is busy again.
+    fn handle_deferred_frames(
+        &mut self,
+        number: u16,
+        cx: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
+        let Some(slot) = self.open.get_mut(&number) else {
             return Ok(());
         };
-        if cx.out.is_backed_up() && !slot.channel.is_closed() {
+        if slot.channel.is_busy() || slot.deferred_frames.is_empty() {
+            return Ok(());
+        }
+        if cx.writer.output.is_backed_up() && !slot.channel.is_closed() {
             self.is_stalled = true;
             return Ok(());
         }
         if let Some(departure) = &mut slot.departure {
-            departure.note_progress(cx.now);
+            departure.note_progress(cx.client.now);
         }
-        let mut held = mem::take(&mut slot.deferred_frames);
-        let mut rest = &held[..];
-        while self.open.get(&number).is_none_or(|slot| is_free(slot))
+
+        // The frames may close the channel and open another with its number, so the slot is looked
+        // up again for each.
+        let mut frames = mem::take(&mut slot.deferred_frames);
+        let mut rest = &frames[..];
+        while self
+            .open
+            .get(&number)
+            .is_none_or(|slot| !slot.channel.is_busy())
             && let Some(frame) = take_frame(&mut rest, 0)?
         {
             self.handle_frame(frame, &mut rest, cx)?;
         }
-        let used = held.len() - rest.len();
-        self.deferred_bytes -= used;
-        if let Some(slot) = self.open.get_mut(&number).filter(|_| used < held.len()) {
-            held.drain(..used);
-            slot.deferred_frames = held;
+        let handled_bytes = frames.len() - rest.len();
+        self.deferred_bytes -= handled_bytes;
+        if handled_bytes < frames.len()
+            && let Some(slot) = self.open.get_mut(&number)
+        {
+            frames.drain(..handled_bytes);
+            slot.deferred_frames = frames;
         }
         Ok(())
     }
 
+    /// Handles a frame for a channel that is not open, which should be a `channel.open`.
     #[cold]
-    fn open(&mut self, frame: Frame, cx: &mut ChannelContext) -> Result<(), MethodError> {
-        let (number, channel_max) = (frame.channel, cx.connection.login.tuning.channel_max);
-        let not_allowed =
-            |method, text: String| MethodError::new(ReplyCode::NotAllowed, method, text);
+    fn open_channel(&mut self, frame: Frame, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        let number = frame.channel;
+        let channel_max = cx.writer.negotiated.channel_max;
         if number > channel_max {
-            return Err(not_allowed(
+            let text = format!("channel {number} is over the channel_max of {channel_max}");
+            return Err(MethodError::new(
+                ReplyCode::NotAllowed,
                 MethodId::NONE,
-                format!("channel {number} is over the channel_max of {channel_max}"),
+                text,
             ));
         }
-        let not_open = format!("expected 'channel.open' on channel {number}");
-        match (frame.kind == FrameKind::Method)
-            .then(|| parse_method(frame.payload))
-            .transpose()?
-        {
-            Some(Method::ChannelOpen) => {}
-            // Both sides closed the channel at once.
-            Some(Method::ChannelCloseOk) => return Ok(()),
-            Some(method) => {
-                return Err(MethodError::new(
-                    ReplyCode::ChannelError,
-                    method.id(),
-                    not_open,
-                ));
-            }
-            None => {
-                return Err(MethodError::new(
-                    ReplyCode::UnexpectedFrame,
-                    MethodId::NONE,
-                    not_open,
-                ));
-            }
-        }
-        let name = &cx.connection.login.user;
-        let of_user = cx
-            .catalog
-            .user(name)
-            .and_then(|user| user.channels.take(user.max_channels));
-        let of_node = cx.server.channels.take(cx.server.amqp.channel_max_per_node);
-        let full = |whose| {
-            not_allowed(
-                MethodId::CHANNEL_OPEN,
-                format!("the channel limit of {whose} is reached"),
-            )
+        let not_open = |code, method| {
+            let text = format!("expected 'channel.open' on channel {number}");
+            Err(MethodError::new(code, method, text))
         };
-        let slots = [
-            of_user.ok_or_else(|| full(format!("user '{name}'")))?,
-            of_node.ok_or_else(|| full("the node".into()))?,
-        ];
+        if frame.kind != FrameKind::Method {
+            return not_open(ReplyCode::UnexpectedFrame, MethodId::NONE);
+        }
+        match parse_method(frame.payload)? {
+            Method::ChannelOpen => {}
+            // Both sides closed the channel at once.
+            Method::ChannelCloseOk => return Ok(()),
+            method => return not_open(ReplyCode::ChannelError, method.id()),
+        }
 
         self.opening_count = self.opening_count.wrapping_add(1);
-        let channel = Channel::new(
-            ChannelId {
-                number,
-                opening: self.opening_count,
-            },
-            slots,
-        );
-        self.open.insert(
+        let id = ChannelId {
             number,
-            ChannelSlot {
-                channel,
-                deferred_frames: Vec::new(),
-                departure: cx.connection.has_hung_up.then(|| Departure::new(cx.now)),
-                is_dirty: false,
-                needs_window_update: false,
-            }
-            .into(),
-        );
-        cx.server.churn.channels_opened.add(1);
-        cx.out.method(number, Method::ChannelOpenOk);
+            opening: self.opening_count,
+        };
+        let core =
+            ClientChannel::open(id, &cx.client).map_err(MethodError::of(MethodId::CHANNEL_OPEN))?;
+        let has_hung_up = cx.client.session.has_hung_up;
+        let slot = ChannelSlot {
+            channel: Channel::new(core),
+            deferred_frames: Vec::new(),
+            departure: has_hung_up.then(|| Departure::new(cx.client.now)),
+            is_dirty: false,
+            awaits_window_update: false,
+        };
+        self.open.insert(number, Box::new(slot));
+        cx.client.server.churn.channels_opened.add(1);
+        cx.writer.method(number, Method::ChannelOpenOk);
         Ok(())
     }
 
     fn remove(&mut self, number: u16, cx: &mut ChannelContext) {
         if let Some(mut slot) = self.open.remove(&number) {
             slot.channel.flush(cx);
-            cx.server.churn.channels_closed.add(1);
+            cx.client.server.churn.channels_closed.add(1);
         }
     }
 }
 
 impl ChannelSlot {
+    fn next_timeout(&self, cx: &ChannelContext) -> Option<SteadyTime> {
+        let lease_deadline = cx.client.session.lease_deadline;
+        let timeouts = [
+            self.channel.next_timeout(),
+            self.departure
+                .and_then(|departure| departure.next_timeout()),
+            lease_deadline.filter(|_| self.channel.awaits_lease()),
+        ];
+        timeouts.into_iter().flatten().min()
+    }
+
     fn start_departure(&mut self, dirty: &mut Vec<u16>, cx: &mut ChannelContext) {
         if self.departure.is_none() {
-            self.departure = Some(Departure::new(cx.now));
+            self.departure = Some(Departure::new(cx.client.now));
             self.mark_dirty(dirty).pause_consumers(cx);
         }
     }
 
     #[inline]
     fn mark_dirty(&mut self, dirty: &mut Vec<u16>) -> &mut Channel {
-        if !mem::replace(&mut self.is_dirty, true) {
+        if !self.is_dirty {
+            self.is_dirty = true;
             dirty.push(self.channel.id().number);
         }
         &mut self.channel

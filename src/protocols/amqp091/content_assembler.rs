@@ -1,120 +1,139 @@
-//! Puts a published message together from its frames. It holds only bytes that have arrived, never a declared size.
+//! Puts a published message together from its frames. It allocates only for bytes that have
+//! arrived, never for a size that the client has declared.
 
 use super::codec::{AmqpError, ContentHeader, Frame, FrameKind, ReplyCode};
 use super::method_error::take_frame;
+use crate::auth::IfUnroutable;
 use crate::message::Message;
 
-/// A message whose frames did not come in one piece.
+/// A message whose frames did not come in one piece. [`add`](Self::add) each frame, until
+/// [`message`](Self::message) returns it.
 #[derive(Debug)]
-pub(crate) struct ContentAssembler {
+pub(super) struct ContentAssembler {
     exchange: String,
     routing_key: Vec<u8>,
-    pub(crate) mandatory: bool,
-    /// The properties, and the size of the body, once the header frame has come.
-    header: Option<(Vec<u8>, usize)>,
+    pub(super) if_unroutable: IfUnroutable,
+    /// `None` until the header frame has come.
+    header: Option<Header>,
     body: Vec<u8>,
 }
 
+#[derive(Debug)]
+struct Header {
+    properties: Vec<u8>,
+    body_bytes: usize,
+}
+
+/// What follows a `basic.publish`, where it lies in the input.
+pub(super) struct Content<'a> {
+    pub(super) properties: &'a [u8],
+    pub(super) body: &'a [u8],
+}
+
 impl ContentAssembler {
-    pub(crate) fn new(exchange: &str, routing_key: &[u8], mandatory: bool) -> Self {
+    pub(super) fn new(exchange: &str, routing_key: &[u8], if_unroutable: IfUnroutable) -> Self {
         Self {
             exchange: exchange.into(),
             routing_key: routing_key.into(),
-            mandatory,
+            if_unroutable,
             header: None,
             body: Vec::new(),
         }
     }
 
-    pub(crate) fn staged_bytes(&self) -> usize {
-        self.header
-            .as_ref()
-            .map_or(0, |(properties, _)| properties.len())
-            + self.body.len()
+    pub(super) fn staged_bytes(&self) -> usize {
+        let header = self.header.as_ref();
+        header.map_or(0, |header| header.properties.len()) + self.body.len()
     }
 
-    pub(crate) fn add(&mut self, frame: Frame, max_message_bytes: u64) -> Result<(), AmqpError> {
-        let unexpected = |expected| {
-            AmqpError::new(
-                ReplyCode::UnexpectedFrame,
-                format!("expected {expected} of a message"),
-            )
+    pub(super) fn add(&mut self, frame: Frame, max_message_bytes: u64) -> Result<(), AmqpError> {
+        let expected = |what| {
+            let text = format!("expected {what} of a message");
+            Err(AmqpError::new(ReplyCode::UnexpectedFrame, text))
         };
         match (&self.header, frame.kind) {
-            (None, FrameKind::Header) => {
-                let header = ContentHeader::parse(frame.payload)?;
-                if header.body_bytes > max_message_bytes {
-                    let size = header.body_bytes;
-                    let text = format!(
-                        "message size {size} is larger than configured max size {max_message_bytes}"
-                    );
-                    return Err(AmqpError::new(ReplyCode::PreconditionFailed, text));
-                }
-                self.header = Some((header.properties.to_vec(), header.body_bytes as usize));
-            }
-            (&Some((_, body_bytes)), FrameKind::Body) => {
-                let needed = self.body.len() + frame.payload.len();
-                if needed > body_bytes {
-                    let text = format!(
-                        "the body is longer than the {body_bytes} bytes that its header declared"
-                    );
-                    return Err(AmqpError::new(ReplyCode::FrameError, text));
-                }
-                if needed > self.body.capacity() {
-                    self.body.reserve_exact(
-                        needed.max(self.body.len() * 2).min(body_bytes) - self.body.len(),
-                    );
-                }
-                self.body.extend_from_slice(frame.payload);
-            }
-            (None, _) => return Err(unexpected("the header frame")),
-            (Some(_), _) => return Err(unexpected("a body frame")),
+            (None, FrameKind::Header) => self.add_header(frame.payload, max_message_bytes),
+            (None, _) => expected("the header frame"),
+            (Some(header), FrameKind::Body) => self.add_body(frame.payload, header.body_bytes),
+            (Some(_), _) => expected("a body frame"),
         }
-        Ok(())
     }
 
     /// The message, once all of it is here.
-    pub(crate) fn message(&self) -> Option<Message<'_>> {
-        let (properties, _) = self
-            .header
-            .as_ref()
-            .filter(|(_, body_bytes)| self.body.len() == *body_bytes)?;
-        let (exchange, routing_key, body) = (&self.exchange, &self.routing_key, &self.body);
+    pub(super) fn message(&self) -> Option<Message<'_>> {
+        let header = self.header.as_ref()?;
+        if self.body.len() < header.body_bytes {
+            return None;
+        }
         Some(Message {
-            exchange,
-            routing_key,
-            properties,
-            body,
+            exchange: &self.exchange,
+            routing_key: &self.routing_key,
+            properties: &header.properties,
+            body: &self.body,
             ..Message::default()
         })
     }
+
+    fn add_header(&mut self, payload: &[u8], max_message_bytes: u64) -> Result<(), AmqpError> {
+        let ContentHeader {
+            body_bytes,
+            properties,
+        } = ContentHeader::parse(payload)?;
+        if body_bytes > max_message_bytes {
+            let text = format!(
+                "message size {body_bytes} is larger than configured max size {max_message_bytes}"
+            );
+            return Err(AmqpError::new(ReplyCode::PreconditionFailed, text));
+        }
+        self.header = Some(Header {
+            properties: properties.to_vec(),
+            body_bytes: body_bytes as usize,
+        });
+        Ok(())
+    }
+
+    fn add_body(&mut self, payload: &[u8], body_bytes: usize) -> Result<(), AmqpError> {
+        let needed_bytes = self.body.len() + payload.len();
+        if needed_bytes > body_bytes {
+            let text =
+                format!("the body is longer than the {body_bytes} bytes that its header declared");
+            return Err(AmqpError::new(ReplyCode::FrameError, text));
+        }
+        // The buffer doubles as a `Vec` would, but never grows past the size of the whole body.
+        if needed_bytes > self.body.capacity() {
+            let capacity = needed_bytes.max(self.body.len() * 2).min(body_bytes);
+            self.body.reserve_exact(capacity - self.body.len());
+        }
+        self.body.extend_from_slice(payload);
+        Ok(())
+    }
 }
 
-/// The usual case, which needs no copy: takes a header and one body frame off `input`, if they are next and are a whole
-/// and acceptable message. Returns its properties and its body. Anything else is left for [`Incoming`] to judge.
+/// The usual case, which needs no copy: takes a header and one body frame off `input`, if they are
+/// next and make a whole message of an allowed size. Otherwise it leaves `input` as it is, and a
+/// [`ContentAssembler`] takes the frames or reports what is wrong with them.
 #[inline(always)]
-pub(crate) fn take_content<'a>(
+pub(super) fn take_content<'a>(
     input: &mut &'a [u8],
     channel: u16,
     frame_max: u32,
     max_message_bytes: u64,
-) -> Option<(&'a [u8], &'a [u8])> {
+) -> Option<Content<'a>> {
     let mut rest = *input;
-    let header = ContentHeader::parse(take_payload(
-        &mut rest,
-        FrameKind::Header,
-        channel,
-        frame_max,
-    )?)
-    .ok()?;
+    let header = take_payload(&mut rest, FrameKind::Header, channel, frame_max)?;
+    let header = ContentHeader::parse(header).ok()?;
     let body = if header.body_bytes == 0 {
         &[]
     } else {
         take_payload(&mut rest, FrameKind::Body, channel, frame_max)?
     };
-    (body.len() as u64 == header.body_bytes && header.body_bytes <= max_message_bytes).then(|| {
-        *input = rest;
-        (header.properties, body)
+    if body.len() as u64 != header.body_bytes || header.body_bytes > max_message_bytes {
+        return None;
+    }
+    *input = rest;
+    Some(Content {
+        properties: header.properties,
+        body,
     })
 }
 

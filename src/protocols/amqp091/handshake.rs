@@ -1,80 +1,130 @@
 //! From the protocol header to `connection.open`: login, tuning and the choice of a vhost.
+//!
 //! Until it is over, a client can make the broker hold no more than one small frame.
+
+use std::mem;
+use std::ops::RangeInclusive;
 
 use super::codec::{AmqpError, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode};
 use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
-use crate::base::Name;
-use crate::catalog::{Catalog, User};
-use crate::client::{Login, Peer, Server, ShardContext, Tuning, has_capability};
-use crate::config::{Auth, Mechanism};
-use crate::message::{Table, TableView};
+use crate::auth::{Credentials, Principal};
+use crate::client::{ClientSession, Login, Peer, RABBITMQ_VERSION, ShardContext, Tuning};
+use crate::config::{Amqp, Auth, Mechanism};
+use crate::message::{Table, Value};
 
 /// The largest frame before tuning. RabbitMQ's is half of it.
 const HANDSHAKE_FRAME_MAX: u32 = 16 << 10;
 const MIN_FRAME_MAX: u32 = 4096;
+/// Older py-amqp and Qpid clients ask for 0-9-1 with the header of its predecessor.
+const AMQP_0_9_HEADER: &[u8; 8] = b"AMQP\x01\x01\x00\x09";
+
+/// The extensions to AMQP that the broker announces.
+const CAPABILITIES: [&str; 9] = [
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+];
 
 /// What the broker waits for next.
 #[derive(Debug)]
-pub(crate) enum Handshake {
+pub(super) enum Handshake {
     Header,
     StartOk,
-    TuneOk {
-        user: Name,
-        mechanism: Mechanism,
-        client_properties: Table,
-    },
-    Open(Login),
+    TuneOk(LoggedIn),
+    Open(LoggedIn, Tuning),
 }
 
-/// Why a handshake ends without a session.
+/// What `connection.start-ok` has established.
 #[derive(Debug)]
-pub(crate) enum HandshakeError {
+pub(super) struct LoggedIn {
+    principal: Principal,
+    mechanism: Mechanism,
+    client_properties: Table,
+}
+
+/// The result of a handshake: a client that has logged in, and asks to open a vhost.
+#[derive(Debug)]
+pub(super) struct OpenRequest {
+    pub(super) principal: Principal,
+    pub(super) login: Login,
+}
+
+/// What the handshake has agreed about the frames that follow it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Negotiated {
+    pub(super) frame_max: u32,
+    pub(super) channel_max: u16,
+    /// Whether the client understands a `basic.cancel` from the broker.
+    pub(super) consumer_cancel_notify: bool,
+    /// Whether the client understands `connection.blocked`.
+    pub(super) blocked_notify: bool,
+}
+
+/// Why a handshake has failed.
+#[derive(Debug)]
+pub(super) enum HandshakeError {
     /// The client is told with `connection.close`.
     Close(MethodError),
     /// The client would not understand that, so only the log is told.
     Drop(AmqpError),
 }
 
-impl<F: Into<MethodError>> From<F> for HandshakeError {
-    fn from(failure: F) -> Self {
-        Self::Close(failure.into())
+impl<E: Into<MethodError>> From<E> for HandshakeError {
+    fn from(error: E) -> Self {
+        Self::Close(error.into())
+    }
+}
+
+impl Negotiated {
+    pub(super) fn new(login: &Login) -> Self {
+        let properties = &login.client_properties;
+        Self {
+            frame_max: login.tuning.frame_max,
+            channel_max: login.tuning.channel_max,
+            consumer_cancel_notify: has_capability(properties, "consumer_cancel_notify"),
+            blocked_notify: has_capability(properties, "connection.blocked"),
+        }
     }
 }
 
 impl Handshake {
-    /// Reads what it can of `input`. Returns the login once the client has asked for a vhost.
-    pub(crate) fn handle(
+    /// Reads what it can of `input`. It must not be called again once it has returned a request or
+    /// an error.
+    pub(super) fn handle(
         &mut self,
         input: &mut &[u8],
         peer: &Peer,
-        out: &mut Output,
+        output: &mut Output,
         context: &ShardContext,
-    ) -> Result<Option<Login>, HandshakeError> {
+    ) -> Result<Option<OpenRequest>, HandshakeError> {
         if let Self::Header = self {
             let Some((header, rest)) = input.split_first_chunk() else {
                 return Ok(None);
             };
             *input = rest;
-            greet(header, peer, out, context)?;
+            check_header(header, output)?;
+            write_start(peer, output, context);
             *self = Self::StartOk;
         }
         while let Some(frame) = take_frame(input, HANDSHAKE_FRAME_MAX)? {
             match (frame.kind, frame.channel) {
                 (FrameKind::Heartbeat, 0) => {}
                 (FrameKind::Method, 0) => {
-                    if let Some(login) =
-                        self.handle_method(parse_method(frame.payload)?, peer, out, context)?
-                    {
-                        return Ok(Some(login));
+                    let method = parse_method(frame.payload)?;
+                    if let Some(request) = self.handle_method(method, peer, output, context)? {
+                        return Ok(Some(request));
                     }
                 }
                 _ => {
-                    return Err(AmqpError::new(
-                        ReplyCode::UnexpectedFrame,
-                        "the connection is not open yet",
-                    )
-                    .into());
+                    let text = "the connection is not open yet";
+                    return Err(AmqpError::new(ReplyCode::UnexpectedFrame, text).into());
                 }
             }
         }
@@ -85,11 +135,11 @@ impl Handshake {
         &mut self,
         method: Method,
         peer: &Peer,
-        out: &mut Output,
+        output: &mut Output,
         context: &ShardContext,
-    ) -> Result<Option<Login>, HandshakeError> {
-        let server = &*context.server;
-        *self = match (std::mem::replace(self, Self::Header), method) {
+    ) -> Result<Option<OpenRequest>, HandshakeError> {
+        let limits = &context.server.amqp;
+        match (mem::replace(self, Self::Header), method) {
             (
                 Self::StartOk,
                 Method::ConnectionStartOk {
@@ -99,235 +149,198 @@ impl Handshake {
                     ..
                 },
             ) => {
-                let client_properties = client_properties.to_table();
-                let mechanism = offered(&server.auth, peer)
-                    .find(|known| known.name() == mechanism)
-                    .ok_or_else(|| {
-                        let text = format!("unknown authentication mechanism '{mechanism}'");
-                        MethodError::new(ReplyCode::CommandInvalid, method.id(), text)
-                    })?;
-                let user = match log_in(mechanism, response, peer, &server.auth, &context.catalog) {
-                    Ok(user) => user,
-                    Err(cause) => {
-                        return Err(refuse(mechanism, &cause, &client_properties, peer, server));
-                    }
-                };
-                server.churn.logins_accepted.add(1);
-                let amqp = &server.amqp;
-                let (channel_max, frame_max, heartbeat) =
-                    (amqp.channel_max, amqp.frame_max, amqp.heartbeat);
-                out.method(
-                    0,
-                    Method::ConnectionTune {
-                        channel_max,
-                        frame_max,
-                        heartbeat,
-                    },
-                );
-                Self::TuneOk {
-                    user,
+                let client = log_in(
                     mechanism,
-                    client_properties,
-                }
+                    response,
+                    client_properties.to_table(),
+                    peer,
+                    context,
+                )?;
+                let tune = Method::ConnectionTune {
+                    channel_max: limits.channel_max,
+                    frame_max: limits.frame_max,
+                    heartbeat: limits.heartbeat,
+                };
+                output.method(0, tune);
+                *self = Self::TuneOk(client);
+                Ok(None)
             }
             (
-                Self::TuneOk {
-                    user,
-                    mechanism,
-                    client_properties,
-                },
+                Self::TuneOk(client),
                 Method::ConnectionTuneOk {
                     channel_max,
                     frame_max,
                     heartbeat,
                 },
             ) => {
-                let asked = Tuning {
+                let requested = Tuning {
                     channel_max,
                     frame_max,
                     heartbeat_seconds: heartbeat,
                 };
-                let tuning = agree(asked, server).map_err(MethodError::of(method.id()))?;
-                Self::Open(Login {
-                    user,
-                    vhost: Name::default(),
-                    mechanism,
-                    client_properties,
-                    tuning,
-                })
+                let tuning = negotiate(requested, limits).map_err(MethodError::of(method.id()))?;
+                *self = Self::Open(client, tuning);
+                Ok(None)
             }
-            (Self::Open(login), Method::ConnectionOpen { virtual_host }) => {
-                return Ok(Some(Login {
+            (Self::Open(client, tuning), Method::ConnectionOpen { virtual_host }) => {
+                let login = Login {
+                    user: client.principal.name().clone(),
                     vhost: virtual_host.into(),
-                    ..login
-                }));
+                    mechanism: client.mechanism,
+                    client_properties: client.client_properties,
+                    tuning,
+                };
+                let principal = client.principal;
+                Ok(Some(OpenRequest { principal, login }))
             }
             (_, Method::ConnectionClose { .. }) => {
-                out.method(0, Method::ConnectionCloseOk);
-                return Err(HandshakeError::Drop(AmqpError::new(
+                output.method(0, Method::ConnectionCloseOk);
+                let text = "the client left during the handshake";
+                Err(HandshakeError::Drop(AmqpError::new(
                     ReplyCode::Success,
-                    "the client left during the handshake",
-                )));
+                    text,
+                )))
             }
             _ => {
                 let text = format!("{} is out of place in the handshake", method.id());
-                return Err(MethodError::new(ReplyCode::CommandInvalid, method.id(), text).into());
+                Err(MethodError::new(ReplyCode::CommandInvalid, method.id(), text).into())
             }
-        };
-        Ok(None)
+        }
     }
 }
 
-fn greet(
-    header: &[u8; 8],
-    peer: &Peer,
-    out: &mut Output,
-    ShardContext {
-        server, catalog, ..
-    }: &ShardContext,
-) -> Result<(), HandshakeError> {
-    // Older py-amqp and Qpid clients name 0-9-1 by its predecessor's header.
-    if header != PROTOCOL_HEADER && header != b"AMQP\x01\x01\x00\x09" {
-        out.raw(PROTOCOL_HEADER);
-        let text = format!(
-            "the client opened with \"{}\", which is not AMQP 0-9-1",
-            header.escape_ascii()
-        );
-        return Err(HandshakeError::Drop(AmqpError::new(
-            ReplyCode::FrameError,
-            text,
-        )));
+/// A client that asks for another protocol is sent the header of the one that the broker speaks.
+fn check_header(header: &[u8; 8], output: &mut Output) -> Result<(), HandshakeError> {
+    if header == PROTOCOL_HEADER || header == AMQP_0_9_HEADER {
+        return Ok(());
     }
-    let mechanisms = offered(&server.auth, peer)
+    output.raw(PROTOCOL_HEADER);
+    let text = format!(
+        "the client opened with \"{}\", which is not AMQP 0-9-1",
+        header.escape_ascii()
+    );
+    Err(HandshakeError::Drop(AmqpError::new(
+        ReplyCode::FrameError,
+        text,
+    )))
+}
+
+fn write_start(peer: &Peer, output: &mut Output, context: &ShardContext) {
+    let mechanisms = offered_mechanisms(&context.server.auth, peer)
         .map(Mechanism::name)
         .collect::<Vec<_>>()
         .join(" ");
-    let renamed = catalog.cluster_name().map(|name| {
-        let mut properties = server.server_properties.view().to_table();
-        properties.insert("cluster_name", name.as_str().into());
-        properties.encoded()
-    });
+    let properties = server_properties(context).encoded();
     let start = Method::ConnectionStart {
         version_major: 0,
         version_minor: 9,
-        server_properties: renamed.as_ref().unwrap_or(&server.server_properties).view(),
+        server_properties: properties.view(),
         mechanisms: mechanisms.as_bytes(),
         locales: b"en_US",
     };
-    out.method(0, start);
-    Ok(())
+    output.method(0, start);
 }
 
-fn offered(auth: &Auth, peer: &Peer) -> impl Iterator<Item = Mechanism> {
-    let has_certificate = peer
-        .tls
-        .as_ref()
-        .is_some_and(|tls| tls.certificate.is_some());
+/// The product and the version are RabbitMQ's, because clients choose their behaviour by them.
+fn server_properties(context: &ShardContext) -> Table {
+    let server = &context.server;
+    let lepus = concat!("Lepus ", env!("CARGO_PKG_VERSION"));
+    let information = format!("{lepus}, compatible with RabbitMQ {RABBITMQ_VERSION}");
+    let capabilities = CAPABILITIES
+        .into_iter()
+        .map(|name| (name, Value::Bool(true)));
+    let renamed_cluster = context.catalog.cluster_name();
+    let cluster_name = renamed_cluster.as_ref().unwrap_or(&server.cluster_name);
+    let mut properties = Table::from([
+        ("capabilities", Value::Table(capabilities.collect())),
+        ("cluster_name", cluster_name.as_str().into()),
+        ("information", information.as_str().into()),
+        ("platform", lepus.into()),
+        ("product", "RabbitMQ".into()),
+        ("version", RABBITMQ_VERSION.into()),
+    ]);
+    for (name, value) in &server.amqp.server_properties {
+        properties.insert(name, value.as_str().into());
+    }
+    properties
+}
+
+/// `EXTERNAL` is offered only to a client that has shown a certificate.
+fn offered_mechanisms(auth: &Auth, peer: &Peer) -> impl Iterator<Item = Mechanism> {
+    let has_certificate = peer.certificate().is_some();
     auth.mechanisms
         .iter()
         .copied()
         .filter(move |&mechanism| mechanism != Mechanism::External || has_certificate)
 }
 
-/// The user that a response proves the client to be, or else a cause that is for the log alone.
 fn log_in(
-    mechanism: Mechanism,
+    mechanism_name: &str,
     response: &[u8],
+    client_properties: Table,
     peer: &Peer,
-    auth: &Auth,
-    catalog: &Catalog,
-) -> Result<Name, String> {
-    let by_password = |name: &[u8], password: &[u8]| {
-        let name = String::from_utf8_lossy(name);
-        catalog
-            .authenticate(&name, password)
-            .ok_or_else(|| format!("user '{name}' is unknown or has another password"))
+    context: &ShardContext,
+) -> Result<LoggedIn, HandshakeError> {
+    let mut offered = offered_mechanisms(&context.server.auth, peer);
+    let Some(mechanism) = offered.find(|mechanism| mechanism.name() == mechanism_name) else {
+        let text = format!("unknown authentication mechanism '{mechanism_name}'");
+        let method = MethodId::CONNECTION_START_OK;
+        return Err(MethodError::new(ReplyCode::CommandInvalid, method, text).into());
     };
-    let user: &User = match mechanism {
-        Mechanism::Plain => match response.splitn(3, |&byte| byte == 0).collect::<Vec<_>>()[..] {
-            [_, name, password] => by_password(name, password)?,
-            _ => return Err("the response is malformed".into()),
-        },
-        Mechanism::AmqPlain => {
-            let fields = TableView::parse(response).map_err(|error| error.text)?;
-            let field = |name| {
-                fields
-                    .get(name)
-                    .and_then(|value| value.as_bytes())
-                    .ok_or(format!("{name} is missing"))
-            };
-            by_password(field("LOGIN")?, field("PASSWORD")?)?
+    let credentials = Credentials::from_sasl(mechanism, response, peer.certificate());
+    match ClientSession::log_in(mechanism, credentials, peer, context) {
+        Ok(principal) => Ok(LoggedIn {
+            principal,
+            mechanism,
+            client_properties,
+        }),
+        Err(error) if has_capability(&client_properties, "authentication_failure_close") => {
+            Err(HandshakeError::Close(AmqpError::from(error).into()))
         }
-        Mechanism::Anonymous => {
-            let (name, password) = auth.anonymous.as_ref().ok_or("anonymous logins are off")?;
-            by_password(name.as_bytes(), password.expose().as_bytes())?
-        }
-        Mechanism::External => {
-            let certificate = peer.tls.as_ref().and_then(|tls| tls.certificate.as_ref());
-            let name =
-                certificate.and_then(|certificate| certificate.login_name(auth.certificate_login));
-            let name =
-                name.ok_or("the certificate lacks the field that ssl_cert_login_from names")?;
-            catalog
-                .user(&name)
-                .ok_or_else(|| format!("the certificate names the unknown user '{name}'"))?
-        }
-    };
-    if !peer.remote.ip().is_loopback()
-        && auth.loopback_users.iter().any(|name| **name == *user.name)
-    {
-        return Err(format!(
-            "user '{}' can only connect via localhost (see loopback_users)",
-            user.name
-        ));
-    }
-    Ok(user.name.clone())
-}
-
-fn refuse(
-    mechanism: Mechanism,
-    cause: &str,
-    client_properties: &Table,
-    peer: &Peer,
-    server: &Server,
-) -> HandshakeError {
-    server.churn.logins_refused.add(1);
-    tracing::warn!(target: "connection", connection = %peer, "{} login refused: {cause}", mechanism.name());
-    let text = format!(
-        "Login was refused using authentication mechanism {}. The broker's log has the cause.",
-        mechanism.name()
-    );
-    let failure = MethodError::new(ReplyCode::AccessRefused, MethodId::NONE, text);
-    if has_capability(client_properties, "authentication_failure_close") {
-        HandshakeError::Close(failure)
-    } else {
-        HandshakeError::Drop(failure.error)
+        Err(error) => Err(HandshakeError::Drop(error.into())),
     }
 }
 
 /// A client may lower the broker's limits, and 0 leaves them as they are. Its heartbeat wins.
-fn agree(asked: Tuning, server: &Server) -> Result<Tuning, AmqpError> {
-    let within = |name: &str, asked: u32, least: u32, most: u32| match asked {
-        0 => Ok(most),
-        _ if (least..=most).contains(&asked) => Ok(asked),
-        _ => Err(AmqpError::new(
-            ReplyCode::NotAllowed,
-            format!("negotiated {name} = {asked} is not in {least}..{most}"),
-        )),
-    };
+fn negotiate(requested: Tuning, limits: &Amqp) -> Result<Tuning, AmqpError> {
+    let channel_max = negotiate_limit(
+        "channel_max",
+        requested.channel_max.into(),
+        1..=limits.channel_max.into(),
+    )?;
+    let frame_max = negotiate_limit(
+        "frame_max",
+        requested.frame_max,
+        MIN_FRAME_MAX..=limits.frame_max,
+    )?;
     Ok(Tuning {
-        channel_max: within(
-            "channel_max",
-            asked.channel_max.into(),
-            1,
-            server.amqp.channel_max.into(),
-        )? as u16,
-        frame_max: within(
-            "frame_max",
-            asked.frame_max,
-            MIN_FRAME_MAX,
-            server.amqp.frame_max,
-        )?,
-        heartbeat_seconds: asked.heartbeat_seconds,
+        channel_max: channel_max as u16,
+        frame_max,
+        heartbeat_seconds: requested.heartbeat_seconds,
     })
+}
+
+fn negotiate_limit(
+    name: &str,
+    requested: u32,
+    allowed: RangeInclusive<u32>,
+) -> Result<u32, AmqpError> {
+    if requested == 0 {
+        return Ok(*allowed.end());
+    }
+    if !allowed.contains(&requested) {
+        let (least, most) = allowed.into_inner();
+        let text = format!("negotiated {name} = {requested} is not in {least}..{most}");
+        return Err(AmqpError::new(ReplyCode::NotAllowed, text));
+    }
+    Ok(requested)
+}
+
+/// Whether a client says that it understands an extension.
+fn has_capability(client_properties: &Table, name: &str) -> bool {
+    let capabilities = client_properties
+        .get("capabilities")
+        .and_then(Value::as_table);
+    let capability = capabilities.and_then(|capabilities| capabilities.get(name));
+    capability.and_then(|value| value.as_bool()) == Some(true)
 }

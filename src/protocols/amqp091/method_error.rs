@@ -1,4 +1,5 @@
-//! An error together with the method that caused it, as `channel.close` and `connection.close` report it.
+//! An error together with the method that caused it, as `channel.close` and `connection.close`
+//! report it.
 
 use super::codec::{AmqpError, Frame, Method, MethodId, ReplyCode};
 use super::output::Output;
@@ -6,6 +7,7 @@ use super::output::Output;
 #[derive(Debug)]
 pub(crate) struct MethodError {
     pub(crate) error: AmqpError,
+    /// [`MethodId::NONE`] if no method caused it.
     pub(crate) method: MethodId,
 }
 
@@ -17,6 +19,7 @@ impl MethodError {
         }
     }
 
+    /// For `map_err`: blames an error on `method`.
     pub(crate) fn of<E: Into<AmqpError>>(method: MethodId) -> impl FnOnce(E) -> Self {
         move |error| Self {
             error: error.into(),
@@ -25,29 +28,27 @@ impl MethodError {
     }
 
     /// Writes the close of `channel`, or of the connection if that is 0.
-    pub(crate) fn report(&self, channel: u16, out: &mut Output) {
-        let (reply_code, reply_text) = (self.error.code.number(), &self.error.reply_text());
-        let MethodId {
-            class: class_id,
-            method: method_id,
-        } = self.method;
-        out.method(
-            channel,
-            match channel {
-                0 => Method::ConnectionClose {
-                    reply_code,
-                    reply_text,
-                    class_id,
-                    method_id,
-                },
-                _ => Method::ChannelClose {
-                    reply_code,
-                    reply_text,
-                    class_id,
-                    method_id,
-                },
-            },
-        );
+    pub(crate) fn report(&self, channel: u16, output: &mut Output) {
+        let reply_code = self.error.code.number();
+        let reply_text = &self.error.reply_text();
+        let class_id = self.method.class;
+        let method_id = self.method.method;
+        let close = if channel == 0 {
+            Method::ConnectionClose {
+                reply_code,
+                reply_text,
+                class_id,
+                method_id,
+            }
+        } else {
+            Method::ChannelClose {
+                reply_code,
+                reply_text,
+                class_id,
+                method_id,
+            }
+        };
+        output.method(channel, close);
     }
 }
 
@@ -60,16 +61,17 @@ impl From<AmqpError> for MethodError {
     }
 }
 
-/// Takes the next whole frame off `input`.
+/// Takes the next whole frame off `input`. A `frame_max` of 0 is no limit.
 #[inline(always)]
 pub(crate) fn take_frame<'a>(
     input: &mut &'a [u8],
     frame_max: u32,
 ) -> Result<Option<Frame<'a>>, AmqpError> {
-    Ok(Frame::parse(input, frame_max)?.map(|(frame, used)| {
-        *input = &input[used..];
-        frame
-    }))
+    let Some((frame, frame_bytes)) = Frame::parse(input, frame_max)? else {
+        return Ok(None);
+    };
+    *input = &input[frame_bytes..];
+    Ok(Some(frame))
 }
 
 /// Decodes a method frame, and blames the method that it claims to be if that fails.

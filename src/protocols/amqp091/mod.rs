@@ -4,23 +4,18 @@
 //! Bytes, events and the time go in. Bytes, requests for queues and commands for the catalog come
 //! out. Nothing here does I/O or reads a clock, and nothing that a client sends may cause a panic.
 
+mod calls;
 mod channel;
 mod channel_context;
 mod channels;
 pub mod codec;
 mod connection;
 mod content_assembler;
-mod deliveries;
 mod departure;
 mod handshake;
 mod heartbeat;
-mod lease;
 mod method_error;
 mod open_connection;
 mod output;
-mod pending_method;
-mod publisher;
-mod topology;
-mod transaction;
 
 pub use self::connection::Connection;

@@ -1,429 +1,406 @@
-//! A connection from `connection.open-ok` until it starts to close: when its frames may be read, what channel 0 carries,
-//! and an orderly leaving.
+//! A connection from `connection.open-ok` until it starts to close: when its frames may be read,
+//! what channel 0 carries, and how a client leaves in good order.
 
 use std::time::Duration;
 
-use super::channel_context::{ChannelContext, ConnectionState};
+use super::channel::CloseReply;
+use super::channel_context::ChannelContext;
 use super::channels::Channels;
 use super::codec::{AmqpError, Frame, FrameKind, Method, MethodId, ReplyCode};
 use super::departure::ABANDON_AFTER;
+use super::handshake::{Negotiated, OpenRequest};
 use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
-use crate::base::{ChannelId, ConnectionId, ConsumerId, Permit, SteadyTime};
-use crate::catalog::Command;
+use crate::base::{ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
 use crate::client::{
-    Alarm, ChannelReport, ConnectionStatus, ExchangeCache, Login, ShardContext, has_capability,
+    Alarm, ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext,
 };
 use crate::message::{Event, Payload};
 
-/// What a connection's publishes may cost before its queues have taken them.
-const CREDIT_BYTES: u64 = 512 << 10;
-/// How much may wait behind busy channels.
-const MAX_HELD_BYTES: usize = 256 << 10;
-/// For how long after running out of credit a connection is shown as in `flow`.
-const FLOW_STATE_HOLD: Duration = Duration::from_secs(1);
-/// For how long a session whose client has closed it, or has gone, may make no progress. Its
-/// channels have given up by then, so this covers a lack of credit and a catalog that does not answer.
+/// How many bytes of frames may wait behind busy channels.
+const MAX_DEFERRED_BYTES: usize = 256 << 10;
+/// For how long a connection whose client has closed it, or has gone, may make no progress. Its
+/// channels have given up by then, so this covers a lack of credit and a catalog that does not
+/// answer.
 const DEPARTURE_TIMEOUT: Duration = ABANDON_AFTER.saturating_add(Duration::from_secs(3));
 
+/// A batch is any run of `handle_*` calls, and ends with [`flush`](Self::flush). Call
+/// [`review_access`](Self::review_access) before each event.
+///
+/// It is finished when it [`is_over`](Self::is_over), or when a method returns an error. Either
+/// way, call [`abort`](Self::abort) before dropping it.
 #[derive(Debug)]
-pub(crate) struct OpenConnection {
-    connection: ConnectionState,
+pub(super) struct OpenConnection {
+    session: ClientSession,
+    login: Login,
+    negotiated: Negotiated,
     channels: Channels,
     stage: Stage,
-    access_version: u64,
     /// Whether it has tried to publish during an alarm.
     is_blocked: bool,
-    out_of_credit_at: Option<SteadyTime>,
     /// Set once the client has closed the connection or has gone.
     departure_deadline: Option<SteadyTime>,
-    _slots: [Permit; 3],
 }
 
-/// `answer` is whether the client waits for `close-ok`.
+/// A client that leaves takes the connection through these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Open,
-    ClosingChannels { answer: bool },
-    DeletingQueues { answer: bool },
+    /// No more frames are read. The channels carry out those that they have, and then close.
+    ClosingChannels(CloseReply),
+    /// The catalog is deleting the exclusive queues, so that they are gone by `close-ok`.
+    DeletingQueues(CloseReply),
     Over,
 }
 
 impl OpenConnection {
-    pub(crate) fn open(
+    pub(super) fn open(
         id: ConnectionId,
-        login: Login,
+        request: OpenRequest,
         context: &ShardContext,
     ) -> Result<Self, AmqpError> {
-        let (
-            ShardContext {
-                catalog, server, ..
-            },
-            user,
-            vhost,
-        ) = (context, &login.user, &login.vhost);
-        let refused = |why: String| {
-            AmqpError::new(
-                ReplyCode::NotAllowed,
-                format!("access to vhost '{vhost}' refused for user '{user}'{why}"),
-            )
-        };
-        let not_found =
-            || AmqpError::new(ReplyCode::NotAllowed, format!("vhost {vhost} not found"));
-        let place = catalog.vhost(vhost).ok_or_else(not_found)?;
-        let (account, access) = catalog
-            .user(user)
-            .zip(catalog.access(user, vhost))
-            .ok_or_else(|| refused("".into()))?;
-        let full = |whose| refused(format!(": the connection limit of {whose} is reached"));
-        let slots = [
-            place
-                .connections
-                .take(place.max_connections)
-                .ok_or_else(|| full("the vhost"))?,
-            account
-                .connections
-                .take(account.max_connections)
-                .ok_or_else(|| full("the user"))?,
-            server
-                .connections
-                .take(server.amqp.connection_max)
-                .ok_or_else(|| full("the node"))?,
-        ];
-        let connection = ConnectionState {
-            id,
-            access,
-            consumer_cancel_notify: has_capability(
-                &login.client_properties,
-                "consumer_cancel_notify",
-            ),
-            login,
-            opened_at: context.now.steady,
-            connected_at: context.now.wall,
-            in_flight_bytes: 0,
-            staged_bytes: 0,
-            owns_queues: false,
-            exchange_cache: ExchangeCache::default(),
-            has_hung_up: false,
-            lease_deadline: None,
-        };
+        let OpenRequest { principal, login } = request;
         Ok(Self {
-            connection,
+            session: ClientSession::open(id, principal, &login.vhost, context)?,
+            negotiated: Negotiated::new(&login),
+            login,
             channels: Channels::default(),
             stage: Stage::Open,
-            access_version: catalog.access_version(),
             is_blocked: false,
-            out_of_credit_at: None,
             departure_deadline: None,
-            _slots: slots,
         })
     }
 
-    pub(crate) fn state(&self) -> &ConnectionState {
-        &self.connection
+    pub(super) fn session(&self) -> &ClientSession {
+        &self.session
     }
 
-    pub(crate) fn is_blocked(&self) -> bool {
+    pub(super) fn login(&self) -> &Login {
+        &self.login
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
         self.is_blocked
     }
 
-    pub(crate) fn is_stalled(&self) -> bool {
+    /// Whether deferred frames wait for the client to read its output.
+    pub(super) fn is_stalled(&self) -> bool {
         self.channels.is_stalled()
     }
 
     /// By how much a large message has overdrawn the connection's credit.
-    pub(crate) fn overdraft_bytes(&self) -> usize {
-        self.connection.in_flight_bytes.saturating_sub(CREDIT_BYTES) as usize
+    pub(super) fn overdraft_bytes(&self) -> usize {
+        self.session.overdraft_bytes()
     }
 
-    pub(crate) fn is_over(&self) -> bool {
+    pub(super) fn is_over(&self) -> bool {
         self.stage == Stage::Over
     }
 
     /// Whether the broker is not ready for more frames, through no fault of the client.
     #[inline]
-    pub(crate) fn is_paused(&self) -> bool {
-        is_spent(&self.connection, &self.channels) || self.is_blocked || self.stage != Stage::Open
+    pub(super) fn is_paused(&self) -> bool {
+        !has_room(&self.session, &self.channels) || self.is_blocked || self.stage != Stage::Open
     }
 
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
-        let times = [self.channels.next_timeout(), self.departure_deadline];
-        times.into_iter().flatten().min()
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
+        let timeouts = [
+            self.session.next_timeout(),
+            self.channels.next_timeout(),
+            self.departure_deadline,
+        ];
+        timeouts.into_iter().flatten().min()
     }
 
-    /// Handles frames until `input` has no whole one left, or the session pauses.
-    pub(crate) fn handle_frames(
+    /// Handles frames until `input` has no whole one left, or the connection pauses.
+    pub(super) fn handle_frames(
         &mut self,
         input: &mut &[u8],
-        out: &mut Output,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
-        self.review_access(out, context)?;
+        self.review_access(output, context)?;
         let offered_bytes = input.len();
-        let (alarm, frame_max) = (context.alarm, self.connection.login.tuning.frame_max);
-        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
+        let alarm = context.alarm;
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         while self.stage == Stage::Open
-            && !is_spent(cx.connection, &self.channels)
-            && !cx.out.is_backed_up()
+            && has_room(cx.client.session, &self.channels)
+            && !cx.writer.output.is_backed_up()
         {
-            let before = *input;
-            let Some(frame) = take_frame(input, frame_max)? else {
+            let input_with_frame = *input;
+            let Some(frame) = take_frame(input, self.negotiated.frame_max)? else {
                 break;
             };
             if frame.channel == 0 || frame.kind == FrameKind::Heartbeat {
-                self.stage = handle_control(frame, cx)?;
-            } else if let Some(alarm) = alarm.filter(|_| starts_a_publish(frame)) {
-                *input = before;
-                self.is_blocked = true;
-                notify_blocked(alarm, cx.connection, cx.out);
+                self.stage = handle_connection_frame(frame, cx)?;
+            } else if let Some(alarm) = alarm
+                && starts_a_publish(frame)
+            {
+                // The frame is read again once the alarm has cleared.
+                *input = input_with_frame;
+                self.block(alarm, output);
                 break;
             } else {
                 self.channels.handle_frame(frame, input, cx)?;
             }
         }
-        if self.connection.in_flight_bytes >= CREDIT_BYTES {
-            self.out_of_credit_at = Some(context.now.steady);
-        }
+        self.session.record_credit_use(context.now.steady);
         if input.len() < offered_bytes {
-            self.note_progress(context);
+            self.extend_departure(context);
         }
         Ok(())
     }
 
     #[inline]
-    pub(crate) fn handle_event(
+    pub(super) fn handle_event(
         &mut self,
         to: ConsumerId,
         event: Event,
         payload: Payload,
-        out: &mut Output,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
         if let Event::Credit { bytes } = event {
-            self.connection.in_flight_bytes -= bytes;
+            self.session.return_credit(bytes);
             return Ok(());
         }
-        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
-        match self.channels.find(to.channel) {
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        match self.channels.get_mut(to.channel) {
             Some(channel) => channel.handle_event(to.serial, event, payload, cx)?,
-            None => cx.handle_stray_event(to.channel, to.serial, event, payload.bytes),
+            None => cx
+                .client
+                .handle_stray_event(to.channel, to.serial, event, payload.bytes),
         }
         Ok(())
     }
 
-    pub(crate) fn handle_outcome(
+    /// Takes the catalog's answer to a command of a channel, or of the connection itself.
+    pub(super) fn handle_outcome(
         &mut self,
         to: ChannelId,
-        outcome: Result<(), AmqpError>,
-        out: &mut Output,
+        outcome: Result<(), Error>,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
-        if let (0, Stage::DeletingQueues { answer }) = (to.number, self.stage) {
-            self.finish(answer, out);
-        } else if let Some(channel) = self.channels.find(to) {
-            channel.handle_outcome(
-                outcome,
-                &mut ChannelContext::new(&mut self.connection, out, context),
-            )?;
+        if to == ChannelId::default() && matches!(self.stage, Stage::DeletingQueues(_)) {
+            self.finish(output);
+        } else if let Some(channel) = self.channels.get_mut(to) {
+            let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+            channel.handle_outcome(outcome, cx)?;
         }
         Ok(())
     }
 
-    pub(crate) fn handle_timeout(
+    pub(super) fn handle_timeout(
         &mut self,
-        out: &mut Output,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
+        let now = context.now.steady;
+        self.session.handle_timeout(now).map_err(AmqpError::from)?;
         if self
             .departure_deadline
-            .is_some_and(|deadline| deadline <= context.now.steady)
+            .is_some_and(|deadline| deadline <= now)
         {
             tracing::warn!(
                 target: "connection",
-                user = &*self.connection.login.user,
+                user = &**self.session.user(),
                 "a connection that was leaving has waited too long: what it had sent last is dropped"
             );
-            let answer = matches!(
-                self.stage,
-                Stage::ClosingChannels { answer: true } | Stage::DeletingQueues { answer: true }
-            );
-            self.finish(answer, out);
+            self.finish(output);
             return Ok(());
         }
-        self.channels
-            .handle_timeout(&mut ChannelContext::new(&mut self.connection, out, context))
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.handle_timeout(cx)
     }
 
     /// The socket has taken all the output.
-    pub(crate) fn handle_drained(&mut self, out: &mut Output, context: &mut ShardContext) {
-        self.channels
-            .refill(&mut ChannelContext::new(&mut self.connection, out, context));
+    pub(super) fn handle_drained(&mut self, output: &mut Output, context: &mut ShardContext) {
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.update_windows(cx);
     }
 
     /// The client has gone. Frames that it sent may still follow.
-    pub(crate) fn handle_hang_up(&mut self, out: &mut Output, context: &mut ShardContext) {
-        self.connection.has_hung_up = true;
-        self.start_departure(out, context);
+    pub(super) fn handle_hang_up(&mut self, output: &mut Output, context: &mut ShardContext) {
+        self.session.has_hung_up = true;
+        self.start_departure(output, context);
     }
 
     /// No more frames will follow a hang-up.
-    pub(crate) fn handle_end_of_input(&mut self) {
+    pub(super) fn handle_end_of_input(&mut self) {
         if self.stage == Stage::Open {
-            self.stage = Stage::ClosingChannels { answer: false };
+            self.stage = Stage::ClosingChannels(CloseReply::NotExpected);
         }
     }
 
-    /// Lets a blocked session go on if the alarm has cleared. On a full disk, a publisher that waits for its confirms
-    /// would never publish again, and so never learn why: it is blocked at once.
-    pub(crate) fn review_alarm(&mut self, out: &mut Output, context: &ShardContext) {
+    /// Lets a blocked connection go on if the alarm has cleared.
+    ///
+    /// On a full disk, a publisher that waits for its confirms would never publish again, and so
+    /// would never learn why. It is blocked at once.
+    pub(super) fn review_alarm(&mut self, output: &mut Output, context: &ShardContext) {
         match context.alarm {
-            None if self.is_blocked => {
-                self.is_blocked = false;
-                notify_flow(Method::ConnectionUnblocked, &self.connection, out);
-            }
-            Some(Alarm::Disk)
-                if !self.is_blocked
-                    && (self.connection.in_flight_bytes > 0 || self.channels.await_confirms()) =>
-            {
-                self.is_blocked = true;
-                notify_blocked(Alarm::Disk, &self.connection, out);
+            None if self.is_blocked => self.unblock(output),
+            Some(Alarm::Disk) if !self.is_blocked && self.awaits_queues() => {
+                self.block(Alarm::Disk, output);
             }
             _ => {}
         }
     }
 
-    /// Finishes a batch of frames and events.
-    pub(crate) fn flush(
+    /// Applies a change of users or permissions, to running consumers too.
+    #[inline]
+    pub(super) fn review_access(
         &mut self,
-        out: &mut Output,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
-        self.review_access(out, context)?;
-        if matches!(self.stage, Stage::ClosingChannels { .. }) {
-            self.start_departure(out, context);
+        if self.session.is_access_current(&context.catalog) {
+            return Ok(());
         }
-        if context.has_lease && self.connection.lease_deadline.take().is_some() {
+        self.refresh_access(output, context)
+    }
+
+    /// Finishes a batch of frames and events.
+    pub(super) fn flush(
+        &mut self,
+        output: &mut Output,
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
+        self.review_access(output, context)?;
+        if matches!(self.stage, Stage::ClosingChannels(_)) {
+            self.start_departure(output, context);
+        }
+        // The lease is back, and any channel may have been waiting for it.
+        if context.has_lease && self.session.lease_deadline.is_some() {
+            self.session.lease_deadline = None;
             self.channels.mark_all_dirty();
         }
-        let held_bytes = self.channels.deferred_bytes();
-        self.channels
-            .flush(&mut ChannelContext::new(&mut self.connection, out, context))?;
-        if self.channels.deferred_bytes() < held_bytes {
-            self.note_progress(context);
+
+        let deferred_bytes = self.channels.deferred_bytes();
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.flush(cx)?;
+        if self.channels.deferred_bytes() < deferred_bytes {
+            self.extend_departure(context);
         }
-        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
-        cx.connection.exchange_cache.flush();
-        if let Stage::ClosingChannels { answer } = self.stage {
-            self.channels.close_finished(cx);
-            self.channels.flush(cx)?;
-            if self.channels.is_empty() {
-                self.stage = Stage::DeletingQueues { answer };
-                if !delete_owned_queues(cx) {
-                    self.finish(answer, out);
-                }
-            }
+        self.session.flush_counters();
+
+        if let Stage::ClosingChannels(reply) = self.stage {
+            self.close_channels(reply, output, context)?;
         }
         Ok(())
     }
 
-    /// Lets go of everything at once, because the broker is closing the connection.
-    pub(crate) fn abort(&mut self, out: &mut Output, context: &mut ShardContext) {
-        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
+    /// Lets go of everything at once, and waits for nothing.
+    pub(super) fn abort(&mut self, output: &mut Output, context: &mut ShardContext) {
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
         self.channels.abort(cx);
-        cx.connection.exchange_cache.flush();
-        delete_owned_queues(cx);
+        cx.client.session.flush_counters();
+        ClientSession::delete_exclusive_queues(&mut cx.client);
     }
 
-    pub(crate) fn check_invariants(&self) {
-        self.channels.check_invariants(self.connection.staged_bytes);
+    pub(super) fn check_invariants(&self) {
+        self.channels.check_invariants(self.session.staged_bytes);
     }
 
-    pub(crate) fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
-        let lacks_credit = self.connection.in_flight_bytes >= CREDIT_BYTES
-            || self
-                .out_of_credit_at
-                .is_some_and(|time| context.now.steady.since(time) < FLOW_STATE_HOLD);
-        let activity = match self.stage {
+    pub(super) fn report(&self, context: &ShardContext) -> (ConnectionStatus, Vec<ChannelReport>) {
+        let status = match self.stage {
             Stage::Open if self.is_blocked => ConnectionStatus::Blocked,
             Stage::Open if context.alarm.is_some() => ConnectionStatus::Blocking,
-            Stage::Open if lacks_credit => ConnectionStatus::Flow,
+            Stage::Open if self.session.is_in_flow(context.now.steady) => ConnectionStatus::Flow,
             Stage::Open => ConnectionStatus::Running,
             _ => ConnectionStatus::Closing,
         };
-        (activity, self.channels.report(activity))
+        (status, self.channels.report(status))
     }
 
-    fn finish(&mut self, answer: bool, out: &mut Output) {
-        if answer {
-            out.method(0, Method::ConnectionCloseOk);
+    /// Whether queues have yet to take or to confirm some of its publishes.
+    fn awaits_queues(&self) -> bool {
+        self.session.has_publishes_in_flight() || self.channels.any_awaits_confirms()
+    }
+
+    fn block(&mut self, alarm: Alarm, output: &mut Output) {
+        self.is_blocked = true;
+        if self.negotiated.blocked_notify {
+            let reason = match alarm {
+                Alarm::Memory => "low on memory",
+                Alarm::Disk => "low on disk",
+            };
+            output.method(0, Method::ConnectionBlocked { reason });
         }
-        self.stage = Stage::Over;
-        self.departure_deadline = None;
     }
 
-    fn start_departure(&mut self, out: &mut Output, context: &mut ShardContext) {
+    fn unblock(&mut self, output: &mut Output) {
+        self.is_blocked = false;
+        if self.negotiated.blocked_notify {
+            output.method(0, Method::ConnectionUnblocked);
+        }
+    }
+
+    #[cold]
+    fn refresh_access(
+        &mut self,
+        output: &mut Output,
+        context: &mut ShardContext,
+    ) -> Result<(), MethodError> {
+        self.session
+            .refresh_access(&context.catalog)
+            .map_err(AmqpError::from)?;
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        for channel in self.channels.iter_mut() {
+            channel.review_access(cx)?;
+        }
+        Ok(())
+    }
+
+    fn start_departure(&mut self, output: &mut Output, context: &mut ShardContext) {
         if self.departure_deadline.is_none() && !self.is_over() {
             self.departure_deadline = Some(context.now.steady + DEPARTURE_TIMEOUT);
-            self.channels.start_departures(&mut ChannelContext::new(
-                &mut self.connection,
-                out,
-                context,
-            ));
+            let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+            self.channels.start_departures(cx);
         }
     }
 
-    fn note_progress(&mut self, context: &ShardContext) {
+    /// Gives a client that is leaving more time, because some of its frames have been handled.
+    fn extend_departure(&mut self, context: &ShardContext) {
         if let Some(deadline) = &mut self.departure_deadline {
             *deadline = context.now.steady + DEPARTURE_TIMEOUT;
         }
     }
 
-    /// Applies a change of users or permissions, to running consumers too.
-    #[inline]
-    pub(crate) fn review_access(
+    /// Closes the channels that are done, and goes on to the next stage once none is left.
+    fn close_channels(
         &mut self,
-        out: &mut Output,
+        reply: CloseReply,
+        output: &mut Output,
         context: &mut ShardContext,
     ) -> Result<(), MethodError> {
-        if self.access_version == context.catalog.access_version() {
-            return Ok(());
+        let cx = &mut ChannelContext::new(&mut self.session, self.negotiated, output, context);
+        self.channels.close_finished(cx);
+        self.channels.flush(cx)?;
+        if self.channels.is_empty() {
+            self.stage = Stage::DeletingQueues(reply);
+            if ClientSession::delete_exclusive_queues(&mut cx.client) == Cleanup::Done {
+                self.finish(output);
+            }
         }
-        self.apply_access(out, context)
+        Ok(())
     }
 
-    #[cold]
-    fn apply_access(
-        &mut self,
-        out: &mut Output,
-        context: &mut ShardContext,
-    ) -> Result<(), MethodError> {
-        let catalog = &context.catalog;
-        self.access_version = catalog.access_version();
-        let Login { user, vhost, .. } = &self.connection.login;
-        let forced = |text: String| AmqpError::new(ReplyCode::ConnectionForced, text);
-        catalog
-            .user(user)
-            .ok_or_else(|| forced(format!("user '{user}' is deleted")))?;
-        catalog
-            .vhost(vhost)
-            .ok_or_else(|| forced(format!("vhost '{vhost}' is deleted")))?;
-        let revoked = || {
-            forced(format!(
-                "user '{user}' no longer has access to vhost '{vhost}'"
-            ))
-        };
-        self.connection.access = catalog.access(user, vhost).ok_or_else(revoked)?;
-        self.connection.exchange_cache.flush();
-        let cx = &mut ChannelContext::new(&mut self.connection, out, context);
-        self.channels
-            .all()
-            .try_for_each(|channel| channel.review_access(cx))
+    fn finish(&mut self, output: &mut Output) {
+        if let Stage::ClosingChannels(CloseReply::Expected)
+        | Stage::DeletingQueues(CloseReply::Expected) = self.stage
+        {
+            output.method(0, Method::ConnectionCloseOk);
+        }
+        self.stage = Stage::Over;
+        self.departure_deadline = None;
     }
 }
 
+/// Whether the connection is within the bounds on what its input may take of the broker's memory.
 #[inline]
-fn is_spent(connection: &ConnectionState, channels: &Channels) -> bool {
-    connection.in_flight_bytes >= CREDIT_BYTES || channels.deferred_bytes() >= MAX_HELD_BYTES
+fn has_room(session: &ClientSession, channels: &Channels) -> bool {
+    session.has_credit() && channels.deferred_bytes() < MAX_DEFERRED_BYTES
 }
 
 fn starts_a_publish(frame: Frame) -> bool {
@@ -431,44 +408,18 @@ fn starts_a_publish(frame: Frame) -> bool {
         && MethodId::peek(frame.payload) == Some(MethodId::BASIC_PUBLISH)
 }
 
-fn notify_blocked(alarm: Alarm, connection: &ConnectionState, out: &mut Output) {
-    let reason = if alarm == Alarm::Memory {
-        "low on memory"
-    } else {
-        "low on disk"
-    };
-    notify_flow(Method::ConnectionBlocked { reason }, connection, out);
-}
-
-fn notify_flow(method: Method, connection: &ConnectionState, out: &mut Output) {
-    if has_capability(&connection.login.client_properties, "connection.blocked") {
-        out.method(0, method);
-    }
-}
-
-/// Returns whether there is anything to wait for.
-fn delete_owned_queues(cx: &mut ChannelContext) -> bool {
-    let owns_queues = std::mem::take(&mut cx.connection.owns_queues);
-    if owns_queues {
-        cx.submit(
-            ChannelId::default(),
-            Command::ReleaseOwner(cx.connection.id),
-        );
-    }
-    owns_queues
-}
-
 /// Handles a heartbeat or a frame on channel 0, and returns the stage that follows.
-fn handle_control(frame: Frame, cx: &mut ChannelContext) -> Result<Stage, MethodError> {
+fn handle_connection_frame(frame: Frame, cx: &mut ChannelContext) -> Result<Stage, MethodError> {
     let unexpected = |text: &str| Err(AmqpError::new(ReplyCode::UnexpectedFrame, text).into());
     match (frame.kind, frame.channel) {
         (FrameKind::Heartbeat, 0) => Ok(Stage::Open),
         (FrameKind::Heartbeat, _) => unexpected("a heartbeat belongs on channel 0"),
         (FrameKind::Header | FrameKind::Body, _) => unexpected("channel 0 carries no messages"),
         (FrameKind::Method, _) => match parse_method(frame.payload)? {
-            Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels { answer: true }),
+            Method::ConnectionClose { .. } => Ok(Stage::ClosingChannels(CloseReply::Expected)),
+            // No kind of login has a secret that can be renewed, so the new one is ignored.
             Method::ConnectionUpdateSecret { .. } => {
-                cx.out.method(0, Method::ConnectionUpdateSecretOk);
+                cx.writer.method(0, Method::ConnectionUpdateSecretOk);
                 Ok(Stage::Open)
             }
             method => {

@@ -1,21 +1,24 @@
-//! Turns a stored message into the letter that leaves its queue, and finds that letter's targets.
+//! Turns a stored message into the dead letter, or the delayed message, that leaves its queue, and
+//! finds its targets. No permission is checked: that was done when the queue was declared.
 
 use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use crate::base::{Counter, QueueRef};
+use crate::auth::{IfUnroutable, MessageRouter};
+use crate::base::{Counter, LocalCounters, QueueRef};
 use crate::catalog::{QueueDef, delay_of};
 use crate::message::{DropReason, Message, Meta, QueueKind, Value};
 use crate::queues::QueueContext;
 use crate::queues::engine::{DeadMessage, DeathRecord, XDeath};
 
+/// A message with the queues that it has yet to be sent to.
 #[derive(Debug)]
 pub(crate) struct Routed {
     /// In its stored form.
     pub(crate) message: Vec<u8>,
     pub(crate) meta: Meta,
-    /// Those that it has yet to be sent to. They are taken from the end, where each log's are together.
+    /// Sorted so that those of one log are together. They are taken from the end.
     targets: SmallVec<[QueueRef; 2]>,
     /// On a lone node the targets of one log share a copy. In a cluster each may need its own.
     shares_copies: bool,
@@ -26,6 +29,7 @@ impl Routed {
         self.targets.len()
     }
 
+    /// Whether one more copy reaches all the targets that are left.
     pub(crate) fn is_last_copy(&self) -> bool {
         match &self.targets[..] {
             [first, .., last] => self.shares_copies && first.log == last.log,
@@ -37,10 +41,8 @@ impl Routed {
     pub(crate) fn take_next_targets(&mut self) -> SmallVec<[QueueRef; 1]> {
         let mut next = SmallVec::<[QueueRef; 1]>::new();
         while let Some(&target) = self.targets.last() {
-            if next
-                .first()
-                .is_some_and(|first| !self.shares_copies || first.log != target.log)
-            {
+            let can_share = |first: &QueueRef| self.shares_copies && first.log == target.log;
+            if !next.first().is_none_or(can_share) {
                 break;
             }
             next.push(target);
@@ -50,7 +52,7 @@ impl Routed {
     }
 }
 
-/// The result leaves out the targets that have the letter from an earlier try, and so may have none.
+/// Leaves out the targets that have the message from an earlier attempt, so there may be none.
 pub(crate) fn route(
     source: &QueueDef,
     dead: DeadMessage,
@@ -60,42 +62,51 @@ pub(crate) fn route(
     debug_assert!(context.has_lease);
     let vhost = context.catalog.vhost(&source.vhost);
     let vhost = vhost.ok_or(DropReason::Deleted)?;
-    let route = source.settings.dead_letter.as_ref();
-    let route = route.ok_or(DropReason::MissingExchange)?;
-    let exchange = vhost.exchange(&route.exchange);
+    let settings = source.settings.dead_letter.as_ref();
+    let settings = settings.ok_or(DropReason::MissingExchange)?;
+    let exchange = vhost.exchange(&settings.exchange);
     let exchange = exchange.ok_or(DropReason::MissingExchange)?;
 
     let mut scratch = Vec::new();
-    let (message, history) = if source.settings.kind == QueueKind::Delay {
-        let released = release(Message::read(stored), &mut scratch);
+    let (message, x_death) = if source.settings.kind == QueueKind::Delay {
+        let released = mark_as_delayed(Message::read(stored), &mut scratch);
         (released, XDeath::default())
     } else {
         let death = DeathRecord {
             queue: &source.name,
             reason: dead.reason,
             time: context.now.wall,
-            route,
+            route: settings,
         };
         death.apply(Message::read(stored), &mut scratch)
     };
     let properties = message.decoded_properties();
-    // Both were checked when the message was published.
-    let (Ok(keys), Ok(meta)) = (message.routing_keys(&properties), message.meta(&properties))
-    else {
+    let mut counters = LocalCounters::default();
+    let router = MessageRouter {
+        vhost,
+        exchange,
+        routes: context.routes,
+        counters: &mut counters,
+    };
+    // This cannot fail: the same properties were checked when the message was published.
+    let Ok(meta) = router.route(&message, &properties, IfUnroutable::Drop, |_| Ok(())) else {
         return Err(DropReason::Unroutable);
     };
 
-    vhost.route(exchange, &keys, &properties, context.routes);
     let mut targets = SmallVec::<[QueueRef; 2]>::from_slice(context.routes.queues());
     if targets.is_empty() {
-        // A letter that is kept comes here again and again, and is not dropped.
-        if !route.at_least_once {
-            exchange.metrics.add(Counter::UnroutableDropped, 1);
+        // An exchange's metrics count only clients' publishes, and the dead letters that it drops.
+        // One that is kept is routed again and again, and is not dropped.
+        if !settings.at_least_once {
+            let dropped_count = counters.get(Counter::UnroutableDropped);
+            exchange
+                .metrics
+                .add(Counter::UnroutableDropped, dropped_count);
         }
-        exchange.unroutable_keys.note(message.routing_key);
         return Err(DropReason::Unroutable);
     }
-    for name in history.cycle_queues() {
+    // Sending it to a queue that it has already left, with no client involved since, would loop.
+    for name in x_death.cycle_queues() {
         if let Some(earlier) = vhost.queue(name) {
             targets.retain(|target| *target != earlier.queue);
         }
@@ -116,8 +127,8 @@ pub(crate) fn route(
     })
 }
 
-/// A delayed message as it leaves. A negative `x-delay` says that it has waited, as with RabbitMQ's plugin.
-fn release<'a>(mut message: Message<'a>, scratch: &'a mut Vec<u8>) -> Message<'a> {
+/// Negates `x-delay`, which says that the message has waited, as RabbitMQ's plugin does.
+fn mark_as_delayed<'a>(mut message: Message<'a>, scratch: &'a mut Vec<u8>) -> Message<'a> {
     let delay = delay_of(&message.decoded_properties()).unwrap_or_default();
     let negated_ms = -(delay.as_millis() as i64);
     let header = i32::try_from(negated_ms).map_or(Value::I64(negated_ms), Value::I32);

@@ -43,6 +43,8 @@ impl From<Error> for AmqpError {
             ErrorKind::Malformed => ReplyCode::FrameError,
             ErrorKind::Unavailable => ReplyCode::ResourceError,
             ErrorKind::Terminated => ReplyCode::ConnectionForced,
+            ErrorKind::NotAllowed => ReplyCode::NotAllowed,
+            ErrorKind::NotImplemented => ReplyCode::NotImplemented,
         };
         Self::new(code, error.text)
     }

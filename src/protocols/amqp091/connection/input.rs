@@ -3,10 +3,10 @@
 use std::mem;
 
 use super::{Connection, Phase};
-use crate::client::{Login, ShardContext};
+use crate::client::ShardContext;
 use crate::message::Value;
 use crate::protocols::amqp091::codec::{FRAME_OVERHEAD_BYTES, Method, MethodId};
-use crate::protocols::amqp091::handshake::HandshakeError;
+use crate::protocols::amqp091::handshake::{HandshakeError, OpenRequest};
 use crate::protocols::amqp091::method_error::MethodError;
 use crate::protocols::amqp091::open_connection::OpenConnection;
 
@@ -55,7 +55,7 @@ impl Connection {
         if let Phase::Handshake { handshake, .. } = &mut self.phase {
             match handshake.handle(input, &self.peer, &mut self.output, context) {
                 Ok(None) => {}
-                Ok(Some(login)) => self.open(login, context),
+                Ok(Some(request)) => self.open(request, context),
                 Err(HandshakeError::Close(error)) => self.close_with_error(error, context),
                 Err(HandshakeError::Drop(error)) => {
                     tracing::info!(
@@ -78,8 +78,8 @@ impl Connection {
     }
 
     /// Answers `connection.open`, the last step of the handshake.
-    fn open(&mut self, login: Login, context: &mut ShardContext) {
-        let open = match OpenConnection::open(self.id, login, context) {
+    fn open(&mut self, request: OpenRequest, context: &mut ShardContext) {
+        let open = match OpenConnection::open(self.id, request, context) {
             Ok(open) => open,
             Err(error) => {
                 let method = MethodId::CONNECTION_OPEN;
@@ -87,7 +87,7 @@ impl Connection {
                 return;
             }
         };
-        let login = &open.state().login;
+        let login = open.login();
         let name = login
             .client_properties
             .get("connection_name")

@@ -4,7 +4,6 @@
 mod closing;
 mod input;
 
-use super::codec::AmqpError;
 use super::handshake::Handshake;
 use super::heartbeat::Heartbeat;
 use super::method_error::MethodError;
@@ -185,7 +184,7 @@ impl Protocol for Connection {
         context: &mut ShardContext,
     ) {
         self.if_open(context, |open, output, context| {
-            open.handle_outcome(channel, result.map_err(AmqpError::from), output, context)
+            open.handle_outcome(channel, result, output, context)
         });
     }
 
@@ -304,7 +303,7 @@ impl Protocol for Connection {
             is_finished: is_closed && self.output.pending().is_empty(),
             has_hung_up: self.has_hung_up(),
             has_large_output: self.output.has_large_messages(),
-            staged_bytes: open.map_or(0, |open| open.state().staged_bytes),
+            staged_bytes: open.map_or(0, |open| open.session().staged_bytes),
             over_credit_bytes: open.map_or(0, OpenConnection::overdraft_bytes),
             silence_limit: self.heartbeat.silence_limit(),
         }
@@ -324,8 +323,8 @@ impl Protocol for Connection {
         Some(ConnectionReport {
             id: self.id,
             peer: self.peer.clone(),
-            login: open.state().login.clone(),
-            connected_at: open.state().connected_at,
+            login: open.login().clone(),
+            connected_at: open.session().connected_at,
             state,
             received_bytes: self.received_bytes,
             sent_bytes: self.sent_bytes,

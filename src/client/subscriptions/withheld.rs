@@ -2,14 +2,15 @@
 //!
 //! The client's right to read may have been revoked on another node before such a message was
 //! published. So the message waits here until the lease is back and the client's permissions have
-//! been checked again. It stays charged to its consumer's window and prefetch, which bound this memory.
+//! been checked again. It stays charged to its consumer's window and prefetch, which bound this
+//! memory.
 
 use std::mem;
 
-use super::{ConsumerEntry, Deliveries};
-use crate::client::requeue;
+use super::{ConsumerEntry, Subscriptions};
+use crate::client::undelivered::requeue;
+use crate::client::{ClientContext, Sink};
 use crate::message::{Delivery, Message, Payload, QueueRequest, Settlement, SharedMessage};
-use crate::protocols::amqp091::channel_context::ChannelContext;
 
 #[derive(Debug)]
 pub(super) struct Withheld {
@@ -37,27 +38,36 @@ impl Withheld {
     }
 }
 
-impl Deliveries {
-    /// Keeps a message for later, unless it may be sent now. Returns whether it has kept it.
+impl Subscriptions {
+    /// Whether a message must wait: because it is not safe to send, or behind one that waits.
     #[cold]
-    pub(super) fn try_withhold(
+    pub(super) fn must_withhold(
+        &self,
+        serial: u32,
+        delivery: Delivery,
+        cx: &mut ClientContext,
+    ) -> bool {
+        let Some(entry) = self.entries.get(&serial) else {
+            return false;
+        };
+        if !entry.expects_messages() {
+            return false;
+        }
+        let is_safe = cx.has_lease || predates_lease_loss(entry, delivery, cx);
+        !is_safe || self.is_withholding(serial)
+    }
+
+    #[cold]
+    pub(super) fn withhold(
         &mut self,
         serial: u32,
         delivery: Delivery,
         remaining_count: u32,
         payload: Payload,
-        cx: &mut ChannelContext,
-    ) -> bool {
-        let Some(entry) = self.entries.get(&serial) else {
-            return false;
-        };
-        let is_awaited = entry.consumer.is_some() || entry.awaits_get;
-        let is_safe = cx.has_lease || predates_lease_loss(entry, delivery, cx);
-        if !is_awaited || (is_safe && !self.is_withholding(serial)) {
-            return false;
-        }
-        // The channel's prefetch must not be lent out again while the message waits.
-        if entry.counts_against_prefetch() {
+        cx: &mut ClientContext,
+    ) {
+        // The global prefetch must not be granted again while the message waits.
+        if self.entries[&serial].counts_against_prefetch() {
             self.charge_prefetch(serial);
         }
         let message = match payload.shared {
@@ -70,42 +80,52 @@ impl Deliveries {
             message,
         });
         cx.start_lease_wait();
-        true
     }
 
-    pub(crate) fn is_withholding(&self, serial: u32) -> bool {
+    pub(in crate::client) fn is_withholding(&self, serial: u32) -> bool {
         self.withheld.contains_key(&serial)
     }
 
-    /// Sends what was withheld from consumers, if the lease is back. The client's permissions must
-    /// have been reviewed since the lease was read.
-    pub(crate) fn send_withheld(&mut self, cx: &mut ChannelContext) {
+    /// Sends what was withheld from consumers, if the lease is back.
+    pub(super) fn send_withheld(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
         if self.withheld.is_empty() || !cx.has_lease {
             return;
         }
         for (serial, messages) in mem::take(&mut self.withheld) {
-            let entry = &self.entries[&serial];
-            if entry.is_getter {
+            // A get is a call, so the channel must end it: see `send_withheld_get`.
+            if self.entries[&serial].is_getter {
                 self.withheld.insert(serial, messages);
                 continue;
             }
             for withheld in messages {
-                self.write_delivery(serial, withheld.delivery, withheld.payload(), cx);
+                self.send_delivery(serial, withheld.delivery, withheld.payload(), cx, sink);
             }
         }
     }
 
-    /// The same for the answer to a get.
-    pub(crate) fn send_withheld_get(&mut self, serial: u32, cx: &mut ChannelContext) {
+    /// Sends the withheld answer to a get. The lease must be back.
+    pub(in crate::client) fn send_withheld_get(
+        &mut self,
+        serial: u32,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) {
         debug_assert!(cx.has_lease);
         for withheld in self.withheld.remove(&serial).unwrap_or_default() {
-            let (delivery, payload) = (withheld.delivery, withheld.payload());
-            self.write_get_ok(serial, delivery, withheld.remaining_count, payload, cx);
+            let payload = withheld.payload();
+            self.send_get_ok(
+                serial,
+                withheld.delivery,
+                withheld.remaining_count,
+                payload,
+                cx,
+                sink,
+            );
         }
     }
 
-    /// Gives what was withheld from a holder back to its queue, because the holder ends.
-    pub(super) fn return_withheld(&mut self, serial: u32, cx: &mut ChannelContext) {
+    /// Gives what was withheld from an entry back to its queue, because the entry ends.
+    pub(super) fn return_withheld(&mut self, serial: u32, cx: &mut ClientContext) {
         for withheld in self.take_withheld(serial) {
             let entry = &self.entries[&serial];
             if entry.no_ack {
@@ -123,12 +143,13 @@ impl Deliveries {
     }
 
     /// Forgets the withheld messages that a failover has put back in their queue.
-    pub(super) fn forget_requeued(&mut self, serial: u32, cx: &mut ChannelContext) {
+    pub(super) fn forget_requeued(&mut self, serial: u32, cx: &mut ClientContext) {
         // A queue has no copy of a no-ack message.
         if !self.is_withholding(serial) || self.entries[&serial].no_ack {
             return;
         }
         self.take_withheld(serial);
+        // The client still waits for the answer to its get.
         if self.entries[&serial].is_getter {
             self.send_request(serial, QueueRequest::Get { no_ack: false }, cx);
         }
@@ -139,13 +160,15 @@ impl Deliveries {
             return Vec::new();
         };
         if self.entries[&serial].counts_against_prefetch() {
-            self.consumed_count -= messages.len() as u64;
+            self.prefetched_count -= messages.len() as u64;
         }
         messages
     }
 }
 
-fn predates_lease_loss(entry: &ConsumerEntry, delivery: Delivery, cx: &mut ChannelContext) -> bool {
+/// Whether the message was in its queue before the node lost the lease. The permissions that this
+/// node knows of were current then, so the message is safe to send.
+fn predates_lease_loss(entry: &ConsumerEntry, delivery: Delivery, cx: &mut ClientContext) -> bool {
     let Ok(vhost) = cx.vhost() else {
         return false;
     };

@@ -1,0 +1,63 @@
+//! Winds a channel down.
+//!
+//! [`close`](ClientChannel::close) does it all at once. A protocol whose client has left requests
+//! behind can take the steps one by one instead, so that the acks and publishes among those
+//! requests still take effect.
+
+use super::ClientChannel;
+use crate::client::call::PendingCall;
+use crate::client::client_context::{CHANNEL_SERIAL, DESCRIBE_SERIAL};
+use crate::client::topology::PendingTopologyCall;
+use crate::client::{ClientContext, Sink};
+
+impl ClientChannel {
+    /// Gives up the get, consume, cancel or request for counts that is under way, and skips later
+    /// ones. Their answers are of no use to a client that is leaving.
+    pub(crate) fn stop_reading(&mut self, cx: &mut ClientContext) {
+        self.has_stopped_reading = true;
+        self.topology.skip_counts();
+        match &self.pending_call {
+            // The release of the deliveries withdraws these from their queues.
+            Some(
+                PendingCall::Get { .. } | PendingCall::Consume { .. } | PendingCall::Cancel { .. },
+            ) => {}
+            Some(PendingCall::Topology(PendingTopologyCall::Describe { name, queue, .. })) => {
+                self.topology.set_last_declared(name.clone());
+                self.subscriptions.withdraw(DESCRIBE_SERIAL, *queue, cx);
+            }
+            _ => return,
+        }
+        self.pending_call = None;
+    }
+
+    /// Makes sure that a purge or a delete that has not reached its queue never does. The call
+    /// still gets its answer.
+    pub(crate) fn withdraw_change(&mut self, cx: &mut ClientContext) {
+        if let Some(PendingCall::Topology(
+            PendingTopologyCall::Purge { queue, .. } | PendingTopologyCall::Delete { queue, .. },
+        )) = self.pending_call
+        {
+            self.subscriptions.withdraw(CHANNEL_SERIAL, queue, cx);
+        }
+    }
+
+    /// Ends the consumers, and gives back all that the channel holds. It must have stopped reading.
+    pub(crate) fn release_deliveries(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+        debug_assert!(self.has_stopped_reading);
+        self.subscriptions.release_all(cx, sink);
+    }
+
+    /// Drops the pending call, the open transaction and the publishes that wait for the lease, and
+    /// gives back all deliveries. Closing a channel again does nothing.
+    ///
+    /// The queues have their messages back once the subscriptions no longer await releases.
+    pub(crate) fn close(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+        self.withdraw_change(cx);
+        self.stop_reading(cx);
+        self.pending_call = None;
+        self.publisher.drop_waiting(cx);
+        self.publisher.take_transaction(cx);
+        self.release_deliveries(cx, sink);
+        self.subscriptions.forget_delivery_tags();
+    }
+}

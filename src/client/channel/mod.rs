@@ -1,0 +1,279 @@
+//! One ordered stream of a client's requests. It joins the topology, the publisher and the
+//! subscriptions, and gives each event from a queue to the part that it concerns.
+
+mod calls;
+mod closing;
+mod commit;
+
+use std::mem;
+
+pub(super) use self::commit::PendingCommit;
+use super::call::PendingCall;
+use super::client_context::CHANNEL_SERIAL;
+use super::subscriptions::Subscriptions;
+use super::topology::Topology;
+use super::{
+    Answer, ChannelReport, ClientContext, ConnectionStatus, DeliveryTags, Publisher, Sink,
+};
+use crate::auth::{Permission, Resource};
+use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Permit, SteadyTime};
+use crate::message::{Event, Payload, Reply, Settlement};
+
+/// What a channel does, apart from its frames.
+///
+/// - Publishes go to [`publisher`](Self::publisher), and acks to [`settle`](Self::settle).
+/// - Whatever needs the catalog or a queue's reply is a [`Call`](super::Call), and goes to
+///   [`start_call`](Self::start_call). Until the call ends the channel [`is_busy`](Self::is_busy),
+///   and the protocol must hold back the client's later requests. The [`Answer`] comes from
+///   `start_call`, [`handle_event`](Self::handle_event) or [`handle_outcome`](Self::handle_outcome).
+/// - A batch ends with the publisher's confirms, the subscriptions' flush, and
+///   [`flush_counters`](Self::flush_counters).
+/// - After any error, and before it is dropped, the channel must be [closed](Self::close).
+#[derive(Debug)]
+pub(crate) struct ClientChannel {
+    id: ChannelId,
+    topology: Topology,
+    pub(crate) publisher: Publisher,
+    pub(crate) subscriptions: Subscriptions,
+    pending_call: Option<PendingCall>,
+    /// See [`stop_reading`](Self::stop_reading).
+    has_stopped_reading: bool,
+    /// The counts since it opened.
+    counters: LocalCounters,
+    /// Its place under the channel limits of the user and the node.
+    _permits: [Permit; 2],
+}
+
+impl ClientChannel {
+    /// Fails if a channel limit is reached. The session must never have used `id` before.
+    pub(crate) fn open(id: ChannelId, cx: &ClientContext) -> Result<Self, Error> {
+        let limit_reached = |whose: &str| {
+            let text = format!("the channel limit of {whose} is reached");
+            Error::new(ErrorKind::NotAllowed, text)
+        };
+        let principal = &cx.session.principal;
+        let user_permit = principal
+            .take_channel_permit()
+            .ok_or_else(|| limit_reached(&format!("user '{}'", principal.name())))?;
+        let node_permit = cx
+            .server
+            .channels
+            .take(cx.server.amqp.channel_max_per_node)
+            .ok_or_else(|| limit_reached("the node"))?;
+        Ok(Self {
+            id,
+            topology: Topology::new(id),
+            publisher: Publisher::new(id),
+            subscriptions: Subscriptions::new(id),
+            pending_call: None,
+            has_stopped_reading: false,
+            counters: LocalCounters::default(),
+            _permits: [user_permit, node_permit],
+        })
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> ChannelId {
+        self.id
+    }
+
+    /// Whether a call is under way.
+    #[inline]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.pending_call.is_some()
+    }
+
+    /// Ends deliveries. Inside a transaction, their queues are told at the commit.
+    #[inline]
+    pub(crate) fn settle(
+        &mut self,
+        tags: DeliveryTags,
+        settlement: Settlement,
+        cx: &mut ClientContext,
+    ) -> Result<(), Error> {
+        let mut transaction = self.publisher.transaction_mut();
+        self.subscriptions
+            .resolve(tags, settlement, |subscriptions, settled| {
+                if let Some(transaction) = &mut transaction {
+                    transaction.settlements.push(settled);
+                } else {
+                    subscriptions.settle(settled, cx);
+                }
+            })
+    }
+
+    /// Takes a queue's event for `serial`. An answer or an error is that of the pending call.
+    #[inline]
+    pub(crate) fn handle_event(
+        &mut self,
+        serial: u32,
+        event: Event,
+        payload: Payload,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<Option<Answer>, Error> {
+        let subscriptions = &mut self.subscriptions;
+        match event {
+            Event::Deliver(delivery) => {
+                subscriptions.handle_delivery(serial, delivery, payload, cx, sink);
+            }
+            Event::GetOk(delivery, remaining_count) => {
+                self.handle_get_ok(serial, delivery, remaining_count, payload, cx, sink);
+            }
+            Event::Confirmed {
+                first,
+                count,
+                accepted,
+            } => {
+                self.publisher.handle_confirmed(first, count, accepted, cx);
+                return self.resume_commit();
+            }
+            Event::Reply(Reply::Released) => {
+                cx.handle_stray_event(self.id, serial, event, &[]);
+                subscriptions.handle_released();
+            }
+            // This is the reply to a call that `stop_reading` has given up.
+            Event::Reply(_) if self.has_stopped_reading && serial != CHANNEL_SERIAL => {}
+            Event::Reply(reply) => return self.handle_reply(reply, cx, sink),
+            Event::DeliveriesRequeued => {
+                subscriptions.handle_requeued(serial, cx);
+                self.fail_commit_if_affected(serial)?;
+            }
+            Event::ConsumerCancelled => {
+                if let Some(tag) = subscriptions.unsubscribe(serial, cx, sink) {
+                    self.notify_cancel(serial, &tag, sink);
+                }
+            }
+            Event::Active(is_active) => subscriptions.handle_active(serial, is_active),
+            Event::ConsumerTimeout(timeout) => {
+                subscriptions.handle_timeout_changed(serial, timeout, cx);
+            }
+            Event::PrefetchWanted => subscriptions.handle_prefetch_wanted(serial),
+            Event::CreditRevoked => subscriptions.handle_credit_revoked(serial),
+            // Credit is the session's. An unreachable target is followed by a refusal.
+            Event::Credit { .. } | Event::TargetUnreachable { .. } => {}
+        }
+        Ok(None)
+    }
+
+    /// When [`handle_timeout`](Self::handle_timeout) is next due.
+    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+        // A client that waits for the answer to a get cannot be heard, so its acks are not overdue.
+        if self.awaited_getter().is_some() {
+            return None;
+        }
+        self.subscriptions.next_timeout()
+    }
+
+    /// Cancels the consumers that have left a delivery unacknowledged for too long, and requeues
+    /// their messages. It fails where a cancel would not be enough.
+    pub(crate) fn handle_timeout(
+        &mut self,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
+        if self.next_timeout().is_none() {
+            return Ok(());
+        }
+        for overdue in self.subscriptions.take_overdue(cx) {
+            let text = format!(
+                "delivery acknowledgement on channel {} timed out after {} ms",
+                self.id.number,
+                overdue.timeout.as_millis()
+            );
+            let would_client_know = overdue.is_subscribed && sink.can_notify_cancel();
+            // After a cancel, a transaction's publishes could commit without its acks.
+            if !would_client_know || self.publisher.transaction().is_some() {
+                return Err(Error::new(ErrorKind::PreconditionFailed, text));
+            }
+            let queue = self.subscriptions.queue_name(overdue.serial);
+            tracing::warn!(
+                user = &**cx.session.user(),
+                queue = queue.map(|name| &**name),
+                "cancelling a consumer: {text}"
+            );
+            if let Some(tag) = self.subscriptions.release(overdue.serial, cx, sink) {
+                self.notify_cancel(overdue.serial, &tag, sink);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the client may no longer read a queue that it consumes.
+    pub(crate) fn check_consumer_access(&self, cx: &ClientContext) -> Result<(), Error> {
+        for name in self.subscriptions.consumed_queues() {
+            // A channel's own reply queue needs no permission.
+            if Some(name) != self.publisher.reply_queue.as_ref() {
+                cx.session
+                    .access
+                    .check(Permission::Read, Resource::Queue(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the client may no longer read the queue that it has a get under way on.
+    pub(crate) fn check_get_access(&self, cx: &ClientContext) -> Result<(), Error> {
+        if let Some(serial) = self.awaited_getter()
+            && let Some(name) = self.subscriptions.queue_name(serial)
+        {
+            cx.session
+                .access
+                .check(Permission::Read, Resource::Queue(name))?;
+        }
+        Ok(())
+    }
+
+    /// Adds the batch's counts to those of the channel, the vhost and the node.
+    pub(crate) fn flush_counters(&mut self, cx: &mut ClientContext) {
+        let mut batch = mem::take(&mut self.publisher.counters);
+        batch.absorb(&mem::take(&mut self.subscriptions.counters));
+        self.counters.absorb(&batch);
+        cx.server.metrics.absorb(&batch);
+        if let Ok(vhost) = cx.vhost() {
+            vhost.metrics.absorb(&batch);
+        }
+    }
+
+    /// The bytes of its open transaction.
+    pub(crate) fn staged_bytes(&self) -> usize {
+        let transaction = self.publisher.transaction();
+        transaction.map_or(0, |transaction| transaction.staged_bytes())
+    }
+
+    pub(crate) fn report(&self, connection: ConnectionStatus) -> ChannelReport {
+        let has_published = self.counters.get(Counter::Published) > 0;
+        let state = if connection == ConnectionStatus::Flow && has_published {
+            ConnectionStatus::Flow
+        } else {
+            ConnectionStatus::Running
+        };
+        let transaction = self.publisher.transaction();
+        ChannelReport {
+            number: self.id.number,
+            state,
+            confirming: self.publisher.is_confirming(),
+            transactional: transaction.is_some(),
+            prefetch_count: self.subscriptions.consumer_prefetch_count(),
+            shared_prefetch_count: self.subscriptions.global_prefetch_count(),
+            unacked_count: self.subscriptions.unacked_count(),
+            unconfirmed_count: self.publisher.unconfirmed_count(),
+            uncommitted_message_count: transaction.map_or(0, |open| open.message_count()),
+            uncommitted_ack_count: transaction.map_or(0, |open| open.settlements.len()),
+            tally: self.counters,
+            consumers: self.subscriptions.report(),
+        }
+    }
+
+    /// Tells the client that the broker has cancelled a consumer, unless the client is cancelling
+    /// that consumer itself.
+    fn notify_cancel(&self, serial: u32, tag: &[u8], sink: &mut impl Sink) {
+        let is_client_cancelling = matches!(
+            self.pending_call,
+            Some(PendingCall::Cancel { serial: cancelled, .. }) if cancelled == serial
+        );
+        if sink.can_notify_cancel() && !is_client_cancelling {
+            sink.notify_cancel(self.id, tag);
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What a channel may touch while it handles input or an event: its session, and parts of its shard.
+
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+
+use super::lease::LEASE_TIMEOUT;
+use super::undelivered::Undelivered;
+use super::window::WindowPool;
+use super::{ClientSession, Server, ShardContext};
+use crate::base::{
+    ChannelAddress, ChannelId, ConsumerAddress, ConsumerId, Error, QueueRef, SteadyTime,
+};
+use crate::catalog::{Catalog, Command, Routes, Vhost};
+use crate::message::{Event, Outbox, QueueRequest, ShardCounters};
+
+/// The serial under which a channel publishes, purges, deletes and commits. Consumers and gets have
+/// the serials between this one and [`DESCRIBE_SERIAL`].
+pub(super) const CHANNEL_SERIAL: u32 = 0;
+/// The serial under which a channel asks for a queue's counts. Such a request can be given up, and
+/// its late reply must not be taken for that of a purge or a delete.
+pub(super) const DESCRIBE_SERIAL: u32 = u32::MAX;
+
+/// Borrows a session and its shard for one batch of input, or for one event.
+///
+/// The catalog cannot change during the borrow, so the session's vhost is looked up only once.
+pub(crate) struct ClientContext<'a> {
+    pub(crate) now: SteadyTime,
+    /// See [`ShardContext::has_lease`].
+    pub(crate) has_lease: bool,
+    pub(crate) session: &'a mut ClientSession,
+    pub(crate) server: &'a Server,
+    /// See [`ShardContext::is_acknowledged`].
+    pub(super) is_acknowledged: bool,
+    pub(super) outbox: &'a mut Outbox,
+    /// The queues of the message that was routed last.
+    pub(super) routes: &'a mut Routes,
+    pub(super) shard_counters: &'a ShardCounters,
+    pub(super) windows: &'a Arc<WindowPool>,
+    catalog: &'a Catalog,
+    undelivered: &'a mut Undelivered,
+    commands: &'a mut Vec<(Option<ChannelAddress>, Command)>,
+    random: &'a mut fastrand::Rng,
+    cached_vhost: Option<&'a Vhost>,
+}
+
+impl<'a> ClientContext<'a> {
+    #[inline]
+    pub(crate) fn new(session: &'a mut ClientSession, shard: &'a mut ShardContext) -> Self {
+        Self {
+            now: shard.now.steady,
+            has_lease: shard.has_lease,
+            session,
+            server: &shard.server,
+            is_acknowledged: shard.is_acknowledged,
+            outbox: &mut shard.outbox,
+            routes: &mut shard.routes,
+            shard_counters: &shard.counters,
+            windows: &shard.windows,
+            catalog: &shard.catalog,
+            undelivered: &mut shard.undelivered,
+            commands: &mut shard.commands,
+            random: &mut shard.random,
+            cached_vhost: None,
+        }
+    }
+
+    /// Takes an event for a consumer or a channel that no longer exists.
+    #[cold]
+    pub(crate) fn handle_stray_event(
+        &mut self,
+        channel: ChannelId,
+        serial: u32,
+        event: Event,
+        message: &[u8],
+    ) {
+        let to = self.address(channel, serial);
+        self.undelivered
+            .handle_event(to, event, message, self.outbox);
+    }
+
+    /// Starts the session's wait for the lease, unless it has started already.
+    pub(crate) fn start_lease_wait(&mut self) {
+        self.session
+            .lease_deadline
+            .get_or_insert(self.now + LEASE_TIMEOUT);
+    }
+
+    /// Whether the lease has come back, or the time to wait for it has run out.
+    pub(crate) fn is_lease_wait_over(&self) -> bool {
+        let deadline = self.session.lease_deadline;
+        self.has_lease || deadline.is_some_and(|deadline| deadline <= self.now)
+    }
+
+    /// The session's vhost. It fails if the vhost has been deleted.
+    #[inline]
+    pub(super) fn vhost(&mut self) -> Result<&'a Vhost, Error> {
+        if self.cached_vhost.is_none() {
+            self.cached_vhost = self.catalog.vhost(self.session.vhost());
+        }
+        self.cached_vhost
+            .ok_or_else(|| self.session.vhost_deleted())
+    }
+
+    #[inline]
+    pub(super) fn address(&self, channel: ChannelId, serial: u32) -> ConsumerAddress {
+        ConsumerAddress {
+            owner: self.session.id.into(),
+            consumer: ConsumerId { channel, serial },
+        }
+    }
+
+    #[inline]
+    pub(super) fn send_request(
+        &mut self,
+        channel: ChannelId,
+        serial: u32,
+        queue: QueueRef,
+        request: QueueRequest,
+    ) {
+        let from = self.address(channel, serial);
+        self.outbox.send_request(from, queue, request);
+    }
+
+    /// Has the no-ack messages that are on their way to a released consumer put back in `queue`.
+    pub(super) fn expect_undelivered(&mut self, channel: ChannelId, serial: u32, queue: QueueRef) {
+        let consumer = self.address(channel, serial);
+        self.undelivered.expect(consumer, queue);
+    }
+
+    /// Sends a command to the catalog. Its outcome comes back addressed to `channel`.
+    pub(super) fn submit(&mut self, channel: ChannelId, command: Command) {
+        let reply_to = ChannelAddress {
+            connection: self.session.id,
+            channel,
+        };
+        self.commands.push((Some(reply_to), command));
+    }
+
+    /// Makes a unique name from 128 random bits.
+    pub(super) fn generate_name(&mut self, prefix: &str) -> String {
+        let suffix = BASE64_URL_SAFE_NO_PAD.encode(self.random.u128(..).to_le_bytes());
+        format!("{prefix}{suffix}")
+    }
+}

@@ -1,0 +1,163 @@
+//! Publishing while the node has no lease, when its bindings may be out of date.
+//!
+//! A publish then waits unrouted, because a confirm must never rest on a stale route. Later
+//! publishes wait behind it, to keep their order.
+
+use std::sync::Arc;
+
+use super::{Mode, Publisher};
+use crate::auth::IfUnroutable;
+use crate::base::{Error, ErrorKind};
+use crate::catalog::{QueueDef, Vhost};
+use crate::client::{ClientContext, Sink, no_lease};
+use crate::message::{Message, QueueKind, header_keys};
+
+#[derive(Debug)]
+pub(super) struct WaitingPublish {
+    /// In its stored form.
+    message: Vec<u8>,
+    if_unroutable: IfUnroutable,
+}
+
+impl WaitingPublish {
+    fn cost_bytes(&self) -> u64 {
+        (self.message.len() + size_of::<Self>()) as u64
+    }
+}
+
+impl Publisher {
+    #[inline]
+    pub(crate) fn awaits_lease(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Routes the publishes that waited, if the lease is back. If it is not, the wait has run out,
+    /// and the client is told in the way that its mode allows.
+    pub(crate) fn end_lease_wait(
+        &mut self,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
+        let mut lost_count = 0;
+        while let Some(waiting) = self.waiting.pop_front() {
+            cx.session.return_credit(waiting.cost_bytes());
+            let message = Message::read(&waiting.message);
+            if cx.has_lease {
+                self.route_and_send(message, waiting.if_unroutable, cx, sink)?;
+                continue;
+            }
+            match self.mode {
+                Mode::Confirming => self.refuse_unsent(),
+                Mode::Transactional(_) => {
+                    return Err(no_lease("the transaction was not committed"));
+                }
+                // Nothing can make this publisher send it again, so a route that may be out of date
+                // is its best chance. It is never returned, since a route may exist elsewhere.
+                Mode::Plain => match self.route_and_send(message, IfUnroutable::Drop, cx, sink) {
+                    Ok(()) if cx.routes.queues().is_empty() => lost_count += 1,
+                    Ok(()) => {}
+                    Err(error) if error.kind == ErrorKind::NotFound => lost_count += 1,
+                    Err(error) => return Err(error),
+                },
+            }
+        }
+        if lost_count > 0 {
+            let consequence = format!("{lost_count} messages had no known route");
+            return Err(no_lease(&consequence));
+        }
+        Ok(())
+    }
+
+    /// Sends what still waits by the last known routes, if the client takes no confirms. It is for
+    /// a channel that must close before the wait is over.
+    pub(crate) fn salvage_waiting(&mut self, cx: &mut ClientContext, sink: &mut impl Sink) {
+        if matches!(self.mode, Mode::Plain) && !cx.has_lease {
+            // There is nobody left to tell of a message that has no route.
+            _ = self.end_lease_wait(cx, sink);
+        }
+    }
+
+    pub(in crate::client) fn drop_waiting(&mut self, cx: &mut ClientContext) {
+        for waiting in self.waiting.drain(..) {
+            cx.session.return_credit(waiting.cost_bytes());
+        }
+    }
+
+    #[cold]
+    pub(super) fn publish_without_lease(
+        &mut self,
+        message: Message,
+        if_unroutable: IfUnroutable,
+        cx: &mut ClientContext,
+        sink: &mut impl Sink,
+    ) -> Result<(), Error> {
+        if !self.awaits_lease()
+            && self.transaction().is_none()
+            && let Some(queue) = sole_quorum_target(&message, cx.vhost()?)
+        {
+            let publish_seq = self.unconfirmed.next_number();
+            self.route_and_send(message, if_unroutable, cx, sink)?;
+            if self.is_confirming() {
+                self.sent_without_lease.insert(publish_seq, queue.clone());
+            }
+            return Ok(());
+        }
+        let mut waiting = WaitingPublish {
+            message: Vec::new(),
+            if_unroutable,
+        };
+        message.write(&mut waiting.message);
+        cx.session.in_flight_bytes += waiting.cost_bytes();
+        cx.start_lease_wait();
+        self.waiting.push_back(waiting);
+        Ok(())
+    }
+
+    /// A log accepts a publish to a queue that has been deleted, as if it had come just before the
+    /// deletion. One sent without a lease may have come long after, when another queue had the
+    /// name. So it counts as accepted only if its queue is still the one in the catalog.
+    pub(super) fn handle_confirmed_without_lease(
+        &mut self,
+        first: u64,
+        count: u32,
+        accepted: bool,
+        cx: &mut ClientContext,
+    ) {
+        for publish_seq in first..first + u64::from(count) {
+            let is_target_current = match self.sent_without_lease.remove(&publish_seq) {
+                Some(target) => {
+                    let current = cx.vhost().ok().and_then(|vhost| vhost.queue(&target.name));
+                    current.is_some_and(|current| current.queue == target.queue)
+                }
+                None => true,
+            };
+            self.unconfirmed
+                .handle_confirmed(publish_seq, 1, accepted && is_target_current);
+        }
+    }
+
+    /// Numbers a publish that goes to no queue, and refuses it in its turn.
+    fn refuse_unsent(&mut self) {
+        let publish_seq = self.unconfirmed.next_number();
+        self.unconfirmed.push(1);
+        self.unconfirmed.handle_confirmed(publish_seq, 1, false);
+    }
+}
+
+/// The quorum queue that a message names through the default exchange, if that is all it names.
+///
+/// Such a message needs no lease. No binding bears on it, and only a queue that still has a
+/// majority can confirm it. A classic queue would confirm it even after it had been replaced.
+fn sole_quorum_target<'a>(message: &Message, vhost: &'a Vhost) -> Option<&'a Arc<QueueDef>> {
+    if !message.exchange.is_empty() {
+        return None;
+    }
+    let properties = message.decoded_properties();
+    for header in ["CC", "BCC"] {
+        if header_keys(&properties, header).ok()?.next().is_some() {
+            return None;
+        }
+    }
+    let queue = vhost.queue(str::from_utf8(message.routing_key).ok()?)?;
+    (queue.settings.kind == QueueKind::Quorum).then_some(queue)
+}

@@ -1,0 +1,140 @@
+//! Authorises a client's publish, and routes it. Every protocol and the HTTP API publish through
+//! [`PublishContext::authorise_and_route`], so none can skip a check.
+
+use super::{ExchangeCache, Publisher, REPLY_TO};
+use crate::auth::{Access, Permission};
+use crate::auth::{IfUnroutable, MessageRouter, count_publish};
+use crate::base::{ConsumerAddress, Error, ErrorKind, LocalCounters, Name};
+use crate::catalog::{Catalog, Routes, Vhost};
+use crate::client::Server;
+use crate::message::{Message, Meta, Outbox, Properties, Unconfirmed};
+
+/// Who publishes, and where.
+pub(super) struct PublishContext<'a> {
+    pub(super) vhost: &'a Vhost,
+    pub(super) access: &'a Access,
+    pub(super) exchange_cache: &'a mut ExchangeCache,
+    /// Receives the message's queues.
+    pub(super) routes: &'a mut Routes,
+    pub(super) reply_to: ReplyTo<'a>,
+}
+
+/// What to do with a message whose `reply_to` is [`REPLY_TO`].
+#[derive(Clone, Copy)]
+pub(super) enum ReplyTo<'a> {
+    /// Put the channel's reply queue in its place, and refuse the message if there is none.
+    Resolve(Option<&'a Name>),
+    /// Leave it, since the publisher has no channel.
+    Keep,
+}
+
+/// Room for a message's properties, in the rare case that they must be encoded again.
+#[derive(Default)]
+pub(super) struct Scratch {
+    with_reply_queue: Vec<u8>,
+    without_bcc: Vec<u8>,
+}
+
+impl PublishContext<'_> {
+    /// Checks that the client may publish `message`, puts it into the form in which it is stored,
+    /// and finds its queues. Returns its index entry.
+    #[inline(always)]
+    pub(super) fn authorise_and_route<'m>(
+        self,
+        message: &mut Message<'m>,
+        if_unroutable: IfUnroutable,
+        scratch: &'m mut Scratch,
+    ) -> Result<Meta, Error> {
+        let access = self.access;
+        let exchange = self.vhost.find_exchange(message.exchange)?;
+        let cached = self.exchange_cache.get_or_authorise(exchange, access)?;
+        let properties = Properties::parse(message.properties)?;
+        access.check_user_id(&properties)?;
+
+        if properties.reply_to == Some(REPLY_TO.as_bytes())
+            && let ReplyTo::Resolve(reply_queue) = self.reply_to
+        {
+            let reply_queue = reply_queue.ok_or_else(no_reply_consumer)?;
+            let readdressed = Properties {
+                reply_to: Some(reply_queue.as_bytes()),
+                ..properties
+            };
+            readdressed.encode(&mut scratch.with_reply_queue);
+            message.properties = &scratch.with_reply_queue;
+        }
+        let has_bcc = properties
+            .headers
+            .is_some_and(|headers| headers.get("BCC").is_some());
+        if has_bcc {
+            message.hide_bcc(&mut scratch.without_bcc)?;
+        }
+
+        let restricts_topics = cached.restricts_topics;
+        let router = MessageRouter {
+            vhost: self.vhost,
+            exchange,
+            routes: self.routes,
+            counters: &mut cached.counters,
+        };
+        router.route(message, &properties, if_unroutable, |keys| {
+            if restricts_topics {
+                for key in keys {
+                    access.check_topic(Permission::Write, exchange, key)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A publisher that has no connection, such as a request to the HTTP API.
+pub(crate) struct DirectPublisher<'a> {
+    pub(crate) access: &'a Access,
+    pub(crate) catalog: &'a Catalog,
+    pub(crate) server: &'a Server,
+    /// Where the queues send their confirms.
+    pub(crate) address: ConsumerAddress,
+    pub(crate) outbox: &'a mut Outbox,
+    pub(crate) unconfirmed: &'a mut Unconfirmed,
+}
+
+impl Publisher {
+    /// Publishes one message with a confirm, and returns how many queues it was routed to.
+    ///
+    /// Unlike a channel's publish, it takes no credit and does not wait for the lease. The caller
+    /// learns of an unroutable message, so one is counted as returned.
+    pub(crate) fn publish_direct(from: DirectPublisher, message: Message) -> Result<usize, Error> {
+        let vhost = from.catalog.find_vhost(from.access.vhost())?;
+        let mut exchange_cache = ExchangeCache::default();
+        let mut routes = Routes::default();
+        let mut scratch = Scratch::default();
+        let mut message = message;
+        let context = PublishContext {
+            vhost,
+            access: from.access,
+            exchange_cache: &mut exchange_cache,
+            routes: &mut routes,
+            reply_to: ReplyTo::Keep,
+        };
+        let meta = context.authorise_and_route(&mut message, IfUnroutable::Return, &mut scratch)?;
+        let queues = routes.queues();
+
+        exchange_cache.flush();
+        let mut counters = LocalCounters::default();
+        count_publish(&mut counters, queues.len(), IfUnroutable::Return);
+        vhost.metrics.absorb(&counters);
+        from.server.metrics.absorb(&counters);
+
+        let publish_seq = from.unconfirmed.next_number();
+        let sent = from
+            .outbox
+            .publish(from.address, &message, meta, queues, publish_seq);
+        from.unconfirmed.push(sent.log_count);
+        Ok(queues.len())
+    }
+}
+
+fn no_reply_consumer() -> Error {
+    let text = "fast reply consumer does not exist";
+    Error::new(ErrorKind::PreconditionFailed, text)
+}

@@ -1,0 +1,72 @@
+//! What a shard gives its connections with each call: the time, the catalog, and places to put
+//! what they want done.
+
+use std::sync::Arc;
+
+use super::Server;
+use super::undelivered::Undelivered;
+use super::window::WindowPool;
+use crate::base::{ChannelAddress, ConsumerAddress, Now};
+use crate::catalog::{Catalog, Command, Routes};
+use crate::message::{Event, Outbox, ShardCounters};
+
+/// There is one for each shard, and all of the shard's connections take turns with it.
+///
+/// The shard keeps the time, the catalog, the lease and the alarm up to date. It sends what has
+/// collected in `outbox` and `commands` before it writes to any socket.
+pub struct ShardContext {
+    pub now: Now,
+    pub catalog: Arc<Catalog>,
+    /// Whether `catalog` is known to hold every change that any node has acknowledged. A lone node
+    /// always knows that, and a member of a cluster only while it has a lease.
+    pub has_lease: bool,
+    /// Whether no other node can be serving an older catalog. Until then, a call that `catalog`
+    /// already satisfies goes to the cluster all the same, and so is answered once that holds.
+    pub(crate) is_acknowledged: bool,
+    pub alarm: Option<Alarm>,
+    /// Requests for queues, and events for connections.
+    pub outbox: Outbox,
+    /// Changes for the catalog, each with the channel that waits for its outcome, if one does.
+    pub commands: Vec<(Option<ChannelAddress>, Command)>,
+    /// Reused for each message, so that routing does not allocate.
+    pub(crate) routes: Routes,
+    pub counters: Arc<ShardCounters>,
+    pub(crate) server: Arc<Server>,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) undelivered: Undelivered,
+    pub(crate) windows: Arc<WindowPool>,
+}
+
+impl ShardContext {
+    /// `seed` decides the names that the broker generates.
+    pub fn new(server: Arc<Server>, catalog: Arc<Catalog>, now: Now, seed: u64) -> Self {
+        Self {
+            now,
+            catalog,
+            has_lease: true,
+            is_acknowledged: true,
+            alarm: None,
+            outbox: Outbox::default(),
+            commands: Vec::new(),
+            routes: Routes::default(),
+            counters: Arc::default(),
+            server,
+            random: fastrand::Rng::with_seed(seed),
+            undelivered: Undelivered::default(),
+            windows: Arc::default(),
+        }
+    }
+
+    /// Takes an event for a channel or a connection that has gone.
+    pub(crate) fn handle_stray_event(&mut self, to: ConsumerAddress, event: Event, message: &[u8]) {
+        self.undelivered
+            .handle_event(to, event, message, &mut self.outbox);
+    }
+}
+
+/// A resource that the node is short of. Publishers are not read until it clears.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    Memory,
+    Disk,
+}

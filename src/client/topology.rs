@@ -1,0 +1,454 @@
+//! Declares, binds, purges and deletes for a client, and finds the queues that its calls name.
+//!
+//! This module checks permissions and exclusive ownership. Whether a definition is valid, or agrees
+//! with one that exists, is for the catalog to say.
+
+use std::sync::Arc;
+
+use super::call::{PendingCall, Progress};
+use super::client_context::{CHANNEL_SERIAL, DESCRIBE_SERIAL};
+use super::publisher::{REPLY_TO, is_reply_queue};
+use super::{
+    Answer, BindingRequest, ClientContext, ExchangeDeclaration, QueueDeclaration, no_lease,
+};
+use crate::auth::{Permission, Resource};
+use crate::base::{ChannelId, Error, ErrorKind, Name, QueueRef};
+use crate::catalog::{Binding, Command, Destination, Membership, QueueDef};
+use crate::message::{QueueKind, QueueRequest, Reply};
+
+/// One channel's calls on exchanges, queues and bindings.
+///
+/// A method that starts a call returns its [`Progress`]. If the call is waiting, the channel keeps
+/// it, and passes it to [`handle_applied`](Self::handle_applied) when the catalog has answered or
+/// to [`handle_reply`](Self::handle_reply) when a queue has.
+#[derive(Debug)]
+pub(super) struct Topology {
+    channel: ChannelId,
+    /// The queue that an empty name stands for.
+    last_declared: Option<Name>,
+    /// Whether a declare ends without asking for the queue's counts, as the client is leaving.
+    skips_counts: bool,
+}
+
+/// What a call on the topology waits for.
+#[derive(Debug)]
+pub(super) enum PendingTopologyCall {
+    /// The catalog, to change an exchange or a binding.
+    Change,
+    /// The catalog, to make the queue. `Describe` follows.
+    Declare { name: Name, command: Box<Command> },
+    /// The queue's counts. The command, which a passive declare lacks, is tried again if the queue
+    /// has been deleted meanwhile.
+    Describe {
+        name: Name,
+        command: Option<Box<Command>>,
+        queue: QueueRef,
+    },
+    /// The queue's reply.
+    Purge { name: Name, queue: QueueRef },
+    /// In a cluster: the catalog, to prepare the deletion. `Delete` follows.
+    PrepareDelete { name: Name, request: QueueRequest },
+    /// The queue's reply.
+    Delete { name: Name, queue: QueueRef },
+    /// In a cluster: the catalog, to show that no node has the queue any longer.
+    ConfirmAbsent,
+}
+
+impl Topology {
+    pub(super) fn new(channel: ChannelId) -> Self {
+        Self {
+            channel,
+            last_declared: None,
+            skips_counts: false,
+        }
+    }
+
+    /// The queue name that the client means by `given`.
+    pub(super) fn resolve_queue_name(&self, given: &str) -> Result<Name, Error> {
+        if !given.is_empty() {
+            return Ok(strip_newlines(given));
+        }
+        self.last_declared
+            .clone()
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, "no previously declared queue"))
+    }
+
+    /// The queue that a get, consume or purge names, if the client may read it.
+    pub(super) fn readable_queue<'a>(
+        &self,
+        given: &str,
+        cx: &mut ClientContext<'a>,
+    ) -> Result<&'a Arc<QueueDef>, Error> {
+        let name = self.resolve_queue_name(given)?;
+        cx.session
+            .access
+            .check(Permission::Read, Resource::Queue(&name))?;
+        cx.vhost()?.usable_queue(&name, Some(cx.session.id))
+    }
+
+    pub(super) fn declare_exchange(
+        &self,
+        declaration: ExchangeDeclaration,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let command = Command::DeclareExchange {
+            vhost: cx.session.vhost().clone(),
+            name: strip_newlines(declaration.name),
+            kind: declaration.kind.into(),
+            durable: declaration.durable,
+            auto_delete: declaration.auto_delete,
+            internal: declaration.internal,
+            arguments: declaration.arguments.to_table(),
+        };
+        self.change(command, cx)
+    }
+
+    pub(super) fn check_exchange(
+        &self,
+        name: &str,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        cx.vhost()?.find_exchange(&strip_newlines(name))?;
+        Ok(Progress::Answered(Answer::Done))
+    }
+
+    pub(super) fn delete_exchange(
+        &self,
+        name: &str,
+        if_unused: bool,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let command = Command::DeleteExchange {
+            vhost: cx.session.vhost().clone(),
+            name: strip_newlines(name),
+            if_unused,
+        };
+        self.change(command, cx)
+    }
+
+    pub(super) fn bind(
+        &self,
+        request: BindingRequest,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let binding = self.resolve_binding(request, cx)?;
+        self.change(Command::Bind(binding), cx)
+    }
+
+    pub(super) fn unbind(
+        &self,
+        request: BindingRequest,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let binding = self.resolve_binding(request, cx)?;
+        self.change(Command::Unbind(binding), cx)
+    }
+
+    pub(super) fn declare_queue(
+        &mut self,
+        declaration: QueueDeclaration,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        cx.server.churn.queues_declared.add(1);
+        // Clients declare the name for direct replies as if it were a queue, and RabbitMQ lets them.
+        if declaration.name == REPLY_TO {
+            return Ok(Progress::Answered(Answer::QueueDeclared {
+                name: REPLY_TO.into(),
+                message_count: 0,
+                consumer_count: 1,
+            }));
+        }
+        // A responder declares a reply queue in order to learn whether the requester is still there.
+        if declaration.passive || is_reply_queue(declaration.name) {
+            let name = self.resolve_queue_name(declaration.name)?;
+            return self.ensure_queue(name, None, cx);
+        }
+
+        let mut name = strip_newlines(declaration.name);
+        let server_named = name.is_empty();
+        if server_named {
+            name = cx.generate_name("amq.gen-").into();
+        }
+        cx.session.owns_queues |= declaration.exclusive;
+        let command = Command::DeclareQueue {
+            vhost: cx.session.vhost().clone(),
+            name: name.clone(),
+            durable: declaration.durable,
+            auto_delete: declaration.auto_delete,
+            owner: declaration.exclusive.then_some(cx.session.id),
+            server_named,
+            arguments: declaration.arguments.to_table(),
+        };
+        self.ensure_queue(name, Some(Box::new(command)), cx)
+    }
+
+    pub(super) fn purge_queue(
+        &self,
+        name: &str,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let def = self.readable_queue(name, cx)?;
+        cx.send_request(self.channel, CHANNEL_SERIAL, def.queue, QueueRequest::Purge);
+        Ok(waiting(PendingTopologyCall::Purge {
+            name: def.name.clone(),
+            queue: def.queue,
+        }))
+    }
+
+    /// `request` is the `QueueRequest::Delete` with the client's conditions.
+    pub(super) fn delete_queue(
+        &self,
+        name: &str,
+        request: QueueRequest,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        let name = self.resolve_queue_name(name)?;
+        match deletable_queue(&name, cx)?.and_then(QueueDef::pre_delete_command) {
+            Some(command) => {
+                cx.submit(self.channel, command);
+                Ok(waiting(PendingTopologyCall::PrepareDelete {
+                    name,
+                    request,
+                }))
+            }
+            None => self.send_delete(name, request, cx),
+        }
+    }
+
+    /// Goes on once the catalog has carried out the call's command.
+    pub(super) fn handle_applied(
+        &mut self,
+        call: PendingTopologyCall,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        match call {
+            PendingTopologyCall::Change => Ok(Progress::Answered(Answer::Done)),
+            PendingTopologyCall::Declare { name, command } => match cx.vhost()?.queue(&name) {
+                Some(def) => Ok(self.describe(def.queue, name, Some(command), cx)),
+                // The declare succeeded, and somebody has already deleted the queue again.
+                None => Ok(self.finish_declare(name, 0, 0)),
+            },
+            PendingTopologyCall::PrepareDelete { name, request } => {
+                self.send_delete(name, request, cx)
+            }
+            PendingTopologyCall::ConfirmAbsent => Ok(deleted(0)),
+            PendingTopologyCall::Describe { .. }
+            | PendingTopologyCall::Purge { .. }
+            | PendingTopologyCall::Delete { .. } => Ok(waiting(call)),
+        }
+    }
+
+    /// Goes on once a queue has replied.
+    pub(super) fn handle_reply(
+        &mut self,
+        call: PendingTopologyCall,
+        reply: Reply,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        match call {
+            PendingTopologyCall::Describe { name, command, .. } => match reply {
+                Reply::Counts { ready, consumers } => {
+                    Ok(self.finish_declare(name, ready, consumers))
+                }
+                Reply::Refused(_) => end_refused_call(&name, reply, cx),
+                _ if !cx.has_lease => end_refused_call(&name, reply, cx),
+                // The queue was deleted before it could answer, and the catalog now shows that.
+                _ => self.ensure_queue(name, command, cx),
+            },
+            PendingTopologyCall::Purge { name, .. } => match reply {
+                Reply::Removed(message_count) => {
+                    Ok(Progress::Answered(Answer::QueuePurged { message_count }))
+                }
+                _ => end_refused_call(&name, reply, cx),
+            },
+            PendingTopologyCall::Delete { name, .. } => match reply {
+                Reply::Removed(message_count) => Ok(deleted(message_count)),
+                _ => end_refused_call(&name, reply, cx),
+            },
+            PendingTopologyCall::Change
+            | PendingTopologyCall::Declare { .. }
+            | PendingTopologyCall::PrepareDelete { .. }
+            | PendingTopologyCall::ConfirmAbsent => Ok(waiting(call)),
+        }
+    }
+
+    /// Makes later declares end as soon as the queue exists.
+    pub(super) fn skip_counts(&mut self) {
+        self.skips_counts = true;
+    }
+
+    /// Makes `name` the queue that an empty name stands for.
+    pub(super) fn set_last_declared(&mut self, name: Name) {
+        self.last_declared = Some(name);
+    }
+
+    fn resolve_binding(
+        &self,
+        request: BindingRequest,
+        cx: &ClientContext,
+    ) -> Result<Binding, Error> {
+        let mut routing_key = request.routing_key.to_vec();
+        let destination = match request.destination {
+            Resource::Exchange(name) => Destination::Exchange(strip_newlines(name)),
+            Resource::Queue(given) => {
+                let name = self.resolve_queue_name(given)?;
+                // When the queue's name is left out, an empty key stands for that name too.
+                if given.is_empty() && routing_key.is_empty() {
+                    routing_key.extend_from_slice(name.as_bytes());
+                }
+                Destination::Queue(name)
+            }
+        };
+        Ok(Binding {
+            vhost: cx.session.vhost().clone(),
+            source: strip_newlines(request.source),
+            destination,
+            routing_key,
+            arguments: request.arguments.to_table(),
+        })
+    }
+
+    /// Starts a call that the catalog alone can carry out.
+    fn change(&self, command: Command, cx: &mut ClientContext) -> Result<Progress, Error> {
+        authorise(&command, cx)?;
+        if is_in_effect(&command, cx)? {
+            return Ok(Progress::Answered(Answer::Done));
+        }
+        cx.submit(self.channel, command);
+        Ok(waiting(PendingTopologyCall::Change))
+    }
+
+    /// Carries out a declare's `command` if that is needed, and then asks for the queue's counts.
+    fn ensure_queue(
+        &mut self,
+        name: Name,
+        command: Option<Box<Command>>,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        if let Some(command) = &command {
+            authorise(command, cx)?;
+            if !is_in_effect(command, cx)? {
+                cx.submit(self.channel, Command::clone(command));
+                let command = command.clone();
+                return Ok(waiting(PendingTopologyCall::Declare { name, command }));
+            }
+        }
+        let vhost = cx.vhost()?;
+        let def = vhost.find_queue(&name)?;
+        // A reply queue is exclusive to the requester, but any responder may ask about it.
+        if def.settings.kind != QueueKind::Reply {
+            vhost.usable_queue(&name, Some(cx.session.id))?;
+        }
+        Ok(self.describe(def.queue, name, command, cx))
+    }
+
+    fn describe(
+        &mut self,
+        queue: QueueRef,
+        name: Name,
+        command: Option<Box<Command>>,
+        cx: &mut ClientContext,
+    ) -> Progress {
+        if self.skips_counts {
+            self.set_last_declared(name);
+            return Progress::Skipped;
+        }
+        cx.send_request(self.channel, DESCRIBE_SERIAL, queue, QueueRequest::Describe);
+        waiting(PendingTopologyCall::Describe {
+            name,
+            command,
+            queue,
+        })
+    }
+
+    fn finish_declare(&mut self, name: Name, message_count: u32, consumer_count: u32) -> Progress {
+        self.set_last_declared(name.clone());
+        Progress::Answered(Answer::QueueDeclared {
+            name,
+            message_count,
+            consumer_count,
+        })
+    }
+
+    /// Asks the queue to delete itself. Only it knows whether it is empty or unused.
+    fn send_delete(
+        &self,
+        name: Name,
+        request: QueueRequest,
+        cx: &mut ClientContext,
+    ) -> Result<Progress, Error> {
+        if let Some(def) = deletable_queue(&name, cx)? {
+            let queue = def.queue;
+            cx.send_request(self.channel, CHANNEL_SERIAL, queue, request);
+            return Ok(waiting(PendingTopologyCall::Delete { name, queue }));
+        }
+        if cx.is_acknowledged {
+            return Ok(deleted(0));
+        }
+        // Another node may still serve the queue, until a later change has been acknowledged.
+        cx.submit(self.channel, Command::Membership(Membership::Probe));
+        Ok(waiting(PendingTopologyCall::ConfirmAbsent))
+    }
+}
+
+/// Ends a call that its queue has turned down, with the error that `reply` amounts to.
+pub(super) fn end_refused_call(
+    queue: &str,
+    reply: Reply,
+    cx: &ClientContext,
+) -> Result<Progress, Error> {
+    // Without a lease, another queue may have taken the name unknown to this node.
+    if reply == Reply::Gone && !cx.has_lease {
+        return Err(no_lease(&format!("queue '{queue}' could not be looked up")));
+    }
+    reply.into_result(queue, cx.session.vhost())?;
+    Ok(Progress::Skipped)
+}
+
+/// Checks that the client has the permissions for a command, and binds no queue that is exclusive
+/// to another connection.
+fn authorise(command: &Command, cx: &mut ClientContext) -> Result<(), Error> {
+    let vhost = cx.vhost()?;
+    cx.session.access.check_command(command, vhost)?;
+    if let Command::Bind(binding) | Command::Unbind(binding) = command
+        && let Destination::Queue(name) = &binding.destination
+        && vhost.queue(name).is_some()
+    {
+        vhost.usable_queue(name, Some(cx.session.id))?;
+    }
+    Ok(())
+}
+
+/// Whether every node's catalog already is as the command would make it.
+fn is_in_effect(command: &Command, cx: &mut ClientContext) -> Result<bool, Error> {
+    Ok(cx.vhost()?.is_noop(command)? && cx.is_acknowledged)
+}
+
+/// Checks that the client may delete the queue, and returns it if it exists.
+fn deletable_queue<'a>(
+    name: &str,
+    cx: &mut ClientContext<'a>,
+) -> Result<Option<&'a QueueDef>, Error> {
+    cx.session
+        .access
+        .check(Permission::Configure, Resource::Queue(name))?;
+    let vhost = cx.vhost()?;
+    if vhost.queue(name).is_none() {
+        return Ok(None);
+    }
+    let def = vhost.usable_queue(name, Some(cx.session.id))?;
+    Ok(Some(def))
+}
+
+fn waiting(call: PendingTopologyCall) -> Progress {
+    Progress::Waiting(PendingCall::Topology(call))
+}
+
+fn deleted(message_count: u32) -> Progress {
+    Progress::Answered(Answer::QueueDeleted { message_count })
+}
+
+/// A name without line breaks, which RabbitMQ drops too.
+fn strip_newlines(name: &str) -> Name {
+    name.replace(['\r', '\n'], "").into()
+}

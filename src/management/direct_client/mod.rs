@@ -1,0 +1,198 @@
+//! How the management thread reaches the catalog, the queues and the connections.
+//!
+//! To a queue it is one more client, with an inbox of its own. It never touches a shard's state.
+
+mod replay;
+mod session;
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tokio::sync::{mpsc, oneshot};
+
+pub(crate) use self::replay::Replayed;
+use self::session::{DirectSession, Incoming};
+use crate::auth::Access;
+use crate::base::{Address, ConnectionId, Error, ErrorKind, Seq};
+use crate::catalog::{self, Command, QueueDef};
+use crate::client::ConnectionReport;
+use crate::message::{Message, QueueRequest, Reply, Settlement};
+use crate::shard::{NodeState, ShardMessage};
+
+/// A get stops after the message that takes it past this.
+const MAX_GET_BYTES: usize = 32 << 20;
+
+type Mailbox = mpsc::UnboundedSender<Incoming>;
+
+/// A client of the broker that needs no socket.
+///
+/// Only the methods that take an [`Access`] check permissions. For the others, the caller must.
+/// Any of its futures may be dropped: the messages that it held then go back to their queue.
+pub(crate) struct DirectClient {
+    node_state: Arc<NodeState>,
+    /// Where the events of each open session go, by its id.
+    mailboxes: Mutex<HashMap<u64, Mailbox>>,
+    last_session_id: AtomicU64,
+}
+
+/// A message from a get or a peek.
+#[derive(Debug)]
+pub(crate) struct Fetched {
+    stored: Vec<u8>,
+    seq: Seq,
+    pub(crate) redelivered: bool,
+    /// How many ready messages were behind it.
+    pub(crate) remaining: u32,
+}
+
+impl Fetched {
+    pub(crate) fn message(&self) -> Message<'_> {
+        Message::read(&self.stored)
+    }
+}
+
+impl DirectClient {
+    /// Starts the task that takes the queues' events. Call it once, inside the runtime.
+    pub(crate) fn start(node_state: Arc<NodeState>) -> Arc<Self> {
+        let client = Arc::new(Self {
+            node_state,
+            mailboxes: Mutex::default(),
+            last_session_id: AtomicU64::new(0),
+        });
+        tokio::spawn(client.clone().forward_events());
+        client
+    }
+
+    /// Changes the catalog. The current snapshot shows the change by the time this returns.
+    pub(crate) async fn apply(&self, command: Command) -> Result<catalog::Outcome, Error> {
+        let (reply, outcome) = oneshot::channel();
+        self.node_state
+            .catalog
+            .submit(command, Box::new(|outcome| _ = reply.send(outcome)));
+        match outcome.await {
+            Ok(outcome) => outcome,
+            Err(_) => Err(Error::new(
+                ErrorKind::Terminated,
+                "the broker is shutting down",
+            )),
+        }
+    }
+
+    /// The open connections of every shard, as they are now.
+    pub(crate) async fn connections(&self) -> Vec<ConnectionReport> {
+        let (reply, mut replies) = mpsc::unbounded_channel();
+        self.node_state.inboxes.broadcast(move || {
+            let reply = reply.clone();
+            ShardMessage::Inspect(Box::new(move |reports| _ = reply.send(reports)))
+        });
+        // The channel closes once every shard has answered, and so has dropped its sender.
+        let mut all = Vec::new();
+        while let Some(reports) = replies.recv().await {
+            all.extend(reports);
+        }
+        all
+    }
+
+    pub(crate) fn close_connection(&self, id: ConnectionId, reason: &str) {
+        self.node_state
+            .inboxes
+            .inbox(id.shard)
+            .send(ShardMessage::Close(Some(id), reason.into()));
+    }
+
+    /// Publishes as a confirming client would. Returns whether the message reached a queue, once it
+    /// is safe there.
+    pub(crate) async fn publish(
+        &self,
+        access: &Access,
+        message: Message<'_>,
+    ) -> Result<bool, Error> {
+        let mut session = self.open_session(None);
+        let queue_count = session.publish(access, message)?;
+        if session.await_confirms().await? != [true] {
+            let text = "the message was refused by a queue that is full";
+            return Err(Error::new(ErrorKind::PreconditionFailed, text));
+        }
+        Ok(queue_count > 0)
+    }
+
+    /// Takes up to `count` messages, and then ends them all with `settlement`.
+    pub(crate) async fn get(
+        &self,
+        queue: &QueueDef,
+        count: u64,
+        settlement: Settlement,
+    ) -> Result<Vec<Fetched>, Error> {
+        let mut session = self.open_session(Some(queue));
+        let mut messages = Vec::new();
+        let mut total_bytes = 0;
+        while (messages.len() as u64) < count
+            && total_bytes < MAX_GET_BYTES
+            && let Some(fetched) = session.get(queue, 1).await?.pop()
+        {
+            total_bytes += fetched.stored.len();
+            messages.push(fetched);
+        }
+        session
+            .call(queue, QueueRequest::Release(settlement))
+            .await?;
+        Ok(messages)
+    }
+
+    /// Lists ready messages in delivery order, and changes nothing.
+    pub(crate) async fn peek(
+        &self,
+        queue: &QueueDef,
+        offset: u64,
+        count: u32,
+    ) -> Result<Vec<Fetched>, Error> {
+        let mut session = self.open_session(Some(queue));
+        let response = session
+            .call(queue, QueueRequest::Peek { offset, count })
+            .await?;
+        Ok(response.messages)
+    }
+
+    /// Carries out `QueueRequest::Purge` or `Delete`, and returns how many ready messages went.
+    pub(crate) async fn remove(
+        &self,
+        queue: &QueueDef,
+        request: QueueRequest,
+    ) -> Result<u32, Error> {
+        let mut session = self.open_session(Some(queue));
+        match session.call(queue, request).await?.reply {
+            Reply::Removed(count) => Ok(count),
+            _ => Ok(0),
+        }
+    }
+
+    /// `queue` is the one that the session will send requests to, if any.
+    fn open_session(&self, queue: Option<&QueueDef>) -> DirectSession<'_> {
+        let id = self.last_session_id.fetch_add(1, Ordering::Relaxed) + 1;
+        DirectSession::open(self, id, queue.map(|def| def.queue))
+    }
+
+    fn mailboxes(&self) -> MutexGuard<'_, HashMap<u64, Mailbox>> {
+        self.mailboxes.lock().expect("a panic ends the process")
+    }
+
+    /// Passes each event on to its session. One for a session that has ended is dropped.
+    async fn forward_events(self: Arc<Self>) {
+        let inbox = self.node_state.inboxes.management();
+        loop {
+            poll_fn(|task| inbox.poll_ready(task)).await;
+            for events in inbox.take() {
+                for (to, event, message) in events.iter() {
+                    if let Address::Management { session } = to.owner
+                        && let Some(mailbox) = self.mailboxes().get(&session)
+                    {
+                        let message = message.to_vec();
+                        _ = mailbox.send(Incoming { event, message });
+                    }
+                }
+            }
+        }
+    }
+}

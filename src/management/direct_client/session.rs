@@ -1,0 +1,274 @@
+//! One HTTP request's exchange with queues. Every wait here has a time limit.
+
+use std::iter;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::{DirectClient, Fetched};
+use crate::auth::Access;
+use crate::base::{Address, ConsumerAddress, Error, ErrorKind, QueueRef};
+use crate::catalog::{Placement, QueueDef};
+use crate::client::{DirectPublisher, Publisher};
+use crate::management::http::server::has_client_hung_up;
+use crate::management::lease::has_lease;
+use crate::message::{
+    Event, Message, Meta, Outbox, QueueRequest, Refusal, Reply, Settlement, Unconfirmed,
+};
+
+/// How long a call waits for a queue that has no leader. It outlasts an election, and the wait of a
+/// proxy before it deletes such a queue through the catalog.
+const LEADER_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call waits for a queue that is served. Its disk may hang.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(75);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a call on a quorum queue waits once its client has hung up. A healthy queue answers
+/// sooner, so a client that has only closed its sending half gets its reply.
+const HANG_UP_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long the proxy gets to say whether a call that is given up may still take effect.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a call that waits is checked against the timeouts.
+const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Requests and publishes are collected, and go out when the session next waits for an event.
+///
+/// When it is dropped, the messages that it holds go back untouched, and its calls that have not
+/// reached the queue are withdrawn.
+pub(super) struct DirectSession<'a> {
+    client: &'a DirectClient,
+    id: u64,
+    /// The queue that must be released at the end.
+    queue: Option<QueueRef>,
+    /// If not, the caller's permissions were checked against definitions that may be out of date.
+    began_with_lease: bool,
+    incoming: mpsc::UnboundedReceiver<Incoming>,
+    outbox: Outbox,
+    unconfirmed: Unconfirmed,
+}
+
+/// An event for a session, with a copy of its message if it has one.
+pub(super) struct Incoming {
+    pub(super) event: Event,
+    pub(super) message: Vec<u8>,
+}
+
+/// A queue's reply, with the messages that came before it.
+pub(super) struct Response {
+    pub(super) messages: Vec<Fetched>,
+    pub(super) reply: Reply,
+}
+
+enum Answer {
+    Message(Fetched),
+    Reply(Reply),
+}
+
+impl<'a> DirectSession<'a> {
+    pub(super) fn open(client: &'a DirectClient, id: u64, queue: Option<QueueRef>) -> Self {
+        let (mailbox, incoming) = mpsc::unbounded_channel();
+        client.mailboxes().insert(id, mailbox);
+        Self {
+            client,
+            id,
+            queue,
+            began_with_lease: has_lease(&client.node_state),
+            incoming,
+            outbox: Outbox::default(),
+            unconfirmed: Unconfirmed::default(),
+        }
+    }
+
+    /// Sends a request that has no reply.
+    pub(super) fn send_request(&mut self, queue: QueueRef, request: QueueRequest) {
+        self.outbox.send_request(self.address(), queue, request);
+    }
+
+    pub(super) async fn call(
+        &mut self,
+        queue: &QueueDef,
+        request: QueueRequest,
+    ) -> Result<Response, Error> {
+        self.send_request(queue.queue, request);
+        let mut messages = Vec::new();
+        loop {
+            match self.next_answer(queue).await? {
+                Answer::Message(fetched) => messages.push(fetched),
+                Answer::Reply(reply) => return Ok(Response { messages, reply }),
+            }
+        }
+    }
+
+    /// Takes up to `count` messages, to be settled later.
+    pub(super) async fn get(
+        &mut self,
+        queue: &QueueDef,
+        count: u64,
+    ) -> Result<Vec<Fetched>, Error> {
+        for _ in 0..count {
+            self.send_request(queue.queue, QueueRequest::Get { no_ack: false });
+        }
+        let mut messages = Vec::new();
+        for _ in 0..count {
+            if let Answer::Message(fetched) = self.next_answer(queue).await? {
+                messages.push(fetched);
+            }
+        }
+        Ok(messages)
+    }
+
+    /// Authorises, routes and publishes a message. Returns how many queues it goes to.
+    pub(super) fn publish(&mut self, access: &Access, message: Message) -> Result<usize, Error> {
+        let node_state = &self.client.node_state;
+        let catalog = node_state.catalog.snapshot();
+        let publisher = DirectPublisher {
+            access,
+            catalog: &catalog,
+            server: &node_state.server,
+            address: self.address(),
+            outbox: &mut self.outbox,
+            unconfirmed: &mut self.unconfirmed,
+        };
+        Publisher::publish_direct(publisher, message)
+    }
+
+    /// Puts a message in one queue, without routing it or checking any permission.
+    pub(super) fn enqueue(&mut self, queue: QueueRef, message: &Message, meta: Meta) {
+        let publish_seq = self.unconfirmed.next_number();
+        let sent = self
+            .outbox
+            .publish(self.address(), message, meta, &[queue], publish_seq);
+        self.unconfirmed.push(sent.log_count);
+    }
+
+    /// Says for each publish since the last call, in order, whether its queues accepted it.
+    pub(super) async fn await_confirms(&mut self) -> Result<Vec<bool>, Error> {
+        let deadline = Instant::now() + CONFIRM_TIMEOUT;
+        while !self.unconfirmed.are_all_answered() {
+            let Ok(incoming) = timeout_at(deadline, self.next_event()).await else {
+                let text = format!(
+                    "a queue did not confirm the message within {} s, and may yet store it: \
+                     it lacks a majority of its replicas, or its disk is stalled",
+                    CONFIRM_TIMEOUT.as_secs()
+                );
+                return Err(Error::new(ErrorKind::Unavailable, text));
+            };
+            if let Event::Confirmed {
+                first,
+                count,
+                accepted,
+            } = incoming.event
+            {
+                self.unconfirmed.handle_confirmed(first, count, accepted);
+            }
+        }
+        let mut accepted = Vec::new();
+        while let Some(confirm) = self.unconfirmed.pop_confirm() {
+            accepted.extend(iter::repeat_n(confirm.accepted, confirm.count as usize));
+        }
+        Ok(accepted)
+    }
+
+    fn address(&self) -> ConsumerAddress {
+        Address::Management { session: self.id }.into()
+    }
+
+    async fn next_answer(&mut self, queue: &QueueDef) -> Result<Answer, Error> {
+        let began = Instant::now();
+        loop {
+            let Ok(incoming) = timeout(CHECK_INTERVAL, self.next_event()).await else {
+                if began.elapsed() >= current_timeout(queue) {
+                    return self.withdraw(queue).await.map(Answer::Reply);
+                }
+                continue;
+            };
+            match incoming.event {
+                Event::GetOk(delivery, remaining) => {
+                    // A newer message could postdate a revocation that this node has not seen.
+                    if !self.began_with_lease && !queue.metrics.predates_lease_loss(delivery.seq) {
+                        return Err(refused_without_lease(queue));
+                    }
+                    return Ok(Answer::Message(Fetched {
+                        stored: incoming.message,
+                        seq: delivery.seq,
+                        redelivered: delivery.redelivered,
+                        remaining,
+                    }));
+                }
+                Event::Reply(reply) => return reply_or_error(reply, queue).map(Answer::Reply),
+                _ => {}
+            }
+        }
+    }
+
+    /// Gives up on a call. The proxy's answer says whether the call may still take effect.
+    async fn withdraw(&mut self, queue: &QueueDef) -> Result<Reply, Error> {
+        self.send_request(queue.queue, QueueRequest::Release(Settlement::Released));
+        while let Ok(incoming) = timeout(WITHDRAWAL_TIMEOUT, self.next_event()).await {
+            if let Event::Reply(reply @ (Reply::Refused(_) | Reply::Removed(_))) = incoming.event {
+                return reply_or_error(reply, queue);
+            }
+        }
+        let text = format!(
+            "queue '{}' in vhost '{}' did not answer in time, and the request may yet take effect",
+            queue.name, queue.vhost
+        );
+        Err(Error::new(ErrorKind::Unavailable, text))
+    }
+
+    async fn next_event(&mut self) -> Incoming {
+        self.dispatch();
+        self.incoming
+            .recv()
+            .await
+            .expect("a session's mailbox lasts as long as the session")
+    }
+
+    fn dispatch(&mut self) {
+        self.client.node_state.inboxes.dispatch(&mut self.outbox);
+    }
+}
+
+impl Drop for DirectSession<'_> {
+    fn drop(&mut self) {
+        self.client.mailboxes().remove(&self.id);
+        if let Some(queue) = self.queue {
+            self.send_request(queue, QueueRequest::Release(Settlement::Released));
+            self.dispatch();
+        }
+    }
+}
+
+/// How long a call on `queue` may wait, as things stand.
+fn current_timeout(queue: &QueueDef) -> Duration {
+    if !matches!(queue.placement, Placement::Replicas { .. }) {
+        ANSWER_TIMEOUT
+    } else if has_client_hung_up() {
+        HANG_UP_TIMEOUT
+    } else if queue.metrics.leader.get() == 0 {
+        LEADER_TIMEOUT
+    } else {
+        ANSWER_TIMEOUT
+    }
+}
+
+fn reply_or_error(reply: Reply, queue: &QueueDef) -> Result<Reply, Error> {
+    let mut result = reply.into_result(&queue.name, &queue.vhost);
+    // The usual kind for a lost leader is chosen so that it closes only a client's channel. Over
+    // HTTP that kind would blame the request.
+    if let Err(error) = &mut result
+        && reply == Reply::Refused(Refusal::Interrupted)
+    {
+        error.kind = ErrorKind::Unavailable;
+    }
+    result
+}
+
+fn refused_without_lease(queue: &QueueDef) -> Error {
+    let text = format!(
+        "no message was taken from queue '{}': this node cannot reach a majority \
+         of the cluster, so it hands out only what its own classic queues held before",
+        queue.name
+    );
+    Error::new(ErrorKind::Unavailable, text)
+}

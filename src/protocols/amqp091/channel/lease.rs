@@ -1,0 +1,107 @@
+//! Holds a method back while the node has no lease. `client::lease` says which methods, and why.
+
+use std::mem;
+
+use super::{Channel, State};
+use crate::base::Error;
+use crate::client::no_lease;
+use crate::protocols::amqp091::calls::to_call;
+use crate::protocols::amqp091::channel_context::ChannelContext;
+use crate::protocols::amqp091::codec::{Method, MethodId};
+use crate::protocols::amqp091::method_error::{MethodError, parse_method, take_frame};
+
+impl Channel {
+    pub(in crate::protocols::amqp091) fn awaits_lease(&self) -> bool {
+        self.core.publisher.awaits_lease()
+            || self.core.is_withholding_get()
+            || matches!(self.state, State::AwaitingLease(_))
+    }
+
+    /// Goes on with what waited for the lease, or refuses it if there is still none.
+    pub(in crate::protocols::amqp091) fn end_lease_wait(
+        &mut self,
+        cx: &mut ChannelContext,
+    ) -> Result<(), MethodError> {
+        let publisher = &mut self.core.publisher;
+        if let Err(error) = publisher.end_lease_wait(&mut cx.client, &mut cx.writer) {
+            return self.fail(MethodError::of(MethodId::BASIC_PUBLISH)(error), cx);
+        }
+        if self.core.is_withholding_get() {
+            if !cx.client.has_lease {
+                return Err(not_carried_out(MethodId::BASIC_GET));
+            }
+            self.core.send_withheld_get(&mut cx.client, &mut cx.writer);
+        }
+        self.resume_held_method(cx)
+    }
+
+    pub(super) fn must_await_lease(
+        &self,
+        method: Method,
+        cx: &mut ChannelContext,
+    ) -> Result<bool, Error> {
+        if self.core.publisher.awaits_lease() && !may_overtake_publishes(&method) {
+            return Ok(true);
+        }
+        if cx.client.has_lease {
+            return Ok(false);
+        }
+        match to_call(method) {
+            Some(call) => self.core.must_await_lease(&call, &mut cx.client),
+            None => Ok(false),
+        }
+    }
+
+    #[cold]
+    pub(super) fn await_lease(&mut self, method: Method, cx: &mut ChannelContext) {
+        if matches!(method, Method::ChannelClose { .. }) {
+            self.pause_consumers(cx);
+        }
+        // The method borrows from the input, so it is kept as a frame of its own.
+        let mut frame = Vec::new();
+        method.write(self.id().number, &mut frame);
+        self.state = State::AwaitingLease(frame);
+        cx.client.start_lease_wait();
+    }
+
+    fn resume_held_method(&mut self, cx: &mut ChannelContext) -> Result<(), MethodError> {
+        debug_assert!(!self.core.publisher.awaits_lease());
+        let State::AwaitingLease(bytes) = &mut self.state else {
+            return Ok(());
+        };
+        let bytes = mem::take(bytes);
+        self.state = State::Open;
+        let mut rest = &bytes[..];
+        let Some(frame) = take_frame(&mut rest, 0)? else {
+            return Ok(());
+        };
+        let method = parse_method(frame.payload)?;
+        let still_needs_lease = self
+            .must_await_lease(method, cx)
+            .map_err(MethodError::of(MethodId::NONE))?;
+        if still_needs_lease {
+            return Err(not_carried_out(method.id()));
+        }
+        self.handle_frame(frame, &mut rest, cx)
+    }
+}
+
+/// Whether `method` may be carried out ahead of earlier publishes that wait for the lease. Those
+/// that only concern consumers may, so that a client can go on draining its queues.
+fn may_overtake_publishes(method: &Method) -> bool {
+    matches!(
+        method,
+        Method::BasicNack { .. }
+            | Method::BasicReject { .. }
+            | Method::BasicRecover { .. }
+            | Method::BasicRecoverAsync { .. }
+            | Method::BasicQos { .. }
+            | Method::BasicConsume { .. }
+            | Method::BasicCancel { .. }
+            | Method::BasicCancelOk { .. }
+    )
+}
+
+fn not_carried_out(method: MethodId) -> MethodError {
+    MethodError::of(method)(no_lease(&format!("{method} was not carried out")))
+}

@@ -1,0 +1,216 @@
+//! Carries out the methods that a client sends on an open channel, and takes in their content.
+
+use std::mem;
+
+use super::{Channel, CloseReply, State};
+use crate::auth::IfUnroutable;
+use crate::client::DeliveryTags;
+use crate::message::{Message, Settlement};
+use crate::protocols::amqp091::calls::{CallingMethod, to_call};
+use crate::protocols::amqp091::channel_context::ChannelContext;
+use crate::protocols::amqp091::codec::{AmqpError, Frame, Method, ReplyCode};
+use crate::protocols::amqp091::content_assembler::{ContentAssembler, take_content};
+
+impl Channel {
+    /// Only publishes and acks are handled here, so that the code for each message stays small.
+    #[inline(always)]
+    pub(super) fn handle_method(
+        &mut self,
+        method: Method,
+        input: &mut &[u8],
+        cx: &mut ChannelContext,
+    ) -> Result<(), AmqpError> {
+        match method {
+            Method::BasicPublish {
+                exchange,
+                routing_key,
+                mandatory,
+                immediate: false,
+            } => {
+                let if_unroutable = if mandatory {
+                    IfUnroutable::Return
+                } else {
+                    IfUnroutable::Drop
+                };
+                let frame_max = cx.writer.negotiated.frame_max;
+                let max_bytes = cx.client.server.amqp.max_message_bytes;
+                let Some(content) = take_content(input, self.id().number, frame_max, max_bytes)
+                else {
+                    let assembler = ContentAssembler::new(exchange, routing_key, if_unroutable);
+                    self.state = State::Receiving(Box::new(assembler));
+                    return Ok(());
+                };
+                let message = Message {
+                    exchange,
+                    routing_key,
+                    properties: content.properties,
+                    body: content.body,
+                    ..Message::default()
+                };
+                self.core.publisher.publish(
+                    message,
+                    if_unroutable,
+                    &mut cx.client,
+                    &mut cx.writer,
+                )?;
+                Ok(())
+            }
+            Method::BasicAck {
+                delivery_tag,
+                multiple,
+            } => {
+                let tags = delivery_tags(delivery_tag, multiple);
+                Ok(self.core.settle(tags, Settlement::Acked, &mut cx.client)?)
+            }
+            _ => self.handle_rare_method(method, cx),
+        }
+    }
+
+    /// Takes the next frame of a message that did not come in one piece.
+    pub(super) fn handle_content(
+        &mut self,
+        frame: Frame,
+        cx: &mut ChannelContext,
+    ) -> Result<(), AmqpError> {
+        let State::Receiving(mut assembler) = mem::replace(&mut self.state, State::Open) else {
+            return Ok(());
+        };
+        cx.client.session.staged_bytes -= assembler.staged_bytes();
+        assembler.add(frame, cx.client.server.amqp.max_message_bytes)?;
+        if let Some(message) = assembler.message() {
+            let if_unroutable = assembler.if_unroutable;
+            self.core
+                .publisher
+                .publish(message, if_unroutable, &mut cx.client, &mut cx.writer)?;
+        } else {
+            cx.client.session.staged_bytes += assembler.staged_bytes();
+            self.state = State::Receiving(assembler);
+        }
+        Ok(())
+    }
+
+    fn handle_rare_method(
+        &mut self,
+        method: Method,
+        cx: &mut ChannelContext,
+    ) -> Result<(), AmqpError> {
+        if self.must_await_lease(method, cx)? {
+            self.await_lease(method, cx);
+            return Ok(());
+        }
+        let Some(call) = to_call(method) else {
+            return self.handle_local_method(method, cx);
+        };
+        self.calling = CallingMethod::new(&method);
+        if let Some(answer) = self.core.start_call(call, &mut cx.client, &mut cx.writer)? {
+            self.write_answer(&answer, cx);
+        }
+        Ok(())
+    }
+
+    /// Handles a method that needs no answer from the catalog or from a queue.
+    fn handle_local_method(
+        &mut self,
+        method: Method,
+        cx: &mut ChannelContext,
+    ) -> Result<(), AmqpError> {
+        let not_implemented = |what: &str| Err(AmqpError::new(ReplyCode::NotImplemented, what));
+        match method {
+            Method::BasicPublish { .. } => return not_implemented("immediate=true"),
+            Method::BasicNack {
+                delivery_tag,
+                multiple,
+                requeue,
+            } => {
+                let settlement = if requeue {
+                    Settlement::Requeued
+                } else {
+                    Settlement::Rejected
+                };
+                let tags = delivery_tags(delivery_tag, multiple);
+                self.core.settle(tags, settlement, &mut cx.client)?;
+            }
+            Method::BasicReject {
+                delivery_tag,
+                requeue,
+            } => {
+                let settlement = if requeue {
+                    Settlement::RequeuedAsFailed
+                } else {
+                    Settlement::Rejected
+                };
+                let tags = DeliveryTags::Only(delivery_tag);
+                self.core.settle(tags, settlement, &mut cx.client)?;
+            }
+            Method::BasicRecover { requeue: false }
+            | Method::BasicRecoverAsync { requeue: false } => {
+                return not_implemented("requeue=false");
+            }
+            Method::BasicRecover { .. } => {
+                self.core.subscriptions.requeue_all(&mut cx.client)?;
+                self.write(Method::BasicRecoverOk, cx);
+            }
+            Method::BasicRecoverAsync { .. } => {
+                self.core.subscriptions.requeue_all(&mut cx.client)?
+            }
+            Method::BasicQos {
+                prefetch_size: 0,
+                prefetch_count,
+                global,
+            } => {
+                let subscriptions = &mut self.core.subscriptions;
+                if global {
+                    subscriptions.set_global_prefetch(prefetch_count, &mut cx.client);
+                } else {
+                    subscriptions.set_consumer_prefetch(prefetch_count, &mut cx.client);
+                }
+                self.write(Method::BasicQosOk, cx);
+            }
+            Method::BasicQos { .. } => return not_implemented("prefetch_size other than 0"),
+            // Some clients answer the broker's cancel, although it asks for no answer.
+            Method::BasicCancelOk { .. } => {}
+            Method::ConfirmSelect { nowait } => {
+                self.core.publisher.select_confirms()?;
+                if !nowait {
+                    self.write(Method::ConfirmSelectOk, cx);
+                }
+            }
+            Method::TxSelect => {
+                self.core.publisher.select_transactions()?;
+                self.write(Method::TxSelectOk, cx);
+            }
+            Method::TxRollback => {
+                self.core.roll_back(&mut cx.client)?;
+                self.write(Method::TxRollbackOk, cx);
+            }
+            Method::ChannelFlow { active: true } => {
+                self.write(Method::ChannelFlowOk { active: true }, cx)
+            }
+            Method::ChannelFlow { active: false } => return not_implemented("active=false"),
+            Method::ChannelOpen => {
+                let text = "second 'channel.open' seen";
+                return Err(AmqpError::new(ReplyCode::ChannelError, text));
+            }
+            Method::ChannelClose { .. } => self.close(CloseReply::Expected, cx),
+            // It is left over from AMQP 0-8, and the ticket means nothing.
+            Method::AccessRequest { .. } => self.write(Method::AccessRequestOk { ticket: 1 }, cx),
+            _ => {
+                let text = format!("unexpected method {}", method.id());
+                return Err(AmqpError::new(ReplyCode::CommandInvalid, text));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The deliveries that an ack or a nack names.
+#[inline(always)]
+fn delivery_tags(delivery_tag: u64, multiple: bool) -> DeliveryTags {
+    if !multiple {
+        DeliveryTags::Only(delivery_tag)
+    } else if delivery_tag == 0 {
+        DeliveryTags::All
+    } else {
+        DeliveryTags::UpTo(delivery_tag)
+    }
+}
