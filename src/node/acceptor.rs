@@ -1,4 +1,4 @@
-//! Listens for AMQP connections, and deals them to the shards in turn.
+//! Listens for AMQP connections, and hands them to the shards in turn.
 
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -11,26 +11,40 @@ use anyhow::anyhow;
 use rustix::process::{Resource, getrlimit};
 use socket2::SockRef;
 
-use crate::config::Certificates;
+use crate::config::{Certificates, Config};
 use crate::runtime;
 use crate::shard::{Listener, NodeState, ShardMessage};
 
 /// The descriptors that connections must leave free, so that each log can still open its segments.
 const RESERVED_PER_LOG: u64 = 32;
 /// The same for the catalog, the management API and the rest.
-const RESERVED_BESIDES: u64 = 32;
+const RESERVED_FOR_NODE: u64 = 32;
 /// How long to wait after `accept` fails, since trying again at once would fail the same way.
 const BACKOFF: Duration = Duration::from_millis(50);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A bound socket that is not yet served.
-pub(crate) struct Acceptor {
+pub(super) struct Acceptor {
     socket: TcpListener,
-    pub(crate) listener: Listener,
+    pub(super) listener: Listener,
 }
 
 impl Acceptor {
-    pub(crate) fn bind(
+    /// Binds every AMQP listener of the configuration.
+    pub(super) fn bind_all(config: &Config) -> anyhow::Result<Vec<Self>> {
+        let certificates = config.tls.as_ref().map(Certificates::load).transpose()?;
+        let amqp = &config.amqp;
+        let mut acceptors = Vec::new();
+        for &address in &amqp.tcp_listeners {
+            acceptors.push(Self::bind(address, None, amqp.backlog)?);
+        }
+        for &address in &amqp.tls_listeners {
+            acceptors.push(Self::bind(address, certificates.clone(), amqp.backlog)?);
+        }
+        Ok(acceptors)
+    }
+
+    fn bind(
         address: SocketAddr,
         certificates: Option<Certificates>,
         backlog: u32,
@@ -55,8 +69,9 @@ impl Acceptor {
         })
     }
 
-    /// Accepts on a thread of its own, for as long as the process lives. A shard that is stopping takes no connection.
-    pub(crate) fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
+    /// Accepts on a thread of its own, for as long as the process lives. During a stop it is the
+    /// shards that turn new connections away.
+    pub(super) fn spawn(self, node_state: Arc<NodeState>) -> io::Result<()> {
         thread::Builder::new()
             .name("acceptor".into())
             .spawn(move || self.run(&node_state))
@@ -68,21 +83,18 @@ impl Acceptor {
         for shard in node_state.inboxes.shards().cycle() {
             match self.accept(node_state) {
                 Ok(stream) => {
-                    let tls = self
-                        .listener
-                        .certificates
-                        .as_ref()
-                        .map(Certificates::current);
-                    node_state
-                        .inboxes
-                        .inbox(shard)
-                        .send(ShardMessage::Accepted(Box::new(stream), tls));
+                    let certificates = self.listener.certificates.as_ref();
+                    let tls = certificates.map(Certificates::current);
+                    let message = ShardMessage::Accepted(Box::new(stream), tls);
+                    node_state.inboxes.inbox(shard).send(message);
                 }
-                Err(error) if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) => {
-                    warned_at = Some(Instant::now());
-                    tracing::warn!(address = %self.listener.address, "refusing connections: {error}");
+                Err(error) => {
+                    if warned_at.is_none_or(|time| time.elapsed() > WARNING_INTERVAL) {
+                        warned_at = Some(Instant::now());
+                        let address = self.listener.address;
+                        tracing::warn!(%address, "refusing connections: {error}");
+                    }
                 }
-                Err(_) => {}
             }
         }
     }
@@ -92,12 +104,14 @@ impl Acceptor {
             .socket
             .accept()
             .inspect_err(|_| thread::sleep(BACKOFF))?;
-        // The kernel hands out the lowest free number, so refusing the highest ones keeps those for files.
+        // The kernel hands out the lowest free descriptor, so refusing connections that get one of
+        // the highest keeps those free for files.
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let reserved = RESERVED_BESIDES + RESERVED_PER_LOG * node_state.log_metrics.len() as u64;
+        let reserved = RESERVED_FOR_NODE + RESERVED_PER_LOG * node_state.log_metrics.len() as u64;
         let is_reserved =
             |stream: &TcpStream| stream.as_raw_fd() as u64 >= limit - reserved.min(limit / 2);
-        // `accept` took its number before it began to wait, and lower ones may have come free since.
+        // `accept` chose its descriptor before it began to wait. A lower one may have come free
+        // since, and a duplicate gets that.
         if is_reserved(&stream) {
             stream = stream.try_clone()?;
         }

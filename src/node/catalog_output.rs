@@ -1,5 +1,7 @@
-//! Passes on what comes of a member's catalog group: notes to the links, and snapshots, changes and
-//! the lease to the shards. It never lets a lease cover a snapshot that is being held back.
+//! Carries out the output of a member's metadata Raft group: messages go to the links, and
+//! snapshots, changes and the lease go to the shards.
+//!
+//! It must never let the shards see a lease while it holds back a newer snapshot.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -12,26 +14,29 @@ use crate::cluster::links::{Links, Routes};
 use crate::cluster::metadata::{ACKNOWLEDGEMENT_TIMEOUT, MetadataMessage, RaftOutput};
 use crate::shard::{NodeState, ShardMessage};
 
-pub(crate) struct CatalogOutput {
-    pub(crate) links: Links,
-    publisher: SnapshotWriter,
+pub(super) struct CatalogOutput {
+    pub(super) links: Links,
+    snapshots: SnapshotWriter,
     shards: Shards,
     /// The time of the present step.
     now: SteadyTime,
     /// The group's lease. It is in effect only while the shards serve.
     lease_until: SteadyTime,
-    /// The earliest end of a lease that was extended since the last step began.
+    /// If the lease was extended during the last step, the earliest time at which it would
+    /// otherwise have ended.
     extended_from: Option<SteadyTime>,
     acknowledged_version: u64,
     deletions: VecDeque<Deletion>,
     next_queue_id: QueueId,
 }
 
+/// How far the node's shards have got with their start.
 enum Shards {
     /// They will find their queues in the snapshot.
     NotStarted,
     /// They are restoring their logs by the last snapshot, so it must stay as it is.
     Restoring {
+        /// The newest catalog that has been held back, and the changes that led to it.
         latest: Option<Box<Catalog>>,
         changes: Vec<Change>,
     },
@@ -42,18 +47,19 @@ enum Shards {
 /// the change is acknowledged.
 struct Deletion {
     change: Change,
+    /// The first version of the catalog without the queue.
     version: u64,
     /// The deletion is committed, so without a majority it is announced in the end all the same.
     deadline: SteadyTime,
 }
 
 impl CatalogOutput {
-    pub(crate) fn new(links: Links, publisher: SnapshotWriter, now: SteadyTime) -> Self {
-        publisher.set_lease(SteadyTime(0));
-        publisher.set_acknowledged(0);
+    pub(super) fn new(links: Links, snapshots: SnapshotWriter, now: SteadyTime) -> Self {
+        snapshots.set_lease(SteadyTime(0));
+        snapshots.set_acknowledged(0);
         Self {
             links,
-            publisher,
+            snapshots,
             shards: Shards::NotStarted,
             now,
             lease_until: SteadyTime(0),
@@ -64,11 +70,11 @@ impl CatalogOutput {
         }
     }
 
-    pub(crate) fn inbox(&self) -> &Receiver<catalog::CatalogMessage> {
-        &self.publisher.inbox
+    pub(super) fn inbox(&self) -> &Receiver<catalog::CatalogMessage> {
+        &self.snapshots.inbox
     }
 
-    pub(crate) fn begin_step(&mut self, now: SteadyTime) {
+    pub(super) fn begin_step(&mut self, now: SteadyTime) {
         self.now = now;
         // The last step may have run for long after its time was read, and the shards may have
         // seen the lease end just before it was extended.
@@ -79,14 +85,15 @@ impl CatalogOutput {
     }
 
     /// Keeps the snapshot as it is until [`serve`](Self::serve).
-    pub(crate) fn hold_snapshot(&mut self) {
+    pub(super) fn hold_snapshot(&mut self) {
         self.shards = Shards::Restoring {
             latest: None,
             changes: Vec::new(),
         };
     }
 
-    pub(crate) fn serve(&mut self, node_state: Arc<NodeState>) {
+    /// Gives the shards what was held back, and only then the lease and the links.
+    pub(super) fn serve(&mut self, node_state: Arc<NodeState>) {
         let before = mem::replace(&mut self.shards, Shards::Serving(node_state.clone()));
         if let Shards::Restoring {
             latest: Some(catalog),
@@ -95,7 +102,7 @@ impl CatalogOutput {
         {
             self.publish(&catalog, changes);
         }
-        self.publisher.set_lease(self.lease_until);
+        self.snapshots.set_lease(self.lease_until);
         self.announce_lease();
         self.links
             .open(node_state.clone(), node_state.catalog.snapshot());
@@ -112,10 +119,10 @@ impl CatalogOutput {
             return;
         };
         let mut deleted = Vec::new();
-        while let Some(deletion) = self
-            .deletions
-            .pop_front_if(|it| it.version <= self.acknowledged_version || it.deadline <= self.now)
-        {
+        let is_due = |deletion: &mut Deletion| {
+            deletion.version <= self.acknowledged_version || deletion.deadline <= self.now
+        };
+        while let Some(deletion) = self.deletions.pop_front_if(is_due) {
             if let Change::QueueDeleted(def) = &deletion.change {
                 deleted.push(def.queue.id);
             }
@@ -132,18 +139,23 @@ impl CatalogOutput {
 }
 
 impl RaftOutput for CatalogOutput {
-    fn send(&mut self, to: NodeId, note: &MetadataMessage) {
-        let bytes = postcard::to_stdvec(note).expect("notes have known lengths");
+    fn send(&mut self, to: NodeId, message: &MetadataMessage) {
+        let bytes = postcard::to_stdvec(message).expect("a message can always be encoded");
         self.links.send_metadata(to, bytes);
     }
 
-    /// Shards hear of a new queue before any snapshot shows it, and of a deleted one once none does.
+    /// Shards hear of a new queue before any snapshot shows it, and of a deleted queue only once no
+    /// snapshot does. So a request never reaches a shard that does not know its queue yet.
     fn publish(&mut self, catalog: &Catalog, mut new_changes: Vec<Change>) {
         let node_state = match &mut self.shards {
-            Shards::NotStarted => return self.publisher.publish(catalog),
+            Shards::NotStarted => {
+                self.snapshots.publish(catalog);
+                return;
+            }
             Shards::Restoring { latest, changes } => {
                 *latest = Some(Box::new(catalog.clone()));
-                return changes.append(&mut new_changes);
+                changes.append(&mut new_changes);
+                return;
             }
             Shards::Serving(node_state) => node_state,
         };
@@ -166,7 +178,7 @@ impl RaftOutput for CatalogOutput {
                 Change::AccessChanged => after_snapshot.push(change),
             }
         }
-        self.publisher.publish(catalog);
+        self.snapshots.publish(catalog);
         for change in after_snapshot {
             node_state.announce(change);
         }
@@ -183,8 +195,9 @@ impl RaftOutput for CatalogOutput {
         if until == before || !matches!(self.shards, Shards::Serving(_)) {
             return;
         }
-        self.publisher.set_lease(until);
+        self.snapshots.set_lease(until);
         if until > before {
+            // Shards need waking only if the lease had run out, so that work may be waiting for it.
             if before <= self.now {
                 self.announce_lease();
             } else {
@@ -195,7 +208,7 @@ impl RaftOutput for CatalogOutput {
 
     fn acknowledge(&mut self, version: u64) {
         self.acknowledged_version = version;
-        self.publisher.set_acknowledged(version);
+        self.snapshots.set_acknowledged(version);
         self.announce_deletions();
     }
 }

@@ -4,84 +4,52 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
+use super::catalog_lifecycle::{Batch, Boot, LinkSetup, Phase};
 use super::catalog_writer::CatalogWriter;
 use super::joining::{self, Joining};
 use super::replicated_catalog::ReplicatedCatalog;
-use crate::base::{BootEpoch, Name, SteadyTime};
-use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Command, Reply};
-use crate::cluster::links::{Event, Links, MembershipView, Status};
+use crate::base::SteadyTime;
+use crate::catalog::{Catalog, CatalogHandle, CatalogMessage};
+use crate::cluster::links::{Event, Links};
 use crate::cluster::{Cluster, metadata};
 use crate::config::Config;
 use crate::definitions;
 use crate::shard::NodeState;
-use crate::storage::{DataDir, Journal};
+use crate::storage::Journal;
 
 /// Bounds how long the first command of a batch waits for the last.
-const BATCH_MAIL: usize = 512;
+const MAX_BATCH_MESSAGES: usize = 512;
 
-/// What the service needs to know about this start of the node.
-#[derive(Clone, Debug)]
-pub struct Boot {
-    pub epoch: BootEpoch,
-    /// The journal has never had a record.
-    pub is_new: bool,
-    /// A log that had files and has none.
-    pub emptied_log: Option<PathBuf>,
-    pub shard_count: u16,
-    /// Gives the node's id, this run's nonce, a new cluster's id and the election timeouts, so it
-    /// must differ for every start of every node.
-    pub seed: u64,
-}
-
-/// What a member's links start from.
-pub struct LinkSetup {
-    pub own: Status,
-    pub membership: MembershipView,
-    /// Whom to dial besides the members.
-    pub seeds: Vec<Name>,
-    /// To be woken after each event that is sent to the service.
-    pub catalog: CatalogHandle,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// A member waits for its cluster.
-    Starting,
-    /// The shards may restore their queues. The snapshot stays as it is until `serve`.
-    Ready,
-    Serving,
-    /// A member finishes its commands, and hands back its lease and its lead.
-    Stopping,
-    Stopped,
-}
-
+/// The state machine of the catalog's thread.
+///
 /// 1. [`open`](Self::open) it.
-/// 2. From then on, call [`step`](Self::step) whenever there is mail and at
+/// 2. From then on, call [`step`](Self::step) whenever a message arrives, and at
 ///    [`next_timeout`](Self::next_timeout). An early call is harmless.
-/// 3. Once a step returns [`Phase::Ready`], build the [`Broker`] from [`handle`](Self::handle) and
-///    [`cluster`](Self::cluster), open the shards, and call [`serve`](Self::serve).
-/// 4. To stop, close all clients, call [`Handle::stop`], and step until [`Phase::Stopped`].
+/// 3. Once a step returns [`Phase::Ready`], build the [`NodeState`] from [`handle`](Self::handle)
+///    and [`cluster`](Self::cluster), open the shards, and call [`serve`](Self::serve).
+/// 4. To stop, close all clients, call [`CatalogHandle::stop`], and step until [`Phase::Stopped`].
 ///
 /// After an error the node must end, and the service must not be called again.
 pub struct CatalogService {
     handle: CatalogHandle,
     cluster: Option<Arc<Cluster>>,
-    /// Mail that was taken from the inbox and has not been handled.
-    mail: VecDeque<CatalogMessage>,
+    /// Messages that were taken from the inbox and have not been handled.
+    pending: VecDeque<CatalogMessage>,
     role: Role,
 }
 
 enum Role {
     Lone(Box<CatalogWriter>, LoneStage),
+    /// A member that has yet to find or found its cluster.
     Joining(Box<Joining>),
     Member(Box<ReplicatedCatalog>),
+    /// Becoming a member has failed.
     Failed,
 }
 
@@ -91,28 +59,9 @@ enum LoneStage {
     Stopped,
 }
 
-/// One step's share of the mail.
-#[derive(Default)]
-pub(super) struct Batch {
-    pub(crate) commands: Vec<(Command, Reply)>,
-    pub(crate) has_stop: bool,
-}
-
-impl Boot {
-    pub(crate) fn of(data_dir: &DataDir, shard_count: u16, seed: u64) -> Self {
-        Self {
-            epoch: data_dir.epoch(),
-            is_new: data_dir.is_new(),
-            emptied_log: data_dir.emptied_log(),
-            shard_count,
-            seed,
-        }
-    }
-}
-
 impl CatalogService {
-    /// `records` are those that `journal` was opened with. `start_links` is called once for a member
-    /// of a cluster, and never for a lone node.
+    /// `records` are those that `journal` was opened with. `start_links` is called once for a
+    /// member of a cluster, and never for a lone node.
     pub fn open(
         config: &Config,
         boot: Boot,
@@ -128,7 +77,7 @@ impl CatalogService {
             return Ok(Self {
                 handle,
                 cluster: Some(Arc::new(cluster)),
-                mail: VecDeque::new(),
+                pending: VecDeque::new(),
                 role: Role::Joining(Box::new(joining)),
             });
         }
@@ -141,7 +90,7 @@ impl CatalogService {
         Ok(Self {
             handle,
             cluster: None,
-            mail: VecDeque::new(),
+            pending: VecDeque::new(),
             role: Role::Lone(Box::new(writer), LoneStage::Ready),
         })
     }
@@ -175,31 +124,32 @@ impl CatalogService {
         }
     }
 
-    /// Handles a batch of mail, the links' events and whatever is due.
+    /// Handles a batch of messages, the links' events and whatever is due.
     pub fn step(&mut self, now: SteadyTime) -> anyhow::Result<Phase> {
         self.step_role(now).map_err(joining::explain)?;
         Ok(self.phase())
     }
 
     fn step_role(&mut self, now: SteadyTime) -> anyhow::Result<()> {
-        if let Role::Joining(joining) = &mut self.role
-            && joining.step(now)?.is_ready()
-            && let Role::Joining(joining) = mem::replace(&mut self.role, Role::Failed)
-        {
+        let has_joined = match &mut self.role {
+            Role::Joining(joining) => joining.step(now)?.is_ready(),
+            _ => false,
+        };
+        if has_joined && let Role::Joining(joining) = mem::replace(&mut self.role, Role::Failed) {
             self.role = Role::Member(Box::new(joining.into_member(now)?));
         }
         let batch = self.take_batch();
         match &mut self.role {
             Role::Lone(writer, stage) => {
-                if let LoneStage::Serving(node_state) = stage {
-                    writer
-                        .apply_batch(batch.commands, now, &mut |change| {
-                            node_state.announce(change)
-                        })
-                        .context("the catalog cannot go on")?;
-                    if batch.has_stop {
-                        *stage = LoneStage::Stopped;
-                    }
+                let LoneStage::Serving(node_state) = stage else {
+                    return Ok(());
+                };
+                let mut announce = |change| node_state.announce(change);
+                writer
+                    .apply_batch(batch.commands, now, &mut announce)
+                    .context("the catalog cannot go on")?;
+                if batch.has_stop {
+                    *stage = LoneStage::Stopped;
                 }
                 Ok(())
             }
@@ -210,8 +160,10 @@ impl CatalogService {
 
     /// When `step` is due even if nothing arrives. The time may have passed.
     pub fn next_timeout(&self) -> Option<SteadyTime> {
+        if self.accepts_commands() && !self.pending.is_empty() {
+            return Some(SteadyTime(0));
+        }
         match &self.role {
-            _ if self.takes_mail() && !self.mail.is_empty() => Some(SteadyTime(0)),
             Role::Lone(writer, LoneStage::Serving(_)) => writer.next_timeout(),
             Role::Joining(joining) => Some(joining.next_timeout()),
             Role::Member(member) => member.next_timeout(),
@@ -219,42 +171,46 @@ impl CatalogService {
         }
     }
 
-    /// Blocks until there is mail, or for at most `timeout`, and returns whether any came. With a
-    /// timeout of zero it only looks.
-    pub fn wait_for_mail(&mut self, timeout: Duration) -> bool {
-        let mail = match self.role.inbox() {
+    /// Blocks until a message arrives, or for at most `timeout`, and returns whether one has. With
+    /// a timeout of zero it never blocks.
+    pub fn wait_for_message(&mut self, timeout: Duration) -> bool {
+        let message = match self.role.inbox() {
             Some(inbox) if timeout.is_zero() => inbox.try_recv().ok(),
             Some(inbox) => inbox.recv_timeout(timeout).ok(),
             None => None,
         };
-        let has_come = mail.is_some();
-        self.mail.extend(mail.filter(is_kept));
-        has_come
+        let Some(message) = message else {
+            return false;
+        };
+        if needs_handling(&message) {
+            self.pending.push_back(message);
+        }
+        true
     }
 
-    /// Commands that come too early stay in `mail` for later.
+    /// Commands that arrive before the service accepts any stay in `pending`.
     fn take_batch(&mut self) -> Batch {
         if let Some(inbox) = self.role.inbox() {
-            let room = BATCH_MAIL.saturating_sub(self.mail.len());
-            self.mail
-                .extend(inbox.try_iter().take(room).filter(is_kept));
+            let room = MAX_BATCH_MESSAGES.saturating_sub(self.pending.len());
+            self.pending
+                .extend(inbox.try_iter().take(room).filter(needs_handling));
         }
         let mut batch = Batch::default();
-        if self.takes_mail() {
-            for mail in self.mail.drain(..self.mail.len().min(BATCH_MAIL)) {
-                match mail {
-                    CatalogMessage::Command(command, reply) => {
-                        batch.commands.push((command, reply))
-                    }
-                    CatalogMessage::Stop => batch.has_stop = true,
-                    CatalogMessage::Wake => {}
-                }
+        if !self.accepts_commands() {
+            return batch;
+        }
+        let count = self.pending.len().min(MAX_BATCH_MESSAGES);
+        for message in self.pending.drain(..count) {
+            match message {
+                CatalogMessage::Command(command, reply) => batch.commands.push((command, reply)),
+                CatalogMessage::Stop => batch.has_stop = true,
+                CatalogMessage::Wake => {}
             }
         }
         batch
     }
 
-    fn takes_mail(&self) -> bool {
+    fn accepts_commands(&self) -> bool {
         matches!(
             self.role,
             Role::Lone(_, LoneStage::Serving(_)) | Role::Member(_)
@@ -274,6 +230,6 @@ impl Role {
 }
 
 /// A wake-up has done its job once it has ended a wait.
-fn is_kept(mail: &CatalogMessage) -> bool {
-    !matches!(mail, CatalogMessage::Wake)
+fn needs_handling(message: &CatalogMessage) -> bool {
+    !matches!(message, CatalogMessage::Wake)
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::{Boot, CatalogService, LinkSetup, Phase};
+use super::catalog_lifecycle::{Boot, LinkSetup, Phase};
+use super::catalog_service::CatalogService;
 use crate::base::{Now, SteadyTime, SystemClock};
 use crate::catalog::CatalogHandle;
 use crate::cluster::Cluster;
@@ -18,20 +19,23 @@ use crate::runtime;
 use crate::shard::NodeState;
 use crate::storage::{DataDir, Journal};
 
-/// A signal came while the node was waiting for others.
+const LINK_LISTEN_BACKLOG: u32 = 128;
+
+/// A signal arrived while the node was waiting for its cluster.
 #[derive(Debug, thiserror::Error)]
 #[error("stopped before it had joined its cluster")]
-pub(crate) struct Interrupted;
+pub(super) struct Interrupted;
 
-pub(crate) struct CatalogThread {
-    pub(crate) handle: CatalogHandle,
+pub(super) struct CatalogThread {
+    pub(super) handle: CatalogHandle,
     /// `None` on a lone node.
-    pub(crate) cluster: Option<Arc<Cluster>>,
-    hand_over: Sender<HandOver>,
+    pub(super) cluster: Option<Arc<Cluster>>,
+    serve_sender: Sender<ServeRequest>,
     thread: JoinHandle<()>,
 }
 
-struct HandOver {
+/// Tells the thread that the shards are ready, and asks for an answer on `done`.
+struct ServeRequest {
     node_state: Arc<NodeState>,
     done: Sender<()>,
 }
@@ -39,7 +43,7 @@ struct HandOver {
 impl CatalogThread {
     /// In a cluster this waits for a majority, or until `is_interrupted`. The snapshot then stays
     /// as it is until [`serve`](Self::serve).
-    pub(crate) fn start(
+    pub(super) fn start(
         config: &Config,
         data_dir: &DataDir,
         shard_count: u16,
@@ -62,11 +66,11 @@ impl CatalogThread {
 
         let handle = service.handle();
         let cluster = service.cluster();
-        let (hand_over, hand_overs) = mpsc::channel();
+        let (serve_sender, serve_requests) = mpsc::channel();
         let thread = thread::Builder::new()
             .name("catalog".into())
             .spawn(move || {
-                if let Err(error) = run(service, &hand_overs) {
+                if let Err(error) = run(service, &serve_requests) {
                     tracing::error!("stopping: {error:#}");
                     std::process::exit(1);
                 }
@@ -74,34 +78,34 @@ impl CatalogThread {
         Ok(Self {
             handle,
             cluster,
-            hand_over,
+            serve_sender,
             thread,
         })
     }
 
     /// To be called once the shards have restored their queues. Returns once the snapshot is
     /// current and a member's lease is in effect.
-    pub(crate) fn serve(&self, node_state: Arc<NodeState>) {
-        let (done, is_done) = mpsc::channel();
+    pub(super) fn serve(&self, node_state: Arc<NodeState>) {
+        let (done, answer) = mpsc::channel();
         // The thread ends only after `stop`, or with the process.
-        _ = self.hand_over.send(HandOver { node_state, done });
+        _ = self.serve_sender.send(ServeRequest { node_state, done });
         self.handle.wake();
-        _ = is_done.recv();
+        _ = answer.recv();
     }
 
     /// Returns once all that was submitted before has been answered, or has been given up on.
-    pub(crate) fn stop(self) {
+    pub(super) fn stop(self) {
         self.handle.stop();
         self.thread.join().expect("a panic ends the process");
     }
 }
 
-fn run(mut service: CatalogService, hand_overs: &Receiver<HandOver>) -> anyhow::Result<()> {
+fn run(mut service: CatalogService, serve_requests: &Receiver<ServeRequest>) -> anyhow::Result<()> {
     while service.step(now())? != Phase::Stopped {
         // This comes after the step, which may have taken the wake-up that announces it.
-        if let Ok(hand_over) = hand_overs.try_recv() {
-            service.serve(hand_over.node_state);
-            _ = hand_over.done.send(());
+        if let Ok(request) = serve_requests.try_recv() {
+            service.serve(request.node_state);
+            _ = request.done.send(());
         }
         wait(&mut service);
     }
@@ -110,7 +114,7 @@ fn run(mut service: CatalogService, hand_overs: &Receiver<HandOver>) -> anyhow::
 
 fn wait(service: &mut CatalogService) {
     let timeout = service.next_timeout();
-    service.wait_for_mail(timeout.map_or(Duration::MAX, |due| due.since(now())));
+    service.wait_for_message(timeout.map_or(Duration::MAX, |due| due.since(now())));
 }
 
 fn now() -> SteadyTime {
@@ -120,11 +124,15 @@ fn now() -> SteadyTime {
 fn start_links(config: &Config, setup: LinkSetup) -> anyhow::Result<(Links, Receiver<Event>)> {
     let clustering = &config.clustering;
     let secret = clustering.secret.clone().context(
-        "this data directory belongs to a cluster: pass --cluster-secret-file, or set RABBITMQ_ERLANG_COOKIE",
+        "this data directory belongs to a cluster: pass --cluster-secret-file, or set \
+         RABBITMQ_ERLANG_COOKIE",
     )?;
     let address = clustering.listener;
-    let listener = runtime::listen(address, 128).map_err(|error| {
-        anyhow!("cannot listen for other nodes on {address}: {error}. Change the port in --node-name, or distribution.listener.interface")
+    let listener = runtime::listen(address, LINK_LISTEN_BACKLOG).map_err(|error| {
+        anyhow!(
+            "cannot listen for other nodes on {address}: {error}. Change the port in --node-name, \
+             or distribution.listener.interface"
+        )
     })?;
     tracing::info!(protocol = %"clustering", address = %listener.local_addr()?, "listening");
     let (sender, events) = mpsc::channel();

@@ -13,51 +13,54 @@ use crate::storage::{self, Journal};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A [`storage::Error`] that a method returns is fatal. After a failed sync nobody knows what the disk
-/// holds, so neither a success nor a refusal would be true, and the batch gets no answers.
-pub(crate) struct CatalogWriter {
-    /// Always what was last published.
+/// Any [`storage::Error`] that a method returns is fatal. After a failed sync the disk's contents
+/// are unknown, so neither a success nor a refusal would be true, and the batch gets no replies.
+pub(super) struct CatalogWriter {
+    /// The same as the last snapshot that was published.
     catalog: Catalog,
     journal: Journal,
-    publisher: SnapshotWriter,
-    /// Connections that are gone, and whose queues could not be deleted for want of a disk. Nobody will ask again.
+    snapshots: SnapshotWriter,
+    /// Closed connections whose exclusive queues could not be deleted, because the journal could
+    /// not be written. Nobody will ask again, so the writer retries by itself.
     unreleased: Vec<ConnectionId>,
     retry_at: SteadyTime,
 }
 
-type Verdict = Result<Outcome, Error>;
+/// What the sender of a command is told.
+type CommandResult = Result<Outcome, Error>;
 
 impl CatalogWriter {
-    pub(crate) fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
-        let (handle, publisher) = CatalogHandle::new(catalog.clone());
+    pub(super) fn new(catalog: Catalog, journal: Journal) -> (Self, CatalogHandle) {
+        let (handle, snapshots) = CatalogHandle::new(catalog.clone());
         let writer = Self {
             catalog,
             journal,
-            publisher,
+            snapshots,
             unreleased: Vec::new(),
             retry_at: SteadyTime::default(),
         };
         (writer, handle)
     }
 
-    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
-        &self.publisher.inbox
+    pub(super) fn inbox(&self) -> &Receiver<CatalogMessage> {
+        &self.snapshots.inbox
     }
 
     /// For use before the shards start. They find its queues in the snapshot, so nobody is told.
-    pub(crate) fn apply_now(&mut self, command: Command) -> Result<Verdict, storage::Error> {
-        let verdict = self.commit_alone(&command, &mut drop)?;
+    pub(super) fn apply_now(&mut self, command: Command) -> Result<CommandResult, storage::Error> {
+        let result = self.commit_alone(&command, &mut drop)?;
         self.compact()?;
-        Ok(verdict)
+        Ok(result)
     }
 
     /// When [`apply_batch`](Self::apply_batch) should be called even if there are no commands.
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         (!self.unreleased.is_empty()).then_some(self.retry_at)
     }
 
-    /// `on_change` hears of a new queue before any snapshot shows it, and of a deleted one once none does.
-    pub(crate) fn apply_batch(
+    /// Applies the commands and replies to them. `on_change` hears of a new queue before any
+    /// snapshot shows it, and of a deleted queue only once no snapshot does.
+    pub(super) fn apply_batch(
         &mut self,
         commands: Vec<(Command, Reply)>,
         now: SteadyTime,
@@ -73,13 +76,13 @@ impl CatalogWriter {
             .map(|owner| (Command::ReleaseOwner(owner), Box::new(drop) as Reply));
         let batch: Vec<_> = retries.chain(commands).collect();
         match self.commit(batch.iter().map(|(command, _)| command), on_change) {
-            Ok(verdicts) => {
-                for ((_, reply), verdict) in batch.into_iter().zip(verdicts) {
-                    reply(verdict);
+            Ok(results) => {
+                for ((_, reply), result) in batch.into_iter().zip(results) {
+                    reply(result);
                 }
             }
             Err(error) if error.is_fatal() => return Err(error),
-            // One by one, those that need no disk still succeed.
+            // The batch could not be stored. Taken one by one, some of its commands may still fit.
             Err(_) => {
                 for (command, reply) in batch {
                     reply(self.commit_alone(&command, on_change)?);
@@ -89,13 +92,14 @@ impl CatalogWriter {
         self.compact()
     }
 
+    /// Commits one command, and turns a failure to store it into a refusal.
     fn commit_alone(
         &mut self,
         command: &Command,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Verdict, storage::Error> {
+    ) -> Result<CommandResult, storage::Error> {
         match self.commit([command], on_change) {
-            Ok(mut verdicts) => Ok(verdicts.swap_remove(0)),
+            Ok(mut results) => Ok(results.swap_remove(0)),
             Err(error) if error.is_fatal() => Err(error),
             Err(error) => {
                 tracing::error!(%error, "refused a change that could not be stored");
@@ -108,30 +112,36 @@ impl CatalogWriter {
         }
     }
 
+    /// Applies the commands to a copy of the catalog, and publishes it after the sync.
     fn commit<'a>(
         &mut self,
         commands: impl IntoIterator<Item = &'a Command>,
         on_change: &mut impl FnMut(Change),
-    ) -> Result<Vec<Verdict>, storage::Error> {
-        let (mut next, mut effects) = (self.catalog.clone(), Effects::default());
-        let outcomes = commands
+    ) -> Result<Vec<CommandResult>, storage::Error> {
+        let mut next = self.catalog.clone();
+        let mut effects = Effects::default();
+        let results = commands
             .into_iter()
             .map(|command| next.apply(command, &mut effects))
             .collect();
         if next.version() != self.catalog.version() {
             self.journal
                 .commit(effects.records.iter().map(Record::encode))?;
-            let comes_first = |change: &Change| {
+            let precedes_snapshot = |change: &Change| {
                 !change.ends_a_queue() && !matches!(change, Change::AccessChanged)
             };
             let (before, after): (Vec<_>, Vec<_>) =
-                effects.changes.into_iter().partition(comes_first);
-            before.into_iter().for_each(&mut *on_change);
-            self.publisher.publish(&next);
-            after.into_iter().for_each(on_change);
+                effects.changes.into_iter().partition(precedes_snapshot);
+            for change in before {
+                on_change(change);
+            }
+            self.snapshots.publish(&next);
+            for change in after {
+                on_change(change);
+            }
             self.catalog = next;
         }
-        Ok(outcomes)
+        Ok(results)
     }
 
     fn compact(&mut self) -> Result<(), storage::Error> {
@@ -168,9 +178,8 @@ mod tests {
     }
 
     fn vhost() -> Command {
-        let name = "/".into();
         Command::PutVhost {
-            name,
+            name: "/".into(),
             description: None,
             tags: None,
             default_queue_type: None,
@@ -180,15 +189,14 @@ mod tests {
     }
 
     fn queue(name: &str, durable: bool) -> Command {
-        let (vhost, name, arguments) = ("/".into(), name.into(), Table::new());
         Command::DeclareQueue {
-            vhost,
-            name,
+            vhost: "/".into(),
+            name: name.into(),
             durable,
             auto_delete: false,
             owner: None,
             server_named: false,
-            arguments,
+            arguments: Table::new(),
         }
     }
 
@@ -215,15 +223,17 @@ mod tests {
         let (mut writer, handle) = open(temp.path());
         writer.apply_now(vhost()).unwrap().unwrap();
         let (log, logged) = mpsc::channel();
-        let note = |what| {
-            let (log, handle) = (log.clone(), handle.clone());
+        let recorder = |what| {
+            let log = log.clone();
+            let handle = handle.clone();
             move || {
                 let queue_count = handle.snapshot().all_queues().count();
                 log.send((what, queue_count)).unwrap();
             }
         };
         let mut submit = |command| {
-            let (on_reply, on_change) = (note("reply"), note("change"));
+            let on_reply = recorder("reply");
+            let on_change = recorder("change");
             let reply: Reply = Box::new(move |_| on_reply());
             writer
                 .apply_batch(vec![(command, reply)], SteadyTime(0), &mut |_| on_change())

@@ -1,5 +1,5 @@
 //! The first part of a member's start-up: it loads its journal, starts its links, and founds or
-//! finds a cluster if it has none. A [`Member`] takes over from there.
+//! finds a cluster if it has none. A [`ReplicatedCatalog`] takes over from there.
 
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
@@ -9,9 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use fastrand::Rng;
 
+use super::catalog_lifecycle::{Boot, LinkSetup};
 use super::catalog_output::CatalogOutput;
+use super::reminder::Reminder;
 use super::replicated_catalog::ReplicatedCatalog;
-use super::{Boot, LinkSetup};
 use crate::base::{Name, SteadyTime};
 use crate::catalog::{Catalog, CatalogHandle, CatalogMessage, Defaults, Effects, Members};
 use crate::cluster::Cluster;
@@ -26,16 +27,17 @@ use crate::definitions;
 use crate::storage::Journal;
 
 /// How long a node with data looks for an existing cluster before it founds one.
-const LOOK_AROUND: Duration = Duration::from_secs(1);
-const FIRST_REMINDER: Duration = Duration::from_secs(2);
-const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
+const DISCOVERY_TIME: Duration = Duration::from_secs(1);
 
-pub(crate) struct Joining {
+/// Call [`open`](Self::open), then [`step`](Self::step) until it is ready, and then
+/// [`into_member`](Self::into_member).
+pub(super) struct Joining {
     config: Config,
     shard_count: u16,
     storage: RaftStorage,
-    /// What the node had as a lone one. A cluster that it founds begins with this.
+    /// The catalog that the node had while it ran alone. A cluster that it founds starts from this.
     lone: Catalog,
+    /// What this node tells the others about itself.
     own: Status,
     /// The nodes to form a cluster with.
     listed: Vec<Name>,
@@ -44,17 +46,12 @@ pub(crate) struct Joining {
     events: Receiver<Event>,
     random: Rng,
     started_at: SteadyTime,
-    look_again_at: SteadyTime,
+    next_step_at: SteadyTime,
     reminder: Reminder,
 }
 
-/// Paces the log lines that say what a starting node is waiting for.
-pub(crate) struct Reminder {
-    due_at: SteadyTime,
-}
-
 impl Joining {
-    pub(crate) fn open(
+    pub(super) fn open(
         config: &Config,
         boot: Boot,
         journal: Journal,
@@ -64,8 +61,9 @@ impl Joining {
     ) -> anyhow::Result<(Self, CatalogHandle, Cluster)> {
         let mut random = Rng::with_seed(boot.seed);
         let mut lone = Catalog::new(boot.epoch, boot.shard_count, config.into());
-        let has_data = !records.is_empty() && !metadata::is_member(records);
-        let mut storage = if metadata::is_member(records) {
+        let is_member = metadata::is_member(records);
+        let has_data = !records.is_empty() && !is_member;
+        let mut storage = if is_member {
             RaftStorage::load(journal, records)
                 .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?
         } else {
@@ -77,19 +75,19 @@ impl Joining {
         }
         if let Some(log) = &boot.emptied_log {
             bail!(
-                "{} has lost its files, so this node could break its promises. Mount it again. If it is lost \
-                 for good, run `lepus repair`, which keeps the other logs",
+                "{} has lost its files, so this node could break its promises. Mount it again. If \
+                 it is lost for good, run `lepus repair`, which keeps the other logs",
                 log.display()
             );
         }
-        // A directory that only ever waited to be admitted is as good as an empty one. If it went on
-        // naming that cluster, it would draw other empty nodes into one that may no longer exist.
+        // A directory that only ever waited to be admitted is as good as an empty one. If it went
+        // on naming that cluster, it would draw other empty nodes into one that may be gone.
         let is_empty = storage.is_blank() && storage.predecessor().is_none();
         if is_empty && storage.identity().cluster.is_some() {
             storage.edit_identity(|identity| identity.cluster = None);
         }
-        // Others may count on its id from the first greeting on. A lone node's records stay until
-        // it founds a cluster.
+        // The id must be stored before any other node learns it. But a lone node's records must
+        // not be overwritten until it founds a cluster.
         if !has_data {
             storage.save()?;
         }
@@ -111,7 +109,7 @@ impl Joining {
         let configured = config.clustering.members.iter();
         let mut seeds: Vec<Name> = configured.map(|name| name.to_string().into()).collect();
         seeds.extend(identity.seed_node.clone());
-        let (handle, publisher) =
+        let (handle, snapshots) =
             CatalogHandle::new(Catalog::new(boot.epoch, 1, Defaults::default()));
         let (links, events) = start_links(LinkSetup {
             own: own.clone(),
@@ -124,50 +122,51 @@ impl Joining {
             catalog: handle.clone(),
         })?;
         let cluster = Cluster::new(own.id, links.clone(), handle.clone());
+        // A node that was told to join one particular node ignores the configured list.
+        let listed = match identity.seed_node {
+            Some(seed_node) => vec![seed_node],
+            None => seeds,
+        };
         let joining = Self {
             config: config.clone(),
             shard_count: boot.shard_count,
             storage,
             lone,
             own,
-            listed: identity
-                .seed_node
-                .map_or(seeds, |seed_node| vec![seed_node]),
+            listed,
             peers: Arc::default(),
-            output: CatalogOutput::new(links, publisher, now),
+            output: CatalogOutput::new(links, snapshots, now),
             events,
             random,
             started_at: now,
-            look_again_at: now,
-            reminder: Reminder {
-                due_at: now + FIRST_REMINDER,
-            },
+            next_step_at: now,
+            reminder: Reminder::new(now),
         };
         Ok((joining, handle, cluster))
     }
 
-    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
+    pub(super) fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
-    pub(crate) fn next_timeout(&self) -> SteadyTime {
-        self.look_again_at
+    pub(super) fn next_timeout(&self) -> SteadyTime {
+        self.next_step_at
     }
 
-    /// Is ready once the node has a cluster, and then [`into_member`](Self::into_member) is due.
-    pub(crate) fn step(&mut self, now: SteadyTime) -> anyhow::Result<Poll<()>> {
+    /// Ready once the node has a cluster.
+    pub(super) fn step(&mut self, now: SteadyTime) -> anyhow::Result<Poll<()>> {
         if self.own.cluster.is_some() {
             return Ok(Poll::Ready(()));
         }
-        self.look_again_at = now + TICK;
-        // Notes can be dropped, because their senders repeat them.
+        self.next_step_at = now + TICK;
+        // Raft messages can be dropped, because their senders repeat them.
         for event in self.events.try_iter() {
             if let Event::Peers(peers) = event {
                 self.peers = peers;
             }
         }
-        let has_looked = now.since(self.started_at) > LOOK_AROUND;
-        match formation::next_step(&self.own, &self.listed, &self.peers, has_looked) {
+        let is_discovery_over = now.since(self.started_at) > DISCOVERY_TIME;
+        match formation::next_step(&self.own, &self.listed, &self.peers, is_discovery_over) {
             Step::Wait(missing) => {
                 if self.reminder.take_if_due(now) {
                     log_wait(&missing);
@@ -175,33 +174,34 @@ impl Joining {
                 return Ok(Poll::Pending);
             }
             Step::Conflict(rival) => bail!(
-                "this node has data, and so has {rival}. Only the first member of a cluster keeps its data: \
-                 start this node with an empty data directory, or without the list of nodes"
+                "this node has data, and so has {rival}. Only the first member of a cluster keeps \
+                 its data: start this node with an empty data directory, or without the list of \
+                 nodes"
             ),
             Step::Join(cluster) => self
                 .storage
                 .edit_identity(|identity| identity.cluster = Some(cluster)),
-            Step::Found => self.found()?,
+            Step::Found => self.found_cluster()?,
         }
         self.storage.save()?;
         Ok(Poll::Ready(()))
     }
 
-    fn found(&mut self) -> anyhow::Result<()> {
+    fn found_cluster(&mut self) -> anyhow::Result<()> {
         if !self.own.has_data && self.config.definitions.is_none() {
             let default_user_and_vhost = definitions::boot_command(&self.config, &self.lone, true)?;
             self.lone
                 .apply(&default_user_and_vhost, &mut Effects::default())?;
         }
         let founders = self.peers.iter().chain([&self.own]);
-        let roster = Members::new(founders.map(|node| (node.id, node.name.clone())));
+        let members = Members::new(founders.map(|node| (node.id, node.name.clone())));
         tracing::info!("founding a cluster");
         self.storage
-            .found(ClusterId(self.random.u64(..)), &self.lone, roster)
+            .found(ClusterId(self.random.u64(..)), &self.lone, members)
     }
 
-    pub(crate) fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
-        let mut group = MetadataRaft::new(
+    pub(super) fn into_member(mut self, now: SteadyTime) -> anyhow::Result<ReplicatedCatalog> {
+        let mut raft = MetadataRaft::new(
             self.storage,
             self.own.run,
             self.shard_count,
@@ -209,26 +209,15 @@ impl Joining {
             now,
             &mut self.output,
         )?;
-        group.set_peers(&self.peers);
-        group.campaign_if_alone();
+        raft.set_peers(&self.peers);
+        raft.campaign_if_alone();
         Ok(ReplicatedCatalog::new(
-            group,
+            raft,
             self.output,
             self.events,
             self.config,
             self.reminder,
         ))
-    }
-}
-
-impl Reminder {
-    /// Returns whether a line is due, and if so schedules the next.
-    pub(crate) fn take_if_due(&mut self, now: SteadyTime) -> bool {
-        let is_due = now >= self.due_at;
-        if is_due {
-            self.due_at = now + REMINDER_INTERVAL;
-        }
-        is_due
     }
 }
 
@@ -241,24 +230,24 @@ fn log_wait(missing: &[Name]) {
 }
 
 /// Adds the remedy to an error that has one.
-pub(crate) fn explain(error: anyhow::Error) -> anyhow::Error {
-    let Some(why) = error.downcast_ref::<Expulsion>() else {
+pub(super) fn explain(error: anyhow::Error) -> anyhow::Error {
+    let Some(expulsion) = error.downcast_ref::<Expulsion>() else {
         return error;
     };
-    let remedy = match why {
+    let remedy = match expulsion {
         Expulsion::RolledBack => {
-            "If the newer directory still exists, start the node there. If not, run `lepus recover rejoin` \
-             on this one, which keeps its classic queues"
+            "If the newer directory still exists, start the node there. If not, run `lepus \
+             recover rejoin` on this one, which keeps its classic queues"
         }
         Expulsion::Retired | Expulsion::Superseded { .. } | Expulsion::Unidentified => {
-            "Start it with an empty data directory, and it joins as a new member. To get at the messages in \
-             this one, run `lepus recover alone` on it"
+            "Start it with an empty data directory, and it joins as a new member. To get at the \
+             messages in this one, run `lepus recover alone` on it"
         }
     };
-    anyhow!("this node can no longer be a member: {why}. {remedy}")
+    anyhow!("this node can no longer be a member: {expulsion}. {remedy}")
 }
 
-pub(crate) fn new_identity(
+pub(super) fn new_identity(
     shard_count: u16,
     seed_node: Option<Name>,
     random: &mut Rng,

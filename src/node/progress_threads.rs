@@ -1,5 +1,7 @@
-//! A member's two threads that keep the cluster's knowledge of its disks fresh. One tells the others
-//! when a log here has grown, and one saves what the others tell. On an idle cluster neither does I/O.
+//! Two threads that let a cluster recognise a member which restarts from an old copy of its data.
+//!
+//! One tells the other members how far the logs here are synced. The other saves what they report
+//! of theirs. On an idle cluster neither does any I/O.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
@@ -17,17 +19,18 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a stop waits for the others to have heard where the logs end.
 const LAST_REPORT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct ProgressThreads {
+pub(super) struct ProgressThreads {
     cluster: Arc<Cluster>,
-    /// Dropping it ends the saver.
+    /// Dropping it ends the saving thread.
     stop_signal: Sender<()>,
     saver: JoinHandle<()>,
 }
 
+/// A waker that unparks a thread.
 struct Unpark(Thread);
 
 impl ProgressThreads {
-    pub(crate) fn start(
+    pub(super) fn start(
         cluster: Arc<Cluster>,
         logs: Vec<Arc<LogMetrics>>,
         data_dir: &DataDir,
@@ -51,14 +54,14 @@ impl ProgressThreads {
         })
     }
 
-    /// To be called once the logs are closed.
-    pub(crate) fn stop(self) {
+    /// Reports where the logs end, and saves one last time. Call it once the logs are closed.
+    pub(super) fn stop(self) {
         let links = &self.cluster.links;
         let me = self.cluster.me();
         let report = links.progress().report();
         let has_heard = |peer: &Status| match (peer.progress.of(me), report.of(me)) {
             (Some(known), Some(own)) => known.synced.covers(&own.synced),
-            // It is not of this cluster yet.
+            // The peer is not a member of this cluster yet.
             _ => true,
         };
         links.announce();
@@ -80,7 +83,7 @@ impl Wake for Unpark {
 fn report(links: &Links, logs: &[Arc<LogMetrics>]) -> ! {
     let waker = Waker::from(Arc::new(Unpark(thread::current())));
     loop {
-        // In this order, a commit that the status misses ends the wait below.
+        // Watch before announcing, so that a commit which the announcement misses unparks us.
         for log in logs {
             log.end.watch(&waker);
         }
@@ -90,6 +93,7 @@ fn report(links: &Links, logs: &[Arc<LogMetrics>]) -> ! {
     }
 }
 
+/// Saves whenever there is news, and once more after `stop` is dropped.
 fn save(links: &Links, mut file: PeersFile, stop: &mpsc::Receiver<()>) {
     let mut saved = None;
     let mut is_failing = false;

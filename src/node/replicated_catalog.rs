@@ -1,6 +1,7 @@
-//! The catalog of a node that belongs to a cluster. It feeds the Raft group with commands, notes and
-//! ticks, and takes the node through the rest of its start-up and through its stop. The node serves
-//! no client until a majority knows that it has started.
+//! The catalog of a node that belongs to a cluster. It feeds the metadata Raft group with commands,
+//! messages and ticks, and takes the node through the rest of its start-up and through its stop.
+//!
+//! The node must serve no client until a majority knows that it has started.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
@@ -9,10 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 
-use super::Phase;
+use super::catalog_lifecycle::{Batch, Phase};
 use super::catalog_output::CatalogOutput;
-use super::catalog_service::Batch;
-use super::joining::Reminder;
+use super::reminder::Reminder;
 use crate::base::{Error, ErrorKind, SteadyTime};
 use crate::catalog::{CatalogMessage, Command, Membership, Outcome};
 use crate::cluster::links::{Event, Expulsion, MembershipView};
@@ -25,10 +25,11 @@ use crate::shard::NodeState;
 /// and for another node to take the lead.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How often the configured definitions are planned again after the cluster has refused them.
 const IMPORT_RETRIES: u8 = 3;
 
-pub(crate) struct ReplicatedCatalog {
-    group: MetadataRaft,
+pub(super) struct ReplicatedCatalog {
+    raft: MetadataRaft,
     output: CatalogOutput,
     events: Receiver<Event>,
     config: Config,
@@ -36,16 +37,17 @@ pub(crate) struct ReplicatedCatalog {
     /// What the links were last told.
     membership: MembershipView,
     tick_at: SteadyTime,
-    /// The start-up has moved on, so the next step should not wait for a tick.
+    /// Whether the start-up has moved on, so the next step should not wait for a tick.
     has_work: bool,
-    /// How many more times the definitions may be planned again after the cluster has refused them.
-    import_retries: u8,
+    import_retries_left: u8,
     reminder: Reminder,
 }
 
+/// A member passes through these in order.
 enum Stage {
     /// Tells the cluster that this node has started, once it has been admitted and has a vote.
     Announcing(BootCommand),
+    /// Imports the definitions that the configuration names.
     LoadingDefinitions(BootCommand),
     AwaitingLease,
     Ready,
@@ -58,16 +60,16 @@ enum Stage {
     Stopped,
 }
 
-/// A command that is submitted again and again until a majority has judged it.
+/// A command that is submitted again and again until the cluster has applied or refused it.
 struct BootCommand {
     command: Box<Command>,
-    /// Set while it is submitted.
-    verdict: Option<Receiver<Result<Outcome, Error>>>,
+    /// Where its result will arrive. `None` while it needs to be submitted.
+    result: Option<Receiver<Result<Outcome, Error>>>,
 }
 
 impl ReplicatedCatalog {
-    pub(crate) fn new(
-        group: MetadataRaft,
+    pub(super) fn new(
+        raft: MetadataRaft,
         output: CatalogOutput,
         events: Receiver<Event>,
         config: Config,
@@ -78,7 +80,7 @@ impl ReplicatedCatalog {
             defaults: (&config).into(),
         });
         let mut member = Self {
-            group,
+            raft,
             output,
             events,
             config,
@@ -86,18 +88,18 @@ impl ReplicatedCatalog {
             membership: MembershipView::default(),
             tick_at: SteadyTime(0),
             has_work: true,
-            import_retries: IMPORT_RETRIES,
+            import_retries_left: IMPORT_RETRIES,
             reminder,
         };
-        member.share_membership();
+        member.update_links();
         member
     }
 
-    pub(crate) fn inbox(&self) -> &Receiver<CatalogMessage> {
+    pub(super) fn inbox(&self) -> &Receiver<CatalogMessage> {
         self.output.inbox()
     }
 
-    pub(crate) fn phase(&self) -> Phase {
+    pub(super) fn phase(&self) -> Phase {
         match self.stage {
             Stage::Announcing(_) | Stage::LoadingDefinitions(_) | Stage::AwaitingLease => {
                 Phase::Starting
@@ -109,7 +111,7 @@ impl ReplicatedCatalog {
         }
     }
 
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         match self.stage {
             Stage::Stopped => None,
             _ if self.has_work => Some(SteadyTime(0)),
@@ -117,90 +119,84 @@ impl ReplicatedCatalog {
         }
     }
 
-    pub(crate) fn serve(&mut self, node_state: Arc<NodeState>) {
+    pub(super) fn serve(&mut self, node_state: Arc<NodeState>) {
         self.output.serve(node_state);
         self.stage = Stage::Serving { has_lease: true };
     }
 
-    pub(crate) fn step(&mut self, batch: Batch, now: SteadyTime) -> anyhow::Result<()> {
+    pub(super) fn step(&mut self, batch: Batch, now: SteadyTime) -> anyhow::Result<()> {
         self.has_work = false;
         self.output.begin_step(now);
-        // The tick comes before the notes, because some of those may have arrived after `now`.
+        // The tick comes before the messages, because some of those may have arrived after `now`.
         if now >= self.tick_at {
             self.tick_at = now + TICK;
-            self.group.tick(now, &mut self.output);
+            self.raft.tick(now, &mut self.output);
         }
         for (command, reply) in batch.commands {
-            self.group.submit(command, reply, now);
+            self.raft.submit(command, reply, now);
         }
         if batch.has_stop && !matches!(self.stage, Stage::Stopping { .. } | Stage::Stopped) {
-            self.group.release_lease();
+            self.raft.release_lease();
             self.stage = Stage::Stopping {
                 deadline: now + STOP_TIMEOUT,
             };
         }
         for event in self.events.try_iter() {
             match event {
-                Event::Peers(peers) => self.group.set_peers(&peers),
-                Event::Metadata(from, note) => {
-                    self.group
-                        .handle_message(from, postcard::from_bytes(&note)?)?;
+                Event::Peers(peers) => self.raft.set_peers(&peers),
+                Event::Metadata(from, bytes) => {
+                    self.raft
+                        .handle_message(from, postcard::from_bytes(&bytes)?)?;
                 }
-                // A member that this cluster has done away with cannot end it.
+                // A former member must not be able to stop the cluster that has removed it.
                 Event::Expelled(Expulsion::Superseded { by })
                     if self.membership.retired.contains(&by) =>
                 {
                     if self.reminder.take_if_due(now) {
                         tracing::warn!(
-                            "a former member has been recovered alone, and keeps calling. This cluster had \
-                             removed it before, and goes on"
+                            "a former member has been recovered alone, and keeps calling. This \
+                             cluster had removed it before, and goes on"
                         );
                     }
                 }
-                Event::Expelled(expulsion) => return Err(self.group.expel(expulsion)),
+                Event::Expelled(expulsion) => return Err(self.raft.expel(expulsion)),
             }
         }
-        self.group.advance(now, &mut self.output)?;
-        self.share_membership();
+        self.raft.advance(now, &mut self.output)?;
+        self.update_links();
         self.advance_stage(now)
     }
 
+    /// Moves on to the next stage of the start-up or the stop, if the present one is over.
     fn advance_stage(&mut self, now: SteadyTime) -> anyhow::Result<()> {
-        let holds_lease = now < self.group.lease_until();
+        let holds_lease = now < self.raft.lease_until();
         match &mut self.stage {
             Stage::Announcing(command) | Stage::LoadingDefinitions(command)
-                if command.verdict.is_none() =>
+                if !command.is_submitted() =>
             {
-                if self.group.is_voter() {
-                    command.submit(&mut self.group, now);
+                if self.raft.is_voter() {
+                    command.submit(&mut self.raft, now);
                     self.has_work = true;
                 }
             }
             Stage::Announcing(command) => {
                 if command.poll()?.is_ready() {
-                    if let Some(unmet) = self.group.catalog().unmet_defaults(self.group.me()) {
+                    if let Some(unmet) = self.raft.catalog().unmet_defaults(self.raft.me()) {
                         tracing::warn!(
-                            "this node is configured with {unmet}. A cluster's defaults change once \
-                             all its members have started with the same"
+                            "this node is configured with {unmet}. A cluster's defaults change \
+                             once all its members have started with the same"
                         );
                     }
-                    let definitions =
-                        definitions::boot_command(&self.config, self.group.catalog(), false)?;
-                    self.stage = Stage::LoadingDefinitions(BootCommand::new(definitions));
-                    self.has_work = true;
+                    self.plan_import()?;
                 }
             }
             Stage::LoadingDefinitions(command) => {
                 let progress = command.poll();
                 // The import was planned against the catalog as it was then. A client of another
                 // node may since have taken a name or reached a limit, which a new plan allows for.
-                if progress.is_err() && self.import_retries > 0 {
-                    self.import_retries -= 1;
-                    let definitions =
-                        definitions::boot_command(&self.config, self.group.catalog(), false)?;
-                    *command = BootCommand::new(definitions);
-                    self.has_work = true;
-                    return Ok(());
+                if progress.is_err() && self.import_retries_left > 0 {
+                    self.import_retries_left -= 1;
+                    return self.plan_import();
                 }
                 let progress = progress.context("cannot apply the configured definitions")?;
                 if progress.is_ready() {
@@ -217,11 +213,16 @@ impl ReplicatedCatalog {
                 log_lease(holds_lease);
             }
             Stage::Stopping { deadline } => {
-                let is_finished = self.group.is_idle() && self.group.is_release_known();
-                if now >= *deadline || (is_finished && !self.group.resign()) {
+                let is_finished = self.raft.is_idle() && self.raft.is_release_known();
+                if now >= *deadline {
                     self.stage = Stage::Stopped;
                 } else if is_finished {
-                    self.group.advance(now, &mut self.output)?;
+                    let is_passing_lead = self.raft.resign();
+                    if is_passing_lead {
+                        self.raft.advance(now, &mut self.output)?;
+                    } else {
+                        self.stage = Stage::Stopped;
+                    }
                 }
             }
             Stage::AwaitingLease | Stage::Ready | Stage::Serving { .. } | Stage::Stopped => {}
@@ -232,38 +233,49 @@ impl ReplicatedCatalog {
         Ok(())
     }
 
+    /// Plans the import of the configured definitions against the catalog as it is now.
+    fn plan_import(&mut self) -> anyhow::Result<()> {
+        let command = definitions::boot_command(&self.config, self.raft.catalog(), false)?;
+        self.stage = Stage::LoadingDefinitions(BootCommand::new(command));
+        self.has_work = true;
+        Ok(())
+    }
+
     fn log_wait(&self) {
-        if self.group.is_rejoining() {
+        if self.raft.is_rejoining() {
             tracing::info!(
-                "waiting to rejoin, which takes a majority of the cluster without this node. If there will \
-                 never be one, stop this node and run `lepus recover alone`"
+                "waiting to rejoin, which takes a majority of the cluster without this node. If \
+                 there will never be one, stop this node and run `lepus recover alone`"
             );
             return;
         }
-        let Some(losses) = self.group.would_lose() else {
+        let Some(losses) = self.raft.would_lose() else {
             tracing::info!(
-                "waiting for a majority of the cluster. If it is lost for good, see `lepus recover --help`"
+                "waiting for a majority of the cluster. If it is lost for good, see `lepus \
+                 recover --help`"
             );
             return;
         };
         let name = &self.config.node_name;
         tracing::warn!(
-            "waiting, because this node's data directory is empty, and the cluster has a member named \
-             {name} that had data. To take its place would give up: {losses}. If that directory still \
-             exists, stop this node and start it there. If it is lost for good, run on another member: \
-             lepus ctl replace_cluster_node {name}"
+            "waiting, because this node's data directory is empty, and the cluster has a member \
+             named {name} that had data. To take its place would give up: {losses}. If that \
+             directory still exists, stop this node and start it there. If it is lost for good, \
+             run on another member: lepus ctl replace_cluster_node {name}"
         );
     }
 
-    fn share_membership(&mut self) {
+    /// Tells the links how far the journal is saved, and who the members are if that has changed.
+    fn update_links(&mut self) {
         self.output
             .links
             .progress()
-            .set_journal(self.group.saved_position());
-        let membership = self.group.membership();
+            .set_journal(self.raft.saved_position());
+        let membership = self.raft.membership();
         if membership != self.membership {
             if membership.members != self.membership.members {
-                tracing::info!(members = %membership.members.join(","), "the cluster has these members");
+                let members = membership.members.join(",");
+                tracing::info!(%members, "the cluster has these members");
             }
             self.output.links.set_membership(membership.clone());
             self.membership = membership;
@@ -275,23 +287,28 @@ impl BootCommand {
     fn new(command: Command) -> Self {
         Self {
             command: Box::new(command),
-            verdict: None,
+            result: None,
         }
     }
 
-    fn submit(&mut self, group: &mut MetadataRaft, now: SteadyTime) {
-        let (sender, verdict) = mpsc::channel();
-        let reply = Box::new(move |outcome| _ = sender.send(outcome));
-        group.submit(Command::clone(&self.command), reply, now);
-        self.verdict = Some(verdict);
+    fn is_submitted(&self) -> bool {
+        self.result.is_some()
     }
 
+    fn submit(&mut self, raft: &mut MetadataRaft, now: SteadyTime) {
+        let (sender, result) = mpsc::channel();
+        let reply = Box::new(move |outcome| _ = sender.send(outcome));
+        raft.submit(Command::clone(&self.command), reply, now);
+        self.result = Some(result);
+    }
+
+    /// Ready once the command is applied. An error means that the cluster has refused it.
     fn poll(&mut self) -> anyhow::Result<Poll<()>> {
-        match self.verdict.as_ref().and_then(|it| it.try_recv().ok()) {
+        match self.result.as_ref().and_then(|it| it.try_recv().ok()) {
             Some(Ok(_)) => Ok(Poll::Ready(())),
-            // There was no majority in time.
+            // There was no majority in time, so the command is to be submitted again.
             Some(Err(error)) if error.kind == ErrorKind::Unavailable => {
-                self.verdict = None;
+                self.result = None;
                 Ok(Poll::Pending)
             }
             Some(Err(error)) => Err(anyhow!(error.text)),
@@ -305,8 +322,9 @@ fn log_lease(has_lease: bool) {
         tracing::info!("this node's definitions are current again");
     } else {
         tracing::warn!(
-            "this node cannot tell whether its definitions are current, because it is cut off from \
-             the cluster or lags behind it: it confirms no publishes and fails its readiness checks until it can"
+            "this node cannot tell whether its definitions are current, because it is cut off \
+             from the cluster or lags behind it: it confirms no publishes and fails its readiness \
+             checks until it can"
         );
     }
 }

@@ -1,77 +1,77 @@
-//! The shards' threads: starts them together, and stops them in two steps so that none leaves another waiting.
+//! The shards' threads. They start together, and stop in two steps, so that no shard ends while
+//! another still waits for its answers.
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use crate::base::ShardId;
 use crate::runtime::{self, Uring};
 use crate::shard::{LogSetup, NodeState, Shard, ShardMessage};
 use crate::storage::DataDir;
 
 /// How long clients get to answer `connection.close` at a stop.
-const GRACE: Duration = Duration::from_secs(2);
+const CLOSE_GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-pub(crate) struct Shards {
+pub(super) struct Shards {
     node_state: Arc<NodeState>,
     threads: Vec<JoinHandle<()>>,
 }
 
+/// What one shard's thread starts with.
+struct ShardThread {
+    id: ShardId,
+    cpu: usize,
+    busy_poll: Duration,
+    node_state: Arc<NodeState>,
+    setup: LogSetup,
+    /// Told once the shard has restored its queues, or has failed to.
+    opened: mpsc::Sender<anyhow::Result<()>>,
+}
+
 impl Shards {
-    /// Returns once every shard has restored its queues. With more shards than `cpus`, they share.
-    pub(crate) fn start(
+    /// Returns once every shard has restored its queues. If there are more shards than `cpus`, some
+    /// share a CPU.
+    pub(super) fn start(
         node_state: &Arc<NodeState>,
-        data_dir: &Arc<DataDir>,
+        data_dir: &DataDir,
         cpus: &[usize],
     ) -> anyhow::Result<Self> {
-        let (report, reports) = mpsc::channel();
-        let (mut threads, shard_count) =
-            (Vec::new(), usize::from(node_state.inboxes.shard_count()));
+        let config = &node_state.config;
+        let shard_count = usize::from(node_state.inboxes.shard_count());
+        // Busy polling on a shared CPU would only hold up the other shard.
         let busy_poll = if shard_count > cpus.len() {
             Duration::ZERO
         } else {
-            node_state.config.busy_poll
+            config.busy_poll
         };
-        // A queue is on the same shard of every node, so nodes that share a machine must not pin their shards alike.
+        // A queue is on the same shard of every node. So nodes that share a machine start at
+        // different CPUs, or all replicas of a busy queue would run on one.
         let stride = if shard_count < cpus.len() {
             shard_count
         } else {
             1
         };
-        let first_cpu = node_state.config.clustering.node_name.port_offset() * stride % cpus.len();
-        for (id, &cpu) in node_state
-            .inboxes
-            .shards()
-            .zip(cpus.iter().cycle().skip(first_cpu))
-        {
-            let node_state = node_state.clone();
-            let setup = LogSetup::of(data_dir, node_state.config.scrub);
-            let report = report.clone();
-            let serve = move || {
-                let name = format!("shard-{}", id.0);
-                let result = runtime::run_pinned(&name, cpu, busy_poll, async {
-                    let shard = Shard::open(id, node_state, &setup, Uring::default()).await?;
-                    _ = report.send(Ok(()));
-                    if let Err(error) = shard.run().await {
-                        // Nobody knows what the disk holds now. A restart finds out.
-                        tracing::error!("stopping, because the log cannot go on: {error}");
-                        std::process::exit(1);
-                    }
-                    Ok(())
-                });
-                if let Err(error) = result.map_err(anyhow::Error::from).flatten() {
-                    _ = report.send(Err(error));
-                }
+        let first_cpu = config.clustering.node_name.port_offset() * stride;
+
+        let (opened, open_results) = mpsc::channel();
+        let mut threads = Vec::new();
+        for id in node_state.inboxes.shards() {
+            let shard = ShardThread {
+                id,
+                cpu: cpus[(first_cpu + usize::from(id.0)) % cpus.len()],
+                busy_poll,
+                node_state: node_state.clone(),
+                setup: LogSetup::of(data_dir, config.scrub),
+                opened: opened.clone(),
             };
-            threads.push(
-                thread::Builder::new()
-                    .name("io-helper".into())
-                    .spawn(serve)?,
-            );
+            // glommio's helper thread inherits this name, and the shard then takes its own.
+            let builder = thread::Builder::new().name("io-helper".into());
+            threads.push(builder.spawn(move || shard.run())?);
         }
-        reports
-            .iter()
-            .take(threads.len())
-            .collect::<anyhow::Result<()>>()?;
+        for result in open_results.iter().take(shard_count) {
+            result?;
+        }
         Ok(Self {
             node_state: node_state.clone(),
             threads,
@@ -79,22 +79,44 @@ impl Shards {
     }
 
     /// Closes every connection, and waits until the dead letters in transit have arrived.
-    pub(crate) fn quiesce(&self) {
+    pub(super) fn quiesce(&self) {
         let (waiter, answers) = mpsc::channel();
         self.node_state
             .inboxes
             .broadcast(|| ShardMessage::Quiesce(waiter.clone()));
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + CLOSE_GRACE_PERIOD;
         for _ in &self.threads {
             _ = answers.recv_timeout(deadline.saturating_duration_since(Instant::now()));
         }
     }
 
     /// Returns once every log is flushed.
-    pub(crate) fn stop(self) {
+    pub(super) fn stop(self) {
         self.node_state.inboxes.broadcast(|| ShardMessage::Stop);
-        self.threads
-            .into_iter()
-            .for_each(|thread| thread.join().expect("a panic ends the process"));
+        for thread in self.threads {
+            thread.join().expect("a panic ends the process");
+        }
+    }
+}
+
+impl ShardThread {
+    fn run(self) {
+        let name = format!("shard-{}", self.id.0);
+        let result = runtime::run_pinned(&name, self.cpu, self.busy_poll, self.serve());
+        if let Err(error) = result.map_err(anyhow::Error::from).flatten() {
+            _ = self.opened.send(Err(error));
+        }
+    }
+
+    async fn serve(&self) -> anyhow::Result<()> {
+        let node_state = self.node_state.clone();
+        let shard = Shard::open(self.id, node_state, &self.setup, Uring::default()).await?;
+        _ = self.opened.send(Ok(()));
+        if let Err(error) = shard.run().await {
+            // What the disk holds is now unknown, and only the recovery at a restart can find out.
+            tracing::error!("stopping, because the log cannot go on: {error}");
+            std::process::exit(1);
+        }
+        Ok(())
     }
 }

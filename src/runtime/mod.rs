@@ -1,7 +1,7 @@
 //! The executor, sockets, timers and files of a shard. No other module may name glommio.
 //!
-//! A shard reaches the machine only through the traits here: [`Runtime`], [`Socket`],
-//! [`Disk`](disk::Disk) and [`Clock`]. The seeded simulation implements the same traits.
+//! A shard reaches the machine only through the traits [`Runtime`], [`Socket`], [`disk::Disk`] and
+//! [`Clock`](crate::base::Clock). The seeded simulation implements the same traits.
 
 mod aligned_buf;
 mod busy_poll;
@@ -10,6 +10,7 @@ pub mod disk;
 mod executor;
 mod inbox;
 mod listener;
+pub(crate) mod machine;
 mod socket;
 mod task;
 mod timer;

@@ -4,11 +4,9 @@
 //! A shard is a single task that never waits in the middle of a turn, so it needs no lock. It makes
 //! no decision about a message: those belong to the protocols and the queues.
 
-mod cluster_events;
 mod inboxes;
 mod node_state;
 mod recovery;
-mod resource_monitor;
 
 use std::future::poll_fn;
 use std::sync::{Arc, mpsc};
@@ -18,10 +16,9 @@ use std::time::{Duration, Instant};
 use futures_lite::future::yield_now;
 
 pub use self::inboxes::{Inboxes, ShardMessage};
-pub use self::node_state::NodeState;
 pub(crate) use self::node_state::{Listener, ShardMetrics};
+pub use self::node_state::{NodeState, ResourceMonitor};
 pub use self::recovery::LogSetup;
-pub use self::resource_monitor::ResourceMonitor;
 use crate::base::{Address, ChannelAddress, LogId, ShardId};
 use crate::catalog::{Change, Command, DeclareRules};
 use crate::client::ShardContext;

@@ -349,7 +349,7 @@ impl Node {
         }
         let now = Now::read(&*self.clock).steady;
         let is_due = catalog.next_timeout().is_some_and(|time| time <= now);
-        if catalog.wait_for_mail(Duration::ZERO) || is_due {
+        if catalog.wait_for_message(Duration::ZERO) || is_due {
             catalog.step(now)?;
         }
         Ok(())

@@ -1,11 +1,15 @@
-//! All that a node's threads share. A shard reads it without a lock.
+//! The state that all of a node's threads share. A shard must be able to read it without a lock.
+
+mod link_listener;
+mod resource_monitor;
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::{Inboxes, ResourceMonitor, ShardMessage};
+pub use self::resource_monitor::ResourceMonitor;
+use super::inboxes::{Inboxes, ShardMessage};
 use crate::base::{AtomicCounter, Clock, Gauge, Now, SteadyTime};
 use crate::catalog::{CatalogHandle, Change};
 use crate::client::{Alarm, Server};
@@ -14,6 +18,7 @@ use crate::config::{Certificates, Config};
 use crate::message::{QueueKind, ShardCounters};
 use crate::storage::LogMetrics;
 
+/// It is built once at start-up, and every thread holds it in an `Arc`.
 pub struct NodeState {
     pub(crate) config: Config,
     clock: Arc<dyn Clock>,
@@ -24,9 +29,9 @@ pub struct NodeState {
     pub inboxes: Inboxes,
     pub server: Arc<Server>,
     pub resources: ResourceMonitor,
-    /// By shard.
+    /// Indexed by shard.
     pub(crate) shard_metrics: Vec<ShardMetrics>,
-    /// By log.
+    /// Indexed by log.
     pub log_metrics: Vec<Arc<LogMetrics>>,
     pub(crate) queues_created: AtomicCounter,
     pub(crate) queues_deleted: AtomicCounter,
@@ -35,6 +40,7 @@ pub struct NodeState {
     is_drained: AtomicBool,
 }
 
+/// Written by one shard in each turn. The alignment keeps two shards off the same cache line.
 #[derive(Debug, Default)]
 #[repr(align(128))]
 pub(crate) struct ShardMetrics {
@@ -47,9 +53,11 @@ pub(crate) struct ShardMetrics {
     pub(crate) totals: Arc<ShardCounters>,
 }
 
+/// A port that the node listens on.
 #[derive(Clone)]
 pub(crate) struct Listener {
-    /// As RabbitMQ names it: `amqp`, `amqp/ssl`, `http`, `https`, `http/prometheus` or `https/prometheus`.
+    /// As RabbitMQ names it: `amqp`, `amqp/ssl`, `http`, `https`, `http/prometheus` or
+    /// `https/prometheus`.
     pub(crate) protocol: &'static str,
     pub(crate) address: SocketAddr,
     pub(crate) certificates: Option<Certificates>,
@@ -95,21 +103,21 @@ impl NodeState {
         let (Change::QueueCreated(def) | Change::QueueChanged(def) | Change::QueueDeleted(def)) =
             &change
         else {
-            return self
-                .inboxes
+            self.inboxes
                 .broadcast(|| ShardMessage::CatalogChange(Change::AccessChanged));
+            return;
         };
-        let is_listed = u64::from(matches!(
-            def.settings.kind,
-            QueueKind::Classic | QueueKind::Quorum
-        ));
-        match change {
-            Change::QueueCreated(_) => self.queues_created.add(is_listed),
-            Change::QueueDeleted(_) => self.queues_deleted.add(is_listed),
-            _ => {}
+        // The broker's internal queues are hidden from operators, and so are not counted.
+        if matches!(def.settings.kind, QueueKind::Classic | QueueKind::Quorum) {
+            match change {
+                Change::QueueCreated(_) => self.queues_created.add(1),
+                Change::QueueDeleted(_) => self.queues_deleted.add(1),
+                _ => {}
+            }
         }
+        let shard = def.queue.log.shard(self.inboxes.shard_count());
         self.inboxes
-            .inbox(def.queue.log.shard(self.inboxes.shard_count()))
+            .inbox(shard)
             .send(ShardMessage::CatalogChange(change));
     }
 
@@ -142,11 +150,12 @@ impl NodeState {
         self.is_drained.load(Ordering::Acquire)
     }
 
+    /// Starts or ends maintenance. Starting it closes every connection.
     pub fn set_drained(&self, is_drained: bool) {
         self.is_drained.store(is_drained, Ordering::Release);
-        self.cluster
-            .iter()
-            .for_each(|cluster| cluster.links.announce());
+        if let Some(cluster) = &self.cluster {
+            cluster.links.announce();
+        }
         if is_drained {
             self.inboxes.broadcast(|| {
                 ShardMessage::Close(None, "Node was put into maintenance mode".into())

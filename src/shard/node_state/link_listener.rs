@@ -1,9 +1,10 @@
-//! How the links between nodes reach the shards.
+//! Turns what the links between nodes report into messages for the shards.
 
-use super::{NodeState, ShardMessage};
+use super::NodeState;
 use crate::base::{LogId, NodeId};
 use crate::client::Alarm;
 use crate::cluster::links::{Fence, LinkListener, NodeStats, PeerBatch};
+use crate::shard::ShardMessage;
 
 impl LinkListener for NodeState {
     fn deliver(&self, from: NodeId, log: LogId, batch: PeerBatch) {
@@ -45,7 +46,9 @@ impl LinkListener for NodeState {
             disk_alarm: resources.is_raised(Alarm::Disk),
             disk_stalled_millis: resources.disk_health.stalled_millis.get(),
             recent_damage_count: resources.disk_health.recent_damage_count.get(),
-            unrepaired_count: (self.log_metrics.iter())
+            unrepaired_count: self
+                .log_metrics
+                .iter()
                 .map(|log| log.unrepaired_messages.get())
                 .sum(),
             is_drained: self.is_drained(),
