@@ -1,13 +1,15 @@
 //! Counters that shards write and the management thread reads without asking them.
 //!
-//! Shards count in a plain [`Tally`] and add it to the shared [`Meters`] once a batch, never once a message.
+//! Shards count in [`LocalCounters`], and add those to the [`SharedCounters`] once for each batch,
+//! never for each message.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-/// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that concern it.
+/// Something that happens to messages. A node, vhost, exchange, queue or channel counts those that
+/// concern it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Counter {
     /// Messages that came in: from clients, or into an exchange or a queue.
@@ -20,18 +22,20 @@ pub(crate) enum Counter {
     UnroutableReturned,
     Delivered,
     DeliveredNoAck,
+    /// Messages that were fetched with a get.
     Got,
     GotNoAck,
     GetEmpty,
     Redelivered,
     Acked,
+    /// This and the next three count dead-lettered messages by their reason.
     DeadRejected,
     DeadExpired,
     DeadMaxlen,
     DeadDeliveryLimit,
     /// Dead letters that came into a queue.
     DeadLettersReceived,
-    /// Dead letters or delayed messages of a queue that a target went without.
+    /// Dead letters or delayed messages of a queue that never reached a target.
     DeadLettersDropped,
     /// Messages that a queue dropped because their stored bodies were damaged.
     Damaged,
@@ -60,10 +64,9 @@ impl LocalCounters {
     }
 
     pub(crate) fn absorb(&mut self, other: &Self) {
-        self.0
-            .iter_mut()
-            .zip(other.0)
-            .for_each(|(mine, theirs)| *mine += theirs);
+        for (total, count) in self.0.iter_mut().zip(other.0) {
+            *total += count;
+        }
     }
 }
 
@@ -76,11 +79,10 @@ impl SharedCounters {
         self.0[counter as usize].add(count);
     }
 
-    pub(crate) fn absorb(&self, tally: &LocalCounters) {
-        self.0
-            .iter()
-            .zip(tally.0)
-            .for_each(|(meter, count)| meter.add(count));
+    pub(crate) fn absorb(&self, counts: &LocalCounters) {
+        for (total, count) in self.0.iter().zip(counts.0) {
+            total.add(count);
+        }
     }
 
     pub(crate) fn read(&self) -> LocalCounters {
@@ -94,6 +96,7 @@ pub struct AtomicCounter(AtomicU64);
 
 impl AtomicCounter {
     pub(crate) fn add(&self, count: u64) {
+        // Most counters of a batch are zero, and skipping them spares a contended cache line.
         if count != 0 {
             self.0.fetch_add(count, Relaxed);
         }

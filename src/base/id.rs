@@ -16,7 +16,8 @@ impl BootEpoch {
     }
 }
 
-/// A member of a cluster, and its id in every Raft group. It is never 0, and a node that lost its data gets a new one.
+/// A member of a cluster, and its id in every Raft group. It is never 0, and a node that has lost
+/// its data gets a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
@@ -70,10 +71,11 @@ pub struct ConnectionId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId {
     pub(crate) number: u16,
+    /// Tells apart the channels that have had the same number.
     pub(crate) opening: u32,
 }
 
-/// Whoever holds deliveries, within its connection: a consumer, or a channel's `basic.get`s from one queue.
+/// A holder of deliveries, within its connection: a consumer, or a channel's gets from one queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConsumerId {
     pub channel: ChannelId,

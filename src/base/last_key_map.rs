@@ -1,5 +1,5 @@
-//! A hash map that tries the place of the last key first. A batch names the same channel, consumer or queue many times
-//! in a row, and comparing a key costs a fraction of hashing it.
+//! A hash map that tries the position of the last key first. A batch names the same channel,
+//! consumer or queue many times in a row, and comparing a key costs a fraction of hashing it.
 
 use std::hash::Hash;
 use std::ops::{Deref, DerefMut};
@@ -9,7 +9,7 @@ type Entries<K, V> = indexmap::IndexMap<K, V, foldhash::fast::RandomState>;
 #[derive(Debug)]
 pub(crate) struct LastKeyMap<K, V> {
     entries: Entries<K, V>,
-    /// Only a guess, so nothing that changes `entries` needs to keep it right.
+    /// The index of the last key. It is only a guess, so a change to `entries` may leave it wrong.
     hint: usize,
 }
 

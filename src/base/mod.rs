@@ -1,4 +1,4 @@
-//! Identifiers, time, errors, counters and collections. Nothing here knows about messages or queues.
+//! Identifiers, time, errors, counters and collections. Nothing here may use another module.
 
 mod address;
 mod clock;
@@ -24,7 +24,6 @@ pub use self::id::{
     BootEpoch, ChannelId, ConnectionId, ConsumerId, LogId, Name, NodeId, QueueId, QueueRef, Seq,
     ShardId,
 };
-
 pub(crate) use self::last_key_map::LastKeyMap;
 pub(crate) use self::quota::Permit;
 pub use self::quota::Quota;

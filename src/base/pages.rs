@@ -1,65 +1,75 @@
-//! Numbered pages in order, each for 64 neighbouring sequence numbers. The newest, and as many before them as lie close
-//! together, are found by a subtraction. The rest are in a tree, so a straggler costs only itself.
+//! The storage behind `SeqMap` and `SeqSet`: numbered pages, each for 64 neighbouring sequence
+//! numbers.
+//!
+//! The newest pages, for as long as they lie close together, form a window in which a page is found
+//! by a subtraction. Older ones move to a tree, so that one old entry does not keep all the empty
+//! pages after it.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Seq;
 
-/// The window may always span this many pages. A test's few numbers must reach past it too.
+/// The window may always span this many pages. Tests use a small span, so that they reach the tree.
 const MIN_SPAN: u64 = if cfg!(test) { 3 } else { 128 };
-/// It may span more while one in this many is not blank.
+/// The window may span more while at least one page in this many is not empty.
 const SPARSENESS: u64 = if cfg!(test) { 2 } else { 4 };
 /// A window that has emptied keeps no more room than this.
 const IDLE_PAGES: usize = 4;
 
-/// The default is blank.
+/// A default page must be empty.
 pub(super) trait Page: Default {
-    fn is_blank(&self) -> bool;
+    fn is_empty(&self) -> bool;
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Pages<P> {
     /// Each is numbered below the whole window.
     older: BTreeMap<u64, P>,
-    /// The pages from `start` on. The first is never blank.
+    /// The pages from `start` on. The first is never empty.
     window: VecDeque<P>,
     start: u64,
-    /// How many pages of the window are not blank.
+    /// How many pages of the window are not empty.
     filled_count: u64,
 }
 
 impl<P: Page> Pages<P> {
-    /// The page may be blank.
+    /// The page may be empty.
     #[inline(always)]
     pub(crate) fn get(&self, number: u64) -> Option<&P> {
         self.window
-            .get(self.place(number))
+            .get(self.window_index(number))
             .or_else(|| self.older.get(&number))
     }
 
-    /// The page may be blank, and must then stay so. Whoever makes it blank must [`remove`](Self::remove) it.
+    /// The page may be empty, and must then stay so. A caller that empties a page must
+    /// [`remove`](Self::remove) it.
     #[inline(always)]
     pub(crate) fn get_mut(&mut self, number: u64) -> Option<&mut P> {
         self.window
-            .get_mut(self.place(number))
+            .get_mut(self.window_index(number))
             .or_else(|| self.older.get_mut(&number))
     }
 
-    /// The caller must not leave the page blank.
+    /// The caller must not leave the page empty.
     #[inline(always)]
     pub(crate) fn get_or_insert(&mut self, number: u64) -> &mut P {
-        let place = self.place(number);
-        if self.window.get(place).is_some_and(|page| !page.is_blank()) {
-            &mut self.window[place]
+        let index = self.window_index(number);
+        if self.window.get(index).is_some_and(|page| !page.is_empty()) {
+            &mut self.window[index]
         } else {
             self.insert(number)
         }
     }
 
     pub(crate) fn remove(&mut self, number: u64) {
-        match self.window.get_mut(self.place(number)) {
-            Some(page) => (*page, self.filled_count) = (P::default(), self.filled_count - 1),
-            None => drop(self.older.remove(&number)),
+        match self.window.get_mut(self.window_index(number)) {
+            Some(page) => {
+                *page = P::default();
+                self.filled_count -= 1;
+            }
+            None => {
+                self.older.remove(&number);
+            }
         }
         self.narrow_to(self.end());
         if self.window.capacity() > 4 * self.window.len() {
@@ -75,7 +85,7 @@ impl<P: Page> Pages<P> {
         }
     }
 
-    /// The pages at and after `first`, some of which may be blank.
+    /// The pages at and after `first`, some of which may be empty.
     pub(crate) fn iter_from(&self, first: u64) -> impl Iterator<Item = (u64, &P)> {
         let skipped = first
             .saturating_sub(self.start)
@@ -87,44 +97,46 @@ impl<P: Page> Pages<P> {
             .chain(window)
     }
 
-    /// Past the window's end if the page is on either side of it.
+    /// The index is out of bounds if the page lies on either side of the window.
     #[inline(always)]
-    fn place(&self, number: u64) -> usize {
+    fn window_index(&self, number: u64) -> usize {
         number.wrapping_sub(self.start) as usize
     }
 
     #[inline(never)]
     fn insert(&mut self, number: u64) -> &mut P {
         let is_far_behind = !self.window.is_empty() && number + MIN_SPAN < self.start;
-        if is_far_behind
-            || self
-                .older
-                .last_key_value()
-                .is_some_and(|(&last, _)| number <= last)
-        {
+        let is_among_older = self
+            .older
+            .last_key_value()
+            .is_some_and(|(&last, _)| number <= last);
+        if is_far_behind || is_among_older {
             return self.older.entry(number).or_default();
         }
         self.narrow_to(number + 1);
         if self.window.is_empty() {
             self.start = number;
         }
-        (number..self.start).for_each(|_| self.window.push_front(P::default()));
-        self.start = self.start.min(number);
-        let place = self.place(number);
+        while self.start > number {
+            self.window.push_front(P::default());
+            self.start -= 1;
+        }
+        let index = self.window_index(number);
         self.window
-            .resize_with(self.window.len().max(place + 1), P::default);
+            .resize_with(self.window.len().max(index + 1), P::default);
         self.filled_count += 1;
-        &mut self.window[place]
+        &mut self.window[index]
     }
 
-    /// Takes pages off the front until the first is not blank, and the window may reach as far as `end`.
+    /// Takes pages off the front of the window, until the first is not empty and the window may
+    /// stretch as far as `end`.
     fn narrow_to(&mut self, end: u64) {
-        while self
-            .window
-            .front()
-            .is_some_and(|page| page.is_blank() || self.start + self.max_span() < end)
-        {
-            if let Some(page) = self.window.pop_front().filter(|page| !page.is_blank()) {
+        while let Some(front) = self.window.front() {
+            let is_too_wide = self.start + self.max_span() < end;
+            if !front.is_empty() && !is_too_wide {
+                break;
+            }
+            if let Some(page) = self.window.pop_front().filter(|page| !page.is_empty()) {
                 self.older.insert(self.start, page);
                 self.filled_count -= 1;
             }
@@ -151,10 +163,12 @@ pub(crate) fn locate(seq: Seq) -> (u64, u64) {
 #[inline]
 pub(crate) fn members(page: u64, mut bits: u64) -> impl Iterator<Item = Seq> {
     std::iter::from_fn(move || {
-        (bits != 0).then(|| {
-            let seq = Seq(page << 6 | u64::from(bits.trailing_zeros()));
-            bits &= bits - 1;
-            seq
-        })
+        if bits == 0 {
+            return None;
+        }
+        let seq = Seq(page << 6 | u64::from(bits.trailing_zeros()));
+        // Clears the lowest bit.
+        bits &= bits - 1;
+        Some(seq)
     })
 }

@@ -1,28 +1,28 @@
 //! Limits on how many connections or channels are open, which all shards share.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Counts what is open across all shards, such as a user's connections, and holds it to a limit.
 #[derive(Clone, Debug, Default)]
 pub struct Quota(Arc<AtomicU64>);
 
-/// One of some [`Slots`], until it is dropped.
+/// Counts as one against its [`Quota`] until it is dropped.
 #[derive(Debug)]
 pub(crate) struct Permit(Arc<AtomicU64>);
 
 impl Quota {
+    /// Returns `None` if `limit` permits are already out.
     pub(crate) fn take(&self, limit: Option<u64>) -> Option<Permit> {
         let one_more = |taken| limit.is_none_or(|limit| taken < limit).then_some(taken + 1);
         self.0
-            .fetch_update(Ordering::AcqRel, Relaxed, one_more)
-            .ok()
-            .map(|_| Permit(self.0.clone()))
+            .fetch_update(Ordering::AcqRel, Ordering::Relaxed, one_more)
+            .ok()?;
+        Some(Permit(self.0.clone()))
     }
 
     pub fn taken(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.0.load(Ordering::Relaxed)
     }
 }
 

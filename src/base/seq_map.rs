@@ -1,19 +1,22 @@
-//! An ordered map from sequence numbers that stores no keys: an entry costs its value and about one byte.
+//! An ordered map from sequence numbers. It stores no keys, so an entry costs its value and about
+//! one byte.
 
 use super::Seq;
 use super::pages::{self, Pages, locate, members};
 
-/// Values in pages of 64 neighbouring sequence numbers. A few old entries do not keep the room of their neighbours.
+/// Values in pages of 64 neighbouring sequence numbers. A page shrinks when most of its entries are
+/// removed, so that a few old ones do not hold on to the memory of their neighbours.
 #[derive(Clone, Debug)]
 pub struct SeqMap<T> {
     pages: Pages<Page<T>>,
     len: usize,
 }
 
-/// A value's index is the number of `stored` bits below its own. Removal only clears a `live` bit.
 #[derive(Clone, Debug)]
 struct Page<T> {
+    /// A bit for each number that has a slot in `values`. The slots are in the order of the bits.
     stored: u64,
+    /// The stored numbers that have not been removed. A removal only clears a bit here.
     live: u64,
     values: Vec<T>,
 }
@@ -38,7 +41,7 @@ impl<T> Default for Page<T> {
 }
 
 impl<T> pages::Page for Page<T> {
-    fn is_blank(&self) -> bool {
+    fn is_empty(&self) -> bool {
         self.live == 0
     }
 }
@@ -106,45 +109,47 @@ impl<T: Copy> SeqMap<T> {
     pub(crate) fn iter_from(&self, start: Seq) -> impl Iterator<Item = (Seq, T)> + '_ {
         let (first, bit) = locate(start);
         self.pages.iter_from(first).flat_map(move |(number, page)| {
-            page.entries(
-                number,
-                if number == first {
-                    page.live & !(bit - 1)
-                } else {
-                    page.live
-                },
-            )
+            let before_start = if number == first { bit - 1 } else { 0 };
+            page.entries(number, page.live & !before_start)
         })
     }
 }
 
 impl<T: Copy> Page<T> {
-    /// Most pages have no gaps, which spares a count of bits. The oldest x86-64 has no instruction for that.
+    /// The slot of `bit`, which is the number of stored bits below it.
     #[inline(always)]
     fn index(&self, bit: u64) -> usize {
         let below = self.stored & (bit - 1);
-        (if below == bit - 1 {
-            bit.trailing_zeros()
+        // Most pages have no gaps. That spares counting bits, for which the oldest x86-64 has no
+        // instruction.
+        if below == bit - 1 {
+            bit.trailing_zeros() as usize
         } else {
-            below.count_ones()
-        }) as usize
+            below.count_ones() as usize
+        }
     }
 
     fn entries(&self, number: u64, bits: u64) -> impl Iterator<Item = (Seq, T)> + '_ {
-        members(number, bits).map(|seq| (seq, self.values[self.index(locate(seq).1)]))
+        members(number, bits).map(|seq| {
+            let (_, bit) = locate(seq);
+            (seq, self.values[self.index(bit)])
+        })
     }
 
     #[inline(always)]
     fn insert(&mut self, bit: u64, value: T) -> Option<T> {
         let mut previous = None;
-        if bit > self.stored {
+        let is_past_last_slot = bit > self.stored;
+        if is_past_last_slot {
             self.values.push(value);
         } else if self.stored & bit == 0 {
             self.values.insert(self.index(bit), value);
         } else {
             let index = self.index(bit);
-            previous = Some(std::mem::replace(&mut self.values[index], value))
-                .filter(|_| self.live & bit != 0);
+            let old = std::mem::replace(&mut self.values[index], value);
+            if self.live & bit != 0 {
+                previous = Some(old);
+            }
         }
         self.stored |= bit;
         self.live |= bit;
@@ -158,9 +163,10 @@ impl<T: Copy> Page<T> {
         }
         let value = self.values[self.index(bit)];
         self.live &= !bit;
-        // A page that drains from its front is about to go whole, so only one with stragglers is worth shrinking.
-        let has_stragglers = self.live & (bit - 1) != 0;
-        if has_stragglers
+        // A page that drains from its front will soon be freed whole. So it is worth shrinking only
+        // if it still has entries before the one removed.
+        let has_earlier_entries = self.live & (bit - 1) != 0;
+        if has_earlier_entries
             && self.live.count_ones() as usize * 4 <= self.values.len()
             && self.values.len() > 4
         {
@@ -173,7 +179,8 @@ impl<T: Copy> Page<T> {
     fn shrink(&mut self) {
         let mut kept = Vec::with_capacity(self.live.count_ones() as usize);
         kept.extend(self.entries(0, self.live).map(|(_, value)| value));
-        (self.values, self.stored) = (kept, self.live);
+        self.values = kept;
+        self.stored = self.live;
     }
 }
 
@@ -181,25 +188,35 @@ impl<T: Copy> Page<T> {
 mod tests {
     use std::collections::BTreeMap;
 
+    use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
 
+    /// Numbers that lie close together, and numbers on pages far apart.
+    fn seqs() -> impl Strategy<Value = u64> {
+        prop_oneof![0..150u64, (0..12u64).prop_map(|page| page * 64)]
+    }
+
     proptest! {
         #[test]
-        fn agrees_with_a_plain_map(steps in proptest::collection::vec((0..5u8, prop_oneof![0..150u64, (0..12u64).prop_map(|page| page * 64)], any::<u16>()), 0..900)) {
-            let (mut map, mut plain) = (SeqMap::default(), BTreeMap::new());
-            let turn = steps.len() / 3;
+        fn agrees_with_a_plain_map(steps in vec((0..5u8, seqs(), any::<u16>()), 0..900)) {
+            let mut map = SeqMap::default();
+            let mut plain = BTreeMap::new();
+            // The first third of the steps mostly insert, and the rest mostly remove.
+            let filling_steps = steps.len() / 3;
             for (index, (step, seq, value)) in steps.into_iter().enumerate() {
                 let seq = Seq(seq);
-                if (step == 0) == (index < turn) {
+                if (step == 0) == (index < filling_steps) {
                     prop_assert_eq!(map.remove(seq), plain.remove(&seq));
                 } else {
                     prop_assert_eq!(map.insert(seq, value), plain.insert(seq, value));
                 }
-                prop_assert_eq!((map.len(), map.get(seq)), (plain.len(), plain.get(&seq).copied()));
-                prop_assert_eq!(map.first(), plain.first_key_value().map(|(&seq, &value)| (seq, value)));
-                prop_assert!(map.iter_from(seq).eq(plain.range(seq..).map(|(&seq, &value)| (seq, value))));
+                prop_assert_eq!(map.len(), plain.len());
+                prop_assert_eq!(map.get(seq), plain.get(&seq).copied());
+                let copied = |(&seq, &value): (&Seq, &u16)| (seq, value);
+                prop_assert_eq!(map.first(), plain.first_key_value().map(copied));
+                prop_assert!(map.iter_from(seq).eq(plain.range(seq..).map(copied)));
             }
         }
     }

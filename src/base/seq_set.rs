@@ -1,4 +1,4 @@
-//! An ordered set of sequence numbers that costs a few bits for each while they lie close together.
+//! An ordered set of sequence numbers. Each costs a few bits while they lie close together.
 
 use super::Seq;
 use super::pages::{Page, Pages, locate, members};
@@ -11,7 +11,7 @@ pub(crate) struct SeqSet {
 }
 
 impl Page for u64 {
-    fn is_blank(&self) -> bool {
+    fn is_empty(&self) -> bool {
         *self == 0
     }
 }
@@ -35,10 +35,10 @@ impl SeqSet {
     pub(crate) fn insert(&mut self, seq: Seq) -> bool {
         let (page, bit) = locate(seq);
         let bits = self.pages.get_or_insert(page);
-        let new = *bits & bit == 0;
+        let is_new = *bits & bit == 0;
         *bits |= bit;
-        self.len += usize::from(new);
-        new
+        self.len += usize::from(is_new);
+        is_new
     }
 
     /// Returns whether `seq` was in the set.
@@ -65,7 +65,9 @@ impl SeqSet {
 
     #[inline]
     pub(crate) fn pop_first(&mut self) -> Option<Seq> {
-        self.first().inspect(|&seq| _ = self.remove(seq))
+        let seq = self.first()?;
+        self.remove(seq);
+        Some(seq)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = Seq> + '_ {
@@ -100,14 +102,21 @@ impl FromIterator<Seq> for SeqSet {
 mod tests {
     use std::collections::BTreeSet;
 
+    use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
 
+    /// Numbers that lie close together, and numbers on pages far apart.
+    fn seqs() -> impl Strategy<Value = u64> {
+        prop_oneof![0..500u64, (0..12u64).prop_map(|page| page * 64)]
+    }
+
     proptest! {
         #[test]
-        fn agrees_with_a_plain_set(steps in proptest::collection::vec((0..4u8, prop_oneof![0..500u64, (0..12u64).prop_map(|page| page * 64)]), 0..600)) {
-            let (mut set, mut plain) = (SeqSet::default(), BTreeSet::new());
+        fn agrees_with_a_plain_set(steps in vec((0..4u8, seqs()), 0..600)) {
+            let mut set = SeqSet::default();
+            let mut plain = BTreeSet::new();
             for (step, seq) in steps {
                 match step {
                     0 => prop_assert_eq!(set.remove(Seq(seq)), plain.remove(&Seq(seq))),

@@ -1,7 +1,7 @@
 //! When each of a shard's connections or queues next needs attention.
 //!
-//! A deadline that moves later is left where it is. Waking early does no harm, and so a busy owner
-//! seldom touches the sets.
+//! A deadline that moves later is left where it is. Waking early does no harm, and a busy
+//! owner then seldom touches the sets.
 
 use std::collections::BTreeSet;
 
@@ -34,6 +34,7 @@ impl<K: Copy + Ord> Timers<K> {
         }
     }
 
+    /// Makes `key` due at `deadline`, unless it is due sooner already.
     pub(crate) fn schedule(&mut self, key: K, handle: &mut TimerHandle, deadline: Deadline) {
         let sooner = handle.0.or(deadline);
         if sooner == handle.0 {

@@ -35,7 +35,7 @@ impl AlignedBuf {
         }
     }
 
-    /// There must be room.
+    /// Appends `bytes`. It panics unless room has been reserved for them.
     #[inline]
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
         let start = self.len;
@@ -46,24 +46,25 @@ impl AlignedBuf {
     /// Ends its growth, which lets it be written without a copy.
     pub(crate) fn close(&mut self) {
         let len = self.len;
-        self.own().trim_to_size(len);
+        self.buffer_mut().trim_to_size(len);
     }
 
-    pub(super) fn closed(&self) -> Option<Rc<DmaBuffer>> {
+    /// The underlying buffer, if it holds these bytes and no spare room.
+    pub(super) fn share_if_closed(&self) -> Option<Rc<DmaBuffer>> {
         (self.len == self.buffer.len()).then(|| self.buffer.clone())
     }
 
     #[inline]
-    fn own(&mut self) -> &mut DmaBuffer {
-        Rc::get_mut(&mut self.buffer).expect("shared blocks are not changed")
+    fn buffer_mut(&mut self) -> &mut DmaBuffer {
+        Rc::get_mut(&mut self.buffer).expect("a shared buffer is not changed")
     }
 }
 
 impl From<&[u8]> for AlignedBuf {
     fn from(bytes: &[u8]) -> Self {
-        let mut blocks = Self::with_capacity(bytes.len());
-        blocks.extend(bytes);
-        blocks
+        let mut buffer = Self::with_capacity(bytes.len());
+        buffer.extend(bytes);
+        buffer
     }
 }
 
@@ -80,6 +81,6 @@ impl DerefMut for AlignedBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         let len = self.len;
-        &mut self.own().as_bytes_mut()[..len]
+        &mut self.buffer_mut().as_bytes_mut()[..len]
     }
 }

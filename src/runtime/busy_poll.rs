@@ -1,19 +1,23 @@
-//! Decides whether a shard that has run out of work looks for more or goes to sleep. Waking takes longer than a message
-//! does, and on a virtual machine now and then milliseconds. Looking burns the core, so it is done only while it pays.
+//! Decides whether a shard that has run out of work keeps polling or goes to sleep.
+//!
+//! Waking up takes longer than handling a message, and on a virtual machine sometimes milliseconds.
+//! Polling burns the core, so it is done only while most waits are short and no other thread needs
+//! the core. A score keeps track of both.
 
 use std::time::{Duration, Instant};
 
-/// A wait that looking would have covered adds 1 to the faith, up to twice this. Below this the shard sleeps.
-const ENOUGH_FAITH: u8 = 16;
+/// The shard polls while its score is at least this. Each wait within the limit adds 1.
+const POLLING_SCORE: u8 = 16;
+const MAX_SCORE: u8 = 2 * POLLING_SCORE;
 const LONG_WAIT_PENALTY: u8 = 4;
-const CROWDING_PENALTY: u8 = 8;
-/// An offer of the core that takes longer than this was taken up by a thread with real work.
-const CROWDED_YIELD: Duration = Duration::from_micros(100);
-/// How long a shard that has found its core crowded leaves it to the others.
-const CROWDED_PAUSE: Duration = Duration::from_millis(100);
+const CONTENTION_PENALTY: u8 = 8;
+/// If a yield takes longer than this, another thread had real work for the core.
+const CONTENDED_YIELD: Duration = Duration::from_micros(100);
+/// For how long a shard does not poll after contention has brought its score down.
+const CONTENTION_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
-pub(crate) struct BusyPoll {
+pub(super) struct BusyPoll {
     limit: Duration,
     score: u8,
     idle_since: Option<Instant>,
@@ -21,8 +25,8 @@ pub(crate) struct BusyPoll {
 }
 
 impl BusyPoll {
-    /// It never looks for longer than `limit` at a stretch.
-    pub(crate) fn new(limit: Duration) -> Self {
+    /// It never polls for longer than `limit` at a stretch.
+    pub(super) fn new(limit: Duration) -> Self {
         Self {
             limit,
             score: 0,
@@ -31,29 +35,27 @@ impl BusyPoll {
         }
     }
 
-    pub(crate) fn handle_work(&mut self, now: Instant) {
+    pub(super) fn handle_work(&mut self, now: Instant) {
         match self.idle_since.take() {
-            Some(since) if now - since < self.limit => {
-                self.score = (self.score + 1).min(2 * ENOUGH_FAITH)
-            }
+            Some(since) if now - since < self.limit => self.score = (self.score + 1).min(MAX_SCORE),
             Some(_) => self.score = self.score.saturating_sub(LONG_WAIT_PENALTY),
             None => {}
         }
     }
 
-    /// Whether to look once more. Ask each time that there is no work.
-    pub(crate) fn keeps_looking(&mut self, now: Instant) -> bool {
+    /// Notes that there is no work, and returns whether to poll once more.
+    pub(super) fn handle_idle(&mut self, now: Instant) -> bool {
         let since = *self.idle_since.get_or_insert(now);
-        self.score >= ENOUGH_FAITH
+        self.score >= POLLING_SCORE
             && now - since < self.limit
             && self.paused_until.is_none_or(|until| until <= now)
     }
 
-    /// The core was offered to other threads from `from` until `now`.
-    pub(crate) fn handle_yield(&mut self, from: Instant, now: Instant) {
-        if now - from > CROWDED_YIELD {
-            self.score = self.score.saturating_sub(CROWDING_PENALTY);
-            self.paused_until = (self.score < ENOUGH_FAITH).then(|| now + CROWDED_PAUSE);
+    /// Notes that the shard yielded its core from `from` until `now`.
+    pub(super) fn handle_yield(&mut self, from: Instant, now: Instant) {
+        if now - from > CONTENDED_YIELD {
+            self.score = self.score.saturating_sub(CONTENTION_PENALTY);
+            self.paused_until = (self.score < POLLING_SCORE).then(|| now + CONTENTION_PAUSE);
         }
     }
 }
@@ -64,45 +66,54 @@ mod tests {
 
     const LIMIT: Duration = Duration::from_micros(400);
 
-    /// Waits for each of `gaps_us` in turn, a hundred times over. Returns how many of the waits began with a look.
-    fn looks(busy_poll: &mut BusyPoll, now: &mut Instant, gaps_us: &[u64]) -> usize {
-        let wait = |&gap_us: &&u64| {
-            let has_looked = busy_poll.keeps_looking(*now);
-            *now += Duration::from_micros(*gap_us);
+    /// Waits for each of `gaps_us` in turn, a hundred times over. Returns how many of the waits
+    /// began with polling.
+    fn polled_waits(busy_poll: &mut BusyPoll, now: &mut Instant, gaps_us: &[u64]) -> usize {
+        let mut count = 0;
+        for gap_us in gaps_us.repeat(100) {
+            count += usize::from(busy_poll.handle_idle(*now));
+            *now += Duration::from_micros(gap_us);
             busy_poll.handle_work(*now);
-            has_looked
-        };
-        gaps_us.repeat(100).iter().filter(wait).count()
+        }
+        count
     }
 
     #[test]
-    fn looks_only_while_most_waits_are_short() {
-        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        assert_eq!(looks(&mut busy_poll, &mut now, &[2000, 150, 50]), 0);
-        assert!(looks(&mut busy_poll, &mut now, &[200]) >= 84);
+    fn polls_only_while_most_waits_are_short() {
+        let mut busy_poll = BusyPoll::new(LIMIT);
+        let mut now = Instant::now();
+        assert_eq!(polled_waits(&mut busy_poll, &mut now, &[2000, 150, 50]), 0);
+        assert!(polled_waits(&mut busy_poll, &mut now, &[200]) >= 84);
         assert_eq!(
-            looks(&mut busy_poll, &mut now, &[200, 200, 200, 200, 3000]),
+            polled_waits(&mut busy_poll, &mut now, &[200, 200, 200, 200, 3000]),
             500
         );
-        assert!(looks(&mut busy_poll, &mut now, &[3000]) <= 5);
+        assert!(polled_waits(&mut busy_poll, &mut now, &[3000]) <= 5);
     }
 
     #[test]
-    fn one_look_ends_at_the_limit() {
-        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        looks(&mut busy_poll, &mut now, &[10]);
-        assert!(busy_poll.keeps_looking(now));
-        assert!(!busy_poll.keeps_looking(now + LIMIT));
-        assert_eq!(looks(&mut BusyPoll::new(Duration::ZERO), &mut now, &[0]), 0);
+    fn polling_ends_at_the_limit() {
+        let mut busy_poll = BusyPoll::new(LIMIT);
+        let mut now = Instant::now();
+        polled_waits(&mut busy_poll, &mut now, &[10]);
+        assert!(busy_poll.handle_idle(now));
+        assert!(!busy_poll.handle_idle(now + LIMIT));
+        assert_eq!(
+            polled_waits(&mut BusyPoll::new(Duration::ZERO), &mut now, &[0]),
+            0
+        );
     }
 
     #[test]
-    fn crowded_core_is_left_to_the_others_for_a_while() {
-        let (mut busy_poll, mut now) = (BusyPoll::new(LIMIT), Instant::now());
-        looks(&mut busy_poll, &mut now, &[10]);
-        (0..3).for_each(|_| busy_poll.handle_yield(now - LIMIT, now));
-        assert_eq!(looks(&mut busy_poll, &mut now, &[10]), 0);
-        now += CROWDED_PAUSE;
-        assert_eq!(looks(&mut busy_poll, &mut now, &[10]), 100);
+    fn contended_core_is_left_to_the_others_for_a_while() {
+        let mut busy_poll = BusyPoll::new(LIMIT);
+        let mut now = Instant::now();
+        polled_waits(&mut busy_poll, &mut now, &[10]);
+        for _ in 0..3 {
+            busy_poll.handle_yield(now - LIMIT, now);
+        }
+        assert_eq!(polled_waits(&mut busy_poll, &mut now, &[10]), 0);
+        now += CONTENTION_PAUSE;
+        assert_eq!(polled_waits(&mut busy_poll, &mut now, &[10]), 100);
     }
 }

@@ -3,8 +3,8 @@
 //!
 //! That function calls `statfs` on the path after the open, on the shard's thread, and unwraps the
 //! result. So it aborts the process if the file has been unlinked meanwhile or the disk gives an
-//! error. It is the only way to get a `DmaFile`, so it is called once, on a file in memory. Each real
-//! file is a duplicate of that one whose descriptor is then redirected.
+//! error. It is the only way to get a `DmaFile`, so it is called once, on a file in memory. Each
+//! real file is a duplicate of that one whose descriptor is then redirected.
 
 use std::fs::File;
 use std::io;
@@ -14,11 +14,10 @@ use std::rc::Rc;
 use std::sync::{OnceLock, mpsc};
 use std::thread;
 
+use glommio::GlommioError;
 use glommio::io::{DmaFile, OpenOptions};
 use rustix::fs::{FlockOperation, MemfdFlags, OFlags, fcntl_setfl, flock, fstatfs, memfd_create};
 use rustix::io::Errno;
-
-use super::disk::with_errno;
 
 /// The magic numbers of ext4, XFS, Btrfs, ZFS, F2FS, tmpfs and overlayfs.
 const LOCAL_FILE_SYSTEMS: [u32; 7] = [
@@ -32,14 +31,15 @@ const LOCAL_FILE_SYSTEMS: [u32; 7] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum OpenMode {
+pub(super) enum OpenMode {
     Existing,
     /// Makes the file, or empties it.
     Create,
 }
 
-pub(crate) struct FileOpener {
-    /// On tmpfs, for which glommio never picks its busy-polled ring.
+pub(super) struct FileOpener {
+    /// The file that real ones are duplicated from. It is on tmpfs, for which glommio never
+    /// picks its busy-polled ring.
     placeholder: DmaFile,
     /// Whether `flock` is answered from memory. Elsewhere it may wait for a server.
     has_local_locks: bool,
@@ -52,12 +52,12 @@ pub struct DirectFile {
 
 impl FileOpener {
     /// For the files in `directory`.
-    pub(crate) async fn new(directory: &File) -> io::Result<Self> {
+    pub(super) async fn new(directory: &File) -> io::Result<Self> {
         let file_system = fstatfs(directory)?.f_type as u32;
         let in_memory = memfd_create("lepus-placeholder", MemfdFlags::CLOEXEC)?;
         let path = format!("/proc/self/fd/{}", in_memory.as_raw_fd());
         let placeholder = match DmaFile::open(path).await.map_err(with_errno) {
-            // Without /proc. A system's /dev is a tmpfs too.
+            // /proc is not mounted. /dev is a tmpfs too.
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 DmaFile::open("/dev/null").await.map_err(with_errno)?
             }
@@ -69,7 +69,7 @@ impl FileOpener {
         })
     }
 
-    pub(crate) async fn open(
+    pub(super) async fn open(
         self: &Rc<Self>,
         path: &Path,
         mode: OpenMode,
@@ -112,7 +112,7 @@ impl FileOpener {
 
 impl Drop for DirectFile {
     /// The last close of an unlinked file frees its blocks, and waits for the disk to do so. Even
-    /// through the ring that happens on the calling thread, so it is left to another.
+    /// through the ring that happens on the calling thread, so another thread does it.
     fn drop(&mut self) {
         if let Some(closer) = closer()
             && let Ok(file) = self.dma.as_fd().try_clone_to_owned()
@@ -152,4 +152,11 @@ fn redirect(file: &DmaFile, target: &impl AsRawFd) -> io::Result<()> {
         -1 => Err(io::Error::last_os_error()),
         _ => Ok(()),
     }
+}
+
+/// Converts an error. glommio's own conversion would lose the errno.
+pub(super) fn with_errno(error: GlommioError<()>) -> io::Error {
+    error
+        .raw_os_error()
+        .map_or_else(|| error.into(), io::Error::from_raw_os_error)
 }

@@ -10,8 +10,8 @@ use rustix::process::{Resource, getrlimit};
 use super::busy_poll::BusyPoll;
 use super::task;
 
-/// In effect never: tasks give way by themselves, for the reason that [`task`] gives.
-const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
+/// In effect never. Tasks yield by themselves, for the reason that [`task`] gives.
+pub(super) const PREEMPT_INTERVAL: Duration = Duration::from_secs(3600);
 /// The buffers that are registered with the ring. They count as locked memory.
 const IO_MEMORY_BYTES: usize = 64 << 10;
 /// glommio refuses to start with less.
@@ -34,7 +34,7 @@ pub(crate) enum StartError {
     Other(String),
 }
 
-/// The CPUs to run on: those of the affinity mask, and no more of them than the cgroup's quota pays for.
+/// The CPUs to run on: those of the affinity mask, but no more than the cgroup's quota allows.
 pub(crate) fn usable_cpus() -> io::Result<Vec<usize>> {
     let allowed = core_affinity::get_core_ids().ok_or_else(io::Error::last_os_error)?;
     Ok(allowed
@@ -44,10 +44,11 @@ pub(crate) fn usable_cpus() -> io::Result<Vec<usize>> {
         .collect())
 }
 
-/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. With nothing to
-/// do, the thread looks for work for at most `busy_poll` before it sleeps.
+/// Pins this thread to `cpu`, and runs `main` and the tasks that it spawns until `main` ends. With
+/// nothing to do, the thread polls for at most `busy_poll` before it sleeps.
 ///
-/// The thread takes `name` only after glommio has started its helper thread, which keeps the earlier one.
+/// The thread takes `name` only after glommio has started its helper thread, so that the helper
+/// inherits the name that the thread had before.
 pub(crate) fn run_pinned<T>(
     name: &str,
     cpu: usize,
@@ -60,10 +61,12 @@ pub(crate) fn run_pinned<T>(
         .ring_depth(RING_DEPTH)
         .make()
         .map_err(explain)?;
-    _ = CString::new(name).map(|name| rustix::thread::set_name(&name));
+    if let Ok(name) = CString::new(name) {
+        _ = rustix::thread::set_name(&name);
+    }
     let main = async {
         let result = main.await;
-        super::disk::finish_helper_work().await;
+        finish_helper_work().await;
         result
     };
     executor
@@ -71,11 +74,10 @@ pub(crate) fn run_pinned<T>(
         .map_err(|error| StartError::Other(error.to_string()))
 }
 
+/// Names the likely cause of a failure to start, and its remedy.
 fn explain(error: GlommioError<()>) -> StartError {
-    if getrlimit(Resource::Memlock)
-        .current
-        .is_some_and(|limit| limit < MIN_LOCKED_BYTES)
-    {
+    let locked_limit = getrlimit(Resource::Memlock).current;
+    if locked_limit.is_some_and(|limit| limit < MIN_LOCKED_BYTES) {
         return StartError::LockedMemory;
     }
     match error.raw_os_error() {
@@ -83,4 +85,10 @@ fn explain(error: GlommioError<()>) -> StartError {
         Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => StartError::Blocked(error.to_string()),
         _ => StartError::Other(error.to_string()),
     }
+}
+
+/// Waits for what cancelled futures have left with glommio's helper thread. That thread panics if
+/// the executor is gone by the time it has a result.
+pub(super) async fn finish_helper_work() {
+    glommio::executor().spawn_blocking(|| ()).await;
 }

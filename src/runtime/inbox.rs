@@ -1,5 +1,7 @@
-//! A lock-free queue with many senders and one reader. Sending never waits: two shards that waited on each other's
-//! full queues would deadlock. Credit bounds what is sent instead.
+//! A lock-free queue with many senders and one reader.
+//!
+//! Sending must never wait, because two shards that waited on each other's full queues would
+//! deadlock. Credit bounds what is sent instead.
 
 use std::task::{Context, Poll};
 
@@ -27,7 +29,8 @@ impl<T> Inbox<T> {
         self.reader.wake();
     }
 
-    /// What has arrived by now. What arrives meanwhile is left, so that a busy sender cannot keep the reader here.
+    /// Takes what has arrived by now. Later items are left, so that a busy sender cannot keep the
+    /// reader here for ever.
     pub fn take(&self) -> impl Iterator<Item = T> {
         (0..self.items.len()).map_while(|_| self.items.pop())
     }
@@ -36,6 +39,7 @@ impl<T> Inbox<T> {
         if self.items.is_empty() {
             self.reader.register(context.waker());
         }
+        // Look again, since an item may have been sent just before the waker was registered.
         if self.items.is_empty() {
             Poll::Pending
         } else {

@@ -1,11 +1,13 @@
-//! Binds listening sockets. glommio's own would set `SO_REUSEPORT`, and let two brokers share a port in silence.
+//! Binds listening sockets. glommio's own would set `SO_REUSEPORT`, which lets two brokers share a
+//! port without any error.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 
 use socket2::{Domain, Socket, Type};
 
-/// Listens on `address`, where `[::]` stands for every interface: IPv6 and IPv4, or IPv4 on a host that has no other.
+/// Listens on `address`. `[::]` stands for every interface in both families, or in IPv4 alone on a
+/// host without IPv6.
 pub(crate) fn listen(address: SocketAddr, backlog: u32) -> io::Result<TcpListener> {
     let is_everywhere = address.ip() == Ipv6Addr::UNSPECIFIED;
     let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {

@@ -5,6 +5,7 @@
 
 mod aligned_buf;
 mod busy_poll;
+mod direct_disk;
 mod direct_file;
 pub mod disk;
 mod executor;
@@ -15,6 +16,7 @@ mod socket;
 mod task;
 mod timer;
 mod uring;
+mod uring_socket;
 
 use std::io;
 use std::path::Path;

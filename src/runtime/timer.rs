@@ -6,12 +6,18 @@ use std::time::Duration;
 
 use crate::base::{Clock, SystemClock};
 
-/// A far deadline is approached in steps, which keeps it within what the ring's timers can express.
+/// A far deadline is approached in steps, which keeps it within the range of the ring's timers.
 const MAX_SLEEP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Default)]
 pub(crate) struct Timer {
-    armed: Option<(Duration, glommio::timer::Timer)>,
+    armed: Option<Armed>,
+}
+
+#[derive(Debug)]
+struct Armed {
+    fires_at: Duration,
+    timer: glommio::timer::Timer,
 }
 
 impl Timer {
@@ -21,18 +27,19 @@ impl Timer {
         if deadline <= now {
             return Poll::Ready(());
         }
-        // glommio leaks a little each time a timer is polled, so each is polled once, and replaced only by a sooner one.
-        if self
-            .armed
-            .as_ref()
-            .is_none_or(|&(armed, _)| armed <= now || deadline < armed)
+        // glommio leaks a little each time that a timer is polled. So each is polled once, and is
+        // replaced only when it has fired or would fire too late.
+        if let Some(armed) = &self.armed
+            && now < armed.fires_at
+            && armed.fires_at <= deadline
         {
-            let sleep = MAX_SLEEP.min(deadline - now);
-            let (_, timer) = self
-                .armed
-                .insert((now + sleep, glommio::timer::Timer::new(sleep)));
-            return Pin::new(timer).poll(context).map(drop);
+            return Poll::Pending;
         }
-        Poll::Pending
+        let sleep = MAX_SLEEP.min(deadline - now);
+        let armed = self.armed.insert(Armed {
+            fires_at: now + sleep,
+            timer: glommio::timer::Timer::new(sleep),
+        });
+        Pin::new(&mut armed.timer).poll(context).map(drop)
     }
 }

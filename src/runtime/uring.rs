@@ -5,7 +5,7 @@ use std::path::Path;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::disk::DirectDisk;
+use super::direct_disk::DirectDisk;
 use super::timer::Timer;
 use super::{Runtime, task};
 

@@ -16,12 +16,17 @@ use super::codec::{
 use crate::base::{QueueRef, SteadyTime};
 use crate::message::{Message, Payload, SharedMessage};
 
-/// A client that leaves this much of its replies, confirms and returns unread is itself no longer read.
+/// A client that leaves this much of its replies, confirms and returns unread is no longer read.
 const MAX_REPLY_BYTES: usize = 1 << 20;
+/// The most that is reserved for a new buffer in advance.
 const MAX_FIRST_ALLOCATION_BYTES: usize = 1 << 20;
 /// A chunk of a large body ends with the frame that takes it past this.
 const CHUNK_BYTES: usize = 192 << 10;
 
+/// Two things bound its size. Deliveries are bounded by their consumers' windows. Everything else
+/// counts as a reply, and replies are bounded by not reading a client whose output is
+/// [backed up](Self::is_backed_up).
+///
 /// Write [`pending`](Self::pending) and call [`advance`](Self::advance) until nothing is pending.
 #[derive(Debug, Default)]
 pub(crate) struct Output {
@@ -31,8 +36,9 @@ pub(crate) struct Output {
     large_reply_bytes: usize,
     /// Where new frames go.
     tail: Frames,
-    /// Room for the next burst, going by the last few. A buffer that has to grow is copied.
-    guess_bytes: usize,
+    /// How much to reserve for the next burst, going by the last few. It saves the copies that
+    /// growing a buffer would take.
+    expected_bytes: usize,
 }
 
 /// A buffer of whole frames.
@@ -42,7 +48,8 @@ struct Frames {
     written: usize,
     /// How many of `bytes` are deliveries. Consumers' windows bound those.
     delivery_bytes: usize,
-    /// Where the messages lie that their queues have already forgotten.
+    /// Where the no-ack deliveries lie. Their queues have no copy, so they are requeued from here
+    /// if they are never written.
     no_ack_runs: SmallVec<[NoAckRun; 1]>,
 }
 
@@ -53,14 +60,16 @@ struct NoAckRun {
     bytes: Range<usize>,
 }
 
+/// A large message, with all the frames that were queued between the previous one and it.
 #[derive(Debug)]
 struct LargeDelivery {
     /// At first all that comes before the body, and then one chunk of the body after another.
     frames: Frames,
     message: SharedMessage,
-    /// Where in the message the part of the body starts that has not been framed.
+    /// The offset in `message` of the first byte of the body that has not been framed.
     unframed_from: usize,
     recipient: Recipient,
+    /// Its part of [`Output::large_reply_bytes`].
     reply_bytes: usize,
 }
 
@@ -83,16 +92,20 @@ impl Output {
     }
 
     pub(crate) fn unsent_bytes(&self) -> usize {
-        let of_large = |it: &LargeDelivery| it.frames.unwritten().len() + it.unframed().len();
-        self.large.iter().map(of_large).sum::<usize>() + self.tail.unwritten().len()
+        let mut bytes = self.tail.unwritten().len();
+        for delivery in &self.large {
+            bytes += delivery.frames.unwritten().len() + delivery.unframed().len();
+        }
+        bytes
     }
 
     pub(crate) fn is_backed_up(&self) -> bool {
         self.large_reply_bytes + self.tail.reply_bytes() > MAX_REPLY_BYTES
     }
 
-    /// A consumer has ended, so its window no longer bounds the `bytes` that it may have here. They
-    /// count as replies instead, or a client could fill the output with one new window after another.
+    /// Counts up to `bytes` of deliveries as replies, because their consumer has ended and its
+    /// window no longer bounds them. Otherwise a client could fill the output by starting one
+    /// consumer after another.
     pub(crate) fn count_as_replies(&mut self, bytes: usize) {
         self.tail.delivery_bytes = self.tail.delivery_bytes.saturating_sub(bytes);
     }
@@ -102,18 +115,23 @@ impl Output {
     }
 
     /// Whether other consumers wait for memory that the messages here take.
-    pub(crate) fn is_in_the_way(&self, now: SteadyTime) -> bool {
-        self.large.iter().any(|it| it.message.is_in_the_way(now))
+    pub(crate) fn blocks_other_consumers(&self, now: SteadyTime) -> bool {
+        self.large
+            .iter()
+            .any(|delivery| delivery.message.is_in_the_way(now))
     }
 
+    /// Drops the first `written` bytes of [`pending`](Self::pending).
     pub(crate) fn advance(&mut self, written: usize) {
         if self.has_large_messages() {
-            return self.advance_large(written);
+            self.advance_large(written);
+            return;
         }
         self.tail.written += written;
         if self.tail.unwritten().is_empty() {
-            self.guess_bytes = (2 * self.tail.written)
-                .max(self.guess_bytes / 4 * 3)
+            // The estimate rises at once to twice this burst, and falls by a quarter at a time.
+            self.expected_bytes = (2 * self.tail.written)
+                .max(self.expected_bytes / 4 * 3)
                 .min(MAX_FIRST_ALLOCATION_BYTES);
             self.tail = Frames::default();
         }
@@ -154,12 +172,14 @@ impl Output {
         message: &Message,
         payload: Payload,
     ) {
+        // No window bounds the answers to gets.
         let is_reply = !matches!(method, Method::BasicDeliver { .. });
         let start = self.tail.bytes.len();
         let bytes = self.buffer();
         method.write(recipient.channel, bytes);
         if let Some(shared) = payload.shared {
-            return self.large_delivery(recipient, shared, is_reply);
+            self.large_delivery(recipient, shared, is_reply);
+            return;
         }
         write_content(
             recipient.channel,
@@ -183,17 +203,17 @@ impl Output {
         }
     }
 
-    /// Empties the output, because nobody will read it. `requeue` is shown each no-ack message that
-    /// the socket has not taken in full.
+    /// Empties the output, because nobody will read it. `requeue` is called with each no-ack
+    /// message that the socket has not taken in full.
     pub(crate) fn discard(&mut self, mut requeue: impl FnMut(QueueRef, &Message)) {
         let Self { large, tail, .. } = mem::take(self);
         for delivery in large {
-            delivery.frames.unwritten_no_ack_messages(&mut requeue);
+            delivery.frames.requeue_unwritten(&mut requeue);
             if let Some(queue) = delivery.recipient.no_ack_queue {
                 requeue(queue, &Message::read(delivery.message.bytes()));
             }
         }
-        tail.unwritten_no_ack_messages(&mut requeue);
+        tail.requeue_unwritten(&mut requeue);
     }
 
     /// Appends the content of a large message, whose method is the last frame so far.
@@ -219,6 +239,7 @@ impl Output {
             recipient,
             reply_bytes,
         };
+        // Only the delivery at the front has a chunk framed, so that the others cost no copy.
         if self.large.is_empty() {
             delivery.frame_chunk();
         }
@@ -249,7 +270,7 @@ impl Output {
     #[inline]
     fn buffer(&mut self) -> &mut Vec<u8> {
         if self.tail.bytes.capacity() == 0 && self.large.is_empty() {
-            self.tail.bytes.reserve(self.guess_bytes);
+            self.tail.bytes.reserve(self.expected_bytes);
         }
         &mut self.tail.bytes
     }
@@ -299,15 +320,16 @@ impl Frames {
         self.no_ack_runs.clear();
     }
 
-    /// The messages are read back from their frames, so that delivering them costs no second copy.
-    fn unwritten_no_ack_messages(&self, show: &mut impl FnMut(QueueRef, &Message)) {
+    /// Calls `requeue` with each no-ack message that is not written in full. The messages are
+    /// parsed back from their frames, so that delivering them costs no second copy.
+    fn requeue_unwritten(&self, requeue: &mut impl FnMut(QueueRef, &Message)) {
         let mut body = Vec::new();
         for run in &self.no_ack_runs {
             let mut rest = &self.bytes[run.bytes.clone()];
             while let Some(message) = take_message(&mut rest, &mut body) {
                 let message_end = run.bytes.end - rest.len();
                 if message_end > self.written {
-                    show(run.queue, &message);
+                    requeue(run.queue, &message);
                 }
             }
         }

@@ -1,8 +1,8 @@
-//! A message on the wire: the content header with its properties, and the body frames that follow it.
+//! A message on the wire: the content header with its properties, and the body frames after it.
 
 use bytes::BufMut;
 
-use super::frame::FRAME_END;
+use super::frame::{FRAME_END, FRAME_HEADER_BYTES};
 use super::{AmqpError, FRAME_OVERHEAD_BYTES, Frame, FrameKind, ReplyCode};
 use crate::message::{Fault, Reader};
 
@@ -51,13 +51,14 @@ pub fn write_content(
 ) {
     write_content_header(channel, properties, body.len() as u64, out);
     let frame_bytes = if frame_max == 0 { u32::MAX } else { frame_max } as usize;
-    for payload in body.chunks(frame_bytes.saturating_sub(FRAME_OVERHEAD_BYTES).max(1)) {
-        Frame {
+    let payload_max = frame_bytes.saturating_sub(FRAME_OVERHEAD_BYTES).max(1);
+    for payload in body.chunks(payload_max) {
+        let frame = Frame {
             kind: FrameKind::Body,
             channel,
             payload,
-        }
-        .write(out);
+        };
+        frame.write(out);
     }
 }
 
@@ -70,11 +71,12 @@ pub(crate) fn write_content_header(
     out: &mut Vec<u8>,
 ) {
     // Assembled on the stack, so that the buffer's capacity is checked once.
-    let mut head = [0; 7 + HEADER_PREFIX_BYTES];
+    let mut head = [0; FRAME_HEADER_BYTES + HEADER_PREFIX_BYTES];
     head[0] = FrameKind::Header as u8;
     head[1..3].copy_from_slice(&channel.to_be_bytes());
     head[3..7].copy_from_slice(&((HEADER_PREFIX_BYTES + properties.len()) as u32).to_be_bytes());
     head[7..9].copy_from_slice(&BASIC_CLASS.to_be_bytes());
+    // Bytes 9 and 10 are the weight, which is always zero.
     head[11..].copy_from_slice(&body_bytes.to_be_bytes());
     out.put_slice(&head);
     out.put_slice(properties);

@@ -8,8 +8,11 @@ use crate::message::Reader;
 /// What a client sends first, and what the broker answers to any other greeting.
 pub const PROTOCOL_HEADER: &[u8; 8] = b"AMQP\x00\x00\x09\x01";
 
-/// What a frame adds to its payload.
-pub const FRAME_OVERHEAD_BYTES: usize = 8;
+/// The type, the channel and the payload's size.
+pub(super) const FRAME_HEADER_BYTES: usize = 7;
+
+/// What a frame adds to its payload: its header and its end marker.
+pub const FRAME_OVERHEAD_BYTES: usize = FRAME_HEADER_BYTES + 1;
 
 pub(super) const FRAME_END: u8 = 0xCE;
 
@@ -30,10 +33,12 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// The frame at the start of `input` and how many bytes it takes up, or `None` until all of it has arrived.
+    /// Returns the frame at the start of `input` and how many bytes it takes up, or `None` until
+    /// all of it has arrived.
     ///
-    /// A frame of an unknown type or over `frame_max` (0 for no limit) is refused from its first seven bytes. Some
-    /// clients leave the overhead out when they split a body, so, as in RabbitMQ, the limit applies to the payload.
+    /// A frame of an unknown type, or over `frame_max` (0 for no limit), is refused as soon as its
+    /// header has arrived. As in RabbitMQ, the limit applies to the payload alone, because some
+    /// clients leave the overhead out when they split a body.
     #[inline(always)]
     pub fn parse(input: &'a [u8], frame_max: u32) -> Result<Option<(Self, usize)>, AmqpError> {
         let mut reader = Reader::new(input);
@@ -53,14 +58,14 @@ impl<'a> Frame<'a> {
             return Err(too_large(payload_bytes, frame_max));
         }
         match reader.rest.split_at_checked(payload_bytes as usize) {
-            Some((payload, [FRAME_END, ..])) => Ok(Some((
-                Self {
+            Some((payload, [FRAME_END, ..])) => {
+                let frame = Self {
                     kind,
                     channel,
                     payload,
-                },
-                payload.len() + FRAME_OVERHEAD_BYTES,
-            ))),
+                };
+                Ok(Some((frame, payload.len() + FRAME_OVERHEAD_BYTES)))
+            }
             Some((_, &[end, ..])) => Err(bad_end(end)),
             _ => Ok(None),
         }
@@ -77,12 +82,12 @@ impl<'a> Frame<'a> {
 }
 
 pub fn write_heartbeat(out: &mut Vec<u8>) {
-    Frame {
+    let frame = Frame {
         kind: FrameKind::Heartbeat,
         channel: 0,
         payload: &[],
-    }
-    .write(out);
+    };
+    frame.write(out);
 }
 
 #[cold]

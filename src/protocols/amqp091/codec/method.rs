@@ -1,13 +1,16 @@
-//! Every method, in both directions. One table gives their ids and fields; the enum, the parser and the writer all
-//! come from it.
+//! Every method, in both directions. The table at the end gives their ids and fields, and the enum,
+//! the parser and the writer are all generated from it.
 
 use std::fmt;
 
 use bytes::BufMut;
 
-use super::frame::FRAME_END;
+use super::frame::{FRAME_END, FRAME_HEADER_BYTES};
 use super::{AmqpError, FrameKind, ReplyCode};
 use crate::message::{Fault, Reader, TableView, Writer};
+
+/// A method's payload starts with its class and its number.
+const ID_BYTES: usize = 4;
 
 /// A method's class and number, as a close reports them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -41,7 +44,8 @@ impl MethodId {
         )
     }
 
-    /// The methods that come once a message. Their code is inlined into the caller, and that of the rest is not.
+    /// Whether the method is sent once for each message. Only the code for these is inlined into
+    /// callers: see `HOT_ONLY`.
     #[inline(always)]
     const fn is_hot(self) -> bool {
         matches!(
@@ -65,11 +69,12 @@ impl<'a> Method<'a> {
     #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Self, AmqpError> {
         if let Some(id) = MethodId::peek(payload)
-            && let Ok(Some(method)) = Self::read::<true>(id, &payload[4..])
+            && let Ok(Some(method)) = Self::read::<true>(id, &payload[ID_BYTES..])
         {
             return Ok(method);
         }
-        // Taken apart and put together, so that the result above need not share a place in memory with this one.
+        // This is not a tail call on purpose. Its result would share a place in memory with the
+        // result above, which could then not stay in registers.
         let method = Self::parse_any(payload)?;
         Ok(method)
     }
@@ -77,7 +82,7 @@ impl<'a> Method<'a> {
     #[inline(never)]
     fn parse_any(payload: &'a [u8]) -> Result<Self, AmqpError> {
         let id = MethodId::peek(payload).ok_or_else(|| Fault::Truncated.in_a("method frame"))?;
-        Self::read::<false>(id, &payload[4..])
+        Self::read::<false>(id, &payload[ID_BYTES..])
             .map_err(|fault| fault.in_a(id))?
             .ok_or_else(|| AmqpError::new(ReplyCode::NotImplemented, format!("unknown {id}")))
     }
@@ -100,21 +105,21 @@ impl<'a> Method<'a> {
     #[inline(always)]
     fn write_frame<const HOT_ONLY: bool>(&self, channel: u16, out: &mut Vec<u8>) {
         let MethodId { class, method } = self.id();
-        let ([h0, h1], [c0, c1], [m0, m1]) = (
-            channel.to_be_bytes(),
-            class.to_be_bytes(),
-            method.to_be_bytes(),
-        );
+        let [h0, h1] = channel.to_be_bytes();
+        let [c0, c1] = class.to_be_bytes();
+        let [m0, m1] = method.to_be_bytes();
         let start = out.len();
+        // The four zeros are the payload's size, which is filled in below.
         out.put_slice(&[FrameKind::Method as u8, h0, h1, 0, 0, 0, 0, c0, c1, m0, m1]);
         self.write_fields::<HOT_ONLY>(&mut Writer::new(out));
-        let payload_bytes = (out.len() - start - 7) as u32;
-        out[start + 3..start + 7].copy_from_slice(&payload_bytes.to_be_bytes());
+        let payload_bytes = (out.len() - start - FRAME_HEADER_BYTES) as u32;
+        out[start + 3..start + FRAME_HEADER_BYTES].copy_from_slice(&payload_bytes.to_be_bytes());
         out.put_u8(FRAME_END);
     }
 }
 
-/// The Rust type of each kind of field that `Reader` and `Writer` have.
+/// The Rust type of each kind of field that `Reader` and `Writer` have. The kinds are those of the
+/// specification, and two more for short strings that hold text: `name` and `prose`.
 #[rustfmt::skip]
 macro_rules! field_type {
     ($a:lifetime bit) => { bool };
@@ -129,8 +134,11 @@ macro_rules! field_type {
     ($a:lifetime table) => { TableView<$a> };
 }
 
-/// Each row is `class method "name" ID Variant [reserved] { fields } + [reserved];`. Reserved fields are skipped when
-/// read, and written empty.
+/// Each row is `class method "name" ID Variant [reserved] { fields } + [reserved];`. Reserved
+/// fields are skipped when read, and written empty.
+///
+/// With `HOT_ONLY`, `read` and `write_fields` leave out all but the hot methods at compile time,
+/// which makes them small enough to inline.
 macro_rules! methods {
     ($(
         $class:literal $method:literal $name:literal $id:ident $variant:ident
@@ -139,7 +147,8 @@ macro_rules! methods {
         /// A method with its fields, which borrow from the frame.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Method<'a> {
-            $(#[doc = concat!("`", $name, "`")] $variant $({ $($field: field_type!('a $kind)),* })?,)*
+            $(#[doc = concat!("`", $name, "`")]
+            $variant $({ $($field: field_type!('a $kind)),* })?,)*
         }
 
         impl MethodId {
@@ -163,7 +172,10 @@ macro_rules! methods {
             }
 
             #[inline(always)]
-            fn read<const HOT_ONLY: bool>(id: MethodId, fields: &'a [u8]) -> Result<Option<Self>, Fault> {
+            fn read<const HOT_ONLY: bool>(
+                id: MethodId,
+                fields: &'a [u8],
+            ) -> Result<Option<Self>, Fault> {
                 let mut reader = Reader::new(fields);
                 let method = match id {
                     $(MethodId::$id if const { !HOT_ONLY || MethodId::$id.is_hot() } => {
@@ -181,7 +193,8 @@ macro_rules! methods {
             #[inline(always)]
             fn write_fields<const HOT_ONLY: bool>(&self, writer: &mut Writer) {
                 match *self {
-                    $(Self::$variant $({ $($field),* })? if const { !HOT_ONLY || MethodId::$id.is_hot() } => {
+                    $(Self::$variant $({ $($field),* })?
+                        if const { !HOT_ONLY || MethodId::$id.is_hot() } => {
                         $($(writer.$before(Default::default());)*)?
                         $($(writer.$kind($field);)*)?
                         $($(writer.$after(Default::default());)*)?
@@ -194,13 +207,16 @@ macro_rules! methods {
 }
 
 methods! {
-    10 10 "connection.start" CONNECTION_START ConnectionStart
-        { version_major: octet, version_minor: octet, server_properties: table, mechanisms: longstr, locales: longstr };
+    10 10 "connection.start" CONNECTION_START ConnectionStart {
+        version_major: octet, version_minor: octet, server_properties: table, mechanisms: longstr,
+        locales: longstr
+    };
     10 11 "connection.start-ok" CONNECTION_START_OK ConnectionStartOk
         { client_properties: table, mechanism: name, response: longstr, locale: prose };
     10 20 "connection.secure" CONNECTION_SECURE ConnectionSecure { challenge: longstr };
     10 21 "connection.secure-ok" CONNECTION_SECURE_OK ConnectionSecureOk { response: longstr };
-    10 30 "connection.tune" CONNECTION_TUNE ConnectionTune { channel_max: short, frame_max: long, heartbeat: short };
+    10 30 "connection.tune" CONNECTION_TUNE ConnectionTune
+        { channel_max: short, frame_max: long, heartbeat: short };
     10 31 "connection.tune-ok" CONNECTION_TUNE_OK ConnectionTuneOk
         { channel_max: short, frame_max: long, heartbeat: short };
     10 40 "connection.open" CONNECTION_OPEN ConnectionOpen { virtual_host: name } + [shortstr bit];
@@ -227,11 +243,12 @@ methods! {
     30 11 "access.request-ok" ACCESS_REQUEST_OK AccessRequestOk { ticket: short };
 
     40 10 "exchange.declare" EXCHANGE_DECLARE ExchangeDeclare [short] {
-        exchange: name, kind: name, passive: bit, durable: bit, auto_delete: bit, internal: bit, nowait: bit,
-        arguments: table
+        exchange: name, kind: name, passive: bit, durable: bit, auto_delete: bit, internal: bit,
+        nowait: bit, arguments: table
     };
     40 11 "exchange.declare-ok" EXCHANGE_DECLARE_OK ExchangeDeclareOk;
-    40 20 "exchange.delete" EXCHANGE_DELETE ExchangeDelete [short] { exchange: name, if_unused: bit, nowait: bit };
+    40 20 "exchange.delete" EXCHANGE_DELETE ExchangeDelete [short]
+        { exchange: name, if_unused: bit, nowait: bit };
     40 21 "exchange.delete-ok" EXCHANGE_DELETE_OK ExchangeDeleteOk;
     40 30 "exchange.bind" EXCHANGE_BIND ExchangeBind [short]
         { destination: name, source: name, routing_key: shortstr, nowait: bit, arguments: table };
@@ -240,24 +257,30 @@ methods! {
         { destination: name, source: name, routing_key: shortstr, nowait: bit, arguments: table };
     40 51 "exchange.unbind-ok" EXCHANGE_UNBIND_OK ExchangeUnbindOk;
 
-    50 10 "queue.declare" QUEUE_DECLARE QueueDeclare [short]
-        { queue: name, passive: bit, durable: bit, exclusive: bit, auto_delete: bit, nowait: bit, arguments: table };
-    50 11 "queue.declare-ok" QUEUE_DECLARE_OK QueueDeclareOk { queue: name, message_count: long, consumer_count: long };
+    50 10 "queue.declare" QUEUE_DECLARE QueueDeclare [short] {
+        queue: name, passive: bit, durable: bit, exclusive: bit, auto_delete: bit, nowait: bit,
+        arguments: table
+    };
+    50 11 "queue.declare-ok" QUEUE_DECLARE_OK QueueDeclareOk
+        { queue: name, message_count: long, consumer_count: long };
     50 20 "queue.bind" QUEUE_BIND QueueBind [short]
         { queue: name, exchange: name, routing_key: shortstr, nowait: bit, arguments: table };
     50 21 "queue.bind-ok" QUEUE_BIND_OK QueueBindOk;
     50 30 "queue.purge" QUEUE_PURGE QueuePurge [short] { queue: name, nowait: bit };
     50 31 "queue.purge-ok" QUEUE_PURGE_OK QueuePurgeOk { message_count: long };
-    50 40 "queue.delete" QUEUE_DELETE QueueDelete [short] { queue: name, if_unused: bit, if_empty: bit, nowait: bit };
+    50 40 "queue.delete" QUEUE_DELETE QueueDelete [short]
+        { queue: name, if_unused: bit, if_empty: bit, nowait: bit };
     50 41 "queue.delete-ok" QUEUE_DELETE_OK QueueDeleteOk { message_count: long };
     50 50 "queue.unbind" QUEUE_UNBIND QueueUnbind [short]
         { queue: name, exchange: name, routing_key: shortstr, arguments: table };
     50 51 "queue.unbind-ok" QUEUE_UNBIND_OK QueueUnbindOk;
 
-    60 10 "basic.qos" BASIC_QOS BasicQos { prefetch_size: long, prefetch_count: short, global: bit };
+    60 10 "basic.qos" BASIC_QOS BasicQos
+        { prefetch_size: long, prefetch_count: short, global: bit };
     60 11 "basic.qos-ok" BASIC_QOS_OK BasicQosOk;
     60 20 "basic.consume" BASIC_CONSUME BasicConsume [short] {
-        queue: name, consumer_tag: shortstr, no_local: bit, no_ack: bit, exclusive: bit, nowait: bit, arguments: table
+        queue: name, consumer_tag: shortstr, no_local: bit, no_ack: bit, exclusive: bit,
+        nowait: bit, arguments: table
     };
     60 21 "basic.consume-ok" BASIC_CONSUME_OK BasicConsumeOk { consumer_tag: shortstr };
     60 30 "basic.cancel" BASIC_CANCEL BasicCancel { consumer_tag: shortstr, nowait: bit };
@@ -266,18 +289,23 @@ methods! {
         { exchange: name, routing_key: shortstr, mandatory: bit, immediate: bit };
     60 50 "basic.return" BASIC_RETURN BasicReturn
         { reply_code: short, reply_text: prose, exchange: name, routing_key: shortstr };
-    60 60 "basic.deliver" BASIC_DELIVER BasicDeliver
-        { consumer_tag: shortstr, delivery_tag: longlong, redelivered: bit, exchange: name, routing_key: shortstr };
+    60 60 "basic.deliver" BASIC_DELIVER BasicDeliver {
+        consumer_tag: shortstr, delivery_tag: longlong, redelivered: bit, exchange: name,
+        routing_key: shortstr
+    };
     60 70 "basic.get" BASIC_GET BasicGet [short] { queue: name, no_ack: bit };
-    60 71 "basic.get-ok" BASIC_GET_OK BasicGetOk
-        { delivery_tag: longlong, redelivered: bit, exchange: name, routing_key: shortstr, message_count: long };
+    60 71 "basic.get-ok" BASIC_GET_OK BasicGetOk {
+        delivery_tag: longlong, redelivered: bit, exchange: name, routing_key: shortstr,
+        message_count: long
+    };
     60 72 "basic.get-empty" BASIC_GET_EMPTY BasicGetEmpty [shortstr];
     60 80 "basic.ack" BASIC_ACK BasicAck { delivery_tag: longlong, multiple: bit };
     60 90 "basic.reject" BASIC_REJECT BasicReject { delivery_tag: longlong, requeue: bit };
     60 100 "basic.recover-async" BASIC_RECOVER_ASYNC BasicRecoverAsync { requeue: bit };
     60 110 "basic.recover" BASIC_RECOVER BasicRecover { requeue: bit };
     60 111 "basic.recover-ok" BASIC_RECOVER_OK BasicRecoverOk;
-    60 120 "basic.nack" BASIC_NACK BasicNack { delivery_tag: longlong, multiple: bit, requeue: bit };
+    60 120 "basic.nack" BASIC_NACK BasicNack
+        { delivery_tag: longlong, multiple: bit, requeue: bit };
 
     85 10 "confirm.select" CONFIRM_SELECT ConfirmSelect { nowait: bit };
     85 11 "confirm.select-ok" CONFIRM_SELECT_OK ConfirmSelectOk;

@@ -1,5 +1,7 @@
-//! The AMQP 0-9-1 codec, in RabbitMQ's dialect. Parsing borrows from its input and writing appends to a buffer.
-//! No input makes it panic, and it never allocates on a length that the peer declared.
+//! The AMQP 0-9-1 codec, in RabbitMQ's dialect. Parsing borrows from its input, and writing appends
+//! to a buffer.
+//!
+//! No input may make it panic, and it must never allocate by a length that the peer declared.
 
 mod content;
 mod error;

@@ -84,15 +84,23 @@ proptest! {
     #[test]
     fn tables_survive_the_wire_and_storage(table in table()) {
         let encoded = table.encoded();
-        prop_assert_eq!(&TableView::parse(encoded.view().as_bytes()).unwrap().to_table(), &table);
-        prop_assert_eq!(&postcard::from_bytes::<Table>(&postcard::to_stdvec(&table).unwrap()).unwrap(), &table);
+        let parsed = TableView::parse(encoded.view().as_bytes()).unwrap();
+        prop_assert_eq!(&parsed.to_table(), &table);
+        let stored = postcard::to_stdvec(&table).unwrap();
+        prop_assert_eq!(&postcard::from_bytes::<Table>(&stored).unwrap(), &table);
         for (name, _) in table.iter() {
-            prop_assert_eq!(encoded.view().get(name).map(ValueView::to_value), table.get(name).cloned());
+            let found = encoded.view().get(name).map(ValueView::to_value);
+            prop_assert_eq!(found, table.get(name).cloned());
         }
     }
 
     #[test]
-    fn a_damaged_table_is_refused_or_read_whole(table in table(), at: prop::sample::Index, byte: u8, cut in 0..3usize) {
+    fn a_damaged_table_is_refused_or_read_whole(
+        table in table(),
+        at: prop::sample::Index,
+        byte: u8,
+        cut in 0..3usize,
+    ) {
         let mut entries = table.encoded().view().as_bytes().to_vec();
         entries.truncate(entries.len().saturating_sub(cut));
         if !entries.is_empty() {
@@ -111,9 +119,20 @@ proptest! {
     ) {
         let text = |index: usize| texts[index].as_deref();
         let bare = Properties {
-            content_type: text(0), content_encoding: text(1), headers: None, delivery_mode, priority,
-            correlation_id: text(2), reply_to: text(3), expiration: text(4), message_id: text(5), timestamp,
-            kind: text(6), user_id: text(7), app_id: text(8), cluster_id: text(9),
+            content_type: text(0),
+            content_encoding: text(1),
+            headers: None,
+            delivery_mode,
+            priority,
+            correlation_id: text(2),
+            reply_to: text(3),
+            expiration: text(4),
+            message_id: text(5),
+            timestamp,
+            kind: text(6),
+            user_id: text(7),
+            app_id: text(8),
+            cluster_id: text(9),
         };
         let mut out = Vec::new();
         bare.encode_with_headers(headers.as_ref(), &mut out);
@@ -124,13 +143,19 @@ proptest! {
     }
 
     #[test]
-    fn content_is_split_to_fit_and_parses_only_when_whole(body in bytes(200), frame_max in 22..90u32) {
+    fn content_is_split_to_fit_and_parses_only_when_whole(
+        body in bytes(200),
+        frame_max in 22..90u32,
+    ) {
         let mut out = Vec::new();
         write_content(3, &[0, 0], &body, frame_max, &mut out);
-        let (mut rest, mut payloads) = (&out[..], Vec::new());
+        let mut rest = &out[..];
+        let mut payloads = Vec::new();
         while let Some((frame, used)) = Frame::parse(rest, frame_max).unwrap() {
             prop_assert!(used <= frame_max as usize);
-            prop_assert!((0..used).all(|length| Frame::parse(&rest[..length], frame_max) == Ok(None)));
+            for length in 0..used {
+                prop_assert_eq!(Frame::parse(&rest[..length], frame_max), Ok(None));
+            }
             payloads.push(frame.payload);
             rest = &rest[used..];
         }
@@ -140,7 +165,9 @@ proptest! {
     }
 
     #[test]
-    fn arbitrary_bytes_are_parsed_or_end_the_connection(input in vec(prop_oneof![0..4u8, any::<u8>()], 0..48)) {
+    fn arbitrary_bytes_are_parsed_or_end_the_connection(
+        input in vec(prop_oneof![0..4u8, any::<u8>()], 0..48),
+    ) {
         let errors = [
             Frame::parse(&input, 4096).err(),
             Method::parse(&input).err(),
@@ -152,7 +179,6 @@ proptest! {
     }
 }
 
-/// Mostly zeros, so that lengths are short and some prefix is likely to be a whole method.
 #[test]
 fn every_method_that_parses_survives_being_written() {
     let mut random = fastrand::Rng::with_seed(1);
@@ -160,8 +186,12 @@ fn every_method_that_parses_survives_being_written() {
     for id in all_ids() {
         let mut parsed = 0;
         for _ in 0..100 {
-            let fields = [(); 32]
-                .map(|()| [random.u8(..4), random.u8(..), 0, 0, 0, 0, 0, 0][random.usize(..8)]);
+            // Mostly zeros, so that lengths are short and some prefix is likely to be a method.
+            let fields = [(); 32].map(|()| match random.u8(..8) {
+                0 => random.u8(..4),
+                1 => random.u8(..),
+                _ => 0,
+            });
             let payload = payload(id, &fields);
             for method in
                 (0..payload.len()).filter_map(|length| Method::parse(&payload[..length]).ok())
@@ -305,8 +335,8 @@ fn long_text_is_cut_between_characters() {
 
 #[test]
 fn integers_read_alike_in_every_width() {
-    let entries =
-        b"\0b\x07\0B\x07\0s\0\x07\0u\0\x07\0I\0\0\0\x07\0i\0\0\0\x07\0l\0\0\0\0\0\0\0\x07\0L\0\0\0\0\0\0\0\x07";
+    let entries = b"\0b\x07\0B\x07\0s\0\x07\0u\0\x07\0I\0\0\0\x07\0i\0\0\0\x07\
+        \0l\0\0\0\0\0\0\0\x07\0L\0\0\0\0\0\0\0\x07";
     let values = TableView::parse(entries)
         .unwrap()
         .iter()

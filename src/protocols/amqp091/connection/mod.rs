@@ -310,7 +310,7 @@ impl Protocol for Connection {
     }
 
     fn blocks_other_consumers(&self, now: SteadyTime) -> bool {
-        self.output.is_in_the_way(now)
+        self.output.blocks_other_consumers(now)
     }
 
     fn peer(&self) -> &Peer {
