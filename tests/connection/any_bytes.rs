@@ -1,6 +1,7 @@
-//! Feeds any bytes to a connection that has a real catalog and real queues behind it, all in memory.
+//! Feeds any bytes to a connection with a real catalog and real queues behind it, all in memory.
 //!
-//! Nothing may panic, the output must be whole frames, and once the client has gone no queue may still count on it.
+//! Nothing may panic, and the output must be whole frames. Once the client has gone, no queue may
+//! still have it as an owner or a consumer.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, LazyLock};
@@ -20,10 +21,8 @@ use lepus::queues::engine::{
 
 /// A catalog with the default user and vhost.
 static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
-    let (config, mut catalog) = (
-        Config::default(),
-        Catalog::new(BootEpoch(1), 1, Defaults::default()),
-    );
+    let config = Config::default();
+    let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
     let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
     catalog
         .apply(&seed, &mut catalog::Effects::default())
@@ -31,7 +30,8 @@ static SEEDED: LazyLock<(Config, Catalog)> = LazyLock::new(|| {
     (config, catalog)
 });
 
-struct Hosted {
+/// A queue, with a map in place of its store.
+struct TestQueue {
     queue: Queue,
     def: Arc<QueueDef>,
     effects: Effects,
@@ -41,51 +41,59 @@ struct Hosted {
 struct World {
     connection: Connection,
     context: ShardContext,
-    queues: BTreeMap<QueueId, Hosted>,
+    queues: BTreeMap<QueueId, TestQueue>,
     output: Vec<u8>,
 }
 
-/// The first byte of `input` says whether a good handshake comes first, and the second how it is cut into reads.
-/// Returns all that the broker wrote.
+/// Sends `input` as a client would, and returns all that the broker wrote.
+///
+/// The first two bytes are not sent, but say how to send the rest:
+///
+/// - In the first, bits 0 to 2 ask for a good handshake beforehand unless all are clear. Bit 3
+///   gives the client `consumer_cancel_notify`. Bits 4 to 7 are the time between reads, in 10 ms.
+/// - The second is the size of each read, or 0 for a single read.
 pub fn converse(input: &[u8]) -> Vec<u8> {
-    let [mode, cut, bytes @ ..] = input else {
+    let [mode, read_bytes, bytes @ ..] = input else {
         return Vec::new();
     };
     let mut world = World::new();
     if mode % 8 != 0 {
         world.feed(&handshake(mode & 8 != 0));
     }
-    for chunk in bytes.chunks(if *cut == 0 { usize::MAX } else { (*cut).into() }) {
+    let read_bytes = match *read_bytes {
+        0 => usize::MAX,
+        count => usize::from(count),
+    };
+    for chunk in bytes.chunks(read_bytes) {
         world.feed(chunk);
         world.wait(Duration::from_millis(u64::from(mode >> 4) * 10));
     }
     world.connection.handle_eof(&world.context);
-    world.settle();
+    world.run_until_idle();
     world.wait(Duration::from_secs(60));
 
     assert!(world.connection.status().is_finished);
-    for Hosted { def, .. } in world.queues.values() {
-        assert_eq!(
-            (
-                def.owner,
-                def.metrics.consumers.get(),
-                def.metrics.unacked.get()
-            ),
-            (None, 0, 0)
-        );
+    for TestQueue { def, .. } in world.queues.values() {
+        assert_eq!(def.owner, None);
+        assert_eq!(def.metrics.consumers.get(), 0);
+        assert_eq!(def.metrics.unacked.get(), 0);
     }
     let mut frames = world
         .output
         .strip_prefix(PROTOCOL_HEADER)
         .unwrap_or(&world.output);
     while !frames.is_empty() {
-        frames = &frames[Frame::parse(frames, 0).unwrap().expect("a whole frame").1..];
+        let (_, used) = Frame::parse(frames, 0).unwrap().expect("a whole frame");
+        frames = &frames[used..];
     }
     world.output
 }
 
-fn handshake(hears_cancels: bool) -> Vec<u8> {
-    let capabilities = Table::from([("consumer_cancel_notify", Value::Bool(hears_cancels))]);
+fn handshake(consumer_cancel_notify: bool) -> Vec<u8> {
+    let capabilities = Table::from([(
+        "consumer_cancel_notify",
+        Value::Bool(consumer_cancel_notify),
+    )]);
     let properties = Table::from([("capabilities", Value::Table(capabilities))]).encoded();
     let client_properties: TableView = properties.view();
     let mut bytes = PROTOCOL_HEADER.to_vec();
@@ -142,7 +150,7 @@ impl World {
     fn feed(&mut self, bytes: &[u8]) {
         if self.connection.status().wants_input {
             self.connection.handle_input(bytes, &mut self.context);
-            self.settle();
+            self.run_until_idle();
         }
     }
 
@@ -155,16 +163,16 @@ impl World {
         {
             self.connection.handle_timeout(&mut self.context);
         }
-        self.settle();
+        self.run_until_idle();
     }
 
     /// Does a shard's and the catalog's work until none is left.
-    fn settle(&mut self) {
+    fn run_until_idle(&mut self) {
         loop {
             self.serve_requests();
-            self.queues
-                .values_mut()
-                .for_each(|hosted| hosted.flush(&mut self.context));
+            for entry in self.queues.values_mut() {
+                entry.flush(&mut self.context);
+            }
             self.serve_commands();
             for (_, events) in self.context.outbox.take_events().collect::<Vec<_>>() {
                 for run in events.runs() {
@@ -192,26 +200,25 @@ impl World {
             for (from, request, payload) in requests.iter() {
                 match request {
                     Request::Queue(id, op) => match self.queues.get_mut(&id) {
-                        Some(hosted) => hosted.queue.handle(from, op, *now, &mut hosted.effects),
-                        None => op
-                            .reply_if_gone()
-                            .into_iter()
-                            .for_each(|answer| outbox.send_event(from, answer)),
+                        Some(entry) => entry.queue.handle(from, op, *now, &mut entry.effects),
+                        None => {
+                            if let Some(reply) = op.reply_if_gone() {
+                                outbox.send_event(from, reply);
+                            }
+                        }
                     },
                     Request::Publish(publish) => {
                         let mut accepted = true;
-                        for (_, hosted) in self
+                        for (_, entry) in self
                             .queues
                             .iter_mut()
                             .filter(|(id, _)| payload.targets.contains(id))
                         {
                             let admission =
-                                hosted
-                                    .queue
-                                    .enqueue(publish.meta, *now, &mut hosted.effects);
-                            hosted
-                                .bodies
-                                .extend(admission.seq.map(|seq| (seq, payload.message.to_vec())));
+                                entry.queue.enqueue(publish.meta, *now, &mut entry.effects);
+                            if let Some(seq) = admission.seq {
+                                entry.bodies.insert(seq, payload.message.to_vec());
+                            }
                             accepted &= admission.accepted;
                         }
                         if let Some(publish_seq) = publish.publish_seq {
@@ -237,9 +244,9 @@ impl World {
     }
 
     fn serve_commands(&mut self) {
-        for (asker, command) in std::mem::take(&mut self.context.commands) {
+        for (reply_to, command) in std::mem::take(&mut self.context.commands) {
             let mut effects = catalog::Effects::default();
-            let outcome = Arc::make_mut(&mut self.context.catalog).apply(&command, &mut effects);
+            let result = Arc::make_mut(&mut self.context.catalog).apply(&command, &mut effects);
             for change in effects.changes {
                 match change {
                     Change::QueueCreated(def) => {
@@ -251,7 +258,7 @@ impl World {
                         );
                         self.queues.insert(
                             def.queue.id,
-                            Hosted {
+                            TestQueue {
                                 queue,
                                 def,
                                 effects: Effects::new(),
@@ -260,7 +267,7 @@ impl World {
                         );
                     }
                     Change::QueueDeleted(def) => {
-                        let Hosted {
+                        let TestQueue {
                             mut queue,
                             mut effects,
                             ..
@@ -277,15 +284,15 @@ impl World {
                     _ => {}
                 }
             }
-            if let Some(to) = asker {
+            if let Some(to) = reply_to {
                 self.connection
-                    .handle_completion(to.channel, outcome.map(drop), &mut self.context);
+                    .handle_completion(to.channel, result.map(drop), &mut self.context);
             }
         }
     }
 }
 
-impl Hosted {
+impl TestQueue {
     fn flush(&mut self, context: &mut ShardContext) {
         self.queue
             .advance(context.now, &mut WorkBudget::for_turn(), &mut self.effects);
@@ -302,20 +309,18 @@ impl Hosted {
         while let Some(effect) = self.effects.pop_front() {
             match effect {
                 Effect::Deliver(dispatch) => context.outbox.deliver(dispatch.to, |bytes| {
-                    let (seq, weight_bytes, redelivered) =
-                        (dispatch.seq, dispatch.weight_bytes, dispatch.redelivered);
-                    bytes.extend(&self.bodies[&seq]);
+                    let body = &self.bodies[&dispatch.seq];
+                    bytes.extend(body);
                     let delivery = Delivery {
-                        seq,
-                        message_bytes: self.bodies[&seq].len() as u32,
-                        weight_bytes,
-                        redelivered,
+                        seq: dispatch.seq,
+                        message_bytes: body.len() as u32,
+                        weight_bytes: dispatch.weight_bytes,
+                        redelivered: dispatch.redelivered,
                     };
-                    dispatch
-                        .remaining
-                        .map_or(Event::Deliver(delivery), |remaining| {
-                            Event::GetOk(delivery, remaining)
-                        })
+                    match dispatch.remaining {
+                        Some(remaining) => Event::GetOk(delivery, remaining),
+                        None => Event::Deliver(delivery),
+                    }
                 }),
                 Effect::Remove(seq) => assert!(self.bodies.remove(&seq).is_some()),
                 Effect::SaveDeliveryState(..) | Effect::Drained => {}
@@ -323,15 +328,12 @@ impl Hosted {
                     context.outbox.send_event(to, event)
                 }
                 Effect::Delete => {
-                    let (vhost, name) = (self.def.vhost.clone(), self.def.name.clone());
-                    context.commands.push((
-                        None,
-                        Command::DeleteQueue {
-                            vhost,
-                            name,
-                            id: self.def.queue.id,
-                        },
-                    ));
+                    let delete = Command::DeleteQueue {
+                        vhost: self.def.vhost.clone(),
+                        name: self.def.name.clone(),
+                        id: self.def.queue.id,
+                    };
+                    context.commands.push((None, delete));
                 }
             }
         }

@@ -29,7 +29,7 @@ fn publishes_wait_in_order_and_are_routed_by_the_definitions_that_come_with_the_
     script.publish(1, "a", "third");
     let published = script.take_published();
     assert_eq!(published[0].queues, [script.queue("new")]);
-    let bodies: Vec<_> = published.iter().map(|it| &it.body).collect();
+    let bodies: Vec<_> = published.iter().map(|message| &message.body).collect();
     assert_eq!(bodies, ["first", "second", "third"]);
 }
 
@@ -58,7 +58,7 @@ fn waiting_publishes_let_acks_pass_and_are_bounded_by_credit() {
     script.publish(1, "b", "result");
     script.send(1, ack(1));
     assert!(matches!(
-        script.take_asked()[0].op,
+        script.take_requests()[0].request,
         QueueRequest::Settle { .. }
     ));
 
@@ -117,7 +117,7 @@ fn named_quorum_queue_confirms_without_a_lease_unless_it_has_been_replaced() {
             });
             script.declare("q", "quorum");
         }
-        script.tell(
+        script.send_event(
             publisher,
             Event::Confirmed {
                 first: 1,

@@ -1,42 +1,27 @@
-//! A client hangs up or closes while something of its own waits.
+//! A client hangs up or closes while a request, a publish or a delivery of its own is waiting.
 
-use lepus::base::ConsumerAddress;
 use lepus::client::Alarm;
 use lepus::message::{Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement};
 use lepus::net::Protocol;
 use lepus::protocols::amqp091::codec::{FrameKind, Method, MethodId};
 
-use crate::script::{Asked, CHANNEL_CLOSE, CONNECTION_CLOSE, Script, ack, get};
+use crate::script::{CHANNEL_CLOSE, CONNECTION_CLOSE, Script, ack, get, requests_from};
 
 const RELEASE: QueueRequest = QueueRequest::Release(Settlement::RequeuedAsFailed);
-
-fn ops_of(asked: &[Asked], client: ConsumerAddress) -> Vec<QueueRequest> {
-    let own = asked.iter().filter(|it| it.from == client);
-    own.map(|it| it.op).collect()
-}
-
-fn answer_releases(script: &mut Script, asked: &[Asked]) {
-    for release in asked
-        .iter()
-        .filter(|it| matches!(it.op, QueueRequest::Release(_)))
-    {
-        script.tell(release.from, Event::Reply(Reply::Released));
-    }
-}
 
 #[test]
 fn hang_up_releases_consumers_at_once_while_a_get_waits() {
     let mut script = Script::new();
     let consumer = script.consume("a", false);
     script.send(1, get("b", false));
-    let getter = script.take_asked()[0].from;
+    let getter = script.take_requests()[0].from;
 
     script.hang_up();
-    let asked = script.take_asked();
-    assert!(ops_of(&asked, consumer).contains(&RELEASE));
-    assert_eq!(ops_of(&asked, getter), [RELEASE]);
-    answer_releases(&mut script, &asked);
-    assert!(script.connection.status().is_finished);
+    let requests = script.take_requests();
+    assert!(requests_from(&requests, consumer).contains(&RELEASE));
+    assert_eq!(requests_from(&requests, getter), [RELEASE]);
+    script.answer_releases(&requests);
+    assert!(script.is_finished());
 }
 
 #[test]
@@ -48,17 +33,17 @@ fn acks_and_publishes_behind_a_get_that_is_never_answered_are_carried_out() {
     script.publish(1, "a", "result");
     script.send(1, ack(1));
     script.send(1, get("a", true));
-    script.take_asked();
+    script.take_requests();
 
     script.hang_up();
     assert_eq!(
-        ops_of(&script.take_asked(), consumer),
+        requests_from(&script.take_requests(), consumer),
         [QueueRequest::RevokeCredit]
     );
     script.wait(2);
-    let asked = script.take_asked();
+    let requests = script.take_requests();
     assert!(matches!(
-        ops_of(&asked, consumer)[..],
+        requests_from(&requests, consumer)[..],
         [
             QueueRequest::Settle {
                 settlement: Settlement::Acked,
@@ -68,9 +53,9 @@ fn acks_and_publishes_behind_a_get_that_is_never_answered_are_carried_out() {
         ]
     ));
     assert!(
-        !asked
+        !requests
             .iter()
-            .any(|it| matches!(it.op, QueueRequest::Get { .. }))
+            .any(|sent| matches!(sent.request, QueueRequest::Get { .. }))
     );
     assert_eq!(script.take_published_bodies(), ["result"]);
 }
@@ -86,7 +71,7 @@ fn ack_behind_a_publish_that_an_alarm_blocks_is_dropped_with_it() {
 
     script.hang_up();
     assert_eq!(
-        ops_of(&script.take_asked(), consumer),
+        requests_from(&script.take_requests(), consumer),
         [QueueRequest::RevokeCredit, RELEASE]
     );
     assert!(script.take_published().is_empty());
@@ -101,7 +86,7 @@ fn input_that_waited_for_credit_is_carried_out_after_a_hang_up() {
     assert_eq!(published.len(), 1);
 
     script.hang_up();
-    script.tell(published[0].from, Event::Credit { bytes: 600 << 10 });
+    script.send_event(published[0].from, Event::Credit { bytes: 600 << 10 });
     assert_eq!(script.take_published_bodies(), ["last"]);
 }
 
@@ -114,9 +99,9 @@ fn connection_that_has_hung_up_ends_even_if_nothing_ever_answers() {
 
     script.hang_up();
     script.wait(2);
-    assert!(ops_of(&script.take_asked(), consumer).contains(&RELEASE));
+    assert!(requests_from(&script.take_requests(), consumer).contains(&RELEASE));
     script.wait(13);
-    assert!(script.connection.status().is_finished);
+    assert!(script.is_finished());
 }
 
 #[test]
@@ -129,16 +114,16 @@ fn purge_of_a_client_that_has_gone_is_withdrawn() {
             nowait: false,
         },
     );
-    let purger = script.take_asked()[0].from;
+    let purger = script.take_requests()[0].from;
 
     script.hang_up();
     script.wait(2);
-    let asked = script.take_asked();
+    let requests = script.take_requests();
     assert_eq!(
-        ops_of(&asked, purger),
+        requests_from(&requests, purger),
         [QueueRequest::Release(Settlement::Unsent)]
     );
-    assert_eq!(asked[0].queue, script.queue("a"));
+    assert_eq!(requests[0].queue, script.queue("a"));
 }
 
 #[test]
@@ -153,13 +138,13 @@ fn close_is_answered_while_a_get_waits() {
         script.send(1, get("b", false));
         script.send(channel, close);
         assert_eq!(
-            ops_of(&script.take_asked(), consumer),
+            requests_from(&script.take_requests(), consumer),
             [QueueRequest::RevokeCredit]
         );
 
         script.wait(2);
-        let asked = script.take_asked();
-        answer_releases(&mut script, &asked);
+        let requests = script.take_requests();
+        script.answer_releases(&requests);
         assert_eq!(script.take_methods(), [close_ok]);
     }
 }
@@ -182,8 +167,12 @@ fn no_ack_messages_that_were_never_written_in_full_go_back_to_their_queue() {
     script.hang_up();
     script.deliver(consumer, "on its way");
     let published = script.take_published();
-    assert!(published.iter().all(|it| it.queues == [script.queue("a")]));
-    let bodies: Vec<_> = published.iter().map(|it| &it.body).collect();
+    assert!(
+        published
+            .iter()
+            .all(|message| message.queues == [script.queue("a")])
+    );
+    let bodies: Vec<_> = published.iter().map(|message| &message.body).collect();
     assert_eq!(bodies, ["half written", &large, "unwritten", "on its way"]);
 }
 
@@ -222,8 +211,8 @@ fn client_that_consumes_and_cancels_without_reading_is_no_longer_read() {
             nowait: true,
         };
         script.send(1, cancel);
-        script.tell(consumer, Event::Reply(Reply::Done));
-        script.take_asked();
+        script.send_event(consumer, Event::Reply(Reply::Done));
+        script.take_requests();
     }
     script.write(usize::MAX);
     assert!(script.connection.status().wants_input);

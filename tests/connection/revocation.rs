@@ -25,7 +25,7 @@ fn revocations() -> [(Command, MethodId); 2] {
     ]
 }
 
-/// Its queue still has a message that needs an ack, so only a no-ack one is published again.
+/// A queue keeps a message until it is acked, so only a no-ack message is published to it again.
 fn expected_requeues(no_ack: bool) -> &'static [&'static str] {
     if no_ack { &["secret"] } else { &[] }
 }
@@ -45,12 +45,24 @@ fn delivery_after_a_revocation_is_withheld_and_requeued() {
 }
 
 #[test]
+fn no_delivery_of_a_batch_gets_past_a_revocation() {
+    for (revocation, close) in revocations() {
+        let mut script = Script::new();
+        let consumer = script.consume("a", true);
+        script.apply(revocation);
+        script.deliver_batch(consumer, &["first", "second"]);
+        assert_eq!(script.take_methods(), [close]);
+        assert_eq!(script.take_published_bodies(), ["first", "second"]);
+    }
+}
+
+#[test]
 fn answer_to_a_get_after_a_revocation_is_withheld_and_requeued() {
     for no_ack in [false, true] {
         for (revocation, close) in revocations() {
             let mut script = Script::new();
             script.send(1, get("a", no_ack));
-            let getter = script.take_asked()[0].from;
+            let getter = script.take_requests()[0].from;
             script.apply(revocation);
             script.answer_get(getter, "secret");
             assert_eq!(script.take_methods(), [close]);

@@ -7,31 +7,41 @@ use lepus::base::{BootEpoch, ConnectionId, ConsumerAddress, Now, QueueId, Seq, S
 use lepus::catalog::{self, Catalog, Command, Defaults};
 use lepus::client::{Peer, Server, ShardContext};
 use lepus::config::Config;
-use lepus::message::{Delivery, Event, Message, QueueRequest, Reply, Request, Table};
-use lepus::net::Protocol;
+use lepus::message::{Delivery, Event, Message, QueueRequest, Reply, Request, Table, Value};
+use lepus::net::{CloseReason, Protocol};
 use lepus::protocols::amqp091::Connection;
 use lepus::protocols::amqp091::codec::{
-    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, write_content,
+    Frame, FrameKind, Method, MethodId, PROTOCOL_HEADER, ReplyCode, write_content, write_heartbeat,
 };
 
 const NO_PROPERTIES: &[u8] = &[0, 0];
 const FRAME_MAX: u32 = 4096;
 
+/// Each action runs one turn of a shard. The `take_*` methods return what the connection has
+/// produced since they were last called. Those that look at frames all empty the same output.
 pub struct Script {
     pub connection: Connection,
     pub context: ShardContext,
     /// Whether the socket takes output.
     pub is_writable: bool,
     output: Vec<u8>,
-    asked: Vec<Asked>,
+    requests: Vec<SentRequest>,
     published: Vec<Published>,
 }
 
+/// What the client asks for in its handshake.
+#[derive(Default)]
+pub struct ClientOptions {
+    pub heartbeat_seconds: u16,
+    pub consumer_cancel_notify: bool,
+}
+
+/// A request that the connection has sent to a queue.
 #[derive(Clone, Copy, Debug)]
-pub struct Asked {
+pub struct SentRequest {
     pub from: ConsumerAddress,
     pub queue: QueueId,
-    pub op: QueueRequest,
+    pub request: QueueRequest,
 }
 
 #[derive(Debug)]
@@ -42,8 +52,8 @@ pub struct Published {
 }
 
 impl Script {
-    /// An open connection without heartbeats, with channels 1 and 2 and the queues `a` and `b`.
-    pub fn new() -> Self {
+    /// A connection whose client has sent nothing yet, on a broker with the queues `a` and `b`.
+    pub fn connect() -> Self {
         let config = Config::default();
         let mut catalog = Catalog::new(BootEpoch(1), 1, Defaults::default());
         let seed = lepus::definitions::boot_command(&config, &catalog, true).unwrap();
@@ -67,13 +77,26 @@ impl Script {
             context,
             is_writable: true,
             output: Vec::new(),
-            asked: Vec::new(),
+            requests: Vec::new(),
             published: Vec::new(),
         };
         script.declare("a", "classic");
         script.declare("b", "classic");
+        script
+    }
+
+    /// An open connection without heartbeats, with channels 1 and 2.
+    pub fn new() -> Self {
+        Self::open(ClientOptions::default())
+    }
+
+    /// An open connection with channels 1 and 2.
+    pub fn open(options: ClientOptions) -> Self {
+        let mut script = Self::connect();
         script.feed(PROTOCOL_HEADER);
-        let properties = Table::default().encoded();
+        let cancel_notify = Value::Bool(options.consumer_cancel_notify);
+        let capabilities = Table::from([("consumer_cancel_notify", cancel_notify)]);
+        let properties = Table::from([("capabilities", Value::Table(capabilities))]).encoded();
         let start_ok = Method::ConnectionStartOk {
             client_properties: properties.view(),
             mechanism: "PLAIN",
@@ -86,7 +109,7 @@ impl Script {
             Method::ConnectionTuneOk {
                 channel_max: 8,
                 frame_max: FRAME_MAX,
-                heartbeat: 0,
+                heartbeat: options.heartbeat_seconds,
             },
         );
         script.send(0, Method::ConnectionOpen { virtual_host: "/" });
@@ -99,7 +122,7 @@ impl Script {
         script
     }
 
-    /// Changes the catalog behind the connection's back.
+    /// Changes the catalog without telling the connection.
     pub fn apply(&mut self, command: Command) {
         let catalog = Arc::make_mut(&mut self.context.catalog);
         catalog
@@ -127,6 +150,12 @@ impl Script {
     pub fn send(&mut self, channel: u16, method: Method) {
         let mut bytes = Vec::new();
         method.write(channel, &mut bytes);
+        self.feed(&bytes);
+    }
+
+    pub fn send_heartbeat(&mut self) {
+        let mut bytes = Vec::new();
+        write_heartbeat(&mut bytes);
         self.feed(&bytes);
     }
 
@@ -172,22 +201,40 @@ impl Script {
             arguments: arguments.view(),
         };
         self.send(1, method);
-        let consumer = self.take_asked()[0].from;
-        self.tell(consumer, Event::Reply(Reply::Done));
+        let consumer = self.take_requests()[0].from;
+        self.send_event(consumer, Event::Reply(Reply::Done));
         consumer
     }
 
-    pub fn tell(&mut self, to: ConsumerAddress, event: Event) {
+    pub fn send_event(&mut self, to: ConsumerAddress, event: Event) {
         self.context.outbox.send_event(to, event);
         self.run();
     }
 
     pub fn deliver(&mut self, to: ConsumerAddress, body: &str) {
-        self.send_message(to, body, Event::Deliver);
+        self.deliver_batch(to, &[body]);
+    }
+
+    /// Delivers several messages in one batch of events.
+    pub fn deliver_batch(&mut self, to: ConsumerAddress, bodies: &[&str]) {
+        for body in bodies {
+            self.queue_message(to, body, Event::Deliver);
+        }
+        self.run();
+    }
+
+    /// Answers each release among `requests`, as its queue would.
+    pub fn answer_releases(&mut self, requests: &[SentRequest]) {
+        for sent in requests {
+            if matches!(sent.request, QueueRequest::Release(_)) {
+                self.send_event(sent.from, Event::Reply(Reply::Released));
+            }
+        }
     }
 
     pub fn answer_get(&mut self, to: ConsumerAddress, body: &str) {
-        self.send_message(to, body, |delivery| Event::GetOk(delivery, 0));
+        self.queue_message(to, body, |delivery| Event::GetOk(delivery, 0));
+        self.run();
     }
 
     pub fn set_lease(&mut self, has_lease: bool) {
@@ -200,12 +247,22 @@ impl Script {
         self.run();
     }
 
+    /// Closes the connection from the broker's side.
+    pub fn close(&mut self, reason: CloseReason) {
+        self.connection.close(reason, &mut self.context);
+        self.run();
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.connection.status().is_finished
+    }
+
     /// Lets time pass, and stops at each timeout that the connection asks for.
     pub fn wait(&mut self, seconds: u64) {
         let end = self.context.now.steady + Duration::from_secs(seconds);
         while let Some(timeout) = self.connection.poll_timeout()
             && timeout <= end
-            && !self.connection.status().is_finished
+            && !self.is_finished()
         {
             self.context.now = self.context.now + timeout.since(self.context.now.steady);
             self.connection.handle_timeout(&mut self.context);
@@ -214,8 +271,8 @@ impl Script {
         self.context.now = self.context.now + end.since(self.context.now.steady);
     }
 
-    pub fn take_asked(&mut self) -> Vec<Asked> {
-        std::mem::take(&mut self.asked)
+    pub fn take_requests(&mut self) -> Vec<SentRequest> {
+        std::mem::take(&mut self.requests)
     }
 
     pub fn take_published(&mut self) -> Vec<Published> {
@@ -225,33 +282,55 @@ impl Script {
     pub fn take_published_bodies(&mut self) -> Vec<String> {
         self.take_published()
             .into_iter()
-            .map(|it| it.body)
+            .map(|message| message.body)
             .collect()
     }
 
-    /// The methods that the client has been sent since the last call.
     pub fn take_methods(&mut self) -> Vec<MethodId> {
         let payloads = self.take_payloads(FrameKind::Method);
         payloads
             .iter()
-            .filter_map(|it| MethodId::peek(it))
+            .filter_map(|payload| MethodId::peek(payload))
             .collect()
     }
 
+    /// The channel and the code of each close that was sent. Channel 0 is the whole connection.
+    pub fn take_closes(&mut self) -> Vec<(u16, ReplyCode)> {
+        let mut closes = Vec::new();
+        for (channel, payload) in self.take_frames(FrameKind::Method) {
+            if let Method::ConnectionClose { reply_code, .. }
+            | Method::ChannelClose { reply_code, .. } = Method::parse(&payload).unwrap()
+            {
+                closes.push((channel, ReplyCode::from_number(reply_code).unwrap()));
+            }
+        }
+        closes
+    }
+
+    pub fn take_heartbeat_count(&mut self) -> usize {
+        self.take_frames(FrameKind::Heartbeat).len()
+    }
+
     pub fn take_payloads(&mut self, kind: FrameKind) -> Vec<Vec<u8>> {
+        let frames = self.take_frames(kind);
+        frames.into_iter().map(|(_, payload)| payload).collect()
+    }
+
+    /// The channel and the payload of each frame of this kind. Other frames are discarded.
+    fn take_frames(&mut self, kind: FrameKind) -> Vec<(u16, Vec<u8>)> {
         let output = std::mem::take(&mut self.output);
         let mut rest = &output[..];
-        let mut payloads = Vec::new();
+        let mut frames = Vec::new();
         while let Some((frame, used)) = Frame::parse(rest, FRAME_MAX).unwrap() {
             if frame.kind == kind {
-                payloads.push(frame.payload.to_vec());
+                frames.push((frame.channel, frame.payload.to_vec()));
             }
             rest = &rest[used..];
         }
-        payloads
+        frames
     }
 
-    /// Has the socket take at most this much.
+    /// Lets the socket take at most this much of the output.
     pub fn write(&mut self, max_bytes: usize) {
         let output = self.connection.poll_transmit();
         let taken = output.len().min(max_bytes);
@@ -259,7 +338,7 @@ impl Script {
         self.connection.handle_written(taken, &mut self.context);
     }
 
-    fn send_message(
+    fn queue_message(
         &mut self,
         to: ConsumerAddress,
         body: &str,
@@ -279,16 +358,15 @@ impl Script {
                 redelivered: false,
             })
         });
-        self.run();
     }
 
-    fn feed(&mut self, bytes: &[u8]) {
+    pub fn feed(&mut self, bytes: &[u8]) {
         self.connection.handle_input(bytes, &mut self.context);
         self.run();
     }
 
     /// One turn of a shard.
-    fn run(&mut self) {
+    pub fn run(&mut self) {
         let batches: Vec<_> = self.context.outbox.take_events().collect();
         for (_, events) in batches {
             for run in events.runs() {
@@ -302,7 +380,11 @@ impl Script {
         for (_, requests) in self.context.outbox.take_requests() {
             for (from, request, payload) in requests.iter() {
                 match request {
-                    Request::Queue(queue, op) => self.asked.push(Asked { from, queue, op }),
+                    Request::Queue(queue, request) => self.requests.push(SentRequest {
+                        from,
+                        queue,
+                        request,
+                    }),
                     Request::Publish(_) => self.published.push(Published {
                         from,
                         queues: payload.targets.to_vec(),
@@ -312,6 +394,14 @@ impl Script {
             }
         }
     }
+}
+
+pub fn requests_from(requests: &[SentRequest], from: ConsumerAddress) -> Vec<QueueRequest> {
+    requests
+        .iter()
+        .filter(|sent| sent.from == from)
+        .map(|sent| sent.request)
+        .collect()
 }
 
 pub fn get(queue: &str, no_ack: bool) -> Method<'_> {

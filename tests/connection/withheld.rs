@@ -11,8 +11,13 @@ fn is_returned(script: &mut Script, no_ack: bool) -> bool {
     if no_ack {
         return script.take_published_bodies() == ["secret"];
     }
-    let is_put_back = |op| matches!(op, QueueRequest::Settle { settlement, .. } if settlement == Settlement::Unsent);
-    script.take_asked().iter().any(|it| is_put_back(it.op))
+    script
+        .take_requests()
+        .iter()
+        .any(|sent| match sent.request {
+            QueueRequest::Settle { settlement, .. } => settlement == Settlement::Unsent,
+            _ => false,
+        })
 }
 
 #[test]
@@ -24,7 +29,7 @@ fn deliveries_wait_in_order_for_the_lease_while_acks_go_on() {
     script.deliver(consumer, "second");
     script.send(1, ack(1));
     assert!(matches!(
-        script.take_asked()[0].op,
+        script.take_requests()[0].request,
         QueueRequest::Settle { .. }
     ));
     script.wait(60);
@@ -45,7 +50,7 @@ fn revocation_that_comes_with_the_lease_returns_what_was_withheld() {
         script.set_lease(false);
         if is_get {
             script.send(1, get("a", no_ack));
-            let getter = script.take_asked()[0].from;
+            let getter = script.take_requests()[0].from;
             script.answer_get(getter, "secret");
         } else {
             let consumer = script.consume("a", no_ack);
@@ -70,7 +75,7 @@ fn cancel_returns_what_was_withheld() {
             nowait: false,
         };
         script.send(1, cancel);
-        script.tell(consumer, Event::Reply(Reply::Done));
+        script.send_event(consumer, Event::Reply(Reply::Done));
         script.set_lease(true);
         assert_eq!(script.take_methods(), [MethodId::BASIC_CANCEL_OK]);
         assert!(is_returned(&mut script, no_ack));
@@ -83,7 +88,7 @@ fn get_waits_for_the_lease_and_fails_without_it() {
         let mut script = Script::new();
         script.set_lease(false);
         script.send(1, get("a", false));
-        let getter = script.take_asked()[0].from;
+        let getter = script.take_requests()[0].from;
         script.answer_get(getter, "secret");
         script.wait(9);
         assert!(script.take_methods().is_empty());
@@ -106,7 +111,7 @@ fn message_that_a_failover_has_requeued_is_not_also_sent_late() {
     let consumer = script.consume("a", false);
     script.set_lease(false);
     script.deliver(consumer, "order");
-    script.tell(consumer, Event::DeliveriesRequeued);
+    script.send_event(consumer, Event::DeliveriesRequeued);
     script.set_lease(true);
     assert!(script.take_methods().is_empty());
 }
@@ -115,16 +120,16 @@ fn message_that_a_failover_has_requeued_is_not_also_sent_late() {
 fn get_that_is_given_up_is_released_although_an_ack_behind_it_settles_the_last_message() {
     let mut script = Script::new();
     script.send(1, get("a", false));
-    let getter = script.take_asked()[0].from;
+    let getter = script.take_requests()[0].from;
     script.answer_get(getter, "first");
     script.send(1, get("a", false));
     script.send(1, ack(1));
     script.send(1, CHANNEL_CLOSE);
     script.wait(2);
-    let asked = script.take_asked();
+    let requests = script.take_requests();
     assert!(
-        asked
+        requests
             .iter()
-            .any(|it| matches!(it.op, QueueRequest::Release(_)))
+            .any(|sent| matches!(sent.request, QueueRequest::Release(_)))
     );
 }
