@@ -49,8 +49,9 @@ pub enum ShardMessage {
     Fence(Fence),
     /// Asks for a report on each open connection.
     Inspect(Box<dyn FnOnce(Vec<ConnectionReport>) + Send>),
-    /// Closes one connection, or with `None` all of them, and gives the client this reason.
-    Close(Option<ConnectionId>, String),
+    /// Closes a connection, and gives its client this reason.
+    Close(ConnectionId, String),
+    CloseAll(String),
     /// The first step of a stop: close the connections, and start nothing new. The shard answers
     /// once it is quiet.
     Quiesce(mpsc::Sender<()>),

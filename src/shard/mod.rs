@@ -319,12 +319,12 @@ impl<R: Runtime> Shard<R> {
                 mimalloc::collect(true);
             }
             ShardMessage::Inspect(reply) => reply(self.connections.report(context)),
-            ShardMessage::Close(Some(id), reason) => {
+            ShardMessage::Close(id, reason) => {
                 if let Some(connection) = self.connections.connection(id.serial) {
                     connection.close(CloseReason::Forced(&reason), context);
                 }
             }
-            ShardMessage::Close(None, reason) => {
+            ShardMessage::CloseAll(reason) => {
                 self.connections
                     .close_all(CloseReason::Forced(&reason), context);
             }

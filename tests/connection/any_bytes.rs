@@ -199,10 +199,10 @@ impl World {
         for (_, requests) in outbox.take_requests().collect::<Vec<_>>() {
             for (from, request, payload) in requests.iter() {
                 match request {
-                    Request::Queue(id, op) => match self.queues.get_mut(&id) {
-                        Some(entry) => entry.queue.handle(from, op, *now, &mut entry.effects),
+                    Request::Queue(id, request) => match self.queues.get_mut(&id) {
+                        Some(entry) => entry.queue.handle(from, request, *now, &mut entry.effects),
                         None => {
-                            if let Some(reply) = op.reply_if_gone() {
+                            if let Some(reply) = request.reply_if_gone() {
                                 outbox.send_event(from, reply);
                             }
                         }

@@ -11,82 +11,83 @@ const CLIENT: ConnectionId = ConnectionId {
     shard: ShardId(0),
     serial: 1,
 };
-/// The first client that a relay sees gets this handle.
+/// The first client that a proxy sees gets this handle.
 const HANDLE: u32 = 1;
 
 struct Rig {
-    relay: QueueProxy,
-    network: PeerOutbox,
+    proxy: QueueProxy,
+    peers: PeerOutbox,
     outbox: Outbox,
     session: u32,
 }
 
 impl Rig {
-    /// A relay with a session, whose client has just asked for a purge.
+    /// A proxy with a session, whose client has just asked for a purge.
     fn purging() -> Self {
         let mut rig = Self {
-            relay: QueueProxy::new(QueueId(1), ProxyTarget::Leader, 1, SteadyTime(0)),
-            network: PeerOutbox::new(NodeId(1)),
+            proxy: QueueProxy::new(QueueId(1), ProxyTarget::Leader, 1, SteadyTime(0)),
+            peers: PeerOutbox::new(NodeId(1)),
             outbox: Outbox::default(),
             session: 0,
         };
-        rig.network.set_reachable(LEADER, true);
-        rig.answer(ProxyResponse::Opened);
-        rig.ask(QueueRequest::Purge);
+        rig.peers.set_reachable(LEADER, true);
+        rig.respond(ProxyResponse::Opened);
+        rig.send_request(QueueRequest::Purge);
         rig
     }
 
-    fn ask(&mut self, op: QueueRequest) {
-        self.relay
-            .handle_request(ConsumerAddress::from(CLIENT), op, &mut self.network);
+    fn send_request(&mut self, request: QueueRequest) {
+        self.proxy
+            .handle_request(ConsumerAddress::from(CLIENT), request, &mut self.peers);
     }
 
-    fn answer(&mut self, answer: ProxyResponse) {
-        let mut out = ProxyContext {
-            peers: &mut self.network,
+    fn respond(&mut self, response: ProxyResponse) {
+        let mut context = ProxyContext {
+            peers: &mut self.peers,
             outbox: &mut self.outbox,
             pending_publishes: &mut PendingPublishes::default(),
             now: SteadyTime(0),
         };
         let metrics = QueueMetrics::default();
-        self.relay.handle_response(
+        self.proxy.handle_response(
             SessionId {
                 node: LEADER,
                 number: self.session,
             },
-            answer,
+            response,
             &[],
             &metrics,
-            &mut out,
+            &mut context,
         );
     }
 
     fn reply(&mut self, reply: Reply) {
-        self.answer(ProxyResponse::Event {
+        self.respond(ProxyResponse::Event {
             handle: HANDLE,
             event: Event::Reply(reply),
         });
     }
 
     fn change_leader(&mut self) {
-        self.answer(ProxyResponse::Closed);
+        self.respond(ProxyResponse::Closed);
         self.session += 1;
-        self.answer(ProxyResponse::Opened);
+        self.respond(ProxyResponse::Opened);
     }
 
     fn take_sent(&mut self) -> Vec<QueueRequest> {
-        let mut ops = Vec::new();
-        for (_, batch) in self.network.take_batches() {
-            for (note, _) in wire::frames(&batch.bytes) {
-                if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { request, .. }) = note {
-                    ops.push(request);
+        let mut requests = Vec::new();
+        for (_, batch) in self.peers.take_batches() {
+            for (message, _) in wire::frames(&batch.bytes) {
+                if let PeerMessage::ProxyRequest(_, ProxyRequest::Request { request, .. }) = message
+                {
+                    requests.push(request);
                 }
             }
         }
-        ops
+        requests
     }
 
-    fn take_told(&mut self) -> Vec<Event> {
+    fn take_events(&mut self) -> Vec<Event> {
         let Some((_, events)) = self.outbox.take_events().next() else {
             return Vec::new();
         };
@@ -102,7 +103,7 @@ fn purge_goes_only_to_a_leader_that_has_just_shown_its_majority() {
     rig.reply(Reply::Done);
     assert_eq!(rig.take_sent(), [QueueRequest::Purge]);
     rig.reply(Reply::Removed(3));
-    assert_eq!(rig.take_told(), [Event::Reply(Reply::Removed(3))]);
+    assert_eq!(rig.take_events(), [Event::Reply(Reply::Removed(3))]);
 }
 
 #[test]
@@ -113,7 +114,7 @@ fn purge_that_a_lost_leader_may_have_carried_out_is_not_repeated() {
     rig.change_leader();
     assert_eq!(rig.take_sent(), []);
     assert_eq!(
-        rig.take_told(),
+        rig.take_events(),
         [Event::Reply(Reply::Refused(Refusal::Interrupted))]
     );
 }
@@ -121,11 +122,11 @@ fn purge_that_a_lost_leader_may_have_carried_out_is_not_repeated() {
 #[test]
 fn purge_that_is_withdrawn_before_the_majority_answers_is_never_sent() {
     let mut rig = Rig::purging();
-    rig.ask(QueueRequest::Release(Settlement::Released));
+    rig.send_request(QueueRequest::Release(Settlement::Released));
     rig.reply(Reply::Done);
     assert!(!rig.take_sent().contains(&QueueRequest::Purge));
     assert_eq!(
-        rig.take_told(),
+        rig.take_events(),
         [Event::Reply(Reply::Refused(Refusal::NoMajority))]
     );
 }

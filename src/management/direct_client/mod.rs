@@ -99,7 +99,7 @@ impl DirectClient {
         self.node_state
             .inboxes
             .inbox(id.shard)
-            .send(ShardMessage::Close(Some(id), reason.into()));
+            .send(ShardMessage::Close(id, reason.into()));
     }
 
     /// Publishes as a confirming client would. Returns whether the message reached a queue, once it

@@ -157,9 +157,8 @@ impl NodeState {
             cluster.links.announce();
         }
         if is_drained {
-            self.inboxes.broadcast(|| {
-                ShardMessage::Close(None, "Node was put into maintenance mode".into())
-            });
+            self.inboxes
+                .broadcast(|| ShardMessage::CloseAll("Node was put into maintenance mode".into()));
         }
     }
 

@@ -1,4 +1,5 @@
-//! What the broker tells a client when it refuses something: a reply code, and a text that names the cause.
+//! What the broker tells a client when it refuses something: a reply code, and a text that names
+//! the cause.
 
 use crate::base::{Error, ErrorKind};
 use crate::message::MAX_SHORT_STRING_BYTES;
