@@ -1,4 +1,4 @@
-//! One log's view of the other nodes: which can be reached, and the batches that wait to go to them.
+//! One log's view of the other nodes: which can be reached, and the batches that wait for them.
 //!
 //! Nothing is kept for a node that cannot be reached. Both ends of a link are told when it goes
 //! down, and they start afresh when it returns.

@@ -1,5 +1,7 @@
-//! What one node has of one queue. This is the only place that tells the types of queue apart,
-//! except for the publish path and the end of a queue, which are in the partition.
+//! What one node has of one queue, and the dispatch of each call to the queue's type.
+//!
+//! A new type of queue is a new variant of [`QueueSlot`]. Besides the methods here, the partition
+//! looks at the variant to create, publish to and remove a queue.
 
 use std::sync::Arc;
 

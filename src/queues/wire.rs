@@ -138,7 +138,7 @@ impl QueueStatus {
         for (gauge, value) in gauges(metrics).into_iter().zip(self.gauges) {
             gauge.set(value);
         }
-        // Each node has totals of its own, so a session's first status only sets the starting point.
+        // Each node has totals of its own, so a session's first status only sets the baseline.
         let start = previous.unwrap_or(self);
         metrics.counters.absorb(&self.totals.since(&start.totals));
         if previous.is_none_or(|previous| previous.members != self.members) {

@@ -73,7 +73,8 @@ impl Reservation {
         }
     }
 
-    /// Grows by the cost of a fan-out, which is known only after routing and may overdraw the budget.
+    /// Grows by the cost of a fan-out, which is known only after routing. That may overdraw the
+    /// budget.
     pub(super) fn add_targets(&mut self, count: usize) {
         let bytes = count as u64 * TARGET_BYTES;
         self.bytes += bytes;

@@ -84,8 +84,8 @@ impl DeadLetterSource {
         }
     }
 
-    /// Publishes the queue's dead letters, as far as its window and the shard's budgets go and their
-    /// bodies are in memory. Returns how many it sent.
+    /// Publishes the queue's dead letters, as far as its window and the shard's budgets go and
+    /// their bodies are in memory. Returns how many it sent.
     pub(crate) fn send(
         &mut self,
         queue: &mut Queue,
@@ -128,8 +128,8 @@ impl DeadLetterSource {
         sent_count
     }
 
-    /// Returns whether the queue may now read and route a dead letter of this size. If not, a notice
-    /// will grant the memory.
+    /// Returns whether the queue may now read and route a dead letter of this size. If not, a
+    /// notice will grant the memory.
     fn try_reserve(&mut self, bytes: u64, context: &mut DeadLetterContext) -> bool {
         let held_bytes = self.reservation.as_ref().map_or(0, Reservation::bytes);
         if held_bytes >= bytes && context.shard.has_lease {

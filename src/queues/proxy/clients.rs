@@ -28,7 +28,7 @@ pub(super) struct ProxiedClients {
 pub(super) struct ProxiedClient {
     address: ConsumerAddress,
     subscription: Option<ConsumerOptions>,
-    /// Whether the next reply is to a repeat of the subscription, of which the client knows nothing.
+    /// Whether the next reply is to a repeated subscription, of which the client knows nothing.
     is_resubscribing: bool,
     /// The requests that wait for a reply, oldest first.
     unanswered: VecDeque<QueueRequest>,
@@ -217,7 +217,7 @@ impl ProxiedClient {
             (QueueRequest::Settle { count, .. }, _) => {
                 self.unacked_count = self.unacked_count.saturating_sub((*count).into());
             }
-            // A new session starts with a full window, so what an earlier one spent is not refilled.
+            // A new session starts with a full window, so only its own deliveries are refunded.
             (QueueRequest::WindowUpdate { bytes }, _) => {
                 *bytes = self.spent_window_bytes.min(*bytes);
                 self.spent_window_bytes -= *bytes;
