@@ -17,6 +17,7 @@ pub mod net;
 pub mod node;
 pub mod protocols;
 pub mod queues;
+mod raft;
 pub mod routing;
 pub mod runtime;
 pub mod shard;

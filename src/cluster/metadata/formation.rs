@@ -1,7 +1,7 @@
 //! What a node that belongs to no cluster should do, given whom it can see.
 //!
-//! A blank node founds a cluster only once it has seen that every listed node is blank too. Less would let two wiped
-//! nodes begin afresh while the one with all the data is down.
+//! A blank node founds a cluster only once it has seen that every listed node is blank too. Less
+//! would let two wiped nodes begin afresh while the one with all the data is down.
 
 use crate::base::Name;
 use crate::cluster::links::{ClusterId, Status};
@@ -10,17 +10,19 @@ use crate::cluster::links::{ClusterId, Status};
 pub(crate) enum Step {
     /// For these nodes to be reached, or else for another to found the cluster.
     Wait(Vec<Name>),
+    /// Begin a new cluster, from this node's data if it has any.
     Found,
     Join(ClusterId),
     /// This node has data, and so has the other or its cluster.
     Conflict(Name),
 }
 
+/// `listed` are the nodes that the configuration names, and `peers` those that there is a link to.
 /// `has_looked` says that the nodes which are running have had time to answer.
 pub(crate) fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_looked: bool) -> Step {
-    if let Some(rival) = peers
-        .iter()
-        .find(|peer| own.has_data && (peer.has_data || peer.cluster.is_some()))
+    let has_a_catalog = |peer: &&Status| peer.has_data || peer.cluster.is_some();
+    if own.has_data
+        && let Some(rival) = peers.iter().find(has_a_catalog)
     {
         return Step::Conflict(rival.name.clone());
     }
@@ -30,10 +32,12 @@ pub(crate) fn next_step(own: &Status, listed: &[Name], peers: &[Status], has_loo
     let is_missing =
         |name: &&Name| **name != own.name && peers.iter().all(|peer| peer.name != **name);
     let missing: Vec<_> = listed.iter().filter(is_missing).cloned().collect();
-    let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
-    let is_founder = match own.has_data {
-        true => missing.is_empty() || has_looked,
-        false => missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data),
+    let is_founder = if own.has_data {
+        missing.is_empty() || has_looked
+    } else {
+        // Of several blank nodes, the one whose name sorts first founds the cluster.
+        let is_first = listed.iter().min().is_none_or(|first| *first == own.name);
+        missing.is_empty() && is_first && peers.iter().all(|peer| !peer.has_data)
     };
     if is_founder {
         Step::Found

@@ -23,11 +23,11 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use raft::eraftpb::ConfState;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{NodeId, SteadyTime};
 use crate::cluster::links::Incarnation;
+use crate::message::GroupMembers;
 
 /// How long a grant lasts for its holder. A node that dies delays changes for about this long.
 pub(crate) const LEASE: Duration = Duration::from_secs(3);
@@ -53,8 +53,8 @@ pub(crate) enum LeaseMessage {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Request {
-    /// With the run, a restarted node does not take a grant that was meant for its predecessor.
-    run: Incarnation,
+    /// Keeps a restarted node from taking a grant that it asked for before the restart.
+    incarnation: Incarnation,
     /// The requester's steady time. Only the requester interprets it.
     sent_at_millis: u64,
 }
@@ -63,22 +63,27 @@ pub(crate) struct Request {
 pub(crate) struct Progress {
     /// The sender serves no snapshot older than this index.
     applied: u64,
+    /// The lowest index that any node may still be serving on the sender's grants.
     floor: u64,
 }
 
 /// One node's leases, both as a holder and as a voter.
 ///
-/// Feed it with the `set_` and `handle_` methods, and with [`tick`](Self::tick). After any of those,
-/// put [`lease_until`](Self::lease_until) into effect *before* sending what
-/// [`take_notes`](Self::take_notes) returns: the notes promise that a shortened lease has ended.
+/// Give it input with the `set_` and `handle_` methods, and with [`tick`](Self::tick). After any of
+/// those, put [`lease_until`](Self::lease_until) into effect *before* sending what
+/// [`take_messages`](Self::take_messages) returns: the messages promise that a shortened lease has
+/// ended.
 pub(crate) struct Leases {
     me: NodeId,
-    run: Incarnation,
+    incarnation: Incarnation,
     started_at: SteadyTime,
-    /// The index of the published snapshot, and the membership as of that index.
+    /// The index of the published snapshot.
     applied: u64,
-    voters: ConfState,
+    /// Raft's members as of that index. Its voters give the grants.
+    raft_members: GroupMembers,
+    /// The catalog's members as of that index. Only they may hold a lease.
     members: BTreeSet<NodeId>,
+    /// The index at which either of those last changed.
     membership_changed_at: u64,
     peers: BTreeMap<NodeId, Peer>,
     lag: LagSamples,
@@ -92,9 +97,11 @@ pub(crate) struct Leases {
 #[derive(Default)]
 struct Peer {
     is_linked: bool,
-    run: Option<Incarnation>,
+    incarnation: Option<Incarnation>,
     progress: Progress,
+    /// This node's grants to the peer.
     given: Vec<GivenGrant>,
+    /// The peer's grants to this node.
     received: Vec<ReceivedGrant>,
     knows_of_release: bool,
 }
@@ -119,14 +126,31 @@ struct LagSamples {
     next_at: SteadyTime,
 }
 
+#[derive(Clone, Copy)]
+enum Quorum {
+    /// At least half of the voters, as a lease needs.
+    Half,
+    /// More than half, as an acknowledgement needs.
+    Majority,
+}
+
+impl Quorum {
+    fn size(self, voter_count: usize) -> usize {
+        match self {
+            Self::Half => voter_count.div_ceil(2),
+            Self::Majority => voter_count / 2 + 1,
+        }
+    }
+}
+
 impl Leases {
-    pub(crate) fn new(me: NodeId, run: Incarnation, now: SteadyTime) -> Self {
+    pub(crate) fn new(me: NodeId, incarnation: Incarnation, now: SteadyTime) -> Self {
         Self {
             me,
-            run,
+            incarnation,
             started_at: now,
             applied: 0,
-            voters: ConfState::default(),
+            raft_members: GroupMembers::default(),
             members: BTreeSet::new(),
             membership_changed_at: 0,
             peers: BTreeMap::new(),
@@ -143,15 +167,15 @@ impl Leases {
     pub(crate) fn set_applied(
         &mut self,
         index: u64,
-        voters: &ConfState,
+        raft_members: &GroupMembers,
         members: BTreeSet<NodeId>,
     ) {
         debug_assert!(index > self.applied);
         if self.applied == 0 {
-            self.assume_earlier_grants(voters, &members);
+            self.assume_earlier_grants(raft_members, &members);
         }
-        if *voters != self.voters || members != self.members {
-            self.voters = voters.clone();
+        if *raft_members != self.raft_members || members != self.members {
+            self.raft_members = raft_members.clone();
             self.members = members;
             self.membership_changed_at = index;
         }
@@ -160,47 +184,47 @@ impl Leases {
 
     /// Grants are not stored, so after a restart any node may hold one, of any age of the catalog.
     /// A removed member stays in Raft's configuration until its lease has surely ended.
-    fn assume_earlier_grants(&mut self, voters: &ConfState, members: &BTreeSet<NodeId>) {
-        let in_raft = [&voters.voters, &voters.voters_outgoing, &voters.learners];
+    fn assume_earlier_grants(&mut self, raft_members: &GroupMembers, members: &BTreeSet<NodeId>) {
         let mut holders = members.clone();
-        holders.extend(in_raft.into_iter().flatten().map(|&id| NodeId(id)));
+        holders.extend(raft_members.all_voters());
+        holders.extend(&raft_members.learners);
         holders.remove(&self.me);
         for holder in holders {
-            self.peers
-                .entry(holder)
-                .or_default()
-                .given
-                .push(GivenGrant {
-                    index: 0,
-                    expires_at: Some(self.started_at + GRANT_HONOURED_FOR),
-                });
+            let peer = self.peers.entry(holder).or_default();
+            peer.given.push(GivenGrant {
+                index: 0,
+                expires_at: Some(self.started_at + GRANT_HONOURED_FOR),
+            });
         }
     }
 
+    /// `linked` is every node that there is a link to now.
     pub(crate) fn set_linked(&mut self, linked: impl Iterator<Item = (NodeId, Incarnation)>) {
         for peer in self.peers.values_mut() {
             peer.is_linked = false;
         }
-        for (node, run) in linked {
+        for (node, incarnation) in linked {
             let peer = self.peers.entry(node).or_default();
             peer.is_linked = true;
             // A node that has restarted speaks for itself again, in case it lost data meanwhile.
-            if peer.run.replace(run) != Some(run) {
+            if peer.incarnation != Some(incarnation) {
+                peer.incarnation = Some(incarnation);
                 peer.progress = Progress::default();
             }
         }
         self.announced = None;
     }
 
-    pub(crate) fn handle_message(&mut self, from: NodeId, note: LeaseMessage) {
+    pub(crate) fn handle_message(&mut self, from: NodeId, message: LeaseMessage) {
         let Some(peer) = self.peers.get_mut(&from) else {
             return;
         };
-        match note {
-            LeaseMessage::Progress(progress) => peer.note_progress(progress),
+        match message {
+            LeaseMessage::Progress(progress) => peer.record_progress(progress),
             LeaseMessage::Request(request, progress) => {
-                peer.note_progress(progress);
-                if self.members.contains(&from) && peer.progress.applied >= self.lag.older {
+                peer.record_progress(progress);
+                let is_lagging = peer.progress.applied < self.lag.older;
+                if self.members.contains(&from) && !is_lagging {
                     let index = self.applied;
                     peer.given.push(GivenGrant {
                         index,
@@ -210,27 +234,27 @@ impl Leases {
                         .push((from, LeaseMessage::Grant { request, index }));
                 }
             }
-            LeaseMessage::Grant { request, index } if request.run == self.run => {
+            LeaseMessage::Grant { request, index } if request.incarnation == self.incarnation => {
                 let expires_at = SteadyTime(request.sent_at_millis) + LEASE;
                 peer.received.push(ReceivedGrant { index, expires_at });
             }
-            LeaseMessage::Release(run) if peer.run == Some(run) => {
+            LeaseMessage::Release(incarnation) if peer.incarnation == Some(incarnation) => {
                 peer.given.clear();
-                self.outbox.push((from, LeaseMessage::Released(run)));
+                self.outbox
+                    .push((from, LeaseMessage::Released(incarnation)));
             }
-            LeaseMessage::Released(run) if run == self.run => peer.knows_of_release = true,
-            // These are from or for an earlier run.
+            LeaseMessage::Released(incarnation) if incarnation == self.incarnation => {
+                peer.knows_of_release = true
+            }
+            // These are from or for an earlier incarnation.
             LeaseMessage::Grant { .. } | LeaseMessage::Release(_) | LeaseMessage::Released(_) => {}
         }
     }
 
-    /// `now` must have been read after all the notes that were handled so far had arrived.
+    /// `now` must have been read after all the messages that were handled so far had arrived.
     pub(crate) fn tick(&mut self, now: SteadyTime) {
         for peer in self.peers.values_mut() {
-            peer.given.retain_mut(|grant| {
-                *grant.expires_at.get_or_insert(now + GRANT_HONOURED_FOR) > now
-            });
-            peer.received.retain(|grant| grant.expires_at > now);
+            peer.expire_grants(now);
         }
         self.peers.retain(|node, peer| {
             peer.is_linked || !peer.given.is_empty() || self.members.contains(node)
@@ -257,7 +281,7 @@ impl Leases {
         }
         self.requested_at = Some(now);
         let request = Request {
-            run: self.run,
+            incarnation: self.incarnation,
             sent_at_millis: now.0,
         };
         self.broadcast(LeaseMessage::Request(request, self.progress()));
@@ -279,7 +303,8 @@ impl Leases {
     fn send_release(&mut self) {
         for (&node, peer) in &self.peers {
             if peer.is_linked && !peer.knows_of_release {
-                self.outbox.push((node, LeaseMessage::Release(self.run)));
+                self.outbox
+                    .push((node, LeaseMessage::Release(self.incarnation)));
             }
         }
     }
@@ -297,7 +322,7 @@ impl Leases {
             let usable = grants.iter().filter(|grant| grant.index <= self.applied);
             usable.map(|grant| grant.expires_at.0).max().unwrap_or(0)
         };
-        SteadyTime(self.reached_by(|count| count.div_ceil(2), granted_until))
+        SteadyTime(self.reached_by(Quorum::Half, granted_until))
     }
 
     /// Every node has applied the entries up to this index, or cannot hold a lease until it has.
@@ -309,7 +334,7 @@ impl Leases {
             self.peers.get(&voter).map_or(0, |it| it.progress.floor)
         };
         // This node knows the voters only as of what it has applied.
-        self.reached_by(|count| count / 2 + 1, floor_of)
+        self.reached_by(Quorum::Majority, floor_of)
             .min(self.applied)
     }
 
@@ -320,7 +345,8 @@ impl Leases {
 
     pub(crate) fn take_messages(&mut self) -> Vec<(NodeId, LeaseMessage)> {
         let progress = self.progress();
-        if self.announced.replace(progress) != Some(progress) {
+        if self.announced != Some(progress) {
+            self.announced = Some(progress);
             self.broadcast(LeaseMessage::Progress(progress));
         }
         std::mem::take(&mut self.outbox)
@@ -333,6 +359,7 @@ impl Leases {
         }
     }
 
+    /// A holder serves nothing older than its oldest grant, nor than what it says it has applied.
     fn floor(&self) -> u64 {
         let mut floor = self.applied;
         for peer in self.peers.values() {
@@ -345,13 +372,13 @@ impl Leases {
 
     /// The highest value that a quorum of the voters has reached. In a joint configuration that
     /// takes a quorum of the old voters and one of the new.
-    fn reached_by(&self, quorum_of: fn(usize) -> usize, value_of: impl Fn(NodeId) -> u64) -> u64 {
-        let reached_in = |voters: &Vec<u64>| {
-            let mut values: Vec<u64> = voters.iter().map(|&id| value_of(NodeId(id))).collect();
+    fn reached_by(&self, quorum: Quorum, value_of: impl Fn(NodeId) -> u64) -> u64 {
+        let reached_in = |voters: &Vec<NodeId>| {
+            let mut values: Vec<u64> = voters.iter().map(|&voter| value_of(voter)).collect();
             values.sort_unstable();
-            values[values.len() - quorum_of(values.len())]
+            values[values.len() - quorum.size(values.len())]
         };
-        [&self.voters.voters, &self.voters.voters_outgoing]
+        [&self.raft_members.voters, &self.raft_members.outgoing]
             .into_iter()
             .filter(|voters| !voters.is_empty())
             .map(reached_in)
@@ -359,17 +386,26 @@ impl Leases {
             .unwrap_or(0)
     }
 
-    fn broadcast(&mut self, note: LeaseMessage) {
+    fn broadcast(&mut self, message: LeaseMessage) {
         for (&node, peer) in &self.peers {
             if peer.is_linked {
-                self.outbox.push((node, note));
+                self.outbox.push((node, message));
             }
         }
     }
 }
 
 impl Peer {
-    fn note_progress(&mut self, progress: Progress) {
+    fn expire_grants(&mut self, now: SteadyTime) {
+        for grant in &mut self.given {
+            grant.expires_at.get_or_insert(now + GRANT_HONOURED_FOR);
+        }
+        self.given.retain(|grant| grant.expires_at > Some(now));
+        self.received.retain(|grant| grant.expires_at > now);
+    }
+
+    /// Messages may be reordered, so the figures only rise.
+    fn record_progress(&mut self, progress: Progress) {
         self.progress.applied = self.progress.applied.max(progress.applied);
         self.progress.floor = self.progress.floor.max(progress.floor);
     }

@@ -1,29 +1,29 @@
-//! A stopped member's journal, as `lepus recover` and `lepus repair` read and replace it. It makes the
-//! most of a damaged journal, and does no I/O.
+//! A stopped member's journal, as `lepus recover` and `lepus repair` read and replace it. It makes
+//! the most of a damaged journal, and does no I/O.
 
 use anyhow::Context;
 use fastrand::Rng;
-use protobuf::Message;
-use raft::eraftpb::{ConfState, Entry, EntryType, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use super::Identity;
-use super::state_machine::StateMachine;
-use super::storage::{self, Record};
-use crate::base::{BootEpoch, NodeId, QueueId};
-use crate::catalog::{Catalog, Defaults};
+use super::state::{CatalogState, FIRST_POSITION};
+use super::storage::{Record, empty_catalog};
+use crate::base::{NodeId, QueueId};
+use crate::catalog::Catalog;
 use crate::cluster::links::{ClusterId, Expulsion};
+use crate::raft::{Entry, Snapshot};
 
 /// The member that a directory was, kept until the cluster has given its place to the directory's
 /// new id. This is part of the data format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Predecessor {
-    pub(crate) id: NodeId,
+pub(super) struct Predecessor {
+    pub(super) id: NodeId,
     was_refused: bool,
     /// Its catalog, which tells the log that each queue's messages are in.
     snapshot: Vec<u8>,
 }
 
+/// What a stopped member's journal says.
 pub(crate) struct StoredMember {
     /// The member whose data the directory has.
     pub(crate) id: NodeId,
@@ -36,6 +36,7 @@ pub(crate) struct StoredMember {
     pub(crate) has_catalog: bool,
     /// Its cluster has refused the directory, and so was still running without it.
     pub(crate) was_refused: bool,
+    /// With only the entries that this node knew to be committed.
     committed: Catalog,
     /// The id under which it is already asking to rejoin.
     successor: Option<NodeId>,
@@ -45,7 +46,7 @@ pub(crate) struct StoredMember {
 
 /// The records of a journal, sorted by kind.
 #[derive(Default)]
-struct Parts {
+struct SortedRecords {
     identity: Option<Identity>,
     snapshot: Option<Snapshot>,
     entries: Vec<Entry>,
@@ -55,45 +56,52 @@ struct Parts {
 }
 
 impl StoredMember {
-    /// `known_as` is the node's id and its cluster's from elsewhere, for a journal that has lost them.
+    /// `known_as` has the ids of the node and its cluster from elsewhere, for a journal that has
+    /// lost them.
     pub(crate) fn read(
         records: &[Vec<u8>],
         known_as: Option<(NodeId, ClusterId)>,
         log_count: u16,
         random: &mut Rng,
     ) -> anyhow::Result<Self> {
-        let mut parts = Parts::of(records)?;
-        let identity = parts.identity.as_ref();
-        let mut id = identity.map(|it| it.id).or(known_as.map(|(id, _)| id));
-        let cluster = identity.map_or(known_as.map(|(_, cluster)| cluster), |it| it.cluster);
-        let mut was_refused = identity
-            .and_then(|it| it.expulsion)
-            .is_some_and(|why| matches!(why, Expulsion::Retired | Expulsion::RolledBack));
+        let mut journal = SortedRecords::of(records)?;
+        let identity = journal.identity.as_ref();
+        let (mut id, cluster) = match (identity, known_as) {
+            (Some(identity), _) => (Some(identity.id), identity.cluster),
+            (None, Some((id, cluster))) => (Some(id), Some(cluster)),
+            (None, None) => (None, None),
+        };
+        let expulsion = identity.and_then(|identity| identity.expulsion);
+        let mut was_refused = matches!(expulsion, Some(Expulsion::Retired | Expulsion::RolledBack));
         let mut successor = None;
-        if let Some(predecessor) = parts.predecessor.filter(|_| parts.snapshot.is_none()) {
-            successor = id.replace(predecessor.id);
+        // Until the cluster has sent a snapshot, a rejoining directory's data is its predecessor's.
+        if journal.snapshot.is_none()
+            && let Some(predecessor) = journal.predecessor
+        {
+            successor = id;
+            id = Some(predecessor.id);
             was_refused |= predecessor.was_refused;
-            parts.snapshot = Some(Snapshot::parse_from_bytes(&predecessor.snapshot)?);
+            journal.snapshot = Some(Snapshot::decode(&predecessor.snapshot)?);
         }
         let id = id
-            .or(parts.snapshot.as_ref().and_then(author_of))
+            .or(journal.snapshot.as_ref().and_then(author_of))
             .unwrap_or_else(|| new_node_id(random));
 
         let shard_count = identity.map_or(log_count, |it| it.shard_count);
-        let mut machine = StateMachine::new(id, empty_catalog(shard_count).for_unknown_cluster(id));
-        if let Some(snapshot) = &parts.snapshot {
-            machine.install(snapshot)?;
+        let mut state = CatalogState::new(id, empty_catalog(shard_count).for_unknown_cluster(id));
+        if let Some(snapshot) = &journal.snapshot {
+            state.install(snapshot)?;
         }
-        let committed = replay(&mut machine, &parts.entries, parts.commit_index)?;
+        let committed = replay(&mut state, &journal.entries, journal.commit_index)?;
         Ok(Self {
             id,
             cluster,
-            catalog: machine.catalog,
-            has_catalog: parts.snapshot.is_some(),
+            catalog: state.catalog,
+            has_catalog: journal.snapshot.is_some(),
             was_refused,
             committed,
             successor,
-            superseded: parts.superseded,
+            superseded: journal.superseded,
             log_count,
         })
     }
@@ -101,8 +109,8 @@ impl StoredMember {
     /// Tells whether a queue is known to have been deleted on purpose, so that messages which are
     /// still on disk under its id are not to be kept.
     pub(crate) fn deleted_queues(&self) -> impl Fn(QueueId) -> bool + use<> {
-        let roster = self.committed.roster();
-        let is_member = roster.is_some_and(|roster| roster.name(self.id).is_some());
+        let members = self.committed.roster();
+        let is_member = members.is_some_and(|members| members.name(self.id).is_some());
         let next_id = self.committed.next_queue_id();
         let queues = self.committed.all_queues();
         let existing: foldhash::HashSet<_> = queues.map(|def| def.queue.id).collect();
@@ -124,7 +132,11 @@ impl StoredMember {
         let mut catalog = self.catalog.clone();
         catalog.continue_alone(self.id)?;
         let mut superseded = self.superseded.clone();
-        superseded.extend(self.cluster.filter(|_| self.would_supersede()));
+        if let Some(cluster) = self.cluster
+            && self.would_supersede()
+        {
+            superseded.push(cluster);
+        }
         let identity = self.identity(self.id, Some(ClusterId(random.u64(..))));
         let records = [
             Record::Identity(identity),
@@ -168,74 +180,73 @@ impl StoredMember {
 
     /// A snapshot that begins a Raft log, with this member as its only voter.
     fn first_snapshot(&self, catalog: Catalog) -> Vec<u8> {
-        let mut machine = StateMachine::new(self.id, catalog);
-        machine.voters = ConfState::from((vec![self.id.0], []));
-        machine.applied_index = 1;
-        machine.applied_term = 1;
-        storage::encode(&machine.snapshot())
+        let mut state = CatalogState::new(self.id, catalog);
+        state.raft_members.voters = vec![self.id];
+        state.applied = FIRST_POSITION;
+        state.snapshot().encode()
     }
 }
 
 impl Predecessor {
     pub(super) fn catalog(&self, shard_count: u16) -> anyhow::Result<Catalog> {
-        let mut machine = StateMachine::new(self.id, empty_catalog(shard_count));
-        machine.install(&Snapshot::parse_from_bytes(&self.snapshot)?)?;
-        Ok(machine.catalog)
+        let mut state = CatalogState::new(self.id, empty_catalog(shard_count));
+        state.install(&Snapshot::decode(&self.snapshot)?)?;
+        Ok(state.catalog)
     }
 }
 
-impl Parts {
+impl SortedRecords {
     fn of(records: &[Vec<u8>]) -> anyhow::Result<Self> {
-        let mut parts = Self::default();
+        let mut journal = Self::default();
         for bytes in records {
             let record = Record::decode(bytes)
                 .context("cannot read the catalog's journal. Was it written by a newer Lepus?")?;
             match record {
-                Record::Identity(identity) => parts.identity = Some(identity),
+                Record::Identity(identity) => journal.identity = Some(identity),
                 Record::Snapshot(bytes) => {
-                    parts.snapshot = Some(Snapshot::parse_from_bytes(&bytes)?);
-                    parts.entries.clear();
+                    journal.snapshot = Some(Snapshot::decode(&bytes)?);
+                    journal.entries.clear();
                 }
                 Record::Entry(bytes) => {
-                    let entry = Entry::parse_from_bytes(&bytes)?;
-                    let kept_count = parts.entries.partition_point(|it| it.index < entry.index);
-                    parts.entries.truncate(kept_count);
-                    parts.entries.push(entry);
+                    let entry = Entry::decode(&bytes)?;
+                    let kept_count = journal.entries.partition_point(|it| it.index < entry.index);
+                    journal.entries.truncate(kept_count);
+                    journal.entries.push(entry);
                 }
-                Record::HardState { commit, .. } => parts.commit_index = commit,
-                Record::Predecessor(predecessor) => parts.predecessor = Some(predecessor),
-                Record::Superseded(clusters) => parts.superseded = clusters,
+                Record::HardState { commit, .. } => journal.commit_index = commit,
+                Record::Predecessor(predecessor) => journal.predecessor = Some(predecessor),
+                Record::Superseded(clusters) => journal.superseded = clusters,
                 Record::SecondRevision => {}
             }
         }
-        Ok(parts)
+        Ok(journal)
     }
 }
 
 /// Applies the entries, and returns the catalog as of the last that is known to be committed.
 fn replay(
-    machine: &mut StateMachine,
+    state: &mut CatalogState,
     entries: &[Entry],
     commit_index: u64,
 ) -> anyhow::Result<Catalog> {
-    let mut committed = machine.catalog.clone();
+    let mut committed = state.catalog.clone();
     for entry in entries {
         // Commands give out queue ids in order, so after a lost one the rest would give wrong ids.
-        if machine.applied_index == 0 || entry.index != machine.applied_index + 1 {
+        if state.applied.index == 0 || entry.index != state.applied.index + 1 {
             break;
         }
-        let before = machine.catalog.clone();
-        if entry.entry_type == EntryType::EntryNormal && !entry.data.is_empty() {
-            machine.apply(&entry.data)?;
+        let before = state.catalog.clone();
+        if let Some(proposal) = entry.proposal() {
+            state.apply(proposal)?;
         }
-        let roster = machine.catalog.roster();
-        if roster.is_some_and(|roster| roster.retired().contains(&machine.me)) {
-            machine.catalog = before;
+        let members = state.catalog.roster();
+        if members.is_some_and(|members| members.retired().contains(&state.me)) {
+            state.catalog = before;
             break;
         }
-        machine.applied_index = entry.index;
+        state.applied.index = entry.index;
         if entry.index <= commit_index {
-            committed = machine.catalog.clone();
+            committed = state.catalog.clone();
         }
     }
     Ok(committed)
@@ -244,10 +255,6 @@ fn replay(
 /// A member stores only snapshots that it made itself, and a snapshot begins with its author.
 fn author_of(snapshot: &Snapshot) -> Option<NodeId> {
     postcard::from_bytes(&snapshot.data).ok()
-}
-
-fn empty_catalog(shard_count: u16) -> Catalog {
-    Catalog::new(BootEpoch::default(), shard_count, Defaults::default())
 }
 
 pub(crate) fn new_node_id(random: &mut Rng) -> NodeId {

@@ -1,165 +1,177 @@
-//! This node's commands, from when they are submitted until they are answered. One batch is on its way at a time, and is
-//! sent again until it has been applied or its time is up.
+//! This node's commands, from when they are submitted until they are answered.
+//!
+//! One batch is on its way at a time, and is sent again until it has been applied or its time is
+//! up. Each command is answered exactly once, and is reported as refused only if it was never sent.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::state_machine::{Outcomes, Proposal, ProposalId};
+use super::state::{AppliedProposal, Proposal, ProposalId};
 use crate::base::{Error, ErrorKind, SteadyTime};
-use crate::catalog::{Command, Origin, Reply};
+use crate::catalog::{Command, Origin, Outcome, Reply};
 use crate::cluster::links::Incarnation;
 
-/// Long enough for an election or two.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a command may take to be applied. It is long enough for an election or two.
+const APPLY_TIMEOUT: Duration = Duration::from_secs(5);
 const RESEND_INTERVAL: Duration = Duration::from_millis(1500);
-/// How long an applied change may wait to be acknowledged. A lagging node gets its last grant within
-/// 2 s and a lease lasts 3 s, so this runs out only if the majority is lost meanwhile.
+/// How long an applied change may wait to be acknowledged. A lagging node gets its last grant
+/// within 2 s and a lease lasts 3 s, so this runs out only if the majority is lost meanwhile.
 pub(crate) const ACKNOWLEDGEMENT_TIMEOUT: Duration = Duration::from_secs(6);
-const BATCH_COMMANDS: usize = 512;
+const MAX_BATCH_COMMANDS: usize = 512;
 
 const REFUSED: &str =
     "the change was not made, because this node cannot reach a majority of the cluster";
 const IN_DOUBT: &str =
     "a majority of the cluster did not confirm the change in time; it may yet take effect";
 
-pub(crate) struct Proposer {
-    last: ProposalId,
-    waiting: VecDeque<Call>,
-    flight: Option<PendingProposal>,
-    applied: VecDeque<Applied>,
+/// A command moves from `waiting` to `in_flight` to `applied`.
+pub(super) struct Proposer {
+    /// That of the latest batch.
+    last_id: ProposalId,
+    waiting: VecDeque<Request>,
+    in_flight: Option<ProposedBatch>,
+    applied: VecDeque<AppliedBatch>,
 }
 
-struct Call {
+struct Request {
     command: Command,
     reply: Reply,
     deadline: SteadyTime,
 }
 
-struct PendingProposal {
-    calls: Vec<Call>,
+struct ProposedBatch {
+    requests: Vec<Request>,
+    /// The encoded [`Proposal`].
     data: Vec<u8>,
-    /// When it was last sent, and in which term.
-    sent: (SteadyTime, u64),
+    sent_at: SteadyTime,
+    sent_in_term: u64,
 }
 
 /// Answers that wait until no node can serve a catalog without the change. Refusals and no-ops wait
 /// too, since they may reveal an earlier change that has not been acknowledged.
-struct Applied {
+struct AppliedBatch {
     index: u64,
     deadline: SteadyTime,
-    calls: Vec<Call>,
-    outcomes: Outcomes,
+    requests: Vec<Request>,
+    outcomes: Vec<Result<Outcome, Error>>,
 }
 
 impl Proposer {
-    pub(crate) fn new(run: Incarnation) -> Self {
+    pub(super) fn new(incarnation: Incarnation) -> Self {
         Self {
-            last: ProposalId { run, serial: 0 },
+            last_id: ProposalId {
+                incarnation,
+                serial: 0,
+            },
             waiting: VecDeque::new(),
-            flight: None,
+            in_flight: None,
             applied: VecDeque::new(),
         }
     }
 
-    pub(crate) fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
-        self.waiting.push_back(Call {
+    pub(super) fn submit(&mut self, command: Command, reply: Reply, now: SteadyTime) {
+        self.waiting.push_back(Request {
             command: command.for_cluster(),
             reply,
-            deadline: now + PATIENCE,
+            deadline: now + APPLY_TIMEOUT,
         });
     }
 
-    pub(crate) fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.flight.is_none() && self.applied.is_empty()
+    /// Submits a command whose outcome nobody waits for.
+    pub(super) fn submit_unanswered(&mut self, command: Command, now: SteadyTime) {
+        self.submit(command, Box::new(drop), now);
     }
 
-    /// What to propose to the leader of `term`, if anything.
-    pub(crate) fn poll(
+    pub(super) fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.in_flight.is_none() && self.applied.is_empty()
+    }
+
+    /// Returns what to propose to the leader of `term`, if anything is due, and counts it as sent.
+    pub(super) fn poll(
         &mut self,
         term: u64,
         now: SteadyTime,
         origin: impl FnOnce() -> Origin,
     ) -> Option<Vec<u8>> {
-        if let Some(flight) = &mut self.flight {
-            let is_due = flight.sent.1 != term || now >= flight.sent.0 + RESEND_INTERVAL;
-            return is_due.then(|| {
-                flight.sent = (now, term);
-                flight.data.clone()
-            });
+        if let Some(batch) = &mut self.in_flight {
+            let has_new_leader = batch.sent_in_term != term;
+            if !has_new_leader && now < batch.sent_at + RESEND_INTERVAL {
+                return None;
+            }
+            batch.sent_at = now;
+            batch.sent_in_term = term;
+            return Some(batch.data.clone());
         }
-        self.waiting.front()?;
-        let calls: Vec<_> = self
-            .waiting
-            .drain(..self.waiting.len().min(BATCH_COMMANDS))
-            .collect();
-        self.last.serial += 1;
-        let commands = calls.iter().map(|call| call.command.clone()).collect();
-        let data = postcard::to_stdvec(&Proposal {
+        if self.waiting.is_empty() {
+            return None;
+        }
+        let count = self.waiting.len().min(MAX_BATCH_COMMANDS);
+        let requests: Vec<_> = self.waiting.drain(..count).collect();
+        self.last_id.serial += 1;
+        let proposal = Proposal {
             origin: origin(),
-            mark: self.last,
-            commands,
-        });
-        let data = data.expect("commands have known lengths");
-        self.flight = Some(PendingProposal {
-            calls,
+            id: self.last_id,
+            commands: requests.iter().map(|it| it.command.clone()).collect(),
+        };
+        let data = postcard::to_stdvec(&proposal).expect("commands have known lengths");
+        self.in_flight = Some(ProposedBatch {
+            requests,
             data: data.clone(),
-            sent: (now, term),
+            sent_at: now,
+            sent_in_term: term,
         });
         Some(data)
     }
 
-    pub(crate) fn handle_applied(
+    /// The entry at `index` held a proposal of this node. It may be one that has timed out.
+    pub(super) fn handle_applied(
         &mut self,
-        mark: ProposalId,
-        outcomes: Outcomes,
+        proposal: AppliedProposal,
         index: u64,
         now: SteadyTime,
     ) {
-        if let Some(PendingProposal { calls, .. }) = self.flight.take_if(|_| mark == self.last) {
-            self.applied.push_back(Applied {
+        if proposal.id == self.last_id
+            && let Some(batch) = self.in_flight.take()
+        {
+            self.applied.push_back(AppliedBatch {
                 index,
                 deadline: now + ACKNOWLEDGEMENT_TIMEOUT,
-                calls,
-                outcomes,
+                requests: batch.requests,
+                outcomes: proposal.outcomes,
             });
         }
     }
 
-    /// Gives the answers that are due.
-    pub(crate) fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
-        while let Some(due) = self
-            .applied
-            .pop_front_if(|it| it.index <= acknowledged_index)
-        {
-            for (call, outcome) in due.calls.into_iter().zip(due.outcomes) {
-                (call.reply)(outcome);
+    /// Answers the commands that are acknowledged, and fails those whose time is up.
+    pub(super) fn answer(&mut self, acknowledged_index: u64, now: SteadyTime) {
+        let is_acknowledged = |batch: &mut AppliedBatch| batch.index <= acknowledged_index;
+        while let Some(batch) = self.applied.pop_front_if(is_acknowledged) {
+            for (request, outcome) in batch.requests.into_iter().zip(batch.outcomes) {
+                (request.reply)(outcome);
             }
         }
-        while let Some(late) = self.applied.pop_front_if(|it| it.deadline <= now) {
-            for call in late.calls {
-                self.fail(call, IN_DOUBT, now);
+        while let Some(batch) = self.applied.pop_front_if(|batch| batch.deadline <= now) {
+            for request in batch.requests {
+                self.fail(request, IN_DOUBT, now);
             }
         }
         let is_late =
-            |flight: &mut PendingProposal| flight.calls.iter().all(|call| call.deadline <= now);
-        for call in self
-            .flight
-            .take_if(is_late)
-            .into_iter()
-            .flat_map(|flight| flight.calls)
-        {
-            self.fail(call, IN_DOUBT, now);
+            |batch: &mut ProposedBatch| batch.requests.iter().all(|it| it.deadline <= now);
+        if let Some(batch) = self.in_flight.take_if(is_late) {
+            for request in batch.requests {
+                self.fail(request, IN_DOUBT, now);
+            }
         }
-        while let Some(call) = self.waiting.pop_front_if(|call| call.deadline <= now) {
-            self.fail(call, REFUSED, now);
+        while let Some(request) = self.waiting.pop_front_if(|it| it.deadline <= now) {
+            self.fail(request, REFUSED, now);
         }
     }
 
-    fn fail(&mut self, call: Call, why: &str, now: SteadyTime) {
-        (call.reply)(Err(Error::new(ErrorKind::Unavailable, why)));
-        // The connection is gone, so nobody else will ask again.
-        if matches!(call.command, Command::ReleaseOwner(_)) {
-            self.submit(call.command, Box::new(drop), now);
+    fn fail(&mut self, request: Request, reason: &str, now: SteadyTime) {
+        (request.reply)(Err(Error::new(ErrorKind::Unavailable, reason)));
+        // The owner's connection is gone, so nobody else will ask again.
+        if matches!(request.command, Command::ReleaseOwner(_)) {
+            self.submit_unanswered(request.command, now);
         }
     }
 }

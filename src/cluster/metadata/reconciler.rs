@@ -1,23 +1,23 @@
-//! What the catalog's leader does unasked: it brings Raft's membership to the roster, and clears up after dead nodes.
+//! What the catalog's leader does unasked: it brings Raft's members in line with the catalog's, and
+//! clears up after dead nodes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use raft::eraftpb::{
-    ConfChangeSingle, ConfChangeTransition, ConfChangeType, ConfChangeV2, ConfState,
-};
-use raft::{Raft, Storage};
-
+use super::CatalogRaft;
 use crate::base::{NodeId, SteadyTime};
-use crate::catalog::Members;
+use crate::raft::MembershipChange;
 
 /// How long a node may be down before its exclusive and transient queues go.
-const GRACE: Duration = Duration::from_secs(5);
-/// A newcomer gets its vote when it lacks no more entries than this, so that no commit has to wait for it.
+const EVICTION_GRACE: Duration = Duration::from_secs(5);
+/// A learner gets its vote when it lacks no more entries than this, so that no commit has to wait
+/// for it.
 const CAUGHT_UP_ENTRIES: u64 = 16;
 
+/// Tracks the members that are down. Every node does so, so that a new leader need not start the
+/// grace period again.
 #[derive(Default)]
-pub(crate) struct MembershipReconciler {
+pub(super) struct Evictions {
     outages: BTreeMap<NodeId, Outage>,
 }
 
@@ -27,92 +27,66 @@ struct Outage {
     evicted_in: Option<u64>,
 }
 
-impl MembershipReconciler {
-    pub(crate) fn watch(&mut self, down: Vec<NodeId>, now: SteadyTime) {
+impl Evictions {
+    /// `down` is all the members that are down now.
+    pub(super) fn set_down(&mut self, down: &[NodeId], now: SteadyTime) {
         self.outages.retain(|node, _| down.contains(node));
-        down.into_iter().for_each(|node| {
-            _ = self.outages.entry(node).or_insert(Outage {
+        for &node in down {
+            self.outages.entry(node).or_insert(Outage {
                 since: now,
                 evicted_in: None,
-            })
-        });
+            });
+        }
     }
 
     /// A node to evict. Each is named once in a term.
-    pub(crate) fn next_eviction(&mut self, term: u64, now: SteadyTime) -> Option<NodeId> {
-        let is_due =
-            |outage: &Outage| now >= outage.since + GRACE && outage.evicted_in != Some(term);
-        let (node, outage) = self.outages.iter_mut().find(|(_, outage)| is_due(outage))?;
-        outage.evicted_in = Some(term);
-        Some(*node)
-    }
-}
-
-/// The next step from `applied`, the configuration that the leader has applied, towards the roster.
-///
-/// A newcomer is a learner until it has caught up. Voters change only by joint consensus, even one
-/// at a time, because leases rely on the overlap that this gives.
-pub(crate) fn next_change(
-    raft: &Raft<impl Storage>,
-    applied: &ConfState,
-    roster: &Members,
-    is_up: impl Fn(NodeId) -> bool,
-) -> Option<ConfChangeV2> {
-    if raft.has_pending_conf() {
-        return None;
-    }
-    if !applied.voters_outgoing.is_empty() {
-        // An empty change leaves the joint configuration.
-        return Some(ConfChangeV2::default());
-    }
-    let has_left = |id: &&u64| roster.name(NodeId(**id)).is_none();
-    if let Some(&id) = applied.learners.iter().filter(has_left).min() {
-        let removal = step(ConfChangeType::RemoveNode, id);
-        return Some(change(ConfChangeTransition::Auto, vec![removal]));
-    }
-    if let Some(node) = roster.ids().find(|node| raft.prs().get(node.0).is_none()) {
-        let addition = step(ConfChangeType::AddLearnerNode, node.0);
-        return Some(change(ConfChangeTransition::Auto, vec![addition]));
-    }
-
-    let is_caught_up = |id: u64| {
-        raft.prs().get(id).is_some_and(|peer| {
-            peer.matched > 0 && peer.matched + CAUGHT_UP_ENTRIES >= raft.raft_log.committed
-        })
-    };
-    let mut steps = Vec::new();
-    let mut awaits_learner = false;
-    for node in roster.ids() {
-        if applied.learners.contains(&node.0) && is_up(node) {
-            if is_caught_up(node.0) {
-                steps.push(step(ConfChangeType::AddNode, node.0));
-            } else {
-                awaits_learner = true;
+    pub(super) fn take_due(&mut self, term: u64, now: SteadyTime) -> Option<NodeId> {
+        for (&node, outage) in &mut self.outages {
+            if now >= outage.since + EVICTION_GRACE && outage.evicted_in != Some(term) {
+                outage.evicted_in = Some(term);
+                return Some(node);
             }
         }
+        None
     }
-    // A voter that is being replaced leaves in the same change that promotes its successor.
-    if steps.is_empty() && awaits_learner {
+}
+
+/// At the leader, the next step from Raft's members towards the catalog's.
+///
+/// A newcomer is a learner until it has caught up. Leases rely on the overlap between quorums that
+/// joint consensus gives, so even a single voter changes that way.
+pub(super) fn next_change(
+    raft: &CatalogRaft,
+    is_up: impl Fn(NodeId) -> bool,
+) -> Option<MembershipChange> {
+    if raft.is_changing_members() {
         return None;
     }
-    for &id in applied.voters.iter().filter(has_left) {
-        steps.push(step(ConfChangeType::RemoveNode, id));
+    let state = &raft.log().state;
+    let members = &state.raft_members;
+    let wanted: Vec<NodeId> = state.catalog.roster()?.ids().collect();
+    if let Some(change) = MembershipChange::next_immediate(members, &wanted) {
+        return Some(change);
     }
-    (!steps.is_empty()).then(|| change(ConfChangeTransition::Explicit, steps))
-}
 
-fn step(change_type: ConfChangeType, node_id: u64) -> ConfChangeSingle {
-    ConfChangeSingle {
-        change_type,
-        node_id,
-        ..ConfChangeSingle::default()
-    }
-}
+    let has_caught_up = |&node: &NodeId| {
+        raft.progress(node).is_some_and(|progress| {
+            progress.matched > 0 && progress.matched + CAUGHT_UP_ENTRIES >= raft.commit_index()
+        })
+    };
+    let running_learners = members.learners.iter().copied().filter(|&node| is_up(node));
+    let (promote, catching_up): (Vec<_>, Vec<_>) = running_learners.partition(has_caught_up);
+    let mut remove = members.voters.clone();
+    remove.retain(|voter| !wanted.contains(voter));
 
-fn change(transition: ConfChangeTransition, steps: Vec<ConfChangeSingle>) -> ConfChangeV2 {
-    ConfChangeV2 {
-        transition,
-        changes: steps.into(),
-        ..ConfChangeV2::default()
+    // A voter that is being replaced leaves in the same change that promotes its successor.
+    let can_remove_now = !remove.is_empty() && catching_up.is_empty();
+    if promote.is_empty() && !can_remove_now {
+        return None;
     }
+    Some(MembershipChange::EnterJoint {
+        promote,
+        demote: Vec::new(),
+        remove,
+    })
 }

@@ -11,6 +11,7 @@ use crate::cluster::links::Status;
 /// A summary names no more queues than this.
 const NAMED_QUEUES: usize = 20;
 
+/// A queue that would or might lose messages.
 #[derive(Clone, Debug)]
 pub(crate) struct Loss {
     pub(crate) queue: Arc<QueueDef>,
@@ -21,15 +22,19 @@ pub(crate) struct Loss {
 pub(crate) enum Cause {
     /// No other node is meant to have the queue's messages.
     OnlyCopy,
-    /// Other nodes have replicas, but those within reach are not known to have all that was committed.
+    /// Other nodes have replicas, but those within reach are not known to have all that was
+    /// committed.
     TooFewReplicas,
 }
 
 /// The member whose place `peer` asks for, if it is an empty node with a member's name.
 pub(crate) fn predecessor_of(peer: &Status, catalog: &Catalog) -> Option<NodeId> {
-    let roster = catalog.roster()?;
-    let is_known = roster.name(peer.id).is_some() || roster.retired().contains(&peer.id);
-    roster.id(&peer.name).filter(|_| !is_known)
+    let members = catalog.roster()?;
+    let has_known_id = members.name(peer.id).is_some() || members.retired().contains(&peer.id);
+    if has_known_id {
+        return None;
+    }
+    members.id(&peer.name)
 }
 
 /// The queues that would or might lose messages without `node`, in the order of their vhosts and
@@ -57,17 +62,19 @@ pub(crate) fn losses(
     losses
 }
 
+/// Whether a replicated queue may have committed messages that only `node` is known to have.
 fn depends_on(queue: &QueueDef, node: NodeId, survives: impl Fn(NodeId) -> bool) -> bool {
     let wanted = queue.placement.nodes();
     let Some(applied) = queue.metrics.members.load_full() else {
         return wanted.contains(&node);
     };
     // The voters follow the wanted replicas, and may have got there since this node last heard.
-    let groups = [wanted, &applied.voters, &applied.outgoing];
-    groups.iter().any(|group| group.contains(&node))
-        && !groups
-            .iter()
-            .all(|group| every_majority_has(group, &survives))
+    let voter_sets = [wanted, &applied.voters, &applied.outgoing];
+    let may_vote = voter_sets.iter().any(|voters| voters.contains(&node));
+    let is_safe = voter_sets
+        .iter()
+        .all(|voters| every_majority_has(voters, &survives));
+    may_vote && !is_safe
 }
 
 /// A committed message is on a majority of the voters, so it is safe if every majority includes a

@@ -1,10 +1,13 @@
-//! When a replica moves its young messages into the store, and so may forget the entries that they came in.
+//! When a replica flushes its messages to the store, and so may drop the entries that they came in.
 //!
-//! A checkpoint is marked first and taken a while later. Most messages that were live at the mark are gone by then, and
-//! are never written a second time.
+//! A checkpoint goes through three steps:
+//!
+//! 1. It is *marked*: the replica remembers its state as of the last applied entry.
+//! 2. An interval later, the messages from before the mark are *flushed*. Most of them have been
+//!    acked by then, and are never written a second time.
+//! 3. Once those are synced it is *saved* in the Raft log. It must never be saved earlier.
 
-use super::raft_log::{Checkpoint, RaftLog};
-use super::replica_state::SnapshotMeta;
+use super::raft_log::{Checkpoint, RaftLog, SnapshotMeta};
 use super::{ReplicaContext, ReplicaState};
 use crate::runtime::disk::Disk;
 use crate::storage::Lsn;
@@ -12,93 +15,93 @@ use crate::storage::Lsn;
 /// How much is applied between two marks.
 const INTERVAL_BYTES: usize = 3 << 20;
 
-pub(crate) struct Checkpoints {
+#[derive(Default)]
+pub(super) struct Checkpoints {
     /// What has been applied since the last mark.
     applied_bytes: usize,
-    mark: Option<SnapshotMeta>,
-    /// Waits for the store to have synced its messages.
-    taken: Option<(Lsn, Checkpoint)>,
-    /// The last applied change of members.
-    change_index: u64,
-    /// Whether the last checkpoint that was saved is not yet synced.
-    has_void_records: bool,
+    marked: Option<SnapshotMeta>,
+    flushed: Option<FlushedCheckpoint>,
+    /// The index of the last change of members that was applied since the replica started, or 0.
+    membership_index: u64,
+    /// Whether the last checkpoint that was saved is known to be synced.
+    is_saved_synced: bool,
 }
 
-impl Default for Checkpoints {
-    fn default() -> Self {
-        Self {
-            applied_bytes: 0,
-            mark: None,
-            taken: None,
-            change_index: 0,
-            has_void_records: true,
-        }
-    }
+struct FlushedCheckpoint {
+    checkpoint: Checkpoint,
+    /// Covers its messages.
+    lsn: Lsn,
 }
 
 impl Checkpoints {
-    pub(crate) fn count_entry(&mut self, bytes: usize) {
+    pub(super) fn count_applied(&mut self, bytes: usize) {
         self.applied_bytes += bytes;
     }
 
-    pub(crate) fn note_change_of_members(&mut self, index: u64) {
-        self.change_index = index;
+    pub(super) fn record_membership_change(&mut self, index: u64) {
+        self.membership_index = index;
     }
 
     /// The index of the last change of members that was applied since the replica started, or 0.
-    pub(crate) fn last_change_of_members(&self) -> u64 {
-        self.change_index
+    pub(super) fn membership_index(&self) -> u64 {
+        self.membership_index
     }
 
-    pub(crate) fn await_disk(&self) -> bool {
-        self.taken.is_some() || self.has_void_records
+    pub(super) fn awaits_disk(&self) -> bool {
+        self.flushed.is_some() || !self.is_saved_synced
     }
 
     /// Whether a restart would find the members as they now are.
-    pub(crate) fn have_the_members(&self, log: &RaftLog) -> bool {
-        !self.has_void_records && log.snapshot_meta().index >= self.change_index
+    pub(super) fn covers_membership(&self, log: &RaftLog) -> bool {
+        self.is_saved_synced && log.snapshot_meta().index >= self.membership_index
     }
 
-    /// `is_resting` says that no more entries are to be expected.
-    pub(crate) fn advance<D: Disk>(
+    /// Takes the steps that are due. `is_quiescent` says that no more entries are to be expected.
+    pub(super) fn advance<D: Disk>(
         &mut self,
         log: &mut RaftLog,
         state: &mut ReplicaState,
-        is_resting: bool,
+        is_quiescent: bool,
         cx: &ReplicaContext<D>,
     ) {
         let store = cx.store;
-        // First, or checkpoints that follow each other without a pause would each put it off again.
-        let is_sweeping = log.purge_truncated(store);
-        // The log is whole in memory, and a checkpoint takes the place of its damaged records.
-        let mut has_damage =
-            !is_sweeping && self.taken.is_none() && log.has_damage_up_to(state.meta.index, store);
+        // Purge first, or checkpoints that follow each other closely would each put it off again.
+        log.purge_obsolete_records(store);
+        // The log is whole in memory, so a checkpoint can take the place of its damaged records.
+        let mut has_damage = !log.awaits_purge()
+            && self.flushed.is_none()
+            && log.has_damage_up_to(state.meta.index, store);
+        let interval_bytes = INTERVAL_BYTES.min(cx.limits.held_bytes / 4);
         loop {
-            if let Some((_, checkpoint)) = self.taken.take_if(|(lsn, _)| *lsn <= store.synced()) {
-                log.save(checkpoint, store);
+            if let Some(synced) = self.flushed.take_if(|it| it.lsn <= store.synced()) {
+                log.save_checkpoint(synced.checkpoint, store);
             }
-            let is_urgent = is_resting
+            if self.flushed.is_some() {
+                break;
+            }
+            let is_urgent = is_quiescent
                 || cx.is_over_soft_limit()
-                || log.snapshot_meta().index < self.change_index;
-            let has_news = self.applied_bytes > 0 || self.mark.is_some();
-            let due = match self.taken {
-                Some(_) => break,
-                None if has_damage || (is_urgent && has_news) => {
-                    has_damage = false;
-                    self.mark = None;
-                    Some(state.meta.clone())
-                }
-                None if self.applied_bytes >= INTERVAL_BYTES.min(cx.limits.held_bytes / 4) => {
-                    self.mark.replace(state.meta.clone())
-                }
-                None => break,
+                || log.snapshot_meta().index < self.membership_index;
+            let has_applied_more = self.applied_bytes > 0 || self.marked.is_some();
+            let to_flush = if has_damage || (is_urgent && has_applied_more) {
+                has_damage = false;
+                self.marked = None;
+                Some(state.meta.clone())
+            } else if self.applied_bytes >= interval_bytes {
+                self.marked.replace(state.meta.clone())
+            } else {
+                break;
             };
             self.applied_bytes = 0;
-            if let Some(snapshot_meta) = due {
-                state.save(snapshot_meta.next_seq, store);
-                self.taken = Some((store.lsn(), log.plan_checkpoint(snapshot_meta)));
+            if let Some(snapshot_meta) = to_flush {
+                state.flush_before(snapshot_meta.next_seq, store);
+                self.flushed = Some(FlushedCheckpoint {
+                    checkpoint: log.plan_checkpoint(snapshot_meta),
+                    lsn: store.lsn(),
+                });
             }
         }
-        self.has_void_records = log.purge_truncated(store);
+        log.purge_obsolete_records(store);
+        self.is_saved_synced = !log.awaits_purge();
     }
 }

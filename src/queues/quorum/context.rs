@@ -1,4 +1,4 @@
-//! What the replicas of one log share, and the bounds that hold for them together.
+//! What the replicas on one partition share, and the bounds that hold for them together.
 
 use crate::base::{NodeId, Now, QueueId};
 use crate::catalog::Generation;
@@ -7,10 +7,11 @@ use crate::queues::wire::{self, PeerMessage, ReplicaMessage};
 use crate::runtime::disk::Disk;
 use crate::storage::Store;
 
-/// Bounds on the memory of one log's replicas.
+/// Bounds on the memory of one partition's replicas.
 #[derive(Clone, Copy, Debug)]
 pub struct ReplicaLimits {
-    /// Once they hold this much of their Raft logs, each takes a checkpoint as soon as it can.
+    /// The soft limit on the Raft entries that they hold. Above it, each replica takes a checkpoint
+    /// as soon as it can. The hard limit is twice this.
     pub held_bytes: usize,
     /// How much of a snapshot is sent before the follower must ask again.
     pub chunk_bytes: usize,
@@ -29,53 +30,63 @@ impl Default for ReplicaLimits {
 pub(crate) struct ReplicaContext<'a, D: Disk> {
     pub(crate) store: &'a Store<D>,
     pub(crate) peers: &'a mut PeerOutbox,
-    /// The members that the catalog wants.
+    /// The members that the catalog wants the queue to have.
     pub(crate) wanted: &'a [NodeId],
-    /// As the catalog has it.
+    /// The queue's generation in the catalog. The replica's own data may be of an earlier one.
     pub(crate) generation: Generation,
     pub(crate) now: Now,
     pub(crate) random: &'a mut fastrand::Rng,
-    /// How much more the log's snapshots may send for now.
+    /// How much more the partition's snapshots may send for now.
     pub(crate) rate_budget_bytes: &'a mut usize,
-    /// What the log's replicas together hold of their entries in memory.
+    /// What the partition's replicas together hold of their entries in memory.
     pub(crate) held_bytes: usize,
     pub(crate) limits: ReplicaLimits,
 }
 
 impl<D: Disk> ReplicaContext<'_, D> {
-    /// Sends a note to another replica of this generation.
-    pub(crate) fn send(&mut self, to: NodeId, queue: QueueId, note: ReplicaMessage) {
-        self.send_payload(to, queue, note, &[]);
+    /// Sends a message to another replica of this generation, if its node can be reached.
+    pub(crate) fn send(&mut self, to: NodeId, queue: QueueId, message: ReplicaMessage) {
+        self.send_payload(to, queue, message, &[]);
     }
 
     pub(crate) fn send_payload(
         &mut self,
         to: NodeId,
         queue: QueueId,
-        note: ReplicaMessage,
+        message: ReplicaMessage,
         payload: &[u8],
     ) {
-        let framed = PeerMessage::Replica(self.generation.number, note);
+        let head = PeerMessage::Replica(self.generation.number, message);
+        let write = |buffer: &mut Vec<u8>| wire::extend(buffer, payload);
         self.peers
-            .send_at(note.priority(), to, queue, framed, |out| {
-                wire::extend(out, payload)
-            });
+            .send_at(message.priority(), to, queue, head, write);
     }
 
-    /// Sends a note to every other node that can be reached.
-    pub(crate) fn broadcast(&mut self, queue: QueueId, note: ReplicaMessage, payload: &[u8]) {
+    /// Sends a message to every other node that can be reached, member or not.
+    pub(crate) fn broadcast(&mut self, queue: QueueId, message: ReplicaMessage, payload: &[u8]) {
         for node in self.peers.reachable() {
             if node != self.peers.me() {
-                self.send_payload(node, queue, note, payload);
+                self.send_payload(node, queue, message, payload);
             }
         }
+    }
+
+    /// Whether the catalog wants a replica on this node.
+    pub(super) fn is_wanted_here(&self) -> bool {
+        self.wanted.contains(&self.peers.me())
+    }
+
+    /// Whether the catalog's generation is to start from this node's replica.
+    pub(super) fn is_founder(&self) -> bool {
+        self.generation.founder == Some(self.peers.me())
     }
 
     pub(crate) fn is_over_soft_limit(&self) -> bool {
         self.held_bytes > self.limits.held_bytes
     }
 
-    /// Whether checkpoints alone do not keep the entries within bounds, because a disk or a follower is behind.
+    /// Whether checkpoints alone do not keep the entries within bounds, because a disk or a
+    /// follower is behind.
     pub(crate) fn is_over_hard_limit(&self) -> bool {
         self.held_bytes > 2 * self.limits.held_bytes
     }

@@ -1,5 +1,20 @@
-//! Queues across nodes. A client's node has a [`Relay`] for each queue that is not simply its own, the queue's node has
-//! [`Sessions`] with those relays, and each member of a quorum queue has a [`Replica`].
+//! Quorum queues. Each is a Raft group, with a [`Replica`] on each of its member nodes.
+//!
+//! Only the leader runs the queue's state machine. It proposes publishes and removals as
+//! [`LogCommand`]s, and a publish is confirmed once a majority has synced its entry and the leader
+//! has applied it. Every replica keeps just the live messages, which are also its snapshot.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `queue` | One node's share of a quorum queue. It joins the modules below. |
+//! | `leader` | The queue itself, while this node's replica leads |
+//! | `replica`, `ticker` | A member of the Raft group, and its ticks |
+//! | `replica_state`, `live_set` | What the applied entries add up to |
+//! | `raft_log`, `checkpoints` | The entries, and when they can be dropped |
+//! | `snapshot_sender` | Brings a follower up to date that lacks dropped entries |
+//! | `membership` | Adds and removes replicas |
+//! | `survey` | Recovers a group that has lost its majority, where that loses nothing |
+//! | `salvage` | Reads a stopped replica, for `lepus repair` |
 //!
 //! Nothing here does I/O or reads a clock, and the disk is reached only through a `Store`.
 

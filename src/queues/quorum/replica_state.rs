@@ -1,29 +1,35 @@
-//! What a quorum queue's committed entries add up to on one replica: the live messages, and what each node has published.
+//! What a quorum queue's committed entries add up to on one replica: the live messages, and what
+//! each node has published.
 //!
-//! A young message lies only in its entry. It becomes a record of the store at the next checkpoint, if it lives that
-//! long. After a crash the store may be ahead of the checkpoint, so applying an entry again must do no harm.
+//! A new message is *unflushed*: it lies only in its entry. It becomes a record of the store at the
+//! next checkpoint, if it lives that long. After a crash the store may be ahead of the checkpoint,
+//! so applying an entry again must do no harm.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::LiveSet;
+use super::raft_log::SnapshotMeta;
 use crate::base::{NodeId, QueueId, Seq, SeqMap};
-use crate::message::{DeliveryState, GroupMembers, Meta};
+use crate::message::{DeliveryState, Meta};
 use crate::queues::wire;
 use crate::runtime::disk::Disk;
 use crate::storage::format::notes::Target;
 use crate::storage::{Recovered, Store};
 
-/// One frame of an entry. This is part of the data format.
+/// The head of one frame of an entry. This is part of the data format.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) enum LogCommand {
-    /// The leader's verdict on a relay's publish. The payload is the message, or empty if the queue does not keep it.
+    /// The leader's decision on a publish from the proxy on `node`. The payload is the message, or
+    /// empty if the queue does not keep it. A message that is kept takes the next sequence number.
     Publish {
         node: NodeId,
+        /// The proxy's own number for the publish.
         number: u64,
+        /// How many of its publishes, up to and including this one, still await their confirms.
         open_count: u32,
         meta: Meta,
         accepted: bool,
@@ -44,120 +50,50 @@ pub(crate) enum Applied {
     Publish {
         node: NodeId,
         number: u64,
+        /// `None` if the queue does not keep the message.
         kept: Option<Meta>,
         accepted: bool,
     },
     EndOfEntry,
 }
 
-/// A replica's state as of one entry, without its messages. This is part of the data format.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct SnapshotMeta {
-    /// 0 for a replica that has nothing yet.
-    pub(crate) index: u64,
-    pub(crate) term: u64,
-    pub(crate) members: GroupMembers,
-    pub(crate) next_seq: Seq,
-    publishers: BTreeMap<NodeId, DedupState>,
-    /// The number of the [`Generation`](crate::catalog::Generation) that this data belongs to.
-    pub(crate) generation: u64,
-    /// The last term in which the voters may have changed without joint consensus, as they did in data format 1.
-    pub(crate) unjoint_term: u64,
-}
-
-/// A [`Summary`] as data format 1 stored it.
+/// All of a snapshot but the messages themselves.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SnapshotMetaV1 {
-    index: u64,
-    term: u64,
-    voters: Vec<NodeId>,
-    learners: Vec<NodeId>,
-    next_seq: Seq,
-    publishers: BTreeMap<NodeId, DedupState>,
-}
-
-impl From<SnapshotMetaV1> for SnapshotMeta {
-    fn from(mut old: SnapshotMetaV1) -> Self {
-        old.voters.sort_unstable();
-        old.learners.sort_unstable();
-        Self {
-            index: old.index,
-            term: old.term,
-            members: GroupMembers {
-                voters: old.voters,
-                learners: old.learners,
-                ..GroupMembers::default()
-            },
-            next_seq: old.next_seq,
-            publishers: old.publishers,
-            generation: 0,
-            unjoint_term: old.term,
-        }
-    }
-}
-
-/// Enough to give a resent publish the verdict that it had the first time.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-struct DedupState {
-    next_number: u64,
-    refused: VecDeque<Range<u64>>,
-}
-
-/// All of a snapshot but its bodies.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct SnapshotIndex {
-    pub(crate) meta: SnapshotMeta,
+pub(super) struct SnapshotIndex {
+    pub(super) meta: SnapshotMeta,
+    /// The sequence numbers of the live messages, in order.
     live: Vec<Range<u64>>,
-    returns: Vec<(Seq, DeliveryState)>,
+    delivery_states: Vec<(Seq, DeliveryState)>,
 }
 
+/// Only its [`Replica`](super::Replica) changes it. The leader's queue reads its messages from it.
 pub(crate) struct ReplicaState {
     queue: QueueId,
     pub(super) meta: SnapshotMeta,
+    /// It may go past `meta.next_seq`, after a crash or while a snapshot comes in.
     messages: LiveSet,
-    returns: SeqMap<DeliveryState>,
-    /// One place for each of the last sequence numbers.
-    unflushed: VecDeque<Option<(Bytes, Meta)>>,
+    delivery_states: SeqMap<DeliveryState>,
+    /// One slot for each of the sequence numbers just before `meta.next_seq`. A slot is empty if
+    /// its message has been removed, or the store already has it.
+    unflushed: VecDeque<Option<UnflushedMessage>>,
+    /// The leader has said that the removal of every message before this is committed.
     leader_low_water_mark: Seq,
 }
 
-impl SnapshotMeta {
-    /// The state that a new queue's first members agree on without a word.
-    pub(crate) fn founding(members: &[NodeId], next_seq: Seq) -> Self {
-        let mut voters = members.to_vec();
-        voters.sort_unstable();
-        Self {
-            index: 1,
-            term: 1,
-            members: GroupMembers {
-                voters,
-                ..GroupMembers::default()
-            },
-            next_seq,
-            ..Self::default()
-        }
-    }
-
-    /// That of a replica which waits for its first snapshot.
-    pub(crate) fn empty(generation: u64) -> Self {
-        Self {
-            generation,
-            ..Self::default()
-        }
-    }
+struct UnflushedMessage {
+    /// A slice of the message's entry.
+    bytes: Bytes,
+    meta: Meta,
 }
 
 impl ReplicaState {
-    pub(super) fn new(
-        queue: QueueId,
-        snapshot_meta: SnapshotMeta,
-        Recovered { messages, returns }: Recovered,
-    ) -> Self {
+    /// `found` is what the store has of the queue's messages.
+    pub(super) fn new(queue: QueueId, snapshot_meta: SnapshotMeta, found: Recovered) -> Self {
         Self {
             queue,
             meta: snapshot_meta,
-            messages: messages.iter().collect(),
-            returns,
+            messages: found.messages.iter().collect(),
+            delivery_states: found.returns,
             unflushed: VecDeque::new(),
             leader_low_water_mark: Seq(0),
         }
@@ -178,26 +114,15 @@ impl ReplicaState {
         start: Seq,
     ) -> impl Iterator<Item = (Seq, Meta, Option<DeliveryState>)> {
         let messages = self.messages.iter_from(start);
-        messages.map(|(seq, meta)| (seq, meta, self.returns.get(seq)))
+        messages.map(|(seq, meta)| (seq, meta, self.delivery_states.get(seq)))
     }
 
-    /// Whether a publish was accepted, if it has been applied.
+    /// Whether a publish from the proxy on `node` was accepted. `None` if it has not been applied.
     pub(crate) fn verdict(&self, node: NodeId, number: u64) -> Option<bool> {
-        let publisher = self
-            .meta
-            .publishers
-            .get(&node)
-            .filter(|publisher| number < publisher.next_number)?;
-        let run = publisher.refused.partition_point(|run| run.end <= number);
-        Some(
-            publisher
-                .refused
-                .get(run)
-                .is_none_or(|run| number < run.start),
-        )
+        self.meta.publishers.get(&node)?.was_accepted(number)
     }
 
-    /// As `Store::read`.
+    /// As [`Store::read`], for flushed and unflushed messages alike.
     #[inline]
     pub(crate) fn read<D: Disk, R>(
         &self,
@@ -205,23 +130,22 @@ impl ReplicaState {
         seq: Seq,
         look: impl FnOnce(&[u8]) -> R,
     ) -> Option<R> {
-        match self
-            .young_index(seq)
-            .and_then(|index| self.unflushed[index].as_ref())
-        {
-            Some((message, _)) => Some(look(message)),
+        let slot = self.unflushed_slot(seq);
+        match slot.and_then(|slot| self.unflushed[slot].as_ref()) {
+            Some(message) => Some(look(&message.bytes)),
             None => store.read(self.queue, seq, look),
         }
     }
 
+    /// Applies the commands in an entry's data. The caller moves `meta.index` on.
     pub(super) fn apply<D: Disk>(
         &mut self,
         entry: &Bytes,
         store: &Store<D>,
-        mut tell: impl FnMut(Applied),
+        mut on_applied: impl FnMut(Applied),
     ) {
-        for (change, payload) in wire::frames(entry) {
-            match change {
+        for (command, payload) in wire::frames(entry) {
+            match command {
                 LogCommand::Publish {
                     node,
                     number,
@@ -229,61 +153,70 @@ impl ReplicaState {
                     meta,
                     accepted,
                 } => {
-                    self.meta
-                        .publishers
-                        .entry(node)
-                        .or_default()
-                        .note(number, open_count, accepted);
-                    let kept = (!payload.is_empty()).then_some(meta);
-                    if kept.is_some() {
-                        let seq = self.meta.next_seq;
-                        let is_new =
-                            seq >= self.leader_low_water_mark && self.messages.insert(seq, meta);
-                        self.unflushed
-                            .push_back(is_new.then(|| (entry.slice_ref(payload), meta)));
-                        self.meta.next_seq = seq.next();
+                    let publisher = self.meta.publishers.entry(node).or_default();
+                    publisher.record(number, open_count, accepted);
+                    let is_kept = !payload.is_empty();
+                    if is_kept {
+                        self.add_published(entry, payload, meta);
                     }
-                    tell(Applied::Publish {
+                    on_applied(Applied::Publish {
                         node,
                         number,
-                        kept,
+                        kept: is_kept.then_some(meta),
                         accepted,
                     });
                 }
                 LogCommand::Remove { first, count } => {
-                    (first.0..first.0 + u64::from(count))
-                        .for_each(|seq| self.remove(Seq(seq), store));
+                    for seq in first.0..first.0 + u64::from(count) {
+                        self.remove(Seq(seq), store);
+                    }
                 }
                 LogCommand::SaveDeliveryState { seq, returns } => {
-                    self.set_returns(seq, returns, store)
+                    self.set_delivery_state(seq, returns, store);
                 }
             }
         }
-        tell(Applied::EndOfEntry);
+        on_applied(Applied::EndOfEntry);
     }
 
-    /// Applies the end of a log that is about to be given up, and hands all messages to the store. The summary's index
-    /// stays as it is.
+    /// `message` is a slice of `entry`.
+    #[inline]
+    fn add_published(&mut self, entry: &Bytes, message: &[u8], meta: Meta) {
+        let seq = self.meta.next_seq;
+        let mut slot = None;
+        if self.insert_unless_removed(seq, meta) {
+            let bytes = entry.slice_ref(message);
+            slot = Some(UnflushedMessage { bytes, meta });
+        }
+        self.unflushed.push_back(slot);
+        self.meta.next_seq = seq.next();
+    }
+
+    /// Returns whether the message is new to this replica, and so has to be kept.
+    #[inline]
+    fn insert_unless_removed(&mut self, seq: Seq, meta: Meta) -> bool {
+        seq >= self.leader_low_water_mark && self.messages.insert(seq, meta)
+    }
+
+    /// Applies the end of a log that is about to be given up, and flushes every message.
+    /// `meta.index` stays as it is.
     pub(super) fn apply_uncommitted<'a, D: Disk>(
         &mut self,
         entries: impl Iterator<Item = &'a Bytes>,
         store: &Store<D>,
     ) {
-        // A part of a snapshot may have put other messages under the numbers that these entries take. Those were
-        // committed and these cannot have been, so the stored ones stay.
+        // A part of a snapshot may have put other messages under the numbers that these entries
+        // take. Those were committed and these cannot have been, so the stored ones stay.
         let stored: Vec<_> = self.messages.iter_from(self.meta.next_seq).collect();
         for entry in entries {
             self.apply(entry, store, |_| {});
         }
-        for (seq, meta) in stored
-            .into_iter()
-            .take_while(|&(seq, _)| seq < self.meta.next_seq)
-        {
-            if self.messages.contains(seq) {
+        for (seq, meta) in stored {
+            if seq < self.meta.next_seq && self.messages.contains(seq) {
                 self.messages.insert(seq, meta);
             }
         }
-        self.save(Seq(u64::MAX), store);
+        self.flush_all(store);
     }
 
     /// No message has this number or a higher one.
@@ -292,76 +225,65 @@ impl ReplicaState {
         last_unapplied.map_or(self.meta.next_seq, |(seq, _)| seq.next())
     }
 
-    /// Goes on from `summary`, which need not follow from the present one. The store must have every message.
+    /// Goes on from `snapshot_meta`, which need not follow from the present state. Every message
+    /// must have been flushed.
     pub(super) fn restart(&mut self, snapshot_meta: SnapshotMeta) {
         debug_assert!(self.unflushed.is_empty());
         self.meta = snapshot_meta;
         self.leader_low_water_mark = Seq(0);
     }
 
-    /// Hands the young messages before `end` to the store.
-    pub(super) fn save<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
+    pub(super) fn flush_all<D: Disk>(&mut self, store: &Store<D>) {
+        self.flush_before(Seq(u64::MAX), store);
+    }
+
+    /// Hands the unflushed messages before `end` to the store.
+    pub(super) fn flush_before<D: Disk>(&mut self, end: Seq, store: &Store<D>) {
         let first = self.meta.next_seq.0 - self.unflushed.len() as u64;
         let count = end.0.min(self.meta.next_seq.0).saturating_sub(first) as usize;
-        for (seq, message) in (first..).map(Seq).zip(self.unflushed.drain(..count)) {
-            let Some((message, meta)) = message else {
+        for (seq, slot) in (first..).map(Seq).zip(self.unflushed.drain(..count)) {
+            let Some(message) = slot else {
                 continue;
             };
-            store.append(
-                &message,
-                meta,
-                &[Target {
-                    queue: self.queue,
-                    seq,
-                    durable: true,
-                }],
-            );
-            self.returns
-                .get(seq)
-                .into_iter()
-                .for_each(|returns| store.set_returns(self.queue, seq, returns));
+            append(store, self.queue, seq, &message.bytes, message.meta);
+            if let Some(delivery_state) = self.delivery_states.get(seq) {
+                store.set_returns(self.queue, seq, delivery_state);
+            }
         }
         self.unflushed.shrink_to(4 * self.unflushed.len());
     }
 
     /// No message before this is live.
-    pub(super) fn floor(&self) -> Seq {
-        self.messages
-            .next_from(Seq(0))
-            .map_or(self.meta.next_seq, |seq| seq.min(self.meta.next_seq))
+    pub(super) fn low_water_mark(&self) -> Seq {
+        let first = self.messages.next_from(Seq(0));
+        first.map_or(self.meta.next_seq, |seq| seq.min(self.meta.next_seq))
     }
 
-    /// Drops the messages before a leader's floor, ahead of the entries that say so. They are never taken in again.
-    pub(super) fn raise_floor<D: Disk>(&mut self, floor: Seq, store: &Store<D>) {
-        self.remove_all(Seq(0)..floor, store);
-        self.leader_low_water_mark = self.leader_low_water_mark.max(floor);
+    /// Drops the messages before the leader's low-water mark, ahead of the entries that remove
+    /// them. They are never taken in again.
+    pub(super) fn raise_low_water_mark<D: Disk>(&mut self, mark: Seq, store: &Store<D>) {
+        self.remove_range(Seq(0)..mark, store);
+        self.leader_low_water_mark = self.leader_low_water_mark.max(mark);
     }
 
-    pub(super) fn add_copy<D: Disk>(
+    /// Stores one message of a snapshot that is coming in.
+    pub(super) fn add_from_snapshot<D: Disk>(
         &mut self,
         seq: Seq,
         meta: Meta,
         message: &[u8],
         store: &Store<D>,
     ) {
-        if seq >= self.leader_low_water_mark && self.messages.insert(seq, meta) {
-            store.append(
-                message,
-                meta,
-                &[Target {
-                    queue: self.queue,
-                    seq,
-                    durable: true,
-                }],
-            );
+        if self.insert_unless_removed(seq, meta) {
+            append(store, self.queue, seq, message, meta);
         }
     }
 
-    /// The live messages at and after `from`, without any that the store has from entries still to be applied.
-    pub(super) fn applied_from(&self, from: Seq) -> impl Iterator<Item = (Seq, Meta)> {
-        self.messages
-            .iter_from(from)
-            .take_while(|&(seq, _)| seq < self.meta.next_seq)
+    /// The live messages at and after `start`, without any that the store has from entries that are
+    /// still to be applied.
+    pub(super) fn applied_from(&self, start: Seq) -> impl Iterator<Item = (Seq, Meta)> {
+        let messages = self.messages.iter_from(start);
+        messages.take_while(|&(seq, _)| seq < self.meta.next_seq)
     }
 
     pub(super) fn snapshot_index(&self) -> SnapshotIndex {
@@ -375,39 +297,37 @@ impl ReplicaState {
         SnapshotIndex {
             meta: self.meta.clone(),
             live,
-            returns: self.returns.iter().collect(),
+            delivery_states: self.delivery_states.iter().collect(),
         }
     }
 
-    pub(super) fn first_missing(&self, snapshot_index: &SnapshotIndex) -> Option<Seq> {
-        snapshot_index
-            .live
-            .iter()
-            .cloned()
-            .flatten()
-            .map(Seq)
-            .find(|&seq| seq >= self.leader_low_water_mark && !self.messages.contains(seq))
+    /// The first message of the snapshot that this replica needs and lacks.
+    pub(super) fn first_missing(&self, snapshot: &SnapshotIndex) -> Option<Seq> {
+        let mut live = snapshot.live.iter().cloned().flatten().map(Seq);
+        live.find(|&seq| seq >= self.leader_low_water_mark && !self.messages.contains(seq))
     }
 
-    /// Makes the store hold just what the inventory lists. None of that may be missing.
-    pub(super) fn conform<D: Disk>(&mut self, snapshot_index: &SnapshotIndex, store: &Store<D>) {
-        let mut from = Seq(0);
-        for run in snapshot_index.live.iter().chain([&(u64::MAX..u64::MAX)]) {
-            self.remove_all(from..Seq(run.start), store);
-            from = Seq(run.end);
+    /// Makes the store hold just the messages of the snapshot. None of them may be missing.
+    pub(super) fn match_snapshot<D: Disk>(&mut self, snapshot: &SnapshotIndex, store: &Store<D>) {
+        let mut gap_start = Seq(0);
+        for run in &snapshot.live {
+            self.remove_range(gap_start..Seq(run.start), store);
+            gap_start = Seq(run.end);
         }
-        snapshot_index
-            .returns
-            .iter()
-            .for_each(|&(seq, returns)| self.set_returns(seq, returns, store));
-        self.save(Seq(u64::MAX), store);
+        self.remove_range(gap_start..Seq(u64::MAX), store);
+        for &(seq, delivery_state) in &snapshot.delivery_states {
+            self.set_delivery_state(seq, delivery_state, store);
+        }
+        self.flush_all(store);
     }
 
-    pub(super) fn remove_all<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
-        while let Some(seq) = self
-            .messages
-            .next_from(seqs.start)
-            .filter(|&seq| seq < seqs.end)
+    pub(super) fn remove_all<D: Disk>(&mut self, store: &Store<D>) {
+        self.remove_range(Seq(0)..Seq(u64::MAX), store);
+    }
+
+    fn remove_range<D: Disk>(&mut self, seqs: Range<Seq>, store: &Store<D>) {
+        while let Some(seq) = self.messages.next_from(seqs.start)
+            && seq < seqs.end
         {
             self.remove(seq, store);
         }
@@ -416,50 +336,43 @@ impl ReplicaState {
     #[inline]
     fn remove<D: Disk>(&mut self, seq: Seq, store: &Store<D>) {
         self.messages.remove(seq);
-        if !self.returns.is_empty() {
-            self.returns.remove(seq);
+        if !self.delivery_states.is_empty() {
+            self.delivery_states.remove(seq);
         }
-        if self
-            .young_index(seq)
-            .and_then(|index| self.unflushed[index].take())
-            .is_none()
-        {
+        let slot = self.unflushed_slot(seq);
+        let unflushed = slot.and_then(|slot| self.unflushed[slot].take());
+        if unflushed.is_none() {
             store.remove(self.queue, seq);
         }
     }
 
-    fn set_returns<D: Disk>(&mut self, seq: Seq, returns: DeliveryState, store: &Store<D>) {
-        if self.messages.contains(seq) && self.returns.insert(seq, returns) != Some(returns) {
-            store.set_returns(self.queue, seq, returns);
+    fn set_delivery_state<D: Disk>(&mut self, seq: Seq, state: DeliveryState, store: &Store<D>) {
+        if !self.messages.contains(seq) {
+            return;
+        }
+        let previous = self.delivery_states.insert(seq, state);
+        if previous != Some(state) {
+            store.set_returns(self.queue, seq, state);
         }
     }
 
+    /// The index in `unflushed` of the slot for `seq`, if it has one.
     #[inline]
-    fn young_index(&self, seq: Seq) -> Option<usize> {
-        let age = self
-            .meta
-            .next_seq
-            .0
-            .checked_sub(seq.0)
-            .filter(|&age| age > 0)?;
-        self.unflushed.len().checked_sub(age as usize)
+    fn unflushed_slot(&self, seq: Seq) -> Option<usize> {
+        if seq >= self.meta.next_seq {
+            return None;
+        }
+        let distance_from_end = self.meta.next_seq.0 - seq.0;
+        self.unflushed.len().checked_sub(distance_from_end as usize)
     }
 }
 
-impl DedupState {
-    #[inline]
-    fn note(&mut self, number: u64, open_count: u32, accepted: bool) {
-        self.next_number = number + 1;
-        let oldest_open = self.next_number - u64::from(open_count);
-        while self
-            .refused
-            .pop_front_if(|run| run.end <= oldest_open)
-            .is_some()
-        {}
-        match self.refused.back_mut() {
-            _ if accepted => {}
-            Some(run) if run.end == number => run.end += 1,
-            _ => self.refused.push_back(number..number + 1),
-        }
-    }
+#[inline]
+fn append<D: Disk>(store: &Store<D>, queue: QueueId, seq: Seq, message: &[u8], meta: Meta) {
+    let target = Target {
+        queue,
+        seq,
+        durable: true,
+    };
+    store.append(message, meta, &[target]);
 }

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use raft::eraftpb::EntryType;
 
 use super::LogCommand;
 use super::raft_log::StoredLog;
@@ -21,8 +20,8 @@ pub(crate) struct Replayed {
     pub(crate) returns: SeqMap<DeliveryState>,
 }
 
-/// Applies every entry, committed or not. `stored` are the whole messages in the store, and `records`
-/// the whole records of the Raft log, in order.
+/// Applies every entry, committed or not. `stored` are the whole messages in the store, and
+/// `records` the whole records of the Raft log, in order.
 pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
     let log = StoredLog::read(records);
     let snapshot_meta = log.snapshot_meta.as_ref();
@@ -38,15 +37,15 @@ pub(crate) fn replay(stored: &SeqSet, records: &[(Seq, Bytes)]) -> Replayed {
             next_seq = next_seq.max(stored.iter().last().map_or(Seq(1), Seq::next));
         }
         next_index = Some(entry.index + 1);
-        if entry.entry_type != EntryType::EntryNormal {
+        let Some(commands) = entry.proposal() else {
             continue;
-        }
+        };
         let is_known = |seq: Seq| unknown_from.is_none_or(|first| seq < first);
-        for (change, payload) in wire::frames(&entry.data) {
-            match change {
+        for (command, payload) in wire::frames(commands) {
+            match command {
                 LogCommand::Publish { meta, .. } if !payload.is_empty() => {
                     if !stored.contains(next_seq) {
-                        let message = entry.data.slice_ref(payload);
+                        let message = commands.slice_ref(payload);
                         replayed.added.insert(next_seq, (meta, message));
                     }
                     next_seq = next_seq.next();

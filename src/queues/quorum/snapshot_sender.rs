@@ -1,5 +1,13 @@
-//! Streams snapshots. The follower pulls the live messages that it lacks, a portion at a time, while the queue goes on.
-//! The snapshot is taken only when the stream has caught up, so the leader keeps no entries for it meanwhile.
+//! The leader's side of a snapshot, for followers that lack entries which it has dropped.
+//!
+//! 1. The leader sends a `SnapshotOffer`.
+//! 2. The follower answers with a `SnapshotRequest` that names the first message that it lacks.
+//! 3. The leader sends live messages from there, each as a `SnapshotChunk`, until it has sent as
+//!    much as one request allows. It then goes back to step 1.
+//! 4. When it reaches its newest message, it sends `SnapshotDone` with its state at that moment.
+//!
+//! The queue goes on meanwhile. Since the snapshot is fixed only in the last step, the leader keeps
+//! no entries for it.
 
 use std::collections::BTreeMap;
 
@@ -8,110 +16,119 @@ use crate::base::{NodeId, QueueId, Seq};
 use crate::queues::wire::{self, PeerMessage, ReplicaMessage};
 use crate::runtime::disk::Disk;
 
-/// The snapshots that a leader is sending.
 #[derive(Default)]
-pub(crate) struct SnapshotSender(BTreeMap<NodeId, Transfer>);
+pub(super) struct SnapshotSender {
+    transfers: BTreeMap<NodeId, Transfer>,
+}
 
 #[derive(Default)]
 struct Transfer {
-    /// An offer may be repeated, and is taken up once.
+    /// The number of the current offer. An offer may be repeated, but is taken up only once.
     offer: u64,
-    /// Where the portion that is being read has got to, and how much more it takes.
-    chunk: Option<(Seq, usize)>,
+    /// `None` while the leader waits for a request.
+    request: Option<Request>,
+}
+
+/// What is left of a request.
+struct Request {
+    next_seq: Seq,
+    room_bytes: usize,
 }
 
 impl SnapshotSender {
-    /// Makes or repeats an offer to each of `laggards`, and ends the transfers to all others.
-    pub(crate) fn offer<D: Disk>(
+    /// Makes or repeats an offer to each of `followers`, and ends the transfers to all others.
+    pub(super) fn offer<D: Disk>(
         &mut self,
         queue: QueueId,
-        laggards: &[NodeId],
+        followers: &[NodeId],
         cx: &mut ReplicaContext<D>,
     ) {
-        self.0.retain(|node, _| laggards.contains(node));
-        for &node in laggards {
-            if let Transfer {
-                offer: number,
-                chunk: None,
-            } = *self.0.entry(node).or_default()
-            {
-                cx.send(node, queue, ReplicaMessage::SnapshotOffer { number });
+        self.transfers.retain(|node, _| followers.contains(node));
+        for &follower in followers {
+            let transfer = self.transfers.entry(follower).or_default();
+            if transfer.request.is_none() {
+                let number = transfer.offer;
+                cx.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
             }
         }
     }
 
-    pub(crate) fn handle_request(&mut self, node: NodeId, number: u64, chunk: (Seq, usize)) {
-        if let Some(transfer) = self
-            .0
-            .get_mut(&node)
-            .filter(|transfer| transfer.offer == number)
+    pub(super) fn handle_request(
+        &mut self,
+        follower: NodeId,
+        offer: u64,
+        first_seq: Seq,
+        max_bytes: usize,
+    ) {
+        if let Some(transfer) = self.transfers.get_mut(&follower)
+            && transfer.offer == offer
         {
-            *transfer = Transfer {
-                offer: number + 1,
-                chunk: Some(chunk),
-            };
+            transfer.offer += 1;
+            transfer.request = Some(Request {
+                next_seq: first_seq,
+                room_bytes: max_bytes,
+            });
         }
     }
 
-    /// Sends as much as is in memory and the log's allowance permits.
-    pub(crate) fn advance<D: Disk>(
+    /// Sends as much as is in memory and the rate budget permits.
+    pub(super) fn advance<D: Disk>(
         &mut self,
         queue: QueueId,
         term: u64,
         state: &ReplicaState,
         cx: &mut ReplicaContext<D>,
     ) {
-        let generation = cx.generation.number;
-        let ReplicaContext {
-            store,
-            peers,
-            rate_budget_bytes: allowance_bytes,
-            ..
-        } = cx;
-        'transfers: for (&node, Transfer { offer, chunk }) in &mut self.0 {
-            let Some((next, room_bytes)) = chunk else {
-                continue;
-            };
-            for (seq, meta) in state.applied_from(*next) {
-                if *room_bytes == 0 || **allowance_bytes == 0 {
-                    if *room_bytes == 0 {
-                        peers.send(
-                            node,
-                            queue,
-                            PeerMessage::Replica(
-                                generation,
-                                ReplicaMessage::SnapshotOffer { number: *offer },
-                            ),
-                            &[],
-                        );
-                        *chunk = None;
-                    }
-                    continue 'transfers;
-                }
-                let copy = PeerMessage::Replica(
-                    generation,
-                    ReplicaMessage::SnapshotChunk {
-                        applied: state.meta.index,
-                        seq,
-                        meta,
-                    },
-                );
-                if state
-                    .read(store, seq, |message| peers.send(node, queue, copy, message))
-                    .is_none()
-                {
-                    store.prefetch(queue, state.applied_from(seq).map(|(seq, _)| seq));
-                    continue 'transfers;
-                }
-                let bytes = meta.weight_bytes() as usize;
-                (*next, *room_bytes) = (seq.next(), room_bytes.saturating_sub(bytes));
-                **allowance_bytes = allowance_bytes.saturating_sub(bytes);
-            }
-            let finish = PeerMessage::Replica(generation, ReplicaMessage::SnapshotDone { term });
-            peers.send_with(node, queue, finish, |out| {
-                wire::encode(out, &state.snapshot_index())
-            });
-            *chunk = None;
+        for (&follower, transfer) in &mut self.transfers {
+            transfer.advance(follower, queue, term, state, cx);
         }
+    }
+}
+
+impl Transfer {
+    fn advance<D: Disk>(
+        &mut self,
+        follower: NodeId,
+        queue: QueueId,
+        term: u64,
+        state: &ReplicaState,
+        cx: &mut ReplicaContext<D>,
+    ) {
+        let Some(request) = &mut self.request else {
+            return;
+        };
+        let store = cx.store;
+        for (seq, meta) in state.applied_from(request.next_seq) {
+            if request.room_bytes == 0 {
+                self.request = None;
+                let number = self.offer;
+                return cx.send(follower, queue, ReplicaMessage::SnapshotOffer { number });
+            }
+            if *cx.rate_budget_bytes == 0 {
+                return;
+            }
+            let chunk = ReplicaMessage::SnapshotChunk {
+                applied: state.meta.index,
+                seq,
+                meta,
+            };
+            let sent = state.read(store, seq, |message| {
+                cx.send_payload(follower, queue, chunk, message);
+            });
+            if sent.is_none() {
+                // The queue is advanced again when the store has loaded the message.
+                return store.prefetch(queue, state.applied_from(seq).map(|(seq, _)| seq));
+            }
+            let bytes = meta.weight_bytes() as usize;
+            request.next_seq = seq.next();
+            request.room_bytes = request.room_bytes.saturating_sub(bytes);
+            *cx.rate_budget_bytes = cx.rate_budget_bytes.saturating_sub(bytes);
+        }
+        let done = ReplicaMessage::SnapshotDone { term };
+        let done = PeerMessage::Replica(cx.generation.number, done);
+        cx.peers.send_with(follower, queue, done, |payload| {
+            wire::encode(payload, &state.snapshot_index());
+        });
+        self.request = None;
     }
 }

@@ -1,25 +1,32 @@
-//! Compares the logs of a group that has no leader, and has the catalog found it anew if that provably loses nothing.
+//! Compares the logs of a group that has no leader, and has the catalog found it anew if that
+//! provably loses nothing.
 //!
-//! A replica without a leader reports its log to every node. If the group can never have a quorum again, because the
-//! catalog has retired too many of its voters, the replica with the best log takes two steps:
+//! A replica without a leader reports its log to every node. If the group can never have a quorum
+//! again, because the catalog has retired too many of its voters, the replica with the best log
+//! takes two steps:
 //!
-//! 1. If the rule below holds, it has the catalog *seal* the generation. A sealed replica listens to nobody, retired or
-//!    not, and a restart does not change that. It reports once all of its log is synced, so that report is final.
-//! 2. If the rule holds for the sealed reports, it has the catalog begin the next generation with itself as founder.
+//! 1. If the rule below holds, it has the catalog *seal* the generation. A sealed replica listens
+//!    to nobody, retired or not, and a restart does not change that. It reports once all of its log
+//!    is synced, so that report is final.
+//! 2. If the rule holds for the sealed reports, it has the catalog begin the next generation with
+//!    itself as founder.
 //!
-//! **The rule.** Call the intact replicas that reported the *survivors*, and the most up to date of their logs L. Take
-//! the configuration that L's replica has applied, and each that follows it in L. The *deciding set* of a joint one is
-//! its outgoing voters, and that of any other is its voters. Every majority of every deciding set must include a survivor.
+//! **The rule.** Call the intact replicas that reported the *survivors*, and the most up to date of
+//! their logs L. Take the configuration that L's replica has applied, and each that follows it in
+//! L. The *deciding set* of a joint one is its outgoing voters, and that of any other is its
+//! voters. Every majority of every deciding set must include a survivor.
 //!
-//! **Why L then has every entry that was or ever will be committed.** Otherwise take the first entry E, not in L, that a
-//! leader committed by counting replicas. The configuration C by which it counted was committed before E, so is in L. A
-//! leader is at most one change behind its own log, so C is the applied configuration, a later one, or the one just
-//! before. A quorum of each of these includes a majority of a deciding set: the one before a joint configuration has
-//! its outgoing voters, the one before the end of a joint change needs the new voters too, and a change of learners
-//! leaves the voters as they were. So a survivor stored E before it was sealed. L is at least as up to date as that
-//! survivor's log, and so has E by Raft's leader completeness.
+//! **Why L then has every entry that was or ever will be committed.** Otherwise take the first
+//! entry E, not in L, that a leader committed by counting replicas. The configuration C by which it
+//! counted was committed before E, so is in L. A leader is at most one change behind its own log,
+//! so C is the applied configuration, a later one, or the one just before. A quorum of each of
+//! these includes a majority of a deciding set: the one before a joint configuration has its
+//! outgoing voters, the one before the end of a joint change needs the new voters too, and a change
+//! of learners leaves the voters as they were. So a survivor stored E before it was sealed. L is at
+//! least as up to date as that survivor's log, and so has E by Raft's leader completeness.
 //!
-//! A pair that loses one node meets the rule. Three voters that lose two do not, and only an operator can decide to go on.
+//! A pair that loses one node meets the rule. Three voters that lose two do not, and only an
+//! operator can decide to go on.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -43,7 +50,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// After this long without a leader, a queue is shown as unavailable whatever its members' state.
 const ELECTION_GRACE: Duration = Duration::from_secs(3);
 
-/// One node's view of one leaderless group. Call [`advance`](Self::advance) whenever the queue is advanced.
+/// One node's view of one group while that has no leader. Call [`advance`](Self::advance) whenever
+/// the queue is advanced, and at [`next_timeout`](Self::next_timeout).
 #[derive(Default)]
 pub(crate) struct Survey {
     /// `None` while there is a leader.
@@ -56,16 +64,21 @@ struct Outage {
     generation: Generation,
     since: SteadyTime,
     report_at: SteadyTime,
+    /// No command goes to the catalog before this.
     submit_at: SteadyTime,
-    /// With the time at which each arrived.
-    reports: BTreeMap<NodeId, (SteadyTime, ReplicaReport)>,
+    reports: BTreeMap<NodeId, ReceivedReport>,
+}
+
+struct ReceivedReport {
+    report: ReplicaReport,
+    arrived_at: SteadyTime,
 }
 
 impl Survey {
     /// The report must have been sent in the catalog's current generation.
     pub(crate) fn handle_report(&mut self, report: ReplicaReport, now: SteadyTime) {
         if let Some(outage) = &mut self.outage {
-            outage.reports.insert(report.node, (now, report));
+            outage.add_report(report, now);
         }
     }
 
@@ -73,8 +86,9 @@ impl Survey {
         self.outage.as_ref().map(|outage| outage.report_at)
     }
 
-    /// Reports this node's replica when that is due, and shows the reports of all in the queue's meters. Returns a
-    /// command for the catalog, if this node is to take a step of the recovery.
+    /// Reports this node's replica when that is due, and shows the reports of all replicas in the
+    /// queue's metrics. Returns a command for the catalog, if this node is to take a step of the
+    /// recovery.
     pub(crate) fn advance<D: Disk>(
         &mut self,
         def: &QueueDef,
@@ -82,102 +96,130 @@ impl Survey {
         replica: Option<&Replica>,
         cx: &mut ReplicaContext<D>,
     ) -> Option<Command> {
+        if has_leader && !cx.generation.is_sealed {
+            self.end_outage(def);
+            return self.confirm_founding(def, replica, cx);
+        }
         let now = cx.now.steady;
-        let generation = cx.generation;
-        if has_leader && !generation.is_sealed {
-            if self.outage.take().is_some() {
-                def.metrics.is_leaderless.set(0);
-                def.metrics.reports.store(None);
-            }
-            let has_founded = generation.founder == Some(cx.peers.me())
-                && replica.is_some_and(|replica| replica.serving_term().is_some());
-            if has_founded && self.confirm_at <= now {
-                self.confirm_at = now + RETRY_INTERVAL;
-                return Some(def.founding_confirmation());
-            }
-            return None;
-        }
-        let outage = self.outage.get_or_insert_with(|| {
-            Box::new(Outage {
-                generation,
-                since: now,
-                report_at: now + FIRST_REPORT_DELAY,
-                submit_at: now,
-                reports: BTreeMap::new(),
-            })
-        });
-        if outage.generation != generation {
-            if outage.generation.number != generation.number {
-                outage.reports.clear();
-            }
-            outage.generation = generation;
-            outage.report_at = now;
-            outage.submit_at = now;
-        }
+        let outage = self
+            .outage
+            .get_or_insert_with(|| Box::new(Outage::new(cx.generation, now)));
+        outage.follow_generation(cx.generation, now);
         if now < outage.report_at {
             return None;
         }
         outage.report_at = now + REPORT_INTERVAL;
-        def.metrics
-            .is_leaderless
-            .set((outage.since + ELECTION_GRACE <= now).into());
+        let is_past_grace = outage.since + ELECTION_GRACE <= now;
+        def.metrics.is_leaderless.set(is_past_grace.into());
 
         if let Some(report) = replica.and_then(|replica| replica.report(cx)) {
             let mut payload = Vec::new();
             wire::encode(&mut payload, &report);
             cx.broadcast(def.queue.id, ReplicaMessage::Report, &payload);
-            outage.reports.insert(report.node, (now, report));
+            outage.add_report(report, now);
         }
-        outage.reports.retain(|&node, (arrived_at, _)| {
-            cx.peers.reaches(node) && now < *arrived_at + REPORT_LIFETIME
+        outage.reports.retain(|&node, received| {
+            cx.peers.reaches(node) && now < received.arrived_at + REPORT_LIFETIME
         });
-        let reports: Vec<_> = outage
-            .reports
-            .values()
-            .map(|(_, report)| report.clone())
-            .collect();
-        let command = if outage.submit_at <= now {
-            next_command(def, &reports, cx)
-        } else {
-            None
-        };
+        let received = outage.reports.values();
+        let reports: Vec<_> = received.map(|received| received.report.clone()).collect();
+        let mut command = None;
+        if outage.submit_at <= now {
+            command = next_command(def, &reports, cx);
+        }
         if command.is_some() {
             outage.submit_at = now + RETRY_INTERVAL;
         }
         def.metrics.reports.store(Some(Arc::new(reports)));
         command
     }
+
+    fn end_outage(&mut self, def: &QueueDef) {
+        if self.outage.is_some() {
+            self.outage = None;
+            def.metrics.is_leaderless.set(0);
+            def.metrics.reports.store(None);
+        }
+    }
+
+    /// A founder that serves the queue has its founding on disk. It tells the catalog so until the
+    /// catalog no longer names it as founder.
+    fn confirm_founding<D: Disk>(
+        &mut self,
+        def: &QueueDef,
+        replica: Option<&Replica>,
+        cx: &ReplicaContext<D>,
+    ) -> Option<Command> {
+        let has_founded =
+            cx.is_founder() && replica.is_some_and(|replica| replica.serving_term().is_some());
+        if !has_founded || cx.now.steady < self.confirm_at {
+            return None;
+        }
+        self.confirm_at = cx.now.steady + RETRY_INTERVAL;
+        Some(def.founding_confirmation())
+    }
 }
 
+impl Outage {
+    fn new(generation: Generation, now: SteadyTime) -> Self {
+        Self {
+            generation,
+            since: now,
+            report_at: now + FIRST_REPORT_DELAY,
+            submit_at: now,
+            reports: BTreeMap::new(),
+        }
+    }
+
+    fn add_report(&mut self, report: ReplicaReport, arrived_at: SteadyTime) {
+        self.reports
+            .insert(report.node, ReceivedReport { report, arrived_at });
+    }
+
+    /// Once the catalog has taken a step, the next report and the next command are due at once.
+    fn follow_generation(&mut self, generation: Generation, now: SteadyTime) {
+        if self.generation == generation {
+            return;
+        }
+        if self.generation.number != generation.number {
+            self.reports.clear();
+        }
+        self.generation = generation;
+        self.report_at = now;
+        self.submit_at = now;
+    }
+}
+
+/// The step that this node is to take, if its replica has the best log and the rule holds.
 fn next_command<D: Disk>(
     def: &QueueDef,
     reports: &[ReplicaReport],
     cx: &ReplicaContext<D>,
 ) -> Option<Command> {
     let generation = cx.generation;
-    let final_reports: Vec<_> = reports
-        .iter()
-        .filter(|report| report.is_sealed == generation.is_sealed)
-        .cloned()
-        .collect();
-    let best = best_replica(&final_reports, cx.wanted)?;
-    if best.node != cx.peers.me() || !is_lossless(best, &final_reports, generation.number) {
+    // After a seal, a report from before it may no longer be true.
+    let mut valid_reports = reports.to_vec();
+    valid_reports.retain(|report| report.is_sealed == generation.is_sealed);
+    let best = best_replica(&valid_reports, cx.wanted)?;
+    if best.node != cx.peers.me() || !is_lossless(best, &valid_reports, generation.number) {
         return None;
     }
     if generation.is_sealed {
         return Some(def.refounding(best.node));
     }
     // A replica that is behind may still count on voters that the group has long done without.
-    let current = reports
+    let most_applied = reports
         .iter()
-        .filter(|report| report.generation == generation.number);
-    let latest = current.max_by_key(|report| report.applied_index)?;
+        .filter(|report| report.generation == generation.number)
+        .max_by_key(|report| report.applied_index)?;
     let can_have_quorum =
         |report: &ReplicaReport| report.members.has_quorum(|node| !cx.peers.is_retired(node));
-    (!can_have_quorum(best) || !can_have_quorum(latest)).then(|| def.sealing())
+    let is_quorum_lost = !can_have_quorum(best) || !can_have_quorum(most_applied);
+    is_quorum_lost.then(|| def.sealing())
 }
 
-/// The replica to found the next generation from. Among equal logs, one that is `wanted` comes first.
+/// The replica to found the next generation from. Among equal logs, one that is `wanted` is
+/// preferred.
 pub(crate) fn best_replica<'a>(
     reports: &'a [ReplicaReport],
     wanted: &[NodeId],
@@ -199,7 +241,8 @@ pub(crate) fn best_replica<'a>(
     })
 }
 
-/// Whether `best`, as [`best_replica`] chose it, has every entry that was committed in this generation.
+/// Whether `best`, as [`best_replica`] chose it, has every entry that was committed in this
+/// generation. This is the rule at the top of the module.
 pub(crate) fn is_lossless(
     best: &ReplicaReport,
     reports: &[ReplicaReport],
@@ -213,10 +256,9 @@ pub(crate) fn is_lossless(
     let Some(sets) = &best.deciding_sets else {
         return false;
     };
-    is_survivor(best.node)
-        && sets
-            .iter()
-            .all(|voters| !is_majority(voters, |node| !is_survivor(node)))
+    let has_majority_without_survivors =
+        |voters: &Vec<NodeId>| is_majority(voters, |node| !is_survivor(node));
+    is_survivor(best.node) && !sets.iter().any(has_majority_without_survivors)
 }
 
 #[cfg(test)]

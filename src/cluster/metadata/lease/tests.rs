@@ -7,7 +7,7 @@ const TICK_MILLIS: u64 = 100;
 
 struct Nodes {
     all: Vec<Leases>,
-    voters: ConfState,
+    raft_members: GroupMembers,
     now: SteadyTime,
     /// These neither tick, send nor receive.
     frozen: BTreeSet<usize>,
@@ -15,12 +15,13 @@ struct Nodes {
     cuts: Vec<[usize; 2]>,
 }
 
+/// The tests name a node by its place in `Nodes::all`.
 fn id(place: usize) -> NodeId {
     NodeId(place as u64 + 1)
 }
 
-fn voters(places: impl IntoIterator<Item = usize>) -> Vec<u64> {
-    places.into_iter().map(|place| id(place).0).collect()
+fn ids(places: impl IntoIterator<Item = usize>) -> Vec<NodeId> {
+    places.into_iter().map(id).collect()
 }
 
 impl Nodes {
@@ -28,7 +29,10 @@ impl Nodes {
     fn new(count: usize) -> Self {
         let mut nodes = Self {
             all: Vec::new(),
-            voters: ConfState::from((voters(0..count), [])),
+            raft_members: GroupMembers {
+                voters: ids(0..count),
+                ..GroupMembers::default()
+            },
             now: SteadyTime(1000),
             frozen: BTreeSet::new(),
             cuts: Vec::new(),
@@ -41,11 +45,11 @@ impl Nodes {
     }
 
     fn boot(&self, place: usize, epoch: u32) -> Leases {
-        let run = Incarnation {
+        let incarnation = Incarnation {
             epoch: BootEpoch(epoch),
             nonce: place as u64,
         };
-        Leases::new(id(place), run, self.now)
+        Leases::new(id(place), incarnation, self.now)
     }
 
     fn restart(&mut self, place: usize) {
@@ -56,17 +60,26 @@ impl Nodes {
     }
 
     fn link(&mut self) {
-        let runs: Vec<_> = self.all.iter().map(|node| (node.me, node.run)).collect();
+        let incarnations: Vec<_> = self
+            .all
+            .iter()
+            .map(|node| (node.me, node.incarnation))
+            .collect();
         for node in &mut self.all {
             let me = node.me;
-            node.set_linked(runs.iter().copied().filter(|(other, _)| *other != me));
+            node.set_linked(
+                incarnations
+                    .iter()
+                    .copied()
+                    .filter(|(other, _)| *other != me),
+            );
         }
     }
 
     fn apply(&mut self, index: u64, places: impl IntoIterator<Item = usize>) {
         let members: BTreeSet<_> = (0..self.all.len()).map(id).collect();
         for place in places {
-            self.all[place].set_applied(index, &self.voters, members.clone());
+            self.all[place].set_applied(index, &self.raft_members, members.clone());
         }
         self.deliver();
     }
@@ -76,17 +89,17 @@ impl Nodes {
         while !is_quiet {
             is_quiet = true;
             for from in 0..self.all.len() {
-                for (to, note) in self.all[from].take_messages() {
+                for (to, message) in self.all[from].take_messages() {
                     let to = to.0 as usize - 1;
                     let is_cut = self.cuts.contains(&[from, to]) || self.cuts.contains(&[to, from]);
                     if !is_cut && !self.frozen.contains(&from) && !self.frozen.contains(&to) {
-                        self.all[to].handle_message(id(from), note);
+                        self.all[to].handle_message(id(from), message);
                         is_quiet = false;
                     }
                 }
             }
         }
-        self.check();
+        self.assert_no_stale_lease();
     }
 
     fn run_for(&mut self, time: Duration) {
@@ -111,7 +124,7 @@ impl Nodes {
         indexes.max().unwrap()
     }
 
-    fn check(&self) {
+    fn assert_no_stale_lease(&self) {
         for (place, node) in self.all.iter().enumerate() {
             let is_stale = node.applied < self.acknowledged();
             assert!(!(is_stale && self.has_lease(place)), "node {place}");
@@ -181,7 +194,7 @@ fn grant_that_was_long_on_its_way_gives_no_lease() {
     let mut nodes = Nodes::new(3);
     nodes.frozen.insert(2);
     let request = Request {
-        run: nodes.all[2].run,
+        incarnation: nodes.all[2].incarnation,
         sent_at_millis: nodes.now.0,
     };
     nodes.run_for(2 * LEASE);
@@ -192,14 +205,21 @@ fn grant_that_was_long_on_its_way_gives_no_lease() {
 #[test]
 fn one_of_two_keeps_its_lease_until_it_learns_of_a_third_voter() {
     let mut nodes = Nodes::new(3);
-    nodes.voters = ConfState::from((voters(0..2), voters([2])));
+    nodes.raft_members = GroupMembers {
+        voters: ids(0..2),
+        learners: ids([2]),
+        ..GroupMembers::default()
+    };
     nodes.apply(2, 0..3);
     nodes.cuts = vec![[0, 1], [0, 2]];
     nodes.run_for(2 * LEASE);
     assert!(nodes.has_lease(0));
 
-    nodes.voters = ConfState::from((voters(0..3), []));
-    nodes.voters.voters_outgoing = voters(0..2);
+    nodes.raft_members = GroupMembers {
+        voters: ids(0..3),
+        outgoing: ids(0..2),
+        ..GroupMembers::default()
+    };
     nodes.apply(3, [1, 2]);
     nodes.run_for(2 * LEASE);
     assert!(!nodes.all[1].is_membership_acknowledged());

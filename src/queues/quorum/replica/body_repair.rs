@@ -8,7 +8,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use raft::ProgressState;
 use serde::{Deserialize, Serialize};
 
 use super::Replica;
@@ -16,6 +15,7 @@ use crate::base::{NodeId, Seq, SteadyTime};
 use crate::message::Meta;
 use crate::queues::quorum::ReplicaContext;
 use crate::queues::wire::ReplicaMessage;
+use crate::raft::Replication;
 use crate::runtime::disk::Disk;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,6 +27,7 @@ const WINDOW_BYTES: u64 = 4 << 20;
 /// A large body is asked for again only after the time that it takes at this rate.
 const SLOWEST_BYTES_PER_SECOND: u64 = 1 << 20;
 
+/// A step in the repair of one message: a request, or one of the three answers to it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum BodyMessage {
     /// The sender's copy is damaged.
@@ -40,12 +41,13 @@ pub enum BodyMessage {
 }
 
 #[derive(Default)]
-pub(crate) struct BodyRepair {
+pub(super) struct BodyRepair {
+    /// The damaged messages that this replica is asking for.
     requests: BTreeMap<Seq, Request>,
     /// The damaged messages that no replica has whole. Only a leader has any.
     lost: BTreeSet<Seq>,
-    /// What others have asked for, until it has been read.
-    owed: BTreeSet<(Seq, NodeId)>,
+    /// What other replicas have asked for, until the store has loaded it.
+    unanswered: BTreeSet<(Seq, NodeId)>,
     /// Until when each replica that has asked counts as damaged.
     damaged_until: BTreeMap<NodeId, SteadyTime>,
 }
@@ -57,9 +59,14 @@ struct Request {
 }
 
 impl BodyRepair {
-    pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
+    pub(super) fn next_timeout(&self) -> Option<SteadyTime> {
         let retries = self.requests.values().map(|request| request.retry_at);
         retries.chain(self.damaged_until.values().copied()).min()
+    }
+
+    /// `node` has asked for a body or polled for logs, so its replica has damage.
+    pub(super) fn record_damage_of(&mut self, node: NodeId, now: SteadyTime) {
+        self.damaged_until.insert(node, now + DAMAGE_LIFETIME);
     }
 }
 
@@ -78,33 +85,27 @@ impl Replica {
         }
     }
 
-    pub(super) fn note_damage_of(&mut self, node: NodeId, now: SteadyTime) {
-        let until = now + DAMAGE_LIFETIME;
-        self.body_repair.damaged_until.insert(node, until);
-    }
-
-    pub(super) fn handle_body_note<D: Disk>(
+    pub(super) fn handle_body_message<D: Disk>(
         &mut self,
         from: NodeId,
         seq: Seq,
-        note: BodyMessage,
-        message: &[u8],
+        step: BodyMessage,
+        payload: &[u8],
         cx: &mut ReplicaContext<D>,
     ) {
         if self.state.meta.generation != cx.generation.number {
             return;
         }
-        match note {
+        match step {
             BodyMessage::Request => {
-                self.note_damage_of(from, cx.now.steady);
-                self.body_repair.owed.insert((seq, from));
+                self.body_repair.record_damage_of(from, cx.now.steady);
+                self.body_repair.unanswered.insert((seq, from));
             }
             BodyMessage::Whole => {
                 // Once the queue has been told to drop a message, it must stay unreadable.
-                if self.body_repair.requests.remove(&seq).is_some()
-                    && let Some(meta) = self.meta_of(seq)
-                {
-                    cx.store.replace(self.queue, seq, message, meta);
+                let was_requested = self.body_repair.requests.remove(&seq).is_some();
+                if was_requested && let Some(meta) = self.meta_of(seq) {
+                    cx.store.replace(self.queue, seq, payload, meta);
                     tracing::warn!(
                         queue_id = self.queue.0,
                         from_node = from.0,
@@ -112,7 +113,8 @@ impl Replica {
                     );
                 }
             }
-            // A follower that is behind will get the message in an entry, unless it needs a snapshot.
+            // A follower that is behind will get the message in an entry, unless it needs a
+            // snapshot.
             BodyMessage::Behind if !self.needs_snapshot(from) => {}
             BodyMessage::Lacking | BodyMessage::Behind => {
                 if let Some(request) = self.body_repair.requests.get_mut(&seq) {
@@ -122,6 +124,7 @@ impl Replica {
         }
     }
 
+    /// Answers requests, makes its own, and at the leader gives up what nobody has.
     pub(super) fn repair_bodies<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let now = cx.now.steady;
         let is_serving = self.serving_term().is_some();
@@ -136,26 +139,32 @@ impl Replica {
         repair.requests.retain(|&seq, _| is_damaged(seq));
         self.answer_body_requests(cx);
         self.request_bodies(cx);
-        if is_serving && self.give_up_bodies(cx) {
-            self.request_bodies(cx);
+        if is_serving {
+            let lost_count = self.body_repair.lost.len();
+            self.give_up_bodies(cx);
+            // That may have made room in the window.
+            if self.body_repair.lost.len() > lost_count {
+                self.request_bodies(cx);
+            }
         }
     }
 
     fn answer_body_requests<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         let store = cx.store;
-        for (seq, node) in std::mem::take(&mut self.body_repair.owed) {
-            let note = |note| ReplicaMessage::Body(seq, note);
+        for (seq, node) in std::mem::take(&mut self.body_repair.unanswered) {
+            let answer = |step| ReplicaMessage::Body(seq, step);
             let is_live = self.state.messages().contains(seq);
             if !is_live && seq >= self.state.meta.next_seq {
-                cx.send(node, self.queue, note(BodyMessage::Behind));
+                cx.send(node, self.queue, answer(BodyMessage::Behind));
             } else if !is_live || store.is_damaged(self.queue, seq) {
-                cx.send(node, self.queue, note(BodyMessage::Lacking));
+                cx.send(node, self.queue, answer(BodyMessage::Lacking));
             } else {
                 let send = |message: &[u8]| {
-                    cx.send_payload(node, self.queue, note(BodyMessage::Whole), message)
+                    cx.send_payload(node, self.queue, answer(BodyMessage::Whole), message)
                 };
-                if self.state.read(store, seq, send).is_none() {
-                    self.body_repair.owed.insert((seq, node));
+                let sent = self.state.read(store, seq, send);
+                if sent.is_none() {
+                    self.body_repair.unanswered.insert((seq, node));
                 }
             }
         }
@@ -182,11 +191,8 @@ impl Replica {
                 request.retry_at = now + RETRY_INTERVAL + transfer_time;
                 // An answer holds for one round only: its sender may be repaired by the next.
                 request.lacking.clear();
-                cx.broadcast(
-                    self.queue,
-                    ReplicaMessage::Body(seq, BodyMessage::Request),
-                    &[],
-                );
+                let message = ReplicaMessage::Body(seq, BodyMessage::Request);
+                cx.broadcast(self.queue, message, &[]);
             }
         }
         // Damage that was found since may have pushed a request out of the list above.
@@ -194,11 +200,10 @@ impl Replica {
         requests.retain(|_, request| now < request.retry_at);
     }
 
-    /// Returns whether it gave up any.
-    fn give_up_bodies<D: Disk>(&mut self, cx: &ReplicaContext<D>) -> bool {
+    /// Counts as lost each requested message that every other member has said it lacks.
+    fn give_up_bodies<D: Disk>(&mut self, cx: &ReplicaContext<D>) {
         let BodyRepair { requests, lost, .. } = &mut self.body_repair;
         let members = &self.state.meta.members;
-        let lost_count = lost.len();
         requests.retain(|&seq, request| {
             let mut others = members.all_voters().chain(members.learners.iter().copied());
             let may_exist = others.any(|node| {
@@ -211,7 +216,6 @@ impl Replica {
             }
             may_exist
         });
-        lost.len() > lost_count
     }
 
     fn meta_of(&self, seq: Seq) -> Option<Meta> {
@@ -220,7 +224,8 @@ impl Replica {
     }
 
     fn needs_snapshot(&self, follower: NodeId) -> bool {
-        let progress = self.node.raft.prs().get(follower.0);
-        self.leads() && progress.is_some_and(|it| it.state == ProgressState::Snapshot)
+        let progress = self.raft.progress(follower);
+        self.raft.is_leader()
+            && progress.is_some_and(|progress| progress.replication == Replication::NeedsSnapshot)
     }
 }

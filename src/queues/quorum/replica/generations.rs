@@ -1,34 +1,46 @@
-//! What a replica does when the catalog seals its generation or begins another: it stops, and then either founds the
-//! new generation or is erased and rebuilt from the founder.
+//! What a replica does when the catalog seals its generation or begins another. It stops, and then
+//! either founds the new generation or is erased and rebuilt from the founder.
 //!
 //! Each step is synced before the next, and can be repeated after a crash.
 
-use raft::StateRole;
-use raft::eraftpb::{ConfChangeType, EntryType};
-
-use super::{AfterSync, Replica};
+use super::{AfterPause, Replica};
 use crate::base::{NodeId, Seq};
-use crate::message::ReplicaReport;
-use crate::queues::quorum::replica_state::SnapshotMeta;
-use crate::queues::quorum::{ReplicaContext, membership};
+use crate::catalog::Generation;
+use crate::message::{GroupMembers, ReplicaReport};
+use crate::queues::quorum::ReplicaContext;
+use crate::queues::quorum::raft_log::SnapshotMeta;
+use crate::queues::wire::ReplicaMessage;
+use crate::raft::EntryKind;
 use crate::runtime::disk::Disk;
 
-/// The earlier generation may have delivered messages that the founder never saw. The new one numbers its own from
-/// this much higher, so that a late ack for one of those cannot remove another.
+/// The earlier generation may have delivered messages that the founder never saw. The new one
+/// numbers its own from this much higher, so that a late ack for one of those cannot remove
+/// another.
 pub(super) const SEQ_GAP: u64 = 1 << 32;
 
+/// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
+#[inline]
+pub(super) fn is_fenced(applied: &SnapshotMeta, current: Generation, is_log_damaged: bool) -> bool {
+    current.is_sealed || current.number != applied.generation || is_log_damaged
+}
+
 impl Replica {
-    /// A fenced replica takes no part in Raft: it does not vote, lead, store entries or answer.
     pub(super) fn is_fenced<D: Disk>(&self, cx: &ReplicaContext<D>) -> bool {
-        cx.generation.is_sealed
-            || cx.generation.number != self.state.meta.generation
-            || self.log_repair.is_some()
+        is_fenced(&self.state.meta, cx.generation, self.log_repair.is_some())
     }
 
-    pub(super) fn stand_down(&mut self) {
-        let raft = &mut self.node.raft;
-        if raft.state != StateRole::Follower || raft.leader_id != raft::INVALID_ID {
-            raft.become_follower(raft.term, raft::INVALID_ID);
+    /// A fenced replica only takes note that the catalog's generation is at work.
+    pub(super) fn handle_message_while_fenced<D: Disk>(
+        &mut self,
+        message: ReplicaMessage,
+        cx: &ReplicaContext<D>,
+    ) {
+        let is_from_member = matches!(
+            message,
+            ReplicaMessage::Raft | ReplicaMessage::Retire { .. }
+        );
+        if is_from_member && !cx.generation.is_sealed {
+            self.heard_generation = cx.generation.number;
         }
     }
 
@@ -38,37 +50,48 @@ impl Replica {
         if self.state.meta.generation >= number || !self.is_synced() {
             return;
         }
-        if cx.generation.founder == Some(cx.peers.me()) {
-            let tail = self.node.store().entries_after(self.state.meta.index);
-            let changes = tail.filter(|entry| entry.entry_type == EntryType::EntryNormal);
-            self.state
-                .apply_uncommitted(changes.map(|entry| &entry.data), cx.store);
-            self.pause_until_synced(AfterSync::Found { generation: number }, cx.store);
-        } else if self.heard_generation < number {
-            // Until a leader shows that the founder has survived its founding, this may be the best copy left.
-        } else if self.state.meta.index > 0 {
-            self.erase(cx);
+        if cx.is_founder() {
+            self.apply_rest_of_log(cx);
+            return self.pause_until_synced(AfterPause::FoundGeneration(number), cx.store);
+        }
+        // Until a leader shows that the founder has survived its founding, this replica may be the
+        // best copy left.
+        if self.heard_generation < number {
+            return;
+        }
+        if self.state.meta.has_log() {
+            self.erase_log(cx);
         } else if !self.state.messages().is_empty() {
-            self.remove_all_messages(cx.store);
+            self.erase_messages(cx.store);
         } else {
             self.begin_generation(SnapshotMeta::empty(number), cx);
         }
     }
 
-    /// The store has synced all that the log's entries did.
-    pub(super) fn found<D: Disk>(&mut self, generation: u64, cx: &mut ReplicaContext<D>) {
-        let raft = &self.node.raft;
-        let mut snapshot_meta = self.state.meta.clone();
-        snapshot_meta.generation = generation;
-        snapshot_meta.index = raft.raft_log.last_index() + 1;
-        snapshot_meta.term = raft.term + 1;
-        snapshot_meta.members = Default::default();
-        snapshot_meta.members.voters.push(cx.peers.me());
-        snapshot_meta.unjoint_term = 0;
-        snapshot_meta.next_seq = Seq(self.state.end().0 + SEQ_GAP);
+    /// A founder keeps every entry that it has, since any of them may have been committed.
+    pub(super) fn apply_rest_of_log<D: Disk>(&mut self, cx: &ReplicaContext<D>) {
+        let unapplied = self.raft.log().proposals_after(self.state.meta.index);
+        self.state.apply_uncommitted(unapplied, cx.store);
+    }
+
+    /// Becomes the only voter of a new generation. The store has synced all that the log's entries
+    /// did.
+    pub(super) fn found_generation<D: Disk>(&mut self, number: u64, cx: &mut ReplicaContext<D>) {
+        let snapshot_meta = SnapshotMeta {
+            index: self.raft.last_index() + 1,
+            term: self.raft.term() + 1,
+            members: GroupMembers {
+                voters: vec![cx.peers.me()],
+                ..GroupMembers::default()
+            },
+            next_seq: Seq(self.state.end().0 + SEQ_GAP),
+            publishers: self.state.meta.publishers.clone(),
+            generation: number,
+            legacy_change_term: 0,
+        };
         self.begin_generation(snapshot_meta, cx);
         if !self.is_fenced(cx) {
-            _ = self.node.campaign();
+            self.raft.campaign();
         }
     }
 
@@ -77,61 +100,65 @@ impl Replica {
         snapshot_meta: SnapshotMeta,
         cx: &mut ReplicaContext<D>,
     ) {
-        let mut log = self.node.mut_store().take();
-        log.begin_generation(snapshot_meta.clone(), cx.store);
+        let mut log = self.raft.log_mut().take();
+        log.begin_generation(snapshot_meta, cx.store);
         self.vote_lsn = cx.store.lsn();
-        self.restart(log, snapshot_meta, cx);
+        self.restart(log, cx);
     }
 
-    /// `None` while the disk may have less than the log in memory.
+    /// What this replica has, for a [`Survey`](crate::queues::quorum::Survey). `None` while the
+    /// disk may have less than the log in memory.
     pub(crate) fn report<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<ReplicaReport> {
-        let snapshot_meta = &self.state.meta;
-        self.is_synced().then(|| ReplicaReport {
+        if !self.is_synced() {
+            return None;
+        }
+        let applied = &self.state.meta;
+        Some(ReplicaReport {
             node: cx.peers.me(),
-            generation: snapshot_meta.generation,
+            generation: applied.generation,
             is_sealed: cx.generation.is_sealed,
-            is_intact: snapshot_meta.index > 0
-                && !self.has_forgotten_entries()
-                && self.log_repair.is_none(),
-            last: self.last_position(),
-            applied_index: snapshot_meta.index,
-            members: snapshot_meta.members.clone(),
+            is_intact: self.is_intact(),
+            last: self.raft.last_position(),
+            applied_index: applied.index,
+            members: applied.members.clone(),
             message_count: self.state.messages().len() as u64,
             deciding_sets: self.deciding_sets(),
         })
     }
 
-    fn is_synced(&self) -> bool {
-        self.pause.is_none() && self.unsynced.is_empty() && !self.node.has_ready()
+    /// Whether the replica has a log, and is not known to have lost any of it.
+    pub(super) fn is_intact(&self) -> bool {
+        self.state.meta.has_log() && !self.has_forgotten_entries() && self.log_repair.is_none()
     }
 
-    /// The `survey` module defines these, and says what follows from them.
+    fn is_synced(&self) -> bool {
+        self.pause.is_none() && !self.raft.awaits_sync() && !self.raft.has_work()
+    }
+
+    /// The `survey` module defines these, and says what follows from them. `None` if the voters may
+    /// have changed without joint consensus, since its argument then does not hold.
     fn deciding_sets(&self) -> Option<Vec<Vec<NodeId>>> {
-        let snapshot_meta = &self.state.meta;
-        if snapshot_meta.term <= snapshot_meta.unjoint_term {
+        let applied = &self.state.meta;
+        if applied.term <= applied.legacy_change_term {
             return None;
         }
-        let members = &snapshot_meta.members;
-        let mut voters = members.voters.clone();
-        let mut sets = vec![if members.is_joint() {
-            members.outgoing.clone()
+        let mut voters = applied.members.voters.clone();
+        let first_set = if applied.members.is_joint() {
+            applied.members.outgoing.clone()
         } else {
             voters.clone()
-        }];
-        for entry in self.node.store().entries_after(snapshot_meta.index) {
-            if entry.entry_type == EntryType::EntryConfChange {
+        };
+        let mut sets = vec![first_set];
+        for entry in self.raft.log().entries_after(applied.index) {
+            if entry.kind == EntryKind::LegacyMembership {
                 return None;
             }
-            let Some(change) = membership::change_in(entry) else {
+            let Some(changes) = entry.voter_changes() else {
                 continue;
             };
-            for single in &change.changes {
-                voters.retain(|voter| voter.0 != single.node_id);
-                if single.change_type == ConfChangeType::AddNode {
-                    voters.push(NodeId(single.node_id));
-                }
-            }
-            if change.leave_joint() {
+            voters.retain(|node| !changes.removed.contains(node) && !changes.added.contains(node));
+            voters.extend(changes.added);
+            if changes.leaves_joint {
                 sets.push(voters.clone());
             }
         }

@@ -1,78 +1,112 @@
-//! One member of a quorum queue's Raft group. It drives the `raft` crate: saves what that wants saved, sends nothing
-//! that promises more than is synced, and applies what is committed. An idle group stops ticking.
+//! One member of a quorum queue's Raft group.
+//!
+//! This file has the replica's state and its main step, [`Replica::advance`]. The rest is split by
+//! job:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `messages` | What the other replicas send, snapshots included |
+//! | `ticks` | Elections, a leader's routine work, and quiescing |
+//! | `commit_watch` | Notices a leader whose entries do not get through |
+//! | `machine` | Stores, sends and applies what Raft produces |
+//! | `forgotten` | A replica that has lost entries which it acknowledged |
+//! | `generations` | A group that is founded anew |
+//! | `body_repair`, `log_repair` | Damage to a message, and to the Raft log |
+//!
+//! A replica must never bring back a message whose removal it has applied.
 
 mod body_repair;
-mod flow;
+mod commit_watch;
 mod forgotten;
 mod generations;
 mod log_repair;
-
-use std::collections::VecDeque;
-
-use bytes::Bytes;
-use protobuf::Message as _;
-use raft::eraftpb::{Entry, EntryType, Message, MessageType};
-use raft::{ProgressState, RawNode, StateRole};
+mod machine;
+mod messages;
+mod ticks;
 
 pub use self::body_repair::BodyMessage;
 use self::body_repair::BodyRepair;
-use self::flow::CommitWatch;
+use self::commit_watch::CommitWatch;
 use self::log_repair::LogRepair;
 use super::checkpoints::Checkpoints;
-use super::membership::{self, Reconciler, Step};
-use super::raft_log::{RaftLog, snapshot_of};
-use super::replica_state::{SnapshotIndex, SnapshotMeta};
+use super::membership::{self, Reconciler};
+use super::raft_log::{LoadedLog, QueueRaft, RaftLog, SnapshotMeta};
 use super::snapshot_sender::SnapshotSender;
-use super::ticker::{ELECTION_TICKS, MAX_ELECTION_TICKS, Ticker};
+use super::ticker::Ticker;
 use super::{Applied, Loader, ReplicaContext, ReplicaState};
 use crate::base::{NodeId, QueueId, Seq, SteadyTime};
 use crate::message::GroupMembers;
-use crate::queues::wire::{self, PeerMessage, ReplicaMessage};
+use crate::raft::{ElectionBackoff, GroupConfig, Message, Replication, SyncMode};
 use crate::runtime::disk::Disk;
 use crate::storage::{Lsn, Recovered, Store};
 
-/// Feed it with [`handle_note`](Self::handle_note), [`handle_peer`](Self::handle_peer) and [`propose`](Self::propose),
-/// and then call [`advance`](Self::advance). Call that also at [`next_timeout`](Self::next_timeout), when the catalog
-/// changes the queue, and when the store has synced while [`awaits_disk`](Self::awaits_disk).
+const RAFT_CONFIG: GroupConfig = GroupConfig {
+    // The shard must never wait for the disk.
+    sync_mode: SyncMode::Pipelined,
+    // Clients wait out each election, so the timeouts are short. `ElectionBackoff` makes up for it.
+    max_election_ticks: 15,
+    max_append_bytes: 256 << 10,
+    max_inflight_appends: 32,
+    // Only the leader serves the queue, so nobody waits for a follower to apply an entry.
+    announces_commits: false,
+    // Entries are bulk traffic on the links, and heartbeats are not.
+    limits_resends: true,
+    screens_responses: true,
+};
+
+/// # Calling contract
+///
+/// Give it input with [`handle_message`](Self::handle_message), [`handle_peer`](Self::handle_peer)
+/// and [`propose`](Self::propose), and then call [`advance`](Self::advance). Call `advance` also:
+///
+/// - at [`next_timeout`](Self::next_timeout);
+/// - when the store has synced, while [`awaits_disk`](Self::awaits_disk);
+/// - when the store has loaded a message of the queue;
+/// - after [`wake`](Self::wake), when the catalog changes the queue.
 pub(crate) struct Replica {
     queue: QueueId,
-    node: RawNode<RaftLog>,
+    raft: QueueRaft,
     state: ReplicaState,
-    /// Each `Ready` that waits for the disk: its number, and the messages that may go afterwards.
-    unsynced: VecDeque<(Lsn, u64, Vec<Message>)>,
     /// Covers the current term and vote, and what the replica is known to have acknowledged.
     vote_lsn: Lsn,
     checkpoints: Checkpoints,
-    /// Nothing happens until this is synced. A message that was removed must be gone from the disk before it can return.
-    pause: Option<(Lsn, AfterSync)>,
+    pause: Option<Pause>,
     snapshot_sender: SnapshotSender,
-    /// Where the snapshot that is coming in has got to.
-    wanted_from: Option<Seq>,
+    /// While a snapshot comes in, the first message to ask for next.
+    next_snapshot_seq: Option<Seq>,
     ticker: Ticker,
+    elections: ElectionBackoff,
     reconciler: Reconciler,
     commit_watch: CommitWatch,
-    /// The latest generation that this replica has seen at work while it was itself of an earlier one.
+    /// The latest generation that this replica has seen at work while it was of an earlier one.
     heard_generation: u64,
     body_repair: BodyRepair,
-    /// While the Raft log that was read from the disk is damaged.
+    /// `Some` while the Raft log that was read from the disk is damaged.
     log_repair: Option<Box<LogRepair>>,
 }
 
-/// What a replica does when its pause ends.
-enum AfterSync {
+/// A time in which the replica takes no part in Raft, because its next step relies on what it has
+/// just done to the store. For one, a message that it has removed must be gone from the disk before
+/// the same sequence number can come in again.
+struct Pause {
+    until_synced: Lsn,
+    then: AfterPause,
+}
+
+enum AfterPause {
     Resume,
     /// Shows Raft a snapshot whose messages are in the store.
-    Install {
+    InstallSnapshot {
         message: Box<Message>,
         snapshot_meta: Box<SnapshotMeta>,
     },
-    Found {
-        generation: u64,
-    },
+    FoundGeneration(u64),
 }
 
 impl Replica {
     /// One of the queue's `initial` members starts as a voter. Any other waits for a snapshot.
+    ///
+    /// `loader` has read all of the Raft log, and `found` is what the store has of the messages.
     pub(crate) fn new<D: Disk>(
         queue: QueueId,
         (loader, found): (Loader, Recovered),
@@ -80,40 +114,40 @@ impl Replica {
         cx: &mut ReplicaContext<D>,
     ) -> Self {
         let me = cx.peers.me();
-        let is_founder = loader.is_empty() && initial.first() == Some(&me);
-        let has_damage = loader.has_damage();
-        let mut log = loader.finish(match initial.contains(&me) {
-            // The damaged record may be its only checkpoint.
-            _ if has_damage => SnapshotMeta::empty(cx.generation.number),
-            true => SnapshotMeta::founding(
-                initial,
-                found
-                    .messages
-                    .iter()
-                    .last()
-                    .map_or(Seq(1), |(seq, _)| seq.next()),
-            ),
-            false => SnapshotMeta::default(),
-        });
-        let log_repair = log.take_entries_after_damage().map(|entries| {
+        let is_first_leader = loader.is_empty() && initial.first() == Some(&me);
+        let without_checkpoint = if loader.has_damage() {
+            // The damaged record may be its only checkpoint, so it cannot assume that it is new.
+            SnapshotMeta::empty(cx.generation.number)
+        } else if initial.contains(&me) {
+            let last_message = found.messages.iter().last();
+            SnapshotMeta::founding(initial, last_message.map_or(Seq(1), |(seq, _)| seq.next()))
+        } else {
+            SnapshotMeta::default()
+        };
+        let LoadedLog {
+            log,
+            entries_after_damage,
+        } = loader.finish(without_checkpoint);
+        let log_repair = entries_after_damage.map(|entries| {
             tracing::error!(
                 queue_id = queue.0,
-                "a replica's Raft log is damaged: it waits to hear from every other replica of its queue"
+                "a replica's Raft log is damaged: it waits to hear from every other replica of \
+                 its queue"
             );
             Box::new(LogRepair::new(entries, cx.now.steady))
         });
-        let ticker = Ticker::new(log.snapshot_meta().term, cx.random);
+        let snapshot_meta = log.snapshot_meta().clone();
         let mut replica = Self {
             queue,
-            state: ReplicaState::new(queue, log.snapshot_meta().clone(), found),
-            node: raft_node(me, log),
-            unsynced: VecDeque::new(),
+            raft: start_raft(me, log),
+            elections: ElectionBackoff::new(snapshot_meta.term, &RAFT_CONFIG, cx.random),
+            state: ReplicaState::new(queue, snapshot_meta, found),
             vote_lsn: Lsn::default(),
             checkpoints: Checkpoints::default(),
             pause: None,
             snapshot_sender: SnapshotSender::default(),
-            wanted_from: None,
-            ticker,
+            next_snapshot_seq: None,
+            ticker: Ticker::default(),
             reconciler: Reconciler::default(),
             commit_watch: CommitWatch::default(),
             heard_generation: 0,
@@ -121,12 +155,11 @@ impl Replica {
             log_repair,
         };
         replica.wake(cx);
+        // Where nobody else can be leading, there is no need to wait for an election timeout.
         let is_sole_voter = replica.members().all_voters().eq([me]);
-        if (is_founder || is_sole_voter)
-            && !replica.is_fenced(cx)
-            && !replica.has_forgotten_entries()
-        {
-            _ = replica.node.campaign();
+        let may_lead = !replica.is_fenced(cx) && !replica.has_forgotten_entries();
+        if (is_first_leader || is_sole_voter) && may_lead {
+            replica.raft.campaign();
         }
         replica
     }
@@ -135,60 +168,66 @@ impl Replica {
         &self.state
     }
 
-    /// As this replica has applied them. One that has nothing yet knows of none.
+    /// As this replica has applied them. One that has no log yet knows of none.
     pub(crate) fn members(&self) -> &GroupMembers {
         &self.state.meta.members
     }
 
-    /// The term in which this replica leads, once it has applied all that earlier leaders committed.
+    /// The term in which this replica leads, once it has applied all that earlier leaders
+    /// committed.
     pub(crate) fn serving_term(&self) -> Option<u64> {
-        Some(self.node.raft.term).filter(|&term| self.leads() && self.state.meta.term == term)
+        is_serving(&self.raft, &self.state).then(|| self.raft.term())
     }
 
     /// How many entries are on their way to being applied, or `None` while nothing may be proposed.
     pub(crate) fn proposals_under_way(&self) -> Option<u64> {
-        let raft = &self.node.raft;
-        (self.leads() && raft.lead_transferee.is_none())
-            .then(|| raft.raft_log.last_index() - raft.raft_log.applied)
+        let takes_proposals = self.raft.is_leader() && !self.raft.is_transferring_leadership();
+        takes_proposals.then(|| self.raft.last_index() - self.raft.applied_index())
     }
 
+    /// `entry` is a run of [`LogCommand`](super::LogCommand) frames. Call this only while
+    /// [`proposals_under_way`](Self::proposals_under_way) is `Some`.
     pub(crate) fn propose<D: Disk>(&mut self, mut entry: Vec<u8>, cx: &mut ReplicaContext<D>) {
-        // It is held until the next checkpoint, and accounted for by its length.
+        // The buffer is held until the next checkpoint, and accounted for by its length.
         entry.shrink_to(2 * entry.len());
-        self.node
-            .propose(Vec::new(), entry)
+        self.raft
+            .propose(entry)
             .expect("a leader that is not handing over takes proposals");
         self.wake(cx);
     }
 
-    /// Passes the lead to `heir`, or to whoever is best placed.
+    /// Passes the lead to `transferee`, or without one to the voter that is best placed.
     pub(crate) fn transfer_leadership<D: Disk>(
         &mut self,
         transferee: Option<NodeId>,
         cx: &mut ReplicaContext<D>,
     ) {
-        let best = || membership::transferee(&self.node.raft, self.members(), cx.wanted, cx.peers);
-        if let Some(transferee) = transferee.or_else(best).filter(|_| self.pause.is_none()) {
-            self.node.transfer_leader(transferee.0);
+        if self.pause.is_some() {
+            return;
+        }
+        if let Some(transferee) = transferee.or_else(|| self.best_transferee(cx)) {
+            self.raft.transfer_leadership(transferee);
             self.wake(cx);
         }
     }
 
-    /// At the leader, how many of the wanted members vote, have caught up and have no damage. Operators
-    /// stop a node on the strength of this, so it must never count a replica that cannot help elect a leader.
+    /// At the leader, how many of the wanted members vote, have caught up and have no damage.
+    /// Operators stop a node on the strength of this, so it must never count a replica that cannot
+    /// help elect a leader.
     pub(crate) fn in_sync_count<D: Disk>(&self, cx: &ReplicaContext<D>) -> usize {
-        // A joint configuration also needs a majority of the outgoing voters, who may have none to spare.
-        if !self.leads() || self.members().is_joint() {
+        // A joint configuration also needs a majority of the outgoing voters, who may have none to
+        // spare.
+        if !self.raft.is_leader() || self.members().is_joint() {
             return 0;
         }
-        let raft = &self.node.raft;
-        let change_index = self.checkpoints.last_change_of_members();
+        let membership_index = self.checkpoints.membership_index();
         let mut in_sync_count: usize = 0;
         let mut unwanted_count = 0;
         for node in self.members().all_voters() {
             // A replica goes by the old voters until it knows that their change is committed.
-            let knows_voters = membership::knows_commit(raft, node, change_index);
-            let is_near = membership::is_near(raft, node, cx.peers);
+            let progress = self.raft.progress(node);
+            let knows_voters = progress.is_some_and(|it| it.commit_index >= membership_index);
+            let is_near = membership::is_near(&self.raft, node, cx.peers);
             if !cx.wanted.contains(&node) {
                 unwanted_count += 1;
             } else if knows_voters && is_near && !self.has_damage(node, cx) {
@@ -200,46 +239,51 @@ impl Replica {
     }
 
     pub(crate) fn check_invariants(&self) {
-        let raft_log = &self.node.raft.raft_log;
-        let checkpoint = self.node.store().snapshot_meta().index;
-        let applied = self.state.meta.index;
+        let applied_index = self.state.meta.index;
         assert!(
-            checkpoint <= applied,
+            self.raft.log().snapshot_meta().index <= applied_index,
             "a checkpoint covers entries that are not applied"
         );
         assert!(
-            applied <= raft_log.committed,
+            applied_index <= self.raft.commit_index(),
             "an entry was applied before it was committed"
         );
         assert!(
-            raft_log.committed <= raft_log.last_index(),
+            self.raft.commit_index() <= self.raft.last_index(),
             "a committed entry is missing"
         );
     }
 
+    /// What the replica's Raft entries cost in memory.
     pub(crate) fn held_bytes(&self) -> usize {
-        self.node.store().held_bytes()
+        self.raft.log().held_bytes()
     }
 
     pub(crate) fn awaits_disk(&self) -> bool {
-        !self.unsynced.is_empty() || self.checkpoints.await_disk() || self.pause.is_some()
+        self.raft.awaits_sync() || self.checkpoints.awaits_disk() || self.pause.is_some()
     }
 
     pub(crate) fn next_timeout(&self) -> Option<SteadyTime> {
-        let next_poll = self.log_repair.as_ref().map(|repair| repair.next_timeout());
-        let of_raft = self.ticker.next_tick().into_iter().chain(next_poll);
-        let of_raft = of_raft.filter(|_| self.pause.is_none());
-        of_raft.chain(self.body_repair.next_timeout()).min()
+        let body_retry = self.body_repair.next_timeout();
+        if self.pause.is_some() {
+            return body_retry;
+        }
+        let log_poll = self.log_repair.as_ref().map(|repair| repair.next_timeout());
+        let timeouts = [self.ticker.next_tick(), log_poll, body_retry];
+        timeouts.into_iter().flatten().min()
     }
 
+    /// Whether there is input that [`advance`](Self::advance) would act on at once.
     pub(crate) fn has_work(&self) -> bool {
-        self.pause.is_none() && self.node.has_ready()
+        self.pause.is_none() && self.raft.has_work()
     }
 
+    /// Starts the ticks again if the replica is quiescent, and otherwise puts off quiescing.
     pub(crate) fn wake<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
         self.ticker.wake(cx);
     }
 
+    /// The link to `node` has come up or gone down.
     pub(crate) fn handle_peer<D: Disk>(
         &mut self,
         node: NodeId,
@@ -248,573 +292,137 @@ impl Replica {
     ) {
         self.wake(cx);
         if !is_up {
-            self.commit_watch.note_lost_link();
-            self.node.report_unreachable(node.0);
-            if self.node.raft.leader_id == node.0 {
-                self.node.raft.election_elapsed = ELECTION_TICKS;
-            }
+            self.commit_watch.record_lost_link();
+            self.raft.report_unreachable(node);
         }
     }
 
-    /// The note must have been sent in the catalog's current generation.
-    pub(crate) fn handle_message<D: Disk>(
-        &mut self,
-        from: NodeId,
-        note: ReplicaMessage,
-        payload: Bytes,
-        cx: &mut ReplicaContext<D>,
-    ) {
-        // Repairs promise nothing to Raft, so they go on whatever state the replica is in.
-        match note {
-            ReplicaMessage::Body(seq, note) => {
-                return self.handle_body_note(from, seq, note, &payload, cx);
-            }
-            ReplicaMessage::LogPoll => return self.answer_log_poll(from, cx),
-            ReplicaMessage::LogStatus => {
-                let generation = cx.generation.number;
-                return self.handle_log_status(from, wire::decode(&payload), generation);
-            }
-            _ => {}
-        }
-        if self.is_fenced(cx) {
-            if matches!(note, ReplicaMessage::Raft | ReplicaMessage::Retire { .. })
-                && !cx.generation.is_sealed
-            {
-                self.heard_generation = cx.generation.number;
-            }
-            return;
-        }
-        let (raft, applied) = (&self.node.raft, &self.state.meta);
-        let is_from_leader = raft.leader_id == from.0;
-        let is_wanted = cx.wanted.contains(&cx.peers.me());
-        match note {
-            _ if self.pause.is_some() => {}
-            ReplicaMessage::Raft => {
-                let message = Message::parse_from_carllerche_bytes(&payload);
-                self.step(
-                    message.expect("all nodes of a cluster write one format"),
-                    cx,
-                );
-            }
-            ReplicaMessage::Quiesce { term, commit }
-                if is_from_leader
-                    && is_wanted
-                    && (raft.term, raft.raft_log.committed) == (term, commit) =>
-            {
-                self.ticker.quiesce();
-            }
-            // The sender may erase itself only once its removal is in this leader's checkpoint.
-            // Before that, a restart could bring back a configuration that needs its vote.
-            ReplicaMessage::Unwanted
-                if self.serving_term().is_some()
-                    && cx.generation.founder.is_none()
-                    && raft.prs().get(from.0).is_none()
-                    && self.checkpoints.have_the_members(self.node.store()) =>
-            {
-                cx.send(
-                    from,
-                    self.queue,
-                    ReplicaMessage::Retire {
-                        term: applied.term,
-                        index: applied.index,
-                    },
-                );
-            }
-            ReplicaMessage::Retire { term, index }
-                if !is_wanted
-                    && applied.index > 0
-                    && (raft.raft_log.last_term(), raft.raft_log.last_index()) <= (term, index) =>
-            {
-                self.erase(cx);
-            }
-            ReplicaMessage::SnapshotOffer { number }
-                if is_from_leader && !cx.store.is_congested() =>
-            {
-                cx.send(
-                    from,
-                    self.queue,
-                    ReplicaMessage::SnapshotRequest {
-                        number,
-                        from: self.wanted_from.unwrap_or(applied.next_seq),
-                    },
-                );
-            }
-            ReplicaMessage::SnapshotRequest { number, from: seq } => self
-                .snapshot_sender
-                .handle_request(from, number, (seq, cx.limits.chunk_bytes)),
-            // Accept a snapshot message only if the leader read it at a later index than ours.
-            // Otherwise it could bring back a message that we have removed.
-            ReplicaMessage::SnapshotChunk {
-                applied: index,
-                seq,
-                meta,
-            } if is_from_leader && index > applied.index => {
-                self.state.add_copy(seq, meta, &payload, cx.store);
-                self.wanted_from = Some(seq.next());
-                self.wake(cx);
-            }
-            ReplicaMessage::Forgotten { term } if self.leads() && term == raft.term => {
-                self.handle_forgotten(from);
-                self.wake(cx);
-            }
-            ReplicaMessage::DiskBehind => self.commit_watch.excuse(),
-            ReplicaMessage::LowWaterMark(floor) if is_from_leader => {
-                self.state.raise_floor(floor, cx.store)
-            }
-            ReplicaMessage::SnapshotDone { term } if is_from_leader && term == raft.term => {
-                self.finish_snapshot(wire::decode(&payload), cx.store);
-            }
-            _ => {}
-        }
-    }
-
-    /// Does all that is due. The changes that this replica proposed while serving are added to `arrivals`.
+    /// Does all that is due. What the replica applies while it serves the queue is added to
+    /// `applied`.
     pub(crate) fn advance<D: Disk>(
         &mut self,
-        applied_entries: &mut Vec<Applied>,
+        applied: &mut Vec<Applied>,
         cx: &mut ReplicaContext<D>,
     ) {
         if self.is_fenced(cx) {
-            self.stand_down();
+            self.raft.step_down();
         }
+        let mut incoming_snapshot = None;
         let synced = cx.store.synced();
-        let mut installed = None;
-        match self.pause.take_if(|(lsn, _)| *lsn <= synced) {
-            Some((
-                _,
-                AfterSync::Install {
+        if let Some(pause) = self.pause.take_if(|pause| pause.until_synced <= synced) {
+            match pause.then {
+                AfterPause::Resume => {}
+                AfterPause::InstallSnapshot {
                     message,
                     snapshot_meta,
-                },
-            )) => {
-                _ = self.node.step(*message);
-                installed = Some(*snapshot_meta);
+                } => {
+                    self.raft.step(*message);
+                    incoming_snapshot = Some(snapshot_meta);
+                }
+                AfterPause::FoundGeneration(number) => self.found_generation(number, cx),
             }
-            Some((_, AfterSync::Found { generation })) => self.found(generation, cx),
-            None if self.pause.is_some() => return self.repair_bodies(cx),
-            Some((_, AfterSync::Resume)) | None => {}
         }
-        if self
-            .ticker
-            .next_tick()
-            .is_some_and(|at| at <= cx.now.steady)
-            && installed.is_none()
-        {
+        if self.pause.is_some() {
+            return self.repair_bodies(cx);
+        }
+        // A tick goes by the replica's state, which lags Raft's until the snapshot is installed.
+        if self.ticker.is_due(cx.now.steady) && incoming_snapshot.is_none() {
             self.tick(cx);
         }
-        loop {
-            while let Some((_, number, messages)) =
-                self.unsynced.pop_front_if(|(lsn, ..)| *lsn <= synced)
-            {
-                self.node.on_persist_ready(number);
-                self.send(messages, cx);
-            }
-            // A snapshot counts as applied only once it is synced.
-            self.node
-                .advance_apply_to(self.state.meta.index.min(self.node.raft.raft_log.persisted));
-            if !self.node.has_ready() {
-                break;
-            }
-            self.handle_ready(&mut installed, applied_entries, cx);
-        }
-        if self.leads() {
+        self.advance_raft(incoming_snapshot, applied, cx);
+        if self.raft.is_leader() {
             self.snapshot_sender
-                .advance(self.queue, self.node.raft.term, &self.state, cx);
+                .advance(self.queue, self.raft.term(), &self.state, cx);
         }
         self.repair_bodies(cx);
         if self.log_repair.is_some() {
             // A checkpoint would remove the damaged record, and a restart would then trust the log.
             return self.repair_log(cx);
         }
-        self.reclaim(cx);
+        self.reclaim_entries(cx);
         self.follow_generation(cx);
     }
 
-    fn leads(&self) -> bool {
-        self.node.raft.state == StateRole::Leader
+    fn best_transferee<D: Disk>(&self, cx: &ReplicaContext<D>) -> Option<NodeId> {
+        membership::best_transferee(&self.raft, self.members(), cx.wanted, cx.peers)
     }
 
-    fn pause_until_synced<D: Disk>(&mut self, then: AfterSync, store: &Store<D>) {
-        self.pause = Some((store.lsn(), then));
-    }
-
-    fn step<D: Disk>(&mut self, mut message: Message, cx: &mut ReplicaContext<D>) {
-        let kind = message.msg_type;
-        let raft = &self.node.raft;
-        let is_behind_disk = raft.raft_log.persisted < raft.raft_log.last_index();
-        let is_refused = match kind {
-            MessageType::MsgRequestVote | MessageType::MsgRequestPreVote => {
-                !self.may_vote_for(&message)
-            }
-            // The crate would count a late grant for an earlier term, and so start an election that nobody wants.
-            MessageType::MsgRequestPreVoteResponse => {
-                !message.reject && message.term != raft.term + 1
-            }
-            MessageType::MsgTimeoutNow => is_behind_disk || self.has_forgotten_entries(),
-            MessageType::MsgAppend => {
-                cx.store.is_full() || (cx.is_over_hard_limit() && is_behind_disk)
-            }
-            MessageType::MsgAppendResponse => {
-                self.leads() && self.contradicts_acknowledged(&message)
-            }
-            _ => false,
-        };
-        if is_refused {
-            return;
-        }
-        match kind {
-            MessageType::MsgHeartbeat => {
-                self.check_acknowledged(&mut message, cx);
-                if is_behind_disk || cx.store.is_full() {
-                    cx.send(NodeId(message.from), self.queue, ReplicaMessage::DiskBehind);
-                }
-                _ = self.node.step(message);
-            }
-            MessageType::MsgHeartbeatResponse if self.leads() => {
-                self.step_heartbeat_response(message)
-            }
-            MessageType::MsgAppendResponse if self.leads() => self.step_append_response(message),
-            _ => _ = self.node.step(message),
-        }
-        if kind != MessageType::MsgHeartbeatResponse || !self.leads() {
-            self.wake(cx);
-        }
-    }
-
-    fn tick<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        self.ticker.tick(&self.node.raft, cx);
-        if self.leads() {
-            self.node.tick();
-            return self.lead(cx);
-        }
-        let is_wanted = cx.wanted.contains(&cx.peers.me());
-        let is_fenced = self.is_fenced(cx);
-        let has_log = self.state.meta.index > 0;
-        let has_messages = !self.state.messages().is_empty();
-        if !has_log && !is_fenced {
-            self.ticker.quiesce();
-            if !is_wanted && has_messages {
-                self.remove_all_messages(cx.store);
-            }
-            return;
-        }
-        let is_to_be_erased = !is_wanted && (has_log || has_messages);
-        if is_to_be_erased && cx.random.usize(..ELECTION_TICKS / 2) == 0 {
-            cx.broadcast(self.queue, ReplicaMessage::Unwanted, &[]);
-        }
-        if is_fenced {
-            if !is_to_be_erased {
-                self.ticker.quiesce();
-            }
-        } else if self.has_forgotten_entries() {
-            // It does not campaign, but must notice that its leader is gone in order to vote for another.
-            self.node.raft.election_elapsed += 1;
-        } else {
-            self.ticker
-                .tick_election(&mut self.node.raft, &self.state.meta.members, cx);
-        }
-    }
-
-    /// What a leader does at each tick: it offers snapshots, steps down if it is stuck, changes the
-    /// members, and stops ticking if the group is idle.
-    fn lead<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        self.offer_snapshots(cx);
-        self.tell_floor(cx);
-        if self.watch_commits(cx) {
-            // No follower has its whole log, so the lead cannot be transferred.
-            self.stand_down();
-            self.ticker.abstain();
-            return self.wake(cx);
-        }
-        let (raft, members) = (&self.node.raft, &self.state.meta.members);
-        if self.ticker.has_disk_stalled()
-            && let Some(transferee) = membership::transferee(raft, members, cx.wanted, cx.peers)
-            && raft
-                .prs()
-                .get(transferee.0)
-                .is_some_and(|progress| progress.matched > raft.raft_log.persisted)
-        {
-            return self.transfer_leadership(Some(transferee), cx);
-        }
-        // A founder takes on no other replica while the catalog could still have it found the generation again.
-        if self.serving_term().is_none()
-            || cx.generation.founder.is_some()
-            || raft.has_pending_conf()
-            || raft.lead_transferee.is_some()
-        {
-            return self.wake(cx);
-        }
-        match self
-            .reconciler
-            .next_step(raft, members, cx.wanted, cx.peers)
-        {
-            Some(Step::Propose(change)) => {
-                _ = self.node.propose_conf_change(Vec::new(), change);
-                return self.wake(cx);
-            }
-            Some(Step::TransferLeadership) => return self.transfer_leadership(None, cx),
-            None => {}
-        }
-        let (term, commit) = (raft.term, raft.raft_log.last_index());
-        let reachable = || {
-            raft.prs()
-                .iter()
-                .filter(|&(&id, _)| cx.peers.reaches(NodeId(id)))
-        };
-        if raft.raft_log.applied < commit
-            || reachable().any(|(_, progress)| progress.matched < commit)
-        {
-            self.ticker.wake(cx);
-        } else if self.ticker.has_been_idle() {
-            let followers: Vec<_> = reachable()
-                .map(|(&id, _)| NodeId(id))
-                .filter(|id| id.0 != raft.id)
-                .collect();
-            // A heartbeat that followed the note would wake them again.
-            self.node.raft.msgs.clear();
-            for node in followers {
-                cx.send(node, self.queue, ReplicaMessage::Quiesce { term, commit });
-            }
-            self.ticker.quiesce();
-        }
-    }
-
-    /// A follower that cannot take entries, for lack of room or because it is far behind, must still be able to free space.
-    fn tell_floor<D: Disk>(&self, cx: &mut ReplicaContext<D>) {
-        let raft = &self.node.raft;
-        let floor = ReplicaMessage::LowWaterMark(self.state.floor());
-        for (&id, _) in raft
-            .prs()
-            .iter()
-            .filter(|(_, progress)| progress.matched < self.state.meta.index)
-        {
-            cx.send(NodeId(id), self.queue, floor);
-        }
-    }
-
-    fn offer_snapshots<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let laggards = self
-            .node
-            .raft
-            .prs()
-            .iter()
-            .filter(|(_, progress)| progress.state == ProgressState::Snapshot);
-        let laggards: Vec<_> = laggards.map(|(&id, _)| NodeId(id)).collect();
-        self.snapshot_sender.offer(self.queue, &laggards, cx);
-    }
-
-    fn handle_ready<D: Disk>(
-        &mut self,
-        installed: &mut Option<SnapshotMeta>,
-        applied_entries: &mut Vec<Applied>,
-        cx: &mut ReplicaContext<D>,
-    ) {
-        self.shorten_probes();
-        let (mut ready, store) = (self.node.ready(), cx.store);
-        let log = self.node.mut_store();
-        if ready
-            .hs()
-            .is_some_and(|hard_state| log.set_hard_state(hard_state.clone(), store))
-        {
-            self.vote_lsn = store.lsn();
-        }
-        let is_restored = !ready.snapshot().is_empty();
-        if is_restored {
-            self.state.meta = installed
-                .take()
-                .expect("Raft is shown no snapshot but one that is installed");
-            log.reset(self.state.meta.clone(), store);
-            self.checkpoints = Checkpoints::default();
-        }
-        ready
-            .take_entries()
-            .into_iter()
-            .for_each(|entry| log.append(entry, store));
-
-        // The answer to a heartbeat promises nothing, and a slow disk must not look like a dead node.
-        let is_free = |message: &Message| message.msg_type == MessageType::MsgHeartbeatResponse;
-        let (mut now, mut later): (Vec<_>, Vec<_>) = ready
-            .take_persisted_messages()
-            .into_iter()
-            .partition(is_free);
-        if self.vote_lsn <= store.synced() {
-            &mut now
-        } else {
-            &mut later
-        }
-        .extend(ready.take_messages());
-        let earlier = self.unsynced.back().map(|&(lsn, ..)| lsn);
-        let lsn = if ready.must_sync() {
-            store.lsn()
-        } else {
-            earlier.unwrap_or_default()
-        };
-        self.unsynced.push_back((lsn, ready.number(), later));
-
-        let committed = ready.take_committed_entries();
-        self.node.advance_append_async(ready);
-        self.send(now, cx);
-        committed
-            .iter()
-            .for_each(|entry| self.apply(entry, applied_entries, store));
-    }
-
-    fn apply<D: Disk>(
-        &mut self,
-        entry: &Entry,
-        applied_entries: &mut Vec<Applied>,
-        store: &Store<D>,
-    ) {
-        if let Some(change) = membership::change_in(entry) {
-            let members = self
-                .node
-                .apply_conf_change(&change)
-                .expect("a change leaves the group a voter");
-            self.state.meta.members = membership::from_conf_state(&members);
-            if entry.entry_type == EntryType::EntryConfChange {
-                self.state.meta.unjoint_term = entry.term;
-            }
-            self.checkpoints.note_change_of_members(entry.index);
-            // A member can be elected between the proposal to remove it and its taking effect.
-            let raft = &mut self.node.raft;
-            if raft.state == StateRole::Leader && !raft.promotable() {
-                raft.become_follower(raft.term, raft::INVALID_ID);
-            }
-        } else if !entry.data.is_empty() {
-            let is_serving = self.serving_term().is_some();
-            self.state.apply(&entry.data, store, |applied| {
-                applied_entries.extend(is_serving.then_some(applied))
-            });
-        }
-        (self.state.meta.index, self.state.meta.term) = (entry.index, entry.term);
-        self.checkpoints.count_entry(RaftLog::weight_bytes(entry));
-    }
-
-    fn send<D: Disk>(&mut self, messages: Vec<Message>, cx: &mut ReplicaContext<D>) {
-        if self.is_fenced(cx) {
-            return;
-        }
-        for mut message in messages {
-            if message.msg_type == MessageType::MsgHeartbeat {
-                self.add_acknowledged(&mut message);
-            }
-            if message.msg_type == MessageType::MsgSnapshot {
-                self.offer_snapshots(cx);
-                continue;
-            }
-            cx.peers.send_at(
-                flow::priority_of(&message),
-                NodeId(message.to),
-                self.queue,
-                PeerMessage::Replica(cx.generation.number, ReplicaMessage::Raft),
-                |out| {
-                    out.reserve(message.compute_size() as usize + 256);
-                    message
-                        .write_to_writer(out)
-                        .expect("a message can be written to memory");
-                },
-            );
-        }
-    }
-
-    fn finish_snapshot<D: Disk>(&mut self, snapshot_index: SnapshotIndex, store: &Store<D>) {
-        if snapshot_index.meta.index > self.state.meta.index {
-            self.wanted_from = self.state.first_missing(&snapshot_index);
-            if self.wanted_from.is_some() {
-                return;
-            }
-            self.state.conform(&snapshot_index, store);
-        }
-        let raft = &self.node.raft;
-        let (from, to, term) = (raft.leader_id, raft.id, raft.term);
-        let mut message = Message {
-            msg_type: MessageType::MsgSnapshot,
-            from,
-            to,
-            term,
-            ..Message::default()
-        };
-        message.set_snapshot(snapshot_of(&snapshot_index.meta));
-        let install = AfterSync::Install {
-            message: message.into(),
-            snapshot_meta: snapshot_index.meta.into(),
-        };
-        self.pause_until_synced(install, store);
-    }
-
-    /// Forgets all but the term, the vote and how far it has acknowledged entries. The messages stay for now.
-    fn erase<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let hard_state = self.node.raft.hard_state();
-        let last = self.last_position();
-        let snapshot_meta = SnapshotMeta::empty(self.state.meta.generation);
-        let mut log = self.node.mut_store().take();
-        log.set_hard_state(hard_state, cx.store);
-        log.raise_acknowledged(last, cx.store);
-        log.reset(snapshot_meta.clone(), cx.store);
-        self.state.save(Seq(u64::MAX), cx.store);
-        self.restart(log, snapshot_meta, cx);
-        self.pause_until_synced(AfterSync::Resume, cx.store);
-    }
-
-    /// Only for a replica whose erasure is synced.
-    fn remove_all_messages<D: Disk>(&mut self, store: &Store<D>) {
-        debug_assert_eq!(self.state.meta.index, 0);
-        self.state.remove_all(Seq(0)..Seq(u64::MAX), store);
-        self.wanted_from = None;
-        self.pause_until_synced(AfterSync::Resume, store);
-    }
-
-    /// Starts a new Raft node on a log that has just been reset to `summary`.
-    fn restart<D: Disk>(
-        &mut self,
-        log: RaftLog,
-        snapshot_meta: SnapshotMeta,
-        cx: &mut ReplicaContext<D>,
-    ) {
-        self.node = raft_node(cx.peers.me(), log);
-        self.state.restart(snapshot_meta);
-        self.unsynced.clear();
-        self.checkpoints = Checkpoints::default();
-        self.snapshot_sender = SnapshotSender::default();
-        self.reconciler = Reconciler::default();
-        self.wanted_from = None;
-        self.ticker = Ticker::new(self.node.raft.term, cx.random);
-        self.wake(cx);
+    fn pause_until_synced<D: Disk>(&mut self, then: AfterPause, store: &Store<D>) {
+        self.pause = Some(Pause {
+            until_synced: store.lsn(),
+            then,
+        });
     }
 
     /// Takes checkpoints, and frees the entries that they cover.
-    fn reclaim<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
-        let is_resting = self.ticker.next_tick().is_none();
+    fn reclaim_entries<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let is_quiescent = self.ticker.is_quiescent();
         self.checkpoints
-            .advance(self.node.mut_store(), &mut self.state, is_resting, cx);
-        let can_wait = self.leads()
-            && self.held_bytes() <= cx.limits.held_bytes / 2
-            && !cx.is_over_hard_limit();
-        let awaited = self.node.raft.prs().iter().filter(|&(&id, progress)| {
-            can_wait && progress.state == ProgressState::Replicate && cx.peers.reaches(NodeId(id))
-        });
-        let index = awaited
-            .map(|(_, progress)| progress.matched)
-            .min()
-            .unwrap_or(u64::MAX);
-        self.node.mut_store().trim(index);
+            .advance(self.raft.log_mut(), &mut self.state, is_quiescent, cx);
+
+        // While there is room, a leader keeps the entries that spare a follower a snapshot.
+        let mut trim_index = u64::MAX;
+        let has_room = self.held_bytes() <= cx.limits.held_bytes / 2 && !cx.is_over_hard_limit();
+        if self.raft.is_leader() && has_room {
+            for (node, progress) in self.raft.all_progress() {
+                if progress.replication == Replication::Streaming && cx.peers.reaches(node) {
+                    trim_index = trim_index.min(progress.matched);
+                }
+            }
+        }
+        self.raft.log_mut().trim(trim_index);
+    }
+
+    /// Forgets all but the term, the vote and how far the replica has acknowledged entries. The
+    /// messages stay until that is synced, or a crash could leave a log without its messages.
+    fn erase_log<D: Disk>(&mut self, cx: &mut ReplicaContext<D>) {
+        let hard_state = self.raft.hard_state();
+        let last_position = self.raft.last_position();
+        let mut log = self.raft.log_mut().take();
+        log.set_hard_state(hard_state, cx.store);
+        log.raise_acknowledged(last_position, cx.store);
+        log.reset(SnapshotMeta::empty(self.state.meta.generation), cx.store);
+        self.state.flush_all(cx.store);
+        self.restart(log, cx);
+        self.pause_until_synced(AfterPause::Resume, cx.store);
+    }
+
+    /// Only for a replica that has no log, on its disk too.
+    fn erase_messages<D: Disk>(&mut self, store: &Store<D>) {
+        debug_assert!(!self.state.meta.has_log());
+        self.state.remove_all(store);
+        self.next_snapshot_seq = None;
+        self.pause_until_synced(AfterPause::Resume, store);
+    }
+
+    /// Starts Raft and the replica's state afresh, from a log that has just been reset.
+    fn restart<D: Disk>(&mut self, log: RaftLog, cx: &mut ReplicaContext<D>) {
+        self.state.restart(log.snapshot_meta().clone());
+        self.raft = start_raft(cx.peers.me(), log);
+        self.checkpoints = Checkpoints::default();
+        self.snapshot_sender = SnapshotSender::default();
+        self.reconciler = Reconciler::default();
+        self.next_snapshot_seq = None;
+        self.ticker = Ticker::default();
+        self.elections = ElectionBackoff::new(self.raft.term(), &RAFT_CONFIG, cx.random);
+        self.wake(cx);
     }
 }
 
-fn raft_node(me: NodeId, log: RaftLog) -> RawNode<RaftLog> {
-    let config = raft::Config {
-        id: me.0,
-        applied: log.snapshot_meta().index,
-        election_tick: ELECTION_TICKS,
-        max_election_tick: MAX_ELECTION_TICKS,
-        heartbeat_tick: 2,
-        max_size_per_msg: 256 << 10,
-        max_inflight_msgs: 32,
-        check_quorum: true,
-        pre_vote: true,
-        skip_bcast_commit: true,
-        ..raft::Config::default()
-    };
-    RawNode::new(&config, log, &slog::Logger::root(slog::Discard, slog::o!()))
-        .expect("the configuration is valid")
+fn start_raft(me: NodeId, log: RaftLog) -> QueueRaft {
+    QueueRaft::new(me, log, &RAFT_CONFIG).expect("the configuration is valid")
+}
+
+/// A leader that has applied an entry of its own term has applied all that earlier ones committed.
+#[inline]
+fn is_serving(raft: &QueueRaft, state: &ReplicaState) -> bool {
+    raft.is_leader() && state.meta.term == raft.term()
+}
+
+/// The followers that lack entries which the leader has dropped.
+fn followers_needing_snapshots(raft: &QueueRaft) -> Vec<NodeId> {
+    raft.all_progress()
+        .filter(|(_, progress)| progress.replication == Replication::NeedsSnapshot)
+        .map(|(node, _)| node)
+        .collect()
 }

@@ -1,0 +1,156 @@
+//! What the entries of the catalog's Raft log add up to: the catalog, and how far each member's
+//! proposals have been applied. Applying an entry must have the same result on every node.
+
+use std::collections::BTreeMap;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Error, NodeId};
+use crate::catalog::{
+    Catalog, CatalogSnapshot, Change, Command, Effects, Members, Origin, Outcome,
+};
+use crate::cluster::links::Incarnation;
+use crate::message::{GroupMembers, LogPosition};
+use crate::raft::Snapshot;
+
+/// Where a new cluster's log begins. Its founder makes a snapshot here.
+pub(super) const FIRST_POSITION: LogPosition = LogPosition { term: 1, index: 1 };
+
+pub(super) struct CatalogState {
+    pub(super) me: NodeId,
+    pub(super) catalog: Catalog,
+    /// The last proposal of each node that was applied.
+    pub(super) last_proposals: BTreeMap<NodeId, ProposalId>,
+    /// Raft's voters and learners. The leader has them follow the catalog's members.
+    pub(super) raft_members: GroupMembers,
+    /// The last applied entry. Its index is 0 on a node that has no catalog yet.
+    pub(super) applied: LogPosition,
+    /// What the shards have yet to hear.
+    pub(super) unpublished_changes: Vec<Change>,
+}
+
+/// The data of one entry. This is part of the data format.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Proposal {
+    pub(super) origin: Origin,
+    pub(super) id: ProposalId,
+    pub(super) commands: Vec<Command>,
+}
+
+/// A proposal's place among those of its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct ProposalId {
+    pub(super) incarnation: Incarnation,
+    pub(super) serial: u64,
+}
+
+/// What came of one of this node's own proposals.
+pub(super) struct AppliedProposal {
+    pub(super) id: ProposalId,
+    /// One for each command.
+    pub(super) outcomes: Vec<Result<Outcome, Error>>,
+}
+
+impl ProposalId {
+    fn is_after(&self, other: &Self) -> bool {
+        (self.incarnation.epoch, self.serial) > (other.incarnation.epoch, other.serial)
+    }
+}
+
+impl CatalogState {
+    /// The state before any entry or snapshot.
+    pub(super) fn new(me: NodeId, catalog: Catalog) -> Self {
+        Self {
+            me,
+            catalog,
+            last_proposals: BTreeMap::new(),
+            raft_members: GroupMembers::default(),
+            applied: LogPosition::default(),
+            unpublished_changes: Vec::new(),
+        }
+    }
+
+    /// The catalog's members. There are none before the first snapshot.
+    pub(super) fn member_ids(&self) -> impl Iterator<Item = NodeId> {
+        self.catalog.roster().into_iter().flat_map(Members::ids)
+    }
+
+    pub(super) fn is_member(&self, node: NodeId) -> bool {
+        let members = self.catalog.roster();
+        members.is_some_and(|members| members.name(node).is_some())
+    }
+
+    /// Applies an entry's data, and returns the outcomes if this node proposed it. The caller moves
+    /// `applied` on.
+    pub(super) fn apply(&mut self, data: &[u8]) -> anyhow::Result<Option<AppliedProposal>> {
+        let Proposal {
+            origin,
+            id,
+            commands,
+        } = postcard::from_bytes(data).context("cannot read a command")?;
+        // A proposal that is not after the last is a repeat, or one that its node has given up on.
+        let last = self.last_proposals.get(&origin.node);
+        let is_new = last.is_none_or(|last| id.is_after(last));
+        if !is_new || !self.is_member(origin.node) {
+            return Ok(None);
+        }
+        self.last_proposals.insert(origin.node, id);
+        let mut effects = Effects::default();
+        let mut outcomes = Vec::with_capacity(commands.len());
+        for command in commands {
+            outcomes.push(self.catalog.apply_from(&origin, command, &mut effects));
+        }
+        self.unpublished_changes.append(&mut effects.changes);
+        let is_own = origin.node == self.me;
+        Ok(is_own.then_some(AppliedProposal { id, outcomes }))
+    }
+
+    /// The data is the catalog, the last proposals, and the members' configured defaults.
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let data = encode_snapshot(&self.catalog.to_snapshot(), &self.last_proposals);
+        let data = postcard::to_extend(&self.catalog.configured_defaults(), data);
+        Snapshot {
+            position: self.applied,
+            members: self.raft_members.clone(),
+            data: data.expect("a map has a known length").into(),
+        }
+    }
+
+    pub(super) fn install(&mut self, snapshot: &Snapshot) -> anyhow::Result<()> {
+        let ((catalog, last_proposals), rest) = postcard::take_from_bytes(&snapshot.data)
+            .context("cannot read a snapshot of the catalog")?;
+        self.catalog
+            .install(catalog, self.me, &mut self.unpublished_changes)?;
+        // A founder's snapshot ends before this part, as do those of the first release.
+        if !rest.is_empty() {
+            let configured =
+                postcard::from_bytes(rest).context("cannot read the members' defaults")?;
+            self.catalog.restore_configured_defaults(configured);
+        }
+        self.last_proposals = last_proposals;
+        self.raft_members = snapshot.members.clone();
+        self.applied = snapshot.position;
+        Ok(())
+    }
+}
+
+/// The snapshot that a new cluster's log begins with. `voters` are sorted.
+pub(super) fn founding_snapshot(catalog: &CatalogSnapshot, voters: Vec<NodeId>) -> Snapshot {
+    debug_assert!(voters.is_sorted());
+    Snapshot {
+        position: FIRST_POSITION,
+        members: GroupMembers {
+            voters,
+            ..GroupMembers::default()
+        },
+        data: encode_snapshot(catalog, &BTreeMap::new()).into(),
+    }
+}
+
+fn encode_snapshot(
+    catalog: &CatalogSnapshot,
+    last_proposals: &BTreeMap<NodeId, ProposalId>,
+) -> Vec<u8> {
+    postcard::to_stdvec(&(catalog, last_proposals)).expect("a snapshot has known lengths")
+}

@@ -1,0 +1,342 @@
+//! A replica's Raft log.
+//!
+//! Its entries are in memory. On disk they are the records of a hidden queue in the shard's own
+//! log, so one sync covers every group. That relies on durable appends reaching the disk in order.
+//!
+//! A record must stay on disk until a checkpoint that makes it obsolete is synced.
+
+mod loader;
+mod record;
+mod snapshot_meta;
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+
+pub(crate) use self::loader::Loader;
+pub(super) use self::loader::{LoadedLog, StoredLog};
+pub(super) use self::record::Checkpoint;
+use self::record::{Record, SavedState};
+pub(super) use self::snapshot_meta::SnapshotMeta;
+use crate::base::{NodeId, QueueId, Seq, SeqSet};
+use crate::message::{LogPosition, Meta};
+use crate::queues::wire;
+use crate::raft::{Entry, HardState, InitialState, Log, RaftGroup, Snapshot};
+use crate::runtime::disk::Disk;
+use crate::storage::format::notes::Target;
+use crate::storage::{Lsn, Store};
+
+/// Set in the id of each hidden queue.
+const HIDDEN_BIT: u64 = 1 << 63;
+/// What an entry costs in memory and on disk beside its data.
+const ENTRY_OVERHEAD_BYTES: usize = 256;
+
+pub(super) type QueueRaft = RaftGroup<RaftLog>;
+
+/// The hidden queue that holds a queue's Raft log.
+pub(crate) fn log_id(queue: QueueId) -> QueueId {
+    QueueId(queue.0 | HIDDEN_BIT)
+}
+
+/// The queue that the store's records under `id` belong to.
+pub(crate) fn owner_of(id: QueueId) -> QueueId {
+    QueueId(id.0 & !HIDDEN_BIT)
+}
+
+/// What an entry counts for against the bounds on memory.
+pub(super) fn cost_bytes(entry: &Entry) -> usize {
+    entry.data.len() + ENTRY_OVERHEAD_BYTES
+}
+
+/// Every method that takes the store hands its change to the store, and none waits for a sync.
+pub(crate) struct RaftLog {
+    /// The hidden queue.
+    id: QueueId,
+    hard_state: HardState,
+    /// The last one that was saved.
+    checkpoint: Checkpoint,
+    /// How far the replica is known to have acknowledged entries that it has since lost.
+    acknowledged: LogPosition,
+    /// The entry before the first of `entries`. It is never later than the checkpoint.
+    base: LogPosition,
+    entries: VecDeque<HeldEntry>,
+    /// The cost of `entries`.
+    held_bytes: usize,
+    /// The records that the store has.
+    records: SeqSet,
+    next_record: Seq,
+    /// Once this is synced, the records before the checkpoint can go. `None` when they are gone.
+    purge_after: Option<Lsn>,
+}
+
+struct HeldEntry {
+    entry: Entry,
+    record: Seq,
+}
+
+impl RaftLog {
+    /// A log that ends at `checkpoint`, which counts as synced.
+    fn new(id: QueueId, checkpoint: Checkpoint, next_record: Seq) -> Self {
+        let base = checkpoint.snapshot_meta.position();
+        Self {
+            id,
+            hard_state: HardState {
+                term: base.term,
+                vote: 0,
+                commit: base.index,
+            },
+            checkpoint,
+            acknowledged: LogPosition::default(),
+            base,
+            entries: VecDeque::new(),
+            held_bytes: 0,
+            records: SeqSet::default(),
+            next_record,
+            purge_after: Some(Lsn::default()),
+        }
+    }
+
+    /// The replica's state as of the last checkpoint.
+    pub(super) fn snapshot_meta(&self) -> &SnapshotMeta {
+        &self.checkpoint.snapshot_meta
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    pub(super) fn acknowledged(&self) -> LogPosition {
+        self.acknowledged
+    }
+
+    pub(super) fn entries_after(&self, index: u64) -> impl Iterator<Item = &Entry> {
+        let entries = self.entries.iter().map(|held| &held.entry);
+        entries.skip_while(move |entry| entry.index <= index)
+    }
+
+    /// The data of the entries after `index` that hold commands for the queue.
+    pub(super) fn proposals_after(&self, index: u64) -> impl Iterator<Item = &Bytes> {
+        self.entries_after(index).filter_map(Entry::proposal)
+    }
+
+    /// Whether the store has found damage in a record that a checkpoint at `index` would make
+    /// obsolete.
+    pub(super) fn has_damage_up_to<D: Disk>(&self, index: u64, store: &Store<D>) -> bool {
+        let first_damaged = store.damaged(self.id, 1).pop();
+        first_damaged.is_some_and(|record| record < self.first_record_after(index))
+    }
+
+    /// Returns whether the position is new, and so has to be synced.
+    pub(super) fn raise_acknowledged<D: Disk>(
+        &mut self,
+        position: LogPosition,
+        store: &Store<D>,
+    ) -> bool {
+        let is_new = position > self.acknowledged;
+        if is_new {
+            self.acknowledged = position;
+            self.write_state(store);
+        }
+        is_new
+    }
+
+    /// Returns whether the term or the vote is new, and so has to be synced. A new commit index is
+    /// stored only with the next entry.
+    pub(super) fn set_hard_state<D: Disk>(
+        &mut self,
+        hard_state: HardState,
+        store: &Store<D>,
+    ) -> bool {
+        let old = std::mem::replace(&mut self.hard_state, hard_state);
+        let is_new = old.term != hard_state.term || old.vote != hard_state.vote;
+        if is_new {
+            self.write_state(store);
+        }
+        is_new
+    }
+
+    /// Replaces any entries at and after the index of `entry`.
+    pub(super) fn append<D: Disk>(&mut self, entry: Entry, store: &Store<D>) {
+        let head = Record::Entry {
+            term: entry.term,
+            index: entry.index,
+            // With the commit index on disk, a restart never leaves a replica two changes of
+            // members behind its log.
+            commit: self.hard_state.commit.min(entry.index),
+            kind: entry.kind,
+        };
+        let record = self.write(&head, &entry.data, store);
+        self.hold(entry, record);
+    }
+
+    /// The checkpoint for what has been applied. Pass it to
+    /// [`save_checkpoint`](Self::save_checkpoint) once the store has synced its messages.
+    pub(super) fn plan_checkpoint(&self, snapshot_meta: SnapshotMeta) -> Checkpoint {
+        Checkpoint {
+            first_record: self.first_record_after(snapshot_meta.index),
+            snapshot_meta,
+        }
+    }
+
+    pub(super) fn save_checkpoint<D: Disk>(&mut self, checkpoint: Checkpoint, store: &Store<D>) {
+        self.checkpoint = checkpoint;
+        self.write_state(store);
+        self.purge_after = Some(store.lsn());
+    }
+
+    /// Drops every entry, and starts again after `snapshot_meta`.
+    pub(super) fn reset<D: Disk>(&mut self, snapshot_meta: SnapshotMeta, store: &Store<D>) {
+        self.base = snapshot_meta.position();
+        self.hard_state.commit = snapshot_meta.index;
+        self.entries = VecDeque::new();
+        self.held_bytes = 0;
+        let checkpoint = Checkpoint {
+            snapshot_meta,
+            first_record: self.next_record,
+        };
+        self.save_checkpoint(checkpoint, store);
+    }
+
+    /// As [`reset`](Self::reset), and forgets the term, the vote and the acknowledgements of the
+    /// generation before.
+    pub(super) fn begin_generation<D: Disk>(
+        &mut self,
+        snapshot_meta: SnapshotMeta,
+        store: &Store<D>,
+    ) {
+        self.hard_state = HardState {
+            term: snapshot_meta.term,
+            ..HardState::default()
+        };
+        self.acknowledged = LogPosition::default();
+        self.reset(snapshot_meta, store);
+    }
+
+    /// As [`reset`](Self::reset), for a log that is damaged. The replica votes for itself in
+    /// `term`, so that it can vote for no other.
+    pub(super) fn reset_after_damage<D: Disk>(
+        &mut self,
+        snapshot_meta: SnapshotMeta,
+        term: u64,
+        me: NodeId,
+        acknowledged: LogPosition,
+        store: &Store<D>,
+    ) {
+        self.hard_state.term = term.max(snapshot_meta.term);
+        self.hard_state.vote = me.0;
+        self.acknowledged = acknowledged;
+        self.reset(snapshot_meta, store);
+    }
+
+    /// Takes the log out of a Raft group that is about to be replaced.
+    pub(super) fn take(&mut self) -> Self {
+        let blank = Self::new(self.id, Checkpoint::default(), self.next_record);
+        std::mem::replace(self, blank)
+    }
+
+    /// Removes the records before the checkpoint from the store, if that checkpoint is synced.
+    pub(super) fn purge_obsolete_records<D: Disk>(&mut self, store: &Store<D>) {
+        if self.purge_after.is_none_or(|lsn| lsn > store.synced()) {
+            return;
+        }
+        self.purge_after = None;
+        while let Some(record) = self.records.first()
+            && record < self.checkpoint.first_record
+        {
+            store.remove(self.id, record);
+            self.records.pop_first();
+        }
+    }
+
+    /// Whether the last checkpoint has yet to be found synced by a purge.
+    pub(super) fn awaits_purge(&self) -> bool {
+        self.purge_after.is_some()
+    }
+
+    /// Frees the entries up to `index`, as far as the checkpoint covers them. A follower that lacks
+    /// them then needs a snapshot.
+    pub(super) fn trim(&mut self, index: u64) {
+        let last = index.min(self.checkpoint.snapshot_meta.index);
+        while let Some(held) = self.entries.pop_front_if(|held| held.entry.index <= last) {
+            self.base = held.entry.position();
+            self.held_bytes -= cost_bytes(&held.entry);
+        }
+        if self.entries.is_empty() {
+            self.entries.shrink_to_fit();
+        }
+    }
+
+    fn first_record_after(&self, index: u64) -> Seq {
+        let next = self.entries.get((index - self.base.index) as usize);
+        next.map_or(self.next_record, |held| held.record)
+    }
+
+    fn hold(&mut self, entry: Entry, record: Seq) {
+        let is_replaced = |held: &mut HeldEntry| held.entry.index >= entry.index;
+        while let Some(replaced) = self.entries.pop_back_if(is_replaced) {
+            self.held_bytes -= cost_bytes(&replaced.entry);
+        }
+        assert_eq!(entry.index, self.last_index() + 1, "a Raft log has no gaps");
+        self.held_bytes += cost_bytes(&entry);
+        self.entries.push_back(HeldEntry { entry, record });
+    }
+
+    fn write_state<D: Disk>(&mut self, store: &Store<D>) {
+        let state = SavedState {
+            term: self.hard_state.term,
+            vote: self.hard_state.vote,
+            checkpoint: self.checkpoint.clone(),
+            acknowledged: self.acknowledged,
+        };
+        self.write(&Record::State(state), &[], store);
+    }
+
+    /// Returns the record's number.
+    fn write<D: Disk>(&mut self, head: &Record, payload: &[u8], store: &Store<D>) -> Seq {
+        let seq = self.next_record;
+        let target = Target {
+            queue: self.id,
+            seq,
+            durable: true,
+        };
+        wire::in_parts(head, payload, |parts| {
+            let bytes = parts.iter().map(|part| part.len()).sum();
+            let meta = Meta::new(bytes, 0).with_persistent(true);
+            store.append_parts(parts, meta, &[target]);
+        });
+        self.records.insert(seq);
+        self.next_record = seq.next();
+        seq
+    }
+}
+
+impl Log for RaftLog {
+    type SyncPoint = Lsn;
+
+    fn initial_state(&self) -> InitialState {
+        InitialState {
+            hard_state: self.hard_state,
+            applied_index: self.snapshot_meta().index,
+            members: self.snapshot_meta().members.clone(),
+        }
+    }
+
+    #[inline]
+    fn base(&self) -> LogPosition {
+        self.base
+    }
+
+    #[inline]
+    fn last_index(&self) -> u64 {
+        self.base.index + self.entries.len() as u64
+    }
+
+    #[inline]
+    fn entry(&self, index: u64) -> &Entry {
+        &self.entries[(index - self.base.index - 1) as usize].entry
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        self.snapshot_meta().to_raft_snapshot()
+    }
+}

@@ -1,0 +1,140 @@
+//! Stores, sends and applies what a replica's Raft group produces. It never waits for the disk.
+
+use super::{Replica, followers_needing_snapshots, generations, is_serving};
+use crate::base::QueueId;
+use crate::cluster::links::Priority;
+use crate::message::GroupMembers;
+use crate::queues::quorum::checkpoints::Checkpoints;
+use crate::queues::quorum::raft_log::{self, QueueRaft, RaftLog, SnapshotMeta};
+use crate::queues::quorum::snapshot_sender::SnapshotSender;
+use crate::queues::quorum::{Applied, ReplicaContext, ReplicaState};
+use crate::queues::wire::{PeerMessage, ReplicaMessage};
+use crate::raft::{Entry, EntryKind, Message, MessageKind, StateMachine, Writes, Written};
+use crate::runtime::disk::Disk;
+use crate::storage::Lsn;
+
+/// The parts of a [`Replica`] that Raft's output changes, for the length of one `advance`.
+struct ReplicaMachine<'a, 'cx, D: Disk> {
+    queue: QueueId,
+    state: &'a mut ReplicaState,
+    vote_lsn: &'a mut Lsn,
+    checkpoints: &'a mut Checkpoints,
+    snapshot_sender: &'a mut SnapshotSender,
+    is_log_damaged: bool,
+    /// The whole of the snapshot that Raft has just been shown a part of.
+    incoming_snapshot: Option<Box<SnapshotMeta>>,
+    applied: &'a mut Vec<Applied>,
+    cx: &'a mut ReplicaContext<'cx, D>,
+}
+
+impl Replica {
+    pub(super) fn advance_raft<D: Disk>(
+        &mut self,
+        incoming_snapshot: Option<Box<SnapshotMeta>>,
+        applied: &mut Vec<Applied>,
+        cx: &mut ReplicaContext<D>,
+    ) {
+        let mut machine = ReplicaMachine {
+            queue: self.queue,
+            state: &mut self.state,
+            vote_lsn: &mut self.vote_lsn,
+            checkpoints: &mut self.checkpoints,
+            snapshot_sender: &mut self.snapshot_sender,
+            is_log_damaged: self.log_repair.is_some(),
+            incoming_snapshot,
+            applied,
+            cx,
+        };
+        self.raft
+            .advance(&mut machine)
+            .expect("a leader writes only valid changes of members");
+    }
+}
+
+impl<D: Disk> StateMachine<RaftLog> for ReplicaMachine<'_, '_, D> {
+    fn write(&mut self, log: &mut RaftLog, writes: Writes) -> anyhow::Result<Written<Lsn>> {
+        let store = self.cx.store;
+        // The term goes first, so that no entry on disk is from a later one.
+        if let Some(hard_state) = writes.hard_state {
+            let is_vote_new = log.set_hard_state(hard_state, store);
+            if is_vote_new {
+                *self.vote_lsn = store.lsn();
+            }
+        }
+        if let Some(snapshot) = writes.snapshot {
+            let snapshot_meta = self.incoming_snapshot.take();
+            self.state.meta = *snapshot_meta.expect("only the replica shows Raft a snapshot");
+            debug_assert_eq!(self.state.meta.position(), snapshot.position);
+            log.reset(self.state.meta.clone(), store);
+            *self.checkpoints = Checkpoints::default();
+        }
+        for entry in writes.entries {
+            log.append(entry, store);
+        }
+        Ok(Written {
+            // Taking the store's LSN also asks it to sync.
+            sync_point: if writes.must_sync {
+                store.lsn()
+            } else {
+                Lsn::default()
+            },
+            is_term_synced: *self.vote_lsn <= store.synced(),
+        })
+    }
+
+    #[inline]
+    fn try_sync(&mut self, _: &mut RaftLog, lsn: Lsn) -> anyhow::Result<bool> {
+        Ok(lsn <= self.cx.store.synced())
+    }
+
+    fn send(&mut self, raft: &mut QueueRaft, mut message: Message) {
+        let generation = self.cx.generation;
+        if generations::is_fenced(&self.state.meta, generation, self.is_log_damaged) {
+            return;
+        }
+        // Entries travel in order, and everything else may overtake them.
+        let mut priority = Priority::Control;
+        match message.kind() {
+            MessageKind::Append => priority = Priority::Bulk,
+            MessageKind::Heartbeat => raft.add_acknowledged(&mut message),
+            // Raft's snapshot lacks the queue's messages, so a transfer begins in its place.
+            MessageKind::Snapshot => {
+                let followers = followers_needing_snapshots(raft);
+                return self.snapshot_sender.offer(self.queue, &followers, self.cx);
+            }
+            _ => {}
+        }
+        let head = PeerMessage::Replica(generation.number, ReplicaMessage::Raft);
+        let write = |payload: &mut Vec<u8>| message.encode_into(payload);
+        self.cx
+            .peers
+            .send_at(priority, message.recipient(), self.queue, head, write);
+    }
+
+    fn apply(
+        &mut self,
+        raft: &mut QueueRaft,
+        entry: &Entry,
+        new_members: Option<GroupMembers>,
+    ) -> anyhow::Result<()> {
+        if let Some(members) = new_members {
+            self.state.meta.members = members;
+            if entry.kind == EntryKind::LegacyMembership {
+                self.state.meta.legacy_change_term = entry.term;
+            }
+            self.checkpoints.record_membership_change(entry.index);
+        } else if let Some(commands) = entry.proposal() {
+            // A serving leader proposed the entry itself, and has confirms that wait for it.
+            let is_own_entry = is_serving(raft, self.state);
+            self.state.apply(commands, self.cx.store, |applied| {
+                if is_own_entry {
+                    self.applied.push(applied);
+                }
+            });
+        }
+        self.state.meta.index = entry.index;
+        self.state.meta.term = entry.term;
+        self.checkpoints.count_applied(raft_log::cost_bytes(entry));
+        Ok(())
+    }
+}
