@@ -224,6 +224,18 @@ impl Outcome {
 }
 
 impl Command {
+    /// Creates a vhost if it is missing, and changes nothing about one that exists.
+    pub(crate) fn ensure_vhost(name: Name) -> Self {
+        Self::PutVhost {
+            name,
+            description: None,
+            tags: None,
+            default_queue_type: None,
+            protected: None,
+            creator: None,
+        }
+    }
+
     /// The form in which a member of a cluster proposes this command.
     pub(crate) fn for_cluster(self) -> Self {
         if self.declares_delayed_exchange() {

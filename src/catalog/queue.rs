@@ -16,7 +16,7 @@ use crate::message::{
 use crate::routing::Seen;
 
 const QUEUE_TYPE: &str = "x-queue-type";
-const SALVAGED: &str = "x-salvaged";
+pub(super) const SALVAGED: &str = "x-salvaged";
 const QUORUM_MAX_PRIORITY: u8 = 31;
 const QUORUM_DELIVERY_LIMIT: i64 = 20;
 
@@ -295,11 +295,6 @@ impl QueueDef {
         self.settings = values.to_settings(&self.settings);
         self.settings.is_salvaged = self.arguments.get(SALVAGED) == Some(&Value::Bool(true));
     }
-}
-
-/// The arguments of a queue that is declared for messages whose own queue is not in the catalog.
-pub(crate) fn salvage_arguments() -> Table {
-    Table::from([(SALVAGED, Value::Bool(true))])
 }
 
 /// The value in effect for each setting, by the name that the setting has in a policy.

@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::member_directory::{MemberDirectory, Recovery};
 use crate::base::{BootEpoch, Name, QueueRef};
-use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, salvage_arguments};
+use crate::catalog::{Catalog, Command, Defaults, Effects, QueueDef, Record, SalvagedQueue};
 use crate::config::Environment;
 use crate::storage::repair::{MessageCounts, Repair};
 
@@ -24,9 +24,6 @@ The exit status is 0 if the directory is whole or has been repaired, and 1 if it
 Examples:
   lepus repair --data-dir /var/lib/lepus            See what is lost; this changes nothing
   lepus repair --data-dir /var/lib/lepus --apply    Salvage the rest, and set the damaged files aside";
-
-/// Where the messages go whose queue's declaration is lost.
-const SALVAGE_VHOST: &str = "/";
 
 /// Check a stopped broker's data directory, and salvage a damaged one
 #[derive(clap::Args)]
@@ -212,21 +209,16 @@ fn add_lost_declarations(
         .keys()
         .filter(|queue| !known.contains(queue))
     {
-        let (vhost, name) = (
-            Name::from(SALVAGE_VHOST),
-            format!("salvaged-{}", queue.id.0).into(),
-        );
-        catalog.apply(&put_vhost(vhost.clone()), &mut effects)?;
-        let (durable, auto_delete, server_named, arguments) =
-            (true, false, false, salvage_arguments());
+        let salvaged = SalvagedQueue::new(queue.id);
+        catalog.apply(&Command::ensure_vhost(salvaged.vhost.clone()), &mut effects)?;
         let declare = Command::DeclareQueue {
-            vhost,
-            name,
-            durable,
-            auto_delete,
+            vhost: salvaged.vhost,
+            name: salvaged.name,
+            durable: true,
+            auto_delete: false,
             owner: None,
-            server_named,
-            arguments,
+            server_named: false,
+            arguments: salvaged.arguments,
         };
         catalog.apply(&declare, &mut effects)?;
         for mut record in effects.records.drain(..) {
@@ -254,20 +246,9 @@ fn records_for_named_vhosts(records: &[Vec<u8>]) -> anyhow::Result<Vec<Vec<u8>>>
     let mut scratch = blank_catalog();
     let mut effects = Effects::default();
     for name in vhosts {
-        scratch.apply(&put_vhost(name), &mut effects)?;
+        scratch.apply(&Command::ensure_vhost(name), &mut effects)?;
     }
     Ok(effects.records.iter().map(Record::encode).collect())
-}
-
-fn put_vhost(name: Name) -> Command {
-    Command::PutVhost {
-        name,
-        description: None,
-        tags: None,
-        default_queue_type: None,
-        protected: None,
-        creator: None,
-    }
 }
 
 fn blank_catalog() -> Catalog {

@@ -52,14 +52,7 @@ pub(crate) fn with_defaults(
 /// start. Otherwise it would be noticed only when somebody creates a vhost.
 pub(crate) fn check(defaults: &VhostDefaults, empty: &Catalog) -> Result<()> {
     let vhost = Name::from("example");
-    let put = Command::PutVhost {
-        name: vhost.clone(),
-        description: None,
-        tags: None,
-        default_queue_type: None,
-        protected: None,
-        creator: None,
-    };
+    let put = Command::ensure_vhost(vhost.clone());
     let mut entries = vec![Entry {
         label: vhost.to_string(),
         command: put,

@@ -9,16 +9,14 @@ use crate::base::{Error, Name, NodeId, QueueRef};
 use crate::catalog::members::ClusterState;
 use crate::catalog::queue::QueueDeclare;
 use crate::catalog::{
-    Catalog, Command, Effects, Members, Outcome, Placement, QueueDef, precondition_failed,
-    salvage_arguments,
+    Catalog, Command, Effects, Members, Outcome, Placement, QueueDef, SalvagedQueue,
+    precondition_failed,
 };
 use crate::message::QueueKind;
 
 /// A replica on disk may be of a later generation than a catalog that is damaged or old. A group
 /// that is founded anew without its cluster skips this many, so as to be later than both.
 const GENERATION_GAP: u64 = 1 << 20;
-/// Where the messages go whose queue's declaration is lost.
-const SALVAGE_VHOST: &str = "/";
 
 impl Catalog {
     /// Turns an empty catalog into that of a cluster member, to replace one that cannot be read.
@@ -64,18 +62,15 @@ impl Catalog {
         kind: QueueKind,
         me: NodeId,
     ) -> Result<(), Error> {
-        let vhost = Name::from(SALVAGE_VHOST);
-        let put_vhost = Command::PutVhost {
-            name: vhost.clone(),
-            description: None,
-            tags: None,
-            default_queue_type: None,
-            protected: None,
-            creator: None,
-        };
-        self.apply(&put_vhost, &mut Effects::default())?;
-        let name = Name::from(format!("salvaged-{}", queue.id.0));
-        let arguments = salvage_arguments();
+        let SalvagedQueue {
+            vhost,
+            name,
+            arguments,
+        } = SalvagedQueue::new(queue.id);
+        self.apply(
+            &Command::ensure_vhost(vhost.clone()),
+            &mut Effects::default(),
+        )?;
         let declare = QueueDeclare::durable(&vhost, &name, &arguments);
         let mut def = declare.define(kind, queue, &self.find_vhost(&vhost)?.policies);
         def.placement = match kind {
