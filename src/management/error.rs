@@ -1,17 +1,21 @@
-//! Why a request failed: a status, and JSON with RabbitMQ's word for the kind of failure and a reason in plain words.
+//! Why a management request failed.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
-use crate::base::{Error as BrokerError, ErrorKind};
+use crate::base::{self, ErrorKind};
 use crate::definitions;
 
+const NOT_FOUND_REASON: &str = "Not Found";
+
+/// The API sends this as JSON, and the console shows its reason.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
 pub(crate) struct Error {
     pub(crate) status: StatusCode,
+    /// RabbitMQ's word for this kind of failure.
     pub(crate) kind: &'static str,
     pub(crate) reason: String,
 }
@@ -39,9 +43,9 @@ impl Error {
         Self::new(StatusCode::FORBIDDEN, "forbidden", reason)
     }
 
-    /// Tools compare this body word for word.
+    /// RabbitMQ's 404, which does not say what is missing. Tools compare its body word for word.
     pub(crate) fn not_found() -> Self {
-        Self::new(StatusCode::NOT_FOUND, "Object Not Found", "Not Found")
+        Self::new(StatusCode::NOT_FOUND, "Object Not Found", NOT_FOUND_REASON)
     }
 
     pub(crate) fn unavailable(reason: impl Into<String>) -> Self {
@@ -52,9 +56,15 @@ impl Error {
         )
     }
 
-    /// For when what is missing was named in the body, and is not what the path stands for.
+    /// Whether this came from [`not_found`](Self::not_found).
+    pub(crate) fn is_bare_not_found(&self) -> bool {
+        self.reason == NOT_FOUND_REASON
+    }
+
+    /// Turns a 404 into a 400. Use it where the missing object is one that the request refers to,
+    /// and not the one that it acts on.
     #[must_use]
-    pub(crate) fn blaming_body(self) -> Self {
+    pub(crate) fn not_found_as_bad_request(self) -> Self {
         if self.status == StatusCode::NOT_FOUND {
             Self::bad_request(self.reason)
         } else {
@@ -62,19 +72,19 @@ impl Error {
         }
     }
 
-    /// Says in what the fault lies.
+    /// Prefixes the reason with the field in which the fault was found.
     #[must_use]
-    pub(crate) fn within(self, what: &str) -> Self {
+    pub(crate) fn within(self, field: &str) -> Self {
         Self {
-            reason: format!("{what}: {}", self.reason),
+            reason: format!("{field}: {}", self.reason),
             ..self
         }
     }
 }
 
-impl From<BrokerError> for Error {
-    fn from(error: BrokerError) -> Self {
-        let BrokerError { kind, text } = error;
+impl From<base::Error> for Error {
+    fn from(error: base::Error) -> Self {
+        let base::Error { kind, text } = error;
         match kind {
             ErrorKind::NotFound => Self::new(StatusCode::NOT_FOUND, "not_found", text),
             ErrorKind::AccessRefused => Self::not_authorized(text),
@@ -92,10 +102,7 @@ impl From<definitions::Error> for Error {
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        (
-            self.status,
-            Json(json!({ "error": self.kind, "reason": self.reason })),
-        )
-            .into_response()
+        let body = json!({ "error": self.kind, "reason": self.reason });
+        (self.status, Json(body)).into_response()
     }
 }

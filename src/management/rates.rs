@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 
-use super::projection::{Fields, rated};
+use super::documents::projection::{Fields, rated};
 use crate::base::{Counter, LocalCounters, QueueId, SharedCounters};
 use crate::catalog::{Exchange, QueueDef, Vhost};
 use crate::config::Config;

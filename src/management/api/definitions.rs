@@ -1,61 +1,50 @@
-//! Export and import of definitions.
+//! Handlers that export and import definitions.
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
-use axum::http::{HeaderValue, header};
 use serde_json::json;
 
-use super::request::{self, ApiRequest, Reply};
+use super::request::ApiRequest;
+use super::response::{self, Reply};
 use crate::definitions::json::missing;
-use crate::management::{Error, Result, definitions};
+use crate::management::Result;
+use crate::management::access::rule::{Admin, Leased};
+use crate::management::http::body;
+use crate::management::operations::definitions::{self, ImportMode};
 
-pub(crate) async fn export(call: ApiRequest) -> Reply {
-    let mut response = request::streamed(definitions::export(&call, call.optional_part("vhost"))?);
-    if call.query("download").is_some() {
-        let attachment = HeaderValue::from_static(r#"attachment; filename="definitions.json""#);
-        response
-            .headers_mut()
-            .insert(header::CONTENT_DISPOSITION, attachment);
+pub(super) async fn export(request: ApiRequest<Admin>) -> Reply {
+    let file = definitions::export(&request, request.optional_param("vhost"))?;
+    let mut response = body::streamed_json(file);
+    if request.query("download").is_some() {
+        body::mark_as_definitions_download(&mut response);
     }
     Ok(response)
 }
 
-pub(crate) async fn import(call: ApiRequest) -> Reply {
-    let dry_run = call.query_flag("dry_run")? || call.query_flag("dry-run")?;
-    let report = call
-        .import(&file(&call).await?, call.optional_part("vhost"), dry_run)
-        .await?;
-    if dry_run || !report.warnings.is_empty() {
-        request::json(json!(report))
+/// Responds with 204 as RabbitMQ does, unless there is a report to read.
+pub(super) async fn import(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let mode = if request.query_flag("dry_run")? || request.query_flag("dry-run")? {
+        ImportMode::DryRun
     } else {
-        request::no_content()
+        ImportMode::Apply
+    };
+    let file = uploaded_file(&request).await?;
+    let report =
+        definitions::import(&request, &file, request.optional_param("vhost"), mode).await?;
+    if mode == ImportMode::DryRun || !report.warnings.is_empty() {
+        response::json(json!(report))
+    } else {
+        response::no_content()
     }
 }
 
-/// The body, or its part `file` if it is a form.
-async fn file(call: &ApiRequest) -> Result<Bytes> {
-    let kind = call.headers.get(header::CONTENT_TYPE);
-    let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data")) else {
-        return Ok(call.body.clone());
+/// The body, or its part named `file` if it is a multipart form.
+async fn uploaded_file(request: &ApiRequest<Leased<Admin>>) -> Result<Bytes> {
+    let Some(mut parts) = body::multipart(&request.headers, &request.body).await? else {
+        return Ok(request.body.clone());
     };
-    let mut request = Request::new(call.body.clone().into());
-    request
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, kind.clone());
-    DefaultBodyLimit::disable().apply(&mut request);
-    let mut form = Multipart::from_request(request, &())
-        .await
-        .map_err(|why| Error::bad_request(why.body_text()))?;
-    while let Some(part) = form
-        .next_field()
-        .await
-        .map_err(|why| Error::bad_request(why.body_text()))?
-    {
+    while let Some(part) = parts.next_field().await? {
         if part.name() == Some("file") {
-            return part
-                .bytes()
-                .await
-                .map_err(|why| Error::bad_request(why.body_text()));
+            return Ok(part.bytes().await?);
         }
     }
     Err(missing("file").into())

@@ -1,12 +1,13 @@
-//! What tools ask about the cluster as a whole: its name, and RabbitMQ's feature flags.
+//! Handlers for RabbitMQ's feature flags, plugins and deprecations, which its tools ask about.
 
 use serde_json::{Value, json};
 
-use super::request::{self, ApiRequest, Reply};
-use crate::definitions::parameters;
+use super::request::ApiRequest;
+use super::response::{self, Reply};
 use crate::management::Error;
+use crate::management::access::rule::{Admin, Leased};
 
-/// Those of RabbitMQ's flags that stand for something Lepus has. They are always on.
+/// The names and descriptions of the flags that stand for something Lepus has. All are always on.
 const FLAGS: [(&str, &str); 8] = [
     ("detailed_queues_endpoint", "The route /api/queues/detailed"),
     (
@@ -27,44 +28,32 @@ const FLAGS: [(&str, &str); 8] = [
     ("virtual_host_metadata", "Descriptions and tags of vhosts"),
 ];
 
-pub(crate) async fn cluster_name(call: ApiRequest) -> Reply {
-    request::json(json!({ "name": parameters::cluster_name(&call.catalog, call.context.config()) }))
-}
-
-pub(crate) async fn rename_cluster(call: ApiRequest) -> Reply {
-    call.run(parameters::set(
-        crate::catalog::CLUSTER_NAME,
-        &call.fields()?.required_text("name")?.into(),
-    ))
-    .await?;
-    request::no_content()
-}
-
-pub(crate) async fn flags(call: ApiRequest) -> Reply {
-    call.list(FLAGS.map(|(name, desc)| {
+pub(super) async fn list_flags(request: ApiRequest) -> Reply {
+    let flags = FLAGS.map(|(name, description)| {
         json!({
             "name": name,
-            "desc": desc,
+            "desc": description,
             "doc_url": "",
             "state": "enabled",
             "stability": "required",
             "provided_by": "lepus",
         })
-    }))
+    });
+    request.list(flags.to_vec())
 }
 
-pub(crate) async fn enable(call: ApiRequest) -> Reply {
-    match call.part("name") {
-        name if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) => {
-            request::no_content()
-        }
-        name => Err(Error::bad_request(format!(
-            "Lepus has no feature flag '{name}'"
-        ))),
+/// Changes nothing, since a flag that exists is already on.
+pub(super) async fn enable_flag(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let name = request.param("name");
+    if name == "all" || FLAGS.iter().any(|(known, _)| *known == name) {
+        return response::no_content();
     }
+    Err(Error::bad_request(format!(
+        "Lepus has no feature flag '{name}'"
+    )))
 }
 
 /// Lepus has no plugins, and deprecates nothing.
-pub(crate) async fn none(call: ApiRequest) -> Reply {
-    call.list::<Value>([])
+pub(super) async fn empty_list(request: ApiRequest) -> Reply {
+    request.list(Vec::<Value>::new())
 }

@@ -1,4 +1,4 @@
-//! Health checks. One that passes answers 200, and one that fails answers 503 with a reason.
+//! Health checks. One that passes responds with 200, and one that fails with 503 and a reason.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -6,219 +6,168 @@ use axum::response::IntoResponse;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use super::request::{self, ApiRequest, Reply};
+use super::request::ApiRequest;
+use super::response::{self, Reply};
 use crate::cluster::Member;
 use crate::definitions::commands::one_of;
+use crate::management::access::lease::has_lease;
+use crate::management::cluster::nodes::majority_of;
 use crate::management::format::counted;
-use crate::management::lease::has_lease;
-use crate::management::nodes::majority_of;
+use crate::management::operations::replicas;
+use crate::management::{RequestContext, Result};
 
 const DISK_IO: &str = "disk I/O";
+const NO_LISTENER: &str = "No active listener";
 
-/// Also stands for the checks of a vhost, with which nothing else can be wrong on a node that answers.
-pub(crate) async fn definitions_current(call: ApiRequest) -> Reply {
-    let fault = stale(&call);
-    if fault.is_none() {
-        call.scope()?;
+/// Looks for one fault of this node, and describes it if it is there.
+type FaultCheck = fn(&RequestContext) -> Option<&'static str>;
+
+/// Also serves RabbitMQ's checks of a vhost. A vhost cannot fail by itself in Lepus.
+pub(super) async fn definitions_current(request: ApiRequest) -> Reply {
+    // Without the lease, the node cannot tell whether the vhost exists.
+    if let Some(fault) = stale_definitions(&request) {
+        return failed(fault, json!({}));
     }
-    verdict(fault, json!({}))
+    if let Some(vhost) = request.optional_param("vhost") {
+        request.vhost(vhost)?;
+    }
+    passed(json!({}))
 }
 
-pub(crate) async fn cluster_alarms(call: ApiRequest) -> Reply {
-    alarms(call.nodes.running())
+pub(super) async fn in_service(request: ApiRequest) -> Reply {
+    check_all(&request, &[drained, disk_stalled, stale_definitions])
 }
 
-pub(crate) async fn local_alarms(call: ApiRequest) -> Reply {
-    alarms([call.nodes.me()].into_iter())
+pub(super) async fn below_connection_limit(request: ApiRequest) -> Reply {
+    check_all(&request, &[at_connection_limit])
 }
 
-/// Whether stopping this node would take the majority from a quorum queue, or from the cluster's definitions.
-pub(crate) async fn quorum_critical(call: ApiRequest) -> Reply {
-    let nodes = &call.nodes;
+pub(super) async fn ready(request: ApiRequest) -> Reply {
+    let checks: [FaultCheck; 5] = [
+        drained,
+        disk_stalled,
+        stale_definitions,
+        at_connection_limit,
+        no_amqp_listener,
+    ];
+    check_all(&request, &checks)
+}
+
+pub(super) async fn cluster_alarms(request: ApiRequest) -> Reply {
+    check_alarms(request.nodes.running())
+}
+
+pub(super) async fn local_alarms(request: ApiRequest) -> Reply {
+    check_alarms([request.nodes.me()])
+}
+
+/// Fails if stopping this node would take the majority from a quorum queue or from the catalog.
+pub(super) async fn quorum_critical(request: ApiRequest) -> Reply {
+    let nodes = &request.nodes;
     if nodes.is_lone() {
-        return verdict(None, json!({}));
+        return passed(json!({}));
     }
-    let critical = call.queues_at_minimum_quorum().await;
-    let is_needed = nodes.running().count() <= majority_of(nodes.all().len());
-    let visible = critical.iter().filter(|queue| call.caller.may_enter(&queue.vhost)).map(|queue| {
-        let readable = format!("queue '{}' in vhost '{}'", queue.name, queue.vhost);
-        json!({ "name": queue.name, "virtual_host": queue.vhost, "readable_name": readable, "type": "quorum" })
-    });
-    let reason = match (critical.len() as u64, is_needed) {
-        (0, false) => return verdict(None, json!({})),
-        (0, true) => "without this node, the cluster would have no majority".into(),
-        (count, _) => format!(
-            "without this node, {} would have no majority",
-            counted(count, "quorum queue")
-        ),
-    };
-    verdict(
-        Some(&reason),
-        json!({ "queues": Value::from_iter(visible) }),
-    )
-}
-
-fn alarms<'a>(nodes: impl Iterator<Item = &'a Member>) -> Reply {
-    let of_node = |Member { name, stats, .. }: &'a Member| {
-        let alarms = [
-            (stats.memory_alarm, "memory"),
-            (stats.disk_alarm, "disk space"),
-            (stats.disk_stalled_millis > 0, DISK_IO),
-        ]
-        .into_iter();
-        alarms
-            .filter(|&(is_raised, _)| is_raised)
-            .map(move |(_, resource)| json!({ "node": name, "resource": resource }))
-    };
-    let raised: Vec<_> = nodes.flat_map(of_node).collect();
-    if raised.is_empty() {
-        return verdict(None, json!({}));
-    }
-    let reason = if raised.iter().all(|alarm| alarm["resource"] == DISK_IO) {
-        "a disk is not answering"
+    let critical = replicas::at_minimum_quorum(&request).await;
+    let reason = if !critical.is_empty() {
+        let queues = counted(critical.len() as u64, "quorum queue");
+        format!("without this node, {queues} would have no majority")
+    } else if nodes.running().count() <= majority_of(nodes.all().len()) {
+        "without this node, the cluster would have no majority".into()
     } else {
-        "a resource alarm is blocking publishers"
+        return passed(json!({}));
     };
-    verdict(Some(reason), json!({ "alarms": raised }))
-}
-
-pub(crate) async fn in_service(call: ApiRequest) -> Reply {
-    let fault = drained(&call).or(disk_stalled(&call)).or(stale(&call));
-    verdict(fault, json!({}))
-}
-
-pub(crate) async fn below_connection_limit(call: ApiRequest) -> Reply {
-    verdict(at_limit(&call), json!({}))
-}
-
-pub(crate) async fn ready(call: ApiRequest) -> Reply {
-    let is_deaf = !call
-        .context
-        .listeners()
+    // All critical queues are counted, but only those in the caller's vhosts are named.
+    let visible = critical
         .iter()
-        .any(|listener| listener.protocol.starts_with("amqp"));
-    verdict(
-        drained(&call)
-            .or(disk_stalled(&call))
-            .or(stale(&call))
-            .or(at_limit(&call))
-            .or(is_deaf.then_some("the node has no AMQP listener")),
-        json!({}),
-    )
+        .filter(|queue| request.caller.may_enter(&queue.vhost))
+        .map(|queue| {
+            json!({
+                "name": queue.name,
+                "virtual_host": queue.vhost,
+                "readable_name": format!("queue '{}' in vhost '{}'", queue.name, queue.vhost),
+                "type": "quorum",
+            })
+        });
+    failed(&reason, json!({ "queues": Value::from_iter(visible) }))
 }
 
-pub(crate) async fn port_listener(call: ApiRequest) -> Reply {
-    let port: u16 = call
-        .part("port")
+pub(super) async fn port_listener(request: ApiRequest) -> Reply {
+    let text = request.param("port");
+    let port: u16 = text
         .parse()
-        .map_err(|_| one_of("port", "a number up to 65535", call.part("port")))?;
-    let ports: Vec<_> = call
-        .context
-        .listeners()
-        .iter()
-        .map(|listener| listener.address.port())
-        .collect();
-    match ports.contains(&port) {
-        true => verdict(None, json!({ "port": port })),
-        false => verdict(
-            Some("No active listener"),
-            json!({ "missing": port, "ports": ports }),
-        ),
+        .map_err(|_| one_of("port", "a number up to 65535", text))?;
+    let listeners = request.context.listeners().iter();
+    let ports: Vec<_> = listeners.map(|listener| listener.address.port()).collect();
+    if ports.contains(&port) {
+        passed(json!({ "port": port }))
+    } else {
+        failed(NO_LISTENER, json!({ "missing": port, "ports": ports }))
     }
 }
 
-pub(crate) async fn protocol_listener(call: ApiRequest) -> Reply {
-    let active: Vec<_> = call
-        .context
-        .listeners()
-        .iter()
-        .map(|listener| listener.protocol)
-        .collect();
-    let asked = call.part("protocols").to_ascii_lowercase();
+pub(super) async fn protocol_listener(request: ApiRequest) -> Reply {
+    let listeners = request.context.listeners().iter();
+    let active: Vec<_> = listeners.map(|listener| listener.protocol).collect();
+    let asked = request.param("protocols").to_ascii_lowercase();
     let missing: Vec<_> = asked
         .split(',')
-        .map(protocol_name)
+        .map(canonical_protocol)
         .filter(|protocol| !active.contains(protocol))
         .collect();
-    match missing.is_empty() {
-        true => verdict(None, json!({ "protocols": active })),
-        false => verdict(
-            Some("No active listener"),
-            json!({ "missing": missing, "protocols": active }),
-        ),
+    if missing.is_empty() {
+        passed(json!({ "protocols": active }))
+    } else {
+        let details = json!({ "missing": missing, "protocols": active });
+        failed(NO_LISTENER, details)
     }
 }
 
-pub(crate) async fn certificate_expiration(call: ApiRequest) -> Reply {
-    let count: u32 = call
-        .part("count")
+/// Fails if a listener's certificate expires within the period that the path gives.
+pub(super) async fn certificates(request: ApiRequest) -> Reply {
+    let period = parse_period(request.param("count"), request.param("unit"))?;
+    let mut expiring = Vec::new();
+    for listener in request.context.listeners() {
+        let Some(certificates) = &listener.certificates else {
+            continue;
+        };
+        for expiry in certificates.expiries() {
+            if Timestamp::now().duration_until(expiry.expires_on) < period {
+                expiring.push(json!({
+                    "node": request.config().node_name,
+                    "protocol": listener.protocol,
+                    "interface": listener.address.ip(),
+                    "port": listener.address.port(),
+                    expiry.setting: expiry.file.to_string_lossy(),
+                    format!("{}_expires_on", expiry.setting): [expiry.expires_on.to_string()],
+                }));
+            }
+        }
+    }
+    if expiring.is_empty() {
+        passed(json!({}))
+    } else {
+        let details = json!({ "expired": expiring });
+        failed("a certificate expires within that time", details)
+    }
+}
+
+fn parse_period(count: &str, unit: &str) -> Result<SignedDuration> {
+    let count: u32 = count
         .parse()
-        .map_err(|_| one_of("within", "a whole number", call.part("count")))?;
-    let unit_days = match call.part("unit").to_ascii_lowercase().as_str() {
+        .map_err(|_| one_of("within", "a whole number", count))?;
+    let unit_days = match unit.to_ascii_lowercase().as_str() {
         "days" => 1,
         "weeks" => 7,
         "months" => 30,
         "years" => 365,
         other => return Err(one_of("unit", "days, weeks, months or years", other).into()),
     };
-    let within = SignedDuration::from_hours(i64::from(count) * unit_days * 24);
-    let mut expiring = Vec::new();
-    for listener in call.context.listeners() {
-        let expiries = listener
-            .certificates
-            .iter()
-            .flat_map(|certificates| certificates.expiries());
-        for expiry in
-            expiries.filter(|expiry| Timestamp::now().duration_until(expiry.expires_on) < within)
-        {
-            expiring.push(json!({
-                "node": call.context.config().node_name,
-                "protocol": listener.protocol,
-                "interface": listener.address.ip(),
-                "port": listener.address.port(),
-                expiry.setting: expiry.file.to_string_lossy(),
-                format!("{}_expires_on", expiry.setting): [expiry.expires_on.to_string()],
-            }));
-        }
-    }
-    match expiring.is_empty() {
-        true => verdict(None, json!({})),
-        false => verdict(
-            Some("a certificate expires within that time"),
-            json!({ "expired": expiring }),
-        ),
-    }
+    let days = i64::from(count) * unit_days;
+    Ok(SignedDuration::from_hours(days * 24))
 }
 
-fn drained(call: &ApiRequest) -> Option<&'static str> {
-    call.context
-        .node_state
-        .is_drained()
-        .then_some("the node is under maintenance")
-}
-
-fn disk_stalled(call: &ApiRequest) -> Option<&'static str> {
-    let is_stalled = call.nodes.me().stats.disk_stalled_millis > 0;
-    is_stalled.then_some("the node's disk is not answering")
-}
-
-fn stale(call: &ApiRequest) -> Option<&'static str> {
-    (!has_lease(&call.context.node_state)).then_some(
-        "the node cannot reach a majority of the cluster, or lags behind it: its definitions may be out of date",
-    )
-}
-
-fn at_limit(call: &ApiRequest) -> Option<&'static str> {
-    let open = call.context.node_state.server.connections.taken();
-    call.context
-        .config()
-        .amqp
-        .connection_max
-        .filter(|&limit| open >= limit)
-        .map(|_| "the node has reached connection_max")
-}
-
-fn protocol_name(alias: &str) -> &str {
+/// Maps the aliases that RabbitMQ accepts to the names that listeners have.
+fn canonical_protocol(alias: &str) -> &str {
     match alias.trim() {
         "amqp091" | "amqp0-9-1" | "amqp0.9.1" | "amqp0_9_1" => "amqp",
         "amqps" => "amqp/ssl",
@@ -228,11 +177,76 @@ fn protocol_name(alias: &str) -> &str {
     }
 }
 
-fn verdict(fault: Option<&str>, mut details: Value) -> Reply {
-    details["status"] = if fault.is_some() { "failed" } else { "ok" }.into();
-    let Some(reason) = fault else {
-        return request::json(details);
+fn check_alarms<'a>(nodes: impl IntoIterator<Item = &'a Member>) -> Reply {
+    let mut raised = Vec::new();
+    for node in nodes {
+        let alarms = [
+            ("memory", node.stats.memory_alarm),
+            ("disk space", node.stats.disk_alarm),
+            (DISK_IO, node.stats.disk_stalled_millis > 0),
+        ];
+        for (resource, is_raised) in alarms {
+            if is_raised {
+                raised.push(json!({ "node": node.name, "resource": resource }));
+            }
+        }
+    }
+    if raised.is_empty() {
+        return passed(json!({}));
+    }
+    let reason = if raised.iter().all(|alarm| alarm["resource"] == DISK_IO) {
+        "a disk is not answering"
+    } else {
+        "a resource alarm is blocking publishers"
     };
+    failed(reason, json!({ "alarms": raised }))
+}
+
+/// Fails with the first fault that is found.
+fn check_all(cx: &RequestContext, checks: &[FaultCheck]) -> Reply {
+    match checks.iter().find_map(|check| check(cx)) {
+        Some(fault) => failed(fault, json!({})),
+        None => passed(json!({})),
+    }
+}
+
+fn drained(cx: &RequestContext) -> Option<&'static str> {
+    let is_drained = cx.node_state().is_drained();
+    is_drained.then_some("the node is under maintenance")
+}
+
+fn disk_stalled(cx: &RequestContext) -> Option<&'static str> {
+    let is_stalled = cx.nodes.me().stats.disk_stalled_millis > 0;
+    is_stalled.then_some("the node's disk is not answering")
+}
+
+fn stale_definitions(cx: &RequestContext) -> Option<&'static str> {
+    let is_stale = !has_lease(cx.node_state());
+    is_stale.then_some(
+        "the node cannot reach a majority of the cluster, or lags behind it: its definitions may \
+         be out of date",
+    )
+}
+
+fn at_connection_limit(cx: &RequestContext) -> Option<&'static str> {
+    let limit = cx.config().amqp.connection_max?;
+    let is_at_limit = cx.node_state().server.connections.taken() >= limit;
+    is_at_limit.then_some("the node has reached connection_max")
+}
+
+fn no_amqp_listener(cx: &RequestContext) -> Option<&'static str> {
+    let mut listeners = cx.context.listeners().iter();
+    let has_none = !listeners.any(|listener| listener.protocol.starts_with("amqp"));
+    has_none.then_some("the node has no AMQP listener")
+}
+
+fn passed(mut details: Value) -> Reply {
+    details["status"] = "ok".into();
+    response::json(details)
+}
+
+fn failed(reason: &str, mut details: Value) -> Reply {
+    details["status"] = "failed".into();
     details["reason"] = reason.into();
     Ok((StatusCode::SERVICE_UNAVAILABLE, Json(details)).into_response())
 }

@@ -1,86 +1,70 @@
-//! One request to the API, from a caller who has logged in and has the route's tag, and the ways to answer it.
+//! One request to the API, from a caller who has passed the route's rule.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
-use std::convert::{Infallible, identity};
+use std::convert::identity;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::Json;
-use axum::body::{Body, Bytes};
+use axum::body::Bytes;
 use axum::extract::{FromRequestParts, Path, Query, Request};
-use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
-use serde_json::Value;
+use axum::http::HeaderMap;
+use axum::http::request::Parts;
 
-use crate::catalog::{Catalog, Command, Outcome, Vhost};
-use crate::definitions::json::{Object, joined, parse_flag};
+use super::response::{self, Reply};
+use crate::definitions::commands::one_of;
+use crate::definitions::json::{Object, parse_flag};
+use crate::management::access::rule::{Admitted, Management, Rule};
+use crate::management::documents::listing::{Paging, Selection, invalid_paging};
+use crate::management::documents::projection::{Columns, Document, Projection};
+use crate::management::http::body;
 use crate::management::http::server::Peer;
-use crate::management::listing::{Page, Selection, invalid_paging};
-use crate::management::projection::{Columns, Document};
-use crate::management::{Caller, Error, ManagementState, RequestContext, Result, UserTag};
+use crate::management::operations::exchanges;
+use crate::management::{Caller, Error, ManagementState, RequestContext, Result};
 
-const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_QUERY_BYTES: usize = 8 * 1024;
-const CHUNK_BYTES: usize = 32 * 1024;
+const DEFAULT_PAGE_SIZE: usize = 100;
 
-pub(crate) type Reply = Result<Response>;
-
-pub(crate) struct ApiRequest {
-    pub(crate) actor: RequestContext,
-    pub(crate) headers: HeaderMap,
-    pub(crate) body: Bytes,
+/// `R` is the route's rule. A reference to the request coerces to the context that an operation
+/// with the same rule takes.
+pub(super) struct ApiRequest<R = Management> {
+    cx: Admitted<R>,
+    pub(super) headers: HeaderMap,
+    pub(super) body: Bytes,
     path: HashMap<String, String>,
     query: HashMap<String, String>,
 }
 
-impl Deref for ApiRequest {
-    type Target = RequestContext;
+impl<R> Deref for ApiRequest<R> {
+    type Target = Admitted<R>;
 
-    fn deref(&self) -> &RequestContext {
-        &self.actor
+    fn deref(&self) -> &Admitted<R> {
+        &self.cx
     }
 }
 
-impl ApiRequest {
-    /// A layer may have put a [`Caller`] among the request's extensions. The body is read only for a known caller.
-    pub(super) async fn admit(
-        context: Arc<ManagementState>,
-        catalog: Arc<Catalog>,
-        rank: UserTag,
-        request: Request,
-    ) -> Result<Self> {
+impl<R: Rule> ApiRequest<R> {
+    /// Checks the rule first, so that the body of a refused caller is never read.
+    pub(super) async fn read(state: Arc<ManagementState>, request: Request) -> Result<Self> {
         let (mut head, body) = request.into_parts();
-        let caller = match (
-            head.extensions.get::<Caller>(),
-            head.extensions.get::<Peer>(),
-        ) {
-            (Some(caller), _) => caller.clone(),
-            (None, Some(&peer)) => {
-                Caller::of_request(&catalog, &context.config().auth, peer, &head.headers)?
-            }
-            (None, None) => unreachable!("the server names the peer of every request"),
-        };
-        caller.require(rank)?;
-        if head
-            .uri
-            .query()
-            .is_some_and(|query| query.len() > MAX_QUERY_BYTES)
-        {
-            return Err(Error::bad_request(format!(
-                "a query may have at most {MAX_QUERY_BYTES} bytes"
-            )));
-        }
+        let peer = *head
+            .extensions
+            .get::<Peer>()
+            .expect("the server names the peer of every request");
+        let config = state.config();
+        let cx = Admitted::check(state.clone(), |catalog| {
+            Caller::of_request(catalog, &config.auth, peer, &head.headers)
+        })
+        .await?;
+        check_query_length(&head)?;
         let Path(path) = Path::from_request_parts(&mut head, &())
             .await
             .map_err(|why| Error::bad_request(why.body_text()))?;
         let Query(query) =
             Query::try_from_uri(&head.uri).map_err(|why| Error::bad_request(why.body_text()))?;
-        let body = read_body(body, context.config().api.max_body_bytes).await?;
+        let body = body::read(body, config.api.max_body_bytes).await?;
         Ok(Self {
-            actor: RequestContext::new(context, catalog, caller),
+            cx,
             headers: head.headers,
             body,
             path,
@@ -88,195 +72,122 @@ impl ApiRequest {
         })
     }
 
-    /// A part of the path, by its name in the route. Empty if the route has none of that name.
-    pub(crate) fn part(&self, name: &str) -> &str {
-        self.optional_part(name).unwrap_or_default()
+    /// A parameter of the path, which the route must have.
+    pub(super) fn param(&self, name: &str) -> &str {
+        debug_assert!(self.path.contains_key(name), "no {{{name}}} in the route");
+        self.optional_param(name).unwrap_or_default()
     }
 
-    pub(crate) fn optional_part(&self, name: &str) -> Option<&str> {
+    /// A parameter that only some of the handler's routes have.
+    pub(super) fn optional_param(&self, name: &str) -> Option<&str> {
         self.path.get(name).map(String::as_str)
     }
 
-    /// A part of the path that names an exchange. The default one goes by `amq.default`.
-    pub(crate) fn exchange_part(&self, name: &str) -> &str {
-        Some(self.part(name))
-            .filter(|name| *name != "amq.default")
-            .unwrap_or_default()
+    /// The parameter `name`, where it names an exchange.
+    pub(super) fn exchange_param(&self) -> &str {
+        exchanges::resolve_alias(self.param("name"))
     }
 
-    /// The vhost in the path, if the caller may look inside it.
-    pub(crate) fn own_vhost(&self) -> Result<&Vhost> {
-        self.vhost(self.part("vhost"))
+    /// The parameter `vhost`, if the caller may enter that vhost. The operation checks this too,
+    /// but a handler calls it before it parses the body, so that a refusal of the vhost comes first.
+    pub(super) fn vhost_param(&self) -> Result<&str> {
+        let name = self.param("vhost");
+        self.vhost(name)?;
+        Ok(name)
     }
 
-    /// The vhost in the path or, in a route without one, all that the caller may look inside.
-    pub(crate) fn scope(&self) -> Result<Vec<&Vhost>> {
-        match self.optional_part("vhost") {
-            Some(name) => Ok(vec![self.vhost(name)?]),
-            None => Ok(self.vhosts().collect()),
-        }
-    }
-
-    pub(crate) fn query(&self, name: &str) -> Option<&str> {
+    pub(super) fn query(&self, name: &str) -> Option<&str> {
         self.query.get(name).map(String::as_str)
     }
 
-    /// False if it is absent. A value that is neither true nor false is refused: `dry_run=1` must not import.
-    pub(crate) fn query_flag(&self, name: &str) -> Result<bool> {
-        let parse = |text| {
-            parse_flag(text)
-                .ok_or_else(|| crate::definitions::commands::one_of(name, "true or false", text))
+    /// False if the flag is absent. A value other than true or false is refused, since `dry_run=1`
+    /// must not import.
+    pub(super) fn query_flag(&self, name: &str) -> Result<bool> {
+        let Some(text) = self.query(name) else {
+            return Ok(false);
         };
-        Ok(self.query(name).map_or(Ok(false), parse)?)
+        parse_flag(text).ok_or_else(|| one_of(name, "true or false", text).into())
     }
 
-    pub(crate) fn fields(&self) -> Result<Object> {
+    /// The query as a JSON object of strings.
+    pub(super) fn query_fields(&self) -> Object {
+        let pairs = self.query.iter();
+        let fields = pairs.map(|(name, value)| (name.clone(), value.as_str().into()));
+        Object(fields.collect())
+    }
+
+    /// The body as a JSON object. An empty body is an empty object.
+    pub(super) fn fields(&self) -> Result<Object> {
         Ok(Object::parse(&self.body)?)
     }
 
-    /// Runs a command, and answers 201 if it made something, 404 if it found nothing to delete, and otherwise 204.
-    pub(crate) async fn answer(&self, command: Command) -> Reply {
-        match self.run(command).await? {
-            Outcome::Created => Ok(StatusCode::CREATED.into_response()),
-            Outcome::Absent => Err(Error::not_found()),
-            Outcome::Updated | Outcome::Unchanged | Outcome::Deleted => no_content(),
+    /// Responds with the columns of one object that the query asks for.
+    pub(super) fn show(&self, object: impl Document) -> Reply {
+        response::json(object.to_json(self, &self.projection()?))
+    }
+
+    /// Responds with a list, filtered, sorted and paged as the query asks.
+    pub(super) fn list<T: Document>(&self, items: Vec<T>) -> Reply {
+        self.list_borrowed::<T, T>(items, identity)
+    }
+
+    /// Like [`list`](Self::list), but calls `to_owned` only on the items that are sent.
+    pub(super) fn list_borrowed<T: Document, Item: Borrow<T>>(
+        &self,
+        items: Vec<Item>,
+        to_owned: fn(Item) -> T,
+    ) -> Reply {
+        let selection = self.selection()?;
+        let mut selected = selection.apply::<T, _>(self, items)?;
+        let items = std::mem::take(&mut selected.items);
+        let items: Vec<T> = items.into_iter().map(to_owned).collect();
+
+        // The documents are built after the handler has returned, as the socket takes them.
+        let projection = self.projection()?;
+        let cx = RequestContext::clone(self);
+        let documents = items
+            .into_iter()
+            .map(move |item| item.to_json(&cx, &projection));
+        match selection.paging {
+            Some(paging) => response::page(paging, &selected, documents),
+            None => response::array(documents),
         }
     }
 
-    /// One object, or 404.
-    pub(crate) fn show(&self, object: Option<impl Document>) -> Reply {
-        let object = object.ok_or_else(Error::not_found)?;
-        json(object.to_json(self, &self.columns(), !self.query_flag("disable_stats")?))
-    }
-
-    /// A list, or a page of it. It is written as the socket takes it, so a long one is never in memory whole.
-    pub(crate) fn list<T: Document>(&self, items: impl IntoIterator<Item = T>) -> Reply {
-        self.list_borrowed::<T, T>(Vec::from_iter(items), identity)
-    }
-
-    /// The same, where only the items that are shown are worth the cost of `own`.
-    pub(crate) fn list_borrowed<T: Document, Item: Borrow<T>>(
-        &self,
-        items: Vec<Item>,
-        own: fn(Item) -> T,
-    ) -> Reply {
-        let selection = self.selection()?;
-        let Page {
-            items,
-            total_count,
-            filtered_count,
-            page_count,
-        } = selection.select::<T, _>(self, items)?;
-        let items: Vec<T> = items.into_iter().map(own).collect();
-        let (opening, closing) = match selection.page {
-            None => ("[".into(), "]"),
-            Some((page, size)) => {
-                let counts = format!(
-                    r#""total_count":{total_count},"filtered_count":{filtered_count},"item_count":{}"#,
-                    items.len()
-                );
-                (
-                    format!(
-                        r#"{{"page":{page},"page_size":{size},"page_count":{page_count},{counts},"items":["#
-                    ),
-                    "]}",
-                )
-            }
-        };
-        let (actor, columns, with_stats) = (
-            self.actor.clone(),
-            self.columns(),
-            !self.query_flag("disable_stats")?,
-        );
-        let documents = items
-            .into_iter()
-            .map(move |item| item.to_json(&actor, &columns, with_stats));
-        Ok(streamed(
-            [opening.into_bytes()]
-                .into_iter()
-                .chain(joined(documents))
-                .chain([closing.into()]),
-        ))
-    }
-
-    fn columns(&self) -> Columns {
-        Columns::parse(self.query("columns").unwrap_or_default())
+    fn projection(&self) -> Result<Projection> {
+        Ok(Projection {
+            columns: Columns::parse(self.query("columns").unwrap_or_default()),
+            with_stats: !self.query_flag("disable_stats")?,
+        })
     }
 
     fn selection(&self) -> Result<Selection<'_>> {
-        let number = |name| {
-            self.query(name)
-                .map(|text| text.parse().map_err(|_| invalid_paging()))
-                .transpose()
-        };
         Ok(Selection {
             name: self.query("name").unwrap_or_default(),
             use_regex: self.query_flag("use_regex")?,
             sort: self.query("sort").unwrap_or_default(),
             sort_reverse: self.query_flag("sort_reverse")?,
-            page: number("page")?.zip(number("page_size")?.or(Some(100))),
+            paging: self.paging()?,
         })
     }
-}
 
-pub(crate) fn json(value: Value) -> Reply {
-    Ok(Json(value).into_response())
-}
-
-pub(crate) fn no_content() -> Reply {
-    Ok(StatusCode::NO_CONTENT.into_response())
-}
-
-/// JSON that is made a piece at a time. Other requests are served between the pieces.
-pub(crate) fn streamed(mut pieces: impl Iterator<Item = Vec<u8>> + Send + 'static) -> Response {
-    let mut next_chunk = move || {
-        let mut chunk = pieces.next()?;
-        while chunk.len() < CHUNK_BYTES
-            && let Some(piece) = pieces.next()
-        {
-            chunk.extend(piece);
-        }
-        Some(chunk)
-    };
-    let first = next_chunk().unwrap_or_default();
-    let body = if first.len() < CHUNK_BYTES {
-        Body::from(first)
-    } else {
-        let chunks = [first].into_iter().chain(std::iter::from_fn(next_chunk));
-        Body::from_stream(futures_lite::stream::unfold(chunks, |mut chunks| async {
-            tokio::task::yield_now().await;
-            Some((Ok::<_, Infallible>(chunks.next()?), chunks))
-        }))
-    };
-    ([(header::CONTENT_TYPE, "application/json")], body).into_response()
-}
-
-/// Refuses a body that is too long by its declared length, or else as soon as it has become so.
-pub(crate) async fn read_body(body: Body, max_bytes: u64) -> Result<Bytes> {
-    let too_large = || {
-        let reason = format!(
-            "the body is larger than {max_bytes} bytes, which is management.http.max_body_size"
-        );
-        Error::new(StatusCode::PAYLOAD_TOO_LARGE, "payload_too_large", reason)
-    };
-    if hyper::body::Body::size_hint(&body).lower() > max_bytes {
-        return Err(too_large());
+    /// `page_size` has no effect without `page`.
+    fn paging(&self) -> Result<Option<Paging>> {
+        let number = |name| {
+            let parsed = self.query(name).map(str::parse::<usize>);
+            parsed.transpose().map_err(|_| invalid_paging())
+        };
+        let page = number("page")?;
+        let page_size = number("page_size")?.unwrap_or(DEFAULT_PAGE_SIZE);
+        Ok(page.map(|page| Paging { page, page_size }))
     }
-    match tokio::time::timeout(
-        BODY_TIMEOUT,
-        Limited::new(body, max_bytes as usize).collect(),
-    )
-    .await
-    {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(why)) if why.is::<LengthLimitError>() => Err(too_large()),
-        Ok(Err(why)) => Err(Error::bad_request(format!(
-            "the body cannot be read: {why}"
-        ))),
-        Err(_) => Err(Error::new(
-            StatusCode::REQUEST_TIMEOUT,
-            "request_timeout",
-            "the body took too long to arrive",
-        )),
+}
+
+fn check_query_length(head: &Parts) -> Result<()> {
+    if head.uri.query().unwrap_or_default().len() > MAX_QUERY_BYTES {
+        return Err(Error::bad_request(format!(
+            "a query may have at most {MAX_QUERY_BYTES} bytes"
+        )));
     }
+    Ok(())
 }

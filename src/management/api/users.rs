@@ -1,173 +1,113 @@
-//! Users, with their limits, permissions and topic permissions.
+//! Handlers for users, with their limits, permissions and topic permissions.
 
-use std::sync::Arc;
+use serde_json::json;
 
-use serde_json::{Value, json};
-
-use super::request::{self, ApiRequest, Reply};
-use crate::catalog::{Command, Entry, User};
-use crate::definitions::commands::{self, USER_LIMITS};
-use crate::definitions::definition_json;
+use super::request::ApiRequest;
+use super::response::{self, Reply};
 use crate::definitions::json::missing;
-use crate::management::{Error, Result, UserTag};
+use crate::management::access::rule::{Admin, Leased};
+use crate::management::operations::users::{self, Filter};
+use crate::management::{Caller, Error, UserTag};
 
-pub(crate) async fn whoami(call: ApiRequest) -> Reply {
-    let tags = call.caller.user().map_or_else(
-        || json!([UserTag::Administrator.tag()]),
-        |user| json!(user.tags),
-    );
-    request::json(json!({ "name": call.caller.name(), "tags": tags, "is_internal_user": true }))
-}
-
-pub(crate) async fn list(call: ApiRequest) -> Reply {
-    call.list(call.catalog.users().map(|user| definition_json::user(user)))
-}
-
-pub(crate) async fn without_permissions(call: ApiRequest) -> Reply {
-    call.list(
-        call.catalog
-            .users()
-            .filter(|user| user.permissions.is_empty())
-            .map(|user| definition_json::user(user)),
-    )
-}
-
-pub(crate) async fn show(call: ApiRequest) -> Reply {
-    call.show(Some(definition_json::user(named(&call)?)))
-}
-
-pub(crate) async fn put(call: ApiRequest) -> Reply {
-    call.answer(commands::user(
-        call.part("user"),
-        &call.fields()?,
-        &call.catalog,
-    )?)
-    .await
-}
-
-pub(crate) async fn delete(call: ApiRequest) -> Reply {
-    call.answer(Command::DeleteUser {
-        name: call.part("user").into(),
-    })
-    .await
-}
-
-pub(crate) async fn delete_many(call: ApiRequest) -> Reply {
-    let names = call
-        .fields()?
-        .list("users")?
-        .ok_or_else(|| missing("users"))?;
-    let delete = |label: String| Entry {
-        command: Command::DeleteUser {
-            name: label.as_str().into(),
-        },
-        label,
+pub(super) async fn whoami(request: ApiRequest) -> Reply {
+    let tags = match &request.caller {
+        Caller::User(user) => json!(user.tags),
+        Caller::Owner => json!([UserTag::Administrator.name()]),
     };
-    call.answer(Command::Import(names.into_iter().map(delete).collect()))
-        .await
+    response::json(json!({ "name": request.caller.name(), "tags": tags, "is_internal_user": true }))
 }
 
-pub(crate) async fn limits(call: ApiRequest) -> Reply {
-    let limits = |user: &Arc<User>| {
-        Some(json!({ "user": user.name, "value": definition_json::user_limits(user)? }))
-    };
-    call.list(scope(&call)?.into_iter().filter_map(limits))
+pub(super) async fn list(request: ApiRequest<Admin>) -> Reply {
+    request.list(users::list(&request))
 }
 
-pub(crate) async fn set_limit(call: ApiRequest) -> Reply {
-    let value = call
-        .fields()?
-        .integer("value")?
-        .ok_or_else(|| missing("value"))?;
-    call.answer(commands::limit(
-        USER_LIMITS,
-        &named(&call)?.name,
-        call.part("limit"),
-        Some(value),
-    )?)
-    .await
+pub(super) async fn without_permissions(request: ApiRequest<Admin>) -> Reply {
+    request.list(users::without_permissions(&request))
 }
 
-pub(crate) async fn lift_limit(call: ApiRequest) -> Reply {
-    call.answer(commands::limit(
-        USER_LIMITS,
-        &named(&call)?.name,
-        call.part("limit"),
-        None,
-    )?)
-    .await
+pub(super) async fn show(request: ApiRequest<Admin>) -> Reply {
+    request.show(users::find(&request, request.param("user"))?)
 }
 
-pub(crate) async fn permissions(call: ApiRequest) -> Reply {
-    call.list(held(&call, definition_json::permissions)?)
+pub(super) async fn put(request: ApiRequest<Leased<Admin>>) -> Reply {
+    response::changed(users::put(&request, request.param("user"), &request.fields()?).await?)
 }
 
-pub(crate) async fn permission(call: ApiRequest) -> Reply {
-    call.show(held(&call, definition_json::permissions)?.pop())
+pub(super) async fn delete(request: ApiRequest<Leased<Admin>>) -> Reply {
+    response::changed(users::delete(&request, request.param("user")).await?)
 }
 
-pub(crate) async fn permit(call: ApiRequest) -> Reply {
-    let command = commands::permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
-    call.answer(command).await.map_err(Error::blaming_body)
+pub(super) async fn delete_many(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let fields = request.fields()?;
+    let names = fields.list("users")?.ok_or_else(|| missing("users"))?;
+    response::changed(users::delete_many(&request, names).await?)
 }
 
-pub(crate) async fn revoke(call: ApiRequest) -> Reply {
-    call.answer(Command::ClearPermissions {
-        vhost: call.part("vhost").into(),
-        user: call.part("user").into(),
-    })
-    .await
+pub(super) async fn limits(request: ApiRequest<Admin>) -> Reply {
+    request.list(users::limits(&request, request.optional_param("user"))?)
 }
 
-pub(crate) async fn topic_permissions(call: ApiRequest) -> Reply {
-    let held = held(&call, definition_json::topic_permissions)?;
-    let names_both = call
-        .optional_part("vhost")
-        .and(call.optional_part("user"))
-        .is_some();
-    if names_both && held.is_empty() {
-        Err(Error::not_found())
-    } else {
-        call.list(held)
+pub(super) async fn set_limit(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let user = request.param("user");
+    let fields = request.fields()?;
+    response::changed(users::set_limit(&request, user, request.param("limit"), &fields).await?)
+}
+
+pub(super) async fn lift_limit(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let user = request.param("user");
+    response::changed(users::lift_limit(&request, user, request.param("limit")).await?)
+}
+
+pub(super) async fn list_permissions(request: ApiRequest<Admin>) -> Reply {
+    request.list(users::permissions(&request, filter(&request))?)
+}
+
+pub(super) async fn show_permissions(request: ApiRequest<Admin>) -> Reply {
+    let mut entries = users::permissions(&request, filter(&request))?;
+    request.show(entries.pop().ok_or_else(Error::not_found)?)
+}
+
+pub(super) async fn set_permissions(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let vhost = request.param("vhost");
+    let user = request.param("user");
+    response::changed(users::set_permissions(&request, vhost, user, &request.fields()?).await?)
+}
+
+pub(super) async fn clear_permissions(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let vhost = request.param("vhost");
+    response::changed(users::clear_permissions(&request, vhost, request.param("user")).await?)
+}
+
+pub(super) async fn list_topic_permissions(request: ApiRequest<Admin>) -> Reply {
+    request.list(users::topic_permissions(&request, filter(&request))?)
+}
+
+/// A user has an entry for each exchange in a vhost, so this is a list too. An empty one is a 404.
+pub(super) async fn show_topic_permissions(request: ApiRequest<Admin>) -> Reply {
+    let entries = users::topic_permissions(&request, filter(&request))?;
+    if entries.is_empty() {
+        return Err(Error::not_found());
     }
+    request.list(entries)
 }
 
-pub(crate) async fn permit_topics(call: ApiRequest) -> Reply {
-    let command =
-        commands::topic_permissions(call.part("vhost"), call.part("user"), &call.fields()?)?;
-    call.answer(command).await.map_err(Error::blaming_body)
+pub(super) async fn set_topic_permissions(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let vhost = request.param("vhost");
+    let user = request.param("user");
+    let fields = request.fields()?;
+    response::changed(users::set_topic_permissions(&request, vhost, user, &fields).await?)
 }
 
-pub(crate) async fn revoke_topics(call: ApiRequest) -> Reply {
-    let (vhost, user) = (call.part("vhost").into(), call.part("user").into());
-    call.answer(Command::ClearTopicPermissions {
-        vhost,
-        user,
-        exchange: call.optional_part("exchange").map(Into::into),
-    })
-    .await
+pub(super) async fn clear_topic_permissions(request: ApiRequest<Leased<Admin>>) -> Reply {
+    let vhost = request.param("vhost");
+    let user = request.param("user");
+    let exchange = request.optional_param("exchange");
+    response::changed(users::clear_topic_permissions(&request, vhost, user, exchange).await?)
 }
 
-fn named(call: &ApiRequest) -> Result<&Arc<User>> {
-    call.catalog
-        .user(call.part("user"))
-        .ok_or_else(Error::not_found)
-}
-
-/// The user in the path, or all.
-fn scope(call: &ApiRequest) -> Result<Vec<&Arc<User>>> {
-    Ok(if call.optional_part("user").is_some() {
-        vec![named(call)?]
-    } else {
-        call.catalog.users().collect()
-    })
-}
-
-/// The permissions of one kind, narrowed by whichever of user and vhost the path names.
-fn held(call: &ApiRequest, entries: fn(&User, Option<&str>) -> Vec<Value>) -> Result<Vec<Value>> {
-    call.scope()?;
-    Ok(scope(call)?
-        .into_iter()
-        .flat_map(|user| entries(user, call.optional_part("vhost")))
-        .collect())
+fn filter(request: &ApiRequest<Admin>) -> Filter<'_> {
+    Filter {
+        vhost: request.optional_param("vhost"),
+        user: request.optional_param("user"),
+    }
 }

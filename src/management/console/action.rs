@@ -1,59 +1,60 @@
-//! How a form becomes a request to the API, and what follows it.
+//! What the button of a form does: the operation that it calls, the question that it asks first,
+//! and where it leads.
 
-use std::time::Duration;
-
-use serde_json::Value;
+use std::pin::Pin;
 
 use super::form::Form;
-use super::page_request::PageRequest;
+use crate::management::direct_client::Fetched;
+use crate::management::operations::definitions::ImportReport;
 use crate::management::{Error, RequestContext, Result};
 
-/// How long a page waits for an action that reports its own progress.
-const PATIENCE: Duration = Duration::from_millis(500);
-
-/// In each text, `{name}` stands for that field of the form.
+/// In each of its texts, `{name}` stands for that field of the form.
 pub(crate) struct Action {
-    /// On its button. No two actions have the same.
+    /// The text of its button. A posted form names its action by this, so it must be unique.
     pub(crate) label: &'static str,
-    /// A method, and a path of the API.
-    route: &'static str,
-    body: Body,
-    /// Asked before anything is destroyed.
+    perform: Perform,
+    /// Asked before an action that destroys something.
     question: Option<&'static str>,
     is_harmless: fn(&Form) -> bool,
-    runs_long: bool,
-    pub(crate) done: &'static str,
+    /// Shown on the next page after a success, unless it is empty.
+    pub(crate) notice: &'static str,
     pub(crate) next: Next,
 }
 
-type Body = fn(&Form, &RequestContext) -> Result<Vec<u8>>;
+type Perform = for<'a> fn(
+    &'a RequestContext,
+    &'a Form,
+) -> Pin<Box<dyn Future<Output = Result<Answer>> + Send + 'a>>;
 
-/// Where a success leads. A failure always stays with its form.
+/// What an action that succeeded has for its page to show.
+pub(crate) enum Answer {
+    Done,
+    Published { is_routed: bool },
+    Messages(Vec<Fetched>),
+    ImportPreview(ImportReport),
+}
+
+/// Where a success leads. A failure always shows the same page again, with the form filled in.
 #[derive(Clone, Copy)]
 pub(crate) enum Next {
-    Return,
-    Go(&'static str),
-    /// To the same page, which shows the API's answer.
-    Show,
+    /// Redirects to the same page.
+    Reload,
+    /// Redirects to a link, in which `{name}` stands for that field of the form.
+    GoTo(&'static str),
+    /// Shows the same page without a redirect, with the action's [`Answer`].
+    ShowAnswer,
 }
 
 impl Action {
-    pub(crate) const fn new(label: &'static str, route: &'static str, done: &'static str) -> Self {
-        let (body, is_harmless): (Body, fn(&Form) -> bool) = (|_, _| Ok(Vec::new()), |_| false);
+    pub(crate) const fn new(label: &'static str, perform: Perform) -> Self {
         Self {
             label,
-            route,
-            body,
+            perform,
             question: None,
-            is_harmless,
-            runs_long: false,
-            done,
-            next: Next::Return,
+            is_harmless: |_| false,
+            notice: "",
+            next: Next::Reload,
         }
-    }
-
-    pub(crate) const fn sending(self, body: Body) -> Self {
-        Self { body, ..self }
     }
 
     pub(crate) const fn asking(self, question: &'static str) -> Self {
@@ -63,7 +64,7 @@ impl Action {
         }
     }
 
-    /// The question is not asked if this holds.
+    /// Skips the question for a form of which `is_harmless` holds.
     pub(crate) const fn unless(self, is_harmless: fn(&Form) -> bool) -> Self {
         Self {
             is_harmless,
@@ -71,46 +72,40 @@ impl Action {
         }
     }
 
-    /// It goes on after its page has been sent.
-    pub(crate) const fn running_long(self) -> Self {
-        Self {
-            runs_long: true,
-            ..self
-        }
+    pub(crate) const fn with_notice(self, notice: &'static str) -> Self {
+        Self { notice, ..self }
     }
 
     pub(crate) const fn then(self, next: Next) -> Self {
         Self { next, ..self }
     }
 
-    pub(crate) fn destroys(&self) -> bool {
+    pub(crate) fn is_destructive(&self) -> bool {
         self.question.is_some()
     }
 
-    /// What must be answered before this form is acted on.
+    /// What the user must still confirm before `form` is acted on.
     pub(crate) fn question(&self, form: &Form) -> Option<String> {
-        self.question
-            .filter(|_| !form.has("confirmed") && !(self.is_harmless)(form))
-            .map(|text| form.fill_text(text))
+        let question = self.question?;
+        if form.has("confirmed") || (self.is_harmless)(form) {
+            return None;
+        }
+        Some(form.fill_text(question))
     }
 
-    pub(crate) async fn perform(&self, visit: &PageRequest, form: &Form) -> Result<Value> {
-        let (method, template) = self
-            .route
-            .split_once(' ')
-            .expect("a route has a method and a path");
-        let (api, path, body) = (
-            visit.api.clone(),
-            form.fill_link(template)?,
-            (self.body)(form, visit)?,
-        );
-        let call = async move { api.call(method, &path, body).await };
-        if !self.runs_long {
-            return call.await;
-        }
-        match tokio::time::timeout(PATIENCE, tokio::spawn(call)).await {
-            Ok(ended) => ended.map_err(|_| Error::unavailable("the broker is shutting down"))?,
-            Err(_) => Ok(Value::Null),
-        }
+    pub(crate) async fn perform(&self, cx: &RequestContext, form: &Form) -> Result<Answer> {
+        let result = (self.perform)(cx, form).await;
+        result.map_err(reword_not_found)
+    }
+}
+
+/// Replaces the API's "Not Found", which is worded for tools, with a sentence for people.
+pub(crate) fn reword_not_found(error: Error) -> Error {
+    if !error.is_bare_not_found() {
+        return error;
+    }
+    Error {
+        reason: "That does not exist, or no longer does".into(),
+        ..error
     }
 }

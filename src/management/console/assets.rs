@@ -1,4 +1,6 @@
-//! The stylesheet, the script and the icon. Their links carry a digest, so a browser may keep them for ever.
+//! Serves the stylesheet, the script and the icon.
+//!
+//! Their links carry a checksum of all three, so a browser may cache them without a limit.
 
 use std::sync::LazyLock;
 
@@ -6,39 +8,47 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// A name, a media type and the text.
-const FILES: [(&str, &str, &str); 3] = [
-    (
-        "console.css",
-        "text/css; charset=utf-8",
-        include_str!("console.css"),
-    ),
-    (
-        "console.js",
-        "text/javascript; charset=utf-8",
-        include_str!("console.js"),
-    ),
-    ("icon.svg", "image/svg+xml", include_str!("icon.svg")),
+struct Asset {
+    name: &'static str,
+    media_type: &'static str,
+    content: &'static str,
+}
+
+const ASSETS: [Asset; 3] = [
+    Asset {
+        name: "console.css",
+        media_type: "text/css; charset=utf-8",
+        content: include_str!("console.css"),
+    },
+    Asset {
+        name: "console.js",
+        media_type: "text/javascript; charset=utf-8",
+        content: include_str!("console.js"),
+    },
+    Asset {
+        name: "icon.svg",
+        media_type: "image/svg+xml",
+        content: include_str!("icon.svg"),
+    },
 ];
 
-static DIGEST: LazyLock<u32> =
-    LazyLock::new(|| crc32fast::hash(FILES.map(|(.., text)| text).concat().as_bytes()));
+static CHECKSUM: LazyLock<u32> =
+    LazyLock::new(|| crc32fast::hash(ASSETS.map(|asset| asset.content).concat().as_bytes()));
 
 pub(crate) fn link(name: &str) -> String {
-    format!("assets/{name}?{:08x}", *DIGEST)
+    format!("assets/{name}?{:08x}", *CHECKSUM)
 }
 
 pub(crate) fn router() -> Router {
-    FILES
-        .into_iter()
-        .fold(Router::new(), |router, (name, kind, text)| {
-            let headers = [
-                (header::CONTENT_TYPE, kind),
-                (header::CACHE_CONTROL, "max-age=31536000, immutable"),
-            ];
-            router.route(
-                &format!("/assets/{name}"),
-                get(move || async move { (headers, text) }),
-            )
-        })
+    let mut router = Router::new();
+    for asset in ASSETS {
+        let headers = [
+            (header::CONTENT_TYPE, asset.media_type),
+            (header::CACHE_CONTROL, "max-age=31536000, immutable"),
+        ];
+        let content = asset.content;
+        let handler = move || async move { (headers, content) };
+        router = router.route(&format!("/assets/{}", asset.name), get(handler));
+    }
+    router
 }

@@ -1,77 +1,61 @@
-//! What a browser sent from a form, and the ways to read it.
+//! The fields that a browser posted from a form.
 
 use std::collections::BTreeMap;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
-use axum::http::header;
 use axum::http::request::Parts;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value};
 use url::form_urlencoded;
 
-use super::link::escape;
 use crate::definitions::json::Object;
-use crate::management::api::request::read_body;
+use crate::management::http::body;
 use crate::management::{Error, Result};
 
 const MAX_FIELDS: usize = 64;
 
+/// A field that is absent and one that is empty are the same. A browser leaves out a checkbox that
+/// is not checked.
 #[derive(Default)]
 pub(crate) struct Form {
     fields: BTreeMap<String, String>,
-    /// The field called `file`.
+    /// The content of the field named `file`.
     pub(crate) file: Bytes,
 }
 
 impl Form {
     pub(crate) async fn read(head: &Parts, body: Body, max_bytes: u64) -> Result<Self> {
-        let (bytes, mut form) = (read_body(body, max_bytes).await?, Self::default());
-        let kind = head.headers.get(header::CONTENT_TYPE);
-        let Some(kind) = kind.filter(|kind| kind.as_bytes().starts_with(b"multipart/form-data"))
-        else {
-            return form_urlencoded::parse(&bytes)
-                .try_for_each(|(name, value)| form.add(&name, &value))
-                .map(|()| form);
+        let bytes = body::read(body, max_bytes).await?;
+        let mut form = Self::default();
+        let Some(mut parts) = body::multipart(&head.headers, &bytes).await? else {
+            for (name, value) in form_urlencoded::parse(&bytes) {
+                form.add(&name, &value)?;
+            }
+            return Ok(form);
         };
-        let mut request = Request::new(bytes.into());
-        request
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, kind.clone());
-        DefaultBodyLimit::disable().apply(&mut request);
-        let mut parts = Multipart::from_request(request, &())
-            .await
-            .map_err(|why| Error::bad_request(why.body_text()))?;
-        while let Some(part) = parts
-            .next_field()
-            .await
-            .map_err(|why| Error::bad_request(why.body_text()))?
-        {
+        while let Some(part) = parts.next_field().await? {
             let name = part.name().unwrap_or_default().to_owned();
-            let bytes = part
-                .bytes()
-                .await
-                .map_err(|why| Error::bad_request(why.body_text()))?;
+            let content = part.bytes().await?;
             if name == "file" {
-                form.file = bytes;
+                form.file = content;
             } else {
-                form.add(&name, &String::from_utf8_lossy(&bytes))?;
+                form.add(&name, &String::from_utf8_lossy(&content))?;
             }
         }
         Ok(form)
     }
 
-    /// A browser sends every line break as CR LF.
     fn add(&mut self, name: &str, value: &str) -> Result<()> {
         if self.fields.len() >= MAX_FIELDS {
             return Err(Error::bad_request(format!(
                 "a form may have at most {MAX_FIELDS} fields"
             )));
         }
+        // A browser sends every line break as CR LF, whatever was typed.
         self.fields.insert(name.into(), value.replace("\r\n", "\n"));
         Ok(())
     }
 
-    /// Empty if it is absent, as a box that is not ticked is.
     pub(crate) fn get(&self, name: &str) -> &str {
         self.fields.get(name).map_or("", String::as_str)
     }
@@ -80,76 +64,91 @@ impl Form {
         !self.get(name).is_empty()
     }
 
+    pub(crate) fn optional(&self, name: &str) -> Option<&str> {
+        self.has(name).then(|| self.get(name))
+    }
+
+    pub(crate) fn required(&self, name: &str) -> Result<&str> {
+        self.optional(name)
+            .ok_or_else(|| Error::bad_request(format!("The {name} must not be empty")))
+    }
+
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&String, &String)> {
         self.fields.iter()
     }
 
-    /// These fields, as strings.
-    pub(crate) fn pick(&self, names: &[&str]) -> Map<String, Value> {
-        names
+    /// These fields as JSON strings, even those that are empty.
+    pub(crate) fn pick(&self, names: &[&str]) -> Object {
+        let fields = names
             .iter()
-            .map(|&name| (name.into(), self.get(name).into()))
-            .collect()
+            .map(|&name| (name.into(), self.get(name).into()));
+        Object(fields.collect())
     }
 
-    /// Those of these fields that were filled in.
-    pub(crate) fn pick_given(&self, names: &[&str]) -> Map<String, Value> {
-        self.pick(names)
-            .into_iter()
-            .filter(|(_, value)| value != "")
-            .collect()
+    /// Those of these fields that are filled in, as JSON strings.
+    pub(crate) fn pick_filled(&self, names: &[&str]) -> Object {
+        let mut fields = self.pick(names);
+        fields.0.retain(|name, _| self.has(name));
+        fields
     }
 
+    /// These checkboxes as JSON booleans.
+    pub(crate) fn pick_checkboxes(&self, names: &[&str]) -> Object {
+        let fields = names
+            .iter()
+            .map(|&name| (name.into(), self.has(name).into()));
+        Object(fields.collect())
+    }
+
+    /// A field that [`parse_table`] reads.
     pub(crate) fn table(&self, name: &str) -> Result<Map<String, Value>> {
         parse_table(self.get(name)).map_err(|error| error.within(name))
     }
 
-    /// Puts fields in place of `{name}`.
+    /// Replaces each `{name}` in `template` with that field.
     pub(crate) fn fill_text(&self, template: &str) -> String {
-        let parts = template.split(['{', '}']).enumerate();
-        parts
-            .map(|(index, part)| if index % 2 == 0 { part } else { self.get(part) })
-            .collect()
+        self.fill(template, str::to_owned)
     }
 
-    /// The same for a link, where a field must not be empty. `{/name}` may be, and is a whole segment if it is not.
-    pub(crate) fn fill_link(&self, template: &str) -> Result<String> {
-        let fill = |(index, part): (usize, &str)| match part.strip_prefix('/') {
-            _ if index % 2 == 0 => Ok(part.to_owned()),
-            Some(name) if self.has(name) => Ok(format!("/{}", escape(self.get(name)))),
-            Some(_) => Ok(String::new()),
-            None if self.has(part) => Ok(escape(self.get(part))),
-            None => Err(Error::bad_request(format!("The {part} must not be empty"))),
-        };
-        template.split(['{', '}']).enumerate().map(fill).collect()
+    /// Like [`fill_text`](Self::fill_text), but escapes the fields for a URL.
+    pub(crate) fn fill_link(&self, template: &str) -> String {
+        self.fill(template, |value| {
+            utf8_percent_encode(value, NON_ALPHANUMERIC).to_string()
+        })
+    }
+
+    fn fill(&self, template: &str, escape: fn(&str) -> String) -> String {
+        let mut filled = String::new();
+        let mut rest = template;
+        while let Some((before, after)) = rest.split_once('{') {
+            let (name, after) = after.split_once('}').expect("a template closes its braces");
+            filled += before;
+            filled += &escape(self.get(name));
+            rest = after;
+        }
+        filled + rest
     }
 }
 
-/// Arguments or headers as people type them: a JSON object, or lines of `name = value`, where a value that is not JSON
-/// is a string.
+/// Parses arguments or headers as people type them: a JSON object, or lines of `name = value`. In
+/// such a line, a value that is not valid JSON is taken as a string.
 pub(crate) fn parse_table(text: &str) -> Result<Map<String, Value>> {
     if text.trim_start().starts_with('{') {
         return Ok(Object::parse(text.as_bytes())?.0);
     }
-    let entry = |(index, line): (usize, &str)| {
-        let malformed = || {
-            Error::bad_request(format!(
-                "line {} is not of the form name = value",
-                index + 1
-            ))
+    let mut table = Map::new();
+    for (number, line) in (1..).zip(text.lines()) {
+        if line.trim().is_empty() {
+            continue;
+        }
+        let entry = line.split_once('=');
+        let Some((name, value)) = entry.filter(|(name, _)| !name.trim().is_empty()) else {
+            return Err(Error::bad_request(format!(
+                "line {number} is not of the form name = value"
+            )));
         };
-        let (name, value) = line
-            .split_once('=')
-            .filter(|(name, _)| !name.trim().is_empty())
-            .ok_or_else(malformed)?;
-        Ok((
-            name.trim().into(),
-            serde_json::from_str(value).unwrap_or_else(|_| value.trim().into()),
-        ))
-    };
-    text.lines()
-        .enumerate()
-        .filter(|(_, line)| !line.trim().is_empty())
-        .map(entry)
-        .collect()
+        let value = serde_json::from_str(value).unwrap_or_else(|_| value.trim().into());
+        table.insert(name.trim().into(), value);
+    }
+    Ok(table)
 }

@@ -1,14 +1,15 @@
-//! Links between pages. Names go in the query, since a browser would resolve a queue called `..` in a path.
+//! Links between pages.
+//!
+//! Names go in the query and never in the path, where a browser would resolve a queue called `..`.
 
 use std::fmt;
 
 use maud::{Markup, Render, html};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use url::form_urlencoded;
 
-pub(crate) const DEFAULT_EXCHANGE: &str = "amq.default";
+use crate::management::operations::exchanges::DEFAULT_EXCHANGE_ALIAS;
 
-/// Relative to the console's root.
+/// A URL relative to the console's root.
 #[derive(Clone, Debug)]
 pub(crate) struct Link {
     path: String,
@@ -24,22 +25,19 @@ impl Link {
     }
 
     pub(crate) fn parse(path: &str, query: &str) -> Self {
+        let pairs = form_urlencoded::parse(query.as_bytes());
         Self {
             path: path.into(),
-            query: form_urlencoded::parse(query.as_bytes())
-                .into_owned()
-                .collect(),
+            query: pairs.into_owned().collect(),
         }
     }
 
-    /// A route of the API. Each `{}` of the template takes one of `names`.
-    pub(crate) fn api(template: &str, names: &[&str]) -> Self {
-        Self::to(&names.iter().fold(template.to_owned(), |path, name| {
-            path.replacen("{}", &escape(name), 1)
-        }))
+    /// The page at `path` about an object that is in no vhost.
+    pub(crate) fn named(path: &str, name: &str) -> Self {
+        Self::to(path).with("name", name)
     }
 
-    /// The page at `path` for something in a vhost.
+    /// The page at `path` about an object in a vhost.
     pub(crate) fn within(path: &str, vhost: &str, name: &str) -> Self {
         Self::to(path).with("vhost", vhost).with("name", name)
     }
@@ -49,18 +47,14 @@ impl Link {
     }
 
     pub(crate) fn exchange(vhost: &str, name: &str) -> Self {
-        Self::within("exchange", vhost, exchange_name(name))
-    }
-
-    pub(crate) fn named(path: &str, name: &str) -> Self {
-        Self::to(path).with("name", name)
+        Self::within("exchange", vhost, exchange_label(name))
     }
 
     pub(crate) fn path(&self) -> &str {
         &self.path
     }
 
-    /// Empty if it is absent.
+    /// A parameter of the query. Empty if it is absent.
     pub(crate) fn get(&self, name: &str) -> &str {
         self.query
             .iter()
@@ -68,12 +62,14 @@ impl Link {
             .map_or("", |(_, value)| value)
     }
 
-    /// An empty value removes the parameter.
+    /// Sets a parameter of the query. An empty value removes it.
     #[must_use]
     pub(crate) fn with(mut self, name: &str, value: impl ToString) -> Self {
         self.query.retain(|(known, _)| known != name);
-        self.query
-            .extend(Some((name.into(), value.to_string())).filter(|(_, value)| !value.is_empty()));
+        let value = value.to_string();
+        if !value.is_empty() {
+            self.query.push((name.into(), value));
+        }
         self
     }
 
@@ -84,21 +80,18 @@ impl Link {
 
 impl fmt::Display for Link {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(if self.path.is_empty() {
+        let path = if self.path.is_empty() {
             "./"
         } else {
             &self.path
-        })?;
+        };
         if self.query.is_empty() {
-            return Ok(());
+            return formatter.write_str(path);
         }
-        write!(
-            formatter,
-            "?{}",
-            form_urlencoded::Serializer::new(String::new())
-                .extend_pairs(&self.query)
-                .finish()
-        )
+        let query = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(&self.query)
+            .finish();
+        write!(formatter, "{path}?{query}")
     }
 }
 
@@ -108,14 +101,10 @@ impl Render for Link {
     }
 }
 
-/// Escaping even hyphens keeps a user called `without-permissions` from being taken for that route.
-pub(crate) fn escape(name: &str) -> String {
-    utf8_percent_encode(name, NON_ALPHANUMERIC).to_string()
-}
-
-pub(crate) fn exchange_name(name: &str) -> &str {
+/// What pages and links call an exchange: its name, or an alias for the default exchange.
+pub(crate) fn exchange_label(name: &str) -> &str {
     if name.is_empty() {
-        DEFAULT_EXCHANGE
+        DEFAULT_EXCHANGE_ALIAS
     } else {
         name
     }

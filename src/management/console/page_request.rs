@@ -1,184 +1,138 @@
-//! One request for a page, by someone who is logged in, and the way from there to the API.
+//! One request for a page, from a user who is logged in.
 
 use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use axum::Router;
-use axum::body::Body;
-use axum::http::{Request, StatusCode, Uri};
-use axum::response::Response;
-use hyper::service::Service;
-use hyper_util::service::TowerToHyperService;
-use serde_json::Value;
+use axum::http::StatusCode;
 
-use super::action::Action;
+use super::action::{Action, Answer};
 use super::form::Form;
 use super::link::Link;
-use super::pages::Route;
-use crate::management::{Caller, Error, RequestContext, Result};
+use super::menu::Section;
+use crate::management::{Error, RequestContext, Result};
 
+/// A reference to it coerces to the [`RequestContext`] that operations take. For an operation with
+/// a stricter rule, pass `&request.admit().await?`.
 pub(crate) struct PageRequest {
-    actor: RequestContext,
-    pub(crate) api: Api,
-    pub(crate) route: &'static Route,
+    cx: RequestContext,
     here: Link,
+    pub(crate) section: &'static Section,
     pub(crate) form_token: String,
     submission: Option<Submission>,
 }
 
-/// The API, as one caller.
-#[derive(Clone)]
-pub(crate) struct Api {
-    router: Router,
-    caller: Caller,
-}
-
-/// A form that was sent, and what came of it.
+/// A form that was posted to this page, and its result.
 pub(crate) struct Submission {
     action: &'static Action,
     pub(crate) form: Form,
-    pub(crate) outcome: Result<Value>,
-    is_shown: AtomicBool,
+    pub(crate) result: Result<Answer>,
+    /// Atomic only because a page's future must be `Send`.
+    is_failure_shown: AtomicBool,
 }
 
 impl Deref for PageRequest {
     type Target = RequestContext;
 
     fn deref(&self) -> &RequestContext {
-        &self.actor
+        &self.cx
     }
 }
 
 impl PageRequest {
     pub(crate) fn new(
-        actor: RequestContext,
-        router: Router,
-        route: &'static Route,
-        uri: &Uri,
+        cx: RequestContext,
+        here: Link,
+        section: &'static Section,
         form_token: String,
     ) -> Self {
-        let (api, here) = (
-            Api {
-                router,
-                caller: actor.caller.clone(),
-            },
-            Link::parse(route.path, uri.query().unwrap_or_default()),
-        );
         Self {
-            actor,
-            api,
-            route,
+            cx,
             here,
+            section,
             form_token,
             submission: None,
         }
     }
 
+    /// A link to this page, with its query.
     pub(crate) fn here(&self) -> Link {
         self.here.clone()
     }
 
-    /// Empty if it is absent.
+    pub(crate) fn path(&self) -> &str {
+        self.here.path()
+    }
+
+    /// A parameter of the query. Empty if it is absent.
     pub(crate) fn query(&self, name: &str) -> &str {
         self.here.get(name)
     }
 
-    /// One object from the API. The parameters `names` of this page fill the template, and the last is its name.
-    pub(crate) async fn fetch(&self, noun: &str, template: &str, names: &[&str]) -> Result<Value> {
-        let names: Vec<_> = names.iter().map(|name| self.query(name)).collect();
-        let found = if names.contains(&"") {
-            Err(Error::not_found())
-        } else {
-            self.api.get(&Link::api(template, &names)).await
-        };
-        found.map_err(|error| match error.status {
-            StatusCode::NOT_FOUND => absent(noun, names.last().unwrap_or(&"")),
-            _ => error,
-        })
+    /// A parameter of the query, unless it is absent or empty.
+    pub(crate) fn optional_query(&self, name: &str) -> Option<&str> {
+        let value = self.query(name);
+        (!value.is_empty()).then_some(value)
     }
 
-    pub(crate) fn remember(&mut self, action: &'static Action, form: Form, outcome: Result<Value>) {
+    /// Looks up the object that the page is about, and words the error for a person if there is
+    /// none. `parameters` are those of the query that identify it, and the last is its name.
+    pub(crate) async fn find<T>(
+        &self,
+        noun: &str,
+        parameters: &[&str],
+        lookup: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let name = parameters.last().map_or("", |last| self.query(last));
+        for parameter in parameters {
+            if self.query(parameter).is_empty() {
+                return Err(no_such(noun, name));
+            }
+        }
+        match lookup.await {
+            Err(error) if error.status == StatusCode::NOT_FOUND => Err(no_such(noun, name)),
+            result => result,
+        }
+    }
+
+    pub(crate) fn set_submission(
+        &mut self,
+        action: &'static Action,
+        form: Form,
+        result: Result<Answer>,
+    ) {
         self.submission = Some(Submission {
             action,
             form,
-            outcome,
-            is_shown: false.into(),
+            result,
+            is_failure_shown: AtomicBool::new(false),
         });
     }
 
-    /// What was sent, if it was for this action.
+    /// What was posted, if it was for `action`.
     pub(crate) fn submission(&self, action: &Action) -> Option<&Submission> {
         self.submission
             .as_ref()
             .filter(|submission| submission.action.label == action.label)
     }
 
-    /// The API's answer, if this action has just succeeded.
-    pub(crate) fn answer(&self, action: &Action) -> Option<&Value> {
-        self.submission(action)?.outcome.as_ref().ok()
-    }
-
+    /// Why the posted form failed, if it did.
     pub(crate) fn failure(&self) -> Option<&Error> {
-        self.submission.as_ref()?.outcome.as_ref().err()
+        self.submission.as_ref()?.result.as_ref().err()
     }
 
-    /// Gives the failure once, so that it is shown in its form if the page has that, and else at the top.
+    /// Returns the failure only once. The form that failed takes it if the page has that form, and
+    /// otherwise the layout shows it at the top.
     pub(crate) fn take_failure(&self) -> Option<&Error> {
-        self.failure().filter(|_| {
-            self.submission
-                .iter()
-                .any(|sent| !sent.is_shown.swap(true, Ordering::Relaxed))
-        })
+        let submission = self.submission.as_ref()?;
+        let was_shown = submission.is_failure_shown.swap(true, Ordering::Relaxed);
+        if was_shown { None } else { self.failure() }
     }
 }
 
-impl Api {
-    pub(crate) async fn get(&self, link: &Link) -> Result<Value> {
-        self.call("GET", &link.to_string(), Vec::new()).await
-    }
-
-    /// `Null` if the answer has no body.
-    pub(crate) async fn call(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Value> {
-        Ok(json_of(self.send(method, path, body).await?).await)
-    }
-
-    /// The answer, if it is a success.
-    pub(crate) async fn send(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Response> {
-        let request = Request::builder()
-            .method(method)
-            .uri(format!("/api/{path}"))
-            .extension(self.caller.clone());
-        let request = request
-            .body(Body::from(body))
-            .map_err(|why| Error::bad_request(why.to_string()))?;
-        let Ok(response) = TowerToHyperService::new(self.router.clone())
-            .call(request)
-            .await;
-        match response.status() {
-            status if status.is_success() => Ok(response),
-            status => Err(match json_of(response).await["reason"].as_str() {
-                None | Some("Not Found") => Error::new(
-                    status,
-                    "not_found",
-                    "That does not exist, or no longer does",
-                ),
-                Some(reason) => Error::new(status, "refused", reason),
-            }),
-        }
-    }
-}
-
-pub(crate) fn absent(noun: &str, name: &str) -> Error {
+pub(crate) fn no_such(noun: &str, name: &str) -> Error {
     Error::new(
         StatusCode::NOT_FOUND,
         "not_found",
         format!("There is no {noun} '{name}' now"),
     )
-}
-
-async fn json_of(response: Response) -> Value {
-    let bytes = axum::body::to_bytes(response.into_body(), usize::MAX)
-        .await
-        .unwrap_or_default();
-    serde_json::from_slice(&bytes).unwrap_or_default()
 }

@@ -1,5 +1,7 @@
-//! Logins. A session names a user and nothing more: tags and permissions are looked up again at every request, and it
-//! ends when the user's password changes.
+//! Keeps the console's logins, in memory and on this node only.
+//!
+//! A session must name a user and nothing more. Tags and permissions are looked up again at every
+//! request, and the session ends when the user's password changes.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -15,21 +17,21 @@ use crate::config::{self, Auth};
 use crate::management::http::server::Peer;
 use crate::management::{Caller, Error, Result};
 
-/// One more ends the oldest.
+/// A login beyond this ends the user's oldest session.
 const MAX_SESSIONS_PER_USER: usize = 256;
 
 pub(crate) struct Sessions {
-    /// By the secret in their cookies.
+    /// By session id, which is the secret in the cookie.
     open: Mutex<HashMap<String, Arc<Session>>>,
     lifetime: Duration,
     cookie_path: String,
 }
 
 pub(crate) struct Session {
-    /// As it was at the login.
+    /// The user as it was at the login, to notice a change of password.
     user: Arc<User>,
     opened_at: Instant,
-    /// Every form carries it, and another site cannot read it.
+    /// The CSRF token. Every form carries it, and another site cannot read it.
     pub(crate) form_token: String,
     /// What the last action did, for the page that follows it.
     notice: Mutex<Option<String>>,
@@ -49,43 +51,45 @@ impl Sessions {
         }
     }
 
-    /// Returns the value of `Set-Cookie`.
+    /// Starts a session. Returns the value of `Set-Cookie`.
     pub(crate) fn open(&self, caller: &Caller, peer: Peer, headers: &HeaderMap) -> Result<String> {
-        let user = caller
-            .user()
-            .ok_or_else(|| Error::not_authorized("only a user can log in"))?
-            .clone();
-        let (id, form_token) = (secret()?, secret()?);
-        let mut open = lock(&self.open);
-        open.retain(|_, session| session.opened_at.elapsed() < self.lifetime);
-        let own = || {
-            open.iter()
-                .filter(|(_, session)| session.user.name == user.name)
+        let Some(user) = caller.user() else {
+            return Err(Error::not_authorized("only a user can log in"));
         };
-        if own().count() >= MAX_SESSIONS_PER_USER
-            && let Some(oldest) = own()
-                .min_by_key(|(_, session)| session.opened_at)
-                .map(|(id, _)| id.clone())
-        {
-            open.remove(&oldest);
+        let id = random_secret()?;
+        let session = Session {
+            user: user.clone(),
+            opened_at: Instant::now(),
+            form_token: random_secret()?,
+            notice: Mutex::new(None),
+        };
+        self.make_room_for(user);
+        lock(&self.open).insert(id.clone(), Arc::new(session));
+
+        let mut cookie = self.cookie(headers, &id, self.lifetime);
+        if matches!(peer, Peer::Network { tls: true, .. }) {
+            cookie += "; Secure";
         }
-        open.insert(
-            id.clone(),
-            Arc::new(Session {
-                user,
-                opened_at: Instant::now(),
-                form_token,
-                notice: None.into(),
-            }),
-        );
-        let secure = if matches!(peer, Peer::Network { tls: true, .. }) {
-            "; Secure"
-        } else {
-            ""
-        };
-        Ok(self.cookie(headers, &id, self.lifetime) + secure)
+        Ok(cookie)
     }
 
+    /// Drops all expired sessions, and the user's oldest if the user has too many.
+    fn make_room_for(&self, user: &User) {
+        let mut open = lock(&self.open);
+        open.retain(|_, session| !self.has_expired(session));
+        let own = open
+            .iter()
+            .filter(|(_, session)| session.user.name == user.name);
+        if own.clone().count() >= MAX_SESSIONS_PER_USER
+            && let Some((oldest, _)) = own.min_by_key(|(_, session)| session.opened_at)
+        {
+            let oldest = oldest.clone();
+            open.remove(&oldest);
+        }
+    }
+
+    /// The session that a request's cookie names, and its user as the catalog has it now. `None` if
+    /// there is no such session, or the user could no longer log in with the same password.
     pub(crate) fn resume(
         &self,
         headers: &HeaderMap,
@@ -94,21 +98,30 @@ impl Sessions {
         peer: Peer,
     ) -> Option<(Arc<Session>, Caller)> {
         let session = lock(&self.open).get(presented_id(headers)?)?.clone();
-        let user = catalog
-            .user(&session.user.name)
-            .filter(|user| user.password.hash == session.user.password.hash)?;
-        let caller = Caller::admit(user, auth, peer).ok()?;
-        (session.opened_at.elapsed() < self.lifetime).then_some((session, caller))
+        let user = catalog.user(&session.user.name)?;
+        if self.has_expired(&session) || user.password.hash != session.user.password.hash {
+            return None;
+        }
+        let caller = Caller::of_authenticated(user, auth, peer).ok()?;
+        Some((session, caller))
     }
 
-    /// Returns the value of `Set-Cookie`.
+    /// Ends the request's session. Returns the value of `Set-Cookie`.
     pub(crate) fn close(&self, headers: &HeaderMap) -> String {
-        lock(&self.open).remove(presented_id(headers).unwrap_or_default());
+        if let Some(id) = presented_id(headers) {
+            lock(&self.open).remove(id);
+        }
         self.cookie(headers, "", Duration::ZERO)
     }
 
+    fn has_expired(&self, session: &Session) -> bool {
+        session.opened_at.elapsed() >= self.lifetime
+    }
+
     fn cookie(&self, headers: &HeaderMap, id: &str, lifetime: Duration) -> String {
-        let (name, path, seconds) = (cookie_name(headers), &self.cookie_path, lifetime.as_secs());
+        let name = cookie_name(headers);
+        let path = &self.cookie_path;
+        let seconds = lifetime.as_secs();
         format!("{name}={id}; Path={path}; Max-Age={seconds}; HttpOnly; SameSite=Lax")
     }
 }
@@ -123,8 +136,9 @@ impl Session {
         ))
     }
 
+    /// An empty text clears the notice.
     pub(crate) fn leave_notice(&self, text: String) {
-        *lock(&self.notice) = Some(text).filter(|text| !text.is_empty());
+        *lock(&self.notice) = (!text.is_empty()).then_some(text);
     }
 
     pub(crate) fn take_notice(&self) -> Option<String> {
@@ -132,7 +146,8 @@ impl Session {
     }
 }
 
-/// A browser shares cookies between the ports of a host, where there may be several brokers.
+/// The name includes the port. A browser shares cookies between the ports of a host, and each port
+/// may be another broker.
 fn cookie_name(headers: &HeaderMap) -> String {
     let port = headers
         .get(header::HOST)
@@ -141,18 +156,18 @@ fn cookie_name(headers: &HeaderMap) -> String {
 }
 
 fn presented_id(headers: &HeaderMap) -> Option<&str> {
-    let start = cookie_name(headers) + "=";
-    // Other cookies of this host need not be text.
+    let prefix = cookie_name(headers) + "=";
+    // The header is split as bytes, since the host's other cookies need not be valid text.
     let cookies = headers
         .get_all(header::COOKIE)
         .iter()
         .flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
     cookies
         .filter_map(|cookie| str::from_utf8(cookie).ok())
-        .find_map(|cookie| cookie.trim().strip_prefix(&start))
+        .find_map(|cookie| cookie.trim().strip_prefix(&prefix))
 }
 
-fn secret() -> Result<String> {
+fn random_secret() -> Result<String> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes)
         .map_err(|why| Error::unavailable(format!("no random numbers are to be had: {why}")))?;

@@ -5,8 +5,8 @@ use super::symptom::SymptomKind;
 use crate::base::Name;
 use crate::catalog::Vhost;
 use crate::management::RequestContext;
+use crate::management::cluster::nodes::Availability;
 use crate::management::format::counted;
-use crate::management::nodes::Availability;
 use crate::message::{DropReason, Dropped};
 
 #[derive(Clone, Debug, PartialEq)]

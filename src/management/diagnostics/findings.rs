@@ -17,8 +17,8 @@ use crate::catalog::{Destination, QueueDef, Vhost};
 use crate::client::Alarm;
 use crate::cluster::Member;
 use crate::management::RequestContext;
-use crate::management::nodes::Availability;
-use crate::management::projection::{Document, Fields};
+use crate::management::cluster::nodes::Availability;
+use crate::management::documents::projection::{Document, Fields};
 use crate::message::QueueKind;
 
 pub(crate) struct Finding {

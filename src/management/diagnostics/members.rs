@@ -6,7 +6,7 @@ use super::symptom::Symptom;
 use crate::cluster::Member;
 use crate::cluster::metadata::replacement;
 use crate::management::RequestContext;
-use crate::management::lease::has_lease;
+use crate::management::access::lease::has_lease;
 
 impl RequestContext {
     pub(super) fn member_symptoms(&self, member: &Member) -> Vec<Symptom> {

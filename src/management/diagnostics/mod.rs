@@ -24,7 +24,7 @@ use self::history::History;
 pub(crate) use self::history::{Point, Trace};
 use self::recent::RecentSamples;
 pub(crate) use self::recent::unroutable_count;
-pub(crate) use self::replays::Replays;
+pub(crate) use self::replays::{Progress, Replays};
 pub(crate) use self::topology::{Node, Topology, Via};
 use super::ManagementState;
 use crate::base::Timestamp;

@@ -1,5 +1,6 @@
 //! Serves HTTP: the management thread, its listeners, and what holds for every request.
 
+pub(super) mod body;
 pub mod middleware;
 pub mod server;
 mod service;

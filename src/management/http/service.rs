@@ -13,9 +13,10 @@ use tokio::sync::oneshot;
 use super::middleware;
 use super::server::{self, CONTROL_SOCKET};
 use crate::config::{Certificates, Config, Http};
+use crate::management::cluster::rpc;
 use crate::management::direct_client::DirectClient;
 use crate::management::rates::{Rates, sample_period};
-use crate::management::{ManagementState, api, console, diagnostics, prometheus, rpc};
+use crate::management::{ManagementState, api, console, diagnostics, prometheus};
 use crate::runtime;
 use crate::shard::{Listener, NodeState};
 
@@ -98,7 +99,7 @@ impl Sockets {
         rpc::serve(&context);
         let api = api::router(&context);
         let management = middleware::for_management_port(
-            api.clone().merge(console::router(&context, api.clone())),
+            api.clone().merge(console::router(&context)),
             &context.config().api,
         );
         let prometheus =

@@ -6,8 +6,8 @@ use super::page::{Page, gauge};
 use super::scrape::Scrape;
 use crate::catalog::Placement;
 use crate::cluster::links::LinkReport;
-use crate::management::lease::has_lease;
-use crate::management::nodes::Availability;
+use crate::management::access::lease::has_lease;
+use crate::management::cluster::nodes::Availability;
 
 pub(crate) fn all(scrape: &Scrape, page: &mut Page) {
     let nodes = &scrape.nodes;

@@ -9,7 +9,7 @@ use super::page::Object;
 use crate::base::{LocalCounters, Name};
 use crate::catalog::{Catalog, Exchange, QueueDef, Vhost};
 use crate::client::{ChannelReport, ConnectionReport};
-use crate::management::nodes::Nodes;
+use crate::management::cluster::nodes::Nodes;
 use crate::message::{DeadLetterStrategy, QueueKind};
 use crate::shard::NodeState;
 

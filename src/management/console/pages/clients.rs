@@ -5,17 +5,20 @@ use std::time::Duration;
 use maud::{Markup, Render, html};
 use serde_json::Value;
 
-use super::Page;
 use crate::management::Result;
-use crate::management::console::actions::CLOSE;
+use crate::management::console::action::reword_not_found;
+use crate::management::console::actions::messages::CLOSE_CONNECTION;
 use crate::management::console::link::Link;
-use crate::management::console::page_request::{PageRequest, absent};
-use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::widgets::{
-    badges, card, count, facts, items, limit, live, moment, pairs, plain, rate, state, text, tiles,
-    whole,
+use crate::management::console::page_request::{PageRequest, no_such};
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table, rows};
+use crate::management::console::view::widgets::{
+    badges, card, count, date_time, facts, integer, items, limit, live, pairs, plain, rate, state,
+    text, tiles,
 };
+use crate::management::documents::projection::Document;
 use crate::management::format::{size, span};
+use crate::management::operations::connections::{self, Filter};
 
 const USER: Column = Column::text("User", "user", |_, row| plain(&row["user"])).minor();
 const STATE: Column = Column::text("State", "state", |_, row| state(&row["state"]));
@@ -25,7 +28,10 @@ const UNACKED: Column = Column::number("Unacked", "messages_unacknowledged", |_,
 
 const CONNECTIONS: [Column; 9] = [
     Column::text("Client", "name", |_, row| {
-        html! { (client_link("connection", &row["name"])) small { (text(&row["user_provided_name"])) } }
+        html! {
+            (client_link("connection", &row["name"]))
+            small { (text(&row["user_provided_name"])) }
+        }
     }),
     Column::VHOST,
     Column::NODE,
@@ -41,7 +47,7 @@ const CONNECTIONS: [Column; 9] = [
     })
     .minor(),
     Column::number("Connected", "connected_at", |_, row| {
-        moment(whole(&row["connected_at"]))
+        date_time(integer(&row["connected_at"]))
     })
     .minor(),
 ];
@@ -79,140 +85,128 @@ const CHANNELS: [Column; 10] = [
     .minor(),
 ];
 
-pub(crate) const CONSUMERS: [Column; 7] = [
-    Column::text("Tag", "consumer_tag", |_, row| {
-        let link = Link::within("consumer", text(&row["queue"]["vhost"]), text(&row["consumer_tag"]));
-        link.with("channel", text(&row["channel_details"]["name"])).labelled(text(&row["consumer_tag"]))
-    }),
+pub(super) const CONSUMERS: [Column; 7] = [
+    Column::text("Tag", "consumer_tag", |_, row| consumer_link(row)),
     Column::text("Queue", "queue.name", |_, row| queue_link(row)),
-    Column::text("Vhost", "queue.vhost", |_, row| plain(&row["queue"]["vhost"])).minor(),
-    Column::text("Channel", "channel_details.name", |_, row| client_link("channel", &row["channel_details"]["name"]))
-        .minor(),
-    Column::text("State", "activity_status", |_, row| {
-        html! { (state(&row["activity_status"])) " " (badges(&[(row["ack_required"] == false, "auto-ack")])) }
+    Column::text("Vhost", "queue.vhost", |_, row| {
+        plain(&row["queue"]["vhost"])
     })
     .minor(),
-    Column::number("Prefetch", "prefetch_count", |_, row| limit(&row["prefetch_count"])).minor(),
+    Column::text("Channel", "channel_details.name", |_, row| {
+        client_link("channel", &row["channel_details"]["name"])
+    })
+    .minor(),
+    Column::text("State", "activity_status", |_, row| {
+        let auto_ack = badges(&[(row["ack_required"] == false, "auto-ack")]);
+        html! { (state(&row["activity_status"])) " " (auto_ack) }
+    })
+    .minor(),
+    Column::number("Prefetch", "prefetch_count", |_, row| {
+        limit(&row["prefetch_count"])
+    })
+    .minor(),
     UNACKED,
 ];
 
-pub(crate) async fn connections(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "connections",
-        source: Link::to("connections"),
-        columns: &CONNECTIONS,
-    };
-    Ok(Page::new(
-        "Connections",
-        table
-            .searchable(visit, Some("vhosts/{}/connections"))
-            .await?,
-    ))
+pub(crate) async fn list_connections(request: &PageRequest) -> Result<Page> {
+    let connections = connections::list(request, filter(request))
+        .await
+        .map_err(reword_not_found)?;
+    let table = Table::new("connections", &CONNECTIONS)
+        .with_vhost_choice()
+        .searchable(request, &connections)?;
+    Ok(Page::new("Connections", table))
 }
 
-pub(crate) async fn channels(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "channels",
-        source: Link::to("channels"),
-        columns: &CHANNELS,
-    };
-    Ok(Page::new(
-        "Channels",
-        table.searchable(visit, Some("vhosts/{}/channels")).await?,
-    ))
+pub(crate) async fn list_channels(request: &PageRequest) -> Result<Page> {
+    let channels = connections::channels(request, filter(request))
+        .await
+        .map_err(reword_not_found)?;
+    let table = Table::new("channels", &CHANNELS)
+        .with_vhost_choice()
+        .searchable(request, &channels)?;
+    Ok(Page::new("Channels", table))
 }
 
-pub(crate) async fn consumers(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "consumers",
-        source: Link::to("consumers"),
-        columns: &CONSUMERS,
-    };
-    Ok(Page::new(
-        "Consumers",
-        table.searchable(visit, Some("consumers/{}")).await?,
-    ))
+pub(crate) async fn list_consumers(request: &PageRequest) -> Result<Page> {
+    let consumers = connections::consumers(request, request.optional_query("vhost"))
+        .await
+        .map_err(reword_not_found)?;
+    let table = Table::new("consumers", &CONSUMERS)
+        .with_vhost_choice()
+        .searchable(request, &consumers)?;
+    Ok(Page::new("Consumers", table))
 }
 
-pub(crate) async fn connection(visit: &PageRequest) -> Result<Page> {
-    let (name, connection) = (
-        visit.query("name"),
-        visit
-            .fetch("connection", "connections/{}", &["name"])
-            .await?,
-    );
-    let source = Link::api("connections/{}/channels", &[name]);
-    let channels = Table {
-        noun: "channels",
-        source,
-        columns: &CHANNELS,
-    }
-    .embedded(visit)
-    .await?;
-    let heartbeat = Some(whole(&connection["timeout"]))
-        .filter(|&seconds| seconds > 0)
-        .map(Duration::from_secs);
-    let session = facts(&[
-        ("State", state(&connection["state"])),
-        (
-            "User",
-            html! { (text(&connection["user"])) ", by " (text(&connection["auth_mechanism"])) },
-        ),
-        ("Connected", moment(whole(&connection["connected_at"]))),
-        (
-            "Heartbeat",
-            heartbeat.map_or_else(|| "none".into(), span).render(),
-        ),
-        (
-            "Largest frame",
-            size(whole(&connection["frame_max"])).render(),
-        ),
-        ("Channel limit", limit(&connection["channel_max"])),
-        (
-            "TLS",
-            if connection["ssl"] == true {
-                plain(&connection["ssl_protocol"])
-            } else {
-                "no".render()
-            },
-        ),
-        ("Certificate", plain(&connection["peer_cert_subject"])),
-    ]);
-    let properties = connection["client_properties"]
-        .as_object()
-        .into_iter()
-        .flatten();
-    let shown = |value: &Value| {
-        if value.is_object() {
-            pairs(value)
-        } else {
-            plain(value)
-        }
-    };
-    let properties: Vec<_> = properties
-        .map(|(name, value)| (name.as_str(), shown(value)))
-        .collect();
+pub(crate) async fn show_connection(request: &PageRequest) -> Result<Page> {
+    let name = request.query("name");
+    let lookup = connections::find(request, name);
+    let found = request.find("connection", &["name"], lookup).await?;
+    let channels = Table::new("channels", &CHANNELS).embedded(request, &found.channels())?;
+    let connection = found.to_full_json(request);
     let body = html! {
         (tiles(&[
             ("Channels", count(&connection["channels"])),
             ("From client", byte_rate(&connection["recv_oct_details"])),
             ("To client", byte_rate(&connection["send_oct_details"])),
-            ("Waiting to be sent", size(whole(&connection["send_pend"])).render()),
+            ("Waiting to be sent", size(integer(&connection["send_pend"])).render()),
         ]))
-        .columns { (card("Session", session)) (card("Client", facts(&properties))) }
+        .columns {
+            (card("Session", connection_settings(&connection)))
+            (card("Client", client_properties(&connection)))
+        }
         (card("Channels", channels))
     };
-    let page =
-        Page::new(name, live("connection", body)).about("Connection", text(&connection["vhost"]));
-    Ok(page.with_tools(visit.button(&CLOSE, &[("name", name)])))
+    Ok(Page::new(name, live("connection", body))
+        .about("Connection", found.vhost())
+        .with_tools(request.button(&CLOSE_CONNECTION, &[("name", name)])))
 }
 
-pub(crate) async fn channel(visit: &PageRequest) -> Result<Page> {
-    let channel = visit.fetch("channel", "channels/{}", &["name"]).await?;
-    let (stats, consumers) = (
-        &channel["message_stats"],
-        items(&channel["consumer_details"]),
-    );
+fn connection_settings(connection: &Value) -> Markup {
+    let user = html! { (text(&connection["user"])) ", by " (text(&connection["auth_mechanism"])) };
+    let heartbeat = match integer(&connection["timeout"]) {
+        0 => "none".into(),
+        seconds => span(Duration::from_secs(seconds)),
+    };
+    let frame_max = size(integer(&connection["frame_max"]));
+    let tls = if connection["ssl"] == true {
+        plain(&connection["ssl_protocol"])
+    } else {
+        "no".render()
+    };
+    facts(&[
+        ("State", state(&connection["state"])),
+        ("User", user),
+        ("Connected", date_time(integer(&connection["connected_at"]))),
+        ("Heartbeat", heartbeat.render()),
+        ("Largest frame", frame_max.render()),
+        ("Channel limit", limit(&connection["channel_max"])),
+        ("TLS", tls),
+        ("Certificate", plain(&connection["peer_cert_subject"])),
+    ])
+}
+
+fn client_properties(connection: &Value) -> Markup {
+    let mut shown = Vec::new();
+    if let Value::Object(properties) = &connection["client_properties"] {
+        for (name, value) in properties {
+            let value = if value.is_object() {
+                pairs(value)
+            } else {
+                plain(value)
+            };
+            shown.push((name.as_str(), value));
+        }
+    }
+    facts(&shown)
+}
+
+pub(crate) async fn show_channel(request: &PageRequest) -> Result<Page> {
+    let lookup = connections::find_channel(request, request.query("name"));
+    let found = request.find("channel", &["name"], lookup).await?;
+    let channel = found.to_full_json(request);
+    let stats = &channel["message_stats"];
+    let consumers = items(&channel["consumer_details"]);
     let settings = facts(&[
         (
             "Connection",
@@ -244,27 +238,31 @@ pub(crate) async fn channel(visit: &PageRequest) -> Result<Page> {
             ("Unacked", count(&channel["messages_unacknowledged"])),
         ]))
         (card("Settings", settings))
-        (card("Consumers", rows(visit, &CONSUMERS, consumers)))
+        (card("Consumers", rows(request, &CONSUMERS, consumers)))
     };
-    Ok(Page::new(visit.query("name"), live("channel", body))
+    Ok(Page::new(request.query("name"), live("channel", body))
         .about("Channel", text(&channel["vhost"])))
 }
 
-pub(crate) async fn consumer(visit: &PageRequest) -> Result<Page> {
-    let (vhost, tag) = (visit.query("vhost"), visit.query("name"));
-    let namesakes = visit
-        .api
-        .get(&Link::api("consumers/{}", &[vhost]).with("name", tag))
-        .await?;
-    let is_it = |each: &&Value| {
-        each["consumer_tag"] == tag && each["channel_details"]["name"] == visit.query("channel")
-    };
-    let consumer = items(&namesakes)
+pub(crate) async fn show_consumer(request: &PageRequest) -> Result<Page> {
+    let vhost = request.query("vhost");
+    let tag = request.query("name");
+    let consumers = connections::consumers(request, Some(vhost))
+        .await
+        .map_err(reword_not_found)?;
+    // A tag is unique only within its channel.
+    let found = consumers
         .iter()
-        .find(is_it)
-        .ok_or_else(|| absent("consumer", tag))?;
-    let timeout =
-        Some(whole(&consumer["consumer_timeout"])).filter(|millis| (1..u64::MAX).contains(millis));
+        .find(|consumer| {
+            consumer.name() == tag && consumer.channel.name() == request.query("channel")
+        })
+        .ok_or_else(|| no_such("consumer", tag))?;
+    let consumer = &found.to_full_json(request);
+    let timeout = match integer(&consumer["consumer_timeout"]) {
+        // Either value means that there is no timeout.
+        0 | u64::MAX => String::new(),
+        millis => span(Duration::from_millis(millis)),
+    };
     let settings = facts(&[
         ("Queue", queue_link(consumer)),
         (
@@ -276,25 +274,33 @@ pub(crate) async fn consumer(visit: &PageRequest) -> Result<Page> {
         ("Prefetch", limit(&consumer["prefetch_count"])),
         ("Acknowledges", plain(&consumer["ack_required"])),
         ("Exclusive", plain(&consumer["exclusive"])),
-        (
-            "Must ack within",
-            timeout
-                .map(|millis| span(Duration::from_millis(millis)))
-                .unwrap_or_default()
-                .render(),
-        ),
+        ("Must ack within", timeout.render()),
         ("Arguments", pairs(&consumer["arguments"])),
     ]);
     Ok(Page::new(tag, live("consumer", card("Settings", settings))).about("Consumer", vhost))
 }
 
-/// The broker's own address is in every name, and is left out of the label.
+fn filter(request: &PageRequest) -> Filter<'_> {
+    Filter {
+        vhost: request.optional_query("vhost"),
+        user: None,
+    }
+}
+
+/// Links to a connection or a channel. The label leaves out the broker's own address, so
+/// `client -> broker (1)` is shown as `client (1)`.
 fn client_link(path: &str, name: &Value) -> Markup {
-    let (client, rest) = text(name).split_once(" -> ").unwrap_or((text(name), ""));
-    Link::named(path, text(name)).labelled(&format!(
-        "{client}{}",
-        rest.find(' ').map_or("", |at| &rest[at..])
-    ))
+    let name = text(name);
+    let (client, broker) = name.split_once(" -> ").unwrap_or((name, ""));
+    let channel_number = broker.find(' ').map_or("", |space| &broker[space..]);
+    Link::named(path, name).labelled(&format!("{client}{channel_number}"))
+}
+
+fn consumer_link(consumer: &Value) -> Markup {
+    let tag = text(&consumer["consumer_tag"]);
+    Link::within("consumer", text(&consumer["queue"]["vhost"]), tag)
+        .with("channel", text(&consumer["channel_details"]["name"]))
+        .labelled(tag)
 }
 
 fn queue_link(consumer: &Value) -> Markup {

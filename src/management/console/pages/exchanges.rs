@@ -3,22 +3,28 @@
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::{Page, bindings, messages};
+use super::{bindings, messages};
 use crate::catalog::Exchange;
 use crate::management::Result;
-use crate::management::console::actions::{BIND, DECLARE_EXCHANGE, DELETE_EXCHANGE};
-use crate::management::console::field::Field;
-use crate::management::console::link::{DEFAULT_EXCHANGE, Link, exchange_name};
+use crate::management::console::action::reword_not_found;
+use crate::management::console::actions::topology::{BIND, DECLARE_EXCHANGE, DELETE_EXCHANGE};
+use crate::management::console::link::{Link, exchange_label};
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table};
-use crate::management::console::widgets::{
-    badges, card, count, facts, items, literal, live, pairs, plain, rate, tabs, text, tiles, whole,
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table};
+use crate::management::console::view::widgets::{
+    badges, card, count, facts, integer, items, literal, live, pairs, plain, rate, tabs, text,
+    tiles,
 };
+use crate::management::documents::projection::Document;
+use crate::management::operations;
+use crate::management::operations::exchanges::{self, DEFAULT_EXCHANGE_ALIAS, resolve_alias};
 
 const COLUMNS: [Column; 6] = [
     Column::text("Name", "name", |_, row| {
         Link::exchange(text(&row["vhost"]), text(&row["name"]))
-            .labelled(exchange_name(text(&row["name"])))
+            .labelled(exchange_label(text(&row["name"])))
     }),
     Column::VHOST,
     Column::text(
@@ -41,49 +47,36 @@ const COLUMNS: [Column; 6] = [
     }),
 ];
 
-pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "exchanges",
-        source: Link::to("exchanges"),
-        columns: &COLUMNS,
-    };
-    let table = table.searchable(visit, Some("exchanges/{}")).await?;
+pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
+    let exchanges =
+        exchanges::list(request, request.optional_query("vhost")).map_err(reword_not_found)?;
+    let table = Table::new("exchanges", &COLUMNS)
+        .with_vhost_choice()
+        .searchable(request, &exchanges)?;
     let fields = [
         Field::text("name", "Name").required(),
-        visit.vhost_field(),
+        request.vhost_field(),
         Field::choice("type", "Type", Exchange::TYPES),
         Field::text("alternate-exchange", "Alternate exchange")
             .hint("Takes what matches no binding"),
         Field::table("arguments", "Other arguments"),
-        Field::tick("durable", "Durable", true),
-        Field::tick("auto_delete", "Auto-delete", false),
-        Field::tick("internal", "Internal", false),
+        Field::checkbox("durable", "Durable", true),
+        Field::checkbox("auto_delete", "Auto-delete", false),
+        Field::checkbox("internal", "Internal", false),
     ];
-    Ok(Page::new(
-        "Exchanges",
-        html! { (visit.folded_form("New exchange", &DECLARE_EXCHANGE, &fields)) (table) },
-    ))
+    let form = request.folded_form("New exchange", &DECLARE_EXCHANGE, &fields);
+    Ok(Page::new("Exchanges", html! { (form) (table) }))
 }
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let (vhost, name) = (visit.query("vhost"), visit.query("name"));
-    let exchange = visit
-        .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
-        .await?;
-    let source = |end| Link::api("exchanges/{}/{}/bindings/{}", &[vhost, name, end]);
-    let outbound = Table {
-        noun: "bindings",
-        source: source("source"),
-        columns: &bindings::OUTBOUND,
-    }
-    .embedded(visit)
-    .await?;
-    let inbound = Table {
-        noun: "inbound bindings",
-        source: source("destination"),
-        columns: &bindings::INBOUND,
-    };
-    let (inbound, stats) = (inbound.embedded(visit).await?, &exchange["message_stats"]);
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let vhost = request.query("vhost");
+    let name = request.query("name");
+    let exchange = find(request).await?;
+    let outbound = operations::bindings::from_exchange(request, vhost, resolve_alias(name))?;
+    let outbound = Table::new("bindings", &bindings::OUTBOUND).embedded(request, &outbound)?;
+    let inbound = operations::bindings::to_exchange(request, vhost, resolve_alias(name))?;
+    let inbound = Table::new("inbound bindings", &bindings::INBOUND).embedded(request, &inbound)?;
+    let stats = &exchange["message_stats"];
     let settings = facts(&[
         (
             "Type",
@@ -101,28 +94,40 @@ pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
             ("Published", count(&stats["publish_in"])),
             ("Unroutable", count(&exchange["unroutable"])),
         ]))
-        .columns { (card("Settings", settings)) (card("Unroutable messages", unroutable(visit, &exchange))) }
+        .columns { (card("Settings", settings)) (unroutable_card(request, &exchange)) }
         (card("Bindings from here", outbound))
         (card("Bindings to here", inbound))
     };
-    let [kind, destination] = bindings::destination_fields();
-    let bind = bindings::fields(
+    let binding_fields = bindings::form_fields([
         Field::hidden("vhost", vhost),
-        [Field::hidden("source", name), kind, destination],
-    );
+        Field::hidden("source", name),
+        bindings::kind_field(),
+        bindings::destination_field(),
+    ]);
     let body = html! {
         .folds {
-            (messages::publishing(visit, name, Field::text("routing_key", "Routing key")))
-            @if name != DEFAULT_EXCHANGE { (visit.folded_form("New binding", &BIND, &bind)) }
+            (messages::publish_form(request, name, Field::text("routing_key", "Routing key")))
+            @if name != DEFAULT_EXCHANGE_ALIAS {
+                (request.folded_form("New binding", &BIND, &binding_fields))
+            }
         }
         (live("exchange", summary))
     };
-    Ok(page(visit, "Summary", body))
+    Ok(tabbed_page(request, "Summary", body))
 }
 
-/// What the views of one exchange share.
-pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
-    let (vhost, name) = (visit.query("vhost"), visit.query("name"));
+/// The document of the exchange that the query names.
+pub(super) async fn find(request: &PageRequest) -> Result<Value> {
+    let name = resolve_alias(request.query("name"));
+    let lookup = async { exchanges::find(request, request.query("vhost"), name) };
+    let exchange = request.find("exchange", &["vhost", "name"], lookup).await?;
+    Ok(exchange.to_full_json(request))
+}
+
+/// Puts `body` under the title, button and tabs that the pages about one exchange share.
+pub(super) fn tabbed_page(request: &PageRequest, current_tab: &str, body: Markup) -> Page {
+    let vhost = request.query("vhost");
+    let name = request.query("name");
     let views = [
         ("Summary", Link::exchange(vhost, name)),
         ("Explain", Link::within("explain", vhost, name)),
@@ -133,35 +138,41 @@ pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
                 .with("exchange", name),
         ),
     ];
+    let is_predeclared = name.starts_with("amq.");
     let tools = html! {
-        @if !name.starts_with("amq.") { (visit.button(&DELETE_EXCHANGE, &[("vhost", vhost), ("name", name)])) }
+        @if !is_predeclared {
+            (request.button(&DELETE_EXCHANGE, &[("vhost", vhost), ("name", name)]))
+        }
     };
-    Page::new(
-        name,
-        html! { (tabs("Views of this exchange", &views, current)) (body) },
-    )
-    .about("Exchange", vhost)
-    .with_tools(tools)
+    let body = html! { (tabs("Views of this exchange", &views, current_tab)) (body) };
+    Page::new(name, body)
+        .about("Exchange", vhost)
+        .with_tools(tools)
 }
 
-/// How many there were, and their last keys, each a link to its explanation.
-pub(crate) fn unroutable(visit: &PageRequest, exchange: &Value) -> Markup {
+/// Counts the exchange's unroutable messages, and links their last routing keys to an explanation.
+pub(super) fn unroutable_card(request: &PageRequest, exchange: &Value) -> Markup {
+    let title = "Unroutable messages";
+    if integer(&exchange["unroutable"]) == 0 {
+        return card(
+            title,
+            html! { p.empty { "None since the broker started." } },
+        );
+    }
     let explain =
-        Link::within("explain", visit.query("vhost"), visit.query("name")).with("asked", "yes");
+        Link::within("explain", request.query("vhost"), request.query("name")).with("asked", "yes");
     let keys = html! {
         @for key in items(&exchange["unroutable_keys"]) {
             a href=(explain.clone().with("key", text(key))) { (literal(text(key))) } " "
         }
     };
-    if whole(&exchange["unroutable"]) == 0 {
-        return html! { p.empty { "None since the broker started." } };
-    }
     let stats = &exchange["message_stats"];
-    facts(&[
+    let body = facts(&[
         ("Dropped", count(&stats["drop_unroutable"])),
         ("Returned", count(&stats["return_unroutable"])),
         ("Last keys", keys),
-    ])
+    ]);
+    card(title, body)
 }
 
 fn features(exchange: &Value) -> Markup {

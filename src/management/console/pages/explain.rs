@@ -1,37 +1,34 @@
-//! Where a message would go from an exchange, hop by hop. Nothing is published.
+//! Shows where a message would go from an exchange, hop by hop. Nothing is published.
 
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::{Page, bindings, exchanges};
+use super::{bindings, exchanges};
+use crate::definitions::json::Object;
 use crate::management::Result;
-use crate::management::console::field::Field;
 use crate::management::console::form::parse_table;
-use crate::management::console::link::{Link, exchange_name};
+use crate::management::console::link::{Link, exchange_label};
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, rows};
-use crate::management::console::widgets::{card, items, problem, text, whole};
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, rows};
+use crate::management::console::view::widgets::{card, error_alert, integer, items, text};
 use crate::management::format::counted;
+use crate::management::operations::exchanges::{explain, resolve_alias};
 
 const COLUMNS: [Column; 3] = [bindings::KEY, bindings::ARGUMENTS, bindings::DESTINATION];
 const MAX_QUEUES_SHOWN: usize = 50;
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let exchange = visit
-        .fetch("exchange", "exchanges/{}/{}", &["vhost", "name"])
-        .await?;
-    let is_asked = !visit.query("asked").is_empty() || !visit.query("key").is_empty();
-    let answer = if is_asked {
-        Some(ask(visit).await)
-    } else {
-        None
-    };
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let exchange = exchanges::find(request).await?;
+    // An empty routing key is a valid question, so the form also sends `asked`.
+    let is_asked = !request.query("asked").is_empty() || !request.query("key").is_empty();
     let fields = [
-        Field::hidden("vhost", visit.query("vhost")),
-        Field::hidden("name", visit.query("name")),
+        Field::hidden("vhost", request.query("vhost")),
+        Field::hidden("name", request.query("name")),
         Field::hidden("asked", "yes"),
-        Field::text("key", "Routing key").value(visit.query("key")),
-        Field::table("headers", "Headers").value(visit.query("headers")),
+        Field::text("key", "Routing key").value(request.query("key")),
+        Field::table("headers", "Headers").value(request.query("headers")),
     ];
     let form = html! {
         form.fields action="explain" {
@@ -42,33 +39,31 @@ pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
     let body = html! {
         .columns {
             (card("Where would it go?", form))
-            (card("Unroutable messages", exchanges::unroutable(visit, &exchange)))
+            (exchanges::unroutable_card(request, &exchange))
         }
-        @match answer {
-            Some(Ok(answer)) => { (verdict(visit, &answer)) @for each in items(&answer["path"]) { (hop(visit, each)) } }
-            Some(Err(error)) => (problem(&error.reason)),
-            None => {}
+        @if is_asked {
+            @match find_route(request) {
+                Ok(route) => {
+                    (summary(request, &route))
+                    @for hop in items(&route["path"]) { (hop_card(request, hop)) }
+                }
+                Err(error) => (error_alert(&error.reason)),
+            }
         }
     };
-    Ok(exchanges::page(visit, "Explain", body))
+    Ok(exchanges::tabbed_page(request, "Explain", body))
 }
 
-async fn ask(visit: &PageRequest) -> Result<Value> {
-    let headers = parse_table(visit.query("headers")).map_err(|error| error.within("headers"))?;
-    let body = json!({ "routing_key": visit.query("key"), "headers": headers });
-    let route = Link::api(
-        "exchanges/{}/{}/explain",
-        &[visit.query("vhost"), visit.query("name")],
-    );
-    visit
-        .api
-        .call("POST", &route.to_string(), body.to_string().into())
-        .await
+fn find_route(request: &PageRequest) -> Result<Value> {
+    let headers = parse_table(request.query("headers")).map_err(|error| error.within("headers"))?;
+    let fields = Object::new(json!({ "routing_key": request.query("key"), "headers": headers }))?;
+    let exchange = resolve_alias(request.query("name"));
+    explain(request, request.query("vhost"), exchange, &fields)
 }
 
-fn verdict(visit: &PageRequest, answer: &Value) -> Markup {
-    let queues = items(&answer["queues"]);
-    let is_delayed = items(&answer["path"])
+fn summary(request: &PageRequest, route: &Value) -> Markup {
+    let queues = items(&route["queues"]);
+    let is_delayed = items(&route["path"])
         .iter()
         .any(|hop| hop["delayed"] == true);
     html! {
@@ -81,7 +76,7 @@ fn verdict(visit: &PageRequest, answer: &Value) -> Markup {
                 "It reaches " (counted(queues.len() as u64, "queue")) ": "
                 @for (index, queue) in queues.iter().map(text).take(MAX_QUEUES_SHOWN).enumerate() {
                     @if index > 0 { ", " }
-                    (Link::queue(visit.query("vhost"), queue).labelled(queue))
+                    (Link::queue(request.query("vhost"), queue).labelled(queue))
                 }
                 @if queues.len() > MAX_QUEUES_SHOWN { ", and more" }
             }
@@ -89,42 +84,63 @@ fn verdict(visit: &PageRequest, answer: &Value) -> Markup {
     }
 }
 
-fn hop(visit: &PageRequest, hop: &Value) -> Markup {
-    let (vhost, name) = (visit.query("vhost"), text(&hop["exchange"]));
-    let sides = [
-        ("matched", "matched_count", "good", "matched"),
-        ("unmatched", "unmatched_count", "plain", "did not match"),
-    ];
+/// What one exchange does with the message.
+fn hop_card(request: &PageRequest, hop: &Value) -> Markup {
+    let vhost = request.query("vhost");
+    let name = text(&hop["exchange"]);
+    let binding_count = integer(&hop["matched_count"]) + integer(&hop["unmatched_count"]);
     html! {
         section.card {
             h2 {
-                "Exchange " (Link::exchange(vhost, name).labelled(exchange_name(name))) " " span.badge {
-                    (text(&hop["type"]))
-                }
+                "Exchange " (Link::exchange(vhost, name).labelled(exchange_label(name)))
+                " " span.badge { (text(&hop["type"])) }
             }
             @if hop["delayed"] == true {
                 p { "It holds the message for its x-delay, and looks at its bindings only then." }
             } @else if name.is_empty() {
                 p { "The default exchange delivers to the queue whose name is the routing key." }
-            } @else if whole(&hop["matched_count"]) + whole(&hop["unmatched_count"]) == 0 {
+            } @else if binding_count == 0 {
                 p { "It has no bindings." }
             }
-            @for (list, count, tone, verb) in sides.into_iter().filter(|(_, count, ..)| whole(&hop[count]) > 0) {
-                .outcome.(list) {
-                    h3 { span.badge.(tone) { (counted(whole(&hop[count]), "binding")) " " (verb) } }
-                    (rows(visit, &COLUMNS, items(&hop[list])))
-                }
-            }
+            (bindings_of_hop(request, hop, "matched", "good", "matched"))
+            (bindings_of_hop(request, hop, "unmatched", "plain", "did not match"))
             @if let Some(alternate) = hop["alternate_exchange"].as_str() {
-                p {
-                    "Nothing matched, so it goes to the alternate exchange "
-                    (Link::exchange(vhost, alternate).labelled(exchange_name(alternate)))
-                    @if visit.vhost(vhost).is_ok_and(|vhost| vhost.exchange(alternate).is_none()) {
-                        ", which does not exist"
-                    }
-                    "."
-                }
+                (alternate_note(request, alternate))
             }
+        }
+    }
+}
+
+/// Lists the bindings in the hop's `field`, if there are any.
+fn bindings_of_hop(
+    request: &PageRequest,
+    hop: &Value,
+    field: &str,
+    tone: &str,
+    verb: &str,
+) -> Markup {
+    let count = integer(&hop[format!("{field}_count")]);
+    html! {
+        @if count > 0 {
+            .outcome.(field) {
+                h3 { span.badge.(tone) { (counted(count, "binding")) " " (verb) } }
+                (rows(request, &COLUMNS, items(&hop[field])))
+            }
+        }
+    }
+}
+
+fn alternate_note(request: &PageRequest, alternate: &str) -> Markup {
+    let vhost = request.query("vhost");
+    let is_missing = request
+        .vhost(vhost)
+        .is_ok_and(|vhost| vhost.exchange(alternate).is_none());
+    html! {
+        p {
+            "Nothing matched, so it goes to the alternate exchange "
+            (Link::exchange(vhost, alternate).labelled(exchange_label(alternate)))
+            @if is_missing { ", which does not exist" }
+            "."
         }
     }
 }

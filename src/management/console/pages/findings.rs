@@ -1,14 +1,16 @@
-//! Findings, each with a link to where its next step is taken.
+//! Findings, each with a link to the page where an operator can act on it.
 
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::Page;
 use crate::management::Result;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table};
-use crate::management::console::widgets::text;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table};
+use crate::management::console::view::widgets::text;
+use crate::management::diagnostics::Subject;
+use crate::management::documents::projection::Document;
 
 const COLUMNS: [Column; 3] = [
     Column::text("Finding", "kind", |_, row| {
@@ -19,107 +21,100 @@ const COLUMNS: [Column; 3] = [
     Column::number("", "", |_, row| Advice::on(row).button()),
 ];
 
-struct Advice {
-    title: &'static str,
-    tone: &'static str,
-    step: &'static str,
-    link: Link,
+pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
+    let findings = request.findings(Subject::Everything);
+    let table = Table::new("findings", &COLUMNS).searchable(request, &findings)?;
+    Ok(Page::new("Findings", table))
 }
 
-pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "findings",
-        source: Link::to("findings"),
-        columns: &COLUMNS,
-    };
-    Ok(Page::new("Findings", table.searchable(visit, None).await?))
-}
-
-pub(crate) fn cards(visit: &PageRequest, findings: &[Value]) -> Markup {
+/// A few findings, for the top of another page.
+pub(super) fn cards(request: &PageRequest, findings: &[impl Document]) -> Markup {
     html! {
         ul.findings aria-label="Findings" hidden[findings.is_empty()] {
-            @for finding in findings {
-                @let (advice, vhost) = (Advice::on(finding), text(&finding["vhost"]));
-                li.(advice.tone) {
-                    b { (advice.title) }
-                    p {
-                        (text(&finding["message"]))
-                        @if !["", "/", visit.query("vhost")].contains(&vhost) { " " small { "In vhost " (vhost) } }
-                    }
-                    @if advice.link.path() != visit.route.path { (advice.button()) }
-                }
-            }
+            @for finding in findings { (finding_card(request, &finding.to_full_json(request))) }
         }
     }
 }
 
-pub(crate) fn all_clear() -> Markup {
-    html! { p.notice { "Nothing looks wrong." } }
+fn finding_card(request: &PageRequest, finding: &Value) -> Markup {
+    let advice = Advice::on(finding);
+    let vhost = text(&finding["vhost"]);
+    let is_vhost_obvious = ["", "/", request.query("vhost")].contains(&vhost);
+    html! {
+        li.(advice.tone) {
+            b { (advice.title) }
+            p {
+                (text(&finding["message"]))
+                @if !is_vhost_obvious { " " small { "In vhost " (vhost) } }
+            }
+            @if advice.link.path() != request.path() { (advice.button()) }
+        }
+    }
+}
+
+/// How a finding is presented.
+struct Advice {
+    title: &'static str,
+    /// The CSS class that colours it.
+    tone: &'static str,
+    link_label: &'static str,
+    link: Link,
+}
+
+/// The page that a finding links to.
+enum Target {
+    Nodes,
+    Queue,
+    Messages,
+    Exchange,
+    Explain,
+    Policies,
+    /// The list of queues, in this order.
+    Queues(&'static str),
+    Connections,
 }
 
 impl Advice {
     fn on(finding: &Value) -> Self {
-        let at = |path| Link::within(path, text(&finding["vhost"]), text(&finding["name"]));
-        let (title, tone, step, link) = match text(&finding["kind"]) {
-            "node_down" => (
-                "Node down",
-                "bad",
-                "See queues",
-                Link::to("queues").with("sort", "state"),
-            ),
-            "definitions_stale" => ("Definitions out of date", "bad", "See nodes", Link::to("")),
-            "empty_node_waiting" => ("Empty node waiting", "bad", "See nodes", Link::to("")),
-            "defaults_differ" => ("Defaults differ", "warn", "See nodes", Link::to("")),
-            "link_relayed" => ("Link relayed", "warn", "See nodes", Link::to("")),
-            "clocks_disagree" => ("Clocks disagree", "warn", "See nodes", Link::to("")),
-            "no_majority" => ("No majority", "bad", "Open queue", at("queue")),
-            "disk_stalled" => ("Hung disk", "bad", "See nodes", Link::to("")),
-            "disk_damage" => ("Damage on disk", "bad", "See nodes", Link::to("")),
-            "messages_lost" => ("Messages lost", "bad", "Open queue", at("queue")),
-            "queue_down" => ("Queue down", "bad", "Open queue", at("queue")),
-            "publishers_blocked" => (
-                "Publishers blocked",
-                "bad",
-                "See queues",
-                Link::to("queues").with("sort", "-messages_ready"),
-            ),
-            "redelivery_loop" => ("Redelivery loop", "bad", "Open queue", at("queue")),
-            "unacked_stuck" => ("Unacked and stuck", "bad", "Open queue", at("queue")),
-            "backlog_growing" => ("Backlog growing", "warn", "Open queue", at("queue")),
-            "no_consumers" => ("No consumers", "warn", "Open queue", at("queue")),
-            "unroutable_messages" => ("Unroutable", "warn", "Explain", at("explain")),
-            "dead_letters_dropped" => ("Dead letters dropped", "bad", "Open queue", at("queue")),
-            "delayed_messages_dropped" => (
-                "Delayed messages dropped",
-                "bad",
-                "Open exchange",
-                at("exchange"),
-            ),
-            "delayed_exchange_down" => (
-                "Delayed exchange down",
-                "bad",
-                "Open exchange",
-                at("exchange"),
-            ),
-            "deleted_queue_draining" => (
-                "Deleted queue draining",
-                "warn",
-                "See queues",
-                Link::to("queues").with("sort", "state"),
-            ),
-            "dead_letters_waiting" => ("Dead letters", "warn", "Peek", at("messages")),
-            "policy_passed_over" => (
-                "Policy passed over",
-                "warn",
-                "See policies",
-                Link::to("policies").with("vhost", text(&finding["vhost"])),
-            ),
-            "priority_defeated_by_prefetch" => {
-                ("Prefetch too large", "warn", "Open queue", at("queue"))
-            }
-            _ => (
-                "Connection churn",
-                "warn",
+        use Target::*;
+        let (title, tone, target) = match text(&finding["kind"]) {
+            "node_down" => ("Node down", "bad", Queues("state")),
+            "definitions_stale" => ("Definitions out of date", "bad", Nodes),
+            "empty_node_waiting" => ("Empty node waiting", "bad", Nodes),
+            "defaults_differ" => ("Defaults differ", "warn", Nodes),
+            "link_relayed" => ("Link relayed", "warn", Nodes),
+            "clocks_disagree" => ("Clocks disagree", "warn", Nodes),
+            "no_majority" => ("No majority", "bad", Queue),
+            "disk_stalled" => ("Hung disk", "bad", Nodes),
+            "disk_damage" => ("Damage on disk", "bad", Nodes),
+            "messages_lost" => ("Messages lost", "bad", Queue),
+            "queue_down" => ("Queue down", "bad", Queue),
+            "publishers_blocked" => ("Publishers blocked", "bad", Queues("-messages_ready")),
+            "redelivery_loop" => ("Redelivery loop", "bad", Queue),
+            "unacked_stuck" => ("Unacked and stuck", "bad", Queue),
+            "backlog_growing" => ("Backlog growing", "warn", Queue),
+            "no_consumers" => ("No consumers", "warn", Queue),
+            "unroutable_messages" => ("Unroutable", "warn", Explain),
+            "dead_letters_dropped" => ("Dead letters dropped", "bad", Queue),
+            "delayed_messages_dropped" => ("Delayed messages dropped", "bad", Exchange),
+            "delayed_exchange_down" => ("Delayed exchange down", "bad", Exchange),
+            "deleted_queue_draining" => ("Deleted queue draining", "warn", Queues("state")),
+            "dead_letters_waiting" => ("Dead letters", "warn", Messages),
+            "policy_passed_over" => ("Policy passed over", "warn", Policies),
+            "priority_defeated_by_prefetch" => ("Prefetch too large", "warn", Queue),
+            _ => ("Connection churn", "warn", Connections),
+        };
+        let vhost = text(&finding["vhost"]);
+        let name = text(&finding["name"]);
+        let (link_label, link) = match target {
+            Nodes => ("See nodes", Link::to("")),
+            Queue => ("Open queue", Link::within("queue", vhost, name)),
+            Messages => ("Peek", Link::within("messages", vhost, name)),
+            Exchange => ("Open exchange", Link::within("exchange", vhost, name)),
+            Explain => ("Explain", Link::within("explain", vhost, name)),
+            Policies => ("See policies", Link::to("policies").with("vhost", vhost)),
+            Queues(order) => ("See queues", Link::to("queues").with("sort", order)),
+            Connections => (
                 "See connections",
                 Link::to("connections").with("sort", "-connected_at"),
             ),
@@ -127,12 +122,12 @@ impl Advice {
         Self {
             title,
             tone,
-            step,
+            link_label,
             link,
         }
     }
 
     fn button(&self) -> Markup {
-        html! { a.button href=(self.link) { (self.step) } }
+        html! { a.button href=(self.link) { (self.link_label) } }
     }
 }

@@ -1,110 +1,126 @@
-//! The first page: what is wrong, then how much is going on, then what the node has left.
+//! The first page: what is wrong, how much is going on, and what resources the node has left.
 
 use std::time::Duration;
 
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::{Page, findings};
+use super::findings;
 use crate::base::Timestamp;
 use crate::catalog::Vhost;
 use crate::client::Alarm;
-use crate::management::console::chart::{RATES, charts};
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, rows};
-use crate::management::console::widgets::{
-    card, count, facts, gauge, items, live, plain, tiles, whole,
-};
+use crate::management::console::view::chart::{RATES, charts};
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, rows};
+use crate::management::console::view::widgets::{card, count, facts, gauge, live, plain, tiles};
+use crate::management::diagnostics::Subject;
+use crate::management::documents::projection::Document;
 use crate::management::format::{amount, counted, size, span};
+use crate::management::operations::nodes;
 use crate::management::{Result, UserTag};
 
-const FINDINGS_SHOWN: u64 = 5;
+const MAX_FINDINGS_SHOWN: usize = 5;
+/// A gauge turns to a warning above this share of its resource.
+const RESOURCE_WARNING_SHARE: f64 = 0.8;
+const SHARD_WARNING_LOAD: f64 = 0.9;
 
-const NODES: [Column; 7] = [
+const NODE_COLUMNS: [Column; 7] = [
     Column::text("Name", "", |_, row| plain(&row["name"])),
-    Column::text("State", "", |_, row| condition(row)),
+    Column::text("State", "", |_, row| node_state_badges(row)),
     Column::text("Version", "", |_, row| plain(&row["lepus_version"])).minor(),
     Column::number("Connections", "", |_, row| {
-        figure(&row["sockets_used"], amount)
+        figure_if_up(&row["sockets_used"], amount)
     })
     .minor(),
-    Column::number("Memory", "", |_, row| figure(&row["mem_used"], size)).minor(),
-    Column::number("Free disk", "", |_, row| figure(&row["disk_free"], size)).minor(),
+    Column::number("Memory", "", |_, row| figure_if_up(&row["mem_used"], size)).minor(),
+    Column::number("Free disk", "", |_, row| {
+        figure_if_up(&row["disk_free"], size)
+    })
+    .minor(),
     Column::number("Up for", "", |_, row| {
-        figure(&row["uptime"], |millis| span(Duration::from_millis(millis)))
+        figure_if_up(&row["uptime"], |millis| span(Duration::from_millis(millis)))
     })
     .minor(),
 ];
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let overview = visit.api.get(&Link::to("overview")).await?;
-    let found = visit
-        .api
-        .get(
-            &Link::to("findings")
-                .with("page", 1)
-                .with("page_size", FINDINGS_SHOWN),
-        )
-        .await?;
-    let (depths, totals, found_count) = (
-        &overview["queue_totals"],
-        &overview["object_totals"],
-        whole(&found["total_count"]),
-    );
-    let linked = |link: Link, value| html! { a href=(link) { (count(value)) } };
-    let depth = |field| {
-        linked(
-            Link::to("queues").with("sort", format!("-{field}")),
-            &depths[field],
-        )
-    };
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let overview = nodes::overview(request).await?.to_full_json(request);
+    let is_monitor = request.caller.is(UserTag::Monitoring);
+    let mut cluster = None;
+    if is_monitor && !request.nodes.is_lone() {
+        cluster = Some(cluster_card(request).await?);
+    }
     let body = html! {
-        (findings::cards(visit, items(&found["items"])))
-        @if found_count == 0 { (findings::all_clear()) }
-        @if found_count > FINDINGS_SHOWN { p { a href="findings" { "All " (amount(found_count)) " findings" } } }
-        (tiles(&[
-            ("Ready", depth("messages_ready")),
-            ("Unacked", depth("messages_unacknowledged")),
-            ("Queues", linked(Link::to("queues"), &totals["queues"])),
-            ("Consumers", linked(Link::to("consumers"), &totals["consumers"])),
-            ("Connections", linked(Link::to("connections"), &totals["connections"])),
-            ("Channels", linked(Link::to("channels"), &totals["channels"])),
-        ]))
-        @if visit.caller.is(UserTag::Monitoring) && !visit.nodes.is_lone() { (cluster(visit).await?) }
-        (history(visit, visit.monitored_vhosts()))
-        @if visit.caller.is(UserTag::Monitoring) { .columns { (node(visit)) (shards(visit)) } }
+        (top_findings(request))
+        (totals(&overview))
+        @if let Some(cluster) = cluster { (cluster) }
+        (history(request, request.monitored_vhosts()))
+        @if is_monitor { .columns { (node_card(request)) (shards_card(request)) } }
     };
     Ok(Page::new("Overview", live("overview", body)))
 }
 
-pub(crate) fn history<'a>(visit: &PageRequest, vhosts: impl Iterator<Item = &'a Vhost>) -> Markup {
-    let node_state = &visit.context.node_state;
+/// The charts for the sum of some vhosts.
+pub(super) fn history<'a>(
+    request: &PageRequest,
+    vhosts: impl Iterator<Item = &'a Vhost>,
+) -> Markup {
+    let node_state = request.node_state();
     let now = node_state.now().wall;
     let started_at = Timestamp(now.0.saturating_sub(node_state.uptime().as_millis() as u64));
-    charts(
-        visit,
-        &visit.context.diagnostics.traces_of_vhosts(vhosts, now),
-        &RATES,
-        started_at,
-        now,
-    )
+    let traces = request.context.diagnostics.traces_of_vhosts(vhosts, now);
+    charts(request, &traces, &RATES, started_at, now)
 }
 
-async fn cluster(visit: &PageRequest) -> Result<Markup> {
-    Ok(card(
-        "Nodes",
-        rows(
-            visit,
-            &NODES,
-            items(&visit.api.get(&Link::to("nodes")).await?),
-        ),
-    ))
-}
-
-fn condition(node: &Value) -> Markup {
+fn top_findings(request: &PageRequest) -> Markup {
+    let all = request.findings(Subject::Everything);
+    let shown = &all[..all.len().min(MAX_FINDINGS_SHOWN)];
     html! {
-        @if node["running"] == true { span.badge.good { "running" } " " } @else { span.badge.bad { "down" } }
+        (findings::cards(request, shown))
+        @if all.is_empty() { p.notice { "Nothing looks wrong." } }
+        @if all.len() > shown.len() {
+            p { a href="findings" { "All " (amount(all.len() as u64)) " findings" } }
+        }
+    }
+}
+
+/// Each total links to the list of what it counts.
+fn totals(overview: &Value) -> Markup {
+    let depth = |field: &str| {
+        let deepest_first = Link::to("queues").with("sort", format!("-{field}"));
+        html! { a href=(deepest_first) { (count(&overview["queue_totals"][field])) } }
+    };
+    let objects = |kind: &str| {
+        html! { a href=(Link::to(kind)) { (count(&overview["object_totals"][kind])) } }
+    };
+    tiles(&[
+        ("Ready", depth("messages_ready")),
+        ("Unacked", depth("messages_unacknowledged")),
+        ("Queues", objects("queues")),
+        ("Consumers", objects("consumers")),
+        ("Connections", objects("connections")),
+        ("Channels", objects("channels")),
+    ])
+}
+
+async fn cluster_card(request: &PageRequest) -> Result<Markup> {
+    let nodes = nodes::list(&request.admit().await?);
+    let nodes: Vec<_> = nodes
+        .iter()
+        .map(|node| node.to_full_json(request))
+        .collect();
+    Ok(card("Nodes", rows(request, &NODE_COLUMNS, &nodes)))
+}
+
+fn node_state_badges(node: &Value) -> Markup {
+    html! {
+        @if node["running"] == true {
+            span.badge.good { "running" } " "
+        } @else {
+            span.badge.bad { "down" }
+        }
         @if node["mem_alarm"] == true { span.badge.bad { "memory alarm" } " " }
         @if node["disk_stalled"] == true { span.badge.bad { "hung disk" } " " }
         @if node["disk_free_alarm"] == true { span.badge.bad { "disk alarm" } " " }
@@ -112,33 +128,29 @@ fn condition(node: &Value) -> Markup {
     }
 }
 
-/// A node that is down has none.
-fn figure(value: &Value, show: fn(u64) -> String) -> Markup {
+/// Empty for a node that is down, whose document has no figures.
+fn figure_if_up(value: &Value, show: fn(u64) -> String) -> Markup {
     html! { @if let Some(value) = value.as_u64() { (show(value)) } }
 }
 
-/// Each bar is full when its alarm goes off.
-fn node(visit: &PageRequest) -> Markup {
-    let node_state = &visit.context.node_state;
+fn node_card(request: &PageRequest) -> Markup {
+    let node_state = request.node_state();
     let resources = &node_state.resources;
-    let (used, watermark) = (
-        resources.memory_used_bytes.get(),
-        resources.memory_limit_bytes.get(),
-    );
-    let (free, least) = (
-        resources.disk_free_bytes.get(),
-        resources.disk_limit_bytes.get(),
-    );
-    let resource = |label, alarm, part: u64, of: u64, reading: String| {
-        let share = part as f64 / of.max(1) as f64;
-        let tone = if resources.is_raised(alarm) {
+    let used_bytes = resources.memory_used_bytes.get();
+    let memory_limit_bytes = resources.memory_limit_bytes.get();
+    let free_bytes = resources.disk_free_bytes.get();
+    let disk_limit_bytes = resources.disk_limit_bytes.get();
+    // Each bar is full at the point where its alarm is raised.
+    let memory_share = used_bytes as f64 / memory_limit_bytes.max(1) as f64;
+    let disk_share = disk_limit_bytes as f64 / free_bytes.max(1) as f64;
+    let tone = |alarm, share: f64| {
+        if resources.is_raised(alarm) {
             "bad"
-        } else if share > 0.8 {
+        } else if share > RESOURCE_WARNING_SHARE {
             "warn"
         } else {
             "calm"
-        };
-        gauge(label, share, &reading, tone)
+        }
     };
     let alarms = html! {
         @if resources.is_raised(Alarm::Memory) { span.badge.bad { "memory alarm" } " " }
@@ -146,11 +158,19 @@ fn node(visit: &PageRequest) -> Markup {
         @if resources.alarm().is_none() { span.badge.good { "none" } " " }
         @if node_state.is_drained() { span.badge.warn { "under maintenance" } }
     };
-    let memory = format!("{} used, alarm at {}", size(used), size(watermark));
-    let disk = format!("{} free, alarm at {}", size(free), size(least));
+    let memory = format!(
+        "{} used, alarm at {}",
+        size(used_bytes),
+        size(memory_limit_bytes)
+    );
+    let disk = format!(
+        "{} free, alarm at {}",
+        size(free_bytes),
+        size(disk_limit_bytes)
+    );
     let body = html! {
-        (resource("Memory", Alarm::Memory, used, watermark, memory))
-        (resource("Disk", Alarm::Disk, least, free, disk))
+        (gauge("Memory", memory_share, &memory, tone(Alarm::Memory, memory_share)))
+        (gauge("Disk", disk_share, &disk, tone(Alarm::Disk, disk_share)))
         (facts(&[
             ("Alarms", alarms),
             ("Name", html! { (node_state.config.node_name) }),
@@ -161,14 +181,16 @@ fn node(visit: &PageRequest) -> Markup {
     card("Node", body)
 }
 
-fn shards(visit: &PageRequest) -> Markup {
-    let loads = visit.context.diagnostics.shard_loads();
+fn shards_card(request: &PageRequest) -> Markup {
+    let loads = request.context.diagnostics.shard_loads();
+    let shards = request.node_state().shard_metrics.iter().zip(loads);
     let body = html! {
-        @for (index, (metrics, load)) in visit.context.node_state.shard_metrics.iter().zip(loads).enumerate() {
+        @for (index, (metrics, load)) in shards.enumerate() {
             @let queues = counted(metrics.queues.get(), "queue");
             @let connections = counted(metrics.connections.get(), "connection");
             @let reading = format!("{:.0}% busy · {queues} · {connections}", load * 100.0);
-            (gauge(&format!("Shard {index}"), load, &reading, if load > 0.9 { "warn" } else { "calm" }))
+            @let tone = if load > SHARD_WARNING_LOAD { "warn" } else { "calm" };
+            (gauge(&format!("Shard {index}"), load, &reading, tone))
         }
     };
     card("Shards", body)

@@ -1,132 +1,130 @@
-//! Policies and operator policies.
+//! The lists of policies and operator policies, and the page of one.
 
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::Page;
 use crate::catalog::{ApplyTo, PolicyKind};
-use crate::management::console::action::Action;
-use crate::management::console::actions::{
+use crate::management::Result;
+use crate::management::access::rule::Rule;
+use crate::management::console::action::{Action, reword_not_found};
+use crate::management::console::actions::admin::{
     DELETE_OPERATOR_POLICY, DELETE_POLICY, PUT_OPERATOR_POLICY, PUT_POLICY,
 };
-use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table};
-use crate::management::console::widgets::{card, literal, pairs, plain, tabs, text};
-use crate::management::{Result, UserTag};
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table};
+use crate::management::console::view::widgets::{card, literal, pairs, plain, tabs, text};
+use crate::management::operations::policies::{self, Kind};
 
-/// How the two kinds differ.
-struct Kind {
-    title: &'static str,
+/// The words, links and actions in which the pages of the two kinds of policy differ.
+struct Wording {
+    singular: &'static str,
     plural: &'static str,
-    /// Of the list's page, and in the API.
     list_path: &'static str,
-    path: &'static str,
-    /// Who may change one.
-    rank: UserTag,
+    show_path: &'static str,
     put: &'static Action,
     delete: &'static Action,
 }
 
-static KINDS: [Kind; 2] = [
-    Kind {
-        title: "Policy",
-        plural: "Policies",
-        list_path: "policies",
-        path: "policy",
-        rank: UserTag::Policymaker,
-        put: &PUT_POLICY,
-        delete: &DELETE_POLICY,
-    },
-    Kind {
-        title: "Operator policy",
-        plural: "Operator policies",
-        list_path: "operator-policies",
-        path: "operator-policy",
-        rank: UserTag::Administrator,
-        put: &PUT_OPERATOR_POLICY,
-        delete: &DELETE_OPERATOR_POLICY,
-    },
-];
+static ORDINARY: Wording = Wording {
+    singular: "Policy",
+    plural: "Policies",
+    list_path: "policies",
+    show_path: "policy",
+    put: &PUT_POLICY,
+    delete: &DELETE_POLICY,
+};
 
-const COLUMNS: [Column; 6] = [
-    Column::text("Name", "name", name),
-    Column::VHOST,
-    Column::text("Pattern", "pattern", |_, row| {
-        literal(text(&row["pattern"]))
-    }),
-    Column::text("Applies to", "apply-to", |_, row| plain(&row["apply-to"])).minor(),
-    Column::text("Definition", "", |_, row| pairs(&row["definition"])),
-    Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
-];
+static OPERATOR: Wording = Wording {
+    singular: "Operator policy",
+    plural: "Operator policies",
+    list_path: "operator-policies",
+    show_path: "operator-policy",
+    put: &PUT_OPERATOR_POLICY,
+    delete: &DELETE_OPERATOR_POLICY,
+};
 
-pub(crate) async fn list(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
-    let kind = &KINDS[usize::from(kind == PolicyKind::Operator)];
-    let table = Table {
-        noun: "policies",
-        source: Link::to(kind.list_path),
-        columns: &COLUMNS,
-    };
-    let table = table
-        .searchable(visit, Some(&format!("{}/{{}}", kind.list_path)))
-        .await?;
+fn wording<K: Kind>() -> &'static Wording {
+    match K::KIND {
+        PolicyKind::Ordinary => &ORDINARY,
+        PolicyKind::Operator => &OPERATOR,
+    }
+}
+
+fn columns<K: Kind>() -> [Column; 6] {
+    [
+        Column::text("Name", "name", name_cell::<K>),
+        Column::VHOST,
+        Column::text("Pattern", "pattern", |_, row| {
+            literal(text(&row["pattern"]))
+        }),
+        Column::text("Applies to", "apply-to", |_, row| plain(&row["apply-to"])).minor(),
+        Column::text("Definition", "", |_, row| pairs(&row["definition"])),
+        Column::number("Priority", "priority", |_, row| plain(&row["priority"])).minor(),
+    ]
+}
+
+pub(crate) async fn list<K: Kind>(request: &PageRequest) -> Result<Page> {
+    let wording = wording::<K>();
+    let policies =
+        policies::list::<K>(request, request.optional_query("vhost")).map_err(reword_not_found)?;
+    let table = Table::new("policies", &columns::<K>())
+        .with_vhost_choice()
+        .searchable(request, &policies)?;
     let name = Field::text("name", "Name")
         .required()
         .hint("It replaces one of the same name");
+    let fields = form_fields(name, request.vhost_field(), &Value::Null);
+    let kinds = [&ORDINARY, &OPERATOR].map(|kind| (kind.plural, Link::to(kind.list_path)));
     let body = html! {
-        (tabs("Kinds of policy", &KINDS.each_ref().map(|kind| (kind.plural, Link::to(kind.list_path))), kind.plural))
-        @if visit.caller.is(kind.rank) {
-            (visit.folded_form("New policy", kind.put, &fields(name, visit.vhost_field(), &Value::Null)))
-        }
+        (tabs("Kinds of policy", &kinds, wording.plural))
+        @if may_edit::<K>(request) { (request.folded_form("New policy", wording.put, &fields)) }
         (table)
     };
     Ok(Page::new("Policies", body))
 }
 
-pub(crate) async fn show(visit: &PageRequest, kind: PolicyKind) -> Result<Page> {
-    let (kind, vhost, name) = (
-        &KINDS[usize::from(kind == PolicyKind::Operator)],
-        visit.query("vhost"),
-        visit.query("name"),
+pub(crate) async fn show<K: Kind>(request: &PageRequest) -> Result<Page> {
+    let wording = wording::<K>();
+    let vhost = request.query("vhost");
+    let name = request.query("name");
+    let lookup = async { policies::find::<K>(&request.admit().await?, vhost, name) };
+    let policy = request.find("policy", &["vhost", "name"], lookup).await?;
+    let fields = form_fields(
+        Field::hidden("name", name),
+        Field::hidden("vhost", vhost),
+        &policy,
     );
-    let policy = visit
-        .fetch(
-            "policy",
-            &format!("{}/{{}}/{{}}", kind.list_path),
-            &["vhost", "name"],
-        )
-        .await?;
-    let form = visit.form(
-        kind.put,
-        &fields(
-            Field::hidden("name", name),
-            Field::hidden("vhost", vhost),
-            &policy,
-        ),
-    );
-    let delete = visit.button(kind.delete, &[("vhost", vhost), ("name", name)]);
+    let form = request.form(wording.put, &fields);
+    let delete = request.button(wording.delete, &[("vhost", vhost), ("name", name)]);
     Ok(Page::new(name, card("Settings", form))
-        .about(kind.title, vhost)
+        .about(wording.singular, vhost)
         .with_tools(delete))
 }
 
-fn name(visit: &PageRequest, policy: &Value) -> Markup {
-    let name = text(&policy["name"]);
-    match KINDS
-        .iter()
-        .find(|kind| kind.list_path == visit.route.path && visit.caller.is(kind.rank))
-    {
-        Some(kind) => Link::within(kind.path, text(&policy["vhost"]), name).labelled(name),
-        None => html! { (name) },
-    }
+/// Decides only what is offered. The operations check the tag themselves.
+fn may_edit<K: Kind>(request: &PageRequest) -> bool {
+    request.caller.is(K::Editor::TAG)
 }
 
-fn fields(name: Field, vhost: Field, policy: &Value) -> [Field; 6] {
-    let definition = policy["definition"].as_object().into_iter().flatten();
-    let definition: String = definition
-        .map(|(name, value)| format!("{name} = {value}\n"))
-        .collect();
+fn name_cell<K: Kind>(request: &PageRequest, policy: &Value) -> Markup {
+    let name = text(&policy["name"]);
+    if !may_edit::<K>(request) {
+        return html! { (name) };
+    }
+    Link::within(wording::<K>().show_path, text(&policy["vhost"]), name).labelled(name)
+}
+
+/// `policy` fills the form in. It is null for a new policy.
+fn form_fields(name: Field, vhost: Field, policy: &Value) -> [Field; 6] {
+    let mut definition = String::new();
+    if let Value::Object(settings) = &policy["definition"] {
+        for (key, value) in settings {
+            definition += &format!("{key} = {value}\n");
+        }
+    }
     [
         name,
         vhost,

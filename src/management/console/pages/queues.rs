@@ -3,21 +3,26 @@
 use maud::{Markup, Render, html};
 use serde_json::Value;
 
-use super::{Page, bindings, clients, findings};
+use super::{bindings, clients, findings};
 use crate::management::Result;
-use crate::management::console::actions::{BIND, DECLARE_QUEUE, DELETE_QUEUE, PURGE};
-use crate::management::console::chart::{RATES, charts};
-use crate::management::console::field::Field;
+use crate::management::console::action::reword_not_found;
+use crate::management::console::actions::topology::{
+    BIND, DECLARE_QUEUE, DELETE_QUEUE, PURGE_QUEUE,
+};
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table, rows};
-use crate::management::console::widgets::{
-    badges, card, count, facts, items, live, moment, pairs, plain, rate, state, tabs, text, tiles,
-    whole,
+use crate::management::console::view::chart::{RATES, charts};
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table, rows};
+use crate::management::console::view::widgets::{
+    badges, card, count, date_time, facts, integer, items, live, pairs, plain, rate, state, tabs,
+    text, tiles,
 };
 use crate::management::diagnostics::Subject;
+use crate::management::documents::projection::Document;
 use crate::management::format::size;
-use crate::management::projection::{Columns, Document};
+use crate::management::operations::{self, queues};
 
 const COLUMNS: [Column; 11] = [
     Column::text("Name", "name", |_, row| {
@@ -34,7 +39,7 @@ const COLUMNS: [Column; 11] = [
     Column::text(
         "State",
         "state",
-        |visit, row| html! { @if !visit.nodes.is_lone() { (availability(row)) } },
+        |request, row| html! { @if !request.nodes.is_lone() { (availability(row)) } },
     )
     .minor(),
     Column::number("Ready", "messages_ready", |_, row| {
@@ -60,16 +65,15 @@ const COLUMNS: [Column; 11] = [
     .minor(),
 ];
 
-pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "queues",
-        source: Link::to("queues"),
-        columns: &COLUMNS,
-    };
-    let table = table.searchable(visit, Some("queues/{}")).await?;
+pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
+    let queues =
+        queues::list(request, request.optional_query("vhost")).map_err(reword_not_found)?;
+    let table = Table::new("queues", &COLUMNS)
+        .with_vhost_choice()
+        .searchable(request, queues)?;
     let fields = [
         Field::text("name", "Name").required(),
-        visit.vhost_field(),
+        request.vhost_field(),
         Field::labelled_choice(
             "x-queue-type",
             "Type",
@@ -86,67 +90,63 @@ pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
         Field::number("x-max-length", "Maximum length"),
         Field::number("x-max-priority", "Maximum priority"),
         Field::table("arguments", "Other arguments"),
-        Field::tick("durable", "Durable", true),
-        Field::tick("auto_delete", "Auto-delete", false),
+        Field::checkbox("durable", "Durable", true),
+        Field::checkbox("auto_delete", "Auto-delete", false),
     ];
-    Ok(Page::new(
-        "Queues",
-        html! { (visit.folded_form("New queue", &DECLARE_QUEUE, &fields)) (table) },
-    ))
+    let form = request.folded_form("New queue", &DECLARE_QUEUE, &fields);
+    Ok(Page::new("Queues", html! { (form) (table) }))
 }
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let (vhost, name) = (visit.query("vhost"), visit.query("name"));
-    let queue = visit
-        .fetch("queue", "queues/{}/{}", &["vhost", "name"])
-        .await?;
-    let source = Link::api("queues/{}/{}/bindings", &[vhost, name]);
-    let inbound = Table {
-        noun: "bindings",
-        source,
-        columns: &bindings::INBOUND,
-    }
-    .embedded(visit)
-    .await?;
-    let (home, now) = (visit.vhost(vhost)?, visit.context.node_state.now().wall);
-    let definition = home.find_queue(name)?;
-    let found = visit.findings(Subject::Queue(home, definition));
-    let found: Vec<_> = found
-        .iter()
-        .map(|finding| finding.to_json(visit, Columns::ALL, true))
-        .collect();
-    let trace = visit.context.diagnostics.trace_of_queue(definition, now);
-    let (since, consumers) = (trace.starts_at(), items(&queue["consumer_details"]));
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let vhost = request.query("vhost");
+    let name = request.query("name");
+    let lookup = queues::details(request, vhost, name);
+    let details = request.find("queue", &["vhost", "name"], lookup).await?;
+    let queue = details.to_full_json(request);
+
+    let inbound = operations::bindings::to_queue(request, vhost, name)?;
+    let inbound = Table::new("bindings", &bindings::INBOUND).embedded(request, &inbound)?;
+    let found = request.findings(Subject::Queue(request.vhost(vhost)?, &details.queue));
+    let now = request.node_state().now().wall;
+    let trace = request
+        .context
+        .diagnostics
+        .trace_of_queue(&details.queue, now);
+    let since = trace.starts_at();
+    // The last of the rates is that of confirms, which are not counted by queue.
+    let rates = &RATES[..3];
+    let consumers = items(&queue["consumer_details"]);
     let summary = html! {
-        (findings::cards(visit, &found))
+        (findings::cards(request, &found))
         (tiles(&[
             ("Ready", count(&queue["messages_ready"])),
             ("Unacked", count(&queue["messages_unacknowledged"])),
             ("Delayed", count(&queue["messages_delayed"])),
             ("Consumers", count(&queue["consumers"])),
             ("Redelivered/s", rate(&queue["message_stats"]["redeliver_details"])),
-            ("Size", size(whole(&queue["message_bytes"])).render()),
+            ("Size", size(integer(&queue["message_bytes"])).render()),
         ]))
-        (charts(visit, &[trace], &RATES[..3], since, now))
-        (card("Consumers", rows(visit, &clients::CONSUMERS, consumers)))
-        .columns { (card("Settings", settings(visit, &queue))) (card("Bindings", inbound)) }
+        (charts(request, &[trace], rates, since, now))
+        (card("Consumers", rows(request, &clients::CONSUMERS, consumers)))
+        .columns { (card("Settings", settings(request, &queue))) (card("Bindings", inbound)) }
     };
-    let ends = [
+    let binding_fields = bindings::form_fields([
+        Field::hidden("vhost", vhost),
         Field::text("source", "From exchange").required(),
         Field::hidden("kind", "q"),
         Field::hidden("destination", name),
-    ];
-    let bind = bindings::fields(Field::hidden("vhost", vhost), ends);
-    Ok(page(
-        visit,
-        "Summary",
-        html! { (live("queue", summary)) (visit.folded_form("New binding", &BIND, &bind)) },
-    ))
+    ]);
+    let body = html! {
+        (live("queue", summary))
+        (request.folded_form("New binding", &BIND, &binding_fields))
+    };
+    Ok(tabbed_page(request, "Summary", body))
 }
 
-/// What the views of one queue share.
-pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
-    let (vhost, name) = (visit.query("vhost"), visit.query("name"));
+/// Puts `body` under the title, buttons and tabs that the pages about one queue share.
+pub(super) fn tabbed_page(request: &PageRequest, current_tab: &str, body: Markup) -> Page {
+    let vhost = request.query("vhost");
+    let name = request.query("name");
     let views = [
         ("Summary", Link::queue(vhost, name)),
         ("Messages", Link::within("messages", vhost, name)),
@@ -158,14 +158,17 @@ pub(crate) fn page(visit: &PageRequest, current: &str, body: Markup) -> Page {
         ),
     ];
     let fields = [("vhost", vhost), ("name", name)];
-    Page::new(
-        name,
-        html! { (tabs("Views of this queue", &views, current)) (body) },
-    )
-    .about("Queue", vhost)
-    .with_tools(html! { (visit.button(&PURGE, &fields)) (visit.button(&DELETE_QUEUE, &fields)) })
+    let tools = html! {
+        (request.button(&PURGE_QUEUE, &fields))
+        (request.button(&DELETE_QUEUE, &fields))
+    };
+    let body = html! { (tabs("Views of this queue", &views, current_tab)) (body) };
+    Page::new(name, body)
+        .about("Queue", vhost)
+        .with_tools(tools)
 }
 
+/// Badges for the settings that matter most, whether they come from arguments or from a policy.
 fn features(queue: &Value) -> Markup {
     let has = |setting: &str| {
         !queue["arguments"][format!("x-{setting}")].is_null()
@@ -183,11 +186,15 @@ fn features(queue: &Value) -> Markup {
 }
 
 fn availability(queue: &Value) -> Markup {
-    let (online, replicas) = (
-        items(&queue["online"]).len(),
-        items(&queue["members"]).len(),
-    );
-    html! { (state(&queue["state"])) @if replicas > 0 { " " span.badge.warn[online < replicas] { (online) " of " (replicas) } } }
+    let online_count = items(&queue["online"]).len();
+    let replica_count = items(&queue["members"]).len();
+    html! {
+        (state(&queue["state"]))
+        @if replica_count > 0 {
+            " "
+            span.badge.warn[online_count < replica_count] { (online_count) " of " (replica_count) }
+        }
+    }
 }
 
 fn replicas(queue: &Value) -> Markup {
@@ -202,9 +209,9 @@ fn replicas(queue: &Value) -> Markup {
     }
 }
 
-fn settings(visit: &PageRequest, queue: &Value) -> Markup {
+fn settings(request: &PageRequest, queue: &Value) -> Markup {
     let in_cluster = |shown: Markup| {
-        if visit.nodes.is_lone() {
+        if request.nodes.is_lone() {
             Markup::default()
         } else {
             shown
@@ -212,7 +219,7 @@ fn settings(visit: &PageRequest, queue: &Value) -> Markup {
     };
     let oldest = queue["head_message_timestamp"]
         .as_u64()
-        .map(|seconds| moment(seconds.saturating_mul(1000)));
+        .map(|seconds| date_time(seconds.saturating_mul(1000)));
     facts(&[
         (
             "Type",

@@ -1,24 +1,27 @@
-//! Users, with their permissions and limits.
+//! The list of users, and the page of one with its permissions and limits.
 
 use maud::{Markup, html};
 use serde_json::Value;
 
-use super::Page;
 use crate::definitions::commands::USER_LIMITS;
 use crate::management::Result;
 use crate::management::console::action::Action;
-use crate::management::console::actions::{
-    ADD_USER, DELETE_USER, LIMIT_USER, PERMIT, PERMIT_TOPICS, REVOKE, REVOKE_TOPICS, UNLIMIT_USER,
-    UPDATE_USER,
+use crate::management::console::actions::admin::{
+    ADD_USER, CLEAR_PERMISSIONS, CLEAR_TOPIC_PERMISSIONS, DELETE_USER, LIFT_USER_LIMIT,
+    SET_PERMISSIONS, SET_TOPIC_PERMISSIONS, SET_USER_LIMIT, UPDATE_USER,
 };
-use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table};
-use crate::management::console::widgets::{card, count, facts, items, literal, plain, text, words};
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table};
+use crate::management::console::view::widgets::{
+    card, comma_separated, count, facts, items, literal, plain, text,
+};
+use crate::management::operations::users::{self, Filter};
 
-const TAGS: &str = "Any of administrator, monitoring, policymaker and management, with commas";
-const VHOSTS_SHOWN: usize = 5;
+const TAGS_HINT: &str = "Any of administrator, monitoring, policymaker and management, with commas";
+const MAX_VHOSTS_SHOWN: usize = 5;
 
 const COLUMNS: [Column; 4] = [
     Column::text("Name", "name", |_, row| {
@@ -31,7 +34,8 @@ const COLUMNS: [Column; 4] = [
     ),
     Column::text("May use", "", vhosts_of).minor(),
     Column::text("Password", "", |_, row| {
-        plain(&(row["password_hash"] != "").into())
+        let has_password = row["password_hash"] != "";
+        plain(&has_password.into())
     })
     .minor(),
 ];
@@ -42,7 +46,8 @@ const VHOST: Column = Column::text("Vhost", "vhost", |_, row| {
     Link::named("vhost", text(&row["vhost"])).labelled(text(&row["vhost"]))
 });
 
-pub(crate) const PERMISSIONS: [Column; 6] = [
+/// The first column is the user, which a user's own page leaves out.
+pub(super) const PERMISSIONS: [Column; 6] = [
     Column::text("User", "user", |_, row| {
         Link::named("user", text(&row["user"])).labelled(text(&row["user"]))
     }),
@@ -52,9 +57,9 @@ pub(crate) const PERMISSIONS: [Column; 6] = [
     }),
     WRITE,
     READ,
-    Column::number("", "", |visit, row| {
-        visit.button(
-            &REVOKE,
+    Column::number("", "", |request, row| {
+        request.button(
+            &CLEAR_PERMISSIONS,
             &["vhost", "user"].map(|name| (name, text(&row[name]))),
         )
     }),
@@ -65,87 +70,81 @@ const TOPIC_PERMISSIONS: [Column; 5] = [
     Column::text("Exchange", "exchange", |_, row| plain(&row["exchange"])),
     WRITE,
     READ,
-    Column::number("", "", |visit, row| {
-        visit.button(
-            &REVOKE_TOPICS,
+    Column::number("", "", |request, row| {
+        request.button(
+            &CLEAR_TOPIC_PERMISSIONS,
             &["vhost", "user", "exchange"].map(|name| (name, text(&row[name]))),
         )
     }),
 ];
 
-pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "users",
-        source: Link::to("users"),
-        columns: &COLUMNS,
-    }
-    .searchable(visit, None)
-    .await?;
+pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
+    let users = users::list(&request.admit().await?);
+    let table = Table::new("users", &COLUMNS).searchable(request, &users)?;
     let fields = [
         Field::text("name", "Name").required(),
         Field::password("password", "Password").hint("If blank, the user cannot log in with one"),
-        Field::text("tags", "Tags").hint(TAGS),
+        Field::text("tags", "Tags").hint(TAGS_HINT),
     ];
-    Ok(Page::new(
-        "Users",
-        html! { (visit.folded_form("New user", &ADD_USER, &fields)) (table) },
-    ))
+    let form = request.folded_form("New user", &ADD_USER, &fields);
+    Ok(Page::new("Users", html! { (form) (table) }))
 }
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let (name, user) = (
-        visit.query("name"),
-        visit.fetch("user", "users/{}", &["name"]).await?,
-    );
-    let source = |template| Link::api(template, &[name]);
-    let permissions = Table {
-        noun: "permissions",
-        source: source("users/{}/permissions"),
-        columns: &PERMISSIONS[1..],
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let name = request.query("name");
+    let admitted = request.admit().await?;
+    let lookup = async { users::find(&admitted, name) };
+    let user = request.find("user", &["name"], lookup).await?;
+    let filter = Filter {
+        vhost: None,
+        user: Some(name),
     };
-    let topics = Table {
-        noun: "topic permissions",
-        source: source("users/{}/topic-permissions"),
-        columns: &TOPIC_PERMISSIONS,
-    };
-    let (permissions, topics) = (
-        permissions.embedded(visit).await?,
-        topics.embedded(visit).await?,
-    );
+    let permissions = users::permissions(&admitted, filter)?;
+    let permissions =
+        Table::new("permissions", &PERMISSIONS[1..]).embedded(request, &permissions)?;
+    let topics = users::topic_permissions(&admitted, filter)?;
+    let topics = Table::new("topic permissions", &TOPIC_PERMISSIONS).embedded(request, &topics)?;
     let settings = [
         Field::hidden("name", name),
         Field::text("tags", "Tags")
-            .value(&words(&user["tags"]))
-            .hint(TAGS),
+            .value(&comma_separated(&user["tags"]))
+            .hint(TAGS_HINT),
         Field::password("password", "New password").hint("If blank, it stays as it is"),
     ];
     let topic_fields = [
         Field::hidden("user", name),
-        visit.vhost_field(),
+        request.vhost_field(),
         Field::text("exchange", "Topic exchange")
             .value("amq.topic")
             .required(),
         Field::text("write", "Keys to publish with").value(".*"),
         Field::text("read", "Keys to bind with").value(".*"),
     ];
+    let limit_names = USER_LIMITS.map(|(name, _)| name);
+    let limit_actions = LimitActions {
+        set: &SET_USER_LIMIT,
+        lift: &LIFT_USER_LIMIT,
+    };
     let body = html! {
         (card("Permissions", html! {
-            (permissions) (permitting(visit, Field::hidden("user", name), visit.vhost_field()))
+            (permissions)
+            (permissions_form(request, Field::hidden("user", name), request.vhost_field()))
         }))
         (card("Topic permissions", html! {
-            (topics) (visit.folded_form("Restrict routing keys", &PERMIT_TOPICS, &topic_fields))
+            (topics)
+            (request.folded_form("Restrict routing keys", &SET_TOPIC_PERMISSIONS, &topic_fields))
         }))
         .columns {
-            (card("Settings", visit.form(&UPDATE_USER, &settings)))
-            (limits(visit, &user["limits"], USER_LIMITS.map(|(name, _)| name), Some([&LIMIT_USER, &UNLIMIT_USER])))
+            (card("Settings", request.form(&UPDATE_USER, &settings)))
+            (limits_card(request, &user["limits"], limit_names, Some(limit_actions)))
         }
     };
     Ok(Page::new(name, body)
         .about("User", "")
-        .with_tools(visit.button(&DELETE_USER, &[("name", name)])))
+        .with_tools(request.button(&DELETE_USER, &[("name", name)])))
 }
 
-pub(crate) fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Markup {
+pub(super) fn permissions_form(request: &PageRequest, user: Field, vhost: Field) -> Markup {
     let pattern = |name, label| {
         Field::text(name, label)
             .value(".*")
@@ -158,46 +157,59 @@ pub(crate) fn permitting(visit: &PageRequest, user: Field, vhost: Field) -> Mark
         pattern("write", "Write"),
         pattern("read", "Read"),
     ];
-    visit.folded_form("Grant permissions", &PERMIT, &fields)
+    request.folded_form("Grant permissions", &SET_PERMISSIONS, &fields)
 }
 
-/// The limits of the user or vhost that the page is about. `actions` set and lift one, if the caller may.
-pub(crate) fn limits(
-    visit: &PageRequest,
+#[derive(Clone, Copy)]
+pub(super) struct LimitActions {
+    pub(super) set: &'static Action,
+    pub(super) lift: &'static Action,
+}
+
+/// The limits of the user or vhost that the page is about. `values` has those that are set, and
+/// `actions` is `None` if the caller may not change them.
+pub(super) fn limits_card(
+    request: &PageRequest,
     values: &Value,
-    known: [&str; 2],
-    actions: Option<[&Action; 2]>,
+    limit_names: [&str; 2],
+    actions: Option<LimitActions>,
 ) -> Markup {
-    let name = visit.query("name");
+    let name = request.query("name");
     let row = |limit: &str| {
         html! {
             @if values[limit].is_null() { "unlimited" } @else {
                 (count(&values[limit])) " "
-                @if let Some([_, lift]) = actions { (visit.button(lift, &[("name", name), ("limit", limit)])) }
+                @if let Some(actions) = actions {
+                    (request.button(actions.lift, &[("name", name), ("limit", limit)]))
+                }
             }
         }
     };
     let fields = [
         Field::hidden("name", name),
-        Field::choice("limit", "Limit", known),
+        Field::choice("limit", "Limit", limit_names),
         Field::number("value", "At most").required(),
     ];
     let body = html! {
-        (facts(&known.map(|limit| (limit, row(limit)))))
-        @if let Some([set, _]) = actions { (visit.folded_form("Set a limit", set, &fields)) }
+        (facts(&limit_names.map(|limit| (limit, row(limit)))))
+        @if let Some(actions) = actions {
+            (request.folded_form("Set a limit", actions.set, &fields))
+        }
     };
     card("Limits", body)
 }
 
-fn vhosts_of(visit: &PageRequest, user: &Value) -> Markup {
-    let held = visit
-        .catalog
-        .user(text(&user["name"]))
-        .into_iter()
-        .flat_map(|user| user.permissions.keys());
-    let names: Vec<&str> = held.map(|name| &**name).take(VHOSTS_SHOWN + 1).collect();
+/// The first few vhosts in which a user has permissions.
+fn vhosts_of(request: &PageRequest, user: &Value) -> Markup {
+    let mut names: Vec<&str> = Vec::new();
+    if let Some(user) = request.catalog.user(text(&user["name"])) {
+        // One more than is shown tells whether there are more.
+        let vhosts = user.permissions.keys().take(MAX_VHOSTS_SHOWN + 1);
+        names.extend(vhosts.map(|name| &**name));
+    }
     html! {
-        (names[..names.len().min(VHOSTS_SHOWN)].join(", "))
-        @if names.len() > VHOSTS_SHOWN { ", …" } @else if names.is_empty() { span.zero { "no vhost" } }
+        (names[..names.len().min(MAX_VHOSTS_SHOWN)].join(", "))
+        @if names.len() > MAX_VHOSTS_SHOWN { ", …" }
+        @if names.is_empty() { span.zero { "no vhost" } }
     }
 }

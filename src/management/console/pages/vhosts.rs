@@ -1,18 +1,24 @@
-//! Vhosts, with their history, limits and users.
+//! The list of vhosts, and the page of one with its history, limits and users.
 
-use maud::html;
+use maud::{Markup, html};
 use serde_json::Value;
 
-use super::{Page, overview, users};
+use super::overview;
+use super::users::{LimitActions, PERMISSIONS, limits_card, permissions_form};
 use crate::definitions::commands::VHOST_LIMITS;
-use crate::management::console::actions::{
-    ADD_VHOST, DELETE_VHOST, LIMIT_VHOST, UNLIMIT_VHOST, UPDATE_VHOST,
+use crate::management::console::actions::admin::{
+    ADD_VHOST, DELETE_VHOST, LIFT_VHOST_LIMIT, SET_VHOST_LIMIT, UPDATE_VHOST,
 };
-use crate::management::console::field::Field;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
-use crate::management::console::table::{Column, Table};
-use crate::management::console::widgets::{card, count, facts, live, plain, rate, text, words};
+use crate::management::console::view::field::Field;
+use crate::management::console::view::layout::Page;
+use crate::management::console::view::table::{Column, Table};
+use crate::management::console::view::widgets::{
+    card, comma_separated, count, facts, live, plain, rate, text,
+};
+use crate::management::documents::projection::Document;
+use crate::management::operations::{users, vhosts};
 use crate::management::{Result, UserTag};
 
 const COLUMNS: [Column; 6] = [
@@ -43,87 +49,93 @@ const COLUMNS: [Column; 6] = [
     .minor(),
 ];
 
-pub(crate) async fn list(visit: &PageRequest) -> Result<Page> {
-    let table = Table {
-        noun: "vhosts",
-        source: Link::to("vhosts"),
-        columns: &COLUMNS,
-    }
-    .searchable(visit, None)
-    .await?;
-    let fields = fields(Field::text("name", "Name").required(), &Value::Null);
+pub(crate) async fn list(request: &PageRequest) -> Result<Page> {
+    let vhosts = vhosts::list(request);
+    let table = Table::new("vhosts", &COLUMNS).searchable(request, &vhosts)?;
+    let fields = form_fields(Field::text("name", "Name").required(), &Value::Null);
     let body = html! {
-        @if visit.caller.is(UserTag::Administrator) { (visit.folded_form("New vhost", &ADD_VHOST, &fields)) }
+        @if request.caller.is(UserTag::Administrator) {
+            (request.folded_form("New vhost", &ADD_VHOST, &fields))
+        }
         (table)
     };
     Ok(Page::new("Vhosts", body))
 }
 
-pub(crate) async fn show(visit: &PageRequest) -> Result<Page> {
-    let (name, vhost) = (
-        visit.query("name"),
-        visit.fetch("vhost", "vhosts/{}", &["name"]).await?,
-    );
-    let is_administrator = visit.caller.is(UserTag::Administrator);
-    // A monitor may know of a vhost that it may not enter.
-    let limits = visit
-        .api
-        .get(&Link::api("vhost-limits/{}", &[name]))
-        .await
-        .ok();
-    let permissions = Table {
-        noun: "permissions",
-        source: Link::api("vhosts/{}/permissions", &[name]),
-        columns: &users::PERMISSIONS,
-    };
-    let permissions = if is_administrator {
-        Some(permissions.embedded(visit).await?)
+pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
+    let name = request.query("name");
+    let lookup = async { vhosts::find(request, name) };
+    let found = request.find("vhost", &["name"], lookup).await?;
+    let vhost = found.to_full_json(request);
+
+    let is_administrator = request.caller.is(UserTag::Administrator);
+    let settings = if is_administrator {
+        let fields = form_fields(Field::hidden("name", name), &vhost);
+        request.form(&UPDATE_VHOST, &fields)
     } else {
-        None
-    };
-    let settings = match is_administrator {
-        true => visit.form(&UPDATE_VHOST, &fields(Field::hidden("name", name), &vhost)),
-        false => facts(&[
+        facts(&[
             ("Description", plain(&vhost["description"])),
             ("Default queue type", plain(&vhost["default_queue_type"])),
-        ]),
+        ])
     };
-    let actions = is_administrator.then_some([&LIMIT_VHOST, &UNLIMIT_VHOST]);
-    let user = Field::text("user", "User").required();
+    let permissions = if is_administrator {
+        permissions_card(request, name).await?
+    } else {
+        Markup::default()
+    };
     let body = html! {
-        (live("vhost", overview::history(visit, visit.monitored_vhosts().filter(|vhost| *vhost.name == *name))))
-        .columns {
-            (card("Settings", settings))
-            @if let Some(limits) = limits {
-                (users::limits(visit, &limits[0]["value"], VHOST_LIMITS.map(|(name, _)| name), actions))
-            }
-        }
-        @if let Some(permissions) = permissions {
-            (card("Permissions", html! {
-                (permissions) (users::permitting(visit, user, Field::hidden("vhost", name)))
-            }))
-        }
+        (live("vhost", overview::history(request, [&found].into_iter())))
+        .columns { (card("Settings", settings)) (limits(request, name, is_administrator)) }
+        (permissions)
     };
     let tools = html! {
         a.button href=(Link::to("queues").with("vhost", name)) { "Queues" }
         a.button href=(Link::to("topology").with("vhost", name)) { "Topology" }
-        @if is_administrator { (visit.button(&DELETE_VHOST, &[("name", name)])) }
+        @if is_administrator { (request.button(&DELETE_VHOST, &[("name", name)])) }
     };
     Ok(Page::new(name, body).about("Vhost", "").with_tools(tools))
 }
 
-fn fields(name: Field, vhost: &Value) -> [Field; 5] {
+/// Empty for a monitor who may know of the vhost, but may not enter it.
+fn limits(request: &PageRequest, vhost: &str, may_change: bool) -> Markup {
+    let Ok(mut entries) = vhosts::limits(request, Some(vhost)) else {
+        return Markup::default();
+    };
+    // A vhost without limits has no entry.
+    let entry = entries.pop().unwrap_or_default();
+    let actions = may_change.then_some(LimitActions {
+        set: &SET_VHOST_LIMIT,
+        lift: &LIFT_VHOST_LIMIT,
+    });
+    let limit_names = VHOST_LIMITS.map(|(name, _)| name);
+    limits_card(request, &entry["value"], limit_names, actions)
+}
+
+async fn permissions_card(request: &PageRequest, vhost: &str) -> Result<Markup> {
+    let filter = users::Filter {
+        vhost: Some(vhost),
+        user: None,
+    };
+    let permissions = users::permissions(&request.admit().await?, filter)?;
+    let table = Table::new("permissions", &PERMISSIONS).embedded(request, &permissions)?;
+    let user = Field::text("user", "User").required();
+    let form = permissions_form(request, user, Field::hidden("vhost", vhost));
+    Ok(card("Permissions", html! { (table) (form) }))
+}
+
+/// `vhost` fills the form in. It is null for a new vhost.
+fn form_fields(name: Field, vhost: &Value) -> [Field; 5] {
     [
         name,
         Field::text("description", "Description").value(text(&vhost["description"])),
-        Field::text("tags", "Tags").value(&words(&vhost["tags"])),
+        Field::text("tags", "Tags").value(&comma_separated(&vhost["tags"])),
         Field::choice(
             "default_queue_type",
             "Default queue type",
             ["classic", "quorum"],
         )
         .value(text(&vhost["default_queue_type"])),
-        Field::tick(
+        Field::checkbox(
             "protected",
             "Protected from deletion",
             vhost["protected_from_deletion"] == true,

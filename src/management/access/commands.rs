@@ -1,0 +1,66 @@
+//! Authorises a command for the catalog, and runs it. Only a request under the lease can.
+
+use super::caller::UserTag;
+use super::rule::{Admitted, Leased};
+use crate::catalog::{Command, DeclareRules, Destination, Outcome, PolicyKind};
+use crate::definitions::{parameters, with_defaults};
+use crate::management::{Error, Result};
+
+impl<R> Admitted<Leased<R>> {
+    /// Runs a command if the caller may give it. The change is synced by the time this returns.
+    pub(crate) async fn run(&self, command: Command) -> Result<Outcome> {
+        self.authorize(&command)?;
+        let config = self.config();
+        let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
+        let command = DeclareRules::from(config.declares).attach(command);
+        Ok(self.context.direct_client.apply(command).await?)
+    }
+
+    /// Like [`run`](Self::run), but fails with 404 if the command found nothing to act on.
+    pub(crate) async fn run_or_not_found(&self, command: Command) -> Result<Outcome> {
+        match self.run(command).await? {
+            Outcome::Absent => Err(Error::not_found()),
+            outcome => Ok(outcome),
+        }
+    }
+
+    /// A command can need more than the rule of its operation. For example, a policymaker may set
+    /// runtime parameters, but not one that stands for an operator policy.
+    fn authorize(&self, command: &Command) -> Result<()> {
+        match command {
+            Command::DeclareExchange { vhost, .. }
+            | Command::DeleteExchange { vhost, .. }
+            | Command::DeclareQueue { vhost, .. }
+            | Command::DeleteQueue { vhost, .. } => self.check_permissions(vhost, command),
+            Command::Bind(binding) | Command::Unbind(binding) => {
+                self.check_permissions(&binding.vhost, command)?;
+                if let Destination::Queue(queue) = &binding.destination {
+                    // Only its own connection may bind an exclusive queue.
+                    self.vhost(&binding.vhost)?.usable_queue(queue, None)?;
+                }
+                Ok(())
+            }
+            Command::PutPolicy { vhost, kind, .. } | Command::DeletePolicy { vhost, kind, .. } => {
+                match kind {
+                    PolicyKind::Ordinary => {
+                        self.vhost(vhost)?;
+                        self.caller.require(UserTag::Policymaker)
+                    }
+                    PolicyKind::Operator => {
+                        self.caller.require(UserTag::Administrator)?;
+                        self.require_operator_policy_changes()
+                    }
+                }
+            }
+            Command::SetParameter { name, .. } if !parameters::is_reserved(name) => {
+                self.caller.require(UserTag::Policymaker)
+            }
+            _ => self.caller.require(UserTag::Administrator),
+        }
+    }
+
+    fn check_permissions(&self, vhost: &str, command: &Command) -> Result<()> {
+        let access = self.access(vhost)?;
+        Ok(access.check_command(command, self.vhost(vhost)?)?)
+    }
+}

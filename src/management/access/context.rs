@@ -1,0 +1,133 @@
+//! One caller's view of the broker: the vhosts and resources that its permissions reach.
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+
+use super::caller::Caller;
+use crate::auth::{Access, Permission, Resource};
+use crate::catalog::{Catalog, QueueDef, Vhost};
+use crate::config::Config;
+use crate::management::cluster::nodes::Nodes;
+use crate::management::{Error, ManagementState, Result};
+use crate::shard::NodeState;
+
+/// A caller, with the catalog and the nodes as they were when its request arrived.
+///
+/// Reach a vhost through [`vhost`](Self::vhost) or [`vhosts`](Self::vhosts), which check the
+/// caller's permissions. Reading `catalog` directly checks nothing.
+#[derive(Clone)]
+pub(crate) struct RequestContext {
+    pub(crate) context: Arc<ManagementState>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) caller: Caller,
+    pub(crate) nodes: Arc<Nodes>,
+}
+
+impl RequestContext {
+    pub(crate) fn new(state: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
+        Self {
+            nodes: Arc::new(Nodes::of(&state.node_state)),
+            context: state,
+            catalog,
+            caller,
+        }
+    }
+
+    pub(crate) fn node_state(&self) -> &Arc<NodeState> {
+        &self.context.node_state
+    }
+
+    pub(crate) fn config(&self) -> &Config {
+        self.context.config()
+    }
+
+    /// The vhost, if it exists and the caller may look inside it.
+    pub(crate) fn vhost(&self, name: &str) -> Result<&Vhost> {
+        let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
+        if !self.caller.may_enter(name) {
+            return Err(self.caller.no_permissions_in(name));
+        }
+        Ok(vhost)
+    }
+
+    /// The vhosts that the caller may look inside.
+    pub(crate) fn vhosts(&self) -> impl Iterator<Item = &Vhost> {
+        self.catalog
+            .vhosts()
+            .filter(|vhost| self.caller.may_enter(&vhost.name))
+    }
+
+    /// What a listing covers: the vhost named `only`, or else all that the caller may look inside.
+    pub(crate) fn vhosts_in_scope(&self, only: Option<&str>) -> Result<Vec<&Vhost>> {
+        match only {
+            Some(name) => Ok(vec![self.vhost(name)?]),
+            None => Ok(self.vhosts().collect()),
+        }
+    }
+
+    /// The vhost, if it exists and the caller may see its totals.
+    pub(crate) fn monitored_vhost(&self, name: &str) -> Result<&Vhost> {
+        let vhost = self.catalog.vhost(name).ok_or_else(Error::not_found)?;
+        if !self.caller.may_monitor(name) {
+            return Err(self.caller.no_permissions_in(name));
+        }
+        Ok(vhost)
+    }
+
+    /// The vhosts whose totals the caller may see.
+    pub(crate) fn monitored_vhosts(&self) -> impl Iterator<Item = &Vhost> {
+        self.catalog
+            .vhosts()
+            .filter(|vhost| self.caller.may_monitor(&vhost.name))
+    }
+
+    /// The caller's permissions on the resources of a vhost.
+    pub(crate) fn access(&self, vhost: &str) -> Result<Access> {
+        self.caller.access(&self.catalog, &self.vhost(vhost)?.name)
+    }
+
+    /// The queue, if the caller has `permission` on it and it is not exclusive to a connection.
+    pub(crate) fn queue(
+        &self,
+        vhost: &str,
+        name: &str,
+        permission: Permission,
+    ) -> Result<&Arc<QueueDef>> {
+        let access = self.access(vhost)?;
+        let vhost = self.vhost(vhost)?;
+        // Tools expect the API's own 404 body, and not the error text of `usable_queue`.
+        if vhost.queue(name).is_none() {
+            return Err(Error::not_found());
+        }
+        access.check(permission, Resource::Queue(name))?;
+        Ok(vhost.usable_queue(name, None)?)
+    }
+
+    pub(crate) fn require_operator_policy_changes(&self) -> Result<()> {
+        if self.config().api.locks_operator_policies {
+            return self.restricted("Broker settings disallow editing of operator policies.");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn require_replica_operations(&self) -> Result<()> {
+        if self.config().api.locks_replicas {
+            return self.restricted("Broker settings disallow quorum queue replica operations.");
+        }
+        Ok(())
+    }
+
+    /// As in RabbitMQ, `management.restrictions.*` binds every user, but not the command line on
+    /// the node's own host.
+    fn restricted(&self, reason: &str) -> Result<()> {
+        match self.caller {
+            Caller::Owner => Ok(()),
+            Caller::User(_) => Err(Error::new(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "method_not_allowed",
+                reason,
+            )),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Describes an exchange.
+
+use std::sync::Arc;
+
+use super::projection::{Document, Fields};
+use crate::base::{Counter, Name};
+use crate::catalog::Exchange;
+use crate::definitions::json::from_table;
+use crate::management::rates::{EXCHANGE_STATS, Reading};
+use crate::management::{RequestContext, diagnostics};
+
+pub(crate) struct ExchangeInVhost {
+    pub(crate) vhost: Name,
+    pub(crate) exchange: Arc<Exchange>,
+}
+
+impl Document for ExchangeInVhost {
+    fn name(&self) -> &str {
+        &self.exchange.name
+    }
+
+    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+        let exchange = &self.exchange;
+        fields.put("name", &*exchange.name);
+        fields.put("vhost", &*self.vhost);
+        fields.put("type", &*exchange.kind);
+        fields.put("durable", exchange.durable);
+        fields.put("auto_delete", exchange.auto_delete);
+        fields.put("internal", exchange.internal);
+        fields.put_with("arguments", || from_table(&exchange.arguments));
+        if let Some(policy) = &exchange.policy {
+            fields.put("policy", &*policy.spec.name);
+        }
+        if let Some(delay_queue) = &exchange.delay_queue {
+            let delayed_count = Reading::of_queue(delay_queue).messages();
+            let counters = delay_queue.metrics.counters.read();
+            let dropped_count = counters.get(Counter::DeadLettersDropped);
+            fields.put("messages_delayed", delayed_count);
+            fields.put("delayed_messages_dropped", dropped_count);
+        }
+        let trend = cx.context.rates.of_exchange(exchange);
+        trend.describe_stats(&[EXCHANGE_STATS], fields);
+        if fields.with_stats {
+            fields.put_with("unroutable", || diagnostics::unroutable_count(exchange));
+            fields.put_with("unroutable_keys", || {
+                exchange.unroutable_keys.newest_first()
+            });
+        }
+    }
+}

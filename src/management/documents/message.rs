@@ -1,0 +1,171 @@
+//! Converts a message from the JSON of a publish, and to the JSON of a get or a peek.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Map, Value, json};
+
+use crate::catalog::MAX_NAME_BYTES;
+use crate::definitions::commands::one_of;
+use crate::definitions::json::{Object, from_table};
+use crate::management::direct_client::Fetched;
+use crate::management::{Error, Result};
+use crate::message::Properties;
+
+/// A message to publish.
+pub(crate) struct Outgoing {
+    pub(crate) routing_key: String,
+    /// In wire form.
+    pub(crate) properties: Vec<u8>,
+    pub(crate) body: Vec<u8>,
+}
+
+impl Outgoing {
+    /// Reads `routing_key`, `payload`, `payload_encoding` and `properties`.
+    pub(crate) fn parse(fields: &Object) -> Result<Self> {
+        let routing_key = short_string("routing_key", fields.required_text("routing_key")?)?;
+        let payload = fields.required_text("payload")?;
+        let body = match fields.word("payload_encoding")?.as_deref() {
+            None | Some("string") => payload.into(),
+            Some("base64") => {
+                // Tools such as `base64` wrap their output into lines.
+                let unwrapped: String = payload.split_ascii_whitespace().collect();
+                BASE64_STANDARD
+                    .decode(unwrapped)
+                    .map_err(|_| Error::bad_request("'payload' is not base64"))?
+            }
+            Some(other) => return Err(one_of("payload_encoding", "string or base64", other).into()),
+        };
+        Ok(Self {
+            routing_key: routing_key.into(),
+            properties: encode_properties(&fields.object("properties")?)?,
+            body,
+        })
+    }
+
+    /// A message with only what routing looks at.
+    pub(crate) fn without_body(routing_key: &str, properties: &Object) -> Result<Self> {
+        Ok(Self {
+            routing_key: short_string("routing_key", routing_key)?.into(),
+            properties: encode_properties(properties)?,
+            body: Vec::new(),
+        })
+    }
+}
+
+/// The wire form of an object with `content_type`, `headers` and so on.
+fn encode_properties(fields: &Object) -> Result<Vec<u8>> {
+    // AMQP has `expiration` and the ids as strings, but tools also send them as numbers.
+    let mut as_text = fields.clone();
+    for value in as_text.0.values_mut() {
+        if value.is_number() {
+            *value = value.to_string().into();
+        }
+    }
+    let text = |name| match as_text.text(name)? {
+        Some(text) => short_string(name, text).map(|text| Some(text.as_bytes())),
+        None => Ok(None),
+    };
+    let headers = fields.table("headers")?.encoded();
+    let properties = Properties {
+        content_type: text("content_type")?,
+        content_encoding: text("content_encoding")?,
+        headers: fields.get("headers").map(|_| headers.view()),
+        delivery_mode: fields.integer("delivery_mode")?,
+        priority: fields.integer("priority")?,
+        correlation_id: text("correlation_id")?,
+        reply_to: text("reply_to")?,
+        expiration: text("expiration")?,
+        message_id: text("message_id")?,
+        timestamp: fields.integer("timestamp")?,
+        kind: text("type")?,
+        user_id: text("user_id")?,
+        app_id: text("app_id")?,
+        cluster_id: text("cluster_id")?,
+    };
+    let mut encoded = Vec::new();
+    properties.encode(&mut encoded);
+    Ok(encoded)
+}
+
+/// Checks that the field `name` fits an AMQP short string.
+fn short_string<'a>(name: &str, text: &'a str) -> Result<&'a str> {
+    if text.len() > MAX_NAME_BYTES {
+        return Err(Error::bad_request(format!(
+            "'{name}' may have at most {MAX_NAME_BYTES} bytes"
+        )));
+    }
+    Ok(text)
+}
+
+/// How the body of a fetched message is written in JSON.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct PayloadFormat {
+    /// If false, a body that is valid UTF-8 is written as text.
+    always_base64: bool,
+    truncate_bytes: Option<usize>,
+}
+
+impl PayloadFormat {
+    /// Reads `encoding` and `truncate`.
+    pub(crate) fn parse(fields: &Object) -> Result<Self> {
+        let always_base64 = match fields.word("encoding")?.as_deref() {
+            None | Some("auto") => false,
+            Some("base64") => true,
+            Some(other) => return Err(one_of("encoding", "auto or base64", other).into()),
+        };
+        Ok(Self {
+            always_base64,
+            truncate_bytes: fields.integer("truncate")?,
+        })
+    }
+
+    pub(crate) fn describe(self, fetched: &Fetched) -> Value {
+        let message = fetched.message();
+        let body = message.body;
+        let shown = &body[..body.len().min(self.truncate_bytes.unwrap_or(usize::MAX))];
+        let (payload, encoding) = match str::from_utf8(shown) {
+            Ok(text) if !self.always_base64 => (text.into(), "string"),
+            _ => (BASE64_STANDARD.encode(shown), "base64"),
+        };
+        let mut document = json!({
+            "exchange": message.exchange,
+            "routing_key": String::from_utf8_lossy(message.routing_key),
+            "redelivered": fetched.redelivered,
+            "message_count": fetched.remaining,
+            "payload_bytes": body.len(),
+            "payload_encoding": encoding,
+        });
+        // `json!` would copy these two, and they can be large.
+        document["payload"] = payload.into();
+        document["properties"] = describe_properties(&message.decoded_properties()).into();
+        document
+    }
+}
+
+/// The properties that are present, by the names that a publish gives them.
+pub(crate) fn describe_properties(properties: &Properties) -> Map<String, Value> {
+    let text = |bytes: Option<&[u8]>| Value::from(bytes.map(String::from_utf8_lossy));
+    let headers = properties
+        .headers
+        .map(|headers| from_table(&headers.to_table()));
+    let fields = [
+        ("content_type", text(properties.content_type)),
+        ("content_encoding", text(properties.content_encoding)),
+        ("headers", headers.into()),
+        ("delivery_mode", properties.delivery_mode.into()),
+        ("priority", properties.priority.into()),
+        ("correlation_id", text(properties.correlation_id)),
+        ("reply_to", text(properties.reply_to)),
+        ("expiration", text(properties.expiration)),
+        ("message_id", text(properties.message_id)),
+        ("timestamp", properties.timestamp.into()),
+        ("type", text(properties.kind)),
+        ("user_id", text(properties.user_id)),
+        ("app_id", text(properties.app_id)),
+        ("cluster_id", text(properties.cluster_id)),
+    ];
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .map(|(name, value)| (name.into(), value))
+        .collect()
+}

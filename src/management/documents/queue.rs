@@ -1,0 +1,156 @@
+//! Describes a queue. Its counts come from the metrics that its shard keeps current, so describing
+//! it never asks a shard.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::connection::describe_consumers;
+use super::projection::{Document, Fields, SortShortcut};
+use crate::base::Counter;
+use crate::catalog::{QueueDef, queue_type_name};
+use crate::cluster::Member;
+use crate::definitions::json::from_table;
+use crate::management::RequestContext;
+use crate::management::cluster::connections::Consumer;
+use crate::management::cluster::nodes::Nodes;
+use crate::management::rates::{QUEUE_STATS, Reading};
+use crate::message::{Meta, QueueKind, QueueMetrics};
+
+/// A queue as it is shown alone. A listing leaves the consumers out, since only the shards know
+/// them.
+pub(crate) struct QueueDetails {
+    pub(crate) queue: Arc<QueueDef>,
+    pub(crate) consumers: Vec<Consumer>,
+}
+
+impl Document for QueueDetails {
+    fn name(&self) -> &str {
+        &self.queue.name
+    }
+
+    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+        self.queue.describe(cx, fields);
+        describe_consumers(cx, &self.consumers, fields);
+
+        let reports = || self.consumers.iter().map(Consumer::report);
+        let exclusive = reports().find(|report| report.options.exclusive);
+        let is_single_active = self.queue.settings.single_active_consumer;
+        let single_active = reports().find(|report| is_single_active && report.active);
+        fields.put(
+            "exclusive_consumer_tag",
+            exclusive.map(|report| report.tag.as_str()),
+        );
+        fields.put(
+            "single_active_consumer_tag",
+            single_active.map(|report| report.tag.as_str()),
+        );
+    }
+}
+
+impl Document for Arc<QueueDef> {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn sort_shortcut(path: &str) -> Option<SortShortcut<Self>> {
+        Some(match path {
+            "name" => SortShortcut::Name,
+            "messages" => SortShortcut::Count(|queue| Reading::of_queue(queue).messages()),
+            "messages_ready" => SortShortcut::Count(|queue| queue.metrics.ready.get()),
+            "messages_unacknowledged" => SortShortcut::Count(|queue| queue.metrics.unacked.get()),
+            "consumers" => SortShortcut::Count(|queue| queue.metrics.consumers.get()),
+            _ => {
+                let wanted = path.strip_prefix("message_stats.")?.strip_suffix(".rate")?;
+                let &(_, counters) = QUEUE_STATS
+                    .iter()
+                    .find(|([_, details], _)| *details == wanted)?;
+                SortShortcut::Rate(Box::new(move |queue: &Self, cx: &RequestContext| {
+                    let trend = cx.context.rates.of_queue(queue);
+                    trend.rate(|reading| reading.sum(counters))
+                }))
+            }
+        })
+    }
+
+    fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
+        describe_settings(self, fields);
+        describe_placement(self, &cx.nodes, fields);
+        let trend = cx.context.rates.of_queue(self);
+        trend.describe_depths(fields);
+        trend.describe_stats(&[QUEUE_STATS], fields);
+        describe_metrics(&self.metrics, trend.now.messages(), fields);
+    }
+}
+
+fn describe_settings(queue: &QueueDef, fields: &mut Fields) {
+    fields.put("name", &*queue.name);
+    fields.put("vhost", &*queue.vhost);
+    fields.put("type", queue_type_name(queue.settings.kind));
+    fields.put("durable", queue.durable);
+    fields.put("auto_delete", queue.settings.auto_delete);
+    fields.put("exclusive", queue.owner.is_some());
+    fields.put_with("arguments", || from_table(&queue.arguments));
+    for (name, policy) in [
+        ("policy", &queue.policy),
+        ("operator_policy", &queue.operator_policy),
+    ] {
+        fields.put(name, policy.as_ref().map(|policy| &*policy.spec.name));
+    }
+    fields.put_with("effective_policy_definition", || {
+        from_table(&queue.effective_policy())
+    });
+    if let Some(limit) = queue.settings.delivery_limit {
+        fields.put("delivery_limit", limit);
+    }
+}
+
+fn describe_placement(queue: &QueueDef, nodes: &Nodes, fields: &mut Fields) {
+    let name = |node: &Member| Value::from(&*node.name);
+    let server = nodes.server(queue);
+    // A quorum queue without a leader is shown on its first replica.
+    fields.put_with("node", || {
+        server.or_else(|| nodes.holders(queue).next()).map(name)
+    });
+    fields.put("state", nodes.availability(queue).name());
+    if queue.settings.kind == QueueKind::Quorum {
+        fields.put_with("leader", || server.map(name));
+        fields.put_with("members", || {
+            Value::from_iter(nodes.holders(queue).map(name))
+        });
+        fields.put_with("voters", || Value::from_iter(nodes.voters(queue).map(name)));
+        fields.put_with("online", || {
+            Value::from_iter(nodes.online_holders(queue).map(name))
+        });
+    }
+}
+
+fn describe_metrics(metrics: &QueueMetrics, message_count: u64, fields: &mut Fields) {
+    // RabbitMQ measures the share of time in which it could deliver. Lepus reports 1 while the
+    // consumers keep the queue empty, and otherwise 0.
+    let consumers_keep_up = metrics.consumers.get() > 0 && metrics.ready.get() == 0;
+    let capacity = if consumers_keep_up { 1.0 } else { 0.0 };
+    fields.put("consumers", metrics.consumers.get());
+    fields.put("consumer_utilisation", capacity);
+    fields.put("consumer_capacity", capacity);
+
+    let dropped_count = metrics.counters.read().get(Counter::DeadLettersDropped);
+    fields.put("messages_delayed", metrics.delayed.get());
+    fields.put("messages_dlx", metrics.pending_dead_letters.get());
+    fields.put("dead_letters_dropped", dropped_count);
+
+    let ready_bytes = metrics.ready_bytes.get();
+    let unacked_bytes = metrics.unacked_bytes.get();
+    fields.put("message_bytes", ready_bytes + unacked_bytes);
+    fields.put("message_bytes_ready", ready_bytes);
+    fields.put("message_bytes_unacknowledged", unacked_bytes);
+
+    let oldest_seconds = metrics.oldest_enqueued_at.get() / 1000;
+    let head_timestamp = (oldest_seconds > 0).then_some(oldest_seconds);
+    fields.put("head_message_timestamp", head_timestamp);
+
+    // Bodies are not counted: they are in the log's cache, which queues share.
+    let fixed_bytes = (size_of::<QueueDef>() + size_of::<QueueMetrics>()) as u64;
+    let index_bytes = message_count * size_of::<Meta>() as u64;
+    fields.put("memory", fixed_bytes + index_bytes);
+}

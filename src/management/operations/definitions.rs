@@ -1,0 +1,82 @@
+//! Exports and imports definitions. The file format belongs to [`crate::definitions`].
+
+use crate::catalog::Command;
+use crate::client::RABBITMQ_VERSION;
+use crate::definitions::{self, ExportScope, Import, OnRefusal, Plan, parameters};
+use crate::management::access::rule::{Admin, Admitted, Leased};
+use crate::management::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ImportMode {
+    Apply,
+    /// Reports what would change, and changes nothing.
+    DryRun,
+}
+
+/// What an import did, or what a dry run would do, in words.
+#[derive(Debug, serde::Serialize)]
+pub(crate) struct ImportReport {
+    pub(crate) changes: Vec<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// The definitions file of one vhost or of the whole cluster, in pieces that are made on demand.
+pub(crate) fn export(
+    cx: &Admitted<Admin>,
+    vhost: Option<&str>,
+) -> Result<impl Iterator<Item = Vec<u8>> + Send + use<>> {
+    let cluster_name = parameters::cluster_name(&cx.catalog, cx.config());
+    let scope = match vhost {
+        Some(name) => ExportScope::Vhost(cx.vhost(name)?),
+        None => ExportScope::Cluster {
+            catalog: &cx.catalog,
+            name: &cluster_name,
+        },
+    };
+    Ok(definitions::export(scope, RABBITMQ_VERSION))
+}
+
+/// Imports a file into one vhost or into the whole cluster, all or nothing.
+pub(crate) async fn import(
+    cx: &Admitted<Leased<Admin>>,
+    file: &[u8],
+    vhost: Option<&str>,
+    mode: ImportMode,
+) -> Result<ImportReport> {
+    if let Some(name) = vhost {
+        cx.vhost(name)?;
+    }
+    let config = cx.config();
+    let importer = cx.caller.user().map(|user| user.name.clone());
+    let mut import = Import::new(&cx.catalog, &config.vhost_defaults, vhost, importer);
+    import.read(file)?;
+    let (entries, mut warnings) = import.finish();
+
+    let rules = config.declares.into();
+    let mut plan = Plan::new(&cx.catalog, entries, rules, OnRefusal::Fail)?;
+    warnings.append(&mut plan.warnings);
+    if plan.changes_operator_policies {
+        cx.require_operator_policy_changes()?;
+    }
+    if mode == ImportMode::Apply {
+        let command = Command::Import(plan.entries);
+        cx.run(command).await.map_err(blame_file)?;
+        for warning in &warnings {
+            tracing::warn!(?warning, "imported definitions");
+        }
+    }
+    Ok(ImportReport {
+        changes: plan.changes,
+        warnings,
+    })
+}
+
+/// A refused entry makes the request a bad one. A 404 or a 401 would be taken to mean the route or
+/// the login.
+fn blame_file(error: Error) -> Error {
+    if error.status.is_client_error() {
+        Error::bad_request(error.reason)
+    } else {
+        error
+    }
+}

@@ -1,0 +1,163 @@
+//! Publishes, gets, peeks at and replays messages, with the permissions that AMQP would need.
+
+use crate::auth::{Permission, Resource};
+use crate::base::ErrorKind;
+use crate::definitions::commands::one_of;
+use crate::definitions::json::{Object, missing};
+use crate::management::access::rule::{Admitted, Leased, Management};
+use crate::management::diagnostics::Progress;
+use crate::management::direct_client::{Fetched, Replayed};
+use crate::management::documents::message::Outgoing;
+use crate::management::{Error, RequestContext, Result};
+use crate::message::{Message, Settlement};
+
+/// A frame's header and end, and the class, weight and body size that precede the properties.
+const CONTENT_HEADER_OVERHEAD_BYTES: usize = 8 + 12;
+const DEFAULT_PEEK_COUNT: u32 = 20;
+const MAX_PEEK_COUNT: u32 = 1000;
+
+/// Returns whether the message reached a queue. It is then as safe as a confirm would promise.
+pub(crate) async fn publish(
+    cx: &Admitted<Leased<Management>>,
+    vhost: &str,
+    exchange: &str,
+    outgoing: &Outgoing,
+) -> Result<bool> {
+    check_size(cx, outgoing)?;
+    let access = cx.access(vhost)?;
+    let message = Message {
+        exchange,
+        routing_key: outgoing.routing_key.as_bytes(),
+        properties: &outgoing.properties,
+        bcc_keys: &[],
+        body: &outgoing.body,
+        is_dead_lettered: false,
+    };
+    match cx.context.direct_client.publish(&access, message).await {
+        Ok(is_routed) => Ok(is_routed),
+        // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
+        Err(error) if error.kind == ErrorKind::AccessRefused => Err(Error::bad_request(error.text)),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn check_size(cx: &RequestContext, outgoing: &Outgoing) -> Result<()> {
+    let max_bytes = cx.config().amqp.max_message_bytes;
+    if outgoing.body.len() as u64 > max_bytes {
+        return Err(Error::bad_request(format!(
+            "the payload is larger than {max_bytes} bytes, which is max_message_size"
+        )));
+    }
+    // Properties cannot span frames. Delivering such a message would break the connection of each
+    // consumer in turn.
+    let frame_max = cx.config().amqp.frame_max;
+    if CONTENT_HEADER_OVERHEAD_BYTES + outgoing.properties.len() > frame_max as usize {
+        return Err(Error::bad_request(format!(
+            "the properties and headers do not fit a frame of {frame_max} bytes, which is frame_max"
+        )));
+    }
+    Ok(())
+}
+
+/// How many messages a get takes at most, and how it then settles them all.
+#[derive(Clone, Copy)]
+pub(crate) struct GetOptions {
+    count: u64,
+    settlement: Settlement,
+}
+
+impl GetOptions {
+    /// Reads `ackmode` and `count`.
+    pub(crate) fn parse(fields: &Object) -> Result<Self> {
+        let ack_mode = fields.word("ackmode")?.ok_or_else(|| missing("ackmode"))?;
+        let settlement = match ack_mode.as_str() {
+            "ack_requeue_false" => Settlement::Acked,
+            "ack_requeue_true" => Settlement::Requeued,
+            "reject_requeue_false" => Settlement::Rejected,
+            "reject_requeue_true" => Settlement::RequeuedAsFailed,
+            other => {
+                let allowed = "ack_requeue_true, ack_requeue_false, reject_requeue_true or \
+                               reject_requeue_false";
+                return Err(one_of("ackmode", allowed, other).into());
+            }
+        };
+        let count = fields.integer("count")?.ok_or_else(|| missing("count"))?;
+        Ok(Self { count, settlement })
+    }
+}
+
+pub(crate) async fn get(
+    cx: &RequestContext,
+    vhost: &str,
+    queue: &str,
+    options: GetOptions,
+) -> Result<Vec<Fetched>> {
+    let queue = cx.queue(vhost, queue, Permission::Read)?;
+    let client = &cx.context.direct_client;
+    Ok(client.get(queue, options.count, options.settlement).await?)
+}
+
+/// Which ready messages a peek shows, by their place in delivery order.
+#[derive(Clone, Copy)]
+pub(crate) struct PeekRange {
+    offset: u64,
+    count: u32,
+}
+
+impl PeekRange {
+    pub(crate) fn new(offset: u64, count: Option<u32>) -> Result<Self> {
+        let count = count.unwrap_or(DEFAULT_PEEK_COUNT);
+        if count > MAX_PEEK_COUNT {
+            return Err(Error::bad_request(format!(
+                "'count' may be at most {MAX_PEEK_COUNT}"
+            )));
+        }
+        Ok(Self { offset, count })
+    }
+}
+
+/// Reads ready messages, and changes nothing.
+pub(crate) async fn peek(
+    cx: &RequestContext,
+    vhost: &str,
+    queue: &str,
+    range: PeekRange,
+) -> Result<Vec<Fetched>> {
+    let queue = cx.queue(vhost, queue, Permission::Read)?;
+    let client = &cx.context.direct_client;
+    Ok(client.peek(queue, range.offset, range.count).await?)
+}
+
+/// Returns dead letters to the queues that they last died in. `fields` may limit their `count`.
+pub(crate) async fn replay(
+    cx: &Admitted<Leased<Management>>,
+    vhost: &str,
+    queue: &str,
+    fields: &Object,
+) -> Result<Replayed> {
+    let queue = cx.queue(vhost, queue, Permission::Read)?;
+    // A misspelt `count` must not replay everything.
+    if let Some(unknown) = fields.0.keys().find(|name| *name != "count") {
+        return Err(Error::bad_request(format!(
+            "a replay takes only 'count', not '{unknown:.60}'"
+        )));
+    }
+    let access = cx.access(vhost)?;
+    let count = fields.integer("count")?;
+    // A replay publishes through the default exchange. Check that before it is listed as running.
+    access.check(Permission::Write, Resource::Exchange(""))?;
+    let running = cx.context.diagnostics.replays.begin(queue.queue.id)?;
+    let report_progress = |done| running.report(done);
+    let client = &cx.context.direct_client;
+    Ok(client
+        .replay(&access, queue, count, report_progress)
+        .await?)
+}
+
+/// Fails with 404 unless a replay of the queue is running or has just ended.
+pub(crate) fn replay_progress(cx: &RequestContext, vhost: &str, queue: &str) -> Result<Progress> {
+    let queue = cx.queue(vhost, queue, Permission::Read)?;
+    let replays = &cx.context.diagnostics.replays;
+    let progress = replays.progress(queue.queue.id);
+    progress.ok_or_else(Error::not_found)
+}

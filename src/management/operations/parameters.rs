@@ -1,0 +1,129 @@
+//! Lists and changes RabbitMQ's runtime parameters and global parameters.
+//!
+//! Lepus stores no runtime parameters as such. It offers vhost limits and operator policies under
+//! that name, because RabbitMQ's tools expect them there. A policymaker may read those, but the
+//! commands that change them need an administrator.
+
+use serde_json::Value;
+
+use crate::catalog::{CLUSTER_NAME, Command, Entry, Outcome, PolicyKind};
+use crate::definitions::commands::{self, VHOST_LIMITS};
+use crate::definitions::json::Object;
+use crate::definitions::{definition_json, parameters};
+use crate::management::access::rule::{Admin, Admitted, Leased, Policymaker};
+use crate::management::{Error, RequestContext, Result};
+
+const LIMITS_COMPONENT: &str = "vhost-limits";
+const OPERATOR_POLICY_COMPONENT: &str = "operator_policy";
+
+/// Names one runtime parameter.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ParameterId<'a> {
+    pub(crate) component: &'a str,
+    pub(crate) vhost: &'a str,
+    pub(crate) name: &'a str,
+}
+
+/// The runtime parameters, narrowed to a component and a vhost if those are given.
+pub(crate) fn list(
+    cx: &Admitted<Policymaker>,
+    component: Option<&str>,
+    vhost: Option<&str>,
+) -> Result<Vec<Value>> {
+    let vhosts = cx.vhosts_in_scope(vhost)?.into_iter();
+    let entries = vhosts
+        .flat_map(definition_json::parameters)
+        .filter(|entry| component.is_none_or(|component| entry["component"] == component));
+    Ok(entries.collect())
+}
+
+pub(crate) fn find(cx: &Admitted<Policymaker>, id: ParameterId) -> Result<Value> {
+    entry_of(cx, id)
+}
+
+pub(crate) async fn put(
+    cx: &Admitted<Leased<Policymaker>>,
+    id: ParameterId<'_>,
+    value: &Object,
+) -> Result<Outcome> {
+    let vhost = &cx.vhost(id.vhost)?.name;
+    let command = match id.component {
+        LIMITS_COMPONENT => replace_limits(vhost, value)?,
+        OPERATOR_POLICY_COMPONENT => commands::policy(vhost, PolicyKind::Operator, id.name, value)?,
+        other => return Err(commands::unknown_component(other).into()),
+    };
+    cx.run_or_not_found(command).await
+}
+
+pub(crate) async fn delete(
+    cx: &Admitted<Leased<Policymaker>>,
+    id: ParameterId<'_>,
+) -> Result<Outcome> {
+    entry_of(cx, id)?;
+    let command = if id.component == LIMITS_COMPONENT {
+        replace_limits(id.vhost, &Object::default())?
+    } else {
+        debug_assert_eq!(id.component, OPERATOR_POLICY_COMPONENT);
+        Command::DeletePolicy {
+            vhost: id.vhost.into(),
+            kind: PolicyKind::Operator,
+            name: id.name.into(),
+        }
+    };
+    cx.run_or_not_found(command).await
+}
+
+pub(crate) fn list_global(cx: &Admitted<Policymaker>) -> Vec<Value> {
+    definition_json::global_parameters(&cx.catalog).collect()
+}
+
+pub(crate) fn find_global(cx: &Admitted<Policymaker>, name: &str) -> Result<Value> {
+    definition_json::global_parameters(&cx.catalog)
+        .find(|entry| entry["name"] == name)
+        .ok_or_else(Error::not_found)
+}
+
+pub(crate) async fn put_global(
+    cx: &Admitted<Leased<Policymaker>>,
+    name: &str,
+    value: &Value,
+) -> Result<Outcome> {
+    cx.run_or_not_found(parameters::set(name, value)).await
+}
+
+pub(crate) async fn delete_global(
+    cx: &Admitted<Leased<Policymaker>>,
+    name: &str,
+) -> Result<Outcome> {
+    let command = Command::SetParameter {
+        name: name.into(),
+        json: None,
+    };
+    cx.run_or_not_found(command).await
+}
+
+/// The cluster's name is a global parameter.
+pub(crate) async fn rename_cluster(cx: &Admitted<Leased<Admin>>, name: &str) -> Result<Outcome> {
+    cx.run(parameters::set(CLUSTER_NAME, &name.into())).await
+}
+
+fn entry_of(cx: &RequestContext, id: ParameterId) -> Result<Value> {
+    definition_json::parameters(cx.vhost(id.vhost)?)
+        .find(|entry| entry["component"] == id.component && entry["name"] == id.name)
+        .ok_or_else(Error::not_found)
+}
+
+/// One command that lifts all limits of a vhost, and then sets those in `limits`.
+fn replace_limits(vhost: &str, limits: &Object) -> Result<Command> {
+    let lifts = VHOST_LIMITS.map(|(_, limit)| Command::SetLimit {
+        limit,
+        of: vhost.into(),
+        value: None,
+    });
+    let sets = commands::limits(VHOST_LIMITS, vhost, limits)?;
+    let entries = lifts.into_iter().chain(sets).map(|command| Entry {
+        label: "limits".into(),
+        command,
+    });
+    Ok(Command::Import(entries.collect()))
+}
