@@ -13,7 +13,7 @@ impl<R> Admitted<Leased<R>> {
         let config = self.config();
         let command = with_defaults(command, &config.vhost_defaults, &self.catalog)?;
         let command = DeclareRules::from(config.declares).attach(command);
-        Ok(self.context.direct_client.apply(command).await?)
+        Ok(self.state.direct_client.apply(command).await?)
     }
 
     /// Like [`run`](Self::run), but fails with 404 if the command found nothing to act on.

@@ -18,7 +18,7 @@ use crate::shard::NodeState;
 /// caller's permissions. Reading `catalog` directly checks nothing.
 #[derive(Clone)]
 pub(crate) struct RequestContext {
-    pub(crate) context: Arc<ManagementState>,
+    pub(crate) state: Arc<ManagementState>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) caller: Caller,
     pub(crate) nodes: Arc<Nodes>,
@@ -28,18 +28,18 @@ impl RequestContext {
     pub(crate) fn new(state: Arc<ManagementState>, catalog: Arc<Catalog>, caller: Caller) -> Self {
         Self {
             nodes: Arc::new(Nodes::of(&state.node_state)),
-            context: state,
+            state,
             catalog,
             caller,
         }
     }
 
     pub(crate) fn node_state(&self) -> &Arc<NodeState> {
-        &self.context.node_state
+        &self.state.node_state
     }
 
     pub(crate) fn config(&self) -> &Config {
-        self.context.config()
+        self.state.config()
     }
 
     /// The vhost, if it exists and the caller may look inside it.

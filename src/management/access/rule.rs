@@ -105,6 +105,6 @@ impl RequestContext {
     /// Checks a rule for a caller that is already known. The compiler infers `R` from the operation
     /// that the result is passed to.
     pub(crate) async fn admit<R: Rule>(&self) -> Result<Admitted<R>> {
-        Admitted::check(self.context.clone(), |_| Ok(self.caller.clone())).await
+        Admitted::check(self.state.clone(), |_| Ok(self.caller.clone())).await
     }
 }

@@ -96,7 +96,7 @@ pub(super) async fn port_listener(request: ApiRequest) -> Reply {
     let port: u16 = text
         .parse()
         .map_err(|_| one_of("port", "a number up to 65535", text))?;
-    let listeners = request.context.listeners().iter();
+    let listeners = request.state.listeners().iter();
     let ports: Vec<_> = listeners.map(|listener| listener.address.port()).collect();
     if ports.contains(&port) {
         passed(json!({ "port": port }))
@@ -106,7 +106,7 @@ pub(super) async fn port_listener(request: ApiRequest) -> Reply {
 }
 
 pub(super) async fn protocol_listener(request: ApiRequest) -> Reply {
-    let listeners = request.context.listeners().iter();
+    let listeners = request.state.listeners().iter();
     let active: Vec<_> = listeners.map(|listener| listener.protocol).collect();
     let asked = request.param("protocols").to_ascii_lowercase();
     let missing: Vec<_> = asked
@@ -126,7 +126,7 @@ pub(super) async fn protocol_listener(request: ApiRequest) -> Reply {
 pub(super) async fn certificates(request: ApiRequest) -> Reply {
     let period = parse_period(request.param("count"), request.param("unit"))?;
     let mut expiring = Vec::new();
-    for listener in request.context.listeners() {
+    for listener in request.state.listeners() {
         let Some(certificates) = &listener.certificates else {
             continue;
         };
@@ -235,7 +235,7 @@ fn at_connection_limit(cx: &RequestContext) -> Option<&'static str> {
 }
 
 fn no_amqp_listener(cx: &RequestContext) -> Option<&'static str> {
-    let mut listeners = cx.context.listeners().iter();
+    let mut listeners = cx.state.listeners().iter();
     let has_none = !listeners.any(|listener| listener.protocol.starts_with("amqp"));
     has_none.then_some("the node has no AMQP listener")
 }

@@ -68,7 +68,7 @@ pub(crate) async fn all(cx: &RequestContext) -> Vec<Connection> {
     }
     reports.sort_unstable_by_key(|(_, report)| (report.connected_at, report.id));
     let period = sample_period(cx.config());
-    let baseline = cx.context.listings.advance(&reports, period);
+    let baseline = cx.state.listings.advance(&reports, period);
     let now = SystemTime::now();
     reports
         .into_iter()

@@ -35,13 +35,13 @@ pub(crate) async fn transfer_all_from_this_node(cx: &RequestContext) {
     // `cx.nodes` was taken before the node was drained.
     let nodes = Nodes::of(cx.node_state());
     let transfers = plan(&nodes, &cx.catalog, |queue| nodes.runs_here(queue));
-    carry_out(&cx.context, transfers).await;
+    carry_out(&cx.state, transfers).await;
 }
 
 /// Evens out how many queues each node leads, moving only the chosen queues.
 pub(crate) async fn rebalance(cx: &RequestContext, is_chosen: impl Fn(&QueueDef) -> bool) {
     let transfers = plan(&cx.nodes, &cx.catalog, is_chosen);
-    carry_out(&cx.context, transfers).await;
+    carry_out(&cx.state, transfers).await;
 }
 
 /// The queues that have a Raft group, hidden ones included.

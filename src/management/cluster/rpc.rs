@@ -88,7 +88,7 @@ pub(crate) async fn ask_all(cx: &RequestContext, request: Request) -> Vec<(&Memb
             pending.push((node, cluster.links.ask(node.id, encode(&request))));
         }
     }
-    let mut responses = vec![(cx.nodes.me(), handle(&cx.context, request).await)];
+    let mut responses = vec![(cx.nodes.me(), handle(&cx.state, request).await)];
     let deadline = Instant::now() + RESPONSE_TIMEOUT;
     for (node, reply) in pending {
         if let Some(response) = receive(reply, deadline).await {

@@ -32,8 +32,8 @@ impl Undelivered {
             .filter(|dropped| dropped.vhost == vhost.name);
         let mut found: Vec<_> = drops.cloned().map(Self::Dropped).collect();
 
-        let now = request.context.node_state.now().wall;
-        let interval = request.context.config().api.sample_interval;
+        let now = request.state.node_state.now().wall;
+        let interval = request.state.config().api.sample_interval;
         for queue in vhost.draining_queues() {
             let deleted_at = queue.settings.deleted_at.unwrap_or_default();
             if now.since(deleted_at) >= interval {
@@ -52,8 +52,8 @@ impl Undelivered {
 
     /// What this node's shards have dropped lately, with one entry for each source and reason.
     pub(crate) fn recent_drops(request: &RequestContext) -> Vec<Dropped> {
-        let node_state = &request.context.node_state;
-        let max_age = request.context.config().api.sample_interval * LONG_STEPS;
+        let node_state = &request.state.node_state;
+        let max_age = request.state.config().api.sample_interval * LONG_STEPS;
         let now = node_state.now().steady;
         let mut all: Vec<Dropped> = Vec::new();
         let shards = node_state.shard_metrics.iter();

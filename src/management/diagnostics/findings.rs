@@ -75,7 +75,7 @@ impl Document for Finding {
 impl RequestContext {
     /// The most pressing come first.
     pub(crate) fn findings(&self, subject: Subject) -> Vec<Finding> {
-        let recent = lock(&self.context.diagnostics.recent);
+        let recent = lock(&self.state.diagnostics.recent);
         let drops = Undelivered::recent_drops(self);
         let mut findings = Vec::new();
         match subject {
@@ -119,10 +119,10 @@ impl RequestContext {
         }
 
         // Only this node's connections are sampled.
-        let node_state = &self.context.node_state;
+        let node_state = &self.state.node_state;
         let closed = recent.closed_connections(node_state);
         let open = node_state.server.connections.taken();
-        let interval = self.context.config().api.sample_interval;
+        let interval = self.state.config().api.sample_interval;
         if let Some(churn) = rules::connection_churn(closed, open, interval) {
             findings.push(Finding::of_node(&self.nodes.me().name, churn));
         }
@@ -149,7 +149,7 @@ impl RequestContext {
         queues: impl Iterator<Item = &'a QueueDef>,
         findings: &mut Vec<Finding>,
     ) {
-        let now = self.context.node_state.now().wall;
+        let now = self.state.node_state.now().wall;
         let mut nodes = self.nodes.all().iter();
         let has_recent_damage = nodes.any(|node| node.stats.recent_damage_count > 0);
         let dead_letter_targets = LazyCell::new(|| dead_letter_targets(vhost));
@@ -174,7 +174,7 @@ impl RequestContext {
             let unsettled_since = recent.unsettled_since(queue, &window);
             let evidence = Evidence {
                 window,
-                interval: self.context.config().api.sample_interval,
+                interval: self.state.config().api.sample_interval,
                 role: role(queue, || dead_letter_targets.contains(&queue.name)),
                 consumers: metrics.consumers.get(),
                 delayed: metrics.delayed.get(),

@@ -10,7 +10,7 @@ use crate::management::access::lease::has_lease;
 
 impl RequestContext {
     pub(super) fn member_symptoms(&self, member: &Member) -> Vec<Symptom> {
-        let node_state = &self.context.node_state;
+        let node_state = &self.state.node_state;
         let Some(cluster) = &node_state.cluster else {
             return Vec::new();
         };

@@ -59,7 +59,7 @@ impl Document for Overview {
         fields.put("statistics_db_event_queue", 0);
         fields.put("listeners", listeners(cx));
 
-        let rates = &cx.context.rates;
+        let rates = &cx.state.rates;
         let trend = rates.of_vhosts(cx.monitored_vhosts());
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
         fields.nest("queue_totals", |fields| trend.describe_depths(fields));
@@ -95,7 +95,7 @@ fn listeners(cx: &RequestContext) -> Vec<Value> {
     if !cx.caller.is(UserTag::Monitoring) {
         return Vec::new();
     }
-    let listeners = cx.context.listeners().iter().map(|listener| {
+    let listeners = cx.state.listeners().iter().map(|listener| {
         json!({
             "node": cx.config().node_name,
             "protocol": listener.protocol,
@@ -154,7 +154,7 @@ fn describe_this_node(cx: &RequestContext, fields: &mut Fields) {
     fields.put_with("fd_used", || {
         fs::read_dir("/proc/self/fd").map(Iterator::count).ok()
     });
-    cx.context.rates.describe_churn(cx.node_state(), fields);
+    cx.state.rates.describe_churn(cx.node_state(), fields);
 }
 
 fn describe_versions(lepus_version: &str, fields: &mut Fields) {
@@ -174,7 +174,7 @@ pub(crate) fn memory_breakdown(cx: &RequestContext) -> Value {
     let resident_bytes = node_state.resources.memory_used_bytes.get();
     let logs = node_state.log_metrics.iter();
     let body_bytes: u64 = logs.map(|log| log.cache_bytes.get()).sum();
-    let trend = cx.context.rates.of_vhosts(cx.catalog.vhosts());
+    let trend = cx.state.rates.of_vhosts(cx.catalog.vhosts());
     let index_bytes = trend.now.messages() * size_of::<Meta>() as u64;
     let other_bytes = resident_bytes.saturating_sub(body_bytes + index_bytes);
 

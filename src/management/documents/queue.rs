@@ -66,7 +66,7 @@ impl Document for Arc<QueueDef> {
                     .iter()
                     .find(|([_, details], _)| *details == wanted)?;
                 SortShortcut::Rate(Box::new(move |queue: &Self, cx: &RequestContext| {
-                    let trend = cx.context.rates.of_queue(queue);
+                    let trend = cx.state.rates.of_queue(queue);
                     trend.rate(|reading| reading.sum(counters))
                 }))
             }
@@ -76,7 +76,7 @@ impl Document for Arc<QueueDef> {
     fn describe(&self, cx: &RequestContext, fields: &mut Fields) {
         describe_settings(self, fields);
         describe_placement(self, &cx.nodes, fields);
-        let trend = cx.context.rates.of_queue(self);
+        let trend = cx.state.rates.of_queue(self);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS], fields);
         describe_metrics(&self.metrics, trend.now.messages(), fields);

@@ -28,7 +28,7 @@ impl Document for Vhost {
                 (&*node.name, state)
             }))
         });
-        let trend = cx.context.rates.of_vhosts([self]);
+        let trend = cx.state.rates.of_vhosts([self]);
         trend.describe_depths(fields);
         trend.describe_stats(&[QUEUE_STATS, PUBLISHER_STATS], fields);
     }

@@ -104,7 +104,7 @@ async fn send_close(
         connection: connection.report.id,
         reason: reason.unwrap_or(DEFAULT_CLOSE_REASON).into(),
     };
-    match rpc::ask(&cx.context, connection.node, request).await {
+    match rpc::ask(&cx.state, connection.node, request).await {
         Some(_) => Ok(()),
         None => Err(Error::unavailable(format!(
             "node '{}' does not answer",

@@ -33,7 +33,7 @@ pub(crate) async fn publish(
         body: &outgoing.body,
         is_dead_lettered: false,
     };
-    match cx.context.direct_client.publish(&access, message).await {
+    match cx.state.direct_client.publish(&access, message).await {
         Ok(is_routed) => Ok(is_routed),
         // As in RabbitMQ, a refusal by the exchange is a bad request and not a failed login.
         Err(error) if error.kind == ErrorKind::AccessRefused => Err(Error::bad_request(error.text)),
@@ -93,7 +93,7 @@ pub(crate) async fn get(
     options: GetOptions,
 ) -> Result<Vec<Fetched>> {
     let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let client = &cx.context.direct_client;
+    let client = &cx.state.direct_client;
     Ok(client.get(queue, options.count, options.settlement).await?)
 }
 
@@ -124,7 +124,7 @@ pub(crate) async fn peek(
     range: PeekRange,
 ) -> Result<Vec<Fetched>> {
     let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let client = &cx.context.direct_client;
+    let client = &cx.state.direct_client;
     Ok(client.peek(queue, range.offset, range.count).await?)
 }
 
@@ -146,9 +146,9 @@ pub(crate) async fn replay(
     let count = fields.integer("count")?;
     // A replay publishes through the default exchange. Check that before it is listed as running.
     access.check(Permission::Write, Resource::Exchange(""))?;
-    let running = cx.context.diagnostics.replays.begin(queue.queue.id)?;
+    let running = cx.state.diagnostics.replays.begin(queue.queue.id)?;
     let report_progress = |done| running.report(done);
-    let client = &cx.context.direct_client;
+    let client = &cx.state.direct_client;
     Ok(client
         .replay(&access, queue, count, report_progress)
         .await?)
@@ -157,7 +157,7 @@ pub(crate) async fn replay(
 /// Fails with 404 unless a replay of the queue is running or has just ended.
 pub(crate) fn replay_progress(cx: &RequestContext, vhost: &str, queue: &str) -> Result<Progress> {
     let queue = cx.queue(vhost, queue, Permission::Read)?;
-    let replays = &cx.context.diagnostics.replays;
+    let replays = &cx.state.diagnostics.replays;
     let progress = replays.progress(queue.queue.id);
     progress.ok_or_else(Error::not_found)
 }

@@ -61,7 +61,7 @@ pub(crate) async fn declare(
 /// Removes the ready messages. It needs no lease, since it changes no definition.
 pub(crate) async fn purge(cx: &RequestContext, vhost: &str, name: &str) -> Result<()> {
     let queue = cx.queue(vhost, name, Permission::Read)?;
-    let client = &cx.context.direct_client;
+    let client = &cx.state.direct_client;
     client.remove(queue, QueueRequest::Purge).await?;
     Ok(())
 }
@@ -73,7 +73,7 @@ pub(crate) async fn delete(
     conditions: DeleteConditions,
 ) -> Result<()> {
     let queue = cx.queue(vhost, name, Permission::Configure)?;
-    let client = &cx.context.direct_client;
+    let client = &cx.state.direct_client;
     if let Some(command) = queue.pre_delete_command() {
         client.apply(command).await?;
     }
@@ -104,7 +104,7 @@ pub(crate) async fn discard_draining(
         return Err(Error::not_found());
     }
     for removal in removals {
-        cx.context.direct_client.apply(removal).await?;
+        cx.state.direct_client.apply(removal).await?;
     }
     Ok(())
 }

@@ -329,5 +329,5 @@ async fn import_file(
 /// write back an old password.
 fn current_catalog(cx: &RequestContext) -> Result<Arc<Catalog>> {
     cx.caller.require(UserTag::Administrator)?;
-    cx.context.current_catalog()
+    cx.state.current_catalog()
 }

@@ -70,7 +70,7 @@ pub(super) fn history<'a>(
     let node_state = request.node_state();
     let now = node_state.now().wall;
     let started_at = Timestamp(now.0.saturating_sub(node_state.uptime().as_millis() as u64));
-    let traces = request.context.diagnostics.traces_of_vhosts(vhosts, now);
+    let traces = request.state.diagnostics.traces_of_vhosts(vhosts, now);
     charts(request, &traces, &RATES, started_at, now)
 }
 
@@ -182,7 +182,7 @@ fn node_card(request: &PageRequest) -> Markup {
 }
 
 fn shards_card(request: &PageRequest) -> Markup {
-    let loads = request.context.diagnostics.shard_loads();
+    let loads = request.state.diagnostics.shard_loads();
     let shards = request.node_state().shard_metrics.iter().zip(loads);
     let body = html! {
         @for (index, (metrics, load)) in shards.enumerate() {

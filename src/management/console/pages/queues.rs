@@ -109,7 +109,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     let found = request.findings(Subject::Queue(request.vhost(vhost)?, &details.queue));
     let now = request.node_state().now().wall;
     let trace = request
-        .context
+        .state
         .diagnostics
         .trace_of_queue(&details.queue, now);
     let since = trace.starts_at();
