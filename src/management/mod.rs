@@ -28,7 +28,7 @@ mod rates;
 
 use std::sync::Arc;
 
-use self::access::{Caller, RequestContext, UserTag, lease};
+use self::access::{Caller, RequestContext, UserTag};
 use self::cluster::connections::Listings;
 use self::diagnostics::Diagnostics;
 use self::direct_client::DirectClient;

@@ -4,7 +4,8 @@
 //! A request is checked in three steps:
 //!
 //! 1. [`Caller`] authenticates it.
-//! 2. [`Admitted`](rule::Admitted) checks the [`rule`] of the operation: a user tag, and perhaps the lease.
+//! 2. [`Admitted`](rule::Admitted) checks the [`rule`] of the operation: a user tag, and perhaps
+//!    the lease.
 //! 3. [`RequestContext`] checks the caller's permissions on each vhost and resource that is named.
 
 mod caller;

@@ -89,7 +89,7 @@ impl<R: Rule> ApiRequest<R> {
     }
 
     /// The parameter `vhost`, if the caller may enter that vhost. The operation checks this too,
-    /// but a handler calls it before it parses the body, so that a refusal of the vhost comes first.
+    /// but a handler calls it before it parses the body, so that this refusal comes first.
     pub(super) fn vhost_param(&self) -> Result<&str> {
         let name = self.param("vhost");
         self.vhost(name)?;

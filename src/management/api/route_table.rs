@@ -1,4 +1,4 @@
-//! Builds the API's router. A request reaches a handler only after it has passed the handler's rule.
+//! Builds the API's router. A request reaches a handler only if it passes the handler's rule.
 
 use std::sync::Arc;
 

@@ -11,8 +11,8 @@ use crate::auth::Access;
 use crate::base::{Address, ConsumerAddress, Error, ErrorKind, QueueRef};
 use crate::catalog::{Placement, QueueDef};
 use crate::client::{DirectPublisher, Publisher};
+use crate::management::access::lease::has_lease;
 use crate::management::http::server::has_client_hung_up;
-use crate::management::lease::has_lease;
 use crate::message::{
     Event, Message, Meta, Outbox, QueueRequest, Refusal, Reply, Settlement, Unconfirmed,
 };

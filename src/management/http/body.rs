@@ -37,8 +37,8 @@ pub(crate) async fn read(body: Body, max_bytes: u64) -> Result<Bytes> {
     }
 }
 
-/// Holds a part of a console form to the limit on the API's bodies. The form as a whole has a higher
-/// one, to leave room for its encoding.
+/// Holds a part of a console form to the limit on the API's bodies. The form as a whole has a
+/// higher one, to leave room for its encoding.
 pub(crate) fn check_size(content: &[u8], max_bytes: u64) -> Result<()> {
     if content.len() as u64 > max_bytes {
         return Err(too_large(max_bytes));

@@ -40,6 +40,8 @@ async fn publish(cx: &RequestContext, form: &Form) -> Result<Answer> {
         form.get("payload").as_bytes(),
         cx.config().api.max_body_bytes,
     )?;
+    // As in the API, a refusal of the vhost comes before a fault in the fields.
+    admitted.vhost(vhost)?;
     let outgoing = Outgoing::parse(&fields)?;
     let is_routed = messages::publish(&admitted, vhost, exchange, &outgoing).await?;
     Ok(Answer::Published { is_routed })
@@ -53,6 +55,8 @@ pub(crate) static GET: Action = Action::new("Get messages", |cx, form| Box::pin(
 async fn get(cx: &RequestContext, form: &Form) -> Result<Answer> {
     let vhost = form.required("vhost")?;
     let queue = form.required("name")?;
+    // As in the API, a refusal of the vhost comes before a fault in the fields.
+    cx.vhost(vhost)?;
     let options = GetOptions::parse(&form.pick(&["count", "ackmode"]))?;
     let fetched = messages::get(cx, vhost, queue, options).await?;
     Ok(Answer::Messages(fetched))

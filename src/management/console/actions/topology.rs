@@ -34,7 +34,7 @@ async fn declare_queue(cx: &RequestContext, form: &Form) -> Result<Answer> {
         "x-dead-letter-routing-key",
     ]);
     arguments.extend(texts.0);
-    // A blank field means that there is no dead-letter exchange, so the default one needs its alias.
+    // A blank field means no dead-letter exchange, so the form names the default one by its alias.
     if let Some(exchange) = arguments.get_mut("x-dead-letter-exchange")
         && *exchange == DEFAULT_EXCHANGE_ALIAS
     {

@@ -65,6 +65,7 @@ pub(crate) async fn show(request: &PageRequest) -> Result<Page> {
     let destination_name = request.query("destination");
     let title = format!("{source_name} → {destination_name}");
     let lookup = async {
+        let vhost = &request.vhost(vhost)?.name;
         let ends = Ends::parse(vhost, source_name, request.query("kind"), destination_name)?;
         bindings::find(request, &ends, request.query("key"))
     };

@@ -251,18 +251,26 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            cases: 64,
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
-        fn nodes_never_overlap_and_links_join_their_ends(links in vec((0..12_usize, 0..12_usize), 0..30)) {
+        fn nodes_never_overlap_and_links_join_their_ends(
+            links in vec((0..12_usize, 0..12_usize), 0..30)
+        ) {
             let layout = arrange(12, &links);
             for (index, a) in layout.nodes.iter().enumerate() {
-                prop_assert!(a.column < layout.column_count && a.row > 0.49 && a.row < layout.row_count);
+                prop_assert!(a.column < layout.column_count);
+                prop_assert!(a.row > 0.49 && a.row < layout.row_count);
                 let is_clear = |b: &Position| a.column != b.column || (a.row - b.row).abs() > 0.99;
                 prop_assert!(layout.nodes[..index].iter().all(is_clear));
             }
             for (&(from, to), route) in links.iter().zip(&layout.routes) {
-                prop_assert!(route.contains(&layout.nodes[from]) && route.contains(&layout.nodes[to]));
+                prop_assert!(route.contains(&layout.nodes[from]));
+                prop_assert!(route.contains(&layout.nodes[to]));
                 prop_assert!(route.windows(2).all(|pair| pair[0].column + 1 == pair[1].column));
             }
         }
