@@ -33,7 +33,8 @@ impl DeclareSubject<'_> {
         if same {
             return Ok(());
         }
-        let (received, current) = (Shown(received), Shown(current));
+        let received = Shown(received);
+        let current = Shown(current);
         Err(precondition_failed(format!(
             "inequivalent arg '{field}' for {self}: received {received} but current is {current}"
         )))

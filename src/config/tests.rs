@@ -454,10 +454,8 @@ fn node_name_has_one_spelling() {
 
 #[test]
 fn cookie_alone_does_not_make_a_cluster_and_a_list_needs_a_secret() {
-    let (cookie, list) = (
-        ("RABBITMQ_ERLANG_COOKIE", "0123456789abcdef"),
-        "cluster_formation.classic_config.nodes.1 = a@h",
-    );
+    let cookie = ("RABBITMQ_ERLANG_COOKIE", "0123456789abcdef");
+    let list = "cluster_formation.classic_config.nodes.1 = a@h";
     let is_wanted = |text, name| {
         load(text, &[cookie, ("RABBITMQ_NODENAME", name)])
             .unwrap()

@@ -78,7 +78,9 @@ proptest! {
             [(Matching::Topic, naively_matches), (Matching::Direct, |a, b| a == b), (Matching::Fanout, |_, _| true)];
         for (matching, matches) in kinds {
             let mut router = Router::new(&matching);
-            bindings.iter().for_each(|(pattern, queue, _)| bind(&mut router, pattern, *queue));
+            for (pattern, queue, _) in &bindings {
+                bind(&mut router, pattern, *queue);
+            }
             let snapshot = router.clone();
             for (pattern, queue, _) in bindings.iter().filter(|(.., stays)| !stays) {
                 unbind(&mut router, pattern, *queue);
@@ -128,9 +130,9 @@ fn headers_compare_integers_of_any_width_and_void_asks_for_presence() {
 
 fn hashed(on: HashOn, weights: &[&str]) -> Router {
     let mut router = Router::new(&Matching::ConsistentHash(on));
-    (0..)
-        .zip(weights)
-        .for_each(|(queue, weight)| bind(&mut router, weight, queue));
+    for (queue, weight) in (0..).zip(weights) {
+        bind(&mut router, weight, queue);
+    }
     router
 }
 
@@ -186,7 +188,8 @@ fn a_hashed_header_or_property_replaces_the_key() {
         let reached = (0..40u64).flat_map(|number| {
             let text = number.to_string();
             let headers = Table::from([("tenant", Value::from(text.as_str()))]).encoded();
-            let (id, headers) = (Some(text.as_bytes()), Some(headers.view()));
+            let id = Some(text.as_bytes());
+            let headers = Some(headers.view());
             let properties = Properties {
                 headers,
                 message_id: id,

@@ -221,6 +221,39 @@ fn snapshot_tells_the_shards_only_what_differs() {
 }
 
 #[test]
+fn replica_is_neither_added_on_a_node_that_is_down_nor_deleted_if_it_is_the_last() {
+    let add = |node: &str| {
+        Command::Membership(Membership::AddReplica {
+            vhost: "/".into(),
+            queue: "quorum".into(),
+            node: node.into(),
+        })
+    };
+    let delete = |node: &str| {
+        Command::Membership(Membership::DeleteReplica {
+            vhost: "/".into(),
+            queue: "quorum".into(),
+            node: node.into(),
+        })
+    };
+    let mut pair = with_queues_on_c();
+    assert_eq!(pair.apply(A, add("c")), Ok(Outcome::Unchanged));
+    assert_eq!(pair.apply(A, delete("c")), Ok(Outcome::Deleted));
+    assert_eq!(pair.apply(A, delete("c")), Ok(Outcome::Absent));
+    assert_eq!(
+        pair.apply(A, add("c")).unwrap_err().text,
+        "node 'c' is down, and cannot take a replica of queue 'quorum' in vhost '/'"
+    );
+    assert_eq!(pair.apply(A, delete("a")), Ok(Outcome::Deleted));
+    assert_eq!(
+        pair.apply(A, delete("b")).unwrap_err().text,
+        "node 'b' has the only replica of queue 'quorum' in vhost '/'"
+    );
+    assert_eq!(pair.apply(A, add("a")), Ok(Outcome::Created));
+    assert_eq!(pair.nodes("quorum"), Some(vec![B, A]));
+}
+
+#[test]
 fn first_of_two_rival_refoundings_counts_and_survives_a_snapshot() {
     let mut pair = with_queues_on_c();
     let find = |catalog: &Catalog| catalog.vhost("/").unwrap().queue("quorum").unwrap().clone();

@@ -85,7 +85,7 @@ fn queue_that_can_keep_no_dead_letters_is_deleted_in_one_step() {
 }
 
 #[test]
-fn draining_queue_is_in_a_clusters_image_and_goes_with_its_only_node() {
+fn draining_queue_is_in_a_clusters_snapshot_and_goes_with_its_only_node() {
     let mut fixture = Fixture::new();
     fixture.apply_all([queue("q", with_dead_letters())]);
     delete(&mut fixture, "q");

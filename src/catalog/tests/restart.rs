@@ -1,3 +1,5 @@
+//! What a lone node's journal restores, and how it is encoded.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -23,46 +25,89 @@ fn transient_things_touch_no_disk() {
     assert_eq!(fixture.journal.len(), entries);
 }
 
-fn step(fixture: &mut Fixture, (action, first, second, flag): (u8, u8, u8, bool)) {
-    let (q, x, y) = (
-        &format!("q{first}"),
-        &format!("x{second}"),
-        &format!("x{first}"),
-    );
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    DeclareQueue,
+    DeclareExchange,
+    DeclareDelayedExchange,
+    BindQueue,
+    BindExchange,
+    Unbind,
+    DeleteExchange,
+    DeleteQueue,
+    ReleaseOwner,
+    PutPolicy,
+    SetLimit,
+    DeleteVhost,
+    PutVhost,
+}
+
+/// An action that is listed more than once is chosen more often.
+const ACTIONS: &[Action] = &[
+    Action::DeclareQueue,
+    Action::DeclareQueue,
+    Action::DeclareExchange,
+    Action::DeclareDelayedExchange,
+    Action::BindQueue,
+    Action::BindQueue,
+    Action::BindQueue,
+    Action::BindExchange,
+    Action::Unbind,
+    Action::DeleteExchange,
+    Action::DeleteQueue,
+    Action::ReleaseOwner,
+    Action::PutPolicy,
+    Action::SetLimit,
+    Action::DeleteVhost,
+    Action::PutVhost,
+];
+
+/// `first` and `second` choose among three names, and with `flag` they vary the command.
+fn step(fixture: &mut Fixture, action: Action, first: u8, second: u8, flag: bool) {
+    let queue = &format!("q{first}");
+    let source = &format!("x{second}");
+    let other_exchange = &format!("x{first}");
     let command = match action {
-        0 | 1 => queue_with(q, flag, (second == 0).then(|| connection(1)), NO_ARGUMENTS),
-        2 => exchange_with(x, "topic", flag, first == 0, NO_ARGUMENTS),
-        3 => exchange_with(
-            x,
-            "x-delayed-message",
-            flag,
-            first == 0,
-            table! {"x-delayed-type": "direct"},
-        ),
-        4..=6 => bind(x, q, if flag { "#" } else { "k" }),
-        7 => bind(x, y, "k"),
-        8 => Command::Unbind(binding(x, if flag { q } else { y }, "k")),
-        9 => Command::DeleteExchange {
+        Action::DeclareQueue => {
+            let owner = (second == 0).then(|| connection(1));
+            queue_with(queue, flag, owner, NO_ARGUMENTS)
+        }
+        Action::DeclareExchange => exchange_with(source, "topic", flag, first == 0, NO_ARGUMENTS),
+        Action::DeclareDelayedExchange => {
+            let arguments = table! {"x-delayed-type": "direct"};
+            exchange_with(source, "x-delayed-message", flag, first == 0, arguments)
+        }
+        Action::BindQueue => bind(source, queue, if flag { "#" } else { "k" }),
+        Action::BindExchange => bind(source, other_exchange, "k"),
+        Action::Unbind => {
+            let destination = if flag { queue } else { other_exchange };
+            Command::Unbind(binding(source, destination, "k"))
+        }
+        Action::DeleteExchange => Command::DeleteExchange {
             vhost: "/".into(),
-            name: x.as_str().into(),
+            name: source.as_str().into(),
             if_unused: flag,
         },
-        10 => return fixture.delete_queue(q),
-        11 => Command::ReleaseOwner(connection(1)),
-        12 => policy(
-            PolicyKind::Ordinary,
-            x,
-            q,
-            second.into(),
-            table! {"max-length": i64::from(second)},
-        ),
-        13 => Command::SetLimit {
+        Action::DeleteQueue => return fixture.delete_queue(queue),
+        Action::ReleaseOwner => Command::ReleaseOwner(connection(1)),
+        Action::PutPolicy => {
+            let definition = table! {"max-length": i64::from(second)};
+            policy(
+                PolicyKind::Ordinary,
+                source,
+                queue,
+                second.into(),
+                definition,
+            )
+        }
+        Action::SetLimit => Command::SetLimit {
             limit: Limit::VhostQueues,
             of: "/".into(),
             value: flag.then_some(2),
         },
-        14 if first + second == 0 => Command::DeleteVhost { name: "/".into() },
-        _ => vhost("/"),
+        // Seldom, so that a topology has time to grow.
+        Action::DeleteVhost if first + second == 0 => Command::DeleteVhost { name: "/".into() },
+        Action::DeleteVhost | Action::PutVhost => vhost("/"),
     };
     // Many are refused, which must leave no trace either.
     let _ = fixture.apply(command);
@@ -73,10 +118,15 @@ proptest! {
 
     #[test]
     fn a_journal_and_its_rewrite_both_give_back_all_that_is_durable(
-        steps in prop::collection::vec((0..16u8, 0..3u8, 0..3u8, prop::bool::weighted(0.7)), 0..120),
+        steps in prop::collection::vec(
+            (prop::sample::select(ACTIONS), 0..3u8, 0..3u8, prop::bool::weighted(0.7)),
+            0..120,
+        ),
     ) {
         let mut fixture = Fixture::new();
-        steps.into_iter().for_each(|each| step(&mut fixture, each));
+        for (action, first, second, flag) in steps {
+            step(&mut fixture, action, first, second, flag);
+        }
         let durable = fixture.catalog.records();
         let rewritten: Vec<_> = durable.iter().map(Record::encode).collect();
         for loaded in [fixture.restarted().catalog, empty(2).load(&rewritten).unwrap()] {
@@ -102,7 +152,8 @@ fn records_keep_their_released_encoding() {
         hashing: Hashing::Md5,
         hash: vec![1, 2],
     });
-    let (vhost_name, ann) = (Name::from("/"), Name::from("ann"));
+    let vhost_name = Name::from("/");
+    let ann = Name::from("ann");
     fixture.apply_all([
         Command::PutUser {
             name: ann.clone(),

@@ -1,3 +1,5 @@
+//! Queue arguments, policies, and the settings that follow from both.
+
 use std::time::Duration;
 
 use PolicyKind::{Operator, Ordinary};
@@ -69,12 +71,11 @@ fn a_quorum_queue_has_its_own_priorities_and_delivery_limit() {
 #[test]
 fn a_default_of_quorum_spares_queues_that_cannot_be_one() {
     let mut fixture = Fixture::new();
-    let (name, default_queue_type) = ("/".into(), Some(QueueKind::Quorum));
     fixture.apply_all([Command::PutVhost {
-        name,
+        name: "/".into(),
         description: None,
         tags: None,
-        default_queue_type,
+        default_queue_type: Some(QueueKind::Quorum),
         protected: None,
         creator: None,
     }]);

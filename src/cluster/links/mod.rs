@@ -7,12 +7,12 @@
 //!
 //! | Term | Meaning | Module |
 //! |---|---|---|
-//! | stream | Reliable, ordered bytes between two nodes: a socket or a tunnel | `driver`, `tunnel` |
+//! | stream | Ordered bytes between two nodes: a socket or a tunnel | `driver`, `tunnel` |
 //! | tunnel | A stream that a third node, the *relay*, passes on | `tunnel` |
 //! | connection | A stream and its handshake. Two nodes may have several. | `connection` |
 //! | link | What the rest of the broker sees. One connection at a time carries it. | `link` |
 //! | lane | Messages on a link that keep their order | `frame`, `scheduler` |
-//! | fence | Keeps a new link from starting until every shard knows that the old one is down | `peer_table` |
+//! | fence | Holds back a new link until every shard knows the old one is down | `peer_table` |
 //! | tick | 200 ms, the unit of every timeout here | `endpoint` |
 
 mod clock_offset;
