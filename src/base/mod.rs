@@ -1,6 +1,7 @@
 //! Identifiers, time, errors, counters and collections. Nothing here may use another module.
 
 mod address;
+mod alarm;
 mod clock;
 mod counters;
 mod error;
@@ -14,6 +15,7 @@ mod time;
 mod timers;
 
 pub use self::address::{Address, ChannelAddress, ConsumerAddress};
+pub use self::alarm::Alarm;
 pub use self::clock::Clock;
 pub(crate) use self::clock::SystemClock;
 pub use self::counters::{AtomicCounter, Gauge};

@@ -43,6 +43,6 @@ pub(crate) use self::report::{ChannelReport, ConnectionStatus, ConsumerReport, L
 pub(crate) use self::server::RABBITMQ_VERSION;
 pub use self::server::Server;
 pub(crate) use self::session::{Cleanup, ClientSession};
-pub use self::shard_context::{Alarm, ShardContext};
+pub use self::shard_context::ShardContext;
 pub(crate) use self::sink::{OutgoingDelivery, Sink};
 pub(crate) use self::subscriptions::DeliveryTags;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Server;
 use super::undelivered::Undelivered;
 use super::window::WindowPool;
-use crate::base::{ChannelAddress, ConsumerAddress, Now};
+use crate::base::{Alarm, ChannelAddress, ConsumerAddress, Now};
 use crate::catalog::{Catalog, Command, Routes};
 use crate::message::{Event, Outbox, ShardCounters};
 
@@ -62,11 +62,4 @@ impl ShardContext {
         self.undelivered
             .handle_event(to, event, message, &mut self.outbox);
     }
-}
-
-/// A resource that the node is short of. Publishers are not read until it clears.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Alarm {
-    Memory,
-    Disk,
 }

@@ -1,6 +1,6 @@
 //! Heartbeats in both directions, with an agreed timeout of 10 seconds unless a test says none.
 
-use lepus::client::Alarm;
+use lepus::base::Alarm;
 use lepus::message::QueueRequest;
 use lepus::net::Protocol;
 use lepus::protocols::amqp091::codec::Method;

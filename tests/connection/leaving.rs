@@ -1,6 +1,6 @@
 //! A client hangs up or closes while a request, a publish or a delivery of its own is waiting.
 
-use lepus::client::Alarm;
+use lepus::base::Alarm;
 use lepus::message::{Event, LARGE_MESSAGE_BYTES, QueueRequest, Reply, Settlement};
 use lepus::net::Protocol;
 use lepus::protocols::amqp091::codec::{FrameKind, Method, MethodId};

@@ -9,9 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::{
     Answerer, LinkListener, MAX_CLOCK_OFFSET, MembershipView, PeerBatch, Protocols, Routes, Status,
 };
-use crate::base::{Name, NodeId};
+use crate::base::{Alarm, Name, NodeId};
 use crate::catalog::Catalog;
-use crate::client::Alarm;
 use crate::cluster::progress::ProgressTracker;
 use crate::config::NodeName;
 

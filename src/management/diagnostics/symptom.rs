@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::dead_letters::Undelivered;
 use super::policies::PassedOver;
-use crate::base::Name;
-use crate::client::Alarm;
+use crate::base::{Alarm, Name};
 use crate::management::format::{amount, counted, span};
 
 /// What findings are named and sorted by.

@@ -7,7 +7,8 @@ use rustix::process::{Resource, getrlimit};
 use super::page::{Endpoint, Page, counter, gauge};
 use super::scrape::Scrape;
 use super::traffic::PROTOCOL;
-use crate::client::{Alarm, RABBITMQ_VERSION};
+use crate::base::Alarm;
+use crate::client::RABBITMQ_VERSION;
 use crate::definitions::parameters;
 
 /// Every panel of RabbitMQ's dashboards joins on these.

@@ -11,10 +11,8 @@ use super::departure::ABANDON_AFTER;
 use super::handshake::{Negotiated, OpenRequest};
 use super::method_error::{MethodError, parse_method, take_frame};
 use super::output::Output;
-use crate::base::{ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
-use crate::client::{
-    Alarm, ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext,
-};
+use crate::base::{Alarm, ChannelId, ConnectionId, ConsumerId, Error, SteadyTime};
+use crate::client::{ChannelReport, Cleanup, ClientSession, ConnectionStatus, Login, ShardContext};
 use crate::message::{Event, Payload};
 
 /// How many bytes of frames may wait behind busy channels.

@@ -1,8 +1,7 @@
 //! Turns what the links between nodes report into messages for the shards.
 
 use super::NodeState;
-use crate::base::{LogId, NodeId};
-use crate::client::Alarm;
+use crate::base::{Alarm, LogId, NodeId};
 use crate::cluster::links::{Fence, LinkListener, NodeStats, PeerBatch};
 use crate::shard::ShardMessage;
 

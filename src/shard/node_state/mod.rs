@@ -10,9 +10,9 @@ use std::time::Duration;
 
 pub use self::resource_monitor::ResourceMonitor;
 use super::inboxes::{Inboxes, ShardMessage};
-use crate::base::{AtomicCounter, Clock, Gauge, Now, SteadyTime};
+use crate::base::{Alarm, AtomicCounter, Clock, Gauge, Now, SteadyTime};
 use crate::catalog::{CatalogHandle, Change};
-use crate::client::{Alarm, Server};
+use crate::client::Server;
 use crate::cluster::Cluster;
 use crate::config::{Certificates, Config};
 use crate::message::{QueueKind, ShardCounters};

@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::base::Gauge;
-use crate::client::Alarm;
+use crate::base::{Alarm, Gauge};
 use crate::config::{Alarms, DiskLimit, MemoryWatermark};
 use crate::runtime::machine;
 use crate::shard::inboxes::{Inboxes, ShardMessage};

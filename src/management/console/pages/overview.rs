@@ -6,9 +6,8 @@ use maud::{Markup, html};
 use serde_json::Value;
 
 use super::findings;
-use crate::base::Timestamp;
+use crate::base::{Alarm, Timestamp};
 use crate::catalog::Vhost;
-use crate::client::Alarm;
 use crate::management::console::link::Link;
 use crate::management::console::page_request::PageRequest;
 use crate::management::console::view::chart::{RATES, charts};
