@@ -10,5 +10,3 @@ mod principal;
 pub(crate) use self::access::{Access, Permission, Resource};
 pub(crate) use self::credentials::Credentials;
 pub(crate) use self::principal::Principal;
-mod message_router;
-pub(crate) use self::message_router::{IfUnroutable, MessageRouter, count_publish};

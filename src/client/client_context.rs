@@ -1,4 +1,4 @@
-//! What a channel may touch while it handles input or an event: its session, and parts of its shard.
+//! What a channel may touch while it handles input or an event: its session, and part of its shard.
 
 use std::sync::Arc;
 

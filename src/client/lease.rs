@@ -2,8 +2,8 @@
 //!
 //! Without a lease, another node may have acknowledged a change that this node has not seen. So no
 //! answer may rest on what the copy has or lacks. Logins and permissions are the exception: they
-//! follow the copy, or nobody could drain a node that has lost the rest of its cluster. To keep that
-//! safe, `subscriptions::withheld` holds back each message that could be newer than a missed
+//! follow the copy, or nobody could drain a node that has lost the rest of its cluster. To keep
+//! that safe, `subscriptions::withheld` holds back each message that could be newer than a missed
 //! revocation. `publisher::lease` does the waiting for publishes.
 
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! A connection's state at one moment, copied out for the management API.
 //!
-//! Nodes send reports to each other, and postcard encodes by position: keep the order of the fields.
+//! Nodes send reports to each other, and postcard encodes by position: keep the fields in order.
 
 use std::time::Duration;
 

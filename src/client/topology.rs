@@ -150,7 +150,7 @@ impl Topology {
         cx: &mut ClientContext,
     ) -> Result<Progress, Error> {
         cx.server.churn.queues_declared.add(1);
-        // Clients declare the name for direct replies as if it were a queue, and RabbitMQ lets them.
+        // Clients declare the direct reply-to name as if it were a queue. RabbitMQ allows that.
         if declaration.name == REPLY_TO {
             return Ok(Progress::Answered(Answer::QueueDeclared {
                 name: REPLY_TO.into(),
@@ -158,7 +158,7 @@ impl Topology {
                 consumer_count: 1,
             }));
         }
-        // A responder declares a reply queue in order to learn whether the requester is still there.
+        // A responder declares a reply queue to learn whether the requester is still there.
         if declaration.passive || is_reply_queue(declaration.name) {
             let name = self.resolve_queue_name(declaration.name)?;
             return self.ensure_queue(name, None, cx);

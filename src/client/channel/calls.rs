@@ -14,7 +14,7 @@ use crate::message::{Delivery, Event, Payload, QueueRequest, Reply};
 
 impl ClientChannel {
     /// Whether `call` may not be started now, because its answer could rest on an outdated catalog.
-    /// The protocol keeps the call, starts the context's lease wait, and asks again when it is over.
+    /// The protocol keeps the call, starts the context's lease wait, and asks again after it.
     pub(crate) fn must_await_lease(
         &self,
         call: &Call,

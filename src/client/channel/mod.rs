@@ -19,13 +19,14 @@ use crate::auth::{Permission, Resource};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Permit, SteadyTime};
 use crate::message::{Event, Payload, Reply, Settlement};
 
-/// What a channel does, apart from its frames.
+/// What a channel does in any protocol.
 ///
 /// - Publishes go to [`publisher`](Self::publisher), and acks to [`settle`](Self::settle).
 /// - Whatever needs the catalog or a queue's reply is a [`Call`](super::Call), and goes to
 ///   [`start_call`](Self::start_call). Until the call ends the channel [`is_busy`](Self::is_busy),
 ///   and the protocol must hold back the client's later requests. The [`Answer`] comes from
-///   `start_call`, [`handle_event`](Self::handle_event) or [`handle_outcome`](Self::handle_outcome).
+///   `start_call`, from [`handle_event`](Self::handle_event) or from
+///   [`handle_outcome`](Self::handle_outcome).
 /// - A batch ends with the publisher's confirms, the subscriptions' flush, and
 ///   [`flush_counters`](Self::flush_counters).
 /// - After any error, and before it is dropped, the channel must be [closed](Self::close).

@@ -6,9 +6,8 @@
 use std::sync::Arc;
 
 use super::{Mode, Publisher};
-use crate::auth::IfUnroutable;
 use crate::base::{Error, ErrorKind};
-use crate::catalog::{QueueDef, Vhost};
+use crate::catalog::{IfUnroutable, QueueDef, Vhost};
 use crate::client::{ClientContext, Sink, no_lease};
 use crate::message::{Message, QueueKind, header_keys};
 

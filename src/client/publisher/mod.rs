@@ -17,9 +17,8 @@ use self::routing::{PublishContext, ReplyTo, Scratch};
 pub(super) use self::transaction::Transaction;
 use super::client_context::CHANNEL_SERIAL;
 use super::{ClientContext, Sink};
-use crate::auth::{IfUnroutable, count_publish};
 use crate::base::{ChannelId, Counter, Error, ErrorKind, LocalCounters, Name, QueueRef};
-use crate::catalog::QueueDef;
+use crate::catalog::{IfUnroutable, QueueDef, count_publish};
 use crate::message::{Confirm, Message, Meta, Unconfirmed};
 
 /// In RabbitMQ's direct reply-to, the name that stands for the channel's own reply queue.

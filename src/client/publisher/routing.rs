@@ -3,9 +3,8 @@
 
 use super::{ExchangeCache, Publisher, REPLY_TO};
 use crate::auth::{Access, Permission};
-use crate::auth::{IfUnroutable, MessageRouter, count_publish};
 use crate::base::{ConsumerAddress, Error, ErrorKind, LocalCounters, Name};
-use crate::catalog::{Catalog, Routes, Vhost};
+use crate::catalog::{Catalog, IfUnroutable, MessageRouter, Routes, Vhost, count_publish};
 use crate::client::Server;
 use crate::message::{Message, Meta, Outbox, Properties, Unconfirmed};
 

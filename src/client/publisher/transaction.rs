@@ -1,7 +1,7 @@
 //! The publishes and settlements that wait for a commit. No queue hears of them before it.
 
-use crate::auth::IfUnroutable;
 use crate::base::{Error, ErrorKind, QueueRef};
+use crate::catalog::IfUnroutable;
 use crate::client::subscriptions::SettledDelivery;
 use crate::message::{Message, Meta};
 

@@ -34,8 +34,8 @@ use crate::base::{
 use crate::catalog::QueueDef;
 use crate::message::{QueueRequest, Settlement};
 
-/// Everything that can hold a message has an *entry*: each consumer, and for each queue one *getter*
-/// that stands for all of the channel's gets from it. Queues know an entry by its *serial*.
+/// Everything that can hold a message has an *entry*: each consumer, and for each queue one
+/// *getter* that stands for the channel's gets from it. Queues know an entry by its *serial*.
 ///
 /// The [`ClientChannel`](super::ClientChannel) passes the queues' events on. The protocol calls
 /// [`flush`](Self::flush) at the end of each batch, and [`update_windows`](Self::update_windows)
@@ -124,8 +124,8 @@ impl Subscriptions {
             .collect()
     }
 
-    /// Gives an entry's messages back to its queue, and ends it. Returns its consumer tag, if it was
-    /// still subscribed.
+    /// Gives an entry's messages back to its queue, and ends it. Returns its consumer tag, if it
+    /// was still subscribed.
     pub(super) fn release(
         &mut self,
         serial: u32,

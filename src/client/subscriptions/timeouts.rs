@@ -70,7 +70,7 @@ impl Subscriptions {
         overdue
     }
 
-    /// A policy has changed the timeout of a consumer's queue. `None` stands for the node's default.
+    /// A policy has changed the timeout of a consumer's queue. `None` is the node's default.
     pub(in crate::client) fn handle_timeout_changed(
         &mut self,
         serial: u32,

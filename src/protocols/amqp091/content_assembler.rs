@@ -3,7 +3,7 @@
 
 use super::codec::{AmqpError, ContentHeader, Frame, FrameKind, ReplyCode};
 use super::method_error::take_frame;
-use crate::auth::IfUnroutable;
+use crate::catalog::IfUnroutable;
 use crate::message::Message;
 
 /// A message whose frames did not come in one piece. [`add`](Self::add) each frame, until

@@ -5,9 +5,8 @@ use std::cmp::Reverse;
 
 use smallvec::SmallVec;
 
-use crate::auth::{IfUnroutable, MessageRouter};
 use crate::base::{Counter, LocalCounters, QueueRef};
-use crate::catalog::{QueueDef, delay_of};
+use crate::catalog::{IfUnroutable, MessageRouter, QueueDef, delay_of};
 use crate::message::{DropReason, Message, Meta, QueueKind, Value};
 use crate::queues::QueueContext;
 use crate::queues::engine::{DeadMessage, DeathRecord, XDeath};

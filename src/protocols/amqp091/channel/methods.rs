@@ -3,7 +3,7 @@
 use std::mem;
 
 use super::{Channel, CloseReply, State};
-use crate::auth::IfUnroutable;
+use crate::catalog::IfUnroutable;
 use crate::client::DeliveryTags;
 use crate::message::{Message, Settlement};
 use crate::protocols::amqp091::calls::{CallingMethod, to_call};

@@ -1,8 +1,8 @@
 //! The routing step that every published message takes, whether it comes from a client, from the
 //! HTTP API or from dead-lettering. It checks no permission, and sends nothing.
 
+use super::{Exchange, Routes, Vhost};
 use crate::base::{Counter, Error, LocalCounters};
-use crate::catalog::{Exchange, Routes, Vhost};
 use crate::message::{Message, Meta, Properties, UnroutableKeys};
 
 /// What becomes of a message that reaches no queue.
